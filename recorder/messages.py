@@ -1,0 +1,31 @@
+"""A conversation's text, in the one shape that every API is translated to."""
+
+from typing import Any, Literal
+
+from msgspec import Struct
+
+Role = Literal["system", "user", "assistant", "tool"]
+
+
+class Call(Struct, frozen=True, omit_defaults=True):
+    id: str
+    name: str
+    arguments: str
+    """A JSON object, as text."""
+    label: str = ""
+    """The model's own name for this call, in families that write one. Its result is headed by it."""
+
+
+class Message(Struct, frozen=True, omit_defaults=True):
+    role: Role
+    text: str = ""
+    reasoning: str = ""
+    calls: tuple[Call, ...] = ()
+    call_id: str = ""
+    """In a tool result, the call that it answers."""
+
+
+class Tool(Struct, frozen=True, omit_defaults=True):
+    name: str
+    description: str | None = None
+    parameters: dict[str, Any] | None = None

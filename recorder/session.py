@@ -1,0 +1,29 @@
+"""All that is recorded of a session apart from its turns."""
+
+from typing import Any
+
+from msgspec import Struct
+
+from recorder.terms import Outcome, Reason
+
+
+class SessionRecord(Struct, frozen=True, kw_only=True):
+    id: str
+    group: str | None = None
+    model: str
+    """The digest that names the session's tokenizer and template in the store."""
+    created_at: float
+    implicit: bool = False
+    """The session was opened by its first request, not by a create call."""
+    sampling: dict[str, Any] = {}
+    options: dict[str, Any] = {}
+    metadata: dict[str, Any] = {}
+
+    key_hash: str | None = None
+    expires_at: float
+    last_request: Reason | None = None
+    """How the last request that wasn't a side call ended; None if it ended well."""
+    counters: dict[str, int] = {}
+    outcome: Outcome = Outcome.OPEN
+    reason: str | None = None
+    reward: float | None = None

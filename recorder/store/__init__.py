@@ -1,0 +1,1 @@
+"""The store: a folder of SQLite shards with one writer each. `docs/data.md` gives the format."""

@@ -1,0 +1,129 @@
+"""Reading a store, also while gateways write to it. Each open shard is one unchanging snapshot."""
+
+import heapq
+import itertools
+import os
+import sqlite3
+from collections.abc import Iterator
+from contextlib import ExitStack, closing, contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+
+from recorder.errors import StoreError
+from recorder.session import SessionRecord
+from recorder.store import rows, schema
+from recorder.terms import Outcome
+from recorder.trajectory import Trajectory, build_trajectory
+from recorder.tree import Tree
+
+
+class Snapshot:
+    """One shard, as it stood when it was opened."""
+
+    def __init__(self, db: sqlite3.Connection, path: Path) -> None:
+        self._db = db
+        self._path = path
+        self._has_tables = schema.has_tables(db, path)
+
+    def session(self, session_id: str) -> SessionRecord | None:
+        return next(self._sessions("WHERE id = ?", session_id), None)
+
+    def session_with_key(self, key_hash: str) -> SessionRecord | None:
+        return next(self._sessions("WHERE key_hash = ?", key_hash), None)
+
+    def expired(self, now: float) -> list[SessionRecord]:
+        return list(self._sessions("WHERE outcome = 'open' AND expires_at <= ?", now))
+
+    def by_group(self) -> Iterator[SessionRecord]:
+        return self._sessions('ORDER BY "group", number')
+
+    def page(self, group: str | None, outcome: Outcome | None, after: str | None, limit: int) -> list[SessionRecord]:
+        """Sessions in the order of their ids."""
+        filters = {'"group" = ?': group, "outcome = ?": outcome, "id > ?": after}
+        given = {test: value for test, value in filters.items() if value is not None}
+        return list(self._sessions(f"WHERE {' AND '.join(given) or 1} ORDER BY id LIMIT ?", *given.values(), limit))
+
+    def count(self) -> int:
+        return sum(row[0] for row in self._select("SELECT count(*) FROM sessions"))
+
+    def tree(self, session_id: str) -> Tree:
+        contexts = self._select("SELECT * FROM contexts WHERE session = ?", session_id)
+        turns = self._select("SELECT * FROM turns WHERE session = ? ORDER BY number", session_id)
+        deliveries = self._select("SELECT turn, delivered FROM deliveries WHERE session = ?", session_id)
+        by_id = {row["id"]: rows.read_context(row) for row in contexts}
+        return Tree((rows.read_turn(row, by_id) for row in turns), {turn: bool(done) for turn, done in deliveries})
+
+    def trajectory(self, record: SessionRecord) -> Trajectory:
+        return build_trajectory(record, self.tree(record.id))
+
+    def _sessions(self, clauses: str, *values: object) -> Iterator[SessionRecord]:
+        return map(rows.read_session, self._select(f"SELECT * FROM sessions {clauses}", *values))
+
+    def _select(self, query: str, *values: object) -> Iterator[sqlite3.Row]:
+        if self._has_tables:
+            with schema.explained("read", self._path):
+                cursor = self._db.execute(query, values)
+                while row := cursor.fetchone():
+                    yield row
+
+
+@contextmanager
+def open_shard(path: Path) -> Iterator[Snapshot]:
+    # SQLite makes an index file beside a WAL database, which a read-only folder doesn't let it do.
+    frozen = not os.access(path.parent, os.W_OK) and not path.with_name(f"{path.name}-wal").exists()
+    uri = f"{path.absolute().as_uri()}?{'immutable=1' if frozen else 'mode=ro'}"
+    with ExitStack() as stack:
+        with schema.explained("read", path):
+            db = stack.enter_context(closing(sqlite3.connect(uri, uri=True, isolation_level=None)))
+            db.row_factory = sqlite3.Row
+            db.execute("BEGIN")
+            snapshot = Snapshot(db, path)
+        yield snapshot
+
+
+@dataclass(frozen=True, slots=True)
+class StoredSession:
+    """A session whose turns are still on disk."""
+
+    record: SessionRecord
+    shard: Snapshot
+
+    def trajectory(self) -> Trajectory:
+        return self.shard.trajectory(self.record)
+
+
+@dataclass(frozen=True, slots=True)
+class Store:
+    """Every shard of a store, merged."""
+
+    shards: list[Snapshot]
+
+    def count(self) -> int:
+        return sum(shard.count() for shard in self.shards)
+
+    def groups(self) -> Iterator[list[StoredSession]]:
+        """Each group's members, from all shards. A session without a group comes alone."""
+        per_shard = [map(StoredSession, shard.by_group(), itertools.repeat(shard)) for shard in self.shards]
+        merged = heapq.merge(*per_shard, key=lambda s: (s.record.group is not None, s.record.group or ""))
+        for name, members in itertools.groupby(merged, key=lambda session: session.record.group):
+            if name is None:
+                yield from ([member] for member in members)
+            else:
+                yield list(members)
+
+
+@contextmanager
+def open_store(folder: Path) -> Iterator[Store]:
+    paths = schema.shard_paths(folder)
+    if not paths:
+        raise StoreError(f"There is no store at {folder}. Name the folder that `tokentape serve --store` wrote.")
+    with ExitStack() as stack:
+        yield Store([stack.enter_context(open_shard(path)) for path in paths])
+
+
+def read_trajectories(store: str | os.PathLike[str]) -> Iterator[Trajectory]:
+    """Every session in a store, open or finished, one at a time and with each group's members together."""
+    with open_store(Path(store)) as opened:
+        for members in opened.groups():
+            for member in members:
+                yield member.trajectory()

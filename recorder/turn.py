@@ -1,0 +1,90 @@
+"""A turn: one reply, with the evidence that it is exact. Turns never change."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from msgspec import Struct, structs
+from numpy.typing import NDArray
+
+from recorder.messages import Message, Tool
+from recorder.terms import FinishReason, Origin, Purpose
+
+TokenIds = NDArray[np.int32]
+Logprobs = NDArray[np.float64]
+
+TOKEN_ID = np.dtype("<i4")
+LOGPROB = np.dtype("<f8")  # Engines send doubles, and a narrower type would round them.
+
+
+def pack_ids(ids: Iterable[int]) -> TokenIds:
+    packed = np.fromiter(ids, TOKEN_ID)
+    packed.flags.writeable = False
+    return packed
+
+
+def pack_logprobs(logprobs: Iterable[float]) -> Logprobs:
+    packed = np.fromiter(logprobs, LOGPROB)
+    packed.flags.writeable = False
+    return packed
+
+
+class VersionSpan(Struct, frozen=True):
+    """The weights that sampled positions `start` up to `end`. The version is None if nobody reported one."""
+
+    version: str | None
+    start: int
+    end: int
+
+    def shifted(self, offset: int) -> "VersionSpan":
+        return structs.replace(self, start=self.start + offset, end=self.end + offset)
+
+
+class RequestMark(Struct, frozen=True, omit_defaults=True):
+    """What later requests need to know of the one that a turn answered."""
+
+    id: str
+    digest: str
+    """Equal requests have equal digests, which is how a retry finds its reply."""
+    idempotency_key: str | None = None
+    purpose: Purpose | None = None
+    """The label that the harness gave, if any."""
+    had_instructions: bool = False
+    """The first message held for this request alone, and isn't part of the history that its id stands for."""
+
+
+@dataclass(frozen=True, slots=True, eq=False)
+class Context:
+    """What a request added after the parent turn. Turns that answer the same request share one."""
+
+    id: str
+    token_ids: TokenIds
+    messages: tuple[Message, ...]
+    tools: tuple[Tool, ...] = ()
+    """Kept by roots only: the tools of a stream never change."""
+
+
+@dataclass(frozen=True, slots=True, eq=False)
+class Turn:
+    id: str
+    parent: str | None
+    origin: Origin | None
+    """None for a turn that only extends a stream."""
+    request: RequestMark
+    context: Context
+    start: int
+    """The position of the first sampled id in any stream that holds this turn."""
+    token_ids: TokenIds
+    logprobs: Logprobs
+    versions: tuple[VersionSpan, ...]
+    """Positions count from the first sampled id."""
+    finish_reason: FinishReason
+    stop_string: str | None
+    reply: Message
+    provenance: dict[str, Any]
+    created_at: float
+
+    @property
+    def end(self) -> int:
+        return self.start + len(self.token_ids)
