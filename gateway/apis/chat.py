@@ -1,0 +1,218 @@
+"""OpenAI's Chat Completions."""
+
+from typing import Annotated, Any, Literal
+
+from msgspec import Meta, Struct
+
+from gateway.apis import wire
+from gateway.apis.wire import Json
+from gateway.errors import GatewayError, InvalidRequest
+from gateway.request import Choice, Heading, Reply, Request
+from gateway.templates.parsers.base import Delta
+from recorder.messages import Call, Message, Tool
+from recorder.terms import FinishReason
+
+_Penalty = Annotated[float, Meta(ge=-2, le=2)]
+
+
+class _Invocation(Struct):
+    name: str
+    arguments: str = ""
+
+
+class _ToolCall(Struct):
+    id: str
+    function: _Invocation
+
+
+class _Message(Struct):
+    role: Literal["system", "developer", "user", "assistant", "tool"]
+    content: str | list[wire.Part] | None = None
+    reasoning_content: str | None = None
+    reasoning: str | None = None
+    tool_calls: list[_ToolCall] | None = None
+    tool_call_id: str | None = None
+
+
+class _Function(Struct):
+    name: wire.Name
+    description: str | None = None
+    parameters: Json | None = None
+
+
+class _Tool(Struct):
+    type: str = "function"
+    function: _Function | None = None
+
+
+class _Schema(Struct):
+    schema: Json = {}
+
+
+class _Format(Struct):
+    type: Literal["text", "json_object", "json_schema"]
+    json_schema: _Schema | None = None
+
+
+class _StreamOptions(Struct):
+    include_usage: bool | None = None
+
+
+class _Body(Struct):
+    messages: list[_Message]
+    model: str | None = None
+    tools: list[_Tool] | None = None
+    tool_choice: Literal["auto", "none", "required"] | _Tool | None = None
+    response_format: _Format | None = None
+    functions: Any = None
+    stream: bool | None = None
+    stream_options: _StreamOptions | None = None
+    n: Annotated[int, Meta(ge=1, le=128)] | None = None
+    logprobs: bool | None = None
+    max_tokens: wire.Count | None = None
+    max_completion_tokens: wire.Count | None = None
+    stop: str | wire.StopStrings | None = None
+    temperature: wire.Temperature | None = None
+    top_p: wire.Probability | None = None
+    top_k: Annotated[int, Meta(ge=-1)] | None = None
+    min_p: wire.Probability | None = None
+    seed: int | None = None
+    frequency_penalty: _Penalty | None = None
+    presence_penalty: _Penalty | None = None
+    repetition_penalty: Annotated[float, Meta(gt=0, le=2)] | None = None
+    logit_bias: dict[int, Annotated[float, Meta(ge=-100, le=100)]] | None = None
+
+
+class ChatCompletions:
+    def __init__(self, body: bytes) -> None:
+        sent, unused = wire.read_body(body, _Body)
+        if sent.functions:
+            raise InvalidRequest("`functions` isn't supported. Send them as `tools`.")
+        forced = _tool(sent.tool_choice).name if isinstance(sent.tool_choice, _Tool) else None
+        self.request = Request(
+            messages=tuple(map(_message, sent.messages)),
+            tools=tuple(map(_tool, sent.tools or ())),
+            sampling=_sampling(sent),
+            n=sent.n or 1,
+            tool_choice="required" if isinstance(sent.tool_choice, _Tool) else sent.tool_choice or "auto",
+            forced_tool=forced,
+            schema=_schema(sent.response_format),
+            stream=bool(sent.stream),
+            logprobs=bool(sent.logprobs),
+            fields_passed_over=unused,
+        )
+        self._sends_usage = bool(sent.stream_options and sent.stream_options.include_usage)
+        self._head: Json = {}
+
+    @staticmethod
+    def error(error: GatewayError) -> Json:
+        return wire.openai_error(error)
+
+    def whole(self, heading: Heading, reply: Reply) -> Json:
+        choices = [
+            {"index": index, "message": _spell(choice.message), **_ending(choice)}
+            for index, choice in enumerate(reply.choices)
+        ]
+        return _head(heading, "chat.completion") | {"choices": choices, "usage": _usage(reply)}
+
+    def opening(self, heading: Heading, prompt_tokens: int) -> bytes:
+        self._head = _head(heading, "chat.completion.chunk")
+        return self._chunk(0, {"role": "assistant"})
+
+    def keep_alive(self) -> bytes:
+        return b": keep-alive\n\n"
+
+    def delta(self, delta: Delta) -> bytes:
+        return self._chunk(0, {"content" if delta.kind == "text" else "reasoning_content": delta.text})
+
+    def closing(self, reply: Reply) -> bytes:
+        chunks = []
+        for index, choice in enumerate(reply.choices):
+            message = _spell(choice.message)
+            calls = [{"index": place, **call} for place, call in enumerate(message.pop("tool_calls", ()))]
+            if index:
+                chunks.append(self._chunk(index, message))
+            elif message["content"] == "":
+                chunks.append(self._chunk(index, {"content": ""}))
+            chunks += [self._chunk(index, {"tool_calls": [call]}) for call in calls]
+            chunks.append(self._chunk(index, {}, _ending(choice)))
+        if self._sends_usage:
+            chunks.append(wire.event(self._head | {"choices": [], "usage": _usage(reply)}, named=False))
+        return b"".join([*chunks, b"data: [DONE]\n\n"])
+
+    def failure(self, error: GatewayError) -> bytes:
+        return wire.event(self.error(error), named=False)
+
+    def _chunk(self, index: int, delta: Json, ending: Json | None = None) -> bytes:
+        choice = {"index": index, "delta": delta, **(ending or {"finish_reason": None})}
+        return wire.event(self._head | {"choices": [choice]}, named=False)
+
+
+def _message(sent: _Message) -> Message:
+    text = wire.text_of(sent.content)
+    if sent.role == "assistant":
+        calls = tuple(Call(call.id, call.function.name, call.function.arguments) for call in sent.tool_calls or ())
+        return Message("assistant", text, sent.reasoning_content or sent.reasoning or "", calls)
+    if sent.role == "tool":
+        if not sent.tool_call_id:
+            raise InvalidRequest("A tool message needs the tool_call_id of the call that it answers.")
+        return Message("tool", text, call_id=sent.tool_call_id)
+    return Message("user" if sent.role == "user" else "system", text)
+
+
+def _tool(sent: _Tool) -> Tool:
+    if sent.type != "function" or not sent.function:
+        raise InvalidRequest('A tool has to be {"type": "function", "function": {"name": ...}} in Chat Completions.')
+    return Tool(sent.function.name, sent.function.description, sent.function.parameters)
+
+
+def _sampling(sent: _Body) -> Json:
+    same_name = ("temperature", "top_p", "min_p", "seed", "frequency_penalty", "presence_penalty", "repetition_penalty")
+    return wire.given(
+        **{name: getattr(sent, name) for name in same_name},
+        top_k=-1 if sent.top_k == 0 else sent.top_k,
+        max_tokens=sent.max_completion_tokens or sent.max_tokens,
+        stop=wire.stop_strings(sent.stop),
+        logit_bias=sent.logit_bias,
+    )
+
+
+def _schema(sent: _Format | None) -> Json | None:
+    if sent is None or sent.type == "text":
+        return None
+    return (sent.json_schema and sent.json_schema.schema) or wire.ANY_OBJECT
+
+
+def _head(heading: Heading, kind: str) -> Json:
+    return {"id": f"chatcmpl-{heading.id}", "object": kind, "created": heading.created_at, "model": heading.model}
+
+
+def _spell(message: Message) -> Json:
+    calls = [
+        {"id": call.id, "type": "function", "function": {"name": call.name, "arguments": call.arguments}}
+        for call in message.calls
+    ]
+    content = message.text or (None if calls else "")
+    extras = wire.given(reasoning_content=message.reasoning or None, tool_calls=calls or None)
+    return {"role": "assistant", "content": content, **extras}
+
+
+def _ending(choice: Choice) -> Json:
+    stopped = "tool_calls" if choice.message.calls else "stop"
+    logprobs = choice.logprobs and {"content": [_scored(*token) for token in choice.logprobs], "refusal": None}
+    return {"logprobs": logprobs, "finish_reason": stopped if choice.finish_reason is FinishReason.STOP else "length"}
+
+
+def _scored(text: str, logprob: float) -> Json:
+    is_whole = "\ufffd" not in text  # A token that holds part of a character has no text of its own.
+    return {"token": text, "logprob": logprob, "bytes": list(text.encode()) if is_whole else None, "top_logprobs": []}
+
+
+def _usage(reply: Reply) -> Json:
+    sampled = sum(choice.sampled_tokens for choice in reply.choices)
+    return {
+        "prompt_tokens": reply.prompt_tokens,
+        "completion_tokens": sampled,
+        "total_tokens": reply.prompt_tokens + sampled,
+        "completion_tokens_details": {"reasoning_tokens": sum(choice.reasoning_tokens for choice in reply.choices)},
+    }

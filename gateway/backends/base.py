@@ -1,0 +1,62 @@
+"""The protocol that every engine is reached through."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any, Literal, Protocol
+
+from gateway.options import Sampling
+from recorder.turn import TokenIds, VersionSpan
+
+Convention = Literal["raw", "after_temperature", "after_top_p", "unknown"]
+"""Which distribution an engine takes its logprobs from."""
+
+OnTokens = Callable[[Sequence[int]], None]
+
+
+@dataclass(frozen=True, slots=True, eq=False)
+class Job:
+    session_id: str
+    prompt: TokenIds
+    sampling: Sampling
+    max_tokens: int
+    """The room for this call, which takes the place of the sampling's own limit."""
+    stop_ids: frozenset[int]
+    grammar: dict[str, Any] | None = None
+    """An XGrammar structural tag."""
+
+
+@dataclass(frozen=True, slots=True)
+class Generation:
+    """What an engine says that it sampled. Nothing in it has been checked yet."""
+
+    token_ids: Sequence[int]
+    logprobs: Sequence[float | None]
+    ending: Literal["stop", "length", "abort"]
+    versions: Sequence[VersionSpan] = ()
+    prompt_tokens: int | None = None
+    """The length of the prompt that the engine saw, if it says."""
+
+
+@dataclass(frozen=True, slots=True)
+class EngineInfo:
+    kind: str
+    version: str | None
+    model: str
+    dtype: str | None
+    context_length: int | None
+    reserved_tokens: int = 1
+    """How much of the context a prompt has to leave free."""
+    logprobs: Convention = "unknown"
+
+
+class Backend(Protocol):
+    async def start(self) -> EngineInfo: ...
+
+    async def generate(self, job: Job, on_tokens: OnTokens | None = None) -> Generation:
+        """Sample once, passing new ids to `on_tokens` as they come. Cancelling stops the engine.
+
+        A stop token, and the whole token in which a stop string ends, are among the ids. A call that may
+        succeed if repeated raises `EngineUnavailable`; one that won't, another `EngineError`.
+        """
+
+    async def close(self) -> None: ...

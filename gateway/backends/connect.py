@@ -1,0 +1,25 @@
+"""Picks the backend for an engine."""
+
+from collections.abc import Callable
+
+from gateway.backends.base import Backend
+from gateway.backends.http import EngineHttp
+from gateway.backends.sglang import SGLang
+from gateway.backends.vllm import VLLM
+from gateway.errors import SetupError
+
+BACKENDS: dict[str, Callable[[EngineHttp], Backend]] = {"sglang": SGLang, "vllm": VLLM}
+
+
+async def connect(url: str, kind: str | None, longest_silence: float) -> Backend:
+    if not url.startswith(("http://", "https://")):
+        raise SetupError(f"The engine's address must start with http:// or https://, and {url!r} doesn't.")
+    http = EngineHttp(url, longest_silence)
+    try:
+        kind = kind or ((await http.get("/v1/models")).get("data") or [{}])[0].get("owned_by")
+        if kind not in BACKENDS:
+            raise SetupError(f"Can't tell what the engine at {url} is. Give --backend {' or '.join(BACKENDS)}.")
+    except BaseException:
+        await http.close()
+        raise
+    return BACKENDS[kind](http)

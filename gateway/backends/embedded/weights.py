@@ -1,0 +1,39 @@
+"""A model's weights, for the embedded engine and the audit."""
+
+import inspect
+from functools import cache
+from typing import Any
+
+import torch
+import transformers
+
+from gateway.errors import SetupError
+
+DTYPES = {"float32": torch.float32, "bfloat16": torch.bfloat16, "float16": torch.float16}
+
+
+def load_network(name: str, device: str | None = None, dtype: str | None = None) -> Any:
+    """By default: on a GPU in the weights' own dtype if there is one, else on the CPU in float32."""
+    device = device or ("cuda" if torch.cuda.is_available() else "cpu")
+    dtype = dtype or ("float32" if device == "cpu" else None)
+    if dtype and dtype not in DTYPES:
+        raise SetupError(f"There is no dtype {dtype!r}. Choose from: {', '.join(DTYPES)}.")
+    transformers.utils.logging.disable_progress_bar()
+    try:
+        network = transformers.AutoModelForCausalLM.from_pretrained(
+            name, dtype=DTYPES[dtype] if dtype else "auto", trust_remote_code=False
+        )
+        return network.to(device).eval().requires_grad_(False)
+    except (OSError, ValueError, RuntimeError, AssertionError) as error:
+        raise SetupError(f"Can't load the weights of {name!r} on {device}: {str(error).splitlines()[0]}") from error
+
+
+def forward(network: Any, kv_cache: Any, **inputs: object) -> Any:
+    """The logits for `inputs`, whose keys and values are added to `kv_cache`."""
+    return network(**{_cache_argument(type(network)): kv_cache}, use_cache=True, **inputs).logits.float()
+
+
+@cache
+def _cache_argument(kind: Any) -> str:
+    """transformers renamed it in the course of version 5."""
+    return "cache" if "cache" in inspect.signature(kind.forward).parameters else "past_key_values"

@@ -1,0 +1,110 @@
+"""HTTP to an engine, with every way of failing sorted into passing or lasting."""
+
+from collections.abc import AsyncGenerator, AsyncIterator
+from contextlib import asynccontextmanager
+from typing import Any, TypeVar
+
+import aiohttp
+import msgspec
+
+from gateway.errors import BadEvidence, EngineError, EngineRefused, EngineUnavailable
+from recorder.encoding import encode_json
+
+T = TypeVar("T")
+
+DEFAULT_TIMEOUT = 3600.0
+_QUERY_TIMEOUT = aiohttp.ClientTimeout(total=15)
+
+
+class EngineHttp:
+    def __init__(self, url: str, timeout: float = DEFAULT_TIMEOUT) -> None:
+        """`timeout` is the longest silence, in seconds. An engine is silent while it samples a whole reply."""
+        self.url = url.rstrip("/").removesuffix("/v1")
+        self._timeout = aiohttp.ClientTimeout(sock_connect=10, sock_read=timeout)
+        # uvicorn, which both engines run on, closes a connection that idles for 5 seconds.
+        self._client = aiohttp.ClientSession(connector=aiohttp.TCPConnector(limit=0, keepalive_timeout=4))
+
+    async def get(self, path: str) -> dict[str, Any]:
+        """The answer of a route that describes the engine; empty if this engine doesn't have the route."""
+        try:
+            async with self._call("GET", path, None, _QUERY_TIMEOUT) as response:
+                return _decode(await response.read(), dict[str, Any])
+        except (EngineRefused, BadEvidence):
+            return {}
+
+    async def has_route(self, path: str) -> bool:
+        """Post an empty body, which a route that is switched on finds invalid."""
+        try:
+            async with self._client.post(self.url + path, json={}, timeout=_QUERY_TIMEOUT) as response:
+                return response.status not in (403, 404, 405)
+        except (aiohttp.ClientError, TimeoutError) as error:
+            raise self._unreachable(error) from error
+
+    async def post(self, path: str, body: dict[str, Any], shape: type[T]) -> AsyncGenerator[T, None]:
+        """The events of a call that streams, or the one answer of a call that doesn't."""
+        async with self._call("POST", path, encode_json(body), self._timeout) as response:
+            if not body["stream"]:
+                yield _decode(await response.read(), shape)
+                return
+            async for line in _lines(response.content):
+                if line.startswith(b"data:") and (data := line[5:].strip()) != b"[DONE]":
+                    yield _decode(data, shape)
+
+    async def close(self) -> None:
+        await self._client.close()
+
+    @asynccontextmanager
+    async def _call(
+        self, method: str, path: str, body: bytes | None, limits: aiohttp.ClientTimeout
+    ) -> AsyncIterator[aiohttp.ClientResponse]:
+        headers = {"Content-Type": "application/json"}
+        try:
+            async with self._client.request(
+                method, self.url + path, data=body, headers=headers, timeout=limits, allow_redirects=False
+            ) as response:
+                if response.status != 200:
+                    raise failure(response.status, _complaint(await response.read()))
+                yield response
+        except (aiohttp.ClientError, TimeoutError) as error:
+            raise self._unreachable(error) from error
+
+    def _unreachable(self, error: Exception) -> EngineUnavailable:
+        return EngineUnavailable(f"The engine at {self.url} doesn't answer: {str(error) or 'timed out'}")
+
+
+def failure(status: int, message: str) -> EngineError:
+    kind = EngineUnavailable if status >= 500 or status in (408, 429) else EngineRefused
+    return kind(f"The engine answered {status}: {message.strip()[:1000]}")
+
+
+def stream_failure(error: dict[str, Any] | str) -> EngineError:
+    """Once a stream has begun, engines send errors as events under status 200."""
+    details = error if isinstance(error, dict) else {"message": error}
+    code = details.get("code")
+    return failure(code if isinstance(code, int) else 500, str(details.get("message")))
+
+
+def _complaint(body: bytes) -> str:
+    try:
+        error = msgspec.json.decode(body)["error"]
+        return str(error["message"] if isinstance(error, dict) else error)
+    except (ValueError, KeyError, TypeError):
+        return body.decode(errors="replace")
+
+
+def _decode(body: bytes, shape: type[T]) -> T:
+    try:
+        return msgspec.json.decode(body, type=shape)
+    except ValueError as error:  # A NaN lands here too, since it isn't JSON.
+        raise BadEvidence(f"The engine's answer can't be read: {error}.") from error
+
+
+async def _lines(content: aiohttp.StreamReader) -> AsyncIterator[bytes]:
+    """aiohttp's own line reader has a length limit, which SGLang's cumulative events pass."""
+    pending: list[bytes] = []
+    async for chunk in content.iter_any():
+        *ends, rest = chunk.split(b"\n")
+        for end in ends:
+            yield b"".join([*pending, end])
+            pending.clear()
+        pending.append(rest)

@@ -1,0 +1,133 @@
+"""One request's life: it finds or starts the attempt that answers it, and records how it ended."""
+
+import asyncio
+import hashlib
+import logging
+from collections.abc import Callable
+
+import msgspec
+
+from gateway.attempts import Attempt, new_mark
+from gateway.errors import GatewayError, SessionFinished
+from gateway.matching import Match, match
+from gateway.policy import Policy
+from gateway.replies import reply_from
+from gateway.request import Heading, Reply, Request
+from gateway.sampling import check_servable, lock
+from gateway.session import Session
+from gateway.templates.parsers.base import Delta
+from gateway.turn import take_turn
+from recorder.errors import TokentapeError
+from recorder.terms import Event, FinishReason, Purpose, Reason
+from recorder.turn import Turn
+
+log = logging.getLogger("tokentape")
+
+
+class Exchange:
+    """Whoever makes one has to `close` it."""
+
+    def __init__(self, policy: Policy, session: Session, request: Request, on_delta: Callable[[Delta], None]) -> None:
+        session.require_open()
+        self._policy, self._session, self._request = policy, session, request
+        found = match(session.tree, request)
+        digest = _digest(request, found)
+        if attempt := session.attempts.retried_by(request, digest):
+            session.events[Event.REQUEST_RETRIED] += 1
+        else:
+            is_live = session.options.delivery == "live" and request.stream and request.n == 1
+            attempt = self._start(found, digest, on_delta if is_live else None)
+        self.attempt = attempt
+        self.heading = Heading(attempt.mark.id, policy.model.files.name, int(attempt.created_at))
+        attempt.waiting += 1
+        session.running.add(self)
+        if session.tree.purpose(request.purpose, found.conversation, request.tools) is not Purpose.SIDE_CALL:
+            session.latest = self
+        if replayed := {turn.id: True for turn in found.path if not session.tree.delivered.get(turn.id)}:
+            session.note(replayed)
+
+    def reply(self) -> Reply:
+        """The answer, once the attempt is done."""
+        if error := self._error():
+            raise error
+        return reply_from(self.attempt.turns, self._request, self._policy.model)
+
+    def close(self, *, delivered: bool, fault: Reason | None = None) -> None:
+        """`delivered`: the harness was still there when the last byte was sent. `fault`: the gateway's own."""
+        attempt, session = self.attempt, self._session
+        if self not in session.running:
+            return
+        self._record_ending(delivered, fault)
+        attempt.waiting -= 1
+        if delivered or attempt.waiting:
+            session.note({turn.id: True for turn in attempt.turns if delivered})
+        else:
+            attempt.stop()
+            self._when_done(self._mark_undelivered)
+
+    def interrupt(self) -> None:
+        self._record_ending(delivered=bool(self.attempt.turns), fault=None)
+        self.attempt.stop()
+
+    def _start(self, found: Match, digest: str, on_delta: Callable[[Delta], None] | None) -> Attempt:
+        session, request = self._session, self._request
+        sampling = lock(session.sampling, session.options, request.sampling, session.events)
+        check_servable(request, sampling, session.options, self._policy.model)
+        session.events[Event.FIELD_PASSED_OVER] += len(request.fields_passed_over)
+        session.events[Event.TOOL_PASSED_OVER] += len(request.tools_passed_over)
+        attempt = session.attempts.add(Attempt(new_mark(request, digest)))
+        turn = take_turn(self._policy, session, request, found, sampling, attempt, on_delta)
+        attempt.result = asyncio.create_task(turn)
+        attempt.result.add_done_callback(self._log_failure)
+        return attempt
+
+    def _error(self) -> GatewayError | None:
+        if self.attempt.result.cancelled():
+            return SessionFinished(f"Session {self._session.id} was finished while this reply was being sampled.")
+        error = self.attempt.result.exception()
+        if error is None or isinstance(error, GatewayError):
+            return error
+        cause = str(error) if isinstance(error, TokentapeError) else "The gateway's log has the cause."
+        return GatewayError(f"The turn wasn't recorded. {cause}")
+
+    def _record_ending(self, delivered: bool, fault: Reason | None) -> None:
+        attempt, session = self.attempt, self._session
+        error = self._error() if attempt.result.done() else None
+        if error or fault:
+            ending = error.reason if error else fault
+        elif not delivered:
+            ending = Reason.HANG_UP_WHILE_HELD if attempt.delayed else Reason.HANG_UP
+        else:
+            ending = None if any(t.finish_reason is FinishReason.STOP for t in attempt.turns) else Reason.MAX_TOKENS
+        refused = error is not None and ending is None  # A refusal leaves the last ending standing.
+        if refused or ending:
+            session.events[ending or Event.REQUEST_REFUSED] += 1
+        session.running.discard(self)
+        if session.latest is self:
+            session.latest = None
+            if not refused:
+                session.change(last_request=ending)
+
+    def _when_done(self, action: Callable[[], None]) -> None:
+        if self.attempt.result.done():
+            action()
+        else:
+            self.attempt.result.add_done_callback(lambda _: action())
+
+    def _mark_undelivered(self) -> None:
+        unseen = [turn.id for turn in self.attempt.turns if turn.id not in self._session.tree.delivered]
+        self._session.events[Event.REPLY_UNDELIVERED] += len(unseen)
+        self._session.note(dict.fromkeys(unseen, False))
+
+    def _log_failure(self, result: asyncio.Future[tuple[Turn, ...]]) -> None:
+        error = None if result.cancelled() else result.exception()
+        if error and not (isinstance(error, GatewayError) and error.status < 500):
+            is_bug = not isinstance(error, TokentapeError)
+            log.error("Session %s: %s", self._session.id, error, exc_info=error if is_bug else None)
+
+
+def _digest(request: Request, found: Match) -> str:
+    """The parent stands for the history, so this costs only what the request adds."""
+    history = found.parent.id if found.parent else request.tools
+    wishes = request.sampling, request.n, request.tool_choice, request.forced_tool, request.schema
+    return hashlib.blake2b(msgspec.json.encode((history, found.new, wishes)), digest_size=12).hexdigest()

@@ -1,0 +1,109 @@
+"""What a trainer sets for a session. `docs/http.md` describes each field."""
+
+from collections.abc import Mapping
+from typing import Annotated, Any, Literal, Self
+
+from pydantic import BaseModel, ConfigDict, Field, JsonValue, ValidationError, field_validator, model_validator
+
+from gateway.errors import InvalidRequest
+
+SESSION_ID = r"^[A-Za-z0-9][A-Za-z0-9._-]{0,127}$"
+
+Shaping = Literal["penalties", "logit_bias", "grammars"]
+"""Ways of changing the distribution that a trainer doesn't reproduce."""
+
+SHAPING_OF: dict[str, Shaping] = {
+    "frequency_penalty": "penalties",
+    "presence_penalty": "penalties",
+    "repetition_penalty": "penalties",
+    "logit_bias": "logit_bias",
+}
+
+
+class Settings(BaseModel):
+    """A misspelled setting is refused, not ignored."""
+
+    model_config = ConfigDict(extra="forbid", frozen=True, allow_inf_nan=False)
+
+
+class Sampling(Settings):
+    temperature: float = Field(1.0, ge=0)
+    top_p: float = Field(1.0, gt=0, le=1)
+    top_k: int = Field(-1, ge=-1)
+    max_tokens: int | None = Field(None, ge=1)
+    min_p: float = Field(0.0, ge=0, le=1)
+    stop: tuple[Annotated[str, Field(min_length=1)], ...] = Field((), max_length=16)
+    frequency_penalty: float = Field(0.0, ge=-2, le=2)
+    presence_penalty: float = Field(0.0, ge=-2, le=2)
+    repetition_penalty: float = Field(1.0, gt=0, le=2)
+    logit_bias: dict[Annotated[int, Field(ge=0)], Annotated[float, Field(ge=-100, le=100)]] = {}
+
+    @field_validator("temperature")
+    @classmethod
+    def _as_engines_sample_it(cls, temperature: float) -> float:
+        if 0 < temperature < 0.01:
+            raise ValueError("must be 0 or at least 0.01, since vLLM silently raises anything between to 0.01")
+        return temperature
+
+    @field_validator("top_k")
+    @classmethod
+    def _one_spelling_of_no_cut(cls, top_k: int) -> int:
+        return top_k or -1
+
+    def recorded(self) -> dict[str, Any]:
+        """The four fields that every trainer has, and the others where they are set."""
+        usual = self.model_dump(include={"temperature", "top_p", "top_k", "max_tokens"})
+        return usual | self.model_dump(mode="json", exclude_defaults=True)
+
+    def shapings(self) -> set[Shaping]:
+        return {shaping for name, shaping in SHAPING_OF.items() if getattr(self, name) != getattr(PLAIN, name)}
+
+
+PLAIN = Sampling.model_validate({})
+
+
+class Options(Settings):
+    overrides: Literal["count", "refuse"] = "count"
+    allow: tuple[Shaping, ...] = ()
+    delivery: Literal["committed", "live"] = "committed"
+    idle_timeout: float = Field(6 * 3600.0, gt=0)
+
+
+class NewSession(Options):
+    id: str | None = Field(None, pattern=SESSION_ID)
+    group: str | None = Field(None, min_length=1, max_length=1024)
+    sampling: Sampling = PLAIN
+    metadata: dict[str, JsonValue] = {}
+
+    @model_validator(mode="after")
+    def _shaping_is_allowed(self) -> Self:
+        if unallowed := sorted(self.sampling.shapings() - set(self.allow)):
+            raise ValueError(
+                f'trainers don\'t reproduce the effect of {unallowed[0]}. To have it anyway, add "{unallowed[0]}" '
+                "to the session's `allow`"
+            )
+        return self
+
+    @classmethod
+    def over(cls, defaults: Mapping[str, Any], given: Mapping[str, Any]) -> Self:
+        """Settings given for one session, on top of the gateway's defaults."""
+        merged = {**defaults, **given}
+        if isinstance(defaults.get("sampling"), dict) and isinstance(given.get("sampling"), dict):
+            merged["sampling"] = defaults["sampling"] | given["sampling"]
+        try:
+            return cls.model_validate(merged)
+        except ValidationError as error:
+            raise InvalidRequest(explain(error.errors())) from None
+
+
+class Finish(Settings):
+    reward: float | None = Field(None, strict=True)
+    outcome: Literal["completed", "truncated", "aborted"] | None = None
+    reason: str | None = Field(None, max_length=4096)
+
+
+def explain(problems: Any) -> str:
+    """pydantic's findings as one sentence each."""
+    places = (".".join(str(part) for part in problem["loc"] if part != "body") for problem in problems)
+    reasons = (problem["msg"].removeprefix("Value error, ") for problem in problems)
+    return " ".join(f"{place}: {why}." if place else f"{why}." for place, why in zip(places, reasons, strict=True))

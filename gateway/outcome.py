@@ -1,0 +1,36 @@
+"""The outcome rule: which endings are the policy's doing, and what a caller may add to them."""
+
+from msgspec.structs import replace
+
+from gateway.errors import Conflict
+from gateway.options import Finish
+from recorder.session import SessionRecord
+from recorder.terms import Outcome, Reason
+
+
+def judge(record: SessionRecord, finish: Finish, has_trained_tokens: bool) -> SessionRecord:
+    """An open session's record, finished."""
+    last = record.last_request
+    if finish.outcome:
+        outcome, reason = Outcome(finish.outcome), finish.reason
+    elif last:
+        outcome, reason = last.outcome, last if last.outcome is Outcome.ABORTED else finish.reason or last
+    else:
+        outcome, reason = Outcome.COMPLETED, finish.reason
+    if outcome is not Outcome.ABORTED and not has_trained_tokens:
+        outcome, reason = Outcome.ABORTED, Reason.NO_TRAINED_TOKENS
+    return replace(record, outcome=outcome, reason=reason, reward=finish.reward)
+
+
+def amend(record: SessionRecord, finish: Finish) -> SessionRecord:
+    """A finished session's record after another finish, which may repeat what stands or fill in what is missing."""
+    stated: dict[str, tuple[object, object]] = {"reward": (record.reward, finish.reward)}
+    if record.reason != Reason.NO_TRAINED_TOKENS:  # That verdict overrules a caller, who may well repeat itself.
+        stated["outcome"] = (record.outcome, finish.outcome)
+    if record.reason not in tuple(Reason):
+        stated["reason"] = (record.reason, finish.reason)
+    for name, (standing, given) in stated.items():
+        if None not in (standing, given) and standing != given:
+            raise Conflict(f"Session {record.id} was finished with the {name} {standing}, which can't become {given}.")
+    reward = finish.reward if record.reward is None else record.reward
+    return replace(record, reward=reward, reason=record.reason or finish.reason)

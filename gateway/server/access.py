@@ -1,0 +1,52 @@
+"""Who may call, and how much they may send."""
+
+import hmac
+from urllib.parse import urlsplit
+
+from starlette.datastructures import Headers
+from starlette.requests import Request
+
+from gateway.errors import Forbidden, InvalidRequest, TooLarge, Unauthorized
+from gateway.settings import is_loopback
+
+MAX_BODY_BYTES = 64 << 20
+
+
+def presented_key(headers: Headers) -> str:
+    scheme, _, token = headers.get("authorization", "").partition(" ")
+    return headers.get("x-api-key") or (token.strip() if scheme.lower() == "bearer" else "")
+
+
+def require_admin(headers: Headers, admin_key: str | None) -> None:
+    if not admin_key:
+        require_local_program(headers)
+    elif not hmac.compare_digest(presented_key(headers).encode(), admin_key.encode()):
+        raise Unauthorized("This route needs the gateway's admin key, as a Bearer token.")
+
+
+def require_local_program(headers: Headers) -> None:
+    """With no key, loopback is the only barrier, and a web page can reach loopback through the user's browser.
+
+    Such a request names the page in `Origin`, or in `Host` if the page's name was pointed at loopback.
+    """
+    host = headers.get("host", "")
+    try:
+        is_local = is_loopback(urlsplit(f"//{host}").hostname or "")
+    except ValueError:
+        is_local = False
+    if not is_local or headers.get("origin", f"http://{host}") != f"http://{host}":
+        raise Forbidden("With no admin key the gateway answers local programs only, at a loopback address.")
+
+
+async def read_bytes(request: Request) -> bytes:
+    if request.headers.get("content-encoding", "identity") != "identity":
+        raise InvalidRequest("Compressed request bodies aren't supported. Send plain JSON.")
+    too_large = TooLarge(f"The body is over the limit of {MAX_BODY_BYTES >> 20} MiB.")
+    if int(request.headers.get("content-length", 0)) > MAX_BODY_BYTES:
+        raise too_large
+    chunks, size = [], 0
+    async for chunk in request.stream():
+        chunks.append(chunk)
+        if (size := size + len(chunk)) > MAX_BODY_BYTES:
+            raise too_large
+    return b"".join(chunks)

@@ -1,0 +1,115 @@
+"""The routes that a trainer calls."""
+
+from typing import Annotated, Any
+
+import msgspec
+from fastapi import APIRouter, Depends, Query, Request, Response
+from pydantic import BaseModel, ValidationError
+
+from gateway.errors import InvalidRequest
+from gateway.options import Finish, NewSession, explain
+from gateway.server import access
+from gateway.sessions import Sessions, no_such_session
+from recorder.encoding import trajectory_json, trajectory_safetensors
+from recorder.session import SessionRecord
+from recorder.store.reader import Snapshot
+from recorder.terms import Outcome
+
+SAFETENSORS = "application/x-safetensors"
+
+
+class Created(BaseModel):
+    id: str
+    base_url: str
+    api_key: str
+
+
+class Finished(BaseModel):
+    id: str
+    outcome: Outcome
+    reason: str | None
+    reward: float | None
+
+
+class Listed(Finished):
+    group: str | None
+    created_at: float
+    metadata: dict[str, Any]
+    counters: dict[str, int]
+
+
+class Page(BaseModel):
+    sessions: list[Listed]
+    next: str | None
+
+
+def control_routes(sessions: Sessions, admin_key: str | None) -> APIRouter:
+    async def require_admin(http: Request) -> None:
+        access.require_admin(http.headers, admin_key)
+
+    router = APIRouter(dependencies=[Depends(require_admin)])
+
+    @router.post("/sessions", status_code=201, openapi_extra=_takes(NewSession))
+    async def create_session(http: Request) -> Created:
+        session_id, key = await sessions.create(await _json_object(http))
+        return Created(id=session_id, base_url=f"{http.base_url}sessions/{session_id}/v1", api_key=key)
+
+    @router.post("/sessions/{session_id}/finish", openapi_extra=_takes(Finish))
+    async def finish_session(session_id: str, http: Request) -> Finished:
+        try:
+            finish = Finish.model_validate(await _json_object(http))
+        except ValidationError as error:
+            raise InvalidRequest(explain(error.errors())) from None
+        return Finished.model_validate(await sessions.finish(session_id, finish), from_attributes=True)
+
+    @router.get("/sessions/{session_id}")
+    async def get_trajectory(session_id: str, http: Request) -> Response:
+        packed = "safetensors" in http.headers.get("accept", "")
+
+        def encode(shard: Snapshot) -> bytes:
+            if not (record := shard.session(session_id)):
+                raise no_such_session(session_id)
+            return (trajectory_safetensors if packed else trajectory_json)(shard.trajectory(record))
+
+        return Response(await sessions.store.read(encode), media_type=SAFETENSORS if packed else "application/json")
+
+    @router.get("/sessions")
+    async def list_sessions(
+        group: str | None = None,
+        outcome: Outcome | None = None,
+        after: str | None = None,
+        limit: Annotated[int, Query(ge=1, le=1000)] = 100,
+    ) -> Page:
+        found: list[SessionRecord] = await sessions.store.read(lambda s: s.page(group, outcome, after, limit + 1))
+        listed = [Listed.model_validate(record, from_attributes=True) for record in found[:limit]]
+        return Page(sessions=listed, next=listed[-1].id if len(found) > limit else None)
+
+    @router.delete("/sessions/{session_id}", status_code=204)
+    async def delete_session(session_id: str) -> None:
+        await sessions.delete(session_id)
+
+    return router
+
+
+async def _json_object(http: Request) -> dict[str, Any]:
+    """The body may be missing, and needs no Content-Type."""
+    try:
+        return msgspec.json.decode(await access.read_bytes(http) or b"{}", type=dict[str, Any])
+    except (ValueError, RecursionError) as error:
+        raise InvalidRequest(f"The body has to be a JSON object, with finite numbers only: {error}.") from None
+
+
+def _takes(body: type[BaseModel]) -> dict[str, Any]:
+    """Describes a body that the route reads for itself. OpenAPI has no local definitions, so they go inline."""
+    schema = body.model_json_schema()
+    definitions = schema.pop("$defs", {})
+
+    def inline(node: Any) -> Any:
+        if isinstance(node, list):
+            return [inline(item) for item in node]
+        if not isinstance(node, dict):
+            return node
+        target = definitions[node["$ref"].rpartition("/")[2]] if "$ref" in node else node
+        return {key: inline(value) for key, value in target.items()}
+
+    return {"requestBody": {"content": {"application/json": {"schema": inline(schema)}}}}

@@ -1,0 +1,47 @@
+"""What a harness's headers say about a request: whether it is a retry, and whose conversation it belongs to."""
+
+from dataclasses import replace
+
+import msgspec
+from starlette.datastructures import Headers
+
+from gateway.errors import InvalidRequest
+from gateway.request import Request
+from recorder.terms import Purpose
+
+_SUBAGENT_HEADERS = (
+    "x-openai-subagent",  # Codex
+    "x-codex-parent-thread-id",
+    "x-claude-code-agent-id",
+    "x-parent-session-id",  # opencode
+)
+
+
+class _CodexTurn(msgspec.Struct):
+    request_kind: str = "turn"
+
+
+def with_hints(request: Request, headers: Headers) -> Request:
+    return replace(
+        request,
+        purpose=_purpose(headers),
+        is_retry=headers.get("x-stainless-retry-count", "0") not in ("", "0"),
+        idempotency_key=headers.get("idempotency-key") or None,
+    )
+
+
+def _purpose(headers: Headers) -> Purpose | None:
+    if label := headers.get("x-tokentape-purpose"):
+        if label not in tuple(Purpose):
+            raise InvalidRequest(f"X-Tokentape-Purpose has to be one of: {', '.join(Purpose)}.")
+        return Purpose(label)
+    if _codex_request_kind(headers) != "turn":
+        return Purpose.SIDE_CALL
+    return Purpose.SUBAGENT if any(name in headers for name in _SUBAGENT_HEADERS) else None
+
+
+def _codex_request_kind(headers: Headers) -> str:
+    try:
+        return msgspec.json.decode(headers.get("x-codex-turn-metadata", "{}"), type=_CodexTurn).request_kind
+    except ValueError:
+        return "turn"

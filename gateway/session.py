@@ -1,0 +1,122 @@
+"""An open session, in memory.
+
+Everything here runs on the event loop. Commits and the finish take one lock, so a turn is either in the store
+before the session is judged, or never. The tree gains a turn only once the store has it.
+"""
+
+import asyncio
+import logging
+import time
+from collections import Counter
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from datetime import datetime
+from typing import Any, Protocol
+
+from msgspec import structs
+
+from gateway import outcome
+from gateway.attempts import Attempts
+from gateway.errors import SessionFinished
+from gateway.options import Finish, Options, Sampling
+from gateway.origins import origin_of, restless_history
+from gateway.templates.renderer import Setting
+from recorder.messages import Tool
+from recorder.session import SessionRecord
+from recorder.store.writer import ShardWriter
+from recorder.terms import Origin, Outcome
+from recorder.tree import Tree
+from recorder.turn import Turn
+
+log = logging.getLogger("tokentape")
+
+
+class Running(Protocol):
+    def interrupt(self) -> None:
+        """The session is being finished under this request."""
+
+
+class Session:
+    def __init__(self, record: SessionRecord, tree: Tree, store: ShardWriter) -> None:
+        self.record = record
+        self.tree = tree
+        self.sampling = Sampling.model_validate(record.sampling)
+        self.options = Options.model_validate(record.options)
+        self.events = Counter(record.counters)
+        self.attempts = Attempts(tree)
+        self.running: set[Running] = set()
+        self.latest: Running | None = None
+        """The running request that the outcome will be judged by: the last to arrive that isn't a side call."""
+        self._store = store
+        self._lock = asyncio.Lock()
+        self._warned_of_roots = False
+
+    @property
+    def id(self) -> str:
+        return self.record.id
+
+    @property
+    def is_open(self) -> bool:
+        return self.record.outcome is Outcome.OPEN
+
+    def require_open(self) -> None:
+        if not self.is_open:
+            raise SessionFinished(f"Session {self.id} is finished ({self.record.outcome}). Create a new one.")
+
+    def setting(self, tools: Sequence[Tool]) -> Setting:
+        """The date is the session's first, since a template that prints it must not change a stream's start."""
+        return Setting(tools, {}, datetime.fromtimestamp(self.record.created_at))
+
+    def change(self, **fields: Any) -> None:
+        self.record = structs.replace(self.record, **fields)
+
+    async def commit(self, parent: Turn | None, turns: Sequence[Turn]) -> tuple[Turn, ...]:
+        """Make the turns that answer one request durable, and give each its origin."""
+        async with self._lock:
+            self.require_open()
+            origin = origin_of(self.tree, parent, turns[0].context)
+            turns = [replace(turn, origin=Origin.RESAMPLED if n else origin) for n, turn in enumerate(turns)]
+            self.events.update(f"fork_{turn.origin}" for turn in turns if turn.origin not in (None, Origin.FIRST))
+            await self.save(turns)
+            for turn in turns:
+                self.tree.add(turn)
+        if parent is None:
+            self._warn_of_roots()
+        return tuple(turns)
+
+    def note(self, delivered: Mapping[str, bool] | None = None) -> None:
+        """Record deliveries and counts without waiting for the disk. A reply that arrived once has arrived."""
+        if self.is_open:
+            news = {turn: done for turn, done in (delivered or {}).items() if not self.tree.delivered.get(turn)}
+            self.tree.delivered |= news
+            self.save(delivered=news).add_done_callback(self._log_failure)
+
+    def save(self, turns: Sequence[Turn] = (), delivered: Mapping[str, bool] | None = None) -> asyncio.Future[None]:
+        counters = {str(name): count for name, count in sorted(self.events.items()) if count}
+        self.change(counters=counters, expires_at=time.time() + self.options.idle_timeout)
+        return self._store.save(self.record, turns, delivered)
+
+    async def finish(self, finish: Finish) -> SessionRecord:
+        async with self._lock:
+            for request in list(self.running):
+                request.interrupt()
+            before = self.record
+            is_trained = bool(self.tree.leaves())
+            self.record = outcome.judge(before, finish, is_trained) if self.is_open else outcome.amend(before, finish)
+            try:
+                await self.save()
+            except Exception:
+                self.record = before
+                raise
+            return self.record
+
+    def _warn_of_roots(self) -> None:
+        if not self._warned_of_roots and (change := restless_history(self.tree)):
+            self._warned_of_roots = True
+            log.warning(
+                "Session %s: most turns open a new stream, because the harness keeps changing %s.", self.id, change
+            )
+
+    def _log_failure(self, write: asyncio.Future[None]) -> None:
+        if not write.cancelled() and (error := write.exception()):
+            log.error("Session %s: %s", self.id, error)
