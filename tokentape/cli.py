@@ -1,0 +1,39 @@
+"""The `tokentape` command. Each subcommand imports what it needs when it runs, so that `--help` is quick."""
+
+import logging
+import sys
+from importlib.metadata import version
+from typing import Annotated
+
+import typer
+
+from recorder.errors import TokentapeError
+from tokentape.commands import audit, demo, export, serve
+
+app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False, rich_markup_mode=None)
+app.command(context_settings={"auto_envvar_prefix": "TOKENTAPE"})(serve.serve)
+app.command()(export.export)
+app.command()(audit.audit)
+app.command()(demo.demo)
+
+
+def _print_version(asked: bool) -> None:
+    if asked:
+        print(f"tokentape {version('tokentape')}")
+        raise typer.Exit
+
+
+@app.callback()
+def _tokentape(
+    _: Annotated[bool, typer.Option("--version", callback=_print_version, help="Print the version.")] = False,
+) -> None:
+    """Record unmodified agents token by token, and hand trainers GRPO groups."""
+
+
+def main() -> None:
+    logging.basicConfig(format="%(asctime)s %(levelname)s %(message)s", datefmt="%H:%M:%S")
+    logging.getLogger("tokentape").setLevel(logging.INFO)
+    try:
+        app(prog_name="tokentape")
+    except TokentapeError as error:
+        sys.exit(f"Error: {error}")

@@ -1,0 +1,46 @@
+"""`tokentape export`."""
+
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
+
+from typer import Argument, Option
+
+from tokentape.terminal import console, counted, progress_bar
+
+if TYPE_CHECKING:
+    from trainer_bridge import ExportSummary
+
+_WHY = {
+    "aborted": "aborted",
+    "no_reward": "finished without a reward",
+    "no_stream": "with nothing but side calls",
+    "open": "still open",
+    "held_back": "held back, because another member of the group is still open",
+}
+
+
+def export(
+    store: Annotated[Path, Argument(help="The folder that the gateway recorded into.")],
+    output: Annotated[Path, Option("--output", "-o", help="A .parquet or .jsonl file.")],
+    side_calls: Annotated[bool, Option(help="Whether titles, summaries and the like get rows.")] = True,
+) -> None:
+    """Write a training row for each stream, with its group's GRPO advantage."""
+    import trainer_bridge
+
+    with progress_bar("Exporting sessions") as advance:
+        summary = trainer_bridge.export(store, output, side_calls=side_calls, on_progress=advance)
+    show_export(summary, output)
+
+
+def show_export(summary: "ExportSummary", output: Path) -> None:
+    console.print(
+        f"Wrote {counted(summary.rows, 'row')} to {output}: {counted(summary.trained_tokens, 'trained token')} "
+        f"from {counted(summary.sessions, 'session')} in {counted(summary.groups, 'group')}."
+    )
+    console.print(f"Left out {counted(summary.left_out.total(), 'session')}{':' if summary.left_out else '.'}")
+    for why, count in summary.left_out.most_common():
+        console.print(f"  {count:,} {_WHY[why]}")
+        for reason, times in summary.abort_reasons.most_common(10) if why == "aborted" else ():
+            console.print(f"    {times:,} {reason or 'with no reason given'}")
+    if summary.side_calls_left_out:
+        console.print(f"Left out {counted(summary.side_calls_left_out, 'side call')}.")

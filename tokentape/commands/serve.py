@@ -1,0 +1,91 @@
+"""`tokentape serve`."""
+
+import asyncio
+import json
+import logging
+import signal
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Any
+
+from typer import BadParameter, Option
+
+if TYPE_CHECKING:
+    from gateway.settings import GatewaySettings
+
+log = logging.getLogger("tokentape")
+
+
+def serve(
+    model: Annotated[str, Option(help="A Hugging Face name or a folder, for the tokenizer and chat template.")],
+    engine: Annotated[
+        list[str] | None, Option(help="The URL of SGLang or vLLM. Without it the gateway runs the model itself.")
+    ] = None,
+    backend: Annotated[str | None, Option(help="sglang or vllm. By default the engine is asked.")] = None,
+    store: Annotated[Path, Option(help="The folder to record into.")] = Path("tape"),
+    host: Annotated[str, Option(help="Beyond loopback, --admin-key is needed.")] = "127.0.0.1",
+    port: Annotated[int, Option(min=0, max=65535, help="0 takes a free one.")] = 8400,
+    admin_key: Annotated[str | None, Option(help="The key of the control routes.")] = None,
+    session_defaults: Annotated[
+        str, Option(metavar="JSON", help="Settings for sessions that don't give them, as in POST /sessions.")
+    ] = "{}",
+    family: Annotated[str | None, Option(help="The model's family. By default it is read off the template.")] = None,
+    chat_template: Annotated[Path | None, Option(help="A Jinja file to use instead of the model's template.")] = None,
+    context_length: Annotated[
+        int | None, Option(min=2, help="Instead of the model's. A smaller one of the engine's still holds.")
+    ] = None,
+    engine_timeout: Annotated[float, Option(min=0.001, help="Seconds that the engine may stay silent.")] = 3600.0,
+    keep_alive: Annotated[
+        float, Option(min=0.001, help="Seconds before a waiting stream's status line, and between its keep-alives.")
+    ] = 10.0,
+    device: Annotated[str | None, Option(help="Embedded engine: cpu or cuda. By default a GPU, if any.")] = None,
+    dtype: Annotated[
+        str | None, Option(help="Embedded engine: by default float32 on a CPU, and the model's own on a GPU.")
+    ] = None,
+    seed: Annotated[int | None, Option(help="Embedded engine: the seed of its sampler.")] = None,
+) -> None:
+    """Run the gateway. Every flag can also be set as TOKENTAPE_<FLAG>, such as TOKENTAPE_ADMIN_KEY."""
+    import uvloop
+
+    from gateway.settings import GatewaySettings
+
+    settings = GatewaySettings(
+        model=model,
+        family=family,
+        chat_template=chat_template,
+        context_length=context_length,
+        engines=tuple(engine or ()),
+        backend=backend,
+        engine_timeout=engine_timeout,
+        device=device,
+        dtype=dtype,
+        seed=seed,
+        store=store,
+        host=host,
+        port=port,
+        admin_key=admin_key,
+        session_defaults=json_object(session_defaults, "--session-defaults"),
+        keep_alive=keep_alive,
+    )
+    uvloop.run(_serve_until_signalled(settings))
+
+
+def json_object(text: str, flag: str) -> dict[str, Any]:
+    try:
+        value = json.loads(text)
+    except ValueError as error:
+        raise BadParameter(f"it isn't JSON: {error}", param_hint=flag) from None
+    if not isinstance(value, dict):
+        raise BadParameter("it has to be a JSON object", param_hint=flag)
+    return value
+
+
+async def _serve_until_signalled(settings: "GatewaySettings") -> None:
+    from gateway.server.app import running_gateway
+
+    async with running_gateway(settings) as url:
+        stop = asyncio.Event()
+        for number in (signal.SIGINT, signal.SIGTERM):
+            asyncio.get_running_loop().add_signal_handler(number, stop.set)
+        log.info("Listening on %s and recording into %s.", url, settings.store)
+        await stop.wait()
+        log.info("Stopping, once running turns are done.")

@@ -1,0 +1,1 @@
+"""A guessing game played by a real model through the gateway."""
