@@ -3,7 +3,7 @@ BIN := .venv/bin
 # Engines and harnesses reach outward by default, so they run where there is only loopback.
 OFFLINE := unshare --map-root-user --net sh -c 'ip link set lo up && exec "$$@"' sh
 
-.PHONY: install demo test lint test-engines
+.PHONY: install demo test lint test-engines test-harnesses
 
 install: .venv/.done
 
@@ -23,6 +23,9 @@ test-engines: install .venvs/sglang/.done .venvs/vllm/.done
 	$(BIN)/python -m tests.support.models
 	HF_HUB_OFFLINE=1 $(OFFLINE) $(BIN)/pytest -m engines -s $(ARGS)
 
+test-harnesses: install .venvs/harnesses/.done .venvs/npm/.done
+	$(OFFLINE) $(BIN)/pytest -m harnesses $(ARGS)
+
 .venv/.done: pyproject.toml requirements/dev.txt requirements/material.txt
 	$(PYTHON) -m venv .venv
 	$(BIN)/pip install --quiet -r requirements/dev.txt
@@ -36,4 +39,9 @@ test-engines: install .venvs/sglang/.done .venvs/vllm/.done
 	$(PYTHON) -m venv $(@D)
 	$(@D)/bin/pip install --quiet -r $<
 	$(if $(WHEEL),$(@D)/bin/pip install --quiet --no-deps $(WHEEL))
+	touch $@
+
+.venvs/npm/.done: requirements/harnesses-npm.txt
+	mkdir -p $(@D)
+	npm install --prefix $(@D) --ignore-scripts --no-audit --no-fund --no-update-notifier $$(cat $<)
 	touch $@

@@ -18,8 +18,8 @@ _GENERATE = "/inference/v1/generate"
 
 
 class _Scored(msgspec.Struct):
-    token_id: int
     logprob: float | None
+    token_id: int | None = None  # A server in text mode names the token by its text.
 
 
 class _Logprobs(msgspec.Struct):
@@ -125,6 +125,7 @@ def _logprobs(choice: _Choice) -> list[float | None]:
         return []
     if choice.logprobs.content is None:
         return choice.logprobs.token_logprobs or []
-    if [scored.token_id for scored in choice.logprobs.content] != (choice.token_ids or []):
+    pairs = zip(choice.logprobs.content, choice.token_ids or [], strict=False)
+    if any(scored.token_id not in (None, token_id) for scored, token_id in pairs):
         raise BadEvidence("The engine's logprobs are not those of the ids that it sent.")
     return [scored.logprob for scored in choice.logprobs.content]

@@ -30,7 +30,7 @@ def load_network(name: str, device: str | None = None, dtype: str | None = None)
 
 def forward(network: Any, kv_cache: Any, **inputs: object) -> Any:
     """The logits for `inputs`, whose keys and values are added to `kv_cache`."""
-    return network(**{_cache_argument(type(network)): kv_cache}, use_cache=True, **inputs).logits.float()
+    return network(**{_cache_argument(network.__class__): kv_cache}, use_cache=True, **inputs).logits.float()
 
 
 @cache

@@ -1,0 +1,86 @@
+import asyncio
+import json
+
+import httpx
+import pytest
+
+from tests.support.models import smol_folder
+from tests.support.real import real_rig, run_sessions
+from tests.support.rig import TOOLS, user
+from trainer_bridge.audit import audit
+
+pytestmark = [pytest.mark.engines, pytest.mark.timeout(1200)]
+
+CONVENTIONS = {"sglang": "after_temperature", "vllm": "raw", "vllm-completions": "after_top_p"}
+STORY = [user("Write a very long story about a dragon.")]
+
+
+@pytest.fixture
+async def rig(server, tmp_path):
+    async with real_rig(tmp_path / "tape", engines=(server[1],)) as rig:
+        yield rig
+
+
+def assert_audit_passes(name, store):
+    result = audit(store, str(smol_folder()), dtype="float32")
+    print(f"\n{name}: {result.tokens} tokens, mean {result.mean:.1e}, largest {result.largest:.1e}")
+    assert result.largest < 1e-3
+
+
+async def test_three_turn_sessions_pass_the_audit(server, rig):
+    trajectories = await run_sessions(rig)
+    turn, span = trajectories[0]["turns"][0], trajectories[0]["streams"][0]["versions"][0]
+    assert turn["provenance"]["logprobs"] == CONVENTIONS[server[0]]
+    assert turn["provenance"]["dtype"] == (None if server[0] == "vllm-completions" else "float32")
+    assert span["version"] == (None if server[0] == "vllm-completions" else "default")
+    assert_audit_passes(server[0], rig.store)
+
+
+async def test_a_stop_string_ends_the_reply_and_the_stream_goes_on(server, rig):
+    agent = await rig.session(sampling={"temperature": 0})
+    messages = [user("What is the capital of France?")]
+    reply = await agent.chat(messages, stop=["of Fra"])
+    assert reply["content"] == "The capital "
+    await agent.chat([*messages, reply, user("Go on.")], max_tokens=4)
+    assert await agent.origins() == ["first"]
+    assert_audit_passes(server[0], rig.store)
+
+
+async def test_output_is_capped_at_the_context_and_then_the_prompt_overflows(rig):
+    agent = await rig.session()
+    near = await agent.post(messages=[user("a " * 2008)], max_tokens=500)
+    assert near.status_code == 200, near.text
+    assert near.json()["usage"]["total_tokens"] <= 2048
+    for words in range(2009, 2020):
+        response = await agent.post(messages=[user("a " * words)], max_tokens=500)
+        assert response.status_code == 200 or response.json()["error"]["code"] == "context_length_exceeded"
+    assert response.status_code == 400
+
+
+async def test_an_aborted_generation_is_resumed(server, rig):
+    name, url = server
+    if name == "vllm-completions":
+        pytest.skip("This server runs without the development routes that abort requests.")
+    agent = await rig.session(sampling={"temperature": 0})
+    reply = asyncio.create_task(agent.chat(STORY, max_tokens=60))
+    route, body = ("/abort_request", {"abort_all": True}) if name == "sglang" else ("/abort_requests", {})
+    async with httpx.AsyncClient(headers={"Authorization": "Bearer test-admin"}, trust_env=False) as engine:
+        for _ in range(2):
+            await asyncio.sleep(1)
+            (await engine.post(url + route, json=body)).raise_for_status()
+    await reply
+    trajectory = await agent.trajectory()
+    assert trajectory["counters"]["generation_resumed"] >= 1
+    assert sum(trajectory["streams"][0]["loss_mask"]) == 60
+    assert_audit_passes(name, rig.store)
+
+
+async def test_grammars_give_a_forced_call_and_a_schemas_json(rig):
+    agent = await rig.session(allow=["grammars"], sampling={"temperature": 0, "max_tokens": 80})
+    choice = {"type": "object", "properties": {"cmd": {"enum": ["ls", "pwd"]}}, "required": ["cmd"]}
+    choice["additionalProperties"] = False
+    tools = [{"type": "function", "function": TOOLS[0]["function"] | {"parameters": choice}}]
+    forced = await agent.chat([user("List the files.")], tools=tools, tool_choice="required")
+    assert json.loads(forced["tool_calls"][0]["function"]["arguments"])["cmd"] in ("ls", "pwd")
+    wanted = {"type": "json_schema", "json_schema": {"name": "choice", "schema": choice}}
+    assert json.loads((await agent.chat([user("Pick one.")], response_format=wanted))["content"]).keys() == {"cmd"}

@@ -1,0 +1,88 @@
+"""An outage is never scored, and a failure of the policy's never escapes its score."""
+
+import asyncio
+
+import pytest
+
+from tests.support.rig import TOOLS, until, user
+
+HELLO = [user("Hello.")]
+
+
+@pytest.fixture
+async def history(agent):
+    """After one good turn, the messages of the next request."""
+    return [*HELLO, await agent.chat(HELLO), user("More.")]
+
+
+async def verdict(agent, **body):
+    finished = await agent.finish(reward=0, **body)
+    return finished["outcome"], finished["reason"]
+
+
+def engine_down(rig):
+    for _ in range(4):
+        rig.engine.then("Overloaded", status=500)
+
+
+async def test_a_reply_cut_by_its_limit_truncates(agent, history):
+    await agent.chat(history, max_tokens=1)
+    assert await verdict(agent) == ("truncated", "max_tokens")
+
+
+async def test_an_overflow_truncates(agent, history):
+    assert (await agent.post(messages=[*history, user("a " * 200_000)])).status_code == 400
+    assert await verdict(agent) == ("truncated", "context_overflow")
+
+
+async def test_an_engine_failure_aborts_whatever_is_refused_after_it(rig, agent, history):
+    engine_down(rig)
+    assert (await agent.post(messages=history)).status_code == 503
+    assert (await agent.post(messages=history, temperature=9)).status_code == 400
+    assert await verdict(agent, reason="the agent gave up") == ("aborted", "engine_failed")
+
+
+async def test_a_session_that_goes_on_after_a_failure_completes(rig, agent, history):
+    engine_down(rig)
+    await agent.post(messages=history)
+    await agent.chat(history)
+    assert await verdict(agent) == ("completed", None)
+    await rig.check()
+
+
+async def test_the_callers_outcome_stands(rig, agent, history):
+    engine_down(rig)
+    await agent.post(messages=history)
+    assert await verdict(agent, outcome="truncated", reason="too slow") == ("truncated", "too slow")
+
+
+async def test_a_session_with_no_trained_token_is_aborted_whatever_the_caller_says(agent):
+    for _ in range(2):
+        assert await verdict(agent, outcome="completed", reason="fine") == ("aborted", "no_trained_tokens")
+
+
+async def test_a_failed_side_call_does_not_decide(rig, agent):
+    await agent.chat(HELLO, tools=TOOLS)
+    engine_down(rig)
+    assert (await agent.post(messages=[user("Write a title.")])).status_code == 503
+    assert await verdict(agent) == ("completed", None)
+
+
+@pytest.mark.parametrize(
+    ("faults", "expected"), [(0, ("truncated", "hang_up")), (1, ("aborted", "hang_up_while_held"))]
+)
+@pytest.mark.parametrize("ended_by", ["hang-up", "finish"])
+async def test_a_request_that_is_cut_short_stops_the_engine(rig, agent, history, ended_by, faults, expected):
+    for _ in range(faults):
+        rig.engine.then("Overloaded", status=500)
+    rig.engine.say("Never seen.", gate=asyncio.Event())
+    request = asyncio.create_task(agent.post(messages=history))
+    await until(lambda: len(rig.engine.log) == 2 + faults)
+    if ended_by == "hang-up":
+        request.cancel()
+    else:
+        await verdict(agent)
+        assert (await request).status_code == 410
+    await until(lambda: rig.engine.log[-1].stopped)
+    assert await verdict(agent) == expected
+    await rig.check(untrained=[1 + faults])

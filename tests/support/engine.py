@@ -1,0 +1,147 @@
+"""A scripted engine, served over HTTP in SGLang's or vLLM's wire format. It keeps its own log of what it sampled."""
+
+import asyncio
+import itertools
+import json
+from collections import deque
+from contextlib import asynccontextmanager
+from dataclasses import dataclass, field
+
+from aiohttp import web
+
+from gateway.backends.convention import PROBE_TEXT
+
+KINDS = ("sglang", "vllm", "vllm-completions")
+
+
+@dataclass
+class Step:
+    """What one call samples. `text` is encoded, with its control tokens, unless it is a list of ids."""
+
+    text: str | list[int] = "Done.<|im_end|>"
+    abort: bool = False
+    status: int | None = None
+    gate: asyncio.Event | None = None
+    """The answer waits for this. A stream sends its tokens first, and only its end waits."""
+    versions: list[dict] | None = None
+    damage: object = None
+    """Changes the ids and logprobs that are sent, in place."""
+    cut: bool = False
+    """The connection is dropped before the answer's end."""
+
+
+@dataclass
+class Call:
+    prompt: list[int]
+    params: dict
+    ids: list[int] = field(default_factory=list)
+    logprobs: list[float] = field(default_factory=list)
+    stopped: bool = False
+    """The gateway hung up."""
+
+
+class ScriptedEngine:
+    def __init__(self, vocabulary, kind="sglang", context_length=200_000):
+        self.vocabulary, self.kind, self.context_length = vocabulary, kind, context_length
+        self.script = deque()
+        self.improvise = lambda prompt: Step()
+        """Gives the step for a prompt's text when the script is empty."""
+        self.log = []
+        self.version = "1"
+        self._serial = itertools.count(1)
+
+    def say(self, *texts, **details):
+        """Script whole replies, which end their turn."""
+        self.script += (Step(f"{text}<|im_end|>", **details) for text in texts)
+
+    def then(self, *args, **details):
+        self.script.append(Step(*args, **details))
+
+    def prompt_text(self, call=-1):
+        return self.vocabulary.decode(self.log[call].prompt)
+
+    @asynccontextmanager
+    async def serving(self):
+        app = web.Application(client_max_size=1 << 28)
+        route = {"sglang": "/generate", "vllm": "/inference/v1/generate", "vllm-completions": "/v1/completions"}
+        app.add_routes([web.get("/v1/models", self._models), web.post(route[self.kind], self._generate)])
+        runner = web.AppRunner(app, handler_cancellation=True, shutdown_timeout=0.1, access_log=None)
+        await runner.setup()
+        await web.TCPSite(runner, "127.0.0.1", 0).start()
+        self.url = f"http://127.0.0.1:{runner.addresses[0][1]}"
+        try:
+            yield self
+        finally:
+            await runner.cleanup()
+
+    async def _models(self, _):
+        owner = self.kind.partition("-")[0]
+        return web.json_response(
+            {"data": [{"id": "scripted", "owned_by": owner, "max_model_len": self.context_length}]}
+        )
+
+    async def _generate(self, request):
+        body = await request.json()
+        if not body:
+            return web.json_response({"error": {"message": "token_ids is required"}}, status=400)
+        call = Call(body.get("input_ids") or body.get("token_ids") or body["prompt"], body.get("sampling_params", body))
+        if len(call.prompt) < 16 and self.vocabulary.decode(call.prompt) == PROBE_TEXT:
+            call.ids, call.logprobs = [5], [-1.0 - call.params["temperature"]]
+            return web.json_response(self._event(call, call.ids, call.logprobs, 1, "length", None))
+        self.log.append(call)
+        step = self.script.popleft() if self.script else self.improvise(self.vocabulary.decode(call.prompt))
+        try:
+            return await self._answer(request, body["stream"], call, step)
+        except asyncio.CancelledError:
+            call.stopped = True
+            raise
+
+    async def _answer(self, request, stream, call, step):
+        if step.status:
+            return web.json_response({"error": {"message": step.text}}, status=step.status)
+        ending = self._sample(call, step)
+        ids, logprobs = list(call.ids), list(call.logprobs)
+        if step.damage:
+            step.damage(ids, logprobs)
+        response = web.StreamResponse()
+        if stream:
+            await response.prepare(request)
+            for at in range(len(ids)):
+                event = self._event(call, ids[at : at + 1], logprobs[at : at + 1], at + 1, None, None)
+                await response.write(f"data: {json.dumps(event)}\n\n".encode())
+        if step.gate:
+            await step.gate.wait()
+        if step.cut:
+            await asyncio.sleep(0.05)
+            request.transport.close()
+            return response
+        spans = [{"version": self.version, "start": 0, "end": len(ids)}] if step.versions is None else step.versions
+        if not stream:
+            return web.json_response(self._event(call, ids, logprobs, len(ids), ending, spans))
+        await response.write(f"data: {json.dumps(self._event(call, [], [], len(ids), ending, spans))}\n\n".encode())
+        await response.write(b"data: [DONE]\n\n")
+        return response
+
+    def _sample(self, call, step):
+        params = call.params
+        for token_id in self.vocabulary.encode(step.text).tolist() if isinstance(step.text, str) else step.text:
+            call.ids.append(token_id)
+            call.logprobs.append(-next(self._serial) / 1009)  # Unique, so that a logprob identifies its token.
+            text = self.vocabulary.decode(call.ids) if params["stop"] else ""
+            if token_id in params["stop_token_ids"] or any(stop in text for stop in params["stop"]):
+                return "stop"
+            if len(call.ids) == params.get("max_new_tokens", params.get("max_tokens")):
+                return "length"
+        return "abort" if step.abort else "length"
+
+    def _event(self, call, ids, logprobs, total, ending, spans):
+        counts = {"prompt_tokens": len(call.prompt), "completion_tokens": total}
+        pairs = list(zip(logprobs, ids, strict=False))
+        if self.kind == "sglang":
+            meta = {"finish_reason": ending and {"type": ending}, "weight_versions": spans, **counts}
+            return {"output_ids": ids, "meta_info": meta | {"output_token_logprobs": [[*p, None] for p in pairs]}}
+        choice = {"token_ids": ids, "finish_reason": ending, "logprobs": {"token_logprobs": logprobs}}
+        if self.kind == "vllm":
+            content = [{"token_id": token_id, "logprob": logprob} for logprob, token_id in pairs]
+            choice |= {"logprobs": {"content": content}, "weight_versions": spans}
+        return {"choices": [choice], "usage": counts if ending else None}

@@ -1,0 +1,143 @@
+"""Model folders for tests, built once into `.cache/models` from the packages in `requirements/material.txt`."""
+
+import base64
+import json
+import shutil
+from functools import cache
+from importlib.metadata import distribution
+from pathlib import Path
+
+from huggingface_hub import hf_hub_download
+from tokenizers import AddedToken, Regex, Tokenizer, decoders, models, normalizers, pre_tokenizers
+
+from gateway.templates.files import load_model_files
+from gateway.templates.model import ChatModel
+
+ROOT = Path(__file__).parents[2]
+FOLDERS = ROOT / ".cache" / "models"
+SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+
+QWEN_SPLIT = (
+    r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}| ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+"
+)
+QWEN_SPECIAL = [
+    f"<|{name}|>"
+    for name in (
+        *("endoftext", "im_start", "im_end", "object_ref_start", "object_ref_end", "box_start", "box_end"),
+        *("quad_start", "quad_end", "vision_start", "vision_end", "vision_pad", "image_pad", "video_pad"),
+    )
+]
+QWEN_PLAIN = [
+    *("<tool_call>", "</tool_call>", "<|fim_prefix|>", "<|fim_middle|>", "<|fim_suffix|>", "<|fim_pad|>"),
+    *("<|repo_name|>", "<|file_sep|>", "<tool_response>", "</tool_response>", "<think>", "</think>"),
+]
+
+
+def material(package, path):
+    return Path(distribution(package).locate_file(path))
+
+
+def template_path(name):
+    return material("trl", f"trl/chat_templates/{name}.jinja")
+
+
+def read_ranks(path):
+    return {base64.b64decode(token): int(rank) for token, rank in map(bytes.split, path.read_bytes().splitlines())}
+
+
+def qwen_ranks():
+    return read_ranks(material("dashscope", "dashscope/resources/qwen.tiktoken"))
+
+
+def byte_alphabet():
+    """GPT-2's printable stand-in for each byte."""
+    printable = [*range(33, 127), *range(161, 173), *range(174, 256)]
+    others = [byte for byte in range(256) if byte not in printable]
+    return {byte: chr(byte) for byte in printable} | {byte: chr(256 + n) for n, byte in enumerate(others)}
+
+
+def last_merge(token, ranks):
+    """The two parts that are left when BPE runs on a token with only the tokens ranked before it."""
+    parts, limit = [bytes([byte]) for byte in token], ranks[token]
+    while len(parts) > 2:
+        _, at = min((ranks.get(parts[i] + parts[i + 1], limit), i) for i in range(len(parts) - 1))
+        parts[at : at + 2] = [parts[at] + parts[at + 1]]
+    return parts
+
+
+def byte_level_tokenizer(ranks, merges, split, **bpe):
+    alphabet = byte_alphabet()
+
+    def spell(token):
+        return token.decode("latin-1").translate(alphabet)
+
+    vocabulary = {spell(token): rank for token, rank in ranks.items()}
+    tokenizer = Tokenizer(models.BPE(vocabulary, [tuple(map(spell, merge)) for merge in merges], **bpe))
+    to_bytes = pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False)
+    tokenizer.pre_tokenizer = pre_tokenizers.Sequence([pre_tokenizers.Split(Regex(split), "isolated"), to_bytes])
+    tokenizer.decoder = decoders.ByteLevel()
+    return tokenizer
+
+
+def add_tokens(tokenizer, special, plain=()):
+    tokenizer.add_special_tokens([AddedToken(token, special=True, normalized=False) for token in special])
+    tokenizer.add_tokens([AddedToken(token, special=False, normalized=False) for token in plain])
+
+
+def built(name, build):
+    """The folder `name`, which `build` fills unless an earlier run did."""
+    folder = FOLDERS / name
+    if not folder.exists():
+        partial = FOLDERS / f"{name}.partial"
+        shutil.rmtree(partial, ignore_errors=True)
+        partial.mkdir(parents=True)
+        build(partial)
+        partial.rename(folder)
+    return folder
+
+
+def write_model(folder, tokenizer, template, **named_tokens):
+    tokenizer.save(str(folder / "tokenizer.json"), pretty=False)
+    config = {"tokenizer_class": "PreTrainedTokenizerFast", **named_tokens}
+    (folder / "tokenizer_config.json").write_text(json.dumps(config))
+    (folder / "config.json").write_text(json.dumps({"max_position_embeddings": 262_144}))
+    shutil.copyfile(template, folder / "chat_template.jinja")
+
+
+def qwen3_folder():
+    """Qwen3's real vocabulary and template, without weights."""
+
+    def build(folder):
+        ranks = qwen_ranks()
+        merges = [last_merge(token, ranks) for token in sorted(ranks, key=ranks.get) if len(token) > 1]
+        tokenizer = byte_level_tokenizer(ranks, merges, QWEN_SPLIT)
+        tokenizer.normalizer = normalizers.NFC()
+        add_tokens(tokenizer, QWEN_SPECIAL, QWEN_PLAIN)
+        write_model(folder, tokenizer, template_path("qwen3"), eos_token="<|im_end|>", pad_token="<|endoftext|>")
+
+    return built("qwen3", build)
+
+
+def smol_folder():
+    """The real SmolLM2-135M-Instruct."""
+
+    def build(folder):
+        for name in ("config", "generation_config", "special_tokens_map", "tokenizer", "tokenizer_config"):
+            shutil.copyfile(hf_hub_download(SMOL, f"{name}.json"), folder / f"{name}.json")
+        shutil.copyfile(hf_hub_download(SMOL, "model.safetensors"), folder / "model.safetensors")
+
+    return built("smol", build)
+
+
+@cache
+def chat_model(folder, template=None):
+    return ChatModel(load_model_files(str(folder), template))
+
+
+def qwen3():
+    return chat_model(qwen3_folder())
+
+
+if __name__ == "__main__":  # Before the tests that run without a network.
+    qwen3_folder()
+    smol_folder()

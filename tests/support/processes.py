@@ -1,0 +1,64 @@
+"""Programs that a test starts and ends."""
+
+import asyncio
+import contextlib
+import os
+import signal
+import socket
+import subprocess
+import sys
+
+import httpx
+
+TOKENTAPE = (sys.executable, "-m", "tokentape")
+
+
+def free_port():
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        return probe.getsockname()[1]
+
+
+def tokentape(*arguments, **options):
+    return subprocess.run([*TOKENTAPE, *map(str, arguments)], capture_output=True, text=True, check=False, **options)
+
+
+def require_loopback_only():
+    assert [name for _, name in socket.if_nameindex() if name.startswith(("eth", "en", "wl"))] == [], (
+        "This tier runs programs that reach outward. Run it through make, which gives it a network of its own."
+    )
+
+
+@contextlib.contextmanager
+def started(command, log, **options):
+    """Runs in a process group of its own, which is ended as a whole."""
+    with log.open("ab") as output:
+        process = subprocess.Popen(
+            list(map(str, command)), stdin=subprocess.DEVNULL, stdout=output, stderr=output, start_new_session=True,
+            **options,
+        )  # fmt: skip
+    try:
+        yield process
+    finally:
+        with contextlib.suppress(ProcessLookupError):
+            os.killpg(process.pid, signal.SIGKILL)
+        process.wait()
+
+
+async def wait_until_healthy(url, process, log):
+    async with httpx.AsyncClient(trust_env=False, timeout=60) as http:
+        while True:
+            assert process.poll() is None, log.read_text()[-4000:]
+            with contextlib.suppress(httpx.TransportError):
+                if (await http.get(f"{url}/health")).is_success:
+                    return
+            await asyncio.sleep(0.1)
+
+
+@contextlib.asynccontextmanager
+async def gateway_process(folder, *flags, **options):
+    """`tokentape serve` on a store in `folder`. Gives its address and its process."""
+    port, log = free_port(), folder / "gateway.log"
+    with started([*TOKENTAPE, "serve", "--store", folder / "tape", "--port", port, *flags], log, **options) as process:
+        await wait_until_healthy(f"http://127.0.0.1:{port}", process, log)
+        yield f"http://127.0.0.1:{port}", process

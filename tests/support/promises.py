@@ -1,0 +1,29 @@
+"""Checks *Exact* and *Once* against the engine's own log."""
+
+from collections import Counter
+
+
+def assert_exact_and_once(log, trajectories, untrained=(), untrained_tokens=0):
+    """`untrained` lists the calls in the log of which nothing may be trained. Of the others, everything must be."""
+    source = {logprob: (number, at) for number, call in enumerate(log) for at, logprob in enumerate(call.logprobs)}
+    trained = Counter()
+    for stream in (stream for trajectory in trajectories for stream in trajectory["streams"]):
+        ids, mask, logprobs = stream["token_ids"], stream["loss_mask"], stream["logprobs"]
+        assert len(ids) == len(mask) == len(logprobs), "the arrays differ in length"
+        positions = [position for position, is_trained in enumerate(mask) if is_trained]
+        assert [p for p, logprob in enumerate(logprobs) if logprob] == positions, "logprobs and mask disagree"
+        versioned = [p for span in stream["versions"] for p in range(span["start"], span["end"])]
+        assert versioned == positions, "versions and mask disagree"
+        for position in positions:
+            assert logprobs[position] in source, f"the logprob at {position} is not one that the engine gave"
+            number, at = source[logprobs[position]]
+            call = log[number]
+            assert position == len(call.prompt) + at, f"the token at {position} was sampled at another position"
+            assert ids[position] == call.ids[at], f"the id at {position} is not the one sampled"
+            assert at > 0 or ids[:position] == call.prompt, f"the ids before {position} are not the engine's prompt"
+            assert at == 0 or mask[position - 1], f"the reply at {position} is trained without its start"
+            trained[number, at] += 1
+    assert max(trained.values(), default=1) == 1, "a token is trained twice"
+    expected = {place for place in source.values() if place[0] not in untrained}
+    assert not trained.keys() - expected, "a reply that must not be trained is"
+    assert len(expected - trained.keys()) == untrained_tokens, "sampled tokens are not trained"

@@ -1,0 +1,36 @@
+"""Records and turns made by hand, for tests that need no gateway."""
+
+from recorder.messages import Call, Message, Tool
+from recorder.session import SessionRecord
+from recorder.terms import FinishReason, Origin, Outcome
+from recorder.trajectory import build_trajectory
+from recorder.tree import Tree
+from recorder.turn import Context, RequestMark, Turn, VersionSpan, pack_ids, pack_logprobs
+
+
+def record(id, **fields):
+    return SessionRecord(id=id, model="m", created_at=1.0, expires_at=2.0, **fields)
+
+
+def turn(id, parent, context, sampled, logprobs=None, origin=None):
+    return Turn(
+        id=id,
+        parent=parent and parent.id,
+        origin=origin or (None if parent else Origin.FIRST),
+        request=RequestMark(id, id),
+        context=Context(id, pack_ids(context), (Message("user", "é"),), () if parent else (Tool("f", "", {"a": 1}),)),
+        start=(parent.end if parent else 0) + len(context),
+        token_ids=pack_ids(sampled),
+        logprobs=pack_logprobs(logprobs or [-token_id / 10 for token_id in sampled]),
+        versions=(VersionSpan("7", 0, len(sampled)),),
+        finish_reason=FinishReason.STOP,
+        stop_string=None,
+        reply=Message("assistant", "a", "r", (Call("c", "f", "{}"),)),
+        provenance={"engine": "none"},
+        created_at=1.5,
+    )
+
+
+def trajectory(reward, group="g", outcome="completed"):
+    session = record("s", group=group, reward=reward, outcome=Outcome(outcome))
+    return build_trajectory(session, Tree([turn("t", None, [1], [2])]))

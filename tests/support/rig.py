@@ -1,0 +1,131 @@
+"""A real gateway on loopback in front of the scripted engine, and the clients that tests drive it with."""
+
+import asyncio
+import json
+from contextlib import AsyncExitStack, asynccontextmanager
+from functools import cached_property
+
+import anthropic
+import httpx
+import openai
+
+from gateway.backends.connect import connect
+from gateway.policy import start_policy
+from gateway.server.app import running_gateway
+from gateway.settings import GatewaySettings
+from tests.support.engine import ScriptedEngine
+from tests.support.models import qwen3
+from tests.support.promises import assert_exact_and_once
+
+SCHEMA = {"type": "object", "properties": {"cmd": {"type": "string"}, "n": {"type": "integer"}}, "required": ["cmd"]}
+TOOLS = [{"type": "function", "function": {"name": "bash", "description": "Run a command.", "parameters": SCHEMA}}]
+
+
+def user(text):
+    return {"role": "user", "content": text}
+
+
+def assistant(text):
+    return {"role": "assistant", "content": text}
+
+
+def results(message, text="ok"):
+    return [{"role": "tool", "tool_call_id": call["id"], "content": text} for call in message["tool_calls"]]
+
+
+def think(text):
+    return f"<think>\n{text}\n</think>\n\n"
+
+
+def call(cmd="ls", name="bash", arguments=None):
+    return f'<tool_call>\n{{"name": "{name}", "arguments": {arguments or json.dumps({"cmd": cmd})}}}\n</tool_call>'
+
+
+async def until(condition):
+    """Wait for something that the gateway does in its own time. `condition` may be async."""
+    async with asyncio.timeout(20):
+        while not (await found if asyncio.iscoroutine(found := condition()) else found):  # noqa: ASYNC110
+            await asyncio.sleep(0.01)
+
+
+class Agent:
+    """One session, from both the harness's side and the trainer's."""
+
+    def __init__(self, rig, created):
+        self.rig, self.id, self.key = rig, created["id"], created["api_key"]
+
+    @property
+    def url(self):
+        return f"{self.rig.url}/sessions/{self.id}/v1"
+
+    @cached_property
+    def openai(self):
+        return self.rig.closing(openai.AsyncOpenAI(base_url=self.url, api_key=self.key, max_retries=0))
+
+    @cached_property
+    def anthropic(self):
+        base_url = self.url.removesuffix("/v1")
+        return self.rig.closing(anthropic.AsyncAnthropic(base_url=base_url, api_key=self.key, max_retries=0))
+
+    async def post(self, route="/chat/completions", headers=None, **body):
+        headers = {"Authorization": f"Bearer {self.key}", **(headers or {})}
+        return await self.rig.http.post(self.url + route, content=json.dumps(body), headers=headers)
+
+    async def chat(self, messages, **body):
+        """The reply's message."""
+        response = await self.post(messages=messages, **body)
+        assert response.status_code == 200, response.text
+        return response.json()["choices"][0]["message"]
+
+    async def trajectory(self):
+        return (await self.rig.http.get(f"/sessions/{self.id}")).raise_for_status().json()
+
+    async def counters(self):
+        return (await self.trajectory())["counters"]
+
+    async def origins(self):
+        return [stream["origin"] for stream in (await self.trajectory())["streams"]]
+
+    async def finish(self, **body):
+        return (await self.rig.http.post(f"/sessions/{self.id}/finish", json=body)).raise_for_status().json()
+
+
+class Rig:
+    def __init__(self, stack, engine, store):
+        self.engine, self.store, self._stack = engine, store, stack
+
+    def closing(self, client):
+        self._stack.push_async_callback(client.close)
+        return client
+
+    def attach(self, url, admin_key=None):
+        self.url = url
+        headers = {"Authorization": f"Bearer {admin_key}"} if admin_key else {}
+        self.http = httpx.AsyncClient(base_url=url, headers=headers, trust_env=False, timeout=120, verify=False)
+        self._stack.push_async_callback(self.http.aclose)
+
+    async def session(self, **settings):
+        response = await self.http.post("/sessions", json=settings)
+        assert response.status_code == 201, response.text
+        return Agent(self, response.json())
+
+    async def trajectories(self):
+        listed = (await self.http.get("/sessions", params={"limit": 1000})).json()["sessions"]
+        return [(await self.http.get(f"/sessions/{session['id']}")).json() for session in listed]
+
+    async def check(self, **expectations):
+        assert_exact_and_once(self.engine.log, await self.trajectories(), **expectations)
+
+
+@asynccontextmanager
+async def running_rig(store, model=None, kind="sglang", engine_context=200_000, **settings):
+    model = model or qwen3()
+    async with AsyncExitStack() as stack:
+        engine = await stack.enter_async_context(ScriptedEngine(model.vocabulary, kind, engine_context).serving())
+        backend = await connect(engine.url, None, settings.pop("engine_timeout", 60))
+        stack.push_async_callback(backend.close)
+        config = GatewaySettings(model=model.files.name, store=store, port=0, **settings)
+        rig = Rig(stack, engine, store)
+        url = await stack.enter_async_context(running_gateway(config, await start_policy(model, backend)))
+        rig.attach(url, config.admin_key)
+        yield rig
