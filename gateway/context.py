@@ -9,7 +9,7 @@ from gateway.matching import Match
 from gateway.templates.model import ChatModel
 from gateway.templates.renderer import Setting
 from recorder.terms import Event
-from recorder.tree import Tree
+from recorder.tree import Tree, path_messages
 from recorder.turn import Context, TokenIds, Turn
 
 _CHARACTERS_WORTH_A_THREAD = 20_000
@@ -35,7 +35,7 @@ def _encode(model: ChatModel, match: Match, setting: Setting, events: Counter[st
     parent = match.parent
     if parent is None:
         return model.vocabulary.encode(model.renderer.opening(match.new, setting, events))
-    seam = model.renderer.seam(parent.reply, match.new, setting, events)
+    seam = model.renderer.seam(path_messages(match.path), match.new, setting, events)
     last_sampled = int(parent.token_ids[-1])
     if last_sampled not in model.stop_ids:
         return model.vocabulary.encode(_missing_reasoning_end(model, parent) + seam)

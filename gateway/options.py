@@ -100,6 +100,7 @@ class Finish(Settings):
     reward: float | None = Field(None, strict=True)
     outcome: Literal["completed", "truncated", "aborted"] | None = None
     reason: str | None = Field(None, max_length=4096)
+    hit_limit: bool = False
 
 
 def explain(problems: Any) -> str:

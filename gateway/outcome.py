@@ -13,8 +13,10 @@ def judge(record: SessionRecord, finish: Finish, has_trained_tokens: bool) -> Se
     last = record.last_request
     if finish.outcome:
         outcome, reason = Outcome(finish.outcome), finish.reason
-    elif last:
-        outcome, reason = last.outcome, last if last.outcome is Outcome.ABORTED else finish.reason or last
+    elif last and last.outcome is Outcome.ABORTED:
+        outcome, reason = Outcome.ABORTED, last
+    elif last or finish.hit_limit:
+        outcome, reason = Outcome.TRUNCATED, finish.reason or last
     else:
         outcome, reason = Outcome.COMPLETED, finish.reason
     if outcome is not Outcome.ABORTED and not has_trained_tokens:

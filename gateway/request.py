@@ -25,6 +25,8 @@ class Request:
     forced_tool: str | None = None
     schema: dict[str, Any] | None = None
     """The JSON schema that the reply's text has to follow."""
+    prefilled: bool = False
+    """The last message is the start of the reply, not a reply of its own."""
     stream: bool = False
     logprobs: bool = False
 

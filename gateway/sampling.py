@@ -37,6 +37,8 @@ def check_servable(request: Request, sampling: Sampling, options: Options, model
             "A forced tool or a JSON schema needs a grammar, whose effect on logprobs trainers don't reproduce. "
             'To have it anyway, create the session with "allow": ["grammars"], or put that in --session-defaults.'
         )
+    if request.prefilled:
+        raise InvalidRequest("Prefilling the reply isn't supported. End the messages with one from the user.")
     if any(not 0 <= token_id < model.vocabulary.size for token_id in sampling.logit_bias):
         raise InvalidRequest(f"logit_bias names an id outside the vocabulary of {model.vocabulary.size}.")
     if request.tools and not model.family.calls:

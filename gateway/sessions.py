@@ -54,15 +54,15 @@ class Sessions:
                 await self._add(record)
         return record.id, key
 
-    async def for_harness(self, session_id: str | None, key: str, *, may_open: bool = True) -> Session | None:
-        """The session that a model route is called for. None only if it would be opened now and `may_open` is off."""
+    async def for_harness(self, session_id: str | None, key: str) -> Session:
+        """The session that a model route is called for."""
         key_hash = _hash(key)
         session_id = session_id or await self._id_for(key, key_hash)
         if not (session := self._open.get(session_id)):
             async with self._lock(session_id):
                 session = await self._find(session_id)
                 if not session and self._open_on_demand:
-                    return await self._open_unasked(session_id) if may_open else None
+                    return await self._open_unasked(session_id)
         takes_any_key = session and session.record.implicit and self._open_on_demand
         if not session or not (takes_any_key or hmac.compare_digest(session.record.key_hash or "", key_hash)):
             raise Unauthorized(_WRONG_KEY)

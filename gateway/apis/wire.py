@@ -89,7 +89,7 @@ def text_of(content: str | Iterable[Part] | None) -> str:
 
 
 def _part_text(part: Part) -> str:
-    if part.type not in ("text", "input_text", "output_text", "refusal"):
+    if part.type not in ("text", "input_text", "output_text", "reasoning_text", "refusal"):
         raise unsupported_content(part.type)
     return part.text or part.refusal
 

@@ -11,7 +11,6 @@ from gateway.apis.wire import Json, Translation
 from gateway.errors import GatewayError
 from gateway.exchange import Exchange
 from gateway.policy import Policy
-from gateway.request import Request
 from gateway.session import Session
 from gateway.templates.parsers.base import Delta
 from recorder.terms import Reason
@@ -26,15 +25,15 @@ def json_response(body: Json, status: int = 200) -> Response:
 class Delivery(Response):
     """A stream's status line waits for its first event or keep-alive, so that early errors keep their codes."""
 
-    def __init__(self, policy: Policy, session: Session, request: Request, api: Translation, keep_alive: float) -> None:
+    def __init__(self, policy: Policy, session: Session, api: Translation, keep_alive: float) -> None:
         super().__init__()
         self._api = api
-        self._keep_alive = keep_alive if request.stream else None
+        self._keep_alive = keep_alive if api.request.stream else None
         self._news = asyncio.Event()
         self._deltas: list[Delta] = []
         self._sent = {"reasoning": 0, "text": 0}
         self._is_streaming = False
-        self._exchange = Exchange(policy, session, request, self._on_delta)
+        self._exchange = Exchange(policy, session, api.request, self._on_delta)
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         hang_up = asyncio.create_task(_hang_up(receive))

@@ -1,5 +1,7 @@
 """The routes that a harness calls."""
 
+from collections import Counter
+from collections.abc import Awaitable, Callable
 from datetime import UTC, datetime
 from functools import partial
 
@@ -8,8 +10,12 @@ from starlette.responses import Response
 from starlette.routing import Route
 
 from gateway.apis.chat import ChatCompletions
+from gateway.apis.messages import Messages
+from gateway.apis.responses import Responses
 from gateway.apis.wire import Translation
+from gateway.context import context_for
 from gateway.errors import GatewayError
+from gateway.matching import match
 from gateway.policy import Policy
 from gateway.server import access
 from gateway.server.delivery import Delivery, json_response
@@ -20,7 +26,11 @@ from gateway.settings import GatewaySettings
 from recorder.errors import StoreError
 from recorder.terms import Event
 
-APIS: dict[str, type[Translation]] = {"/chat/completions": ChatCompletions}
+APIS: dict[str, type[Translation]] = {
+    "/chat/completions": ChatCompletions,
+    "/responses": Responses,
+    "/messages": Messages,
+}
 
 # Anthropic's clients add /v1 to the address that they are given, which may be a base_url that ends in it.
 _PREFIXES = ("/sessions/{session_id}/v1", "/v1", "/sessions/{session_id}/v1/v1")
@@ -32,18 +42,20 @@ class ModelRoutes:
         self._started_at = datetime.now(UTC).replace(microsecond=0)
 
     def routes(self) -> list[Route]:
-        endpoints = [(path, partial(self._turn, api), "POST") for path, api in APIS.items()]
-        endpoints.append(("/models", partial(self._models), "GET"))
-        return [Route(prefix + path, call, methods=[verb]) for prefix in _PREFIXES for path, call, verb in endpoints]
+        posts = {path: partial(self._answer, api, self._turn) for path, api in APIS.items()}
+        posts["/messages/count_tokens"] = partial(self._answer, Messages, self._count_tokens)
+        routes = [Route(prefix + path, post, methods=["POST"]) for prefix in _PREFIXES for path, post in posts.items()]
+        return routes + [Route(f"{prefix}/models", self._models) for prefix in _PREFIXES]
 
-    async def _turn(self, api: type[Translation], http: Request) -> Response:
+    async def _answer(
+        self, api: type[Translation], serve: Callable[[Session, Translation], Awaitable[Response]], http: Request
+    ) -> Response:
         session = None
         try:
-            session = await self._session(http, may_open=True)
-            assert session
+            session = await self._sessions.for_harness(*self._credentials(http))
             translation = api(await access.read_bytes(http))
-            request = with_hints(translation.request, http.headers)
-            return Delivery(self._policy, session, request, translation, self._settings.keep_alive)
+            translation.request = with_hints(translation.request, http.headers)
+            return await serve(session, translation)
         except ClientDisconnect:
             return Response(status_code=400)
         except (GatewayError, StoreError) as cause:
@@ -53,17 +65,27 @@ class ModelRoutes:
                 session.note()
             return json_response(api.error(error), error.status)
 
+    async def _turn(self, session: Session, api: Translation) -> Response:
+        return Delivery(self._policy, session, api, self._settings.keep_alive)
+
+    async def _count_tokens(self, session: Session, api: Translation) -> Response:
+        """The length of the very prompt that this request would get."""
+        found, setting = match(session.tree, api.request), session.setting(api.request.tools)
+        context = await context_for(self._policy.model, session.tree, found, setting, Counter())
+        return json_response({"input_tokens": (found.parent.end if found.parent else 0) + len(context.token_ids)})
+
     async def _models(self, http: Request) -> Response:
         """One answer that both OpenAI's and Anthropic's clients can read."""
-        await self._session(http, may_open=False)
+        credentials = self._credentials(http)
+        if self._settings.admin_key:  # Without one, looking a session up would open it.
+            await self._sessions.for_harness(*credentials)
         name, since = self._policy.model.files.name, self._started_at
         for_openai = {"id": name, "object": "model", "created": int(since.timestamp()), "owned_by": "tokentape"}
-        for_anthropic = {"type": "model", "display_name": name, "created_at": since.isoformat()}
+        for_anthropic = {"type": "model", "display_name": name, "created_at": since.isoformat(), "lifecycle": "active"}
         model = for_openai | for_anthropic | {"max_model_len": self._policy.context_length}
         return json_response({"object": "list", "data": [model], "has_more": False, "first_id": name, "last_id": name})
 
-    async def _session(self, http: Request, *, may_open: bool) -> Session | None:
+    def _credentials(self, http: Request) -> tuple[str | None, str]:
         if not self._settings.admin_key:
             access.require_local_program(http.headers)
-        key = access.presented_key(http.headers)
-        return await self._sessions.for_harness(http.path_params.get("session_id"), key, may_open=may_open)
+        return http.path_params.get("session_id"), access.presented_key(http.headers)

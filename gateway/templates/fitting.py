@@ -22,32 +22,30 @@ class Abilities:
     """Otherwise it takes a call's arguments as text."""
 
 
-def fit(messages: Sequence[Message], after: Message | None, can: Abilities, events: Counter[str]) -> list[Message]:
-    """`after` is the reply that the messages follow, or None if they open the conversation."""
-    fitted = list(_tie_results(messages, after.calls if after else (), events))
-    fitted = _place_system(fitted, after is None, can, events)
+def fit(messages: Sequence[Message], history: Sequence[Message], can: Abilities, events: Counter[str]) -> list[Message]:
+    """`history` is what the messages follow. It ends with a reply, or is empty."""
+    fitted = list(_tie_results(messages, history, events))
+    fitted = _place_system(fitted, not history, can, events)
     return fitted if can.users_in_a_row else list(_join_users(fitted))
 
 
-def _tie_results(messages: Sequence[Message], calls: Sequence[Call], events: Counter[str]) -> Iterator[Message]:
+def _tie_results(messages: Sequence[Message], history: Sequence[Message], events: Counter[str]) -> Iterator[Message]:
     """Most templates print no call ids, so order has to do. Where it can't, each result names its call."""
+    calls = history[-1].calls if history else ()
     for is_result, run in groupby(messages, key=lambda message: message.role == "tool"):
         group = list(run)
         if not is_result:
             calls = next((message.calls for message in reversed(group) if message.role == "assistant"), calls)
-            yield from group
-        elif [result.call_id for result in group] == [call.id for call in calls]:
-            yield from group
-        else:
+        elif [result.call_id for result in group] != [call.id for call in calls]:
             events[Event.RESULTS_LABELLED] += 1
-            yield from (replace(result, text=f"[{_name_call(result, calls)}]\n{result.text}") for result in group)
+            names = {call.id: _earlier(call) for message in (*history, *messages) for call in message.calls}
+            names |= {call.id: f"call {n} of {len(calls)}, {call.name}" for n, call in enumerate(calls, 1)}
+            group = [replace(r, text=f"[Result of {names.get(r.call_id, r.call_id)}]\n{r.text}") for r in group]
+        yield from group
 
 
-def _name_call(result: Message, calls: Sequence[Call]) -> str:
-    for number, call in enumerate(calls, 1):
-        if call.id == result.call_id:
-            return f"Result of call {number} of {len(calls)}, {call.name}"
-    return f"Result of an earlier call, {result.call_id}"
+def _earlier(call: Call) -> str:
+    return f"an earlier call, {call.name} {call.arguments[:200]}"
 
 
 def _place_system(messages: list[Message], opening: bool, can: Abilities, events: Counter[str]) -> list[Message]:

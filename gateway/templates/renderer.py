@@ -39,14 +39,16 @@ class Renderer:
         self._find_abilities()
 
     def opening(self, messages: Sequence[Message], setting: Setting, events: Counter[str]) -> str:
-        return self._render(fit(messages, None, self.can, events), setting)
+        return self._render(fit(messages, (), self.can, events), setting)
 
-    def seam(self, reply: Message, messages: Sequence[Message], setting: Setting, events: Counter[str]) -> str:
-        """What the template writes from the token that closes `reply` up to the next reply.
+    def seam(
+        self, history: Sequence[Message], messages: Sequence[Message], setting: Setting, events: Counter[str]
+    ) -> str:
+        """What the template writes from the token that closes the history's last reply up to the next reply.
 
         The history is not rendered again. A stub stands in for it, with a marker as the reply's last words.
         """
-        text = self._render([_ASK, _stub(reply), *fit(messages, reply, self.can, events)], setting)
+        text = self._render([_ASK, _stub(history[-1]), *fit(messages, history, self.can, events)], setting)
         closer = self._closer.search(text, text.rfind(_MARKER)) if _MARKER in text else None
         if not closer:
             raise InvalidRequest(

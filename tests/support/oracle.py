@@ -39,8 +39,8 @@ def our_opening(model, messages, tools=TOOLS, **arguments):
 
 def our_seam(model, history, new, tools=TOOLS, **arguments):
     request = neutral(history + new, tools)
-    reply, added = request.messages[len(history) - 1], request.messages[len(history) :]
-    text = model.renderer.seam(reply, added, Setting(request.tools, arguments), Counter())
+    before, added = request.messages[: len(history)], request.messages[len(history) :]
+    text = model.renderer.seam(before, added, Setting(request.tools, arguments), Counter())
     return model.vocabulary.encode(text).tolist()
 
 

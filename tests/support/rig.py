@@ -17,6 +17,7 @@ from tests.support.engine import ScriptedEngine
 from tests.support.models import qwen3
 from tests.support.promises import assert_exact_and_once
 
+STRICT = {"max_retries": 0, "_strict_response_validation": True}  # Replies and events must fit the SDKs' own types.
 SCHEMA = {"type": "object", "properties": {"cmd": {"type": "string"}, "n": {"type": "integer"}}, "required": ["cmd"]}
 TOOLS = [{"type": "function", "function": {"name": "bash", "description": "Run a command.", "parameters": SCHEMA}}]
 
@@ -60,12 +61,12 @@ class Agent:
 
     @cached_property
     def openai(self):
-        return self.rig.closing(openai.AsyncOpenAI(base_url=self.url, api_key=self.key, max_retries=0))
+        return self.rig.closing(openai.AsyncOpenAI(base_url=self.url, api_key=self.key, **STRICT))
 
     @cached_property
     def anthropic(self):
         base_url = self.url.removesuffix("/v1")
-        return self.rig.closing(anthropic.AsyncAnthropic(base_url=base_url, api_key=self.key, max_retries=0))
+        return self.rig.closing(anthropic.AsyncAnthropic(base_url=base_url, api_key=self.key, **STRICT))
 
     async def post(self, route="/chat/completions", headers=None, **body):
         headers = {"Authorization": f"Bearer {self.key}", **(headers or {})}

@@ -1,0 +1,161 @@
+"""OpenAI's Responses: a reply as output items, and the events that build them."""
+
+import itertools
+
+import msgspec
+
+from gateway.apis import wire
+from gateway.apis.responses_input import CUSTOM_INPUT, ID_PREFIX, Body, translate
+from gateway.apis.wire import Json
+from gateway.errors import GatewayError
+from gateway.request import Heading, Reply
+from gateway.templates.parsers.base import Delta
+from recorder.messages import Call
+from recorder.terms import FinishReason
+
+
+class Responses:
+    def __init__(self, body: bytes) -> None:
+        self._sent, unused = wire.read_body(body, Body)
+        self.request, self._offered = translate(self._sent, unused)
+        self._heading = Heading("", "", 0)
+        self._sequence = itertools.count()
+        self._finished_items = 0
+        self._open: str | None = None
+        self._pieces: list[str] = []
+
+    @staticmethod
+    def error(error: GatewayError) -> Json:
+        return wire.openai_error(error)
+
+    def whole(self, heading: Heading, reply: Reply) -> Json:
+        self._heading = heading
+        choice = reply.choices[0]
+        message = choice.message
+        output = [self._text_item("reasoning", message.reasoning)] if message.reasoning else []
+        if message.text or not (message.reasoning or message.calls):
+            output.append(self._text_item("text", message.text))
+        usage = {
+            "input_tokens": reply.prompt_tokens,
+            "input_tokens_details": {"cached_tokens": 0, "cache_write_tokens": 0},
+            "output_tokens": choice.sampled_tokens,
+            "output_tokens_details": {"reasoning_tokens": choice.reasoning_tokens},
+            "total_tokens": reply.prompt_tokens + choice.sampled_tokens,
+        }
+        result = {"output": [*output, *map(self._call_item, message.calls)], "usage": usage}
+        if choice.finish_reason is FinishReason.STOP:
+            return self._response("completed") | result
+        return self._response("incomplete") | result | {"incomplete_details": {"reason": "max_output_tokens"}}
+
+    def opening(self, heading: Heading, prompt_tokens: int) -> bytes:
+        self._heading = heading
+        return self._event("created", response=self._response("in_progress")) + self.keep_alive()
+
+    def keep_alive(self) -> bytes:
+        return self._event("in_progress", response=self._response("in_progress"))  # Codex ignores SSE comments.
+
+    def delta(self, delta: Delta) -> bytes:
+        events = b"" if self._open == delta.kind else self._end_text() + self._begin_text(delta.kind)
+        self._pieces.append(delta.text)
+        return events + self._text_event(delta.kind, "delta", delta=delta.text)
+
+    def closing(self, reply: Reply) -> bytes:
+        response = self.whole(self._heading, reply)
+        events = [self._end_text()]
+        for item in response["output"][self._finished_items :]:
+            is_empty_reply = item["type"] == "message"
+            events.append(self.delta(Delta("text", "")) + self._end_text() if is_empty_reply else self._call(item))
+        return b"".join([*events, self._event(response["status"], response=response)])
+
+    def failure(self, error: GatewayError) -> bytes:
+        details = {"code": "server_error" if error.status >= 500 else error.code, "message": str(error)}
+        return self._event("failed", response=self._response("failed") | {"error": details})
+
+    def _response(self, status: str) -> Json:
+        sent = self._sent
+        return {
+            "id": ID_PREFIX + self._heading.id,
+            "object": "response",
+            "created_at": self._heading.created_at,
+            "model": self._heading.model,
+            "status": status,
+            "output": [],
+            "usage": None,
+            "error": None,
+            "incomplete_details": None,
+            "instructions": sent.instructions,
+            "previous_response_id": sent.previous_response_id,
+            "max_output_tokens": sent.max_output_tokens,
+            "parallel_tool_calls": True,
+            "tool_choice": sent.tool_choice or "auto",
+            "tools": sent.tools or [],
+        }
+
+    def _text_item(self, kind: str, text: str | None) -> Json:
+        """With no text, the item as it is announced."""
+        item = {"id": self._item_id(kind), "content": [] if text is None else [_part(kind, text)]}
+        if kind == "reasoning":
+            return item | {"type": "reasoning", "summary": []}
+        return item | {"type": "message", "role": "assistant", "status": "in_progress" if text is None else "completed"}
+
+    def _item_id(self, kind: str) -> str:
+        return f"{'rs' if kind == 'reasoning' else 'msg'}_{self._heading.id}"
+
+    def _call_item(self, call: Call) -> Json:
+        offered = self._offered.get(call.name)
+        name = wire.given(name=offered.name, namespace=offered.namespace) if offered else {"name": call.name}
+        item = {"call_id": call.id, **name, "status": "completed"}
+        serial = call.id.removeprefix("call_")
+        if offered and offered.is_custom:
+            text = msgspec.json.decode(call.arguments).get(CUSTOM_INPUT)
+            # If the model didn't use the one argument, the tool gets what it did write, and can complain of that.
+            text = text if isinstance(text, str) else call.arguments
+            return item | {"type": "custom_tool_call", "id": f"ctc_{serial}", "input": text}
+        return item | {"type": "function_call", "id": f"fc_{serial}", "arguments": call.arguments}
+
+    def _begin_text(self, kind: str) -> bytes:
+        self._open, self._pieces = kind, []
+        added = self._item_event("added", self._text_item(kind, None))
+        return added + self._event("content_part.added", **self._place(kind), part=_part(kind, ""))
+
+    def _end_text(self) -> bytes:
+        if not self._open:
+            return b""
+        kind, text, self._open = self._open, "".join(self._pieces), None
+        return (
+            self._text_event(kind, "done", text=text)
+            + self._event("content_part.done", **self._place(kind), part=_part(kind, text))
+            + self._item_event("done", self._text_item(kind, text))
+        )
+
+    def _call(self, item: Json) -> bytes:
+        field = "arguments" if item["type"] == "function_call" else "input"
+        place = {"item_id": item["id"], "output_index": self._finished_items}
+        return (
+            self._item_event("added", item | {field: "", "status": "in_progress"})
+            + self._event(f"{item['type']}_{field}.delta", **place, delta=item[field])
+            + self._event(f"{item['type']}_{field}.done", **place, name=item["name"], **{field: item[field]})
+            + self._item_event("done", item)
+        )
+
+    def _text_event(self, kind: str, stage: str, **fields: object) -> bytes:
+        if kind == "reasoning":
+            return self._event(f"reasoning_text.{stage}", **self._place(kind), **fields)
+        return self._event(f"output_text.{stage}", **self._place(kind), **fields, logprobs=[])
+
+    def _item_event(self, stage: str, item: Json) -> bytes:
+        event = self._event(f"output_item.{stage}", output_index=self._finished_items, item=item)
+        self._finished_items += stage == "done"
+        return event
+
+    def _place(self, kind: str) -> Json:
+        return {"item_id": self._item_id(kind), "output_index": self._finished_items, "content_index": 0}
+
+    def _event(self, kind: str, /, **fields: object) -> bytes:
+        return wire.event({"type": f"response.{kind}", "sequence_number": next(self._sequence), **fields}, named=True)
+
+
+def _part(kind: str, text: str) -> Json:
+    if kind == "reasoning":
+        return {"type": "reasoning_text", "text": text}
+    return {"type": "output_text", "text": text, "annotations": []}

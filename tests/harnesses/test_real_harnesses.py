@@ -1,0 +1,106 @@
+"""Unmodified harnesses, through `tokentape run`, on the scripted engine."""
+
+import asyncio
+import json
+import shutil
+import subprocess
+from collections import deque
+from pathlib import Path
+
+import pytest
+
+from tests.harnesses.recipes import RECIPES
+from tests.support.engine import Step
+from tests.support.processes import require_loopback_only, tokentape
+from tests.support.rig import call, think
+
+pytestmark = pytest.mark.harnesses
+
+FINAL = "All of it is done."
+SUMMARY = "<summary>Some commands were run.</summary>"
+
+
+def odd_call(recipe, command):
+    """Spacing and escapes that no harness would write again."""
+    arguments = f'{{ "{recipe.argument}" :{json.dumps(command)}  {recipe.other_arguments} }}'
+    return call(name=recipe.tool, arguments=arguments)
+
+
+def ending(recipe):
+    return think("That was all.") + FINAL + (f"\n{odd_call(recipe, recipe.final_call)}" if recipe.final_call else "")
+
+
+def script(rig, replies):
+    """The main conversation gets the replies in turn. Titles and summaries get one of their own."""
+    remaining = deque(replies)
+
+    def improvise(prompt):
+        is_aside = "<tools>" not in prompt or "<analysis>" in prompt  # Claude Code asks for one in its summary.
+        return Step(f"{SUMMARY if is_aside else remaining.popleft()}<|im_end|>")
+
+    rig.engine.improvise = improvise
+    return remaining
+
+
+async def run(rig, recipe, tmp_path, **session):
+    require_loopback_only()
+    home, work, scratch = tmp_path / "home", tmp_path / "work", tmp_path / "tmp"
+    for folder in (home, work, scratch):
+        folder.mkdir()
+    for name, content in recipe.files.items():
+        (home / name).parent.mkdir(parents=True, exist_ok=True)
+        (home / name).write_text(content)
+    environment = recipe.environment | {
+        "PATH": f"{Path(shutil.which('node')).parent}:/usr/bin:/bin",
+        "HOME": str(home),
+        "TMPDIR": str(scratch),
+        "TASK": "Run a few commands.",
+        "DO_NOT_TRACK": "1",
+        "OTEL_SDK_DISABLED": "true",
+        "HF_HUB_OFFLINE": "1",
+    }
+    await asyncio.to_thread(subprocess.run, ["git", "init", "-q", work], env=environment, check=True)
+    flags = ["--url", rig.url, "--time-limit", 120, "--session", json.dumps(session)]
+    flags += ["--reward-command", f"grep -c '{FINAL}' \"$TOKENTAPE_OUTPUT\" || true"]
+    command = ("run", *flags, "--", "sh", "-c", recipe.command)
+    done = await asyncio.to_thread(tokentape, *command, env=environment, cwd=work)
+    (trajectory,) = await rig.trajectories()
+    print(done.stdout[-2000:], done.stderr[-2000:], trajectory["counters"], [len(c.prompt) for c in rig.engine.log])
+    assert (trajectory["outcome"], trajectory["reward"] >= 1) == ("completed", True)
+    await rig.check()
+    return trajectory
+
+
+@pytest.mark.parametrize("delivery", ["committed", "live"])
+@pytest.mark.parametrize("name", RECIPES)
+async def test_an_episode_is_one_exact_stream(start, tmp_path, name, delivery):
+    rig, recipe = await start(), RECIPES[name]
+    parallel = f"{odd_call(recipe, 'sleep 0.5; echo slow$((1+1))')}\n{odd_call(recipe, 'echo quick$((1+1))')}"
+    replies = [
+        think("Plan é  first.") + "I will look. \n\n" + odd_call(recipe, "echo 'é 日本'"),
+        think("Two at once.") + parallel,
+        think("One more.") + " \n" + odd_call(recipe, "echo three"),
+        ending(recipe),
+    ]
+    script(rig, replies)
+    trajectory = await run(rig, recipe, tmp_path, delivery=delivery)
+
+    (main,) = [stream for stream in trajectory["streams"] if stream["purpose"] == "main"]
+    text = rig.engine.vocabulary.decode(main["token_ids"])
+    assert len(main["turn_ids"]) == 4
+    assert all(reply in text for reply in replies)
+    slow, quick = text.partition(parallel)[2].split("<tool_response>")[1:3]
+    assert ("slow2" in slow and "quick2" in quick) or ("ran sleep" in slow and "ran echo quick" in quick)
+
+
+@pytest.mark.parametrize(("name", "context"), [("claude-code", 22_000), ("opencode", 17_000)])
+async def test_an_overflow_ends_in_the_harnesss_own_compaction(start, tmp_path, name, context):
+    rig, recipe = await start(engine_context=context), RECIPES[name]
+    steps = [think(f"Step {n}.") + odd_call(recipe, f"seq {n}000 {n}450") for n in range(1, 7)]
+    remaining = script(rig, [*steps, ending(recipe)])
+    trajectory = await run(rig, recipe, tmp_path)
+
+    assert not remaining
+    assert trajectory["counters"]["context_overflow"] >= 1
+    assert "Some commands were run." in rig.engine.prompt_text()
+    assert len(trajectory["streams"]) >= 3

@@ -1,0 +1,88 @@
+import asyncio
+import os
+import signal
+import sys
+
+import pytest
+
+from tests.support.processes import TOKENTAPE, free_port, started, tokentape
+from tests.support.rig import until
+
+HARNESS = """
+import json, os, sys, time, urllib.request as web
+for url, key in [("{OPENAI_BASE_URL}/chat/completions", "OPENAI_API_KEY"), ("{ANTHROPIC_BASE_URL}/v1/messages", "ANTHROPIC_API_KEY")]:
+    body = json.dumps({"messages": [{"role": "user", "content": url}]}).encode()
+    try:
+        web.build_opener(web.ProxyHandler({})).open(web.Request(url.format_map(os.environ), body, {"x-api-key": os.environ[key]}))
+    except OSError as error:
+        print(error)
+exec(sys.argv[1])
+"""  # noqa: E501
+
+
+@pytest.fixture
+async def rig(start):
+    return await start(admin_key="the-admin-key")
+
+
+def arguments(rig, flags, then):
+    return ["run", "--url", rig.url, *flags, "--", sys.executable, "-c", HARNESS, then]
+
+
+ENVIRONMENT = os.environ | {"TOKENTAPE_ADMIN_KEY": "the-admin-key", "A_COPY": "the-admin-key", "OPENAI_API_KEY": "own"}
+
+
+async def run(rig, *flags, then=""):
+    done = await asyncio.to_thread(tokentape, *arguments(rig, flags, then), env=ENVIRONMENT)
+    return done, [(t["outcome"], t["reason"], t["reward"]) for t in await rig.trajectories()]
+
+
+async def test_each_session_is_scored_in_its_own_workspace_whatever_the_exit_status(rig, tmp_path):
+    (tmp_path / "task").mkdir()
+    (tmp_path / "task" / "score").write_text("1")
+    then = "open('score', 'a').write(os.environ['TOKENTAPE_SESSION_INDEX']); print(dict(os.environ)); sys.exit(3)"
+    reward = (
+        'test "$TOKENTAPE_EXIT_STATUS$OPENAI_API_KEY" = 3own && test -s "$TOKENTAPE_OUTPUT" && echo noise && cat score'
+    )
+    flags = ("-n", 3, "--jobs", 2, "--group", "$(task)", "--workspace", tmp_path / "task", "--reward-command")
+    done, endings = await run(rig, *flags, reward, then=then)
+
+    assert (done.returncode, sorted(endings)) == (0, [("completed", None, reward) for reward in (10, 11, 12)])
+    assert "OPENAI_API_BASE" in done.stdout
+    assert "the-admin-key" not in done.stdout
+    (group,) = {trajectory["group"] for trajectory in await rig.trajectories()}
+    assert group.startswith("$(task)-")
+    await rig.check()
+
+
+@pytest.mark.parametrize(
+    ("command", "cause"), [("echo 1; exit 2", "status 2"), ("echo fine", "'fine'"), ("echo nan", "'nan'")]
+)
+async def test_a_reward_command_that_fails_aborts(rig, command, cause):
+    done, [(outcome, reason, reward)] = await run(rig, "--reward-command", command)
+    assert (done.returncode, outcome, cause in reason, reward) == (1, "aborted", True, None)
+
+
+@pytest.mark.parametrize(("outage", "ending"), [(0, ("truncated", "time_limit")), (4, ("aborted", "engine_failed"))])
+async def test_the_time_limit_is_the_policys_unless_the_engine_was_down(rig, outage, ending):
+    rig.engine.say("Hello.")
+    for _ in range(outage):
+        rig.engine.then("Overloaded", status=500)
+    _, endings = await run(rig, "--time-limit", 2, "--reward-command", "echo 0.25", then="time.sleep(600)")
+    assert endings == [(*ending, 0.25)]
+
+
+@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])
+async def test_an_interrupted_run_aborts_its_sessions(rig, tmp_path, number):
+    command = [*TOKENTAPE, *arguments(rig, ["-n", 2], "time.sleep(600)")]
+    with started(command, tmp_path / "log", env=ENVIRONMENT) as process:
+        await until(lambda: len(rig.engine.log) == 2)
+        process.send_signal(number)
+        assert await asyncio.to_thread(process.wait) != 0
+    assert [t["reason"] for t in await rig.trajectories()] == ["the run was interrupted"] * 2
+
+
+@pytest.mark.parametrize(("program", "cause"), [("true", "No gateway answers"), ("no-such-harness", "no program")])
+def test_a_mistake_gives_one_line(program, cause):
+    done = tokentape("run", "--url", f"http://127.0.0.1:{free_port()}", "--", program)
+    assert (done.returncode, len(done.stderr.splitlines()), cause in done.stderr) == (1, 1, True)

@@ -1,0 +1,43 @@
+"""`tokentape run`."""
+
+import asyncio
+import contextlib
+import os
+import shutil
+from pathlib import Path
+from typing import Annotated
+
+from typer import Argument, Exit, Option
+
+from recorder.errors import TokentapeError
+from tokentape.commands.serve import json_object
+
+
+def run(
+    command: Annotated[list[str], Argument(metavar="-- COMMAND...", help="The harness, run without a shell.")],
+    group: Annotated[str, Option(help="The group's name. A random ending is added, so that runs never pool.")] = "run",
+    n: Annotated[int, Option("-n", min=1, help="How many sessions.")] = 1,
+    reward_command: Annotated[
+        str | None, Option(help="A shell command whose last line of output is the reward. If it fails: an abort.")
+    ] = None,
+    time_limit: Annotated[
+        float | None, Option(min=0.001, help="Seconds for each harness. Running out truncates, and is still scored.")
+    ] = None,
+    workspace: Annotated[
+        Path | None, Option(exists=True, file_okay=False, help="Run each session in a fresh copy of this folder.")
+    ] = None,
+    jobs: Annotated[int, Option(min=1, help="How many sessions run at once.")] = 1,
+    session: Annotated[str, Option(metavar="JSON", help="Settings for each session, as in POST /sessions.")] = "{}",
+    url: Annotated[str, Option(envvar="TOKENTAPE_URL", help="The gateway.")] = "http://127.0.0.1:8400",
+    admin_key: Annotated[str | None, Option(envvar="TOKENTAPE_ADMIN_KEY", help="The gateway's admin key.")] = None,
+) -> None:
+    """Run a harness in a group of sessions on a running gateway, and score each. Exits 1 if all were aborted."""
+    from tokentape.runner import Plan, run_group
+
+    if os.sep not in command[0] and not shutil.which(command[0]):
+        raise TokentapeError(f"There is no program {command[0]!r} on the PATH.")
+    settings = json_object(session, "--session")
+    plan = Plan(command, group, n, reward_command, time_limit, workspace, jobs, settings, url, admin_key)
+    with contextlib.suppress(asyncio.CancelledError):
+        raise Exit(0 if asyncio.run(run_group(plan)) else 1)
+    raise TokentapeError("Interrupted. The sessions that had not ended are aborted.")
