@@ -1,49 +1,116 @@
-"""The ids that a request adds to its stream. Only new messages are rendered and encoded."""
+"""The prompt for a request: the stream that it continues, and the ids that it adds. Only new messages are encoded."""
 
 import asyncio
 import secrets
 from collections import Counter
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
 
 from gateway.errors import InvalidRequest
 from gateway.matching import Match
+from gateway.session import Session
 from gateway.templates.model import ChatModel
-from gateway.templates.renderer import Setting
-from recorder.terms import Event
-from recorder.tree import Tree, path_messages
+from gateway.templates.speller import Setting
+from recorder.messages import Message
+from recorder.terms import Event, Origin
+from recorder.tree import path_messages
 from recorder.turn import Context, TokenIds, Turn
 
 _CHARACTERS_WORTH_A_THREAD = 20_000
 
 
-async def context_for(model: ChatModel, tree: Tree, match: Match, setting: Setting, events: Counter[str]) -> Context:
-    tools = () if match.parent else tuple(setting.tools)
-    for sibling in tree.children(match.parent):
-        if (sibling.context.messages, sibling.context.tools) == (match.new, tools):
-            return sibling.context
-    found: Counter[str] = Counter()  # The session's own counter belongs to the event loop.
-    if sum(len(message.text) for message in match.new) < _CHARACTERS_WORTH_A_THREAD:
-        token_ids = _encode(model, match, setting, found)
-    else:
-        token_ids = await asyncio.to_thread(_encode, model, match, setting, found)
-    events.update(found)
+@dataclass(frozen=True, slots=True)
+class Prompt:
+    path: Sequence[Turn]
+    context: Context
+    origin: Origin | None = None
+    """Set when the gateway itself chose to begin a stream."""
+    events: Counter[str] = field(default_factory=Counter)
+    """What there was to count in the rendering. It is counted if the prompt is used."""
+
+    @property
+    def parent(self) -> Turn | None:
+        return self.path[-1] if self.path else None
+
+    @property
+    def length(self) -> int:
+        return (self.path[-1].end if self.path else 0) + len(self.context.token_ids)
+
+    @property
+    def drifts(self) -> bool:
+        return bool(self.events[Event.TEMPLATE_DRIFT])
+
+
+async def prompt_for(model: ChatModel, session: Session, match: Match, setting: Setting) -> Prompt:
+    if not match.path:
+        return recorded_root(session, match, setting) or await new_root(model, match, match.new, setting)
+    history = path_messages(match.path)
+    if (
+        session.options.history == "template"
+        and any(turn.reply.reasoning for turn in match.path)
+        and not model.renderer.keeps_reasoning(history, match.new, setting)
+    ):
+        shown = [*history, *match.new]
+        return recorded_root(session, match, setting) or await new_root(
+            model, match, shown, setting, Origin.TEMPLATE_HISTORY
+        )
+    return await splice(model, session, match.path, match.new, setting)
+
+
+def recorded_root(session: Session, match: Match, setting: Setting) -> Prompt | None:
+    """The prompt of a root that already stands for this very conversation."""
+    for root in session.tree.children(None):
+        if (root.context.messages, root.context.tools) == (match.conversation, setting.tools):
+            return Prompt((), root.context, root.origin if match.path else None)
+    return None
+
+
+async def new_root(
+    model: ChatModel, match: Match, shown: Sequence[Message], setting: Setting, origin: Origin | None = None
+) -> Prompt:
+    """The model is shown `shown`. The root keeps the request's whole conversation, which later requests replay."""
+    events: Counter[str] = Counter()
+    token_ids = await _encode(
+        model, shown, lambda: model.vocabulary.encode(model.renderer.opening(shown, setting, events))
+    )
+    return Prompt(
+        (), Context(secrets.token_hex(6), token_ids, match.conversation, tuple(setting.tools)), origin, events
+    )
+
+
+async def splice(
+    model: ChatModel, session: Session, path: Sequence[Turn], new: tuple[Message, ...], setting: Setting
+) -> Prompt:
+    events: Counter[str] = Counter()
+    for sibling in session.tree.children(path[-1]):
+        if sibling.context.messages == new:
+            events[Event.TEMPLATE_DRIFT] += Event.TEMPLATE_DRIFT in sibling.provenance
+            return Prompt(path, sibling.context, None, events)
+    token_ids = await _encode(model, new, lambda: _seam_ids(model, path, new, setting, events))
+    return Prompt(path, Context(secrets.token_hex(6), token_ids, new), None, events)
+
+
+async def _encode(model: ChatModel, messages: Sequence[Message], work: Callable[[], TokenIds]) -> TokenIds:
+    is_short = sum(len(message.text) for message in messages) < _CHARACTERS_WORTH_A_THREAD
+    token_ids = work() if is_short else await asyncio.to_thread(work)
     if token_ids.max(initial=0) >= model.vocabulary.size:  # Such an id would take an SGLang server down.
         raise InvalidRequest(f"The messages spell token {token_ids.max()}, which the model has no embedding for.")
-    return Context(secrets.token_hex(6), token_ids, match.new, tools)
+    return token_ids
 
 
-def _encode(model: ChatModel, match: Match, setting: Setting, events: Counter[str]) -> TokenIds:
-    parent = match.parent
-    if parent is None:
-        return model.vocabulary.encode(model.renderer.opening(match.new, setting, events))
-    seam = model.renderer.seam(path_messages(match.path), match.new, setting, events)
-    last_sampled = int(parent.token_ids[-1])
-    if last_sampled not in model.stop_ids:
-        return model.vocabulary.encode(_missing_reasoning_end(model, parent) + seam)
+def _seam_ids(
+    model: ChatModel, path: Sequence[Turn], new: Sequence[Message], setting: Setting, events: Counter[str]
+) -> TokenIds:
+    history, last_sampled = path_messages(path), int(path[-1].token_ids[-1])
+    seam = model.renderer.seam(history, new, setting, events)
+    events[Event.TEMPLATE_DRIFT] += model.renderer.drifts(history, new, seam, setting)
+    if last_sampled not in model.stop_ids and not seam.startswith(end := _missing_reasoning_end(model, path[-1])):
+        seam = end + seam
     # The closer is encoded even when it is dropped, or some vocabularies would start what follows with a space.
     token_ids = model.vocabulary.encode(seam)
     if token_ids[0] == last_sampled:
         return token_ids[1:]
-    events[Event.UNEXPECTED_STOP_TOKEN] += 1
+    events[Event.UNEXPECTED_STOP_TOKEN] += last_sampled in model.stop_ids
     return token_ids
 
 

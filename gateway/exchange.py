@@ -16,12 +16,14 @@ from gateway.request import Heading, Reply, Request
 from gateway.sampling import check_servable, lock
 from gateway.session import Session
 from gateway.templates.parsers.base import Delta
-from gateway.turn import take_turn
+from gateway.turn import TurnTaker
 from recorder.errors import TokentapeError
 from recorder.terms import Event, FinishReason, Purpose, Reason
 from recorder.turn import Turn
 
 log = logging.getLogger("tokentape")
+
+_LIMITS = {FinishReason.LENGTH: Reason.MAX_TOKENS, FinishReason.LOOP: Reason.LOOP}
 
 
 class Exchange:
@@ -65,8 +67,8 @@ class Exchange:
             attempt.stop()
             self._when_done(self._mark_undelivered)
 
-    def interrupt(self) -> None:
-        self._record_ending(delivered=bool(self.attempt.turns), fault=None)
+    def interrupt(self, fault: Reason | None) -> None:
+        self._record_ending(bool(self.attempt.turns), fault)
         self.attempt.stop()
 
     def _start(self, found: Match, digest: str, on_delta: Callable[[Delta], None] | None) -> Attempt:
@@ -76,7 +78,7 @@ class Exchange:
         session.events[Event.FIELD_PASSED_OVER] += len(request.fields_passed_over)
         session.events[Event.TOOL_PASSED_OVER] += len(request.tools_passed_over)
         attempt = session.attempts.add(Attempt(new_mark(request, digest)))
-        turn = take_turn(self._policy, session, request, found, sampling, attempt, on_delta)
+        turn = TurnTaker(self._policy, session, request, sampling, attempt, on_delta).take(found)
         attempt.result = asyncio.create_task(turn)
         attempt.result.add_done_callback(self._log_failure)
         return attempt
@@ -98,7 +100,8 @@ class Exchange:
         elif not delivered:
             ending = Reason.HANG_UP_WHILE_HELD if attempt.delayed else Reason.HANG_UP
         else:
-            ending = None if any(t.finish_reason is FinishReason.STOP for t in attempt.turns) else Reason.MAX_TOKENS
+            limits = [_LIMITS.get(turn.finish_reason) for turn in attempt.turns]
+            ending = limits[0] if limits and all(limits) else None
         refused = error is not None and ending is None  # A refusal leaves the last ending standing.
         if refused or ending:
             session.events[ending or Event.REQUEST_REFUSED] += 1

@@ -12,6 +12,8 @@ from gateway.backends import evidence
 from gateway.backends.base import Generation, Job
 from gateway.errors import BadEvidence, ContextOverflow, EngineRefused, EngineUnavailable, InvalidRequest
 from gateway.live import LiveText
+from gateway.loops import TOKENS_BETWEEN_CHECKS, is_looping
+from gateway.options import Options
 from gateway.policy import Policy
 from gateway.templates.model import ChatModel
 from recorder.terms import Event, FinishReason
@@ -34,33 +36,40 @@ class Sample:
     finish_reason: FinishReason = FinishReason.LENGTH
 
 
-async def generate(policy: Policy, job: Job, live: LiveText | None, on_delay: Callable[[Event], None]) -> Sample:
+async def generate(
+    policy: Policy, job: Job, options: Options, live: LiveText | None, on_delay: Callable[[Event], None]
+) -> Sample:
     """`on_delay` is told of each repeated or resumed call, which is a delay that the policy didn't cause."""
-    sample = Sample()
-    for _ in range(1 + MAX_RESUMES):
-        generation = await _call_patiently(policy, _rest_of(job, sample), live, on_delay)
+    resumable = not (job.grammar or "penalties" in job.sampling.shapings())  # Their state lives in the engine.
+    # The guard takes a reply in slices. Hanging up on a stream instead would lose its version spans.
+    most = TOKENS_BETWEEN_CHECKS if options.loop_guard and resumable else job.max_tokens
+    sample, aborts = Sample(), 0
+    while True:
+        call = _rest_of(job, sample, most)
+        generation = await _call_patiently(policy, call, live, on_delay)
+        if generation.ending != "abort" and not generation.token_ids:
+            raise BadEvidence("The engine finished without sampling a token.")
         _extend(sample, generation, policy.model, job.sampling.stop)
-        out_of_room = len(sample.token_ids) >= min(job.max_tokens, policy.longest_prompt + 1 - len(job.prompt))
-        if generation.ending != "abort" or sample.finish_reason is FinishReason.STOP or out_of_room:
-            if not sample.token_ids:
-                raise BadEvidence("The engine finished without sampling a token.")
+        if sample.finish_reason is FinishReason.STOP:
             return sample
-        if job.grammar or "penalties" in job.sampling.shapings():  # Their state would not survive a resume.
-            _start_over(live, EngineUnavailable("The engine aborted a reply that can't be resumed."))
-            sample = Sample()
-            on_delay(Event.GENERATION_RESTARTED)
-        else:
-            on_delay(Event.GENERATION_RESUMED)
-        if not generation.token_ids:
-            await asyncio.sleep(RETRY_DELAYS[0])
-    raise EngineUnavailable(f"The engine aborted this reply {1 + MAX_RESUMES} times.")
+        if options.loop_guard and is_looping(sample.token_ids, options.loop_guard):
+            return replace(sample, finish_reason=FinishReason.LOOP)
+        engine_ran_out = generation.ending == "length" and len(generation.token_ids) < call.max_tokens
+        if engine_ran_out or len(sample.token_ids) >= min(job.max_tokens, policy.longest_prompt + 1 - len(job.prompt)):
+            return sample
+        if generation.ending == "abort":
+            if (aborts := aborts + 1) > MAX_RESUMES:
+                raise EngineUnavailable(f"The engine aborted this reply {aborts} times.")
+            if not resumable:
+                _start_over(live, EngineUnavailable("The engine aborted a reply that can't be resumed."))
+                sample = Sample()
+            on_delay(Event.GENERATION_RESUMED if resumable else Event.GENERATION_RESTARTED)
+            await asyncio.sleep(0 if generation.token_ids else RETRY_DELAYS[0])
 
 
-def _rest_of(job: Job, sample: Sample) -> Job:
-    if not sample.token_ids:
-        return job
-    prompt = np.concatenate([job.prompt, pack_ids(sample.token_ids)])
-    return replace(job, prompt=prompt, max_tokens=job.max_tokens - len(sample.token_ids))
+def _rest_of(job: Job, sample: Sample, most: int) -> Job:
+    prompt = np.concatenate([job.prompt, pack_ids(sample.token_ids)]) if sample.token_ids else job.prompt
+    return replace(job, prompt=prompt, max_tokens=min(most, job.max_tokens - len(sample.token_ids)))
 
 
 async def _call_patiently(

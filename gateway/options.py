@@ -62,11 +62,40 @@ class Sampling(Settings):
 PLAIN = Sampling.model_validate({})
 
 
+class Compaction(Settings):
+    threshold: int | None = Field(None, ge=1)
+    summary_tokens: int | None = Field(None, ge=16)
+    keep_steps: int = Field(2, ge=0, le=32)
+    max_compactions: int = Field(8, ge=1)
+    prompt: str = Field(
+        "You are about to run out of room. Write a summary that you can carry on from: the task in full, "
+        "what you have done and found, and what is left. Call no tool.",
+        min_length=1,
+    )
+
+
+class LoopGuard(Settings):
+    longest_ngram: int = Field(32, ge=1, le=1024)
+    repeats: int = Field(16, ge=2)
+    min_tokens: int = Field(128, ge=2)
+
+
 class Options(Settings):
     overrides: Literal["count", "refuse"] = "count"
     allow: tuple[Shaping, ...] = ()
     delivery: Literal["committed", "live"] = "committed"
     idle_timeout: float = Field(6 * 3600.0, gt=0)
+    template_args: dict[str, JsonValue] = {}
+    history: Literal["stream", "template"] = "stream"
+    on_drift: Literal["count", "abort"] = "count"
+    compaction: Compaction | None = None
+    loop_guard: LoopGuard | None = None
+
+    @model_validator(mode="after")
+    def _options_agree(self) -> Self:
+        if self.compaction and self.history == "template":
+            raise ValueError('history "template" renders the whole history again, which would undo compaction')
+        return self
 
 
 class NewSession(Options):

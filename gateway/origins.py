@@ -6,6 +6,7 @@ from recorder.tree import Tree
 from recorder.turn import Context, Turn
 
 _TURNS_BEFORE_WARNING = 4
+_ON_PURPOSE = (Origin.RESAMPLED, Origin.TEMPLATE_HISTORY, Origin.COMPACTION)
 _MOST_TELLING_FIRST = (
     Origin.RESAMPLED,
     Origin.EDITED_REPLY,
@@ -16,9 +17,11 @@ _MOST_TELLING_FIRST = (
 )
 
 
-def origin_of(tree: Tree, parent: Turn | None, context: Context) -> Origin | None:
-    """Why a new turn under `parent` begins a stream; None if it extends one."""
+def origin_of(tree: Tree, parent: Turn | None, context: Context, chosen: Origin | None) -> Origin | None:
+    """Why a new turn under `parent` begins a stream; None if it extends one. `chosen` is the gateway's own reason."""
     siblings = [turn.context for turn in tree.children(parent) if tree.is_trained(turn)]
+    if chosen and context not in siblings:
+        return chosen
     if not siblings:
         return None if parent else Origin.FIRST
     differences = (_difference(sibling, context, is_root=parent is None) for sibling in siblings)
@@ -39,7 +42,7 @@ def _difference(old: Context, new: Context, is_root: bool) -> Origin:
 
 def restless_history(tree: Tree) -> str | None:
     """If most turns opened a new root: what set the last two roots apart."""
-    roots = [root.context for root in tree.children(None) if root.origin is not Origin.RESAMPLED]
+    roots = [root.context for root in tree.children(None) if root.origin not in _ON_PURPOSE]
     if len(tree) < _TURNS_BEFORE_WARNING or 2 * len(roots) <= len(tree):
         return None
     return _first_change(*roots[-2:])

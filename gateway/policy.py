@@ -11,6 +11,7 @@ from gateway.backends.convention import PROBE_TEXT, probe_convention
 from gateway.backends.embedded import require_local_extra
 from gateway.errors import ContextOverflow, SetupError
 from gateway.settings import GatewaySettings
+from gateway.templates.checks import PLAIN_CHAT, check_template
 from gateway.templates.files import load_model_files
 from gateway.templates.model import ChatModel
 
@@ -52,6 +53,7 @@ async def load_policy(settings: GatewaySettings) -> Policy:
     model = await asyncio.to_thread(
         lambda: ChatModel(load_model_files(settings.model, settings.chat_template), settings.family)
     )
+    _require_a_sound_splice(model)
     backend = await _backend(settings, model)
     try:
         return await start_policy(model, backend, settings.context_length)
@@ -72,6 +74,14 @@ async def start_policy(model: ChatModel, backend: Backend, context_length: int |
         model.files.name, model.family.name, engine.kind, min(lengths), engine.logprobs,
     )  # fmt: skip
     return Policy(model, backend, engine, min(lengths))
+
+
+def _require_a_sound_splice(model: ChatModel) -> None:
+    for finding in check_template(model):
+        if finding.status == "failed" and finding.check in PLAIN_CHAT:
+            raise SetupError(f"The model fails the check {finding.check!r}. {finding.detail}")
+        if finding.status == "failed":
+            log.warning("The model fails the check %r. %s", finding.check, finding.detail)
 
 
 async def _backend(settings: GatewaySettings, model: ChatModel) -> Backend:

@@ -21,14 +21,14 @@ def parse(model: ChatModel, context: TokenIds, words: str, schemas: Schemas, eve
     parsed = parser.finish()
     events[Event.MALFORMED_CALL] += parsed.malformed_calls
     events[Event.UNKNOWN_TOOL] += sum(call.name not in schemas for call in parsed.calls)
-    events[Event.FOREIGN_CALL] += bool(schemas) and _has_foreign_call(model, parsed.text)
+    events[Event.FOREIGN_CALL] += bool(schemas and parsed.text) and _has_foreign_call(model, parsed.text, schemas)
     calls = tuple(replace(call, id=f"call_{secrets.token_hex(12)}") for call in parsed.calls)
     return Message("assistant", parsed.text, parsed.reasoning, calls)
 
 
-def _has_foreign_call(model: ChatModel, text: str) -> bool:
+def _has_foreign_call(model: ChatModel, text: str, schemas: Schemas) -> bool:
     others = {family.calls for family in FAMILIES} - {model.family.calls}
-    return any(syntax and syntax.opener in text and syntax.pattern.search(text) for syntax in others)
+    return any(syntax and syntax.find(text, schemas)[0] for syntax in others)
 
 
 def reply_from(turns: Sequence[Turn], request: Request, model: ChatModel) -> Reply:

@@ -52,16 +52,25 @@ def grammar_for(request: Request, model: ChatModel, context: TokenIds) -> dict[s
     """The structural tag for a forced tool or a JSON schema. The model may reason freely first."""
     if request.schema is None and request.tool_choice != "required":
         return None
-    answers = []
+    answers, (after_reasoning, before_text) = [], model.family.before_answer
     if request.schemas and model.family.calls:
         answers.append(model.family.calls.grammar(request.schemas))
     if request.tool_choice != "required":
-        answers.append({"type": "json_schema", "json_schema": request.schema})
+        answers.append(_after(before_text, {"type": "json_schema", "json_schema": request.schema}))
     parts: list[dict[str, Any]] = [{"type": "or", "elements": answers}]
     if model.family.reasoning:
         begin, end = model.family.reasoning
         is_open = model.opens_reasoning(context)
-        thought = {"type": "tag", "begin": "" if is_open else begin, "content": {"type": "any_text"}, "end": end}
+        thought = {
+            "type": "tag",
+            "begin": "" if is_open else begin,
+            "content": {"type": "any_text"},
+            "end": end + after_reasoning,
+        }
         reasoning = {"type": "sequence", "elements": [thought, {"type": "regex", "pattern": r"\n{0,2}"}]}
         parts.insert(0, reasoning if is_open else {"type": "optional", "content": reasoning})
     return {"type": "structural_tag", "format": {"type": "sequence", "elements": parts}}
+
+
+def _after(text: str, content: dict[str, Any]) -> dict[str, Any]:
+    return {"type": "sequence", "elements": [{"type": "const_string", "value": text}, content]} if text else content

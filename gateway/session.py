@@ -8,7 +8,7 @@ import asyncio
 import logging
 import time
 from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from datetime import datetime
 from typing import Any, Protocol
@@ -20,11 +20,11 @@ from gateway.attempts import Attempts
 from gateway.errors import SessionFinished
 from gateway.options import Finish, Options, Sampling
 from gateway.origins import origin_of, restless_history
-from gateway.templates.renderer import Setting
+from gateway.templates.speller import Setting
 from recorder.messages import Tool
 from recorder.session import SessionRecord
 from recorder.store.writer import ShardWriter
-from recorder.terms import Origin, Outcome
+from recorder.terms import Origin, Outcome, Reason
 from recorder.tree import Tree
 from recorder.turn import Turn
 
@@ -32,12 +32,14 @@ log = logging.getLogger("tokentape")
 
 
 class Running(Protocol):
-    def interrupt(self) -> None:
-        """The session is being finished under this request."""
+    def interrupt(self, fault: Reason | None) -> None:
+        """The session is being finished under this request, by its caller or for the gateway's `fault`."""
 
 
 class Session:
-    def __init__(self, record: SessionRecord, tree: Tree, store: ShardWriter) -> None:
+    def __init__(
+        self, record: SessionRecord, tree: Tree, store: ShardWriter, on_finish: Callable[["Session"], None]
+    ) -> None:
         self.record = record
         self.tree = tree
         self.sampling = Sampling.model_validate(record.sampling)
@@ -48,6 +50,7 @@ class Session:
         self.latest: Running | None = None
         """The running request that the outcome will be judged by: the last to arrive that isn't a side call."""
         self._store = store
+        self._on_finish = on_finish
         self._lock = asyncio.Lock()
         self._warned_of_roots = False
 
@@ -65,19 +68,24 @@ class Session:
 
     def setting(self, tools: Sequence[Tool]) -> Setting:
         """The date is the session's first, since a template that prints it must not change a stream's start."""
-        return Setting(tools, {}, datetime.fromtimestamp(self.record.created_at))
+        return Setting(tools, self.options.template_args, datetime.fromtimestamp(self.record.created_at))
 
     def change(self, **fields: Any) -> None:
         self.record = structs.replace(self.record, **fields)
 
-    async def commit(self, parent: Turn | None, turns: Sequence[Turn]) -> tuple[Turn, ...]:
-        """Make the turns that answer one request durable, and give each its origin."""
+    async def commit(self, parent: Turn | None, turns: Sequence[Turn], *, delivered: bool = False) -> tuple[Turn, ...]:
+        """Make the turns that answer one request durable, and give each its origin.
+
+        `delivered` is for a turn that the gateway asked for itself, and so has already got.
+        """
         async with self._lock:
             self.require_open()
-            origin = origin_of(self.tree, parent, turns[0].context)
+            origin = origin_of(self.tree, parent, turns[0].context, turns[0].origin)
             turns = [replace(turn, origin=Origin.RESAMPLED if n else origin) for n, turn in enumerate(turns)]
             self.events.update(f"fork_{turn.origin}" for turn in turns if turn.origin not in (None, Origin.FIRST))
-            await self.save(turns)
+            arrived = {turn.id: True for turn in turns if delivered}
+            await self.save(turns, arrived)
+            self.tree.delivered |= arrived
             for turn in turns:
                 self.tree.add(turn)
         if parent is None:
@@ -96,10 +104,13 @@ class Session:
         self.change(counters=counters, expires_at=time.time() + self.options.idle_timeout)
         return self._store.save(self.record, turns, delivered)
 
-    async def finish(self, finish: Finish) -> SessionRecord:
+    async def abort(self, reason: Reason) -> None:
+        await self.finish(Finish.model_validate({"outcome": "aborted", "reason": reason}), reason)
+
+    async def finish(self, finish: Finish, fault: Reason | None = None) -> SessionRecord:
         async with self._lock:
             for request in list(self.running):
-                request.interrupt()
+                request.interrupt(fault)
             before = self.record
             is_trained = bool(self.tree.leaves())
             self.record = outcome.judge(before, finish, is_trained) if self.is_open else outcome.amend(before, finish)
@@ -108,6 +119,7 @@ class Session:
             except Exception:
                 self.record = before
                 raise
+            self._on_finish(self)
             return self.record
 
     def _warn_of_roots(self) -> None:

@@ -18,6 +18,7 @@ from weakref import WeakValueDictionary
 from gateway.errors import Conflict, InvalidRequest, NotFound, SessionFinished, Unauthorized
 from gateway.options import SESSION_ID, Finish, NewSession, Options
 from gateway.session import Session
+from gateway.templates.model import ChatModel
 from recorder.errors import StoreError
 from recorder.session import SessionRecord
 from recorder.store.reader import Snapshot
@@ -32,19 +33,21 @@ _WRONG_KEY = "This key doesn't open this session. Use the api_key that creating 
 
 
 class Sessions:
-    def __init__(self, store: ShardWriter, model: str, defaults: Mapping[str, Any], open_on_demand: bool) -> None:
-        """`model` is the digest of the tokenizer and template. `open_on_demand`: an unknown id or key is welcome."""
+    def __init__(self, store: ShardWriter, model: ChatModel, defaults: Mapping[str, Any], open_on_demand: bool) -> None:
+        """`open_on_demand`: an unknown id or key is welcome."""
         self.store = store
         self._model = model
         self._defaults = defaults
         self._open_on_demand = open_on_demand
         self._open: dict[str, Session] = {}
         self._ids_by_key: dict[str | None, str] = {}
+        model.check_arguments(defaults.get("template_args", {}))
         self._locks: WeakValueDictionary[str, asyncio.Lock] = WeakValueDictionary()
 
     async def create(self, given: Mapping[str, Any]) -> tuple[str, str]:
         """Gives the session's id and key."""
         new = NewSession.over(self._defaults, given)
+        self._model.check_arguments(new.template_args)
         key = f"tt-{secrets.token_urlsafe(24)}"
         record = self._record(new.id or secrets.token_hex(12), new, _hash(key))
         async with self._lock(record.id):
@@ -67,17 +70,17 @@ class Sessions:
         if not session or not (takes_any_key or hmac.compare_digest(session.record.key_hash or "", key_hash)):
             raise Unauthorized(_WRONG_KEY)
         session.require_open()
-        if session.record.model != self._model:
+        if session.record.model != self._model.digest:
             raise SessionFinished(f"Session {session.id} began under another tokenizer or template. Create a new one.")
         return session
 
     async def finish(self, session_id: str, finish: Finish) -> SessionRecord:
         async with self._lock(session_id):
-            return await self._finish(await self._get(session_id), finish)
+            return await (await self._get(session_id)).finish(finish)
 
     async def delete(self, session_id: str) -> None:
         async with self._lock(session_id):
-            await self._finish(await self._get(session_id), Finish.model_validate({}))
+            await (await self._get(session_id)).finish(Finish.model_validate({}))
             await self.store.delete(session_id)
 
     async def expire_idle_forever(self) -> None:
@@ -96,13 +99,11 @@ class Sessions:
                 # Nobody finishes a session that nobody created, so for those idling is the ordinary end.
                 verdict = {} if session.record.implicit else {"outcome": "aborted", "reason": Reason.EXPIRED}
                 session.events[Reason.EXPIRED] += 1
-                await self._finish(session, Finish.model_validate(verdict))
+                await session.finish(Finish.model_validate(verdict))
 
-    async def _finish(self, session: Session, finish: Finish) -> SessionRecord:
-        record = await session.finish(finish)
+    def _forget(self, session: Session) -> None:
         self._open.pop(session.id, None)
-        self._ids_by_key.pop(record.key_hash, None)
-        return record
+        self._ids_by_key.pop(session.record.key_hash, None)
 
     async def _reissue_key(self, session: Session, new: SessionRecord) -> None:
         """A create whose answer was lost can be sent again."""
@@ -132,7 +133,7 @@ class Sessions:
 
     async def _add(self, record: SessionRecord) -> Session:
         await self.store.create(record)
-        return self._keep(Session(record, Tree(), self.store))
+        return self._keep(Session(record, Tree(), self.store, self._forget))
 
     async def _get(self, session_id: str) -> Session:
         if session := await self._find(session_id):
@@ -147,7 +148,7 @@ class Sessions:
         if session := self._open.get(session_id):
             return session
         record, tree = await self.store.read(load)
-        return self._keep(Session(record, tree, self.store)) if record else None
+        return self._keep(Session(record, tree, self.store, self._forget)) if record else None
 
     def _keep(self, session: Session) -> Session:
         if session.is_open:
@@ -163,7 +164,7 @@ class Sessions:
         return SessionRecord(
             id=session_id,
             group=new.group,
-            model=self._model,
+            model=self._model.digest,
             created_at=now,
             implicit=key_hash is None,
             sampling=new.sampling.recorded(),

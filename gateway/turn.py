@@ -1,13 +1,18 @@
-"""One turn, from a matched request to committed tokens: render, generate and check, parse, commit."""
+"""One turn, from a matched request to committed tokens: render, make room, generate and check, parse, commit."""
 
 import asyncio
 import secrets
 from collections.abc import Callable
+from dataclasses import dataclass, replace
 from typing import Any
+
+from msgspec import structs
 
 from gateway.attempts import Attempt
 from gateway.backends.base import Job
-from gateway.context import context_for
+from gateway.compaction import compacted
+from gateway.context import Prompt, prompt_for
+from gateway.errors import SessionFinished
 from gateway.generate import Sample, generate
 from gateway.live import LiveText
 from gateway.matching import Match
@@ -18,74 +23,94 @@ from gateway.request import Request
 from gateway.sampling import grammar_for
 from gateway.session import Session
 from gateway.templates.parsers.base import Delta
-from recorder.terms import Event
+from recorder.terms import Event, Reason
 from recorder.tree import path_ids
 from recorder.turn import Turn, pack_ids, pack_logprobs
 
 
-async def take_turn(
-    policy: Policy,
-    session: Session,
-    request: Request,
-    match: Match,
-    sampling: Sampling,
-    attempt: Attempt,
-    on_delta: Callable[[Delta], None] | None,
-) -> tuple[Turn, ...]:
-    """Gives one turn for each reply that the request asked for."""
-    model, events, schemas = policy.model, session.events, request.schemas
+@dataclass(frozen=True, slots=True)
+class TurnTaker:
+    policy: Policy
+    session: Session
+    request: Request
+    sampling: Sampling
+    attempt: Attempt
+    on_delta: Callable[[Delta], None] | None
 
-    context = await context_for(model, session.tree, match, session.setting(request.tools), events)
-    prompt = path_ids(match.path, context.token_ids)
-    attempt.prompt_tokens = len(prompt)
-    room = policy.room_after(len(prompt))
+    async def take(self, match: Match) -> tuple[Turn, ...]:
+        """Gives one turn for each reply that the request asked for."""
+        setting = self.session.setting(self.request.tools)
+        prompt = await prompt_for(self.policy.model, self.session, match, setting)
+        prompt = await compacted(self.policy, self.session, match, setting, prompt, self._summarise)
+        self.attempt.prompt_tokens = prompt.length
+        turns = await self._sample(prompt)
+        self.attempt.committing = True
+        return await self.session.commit(prompt.parent, turns)
 
-    grammar = grammar_for(request, model, prompt)
-    job = Job(session.id, prompt, sampling, min(room, sampling.max_tokens or room), model.stop_ids, grammar)
-    live = LiveText(model, lambda: model.parser(prompt, schemas), sampling.stop, on_delta) if on_delta else None
+    async def _sample(self, prompt: Prompt) -> list[Turn]:
+        model, schemas, sampling = self.policy.model, self.request.schemas, self.sampling
+        room = self.policy.room_after(prompt.length)
+        await self._accept(prompt)
 
-    def on_delay(event: Event) -> None:
-        events[event] += 1
-        attempt.delayed = True
+        token_ids = path_ids(prompt.path, prompt.context.token_ids)
+        grammar = grammar_for(self.request, model, token_ids)
+        job = Job(self.session.id, token_ids, sampling, min(room, sampling.max_tokens or room), model.stop_ids, grammar)
+        live = self.on_delta and LiveText(model, lambda: model.parser(token_ids, schemas), sampling.stop, self.on_delta)
 
-    samples = await _generate_all(policy, job, request.n, live, on_delay)
+        return [
+            Turn(
+                id=secrets.token_hex(6),
+                parent=prompt.parent.id if prompt.parent else None,
+                origin=prompt.origin,
+                request=self.attempt.mark,
+                context=prompt.context,
+                start=prompt.length,
+                token_ids=pack_ids(sample.token_ids),
+                logprobs=pack_logprobs(sample.logprobs),
+                versions=tuple(sample.versions),
+                finish_reason=sample.finish_reason,
+                stop_string=sample.stop_string,
+                reply=parse(model, token_ids, sample.words, schemas, self.session.events),
+                provenance=self._provenance(job, prompt),
+                created_at=self.attempt.created_at,
+            )
+            for sample in await self._generate_all(job, live)
+        ]
 
-    turns = [
-        Turn(
-            id=secrets.token_hex(6),
-            parent=match.parent.id if match.parent else None,
-            origin=None,
-            request=attempt.mark,
-            context=context,
-            start=len(prompt),
-            token_ids=pack_ids(sample.token_ids),
-            logprobs=pack_logprobs(sample.logprobs),
-            versions=tuple(sample.versions),
-            finish_reason=sample.finish_reason,
-            stop_string=sample.stop_string,
-            reply=parse(model, prompt, sample.words, schemas, events),
-            provenance=_provenance(policy, job),
-            created_at=attempt.created_at,
-        )
-        for sample in samples
-    ]
+    async def _summarise(self, prompt: Prompt, max_tokens: int) -> Turn:
+        """The request's own wishes, such as stop strings or a forced tool, are for its reply and not for this."""
+        sampling = self.session.sampling.model_copy(update={"max_tokens": max_tokens, "stop": ()})
+        plain = replace(self, request=Request(messages=prompt.context.messages), sampling=sampling, on_delta=None)
+        (turn,) = await plain._sample(prompt)
+        mark = structs.replace(turn.request, id=turn.id, digest=turn.id, idempotency_key=None)
+        turn = replace(turn, request=mark, provenance=turn.provenance | {"compaction_summary": True})
+        return (await asyncio.shield(self.session.commit(prompt.parent, [turn], delivered=True)))[0]
 
-    attempt.committing = True
-    return await session.commit(match.parent, turns)
+    async def _accept(self, prompt: Prompt) -> None:
+        if prompt.drifts and self.session.options.on_drift == "abort":
+            self.attempt.committing = True  # The abort stops every other attempt.
+            await self.session.abort(Reason.TEMPLATE_DRIFT)
+            raise SessionFinished(
+                f"Session {self.session.id} is aborted: the splice and the chat template disagree on this turn. "
+                "Run tokentape check on the model."
+            )
+        self.session.events.update(prompt.events)
 
+    async def _generate_all(self, job: Job, live: LiveText | None) -> list[Sample]:
+        """All or nothing: when one fails, the others are stopped."""
+        calls = (generate(self.policy, job, self.session.options, live, self._on_delay) for _ in range(self.request.n))
+        tasks = [asyncio.create_task(call) for call in calls]
+        try:
+            return await asyncio.gather(*tasks)
+        finally:
+            for task in tasks:
+                task.cancel()
 
-async def _generate_all(
-    policy: Policy, job: Job, n: int, live: LiveText | None, on_delay: Callable[[Event], None]
-) -> list[Sample]:
-    """All or nothing: when one fails, the others are stopped."""
-    tasks = [asyncio.create_task(generate(policy, job, live, on_delay)) for _ in range(n)]
-    try:
-        return await asyncio.gather(*tasks)
-    finally:
-        for task in tasks:
-            task.cancel()
+    def _on_delay(self, event: Event) -> None:
+        self.session.events[event] += 1
+        self.attempt.delayed = True
 
-
-def _provenance(policy: Policy, job: Job) -> dict[str, Any]:
-    shaped_by = sorted(job.sampling.shapings() | ({"grammars"} if job.grammar else set()))
-    return policy.provenance() | ({"shaped_by": shaped_by} if shaped_by else {})
+    def _provenance(self, job: Job, prompt: Prompt) -> dict[str, Any]:
+        shaped_by = sorted(job.sampling.shapings() | ({"grammars"} if job.grammar else set()))
+        remarks = {"shaped_by": shaped_by, "template_drift": prompt.drifts}
+        return self.policy.provenance() | {name: value for name, value in remarks.items() if value}

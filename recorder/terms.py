@@ -17,6 +17,7 @@ class Reason(StrEnum):
 
     MAX_TOKENS = auto()
     CONTEXT_OVERFLOW = auto()
+    LOOP = auto()
     HANG_UP = auto()
 
     HANG_UP_WHILE_HELD = auto()
@@ -24,12 +25,13 @@ class Reason(StrEnum):
     BAD_EVIDENCE = auto()
     GATEWAY_FAILED = auto()
     GATEWAY_CRASHED = auto()
+    TEMPLATE_DRIFT = auto()
     NO_TRAINED_TOKENS = auto()
     EXPIRED = auto()
 
     @property
     def outcome(self) -> Outcome:
-        policys_own = (Reason.MAX_TOKENS, Reason.CONTEXT_OVERFLOW, Reason.HANG_UP)
+        policys_own = (Reason.MAX_TOKENS, Reason.CONTEXT_OVERFLOW, Reason.LOOP, Reason.HANG_UP)
         return Outcome.TRUNCATED if self in policys_own else Outcome.ABORTED
 
 
@@ -38,6 +40,7 @@ class FinishReason(StrEnum):
 
     STOP = auto()
     LENGTH = auto()
+    LOOP = auto()
 
 
 class Origin(StrEnum):
@@ -50,6 +53,8 @@ class Origin(StrEnum):
     DROPPED_REPLY = auto()
     CHANGED_MESSAGE = auto()
     CHANGED_TOOLS = auto()
+    TEMPLATE_HISTORY = auto()
+    COMPACTION = auto()
 
 
 class Purpose(StrEnum):
@@ -76,5 +81,6 @@ class Event(StrEnum):
     UNKNOWN_TOOL = auto()
     FOREIGN_CALL = auto()
     UNEXPECTED_STOP_TOKEN = auto()
+    TEMPLATE_DRIFT = auto()
     RESULTS_LABELLED = auto()
     SYSTEM_MESSAGE_WRAPPED = auto()

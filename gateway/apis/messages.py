@@ -1,6 +1,7 @@
 """Anthropic's Messages."""
 
 from collections.abc import Iterator
+from itertools import chain
 from typing import Annotated, Literal
 
 import msgspec
@@ -78,7 +79,7 @@ class Messages:
         choice = sent.tool_choice or _ToolChoice()
         output_format = sent.output_format or (sent.output_config and sent.output_config.format)
         self.request = Request(
-            messages=tuple(message for turn in sent.messages for message in _messages(turn)),
+            messages=tuple(chain.from_iterable(map(_messages, sent.messages))),
             instructions=_system(sent.system),
             tools=tuple(Tool(tool.name, tool.description, tool.input_schema) for tool in tools),
             sampling=wire.given(
@@ -116,7 +117,7 @@ class Messages:
     def opening(self, heading: Heading, prompt_tokens: int) -> bytes:
         self._signature = heading.id
         usage = {"input_tokens": prompt_tokens, "output_tokens": 0}
-        message = _head(heading) | {"content": [], "stop_reason": None, "stop_sequence": None, "usage": usage}
+        message: Json = _head(heading) | {"content": [], "stop_reason": None, "stop_sequence": None, "usage": usage}
         return _event("message_start", message=message)
 
     def keep_alive(self) -> bytes:

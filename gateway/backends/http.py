@@ -43,7 +43,7 @@ class EngineHttp:
     async def post(self, path: str, body: dict[str, Any], shape: type[T]) -> AsyncGenerator[T, None]:
         """The events of a call that streams, or the one answer of a call that doesn't."""
         async with self._call("POST", path, encode_json(body), self._timeout) as response:
-            if not body["stream"]:
+            if not body.get("stream"):
                 yield _decode(await response.read(), shape)
                 return
             async for line in _lines(response.content):

@@ -62,7 +62,7 @@ async def running_gateway(settings: GatewaySettings, policy: Policy | None = Non
         store = ShardWriter(settings.store)
         stack.push_async_callback(store.close)
         store.keep_model(policy.model.digest, policy.model.kept_files())
-        sessions = Sessions(store, policy.model.digest, settings.session_defaults, not settings.admin_key)
+        sessions = Sessions(store, policy.model, settings.session_defaults, not settings.admin_key)
         stack.callback(asyncio.create_task(sessions.expire_idle_forever()).cancel)
         await stack.enter_async_context(_serving(create_app(policy, sessions, settings), listener))
         host = f"[{settings.host}]" if ":" in settings.host else settings.host

@@ -1,6 +1,5 @@
 """The routes that a harness calls."""
 
-from collections import Counter
 from collections.abc import Awaitable, Callable
 from datetime import UTC, datetime
 from functools import partial
@@ -13,7 +12,7 @@ from gateway.apis.chat import ChatCompletions
 from gateway.apis.messages import Messages
 from gateway.apis.responses import Responses
 from gateway.apis.wire import Translation
-from gateway.context import context_for
+from gateway.context import prompt_for
 from gateway.errors import GatewayError
 from gateway.matching import match
 from gateway.policy import Policy
@@ -71,8 +70,7 @@ class ModelRoutes:
     async def _count_tokens(self, session: Session, api: Translation) -> Response:
         """The length of the very prompt that this request would get."""
         found, setting = match(session.tree, api.request), session.setting(api.request.tools)
-        context = await context_for(self._policy.model, session.tree, found, setting, Counter())
-        return json_response({"input_tokens": (found.parent.end if found.parent else 0) + len(context.token_ids)})
+        return json_response({"input_tokens": (await prompt_for(self._policy.model, session, found, setting)).length})
 
     async def _models(self, http: Request) -> Response:
         """One answer that both OpenAI's and Anthropic's clients can read."""

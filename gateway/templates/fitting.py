@@ -7,6 +7,8 @@ from itertools import groupby, takewhile
 
 from msgspec.structs import replace
 
+from gateway.errors import InvalidRequest
+from gateway.templates.speller import Setting, Speller
 from recorder.messages import Call, Message
 from recorder.terms import Event
 
@@ -15,21 +17,49 @@ from recorder.terms import Event
 class Abilities:
     """What a template was seen to render, in place and without complaint."""
 
-    first_system: bool = True
-    later_system: bool = True
-    users_in_a_row: bool = True
-    object_arguments: bool = True
-    """Otherwise it takes a call's arguments as text."""
+    first_system: bool
+    later_system: bool
+    users_in_a_row: bool
+    stray_results: bool
+    """A tool result after a reply that made no call."""
+    crowded_replies: bool
+    """A reply with reasoning, text and two calls."""
+
+
+def find_abilities(speller: Speller) -> Abilities:
+    def renders(*messages: Message) -> bool:
+        try:
+            text = speller.render(messages, Setting())
+        except InvalidRequest:
+            return False
+        wanted = [part for message in messages for part in (message.text, *(c.name for c in message.calls)) if part]
+        places = [text.find(part) for part in wanted]
+        return -1 not in places and places == sorted(places)
+
+    system, ask, again = Message("system", "s1s"), Message("user", "u2u"), Message("user", "u3u")
+    reply = Message("assistant", "a4a")
+    calls = (Call("call00001", "f5f", "{}"), Call("call00002", "f6f", "{}"))
+    results = [Message("tool", f"r{call.id}r", call_id=call.id) for call in calls]
+    return Abilities(
+        first_system=renders(system, ask),
+        later_system=renders(ask, reply, system, again) and renders(system, Message("system", "s7s"), ask),
+        users_in_a_row=renders(ask, again),
+        stray_results=renders(ask, reply, results[0]),
+        crowded_replies=renders(ask, replace(reply, reasoning="Hm.", calls=calls), *results),
+    )
 
 
 def fit(messages: Sequence[Message], history: Sequence[Message], can: Abilities, events: Counter[str]) -> list[Message]:
     """`history` is what the messages follow. It ends with a reply, or is empty."""
-    fitted = list(_tie_results(messages, history, events))
-    fitted = _place_system(fitted, not history, can, events)
+    fitted = list(_tie_results(messages, history, can, events))
+    fitted = fitted if can.crowded_replies else list(_one_thing_a_reply(fitted))
+    fitted = fitted if can.later_system else _place_system(fitted, not history, can, events)
     return fitted if can.users_in_a_row else list(_join_users(fitted))
 
 
-def _tie_results(messages: Sequence[Message], history: Sequence[Message], events: Counter[str]) -> Iterator[Message]:
+def _tie_results(
+    messages: Sequence[Message], history: Sequence[Message], can: Abilities, events: Counter[str]
+) -> Iterator[Message]:
     """Most templates print no call ids, so order has to do. Where it can't, each result names its call."""
     calls = history[-1].calls if history else ()
     for is_result, run in groupby(messages, key=lambda message: message.role == "tool"):
@@ -40,7 +70,10 @@ def _tie_results(messages: Sequence[Message], history: Sequence[Message], events
             events[Event.RESULTS_LABELLED] += 1
             names = {call.id: _earlier(call) for message in (*history, *messages) for call in message.calls}
             names |= {call.id: f"call {n} of {len(calls)}, {call.name}" for n, call in enumerate(calls, 1)}
-            group = [replace(r, text=f"[Result of {names.get(r.call_id, r.call_id)}]\n{r.text}") for r in group]
+            role = "tool" if calls or can.stray_results else "user"
+            group = [
+                replace(r, role=role, text=f"[Result of {names.get(r.call_id, r.call_id)}]\n{r.text}") for r in group
+            ]
         yield from group
 
 
@@ -48,9 +81,21 @@ def _earlier(call: Call) -> str:
     return f"an earlier call, {call.name} {call.arguments[:200]}"
 
 
+def _one_thing_a_reply(messages: list[Message]) -> Iterator[Message]:
+    """A replayed reply becomes its text, and then each call as a reply of its own with the result after it."""
+    waiting: list[Call] = []
+    for message in [*messages, None]:
+        while waiting and (message is None or message.role != "tool" or message.call_id in {c.id for c in waiting}):
+            yield Message("assistant", calls=(waiting.pop(0),))
+        if message and message.calls:
+            first, *waiting = message.calls
+            yield from [replace(message, calls=())] if message.text.strip() else []
+            yield Message("assistant", "", "" if message.text.strip() else message.reasoning, (first,))
+        elif message:
+            yield message
+
+
 def _place_system(messages: list[Message], opening: bool, can: Abilities, events: Counter[str]) -> list[Message]:
-    if can.later_system:
-        return messages
     leading = list(takewhile(lambda message: message.role == "system", messages)) if opening else []
     head = [_joined(leading)] if leading and can.first_system else []
     rest = messages[len(leading) :] if head else messages
@@ -65,4 +110,5 @@ def _join_users(messages: list[Message]) -> Iterator[Message]:
 
 
 def _joined(messages: Sequence[Message]) -> Message:
-    return Message(messages[0].role, "\n\n".join(message.text for message in messages))
+    text = "\n\n".join(message.text for message in messages)
+    return Message(messages[0].role, text, call_id=max(message.call_id for message in messages))

@@ -3,16 +3,19 @@
 import hashlib
 import json
 import logging
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from importlib import resources
+from typing import Any
 
-from gateway.errors import SetupError
+from gateway.errors import InvalidRequest, SetupError
 from gateway.templates.families import find_family
 from gateway.templates.files import ModelFiles
 from gateway.templates.parsers.base import Parser, Schemas
 from gateway.templates.renderer import Renderer
 from gateway.templates.sandbox import Template
+from gateway.templates.speller import OWN_VARIABLES, Setting, Speller
 from gateway.templates.vocabulary import Vocabulary
+from recorder.messages import Message
 from recorder.turn import TokenIds
 
 log = logging.getLogger("tokentape")
@@ -26,13 +29,14 @@ class ChatModel:
         self.family = find_family(files.template, family)
         self.vocabulary = Vocabulary(files)
         self.template = self._template_with_tools()
+        self.speller = Speller(self.template, self.vocabulary, self.family.calls.label if self.family.calls else "")
         added = self.vocabulary.added
-        named = (*self.family.stop_tokens, files.special_tokens.get("eos_token"))
+        named = (*(self.family.stop_tokens or self._token_after_a_reply()), files.special_tokens.get("eos_token"))
         self.stop_ids = files.eos_ids | {added[token] for token in named if token in added}
         if not self.stop_ids:
             raise SetupError(f"The model {files.name!r} names no token that ends a turn. Give its --family.")
-        closers = [token for token, token_id in added.items() if token_id in self.stop_ids]
-        self.renderer = Renderer(self.template, self.vocabulary, closers)
+        stop_tokens = [token for token, token_id in added.items() if token_id in self.stop_ids]
+        self.renderer = Renderer(self.speller, [*stop_tokens, *self.family.closers])
         self.digest = hashlib.sha256(b"\0".join(self.kept_files().values())).hexdigest()[:16]
 
     def kept_files(self) -> dict[str, bytes]:
@@ -50,15 +54,29 @@ class ChatModel:
         return self.family.reasoning is not None and ending.rstrip().endswith(self.family.reasoning[0])
 
     def parser(self, context: TokenIds, schemas: Schemas) -> Parser:
-        return self.family.parser(schemas, self.opens_reasoning(context))
+        return self.family.parser(self.family.reasoning, self.family.calls, schemas, self.opens_reasoning(context))
+
+    def check_arguments(self, arguments: Mapping[str, Any]) -> None:
+        """Refuse template arguments that would have no effect, or that the template rejects."""
+        for name in arguments:
+            if name in OWN_VARIABLES or name not in self.template.variables:
+                known = ", ".join(sorted(self.template.variables - {*OWN_VARIABLES})) or "none"
+                raise InvalidRequest(f"template_args: the chat template takes no {name!r}. It reads: {known}.")
+        if arguments:
+            self.speller.render([Message("user", "Hello.")], Setting(arguments=arguments))
 
     def words(self, sampled: Sequence[int]) -> str:
         """The text of sampled ids, without the stop token."""
         return self.vocabulary.decode(sampled[:-1] if sampled and sampled[-1] in self.stop_ids else sampled)
 
+    def _token_after_a_reply(self) -> list[str]:
+        exchange = [Message("user", "Hello."), Message("assistant", "z9z"), Message("user", "Hello.")]
+        after = self.vocabulary.encode(self.speller.render(exchange, Setting()).partition("z9z")[2].lstrip())
+        return [token for token, token_id in self.vocabulary.added.items() if token_id in after[:1]]
+
     def _template_with_tools(self) -> Template:
         own = Template(self.files.template, self.files.special_tokens)
-        if not self.family.tool_template or own.reads("tools"):
+        if not self.family.tool_template or "tools" in own.variables:
             return own
         log.info("The chat template of %s ignores tools, so Tokentape's own tool template adds them.", self.files.name)
         preamble = resources.files("gateway.templates").joinpath(self.family.tool_template).read_text("utf-8")

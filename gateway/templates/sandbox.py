@@ -3,6 +3,7 @@
 import json
 from collections.abc import Mapping
 from datetime import datetime
+from functools import cached_property
 from typing import Any, NoReturn
 
 import jinja2
@@ -19,8 +20,10 @@ class Template:
         except jinja2.TemplateSyntaxError as error:
             raise SetupError(f"The chat template has an error on line {error.lineno}: {error.message}") from error
 
-    def reads(self, variable: str) -> bool:
-        return variable in meta.find_undeclared_variables(_ENVIRONMENT.parse(self.source))
+    @cached_property
+    def variables(self) -> set[str]:
+        """Every name that the template may take from its caller."""
+        return meta.find_undeclared_variables(_ENVIRONMENT.parse(self.source)) - {"strftime_now"}
 
     def render(self, variables: Mapping[str, Any], now: datetime) -> str:
         try:

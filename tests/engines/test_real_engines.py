@@ -4,7 +4,8 @@ import json
 import httpx
 import pytest
 
-from tests.support.models import smol_folder
+from tests.support.models import qwen3_folder, smol_folder
+from tests.support.processes import tokentape
 from tests.support.real import real_rig, run_sessions
 from tests.support.rig import TOOLS, user
 from trainer_bridge.audit import audit
@@ -84,3 +85,9 @@ async def test_grammars_give_a_forced_call_and_a_schemas_json(rig):
     assert json.loads(forced["tool_calls"][0]["function"]["arguments"])["cmd"] in ("ls", "pwd")
     wanted = {"type": "json_schema", "json_schema": {"name": "choice", "schema": choice}}
     assert json.loads((await agent.chat([user("Pick one.")], response_format=wanted))["content"]).keys() == {"cmd"}
+
+
+def test_check_accepts_the_engines_own_model_and_no_other(server):
+    own, other = (tokentape("check", "--model", f, "--engine", server[1]) for f in (smol_folder(), qwen3_folder()))
+    assert (own.returncode, "skipped" in own.stdout) == (0, False), own.stdout
+    assert (other.returncode, "encodes text otherwise" in other.stdout) == (1, True), other.stdout

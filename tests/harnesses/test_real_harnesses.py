@@ -35,7 +35,7 @@ def script(rig, replies):
     remaining = deque(replies)
 
     def improvise(prompt):
-        is_aside = "<tools>" not in prompt or "<analysis>" in prompt  # Claude Code asks for one in its summary.
+        is_aside = "<tools>" not in prompt or "Do NOT call any tools" in prompt
         return Step(f"{SUMMARY if is_aside else remaining.popleft()}<|im_end|>")
 
     rig.engine.improvise = improvise

@@ -48,7 +48,7 @@ class ScriptedEngine:
         """Gives the step for a prompt's text when the script is empty."""
         self.log = []
         self.version = "1"
-        self._serial = itertools.count(1)
+        self.serial = itertools.count(1)
 
     def say(self, *texts, **details):
         """Script whole replies, which end their turn."""
@@ -65,6 +65,7 @@ class ScriptedEngine:
         app = web.Application(client_max_size=1 << 28)
         route = {"sglang": "/generate", "vllm": "/inference/v1/generate", "vllm-completions": "/v1/completions"}
         app.add_routes([web.get("/v1/models", self._models), web.post(route[self.kind], self._generate)])
+        app.add_routes([web.post("/tokenize", self._tokenize)])
         runner = web.AppRunner(app, handler_cancellation=True, shutdown_timeout=0.1, access_log=None)
         await runner.setup()
         await web.TCPSite(runner, "127.0.0.1", 0).start()
@@ -79,6 +80,9 @@ class ScriptedEngine:
         return web.json_response(
             {"data": [{"id": "scripted", "owned_by": owner, "max_model_len": self.context_length}]}
         )
+
+    async def _tokenize(self, request):
+        return web.json_response({"tokens": self.vocabulary.encode((await request.json())["prompt"]).tolist()})
 
     async def _generate(self, request):
         body = await request.json()
@@ -126,7 +130,7 @@ class ScriptedEngine:
         params = call.params
         for token_id in self.vocabulary.encode(step.text).tolist() if isinstance(step.text, str) else step.text:
             call.ids.append(token_id)
-            call.logprobs.append(-next(self._serial) / 1009)  # Unique, so that a logprob identifies its token.
+            call.logprobs.append(-next(self.serial) / 1009)  # Unique, so that a logprob identifies its token.
             text = self.vocabulary.decode(call.ids) if params["stop"] else ""
             if token_id in params["stop_token_ids"] or any(stop in text for stop in params["stop"]):
                 return "stop"

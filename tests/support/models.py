@@ -3,7 +3,7 @@
 import base64
 import json
 import shutil
-from functools import cache
+from functools import cache, lru_cache
 from importlib.metadata import distribution
 from pathlib import Path
 
@@ -129,11 +129,12 @@ def smol_folder():
     return built("smol", build)
 
 
-@cache
+@lru_cache(maxsize=8)  # A real vocabulary takes 100 MB.
 def chat_model(folder, template=None):
     return ChatModel(load_model_files(str(folder), template))
 
 
+@cache
 def qwen3():
     return chat_model(qwen3_folder())
 

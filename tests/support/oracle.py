@@ -7,7 +7,7 @@ from functools import cache
 from transformers import PreTrainedTokenizerFast
 
 from gateway.apis.chat import ChatCompletions
-from gateway.templates.renderer import Setting
+from gateway.templates.speller import Setting
 from tests.support.rig import TOOLS, user
 
 

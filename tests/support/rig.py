@@ -92,8 +92,8 @@ class Agent:
 
 
 class Rig:
-    def __init__(self, stack, engine, store):
-        self.engine, self.store, self._stack = engine, store, stack
+    def __init__(self, stack, engine, store, model=None):
+        self.engine, self.store, self.model, self._stack = engine, store, model, stack
 
     def closing(self, client):
         self._stack.push_async_callback(client.close)
@@ -126,7 +126,7 @@ async def running_rig(store, model=None, kind="sglang", engine_context=200_000, 
         backend = await connect(engine.url, None, settings.pop("engine_timeout", 60))
         stack.push_async_callback(backend.close)
         config = GatewaySettings(model=model.files.name, store=store, port=0, **settings)
-        rig = Rig(stack, engine, store)
+        rig = Rig(stack, engine, store, model)
         url = await stack.enter_async_context(running_gateway(config, await start_policy(model, backend)))
         rig.attach(url, config.admin_key)
         yield rig

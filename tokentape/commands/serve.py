@@ -28,7 +28,9 @@ def serve(
     session_defaults: Annotated[
         str, Option(metavar="JSON", help="Settings for sessions that don't give them, as in POST /sessions.")
     ] = "{}",
-    family: Annotated[str | None, Option(help="The model's family. By default it is read off the template.")] = None,
+    family: Annotated[
+        str | None, Option(help="The model's family, or module:attribute for your own. By default: detected.")
+    ] = None,
     chat_template: Annotated[Path | None, Option(help="A Jinja file to use instead of the model's template.")] = None,
     context_length: Annotated[
         int | None, Option(min=2, help="Instead of the model's. A smaller one of the engine's still holds.")

@@ -8,14 +8,16 @@ from typing import Any
 from gateway.templates.parsers.base import Schemas
 from recorder.messages import Call
 
+Reader = Callable[[re.Match[str], Schemas], Call | None]
 
-@dataclass(frozen=True, slots=True)
+
+@dataclass(frozen=True, slots=True, kw_only=True)
 class CallSyntax:
     opener: str
-    """The text that every call begins with."""
+    """The text that every call begins with. Empty if a call is the whole reply."""
     pattern: re.Pattern[str]
     """Matches one whole call from its opener on. Failed matches must not add up to more than linear time."""
-    read: Callable[[re.Match[str], Schemas], Call | None]
+    read: Reader
     """None if the call is malformed after all."""
     spelling: tuple[str, str]
     """What the template writes before and after the arguments. NAME stands for the tool's name."""
@@ -23,8 +25,8 @@ class CallSyntax:
     """XGrammar's name for the way that arguments are written."""
     section: tuple[str, str] = ("", "")
     """What is written once around all of a reply's calls."""
-    whole_reply: bool = False
-    """A call is the reply's only content, so an opener later in the text means nothing."""
+    label: str = ""
+    """How the model names a call, if it does: a format with `name` and `index`."""
 
     @property
     def first_marker(self) -> str:
@@ -42,9 +44,9 @@ class CallSyntax:
                 between.append(text[done:start])
                 done = position = match.end()
             else:
-                malformed += 1
+                malformed += bool(match or self.opener)
                 position = match.end() if match else start + len(self.opener)
-            if self.whole_reply:
+            if not self.opener:
                 break
         between.append(text[done:])
         for marker in filter(None, map(str.strip, self.section)):

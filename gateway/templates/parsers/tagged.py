@@ -28,7 +28,7 @@ class TaggedParser:
             return Parsed(reasoning, "", (), int(bool(self._syntax and self._syntax.first_marker in reasoning)))
         reasoning, tail = self._reasoning.text, "".join(self._calls)
         verbatim = self._undecided + self._text.text + self._text.held + tail
-        if not (self._syntax and tail) or (self._syntax.whole_reply and self._text.text.strip()):
+        if not (self._syntax and tail):
             return Parsed(reasoning, verbatim, (), 0)
         calls, between, malformed = self._syntax.find(tail, self._schemas)
         if not calls:

@@ -1,0 +1,16 @@
+"""Notices a reply that has fallen into repeating itself."""
+
+from collections.abc import Sequence
+
+from gateway.options import LoopGuard
+
+TOKENS_BETWEEN_CHECKS = 256
+
+
+def is_looping(token_ids: Sequence[int], guard: LoopGuard) -> bool:
+    """Whether the ids end with one short n-gram, many times over."""
+    for period in range(1, guard.longest_ngram + 1):
+        length = max(period * guard.repeats, guard.min_tokens)
+        if length <= len(token_ids) and token_ids[-length:-period] == token_ids[period - length :]:
+            return True
+    return False

@@ -1,0 +1,161 @@
+import json
+import re
+import time
+from functools import cache
+
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from gateway.templates.families import FAMILIES
+from recorder.messages import Tool
+from tests.support.families import ONE_OF_EACH
+from tests.support.rig import SCHEMA, call, think
+
+BY_NAME = {family.name: family for family in FAMILIES}
+SCHEMAS = {"bash": SCHEMA}
+
+
+def parse(family, pieces, in_reasoning=False, schemas=SCHEMAS):
+    """The result, after making sure that what was streamed is a beginning of it."""
+    family = BY_NAME[family]
+    parser = family.parser(family.reasoning, family.calls, schemas, in_reasoning and family.reasoning is not None)
+    deltas = [delta for piece in pieces for delta in parser.feed(piece)]
+    parsed = parser.finish()
+    for kind in ("reasoning", "text"):
+        assert getattr(parsed, kind).startswith("".join(delta.text for delta in deltas if delta.kind == kind))
+    return parsed
+
+
+@cache
+def sample(name):
+    return ONE_OF_EACH[name].calling({"cmd": "ls", "n": 3}, reasoning="Hm.")
+
+
+def fragments(name):
+    """The pieces that the family's replies are made of, to be thrown together in any order."""
+    pieces = re.findall(r"<[^<>]*>|[^<>]+", sample(name))
+    return [sample(name), *pieces, "<think>", "</think>", "\n", " ", '"', "\\", "{", "<", "é", "<|python_tag|>"]
+
+
+@pytest.mark.parametrize("name", ONE_OF_EACH)
+@settings(max_examples=150)
+@given(data=st.data(), in_reasoning=st.booleans())
+def test_any_text_parses_and_the_chunking_does_not_matter(name, data, in_reasoning):
+    text = "".join(data.draw(st.lists(st.sampled_from(fragments(name)) | st.text(max_size=2), max_size=16)))
+    cuts = sorted(data.draw(st.lists(st.integers(0, len(text)), max_size=8)))
+    chunks = [text[start:end] for start, end in zip([0, *cuts], [*cuts, None], strict=True)]
+    family = ONE_OF_EACH[name].family
+    whole = parse(family, [text], in_reasoning)
+    assert whole == parse(family, chunks, in_reasoning) == parse(family, text, in_reasoning)
+    assert all(isinstance(json.loads(made.arguments), dict) for made in whole.calls)
+
+
+def cpu_seconds(family, text):
+    def once():
+        start = time.thread_time()
+        parse(family, [text])
+        parse(family, (text[at : at + 50] for at in range(0, len(text), 50)))
+        return time.thread_time() - start
+
+    return min(once() for _ in range(3))
+
+
+@pytest.mark.parametrize("name", ONE_OF_EACH)
+@settings(max_examples=12)
+@given(data=st.data())
+def test_parsing_takes_linear_time(name, data):
+    """Sixteen times the text may cost 60 times the CPU. Quadratic work would cost 256 times."""
+    whole, family = sample(name).rpartition("</think>")[2], ONE_OF_EACH[name].family
+    start = whole[: data.draw(st.integers(0, len(whole)))]
+    unit = data.draw(st.sampled_from([start, *fragments(name)]).filter(bool))
+    short, long = (cpu_seconds(family, start + unit * (size // len(unit) + 1)) for size in (8_000, 128_000))
+    assert long < 60 * short + 0.005
+
+
+@pytest.mark.parametrize("name", ONE_OF_EACH)
+def test_a_call_that_the_template_wrote_is_read_back_with_its_types_and_whitespace(name):
+    properties = {
+        "code": {"type": "string"},
+        "digits": {"type": "string"},
+        "maybe": {"anyOf": [{"type": "string"}, {"type": "null"}]},
+        "choice": {"enum": ["1", "true"]},
+        "referred": {"$ref": "#/$defs/Text"},
+        "count": {"type": "integer"},
+        "ratio": {"type": ["number", "null"]},
+        "flag": {"type": "boolean"},
+        "items": {"type": "array"},
+    }
+    tool = Tool("edit", "Edit.", {"type": "object", "properties": properties, "$defs": {"Text": {"type": "string"}}})
+    arguments = {"code": '\n    if a < b:\n\treturn "</tool_call>é" \n', "digits": "007", "maybe": "12", "choice": "1"}
+    arguments |= {
+        "referred": "[1]",
+        "count": 10**25,
+        "ratio": None,
+        "flag": False,
+        "items": [1, {"a": "b"}],
+        "extra": 2,
+    }
+    case = ONE_OF_EACH[name]
+    parsed = parse(case.family, [case.calling(arguments, tool=tool)], schemas={"edit": tool.parameters})
+    assert [(made.name, json.loads(made.arguments)) for made in parsed.calls] == [("edit", arguments)]
+    assert parsed.malformed_calls == 0
+
+
+@pytest.mark.parametrize("name", ONE_OF_EACH)
+def test_a_call_cut_anywhere_is_no_call(name):
+    family, text = ONE_OF_EACH[name].family, sample(name).rstrip("\n")
+    ending = text.removesuffix(BY_NAME[family].calls.section[1])
+    assert len(parse(family, [text]).calls) == 1
+    assert [cut for cut in range(len(ending)) if parse(family, [text[:cut]]).calls] == []
+
+
+def xml(*parameters):
+    return f"<tool_call>\n<function=bash>\n{''.join(parameters)}</function>\n</tool_call>"
+
+
+@pytest.mark.parametrize(
+    ("family", "text"),
+    [
+        ("qwen3", call(arguments='{"cmd": "ls",}')),
+        ("qwen3", call(arguments='"{}"')),
+        ("qwen3", call(arguments='{"cmd": "\\ud83d"}')),
+        ("qwen3", '<tool_call>\n{"name": "bash"}\n</tool_call>'),
+        ("qwen3", "Before.\n\n" + xml()),
+        ("qwen3.5", call()),
+        ("qwen3.5", xml("<parameter=cmd>\nls\n", "<parameter=n>\n1\n</parameter>\n")),
+        ("qwen3.5", xml("<parameter=cmd>\nls\n</parameter>\n" * 2)),
+        ("glm", "<tool_call>bash<arg_key>cmd</arg_key></tool_call>"),
+        ("llama3", '{"name": "bash", "parameters": {}}; {"name": "bash", "parameters": {}}'),
+    ],
+)
+def test_a_malformed_call_comes_back_as_it_was_written(family, text):
+    parsed = parse(family, [text])
+    assert (parsed.text, parsed.calls, parsed.malformed_calls) == (text, (), 1)
+
+
+def test_a_broken_call_costs_no_good_one_and_no_text():
+    broken = call(arguments='{"cmd": "ls}')
+    parsed = parse("qwen3", [f"{think('Hm.')}One.\n{call('a')}\n{broken}\nTwo.\n{call('b')}"])
+    assert [json.loads(made.arguments)["cmd"] for made in parsed.calls] == ["a", "b"]
+    assert (parsed.reasoning, parsed.text, parsed.malformed_calls) == ("Hm.", f"One.\n{broken}\nTwo.", 1)
+
+
+def test_a_value_of_the_wrong_type_stays_a_string():
+    (made,) = parse("qwen3.5", [xml("<parameter=n>\nthree\n</parameter>\n")]).calls
+    assert json.loads(made.arguments) == {"n": "three"}
+
+
+def test_cut_off_reasoning_is_not_text_and_a_json_answer_is_not_a_call():
+    assert parse("glm", ["Still thinking"], in_reasoning=True).reasoning == "Still thinking"
+    answer = parse("llama3", ['{"name": "Ada"}'])
+    assert (answer.text, answer.malformed_calls) == ('{"name": "Ada"}', 0)
+
+
+def test_gpt_oss_channels_are_told_apart():
+    text = (
+        "<|channel|>analysis<|message|>Hm.\n<|end|><|start|>assistant<|channel|>commentary<|message|>Looking.<|end|>"
+        '<|start|>assistant<|channel|>commentary to=functions.bash <|constrain|>json<|message|>{"cmd": "ls"}'
+    )
+    parsed = parse("gpt-oss", [text])
+    assert (parsed.reasoning, parsed.text, parsed.calls[0].arguments) == ("Hm.\n", "Looking.", '{"cmd": "ls"}')

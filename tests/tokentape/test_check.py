@@ -1,0 +1,42 @@
+import asyncio
+import os
+
+from tests.support.engine import ScriptedEngine
+from tests.support.families import CASES, DEEPSEEK_R1
+from tests.support.models import qwen3, qwen3_folder
+from tests.support.processes import free_port, tokentape
+
+
+def check(*flags):
+    """The exit status, and each row's result and detail."""
+    done = tokentape("check", *flags, env=os.environ | {"COLUMNS": "2000"})
+    rows = [[cell.strip() for cell in line.split("│")[1:-1]] for line in done.stdout.splitlines() if "│" in line]
+    return done.returncode, {name: (status, detail) for name, status, detail in rows}
+
+
+async def test_a_sound_model_and_engine_pass_every_row():
+    async with ScriptedEngine(qwen3().vocabulary).serving() as engine:
+        status, rows = await asyncio.to_thread(check, "--model", qwen3_folder(), "--engine", engine.url)
+    assert (status, {result for result, _ in rows.values()}, len(rows)) == (0, {"ok"}, 12)
+    assert rows["family"][1].startswith("qwen3")
+
+
+async def test_an_engine_with_another_vocabulary_is_sent_no_ids():
+    async with ScriptedEngine(CASES["glm5"].model.vocabulary).serving() as engine:
+        status, rows = await asyncio.to_thread(check, "--model", qwen3_folder(), "--engine", engine.url)
+    assert (status, rows["same vocabulary"][0], engine.log) == (1, "failed", [])
+
+
+def test_each_failure_says_what_to_do():
+    flags = ("--model", DEEPSEEK_R1.folder, "--chat-template", DEEPSEEK_R1.path, "--family", DEEPSEEK_R1.family)
+    status, rows = check(*flags, "--engine", f"http://127.0.0.1:{free_port()}")
+    failures = {name: detail for name, (result, detail) in rows.items() if result == "failed"}
+    assert (status, set(failures)) == (1, {"tool result", "parallel results", "call parsed back", "engine"})
+    assert all("--" in detail for detail in failures.values())
+
+
+def test_serve_refuses_a_template_that_cannot_be_spliced(tmp_path):
+    template = tmp_path / "numbered.jinja"
+    template.write_text("{% for m in messages %}<|im_start|>{{ loop.index }} {{ m.content }}<|im_end|>{% endfor %}")
+    done = tokentape("serve", "--model", qwen3_folder(), "--chat-template", template, "--port", 0, cwd=tmp_path)
+    assert (done.returncode, "fails the check 'user turn'" in done.stderr) == (1, True)

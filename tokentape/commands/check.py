@@ -1,0 +1,84 @@
+"""`tokentape check`."""
+
+import asyncio
+from collections import Counter
+from importlib.util import find_spec
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
+
+from rich.table import Table
+from typer import Exit, Option
+
+from recorder.errors import TokentapeError
+from tokentape.terminal import console
+
+if TYPE_CHECKING:
+    from gateway.templates.checks import Finding
+    from gateway.templates.model import ChatModel
+
+_STYLES = {"ok": "", "skipped": "dim", "failed": "bold red"}
+
+
+def check(
+    model: Annotated[str, Option(help="A Hugging Face name or a folder, for the tokenizer and chat template.")],
+    engine: Annotated[str | None, Option(help="The URL of SGLang or vLLM, to check that too.")] = None,
+    backend: Annotated[str | None, Option(help="sglang or vllm. By default the engine is asked.")] = None,
+    family: Annotated[str | None, Option(help="The model's family, or module:attribute for your own.")] = None,
+    chat_template: Annotated[Path | None, Option(help="A Jinja file to use instead of the model's template.")] = None,
+) -> None:
+    """Check a model, and its engine, before spending GPU hours on them. Exits 1 if anything fails."""
+    from gateway.templates.checks import check_template
+    from gateway.templates.files import load_model_files
+    from gateway.templates.model import ChatModel
+
+    loaded = ChatModel(load_model_files(model, chat_template), family)
+    findings = [*check_template(loaded), _against_transformers(loaded)]
+    if engine:
+        findings += asyncio.run(_engine_findings(loaded, engine, backend))
+    table = Table("Check", "Result", "Detail")
+    table.columns[0].no_wrap, table.columns[2].overflow = True, "fold"
+    for finding in findings:
+        table.add_row(finding.check, finding.status, finding.detail, style=_STYLES[finding.status])
+    console.print(table)
+    raise Exit(any(finding.status == "failed" for finding in findings))
+
+
+def _against_transformers(model: "ChatModel") -> "Finding":
+    from gateway.templates.checks import OPENING, TOOL, Finding
+    from gateway.templates.fitting import fit
+    from gateway.templates.speller import Setting
+
+    check = "same as transformers"
+    if not find_spec("transformers"):
+        return Finding(check, "skipped", "transformers isn't installed.")
+    from transformers import AutoTokenizer
+
+    setting = Setting((TOOL,) if model.family.calls else ())
+    try:
+        ours = model.vocabulary.encode(model.renderer.opening(OPENING, setting, Counter())).tolist()
+        variables = model.speller.variables(fit(OPENING, (), model.renderer.can, Counter()), setting)
+        tokenizer = AutoTokenizer.from_pretrained(model.files.name, trust_remote_code=False)
+        theirs = tokenizer.apply_chat_template(
+            variables.pop("messages"), chat_template=model.template.source, return_dict=False, **variables
+        )
+    except Exception as error:  # It has many ways of not loading a tokenizer.
+        return Finding(check, "skipped", f"It can't render this model: {str(error).splitlines()[0]}")
+    if ours != theirs:
+        advice = "Save the tokenizer again with save_pretrained, and give that folder as --model."
+        return Finding(check, "failed", f"apply_chat_template gives other ids for the first prompt. {advice}")
+    return Finding(check, "ok", "apply_chat_template gives the same first prompt")
+
+
+async def _engine_findings(model: "ChatModel", url: str, kind: str | None) -> list["Finding"]:
+    from gateway.backends.connect import connect
+    from gateway.engine_checks import check_engine
+    from gateway.templates.checks import Finding
+
+    try:
+        backend = await connect(url, kind, 120)
+        try:
+            return await check_engine(model, backend, url)
+        finally:
+            await backend.close()
+    except TokentapeError as error:
+        return [Finding("engine", "failed", f"{str(error).rstrip('.')}. Check that --engine is up at that address.")]
