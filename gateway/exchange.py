@@ -98,7 +98,7 @@ class Exchange:
         if error or fault:
             ending = error.reason if error else fault
         elif not delivered:
-            ending = Reason.HANG_UP_WHILE_HELD if attempt.delayed else Reason.HANG_UP
+            ending = Reason.HANG_UP_WHILE_HELD if attempt.delayed or self._policy.pool.gate.paused else Reason.HANG_UP
         else:
             limits = [_LIMITS.get(turn.finish_reason) for turn in attempt.turns]
             ending = limits[0] if limits and all(limits) else None

@@ -1,5 +1,6 @@
 """What a trainer sets for a session. `docs/http.md` describes each field."""
 
+import hashlib
 from collections.abc import Mapping
 from typing import Annotated, Any, Literal, Self
 
@@ -50,6 +51,15 @@ class Sampling(Settings):
     def _one_spelling_of_no_cut(cls, top_k: int) -> int:
         return top_k or -1
 
+    @property
+    def cuts(self) -> bool:
+        return self.temperature > 0 and (self.top_p < 1 or self.top_k > 0 or self.min_p > 0)
+
+    def digest(self) -> str:
+        """Equal for settings that give the same distribution, wherever they stop."""
+        settings = self.model_dump_json(exclude={"max_tokens", "stop"}, exclude_defaults=True)
+        return hashlib.blake2b(settings.encode(), digest_size=6).hexdigest()
+
     def recorded(self) -> dict[str, Any]:
         """The four fields that every trainer has, and the others where they are set."""
         usual = self.model_dump(include={"temperature", "top_p", "top_k", "max_tokens"})
@@ -90,11 +100,19 @@ class Options(Settings):
     on_drift: Literal["count", "abort"] = "count"
     compaction: Compaction | None = None
     loop_guard: LoopGuard | None = None
+    on_version_change: Literal["keep", "resample"] = "keep"
+    max_resumes: int = Field(32, ge=0)
+    adapter: str | None = Field(None, min_length=1)
+    routed_experts: bool = False
+    kept_tokens: bool = False
+    top_logprobs: int = Field(0, ge=0, le=256)
 
     @model_validator(mode="after")
     def _options_agree(self) -> Self:
         if self.compaction and self.history == "template":
             raise ValueError('history "template" renders the whole history again, which would undo compaction')
+        if self.delivery == "live" and self.on_version_change == "resample":
+            raise ValueError("live text can't be unsent, so a reply with live delivery can't be resampled")
         return self
 
 
@@ -105,7 +123,9 @@ class NewSession(Options):
     metadata: dict[str, JsonValue] = {}
 
     @model_validator(mode="after")
-    def _shaping_is_allowed(self) -> Self:
+    def _sampling_suits_the_options(self) -> Self:
+        if self.kept_tokens and self.sampling.top_k < 1:
+            raise ValueError("kept_tokens needs a sampling.top_k, which bounds the size of the sets")
         if unallowed := sorted(self.sampling.shapings() - set(self.allow)):
             raise ValueError(
                 f'trainers don\'t reproduce the effect of {unallowed[0]}. To have it anyway, add "{unallowed[0]}" '

@@ -1,15 +1,18 @@
-"""The model and the engine that samples it."""
+"""The model and the engines that sample it."""
 
 import asyncio
 import logging
-from dataclasses import dataclass, replace
+from collections.abc import Mapping
 from typing import Any
 
-from gateway.backends.base import Backend, EngineInfo
+from gateway.backends.base import Backend
 from gateway.backends.connect import connect
-from gateway.backends.convention import PROBE_TEXT, probe_convention
 from gateway.backends.embedded import require_local_extra
-from gateway.errors import ContextOverflow, SetupError
+from gateway.backends.http import engine_url
+from gateway.backends.pool import Pool
+from gateway.backends.replica import Replica
+from gateway.errors import ContextOverflow, InvalidRequest, SetupError
+from gateway.options import Sampling
 from gateway.settings import GatewaySettings
 from gateway.templates.checks import PLAIN_CHAT, check_template
 from gateway.templates.files import load_model_files
@@ -17,17 +20,21 @@ from gateway.templates.model import ChatModel
 
 log = logging.getLogger("tokentape")
 
+EMBEDDED = "embedded"
 
-@dataclass(frozen=True, slots=True)
+
 class Policy:
-    model: ChatModel
-    backend: Backend
-    engine: EngineInfo
-    context_length: int
+    def __init__(self, model: ChatModel, context_length: int | None = None) -> None:
+        self.model = model
+        self.pool = Pool(model)
+        self.context_length = context_length or model.files.context_length or 0
+        """The smallest of the model's and of any engine's so far. It never grows."""
+        self._reserved_tokens = 1
+        self._warnings: set[str] = set()
 
     @property
     def longest_prompt(self) -> int:
-        return self.context_length - self.engine.reserved_tokens
+        return self.context_length - self._reserved_tokens
 
     def room_after(self, prompt_tokens: int) -> int:
         """How many tokens can be sampled after a prompt."""
@@ -36,15 +43,40 @@ class Policy:
             raise ContextOverflow.of(prompt_tokens, passed)
         return self.context_length - prompt_tokens
 
-    def provenance(self) -> dict[str, Any]:
-        engine = self.engine
-        return {
-            "engine": engine.kind,
-            "engine_version": engine.version,
-            "model": engine.model,
-            "dtype": engine.dtype,
-            "logprobs": engine.logprobs,
-        }
+    async def add_engine(self, name: str, backend: Backend, labels: Mapping[str, str] | None = None) -> Replica:
+        """The backend is the policy's from here on, and is closed if it can't be used."""
+        try:
+            replica = await Replica.started(name, backend, self.model, dict(labels or {}))
+            info = replica.info
+            if not (self.context_length or info.context_length):
+                raise SetupError("Neither the model nor the engine states a context length. Give --context-length.")
+            await self.pool.add(replica)
+        except BaseException:
+            await backend.close()
+            raise
+        self.context_length = min(filter(None, (self.context_length, info.context_length)))
+        self._reserved_tokens = max(self._reserved_tokens, info.reserved_tokens)
+        log.info(
+            "Serving %s on %s: family %s, engine %s, context %d tokens, logprobs %s.",
+            self.model.files.name, name, self.model.family.name, info.kind, self.context_length, info.logprobs,
+        )  # fmt: skip
+        return replica
+
+    async def load_weights(self, source: str | Mapping[str, Any], version: str) -> None:
+        replica = self.pool.replicas.get(EMBEDDED)
+        if not replica or not hasattr(replica.backend, "load_weights"):
+            raise InvalidRequest("Only the embedded engine takes weights from the gateway. Update a server directly.")
+        await replica.backend.load_weights(source, version)
+
+    def warn_if_unsuited(self, replica: Replica, sampling: Sampling) -> None:
+        """Once for each way in which recorded logprobs aren't those of the distribution that was sampled."""
+        convention = replica.info.logprobs
+        left_out = ["the temperature"] * (sampling.temperature not in (0, 1) and convention in ("raw", "unknown"))
+        left_out += ["the cut by top-p, top-k or min-p"] * (sampling.cuts and convention != "after_top_p")
+        warning = f"The logprobs of {replica.name} are {convention}, so they may leave out {' and '.join(left_out)}."
+        if left_out and warning not in self._warnings:
+            self._warnings.add(warning)
+            log.warning("%s The trainer has to compute its own the same way. See docs/engines.md.", warning)
 
 
 async def load_policy(settings: GatewaySettings) -> Policy:
@@ -54,26 +86,17 @@ async def load_policy(settings: GatewaySettings) -> Policy:
         lambda: ChatModel(load_model_files(settings.model, settings.chat_template), settings.family)
     )
     _require_a_sound_splice(model)
-    backend = await _backend(settings, model)
+    policy = Policy(model, settings.context_length)
     try:
-        return await start_policy(model, backend, settings.context_length)
+        for url in settings.engines:
+            backend = await connect(url, settings.backend, settings.engine_timeout, settings.engine_key)
+            await policy.add_engine(engine_url(url), backend, settings.labels)
+        if not settings.engines:
+            await policy.add_engine(EMBEDDED, await asyncio.to_thread(_embedded, settings, model), settings.labels)
     except BaseException:
-        await backend.close()
+        await policy.pool.close()
         raise
-
-
-async def start_policy(model: ChatModel, backend: Backend, context_length: int | None = None) -> Policy:
-    engine = await backend.start()
-    if engine.logprobs == "unknown":
-        engine = replace(engine, logprobs=await probe_convention(backend, model.vocabulary.encode(PROBE_TEXT)))
-    lengths = [length for length in (context_length or model.files.context_length, engine.context_length) if length]
-    if not lengths:
-        raise SetupError("Neither the model nor the engine states a context length. Give --context-length.")
-    log.info(
-        "Serving %s: family %s, engine %s, context %d tokens, logprobs %s.",
-        model.files.name, model.family.name, engine.kind, min(lengths), engine.logprobs,
-    )  # fmt: skip
-    return Policy(model, backend, engine, min(lengths))
+    return policy
 
 
 def _require_a_sound_splice(model: ChatModel) -> None:
@@ -84,11 +107,8 @@ def _require_a_sound_splice(model: ChatModel) -> None:
             log.warning("The model fails the check %r. %s", finding.check, finding.detail)
 
 
-async def _backend(settings: GatewaySettings, model: ChatModel) -> Backend:
-    if settings.engines:
-        return await connect(settings.engines[0], settings.backend, settings.engine_timeout)
+def _embedded(settings: GatewaySettings, model: ChatModel) -> Backend:
     from gateway.backends.embedded.engine import EmbeddedEngine
     from gateway.backends.embedded.weights import load_network
 
-    network = await asyncio.to_thread(load_network, settings.model, settings.device, settings.dtype)
-    return EmbeddedEngine(network, model, settings.seed)
+    return EmbeddedEngine(load_network(settings.model, settings.device, settings.dtype), model, settings.seed)

@@ -18,6 +18,7 @@ from msgspec import structs
 from gateway import outcome
 from gateway.attempts import Attempts
 from gateway.errors import SessionFinished
+from gateway.gate import Gate
 from gateway.options import Finish, Options, Sampling
 from gateway.origins import origin_of, restless_history
 from gateway.templates.speller import Setting
@@ -38,7 +39,7 @@ class Running(Protocol):
 
 class Session:
     def __init__(
-        self, record: SessionRecord, tree: Tree, store: ShardWriter, on_finish: Callable[["Session"], None]
+        self, record: SessionRecord, tree: Tree, store: ShardWriter, gate: Gate, on_finish: Callable[["Session"], None]
     ) -> None:
         self.record = record
         self.tree = tree
@@ -50,6 +51,8 @@ class Session:
         self.latest: Running | None = None
         """The running request that the outcome will be judged by: the last to arrive that isn't a side call."""
         self._store = store
+        self._gate = gate
+        self._paused_before_idling = 0.0
         self._on_finish = on_finish
         self._lock = asyncio.Lock()
         self._warned_of_roots = False
@@ -61,6 +64,12 @@ class Session:
     @property
     def is_open(self) -> bool:
         return self.record.outcome is Outcome.OPEN
+
+    @property
+    def has_expired(self) -> bool:
+        """Time spent paused doesn't count."""
+        paused = self._gate.paused_seconds - self._paused_before_idling
+        return self.is_open and not self.running and self.record.expires_at + paused <= time.time()
 
     def require_open(self) -> None:
         if not self.is_open:
@@ -102,15 +111,20 @@ class Session:
     def save(self, turns: Sequence[Turn] = (), delivered: Mapping[str, bool] | None = None) -> asyncio.Future[None]:
         counters = {str(name): count for name, count in sorted(self.events.items()) if count}
         self.change(counters=counters, expires_at=time.time() + self.options.idle_timeout)
+        self._paused_before_idling = self._gate.paused_seconds
         return self._store.save(self.record, turns, delivered)
+
+    def interrupt(self, fault: Reason | None = None) -> None:
+        """Judge and stop the running requests, as things stand now."""
+        for request in list(self.running):
+            request.interrupt(fault)
 
     async def abort(self, reason: Reason) -> None:
         await self.finish(Finish.model_validate({"outcome": "aborted", "reason": reason}), reason)
 
     async def finish(self, finish: Finish, fault: Reason | None = None) -> SessionRecord:
         async with self._lock:
-            for request in list(self.running):
-                request.interrupt(fault)
+            self.interrupt(fault)
             before = self.record
             is_trained = bool(self.tree.leaves())
             self.record = outcome.judge(before, finish, is_trained) if self.is_open else outcome.amend(before, finish)

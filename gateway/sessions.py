@@ -17,8 +17,8 @@ from weakref import WeakValueDictionary
 
 from gateway.errors import Conflict, InvalidRequest, NotFound, SessionFinished, Unauthorized
 from gateway.options import SESSION_ID, Finish, NewSession, Options
+from gateway.policy import Policy
 from gateway.session import Session
-from gateway.templates.model import ChatModel
 from recorder.errors import StoreError
 from recorder.session import SessionRecord
 from recorder.store.reader import Snapshot
@@ -33,15 +33,15 @@ _WRONG_KEY = "This key doesn't open this session. Use the api_key that creating 
 
 
 class Sessions:
-    def __init__(self, store: ShardWriter, model: ChatModel, defaults: Mapping[str, Any], open_on_demand: bool) -> None:
+    def __init__(self, store: ShardWriter, policy: Policy, defaults: Mapping[str, Any], open_on_demand: bool) -> None:
         """`open_on_demand`: an unknown id or key is welcome."""
         self.store = store
-        self._model = model
+        self._model, self._pool = policy.model, policy.pool
         self._defaults = defaults
         self._open_on_demand = open_on_demand
         self._open: dict[str, Session] = {}
         self._ids_by_key: dict[str | None, str] = {}
-        model.check_arguments(defaults.get("template_args", {}))
+        policy.model.check_arguments(defaults.get("template_args", {}))
         self._locks: WeakValueDictionary[str, asyncio.Lock] = WeakValueDictionary()
 
     async def create(self, given: Mapping[str, Any]) -> tuple[str, str]:
@@ -75,6 +75,9 @@ class Sessions:
         return session
 
     async def finish(self, session_id: str, finish: Finish) -> SessionRecord:
+        async with self._pool.gate.in_order:  # Behind a resume that is still checking the engines.
+            if session := self._open.get(session_id):
+                session.interrupt()
         async with self._lock(session_id):
             return await (await self._get(session_id)).finish(finish)
 
@@ -95,13 +98,14 @@ class Sessions:
     async def _expire(self, session_id: str) -> None:
         async with self._lock(session_id):
             session = await self._find(session_id)
-            if session and session.is_open and not session.running and session.record.expires_at <= time.time():
+            if session and session.has_expired:
                 # Nobody finishes a session that nobody created, so for those idling is the ordinary end.
                 verdict = {} if session.record.implicit else {"outcome": "aborted", "reason": Reason.EXPIRED}
                 session.events[Reason.EXPIRED] += 1
                 await session.finish(Finish.model_validate(verdict))
 
     def _forget(self, session: Session) -> None:
+        self._pool.release(session.id)
         self._open.pop(session.id, None)
         self._ids_by_key.pop(session.record.key_hash, None)
 
@@ -133,7 +137,7 @@ class Sessions:
 
     async def _add(self, record: SessionRecord) -> Session:
         await self.store.create(record)
-        return self._keep(Session(record, Tree(), self.store, self._forget))
+        return self._keep(Session(record, Tree(), self.store, self._pool.gate, self._forget))
 
     async def _get(self, session_id: str) -> Session:
         if session := await self._find(session_id):
@@ -148,7 +152,7 @@ class Sessions:
         if session := self._open.get(session_id):
             return session
         record, tree = await self.store.read(load)
-        return self._keep(Session(record, tree, self.store, self._forget)) if record else None
+        return self._keep(Session(record, tree, self.store, self._pool.gate, self._forget)) if record else None
 
     def _keep(self, session: Session) -> Session:
         if session.is_open:

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from gateway.backends.http import DEFAULT_TIMEOUT
+from gateway.backends.http import DEFAULT_TIMEOUT, engine_url
 from gateway.errors import InvalidRequest, SetupError
 from gateway.options import NewSession
 
@@ -19,6 +19,8 @@ class GatewaySettings:
 
     engines: tuple[str, ...] = ()
     backend: str | None = None
+    engine_key: str | None = field(default=None, repr=False)
+    labels: dict[str, str] = field(default_factory=dict)
     engine_timeout: float = DEFAULT_TIMEOUT
     device: str | None = None
     dtype: str | None = None
@@ -34,8 +36,10 @@ class GatewaySettings:
     def __post_init__(self) -> None:
         if not self.admin_key and not is_loopback(self.host):
             raise SetupError(f"Listening on {self.host} would let anyone read and score sessions. Set --admin-key.")
-        if len(self.engines) > 1:
-            raise SetupError("Give one --engine. To use several, give the address of a router in front of them.")
+        if len(set(map(engine_url, self.engines))) < len(self.engines):
+            raise SetupError("The same --engine is given twice.")
+        if not all(isinstance(value, str) for value in self.labels.values()):
+            raise SetupError("The values of --labels have to be strings.")
         if self.backend and not self.engines:
             raise SetupError("--backend says what kind of server --engine is. Give both, or neither.")
         if self.engines and (self.device or self.dtype or self.seed is not None):

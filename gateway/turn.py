@@ -9,20 +9,22 @@ from typing import Any
 from msgspec import structs
 
 from gateway.attempts import Attempt
-from gateway.backends.base import Job
+from gateway.backends.base import Extras, Job
 from gateway.compaction import compacted
 from gateway.context import Prompt, prompt_for
-from gateway.errors import SessionFinished
-from gateway.generate import Sample, generate
+from gateway.errors import BadEvidence, SessionFinished
+from gateway.generate import Generating
 from gateway.live import LiveText
 from gateway.matching import Match
 from gateway.options import Sampling
 from gateway.policy import Policy
 from gateway.replies import parse
 from gateway.request import Request
+from gateway.sample import Sample
 from gateway.sampling import grammar_for
 from gateway.session import Session
 from gateway.templates.parsers.base import Delta
+from recorder.replay import Replay
 from recorder.terms import Event, Reason
 from recorder.tree import path_ids
 from recorder.turn import Turn, pack_ids, pack_logprobs
@@ -54,7 +56,8 @@ class TurnTaker:
 
         token_ids = path_ids(prompt.path, prompt.context.token_ids)
         grammar = grammar_for(self.request, model, token_ids)
-        job = Job(self.session.id, token_ids, sampling, min(room, sampling.max_tokens or room), model.stop_ids, grammar)
+        limit = min(room, sampling.max_tokens or room)
+        job = Job(self.session.id, token_ids, sampling, limit, model.stop_ids, grammar, self._extras(prompt))
         live = self.on_delta and LiveText(model, lambda: model.parser(token_ids, schemas), sampling.stop, self.on_delta)
 
         return [
@@ -71,8 +74,9 @@ class TurnTaker:
                 finish_reason=sample.finish_reason,
                 stop_string=sample.stop_string,
                 reply=parse(model, token_ids, sample.words, schemas, self.session.events),
-                provenance=self._provenance(job, prompt),
+                provenance=self._provenance(job, prompt, sample),
                 created_at=self.attempt.created_at,
+                replay=self._replay(job, sample),
             )
             for sample in await self._generate_all(job, live)
         ]
@@ -98,8 +102,10 @@ class TurnTaker:
 
     async def _generate_all(self, job: Job, live: LiveText | None) -> list[Sample]:
         """All or nothing: when one fails, the others are stopped."""
-        calls = (generate(self.policy, job, self.session.options, live, self._on_delay) for _ in range(self.request.n))
-        tasks = [asyncio.create_task(call) for call in calls]
+        calls = (
+            Generating(self.policy, job, self.session.options, live, self._on_delay) for _ in range(self.request.n)
+        )
+        tasks = [asyncio.create_task(call.run()) for call in calls]
         try:
             return await asyncio.gather(*tasks)
         finally:
@@ -110,7 +116,29 @@ class TurnTaker:
         self.session.events[event] += 1
         self.attempt.delayed = True
 
-    def _provenance(self, job: Job, prompt: Prompt) -> dict[str, Any]:
+    def _extras(self, prompt: Prompt) -> Extras:
+        options = self.session.options
+        first_unrouted = prompt.parent.end - 1 if prompt.parent else 0
+        experts_from = first_unrouted if options.routed_experts else None
+        return Extras(options.adapter, experts_from, options.kept_tokens, options.top_logprobs)
+
+    def _replay(self, job: Job, sample: Sample) -> Replay:
+        """Routes that stop coming leave a gap. If none ever came, the engine is ignoring the request."""
+        first = job.extras.experts_from
+        if first is not None and first + sample.routed_positions < len(job.prompt) + len(sample.token_ids) - 1:
+            if not (sample.routed_positions or any("routed_experts" in turn.replay for turn in self.session.tree)):
+                raise BadEvidence(
+                    "The session asks for routed_experts, and the engine sent none. It needs a mixture-of-experts "
+                    "model, and a server needs --enable-return-routed-experts."
+                )
+            self.session.events[Event.ROUTED_EXPERTS_MISSING] += 1
+        return sample.replay()
+
+    def _provenance(self, job: Job, prompt: Prompt, sample: Sample) -> dict[str, Any]:
+        assert sample.replica
+        self.policy.warn_if_unsuited(sample.replica, job.sampling)
+        self.session.events[Event.VERSION_UNCERTAIN] += sample.straddles
         shaped_by = sorted(job.sampling.shapings() | ({"grammars"} if job.grammar else set()))
         remarks = {"shaped_by": shaped_by, "template_drift": prompt.drifts}
-        return self.policy.provenance() | {name: value for name, value in remarks.items() if value}
+        facts = sample.replica.provenance() | {"adapter": job.extras.adapter, "sampling": job.sampling.digest()}
+        return facts | {name: value for name, value in remarks.items() if value}

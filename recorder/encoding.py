@@ -4,18 +4,19 @@ from dataclasses import fields
 from typing import Any
 
 import msgspec
+import numpy as np
 import safetensors.numpy
 
 from recorder.trajectory import Stream, Trajectory
 
-ARRAYS = ("token_ids", "loss_mask", "logprobs")
 _TURN_FIELDS = ("id", "parent", "start", "end", "finish_reason", "delivered", "provenance")
 
 encode_json = msgspec.json.Encoder(enc_hook=lambda array: array.tolist()).encode
 
 
 def stream_fields(stream: Stream) -> dict[str, Any]:
-    return {field.name: getattr(stream, field.name) for field in fields(stream)}
+    own = {field.name: getattr(stream, field.name) for field in fields(stream) if field.name != "replay"}
+    return own | stream.replay
 
 
 def trajectory_json(trajectory: Trajectory) -> bytes:
@@ -27,7 +28,8 @@ def trajectory_safetensors(trajectory: Trajectory) -> bytes:
     tensors = {
         f"streams.{index}.{name}": stream.pop(name)
         for index, stream in enumerate(document["streams"])
-        for name in ARRAYS
+        for name in list(stream)
+        if isinstance(stream[name], np.ndarray)
     }
     return safetensors.numpy.save(tensors, metadata={"trajectory": encode_json(document).decode()})
 

@@ -11,6 +11,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from recorder.replay import Replay, stream_choices, stream_routes
 from recorder.session import SessionRecord
 from recorder.terms import FinishReason, Origin, Outcome, Purpose
 from recorder.tree import Tree, path_ids, path_messages
@@ -30,6 +31,7 @@ class PlacedTurn:
     provenance: dict[str, Any]
     logprobs: Logprobs = field(repr=False)
     versions: tuple[VersionSpan, ...] = field(repr=False)
+    replay: Replay = field(repr=False)
 
 
 @dataclass(frozen=True, slots=True, eq=False)
@@ -48,6 +50,8 @@ class Stream:
     origin: Origin
     purpose: Purpose
     turn_ids: tuple[str, ...]
+    replay: Replay
+    """Routed experts, kept sets and top-k logprobs, where the session asked for them."""
 
 
 @dataclass(frozen=True, slots=True, eq=False)
@@ -96,7 +100,7 @@ def _place(turn: Turn, delivered: bool | None) -> PlacedTurn:
     versions = tuple(span.shifted(turn.start) for span in turn.versions)
     return PlacedTurn(
         turn.id, turn.parent, turn.start, turn.end, turn.finish_reason, delivered, turn.provenance,
-        turn.logprobs, versions,
+        turn.logprobs, versions, turn.replay,
     )  # fmt: skip
 
 
@@ -108,14 +112,16 @@ def _path_to(leaf: Turn, tree: Tree) -> _Path:
 
 
 def _mask_once(paths: Iterable[_Path], turns: Sequence[PlacedTurn]) -> Iterator[Stream]:
-    untrained = {turn.id: turn for turn in turns}
+    by_id = {turn.id: turn for turn in turns}
+    untrained = dict(by_id)
     for token_ids, origin, purpose, turn_ids in paths:
-        loss_mask = np.zeros(len(token_ids), np.uint8)
-        logprobs = np.zeros(len(token_ids), LOGPROB)
-        versions: list[VersionSpan] = []
-        for turn_id in turn_ids:
-            if turn := untrained.pop(turn_id, None):
-                loss_mask[turn.start : turn.end] = 1
-                logprobs[turn.start : turn.end] = turn.logprobs
-                versions += turn.versions
-        yield Stream(token_ids, loss_mask, logprobs, tuple(versions), origin, purpose, turn_ids)
+        length = len(token_ids)
+        loss_mask, logprobs = np.zeros(length, np.uint8), np.zeros(length, LOGPROB)
+        trained = [untrained.pop(turn_id) for turn_id in turn_ids if turn_id in untrained]
+        for turn in trained:
+            loss_mask[turn.start : turn.end] = 1
+            logprobs[turn.start : turn.end] = turn.logprobs
+        versions = tuple(span for turn in trained for span in turn.versions)
+        replay = stream_routes(length, ((by_id[turn_id].end, by_id[turn_id].replay) for turn_id in turn_ids))
+        replay |= stream_choices(length, [(turn.start, turn.replay) for turn in trained])
+        yield Stream(token_ids, loss_mask, logprobs, versions, origin, purpose, turn_ids, replay)

@@ -1,7 +1,7 @@
 """A turn: one reply, with the evidence that it is exact. Turns never change."""
 
 from collections.abc import Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
@@ -9,6 +9,7 @@ from msgspec import Struct, structs
 from numpy.typing import NDArray
 
 from recorder.messages import Message, Tool
+from recorder.replay import Replay
 from recorder.terms import FinishReason, Origin, Purpose
 
 TokenIds = NDArray[np.int32]
@@ -30,12 +31,14 @@ def pack_logprobs(logprobs: Iterable[float]) -> Logprobs:
     return packed
 
 
-class VersionSpan(Struct, frozen=True):
+class VersionSpan(Struct, frozen=True, omit_defaults=True):
     """The weights that sampled positions `start` up to `end`. The version is None if nobody reported one."""
 
     version: str | None
     start: int
     end: int
+    between: tuple[str, str] | None = None
+    """For a span without a version: the versions before and after it was sampled, if they are known."""
 
     def shifted(self, offset: int) -> "VersionSpan":
         return structs.replace(self, start=self.start + offset, end=self.end + offset)
@@ -84,6 +87,7 @@ class Turn:
     reply: Message
     provenance: dict[str, Any]
     created_at: float
+    replay: Replay = field(default_factory=dict)
 
     @property
     def end(self) -> int:

@@ -17,12 +17,10 @@ class Child:
         self._process = process
 
     async def wait(self, seconds: float | None = None) -> int | None:
-        """The exit status; None if time ran out, in which case the child is killed."""
-        try:
+        """The exit status; None if it is still running after so many seconds."""
+        with contextlib.suppress(TimeoutError):
             return await asyncio.wait_for(self._process.wait(), seconds)
-        except TimeoutError:
-            await self.kill()
-            return None
+        return None
 
     async def kill(self) -> None:
         with contextlib.suppress(ProcessLookupError, PermissionError):

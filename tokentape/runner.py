@@ -16,7 +16,7 @@ from typing import Any
 import httpx
 
 from recorder.errors import TokentapeError
-from tokentape.processes import child, echo
+from tokentape.processes import Child, child, echo
 from tokentape.terminal import console
 
 Json = dict[str, Any]
@@ -38,13 +38,15 @@ class Plan:
 
 async def run_group(plan: Plan) -> bool:
     """Whether any session was not aborted."""
-    if main := asyncio.current_task():
-        asyncio.get_running_loop().add_signal_handler(signal.SIGTERM, main.cancel)
+    main = asyncio.current_task()
+    assert main
+    for number in (signal.SIGINT, signal.SIGTERM):
+        asyncio.get_running_loop().add_signal_handler(number, main.cancel)
     group, slots = f"{plan.group}-{secrets.token_hex(4)}", asyncio.Semaphore(plan.jobs)
     headers = {"Authorization": f"Bearer {plan.admin_key}"} if plan.admin_key else {}
     async with httpx.AsyncClient(headers=headers, timeout=60, trust_env=False) as http:
         # All are created first, so that an export made meanwhile sees open members and holds the group back.
-        sessions = [await _post(http, plan, "/sessions", plan.settings | {"group": group}) for _ in range(plan.n)]
+        sessions = [await _ask(http, plan, "/sessions", plan.settings | {"group": group}) for _ in range(plan.n)]
         console.print(f"Group {group}")
         episodes = (_episode(http, plan, slots, index, session) for index, session in enumerate(sessions))
         endings = await asyncio.gather(*episodes, return_exceptions=True)
@@ -59,23 +61,25 @@ async def _episode(http: httpx.AsyncClient, plan: Plan, slots: asyncio.Semaphore
     try:
         async with slots, _scratch(plan) as (folder, scratch):
             identity = {"TOKENTAPE_SESSION_ID": session["id"], "TOKENTAPE_SESSION_INDEX": str(index)}
-            verdict = await _play(plan, session, folder, scratch, _without_admin_key(plan) | identity)
+            verdict = await _play(http, plan, session, folder, scratch, _without_admin_key(plan) | identity)
     except OSError as error:
         verdict = _aborted(f"the harness couldn't be started: {error}")
     finally:
-        done = await _post(http, plan, f"/sessions/{session['id']}/finish", verdict)
+        done = await _ask(http, plan, f"/sessions/{session['id']}/finish", verdict)
         reward = "no reward" if done["reward"] is None else f"reward {done['reward']:g}"
         reason = f" ({done['reason']})" if done["reason"] else ""
         console.print(f"Session {done['id']}: {done['outcome']}{reason}, {reward}")
     return str(done["outcome"])
 
 
-async def _play(plan: Plan, session: Json, folder: Path | None, scratch: Path, environment: dict[str, str]) -> Json:
+async def _play(
+    http: httpx.AsyncClient, plan: Plan, session: Json, folder: Path | None, scratch: Path, environment: dict[str, str]
+) -> Json:
     output = scratch / "output"
     async with child(plan.command, folder, _pointed_at(session, environment), output) as harness:
         echoing = asyncio.create_task(echo(output))
         try:
-            status = await harness.wait(plan.time_limit)
+            status = await _wait_within_limit(http, plan, harness)
         finally:
             echoing.cancel()
         verdict: Json = {"hit_limit": True, "reason": "time_limit"} if status is None else {}
@@ -84,6 +88,17 @@ async def _play(plan: Plan, session: Json, folder: Path | None, scratch: Path, e
         # Scored before the harness's descendants are ended, since a server that it started may be what is scored.
         facts = {"TOKENTAPE_OUTPUT": str(output), "TOKENTAPE_EXIT_STATUS": "" if status is None else str(status)}
         return verdict | await _score(plan.reward_command, folder, environment | facts, scratch / "reward")
+
+
+async def _wait_within_limit(http: httpx.AsyncClient, plan: Plan, harness: Child) -> int | None:
+    """The exit status, or None if it had to be killed. Time in which the gateway was paused is given back."""
+    seconds, paused = plan.time_limit, (await _ask(http, plan, "/policy"))["paused_seconds"]
+    while (status := await harness.wait(seconds)) is None:
+        before, paused = paused, (await _ask(http, plan, "/policy"))["paused_seconds"]
+        if not (seconds := paused - before):
+            await harness.kill()
+            break
+    return status
 
 
 async def _score(command: str, folder: Path | None, environment: dict[str, str], output: Path) -> Json:
@@ -128,9 +143,9 @@ def _pointed_at(session: Json, environment: dict[str, str]) -> dict[str, str]:
     }
 
 
-async def _post(http: httpx.AsyncClient, plan: Plan, path: str, body: Json) -> Json:
+async def _ask(http: httpx.AsyncClient, plan: Plan, path: str, body: Json | None = None) -> Json:
     try:
-        response = await http.post(plan.url.rstrip("/") + path, json=body)
+        response = await http.request("GET" if body is None else "POST", plan.url.rstrip("/") + path, json=body)
         answer: Json = response.json()
     except (httpx.HTTPError, httpx.InvalidURL, ValueError) as error:
         raise TokentapeError(f"No gateway answers at {plan.url} ({error}). Start one with tokentape serve.") from None

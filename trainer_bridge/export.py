@@ -38,6 +38,8 @@ def export(
     output: str | os.PathLike[str],
     *,
     side_calls: bool = True,
+    current_version: int | None = None,
+    max_lag: int | None = None,
     on_progress: OnProgress | None = None,
 ) -> ExportSummary:
     """Write a row for each stream of each session that counts. The file appears whole, or not at all.
@@ -49,16 +51,19 @@ def export(
         raise TokentapeError(f"Can't tell the format of {path}. End its name in {' or '.join(WRITERS)}.")
     summary = ExportSummary()
     with open_store(Path(store)) as opened, _replacing(path) as file:
-        groups = _groups(opened, side_calls, summary, on_progress)
+        batches = _sessions_by_group(opened, side_calls, summary, on_progress)
+        groups = (g for each in batches for g in grpo_groups(each, current_version=current_version, max_lag=max_lag))
         write((row for group in groups for row in _rows(group, summary)), file)
     return summary
 
 
-def _groups(store: Store, side_calls: bool, summary: ExportSummary, on_progress: OnProgress | None) -> Iterator[Group]:
+def _sessions_by_group(
+    store: Store, side_calls: bool, summary: ExportSummary, on_progress: OnProgress | None
+) -> Iterator[list[Trajectory]]:
     done, total = 0, store.count()
     for members in store.groups():
         trajectories = (member.trajectory() for member in members)
-        yield from grpo_groups(t if side_calls else _without_side_calls(t, summary) for t in trajectories)
+        yield [each if side_calls else _without_side_calls(each, summary) for each in trajectories]
         done += len(members)
         if on_progress:
             on_progress(done, total)

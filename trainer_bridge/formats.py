@@ -1,19 +1,24 @@
 """The files that an export can be. Each writer takes rows one at a time and holds few of them."""
 
+import math
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any, BinaryIO
 
 import msgspec
+import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
+from numpy.typing import NDArray
 
 from recorder.encoding import encode_json
 
 Row = dict[str, Any]
 
-_TOKENS_IN_A_ROW_GROUP = 1 << 20
+_ROW_GROUP_BYTES = 16 << 20
 _JSON_TEXT = ("sampling", "metadata")  # Their keys differ from row to row, which a Parquet column can't.
-_SPAN = pa.struct([("version", pa.string()), ("start", pa.int32()), ("end", pa.int32())])
+_SPAN = pa.struct(
+    [("version", pa.string()), ("start", pa.int32()), ("end", pa.int32()), ("between", pa.list_(pa.string()))]
+)
 _SCHEMA = pa.schema(
     [
         ("session_id", pa.string()),
@@ -31,6 +36,12 @@ _SCHEMA = pa.schema(
         ("origin", pa.string()),
         ("purpose", pa.string()),
         ("turn_ids", pa.list_(pa.string())),
+        ("routed_experts", pa.list_(pa.list_(pa.list_(pa.int16())))),
+        ("routed_experts_gaps", pa.list_(pa.list_(pa.int32()))),
+        ("kept_counts", pa.list_(pa.int32())),
+        ("kept_ids", pa.list_(pa.int32())),
+        ("top_ids", pa.list_(pa.list_(pa.int32()))),
+        ("top_logprobs", pa.list_(pa.list_(pa.float64()))),
     ],
     metadata={"tokentape_format": "1"},
 )
@@ -43,7 +54,23 @@ def write_jsonl(rows: Iterable[Row], file: BinaryIO) -> None:
 def write_parquet(rows: Iterable[Row], file: BinaryIO) -> None:
     with pq.ParquetWriter(file, _SCHEMA, compression="zstd") as writer:
         for batch in _batches(map(_for_parquet, rows)):
-            writer.write_table(pa.Table.from_pylist(batch, _SCHEMA))
+            columns = [_column([row.get(field.name) for row in batch], field.type) for field in _SCHEMA]
+            writer.write_table(pa.Table.from_arrays(columns, schema=_SCHEMA))
+
+
+def _column(values: list[Any], kind: Any) -> Any:
+    if not any(isinstance(value, np.ndarray) and value.ndim > 1 for value in values):
+        return pa.array(values, kind)
+    return pa.chunked_array([pa.nulls(1, kind) if value is None else _nested(value[None]) for value in values], kind)
+
+
+def _nested(array: NDArray[Any]) -> Any:
+    """An array as nested lists, without a Python object for each number."""
+    nested = pa.array(array.ravel())
+    for axis in range(array.ndim - 1, 0, -1):
+        offsets = np.arange(math.prod(array.shape[:axis]) + 1, dtype=np.int32) * array.shape[axis]
+        nested = pa.ListArray.from_arrays(offsets, nested)
+    return nested
 
 
 def _for_parquet(row: Row) -> Row:
@@ -52,12 +79,14 @@ def _for_parquet(row: Row) -> Row:
 
 
 def _batches(rows: Iterable[Row]) -> Iterator[list[Row]]:
-    batch, tokens = [], 0
+    batch, size = [], 0
     for row in rows:
         batch.append(row)
-        if (tokens := tokens + len(row["token_ids"])) >= _TOKENS_IN_A_ROW_GROUP:
+        if (
+            size := size + sum(value.nbytes for value in row.values() if isinstance(value, np.ndarray))
+        ) >= _ROW_GROUP_BYTES:
             yield batch
-            batch, tokens = [], 0
+            batch, size = [], 0
     if batch:
         yield batch
 

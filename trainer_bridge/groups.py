@@ -1,10 +1,12 @@
 """GRPO groups, in which a session counts once and an aborted one not at all."""
 
+import re
 import statistics
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from enum import StrEnum, auto
 
+from recorder.errors import TokentapeError
 from recorder.terms import Outcome
 from recorder.trajectory import Trajectory
 
@@ -19,6 +21,7 @@ class Exclusion(StrEnum):
     NO_STREAM = auto()
     OPEN = auto()
     HELD_BACK = auto()
+    STALE = auto()
 
 
 @dataclass(frozen=True, slots=True)
@@ -35,16 +38,41 @@ class Group:
     left_out: tuple[tuple[Trajectory, Exclusion], ...]
 
 
-def grpo_groups(trajectories: Iterable[Trajectory]) -> list[Group]:
+def grpo_groups(
+    trajectories: Iterable[Trajectory], *, current_version: int | None = None, max_lag: int | None = None
+) -> list[Group]:
     """Sort sessions into their groups, in the order in which each group first appears.
 
     Rewards of 1, 1, 0 and an aborted session give advantages of 0.577, 0.577 and -1.155. A group with an open
     member has no members yet, or only its quick sessions would count.
+
+    A session is stale if its oldest trained token is more than `max_lag` versions behind `current_version`. Its whole
+    group is then left out, since dropping it alone would take the long episodes out of the baseline.
     """
+    oldest_allowed = oldest_fresh_version(current_version, max_lag)
     groups: dict[str | int, list[Trajectory]] = {}
     for place, trajectory in enumerate(trajectories):
         groups.setdefault(place if trajectory.group is None else trajectory.group, []).append(trajectory)
-    return [_group(sessions) for sessions in groups.values()]
+    return [_group(sessions, oldest_allowed) for sessions in groups.values()]
+
+
+def oldest_fresh_version(current_version: int | None, max_lag: int | None) -> int | None:
+    if current_version is None and max_lag is None:
+        return None
+    if current_version is None or max_lag is None or max_lag < 0:
+        raise TokentapeError("Staleness needs both the current version and a largest lag of 0 or more.")
+    return current_version - max_lag
+
+
+def oldest_version(session: Trajectory) -> int:
+    """Of any trained token. One that was sampled between two versions counts as the older."""
+    spans = (span for stream in session.streams for span in stream.versions)
+    labels = {label for span in spans for label in span.between or (span.version,)}
+    for label in labels:
+        if label is None or not re.fullmatch(r"-?[0-9]+", label):
+            has = "tokens with no version" if label is None else f"the version {label!r}"
+            raise TokentapeError(f"A lag can only be measured on integer versions, and session {session.id} has {has}.")
+    return min(int(label or 0) for label in labels)
 
 
 def advantages(rewards: Sequence[float]) -> list[float]:
@@ -55,9 +83,13 @@ def advantages(rewards: Sequence[float]) -> list[float]:
     return [(reward - mean) / (deviation + EPSILON) for reward in rewards]
 
 
-def _group(sessions: list[Trajectory]) -> Group:
+def _group(sessions: list[Trajectory], oldest_allowed: int | None) -> Group:
     is_waiting = any(session.outcome is Outcome.OPEN for session in sessions)
     verdicts = [(session, _exclusion(session, is_waiting)) for session in sessions]
+    if oldest_allowed is not None:
+        versions = [oldest_version(session) for session, why in verdicts if why is None]
+        if min(versions, default=oldest_allowed) < oldest_allowed:
+            verdicts = [(session, why or Exclusion.STALE) for session, why in verdicts]
     counted = [session for session, why in verdicts if why is None]
     rewards = [session.reward for session in counted if session.reward is not None]
     members = tuple(map(Member, counted, advantages(rewards)))

@@ -9,15 +9,21 @@ from transformers import DynamicCache
 
 from gateway.backends.base import Convention
 from gateway.backends.embedded.logits import after_temperature, after_top_p
-from gateway.backends.embedded.weights import forward
+from gateway.backends.embedded.weights import forward, load_network
 from gateway.options import Sampling
 from recorder.errors import TokentapeError
 from recorder.trajectory import Stream
 from recorder.turn import Logprobs
+from trainer_bridge.scorer import Scorer
 
 CONVENTIONS: tuple[Convention, ...] = ("raw", "after_temperature", "after_top_p")
 
 _CHUNK = 512  # Logits are as wide as the vocabulary, so only this many positions are held at once.
+
+
+def local_scorer(model: str, device: str | None) -> Scorer:
+    network = load_network(model, device, "float32")
+    return Scorer(lambda stream, sampling, adapter: {} if adapter else rescore(network, stream, sampling), "float32")
 
 
 @torch.inference_mode()

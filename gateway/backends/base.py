@@ -4,6 +4,8 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, Literal, Protocol
 
+from numpy.typing import NDArray
+
 from gateway.options import Sampling
 from recorder.turn import TokenIds, VersionSpan
 
@@ -11,6 +13,17 @@ Convention = Literal["raw", "after_temperature", "after_top_p", "unknown"]
 """Which distribution an engine takes its logprobs from."""
 
 OnTokens = Callable[[Sequence[int]], None]
+
+
+@dataclass(frozen=True, slots=True)
+class Extras:
+    """What a call asks for besides ids and logprobs."""
+
+    adapter: str | None = None
+    experts_from: int | None = None
+    """The first position whose routed experts are wanted."""
+    kept_tokens: bool = False
+    top_logprobs: int = 0
 
 
 @dataclass(frozen=True, slots=True, eq=False)
@@ -23,6 +36,7 @@ class Job:
     stop_ids: frozenset[int]
     grammar: dict[str, Any] | None = None
     """An XGrammar structural tag."""
+    extras: Extras = Extras()
 
 
 @dataclass(frozen=True, slots=True)
@@ -35,6 +49,12 @@ class Generation:
     versions: Sequence[VersionSpan] = ()
     prompt_tokens: int | None = None
     """The length of the prompt that the engine saw, if it says."""
+    straddles: bool = False
+    """The version changed during the call, and the engine didn't say where."""
+    experts: NDArray[Any] | None = None
+    """Shaped (positions, layers, experts for a token), or flat."""
+    kept: Sequence[list[int]] = ()
+    top: Sequence[list[tuple[int, float]]] = ()
 
 
 @dataclass(frozen=True, slots=True)
@@ -47,6 +67,7 @@ class EngineInfo:
     reserved_tokens: int = 1
     """How much of the context a prompt has to leave free."""
     logprobs: Convention = "unknown"
+    quantization: str | None = None
 
 
 class Backend(Protocol):
@@ -59,4 +80,14 @@ class Backend(Protocol):
         succeed if repeated raises `EngineUnavailable`; one that won't, another `EngineError`.
         """
 
+    async def version(self) -> str | None:
+        """The label of the weights that are loaded now, if the engine has one."""
+
     async def close(self) -> None: ...
+
+
+class Server(Backend, Protocol):
+    """An engine that runs elsewhere."""
+
+    async def score(self, token_ids: TokenIds, start: int, adapter: str | None) -> list[float]:
+        """The raw logprob of each id from position `start` on, given those before it."""

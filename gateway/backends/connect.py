@@ -2,19 +2,21 @@
 
 from collections.abc import Callable
 
-from gateway.backends.base import Backend
+from gateway.backends.base import Server
 from gateway.backends.http import EngineHttp
 from gateway.backends.sglang import SGLang
 from gateway.backends.vllm import VLLM
 from gateway.errors import SetupError
 
-BACKENDS: dict[str, Callable[[EngineHttp], Backend]] = {"sglang": SGLang, "vllm": VLLM}
+BACKENDS: dict[str, Callable[[EngineHttp], Server]] = {"sglang": SGLang, "vllm": VLLM}
 
 
-async def connect(url: str, kind: str | None, longest_silence: float) -> Backend:
+async def connect(url: str, kind: str | None, longest_silence: float, key: str | None = None) -> Server:
     if not url.startswith(("http://", "https://")):
         raise SetupError(f"The engine's address must start with http:// or https://, and {url!r} doesn't.")
-    http = EngineHttp(url, longest_silence)
+    if "@" in url:
+        raise SetupError("An engine's address is recorded, so it can't hold a password. Give --engine-key.")
+    http = EngineHttp(url, longest_silence, key)
     try:
         kind = kind or ((await http.get("/v1/models")).get("data") or [{}])[0].get("owned_by")
         if kind not in BACKENDS:

@@ -14,15 +14,22 @@ T = TypeVar("T")
 
 DEFAULT_TIMEOUT = 3600.0
 _QUERY_TIMEOUT = aiohttp.ClientTimeout(total=15)
+_STICKY_HEADERS = ("X-SMG-Routing-Key", "X-SGL-Routing-Key", "X-Session-ID")  # Routers keep a session on one engine.
+
+
+def engine_url(url: str) -> str:
+    return url.rstrip("/").removesuffix("/v1")
 
 
 class EngineHttp:
-    def __init__(self, url: str, timeout: float = DEFAULT_TIMEOUT) -> None:
+    def __init__(self, url: str, timeout: float = DEFAULT_TIMEOUT, key: str | None = None) -> None:
         """`timeout` is the longest silence, in seconds. An engine is silent while it samples a whole reply."""
-        self.url = url.rstrip("/").removesuffix("/v1")
+        self.url = engine_url(url)
         self._timeout = aiohttp.ClientTimeout(sock_connect=10, sock_read=timeout)
         # uvicorn, which both engines run on, closes a connection that idles for 5 seconds.
-        self._client = aiohttp.ClientSession(connector=aiohttp.TCPConnector(limit=0, keepalive_timeout=4))
+        connector = aiohttp.TCPConnector(limit=0, keepalive_timeout=4)
+        headers = {"Content-Type": "application/json"} | ({"Authorization": f"Bearer {key}"} if key else {})
+        self._client = aiohttp.ClientSession(connector=connector, headers=headers)
 
     async def get(self, path: str) -> dict[str, Any]:
         """The answer of a route that describes the engine; empty if this engine doesn't have the route."""
@@ -40,9 +47,11 @@ class EngineHttp:
         except (aiohttp.ClientError, TimeoutError) as error:
             raise self._unreachable(error) from error
 
-    async def post(self, path: str, body: dict[str, Any], shape: type[T]) -> AsyncGenerator[T, None]:
+    async def post(
+        self, path: str, body: dict[str, Any], shape: type[T], session_id: str = ""
+    ) -> AsyncGenerator[T, None]:
         """The events of a call that streams, or the one answer of a call that doesn't."""
-        async with self._call("POST", path, encode_json(body), self._timeout) as response:
+        async with self._call("POST", path, encode_json(body), self._timeout, session_id) as response:
             if not body.get("stream"):
                 yield _decode(await response.read(), shape)
                 return
@@ -55,9 +64,9 @@ class EngineHttp:
 
     @asynccontextmanager
     async def _call(
-        self, method: str, path: str, body: bytes | None, limits: aiohttp.ClientTimeout
+        self, method: str, path: str, body: bytes | None, limits: aiohttp.ClientTimeout, session_id: str = ""
     ) -> AsyncIterator[aiohttp.ClientResponse]:
-        headers = {"Content-Type": "application/json"}
+        headers = dict.fromkeys(_STICKY_HEADERS, session_id) if session_id else {}
         try:
             async with self._client.request(
                 method, self.url + path, data=body, headers=headers, timeout=limits, allow_redirects=False
@@ -73,6 +82,8 @@ class EngineHttp:
 
 
 def failure(status: int, message: str) -> EngineError:
+    if status == 401:
+        return EngineError("The engine answered 401. Give its API key with --engine-key.")
     kind = EngineUnavailable if status >= 500 or status in (408, 429) else EngineRefused
     return kind(f"The engine answered {status}: {message.strip()[:1000]}")
 

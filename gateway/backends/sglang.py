@@ -1,15 +1,17 @@
 """SGLang's `/generate`."""
 
+import math
 import uuid
 from contextlib import aclosing
 from typing import Any, Literal
 
 import msgspec
+import numpy as np
 
 from gateway.backends.base import EngineInfo, Generation, Job, OnTokens
 from gateway.backends.http import EngineHttp, failure, stream_failure
 from gateway.errors import BadEvidence, EngineUnavailable
-from recorder.turn import VersionSpan
+from recorder.turn import TokenIds, VersionSpan
 
 _RESERVED_TOKENS = 6  # SGLang refuses a prompt that comes closer than this to its context length.
 
@@ -26,6 +28,10 @@ class _Meta(msgspec.Struct):
     prompt_tokens: int | None = None
     output_token_logprobs: list[tuple[float | None, int, Any]] | None = None
     weight_versions: list[VersionSpan] | None = None
+    input_token_logprobs: list[tuple[float | None, int, Any]] | None = None
+    output_top_logprobs: list[list[tuple[float | None, int, Any]] | None] | None = None
+    output_token_sampling_mask: list[list[int]] | None = None
+    routed_experts: bytes | None = None  # msgspec undoes the base64.
 
 
 class _Event(msgspec.Struct):
@@ -49,33 +55,72 @@ class SGLang:
             model=model.get("id", "unknown"),
             dtype=None if server.get("dtype") == "auto" else server.get("dtype"),
             context_length=min(filter(None, (model.get("max_model_len"), pool)), default=None),
+            quantization=server.get("quantization"),
             reserved_tokens=_RESERVED_TOKENS,
         )
 
     async def generate(self, job: Job, on_tokens: OnTokens | None = None) -> Generation:
-        ids: list[int] = []
-        scored: list[tuple[float | None, int, Any]] = []
-        async with aclosing(self._http.post("/generate", _body(job, on_tokens is not None), _Event)) as events:
+        reading = _Reading()
+        events = self._http.post("/generate", _body(job, on_tokens is not None), _Event, job.session_id)
+        async with aclosing(events):
             async for event in events:
-                meta = _meta(event)
-                known = len(ids)
-                _merge(ids, event.output_ids, meta.completion_tokens)
-                _merge(scored, meta.output_token_logprobs or [], meta.completion_tokens)
+                known, meta = len(reading.ids), _meta(event)
+                reading.add(event.output_ids, meta)
                 if on_tokens:
-                    on_tokens(ids[known:])
+                    on_tokens(reading.ids[known:])
                 if meta.finish_reason:
-                    if [token_id for _, token_id, _ in scored] != ids or len(ids) != meta.completion_tokens:
-                        raise BadEvidence(
-                            f"The engine counted {meta.completion_tokens} tokens and sent {len(ids)} ids "
-                            f"with {len(scored)} logprobs, which don't pair up."
-                        )
-                    logprobs = [logprob for logprob, _, _ in scored]
-                    versions = meta.weight_versions or ()
-                    return Generation(ids, logprobs, meta.finish_reason.type, versions, meta.prompt_tokens)
+                    return reading.generation(meta, meta.finish_reason)
         raise EngineUnavailable("The engine's answer ended before its generation did.")
+
+    async def version(self) -> str | None:
+        return (await self._http.get("/model_info")).get("weight_version")
+
+    async def score(self, token_ids: TokenIds, start: int, adapter: str | None) -> list[float]:
+        # The first position that is asked for gets no logprob, so one more is.
+        body = {"input_ids": token_ids, "return_logprob": True, "logprob_start_len": start - 1, "lora_path": adapter}
+        events = self._http.post("/generate", body | {"sampling_params": {"max_new_tokens": 1}}, _Event)
+        (meta,) = [_meta(event) async for event in events]
+        scored = (meta.input_token_logprobs or [])[1:]
+        if [token_id for _, token_id, _ in scored] != token_ids[start:].tolist():
+            raise BadEvidence("The engine's prompt logprobs are not those of the ids that were sent.")
+        return [-math.inf if logprob is None else logprob for logprob, _, _ in scored]
 
     async def close(self) -> None:
         await self._http.close()
+
+
+class _Reading:
+    """A generation, as far as its events have come."""
+
+    def __init__(self) -> None:
+        self.ids: list[int] = []
+        self._scored: list[tuple[float | None, int, Any]] = []
+        self._top: list[list[tuple[float | None, int, Any]] | None] = []
+        self._kept: list[list[int]] = []
+
+    def add(self, ids: list[int], meta: _Meta) -> None:
+        _merge(self.ids, ids, meta.completion_tokens)
+        _merge(self._scored, meta.output_token_logprobs or [], meta.completion_tokens)
+        _merge(self._top, meta.output_top_logprobs or [], meta.completion_tokens)
+        _merge(self._kept, meta.output_token_sampling_mask or [], meta.completion_tokens)
+
+    def generation(self, meta: _Meta, finish: _Finish) -> Generation:
+        if [token_id for _, token_id, _ in self._scored] != self.ids or len(self.ids) != meta.completion_tokens:
+            raise BadEvidence(
+                f"The engine counted {meta.completion_tokens} tokens and sent {len(self.ids)} ids "
+                f"with {len(self._scored)} logprobs, which don't pair up."
+            )
+        routes = meta.routed_experts or b""
+        return Generation(
+            token_ids=self.ids,
+            logprobs=[logprob for logprob, _, _ in self._scored],
+            ending=finish.type,
+            versions=meta.weight_versions or (),
+            prompt_tokens=meta.prompt_tokens,
+            experts=np.frombuffer(routes, "<i4", count=len(routes) // 4),
+            kept=self._kept,
+            top=[[(token_id, value) for value, token_id, _ in row or () if value is not None] for row in self._top],
+        )
 
 
 def _body(job: Job, stream: bool) -> dict[str, Any]:
@@ -87,8 +132,17 @@ def _body(job: Job, stream: bool) -> dict[str, Any]:
     if job.grammar:
         params["structural_tag"] = msgspec.json.encode(job.grammar).decode()
     # SGLang aborts by id prefix and remembers aborted ids, so each call has a new one of the same length.
-    rid = uuid.uuid4().hex
-    return {"rid": rid, "input_ids": job.prompt, "sampling_params": params, "return_logprob": True, "stream": stream}
+    body = {"rid": uuid.uuid4().hex, "input_ids": job.prompt, "sampling_params": params, "stream": stream}
+    extras = job.extras
+    wishes = {
+        "return_logprob": True,
+        "lora_path": extras.adapter,
+        "top_logprobs_num": extras.top_logprobs,
+        "return_sampling_mask": extras.kept_tokens,
+        "return_routed_experts": extras.experts_from is not None,
+        "routed_experts_start_len": extras.experts_from,
+    }
+    return body | {name: value for name, value in wishes.items() if value}
 
 
 def _meta(event: _Event) -> _Meta:

@@ -7,7 +7,7 @@ from collections.abc import AsyncIterator, Iterator
 from importlib.metadata import version
 
 import uvicorn
-from fastapi import FastAPI, Request, Response
+from fastapi import Depends, FastAPI, Request, Response
 from fastapi.exceptions import RequestValidationError
 from starlette.exceptions import HTTPException
 
@@ -15,9 +15,11 @@ from gateway.apis.wire import openai_error
 from gateway.errors import GatewayError, InvalidRequest, NotFound, SetupError
 from gateway.options import explain
 from gateway.policy import Policy, load_policy
-from gateway.server.control_routes import control_routes
+from gateway.server import access
 from gateway.server.delivery import json_response
 from gateway.server.model_routes import ModelRoutes
+from gateway.server.policy_routes import policy_routes
+from gateway.server.session_routes import session_routes
 from gateway.sessions import Sessions
 from gateway.settings import GatewaySettings
 from recorder.errors import TokentapeError
@@ -30,7 +32,12 @@ _IDLE_CONNECTION_SECONDS = 120  # Longer than clients keep theirs, so none is cl
 def create_app(policy: Policy, sessions: Sessions, settings: GatewaySettings) -> FastAPI:
     app = FastAPI(title="Tokentape", version=version("tokentape"), docs_url=None, redoc_url=None)
     app.router.routes += ModelRoutes(policy, sessions, settings).routes()
-    app.include_router(control_routes(sessions, settings.admin_key))
+
+    async def require_admin(http: Request) -> None:
+        access.require_admin(http.headers, settings.admin_key)
+
+    for router in (session_routes(sessions), policy_routes(policy, settings)):
+        app.include_router(router, dependencies=[Depends(require_admin)])
 
     @app.get("/health")
     async def health() -> dict[str, str]:
@@ -58,11 +65,11 @@ async def running_gateway(settings: GatewaySettings, policy: Policy | None = Non
         listener = stack.enter_context(_bind(settings.host, settings.port))
         if policy is None:
             policy = await load_policy(settings)
-            stack.push_async_callback(policy.backend.close)
+            stack.push_async_callback(policy.pool.close)
         store = ShardWriter(settings.store)
         stack.push_async_callback(store.close)
         store.keep_model(policy.model.digest, policy.model.kept_files())
-        sessions = Sessions(store, policy.model, settings.session_defaults, not settings.admin_key)
+        sessions = Sessions(store, policy, settings.session_defaults, not settings.admin_key)
         stack.callback(asyncio.create_task(sessions.expire_idle_forever()).cancel)
         await stack.enter_async_context(_serving(create_app(policy, sessions, settings), listener))
         host = f"[{settings.host}]" if ":" in settings.host else settings.host

@@ -21,7 +21,8 @@ class ModelFiles:
     context_length: int | None
     vocabulary_size: int | None
     """The rows of the embedding, which may be more than the tokenizer's tokens."""
-    dtype: str | None
+    expert_shape: tuple[int, int] | None
+    """The layers, and the experts that each picks for a token."""
 
     @property
     def special_tokens(self) -> dict[str, str]:
@@ -39,9 +40,9 @@ def load_model_files(name: str, template: Path | None = None) -> ModelFiles:
             "or the name of a Hugging Face model that you have access to."
         )
     tokenizer_config = _read_json(name, "tokenizer_config.json")
-    config = _read_json(name, "config.json")
-    config |= config.get("text_config") or {}
+    config = _text_config(name)
     eos = (config | _read_json(name, "generation_config.json")).get("eos_token_id")
+    layers, picked = config.get("num_hidden_layers"), config.get("num_experts_per_tok")
     return ModelFiles(
         name=name,
         tokenizer_json=tokenizer_json,
@@ -50,8 +51,19 @@ def load_model_files(name: str, template: Path | None = None) -> ModelFiles:
         eos_ids=frozenset([eos] if isinstance(eos, int) else eos or ()),
         context_length=_context_length(config),
         vocabulary_size=config.get("vocab_size"),
-        dtype=config.get("dtype") or config.get("torch_dtype"),
+        expert_shape=(layers, picked) if layers and picked else None,
     )
+
+
+def load_weight_facts(name: str) -> tuple[str | None, int | None]:
+    """The dtype and the vocabulary size. A checkpoint has these even if it was saved without its tokenizer."""
+    config = _text_config(name)
+    return config.get("dtype") or config.get("torch_dtype"), config.get("vocab_size")
+
+
+def _text_config(name: str) -> dict[str, Any]:
+    config = _read_json(name, "config.json")
+    return config | (config.get("text_config") or {})
 
 
 def _context_length(config: dict[str, Any]) -> int | None:

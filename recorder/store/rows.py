@@ -6,6 +6,7 @@ from typing import Any
 
 import msgspec
 import numpy as np
+import safetensors.numpy
 
 from recorder.messages import Message, Tool
 from recorder.session import SessionRecord
@@ -58,7 +59,8 @@ def read_context(row: sqlite3.Row) -> Context:
 def turn_row(session_id: str, turn: Turn) -> tuple[object, ...]:
     details = _json(msgspec.convert(turn, _Details, from_attributes=True))
     arrays = turn.token_ids.tobytes(), turn.logprobs.tobytes()
-    return session_id, turn.id, turn.parent, turn.context.id, turn.start, *arrays, details
+    replay = safetensors.numpy.save(turn.replay) if turn.replay else None
+    return session_id, turn.id, turn.parent, turn.context.id, turn.start, *arrays, details, replay
 
 
 def read_turn(row: sqlite3.Row, contexts: Mapping[str, Context]) -> Turn:
@@ -69,5 +71,6 @@ def read_turn(row: sqlite3.Row, contexts: Mapping[str, Context]) -> Turn:
         start=row["start"],
         token_ids=np.frombuffer(row["token_ids"], TOKEN_ID),
         logprobs=np.frombuffer(row["logprobs"], LOGPROB),
+        replay=safetensors.numpy.load(row["replay"]) if row["replay"] else {},
         **msgspec.structs.asdict(msgspec.json.decode(row["details"], type=_Details)),
     )

@@ -54,6 +54,7 @@ CREATE TABLE turns (
     token_ids BLOB NOT NULL,
     logprobs BLOB NOT NULL,
     details TEXT NOT NULL,
+    replay BLOB,
     UNIQUE (session, id)
 );
 

@@ -32,7 +32,7 @@ _INSERT_SESSION = "INSERT INTO sessions ({}) VALUES ({})".format(
 )
 _UPDATE_SESSION = "UPDATE sessions SET {} WHERE id = :id".format(", ".join(f"{c} = :{c}" for c in _CHANGING))
 _INSERT_CONTEXT = "INSERT OR IGNORE INTO contexts VALUES (?, ?, ?, ?, ?)"
-_INSERT_TURN = "INSERT INTO turns VALUES (NULL, ?, ?, ?, ?, ?, ?, ?, ?)"
+_INSERT_TURN = "INSERT INTO turns VALUES (NULL, ?, ?, ?, ?, ?, ?, ?, ?, ?)"
 _SET_DELIVERY = "INSERT OR REPLACE INTO deliveries VALUES (?, ?, ?)"
 
 

@@ -1,6 +1,7 @@
 """Real SGLang and vLLM on the CPU, serving SmolLM2 in float32. One runs at a time."""
 
 import asyncio
+from contextlib import contextmanager
 from pathlib import Path
 
 import pytest
@@ -36,16 +37,22 @@ SERVERS = {
 }
 
 
-@pytest.fixture(scope="session", params=SERVERS)
-def server(request, tmp_path_factory):
-    """The engine's name and address."""
+@contextmanager
+def running_server(name, home):
     require_loopback_only()
-    venv, flags, environment = SERVERS[request.param]
-    home, port = tmp_path_factory.mktemp(request.param), free_port()
+    venv, flags, environment = SERVERS[name]
+    port = free_port()
     programs, url, log = ROOT / ".venvs" / venv / "bin", f"http://127.0.0.1:{port}", home / "engine.log"
     command = [programs / "python", *flags.split(), smol_folder()]
     command += ["--served-model-name", "smol", "--host", "127.0.0.1", "--port", port, "--dtype", "float32"]
     environment = OFFLINE | environment | {"HOME": str(home), "PATH": f"{programs}:/usr/bin:/bin"}
     with started(command, log, env=environment, cwd=home) as process:
         asyncio.run(wait_until_healthy(url, process, log))
+        yield url, process
+
+
+@pytest.fixture(scope="session", params=SERVERS)
+def server(request, tmp_path_factory):
+    """The engine's name and address."""
+    with running_server(request.param, tmp_path_factory.mktemp(request.param)) as (url, _):
         yield request.param, url

@@ -1,7 +1,10 @@
 import asyncio
 import json
+import sqlite3
+from contextlib import closing
 
 import httpx
+import numpy as np
 import pytest
 
 from tests.support.models import qwen3_folder, smol_folder
@@ -91,3 +94,38 @@ def test_check_accepts_the_engines_own_model_and_no_other(server):
     own, other = (tokentape("check", "--model", f, "--engine", server[1]) for f in (smol_folder(), qwen3_folder()))
     assert (own.returncode, "skipped" in own.stdout) == (0, False), own.stdout
     assert (other.returncode, "encodes text otherwise" in other.stdout) == (1, True), other.stdout
+
+
+async def test_the_audit_can_score_on_the_engine_itself(server, rig):
+    await run_sessions(rig)
+    flags = ("audit", rig.store, "--model", smol_folder(), "--engine", server[1], "--dtype", "float32")
+    done = await asyncio.to_thread(tokentape, *flags)
+    assert (done.returncode, "Skipped" in done.stdout) == (0, server[0] != "vllm"), done.stdout + done.stderr
+    with closing(sqlite3.connect(rig.store / "shard-000.sqlite")) as db, db:
+        ids = np.frombuffer(db.execute("SELECT token_ids FROM contexts").fetchone()[0], "<i4")
+        db.execute(
+            "UPDATE contexts SET token_ids = ? WHERE token_ids = ?",
+            ((ids ^ (np.arange(len(ids)) == 25)).astype("<i4").tobytes(), ids.tobytes()),
+        )
+    assert "The audit failed" in (await asyncio.to_thread(tokentape, *flags)).stdout
+
+
+@pytest.mark.parametrize("stream", [False, True])
+async def test_top_logprobs_and_kept_sets_come_or_are_an_error(server, rig, stream):
+    async def ask(**options):
+        agent = await rig.session(sampling={"top_k": 5, "max_tokens": 6}, delivery="live", **options)
+        return (await agent.post(messages=STORY, stream=stream)).text, (await agent.trajectory())["streams"]
+
+    _, (recorded,) = await ask(top_logprobs=5)
+    for position in np.flatnonzero(recorded["loss_mask"]):
+        place = recorded["top_ids"][position].index(recorded["token_ids"][position])
+        assert recorded["top_logprobs"][position][place] == pytest.approx(recorded["logprobs"][position])
+
+    answer, streams = await ask(kept_tokens=True)
+    if server[0] == "sglang":
+        assert [count > 0 for count in streams[0]["kept_counts"]] == list(map(bool, streams[0]["loss_mask"]))
+    else:
+        assert (streams, "--return-sampling-mask" in answer) == ([], True)
+    for options, cause in (({"routed_experts": True}, "routed"), ({"adapter": "nope"}, "nope")):
+        answer, streams = await ask(**options)
+        assert (streams, cause in answer) == ([], True), answer

@@ -53,8 +53,8 @@ async def test_history_template_follows_the_template_at_the_price_of_a_stream(ri
     assert [(s["origin"], len(s["turn_ids"])) for s in trajectory["streams"]] == [
         ("first", 2), ("template_history", 2), ("template_history", 1),
     ]  # fmt: skip
-    assert rig.engine.log[-1].prompt == their_ids(rig.model, messages)
     assert (trajectory["counters"], caplog.messages) == ({"fork_template_history": 2}, [])
+    assert rig.engine.log[-1].prompt == their_ids(rig.model, messages)
     await rig.check()
 
 

@@ -1,12 +1,15 @@
 """A scripted engine, served over HTTP in SGLang's or vLLM's wire format. It keeps its own log of what it sampled."""
 
 import asyncio
+import base64
+import io
 import itertools
 import json
 from collections import deque
 from contextlib import asynccontextmanager
 from dataclasses import dataclass, field
 
+import numpy as np
 from aiohttp import web
 
 from gateway.backends.convention import PROBE_TEXT
@@ -28,6 +31,9 @@ class Step:
     """Changes the ids and logprobs that are sent, in place."""
     cut: bool = False
     """The connection is dropped before the answer's end."""
+    experts: object = None
+    """Given the prompt and the sampled ids, the routes to send."""
+    kept: bool = False
 
 
 @dataclass
@@ -36,6 +42,8 @@ class Call:
     params: dict
     ids: list[int] = field(default_factory=list)
     logprobs: list[float] = field(default_factory=list)
+    body: dict = field(default_factory=dict)
+    headers: dict = field(default_factory=dict)
     stopped: bool = False
     """The gateway hung up."""
 
@@ -48,6 +56,9 @@ class ScriptedEngine:
         """Gives the step for a prompt's text when the script is empty."""
         self.log = []
         self.version = "1"
+        self.reports_version = False
+        """Whether it has a route that gives the version."""
+        self.raw_logprobs = False
         self.serial = itertools.count(1)
 
     def say(self, *texts, **details):
@@ -61,14 +72,14 @@ class ScriptedEngine:
         return self.vocabulary.decode(self.log[call].prompt)
 
     @asynccontextmanager
-    async def serving(self):
+    async def serving(self, port=0):
         app = web.Application(client_max_size=1 << 28)
         route = {"sglang": "/generate", "vllm": "/inference/v1/generate", "vllm-completions": "/v1/completions"}
         app.add_routes([web.get("/v1/models", self._models), web.post(route[self.kind], self._generate)])
-        app.add_routes([web.post("/tokenize", self._tokenize)])
+        app.add_routes([web.post("/tokenize", self._tokenize), web.get("/weight_info", self._weight_info)])
         runner = web.AppRunner(app, handler_cancellation=True, shutdown_timeout=0.1, access_log=None)
         await runner.setup()
-        await web.TCPSite(runner, "127.0.0.1", 0).start()
+        await web.TCPSite(runner, "127.0.0.1", port).start()
         self.url = f"http://127.0.0.1:{runner.addresses[0][1]}"
         try:
             yield self
@@ -81,6 +92,9 @@ class ScriptedEngine:
             {"data": [{"id": "scripted", "owned_by": owner, "max_model_len": self.context_length}]}
         )
 
+    async def _weight_info(self, _):
+        return web.json_response({"weight_version": self.version}, status=200 if self.reports_version else 404)
+
     async def _tokenize(self, request):
         return web.json_response({"tokens": self.vocabulary.encode((await request.json())["prompt"]).tolist()})
 
@@ -90,8 +104,9 @@ class ScriptedEngine:
             return web.json_response({"error": {"message": "token_ids is required"}}, status=400)
         call = Call(body.get("input_ids") or body.get("token_ids") or body["prompt"], body.get("sampling_params", body))
         if len(call.prompt) < 16 and self.vocabulary.decode(call.prompt) == PROBE_TEXT:
-            call.ids, call.logprobs = [5], [-1.0 - call.params["temperature"]]
+            call.ids, call.logprobs = [5], [-1.0 - call.params["temperature"] * (not self.raw_logprobs)]
             return web.json_response(self._event(call, call.ids, call.logprobs, 1, "length", None))
+        call.body, call.headers = body, request.headers
         self.log.append(call)
         step = self.script.popleft() if self.script else self.improvise(self.vocabulary.decode(call.prompt))
         try:
@@ -121,10 +136,24 @@ class ScriptedEngine:
             return response
         spans = [{"version": self.version, "start": 0, "end": len(ids)}] if step.versions is None else step.versions
         if not stream:
-            return web.json_response(self._event(call, ids, logprobs, len(ids), ending, spans))
+            return web.json_response(
+                self._with_replay(self._event(call, ids, logprobs, len(ids), ending, spans), call, step)
+            )
         await response.write(f"data: {json.dumps(self._event(call, [], [], len(ids), ending, spans))}\n\n".encode())
         await response.write(b"data: [DONE]\n\n")
         return response
+
+    def _with_replay(self, event, call, step):
+        routes, packed = step.experts and step.experts(call.prompt, call.ids), io.BytesIO()
+        kept = [[token_id, token_id + 1] for token_id in call.ids] if step.kept else None
+        if routes is not None:
+            packed.write(routes.astype("<i4").tobytes()) if self.kind == "sglang" else np.save(packed, routes)
+        encoded = base64.b64encode(packed.getvalue()).decode() or None
+        if self.kind == "sglang":
+            event["meta_info"] |= {"routed_experts": encoded, "output_token_sampling_mask": kept}
+        else:
+            event["choices"][0] |= {"routed_experts": encoded, "sampling_mask": kept}
+        return event
 
     def _sample(self, call, step):
         params = call.params

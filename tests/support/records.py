@@ -1,5 +1,7 @@
 """Records and turns made by hand, for tests that need no gateway."""
 
+from dataclasses import replace
+
 from recorder.messages import Call, Message, Tool
 from recorder.session import SessionRecord
 from recorder.terms import FinishReason, Origin, Outcome
@@ -31,6 +33,11 @@ def turn(id, parent, context, sampled, logprobs=None, origin=None):
     )
 
 
-def trajectory(reward, group="g", outcome="completed"):
+def trajectory(reward, group="g", outcome="completed", versions=("7",)):
+    """A version may be a pair, for a token that was sampled between the two."""
     session = record("s", group=group, reward=reward, outcome=Outcome(outcome))
-    return build_trajectory(session, Tree([turn("t", None, [1], [2])]))
+    spans = [
+        VersionSpan(None, n, n + 1, v) if isinstance(v, tuple) else VersionSpan(v, n, n + 1)
+        for n, v in enumerate(versions)
+    ]
+    return build_trajectory(session, Tree([replace(turn("t", None, [1], [2] * len(spans)), versions=tuple(spans))]))

@@ -10,7 +10,7 @@ import httpx
 import openai
 
 from gateway.backends.connect import connect
-from gateway.policy import start_policy
+from gateway.policy import Policy
 from gateway.server.app import running_gateway
 from gateway.settings import GatewaySettings
 from tests.support.engine import ScriptedEngine
@@ -42,9 +42,9 @@ def call(cmd="ls", name="bash", arguments=None):
     return f'<tool_call>\n{{"name": "{name}", "arguments": {arguments or json.dumps({"cmd": cmd})}}}\n</tool_call>'
 
 
-async def until(condition):
+async def until(condition, seconds=20):
     """Wait for something that the gateway does in its own time. `condition` may be async."""
-    async with asyncio.timeout(20):
+    async with asyncio.timeout(seconds):
         while not (await found if asyncio.iscoroutine(found := condition()) else found):  # noqa: ASYNC110
             await asyncio.sleep(0.01)
 
@@ -87,6 +87,13 @@ class Agent:
     async def origins(self):
         return [stream["origin"] for stream in (await self.trajectory())["streams"]]
 
+    async def versions(self):
+        """Of the last stream: each span's version, or its bounds if it has those."""
+        return [span.get("between", span["version"]) for span in (await self.trajectory())["streams"][-1]["versions"]]
+
+    async def replicas(self):
+        return [turn["provenance"]["replica"] for turn in (await self.trajectory())["turns"]]
+
     async def finish(self, **body):
         return (await self.rig.http.post(f"/sessions/{self.id}/finish", json=body)).raise_for_status().json()
 
@@ -110,6 +117,19 @@ class Rig:
         assert response.status_code == 201, response.text
         return Agent(self, response.json())
 
+    async def control(self, path, /, **body):
+        response = await self.http.post(path, json=body)
+        assert response.is_success, response.text
+        return response.json()
+
+    async def another_engine(self, kind="sglang", **settings):
+        """Joins the pool. It shares the first engine's log, so that one check covers both."""
+        engine = ScriptedEngine(self.engine.vocabulary, kind)
+        engine.log, engine.serial, engine.stack = self.engine.log, self.engine.serial, AsyncExitStack()
+        await (await self._stack.enter_async_context(engine.stack)).enter_async_context(engine.serving())
+        await self.control("/engines", url=engine.url, **settings)
+        return engine
+
     async def trajectories(self):
         listed = (await self.http.get("/sessions", params={"limit": 1000})).json()["sessions"]
         return [(await self.http.get(f"/sessions/{session['id']}")).json() for session in listed]
@@ -123,10 +143,11 @@ async def running_rig(store, model=None, kind="sglang", engine_context=200_000, 
     model = model or qwen3()
     async with AsyncExitStack() as stack:
         engine = await stack.enter_async_context(ScriptedEngine(model.vocabulary, kind, engine_context).serving())
-        backend = await connect(engine.url, None, settings.pop("engine_timeout", 60))
-        stack.push_async_callback(backend.close)
+        policy = Policy(model)
+        stack.push_async_callback(policy.pool.close)
+        await policy.add_engine(engine.url, await connect(engine.url, None, settings.pop("engine_timeout", 60)))
         config = GatewaySettings(model=model.files.name, store=store, port=0, **settings)
         rig = Rig(stack, engine, store, model)
-        url = await stack.enter_async_context(running_gateway(config, await start_policy(model, backend)))
+        url = await stack.enter_async_context(running_gateway(config, policy))
         rig.attach(url, config.admin_key)
         yield rig

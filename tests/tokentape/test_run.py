@@ -72,6 +72,15 @@ async def test_the_time_limit_is_the_policys_unless_the_engine_was_down(rig, out
     assert endings == [(*ending, 0.25)]
 
 
+async def test_time_spent_paused_is_not_taken_from_the_time_limit(rig):
+    await rig.control("/policy/pause")
+    running = asyncio.create_task(run(rig, "--time-limit", 1.5))
+    await until(rig.trajectories)
+    await asyncio.sleep(2.5)
+    await rig.control("/policy/resume")
+    assert (await running)[1] == [("completed", None, None)]
+
+
 @pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])
 async def test_an_interrupted_run_aborts_its_sessions(rig, tmp_path, number):
     command = [*TOKENTAPE, *arguments(rig, ["-n", 2], "time.sleep(600)")]

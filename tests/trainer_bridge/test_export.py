@@ -21,6 +21,13 @@ ENDINGS = [
 ]
 
 
+def without_nulls(value):
+    """Parquet has a null where JSON leaves a field out."""
+    if isinstance(value, dict):
+        return {name: without_nulls(each) for name, each in value.items() if each is not None}
+    return list(map(without_nulls, value)) if isinstance(value, list) else value
+
+
 @pytest.fixture
 async def store(rig):
     for number, (group, finish) in enumerate(ENDINGS):
@@ -32,14 +39,14 @@ async def store(rig):
 
 
 async def test_both_formats_hold_the_same_exact_rows(rig, store, tmp_path, monkeypatch):
-    monkeypatch.setattr("trainer_bridge.formats._TOKENS_IN_A_ROW_GROUP", 20)
+    monkeypatch.setattr("trainer_bridge.formats._ROW_GROUP_BYTES", 260)
     export(store, tmp_path / "rows.jsonl")
     export(store, tmp_path / "new" / "rows.parquet")
     rows = [json.loads(line) for line in (tmp_path / "rows.jsonl").read_text().splitlines()]
     table = pq.ParquetFile(tmp_path / "new" / "rows.parquet")
     decoded = [r | {name: json.loads(r[name]) for name in ("sampling", "metadata")} for r in table.read().to_pylist()]
 
-    assert decoded == rows
+    assert without_nulls(decoded) == without_nulls(rows)
     assert table.num_row_groups == 2
     assert [(row["session_id"], row["group"], row["reward"], round(row["advantage"], 3)) for row in rows] == [
         ("s6", None, 3, 0), ("s0", "a", 1, 0.707), ("s1", "a", 0, -0.707),
@@ -57,6 +64,12 @@ async def test_the_command_says_what_it_left_out_and_why(store, tmp_path):
         "  1 held back, because another member of the group is still open",
         "  1 still open",
     ]
+
+
+async def test_stale_groups_are_counted(store, tmp_path):
+    done = tokentape("export", store, "-o", tmp_path / "rows.jsonl", "--current-version", 3, "--max-lag", 1)
+    assert "Wrote 0 rows" in done.stdout
+    assert "3 in groups with a stale member" in done.stdout
 
 
 async def test_an_export_that_fails_leaves_the_old_file(store, tmp_path):

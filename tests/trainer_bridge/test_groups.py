@@ -4,7 +4,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from recorder import read_trajectories
+from recorder import TokentapeError, read_trajectories
 from tests.support.records import trajectory
 from tests.support.rig import until, user
 from trainer_bridge import grpo_groups
@@ -34,6 +34,22 @@ def test_sessions_without_a_group_never_pool_and_an_open_member_holds_its_group_
     groups = grpo_groups(sessions)
     assert [(group.name, advantages(group)) for group in groups] == [(None, [0.0]), ("g", []), (None, [0.0])]
     assert [why for _, why in groups[1].left_out] == ["held_back", "open"]
+
+
+@pytest.mark.parametrize(("versions", "is_stale"), [(["8", "10"], False), (["10", "7"], True), ([("7", "9")], True)])
+def test_one_stale_member_drops_its_whole_group(versions, is_stale):
+    fresh = [trajectory(1.0, versions=["10"]), trajectory(None, outcome="aborted", versions=["1"])]
+    (group,) = grpo_groups([trajectory(0.0, versions=versions), *fresh], current_version=10, max_lag=2)
+    assert [why for _, why in group.left_out] == ["stale", "stale"] * is_stale + ["aborted"]
+    assert len(group.members) == 2 * (not is_stale)
+
+
+@pytest.mark.parametrize(("version", "cause"), [("default", "the version 'default'"), (None, "no version")])
+def test_a_lag_needs_integer_versions_and_both_numbers(version, cause):
+    with pytest.raises(TokentapeError, match=cause):
+        grpo_groups([trajectory(1.0, versions=[version])], current_version=1, max_lag=1)
+    with pytest.raises(TokentapeError, match="both"):
+        grpo_groups([], max_lag=1)
 
 
 async def test_a_session_counts_once_however_many_streams_it_has(rig):

@@ -14,6 +14,11 @@ if TYPE_CHECKING:
 def audit(
     store: Annotated[Path, Argument(help="The folder that the gateway recorded into.")],
     model: Annotated[str, Option(help="The weights that were sampled: a Hugging Face name or a folder.")],
+    version: Annotated[
+        str | None, Option(help="Score only the tokens of this version, whose weights these are.")
+    ] = None,
+    engine: Annotated[str | None, Option(help="Score on this SGLang or vLLM, and load no weights here.")] = None,
+    engine_key: Annotated[str | None, Option(envvar="TOKENTAPE_ENGINE_KEY", help="The engine's API key.")] = None,
     dtype: Annotated[
         str | None, Option(help="What the engine sampled in, if it didn't say. By default the model's own dtype.")
     ] = None,
@@ -26,7 +31,17 @@ def audit(
     from trainer_bridge.audit import audit
 
     with progress_bar("Auditing sessions") as advance:
-        result = audit(store, model, dtype=dtype, tolerance=tolerance, device=device, on_progress=advance)
+        result = audit(
+            store,
+            model,
+            version=version,
+            engine=engine,
+            engine_key=engine_key,
+            dtype=dtype,
+            tolerance=tolerance,
+            device=device,
+            on_progress=advance,
+        )
     show_audit(result)
     raise Exit(0 if result.passed else 1)
 
@@ -43,8 +58,10 @@ def show_audit(result: "Audit") -> None:
             f"id {worst.token_id}, recorded {worst.recorded:.6f}, now {worst.rescored:.6f}"
         )
     if result.skipped_tokens:
-        console.print(f"Skipped {counted(result.skipped_tokens, 'token')} under a grammar, penalties or logit bias.")
+        console.print(f"Skipped {counted(result.skipped_tokens, 'token')} whose sampling can't be reproduced here.")
     if result.passed:
         console.print("The audit passed.", style="bold green")
     else:
         console.print("The audit failed: the ids are not those sampled from, or the weights differ.", style="bold red")
+    if not result.passed and len(result.versions) > 1:
+        console.print(f"The store has {len(result.versions)} versions. Pick that of these weights with --version.")

@@ -23,6 +23,7 @@ def check(
     model: Annotated[str, Option(help="A Hugging Face name or a folder, for the tokenizer and chat template.")],
     engine: Annotated[str | None, Option(help="The URL of SGLang or vLLM, to check that too.")] = None,
     backend: Annotated[str | None, Option(help="sglang or vllm. By default the engine is asked.")] = None,
+    engine_key: Annotated[str | None, Option(envvar="TOKENTAPE_ENGINE_KEY", help="The engine's API key.")] = None,
     family: Annotated[str | None, Option(help="The model's family, or module:attribute for your own.")] = None,
     chat_template: Annotated[Path | None, Option(help="A Jinja file to use instead of the model's template.")] = None,
 ) -> None:
@@ -34,7 +35,7 @@ def check(
     loaded = ChatModel(load_model_files(model, chat_template), family)
     findings = [*check_template(loaded), _against_transformers(loaded)]
     if engine:
-        findings += asyncio.run(_engine_findings(loaded, engine, backend))
+        findings += asyncio.run(_engine_findings(loaded, engine, backend, engine_key))
     table = Table("Check", "Result", "Detail")
     table.columns[0].no_wrap, table.columns[2].overflow = True, "fold"
     for finding in findings:
@@ -69,15 +70,15 @@ def _against_transformers(model: "ChatModel") -> "Finding":
     return Finding(check, "ok", "apply_chat_template gives the same first prompt")
 
 
-async def _engine_findings(model: "ChatModel", url: str, kind: str | None) -> list["Finding"]:
+async def _engine_findings(model: "ChatModel", url: str, kind: str | None, key: str | None) -> list["Finding"]:
     from gateway.backends.connect import connect
     from gateway.engine_checks import check_engine
     from gateway.templates.checks import Finding
 
     try:
-        backend = await connect(url, kind, 120)
+        backend = await connect(url, kind, 120, key)
         try:
-            return await check_engine(model, backend, url)
+            return await check_engine(model, backend, url, key)
         finally:
             await backend.close()
     except TokentapeError as error:

@@ -16,6 +16,7 @@ _WHY = {
     "no_stream": "with nothing but side calls",
     "open": "still open",
     "held_back": "held back, because another member of the group is still open",
+    "stale": "in groups with a stale member",
 }
 
 
@@ -23,12 +24,16 @@ def export(
     store: Annotated[Path, Argument(help="The folder that the gateway recorded into.")],
     output: Annotated[Path, Option("--output", "-o", help="A .parquet or .jsonl file.")],
     side_calls: Annotated[bool, Option(help="Whether titles, summaries and the like get rows.")] = True,
+    current_version: Annotated[int | None, Option(help="The trainer's version now, for --max-lag.")] = None,
+    max_lag: Annotated[int | None, Option(min=0, help="Leave out groups with a token more versions behind.")] = None,
 ) -> None:
     """Write a training row for each stream, with its group's GRPO advantage."""
     import trainer_bridge
 
     with progress_bar("Exporting sessions") as advance:
-        summary = trainer_bridge.export(store, output, side_calls=side_calls, on_progress=advance)
+        summary = trainer_bridge.export(
+            store, output, side_calls=side_calls, current_version=current_version, max_lag=max_lag, on_progress=advance
+        )
     show_export(summary, output)
 
 

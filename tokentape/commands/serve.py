@@ -18,7 +18,8 @@ log = logging.getLogger("tokentape")
 def serve(
     model: Annotated[str, Option(help="A Hugging Face name or a folder, for the tokenizer and chat template.")],
     engine: Annotated[
-        list[str] | None, Option(help="The URL of SGLang or vLLM. Without it the gateway runs the model itself.")
+        list[str] | None,
+        Option(help="The URL of SGLang or vLLM; repeat it for a pool. By default: the embedded engine."),
     ] = None,
     backend: Annotated[str | None, Option(help="sglang or vllm. By default the engine is asked.")] = None,
     store: Annotated[Path, Option(help="The folder to record into.")] = Path("tape"),
@@ -35,6 +36,8 @@ def serve(
     context_length: Annotated[
         int | None, Option(min=2, help="Instead of the model's. A smaller one of the engine's still holds.")
     ] = None,
+    engine_key: Annotated[str | None, Option(help="The engines' API key.")] = None,
+    labels: Annotated[str, Option(metavar="JSON", help="Your own labels, for each turn's provenance.")] = "{}",
     engine_timeout: Annotated[float, Option(min=0.001, help="Seconds that the engine may stay silent.")] = 3600.0,
     keep_alive: Annotated[
         float, Option(min=0.001, help="Seconds before a waiting stream's status line, and between its keep-alives.")
@@ -57,6 +60,8 @@ def serve(
         context_length=context_length,
         engines=tuple(engine or ()),
         backend=backend,
+        engine_key=engine_key,
+        labels=json_object(labels, "--labels"),
         engine_timeout=engine_timeout,
         device=device,
         dtype=dtype,

@@ -8,6 +8,7 @@ import torch
 from torch.nn.functional import pad
 from transformers import DynamicCache
 
+from gateway.backends.embedded.routing import Routing
 from gateway.backends.embedded.weights import forward
 from recorder.turn import TokenIds
 
@@ -20,16 +21,21 @@ _PREFILL_CHUNK = 1024
 class Batch:
     """Rows join and leave between steps. Row i holds `lengths[i]` real positions, at its right end."""
 
-    def __init__(self, network: Any) -> None:
+    def __init__(self, network: Any, routing: Routing) -> None:
         self._network = network
+        self._routing = routing
+        self.routes: torch.Tensor | None = None
+        """The experts of each token that the last `join` or `step` read."""
         self._kv: KV = []
         self._lengths: list[int] = []
 
     def join(self, prompt: TokenIds, known: KV) -> torch.Tensor:
         """Read a prompt, whose first positions are `known`, into a new last row. Gives the next token's logits."""
-        kv = known
+        kv, routes = known, []
         for start in range(_width(known), len(prompt), _PREFILL_CHUNK):
             logits, kv = self._forward([prompt[start : start + _PREFILL_CHUNK].tolist()], kv)
+            routes += [] if self.routes is None else [self.routes]
+        self.routes = torch.cat(routes) if routes else None
         if self._kv:
             width = max(_width(kv), _width(self._kv))
             kv = [
@@ -62,6 +68,7 @@ class Batch:
         cache = DynamicCache(kv) if kv else DynamicCache()
         input_ids = torch.tensor(rows, device=self._network.device)
         logits = forward(self._network, cache, input_ids=input_ids, logits_to_keep=1, **inputs)
+        self.routes = self._routing.take()
         return logits[:, -1], [(layer.keys, layer.values) for layer in cache.layers]
 
 
@@ -72,9 +79,9 @@ class PrefixCache:
         self._max_bytes = max_bytes
         self._entries: list[tuple[TokenIds, KV, int]] = []
 
-    def find(self, prompt: TokenIds) -> KV:
-        """The longest known start of `prompt`, short of its last token, whose logits are needed."""
-        shared = [(_shared_length(ids, prompt[:-1]), kv) for ids, kv, _ in self._entries]
+    def find(self, wanted: TokenIds) -> KV:
+        """The cache of the longest known start of `wanted`."""
+        shared = [(_shared_length(ids, wanted), kv) for ids, kv, _ in self._entries]
         length, kv = max(shared, key=lambda entry: entry[0], default=(0, []))
         return [(keys[:, :, :length], values[:, :, :length]) for keys, values in kv] if length else []
 

@@ -1,13 +1,14 @@
 """A model's weights, for the embedded engine and the audit."""
 
 import inspect
+from collections.abc import Mapping
 from functools import cache
 from typing import Any
 
 import torch
 import transformers
 
-from gateway.errors import SetupError
+from gateway.errors import InvalidRequest, SetupError
 
 DTYPES = {"float32": torch.float32, "bfloat16": torch.bfloat16, "float16": torch.float16}
 
@@ -26,6 +27,20 @@ def load_network(name: str, device: str | None = None, dtype: str | None = None)
         return network.to(device).eval().requires_grad_(False)
     except (OSError, ValueError, RuntimeError, AssertionError) as error:
         raise SetupError(f"Can't load the weights of {name!r} on {device}: {str(error).splitlines()[0]}") from error
+
+
+def fitting_weights(network: Any, source: str | Mapping[str, torch.Tensor]) -> Mapping[str, torch.Tensor]:
+    """The state dict of `source`, once it is sure to replace every one of the network's weights."""
+    try:
+        weights = load_network(source, "cpu", "float32").state_dict() if isinstance(source, str) else source
+    except SetupError as error:
+        raise InvalidRequest(str(error)) from error
+    own = network.state_dict()
+    missing = [name for name, _ in network.named_parameters() if name not in weights]  # A tied weight is named once.
+    unfit = [name for name, value in weights.items() if name not in own or own[name].shape != value.shape]
+    if missing or unfit:
+        raise InvalidRequest(f"These weights are not the served model's: {(missing + unfit)[0]} doesn't fit.")
+    return weights
 
 
 def forward(network: Any, kv_cache: Any, **inputs: object) -> Any:

@@ -8,9 +8,9 @@ import pytest
 from aiohttp import web
 
 from gateway.backends import evidence
-from gateway.backends.base import Job
+from gateway.backends.base import Extras, Job
 from gateway.backends.connect import connect
-from gateway.errors import EngineRefused, EngineUnavailable
+from gateway.errors import BadEvidence, EngineRefused, EngineUnavailable
 from gateway.options import PLAIN
 from recorder.turn import pack_ids
 
@@ -61,11 +61,11 @@ async def replaying(name):
         await runner.cleanup()
 
 
-async def replay(name):
+async def replay(name, **extras):
     capture, streamed = load(name), []
     body = capture["request"]["body"]
     prompt = body.get("input_ids") or body.get("token_ids") or body.get("prompt") or []
-    job = Job("s", pack_ids(prompt), PLAIN, 2048, frozenset())
+    job = Job("s", pack_ids(prompt), PLAIN, 2048, frozenset(), extras=Extras(**extras))
     async with replaying(name) as (backend, _):
         generation = await backend.generate(job, streamed.extend if "events" in capture else None)
     evidence.check(generation, job, 49152)
@@ -135,3 +135,11 @@ async def test_versions_come_from_the_spans_and_not_from_the_last_label(name, ex
 async def test_the_engine_and_its_context_are_detected(name, kind):
     async with replaying(name) as (_, info):
         assert (info.kind, info.model, info.context_length) == (kind, "smol", 2048)
+
+
+async def test_kept_sets_and_top_logprobs_are_read_and_their_absence_is_an_error():
+    assert (await replay("sglang/sampling_mask", kept_tokens=True)).kept[1:] == [[17422, 284], [3365]]
+    assert [token_id for token_id, _ in (await replay("sglang/top_logprobs", top_logprobs=2)).top[0]] == [504, 38634]
+    for extras in ({"kept_tokens": True}, {"top_logprobs": 2}):
+        with pytest.raises(BadEvidence, match="The session asks for"):
+            await replay("sglang/normal", **extras)

@@ -1,14 +1,12 @@
-"""The routes that a trainer calls."""
+"""The routes with which a trainer creates, finishes and reads sessions."""
 
 from typing import Annotated, Any
 
-import msgspec
-from fastapi import APIRouter, Depends, Query, Request, Response
-from pydantic import BaseModel, ValidationError
+from fastapi import APIRouter, Query, Request, Response
+from pydantic import BaseModel
 
-from gateway.errors import InvalidRequest
-from gateway.options import Finish, NewSession, explain
-from gateway.server import access
+from gateway.options import Finish, NewSession
+from gateway.server.bodies import body_of, json_object, takes
 from gateway.sessions import Sessions, no_such_session
 from recorder.encoding import trajectory_json, trajectory_safetensors
 from recorder.session import SessionRecord
@@ -43,23 +41,17 @@ class Page(BaseModel):
     next: str | None
 
 
-def control_routes(sessions: Sessions, admin_key: str | None) -> APIRouter:
-    async def require_admin(http: Request) -> None:
-        access.require_admin(http.headers, admin_key)
+def session_routes(sessions: Sessions) -> APIRouter:
+    router = APIRouter()
 
-    router = APIRouter(dependencies=[Depends(require_admin)])
-
-    @router.post("/sessions", status_code=201, openapi_extra=_takes(NewSession))
+    @router.post("/sessions", status_code=201, openapi_extra=takes(NewSession))
     async def create_session(http: Request) -> Created:
-        session_id, key = await sessions.create(await _json_object(http))
+        session_id, key = await sessions.create(await json_object(http))
         return Created(id=session_id, base_url=f"{http.base_url}sessions/{session_id}/v1", api_key=key)
 
-    @router.post("/sessions/{session_id}/finish", openapi_extra=_takes(Finish))
+    @router.post("/sessions/{session_id}/finish", openapi_extra=takes(Finish))
     async def finish_session(session_id: str, http: Request) -> Finished:
-        try:
-            finish = Finish.model_validate(await _json_object(http))
-        except ValidationError as error:
-            raise InvalidRequest(explain(error.errors())) from None
+        finish = await body_of(http, Finish)
         return Finished.model_validate(await sessions.finish(session_id, finish), from_attributes=True)
 
     @router.get("/sessions/{session_id}")
@@ -89,27 +81,3 @@ def control_routes(sessions: Sessions, admin_key: str | None) -> APIRouter:
         await sessions.delete(session_id)
 
     return router
-
-
-async def _json_object(http: Request) -> dict[str, Any]:
-    """The body may be missing, and needs no Content-Type."""
-    try:
-        return msgspec.json.decode(await access.read_bytes(http) or b"{}", type=dict[str, Any])
-    except (ValueError, RecursionError) as error:
-        raise InvalidRequest(f"The body has to be a JSON object, with finite numbers only: {error}.") from None
-
-
-def _takes(body: type[BaseModel]) -> dict[str, Any]:
-    """Describes a body that the route reads for itself. OpenAPI has no local definitions, so they go inline."""
-    schema = body.model_json_schema()
-    definitions = schema.pop("$defs", {})
-
-    def inline(node: Any) -> Any:
-        if isinstance(node, list):
-            return [inline(item) for item in node]
-        if not isinstance(node, dict):
-            return node
-        target = definitions[node["$ref"].rpartition("/")[2]] if "$ref" in node else node
-        return {key: inline(value) for key, value in target.items()}
-
-    return {"requestBody": {"content": {"application/json": {"schema": inline(schema)}}}}

@@ -1,0 +1,44 @@
+"""The bodies of control routes."""
+
+from typing import Any, TypeVar
+
+import msgspec
+from pydantic import BaseModel, ValidationError
+from starlette.requests import Request
+
+from gateway.errors import InvalidRequest
+from gateway.options import explain
+from gateway.server import access
+
+Body = TypeVar("Body", bound=BaseModel)
+
+
+async def body_of(http: Request, shape: type[Body]) -> Body:
+    try:
+        return shape.model_validate(await json_object(http))
+    except ValidationError as error:
+        raise InvalidRequest(explain(error.errors())) from None
+
+
+async def json_object(http: Request) -> dict[str, Any]:
+    """The body may be missing, and needs no Content-Type."""
+    try:
+        return msgspec.json.decode(await access.read_bytes(http) or b"{}", type=dict[str, Any])
+    except (ValueError, RecursionError) as error:
+        raise InvalidRequest(f"The body has to be a JSON object, with finite numbers only: {error}.") from None
+
+
+def takes(body: type[BaseModel]) -> dict[str, Any]:
+    """Describes a body that the route reads for itself. OpenAPI has no local definitions, so they go inline."""
+    schema = body.model_json_schema()
+    definitions = schema.pop("$defs", {})
+
+    def inline(node: Any) -> Any:
+        if isinstance(node, list):
+            return [inline(item) for item in node]
+        if not isinstance(node, dict):
+            return node
+        target = definitions[node["$ref"].rpartition("/")[2]] if "$ref" in node else node
+        return {key: inline(value) for key, value in target.items()}
+
+    return {"requestBody": {"content": {"application/json": {"schema": inline(schema)}}}}

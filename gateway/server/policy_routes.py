@@ -1,0 +1,122 @@
+"""The routes with which a trainer changes weights and engines."""
+
+from typing import Any
+
+from fastapi import APIRouter, Request
+from pydantic import BaseModel, Field, field_validator
+
+from gateway.backends.connect import connect
+from gateway.backends.http import engine_url
+from gateway.backends.replica import Replica
+from gateway.errors import InvalidRequest, SetupError
+from gateway.options import Settings
+from gateway.policy import Policy
+from gateway.server.bodies import body_of, takes
+from gateway.settings import GatewaySettings
+
+
+class Pause(Settings):
+    wait: bool = False
+    timeout: float | None = Field(None, ge=0)
+
+
+class _Versioned(Settings):
+    @field_validator("version", mode="before", check_fields=False)
+    @classmethod
+    def _a_step_number_is_a_label(cls, version: object) -> object:
+        return str(version) if type(version) is int else version
+
+
+class Resume(_Versioned):
+    version: str | None = Field(None, min_length=1, max_length=256)
+    check: bool = False
+
+
+class Weights(_Versioned):
+    path: str
+    version: str = Field(min_length=1, max_length=256)
+
+
+class NewEngine(Settings):
+    url: str
+    backend: str | None = None
+    api_key: str | None = None
+    labels: dict[str, str] = {}
+
+
+class EngineState(BaseModel):
+    url: str
+    problem: str | None
+    barred: bool
+    sessions: int
+    running: int
+    provenance: dict[str, Any]
+
+
+class PolicyState(BaseModel):
+    paused: bool
+    paused_seconds: float
+    running: int
+    version: str | None
+    failed: dict[str, str | None]
+    engines: list[EngineState]
+
+
+def policy_routes(policy: Policy, settings: GatewaySettings) -> APIRouter:
+    router, pool, gate = APIRouter(), policy.pool, policy.pool.gate
+
+    @router.get("/policy")
+    async def state() -> PolicyState:
+        return PolicyState(
+            paused=gate.paused,
+            paused_seconds=gate.paused_seconds,
+            running=gate.running,
+            version=gate.version,
+            failed={name: replica.problem for name, replica in pool.replicas.items() if replica.barred},
+            engines=list(map(_engine_state, pool.replicas.values())),
+        )
+
+    @router.post("/policy/pause", openapi_extra=takes(Pause))
+    async def pause(http: Request) -> PolicyState:
+        asked = await body_of(http, Pause)
+        await gate.pause(asked.timeout if asked.wait else 0)
+        return await state()
+
+    @router.post("/policy/resume", openapi_extra=takes(Resume))
+    async def resume(http: Request) -> PolicyState:
+        asked = await body_of(http, Resume)
+        await pool.resume(asked.version, asked.check)
+        return await state()
+
+    @router.post("/policy/weights", openapi_extra=takes(Weights))
+    async def load_weights(http: Request) -> PolicyState:
+        asked = await body_of(http, Weights)
+        await policy.load_weights(asked.path, asked.version)
+        return await state()
+
+    @router.post("/engines", status_code=201, openapi_extra=takes(NewEngine))
+    async def add_engine(http: Request) -> EngineState:
+        new = await body_of(http, NewEngine)
+        try:
+            key = new.api_key or settings.engine_key
+            backend = await connect(new.url, new.backend or settings.backend, settings.engine_timeout, key)
+            return _engine_state(await policy.add_engine(engine_url(new.url), backend, settings.labels | new.labels))
+        except SetupError as error:
+            raise InvalidRequest(str(error)) from None
+
+    @router.delete("/engines", status_code=204)
+    async def remove_engine(url: str) -> None:
+        pool.remove(engine_url(url))
+
+    return router
+
+
+def _engine_state(replica: Replica) -> EngineState:
+    return EngineState(
+        url=replica.name,
+        problem=replica.problem,
+        barred=replica.barred,
+        sessions=len(replica.sessions),
+        running=replica.running,
+        provenance=replica.provenance(),
+    )

@@ -1,0 +1,137 @@
+"""The version changes under running sessions, in each way that the real engines offer."""
+
+import asyncio
+import os
+import signal
+from contextlib import asynccontextmanager
+
+import aiohttp
+import httpx
+import pytest
+from aiohttp import web
+
+from tests.engines.conftest import running_server
+from tests.support.models import smol_folder
+from tests.support.real import real_rig
+from tests.support.rig import until, user
+from trainer_bridge.audit import audit
+
+pytestmark = [pytest.mark.engines, pytest.mark.timeout(1200)]
+
+MODES = {"sglang": ("abort", "in_place", "retract"), "vllm": ("abort", "keep", "wait")}
+
+
+@asynccontextmanager
+async def witness(url):
+    """A relay in front of the engine. Gives its address, and the version that the engine gave each (id, logprob)."""
+    versions = {}
+
+    async def relay(request):
+        call = client.request(request.method, url + request.path_qs, data=await request.read(), headers=JSON)
+        async with call as response:
+            body = await response.read()
+            if response.status == 200 and request.path.endswith("/generate"):
+                versions.update(labelled_tokens(await response.json()))
+        return web.Response(body=body, status=response.status)
+
+    app = web.Application()
+    app.add_routes([web.route("*", "/{path:.*}", relay)])
+    runner = web.AppRunner(app)
+    await runner.setup()
+    await web.TCPSite(runner, "127.0.0.1", 0).start()
+    async with aiohttp.ClientSession(connector=aiohttp.TCPConnector(force_close=True)) as client:
+        yield f"http://127.0.0.1:{runner.addresses[0][1]}", versions
+    await runner.cleanup()
+
+
+JSON = {"Content-Type": "application/json"}
+
+
+def labelled_tokens(answer):
+    if meta := answer.get("meta_info"):
+        tokens, spans = [(i, logprob) for logprob, i, _ in meta.get("output_token_logprobs", ())], meta
+    else:
+        (spans,) = answer["choices"]
+        tokens = [(each["token_id"], each["logprob"]) for each in spans["logprobs"]["content"]]
+    return {tokens[at]: s["version"] for s in spans.get("weight_versions") or () for at in range(s["start"], s["end"])}
+
+
+async def update(name, url, mode, version):
+    steps = {
+        "sglang": [
+            ("/pause_generation", {"mode": mode}),
+            ("/update_weight_version", {"new_version": version, "abort_all_requests": False}),
+            ("/continue_generation", {}),
+        ],
+        "vllm": [(f"/pause?mode={mode}", {}), ("/update_weight_version", {"new_version": version}), ("/resume", {})],
+    }
+    headers = {"Authorization": "Bearer test-admin"}
+    async with httpx.AsyncClient(base_url=url, headers=headers, trust_env=False, timeout=300) as engine:
+        for path, body in steps[name]:
+            (await engine.post(path, json=body)).raise_for_status()
+
+
+async def converse(agent, topic, done):
+    messages = []
+    while len(messages) < 6 or not done.is_set():
+        messages.append(user(f"Tell a long story about {topic} dragons."))
+        messages.append(await agent.chat(messages))
+
+
+async def is_sampling(rig):
+    return (await rig.http.get("/policy")).json()["running"] >= 4
+
+
+@pytest.mark.parametrize("way", range(3))
+async def test_eight_sessions_live_through_three_updates(server, tmp_path, way):
+    name, url = server
+    if name not in MODES:
+        pytest.skip("This server runs without the development routes that pause it.")
+    mode, done = MODES[name][way], asyncio.Event()
+    async with witness(url) as (relay, engines_versions), real_rig(tmp_path, engines=(relay,)) as rig:
+        agents = [await rig.session(sampling={"temperature": t, "max_tokens": 16}) for t in (1, 0.7) * 4]
+        talking = asyncio.gather(*(converse(agent, n + 2, done) for n, agent in enumerate(agents)))
+        for step in range(1, 4):
+            await until(lambda: is_sampling(rig))
+            await asyncio.sleep(2.5)
+            await rig.control("/policy/pause")
+            await update(name, url, mode, version := f"{way + 1}{step}")
+            assert (await rig.control("/policy/resume", version=version, check=step == 3))["failed"] == {}
+        await asyncio.sleep(1)
+        done.set()
+        await talking
+        trajectories = await rig.trajectories()
+
+    spans = [(s, span) for trajectory in trajectories for s in trajectory["streams"] for span in s["versions"]]
+    assert [len(trajectory["streams"]) for trajectory in trajectories] == [1] * 8
+    assert {span["version"] for _, span in spans} >= {f"{way + 1}{step}" for step in range(1, 4)}
+    for stream, span in spans:
+        tokens = zip(*(stream[array][span["start"] : span["end"]] for array in ("token_ids", "logprobs")), strict=True)
+        assert {engines_versions[token] for token in tokens} == {span["version"]}
+    split_turns = len(spans) - sum(len(trajectory["turns"]) for trajectory in trajectories)
+    assert (split_turns > 0) == (mode != "wait")
+    result = audit(tmp_path, str(smol_folder()))
+    print(f"\n{name} {mode}: {result.tokens} tokens, {split_turns} changes inside a turn, largest {result.largest:.1e}")
+    assert result.largest < 1e-3
+
+
+def test_killing_one_of_two_engines_loses_no_session(server, tmp_path):
+    if server[0] != "vllm":
+        pytest.skip("Once is enough: the engine that is killed is SGLang, and vLLM takes over.")
+
+    async def run(doomed_url, doomed):
+        async with real_rig(tmp_path / "tape", engines=(doomed_url, server[1])) as rig:
+            agents, done = [await rig.session(sampling={"max_tokens": 24}) for _ in range(4)], asyncio.Event()
+            done.set()
+            talking = asyncio.gather(*(converse(agent, n + 2, done) for n, agent in enumerate(agents)))
+            await until(agents[0].replicas, seconds=120)
+            await until(lambda: is_sampling(rig), seconds=120)
+            os.killpg(doomed.pid, signal.SIGKILL)
+            await talking
+            assert [await agent.origins() for agent in agents] == [["first"]] * 4
+            moves = [await agent.replicas() for agent in agents]
+            assert (moves[0][0], {replicas[-1] for replicas in moves}) == (doomed_url, {server[1]})
+
+    with running_server("sglang", tmp_path) as doomed:
+        asyncio.run(run(*doomed))
+    assert audit(tmp_path / "tape", str(smol_folder())).largest < 1e-3
