@@ -91,6 +91,8 @@ class LoopGuard(Settings):
 
 
 class Options(Settings):
+    max_stream_tokens: int | None = Field(None, ge=2)
+    max_response_tokens: int | None = Field(None, ge=1)
     overrides: Literal["count", "refuse"] = "count"
     allow: tuple[Shaping, ...] = ()
     delivery: Literal["committed", "live"] = "committed"

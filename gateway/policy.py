@@ -36,12 +36,12 @@ class Policy:
     def longest_prompt(self) -> int:
         return self.context_length - self._reserved_tokens
 
-    def room_after(self, prompt_tokens: int) -> int:
-        """How many tokens can be sampled after a prompt."""
-        if prompt_tokens > self.longest_prompt:
-            passed = self.context_length if prompt_tokens > self.context_length else self.longest_prompt
-            raise ContextOverflow.of(prompt_tokens, passed)
-        return self.context_length - prompt_tokens
+    def room_after(self, prompt_tokens: int, limit: int | None = None) -> int:
+        """How many tokens can be sampled after a prompt, within the context and a `limit` on the two together."""
+        length = min(self.context_length, limit or self.context_length)
+        if prompt_tokens > (longest := min(self.longest_prompt, length - 1)):
+            raise ContextOverflow.of(prompt_tokens, length if prompt_tokens > length else longest)
+        return length - prompt_tokens
 
     async def add_engine(self, name: str, backend: Backend, labels: Mapping[str, str] | None = None) -> Replica:
         """The backend is the policy's from here on, and is closed if it can't be used."""
@@ -79,8 +79,9 @@ class Policy:
             log.warning("%s The trainer has to compute its own the same way. See docs/engines.md.", warning)
 
 
-async def load_policy(settings: GatewaySettings) -> Policy:
-    if not settings.engines:
+async def load_policy(settings: GatewaySettings, given: Mapping[str, Backend] | None = None) -> Policy:
+    """`given` are backends that have no address, by name."""
+    if not (settings.engines or given):
         require_local_extra("With no --engine, the gateway runs the model itself, and")
     model = await asyncio.to_thread(
         lambda: ChatModel(load_model_files(settings.model, settings.chat_template), settings.family)
@@ -91,7 +92,9 @@ async def load_policy(settings: GatewaySettings) -> Policy:
         for url in settings.engines:
             backend = await connect(url, settings.backend, settings.engine_timeout, settings.engine_key)
             await policy.add_engine(engine_url(url), backend, settings.labels)
-        if not settings.engines:
+        for name, own in (given or {}).items():
+            await policy.add_engine(name, own, settings.labels)
+        if not (settings.engines or given):
             await policy.add_engine(EMBEDDED, await asyncio.to_thread(_embedded, settings, model), settings.labels)
     except BaseException:
         await policy.pool.close()

@@ -1,13 +1,18 @@
 """What a gateway is started with. `tokentape serve --help` describes each setting."""
 
 import ipaddress
-from dataclasses import dataclass, field
+import json
+import os
+from collections.abc import Mapping
+from dataclasses import dataclass, field, fields
 from pathlib import Path
 from typing import Any
 
+from pydantic import TypeAdapter, ValidationError
+
 from gateway.backends.http import DEFAULT_TIMEOUT, engine_url
 from gateway.errors import InvalidRequest, SetupError
-from gateway.options import NewSession
+from gateway.options import NewSession, explain
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -29,9 +34,30 @@ class GatewaySettings:
     store: Path = Path("tape")
     host: str = "127.0.0.1"
     port: int = 8400
+    advertise: str | None = None
     admin_key: str | None = field(default=None, repr=False)
     session_defaults: dict[str, Any] = field(default_factory=dict)
     keep_alive: float = 10.0
+
+    @classmethod
+    def from_flags(cls, flags: Mapping[str, Any]) -> "GatewaySettings":
+        """From Python values or their text, under the names of the flags."""
+        values = {name: value for name, value in flags.items() if name != "engine"}
+        if unknown := values.keys() - _FLAGS:
+            raise SetupError(f"There is no setting {unknown.pop()!r}. There are: {', '.join(sorted(_FLAGS))}.")
+        if "model" not in values:
+            raise SetupError(
+                "An embedded gateway needs a model. Set TOKENTAPE_MODEL, or TOKENTAPE_URL for a running one."
+            )
+        engines = flags.get("engine") or ()
+        try:
+            values |= {name: json.loads(values[name]) for name in _JSON_FLAGS if isinstance(values.get(name), str)}
+            values["engines"] = engines.split() if isinstance(engines, str) else engines
+            return TypeAdapter(cls).validate_python(values)
+        except ValidationError as error:
+            raise SetupError(explain(error.errors())) from None
+        except ValueError as error:
+            raise SetupError(f"{' and '.join(_JSON_FLAGS)} have to be JSON: {error}.") from None
 
     def __post_init__(self) -> None:
         if not self.admin_key and not is_loopback(self.host):
@@ -50,6 +76,14 @@ class GatewaySettings:
             NewSession.over(self.session_defaults, {})
         except InvalidRequest as error:
             raise SetupError(f"--session-defaults: {error}") from None
+
+
+_FLAGS = {each.name for each in fields(GatewaySettings)} - {"engines"} | {"engine"}
+_JSON_FLAGS = ("labels", "session_defaults")
+
+
+def flags_from_environment() -> dict[str, Any]:
+    return {name: value for name in _FLAGS if (value := os.environ.get(f"TOKENTAPE_{name.upper()}"))}
 
 
 def is_loopback(host: str) -> bool:

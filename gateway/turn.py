@@ -51,7 +51,7 @@ class TurnTaker:
 
     async def _sample(self, prompt: Prompt) -> list[Turn]:
         model, schemas, sampling = self.policy.model, self.request.schemas, self.sampling
-        room = self.policy.room_after(prompt.length)
+        room = self._room_after(prompt)
         await self._accept(prompt)
 
         token_ids = path_ids(prompt.path, prompt.context.token_ids)
@@ -80,6 +80,12 @@ class TurnTaker:
             )
             for sample in await self._generate_all(job, live)
         ]
+
+    def _room_after(self, prompt: Prompt) -> int:
+        """The context sets a limit, and so may a trainer whose rows have a fixed width."""
+        options, first_prompt = self.session.options, prompt.path[0].start if prompt.path else prompt.length
+        limits = options.max_stream_tokens, options.max_response_tokens and first_prompt + options.max_response_tokens
+        return self.policy.room_after(prompt.length, min(filter(None, limits), default=None))
 
     async def _summarise(self, prompt: Prompt, max_tokens: int) -> Turn:
         """The request's own wishes, such as stop strings or a forced tool, are for its reply and not for this."""

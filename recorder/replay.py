@@ -56,3 +56,15 @@ def stream_choices(length: int, trained: Sequence[tuple[int, Replay]]) -> Replay
     if "kept_counts" in arrays:
         arrays["kept_ids"] = np.concatenate([replay["kept_ids"] for _, replay in trained if "kept_ids" in replay])
     return arrays
+
+
+def turns_part(stream: Replay, parents_end: int, start: int, end: int) -> Replay:
+    """What the turn that a stream trains from `start` to `end` contributed to the stream's arrays."""
+    part: Replay = {
+        name: stream[name][start:end] for name in ("top_ids", "top_logprobs", "kept_counts") if name in stream
+    }
+    if "kept_ids" in stream:
+        part["kept_ids"] = stream["kept_ids"][stream["kept_counts"][:start].sum() :][: part["kept_counts"].sum()]
+    if "routed_experts" in stream:
+        part["routed_experts"] = stream["routed_experts"][parents_end - 1 : end - 1]
+    return part

@@ -28,6 +28,9 @@ class Tree:
     def __len__(self) -> int:
         return len(self._turns)
 
+    def __getitem__(self, turn_id: str) -> Turn:
+        return self._turns[turn_id]
+
     def add(self, turn: Turn) -> None:
         self._numbers[turn.id] = len(self._turns)
         self._turns[turn.id] = turn

@@ -1,6 +1,29 @@
-"""From recorded sessions to what a trainer takes: groups, advantages and exports."""
+"""From agents to what a trainer takes: sessions, groups, advantages and exports.
 
-from trainer_bridge.export import ExportSummary, export
+Each trainer has a module of its own, which is the only one to import that trainer.
+"""
+
+from trainer_bridge.blocking import BlockingRecorder
+from trainer_bridge.client import Recorder
+from trainer_bridge.control import ControlError
+from trainer_bridge.episode import Session
+from trainer_bridge.export import ExportSummary, Filter, export
+from trainer_bridge.factory import recorder_from_env
 from trainer_bridge.groups import Exclusion, Group, Member, grpo_groups
+from trainer_bridge.rollouts import collect_groups
 
-__all__ = ["Exclusion", "ExportSummary", "Group", "Member", "export", "grpo_groups"]
+__all__ = [
+    "BlockingRecorder",
+    "ControlError",
+    "Exclusion",
+    "ExportSummary",
+    "Filter",
+    "Group",
+    "Member",
+    "Recorder",
+    "Session",
+    "collect_groups",
+    "export",
+    "grpo_groups",
+    "recorder_from_env",
+]

@@ -22,6 +22,8 @@ class Exclusion(StrEnum):
     OPEN = auto()
     HELD_BACK = auto()
     STALE = auto()
+    NO_SPREAD = auto()
+    FILTERED = auto()
 
 
 @dataclass(frozen=True, slots=True)
@@ -39,12 +41,17 @@ class Group:
 
 
 def grpo_groups(
-    trajectories: Iterable[Trajectory], *, current_version: int | None = None, max_lag: int | None = None
+    trajectories: Iterable[Trajectory],
+    *,
+    scale: bool = True,
+    current_version: int | None = None,
+    max_lag: int | None = None,
 ) -> list[Group]:
     """Sort sessions into their groups, in the order in which each group first appears.
 
     Rewards of 1, 1, 0 and an aborted session give advantages of 0.577, 0.577 and -1.155. A group with an open
-    member has no members yet, or only its quick sessions would count.
+    member has no members yet, or only its quick sessions would count. Without `scale`, advantages aren't divided by
+    the deviation.
 
     A session is stale if its oldest trained token is more than `max_lag` versions behind `current_version`. Its whole
     group is then left out, since dropping it alone would take the long episodes out of the baseline.
@@ -53,7 +60,7 @@ def grpo_groups(
     groups: dict[str | int, list[Trajectory]] = {}
     for place, trajectory in enumerate(trajectories):
         groups.setdefault(place if trajectory.group is None else trajectory.group, []).append(trajectory)
-    return [_group(sessions, oldest_allowed) for sessions in groups.values()]
+    return [_group(sessions, scale, oldest_allowed) for sessions in groups.values()]
 
 
 def oldest_fresh_version(current_version: int | None, max_lag: int | None) -> int | None:
@@ -75,15 +82,15 @@ def oldest_version(session: Trajectory) -> int:
     return min(int(label or 0) for label in labels)
 
 
-def advantages(rewards: Sequence[float]) -> list[float]:
+def advantages(rewards: Sequence[float], scale: bool = True) -> list[float]:
     if len(rewards) < 2:
         return [0.0] * len(rewards)
     # `statistics` sums exactly, so equal rewards equal their mean.
     mean, deviation = statistics.mean(rewards), statistics.stdev(rewards)
-    return [(reward - mean) / (deviation + EPSILON) for reward in rewards]
+    return [(reward - mean) / (deviation + EPSILON if scale else 1) for reward in rewards]
 
 
-def _group(sessions: list[Trajectory], oldest_allowed: int | None) -> Group:
+def _group(sessions: list[Trajectory], scale: bool, oldest_allowed: int | None) -> Group:
     is_waiting = any(session.outcome is Outcome.OPEN for session in sessions)
     verdicts = [(session, _exclusion(session, is_waiting)) for session in sessions]
     if oldest_allowed is not None:
@@ -92,7 +99,7 @@ def _group(sessions: list[Trajectory], oldest_allowed: int | None) -> Group:
             verdicts = [(session, why or Exclusion.STALE) for session, why in verdicts]
     counted = [session for session, why in verdicts if why is None]
     rewards = [session.reward for session in counted if session.reward is not None]
-    members = tuple(map(Member, counted, advantages(rewards)))
+    members = tuple(map(Member, counted, advantages(rewards, scale)))
     return Group(sessions[0].group, members, tuple((session, why) for session, why in verdicts if why))
 
 

@@ -36,7 +36,7 @@ def create_app(policy: Policy, sessions: Sessions, settings: GatewaySettings) ->
     async def require_admin(http: Request) -> None:
         access.require_admin(http.headers, settings.admin_key)
 
-    for router in (session_routes(sessions), policy_routes(policy, settings)):
+    for router in (session_routes(sessions, settings.advertise), policy_routes(policy, settings)):
         app.include_router(router, dependencies=[Depends(require_admin)])
 
     @app.get("/health")

@@ -8,12 +8,10 @@ from pydantic import BaseModel
 from gateway.options import Finish, NewSession
 from gateway.server.bodies import body_of, json_object, takes
 from gateway.sessions import Sessions, no_such_session
-from recorder.encoding import trajectory_json, trajectory_safetensors
+from recorder.encoding import SAFETENSORS, trajectory_json, trajectory_safetensors
 from recorder.session import SessionRecord
 from recorder.store.reader import Snapshot
 from recorder.terms import Outcome
-
-SAFETENSORS = "application/x-safetensors"
 
 
 class Created(BaseModel):
@@ -41,13 +39,14 @@ class Page(BaseModel):
     next: str | None
 
 
-def session_routes(sessions: Sessions) -> APIRouter:
+def session_routes(sessions: Sessions, advertise: str | None) -> APIRouter:
     router = APIRouter()
 
     @router.post("/sessions", status_code=201, openapi_extra=takes(NewSession))
     async def create_session(http: Request) -> Created:
         session_id, key = await sessions.create(await json_object(http))
-        return Created(id=session_id, base_url=f"{http.base_url}sessions/{session_id}/v1", api_key=key)
+        root = _address_for_agents(http, advertise)
+        return Created(id=session_id, base_url=f"{root}/sessions/{session_id}/v1", api_key=key)
 
     @router.post("/sessions/{session_id}/finish", openapi_extra=takes(Finish))
     async def finish_session(session_id: str, http: Request) -> Finished:
@@ -81,3 +80,10 @@ def session_routes(sessions: Sessions) -> APIRouter:
         await sessions.delete(session_id)
 
     return router
+
+
+def _address_for_agents(http: Request, advertise: str | None) -> str:
+    """An advertised URL as it is; an advertised host with our port; or the address that the trainer called."""
+    if advertise and "://" not in advertise:
+        return f"http://{advertise}:{http.scope['server'][1]}"
+    return (advertise or str(http.base_url)).rstrip("/")

@@ -42,7 +42,6 @@ def load_model_files(name: str, template: Path | None = None) -> ModelFiles:
     tokenizer_config = _read_json(name, "tokenizer_config.json")
     config = _text_config(name)
     eos = (config | _read_json(name, "generation_config.json")).get("eos_token_id")
-    layers, picked = config.get("num_hidden_layers"), config.get("num_experts_per_tok")
     return ModelFiles(
         name=name,
         tokenizer_json=tokenizer_json,
@@ -51,8 +50,14 @@ def load_model_files(name: str, template: Path | None = None) -> ModelFiles:
         eos_ids=frozenset([eos] if isinstance(eos, int) else eos or ()),
         context_length=_context_length(config),
         vocabulary_size=config.get("vocab_size"),
-        expert_shape=(layers, picked) if layers and picked else None,
+        expert_shape=load_expert_shape(name),
     )
+
+
+def load_expert_shape(name: str) -> tuple[int, int] | None:
+    config = _text_config(name)
+    layers, picked = config.get("num_hidden_layers"), config.get("num_experts_per_tok")
+    return (layers, picked) if layers and picked else None
 
 
 def load_weight_facts(name: str) -> tuple[str | None, int | None]:

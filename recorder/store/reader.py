@@ -101,6 +101,10 @@ class Store:
     def count(self) -> int:
         return sum(shard.count() for shard in self.shards)
 
+    def sessions_named(self, session_id: str) -> list[StoredSession]:
+        """Gateways that share a store may each have been given the same id."""
+        return [StoredSession(record, shard) for shard in self.shards if (record := shard.session(session_id))]
+
     def groups(self) -> Iterator[list[StoredSession]]:
         """Each group's members, from all shards. A session without a group comes alone."""
         per_shard = [map(StoredSession, shard.by_group(), itertools.repeat(shard)) for shard in self.shards]

@@ -27,3 +27,16 @@ def assert_exact_and_once(log, trajectories, untrained=(), untrained_tokens=0):
     expected = {place for place in source.values() if place[0] not in untrained}
     assert not trained.keys() - expected, "a reply that must not be trained is"
     assert len(expected - trained.keys()) == untrained_tokens, "sampled tokens are not trained"
+
+
+def assert_rows_exact(log, rows):
+    """Each row is a trainer's (prompt, response, mask, logprobs), whose logprobs may have been rounded to float32."""
+    for prompt, response, mask, logprobs in rows:
+        ids = [*prompt, *response]
+        for at in (at for at, is_trained in enumerate(mask) if is_trained):
+            position = len(prompt) + at
+            assert any(
+                call.prompt + call.ids[: n + 1] == ids[: position + 1] and abs(logprob - logprobs[at]) < 1e-6
+                for call in log
+                for n, logprob in enumerate(call.logprobs)
+            ), f"the token at {position} is not one that the engine sampled there"

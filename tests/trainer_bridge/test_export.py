@@ -39,7 +39,7 @@ async def store(rig):
 
 
 async def test_both_formats_hold_the_same_exact_rows(rig, store, tmp_path, monkeypatch):
-    monkeypatch.setattr("trainer_bridge.formats._ROW_GROUP_BYTES", 260)
+    monkeypatch.setattr("trainer_bridge.formats.parquet._ROW_GROUP_BYTES", 260)
     export(store, tmp_path / "rows.jsonl")
     export(store, tmp_path / "new" / "rows.parquet")
     rows = [json.loads(line) for line in (tmp_path / "rows.jsonl").read_text().splitlines()]

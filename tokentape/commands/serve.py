@@ -25,6 +25,9 @@ def serve(
     store: Annotated[Path, Option(help="The folder to record into.")] = Path("tape"),
     host: Annotated[str, Option(help="Beyond loopback, --admin-key is needed.")] = "127.0.0.1",
     port: Annotated[int, Option(min=0, max=65535, help="0 takes a free one.")] = 8400,
+    advertise: Annotated[
+        str | None, Option(help="The host or URL at which agents reach the gateway, if not the trainer's.")
+    ] = None,
     admin_key: Annotated[str | None, Option(help="The key of the control routes.")] = None,
     session_defaults: Annotated[
         str, Option(metavar="JSON", help="Settings for sessions that don't give them, as in POST /sessions.")
@@ -69,6 +72,7 @@ def serve(
         store=store,
         host=host,
         port=port,
+        advertise=advertise,
         admin_key=admin_key,
         session_defaults=json_object(session_defaults, "--session-defaults"),
         keep_alive=keep_alive,

@@ -1,7 +1,7 @@
-"""The files that an export can be. Each writer takes rows one at a time and holds few of them."""
+"""Rows of streams as Parquet. They are taken one at a time, and few are held."""
 
 import math
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Iterable, Iterator
 from typing import Any, BinaryIO
 
 import msgspec
@@ -47,10 +47,6 @@ _SCHEMA = pa.schema(
 )
 
 
-def write_jsonl(rows: Iterable[Row], file: BinaryIO) -> None:
-    file.writelines(encode_json(row) + b"\n" for row in rows)
-
-
 def write_parquet(rows: Iterable[Row], file: BinaryIO) -> None:
     with pq.ParquetWriter(file, _SCHEMA, compression="zstd") as writer:
         for batch in _batches(map(_for_parquet, rows)):
@@ -82,13 +78,9 @@ def _batches(rows: Iterable[Row]) -> Iterator[list[Row]]:
     batch, size = [], 0
     for row in rows:
         batch.append(row)
-        if (
-            size := size + sum(value.nbytes for value in row.values() if isinstance(value, np.ndarray))
-        ) >= _ROW_GROUP_BYTES:
+        size += sum(value.nbytes for value in row.values() if isinstance(value, np.ndarray))
+        if size >= _ROW_GROUP_BYTES:
             yield batch
             batch, size = [], 0
     if batch:
         yield batch
-
-
-WRITERS: dict[str, Callable[[Iterable[Row], BinaryIO], None]] = {".parquet": write_parquet, ".jsonl": write_jsonl}

@@ -1,0 +1,71 @@
+"""Exports, read by the projects that they are for."""
+
+import json
+
+import datasets
+import duckdb
+import pyarrow.parquet as pq
+import pytest
+import tinker
+from harbor.models.trajectories import Trajectory
+from moto.server import ThreadedMotoServer
+from pyarrow import fs
+
+from recorder import read_trajectories
+from tests.support.stores import record_a_group
+from trainer_bridge import export, grpo_groups
+from trainer_bridge.tinker import datums
+
+
+@pytest.fixture
+async def store(rig):
+    await record_a_group(rig)
+    return rig.store
+
+
+def lines(store, path, format):
+    export(store, path, format=format)
+    return [json.loads(line) for line in path.read_text().splitlines()]
+
+
+async def test_parquet_loads_in_datasets_and_duckdb(store, tmp_path):
+    path, expected = str(tmp_path / "rows.parquet"), lines(store, tmp_path / "rows.jsonl", "streams")
+    summary = export(store, path)
+    loaded = datasets.load_dataset("parquet", data_files=path, split="train", cache_dir=tmp_path)
+    assert [(row["token_ids"], row["logprobs"]) for row in loaded] == [
+        (r["token_ids"], r["logprobs"]) for r in expected
+    ]
+    counts = duckdb.read_parquet(path).aggregate("count(*), sum(list_sum(loss_mask)), min(versions[1].version)")
+    assert counts.fetchall() == [(3, summary.trained_tokens, "1")]
+
+
+async def test_the_tinker_export_makes_the_same_datums_as_the_module(store, tmp_path):
+    made = datums(grpo_groups(read_trajectories(store)))
+    for line, datum in zip(lines(store, tmp_path / "rows.jsonl", "tinker"), made, strict=True):
+        inputs = {name: tinker.TensorData(**each) for name, each in line["loss_fn_inputs"].items()}
+        read = tinker.Datum(model_input=tinker.ModelInput.model_validate(line["model_input"]), loss_fn_inputs=inputs)
+        assert read.model_input.to_ints() == datum.model_input.to_ints()
+        for name in ("target_tokens", "logprobs", "advantages"):
+            assert read.loss_fn_inputs[name].tolist() == datum.loss_fn_inputs[name].tolist()
+            assert len(read.loss_fn_inputs[name].tolist()) == read.model_input.length
+
+
+async def test_the_atif_export_passes_harbors_types(store, tmp_path):
+    read = [Trajectory.model_validate(line) for line in lines(store, tmp_path / "rows.jsonl", "atif")]
+    assert [[step.source for step in each.steps] for each in read][1] == ["system", "user", "agent", "agent"]
+    assert read[0].steps[2].tool_calls[0].arguments == {"cmd": "ls"}
+
+
+async def test_an_export_goes_to_an_s3_uri(store, monkeypatch):
+    monkeypatch.setenv("AWS_EC2_METADATA_DISABLED", "true")
+    server = ThreadedMotoServer("127.0.0.1", 0)
+    server.start()
+    try:
+        options = f"endpoint_override=127.0.0.1:{server.get_host_and_port()[1]}&scheme=http&region=us-east-1"
+        uri = f"s3://key:secret@bucket/rows.parquet?{options}&allow_bucket_creation=true"
+        system, path = fs.FileSystem.from_uri(uri)
+        system.create_dir("bucket")
+        export(store, uri)
+        assert pq.read_table(path, filesystem=system)["session_id"].to_pylist() == ["forked", "forked", "plain"]
+    finally:
+        server.stop()

@@ -1,0 +1,86 @@
+"""verl's real worker, post-processing and advantage step. Only the rollout server is ours."""
+
+import subprocess
+import sys
+
+import numpy as np
+import pytest
+from verl import DataProto
+from verl.experimental.agent_loop.agent_loop import AgentLoopWorker
+from verl.trainer.ppo.ray_trainer import compute_advantage
+
+from recorder import TokentapeError, read_trajectories
+from tests.support import agents
+from tests.support.promises import assert_rows_exact
+from tests.trainers.verl_setup import Server, dataset_row, verl_config
+
+LEGACY = "trainer.use_v1=false", "algorithm.adv_estimator=tokentape_grpo"
+
+
+async def step(server, config, label):
+    rows = [dataset_row(label) | {"uid": "u"} for _ in label.split()]
+    columns = {name: np.fromiter((row[name] for row in rows), object) for name in rows[0]}
+    batch = await AgentLoopWorker(config, server).generate_sequences(DataProto(non_tensor_batch=columns))
+    batch.batch["token_level_rewards"] = batch.batch["rm_scores"]
+    return compute_advantage(batch, config.algorithm.adv_estimator, config=config.algorithm)
+
+
+def advantages(batch):
+    """By reward, of the rows that train anything."""
+    tensors = batch.batch
+    rows = zip(tensors["rm_scores"].sum(-1), tensors["advantages"], tensors["response_mask"].bool(), strict=True)
+    return sorted((float(reward), round(float(each[mask].mean()), 3)) for reward, each, mask in rows if mask.any())
+
+
+@pytest.mark.parametrize(("label", "expected"), [agents.EQUAL, agents.MIXED, agents.LONE])
+async def test_an_aborted_session_is_a_placeholder_outside_the_group(engine, tmp_path, label, expected):
+    batch = await step(Server(engine.url), verl_config(tmp_path, *LEGACY), label)
+    assert [advantage for _, advantage in advantages(batch)] == sorted(expected)
+    assert batch.non_tensor_batch["tokentape_left_out"].sum() == label.count("x")
+    assert set(batch.non_tensor_batch["min_global_steps"]) == {3, None}
+    assert {call.params["temperature"] for call in engine.log} == {0.7}
+    rows = [
+        (
+            row["prompts"][row["attention_mask"][:64].bool()],
+            row["responses"],
+            row["response_mask"],
+            row["rollout_log_probs"],
+        )
+        for row in batch.batch
+    ]
+    assert_rows_exact(engine.log, [[each.tolist() for each in row] for row in rows])
+    assert [(each.group, each.metadata) for each in read_trajectories(tmp_path / "tape")] == [
+        ("u", {"from": "yaml"})
+    ] * 4
+
+
+async def test_plain_grpo_would_be_biased_and_is_refused(engine, tmp_path):
+    batch = await step(Server(engine.url), verl_config(tmp_path, *LEGACY), agents.EQUAL[0])
+    assert advantages(compute_advantage(batch, "grpo")) == [(1, 0.5)] * 3
+    with pytest.raises(TokentapeError, match=r"Set algorithm\.adv_estimator=tokentape_grpo"):
+        await step(Server(engine.url), verl_config(tmp_path, "algorithm.adv_estimator=grpo"), "1")
+
+
+async def test_an_episode_is_kept_within_the_rows_width_through_an_abort_and_an_update(engine, tmp_path):
+    server = Server(engine.url)
+    server.steps["max_global_steps"], server.routes = 4, True
+    engine.then("Half", abort=True)
+    engine.say(" way.", "word " * 100)
+    batch = await step(
+        server, verl_config(tmp_path, *LEGACY, "actor_rollout_ref.rollout.enable_rollout_routing_replay=True"), "1"
+    )
+    fields, (stream,) = batch.non_tensor_batch, next(read_trajectories(tmp_path / "tape")).streams
+    assert batch.batch["attention_mask"][0, 64:].all()
+    assert (fields["min_global_steps"][0], fields["max_global_steps"][0], fields["tokentape_truncated"][0]) == (3, 4, 1)
+    assert {span.between for span in stream.versions} == {("3", "4")}
+    assert fields["tokentape"][0]["provenance"][0]["engine"] == "verl-vllm"
+    routes = batch.batch["routed_experts"][0, -len(stream.token_ids) : -1, 0, 0]
+    assert routes.tolist() == list(range(len(stream.token_ids) - 1))
+
+
+def test_importing_verl_is_enough_to_find_the_estimator():
+    program = "import verl.trainer.ppo.core_algos as c; print(c.get_adv_estimator_fn('tokentape_grpo').__module__)"
+    assert (
+        subprocess.check_output([sys.executable, "-c", program], text=True).split()[-1]
+        == "trainer_bridge.verl_estimator"
+    )

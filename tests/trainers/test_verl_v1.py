@@ -1,0 +1,73 @@
+"""verl's real V1 manager, load balancer, client and TransferQueue on local Ray. Only the rollout server is ours."""
+
+import asyncio
+
+import pytest
+
+from tests.support import agents
+from tests.support.local_ray import confine_ray
+from tests.support.promises import assert_rows_exact
+
+CASES = {"equal": agents.EQUAL, "mixed": agents.MIXED, "lone": agents.LONE, "none": ("x x x x", [])}
+
+
+@pytest.fixture
+def ray(tmp_path, monkeypatch):
+    confine_ray(monkeypatch, tmp_path)
+    import ray
+
+    ray.init(num_cpus=4, include_dashboard=False, _node_ip_address="127.0.0.1", object_store_memory=200 << 20)
+    yield ray
+    ray.shutdown()
+
+
+def submit(ray, engine_url, folder):
+    import transfer_queue
+    from verl.trainer.ppo.v1.agent_loop_tq import AgentLoopManagerTQ
+    from verl.utils import tensordict_utils
+    from verl.workers.rollout.llm_server import LLMServerClient
+    from verl.workers.rollout.router import GlobalRequestLoadBalancer
+
+    from tests.trainers.verl_setup import Server, dataset_row, verl_config
+
+    config = verl_config(
+        folder, "algorithm.adv_estimator=grpo", "transfer_queue.backend.SimpleStorage.num_data_storage_units=1"
+    )
+    transfer_queue.init(config.transfer_queue)
+    balancer = ray.remote(GlobalRequestLoadBalancer).remote(servers={"s": ray.remote(Server).remote(engine_url)})
+    manager = AgentLoopManagerTQ.create(config, LLMServerClient(config, load_balancer_handle=balancer))
+    rows = [dataset_row(label) | {"uid": uid, "index": 0} for uid, (label, _) in CASES.items()]
+    columns = {name: [row[name] for row in rows] for name in rows[0]}
+    manager.generate_sequences(tensordict_utils.get_tensordict(columns, {"global_steps": 4}))
+    return config, manager
+
+
+@pytest.mark.timeout(900)
+async def test_a_session_counts_once_and_an_aborted_one_not_at_all(ray, engine, tmp_path):
+    import transfer_queue
+    from verl import DataProto
+    from verl.trainer.ppo.v1.utils import compute_advantage_for_multi_trajectories
+
+    config, _manager = await asyncio.to_thread(submit, ray, engine.url, tmp_path)
+    tags = {}
+    while any(tags.get(uid, {}).get("status") not in ("finished", "failure") for uid in CASES):
+        await asyncio.sleep(1)
+        tags = (await transfer_queue.async_kv_list()).get("train", {})
+    assert [tags[uid]["status"] for uid in CASES] == ["finished", "finished", "finished", "failure"]
+
+    keys = sorted(tags.keys() - CASES.keys())
+    arrays = ["prompts", "responses", "response_mask", "rollout_log_probs"]
+    data = await transfer_queue.async_kv_batch_get(keys, "train", [*arrays, "rm_scores"])
+    assert_rows_exact(engine.log, zip(*([row.tolist() for row in data[name]] for name in arrays), strict=True))
+    assert {(tags[key]["min_global_steps"], tags[key]["max_global_steps"]) for key in keys} == {(3, 3)}
+
+    padded = {"response_mask": data["response_mask"], "token_level_rewards": data["rm_scores"]}
+    padded = {name: each.to_padded_tensor(0) if each.is_nested else each for name, each in padded.items()}
+    batch = DataProto.from_dict(padded, {"uid": [key.rsplit("_", 2)[0] for key in keys]})
+    batch = compute_advantage_for_multi_trajectories(batch, keys, "grpo", config=config.algorithm).batch
+    found = {uid: [] for uid in CASES}
+    for key, advantages, mask in zip(keys, batch["advantages"], batch["response_mask"].bool(), strict=True):
+        found[key.rsplit("_", 2)[0]] += {round(each, 3) for each in advantages[mask].tolist()}
+    assert {uid: sorted(each) for uid, each in found.items()} == {
+        "equal": [0, 0, 0], "mixed": [-1.155, 0.577, 0.577, 0.577, 0.577], "lone": [0], "none": [],
+    }  # fmt: skip

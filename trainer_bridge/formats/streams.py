@@ -1,0 +1,27 @@
+"""A stream's own fields, with its session's."""
+
+from collections.abc import Iterator
+from typing import Any
+
+from recorder.encoding import stream_fields
+from recorder.tree import Tree
+from trainer_bridge.groups import Member
+
+
+def rows(member: Member, _: Tree) -> Iterator[dict[str, Any]]:
+    for stream in member.trajectory.streams:
+        yield session_fields(member) | stream_fields(stream)
+
+
+def session_fields(member: Member) -> dict[str, Any]:
+    session = member.trajectory
+    return {
+        "session_id": session.id,
+        "group": session.group,
+        "outcome": session.outcome,
+        "reason": session.reason,
+        "reward": session.reward,
+        "advantage": member.advantage,
+        "sampling": session.sampling,
+        "metadata": session.metadata,
+    }
