@@ -3,7 +3,7 @@ BIN := .venv/bin
 # Engines and harnesses reach outward by default, so they run where there is only loopback.
 OFFLINE := unshare --map-root-user --net sh -c 'ip link set lo up && exec "$$@"' sh
 
-.PHONY: install demo test lint test-engines test-harnesses test-trainers
+.PHONY: install demo test lint test-engines test-harnesses test-trainers chaos soak fuzz
 
 install: .venv/.done
 
@@ -30,6 +30,19 @@ test-trainers: install .venvs/verl/.done .venvs/trl/.done
 	$(BIN)/python -m tests.support.models
 	HF_HUB_OFFLINE=1 $(OFFLINE) .venvs/verl/bin/pytest -rs tests/trainers/test_verl*.py tests/trainers/test_miles.py $(ARGS)
 	HF_HUB_OFFLINE=1 $(OFFLINE) .venvs/trl/bin/pytest tests/trainers/test_trl.py tests/trainers/test_readers.py $(ARGS)
+
+chaos: install
+	$(BIN)/python -m tests.chaos $(ARGS)
+
+soak: install
+	$(BIN)/python -m benchmarks.soak $(ARGS)
+
+FUZZ_SECONDS ?= 600
+FUZZ_TARGETS ?= chat responses messages parsers
+fuzz: install
+	$(BIN)/pip install --quiet -r requirements/fuzz.txt
+	for target in $(FUZZ_TARGETS); do $(BIN)/python -m tests.fuzz $$target -max_total_time=$(FUZZ_SECONDS) || exit; done
+	$(OFFLINE) $(BIN)/pytest -s tests/fuzz/control_routes.py
 
 .venv/.done: pyproject.toml requirements/dev.txt requirements/material.txt
 	$(PYTHON) -m venv .venv

@@ -41,13 +41,13 @@ async def compacted(
 
     async def restart(summary: str, steps: int) -> Prompt:
         shown = _handed_over([*path_messages(match.path), *match.new], summary, steps)
-        return await new_root(policy.model, match, shown, setting, Origin.COMPACTION)
+        return await new_root(policy, match, shown, setting, Origin.COMPACTION)
 
     ask, budget = Message("user", rules.prompt), rules.summary_tokens or max(threshold // 2, _SHORTEST_SUMMARY)
-    asking, fewest_steps = await splice(policy.model, session, match.path, (*match.new, ask), setting), 0
+    asking, fewest_steps = await splice(policy, session, match.path, (*match.new, ask), setting), 0
     if asking.length + budget > policy.longest_prompt:
         # The summary can't cover the new messages then, so the new stream has to hold them all.
-        asking = await splice(policy.model, session, match.path, (ask,), setting)
+        asking = await splice(policy, session, match.path, (ask,), setting)
         fewest_steps = 1 + sum(message.role == "assistant" for message in match.new)
     if max(asking.length, (await restart("", fewest_steps)).length) + _SHORTEST_SUMMARY > policy.longest_prompt:
         return full

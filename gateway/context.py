@@ -6,17 +6,23 @@ from collections import Counter
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 
-from gateway.errors import InvalidRequest
+import msgspec
+
+from gateway.errors import ContextOverflow, InvalidRequest
 from gateway.matching import Match
+from gateway.policy import Policy
 from gateway.session import Session
 from gateway.templates.model import ChatModel
 from gateway.templates.speller import Setting
-from recorder.messages import Message
+from recorder.messages import Message, Tool
 from recorder.terms import Event, Origin
 from recorder.tree import path_messages
 from recorder.turn import Context, TokenIds, Turn
 
-_CHARACTERS_WORTH_A_THREAD = 20_000
+_BYTES_WORTH_A_THREAD = 30_000
+_CHARACTERS_A_TOKEN = 6  # More than ordinary text has, so that a prompt which fits is seldom encoded twice.
+_SLICE = 1 << 16
+_TOKENS_LOST_TO_A_CUT = 64
 
 
 @dataclass(frozen=True, slots=True)
@@ -41,20 +47,20 @@ class Prompt:
         return bool(self.events[Event.TEMPLATE_DRIFT])
 
 
-async def prompt_for(model: ChatModel, session: Session, match: Match, setting: Setting) -> Prompt:
+async def prompt_for(policy: Policy, session: Session, match: Match, setting: Setting) -> Prompt:
     if not match.path:
-        return recorded_root(session, match, setting) or await new_root(model, match, match.new, setting)
+        return recorded_root(session, match, setting) or await new_root(policy, match, match.new, setting)
     history = path_messages(match.path)
     if (
         session.options.history == "template"
         and any(turn.reply.reasoning for turn in match.path)
-        and not model.renderer.keeps_reasoning(history, match.new, setting)
+        and not policy.model.renderer.keeps_reasoning(history, match.new, setting)
     ):
         shown = [*history, *match.new]
         return recorded_root(session, match, setting) or await new_root(
-            model, match, shown, setting, Origin.TEMPLATE_HISTORY
+            policy, match, shown, setting, Origin.TEMPLATE_HISTORY
         )
-    return await splice(model, session, match.path, match.new, setting)
+    return await splice(policy, session, match.path, match.new, setting)
 
 
 def recorded_root(session: Session, match: Match, setting: Setting) -> Prompt | None:
@@ -66,12 +72,12 @@ def recorded_root(session: Session, match: Match, setting: Setting) -> Prompt | 
 
 
 async def new_root(
-    model: ChatModel, match: Match, shown: Sequence[Message], setting: Setting, origin: Origin | None = None
+    policy: Policy, match: Match, shown: Sequence[Message], setting: Setting, origin: Origin | None = None
 ) -> Prompt:
     """The model is shown `shown`. The root keeps the request's whole conversation, which later requests replay."""
     events: Counter[str] = Counter()
-    token_ids = await _encode(
-        model, shown, lambda: model.vocabulary.encode(model.renderer.opening(shown, setting, events))
+    token_ids = await _rendered(
+        policy, shown, setting.tools, lambda: _encode(policy, policy.model.renderer.opening(shown, setting, events))
     )
     return Prompt(
         (), Context(secrets.token_hex(6), token_ids, match.conversation, tuple(setting.tools)), origin, events
@@ -79,35 +85,59 @@ async def new_root(
 
 
 async def splice(
-    model: ChatModel, session: Session, path: Sequence[Turn], new: tuple[Message, ...], setting: Setting
+    policy: Policy, session: Session, path: Sequence[Turn], new: tuple[Message, ...], setting: Setting
 ) -> Prompt:
     events: Counter[str] = Counter()
     for sibling in session.tree.children(path[-1]):
         if sibling.context.messages == new:
             events[Event.TEMPLATE_DRIFT] += Event.TEMPLATE_DRIFT in sibling.provenance
             return Prompt(path, sibling.context, None, events)
-    token_ids = await _encode(model, new, lambda: _seam_ids(model, path, new, setting, events))
+    token_ids = await _rendered(policy, new, setting.tools, lambda: _seam_ids(policy, path, new, setting, events))
     return Prompt(path, Context(secrets.token_hex(6), token_ids, new), None, events)
 
 
-async def _encode(model: ChatModel, messages: Sequence[Message], work: Callable[[], TokenIds]) -> TokenIds:
-    is_short = sum(len(message.text) for message in messages) < _CHARACTERS_WORTH_A_THREAD
-    token_ids = work() if is_short else await asyncio.to_thread(work)
-    if token_ids.max(initial=0) >= model.vocabulary.size:  # Such an id would take an SGLang server down.
+async def _rendered(
+    policy: Policy, messages: Sequence[Message], tools: Sequence[Tool], work: Callable[[], TokenIds]
+) -> TokenIds:
+    """Long work goes to a thread. There the messages are measured first, since rendering copies them."""
+
+    def measured() -> TokenIds:
+        _refuse_if_far_too_long(policy, "".join(message.text for message in messages))
+        return work()
+
+    if len(msgspec.json.encode((messages, tools))) < _BYTES_WORTH_A_THREAD:
+        return work()
+    return await asyncio.to_thread(measured)
+
+
+def _encode(policy: Policy, text: str) -> TokenIds:
+    _refuse_if_far_too_long(policy, text)
+    token_ids = policy.model.vocabulary.encode(text)
+    if token_ids.max(initial=0) >= policy.model.vocabulary.size:  # Such an id would take an SGLang server down.
         raise InvalidRequest(f"The messages spell token {token_ids.max()}, which the model has no embedding for.")
     return token_ids
 
 
+def _refuse_if_far_too_long(policy: Policy, text: str) -> None:
+    """Counts slice by slice, and stops once the text is sure not to fit. The error's count is then an estimate."""
+    context, tokens = policy.context_length, 0
+    if len(text) > max(_SLICE, context * _CHARACTERS_A_TOKEN):
+        for start in range(0, len(text), _SLICE):
+            tokens += len(policy.model.vocabulary.encode(text[start : start + _SLICE])) - _TOKENS_LOST_TO_A_CUT
+            if tokens > context:
+                raise ContextOverflow.of(max(tokens, tokens * len(text) // (start + _SLICE)), context)
+
+
 def _seam_ids(
-    model: ChatModel, path: Sequence[Turn], new: Sequence[Message], setting: Setting, events: Counter[str]
+    policy: Policy, path: Sequence[Turn], new: Sequence[Message], setting: Setting, events: Counter[str]
 ) -> TokenIds:
-    history, last_sampled = path_messages(path), int(path[-1].token_ids[-1])
+    model, history, last_sampled = policy.model, path_messages(path), int(path[-1].token_ids[-1])
     seam = model.renderer.seam(history, new, setting, events)
     events[Event.TEMPLATE_DRIFT] += model.renderer.drifts(history, new, seam, setting)
     if last_sampled not in model.stop_ids and not seam.startswith(end := _missing_reasoning_end(model, path[-1])):
         seam = end + seam
     # The closer is encoded even when it is dropped, or some vocabularies would start what follows with a space.
-    token_ids = model.vocabulary.encode(seam)
+    token_ids = _encode(policy, seam)
     if token_ids[0] == last_sampled:
         return token_ids[1:]
     events[Event.UNEXPECTED_STOP_TOKEN] += last_sampled in model.stop_ids

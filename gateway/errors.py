@@ -36,6 +36,14 @@ class ContextOverflow(GatewayError):
         )
 
 
+class SessionLimit(GatewayError):
+    status, code, reason = 400, "session_limit_exceeded", Reason.SESSION_LIMIT
+
+    @classmethod
+    def of(cls, limit: int, things: str) -> "SessionLimit":
+        return cls(f"The session has reached its limit of {limit:,} {things}. Finish it.")
+
+
 class Unauthorized(GatewayError):
     status, code, reason = 401, "invalid_api_key", None
 
@@ -57,7 +65,19 @@ class SessionFinished(GatewayError):
 
 
 class TooLarge(GatewayError):
-    status, code, reason = 413, "request_too_large", None
+    status, code, reason = 413, "request_too_large", Reason.SESSION_LIMIT
+
+    @classmethod
+    def of(cls, limit: str) -> "TooLarge":
+        return cls(f"The request is over a limit: it may have {limit}.")
+
+
+class SessionBusy(GatewayError):
+    status, code, reason = 503, "session_busy", None
+
+
+class Overloaded(GatewayError):
+    status, code, reason = 503, "overloaded", Reason.OVERLOADED
 
 
 class EngineError(GatewayError):

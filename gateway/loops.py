@@ -6,6 +6,8 @@ from gateway.options import LoopGuard
 
 TOKENS_BETWEEN_CHECKS = 256
 
+_SHORTEST, _TAIL = 32, 512
+
 
 def is_looping(token_ids: Sequence[int], guard: LoopGuard) -> bool:
     """Whether the ids end with one short n-gram, many times over."""
@@ -14,3 +16,9 @@ def is_looping(token_ids: Sequence[int], guard: LoopGuard) -> bool:
         if length <= len(token_ids) and token_ids[-length:-period] == token_ids[period - length :]:
             return True
     return False
+
+
+def is_repetitive(token_ids: Sequence[int]) -> bool:
+    """A looser test, for counting only: under 30% of the last 4-grams are distinct."""
+    tail = token_ids[-_TAIL:]
+    return len(tail) >= _SHORTEST and len(set(zip(tail, tail[1:], tail[2:], tail[3:], strict=False))) < 0.3 * len(tail)

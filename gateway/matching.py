@@ -5,7 +5,8 @@ from dataclasses import dataclass
 
 import msgspec
 
-from gateway.errors import InvalidRequest
+from gateway import limits
+from gateway.errors import GatewayError, InvalidRequest
 from gateway.request import Request
 from recorder.messages import Message, Tool
 from recorder.tree import Tree, path_messages
@@ -63,8 +64,9 @@ def _same_reply(sampled: Message, replayed: Message) -> bool:
 
 def _value(arguments: str) -> object:
     try:
+        limits.check_shape(arguments.encode())
         return msgspec.json.decode(arguments)
-    except (ValueError, RecursionError):
+    except (ValueError, GatewayError):
         return arguments
 
 

@@ -6,6 +6,7 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import BaseModel, ConfigDict, Field, JsonValue, ValidationError, field_validator, model_validator
 
+from gateway import limits
 from gateway.errors import InvalidRequest
 
 SESSION_ID = r"^[A-Za-z0-9][A-Za-z0-9._-]{0,127}$"
@@ -33,7 +34,9 @@ class Sampling(Settings):
     top_k: int = Field(-1, ge=-1)
     max_tokens: int | None = Field(None, ge=1)
     min_p: float = Field(0.0, ge=0, le=1)
-    stop: tuple[Annotated[str, Field(min_length=1)], ...] = Field((), max_length=16)
+    stop: tuple[Annotated[str, Field(min_length=1, max_length=limits.STOP_STRING_CHARACTERS)], ...] = Field(
+        (), max_length=16
+    )
     frequency_penalty: float = Field(0.0, ge=-2, le=2)
     presence_penalty: float = Field(0.0, ge=-2, le=2)
     repetition_penalty: float = Field(1.0, gt=0, le=2)
@@ -148,7 +151,7 @@ class NewSession(Options):
 
 
 class Finish(Settings):
-    reward: float | None = Field(None, strict=True)
+    reward: float | None = Field(None, strict=True, ge=-1e30, le=1e30)  # A square of it is still finite.
     outcome: Literal["completed", "truncated", "aborted"] | None = None
     reason: str | None = Field(None, max_length=4096)
     hit_limit: bool = False

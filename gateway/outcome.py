@@ -1,16 +1,20 @@
 """The outcome rule: which endings are the policy's doing, and what a caller may add to them."""
 
+import time
+
 from msgspec.structs import replace
 
 from gateway.errors import Conflict
 from gateway.options import Finish
 from recorder.session import SessionRecord
+from recorder.tally import tally_of
 from recorder.terms import Outcome, Reason
+from recorder.tree import Tree
 
 
-def judge(record: SessionRecord, finish: Finish, has_trained_tokens: bool) -> SessionRecord:
+def judge(record: SessionRecord, finish: Finish, tree: Tree) -> SessionRecord:
     """An open session's record, finished."""
-    last = record.last_request
+    last, tally = record.last_request, tally_of(tree)
     if finish.outcome:
         outcome, reason = Outcome(finish.outcome), finish.reason
     elif last and last.outcome is Outcome.ABORTED:
@@ -19,9 +23,9 @@ def judge(record: SessionRecord, finish: Finish, has_trained_tokens: bool) -> Se
         outcome, reason = Outcome.TRUNCATED, finish.reason or last
     else:
         outcome, reason = Outcome.COMPLETED, finish.reason
-    if outcome is not Outcome.ABORTED and not has_trained_tokens:
+    if outcome is not Outcome.ABORTED and not tally.trained_tokens:
         outcome, reason = Outcome.ABORTED, Reason.NO_TRAINED_TOKENS
-    return replace(record, outcome=outcome, reason=reason, reward=finish.reward)
+    return replace(record, outcome=outcome, reason=reason, reward=finish.reward, finished_at=time.time(), tally=tally)
 
 
 def amend(record: SessionRecord, finish: Finish) -> SessionRecord:

@@ -3,6 +3,7 @@
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
+from gateway import limits
 from gateway.errors import InvalidRequest
 from gateway.templates.parsers.base import Schemas
 from recorder.messages import Message, Tool
@@ -38,6 +39,8 @@ class Request:
     idempotency_key: str | None = None
 
     def __post_init__(self) -> None:
+        limits.check_count(len(self.messages), limits.MESSAGES, "messages")
+        limits.check_count(len(self.tools), limits.TOOLS, "tools")
         if not (self.messages or self.continues):
             raise InvalidRequest("The request has no messages.")
         if self.tool_choice == "required" and not self.schemas:

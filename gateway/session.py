@@ -15,7 +15,7 @@ from typing import Any, Protocol
 
 from msgspec import structs
 
-from gateway import outcome
+from gateway import limits, outcome
 from gateway.attempts import Attempts
 from gateway.errors import SessionFinished
 from gateway.gate import Gate
@@ -25,7 +25,7 @@ from gateway.templates.speller import Setting
 from recorder.messages import Tool
 from recorder.session import SessionRecord
 from recorder.store.writer import ShardWriter
-from recorder.terms import Origin, Outcome, Reason
+from recorder.terms import Event, Origin, Outcome, Reason
 from recorder.tree import Tree
 from recorder.turn import Turn
 
@@ -50,6 +50,9 @@ class Session:
         self.running: set[Running] = set()
         self.latest: Running | None = None
         """The running request that the outcome will be judged by: the last to arrive that isn't a side call."""
+        self.admitted = 0
+        self.reading = asyncio.Semaphore(limits.SESSION_BODIES_AT_ONCE)
+        """Held while a body arrives. The others wait in their sockets, not in memory."""
         self._store = store
         self._gate = gate
         self._paused_before_idling = 0.0
@@ -106,13 +109,23 @@ class Session:
         if self.is_open:
             news = {turn: done for turn, done in (delivered or {}).items() if not self.tree.delivered.get(turn)}
             self.tree.delivered |= news
-            self.save(delivered=news).add_done_callback(self._log_failure)
+            self.save(delivered=news, hurry=False).add_done_callback(self._log_failure)
 
-    def save(self, turns: Sequence[Turn] = (), delivered: Mapping[str, bool] | None = None) -> asyncio.Future[None]:
+    def refuse(self, reason: Reason | None) -> None:
+        """A request was turned away before it was read. Without a reason, the last ending stands."""
+        self.events[reason or Event.REQUEST_REFUSED] += 1
+        if reason and self.is_open:
+            self.latest = None
+            self.change(last_request=reason)
+        self.note()
+
+    def save(
+        self, turns: Sequence[Turn] = (), delivered: Mapping[str, bool] | None = None, hurry: bool = True
+    ) -> asyncio.Future[None]:
         counters = {str(name): count for name, count in sorted(self.events.items()) if count}
         self.change(counters=counters, expires_at=time.time() + self.options.idle_timeout)
         self._paused_before_idling = self._gate.paused_seconds
-        return self._store.save(self.record, turns, delivered)
+        return self._store.save(self.record, turns, delivered, hurry=hurry)
 
     def interrupt(self, fault: Reason | None = None) -> None:
         """Judge and stop the running requests, as things stand now."""
@@ -126,10 +139,9 @@ class Session:
         async with self._lock:
             self.interrupt(fault)
             before = self.record
-            is_trained = bool(self.tree.leaves())
-            self.record = outcome.judge(before, finish, is_trained) if self.is_open else outcome.amend(before, finish)
+            self.record = outcome.judge(before, finish, self.tree) if self.is_open else outcome.amend(before, finish)
             try:
-                await self.save()
+                await self.save(delivered=self.tree.delivered)  # Again, in case the disk was full when they were noted.
             except Exception:
                 self.record = before
                 raise

@@ -11,14 +11,16 @@ import logging
 import re
 import secrets
 import time
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from typing import Any
 from weakref import WeakValueDictionary
 
-from gateway.errors import Conflict, InvalidRequest, NotFound, SessionFinished, Unauthorized
+from gateway.errors import Conflict, InvalidRequest, NotFound, Overloaded, SessionFinished, Unauthorized
 from gateway.options import SESSION_ID, Finish, NewSession, Options
 from gateway.policy import Policy
 from gateway.session import Session
+from gateway.settings import GatewaySettings
 from recorder.errors import StoreError
 from recorder.session import SessionRecord
 from recorder.store.reader import Snapshot
@@ -33,15 +35,16 @@ _WRONG_KEY = "This key doesn't open this session. Use the api_key that creating 
 
 
 class Sessions:
-    def __init__(self, store: ShardWriter, policy: Policy, defaults: Mapping[str, Any], open_on_demand: bool) -> None:
-        """`open_on_demand`: an unknown id or key is welcome."""
+    def __init__(self, store: ShardWriter, policy: Policy, settings: GatewaySettings) -> None:
         self.store = store
         self._model, self._pool = policy.model, policy.pool
-        self._defaults = defaults
-        self._open_on_demand = open_on_demand
+        self._defaults = settings.session_defaults
+        self._open_on_demand = not settings.admin_key
+        """An unknown id or key is welcome."""
+        self._most_open = settings.max_open_sessions
         self._open: dict[str, Session] = {}
         self._ids_by_key: dict[str | None, str] = {}
-        policy.model.check_arguments(defaults.get("template_args", {}))
+        policy.model.check_arguments(self._defaults.get("template_args", {}))
         self._locks: WeakValueDictionary[str, asyncio.Lock] = WeakValueDictionary()
 
     async def create(self, given: Mapping[str, Any]) -> tuple[str, str]:
@@ -71,6 +74,7 @@ class Sessions:
             raise Unauthorized(_WRONG_KEY)
         session.require_open()
         if session.record.model != self._model.digest:
+            session.refuse(Reason.MODEL_CHANGED)
             raise SessionFinished(f"Session {session.id} began under another tokenizer or template. Create a new one.")
         return session
 
@@ -89,11 +93,10 @@ class Sessions:
     async def expire_idle_forever(self) -> None:
         while True:
             await asyncio.sleep(_SWEEP_SECONDS)
-            try:
+            with _logging_store_errors():
                 for record in await self.store.read(lambda shard: shard.expired(time.time())):
-                    await self._expire(record.id)
-            except StoreError as error:
-                log.error("Idle sessions can't be expired. %s", error)
+                    with _logging_store_errors():
+                        await self._expire(record.id)
 
     async def _expire(self, session_id: str) -> None:
         async with self._lock(session_id):
@@ -119,7 +122,7 @@ class Sessions:
         self._ids_by_key.pop(old.key_hash, None)
         session.change(key_hash=new.key_hash)
         self._keep(session)
-        await session.save()
+        await self.store.rekey(session.record)
 
     async def _id_for(self, key: str, key_hash: str) -> str:
         if not key:
@@ -136,8 +139,16 @@ class Sessions:
         return await self._add(self._record(session_id, NewSession.over(self._defaults, {}), key_hash=None))
 
     async def _add(self, record: SessionRecord) -> Session:
-        await self.store.create(record)
-        return self._keep(Session(record, Tree(), self.store, self._pool.gate, self._forget))
+        if len(self._open) >= self._most_open:
+            raise Overloaded(f"The gateway already has {self._most_open:,} open sessions (--max-open-sessions).")
+        created = self.store.create(record)
+        session = self._keep(Session(record, Tree(), self.store, self._pool.gate, self._forget))
+        try:
+            await created
+        except StoreError:
+            self._forget(session)
+            raise
+        return session
 
     async def _get(self, session_id: str) -> Session:
         if session := await self._find(session_id):
@@ -147,7 +158,7 @@ class Sessions:
     async def _find(self, session_id: str) -> Session | None:
         def load(shard: Snapshot) -> tuple[SessionRecord | None, Tree]:
             record = shard.session(session_id)
-            return record, shard.tree(session_id) if record and record.outcome is Outcome.OPEN else Tree()
+            return record, shard.tree(record) if record and record.outcome is Outcome.OPEN else Tree()
 
         if session := self._open.get(session_id):
             return session
@@ -177,6 +188,14 @@ class Sessions:
             key_hash=key_hash,
             expires_at=now + new.idle_timeout,
         )
+
+
+@contextmanager
+def _logging_store_errors() -> Iterator[None]:
+    try:
+        yield
+    except StoreError as error:
+        log.error("An idle session can't be expired. %s", error)
 
 
 def no_such_session(session_id: str) -> NotFound:

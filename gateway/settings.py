@@ -32,12 +32,17 @@ class GatewaySettings:
     seed: int | None = None
 
     store: Path = Path("tape")
+    shard: int | None = None
+    fsync: bool = False
     host: str = "127.0.0.1"
     port: int = 8400
     advertise: str | None = None
     admin_key: str | None = field(default=None, repr=False)
     session_defaults: dict[str, Any] = field(default_factory=dict)
     keep_alive: float = 10.0
+    drain_timeout: float = 30.0
+    max_open_sessions: int = 100_000
+    max_running_turns: int = 10_000
 
     @classmethod
     def from_flags(cls, flags: Mapping[str, Any]) -> "GatewaySettings":

@@ -8,6 +8,7 @@ from typing import Any
 
 from msgspec import structs
 
+from gateway import limits
 from gateway.attempts import Attempt
 from gateway.backends.base import Extras, Job
 from gateway.compaction import compacted
@@ -15,6 +16,7 @@ from gateway.context import Prompt, prompt_for
 from gateway.errors import BadEvidence, SessionFinished
 from gateway.generate import Generating
 from gateway.live import LiveText
+from gateway.loops import is_repetitive
 from gateway.matching import Match
 from gateway.options import Sampling
 from gateway.policy import Policy
@@ -42,7 +44,7 @@ class TurnTaker:
     async def take(self, match: Match) -> tuple[Turn, ...]:
         """Gives one turn for each reply that the request asked for."""
         setting = self.session.setting(self.request.tools)
-        prompt = await prompt_for(self.policy.model, self.session, match, setting)
+        prompt = await prompt_for(self.policy, self.session, match, setting)
         prompt = await compacted(self.policy, self.session, match, setting, prompt, self._summarise)
         self.attempt.prompt_tokens = prompt.length
         turns = await self._sample(prompt)
@@ -51,7 +53,8 @@ class TurnTaker:
 
     async def _sample(self, prompt: Prompt) -> list[Turn]:
         model, schemas, sampling = self.policy.model, self.request.schemas, self.sampling
-        room = self._room_after(prompt)
+        room, n = self._room_after(prompt), self.request.n
+        limits.check_room_in(self.session.tree, n, n - (not self.session.tree.children(prompt.parent)))
         await self._accept(prompt)
 
         token_ids = path_ids(prompt.path, prompt.context.token_ids)
@@ -84,8 +87,8 @@ class TurnTaker:
     def _room_after(self, prompt: Prompt) -> int:
         """The context sets a limit, and so may a trainer whose rows have a fixed width."""
         options, first_prompt = self.session.options, prompt.path[0].start if prompt.path else prompt.length
-        limits = options.max_stream_tokens, options.max_response_tokens and first_prompt + options.max_response_tokens
-        return self.policy.room_after(prompt.length, min(filter(None, limits), default=None))
+        widths = options.max_stream_tokens, options.max_response_tokens and first_prompt + options.max_response_tokens
+        return self.policy.room_after(prompt.length, min(filter(None, widths), default=None))
 
     async def _summarise(self, prompt: Prompt, max_tokens: int) -> Turn:
         """The request's own wishes, such as stop strings or a forced tool, are for its reply and not for this."""
@@ -144,6 +147,7 @@ class TurnTaker:
         assert sample.replica
         self.policy.warn_if_unsuited(sample.replica, job.sampling)
         self.session.events[Event.VERSION_UNCERTAIN] += sample.straddles
+        self.session.events[Event.REPETITION] += is_repetitive(sample.token_ids)
         shaped_by = sorted(job.sampling.shapings() | ({"grammars"} if job.grammar else set()))
         remarks = {"shaped_by": shaped_by, "template_drift": prompt.drifts}
         facts = sample.replica.provenance() | {"adapter": job.extras.adapter, "sampling": job.sampling.digest()}

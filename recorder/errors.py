@@ -7,3 +7,7 @@ class TokentapeError(Exception):
 
 class StoreError(TokentapeError):
     """The store can't be opened, read or written."""
+
+
+class DamagedStore(StoreError):
+    """Part of the store isn't as it was written."""

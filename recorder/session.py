@@ -4,6 +4,7 @@ from typing import Any
 
 from msgspec import Struct
 
+from recorder.tally import Tally
 from recorder.terms import Outcome, Reason
 
 
@@ -27,3 +28,6 @@ class SessionRecord(Struct, frozen=True, kw_only=True):
     outcome: Outcome = Outcome.OPEN
     reason: str | None = None
     reward: float | None = None
+    finished_at: float | None = None
+    tally: Tally | None = None
+    """None while the session is open."""

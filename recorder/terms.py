@@ -18,6 +18,7 @@ class Reason(StrEnum):
     MAX_TOKENS = auto()
     CONTEXT_OVERFLOW = auto()
     LOOP = auto()
+    SESSION_LIMIT = auto()
     HANG_UP = auto()
 
     HANG_UP_WHILE_HELD = auto()
@@ -25,13 +26,15 @@ class Reason(StrEnum):
     BAD_EVIDENCE = auto()
     GATEWAY_FAILED = auto()
     GATEWAY_CRASHED = auto()
+    OVERLOADED = auto()
+    MODEL_CHANGED = auto()
     TEMPLATE_DRIFT = auto()
     NO_TRAINED_TOKENS = auto()
     EXPIRED = auto()
 
     @property
     def outcome(self) -> Outcome:
-        policys_own = (Reason.MAX_TOKENS, Reason.CONTEXT_OVERFLOW, Reason.LOOP, Reason.HANG_UP)
+        policys_own = (Reason.MAX_TOKENS, Reason.CONTEXT_OVERFLOW, Reason.LOOP, Reason.SESSION_LIMIT, Reason.HANG_UP)
         return Outcome.TRUNCATED if self in policys_own else Outcome.ABORTED
 
 
@@ -80,6 +83,7 @@ class Event(StrEnum):
     VERSION_RESAMPLED = auto()
     VERSION_UNCERTAIN = auto()
     ROUTED_EXPERTS_MISSING = auto()
+    REPETITION = auto()
     MALFORMED_CALL = auto()
     UNKNOWN_TOOL = auto()
     FOREIGN_CALL = auto()

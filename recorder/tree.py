@@ -19,6 +19,7 @@ class Tree:
         self.delivered = dict(delivered or {})
         """By turn id. A turn is missing from it between its commit and its sending."""
         self.has_tools = False
+        self.forks = 0
         for turn in turns:
             self.add(turn)
 
@@ -34,6 +35,7 @@ class Tree:
     def add(self, turn: Turn) -> None:
         self._numbers[turn.id] = len(self._turns)
         self._turns[turn.id] = turn
+        self.forks += turn.parent in self._children
         self._children.setdefault(turn.parent, []).append(turn)
         self.has_tools |= bool(turn.context.tools)
 

@@ -17,6 +17,11 @@ from trainer_bridge.control import Control
 log = logging.getLogger("tokentape")
 
 TIME_LIMIT = "time_limit"
+_GATEWAYS_LIMITS = {  # Each SDK has its own exceptions, but all pass the gateway's words on.
+    "prompt is too long: ": Reason.CONTEXT_OVERFLOW,
+    "session has reached its limit of ": Reason.SESSION_LIMIT,
+    "request is over a limit: ": Reason.SESSION_LIMIT,
+}
 
 
 @dataclass(slots=True)
@@ -86,8 +91,9 @@ class Episode:
         if isinstance(error, BaseExceptionGroup):
             limits = [self._limit_behind(each) for each in error.exceptions]
             return limits[0] if all(limits) else None
-        if isinstance(error, Exception) and "prompt is too long: " in str(error):  # Every SDK passes the words on.
-            return Reason.CONTEXT_OVERFLOW
+        for words, reason in _GATEWAYS_LIMITS.items():
+            if isinstance(error, Exception) and words in str(error):
+                return reason
         return self._limit_behind(error.__cause__) if error and error.__cause__ else None
 
     async def _watch(self, seconds: float, on_time_limit: Callable[[], object]) -> None:

@@ -11,8 +11,8 @@ from pathlib import Path
 from typing import Any, BinaryIO
 
 from recorder.encoding import encode_json
-from recorder.errors import TokentapeError
-from recorder.store.reader import StoredSession, open_store
+from recorder.errors import DamagedStore, TokentapeError
+from recorder.store.reader import OnDamage, StoredSession, open_store
 from recorder.terms import Outcome, Purpose
 from recorder.trajectory import Trajectory, build_trajectory
 from recorder.tree import Tree
@@ -39,6 +39,8 @@ class ExportSummary:
     side_calls_left_out: int = 0
     rewards_replaced: int = 0
     """Sessions that had a reward, and were given another by the rewards file."""
+    damage: Counter[str] = field(default_factory=Counter)
+    """With `skip_damaged`: how many sessions, or whole shards, each error cost."""
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -81,6 +83,7 @@ def export(
     side_calls: bool = True,
     current_version: int | None = None,
     max_lag: int | None = None,
+    skip_damaged: bool = False,
     on_progress: OnProgress | None = None,
 ) -> ExportSummary:
     """Write a row for each stream of each session that counts. The file appears whole, or not at all.
@@ -90,11 +93,15 @@ def export(
     write = _writer(os.fspath(output), format)
     oldest_fresh_version(current_version, max_lag)
     grouping = partial(grpo_groups, scale=scale, current_version=current_version, max_lag=max_lag)
-    run = _Run(read_rewards(Path(rewards)) if rewards else {}, only or Filter(), side_calls, grouping, ExportSummary())
-    with open_store(Path(store)) as opened, destination.replacing(os.fspath(output)) as file:
+    summary = ExportSummary()
+    on_damage: OnDamage | None = (lambda damage: summary.damage.update([str(damage)])) if skip_damaged else None
+    run = _Run(
+        read_rewards(Path(rewards)) if rewards else {}, only or Filter(), side_calls, grouping, on_damage, summary
+    )
+    with open_store(Path(store), on_damage) as opened, destination.replacing(os.fspath(output)) as file:
         groups = _reporting(regrouped(opened, run.rewards), opened.count(), on_progress)
         write((row for group in groups for member in run.members(group) for row in FORMATS[format](*member)), file)
-    return run.summary
+    return summary
 
 
 @dataclass(frozen=True, slots=True)
@@ -103,6 +110,7 @@ class _Run:
     only: Filter
     side_calls: bool
     grouping: Callable[[Iterable[Trajectory]], list[Group]]
+    on_damage: OnDamage | None
     summary: ExportSummary
 
     def members(self, stored: list[StoredSession]) -> list[tuple[Member, Tree]]:
@@ -111,7 +119,8 @@ class _Run:
         if not self.only._wants(stored[0].record.group):
             summary.left_out[Exclusion.FILTERED] += len(stored)
             return []
-        trees = dict(map(self._load, stored))
+        if not (trees := dict(filter(None, map(self._load, stored)))):
+            return []
         (group,) = self.grouping(trees)
         verdicts = [(member, self.only._objection(member, group)) for member in group.members]
         summary.left_out.update(why for _, why in (*group.left_out, *verdicts) if why)
@@ -124,8 +133,14 @@ class _Run:
         summary.trained_tokens += sum(int(stream.loss_mask.sum()) for stream in streams)
         return [(member, trees[member.trajectory]) for member in kept]
 
-    def _load(self, stored: StoredSession) -> tuple[Trajectory, Tree]:
-        tree = stored.shard.tree(stored.record.id)
+    def _load(self, stored: StoredSession) -> tuple[Trajectory, Tree] | None:
+        try:
+            tree = stored.shard.tree(stored.record)
+        except DamagedStore as damage:
+            if not self.on_damage:
+                raise
+            self.on_damage(damage)
+            return None
         whole = build_trajectory(rewarded(stored.record, tree, self.rewards.get(stored.record.id)), tree)
         kept = whole if self.side_calls else whole.select(lambda stream: stream.purpose is not Purpose.SIDE_CALL)
         self.summary.side_calls_left_out += len(whole.streams) - len(kept.streams)

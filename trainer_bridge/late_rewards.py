@@ -39,5 +39,5 @@ def regrouped(store: Store, rewards: Mapping[str, LateReward]) -> Iterator[list[
 def rewarded(record: SessionRecord, tree: Tree, late: LateReward | None) -> SessionRecord:
     """A session that is named counts as finished, with its outcome by the ordinary rule."""
     if late and record.outcome is Outcome.OPEN:
-        return judge(record, Finish.model_validate({"reward": late.reward}), bool(tree.leaves()))
+        return judge(record, Finish.model_validate({"reward": late.reward}), tree)
     return replace(record, reward=late.reward) if late and late.reward is not None else record

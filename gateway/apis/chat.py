@@ -71,7 +71,7 @@ class _Body(Struct):
     logprobs: bool | None = None
     max_tokens: wire.Count | None = None
     max_completion_tokens: wire.Count | None = None
-    stop: str | wire.StopStrings | None = None
+    stop: wire.StopString | wire.StopStrings | None = None
     temperature: wire.Temperature | None = None
     top_p: wire.Probability | None = None
     top_k: Annotated[int, Meta(ge=-1)] | None = None

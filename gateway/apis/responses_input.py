@@ -8,6 +8,7 @@ import msgspec
 from msgspec import Struct
 from msgspec.structs import replace
 
+from gateway import limits
 from gateway.apis import wire
 from gateway.apis.wire import Json
 from gateway.errors import InvalidRequest
@@ -91,6 +92,8 @@ def translate(sent: Body, unused: tuple[str, ...]) -> tuple[Request, dict[str, O
         if getattr(sent, name):
             raise InvalidRequest(f"`{name}` isn't supported. Send the history, or a previous_response_id.")
     items = [_Item(role="user", content=sent.input)] if isinstance(sent.input, str) else sent.input
+    if any(item.tools for item in items):
+        limits.check_shape(msgspec.json.encode([item.tools for item in items]))
     try:
         listed = msgspec.convert(sent.tools or [], list[_Tool]) + [tool for item in items for tool in item.tools]
     except msgspec.ValidationError as error:

@@ -7,6 +7,7 @@ from typing import Annotated, Any, Protocol, TypeVar
 import msgspec
 from msgspec import Meta, Struct
 
+from gateway import limits
 from gateway.errors import GatewayError, InvalidRequest
 from gateway.request import Heading, Reply, Request
 from gateway.templates.parsers.base import Delta
@@ -18,9 +19,12 @@ Temperature = Annotated[float, Meta(ge=0, le=2)]
 Probability = Annotated[float, Meta(ge=0, le=1)]
 Count = Annotated[int, Meta(ge=1)]
 Name = Annotated[str, Meta(min_length=1)]
-StopStrings = Annotated[list[str], Meta(max_length=16)]
+StopString = Annotated[str, Meta(max_length=limits.STOP_STRING_CHARACTERS)]
+StopStrings = Annotated[list[StopString], Meta(max_length=16)]
 
 ANY_OBJECT: Json = {"type": "object"}
+
+_HISTORY = {"messages", "input"}  # Measuring these would make each turn pay for all that came before.
 
 
 class Translation(Protocol):
@@ -65,12 +69,16 @@ def read_body(body: bytes, shape: type[Body]) -> tuple[Body, tuple[str, ...]]:
             return _decode(_with_whole_characters(body), shape)
     except msgspec.ValidationError as error:
         raise InvalidRequest(f"Invalid request: {error}.") from None
-    except (ValueError, RecursionError) as error:
+    except RecursionError:
+        raise InvalidRequest(limits.TOO_DEEP) from None
+    except ValueError as error:
         raise InvalidRequest(f"The body isn't valid JSON: {error}.") from None
 
 
 def _decode(body: bytes, shape: type[Body]) -> tuple[Body, tuple[str, ...]]:
     fields = msgspec.json.decode(body, type=dict[str, msgspec.Raw])
+    for name in fields.keys() - _HISTORY:
+        limits.check_shape(bytes(fields[name]))
     unused = [name for name in fields.keys() - set(shape.__struct_fields__) if bytes(fields[name]) != b"null"]
     return msgspec.json.decode(body, type=shape), tuple(unused)
 

@@ -1,15 +1,12 @@
-"""Who may call, and how much they may send."""
+"""Who may call."""
 
 import hmac
 from urllib.parse import urlsplit
 
 from starlette.datastructures import Headers
-from starlette.requests import Request
 
-from gateway.errors import Forbidden, InvalidRequest, TooLarge, Unauthorized
+from gateway.errors import Forbidden, Unauthorized
 from gateway.settings import is_loopback
-
-MAX_BODY_BYTES = 64 << 20
 
 
 def presented_key(headers: Headers) -> str:
@@ -36,17 +33,3 @@ def require_local_program(headers: Headers) -> None:
         is_local = False
     if not is_local or headers.get("origin", f"http://{host}") != f"http://{host}":
         raise Forbidden("With no admin key the gateway answers local programs only, at a loopback address.")
-
-
-async def read_bytes(request: Request) -> bytes:
-    if request.headers.get("content-encoding", "identity") != "identity":
-        raise InvalidRequest("Compressed request bodies aren't supported. Send plain JSON.")
-    too_large = TooLarge(f"The body is over the limit of {MAX_BODY_BYTES >> 20} MiB.")
-    if int(request.headers.get("content-length", 0)) > MAX_BODY_BYTES:
-        raise too_large
-    chunks, size = [], 0
-    async for chunk in request.stream():
-        chunks.append(chunk)
-        if (size := size + len(chunk)) > MAX_BODY_BYTES:
-            raise too_large
-    return b"".join(chunks)

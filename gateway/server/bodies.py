@@ -6,9 +6,10 @@ import msgspec
 from pydantic import BaseModel, ValidationError
 from starlette.requests import Request
 
+from gateway import limits
 from gateway.errors import InvalidRequest
 from gateway.options import explain
-from gateway.server import access
+from gateway.server.admission import read_bytes
 
 Body = TypeVar("Body", bound=BaseModel)
 
@@ -22,9 +23,11 @@ async def body_of(http: Request, shape: type[Body]) -> Body:
 
 async def json_object(http: Request) -> dict[str, Any]:
     """The body may be missing, and needs no Content-Type."""
+    body = await read_bytes(http, limits.CONTROL_BODY_BYTES)
+    limits.check_shape(body)
     try:
-        return msgspec.json.decode(await access.read_bytes(http) or b"{}", type=dict[str, Any])
-    except (ValueError, RecursionError) as error:
+        return msgspec.json.decode(body or b"{}", type=dict[str, Any])
+    except ValueError as error:
         raise InvalidRequest(f"The body has to be a JSON object, with finite numbers only: {error}.") from None
 
 

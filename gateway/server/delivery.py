@@ -22,11 +22,17 @@ def json_response(body: Json, status: int = 200) -> Response:
     return Response(msgspec.json.encode(body), status, media_type="application/json")
 
 
-class Delivery(Response):
+def error_response(body: Json, error: GatewayError) -> Response:
+    response = json_response(body, error.status)
+    if error.status == 503:
+        response.headers["Retry-After"] = "1"
+    return response
+
+
+class Delivery:
     """A stream's status line waits for its first event or keep-alive, so that early errors keep their codes."""
 
     def __init__(self, policy: Policy, session: Session, api: Translation, keep_alive: float) -> None:
-        super().__init__()
         self._api = api
         self._keep_alive = keep_alive if api.request.stream else None
         self._news = asyncio.Event()
@@ -66,7 +72,7 @@ class Delivery(Response):
             reply = self._exchange.reply()
         except GatewayError as error:
             if not self._is_streaming:
-                return await json_response(self._api.error(error), error.status)(scope, receive, send)
+                return await error_response(self._api.error(error), error)(scope, receive, send)
             return await send({"type": "http.response.body", "body": self._api.failure(error)})
         if not self._api.request.stream:
             return await json_response(self._api.whole(self._exchange.heading, reply))(scope, receive, send)

@@ -1,12 +1,15 @@
 """The routes that a harness calls."""
 
 from collections.abc import Awaitable, Callable
+from contextlib import ExitStack
+from dataclasses import dataclass
 from datetime import UTC, datetime
 from functools import partial
 
 from starlette.requests import ClientDisconnect, Request
 from starlette.responses import Response
 from starlette.routing import Route
+from starlette.types import ASGIApp, Receive, Scope, Send
 
 from gateway.apis.chat import ChatCompletions
 from gateway.apis.messages import Messages
@@ -17,13 +20,13 @@ from gateway.errors import GatewayError
 from gateway.matching import match
 from gateway.policy import Policy
 from gateway.server import access
-from gateway.server.delivery import Delivery, json_response
+from gateway.server.admission import Admission, read_turn_body
+from gateway.server.delivery import Delivery, error_response, json_response
 from gateway.server.hints import with_hints
 from gateway.session import Session
 from gateway.sessions import Sessions
 from gateway.settings import GatewaySettings
 from recorder.errors import StoreError
-from recorder.terms import Event
 
 APIS: dict[str, type[Translation]] = {
     "/chat/completions": ChatCompletions,
@@ -38,39 +41,46 @@ _PREFIXES = ("/sessions/{session_id}/v1", "/v1", "/sessions/{session_id}/v1/v1")
 class ModelRoutes:
     def __init__(self, policy: Policy, sessions: Sessions, settings: GatewaySettings) -> None:
         self._policy, self._sessions, self._settings = policy, sessions, settings
+        self._admission = Admission(settings.max_running_turns)
         self._started_at = datetime.now(UTC).replace(microsecond=0)
 
     def routes(self) -> list[Route]:
         posts = {path: partial(self._answer, api, self._turn) for path, api in APIS.items()}
         posts["/messages/count_tokens"] = partial(self._answer, Messages, self._count_tokens)
-        routes = [Route(prefix + path, post, methods=["POST"]) for prefix in _PREFIXES for path, post in posts.items()]
+        routes = [Route(at + path, _Raw(post), methods=["POST"]) for at in _PREFIXES for path, post in posts.items()]
         return routes + [Route(f"{prefix}/models", self._models) for prefix in _PREFIXES]
 
     async def _answer(
-        self, api: type[Translation], serve: Callable[[Session, Translation], Awaitable[Response]], http: Request
-    ) -> Response:
+        self,
+        api: type[Translation],
+        serve: Callable[[Session, Translation], Awaitable[ASGIApp]],
+        http: Request,
+        send: Send,
+    ) -> None:
         session = None
-        try:
-            session = await self._sessions.for_harness(*self._credentials(http))
-            translation = api(await access.read_bytes(http))
-            translation.request = with_hints(translation.request, http.headers)
-            return await serve(session, translation)
-        except ClientDisconnect:
-            return Response(status_code=400)
-        except (GatewayError, StoreError) as cause:
-            error = cause if isinstance(cause, GatewayError) else GatewayError(str(cause))
-            if session:
-                session.events[Event.REQUEST_REFUSED] += 1
-                session.note()
-            return json_response(api.error(error), error.status)
+        with ExitStack() as admitted:
+            try:
+                session = await self._sessions.for_harness(*self._credentials(http))
+                admitted.enter_context(self._admission.place(session))
+                translation = api(await read_turn_body(session, http))
+                translation.request = with_hints(translation.request, http.headers)
+                response = await serve(session, translation)
+            except ClientDisconnect:
+                return
+            except (GatewayError, StoreError) as cause:
+                error = cause if isinstance(cause, GatewayError) else GatewayError(str(cause))
+                if session:
+                    session.refuse(error.reason)
+                response = error_response(api.error(error), error)
+            await response(http.scope, http.receive, send)
 
-    async def _turn(self, session: Session, api: Translation) -> Response:
+    async def _turn(self, session: Session, api: Translation) -> ASGIApp:
         return Delivery(self._policy, session, api, self._settings.keep_alive)
 
-    async def _count_tokens(self, session: Session, api: Translation) -> Response:
+    async def _count_tokens(self, session: Session, api: Translation) -> ASGIApp:
         """The length of the very prompt that this request would get."""
         found, setting = match(session.tree, api.request), session.setting(api.request.tools)
-        return json_response({"input_tokens": (await prompt_for(self._policy.model, session, found, setting)).length})
+        return json_response({"input_tokens": (await prompt_for(self._policy, session, found, setting)).length})
 
     async def _models(self, http: Request) -> Response:
         """One answer that both OpenAI's and Anthropic's clients can read."""
@@ -87,3 +97,13 @@ class ModelRoutes:
         if not self._settings.admin_key:
             access.require_local_program(http.headers)
         return http.path_params.get("session_id"), access.presented_key(http.headers)
+
+
+@dataclass(frozen=True, slots=True)
+class _Raw:
+    """An endpoint that sends its own response, and so knows when that is over."""
+
+    answer: Callable[[Request, Send], Awaitable[None]]
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        await self.answer(Request(scope, receive), send)

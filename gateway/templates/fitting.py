@@ -1,6 +1,6 @@
 """Rearranges messages so that a template loses none, and the model can tell which call a result answers."""
 
-from collections import Counter
+from collections import ChainMap, Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from itertools import groupby, takewhile
@@ -61,15 +61,17 @@ def _tie_results(
     messages: Sequence[Message], history: Sequence[Message], can: Abilities, events: Counter[str]
 ) -> Iterator[Message]:
     """Most templates print no call ids, so order has to do. Where it can't, each result names its call."""
-    calls = history[-1].calls if history else ()
+    calls, earlier = history[-1].calls if history else (), None
     for is_result, run in groupby(messages, key=lambda message: message.role == "tool"):
         group = list(run)
         if not is_result:
             calls = next((message.calls for message in reversed(group) if message.role == "assistant"), calls)
         elif [result.call_id for result in group] != [call.id for call in calls]:
             events[Event.RESULTS_LABELLED] += 1
-            names = {call.id: _earlier(call) for message in (*history, *messages) for call in message.calls}
-            names |= {call.id: f"call {n} of {len(calls)}, {call.name}" for n, call in enumerate(calls, 1)}
+            if earlier is None:
+                earlier = {call.id: _earlier(call) for message in (*history, *messages) for call in message.calls}
+            latest = {call.id: f"call {n} of {len(calls)}, {call.name}" for n, call in enumerate(calls, 1)}
+            names = ChainMap(latest, earlier)
             role = "tool" if calls or can.stray_results else "user"
             group = [
                 replace(r, role=role, text=f"[Result of {names.get(r.call_id, r.call_id)}]\n{r.text}") for r in group

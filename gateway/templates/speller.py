@@ -7,7 +7,8 @@ from typing import Any
 
 import msgspec
 
-from gateway.errors import InvalidRequest
+from gateway import limits
+from gateway.errors import GatewayError, InvalidRequest
 from gateway.templates.sandbox import Template
 from gateway.templates.vocabulary import Vocabulary
 from recorder.messages import Call, Message, Tool
@@ -76,6 +77,7 @@ class Speller:
 def _as_object(arguments: str) -> dict[str, Any]:
     """Templates loop over arguments, so broken ones in a replayed call become the value of one argument."""
     try:
+        limits.check_shape(arguments.encode())
         return msgspec.json.decode(arguments or "{}", type=dict[str, Any])
-    except (ValueError, RecursionError):
+    except (ValueError, GatewayError):
         return {"arguments": arguments}

@@ -4,17 +4,19 @@ import heapq
 import itertools
 import os
 import sqlite3
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack, closing, contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 
-from recorder.errors import StoreError
+from recorder.errors import DamagedStore, StoreError
 from recorder.session import SessionRecord
 from recorder.store import rows, schema
 from recorder.terms import Outcome
 from recorder.trajectory import Trajectory, build_trajectory
 from recorder.tree import Tree
+
+OnDamage = Callable[[DamagedStore], None]
 
 
 class Snapshot:
@@ -22,7 +24,7 @@ class Snapshot:
 
     def __init__(self, db: sqlite3.Connection, path: Path) -> None:
         self._db = db
-        self._path = path
+        self.path = path
         self._has_tables = schema.has_tables(db, path)
 
     def session(self, session_id: str) -> SessionRecord | None:
@@ -46,29 +48,67 @@ class Snapshot:
     def count(self) -> int:
         return sum(row[0] for row in self._select("SELECT count(*) FROM sessions"))
 
-    def tree(self, session_id: str) -> Tree:
+    def tree(self, record: SessionRecord) -> Tree:
+        session_id = record.id
         contexts = self._select("SELECT * FROM contexts WHERE session = ?", session_id)
         turns = self._select("SELECT * FROM turns WHERE session = ? ORDER BY number", session_id)
         deliveries = self._select("SELECT turn, delivered FROM deliveries WHERE session = ?", session_id)
-        by_id = {row["id"]: rows.read_context(row) for row in contexts}
-        return Tree((rows.read_turn(row, by_id) for row in turns), {turn: bool(done) for turn, done in deliveries})
+        with self._decoding():
+            by_id = {row["id"]: rows.read_context(row) for row in contexts}
+            tree = Tree((rows.read_turn(row, by_id) for row in turns), {turn: bool(done) for turn, done in deliveries})
+            if record.tally and record.tally.turns != sum(map(tree.is_trained, tree)):
+                raise ValueError(f"session {session_id} hasn't the turns that it was finished with")
+            return tree
 
     def trajectory(self, record: SessionRecord) -> Trajectory:
-        return build_trajectory(record, self.tree(record.id))
+        return build_trajectory(record, self.tree(record))
 
     def _sessions(self, clauses: str, *values: object) -> Iterator[SessionRecord]:
-        return map(rows.read_session, self._select(f"SELECT * FROM sessions {clauses}", *values))
+        with self._decoding():
+            query = f"SELECT * FROM sessions LEFT JOIN settings ON session = id {clauses}"
+            yield from map(rows.read_session, self._select(query, *values))
+
+    @contextmanager
+    def _decoding(self) -> Iterator[None]:
+        try:
+            yield
+        except (ValueError, KeyError, TypeError) as error:
+            raise schema.damaged(self.path, error) from error
 
     def _select(self, query: str, *values: object) -> Iterator[sqlite3.Row]:
         if self._has_tables:
-            with schema.explained("read", self._path):
+            with schema.explained("read", self.path):
                 cursor = self._db.execute(query, values)
                 while row := cursor.fetchone():
                     yield row
 
 
+class _Salvage(Snapshot):
+    """Asks for each session by its number, since a scan would end at the first damaged page."""
+
+    def __init__(self, db: sqlite3.Connection, path: Path, on_damage: OnDamage) -> None:
+        db.execute("PRAGMA writable_schema = ON")  # Without it, SQLite refuses a file that has lost its end.
+        super().__init__(db, path)
+        self._intact: dict[str, SessionRecord] = {}
+        (last,) = next(self._select("SELECT max(seq) FROM sqlite_sequence"), (0,))
+        for number in range(1, (last or 0) + 1):
+            try:
+                self._intact |= {record.id: record for record in self._sessions("WHERE number = ?", number)}
+            except DamagedStore as damage:
+                on_damage(damage)
+
+    def session(self, session_id: str) -> SessionRecord | None:
+        return self._intact.get(session_id)
+
+    def by_group(self) -> Iterator[SessionRecord]:
+        return iter(sorted(self._intact.values(), key=_group_order))
+
+    def count(self) -> int:
+        return len(self._intact)
+
+
 @contextmanager
-def open_shard(path: Path) -> Iterator[Snapshot]:
+def open_shard(path: Path, on_damage: OnDamage | None = None) -> Iterator[Snapshot]:
     # SQLite makes an index file beside a WAL database, which a read-only folder doesn't let it do.
     frozen = not os.access(path.parent, os.W_OK) and not path.with_name(f"{path.name}-wal").exists()
     uri = f"{path.absolute().as_uri()}?{'immutable=1' if frozen else 'mode=ro'}"
@@ -77,7 +117,7 @@ def open_shard(path: Path) -> Iterator[Snapshot]:
             db = stack.enter_context(closing(sqlite3.connect(uri, uri=True, isolation_level=None)))
             db.row_factory = sqlite3.Row
             db.execute("BEGIN")
-            snapshot = Snapshot(db, path)
+            snapshot = _Salvage(db, path, on_damage) if on_damage else Snapshot(db, path)
         yield snapshot
 
 
@@ -108,7 +148,7 @@ class Store:
     def groups(self) -> Iterator[list[StoredSession]]:
         """Each group's members, from all shards. A session without a group comes alone."""
         per_shard = [map(StoredSession, shard.by_group(), itertools.repeat(shard)) for shard in self.shards]
-        merged = heapq.merge(*per_shard, key=lambda s: (s.record.group is not None, s.record.group or ""))
+        merged = heapq.merge(*per_shard, key=lambda s: _group_order(s.record))
         for name, members in itertools.groupby(merged, key=lambda session: session.record.group):
             if name is None:
                 yield from ([member] for member in members)
@@ -117,12 +157,25 @@ class Store:
 
 
 @contextmanager
-def open_store(folder: Path) -> Iterator[Store]:
+def open_store(folder: Path, on_damage: OnDamage | None = None) -> Iterator[Store]:
+    """With `on_damage`, a shard or a session that can't be listed is reported to it and passed over."""
     paths = schema.shard_paths(folder)
     if not paths:
         raise StoreError(f"There is no store at {folder}. Name the folder that `tokentape serve --store` wrote.")
     with ExitStack() as stack:
-        yield Store([stack.enter_context(open_shard(path)) for path in paths])
+        shards = []
+        for path in paths:
+            try:
+                shards.append(stack.enter_context(open_shard(path, on_damage)))
+            except DamagedStore as damage:
+                if not on_damage:
+                    raise
+                on_damage(damage)
+        yield Store(shards)
+
+
+def _group_order(record: SessionRecord) -> tuple[bool, str]:
+    return record.group is not None, record.group or ""
 
 
 def read_trajectories(store: str | os.PathLike[str]) -> Iterator[Trajectory]:

@@ -1,7 +1,8 @@
-"""Records to rows and back."""
+"""Records to rows and back. SQLite doesn't notice a changed byte inside a value, so what is trained has a checksum."""
 
 import sqlite3
-from collections.abc import Mapping
+import zlib
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import msgspec
@@ -13,7 +14,24 @@ from recorder.session import SessionRecord
 from recorder.terms import FinishReason, Origin
 from recorder.turn import LOGPROB, TOKEN_ID, Context, RequestMark, Turn, VersionSpan
 
-_JSON_COLUMNS = ("counters", "sampling", "options", "metadata")
+_SETTINGS = ("sampling", "options", "metadata")
+_FIXED = ("id", "group", "model", "created_at", "implicit", "key_hash")
+_CHANGING = (
+    "expires_at",
+    "last_request",
+    "outcome",
+    "reason",
+    "reward",
+    "finished_at",
+    "counters",
+    "tally",
+    "checksum",
+)
+
+_INSERT_SESSION = "INSERT INTO sessions ({}) VALUES ({})".format(
+    ", ".join(f'"{column}"' for column in _FIXED + _CHANGING), ", ".join("?" * len(_FIXED + _CHANGING))
+)
+_UPDATE_SESSION = "UPDATE sessions SET {} WHERE id = ?".format(", ".join(f"{column} = ?" for column in _CHANGING))
 
 
 class _Details(msgspec.Struct):
@@ -29,25 +47,42 @@ class _Details(msgspec.Struct):
     created_at: float
 
 
-def _json(value: object) -> str:
-    return msgspec.json.encode(value).decode()
+def insert_session(db: sqlite3.Connection, record: SessionRecord) -> None:
+    db.execute(_INSERT_SESSION, (*(getattr(record, name) for name in _FIXED), *_state(record)))
+    db.execute("INSERT INTO settings VALUES (?, ?, ?, ?)", (record.id, *(_json(getattr(record, n)) for n in _SETTINGS)))
 
 
-def session_row(record: SessionRecord) -> dict[str, Any]:
-    row = msgspec.structs.asdict(record)
-    return row | {column: _json(row[column]) for column in _JSON_COLUMNS}
-
-
-def read_session(row: sqlite3.Row) -> SessionRecord:
-    columns = dict(row) | {column: msgspec.json.decode(row[column]) for column in _JSON_COLUMNS}
-    return msgspec.convert(columns, SessionRecord, strict=False)
+def update_session(
+    db: sqlite3.Connection, record: SessionRecord, turns: Sequence[Turn], delivered: Mapping[str, bool]
+) -> None:
+    db.execute(_UPDATE_SESSION, (*_state(record), record.id))
+    for turn in turns:
+        db.execute("INSERT OR IGNORE INTO contexts VALUES (?, ?, ?, ?, ?, ?)", context_row(record.id, turn.context))
+        db.execute("INSERT INTO turns VALUES (NULL, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?)", turn_row(record.id, turn))
+    for delivery in delivered.items():
+        db.execute("INSERT OR REPLACE INTO deliveries VALUES (?, ?, ?)", (record.id, *delivery))
 
 
 def context_row(session_id: str, context: Context) -> tuple[object, ...]:
-    return session_id, context.id, context.token_ids.tobytes(), _json(context.messages), _json(context.tools)
+    return _sealed(session_id, context.id, context.token_ids.tobytes(), _json(context.messages), _json(context.tools))
+
+
+def turn_row(session_id: str, turn: Turn) -> tuple[object, ...]:
+    details = _json(_Details(*(getattr(turn, name) for name in _Details.__struct_fields__)))
+    arrays = turn.token_ids.tobytes(), turn.logprobs.tobytes()
+    replay = safetensors.numpy.save(turn.replay) if turn.replay else None
+    return _sealed(session_id, turn.id, turn.parent, turn.context.id, turn.start, *arrays, details, replay)
+
+
+def read_session(row: sqlite3.Row) -> SessionRecord:
+    columns = dict(row) | {column: msgspec.json.decode(row[column]) for column in (*_SETTINGS, "counters", "tally")}
+    record = msgspec.convert(columns, SessionRecord, strict=False)
+    _verify(_verdict(record), row)
+    return record
 
 
 def read_context(row: sqlite3.Row) -> Context:
+    _verify(row[:-1], row)
     return Context(
         id=row["id"],
         token_ids=np.frombuffer(row["token_ids"], TOKEN_ID),
@@ -56,14 +91,8 @@ def read_context(row: sqlite3.Row) -> Context:
     )
 
 
-def turn_row(session_id: str, turn: Turn) -> tuple[object, ...]:
-    details = _json(msgspec.convert(turn, _Details, from_attributes=True))
-    arrays = turn.token_ids.tobytes(), turn.logprobs.tobytes()
-    replay = safetensors.numpy.save(turn.replay) if turn.replay else None
-    return session_id, turn.id, turn.parent, turn.context.id, turn.start, *arrays, details, replay
-
-
 def read_turn(row: sqlite3.Row, contexts: Mapping[str, Context]) -> Turn:
+    _verify(row[1:-1], row)
     return Turn(
         id=row["id"],
         parent=row["parent"],
@@ -74,3 +103,30 @@ def read_turn(row: sqlite3.Row, contexts: Mapping[str, Context]) -> Turn:
         replay=safetensors.numpy.load(row["replay"]) if row["replay"] else {},
         **msgspec.structs.asdict(msgspec.json.decode(row["details"], type=_Details)),
     )
+
+
+def _state(record: SessionRecord) -> tuple[object, ...]:
+    plain = (getattr(record, name) for name in _CHANGING[:-3])
+    return *plain, _json(record.counters), _json(record.tally), _checksum(_verdict(record))
+
+
+def _verdict(record: SessionRecord) -> tuple[object, ...]:
+    """Adding 0.0 makes of a reward what SQLite does: a float, and never a negative zero."""
+    return record.id, record.group, record.outcome, None if record.reward is None else record.reward + 0.0
+
+
+def _json(value: object) -> str:
+    return msgspec.json.encode(value).decode()
+
+
+def _sealed(*values: object) -> tuple[object, ...]:
+    return *values, _checksum(values)
+
+
+def _checksum(values: Sequence[object]) -> int:
+    return zlib.crc32(b"".join(value if isinstance(value, bytes) else str(value).encode() for value in values))
+
+
+def _verify(values: Sequence[object], row: sqlite3.Row) -> None:
+    if _checksum(values) != row["checksum"]:
+        raise ValueError(f"the row {row['id']!r} doesn't match its checksum")

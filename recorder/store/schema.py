@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
-from recorder.errors import StoreError
+from recorder.errors import DamagedStore, StoreError
 
 FORMAT_VERSION = 1
 
@@ -27,13 +27,20 @@ CREATE TABLE sessions (
     outcome TEXT NOT NULL,
     reason TEXT,
     reward REAL,
+    finished_at REAL,
     counters TEXT NOT NULL,
+    tally TEXT NOT NULL,
+    checksum INTEGER NOT NULL
+);
+CREATE INDEX sessions_by_group ON sessions ("group");
+CREATE INDEX open_sessions ON sessions (expires_at) WHERE outcome = 'open';
+
+CREATE TABLE settings (
+    session TEXT PRIMARY KEY REFERENCES sessions (id) ON DELETE CASCADE,
     sampling TEXT NOT NULL,
     options TEXT NOT NULL,
     metadata TEXT NOT NULL
 );
-CREATE INDEX sessions_by_group ON sessions ("group");
-CREATE INDEX open_sessions ON sessions (expires_at) WHERE outcome = 'open';
 
 CREATE TABLE contexts (
     session TEXT NOT NULL REFERENCES sessions (id) ON DELETE CASCADE,
@@ -41,6 +48,7 @@ CREATE TABLE contexts (
     token_ids BLOB NOT NULL,
     messages TEXT NOT NULL,
     tools TEXT NOT NULL,
+    checksum INTEGER NOT NULL,
     UNIQUE (session, id)
 );
 
@@ -55,6 +63,7 @@ CREATE TABLE turns (
     logprobs BLOB NOT NULL,
     details TEXT NOT NULL,
     replay BLOB,
+    checksum INTEGER NOT NULL,
     UNIQUE (session, id)
 );
 
@@ -99,4 +108,14 @@ def explained(action: str, path: Path) -> Iterator[None]:
     try:
         yield
     except (sqlite3.Error, OSError) as error:
+        # SQLite's module gives no code for text that isn't UTF-8.
+        code = getattr(error, "sqlite_errorcode", sqlite3.SQLITE_CORRUPT * isinstance(error, sqlite3.OperationalError))
+        if code & 0xFF in (sqlite3.SQLITE_CORRUPT, sqlite3.SQLITE_NOTADB):
+            raise damaged(path, error) from error
         raise StoreError(f"Can't {action} {path}: {error}.") from error
+
+
+def damaged(path: Path, cause: object) -> DamagedStore:
+    return DamagedStore(
+        f"{path} is damaged: {str(cause)[:200]}. `tokentape export --skip-damaged` exports what is intact."
+    )

@@ -38,13 +38,15 @@ async def test_after_kill_9_a_session_goes_on_in_the_same_stream_under_the_same_
 
 async def test_a_clean_restart_aborts_nothing_and_another_template_continues_nothing(tmp_path):
     async with running_rig(tmp_path) as rig:
-        agent = await rig.session()
+        agent, done = await rig.session(), await rig.session()
+        await done.chat(HELLO)
         history = [*HELLO, await agent.chat(HELLO), user("More.")]
     async with running_rig(tmp_path, chat_model(qwen3_folder(), template_path("qwen2_5"))) as agent.rig:
         response = await agent.post(messages=history)
         assert response.status_code == 410
         assert "another tokenizer or template" in response.text
-        assert (await agent.finish(reward=1))["outcome"] == "completed"
+        assert (await agent.finish(reward=0))["reason"] == "model_changed"
+        assert (await agent.rig.control(f"/sessions/{done.id}/finish"))["outcome"] == "completed"
 
 
 async def test_a_turn_that_the_store_did_not_take_is_not_answered(rig, agent, monkeypatch):

@@ -93,7 +93,7 @@ async def test_a_changed_word_forks_and_the_original_stays_trained(rig, agent):
     assert sum(original["loss_mask"]) == len(rig.engine.log[0].ids)
     assert sum(edited["loss_mask"]) == len(rig.engine.log[1].ids)
     assert "a dog" in rig.engine.prompt_text()
-    assert trajectory["counters"] == {"fork_edited_reply": 1}
+    assert trajectory["counters"] == {"fork_edited_reply": 1, "repetition": 1}
     await rig.check()
 
 

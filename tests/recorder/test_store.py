@@ -17,7 +17,7 @@ async def test_a_turn_comes_back_as_it_went_in(tmp_path):
     store = ShardWriter(tmp_path)
     await store.create(session)
     await store.save(session, [written], {"t": False})
-    found, tree = await store.read(lambda shard: (shard.session("s"), shard.tree("s")))
+    found, tree = await store.read(lambda shard: (shard.session("s"), shard.tree(session)))
     await store.close()
 
     def plain(value):
@@ -67,6 +67,6 @@ def test_what_is_no_store_is_named(tmp_path):
     with pytest.raises(StoreError, match="There is no store"):
         list(read_trajectories(tmp_path))
     (tmp_path / "shard-000.sqlite").write_bytes(b"not a database" * 100)
-    with pytest.raises(StoreError, match=r"Can't read .*shard-000") as raised:
+    with pytest.raises(StoreError, match=r"shard-000.sqlite is damaged") as raised:
         list(read_trajectories(tmp_path))
     assert str(pickle.loads(pickle.dumps(raised.value))) == str(raised.value)

@@ -68,6 +68,9 @@ class ScriptedEngine:
     def then(self, *args, **details):
         self.script.append(Step(*args, **details))
 
+    def next_step(self, call):
+        return self.script.popleft() if self.script else self.improvise(self.vocabulary.decode(call.prompt))
+
     def prompt_text(self, call=-1):
         return self.vocabulary.decode(self.log[call].prompt)
 
@@ -108,9 +111,8 @@ class ScriptedEngine:
             return web.json_response(self._event(call, call.ids, call.logprobs, 1, "length", None))
         call.body, call.headers = body, request.headers
         self.log.append(call)
-        step = self.script.popleft() if self.script else self.improvise(self.vocabulary.decode(call.prompt))
         try:
-            return await self._answer(request, body["stream"], call, step)
+            return await self._answer(request, body["stream"], call, self.next_step(call))
         except asyncio.CancelledError:
             call.stopped = True
             raise

@@ -56,9 +56,9 @@ async def wait_until_healthy(url, process, log):
 
 
 @contextlib.asynccontextmanager
-async def gateway_process(folder, *flags, **options):
+async def gateway_process(folder, *flags, port=None, **options):
     """`tokentape serve` on a store in `folder`. Gives its address and its process."""
-    port, log = free_port(), folder / "gateway.log"
+    port, log = port or free_port(), folder / "gateway.log"
     with started([*TOKENTAPE, "serve", "--store", folder / "tape", "--port", port, *flags], log, **options) as process:
         await wait_until_healthy(f"http://127.0.0.1:{port}", process, log)
         yield f"http://127.0.0.1:{port}", process

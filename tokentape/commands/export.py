@@ -39,6 +39,7 @@ def export(
     side_calls: Annotated[bool, Option(help="Whether titles, summaries and the like get rows.")] = True,
     current_version: Annotated[int | None, Option(help="The trainer's version now, for --max-lag.")] = None,
     max_lag: Annotated[int | None, Option(min=0, help="Leave out groups with a token more versions behind.")] = None,
+    skip_damaged: Annotated[bool, Option("--skip-damaged", help="Export what is intact of a damaged store.")] = False,
 ) -> None:
     """Write a training row for each stream, with its group's GRPO advantage."""
     import trainer_bridge
@@ -58,6 +59,7 @@ def export(
             side_calls=side_calls,
             current_version=current_version,
             max_lag=max_lag,
+            skip_damaged=skip_damaged,
             on_progress=advance,
         )
     show_export(summary, shown(output))
@@ -77,3 +79,7 @@ def show_export(summary: "ExportSummary", output: Path | str) -> None:
         console.print(f"Left out {counted(summary.side_calls_left_out, 'side call')}.")
     if summary.rewards_replaced:
         console.print(f"The rewards file replaced {counted(summary.rewards_replaced, 'recorded reward')}.")
+    if summary.damage:
+        console.print(f"Passed over damaged sessions or shards, {summary.damage.total():,} in all:")
+        for message, times in summary.damage.most_common(10):
+            console.print(f"  {times:,} {message.partition(' `tokentape')[0]}")

@@ -23,6 +23,10 @@ def serve(
     ] = None,
     backend: Annotated[str | None, Option(help="sglang or vllm. By default the engine is asked.")] = None,
     store: Annotated[Path, Option(help="The folder to record into.")] = Path("tape"),
+    shard: Annotated[
+        int | None, Option(min=0, help="The store's shard to take, and go on with. By default the first free one.")
+    ] = None,
+    fsync: Annotated[bool, Option("--fsync", help="Make each turn survive power loss too, before its reply.")] = False,
     host: Annotated[str, Option(help="Beyond loopback, --admin-key is needed.")] = "127.0.0.1",
     port: Annotated[int, Option(min=0, max=65535, help="0 takes a free one.")] = 8400,
     advertise: Annotated[
@@ -45,6 +49,9 @@ def serve(
     keep_alive: Annotated[
         float, Option(min=0.001, help="Seconds before a waiting stream's status line, and between its keep-alives.")
     ] = 10.0,
+    drain_timeout: Annotated[float, Option(min=0, help="Seconds that running turns get after SIGTERM.")] = 30.0,
+    max_open_sessions: Annotated[int, Option(min=1, help="Further sessions get a 503.")] = 100_000,
+    max_running_turns: Annotated[int, Option(min=1, help="Further requests get a 503.")] = 10_000,
     device: Annotated[str | None, Option(help="Embedded engine: cpu or cuda. By default a GPU, if any.")] = None,
     dtype: Annotated[
         str | None, Option(help="Embedded engine: by default float32 on a CPU, and the model's own on a GPU.")
@@ -70,12 +77,17 @@ def serve(
         dtype=dtype,
         seed=seed,
         store=store,
+        shard=shard,
+        fsync=fsync,
         host=host,
         port=port,
         advertise=advertise,
         admin_key=admin_key,
         session_defaults=json_object(session_defaults, "--session-defaults"),
         keep_alive=keep_alive,
+        drain_timeout=drain_timeout,
+        max_open_sessions=max_open_sessions,
+        max_running_turns=max_running_turns,
     )
     uvloop.run(_serve_until_signalled(settings))
 

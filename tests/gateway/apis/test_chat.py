@@ -81,8 +81,3 @@ async def test_a_bad_request_is_a_400_that_names_the_cause(rig, agent, body, cau
 @pytest.mark.parametrize("body", [b"", b"[]", b'{"messages": [', b'{"x":' + b"[" * 100_000])
 async def test_a_body_that_is_no_json_object_is_a_400(rig, body):
     assert (await rig.http.post("/sessions/s/v1/chat/completions", content=body)).status_code == 400
-
-
-async def test_a_body_over_the_limit_is_a_413(agent, monkeypatch):
-    monkeypatch.setattr("gateway.server.access.MAX_BODY_BYTES", 1000)
-    assert (await agent.post(messages=[user("a" * 1000)])).status_code == 413

@@ -1,0 +1,29 @@
+"""`tokentape prune`."""
+
+import re
+import time
+from pathlib import Path
+from typing import Annotated
+
+from typer import Argument, BadParameter, Option
+
+from tokentape.terminal import console, counted
+
+_SECONDS = {"s": 1, "m": 60, "h": 3600, "d": 86400}
+
+
+def prune(
+    store: Annotated[Path, Argument(help="The folder that the gateway recorded into.")],
+    older_than: Annotated[str, Option(metavar="AGE", help="Since the finish, such as 90m, 12h or 7d.")],
+    dry_run: Annotated[bool, Option("--dry-run", help="Only count.")] = False,
+) -> None:
+    """Remove the groups whose sessions were all finished long ago, and free their space. Gateways may be running."""
+    from recorder.store.prune import prune
+
+    if not (age := re.fullmatch(r"([0-9]+(?:\.[0-9]+)?)([smhd])", older_than)):
+        raise BadParameter("give a number and one of s, m, h and d, such as 7d", param_hint="--older-than")
+    pruned = prune(store, time.time() - float(age[1]) * _SECONDS[age[2]], dry_run)
+    sessions = counted(pruned.sessions, "session")
+    console.print(
+        f"Would remove {sessions}." if dry_run else f"Removed {sessions}, and freed {pruned.bytes_freed / 1e6:,.1f} MB."
+    )
