@@ -20,6 +20,7 @@ class Attempt:
         self.mark = mark
         self.created_at = created_at or time.time()
         self.prompt_tokens = 0
+        self.engine_seconds = 0.0
         self.waiting = 0
         self.delayed = False
         """The gateway is holding or retrying it, so a hang-up isn't the policy's doing."""

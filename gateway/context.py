@@ -92,6 +92,7 @@ async def splice(
         if sibling.context.messages == new:
             events[Event.TEMPLATE_DRIFT] += Event.TEMPLATE_DRIFT in sibling.provenance
             return Prompt(path, sibling.context, None, events)
+    setting = policy.model.renderer.for_seam(new, setting)
     token_ids = await _rendered(policy, new, setting.tools, lambda: _seam_ids(policy, path, new, setting, events))
     return Prompt(path, Context(secrets.token_hex(6), token_ids, new), None, events)
 

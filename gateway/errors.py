@@ -80,6 +80,10 @@ class Overloaded(GatewayError):
     status, code, reason = 503, "overloaded", Reason.OVERLOADED
 
 
+class ReplicaUnavailable(GatewayError):
+    status, code = 503, "replica_unavailable"
+
+
 class EngineError(GatewayError):
     status, code, reason = 502, "engine_failed", Reason.ENGINE_FAILED
 

@@ -2,7 +2,7 @@
 
 import asyncio
 import hashlib
-import logging
+import time
 from collections.abc import Callable
 
 import msgspec
@@ -21,8 +21,6 @@ from recorder.errors import TokentapeError
 from recorder.terms import Event, FinishReason, Purpose, Reason
 from recorder.turn import Turn
 
-log = logging.getLogger("tokentape")
-
 _LIMITS = {FinishReason.LENGTH: Reason.MAX_TOKENS, FinishReason.LOOP: Reason.LOOP}
 
 
@@ -32,6 +30,7 @@ class Exchange:
     def __init__(self, policy: Policy, session: Session, request: Request, on_delta: Callable[[Delta], None]) -> None:
         session.require_open()
         self._policy, self._session, self._request = policy, session, request
+        self._started = time.monotonic()
         found = match(session.tree, request)
         digest = _digest(request, found)
         if attempt := session.attempts.retried_by(request, digest):
@@ -61,6 +60,9 @@ class Exchange:
             return
         self._record_ending(delivered, fault)
         attempt.waiting -= 1
+        if attempt.turns and (rest := time.monotonic() - self._started - attempt.engine_seconds) > 0:
+            session.metrics.engine_seconds.observe(attempt.engine_seconds)
+            session.metrics.gateway_seconds.observe(rest)
         if delivered or attempt.waiting:
             session.note({turn.id: True for turn in attempt.turns if delivered})
         else:
@@ -126,7 +128,7 @@ class Exchange:
         error = None if result.cancelled() else result.exception()
         if error and not (isinstance(error, GatewayError) and error.status < 500):
             is_bug = not isinstance(error, TokentapeError)
-            log.error("Session %s: %s", self._session.id, error, exc_info=error if is_bug else None)
+            self._session.log.error("%s", error, exc_info=error if is_bug else None)
 
 
 def _digest(request: Request, found: Match) -> str:

@@ -30,11 +30,12 @@ def match(tree: Tree, request: Request) -> Match:
     """The deepest turn whose history the request replays. Among equals: one that arrived, and then the latest."""
     conversation = _in_call_order(_conversation(tree, request))
 
-    def rank(found: tuple[Turn, int]) -> tuple[int, bool, bool, int]:
-        turn, depth = found
-        return depth, turn.request.id == request.continues, tree.is_trained(turn), tree.number(turn)
+    def rank(turn: Turn) -> tuple[bool, bool, int]:
+        return turn.request.id == request.continues, tree.is_trained(turn), tree.number(turn)
 
-    parent, depth = max(_replayed_turns(tree, conversation, request.tools), key=rank, default=(None, 0))
+    replayed = list(_replayed_turns(tree, conversation, request.tools))
+    depth = max((depth for _, depth in replayed), default=0)
+    parent = max((turn for turn, its_depth in replayed if its_depth == depth), key=rank, default=None)
     return Match(tree.path(parent), conversation[depth:], conversation)
 
 
@@ -54,7 +55,7 @@ def same_message(recorded: Message, replayed: Message) -> bool:
 
 def _same_reply(sampled: Message, replayed: Message) -> bool:
     """Call ids are never issued twice, so they identify a call whatever became of its name and arguments."""
-    return (
+    return sampled == replayed or (
         replayed.role == "assistant"
         and [call.id for call in sampled.calls] == [call.id for call in replayed.calls]
         and sampled.text.strip() == replayed.text.strip()
@@ -82,7 +83,7 @@ def _replayed_turns(tree: Tree, messages: tuple[Message, ...], tools: tuple[Tool
             and same_messages(turn.context.messages, messages[start:reply_at])
         ):
             yield turn, reply_at + 1
-            candidates += ((child, reply_at + 1) for child in tree.children(turn))
+            candidates += [(child, reply_at + 1) for child in tree.children(turn)]
 
 
 def _conversation(tree: Tree, request: Request) -> list[Message]:

@@ -29,6 +29,8 @@ class Policy:
         self.pool = Pool(model)
         self.context_length = context_length or model.files.context_length or 0
         """The smallest of the model's and of any engine's so far. It never grows."""
+        self.has_had_an_engine = asyncio.Event()
+        """Until then the context length isn't known. Only a replica takes requests so early."""
         self._reserved_tokens = 1
         self._warnings: set[str] = set()
 
@@ -56,6 +58,7 @@ class Policy:
             raise
         self.context_length = min(filter(None, (self.context_length, info.context_length)))
         self._reserved_tokens = max(self._reserved_tokens, info.reserved_tokens)
+        self.has_had_an_engine.set()
         log.info(
             "Serving %s on %s: family %s, engine %s, context %d tokens, logprobs %s.",
             self.model.files.name, name, self.model.family.name, info.kind, self.context_length, info.logprobs,
@@ -87,7 +90,11 @@ async def load_policy(settings: GatewaySettings, given: Mapping[str, Backend] | 
         lambda: ChatModel(load_model_files(settings.model, settings.chat_template), settings.family)
     )
     _require_a_sound_splice(model)
+    await asyncio.to_thread(model.vocabulary.speed_up)
     policy = Policy(model, settings.context_length)
+    if settings.is_replica:
+        await policy.pool.gate.pause(0)
+        return policy
     try:
         for url in settings.engines:
             backend = await connect(url, settings.backend, settings.engine_timeout, settings.engine_key)

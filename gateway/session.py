@@ -19,6 +19,7 @@ from gateway import limits, outcome
 from gateway.attempts import Attempts
 from gateway.errors import SessionFinished
 from gateway.gate import Gate
+from gateway.metrics import Metrics, bounded_reason
 from gateway.options import Finish, Options, Sampling
 from gateway.origins import origin_of, restless_history
 from gateway.templates.speller import Setting
@@ -29,8 +30,6 @@ from recorder.terms import Event, Origin, Outcome, Reason
 from recorder.tree import Tree
 from recorder.turn import Turn
 
-log = logging.getLogger("tokentape")
-
 
 class Running(Protocol):
     def interrupt(self, fault: Reason | None) -> None:
@@ -39,10 +38,18 @@ class Running(Protocol):
 
 class Session:
     def __init__(
-        self, record: SessionRecord, tree: Tree, store: ShardWriter, gate: Gate, on_finish: Callable[["Session"], None]
+        self,
+        record: SessionRecord,
+        tree: Tree,
+        store: ShardWriter,
+        gate: Gate,
+        metrics: Metrics,
+        on_finish: Callable[["Session"], None],
     ) -> None:
         self.record = record
         self.tree = tree
+        self.metrics = metrics
+        self.log = logging.LoggerAdapter(logging.getLogger("tokentape"), {"session": record.id})
         self.sampling = Sampling.model_validate(record.sampling)
         self.options = Options.model_validate(record.options)
         self.events = Counter(record.counters)
@@ -100,6 +107,7 @@ class Session:
             self.tree.delivered |= arrived
             for turn in turns:
                 self.tree.add(turn)
+                self.metrics.committed(turn)
         if parent is None:
             self._warn_of_roots()
         return tuple(turns)
@@ -123,6 +131,7 @@ class Session:
         self, turns: Sequence[Turn] = (), delivered: Mapping[str, bool] | None = None, hurry: bool = True
     ) -> asyncio.Future[None]:
         counters = {str(name): count for name, count in sorted(self.events.items()) if count}
+        self.metrics.counted(self.record.counters, counters)
         self.change(counters=counters, expires_at=time.time() + self.options.idle_timeout)
         self._paused_before_idling = self._gate.paused_seconds
         return self._store.save(self.record, turns, delivered, hurry=hurry)
@@ -145,16 +154,17 @@ class Session:
             except Exception:
                 self.record = before
                 raise
+            if before.outcome is Outcome.OPEN:
+                self.metrics.finished(self.record)
+                self.log.info("Finished as %s (reason: %s).", self.record.outcome, bounded_reason(self.record))
             self._on_finish(self)
             return self.record
 
     def _warn_of_roots(self) -> None:
         if not self._warned_of_roots and (change := restless_history(self.tree)):
             self._warned_of_roots = True
-            log.warning(
-                "Session %s: most turns open a new stream, because the harness keeps changing %s.", self.id, change
-            )
+            self.log.warning("Most turns open a new stream, because the harness keeps changing %s.", change)
 
     def _log_failure(self, write: asyncio.Future[None]) -> None:
         if not write.cancelled() and (error := write.exception()):
-            log.error("Session %s: %s", self.id, error)
+            self.log.error("%s", error)

@@ -17,6 +17,7 @@ from typing import Any
 from weakref import WeakValueDictionary
 
 from gateway.errors import Conflict, InvalidRequest, NotFound, Overloaded, SessionFinished, Unauthorized
+from gateway.metrics import Metrics
 from gateway.options import SESSION_ID, Finish, NewSession, Options
 from gateway.policy import Policy
 from gateway.session import Session
@@ -44,6 +45,9 @@ class Sessions:
         self._most_open = settings.max_open_sessions
         self._open: dict[str, Session] = {}
         self._ids_by_key: dict[str | None, str] = {}
+        self.metrics = Metrics()
+        self.metrics.open_sessions.set_function(self._open.__len__)
+        self.metrics.paused.set_function(lambda: policy.pool.gate.paused)
         policy.model.check_arguments(self._defaults.get("template_args", {}))
         self._locks: WeakValueDictionary[str, asyncio.Lock] = WeakValueDictionary()
 
@@ -121,7 +125,7 @@ class Sessions:
             raise Conflict(f"Session {old.id} exists with other settings. Choose another id.")
         self._ids_by_key.pop(old.key_hash, None)
         session.change(key_hash=new.key_hash)
-        self._keep(session)
+        self._ids_by_key[new.key_hash] = session.id
         await self.store.rekey(session.record)
 
     async def _id_for(self, key: str, key_hash: str) -> str:
@@ -142,7 +146,7 @@ class Sessions:
         if len(self._open) >= self._most_open:
             raise Overloaded(f"The gateway already has {self._most_open:,} open sessions (--max-open-sessions).")
         created = self.store.create(record)
-        session = self._keep(Session(record, Tree(), self.store, self._pool.gate, self._forget))
+        session = self._keep(record, Tree())
         try:
             await created
         except StoreError:
@@ -163,9 +167,10 @@ class Sessions:
         if session := self._open.get(session_id):
             return session
         record, tree = await self.store.read(load)
-        return self._keep(Session(record, tree, self.store, self._pool.gate, self._forget)) if record else None
+        return self._keep(record, tree) if record else None
 
-    def _keep(self, session: Session) -> Session:
+    def _keep(self, record: SessionRecord, tree: Tree) -> Session:
+        session = Session(record, tree, self.store, self._pool.gate, self.metrics, self._forget)
         if session.is_open:
             self._open[session.id] = session
             self._ids_by_key[session.record.key_hash] = session.id

@@ -12,6 +12,7 @@ from pydantic import TypeAdapter, ValidationError
 
 from gateway.backends.http import DEFAULT_TIMEOUT, engine_url
 from gateway.errors import InvalidRequest, SetupError
+from gateway.logs import LogFormat
 from gateway.options import NewSession, explain
 
 
@@ -43,6 +44,15 @@ class GatewaySettings:
     drain_timeout: float = 30.0
     max_open_sessions: int = 100_000
     max_running_turns: int = 10_000
+    log_format: LogFormat = "text"
+
+    workers: int = 1
+    ray: bool = False
+    is_replica: bool = False
+
+    @property
+    def has_replicas(self) -> bool:
+        return self.workers > 1 or self.ray
 
     @classmethod
     def from_flags(cls, flags: Mapping[str, Any]) -> "GatewaySettings":
@@ -75,6 +85,15 @@ class GatewaySettings:
             raise SetupError("--backend says what kind of server --engine is. Give both, or neither.")
         if self.engines and (self.device or self.dtype or self.seed is not None):
             raise SetupError("--device, --dtype and --seed are for the embedded engine, which --engine replaces.")
+        if self.workers < 1 or (self.has_replicas and not self.engines):
+            raise SetupError("--workers is 1 or more, and more than one, or --ray, needs an --engine.")
+        if (
+            self.has_replicas
+            and self.advertise
+            and "{replica}" not in self.advertise
+            and (self.ray or "://" in self.advertise)
+        ):
+            raise SetupError("Each replica has an address of its own, so --advertise needs a URL with {replica} in it.")
         if "id" in self.session_defaults:
             raise SetupError("--session-defaults can't hold an id, since each session has its own.")
         try:
@@ -83,7 +102,7 @@ class GatewaySettings:
             raise SetupError(f"--session-defaults: {error}") from None
 
 
-_FLAGS = {each.name for each in fields(GatewaySettings)} - {"engines"} | {"engine"}
+_FLAGS = {each.name for each in fields(GatewaySettings)} - {"engines", "is_replica"} | {"engine"}
 _JSON_FLAGS = ("labels", "session_defaults")
 
 

@@ -2,6 +2,7 @@
 
 import asyncio
 import secrets
+import time
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import Any
@@ -43,6 +44,7 @@ class TurnTaker:
 
     async def take(self, match: Match) -> tuple[Turn, ...]:
         """Gives one turn for each reply that the request asked for."""
+        await self.policy.has_had_an_engine.wait()
         setting = self.session.setting(self.request.tools)
         prompt = await prompt_for(self.policy, self.session, match, setting)
         prompt = await compacted(self.policy, self.session, match, setting, prompt, self._summarise)
@@ -115,9 +117,11 @@ class TurnTaker:
             Generating(self.policy, job, self.session.options, live, self._on_delay) for _ in range(self.request.n)
         )
         tasks = [asyncio.create_task(call.run()) for call in calls]
+        started = time.monotonic()
         try:
             return await asyncio.gather(*tasks)
         finally:
+            self.attempt.engine_seconds += time.monotonic() - started
             for task in tasks:
                 task.cancel()
 

@@ -5,7 +5,9 @@ from typing import Any
 
 import msgspec
 import numpy as np
+import orjson
 import safetensors.numpy
+from numpy.typing import NDArray
 
 from recorder.replay import turns_part
 from recorder.terms import FinishReason, Origin, Outcome, Purpose
@@ -16,7 +18,13 @@ SAFETENSORS = "application/x-safetensors"
 
 _TURN_FIELDS = ("id", "parent", "start", "end", "finish_reason", "delivered", "provenance")
 
-encode_json = msgspec.json.Encoder(enc_hook=lambda array: array.tolist()).encode
+
+def _array_json(array: NDArray[Any]) -> msgspec.Raw:
+    """orjson writes an array without a Python object for each number."""
+    return msgspec.Raw(orjson.dumps(np.ascontiguousarray(array), option=orjson.OPT_SERIALIZE_NUMPY))
+
+
+encode_json = msgspec.json.Encoder(enc_hook=_array_json).encode
 
 
 def stream_fields(stream: Stream) -> dict[str, Any]:

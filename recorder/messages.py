@@ -7,7 +7,7 @@ from msgspec import Struct
 Role = Literal["system", "user", "assistant", "tool"]
 
 
-class Call(Struct, frozen=True, omit_defaults=True):
+class Call(Struct, frozen=True, omit_defaults=True, gc=False):
     id: str
     name: str
     arguments: str
@@ -16,7 +16,7 @@ class Call(Struct, frozen=True, omit_defaults=True):
     """The model's own name for this call, in families that write one. Its result is headed by it."""
 
 
-class Message(Struct, frozen=True, omit_defaults=True):
+class Message(Struct, frozen=True, omit_defaults=True, gc=False):
     role: Role
     text: str = ""
     reasoning: str = ""

@@ -1,12 +1,12 @@
 """The `tokentape` command. Each subcommand imports what it needs when it runs, so that `--help` is quick."""
 
-import logging
 import sys
 from importlib.metadata import version
 from typing import Annotated
 
 import typer
 
+from gateway import logs
 from recorder.errors import TokentapeError
 from tokentape.commands import audit, check, demo, export, prune, run, serve
 
@@ -34,8 +34,7 @@ def _tokentape(
 
 
 def main() -> None:
-    logging.basicConfig(format="%(asctime)s %(levelname)s %(message)s", datefmt="%H:%M:%S")
-    logging.getLogger("tokentape").setLevel(logging.INFO)
+    logs.configure()
     try:
         app(prog_name="tokentape")
     except TokentapeError as error:

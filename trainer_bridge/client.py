@@ -94,10 +94,12 @@ class Recorder:
         """Give the embedded engine a folder on the gateway's machine or, in this process, a state dict."""
         if not isinstance(source, Mapping):
             await self._control.json("/policy/weights", {"path": os.fspath(source), "version": version})
-        elif self._gateway:
+        elif self._gateway and not self._gateway.has_replicas:
             await asyncio.wrap_future(self._gateway.load_weights(source, str(version)))
         else:
-            raise TokentapeError("A state dict can only go to an embedded gateway. Save it, and give the folder.")
+            raise TokentapeError(
+                "A state dict can only go to an embedded gateway's own engine. Save it, and give the folder."
+            )
 
     async def close(self) -> None:
         await self._control.close()

@@ -8,7 +8,7 @@ import msgspec
 
 from recorder.errors import TokentapeError
 
-RETRY_DELAYS = (0.2, 1.0, 3.0, 8.0)
+RETRY_DELAYS = (0.2, 1.0, 3.0, 6.0, 10.0, 10.0)  # Long enough for a gateway to be restarted.
 
 
 class ControlError(TokentapeError):

@@ -5,6 +5,7 @@ from typing import Annotated, Any, Literal
 from msgspec import Meta, Struct
 
 from gateway.apis import wire
+from gateway.apis.reader import BodyReader
 from gateway.apis.wire import Json
 from gateway.errors import GatewayError, InvalidRequest
 from gateway.request import Choice, Heading, Reply, Request
@@ -84,13 +85,14 @@ class _Body(Struct):
 
 
 class ChatCompletions:
-    def __init__(self, body: bytes) -> None:
-        sent, unused = wire.read_body(body, _Body)
+    def __init__(self, body: bytes, reader: BodyReader) -> None:
+        read = reader.read(body, _Body, "messages", lambda items, earlier: (*earlier, *map(_message, items)))
+        sent = read.sent
         if sent.functions:
             raise InvalidRequest("`functions` isn't supported. Send them as `tools`.")
         forced = _tool(sent.tool_choice).name if isinstance(sent.tool_choice, _Tool) else None
         self.request = Request(
-            messages=tuple(map(_message, sent.messages)),
+            messages=read.messages,
             tools=tuple(map(_tool, sent.tools or ())),
             sampling=_sampling(sent),
             n=sent.n or 1,
@@ -99,7 +101,7 @@ class ChatCompletions:
             schema=_schema(sent.response_format),
             stream=bool(sent.stream),
             logprobs=bool(sent.logprobs),
-            fields_passed_over=unused,
+            fields_passed_over=read.unused,
         )
         self._sends_usage = bool(sent.stream_options and sent.stream_options.include_usage)
         self._head: Json = {}

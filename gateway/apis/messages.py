@@ -8,6 +8,7 @@ import msgspec
 from msgspec import Meta, Struct
 
 from gateway.apis import wire
+from gateway.apis.reader import BodyReader
 from gateway.apis.wire import Json
 from gateway.errors import GatewayError, InvalidRequest
 from gateway.request import Choice, Heading, Reply, Request
@@ -73,13 +74,16 @@ class _Body(Struct):
 
 
 class Messages:
-    def __init__(self, body: bytes) -> None:
-        sent, unused = wire.read_body(body, _Body)
+    def __init__(self, body: bytes, reader: BodyReader) -> None:
+        read = reader.read(
+            body, _Body, "messages", lambda items, earlier: tuple(chain(earlier, *map(_messages, items)))
+        )
+        sent = read.sent
         tools = [tool for tool in sent.tools or () if tool.type in (None, "custom")]
         choice = sent.tool_choice or _ToolChoice()
         output_format = sent.output_format or (sent.output_config and sent.output_config.format)
         self.request = Request(
-            messages=tuple(chain.from_iterable(map(_messages, sent.messages))),
+            messages=read.messages,
             instructions=_system(sent.system),
             tools=tuple(Tool(tool.name, tool.description, tool.input_schema) for tool in tools),
             sampling=wire.given(
@@ -94,7 +98,7 @@ class Messages:
             schema=output_format.schema if output_format else None,
             prefilled=bool(sent.messages) and sent.messages[-1].role == "assistant",
             stream=bool(sent.stream),
-            fields_passed_over=unused,
+            fields_passed_over=read.unused,
             tools_passed_over=tuple(tool.name for tool in sent.tools or () if tool.type not in (None, "custom")),
         )
         self._signature = ""

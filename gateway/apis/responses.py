@@ -5,7 +5,8 @@ import itertools
 import msgspec
 
 from gateway.apis import wire
-from gateway.apis.responses_input import CUSTOM_INPUT, ID_PREFIX, Body, translate
+from gateway.apis.reader import BodyReader
+from gateway.apis.responses_input import CUSTOM_INPUT, ID_PREFIX, Body, to_messages, translate
 from gateway.apis.wire import Json
 from gateway.errors import GatewayError
 from gateway.request import Heading, Reply
@@ -15,9 +16,9 @@ from recorder.terms import FinishReason
 
 
 class Responses:
-    def __init__(self, body: bytes) -> None:
-        self._sent, unused = wire.read_body(body, Body)
-        self.request, self._offered = translate(self._sent, unused)
+    def __init__(self, body: bytes, reader: BodyReader) -> None:
+        read = reader.read(body, Body, "input", to_messages)
+        self._sent, (self.request, self._offered) = read.sent, translate(read)
         self._heading = Heading("", "", 0)
         self._sequence = itertools.count()
         self._finished_items = 0

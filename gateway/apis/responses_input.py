@@ -1,6 +1,6 @@
 """The request side of OpenAI's Responses: items and three kinds of tool to messages and functions."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, Literal
 
@@ -10,6 +10,7 @@ from msgspec.structs import replace
 
 from gateway import limits
 from gateway.apis import wire
+from gateway.apis.reader import Read
 from gateway.apis.wire import Json
 from gateway.errors import InvalidRequest
 from gateway.request import Request
@@ -43,7 +44,7 @@ class _Item(Struct):
     arguments: str = ""
     input: str = ""
     output: str | list[wire.Part] | None = None
-    tools: list[_Tool] = []
+    tools: tuple[_Tool, ...] = ()
 
 
 class _Format(Struct):
@@ -87,22 +88,22 @@ class Offered:
     is_custom: bool
 
 
-def translate(sent: Body, unused: tuple[str, ...]) -> tuple[Request, dict[str, Offered]]:
+def translate(read: Read[Body]) -> tuple[Request, dict[str, Offered]]:
+    sent = read.sent
     for name in ("background", "conversation", "prompt"):
         if getattr(sent, name):
             raise InvalidRequest(f"`{name}` isn't supported. Send the history, or a previous_response_id.")
-    items = [_Item(role="user", content=sent.input)] if isinstance(sent.input, str) else sent.input
-    if any(item.tools for item in items):
-        limits.check_shape(msgspec.json.encode([item.tools for item in items]))
+    additional = [] if isinstance(sent.input, str) else [tool for item in sent.input for tool in item.tools]
+    limits.check_shape(msgspec.json.encode(additional))
     try:
-        listed = msgspec.convert(sent.tools or [], list[_Tool]) + [tool for item in items for tool in item.tools]
+        listed = msgspec.convert(sent.tools or [], list[_Tool]) + additional
     except msgspec.ValidationError as error:
         raise InvalidRequest(f"Invalid tools: {error}.") from None
     hosted: list[str] = []
     offered = {each.tool.name: each for each in _offer(listed, None, hosted)}
     text_format = (sent.text and sent.text.format) or _Format()
     request = Request(
-        messages=tuple(_messages(items)),
+        messages=read.messages,
         instructions=sent.instructions,
         continues=sent.previous_response_id.removeprefix(ID_PREFIX) if sent.previous_response_id else None,
         tools=tuple(each.tool for each in offered.values()),
@@ -111,7 +112,7 @@ def translate(sent: Body, unused: tuple[str, ...]) -> tuple[Request, dict[str, O
         forced_tool=sent.tool_choice.name if isinstance(sent.tool_choice, _ToolChoice) else None,
         schema=None if text_format.type == "text" else text_format.schema or wire.ANY_OBJECT,
         stream=bool(sent.stream),
-        fields_passed_over=unused,
+        fields_passed_over=read.unused,
         tools_passed_over=tuple(hosted),
     )
     return request, offered
@@ -141,10 +142,10 @@ def _full_name(namespace: str | None, name: str) -> str:
     return f"{namespace}__{name}" if namespace else name
 
 
-def _messages(items: Iterable[_Item]) -> list[Message]:
+def to_messages(items: str | list[_Item], earlier: Sequence[Message]) -> tuple[Message, ...]:
     """One reply comes back as several items in a row: its reasoning, its text and each of its calls."""
-    messages: list[Message] = []
-    for item in items:
+    messages = list(earlier)
+    for item in [_Item(role="user", content=items)] if isinstance(items, str) else items:
         if item.type == "additional_tools":
             continue
         part = _message(item)
@@ -154,7 +155,7 @@ def _messages(items: Iterable[_Item]) -> list[Message]:
             messages[-1] = replace(last, reasoning=reasoning, text=last.text + part.text, calls=last.calls + part.calls)
         else:
             messages.append(part)
-    return messages
+    return tuple(messages)
 
 
 def _can_follow(reply: Message, part: Message) -> bool:

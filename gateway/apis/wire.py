@@ -1,18 +1,17 @@
-"""What the APIs share: the protocol of a translation, reading a body, and writing events."""
+"""What the APIs share: the protocol of a translation, common fields, and writing events."""
 
-import json
 from collections.abc import Iterable
-from typing import Annotated, Any, Protocol, TypeVar
+from typing import Annotated, Any, Protocol
 
 import msgspec
 from msgspec import Meta, Struct
 
 from gateway import limits
+from gateway.apis.reader import BodyReader
 from gateway.errors import GatewayError, InvalidRequest
 from gateway.request import Heading, Reply, Request
 from gateway.templates.parsers.base import Delta
 
-Body = TypeVar("Body", bound=Struct)
 Json = dict[str, Any]
 
 Temperature = Annotated[float, Meta(ge=0, le=2)]
@@ -24,15 +23,13 @@ StopStrings = Annotated[list[StopString], Meta(max_length=16)]
 
 ANY_OBJECT: Json = {"type": "object"}
 
-_HISTORY = {"messages", "input"}  # Measuring these would make each turn pay for all that came before.
-
 
 class Translation(Protocol):
     """One request in one API. A stream is `opening`, then any number of `keep_alive` and `delta`, then an end."""
 
     request: Request
 
-    def __init__(self, body: bytes) -> None: ...
+    def __init__(self, body: bytes, reader: BodyReader) -> None: ...
 
     @staticmethod
     def error(error: GatewayError) -> Json: ...
@@ -56,37 +53,6 @@ class Part(Struct):
     type: str = "text"
     text: str = ""
     refusal: str = ""
-
-
-def read_body(body: bytes, shape: type[Body]) -> tuple[Body, tuple[str, ...]]:
-    """The request, and the names of the fields that `shape` has no use for."""
-    try:
-        try:
-            return _decode(body, shape)
-        except msgspec.ValidationError:
-            raise
-        except ValueError:
-            return _decode(_with_whole_characters(body), shape)
-    except msgspec.ValidationError as error:
-        raise InvalidRequest(f"Invalid request: {error}.") from None
-    except RecursionError:
-        raise InvalidRequest(limits.TOO_DEEP) from None
-    except ValueError as error:
-        raise InvalidRequest(f"The body isn't valid JSON: {error}.") from None
-
-
-def _decode(body: bytes, shape: type[Body]) -> tuple[Body, tuple[str, ...]]:
-    fields = msgspec.json.decode(body, type=dict[str, msgspec.Raw])
-    for name in fields.keys() - _HISTORY:
-        limits.check_shape(bytes(fields[name]))
-    unused = [name for name in fields.keys() - set(shape.__struct_fields__) if bytes(fields[name]) != b"null"]
-    return msgspec.json.decode(body, type=shape), tuple(unused)
-
-
-def _with_whole_characters(body: bytes) -> bytes:
-    """Tool output that was cut inside a character shouldn't end an episode, so the halves become U+FFFD."""
-    text = json.dumps(json.loads(body.decode(errors="replace")), ensure_ascii=False)
-    return text.encode("utf-16", "surrogatepass").decode("utf-16", "replace").encode()
 
 
 def text_of(content: str | Iterable[Part] | None) -> str:

@@ -2,13 +2,16 @@
 
 import asyncio
 import contextlib
-from collections.abc import AsyncIterator
+import socket
+from collections.abc import AsyncIterator, Callable, Iterable
 from importlib.metadata import version
 
-from fastapi import Depends, FastAPI, Request, Response
+from fastapi import APIRouter, Depends, FastAPI, Request, Response
 from fastapi.exceptions import RequestValidationError
+from prometheus_client import CONTENT_TYPE_LATEST
 from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect
+from starlette.types import ASGIApp
 
 from gateway.apis.wire import openai_error
 from gateway.errors import GatewayError, InvalidRequest, NotFound
@@ -25,15 +28,17 @@ from gateway.settings import GatewaySettings
 from recorder.errors import TokentapeError
 from recorder.store.writer import ShardWriter
 
+Extension = Callable[[FastAPI], object]
+"""Adds routes from a package above this one."""
 
-def create_app(policy: Policy, sessions: Sessions, settings: GatewaySettings) -> FastAPI:
+
+def control_app(settings: GatewaySettings, routers: Iterable[APIRouter], extend: Extension | None) -> FastAPI:
     app = FastAPI(title="Tokentape", version=version("tokentape"), docs_url=None, redoc_url=None)
-    app.router.routes += ModelRoutes(policy, sessions, settings).routes()
 
     async def require_admin(http: Request) -> None:
         access.require_admin(http.headers, settings.admin_key)
 
-    for router in (session_routes(sessions, settings.advertise), policy_routes(policy, settings)):
+    for router in routers:
         app.include_router(router, dependencies=[Depends(require_admin)])
 
     @app.get("/health")
@@ -42,7 +47,22 @@ def create_app(policy: Policy, sessions: Sessions, settings: GatewaySettings) ->
 
     for kind in (TokentapeError, ClientDisconnect, RequestValidationError, HTTPException):
         app.add_exception_handler(kind, _error_response)
+    if extend:
+        extend(app)
     return app
+
+
+def create_app(
+    policy: Policy, sessions: Sessions, settings: GatewaySettings, extend: Extension | None = None
+) -> ASGIApp:
+    watching = APIRouter()
+
+    @watching.get("/metrics")
+    async def metrics() -> Response:
+        return Response(sessions.metrics.text(), media_type=CONTENT_TYPE_LATEST)
+
+    routers = [session_routes(sessions, settings.advertise), policy_routes(policy, settings), watching]
+    return ModelRoutes(policy, sessions, settings).in_front_of(control_app(settings, routers, extend))
 
 
 async def _error_response(http: Request, cause: Exception) -> Response:
@@ -56,10 +76,16 @@ async def _error_response(http: Request, cause: Exception) -> Response:
 
 
 @contextlib.asynccontextmanager
-async def running_gateway(settings: GatewaySettings, policy: Policy | None = None) -> AsyncIterator[str]:
+async def running_gateway(
+    settings: GatewaySettings,
+    policy: Policy | None = None,
+    *,
+    extend: Extension | None = None,
+    listener: socket.socket | None = None,
+) -> AsyncIterator[str]:
     """Serve on the running event loop. Gives the gateway's address. A `policy` that is given stays the caller's."""
     async with contextlib.AsyncExitStack() as stack:
-        listener = stack.enter_context(bind(settings.host, settings.port))
+        listener = stack.enter_context(listener or bind(settings.host, settings.port))
         if policy is None:
             policy = await load_policy(settings)
             stack.push_async_callback(policy.pool.close)
@@ -67,8 +93,8 @@ async def running_gateway(settings: GatewaySettings, policy: Policy | None = Non
         stack.push_async_callback(store.close)
         store.keep_model(policy.model.digest, policy.model.kept_files())
         sessions = Sessions(store, policy, settings)
-        stack.callback(asyncio.create_task(sessions.expire_idle_forever()).cancel)
-        await stack.enter_async_context(
-            serving(create_app(policy, sessions, settings), listener, settings.drain_timeout)
-        )
+        for chore in (sessions.expire_idle_forever(), sessions.metrics.watch_the_loop()):
+            stack.callback(asyncio.create_task(chore).cancel)
+        app = create_app(policy, sessions, settings, extend)
+        await stack.enter_async_context(serving(app, listener, settings.drain_timeout))
         yield address(listener, settings.host)

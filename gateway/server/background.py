@@ -9,6 +9,7 @@ from typing import Any
 from gateway.backends.base import Backend
 from gateway.loop_thread import LoopThread
 from gateway.policy import load_policy
+from gateway.replicas.front import running_front
 from gateway.server.app import running_gateway
 from gateway.settings import GatewaySettings
 
@@ -20,6 +21,7 @@ class BackgroundGateway:
         self._thread = LoopThread("tokentape-gateway")
         self._stack = contextlib.AsyncExitStack()
         self._is_closed = False
+        self.has_replicas = settings.has_replicas
         try:
             self.url = self._thread.submit(self._start(settings, engines)).result()
         except BaseException:
@@ -40,6 +42,8 @@ class BackgroundGateway:
                 self._thread.stop()
 
     async def _start(self, settings: GatewaySettings, engines: Mapping[str, Backend] | None) -> str:
+        if settings.has_replicas and not engines:
+            return await self._stack.enter_async_context(running_front(settings))
         self._policy = await load_policy(settings, engines)
         self._stack.push_async_callback(self._policy.pool.close)
         return await self._stack.enter_async_context(running_gateway(settings, self._policy))

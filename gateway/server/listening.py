@@ -66,6 +66,7 @@ async def serving(app: ASGIApp, listener: socket.socket, drain_seconds: float) -
         ws="none",
         log_config=None,
         access_log=False,
+        proxy_headers=False,
         timeout_keep_alive=_IDLE_CONNECTION_SECONDS,
         timeout_graceful_shutdown=drain_seconds,  # type: ignore[arg-type]
         http=_Connection,

@@ -5,14 +5,17 @@ from contextlib import ExitStack
 from dataclasses import dataclass
 from datetime import UTC, datetime
 from functools import partial
+from weakref import WeakKeyDictionary
 
+from fastapi import FastAPI
 from starlette.requests import ClientDisconnect, Request
 from starlette.responses import Response
-from starlette.routing import Route
+from starlette.routing import Route, Router
 from starlette.types import ASGIApp, Receive, Scope, Send
 
 from gateway.apis.chat import ChatCompletions
 from gateway.apis.messages import Messages
+from gateway.apis.reader import BodyReader
 from gateway.apis.responses import Responses
 from gateway.apis.wire import Translation
 from gateway.context import prompt_for
@@ -41,14 +44,18 @@ _PREFIXES = ("/sessions/{session_id}/v1", "/v1", "/sessions/{session_id}/v1/v1")
 class ModelRoutes:
     def __init__(self, policy: Policy, sessions: Sessions, settings: GatewaySettings) -> None:
         self._policy, self._sessions, self._settings = policy, sessions, settings
+        self._readers: WeakKeyDictionary[Session, BodyReader] = WeakKeyDictionary()
         self._admission = Admission(settings.max_running_turns)
+        sessions.metrics.running_turns.set_function(lambda: self._admission.running)
         self._started_at = datetime.now(UTC).replace(microsecond=0)
 
-    def routes(self) -> list[Route]:
+    def in_front_of(self, app: FastAPI) -> ASGIApp:
+        """Turns need nothing of FastAPI's, so they don't pay for its middleware."""
         posts = {path: partial(self._answer, api, self._turn) for path, api in APIS.items()}
         posts["/messages/count_tokens"] = partial(self._answer, Messages, self._count_tokens)
         routes = [Route(at + path, _Raw(post), methods=["POST"]) for at in _PREFIXES for path, post in posts.items()]
-        return routes + [Route(f"{prefix}/models", self._models) for prefix in _PREFIXES]
+        app.router.routes += [Route(f"{prefix}/models", self._models) for prefix in _PREFIXES]
+        return Router(routes, redirect_slashes=False, default=app)
 
     async def _answer(
         self,
@@ -62,7 +69,7 @@ class ModelRoutes:
             try:
                 session = await self._sessions.for_harness(*self._credentials(http))
                 admitted.enter_context(self._admission.place(session))
-                translation = api(await read_turn_body(session, http))
+                translation = api(await read_turn_body(session, http), self._readers.setdefault(session, BodyReader()))
                 translation.request = with_hints(translation.request, http.headers)
                 response = await serve(session, translation)
             except ClientDisconnect:

@@ -3,13 +3,12 @@
 from typing import Annotated, Any
 
 from fastapi import APIRouter, Query, Request, Response
-from pydantic import BaseModel
+from pydantic import BaseModel, Field
 
 from gateway.options import Finish, NewSession
 from gateway.server.bodies import body_of, json_object, takes
 from gateway.sessions import Sessions, no_such_session
 from recorder.encoding import SAFETENSORS, trajectory_json, trajectory_safetensors
-from recorder.session import SessionRecord
 from recorder.store.reader import Snapshot
 from recorder.terms import Outcome
 
@@ -39,6 +38,16 @@ class Page(BaseModel):
     next: str | None
 
 
+class _Paging(BaseModel):
+    group: str | None = None
+    outcome: Outcome | None = None
+    after: str | None = None
+    limit: int = Field(100, ge=1, le=1000)
+
+
+PageQuery = Annotated[_Paging, Query()]
+
+
 def session_routes(sessions: Sessions, advertise: str | None) -> APIRouter:
     router = APIRouter()
 
@@ -65,13 +74,9 @@ def session_routes(sessions: Sessions, advertise: str | None) -> APIRouter:
         return Response(await sessions.store.read(encode), media_type=SAFETENSORS if packed else "application/json")
 
     @router.get("/sessions")
-    async def list_sessions(
-        group: str | None = None,
-        outcome: Outcome | None = None,
-        after: str | None = None,
-        limit: Annotated[int, Query(ge=1, le=1000)] = 100,
-    ) -> Page:
-        found: list[SessionRecord] = await sessions.store.read(lambda s: s.page(group, outcome, after, limit + 1))
+    async def list_sessions(asked: PageQuery) -> Page:
+        limit = asked.limit
+        found = await sessions.store.read(lambda shard: shard.page(asked.group, asked.outcome, asked.after, limit + 1))
         listed = [Listed.model_validate(record, from_attributes=True) for record in found[:limit]]
         return Page(sessions=listed, next=listed[-1].id if len(found) > limit else None)
 

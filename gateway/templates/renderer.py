@@ -4,16 +4,18 @@ import re
 import secrets
 from collections import Counter
 from collections.abc import Collection, Sequence
+from datetime import datetime
 
 from msgspec.structs import replace
 
 from gateway.errors import InvalidRequest
 from gateway.templates.fitting import find_abilities, fit
 from gateway.templates.speller import Setting, Speller
-from recorder.messages import Message
+from recorder.messages import Call, Message, Tool
 
 _MARKER, _THOUGHT = f"m{secrets.token_hex(8)}", f"t{secrets.token_hex(8)}"
 _ASK = Message("user", "Go on.")
+_STAND_IN = Tool("t", "t", {"type": "object", "properties": {}})
 _SKETCH_CHARACTERS = 80
 _SKETCH_MESSAGES = 16
 
@@ -24,9 +26,16 @@ class Renderer:
         self._speller = speller
         self._closer = re.compile("|".join(map(re.escape, closers)) or "(?!)")
         self.can = find_abilities(speller)
+        self._seams_show_tools = self._probe_for_tools()
 
     def opening(self, messages: Sequence[Message], setting: Setting, events: Counter[str]) -> str:
         return self._speller.render(fit(messages, (), self.can, events), setting)
+
+    def for_seam(self, messages: Sequence[Message], setting: Setting) -> Setting:
+        """Spelling the tools is half of a seam's cost, so one stands in for them wherever the seam can't tell."""
+        if self._seams_show_tools or not setting.tools or any(message.role == "assistant" for message in messages):
+            return setting
+        return Setting((_STAND_IN,), setting.arguments, setting.now)
 
     def seam(
         self, history: Sequence[Message], messages: Sequence[Message], setting: Setting, events: Counter[str]
@@ -50,10 +59,9 @@ class Renderer:
         Two replies back is far enough to catch templates that treat a conversation's first of anything specially.
         """
         sketch = fit(_sketch(history), (), self.can, Counter())
+        sketch += fit(messages, history, self.can, Counter())
         try:
-            return not self._speller.render(sketch + fit(messages, history, self.can, Counter()), setting).endswith(
-                seam
-            )
+            return not self._speller.render(sketch, setting).endswith(seam)
         except InvalidRequest:
             return True
 
@@ -61,6 +69,24 @@ class Renderer:
         """Whether the template still prints the last reply's reasoning once these messages follow it."""
         following = fit([_shortened(message) for message in messages], history, self.can, Counter())
         return _THOUGHT in self._speller.render([_ASK, _stub(history[-1], _THOUGHT), *following], setting)
+
+    def _probe_for_tools(self) -> bool:
+        asked = Message("assistant", calls=(Call("call00001", "f", "{}"),))
+        result, tools = Message("tool", "r", call_id="call00001"), (Tool("f", "d", {"type": "object"}), _STAND_IN)
+        cases = [
+            (asked, [result]),
+            (asked, [result, _ASK]),
+            (Message("assistant", "a"), [Message("system", "s"), _ASK]),
+        ]
+        now = datetime.now()
+        try:
+            return any(
+                self.seam([_ASK, reply], new, Setting(tools, now=now), Counter())
+                != self.seam([_ASK, reply], new, Setting(tools[1:], now=now), Counter())
+                for reply, new in cases
+            )
+        except InvalidRequest:
+            return True
 
 
 def _stub(reply: Message, reasoning: str = "") -> Message:

@@ -19,6 +19,9 @@ class Template:
             self._compiled = _ENVIRONMENT.from_string(source, globals=dict(special_tokens))
         except jinja2.TemplateSyntaxError as error:
             raise SetupError(f"The chat template has an error on line {error.lineno}: {error.message}") from error
+        self._compiled.globals = dict(
+            self._compiled.globals
+        )  # Jinja copies them for each rendering, slowly if chained.
 
     @cached_property
     def variables(self) -> set[str]:
@@ -63,8 +66,23 @@ def _namespace(*args: Any, **kwargs: Any) -> utils.Namespace:
     return utils.Namespace(attributes)
 
 
-_ENVIRONMENT = sandbox.ImmutableSandboxedEnvironment(
-    trim_blocks=True, lstrip_blocks=True, extensions=[ext.loopcontrols, _GenerationTag]
-)
+class _Sandbox(sandbox.ImmutableSandboxedEnvironment):
+    """Gives Jinja's own answers, by shorter ways. Looking attributes up is most of what a template does."""
+
+    def getattr(self, obj: Any, attribute: str) -> Any:
+        if type(obj) is dict and attribute in obj and attribute not in _DICT_ATTRIBUTES:
+            return obj[attribute]
+        return super().getattr(obj, attribute)
+
+    def is_safe_attribute(self, obj: Any, attr: str, value: Any) -> bool:
+        """The verdict depends on the type alone."""
+        if (type(obj), attr) not in _SAFE_ATTRIBUTES and super().is_safe_attribute(obj, attr, value):
+            _SAFE_ATTRIBUTES.add((type(obj), attr))
+        return (type(obj), attr) in _SAFE_ATTRIBUTES
+
+
+_DICT_ATTRIBUTES = frozenset(dir(dict))
+_SAFE_ATTRIBUTES: set[tuple[type, str]] = set()
+_ENVIRONMENT = _Sandbox(trim_blocks=True, lstrip_blocks=True, extensions=[ext.loopcontrols, _GenerationTag])
 _ENVIRONMENT.filters["tojson"] = _tojson
 _ENVIRONMENT.globals.update(raise_exception=_raise_exception, dict=_dict, namespace=_namespace)

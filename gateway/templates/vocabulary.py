@@ -15,8 +15,9 @@ import msgspec
 from tokenizers import AddedToken, Tokenizer, normalizers
 
 from gateway.errors import SetupError
+from gateway.templates.codec import Codec, fastest
 from gateway.templates.files import ModelFiles
-from recorder.turn import TokenIds, pack_ids
+from recorder.turn import TokenIds
 
 _MARK = secrets.token_hex(8)  # Letters and digits, so that no template filter changes it.
 
@@ -30,21 +31,26 @@ class Vocabulary:
         special = {token.content for token in added.values() if token.special} | {*files.special_tokens.values()}
         self._special = _first_characters(special & self.added.keys())
         self._any_added = _first_characters(self.added)
+        self.codec = Codec(self.tokenizer)
 
     def guard(self, text: str) -> str:
         """Keep the tokens that are flagged special from forming in `text`."""
-        return self._special.sub(rf"\g<0>{_MARK}", text)
+        return self._special.sub(_marked, text)
 
     def guard_all(self, text: str) -> str:
         """Keep every added token from forming in `text`."""
-        return self._any_added.sub(rf"\g<0>{_MARK}", text)
+        return self._any_added.sub(_marked, text)
+
+    def speed_up(self) -> None:
+        """It takes a second or two, which is worth it for a gateway."""
+        spelled = "".join(f"{token}{token} a \n{token}\n " for token in self.added)
+        self.codec = fastest(Codec(self.tokenizer), [spelled, self.guard(spelled), self.guard_all(spelled)])
 
     def encode(self, text: str) -> TokenIds:
-        # Unlike `encode`, the batch call releases the GIL.
-        return pack_ids(self.tokenizer.encode_batch_fast([text], add_special_tokens=False)[0].ids)
+        return self.codec.encode(text)
 
     def decode(self, ids: Sequence[int]) -> str:
-        return str(self.tokenizer.decode(ids, skip_special_tokens=False))
+        return self.codec.decode(ids)
 
     def count_through(self, ids: Sequence[int], text: str) -> int:
         """How many of `ids` it takes to spell `text` for the first time; all of them if they never do."""
@@ -55,6 +61,10 @@ class Vocabulary:
 
 def unguarded(text: str) -> str:
     return text.replace(_MARK, "")
+
+
+def _marked(first_character: re.Match[str]) -> str:
+    return first_character[0] + _MARK
 
 
 def _first_characters(tokens: Iterable[str]) -> re.Pattern[str]:

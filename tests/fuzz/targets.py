@@ -4,6 +4,7 @@ import asyncio
 import atexit
 import json
 import random
+import re
 import tempfile
 from pathlib import Path
 
@@ -17,7 +18,7 @@ from gateway.settings import GatewaySettings
 from gateway.templates.families import FAMILIES
 from recorder.store.writer import ShardWriter
 from tests.support.families import ONE_OF_EACH
-from tests.support.models import chat_model, qwen3_folder
+from tests.support.models import qwen3
 from tests.support.rig import SCHEMA, call, think
 
 FUNCTION = {"name": "bash", "description": "Run.", "parameters": SCHEMA}
@@ -147,7 +148,7 @@ class Api:
         self.loop.run_until_complete(self.start())
 
     async def start(self):
-        scratch, policy = tempfile.TemporaryDirectory(), Policy(chat_model(qwen3_folder()))
+        scratch, policy = tempfile.TemporaryDirectory(), Policy(qwen3())
         atexit.register(scratch.cleanup)
         await policy.add_engine("instant", InstantEngine(policy.model))
         settings = GatewaySettings(model="m", session_defaults={"allow": ["grammars", "penalties", "logit_bias"]})
@@ -155,8 +156,12 @@ class Api:
 
     def run(self, body):
         self.count += 1
-        session = f"/sessions/s{self.count // 4}"
-        self.loop.run_until_complete(self.call("POST", f"{session}/v1/{self.route}", body))
+        session, longer = (
+            f"/sessions/s{self.count // 4}",
+            re.sub(rb"]}$", b', {"role": "user", "content": "More."}]}', body),
+        )
+        for each in dict.fromkeys((body, longer)):
+            self.loop.run_until_complete(self.call("POST", f"{session}/v1/{self.route}", each))
         if self.count % 4 == 3:
             for method in ("GET", "DELETE"):
                 self.loop.run_until_complete(self.call(method, session, b""))

@@ -136,7 +136,9 @@ def chat_model(folder, template=None):
 
 @cache
 def qwen3():
-    return chat_model(qwen3_folder())
+    model = chat_model(qwen3_folder())
+    model.vocabulary.speed_up()
+    return model
 
 
 if __name__ == "__main__":  # Before the tests that run without a network.

@@ -7,6 +7,7 @@ from functools import cache
 from transformers import PreTrainedTokenizerFast
 
 from gateway.apis.chat import ChatCompletions
+from gateway.apis.reader import BodyReader
 from gateway.templates.speller import Setting
 from tests.support.rig import TOOLS, user
 
@@ -21,7 +22,7 @@ def neutral(messages, tools=TOOLS):
     sent = json.loads(json.dumps(messages))
     for call in (call["function"] for message in sent for call in message.get("tool_calls", ())):
         call["arguments"] = call["arguments"] if isinstance(call["arguments"], str) else json.dumps(call["arguments"])
-    return ChatCompletions(json.dumps({"messages": sent, "tools": tools}).encode()).request
+    return ChatCompletions(json.dumps({"messages": sent, "tools": tools}).encode(), BodyReader()).request
 
 
 def their_ids(model, messages, tools=TOOLS, **arguments):

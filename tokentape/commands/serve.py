@@ -1,16 +1,13 @@
 """`tokentape serve`."""
 
-import asyncio
 import json
 import logging
-import signal
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any
+from typing import Annotated, Any
 
 from typer import BadParameter, Option
 
-if TYPE_CHECKING:
-    from gateway.settings import GatewaySettings
+from gateway import logs
 
 log = logging.getLogger("tokentape")
 
@@ -33,6 +30,8 @@ def serve(
         str | None, Option(help="The host or URL at which agents reach the gateway, if not the trainer's.")
     ] = None,
     admin_key: Annotated[str | None, Option(help="The key of the control routes.")] = None,
+    workers: Annotated[int, Option(min=1, help="How many replicas serve turns, on the ports after --port.")] = 1,
+    ray: Annotated[bool, Option("--ray", help="Run the replicas as actors on the running Ray cluster.")] = False,
     session_defaults: Annotated[
         str, Option(metavar="JSON", help="Settings for sessions that don't give them, as in POST /sessions.")
     ] = "{}",
@@ -52,6 +51,7 @@ def serve(
     drain_timeout: Annotated[float, Option(min=0, help="Seconds that running turns get after SIGTERM.")] = 30.0,
     max_open_sessions: Annotated[int, Option(min=1, help="Further sessions get a 503.")] = 100_000,
     max_running_turns: Annotated[int, Option(min=1, help="Further requests get a 503.")] = 10_000,
+    log_format: Annotated[str, Option(help="text or json.")] = "text",
     device: Annotated[str | None, Option(help="Embedded engine: cpu or cuda. By default a GPU, if any.")] = None,
     dtype: Annotated[
         str | None, Option(help="Embedded engine: by default float32 on a CPU, and the model's own on a GPU.")
@@ -59,37 +59,18 @@ def serve(
     seed: Annotated[int | None, Option(help="Embedded engine: the seed of its sampler.")] = None,
 ) -> None:
     """Run the gateway. Every flag can also be set as TOKENTAPE_<FLAG>, such as TOKENTAPE_ADMIN_KEY."""
-    import uvloop
+    flags = locals() | {"labels": json_object(labels, "--labels")}
+    flags["session_defaults"] = json_object(session_defaults, "--session-defaults")
 
+    from gateway.replicas.front import running_front
+    from gateway.server.app import running_gateway
+    from gateway.server.process import serve_until_signalled
     from gateway.settings import GatewaySettings
 
-    settings = GatewaySettings(
-        model=model,
-        family=family,
-        chat_template=chat_template,
-        context_length=context_length,
-        engines=tuple(engine or ()),
-        backend=backend,
-        engine_key=engine_key,
-        labels=json_object(labels, "--labels"),
-        engine_timeout=engine_timeout,
-        device=device,
-        dtype=dtype,
-        seed=seed,
-        store=store,
-        shard=shard,
-        fsync=fsync,
-        host=host,
-        port=port,
-        advertise=advertise,
-        admin_key=admin_key,
-        session_defaults=json_object(session_defaults, "--session-defaults"),
-        keep_alive=keep_alive,
-        drain_timeout=drain_timeout,
-        max_open_sessions=max_open_sessions,
-        max_running_turns=max_running_turns,
-    )
-    uvloop.run(_serve_until_signalled(settings))
+    settings = GatewaySettings.from_flags(flags)
+    logs.configure(settings.log_format)
+    server = (running_front if settings.has_replicas else running_gateway)(settings)
+    serve_until_signalled(server, lambda url: log.info("Listening on %s and recording into %s.", url, settings.store))
 
 
 def json_object(text: str, flag: str) -> dict[str, Any]:
@@ -100,15 +81,3 @@ def json_object(text: str, flag: str) -> dict[str, Any]:
     if not isinstance(value, dict):
         raise BadParameter("it has to be a JSON object", param_hint=flag)
     return value
-
-
-async def _serve_until_signalled(settings: "GatewaySettings") -> None:
-    from gateway.server.app import running_gateway
-
-    async with running_gateway(settings) as url:
-        stop = asyncio.Event()
-        for number in (signal.SIGINT, signal.SIGTERM):
-            asyncio.get_running_loop().add_signal_handler(number, stop.set)
-        log.info("Listening on %s and recording into %s.", url, settings.store)
-        await stop.wait()
-        log.info("Stopping, once running turns are done.")

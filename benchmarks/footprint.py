@@ -1,0 +1,63 @@
+"""Memory and disk for each token, and what it costs to fetch a trajectory."""
+
+import asyncio
+import json
+import shutil
+from statistics import fmean
+
+from benchmarks.engine import EXPERT_SHAPE
+from benchmarks.stage import stage
+from benchmarks.turns import TURNS, Chat, check, texts, through_gateway
+from recorder.encoding import SAFETENSORS
+from tests.support.models import qwen3_folder
+
+
+async def grown(on, gateway, text, **settings):
+    """The sessions, still open; their tokens; and the growth of the gateway's memory."""
+    before = gateway.memory()
+    run = await through_gateway(on, gateway, text, **settings)
+    return run, len(run.sessions) * run.lengths[-1], gateway.memory() - before
+
+
+async def finish(on, gateway, run):
+    for session in run.sessions:
+        await on.json(f"{gateway.url}/sessions/{session['id']}/finish", {"reward": 1})
+
+
+def disk(gateway):
+    return sum(path.stat().st_size for path in gateway.store.glob("shard-*"))
+
+
+async def main():
+    async with stage() as on, on.script("relay", on.engine.url) as relay:
+        async with on.gateway() as gateway:
+            run, tokens, growth = await grown(on, gateway, texts(TURNS, 64))
+            print(f"64 open sessions, {tokens:,} tokens: {growth / tokens:.1f} bytes of memory a token", end="")
+            print(f", {disk(gateway) / tokens:.1f} of store")
+            await check(on, gateway, run)
+            unit = fmean((await through_gateway(on, gateway, texts(TURNS), Chat, False, relay)).relays)
+            for accept in ("application/json", SAFETENSORS):
+                before = gateway.cpu_ms()
+                for session in run.sessions:
+                    await on.call(f"{gateway.url}/sessions/{session['id']}", Accept=accept)
+                cost = (gateway.cpu_ms() - before) / len(run.sessions)
+                print(f"Fetching {run.lengths[-1]:,} tokens as {accept}: {cost:.1f} ms, {cost / unit:.1f} relay turns")
+        await with_routed_experts(on)
+
+
+async def with_routed_experts(on):
+    model = shutil.copytree(qwen3_folder(), on.folder / "moe")
+    layers, picked = EXPERT_SHAPE
+    (model / "config.json").write_text(json.dumps({"num_hidden_layers": layers, "num_experts_per_tok": picked}))
+    async with on.gateway(model=model) as gateway:
+        before = gateway.memory()
+        async with on.polling(gateway) as waits:
+            run, tokens, growth = await grown(on, gateway, texts(40, 64), routed_experts=True)
+            await finish(on, gateway, run)
+        await asyncio.sleep(2)
+        print(
+            f"64 sessions of {run.lengths[-1]:,} tokens with routes of {layers * picked * 2} bytes a token: "
+            f"{growth / tokens:.0f} bytes of memory a token, {disk(gateway) / tokens:.0f} of store, "
+            f"and {(gateway.memory() - before) / tokens:.0f} of memory after the finish"
+        )
+        print(" ", await on.stalls(gateway, waits))

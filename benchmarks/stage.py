@@ -1,0 +1,121 @@
+"""The processes of a measurement, and what is read from them. Linux only."""
+
+import asyncio
+import math
+import resource
+import sys
+import tempfile
+import time
+from collections import Counter
+from contextlib import AsyncExitStack, asynccontextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from statistics import median
+
+import aiohttp
+import msgspec
+from prometheus_client.parser import text_string_to_metric_families
+
+from gateway.server.process import raise_the_file_limit
+from recorder.encoding import SAFETENSORS, read_trajectory
+from tests.support.models import qwen3_folder
+from tests.support.processes import free_port, gateway_process, started, wait_until_healthy
+
+JSON = {"Content-Type": "application/json"}
+
+
+@dataclass
+class Server:
+    url: str
+    pid: int
+    store: Path | None = None
+
+    def cpu_ms(self):
+        """Of all its threads, in user and system mode. The clock's id is what clock_getcpuclockid gives."""
+        return time.clock_gettime(~self.pid << 3 | 2) * 1000
+
+    def memory(self):
+        return int(Path(f"/proc/{self.pid}/statm").read_text().split()[1]) * resource.getpagesize()
+
+    def open_files(self):
+        return len(list(Path(f"/proc/{self.pid}/fd").iterdir()))
+
+
+class Stage:
+    def __init__(self, folder, http):
+        self.folder, self.http = folder, http
+
+    @asynccontextmanager
+    async def script(self, name, argument):
+        port, log = free_port(), self.folder / f"{name}.log"
+        with started([sys.executable, "-m", f"benchmarks.{name}", port, argument], log) as process:
+            await wait_until_healthy(f"http://127.0.0.1:{port}", process, log)
+            yield Server(f"http://127.0.0.1:{port}", process.pid)
+
+    @asynccontextmanager
+    async def gateway(self, *flags, model=None):
+        flags = ("--model", model or qwen3_folder(), "--engine", self.engine.url, "--context-length", 300_000, *flags)
+        with tempfile.TemporaryDirectory(dir=self.folder) as folder:
+            async with gateway_process(Path(folder), *flags) as (url, process):
+                yield Server(url, process.pid, Path(folder) / "tape")
+
+    async def call(self, url, body=None, **headers):
+        data = body if body is None or isinstance(body, bytes) else msgspec.json.encode(body)
+        async with self.http.request(
+            "GET" if body is None else "POST", url, data=data, headers=JSON | headers
+        ) as answer:
+            assert answer.ok, await answer.text()
+            return await answer.read()
+
+    async def json(self, url, body=None):
+        return msgspec.json.decode(await self.call(url, body))
+
+    async def trajectory(self, gateway, session):
+        return read_trajectory(await self.call(f"{gateway.url}/sessions/{session['id']}", Accept=SAFETENSORS))
+
+    @asynccontextmanager
+    async def polling(self, gateway):
+        """Gives the list of the seconds that each call of /health took."""
+
+        async def poll():
+            while True:
+                started = time.monotonic()
+                await self.call(f"{gateway.url}/health")
+                waits.append(time.monotonic() - started)
+                await asyncio.sleep(0.005)
+
+        waits, poller = [], asyncio.create_task(poll())
+        try:
+            yield waits
+        finally:
+            poller.cancel()
+
+    async def lag(self, gateway):
+        """How often the gateway's own timer was late by no more than each number of seconds."""
+        families = text_string_to_metric_families((await self.call(f"{gateway.url}/metrics")).decode())
+        samples = (
+            s for family in families for s in family.samples if s.name == "tokentape_event_loop_lag_seconds_bucket"
+        )
+        return Counter({float(sample.labels["le"]): int(sample.value) for sample in samples})
+
+    async def stalls(self, gateway, waits, before=None):
+        lag = await self.lag(gateway) - (before or Counter())
+        bound = min(seconds for seconds in lag if lag[seconds] == lag[math.inf])
+        return (
+            f"/health took {median(waits) * 1000:.0f} ms, and {max(waits) * 1000:.0f} at most. The loop's timer was "
+            f"over 50 ms late {lag[math.inf] - lag[0.05]} times in {lag[math.inf]}, and never over {bound * 1000:g} ms"
+        )
+
+    async def engine_log(self):
+        """The checksum and length of each prompt since it was last asked for."""
+        return await self.json(f"{self.engine.url}/log")
+
+
+@asynccontextmanager
+async def stage(engine_delay=0):
+    raise_the_file_limit()
+    async with AsyncExitStack() as stack:
+        http = aiohttp.ClientSession(connector=aiohttp.TCPConnector(limit=0), timeout=aiohttp.ClientTimeout())
+        made = Stage(Path(stack.enter_context(tempfile.TemporaryDirectory())), await stack.enter_async_context(http))
+        made.engine = await stack.enter_async_context(made.script("engine", engine_delay))
+        yield made

@@ -1,0 +1,113 @@
+"""CPU time for a turn, beside a bare relay and a peer. Sessions go in step, so each round has its own cost."""
+
+import asyncio
+from dataclasses import dataclass, field
+from itertools import islice, product
+from statistics import fmean
+
+import msgspec
+from matplotlib import pyplot
+
+from benchmarks.engine import assert_exact
+from benchmarks.stage import stage
+from benchmarks.workload import Chat, Messages, Responses, pieces
+from tests.support.models import ROOT
+
+SESSIONS, TURNS, LONG_TURNS = 16, 50, 210
+
+
+@dataclass
+class Run:
+    """For each round: milliseconds a turn, the same for the relay, and the mean prompt's length."""
+
+    sessions: list
+    costs: list = field(default_factory=list)
+    relays: list = field(default_factory=list)
+    lengths: list = field(default_factory=list)
+    log: set = field(default_factory=set)
+
+    def summary(self, rounds=slice(None)):
+        cost, relay = fmean(self.costs[rounds]), fmean(self.relays[rounds])
+        return f"{cost:.2f} ms a turn, {cost / relay:.2f} relays of {relay:.2f} ms"
+
+
+def texts(turns, sessions=SESSIONS):
+    source = pieces(1000)
+    return next(source) + next(source), [list(islice(source, sessions)) for _ in range(turns)]
+
+
+async def converse(on, server, sessions, text, api=Chat, stream=False, relay=None):
+    """After each round the relay gets the same requests, so that both are measured under the same load."""
+    (system, rounds), run = text, Run(sessions)
+    conversations = [api(system, f"Mend bug {number}.", stream) for number in range(len(sessions))]
+
+    async def timed(server, calls, costs):
+        before, answers = server.cpu_ms(), await asyncio.gather(*calls)
+        costs.append((server.cpu_ms() - before) / len(answers))
+        return answers
+
+    for results in rounds:
+        bodies = [msgspec.json.encode(conversation.body) for conversation in conversations]
+        calls = (
+            on.call(f"{session['base_url']}/{api.route}", body, Authorization=f"Bearer {session['api_key']}")
+            for session, body in zip(sessions, bodies, strict=True)
+        )
+        for conversation, *news in zip(conversations, await timed(server, calls, run.costs), results, strict=True):
+            conversation.add(*news)
+        prompts = (await on.engine_log())[-len(sessions) :]
+        run.log |= {checksum for checksum, _ in prompts}
+        run.lengths.append(round(fmean(length for _, length in prompts)))
+        if relay:
+            await timed(relay, (on.call(f"{relay.url}/{run.lengths[-1]}", body) for body in bodies), run.relays)
+    return run
+
+
+async def through_gateway(on, gateway, text, *how, **settings):
+    sessions = [await on.json(f"{gateway.url}/sessions", settings) for _ in text[1][0]]
+    return await converse(on, gateway, sessions, text, *how)
+
+
+async def check(on, gateway, run):
+    for session in run.sessions:
+        assert_exact(trajectory := await on.trajectory(gateway, session), run.log)
+        assert len(trajectory.turns) == len(run.costs)
+        assert not trajectory.counters.get("template_drift")
+
+
+async def measured(on, relay, text, api=Chat, stream=False, flags=()):
+    """Each run has a new gateway, to whose tokenizer all the text is new."""
+    async with on.gateway(*flags) as gateway:
+        await check(on, gateway, run := await through_gateway(on, gateway, text, api, stream, relay))
+    return run
+
+
+async def main():
+    text = texts(TURNS)
+    async with stage() as on, on.script("relay", on.engine.url) as relay:
+        for api, stream in product((Chat, Responses, Messages), (False, True)):
+            print(f"{api.__name__}{', streamed' * stream}:", (await measured(on, relay, text, api, stream)).summary())
+        print("Chat, --fsync:", (await measured(on, relay, text, flags=["--fsync"])).summary())
+        long = await measured(on, relay, texts(LONG_TURNS))
+        print(f"Chat at {fmean(long.lengths[-10:]):,.0f} tokens:", long.summary(slice(-10, None)))
+        async with on.script("peer", on.engine.url) as server:
+            sessions = [{"base_url": f"{server.url}/v1", "api_key": f"s{number}"} for number in range(SESSIONS)]
+            peer = await converse(on, server, sessions, text, relay=relay)
+        print("agentcore-rl-toolkit:", peer.summary())
+    draw(
+        {"agentcore-rl-toolkit": peer.costs, "Tokentape": long.costs, "bare relay": long.relays},
+        long,
+        ROOT / "docs/images/cost.svg",
+    )
+
+
+def draw(runs, long, path):
+    pyplot.rcParams["svg.fonttype"] = "none"
+    figure, panel = pyplot.subplots(figsize=(7, 3), layout="constrained")
+    for name, costs in runs.items():
+        starts = range(0, len(costs), 10)
+        lengths = [fmean(long.lengths[at : at + 10]) / 1000 for at in starts]
+        panel.plot(lengths, [fmean(costs[at : at + 10]) for at in starts], ".-", label=name)
+    panel.set(xlabel="history, thousands of tokens", ylabel="CPU ms a turn", yscale="log")
+    panel.yaxis.set_major_formatter("{x:g}")
+    panel.legend()
+    figure.savefig(path, metadata={"Date": None, "Creator": None})

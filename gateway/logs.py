@@ -1,0 +1,33 @@
+"""One line for each event, as text or as JSON."""
+
+import json
+import logging
+from datetime import UTC, datetime
+from typing import Literal
+
+LogFormat = Literal["text", "json"]
+
+
+class _OneLine(logging.Formatter):
+    def __init__(self, form: LogFormat, replica: int | None) -> None:
+        super().__init__()
+        self._form, self._replica = form, replica
+
+    def format(self, record: logging.LogRecord) -> str:
+        time, message = datetime.fromtimestamp(record.created, UTC), super().format(record).strip()
+        about = {"replica": self._replica, "session": vars(record).get("session")}
+        about = {name: value for name, value in about.items() if value is not None}
+        if self._form == "json":
+            head = {"time": time.isoformat(timespec="milliseconds"), "level": record.levelname.lower()}
+            return json.dumps(head | about | {"message": message})
+        printable = "".join(each if each.isprintable() else repr(each)[1:-1] for each in message)
+        subjects = "".join(f"{name}={value} " for name, value in about.items())
+        return f"{time.astimezone():%H:%M:%S} {record.levelname} {subjects}{printable}"
+
+
+def configure(form: LogFormat = "text", replica: int | None = None) -> None:
+    """For a process that is Tokentape's own. An embedded gateway leaves logging to its host."""
+    handler = logging.StreamHandler()
+    handler.setFormatter(_OneLine(form, replica))
+    logging.basicConfig(handlers=[handler], force=True)
+    logging.getLogger("tokentape").setLevel(logging.INFO)

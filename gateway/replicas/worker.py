@@ -1,0 +1,34 @@
+"""A replica's process. It reads its settings from its parent, answers with one line, and ends when its parent does."""
+
+import os
+import pickle
+import signal
+import socket
+import sys
+import threading
+
+from gateway import logs
+from gateway.replicas.local import READY
+from gateway.server.app import running_gateway
+from gateway.server.process import serve_until_signalled
+from recorder.errors import TokentapeError
+
+
+def main() -> None:
+    settings, number, descriptor = pickle.load(sys.stdin.buffer)
+    logs.configure(settings.log_format, number)
+    threading.Thread(target=_stop_with_the_parent, daemon=True).start()
+    try:
+        gateway = running_gateway(settings, listener=socket.socket(fileno=descriptor))
+        serve_until_signalled(gateway, lambda _: print(READY, flush=True))
+    except TokentapeError as error:
+        print(*str(error).split(), flush=True)
+
+
+def _stop_with_the_parent() -> None:
+    os.read(sys.stdin.fileno(), 1)
+    os.kill(os.getpid(), signal.SIGTERM)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,45 @@
+"""A reader that remembers the last body gives what one that doesn't would."""
+
+import json
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from gateway.apis import reader
+from gateway.apis.reader import BodyReader
+from gateway.errors import InvalidRequest
+from gateway.server.model_routes import APIS
+from tests.fuzz.targets import BODIES
+
+BREAKAGE = [b"", b",", b" ", b"]", b'],"stream":false,"x":[0', b",1", b',{"role":"user","content":"\xff"}', b"\x0c,{}"]
+
+
+def outcome(name, body, its_reader):
+    try:
+        return APIS["/chat/completions" if name == "chat" else f"/{name}"](body, its_reader).request
+    except InvalidRequest as error:
+        return str(error)
+
+
+@given(data=st.data(), name=st.sampled_from(list(BODIES)), indent=st.sampled_from([None, 1]))
+def test_whatever_comes_next_is_read_as_if_it_came_first(data, name, indent):
+    history, remembering = "input" if name == "responses" else "messages", BodyReader()
+    items, sent = st.sampled_from(BODIES[name][history]), []
+    for _ in range(4):
+        sent += data.draw(st.lists(items, max_size=3))
+        fields = {"copy": sent[:1], history: sent, "temperature": data.draw(st.sampled_from([1, 1, 1, 0]))}
+        body = json.dumps(fields, indent=indent).encode()
+        at = body.rindex(b"]")
+        body = body[:at] + data.draw(st.just(b"") | st.sampled_from(BREAKAGE)) + body[at:]
+        assert outcome(name, body, remembering) == outcome(name, body, BodyReader())
+
+
+@pytest.mark.parametrize("name", BODIES)
+def test_a_body_that_only_adds_items_is_not_decoded_again(name, monkeypatch):
+    history, remembering = "input" if name == "responses" else "messages", BodyReader()
+    short, long = (json.dumps(BODIES[name] | {history: BODIES[name][history][:n]}).encode() for n in (2, 9))
+    outcome(name, short, remembering)
+    expected = outcome(name, long, BodyReader())
+    monkeypatch.delattr(reader, "_decode")
+    assert outcome(name, long, remembering) == expected

@@ -1,0 +1,43 @@
+"""Each shortcut gives what the long way does."""
+
+from collections import Counter
+
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from gateway.templates.codec import Codec, FastCodec, fastest
+from gateway.templates.speller import Setting
+from recorder.messages import Call, Message, Tool
+from tests.support.models import chat_model, qwen3, qwen3_folder
+
+PIECES = st.text() | st.sampled_from([" ", "\n", "\r\n", "'s", "<|im_end|>", "<think>", "e\u0301", "12"])
+
+
+@settings(max_examples=500)
+@given(pieces=st.lists(PIECES, max_size=8), ids=st.lists(st.integers(0, 300) | st.integers(0, 151_935)))
+def test_fastokens_agrees_with_tokenizers(pieces, ids):
+    vocabulary, text = qwen3().vocabulary, "".join(pieces)
+    plain = Codec(vocabulary.tokenizer)
+    assert type(vocabulary.codec) is FastCodec
+    for each in (text, vocabulary.guard_all(text)):
+        assert vocabulary.encode(each).tolist() == plain.encode(each).tolist()
+    assert vocabulary.decode(ids) == plain.decode(ids)
+
+
+def test_a_fast_codec_that_disagrees_is_not_used(monkeypatch):
+    monkeypatch.setattr(FastCodec, "__init__", Codec.__init__)
+    monkeypatch.setattr(FastCodec, "decode", Codec.decode)
+    monkeypatch.setattr(FastCodec, "encode", lambda self, text: Codec.encode(self, text.replace("\r", "")))
+    assert type(fastest(Codec(qwen3().vocabulary.tokenizer), [])) is Codec
+
+
+@pytest.mark.parametrize("reminder", ["", "{% if tools %}{{ tools[0].function.name }}{% endif %}"])
+def test_tools_are_left_out_of_a_seam_only_if_it_does_not_show_them(tmp_path, reminder):
+    (tmp_path / "own.jinja").write_text(qwen3().template.source + reminder)
+    renderer, setting = chat_model(qwen3_folder(), tmp_path / "own.jinja").renderer, Setting([Tool("search")])
+    history = [Message("user", "Hi."), Message("assistant", calls=(Call("c", "search", "{}"),))]
+    new = [Message("tool", "Found.", call_id="c")]
+    short = renderer.for_seam(new, setting)
+    assert (short is setting) == bool(reminder)
+    assert renderer.seam(history, new, short, Counter()) == renderer.seam(history, new, setting, Counter())
