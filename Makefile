@@ -3,7 +3,7 @@ BIN := .venv/bin
 # Engines and harnesses reach outward by default, so they run where there is only loopback.
 OFFLINE := unshare --map-root-user --net sh -c 'ip link set lo up && exec "$$@"' sh
 
-.PHONY: install demo test lint test-engines test-harnesses test-trainers test-ray chaos soak fuzz bench
+.PHONY: install demo test lint test-engines test-harnesses test-trainers test-ray test-browser chaos soak fuzz bench
 
 install: .venv/.done
 
@@ -31,10 +31,10 @@ test-trainers: install .venvs/verl/.done .venvs/trl/.done
 	HF_HUB_OFFLINE=1 $(OFFLINE) .venvs/verl/bin/pytest -rs tests/trainers/test_verl*.py tests/trainers/test_miles.py $(ARGS)
 	HF_HUB_OFFLINE=1 $(OFFLINE) .venvs/trl/bin/pytest tests/trainers/test_trl.py tests/trainers/test_readers.py $(ARGS)
 
-test-ray: install
-	$(BIN)/pip install --quiet -r requirements/ray.txt
+test-ray test-browser: test-%: install
+	$(BIN)/pip install --quiet -r requirements/$*.txt
 	$(BIN)/python -m tests.support.models
-	HF_HUB_OFFLINE=1 $(OFFLINE) $(BIN)/pytest -m ray $(ARGS)
+	HF_HUB_OFFLINE=1 $(OFFLINE) $(BIN)/pytest -m $* $(ARGS)
 
 bench: install
 	$(BIN)/pip install --quiet -r requirements/bench.txt

@@ -75,8 +75,7 @@ class GatewaySettings:
             raise SetupError(f"{' and '.join(_JSON_FLAGS)} have to be JSON: {error}.") from None
 
     def __post_init__(self) -> None:
-        if not self.admin_key and not is_loopback(self.host):
-            raise SetupError(f"Listening on {self.host} would let anyone read and score sessions. Set --admin-key.")
+        require_key_beyond_loopback(self.host, self.admin_key)
         if len(set(map(engine_url, self.engines))) < len(self.engines):
             raise SetupError("The same --engine is given twice.")
         if not all(isinstance(value, str) for value in self.labels.values()):
@@ -108,6 +107,11 @@ _JSON_FLAGS = ("labels", "session_defaults")
 
 def flags_from_environment() -> dict[str, Any]:
     return {name: value for name in _FLAGS if (value := os.environ.get(f"TOKENTAPE_{name.upper()}"))}
+
+
+def require_key_beyond_loopback(host: str, admin_key: str | None) -> None:
+    if not admin_key and not is_loopback(host):
+        raise SetupError(f"Listening on {host} would let anyone read and score sessions. Set --admin-key.")
 
 
 def is_loopback(host: str) -> bool:

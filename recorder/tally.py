@@ -1,10 +1,15 @@
 """A session's turns in a few figures. They are kept at its finish, so that an overview needn't read any tokens."""
 
 from collections import Counter
+from collections.abc import Sequence
+from typing import TYPE_CHECKING
 
 from msgspec import Struct
 
-from recorder.tree import Tree
+from recorder.turn import Turn
+
+if TYPE_CHECKING:
+    from recorder.trajectory import PlacedTurn
 
 
 class Tally(Struct, frozen=True):
@@ -19,13 +24,12 @@ class Tally(Struct, frozen=True):
     """Each once, in the order in which they came. A token between two counts as the older."""
 
 
-def tally_of(tree: Tree) -> Tally:
-    turns = [turn for turn in tree if tree.is_trained(turn)]
+def tally_of(turns: "Sequence[Turn] | Sequence[PlacedTurn]", streams: int) -> Tally:
     versions = (span.between[0] if span.between else span.version for turn in turns for span in turn.versions)
     return Tally(
         turns=len(turns),
-        streams=len(tree.leaves()),
-        trained_tokens=sum(len(turn.token_ids) for turn in turns),
+        streams=streams,
+        trained_tokens=sum(turn.end - turn.start for turn in turns),
         longest_stream=max((turn.end for turn in turns), default=0),
         finish_reasons=dict(Counter(str(turn.finish_reason) for turn in turns)),
         versions=tuple(dict.fromkeys(versions)),

@@ -1,3 +1,3 @@
-"""Tokentape's front door: the command line and the demo."""
+"""Tokentape's front door: the command line, the demo and the viewer."""
 
 __all__: list[str] = []

@@ -8,7 +8,7 @@ import typer
 
 from gateway import logs
 from recorder.errors import TokentapeError
-from tokentape.commands import audit, check, demo, export, prune, run, serve
+from tokentape.commands import audit, check, demo, export, prune, report, run, serve, view
 
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False, rich_markup_mode=None)
 app.command(context_settings={"auto_envvar_prefix": "TOKENTAPE"})(serve.serve)
@@ -16,6 +16,8 @@ app.command(context_settings={"allow_interspersed_args": False})(run.run)
 app.command()(check.check)
 app.command()(export.export)
 app.command()(audit.audit)
+app.command()(report.report)
+app.command()(view.view)
 app.command()(prune.prune)
 app.command()(demo.demo)
 

@@ -4,6 +4,7 @@ A context that differs by one token from what the engine saw moves the logprobs 
 float32 rounding does. The audit shares neither template nor tokenizer with the recording.
 """
 
+from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, field, replace
 from pathlib import Path
@@ -22,6 +23,9 @@ from recorder.turn import Logprobs
 from trainer_bridge.engine_rescoring import engine_scorer
 from trainer_bridge.export import OnProgress
 from trainer_bridge.scorer import Scorer
+
+OnScores = Callable[[Trajectory, Stream, Logprobs], None]
+"""Is given each stream's new logprobs, with NaN where there is none."""
 
 TOLERANCES = {"float32": (1e-3, 1e-3), "float16": (0.25, 0.02), "bfloat16": (1.0, 0.1)}
 """The largest and the mean difference that rounding explains, by the dtype that the engine sampled in."""
@@ -95,6 +99,7 @@ def audit(
     dtype: str | None = None,
     tolerance: float | None = None,
     device: str | None = None,
+    on_scores: OnScores | None = None,
     on_progress: OnProgress | None = None,
 ) -> Audit:
     """`dtype` is that of any engine which didn't state its own: by default the model's."""
@@ -106,7 +111,7 @@ def audit(
         result.note_dtype(scorer.dtype or dtype)
         total = opened.count()
         for done, session in enumerate((member for members in opened.groups() for member in members), 1):
-            _audit_session(result, scorer, session.trajectory(), dtype)
+            _audit_session(result, scorer, session.trajectory(), dtype, on_scores)
             if on_progress:
                 on_progress(done, total)
     if not result.tokens:
@@ -130,7 +135,9 @@ def _scorer(
     return nullcontext(local_scorer(model, device))
 
 
-def _audit_session(result: Audit, scorer: Scorer, session: Trajectory, default_dtype: str) -> None:
+def _audit_session(
+    result: Audit, scorer: Scorer, session: Trajectory, default_dtype: str, on_scores: OnScores | None
+) -> None:
     turns = {turn.id: turn for turn in session.turns}
     for index, stream in enumerate(session.streams):
         chosen = np.zeros(len(stream.token_ids), np.uint8)
@@ -143,13 +150,17 @@ def _audit_session(result: Audit, scorer: Scorer, session: Trajectory, default_d
         result.versions |= {span.version for span in stream.versions if result.version in (None, span.version)}
         wanted = replace(stream, token_ids=stream.token_ids[: scorer.longest], loss_mask=chosen)
         scores = scorer.rescore(wanted, Sampling.model_validate(session.sampling), session.options.get("adapter"))
+        fitting = np.full(len(stream.token_ids), np.nan)
         for turn in map(turns.__getitem__, stream.turn_ids):
             positions = turn.start + np.flatnonzero(chosen[turn.start : turn.end])
             if positions.size and (rescored := _best_fit(scores, turn, positions, stream.logprobs)) is not None:
                 result.note_dtype(turn.provenance.get("dtype") or default_dtype)
                 result.compare(session.id, index, stream, positions, rescored)
+                fitting[positions] = rescored
             else:
                 result.skipped_tokens += positions.size
+        if on_scores:
+            on_scores(session, stream, fitting)
 
 
 def _best_fit(

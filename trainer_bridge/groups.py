@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from enum import StrEnum, auto
 
 from recorder.errors import TokentapeError
+from recorder.session import SessionRecord
 from recorder.terms import Outcome
 from recorder.trajectory import Trajectory
 
@@ -57,10 +58,14 @@ def grpo_groups(
     group is then left out, since dropping it alone would take the long episodes out of the baseline.
     """
     oldest_allowed = oldest_fresh_version(current_version, max_lag)
+    return [_group(sessions, scale, oldest_allowed) for sessions in by_group(trajectories)]
+
+
+def by_group(trajectories: Iterable[Trajectory]) -> list[list[Trajectory]]:
     groups: dict[str | int, list[Trajectory]] = {}
     for place, trajectory in enumerate(trajectories):
         groups.setdefault(place if trajectory.group is None else trajectory.group, []).append(trajectory)
-    return [_group(sessions, scale, oldest_allowed) for sessions in groups.values()]
+    return list(groups.values())
 
 
 def oldest_fresh_version(current_version: int | None, max_lag: int | None) -> int | None:
@@ -92,7 +97,7 @@ def advantages(rewards: Sequence[float], scale: bool = True) -> list[float]:
 
 def _group(sessions: list[Trajectory], scale: bool, oldest_allowed: int | None) -> Group:
     is_waiting = any(session.outcome is Outcome.OPEN for session in sessions)
-    verdicts = [(session, _exclusion(session, is_waiting)) for session in sessions]
+    verdicts = [(session, exclusion_of(session, is_waiting)) for session in sessions]
     if oldest_allowed is not None:
         versions = [oldest_version(session) for session, why in verdicts if why is None]
         if min(versions, default=oldest_allowed) < oldest_allowed:
@@ -103,13 +108,13 @@ def _group(sessions: list[Trajectory], scale: bool, oldest_allowed: int | None) 
     return Group(sessions[0].group, members, tuple((session, why) for session, why in verdicts if why))
 
 
-def _exclusion(session: Trajectory, group_is_waiting: bool) -> Exclusion | None:
+def exclusion_of(session: Trajectory | SessionRecord, group_is_waiting: bool) -> Exclusion | None:
     if session.outcome is Outcome.OPEN:
         return Exclusion.OPEN
     if session.outcome is Outcome.ABORTED:
         return Exclusion.ABORTED
     if session.reward is None:
         return Exclusion.NO_REWARD
-    if not session.streams:
+    if isinstance(session, Trajectory) and not session.streams:
         return Exclusion.NO_STREAM
     return Exclusion.HELD_BACK if group_is_waiting else None

@@ -22,7 +22,7 @@ async def running_front(settings: GatewaySettings, extend: Extension | None = No
         listener, crew = stack.enter_context(bind(settings.host, settings.port)), _crew(settings)
         fleet = Fleet(crew, settings)
         stack.push_async_callback(fleet.close)
-        app = control_app(settings, [session_routes(fleet, settings), policy_routes(fleet)], extend)
+        app = control_app(settings.admin_key, [session_routes(fleet, settings), policy_routes(fleet)], extend)
         for path in ("/v1/{rest:path}", "/sessions/{session_id}/v1/{rest:path}"):
             app.add_api_route(path, _no_turns_here, methods=["GET", "POST"], include_in_schema=False)
         stack.push_async_callback(crew.stop)

@@ -137,16 +137,19 @@ def _one_engine(views: list[Json]) -> EngineState:
     return EngineState.model_validate(max(views, key=lambda view: (view["barred"], bool(view["problem"]))) | totals)
 
 
-class _Merged(dict[str, Metric]):
+class _Merged:
+    def __init__(self) -> None:
+        self.families: dict[str, Metric] = {}
+
     def collect(self) -> list[Metric]:
-        return list(self.values())
+        return list(self.families.values())
 
 
 def _one_exposition(texts: dict[int, str]) -> bytes:
     merged, registry = _Merged(), CollectorRegistry()
     for number, text in texts.items():
         for family in text_string_to_metric_families(text):
-            whole = merged.setdefault(family.name, Metric(family.name, family.documentation, family.type))
+            whole = merged.families.setdefault(family.name, Metric(family.name, family.documentation, family.type))
             for sample in family.samples:
                 whole.add_sample(sample.name, sample.labels | {"replica": str(number)}, sample.value)
     registry.register(merged)

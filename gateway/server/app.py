@@ -32,11 +32,12 @@ Extension = Callable[[FastAPI], object]
 """Adds routes from a package above this one."""
 
 
-def control_app(settings: GatewaySettings, routers: Iterable[APIRouter], extend: Extension | None) -> FastAPI:
+def control_app(admin_key: str | None, routers: Iterable[APIRouter], extend: Extension | None) -> FastAPI:
     app = FastAPI(title="Tokentape", version=version("tokentape"), docs_url=None, redoc_url=None)
+    app.state.model = None
 
     async def require_admin(http: Request) -> None:
-        access.require_admin(http.headers, settings.admin_key)
+        access.require_admin(http.headers, admin_key)
 
     for router in routers:
         app.include_router(router, dependencies=[Depends(require_admin)])
@@ -62,7 +63,9 @@ def create_app(
         return Response(sessions.metrics.text(), media_type=CONTENT_TYPE_LATEST)
 
     routers = [session_routes(sessions, settings.advertise), policy_routes(policy, settings), watching]
-    return ModelRoutes(policy, sessions, settings).in_front_of(control_app(settings, routers, extend))
+    app = control_app(settings.admin_key, routers, extend)
+    app.state.model = policy.model
+    return ModelRoutes(policy, sessions, settings).in_front_of(app)
 
 
 async def _error_response(http: Request, cause: Exception) -> Response:

@@ -27,7 +27,7 @@ def serve_until_signalled(server: AbstractAsyncContextManager[str], on_ready: Ca
                 asyncio.get_running_loop().add_signal_handler(number, stop.set)
             on_ready(url)
             await stop.wait()
-            log.info("Stopping, once running turns are done.")
+            log.info("Stopping, once running requests are done.")
 
     uvloop.run(serve())
 

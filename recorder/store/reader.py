@@ -28,31 +28,31 @@ class Snapshot:
         self._has_tables = schema.has_tables(db, path)
 
     def session(self, session_id: str) -> SessionRecord | None:
-        return next(self._sessions("WHERE id = ?", session_id), None)
+        return next(self.sessions("WHERE id = ?", session_id), None)
 
     def session_with_key(self, key_hash: str) -> SessionRecord | None:
-        return next(self._sessions("WHERE key_hash = ?", key_hash), None)
+        return next(self.sessions("WHERE key_hash = ?", key_hash), None)
 
     def expired(self, now: float) -> list[SessionRecord]:
-        return list(self._sessions("WHERE outcome = 'open' AND expires_at <= ?", now))
+        return list(self.sessions("WHERE outcome = 'open' AND expires_at <= ?", now))
 
     def by_group(self) -> Iterator[SessionRecord]:
-        return self._sessions('ORDER BY "group", number')
+        return self.sessions('ORDER BY "group", number')
 
     def page(self, group: str | None, outcome: Outcome | None, after: str | None, limit: int) -> list[SessionRecord]:
         """Sessions in the order of their ids."""
         filters = {'"group" = ?': group, "outcome = ?": outcome, "id > ?": after}
         given = {test: value for test, value in filters.items() if value is not None}
-        return list(self._sessions(f"WHERE {' AND '.join(given) or 1} ORDER BY id LIMIT ?", *given.values(), limit))
+        return list(self.sessions(f"WHERE {' AND '.join(given) or 1} ORDER BY id LIMIT ?", *given.values(), limit))
 
     def count(self) -> int:
-        return sum(row[0] for row in self._select("SELECT count(*) FROM sessions"))
+        return sum(row[0] for row in self.select("SELECT count(*) FROM sessions"))
 
     def tree(self, record: SessionRecord) -> Tree:
         session_id = record.id
-        contexts = self._select("SELECT * FROM contexts WHERE session = ?", session_id)
-        turns = self._select("SELECT * FROM turns WHERE session = ? ORDER BY number", session_id)
-        deliveries = self._select("SELECT turn, delivered FROM deliveries WHERE session = ?", session_id)
+        contexts = self.select("SELECT * FROM contexts WHERE session = ?", session_id)
+        turns = self.select("SELECT * FROM turns WHERE session = ? ORDER BY number", session_id)
+        deliveries = self.select("SELECT turn, delivered FROM deliveries WHERE session = ?", session_id)
         with self._decoding():
             by_id = {row["id"]: rows.read_context(row) for row in contexts}
             tree = Tree((rows.read_turn(row, by_id) for row in turns), {turn: bool(done) for turn, done in deliveries})
@@ -63,10 +63,10 @@ class Snapshot:
     def trajectory(self, record: SessionRecord) -> Trajectory:
         return build_trajectory(record, self.tree(record))
 
-    def _sessions(self, clauses: str, *values: object) -> Iterator[SessionRecord]:
+    def sessions(self, clauses: str, *values: object) -> Iterator[SessionRecord]:
         with self._decoding():
             query = f"SELECT * FROM sessions LEFT JOIN settings ON session = id {clauses}"
-            yield from map(rows.read_session, self._select(query, *values))
+            yield from map(rows.read_session, self.select(query, *values))
 
     @contextmanager
     def _decoding(self) -> Iterator[None]:
@@ -75,7 +75,7 @@ class Snapshot:
         except (ValueError, KeyError, TypeError) as error:
             raise schema.damaged(self.path, error) from error
 
-    def _select(self, query: str, *values: object) -> Iterator[sqlite3.Row]:
+    def select(self, query: str, *values: object) -> Iterator[sqlite3.Row]:
         if self._has_tables:
             with schema.explained("read", self.path):
                 cursor = self._db.execute(query, values)
@@ -90,10 +90,10 @@ class _Salvage(Snapshot):
         db.execute("PRAGMA writable_schema = ON")  # Without it, SQLite refuses a file that has lost its end.
         super().__init__(db, path)
         self._intact: dict[str, SessionRecord] = {}
-        (last,) = next(self._select("SELECT max(seq) FROM sqlite_sequence"), (0,))
+        (last,) = next(self.select("SELECT max(seq) FROM sqlite_sequence"), (0,))
         for number in range(1, (last or 0) + 1):
             try:
-                self._intact |= {record.id: record for record in self._sessions("WHERE number = ?", number)}
+                self._intact |= {record.id: record for record in self.sessions("WHERE number = ?", number)}
             except DamagedStore as damage:
                 on_damage(damage)
 

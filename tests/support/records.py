@@ -11,7 +11,7 @@ from recorder.turn import Context, RequestMark, Turn, VersionSpan, pack_ids, pac
 
 
 def record(id, **fields):
-    return SessionRecord(id=id, model="m", created_at=1.0, expires_at=2.0, **fields)
+    return SessionRecord(**{"id": id, "model": "m", "created_at": 1.0, "expires_at": 2.0} | fields)
 
 
 def turn(id, parent, context, sampled, logprobs=None, origin=None):

@@ -3,7 +3,7 @@
 import asyncio
 import json
 from contextlib import AsyncExitStack, asynccontextmanager
-from functools import cached_property
+from functools import cached_property, partial
 
 import anthropic
 import httpx
@@ -16,6 +16,7 @@ from gateway.settings import GatewaySettings
 from tests.support.engine import ScriptedEngine
 from tests.support.models import qwen3
 from tests.support.promises import assert_exact_and_once
+from tokentape.viewer import mount_viewer
 
 STRICT = {"max_retries": 0, "_strict_response_validation": True}  # Replies and events must fit the SDKs' own types.
 SCHEMA = {"type": "object", "properties": {"cmd": {"type": "string"}, "n": {"type": "integer"}}, "required": ["cmd"]}
@@ -148,6 +149,7 @@ async def running_rig(store, model=None, kind="sglang", engine_context=200_000, 
         await policy.add_engine(engine.url, await connect(engine.url, None, settings.pop("engine_timeout", 60)))
         config = GatewaySettings(model=model.files.name, store=store, port=0, **settings)
         rig = Rig(stack, engine, store, model)
-        url = await stack.enter_async_context(running_gateway(config, policy))
+        viewer = partial(mount_viewer, store=store, admin_key=config.admin_key)
+        url = await stack.enter_async_context(running_gateway(config, policy, extend=viewer))
         rig.attach(url, config.admin_key)
         yield rig

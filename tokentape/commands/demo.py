@@ -1,6 +1,7 @@
 """`tokentape demo`."""
 
 import asyncio
+import logging
 import time
 from importlib.util import find_spec
 from pathlib import Path
@@ -19,6 +20,8 @@ def demo(
     if not all(map(find_spec, ("openai", "torch", "transformers"))):
         raise TokentapeError("The demo needs openai, torch and transformers: pip install 'tokentape[local]'")
     from tokentape.demo.tour import tour
+
+    logging.getLogger("tokentape").setLevel(logging.WARNING)
 
     passed = asyncio.run(tour(model, folder / time.strftime("%Y%m%d-%H%M%S")))
     raise Exit(0 if passed else 1)

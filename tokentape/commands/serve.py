@@ -2,6 +2,7 @@
 
 import json
 import logging
+from functools import partial
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -66,11 +67,15 @@ def serve(
     from gateway.server.app import running_gateway
     from gateway.server.process import serve_until_signalled
     from gateway.settings import GatewaySettings
+    from tokentape.viewer import mount_viewer
 
     settings = GatewaySettings.from_flags(flags)
     logs.configure(settings.log_format)
-    server = (running_front if settings.has_replicas else running_gateway)(settings)
-    serve_until_signalled(server, lambda url: log.info("Listening on %s and recording into %s.", url, settings.store))
+    viewer = partial(mount_viewer, store=settings.store, admin_key=settings.admin_key)
+    server = running_front(settings, viewer) if settings.has_replicas else running_gateway(settings, extend=viewer)
+    serve_until_signalled(
+        server, lambda url: log.info("Listening on %s and recording into %s. See /ui.", url, settings.store)
+    )
 
 
 def json_object(text: str, flag: str) -> dict[str, Any]:

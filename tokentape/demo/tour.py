@@ -47,6 +47,7 @@ async def tour(model: str, folder: Path) -> bool:
 
     _heading("5. Export")
     show_export(export(store, output), output)
+    console.print(f"\nTo see it token by token: tokentape view {store}")
     return result.passed
 
 

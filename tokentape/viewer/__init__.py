@@ -1,0 +1,37 @@
+"""The pages under /ui. They only read the store, so they serve a running gateway and a store on its own alike."""
+
+import contextlib
+from collections.abc import AsyncIterator
+from functools import partial
+from pathlib import Path
+
+from fastapi import FastAPI
+from fastapi.responses import RedirectResponse
+from fastapi.staticfiles import StaticFiles
+
+from gateway.server.app import control_app
+from gateway.server.listening import address, bind, serving
+from gateway.settings import require_key_beyond_loopback
+from recorder.store.reader import open_store
+from tokentape.viewer.doorman import Doorman
+from tokentape.viewer.routes import page_routes
+
+
+def mount_viewer(app: FastAPI, store: Path, admin_key: str | None) -> None:
+    doorman = Doorman(admin_key)
+    app.mount("/ui/static", StaticFiles(packages=[(__name__, "static")]))
+    app.add_api_route("/ui/sign-in", doorman.sign_in, methods=["POST"], include_in_schema=False)
+    app.add_api_route("/", lambda: RedirectResponse("/ui"), include_in_schema=False)
+    app.include_router(page_routes(store, doorman))
+
+
+@contextlib.asynccontextmanager
+async def running_viewer(store: Path, host: str, port: int, admin_key: str | None) -> AsyncIterator[str]:
+    require_key_beyond_loopback(host, admin_key)
+    with open_store(store):  # So that what is no store is named at once.
+        pass
+    with bind(host, port) as listener:
+        async with serving(
+            control_app(admin_key, [], partial(mount_viewer, store=store, admin_key=admin_key)), listener, 1
+        ):
+            yield address(listener, host)

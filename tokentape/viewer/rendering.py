@@ -1,0 +1,32 @@
+"""Pages from templates. Everything is escaped, and a page may run or load nothing but our own two files."""
+
+from datetime import datetime
+from typing import Any
+
+import jinja2
+from fastapi.responses import HTMLResponse
+
+from tokentape.figures import shown
+
+_HEADERS = {
+    "Content-Security-Policy": (
+        "default-src 'none'; script-src 'self'; style-src 'self'; img-src data:; connect-src 'self'; "
+        "form-action 'self'; base-uri 'none'; frame-ancestors 'none'"
+    ),
+    "Cache-Control": "no-store",
+}
+
+_TEMPLATES = jinja2.Environment(
+    loader=jinja2.PackageLoader("tokentape.viewer"),
+    autoescape=True,
+    undefined=jinja2.StrictUndefined,
+    trim_blocks=True,
+    lstrip_blocks=True,
+)
+_TEMPLATES.policies["json.dumps_kwargs"] = {"ensure_ascii": False}
+_TEMPLATES.filters["figure"] = lambda value, name="": shown(name, value)
+_TEMPLATES.filters["moment"] = lambda seconds: f"{datetime.fromtimestamp(seconds):%Y-%m-%d %H:%M:%S}"
+
+
+def page(name: str, status: int = 200, /, **facts: Any) -> HTMLResponse:
+    return HTMLResponse(_TEMPLATES.get_template(f"{name}.html").render(facts), status, _HEADERS)

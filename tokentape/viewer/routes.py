@@ -1,0 +1,55 @@
+"""The pages' addresses. Each is built on a thread, from a snapshot of the store."""
+
+import math
+from collections.abc import Callable
+from pathlib import Path
+from typing import Annotated, Any
+
+from fastapi import APIRouter, Depends, Query, Request, Response
+
+from gateway.errors import NotFound
+from recorder.errors import TokentapeError
+from recorder.store.queries import Search
+from recorder.store.reader import Store, open_store
+from tokentape.viewer import groups, overview, session
+from tokentape.viewer.doorman import Doorman
+from tokentape.viewer.rendering import page
+from tokentape.viewer.tokens import Vocabularies
+
+Position = Annotated[int, Query(ge=0)]
+
+
+def page_routes(folder: Path, doorman: Doorman) -> APIRouter:
+    router, vocabularies = APIRouter(prefix="/ui", include_in_schema=False), Vocabularies(folder)
+
+    def show(http: Request, name: str, facts: Callable[[Store], dict[str, Any]]) -> Response:
+        if refusal := doorman.turn_away(http):
+            return refusal
+        try:
+            with open_store(folder) as store:
+                return page(name, **facts(store))
+        except TokentapeError as error:
+            return page("error", 404 if isinstance(error, NotFound) else 500, message=str(error))
+
+    @router.get("")
+    def overview_page(http: Request) -> Response:
+        return show(http, "overview", overview.facts)
+
+    @router.get("/groups")
+    def groups_page(http: Request, search: Annotated[Search, Depends()], before: float = math.inf) -> Response:
+        return show(http, "groups", lambda store: groups.listing(store, search, before))
+
+    @router.get("/group")
+    def group_page(http: Request, name: str, start: Position = 0) -> Response:
+        return show(http, "group", lambda store: groups.one(store, name, start))
+
+    @router.get("/sessions/{session_id}")
+    def session_page(http: Request, session_id: str, stream: Position = 0, at: Position = 0) -> Response:
+        vocabularies.adopt(http.app.state.model)
+        return show(http, "session", lambda store: session.facts(store, session_id, stream, at, vocabularies))
+
+    @router.get("/sessions/{session_id}/stamp")
+    def stamp(http: Request, session_id: str) -> Response:
+        return show(http, "stamp", lambda store: {"stamp": session.stamp(session.find(store, session_id).record)})
+
+    return router
