@@ -48,7 +48,8 @@ class RayCrew:
         for number in range(self._settings.workers):
             settings = replica_settings(self._settings, number)
             node = NodeAffinitySchedulingStrategy(nodes[number % len(nodes)]["NodeID"], soft=True)
-            place = {"num_cpus": 0, "scheduling_strategy": node}  # A trainer's job may have reserved every CPU.
+            # A trainer's job may have reserved every CPU. But Ray restarts an actor that asks for nothing on any node.
+            place = {"num_cpus": 0, "memory": 256 << 20, "scheduling_strategy": node}
             port = settings.port or await ray.remote(_free_port).options(**place).remote(settings.host)
             actor = ray.remote(_Actor).options(max_restarts=-1, max_task_retries=-1, **place)
             self._actors.append(actor.remote(replace(settings, port=port), number))

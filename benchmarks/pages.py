@@ -1,0 +1,49 @@
+"""How long the viewer's pages take, on a store of 100,000 sessions and on a stream of 200,000 tokens."""
+
+import asyncio
+import random
+import time
+
+from benchmarks.stage import stage
+from benchmarks.turns import texts, through_gateway
+from recorder.store.writer import ShardWriter
+from recorder.tally import Tally
+from recorder.terms import Outcome
+from tests.support.records import record
+
+SESSIONS = 100_000
+
+
+async def fill(store):
+    writer, chance = ShardWriter(store), random.Random(0)
+    for start in range(0, SESSIONS, 1000):
+        version, writes = start // 1000, []
+        for number in range(start, start + 1000):
+            outcome = chance.choices(list(Outcome)[1:], [80 + version, 20, 3])[0]
+            tally = Tally(20, 1, 4000 + 20 * version, 20_000, {"stop": 20}, (str(version),))
+            fields = {
+                "group": f"g{number // 8}",
+                "reward": float(chance.random() < 0.2 + version / 200),
+                "tally": tally,
+            }
+            writes.append(writer.create(record(f"s{number}", created_at=number, outcome=outcome, **fields)))
+        await asyncio.gather(*writes)
+    await writer.close()
+
+
+async def main():
+    async with stage() as on, on.gateway() as gateway:
+        await fill(gateway.store)
+        (long,) = (await through_gateway(on, gateway, texts(160, 1))).sessions
+        pages = {
+            "the overview": "",
+            "the newest groups": "/groups",
+            "the oldest groups": "/groups?before=400",
+            "a filter that few groups pass": "/groups?version=0&outcome=aborted",
+            "a group": "/group?name=g5000",
+            "a stream of 200,000 tokens": f"/sessions/{long['id']}?at=100000",
+        }
+        for name, path in pages.items():
+            started = time.monotonic()
+            await on.call(f"{gateway.url}/ui{path}")
+            print(f"Viewer, {name}: {(time.monotonic() - started) * 1000:.0f} ms")
