@@ -56,6 +56,10 @@ class NotFound(GatewayError):
     status, code, reason = 404, "not_found", None
 
 
+class SlowBody(GatewayError):
+    status, code, reason = 408, "request_timeout", None
+
+
 class Conflict(GatewayError):
     status, code, reason = 409, "conflict", None
 

@@ -30,7 +30,7 @@ class Exchange:
     def __init__(self, policy: Policy, session: Session, request: Request, on_delta: Callable[[Delta], None]) -> None:
         session.require_open()
         self._policy, self._session, self._request = policy, session, request
-        self._started = time.monotonic()
+        self._started, self._paused_before = time.monotonic(), policy.pool.gate.paused_seconds
         found = match(session.tree, request)
         digest = _digest(request, found)
         if attempt := session.attempts.retried_by(request, digest):
@@ -42,8 +42,8 @@ class Exchange:
         self.heading = Heading(attempt.mark.id, policy.model.files.name, int(attempt.created_at))
         attempt.waiting += 1
         session.running.add(self)
-        if session.tree.purpose(request.purpose, found.conversation, request.tools) is not Purpose.SIDE_CALL:
-            session.latest = self
+        purpose = session.tree.purpose(request.purpose, found.conversation, request.tools)
+        self._arrival = 0 if purpose is Purpose.SIDE_CALL else next(session.arrivals)
         if replayed := {turn.id: True for turn in found.path if not session.tree.delivered.get(turn.id)}:
             session.note(replayed)
 
@@ -58,7 +58,7 @@ class Exchange:
         attempt, session = self.attempt, self._session
         if self not in session.running:
             return
-        self._record_ending(delivered, fault)
+        self._record_ending(delivered, fault, self._was_mostly_paused())
         attempt.waiting -= 1
         if attempt.turns and (rest := time.monotonic() - self._started - attempt.engine_seconds) > 0:
             session.metrics.engine_seconds.observe(attempt.engine_seconds)
@@ -67,7 +67,7 @@ class Exchange:
             session.note({turn.id: True for turn in attempt.turns if delivered})
         else:
             attempt.stop()
-            self._when_done(self._mark_undelivered)
+            self._mark_undelivered(attempt.turns)
 
     def interrupt(self, fault: Reason | None) -> None:
         self._record_ending(bool(self.attempt.turns), fault)
@@ -80,10 +80,21 @@ class Exchange:
         session.events[Event.FIELD_PASSED_OVER] += len(request.fields_passed_over)
         session.events[Event.TOOL_PASSED_OVER] += len(request.tools_passed_over)
         attempt = session.attempts.add(Attempt(new_mark(request, digest)))
-        turn = TurnTaker(self._policy, session, request, sampling, attempt, on_delta).take(found)
-        attempt.result = asyncio.create_task(turn)
+        taker = TurnTaker(self._policy, session, request, sampling, attempt, on_delta)
+        attempt.result = asyncio.create_task(self._take(taker, found))
         attempt.result.add_done_callback(self._log_failure)
         return attempt
+
+    async def _take(self, taker: TurnTaker, found: Match) -> tuple[Turn, ...]:
+        """If everyone left during the commit, that is noted at once, before a finish that waits for it can run."""
+        turns = await taker.take(found)
+        if not taker.attempt.waiting:
+            self._mark_undelivered(turns)
+        return turns
+
+    def _was_mostly_paused(self) -> bool:
+        """A pause that is over still excuses a hang-up, if it took most of the harness's patience."""
+        return self._policy.pool.gate.paused_seconds - self._paused_before > (time.monotonic() - self._started) / 2
 
     def _error(self) -> GatewayError | None:
         if self.attempt.result.cancelled():
@@ -94,13 +105,14 @@ class Exchange:
         cause = str(error) if isinstance(error, TokentapeError) else "The gateway's log has the cause."
         return GatewayError(f"The turn wasn't recorded. {cause}")
 
-    def _record_ending(self, delivered: bool, fault: Reason | None) -> None:
+    def _record_ending(self, delivered: bool, fault: Reason | None, was_held: bool = False) -> None:
         attempt, session = self.attempt, self._session
         error = self._error() if attempt.result.done() else None
         if error or fault:
             ending = error.reason if error else fault
         elif not delivered:
-            ending = Reason.HANG_UP_WHILE_HELD if attempt.delayed or self._policy.pool.gate.paused else Reason.HANG_UP
+            was_held |= attempt.delayed or self._policy.pool.gate.paused
+            ending = Reason.HANG_UP_WHILE_HELD if was_held else Reason.HANG_UP
         else:
             limits = [_LIMITS.get(turn.finish_reason) for turn in attempt.turns]
             ending = limits[0] if limits and all(limits) else None
@@ -108,19 +120,11 @@ class Exchange:
         if refused or ending:
             session.events[ending or Event.REQUEST_REFUSED] += 1
         session.running.discard(self)
-        if session.latest is self:
-            session.latest = None
-            if not refused:
-                session.change(last_request=ending)
+        if not refused:
+            session.ended(self._arrival, ending)
 
-    def _when_done(self, action: Callable[[], None]) -> None:
-        if self.attempt.result.done():
-            action()
-        else:
-            self.attempt.result.add_done_callback(lambda _: action())
-
-    def _mark_undelivered(self) -> None:
-        unseen = [turn.id for turn in self.attempt.turns if turn.id not in self._session.tree.delivered]
+    def _mark_undelivered(self, turns: tuple[Turn, ...]) -> None:
+        unseen = [turn.id for turn in turns if turn.id not in self._session.tree.delivered]
         self._session.events[Event.REPLY_UNDELIVERED] += len(unseen)
         self._session.note(dict.fromkeys(unseen, False))
 

@@ -20,9 +20,13 @@ class _OneLine(logging.Formatter):
         if self._form == "json":
             head = {"time": time.isoformat(timespec="milliseconds"), "level": record.levelname.lower()}
             return json.dumps(head | about | {"message": message})
-        printable = "".join(each if each.isprintable() else repr(each)[1:-1] for each in message)
         subjects = "".join(f"{name}={value} " for name, value in about.items())
-        return f"{time.astimezone():%H:%M:%S} {record.levelname} {subjects}{printable}"
+        return f"{time.astimezone():%H:%M:%S} {record.levelname} {subjects}{printable(message)}"
+
+
+def printable(text: str) -> str:
+    """With line breaks and a terminal's control characters spelled out."""
+    return "".join(each if each.isprintable() else repr(each)[1:-1] for each in text)
 
 
 def configure(form: LogFormat = "text", replica: int | None = None) -> None:
@@ -31,3 +35,4 @@ def configure(form: LogFormat = "text", replica: int | None = None) -> None:
     handler.setFormatter(_OneLine(form, replica))
     logging.basicConfig(handlers=[handler], force=True)
     logging.getLogger("tokentape").setLevel(logging.INFO)
+    logging.getLogger("huggingface_hub.utils._http").setLevel(logging.ERROR)  # It would log each of its retries.

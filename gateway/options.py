@@ -155,6 +155,7 @@ class Finish(Settings):
     outcome: Literal["completed", "truncated", "aborted"] | None = None
     reason: str | None = Field(None, max_length=4096)
     hit_limit: bool = False
+    agent_failed: bool = False
 
 
 def explain(problems: Any) -> str:

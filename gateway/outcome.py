@@ -17,6 +17,9 @@ def judge(record: SessionRecord, finish: Finish, tree: Tree) -> SessionRecord:
     last, tally = record.last_request, tally_of(list(filter(tree.is_trained, tree)), len(tree.leaves()))
     if finish.outcome:
         outcome, reason = Outcome(finish.outcome), finish.reason
+    elif finish.agent_failed:
+        was_refused = last in (Reason.CONTEXT_OVERFLOW, Reason.SESSION_LIMIT)
+        outcome, reason = (Outcome.TRUNCATED, last) if was_refused else (Outcome.ABORTED, finish.reason)
     elif last and last.outcome is Outcome.ABORTED:
         outcome, reason = Outcome.ABORTED, last
     elif last or finish.hit_limit:

@@ -11,7 +11,7 @@ from gateway.backends.embedded import require_local_extra
 from gateway.backends.http import engine_url
 from gateway.backends.pool import Pool
 from gateway.backends.replica import Replica
-from gateway.errors import ContextOverflow, InvalidRequest, SetupError
+from gateway.errors import ContextOverflow, EngineUnavailable, InvalidRequest, SetupError
 from gateway.options import Sampling
 from gateway.settings import GatewaySettings
 from gateway.templates.checks import PLAIN_CHAT, check_template
@@ -29,8 +29,6 @@ class Policy:
         self.pool = Pool(model)
         self.context_length = context_length or model.files.context_length or 0
         """The smallest of the model's and of any engine's so far. It never grows."""
-        self.has_had_an_engine = asyncio.Event()
-        """Until then the context length isn't known. Only a replica takes requests so early."""
         self._reserved_tokens = 1
         self._warnings: set[str] = set()
 
@@ -45,6 +43,13 @@ class Policy:
             raise ContextOverflow.of(prompt_tokens, length if prompt_tokens > length else longest)
         return length - prompt_tokens
 
+    async def require_an_engine(self) -> None:
+        """The context length comes with the first. A replica is given its engines while it is still paused."""
+        if not self.pool.replicas:
+            async with self.pool.gate.passage():
+                if not self.pool.replicas:
+                    raise EngineUnavailable("No engine can be used. The pool is empty.")
+
     async def add_engine(self, name: str, backend: Backend, labels: Mapping[str, str] | None = None) -> Replica:
         """The backend is the policy's from here on, and is closed if it can't be used."""
         try:
@@ -58,7 +63,6 @@ class Policy:
             raise
         self.context_length = min(filter(None, (self.context_length, info.context_length)))
         self._reserved_tokens = max(self._reserved_tokens, info.reserved_tokens)
-        self.has_had_an_engine.set()
         log.info(
             "Serving %s on %s: family %s, engine %s, context %d tokens, logprobs %s.",
             self.model.files.name, name, self.model.family.name, info.kind, self.context_length, info.logprobs,

@@ -5,6 +5,7 @@ before the session is judged, or never. The tree gains a turn only once the stor
 """
 
 import asyncio
+import itertools
 import logging
 import time
 from collections import Counter
@@ -55,14 +56,15 @@ class Session:
         self.events = Counter(record.counters)
         self.attempts = Attempts(tree)
         self.running: set[Running] = set()
-        self.latest: Running | None = None
-        """The running request that the outcome will be judged by: the last to arrive that isn't a side call."""
+        self.arrivals = itertools.count(1)
+        """Numbers the requests that the outcome may be judged by, which side calls aren't."""
+        self._judged_by = 0
         self.admitted = 0
         self.reading = asyncio.Semaphore(limits.SESSION_BODIES_AT_ONCE)
         """Held while a body arrives. The others wait in their sockets, not in memory."""
         self._store = store
         self._gate = gate
-        self._paused_before_idling = 0.0
+        self.paused_before_idling = 0.0
         self._on_finish = on_finish
         self._lock = asyncio.Lock()
         self._warned_of_roots = False
@@ -78,7 +80,7 @@ class Session:
     @property
     def has_expired(self) -> bool:
         """Time spent paused doesn't count."""
-        paused = self._gate.paused_seconds - self._paused_before_idling
+        paused = self._gate.paused_seconds - self.paused_before_idling
         return self.is_open and not self.running and self.record.expires_at + paused <= time.time()
 
     def require_open(self) -> None:
@@ -119,12 +121,17 @@ class Session:
             self.tree.delivered |= news
             self.save(delivered=news, hurry=False).add_done_callback(self._log_failure)
 
-    def refuse(self, reason: Reason | None) -> None:
-        """A request was turned away before it was read. Without a reason, the last ending stands."""
+    def ended(self, arrival: int, ending: Reason | None) -> None:
+        """The ending that stands is that of the latest request to arrive, in whatever order they end."""
+        if arrival > self._judged_by and self.is_open:
+            self._judged_by = arrival
+            self.change(last_request=ending)
+
+    def refuse(self, reason: Reason | None, decides: bool) -> None:
+        """A request was turned away before its turn began. Without a reason, the last ending stands."""
         self.events[reason or Event.REQUEST_REFUSED] += 1
-        if reason and self.is_open:
-            self.latest = None
-            self.change(last_request=reason)
+        if reason and decides:
+            self.ended(next(self.arrivals), reason)
         self.note()
 
     def save(
@@ -133,7 +140,7 @@ class Session:
         counters = {str(name): count for name, count in sorted(self.events.items()) if count}
         self.metrics.counted(self.record.counters, counters)
         self.change(counters=counters, expires_at=time.time() + self.options.idle_timeout)
-        self._paused_before_idling = self._gate.paused_seconds
+        self.paused_before_idling = self._gate.paused_seconds
         return self._store.save(self.record, turns, delivered, hurry=hurry)
 
     def interrupt(self, fault: Reason | None = None) -> None:

@@ -78,7 +78,7 @@ class Sessions:
             raise Unauthorized(_WRONG_KEY)
         session.require_open()
         if session.record.model != self._model.digest:
-            session.refuse(Reason.MODEL_CHANGED)
+            session.refuse(Reason.MODEL_CHANGED, decides=True)
             raise SessionFinished(f"Session {session.id} began under another tokenizer or template. Create a new one.")
         return session
 
@@ -147,6 +147,7 @@ class Sessions:
             raise Overloaded(f"The gateway already has {self._most_open:,} open sessions (--max-open-sessions).")
         created = self.store.create(record)
         session = self._keep(record, Tree())
+        session.paused_before_idling = self._pool.gate.paused_seconds
         try:
             await created
         except StoreError:

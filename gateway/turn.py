@@ -44,7 +44,7 @@ class TurnTaker:
 
     async def take(self, match: Match) -> tuple[Turn, ...]:
         """Gives one turn for each reply that the request asked for."""
-        await self.policy.has_had_an_engine.wait()
+        await self.policy.require_an_engine()
         setting = self.session.setting(self.request.tools)
         prompt = await prompt_for(self.policy, self.session, match, setting)
         prompt = await compacted(self.policy, self.session, match, setting, prompt, self._summarise)

@@ -7,7 +7,7 @@ from typing import Any, Self, TypeVar
 
 from gateway.loop_thread import LoopThread
 from trainer_bridge.client import Recorder
-from trainer_bridge.episode import Episode, Session
+from trainer_bridge.episode import Episode, PolicyErrors, Session
 
 T = TypeVar("T")
 
@@ -38,7 +38,7 @@ class BlockingRecorder:
         *,
         time_limit: float | None = None,
         limit_reward: float | None = 0.0,
-        policy_errors: tuple[type[BaseException], ...] = (),
+        policy_errors: PolicyErrors = (),
         **settings: Any,
     ) -> Iterator[Session]:
         """Blocking code can't be interrupted, so at the time limit its requests begin to fail instead."""

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any, Self
 
 from recorder.errors import TokentapeError
 from trainer_bridge.control import Control
-from trainer_bridge.episode import Episode, Session
+from trainer_bridge.episode import Episode, PolicyErrors, Session
 
 if TYPE_CHECKING:
     from gateway.backends.base import Backend
@@ -61,7 +61,7 @@ class Recorder:
         *,
         time_limit: float | None = None,
         limit_reward: float | None = 0.0,
-        policy_errors: tuple[type[BaseException], ...] = (),
+        policy_errors: PolicyErrors = (),
         **settings: Any,
     ) -> AsyncIterator[Session]:
         """A session that is finished when the block ends. `settings` are those of `POST /sessions`.

@@ -33,7 +33,7 @@ class Control:
     async def fetch(self, path: str, body: dict[str, Any] | None = None, accept: str = "application/json") -> bytes:
         try:
             content = None if body is None else msgspec.json.encode(body)
-        except TypeError as error:
+        except (TypeError, UnicodeError) as error:
             raise ControlError(f"A setting can't be sent as JSON: {error}.") from None
         for delay in (0, *RETRY_DELAYS):
             await asyncio.sleep(delay)

@@ -2,13 +2,13 @@
 
 import asyncio
 import os
-import pkgutil
 from collections.abc import Callable
 from typing import Any
 from weakref import WeakKeyDictionary
 
 from recorder.errors import TokentapeError
 from trainer_bridge.client import Recorder
+from trainer_bridge.names import resolve
 
 Embedded = Callable[[dict[str, Any]], Recorder]
 """Starts a gateway from the environment's flags, to which a trainer's module adds its model and engines."""
@@ -45,11 +45,3 @@ async def loop_recorder(embedded: Embedded) -> Recorder:
     except Exception:
         _BY_LOOP.pop(loop, None)
         raise
-
-
-def resolve(name: str, setting: str) -> Any:
-    """What `module:attribute` or `module.attribute` names."""
-    try:
-        return pkgutil.resolve_name(name)
-    except (ImportError, AttributeError, ValueError) as error:
-        raise TokentapeError(f"{setting} names {name!r}, which can't be imported: {error}.") from error

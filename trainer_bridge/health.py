@@ -56,15 +56,17 @@ def figures_of(
     lags: Counter[int] = Counter()
     for group in groups:
         is_waiting = any(session.outcome is Outcome.OPEN for session in group)
+        rewards = [session.reward or 0 for session in group if not exclusion_of(session, is_waiting)]
+        ended = [(each, _tally(each)) for each in group if each.outcome in (Outcome.COMPLETED, Outcome.TRUNCATED)]
+        totals["groups"] += bool(rewards)
+        totals["no_spread"] += len(set(rewards)) == 1
+        totals["counted"] += len(rewards)
+        totals["reward"] += sum(rewards)
+        lags.update(_lags([tally for _, tally in ended], current_version))
         for session in group:
             totals[session.outcome] += 1
-            totals["unrewarded"] += session.outcome in (Outcome.COMPLETED, Outcome.TRUNCATED) and session.reward is None
-        counted = [(session, _tally(session)) for session in group if not exclusion_of(session, is_waiting)]
-        totals["groups"] += bool(counted)
-        totals["no_spread"] += len({session.reward for session, _ in counted}) == 1
-        lags.update(_lags([tally for _, tally in counted], current_version))
-        for session, tally in counted:
-            own = {"counted": 1, "reward": session.reward or 0, "cut": session.outcome is Outcome.TRUNCATED}
+        for session, tally in ended:
+            own = {"ended": 1, "unrewarded": session.reward is None}
             own |= {"turns": tally.turns, "streams": tally.streams, "tokens": tally.trained_tokens}
             own |= {name: min(tally.turns, session.counters.get(event, 0)) for name, event in _TURN_SHARES.items()}
             for name, amount in (own | tally.finish_reasons).items():
@@ -78,11 +80,11 @@ def _figures(totals: Mapping[str, float], lags: Counter[int]) -> dict[str, float
         "reward_mean": (totals["reward"], totals["counted"]),
         "aborted_share": (totals[Outcome.ABORTED], finished),
         "unrewarded_share": (totals["unrewarded"], finished),
-        "truncated_share": (totals["cut"], totals["counted"]),
+        "truncated_share": (totals[Outcome.TRUNCATED], totals["ended"]),
         **{f"{name}_share": (totals[name], totals["turns"]) for name in _TURN_SHARES},
         "no_spread_share": (totals["no_spread"], totals["groups"]),
-        **{f"{name}_per_session": (totals[name], totals["counted"]) for name in ("streams", "turns")},
-        "trained_tokens_per_session": (totals["tokens"], totals["counted"]),
+        **{f"{name}_per_session": (totals[name], totals["ended"]) for name in ("streams", "turns")},
+        "trained_tokens_per_session": (totals["tokens"], totals["ended"]),
         "version_lag_mean": (sum(lag * count for lag, count in lags.items()), lags.total()),
     }
     return {

@@ -1,5 +1,6 @@
 """Reads a trainer's logprobs: rows of an export, each with the further field `trainer_logprobs`."""
 
+import json
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -38,6 +39,6 @@ def _rows(path: Path) -> Iterator[_Row]:
                 yield from msgspec.convert(batch.to_pylist(), list[_Row])
         else:
             with path.open(encoding="utf-8-sig") as lines:
-                yield from (msgspec.json.decode(line, type=_Row) for line in lines if line.strip())
+                yield from (msgspec.convert(json.loads(line), _Row) for line in lines if line.strip())
     except (OSError, ValueError) as error:
         raise TokentapeError(f"Can't read session_id, turn_ids and trainer_logprobs from {path}: {error}.") from None

@@ -20,19 +20,23 @@ from recorder.errors import TokentapeError
 from recorder.terms import Outcome
 from recorder.trajectory import Trajectory
 from trainer_bridge.client import Recorder
-from trainer_bridge.factory import loop_recorder, resolve
+from trainer_bridge.factory import loop_recorder
 from trainer_bridge.groups import advantages
+from trainer_bridge.names import resolve
 from trainer_bridge.rollouts import run_agent, with_trainers_sampling
 from trainer_bridge.rows import Row, placeholder, rows_of, summary_of, task_of
 
 __all__ = ["generate", "post_process_rewards"]
 
 _RUN = secrets.token_hex(6)
+_MILES_ADAPTER = "miles_lora"
 _ABORT_POLL_SECONDS = 0.2
 _CANT_BE_HONOURED = {
     "apply_chat_template": "the agent needs messages, and the gateway applies the template",
     "partial_rollout": "an agent that was stopped can't be picked up where it was",
     "group_rm": "the reward is the agent's",
+    "multi_lora": "a session has one adapter, and Miles's own choice of it isn't followed",
+    "use_rollout_indexer_replay": "the indexer's choices aren't recorded",
 }
 
 
@@ -78,7 +82,8 @@ async def _generate(args: Any, state: Any, sample: Any, sampling_params: Any, ev
     if session and rows:
         status = "TRUNCATED" if session.outcome is Outcome.TRUNCATED else "COMPLETED"
         return [_sample(args, state, sample, row, status, session.reward, summary) for row in rows]
-    if evaluation:  # There every sample enters the mean.
+    # In an evaluation every sample enters the mean. The older driver, which is also slime's, can't take an empty list.
+    if evaluation and state and not type(state).__module__.endswith(".sglang_rollout"):
         return []
     shape = (args.num_layers, args.moe_router_topk) if _flag(args, "use_rollout_routing_replay") else None
     return [_sample(args, state, sample, placeholder(0, shape), "ABORTED", 0.0, summary)]
@@ -90,8 +95,10 @@ async def _play(args: Any, sample: Any, sampling_params: Any) -> Trajectory:
         raise TokentapeError(
             "The file of --custom-config-path needs `tokentape:` with `agent` and, at most, `session`."
         )
+    has_lora = _flag(args, "lora_rank") or _flag(args, "lora_adapter_path")
     own = {
         "group": None if sample.group_index is None else f"{_RUN}-{sample.group_index}",
+        "adapter": _MILES_ADAPTER if has_lora and not _flag(args, "lora_train_only") else None,
         "max_stream_tokens": _flag(args, "rollout_max_context_len"),
         "routed_experts": bool(_flag(args, "use_rollout_routing_replay")),
         "template_args": _flag(args, "apply_chat_template_kwargs") or {},

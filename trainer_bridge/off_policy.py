@@ -13,7 +13,10 @@ from recorder.trajectory import Stream, Trajectory
 
 ALL = "all"
 
-_PROVENANCE = ("replica", "engine", "engine_version", "model", "adapter", "dtype", "quantization", "logprobs", "labels")
+_PROVENANCE = (
+    *("replica", "engine", "engine_version", "model", "adapter", "dtype", "quantization", "labels"),
+    *("logprobs", "sampling", "shaped_by", "template_drift", "compaction_summary"),
+)
 _LENGTHS = {1 << 10: "up to 1k", 1 << 12: "1k to 4k", 1 << 14: "4k to 16k", 1 << 16: "16k to 64k", 1 << 62: "over 64k"}
 _FEWEST_TOKENS, _NOISE, _STANDS_OUT = 32, 1e-4, 5
 

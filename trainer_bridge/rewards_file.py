@@ -86,7 +86,9 @@ def _columns(names: Sequence[str], place: str) -> dict[str, int] | None:
 
 
 def _cells(row: list[str], header: list[str], columns: dict[str, int], place: str) -> _Cells:
-    if "".join(row[len(header) :]).strip():
+    after = columns["reward"] + 1  # Where the digits after a decimal comma would have landed.
+    is_split = "".join(row[after : after + 1]).isdigit() and (len(row) > len(header) or not header[after].strip())
+    if is_split or "".join(row[len(header) :]).strip():
         raise TokentapeError(f"{place} has more cells than the header. Put quotes around a number with a comma.")
     return {name: row[at] if at < len(row) else "" for name, at in columns.items()}
 

@@ -21,15 +21,16 @@ from recorder.terms import Outcome
 from recorder.trajectory import Trajectory
 from trainer_bridge import verl_estimator
 from trainer_bridge.client import Recorder
-from trainer_bridge.factory import loop_recorder, resolve
+from trainer_bridge.factory import loop_recorder
+from trainer_bridge.names import resolve
 from trainer_bridge.rollouts import run_agent, with_trainers_sampling
 from trainer_bridge.rows import Row, placeholder, rows_of, summary_of, task_of
 from trainer_bridge.verl_backend import VerlServers
 
 __all__ = ["AgentLoop"]
 
-_SURVIVAL: dict[str, list[asyncio.Future[bool]]] = {}
-"""By group, whether each member counts. The V1 trainer starts a group's members together, on one loop."""
+_SURVIVAL: dict[str, list[asyncio.Future[float | None]]] = {}
+"""By group, the reward of each member that counts. The V1 trainer starts a group's members together, on one loop."""
 
 
 class AgentLoop:
@@ -61,20 +62,22 @@ class AgentLoop:
         return _output(rows[0] if rows else self._placeholder(), session, rows, seconds, dispatched_at=None)
 
     async def _run_v1(self, sampling_params: dict[str, Any], row: dict[str, Any]) -> list[Any]:
-        group, mine = _SURVIVAL.setdefault(row["uid"], []), asyncio.Future[bool]()
+        group, mine = _SURVIVAL.setdefault(row["uid"], []), asyncio.Future[float | None]()
         group.append(mine)
         rows: list[Row] = []
         try:
             session, seconds = await self._play(sampling_params, row)
             rows = rows_of(session, longest_prompt=self._rollout.prompt_length)
         finally:
-            mine.set_result(bool(rows))
+            mine.set_result(session.reward if rows else None)
             _SURVIVAL.pop(row["uid"], None)
-        survivors = sum([await asyncio.shield(member) for member in group])
-        if not survivors:  # verl refills a group that failed, but not one that is merely empty.
+        rewards = [reward for member in group if (reward := await asyncio.shield(member)) is not None]
+        if not rewards:  # verl refills a group that failed, but not one that is merely empty.
             raise TokentapeError(f"No session of group {row['uid']} counts. This one: {session.reason or 'no reward'}.")
-        # verl gives a lone survivor its raw reward, unless its last row is masked, which makes all of it 0.
-        padding = [self._placeholder()] if rows and survivors == 1 < len(group) else []
+        # verl gives a lone survivor its raw reward, and equal fractions their rounding error over 1e-6. A masked last
+        # row makes a session's advantage 0.
+        is_miscounted = len(rewards) == 1 < len(group) or (len(set(rewards)) == 1 < len(rewards) and rewards[0] % 1)
+        padding = [self._placeholder()] if rows and is_miscounted else []
         return [_output(each, session, rows, seconds, int(row["global_steps"]) - 1) for each in rows + padding]
 
     async def _play(self, sampling_params: dict[str, Any], row: dict[str, Any]) -> tuple[Trajectory, float]:

@@ -6,8 +6,9 @@ Each change of that state, and each look at whether a replica has fallen out of 
 import asyncio
 import logging
 import zlib
+from collections.abc import Awaitable, Iterable
 from dataclasses import dataclass
-from typing import Any, NoReturn
+from typing import Any, NoReturn, TypeVar
 
 import aiohttp
 import msgspec
@@ -17,10 +18,10 @@ from gateway.errors import Conflict, GatewayError, InvalidRequest, NotFound, Rep
 from gateway.gate import Gate
 from gateway.replicas.crew import Crew
 from gateway.settings import GatewaySettings
-from recorder.errors import TokentapeError
 
 log = logging.getLogger("tokentape")
 
+T = TypeVar("T")
 Json = dict[str, Any]
 
 WATCH_SECONDS = 0.5
@@ -33,6 +34,8 @@ class Answer:
     content_type: str
 
     def json(self) -> Any:
+        if self.status >= 400 and self.content_type != "application/json":
+            raise ReplicaUnavailable(f"A replica answered {self.status}. Its log has the cause.")
         if self.status >= 400:
             kind = InvalidRequest if self.status < 500 else ReplicaUnavailable
             raise kind(msgspec.json.decode(self.body)["error"]["message"])
@@ -64,12 +67,12 @@ class Fleet:
             raise ReplicaUnavailable(f"Replica {number} doesn't answer: {error!r}. It may be restarting.") from None
 
     async def ask_all(self, method: str, path: str, body: Json | None = None, **options: Any) -> list[Any]:
-        answers = await asyncio.gather(*(self.call(n, method, path, body, **options) for n in self.numbers))
+        answers = await _all_to_the_end(self.call(number, method, path, body, **options) for number in self.numbers)
         return [answer.json() for answer in answers]
 
     async def start(self) -> None:
         self.addresses = {number: await self._crew.address(number) for number in self.numbers}
-        await asyncio.gather(*map(self._bring_up_to_date, self.numbers))
+        await _all_to_the_end(map(self._bring_up_to_date, self.numbers))
 
     async def watch(self, number: int) -> NoReturn:
         """A replica that was restarted is paused and has no engines, until this notices."""
@@ -79,11 +82,11 @@ class Fleet:
             try:
                 self.addresses[number] = await self._crew.address(number)
                 state = (await self.call(number, "GET", "/policy")).json()
-                if state["paused"] != self.gate.paused or _engines_of(state) != set(self._engines):
+                if self._is_behind(state) or _engines_of(state) != set(self._engines):
                     async with self._lock:
                         await self._bring_up_to_date(number)
                 last_problem = None
-            except TokentapeError as error:
+            except Exception as error:  # Whatever it is, the watch has to go on.
                 if str(error) != last_problem:
                     log.warning("%s", last_problem := str(error))
 
@@ -100,7 +103,7 @@ class Fleet:
         async with self._lock:
             self.gate.version, self._checks_weights = version or self.gate.version, check
             self.gate.open()
-            await asyncio.gather(*(self._bring_up_to_date(number, is_resume=True) for number in self.numbers))
+            await _all_to_the_end(self._bring_up_to_date(number, is_resume=True) for number in self.numbers)
 
     async def add_engine(self, new: Json) -> None:
         """If some replicas take it and others don't, the watch takes it from the first again."""
@@ -119,6 +122,9 @@ class Fleet:
     async def close(self) -> None:
         await self._http.close()
 
+    def _is_behind(self, state: Json) -> bool:
+        return not state["paused"] if self.gate.paused else state["paused"] or state["version"] != self.gate.version
+
     async def _bring_up_to_date(self, number: int, is_resume: bool = False) -> None:
         """An engine that can't be added doesn't keep the replica from using the others."""
         state, problems = (await self.call(number, "GET", "/policy")).json(), []
@@ -131,11 +137,18 @@ class Fleet:
                 problems.append(error)
         if self.gate.paused and not state["paused"]:
             (await self.call(number, "POST", "/policy/pause")).json()
-        elif not self.gate.paused and (is_resume or state["paused"]):
+        elif not self.gate.paused and (is_resume or self._is_behind(state)):
             resume = {"version": self.gate.version, "check": self._checks_weights}
             (await self.call(number, "POST", "/policy/resume", resume)).json()
         if problems and not is_resume:
             raise problems[0]
+
+
+async def _all_to_the_end(calls: Iterable[Awaitable[T]]) -> list[T]:
+    """A failure is raised only once the others have ended, so that none lands after the next change of state."""
+    tasks = list(map(asyncio.ensure_future, calls))
+    await asyncio.gather(*tasks, return_exceptions=True)
+    return [task.result() for task in tasks]
 
 
 def _engines_of(state: Json) -> set[str]:

@@ -23,7 +23,7 @@ def session_routes(fleet: Fleet, settings: GatewaySettings) -> APIRouter:
     router = APIRouter()
 
     async def pass_on(session_id: str, http: Request, tail: str = "", body: Json | None = None) -> Response:
-        """A session that isn't at its home was created when there were more replicas, or fewer."""
+        """A session that isn't at its home was created when there were fewer replicas."""
         path, accept = f"/sessions/{quote(session_id)}{tail}", {"Accept": http.headers.get("accept", "*/*")}
         for number in sorted(fleet.numbers, key=lambda number: number != fleet.home_of(session_id)):
             if (answer := await fleet.call(number, http.method, path, body, headers=accept)).status != 404:

@@ -8,7 +8,7 @@ from contextlib import contextmanager
 from starlette.requests import Request
 
 from gateway import limits
-from gateway.errors import InvalidRequest, Overloaded, SessionBusy, TooLarge
+from gateway.errors import InvalidRequest, Overloaded, SessionBusy, SlowBody, TooLarge
 from gateway.session import Session
 
 _GZIP_OR_ZLIB = 32 + zlib.MAX_WBITS
@@ -51,9 +51,13 @@ async def read_bytes(http: Request, limit: int) -> bytes:
         raise InvalidRequest(f"A body can't be compressed with {encoding!r}. Send it plain, or with gzip.")
     _check_size(int(http.headers.get("content-length", 0)), limit)
     chunks, size = [], 0
-    async for chunk in http.stream():
-        chunks.append(chunk)
-        _check_size(size := size + len(chunk), limit)
+    try:
+        async with asyncio.timeout(limits.BODY_SECONDS):
+            async for chunk in http.stream():
+                chunks.append(chunk)
+                _check_size(size := size + len(chunk), limit)
+    except TimeoutError:
+        raise SlowBody(f"The body didn't arrive within {limits.BODY_SECONDS} seconds.") from None
     body = b"".join(chunks)
     return body if encoding == "identity" else await asyncio.to_thread(_inflated, body, limit)
 

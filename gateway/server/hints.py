@@ -24,13 +24,13 @@ class _CodexTurn(msgspec.Struct):
 def with_hints(request: Request, headers: Headers) -> Request:
     return replace(
         request,
-        purpose=_purpose(headers),
+        purpose=purpose_of(headers),
         is_retry=headers.get("x-stainless-retry-count", "0") not in ("", "0"),
         idempotency_key=headers.get("idempotency-key") or None,
     )
 
 
-def _purpose(headers: Headers) -> Purpose | None:
+def purpose_of(headers: Headers) -> Purpose | None:
     if label := headers.get("x-tokentape-purpose"):
         if label not in tuple(Purpose):
             raise InvalidRequest(f"X-Tokentape-Purpose has to be one of: {', '.join(Purpose)}.")

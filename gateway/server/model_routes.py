@@ -25,11 +25,12 @@ from gateway.policy import Policy
 from gateway.server import access
 from gateway.server.admission import Admission, read_turn_body
 from gateway.server.delivery import Delivery, error_response, json_response
-from gateway.server.hints import with_hints
+from gateway.server.hints import purpose_of, with_hints
 from gateway.session import Session
 from gateway.sessions import Sessions
 from gateway.settings import GatewaySettings
 from recorder.errors import StoreError
+from recorder.terms import Purpose
 
 APIS: dict[str, type[Translation]] = {
     "/chat/completions": ChatCompletions,
@@ -64,10 +65,11 @@ class ModelRoutes:
         http: Request,
         send: Send,
     ) -> None:
-        session = None
+        session, decides = None, False
         with ExitStack() as admitted:
             try:
                 session = await self._sessions.for_harness(*self._credentials(http))
+                decides = serve == self._turn and purpose_of(http.headers) is not Purpose.SIDE_CALL
                 admitted.enter_context(self._admission.place(session))
                 translation = api(await read_turn_body(session, http), self._readers.setdefault(session, BodyReader()))
                 translation.request = with_hints(translation.request, http.headers)
@@ -77,7 +79,7 @@ class ModelRoutes:
             except (GatewayError, StoreError) as cause:
                 error = cause if isinstance(cause, GatewayError) else GatewayError(str(cause))
                 if session:
-                    session.refuse(error.reason)
+                    session.refuse(error.reason, decides)
                 response = error_response(api.error(error), error)
             await response(http.scope, http.receive, send)
 

@@ -1,6 +1,8 @@
 """Removes old sessions from a store, also while gateways write to it. A gateway holds no finished one in memory."""
 
-from contextlib import closing
+import math
+import sqlite3
+from contextlib import ExitStack, closing
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -19,27 +21,30 @@ class Pruned:
 
 def prune(store: Path, finished_before: float, dry_run: bool = False) -> Pruned:
     """A group goes whole or not at all, since what was left of it would have another baseline."""
-    doomed: dict[Path, list[str]] = {path: [] for path in schema.shard_paths(store)}
     with open_store(store) as opened:
-        for members in opened.groups():
-            if all(
-                each.record.finished_at is not None and each.record.finished_at < finished_before for each in members
-            ):
-                for member in members:
-                    doomed.setdefault(member.shard.path, []).append(member.record.id)
-    freed = 0 if dry_run else sum(_remove(path, ids) for path, ids in doomed.items())
-    return Pruned(sum(map(len, doomed.values())), freed)
+        paths = [shard.path for shard in opened.shards]
+        doomed = [
+            [(member.shard.path, member.record.id) for member in members]
+            for members in opened.groups()
+            if all((member.record.finished_at or math.inf) < finished_before for member in members)
+        ]
+    return Pruned(sum(map(len, doomed)), 0 if dry_run else _remove(store, paths, doomed))
 
 
-def _remove(path: Path, session_ids: list[str]) -> int:
-    """In short transactions, between which the gateway has its turn."""
-    with schema.explained("prune", path), closing(connect_for_writing(path)) as db:
-        before = db.execute("PRAGMA page_count").fetchone()[0]
-        for session_id in session_ids:
-            with db:
-                db.execute("DELETE FROM sessions WHERE id = ? AND outcome != 'open'", (session_id,))
-        while db.execute("PRAGMA freelist_count").fetchone()[0]:
-            db.executescript(f"PRAGMA incremental_vacuum({_PAGES_AT_A_TIME})")
-        db.executescript("PRAGMA busy_timeout = 200; PRAGMA wal_checkpoint(TRUNCATE);")
-        after, page_bytes = (db.execute(f"PRAGMA {name}").fetchone()[0] for name in ("page_count", "page_size"))
-        return max(0, int(before - after) * int(page_bytes))
+def _remove(store: Path, paths: list[Path], groups: list[list[tuple[Path, str]]]) -> int:
+    """In short transactions, between which gateways have their turn. A group's shards commit one after the other."""
+    with schema.explained("prune", store), ExitStack() as stack:
+        shards = {path: stack.enter_context(closing(connect_for_writing(path))) for path in paths}
+        for members in groups:
+            with ExitStack() as transactions:
+                for path, session_id in sorted(members):
+                    transactions.enter_context(shards[path]).execute("DELETE FROM sessions WHERE id = ?", (session_id,))
+        return sum(map(_give_back_space, shards.values()))
+
+
+def _give_back_space(db: sqlite3.Connection) -> int:
+    free_pages, page_bytes = (db.execute(f"PRAGMA {name}").fetchone()[0] for name in ("freelist_count", "page_size"))
+    for _ in range(0, free_pages, _PAGES_AT_A_TIME):
+        db.executescript(f"PRAGMA incremental_vacuum({_PAGES_AT_A_TIME})")
+    db.executescript("PRAGMA busy_timeout = 200; PRAGMA wal_checkpoint(TRUNCATE);")
+    return int(free_pages * page_bytes)

@@ -2,6 +2,7 @@
 
 import itertools
 import sqlite3
+from contextlib import suppress
 from pathlib import Path
 
 from filelock import BaseFileLock, FileLock, Timeout
@@ -56,3 +57,13 @@ def open_for_writing(path: Path, fsync: bool) -> sqlite3.Connection:
             )
             db.execute("UPDATE writer SET running = 1")
         return db
+
+
+def unattended_shards(store: Path) -> list[Path]:
+    """Those with open sessions that a gateway left at a clean stop. Nothing can finish or expire them."""
+    query = "SELECT 1 FROM sessions WHERE outcome = 'open' AND NOT (SELECT running FROM writer) LIMIT 1"
+    found = []
+    for path in schema.shard_paths(store):
+        with suppress(StoreError), open_shard(path) as shard:
+            found += [path for _ in shard.select(query)]
+    return found

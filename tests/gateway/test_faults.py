@@ -7,6 +7,7 @@ import logging
 import resource
 import socket
 import struct
+import threading
 import time
 from contextlib import AsyncExitStack
 
@@ -211,3 +212,38 @@ def test_no_code_from_a_model_folder_runs(tmp_path):
     done = tokentape("serve", "--model", tmp_path, "--store", tmp_path / "tape", "--port", 0, input="y\n")
     assert "Can't load the weights" in done.stderr
     assert not (tmp_path / "ran").exists()
+
+
+async def test_a_turn_whose_harness_left_during_its_commit_is_not_trained_although_a_finish_was_waiting(
+    rig, agent, monkeypatch
+):
+    await agent.chat(HELLO)
+    committing, may_go_on, turn_row = threading.Event(), threading.Event(), rows.turn_row
+    monkeypatch.setattr(rows, "turn_row", lambda *given: committing.set() or (may_go_on.wait() and turn_row(*given)))
+    request = asyncio.create_task(agent.chat(HELLO))
+    await until(committing.is_set)
+    request.cancel()
+    await asyncio.sleep(0.2)
+    asyncio.get_running_loop().call_later(0.2, may_go_on.set)
+    await agent.finish(reward=1)
+    await rig.check(untrained=[1])
+
+
+async def test_uploads_that_stall_give_their_places_up(rig, agent, monkeypatch):
+    async def stalling():
+        yield b"{"
+        await asyncio.sleep(1)
+
+    monkeypatch.setattr("gateway.limits.BODY_SECONDS", 0.3)
+    url, key = f"{agent.url}/chat/completions", {"x-api-key": agent.key}
+    answers = await asyncio.gather(*(rig.http.post(url, content=stalling(), headers=key) for _ in range(2)))
+    assert [answer.status_code for answer in answers] == [408, 408]
+
+
+async def test_a_shard_that_is_left_with_open_sessions_is_named(served, tmp_path):
+    rig, process = await served("--shard", 1)
+    await rig.session()
+    process.terminate()
+    await asyncio.to_thread(process.wait)
+    await served()
+    await until(lambda: "shard-001.sqlite has open sessions" in (tmp_path / "gateway.log").read_text())

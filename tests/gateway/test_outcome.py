@@ -86,3 +86,33 @@ async def test_a_request_that_is_cut_short_stops_the_engine(rig, agent, history,
     await until(lambda: rig.engine.log[-1].stopped)
     assert await verdict(agent) == expected
     await rig.check(untrained=[1 + faults])
+
+
+@pytest.mark.parametrize("later", ["count_tokens", "side_call", "refused_by_the_engine"])
+async def test_a_later_request_that_is_refused_hides_no_outage(rig, later):
+    agent, gate, hello = await rig.session(allow=["grammars"]), asyncio.Event(), [user("Hello.")]
+    await agent.chat(hello)
+    rig.engine.say("Broken.", gate=gate, damage=lambda ids, logprobs: logprobs.clear())
+    rig.engine.then("Bad schema", status=400)
+    main = asyncio.create_task(agent.post(messages=hello))
+    await until(lambda: len(rig.engine.log) == 2)
+    asked = {
+        "count_tokens": {"route": "/messages/count_tokens", "messages": [user(" a" * 900_000)]},
+        "side_call": {"headers": {"X-Tokentape-Purpose": "side_call"}, "messages": hello * 30_000},
+        "refused_by_the_engine": {"messages": hello, "response_format": {"type": "json_object"}},
+    }
+    assert (await agent.post(**asked[later])).status_code in (400, 413)
+    gate.set()
+    await main
+    assert (await agent.finish(reward=0))["reason"] == "bad_evidence"
+
+
+async def test_a_hang_up_just_after_a_long_pause_is_not_the_policys(rig, agent, history):
+    await rig.control("/policy/pause")
+    rig.engine.say("Late.", gate=asyncio.Event())
+    request = asyncio.create_task(agent.post(messages=history))
+    await asyncio.sleep(1)
+    await rig.control("/policy/resume")
+    request.cancel()
+    await until(agent.counters)
+    assert (await agent.finish(reward=0))["reason"] == "hang_up_while_held"

@@ -8,6 +8,7 @@ from filelock import FileLock
 from prometheus_client.parser import text_string_to_metric_families
 
 from recorder import TokentapeError
+from tests.support.agents import ask
 from tests.support.engine import ScriptedEngine
 from tests.support.local_ray import confine_ray
 from tests.support.models import chat_model, smol_folder
@@ -70,7 +71,7 @@ async def test_control_routes_cover_every_replica_and_a_pause_outlasts_a_restart
         rig.attach(url, "k")
         sessions = [await rig.control("/sessions", id=name) for name in "abcde"]
 
-        def ask(session):
+        def start_turn(session):
             path, key = f"{session['base_url']}/chat/completions", {"x-api-key": session["api_key"]}
             return asyncio.create_task(rig.http.post(path, json={"messages": HELLO}, headers=key))
 
@@ -82,7 +83,7 @@ async def test_control_routes_cover_every_replica_and_a_pause_outlasts_a_restart
         assert (await rig.control("/policy/pause", wait=True))["paused"]
         kill_the_writer_of(rig.store / "shard-000.sqlite")
         await asyncio.sleep(0.2)
-        asking = list(map(ask, sessions))
+        asking = list(map(start_turn, sessions))
         assert await pool() == [second.url]
         await asyncio.sleep(1)
         assert not engine.log
@@ -116,7 +117,19 @@ async def test_control_routes_cover_every_replica_and_a_pause_outlasts_a_restart
             await asyncio.to_thread(lock.acquire, 30)
             lock.release()
         with pytest.raises(httpx.TransportError):
-            await ask(sessions[0])
+            await start_turn(sessions[0])
+
+
+async def test_a_replica_that_comes_back_to_no_engine_aborts_and_does_not_hang(tmp_path):
+    async with ScriptedEngine(chat_model(smol_folder()).vocabulary).serving() as engine:
+        recorder = await embedded(engine, tmp_path)
+    async with recorder, recorder.session(id="d") as session:
+        for shard in (tmp_path / "tape").glob("*.sqlite"):
+            kill_the_writer_of(shard)
+        await asyncio.sleep(0.2)
+        with pytest.raises(RuntimeError, match="No engine can be used"):
+            await ask(session, *HELLO)
+    assert session.trajectory.counters == {"engine_failed": 1}
 
 
 @pytest.mark.parametrize(

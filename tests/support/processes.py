@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import os
+import random
 import signal
 import socket
 import subprocess
@@ -14,9 +15,13 @@ TOKENTAPE = (sys.executable, "-m", "tokentape")
 
 
 def free_port():
-    with socket.socket() as probe:
-        probe.bind(("127.0.0.1", 0))
-        return probe.getsockname()[1]
+    """With two more after it, for workers. It lies below the range from which connections take theirs."""
+    while True:
+        port = random.SystemRandom().randrange(20_000, 32_000)
+        with contextlib.suppress(OSError):
+            for offset in range(3):
+                socket.create_server(("127.0.0.1", port + offset)).close()
+            return port
 
 
 def tokentape(*arguments, **options):

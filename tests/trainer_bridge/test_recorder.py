@@ -1,4 +1,5 @@
 import asyncio
+import contextlib
 import pickle
 from concurrent.futures import ThreadPoolExecutor
 
@@ -58,7 +59,7 @@ async def test_an_exception_aborts_and_is_raised_on(recorder):
 
 
 async def test_a_listed_exception_is_the_policys_and_is_scored(recorder):
-    async with recorder.session(policy_errors=(KeyError,), limit_reward=-1) as session:
+    async with recorder.session(policy_errors=["builtins:KeyError"], limit_reward=-1) as session:
         await ask(session, HELLO)
         raise KeyError("no such tool")
     assert ending(session) == ("truncated", "KeyError", -1)
@@ -70,6 +71,27 @@ async def test_a_context_overflow_through_the_real_sdk_truncates(rig, recorder):
         await client.chat.completions.create(model="m", messages=[HELLO])
         await client.chat.completions.create(model="m", messages=[HELLO], tools=TOOLS)
     assert ending(session) == ("truncated", "context_overflow", 0)
+
+
+async def test_only_the_gateways_own_overflow_truncates_whatever_the_exception_says(recorder):
+    async with recorder.session(max_stream_tokens=100) as overflowed:
+        await ask(overflowed, HELLO)
+        with contextlib.suppress(RuntimeError):
+            await ask(overflowed, user("word " * 200))
+        raise OSError("the harness exited with status 1")
+    with pytest.raises(ValueError, match="too long"):
+        async with recorder.session() as judged:
+            await ask(judged, HELLO)
+            raise ValueError("the judge says: prompt is too long: 9 tokens > 8 maximum \udcff")
+    assert (ending(overflowed), ending(judged)[0]) == (("truncated", "context_overflow", 0), "aborted")
+
+
+@pytest.mark.parametrize("given", [{"time_limit": "1e3"}, {"policy_errors": ["os:path"]}, {"policy_errors": ["Nope"]}])
+async def test_a_mistaken_argument_opens_no_session(rig, recorder, given):
+    with pytest.raises(TokentapeError, match=next(iter(given))):
+        async with recorder.session(**given):
+            pass
+    assert not await rig.trajectories()
 
 
 async def test_a_response_limit_counts_from_the_first_prompt(rig, recorder):

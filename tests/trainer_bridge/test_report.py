@@ -26,20 +26,20 @@ async def test_the_figures_of_a_store_and_of_its_trajectories_are_those_worked_o
     figures = report(rig.store, current_version=8)
     assert figures == report(read_trajectories(rig.store), current_version=8) == pytest.approx({
         "sessions_open": 1, "sessions_completed": 4, "sessions_truncated": 1, "sessions_aborted": 1, "groups": 2,
-        "turns_ending_stop": 5, "turns_ending_length": 1, "turns_ending_loop": 0, "reward_mean": 1 / 4,
-        "aborted_share": 1 / 6, "unrewarded_share": 1 / 6, "truncated_share": 1 / 4, "repeating_share": 1 / 6,
-        "malformed_share": 1 / 6, "drifting_share": 0, "no_spread_share": 1 / 2, "streams_per_session": 5 / 4,
-        "turns_per_session": 6 / 4, "version_lag_mean": 4, "version_lag_max": 7,
-        "trained_tokens_per_session": sum(len(rig.engine.log[n].ids) for n in (0, 1, 2, 3, 5, 6)) / 4,
+        "turns_ending_stop": 6, "turns_ending_length": 1, "turns_ending_loop": 0, "reward_mean": 1 / 4,
+        "aborted_share": 1 / 6, "unrewarded_share": 1 / 6, "truncated_share": 1 / 5, "repeating_share": 1 / 7,
+        "malformed_share": 1 / 7, "drifting_share": 0, "no_spread_share": 1 / 2, "streams_per_session": 6 / 5,
+        "turns_per_session": 7 / 5, "version_lag_mean": 17 / 5, "version_lag_max": 7,
+        "trained_tokens_per_session": sum(len(rig.engine.log[n].ids) for n in (0, 1, 2, 3, 5, 6, 7)) / 5,
     })  # fmt: skip
-    assert len(alarms(figures)) == 6
+    assert len(alarms(figures)) == 5
     assert json.loads(tokentape("report", rig.store, "--json").stdout)["figures"]["version_lag_max"] == 0
-    assert "17% of turns repeat themselves" in tokentape("report", rig.store).stdout
+    assert "14% of turns repeat themselves" in tokentape("report", rig.store).stdout
 
 
 async def test_an_empty_store_has_no_means_and_no_alarms(rig):
     assert set(report(rig.store).values()) == {0}
-    assert "No figure is alarming" in tokentape("report", rig.store).stdout
+    assert "No session has ended yet" in tokentape("report", rig.store).stdout
 
 
 async def test_the_off_policy_figures_are_those_worked_out_by_hand(rig, agent):
@@ -78,7 +78,7 @@ async def test_the_perturbed_one_of_two_engines_is_singled_out(rig, tmp_path):
         await agent.finish(reward=1)
     export(rig.store, path := tmp_path / "rows.jsonl")
     rows = [
-        json.loads(line) | {"trainer_logprobs": [None] * len(call.prompt) + [p + 0.001 for p in call.logprobs]}
+        json.loads(line) | {"trainer_logprobs": [math.nan] * len(call.prompt) + [p + 0.001 for p in call.logprobs]}
         for line, call in zip(path.read_text().splitlines(), rig.engine.log, strict=True)
     ]
     path.write_text("\n".join(map(json.dumps, rows)))

@@ -36,6 +36,8 @@ def test_a_file_is_read_however_it_was_saved(tmp_path, content):
         ("id;reward\na;0,5\nb;1.234", "line 3, has the reward 1.234, which may be"),
         ('id,reward\na,"1,234"', "may be"),
         ("id,reward\na,0,5", "line 2, has more cells than the header"),
+        ("id,reward,note\na,0,5,", "more cells"),
+        ("id,reward,\na,0,5", "more cells"),
         ("id,reward\na,50%", "'50%', which isn't a plain, finite number"),
         ("id,reward\na,1e999", "finite"),
         ("id,reward\n,1", "line 2, has no session id"),

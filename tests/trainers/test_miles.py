@@ -118,6 +118,14 @@ async def test_without_the_hook_only_miles_own_filter_is_unbiased(args):
     assert advantages(train_data(args, await play(state, agents.EQUAL[0]), hook=None)) == [0.5] * 3
 
 
+async def test_the_adapter_that_miles_trains_is_the_one_sampled(engine, args):
+    from miles.utils.lora import LORA_ADAPTER_NAME
+
+    args.lora_rank = 8
+    await play(GenerateState(args), "1")
+    assert {call.body["lora_path"] for call in engine.log} == {LORA_ADAPTER_NAME}
+
+
 async def test_when_miles_aborts_the_agent_stops(engine, args, tmp_path):
     state = GenerateState(args)
     playing = asyncio.create_task(play(state, "hang"))

@@ -8,7 +8,13 @@ from tests.support import agents
 from tests.support.local_ray import confine_ray
 from tests.support.promises import assert_rows_exact
 
-CASES = {"equal": agents.EQUAL, "mixed": agents.MIXED, "lone": agents.LONE, "none": ("x x x x", [])}
+CASES = {
+    "equal": agents.EQUAL,
+    "mixed": agents.MIXED,
+    "lone": agents.LONE,
+    "none": ("x x x x", []),
+    "same": ("0.9 0.9 0.9 x", []),
+}
 
 
 @pytest.fixture
@@ -53,7 +59,7 @@ async def test_a_session_counts_once_and_an_aborted_one_not_at_all(ray, engine, 
     while any(tags.get(uid, {}).get("status") not in ("finished", "failure") for uid in CASES):
         await asyncio.sleep(1)
         tags = (await transfer_queue.async_kv_list()).get("train", {})
-    assert [tags[uid]["status"] for uid in CASES] == ["finished", "finished", "finished", "failure"]
+    assert [tags[uid]["status"] for uid in CASES] == ["finished", "finished", "finished", "failure", "finished"]
 
     keys = sorted(tags.keys() - CASES.keys())
     arrays = ["prompts", "responses", "response_mask", "rollout_log_probs"]
@@ -69,5 +75,5 @@ async def test_a_session_counts_once_and_an_aborted_one_not_at_all(ray, engine, 
     for key, advantages, mask in zip(keys, batch["advantages"], batch["response_mask"].bool(), strict=True):
         found[key.rsplit("_", 2)[0]] += {round(each, 3) for each in advantages[mask].tolist()}
     assert {uid: sorted(each) for uid, each in found.items()} == {
-        "equal": [0, 0, 0], "mixed": [-1.155, 0.577, 0.577, 0.577, 0.577], "lone": [0], "none": [],
+        "equal": [0, 0, 0], "mixed": [-1.155, 0.577, 0.577, 0.577, 0.577], "lone": [0], "none": [], "same": [0] * 3,
     }  # fmt: skip

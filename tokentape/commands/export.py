@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Annotated
 
 from typer import Argument, Option
 
+from gateway.logs import printable
 from tokentape.terminal import console, counted, progress_bar
 
 if TYPE_CHECKING:
@@ -74,7 +75,7 @@ def show_export(summary: "ExportSummary", output: Path | str) -> None:
     for why, count in summary.left_out.most_common():
         console.print(f"  {count:,} {_WHY[why]}")
         for reason, times in summary.abort_reasons.most_common(10) if why == "aborted" else ():
-            console.print(f"    {times:,} {reason or 'with no reason given'}")
+            console.print(f"    {times:,} {printable(reason or 'with no reason given')}")
     if summary.side_calls_left_out:
         console.print(f"Left out {counted(summary.side_calls_left_out, 'side call')}.")
     if summary.rewards_replaced:

@@ -59,7 +59,7 @@ def report(
     for alarm in alarms:
         console.print(alarm, style="bold red")
     if not alarms:
-        console.print("No figure is alarming.")
+        console.print("No figure is alarming." if "truncated_share" in figures else "No session has ended yet.")
 
 
 def _show_slices(slices: "list[Slice]") -> None:

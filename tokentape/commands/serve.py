@@ -73,9 +73,15 @@ def serve(
     logs.configure(settings.log_format)
     viewer = partial(mount_viewer, store=settings.store, admin_key=settings.admin_key)
     server = running_front(settings, viewer) if settings.has_replicas else running_gateway(settings, extend=viewer)
-    serve_until_signalled(
-        server, lambda url: log.info("Listening on %s and recording into %s. See /ui.", url, settings.store)
-    )
+    serve_until_signalled(server, partial(_announce, settings.store))
+
+
+def _announce(store: Path, url: str) -> None:
+    from recorder.store.shards import unattended_shards
+
+    log.info("Listening on %s and recording into %s. See /ui.", url, store)
+    for path in unattended_shards(store):
+        log.warning("%s has open sessions and no gateway. More --workers, or --shard, would take it.", path)
 
 
 def json_object(text: str, flag: str) -> dict[str, Any]:
