@@ -1,6 +1,5 @@
 """Memory and disk for each token, and what it costs to fetch a trajectory."""
 
-import asyncio
 import json
 import shutil
 from statistics import fmean
@@ -14,9 +13,9 @@ from tests.support.models import qwen3_folder
 
 async def grown(on, gateway, text, **settings):
     """The sessions, still open; their tokens; and the growth of the gateway's memory."""
-    before = gateway.memory()
+    before = await gateway.settled_memory()
     run = await through_gateway(on, gateway, text, **settings)
-    return run, len(run.sessions) * run.lengths[-1], gateway.memory() - before
+    return run, len(run.sessions) * run.lengths[-1], await gateway.settled_memory() - before
 
 
 async def finish(on, gateway, run):
@@ -50,14 +49,14 @@ async def with_routed_experts(on):
     layers, picked = EXPERT_SHAPE
     (model / "config.json").write_text(json.dumps({"num_hidden_layers": layers, "num_experts_per_tok": picked}))
     async with on.gateway(model=model) as gateway:
-        before = gateway.memory()
+        before = await gateway.settled_memory()
         async with on.polling(gateway) as waits:
             run, tokens, growth = await grown(on, gateway, texts(40, 64), routed_experts=True)
             await finish(on, gateway, run)
-        await asyncio.sleep(2)
+        left = await gateway.settled_memory() - before
         print(
             f"64 sessions of {run.lengths[-1]:,} tokens with routes of {layers * picked * 2} bytes a token: "
             f"{growth / tokens:.0f} bytes of memory a token, {disk(gateway) / tokens:.0f} of store, "
-            f"and {(gateway.memory() - before) / tokens:.0f} of memory after the finish"
+            f"and {left / tokens:.0f} of memory after the finish"
         )
         print(" ", await on.stalls(gateway, waits))

@@ -36,7 +36,7 @@ async def main(turns):
             waiting = iter(numbers[stretch::STRETCHES])
             done = await asyncio.gather(*(worker(waiting) for _ in range(AT_ONCE)))
             log = {checksum for checksum, _ in await on.engine_log()}
-            readings.append((gateway.memory() / 1e6, gateway.open_files()))
+            readings.append((await gateway.settled_memory() / 1e6, gateway.open_files()))
             for trajectory in (trajectory for each in done for trajectory in each):
                 assert_exact(trajectory, log)
             print("{:>7,} turns: {:.1f} MB, {} open files".format(turns * (stretch + 1) // STRETCHES, *readings[-1]))

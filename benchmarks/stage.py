@@ -2,7 +2,6 @@
 
 import asyncio
 import math
-import resource
 import sys
 import tempfile
 import time
@@ -14,9 +13,10 @@ from statistics import median
 
 import aiohttp
 import msgspec
+import psutil
 from prometheus_client.parser import text_string_to_metric_families
 
-from gateway.server.process import raise_the_file_limit
+from gateway.server.process import TRIM_SECONDS, raise_the_file_limit
 from recorder.encoding import SAFETENSORS, read_trajectory
 from tests.support.models import qwen3_folder
 from tests.support.processes import free_port, gateway_process, started, wait_until_healthy
@@ -34,11 +34,13 @@ class Server:
         """Of all its threads, in user and system mode. The clock's id is what clock_getcpuclockid gives."""
         return time.clock_gettime(~self.pid << 3 | 2) * 1000
 
-    def memory(self):
-        return int(Path(f"/proc/{self.pid}/statm").read_text().split()[1]) * resource.getpagesize()
+    async def settled_memory(self):
+        """Resident bytes, once the gateway has had time to give back what it freed."""
+        await asyncio.sleep(TRIM_SECONDS + 1)
+        return psutil.Process(self.pid).memory_info().rss
 
     def open_files(self):
-        return len(list(Path(f"/proc/{self.pid}/fd").iterdir()))
+        return psutil.Process(self.pid).num_fds()
 
 
 class Stage:

@@ -14,6 +14,7 @@ from dataclasses import replace
 from datetime import datetime
 from typing import Any, Protocol
 
+import numpy as np
 from msgspec import structs
 
 from gateway import limits, outcome
@@ -30,6 +31,8 @@ from recorder.store.writer import ShardWriter
 from recorder.terms import Event, Origin, Outcome, Reason
 from recorder.tree import Tree
 from recorder.turn import Turn
+
+_NOTHING = np.zeros(0)
 
 
 class Running(Protocol):
@@ -48,7 +51,7 @@ class Session:
         on_finish: Callable[["Session"], None],
     ) -> None:
         self.record = record
-        self.tree = tree
+        self.tree = tree = Tree(map(_lightened, tree), tree.delivered)
         self.metrics = metrics
         self.log = logging.LoggerAdapter(logging.getLogger("tokentape"), {"session": record.id})
         self.sampling = Sampling.model_validate(record.sampling)
@@ -107,6 +110,7 @@ class Session:
             arrived = {turn.id: True for turn in turns if delivered}
             await self.save(turns, arrived)
             self.tree.delivered |= arrived
+            turns = list(map(_lightened, turns))
             for turn in turns:
                 self.tree.add(turn)
                 self.metrics.committed(turn)
@@ -175,3 +179,8 @@ class Session:
     def _log_failure(self, write: asyncio.Future[None]) -> None:
         if not write.cancelled() and (error := write.exception()):
             self.log.error("%s", error)
+
+
+def _lightened(turn: Turn) -> Turn:
+    """What trainers replay can be a hundred times the rest. It is read from the store, so only its names are kept."""
+    return replace(turn, replay=dict.fromkeys(turn.replay, _NOTHING)) if turn.replay else turn

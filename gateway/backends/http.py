@@ -8,6 +8,7 @@ import aiohttp
 import msgspec
 
 from gateway.errors import BadEvidence, EngineError, EngineRefused, EngineUnavailable
+from gateway.pacing import Pacer
 from recorder.encoding import encode_json
 
 T = TypeVar("T")
@@ -29,6 +30,7 @@ class EngineHttp:
         # uvicorn, which both engines run on, closes a connection that idles for 5 seconds.
         connector = aiohttp.TCPConnector(limit=0, keepalive_timeout=4)
         headers = {"Content-Type": "application/json"} | ({"Authorization": f"Bearer {key}"} if key else {})
+        self._pacer = Pacer()
         self._client = aiohttp.ClientSession(connector=connector, headers=headers)
 
     async def get(self, path: str) -> dict[str, Any]:
@@ -53,7 +55,9 @@ class EngineHttp:
         """The events of a call that streams, or the one answer of a call that doesn't."""
         async with self._call("POST", path, encode_json(body), self._timeout, session_id) as response:
             if not body.get("stream"):
-                yield _decode(await response.read(), shape)
+                answer = await response.read()
+                await self._pacer.make_way()
+                yield _decode(answer, shape)
                 return
             async for line in _lines(response.content):
                 if line.startswith(b"data:") and (data := line[5:].strip()) != b"[DONE]":

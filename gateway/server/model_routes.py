@@ -21,6 +21,7 @@ from gateway.apis.wire import Translation
 from gateway.context import prompt_for
 from gateway.errors import GatewayError
 from gateway.matching import match
+from gateway.pacing import Pacer
 from gateway.policy import Policy
 from gateway.server import access
 from gateway.server.admission import Admission, read_turn_body
@@ -46,6 +47,7 @@ class ModelRoutes:
     def __init__(self, policy: Policy, sessions: Sessions, settings: GatewaySettings) -> None:
         self._policy, self._sessions, self._settings = policy, sessions, settings
         self._readers: WeakKeyDictionary[Session, BodyReader] = WeakKeyDictionary()
+        self._pacer = Pacer()
         self._admission = Admission(settings.max_running_turns)
         sessions.metrics.running_turns.set_function(lambda: self._admission.running)
         self._started_at = datetime.now(UTC).replace(microsecond=0)
@@ -71,7 +73,10 @@ class ModelRoutes:
                 session = await self._sessions.for_harness(*self._credentials(http))
                 decides = serve == self._turn and purpose_of(http.headers) is not Purpose.SIDE_CALL
                 admitted.enter_context(self._admission.place(session))
-                translation = api(await read_turn_body(session, http), self._readers.setdefault(session, BodyReader()))
+                body = await read_turn_body(session, http)
+                await self._pacer.make_way()
+                translation = api(body, self._readers.setdefault(session, BodyReader()))
+                del body
                 translation.request = with_hints(translation.request, http.headers)
                 response = await serve(session, translation)
             except ClientDisconnect:

@@ -2,16 +2,20 @@
 
 import asyncio
 import contextlib
+import ctypes
 import gc
 import logging
 import resource
 import signal
+import sys
 from collections.abc import Callable
 from contextlib import AbstractAsyncContextManager
 
 import uvloop
 
 log = logging.getLogger("tokentape")
+
+TRIM_SECONDS = 3.0
 
 
 def serve_until_signalled(server: AbstractAsyncContextManager[str], on_ready: Callable[[str], object]) -> None:
@@ -22,11 +26,14 @@ def serve_until_signalled(server: AbstractAsyncContextManager[str], on_ready: Ca
         async with server as url:
             gc.freeze()  # What is loaded by now stays, and needn't be walked by each collection.
             gc.set_threshold(20_000)
+            sys.setswitchinterval(0.001)  # The loop waits this long for the GIL, whenever a thread has it.
             stop = asyncio.Event()
             for number in (signal.SIGINT, signal.SIGTERM):
                 asyncio.get_running_loop().add_signal_handler(number, stop.set)
+            trimming = asyncio.create_task(_give_freed_memory_back())
             on_ready(url)
             await stop.wait()
+            trimming.cancel()
             log.info("Stopping, once running requests are done.")
 
     uvloop.run(serve())
@@ -36,3 +43,10 @@ def raise_the_file_limit() -> None:
     """Each waiting turn holds two sockets, and the usual soft limit is 1,024."""
     with contextlib.suppress(ValueError):
         resource.setrlimit(resource.RLIMIT_NOFILE, (resource.getrlimit(resource.RLIMIT_NOFILE)[1],) * 2)
+
+
+async def _give_freed_memory_back() -> None:
+    """Each body is a little larger than the last, which leaves holes in the heap that glibc would keep for ever."""
+    while trim := getattr(ctypes.CDLL(None), "malloc_trim", None):
+        await asyncio.to_thread(trim, 0)
+        await asyncio.sleep(TRIM_SECONDS)

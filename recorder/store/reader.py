@@ -7,6 +7,7 @@ import sqlite3
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, closing, contextmanager
 from dataclasses import dataclass
+from operator import itemgetter
 from pathlib import Path
 
 from recorder.errors import DamagedStore, StoreError
@@ -51,7 +52,7 @@ class Snapshot:
     def tree(self, record: SessionRecord) -> Tree:
         session_id = record.id
         contexts = self.select("SELECT * FROM contexts WHERE session = ?", session_id)
-        turns = self.select("SELECT * FROM turns WHERE session = ? ORDER BY number", session_id)
+        turns = sorted(self.select("SELECT * FROM turns WHERE session = ?", session_id), key=itemgetter("number"))
         deliveries = self.select("SELECT turn, delivered FROM deliveries WHERE session = ?", session_id)
         with self._decoding():
             by_id = {row["id"]: rows.read_context(row) for row in contexts}
