@@ -87,7 +87,7 @@ async def main():
         for api, stream in product((Chat, Responses, Messages), (False, True)):
             print(f"{api.__name__}{', streamed' * stream}:", (await measured(on, relay, text, api, stream)).summary())
         print("Chat, --fsync:", (await measured(on, relay, text, flags=["--fsync"])).summary())
-        long = await measured(on, relay, texts(LONG_TURNS))
+        long = await measured(on, relay, texts(LONG_TURNS, SESSIONS // 2))
         print(f"Chat at {fmean(long.lengths[-10:]):,.0f} tokens:", long.summary(slice(-10, None)))
         async with on.script("peer", on.engine.url) as server:
             sessions = [{"base_url": f"{server.url}/v1", "api_key": f"s{number}"} for number in range(SESSIONS)]

@@ -50,13 +50,12 @@ class Prompt:
 async def prompt_for(policy: Policy, session: Session, match: Match, setting: Setting) -> Prompt:
     if not match.path:
         return recorded_root(session, match, setting) or await new_root(policy, match, match.new, setting)
-    history = path_messages(match.path)
     if (
         session.options.history == "template"
         and any(turn.reply.reasoning for turn in match.path)
-        and not policy.model.renderer.keeps_reasoning(history, match.new, setting)
+        and not policy.model.renderer.keeps_reasoning(path_messages(match.path), match.new, setting)
     ):
-        shown = [*history, *match.new]
+        shown = [*path_messages(match.path), *match.new]
         return recorded_root(session, match, setting) or await new_root(
             policy, match, shown, setting, Origin.TEMPLATE_HISTORY
         )

@@ -31,7 +31,7 @@ class Exchange:
         session.require_open()
         self._policy, self._session, self._request = policy, session, request
         self._started, self._paused_before = time.monotonic(), policy.pool.gate.paused_seconds
-        found = match(session.tree, request)
+        found = session.last_match = match(session.tree, request, session.last_match)
         digest = _digest(request, found)
         if attempt := session.attempts.retried_by(request, digest):
             session.events[Event.REQUEST_RETRIED] += 1

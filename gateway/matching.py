@@ -8,7 +8,7 @@ import msgspec
 from gateway import limits
 from gateway.errors import GatewayError, InvalidRequest
 from gateway.request import Request
-from recorder.messages import Message, Tool
+from recorder.messages import Message
 from recorder.tree import Tree, path_messages
 from recorder.turn import Turn
 
@@ -26,14 +26,19 @@ class Match:
         return self.path[-1] if self.path else None
 
 
-def match(tree: Tree, request: Request) -> Match:
+def match(tree: Tree, request: Request, last: Match | None = None) -> Match:
     """The deepest turn whose history the request replays. Among equals: one that arrived, and then the latest."""
     conversation = _in_call_order(_conversation(tree, request))
 
     def rank(turn: Turn) -> tuple[bool, bool, int]:
         return turn.request.id == request.continues, tree.is_trained(turn), tree.number(turn)
 
-    replayed = list(_replayed_turns(tree, conversation, request.tools))
+    starts = [(root, 0) for root in tree.children(None) if root.context.tools == request.tools]
+    if starts and last and last.parent and not tree.forks:  # With one stream, what matched last time still does.
+        known = len(last.conversation) - len(last.new)
+        if conversation[:known] == last.conversation[:known]:
+            starts = [(last.parent, known - 1 - len(last.parent.context.messages))]
+    replayed = list(_replayed_turns(tree, conversation, starts))
     depth = max((depth for _, depth in replayed), default=0)
     parent = max((turn for turn, its_depth in replayed if its_depth == depth), key=rank, default=None)
     return Match(tree.path(parent), conversation[depth:], conversation)
@@ -71,9 +76,10 @@ def _value(arguments: str) -> object:
         return arguments
 
 
-def _replayed_turns(tree: Tree, messages: tuple[Message, ...], tools: tuple[Tool, ...]) -> Iterator[tuple[Turn, int]]:
-    """Each turn whose history begins `messages`, with the length of that history."""
-    candidates = [(root, 0) for root in tree.children(None) if root.context.tools == tools]
+def _replayed_turns(
+    tree: Tree, messages: tuple[Message, ...], candidates: list[tuple[Turn, int]]
+) -> Iterator[tuple[Turn, int]]:
+    """Each turn whose history begins `messages`, with its length. Candidates come with where their context begins."""
     while candidates:
         turn, start = candidates.pop()
         reply_at = start + len(turn.context.messages)

@@ -3,7 +3,7 @@
 import asyncio
 import time
 
-_SLICE_SECONDS = 0.003
+_SLICE_SECONDS = 0.005
 
 
 class Pacer:

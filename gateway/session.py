@@ -19,8 +19,10 @@ from msgspec import structs
 
 from gateway import limits, outcome
 from gateway.attempts import Attempts
+from gateway.backends.prompts import PromptWriter
 from gateway.errors import SessionFinished
 from gateway.gate import Gate
+from gateway.matching import Match
 from gateway.metrics import Metrics, bounded_reason
 from gateway.options import Finish, Options, Sampling
 from gateway.origins import origin_of, restless_history
@@ -58,6 +60,8 @@ class Session:
         self.options = Options.model_validate(record.options)
         self.events = Counter(record.counters)
         self.attempts = Attempts(tree)
+        self.writer = PromptWriter()
+        self.last_match: Match | None = None
         self.running: set[Running] = set()
         self.arrivals = itertools.count(1)
         """Numbers the requests that the outcome may be judged by, which side calls aren't."""

@@ -61,8 +61,8 @@ class TurnTaker:
 
         token_ids = path_ids(prompt.path, prompt.context.token_ids)
         grammar = grammar_for(self.request, model, token_ids)
-        limit = min(room, sampling.max_tokens or room)
-        job = Job(self.session.id, token_ids, sampling, limit, model.stop_ids, grammar, self._extras(prompt))
+        limit, extras = min(room, sampling.max_tokens or room), self._extras(prompt)
+        job = Job(self.session.id, token_ids, sampling, limit, model.stop_ids, grammar, extras, self.session.writer)
         live = self.on_delta and LiveText(model, lambda: model.parser(token_ids, schemas), sampling.stop, self.on_delta)
 
         return [

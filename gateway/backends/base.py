@@ -1,11 +1,12 @@
 """The protocol that every engine is reached through."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, Literal, Protocol
 
 from numpy.typing import NDArray
 
+from gateway.backends.prompts import PromptWriter
 from gateway.options import Sampling
 from recorder.turn import TokenIds, VersionSpan
 
@@ -37,6 +38,8 @@ class Job:
     grammar: dict[str, Any] | None = None
     """An XGrammar structural tag."""
     extras: Extras = Extras()
+    writer: PromptWriter = field(default_factory=PromptWriter)
+    """The session's, for engines that take the prompt as JSON."""
 
 
 @dataclass(frozen=True, slots=True)

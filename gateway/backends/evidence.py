@@ -18,9 +18,10 @@ def check(generation: Generation, job: Job, vocabulary_size: int) -> None:
     ids, logprobs = generation.token_ids, generation.logprobs
     if len(logprobs) != len(ids):
         raise BadEvidence(f"The engine sent {len(ids)} ids with {len(logprobs)} logprobs.")
-    for position, logprob in enumerate(logprobs):
-        if logprob is None or not SENTINEL < logprob <= _ROUNDING:
-            raise BadEvidence(f"The engine sent {logprob} as the logprob of sampled token {position}.")
+    values = np.array(logprobs, np.float64)  # None becomes NaN, which passes neither test.
+    if not (sound := (values > SENTINEL) & (values <= _ROUNDING)).all():
+        position = int(sound.argmin())
+        raise BadEvidence(f"The engine sent {logprobs[position]} as the logprob of sampled token {position}.")
     if ids and not 0 <= min(ids) <= max(ids) < vocabulary_size:
         raise BadEvidence(f"The engine sampled an id outside the {vocabulary_size} of --model. Is it the same model?")
     if len(ids) > job.max_tokens:

@@ -132,7 +132,12 @@ def _body(job: Job, stream: bool) -> dict[str, Any]:
     if job.grammar:
         params["structural_tag"] = msgspec.json.encode(job.grammar).decode()
     # SGLang aborts by id prefix and remembers aborted ids, so each call has a new one of the same length.
-    body = {"rid": uuid.uuid4().hex, "input_ids": job.prompt, "sampling_params": params, "stream": stream}
+    body = {
+        "rid": uuid.uuid4().hex,
+        "input_ids": job.writer.json(job.prompt),
+        "sampling_params": params,
+        "stream": stream,
+    }
     extras = job.extras
     wishes = {
         "return_logprob": True,

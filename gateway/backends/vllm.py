@@ -123,9 +123,9 @@ class VLLM:
         if stream:
             body["stream_options"] = {"include_usage": True}
         if self._route == _GENERATE:
-            return body | {"token_ids": job.prompt, "sampling_params": params}
+            return body | {"token_ids": job.writer.json(job.prompt), "sampling_params": params}
         wishes = dict.fromkeys(("return_token_ids", "return_tokens_as_token_ids", "return_weight_versions"), True)
-        return body | params | wishes | {"prompt": job.prompt}
+        return body | params | wishes | {"prompt": job.writer.json(job.prompt)}
 
     async def _call(self, job: Job, on_tokens: OnTokens | None) -> Generation:
         ids: list[int] = []
