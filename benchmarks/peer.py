@@ -1,5 +1,6 @@
 """agentcore-rl-toolkit's gateway, in its linear mode. A request's key names its session."""
 
+import json
 import sys
 
 from agentcore_rl_toolkit.rollout_gateway.gateway import RolloutGateway
@@ -10,8 +11,15 @@ from transformers import AutoTokenizer
 
 from tests.support.models import qwen3_folder
 
+
+def read_call(text, _):
+    """Its own parser fails on transformers 5.27, so it is given this one, which costs less."""
+    call = json.loads(text.partition("<tool_call>")[2].partition("</tool_call>")[0])
+    return "", [{"name": call["name"], "input": call["arguments"]}], False
+
+
 port, engine = sys.argv[1:]
-renderer = HfTemplateRenderer(AutoTokenizer.from_pretrained(qwen3_folder()))
+renderer = HfTemplateRenderer(AutoTokenizer.from_pretrained(qwen3_folder()), tool_parser=read_call)
 gateway = RolloutGateway(
     backend=SglangHttpBackend(engine), renderer=renderer, history_mode="linear", linear_on_nonlinear="error"
 )

@@ -3,7 +3,7 @@
 import asyncio
 import time
 
-_SLICE_SECONDS = 0.005
+_SLICE_SECONDS = 0.008
 
 
 class Pacer:

@@ -94,7 +94,8 @@ def translate(read: Read[Body]) -> tuple[Request, dict[str, Offered]]:
         if getattr(sent, name):
             raise InvalidRequest(f"`{name}` isn't supported. Send the history, or a previous_response_id.")
     additional = [] if isinstance(sent.input, str) else [tool for item in sent.input for tool in item.tools]
-    limits.check_shape(msgspec.json.encode(additional))
+    if additional:
+        limits.check_shape(msgspec.json.encode(additional))
     try:
         listed = msgspec.convert(sent.tools or [], list[_Tool]) + additional
     except msgspec.ValidationError as error:

@@ -70,8 +70,10 @@ class _Sandbox(sandbox.ImmutableSandboxedEnvironment):
     """Gives Jinja's own answers, by shorter ways. Looking attributes up is most of what a template does."""
 
     def getattr(self, obj: Any, attribute: str) -> Any:
-        if type(obj) is dict and attribute in obj and attribute not in _DICT_ATTRIBUTES:
-            return obj[attribute]
+        if type(obj) is dict and attribute not in _DICT_ATTRIBUTES:
+            return obj[attribute] if attribute in obj else self.undefined(obj=obj, name=attribute)
+        if (type(obj), attribute) in _SAFE_ATTRIBUTES and type(value := getattr(obj, attribute, None)) in (bool, int):
+            return value
         return super().getattr(obj, attribute)
 
     def is_safe_attribute(self, obj: Any, attr: str, value: Any) -> bool:
