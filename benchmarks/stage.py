@@ -39,6 +39,10 @@ class Server:
         await asyncio.sleep(TRIM_SECONDS + 1)
         return psutil.Process(self.pid).memory_info().rss
 
+    def seconds_without_a_core(self):
+        """Of its main thread."""
+        return int(Path(f"/proc/{self.pid}/schedstat").read_text().split()[1]) / 1e9
+
     def open_files(self):
         return psutil.Process(self.pid).num_fds()
 

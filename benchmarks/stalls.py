@@ -2,6 +2,7 @@
 
 import asyncio
 import subprocess
+import time
 from itertools import islice
 
 from benchmarks.stage import stage
@@ -26,6 +27,7 @@ async def main():
             for url in urls:
                 await on.call(url)
 
+        queued, started = gateway.seconds_without_a_core(), time.monotonic()
         async with on.polling(gateway) as waits:
             command = [*TOKENTAPE, "export", gateway.store, "-o", on.folder / "rows.parquet"]
             await asyncio.gather(
@@ -37,4 +39,6 @@ async def main():
             "Eight 128k-token first turns, with 2 million tokens exported and fetched:",
             await on.stalls(gateway, waits, before),
         )
+        queued, seconds = gateway.seconds_without_a_core() - queued, time.monotonic() - started
+        print(f"  The loop's thread was ready, but had no core, for {queued:.1f} of {seconds:.1f} s")
         await check(on, gateway, recorded)
