@@ -1,7 +1,5 @@
 import asyncio
 import json
-import sqlite3
-from contextlib import closing
 
 import httpx
 import numpy as np
@@ -11,6 +9,7 @@ from tests.support.models import qwen3_folder, smol_folder
 from tests.support.processes import tokentape
 from tests.support.real import real_rig, run_sessions
 from tests.support.rig import TOOLS, user
+from tests.support.stores import change
 from trainer_bridge.audit import audit
 
 pytestmark = [pytest.mark.engines, pytest.mark.timeout(1200)]
@@ -101,12 +100,9 @@ async def test_the_audit_can_score_on_the_engine_itself(server, rig):
     flags = ("audit", rig.store, "--model", smol_folder(), "--engine", server[1], "--dtype", "float32")
     done = await asyncio.to_thread(tokentape, *flags)
     assert (done.returncode, "Skipped" in done.stdout) == (0, server[0] != "vllm"), done.stdout + done.stderr
-    with closing(sqlite3.connect(rig.store / "shard-000.sqlite")) as db, db:
-        ids = np.frombuffer(db.execute("SELECT token_ids FROM contexts").fetchone()[0], "<i4")
-        db.execute(
-            "UPDATE contexts SET token_ids = ? WHERE token_ids = ?",
-            ((ids ^ (np.arange(len(ids)) == 25)).astype("<i4").tobytes(), ids.tobytes()),
-        )
+    ids = np.frombuffer(change(rig.store, "SELECT token_ids FROM contexts")[0], "<i4")
+    wrong = (ids ^ (np.arange(len(ids)) == 25)).astype("<i4")
+    change(rig.store, "UPDATE contexts SET token_ids = ? WHERE token_ids = ?", wrong.tobytes(), ids.tobytes())
     assert "The audit failed" in (await asyncio.to_thread(tokentape, *flags)).stdout
 
 

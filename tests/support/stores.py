@@ -1,5 +1,9 @@
-"""A small recording with everything that a reader of stores has to handle."""
+"""A small recording with everything that a reader of stores has to handle, and a way to falsify one."""
 
+import sqlite3
+from contextlib import closing
+
+from recorder.store.rows import _checksum
 from tests.support.rig import TOOLS, call, results, think, user
 
 
@@ -18,3 +22,13 @@ async def record_a_group(rig):
         agent = await rig.session(id=name, group="g")
         await agent.chat(task, tools=TOOLS)
         await agent.finish(**finish)
+
+
+def change(store, sql, *values):
+    """The checksums are mended, so that the store looks as if a faulty gateway had written it so."""
+    with closing(sqlite3.connect(store / "shard-000.sqlite")) as db, db:
+        found = db.execute(sql, values).fetchone()
+        for table, columns in {"contexts": "rowid, *", "turns": "*"}.items():
+            for number, *row, _ in db.execute(f"SELECT {columns} FROM {table}").fetchall():
+                db.execute(f"UPDATE {table} SET checksum = ? WHERE rowid = ?", (_checksum(row), number))
+        return found

@@ -1,7 +1,5 @@
 import asyncio
 import shutil
-import sqlite3
-from contextlib import closing
 
 import numpy as np
 import pytest
@@ -11,6 +9,7 @@ from tests.support.models import smol_folder
 from tests.support.processes import tokentape
 from tests.support.real import real_rig, three_turns
 from tests.support.rig import user
+from tests.support.stores import change
 from trainer_bridge.audit import audit
 
 
@@ -29,11 +28,6 @@ def recorded(tmp_path_factory):
 @pytest.fixture
 def store(recorded, tmp_path):
     return shutil.copytree(recorded, tmp_path / "tape")
-
-
-def change(store, sql, *values):
-    with closing(sqlite3.connect(store / "shard-000.sqlite")) as db, db:
-        return db.execute(sql, values).fetchone()
 
 
 def test_a_true_recording_passes_in_chunks_and_shaped_turns_are_skipped(store, monkeypatch):
