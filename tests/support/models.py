@@ -7,6 +7,7 @@ from functools import cache, lru_cache
 from importlib.metadata import distribution
 from pathlib import Path
 
+from filelock import FileLock
 from huggingface_hub import hf_hub_download
 from tokenizers import AddedToken, Regex, Tokenizer, decoders, models, normalizers, pre_tokenizers
 
@@ -87,12 +88,14 @@ def add_tokens(tokenizer, special, plain=()):
 def built(name, build):
     """The folder `name`, which `build` fills unless an earlier run did."""
     folder = FOLDERS / name
-    if not folder.exists():
-        partial = FOLDERS / f"{name}.partial"
-        shutil.rmtree(partial, ignore_errors=True)
-        partial.mkdir(parents=True)
-        build(partial)
-        partial.rename(folder)
+    FOLDERS.mkdir(parents=True, exist_ok=True)
+    with FileLock(FOLDERS / f"{name}.lock"):  # The tests run in several processes.
+        if not folder.exists():
+            partial = FOLDERS / f"{name}.partial"
+            shutil.rmtree(partial, ignore_errors=True)
+            partial.mkdir()
+            build(partial)
+            partial.rename(folder)
     return folder
 
 
