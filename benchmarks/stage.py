@@ -16,7 +16,7 @@ import msgspec
 import psutil
 from prometheus_client.parser import text_string_to_metric_families
 
-from gateway.server.process import TRIM_SECONDS, raise_the_file_limit
+from gateway.runtime.process import TRIM_SECONDS, raise_the_file_limit
 from recorder.encoding import SAFETENSORS, read_trajectory
 from tests.support.models import qwen3_folder
 from tests.support.processes import free_port, gateway_process, started, wait_until_healthy

@@ -12,8 +12,8 @@ from pydantic import TypeAdapter, ValidationError
 
 from gateway.backends.http import DEFAULT_TIMEOUT, engine_url
 from gateway.errors import InvalidRequest, SetupError
-from gateway.logs import LogFormat
 from gateway.options import NewSession, explain
+from gateway.runtime.logs import LogFormat
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)

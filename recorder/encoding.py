@@ -9,7 +9,7 @@ import orjson
 import safetensors.numpy
 from numpy.typing import NDArray
 
-from recorder.replay import turns_part
+from recorder.extras import turns_part
 from recorder.terms import FinishReason, Origin, Outcome, Purpose
 from recorder.trajectory import PlacedTurn, Stream, Trajectory
 from recorder.turn import VersionSpan

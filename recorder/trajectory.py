@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from recorder.replay import Replay, stream_choices, stream_routes
+from recorder.extras import Replay, stream_choices, stream_routes
 from recorder.session import SessionRecord
 from recorder.terms import FinishReason, Origin, Outcome, Purpose
 from recorder.tree import Tree, path_ids, path_messages

@@ -8,8 +8,8 @@ import numpy as np
 from msgspec import Struct, structs
 from numpy.typing import NDArray
 
+from recorder.extras import Replay
 from recorder.messages import Message, Tool
-from recorder.replay import Replay
 from recorder.terms import FinishReason, Origin, Purpose
 
 TokenIds = NDArray[np.int32]

@@ -15,8 +15,8 @@ settings.load_profile("seeded")
 
 @pytest.fixture(autouse=True)
 def _quick_retries(monkeypatch):
-    monkeypatch.setattr("gateway.generate.RETRY_DELAYS", (0.01, 0.01, 0.01))
-    monkeypatch.setattr("gateway.backends.pool.RECHECK_SECONDS", 0.05)
+    monkeypatch.setattr("gateway.turn.generate.RETRY_DELAYS", (0.01, 0.01, 0.01))
+    monkeypatch.setattr("gateway.policy.pool.RECHECK_SECONDS", 0.05)
 
 
 @pytest.fixture

@@ -6,7 +6,7 @@ from typing import Annotated
 
 import typer
 
-from gateway import logs
+from gateway.runtime import logs
 from recorder.errors import TokentapeError
 from tokentape.commands import audit, check, demo, export, prune, report, run, serve, view
 

@@ -3,16 +3,16 @@
 Each trainer has a module of its own, which is the only one to import that trainer.
 """
 
-from trainer_bridge.blocking import BlockingRecorder
-from trainer_bridge.client import Recorder
-from trainer_bridge.control import ControlError
-from trainer_bridge.episode import Session
-from trainer_bridge.export import ExportSummary, Filter, export
-from trainer_bridge.factory import recorder_from_env
+from trainer_bridge.client.blocking import BlockingRecorder
+from trainer_bridge.client.control import ControlError
+from trainer_bridge.client.episode import Session
+from trainer_bridge.client.factory import recorder_from_env
+from trainer_bridge.client.recorder import Recorder
+from trainer_bridge.client.rollouts import collect_groups
+from trainer_bridge.exports.export import ExportSummary, Filter, export
 from trainer_bridge.groups import Exclusion, Group, Member, grpo_groups
-from trainer_bridge.health import alarms, report
-from trainer_bridge.off_policy import Slice, off_policy_report
-from trainer_bridge.rollouts import collect_groups
+from trainer_bridge.reports.health import alarms, report
+from trainer_bridge.reports.off_policy import Slice, off_policy_report
 
 __all__ = [
     "BlockingRecorder",

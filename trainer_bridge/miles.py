@@ -19,12 +19,12 @@ import numpy as np
 from recorder.errors import TokentapeError
 from recorder.terms import Outcome
 from recorder.trajectory import Trajectory
-from trainer_bridge.client import Recorder
-from trainer_bridge.factory import loop_recorder
+from trainer_bridge.adapters.rows import Row, placeholder, rows_of, summary_of, task_of
+from trainer_bridge.client.factory import loop_recorder
+from trainer_bridge.client.names import resolve
+from trainer_bridge.client.recorder import Recorder
+from trainer_bridge.client.rollouts import run_agent, with_trainers_sampling
 from trainer_bridge.groups import advantages
-from trainer_bridge.names import resolve
-from trainer_bridge.rollouts import run_agent, with_trainers_sampling
-from trainer_bridge.rows import Row, placeholder, rows_of, summary_of, task_of
 
 __all__ = ["generate", "post_process_rewards"]
 

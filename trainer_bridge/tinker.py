@@ -4,7 +4,7 @@ from collections.abc import Iterable
 
 import tinker
 
-from trainer_bridge.formats.tinker import loss_inputs
+from trainer_bridge.exports.formats.tinker import loss_inputs
 from trainer_bridge.groups import Group
 
 __all__ = ["datums"]

@@ -9,14 +9,14 @@ from collections.abc import Callable, Mapping
 from functools import partial
 from typing import Any
 
-from gateway.loop_thread import LoopThread
-from gateway.policy import EMBEDDED
+from gateway.policy.policy import EMBEDDED
+from gateway.runtime.threads import LoopThread
 from recorder.errors import TokentapeError
 from recorder.trajectory import Trajectory
-from trainer_bridge.client import Recorder
-from trainer_bridge.factory import loop_recorder
-from trainer_bridge.rollouts import Agent, all_of, run_agent, with_trainers_sampling
-from trainer_bridge.rows import placeholder, rows_of, summary_of, task_of
+from trainer_bridge.adapters.rows import placeholder, rows_of, summary_of, task_of
+from trainer_bridge.client.factory import loop_recorder
+from trainer_bridge.client.recorder import Recorder
+from trainer_bridge.client.rollouts import Agent, all_of, run_agent, with_trainers_sampling
 
 __all__ = ["reward_func", "rollout_func"]
 

@@ -8,7 +8,7 @@ import aiohttp
 import msgspec
 
 from gateway.errors import BadEvidence, EngineError, EngineRefused, EngineUnavailable
-from gateway.pacing import Pacer
+from gateway.runtime.pacing import Pacer
 from recorder.encoding import encode_json
 
 T = TypeVar("T")

@@ -15,8 +15,8 @@ import msgspec
 
 from gateway.backends.http import engine_url
 from gateway.errors import Conflict, GatewayError, InvalidRequest, NotFound, ReplicaUnavailable
-from gateway.gate import Gate
-from gateway.replicas.crew import Crew
+from gateway.policy.pause import Gate
+from gateway.replicas.supervisor import Crew
 from gateway.settings import GatewaySettings
 
 log = logging.getLogger("tokentape")

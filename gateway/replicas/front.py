@@ -6,10 +6,10 @@ from collections.abc import AsyncIterator
 from importlib.util import find_spec
 
 from gateway.errors import NotFound, SetupError
-from gateway.replicas.crew import Crew
 from gateway.replicas.fleet import Fleet
 from gateway.replicas.local import LocalCrew
 from gateway.replicas.routes import policy_routes, session_routes
+from gateway.replicas.supervisor import Crew
 from gateway.server.app import Extension, control_app
 from gateway.server.listening import address, bind, serving
 from gateway.settings import GatewaySettings

@@ -9,7 +9,7 @@ import sys
 from asyncio.subprocess import PIPE, Process
 
 from gateway.errors import SetupError
-from gateway.replicas.crew import replica_settings
+from gateway.replicas.supervisor import replica_settings
 from gateway.server.listening import address, bind
 from gateway.settings import GatewaySettings
 

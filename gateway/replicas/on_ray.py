@@ -8,12 +8,12 @@ from typing import Any
 import ray
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
-from gateway import logs
 from gateway.errors import SetupError
-from gateway.replicas.crew import replica_settings
-from gateway.server.background import BackgroundGateway
+from gateway.launch import BackgroundGateway
+from gateway.replicas.supervisor import replica_settings
+from gateway.runtime import logs
+from gateway.runtime.process import raise_the_file_limit
 from gateway.server.listening import bind
-from gateway.server.process import raise_the_file_limit
 from gateway.settings import GatewaySettings, is_loopback
 from recorder.errors import TokentapeError
 

@@ -7,10 +7,10 @@ import socket
 import sys
 import threading
 
-from gateway import logs
 from gateway.replicas.local import READY
+from gateway.runtime import logs
+from gateway.runtime.process import serve_until_signalled
 from gateway.server.app import running_gateway
-from gateway.server.process import serve_until_signalled
 from recorder.errors import TokentapeError
 
 

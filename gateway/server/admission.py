@@ -9,7 +9,7 @@ from starlette.requests import Request
 
 from gateway import limits
 from gateway.errors import InvalidRequest, Overloaded, SessionBusy, SlowBody, TooLarge
-from gateway.session import Session
+from gateway.sessions.open_session import Session
 
 _GZIP_OR_ZLIB = 32 + zlib.MAX_WBITS
 

@@ -16,14 +16,14 @@ from starlette.types import ASGIApp
 from gateway.apis.wire import openai_error
 from gateway.errors import GatewayError, InvalidRequest, NotFound
 from gateway.options import explain
-from gateway.policy import Policy, load_policy
+from gateway.policy.policy import Policy, load_policy
 from gateway.server import access
 from gateway.server.delivery import error_response, json_response
 from gateway.server.listening import address, bind, serving
 from gateway.server.model_routes import ModelRoutes
 from gateway.server.policy_routes import policy_routes
 from gateway.server.session_routes import session_routes
-from gateway.sessions import Sessions
+from gateway.sessions.registry import Sessions
 from gateway.settings import GatewaySettings
 from recorder.errors import TokentapeError
 from recorder.store.writer import ShardWriter

@@ -9,10 +9,10 @@ from starlette.types import Receive, Scope, Send
 
 from gateway.apis.wire import Json, Translation
 from gateway.errors import GatewayError
-from gateway.exchange import Exchange
-from gateway.policy import Policy
-from gateway.session import Session
+from gateway.policy.policy import Policy
+from gateway.sessions.open_session import Session
 from gateway.templates.parsers.base import Delta
+from gateway.turn.exchange import Exchange
 from recorder.terms import Reason
 
 _EVENT_STREAM = [(b"content-type", b"text/event-stream"), (b"cache-control", b"no-cache")]

@@ -18,18 +18,18 @@ from gateway.apis.messages import Messages
 from gateway.apis.reader import BodyReader
 from gateway.apis.responses import Responses
 from gateway.apis.wire import Translation
-from gateway.context import prompt_for
 from gateway.errors import GatewayError
-from gateway.matching import match
-from gateway.pacing import Pacer
-from gateway.policy import Policy
+from gateway.policy.policy import Policy
+from gateway.runtime.pacing import Pacer
 from gateway.server import access
 from gateway.server.admission import Admission, read_turn_body
 from gateway.server.delivery import Delivery, error_response, json_response
 from gateway.server.hints import purpose_of, with_hints
-from gateway.session import Session
-from gateway.sessions import Sessions
+from gateway.sessions.matching import match
+from gateway.sessions.open_session import Session
+from gateway.sessions.registry import Sessions
 from gateway.settings import GatewaySettings
+from gateway.turn.prompt import prompt_for
 from recorder.errors import StoreError
 from recorder.terms import Purpose
 

@@ -7,10 +7,10 @@ from pydantic import BaseModel, Field, field_validator
 
 from gateway.backends.connect import connect
 from gateway.backends.http import engine_url
-from gateway.backends.replica import Replica
 from gateway.errors import InvalidRequest, SetupError
 from gateway.options import Settings
-from gateway.policy import Policy
+from gateway.policy.engine import Replica
+from gateway.policy.policy import Policy
 from gateway.server.bodies import body_of, takes
 from gateway.settings import GatewaySettings
 

@@ -7,7 +7,7 @@ from pydantic import BaseModel, Field
 
 from gateway.options import Finish, NewSession
 from gateway.server.bodies import body_of, json_object, takes
-from gateway.sessions import Sessions, no_such_session
+from gateway.sessions.registry import Sessions, no_such_session
 from recorder.encoding import SAFETENSORS, trajectory_json, trajectory_safetensors
 from recorder.store.reader import Snapshot
 from recorder.terms import Outcome

@@ -9,8 +9,8 @@ from functools import partial
 from typing import Literal
 
 from gateway.errors import InvalidRequest
+from gateway.templates.inputs import Setting
 from gateway.templates.model import ChatModel
-from gateway.templates.speller import Setting
 from gateway.templates.vocabulary import unguarded
 from recorder.messages import Call, Message, Tool
 from recorder.terms import Event

@@ -8,7 +8,7 @@ from itertools import groupby, takewhile
 from msgspec.structs import replace
 
 from gateway.errors import InvalidRequest
-from gateway.templates.speller import Setting, Speller
+from gateway.templates.inputs import Setting, Speller
 from recorder.messages import Call, Message
 from recorder.terms import Event
 

@@ -10,10 +10,10 @@ from typing import Any
 from gateway.errors import InvalidRequest, SetupError
 from gateway.templates.families import find_family
 from gateway.templates.files import ModelFiles
+from gateway.templates.inputs import OWN_VARIABLES, Setting, Speller
 from gateway.templates.parsers.base import Parser, Schemas
 from gateway.templates.renderer import Renderer
 from gateway.templates.sandbox import Template
-from gateway.templates.speller import OWN_VARIABLES, Setting, Speller
 from gateway.templates.vocabulary import Vocabulary
 from recorder.messages import Message
 from recorder.turn import TokenIds

@@ -10,7 +10,7 @@ from msgspec.structs import replace
 
 from gateway.errors import InvalidRequest
 from gateway.templates.fitting import find_abilities, fit
-from gateway.templates.speller import Setting, Speller
+from gateway.templates.inputs import Setting, Speller
 from recorder.messages import Call, Message, Tool
 
 _MARKER, _THOUGHT = f"m{secrets.token_hex(8)}", f"t{secrets.token_hex(8)}"

@@ -11,9 +11,9 @@ from pathlib import Path
 import msgspec
 
 from gateway.backends.base import EngineInfo, Generation
-from gateway.policy import Policy
+from gateway.policy.policy import Policy
 from gateway.server.app import create_app
-from gateway.sessions import Sessions
+from gateway.sessions.registry import Sessions
 from gateway.settings import GatewaySettings
 from gateway.templates.families import FAMILIES
 from recorder.store.writer import ShardWriter

@@ -8,7 +8,7 @@ import json
 from dataclasses import dataclass
 
 from gateway.templates.checks import reply_text
-from gateway.templates.speller import Setting
+from gateway.templates.inputs import Setting
 from recorder.messages import Call, Message, Tool
 from tests.support import models
 from tests.support.models import add_tokens, built, byte_level_tokenizer, material, template_path, write_model

@@ -8,7 +8,7 @@ from transformers import PreTrainedTokenizerFast
 
 from gateway.apis.chat import ChatCompletions
 from gateway.apis.reader import BodyReader
-from gateway.templates.speller import Setting
+from gateway.templates.inputs import Setting
 from tests.support.rig import TOOLS, user
 
 

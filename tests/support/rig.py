@@ -10,7 +10,7 @@ import httpx
 import openai
 
 from gateway.backends.connect import connect
-from gateway.policy import Policy
+from gateway.policy.policy import Policy
 from gateway.server.app import running_gateway
 from gateway.settings import GatewaySettings
 from tests.support.engine import ScriptedEngine

@@ -5,7 +5,7 @@ import pytest
 from tests.support.engine import ScriptedEngine
 from tests.support.models import chat_model, smol_folder
 from tests.support.processes import require_loopback_only
-from trainer_bridge import factory
+from trainer_bridge.client import factory
 
 
 @pytest.fixture(autouse=True)

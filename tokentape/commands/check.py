@@ -47,7 +47,7 @@ def check(
 def _against_transformers(model: "ChatModel") -> "Finding":
     from gateway.templates.checks import OPENING, TOOL, Finding
     from gateway.templates.fitting import fit
-    from gateway.templates.speller import Setting
+    from gateway.templates.inputs import Setting
 
     check = "same as transformers"
     if not find_spec("transformers"):
@@ -72,7 +72,7 @@ def _against_transformers(model: "ChatModel") -> "Finding":
 
 async def _engine_findings(model: "ChatModel", url: str, kind: str | None, key: str | None) -> list["Finding"]:
     from gateway.backends.connect import connect
-    from gateway.engine_checks import check_engine
+    from gateway.policy.preflight import check_engine
     from gateway.templates.checks import Finding
 
     try:

@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Annotated
 
 from typer import Argument, Option
 
-from gateway.logs import printable
+from gateway.runtime.logs import printable
 from tokentape.terminal import console, counted, progress_bar
 
 if TYPE_CHECKING:
@@ -44,7 +44,7 @@ def export(
 ) -> None:
     """Write a training row for each stream, with its group's GRPO advantage."""
     import trainer_bridge
-    from trainer_bridge.destination import shown
+    from trainer_bridge.exports.destination import shown
 
     only = trainer_bridge.Filter(
         groups=group or (), outcome=outcome, min_reward=min_reward, max_reward=max_reward, needs_spread=needs_spread

@@ -8,7 +8,7 @@ from typing import Annotated, Any
 
 from typer import BadParameter, Option
 
-from gateway import logs
+from gateway.runtime import logs
 
 log = logging.getLogger("tokentape")
 
@@ -64,8 +64,8 @@ def serve(
     flags["session_defaults"] = json_object(session_defaults, "--session-defaults")
 
     from gateway.replicas.front import running_front
+    from gateway.runtime.process import serve_until_signalled
     from gateway.server.app import running_gateway
-    from gateway.server.process import serve_until_signalled
     from gateway.settings import GatewaySettings
     from tokentape.viewer import mount_viewer
 

@@ -13,8 +13,8 @@ from gateway.server.app import control_app
 from gateway.server.listening import address, bind, serving
 from gateway.settings import require_key_beyond_loopback
 from recorder.store.reader import open_store
-from tokentape.viewer.doorman import Doorman
 from tokentape.viewer.routes import page_routes
+from tokentape.viewer.sign_in import Doorman
 
 
 def mount_viewer(app: FastAPI, store: Path, admin_key: str | None) -> None:

@@ -9,7 +9,7 @@ from os.path import commonprefix
 
 import msgspec
 
-from gateway.matching import same_message
+from gateway.sessions.matching import same_message
 from recorder.messages import Message
 from recorder.terms import Origin
 from recorder.tree import Tree

@@ -9,7 +9,7 @@ from recorder.store import queries
 from recorder.store.reader import Store
 from recorder.terms import Outcome
 from tokentape.viewer.charts import Chart
-from trainer_bridge.health import alarms, figures_of
+from trainer_bridge.reports.health import alarms, figures_of
 
 _LATEST_GROUPS = 200
 _MOST_POINTS = 60

@@ -12,8 +12,8 @@ from recorder.errors import TokentapeError
 from recorder.store.queries import Search
 from recorder.store.reader import Store, open_store
 from tokentape.viewer import groups, overview, session
-from tokentape.viewer.doorman import Doorman
 from tokentape.viewer.rendering import page
+from tokentape.viewer.sign_in import Doorman
 from tokentape.viewer.tokens import Vocabularies
 
 Position = Annotated[int, Query(ge=0)]

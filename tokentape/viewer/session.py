@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
-from gateway.sessions import no_such_session
+from gateway.sessions.registry import no_such_session
 from recorder.session import SessionRecord
 from recorder.store.queries import members_of
 from recorder.store.reader import Store, StoredSession

@@ -16,7 +16,7 @@ from recorder.turn import pack_ids
 from tests.support.models import chat_model, smol_folder
 from tests.support.real import real_rig, run_sessions
 from tests.support.rig import user
-from trainer_bridge.audit import audit
+from trainer_bridge.audit.compare import audit
 
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 TINY = {"vocab_size": 200, "hidden_size": 32, "intermediate_size": 64, "num_hidden_layers": 2}

@@ -10,7 +10,7 @@ import torch
 from transformers import AutoModelForCausalLM, LlamaConfig, Qwen3MoeConfig
 
 from gateway.errors import InvalidRequest
-from gateway.policy import load_policy
+from gateway.policy.policy import load_policy
 from gateway.server.app import running_gateway
 from gateway.settings import GatewaySettings
 from recorder import read_trajectories
@@ -18,7 +18,7 @@ from tests.support.models import smol_folder
 from tests.support.processes import tokentape
 from tests.support.real import real_rig, three_turns
 from tests.support.rig import user
-from trainer_bridge.audit import audit
+from trainer_bridge.audit.compare import audit
 
 SIZES = {"vocab_size": 49152, "hidden_size": 32, "intermediate_size": 64, "num_hidden_layers": 3, "eos_token_id": 2}
 SIZES |= {"num_attention_heads": 4, "num_key_value_heads": 2, "initializer_range": 0.3, "max_position_embeddings": 4096}

@@ -9,11 +9,11 @@ from xgrammar.testing import _is_grammar_accept_string as accepts
 
 from gateway import CALL_SYNTAXES, Family, register_family
 from gateway.errors import SetupError
-from gateway.sampling import grammar_for
 from gateway.templates.checks import check_template
 from gateway.templates.families import FAMILIES
 from gateway.templates.files import load_model_files
 from gateway.templates.model import ChatModel
+from gateway.turn.overrides import grammar_for
 from tests.support.families import CASES, DEEPSEEK_R1, ONE_OF_EACH, Case
 from tests.support.models import qwen3_folder, template_path
 from tests.support.oracle import PAST, SYSTEM, calling, neutral, our_opening, result, their_ids

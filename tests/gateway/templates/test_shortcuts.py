@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 
 from gateway.backends.prompts import PromptWriter
 from gateway.templates.codec import Codec, FastCodec, fastest
-from gateway.templates.speller import Setting
+from gateway.templates.inputs import Setting
 from recorder.messages import Call, Message, Tool
 from recorder.turn import pack_ids
 from tests.support.models import chat_model, qwen3, qwen3_folder

@@ -1,0 +1,1 @@
+"""What any long-running server needs: logs, metrics, pacing, threads and signals."""

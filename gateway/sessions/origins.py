@@ -1,0 +1,62 @@
+"""Names the reason for a fork."""
+
+from gateway.sessions.matching import same_message, same_messages
+from recorder.terms import Origin
+from recorder.tree import Tree
+from recorder.turn import Context, Turn
+
+_TURNS_BEFORE_WARNING = 4
+_ON_PURPOSE = (Origin.RESAMPLED, Origin.TEMPLATE_HISTORY, Origin.COMPACTION)
+_MOST_TELLING_FIRST = (
+    Origin.RESAMPLED,
+    Origin.EDITED_REPLY,
+    Origin.DROPPED_REPLY,
+    Origin.CHANGED_TOOLS,
+    Origin.CHANGED_MESSAGE,
+    Origin.NEW_CONVERSATION,
+)
+
+
+def origin_of(tree: Tree, parent: Turn | None, context: Context, chosen: Origin | None) -> Origin | None:
+    """Why a new turn under `parent` begins a stream; None if it extends one. `chosen` is the gateway's own reason."""
+    siblings = [turn.context for turn in tree.children(parent) if tree.is_trained(turn)]
+    if chosen and context not in siblings:
+        return chosen
+    if not siblings:
+        return None if parent else Origin.FIRST
+    differences = (_difference(sibling, context, is_root=parent is None) for sibling in siblings)
+    return min(differences, key=_MOST_TELLING_FIRST.index)
+
+
+def _difference(old: Context, new: Context, is_root: bool) -> Origin:
+    shared = len(old.messages)
+    if same_messages(old.messages, new.messages[:shared]):
+        if old.tools != new.tools:
+            return Origin.CHANGED_TOOLS
+        if len(new.messages) == shared:
+            return Origin.RESAMPLED
+        return Origin.EDITED_REPLY if new.messages[shared].role == "assistant" else Origin.DROPPED_REPLY
+    has_history = not is_root or any(message.role == "assistant" for message in new.messages)
+    return Origin.CHANGED_MESSAGE if has_history else Origin.NEW_CONVERSATION
+
+
+def restless_history(tree: Tree) -> str | None:
+    """If most turns opened a new root: what set the last two roots apart."""
+    roots = [root.context for root in tree.children(None) if root.origin not in _ON_PURPOSE]
+    if len(tree) < _TURNS_BEFORE_WARNING or 2 * len(roots) <= len(tree):
+        return None
+    return _first_change(*roots[-2:])
+
+
+def _first_change(old: Context, new: Context) -> str:
+    if old.tools != new.tools:
+        return "the list of tools"
+    for number, (before, after) in enumerate(zip(old.messages, new.messages, strict=False), 1):
+        if not same_message(before, after):
+            return f"message {number} ({after.role}), from character {_shared(before.text, after.text)}"
+    return f"message {len(old.messages) + 1}, which should replay the model's reply"
+
+
+def _shared(old: str, new: str) -> int:
+    differences = (at for at, (one, other) in enumerate(zip(old, new, strict=False)) if one != other)
+    return next(differences, min(len(old), len(new)))

@@ -1,0 +1,212 @@
+"""A gateway's sessions: creating, finding by id or key, finishing and expiring them.
+
+Only open sessions that have been used since the start are in memory. The others are read from the store when
+they are asked for. Whatever may load, add or remove a session holds the lock of its id.
+"""
+
+import asyncio
+import hashlib
+import hmac
+import logging
+import re
+import secrets
+import time
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from typing import Any
+from weakref import WeakValueDictionary
+
+from gateway.errors import Conflict, InvalidRequest, NotFound, Overloaded, SessionFinished, Unauthorized
+from gateway.options import SESSION_ID, Finish, NewSession, Options
+from gateway.policy.policy import Policy
+from gateway.runtime.metrics import Metrics
+from gateway.sessions.open_session import Session
+from gateway.settings import GatewaySettings
+from recorder.errors import StoreError
+from recorder.session import SessionRecord
+from recorder.store.reader import Snapshot
+from recorder.store.writer import ShardWriter
+from recorder.terms import Outcome, Reason
+from recorder.tree import Tree
+
+log = logging.getLogger("tokentape")
+
+_SWEEP_SECONDS = 1.0
+_WRONG_KEY = "This key doesn't open this session. Use the api_key that creating the session gave."
+
+
+class Sessions:
+    def __init__(self, store: ShardWriter, policy: Policy, settings: GatewaySettings) -> None:
+        self.store = store
+        self._model, self._pool = policy.model, policy.pool
+        self._defaults = settings.session_defaults
+        self._open_on_demand = not settings.admin_key
+        """An unknown id or key is welcome."""
+        self._most_open = settings.max_open_sessions
+        self._open: dict[str, Session] = {}
+        self._ids_by_key: dict[str | None, str] = {}
+        self.metrics = Metrics()
+        self.metrics.open_sessions.set_function(self._open.__len__)
+        self.metrics.paused.set_function(lambda: policy.pool.gate.paused)
+        policy.model.check_arguments(self._defaults.get("template_args", {}))
+        self._locks: WeakValueDictionary[str, asyncio.Lock] = WeakValueDictionary()
+
+    async def create(self, given: Mapping[str, Any]) -> tuple[str, str]:
+        """Gives the session's id and key."""
+        new = NewSession.over(self._defaults, given)
+        self._model.check_arguments(new.template_args)
+        key = f"tt-{secrets.token_urlsafe(24)}"
+        record = self._record(new.id or secrets.token_hex(12), new, _hash(key))
+        async with self._lock(record.id):
+            if session := await self._find(record.id) if new.id else None:
+                await self._reissue_key(session, record)
+            else:
+                await self._add(record)
+        return record.id, key
+
+    async def for_harness(self, session_id: str | None, key: str) -> Session:
+        """The session that a model route is called for."""
+        key_hash = _hash(key)
+        session_id = session_id or await self._id_for(key, key_hash)
+        if not (session := self._open.get(session_id)):
+            async with self._lock(session_id):
+                session = await self._find(session_id)
+                if not session and self._open_on_demand:
+                    return await self._open_unasked(session_id)
+        takes_any_key = session and session.record.implicit and self._open_on_demand
+        if not session or not (takes_any_key or hmac.compare_digest(session.record.key_hash or "", key_hash)):
+            raise Unauthorized(_WRONG_KEY)
+        session.require_open()
+        if session.record.model != self._model.digest:
+            session.refuse(Reason.MODEL_CHANGED, decides=True)
+            raise SessionFinished(f"Session {session.id} began under another tokenizer or template. Create a new one.")
+        return session
+
+    async def finish(self, session_id: str, finish: Finish) -> SessionRecord:
+        async with self._pool.gate.in_order:  # Behind a resume that is still checking the engines.
+            if session := self._open.get(session_id):
+                session.interrupt()
+        async with self._lock(session_id):
+            return await (await self._get(session_id)).finish(finish)
+
+    async def delete(self, session_id: str) -> None:
+        async with self._lock(session_id):
+            await (await self._get(session_id)).finish(Finish.model_validate({}))
+            await self.store.delete(session_id)
+
+    async def expire_idle_forever(self) -> None:
+        while True:
+            await asyncio.sleep(_SWEEP_SECONDS)
+            with _logging_store_errors():
+                for record in await self.store.read(lambda shard: shard.expired(time.time())):
+                    with _logging_store_errors():
+                        await self._expire(record.id)
+
+    async def _expire(self, session_id: str) -> None:
+        async with self._lock(session_id):
+            session = await self._find(session_id)
+            if session and session.has_expired:
+                # Nobody finishes a session that nobody created, so for those idling is the ordinary end.
+                verdict = {} if session.record.implicit else {"outcome": "aborted", "reason": Reason.EXPIRED}
+                session.events[Reason.EXPIRED] += 1
+                await session.finish(Finish.model_validate(verdict))
+
+    def _forget(self, session: Session) -> None:
+        self._pool.release(session.id)
+        self._open.pop(session.id, None)
+        self._ids_by_key.pop(session.record.key_hash, None)
+
+    async def _reissue_key(self, session: Session, new: SessionRecord) -> None:
+        """A create whose answer was lost can be sent again."""
+        old = session.record
+        if not session.is_open or session.running or len(session.tree):
+            raise Conflict(f"Session {old.id} exists and has been used. Choose another id.")
+        if any(getattr(old, name) != getattr(new, name) for name in ("group", "sampling", "options", "metadata")):
+            raise Conflict(f"Session {old.id} exists with other settings. Choose another id.")
+        self._ids_by_key.pop(old.key_hash, None)
+        session.change(key_hash=new.key_hash)
+        self._ids_by_key[new.key_hash] = session.id
+        await self.store.rekey(session.record)
+
+    async def _id_for(self, key: str, key_hash: str) -> str:
+        if not key:
+            raise Unauthorized("Under /v1 the API key picks the session, and the request has none.")
+        named_by_key = f"key-{key_hash[:24]}"
+        if key_hash in self._ids_by_key or named_by_key in self._open:
+            return self._ids_by_key.get(key_hash, named_by_key)
+        record = await self.store.read(lambda shard: shard.session_with_key(key_hash))
+        return record.id if record else named_by_key
+
+    async def _open_unasked(self, session_id: str) -> Session:
+        if not re.fullmatch(SESSION_ID, session_id):
+            raise InvalidRequest("A session id is a letter or digit, then up to 127 of those or of '.', '_' and '-'.")
+        return await self._add(self._record(session_id, NewSession.over(self._defaults, {}), key_hash=None))
+
+    async def _add(self, record: SessionRecord) -> Session:
+        if len(self._open) >= self._most_open:
+            raise Overloaded(f"The gateway already has {self._most_open:,} open sessions (--max-open-sessions).")
+        created = self.store.create(record)
+        session = self._keep(record, Tree())
+        session.paused_before_idling = self._pool.gate.paused_seconds
+        try:
+            await created
+        except StoreError:
+            self._forget(session)
+            raise
+        return session
+
+    async def _get(self, session_id: str) -> Session:
+        if session := await self._find(session_id):
+            return session
+        raise no_such_session(session_id)
+
+    async def _find(self, session_id: str) -> Session | None:
+        def load(shard: Snapshot) -> tuple[SessionRecord | None, Tree]:
+            record = shard.session(session_id)
+            return record, shard.tree(record) if record and record.outcome is Outcome.OPEN else Tree()
+
+        if session := self._open.get(session_id):
+            return session
+        record, tree = await self.store.read(load)
+        return self._keep(record, tree) if record else None
+
+    def _keep(self, record: SessionRecord, tree: Tree) -> Session:
+        session = Session(record, tree, self.store, self._pool.gate, self.metrics, self._forget)
+        if session.is_open:
+            self._open[session.id] = session
+            self._ids_by_key[session.record.key_hash] = session.id
+        return session
+
+    def _lock(self, session_id: str) -> asyncio.Lock:
+        return self._locks.setdefault(session_id, asyncio.Lock())
+
+    def _record(self, session_id: str, new: NewSession, key_hash: str | None) -> SessionRecord:
+        now = time.time()
+        return SessionRecord(
+            id=session_id,
+            group=new.group,
+            model=self._model.digest,
+            created_at=now,
+            implicit=key_hash is None,
+            sampling=new.sampling.recorded(),
+            options=new.model_dump(mode="json", include=set(Options.model_fields)),
+            metadata=new.metadata,
+            key_hash=key_hash,
+            expires_at=now + new.idle_timeout,
+        )
+
+
+@contextmanager
+def _logging_store_errors() -> Iterator[None]:
+    try:
+        yield
+    except StoreError as error:
+        log.error("An idle session can't be expired. %s", error)
+
+
+def no_such_session(session_id: str) -> NotFound:
+    return NotFound(f"There is no session {session_id!r}.")
+
+
+def _hash(key: str) -> str:
+    return hashlib.sha256(key.encode()).hexdigest()

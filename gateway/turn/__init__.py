@@ -1,0 +1,1 @@
+"""One request to one committed reply. `steps.py` has the whole turn in one function."""

@@ -1,0 +1,32 @@
+import pytest
+
+from gateway.backends.base import Generation
+from gateway.errors import EngineUnavailable
+from gateway.policy.convention import probe_convention
+from recorder.turn import pack_ids
+
+
+class Probed:
+    def __init__(self, greedy, hot):
+        self.answers = {0.0: greedy, 2.0: hot}
+
+    async def generate(self, job, on_tokens=None):
+        if (logprob := self.answers[job.sampling.temperature]) is None:
+            raise EngineUnavailable("down")
+        return Generation([1], [logprob], "length")
+
+
+@pytest.mark.parametrize(
+    ("greedy", "hot", "convention"),
+    [
+        (-1.5, -1.52, "raw"),
+        (-1.5, -5.0, "after_temperature"),
+        (-1.5, 0.0, "after_top_p"),
+        (-0.01, 0.0, "unknown"),
+        (-1.5, -0.7, "unknown"),
+        (-1.5, None, "unknown"),
+    ],
+)
+async def test_the_probe_names_a_convention_only_when_it_is_plain(greedy, hot, convention, caplog):
+    assert await probe_convention(Probed(greedy, hot), pack_ids([1])) == convention
+    assert bool(caplog.records) == (convention == "unknown")

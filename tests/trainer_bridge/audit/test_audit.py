@@ -1,0 +1,60 @@
+import asyncio
+import shutil
+
+import numpy as np
+import pytest
+
+from recorder import TokentapeError
+from tests.support.models import smol_folder
+from tests.support.processes import tokentape
+from tests.support.real import real_rig, three_turns
+from tests.support.rig import user
+from tests.support.stores import change
+from trainer_bridge.audit.compare import audit
+
+
+@pytest.fixture(scope="module")
+def recorded(tmp_path_factory):
+    async def record(store):
+        async with real_rig(store, seed=0, dtype="float32") as rig:
+            await three_turns(await rig.session(id="plain", sampling={"temperature": 0.7}), stream=False)
+            shaped = await rig.session(allow=["penalties"], sampling={"repetition_penalty": 1.5, "max_tokens": 3})
+            await shaped.chat([user("Hello.")])
+        return store
+
+    return asyncio.run(record(tmp_path_factory.mktemp("audit")))
+
+
+@pytest.fixture
+def store(recorded, tmp_path):
+    return shutil.copytree(recorded, tmp_path / "tape")
+
+
+def test_a_true_recording_passes_in_chunks_and_shaped_turns_are_skipped(store, monkeypatch):
+    monkeypatch.setattr("trainer_bridge.audit.local_scorer._CHUNK", 16)
+    result = audit(store, str(smol_folder()))
+    assert (result.passed, result.dtype, result.skipped_tokens) == (True, "float32", 3)
+    assert not audit(store, str(smol_folder()), tolerance=0).passed
+
+
+def test_one_changed_context_token_fails_it(store):
+    (packed,) = change(store, "SELECT token_ids FROM contexts WHERE rowid = 2")
+    token_ids = np.frombuffer(packed, "<i4").copy()
+    token_ids[6] += 1
+    change(store, "UPDATE contexts SET token_ids = ? WHERE rowid = 2", token_ids.tobytes())
+    done = tokentape("audit", store, "--model", smol_folder())
+    assert done.returncode == 1
+    assert "worst at session plain, stream 0, position" in done.stdout
+    assert "The audit failed" in done.stdout
+
+
+@pytest.mark.parametrize(("convention", "passes"), [("raw", False), ("unknown", True)])
+def test_the_recorded_convention_is_honoured(store, convention, passes):
+    change(store, "UPDATE turns SET details = replace(details, 'after_temperature', ?)", convention)
+    assert audit(store, str(smol_folder())).passed is passes
+
+
+def test_a_store_with_nothing_to_audit_does_not_pass(store):
+    change(store, "DELETE FROM turns WHERE session = 'plain'")
+    with pytest.raises(TokentapeError, match="no trained token that can be audited"):
+        audit(store, str(smol_folder()))

@@ -1,0 +1,242 @@
+import asyncio
+import contextlib
+import pickle
+from concurrent.futures import ThreadPoolExecutor
+
+import httpx
+import openai
+import pytest
+import respx
+
+from recorder import TokentapeError, read_trajectories
+from recorder.encoding import trajectory_json
+from tests.support.agents import ask
+from tests.support.models import qwen3_folder
+from tests.support.rig import TOOLS, assistant, user
+from trainer_bridge import BlockingRecorder, ControlError, Recorder, recorder_from_env
+from trainer_bridge.client.factory import loop_recorder
+
+HELLO = user("Hello.")
+
+
+@pytest.fixture(autouse=True)
+def _quick_control_retries(monkeypatch):
+    monkeypatch.setattr("trainer_bridge.client.control.RETRY_DELAYS", (0, 0))
+
+
+@pytest.fixture
+async def recorder(rig):
+    async with Recorder.connect(rig.url) as recorder:
+        yield recorder
+
+
+def ending(session):
+    return session.trajectory.outcome, session.trajectory.reason, session.trajectory.reward
+
+
+async def test_the_trajectory_that_arrives_is_the_gateways_own(rig, recorder):
+    async with recorder.session(group="g", metadata={"n": 1}) as session:
+        reply = await ask(session, HELLO)
+        for text in ("Left.", "Right."):
+            await ask(session, HELLO, reply, user(text))
+        session.reward = 1
+        with pytest.raises(TokentapeError, match="no trajectory yet"):
+            _ = session.trajectory
+    assert trajectory_json(session.trajectory) == (await rig.http.get(f"/sessions/{session.id}")).content
+    (second,) = session.trajectory.select(lambda stream: stream is session.trajectory.streams[1]).streams
+    assert second.logprobs[second.loss_mask == 1].tolist() == rig.engine.log[0].logprobs + rig.engine.log[2].logprobs
+    assert session.api_key not in repr(session)
+    await rig.check()
+
+
+async def test_an_exception_aborts_and_is_raised_on(recorder):
+    with pytest.raises(ConnectionError):
+        async with recorder.session() as session:
+            await ask(session, HELLO)
+            session.reward = 0
+            raise ConnectionError("no sandbox")
+    assert ending(session) == ("aborted", "ConnectionError: no sandbox", None)
+
+
+async def test_a_listed_exception_is_the_policys_and_is_scored(recorder):
+    async with recorder.session(policy_errors=["builtins:KeyError"], limit_reward=-1) as session:
+        await ask(session, HELLO)
+        raise KeyError("no such tool")
+    assert ending(session) == ("truncated", "KeyError", -1)
+
+
+async def test_a_context_overflow_through_the_real_sdk_truncates(rig, recorder):
+    async with recorder.session(max_stream_tokens=100) as session:
+        client = rig.closing(openai.AsyncOpenAI(base_url=session.base_url, api_key=session.api_key))
+        await client.chat.completions.create(model="m", messages=[HELLO])
+        await client.chat.completions.create(model="m", messages=[HELLO], tools=TOOLS)
+    assert ending(session) == ("truncated", "context_overflow", 0)
+
+
+async def test_only_the_gateways_own_overflow_truncates_whatever_the_exception_says(recorder):
+    async with recorder.session(max_stream_tokens=100) as overflowed:
+        await ask(overflowed, HELLO)
+        with contextlib.suppress(RuntimeError):
+            await ask(overflowed, user("word " * 200))
+        raise OSError("the harness exited with status 1")
+    with pytest.raises(ValueError, match="too long"):
+        async with recorder.session() as judged:
+            await ask(judged, HELLO)
+            raise ValueError("the judge says: prompt is too long: 9 tokens > 8 maximum \udcff")
+    assert (ending(overflowed), ending(judged)[0]) == (("truncated", "context_overflow", 0), "aborted")
+
+
+@pytest.mark.parametrize("given", [{"time_limit": "1e3"}, {"policy_errors": ["os:path"]}, {"policy_errors": ["Nope"]}])
+async def test_a_mistaken_argument_opens_no_session(rig, recorder, given):
+    with pytest.raises(TokentapeError, match=next(iter(given))):
+        async with recorder.session(**given):
+            pass
+    assert not await rig.trajectories()
+
+
+async def test_a_response_limit_counts_from_the_first_prompt(rig, recorder):
+    rig.engine.say("One.", "word " * 50)
+    async with recorder.session(max_response_tokens=30) as session:
+        history = [HELLO, await ask(session, HELLO), user("More.")]
+        await ask(session, *history, await ask(session, *history), user("More."))
+    (stream,) = session.trajectory.streams
+    assert len(stream.token_ids) - stream.loss_mask.argmax() == 30
+    assert ending(session) == ("truncated", "context_overflow", 0)
+    await rig.check()
+
+
+async def test_the_time_limit_truncates_and_gives_paused_time_back(rig, recorder):
+    async with recorder.session(time_limit=0.5) as session:
+        await recorder.pause()
+        asking = asyncio.create_task(ask(session, HELLO))
+        await asyncio.sleep(1)
+        await recorder.resume(7)
+        await asking
+        await asyncio.Event().wait()
+    assert ending(session) == ("truncated", "time_limit", 0)
+    await rig.check()
+
+
+async def test_a_limit_after_an_outage_is_still_an_abort(rig, recorder):
+    async with recorder.session(policy_errors=(RuntimeError,)) as session:
+        reply = await ask(session, HELLO)
+        rig.engine.then("broken", status=400)
+        await ask(session, HELLO, reply, user("More."))
+    assert ending(session)[:2] == ("aborted", "engine_failed")
+
+
+@pytest.mark.parametrize("reward", [float("nan"), float("inf"), "1"])
+async def test_a_reward_that_is_no_finite_number_aborts(recorder, reward):
+    async with recorder.session() as session:
+        await ask(session, HELLO)
+        session.reward = reward
+    assert ending(session) == ("aborted", "the reward is not a finite number", None)
+
+
+async def test_a_lost_answer_or_half_a_download_is_asked_for_again(rig, recorder):
+    faults = {"/sessions": httpx.ReadError("reset"), "finish": httpx.Response(503), "GET": httpx.ReadError("half")}
+
+    async def relay(request):
+        accept = {"Accept": request.headers["Accept"]}
+        answer = await rig.http.request(request.method, request.url.path, content=request.content, headers=accept)
+        kind = next((k for k in faults if request.url.path.endswith(k) or k == request.method), None)
+        if isinstance(fault := faults.pop(kind, None), Exception):
+            raise fault
+        return fault or httpx.Response(answer.status_code, content=answer.content)
+
+    with respx.mock as network:
+        network.route(host="gateway.invalid").mock(side_effect=relay)
+        network.route(host="127.0.0.1").pass_through()
+        async with Recorder.connect("http://gateway.invalid") as flaky, flaky.session() as session:
+            await rig.http.post(f"/sessions/{session.id}/v1/chat/completions", json={"messages": [HELLO]},
+                                headers={"x-api-key": session.api_key})  # fmt: skip
+            session.reward = 1
+    assert not faults
+    assert ending(session) == ("completed", None, 1)
+    assert len(await rig.trajectories()) == 1
+
+
+async def test_a_failure_to_finish_never_hides_the_agents_error():
+    with respx.mock(base_url="http://gateway.invalid") as network:
+        network.post("/sessions").respond(201, json={"id": "s", "base_url": "", "api_key": ""})
+        finish = network.post("/sessions/s/finish").mock(side_effect=httpx.ConnectError("gone"))
+        async with Recorder.connect("http://gateway.invalid") as recorder:
+            with pytest.raises(ZeroDivisionError):
+                async with recorder.session():
+                    _ = 1 / 0
+            with pytest.raises(ControlError, match="No gateway answers"):
+                async with recorder.session():
+                    pass
+    assert finish.call_count == 6
+
+
+async def test_a_refusal_names_its_cause_and_survives_pickling(recorder):
+    with pytest.raises(ControlError, match="temprature") as caught:
+        async with recorder.session(sampling={"temprature": 1}):
+            pass
+    assert repr(pickle.loads(pickle.dumps(caught.value))) == repr(caught.value)
+
+
+async def test_the_blocking_twin_is_shared_by_threads_and_keeps_a_time_limit(rig):
+    def episode(recorder, time_limit):
+        with (
+            recorder.session("g", time_limit=time_limit) as session,
+            openai.OpenAI(base_url=session.base_url, api_key=session.api_key) as client,
+        ):
+            client.chat.completions.create(model="m", messages=[HELLO])
+            while time_limit:
+                client.chat.completions.create(model="m", messages=[HELLO, assistant("Done."), HELLO])
+            session.reward = 1
+        return ending(session)
+
+    def play():
+        with BlockingRecorder.connect(rig.url) as recorder, ThreadPoolExecutor() as threads:
+            return list(threads.map(episode, [recorder] * 3, [None, None, 2]))
+
+    assert await asyncio.to_thread(play) == [("completed", None, 1)] * 2 + [("truncated", "time_limit", 0)]
+
+
+async def test_embedded_gateways_take_a_port_a_shard_and_a_key_of_their_own(rig, tmp_path, monkeypatch):
+    for name, value in {"MODEL": qwen3_folder(), "ENGINE": rig.engine.url, "STORE": tmp_path / "own"}.items():
+        monkeypatch.setenv(f"TOKENTAPE_{name}", str(value))
+    first = await asyncio.to_thread(recorder_from_env)
+    monkeypatch.setenv("TOKENTAPE_ADVERTISE", "localhost")
+    async with first, await asyncio.to_thread(recorder_from_env) as second:
+        for recorder in (first, second):
+            async with recorder.session() as session:
+                await ask(session, HELLO)
+        assert session.base_url.startswith(second.url.replace("127.0.0.1", "localhost"))
+        assert (await rig.http.get(f"{first.url}/sessions")).status_code == 401
+    assert len(list((tmp_path / "own").glob("*.sqlite"))) == len(list(read_trajectories(tmp_path / "own"))) == 2
+
+
+MADE = []
+
+
+def own_recorder():
+    MADE.append(Recorder.connect("http://own.invalid"))
+    return MADE[-1]
+
+
+async def test_the_factory_is_called_once_for_a_loop(monkeypatch):
+    monkeypatch.setenv("TOKENTAPE_URL", "http://named.invalid")
+    assert recorder_from_env().url == "http://named.invalid"
+    monkeypatch.setenv("TOKENTAPE_RECORDER", f"{__name__}:own_recorder")
+    assert set(await asyncio.gather(*(loop_recorder(Recorder._embedded) for _ in range(8)))) == {*MADE}
+    assert len(MADE) == 1
+
+
+@pytest.mark.parametrize(
+    ("environment", "cause"),
+    [
+        ({}, "Set TOKENTAPE_MODEL"),
+        ({"RECORDER": "no.such:thing"}, "can't be imported"),
+        ({"RECORDER": "builtins:dict"}, "has to give a Recorder"),
+        ({"MODEL": "m", "PORT": "eighty"}, "port"),
+    ],
+)
+def test_a_bad_environment_is_explained(monkeypatch, environment, cause):
+    for name, value in environment.items():
+        monkeypatch.setenv(f"TOKENTAPE_{name}", value)
+    with pytest.raises(TokentapeError, match=cause):
+        recorder_from_env()

@@ -1,0 +1,87 @@
+import json
+
+import pytest
+
+from recorder import TokentapeError
+from tests.support.processes import tokentape
+from tests.support.rig import user
+from trainer_bridge import export
+from trainer_bridge.exports.rewards_file import read_rewards
+
+
+def read(tmp_path, content):
+    (tmp_path / "rewards").write_bytes(content if isinstance(content, bytes) else content.encode())
+    return {session: late.reward for session, late in read_rewards(tmp_path / "rewards").items()}
+
+
+@pytest.mark.parametrize(
+    "content",
+    [
+        "session_id,reward\na,0.5\nb,-1.125\n",
+        "\ufeffSession ID ; Reward\r\n\r\na ; 0,5\r\n;\r\nb;-1,125\r\n",
+        'Scores, run 3\n\nnote,SESSION-ID,score,id\n"x, y",a,"0,5",1\n,b,"\N{MINUS SIGN}1,125",2',
+        "session\treward\ra\t5e-1\rb\t-1.1250\r".encode("utf-16"),
+        "sep=;\nid;reward;\na;.5;\nid;reward;\nb;-1.125;\na;0.50;\n",
+        '\ufeff{"Session Id": "a", "reward": 0.5}\r\n\n{"session_id": "b", "Reward": -1.125, "why": "\u2028"}',
+    ],
+)
+def test_a_file_is_read_however_it_was_saved(tmp_path, content):
+    assert read(tmp_path, content) == {"a": 0.5, "b": -1.125}
+
+
+@pytest.mark.parametrize(
+    ("content", "cause"),
+    [
+        ("id;reward\na;1,234", "line 2, has the reward 1,234, which may be 1.234 or 1234"),
+        ("id;reward\na;0,5\nb;1.234", "line 3, has the reward 1.234, which may be"),
+        ('id,reward\na,"1,234"', "may be"),
+        ("id,reward\na,0,5", "line 2, has more cells than the header"),
+        ("id,reward,note\na,0,5,", "more cells"),
+        ("id,reward,\na,0,5", "more cells"),
+        ("id,reward\na,50%", "'50%', which isn't a plain, finite number"),
+        ("id,reward\na,1e999", "finite"),
+        ("id,reward\n,1", "line 2, has no session id"),
+        ("id,reward\na,1\na,0", "line 3, and .*line 2, disagree about session a"),
+        ("id,reward,Reward\na,1,0", "two fields named 'reward'"),
+        ("a,1\nb,0", "no header line"),
+        ('{"id": "a", "reward": NaN}', "finite"),
+        ('{"id": "a", "reward": true}', "finite"),
+        ('{"id": "a"}', "line 1, has to be an object with a session_id and a reward"),
+        ('{"id": "a", "reward": 1}\n{"id": ', "line 2, isn't JSON"),
+        (b"id,reward\n\xe9,1", "UTF-8"),
+    ],
+)
+def test_what_would_take_a_guess_is_named(tmp_path, content, cause):
+    with pytest.raises(TokentapeError, match=cause):
+        read(tmp_path, content)
+
+
+@pytest.fixture
+async def store(rig):
+    endings = {"open": None, "done": {}, "scored": {"reward": 5}, "lost": {"outcome": "aborted"}, "unnamed": None}
+    for name, finish in endings.items():
+        agent = await rig.session(id=name, group="g" if name == "scored" else None)
+        await agent.chat([user("Hello.")])
+        if finish is not None:
+            await agent.finish(**finish)
+    return rig.store
+
+
+async def test_late_rewards_finish_and_group_sessions_but_revive_none(store, tmp_path):
+    (tmp_path / "r.csv").write_text("session_id,reward,group\nopen,1,g\ndone,0,g\nscored,1,\nlost,0,g\n")
+    done = tokentape("export", store, "-o", tmp_path / "rows.jsonl", "--rewards", tmp_path / "r.csv")
+    rows = map(json.loads, (tmp_path / "rows.jsonl").read_text().splitlines())
+    assert [(row["session_id"], row["group"], row["outcome"], round(row["advantage"], 3)) for row in rows] == [
+        ("scored", "g", "completed", 0.577), ("open", "g", "completed", 0.577), ("done", "g", "completed", -1.155),
+    ]  # fmt: skip
+    assert all(words in done.stdout for words in ("1 aborted", "1 still open", "replaced 1 recorded reward"))
+
+
+@pytest.mark.parametrize(
+    ("line", "cause"), [("nobody,1,", "line 2, names the session 'nobody'"), ("scored,1,h", "but it is in 'g'")]
+)
+async def test_an_unknown_session_or_another_group_writes_nothing(store, tmp_path, line, cause):
+    (tmp_path / "r.csv").write_text(f"session_id,reward,group\n{line}")
+    with pytest.raises(TokentapeError, match=cause):
+        export(store, tmp_path / "rows.jsonl", rewards=tmp_path / "r.csv")
+    assert not (tmp_path / "rows.jsonl").exists()

@@ -1,0 +1,1 @@
+"""What the trainers' modules share, and their parts that no user names."""

@@ -1,0 +1,1 @@
+"""Proves a recording exact, by scoring its trained tokens again."""

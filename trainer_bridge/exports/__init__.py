@@ -1,0 +1,1 @@
+"""From a store to a file of training rows."""

@@ -1,0 +1,78 @@
+"""Harbor's Agent Trajectory Interchange Format. A step that another stream trains is marked as copied context."""
+
+from collections.abc import Iterator
+from importlib.metadata import version
+from typing import Any
+
+import msgspec
+
+from recorder.messages import Call, Message
+from recorder.trajectory import Stream
+from recorder.tree import Tree
+from recorder.turn import Turn
+from trainer_bridge.exports.formats.sft import tool_definition
+from trainer_bridge.exports.formats.streams import session_fields
+from trainer_bridge.groups import Member
+
+Step = dict[str, Any]
+
+_AGENT = {"name": "tokentape", "version": version("tokentape")}
+
+
+def rows(member: Member, tree: Tree) -> Iterator[dict[str, Any]]:
+    session = member.trajectory
+    for number, stream in enumerate(session.streams):
+        path, steps = tree.path(tree[stream.turn_ids[-1]]), list[Step]()
+        for turn in path:
+            for message in turn.context.messages:
+                _add(steps, message)
+            steps.append(_step(turn.reply) | _evidence(turn, stream))
+        tools = list(map(tool_definition, path[0].context.tools))
+        yield {
+            "schema_version": "ATIF-v1.8",
+            "session_id": session.id,
+            "trajectory_id": f"{session.id}-{number}",
+            "agent": _AGENT | {"model_name": path[-1].provenance.get("model"), "tool_definitions": tools},
+            "steps": [{"step_id": at} | step for at, step in enumerate(steps, 1)],
+            "extra": session_fields(member) | {"origin": stream.origin, "purpose": stream.purpose},
+        }
+
+
+def _add(steps: list[Step], message: Message) -> None:
+    """A result lies in the step of its call. One that answers none is the user's."""
+    calls = steps[-1].get("tool_calls", ()) if steps else ()
+    if message.role == "tool" and any(call["tool_call_id"] == message.call_id for call in calls):
+        results = steps[-1].setdefault("observation", {"results": []})["results"]
+        results.append({"source_call_id": message.call_id, "content": message.text})
+    else:
+        steps.append(_step(message))
+
+
+def _step(message: Message) -> Step:
+    if message.role != "assistant":
+        return {"source": "system" if message.role == "system" else "user", "message": message.text}
+    calls = [{"tool_call_id": c.id, "function_name": c.name, "arguments": _arguments(c)} for c in message.calls]
+    given = {"reasoning_content": message.reasoning, "tool_calls": calls}
+    step = {"source": "agent", "message": message.text, "is_copied_context": True}
+    return step | {name: value for name, value in given.items() if value}
+
+
+def _arguments(call: Call) -> dict[str, Any]:
+    try:
+        return msgspec.json.decode(call.arguments, type=dict[str, Any])
+    except ValueError:  # A harness may replay a call that it made up itself.
+        return {"unparsed": call.arguments}
+
+
+def _evidence(turn: Turn, stream: Stream) -> Step:
+    if not stream.loss_mask[turn.start]:
+        return {}
+    metrics = {
+        "prompt_tokens": turn.start,
+        "completion_tokens": len(turn.token_ids),
+        "prompt_token_ids": stream.token_ids[: turn.start],
+        "completion_token_ids": turn.token_ids,
+        "logprobs": turn.logprobs,
+    }
+    extra = {"versions": turn.versions, "finish_reason": turn.finish_reason, "provenance": turn.provenance}
+    return {"is_copied_context": False, "metrics": metrics, "extra": extra}

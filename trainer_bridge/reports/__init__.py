@@ -1,0 +1,1 @@
+"""Figures about a run: its health, and how far it is off policy."""
