@@ -22,13 +22,13 @@ SHAPING_OF: dict[str, Shaping] = {
 }
 
 
-class Settings(BaseModel):
+class StrictModel(BaseModel):
     """A misspelled setting is refused, not ignored."""
 
     model_config = ConfigDict(extra="forbid", frozen=True, allow_inf_nan=False)
 
 
-class Sampling(Settings):
+class Sampling(StrictModel):
     temperature: float = Field(1.0, ge=0)
     top_p: float = Field(1.0, gt=0, le=1)
     top_k: int = Field(-1, ge=-1)
@@ -75,7 +75,7 @@ class Sampling(Settings):
 PLAIN = Sampling.model_validate({})
 
 
-class Compaction(Settings):
+class Compaction(StrictModel):
     threshold: int | None = Field(None, ge=1)
     summary_tokens: int | None = Field(None, ge=16)
     keep_steps: int = Field(2, ge=0, le=32)
@@ -87,13 +87,13 @@ class Compaction(Settings):
     )
 
 
-class LoopGuard(Settings):
+class LoopGuard(StrictModel):
     longest_ngram: int = Field(32, ge=1, le=1024)
     repeats: int = Field(16, ge=2)
     min_tokens: int = Field(128, ge=2)
 
 
-class Options(Settings):
+class SessionOptions(StrictModel):
     max_stream_tokens: int | None = Field(None, ge=2)
     max_response_tokens: int | None = Field(None, ge=1)
     overrides: Literal["count", "refuse"] = "count"
@@ -121,7 +121,7 @@ class Options(Settings):
         return self
 
 
-class NewSession(Options):
+class NewSession(SessionOptions):
     id: str | None = Field(None, pattern=SESSION_ID)
     group: str | None = Field(None, min_length=1, max_length=1024)
     sampling: Sampling = PLAIN
@@ -150,7 +150,7 @@ class NewSession(Options):
             raise InvalidRequest(explain(error.errors())) from None
 
 
-class Finish(Settings):
+class Finish(StrictModel):
     reward: float | None = Field(None, strict=True, ge=-1e30, le=1e30)  # A square of it is still finite.
     outcome: Literal["completed", "truncated", "aborted"] | None = None
     reason: str | None = Field(None, max_length=4096)

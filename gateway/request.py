@@ -5,8 +5,7 @@ from typing import Any, Literal
 
 from gateway import limits
 from gateway.errors import InvalidRequest
-from gateway.templates.parsers.base import Schemas
-from recorder.messages import Message, Tool
+from recorder.messages import Message, Schemas, Tool
 from recorder.terms import FinishReason, Purpose
 
 
@@ -71,7 +70,7 @@ class Reply:
 
 
 @dataclass(frozen=True, slots=True)
-class Heading:
+class ReplyHeader:
     """What is known of a reply before it is sampled."""
 
     id: str

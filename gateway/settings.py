@@ -10,10 +10,11 @@ from typing import Any
 
 from pydantic import TypeAdapter, ValidationError
 
-from gateway.backends.http import DEFAULT_TIMEOUT, engine_url
 from gateway.errors import InvalidRequest, SetupError
 from gateway.options import NewSession, explain
 from gateway.runtime.logs import LogFormat
+
+ENGINE_TIMEOUT = 3600.0
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -27,7 +28,7 @@ class GatewaySettings:
     backend: str | None = None
     engine_key: str | None = field(default=None, repr=False)
     labels: dict[str, str] = field(default_factory=dict)
-    engine_timeout: float = DEFAULT_TIMEOUT
+    engine_timeout: float = ENGINE_TIMEOUT
     device: str | None = None
     dtype: str | None = None
     seed: int | None = None
@@ -103,6 +104,11 @@ class GatewaySettings:
 
 _FLAGS = {each.name for each in fields(GatewaySettings)} - {"engines", "is_replica"} | {"engine"}
 _JSON_FLAGS = ("labels", "session_defaults")
+
+
+def engine_url(url: str) -> str:
+    """The one spelling of an engine's address, by which the pool knows it."""
+    return url.rstrip("/").removesuffix("/v1")
 
 
 def flags_from_environment() -> dict[str, Any]:

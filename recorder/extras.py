@@ -10,15 +10,15 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-Replay = dict[str, NDArray[Any]]
+ExtraArrays = dict[str, NDArray[Any]]
 
 MISSING = -1  # In place of an expert or a token id. Zero would be a real one.
 
 
-def pack_replay(
+def pack_extras(
     experts: NDArray[np.int16] | None, kept: Sequence[Sequence[int]], top: Sequence[Sequence[tuple[int, float]]]
-) -> Replay:
-    replay: Replay = {} if experts is None else {"routed_experts": experts}
+) -> ExtraArrays:
+    replay: ExtraArrays = {} if experts is None else {"routed_experts": experts}
     if kept:
         replay["kept_counts"] = np.fromiter(map(len, kept), np.int32)
         replay["kept_ids"] = np.fromiter(chain.from_iterable(kept), np.int32)
@@ -28,7 +28,7 @@ def pack_replay(
     return replay
 
 
-def stream_routes(length: int, turns: Iterable[tuple[int, Replay]]) -> Replay:
+def stream_routes(length: int, turns: Iterable[tuple[int, ExtraArrays]]) -> ExtraArrays:
     """`turns` gives each turn's end. A token is routed when it is read, so a turn's routes begin with its
     parent's last token, and a stream's last token has none.
     """
@@ -44,9 +44,9 @@ def stream_routes(length: int, turns: Iterable[tuple[int, Replay]]) -> Replay:
     return {"routed_experts": routes, "routed_experts_gaps": edges.astype(np.int32).reshape(-1, 2)}
 
 
-def stream_choices(length: int, trained: Sequence[tuple[int, Replay]]) -> Replay:
+def stream_choices(length: int, trained: Sequence[tuple[int, ExtraArrays]]) -> ExtraArrays:
     """`trained` gives the start of each turn that the stream trains."""
-    arrays: Replay = {}
+    arrays: ExtraArrays = {}
     for name, blank in (("top_ids", MISSING), ("top_logprobs", 0), ("kept_counts", 0)):
         for start, replay in trained:
             if (own := replay.get(name)) is not None:
@@ -58,9 +58,9 @@ def stream_choices(length: int, trained: Sequence[tuple[int, Replay]]) -> Replay
     return arrays
 
 
-def turns_part(stream: Replay, parents_end: int, start: int, end: int) -> Replay:
+def turns_part(stream: ExtraArrays, parents_end: int, start: int, end: int) -> ExtraArrays:
     """What the turn that a stream trains from `start` to `end` contributed to the stream's arrays."""
-    part: Replay = {
+    part: ExtraArrays = {
         name: stream[name][start:end] for name in ("top_ids", "top_logprobs", "kept_counts") if name in stream
     }
     if "kept_ids" in stream:

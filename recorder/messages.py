@@ -1,10 +1,14 @@
 """A conversation's text, in the one shape that every API is translated to."""
 
+from collections.abc import Mapping
 from typing import Any, Literal
 
 from msgspec import Struct
 
 Role = Literal["system", "user", "assistant", "tool"]
+
+Schemas = Mapping[str, dict[str, Any] | None]
+"""The tools that a reply may call: the JSON schema of each one's arguments, by its name."""
 
 
 class Call(Struct, frozen=True, omit_defaults=True, gc=False):

@@ -25,7 +25,7 @@ class Tally(Struct, frozen=True):
 
 
 def tally_of(turns: "Sequence[Turn] | Sequence[PlacedTurn]", streams: int) -> Tally:
-    versions = (span.between[0] if span.between else span.version for turn in turns for span in turn.versions)
+    versions = (span.oldest for turn in turns for span in turn.versions)
     return Tally(
         turns=len(turns),
         streams=streams,

@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from recorder.extras import Replay, stream_choices, stream_routes
+from recorder.extras import ExtraArrays, stream_choices, stream_routes
 from recorder.session import SessionRecord
 from recorder.terms import FinishReason, Origin, Outcome, Purpose
 from recorder.tree import Tree, path_ids, path_messages
@@ -31,7 +31,7 @@ class PlacedTurn:
     provenance: dict[str, Any]
     logprobs: Logprobs = field(repr=False)
     versions: tuple[VersionSpan, ...] = field(repr=False)
-    replay: Replay = field(repr=False)
+    replay: ExtraArrays = field(repr=False)
 
 
 @dataclass(frozen=True, slots=True, eq=False)
@@ -50,7 +50,7 @@ class Stream:
     origin: Origin
     purpose: Purpose
     turn_ids: tuple[str, ...]
-    replay: Replay
+    replay: ExtraArrays
     """Routed experts, kept sets and top-k logprobs, where the session asked for them."""
 
 
@@ -100,7 +100,7 @@ def _place(turn: Turn, delivered: bool | None) -> PlacedTurn:
     versions = tuple(span.shifted(turn.start) for span in turn.versions)
     return PlacedTurn(
         turn.id, turn.parent, turn.start, turn.end, turn.finish_reason, delivered, turn.provenance,
-        turn.logprobs, versions, turn.replay,
+        turn.logprobs, versions, turn.extras,
     )  # fmt: skip
 
 

@@ -81,4 +81,4 @@ def path_ids(path: Iterable[Turn], *more: TokenIds) -> TokenIds:
 
 def path_messages(path: Iterable[Turn]) -> list[Message]:
     """The conversation along a path."""
-    return [message for turn in path for message in (*turn.context.messages, turn.reply)]
+    return [message for turn in path for message in (*turn.context.replayed, turn.reply)]

@@ -1,5 +1,6 @@
 """A turn: one reply, with the evidence that it is exact. Turns never change."""
 
+import re
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 from typing import Any
@@ -8,7 +9,7 @@ import numpy as np
 from msgspec import Struct, structs
 from numpy.typing import NDArray
 
-from recorder.extras import Replay
+from recorder.extras import ExtraArrays
 from recorder.messages import Message, Tool
 from recorder.terms import FinishReason, Origin, Purpose
 
@@ -40,8 +41,30 @@ class VersionSpan(Struct, frozen=True, omit_defaults=True):
     between: tuple[str, str] | None = None
     """For a span without a version: the versions before and after it was sampled, if they are known."""
 
+    @property
+    def oldest(self) -> str | None:
+        """The oldest version that may have sampled the span. Staleness counts from it."""
+        return self.between[0] if self.between else self.version
+
+    @property
+    def newest(self) -> str | None:
+        """The newest version that may have sampled the span."""
+        return self.between[1] if self.between else self.version
+
+    @property
+    def label(self) -> str | None:
+        """The version as a reader is shown it, such as `7` or `7 to 8`."""
+        return " to ".join(self.between) if self.between else self.version
+
     def shifted(self, offset: int) -> "VersionSpan":
         return structs.replace(self, start=self.start + offset, end=self.end + offset)
+
+
+def version_number(version: str | None) -> int | None:
+    """A version as a step number, on which a lag can be measured. None unless it is an integer."""
+    if version is None or not re.fullmatch(r"-?[0-9]+", version):
+        return None
+    return int(version)
 
 
 class RequestMark(Struct, frozen=True, omit_defaults=True):
@@ -63,7 +86,7 @@ class Context:
 
     id: str
     token_ids: TokenIds
-    messages: tuple[Message, ...]
+    replayed: tuple[Message, ...]
     tools: tuple[Tool, ...] = ()
     """Kept by roots only: the tools of a stream never change."""
 
@@ -87,7 +110,7 @@ class Turn:
     reply: Message
     provenance: dict[str, Any]
     created_at: float
-    replay: Replay = field(default_factory=dict)
+    extras: ExtraArrays = field(default_factory=dict)
 
     @property
     def end(self) -> int:

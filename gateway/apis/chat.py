@@ -8,7 +8,7 @@ from gateway.apis import wire
 from gateway.apis.reader import BodyReader
 from gateway.apis.wire import Json
 from gateway.errors import GatewayError, InvalidRequest
-from gateway.request import Choice, Heading, Reply, Request
+from gateway.request import Choice, Reply, ReplyHeader, Request
 from gateway.templates.parsers.base import Delta
 from recorder.messages import Call, Message, Tool
 from recorder.terms import FinishReason
@@ -110,15 +110,15 @@ class ChatCompletions:
     def error(error: GatewayError) -> Json:
         return wire.openai_error(error)
 
-    def whole(self, heading: Heading, reply: Reply) -> Json:
+    def whole(self, header: ReplyHeader, reply: Reply) -> Json:
         choices = [
             {"index": index, "message": _spell(choice.message), **_ending(choice)}
             for index, choice in enumerate(reply.choices)
         ]
-        return _head(heading, "chat.completion") | {"choices": choices, "usage": _usage(reply)}
+        return _head(header, "chat.completion") | {"choices": choices, "usage": _usage(reply)}
 
-    def opening(self, heading: Heading, prompt_tokens: int) -> bytes:
-        self._head = _head(heading, "chat.completion.chunk")
+    def opening(self, header: ReplyHeader, prompt_tokens: int) -> bytes:
+        self._head = _head(header, "chat.completion.chunk")
         return self._chunk(0, {"role": "assistant"})
 
     def keep_alive(self) -> bytes:
@@ -185,8 +185,8 @@ def _schema(sent: _Format | None) -> Json | None:
     return (sent.json_schema and sent.json_schema.schema) or wire.ANY_OBJECT
 
 
-def _head(heading: Heading, kind: str) -> Json:
-    return {"id": f"chatcmpl-{heading.id}", "object": kind, "created": heading.created_at, "model": heading.model}
+def _head(header: ReplyHeader, kind: str) -> Json:
+    return {"id": f"chatcmpl-{header.id}", "object": kind, "created": header.created_at, "model": header.model}
 
 
 def _spell(message: Message) -> Json:

@@ -11,7 +11,7 @@ from gateway.apis import wire
 from gateway.apis.reader import BodyReader
 from gateway.apis.wire import Json
 from gateway.errors import GatewayError, InvalidRequest
-from gateway.request import Choice, Heading, Reply, Request
+from gateway.request import Choice, Reply, ReplyHeader, Request
 from gateway.templates.parsers.base import Delta
 from recorder.messages import Call, Message, Tool
 from recorder.terms import FinishReason
@@ -110,18 +110,18 @@ class Messages:
         kind = _ERROR_TYPES.get(error.status, "api_error" if error.status >= 500 else "invalid_request_error")
         return {"type": "error", "error": {"type": kind, "message": str(error), "code": error.code}}
 
-    def whole(self, heading: Heading, reply: Reply) -> Json:
+    def whole(self, header: ReplyHeader, reply: Reply) -> Json:
         message = reply.choices[0].message
-        thinking = {"type": "thinking", "thinking": message.reasoning, "signature": heading.id}
+        thinking = {"type": "thinking", "thinking": message.reasoning, "signature": header.id}
         content = [thinking] if message.reasoning else []
         content += [{"type": "text", "text": message.text}] if message.text else []
         calls = [_tool_use(call, msgspec.Raw(call.arguments)) for call in message.calls]
-        return _head(heading) | {"content": [*content, *calls], **_ending(reply.choices[0]), "usage": _usage(reply)}
+        return _head(header) | {"content": [*content, *calls], **_ending(reply.choices[0]), "usage": _usage(reply)}
 
-    def opening(self, heading: Heading, prompt_tokens: int) -> bytes:
-        self._signature = heading.id
+    def opening(self, header: ReplyHeader, prompt_tokens: int) -> bytes:
+        self._signature = header.id
         usage = {"input_tokens": prompt_tokens, "output_tokens": 0}
-        message: Json = _head(heading) | {"content": [], "stop_reason": None, "stop_sequence": None, "usage": usage}
+        message: Json = _head(header) | {"content": [], "stop_reason": None, "stop_sequence": None, "usage": usage}
         return _event("message_start", message=message)
 
     def keep_alive(self) -> bytes:
@@ -195,8 +195,8 @@ def _text(content: str | list[_Block] | None) -> str:
     return "".join(block.text if block.type == "text" else f"Found the tool {block.tool_name}.\n" for block in content)
 
 
-def _head(heading: Heading) -> Json:
-    return {"id": f"msg_{heading.id}", "type": "message", "role": "assistant", "model": heading.model}
+def _head(header: ReplyHeader) -> Json:
+    return {"id": f"msg_{header.id}", "type": "message", "role": "assistant", "model": header.model}
 
 
 def _tool_use(call: Call, arguments: object) -> Json:

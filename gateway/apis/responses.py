@@ -9,7 +9,7 @@ from gateway.apis.reader import BodyReader
 from gateway.apis.responses_input import CUSTOM_INPUT, ID_PREFIX, Body, to_messages, translate
 from gateway.apis.wire import Json
 from gateway.errors import GatewayError
-from gateway.request import Heading, Reply
+from gateway.request import Reply, ReplyHeader
 from gateway.templates.parsers.base import Delta
 from recorder.messages import Call
 from recorder.terms import FinishReason
@@ -19,7 +19,7 @@ class Responses:
     def __init__(self, body: bytes, reader: BodyReader) -> None:
         read = reader.read(body, Body, "input", to_messages)
         self._sent, (self.request, self._offered) = read.sent, translate(read)
-        self._heading = Heading("", "", 0)
+        self._header = ReplyHeader("", "", 0)
         self._sequence = itertools.count()
         self._finished_items = 0
         self._open: str | None = None
@@ -29,8 +29,8 @@ class Responses:
     def error(error: GatewayError) -> Json:
         return wire.openai_error(error)
 
-    def whole(self, heading: Heading, reply: Reply) -> Json:
-        self._heading = heading
+    def whole(self, header: ReplyHeader, reply: Reply) -> Json:
+        self._header = header
         choice = reply.choices[0]
         message = choice.message
         output = [self._text_item("reasoning", message.reasoning)] if message.reasoning else []
@@ -48,8 +48,8 @@ class Responses:
             return self._response("completed") | result
         return self._response("incomplete") | result | {"incomplete_details": {"reason": "max_output_tokens"}}
 
-    def opening(self, heading: Heading, prompt_tokens: int) -> bytes:
-        self._heading = heading
+    def opening(self, header: ReplyHeader, prompt_tokens: int) -> bytes:
+        self._header = header
         return self._event("created", response=self._response("in_progress")) + self.keep_alive()
 
     def keep_alive(self) -> bytes:
@@ -61,7 +61,7 @@ class Responses:
         return events + self._text_event(delta.kind, "delta", delta=delta.text)
 
     def closing(self, reply: Reply) -> bytes:
-        response = self.whole(self._heading, reply)
+        response = self.whole(self._header, reply)
         events = [self._end_text()]
         for item in response["output"][self._finished_items :]:
             is_empty_reply = item["type"] == "message"
@@ -75,10 +75,10 @@ class Responses:
     def _response(self, status: str) -> Json:
         sent = self._sent
         return {
-            "id": ID_PREFIX + self._heading.id,
+            "id": ID_PREFIX + self._header.id,
             "object": "response",
-            "created_at": self._heading.created_at,
-            "model": self._heading.model,
+            "created_at": self._header.created_at,
+            "model": self._header.model,
             "status": status,
             "output": [],
             "usage": None,
@@ -100,7 +100,7 @@ class Responses:
         return item | {"type": "message", "role": "assistant", "status": "in_progress" if text is None else "completed"}
 
     def _item_id(self, kind: str) -> str:
-        return f"{'rs' if kind == 'reasoning' else 'msg'}_{self._heading.id}"
+        return f"{'rs' if kind == 'reasoning' else 'msg'}_{self._header.id}"
 
     def _call_item(self, call: Call) -> Json:
         offered = self._offered.get(call.name)

@@ -9,7 +9,7 @@ from msgspec import Meta, Struct
 from gateway import limits
 from gateway.apis.reader import BodyReader
 from gateway.errors import GatewayError, InvalidRequest
-from gateway.request import Heading, Reply, Request
+from gateway.request import Reply, ReplyHeader, Request
 from gateway.templates.parsers.base import Delta
 
 Json = dict[str, Any]
@@ -34,9 +34,9 @@ class Translation(Protocol):
     @staticmethod
     def error(error: GatewayError) -> Json: ...
 
-    def whole(self, heading: Heading, reply: Reply) -> Json: ...
+    def whole(self, header: ReplyHeader, reply: Reply) -> Json: ...
 
-    def opening(self, heading: Heading, prompt_tokens: int) -> bytes: ...
+    def opening(self, header: ReplyHeader, prompt_tokens: int) -> bytes: ...
 
     def keep_alive(self) -> bytes: ...
 

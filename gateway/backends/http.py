@@ -9,21 +9,17 @@ import msgspec
 
 from gateway.errors import BadEvidence, EngineError, EngineRefused, EngineUnavailable
 from gateway.runtime.pacing import Pacer
+from gateway.settings import ENGINE_TIMEOUT, engine_url
 from recorder.encoding import encode_json
 
 T = TypeVar("T")
 
-DEFAULT_TIMEOUT = 3600.0
 _QUERY_TIMEOUT = aiohttp.ClientTimeout(total=15)
 _STICKY_HEADERS = ("X-SMG-Routing-Key", "X-SGL-Routing-Key", "X-Session-ID")  # Routers keep a session on one engine.
 
 
-def engine_url(url: str) -> str:
-    return url.rstrip("/").removesuffix("/v1")
-
-
 class EngineHttp:
-    def __init__(self, url: str, timeout: float = DEFAULT_TIMEOUT, key: str | None = None) -> None:
+    def __init__(self, url: str, timeout: float = ENGINE_TIMEOUT, key: str | None = None) -> None:
         """`timeout` is the longest silence, in seconds. An engine is silent while it samples a whole reply."""
         self.url = engine_url(url)
         self._timeout = aiohttp.ClientTimeout(sock_connect=10, sock_read=timeout)

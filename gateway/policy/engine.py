@@ -14,7 +14,7 @@ _UNLABELLED = "default"  # What SGLang and vLLM report until someone gives their
 
 
 @dataclass(slots=True, eq=False)
-class Replica:
+class Engine:
     name: str
     backend: Backend
     info: EngineInfo
@@ -27,7 +27,7 @@ class Replica:
     gives_spans: bool = False
 
     @classmethod
-    async def started(cls, name: str, backend: Backend, model: ChatModel, labels: dict[str, str]) -> "Replica":
+    async def started(cls, name: str, backend: Backend, model: ChatModel, labels: dict[str, str]) -> "Engine":
         info = await backend.start()
         if info.logprobs == "unknown":
             info = replace(info, logprobs=await probe_convention(backend, model.vocabulary.encode(PROBE_TEXT)))

@@ -8,12 +8,11 @@ from typing import Any
 from gateway.backends.base import Backend
 from gateway.backends.connect import connect
 from gateway.backends.embedded import require_local_extra
-from gateway.backends.http import engine_url
 from gateway.errors import ContextOverflow, EngineUnavailable, InvalidRequest, SetupError
 from gateway.options import Sampling
-from gateway.policy.engine import Replica
+from gateway.policy.engine import Engine
 from gateway.policy.pool import Pool
-from gateway.settings import GatewaySettings
+from gateway.settings import GatewaySettings, engine_url
 from gateway.templates.checks import PLAIN_CHAT, check_template
 from gateway.templates.files import load_model_files
 from gateway.templates.model import ChatModel
@@ -45,19 +44,19 @@ class Policy:
 
     async def require_an_engine(self) -> None:
         """The context length comes with the first. A replica is given its engines while it is still paused."""
-        if not self.pool.replicas:
+        if not self.pool.engines:
             async with self.pool.gate.passage():
-                if not self.pool.replicas:
+                if not self.pool.engines:
                     raise EngineUnavailable("No engine can be used. The pool is empty.")
 
-    async def add_engine(self, name: str, backend: Backend, labels: Mapping[str, str] | None = None) -> Replica:
+    async def add_engine(self, name: str, backend: Backend, labels: Mapping[str, str] | None = None) -> Engine:
         """The backend is the policy's from here on, and is closed if it can't be used."""
         try:
-            replica = await Replica.started(name, backend, self.model, dict(labels or {}))
-            info = replica.info
+            engine = await Engine.started(name, backend, self.model, dict(labels or {}))
+            info = engine.info
             if not (self.context_length or info.context_length):
                 raise SetupError("Neither the model nor the engine states a context length. Give --context-length.")
-            await self.pool.add(replica)
+            await self.pool.add(engine)
         except BaseException:
             await backend.close()
             raise
@@ -67,20 +66,20 @@ class Policy:
             "Serving %s on %s: family %s, engine %s, context %d tokens, logprobs %s.",
             self.model.files.name, name, self.model.family.name, info.kind, self.context_length, info.logprobs,
         )  # fmt: skip
-        return replica
+        return engine
 
     async def load_weights(self, source: str | Mapping[str, Any], version: str) -> None:
-        replica = self.pool.replicas.get(EMBEDDED)
-        if not replica or not hasattr(replica.backend, "load_weights"):
+        engine = self.pool.engines.get(EMBEDDED)
+        if not engine or not hasattr(engine.backend, "load_weights"):
             raise InvalidRequest("Only the embedded engine takes weights from the gateway. Update a server directly.")
-        await replica.backend.load_weights(source, version)
+        await engine.backend.load_weights(source, version)
 
-    def warn_if_unsuited(self, replica: Replica, sampling: Sampling) -> None:
+    def warn_if_unsuited(self, engine: Engine, sampling: Sampling) -> None:
         """Once for each way in which recorded logprobs aren't those of the distribution that was sampled."""
-        convention = replica.info.logprobs
+        convention = engine.info.logprobs
         left_out = ["the temperature"] * (sampling.temperature not in (0, 1) and convention in ("raw", "unknown"))
         left_out += ["the cut by top-p, top-k or min-p"] * (sampling.cuts and convention != "after_top_p")
-        warning = f"The logprobs of {replica.name} are {convention}, so they may leave out {' and '.join(left_out)}."
+        warning = f"The logprobs of {engine.name} are {convention}, so they may leave out {' and '.join(left_out)}."
         if left_out and warning not in self._warnings:
             self._warnings.add(warning)
             log.warning("%s The trainer has to compute its own the same way. See docs/engines.md.", warning)

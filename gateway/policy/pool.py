@@ -6,7 +6,7 @@ from collections.abc import Collection
 
 from gateway.backends.base import Generation, Job, OnTokens
 from gateway.errors import Conflict, EngineError, EngineUnavailable, NotFound
-from gateway.policy.engine import Replica, bracketed
+from gateway.policy.engine import Engine, bracketed
 from gateway.policy.pause import Gate
 from gateway.policy.probes import find_problem
 from gateway.templates.model import ChatModel
@@ -18,74 +18,74 @@ RECHECK_SECONDS = 2.0
 
 class Pool:
     def __init__(self, model: ChatModel) -> None:
-        self.replicas: dict[str, Replica] = {}
+        self.engines: dict[str, Engine] = {}
         self.gate = Gate()
         self._model = model
-        self._homes: dict[str, Replica] = {}
+        self._homes: dict[str, Engine] = {}
         self._checks_weights = False
         """The last resume asked for checks, so an engine that joins or returns has to pass them too."""
-        self._watchers: dict[Replica, asyncio.Task[None]] = {}
-        self._leaving: dict[Replica, asyncio.Task[None]] = {}
+        self._watchers: dict[Engine, asyncio.Task[None]] = {}
+        self._leaving: dict[Engine, asyncio.Task[None]] = {}
 
-    async def add(self, replica: Replica) -> None:
+    async def add(self, engine: Engine) -> None:
         if self._checks_weights:
-            await self._check(replica)
-        if replica.name in self.replicas:
-            raise Conflict(f"The engine {replica.name} is already in the pool.")
-        self.replicas[replica.name] = replica
-        self._watch(replica)
+            await self._check(engine)
+        if engine.name in self.engines:
+            raise Conflict(f"The engine {engine.name} is already in the pool.")
+        self.engines[engine.name] = engine
+        self._watch(engine)
 
     def remove(self, name: str) -> None:
         """Its running calls finish, and its sessions move at their next."""
-        if not (replica := self.replicas.pop(name, None)):
+        if not (engine := self.engines.pop(name, None)):
             raise NotFound(f"There is no engine {name!r} in the pool.")
-        replica.problem = "It was removed."
-        self._leaving[replica] = asyncio.create_task(self._close_when_idle(replica))
+        engine.problem = "It was removed."
+        self._leaving[engine] = asyncio.create_task(self._close_when_idle(engine))
 
     def release(self, session_id: str) -> None:
         if home := self._homes.pop(session_id, None):
             home.sessions.discard(session_id)
 
-    async def generate(self, job: Job, on_tokens: OnTokens | None, failed: list[Replica]) -> tuple[Replica, Generation]:
+    async def generate(self, job: Job, on_tokens: OnTokens | None, failed: list[Engine]) -> tuple[Engine, Generation]:
         """`failed` lists the engines that this reply has failed on. They are avoided, and a new one is added."""
         async with self.gate.passage():
-            replica, announced = self._choose(job.session_id, failed), self.gate.version
+            engine, announced = self._choose(job.session_id, failed), self.gate.version
             try:
-                generation, own = await replica.generate(job, on_tokens)
+                generation, own = await engine.generate(job, on_tokens)
             except EngineUnavailable as fault:
-                failed.append(replica)
-                replica.problem = replica.problem or str(fault)
-                self._watch(replica)
+                failed.append(engine)
+                engine.problem = engine.problem or str(fault)
+                self._watch(engine)
                 raise
         if own:
             generation = bracketed(generation, own[0] or announced, own[1] or await self.gate.settled_version())
-        return replica, generation
+        return engine, generation
 
-    def has_another(self, failed: Collection[Replica]) -> bool:
-        return any(not replica.barred and replica not in failed for replica in self.replicas.values())
+    def has_another(self, failed: Collection[Engine]) -> bool:
+        return any(not engine.barred and engine not in failed for engine in self.engines.values())
 
     async def resume(self, version: str | None, check: bool) -> None:
         async with self.gate.in_order:
             self.gate.version, self._checks_weights = version or self.gate.version, check
             if check:
-                await asyncio.gather(*map(self._check, self.replicas.values()))
-            for replica in self.replicas.values():
-                self._watch(replica)
+                await asyncio.gather(*map(self._check, self.engines.values()))
+            for engine in self.engines.values():
+                self._watch(engine)
             self.gate.open()
 
     async def close(self) -> None:
         for task in [*self._watchers.values(), *self._leaving.values()]:
             task.cancel()
-        for replica in [*self.replicas.values(), *self._leaving]:
-            await replica.backend.close()
+        for engine in [*self.engines.values(), *self._leaving]:
+            await engine.backend.close()
 
-    def _choose(self, session_id: str, failed: Collection[Replica]) -> Replica:
+    def _choose(self, session_id: str, failed: Collection[Engine]) -> Engine:
         home = self._homes.get(session_id)
         if home and not home.problem and home not in failed:
             return home
-        usable = [replica for replica in self.replicas.values() if not replica.barred]
+        usable = [engine for engine in self.engines.values() if not engine.barred]
         if not usable:
-            problems = " ".join(f"{replica.name}: {replica.problem}" for replica in self.replicas.values())
+            problems = " ".join(f"{engine.name}: {engine.problem}" for engine in self.engines.values())
             raise EngineUnavailable(f"No engine can be used. {problems or 'The pool is empty.'}")
         self.release(session_id)
         tries = list(failed).count
@@ -94,34 +94,34 @@ class Pool:
         self._homes[session_id] = home
         return home
 
-    async def _check(self, replica: Replica) -> None:
-        had_problem = replica.problem
+    async def _check(self, engine: Engine) -> None:
+        had_problem = engine.problem
         try:
             version = self.gate.version if self._checks_weights else None
-            problem = await find_problem(replica.backend, self._model, version, self._checks_weights or replica.barred)
-            replica.problem, replica.barred = problem, bool(problem)
+            problem = await find_problem(engine.backend, self._model, version, self._checks_weights or engine.barred)
+            engine.problem, engine.barred = problem, bool(problem)
         except EngineError as error:  # An engine that can't be checked is unproven, so the checks bar it too.
-            replica.problem, replica.barred = str(error), replica.barred or self._checks_weights
-        if bool(replica.problem) != bool(had_problem):
-            log.warning("Engine %s: %s", replica.name, replica.problem or "It is in use again.")
+            engine.problem, engine.barred = str(error), engine.barred or self._checks_weights
+        if bool(engine.problem) != bool(had_problem):
+            log.warning("Engine %s: %s", engine.name, engine.problem or "It is in use again.")
 
-    def _watch(self, replica: Replica) -> None:
-        if replica.problem and replica not in self._watchers:
-            self._watchers[replica] = asyncio.create_task(self._recheck_until_sound(replica))
+    def _watch(self, engine: Engine) -> None:
+        if engine.problem and engine not in self._watchers:
+            self._watchers[engine] = asyncio.create_task(self._recheck_until_sound(engine))
 
-    async def _recheck_until_sound(self, replica: Replica) -> None:
+    async def _recheck_until_sound(self, engine: Engine) -> None:
         try:
-            await asyncio.sleep(RECHECK_SECONDS if replica.barred else 0)
-            while replica.problem and self.replicas.get(replica.name) is replica:
+            await asyncio.sleep(RECHECK_SECONDS if engine.barred else 0)
+            while engine.problem and self.engines.get(engine.name) is engine:
                 async with self.gate.passage():  # Weights that are being replaced prove nothing.
-                    await self._check(replica)
-                await asyncio.sleep(RECHECK_SECONDS if replica.problem else 0)
+                    await self._check(engine)
+                await asyncio.sleep(RECHECK_SECONDS if engine.problem else 0)
         finally:
-            del self._watchers[replica]
+            del self._watchers[engine]
 
-    async def _close_when_idle(self, replica: Replica) -> None:
+    async def _close_when_idle(self, engine: Engine) -> None:
         await asyncio.sleep(RECHECK_SECONDS)
-        while replica.running:  # noqa: ASYNC110
+        while engine.running:  # noqa: ASYNC110
             await asyncio.sleep(RECHECK_SECONDS)
-        await replica.backend.close()
-        del self._leaving[replica]
+        await engine.backend.close()
+        del self._leaving[engine]

@@ -7,10 +7,10 @@ import msgspec
 from gateway.backends.base import Backend, EngineInfo, Job
 from gateway.backends.http import EngineHttp
 from gateway.errors import EngineError, GatewayError
-from gateway.options import PLAIN, Options
+from gateway.options import PLAIN, SessionOptions
 from gateway.policy.policy import Policy
 from gateway.templates.checks import OPENING, Finding
-from gateway.templates.inputs import Setting
+from gateway.templates.inputs import TemplateInputs
 from gateway.templates.model import ChatModel
 from gateway.turn.generate import Generating
 
@@ -51,9 +51,9 @@ async def _check_vocabulary(model: ChatModel, engine: EngineInfo, url: str, key:
 async def _check_turn(policy: Policy, engine: EngineInfo) -> Finding:
     model, check = policy.model, "one real turn"
     try:
-        prompt = model.vocabulary.encode(model.renderer.opening(OPENING, Setting(), Counter()))
+        prompt = model.vocabulary.encode(model.renderer.opening(OPENING, TemplateInputs(), Counter()))
         job = Job("check", prompt, PLAIN, min(16, policy.room_after(len(prompt))), model.stop_ids)
-        sample = await Generating(policy, job, Options.model_validate({})).run()
+        sample = await Generating(policy, job, SessionOptions.model_validate({})).run()
     except GatewayError as error:
         return Finding(check, "failed", f"{error} See the engine's log, and docs/engines.md for its flags.")
     facts = f"logprobs {engine.logprobs}, version {sample.versions[0].version}"

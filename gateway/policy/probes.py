@@ -10,7 +10,7 @@ from gateway.errors import BadEvidence, EngineUnavailable
 from gateway.options import PLAIN, LoopGuard
 from gateway.policy.convention import PROBE_TEXT
 from gateway.policy.repetition import is_looping
-from gateway.templates.inputs import Setting
+from gateway.templates.inputs import TemplateInputs
 from gateway.templates.model import ChatModel
 from recorder.messages import Message
 
@@ -24,7 +24,7 @@ _LOWEST_MEAN_LOGPROB = -5.0  # Of the likeliest tokens. Working models stay abov
 
 async def find_problem(backend: Backend, model: ChatModel, version: str | None, thorough: bool) -> str | None:
     """What is wrong with the engine's weights. An engine that doesn't answer raises."""
-    text = model.renderer.opening([QUESTION], Setting(), Counter()) if thorough else PROBE_TEXT
+    text = model.renderer.opening([QUESTION], TemplateInputs(), Counter()) if thorough else PROBE_TEXT
     job = Job("probe", model.vocabulary.encode(text), _GREEDY, 32 if thorough else 1, model.stop_ids)
     try:
         async with asyncio.timeout(_TIME_LIMIT):

@@ -13,11 +13,10 @@ from typing import Any, NoReturn, TypeVar
 import aiohttp
 import msgspec
 
-from gateway.backends.http import engine_url
 from gateway.errors import Conflict, GatewayError, InvalidRequest, NotFound, ReplicaUnavailable
 from gateway.policy.pause import Gate
-from gateway.replicas.supervisor import Crew
-from gateway.settings import GatewaySettings
+from gateway.replicas.supervisor import Supervisor
+from gateway.settings import GatewaySettings, engine_url
 
 log = logging.getLogger("tokentape")
 
@@ -43,11 +42,11 @@ class Answer:
 
 
 class Fleet:
-    def __init__(self, crew: Crew, settings: GatewaySettings) -> None:
+    def __init__(self, supervisor: Supervisor, settings: GatewaySettings) -> None:
         self.numbers = range(settings.workers)
         self.addresses: dict[int, str] = {}
         self.gate = Gate()
-        self._crew = crew
+        self._supervisor = supervisor
         self._engines: dict[str, Json] = {engine_url(url): {"url": url} for url in settings.engines}
         self._checks_weights = False
         self._lock = asyncio.Lock()
@@ -71,7 +70,7 @@ class Fleet:
         return [answer.json() for answer in answers]
 
     async def start(self) -> None:
-        self.addresses = {number: await self._crew.address(number) for number in self.numbers}
+        self.addresses = {number: await self._supervisor.address(number) for number in self.numbers}
         await _all_to_the_end(map(self._bring_up_to_date, self.numbers))
 
     async def watch(self, number: int) -> NoReturn:
@@ -80,7 +79,7 @@ class Fleet:
         while True:
             await asyncio.sleep(WATCH_SECONDS)
             try:
-                self.addresses[number] = await self._crew.address(number)
+                self.addresses[number] = await self._supervisor.address(number)
                 state = (await self.call(number, "GET", "/policy")).json()
                 if self._is_behind(state) or _engines_of(state) != set(self._engines):
                     async with self._lock:

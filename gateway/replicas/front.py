@@ -7,9 +7,9 @@ from importlib.util import find_spec
 
 from gateway.errors import NotFound, SetupError
 from gateway.replicas.fleet import Fleet
-from gateway.replicas.local import LocalCrew
+from gateway.replicas.local import LocalSupervisor
 from gateway.replicas.routes import policy_routes, session_routes
-from gateway.replicas.supervisor import Crew
+from gateway.replicas.supervisor import Supervisor
 from gateway.server.app import Extension, control_app
 from gateway.server.listening import address, bind, serving
 from gateway.settings import GatewaySettings
@@ -19,14 +19,14 @@ from gateway.settings import GatewaySettings
 async def running_front(settings: GatewaySettings, extend: Extension | None = None) -> AsyncIterator[str]:
     """Starts the replicas, and serves on the running event loop. Gives the front's address."""
     async with contextlib.AsyncExitStack() as stack:
-        listener, crew = stack.enter_context(bind(settings.host, settings.port)), _crew(settings)
-        fleet = Fleet(crew, settings)
+        listener, supervisor = stack.enter_context(bind(settings.host, settings.port)), _supervisor(settings)
+        fleet = Fleet(supervisor, settings)
         stack.push_async_callback(fleet.close)
         app = control_app(settings.admin_key, [session_routes(fleet, settings), policy_routes(fleet)], extend)
         for path in ("/v1/{rest:path}", "/sessions/{session_id}/v1/{rest:path}"):
             app.add_api_route(path, _no_turns_here, methods=["GET", "POST"], include_in_schema=False)
-        stack.push_async_callback(crew.stop)
-        await crew.start()
+        stack.push_async_callback(supervisor.stop)
+        await supervisor.start()
         await fleet.start()
         for number in fleet.numbers:
             stack.callback(asyncio.create_task(fleet.watch(number)).cancel)
@@ -34,14 +34,14 @@ async def running_front(settings: GatewaySettings, extend: Extension | None = No
         yield address(listener, settings.host)
 
 
-def _crew(settings: GatewaySettings) -> Crew:
+def _supervisor(settings: GatewaySettings) -> Supervisor:
     if not settings.ray:
-        return LocalCrew(settings)
+        return LocalSupervisor(settings)
     if not find_spec("ray"):
         raise SetupError("--ray needs Ray: pip install 'tokentape[ray]'")
-    from gateway.replicas.on_ray import RayCrew
+    from gateway.replicas.on_ray import RaySupervisor
 
-    return RayCrew(settings)
+    return RaySupervisor(settings)
 
 
 async def _no_turns_here() -> None:

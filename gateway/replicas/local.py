@@ -19,7 +19,7 @@ READY = "ready"
 _RESTART_SECONDS = 2.0
 
 
-class LocalCrew:
+class LocalSupervisor:
     def __init__(self, settings: GatewaySettings) -> None:
         self._settings = [replica_settings(settings, number) for number in range(settings.workers)]
         self._listeners: list[socket.socket] = []

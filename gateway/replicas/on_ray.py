@@ -36,7 +36,7 @@ def _free_port(host: str) -> int:
         return int(listener.getsockname()[1])
 
 
-class RayCrew:
+class RaySupervisor:
     def __init__(self, settings: GatewaySettings) -> None:
         self._settings = replace(settings, store=settings.store.absolute())
         self._actors: list[Any] = []

@@ -8,7 +8,6 @@ from fastapi import APIRouter, Request, Response
 from prometheus_client import CONTENT_TYPE_LATEST, CollectorRegistry, Metric, generate_latest
 from prometheus_client.parser import text_string_to_metric_families
 
-from gateway.backends.http import engine_url
 from gateway.errors import InvalidRequest
 from gateway.options import Finish, NewSession
 from gateway.replicas.fleet import Answer, Fleet, Json
@@ -16,7 +15,7 @@ from gateway.server.bodies import body_of, json_object, takes
 from gateway.server.delivery import json_response
 from gateway.server.policy_routes import EngineState, NewEngine, Pause, PolicyState, Resume
 from gateway.server.session_routes import Created, Page, PageQuery
-from gateway.settings import GatewaySettings
+from gateway.settings import GatewaySettings, engine_url
 
 
 def session_routes(fleet: Fleet, settings: GatewaySettings) -> APIRouter:

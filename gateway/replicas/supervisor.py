@@ -6,7 +6,7 @@ from typing import Protocol
 from gateway.settings import GatewaySettings
 
 
-class Crew(Protocol):
+class Supervisor(Protocol):
     async def start(self) -> None:
         """Raises if a replica can't start. A later death is mended by a restart on the same shard and port."""
 

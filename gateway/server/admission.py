@@ -9,7 +9,7 @@ from starlette.requests import Request
 
 from gateway import limits
 from gateway.errors import InvalidRequest, Overloaded, SessionBusy, SlowBody, TooLarge
-from gateway.sessions.open_session import Session
+from gateway.sessions.open_session import OpenSession
 
 _GZIP_OR_ZLIB = 32 + zlib.MAX_WBITS
 
@@ -22,7 +22,7 @@ class Admission:
         self._most_running = most_running
 
     @contextmanager
-    def place(self, session: Session) -> Iterator[None]:
+    def place(self, session: OpenSession) -> Iterator[None]:
         if session.admitted >= limits.SESSION_REQUESTS:
             raise SessionBusy(f"This session already has {limits.SESSION_REQUESTS} requests in flight.")
         if self.running >= self._most_running:
@@ -36,7 +36,7 @@ class Admission:
             session.admitted -= 1
 
 
-async def read_turn_body(session: Session, http: Request) -> bytes:
+async def read_turn_body(session: OpenSession, http: Request) -> bytes:
     async with session.reading:
         body = await read_bytes(http, limits.BODY_BYTES)
         if len(body) > limits.SMALL_BODY_BYTES:

@@ -23,7 +23,7 @@ from gateway.server.listening import address, bind, serving
 from gateway.server.model_routes import ModelRoutes
 from gateway.server.policy_routes import policy_routes
 from gateway.server.session_routes import session_routes
-from gateway.sessions.registry import Sessions
+from gateway.sessions.registry import SessionRegistry
 from gateway.settings import GatewaySettings
 from recorder.errors import TokentapeError
 from recorder.store.writer import ShardWriter
@@ -54,7 +54,7 @@ def control_app(admin_key: str | None, routers: Iterable[APIRouter], extend: Ext
 
 
 def create_app(
-    policy: Policy, sessions: Sessions, settings: GatewaySettings, extend: Extension | None = None
+    policy: Policy, sessions: SessionRegistry, settings: GatewaySettings, extend: Extension | None = None
 ) -> ASGIApp:
     watching = APIRouter()
 
@@ -95,7 +95,7 @@ async def running_gateway(
         store = ShardWriter(settings.store, settings.shard, settings.fsync)
         stack.push_async_callback(store.close)
         store.keep_model(policy.model.digest, policy.model.kept_files())
-        sessions = Sessions(store, policy, settings)
+        sessions = SessionRegistry(store, policy, settings)
         for chore in (sessions.expire_idle_forever(), sessions.metrics.watch_the_loop()):
             stack.callback(asyncio.create_task(chore).cancel)
         app = create_app(policy, sessions, settings, extend)

@@ -10,7 +10,7 @@ from starlette.types import Receive, Scope, Send
 from gateway.apis.wire import Json, Translation
 from gateway.errors import GatewayError
 from gateway.policy.policy import Policy
-from gateway.sessions.open_session import Session
+from gateway.sessions.open_session import OpenSession
 from gateway.templates.parsers.base import Delta
 from gateway.turn.exchange import Exchange
 from recorder.terms import Reason
@@ -32,7 +32,7 @@ def error_response(body: Json, error: GatewayError) -> Response:
 class Delivery:
     """A stream's status line waits for its first event or keep-alive, so that early errors keep their codes."""
 
-    def __init__(self, policy: Policy, session: Session, api: Translation, keep_alive: float) -> None:
+    def __init__(self, policy: Policy, session: OpenSession, api: Translation, keep_alive: float) -> None:
         self._api = api
         self._keep_alive = keep_alive if api.request.stream else None
         self._news = asyncio.Event()
@@ -75,7 +75,7 @@ class Delivery:
                 return await error_response(self._api.error(error), error)(scope, receive, send)
             return await send({"type": "http.response.body", "body": self._api.failure(error)})
         if not self._api.request.stream:
-            return await json_response(self._api.whole(self._exchange.heading, reply))(scope, receive, send)
+            return await json_response(self._api.whole(self._exchange.header, reply))(scope, receive, send)
         self._exchange.attempt.prompt_tokens = reply.prompt_tokens
         message = reply.choices[0].message
         self._deltas = [
@@ -90,7 +90,7 @@ class Delivery:
             return b""
         self._is_streaming = True
         await send({"type": "http.response.start", "status": 200, "headers": _EVENT_STREAM})
-        return self._api.opening(self._exchange.heading, self._exchange.attempt.prompt_tokens)
+        return self._api.opening(self._exchange.header, self._exchange.attempt.prompt_tokens)
 
     def _on_delta(self, delta: Delta) -> None:
         self._deltas.append(delta)

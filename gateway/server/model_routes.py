@@ -26,8 +26,8 @@ from gateway.server.admission import Admission, read_turn_body
 from gateway.server.delivery import Delivery, error_response, json_response
 from gateway.server.hints import purpose_of, with_hints
 from gateway.sessions.matching import match
-from gateway.sessions.open_session import Session
-from gateway.sessions.registry import Sessions
+from gateway.sessions.open_session import OpenSession
+from gateway.sessions.registry import SessionRegistry
 from gateway.settings import GatewaySettings
 from gateway.turn.prompt import prompt_for
 from recorder.errors import StoreError
@@ -44,9 +44,9 @@ _PREFIXES = ("/sessions/{session_id}/v1", "/v1", "/sessions/{session_id}/v1/v1")
 
 
 class ModelRoutes:
-    def __init__(self, policy: Policy, sessions: Sessions, settings: GatewaySettings) -> None:
+    def __init__(self, policy: Policy, sessions: SessionRegistry, settings: GatewaySettings) -> None:
         self._policy, self._sessions, self._settings = policy, sessions, settings
-        self._readers: WeakKeyDictionary[Session, BodyReader] = WeakKeyDictionary()
+        self._readers: WeakKeyDictionary[OpenSession, BodyReader] = WeakKeyDictionary()
         self._pacer = Pacer()
         self._admission = Admission(settings.max_running_turns)
         sessions.metrics.running_turns.set_function(lambda: self._admission.running)
@@ -63,7 +63,7 @@ class ModelRoutes:
     async def _answer(
         self,
         api: type[Translation],
-        serve: Callable[[Session, Translation], Awaitable[ASGIApp]],
+        serve: Callable[[OpenSession, Translation], Awaitable[ASGIApp]],
         http: Request,
         send: Send,
     ) -> None:
@@ -88,13 +88,13 @@ class ModelRoutes:
                 response = error_response(api.error(error), error)
             await response(http.scope, http.receive, send)
 
-    async def _turn(self, session: Session, api: Translation) -> ASGIApp:
+    async def _turn(self, session: OpenSession, api: Translation) -> ASGIApp:
         return Delivery(self._policy, session, api, self._settings.keep_alive)
 
-    async def _count_tokens(self, session: Session, api: Translation) -> ASGIApp:
+    async def _count_tokens(self, session: OpenSession, api: Translation) -> ASGIApp:
         """The length of the very prompt that this request would get."""
-        found, setting = match(session.tree, api.request), session.setting(api.request.tools)
-        return json_response({"input_tokens": (await prompt_for(self._policy, session, found, setting)).length})
+        found, inputs = match(session.tree, api.request), session.template_inputs(api.request.tools)
+        return json_response({"input_tokens": (await prompt_for(self._policy, session, found, inputs)).length})
 
     async def _models(self, http: Request) -> Response:
         """One answer that both OpenAI's and Anthropic's clients can read."""

@@ -6,21 +6,20 @@ from fastapi import APIRouter, Request
 from pydantic import BaseModel, Field, field_validator
 
 from gateway.backends.connect import connect
-from gateway.backends.http import engine_url
 from gateway.errors import InvalidRequest, SetupError
-from gateway.options import Settings
-from gateway.policy.engine import Replica
+from gateway.options import StrictModel
+from gateway.policy.engine import Engine
 from gateway.policy.policy import Policy
 from gateway.server.bodies import body_of, takes
-from gateway.settings import GatewaySettings
+from gateway.settings import GatewaySettings, engine_url
 
 
-class Pause(Settings):
+class Pause(StrictModel):
     wait: bool = False
     timeout: float | None = Field(None, ge=0)
 
 
-class _Versioned(Settings):
+class _Versioned(StrictModel):
     @field_validator("version", mode="before", check_fields=False)
     @classmethod
     def _a_step_number_is_a_label(cls, version: object) -> object:
@@ -37,7 +36,7 @@ class Weights(_Versioned):
     version: str = Field(min_length=1, max_length=256)
 
 
-class NewEngine(Settings):
+class NewEngine(StrictModel):
     url: str
     backend: str | None = None
     api_key: str | None = None
@@ -72,8 +71,8 @@ def policy_routes(policy: Policy, settings: GatewaySettings) -> APIRouter:
             paused_seconds=gate.paused_seconds,
             running=gate.running,
             version=gate.version,
-            failed={name: replica.problem for name, replica in pool.replicas.items() if replica.barred},
-            engines=list(map(_engine_state, pool.replicas.values())),
+            failed={name: engine.problem for name, engine in pool.engines.items() if engine.barred},
+            engines=list(map(_engine_state, pool.engines.values())),
         )
 
     @router.post("/policy/pause", openapi_extra=takes(Pause))
@@ -111,12 +110,12 @@ def policy_routes(policy: Policy, settings: GatewaySettings) -> APIRouter:
     return router
 
 
-def _engine_state(replica: Replica) -> EngineState:
+def _engine_state(engine: Engine) -> EngineState:
     return EngineState(
-        url=replica.name,
-        problem=replica.problem,
-        barred=replica.barred,
-        sessions=len(replica.sessions),
-        running=replica.running,
-        provenance=replica.provenance(),
+        url=engine.name,
+        problem=engine.problem,
+        barred=engine.barred,
+        sessions=len(engine.sessions),
+        running=engine.running,
+        provenance=engine.provenance(),
     )

@@ -7,7 +7,7 @@ from pydantic import BaseModel, Field
 
 from gateway.options import Finish, NewSession
 from gateway.server.bodies import body_of, json_object, takes
-from gateway.sessions.registry import Sessions, no_such_session
+from gateway.sessions.registry import SessionRegistry, no_such_session
 from recorder.encoding import SAFETENSORS, trajectory_json, trajectory_safetensors
 from recorder.store.reader import Snapshot
 from recorder.terms import Outcome
@@ -48,7 +48,7 @@ class _Paging(BaseModel):
 PageQuery = Annotated[_Paging, Query()]
 
 
-def session_routes(sessions: Sessions, advertise: str | None) -> APIRouter:
+def session_routes(sessions: SessionRegistry, advertise: str | None) -> APIRouter:
     router = APIRouter()
 
     @router.post("/sessions", status_code=201, openapi_extra=takes(NewSession))

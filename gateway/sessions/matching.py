@@ -37,7 +37,7 @@ def match(tree: Tree, request: Request, last: Match | None = None) -> Match:
     if starts and last and last.parent and not tree.forks:  # With one stream, what matched last time still does.
         known = len(last.conversation) - len(last.new)
         if conversation[:known] == last.conversation[:known]:
-            starts = [(last.parent, known - 1 - len(last.parent.context.messages))]
+            starts = [(last.parent, known - 1 - len(last.parent.context.replayed))]
     replayed = list(_replayed_turns(tree, conversation, starts))
     depth = max((depth for _, depth in replayed), default=0)
     parent = max((turn for turn, its_depth in replayed if its_depth == depth), key=rank, default=None)
@@ -82,11 +82,11 @@ def _replayed_turns(
     """Each turn whose history begins `messages`, with its length. Candidates come with where their context begins."""
     while candidates:
         turn, start = candidates.pop()
-        reply_at = start + len(turn.context.messages)
+        reply_at = start + len(turn.context.replayed)
         if (
             reply_at < len(messages)
             and _same_reply(turn.reply, messages[reply_at])
-            and same_messages(turn.context.messages, messages[start:reply_at])
+            and same_messages(turn.context.replayed, messages[start:reply_at])
         ):
             yield turn, reply_at + 1
             candidates += [(child, reply_at + 1) for child in tree.children(turn)]

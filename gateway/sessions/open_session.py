@@ -20,14 +20,14 @@ from msgspec import structs
 from gateway import limits
 from gateway.backends.prompts import PromptWriter
 from gateway.errors import SessionFinished
-from gateway.options import Finish, Options, Sampling
+from gateway.options import Finish, Sampling, SessionOptions
 from gateway.policy.pause import Gate
 from gateway.runtime.metrics import Metrics, bounded_reason
 from gateway.sessions import outcome
 from gateway.sessions.attempts import Attempts
 from gateway.sessions.matching import Match
 from gateway.sessions.origins import origin_of, restless_history
-from gateway.templates.inputs import Setting
+from gateway.templates.inputs import TemplateInputs
 from recorder.messages import Tool
 from recorder.session import SessionRecord
 from recorder.store.writer import ShardWriter
@@ -43,7 +43,7 @@ class Running(Protocol):
         """The session is being finished under this request, by its caller or for the gateway's `fault`."""
 
 
-class Session:
+class OpenSession:
     def __init__(
         self,
         record: SessionRecord,
@@ -51,14 +51,14 @@ class Session:
         store: ShardWriter,
         gate: Gate,
         metrics: Metrics,
-        on_finish: Callable[["Session"], None],
+        on_finish: Callable[["OpenSession"], None],
     ) -> None:
         self.record = record
         self.tree = tree = Tree(map(_lightened, tree), tree.delivered)
         self.metrics = metrics
         self.log = logging.LoggerAdapter(logging.getLogger("tokentape"), {"session": record.id})
         self.sampling = Sampling.model_validate(record.sampling)
-        self.options = Options.model_validate(record.options)
+        self.options = SessionOptions.model_validate(record.options)
         self.events = Counter(record.counters)
         self.attempts = Attempts(tree)
         self.writer = PromptWriter()
@@ -95,9 +95,9 @@ class Session:
         if not self.is_open:
             raise SessionFinished(f"Session {self.id} is finished ({self.record.outcome}). Create a new one.")
 
-    def setting(self, tools: Sequence[Tool]) -> Setting:
+    def template_inputs(self, tools: Sequence[Tool]) -> TemplateInputs:
         """The date is the session's first, since a template that prints it must not change a stream's start."""
-        return Setting(tools, self.options.template_args, datetime.fromtimestamp(self.record.created_at))
+        return TemplateInputs(tools, self.options.template_args, datetime.fromtimestamp(self.record.created_at))
 
     def change(self, **fields: Any) -> None:
         self.record = structs.replace(self.record, **fields)
@@ -188,4 +188,4 @@ class Session:
 
 def _lightened(turn: Turn) -> Turn:
     """What trainers replay can be a hundred times the rest. It is read from the store, so only its names are kept."""
-    return replace(turn, replay=dict.fromkeys(turn.replay, _NOTHING)) if turn.replay else turn
+    return replace(turn, extras=dict.fromkeys(turn.extras, _NOTHING)) if turn.extras else turn

@@ -29,14 +29,14 @@ def origin_of(tree: Tree, parent: Turn | None, context: Context, chosen: Origin 
 
 
 def _difference(old: Context, new: Context, is_root: bool) -> Origin:
-    shared = len(old.messages)
-    if same_messages(old.messages, new.messages[:shared]):
+    shared = len(old.replayed)
+    if same_messages(old.replayed, new.replayed[:shared]):
         if old.tools != new.tools:
             return Origin.CHANGED_TOOLS
-        if len(new.messages) == shared:
+        if len(new.replayed) == shared:
             return Origin.RESAMPLED
-        return Origin.EDITED_REPLY if new.messages[shared].role == "assistant" else Origin.DROPPED_REPLY
-    has_history = not is_root or any(message.role == "assistant" for message in new.messages)
+        return Origin.EDITED_REPLY if new.replayed[shared].role == "assistant" else Origin.DROPPED_REPLY
+    has_history = not is_root or any(message.role == "assistant" for message in new.replayed)
     return Origin.CHANGED_MESSAGE if has_history else Origin.NEW_CONVERSATION
 
 
@@ -51,10 +51,10 @@ def restless_history(tree: Tree) -> str | None:
 def _first_change(old: Context, new: Context) -> str:
     if old.tools != new.tools:
         return "the list of tools"
-    for number, (before, after) in enumerate(zip(old.messages, new.messages, strict=False), 1):
+    for number, (before, after) in enumerate(zip(old.replayed, new.replayed, strict=False), 1):
         if not same_message(before, after):
             return f"message {number} ({after.role}), from character {_shared(before.text, after.text)}"
-    return f"message {len(old.messages) + 1}, which should replay the model's reply"
+    return f"message {len(old.replayed) + 1}, which should replay the model's reply"
 
 
 def _shared(old: str, new: str) -> int:

@@ -17,10 +17,10 @@ from typing import Any
 from weakref import WeakValueDictionary
 
 from gateway.errors import Conflict, InvalidRequest, NotFound, Overloaded, SessionFinished, Unauthorized
-from gateway.options import SESSION_ID, Finish, NewSession, Options
+from gateway.options import SESSION_ID, Finish, NewSession, SessionOptions
 from gateway.policy.policy import Policy
 from gateway.runtime.metrics import Metrics
-from gateway.sessions.open_session import Session
+from gateway.sessions.open_session import OpenSession
 from gateway.settings import GatewaySettings
 from recorder.errors import StoreError
 from recorder.session import SessionRecord
@@ -35,7 +35,7 @@ _SWEEP_SECONDS = 1.0
 _WRONG_KEY = "This key doesn't open this session. Use the api_key that creating the session gave."
 
 
-class Sessions:
+class SessionRegistry:
     def __init__(self, store: ShardWriter, policy: Policy, settings: GatewaySettings) -> None:
         self.store = store
         self._model, self._pool = policy.model, policy.pool
@@ -43,7 +43,7 @@ class Sessions:
         self._open_on_demand = not settings.admin_key
         """An unknown id or key is welcome."""
         self._most_open = settings.max_open_sessions
-        self._open: dict[str, Session] = {}
+        self._open: dict[str, OpenSession] = {}
         self._ids_by_key: dict[str | None, str] = {}
         self.metrics = Metrics()
         self.metrics.open_sessions.set_function(self._open.__len__)
@@ -64,7 +64,7 @@ class Sessions:
                 await self._add(record)
         return record.id, key
 
-    async def for_harness(self, session_id: str | None, key: str) -> Session:
+    async def for_harness(self, session_id: str | None, key: str) -> OpenSession:
         """The session that a model route is called for."""
         key_hash = _hash(key)
         session_id = session_id or await self._id_for(key, key_hash)
@@ -111,12 +111,12 @@ class Sessions:
                 session.events[Reason.EXPIRED] += 1
                 await session.finish(Finish.model_validate(verdict))
 
-    def _forget(self, session: Session) -> None:
+    def _forget(self, session: OpenSession) -> None:
         self._pool.release(session.id)
         self._open.pop(session.id, None)
         self._ids_by_key.pop(session.record.key_hash, None)
 
-    async def _reissue_key(self, session: Session, new: SessionRecord) -> None:
+    async def _reissue_key(self, session: OpenSession, new: SessionRecord) -> None:
         """A create whose answer was lost can be sent again."""
         old = session.record
         if not session.is_open or session.running or len(session.tree):
@@ -137,12 +137,12 @@ class Sessions:
         record = await self.store.read(lambda shard: shard.session_with_key(key_hash))
         return record.id if record else named_by_key
 
-    async def _open_unasked(self, session_id: str) -> Session:
+    async def _open_unasked(self, session_id: str) -> OpenSession:
         if not re.fullmatch(SESSION_ID, session_id):
             raise InvalidRequest("A session id is a letter or digit, then up to 127 of those or of '.', '_' and '-'.")
         return await self._add(self._record(session_id, NewSession.over(self._defaults, {}), key_hash=None))
 
-    async def _add(self, record: SessionRecord) -> Session:
+    async def _add(self, record: SessionRecord) -> OpenSession:
         if len(self._open) >= self._most_open:
             raise Overloaded(f"The gateway already has {self._most_open:,} open sessions (--max-open-sessions).")
         created = self.store.create(record)
@@ -155,12 +155,12 @@ class Sessions:
             raise
         return session
 
-    async def _get(self, session_id: str) -> Session:
+    async def _get(self, session_id: str) -> OpenSession:
         if session := await self._find(session_id):
             return session
         raise no_such_session(session_id)
 
-    async def _find(self, session_id: str) -> Session | None:
+    async def _find(self, session_id: str) -> OpenSession | None:
         def load(shard: Snapshot) -> tuple[SessionRecord | None, Tree]:
             record = shard.session(session_id)
             return record, shard.tree(record) if record and record.outcome is Outcome.OPEN else Tree()
@@ -170,8 +170,8 @@ class Sessions:
         record, tree = await self.store.read(load)
         return self._keep(record, tree) if record else None
 
-    def _keep(self, record: SessionRecord, tree: Tree) -> Session:
-        session = Session(record, tree, self.store, self._pool.gate, self.metrics, self._forget)
+    def _keep(self, record: SessionRecord, tree: Tree) -> OpenSession:
+        session = OpenSession(record, tree, self.store, self._pool.gate, self.metrics, self._forget)
         if session.is_open:
             self._open[session.id] = session
             self._ids_by_key[session.record.key_hash] = session.id
@@ -189,7 +189,7 @@ class Sessions:
             created_at=now,
             implicit=key_hash is None,
             sampling=new.sampling.recorded(),
-            options=new.model_dump(mode="json", include=set(Options.model_fields)),
+            options=new.model_dump(mode="json", include=set(SessionOptions.model_fields)),
             metadata=new.metadata,
             key_hash=key_hash,
             expires_at=now + new.idle_timeout,

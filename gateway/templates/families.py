@@ -6,12 +6,13 @@ from dataclasses import dataclass
 
 from gateway.errors import SetupError
 from gateway.templates.parsers.bare import BareParser
-from gateway.templates.parsers.base import Parser, Schemas
+from gateway.templates.parsers.base import Parser
 from gateway.templates.parsers.calls import CallSyntax
 from gateway.templates.parsers.harmony import HarmonyParser
 from gateway.templates.parsers.json_calls import DEEPSEEK, HARMONY, HERMES, KIMI, LLAMA
 from gateway.templates.parsers.parameter_calls import DSML, GLM, QWEN_XML
 from gateway.templates.parsers.tagged import TaggedParser
+from recorder.messages import Schemas
 
 Tags = tuple[str, str]
 

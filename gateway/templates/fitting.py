@@ -8,7 +8,7 @@ from itertools import groupby, takewhile
 from msgspec.structs import replace
 
 from gateway.errors import InvalidRequest
-from gateway.templates.inputs import Setting, Speller
+from gateway.templates.inputs import TemplateCaller, TemplateInputs
 from recorder.messages import Call, Message
 from recorder.terms import Event
 
@@ -26,10 +26,10 @@ class Abilities:
     """A reply with reasoning, text and two calls."""
 
 
-def find_abilities(speller: Speller) -> Abilities:
+def find_abilities(caller: TemplateCaller) -> Abilities:
     def renders(*messages: Message) -> bool:
         try:
-            text = speller.render(messages, Setting())
+            text = caller.render(messages, TemplateInputs())
         except InvalidRequest:
             return False
         wanted = [part for message in messages for part in (message.text, *(c.name for c in message.calls)) if part]

@@ -17,7 +17,7 @@ OWN_VARIABLES = ("messages", "tools", "documents", "add_generation_prompt")
 
 
 @dataclass(frozen=True, slots=True)
-class Setting:
+class TemplateInputs:
     """What a template is given besides the messages."""
 
     tools: Sequence[Tool] = ()
@@ -25,7 +25,7 @@ class Setting:
     now: datetime = field(default_factory=datetime.now)
 
 
-class Speller:
+class TemplateCaller:
     def __init__(self, template: Template, vocabulary: Vocabulary, call_label: str = "") -> None:
         """`call_label` makes up the model's own name for a call that it didn't write, where it needs one."""
         self._template = template
@@ -34,17 +34,17 @@ class Speller:
         self._takes_objects = True
         asked = Message("assistant", calls=(Call("call00001", "f", '{"k": "v"}'),))
         try:
-            self.render([Message("user", "Hi."), asked, Message("tool", "Ho.", call_id="call00001")], Setting())
+            self.render([Message("user", "Hi."), asked, Message("tool", "Ho.", call_id="call00001")], TemplateInputs())
         except InvalidRequest:
             self._takes_objects = False  # DeepSeek's templates want a call's arguments as text.
 
-    def render(self, messages: Sequence[Message], setting: Setting) -> str:
-        return self._template.render(self.variables(messages, setting), setting.now)
+    def render(self, messages: Sequence[Message], inputs: TemplateInputs) -> str:
+        return self._template.render(self.variables(messages, inputs), inputs.now)
 
-    def variables(self, messages: Sequence[Message], setting: Setting) -> dict[str, Any]:
-        tools = [{"type": "function", "function": self._guarded(tool)} for tool in setting.tools]
+    def variables(self, messages: Sequence[Message], inputs: TemplateInputs) -> dict[str, Any]:
+        tools = [{"type": "function", "function": self._guarded(tool)} for tool in inputs.tools]
         own = (list(self._spell(messages)), tools or None, None, True)
-        return {**setting.arguments, **dict(zip(OWN_VARIABLES, own, strict=True))}
+        return {**inputs.arguments, **dict(zip(OWN_VARIABLES, own, strict=True))}
 
     def _spell(self, messages: Sequence[Message]) -> Iterator[dict[str, Any]]:
         guard, guard_all = self._vocabulary.guard, self._vocabulary.guard_all

@@ -10,12 +10,12 @@ from typing import Any
 from gateway.errors import InvalidRequest, SetupError
 from gateway.templates.families import find_family
 from gateway.templates.files import ModelFiles
-from gateway.templates.inputs import OWN_VARIABLES, Setting, Speller
-from gateway.templates.parsers.base import Parser, Schemas
+from gateway.templates.inputs import OWN_VARIABLES, TemplateCaller, TemplateInputs
+from gateway.templates.parsers.base import Parser
 from gateway.templates.renderer import Renderer
 from gateway.templates.sandbox import Template
 from gateway.templates.vocabulary import Vocabulary
-from recorder.messages import Message
+from recorder.messages import Message, Schemas
 from recorder.turn import TokenIds
 
 log = logging.getLogger("tokentape")
@@ -29,14 +29,16 @@ class ChatModel:
         self.family = find_family(files.template, family)
         self.vocabulary = Vocabulary(files)
         self.template = self._template_with_tools()
-        self.speller = Speller(self.template, self.vocabulary, self.family.calls.label if self.family.calls else "")
+        self.caller = TemplateCaller(
+            self.template, self.vocabulary, self.family.calls.label if self.family.calls else ""
+        )
         added = self.vocabulary.added
         named = (*(self.family.stop_tokens or self._token_after_a_reply()), files.special_tokens.get("eos_token"))
         self.stop_ids = files.eos_ids | {added[token] for token in named if token in added}
         if not self.stop_ids:
             raise SetupError(f"The model {files.name!r} names no token that ends a turn. Give its --family.")
         stop_tokens = [token for token, token_id in added.items() if token_id in self.stop_ids]
-        self.renderer = Renderer(self.speller, [*stop_tokens, *self.family.closers])
+        self.renderer = Renderer(self.caller, [*stop_tokens, *self.family.closers])
         self.digest = hashlib.sha256(b"\0".join(self.kept_files().values())).hexdigest()[:16]
 
     def kept_files(self) -> dict[str, bytes]:
@@ -63,15 +65,15 @@ class ChatModel:
                 known = ", ".join(sorted(self.template.variables - {*OWN_VARIABLES})) or "none"
                 raise InvalidRequest(f"template_args: the chat template takes no {name!r}. It reads: {known}.")
         if arguments:
-            self.speller.render([Message("user", "Hello.")], Setting(arguments=arguments))
+            self.caller.render([Message("user", "Hello.")], TemplateInputs(arguments=arguments))
 
-    def words(self, sampled: Sequence[int]) -> str:
+    def text_of(self, sampled: Sequence[int]) -> str:
         """The text of sampled ids, without the stop token."""
         return self.vocabulary.decode(sampled[:-1] if sampled and sampled[-1] in self.stop_ids else sampled)
 
     def _token_after_a_reply(self) -> list[str]:
         exchange = [Message("user", "Hello."), Message("assistant", "z9z"), Message("user", "Hello.")]
-        after = self.vocabulary.encode(self.speller.render(exchange, Setting()).partition("z9z")[2].lstrip())
+        after = self.vocabulary.encode(self.caller.render(exchange, TemplateInputs()).partition("z9z")[2].lstrip())
         return [token for token, token_id in self.vocabulary.added.items() if token_id in after[:1]]
 
     def _template_with_tools(self) -> Template:

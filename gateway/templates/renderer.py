@@ -10,7 +10,7 @@ from msgspec.structs import replace
 
 from gateway.errors import InvalidRequest
 from gateway.templates.fitting import find_abilities, fit
-from gateway.templates.inputs import Setting, Speller
+from gateway.templates.inputs import TemplateCaller, TemplateInputs
 from recorder.messages import Call, Message, Tool
 
 _MARKER, _THOUGHT = f"m{secrets.token_hex(8)}", f"t{secrets.token_hex(8)}"
@@ -21,30 +21,30 @@ _SKETCH_MESSAGES = 16
 
 
 class Renderer:
-    def __init__(self, speller: Speller, closers: Collection[str]) -> None:
+    def __init__(self, caller: TemplateCaller, closers: Collection[str]) -> None:
         """`closers` are the tokens that the template may end a reply with."""
-        self._speller = speller
+        self._caller = caller
         self._closer = re.compile("|".join(map(re.escape, closers)) or "(?!)")
-        self.can = find_abilities(speller)
+        self.can = find_abilities(caller)
         self._seams_show_tools = self._probe_for_tools()
 
-    def opening(self, messages: Sequence[Message], setting: Setting, events: Counter[str]) -> str:
-        return self._speller.render(fit(messages, (), self.can, events), setting)
+    def opening(self, messages: Sequence[Message], inputs: TemplateInputs, events: Counter[str]) -> str:
+        return self._caller.render(fit(messages, (), self.can, events), inputs)
 
-    def for_seam(self, messages: Sequence[Message], setting: Setting) -> Setting:
+    def for_seam(self, messages: Sequence[Message], inputs: TemplateInputs) -> TemplateInputs:
         """Spelling the tools is half of a seam's cost, so one stands in for them wherever the seam can't tell."""
-        if self._seams_show_tools or not setting.tools or any(message.role == "assistant" for message in messages):
-            return setting
-        return Setting((_STAND_IN,), setting.arguments, setting.now)
+        if self._seams_show_tools or not inputs.tools or any(message.role == "assistant" for message in messages):
+            return inputs
+        return TemplateInputs((_STAND_IN,), inputs.arguments, inputs.now)
 
     def seam(
-        self, history: Sequence[Message], messages: Sequence[Message], setting: Setting, events: Counter[str]
+        self, history: Sequence[Message], messages: Sequence[Message], inputs: TemplateInputs, events: Counter[str]
     ) -> str:
         """What the template writes from the token that closes the history's last reply up to the next reply.
 
         The history is not rendered again. A stub stands in for it, with a marker as the reply's last words.
         """
-        text = self._speller.render([_ASK, _stub(history[-1]), *fit(messages, history, self.can, events)], setting)
+        text = self._caller.render([_ASK, _stub(history[-1]), *fit(messages, history, self.can, events)], inputs)
         closer = self._closer.search(text, text.rfind(_MARKER)) if _MARKER in text else None
         if not closer:
             raise InvalidRequest(
@@ -53,7 +53,9 @@ class Renderer:
             )
         return text[closer.start() :]
 
-    def drifts(self, history: Sequence[Message], messages: Sequence[Message], seam: str, setting: Setting) -> bool:
+    def drifts(
+        self, history: Sequence[Message], messages: Sequence[Message], seam: str, inputs: TemplateInputs
+    ) -> bool:
         """Whether the template would write another seam after the real history than after the stub.
 
         Two replies back is far enough to catch templates that treat a conversation's first of anything specially.
@@ -61,14 +63,14 @@ class Renderer:
         sketch = fit(_sketch(history), (), self.can, Counter())
         sketch += fit(messages, history, self.can, Counter())
         try:
-            return not self._speller.render(sketch, setting).endswith(seam)
+            return not self._caller.render(sketch, inputs).endswith(seam)
         except InvalidRequest:
             return True
 
-    def keeps_reasoning(self, history: Sequence[Message], messages: Sequence[Message], setting: Setting) -> bool:
+    def keeps_reasoning(self, history: Sequence[Message], messages: Sequence[Message], inputs: TemplateInputs) -> bool:
         """Whether the template still prints the last reply's reasoning once these messages follow it."""
         following = fit([_shortened(message) for message in messages], history, self.can, Counter())
-        return _THOUGHT in self._speller.render([_ASK, _stub(history[-1], _THOUGHT), *following], setting)
+        return _THOUGHT in self._caller.render([_ASK, _stub(history[-1], _THOUGHT), *following], inputs)
 
     def _probe_for_tools(self) -> bool:
         asked = Message("assistant", calls=(Call("call00001", "f", "{}"),))
@@ -81,8 +83,8 @@ class Renderer:
         now = datetime.now()
         try:
             return any(
-                self.seam([_ASK, reply], new, Setting(tools, now=now), Counter())
-                != self.seam([_ASK, reply], new, Setting(tools[1:], now=now), Counter())
+                self.seam([_ASK, reply], new, TemplateInputs(tools, now=now), Counter())
+                != self.seam([_ASK, reply], new, TemplateInputs(tools[1:], now=now), Counter())
                 for reply, new in cases
             )
         except InvalidRequest:

@@ -9,8 +9,8 @@ from collections.abc import Awaitable, Callable, Sequence
 
 from gateway.policy.policy import Policy
 from gateway.sessions.matching import Match
-from gateway.sessions.open_session import Session
-from gateway.templates.inputs import Setting
+from gateway.sessions.open_session import OpenSession
+from gateway.templates.inputs import TemplateInputs
 from gateway.turn.prompt import Prompt, new_root, recorded_root, splice
 from recorder.messages import Message
 from recorder.terms import Origin
@@ -25,7 +25,7 @@ _HANDOVER = "The conversation so far no longer fits. This is your own summary of
 
 
 async def compacted(
-    policy: Policy, session: Session, match: Match, setting: Setting, full: Prompt, summarise: Summarise
+    policy: Policy, session: OpenSession, match: Match, inputs: TemplateInputs, full: Prompt, summarise: Summarise
 ) -> Prompt:
     """A shorter prompt if `full` leaves too little room and one can be had. Otherwise `full`."""
     rules = session.options.compaction
@@ -34,20 +34,20 @@ async def compacted(
     threshold = rules.threshold or policy.context_length // 4
     if policy.context_length - full.length >= threshold:
         return full
-    if earlier := recorded_root(session, match, setting):
+    if earlier := recorded_root(session, match, inputs):
         return earlier
     if session.events[f"fork_{Origin.COMPACTION}"] >= rules.max_compactions:
         return full
 
     async def restart(summary: str, steps: int) -> Prompt:
         shown = _handed_over([*path_messages(match.path), *match.new], summary, steps)
-        return await new_root(policy, match, shown, setting, Origin.COMPACTION)
+        return await new_root(policy, match, shown, inputs, Origin.COMPACTION)
 
     ask, budget = Message("user", rules.prompt), rules.summary_tokens or max(threshold // 2, _SHORTEST_SUMMARY)
-    asking, fewest_steps = await splice(policy, session, match.path, (*match.new, ask), setting), 0
+    asking, fewest_steps = await splice(policy, session, match.path, (*match.new, ask), inputs), 0
     if asking.length + budget > policy.longest_prompt:
         # The summary can't cover the new messages then, so the new stream has to hold them all.
-        asking = await splice(policy, session, match.path, (ask,), setting)
+        asking = await splice(policy, session, match.path, (ask,), inputs)
         fewest_steps = 1 + sum(message.role == "assistant" for message in match.new)
     if max(asking.length, (await restart("", fewest_steps)).length) + _SHORTEST_SUMMARY > policy.longest_prompt:
         return full

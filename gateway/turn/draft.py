@@ -8,16 +8,16 @@ from numpy.typing import NDArray
 
 from gateway.backends import evidence
 from gateway.backends.base import Generation, Job
-from gateway.policy.engine import Replica
+from gateway.policy.engine import Engine
 from gateway.templates.model import ChatModel
-from recorder.extras import MISSING, Replay, pack_replay
+from recorder.extras import MISSING, ExtraArrays, pack_extras
 from recorder.terms import FinishReason
 from recorder.turn import VersionSpan
 
 
 @dataclass(slots=True)
-class Sample:
-    replica: Replica | None = None
+class Draft:
+    engine: Engine | None = None
     token_ids: list[int] = field(default_factory=list)
     logprobs: list[float] = field(default_factory=list)
     versions: list[VersionSpan] = field(default_factory=list)
@@ -39,8 +39,8 @@ class Sample:
     def routed_positions(self) -> int:
         return 0 if self.experts is None else len(self.experts)
 
-    def replay(self) -> Replay:
-        return pack_replay(self.experts, self.kept, self.top)
+    def replay(self) -> ExtraArrays:
+        return pack_extras(self.experts, self.kept, self.top)
 
     def extend(self, generation: Generation, call: Job, model: ChatModel) -> None:
         for span in evidence.version_spans(generation):
@@ -57,7 +57,7 @@ class Sample:
         if (routes := evidence.expert_routes(generation, call, model.files.expert_shape)) is not None:
             self.experts = routes if self.experts is None else np.concatenate([self.experts, routes])
 
-        self.words = model.words(self.token_ids)
+        self.words = model.text_of(self.token_ids)
         if spelled := [stop for stop in call.sampling.stop if stop in self.words]:
             self._end_at_stop_string(spelled, model, is_routed_to_the_end=routes is not None)
         if spelled or generation.ending == "stop" or not model.stop_ids.isdisjoint(self.token_ids[-1:]):
@@ -73,6 +73,6 @@ class Sample:
             self.experts = self.experts[: len(self.experts) - (len(self.token_ids) - count)]
         del self.token_ids[count:], self.logprobs[count:], self.kept[count:], self.top[count:]
         self.versions = [structs.replace(s, end=min(s.end, count)) for s in self.versions if s.start < count]
-        words = model.words(self.token_ids)
+        words = model.text_of(self.token_ids)
         cut, self.stop_string = min((words.find(stop), stop) for stop in spelled if stop in words)
         self.words = words[:cut]

@@ -9,10 +9,10 @@ import msgspec
 
 from gateway.errors import GatewayError, SessionFinished
 from gateway.policy.policy import Policy
-from gateway.request import Heading, Reply, Request
+from gateway.request import Reply, ReplyHeader, Request
 from gateway.sessions.attempts import Attempt, new_mark
 from gateway.sessions.matching import Match, match
-from gateway.sessions.open_session import Session
+from gateway.sessions.open_session import OpenSession
 from gateway.templates.parsers.base import Delta
 from gateway.turn.overrides import check_servable, lock
 from gateway.turn.parse import reply_from
@@ -27,7 +27,9 @@ _LIMITS = {FinishReason.LENGTH: Reason.MAX_TOKENS, FinishReason.LOOP: Reason.LOO
 class Exchange:
     """Whoever makes one has to `close` it."""
 
-    def __init__(self, policy: Policy, session: Session, request: Request, on_delta: Callable[[Delta], None]) -> None:
+    def __init__(
+        self, policy: Policy, session: OpenSession, request: Request, on_delta: Callable[[Delta], None]
+    ) -> None:
         session.require_open()
         self._policy, self._session, self._request = policy, session, request
         self._started, self._paused_before = time.monotonic(), policy.pool.gate.paused_seconds
@@ -39,7 +41,7 @@ class Exchange:
             is_live = session.options.delivery == "live" and request.stream and request.n == 1
             attempt = self._start(found, digest, on_delta if is_live else None)
         self.attempt = attempt
-        self.heading = Heading(attempt.mark.id, policy.model.files.name, int(attempt.created_at))
+        self.header = ReplyHeader(attempt.mark.id, policy.model.files.name, int(attempt.created_at))
         attempt.waiting += 1
         session.running.add(self)
         purpose = session.tree.purpose(request.purpose, found.conversation, request.tools)

@@ -11,11 +11,11 @@ import numpy as np
 from gateway.backends import evidence
 from gateway.backends.base import Generation, Job
 from gateway.errors import BadEvidence, ContextOverflow, EngineRefused, EngineUnavailable, InvalidRequest
-from gateway.options import Options
-from gateway.policy.engine import Replica
+from gateway.options import SessionOptions
+from gateway.policy.engine import Engine
 from gateway.policy.policy import Policy
 from gateway.policy.repetition import TOKENS_BETWEEN_CHECKS, is_looping
-from gateway.turn.draft import Sample
+from gateway.turn.draft import Draft
 from gateway.turn.live import LiveText
 from recorder.terms import Event, FinishReason
 from recorder.turn import pack_ids
@@ -32,21 +32,21 @@ class Generating:
 
     policy: Policy
     job: Job
-    options: Options
+    options: SessionOptions
     live: LiveText | None = None
     on_delay: Callable[[Event], None] = lambda _: None
-    _sample: Sample = field(default_factory=Sample)
+    _sample: Draft = field(default_factory=Draft)
     _delays: Counter[Event] = field(default_factory=Counter)
-    _failed: list[Replica] = field(default_factory=list)
+    _failed: list[Engine] = field(default_factory=list)
 
-    async def run(self) -> Sample:
+    async def run(self) -> Draft:
         while True:
             call = self._rest()
-            replica, generation = await self._call_patiently(call)
-            if self._sample.token_ids and replica is not self._sample.replica:  # A turn has one provenance.
+            engine, generation = await self._call_patiently(call)
+            if self._sample.token_ids and engine is not self._sample.engine:  # A turn has one provenance.
                 self._restart(Event.GENERATION_RESTARTED, "The engine failed in the middle of a reply.")
                 continue
-            self._sample.replica = replica
+            self._sample.engine = engine
             self._sample.extend(generation, call, self.policy.model)
             if self.options.on_version_change == "resample" and self._sample.mixes_versions:
                 self._restart(Event.VERSION_RESAMPLED, "The weights keep changing while this reply is sampled.")
@@ -95,11 +95,11 @@ class Generating:
     def _restart(self, event: Event, cause: str) -> None:
         if self._delays[event] >= MAX_RESTARTS:
             raise EngineUnavailable(cause)
-        self._sample = Sample()
+        self._sample = Draft()
         self._rewind_live_text(EngineUnavailable(cause))
         self._delay(event)
 
-    async def _call_patiently(self, call: Job) -> tuple[Replica, Generation]:
+    async def _call_patiently(self, call: Job) -> tuple[Engine, Generation]:
         gate, delays = self.policy.pool.gate, list(RETRY_DELAYS)
         while True:
             paused_before = gate.paused_seconds
@@ -115,10 +115,10 @@ class Generating:
                 self._delay(Event.ENGINE_RETRIED)
                 await asyncio.sleep(RETRY_DELAYS[0] if is_excused else delays.pop(0))
 
-    async def _call(self, call: Job) -> tuple[Replica, Generation]:
+    async def _call(self, call: Job) -> tuple[Engine, Generation]:
         try:
             on_tokens = self.live.feed if self.live else None
-            replica, generation = await self.policy.pool.generate(call, on_tokens, self._failed)
+            engine, generation = await self.policy.pool.generate(call, on_tokens, self._failed)
         except EngineRefused as refusal:
             if (limit := _ENGINES_LIMIT.search(str(refusal))) and len(call.prompt) >= int(limit[1]):
                 raise ContextOverflow.of(len(call.prompt), int(limit[1])) from refusal
@@ -128,7 +128,7 @@ class Generating:
         evidence.check(generation, call, self.policy.model.vocabulary.size)
         if generation.ending != "abort" and not generation.token_ids:
             raise BadEvidence("The engine finished without sampling a token.")
-        return replica, generation
+        return engine, generation
 
     def _rewind_live_text(self, fault: EngineUnavailable) -> None:
         """Forget what was streamed past the sample. Text that the harness already has can't be taken back."""

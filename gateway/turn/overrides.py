@@ -5,14 +5,14 @@ from collections.abc import Mapping
 from typing import Any
 
 from gateway.errors import InvalidRequest
-from gateway.options import PLAIN, SHAPING_OF, Options, Sampling
+from gateway.options import PLAIN, SHAPING_OF, Sampling, SessionOptions
 from gateway.request import Request
 from gateway.templates.model import ChatModel
 from recorder.terms import Event
 from recorder.turn import TokenIds
 
 
-def lock(own: Sampling, options: Options, asked: Mapping[str, Any], events: Counter[str]) -> Sampling:
+def lock(own: Sampling, options: SessionOptions, asked: Mapping[str, Any], events: Counter[str]) -> Sampling:
     """The session's sampling, with what little a harness may change."""
     granted, overridden = {}, []
     for name, value in asked.items():
@@ -31,7 +31,7 @@ def lock(own: Sampling, options: Options, asked: Mapping[str, Any], events: Coun
     return own.model_copy(update=granted) if granted else own
 
 
-def check_servable(request: Request, sampling: Sampling, options: Options, model: ChatModel) -> None:
+def check_servable(request: Request, sampling: Sampling, options: SessionOptions, model: ChatModel) -> None:
     if (request.schema is not None or request.tool_choice == "required") and "grammars" not in options.allow:
         raise InvalidRequest(
             "A forced tool or a JSON schema needs a grammar, whose effect on logprobs trainers don't reproduce. "

@@ -9,8 +9,7 @@ from msgspec.structs import replace
 from gateway.request import Choice, Reply, Request
 from gateway.templates.families import FAMILIES
 from gateway.templates.model import ChatModel
-from gateway.templates.parsers.base import Schemas
-from recorder.messages import Message
+from recorder.messages import Message, Schemas
 from recorder.terms import Event
 from recorder.turn import TokenIds, Turn
 

@@ -11,8 +11,8 @@ import msgspec
 from gateway.errors import ContextOverflow, InvalidRequest
 from gateway.policy.policy import Policy
 from gateway.sessions.matching import Match
-from gateway.sessions.open_session import Session
-from gateway.templates.inputs import Setting
+from gateway.sessions.open_session import OpenSession
+from gateway.templates.inputs import TemplateInputs
 from gateway.templates.model import ChatModel
 from recorder.messages import Message, Tool
 from recorder.terms import Event, Origin
@@ -47,52 +47,50 @@ class Prompt:
         return bool(self.events[Event.TEMPLATE_DRIFT])
 
 
-async def prompt_for(policy: Policy, session: Session, match: Match, setting: Setting) -> Prompt:
+async def prompt_for(policy: Policy, session: OpenSession, match: Match, inputs: TemplateInputs) -> Prompt:
     if not match.path:
-        return recorded_root(session, match, setting) or await new_root(policy, match, match.new, setting)
+        return recorded_root(session, match, inputs) or await new_root(policy, match, match.new, inputs)
     if (
         session.options.history == "template"
         and any(turn.reply.reasoning for turn in match.path)
-        and not policy.model.renderer.keeps_reasoning(path_messages(match.path), match.new, setting)
+        and not policy.model.renderer.keeps_reasoning(path_messages(match.path), match.new, inputs)
     ):
         shown = [*path_messages(match.path), *match.new]
-        return recorded_root(session, match, setting) or await new_root(
-            policy, match, shown, setting, Origin.TEMPLATE_HISTORY
+        return recorded_root(session, match, inputs) or await new_root(
+            policy, match, shown, inputs, Origin.TEMPLATE_HISTORY
         )
-    return await splice(policy, session, match.path, match.new, setting)
+    return await splice(policy, session, match.path, match.new, inputs)
 
 
-def recorded_root(session: Session, match: Match, setting: Setting) -> Prompt | None:
+def recorded_root(session: OpenSession, match: Match, inputs: TemplateInputs) -> Prompt | None:
     """The prompt of a root that already stands for this very conversation."""
     for root in session.tree.children(None):
-        if (root.context.messages, root.context.tools) == (match.conversation, setting.tools):
+        if (root.context.replayed, root.context.tools) == (match.conversation, inputs.tools):
             return Prompt((), root.context, root.origin if match.path else None)
     return None
 
 
 async def new_root(
-    policy: Policy, match: Match, shown: Sequence[Message], setting: Setting, origin: Origin | None = None
+    policy: Policy, match: Match, shown: Sequence[Message], inputs: TemplateInputs, origin: Origin | None = None
 ) -> Prompt:
     """The model is shown `shown`. The root keeps the request's whole conversation, which later requests replay."""
     events: Counter[str] = Counter()
     token_ids = await _rendered(
-        policy, shown, setting.tools, lambda: _encode(policy, policy.model.renderer.opening(shown, setting, events))
+        policy, shown, inputs.tools, lambda: _encode(policy, policy.model.renderer.opening(shown, inputs, events))
     )
-    return Prompt(
-        (), Context(secrets.token_hex(6), token_ids, match.conversation, tuple(setting.tools)), origin, events
-    )
+    return Prompt((), Context(secrets.token_hex(6), token_ids, match.conversation, tuple(inputs.tools)), origin, events)
 
 
 async def splice(
-    policy: Policy, session: Session, path: Sequence[Turn], new: tuple[Message, ...], setting: Setting
+    policy: Policy, session: OpenSession, path: Sequence[Turn], new: tuple[Message, ...], inputs: TemplateInputs
 ) -> Prompt:
     events: Counter[str] = Counter()
     for sibling in session.tree.children(path[-1]):
-        if sibling.context.messages == new:
+        if sibling.context.replayed == new:
             events[Event.TEMPLATE_DRIFT] += Event.TEMPLATE_DRIFT in sibling.provenance
             return Prompt(path, sibling.context, None, events)
-    setting = policy.model.renderer.for_seam(new, setting)
-    token_ids = await _rendered(policy, new, setting.tools, lambda: _seam_ids(policy, path, new, setting, events))
+    inputs = policy.model.renderer.for_seam(new, inputs)
+    token_ids = await _rendered(policy, new, inputs.tools, lambda: _seam_ids(policy, path, new, inputs, events))
     return Prompt(path, Context(secrets.token_hex(6), token_ids, new), None, events)
 
 
@@ -129,11 +127,11 @@ def _refuse_if_far_too_long(policy: Policy, text: str) -> None:
 
 
 def _seam_ids(
-    policy: Policy, path: Sequence[Turn], new: Sequence[Message], setting: Setting, events: Counter[str]
+    policy: Policy, path: Sequence[Turn], new: Sequence[Message], inputs: TemplateInputs, events: Counter[str]
 ) -> TokenIds:
     model, history, last_sampled = policy.model, path_messages(path), int(path[-1].token_ids[-1])
-    seam = model.renderer.seam(history, new, setting, events)
-    events[Event.TEMPLATE_DRIFT] += model.renderer.drifts(history, new, seam, setting)
+    seam = model.renderer.seam(history, new, inputs, events)
+    events[Event.TEMPLATE_DRIFT] += model.renderer.drifts(history, new, seam, inputs)
     if last_sampled not in model.stop_ids and not seam.startswith(end := _missing_reasoning_end(model, path[-1])):
         seam = end + seam
     # The closer is encoded even when it is dropped, or some vocabularies would start what follows with a space.

@@ -18,16 +18,16 @@ from gateway.policy.repetition import is_repetitive
 from gateway.request import Request
 from gateway.sessions.attempts import Attempt
 from gateway.sessions.matching import Match
-from gateway.sessions.open_session import Session
+from gateway.sessions.open_session import OpenSession
 from gateway.templates.parsers.base import Delta
 from gateway.turn.compaction import compacted
-from gateway.turn.draft import Sample
+from gateway.turn.draft import Draft
 from gateway.turn.generate import Generating
 from gateway.turn.live import LiveText
 from gateway.turn.overrides import grammar_for
 from gateway.turn.parse import parse
 from gateway.turn.prompt import Prompt, prompt_for
-from recorder.extras import Replay
+from recorder.extras import ExtraArrays
 from recorder.terms import Event, Reason
 from recorder.tree import path_ids
 from recorder.turn import Turn, pack_ids, pack_logprobs
@@ -36,7 +36,7 @@ from recorder.turn import Turn, pack_ids, pack_logprobs
 @dataclass(frozen=True, slots=True)
 class TurnTaker:
     policy: Policy
-    session: Session
+    session: OpenSession
     request: Request
     sampling: Sampling
     attempt: Attempt
@@ -45,9 +45,9 @@ class TurnTaker:
     async def take(self, match: Match) -> tuple[Turn, ...]:
         """Gives one turn for each reply that the request asked for."""
         await self.policy.require_an_engine()
-        setting = self.session.setting(self.request.tools)
-        prompt = await prompt_for(self.policy, self.session, match, setting)
-        prompt = await compacted(self.policy, self.session, match, setting, prompt, self._summarise)
+        inputs = self.session.template_inputs(self.request.tools)
+        prompt = await prompt_for(self.policy, self.session, match, inputs)
+        prompt = await compacted(self.policy, self.session, match, inputs, prompt, self._summarise)
         self.attempt.prompt_tokens = prompt.length
         turns = await self._sample(prompt)
         self.attempt.committing = True
@@ -81,7 +81,7 @@ class TurnTaker:
                 reply=parse(model, token_ids, sample.words, schemas, self.session.events),
                 provenance=self._provenance(job, prompt, sample),
                 created_at=self.attempt.created_at,
-                replay=self._replay(job, sample),
+                extras=self._replay(job, sample),
             )
             for sample in await self._generate_all(job, live)
         ]
@@ -95,7 +95,7 @@ class TurnTaker:
     async def _summarise(self, prompt: Prompt, max_tokens: int) -> Turn:
         """The request's own wishes, such as stop strings or a forced tool, are for its reply and not for this."""
         sampling = self.session.sampling.model_copy(update={"max_tokens": max_tokens, "stop": ()})
-        plain = replace(self, request=Request(messages=prompt.context.messages), sampling=sampling, on_delta=None)
+        plain = replace(self, request=Request(messages=prompt.context.replayed), sampling=sampling, on_delta=None)
         (turn,) = await plain._sample(prompt)
         mark = structs.replace(turn.request, id=turn.id, digest=turn.id, idempotency_key=None)
         turn = replace(turn, request=mark, provenance=turn.provenance | {"compaction_summary": True})
@@ -111,7 +111,7 @@ class TurnTaker:
             )
         self.session.events.update(prompt.events)
 
-    async def _generate_all(self, job: Job, live: LiveText | None) -> list[Sample]:
+    async def _generate_all(self, job: Job, live: LiveText | None) -> list[Draft]:
         """All or nothing: when one fails, the others are stopped."""
         calls = (
             Generating(self.policy, job, self.session.options, live, self._on_delay) for _ in range(self.request.n)
@@ -135,11 +135,11 @@ class TurnTaker:
         experts_from = first_unrouted if options.routed_experts else None
         return Extras(options.adapter, experts_from, options.kept_tokens, options.top_logprobs)
 
-    def _replay(self, job: Job, sample: Sample) -> Replay:
+    def _replay(self, job: Job, sample: Draft) -> ExtraArrays:
         """Routes that stop coming leave a gap. If none ever came, the engine is ignoring the request."""
         first = job.extras.experts_from
         if first is not None and first + sample.routed_positions < len(job.prompt) + len(sample.token_ids) - 1:
-            if not (sample.routed_positions or any("routed_experts" in turn.replay for turn in self.session.tree)):
+            if not (sample.routed_positions or any("routed_experts" in turn.extras for turn in self.session.tree)):
                 raise BadEvidence(
                     "The session asks for routed_experts, and the engine sent none. It needs a mixture-of-experts "
                     "model, and a server needs --enable-return-routed-experts."
@@ -147,12 +147,12 @@ class TurnTaker:
             self.session.events[Event.ROUTED_EXPERTS_MISSING] += 1
         return sample.replay()
 
-    def _provenance(self, job: Job, prompt: Prompt, sample: Sample) -> dict[str, Any]:
-        assert sample.replica
-        self.policy.warn_if_unsuited(sample.replica, job.sampling)
+    def _provenance(self, job: Job, prompt: Prompt, sample: Draft) -> dict[str, Any]:
+        assert sample.engine
+        self.policy.warn_if_unsuited(sample.engine, job.sampling)
         self.session.events[Event.VERSION_UNCERTAIN] += sample.straddles
         self.session.events[Event.REPETITION] += is_repetitive(sample.token_ids)
         shaped_by = sorted(job.sampling.shapings() | ({"grammars"} if job.grammar else set()))
         remarks = {"shaped_by": shaped_by, "template_drift": prompt.drifts}
-        facts = sample.replica.provenance() | {"adapter": job.extras.adapter, "sampling": job.sampling.digest()}
+        facts = sample.engine.provenance() | {"adapter": job.extras.adapter, "sampling": job.sampling.digest()}
         return facts | {name: value for name, value in remarks.items() if value}

@@ -64,13 +64,13 @@ def update_session(
 
 
 def context_row(session_id: str, context: Context) -> tuple[object, ...]:
-    return _sealed(session_id, context.id, context.token_ids.tobytes(), _json(context.messages), _json(context.tools))
+    return _sealed(session_id, context.id, context.token_ids.tobytes(), _json(context.replayed), _json(context.tools))
 
 
 def turn_row(session_id: str, turn: Turn) -> tuple[object, ...]:
     details = _json(_Details(*(getattr(turn, name) for name in _Details.__struct_fields__)))
     arrays = turn.token_ids.tobytes(), turn.logprobs.tobytes()
-    replay = safetensors.numpy.save(turn.replay) if turn.replay else None
+    replay = safetensors.numpy.save(turn.extras) if turn.extras else None
     return _sealed(session_id, turn.id, turn.parent, turn.context.id, turn.start, *arrays, details, replay)
 
 
@@ -86,7 +86,7 @@ def read_context(row: sqlite3.Row) -> Context:
     return Context(
         id=row["id"],
         token_ids=np.frombuffer(row["token_ids"], TOKEN_ID),
-        messages=msgspec.json.decode(row["messages"], type=tuple[Message, ...]),
+        replayed=msgspec.json.decode(row["messages"], type=tuple[Message, ...]),
         tools=msgspec.json.decode(row["tools"], type=tuple[Tool, ...]),
     )
 
@@ -100,7 +100,7 @@ def read_turn(row: sqlite3.Row, contexts: Mapping[str, Context]) -> Turn:
         start=row["start"],
         token_ids=np.frombuffer(row["token_ids"], TOKEN_ID),
         logprobs=np.frombuffer(row["logprobs"], LOGPROB),
-        replay=safetensors.numpy.load(row["replay"]) if row["replay"] else {},
+        extras=safetensors.numpy.load(row["replay"]) if row["replay"] else {},
         **msgspec.structs.asdict(msgspec.json.decode(row["details"], type=_Details)),
     )
 

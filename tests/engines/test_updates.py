@@ -124,12 +124,12 @@ def test_killing_one_of_two_engines_loses_no_session(server, tmp_path):
             agents, done = [await rig.session(sampling={"max_tokens": 24}) for _ in range(4)], asyncio.Event()
             done.set()
             talking = asyncio.gather(*(converse(agent, n + 2, done) for n, agent in enumerate(agents)))
-            await until(agents[0].replicas, seconds=120)
+            await until(agents[0].engines, seconds=120)
             await until(lambda: is_sampling(rig), seconds=120)
             os.killpg(doomed.pid, signal.SIGKILL)
             await talking
             assert [await agent.origins() for agent in agents] == [["first"]] * 4
-            moves = [await agent.replicas() for agent in agents]
+            moves = [await agent.engines() for agent in agents]
             assert (moves[0][0], {replicas[-1] for replicas in moves}) == (doomed_url, {server[1]})
 
     with running_server("sglang", tmp_path) as doomed:

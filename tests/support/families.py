@@ -8,7 +8,7 @@ import json
 from dataclasses import dataclass
 
 from gateway.templates.checks import reply_text
-from gateway.templates.inputs import Setting
+from gateway.templates.inputs import TemplateInputs
 from recorder.messages import Call, Message, Tool
 from tests.support import models
 from tests.support.models import add_tokens, built, byte_level_tokenizer, material, template_path, write_model
@@ -99,7 +99,7 @@ class Case:
         """A reply as the model would sample it: the template's own spelling of it, without the stop token."""
         tool = tool or Tool("bash", "Run a command.", SCHEMA)
         calls = tuple(Call(f"call0000{n}", tool.name, json.dumps(each)) for n, each in enumerate(arguments))
-        return reply_text(self.model, Message("assistant", text, reasoning, calls), Setting((tool,)))
+        return reply_text(self.model, Message("assistant", text, reasoning, calls), TemplateInputs((tool,)))
 
 
 def cases(templates, *facts, **more):

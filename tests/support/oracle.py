@@ -8,7 +8,7 @@ from transformers import PreTrainedTokenizerFast
 
 from gateway.apis.chat import ChatCompletions
 from gateway.apis.reader import BodyReader
-from gateway.templates.inputs import Setting
+from gateway.templates.inputs import TemplateInputs
 from tests.support.rig import TOOLS, user
 
 
@@ -34,14 +34,14 @@ def their_ids(model, messages, tools=TOOLS, **arguments):
 
 def our_opening(model, messages, tools=TOOLS, **arguments):
     request = neutral(messages, tools)
-    text = model.renderer.opening(request.messages, Setting(request.tools, arguments), Counter())
+    text = model.renderer.opening(request.messages, TemplateInputs(request.tools, arguments), Counter())
     return model.vocabulary.encode(text).tolist()
 
 
 def our_seam(model, history, new, tools=TOOLS, **arguments):
     request = neutral(history + new, tools)
     before, added = request.messages[: len(history)], request.messages[len(history) :]
-    text = model.renderer.seam(before, added, Setting(request.tools, arguments), Counter())
+    text = model.renderer.seam(before, added, TemplateInputs(request.tools, arguments), Counter())
     return model.vocabulary.encode(text).tolist()
 
 

@@ -92,7 +92,7 @@ class Agent:
         """Of the last stream: each span's version, or its bounds if it has those."""
         return [span.get("between", span["version"]) for span in (await self.trajectory())["streams"][-1]["versions"]]
 
-    async def replicas(self):
+    async def engines(self):
         return [turn["provenance"]["replica"] for turn in (await self.trajectory())["turns"]]
 
     async def finish(self, **body):

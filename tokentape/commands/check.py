@@ -47,17 +47,17 @@ def check(
 def _against_transformers(model: "ChatModel") -> "Finding":
     from gateway.templates.checks import OPENING, TOOL, Finding
     from gateway.templates.fitting import fit
-    from gateway.templates.inputs import Setting
+    from gateway.templates.inputs import TemplateInputs
 
     check = "same as transformers"
     if not find_spec("transformers"):
         return Finding(check, "skipped", "transformers isn't installed.")
     from transformers import AutoTokenizer
 
-    setting = Setting((TOOL,) if model.family.calls else ())
+    inputs = TemplateInputs((TOOL,) if model.family.calls else ())
     try:
-        ours = model.vocabulary.encode(model.renderer.opening(OPENING, setting, Counter())).tolist()
-        variables = model.speller.variables(fit(OPENING, (), model.renderer.can, Counter()), setting)
+        ours = model.vocabulary.encode(model.renderer.opening(OPENING, inputs, Counter())).tolist()
+        variables = model.caller.variables(fit(OPENING, (), model.renderer.can, Counter()), inputs)
         tokenizer = AutoTokenizer.from_pretrained(model.files.name, trust_remote_code=False)
         theirs = tokenizer.apply_chat_template(
             variables.pop("messages"), chat_template=model.template.source, return_dict=False, **variables

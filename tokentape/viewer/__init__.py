@@ -14,15 +14,15 @@ from gateway.server.listening import address, bind, serving
 from gateway.settings import require_key_beyond_loopback
 from recorder.store.reader import open_store
 from tokentape.viewer.routes import page_routes
-from tokentape.viewer.sign_in import Doorman
+from tokentape.viewer.sign_in import PageGuard
 
 
 def mount_viewer(app: FastAPI, store: Path, admin_key: str | None) -> None:
-    doorman = Doorman(admin_key)
+    guard = PageGuard(admin_key)
     app.mount("/ui/static", StaticFiles(packages=[(__name__, "static")]))
-    app.add_api_route("/ui/sign-in", doorman.sign_in, methods=["POST"], include_in_schema=False)
+    app.add_api_route("/ui/sign-in", guard.sign_in, methods=["POST"], include_in_schema=False)
     app.add_api_route("/", lambda: RedirectResponse("/ui"), include_in_schema=False)
-    app.include_router(page_routes(store, doorman))
+    app.include_router(page_routes(store, guard))
 
 
 @contextlib.asynccontextmanager

@@ -43,7 +43,7 @@ def _first_change(old: Turn, new: Turn) -> tuple[int, str, str, str, Turn]:
             json.dumps(msgspec.to_builtins(t.context.tools), indent=1, ensure_ascii=False) for t in (old, new)
         )
         return -1, "the tools", before, after, old
-    pairs = list(zip((*old.context.messages, old.reply), (*new.context.messages, new.reply), strict=False))
+    pairs = list(zip((*old.context.replayed, old.reply), (*new.context.replayed, new.reply), strict=False))
     at = next((at for at, pair in enumerate(pairs) if not same_message(*pair)), len(pairs) - 1)
     one, other = pairs[at]
     if one.role != other.role:

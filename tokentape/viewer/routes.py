@@ -13,17 +13,17 @@ from recorder.store.queries import Search
 from recorder.store.reader import Store, open_store
 from tokentape.viewer import groups, overview, session
 from tokentape.viewer.rendering import page
-from tokentape.viewer.sign_in import Doorman
+from tokentape.viewer.sign_in import PageGuard
 from tokentape.viewer.tokens import Vocabularies
 
 Position = Annotated[int, Query(ge=0)]
 
 
-def page_routes(folder: Path, doorman: Doorman) -> APIRouter:
+def page_routes(folder: Path, guard: PageGuard) -> APIRouter:
     router, vocabularies = APIRouter(prefix="/ui", include_in_schema=False), Vocabularies(folder)
 
     def show(http: Request, name: str, facts: Callable[[Store], dict[str, Any]]) -> Response:
-        if refusal := doorman.turn_away(http):
+        if refusal := guard.turn_away(http):
             return refusal
         try:
             with open_store(folder) as store:

@@ -14,7 +14,7 @@ from gateway.server.admission import read_bytes
 from tokentape.viewer.rendering import page
 
 
-class Doorman:
+class PageGuard:
     def __init__(self, admin_key: str | None) -> None:
         self._admin_key = admin_key
         self._cookie, self._pass = f"tokentape-{secrets.token_hex(3)}", secrets.token_urlsafe(32)

@@ -8,8 +8,8 @@ import numpy as np
 
 from gateway.backends.base import Convention
 from gateway.backends.connect import connect
-from gateway.backends.http import DEFAULT_TIMEOUT
 from gateway.options import Sampling
+from gateway.settings import ENGINE_TIMEOUT
 from recorder.errors import TokentapeError
 from recorder.trajectory import Stream
 from recorder.turn import Logprobs
@@ -20,7 +20,7 @@ from trainer_bridge.audit.scorer import Scorer
 def engine_scorer(url: str, key: str | None, vocabulary_size: int) -> Iterator[Scorer]:
     """Engines score a prompt on raw logits, so only sampling that leaves those as they are can be compared."""
     with asyncio.Runner() as runner:
-        backend = runner.run(connect(url, None, DEFAULT_TIMEOUT, key))
+        backend = runner.run(connect(url, None, ENGINE_TIMEOUT, key))
 
         def rescore(stream: Stream, sampling: Sampling, adapter: str | None) -> dict[Convention, Logprobs]:
             if stream.token_ids.max() >= vocabulary_size:

@@ -1,7 +1,8 @@
 """Llama's shape of a reply: either text, or one call with no tags around it."""
 
-from gateway.templates.parsers.base import Delta, Parsed, Schemas
+from gateway.templates.parsers.base import Delta, Parsed
 from gateway.templates.parsers.calls import CallSyntax
+from recorder.messages import Schemas
 
 
 class BareParser:

@@ -1,13 +1,9 @@
 """What a parser is given and what it gives back."""
 
-from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Any, Literal, Protocol
+from typing import Literal, Protocol
 
 from recorder.messages import Call
-
-Schemas = Mapping[str, dict[str, Any] | None]
-"""The parameters of each tool on offer, by its name. With none on offer, nothing is read as a call."""
 
 
 @dataclass(frozen=True, slots=True)

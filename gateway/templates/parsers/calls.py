@@ -5,8 +5,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
-from gateway.templates.parsers.base import Schemas
-from recorder.messages import Call
+from recorder.messages import Call, Schemas
 
 Reader = Callable[[re.Match[str], Schemas], Call | None]
 

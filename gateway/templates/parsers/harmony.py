@@ -3,9 +3,9 @@
 import re
 from typing import Literal
 
-from gateway.templates.parsers.base import Delta, Parsed, Passage, Schemas
+from gateway.templates.parsers.base import Delta, Parsed, Passage
 from gateway.templates.parsers.json_calls import json_call
-from recorder.messages import Call
+from recorder.messages import Call, Schemas
 
 _BODY, _END = "<|message|>", "<|end|>"
 _RECIPIENT = re.compile(r"\bto=(?:functions\.)?([^\s<]+)")

@@ -4,9 +4,8 @@ import re
 
 import msgspec
 
-from gateway.templates.parsers.base import Schemas
 from gateway.templates.parsers.calls import CallSyntax, Reader
-from recorder.messages import Call
+from recorder.messages import Call, Schemas
 
 # Whatever could be JSON. It stops at a tag, unless the tag is inside a string.
 _JSON = r'(?P<json>(?:"(?:[^"\\\n]++|\\.)*+"|[^"\\<]++)*+)'

@@ -5,9 +5,8 @@ from typing import Any
 
 import msgspec
 
-from gateway.templates.parsers.base import Schemas
 from gateway.templates.parsers.calls import CallSyntax, Reader
-from recorder.messages import Call
+from recorder.messages import Call, Schemas
 
 _NAME = r"[^\s<>\"]++"
 _JSON_TYPES = {bool: "boolean", int: "integer", float: "number", list: "array", dict: "object", type(None): "null"}

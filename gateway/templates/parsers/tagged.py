@@ -1,7 +1,8 @@
 """The usual shape of a reply: reasoning between two tags, then text, then calls."""
 
-from gateway.templates.parsers.base import Delta, Parsed, Passage, Schemas
+from gateway.templates.parsers.base import Delta, Parsed, Passage
 from gateway.templates.parsers.calls import CallSyntax
+from recorder.messages import Schemas
 
 
 class TaggedParser:

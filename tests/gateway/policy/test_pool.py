@@ -23,14 +23,14 @@ async def test_a_session_stays_on_its_engine_and_new_ones_go_to_the_least_loaded
     second = await rig.another_engine("vllm")
     agents = [await rig.session() for _ in range(4)]
     await asyncio.gather(*(converse(agent, 3) for agent in agents))
-    homes = [await agent.replicas() for agent in agents]
+    homes = [await agent.engines() for agent in agents]
     assert sorted(homes) == sorted([[rig.engine.url] * 3, [second.url] * 3] * 2)
 
     for agent, home in zip(agents, homes, strict=True):
         if home[0] == second.url:
             await agent.finish()
     await (late := await rig.session()).chat(HELLO)
-    assert await late.replicas() == [second.url]
+    assert await late.engines() == [second.url]
     assert rig.engine.log[-1].headers["X-SMG-Routing-Key"] == rig.engine.log[-1].headers["x-sgl-routing-key"] == late.id
     await rig.check()
 
@@ -46,7 +46,7 @@ async def test_killing_an_engine_in_mid_turn_loses_no_session_and_it_can_come_ba
     await talking
 
     assert [await agent.origins() for agent in agents] == [["first"]] * 4
-    assert await agents[1].replicas() == [doomed.url, rig.engine.url, rig.engine.url]
+    assert await agents[1].engines() == [doomed.url, rig.engine.url, rig.engine.url]
     await rig.check(untrained=[n for n, call in enumerate(rig.engine.log) if call.stopped])
     assert len(await problems(rig)) == 1
     async with doomed.serving(int(doomed.url.rpartition(":")[2])):
@@ -63,7 +63,7 @@ async def test_the_last_engine_left_is_tried_however_many_are_dead(rig):
     for engine in engines[:-1]:
         await engine.stack.aclose()
     await (agent := await rig.session()).chat(HELLO)
-    assert await agent.replicas() == [engines[-1].url]
+    assert await agent.engines() == [engines[-1].url]
 
 
 async def test_a_reply_that_would_have_two_engines_is_sampled_again_whole(rig, agent):
@@ -71,7 +71,7 @@ async def test_a_reply_that_would_have_two_engines_is_sampled_again_whole(rig, a
     rig.engine.then("Half", abort=True)
     rig.engine.then("Down", status=500)
     second.say(" of it.", "Whole.")
-    assert ((await agent.chat(HELLO))["content"], await agent.replicas()) == ("Whole.", [second.url])
+    assert ((await agent.chat(HELLO))["content"], await agent.engines()) == ("Whole.", [second.url])
     await rig.check(untrained=[0, 2])
 
 
@@ -84,7 +84,7 @@ async def test_a_removed_engine_finishes_its_calls_and_its_sessions_move(rig, ag
     await asyncio.sleep(0.2)
     gate.set()
     await talking
-    assert await agent.replicas() == [rig.engine.url, second.url]
+    assert await agent.engines() == [rig.engine.url, second.url]
 
     assert (await rig.http.post("/engines", json={"url": second.url})).status_code == 409
     assert (await rig.http.post("/engines", json={"url": "http://me:secret@127.0.0.1"})).status_code == 400
@@ -135,4 +135,4 @@ async def test_an_engine_that_fails_the_checks_is_named_and_gets_no_traffic_unti
     faulty.version, faulty.improvise = "2", sound
     await until(lambda: no_problems(rig))
     await agents[2].chat(HELLO)
-    assert [await agent.replicas() for agent in agents] == [[rig.engine.url], [rig.engine.url], [faulty.url]]
+    assert [await agent.engines() for agent in agents] == [[rig.engine.url], [rig.engine.url], [faulty.url]]

@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 
 from gateway.backends.prompts import PromptWriter
 from gateway.templates.codec import Codec, FastCodec, fastest
-from gateway.templates.inputs import Setting
+from gateway.templates.inputs import TemplateInputs
 from recorder.messages import Call, Message, Tool
 from recorder.turn import pack_ids
 from tests.support.models import chat_model, qwen3, qwen3_folder
@@ -38,12 +38,12 @@ def test_a_fast_codec_that_disagrees_is_not_used(monkeypatch):
 @pytest.mark.parametrize("reminder", ["", "{% if tools %}{{ tools[0].function.name }}{% endif %}"])
 def test_tools_are_left_out_of_a_seam_only_if_it_does_not_show_them(tmp_path, reminder):
     (tmp_path / "own.jinja").write_text(qwen3().template.source + reminder)
-    renderer, setting = chat_model(qwen3_folder(), tmp_path / "own.jinja").renderer, Setting([Tool("search")])
+    renderer, inputs = chat_model(qwen3_folder(), tmp_path / "own.jinja").renderer, TemplateInputs([Tool("search")])
     history = [Message("user", "Hi."), Message("assistant", calls=(Call("c", "search", "{}"),))]
     new = [Message("tool", "Found.", call_id="c")]
-    short = renderer.for_seam(new, setting)
-    assert (short is setting) == bool(reminder)
-    assert renderer.seam(history, new, short, Counter()) == renderer.seam(history, new, setting, Counter())
+    short = renderer.for_seam(new, inputs)
+    assert (short is inputs) == bool(reminder)
+    assert renderer.seam(history, new, short, Counter()) == renderer.seam(history, new, inputs, Counter())
 
 
 @given(st.lists(st.tuples(st.integers(0, 4), st.lists(st.sampled_from([1, 11, 151_000]), max_size=3))))

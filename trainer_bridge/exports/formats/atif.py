@@ -24,7 +24,7 @@ def rows(member: Member, tree: Tree) -> Iterator[dict[str, Any]]:
     for number, stream in enumerate(session.streams):
         path, steps = tree.path(tree[stream.turn_ids[-1]]), list[Step]()
         for turn in path:
-            for message in turn.context.messages:
+            for message in turn.context.replayed:
                 _add(steps, message)
             steps.append(_step(turn.reply) | _evidence(turn, stream))
         tools = list(map(tool_definition, path[0].context.tools))

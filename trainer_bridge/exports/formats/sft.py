@@ -12,7 +12,7 @@ def rows(member: Member, tree: Tree) -> Iterator[dict[str, Any]]:
     for stream in member.trajectory.streams:
         path, messages = tree.path(tree[stream.turn_ids[-1]]), []
         for turn in path:
-            messages += [_message(message, weight=0) for message in turn.context.messages]
+            messages += [_message(message, weight=0) for message in turn.context.replayed]
             messages.append(_message(turn.reply, weight=int(stream.loss_mask[turn.start])))
         tools = list(map(tool_definition, path[0].context.tools))
         yield {"messages": messages} | ({"tools": tools} if tools else {})
