@@ -1,4 +1,4 @@
-"""What an engine's answer has to satisfy before any of it is recorded."""
+"""Checks an engine's answer before any of it is recorded. An answer that fails raises `BadEvidence`."""
 
 import math
 from collections.abc import Iterator
@@ -11,17 +11,16 @@ from gateway.errors import BadEvidence
 from recorder.turn import VersionSpan
 
 SENTINEL = -9999.0  # vLLM writes this for NaN and for minus infinity.
-_ROUNDING = 1e-4  # A sure token's logprob can come out a hair above zero.
+_ROUNDING = 1e-4  # Rounding can put the logprob of a near-certain token slightly above zero.
 
 
 def check(generation: Generation, job: Job, vocabulary_size: int) -> None:
-    ids, logprobs = generation.token_ids, generation.logprobs
-    if len(logprobs) != len(ids):
-        raise BadEvidence(f"The engine sent {len(ids)} ids with {len(logprobs)} logprobs.")
-    values = np.array(logprobs, np.float64)  # None becomes NaN, which passes neither test.
-    if not (sound := (values > SENTINEL) & (values <= _ROUNDING)).all():
-        position = int(sound.argmin())
-        raise BadEvidence(f"The engine sent {logprobs[position]} as the logprob of sampled token {position}.")
+    """Raise `BadEvidence` unless `generation` could be a true and complete answer to `job`.
+
+    `vocabulary_size` is that of the gateway's model. An id beyond it shows that the engine serves another.
+    """
+    _check_logprobs(generation)
+    ids = generation.token_ids
     if ids and not 0 <= min(ids) <= max(ids) < vocabulary_size:
         raise BadEvidence(f"The engine sampled an id outside the {vocabulary_size} of --model. Is it the same model?")
     if len(ids) > job.max_tokens:
@@ -32,10 +31,26 @@ def check(generation: Generation, job: Job, vocabulary_size: int) -> None:
         raise BadEvidence(f"The engine read {generation.prompt_tokens} prompt tokens of {len(job.prompt)} sent.")
     if job.extras.kept_tokens:
         _check_kept(generation)
-    if wanted := job.extras.top_logprobs:
-        rows = [row for row in generation.top if 0 < len(row) <= wanted]
-        if len(rows) != len(ids):
-            raise BadEvidence(f"The session asks for top_logprobs, and the engine sent {len(rows)} of {len(ids)}.")
+    if job.extras.top_logprobs:
+        _check_top(generation, job.extras.top_logprobs)
+
+
+def _check_logprobs(generation: Generation) -> None:
+    logprobs = generation.logprobs
+    if len(logprobs) != len(generation.token_ids):
+        raise BadEvidence(f"The engine sent {len(generation.token_ids)} ids with {len(logprobs)} logprobs.")
+    values = np.array(logprobs, np.float64)  # None becomes NaN, which passes neither comparison.
+    is_valid = (values > SENTINEL) & (values <= _ROUNDING)
+    if not is_valid.all():
+        position = int(is_valid.argmin())
+        raise BadEvidence(f"The engine sent {logprobs[position]} as the logprob of sampled token {position}.")
+
+
+def _check_top(generation: Generation, wanted: int) -> None:
+    rows = [row for row in generation.top if 0 < len(row) <= wanted]
+    sampled = len(generation.token_ids)
+    if len(rows) != sampled:
+        raise BadEvidence(f"The session asks for top_logprobs, and the engine sent {len(rows)} of {sampled}.")
 
 
 def _check_kept(generation: Generation) -> None:
@@ -48,8 +63,14 @@ def _check_kept(generation: Generation) -> None:
 
 
 def expert_routes(generation: Generation, job: Job, shape: tuple[int, int] | None) -> NDArray[np.int16] | None:
-    """The routes from the first position asked for up to the last token read. Earlier ones are another turn's."""
-    routes, start = generation.experts, job.extras.experts_from
+    """Get the experts that each token was routed to, or None if none were asked for or sent.
+
+    The result is shaped (positions, layers, experts for a token). It starts at the first position that the job asks
+    for, since earlier turns hold the ones before. It ends before the last sampled token, which the model never read.
+    `shape` gives the last two dimensions, for an engine that sends a flat array.
+    """
+    routes = generation.experts
+    start = job.extras.experts_from
     if start is None or routes is None or not routes.size or not generation.token_ids:
         return None
     if routes.ndim == 1:
@@ -57,14 +78,19 @@ def expert_routes(generation: Generation, job: Job, shape: tuple[int, int] | Non
             raise BadEvidence(f"The engine's {routes.size} routed experts don't fit config.json, which gives {shape}.")
         routes = routes.reshape(-1, *shape)
     read = len(job.prompt) + len(generation.token_ids) - 1
-    if routes.ndim != 3 or len(routes) not in (read, read - start):
-        raise BadEvidence(f"The engine sent routed experts shaped {routes.shape} for {read - start} positions.")
-    return routes[len(routes) - (read - start) :].astype(np.int16)
+    wanted = read - start
+    if routes.ndim != 3 or len(routes) not in (read, wanted):  # An engine may send the earlier positions too.
+        raise BadEvidence(f"The engine sent routed experts shaped {routes.shape} for {wanted} positions.")
+    return routes[len(routes) - wanted :].astype(np.int16)
 
 
 def version_spans(generation: Generation) -> Iterator[VersionSpan]:
-    """Spans that cover every sampled token once, with no version where the engine named none."""
-    covered, total = 0, len(generation.token_ids)
+    """Say which weights sampled which tokens, in spans that cover each token once.
+
+    Where the engine named no version, the span's version is None.
+    """
+    total = len(generation.token_ids)
+    covered = 0
     for span in generation.versions:
         if span.start == span.end:
             continue

@@ -1,4 +1,4 @@
-"""SGLang's `/generate`."""
+"""Talks to SGLang through `/generate`, which takes token ids and returns ids with their logprobs."""
 
 import math
 import uuid
@@ -15,6 +15,9 @@ from recorder.turn import TokenIds, VersionSpan
 
 _RESERVED_TOKENS = 6  # SGLang refuses a prompt that comes closer than this to its context length.
 
+_Scored = tuple[float | None, int, Any]
+"""How SGLang reports one token: its logprob, its id and its text."""
+
 
 class _Finish(msgspec.Struct):
     type: Literal["stop", "length", "abort"]
@@ -26,10 +29,10 @@ class _Meta(msgspec.Struct):
     completion_tokens: int
     finish_reason: _Finish | None = None
     prompt_tokens: int | None = None
-    output_token_logprobs: list[tuple[float | None, int, Any]] | None = None
+    output_token_logprobs: list[_Scored] | None = None
     weight_versions: list[VersionSpan] | None = None
-    input_token_logprobs: list[tuple[float | None, int, Any]] | None = None
-    output_top_logprobs: list[list[tuple[float | None, int, Any]] | None] | None = None
+    input_token_logprobs: list[_Scored] | None = None
+    output_top_logprobs: list[list[_Scored] | None] | None = None
     output_token_sampling_mask: list[list[int]] | None = None
     routed_experts: bytes | None = None  # msgspec undoes the base64.
 
@@ -41,71 +44,86 @@ class _Event(msgspec.Struct):
 
 
 class SGLang:
+    """The backend for one SGLang server, or for a router in front of several."""
+
     def __init__(self, http: EngineHttp) -> None:
         self._http = http
 
     async def start(self) -> EngineInfo:
-        model = ((await self._http.get("/v1/models")).get("data") or [{}])[0]
+        """Ask the server what it serves, and how long a prompt it takes."""
+        models = (await self._http.get("/v1/models")).get("data")
+        model = models[0] if models else {}
         server = await self._http.get("/server_info")
-        # A small KV pool makes the longest prompt shorter than the context length says.
-        pool = server["max_req_input_len"] + _RESERVED_TOKENS if "max_req_input_len" in server else None
+        dtype = server.get("dtype")
         return EngineInfo(
             kind="sglang",
             version=server.get("version"),
             model=model.get("id", "unknown"),
-            dtype=None if server.get("dtype") == "auto" else server.get("dtype"),
-            context_length=min(filter(None, (model.get("max_model_len"), pool)), default=None),
+            dtype=None if dtype == "auto" else dtype,
+            context_length=_context_length(model, server),
             quantization=server.get("quantization"),
             reserved_tokens=_RESERVED_TOKENS,
         )
 
     async def generate(self, job: Job, on_tokens: OnTokens | None = None) -> Generation:
-        reading = _Reading()
+        """Sample one reply. The call is streamed only if there is an `on_tokens` to pass new ids to."""
+        progress = _Progress()
         events = self._http.post("/generate", _body(job, on_tokens is not None), _Event, job.session_id)
         async with aclosing(events):
             async for event in events:
-                known, meta = len(reading.ids), _meta(event)
-                reading.add(event.output_ids, meta)
+                meta = _checked_meta(event)
+                known = len(progress.ids)
+                progress.add(event.output_ids, meta)
                 if on_tokens:
-                    on_tokens(reading.ids[known:])
+                    on_tokens(progress.ids[known:])
                 if meta.finish_reason:
-                    return reading.generation(meta, meta.finish_reason)
+                    return progress.generation(meta, meta.finish_reason)
         raise EngineUnavailable("The engine's answer ended before its generation did.")
 
     async def version(self) -> str | None:
+        """Ask for the label of the weights that are loaded now. None means that the server doesn't say."""
         return (await self._http.get("/model_info")).get("weight_version")
 
     async def score(self, token_ids: TokenIds, start: int, adapter: str | None) -> list[float]:
-        # The first position that is asked for gets no logprob, so one more is.
-        body = {"input_ids": token_ids, "return_logprob": True, "logprob_start_len": start - 1, "lora_path": adapter}
-        events = self._http.post("/generate", body | {"sampling_params": {"max_new_tokens": 1}}, _Event)
-        (meta,) = [_meta(event) async for event in events]
+        """Get the raw logprob of each id from position `start` on, under the LoRA `adapter` if one is named."""
+        body = {
+            "input_ids": token_ids,
+            "return_logprob": True,
+            "logprob_start_len": start - 1,  # SGLang gives no logprob for the first position that is asked for.
+            "lora_path": adapter,
+            "sampling_params": {"max_new_tokens": 1},
+        }
+        (meta,) = [_checked_meta(event) async for event in self._http.post("/generate", body, _Event)]
         scored = (meta.input_token_logprobs or [])[1:]
         if [token_id for _, token_id, _ in scored] != token_ids[start:].tolist():
             raise BadEvidence("The engine's prompt logprobs are not those of the ids that were sent.")
         return [-math.inf if logprob is None else logprob for logprob, _, _ in scored]
 
     async def close(self) -> None:
+        """Close the connections to the server, which goes on running."""
         await self._http.close()
 
 
-class _Reading:
-    """A generation, as far as its events have come."""
+class _Progress:
+    """Collects one generation from the events that carry it."""
 
     def __init__(self) -> None:
         self.ids: list[int] = []
-        self._scored: list[tuple[float | None, int, Any]] = []
-        self._top: list[list[tuple[float | None, int, Any]] | None] = []
+        self._scored: list[_Scored] = []
+        self._top: list[list[_Scored] | None] = []
         self._kept: list[list[int]] = []
 
     def add(self, ids: list[int], meta: _Meta) -> None:
+        """Take in whatever is new in one event."""
         _merge(self.ids, ids, meta.completion_tokens)
         _merge(self._scored, meta.output_token_logprobs or [], meta.completion_tokens)
         _merge(self._top, meta.output_top_logprobs or [], meta.completion_tokens)
         _merge(self._kept, meta.output_token_sampling_mask or [], meta.completion_tokens)
 
     def generation(self, meta: _Meta, finish: _Finish) -> Generation:
-        if [token_id for _, token_id, _ in self._scored] != self.ids or len(self.ids) != meta.completion_tokens:
+        """Put the result together, given the last event's `meta` and its reason for finishing."""
+        scored_ids = [token_id for _, token_id, _ in self._scored]
+        if scored_ids != self.ids or len(self.ids) != meta.completion_tokens:
             raise BadEvidence(
                 f"The engine counted {meta.completion_tokens} tokens and sent {len(self.ids)} ids "
                 f"with {len(self._scored)} logprobs, which don't pair up."
@@ -119,27 +137,51 @@ class _Reading:
             prompt_tokens=meta.prompt_tokens,
             experts=np.frombuffer(routes, "<i4", count=len(routes) // 4),
             kept=self._kept,
-            top=[[(token_id, value) for value, token_id, _ in row or () if value is not None] for row in self._top],
+            top=[_top_pairs(row or []) for row in self._top],
         )
 
 
-def _body(job: Job, stream: bool) -> dict[str, Any]:
-    # Every field is sent, or the server's own preferences would fill it.
+def _context_length(model: dict[str, Any], server: dict[str, Any]) -> int | None:
+    """The model's context length, or less if the server's KV cache is too small to hold a prompt that long."""
+    lengths = []
+    if model.get("max_model_len"):
+        lengths.append(model["max_model_len"])
+    if "max_req_input_len" in server:
+        lengths.append(server["max_req_input_len"] + _RESERVED_TOKENS)
+    return min(lengths, default=None)
+
+
+def _top_pairs(row: list[_Scored]) -> list[tuple[int, float]]:
+    return [(token_id, logprob) for logprob, token_id, _ in row if logprob is not None]
+
+
+def _sampling_params(job: Job) -> dict[str, Any]:
+    """Every field is sent, because the server would fill a missing one with a preference of its own."""
     params = job.sampling.model_dump(mode="json", exclude={"max_tokens"})
-    params |= {"max_new_tokens": job.max_tokens, "min_new_tokens": 0, "n": 1, "ignore_eos": False}
-    params |= {"stop_token_ids": sorted(job.stop_ids), "skip_special_tokens": False}
-    params["logit_bias"] = params["logit_bias"] or None
+    params |= {
+        "max_new_tokens": job.max_tokens,
+        "min_new_tokens": 0,
+        "n": 1,
+        "ignore_eos": False,
+        "stop_token_ids": sorted(job.stop_ids),
+        "skip_special_tokens": False,
+        "logit_bias": params["logit_bias"] or None,
+    }
     if job.grammar:
         params["structural_tag"] = msgspec.json.encode(job.grammar).decode()
+    return params
+
+
+def _body(job: Job, stream: bool) -> dict[str, Any]:
     # SGLang aborts by id prefix and remembers aborted ids, so each call has a new one of the same length.
     body = {
         "rid": uuid.uuid4().hex,
         "input_ids": job.writer.json(job.prompt),
-        "sampling_params": params,
+        "sampling_params": _sampling_params(job),
         "stream": stream,
     }
     extras = job.extras
-    wishes = {
+    optional = {
         "return_logprob": True,
         "lora_path": extras.adapter,
         "top_logprobs_num": extras.top_logprobs,
@@ -147,24 +189,26 @@ def _body(job: Job, stream: bool) -> dict[str, Any]:
         "return_routed_experts": extras.experts_from is not None,
         "routed_experts_start_len": extras.experts_from,
     }
-    return body | {name: value for name, value in wishes.items() if value}
+    return body | {name: value for name, value in optional.items() if value}
 
 
-def _meta(event: _Event) -> _Meta:
+def _checked_meta(event: _Event) -> _Meta:
+    """Get an event's `meta_info`, or raise the error that the event reports."""
     if event.error:
         raise stream_failure(event.error)
     if not event.meta_info:
         raise BadEvidence("The engine's answer has no meta_info.")
     finish = event.meta_info.finish_reason
-    if finish and finish.status_code:  # This is an error posing as an abort, and its token is junk.
+    if finish and finish.status_code:  # SGLang reports some errors as an abort, with a token that wasn't sampled.
         raise failure(finish.status_code, finish.message or "")
     return event.meta_info
 
 
 def _merge(so_far: list[Any], sent: list[Any], total: int) -> None:
-    """Events are cumulative or incremental by a server flag, and an abort may repeat what was sent.
+    """Add to `so_far` the part of `sent` that is new, given the `total` of tokens that the engine has counted.
 
-    In each case an event ends at the running total, which tells where it starts.
+    A server flag decides whether an event repeats the earlier ones, and an abort may repeat them regardless.
+    But an event always ends at the running total, which tells where it starts.
     """
     start = total - len(sent)
     if 0 <= start <= len(so_far) <= total:

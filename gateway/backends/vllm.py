@@ -1,8 +1,9 @@
-"""vLLM's `/inference/v1/generate`, or `/v1/completions` with ids where that route is off."""
+"""Talks to vLLM in token ids, through `/inference/v1/generate`, or `/v1/completions` where that route is off."""
 
 import io
 import logging
 import uuid
+from collections.abc import Iterable
 from contextlib import aclosing
 from typing import Any, Literal
 
@@ -58,6 +59,8 @@ _ENDINGS: dict[str, Literal["stop", "length", "abort"]] = {"stop": "stop", "leng
 
 
 class VLLM:
+    """The backend for one vLLM server, or for a router in front of several."""
+
     def __init__(self, http: EngineHttp) -> None:
         self._http = http
         self._model = ""
@@ -65,6 +68,7 @@ class VLLM:
         self._takes_stop_strings = True
 
     async def start(self) -> EngineInfo:
+        """Ask the server what it serves, and find out which of the two routes it has."""
         models = (await self._http.get("/v1/models")).get("data")
         if not models:
             raise SetupError(f"The engine at {self._http.url} lists no model under /v1/models.")
@@ -73,89 +77,133 @@ class VLLM:
             self._route = "/v1/completions"
             log.warning("vLLM's token route is off, so /v1/completions is used. --enable-scale-out switches it on.")
         version = (await self._http.get("/version")).get("version")
-        server = await self._http.get("/server_info?config_format=json")  # In dev mode only.
+        server = await self._http.get("/server_info?config_format=json")  # vLLM has this route in dev mode only.
         config = server.get("vllm_config", {}).get("model_config", {})
-        dtype, length = config.get("dtype", "").removeprefix("torch.") or None, models[0].get("max_model_len")
-        return EngineInfo("vllm", version, self._model, dtype, length, quantization=config.get("quantization"))
+        return EngineInfo(
+            kind="vllm",
+            version=version,
+            model=self._model,
+            dtype=config.get("dtype", "").removeprefix("torch.") or None,
+            context_length=models[0].get("max_model_len"),
+            quantization=config.get("quantization"),
+        )
 
     async def generate(self, job: Job, on_tokens: OnTokens | None = None) -> Generation:
+        """Sample one reply. The call is streamed only if there is an `on_tokens` to pass new ids to."""
         try:
             return await self._call(job, on_tokens)
         except EngineRefused as error:
             if "--tokens-only" not in str(error):
                 raise
-        # Such a server has no text to look for stop strings in. The gateway finds them afterwards.
+        # A server started with --tokens-only can't look for stop strings. The gateway finds them afterwards.
         self._takes_stop_strings = False
         return await self._call(job, on_tokens)
 
     async def version(self) -> str | None:
+        """Ask for the label of the weights that are loaded now. None means that the server doesn't say."""
         return (await self._http.get("/weight_info")).get("weight_version")
 
     async def score(self, token_ids: TokenIds, start: int, adapter: str | None) -> list[float]:
+        """Get the raw logprob of each id from position `start` on, under the LoRA `adapter` if one is named."""
         body = {"model": adapter or self._model, "prompt": token_ids, "max_tokens": 1, "prompt_logprobs": 0}
         (answer,) = [event async for event in self._http.post("/v1/completions", body, _Event)]
-        rows = [row for choice in answer.choices for row in choice.prompt_logprobs or []][start:]
-        scores = [(row or {}).get(token_id) for row, token_id in zip(rows, token_ids[start:].tolist(), strict=False)]
-        logprobs = [scored.logprob for scored in scores if scored and scored.logprob is not None]
+        rows = []
+        for choice in answer.choices:
+            rows += choice.prompt_logprobs or []
+        logprobs = []
+        for row, token_id in zip(rows[start:], token_ids[start:].tolist(), strict=False):
+            scored = row.get(token_id) if row else None
+            if scored and scored.logprob is not None:
+                logprobs.append(scored.logprob)
         if len(logprobs) != len(token_ids) - start:
             raise BadEvidence("The engine's prompt logprobs are not those of the ids that were sent.")
         return logprobs
 
     async def close(self) -> None:
+        """Close the connections to the server, which goes on running."""
         await self._http.close()
 
-    def _body(self, job: Job, stream: bool) -> dict[str, Any]:
-        extras = job.extras
-        # Every field is sent, or the model's generation_config would fill it.
+    def _sampling_params(self, job: Job) -> dict[str, Any]:
+        """Every field is sent, because the server would fill a missing one from the model's generation_config."""
         params = job.sampling.model_dump(mode="json", exclude={"max_tokens"})
-        params |= {"max_tokens": job.max_tokens, "min_tokens": 0, "n": 1, "ignore_eos": False}
-        params |= {"logprobs": extras.top_logprobs, "routed_experts_prompt_start": extras.experts_from or 0}
-        params |= {"stop_token_ids": sorted(job.stop_ids), "skip_special_tokens": False}
-        params["logit_bias"] = params["logit_bias"] or None
-        params["stop"] = params["stop"] if self._takes_stop_strings else []
+        params |= {
+            "max_tokens": job.max_tokens,
+            "min_tokens": 0,
+            "n": 1,
+            "ignore_eos": False,
+            "logprobs": job.extras.top_logprobs,
+            "routed_experts_prompt_start": job.extras.experts_from or 0,
+            "stop_token_ids": sorted(job.stop_ids),
+            "skip_special_tokens": False,
+            "logit_bias": params["logit_bias"] or None,
+        }
+        if not self._takes_stop_strings:
+            params["stop"] = []
         if job.grammar:
             params["structured_outputs"] = {"structural_tag": msgspec.json.encode(job.grammar).decode()}
+        return params
+
+    def _body(self, job: Job, stream: bool) -> dict[str, Any]:
+        prompt = job.writer.json(job.prompt)
+        params = self._sampling_params(job)
         body: dict[str, Any] = {
-            "model": extras.adapter or self._model,
+            "model": job.extras.adapter or self._model,
             "request_id": uuid.uuid4().hex,
             "stream": stream,
         }
         if stream:
             body["stream_options"] = {"include_usage": True}
         if self._route == _GENERATE:
-            return body | {"token_ids": job.writer.json(job.prompt), "sampling_params": params}
-        wishes = dict.fromkeys(("return_token_ids", "return_tokens_as_token_ids", "return_weight_versions"), True)
-        return body | params | wishes | {"prompt": job.writer.json(job.prompt)}
+            return body | {"token_ids": prompt, "sampling_params": params}
+        return {
+            **body,
+            **params,
+            "return_token_ids": True,
+            "return_tokens_as_token_ids": True,
+            "return_weight_versions": True,
+            "prompt": prompt,
+        }
 
     async def _call(self, job: Job, on_tokens: OnTokens | None) -> Generation:
         ids: list[int] = []
         logprobs: list[float | None] = []
         kept: list[list[int]] = []
         top: list[list[tuple[int, float]]] = []
-        last, usage = _Choice(), None
+        last = _Choice()
+        usage = None
         events = self._http.post(self._route, self._body(job, on_tokens is not None), _Event, job.session_id)
         async with aclosing(events):
             async for event in events:
                 if event.error:
                     raise stream_failure(event.error)
                 usage = event.usage or usage
-                for last in event.choices:
-                    ids += last.token_ids or []
-                    logprobs += _logprobs(last)
-                    kept += last.sampling_mask or []
-                    top += _top(last, job.extras.top_logprobs) if job.extras.top_logprobs else []
+                for choice in event.choices:
+                    last = choice
+                    ids += choice.token_ids or []
+                    logprobs += _logprobs(choice)
+                    kept += choice.sampling_mask or []
+                    if job.extras.top_logprobs:
+                        top += _top(choice, job.extras.top_logprobs)
                     if on_tokens:
-                        on_tokens(last.token_ids or [])
+                        on_tokens(choice.token_ids or [])
         if last.finish_reason not in _ENDINGS:
             raise EngineUnavailable(f"The engine's generation ended with the reason {last.finish_reason!r}.")
         if usage and usage.completion_tokens != len(ids):
             raise BadEvidence(f"The engine counted {usage.completion_tokens} tokens and sent {len(ids)} ids.")
-        prompt_tokens = usage.prompt_tokens if usage and ids else None
-        ending, versions = _ENDINGS[last.finish_reason], last.weight_versions or ()
-        return Generation(ids, logprobs, ending, versions, prompt_tokens, experts=_routes(last), kept=kept, top=top)
+        return Generation(
+            token_ids=ids,
+            logprobs=logprobs,
+            ending=_ENDINGS[last.finish_reason],
+            versions=last.weight_versions or (),
+            prompt_tokens=usage.prompt_tokens if usage and ids else None,
+            experts=_routes(last),
+            kept=kept,
+            top=top,
+        )
 
 
 def _logprobs(choice: _Choice) -> list[float | None]:
+    """The sampled tokens' logprobs, which the token route puts in `content` and the other in `token_logprobs`."""
     if not choice.logprobs:
         return []
     if choice.logprobs.content is None:
@@ -167,21 +215,43 @@ def _logprobs(choice: _Choice) -> list[float | None]:
 
 
 def _top(choice: _Choice, count: int) -> list[list[tuple[int, float]]]:
-    """vLLM adds the sampled token to the likeliest, and names tokens "token_id:N" on the completions route."""
-    logprobs = choice.logprobs or _Logprobs()
-    rows = [{each.token_id: each.logprob for each in scored.top_logprobs or ()} for scored in logprobs.content or ()]
-    rows += [{_named_id(name): value for name, value in (row or {}).items()} for row in logprobs.top_logprobs or ()]
-    real = ([(i, v) for i, v in row.items() if i is not None and v is not None and v > SENTINEL] for row in rows)
-    return [sorted(row, key=lambda pair: -pair[1])[:count] for row in real]
+    """The `count` likeliest tokens at each position, from either route's format."""
+    if not choice.logprobs:
+        return []
+    rows = []
+    for scored in choice.logprobs.content or ():
+        by_id = {other.token_id: other.logprob for other in scored.top_logprobs or ()}
+        rows.append(_likeliest(by_id.items(), count))
+    for by_name in choice.logprobs.top_logprobs or ():
+        by_id = {_named_id(name): logprob for name, logprob in (by_name or {}).items()}
+        rows.append(_likeliest(by_id.items(), count))
+    return rows
+
+
+def _likeliest(candidates: Iterable[tuple[int | None, float | None]], count: int) -> list[tuple[int, float]]:
+    """vLLM adds the sampled token to the likeliest ones, so there may be one more than was asked for."""
+    usable = []
+    for token_id, logprob in candidates:
+        if token_id is not None and logprob is not None and logprob > SENTINEL:
+            usable.append((token_id, logprob))
+    usable.sort(key=lambda pair: pair[1], reverse=True)
+    return usable[:count]
 
 
 def _named_id(name: str) -> int | None:
+    """The completions route names a token "token_id:N"."""
     number = name.removeprefix("token_id:")
-    return int(number) if number != name and number.isdecimal() else None
+    if number != name and number.isdecimal():
+        return int(number)
+    return None
 
 
 def _routes(choice: _Choice) -> NDArray[Any] | None:
+    """vLLM sends the routed experts as the bytes of a .npy file."""
+    if not choice.routed_experts:
+        return None
     try:
-        return np.load(io.BytesIO(choice.routed_experts), allow_pickle=False) if choice.routed_experts else None
+        routes: NDArray[Any] = np.load(io.BytesIO(choice.routed_experts), allow_pickle=False)
     except (ValueError, EOFError) as error:
         raise BadEvidence(f"The engine's routed experts can't be read: {error}") from error
+    return routes
