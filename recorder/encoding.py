@@ -1,4 +1,4 @@
-"""A trajectory on the wire: JSON, or safetensors with the arrays packed and the rest in its header."""
+"""How a trajectory is sent: as JSON, or as safetensors with the arrays packed and the rest in the header."""
 
 from dataclasses import fields
 from typing import Any
@@ -9,7 +9,7 @@ import orjson
 import safetensors.numpy
 from numpy.typing import NDArray
 
-from recorder.extras import turns_part
+from recorder.extras import ExtraArrays, cut_turn_extras
 from recorder.terms import FinishReason, Origin, Outcome, Purpose
 from recorder.trajectory import PlacedTurn, Stream, Trajectory
 from recorder.turn import VersionSpan
@@ -17,73 +17,112 @@ from recorder.turn import VersionSpan
 SAFETENSORS = "application/x-safetensors"
 
 _TURN_FIELDS = ("id", "parent", "start", "end", "finish_reason", "delivered", "provenance")
+_HEADER_LENGTH_BYTES = 8  # Safetensors begins with the length of its JSON header.
 
 
 def _array_json(array: NDArray[Any]) -> msgspec.Raw:
-    """orjson writes an array without a Python object for each number."""
+    """Write an array with orjson, which needs no Python object for each number."""
     return msgspec.Raw(orjson.dumps(np.ascontiguousarray(array), option=orjson.OPT_SERIALIZE_NUMPY))
 
 
 encode_json = msgspec.json.Encoder(enc_hook=_array_json).encode
+"""Encodes any value as JSON, numpy arrays included."""
 
 
 def stream_fields(stream: Stream) -> dict[str, Any]:
+    """A stream as the routes and exports show it, where each of its extras is a field of its own."""
     own = {field.name: getattr(stream, field.name) for field in fields(stream) if field.name != "replay"}
     return own | stream.replay
 
 
 def trajectory_json(trajectory: Trajectory) -> bytes:
+    """Encode a trajectory as the JSON that `docs/data.md` shows."""
     return encode_json(_trajectory_fields(trajectory))
 
 
 def trajectory_safetensors(trajectory: Trajectory) -> bytes:
+    """Encode a trajectory as safetensors, with arrays named like `streams.0.token_ids` and the rest as metadata."""
     document = _trajectory_fields(trajectory)
-    tensors = {
-        f"streams.{index}.{name}": stream.pop(name)
-        for index, stream in enumerate(document["streams"])
-        for name in list(stream)
-        if isinstance(stream[name], np.ndarray)
-    }
+    tensors = {}
+    for index, stream in enumerate(document["streams"]):
+        for name in list(stream):
+            if isinstance(stream[name], np.ndarray):
+                tensors[f"streams.{index}.{name}"] = stream.pop(name)
     return safetensors.numpy.save(tensors, metadata={"trajectory": encode_json(document).decode()})
 
 
 def read_trajectory(packed: bytes) -> Trajectory:
-    """The inverse of `trajectory_safetensors`. Fields that a later gateway adds are passed over."""
-    header = msgspec.json.decode(packed[8 : 8 + int.from_bytes(packed[:8], "little")])
-    document = msgspec.json.decode(header["__metadata__"]["trajectory"])
-    arrays: list[dict[str, Any]] = [{} for _ in document["streams"]]
+    """Decode what `trajectory_safetensors` wrote. Fields that a later gateway adds are ignored."""
+    document = _read_document(packed)
+    arrays: list[ExtraArrays] = [{} for _ in document["streams"]]
     for key, array in safetensors.numpy.load(packed).items():
         _, index, name = key.split(".")
         arrays[int(index)][name] = array
     streams = tuple(map(_read_stream, document["streams"], arrays))
-    training = {turn_id: stream for stream in reversed(streams) for turn_id in stream.turn_ids}
-    ends = {turn["id"]: turn["end"] for turn in document["turns"]}
-    turns = tuple(_read_turn(turn, training.get(turn["id"]), ends.get(turn["parent"], 1)) for turn in document["turns"])
-    document |= {"outcome": Outcome(document["outcome"]), "streams": streams, "turns": turns}
+    document["streams"] = streams
+    document["turns"] = _read_turns(document["turns"], streams)
+    document["outcome"] = Outcome(document["outcome"])
     return Trajectory(**{field.name: document[field.name] for field in fields(Trajectory)})
 
 
-def _read_stream(stream: dict[str, Any], arrays: dict[str, Any]) -> Stream:
-    own = [arrays.pop(name) for name in ("token_ids", "loss_mask", "logprobs")]
-    versions = msgspec.convert(stream["versions"], tuple[VersionSpan, ...])
-    origin, purpose = Origin(stream["origin"]), Purpose(stream["purpose"])
-    return Stream(own[0], own[1], own[2], versions, origin, purpose, tuple(stream["turn_ids"]), arrays)
+def _read_document(packed: bytes) -> dict[str, Any]:
+    """Read the JSON in the header. The safetensors library gives metadata only for a file, not for bytes."""
+    length = int.from_bytes(packed[:_HEADER_LENGTH_BYTES], "little")
+    header = msgspec.json.decode(packed[_HEADER_LENGTH_BYTES : _HEADER_LENGTH_BYTES + length])
+    return msgspec.json.decode(header["__metadata__"]["trajectory"], type=dict[str, Any])
 
 
-def _read_turn(turn: dict[str, Any], stream: Stream | None, parents_end: int) -> PlacedTurn:
-    """A turn's own arrays are cut out of the stream that trains it, so that masks can be derived again."""
-    start, end = turn["start"], turn["end"]
-    turn["finish_reason"] = FinishReason(turn["finish_reason"])
+def _read_stream(stream: dict[str, Any], arrays: ExtraArrays) -> Stream:
+    token_ids = arrays.pop("token_ids")
+    loss_mask = arrays.pop("loss_mask")
+    logprobs = arrays.pop("logprobs")
+    return Stream(
+        token_ids=token_ids,
+        loss_mask=loss_mask,
+        logprobs=logprobs,
+        versions=msgspec.convert(stream["versions"], tuple[VersionSpan, ...]),
+        origin=Origin(stream["origin"]),
+        purpose=Purpose(stream["purpose"]),
+        turn_ids=tuple(stream["turn_ids"]),
+        replay=arrays,
+    )
+
+
+def _read_turns(turns: list[dict[str, Any]], streams: tuple[Stream, ...]) -> tuple[PlacedTurn, ...]:
+    trained_in: dict[str, Stream] = {}
+    for stream in streams:
+        for turn_id in stream.turn_ids:
+            trained_in.setdefault(turn_id, stream)
+    ends = {turn["id"]: turn["end"] for turn in turns}
+    placed = []
+    for turn in turns:
+        parent_end = ends.get(turn["parent"], 1)
+        placed.append(_read_turn(turn, trained_in.get(turn["id"]), parent_end))
+    return tuple(placed)
+
+
+def _read_turn(turn: dict[str, Any], stream: Stream | None, parent_end: int) -> PlacedTurn:
+    """Rebuild a turn. Its arrays are cut out of the stream that trains it, so that masks can be derived again."""
+    sent = {name: turn[name] for name in _TURN_FIELDS}
+    sent["finish_reason"] = FinishReason(turn["finish_reason"])
+    if stream is None:
+        return PlacedTurn(**sent, logprobs=np.zeros(0), versions=(), replay={})
+    start = turn["start"]
+    end = turn["end"]
     return PlacedTurn(
-        **{name: turn[name] for name in _TURN_FIELDS},
-        logprobs=stream.logprobs[start:end] if stream else np.zeros(0),
-        versions=tuple(span for span in stream.versions if start <= span.start < end) if stream else (),
-        replay=turns_part(stream.replay, parents_end, start, end) if stream else {},
+        **sent,
+        logprobs=stream.logprobs[start:end],
+        versions=tuple(span for span in stream.versions if start <= span.start < end),
+        replay=cut_turn_extras(stream.replay, parent_end, start, end),
     )
 
 
 def _trajectory_fields(trajectory: Trajectory) -> dict[str, Any]:
     document = {field.name: getattr(trajectory, field.name) for field in fields(trajectory)}
     document["streams"] = [stream_fields(stream) for stream in trajectory.streams]
-    document["turns"] = [{name: getattr(turn, name) for name in _TURN_FIELDS} for turn in trajectory.turns]
+    document["turns"] = [_turn_fields(turn) for turn in trajectory.turns]
     return document
+
+
+def _turn_fields(turn: PlacedTurn) -> dict[str, Any]:
+    return {name: getattr(turn, name) for name in _TURN_FIELDS}

@@ -1,12 +1,15 @@
-"""The root of Tokentape's errors. Each takes only its message, so each survives pickling."""
+"""The root of Tokentape's errors. An error takes no argument but its message, so that it survives pickling."""
 
 
 class TokentapeError(Exception):
-    """A failure whose message says what happened and what to do next."""
+    """The base class of every error that Tokentape raises.
+
+    Its only argument is its message, which says what happened and what to do next.
+    """
 
 
 class StoreError(TokentapeError):
-    """The store can't be opened, read or written."""
+    """The store can't be opened, read or written. The message names the file and the cause."""
 
 
 class DamagedStore(StoreError):

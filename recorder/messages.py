@@ -12,15 +12,24 @@ Schemas = Mapping[str, dict[str, Any] | None]
 
 
 class Call(Struct, frozen=True, omit_defaults=True, gc=False):
+    """A call that a reply makes to a tool.
+
+    Args:
+        id: The id by which the tool's result refers to this call.
+        name: The tool's name.
+        arguments: The arguments, as the text of a JSON object.
+        label: The model's own name for this call, in families that write one. It also heads the call's result.
+    """
+
     id: str
     name: str
     arguments: str
-    """A JSON object, as text."""
     label: str = ""
-    """The model's own name for this call, in families that write one. Its result is headed by it."""
 
 
 class Message(Struct, frozen=True, omit_defaults=True, gc=False):
+    """One message of a conversation. Only an assistant's message has reasoning or calls."""
+
     role: Role
     text: str = ""
     reasoning: str = ""
@@ -30,6 +39,8 @@ class Message(Struct, frozen=True, omit_defaults=True, gc=False):
 
 
 class Tool(Struct, frozen=True, omit_defaults=True):
+    """A tool that a request offers to the model. `parameters` is the JSON schema of its arguments."""
+
     name: str
     description: str | None = None
     parameters: dict[str, Any] | None = None

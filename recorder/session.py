@@ -9,6 +9,8 @@ from recorder.terms import Outcome, Reason
 
 
 class SessionRecord(Struct, frozen=True, kw_only=True):
+    """How a session was set up and how it stands, as the store keeps it. Times are in seconds since the epoch."""
+
     id: str
     group: str | None = None
     model: str
@@ -21,6 +23,7 @@ class SessionRecord(Struct, frozen=True, kw_only=True):
     metadata: dict[str, Any] = {}
 
     key_hash: str | None = None
+    """The hash of the session's API key. The key itself is never stored."""
     expires_at: float
     last_request: Reason | None = None
     """How the last request that wasn't a side call ended; None if it ended well."""
@@ -30,4 +33,4 @@ class SessionRecord(Struct, frozen=True, kw_only=True):
     reward: float | None = None
     finished_at: float | None = None
     tally: Tally | None = None
-    """None while the session is open."""
+    """The totals of its turns, or None while the session is open."""

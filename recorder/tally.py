@@ -1,19 +1,17 @@
-"""A session's turns in a few figures. They are kept at its finish, so that an overview needn't read any tokens."""
+"""A few figures that sum up a session's turns. They are stored at its finish, so that an overview reads no tokens."""
 
 from collections import Counter
 from collections.abc import Sequence
-from typing import TYPE_CHECKING
+from typing import Protocol
 
 from msgspec import Struct
 
-from recorder.turn import Turn
-
-if TYPE_CHECKING:
-    from recorder.trajectory import PlacedTurn
+from recorder.terms import FinishReason
+from recorder.turn import VersionSpan
 
 
 class Tally(Struct, frozen=True):
-    """Of the turns that are trained."""
+    """The totals of a session's trained turns."""
 
     turns: int = 0
     streams: int = 0
@@ -21,11 +19,30 @@ class Tally(Struct, frozen=True):
     longest_stream: int = 0
     finish_reasons: dict[str, int] = {}
     versions: tuple[str | None, ...] = ()
-    """Each once, in the order in which they came. A token between two counts as the older."""
+    """Each version once, in order of appearance. A token that lies between two versions counts as the older one."""
 
 
-def tally_of(turns: "Sequence[Turn] | Sequence[PlacedTurn]", streams: int) -> Tally:
-    versions = (span.oldest for turn in turns for span in turn.versions)
+class _CountableTurn(Protocol):
+    """What a tally reads of a turn. The turns of a tree and those of a trajectory both fit."""
+
+    @property
+    def start(self) -> int: ...
+
+    @property
+    def end(self) -> int: ...
+
+    @property
+    def finish_reason(self) -> FinishReason: ...
+
+    @property
+    def versions(self) -> Sequence[VersionSpan]: ...
+
+
+def tally_of(turns: Sequence[_CountableTurn], streams: int) -> Tally:
+    """Sum up a session, given its trained turns and the number of streams that they form."""
+    versions: list[str | None] = []
+    for turn in turns:
+        versions += [span.oldest for span in turn.versions]
     return Tally(
         turns=len(turns),
         streams=streams,

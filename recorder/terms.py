@@ -4,7 +4,14 @@ from enum import StrEnum, auto
 
 
 class Outcome(StrEnum):
-    """How a session ended. An aborted session is never trained."""
+    """How a session ended, if it has. Each member equals its name in lower case.
+
+    Attributes:
+        OPEN: The session hasn't been finished yet.
+        COMPLETED: The episode came to its own end.
+        TRUNCATED: The policy ran into a limit. The session is still scored and trained.
+        ABORTED: Something other than the policy failed. The session is never trained, and moves no group's baseline.
+    """
 
     OPEN = auto()
     COMPLETED = auto()
@@ -34,8 +41,13 @@ class Reason(StrEnum):
 
     @property
     def outcome(self) -> Outcome:
-        policys_own = (Reason.MAX_TOKENS, Reason.CONTEXT_OVERFLOW, Reason.LOOP, Reason.SESSION_LIMIT, Reason.HANG_UP)
-        return Outcome.TRUNCATED if self in policys_own else Outcome.ABORTED
+        """The outcome of a session that ends for this reason: truncated if the policy caused it, or else aborted."""
+        if self in _CAUSED_BY_THE_POLICY:
+            return Outcome.TRUNCATED
+        return Outcome.ABORTED
+
+
+_CAUSED_BY_THE_POLICY = (Reason.MAX_TOKENS, Reason.CONTEXT_OVERFLOW, Reason.LOOP, Reason.SESSION_LIMIT, Reason.HANG_UP)
 
 
 class FinishReason(StrEnum):

@@ -6,12 +6,12 @@ trained in the first stream that holds it.
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
-from recorder.extras import ExtraArrays, stream_choices, stream_routes
+from recorder.extras import ExtraArrays, join_routed_experts, join_sampler_extras
 from recorder.session import SessionRecord
 from recorder.terms import FinishReason, Origin, Outcome, Purpose
 from recorder.tree import Tree, path_ids, path_messages
@@ -20,7 +20,21 @@ from recorder.turn import LOGPROB, Logprobs, TokenIds, Turn, VersionSpan
 
 @dataclass(frozen=True, slots=True, eq=False)
 class PlacedTurn:
-    """A turn's place in the streams that hold it."""
+    """One reply of a trajectory, and where it lies in the streams that hold it.
+
+    Args:
+        id: The turn's id, as `Stream.turn_ids` lists it.
+        parent: The id of the turn that it follows, or None for the first turn of a stream.
+        start: The position of its first sampled token, which is the same in every stream that holds it.
+        end: The position after its last sampled token.
+        finish_reason: Why sampling ended: `stop`, `length` or `loop`.
+        delivered: Whether the reply reached the harness. A turn that didn't is in no stream. None means that the
+            gateway stopped between recording the reply and sending it, and such a turn is trained.
+        provenance: Where and how it was sampled. `docs/data.md` lists the keys.
+        logprobs: The logprob of each sampled token.
+        versions: The weights that sampled it, by position in the stream.
+        replay: The turn's own part of `Stream.replay`.
+    """
 
     id: str
     parent: str | None
@@ -36,11 +50,24 @@ class PlacedTurn:
 
 @dataclass(frozen=True, slots=True, eq=False)
 class Stream:
-    """One training row. The three arrays have one length and are not shifted.
+    """One training row: a sequence of ids, with the positions that the policy sampled marked for training.
 
-    token_ids  11   12   13    14
-    loss_mask   0    0    1     1     the policy sampled 13 and 14
-    logprobs   0.0  0.0  -0.2  -1.3   log p(13 | 11 12), log p(14 | 11 12 13)
+    The three arrays have the same length and are not shifted:
+
+        token_ids  11   12   13    14
+        loss_mask   0    0    1     1     the policy sampled 13 and 14
+        logprobs   0.0  0.0  -0.2  -1.3   log p(13 | 11 12), log p(14 | 11 12 13)
+
+    Args:
+        token_ids: The ids that the engine read and sampled, in order.
+        loss_mask: 1 at each sampled token that this stream trains, and 0 elsewhere.
+        logprobs: The engine's logprob for each trained token. Where the mask is 0, so is the logprob.
+        versions: The weights that sampled the trained tokens, as half-open ranges of positions.
+        origin: Why the stream began, such as `first` or `edited_reply`.
+        purpose: Whose conversation it is: `main`, `subagent` or `side_call`.
+        turn_ids: The ids of its turns, from the first.
+        replay: The extras that the session asked for, by name: routed experts, kept sets and top logprobs.
+            `docs/data.md` gives their shapes.
     """
 
     token_ids: TokenIds
@@ -51,12 +78,25 @@ class Stream:
     purpose: Purpose
     turn_ids: tuple[str, ...]
     replay: ExtraArrays
-    """Routed experts, kept sets and top-k logprobs, where the session asked for them."""
 
 
 @dataclass(frozen=True, slots=True, eq=False)
 class Trajectory:
-    """Everything recorded for a session. `docs/data.md` describes the fields."""
+    """Everything that was recorded for one session.
+
+    Args:
+        id: The session's id.
+        group: The name of the group in which its reward is compared, if it has one.
+        outcome: How the session ended, or `open` if it hasn't.
+        reason: Why it ended so, in the gateway's terms or the caller's words.
+        reward: The reward that it was finished with, if any.
+        sampling: Its sampling values, such as `temperature`.
+        options: Its other options, as `POST /sessions` takes them.
+        metadata: The caller's own data about the session.
+        streams: Its training rows, oldest first. A turn that several streams share is trained in the first of them.
+        turns: Its replies, oldest first, including those that never reached the harness.
+        counters: How often each event happened, such as `sampling_overridden`. `docs/data.md` lists them.
+    """
 
     id: str
     group: str | None
@@ -71,16 +111,37 @@ class Trajectory:
     counters: dict[str, int]
 
     def select(self, keep: Callable[[Stream], bool]) -> "Trajectory":
-        """A copy with only some streams, masked afresh so that a turn they share with the others stays trained."""
-        kept = [(s.token_ids, s.origin, s.purpose, s.turn_ids) for s in self.streams if keep(s)]
+        """Make a copy that has only some of the streams.
+
+        The masks are derived again, so a turn that was trained in a dropped stream is now trained in the first
+        remaining stream that holds it.
+
+            main_only = trajectory.select(lambda stream: stream.purpose == "main")
+
+        Args:
+            keep: Is called with each stream, and says whether the copy has it.
+        """
+        kept = [
+            _UnmaskedStream(stream.token_ids, stream.origin, stream.purpose, stream.turn_ids)
+            for stream in self.streams
+            if keep(stream)
+        ]
         return replace(self, streams=tuple(_mask_once(kept, self.turns)))
 
 
-_Path = tuple[TokenIds, Origin, Purpose, tuple[str, ...]]
+class _UnmaskedStream(NamedTuple):
+    """The fields of a stream that don't depend on which other streams there are."""
+
+    token_ids: TokenIds
+    origin: Origin
+    purpose: Purpose
+    turn_ids: tuple[str, ...]
 
 
 def build_trajectory(record: SessionRecord, tree: Tree) -> Trajectory:
+    """Derive a session's trajectory, which has a stream for each leaf of its tree."""
     turns = tuple(_place(turn, tree.delivered.get(turn.id)) for turn in tree)
+    unmasked = (_stream_to(leaf, tree) for leaf in tree.leaves())
     return Trajectory(
         id=record.id,
         group=record.group,
@@ -90,38 +151,64 @@ def build_trajectory(record: SessionRecord, tree: Tree) -> Trajectory:
         sampling=record.sampling,
         options=record.options,
         metadata=record.metadata,
-        streams=tuple(_mask_once((_path_to(leaf, tree) for leaf in tree.leaves()), turns)),
+        streams=tuple(_mask_once(unmasked, turns)),
         turns=turns,
         counters=record.counters,
     )
 
 
 def _place(turn: Turn, delivered: bool | None) -> PlacedTurn:
-    versions = tuple(span.shifted(turn.start) for span in turn.versions)
     return PlacedTurn(
-        turn.id, turn.parent, turn.start, turn.end, turn.finish_reason, delivered, turn.provenance,
-        turn.logprobs, versions, turn.extras,
-    )  # fmt: skip
+        id=turn.id,
+        parent=turn.parent,
+        start=turn.start,
+        end=turn.end,
+        finish_reason=turn.finish_reason,
+        delivered=delivered,
+        provenance=turn.provenance,
+        logprobs=turn.logprobs,
+        versions=tuple(span.shifted(turn.start) for span in turn.versions),
+        replay=turn.extras,
+    )
 
 
-def _path_to(leaf: Turn, tree: Tree) -> _Path:
+def _stream_to(leaf: Turn, tree: Tree) -> _UnmaskedStream:
     path = tree.path(leaf)
-    origin = next(turn.origin for turn in reversed(path) if turn.origin)
-    purpose = tree.purpose(leaf.request.purpose, path_messages(path)[:-1], path[0].context.tools)
-    return path_ids(path), origin, purpose, tuple(turn.id for turn in path)
+    latest_origin = next(turn.origin for turn in reversed(path) if turn.origin)
+    before_last_reply = path_messages(path)[:-1]
+    purpose = tree.purpose(leaf.request.purpose, before_last_reply, path[0].context.tools)
+    return _UnmaskedStream(path_ids(path), latest_origin, purpose, tuple(turn.id for turn in path))
 
 
-def _mask_once(paths: Iterable[_Path], turns: Sequence[PlacedTurn]) -> Iterator[Stream]:
+def _mask_once(streams: Iterable[_UnmaskedStream], turns: Sequence[PlacedTurn]) -> Iterator[Stream]:
+    """Mask the streams so that each turn is trained in the first one that holds it."""
     by_id = {turn.id: turn for turn in turns}
-    untrained = dict(by_id)
-    for token_ids, origin, purpose, turn_ids in paths:
-        length = len(token_ids)
-        loss_mask, logprobs = np.zeros(length, np.uint8), np.zeros(length, LOGPROB)
-        trained = [untrained.pop(turn_id) for turn_id in turn_ids if turn_id in untrained]
-        for turn in trained:
-            loss_mask[turn.start : turn.end] = 1
-            logprobs[turn.start : turn.end] = turn.logprobs
-        versions = tuple(span for turn in trained for span in turn.versions)
-        replay = stream_routes(length, ((by_id[turn_id].end, by_id[turn_id].replay) for turn_id in turn_ids))
-        replay |= stream_choices(length, [(turn.start, turn.replay) for turn in trained])
-        yield Stream(token_ids, loss_mask, logprobs, versions, origin, purpose, turn_ids, replay)
+    already_trained: set[str] = set()
+    for stream in streams:
+        held = [by_id[turn_id] for turn_id in stream.turn_ids]
+        trained = [turn for turn in held if turn.id not in already_trained]
+        already_trained.update(stream.turn_ids)
+        yield _masked(stream, held, trained)
+
+
+def _masked(stream: _UnmaskedStream, held: Sequence[PlacedTurn], trained: Sequence[PlacedTurn]) -> Stream:
+    length = len(stream.token_ids)
+    loss_mask = np.zeros(length, np.uint8)
+    logprobs = np.zeros(length, LOGPROB)
+    versions: list[VersionSpan] = []
+    for turn in trained:
+        loss_mask[turn.start : turn.end] = 1
+        logprobs[turn.start : turn.end] = turn.logprobs
+        versions += turn.versions
+    extras = join_routed_experts(length, [(turn.end, turn.replay) for turn in held])
+    extras |= join_sampler_extras(length, [(turn.start, turn.replay) for turn in trained])
+    return Stream(
+        token_ids=stream.token_ids,
+        loss_mask=loss_mask,
+        logprobs=logprobs,
+        versions=tuple(versions),
+        origin=stream.origin,
+        purpose=stream.purpose,
+        turn_ids=stream.turn_ids,
+        replay=extras,
+    )

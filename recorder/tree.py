@@ -10,16 +10,21 @@ from recorder.turn import TOKEN_ID, TokenIds, Turn
 
 
 class Tree:
-    """Iterates oldest first. It only grows."""
+    """The turns of one session, in which each path from a root to a leaf is a stream.
+
+    A tree only grows, and iterating over it gives the oldest turn first.
+    """
 
     def __init__(self, turns: Iterable[Turn] = (), delivered: Mapping[str, bool] | None = None) -> None:
         self._turns: dict[str, Turn] = {}
         self._numbers: dict[str, int] = {}
         self._children: dict[str | None, list[Turn]] = {}
         self.delivered = dict(delivered or {})
-        """By turn id. A turn is missing from it between its commit and its sending."""
+        """Whether each turn reached the harness, by its id. A turn has no entry until its reply has been sent."""
         self.has_tools = False
+        """Whether any request of the session offered tools."""
         self.forks = 0
+        """How many turns have an older sibling."""
         for turn in turns:
             self.add(turn)
 
@@ -33,18 +38,21 @@ class Tree:
         return self._turns[turn_id]
 
     def add(self, turn: Turn) -> None:
+        """Add the session's newest turn. Its parent has to be in the tree already."""
         self._numbers[turn.id] = len(self._turns)
         self._turns[turn.id] = turn
-        self.forks += turn.parent in self._children
+        if turn.parent in self._children:
+            self.forks += 1
         self._children.setdefault(turn.parent, []).append(turn)
-        self.has_tools |= bool(turn.context.tools)
+        if turn.context.tools:
+            self.has_tools = True
 
     def number(self, turn: Turn) -> int:
-        """How many turns are older."""
+        """The turn's place in the order of commits, counted from 0."""
         return self._numbers[turn.id]
 
     def children(self, parent: Turn | None) -> Sequence[Turn]:
-        """The turns that follow `parent`, oldest first; the roots for None."""
+        """The turns that follow `parent`, oldest first. The children of None are the roots."""
         return self._children.get(parent.id if parent else None, ())
 
     def path(self, leaf: Turn | None) -> list[Turn]:
@@ -56,29 +64,46 @@ class Tree:
         return path[::-1]
 
     def is_trained(self, turn: Turn) -> bool:
-        """Only a turn that is known not to have arrived is left out."""
+        """Whether a turn belongs in a stream. Every turn does, unless it is known not to have reached the harness."""
         return self.delivered.get(turn.id, True)
+
+    def trained(self) -> list[Turn]:
+        """The turns that belong in a stream, oldest first."""
+        return [turn for turn in self if self.is_trained(turn)]
 
     def leaves(self) -> list[Turn]:
         """The last turn of each stream, oldest first."""
-        trained = [turn for turn in self if self.is_trained(turn)]
+        trained = self.trained()
         parents = {turn.parent for turn in trained}
         return [turn for turn in trained if turn.id not in parents]
 
     def purpose(self, label: Purpose | None, messages: Sequence[Message], tools: Sequence[Tool]) -> Purpose:
-        """The harness's label; failing that, a tool-less one-off in a session that uses tools is a side call."""
+        """Decide whose conversation a request belongs to.
+
+        The harness's own label wins. Without one, a request that has neither tools nor earlier replies is a side call,
+        provided that the session uses tools elsewhere.
+        """
         if label:
             return label
         one_off = not tools and all(message.role != "assistant" for message in messages)
-        return Purpose.SIDE_CALL if one_off and self.has_tools else Purpose.MAIN
+        if one_off and self.has_tools:
+            return Purpose.SIDE_CALL
+        return Purpose.MAIN
 
 
 def path_ids(path: Iterable[Turn], *more: TokenIds) -> TokenIds:
     """Every id along a path, context and sampled alike, followed by `more`."""
-    pieces = [ids for turn in path for ids in (turn.context.token_ids, turn.token_ids)]
+    pieces = []
+    for turn in path:
+        pieces.append(turn.context.token_ids)
+        pieces.append(turn.token_ids)
     return np.concatenate([*pieces, *more], dtype=TOKEN_ID)
 
 
 def path_messages(path: Iterable[Turn]) -> list[Message]:
     """The conversation along a path."""
-    return [message for turn in path for message in (*turn.context.replayed, turn.reply)]
+    messages: list[Message] = []
+    for turn in path:
+        messages += turn.context.replayed
+        messages.append(turn.reply)
+    return messages

@@ -1,13 +1,12 @@
-"""Removes old sessions from a store, also while gateways write to it. A gateway holds no finished one in memory."""
+"""Removing old sessions from a store. Gateways may be running, since they hold no finished session in memory."""
 
-import math
 import sqlite3
 from contextlib import ExitStack, closing
 from dataclasses import dataclass
 from pathlib import Path
 
 from recorder.store import schema
-from recorder.store.reader import open_store
+from recorder.store.reader import StoredSession, open_store
 from recorder.store.shards import connect_for_writing
 
 _PAGES_AT_A_TIME = 2048
@@ -15,35 +14,58 @@ _PAGES_AT_A_TIME = 2048
 
 @dataclass(frozen=True, slots=True)
 class Pruned:
+    """How many sessions a prune removed, and how much disk space that freed."""
+
     sessions: int
     bytes_freed: int
 
 
 def prune(store: Path, finished_before: float, dry_run: bool = False) -> Pruned:
-    """A group goes whole or not at all, since what was left of it would have another baseline."""
+    """Remove each group whose members were all finished before a given time.
+
+    A group is removed whole or not at all, since a part of it would have another baseline.
+
+    Args:
+        store: The store's folder.
+        finished_before: The time, in seconds since the epoch.
+        dry_run: Count the sessions, and remove nothing.
+    """
+    old_groups = []
     with open_store(store) as opened:
         paths = [shard.path for shard in opened.shards]
-        doomed = [
-            [(member.shard.path, member.record.id) for member in members]
-            for members in opened.groups()
-            if all((member.record.finished_at or math.inf) < finished_before for member in members)
-        ]
-    return Pruned(sum(map(len, doomed)), 0 if dry_run else _remove(store, paths, doomed))
+        for members in opened.groups():
+            if all(_was_finished_before(member, finished_before) for member in members):
+                old_groups.append([(member.shard.path, member.record.id) for member in members])
+    sessions = sum(map(len, old_groups))
+    if dry_run:
+        return Pruned(sessions, bytes_freed=0)
+    return Pruned(sessions, bytes_freed=_remove(store, paths, old_groups))
+
+
+def _was_finished_before(session: StoredSession, time: float) -> bool:
+    finished_at = session.record.finished_at
+    return finished_at is not None and finished_at < time
 
 
 def _remove(store: Path, paths: list[Path], groups: list[list[tuple[Path, str]]]) -> int:
-    """In short transactions, between which gateways have their turn. A group's shards commit one after the other."""
+    """Delete groups, given the shard and the id of each member, and return the bytes freed.
+
+    Each group has short transactions of its own, so that gateways can write in between. The shards of one group commit
+    one after the other.
+    """
     with schema.explained("prune", store), ExitStack() as stack:
         shards = {path: stack.enter_context(closing(connect_for_writing(path))) for path in paths}
         for members in groups:
             with ExitStack() as transactions:
                 for path, session_id in sorted(members):
-                    transactions.enter_context(shards[path]).execute("DELETE FROM sessions WHERE id = ?", (session_id,))
+                    db = transactions.enter_context(shards[path])
+                    db.execute("DELETE FROM sessions WHERE id = ?", (session_id,))
         return sum(map(_give_back_space, shards.values()))
 
 
 def _give_back_space(db: sqlite3.Connection) -> int:
-    free_pages, page_bytes = (db.execute(f"PRAGMA {name}").fetchone()[0] for name in ("freelist_count", "page_size"))
+    (free_pages,) = db.execute("PRAGMA freelist_count").fetchone()
+    (page_bytes,) = db.execute("PRAGMA page_size").fetchone()
     for _ in range(0, free_pages, _PAGES_AT_A_TIME):
         db.executescript(f"PRAGMA incremental_vacuum({_PAGES_AT_A_TIME})")
     db.executescript("PRAGMA busy_timeout = 200; PRAGMA wal_checkpoint(TRUNCATE);")

@@ -29,63 +29,77 @@ class Snapshot:
         self._has_tables = schema.has_tables(db, path)
 
     def session(self, session_id: str) -> SessionRecord | None:
+        """The session with this id, if the shard has it."""
         return next(self.sessions("WHERE id = ?", session_id), None)
 
     def session_with_key(self, key_hash: str) -> SessionRecord | None:
+        """The session whose API key has this hash, if the shard has it."""
         return next(self.sessions("WHERE key_hash = ?", key_hash), None)
 
     def expired(self, now: float) -> list[SessionRecord]:
+        """The open sessions whose idle timeout has run out by `now`."""
         return list(self.sessions("WHERE outcome = 'open' AND expires_at <= ?", now))
 
     def by_group(self) -> Iterator[SessionRecord]:
+        """Every session, ordered by its group's name and then by age."""
         return self.sessions('ORDER BY "group", number')
 
     def page(self, group: str | None, outcome: Outcome | None, after: str | None, limit: int) -> list[SessionRecord]:
-        """Sessions in the order of their ids."""
+        """Up to `limit` sessions whose ids follow `after`, in that order. A filter that is None matches all."""
         filters = {'"group" = ?': group, "outcome = ?": outcome, "id > ?": after}
         given = {test: value for test, value in filters.items() if value is not None}
-        return list(self.sessions(f"WHERE {' AND '.join(given) or 1} ORDER BY id LIMIT ?", *given.values(), limit))
+        where = " AND ".join(given) or "TRUE"
+        return list(self.sessions(f"WHERE {where} ORDER BY id LIMIT ?", *given.values(), limit))
 
     def count(self) -> int:
+        """How many sessions the shard has, open or finished."""
         return sum(row[0] for row in self.select("SELECT count(*) FROM sessions"))
 
     def tree(self, record: SessionRecord) -> Tree:
+        """Read a session's turns, and check them against their checksums and the session's tally."""
         session_id = record.id
         contexts = self.select("SELECT * FROM contexts WHERE session = ?", session_id)
-        turns = sorted(self.select("SELECT * FROM turns WHERE session = ?", session_id), key=itemgetter("number"))
+        turn_rows = sorted(self.select("SELECT * FROM turns WHERE session = ?", session_id), key=itemgetter("number"))
         deliveries = self.select("SELECT turn, delivered FROM deliveries WHERE session = ?", session_id)
         with self._decoding():
             by_id = {row["id"]: rows.read_context(row) for row in contexts}
-            tree = Tree((rows.read_turn(row, by_id) for row in turns), {turn: bool(done) for turn, done in deliveries})
-            if record.tally and record.tally.turns != sum(map(tree.is_trained, tree)):
+            turns = [rows.read_turn(row, by_id) for row in turn_rows]
+            delivered = {turn_id: bool(arrived) for turn_id, arrived in deliveries}
+            tree = Tree(turns, delivered)
+            if record.tally and record.tally.turns != len(tree.trained()):
                 raise ValueError(f"session {session_id} hasn't the turns that it was finished with")
             return tree
 
     def trajectory(self, record: SessionRecord) -> Trajectory:
+        """Read a session's turns, and derive its streams."""
         return build_trajectory(record, self.tree(record))
 
     def sessions(self, clauses: str, *values: object) -> Iterator[SessionRecord]:
+        """The sessions that some SQL clauses pick, such as `WHERE id = ?`. `values` fill the placeholders."""
         with self._decoding():
             query = f"SELECT * FROM sessions LEFT JOIN settings ON session = id {clauses}"
             yield from map(rows.read_session, self.select(query, *values))
 
     @contextmanager
     def _decoding(self) -> Iterator[None]:
+        """Report a row that can't be decoded as damage to the shard."""
         try:
             yield
         except (ValueError, KeyError, TypeError) as error:
             raise schema.damaged(self.path, error) from error
 
     def select(self, query: str, *values: object) -> Iterator[sqlite3.Row]:
-        if self._has_tables:
-            with schema.explained("read", self.path):
-                cursor = self._db.execute(query, values)
-                while row := cursor.fetchone():
-                    yield row
+        """Run any query, with `values` for its placeholders. A shard that has no tables yet gives no rows."""
+        if not self._has_tables:
+            return
+        with schema.explained("read", self.path):
+            cursor = self._db.execute(query, values)
+            while row := cursor.fetchone():
+                yield row
 
 
 class _Salvage(Snapshot):
-    """Asks for each session by its number, since a scan would end at the first damaged page."""
+    """A snapshot of a damaged shard. It reads each session by its number, since a scan ends at the first bad page."""
 
     def __init__(self, db: sqlite3.Connection, path: Path, on_damage: OnDamage) -> None:
         db.execute("PRAGMA writable_schema = ON")  # Without it, SQLite refuses a file that has lost its end.
@@ -94,7 +108,8 @@ class _Salvage(Snapshot):
         (last,) = next(self.select("SELECT max(seq) FROM sqlite_sequence"), (0,))
         for number in range(1, (last or 0) + 1):
             try:
-                self._intact |= {record.id: record for record in self.sessions("WHERE number = ?", number)}
+                for record in self.sessions("WHERE number = ?", number):
+                    self._intact[record.id] = record
             except DamagedStore as damage:
                 on_damage(damage)
 
@@ -110,9 +125,8 @@ class _Salvage(Snapshot):
 
 @contextmanager
 def open_shard(path: Path, on_damage: OnDamage | None = None) -> Iterator[Snapshot]:
-    # SQLite makes an index file beside a WAL database, which a read-only folder doesn't let it do.
-    frozen = not os.access(path.parent, os.W_OK) and not path.with_name(f"{path.name}-wal").exists()
-    uri = f"{path.absolute().as_uri()}?{'immutable=1' if frozen else 'mode=ro'}"
+    """Open a snapshot of one shard. With `on_damage`, a damaged session is reported to it and skipped."""
+    uri = _read_only_uri(path)
     with ExitStack() as stack:
         with schema.explained("read", path):
             db = stack.enter_context(closing(sqlite3.connect(uri, uri=True, isolation_level=None)))
@@ -120,6 +134,14 @@ def open_shard(path: Path, on_damage: OnDamage | None = None) -> Iterator[Snapsh
             db.execute("BEGIN")
             snapshot = _Salvage(db, path, on_damage) if on_damage else Snapshot(db, path)
         yield snapshot
+
+
+def _read_only_uri(path: Path) -> str:
+    """SQLite makes an index file beside a WAL database, so in a read-only folder it has to be told to do without."""
+    uri = path.absolute().as_uri()
+    if os.access(path.parent, os.W_OK) or path.with_name(f"{path.name}-wal").exists():
+        return f"{uri}?mode=ro"
+    return f"{uri}?immutable=1"
 
 
 @dataclass(frozen=True, slots=True)
@@ -130,6 +152,7 @@ class StoredSession:
     shard: Snapshot
 
     def trajectory(self) -> Trajectory:
+        """Read the turns and derive the streams. The store has to be still open."""
         return self.shard.trajectory(self.record)
 
 
@@ -140,26 +163,35 @@ class Store:
     shards: list[Snapshot]
 
     def count(self) -> int:
+        """How many sessions the store has, open or finished."""
         return sum(shard.count() for shard in self.shards)
 
     def sessions_named(self, session_id: str) -> list[StoredSession]:
-        """Gateways that share a store may each have been given the same id."""
-        return [StoredSession(record, shard) for shard in self.shards if (record := shard.session(session_id))]
+        """Every session with this id. There can be several, since gateways that share a store don't compare ids."""
+        found = []
+        for shard in self.shards:
+            if record := shard.session(session_id):
+                found.append(StoredSession(record, shard))
+        return found
 
     def groups(self) -> Iterator[list[StoredSession]]:
         """Each group's members, from all shards. A session without a group comes alone."""
-        per_shard = [map(StoredSession, shard.by_group(), itertools.repeat(shard)) for shard in self.shards]
-        merged = heapq.merge(*per_shard, key=lambda s: _group_order(s.record))
+        per_shard = [_stored_by_group(shard) for shard in self.shards]
+        merged = heapq.merge(*per_shard, key=lambda session: _group_order(session.record))
         for name, members in itertools.groupby(merged, key=lambda session: session.record.group):
             if name is None:
-                yield from ([member] for member in members)
+                for member in members:
+                    yield [member]
             else:
                 yield list(members)
 
 
 @contextmanager
 def open_store(folder: Path, on_damage: OnDamage | None = None) -> Iterator[Store]:
-    """With `on_damage`, a shard or a session that can't be listed is reported to it and passed over."""
+    """Open a snapshot of each shard in a store's folder.
+
+    With `on_damage`, a shard or a session that can't be listed is reported to it and skipped.
+    """
     paths = schema.shard_paths(folder)
     if not paths:
         raise StoreError(f"There is no store at {folder}. Name the folder that `tokentape serve --store` wrote.")
@@ -175,12 +207,27 @@ def open_store(folder: Path, on_damage: OnDamage | None = None) -> Iterator[Stor
         yield Store(shards)
 
 
+def _stored_by_group(shard: Snapshot) -> Iterator[StoredSession]:
+    return (StoredSession(record, shard) for record in shard.by_group())
+
+
 def _group_order(record: SessionRecord) -> tuple[bool, str]:
+    """Sort as SQLite does, with the sessions that have no group first."""
     return record.group is not None, record.group or ""
 
 
 def read_trajectories(store: str | os.PathLike[str]) -> Iterator[Trajectory]:
-    """Every session in a store, open or finished, one at a time and with each group's members together."""
+    """Read every session in a store, open or finished. Gateways may be writing to it meanwhile.
+
+    Args:
+        store: The folder that the gateway recorded into.
+
+    Yields:
+        One trajectory at a time, so that a large store needn't fit in memory. A group's members come together.
+
+    Raises:
+        StoreError: The folder holds no store, or one that is damaged or in a newer format.
+    """
     with open_store(Path(store)) as opened:
         for members in opened.groups():
             for member in members:

@@ -1,4 +1,7 @@
-"""Records to rows and back. SQLite doesn't notice a changed byte inside a value, so what is trained has a checksum."""
+"""Turning sessions and turns into a shard's rows, and back.
+
+SQLite doesn't notice a changed byte inside a value, so everything that is trained on has a checksum.
+"""
 
 import sqlite3
 import zlib
@@ -14,24 +17,19 @@ from recorder.session import SessionRecord
 from recorder.terms import FinishReason, Origin
 from recorder.turn import LOGPROB, TOKEN_ID, Context, RequestMark, Turn, VersionSpan
 
-_SETTINGS = ("sampling", "options", "metadata")
-_FIXED = ("id", "group", "model", "created_at", "implicit", "key_hash")
-_CHANGING = (
-    "expires_at",
-    "last_request",
-    "outcome",
-    "reason",
-    "reward",
-    "finished_at",
-    "counters",
-    "tally",
-    "checksum",
-)
-
-_INSERT_SESSION = "INSERT INTO sessions ({}) VALUES ({})".format(
-    ", ".join(f'"{column}"' for column in _FIXED + _CHANGING), ", ".join("?" * len(_FIXED + _CHANGING))
-)
-_UPDATE_SESSION = "UPDATE sessions SET {} WHERE id = ?".format(", ".join(f"{column} = ?" for column in _CHANGING))
+_INSERT_SESSION = """
+    INSERT INTO sessions (
+        id, "group", model, created_at, implicit, key_hash,
+        expires_at, last_request, outcome, reason, reward, finished_at, counters, tally, checksum
+    ) VALUES (?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?)
+"""
+_UPDATE_SESSION = """
+    UPDATE sessions SET
+        expires_at = ?, last_request = ?, outcome = ?, reason = ?, reward = ?, finished_at = ?,
+        counters = ?, tally = ?, checksum = ?
+    WHERE id = ?
+"""
+_JSON_COLUMNS = ("sampling", "options", "metadata", "counters", "tally")
 
 
 class _Details(msgspec.Struct):
@@ -48,40 +46,71 @@ class _Details(msgspec.Struct):
 
 
 def insert_session(db: sqlite3.Connection, record: SessionRecord) -> None:
-    db.execute(_INSERT_SESSION, (*(getattr(record, name) for name in _FIXED), *_state(record)))
-    db.execute("INSERT INTO settings VALUES (?, ?, ?, ?)", (record.id, *(_json(getattr(record, n)) for n in _SETTINGS)))
+    """Write the rows of a new session, in the caller's transaction."""
+    identity = (record.id, record.group, record.model, record.created_at, record.implicit, record.key_hash)
+    db.execute(_INSERT_SESSION, (*identity, *_state(record)))
+    db.execute(
+        "INSERT INTO settings VALUES (?, ?, ?, ?)",
+        (record.id, _json(record.sampling), _json(record.options), _json(record.metadata)),
+    )
 
 
 def update_session(
     db: sqlite3.Connection, record: SessionRecord, turns: Sequence[Turn], delivered: Mapping[str, bool]
 ) -> None:
+    """Write a session's state with its new turns and deliveries, in the caller's transaction."""
     db.execute(_UPDATE_SESSION, (*_state(record), record.id))
     for turn in turns:
         db.execute("INSERT OR IGNORE INTO contexts VALUES (?, ?, ?, ?, ?, ?)", context_row(record.id, turn.context))
         db.execute("INSERT INTO turns VALUES (NULL, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?)", turn_row(record.id, turn))
-    for delivery in delivered.items():
-        db.execute("INSERT OR REPLACE INTO deliveries VALUES (?, ?, ?)", (record.id, *delivery))
+    for turn_id, arrived in delivered.items():
+        db.execute("INSERT OR REPLACE INTO deliveries VALUES (?, ?, ?)", (record.id, turn_id, arrived))
 
 
 def context_row(session_id: str, context: Context) -> tuple[object, ...]:
-    return _sealed(session_id, context.id, context.token_ids.tobytes(), _json(context.replayed), _json(context.tools))
+    """The values of a row of `contexts`, in the order of its columns."""
+    token_ids = context.token_ids.tobytes()
+    return _with_checksum(session_id, context.id, token_ids, _json(context.replayed), _json(context.tools))
 
 
 def turn_row(session_id: str, turn: Turn) -> tuple[object, ...]:
-    details = _json(_Details(*(getattr(turn, name) for name in _Details.__struct_fields__)))
-    arrays = turn.token_ids.tobytes(), turn.logprobs.tobytes()
-    replay = safetensors.numpy.save(turn.extras) if turn.extras else None
-    return _sealed(session_id, turn.id, turn.parent, turn.context.id, turn.start, *arrays, details, replay)
+    """The values of a row of `turns`, in the order of its columns. SQLite supplies the first, `number`."""
+    details = _Details(
+        origin=turn.origin,
+        request=turn.request,
+        versions=turn.versions,
+        finish_reason=turn.finish_reason,
+        stop_string=turn.stop_string,
+        reply=turn.reply,
+        provenance=turn.provenance,
+        created_at=turn.created_at,
+    )
+    extras = safetensors.numpy.save(turn.extras) if turn.extras else None
+    return _with_checksum(
+        session_id,
+        turn.id,
+        turn.parent,
+        turn.context.id,
+        turn.start,
+        turn.token_ids.tobytes(),
+        turn.logprobs.tobytes(),
+        _json(details),
+        extras,
+    )
 
 
 def read_session(row: sqlite3.Row) -> SessionRecord:
-    columns = dict(row) | {column: msgspec.json.decode(row[column]) for column in (*_SETTINGS, "counters", "tally")}
+    """Decode a row of `sessions` joined with its `settings`. Raises ValueError if it is damaged."""
+    columns = dict(row)
+    for name in _JSON_COLUMNS:
+        columns[name] = msgspec.json.decode(columns[name])
     record = msgspec.convert(columns, SessionRecord, strict=False)
-    _verify(_verdict(record), row)
+    _verify(_checked_fields(record), row)
     return record
 
 
 def read_context(row: sqlite3.Row) -> Context:
+    """Decode a row of `contexts`. Raises ValueError if it is damaged."""
     _verify(row[:-1], row)
     return Context(
         id=row["id"],
@@ -92,7 +121,9 @@ def read_context(row: sqlite3.Row) -> Context:
 
 
 def read_turn(row: sqlite3.Row, contexts: Mapping[str, Context]) -> Turn:
+    """Decode a row of `turns`, given the session's contexts by id. Raises ValueError if it is damaged."""
     _verify(row[1:-1], row)
+    details = msgspec.json.decode(row["details"], type=_Details)
     return Turn(
         id=row["id"],
         parent=row["parent"],
@@ -101,30 +132,44 @@ def read_turn(row: sqlite3.Row, contexts: Mapping[str, Context]) -> Turn:
         token_ids=np.frombuffer(row["token_ids"], TOKEN_ID),
         logprobs=np.frombuffer(row["logprobs"], LOGPROB),
         extras=safetensors.numpy.load(row["replay"]) if row["replay"] else {},
-        **msgspec.structs.asdict(msgspec.json.decode(row["details"], type=_Details)),
+        **msgspec.structs.asdict(details),
     )
 
 
 def _state(record: SessionRecord) -> tuple[object, ...]:
-    plain = (getattr(record, name) for name in _CHANGING[:-3])
-    return *plain, _json(record.counters), _json(record.tally), _checksum(_verdict(record))
+    """The values of the columns that change during a session, in the order that both statements have them."""
+    return (
+        record.expires_at,
+        record.last_request,
+        record.outcome,
+        record.reason,
+        record.reward,
+        record.finished_at,
+        _json(record.counters),
+        _json(record.tally),
+        _checksum(_checked_fields(record)),
+    )
 
 
-def _verdict(record: SessionRecord) -> tuple[object, ...]:
-    """Adding 0.0 makes of a reward what SQLite does: a float, and never a negative zero."""
-    return record.id, record.group, record.outcome, None if record.reward is None else record.reward + 0.0
+def _checked_fields(record: SessionRecord) -> tuple[object, ...]:
+    """The fields that a session's checksum covers."""
+    reward = record.reward
+    if reward is not None:
+        reward += 0.0  # This gives what SQLite will give back: a float, and never a negative zero.
+    return record.id, record.group, record.outcome, reward
 
 
 def _json(value: object) -> str:
     return msgspec.json.encode(value).decode()
 
 
-def _sealed(*values: object) -> tuple[object, ...]:
+def _with_checksum(*values: object) -> tuple[object, ...]:
     return *values, _checksum(values)
 
 
 def _checksum(values: Sequence[object]) -> int:
-    return zlib.crc32(b"".join(value if isinstance(value, bytes) else str(value).encode() for value in values))
+    pieces = [value if isinstance(value, bytes) else str(value).encode() for value in values]
+    return zlib.crc32(b"".join(pieces))
 
 
 def _verify(values: Sequence[object], row: sqlite3.Row) -> None:

@@ -80,19 +80,25 @@ COMMIT;
 
 
 def shard_path(store: Path, number: int) -> Path:
+    """Where the shard with this number lies, whether or not it exists yet."""
     return store / f"shard-{number:03}.sqlite"
 
 
 def shard_paths(store: Path) -> list[Path]:
+    """The shards that a store has, in the order of their names."""
     return sorted(store.glob("shard-*.sqlite"))
 
 
 def model_folder(store: Path, digest: str) -> Path:
+    """Where a store keeps its copy of the tokenizer and template with this digest."""
     return store / "models" / digest
 
 
 def has_tables(db: sqlite3.Connection, path: Path) -> bool:
-    """False for a shard that its first writer has only just made. A newer format is refused."""
+    """Whether a shard has been set up, which it hasn't if its first writer has only just made the file.
+
+    Raises StoreError for a shard in a newer format.
+    """
     (version,) = db.execute("PRAGMA user_version").fetchone()
     if version > FORMAT_VERSION:
         raise StoreError(
@@ -104,18 +110,28 @@ def has_tables(db: sqlite3.Connection, path: Path) -> bool:
 
 @contextmanager
 def explained(action: str, path: Path) -> Iterator[None]:
-    """Turn a failure of SQLite or the disk into an error that names the file."""
+    """Turn a failure of SQLite or the disk into an error that names the file.
+
+    `action` is the verb in the message "Can't <action> <path>", such as "read" or "write to".
+    """
     try:
         yield
     except (sqlite3.Error, OSError) as error:
-        # SQLite's module gives no code for text that isn't UTF-8.
-        code = getattr(error, "sqlite_errorcode", sqlite3.SQLITE_CORRUPT * isinstance(error, sqlite3.OperationalError))
-        if code & 0xFF in (sqlite3.SQLITE_CORRUPT, sqlite3.SQLITE_NOTADB):
+        if _is_damage(error):
             raise damaged(path, error) from error
         raise StoreError(f"Can't {action} {path}: {error}.") from error
 
 
+def _is_damage(error: Exception) -> bool:
+    code = getattr(error, "sqlite_errorcode", None)
+    if code is None:
+        return isinstance(error, sqlite3.OperationalError)  # The module gives no code for text that isn't UTF-8.
+    primary_code = code & 0xFF
+    return primary_code in (sqlite3.SQLITE_CORRUPT, sqlite3.SQLITE_NOTADB)
+
+
 def damaged(path: Path, cause: object) -> DamagedStore:
+    """Make the error for a damaged shard, which says how to save what is left."""
     return DamagedStore(
         f"{path} is damaged: {str(cause)[:200]}. `tokentape export --skip-damaged` exports what is intact."
     )

@@ -1,4 +1,4 @@
-"""Taking a shard. Its lock is the operating system's, so it ends with its holder, however that ends."""
+"""Taking a shard for writing. The operating system holds its lock, and releases it however the writer ends."""
 
 import itertools
 import sqlite3
@@ -17,12 +17,13 @@ _WAL_BYTES_KEPT = 64 << 20
 
 
 def take_shard(store: Path, wanted: int | None) -> tuple[Path, BaseFileLock]:
-    for path in schema.shard_paths(store) if wanted is None else ():
-        with open_shard(path):  # It refuses a newer format, beside which no older one should be started.
-            pass
+    """Lock the `wanted` shard, or for None the first free one, and return its path and its lock."""
+    if wanted is None:
+        _refuse_newer_formats(store)
     with schema.explained("write to", store):
         store.mkdir(parents=True, exist_ok=True)
-        for number in itertools.count() if wanted is None else [wanted]:
+        numbers = itertools.count() if wanted is None else [wanted]
+        for number in numbers:
             path = schema.shard_path(store, number)
             lock = FileLock(path.with_suffix(".lock"), thread_local=False)
             try:
@@ -33,18 +34,31 @@ def take_shard(store: Path, wanted: int | None) -> tuple[Path, BaseFileLock]:
     raise StoreError(f"Another gateway is writing to {path}. Stop it, or choose another --shard.")
 
 
+def _refuse_newer_formats(store: Path) -> None:
+    """Keep a writer from starting a shard in this format beside shards in a newer one."""
+    for path in schema.shard_paths(store):
+        with open_shard(path):  # Opening a shard checks its format.
+            pass
+
+
 def connect_for_writing(path: Path, fsync: bool = False) -> sqlite3.Connection:
+    """Connect to a shard without becoming its writer. With `fsync`, each commit survives power loss."""
     db = sqlite3.connect(path, timeout=_BUSY_SECONDS, check_same_thread=False)
     if not schema.has_tables(db, path):
         db.execute("PRAGMA auto_vacuum = INCREMENTAL")  # It can't be switched on later.
+    synchronous = "FULL" if fsync else "NORMAL"
     db.executescript(
         f"PRAGMA journal_mode = WAL; PRAGMA journal_size_limit = {_WAL_BYTES_KEPT}; PRAGMA foreign_keys = ON;"
-        f"PRAGMA synchronous = {'FULL' if fsync else 'NORMAL'};"
+        f"PRAGMA synchronous = {synchronous};"
     )
     return db
 
 
 def open_for_writing(path: Path, fsync: bool) -> sqlite3.Connection:
+    """Connect to a shard as its writer, which the caller has locked it for.
+
+    A new shard gets its tables. If the last writer crashed, that is noted on each open session.
+    """
     with schema.explained("write to", path):
         db = connect_for_writing(path, fsync)
         if not schema.has_tables(db, path):
@@ -60,10 +74,14 @@ def open_for_writing(path: Path, fsync: bool) -> sqlite3.Connection:
 
 
 def unattended_shards(store: Path) -> list[Path]:
-    """Those with open sessions that a gateway left at a clean stop. Nothing can finish or expire them."""
+    """The shards in which a gateway left open sessions when it stopped cleanly.
+
+    Nothing can finish or expire those sessions until a gateway takes the shard again.
+    """
     query = "SELECT 1 FROM sessions WHERE outcome = 'open' AND NOT (SELECT running FROM writer) LIMIT 1"
     found = []
     for path in schema.shard_paths(store):
         with suppress(StoreError), open_shard(path) as shard:
-            found += [path for _ in shard.select(query)]
+            if list(shard.select(query)):
+                found.append(path)
     return found

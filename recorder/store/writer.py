@@ -6,15 +6,14 @@ awaited it survives `kill -9`, and with `fsync` power loss.
 """
 
 import asyncio
-import os
 import sqlite3
-import uuid
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from pathlib import Path
 from typing import TypeVar
 
+from recorder.files import atomic_write
 from recorder.session import SessionRecord
 from recorder.store import rows, schema
 from recorder.store.reader import Snapshot, open_shard
@@ -23,12 +22,19 @@ from recorder.turn import Turn
 
 T = TypeVar("T")
 _Write = Callable[[sqlite3.Connection], object]
+_Batch = dict[asyncio.Future[None], _Write]
 
 _UNHURRIED_SECONDS = 0.01
 
 
 class ShardWriter:
-    """Takes `shard`, or the first of `store` that no other writer holds, and makes the store if need be."""
+    """Records sessions into one shard, which it keeps locked until it is closed.
+
+    Args:
+        store: The store's folder, which is made if it is missing.
+        shard: The number of the shard to take. By default it is the first that no other writer holds.
+        fsync: Whether each write has to survive power loss too.
+    """
 
     def __init__(self, store: Path, shard: int | None = None, fsync: bool = False) -> None:
         self.store = store
@@ -39,23 +45,21 @@ class ShardWriter:
             self._lock.release()
             raise
         self._thread = ThreadPoolExecutor(1, thread_name_prefix="tokentape-store")
-        self._waiting: dict[asyncio.Future[None], _Write] = {}
+        self._waiting: _Batch = {}
         self._is_writing = False
         self._timer: asyncio.TimerHandle | None = None
 
     def keep_model(self, digest: str, files: Mapping[str, bytes]) -> None:
-        """Keep a tokenizer and template, so that the store can be read without the model."""
+        """Copy a tokenizer's and a template's files into the store, so that it can be read without the model."""
         folder = schema.model_folder(self.store, digest)
         with schema.explained("write to", folder):
-            folder.mkdir(parents=True, exist_ok=True)
-            for name in (name for name in files if not (folder / name).exists()):
-                with (unfinished := folder / f".{uuid.uuid4().hex}").open("wb") as file:
-                    file.write(files[name])
-                    file.flush()
-                    os.fsync(file.fileno())
-                unfinished.replace(folder / name)
+            for name, content in files.items():
+                if not (folder / name).exists():
+                    with atomic_write(folder / name) as file:
+                        file.write(content)
 
     def create(self, record: SessionRecord) -> asyncio.Future[None]:
+        """Write a new session, which has no turns yet."""
         return self._write(partial(rows.insert_session, record=record))
 
     def save(
@@ -70,14 +74,15 @@ class ShardWriter:
 
         Without `hurry` it waits a moment for another write, whose transaction it can share.
         """
-        return self._write(
-            partial(rows.update_session, record=record, turns=turns, delivered={**(delivered or {})}), hurry
-        )
+        deliveries = dict(delivered or {})  # A copy, since the caller's may change before the thread reads it.
+        return self._write(partial(rows.update_session, record=record, turns=turns, delivered=deliveries), hurry)
 
     def rekey(self, record: SessionRecord) -> asyncio.Future[None]:
+        """Replace the stored hash of a session's API key with the record's."""
         return self._write(_statement("UPDATE sessions SET key_hash = ? WHERE id = ?", record.key_hash, record.id))
 
     def delete(self, session_id: str) -> asyncio.Future[None]:
+        """Remove a session and all its turns."""
         return self._write(_statement("DELETE FROM sessions WHERE id = ?", session_id))
 
     async def read(self, query: Callable[[Snapshot], T]) -> T:
@@ -92,6 +97,7 @@ class ShardWriter:
         return await asyncio.to_thread(run)
 
     async def close(self) -> None:
+        """Finish the queued writes, mark the shard as cleanly closed, and release its lock."""
         try:
             await self._write(_statement("UPDATE writer SET running = 0"))
         finally:
@@ -101,7 +107,8 @@ class ShardWriter:
 
     def _write(self, write: _Write, hurry: bool = True) -> asyncio.Future[None]:
         loop = asyncio.get_running_loop()
-        self._waiting[done := loop.create_future()] = write
+        done = loop.create_future()
+        self._waiting[done] = write
         if hurry:
             self._begin()
         elif not self._timer:
@@ -109,19 +116,26 @@ class ShardWriter:
         return done
 
     def _begin(self) -> None:
-        if self._waiting and not self._is_writing:
-            if self._timer:
-                self._timer.cancel()
-            batch, self._waiting, self._is_writing, self._timer = self._waiting, {}, True, None
-            self._thread.submit(self._run, batch, asyncio.get_running_loop())
+        """Hand the waiting writes to the thread as one batch, unless it is busy with another."""
+        if self._is_writing or not self._waiting:
+            return
+        if self._timer:
+            self._timer.cancel()
+            self._timer = None
+        batch = self._waiting
+        self._waiting = {}
+        self._is_writing = True
+        self._thread.submit(self._run, batch, asyncio.get_running_loop())
 
-    def _run(self, batch: dict[asyncio.Future[None], _Write], loop: asyncio.AbstractEventLoop) -> None:
-        """If the batch fails, each write is tried alone, so that one session's failure isn't another's."""
-        failed = self._transact(batch.values())
-        errors = [failed and self._transact([write]) for write in batch.values()]
+    def _run(self, batch: _Batch, loop: asyncio.AbstractEventLoop) -> None:
+        """Write a batch, on the thread. If it fails, each write is tried alone, so that one can't fail the others."""
+        errors: list[Exception | None] = [None] * len(batch)
+        if self._transact(batch.values()) is not None:
+            errors = [self._transact([write]) for write in batch.values()]
         loop.call_soon_threadsafe(self._settle, batch, errors)
 
     def _transact(self, writes: Iterable[_Write]) -> Exception | None:
+        """Run writes in one transaction, and return the error if it failed."""
         try:
             with schema.explained("write to", self.path), self._db:
                 for write in writes:
@@ -131,9 +145,14 @@ class ShardWriter:
         return None
 
     def _settle(self, batch: Iterable[asyncio.Future[None]], errors: list[Exception | None]) -> None:
+        """Tell each awaiter how its write went, on the event loop, and start the next batch."""
         for done, error in zip(batch, errors, strict=True):
-            if not done.cancelled():
-                done.set_exception(error) if error else done.set_result(None)
+            if done.cancelled():
+                continue
+            if error:
+                done.set_exception(error)
+            else:
+                done.set_result(None)
         self._is_writing = False
         self._begin()
 

@@ -1,9 +1,7 @@
 """Where an export goes: a path, or any URI that pyarrow has a file system for. It appears whole or not at all."""
 
-import os
 import re
 import tempfile
-import uuid
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path, PurePath
@@ -13,6 +11,7 @@ import pyarrow as pa
 from pyarrow import fs
 
 from recorder.errors import TokentapeError
+from recorder.files import atomic_write
 
 _CHUNK_BYTES = 8 << 20
 
@@ -30,25 +29,11 @@ def ending(output: str) -> str:
 def replacing(output: str) -> Iterator[BinaryIO]:
     try:
         system, path = fs.FileSystem.from_uri(output) if "://" in output else (fs.LocalFileSystem(), output)
-        with _renamed(Path(path)) if system.type_name == "local" else _uploaded(system, path) as file:
+        with atomic_write(Path(path)) if system.type_name == "local" else _uploaded(system, path) as file:
             yield file
     except (OSError, pa.ArrowInvalid) as error:
         cause = getattr(error, "strerror", None) or str(error).replace(output, shown(output))
         raise TokentapeError(f"Can't write {shown(output)}: {cause}.") from None
-
-
-@contextmanager
-def _renamed(path: Path) -> Iterator[BinaryIO]:
-    partial = path.with_name(f".{uuid.uuid4().hex}.partial")
-    path.parent.mkdir(parents=True, exist_ok=True)
-    try:
-        with partial.open("wb") as file:
-            yield file
-            file.flush()
-            os.fsync(file.fileno())
-        partial.replace(path)
-    finally:
-        partial.unlink(missing_ok=True)
 
 
 @contextmanager
