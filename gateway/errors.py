@@ -13,23 +13,37 @@ class SetupError(TokentapeError):
     """The model, the engine or a setting doesn't let the gateway start."""
 
 
+class InvalidFlag(SetupError):
+    """The value of a flag is out of its range, or isn't the JSON that the flag takes."""
+
+
 class GatewayError(TokentapeError):
+    """A request that wasn't served. Each subclass sets the HTTP status and the `error.code` of the response."""
+
     status: ClassVar[int] = 500
     code: ClassVar[str] = "gateway_failed"
     reason: ClassVar[Reason | None] = Reason.GATEWAY_FAILED
-    """What this means for the outcome of a session that ends on it. None: nothing."""
+    """The reason that a session gets if it ends on this error. With None, the error doesn't affect its outcome."""
 
 
 class InvalidRequest(GatewayError):
-    status, code, reason = 400, "invalid_request", None
+    """The request is malformed, or asks for something that the session doesn't allow."""
+
+    status = 400
+    code = "invalid_request"
+    reason = None
 
 
 class ContextOverflow(GatewayError):
-    status, code, reason = 400, "context_length_exceeded", Reason.CONTEXT_OVERFLOW
+    """The prompt leaves no room for a reply."""
+
+    status = 400
+    code = "context_length_exceeded"
+    reason = Reason.CONTEXT_OVERFLOW
 
     @classmethod
     def of(cls, tokens: int, maximum: int) -> "ContextOverflow":
-        # Harnesses look for these very words before they compact.
+        """Make the error for a prompt of `tokens`. Harnesses look for these very words before they compact."""
         return cls(
             f"prompt is too long: {tokens} tokens > {maximum} maximum. "
             f"This model's maximum context length is {maximum} tokens."
@@ -37,65 +51,115 @@ class ContextOverflow(GatewayError):
 
 
 class SessionLimit(GatewayError):
-    status, code, reason = 400, "session_limit_exceeded", Reason.SESSION_LIMIT
+    """The session has as many turns or forks as it may have."""
+
+    status = 400
+    code = "session_limit_exceeded"
+    reason = Reason.SESSION_LIMIT
 
     @classmethod
     def of(cls, limit: int, things: str) -> "SessionLimit":
+        """Make the error for a limit on some `things`, such as "turns"."""
         return cls(f"The session has reached its limit of {limit:,} {things}. Finish it.")
 
 
 class Unauthorized(GatewayError):
-    status, code, reason = 401, "invalid_api_key", None
+    """The key is missing, or doesn't open this route."""
+
+    status = 401
+    code = "invalid_api_key"
+    reason = None
 
 
 class Forbidden(GatewayError):
-    status, code, reason = 403, "forbidden", None
+    """A gateway without an admin key got a request that isn't from a local program, such as one from a web page."""
+
+    status = 403
+    code = "forbidden"
+    reason = None
 
 
 class NotFound(GatewayError):
-    status, code, reason = 404, "not_found", None
+    """The request names a session, an engine or a route that doesn't exist."""
+
+    status = 404
+    code = "not_found"
+    reason = None
 
 
 class SlowBody(GatewayError):
-    status, code, reason = 408, "request_timeout", None
+    """The request's body took too long to arrive."""
+
+    status = 408
+    code = "request_timeout"
+    reason = None
 
 
 class Conflict(GatewayError):
-    status, code, reason = 409, "conflict", None
+    """A control call contradicts what has already happened. Model routes never give it, since harnesses retry it."""
+
+    status = 409
+    code = "conflict"
+    reason = None
 
 
 class SessionFinished(GatewayError):
-    status, code, reason = 410, "session_finished", None
+    """The session has ended, and takes no more turns."""
+
+    status = 410
+    code = "session_finished"
+    reason = None
 
 
 class TooLarge(GatewayError):
-    status, code, reason = 413, "request_too_large", Reason.SESSION_LIMIT
+    """One request is over a limit on its size."""
+
+    status = 413
+    code = "request_too_large"
+    reason = Reason.SESSION_LIMIT
 
     @classmethod
     def of(cls, limit: str) -> "TooLarge":
+        """Make the error for a limit given in words, such as "2,048 tools"."""
         return cls(f"The request is over a limit: it may have {limit}.")
 
 
 class SessionBusy(GatewayError):
-    status, code, reason = 503, "session_busy", None
+    """The session has too many requests in flight."""
+
+    status = 503
+    code = "session_busy"
+    reason = None
 
 
 class Overloaded(GatewayError):
-    status, code, reason = 503, "overloaded", Reason.OVERLOADED
+    """The gateway as a whole has no room for another session or request."""
+
+    status = 503
+    code = "overloaded"
+    reason = Reason.OVERLOADED
 
 
 class ReplicaUnavailable(GatewayError):
-    status, code = 503, "replica_unavailable"
+    """The front got no usable answer from one of its replicas."""
+
+    status = 503
+    code = "replica_unavailable"
 
 
 class EngineError(GatewayError):
-    status, code, reason = 502, "engine_failed", Reason.ENGINE_FAILED
+    """An engine failed to sample a reply."""
+
+    status = 502
+    code = "engine_failed"
+    reason = Reason.ENGINE_FAILED
 
 
 class EngineUnavailable(EngineError):
-    """A fault that may pass, so the call is worth repeating."""
+    """The engine has a fault that may pass, so the call is worth repeating."""
 
-    status, code = 503, "engine_unavailable"
+    status = 503
+    code = "engine_unavailable"
 
 
 class EngineRefused(EngineError):
@@ -105,4 +169,5 @@ class EngineRefused(EngineError):
 class BadEvidence(EngineError):
     """The engine's answer can't be trusted to say what was sampled."""
 
-    code, reason = "bad_evidence", Reason.BAD_EVIDENCE
+    code = "bad_evidence"
+    reason = Reason.BAD_EVIDENCE

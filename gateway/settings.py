@@ -1,83 +1,168 @@
-"""What a gateway is started with. `tokentape serve --help` describes each setting."""
+"""What a gateway is started with: the name, default, range and help of each setting, and the checks between them.
+
+`tokentape serve` takes its flags from here, so a new field with a `Flag` is a new flag and a new environment variable.
+Every run of `tokentape` therefore imports this module, which is why it imports no server and no tokenizer.
+"""
 
 import ipaddress
 import json
 import os
 from collections.abc import Mapping
-from dataclasses import dataclass, field, fields
+from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
+from typing import Annotated, Any, Self, get_args, get_origin, get_type_hints
 
 from pydantic import TypeAdapter, ValidationError
 
-from gateway.errors import InvalidRequest, SetupError
+from gateway.errors import InvalidFlag, InvalidRequest, SetupError
 from gateway.options import NewSession, explain
 from gateway.runtime.logs import LogFormat
 
 ENGINE_TIMEOUT = 3600.0
 
 
+@dataclass(frozen=True, slots=True)
+class Flag:
+    """Marks a field of `GatewaySettings` as one that users may set.
+
+    Args:
+        help: What `tokentape serve --help` says about it.
+        least: The smallest value that a number may have.
+        most: The largest. It needs `least` too.
+        name: What users call it, if not by the field's name.
+    """
+
+    help: str
+    least: float | None = None
+    most: float | None = None
+    name: str | None = None
+
+    @property
+    def range(self) -> str | None:
+        """The allowed values in words, or None if there is no bound."""
+        if self.least is None:
+            return None
+        if self.most is None:
+            return f"at least {self.least}"
+        return f"from {self.least} to {self.most}"
+
+    def allows(self, value: Any) -> bool:
+        """Whether a value is in range. None always is, since it leaves the setting unset, and NaN never is."""
+        if value is None or self.least is None:
+            return True
+        if self.most is None:
+            return bool(self.least <= value)
+        return bool(self.least <= value <= self.most)
+
+
 @dataclass(frozen=True, slots=True, kw_only=True)
 class GatewaySettings:
-    model: str
-    family: str | None = None
-    chat_template: Path | None = None
-    context_length: int | None = None
+    """The settings of one gateway, whether it is served or embedded. Making it raises SetupError if one is wrong."""
 
-    engines: tuple[str, ...] = ()
-    backend: str | None = None
-    engine_key: str | None = field(default=None, repr=False)
-    labels: dict[str, str] = field(default_factory=dict)
-    engine_timeout: float = ENGINE_TIMEOUT
-    device: str | None = None
-    dtype: str | None = None
-    seed: int | None = None
+    model: Annotated[str, Flag("A Hugging Face name or a folder, for the tokenizer and chat template.")]
+    engines: Annotated[
+        tuple[str, ...],
+        Flag("The URL of SGLang or vLLM; repeat it for a pool. By default: the embedded engine.", name="engine"),
+    ] = ()
+    backend: Annotated[str | None, Flag("sglang or vllm. By default the engine is asked.")] = None
 
-    store: Path = Path("tape")
-    shard: int | None = None
-    fsync: bool = False
-    host: str = "127.0.0.1"
-    port: int = 8400
-    advertise: str | None = None
-    admin_key: str | None = field(default=None, repr=False)
-    session_defaults: dict[str, Any] = field(default_factory=dict)
-    keep_alive: float = 10.0
-    drain_timeout: float = 30.0
-    max_open_sessions: int = 100_000
-    max_running_turns: int = 10_000
-    log_format: LogFormat = "text"
+    store: Annotated[Path, Flag("The folder to record into.")] = Path("tape")
+    shard: Annotated[
+        int | None, Flag("The store's shard to take, and go on with. By default the first free one.", least=0)
+    ] = None
+    fsync: Annotated[bool, Flag("Make each turn survive power loss too, before its reply.")] = False
 
-    workers: int = 1
-    ray: bool = False
+    host: Annotated[str, Flag("Beyond loopback, --admin-key is needed.")] = "127.0.0.1"
+    port: Annotated[int, Flag("0 takes a free one.", least=0, most=65535)] = 8400
+    advertise: Annotated[
+        str | None, Flag("The host or URL at which agents reach the gateway, if not the trainer's.")
+    ] = None
+    admin_key: Annotated[str | None, Flag("The key of the control routes.")] = field(default=None, repr=False)
+
+    workers: Annotated[int, Flag("How many replicas serve turns, on the ports after --port.", least=1)] = 1
+    ray: Annotated[bool, Flag("Run the replicas as actors on the running Ray cluster.")] = False
+
+    session_defaults: Annotated[
+        dict[str, Any], Flag("Settings for sessions that don't give them, as in POST /sessions.")
+    ] = field(default_factory=dict)
+    family: Annotated[
+        str | None, Flag("The model's family, or module:attribute for your own. By default: detected.")
+    ] = None
+    chat_template: Annotated[Path | None, Flag("A Jinja file to use instead of the model's template.")] = None
+    context_length: Annotated[
+        int | None, Flag("Instead of the model's. A smaller one of the engine's still holds.", least=2)
+    ] = None
+
+    engine_key: Annotated[str | None, Flag("The engines' API key.")] = field(default=None, repr=False)
+    labels: Annotated[dict[str, str], Flag("Your own labels, for each turn's provenance.")] = field(
+        default_factory=dict
+    )
+    engine_timeout: Annotated[float, Flag("Seconds that the engine may stay silent.", least=0.001)] = ENGINE_TIMEOUT
+
+    keep_alive: Annotated[
+        float, Flag("Seconds before a waiting stream's status line, and between its keep-alives.", least=0.001)
+    ] = 10.0
+    drain_timeout: Annotated[float, Flag("Seconds that running turns get after SIGTERM.", least=0)] = 30.0
+    max_open_sessions: Annotated[int, Flag("Further sessions get a 503.", least=1)] = 100_000
+    max_running_turns: Annotated[int, Flag("Further requests get a 503.", least=1)] = 10_000
+    log_format: Annotated[LogFormat, Flag("text or json.")] = "text"
+
+    device: Annotated[str | None, Flag("Embedded engine: cpu or cuda. By default a GPU, if any.")] = None
+    dtype: Annotated[
+        str | None, Flag("Embedded engine: by default float32 on a CPU, and the model's own on a GPU.")
+    ] = None
+    seed: Annotated[int | None, Flag("Embedded engine: the seed of its sampler.")] = None
+
     is_replica: bool = False
+    """Set by the front for the gateways that it starts. Users can't set it."""
 
     @property
     def has_replicas(self) -> bool:
+        """Whether this is a front, which starts other gateways to serve the turns."""
         return self.workers > 1 or self.ray
 
     @classmethod
-    def from_flags(cls, flags: Mapping[str, Any]) -> "GatewaySettings":
-        """From Python values or their text, under the names of the flags."""
-        values = {name: value for name, value in flags.items() if name != "engine"}
-        if unknown := values.keys() - _FLAGS:
-            raise SetupError(f"There is no setting {unknown.pop()!r}. There are: {', '.join(sorted(_FLAGS))}.")
+    def from_flags(cls, flags: Mapping[str, Any]) -> Self:
+        """Make settings from what a user gave on the command line, in the environment or to `Recorder.embedded`.
+
+        Args:
+            flags: Values under the names that `SETTINGS` has, such as `admin_key`. Each is a Python value or its text.
+        """
+        values = {}
+        for name, value in flags.items():
+            if name not in SETTINGS:
+                raise SetupError(f"There is no setting {name!r}. There are: {', '.join(sorted(SETTINGS))}.")
+            values[SETTINGS[name].field] = SETTINGS[name].parse(value)
         if "model" not in values:
             raise SetupError(
                 "An embedded gateway needs a model. Set TOKENTAPE_MODEL, or TOKENTAPE_URL for a running one."
             )
-        engines = flags.get("engine") or ()
         try:
-            values |= {name: json.loads(values[name]) for name in _JSON_FLAGS if isinstance(values.get(name), str)}
-            values["engines"] = engines.split() if isinstance(engines, str) else engines
             return TypeAdapter(cls).validate_python(values)
         except ValidationError as error:
-            raise SetupError(explain(error.errors())) from None
-        except ValueError as error:
-            raise SetupError(f"{' and '.join(_JSON_FLAGS)} have to be JSON: {error}.") from None
+            options = {setting.field: setting.option for setting in SETTINGS.values()}
+            problems = error.errors()
+            for problem in problems:
+                field_name, *inside = problem["loc"]
+                problem["loc"] = (options[str(field_name)], *inside)
+            raise SetupError(explain(problems)) from None
 
     def __post_init__(self) -> None:
+        self._check_ranges()
         require_key_beyond_loopback(self.host, self.admin_key)
-        if len(set(map(engine_url, self.engines))) < len(self.engines):
+        self._check_engines()
+        self._check_replicas()
+        self._check_session_defaults()
+
+    def _check_ranges(self) -> None:
+        for setting in SETTINGS.values():
+            value = getattr(self, setting.field)
+            if not setting.flag.allows(value):
+                raise InvalidFlag(f"{setting.option} has to be {setting.flag.range}, not {value}.")
+
+    def _check_engines(self) -> None:
+        distinct_engines = set(map(engine_url, self.engines))
+        if len(distinct_engines) < len(self.engines):
             raise SetupError("The same --engine is given twice.")
         if not all(isinstance(value, str) for value in self.labels.values()):
             raise SetupError("The values of --labels have to be strings.")
@@ -85,15 +170,19 @@ class GatewaySettings:
             raise SetupError("--backend says what kind of server --engine is. Give both, or neither.")
         if self.engines and (self.device or self.dtype or self.seed is not None):
             raise SetupError("--device, --dtype and --seed are for the embedded engine, which --engine replaces.")
-        if self.workers < 1 or (self.has_replicas and not self.engines):
-            raise SetupError("--workers is 1 or more, and more than one, or --ray, needs an --engine.")
-        if (
-            self.has_replicas
-            and self.advertise
-            and "{replica}" not in self.advertise
-            and (self.ray or "://" in self.advertise)
-        ):
+
+    def _check_replicas(self) -> None:
+        if not self.has_replicas:
+            return
+        if not self.engines:
+            raise SetupError("--workers above 1, or --ray, needs an --engine. Replicas can't share the embedded one.")
+        if not self.advertise or "{replica}" in self.advertise:
+            return
+        # A bare host will do for local replicas, which differ only in their ports.
+        if self.ray or "://" in self.advertise:
             raise SetupError("Each replica has an address of its own, so --advertise needs a URL with {replica} in it.")
+
+    def _check_session_defaults(self) -> None:
         if "id" in self.session_defaults:
             raise SetupError("--session-defaults can't hold an id, since each session has its own.")
         try:
@@ -102,8 +191,76 @@ class GatewaySettings:
             raise SetupError(f"--session-defaults: {error}") from None
 
 
-_FLAGS = {each.name for each in fields(GatewaySettings)} - {"engines", "is_replica"} | {"engine"}
-_JSON_FLAGS = ("labels", "session_defaults")
+@dataclass(frozen=True, slots=True)
+class Setting:
+    """A field of `GatewaySettings` that users may set, with its type and its `Flag`."""
+
+    field: str
+    type: Any
+    flag: Flag
+
+    @property
+    def name(self) -> str:
+        """Its name as a keyword argument, such as `admin_key`."""
+        return self.flag.name or self.field
+
+    @property
+    def option(self) -> str:
+        """Its name on the command line and in errors, such as `--admin-key`."""
+        return "--" + self.name.replace("_", "-")
+
+    @property
+    def is_json(self) -> bool:
+        """Whether its text is a JSON object."""
+        return get_origin(self.type) is dict
+
+    @property
+    def is_repeatable(self) -> bool:
+        """Whether it holds several values. In text, white space parts them."""
+        return get_origin(self.type) is tuple
+
+    def parse(self, value: Any) -> Any:
+        """Read the text of a JSON object or of several values. Anything else is left for pydantic to convert."""
+        if self.is_json and isinstance(value, str):
+            return json_object(value, self.option)
+        if self.is_repeatable and isinstance(value, str):
+            return value.split()
+        if self.is_repeatable and value is None:
+            return ()
+        return value
+
+
+def _find_settings() -> dict[str, Setting]:
+    settings = {}
+    for field_name, annotation in get_type_hints(GatewaySettings, include_extras=True).items():
+        if get_origin(annotation) is Annotated:
+            setting = Setting(field_name, *get_args(annotation))
+            settings[setting.name] = setting
+    return settings
+
+
+SETTINGS = _find_settings()
+"""Every setting that users may set, by its name, in the order in which `tokentape serve --help` lists them."""
+
+
+def json_object(text: str, option: str) -> dict[str, Any]:
+    """Parse the text of a flag that takes a JSON object. `option` names that flag in the error."""
+    try:
+        value = json.loads(text)
+    except ValueError as error:
+        raise InvalidFlag(f"{option} isn't JSON: {error}.") from None
+    if not isinstance(value, dict):
+        raise InvalidFlag(f"{option} has to be a JSON object.")
+    return value
+
+
+def flags_from_environment() -> dict[str, Any]:
+    """Collect the `TOKENTAPE_<FLAG>` variables that aren't empty, in the form that `from_flags` takes."""
+    flags = {}
+    for name in SETTINGS:
+        if value := os.environ.get(f"TOKENTAPE_{name.upper()}"):
+            flags[name] = value
+    return flags
 
 
 def engine_url(url: str) -> str:
@@ -111,16 +268,14 @@ def engine_url(url: str) -> str:
     return url.rstrip("/").removesuffix("/v1")
 
 
-def flags_from_environment() -> dict[str, Any]:
-    return {name: value for name in _FLAGS if (value := os.environ.get(f"TOKENTAPE_{name.upper()}"))}
-
-
 def require_key_beyond_loopback(host: str, admin_key: str | None) -> None:
+    """Refuse to listen where other machines can connect, unless an admin key guards the control routes."""
     if not admin_key and not is_loopback(host):
         raise SetupError(f"Listening on {host} would let anyone read and score sessions. Set --admin-key.")
 
 
 def is_loopback(host: str) -> bool:
+    """Whether only this machine can reach a host. No name but `localhost` counts, since none is looked up."""
     try:
         return ipaddress.ip_address(host).is_loopback
     except ValueError:

@@ -6,6 +6,7 @@ from typing import Annotated
 
 import typer
 
+from gateway.errors import InvalidFlag
 from gateway.runtime import logs
 from recorder.errors import TokentapeError
 from tokentape.commands import audit, check, demo, export, prune, report, run, serve, view
@@ -36,8 +37,10 @@ def _tokentape(
 
 
 def main() -> None:
+    """Run the command line. A failure that Tokentape can explain is printed as one line, with no traceback."""
     logs.configure()
     try:
         app(prog_name="tokentape")
     except TokentapeError as error:
-        sys.exit(f"Error: {error}")
+        print(f"Error: {error}", file=sys.stderr)
+        sys.exit(2 if isinstance(error, InvalidFlag) else 1)  # Typer gives 2 for the bad flags that it finds itself.

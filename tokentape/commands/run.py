@@ -9,8 +9,8 @@ from typing import Annotated
 
 from typer import Argument, Exit, Option
 
+from gateway.settings import json_object
 from recorder.errors import TokentapeError
-from tokentape.commands.serve import json_object
 
 
 def run(
