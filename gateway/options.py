@@ -1,7 +1,7 @@
 """What a trainer sets for a session. `docs/http.md` describes each field."""
 
 import hashlib
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import Annotated, Any, Literal, Self
 
 from pydantic import BaseModel, ConfigDict, Field, JsonValue, ValidationError, field_validator, model_validator
@@ -20,27 +20,35 @@ SHAPING_OF: dict[str, Shaping] = {
     "repetition_penalty": "penalties",
     "logit_bias": "logit_bias",
 }
+"""The kind of shaping that each of these sampling values is."""
+
+_StopString = Annotated[str, Field(min_length=1, max_length=limits.STOP_STRING_CHARACTERS)]
+_TokenId = Annotated[int, Field(ge=0)]
+_Bias = Annotated[float, Field(ge=-100, le=100)]
 
 
 class StrictModel(BaseModel):
-    """A misspelled setting is refused, not ignored."""
+    """The base of the control routes' bodies. A misspelled field is refused, not ignored."""
 
     model_config = ConfigDict(extra="forbid", frozen=True, allow_inf_nan=False)
 
 
 class Sampling(StrictModel):
+    """How the session's replies are sampled. These values override those that the harness sends.
+
+    The penalties and `logit_bias` have to be listed in the session's `allow`.
+    """
+
     temperature: float = Field(1.0, ge=0)
     top_p: float = Field(1.0, gt=0, le=1)
     top_k: int = Field(-1, ge=-1)
     max_tokens: int | None = Field(None, ge=1)
     min_p: float = Field(0.0, ge=0, le=1)
-    stop: tuple[Annotated[str, Field(min_length=1, max_length=limits.STOP_STRING_CHARACTERS)], ...] = Field(
-        (), max_length=16
-    )
+    stop: tuple[_StopString, ...] = Field((), max_length=16)
     frequency_penalty: float = Field(0.0, ge=-2, le=2)
     presence_penalty: float = Field(0.0, ge=-2, le=2)
     repetition_penalty: float = Field(1.0, gt=0, le=2)
-    logit_bias: dict[Annotated[int, Field(ge=0)], Annotated[float, Field(ge=-100, le=100)]] = {}
+    logit_bias: dict[_TokenId, _Bias] = {}
 
     @field_validator("temperature")
     @classmethod
@@ -56,26 +64,36 @@ class Sampling(StrictModel):
 
     @property
     def cuts(self) -> bool:
+        """Whether the sampler leaves some tokens out, through `top_p`, `top_k` or `min_p`."""
         return self.temperature > 0 and (self.top_p < 1 or self.top_k > 0 or self.min_p > 0)
 
     def digest(self) -> str:
-        """Equal for settings that give the same distribution, wherever they stop."""
-        settings = self.model_dump_json(exclude={"max_tokens", "stop"}, exclude_defaults=True)
-        return hashlib.blake2b(settings.encode(), digest_size=6).hexdigest()
+        """A short hash that is equal for values which give the same distribution, wherever their replies stop."""
+        values = self.model_dump_json(exclude={"max_tokens", "stop"}, exclude_defaults=True)
+        return hashlib.blake2b(values.encode(), digest_size=6).hexdigest()
 
     def recorded(self) -> dict[str, Any]:
-        """The four fields that every trainer has, and the others where they are set."""
+        """The values that a trajectory shows: the four that every trainer has, and the others where they are set."""
         usual = self.model_dump(include={"temperature", "top_p", "top_k", "max_tokens"})
         return usual | self.model_dump(mode="json", exclude_defaults=True)
 
     def shapings(self) -> set[Shaping]:
+        """The kinds of shaping that these values use, each of which the session has to allow."""
         return {shaping for name, shaping in SHAPING_OF.items() if getattr(self, name) != getattr(PLAIN, name)}
 
 
 PLAIN = Sampling.model_validate({})
+"""Sampling from the model's own distribution, with every value at its default."""
 
 
 class Compaction(StrictModel):
+    """Has the policy summarise its conversation when the context fills, and go on from the summary in a new stream.
+
+    It happens when a prompt would leave less than `threshold` tokens of room, by default a quarter of the context. The
+    summary may take `summary_tokens`, by default half the threshold. The last `keep_steps` replies, each with what
+    follows it, are kept as they are.
+    """
+
     threshold: int | None = Field(None, ge=1)
     summary_tokens: int | None = Field(None, ge=16)
     keep_steps: int = Field(2, ge=0, le=32)
@@ -88,12 +106,20 @@ class Compaction(StrictModel):
 
 
 class LoopGuard(StrictModel):
+    """Stops a reply that repeats itself.
+
+    A reply is a loop once it ends in an n-gram of up to `longest_ngram` tokens that occurs `repeats` times in a row,
+    over at least `min_tokens` tokens.
+    """
+
     longest_ngram: int = Field(32, ge=1, le=1024)
     repeats: int = Field(16, ge=2)
     min_tokens: int = Field(128, ge=2)
 
 
 class SessionOptions(StrictModel):
+    """How the gateway treats a session's requests, and what it records besides ids and logprobs."""
+
     max_stream_tokens: int | None = Field(None, ge=2)
     max_response_tokens: int | None = Field(None, ge=1)
     overrides: Literal["count", "refuse"] = "count"
@@ -122,6 +148,8 @@ class SessionOptions(StrictModel):
 
 
 class NewSession(SessionOptions):
+    """A session to create. Every field is optional, and one that is left out comes from `--session-defaults`."""
+
     id: str | None = Field(None, pattern=SESSION_ID)
     group: str | None = Field(None, min_length=1, max_length=1024)
     sampling: Sampling = PLAIN
@@ -131,7 +159,8 @@ class NewSession(SessionOptions):
     def _sampling_suits_the_options(self) -> Self:
         if self.kept_tokens and self.sampling.top_k < 1:
             raise ValueError("kept_tokens needs a sampling.top_k, which bounds the size of the sets")
-        if unallowed := sorted(self.sampling.shapings() - set(self.allow)):
+        unallowed = sorted(self.sampling.shapings() - set(self.allow))
+        if unallowed:
             raise ValueError(
                 f'trainers don\'t reproduce the effect of {unallowed[0]}. To have it anyway, add "{unallowed[0]}" '
                 "to the session's `allow`"
@@ -140,7 +169,10 @@ class NewSession(SessionOptions):
 
     @classmethod
     def over(cls, defaults: Mapping[str, Any], given: Mapping[str, Any]) -> Self:
-        """Settings given for one session, on top of the gateway's defaults."""
+        """Validate the options `given` for one session, on top of the gateway's `defaults`.
+
+        A given field replaces its default whole, except that `sampling` is merged value by value.
+        """
         merged = {**defaults, **given}
         if isinstance(defaults.get("sampling"), dict) and isinstance(given.get("sampling"), dict):
             merged["sampling"] = defaults["sampling"] | given["sampling"]
@@ -151,6 +183,12 @@ class NewSession(SessionOptions):
 
 
 class Finish(StrictModel):
+    """How a session ended, and its reward. Every field is optional.
+
+    Without an `outcome`, the gateway judges it. Set `hit_limit` if the policy ran into a limit of yours, such as a time
+    limit, and `agent_failed` if the agent ended on an error.
+    """
+
     reward: float | None = Field(None, strict=True, ge=-1e30, le=1e30)  # A square of it is still finite.
     outcome: Literal["completed", "truncated", "aborted"] | None = None
     reason: str | None = Field(None, max_length=4096)
@@ -158,8 +196,11 @@ class Finish(StrictModel):
     agent_failed: bool = False
 
 
-def explain(problems: Any) -> str:
-    """pydantic's findings as one sentence each."""
-    places = (".".join(str(part) for part in problem["loc"] if part != "body") for problem in problems)
-    reasons = (problem["msg"].removeprefix("Value error, ") for problem in problems)
-    return " ".join(f"{place}: {why}." if place else f"{why}." for place, why in zip(places, reasons, strict=True))
+def explain(problems: Iterable[Mapping[str, Any]]) -> str:
+    """Put the errors of a pydantic validation into one message, with a sentence for each that names its field."""
+    sentences = []
+    for problem in problems:
+        place = ".".join(str(part) for part in problem["loc"] if part != "body")
+        reason = problem["msg"].removeprefix("Value error, ")
+        sentences.append(f"{place}: {reason}." if place else f"{reason}.")
+    return " ".join(sentences)

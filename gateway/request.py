@@ -11,6 +11,8 @@ from recorder.terms import FinishReason, Purpose
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class Request:
+    """What a harness asks of the model, whichever API it spoke. Making one checks its size and its tool choice."""
+
     messages: tuple[Message, ...]
     tools: tuple[Tool, ...] = ()
     instructions: str | None = None
@@ -21,8 +23,10 @@ class Request:
     sampling: dict[str, Any] = field(default_factory=dict)
     """The values that the harness sent, under the names that `Sampling` has for them."""
     n: int = 1
+    """How many choices to sample."""
     tool_choice: Literal["auto", "none", "required"] = "auto"
     forced_tool: str | None = None
+    """The name of the one tool that the reply has to call."""
     schema: dict[str, Any] | None = None
     """The JSON schema that the reply's text has to follow."""
     prefilled: bool = False
@@ -31,10 +35,14 @@ class Request:
     logprobs: bool = False
 
     fields_passed_over: tuple[str, ...] = ()
+    """The fields that the harness sent and that have no effect. The session counts them."""
     tools_passed_over: tuple[str, ...] = ()
+    """The hosted tools, such as web search, that the model isn't offered. The session counts them too."""
 
     purpose: Purpose | None = None
+    """Whose conversation this is, if the harness labelled it."""
     is_retry: bool = False
+    """The harness says that it has sent this request before."""
     idempotency_key: str | None = None
 
     def __post_init__(self) -> None:
@@ -48,12 +56,17 @@ class Request:
     @property
     def schemas(self) -> Schemas:
         """The tools that this reply may call."""
-        offered = () if self.tool_choice == "none" else self.tools
-        return {tool.name: tool.parameters for tool in offered if self.forced_tool in (None, tool.name)}
+        if self.tool_choice == "none":
+            return {}
+        if self.forced_tool is None:
+            return {tool.name: tool.parameters for tool in self.tools}
+        return {tool.name: tool.parameters for tool in self.tools if tool.name == self.forced_tool}
 
 
 @dataclass(frozen=True, slots=True)
 class Choice:
+    """One sampled message, with what an API needs to report how it ended and what it cost."""
+
     message: Message
     finish_reason: FinishReason
     stop_string: str | None
@@ -65,6 +78,8 @@ class Choice:
 
 @dataclass(frozen=True, slots=True)
 class Reply:
+    """The answer to a request, which has `n` choices for the same prompt."""
+
     prompt_tokens: int
     choices: tuple[Choice, ...]
 

@@ -11,10 +11,12 @@ LogFormat = Literal["text", "json"]
 class _OneLine(logging.Formatter):
     def __init__(self, form: LogFormat, replica: int | None) -> None:
         super().__init__()
-        self._form, self._replica = form, replica
+        self._form = form
+        self._replica = replica
 
     def format(self, record: logging.LogRecord) -> str:
-        time, message = datetime.fromtimestamp(record.created, UTC), super().format(record).strip()
+        time = datetime.fromtimestamp(record.created, UTC)
+        message = super().format(record).strip()
         about = {"replica": self._replica, "session": vars(record).get("session")}
         about = {name: value for name, value in about.items() if value is not None}
         if self._form == "json":
@@ -25,12 +27,21 @@ class _OneLine(logging.Formatter):
 
 
 def printable(text: str) -> str:
-    """With line breaks and a terminal's control characters spelled out."""
-    return "".join(each if each.isprintable() else repr(each)[1:-1] for each in text)
+    """Spell out line breaks and control characters, so that a user's text can't forge a line or steer a terminal."""
+    return "".join(map(_printable_character, text))
+
+
+def _printable_character(character: str) -> str:
+    if character.isprintable():
+        return character
+    return repr(character).strip("'")
 
 
 def configure(form: LogFormat = "text", replica: int | None = None) -> None:
-    """For a process that is Tokentape's own. An embedded gateway leaves logging to its host."""
+    """Send this process's log to stderr, with the number of the `replica` on each line if it is one.
+
+    Only a process that is Tokentape's own calls this. An embedded gateway leaves logging to its host.
+    """
     handler = logging.StreamHandler()
     handler.setFormatter(_OneLine(form, replica))
     logging.basicConfig(handlers=[handler], force=True)

@@ -12,13 +12,16 @@ from recorder.terms import Event, FinishReason, Origin, Reason
 from recorder.turn import Turn
 
 _LAG_PROBE_SECONDS = 0.05
-_SHORT = (0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 1, 5)
-_LONG = (0.1, 0.25, 1, 2.5, 5, 10, 25, 60, 150, 600)
+_SHORT_BUCKETS = (0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 1, 5)
+_LONG_BUCKETS = (0.1, 0.25, 1, 2.5, 5, 10, 25, 60, 150, 600)
 
 
 class Metrics:
+    """One gateway's counters, gauges and histograms. It has a registry of its own, since a process may hold several."""
+
     def __init__(self) -> None:
-        self._registry = registry = CollectorRegistry()
+        registry = CollectorRegistry()
+        self._registry = registry
 
         def counter(name: str, text: str, *labels: str) -> Counter:
             return Counter(f"tokentape_{name}", text, labels, registry=registry)
@@ -31,32 +34,43 @@ class Metrics:
         self._sampled = counter("sampled_tokens", "Tokens sampled in those turns.")
         self._prompt = counter("prompt_tokens", "Tokens in their prompts, history included.")
         events = counter("events", "What trajectories count: endings, forks, overrides, retries, refusals.", "event")
-        self._events = {name: events.labels(name) for name in (*Event, *Reason, *(f"fork_{o}" for o in Origin))}
+        forks = [f"fork_{origin}" for origin in Origin]
+        self._events = {name: events.labels(name) for name in (*Event, *Reason, *forks)}
         self._finished = counter("finished_sessions", "Sessions finished.", "outcome", "reason")
-        self.engine_seconds = seconds("engine", "A request's wait for engines, pauses and retries included.", _LONG)
-        self.gateway_seconds = seconds("gateway", "The rest of its time, from matching to its last byte.", _SHORT)
-        self._lag = seconds("event_loop_lag", "How late a timer fires.", _SHORT)
+        self.engine_seconds = seconds(
+            "engine", "A request's wait for engines, pauses and retries included.", _LONG_BUCKETS
+        )
+        self.gateway_seconds = seconds(
+            "gateway", "The rest of its time, from matching to its last byte.", _SHORT_BUCKETS
+        )
+        self._lag = seconds("event_loop_lag", "How late a timer fires.", _SHORT_BUCKETS)
         self.open_sessions = Gauge("tokentape_open_sessions", "Open sessions in memory.", registry=registry)
         self.running_turns = Gauge("tokentape_running_turns", "Requests in flight.", registry=registry)
         self.paused = Gauge("tokentape_paused", "1 while engine calls are held.", registry=registry)
 
     def committed(self, turn: Turn) -> None:
+        """Count a turn that was written to the store, and its tokens."""
         self._turns[turn.finish_reason].inc()
         self._sampled.inc(len(turn.token_ids))
         self._prompt.inc(turn.start)
 
     def counted(self, before: Mapping[str, int], now: Mapping[str, int]) -> None:
+        """Count the events by which a session's counters have grown from `before` to `now`."""
         for name, count in now.items():
-            if count > before.get(name, 0) and name in self._events:
-                self._events[name].inc(count - before.get(name, 0))
+            added = count - before.get(name, 0)
+            if added > 0 and name in self._events:
+                self._events[name].inc(added)
 
     def finished(self, record: SessionRecord) -> None:
+        """Count a session that has just ended, by its outcome and reason."""
         self._finished.labels(record.outcome, bounded_reason(record)).inc()
 
     def text(self) -> bytes:
+        """Every metric in Prometheus's text format, as `GET /metrics` serves it."""
         return generate_latest(self._registry)
 
     async def watch_the_loop(self) -> NoReturn:
+        """Measure how late the event loop wakes a sleeper, until cancelled."""
         while True:
             due = time.monotonic() + _LAG_PROBE_SECONDS
             await asyncio.sleep(_LAG_PROBE_SECONDS)
@@ -64,5 +78,12 @@ class Metrics:
 
 
 def bounded_reason(record: SessionRecord) -> str:
-    """A caller's reason may be any text, and may quote a prompt."""
-    return "none" if record.reason is None else record.reason if record.reason in tuple(Reason) else "callers"
+    """A session's reason as one of a fixed list, which is safe in a label or a log.
+
+    A caller's own reason may be any text, and may quote a prompt, so it becomes `callers`.
+    """
+    if record.reason is None:
+        return "none"
+    if record.reason in tuple(Reason):
+        return record.reason
+    return "callers"

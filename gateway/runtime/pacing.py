@@ -1,4 +1,7 @@
-"""Keeps a burst of turns from holding the event loop, which runs all that is ready before it looks at anything new."""
+"""Keeps a burst of turns from holding up the event loop.
+
+In each round, the loop runs everything that is ready before it looks at its sockets again.
+"""
 
 import asyncio
 import time
@@ -7,12 +10,14 @@ _SLICE_SECONDS = 0.008
 
 
 class Pacer:
+    """Spreads work that arrives together over several rounds of the event loop, in order of arrival."""
+
     def __init__(self) -> None:
         self._queue = asyncio.Lock()
         self._slice_began: float | None = None
 
     async def make_way(self) -> None:
-        """Returns at once, unless others have passed in this round of the loop and it has run long."""
+        """Call this before a stretch of CPU work. It waits for the next round if this one has already run long."""
         async with self._queue:
             if self._slice_began is None:
                 self._slice_began = time.monotonic()

@@ -19,7 +19,12 @@ TRIM_SECONDS = 3.0
 
 
 def serve_until_signalled(server: AbstractAsyncContextManager[str], on_ready: Callable[[str], object]) -> None:
-    """`on_ready` is called on the event loop, with the server's address."""
+    """Run a server until SIGINT or SIGTERM, in a process that is tuned for it.
+
+    Args:
+        server: Serves while it is entered, and gives its address.
+        on_ready: Is called with that address, on the event loop, once the server is up.
+    """
     raise_the_file_limit()
 
     async def serve() -> None:
@@ -40,13 +45,20 @@ def serve_until_signalled(server: AbstractAsyncContextManager[str], on_ready: Ca
 
 
 def raise_the_file_limit() -> None:
-    """Each waiting turn holds two sockets, and the usual soft limit is 1,024."""
+    """Allow as many open files as the system does. A waiting turn holds two sockets, and the usual limit is 1,024."""
+    _, hard_limit = resource.getrlimit(resource.RLIMIT_NOFILE)
     with contextlib.suppress(ValueError):
-        resource.setrlimit(resource.RLIMIT_NOFILE, (resource.getrlimit(resource.RLIMIT_NOFILE)[1],) * 2)
+        resource.setrlimit(resource.RLIMIT_NOFILE, (hard_limit, hard_limit))
 
 
 async def _give_freed_memory_back() -> None:
-    """Each body is a little larger than the last, which leaves holes in the heap that glibc would keep for ever."""
-    while trim := getattr(ctypes.CDLL(None), "malloc_trim", None):
+    """Return the heap's holes to the system every few seconds, where the C library is glibc.
+
+    Each request's body is a little larger than the last, which leaves holes that glibc would keep for ever.
+    """
+    trim = getattr(ctypes.CDLL(None), "malloc_trim", None)
+    if trim is None:
+        return
+    while True:
         await asyncio.to_thread(trim, 0)
         await asyncio.sleep(TRIM_SECONDS)
