@@ -17,9 +17,13 @@ from gateway.settings import GatewaySettings
 
 @contextlib.asynccontextmanager
 async def running_front(settings: GatewaySettings, extend: Extension | None = None) -> AsyncIterator[str]:
-    """Starts the replicas, and serves on the running event loop. Gives the front's address."""
+    """Start the replicas, serve their control routes on the running event loop, and give the front's address.
+
+    `extend` may add routes to the front's app, as the viewer does.
+    """
     async with contextlib.AsyncExitStack() as stack:
-        listener, supervisor = stack.enter_context(bind(settings.host, settings.port)), _supervisor(settings)
+        listener = stack.enter_context(bind(settings.host, settings.port))
+        supervisor = _supervisor(settings)
         fleet = Fleet(supervisor, settings)
         stack.push_async_callback(fleet.close)
         app = control_app(settings.admin_key, [session_routes(fleet, settings), policy_routes(fleet)], extend)
@@ -29,7 +33,8 @@ async def running_front(settings: GatewaySettings, extend: Extension | None = No
         await supervisor.start()
         await fleet.start()
         for number in fleet.numbers:
-            stack.callback(asyncio.create_task(fleet.watch(number)).cancel)
+            watching = asyncio.create_task(fleet.watch(number))
+            stack.callback(watching.cancel)
         await stack.enter_async_context(serving(app, listener, settings.drain_timeout))
         yield address(listener, settings.host)
 

@@ -1,4 +1,7 @@
-"""Replicas as child processes. Their sockets are ours, so a request that comes during a restart only has to wait."""
+"""Replicas as child processes.
+
+The front holds their listening sockets open, so a request that arrives during a restart only has to wait.
+"""
 
 import asyncio
 import contextlib
@@ -16,10 +19,14 @@ from gateway.settings import GatewaySettings
 log = logging.getLogger("tokentape")
 
 READY = "ready"
+"""The line that a worker prints once it serves. Any other line says why it can't."""
+
 _RESTART_SECONDS = 2.0
 
 
 class LocalSupervisor:
+    """Runs each replica as a process on this machine, and restarts one that ends."""
+
     def __init__(self, settings: GatewaySettings) -> None:
         self._settings = [replica_settings(settings, number) for number in range(settings.workers)]
         self._listeners: list[socket.socket] = []
@@ -27,17 +34,21 @@ class LocalSupervisor:
         self._keepers: list[asyncio.Task[None]] = []
 
     async def start(self) -> None:
-        self._listeners += (bind(each.host, each.port) for each in self._settings)
+        """Start all the processes at once, and wait until they serve. Raises SetupError if one can't."""
+        for settings in self._settings:
+            self._listeners.append(bind(settings.host, settings.port))
         numbers = range(len(self._settings))
         for problem in await asyncio.gather(*map(self._launch, numbers)):
             if problem:
                 raise SetupError(problem)
-        self._keepers = [asyncio.create_task(self._keep(number)) for number in numbers]
+        self._keepers = [asyncio.create_task(self._keep_running(number)) for number in numbers]
 
     async def address(self, number: int) -> str:
+        """The URL of a replica's socket, which stays the same over restarts."""
         return address(self._listeners[number], self._settings[number].host)
 
     async def stop(self) -> None:
+        """Send each process SIGTERM, and wait while it finishes its running turns."""
         for keeper in self._keepers:
             keeper.cancel()
         for process in self._processes.values():
@@ -48,19 +59,24 @@ class LocalSupervisor:
         await asyncio.gather(*(process.wait() for process in self._processes.values()))
 
     async def _launch(self, number: int) -> str | None:
-        """Why it didn't start, if it didn't. The settings hold keys, so they don't go on the command line."""
+        """Start one replica's process. Returns None once it serves, or else why it didn't start."""
         descriptor = self._listeners[number].fileno()
-        self._processes[number] = process = await asyncio.create_subprocess_exec(
+        process = await asyncio.create_subprocess_exec(
             sys.executable, "-m", "gateway.replicas.worker", stdin=PIPE, stdout=PIPE, pass_fds=[descriptor]
         )
+        self._processes[number] = process
         assert process.stdin and process.stdout
+        # The settings hold keys, so they don't go on the command line.
         process.stdin.write(pickle.dumps((self._settings[number], number, descriptor)))
         answer = (await process.stdout.readline()).decode().strip()
-        return None if answer == READY else answer or f"Replica {number} ended while it was starting."
+        if answer == READY:
+            return None
+        return answer or f"Replica {number} ended while it was starting."
 
-    async def _keep(self, number: int) -> None:
+    async def _keep_running(self, number: int) -> None:
         while True:
-            log.error("Replica %d ended with status %d. It is restarted.", number, await self._processes[number].wait())
+            status = await self._processes[number].wait()
+            log.error("Replica %d ended with status %d. It is restarted.", number, status)
             while problem := await self._launch(number):
                 log.error("Replica %d can't start. %s", number, problem)
                 await asyncio.sleep(_RESTART_SECONDS)

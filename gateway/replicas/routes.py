@@ -2,6 +2,7 @@
 
 import asyncio
 import secrets
+from operator import itemgetter
 from urllib.parse import quote, urlsplit
 
 from fastapi import APIRouter, Request, Response
@@ -17,23 +18,35 @@ from gateway.server.policy_routes import EngineState, NewEngine, Pause, PolicySt
 from gateway.server.session_routes import Created, Page, PageQuery
 from gateway.settings import GatewaySettings, engine_url
 
+_METRICS_SECONDS = 2
+
 
 def session_routes(fleet: Fleet, settings: GatewaySettings) -> APIRouter:
+    """The routes under `/sessions`, which pass each call on to the replica that holds the session."""
     router = APIRouter()
 
     async def pass_on(session_id: str, http: Request, tail: str = "", body: Json | None = None) -> Response:
-        """A session that isn't at its home was created when there were fewer replicas."""
-        path, accept = f"/sessions/{quote(session_id)}{tail}", {"Accept": http.headers.get("accept", "*/*")}
-        for number in sorted(fleet.numbers, key=lambda number: number != fleet.home_of(session_id)):
-            if (answer := await fleet.call(number, http.method, path, body, headers=accept)).status != 404:
+        """Pass a call on to the replica that has the session.
+
+        Its home is asked first. It is elsewhere if it was created when the number of replicas was different.
+        """
+        path = f"/sessions/{quote(session_id)}{tail}"
+        headers = {"Accept": http.headers.get("accept", "*/*")}
+        home = fleet.home_of(session_id)
+        others = [number for number in fleet.numbers if number != home]
+        for number in (home, *others):
+            answer = await fleet.call(number, http.method, path, body, headers=headers)
+            if answer.status != 404:
                 break
         return _response(answer)
 
     @router.post("/sessions", status_code=201, openapi_extra=takes(NewSession), response_model=Created)
     async def create_session(http: Request) -> Response:
         new = await json_object(http)
-        new["id"] = secrets.token_hex(12) if new.get("id") is None else new["id"]
-        answer = await fleet.call(number := fleet.home_of(str(new["id"])), "POST", "/sessions", new)
+        if new.get("id") is None:
+            new["id"] = secrets.token_hex(12)  # The id decides the replica, so the front has to choose it.
+        number = fleet.home_of(str(new["id"]))
+        answer = await fleet.call(number, "POST", "/sessions", new)
         if answer.status != 201:
             return _response(answer)
         root = _address_for_agents(fleet.addresses[number], number, http, settings)
@@ -54,34 +67,24 @@ def session_routes(fleet: Fleet, settings: GatewaySettings) -> APIRouter:
     @router.get("/sessions")
     async def list_sessions(asked: PageQuery) -> Page:
         pages = await fleet.ask_all("GET", "/sessions", params=asked.model_dump(mode="json", exclude_none=True))
-        merged = sorted((session for page in pages for session in page["sessions"]), key=lambda session: session["id"])
-        has_more = len(merged) > asked.limit or any(page["next"] for page in pages)
-        return Page(sessions=merged[: asked.limit], next=merged[: asked.limit][-1]["id"] if has_more else None)
+        return _merge_pages(pages, asked.limit)
 
     return router
 
 
 def policy_routes(fleet: Fleet) -> APIRouter:
-    router, gate = APIRouter(), fleet.gate
+    """The routes for the policy, its engines and the metrics, each of which reaches every replica."""
+    router = APIRouter()
 
     @router.get("/policy")
     async def state() -> PolicyState:
         states = await fleet.ask_all("GET", "/policy")
-        by_url: dict[str, list[Json]] = {}
-        for engine in (engine for each in states for engine in each["engines"]):
-            by_url.setdefault(engine["url"], []).append(engine)
-        return PolicyState(
-            paused=gate.paused,
-            paused_seconds=gate.paused_seconds,
-            running=sum(each["running"] for each in states),
-            version=gate.version,
-            failed={url: problem for each in states for url, problem in each["failed"].items()},
-            engines=list(map(_one_engine, by_url.values())),
-        )
+        return _merge_states(fleet, states)
 
     @router.post("/policy/pause", openapi_extra=takes(Pause))
     async def pause(http: Request) -> PolicyState:
-        await fleet.pause((await body_of(http, Pause)).model_dump())
+        asked = await body_of(http, Pause)
+        await fleet.pause(asked.model_dump())
         return await state()
 
     @router.post("/policy/resume", openapi_extra=takes(Resume))
@@ -98,7 +101,8 @@ def policy_routes(fleet: Fleet) -> APIRouter:
     async def add_engine(http: Request) -> EngineState:
         new = await body_of(http, NewEngine)
         await fleet.add_engine(new.model_dump())
-        return next(engine for engine in (await state()).engines if engine.url == engine_url(new.url))
+        policy = await state()
+        return next(engine for engine in policy.engines if engine.url == engine_url(new.url))
 
     @router.delete("/engines", status_code=204)
     async def remove_engine(url: str) -> None:
@@ -106,50 +110,95 @@ def policy_routes(fleet: Fleet) -> APIRouter:
 
     @router.get("/metrics")
     async def metrics() -> Response:
-        """A replica that is slow to answer is left out, so that it doesn't hide the others."""
-        calls = (asyncio.wait_for(fleet.call(number, "GET", "/metrics"), 2) for number in fleet.numbers)
+        """Every replica's metrics, under the label `replica`. One that is slow to answer is left out."""
+        calls = (asyncio.wait_for(fleet.call(number, "GET", "/metrics"), _METRICS_SECONDS) for number in fleet.numbers)
         answers = await asyncio.gather(*calls, return_exceptions=True)
         texts = {number: answer.body.decode() for number, answer in enumerate(answers) if isinstance(answer, Answer)}
-        return Response(await asyncio.to_thread(_one_exposition, texts), media_type=CONTENT_TYPE_LATEST)
+        return Response(await asyncio.to_thread(_merge_metrics, texts), media_type=CONTENT_TYPE_LATEST)
 
     return router
 
 
 def _response(answer: Answer) -> Response:
-    return Response(
-        answer.body, answer.status, {"Retry-After": "1"} if answer.status == 503 else {}, answer.content_type
-    )
+    headers = {"Retry-After": "1"} if answer.status == 503 else {}
+    return Response(answer.body, answer.status, headers, answer.content_type)
 
 
-def _address_for_agents(replica: str, number: int, http: Request, settings: GatewaySettings) -> str:
-    """A local replica is reached at the host that is advertised, or else at the one that the trainer called."""
+def _address_for_agents(replica_url: str, number: int, http: Request, settings: GatewaySettings) -> str:
+    """The URL at which agents reach a replica, which the front itself reaches at `replica_url`."""
     if settings.advertise and "://" in settings.advertise:
         return settings.advertise.replace("{replica}", str(number)).rstrip("/")
     if settings.ray:
-        return replica
-    called = http.url.hostname or ""
-    return f"http://{settings.advertise or (f'[{called}]' if ':' in called else called)}:{urlsplit(replica).port}"
+        return replica_url
+    host = settings.advertise or _host_called(http)
+    return f"http://{host}:{urlsplit(replica_url).port}"
 
 
-def _one_engine(views: list[Json]) -> EngineState:
-    totals = {name: sum(view[name] for view in views) for name in ("sessions", "running")}
-    return EngineState.model_validate(max(views, key=lambda view: (view["barred"], bool(view["problem"]))) | totals)
+def _host_called(http: Request) -> str:
+    """The host by which the trainer reached the front, as it is written in a URL."""
+    host = http.url.hostname or ""
+    is_ipv6 = ":" in host
+    return f"[{host}]" if is_ipv6 else host
 
 
-class _Merged:
+def _merge_pages(pages: list[Json], limit: int) -> Page:
+    sessions = []
+    for page in pages:
+        sessions += page["sessions"]
+    sessions.sort(key=itemgetter("id"))
+    shown = sessions[:limit]
+    has_more = len(sessions) > limit or any(page["next"] for page in pages)
+    return Page(sessions=shown, next=shown[-1]["id"] if has_more else None)
+
+
+def _merge_states(fleet: Fleet, states: list[Json]) -> PolicyState:
+    """The policy's state as one gateway would give it. The pause and the version are the front's own."""
+    failed = {}
+    views_by_url: dict[str, list[Json]] = {}
+    for state in states:
+        failed.update(state["failed"])
+        for engine in state["engines"]:
+            views_by_url.setdefault(engine["url"], []).append(engine)
+    return PolicyState(
+        paused=fleet.gate.paused,
+        paused_seconds=fleet.gate.paused_seconds,
+        running=sum(state["running"] for state in states),
+        version=fleet.gate.version,
+        failed=failed,
+        engines=[_merge_engine(views) for views in views_by_url.values()],
+    )
+
+
+def _merge_engine(views: list[Json]) -> EngineState:
+    """Merge what each replica says of one engine: the worst view of its health, and the sum of its load."""
+    worst = max(views, key=lambda view: (view["barred"], bool(view["problem"])))
+    load = {
+        "sessions": sum(view["sessions"] for view in views),
+        "running": sum(view["running"] for view in views),
+    }
+    return EngineState.model_validate(worst | load)
+
+
+class _MergedMetrics:
+    """A Prometheus collector that holds the samples of several replicas."""
+
     def __init__(self) -> None:
-        self.families: dict[str, Metric] = {}
+        self._families: dict[str, Metric] = {}
+
+    def add(self, number: int, text: str) -> None:
+        for family in text_string_to_metric_families(text):
+            merged = self._families.setdefault(family.name, Metric(family.name, family.documentation, family.type))
+            for sample in family.samples:
+                merged.add_sample(sample.name, sample.labels | {"replica": str(number)}, sample.value)
 
     def collect(self) -> list[Metric]:
-        return list(self.families.values())
+        return list(self._families.values())
 
 
-def _one_exposition(texts: dict[int, str]) -> bytes:
-    merged, registry = _Merged(), CollectorRegistry()
+def _merge_metrics(texts: dict[int, str]) -> bytes:
+    merged = _MergedMetrics()
     for number, text in texts.items():
-        for family in text_string_to_metric_families(text):
-            whole = merged.families.setdefault(family.name, Metric(family.name, family.documentation, family.type))
-            for sample in family.samples:
-                whole.add_sample(sample.name, sample.labels | {"replica": str(number)}, sample.value)
+        merged.add(number, text)
+    registry = CollectorRegistry()
     registry.register(merged)
     return generate_latest(registry)

@@ -15,6 +15,7 @@ from recorder.errors import TokentapeError
 
 
 def main() -> None:
+    """Serve on the socket that the parent passed down, and print `READY` or the reason why that failed."""
     settings, number, descriptor = pickle.load(sys.stdin.buffer)
     logs.configure(settings.log_format, number)
     threading.Thread(target=_stop_with_the_parent, daemon=True).start()
@@ -22,10 +23,12 @@ def main() -> None:
         gateway = running_gateway(settings, listener=socket.socket(fileno=descriptor))
         serve_until_signalled(gateway, lambda _: print(READY, flush=True))
     except TokentapeError as error:
-        print(*str(error).split(), flush=True)
+        one_line = " ".join(str(error).split())
+        print(one_line, flush=True)
 
 
 def _stop_with_the_parent() -> None:
+    """Stop this process once its standard input closes, which happens however the parent ends."""
     os.read(sys.stdin.fileno(), 1)
     os.kill(os.getpid(), signal.SIGTERM)
 
