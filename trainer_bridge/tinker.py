@@ -4,23 +4,25 @@ from collections.abc import Iterable
 
 import tinker
 
+from recorder.trajectory import Stream
 from trainer_bridge.exports.formats.tinker import loss_inputs
-from trainer_bridge.groups import Group
+from trainer_bridge.groups import Group, streams_with_advantages
 
 __all__ = ["datums"]
 
 
 def datums(groups: Iterable[Group]) -> list[tinker.Datum]:
-    """One for each stream of each member, in the order given."""
-    return [
-        tinker.Datum(
-            model_input=tinker.ModelInput.from_ints(stream.token_ids[:-1].tolist()),
-            loss_fn_inputs={
-                name: tinker.TensorData.from_numpy(array)
-                for name, array in loss_inputs(stream, member.advantage).items()
-            },
-        )
-        for group in groups
-        for member in group.members
-        for stream in member.trajectory.streams
-    ]
+    """Make a datum of each stream of each member, in the order given. An untrained token has the advantage 0.
+
+    Args:
+        groups: What `grpo_groups` or `collect_groups` returned.
+    """
+    return [_datum(stream, advantage) for stream, advantage in streams_with_advantages(groups)]
+
+
+def _datum(stream: Stream, advantage: float) -> tinker.Datum:
+    arrays = loss_inputs(stream, advantage)
+    return tinker.Datum(
+        model_input=tinker.ModelInput.from_ints(stream.token_ids[:-1].tolist()),
+        loss_fn_inputs={name: tinker.TensorData.from_numpy(array) for name, array in arrays.items()},
+    )

@@ -6,17 +6,24 @@ from dataclasses import dataclass
 import torch
 from torch.nn.utils.rnn import pad_sequence
 
-from trainer_bridge.groups import Group
+from recorder.trajectory import Stream
+from trainer_bridge.groups import Group, streams_with_advantages
 
 __all__ = ["Batch", "batches"]
 
 
 @dataclass(frozen=True, slots=True)
 class Batch:
-    """Each is shaped (rows, length), padded on the right and not shifted.
+    """The tensors for one forward pass. Each is shaped (rows, length), padded on the right and not shifted.
 
-    `(weights * per_token_loss).sum()`, added up over all the batches, is the mean over every trained token. So the
-    gradient is the same however the rows are divided.
+    Attributes:
+        input_ids: The streams' token ids.
+        attention_mask: 1 at a token, and 0 at padding.
+        loss_mask: True at each token that is trained.
+        logprobs: What the engine gave each trained token when it sampled it, and 0 elsewhere.
+        advantages: The session's advantage at each trained token, and 0 elsewhere.
+        weights: Each token's share of the loss. `(weights * per_token_loss).sum()`, added up over all the batches, is
+            the mean over every trained token, so the gradient is the same however the rows are divided.
     """
 
     input_ids: torch.Tensor
@@ -28,20 +35,34 @@ class Batch:
 
 
 def batches(groups: Iterable[Group], rows: int | None = None, pad_id: int = 0) -> Iterator[Batch]:
-    """A row for each stream of each member, `rows` at a time or all at once."""
-    streams = [(s, member.advantage) for group in groups for member in group.members for s in member.trajectory.streams]
-    trained_tokens, size = sum(int(stream.loss_mask.sum()) for stream, _ in streams), rows or len(streams) or 1
-    for start in range(0, len(streams), size):
-        part, advantages = zip(*streams[start : start + size], strict=True)
-        loss_mask = _padded([torch.tensor(stream.loss_mask, dtype=torch.bool) for stream in part])
-        yield Batch(
-            input_ids=_padded([torch.tensor(stream.token_ids, dtype=torch.long) for stream in part], pad_id),
-            attention_mask=_padded([torch.ones(len(stream.token_ids), dtype=torch.long) for stream in part]),
-            loss_mask=loss_mask,
-            logprobs=_padded([torch.tensor(stream.logprobs, dtype=torch.float32) for stream in part]),
-            advantages=loss_mask * torch.tensor(advantages, dtype=torch.float32)[:, None],
-            weights=loss_mask / trained_tokens,
-        )
+    """Yield the batches of one training step, with a row for each stream of each member.
+
+    Args:
+        groups: What `grpo_groups` or `collect_groups` returned.
+        rows: The most rows in a batch. By default one batch holds them all.
+        pad_id: The token id that fills the ends of the shorter rows.
+    """
+    all_rows = list(streams_with_advantages(groups))
+    if not all_rows:
+        return
+    trained_tokens = sum(int(stream.loss_mask.sum()) for stream, _ in all_rows)
+    size = rows or len(all_rows)
+    for start in range(0, len(all_rows), size):
+        yield _batch(all_rows[start : start + size], trained_tokens, pad_id)
+
+
+def _batch(rows: list[tuple[Stream, float]], trained_tokens: int, pad_id: int) -> Batch:
+    streams = [stream for stream, _ in rows]
+    advantages = torch.tensor([advantage for _, advantage in rows], dtype=torch.float32)
+    loss_mask = _padded([torch.tensor(stream.loss_mask, dtype=torch.bool) for stream in streams])
+    return Batch(
+        input_ids=_padded([torch.tensor(stream.token_ids, dtype=torch.long) for stream in streams], pad_id),
+        attention_mask=_padded([torch.ones(len(stream.token_ids), dtype=torch.long) for stream in streams]),
+        loss_mask=loss_mask,
+        logprobs=_padded([torch.tensor(stream.logprobs, dtype=torch.float32) for stream in streams]),
+        advantages=loss_mask * advantages[:, None],
+        weights=loss_mask / trained_tokens,
+    )
 
 
 def _padded(rows: list[torch.Tensor], value: int = 0) -> torch.Tensor:

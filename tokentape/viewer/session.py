@@ -12,8 +12,8 @@ from recorder.trajectory import build_trajectory
 from recorder.tree import Tree
 from recorder.turn import Turn
 from tokentape.viewer.forks import difference
-from tokentape.viewer.groups import standings
 from tokentape.viewer.tokens import Vocabularies, tokens_of
+from trainer_bridge.groups import assess_group
 
 TOKENS_A_PAGE = 4000
 _TURNS_AROUND = 25
@@ -45,11 +45,11 @@ def facts(store: Store, session_id: str, number: int, at: int, vocabularies: Voc
     record, tree = stored.record, stored.shard.tree(stored.record)
     streams = build_trajectory(record, tree).streams
     homes = {turn_id: index for index, stream in reversed(list(enumerate(streams))) for turn_id in stream.turn_ids}
-    group = standings([record] if record.group is None else members_of(store, record.group))
+    group = assess_group([record] if record.group is None else members_of(store, record.group)).standings()
     about = {
         "record": record,
         "stamp": stamp(record),
-        "standing": next(each for each in group if each.record.id == record.id),
+        "standing": next(each for each in group if each.session.id == record.id),
         "nodes": list(_nodes(tree, homes)),
         "streams": streams,
     }

@@ -1,19 +1,24 @@
 """Whether a run is healthy, in figures that a trainer can log at each step, and in words."""
 
 import os
-import re
 from collections import Counter
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
 from pathlib import Path
 
 from recorder.session import SessionRecord
-from recorder.store.reader import open_store
+from recorder.store.reader import Store, open_store
 from recorder.tally import Tally, tally_of
 from recorder.terms import Event, FinishReason, Outcome
 from recorder.trajectory import Trajectory
-from trainer_bridge.groups import by_group, exclusion_of
+from recorder.turn import version_number
+from trainer_bridge.groups import assess_group, by_group, lacks_spread
 
-_TURN_SHARES = {"repeating": Event.REPETITION, "malformed": Event.MALFORMED_CALL, "drifting": Event.TEMPLATE_DRIFT}
+_TURN_SHARES = {
+    "repeating_share": Event.REPETITION,
+    "malformed_share": Event.MALFORMED_CALL,
+    "drifting_share": Event.TEMPLATE_DRIFT,
+}
 
 _ALARMS = {
     "aborted_share": (
@@ -29,81 +34,146 @@ _ALARMS = {
     "no_spread_share": (0.5, "{:.0%} of groups have no spread in their rewards, and give no gradient."),
     "version_lag_max": (4, "Some sessions are {:.0f} versions behind, which is far off policy."),
 }
+"""For each figure, the value above which it calls for a look, and what is said then."""
 
 
 def report(
     sessions: str | os.PathLike[str] | Iterable[Trajectory], *, current_version: int | None = None
 ) -> dict[str, float]:
-    """The figures of a store, or of one step's trajectories. One that has nothing to be taken from is left out.
+    """Sum up a run's rewards, outcomes, lengths and lag, by name. A mean or a share of nothing is left out.
 
-    Lag is counted from `current_version`, or else from the newest version in the session's own group.
+    Args:
+        sessions: A store's folder, or trajectories, such as those of one step.
+        current_version: The version from which lag is counted. By default it is the newest in each session's group.
     """
     if not isinstance(sessions, str | os.PathLike):
         return figures_of(by_group(sessions), current_version)
     with open_store(Path(sessions)) as store:
-        return figures_of(([member.record for member in members] for members in store.groups()), current_version)
+        return figures_of(_records_by_group(store), current_version)
 
 
 def alarms(figures: Mapping[str, float]) -> list[str]:
-    """A sentence for each figure of a report that calls for a look."""
-    return [words.format(figures[name]) for name, (limit, words) in _ALARMS.items() if figures.get(name, 0) > limit]
+    """Say in a sentence what is wrong with each figure that calls for a look. A healthy run gives an empty list.
+
+    Args:
+        figures: What `report` returned.
+    """
+    sentences = []
+    for name, (limit, sentence) in _ALARMS.items():
+        if figures.get(name, 0) > limit:
+            sentences.append(sentence.format(figures[name]))
+    return sentences
 
 
 def figures_of(
-    groups: Iterable[Sequence[Trajectory] | Sequence[SessionRecord]], current_version: int | None = None
+    groups: Iterable[Sequence[Trajectory | SessionRecord]], current_version: int | None = None
 ) -> dict[str, float]:
-    totals: dict[str, float] = Counter()  # type: ignore[assignment]
-    lags: Counter[int] = Counter()
+    """Compute the figures of `report` for sessions that are already sorted into groups."""
+    totals = _Totals()
     for group in groups:
-        is_waiting = any(session.outcome is Outcome.OPEN for session in group)
-        rewards = [session.reward or 0 for session in group if not exclusion_of(session, is_waiting)]
-        ended = [(each, _tally(each)) for each in group if each.outcome in (Outcome.COMPLETED, Outcome.TRUNCATED)]
-        totals["groups"] += bool(rewards)
-        totals["no_spread"] += len(set(rewards)) == 1
-        totals["counted"] += len(rewards)
-        totals["reward"] += sum(rewards)
-        lags.update(_lags([tally for _, tally in ended], current_version))
+        totals.add_group(group, current_version)
+    return totals.figures()
+
+
+@dataclass(slots=True)
+class _Totals:
+    outcomes: Counter[Outcome] = field(default_factory=Counter)
+
+    # Of the sessions that count, and the groups that have any.
+    groups: int = 0
+    groups_without_spread: int = 0
+    counted: int = 0
+    reward: float = 0
+
+    # Of the sessions that are completed or truncated, with or without a reward.
+    unrewarded: int = 0
+    turns: int = 0
+    streams: int = 0
+    trained_tokens: int = 0
+    turns_with: Counter[Event] = field(default_factory=Counter)
+    finish_reasons: Counter[str] = field(default_factory=Counter)
+    lags: Counter[int] = field(default_factory=Counter)
+
+    def add_group(self, group: Sequence[Trajectory | SessionRecord], current_version: int | None) -> None:
+        rewards = assess_group(group).rewards
+        self.counted += len(rewards)
+        self.reward += sum(rewards)
+        if rewards:
+            self.groups += 1
+        if lacks_spread(rewards):
+            self.groups_without_spread += 1
+        tallies = []
         for session in group:
-            totals[session.outcome] += 1
-        for session, tally in ended:
-            own = {"ended": 1, "unrewarded": session.reward is None}
-            own |= {"turns": tally.turns, "streams": tally.streams, "tokens": tally.trained_tokens}
-            own |= {name: min(tally.turns, session.counters.get(event, 0)) for name, event in _TURN_SHARES.items()}
-            for name, amount in (own | tally.finish_reasons).items():
-                totals[name] += amount
-    return _figures(totals, lags)
+            self.outcomes[session.outcome] += 1
+            if session.outcome in (Outcome.COMPLETED, Outcome.TRUNCATED):
+                tally = _tally(session)
+                self._add_session(session, tally)
+                tallies.append(tally)
+        self.lags.update(_lags(tallies, current_version))
+
+    def _add_session(self, session: Trajectory | SessionRecord, tally: Tally) -> None:
+        if session.reward is None:
+            self.unrewarded += 1
+        self.turns += tally.turns
+        self.streams += tally.streams
+        self.trained_tokens += tally.trained_tokens
+        self.finish_reasons.update(tally.finish_reasons)
+        for event in _TURN_SHARES.values():
+            # A counter also counts turns that weren't delivered, which the tally doesn't.
+            self.turns_with[event] += min(tally.turns, session.counters.get(event, 0))
+
+    def figures(self) -> dict[str, float]:
+        figures: dict[str, float] = {}
+        for outcome in Outcome:
+            figures[f"sessions_{outcome}"] = self.outcomes[outcome]
+        figures["groups"] = self.groups
+        for reason in FinishReason:
+            figures[f"turns_ending_{reason}"] = self.finish_reasons[reason]
+        for name, (part, whole) in self._ratios().items():
+            if whole:
+                figures[name] = part / whole
+        if self.lags:
+            figures["version_lag_max"] = max(self.lags)
+        return figures
+
+    def _ratios(self) -> dict[str, tuple[float, int]]:
+        """Each mean and share, as its numerator and its denominator."""
+        not_aborted = self.outcomes[Outcome.COMPLETED] + self.outcomes[Outcome.TRUNCATED]
+        finished = not_aborted + self.outcomes[Outcome.ABORTED]
+        turn_shares = {name: (self.turns_with[event], self.turns) for name, event in _TURN_SHARES.items()}
+        return {
+            "reward_mean": (self.reward, self.counted),
+            "aborted_share": (self.outcomes[Outcome.ABORTED], finished),
+            "unrewarded_share": (self.unrewarded, finished),
+            "truncated_share": (self.outcomes[Outcome.TRUNCATED], not_aborted),
+            **turn_shares,
+            "no_spread_share": (self.groups_without_spread, self.groups),
+            "streams_per_session": (self.streams, not_aborted),
+            "turns_per_session": (self.turns, not_aborted),
+            "trained_tokens_per_session": (self.trained_tokens, not_aborted),
+            "version_lag_mean": (sum(self.lags.elements()), self.lags.total()),
+        }
 
 
-def _figures(totals: Mapping[str, float], lags: Counter[int]) -> dict[str, float]:
-    finished = sum(totals[outcome] for outcome in Outcome) - totals[Outcome.OPEN]
-    ratios = {
-        "reward_mean": (totals["reward"], totals["counted"]),
-        "aborted_share": (totals[Outcome.ABORTED], finished),
-        "unrewarded_share": (totals["unrewarded"], finished),
-        "truncated_share": (totals[Outcome.TRUNCATED], totals["ended"]),
-        **{f"{name}_share": (totals[name], totals["turns"]) for name in _TURN_SHARES},
-        "no_spread_share": (totals["no_spread"], totals["groups"]),
-        **{f"{name}_per_session": (totals[name], totals["ended"]) for name in ("streams", "turns")},
-        "trained_tokens_per_session": (totals["tokens"], totals["ended"]),
-        "version_lag_mean": (sum(lag * count for lag, count in lags.items()), lags.total()),
-    }
-    return {
-        **{f"sessions_{outcome}": totals[outcome] for outcome in Outcome},
-        "groups": totals["groups"],
-        **{f"turns_ending_{reason}": totals[reason] for reason in FinishReason},
-        **{name: part / whole for name, (part, whole) in ratios.items() if whole},
-        **({"version_lag_max": max(lags)} if lags else {}),
-    }
+def _records_by_group(store: Store) -> Iterator[list[SessionRecord]]:
+    for members in store.groups():
+        yield [member.record for member in members]
 
 
 def _tally(session: Trajectory | SessionRecord) -> Tally:
     if isinstance(session, SessionRecord):
         return session.tally or Tally()
-    return tally_of([turn for turn in session.turns if turn.delivered is not False], len(session.streams))
+    trained = [turn for turn in session.turns if turn.delivered is not False]
+    return tally_of(trained, len(session.streams))
 
 
 def _lags(tallies: list[Tally], current_version: int | None) -> list[int]:
-    """Of the sessions that have integer versions."""
-    numbered = [[int(v) for v in tally.versions if v and re.fullmatch(r"-?[0-9]+", v)] for tally in tallies]
-    newest = max((version for versions in numbered for version in versions), default=0)
-    return [(newest if current_version is None else current_version) - min(each) for each in numbered if each]
+    """How far behind each of a group's sessions began. One that has no integer version is passed over."""
+    numbers_by_session = []
+    for tally in tallies:
+        numbers = [number for number in map(version_number, tally.versions) if number is not None]
+        if numbers:
+            numbers_by_session.append(numbers)
+    if current_version is None:
+        current_version = max(map(max, numbers_by_session), default=0)
+    return [current_version - min(numbers) for numbers in numbers_by_session]
