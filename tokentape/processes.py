@@ -13,35 +13,43 @@ _ECHO_SECONDS = 0.2
 
 
 class Child:
+    """A running program, together with whatever it has started."""
+
     def __init__(self, process: asyncio.subprocess.Process) -> None:
         self._process = process
 
-    async def wait(self, seconds: float | None = None) -> int | None:
-        """The exit status; None if it is still running after so many seconds."""
-        with contextlib.suppress(TimeoutError):
-            return await asyncio.wait_for(self._process.wait(), seconds)
-        return None
+    async def wait(self) -> int:
+        """Return the program's exit status when it has one. Its descendants may run on."""
+        return await self._process.wait()
 
     async def kill(self) -> None:
+        """End the program and its descendants at once. It does no harm if they have ended already."""
         with contextlib.suppress(ProcessLookupError, PermissionError):
             os.killpg(self._process.pid, signal.SIGKILL)
         await self._process.wait()
 
 
 @contextlib.asynccontextmanager
-async def child(
+async def running_child(
     command: Sequence[str], folder: Path | None, environment: Mapping[str, str], output: Path
 ) -> AsyncIterator[Child]:
-    """Standard output goes to a file, since a pipe would stay open for as long as any descendant lives."""
+    """Start a program, and kill it and its descendants when the block ends.
+
+    Args:
+        command: The program and its arguments. No shell reads them.
+        folder: Where it runs, if not in the current folder.
+        environment: All of its variables.
+        output: The file for its standard output. A pipe would stay open for as long as any descendant lives.
+    """
     with output.open("wb") as file:
         process = await asyncio.create_subprocess_exec(
             *command, cwd=folder, env=environment, stdin=subprocess.DEVNULL, stdout=file, start_new_session=True
         )
-    started = Child(process)
+    child = Child(process)
     try:
-        yield started
+        yield child
     finally:
-        await started.kill()
+        await child.kill()
 
 
 async def echo(output: Path) -> None:

@@ -8,107 +8,152 @@ import secrets
 import shutil
 import signal
 import tempfile
-from collections.abc import AsyncIterator
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
 
-import httpx
-
-from recorder.errors import TokentapeError
-from tokentape.processes import Child, child, echo
+from recorder.terms import Outcome
+from tokentape.processes import Child, echo, running_child
 from tokentape.terminal import console
+from trainer_bridge.client.control import Control, Json
+from trainer_bridge.client.time_limit import TIME_LIMIT, TimeLimit
 
-Json = dict[str, Any]
+_CONTROL_TIMEOUT = 60
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(frozen=True, slots=True, kw_only=True)
 class Plan:
+    """What `tokentape run` was asked to do. Its `--help` describes each field."""
+
     command: list[str]
     group: str
-    n: int
+    group_size: int
     reward_command: str | None
     time_limit: float | None
     workspace: Path | None
     jobs: int
-    settings: Json
+    session_options: Json
     url: str
     admin_key: str | None
 
 
 async def run_group(plan: Plan) -> bool:
-    """Whether any session was not aborted."""
-    main = asyncio.current_task()
-    assert main
-    for number in (signal.SIGINT, signal.SIGTERM):
-        asyncio.get_running_loop().add_signal_handler(number, main.cancel)
-    group, slots = f"{plan.group}-{secrets.token_hex(4)}", asyncio.Semaphore(plan.jobs)
-    headers = {"Authorization": f"Bearer {plan.admin_key}"} if plan.admin_key else {}
-    async with httpx.AsyncClient(headers=headers, timeout=60, trust_env=False) as http:
+    """Create the group's sessions, run and score the harness in each, and tell whether any was not aborted.
+
+    SIGINT and SIGTERM cancel the run, which aborts the sessions that have not ended.
+    """
+    _cancel_on_signals()
+    group = f"{plan.group}-{secrets.token_hex(4)}"
+    options = plan.session_options | {"group": group}
+    slots = asyncio.Semaphore(plan.jobs)
+    control = Control(plan.url, plan.admin_key, timeout=_CONTROL_TIMEOUT, waits_for_start=False)
+    try:
         # All are created first, so that an export made meanwhile sees open members and holds the group back.
-        sessions = [await _ask(http, plan, "/sessions", plan.settings | {"group": group}) for _ in range(plan.n)]
+        sessions = [await control.create_session(options) for _ in range(plan.group_size)]
         console.print(f"Group {group}")
-        episodes = (_episode(http, plan, slots, index, session) for index, session in enumerate(sessions))
-        endings = await asyncio.gather(*episodes, return_exceptions=True)
+        runs = [_HarnessRun(plan, control, session, index) for index, session in enumerate(sessions)]
+        endings = await asyncio.gather(*(run.play_and_finish(slots) for run in runs), return_exceptions=True)
+    finally:
+        await control.close()
     for ending in endings:
         if isinstance(ending, BaseException):
             raise ending
-    return any(ending != "aborted" for ending in endings)
+    return any(ending != Outcome.ABORTED for ending in endings)
 
 
-async def _episode(http: httpx.AsyncClient, plan: Plan, slots: asyncio.Semaphore, index: int, session: Json) -> str:
-    verdict = _aborted("the run was interrupted")
-    try:
-        async with slots, _scratch(plan) as (folder, scratch):
-            identity = {"TOKENTAPE_SESSION_ID": session["id"], "TOKENTAPE_SESSION_INDEX": str(index)}
-            verdict = await _play(http, plan, session, folder, scratch, _without_admin_key(plan) | identity)
-    except OSError as error:
-        verdict = _aborted(f"the harness couldn't be started: {error}")
-    finally:
-        done = await _ask(http, plan, f"/sessions/{session['id']}/finish", verdict)
-        reward = "no reward" if done["reward"] is None else f"reward {done['reward']:g}"
-        reason = f" ({done['reason']})" if done["reason"] else ""
-        console.print(f"Session {done['id']}: {done['outcome']}{reason}, {reward}")
-    return str(done["outcome"])
+def _cancel_on_signals() -> None:
+    task = asyncio.current_task()
+    assert task
+    for number in (signal.SIGINT, signal.SIGTERM):
+        asyncio.get_running_loop().add_signal_handler(number, task.cancel)
 
 
-async def _play(
-    http: httpx.AsyncClient, plan: Plan, session: Json, folder: Path | None, scratch: Path, environment: dict[str, str]
-) -> Json:
-    output = scratch / "output"
-    async with child(plan.command, folder, _pointed_at(session, environment), output) as harness:
-        echoing = asyncio.create_task(echo(output))
+@dataclass(frozen=True, slots=True)
+class _HarnessRun:
+    """One run of the harness, in the session that is member number `index` of the group."""
+
+    plan: Plan
+    control: Control
+    session: Json
+    index: int
+
+    async def play_and_finish(self, slots: asyncio.Semaphore) -> str:
+        """Wait for a slot, play the episode, and return its outcome. The session is finished whatever happens."""
+        verdict = _aborted("the run was interrupted")
         try:
-            status = await _wait_within_limit(http, plan, harness)
+            async with slots:
+                with tempfile.TemporaryDirectory(prefix="tokentape-", ignore_cleanup_errors=True) as scratch:
+                    verdict = await self._play(Path(scratch))
+        except OSError as error:
+            verdict = _aborted(f"the harness couldn't be started: {error}")
         finally:
-            echoing.cancel()
-        verdict: Json = {"hit_limit": True, "reason": "time_limit"} if status is None else {}
-        if not plan.reward_command:
+            finished = await self.control.finish_session(self.session["id"], verdict)
+            _print_ending(finished)
+        return str(finished["outcome"])
+
+    async def _play(self, scratch: Path) -> Json:
+        folder = await self._copy_workspace(scratch)
+        environment = self._environment()
+        output = scratch / "output"
+        async with running_child(self.plan.command, folder, _pointed_at(self.session, environment), output) as harness:
+            echoing = asyncio.create_task(echo(output))
+            try:
+                status = await self._wait_within_limit(harness)
+            finally:
+                echoing.cancel()
+            verdict: Json = {}
+            if status is None:
+                verdict = {"hit_limit": True, "reason": TIME_LIMIT}
+            # Scored before the harness's descendants are ended, since a server that it started may be what is scored.
+            if self.plan.reward_command:
+                environment["TOKENTAPE_OUTPUT"] = str(output)
+                environment["TOKENTAPE_EXIT_STATUS"] = "" if status is None else str(status)
+                verdict |= await _score(self.plan.reward_command, folder, environment, scratch / "reward")
             return verdict
-        # Scored before the harness's descendants are ended, since a server that it started may be what is scored.
-        facts = {"TOKENTAPE_OUTPUT": str(output), "TOKENTAPE_EXIT_STATUS": "" if status is None else str(status)}
-        return verdict | await _score(plan.reward_command, folder, environment | facts, scratch / "reward")
 
+    async def _copy_workspace(self, scratch: Path) -> Path | None:
+        if not self.plan.workspace:
+            return None
+        copy = scratch / "workspace"
+        await asyncio.to_thread(shutil.copytree, self.plan.workspace, copy, symlinks=True)
+        return copy
 
-async def _wait_within_limit(http: httpx.AsyncClient, plan: Plan, harness: Child) -> int | None:
-    """The exit status, or None if it had to be killed. Time in which the gateway was paused is given back."""
-    seconds, paused = plan.time_limit, (await _ask(http, plan, "/policy"))["paused_seconds"]
-    while (status := await harness.wait(seconds)) is None:
-        before, paused = paused, (await _ask(http, plan, "/policy"))["paused_seconds"]
-        if not (seconds := paused - before):
+    def _environment(self) -> dict[str, str]:
+        """The variables of both the harness and the reward command. None holds the admin key, under any name."""
+        environment = {name: value for name, value in os.environ.items() if value != self.plan.admin_key}
+        environment.pop("TOKENTAPE_ADMIN_KEY", None)
+        environment["TOKENTAPE_SESSION_ID"] = self.session["id"]
+        environment["TOKENTAPE_SESSION_INDEX"] = str(self.index)
+        return environment
+
+    async def _wait_within_limit(self, harness: Child) -> int | None:
+        """The harness's exit status, or None if it ran out of time and was killed."""
+        if self.plan.time_limit is None:
+            return await harness.wait()
+        exiting = asyncio.create_task(harness.wait())
+        running_out = asyncio.create_task(TimeLimit(self.control, self.plan.time_limit).wait())
+        try:
+            await asyncio.wait([exiting, running_out], return_when=asyncio.FIRST_COMPLETED)
+            if exiting.done():
+                return exiting.result()
+            running_out.result()  # Raises if the gateway couldn't be asked.
             await harness.kill()
-            break
-    return status
+            return None
+        finally:
+            exiting.cancel()
+            running_out.cancel()
 
 
 async def _score(command: str, folder: Path | None, environment: dict[str, str], output: Path) -> Json:
-    async with child(["sh", "-c", command], folder, environment, output) as scorer:
+    """Run the reward command. Its last line is the reward, and if it fails the session is aborted."""
+    async with running_child(["sh", "-c", command], folder, environment, output) as scorer:
         status = await scorer.wait()
     if status:
         return _aborted(f"the reward command exited with status {status}")
-    last_line = (await asyncio.to_thread(output.read_text, errors="replace")).strip().rpartition("\n")[2]
+    printed = await asyncio.to_thread(output.read_text, errors="replace")
+    last_line = printed.strip().rpartition("\n")[2]
     with contextlib.suppress(ValueError):
-        if math.isfinite(reward := float(last_line)):
+        reward = float(last_line)
+        if math.isfinite(reward):
             return {"reward": reward}
     return _aborted(f"the reward command ended on {last_line[:80]!r}, which is not a finite number")
 
@@ -117,38 +162,25 @@ def _aborted(reason: str) -> Json:
     return {"outcome": "aborted", "reason": reason}
 
 
-@contextlib.asynccontextmanager
-async def _scratch(plan: Plan) -> AsyncIterator[tuple[Path | None, Path]]:
-    """The folder to run in, and one for our own files."""
-    with tempfile.TemporaryDirectory(prefix="tokentape-", ignore_cleanup_errors=True) as name:
-        scratch, copy = Path(name), Path(name, "workspace")
-        if plan.workspace:
-            await asyncio.to_thread(shutil.copytree, plan.workspace, copy, symlinks=True)
-        yield copy if plan.workspace else None, scratch
-
-
-def _without_admin_key(plan: Plan) -> dict[str, str]:
-    return {name: v for name, v in os.environ.items() if name != "TOKENTAPE_ADMIN_KEY" and v != plan.admin_key}
-
-
 def _pointed_at(session: Json, environment: dict[str, str]) -> dict[str, str]:
-    """Only the harness gets these. A judge that the reward command calls must not be recorded as the policy."""
-    url, key = session["base_url"], session["api_key"]
-    return {name: value for name, value in environment.items() if name != "ANTHROPIC_AUTH_TOKEN"} | {
+    """The environment with the SDKs' variables set to the session.
+
+    Only the harness gets it. A judge that the reward command calls must not be recorded as the policy.
+    """
+    url = session["base_url"]
+    key = session["api_key"]
+    pointed = environment | {
         "OPENAI_BASE_URL": url,
         "OPENAI_API_BASE": url,
         "OPENAI_API_KEY": key,
         "ANTHROPIC_BASE_URL": url.removesuffix("/v1"),
         "ANTHROPIC_API_KEY": key,
     }
+    pointed.pop("ANTHROPIC_AUTH_TOKEN", None)
+    return pointed
 
 
-async def _ask(http: httpx.AsyncClient, plan: Plan, path: str, body: Json | None = None) -> Json:
-    try:
-        response = await http.request("GET" if body is None else "POST", plan.url.rstrip("/") + path, json=body)
-        answer: Json = response.json()
-    except (httpx.HTTPError, httpx.InvalidURL, ValueError) as error:
-        raise TokentapeError(f"No gateway answers at {plan.url} ({error}). Start one with tokentape serve.") from None
-    if response.is_error:
-        raise TokentapeError(f"The gateway answered {response.status_code}: {answer.get('error', {}).get('message')}")
-    return answer
+def _print_ending(finished: Json) -> None:
+    reward = "no reward" if finished["reward"] is None else f"reward {finished['reward']:g}"
+    reason = f" ({finished['reason']})" if finished["reason"] else ""
+    console.print(f"Session {finished['id']}: {finished['outcome']}{reason}, {reward}")

@@ -1,13 +1,13 @@
-"""TRL's GRPO trainer.
+"""Trains an agent with TRL's GRPO trainer.
 
 GRPOTrainer(model, rollout_func=rollout_func(agent), reward_funcs=reward_func, ...)
 """
 
 import json
 import secrets
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Coroutine, Mapping
 from functools import partial
-from typing import Any
+from typing import Any, TypeVar
 
 from gateway.policy.policy import EMBEDDED
 from gateway.runtime.threads import LoopThread
@@ -16,90 +16,144 @@ from recorder.trajectory import Trajectory
 from trainer_bridge.adapters.rows import placeholder, rows_of, summary_of, task_of
 from trainer_bridge.client.factory import loop_recorder
 from trainer_bridge.client.recorder import Recorder
-from trainer_bridge.client.rollouts import Agent, all_of, run_agent, with_trainers_sampling
+from trainer_bridge.client.rollouts import Agent, gather_or_cancel, run_agent, with_trainers_sampling
 
 __all__ = ["reward_func", "rollout_func"]
 
+T = TypeVar("T")
+
+_SAMPLING_SETTINGS = ("temperature", "top_p", "top_k", "min_p", "repetition_penalty")
+
 
 def rollout_func(agent: Agent, **session: Any) -> Callable[[list[Any], Any], dict[str, Any]]:
-    """Runs the agent once for each prompt. `session` holds arguments for `Recorder.session`."""
+    """Make the `rollout_func` of a `GRPOTrainer`, which runs an agent once for each prompt.
+
+    Args:
+        agent: An async function of a session and a task, which returns the reward.
+        **session: Arguments for `Recorder.session`, such as `time_limit`.
+    """
     return _Rollouts(agent, session)
 
 
 def reward_func(tokentape_reward: list[float | None], **_: Any) -> list[float | None]:
-    """The agent's rewards. TRL leaves a row whose reward is None out of its group."""
+    """Hand TRL the agent's rewards. It has to be the trainer's only reward function.
+
+    Args:
+        tokentape_reward: The rewards that `rollout_func` returned. TRL leaves a row with None out of its group.
+    """
     return tokentape_reward
 
 
 class _Rollouts:
-    def __init__(self, agent: Agent, session: Mapping[str, Any]) -> None:
-        self._agent, self._session = agent, session
+    """TRL calls this without an event loop, so the Recorder and the agents run on a thread of their own."""
+
+    def __init__(self, agent: Agent, session_options: Mapping[str, Any]) -> None:
+        self._agent = agent
+        self._session_options = dict(session_options)
         self._thread = LoopThread("tokentape-trl")
-        self._rows_by_prompt: dict[str, dict[str, Any]] | None = None
+        self._columns_by_prompt: dict[str, dict[str, Any]] | None = None
         self._loaded_step: int | None = None
 
     def __call__(self, prompts: list[Any], trainer: Any) -> dict[str, Any]:
-        """The prompts come already repeated, a group's side by side."""
+        """Play a batch. TRL has already repeated each prompt, and put the copies that make a group side by side."""
         _refuse_biased_settings(trainer)
-        recorder = self._thread.submit(loop_recorder(partial(_embedded, trainer))).result()
+        recorder = self._run(loop_recorder(partial(_start_gateway, trainer)))
         if self._loaded_step != trainer.state.global_step:
             self._update_weights(recorder, trainer)
-        sessions = self._thread.submit(self._play(recorder, prompts, trainer)).result()
-        kept = [rows_of(session, only_one=True) for session in sessions]
-        rows = [each[0] if each else placeholder(trainer.processing_class.eos_token_id) for each in kept]
-        return {
-            "prompt_ids": [row.prompt_ids for row in rows],
-            "completion_ids": [row.response_ids for row in rows],
-            "logprobs": [row.logprobs for row in rows],
-            "env_mask": [row.response_mask for row in rows],
-            "tokentape_reward": [s.reward if each else None for s, each in zip(sessions, kept, strict=True)],
-            "tokentape": list(map(summary_of, sessions, kept)),
-        }
+        sessions = self._run(self._play(recorder, prompts, trainer))
+        return _batch(sessions, trainer)
 
     def _update_weights(self, recorder: Recorder, trainer: Any) -> None:
-        """The embedded engine is given the weights. TRL updates its own vLLM, and then the version is announced."""
+        """Give the embedded engine the weights. TRL updates its own vLLM, for which only the version is announced."""
         step = trainer.state.global_step
-        engines = self._thread.submit(recorder._control.json("/policy")).result()["engines"]
+        engines = self._run(recorder.policy())["engines"]
         if any(engine["url"] == EMBEDDED for engine in engines):
-            self._thread.submit(recorder.load_weights(trainer.accelerator.get_state_dict(trainer.model), step)).result()
+            weights = trainer.accelerator.get_state_dict(trainer.model)
+            self._run(recorder.load_weights(weights, step))
         elif trainer.use_vllm:
-            self._thread.submit(recorder.resume(step)).result()
+            self._run(recorder.resume(step))
         else:
             raise TokentapeError("Nothing would update the engine's weights. Set use_vllm, or unset TOKENTAPE_ENGINE.")
         self._loaded_step = step
 
     async def _play(self, recorder: Recorder, prompts: list[Any], trainer: Any) -> list[Trajectory]:
-        args, run = trainer.args, secrets.token_hex(6)
-        own = {"max_response_tokens": args.max_completion_length, "template_args": args.chat_template_kwargs or {}}
-        sampling = {name: vars(args)[name] for name in ("temperature", "top_p", "top_k", "min_p", "repetition_penalty")}
-        settings = with_trainers_sampling(own | dict(self._session), sampling | (args.generation_kwargs or {}))
-        size = trainer.num_generations if trainer.model.training else trainer.num_generations_eval
+        options = self._options(trainer.args)
+        group_size = trainer.num_generations if trainer.model.training else trainer.num_generations_eval
         tasks = [self._task(prompt, trainer) for prompt in prompts]
-        return await all_of(
-            run_agent(recorder, self._agent, task, group=f"{run}-{at // size}", **settings)
-            for at, task in enumerate(tasks)
-        )
+        batch_id = secrets.token_hex(6)
+        episodes = []
+        for position, task in enumerate(tasks):
+            group = f"{batch_id}-{position // group_size}"
+            episodes.append(run_agent(recorder, self._agent, task, group=group, **options))
+        return await gather_or_cancel(episodes)
+
+    def _options(self, args: Any) -> dict[str, Any]:
+        from_trl = {"max_response_tokens": args.max_completion_length, "template_args": args.chat_template_kwargs or {}}
+        sampling = {name: vars(args)[name] for name in _SAMPLING_SETTINGS}
+        sampling |= args.generation_kwargs or {}
+        return with_trainers_sampling(from_trl | self._session_options, sampling)
 
     def _task(self, prompt: Any, trainer: Any) -> dict[str, Any]:
-        """TRL passes on the prompt alone, so the rest of its row is looked up."""
-        if self._rows_by_prompt is None:
-            self._rows_by_prompt = _rows_by_prompt(trainer)
-        rest = dict(self._rows_by_prompt.get(json.dumps(prompt), {}))
-        return task_of(prompt, rest.pop("label", None), rest)
+        """TRL passes on the prompt alone, so the other columns of its row are looked up."""
+        if self._columns_by_prompt is None:
+            self._columns_by_prompt = _columns_by_prompt(trainer)
+        columns = dict(self._columns_by_prompt.get(json.dumps(prompt), {}))
+        label = columns.pop("label", None)
+        return task_of(prompt, label, columns)
+
+    def _run(self, work: Coroutine[Any, Any, T]) -> T:
+        return self._thread.submit(work).result()
 
 
-def _rows_by_prompt(trainer: Any) -> dict[str, dict[str, Any]]:
-    held_out, found = trainer.eval_dataset, dict[str, dict[str, Any]]()
-    datasets = [trainer.train_dataset, *(held_out.values() if isinstance(held_out, dict) else [held_out])]
-    for row in (dict(row) for dataset in datasets if hasattr(dataset, "__len__") for row in dataset):
-        prompt = json.dumps(row.pop("prompt"))
-        if found.setdefault(prompt, row) != row:
-            raise TokentapeError(f"Two different rows have the prompt {prompt[:200]}. Make the prompts differ.")
+def _batch(sessions: list[Trajectory], trainer: Any) -> dict[str, Any]:
+    """One row for each session, as TRL's columns. A session that doesn't count gets a placeholder and no reward."""
+    rows = []
+    rewards = []
+    summaries = []
+    for session in sessions:
+        trained = rows_of(session, only_one=True)
+        summaries.append(summary_of(session, trained))
+        if trained:
+            rows.append(trained[0])
+            rewards.append(session.reward)
+        else:
+            rows.append(placeholder(trainer.processing_class.eos_token_id))
+            rewards.append(None)
+    return {
+        "prompt_ids": [row.prompt_ids for row in rows],
+        "completion_ids": [row.response_ids for row in rows],
+        "logprobs": [row.logprobs for row in rows],
+        "env_mask": [row.response_mask for row in rows],
+        "tokentape_reward": rewards,
+        "tokentape": summaries,
+    }
+
+
+def _columns_by_prompt(trainer: Any) -> dict[str, dict[str, Any]]:
+    """The other columns of every row in the trainer's datasets, by the JSON text of the row's prompt."""
+    found: dict[str, dict[str, Any]] = {}
+    for dataset in _finite_datasets(trainer):
+        for row in dataset:
+            columns = dict(row)
+            prompt = json.dumps(columns.pop("prompt"))
+            if found.setdefault(prompt, columns) != columns:
+                raise TokentapeError(f"Two different rows have the prompt {prompt[:200]}. Make the prompts differ.")
     return found
 
 
-def _embedded(trainer: Any, flags: dict[str, Any]) -> Recorder:
-    return Recorder._embedded({"model": trainer.model.name_or_path} | flags)
+def _finite_datasets(trainer: Any) -> list[Any]:
+    """An iterable dataset is passed over, since it may never end."""
+    datasets = [trainer.train_dataset]
+    if isinstance(trainer.eval_dataset, dict):
+        datasets += trainer.eval_dataset.values()
+    else:
+        datasets.append(trainer.eval_dataset)
+    return [dataset for dataset in datasets if hasattr(dataset, "__len__")]
+
+
+def _start_gateway(trainer: Any, flags: dict[str, Any]) -> Recorder:
+    flags = {"model": trainer.model.name_or_path} | flags
+    return Recorder.embedded(**flags)
 
 
 def _refuse_biased_settings(trainer: Any) -> None:

@@ -4,6 +4,8 @@ import signal
 import sys
 
 import pytest
+from aiohttp import web
+from aiohttp.test_utils import RawTestServer
 
 from tests.support.processes import TOKENTAPE, free_port, started, tokentape
 from tests.support.rig import until
@@ -79,6 +81,21 @@ async def test_time_spent_paused_is_not_taken_from_the_time_limit(rig):
     await asyncio.sleep(2.5)
     await rig.control("/policy/resume")
     assert (await running)[1] == [("completed", None, None)]
+
+
+async def test_lost_answers_cost_no_reward_and_make_no_second_session(rig):
+    answered = set()
+
+    async def lose_each_first_answer(request):
+        answer = await rig.http.request(request.method, request.path, content=await request.read())
+        if request.path not in answered:
+            answered.add(request.path)
+            return web.Response(status=502)
+        return web.Response(status=answer.status_code, body=answer.content)
+
+    async with RawTestServer(lose_each_first_answer) as proxy:
+        done, endings = await run(rig, "--url", proxy.make_url(""), "--reward-command", "echo 1")
+    assert (done.returncode, endings, len(answered)) == (0, [("completed", None, 1)], 2)
 
 
 @pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])

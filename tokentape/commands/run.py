@@ -1,7 +1,6 @@
-"""`tokentape run`."""
+"""`tokentape run`: the flags of the command that runs a harness in a group of sessions."""
 
 import asyncio
-import contextlib
 import os
 import shutil
 from pathlib import Path
@@ -36,8 +35,21 @@ def run(
 
     if os.sep not in command[0] and not shutil.which(command[0]):
         raise TokentapeError(f"There is no program {command[0]!r} on the PATH.")
-    settings = json_object(session, "--session")
-    plan = Plan(command, group, n, reward_command, time_limit, workspace, jobs, settings, url, admin_key)
-    with contextlib.suppress(asyncio.CancelledError):
-        raise Exit(0 if asyncio.run(run_group(plan)) else 1)
-    raise TokentapeError("Interrupted. The sessions that had not ended are aborted.")
+    plan = Plan(
+        command=command,
+        group=group,
+        group_size=n,
+        reward_command=reward_command,
+        time_limit=time_limit,
+        workspace=workspace,
+        jobs=jobs,
+        session_options=json_object(session, "--session"),
+        url=url,
+        admin_key=admin_key,
+    )
+    try:
+        has_survivors = asyncio.run(run_group(plan))
+    except asyncio.CancelledError:
+        raise TokentapeError("Interrupted. The sessions that had not ended are aborted.") from None
+    if not has_survivors:
+        raise Exit(1)

@@ -7,14 +7,17 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from recorder.terms import Outcome
 from recorder.trajectory import Stream, Trajectory
 from recorder.turn import VersionSpan
+from trainer_bridge.groups import exclusion_of
 
 
 @dataclass(frozen=True, slots=True)
 class Row:
-    """The mask and the logprobs cover the response. Versions and experts count from the start of the prompt."""
+    """One stream, cut into a prompt and a response.
+
+    The mask and the logprobs cover the response. The positions of versions and experts count from the prompt's start.
+    """
 
     prompt_ids: list[int]
     response_ids: list[int]
@@ -26,49 +29,75 @@ class Row:
 
 
 def rows_of(session: Trajectory, *, only_one: bool = False, longest_prompt: int | None = None) -> list[Row]:
-    """None for a session that doesn't count, or whose experts have a gap, which no trainer can replay.
+    """Make a row of each stream.
 
-    `only_one` takes the stream with the most sampled tokens. What a prompt has beyond `longest_prompt` goes into the
-    response, with mask 0.
+    There are no rows for a session that doesn't count, or whose routed experts have a gap, which no trainer can use.
+
+    Args:
+        session: A finished session.
+        only_one: Whether to take only the stream with the most sampled tokens, for a trainer that takes one row.
+        longest_prompt: The width of the trainer's prompts. What lies beyond goes into the response, with mask 0.
     """
     has_gaps = any(len(stream.replay.get("routed_experts_gaps", ())) for stream in session.streams)
-    if session.outcome is Outcome.ABORTED or session.reward is None or has_gaps:
+    if exclusion_of(session) or has_gaps:
         return []
     if only_one:
-        sampled = {turn.id: turn.end - turn.start for turn in session.turns}
-        largest = max(session.streams, key=lambda stream: sum(sampled[turn_id] for turn_id in stream.turn_ids))
-        session = session.select(lambda stream: stream is largest)
+        session = _with_largest_stream_only(session)
     return [_row(stream, longest_prompt) for stream in session.streams]
 
 
 def placeholder(token_id: int, expert_shape: tuple[int, int] | None = None) -> Row:
-    """Takes the place of a session that doesn't count, where a trainer needs a row. Nothing in it is trained."""
+    """Make a row that trains nothing, for a trainer that needs one even of a session that doesn't count.
+
+    Args:
+        token_id: Any id of the model's, to fill the prompt and the response with.
+        expert_shape: The model's layers and experts for a token, if the trainer expects routed experts in every row.
+    """
     experts = None if expert_shape is None else np.zeros((1, *expert_shape), np.int16)
-    return Row([token_id], [token_id], [0], [0.0], routed_experts=experts)
+    return Row([token_id], [token_id], response_mask=[0], logprobs=[0.0], routed_experts=experts)
 
 
 def summary_of(session: Trajectory, rows: list[Row]) -> dict[str, Any]:
-    """What travels beside the rows, for the trainer's logs."""
-    provenances = [turn.provenance for turn in session.turns]
+    """Describe a session for the trainer's logs. `rows` are those that the trainer was given of it."""
+    provenances = []
+    for turn in session.turns:
+        if turn.provenance not in provenances:
+            provenances.append(turn.provenance)
     return {
         "session_id": session.id,
         "outcome": str(session.outcome),
         "reason": session.reason,
         "streams_left_out": len(session.streams) - len(rows),
         "counters": session.counters,
-        "provenance": [each for at, each in enumerate(provenances) if provenances.index(each) == at],
+        "provenance": provenances,
     }
 
 
 def task_of(prompt: Any, label: Any, metadata: Mapping[str, Any] | None) -> dict[str, Any]:
-    """A dataset's row in one shape, so that an agent runs unchanged under each trainer."""
-    messages = [{"role": "user", "content": prompt}] if isinstance(prompt, str) else list(map(dict, prompt))
+    """Put a dataset's row into one shape, so that an agent runs unchanged under each trainer.
+
+    The `prompt` is a list of messages, or a text, which becomes the user's message.
+    """
+    if isinstance(prompt, str):
+        prompt = [{"role": "user", "content": prompt}]
+    messages = [dict(message) for message in prompt]
     return {"prompt": messages, "label": label, "metadata": dict(metadata or {})}
 
 
+def _with_largest_stream_only(session: Trajectory) -> Trajectory:
+    turn_lengths = {turn.id: turn.end - turn.start for turn in session.turns}
+
+    def sampled_tokens(stream: Stream) -> int:
+        return sum(turn_lengths[turn_id] for turn_id in stream.turn_ids)
+
+    largest = max(session.streams, key=sampled_tokens)
+    return session.select(lambda stream: stream is largest)
+
+
 def _row(stream: Stream, longest_prompt: int | None) -> Row:
-    first_trained = int(stream.loss_mask.argmax())
-    cut = min(first_trained, longest_prompt or first_trained)
+    cut = int(stream.loss_mask.argmax())  # The first trained position.
+    if longest_prompt:
+        cut = min(cut, longest_prompt)
     return Row(
         prompt_ids=stream.token_ids[:cut].tolist(),
         response_ids=stream.token_ids[cut:].tolist(),

@@ -1,7 +1,7 @@
 """verl's own servers as an engine. They have no address, and are called through verl's server manager."""
 
 import asyncio
-from typing import Any
+from typing import Any, Literal
 
 import numpy as np
 
@@ -14,13 +14,24 @@ _RESERVED_TOKENS = {"sglang": 6}
 
 
 class VerlServers:
+    """The backend through which a gateway inside a verl worker samples.
+
+    Args:
+        server_manager: verl's client for its rollout servers.
+        loop: The worker's event loop, to which the manager belongs.
+        rollout: The `actor_rollout_ref.rollout` part of verl's configuration.
+        model: The model's name, for the provenance.
+    """
+
     def __init__(self, server_manager: Any, loop: asyncio.AbstractEventLoop, rollout: Any, model: str) -> None:
-        """`loop` is the worker's, to which the manager belongs. `rollout` is that part of verl's configuration."""
-        self._manager, self._loop, self._rollout, self._model = server_manager, loop, rollout, model
+        self._manager = server_manager
+        self._loop = loop
+        self._rollout = rollout
+        self._model = model
 
     async def start(self) -> EngineInfo:
+        """Describe the servers from verl's configuration, since they can't be asked."""
         rollout = self._rollout
-        mode = rollout.get("logprobs_mode") or "processed_logprobs"
         return EngineInfo(
             kind=f"verl-{rollout.name}",
             version=None,
@@ -28,12 +39,13 @@ class VerlServers:
             dtype=rollout.get("dtype"),
             context_length=rollout.get("max_model_len") or rollout.prompt_length + rollout.response_length,
             reserved_tokens=_RESERVED_TOKENS.get(rollout.name, 1),
-            logprobs=_VLLM_MODES.get(mode, "unknown") if rollout.name == "vllm" else "unknown",
+            logprobs=_convention(rollout),
             quantization=rollout.get("quantization"),
         )
 
     async def generate(self, job: Job, on_tokens: OnTokens | None = None) -> Generation:
-        params = _params(job)
+        """Sample once, on the worker's loop. verl doesn't stream, so `on_tokens` is never called."""
+        params = _sampling_params(job)
         call = self._manager.generate(job.session_id, prompt_ids=job.prompt.tolist(), sampling_params=params)
         try:
             output = await asyncio.wrap_future(asyncio.run_coroutine_threadsafe(call, self._loop))
@@ -44,13 +56,21 @@ class VerlServers:
         return _generation(output, job)
 
     async def version(self) -> str | None:
-        return None  # It is known only with a reply.
+        """Give no version, since verl tells it only with a reply."""
+        return None
 
     async def close(self) -> None:
-        pass  # The servers are verl's.
+        """Leave the servers running, since they are verl's."""
 
 
-def _params(job: Job) -> dict[str, Any]:
+def _convention(rollout: Any) -> Convention:
+    if rollout.name != "vllm":
+        return "unknown"
+    mode = rollout.get("logprobs_mode") or "processed_logprobs"
+    return _VLLM_MODES.get(mode, "unknown")
+
+
+def _sampling_params(job: Job) -> dict[str, Any]:
     """verl may run a server without a tokenizer, so stop strings are left for the gateway to find."""
     extras = job.extras
     if job.grammar or extras.adapter or extras.kept_tokens or extras.top_logprobs:
@@ -66,21 +86,31 @@ def _params(job: Job) -> dict[str, Any]:
 
 
 def _generation(output: Any, job: Job) -> Generation:
-    """`stop_reason` can't tell a stop token from the limit, but the ids can."""
-    ids = list(output.token_ids)
-    oldest, newest = (output.extra_fields.get(f"{end}_global_steps") for end in ("min", "max"))
-    straddles = oldest != newest  # verl's asynchronous client resumes aborts itself, and doesn't say where.
-    if oldest is None or newest is None:
-        span = VersionSpan(None, 0, len(ids))
-    else:
-        bounds = str(oldest), str(newest)
-        span = VersionSpan(None, 0, len(ids), bounds) if straddles else VersionSpan(bounds[0], 0, len(ids))
-    was_aborted = output.stop_reason in ("aborted", "abort")
+    token_ids = list(output.token_ids)
+    oldest = output.extra_fields.get("min_global_steps")
+    newest = output.extra_fields.get("max_global_steps")
     return Generation(
-        token_ids=ids,
+        token_ids=token_ids,
         logprobs=output.log_probs or (),
-        ending="abort" if was_aborted else "length" if job.stop_ids.isdisjoint(ids[-1:]) else "stop",
-        versions=[span],
-        straddles=straddles,
+        ending=_ending(output.stop_reason, token_ids, job),
+        versions=[_version_span(oldest, newest, len(token_ids))],
+        straddles=oldest != newest,  # verl's asynchronous client resumes aborts itself, and doesn't say where.
         experts=None if output.routed_experts is None else np.asarray(output.routed_experts),
     )
+
+
+def _ending(stop_reason: str | None, token_ids: list[int], job: Job) -> Literal["stop", "length", "abort"]:
+    """verl's `stop_reason` can't tell a stop token from the limit, but the ids can."""
+    if stop_reason in ("aborted", "abort"):
+        return "abort"
+    if token_ids and token_ids[-1] in job.stop_ids:
+        return "stop"
+    return "length"
+
+
+def _version_span(oldest: int | None, newest: int | None, length: int) -> VersionSpan:
+    if oldest is None or newest is None:
+        return VersionSpan(None, 0, length)
+    if oldest == newest:
+        return VersionSpan(str(oldest), 0, length)
+    return VersionSpan(None, 0, length, between=(str(oldest), str(newest)))

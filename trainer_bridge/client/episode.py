@@ -3,28 +3,35 @@
 import asyncio
 import logging
 import math
-import secrets
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
-from recorder.encoding import SAFETENSORS, read_trajectory
 from recorder.errors import TokentapeError
 from recorder.terms import Outcome
 from recorder.trajectory import Trajectory
-from trainer_bridge.client.control import Control
+from trainer_bridge.client.control import Control, Json
 from trainer_bridge.client.names import resolve
+from trainer_bridge.client.time_limit import TIME_LIMIT, TimeLimit
 
 log = logging.getLogger("tokentape")
 
-TIME_LIMIT = "time_limit"
-
 PolicyErrors = Iterable[type[BaseException] | str]
+"""Exceptions that are the policy's own fault, as classes or as names such as `builtins:KeyError`."""
+
+_LONGEST_REASON = 200
 
 
 @dataclass(slots=True)
 class Session:
-    """Give the agent `base_url` and `api_key`, and set `reward`."""
+    """An agent's access to the policy for one episode. Give the agent `base_url` and `api_key`, and set `reward`.
+
+    Attributes:
+        id: The session's name in the store, in exports and in the viewer.
+        base_url: The address for an OpenAI client. An Anthropic client takes it without the final `/v1`.
+        api_key: The key for that address. It opens no other session.
+        reward: The episode's score, to be set before the `with` block ends. A session without one trains nothing.
+    """
 
     id: str
     base_url: str
@@ -34,103 +41,149 @@ class Session:
 
     @property
     def trajectory(self) -> Trajectory:
+        """Everything that was recorded. It can be read once the `with` block has ended."""
         if self._trajectory is None:
             raise TokentapeError(f"Session {self.id} has no trajectory yet. It arrives when the `with` block ends.")
         return self._trajectory
 
 
-@dataclass(slots=True)
-class Episode:
-    control: Control
-    settings: dict[str, Any]
-    time_limit: float | None
-    limit_reward: float | None
-    policy_errors: PolicyErrors
-    session: Session = field(init=False)
-    _listed: tuple[type[BaseException], ...] = ()
-    _watchdog: asyncio.Task[None] | None = None
-    _out_of_time: bool = False
+def has_trajectory(session: Session) -> bool:
+    """Tell whether a session was finished and downloaded, which it isn't if the gateway refused or was gone."""
+    return session._trajectory is not None
 
-    def __post_init__(self) -> None:
-        """These may come from a trainer's YAML, and a mistake should show before an episode is spent on it."""
-        for name, value in {"time_limit": self.time_limit, "limit_reward": self.limit_reward}.items():
-            if value is not None and not _is_finite(value):
-                raise TokentapeError(f"{name} has to be a finite number, and is {value!r}.")
-        given = [self.policy_errors] if isinstance(self.policy_errors, str | type) else self.policy_errors
-        self._listed = tuple(resolve(each, "policy_errors") if isinstance(each, str) else each for each in given)
-        if not all(isinstance(each, type) and issubclass(each, BaseException) for each in self._listed):
-            raise TokentapeError("policy_errors takes exception classes, or names such as builtins:KeyError.")
+
+class Episode:
+    """Takes one session from its creation to its trajectory. `Recorder.session` describes the arguments.
+
+    They may come from a trainer's YAML, so they are checked here, before an episode is spent on a mistake.
+    """
+
+    def __init__(
+        self,
+        control: Control,
+        options: Mapping[str, Any],
+        time_limit: float | None,
+        limit_reward: float | None,
+        policy_errors: PolicyErrors,
+    ) -> None:
+        _require_finite("time_limit", time_limit)
+        _require_finite("limit_reward", limit_reward)
+        self._control = control
+        self._options = options
+        self._time_limit = time_limit
+        self._limit_reward = limit_reward
+        self._policy_errors = _exception_classes(policy_errors)
+        self._watching: asyncio.Task[None] | None = None
+        self._is_out_of_time = False
 
     async def open(self, on_time_limit: Callable[[], object] = lambda: None) -> Session:
-        # The id is chosen here, so that a create whose answer was lost makes no second session.
-        created = await self.control.json("/sessions", {"id": secrets.token_hex(12), **self.settings})
-        self.session = Session(created["id"], created["base_url"], created["api_key"])
-        if self.time_limit is not None:
-            self._watchdog = asyncio.create_task(self._watch(self.time_limit, on_time_limit))
-        return self.session
+        """Create the session and start its clock. `on_time_limit` is called to interrupt an agent that runs out."""
+        created = await self._control.create_session(self._options)
+        self._session = Session(created["id"], created["base_url"], created["api_key"])
+        if self._time_limit is not None:
+            self._watching = asyncio.create_task(self._watch(self._time_limit, on_time_limit))
+        return self._session
 
     async def close(self, error: BaseException | None) -> bool:
-        """Whether `error` was a limit of the policy's, and so has been dealt with."""
-        if self._watchdog:
-            self._watchdog.cancel()
-        limit = TIME_LIMIT if self._out_of_time else self._listed_behind(error)
+        """Finish the session and fetch its trajectory. `error` is what the agent raised, if anything.
+
+        Returns True if the error only meant that the policy ran into a limit, so that it is to go no further.
+        """
+        if self._watching:
+            self._watching.cancel()
+        limit = TIME_LIMIT if self._is_out_of_time else self._policy_error_behind(error)
         try:
             if error and not limit:
-                limit = await self._finish_after(error)
+                limit = await self._report_failure(error)
             if limit or not error:
                 await self._finish(self._verdict(limit))
-            packed = await self.control.fetch(f"/sessions/{self.session.id}", accept=SAFETENSORS)
-            self.session._trajectory = read_trajectory(packed)
+            self._session._trajectory = await self._control.trajectory(self._session.id)
         except Exception as failure:
-            if error is None or (limit and isinstance(error, Exception)):
+            if error is None or _is_absorbed(error, limit):
                 raise
-            log.error("Session %s couldn't be finished. %s", self.session.id, failure)
-        return bool(limit) and isinstance(error, Exception)
+            # The agent's own error is on its way to the caller, and this one must not hide it.
+            log.error("Session %s couldn't be finished. %s", self._session.id, failure)
+        return _is_absorbed(error, limit)
 
-    async def _finish_after(self, error: BaseException) -> str | None:
-        """The limit that the agent ran into, if any. Each SDK and harness fails in its own way, so the gateway says."""
-        reason = f"{type(error).__name__}: {error}".encode(errors="backslashreplace").decode()[:200]
-        verdict = {"agent_failed": True} if isinstance(error, Exception) else {"outcome": "aborted"}
-        finished = await self._finish({**verdict, "reason": reason})
-        return str(finished["reason"]) if finished["outcome"] == Outcome.TRUNCATED else None
+    async def _report_failure(self, error: BaseException) -> str | None:
+        """Finish the session of an agent that raised, and return the limit that it ran into, if any.
 
-    def _verdict(self, limit: str | None) -> dict[str, Any]:
-        reward = self.limit_reward if limit and self.session.reward is None else self.session.reward
-        if reward is not None and not _is_finite(reward):
-            log.error("Session %s isn't trained: its reward is %r.", self.session.id, reward)
-            return {} if limit else {"outcome": "aborted", "reason": "the reward is not a finite number"}
-        return {"reward": None if reward is None else float(reward), "hit_limit": bool(limit), "reason": limit}
+        Each SDK and harness fails at a limit in its own way, so only the gateway can tell.
+        """
+        text = f"{type(error).__name__}: {error}"
+        reason = text.encode(errors="backslashreplace").decode()[:_LONGEST_REASON]
+        if isinstance(error, Exception):
+            finished = await self._finish({"agent_failed": True, "reason": reason})
+        else:
+            finished = await self._finish({"outcome": "aborted", "reason": reason})
+        if finished["outcome"] == Outcome.TRUNCATED:
+            return str(finished["reason"])
+        return None
 
-    def _listed_behind(self, error: BaseException | None) -> str | None:
-        if isinstance(error, self._listed):
+    def _verdict(self, limit: str | None) -> Json:
+        reward = self._session.reward
+        if limit and reward is None:
+            reward = self._limit_reward
+        if reward is None:
+            return {"reward": None, "hit_limit": bool(limit), "reason": limit}
+        if _is_finite(reward):
+            return {"reward": float(reward), "hit_limit": bool(limit), "reason": limit}
+        log.error("Session %s isn't trained: its reward is %r.", self._session.id, reward)
+        if limit:
+            return {}
+        return {"outcome": "aborted", "reason": "the reward is not a finite number"}
+
+    def _policy_error_behind(self, error: BaseException | None) -> str | None:
+        """The name of the listed exception that `error` is, or was raised from. A group has to hold nothing else."""
+        if error is None:
+            return None
+        if isinstance(error, self._policy_errors):
             return type(error).__name__
         if isinstance(error, BaseExceptionGroup):
-            limits = [self._listed_behind(each) for each in error.exceptions]
-            return limits[0] if all(limits) else None
-        return self._listed_behind(error.__cause__) if error and error.__cause__ else None
+            names = [self._policy_error_behind(each) for each in error.exceptions]
+            return names[0] if all(names) else None
+        return self._policy_error_behind(error.__cause__)
 
     async def _watch(self, seconds: float, on_time_limit: Callable[[], object]) -> None:
-        """Time in which the gateway was paused is given back. The finish stops the agent's requests."""
+        time_limit = TimeLimit(self._control, seconds)
         try:
-            paused = (await self.control.json("/policy"))["paused_seconds"]
-            while seconds > 0:
-                await asyncio.sleep(seconds)
-                before, paused = paused, (await self.control.json("/policy"))["paused_seconds"]
-                seconds = paused - before
-            self._out_of_time = True
+            await time_limit.wait()
+            self._is_out_of_time = True
+            # The finish makes the agent's requests fail, which is all that can stop a blocking agent.
             await self._finish({"hit_limit": True, "reason": TIME_LIMIT})
         except TokentapeError as failure:
-            log.error("Session %s: %s", self.session.id, failure)
-            await asyncio.sleep(0 if self._out_of_time else seconds)
-            self._out_of_time = True
+            log.error("Session %s: %s", self._session.id, failure)
+            await asyncio.sleep(time_limit.seconds_left)
+            self._is_out_of_time = True
         on_time_limit()
 
-    async def _finish(self, verdict: dict[str, Any]) -> dict[str, Any]:
-        return await self.control.json(f"/sessions/{self.session.id}/finish", verdict)
+    async def _finish(self, verdict: Json) -> Json:
+        return await self._control.finish_session(self._session.id, verdict)
 
 
-def _is_finite(reward: Any) -> bool:
+def _is_absorbed(error: BaseException | None, limit: str | None) -> bool:
+    """A cancellation or an interrupt is always raised on, even at a limit."""
+    return bool(limit) and isinstance(error, Exception)
+
+
+def _exception_classes(policy_errors: PolicyErrors) -> tuple[type[BaseException], ...]:
+    listed = [policy_errors] if isinstance(policy_errors, str | type) else policy_errors
+    classes = []
+    for entry in listed:
+        named = resolve(entry, "policy_errors") if isinstance(entry, str) else entry
+        if not (isinstance(named, type) and issubclass(named, BaseException)):
+            raise TokentapeError("policy_errors takes exception classes, or names such as builtins:KeyError.")
+        classes.append(named)
+    return tuple(classes)
+
+
+def _require_finite(name: str, value: float | None) -> None:
+    if value is not None and not _is_finite(value):
+        raise TokentapeError(f"{name} has to be a finite number, and is {value!r}.")
+
+
+def _is_finite(value: Any) -> bool:
     try:
-        return math.isfinite(reward)
+        return math.isfinite(value)
     except TypeError:
         return False

@@ -1,4 +1,4 @@
-"""Which Recorder a trainer's module uses is decided by the environment."""
+"""Lets the environment decide which Recorder a trainer's module uses."""
 
 import asyncio
 import os
@@ -6,42 +6,57 @@ from collections.abc import Callable
 from typing import Any
 from weakref import WeakKeyDictionary
 
+from gateway.errors import SetupError
 from recorder.errors import TokentapeError
 from trainer_bridge.client.names import resolve
 from trainer_bridge.client.recorder import Recorder
 
-Embedded = Callable[[dict[str, Any]], Recorder]
+StartEmbedded = Callable[[dict[str, Any]], Recorder]
 """Starts a gateway from the environment's flags, to which a trainer's module adds its model and engines."""
 
 _BY_LOOP: WeakKeyDictionary[asyncio.AbstractEventLoop, asyncio.Future[Recorder]] = WeakKeyDictionary()
 
 
 def recorder_from_env() -> Recorder:
-    """`TOKENTAPE_RECORDER=module:callable` if that is set; else the gateway at `TOKENTAPE_URL`, with
-    `TOKENTAPE_ADMIN_KEY`; else one embedded here, from the `TOKENTAPE_<FLAG>` settings of `tokentape serve`.
+    """Make the Recorder that the environment asks for. The first of these that is set decides:
+
+    1. `TOKENTAPE_RECORDER=module:callable` names a function that returns one.
+    2. `TOKENTAPE_URL` names a running gateway, whose key is `TOKENTAPE_ADMIN_KEY`.
+    3. `TOKENTAPE_MODEL` starts a gateway in this process. Any flag of `tokentape serve` is set as `TOKENTAPE_<FLAG>`.
     """
-    return _from_env(Recorder._embedded)
+    return _from_env(_start_from_flags_alone)
 
 
-def _from_env(embedded: Embedded) -> Recorder:
+async def loop_recorder(start_embedded: StartEmbedded) -> Recorder:
+    """Return the running loop's one Recorder, however many agent loops ask at once. It lasts as long as the process.
+
+    It is chosen as by `recorder_from_env`, and `start_embedded` is called only if the environment names no other.
+    """
+    loop = asyncio.get_running_loop()
+    if loop not in _BY_LOOP:
+        _BY_LOOP[loop] = asyncio.ensure_future(asyncio.to_thread(_from_env, start_embedded))
+    try:
+        return await asyncio.shield(_BY_LOOP[loop])
+    except Exception:
+        _BY_LOOP.pop(loop, None)
+        raise
+
+
+def _from_env(start_embedded: StartEmbedded) -> Recorder:
     if name := os.environ.get("TOKENTAPE_RECORDER"):
-        if not isinstance(recorder := resolve(name, "TOKENTAPE_RECORDER")(), Recorder):
+        make_recorder = resolve(name, "TOKENTAPE_RECORDER")
+        recorder = make_recorder()
+        if not isinstance(recorder, Recorder):
             raise TokentapeError(f"TOKENTAPE_RECORDER={name} has to give a Recorder, and gave {recorder!r}.")
         return recorder
     if url := os.environ.get("TOKENTAPE_URL"):
         return Recorder.connect(url, os.environ.get("TOKENTAPE_ADMIN_KEY"))
     from gateway.settings import flags_from_environment
 
-    return embedded(flags_from_environment())
+    return start_embedded(flags_from_environment())
 
 
-async def loop_recorder(embedded: Embedded) -> Recorder:
-    """The running loop's one Recorder, however many agent loops ask at once. It lasts as long as the process."""
-    loop = asyncio.get_running_loop()
-    if loop not in _BY_LOOP:
-        _BY_LOOP[loop] = asyncio.ensure_future(asyncio.to_thread(_from_env, embedded))
-    try:
-        return await asyncio.shield(_BY_LOOP[loop])
-    except Exception:
-        _BY_LOOP.pop(loop, None)
-        raise
+def _start_from_flags_alone(flags: dict[str, Any]) -> Recorder:
+    if "model" not in flags:
+        raise SetupError("An embedded gateway needs a model. Set TOKENTAPE_MODEL, or TOKENTAPE_URL for a running one.")
+    return Recorder.embedded(**flags)

@@ -17,12 +17,14 @@ if TYPE_CHECKING:
 
 
 class Recorder:
-    """Ready to use when it is made, on one event loop. `async with` closes it.
+    """Opens sessions for a trainer's agents, and tells the gateway of weight updates.
 
-    async with Recorder.connect(url) as recorder:
-        async with recorder.session(group="task-17") as session:
-            session.reward = await agent(session, task)
-        groups = grpo_groups([session.trajectory])
+    Get one from `connect` or `embedded`. It is ready at once, and belongs to one event loop. `async with` closes it:
+
+        async with Recorder.connect(url) as recorder:
+            async with recorder.session(group="task-17") as session:
+                session.reward = await agent(session, task)
+            groups = grpo_groups([session.trajectory])
     """
 
     def __init__(self, control: Control, gateway: "BackgroundGateway | None" = None) -> None:
@@ -31,27 +33,43 @@ class Recorder:
 
     @classmethod
     def connect(cls, url: str, admin_key: str | None = None) -> Self:
+        """Use a gateway that runs elsewhere. Nothing is sent to it until the first call.
+
+        Args:
+            url: The gateway's address, such as `http://127.0.0.1:8400`.
+            admin_key: The `--admin-key` that it was started with, if any.
+        """
         return cls(Control(url, admin_key))
 
     @classmethod
-    def embedded(cls, model: str | os.PathLike[str], **settings: Any) -> Self:
-        """Start a gateway in this process, on a free port and shard, with an admin key of its own.
+    def embedded(
+        cls, model: str | os.PathLike[str], *, own_engines: "Mapping[str, Backend] | None" = None, **flags: Any
+    ) -> Self:
+        """Start a gateway on a thread of this process, with a free port and shard and an admin key of its own.
 
-        The settings are the flags of `tokentape serve`, such as `engine`, `store` and `advertise`.
+        Args:
+            model: A Hugging Face name or a folder, which gives the tokenizer and the chat template. Its weights are
+                loaded only if there is no other engine.
+            own_engines: Engines that have no address, as objects that fit `gateway.backends.Backend`, each under the
+                name that the policy's state is to show. The gateway starts them, calls them on its own event loop,
+                and closes them.
+            **flags: The flags of `tokentape serve`, such as `engine`, `store` and `advertise`.
         """
-        return cls._embedded({"model": os.fspath(model), **settings})
-
-    @classmethod
-    def _embedded(cls, flags: Mapping[str, Any], engines: "Mapping[str, Backend] | None" = None) -> Self:
+        # A program that only connects is spared the import of the server.
         from gateway.launch import BackgroundGateway
         from gateway.settings import GatewaySettings
 
-        settings = GatewaySettings.from_flags({"port": 0, "admin_key": secrets.token_urlsafe(24), **flags})
-        gateway = BackgroundGateway(settings, engines)
-        return cls(Control(gateway.url.replace("//0.0.0.0:", "//127.0.0.1:"), settings.admin_key), gateway)
+        if own_engines is not None and not isinstance(own_engines, Mapping):
+            raise TokentapeError("own_engines takes backends by name, such as {'mine': backend}.")
+        defaults = {"port": 0, "admin_key": secrets.token_urlsafe(24)}
+        settings = GatewaySettings.from_flags({**defaults, "model": os.fspath(model), **flags})
+        gateway = BackgroundGateway(settings, own_engines)
+        local_url = gateway.url.replace("//0.0.0.0:", "//127.0.0.1:")
+        return cls(Control(local_url, settings.admin_key), gateway)
 
     @property
     def url(self) -> str:
+        """The address at which this process reaches the gateway. The viewer is under `/ui` there."""
         return self._control.url
 
     @asynccontextmanager
@@ -62,15 +80,22 @@ class Recorder:
         time_limit: float | None = None,
         limit_reward: float | None = 0.0,
         policy_errors: PolicyErrors = (),
-        **settings: Any,
+        **options: Any,
     ) -> AsyncIterator[Session]:
-        """A session that is finished when the block ends. `settings` are those of `POST /sessions`.
+        """Open a session for one episode. When the block ends, it is finished and its trajectory arrives.
 
-        The time limit, a context overflow or one of `policy_errors` ends it as truncated, with `limit_reward` if no
-        reward was set, unless the gateway saw a fault that isn't the policy's. Any other exception aborts it and is
-        raised on.
+        The time limit, a context overflow or one of `policy_errors` ends the session as truncated, and the exception
+        goes no further. It is aborted all the same if the gateway saw a fault that isn't the policy's. Any other
+        exception aborts the session and is raised on.
+
+        Args:
+            group: The name shared by the sessions whose rewards are compared. Without one, the session stands alone.
+            time_limit: The seconds after which the block is cancelled. Time in which the gateway is paused is free.
+            limit_reward: The reward of a session that ran into a limit before its own reward was set.
+            policy_errors: Exceptions that are the policy's fault, as classes or as names like `builtins:KeyError`.
+            **options: The fields of `POST /sessions`, such as `sampling` and `metadata`.
         """
-        episode = Episode(self._control, {"group": group, **settings}, time_limit, limit_reward, policy_errors)
+        episode = Episode(self._control, {"group": group, **options}, time_limit, limit_reward, policy_errors)
         deadline = asyncio.timeout(None)
         session = await episode.open(on_time_limit=lambda: deadline.reschedule(0))
         try:
@@ -82,16 +107,34 @@ class Recorder:
         else:
             await episode.close(None)
 
+    async def policy(self) -> dict[str, Any]:
+        """Return the policy's state, as `GET /policy` gives it: its `version`, its `engines`, whether it's `paused`."""
+        return await self._control.policy()
+
     async def pause(self, *, wait: bool = False) -> dict[str, Any]:
-        """Hold new engine calls, and with `wait` let the running ones end. Gives the policy's state."""
+        """Hold new engine calls for a weight update, and return the policy's state.
+
+        Args:
+            wait: Whether to return only once the calls that are running have ended.
+        """
         return await self._control.json("/policy/pause", {"wait": wait})
 
     async def resume(self, version: str | int | None = None, *, check: bool = False) -> dict[str, Any]:
-        """Gives the policy's state, whose `failed` names the engines that didn't pass the check."""
+        """Let engine calls go on after a weight update, and return the policy's state.
+
+        Args:
+            version: The label of the new weights, which later tokens are recorded with.
+            check: Whether to test the engines first. The state's `failed` names those that didn't pass.
+        """
         return await self._control.json("/policy/resume", {"version": version, "check": check})
 
     async def load_weights(self, source: str | os.PathLike[str] | Mapping[str, Any], version: str | int) -> None:
-        """Give the embedded engine a folder on the gateway's machine or, in this process, a state dict."""
+        """Give the embedded engine new weights.
+
+        Args:
+            source: A folder on the gateway's machine or, if the gateway runs in this process, a state dict.
+            version: The label of these weights, which later tokens are recorded with.
+        """
         if not isinstance(source, Mapping):
             await self._control.json("/policy/weights", {"path": os.fspath(source), "version": version})
         elif self._gateway and not self._gateway.has_replicas:
@@ -102,6 +145,7 @@ class Recorder:
             )
 
     async def close(self) -> None:
+        """Drop the connections, and stop the gateway if this Recorder started it."""
         await self._control.close()
         if self._gateway:
             await asyncio.to_thread(self._gateway.close)
@@ -111,3 +155,8 @@ class Recorder:
 
     async def __aexit__(self, *_: object) -> None:
         await self.close()
+
+
+def control_of(recorder: Recorder) -> Control:
+    """Give the rest of this package a Recorder's control client, which is no part of the public API."""
+    return recorder._control

@@ -4,6 +4,7 @@ import asyncio
 import logging
 import secrets
 from collections.abc import Awaitable, Callable, Coroutine, Iterable, Mapping
+from itertools import chain
 from typing import Any, TypeVar
 
 from rich.console import Console
@@ -12,19 +13,21 @@ from rich.progress import Progress
 from recorder.errors import TokentapeError
 from recorder.terms import Outcome
 from recorder.trajectory import Trajectory
-from trainer_bridge.client.episode import Session
+from trainer_bridge.client.episode import Session, has_trajectory
 from trainer_bridge.client.recorder import Recorder
 from trainer_bridge.groups import Group, grpo_groups
 
 log = logging.getLogger("tokentape")
 
 T = TypeVar("T")
+
 Agent = Callable[[Session, Any], Awaitable[float | None]]
+"""Plays a task in a session. It returns the reward, or else sets `session.reward`."""
 
 _SAME_NAME = ("temperature", "top_p", "top_k", "min_p", "max_tokens", "stop")
-_NO_PENALTY = {"repetition_penalty": 1, "frequency_penalty": 0, "presence_penalty": 0}
+_NEUTRAL_PENALTIES = {"repetition_penalty": 1, "frequency_penalty": 0, "presence_penalty": 0}
 # These shape an engine's answer and not what it samples. The gateway always gets logprobs, and decodes for itself.
-_BESIDE_THE_POINT = ("logprobs", "skip_special_tokens", "no_stop_trim", "spaces_between_special_tokens")
+_OUTPUT_ONLY = ("logprobs", "skip_special_tokens", "no_stop_trim", "spaces_between_special_tokens")
 
 
 async def collect_groups(
@@ -38,45 +41,67 @@ async def collect_groups(
     progress: bool = True,
     **session: Any,
 ) -> list[Group]:
-    """Sample each task `group_size` times, and give its group, in the order of `tasks`.
+    """Run an agent several times on each task, and return one group for each task, in their order.
 
-    An aborted member is sampled again up to `retries` times. `session` goes to `Recorder.session`.
+    An agent that raises costs only its own session, which is aborted and left out of its group.
+
+    Args:
+        recorder: Where the sessions are opened.
+        agent: An async function of a session and a task, which returns the reward.
+        tasks: Anything that the agent understands. Each is passed to it as it is.
+        group_size: How many sessions each task gets.
+        concurrency: How many agents may run at once.
+        retries: How many more times a member is sampled while its sessions are aborted.
+        progress: Whether to show a progress bar on standard error.
+        **session: Arguments for `Recorder.session`, such as `time_limit` and `sampling`.
     """
     if group_size < 1 or concurrency < 1 or retries < 0:
         raise TokentapeError("group_size and concurrency have to be at least 1, and retries at least 0.")
-    tasks, slots, run = list(tasks), asyncio.Semaphore(concurrency), secrets.token_hex(6)
+    tasks = list(tasks)
+    slots = asyncio.Semaphore(concurrency)
+    run_id = secrets.token_hex(6)
 
-    async def member(number: int, task: Any) -> list[Trajectory]:
+    async def sample_member(group: str, task: Any) -> list[Trajectory]:
         tries: list[Trajectory] = []
         async with slots:
-            while len(tries) <= retries and all(each.outcome is Outcome.ABORTED for each in tries):
-                tries.append(await run_agent(recorder, agent, task, group=f"{run}-{number}", **session))
+            while len(tries) <= retries:
+                trajectory = await run_agent(recorder, agent, task, group=group, **session)
+                tries.append(trajectory)
+                if trajectory.outcome is not Outcome.ABORTED:
+                    break
         bar.advance(counter)
         return tries
 
     with Progress(console=Console(stderr=True), disable=not progress, transient=True) as bar:
         counter = bar.add_task("Sessions", total=len(tasks) * group_size)
-        members = await all_of(member(number, task) for number, task in enumerate(tasks) for _ in range(group_size))
-    return grpo_groups(trajectory for tries in members for trajectory in tries)
+        members = []
+        for number, task in enumerate(tasks):
+            members += [sample_member(f"{run_id}-{number}", task) for _ in range(group_size)]
+        tries_by_member = await gather_or_cancel(members)
+    return grpo_groups(chain.from_iterable(tries_by_member))
 
 
-async def run_agent(recorder: Recorder, agent: Agent, task: Any, **settings: Any) -> Trajectory:
-    """An agent that raises costs its own session and nothing else. A gateway that refuses or is gone raises."""
+async def run_agent(recorder: Recorder, agent: Agent, task: Any, **options: Any) -> Trajectory:
+    """Play one task in a session of its own, and return the trajectory. `options` go to `Recorder.session`.
+
+    What the agent raises is logged, and costs only that session. A gateway that refuses or is gone raises here.
+    """
     session = None
     try:
-        async with recorder.session(**settings) as session:
-            if (reward := await agent(session, task)) is not None:
+        async with recorder.session(**options) as session:
+            reward = await agent(session, task)
+            if reward is not None:
                 session.reward = reward
     except Exception:
-        if session is None or session._trajectory is None:
+        if session is None or not has_trajectory(session):
             raise
         log.exception("Session %s is aborted, because its agent raised.", session.id)
     assert session
     return session.trajectory
 
 
-async def all_of(work: Iterable[Coroutine[Any, Any, T]]) -> list[T]:
-    """Like `gather`, but when one fails the others are stopped, and have finished their sessions, before it raises."""
+async def gather_or_cancel(work: Iterable[Coroutine[Any, Any, T]]) -> list[T]:
+    """Run coroutines together. If one fails, cancel the others and let them finish their sessions before raising."""
     running = [asyncio.create_task(each) for each in work]
     try:
         return await asyncio.gather(*running)
@@ -87,15 +112,28 @@ async def all_of(work: Iterable[Coroutine[Any, Any, T]]) -> list[T]:
         raise
 
 
-def with_trainers_sampling(settings: Mapping[str, Any], params: Mapping[str, Any]) -> dict[str, Any]:
-    """Session settings whose sampling is the trainer's. A value that a session can't honour is refused."""
-    sampling, allow = dict(settings.get("sampling", {})), set(settings.get("allow", ()))
+def with_trainers_sampling(options: Mapping[str, Any], params: Mapping[str, Any]) -> dict[str, Any]:
+    """Lay a trainer's sampling `params` over a session's `options`. One that a session can't honour is refused."""
+    sampling = dict(options.get("sampling", {}))
+    allow = set(options.get("allow", ()))
     for name, value in params.items():
-        if value is None or value == [] or name in _BESIDE_THE_POINT or _NO_PENALTY.get(name) == value:
+        if _has_no_effect(name, value):
             continue
-        if name in _NO_PENALTY:
+        if name in _SAME_NAME:
+            sampling[name] = value
+        elif name == "max_new_tokens":
+            sampling["max_tokens"] = value
+        elif name in _NEUTRAL_PENALTIES:
+            sampling[name] = value
             allow.add("penalties")
-        elif name not in (*_SAME_NAME, "max_new_tokens"):
+        else:
             raise TokentapeError(f"The trainer samples with {name}={value!r}, which a session can't honour. Unset it.")
-        sampling["max_tokens" if name == "max_new_tokens" else name] = value
-    return {**settings, "sampling": sampling} | ({"allow": sorted(allow)} if allow else {})
+    combined = {**options, "sampling": sampling}
+    if allow:
+        combined["allow"] = sorted(allow)
+    return combined
+
+
+def _has_no_effect(name: str, value: Any) -> bool:
+    is_unset = value is None or value == []
+    return bool(is_unset or name in _OUTPUT_ONLY or _NEUTRAL_PENALTIES.get(name) == value)

@@ -8,6 +8,7 @@ import openai
 import pytest
 import respx
 
+from gateway.backends.base import EngineInfo, Generation
 from recorder import TokentapeError, read_trajectories
 from recorder.encoding import trajectory_json
 from tests.support.agents import ask
@@ -210,6 +211,47 @@ async def test_embedded_gateways_take_a_port_a_shard_and_a_key_of_their_own(rig,
     assert len(list((tmp_path / "own").glob("*.sqlite"))) == len(list(read_trajectories(tmp_path / "own"))) == 2
 
 
+class Parrot:
+    """An engine with no address, which always gives the same ids."""
+
+    def __init__(self, token_ids):
+        self.token_ids = token_ids
+        self.prompts = []
+        self.is_closed = False
+
+    async def start(self):
+        return EngineInfo(kind="parrot", version=None, model="m", dtype=None, context_length=1000, logprobs="raw")
+
+    async def generate(self, job, on_tokens=None):
+        self.prompts.append(job.prompt.tolist())
+        token_ids = [*self.token_ids, min(job.stop_ids)]
+        return Generation(token_ids, [-0.5] * len(token_ids), "stop")
+
+    async def version(self):
+        return None
+
+    async def close(self):
+        self.is_closed = True
+
+
+def test_an_embedded_gateway_samples_from_a_backend_of_ones_own_and_closes_it(tmp_path):
+    parrot = Parrot([40, 41])
+    with BlockingRecorder.embedded(qwen3_folder(), own_engines={"mine": parrot}, store=tmp_path) as recorder:
+        recorder.resume(3)
+        policy = recorder.policy()
+        with recorder.session() as session:
+            asyncio.run(ask(session, HELLO))
+    (stream,) = session.trajectory.streams
+    assert stream.token_ids[:-1].tolist() == [*parrot.prompts[-1], 40, 41]
+    assert (policy["version"], [engine["url"] for engine in policy["engines"]]) == ("3", ["mine"])
+    assert parrot.is_closed
+
+
+def test_own_engines_without_names_are_refused():
+    with pytest.raises(TokentapeError, match="own_engines takes backends by name"):
+        Recorder.embedded(qwen3_folder(), own_engines=[Parrot([])])
+
+
 MADE = []
 
 
@@ -222,7 +264,7 @@ async def test_the_factory_is_called_once_for_a_loop(monkeypatch):
     monkeypatch.setenv("TOKENTAPE_URL", "http://named.invalid")
     assert recorder_from_env().url == "http://named.invalid"
     monkeypatch.setenv("TOKENTAPE_RECORDER", f"{__name__}:own_recorder")
-    assert set(await asyncio.gather(*(loop_recorder(Recorder._embedded) for _ in range(8)))) == {*MADE}
+    assert set(await asyncio.gather(*(loop_recorder(pytest.fail) for _ in range(8)))) == {*MADE}
     assert len(MADE) == 1
 
 
