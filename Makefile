@@ -2,8 +2,9 @@ PYTHON ?= python3
 BIN := .venv/bin
 # Engines and harnesses reach outward by default, so they run where there is only loopback.
 OFFLINE := unshare --map-root-user --net sh -c 'ip link set lo up && exec "$$@"' sh
+PARALLEL_PYTEST := OMP_NUM_THREADS=1 $(BIN)/pytest -n 2 --dist worksteal
 
-.PHONY: install demo test lint test-engines test-harnesses test-trainers test-ray test-browser chaos soak fuzz bench
+.PHONY: install demo test test-fast lint test-engines test-harnesses test-trainers test-ray test-browser chaos soak fuzz bench
 
 install: .venv/.done
 
@@ -11,7 +12,10 @@ demo: install
 	$(BIN)/tokentape demo
 
 test: install
-	OMP_NUM_THREADS=1 $(BIN)/pytest -n 2 --dist loadfile $(ARGS)
+	$(PARALLEL_PYTEST) $(ARGS)
+
+test-fast: install
+	$(PARALLEL_PYTEST) --fast $(ARGS)
 
 lint: install
 	$(BIN)/ruff check .

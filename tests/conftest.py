@@ -1,3 +1,4 @@
+import gc
 from contextlib import AsyncExitStack
 
 import pytest
@@ -5,12 +6,41 @@ from hypothesis import HealthCheck, settings
 
 pytest.register_assert_rewrite("tests.support")
 
-from tests.support.rig import running_rig  # noqa: E402
+from tests.support import shortcuts  # noqa: E402
 
 settings.register_profile(
     "seeded", derandomize=True, deadline=None, database=None, suppress_health_check=list(HealthCheck)
 )
 settings.load_profile("seeded")
+
+
+def pytest_addoption(parser):
+    parser.addoption("--fast", action="store_true", help="Leave out the tests that are marked slow.")
+
+
+def pytest_configure(config):
+    if config.option.fast:  # A plain `-m "not slow"` would replace the expression that keeps the other tiers out.
+        config.option.markexpr = f"({config.option.markexpr}) and not slow"
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_collection():
+    """Keep the garbage collector from walking the imported libraries, whose objects all stay, again and again."""
+    gc.disable()
+    try:
+        return (yield)
+    finally:
+        gc.freeze()
+        gc.set_threshold(20_000)
+        gc.enable()
+
+
+@pytest.fixture(autouse=True, scope="session")
+def _shortcuts():
+    with pytest.MonkeyPatch.context() as patch:
+        shortcuts.read_certificates_once(patch)
+        shortcuts.stop_servers_promptly(patch)
+        yield
 
 
 @pytest.fixture(autouse=True)
@@ -22,8 +52,10 @@ def _quick_retries(monkeypatch):
 @pytest.fixture
 async def start(tmp_path):
     """Starts a rig with other than the usual settings."""
+    from tests.support.rig import quick_rig  # At the top, xdist's controller would import both SDKs for nothing.
+
     async with AsyncExitStack() as stack:
-        yield lambda **options: stack.enter_async_context(running_rig(tmp_path / "tape", **options))
+        yield lambda **options: stack.enter_async_context(quick_rig(tmp_path / "tape", **options))
 
 
 @pytest.fixture

@@ -4,6 +4,8 @@ from recorder.trajectory import build_trajectory
 from recorder.tree import Tree
 from tests import chaos
 
+pytestmark = pytest.mark.slow
+
 
 async def test_a_short_chaos_run_loses_nothing(tmp_path, monkeypatch):
     evidence, check = [], chaos.check

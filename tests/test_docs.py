@@ -27,6 +27,7 @@ def commands(page):
     return [shlex.split(line, comments=True)[1:] for line in lines if line.startswith("tokentape ")]
 
 
+@pytest.mark.slow
 @pytest.mark.timeout(400)
 async def test_the_readmes_commands_and_every_python_example_run(tmp_path):
     (serve, *others), port = commands(PAGES[0]), free_port()

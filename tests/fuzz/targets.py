@@ -13,7 +13,7 @@ import msgspec
 from gateway.backends.base import EngineInfo, Generation
 from gateway.policy.policy import Policy
 from gateway.server.app import create_app
-from gateway.sessions.registry import Sessions
+from gateway.sessions.registry import SessionRegistry
 from gateway.settings import GatewaySettings
 from gateway.templates.families import FAMILIES
 from recorder.store.writer import ShardWriter
@@ -152,7 +152,7 @@ class Api:
         atexit.register(scratch.cleanup)
         await policy.add_engine("instant", InstantEngine(policy.model))
         settings = GatewaySettings(model="m", session_defaults={"allow": ["grammars", "penalties", "logit_bias"]})
-        self.app = create_app(policy, Sessions(ShardWriter(Path(scratch.name)), policy, settings), settings)
+        self.app = create_app(policy, SessionRegistry(ShardWriter(Path(scratch.name)), policy, settings), settings)
 
     def run(self, body):
         self.count += 1

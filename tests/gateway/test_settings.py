@@ -14,6 +14,7 @@ from trainer_bridge import Recorder
 SERVE = get_command(cli.app).commands["serve"]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("name", "value", "status", "message"),
     [
@@ -61,6 +62,7 @@ def test_serve_and_an_embedded_gateway_read_the_environment_alike(monkeypatch):
     assert GatewaySettings.from_flags(SERVE.make_context("serve", []).params) == expected
 
 
+@pytest.mark.slow
 def test_the_help_shows_defaults_and_ranges_without_importing_the_server():
     command = [sys.executable, "-X", "importtime", "-m", "tokentape", "serve", "--help"]
     done = subprocess.run(command, capture_output=True, text=True, check=True)

@@ -6,6 +6,7 @@ added token, so that is enough to test it. It says nothing of a family's real id
 
 import json
 from dataclasses import dataclass
+from functools import cache
 
 from gateway.templates.checks import reply_text
 from gateway.templates.inputs import TemplateInputs
@@ -44,6 +45,7 @@ LLAMA_SPECIAL = [
 ]
 
 
+@cache
 def stand_in(name):
     def build(folder):
         ranks = {token: rank for token, rank in models.qwen_ranks().items() if rank < 20_000}
@@ -56,6 +58,7 @@ def stand_in(name):
     return built(name, build)
 
 
+@cache
 def llama_folder():
     def build(folder):
         ranks = models.read_ranks(material("llama-models", "llama_models/llama3/tokenizer.model"))

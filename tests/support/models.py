@@ -1,11 +1,14 @@
 """Model folders for tests, built once into `.cache/models` from the packages in `requirements/material.txt`."""
 
 import base64
+import copy
 import json
 import shutil
-from functools import cache, lru_cache
+import tempfile
+from functools import cache
 from importlib.metadata import distribution
 from pathlib import Path
+from unittest import mock
 
 from filelock import FileLock
 from huggingface_hub import hf_hub_download
@@ -13,6 +16,8 @@ from tokenizers import AddedToken, Regex, Tokenizer, decoders, models, normalize
 
 from gateway.templates.files import load_model_files
 from gateway.templates.model import ChatModel
+from gateway.templates.vocabulary import Vocabulary
+from recorder.store.schema import model_folder
 
 ROOT = Path(__file__).parents[2]
 FOLDERS = ROOT / ".cache" / "models"
@@ -34,6 +39,7 @@ QWEN_PLAIN = [
 ]
 
 
+@cache
 def material(package, path):
     return Path(distribution(package).locate_file(path))
 
@@ -46,6 +52,7 @@ def read_ranks(path):
     return {base64.b64decode(token): int(rank) for token, rank in map(bytes.split, path.read_bytes().splitlines())}
 
 
+@cache
 def qwen_ranks():
     return read_ranks(material("dashscope", "dashscope/resources/qwen.tiktoken"))
 
@@ -107,6 +114,7 @@ def write_model(folder, tokenizer, template, **named_tokens):
     shutil.copyfile(template, folder / "chat_template.jinja")
 
 
+@cache
 def qwen3_folder():
     """Qwen3's real vocabulary and template, without weights."""
 
@@ -121,6 +129,7 @@ def qwen3_folder():
     return built("qwen3", build)
 
 
+@cache
 def smol_folder():
     """The real SmolLM2-135M-Instruct."""
 
@@ -132,9 +141,43 @@ def smol_folder():
     return built("smol", build)
 
 
-@lru_cache(maxsize=8)  # A real vocabulary takes 100 MB.
+_vocabularies = {}
+
+
+def _shared_vocabulary(files):
+    """Each caller gets a shallow copy, so that `speed_up` on one model changes no other."""
+    key = files.tokenizer_json, json.dumps(files.tokenizer_config), files.vocabulary_size
+    if key not in _vocabularies:
+        _vocabularies[key] = Vocabulary(files)
+    return copy.copy(_vocabularies[key])
+
+
+def model_from(files, family=None):
+    """A new `ChatModel`, on a vocabulary that is loaded only once however many templates use it."""
+    with mock.patch("gateway.templates.model.Vocabulary", _shared_vocabulary):
+        return ChatModel(files, family)
+
+
+@cache
 def chat_model(folder, template=None):
-    return ChatModel(load_model_files(str(folder), template))
+    return model_from(load_model_files(str(folder), template))
+
+
+@cache
+def _tokenizer_copy(tokenizer_json):
+    """It lasts as long as the process. Stores don't link to `.cache`, which a test that damages one would spoil."""
+    file = tempfile.NamedTemporaryFile()  # noqa: SIM115
+    file.write(tokenizer_json)
+    file.flush()
+    return file
+
+
+def link_tokenizer(store, model):
+    """Put the model's tokenizer where a store keeps it, as a link."""
+    kept = model_folder(store, model.digest) / "tokenizer.json"
+    if not kept.exists():
+        kept.parent.mkdir(parents=True, exist_ok=True)
+        kept.symlink_to(_tokenizer_copy(model.files.tokenizer_json).name)
 
 
 @cache

@@ -14,7 +14,7 @@ from gateway.policy.policy import Policy
 from gateway.server.app import running_gateway
 from gateway.settings import GatewaySettings
 from tests.support.engine import ScriptedEngine
-from tests.support.models import qwen3
+from tests.support.models import link_tokenizer, qwen3
 from tests.support.promises import assert_exact_and_once
 from tokentape.viewer import mount_viewer
 
@@ -153,3 +153,10 @@ async def running_rig(store, model=None, kind="sglang", engine_context=200_000, 
         url = await stack.enter_async_context(running_gateway(config, policy, extend=viewer))
         rig.attach(url, config.admin_key)
         yield rig
+
+
+def quick_rig(store, model=None, **settings):
+    """A `running_rig` whose store already has the tokenizer, so that the gateway needn't write and sync 11 MB."""
+    model = model or qwen3()
+    link_tokenizer(store, model)
+    return running_rig(store, model, **settings)

@@ -1,10 +1,14 @@
 import asyncio
 import os
 
+import pytest
+
 from tests.support.engine import ScriptedEngine
 from tests.support.families import CASES, DEEPSEEK_R1
 from tests.support.models import qwen3, qwen3_folder
 from tests.support.processes import free_port, tokentape
+
+pytestmark = pytest.mark.slow
 
 
 def check(*flags):

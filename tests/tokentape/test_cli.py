@@ -11,6 +11,8 @@ from tests.support.engine import ScriptedEngine
 from tests.support.models import qwen3, qwen3_folder, smol_folder
 from tests.support.processes import free_port, gateway_process, tokentape
 
+pytestmark = pytest.mark.slow
+
 
 def test_the_demo_records_audits_and_exports(tmp_path):
     done = tokentape("demo", "--model", smol_folder(), cwd=tmp_path)

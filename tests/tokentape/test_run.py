@@ -10,6 +10,8 @@ from aiohttp.test_utils import RawTestServer
 from tests.support.processes import TOKENTAPE, free_port, started, tokentape
 from tests.support.rig import until
 
+pytestmark = pytest.mark.slow
+
 HARNESS = """
 import json, os, sys, time, urllib.request as web
 for url, key in [("{OPENAI_BASE_URL}/chat/completions", "OPENAI_API_KEY"), ("{ANTHROPIC_BASE_URL}/v1/messages", "ANTHROPIC_API_KEY")]:

@@ -18,6 +18,8 @@ from tests.support.real import real_rig, run_sessions
 from tests.support.rig import user
 from trainer_bridge.audit.compare import audit
 
+pytestmark = pytest.mark.slow
+
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 TINY = {"vocab_size": 200, "hidden_size": 32, "intermediate_size": 64, "num_hidden_layers": 2}
 TINY |= {"num_attention_heads": 4, "num_key_value_heads": 2, "initializer_range": 0.3}

@@ -20,6 +20,8 @@ from tests.support.real import real_rig, three_turns
 from tests.support.rig import user
 from trainer_bridge.audit.compare import audit
 
+pytestmark = pytest.mark.slow
+
 SIZES = {"vocab_size": 49152, "hidden_size": 32, "intermediate_size": 64, "num_hidden_layers": 3, "eos_token_id": 2}
 SIZES |= {"num_attention_heads": 4, "num_key_value_heads": 2, "initializer_range": 0.3, "max_position_embeddings": 4096}
 

@@ -17,6 +17,8 @@ from tests.support.replicas import assert_a_group_survives_a_killed_replica, kil
 from tests.support.rig import Rig, user
 from trainer_bridge import Recorder
 
+pytestmark = pytest.mark.slow
+
 HELLO = [user("Hello.")]
 
 

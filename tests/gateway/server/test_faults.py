@@ -15,7 +15,7 @@ import httpx
 import pytest
 from aiohttp import web
 
-from gateway.sessions.open_session import Session
+from gateway.sessions.open_session import OpenSession
 from recorder import read_trajectories
 from recorder.store import rows
 from tests.support.engine import ScriptedEngine
@@ -63,6 +63,7 @@ async def test_on_a_slow_store_the_turn_is_there_when_its_last_event_arrives(rig
     assert [len(session.streams) for session in read_trajectories(rig.store)] == [1]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("flags", [(), ("--fsync",)])
 async def test_a_kill_at_the_last_event_loses_nothing(served, flags):
     rig, process = await served(*flags)
@@ -73,6 +74,7 @@ async def test_a_kill_at_the_last_event_loses_nothing(served, flags):
     assert session.streams[0].token_ids.tolist() == rig.engine.log[0].prompt + rig.engine.log[0].ids
 
 
+@pytest.mark.slow
 async def test_sigterm_lets_running_turns_end_within_its_limit(served):
     rig, process = await served("--drain-timeout", 2)
     quick, stuck, gate = await rig.session(), await rig.session(), asyncio.Event()
@@ -91,6 +93,7 @@ async def test_sigterm_lets_running_turns_end_within_its_limit(served):
     await rig.check(untrained=[1])
 
 
+@pytest.mark.slow
 async def test_a_full_disk_gives_no_200_and_the_session_goes_on_once_there_is_room(served, tmp_path):
     rig, process = await served()
     agent = await rig.session()
@@ -110,6 +113,7 @@ async def test_a_full_disk_gives_no_200_and_the_session_goes_on_once_there_is_ro
     await rig.check(untrained=[1, 2])
 
 
+@pytest.mark.slow
 async def test_a_shard_that_is_named_is_never_shared(served):
     rig, _ = await served("--shard", 3)
     flags = ("--model", smol_folder(), "--engine", rig.engine.url, "--store", rig.store, "--port", 0, "--shard", 3)
@@ -161,6 +165,7 @@ async def test_no_id_outside_the_vocabulary_reaches_the_engine(rig, monkeypatch)
     assert not rig.engine.log
 
 
+@pytest.mark.slow
 async def test_a_thousand_abandoned_sessions_expire_with_their_keys_and_leave_memory(start):
     rig = await start(admin_key="k")
     agents = [await rig.session(idle_timeout=0.5, group="abandoned") for _ in range(1000)]
@@ -172,7 +177,7 @@ async def test_a_thousand_abandoned_sessions_expire_with_their_keys_and_leave_me
     await until(expired, 60)
     assert (await agents[0].post(messages=HELLO)).status_code == 410
     gc.collect()
-    assert not [each for each in gc.get_objects() if type(each) is Session and each.record.group == "abandoned"]
+    assert not [each for each in gc.get_objects() if type(each) is OpenSession and each.record.group == "abandoned"]
 
 
 async def test_a_download_that_breaks_can_be_repeated(rig, agent):
@@ -202,6 +207,7 @@ async def test_no_key_is_stored_logged_or_exported(start, caplog, tmp_path):
     assert b"admin-secret" not in seen
 
 
+@pytest.mark.slow
 def test_no_code_from_a_model_folder_runs(tmp_path):
     for path in smol_folder().glob("*"):
         (tmp_path / path.name).symlink_to(path)
@@ -240,6 +246,7 @@ async def test_uploads_that_stall_give_their_places_up(rig, agent, monkeypatch):
     assert [answer.status_code for answer in answers] == [408, 408]
 
 
+@pytest.mark.slow
 async def test_a_shard_that_is_left_with_open_sessions_is_named(served, tmp_path):
     rig, process = await served("--shard", 1)
     await rig.session()

@@ -87,6 +87,7 @@ TRIES = [
 ]
 
 
+@pytest.mark.slow
 async def test_each_limit_on_a_request_holds_under_a_memory_cap(tmp_path):
     async with AsyncExitStack() as stack:
         rig = Rig(stack, await stack.enter_async_context(ScriptedEngine(qwen3().vocabulary).serving()), tmp_path)

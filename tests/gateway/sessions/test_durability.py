@@ -3,6 +3,8 @@
 import sqlite3
 from contextlib import AsyncExitStack
 
+import pytest
+
 from recorder.store.writer import ShardWriter
 from tests.support.engine import ScriptedEngine
 from tests.support.models import chat_model, qwen3, qwen3_folder, template_path
@@ -12,6 +14,7 @@ from tests.support.rig import TOOLS, Rig, call, results, running_rig, user
 HELLO = [user("Hello.")]
 
 
+@pytest.mark.slow
 async def test_after_kill_9_a_session_goes_on_in_the_same_stream_under_the_same_key(tmp_path):
     async with AsyncExitStack() as stack:
         engine = await stack.enter_async_context(ScriptedEngine(qwen3().vocabulary).serving())
@@ -63,9 +66,10 @@ async def test_a_turn_that_the_store_did_not_take_is_not_answered(rig, agent, mo
     await rig.check(untrained=[1])
 
 
-async def test_the_store_keeps_a_model_folder_that_renders_the_same(rig):
+async def test_the_store_keeps_a_model_folder_that_renders_the_same(tmp_path):
+    async with running_rig(tmp_path) as rig:
+        second = ShardWriter(rig.store)
     (kept,) = (rig.store / "models").iterdir()
     assert chat_model(kept).digest == kept.name == qwen3().digest
-    second = ShardWriter(rig.store)
     assert second.path.name == "shard-001.sqlite"
     await second.close()

@@ -4,10 +4,11 @@ import asyncio
 import tempfile
 from pathlib import Path
 
+import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from tests.support.rig import TOOLS, call, results, running_rig, think, user
+from tests.support.rig import TOOLS, call, quick_rig, results, think, user
 
 WORDS = st.lists(st.sampled_from([*"ab é日\n", "<|im_start|>", "</think>"]), max_size=6).map("".join)
 REPLIES = st.builds(
@@ -38,7 +39,7 @@ def altered(history, tools, move, pick, words):
 
 
 async def play(moves, store):
-    async with running_rig(store) as rig:
+    async with quick_rig(store) as rig:
         agent = await rig.session()
         conversations = [([user("Start."), await agent.chat([user("Start.")], tools=TOOLS)], TOOLS)]
         for move, pick, words, sampled in moves:
@@ -51,6 +52,7 @@ async def play(moves, store):
         await rig.check()
 
 
+@pytest.mark.slow
 @settings(max_examples=40)
 @given(st.lists(MOVES, min_size=4, max_size=25))
 def test_exact_and_once_hold_and_every_fork_is_counted(moves):

@@ -15,6 +15,7 @@ from tests.support.oracle import PAST, calling, our_opening, our_seam, result, t
 from tests.support.rig import TOOLS, assistant, call, results, user
 
 
+@cache
 def spellings(model):
     tokens = st.sampled_from(list(model.vocabulary.added))
     halves = st.builds(lambda token, at: token[:at] if at > 0 else token[at:], tokens, st.integers(-6, 6))

@@ -12,12 +12,11 @@ from gateway.errors import SetupError
 from gateway.templates.checks import check_template
 from gateway.templates.families import FAMILIES
 from gateway.templates.files import load_model_files
-from gateway.templates.model import ChatModel
 from gateway.turn.overrides import grammar_for
 from tests.support.families import CASES, DEEPSEEK_R1, ONE_OF_EACH, Case
-from tests.support.models import qwen3_folder, template_path
+from tests.support.models import model_from, qwen3_folder, template_path
 from tests.support.oracle import PAST, SYSTEM, calling, neutral, our_opening, result, their_ids
-from tests.support.rig import TOOLS, assistant, call, results, running_rig, user
+from tests.support.rig import TOOLS, assistant, call, quick_rig, results, user
 
 LATE = {"role": "system", "content": "Time is short."}
 WRAPPED = user("<system>\nTime is short.\n</system>")
@@ -70,7 +69,7 @@ def situations(case, model):
 async def play(case, store):
     """For each situation: our seam, the sampled id before it, and transformers' rendering of the whole."""
     model, messages, found = case.model, [SYSTEM, user("What is here?")], {}
-    async with running_rig(store, model) as rig:
+    async with quick_rig(store, model) as rig:
         agent = await rig.session()
         script = situations(case, model)
         for sampled, _ in script.values():
@@ -186,7 +185,7 @@ async def r1_second_result(rig, agent):
 
 @pytest.fixture
 def r1():
-    return ChatModel(load_model_files(str(DEEPSEEK_R1.folder), DEEPSEEK_R1.path), DEEPSEEK_R1.family)
+    return model_from(load_model_files(str(DEEPSEEK_R1.folder), DEEPSEEK_R1.path), DEEPSEEK_R1.family)
 
 
 async def test_the_drift_check_catches_the_original_deepseek_r1_template(start, r1):
@@ -233,13 +232,13 @@ MINE = Family(name="mine", signs=("<|im_start|>",), stop_tokens=("<|im_end|>",),
 
 async def test_a_family_can_come_from_outside(start, monkeypatch):
     files = load_model_files(str(qwen3_folder()), template_path("qwen2_5"))
-    assert ChatModel(files, f"{__name__}:MINE").family is MINE
+    assert model_from(files, f"{__name__}:MINE").family is MINE
     with pytest.raises(SetupError, match="Can't import the family"):
-        ChatModel(files, "no_such_module:FAMILY")
+        model_from(files, "no_such_module:FAMILY")
 
     monkeypatch.setattr("gateway.templates.families.FAMILIES", list(FAMILIES))
     register_family(MINE)
-    rig = await start(model=(model := ChatModel(files)))
+    rig = await start(model=(model := model_from(files)))
     rig.engine.say(call())
     assert (model.family, len((await (await rig.session()).chat([user("Go.")], tools=TOOLS))["tool_calls"])) == (
         MINE,

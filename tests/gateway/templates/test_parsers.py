@@ -32,6 +32,7 @@ def sample(name):
     return ONE_OF_EACH[name].calling({"cmd": "ls", "n": 3}, reasoning="Hm.")
 
 
+@cache
 def fragments(name):
     """The pieces that the family's replies are made of, to be thrown together in any order."""
     pieces = re.findall(r"<[^<>]*>|[^<>]+", sample(name))
@@ -61,6 +62,7 @@ def cpu_seconds(family, text):
     return min(once() for _ in range(3))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ONE_OF_EACH)
 @settings(max_examples=12)
 @given(data=st.data())

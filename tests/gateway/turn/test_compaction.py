@@ -103,6 +103,7 @@ async def test_it_survives_a_retry_and_a_restart_with_one_summary(tmp_path):
         assert_exact_and_once(engine.log, [await agent.trajectory()])
 
 
+@pytest.mark.slow
 async def test_three_times_the_context_on_a_real_model_passes_the_audit(tmp_path):
     async with real_rig(tmp_path, context_length=400, seed=0, dtype="float32") as rig:
         rules = {"threshold": 150, "summary_tokens": 20, "keep_steps": 1, "max_compactions": 20}

@@ -7,8 +7,7 @@ import pyarrow.parquet as pq
 import pytest
 import safetensors.numpy
 
-from gateway.templates.model import ChatModel
-from tests.support.models import qwen3
+from tests.support.models import model_from, qwen3
 from tests.support.rig import user
 from trainer_bridge import export
 
@@ -17,7 +16,7 @@ HELLO = [user("Hello.")]
 
 @pytest.fixture(scope="module")
 def model():
-    return ChatModel(replace(qwen3().files, expert_shape=(3, 2)))
+    return model_from(replace(qwen3().files, expert_shape=(3, 2)))
 
 
 @pytest.fixture(params=["sglang", "vllm"])

@@ -35,6 +35,7 @@ def rows(shard, **options):
     }, summary
 
 
+@pytest.mark.slow
 def test_one_changed_id_is_noticed_and_costs_one_session(shard):
     content = bytearray(shard.read_bytes())
     content[content.index((7).to_bytes(4, "little") * 20)] = 8

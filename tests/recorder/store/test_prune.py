@@ -1,10 +1,13 @@
 import time
 
+import pytest
+
 from recorder.store.prune import prune
 from tests.support.processes import tokentape
 from tests.support.rig import user
 
 
+@pytest.mark.slow
 async def test_old_groups_go_whole_and_their_space_is_freed_under_a_running_gateway(rig):
     members = {
         "old-1": "old",

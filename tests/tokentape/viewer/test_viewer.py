@@ -98,6 +98,7 @@ async def test_the_pages_are_behind_the_admin_key_and_their_cookie_opens_nothing
         assert (await http.get("/sessions", headers=cookie)).status_code == 401
 
 
+@pytest.mark.slow
 async def test_what_is_missing_or_damaged_is_said(rig, agent, tmp_path):
     await agent.chat([HELLO])
     assert (await rig.http.get("/ui/sessions/nobody")).status_code == 404

@@ -12,6 +12,8 @@ from tests.support.rig import user
 from tests.support.stores import change
 from trainer_bridge.audit.compare import audit
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.fixture(scope="module")
 def recorded(tmp_path_factory):

@@ -197,6 +197,7 @@ async def test_the_blocking_twin_is_shared_by_threads_and_keeps_a_time_limit(rig
     assert await asyncio.to_thread(play) == [("completed", None, 1)] * 2 + [("truncated", "time_limit", 0)]
 
 
+@pytest.mark.slow
 async def test_embedded_gateways_take_a_port_a_shard_and_a_key_of_their_own(rig, tmp_path, monkeypatch):
     for name, value in {"MODEL": qwen3_folder(), "ENGINE": rig.engine.url, "STORE": tmp_path / "own"}.items():
         monkeypatch.setenv(f"TOKENTAPE_{name}", str(value))

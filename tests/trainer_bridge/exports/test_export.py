@@ -54,6 +54,7 @@ async def test_both_formats_hold_the_same_exact_rows(rig, store, tmp_path, monke
     assert_exact_and_once(rig.engine.log, [{"streams": rows}], untrained=[2, 3, 4, 5])
 
 
+@pytest.mark.slow
 async def test_the_command_says_what_it_left_out_and_why(store, tmp_path):
     assert tokentape("export", store, "-o", tmp_path / "rows.parquet").stdout.splitlines() == [
         f"Wrote 3 rows to {tmp_path / 'rows.parquet'}: 9 trained tokens from 3 sessions in 2 groups.",
@@ -66,6 +67,7 @@ async def test_the_command_says_what_it_left_out_and_why(store, tmp_path):
     ]
 
 
+@pytest.mark.slow
 async def test_stale_groups_are_counted(store, tmp_path):
     done = tokentape("export", store, "-o", tmp_path / "rows.jsonl", "--current-version", 3, "--max-lag", 1)
     assert "Wrote 0 rows" in done.stdout

@@ -62,6 +62,7 @@ async def test_a_filter_never_moves_the_baseline(exported, only, sessions):
     assert {row["session_id"]: round(row["advantage"], 3) for row in exported(only=Filter(**only))} == sessions
 
 
+@pytest.mark.slow
 async def test_groups_without_spread_are_counted(rig, exported, tmp_path):
     (tmp_path / "r.csv").write_text("id,reward\nplain,1")
     done = tokentape("export", rig.store, "-o", tmp_path / "r.jsonl", "--rewards", tmp_path / "r.csv", "--needs-spread")

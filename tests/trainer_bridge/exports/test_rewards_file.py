@@ -67,6 +67,7 @@ async def store(rig):
     return rig.store
 
 
+@pytest.mark.slow
 async def test_late_rewards_finish_and_group_sessions_but_revive_none(store, tmp_path):
     (tmp_path / "r.csv").write_text("session_id,reward,group\nopen,1,g\ndone,0,g\nscored,1,\nlost,0,g\n")
     done = tokentape("export", store, "-o", tmp_path / "rows.jsonl", "--rewards", tmp_path / "r.csv")

@@ -13,6 +13,7 @@ from trainer_bridge import alarms, export, off_policy_report, report
 HELLO = [user("Hello.")]
 
 
+@pytest.mark.slow
 async def test_the_figures_of_a_store_and_of_its_trajectories_are_those_worked_out_by_hand(rig):
     await record_a_group(rig)
     rig.engine.version = "7"
@@ -37,6 +38,7 @@ async def test_the_figures_of_a_store_and_of_its_trajectories_are_those_worked_o
     assert "14% of turns repeat themselves" in tokentape("report", rig.store).stdout
 
 
+@pytest.mark.slow
 async def test_an_empty_store_has_no_means_and_no_alarms(rig):
     assert set(report(rig.store).values()) == {0}
     assert "No session has ended yet" in tokentape("report", rig.store).stdout
@@ -64,6 +66,7 @@ async def test_the_off_policy_figures_are_those_worked_out_by_hand(rig, agent):
         off_policy_report([(session, [theirs[1:]])])
 
 
+@pytest.mark.slow
 async def test_the_perturbed_one_of_two_engines_is_singled_out(rig, tmp_path):
     def perturb(_, logprobs):
         logprobs[::2] = [logprob - 0.3 for logprob in logprobs[::2]]
