@@ -1,49 +1,62 @@
-"""A gateway inside another program, on a thread and an event loop of its own, which that program can't stall."""
+"""Starts what a gateway's settings describe: one gateway, or replicas behind a front."""
 
 import contextlib
-import threading
-from collections.abc import Mapping
+from collections.abc import AsyncIterator, Mapping
 from concurrent.futures import Future
-from typing import Any
+from dataclasses import dataclass
+from typing import Any, Self
 
 from gateway.backends.base import Backend
-from gateway.policy.policy import load_policy
+from gateway.policy.loading import load_policy
+from gateway.policy.policy import Policy
 from gateway.replicas.front import running_front
-from gateway.runtime.threads import LoopThread
+from gateway.runtime.threads import ServerThread
 from gateway.server.app import running_gateway
 from gateway.settings import GatewaySettings
 
 
+@dataclass(frozen=True, slots=True)
 class BackgroundGateway:
-    """It serves as soon as it is made. `engines` are backends that have no address, by the name to record."""
+    """A gateway inside another program, on a thread and an event loop of its own, which that program can't stall."""
 
-    def __init__(self, settings: GatewaySettings, engines: Mapping[str, Backend] | None = None) -> None:
-        self._thread = LoopThread("tokentape-gateway")
-        self._stack = contextlib.AsyncExitStack()
-        self._is_closed = False
-        self.has_replicas = settings.has_replicas
-        try:
-            self.url = self._thread.submit(self._start(settings, engines)).result()
-        except BaseException:
-            self.close()
-            raise
-        # Left open, its shard would look like that of a crash. This hook runs while threads can still be used.
-        threading._register_atexit(self.close)  # type: ignore[attr-defined]
+    url: str
+    _thread: ServerThread
+    _policy: Policy | None
+    """None behind a front, where each replica has its own."""
+
+    @classmethod
+    def start(cls, settings: GatewaySettings, own_engines: Mapping[str, Backend] | None = None) -> Self:
+        """Start serving. `own_engines` are backends that have no address, by the names to record."""
+        thread = ServerThread("tokentape-gateway")
+        url, policy = thread.enter(_running(settings, own_engines))
+        return cls(url, thread, policy)
+
+    @property
+    def has_replicas(self) -> bool:
+        """Whether turns are served by other processes."""
+        return self._policy is None
 
     def load_weights(self, source: str | Mapping[str, Any], version: str) -> Future[None]:
+        """Give the embedded engine a folder or a state dict. A gateway with replicas has no such engine."""
+        assert self._policy
         return self._thread.submit(self._policy.load_weights(source, version))
 
     def close(self) -> None:
-        if not self._is_closed:
-            self._is_closed = True
-            try:
-                self._thread.submit(self._stack.aclose()).result()
-            finally:
-                self._thread.stop()
+        """Stop serving, once the running requests are done."""
+        self._thread.close()
 
-    async def _start(self, settings: GatewaySettings, engines: Mapping[str, Backend] | None) -> str:
-        if settings.has_replicas and not engines:
-            return await self._stack.enter_async_context(running_front(settings))
-        self._policy = await load_policy(settings, engines)
-        self._stack.push_async_callback(self._policy.pool.close)
-        return await self._stack.enter_async_context(running_gateway(settings, self._policy))
+
+@contextlib.asynccontextmanager
+async def _running(
+    settings: GatewaySettings, own_engines: Mapping[str, Backend] | None
+) -> AsyncIterator[tuple[str, Policy | None]]:
+    if settings.has_replicas and not own_engines:
+        async with running_front(settings) as url:
+            yield url, None
+        return
+    policy = await load_policy(settings, own_engines)
+    try:
+        async with running_gateway(settings, policy) as url:
+            yield url, policy
+    finally:
+        await policy.pool.close()

@@ -107,3 +107,8 @@ def path_messages(path: Iterable[Turn]) -> list[Message]:
         messages += turn.context.replayed
         messages.append(turn.reply)
     return messages
+
+
+def shown_messages(path: Iterable[Turn]) -> list[Message]:
+    """The conversation along a path as the model read it, which after a compaction isn't the harness's."""
+    return [message for turn in path for message in (*turn.context.shown, turn.reply)]

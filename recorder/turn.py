@@ -21,12 +21,14 @@ LOGPROB = np.dtype("<f8")  # Engines send doubles, and a narrower type would rou
 
 
 def pack_ids(ids: Iterable[int]) -> TokenIds:
+    """Token ids as a read-only array, which turns and streams can share."""
     packed = np.fromiter(ids, TOKEN_ID)
     packed.flags.writeable = False
     return packed
 
 
 def pack_logprobs(logprobs: Iterable[float]) -> Logprobs:
+    """Logprobs as a read-only array."""
     packed = np.fromiter(logprobs, LOGPROB)
     packed.flags.writeable = False
     return packed
@@ -57,6 +59,7 @@ class VersionSpan(Struct, frozen=True, omit_defaults=True):
         return " to ".join(self.between) if self.between else self.version
 
     def shifted(self, offset: int) -> "VersionSpan":
+        """The same span, `offset` positions later."""
         return structs.replace(self, start=self.start + offset, end=self.end + offset)
 
 
@@ -87,12 +90,22 @@ class Context:
     id: str
     token_ids: TokenIds
     replayed: tuple[Message, ...]
+    """The messages as the harness sent them. Later requests are matched against these."""
     tools: tuple[Tool, ...] = ()
     """Kept by roots only: the tools of a stream never change."""
+    rewritten: tuple[Message, ...] | None = None
+    """What the gateway rendered in place of `replayed`, as it does after a compaction."""
+
+    @property
+    def shown(self) -> tuple[Message, ...]:
+        """The messages that the model was shown, of which `token_ids` are the rendering."""
+        return self.replayed if self.rewritten is None else self.rewritten
 
 
 @dataclass(frozen=True, slots=True, eq=False)
 class Turn:
+    """One sampled reply, with the context before it. It follows the turn named by `parent`, or begins a stream."""
+
     id: str
     parent: str | None
     origin: Origin | None
@@ -114,4 +127,5 @@ class Turn:
 
     @property
     def end(self) -> int:
+        """The position after the last sampled id."""
         return self.start + len(self.token_ids)

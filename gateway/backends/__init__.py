@@ -1,1 +1,20 @@
-"""Engines behind one small protocol: token ids in, token ids and their logprobs out."""
+"""Engines behind one small protocol: token ids in, token ids and their logprobs out.
+
+To sample from an engine of your own, subclass `Backend` and give it to `Recorder.embedded` in `own_engines`.
+"""
+
+from gateway.backends.base import Backend, EngineInfo, Extras, Generation, Job, OnTokens
+from gateway.errors import EngineRefused, EngineUnavailable
+from recorder.turn import VersionSpan
+
+__all__ = [
+    "Backend",
+    "EngineInfo",
+    "EngineRefused",
+    "EngineUnavailable",
+    "Extras",
+    "Generation",
+    "Job",
+    "OnTokens",
+    "VersionSpan",
+]

@@ -1,12 +1,12 @@
 """The protocol that every engine is reached through."""
 
+from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
-from typing import Any, Literal, Protocol
+from dataclasses import dataclass
+from typing import Any, Literal
 
 from numpy.typing import NDArray
 
-from gateway.backends.prompts import PromptWriter
 from gateway.options import Sampling
 from recorder.turn import TokenIds, VersionSpan
 
@@ -14,83 +14,120 @@ Convention = Literal["raw", "after_temperature", "after_top_p", "unknown"]
 """Which distribution an engine takes its logprobs from."""
 
 OnTokens = Callable[[Sequence[int]], None]
+"""Is given newly sampled ids, while the rest of the reply is still being sampled."""
 
 
 @dataclass(frozen=True, slots=True)
 class Extras:
-    """What a call asks for besides ids and logprobs."""
+    """What a call asks for besides ids and logprobs. A backend refuses an adapter that it can't apply."""
 
     adapter: str | None = None
+    """The name of a LoRA adapter to sample with."""
     experts_from: int | None = None
     """The first position whose routed experts are wanted."""
     kept_tokens: bool = False
+    """Whether the set that the sampler chose each token from is wanted."""
     top_logprobs: int = 0
+    """How many of the likeliest tokens are wanted at each position."""
 
 
 @dataclass(frozen=True, slots=True, eq=False)
 class Job:
+    """One call to an engine."""
+
     session_id: str
+    """Calls of one session usually extend one another, so they are best sent to one prefix cache."""
     prompt: TokenIds
     sampling: Sampling
+    """The temperature and the cuts, under the names that a session's `sampling` has."""
     max_tokens: int
     """The room for this call, which takes the place of the sampling's own limit."""
     stop_ids: frozenset[int]
+    """Sampling ends with the first of these."""
     grammar: dict[str, Any] | None = None
     """An XGrammar structural tag."""
     extras: Extras = Extras()
-    writer: PromptWriter = field(default_factory=PromptWriter)
-    """The session's, for engines that take the prompt as JSON."""
 
 
 @dataclass(frozen=True, slots=True)
 class Generation:
-    """What an engine says that it sampled. Nothing in it has been checked yet."""
+    """What an engine says that it sampled. The gateway checks it before anything is recorded."""
 
     token_ids: Sequence[int]
     logprobs: Sequence[float | None]
+    """One for each id."""
     ending: Literal["stop", "length", "abort"]
+    """After an abort, the gateway asks for the rest in another call."""
     versions: Sequence[VersionSpan] = ()
+    """Which weights sampled which of these tokens. Without spans, `Backend.version` is asked."""
     prompt_tokens: int | None = None
     """The length of the prompt that the engine saw, if it says."""
     straddles: bool = False
     """The version changed during the call, and the engine didn't say where."""
     experts: NDArray[Any] | None = None
-    """Shaped (positions, layers, experts for a token), or flat."""
+    """The routed experts, shaped (positions, layers, experts for a token), or flat."""
     kept: Sequence[list[int]] = ()
+    """For each token, the ids that the sampler chose it from."""
     top: Sequence[list[tuple[int, float]]] = ()
+    """For each token, the likeliest ids with their logprobs."""
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(frozen=True, slots=True, kw_only=True)
 class EngineInfo:
+    """What an engine says of itself. Most of it goes into each turn's provenance."""
+
     kind: str
-    version: str | None
     model: str
-    dtype: str | None
-    context_length: int | None
+    version: str | None = None
+    """The release of the engine's software, not the label of its weights."""
+    dtype: str | None = None
+    context_length: int | None = None
     reserved_tokens: int = 1
     """How much of the context a prompt has to leave free."""
     logprobs: Convention = "unknown"
+    """If this is left unknown, the gateway finds it out with two one-token calls."""
     quantization: str | None = None
 
 
-class Backend(Protocol):
-    async def start(self) -> EngineInfo: ...
+class Backend(ABC):
+    """How the gateway calls one engine. Every method runs on the gateway's event loop, and must not block it."""
 
+    @abstractmethod
+    async def start(self) -> EngineInfo:
+        """Get ready to sample, and describe the engine."""
+
+    @abstractmethod
     async def generate(self, job: Job, on_tokens: OnTokens | None = None) -> Generation:
-        """Sample once, passing new ids to `on_tokens` as they come. Cancelling stops the engine.
+        """Sample once. Cancelling the call has to stop the engine.
 
-        A stop token, and the whole token in which a stop string ends, are among the ids. A call that may
-        succeed if repeated raises `EngineUnavailable`; one that won't, another `EngineError`.
+        A stop token, and the whole token in which a stop string ends, are among the ids. A backend may ignore stop
+        strings, since the gateway finds them afterwards.
+
+        Args:
+            job: The prompt, and how to sample after it.
+            on_tokens: If given, it may be passed the new ids as they come, for live delivery.
+
+        Raises:
+            EngineUnavailable: The call may succeed if it is repeated.
+            EngineRefused: The engine found fault with the call itself.
         """
 
     async def version(self) -> str | None:
-        """The label of the weights that are loaded now, if the engine has one."""
+        """The label of the weights that are loaded now. With None, tokens get the version that was announced."""
+        return None
 
-    async def close(self) -> None: ...
+    def release(self, session_id: str) -> None:
+        """Drop whatever is kept for a session, which has finished or moved to another engine."""
+        return
+
+    async def close(self) -> None:
+        """Free what the backend holds. It isn't called again."""
+        return
 
 
-class Server(Backend, Protocol):
-    """An engine that runs elsewhere."""
+class Server(Backend):
+    """An engine that runs elsewhere, and can also score a prompt."""
 
+    @abstractmethod
     async def score(self, token_ids: TokenIds, start: int, adapter: str | None) -> list[float]:
         """The raw logprob of each id from position `start` on, given those before it."""

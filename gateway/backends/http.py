@@ -19,13 +19,16 @@ _STICKY_HEADERS = ("X-SMG-Routing-Key", "X-SGL-Routing-Key", "X-Session-ID")  # 
 
 
 class EngineHttp:
+    """The connections to one engine. `timeout` is its longest silence, and it is silent while it samples a reply."""
+
     def __init__(self, url: str, timeout: float = ENGINE_TIMEOUT, key: str | None = None) -> None:
-        """`timeout` is the longest silence, in seconds. An engine is silent while it samples a whole reply."""
         self.url = engine_url(url)
         self._timeout = aiohttp.ClientTimeout(sock_connect=10, sock_read=timeout)
         # uvicorn, which both engines run on, closes a connection that idles for 5 seconds.
         connector = aiohttp.TCPConnector(limit=0, keepalive_timeout=4)
-        headers = {"Content-Type": "application/json"} | ({"Authorization": f"Bearer {key}"} if key else {})
+        headers = {"Content-Type": "application/json"}
+        if key:
+            headers["Authorization"] = f"Bearer {key}"
         self._pacer = Pacer()
         self._client = aiohttp.ClientSession(connector=connector, headers=headers)
 
@@ -38,7 +41,7 @@ class EngineHttp:
             return {}
 
     async def has_route(self, path: str) -> bool:
-        """Post an empty body, which a route that is switched on finds invalid."""
+        """Whether a POST route is switched on. It is sent an empty body, which it should find invalid."""
         try:
             async with self._client.post(self.url + path, json={}, timeout=_QUERY_TIMEOUT) as response:
                 return response.status not in (403, 404, 405)
@@ -56,10 +59,12 @@ class EngineHttp:
                 yield _decode(answer, shape)
                 return
             async for line in _lines(response.content):
-                if line.startswith(b"data:") and (data := line[5:].strip()) != b"[DONE]":
+                data = line.removeprefix(b"data:").strip()
+                if line.startswith(b"data:") and data != b"[DONE]":
                     yield _decode(data, shape)
 
     async def close(self) -> None:
+        """Close the connections."""
         await self._client.close()
 
     @asynccontextmanager
@@ -82,6 +87,7 @@ class EngineHttp:
 
 
 def failure(status: int, message: str) -> EngineError:
+    """The error for an HTTP status, whose class says whether the call is worth repeating."""
     if status == 401:
         return EngineError("The engine answered 401. Give its API key with --engine-key.")
     kind = EngineUnavailable if status >= 500 or status in (408, 429) else EngineRefused
@@ -89,7 +95,7 @@ def failure(status: int, message: str) -> EngineError:
 
 
 def stream_failure(error: dict[str, Any] | str) -> EngineError:
-    """Once a stream has begun, engines send errors as events under status 200."""
+    """The error for an event. Once a stream has begun, engines send their errors that way, under status 200."""
     details = error if isinstance(error, dict) else {"message": error}
     code = details.get("code")
     return failure(code if isinstance(code, int) else 500, str(details.get("message")))

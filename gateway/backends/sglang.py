@@ -8,8 +8,9 @@ from typing import Any, Literal
 import msgspec
 import numpy as np
 
-from gateway.backends.base import EngineInfo, Generation, Job, OnTokens
+from gateway.backends.base import EngineInfo, Generation, Job, OnTokens, Server
 from gateway.backends.http import EngineHttp, failure, stream_failure
+from gateway.backends.prompts import PromptWriter
 from gateway.errors import BadEvidence, EngineUnavailable
 from recorder.turn import TokenIds, VersionSpan
 
@@ -43,11 +44,12 @@ class _Event(msgspec.Struct):
     error: dict[str, Any] | str | None = None
 
 
-class SGLang:
+class SGLang(Server):
     """The backend for one SGLang server, or for a router in front of several."""
 
     def __init__(self, http: EngineHttp) -> None:
         self._http = http
+        self._prompts = PromptWriter()
 
     async def start(self) -> EngineInfo:
         """Ask the server what it serves, and how long a prompt it takes."""
@@ -68,7 +70,8 @@ class SGLang:
     async def generate(self, job: Job, on_tokens: OnTokens | None = None) -> Generation:
         """Sample one reply. The call is streamed only if there is an `on_tokens` to pass new ids to."""
         progress = _Progress()
-        events = self._http.post("/generate", _body(job, on_tokens is not None), _Event, job.session_id)
+        body = _body(job, self._prompts.json(job.session_id, job.prompt), stream=on_tokens is not None)
+        events = self._http.post("/generate", body, _Event, job.session_id)
         async with aclosing(events):
             async for event in events:
                 meta = _checked_meta(event)
@@ -98,6 +101,10 @@ class SGLang:
         if [token_id for _, token_id, _ in scored] != token_ids[start:].tolist():
             raise BadEvidence("The engine's prompt logprobs are not those of the ids that were sent.")
         return [-math.inf if logprob is None else logprob for logprob, _, _ in scored]
+
+    def release(self, session_id: str) -> None:
+        """Drop the text of the session's last prompt."""
+        self._prompts.release(session_id)
 
     async def close(self) -> None:
         """Close the connections to the server, which goes on running."""
@@ -172,11 +179,11 @@ def _sampling_params(job: Job) -> dict[str, Any]:
     return params
 
 
-def _body(job: Job, stream: bool) -> dict[str, Any]:
+def _body(job: Job, prompt: msgspec.Raw, stream: bool) -> dict[str, Any]:
     # SGLang aborts by id prefix and remembers aborted ids, so each call has a new one of the same length.
     body = {
         "rid": uuid.uuid4().hex,
-        "input_ids": job.writer.json(job.prompt),
+        "input_ids": prompt,
         "sampling_params": _sampling_params(job),
         "stream": stream,
     }

@@ -11,9 +11,10 @@ import msgspec
 import numpy as np
 from numpy.typing import NDArray
 
-from gateway.backends.base import EngineInfo, Generation, Job, OnTokens
+from gateway.backends.base import EngineInfo, Generation, Job, OnTokens, Server
 from gateway.backends.evidence import SENTINEL
 from gateway.backends.http import EngineHttp, stream_failure
+from gateway.backends.prompts import PromptWriter
 from gateway.errors import BadEvidence, EngineRefused, EngineUnavailable, SetupError
 from recorder.turn import TokenIds, VersionSpan
 
@@ -58,11 +59,12 @@ class _Event(msgspec.Struct):
 _ENDINGS: dict[str, Literal["stop", "length", "abort"]] = {"stop": "stop", "length": "length", "abort": "abort"}
 
 
-class VLLM:
+class VLLM(Server):
     """The backend for one vLLM server, or for a router in front of several."""
 
     def __init__(self, http: EngineHttp) -> None:
         self._http = http
+        self._prompts = PromptWriter()
         self._model = ""
         self._route = _GENERATE
         self._takes_stop_strings = True
@@ -119,6 +121,10 @@ class VLLM:
             raise BadEvidence("The engine's prompt logprobs are not those of the ids that were sent.")
         return logprobs
 
+    def release(self, session_id: str) -> None:
+        """Drop the text of the session's last prompt."""
+        self._prompts.release(session_id)
+
     async def close(self) -> None:
         """Close the connections to the server, which goes on running."""
         await self._http.close()
@@ -144,7 +150,7 @@ class VLLM:
         return params
 
     def _body(self, job: Job, stream: bool) -> dict[str, Any]:
-        prompt = job.writer.json(job.prompt)
+        prompt = self._prompts.json(job.session_id, job.prompt)
         params = self._sampling_params(job)
         body: dict[str, Any] = {
             "model": job.extras.adapter or self._model,

@@ -16,8 +16,9 @@ _NOISE = 0.2  # Between two runs in bfloat16.
 
 
 async def probe_convention(backend: Backend, prompt: TokenIds) -> Convention:
-    """Score the likeliest token twice: greedily, which every engine reports raw, then hot under a tiny top-p.
+    """Find out which distribution an engine takes its logprobs from.
 
+    The likeliest token is scored twice: greedily, which every engine reports raw, and then hot under a tiny top-p.
     Raw logprobs come out the same, those after temperature come out lower, and those after top-p come out 0.
     """
     try:
@@ -39,5 +40,6 @@ async def probe_convention(backend: Backend, prompt: TokenIds) -> Convention:
 
 
 async def _first_logprob(backend: Backend, prompt: TokenIds, **sampling: float) -> float | None:
-    generation = await backend.generate(Job("probe", prompt, PLAIN.model_copy(update=sampling), 1, frozenset()))
+    job = Job("probe", prompt, PLAIN.model_copy(update=sampling), max_tokens=1, stop_ids=frozenset())
+    generation = await backend.generate(job)
     return next(iter(generation.logprobs), None)

@@ -7,12 +7,12 @@ from collections.abc import AsyncIterator
 
 
 class Gate:
+    """The pause, the version that was last announced, and the engine calls that are running."""
+
     def __init__(self) -> None:
         self.version: str | None = None
         """The last one announced."""
         self.running = 0
-        self.in_order = asyncio.Lock()
-        """Pause, resume and finish each take this, which is first come, first served."""
         self._paused_at: float | None = None
         self._paused_before = 0.0
         self._weights_may_change = False
@@ -20,31 +20,48 @@ class Gate:
 
     @property
     def paused(self) -> bool:
+        """Whether new engine calls are held."""
         return self._paused_at is not None
 
     @property
     def paused_seconds(self) -> float:
-        """In all, since the start. Whoever keeps a time limit subtracts what this has grown by."""
-        return self._paused_before + (0.0 if self._paused_at is None else time.monotonic() - self._paused_at)
+        """All the time spent paused since the start. A time limit gives back what this has grown by."""
+        if self._paused_at is None:
+            return self._paused_before
+        return self._paused_before + time.monotonic() - self._paused_at
 
-    async def pause(self, drain_seconds: float | None) -> None:
-        """Waits that long for running calls to end, or without limit for None. A resume ends the wait."""
-        async with self.in_order:
-            self._paused_at = began = self._paused_at or time.monotonic()
+    def close(self) -> None:
+        """Hold new engine calls from now on."""
+        if self._paused_at is None:
+            self._paused_at = time.monotonic()
+
+    async def drain(self, seconds: float | None) -> None:
+        """Wait for the running calls to end: that long, or without limit for None. A resume ends the wait.
+
+        Once this returns, the trainer may change the weights.
+        """
+        began = self._paused_at
         with contextlib.suppress(TimeoutError):
-            async with asyncio.timeout(drain_seconds):
+            async with asyncio.timeout(seconds):
                 while self.running and self._paused_at == began:
                     await self._changed.wait()
-        self._weights_may_change |= self._paused_at == began
+        if self.paused and self._paused_at == began:
+            self._weights_may_change = True
+
+    def announce(self, version: str | None) -> None:
+        """Record the label of the new weights. With None, the last one stands."""
+        self.version = version or self.version
 
     def open(self) -> None:
-        self._paused_before, self._paused_at = self.paused_seconds, None
+        """Let the held calls go on."""
+        self._paused_before = self.paused_seconds
+        self._paused_at = None
         self._weights_may_change = False
         self._wake()
 
     @contextlib.asynccontextmanager
     async def passage(self) -> AsyncIterator[None]:
-        """Around each engine call."""
+        """Wait out a pause, and then count the block as a running engine call."""
         while self.paused:
             await self._changed.wait()
         self.running += 1
@@ -55,7 +72,7 @@ class Gate:
             self._wake()
 
     async def settled_version(self) -> str | None:
-        """Once a pause has been answered, the weights may be ahead of the announcement, so this waits for it."""
+        """The announced version. During an update the weights may be ahead of it, so this waits for the resume."""
         while self._weights_may_change:
             await self._changed.wait()
         return self.version

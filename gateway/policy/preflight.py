@@ -1,20 +1,20 @@
-"""Checks that an engine serves the model that the gateway renders for."""
+"""The part of `tokentape check` that tries an engine: does it serve the model that the gateway renders for?"""
 
 from collections import Counter
 
 import msgspec
 
+from gateway.backends import evidence
 from gateway.backends.base import Backend, EngineInfo, Job
 from gateway.backends.http import EngineHttp
 from gateway.errors import EngineError, GatewayError
-from gateway.options import PLAIN, SessionOptions
+from gateway.options import PLAIN
 from gateway.policy.policy import Policy
 from gateway.templates.checks import OPENING, Finding
 from gateway.templates.inputs import TemplateInputs
 from gateway.templates.model import ChatModel
-from gateway.turn.generate import Generating
 
-_SAMPLE = "The quick brown fox, 1234567890 times:\n    def café(日本語): return '🦜'\n"
+_SAMPLE_TEXT = "The quick brown fox, 1234567890 times:\n    def café(日本語): return '🦜'\n"
 
 
 class _Tokens(msgspec.Struct):
@@ -22,19 +22,23 @@ class _Tokens(msgspec.Struct):
 
 
 async def check_engine(model: ChatModel, backend: Backend, url: str, key: str | None) -> list[Finding]:
+    """Check the vocabulary of the engine at `url`, its context length, and one real turn."""
     vocabulary = await _check_vocabulary(model, await backend.start(), url, key)
     if vocabulary.status == "failed":  # An id that SGLang doesn't know would take it down.
         return [vocabulary, Finding("one real turn", "skipped", "Not with another vocabulary.")]
+
     policy = Policy(model)
-    engine = (await policy.add_engine(url, backend)).info
-    own, engines = model.files.context_length, engine.context_length
-    lengths = f"{policy.context_length} tokens (the model says {own or 'nothing'}, the engine {engines or 'nothing'})"
-    return [vocabulary, Finding("context length", "ok", lengths), await _check_turn(policy, engine)]
+    engine = await policy.add_engine(url, backend)
+    models_length = model.files.context_length or "nothing"
+    engines_length = engine.info.context_length or "nothing"
+    lengths = f"{policy.context_length} tokens (the model says {models_length}, the engine {engines_length})"
+    return [vocabulary, Finding("context length", "ok", lengths), await _check_turn(policy)]
 
 
 async def _check_vocabulary(model: ChatModel, engine: EngineInfo, url: str, key: str | None) -> Finding:
-    vocabulary, check = model.vocabulary, "same vocabulary"
-    text = _SAMPLE + " a ".join(vocabulary.added)
+    check = "same vocabulary"
+    vocabulary = model.vocabulary
+    text = _SAMPLE_TEXT + " a ".join(vocabulary.added)
     body = {"model": engine.model, "prompt": text, "add_special_tokens": False}
     http = EngineHttp(url, 60, key)
     try:
@@ -48,13 +52,18 @@ async def _check_vocabulary(model: ChatModel, engine: EngineInfo, url: str, key:
     return Finding(check, "ok", f"a sample text and all {len(vocabulary.added)} added tokens encode alike")
 
 
-async def _check_turn(policy: Policy, engine: EngineInfo) -> Finding:
-    model, check = policy.model, "one real turn"
+async def _check_turn(policy: Policy) -> Finding:
+    check = "one real turn"
+    model = policy.model
     try:
         prompt = model.vocabulary.encode(model.renderer.opening(OPENING, TemplateInputs(), Counter()))
         job = Job("check", prompt, PLAIN, min(16, policy.room_after(len(prompt))), model.stop_ids)
-        sample = await Generating(policy, job, SessionOptions.model_validate({})).run()
+        engine, generation = await policy.pool.generate(job, None, [])
+        evidence.check(generation, job, model.vocabulary.size)
+        spans = list(evidence.version_spans(generation))
     except GatewayError as error:
         return Finding(check, "failed", f"{error} See the engine's log, and docs/engines.md for its flags.")
-    facts = f"logprobs {engine.logprobs}, version {sample.versions[0].version}"
-    return Finding(check, "ok", f"{len(sample.token_ids)} tokens, {facts}: {sample.words!r}")
+    if not spans:
+        return Finding(check, "failed", "The engine finished without sampling a token. See its log.")
+    facts = f"{len(generation.token_ids)} tokens, logprobs {engine.info.logprobs}, version {spans[0].version}"
+    return Finding(check, "ok", f"{facts}: {model.text_of(generation.token_ids)!r}")

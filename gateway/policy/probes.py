@@ -5,7 +5,7 @@ from collections import Counter
 from statistics import fmean
 
 from gateway.backends import evidence
-from gateway.backends.base import Backend, Job
+from gateway.backends.base import Backend, Generation, Job
 from gateway.errors import BadEvidence, EngineUnavailable
 from gateway.options import PLAIN, LoopGuard
 from gateway.policy.convention import PROBE_TEXT
@@ -22,24 +22,41 @@ _LOOP = LoopGuard(longest_ngram=4, repeats=4, min_tokens=16)
 _LOWEST_MEAN_LOGPROB = -5.0  # Of the likeliest tokens. Working models stay above -2, and noise is near -10.
 
 
-async def find_problem(backend: Backend, model: ChatModel, version: str | None, thorough: bool) -> str | None:
-    """What is wrong with the engine's weights. An engine that doesn't answer raises."""
-    text = model.renderer.opening([QUESTION], TemplateInputs(), Counter()) if thorough else PROBE_TEXT
-    job = Job("probe", model.vocabulary.encode(text), _GREEDY, 32 if thorough else 1, model.stop_ids)
+async def check_answers(backend: Backend, model: ChatModel) -> None:
+    """Sample one token, and raise the engine's error if that fails."""
+    await _sample(backend, model, PROBE_TEXT, max_tokens=1)
+
+
+async def check_weights(backend: Backend, model: ChatModel, version: str | None) -> str | None:
+    """What is wrong with the engine's weights, which should be `version`. An engine that doesn't answer raises."""
+    text = model.renderer.opening([QUESTION], TemplateInputs(), Counter())
+    try:
+        answer = await _sample(backend, model, text, max_tokens=32)
+    except BadEvidence as error:
+        return str(error)
+
+    reported = answer.versions[-1].version if answer.versions else await backend.version()
+    if version and reported != version:
+        has = f"version {reported}" if reported else "no version"
+        return f"It reports {has}, and {version} was announced."
+    if _is_degenerate(answer):
+        return f"Its answer to a probe is degenerate: {model.vocabulary.decode(answer.token_ids)!r}"
+    return None
+
+
+async def _sample(backend: Backend, model: ChatModel, text: str, max_tokens: int) -> Generation:
+    job = Job("probe", model.vocabulary.encode(text), _GREEDY, max_tokens, model.stop_ids)
     try:
         async with asyncio.timeout(_TIME_LIMIT):
             generation = await backend.generate(job)
-            reported = generation.versions[-1].version if generation.versions else await backend.version()
-        evidence.check(generation, job, model.vocabulary.size)
     except TimeoutError:
         raise EngineUnavailable(f"The engine didn't answer a probe in {_TIME_LIMIT:g} seconds.") from None
-    except BadEvidence as error:
-        if thorough:
-            return str(error)
-        raise
-    if version and reported != version:
-        return f"It reports {f'version {reported}' if reported else 'no version'}, and {version} was announced."
-    ids, logprobs = generation.token_ids, [logprob or 0.0 for logprob in generation.logprobs]
-    if thorough and (len(ids) < 2 or is_looping(ids, _LOOP) or fmean(logprobs) < _LOWEST_MEAN_LOGPROB):
-        return f"Its answer to a probe is degenerate: {model.vocabulary.decode(ids)!r}"
-    return None
+    evidence.check(generation, job, model.vocabulary.size)
+    return generation
+
+
+def _is_degenerate(answer: Generation) -> bool:
+    """Whether it is nothing, a loop or noise."""
+    if len(answer.token_ids) < 2 or is_looping(answer.token_ids, _LOOP):
+        return True
+    return fmean(logprob or 0.0 for logprob in answer.logprobs) < _LOWEST_MEAN_LOGPROB

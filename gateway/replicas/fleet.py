@@ -117,7 +117,7 @@ class Fleet:
         The lock is held until all are paused. It isn't held while they drain, since a resume has to end that wait.
         """
         async with self._lock:
-            await self.gate.pause(0)
+            self.gate.close()
             pausing = asyncio.ensure_future(self.ask_all("POST", "/policy/pause", asked))
             while not (pausing.done() or await self._are_all_paused()):
                 await asyncio.wait([pausing], timeout=0.01)
@@ -126,8 +126,7 @@ class Fleet:
     async def resume(self, version: str | None, check: bool) -> None:
         """Let every replica go on, under a new `version` if there is one. `check` is as in `POST /policy/resume`."""
         async with self._lock:
-            if version:
-                self.gate.version = version
+            self.gate.announce(version)
             self._checks_weights = check
             self.gate.open()
             await _gather_to_the_end(self._bring_up_to_date(number, is_resume=True) for number in self.numbers)

@@ -9,26 +9,30 @@ import ray
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
 from gateway.errors import SetupError
-from gateway.launch import BackgroundGateway
 from gateway.replicas.supervisor import replica_settings
 from gateway.runtime import logs
 from gateway.runtime.process import raise_the_file_limit
+from gateway.runtime.threads import ServerThread
+from gateway.server.app import running_gateway
 from gateway.server.listening import bind
 from gateway.settings import GatewaySettings, is_loopback
 from recorder.errors import TokentapeError
 
 
 class _Actor:
+    """A replica. Ray restarts an actor by running its constructor again, so that is where it starts to serve."""
+
     def __init__(self, settings: GatewaySettings, number: int) -> None:
         logs.configure(settings.log_format, number)
         raise_the_file_limit()
-        self._gateway = BackgroundGateway(settings)
+        self._thread = ServerThread("tokentape-gateway")
+        self._url = self._thread.enter(running_gateway(settings))
 
     def address(self) -> str:
-        return self._gateway.url.replace("//0.0.0.0:", f"//{ray.util.get_node_ip_address()}:")
+        return self._url.replace("//0.0.0.0:", f"//{ray.util.get_node_ip_address()}:")
 
     def close(self) -> None:
-        self._gateway.close()
+        self._thread.close()
 
 
 def _free_port(host: str) -> int:
@@ -37,11 +41,14 @@ def _free_port(host: str) -> int:
 
 
 class RaySupervisor:
+    """Runs each replica as an actor on the Ray cluster that is already running."""
+
     def __init__(self, settings: GatewaySettings) -> None:
         self._settings = replace(settings, store=settings.store.absolute())
         self._actors: list[Any] = []
 
     async def start(self) -> None:
+        """Deal the actors out over the nodes, and wait until each serves."""
         nodes = await asyncio.to_thread(_nodes)
         if is_loopback(self._settings.host) and len({node["NodeManagerAddress"] for node in nodes}) > 1:
             raise SetupError("Replicas on other machines can't be reached on loopback. Give --host 0.0.0.0.")
@@ -56,12 +63,14 @@ class RaySupervisor:
         await asyncio.gather(*map(self.address, range(len(self._actors))))
 
     async def address(self, number: int) -> str:
+        """Where a replica serves now. It changes if Ray moves the actor to another node."""
         try:
             return str(await self._actors[number].address.remote())
         except ray.exceptions.RayError as error:
             raise TokentapeError(f"Replica {number} can't start. {str(error).strip().splitlines()[-1]}") from None
 
     async def stop(self) -> None:
+        """Let each replica drain and close its shard, and then end its actor."""
         closing = [actor.close.options(max_task_retries=0).remote() for actor in self._actors]
         await asyncio.gather(*closing, return_exceptions=True)
         for actor in self._actors:

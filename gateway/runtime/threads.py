@@ -1,24 +1,61 @@
-"""An event loop on a thread of its own."""
+"""Event loops on threads of their own, for callers that have none or whose own may stall."""
 
 import asyncio
+import contextlib
 import threading
 from collections.abc import Coroutine
 from concurrent.futures import Future
+from contextlib import AbstractAsyncContextManager
 from typing import Any, TypeVar
 
 T = TypeVar("T")
 
 
 class LoopThread:
+    """An event loop that runs on a daemon thread until it is stopped."""
+
     def __init__(self, name: str) -> None:
         self._loop = asyncio.new_event_loop()
         self._thread = threading.Thread(target=self._loop.run_forever, name=name, daemon=True)
         self._thread.start()
 
     def submit(self, work: Coroutine[Any, Any, T]) -> Future[T]:
+        """Run a coroutine on the loop. Any thread may call this."""
         return asyncio.run_coroutine_threadsafe(work, self._loop)
 
     def stop(self) -> None:
+        """End the loop and its thread."""
         self._loop.call_soon_threadsafe(self._loop.stop)
         self._thread.join()
         self._loop.close()
+
+
+class ServerThread(LoopThread):
+    """Keeps a server running on its own loop until `close`, or until the interpreter exits."""
+
+    def __init__(self, name: str) -> None:
+        super().__init__(name)
+        self._stack = contextlib.AsyncExitStack()
+        self._is_closed = False
+
+    def enter(self, server: AbstractAsyncContextManager[T]) -> T:
+        """Start the server, and give what it yields. If it can't start, the thread is ended."""
+        try:
+            started = self.submit(self._stack.enter_async_context(server)).result()
+        except BaseException:
+            self.close()
+            raise
+        # A gateway that is left open would look crashed, and its open sessions would be aborted. Closing it takes
+        # thread pools, which are shut down before the hooks of `atexit` run. Only this private hook comes earlier.
+        threading._register_atexit(self.close)  # type: ignore[attr-defined]
+        return started
+
+    def close(self) -> None:
+        """Stop the server and the thread. Later calls do nothing."""
+        if self._is_closed:
+            return
+        self._is_closed = True
+        try:
+            self.submit(self._stack.aclose()).result()
+        finally:
+            self.stop()

@@ -10,11 +10,15 @@ from gateway.settings import is_loopback
 
 
 def presented_key(headers: Headers) -> str:
+    """The key in `x-api-key`, or else the Bearer token. Empty if there is neither."""
+    if key := headers.get("x-api-key"):
+        return key
     scheme, _, token = headers.get("authorization", "").partition(" ")
-    return headers.get("x-api-key") or (token.strip() if scheme.lower() == "bearer" else "")
+    return token.strip() if scheme.lower() == "bearer" else ""
 
 
 def require_admin(headers: Headers, admin_key: str | None) -> None:
+    """Refuse a caller without the admin key or, if none is set, one that isn't a local program."""
     if not admin_key:
         require_local_program(headers)
     elif not hmac.compare_digest(presented_key(headers).encode(), admin_key.encode()):
@@ -22,14 +26,16 @@ def require_admin(headers: Headers, admin_key: str | None) -> None:
 
 
 def require_local_program(headers: Headers) -> None:
-    """With no key, loopback is the only barrier, and a web page can reach loopback through the user's browser.
+    """Refuse a request that a web page sent through the user's browser.
 
-    Such a request names the page in `Origin`, or in `Host` if the page's name was pointed at loopback.
+    With no key, loopback is the only barrier, and a browser can reach it. Such a request names the page in `Origin`,
+    or in `Host` if the page's name was pointed at loopback.
     """
     host = headers.get("host", "")
     try:
         is_local = is_loopback(urlsplit(f"//{host}").hostname or "")
     except ValueError:
         is_local = False
-    if not is_local or headers.get("origin", f"http://{host}") != f"http://{host}":
+    own_origin = f"http://{host}"
+    if not is_local or headers.get("origin", own_origin) != own_origin:
         raise Forbidden("With no admin key the gateway answers local programs only, at a loopback address.")

@@ -4,62 +4,81 @@ import asyncio
 import zlib
 from collections.abc import Iterator
 from contextlib import contextmanager
+from dataclasses import dataclass, field
 
 from starlette.requests import Request
 
 from gateway import limits
 from gateway.errors import InvalidRequest, Overloaded, SessionBusy, SlowBody, TooLarge
-from gateway.sessions.open_session import OpenSession
 
 _GZIP_OR_ZLIB = 32 + zlib.MAX_WBITS
 
 
+@dataclass(slots=True)
+class _InFlight:
+    """A session's requests, from their first byte to the last of their replies."""
+
+    requests: int = 0
+    reading: asyncio.Semaphore = field(default_factory=lambda: asyncio.Semaphore(limits.SESSION_BODIES_AT_ONCE))
+    """Held while a body arrives. The others wait in their sockets, not in memory."""
+
+
 class Admission:
-    """A session has limits of its own, so that no agent can crowd the others out, or earn itself an abort."""
+    """Counts the requests in flight. Each session has limits of its own, so that no agent can crowd the others out."""
 
     def __init__(self, most_running: int) -> None:
         self.running = 0
         self._most_running = most_running
+        self._by_session: dict[str, _InFlight] = {}
 
     @contextmanager
-    def place(self, session: OpenSession) -> Iterator[None]:
-        if session.admitted >= limits.SESSION_REQUESTS:
+    def place(self, session_id: str) -> Iterator[None]:
+        """Hold a place for one request of a session, or refuse it if there is none."""
+        own = self._by_session.get(session_id) or _InFlight()
+        if own.requests >= limits.SESSION_REQUESTS:
             raise SessionBusy(f"This session already has {limits.SESSION_REQUESTS} requests in flight.")
         if self.running >= self._most_running:
             raise Overloaded(f"The gateway already has {self._most_running:,} turns in flight (--max-running-turns).")
+        self._by_session[session_id] = own
         self.running += 1
-        session.admitted += 1
+        own.requests += 1
         try:
             yield
         finally:
             self.running -= 1
-            session.admitted -= 1
+            own.requests -= 1
+            if not own.requests:
+                del self._by_session[session_id]
 
-
-async def read_turn_body(session: OpenSession, http: Request) -> bytes:
-    async with session.reading:
-        body = await read_bytes(http, limits.BODY_BYTES)
-        if len(body) > limits.SMALL_BODY_BYTES:
-            await asyncio.to_thread(limits.check_shape, body)
-        return body
+    async def read_body(self, session_id: str, http: Request) -> bytes:
+        """The body of a request that holds a place."""
+        async with self._by_session[session_id].reading:
+            body = await read_bytes(http, limits.BODY_BYTES)
+            if len(body) > limits.SMALL_BODY_BYTES:
+                await asyncio.to_thread(limits.check_shape, body)
+            return body
 
 
 async def read_bytes(http: Request, limit: int) -> bytes:
-    """`limit` holds before and after decompression."""
+    """Read a body of at most `limit` bytes, before and after decompression."""
     encoding = http.headers.get("content-encoding", "identity").lower()
     if encoding not in ("identity", "gzip", "deflate"):
         raise InvalidRequest(f"A body can't be compressed with {encoding!r}. Send it plain, or with gzip.")
     _check_size(int(http.headers.get("content-length", 0)), limit)
-    chunks, size = [], 0
+    chunks = []
+    size = 0
     try:
         async with asyncio.timeout(limits.BODY_SECONDS):
             async for chunk in http.stream():
                 chunks.append(chunk)
-                _check_size(size := size + len(chunk), limit)
+                size += len(chunk)
+                _check_size(size, limit)
     except TimeoutError:
         raise SlowBody(f"The body didn't arrive within {limits.BODY_SECONDS} seconds.") from None
     body = b"".join(chunks)
-    return body if encoding == "identity" else await asyncio.to_thread(_inflated, body, limit)
+    if encoding == "identity":
+        return body
+    return await asyncio.to_thread(_inflated, body, limit)
 
 
 def _inflated(body: bytes, limit: int) -> bytes:

@@ -16,7 +16,8 @@ from starlette.types import ASGIApp
 from gateway.apis.wire import openai_error
 from gateway.errors import GatewayError, InvalidRequest, NotFound
 from gateway.options import explain
-from gateway.policy.policy import Policy, load_policy
+from gateway.policy.loading import load_policy
+from gateway.policy.policy import Policy
 from gateway.server import access
 from gateway.server.delivery import error_response, json_response
 from gateway.server.listening import address, bind, serving
@@ -33,6 +34,7 @@ Extension = Callable[[FastAPI], object]
 
 
 def control_app(admin_key: str | None, routers: Iterable[APIRouter], extend: Extension | None) -> FastAPI:
+    """An app with `/health`, and with `routers` behind the admin key. Its errors come in OpenAI's shape."""
     app = FastAPI(title="Tokentape", version=version("tokentape"), docs_url=None, redoc_url=None)
     app.state.model = None
 
@@ -56,6 +58,7 @@ def control_app(admin_key: str | None, routers: Iterable[APIRouter], extend: Ext
 def create_app(
     policy: Policy, sessions: SessionRegistry, settings: GatewaySettings, extend: Extension | None = None
 ) -> ASGIApp:
+    """All the routes of one gateway: the harness's, and the trainer's."""
     watching = APIRouter()
 
     @watching.get("/metrics")
@@ -86,7 +89,14 @@ async def running_gateway(
     extend: Extension | None = None,
     listener: socket.socket | None = None,
 ) -> AsyncIterator[str]:
-    """Serve on the running event loop. Gives the gateway's address. A `policy` that is given stays the caller's."""
+    """Serve on the running event loop for as long as the block lasts. Gives the gateway's address.
+
+    Args:
+        settings: What to serve, where, and into which store.
+        policy: One that is already loaded. It stays the caller's to close.
+        extend: Adds routes, such as the viewer's.
+        listener: A socket that is already bound, in place of the settings' host and port.
+    """
     async with contextlib.AsyncExitStack() as stack:
         listener = stack.enter_context(listener or bind(settings.host, settings.port))
         if policy is None:

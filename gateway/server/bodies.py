@@ -15,6 +15,7 @@ Body = TypeVar("Body", bound=BaseModel)
 
 
 async def body_of(http: Request, shape: type[Body]) -> Body:
+    """The request's body as `shape`, or an error that names each field which doesn't fit."""
     try:
         return shape.model_validate(await json_object(http))
     except ValidationError as error:
@@ -22,7 +23,7 @@ async def body_of(http: Request, shape: type[Body]) -> Body:
 
 
 async def json_object(http: Request) -> dict[str, Any]:
-    """The body may be missing, and needs no Content-Type."""
+    """The request's body as a JSON object. It may be missing, and needs no Content-Type."""
     body = await read_bytes(http, limits.CONTROL_BODY_BYTES)
     limits.check_shape(body)
     try:
@@ -32,7 +33,7 @@ async def json_object(http: Request) -> dict[str, Any]:
 
 
 def takes(body: type[BaseModel]) -> dict[str, Any]:
-    """Describes a body that the route reads for itself. OpenAPI has no local definitions, so they go inline."""
+    """Describe for OpenAPI a body that the route reads itself. OpenAPI has no local definitions, so they go inline."""
     schema = body.model_json_schema()
     definitions = schema.pop("$defs", {})
 
@@ -41,7 +42,8 @@ def takes(body: type[BaseModel]) -> dict[str, Any]:
             return [inline(item) for item in node]
         if not isinstance(node, dict):
             return node
-        target = definitions[node["$ref"].rpartition("/")[2]] if "$ref" in node else node
-        return {key: inline(value) for key, value in target.items()}
+        if "$ref" in node:
+            node = definitions[node["$ref"].removeprefix("#/$defs/")]
+        return {key: inline(value) for key, value in node.items()}
 
     return {"requestBody": {"content": {"application/json": {"schema": inline(schema)}}}}

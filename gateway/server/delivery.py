@@ -10,19 +10,23 @@ from starlette.types import Receive, Scope, Send
 from gateway.apis.wire import Json, Translation
 from gateway.errors import GatewayError
 from gateway.policy.policy import Policy
+from gateway.request import Reply
 from gateway.sessions.open_session import OpenSession
 from gateway.templates.parsers.base import Delta
 from gateway.turn.exchange import Exchange
+from gateway.turn.steps import take_turn
 from recorder.terms import Reason
 
 _EVENT_STREAM = [(b"content-type", b"text/event-stream"), (b"cache-control", b"no-cache")]
 
 
 def json_response(body: Json, status: int = 200) -> Response:
+    """A JSON answer, written by msgspec."""
     return Response(msgspec.json.encode(body), status, media_type="application/json")
 
 
 def error_response(body: Json, error: GatewayError) -> Response:
+    """The answer for `error`, whose `body` is in the calling API's own shape."""
     response = json_response(body, error.status)
     if error.status == 503:
         response.headers["Retry-After"] = "1"
@@ -30,67 +34,83 @@ def error_response(body: Json, error: GatewayError) -> Response:
 
 
 class Delivery:
-    """A stream's status line waits for its first event or keep-alive, so that early errors keep their codes."""
+    """The ASGI response to a request for a turn. Calling it takes the turn and sends the reply.
+
+    A stream's status line waits for its first event, or for `keep_alive` seconds, so early errors keep their codes.
+    """
 
     def __init__(self, policy: Policy, session: OpenSession, api: Translation, keep_alive: float) -> None:
+        self._policy = policy
+        self._session = session
         self._api = api
         self._keep_alive = keep_alive if api.request.stream else None
         self._news = asyncio.Event()
         self._deltas: list[Delta] = []
-        self._sent = {"reasoning": 0, "text": 0}
+        self._characters_sent = {"reasoning": 0, "text": 0}
         self._is_streaming = False
-        self._exchange = Exchange(policy, session, api.request, self._on_delta)
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        exchange = Exchange(self._policy, self._session, self._api.request, self._on_delta)
+        turn = exchange.start(take_turn(self._policy, self._session, exchange))
         hang_up = asyncio.create_task(_hang_up(receive))
         try:
-            await self._wait(hang_up, send)
-            is_there = not hang_up.done()
-            if is_there:
-                await self._finish(scope, receive, send)
-            self._exchange.close(delivered=is_there)
+            await self._stream_until_done(exchange, turn, hang_up, send)
+            is_still_there = not hang_up.done()
+            if is_still_there:
+                await self._send_the_end(exchange, scope, receive, send)
+            exchange.close(delivered=is_still_there)
         finally:
             hang_up.cancel()
-            self._exchange.close(delivered=False, fault=Reason.GATEWAY_FAILED)  # Does nothing after the close above.
+            exchange.close(delivered=False, fault=Reason.GATEWAY_FAILED)  # This does nothing after the close above.
 
-    async def _wait(self, hang_up: asyncio.Task[None], send: Send) -> None:
-        result = self._exchange.attempt.result
-        for future in (hang_up, result):
-            future.add_done_callback(lambda _: self._news.set())
-        while not (hang_up.done() or result.done()):
+    async def _stream_until_done(
+        self, exchange: Exchange, turn: asyncio.Task[Reply], hang_up: asyncio.Task[None], send: Send
+    ) -> None:
+        """Wait for the turn or a hang-up. Meanwhile a stream gets its live text and its keep-alives."""
+        for task in (turn, hang_up):
+            task.add_done_callback(lambda _: self._news.set())
+        is_done = False
+        while not is_done:
             with contextlib.suppress(TimeoutError):
                 async with asyncio.timeout(self._keep_alive):
                     await self._news.wait()
             self._news.clear()
-            if self._deltas or not (hang_up.done() or result.done()):
-                events = await self._opening(send) + (self._take_deltas() or self._api.keep_alive())
+            is_done = turn.done() or hang_up.done()
+            if self._deltas or not is_done:
+                events = await self._open_stream(exchange, send)
+                events += self._take_deltas() or self._api.keep_alive()
                 await send({"type": "http.response.body", "body": events, "more_body": True})
 
-    async def _finish(self, scope: Scope, receive: Receive, send: Send) -> None:
+    async def _send_the_end(self, exchange: Exchange, scope: Scope, receive: Receive, send: Send) -> None:
         """The reply's end goes out in one write, so a harness never holds a finished part of half a reply."""
         try:
-            reply = self._exchange.reply()
+            reply = exchange.reply()
         except GatewayError as error:
-            if not self._is_streaming:
-                return await error_response(self._api.error(error), error)(scope, receive, send)
-            return await send({"type": "http.response.body", "body": self._api.failure(error)})
+            if self._is_streaming:
+                await send({"type": "http.response.body", "body": self._api.failure(error)})
+            else:
+                await error_response(self._api.error(error), error)(scope, receive, send)
+            return
+
         if not self._api.request.stream:
-            return await json_response(self._api.whole(self._exchange.header, reply))(scope, receive, send)
-        self._exchange.attempt.prompt_tokens = reply.prompt_tokens
+            await json_response(self._api.whole(exchange.header, reply))(scope, receive, send)
+            return
         message = reply.choices[0].message
         self._deltas = [
-            Delta("reasoning", message.reasoning[self._sent["reasoning"] :]),
-            Delta("text", message.text[self._sent["text"] :]),
+            Delta("reasoning", message.reasoning[self._characters_sent["reasoning"] :]),
+            Delta("text", message.text[self._characters_sent["text"] :]),
         ]
-        events = await self._opening(send) + self._take_deltas() + self._api.closing(reply)
-        return await send({"type": "http.response.body", "body": events})
+        events = await self._open_stream(exchange, send)
+        events += self._take_deltas() + self._api.closing(reply)
+        await send({"type": "http.response.body", "body": events})
 
-    async def _opening(self, send: Send) -> bytes:
+    async def _open_stream(self, exchange: Exchange, send: Send) -> bytes:
+        """Send the status line and give the opening events, unless that has been done."""
         if self._is_streaming:
             return b""
         self._is_streaming = True
         await send({"type": "http.response.start", "status": 200, "headers": _EVENT_STREAM})
-        return self._api.opening(self._exchange.header, self._exchange.attempt.prompt_tokens)
+        return self._api.opening(exchange.header, exchange.prompt_length)
 
     def _on_delta(self, delta: Delta) -> None:
         self._deltas.append(delta)
@@ -99,8 +119,9 @@ class Delivery:
     def _take_deltas(self) -> bytes:
         events = []
         for delta in self._deltas:
-            if delta.text and (delta.kind == "text" or not self._sent["text"]):
-                self._sent[delta.kind] += len(delta.text)
+            is_too_late = delta.kind == "reasoning" and self._characters_sent["text"]
+            if delta.text and not is_too_late:
+                self._characters_sent[delta.kind] += len(delta.text)
                 events.append(self._api.delta(delta))
         self._deltas.clear()
         return b"".join(events)

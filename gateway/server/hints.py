@@ -22,6 +22,7 @@ class _CodexTurn(msgspec.Struct):
 
 
 def with_hints(request: Request, headers: Headers) -> Request:
+    """The request, with what its headers say about it."""
     return replace(
         request,
         purpose=purpose_of(headers),
@@ -31,13 +32,16 @@ def with_hints(request: Request, headers: Headers) -> Request:
 
 
 def purpose_of(headers: Headers) -> Purpose | None:
+    """Whose conversation the headers say that a request belongs to. None if they don't say."""
     if label := headers.get("x-tokentape-purpose"):
         if label not in tuple(Purpose):
             raise InvalidRequest(f"X-Tokentape-Purpose has to be one of: {', '.join(Purpose)}.")
         return Purpose(label)
     if _codex_request_kind(headers) != "turn":
         return Purpose.SIDE_CALL
-    return Purpose.SUBAGENT if any(name in headers for name in _SUBAGENT_HEADERS) else None
+    if any(name in headers for name in _SUBAGENT_HEADERS):
+        return Purpose.SUBAGENT
+    return None
 
 
 def _codex_request_kind(headers: Headers) -> str:

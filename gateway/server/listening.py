@@ -16,8 +16,9 @@ _IDLE_CONNECTION_SECONDS = 120  # Longer than clients keep theirs, so none is cl
 
 
 def bind(host: str, port: int) -> socket.socket:
-    """Bound before the model loads, so that a taken port is reported at once. It listens only afterwards."""
-    listener = socket.socket(socket.AF_INET6 if ":" in host else socket.AF_INET, proto=socket.IPPROTO_TCP)
+    """A socket that is bound and doesn't listen yet, so that a taken port is reported before the model loads."""
+    family = socket.AF_INET6 if ":" in host else socket.AF_INET
+    listener = socket.socket(family, proto=socket.IPPROTO_TCP)
     listener.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
     try:
         listener.bind((host, port))
@@ -28,13 +29,18 @@ def bind(host: str, port: int) -> socket.socket:
 
 
 def address(listener: socket.socket, host: str) -> str:
-    return f"http://{f'[{host}]' if ':' in host else host}:{listener.getsockname()[1]}"
+    """The URL of a bound socket, whose port the system may have chosen."""
+    port = listener.getsockname()[1]
+    if ":" in host:
+        return f"http://[{host}]:{port}"
+    return f"http://{host}:{port}"
 
 
 class _Connection(HttpToolsProtocol):
-    """uvicorn would keep a request's head whatever its size, before any key has been seen."""
+    """Bounds a request's head, which uvicorn's fast protocol would keep whatever its size, before any key is seen."""
 
     _head_bytes: int | None = 0
+    """None while a body is arriving."""
 
     def data_received(self, data: bytes) -> None:
         if self._head_bytes is not None:
@@ -60,6 +66,7 @@ class _Server(uvicorn.Server):
 
 @contextlib.asynccontextmanager
 async def serving(app: ASGIApp, listener: socket.socket, drain_seconds: float) -> AsyncIterator[None]:
+    """Serve `app` for as long as the block lasts. After it, running requests get `drain_seconds` to end."""
     config = uvicorn.Config(
         app,
         lifespan="off",

@@ -22,14 +22,13 @@ from gateway.errors import GatewayError
 from gateway.policy.policy import Policy
 from gateway.runtime.pacing import Pacer
 from gateway.server import access
-from gateway.server.admission import Admission, read_turn_body
+from gateway.server.admission import Admission
 from gateway.server.delivery import Delivery, error_response, json_response
 from gateway.server.hints import purpose_of, with_hints
-from gateway.sessions.matching import match
 from gateway.sessions.open_session import OpenSession
 from gateway.sessions.registry import SessionRegistry
 from gateway.settings import GatewaySettings
-from gateway.turn.prompt import prompt_for
+from gateway.turn.prompt import render_prompt
 from recorder.errors import StoreError
 from recorder.terms import Purpose
 
@@ -42,72 +41,83 @@ APIS: dict[str, type[Translation]] = {
 # Anthropic's clients add /v1 to the address that they are given, which may be a base_url that ends in it.
 _PREFIXES = ("/sessions/{session_id}/v1", "/v1", "/sessions/{session_id}/v1/v1")
 
+_Serve = Callable[[OpenSession, Translation], Awaitable[ASGIApp]]
+
 
 class ModelRoutes:
+    """Finds a request's session, admits it, reads it in its API, and has it answered."""
+
     def __init__(self, policy: Policy, sessions: SessionRegistry, settings: GatewaySettings) -> None:
-        self._policy, self._sessions, self._settings = policy, sessions, settings
+        self._policy = policy
+        self._sessions = sessions
+        self._settings = settings
         self._readers: WeakKeyDictionary[OpenSession, BodyReader] = WeakKeyDictionary()
         self._pacer = Pacer()
         self._admission = Admission(settings.max_running_turns)
-        sessions.metrics.running_turns.set_function(lambda: self._admission.running)
         self._started_at = datetime.now(UTC).replace(microsecond=0)
+        sessions.metrics.running_turns.set_function(lambda: self._admission.running)
 
     def in_front_of(self, app: FastAPI) -> ASGIApp:
-        """Turns need nothing of FastAPI's, so they don't pay for its middleware."""
-        posts = {path: partial(self._answer, api, self._turn) for path, api in APIS.items()}
-        posts["/messages/count_tokens"] = partial(self._answer, Messages, self._count_tokens)
-        routes = [Route(at + path, _Raw(post), methods=["POST"]) for at in _PREFIXES for path, post in posts.items()]
-        app.router.routes += [Route(f"{prefix}/models", self._models) for prefix in _PREFIXES]
+        """An app that serves the model routes and passes the rest to `app`, so turns don't pay for its middleware."""
+        endpoints = {path: partial(self._answer, api, self._turn) for path, api in APIS.items()}
+        endpoints["/messages/count_tokens"] = partial(self._answer, Messages, self._count_tokens)
+        routes = []
+        for prefix in _PREFIXES:
+            routes += [Route(prefix + path, _Raw(answer), methods=["POST"]) for path, answer in endpoints.items()]
+            app.router.routes.append(Route(f"{prefix}/models", self._models))
         return Router(routes, redirect_slashes=False, default=app)
 
-    async def _answer(
-        self,
-        api: type[Translation],
-        serve: Callable[[OpenSession, Translation], Awaitable[ASGIApp]],
-        http: Request,
-        send: Send,
-    ) -> None:
-        session, decides = None, False
+    async def _answer(self, api: type[Translation], serve: _Serve, http: Request, send: Send) -> None:
+        session = None
+        decides_outcome = False
         with ExitStack() as admitted:
             try:
                 session = await self._sessions.for_harness(*self._credentials(http))
-                decides = serve == self._turn and purpose_of(http.headers) is not Purpose.SIDE_CALL
-                admitted.enter_context(self._admission.place(session))
-                body = await read_turn_body(session, http)
-                await self._pacer.make_way()
-                translation = api(body, self._readers.setdefault(session, BodyReader()))
-                del body
-                translation.request = with_hints(translation.request, http.headers)
-                response = await serve(session, translation)
+                decides_outcome = serve == self._turn and purpose_of(http.headers) is not Purpose.SIDE_CALL
+                admitted.enter_context(self._admission.place(session.id))
+                response = await serve(session, await self._read(api, session, http))
             except ClientDisconnect:
                 return
             except (GatewayError, StoreError) as cause:
                 error = cause if isinstance(cause, GatewayError) else GatewayError(str(cause))
                 if session:
-                    session.refuse(error.reason, decides)
+                    session.turn_away(error.reason, decides_outcome)
                 response = error_response(api.error(error), error)
             await response(http.scope, http.receive, send)
 
+    async def _read(self, api: type[Translation], session: OpenSession, http: Request) -> Translation:
+        body = await self._admission.read_body(session.id, http)
+        await self._pacer.make_way()
+        if session not in self._readers:
+            self._readers[session] = BodyReader()
+        translation = api(body, self._readers[session])
+        translation.request = with_hints(translation.request, http.headers)
+        return translation
+
     async def _turn(self, session: OpenSession, api: Translation) -> ASGIApp:
+        session.require_open()
         return Delivery(self._policy, session, api, self._settings.keep_alive)
 
     async def _count_tokens(self, session: OpenSession, api: Translation) -> ASGIApp:
         """The length of the very prompt that this request would get."""
-        found, inputs = match(session.tree, api.request), session.template_inputs(api.request.tools)
-        return json_response({"input_tokens": (await prompt_for(self._policy, session, found, inputs)).length})
+        match = session.match(api.request)
+        prompt = await render_prompt(self._policy, session, match, session.template_inputs(api.request.tools))
+        return json_response({"input_tokens": prompt.length})
 
     async def _models(self, http: Request) -> Response:
         """One answer that both OpenAI's and Anthropic's clients can read."""
         credentials = self._credentials(http)
         if self._settings.admin_key:  # Without one, looking a session up would open it.
             await self._sessions.for_harness(*credentials)
-        name, since = self._policy.model.files.name, self._started_at
+        name = self._policy.model.files.name
+        since = self._started_at
         for_openai = {"id": name, "object": "model", "created": int(since.timestamp()), "owned_by": "tokentape"}
         for_anthropic = {"type": "model", "display_name": name, "created_at": since.isoformat(), "lifecycle": "active"}
         model = for_openai | for_anthropic | {"max_model_len": self._policy.context_length}
         return json_response({"object": "list", "data": [model], "has_more": False, "first_id": name, "last_id": name})
 
     def _credentials(self, http: Request) -> tuple[str | None, str]:
+        """The session's id, if the address names one, and the key that was presented."""
         if not self._settings.admin_key:
             access.require_local_program(http.headers)
         return http.path_params.get("session_id"), access.presented_key(http.headers)

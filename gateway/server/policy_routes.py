@@ -15,6 +15,8 @@ from gateway.settings import GatewaySettings, engine_url
 
 
 class Pause(StrictModel):
+    """Holds new engine calls. With `wait`, the answer comes once the running ones end, or after `timeout` seconds."""
+
     wait: bool = False
     timeout: float | None = Field(None, ge=0)
 
@@ -27,16 +29,22 @@ class _Versioned(StrictModel):
 
 
 class Resume(_Versioned):
+    """Lets held calls go on under a new `version`. With `check`, each engine's weights are tried first."""
+
     version: str | None = Field(None, min_length=1, max_length=256)
     check: bool = False
 
 
 class Weights(_Versioned):
+    """A folder of weights for the embedded engine, and their label."""
+
     path: str
     version: str = Field(min_length=1, max_length=256)
 
 
 class NewEngine(StrictModel):
+    """An engine that joins the pool."""
+
     url: str
     backend: str | None = None
     api_key: str | None = None
@@ -44,6 +52,8 @@ class NewEngine(StrictModel):
 
 
 class EngineState(BaseModel):
+    """An engine's health and load."""
+
     url: str
     problem: str | None
     barred: bool
@@ -53,6 +63,8 @@ class EngineState(BaseModel):
 
 
 class PolicyState(BaseModel):
+    """The pause, the announced version and the engines. `failed` names those that failed the checks."""
+
     paused: bool
     paused_seconds: float
     running: int
@@ -62,15 +74,17 @@ class PolicyState(BaseModel):
 
 
 def policy_routes(policy: Policy, settings: GatewaySettings) -> APIRouter:
-    router, pool, gate = APIRouter(), policy.pool, policy.pool.gate
+    """The routes under `/policy` and `/engines`."""
+    router = APIRouter()
+    pool = policy.pool
 
     @router.get("/policy")
     async def state() -> PolicyState:
         return PolicyState(
-            paused=gate.paused,
-            paused_seconds=gate.paused_seconds,
-            running=gate.running,
-            version=gate.version,
+            paused=pool.is_paused,
+            paused_seconds=pool.paused_seconds,
+            running=pool.running_calls,
+            version=pool.version,
             failed={name: engine.problem for name, engine in pool.engines.items() if engine.barred},
             engines=list(map(_engine_state, pool.engines.values())),
         )
@@ -78,7 +92,7 @@ def policy_routes(policy: Policy, settings: GatewaySettings) -> APIRouter:
     @router.post("/policy/pause", openapi_extra=takes(Pause))
     async def pause(http: Request) -> PolicyState:
         asked = await body_of(http, Pause)
-        await gate.pause(asked.timeout if asked.wait else 0)
+        await pool.pause(asked.timeout if asked.wait else 0)
         return await state()
 
     @router.post("/policy/resume", openapi_extra=takes(Resume))

@@ -12,14 +12,21 @@ from recorder.encoding import SAFETENSORS, trajectory_json, trajectory_safetenso
 from recorder.store.reader import Snapshot
 from recorder.terms import Outcome
 
+_JSON = "application/json"
+_ENCODERS = {_JSON: trajectory_json, SAFETENSORS: trajectory_safetensors}
+
 
 class Created(BaseModel):
+    """A new session. Give the agent its `base_url` and `api_key`."""
+
     id: str
     base_url: str
     api_key: str
 
 
 class Finished(BaseModel):
+    """A session's verdict."""
+
     id: str
     outcome: Outcome
     reason: str | None
@@ -27,6 +34,8 @@ class Finished(BaseModel):
 
 
 class Listed(Finished):
+    """A session without its turns."""
+
     group: str | None
     created_at: float
     metadata: dict[str, Any]
@@ -34,6 +43,8 @@ class Listed(Finished):
 
 
 class Page(BaseModel):
+    """Sessions in the order of their ids. Pass `next` as `after` to get the following page."""
+
     sessions: list[Listed]
     next: str | None
 
@@ -49,6 +60,7 @@ PageQuery = Annotated[_Paging, Query()]
 
 
 def session_routes(sessions: SessionRegistry, advertise: str | None) -> APIRouter:
+    """The routes under `/sessions`. `advertise` is the host or URL at which agents reach the gateway."""
     router = APIRouter()
 
     @router.post("/sessions", status_code=201, openapi_extra=takes(NewSession))
@@ -64,14 +76,15 @@ def session_routes(sessions: SessionRegistry, advertise: str | None) -> APIRoute
 
     @router.get("/sessions/{session_id}")
     async def get_trajectory(session_id: str, http: Request) -> Response:
-        packed = "safetensors" in http.headers.get("accept", "")
+        media_type = SAFETENSORS if "safetensors" in http.headers.get("accept", "") else _JSON
 
         def encode(shard: Snapshot) -> bytes:
-            if not (record := shard.session(session_id)):
+            record = shard.session(session_id)
+            if not record:
                 raise no_such_session(session_id)
-            return (trajectory_safetensors if packed else trajectory_json)(shard.trajectory(record))
+            return _ENCODERS[media_type](shard.trajectory(record))
 
-        return Response(await sessions.store.read(encode), media_type=SAFETENSORS if packed else "application/json")
+        return Response(await sessions.store.read(encode), media_type=media_type)
 
     @router.get("/sessions")
     async def list_sessions(asked: PageQuery) -> Page:

@@ -1,75 +1,162 @@
 """The work of answering a request, which its retries share."""
 
 import asyncio
+import hashlib
 import secrets
 import time
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 from itertools import groupby
+from typing import Any
+
+import msgspec
 
 from gateway.errors import InvalidRequest
 from gateway.request import Request
+from gateway.sessions.matching import Match
 from recorder.turn import RequestMark, Turn
 
 
 class Attempt:
-    """It runs while anyone waits for it. Once its commit has begun it can't be stopped."""
+    """One try at answering a request. It runs while anyone waits for it, and can't be stopped during its commit.
 
-    result: asyncio.Future[tuple[Turn, ...]]
+    Its attributes are for reading. Only its own methods change them.
+    """
 
-    def __init__(self, mark: RequestMark, created_at: float | None = None) -> None:
+    def __init__(self, mark: RequestMark, created_at: float) -> None:
         self.mark = mark
-        self.created_at = created_at or time.time()
-        self.prompt_tokens = 0
+        self.created_at = created_at
+        self.turns: tuple[Turn, ...] = ()
+        """Empty until they are committed."""
+        self.prompt_length = 0
         self.engine_seconds = 0.0
-        self.waiting = 0
-        self.delayed = False
-        """The gateway is holding or retrying it, so a hang-up isn't the policy's doing."""
-        self.committing = False
-        self._stopped = False
+        self.was_delayed = False
+        """The gateway had to repeat or resume an engine call, so a long wait isn't the policy's doing."""
+        self._waiters = 0
+        self._task: asyncio.Task[Any] | None = None
+        self._error: BaseException | None = None
+        self._is_stoppable = True
+        self._is_stopped = False
 
     @property
-    def turns(self) -> tuple[Turn, ...]:
-        """Empty unless it has been committed."""
-        return self.result.result() if self.result.done() and not self.failed else ()
+    def has_failed(self) -> bool:
+        """Whether it will never give a reply."""
+        return self._is_stopped or self._error is not None
 
     @property
-    def failed(self) -> bool:
-        return self._stopped or (self.result.done() and (self.result.cancelled() or bool(self.result.exception())))
+    def is_abandoned(self) -> bool:
+        """Whether every request that waited for it has gone."""
+        return not self._waiters
+
+    @contextmanager
+    def running(self) -> Iterator[None]:
+        """Make the current task the one that does the work, which `stop` cancels and `result` waits for."""
+        self._task = asyncio.current_task()
+        try:
+            yield
+        except BaseException as error:
+            self._error = error
+            raise
+        finally:
+            self._task = None
+
+    async def result(self) -> tuple[Turn, ...]:
+        """Wait for the committed turns. Cancelling this wait doesn't stop the attempt."""
+        if self._task:
+            await asyncio.wait([self._task])
+        if self._error:
+            raise self._error
+        return self.turns
+
+    def add_waiter(self) -> None:
+        """Count one more request that waits for the reply."""
+        self._waiters += 1
+
+    def remove_waiter(self) -> None:
+        """Count one request less, whether it got the reply or hung up."""
+        self._waiters -= 1
+
+    def set_prompt_length(self, tokens: int) -> None:
+        """Make the prompt's length known to streams that open before the reply is there."""
+        self.prompt_length = tokens
+
+    @contextmanager
+    def waiting_for_engines(self) -> Iterator[None]:
+        """Count the block's time as the engines', and not as the gateway's own."""
+        started = time.monotonic()
+        try:
+            yield
+        finally:
+            self.engine_seconds += time.monotonic() - started
+
+    def mark_delayed(self) -> None:
+        """Record that an engine call had to be repeated or resumed."""
+        self.was_delayed = True
+
+    def make_unstoppable(self) -> None:
+        """Let the attempt run to its end, because it is about to write to the store."""
+        self._is_stoppable = False
+
+    def complete(self, turns: tuple[Turn, ...]) -> None:
+        """Record the turns that were committed."""
+        self.turns = turns
+        self.prompt_length = turns[0].start
 
     def stop(self) -> None:
-        if not self.committing:
-            self._stopped = self.result.cancel() or self._stopped
+        """Cancel the work and the engine's call, unless it is too late for that."""
+        if self._task and self._is_stoppable:
+            self._is_stopped = True
+            self._task.cancel()
 
 
 class Attempts:
-    """The latest attempt at each distinct request of a session."""
+    """The latest attempt at each distinct request of a session. `turns` are those recorded before a restart."""
 
     def __init__(self, turns: Iterable[Turn]) -> None:
         self._by_digest: dict[str, Attempt] = {}
         self._by_key: dict[str, Attempt] = {}
         for mark, answers in groupby(turns, key=lambda turn: turn.request):
             recorded = tuple(answers)
-            attempt = self.add(Attempt(mark, recorded[0].created_at))
-            attempt.result = asyncio.Future()
-            attempt.result.set_result(recorded)
+            attempt = Attempt(mark, recorded[0].created_at)
+            attempt.complete(recorded)
+            self._add(attempt)
 
-    def add(self, attempt: Attempt) -> Attempt:
+    def retried_by(self, request: Request, match: Match) -> Attempt | None:
+        """The attempt whose reply this request is owed, if it is a retry and that attempt hasn't failed."""
+        attempt = None
+        if request.idempotency_key:
+            attempt = self._by_key.get(request.idempotency_key)
+            if attempt and attempt.mark.digest != _digest(request, match):
+                raise InvalidRequest("This Idempotency-Key came with a different request before. Send a new key.")
+        elif request.is_retry:
+            attempt = self._by_digest.get(_digest(request, match))
+        if attempt and not attempt.has_failed:
+            return attempt
+        return None
+
+    @contextmanager
+    def running(self, request: Request, match: Match) -> Iterator[Attempt]:
+        """Begin a new attempt at a request. The block does its work, and retries can find it from now on."""
+        mark = RequestMark(
+            id=secrets.token_hex(12),
+            digest=_digest(request, match),
+            idempotency_key=request.idempotency_key,
+            purpose=request.purpose,
+            had_instructions=bool(request.instructions),
+        )
+        attempt = Attempt(mark, time.time())
+        self._add(attempt)
+        with attempt.running():
+            yield attempt
+
+    def _add(self, attempt: Attempt) -> None:
         self._by_digest[attempt.mark.digest] = attempt
         if attempt.mark.idempotency_key:
             self._by_key[attempt.mark.idempotency_key] = attempt
-        return attempt
-
-    def retried_by(self, request: Request, digest: str) -> Attempt | None:
-        """The attempt whose reply this request is owed, if it is a retry and that attempt hasn't failed."""
-        attempt = self._by_key.get(request.idempotency_key or "")
-        if attempt and attempt.mark.digest != digest:
-            raise InvalidRequest("This Idempotency-Key came with a different request before. Send a new key.")
-        if request.is_retry and not request.idempotency_key:
-            attempt = self._by_digest.get(digest)
-        return None if attempt is None or attempt.failed else attempt
 
 
-def new_mark(request: Request, digest: str) -> RequestMark:
-    return RequestMark(
-        secrets.token_hex(12), digest, request.idempotency_key, request.purpose, bool(request.instructions)
-    )
+def _digest(request: Request, match: Match) -> str:
+    """Equal for equal requests. The parent stands for the history, so this costs only what the request adds."""
+    history = match.parent.id if match.parent else request.tools
+    wishes = (request.sampling, request.n, request.tool_choice, request.forced_tool, request.schema)
+    return hashlib.blake2b(msgspec.json.encode((history, match.new, wishes)), digest_size=12).hexdigest()

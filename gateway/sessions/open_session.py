@@ -1,4 +1,4 @@
-"""An open session, in memory.
+"""An open session, in memory. It owns the session's record, its tree of turns and its counters.
 
 Everything here runs on the event loop. Commits and the finish take one lock, so a turn is either in the store
 before the session is judged, or never. The tree gains a turn only once the store has it.
@@ -9,7 +9,7 @@ import itertools
 import logging
 import time
 from collections import Counter
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import replace
 from datetime import datetime
 from typing import Any, Protocol
@@ -17,15 +17,14 @@ from typing import Any, Protocol
 import numpy as np
 from msgspec import structs
 
-from gateway import limits
-from gateway.backends.prompts import PromptWriter
 from gateway.errors import SessionFinished
 from gateway.options import Finish, Sampling, SessionOptions
-from gateway.policy.pause import Gate
+from gateway.policy.pool import Pool
+from gateway.request import Request
 from gateway.runtime.metrics import Metrics, bounded_reason
 from gateway.sessions import outcome
-from gateway.sessions.attempts import Attempts
-from gateway.sessions.matching import Match
+from gateway.sessions.attempts import Attempt, Attempts
+from gateway.sessions.matching import Match, find_match
 from gateway.sessions.origins import origin_of, restless_history
 from gateway.templates.inputs import TemplateInputs
 from recorder.messages import Tool
@@ -38,44 +37,44 @@ from recorder.turn import Turn
 _NOTHING = np.zeros(0)
 
 
-class Running(Protocol):
+class RunningRequest(Protocol):
+    """A request that a session is serving."""
+
     def interrupt(self, fault: Reason | None) -> None:
-        """The session is being finished under this request, by its caller or for the gateway's `fault`."""
+        """End the request because its session is being finished, by the caller or for the gateway's `fault`."""
 
 
 class OpenSession:
+    """The gateway's side of a session. `on_finish` is called once a finish is in the store."""
+
     def __init__(
         self,
         record: SessionRecord,
         tree: Tree,
         store: ShardWriter,
-        gate: Gate,
+        pool: Pool,
         metrics: Metrics,
         on_finish: Callable[["OpenSession"], None],
     ) -> None:
         self.record = record
-        self.tree = tree = Tree(map(_lightened, tree), tree.delivered)
-        self.metrics = metrics
-        self.log = logging.LoggerAdapter(logging.getLogger("tokentape"), {"session": record.id})
+        self.tree = Tree(map(_without_extras, tree), tree.delivered)
         self.sampling = Sampling.model_validate(record.sampling)
         self.options = SessionOptions.model_validate(record.options)
-        self.events = Counter(record.counters)
-        self.attempts = Attempts(tree)
-        self.writer = PromptWriter()
-        self.last_match: Match | None = None
-        self.running: set[Running] = set()
-        self.arrivals = itertools.count(1)
-        """Numbers the requests that the outcome may be judged by, which side calls aren't."""
-        self._judged_by = 0
-        self.admitted = 0
-        self.reading = asyncio.Semaphore(limits.SESSION_BODIES_AT_ONCE)
-        """Held while a body arrives. The others wait in their sockets, not in memory."""
+        self.attempts = Attempts(self.tree)
+        self.metrics = metrics
+        self.log = logging.LoggerAdapter(logging.getLogger("tokentape"), {"session": record.id})
         self._store = store
-        self._gate = gate
-        self.paused_before_idling = 0.0
+        self._pool = pool
         self._on_finish = on_finish
         self._lock = asyncio.Lock()
-        self._warned_of_roots = False
+        self._counters = Counter(record.counters)
+        self._unsaved_deliveries: dict[str, bool] = {}
+        self._last_match: Match | None = None
+        self._running: set[RunningRequest] = set()
+        self._arrivals = itertools.count(1)
+        self._deciding_arrival = 0
+        self._paused_before_idling = 0.0
+        self._has_warned_of_roots = False
 
     @property
     def id(self) -> str:
@@ -83,90 +82,177 @@ class OpenSession:
 
     @property
     def is_open(self) -> bool:
+        """False once it has been finished."""
         return self.record.outcome is Outcome.OPEN
 
     @property
+    def is_unused(self) -> bool:
+        """Whether it is open, and has neither a turn nor a request in flight."""
+        return self.is_open and not self._running and not len(self.tree)
+
+    @property
     def has_expired(self) -> bool:
-        """Time spent paused doesn't count."""
-        paused = self._gate.paused_seconds - self.paused_before_idling
-        return self.is_open and not self.running and self.record.expires_at + paused <= time.time()
+        """Whether it has idled past its timeout. Time in which the gateway was paused doesn't count."""
+        paused = self._pool.paused_seconds - self._paused_before_idling
+        return self.is_open and not self._running and self.record.expires_at + paused <= time.time()
 
     def require_open(self) -> None:
+        """Raise the error that a harness gets from a finished session."""
         if not self.is_open:
             raise SessionFinished(f"Session {self.id} is finished ({self.record.outcome}). Create a new one.")
 
     def template_inputs(self, tools: Sequence[Tool]) -> TemplateInputs:
-        """The date is the session's first, since a template that prints it must not change a stream's start."""
+        """What the chat template is given besides the messages.
+
+        The date is the session's first, since a template that prints it must not change a stream's start.
+        """
         return TemplateInputs(tools, self.options.template_args, datetime.fromtimestamp(self.record.created_at))
 
-    def change(self, **fields: Any) -> None:
-        self.record = structs.replace(self.record, **fields)
+    def count(self, event: str, times: int = 1) -> None:
+        """Add to one of the trajectory's counters. It reaches the store with the next write."""
+        if times:
+            self._counters[event] += times
+
+    async def create(self) -> None:
+        """Write the session to the store for the first time."""
+        self._paused_before_idling = self._pool.paused_seconds
+        await self._store.create(self.record)
+
+    async def rekey(self, key_hash: str | None) -> None:
+        """Replace the session's key."""
+        self._change(key_hash=key_hash)
+        await self._store.rekey(self.record)
+
+    # Requests
+
+    def match(self, request: Request) -> Match:
+        """Find the recorded turn that a request continues."""
+        self.require_open()
+        return find_match(self.tree, request, self._last_match)
+
+    def mark_replayed(self, match: Match) -> None:
+        """Record that the replies which a request replays have evidently reached the harness."""
+        self.mark_delivered(match.path)
+        if self._unsaved_deliveries:
+            self.save_soon()
+
+    def request_began(self, request: RunningRequest) -> int:
+        """Count a request as running. Gives its number in the order of arrival."""
+        self._running.add(request)
+        return next(self._arrivals)
+
+    def is_serving(self, request: RunningRequest) -> bool:
+        """Whether the request has begun and not yet ended."""
+        return request in self._running
+
+    def request_ended(self, request: RunningRequest, arrival: int, ending: Reason | None, decides: bool) -> None:
+        """Record how a request ended: None if well. A side call is one that never `decides` the outcome."""
+        self._running.discard(request)
+        self._record_ending(arrival, ending, decides)
+
+    def request_refused(self, request: RunningRequest) -> None:
+        """Record that a request was invalid, which leaves the last ending standing."""
+        self._running.discard(request)
+        self.count(Event.REQUEST_REFUSED)
+
+    def turn_away(self, reason: Reason | None, decides: bool) -> None:
+        """Record a request that failed before its turn began. Without a reason, the last ending stands."""
+        if reason:
+            self._record_ending(next(self._arrivals), reason, decides)
+        else:
+            self.count(Event.REQUEST_REFUSED)
+        self.save_soon()
+
+    def interrupt(self, fault: Reason | None = None) -> None:
+        """Judge and stop the running requests, as things stand now."""
+        for request in list(self._running):
+            request.interrupt(fault)
+
+    def _record_ending(self, arrival: int, ending: Reason | None, decides: bool) -> None:
+        """The ending that stands is that of the latest request to arrive, in whatever order they end."""
+        if ending:
+            self.count(ending)
+        if decides and arrival > self._deciding_arrival and self.is_open:
+            self._deciding_arrival = arrival
+            self._change(last_request=ending)
+
+    # Turns
+
+    async def commit_attempt(self, attempt: Attempt, match: Match, parent: Turn | None, turns: Sequence[Turn]) -> None:
+        """Commit the turns that answer a harness's request, and complete its attempt."""
+        attempt.make_unstoppable()
+        attempt.complete(await self.commit(parent, turns))
+        self._last_match = match
+        if attempt.is_abandoned:  # This is recorded at once, before a finish that waits for the lock can run.
+            self.mark_undelivered(attempt.turns)
+            self.save_soon()
 
     async def commit(self, parent: Turn | None, turns: Sequence[Turn], *, delivered: bool = False) -> tuple[Turn, ...]:
-        """Make the turns that answer one request durable, and give each its origin.
+        """Make sibling turns durable, and give each its origin.
 
-        `delivered` is for a turn that the gateway asked for itself, and so has already got.
+        `delivered` is for a turn that the gateway asked for itself, and so already has.
         """
         async with self._lock:
             self.require_open()
-            origin = origin_of(self.tree, parent, turns[0].context, turns[0].origin)
-            turns = [replace(turn, origin=Origin.RESAMPLED if n else origin) for n, turn in enumerate(turns)]
-            self.events.update(f"fork_{turn.origin}" for turn in turns if turn.origin not in (None, Origin.FIRST))
-            arrived = {turn.id: True for turn in turns if delivered}
-            await self.save(turns, arrived)
-            self.tree.delivered |= arrived
-            turns = list(map(_lightened, turns))
-            for turn in turns:
+            turns = self._with_origins(parent, turns)
+            deliveries = {turn.id: True for turn in turns if delivered}
+            await self._save(turns, deliveries)
+            self.tree.delivered |= deliveries
+            committed = tuple(map(_without_extras, turns))
+            for turn in committed:
                 self.tree.add(turn)
                 self.metrics.committed(turn)
         if parent is None:
             self._warn_of_roots()
-        return tuple(turns)
+        return committed
 
-    def note(self, delivered: Mapping[str, bool] | None = None) -> None:
-        """Record deliveries and counts without waiting for the disk. A reply that arrived once has arrived."""
-        if self.is_open:
-            news = {turn: done for turn, done in (delivered or {}).items() if not self.tree.delivered.get(turn)}
-            self.tree.delivered |= news
-            self.save(delivered=news, hurry=False).add_done_callback(self._log_failure)
+    def mark_delivered(self, turns: Iterable[Turn]) -> None:
+        """Record that these replies reached the harness."""
+        self._record_deliveries({turn.id: True for turn in turns if not self.tree.delivered.get(turn.id)})
 
-    def ended(self, arrival: int, ending: Reason | None) -> None:
-        """The ending that stands is that of the latest request to arrive, in whatever order they end."""
-        if arrival > self._judged_by and self.is_open:
-            self._judged_by = arrival
-            self.change(last_request=ending)
+    def mark_undelivered(self, turns: Iterable[Turn]) -> None:
+        """Record that the harness left before these replies. One that arrived once has arrived for good."""
+        unseen = {turn.id: False for turn in turns if turn.id not in self.tree.delivered}
+        self.count(Event.REPLY_UNDELIVERED, len(unseen))
+        self._record_deliveries(unseen)
 
-    def refuse(self, reason: Reason | None, decides: bool) -> None:
-        """A request was turned away before its turn began. Without a reason, the last ending stands."""
-        self.events[reason or Event.REQUEST_REFUSED] += 1
-        if reason and decides:
-            self.ended(next(self.arrivals), reason)
-        self.note()
+    def _record_deliveries(self, deliveries: Mapping[str, bool]) -> None:
+        if deliveries and self.is_open:
+            self.tree.delivered |= deliveries
+            self._unsaved_deliveries |= deliveries
 
-    def save(
-        self, turns: Sequence[Turn] = (), delivered: Mapping[str, bool] | None = None, hurry: bool = True
-    ) -> asyncio.Future[None]:
-        counters = {str(name): count for name, count in sorted(self.events.items()) if count}
-        self.metrics.counted(self.record.counters, counters)
-        self.change(counters=counters, expires_at=time.time() + self.options.idle_timeout)
-        self.paused_before_idling = self._gate.paused_seconds
-        return self._store.save(self.record, turns, delivered, hurry=hurry)
+    def _with_origins(self, parent: Turn | None, turns: Sequence[Turn]) -> list[Turn]:
+        first, *others = turns
+        placed = [replace(first, origin=origin_of(self.tree, parent, first.context, first.origin))]
+        placed += [replace(turn, origin=Origin.RESAMPLED) for turn in others]
+        for turn in placed:
+            if turn.origin not in (None, Origin.FIRST):
+                self.count(f"fork_{turn.origin}")
+        return placed
 
-    def interrupt(self, fault: Reason | None = None) -> None:
-        """Judge and stop the running requests, as things stand now."""
-        for request in list(self.running):
-            request.interrupt(fault)
+    def _warn_of_roots(self) -> None:
+        if not self._has_warned_of_roots and (change := restless_history(self.tree)):
+            self._has_warned_of_roots = True
+            self.log.warning("Most turns open a new stream, because the harness keeps changing %s.", change)
+
+    # The finish
 
     async def abort(self, reason: Reason) -> None:
+        """Finish the session as aborted, for a reason of the gateway's own."""
         await self.finish(Finish.model_validate({"outcome": "aborted", "reason": reason}), reason)
 
     async def finish(self, finish: Finish, fault: Reason | None = None) -> SessionRecord:
+        """Judge the session, or amend the verdict of one that is finished. Running requests end on `fault`."""
         async with self._lock:
             self.interrupt(fault)
             before = self.record
-            self.record = outcome.judge(before, finish, self.tree) if self.is_open else outcome.amend(before, finish)
+            if self.is_open:
+                self.record = outcome.judge(before, finish, self.tree)
+            else:
+                self.record = outcome.amend(before, finish)
             try:
-                await self.save(delivered=self.tree.delivered)  # Again, in case the disk was full when they were noted.
+                # Deliveries are written again, in case the disk was full when they were first recorded.
+                await self._save(deliveries=self.tree.delivered)
             except Exception:
                 self.record = before
                 raise
@@ -176,16 +262,35 @@ class OpenSession:
             self._on_finish(self)
             return self.record
 
-    def _warn_of_roots(self) -> None:
-        if not self._warned_of_roots and (change := restless_history(self.tree)):
-            self._warned_of_roots = True
-            self.log.warning("Most turns open a new stream, because the harness keeps changing %s.", change)
+    # The store
+
+    def save_soon(self) -> None:
+        """Write the counters, endings and deliveries that have been recorded, without waiting for the disk."""
+        if self.is_open:
+            deliveries = self._unsaved_deliveries
+            self._unsaved_deliveries = {}
+            self._save(deliveries=deliveries, hurry=False).add_done_callback(self._log_failure)
+
+    def _save(
+        self, turns: Sequence[Turn] = (), deliveries: Mapping[str, bool] | None = None, hurry: bool = True
+    ) -> asyncio.Future[None]:
+        """Each write also starts the idle time anew."""
+        counters = {str(name): count for name, count in sorted(self._counters.items())}
+        self.metrics.counted(self.record.counters, counters)
+        self._change(counters=counters, expires_at=time.time() + self.options.idle_timeout)
+        self._paused_before_idling = self._pool.paused_seconds
+        return self._store.save(self.record, turns, deliveries, hurry=hurry)
+
+    def _change(self, **fields: Any) -> None:
+        self.record = structs.replace(self.record, **fields)
 
     def _log_failure(self, write: asyncio.Future[None]) -> None:
         if not write.cancelled() and (error := write.exception()):
             self.log.error("%s", error)
 
 
-def _lightened(turn: Turn) -> Turn:
-    """What trainers replay can be a hundred times the rest. It is read from the store, so only its names are kept."""
-    return replace(turn, extras=dict.fromkeys(turn.extras, _NOTHING)) if turn.extras else turn
+def _without_extras(turn: Turn) -> Turn:
+    """Extras can be a hundred times the rest of a turn. They are read from the store, so only their names are kept."""
+    if not turn.extras:
+        return turn
+    return replace(turn, extras=dict.fromkeys(turn.extras, _NOTHING))

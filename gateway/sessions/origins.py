@@ -18,7 +18,7 @@ _MOST_TELLING_FIRST = (
 
 
 def origin_of(tree: Tree, parent: Turn | None, context: Context, chosen: Origin | None) -> Origin | None:
-    """Why a new turn under `parent` begins a stream; None if it extends one. `chosen` is the gateway's own reason."""
+    """Why a new turn under `parent` begins a stream, or None if it extends one. `chosen` is the gateway's reason."""
     siblings = [turn.context for turn in tree.children(parent) if tree.is_trained(turn)]
     if chosen and context not in siblings:
         return chosen
@@ -35,13 +35,15 @@ def _difference(old: Context, new: Context, is_root: bool) -> Origin:
             return Origin.CHANGED_TOOLS
         if len(new.replayed) == shared:
             return Origin.RESAMPLED
-        return Origin.EDITED_REPLY if new.replayed[shared].role == "assistant" else Origin.DROPPED_REPLY
+        if new.replayed[shared].role == "assistant":
+            return Origin.EDITED_REPLY
+        return Origin.DROPPED_REPLY
     has_history = not is_root or any(message.role == "assistant" for message in new.replayed)
     return Origin.CHANGED_MESSAGE if has_history else Origin.NEW_CONVERSATION
 
 
 def restless_history(tree: Tree) -> str | None:
-    """If most turns opened a new root: what set the last two roots apart."""
+    """If most turns opened a new root, what set the last two roots apart. Otherwise None."""
     roots = [root.context for root in tree.children(None) if root.origin not in _ON_PURPOSE]
     if len(tree) < _TURNS_BEFORE_WARNING or 2 * len(roots) <= len(tree):
         return None
@@ -53,10 +55,12 @@ def _first_change(old: Context, new: Context) -> str:
         return "the list of tools"
     for number, (before, after) in enumerate(zip(old.replayed, new.replayed, strict=False), 1):
         if not same_message(before, after):
-            return f"message {number} ({after.role}), from character {_shared(before.text, after.text)}"
+            return f"message {number} ({after.role}), from character {_shared_characters(before.text, after.text)}"
     return f"message {len(old.replayed) + 1}, which should replay the model's reply"
 
 
-def _shared(old: str, new: str) -> int:
-    differences = (at for at, (one, other) in enumerate(zip(old, new, strict=False)) if one != other)
-    return next(differences, min(len(old), len(new)))
+def _shared_characters(old: str, new: str) -> int:
+    for index, (one, other) in enumerate(zip(old, new, strict=False)):
+        if one != other:
+            return index
+    return min(len(old), len(new))

@@ -36,65 +36,74 @@ _WRONG_KEY = "This key doesn't open this session. Use the api_key that creating 
 
 
 class SessionRegistry:
+    """Every session of one shard."""
+
     def __init__(self, store: ShardWriter, policy: Policy, settings: GatewaySettings) -> None:
+        policy.model.check_arguments(settings.session_defaults.get("template_args", {}))
         self.store = store
-        self._model, self._pool = policy.model, policy.pool
+        self.metrics = Metrics()
+        self._model = policy.model
+        self._pool = policy.pool
         self._defaults = settings.session_defaults
         self._open_on_demand = not settings.admin_key
-        """An unknown id or key is welcome."""
+        """A request with an unknown id or key opens a session."""
         self._most_open = settings.max_open_sessions
         self._open: dict[str, OpenSession] = {}
         self._ids_by_key: dict[str | None, str] = {}
-        self.metrics = Metrics()
-        self.metrics.open_sessions.set_function(self._open.__len__)
-        self.metrics.paused.set_function(lambda: policy.pool.gate.paused)
-        policy.model.check_arguments(self._defaults.get("template_args", {}))
         self._locks: WeakValueDictionary[str, asyncio.Lock] = WeakValueDictionary()
+        self.metrics.open_sessions.set_function(lambda: len(self._open))
+        self.metrics.paused.set_function(lambda: self._pool.is_paused)
 
     async def create(self, given: Mapping[str, Any]) -> tuple[str, str]:
-        """Gives the session's id and key."""
+        """Create a session from the body of `POST /sessions`. Gives its id and its key."""
         new = NewSession.over(self._defaults, given)
         self._model.check_arguments(new.template_args)
         key = f"tt-{secrets.token_urlsafe(24)}"
         record = self._record(new.id or secrets.token_hex(12), new, _hash(key))
         async with self._lock(record.id):
-            if session := await self._find(record.id) if new.id else None:
-                await self._reissue_key(session, record)
+            existing = await self._find(record.id) if new.id else None
+            if existing:
+                await self._reissue_key(existing, record)
             else:
                 await self._add(record)
         return record.id, key
 
     async def for_harness(self, session_id: str | None, key: str) -> OpenSession:
-        """The session that a model route is called for."""
+        """The open session that a model route is called for. Without an id, the key picks it."""
         key_hash = _hash(key)
         session_id = session_id or await self._id_for(key, key_hash)
-        if not (session := self._open.get(session_id)):
+        session = self._open.get(session_id)
+        if not session:
             async with self._lock(session_id):
                 session = await self._find(session_id)
                 if not session and self._open_on_demand:
                     return await self._open_unasked(session_id)
-        takes_any_key = session and session.record.implicit and self._open_on_demand
-        if not session or not (takes_any_key or hmac.compare_digest(session.record.key_hash or "", key_hash)):
+        if not session or not self._accepts_key(session, key_hash):
             raise Unauthorized(_WRONG_KEY)
         session.require_open()
         if session.record.model != self._model.digest:
-            session.refuse(Reason.MODEL_CHANGED, decides=True)
+            session.turn_away(Reason.MODEL_CHANGED, decides=True)
             raise SessionFinished(f"Session {session.id} began under another tokenizer or template. Create a new one.")
         return session
 
     async def finish(self, session_id: str, finish: Finish) -> SessionRecord:
-        async with self._pool.gate.in_order:  # Behind a resume that is still checking the engines.
-            if session := self._open.get(session_id):
-                session.interrupt()
+        """Stop a session's requests and judge it. Gives its record, with the verdict."""
+        await self._pool.wait_for_earlier_changes()
+        if running := self._open.get(session_id):
+            running.interrupt()
         async with self._lock(session_id):
-            return await (await self._get(session_id)).finish(finish)
+            session = await self._get(session_id)
+            return await session.finish(finish)
 
     async def delete(self, session_id: str) -> None:
+        """Finish a session and remove it from the store."""
         async with self._lock(session_id):
-            await (await self._get(session_id)).finish(Finish.model_validate({}))
+            session = await self._get(session_id)
+            await session.finish(Finish.model_validate({}))
             await self.store.delete(session_id)
 
     async def expire_idle_forever(self) -> None:
+        """Keep finishing the sessions that have idled past their timeout, until cancelled."""
         while True:
             await asyncio.sleep(_SWEEP_SECONDS)
             with _logging_store_errors():
@@ -105,11 +114,18 @@ class SessionRegistry:
     async def _expire(self, session_id: str) -> None:
         async with self._lock(session_id):
             session = await self._find(session_id)
-            if session and session.has_expired:
-                # Nobody finishes a session that nobody created, so for those idling is the ordinary end.
-                verdict = {} if session.record.implicit else {"outcome": "aborted", "reason": Reason.EXPIRED}
-                session.events[Reason.EXPIRED] += 1
-                await session.finish(Finish.model_validate(verdict))
+            if not session or not session.has_expired:
+                return
+            session.count(Reason.EXPIRED)
+            if session.record.implicit:  # Nobody finishes a session that nobody created, so this is its ordinary end.
+                await session.finish(Finish.model_validate({}))
+            else:
+                await session.abort(Reason.EXPIRED)
+
+    def _accepts_key(self, session: OpenSession, key_hash: str) -> bool:
+        if session.record.implicit and self._open_on_demand:
+            return True
+        return hmac.compare_digest(session.record.key_hash or "", key_hash)
 
     def _forget(self, session: OpenSession) -> None:
         self._pool.release(session.id)
@@ -119,14 +135,13 @@ class SessionRegistry:
     async def _reissue_key(self, session: OpenSession, new: SessionRecord) -> None:
         """A create whose answer was lost can be sent again."""
         old = session.record
-        if not session.is_open or session.running or len(session.tree):
+        if not session.is_unused:
             raise Conflict(f"Session {old.id} exists and has been used. Choose another id.")
         if any(getattr(old, name) != getattr(new, name) for name in ("group", "sampling", "options", "metadata")):
             raise Conflict(f"Session {old.id} exists with other settings. Choose another id.")
         self._ids_by_key.pop(old.key_hash, None)
-        session.change(key_hash=new.key_hash)
         self._ids_by_key[new.key_hash] = session.id
-        await self.store.rekey(session.record)
+        await session.rekey(new.key_hash)
 
     async def _id_for(self, key: str, key_hash: str) -> str:
         if not key:
@@ -145,11 +160,9 @@ class SessionRegistry:
     async def _add(self, record: SessionRecord) -> OpenSession:
         if len(self._open) >= self._most_open:
             raise Overloaded(f"The gateway already has {self._most_open:,} open sessions (--max-open-sessions).")
-        created = self.store.create(record)
         session = self._keep(record, Tree())
-        session.paused_before_idling = self._pool.gate.paused_seconds
         try:
-            await created
+            await session.create()
         except StoreError:
             self._forget(session)
             raise
@@ -163,7 +176,9 @@ class SessionRegistry:
     async def _find(self, session_id: str) -> OpenSession | None:
         def load(shard: Snapshot) -> tuple[SessionRecord | None, Tree]:
             record = shard.session(session_id)
-            return record, shard.tree(record) if record and record.outcome is Outcome.OPEN else Tree()
+            if record and record.outcome is Outcome.OPEN:
+                return record, shard.tree(record)
+            return record, Tree()
 
         if session := self._open.get(session_id):
             return session
@@ -171,7 +186,7 @@ class SessionRegistry:
         return self._keep(record, tree) if record else None
 
     def _keep(self, record: SessionRecord, tree: Tree) -> OpenSession:
-        session = OpenSession(record, tree, self.store, self._pool.gate, self.metrics, self._forget)
+        session = OpenSession(record, tree, self.store, self._pool, self.metrics, self._forget)
         if session.is_open:
             self._open[session.id] = session
             self._ids_by_key[session.record.key_hash] = session.id
@@ -205,6 +220,7 @@ def _logging_store_errors() -> Iterator[None]:
 
 
 def no_such_session(session_id: str) -> NotFound:
+    """The error for an id that the store doesn't have."""
     return NotFound(f"There is no session {session_id!r}.")
 
 

@@ -1,68 +1,128 @@
 """Carries an episode past the context length, for harnesses that can't do that themselves.
 
 The policy writes a summary as the last turn of the full stream. A new stream starts from the system messages, that
-summary and the last few steps. Its root stands for the whole conversation, so the harness's replay still matches.
+summary and the last few steps. Its root records the whole conversation as replayed, so later requests still match.
 The summary is committed on its own, so a retry or a restart finds it and doesn't ask for another.
 """
 
-from collections.abc import Awaitable, Callable, Sequence
+import asyncio
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
 
+from msgspec import structs
+
+from gateway.options import Compaction
 from gateway.policy.policy import Policy
+from gateway.request import Request
+from gateway.sessions.attempts import Attempt
 from gateway.sessions.matching import Match
 from gateway.sessions.open_session import OpenSession
 from gateway.templates.inputs import TemplateInputs
+from gateway.turn.check import check_draft, check_prompt
+from gateway.turn.commit import new_turn
+from gateway.turn.generate import generate_drafts
+from gateway.turn.job import plan_job
+from gateway.turn.parse import parse_reply
 from gateway.turn.prompt import Prompt, new_root, recorded_root, splice
 from recorder.messages import Message
 from recorder.terms import Origin
 from recorder.tree import path_messages
 from recorder.turn import Turn
 
-Summarise = Callable[[Prompt, int], Awaitable[Turn]]
-"""Samples and commits a turn of at most so many tokens."""
-
 _SHORTEST_SUMMARY = 16
 _HANDOVER = "The conversation so far no longer fits. This is your own summary of it:\n\n{}\n\nCarry on from there."
 
 
-async def compacted(
-    policy: Policy, session: OpenSession, match: Match, inputs: TemplateInputs, full: Prompt, summarise: Summarise
-) -> Prompt:
-    """A shorter prompt if `full` leaves too little room and one can be had. Otherwise `full`."""
-    rules = session.options.compaction
-    if not rules or not match.path:
-        return full
-    threshold = rules.threshold or policy.context_length // 4
-    if policy.context_length - full.length >= threshold:
-        return full
-    if earlier := recorded_root(session, match, inputs):
-        return earlier
-    if session.events[f"fork_{Origin.COMPACTION}"] >= rules.max_compactions:
-        return full
+@dataclass(frozen=True, slots=True)
+class Compactor:
+    """Shortens the prompt of one request, in a session that has the `compaction` option."""
 
-    async def restart(summary: str, steps: int) -> Prompt:
-        shown = _handed_over([*path_messages(match.path), *match.new], summary, steps)
-        return await new_root(policy, match, shown, inputs, Origin.COMPACTION)
+    policy: Policy
+    session: OpenSession
+    attempt: Attempt
+    match: Match
+    inputs: TemplateInputs
 
-    ask, budget = Message("user", rules.prompt), rules.summary_tokens or max(threshold // 2, _SHORTEST_SUMMARY)
-    asking, fewest_steps = await splice(policy, session, match.path, (*match.new, ask), inputs), 0
-    if asking.length + budget > policy.longest_prompt:
-        # The summary can't cover the new messages then, so the new stream has to hold them all.
-        asking = await splice(policy, session, match.path, (ask,), inputs)
-        fewest_steps = 1 + sum(message.role == "assistant" for message in match.new)
-    if max(asking.length, (await restart("", fewest_steps)).length) + _SHORTEST_SUMMARY > policy.longest_prompt:
-        return full
+    async def make_room(self, full: Prompt) -> Prompt:
+        """A shorter prompt, if `full` leaves too little room and one can be had. Otherwise `full`."""
+        rules = self.session.options.compaction
+        if not rules or not self.match.path or self._leaves_room(full, rules):
+            return full
+        if earlier := recorded_root(self.session, self.match, self.inputs):
+            return earlier
+        if self._compactions_so_far() >= rules.max_compactions:
+            return full
 
-    written = [turn for turn in session.tree.children(match.parent) if turn.context is asking.context]
-    reply = (written[0] if written else await summarise(asking, budget)).reply
-    for steps in range(max(rules.keep_steps, fewest_steps), fewest_steps - 1, -1):
-        shorter = await restart(reply.text.strip() or reply.reasoning, steps)
-        if policy.context_length - shorter.length >= threshold:
-            break
-    return shorter if shorter.length < full.length else full
+        summary_tokens = rules.summary_tokens or max(self._threshold(rules) // 2, _SHORTEST_SUMMARY)
+        asking, fewest_steps = await self._ask_for_summary(rules, summary_tokens)
+        barest = await self._new_stream("", fewest_steps)
+        if max(asking.length, barest.length) + _SHORTEST_SUMMARY > self.policy.longest_prompt:
+            return full
+
+        summary = await self._summary(asking, summary_tokens)
+        steps = max(rules.keep_steps, fewest_steps)
+        shorter = await self._new_stream(summary, steps)
+        while steps > fewest_steps and not self._leaves_room(shorter, rules):
+            steps -= 1
+            shorter = await self._new_stream(summary, steps)
+        return shorter if shorter.length < full.length else full
+
+    def _threshold(self, rules: Compaction) -> int:
+        return rules.threshold or self.policy.context_length // 4
+
+    def _leaves_room(self, prompt: Prompt, rules: Compaction) -> bool:
+        return self.policy.context_length - prompt.length >= self._threshold(rules)
+
+    def _compactions_so_far(self) -> int:
+        roots = self.session.tree.children(None)
+        return len([root for root in roots if root.origin is Origin.COMPACTION])
+
+    async def _ask_for_summary(self, rules: Compaction, summary_tokens: int) -> tuple[Prompt, int]:
+        """The prompt that asks for the summary, and how many of the last steps that summary won't cover."""
+        match = self.match
+        question = Message("user", rules.prompt)
+        asking = await splice(self.policy, self.session, match.path, (*match.new, question), self.inputs)
+        if asking.length + summary_tokens <= self.policy.longest_prompt:
+            return asking, 0
+        asking = await splice(self.policy, self.session, match.path, (question,), self.inputs)
+        new_replies = [message for message in match.new if message.role == "assistant"]
+        return asking, 1 + len(new_replies)
+
+    async def _summary(self, asking: Prompt, max_tokens: int) -> str:
+        siblings = self.session.tree.children(self.match.parent)
+        turn = next((turn for turn in siblings if turn.context is asking.context), None)
+        if turn is None:
+            turn = await self._sample_summary(asking, max_tokens)
+        return turn.reply.text.strip() or turn.reply.reasoning
+
+    async def _sample_summary(self, asking: Prompt, max_tokens: int) -> Turn:
+        """The request's own wishes, such as stop strings or a forced tool, are for its reply and not for this."""
+        session = self.session
+        sampling = session.sampling.model_copy(update={"max_tokens": max_tokens, "stop": ()})
+        request = Request(messages=asking.context.shown)
+        job = plan_job(self.policy, session, request, sampling, asking)
+        await check_prompt(session, self.attempt, asking)
+        (draft,) = await generate_drafts(self.policy, session, self.attempt, job)
+        check_draft(session, job, draft)
+        message = parse_reply(self.policy.model, session, job.prompt, draft.text, request.schemas)
+        turn = _as_summary(new_turn(self.attempt, asking, job, draft, message))
+        (committed,) = await asyncio.shield(session.commit(asking.parent, [turn], delivered=True))
+        return committed
+
+    async def _new_stream(self, summary: str, steps: int) -> Prompt:
+        conversation = [*path_messages(self.match.path), *self.match.new]
+        shown = _handed_over(conversation, summary, steps)
+        return await new_root(self.policy, self.match, shown, self.inputs, Origin.COMPACTION)
+
+
+def _as_summary(turn: Turn) -> Turn:
+    """A summary gets a mark of its own, or a retry of the request would be given the summary as its reply."""
+    mark = structs.replace(turn.request, id=turn.id, digest=turn.id, idempotency_key=None)
+    return replace(turn, request=mark, provenance=turn.provenance | {"compaction_summary": True})
 
 
 def _handed_over(conversation: Sequence[Message], summary: str, steps: int) -> list[Message]:
-    """A step is a reply and all that follows it, up to the next reply."""
+    """The system messages, the summary and the last `steps` steps. A step is a reply and all up to the next reply."""
     starts = [index for index, message in enumerate(conversation) if message.role == "assistant"]
     cut = starts[-steps:][0] if steps else len(conversation)
     system = [message for message in conversation[:cut] if message.role == "system"]

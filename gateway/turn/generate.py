@@ -1,20 +1,20 @@
-"""One reply from the engines, checked, in spite of aborts, weight updates and passing faults."""
+"""Whole replies from the engines, in spite of aborts, weight updates and passing faults."""
 
 import asyncio
 import re
 from collections import Counter
-from collections.abc import Callable
-from dataclasses import dataclass, field, replace
+from dataclasses import replace
 
 import numpy as np
 
 from gateway.backends import evidence
 from gateway.backends.base import Generation, Job
 from gateway.errors import BadEvidence, ContextOverflow, EngineRefused, EngineUnavailable, InvalidRequest
-from gateway.options import SessionOptions
 from gateway.policy.engine import Engine
 from gateway.policy.policy import Policy
 from gateway.policy.repetition import TOKENS_BETWEEN_CHECKS, is_looping
+from gateway.sessions.attempts import Attempt
+from gateway.sessions.open_session import OpenSession
 from gateway.turn.draft import Draft
 from gateway.turn.live import LiveText
 from recorder.terms import Event, FinishReason
@@ -26,118 +26,156 @@ MAX_RESTARTS = 8
 _ENGINES_LIMIT = re.compile(r"maximum (?:context|model) length (?:is|of) (\d+)")
 
 
-@dataclass(slots=True)
-class Generating:
-    """`on_delay` is told of each repeated or resumed call, which is a delay that the policy didn't cause."""
+async def generate_drafts(
+    policy: Policy, session: OpenSession, attempt: Attempt, job: Job, count: int = 1, live: LiveText | None = None
+) -> list[Draft]:
+    """Sample `count` replies to a job side by side. When one fails, the others are stopped."""
+    with attempt.waiting_for_engines():
+        if count == 1:
+            return [await _Drafter(policy, session, attempt, job, live).run()]
+        tasks = [asyncio.create_task(_Drafter(policy, session, attempt, job).run()) for _ in range(count)]
+        try:
+            return await asyncio.gather(*tasks)
+        finally:
+            for task in tasks:
+                task.cancel()
 
-    policy: Policy
-    job: Job
-    options: SessionOptions
-    live: LiveText | None = None
-    on_delay: Callable[[Event], None] = lambda _: None
-    _sample: Draft = field(default_factory=Draft)
-    _delays: Counter[Event] = field(default_factory=Counter)
-    _failed: list[Engine] = field(default_factory=list)
+
+class _Drafter:
+    """Calls the engines as often as it takes to get one whole reply."""
+
+    def __init__(
+        self, policy: Policy, session: OpenSession, attempt: Attempt, job: Job, live: LiveText | None = None
+    ) -> None:
+        self._policy = policy
+        self._session = session
+        self._attempt = attempt
+        self._job = job
+        self._live = live
+        self._draft: Draft | None = None
+        self._delays: Counter[Event] = Counter()
+        self._failed_on: list[Engine] = []
 
     async def run(self) -> Draft:
         while True:
-            call = self._rest()
+            call = self._next_call()
             engine, generation = await self._call_patiently(call)
-            if self._sample.token_ids and engine is not self._sample.engine:  # A turn has one provenance.
+            if not (self._draft and self._draft.token_ids):
+                self._draft = Draft(engine)
+            draft = self._draft
+            if engine is not draft.engine:  # A turn has one provenance.
                 self._restart(Event.GENERATION_RESTARTED, "The engine failed in the middle of a reply.")
                 continue
-            self._sample.engine = engine
-            self._sample.extend(generation, call, self.policy.model)
-            if self.options.on_version_change == "resample" and self._sample.mixes_versions:
+
+            draft.extend(generation, call, self._policy.model)
+            if self._session.options.on_version_change == "resample" and draft.mixes_versions:
                 self._restart(Event.VERSION_RESAMPLED, "The weights keep changing while this reply is sampled.")
-            elif self._is_done(generation, call):
-                return self._sample
+            elif draft.finish_reason is FinishReason.STOP:
+                return draft
+            elif self._is_looping(draft):
+                draft.end_as_loop()
+                return draft
+            elif self._is_out_of_room(draft, generation, call):
+                return draft
             elif generation.ending == "abort":
                 await self._recover_from_abort(generation)
 
     @property
     def _is_resumable(self) -> bool:
         """The state of a grammar or of penalties lives in the engine, and is lost with the call."""
-        return not (self.job.grammar or "penalties" in self.job.sampling.shapings())
+        return not (self._job.grammar or "penalties" in self._job.sampling.shapings())
 
-    def _rest(self) -> Job:
-        job, sample = self.job, self._sample
-        left = job.max_tokens - len(sample.token_ids)
-        if self.options.loop_guard and self._is_resumable:  # In slices: hanging up on a stream would lose its spans.
-            left = min(left, TOKENS_BETWEEN_CHECKS)
-        if not sample.token_ids:
-            return replace(job, max_tokens=left)
-        extras, first_route = job.extras, job.extras.experts_from
-        if first_route is not None:
-            extras = replace(extras, experts_from=first_route + sample.routed_positions)
-        return replace(job, prompt=np.append(job.prompt, pack_ids(sample.token_ids)), max_tokens=left, extras=extras)
+    @property
+    def _sampled(self) -> list[int]:
+        return self._draft.token_ids if self._draft else []
 
-    def _is_done(self, generation: Generation, call: Job) -> bool:
-        sample, guard = self._sample, self.options.loop_guard
-        if sample.finish_reason is FinishReason.STOP:
-            return True
-        if guard and is_looping(sample.token_ids, guard):
-            sample.finish_reason = FinishReason.LOOP
-            return True
+    def _next_call(self) -> Job:
+        """The job that samples the rest of the reply, or as much of it as the loop guard takes at once."""
+        job = self._job
+        max_tokens = job.max_tokens - len(self._sampled)
+        if self._session.options.loop_guard and self._is_resumable:
+            # Hanging up on a stream would lose its version spans, so the reply is taken in slices.
+            max_tokens = min(max_tokens, TOKENS_BETWEEN_CHECKS)
+        if not (self._draft and self._sampled):
+            return replace(job, max_tokens=max_tokens)
+
+        extras = job.extras
+        if extras.experts_from is not None:
+            extras = replace(extras, experts_from=extras.experts_from + self._draft.routed_positions)
+        prompt = np.append(job.prompt, pack_ids(self._sampled))
+        return replace(job, prompt=prompt, max_tokens=max_tokens, extras=extras)
+
+    def _is_looping(self, draft: Draft) -> bool:
+        guard = self._session.options.loop_guard
+        return guard is not None and is_looping(draft.token_ids, guard)
+
+    def _is_out_of_room(self, draft: Draft, generation: Generation, call: Job) -> bool:
+        reached_the_limit = len(draft.token_ids) == self._job.max_tokens
         engine_ran_out = generation.ending == "length" and len(generation.token_ids) < call.max_tokens
-        no_room_to_resume = len(self.job.prompt) + len(sample.token_ids) > self.policy.longest_prompt
-        return engine_ran_out or no_room_to_resume or len(sample.token_ids) == self.job.max_tokens
+        too_long_to_resume = len(self._job.prompt) + len(draft.token_ids) > self._policy.longest_prompt
+        return reached_the_limit or engine_ran_out or too_long_to_resume
 
     async def _recover_from_abort(self, generation: Generation) -> None:
-        if self._delays[Event.GENERATION_RESUMED] >= self.options.max_resumes:
-            raise EngineUnavailable(f"The engine aborted this reply, and max_resumes is {self.options.max_resumes}.")
+        max_resumes = self._session.options.max_resumes
+        if self._delays[Event.GENERATION_RESUMED] >= max_resumes:
+            raise EngineUnavailable(f"The engine aborted this reply, and max_resumes is {max_resumes}.")
         if self._is_resumable:
-            self._delay(Event.GENERATION_RESUMED)
+            self._count_delay(Event.GENERATION_RESUMED)
         else:
             self._restart(Event.GENERATION_RESTARTED, "The engine aborted a reply that can't be resumed.")
         await asyncio.sleep(0 if generation.token_ids else RETRY_DELAYS[0])
 
     def _restart(self, event: Event, cause: str) -> None:
+        """Throw the draft away, so that the reply is sampled again whole."""
         if self._delays[event] >= MAX_RESTARTS:
             raise EngineUnavailable(cause)
-        self._sample = Draft()
-        self._rewind_live_text(EngineUnavailable(cause))
-        self._delay(event)
+        self._draft = None
+        if not self._rewind_live_text():
+            raise EngineUnavailable(cause)
+        self._count_delay(event)
 
     async def _call_patiently(self, call: Job) -> tuple[Engine, Generation]:
-        gate, delays = self.policy.pool.gate, list(RETRY_DELAYS)
+        pool = self._policy.pool
+        delays = list(RETRY_DELAYS)
         while True:
-            paused_before = gate.paused_seconds
+            paused_before = pool.paused_seconds
             try:
                 return await self._call(call)
-            except EngineUnavailable as fault:
+            except EngineUnavailable:
                 # An engine that is paused may well time out or refuse, and that uses up no try. Nor does
                 # a fault while another engine is yet to be tried.
-                is_excused = gate.paused_seconds > paused_before or self.policy.pool.has_another(self._failed)
-                if not (delays or is_excused):
+                is_excused = pool.paused_seconds > paused_before or pool.has_another(self._failed_on)
+                if not (delays or is_excused) or not self._rewind_live_text():
                     raise
-                self._rewind_live_text(fault)
-                self._delay(Event.ENGINE_RETRIED)
+                self._count_delay(Event.ENGINE_RETRIED)
                 await asyncio.sleep(RETRY_DELAYS[0] if is_excused else delays.pop(0))
 
     async def _call(self, call: Job) -> tuple[Engine, Generation]:
+        on_tokens = self._live.feed if self._live else None
         try:
-            on_tokens = self.live.feed if self.live else None
-            engine, generation = await self.policy.pool.generate(call, on_tokens, self._failed)
+            engine, generation = await self._policy.pool.generate(call, on_tokens, self._failed_on)
         except EngineRefused as refusal:
-            if (limit := _ENGINES_LIMIT.search(str(refusal))) and len(call.prompt) >= int(limit[1]):
-                raise ContextOverflow.of(len(call.prompt), int(limit[1])) from refusal
-            if call.grammar:
-                raise InvalidRequest(f"The engine can't use this schema. {refusal}") from refusal
+            _blame_the_request(call, refusal)
             raise
-        evidence.check(generation, call, self.policy.model.vocabulary.size)
+        evidence.check(generation, call, self._policy.model.vocabulary.size)
         if generation.ending != "abort" and not generation.token_ids:
             raise BadEvidence("The engine finished without sampling a token.")
         return engine, generation
 
-    def _rewind_live_text(self, fault: EngineUnavailable) -> None:
-        """Forget what was streamed past the sample. Text that the harness already has can't be taken back."""
-        if self.live and self.live.fed > len(self._sample.token_ids):
-            if self.live.has_sent:
-                raise fault
-            self.live.start_over()
-            self.live.feed(self._sample.token_ids)
+    def _rewind_live_text(self) -> bool:
+        """Forget what was streamed past the draft. It fails if the harness has text that can't be taken back."""
+        return not self._live or self._live.rewind_to(self._sampled)
 
-    def _delay(self, event: Event) -> None:
+    def _count_delay(self, event: Event) -> None:
         self._delays[event] += 1
-        self.on_delay(event)
+        self._session.count(event)
+        self._attempt.mark_delayed()
+
+
+def _blame_the_request(call: Job, refusal: EngineRefused) -> None:
+    """Raise the request's own error, if the engine refused the call because of what the harness asked."""
+    stated = _ENGINES_LIMIT.search(str(refusal))
+    if stated and len(call.prompt) >= int(stated[1]):
+        raise ContextOverflow.of(len(call.prompt), int(stated[1])) from refusal
+    if call.grammar:
+        raise InvalidRequest(f"The engine can't use this schema. {refusal}") from refusal

@@ -16,7 +16,7 @@ from gateway.templates.inputs import TemplateInputs
 from gateway.templates.model import ChatModel
 from recorder.messages import Message, Tool
 from recorder.terms import Event, Origin
-from recorder.tree import path_messages
+from recorder.tree import path_messages, shown_messages
 from recorder.turn import Context, TokenIds, Turn
 
 _BYTES_WORTH_A_THREAD = 30_000
@@ -27,85 +27,109 @@ _TOKENS_LOST_TO_A_CUT = 64
 
 @dataclass(frozen=True, slots=True)
 class Prompt:
+    """What the model reads before a reply: the recorded turns in `path`, and then `context`."""
+
     path: Sequence[Turn]
     context: Context
     origin: Origin | None = None
     """Set when the gateway itself chose to begin a stream."""
     events: Counter[str] = field(default_factory=Counter)
-    """What there was to count in the rendering. It is counted if the prompt is used."""
+    """What the rendering noticed. It is counted only if the prompt is used."""
 
     @property
     def parent(self) -> Turn | None:
+        """The turn that the reply will follow. None if the reply begins a stream."""
         return self.path[-1] if self.path else None
 
     @property
     def length(self) -> int:
-        return (self.path[-1].end if self.path else 0) + len(self.context.token_ids)
+        """The number of tokens, history included."""
+        recorded = self.parent.end if self.parent else 0
+        return recorded + len(self.context.token_ids)
 
     @property
     def drifts(self) -> bool:
+        """Whether the template, given the whole history, would have written something else."""
         return bool(self.events[Event.TEMPLATE_DRIFT])
 
 
-async def prompt_for(policy: Policy, session: OpenSession, match: Match, inputs: TemplateInputs) -> Prompt:
+async def render_prompt(policy: Policy, session: OpenSession, match: Match, inputs: TemplateInputs) -> Prompt:
+    """The prompt for a matched request: a splice onto its stream, or the opening of a new one."""
+    if match.path and not _must_drop_reasoning(policy.model, session, match, inputs):
+        return await splice(policy, session, match.path, match.new, inputs)
+    if earlier := recorded_root(session, match, inputs):
+        return earlier
     if not match.path:
-        return recorded_root(session, match, inputs) or await new_root(policy, match, match.new, inputs)
-    if (
-        session.options.history == "template"
-        and any(turn.reply.reasoning for turn in match.path)
-        and not policy.model.renderer.keeps_reasoning(path_messages(match.path), match.new, inputs)
-    ):
-        shown = [*path_messages(match.path), *match.new]
-        return recorded_root(session, match, inputs) or await new_root(
-            policy, match, shown, inputs, Origin.TEMPLATE_HISTORY
-        )
-    return await splice(policy, session, match.path, match.new, inputs)
+        return await new_root(policy, match, match.new, inputs)
+    shown = [*path_messages(match.path), *match.new]
+    return await new_root(policy, match, shown, inputs, Origin.TEMPLATE_HISTORY)
 
 
 def recorded_root(session: OpenSession, match: Match, inputs: TemplateInputs) -> Prompt | None:
-    """The prompt of a root that already stands for this very conversation."""
+    """The prompt of a root that already stands for this very conversation, if there is one."""
     for root in session.tree.children(None):
-        if (root.context.replayed, root.context.tools) == (match.conversation, inputs.tools):
-            return Prompt((), root.context, root.origin if match.path else None)
+        if root.context.replayed == match.conversation and root.context.tools == inputs.tools:
+            origin = root.origin if match.path else None
+            return Prompt((), root.context, origin)
     return None
 
 
 async def new_root(
     policy: Policy, match: Match, shown: Sequence[Message], inputs: TemplateInputs, origin: Origin | None = None
 ) -> Prompt:
-    """The model is shown `shown`. The root keeps the request's whole conversation, which later requests replay."""
+    """The opening of a stream, in which the model is shown `shown` in place of the request's conversation."""
     events: Counter[str] = Counter()
-    token_ids = await _rendered(
-        policy, shown, inputs.tools, lambda: _encode(policy, policy.model.renderer.opening(shown, inputs, events))
+
+    def render() -> TokenIds:
+        return _encode(policy, policy.model.renderer.opening(shown, inputs, events))
+
+    context = Context(
+        id=secrets.token_hex(6),
+        token_ids=await _rendered(policy, shown, inputs.tools, render),
+        replayed=match.conversation,
+        tools=tuple(inputs.tools),
+        rewritten=tuple(shown) if origin else None,
     )
-    return Prompt((), Context(secrets.token_hex(6), token_ids, match.conversation, tuple(inputs.tools)), origin, events)
+    return Prompt((), context, origin, events)
 
 
 async def splice(
     policy: Policy, session: OpenSession, path: Sequence[Turn], new: tuple[Message, ...], inputs: TemplateInputs
 ) -> Prompt:
+    """The recorded turns in `path`, followed by the messages in `new`."""
     events: Counter[str] = Counter()
     for sibling in session.tree.children(path[-1]):
         if sibling.context.replayed == new:
-            events[Event.TEMPLATE_DRIFT] += Event.TEMPLATE_DRIFT in sibling.provenance
+            if Event.TEMPLATE_DRIFT in sibling.provenance:
+                events[Event.TEMPLATE_DRIFT] += 1
             return Prompt(path, sibling.context, None, events)
+
     inputs = policy.model.renderer.for_seam(new, inputs)
     token_ids = await _rendered(policy, new, inputs.tools, lambda: _seam_ids(policy, path, new, inputs, events))
     return Prompt(path, Context(secrets.token_hex(6), token_ids, new), None, events)
 
 
+def _must_drop_reasoning(model: ChatModel, session: OpenSession, match: Match, inputs: TemplateInputs) -> bool:
+    """Whether the session follows its template's history, and the template would now drop earlier reasoning."""
+    if session.options.history != "template":
+        return False
+    if not any(turn.reply.reasoning for turn in match.path):
+        return False
+    return not model.renderer.keeps_reasoning(shown_messages(match.path), match.new, inputs)
+
+
 async def _rendered(
-    policy: Policy, messages: Sequence[Message], tools: Sequence[Tool], work: Callable[[], TokenIds]
+    policy: Policy, messages: Sequence[Message], tools: Sequence[Tool], render: Callable[[], TokenIds]
 ) -> TokenIds:
     """Long work goes to a thread. There the messages are measured first, since rendering copies them."""
 
-    def measured() -> TokenIds:
+    def measure_and_render() -> TokenIds:
         _refuse_if_far_too_long(policy, "".join(message.text for message in messages))
-        return work()
+        return render()
 
     if len(msgspec.json.encode((messages, tools))) < _BYTES_WORTH_A_THREAD:
-        return work()
-    return await asyncio.to_thread(measured)
+        return render()
+    return await asyncio.to_thread(measure_and_render)
 
 
 def _encode(policy: Policy, text: str) -> TokenIds:
@@ -117,35 +141,52 @@ def _encode(policy: Policy, text: str) -> TokenIds:
 
 
 def _refuse_if_far_too_long(policy: Policy, text: str) -> None:
-    """Counts slice by slice, and stops once the text is sure not to fit. The error's count is then an estimate."""
-    context, tokens = policy.context_length, 0
-    if len(text) > max(_SLICE, context * _CHARACTERS_A_TOKEN):
-        for start in range(0, len(text), _SLICE):
-            tokens += len(policy.model.vocabulary.encode(text[start : start + _SLICE])) - _TOKENS_LOST_TO_A_CUT
-            if tokens > context:
-                raise ContextOverflow.of(max(tokens, tokens * len(text) // (start + _SLICE)), context)
+    """Count slice by slice, and stop once the text is sure not to fit. The error's count is then an estimate."""
+    context_length = policy.context_length
+    if len(text) <= max(_SLICE, context_length * _CHARACTERS_A_TOKEN):
+        return
+    tokens = 0
+    for start in range(0, len(text), _SLICE):
+        end = start + _SLICE
+        tokens += len(policy.model.vocabulary.encode(text[start:end])) - _TOKENS_LOST_TO_A_CUT
+        if tokens > context_length:
+            estimate = max(tokens, tokens * len(text) // end)
+            raise ContextOverflow.of(estimate, context_length)
 
 
 def _seam_ids(
     policy: Policy, path: Sequence[Turn], new: Sequence[Message], inputs: TemplateInputs, events: Counter[str]
 ) -> TokenIds:
-    model, history, last_sampled = policy.model, path_messages(path), int(path[-1].token_ids[-1])
+    """The ids between the last sampled token and the next reply."""
+    model = policy.model
+    history = shown_messages(path)
     seam = model.renderer.seam(history, new, inputs, events)
-    events[Event.TEMPLATE_DRIFT] += model.renderer.drifts(history, new, seam, inputs)
-    if last_sampled not in model.stop_ids and not seam.startswith(end := _missing_reasoning_end(model, path[-1])):
-        seam = end + seam
+    if model.renderer.drifts(history, new, seam, inputs):
+        events[Event.TEMPLATE_DRIFT] += 1
+
+    last_sampled = int(path[-1].token_ids[-1])
+    was_cut = last_sampled not in model.stop_ids
+    if was_cut:
+        end_of_reasoning = _missing_reasoning_end(model, path[-1])
+        if not seam.startswith(end_of_reasoning):
+            seam = end_of_reasoning + seam
+
     # The closer is encoded even when it is dropped, or some vocabularies would start what follows with a space.
     token_ids = _encode(policy, seam)
     if token_ids[0] == last_sampled:
         return token_ids[1:]
-    events[Event.UNEXPECTED_STOP_TOKEN] += last_sampled in model.stop_ids
+    if not was_cut:
+        events[Event.UNEXPECTED_STOP_TOKEN] += 1
     return token_ids
 
 
 def _missing_reasoning_end(model: ChatModel, cut: Turn) -> str:
+    """The marker that ends reasoning, if the turn was cut inside its reasoning. Otherwise nothing."""
     if not model.family.reasoning:
         return ""
     begin, end = model.family.reasoning
-    words = model.vocabulary.decode(cut.token_ids.tolist())
-    began = model.opens_reasoning(cut.context.token_ids) or words.lstrip("\n").startswith(begin)
-    return end if began and end not in words else ""
+    text = model.vocabulary.decode(cut.token_ids.tolist())
+    began = model.opens_reasoning(cut.context.token_ids) or text.lstrip("\n").startswith(begin)
+    if began and end not in text:
+        return end
+    return ""

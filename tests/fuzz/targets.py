@@ -10,7 +10,7 @@ from pathlib import Path
 
 import msgspec
 
-from gateway.backends.base import EngineInfo, Generation
+from gateway.backends.base import Backend, EngineInfo, Generation
 from gateway.policy.policy import Policy
 from gateway.server.app import create_app
 from gateway.sessions.registry import SessionRegistry
@@ -121,12 +121,12 @@ def places(value, depth=0):
             yield from places(value[key], depth + 1)
 
 
-class InstantEngine:
+class InstantEngine(Backend):
     def __init__(self, model):
         self.ids = model.vocabulary.encode(f"{think('Hm.')}Well.{call()}<|im_end|>").tolist()
 
     async def start(self):
-        return EngineInfo("instant", None, "instant", None, 4096, logprobs="raw")
+        return EngineInfo(kind="instant", model="instant", context_length=4096, logprobs="raw")
 
     async def generate(self, job, on_tokens=None):
         json.dumps([job.sampling.model_dump(mode="json"), job.grammar], allow_nan=False)

@@ -5,7 +5,7 @@ from typing import Any, Literal
 
 import numpy as np
 
-from gateway.backends.base import Convention, EngineInfo, Generation, Job, OnTokens
+from gateway.backends.base import Backend, Convention, EngineInfo, Generation, Job, OnTokens
 from gateway.errors import EngineRefused, EngineUnavailable
 from recorder.turn import VersionSpan
 
@@ -13,7 +13,7 @@ _VLLM_MODES: dict[str, Convention] = {"processed_logprobs": "after_top_p", "raw_
 _RESERVED_TOKENS = {"sglang": 6}
 
 
-class VerlServers:
+class VerlServers(Backend):
     """The backend through which a gateway inside a verl worker samples.
 
     Args:

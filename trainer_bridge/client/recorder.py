@@ -63,7 +63,7 @@ class Recorder:
             raise TokentapeError("own_engines takes backends by name, such as {'mine': backend}.")
         defaults = {"port": 0, "admin_key": secrets.token_urlsafe(24)}
         settings = GatewaySettings.from_flags({**defaults, "model": os.fspath(model), **flags})
-        gateway = BackgroundGateway(settings, own_engines)
+        gateway = BackgroundGateway.start(settings, own_engines)
         local_url = gateway.url.replace("//0.0.0.0:", "//127.0.0.1:")
         return cls(Control(local_url, settings.admin_key), gateway)
 

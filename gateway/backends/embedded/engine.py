@@ -14,7 +14,7 @@ import numpy as np
 import torch
 import transformers
 
-from gateway.backends.base import EngineInfo, Generation, Job, OnTokens
+from gateway.backends.base import Backend, EngineInfo, Generation, Job, OnTokens
 from gateway.backends.embedded.batch import Batch, PrefixCache
 from gateway.backends.embedded.routing import Routing
 from gateway.backends.embedded.sequence import Sequence
@@ -29,7 +29,7 @@ _PREFIX_CACHE_BYTES = 1 << 30
 _ATTENTION_LAYERS = {"full_attention", "sliding_attention", "chunked_attention"}
 
 
-class EmbeddedEngine:
+class EmbeddedEngine(Backend):
     def __init__(self, network: Any, model: ChatModel, seed: int | None = None) -> None:
         config = network.config.get_text_config()
         if other := set(getattr(config, "layer_types", None) or ()) - _ATTENTION_LAYERS:

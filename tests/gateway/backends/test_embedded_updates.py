@@ -10,7 +10,7 @@ import torch
 from transformers import AutoModelForCausalLM, LlamaConfig, Qwen3MoeConfig
 
 from gateway.errors import InvalidRequest
-from gateway.policy.policy import load_policy
+from gateway.policy.loading import load_policy
 from gateway.server.app import running_gateway
 from gateway.settings import GatewaySettings
 from recorder import read_trajectories

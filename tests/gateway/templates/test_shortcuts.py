@@ -51,4 +51,4 @@ def test_a_prompt_is_written_right_whatever_came_before(steps):
     writer, ids = PromptWriter(), []
     for dropped, added in steps:
         ids = ids[: len(ids) - dropped // 3] + added
-        assert json.loads(bytes(writer.json(pack_ids(ids)))) == ids
+        assert json.loads(bytes(writer.json("s", pack_ids(ids)))) == ids

@@ -1,0 +1,48 @@
+"""A reply as the store keeps it: a turn, with the evidence of where and how it was sampled."""
+
+import secrets
+from typing import Any
+
+from gateway.backends.base import Job
+from gateway.sessions.attempts import Attempt
+from gateway.turn.draft import Draft
+from gateway.turn.prompt import Prompt
+from recorder.extras import pack_extras
+from recorder.messages import Message
+from recorder.turn import Turn, pack_ids, pack_logprobs
+
+
+def new_turn(attempt: Attempt, prompt: Prompt, job: Job, draft: Draft, reply: Message) -> Turn:
+    """The turn to commit for a draft, whose text was parsed as `reply`."""
+    return Turn(
+        id=secrets.token_hex(6),
+        parent=prompt.parent.id if prompt.parent else None,
+        origin=prompt.origin,
+        request=attempt.mark,
+        context=prompt.context,
+        start=prompt.length,
+        token_ids=pack_ids(draft.token_ids),
+        logprobs=pack_logprobs(draft.logprobs),
+        versions=tuple(draft.versions),
+        finish_reason=draft.finish_reason,
+        stop_string=draft.stop_string,
+        reply=reply,
+        provenance=_provenance(prompt, job, draft),
+        created_at=attempt.created_at,
+        extras=pack_extras(draft.experts, draft.kept, draft.top),
+    )
+
+
+def _provenance(prompt: Prompt, job: Job, draft: Draft) -> dict[str, Any]:
+    provenance = draft.engine.provenance()
+    provenance["adapter"] = job.extras.adapter
+    provenance["sampling"] = job.sampling.digest()
+
+    shapings = job.sampling.shapings()
+    if job.grammar:
+        shapings.add("grammars")
+    if shapings:
+        provenance["shaped_by"] = sorted(shapings)
+    if prompt.drifts:
+        provenance["template_drift"] = True
+    return provenance

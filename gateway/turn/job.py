@@ -1,0 +1,50 @@
+"""What the engine is asked for: the prompt's ids, the room after them, and what to record."""
+
+from gateway import limits
+from gateway.backends.base import Extras, Job
+from gateway.options import Sampling, SessionOptions
+from gateway.policy.policy import Policy
+from gateway.request import Request
+from gateway.sessions.open_session import OpenSession
+from gateway.turn.grammar import grammar_for
+from gateway.turn.prompt import Prompt
+from recorder.tree import path_ids
+
+
+def plan_job(policy: Policy, session: OpenSession, request: Request, sampling: Sampling, prompt: Prompt) -> Job:
+    """The job that samples one reply to `prompt`. It raises if the context or the session has no room for that."""
+    room = policy.room_after(prompt.length, _longest_stream(session.options, prompt))
+    forks = request.n
+    if not session.tree.children(prompt.parent):
+        forks -= 1  # The first reply only extends its stream.
+    limits.check_room_in(session.tree, request.n, forks)
+
+    token_ids = path_ids(prompt.path, prompt.context.token_ids)
+    return Job(
+        session_id=session.id,
+        prompt=token_ids,
+        sampling=sampling,
+        max_tokens=min(room, sampling.max_tokens or room),
+        stop_ids=policy.model.stop_ids,
+        grammar=grammar_for(request, policy.model, token_ids),
+        extras=_extras(session.options, prompt),
+    )
+
+
+def _longest_stream(options: SessionOptions, prompt: Prompt) -> int | None:
+    """The limit of a trainer whose rows have a fixed width, if the session has one."""
+    widths = []
+    if options.max_stream_tokens:
+        widths.append(options.max_stream_tokens)
+    if options.max_response_tokens:
+        first_prompt = prompt.path[0].start if prompt.path else prompt.length
+        widths.append(first_prompt + options.max_response_tokens)
+    return min(widths, default=None)
+
+
+def _extras(options: SessionOptions, prompt: Prompt) -> Extras:
+    experts_from = None
+    if options.routed_experts:
+        # A token is routed when it is read, and the parent's last token hasn't been read yet.
+        experts_from = prompt.parent.end - 1 if prompt.parent else 0
+    return Extras(options.adapter, experts_from, options.kept_tokens, options.top_logprobs)
