@@ -9,7 +9,8 @@ from trainer_bridge.client.episode import Session
 from trainer_bridge.client.factory import recorder_from_env
 from trainer_bridge.client.recorder import Recorder
 from trainer_bridge.client.rollouts import collect_groups
-from trainer_bridge.exports.export import ExportSummary, Filter, export
+from trainer_bridge.exports.export import ExportSummary, export
+from trainer_bridge.exports.filter import Filter
 from trainer_bridge.groups import Exclusion, Group, Member, grpo_groups
 from trainer_bridge.reports.health import alarms, report
 from trainer_bridge.reports.off_policy import Slice, off_policy_report

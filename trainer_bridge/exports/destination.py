@@ -3,7 +3,7 @@
 import re
 import tempfile
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from pathlib import Path, PurePath
 from typing import BinaryIO
 
@@ -17,23 +17,36 @@ _CHUNK_BYTES = 8 << 20
 
 
 def shown(output: str) -> str:
-    """Without the credentials and options that a URI may hold."""
-    return re.sub(r"(?<=://).*@", "", output.partition("?")[0]) if "://" in output else output
+    """Name a destination for a message, without the credentials and options that a URI may hold."""
+    if "://" not in output:
+        return output
+    without_options = output.partition("?")[0]
+    return re.sub(r"(?<=://).*@", "", without_options)
 
 
-def ending(output: str) -> str:
+def suffix(output: str) -> str:
+    """Give the ending of a destination's file name in lower case, such as `.jsonl`."""
     return PurePath(shown(output)).suffix.lower()
 
 
 @contextmanager
 def replacing(output: str) -> Iterator[BinaryIO]:
+    """Open a file that takes the place of `output` when the block ends. After an error, `output` is as it was."""
     try:
-        system, path = fs.FileSystem.from_uri(output) if "://" in output else (fs.LocalFileSystem(), output)
-        with atomic_write(Path(path)) if system.type_name == "local" else _uploaded(system, path) as file:
+        with _staged(output) as file:
             yield file
     except (OSError, pa.ArrowInvalid) as error:
         cause = getattr(error, "strerror", None) or str(error).replace(output, shown(output))
         raise TokentapeError(f"Can't write {shown(output)}: {cause}.") from None
+
+
+def _staged(output: str) -> AbstractContextManager[BinaryIO]:
+    if "://" not in output:
+        return atomic_write(Path(output))
+    system, path = fs.FileSystem.from_uri(output)
+    if system.type_name == "local":
+        return atomic_write(Path(path))
+    return _uploaded(system, path)
 
 
 @contextmanager

@@ -1,75 +1,56 @@
-"""A store to a file of training rows, one group at a time."""
+"""Writes a store as a file of training rows, reading one group at a time."""
 
-import math
 import os
 from collections import Counter
-from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
-from fnmatch import fnmatchcase
 from functools import partial
 from pathlib import Path
 from typing import Any, BinaryIO
 
 from recorder.encoding import encode_json
 from recorder.errors import DamagedStore, TokentapeError
-from recorder.store.reader import OnDamage, StoredSession, open_store
-from recorder.terms import Outcome, Purpose
+from recorder.store.reader import OnDamage, Store, StoredSession, open_store
+from recorder.terms import Purpose
 from recorder.trajectory import Trajectory, build_trajectory
 from recorder.tree import Tree
 from trainer_bridge.exports import destination
-from trainer_bridge.exports.formats import FORMATS
+from trainer_bridge.exports.filter import Filter, exclusion_by, picks_group
+from trainer_bridge.exports.formats import FORMATS, RowMaker
 from trainer_bridge.exports.formats.parquet import write_parquet
 from trainer_bridge.exports.late_rewards import regrouped, rewarded
 from trainer_bridge.exports.rewards_file import LateReward, read_rewards
 from trainer_bridge.groups import Exclusion, Group, Member, grpo_groups, oldest_fresh_version
 
 OnProgress = Callable[[int, int], None]
-"""Is told how many sessions are done, and of how many."""
+"""Is told how many sessions are done, and how many there are."""
 
 
 @dataclass(slots=True)
 class ExportSummary:
+    """What an export wrote, and what it left out.
+
+    Attributes:
+        groups: How many groups had a session written.
+        sessions: How many sessions were written.
+        rows: How many rows they gave, one for each stream.
+        trained_tokens: How many tokens of those rows are trained.
+        left_out: How many sessions were not written, by the reason.
+        abort_reasons: How many sessions were aborted, by the reason that each was finished with.
+        side_calls_left_out: How many streams were dropped by `side_calls=False`.
+        rewards_replaced: How many sessions had a reward, and were given another by the rewards file.
+        damage: With `skip_damaged`, how many sessions or whole shards each error cost.
+    """
+
     groups: int = 0
     sessions: int = 0
     rows: int = 0
     trained_tokens: int = 0
     left_out: Counter[Exclusion] = field(default_factory=Counter)
-    """Sessions, by why."""
     abort_reasons: Counter[str | None] = field(default_factory=Counter)
     side_calls_left_out: int = 0
     rewards_replaced: int = 0
-    """Sessions that had a reward, and were given another by the rewards file."""
     damage: Counter[str] = field(default_factory=Counter)
-    """With `skip_damaged`: how many sessions, or whole shards, each error cost."""
-
-
-@dataclass(frozen=True, slots=True, kw_only=True)
-class Filter:
-    """Which sessions to write. Advantages are computed first, so a filter never moves a baseline."""
-
-    groups: Collection[str] = ()
-    """Names, or patterns with `*` and `?`."""
-    outcome: str | None = None
-    min_reward: float = -math.inf
-    max_reward: float = math.inf
-    needs_spread: bool = False
-
-    def __post_init__(self) -> None:
-        if self.outcome not in (None, Outcome.COMPLETED, Outcome.TRUNCATED):
-            raise TokentapeError(f"Only completed and truncated sessions are exported, so {self.outcome!r} picks none.")
-        if isinstance(self.groups, str):
-            raise TokentapeError(f"`groups` is a list of names, such as [{self.groups!r}].")
-
-    def _wants(self, name: str | None) -> bool:
-        patterns = (pattern.replace("[", "[[]") for pattern in self.groups)
-        return not self.groups or (name is not None and any(fnmatchcase(name, pattern) for pattern in patterns))
-
-    def _objection(self, member: Member, group: Group) -> Exclusion | None:
-        session = member.trajectory
-        if self.needs_spread and len({each.trajectory.reward for each in group.members}) == 1:
-            return Exclusion.NO_SPREAD
-        passes = self.outcome in (None, session.outcome) and self.min_reward <= (session.reward or 0) <= self.max_reward
-        return None if passes else Exclusion.FILTERED
 
 
 def export(
@@ -88,86 +69,138 @@ def export(
 ) -> ExportSummary:
     """Write a row for each stream of each session that counts. The file appears whole, or not at all.
 
-    `output` is a path or a URI that ends in `.parquet` or `.jsonl`. Gateways may be writing to the store meanwhile.
+    Args:
+        store: The folder that the gateway recorded into. Gateways may go on writing to it meanwhile.
+        output: A path or a URI that ends in `.jsonl` or, for the format `streams`, in `.parquet`.
+        format: What a row is: `streams`, `tinker`, `sft` or `atif`.
+        rewards: A CSV or JSON Lines file of rewards that were computed later. The store itself isn't changed.
+        only: Which sessions to write. By default, all that count.
+        scale: Whether advantages are divided by the standard deviation of the group's rewards.
+        side_calls: Whether to write the streams of side calls, such as a harness's request for a title.
+        current_version: The version of the trainer's weights. Give it together with `max_lag`.
+        max_lag: How many versions a session may be behind before its whole group is left out.
+        skip_damaged: Whether to pass over what can't be read, and count it in the summary, instead of raising.
+        on_progress: Is called after each group with how many sessions are done, and how many there are.
     """
-    write = _writer(os.fspath(output), format)
-    oldest_fresh_version(current_version, max_lag)
-    grouping = partial(grpo_groups, scale=scale, current_version=current_version, max_lag=max_lag)
+    output = os.fspath(output)
+    write = _writer(output, format)
+    oldest_fresh_version(current_version, max_lag)  # A mistake in them shows even if the store is empty.
     summary = ExportSummary()
-    on_damage: OnDamage | None = (lambda damage: summary.damage.update([str(damage)])) if skip_damaged else None
-    run = _Run(
-        read_rewards(Path(rewards)) if rewards else {}, only or Filter(), side_calls, grouping, on_damage, summary
+
+    def count_damage(damage: DamagedStore) -> None:
+        summary.damage[str(damage)] += 1
+
+    exporter = _Exporter(
+        make_rows=FORMATS[format],
+        rewards=read_rewards(Path(rewards)) if rewards else {},
+        only=only or Filter(),
+        side_calls=side_calls,
+        make_groups=partial(grpo_groups, scale=scale, current_version=current_version, max_lag=max_lag),
+        on_damage=count_damage if skip_damaged else None,
+        summary=summary,
     )
-    with open_store(Path(store), on_damage) as opened, destination.replacing(os.fspath(output)) as file:
-        groups = _reporting(regrouped(opened, run.rewards), opened.count(), on_progress)
-        write((row for group in groups for member in run.members(group) for row in FORMATS[format](*member)), file)
+    with open_store(Path(store), exporter.on_damage) as opened, destination.replacing(output) as file:
+        write(exporter.rows(opened, on_progress), file)
     return summary
 
 
-@dataclass(frozen=True, slots=True)
-class _Run:
+@dataclass(frozen=True, slots=True, kw_only=True)
+class _Exporter:
+    """Turns stored groups into rows, and counts in `summary` what became of each session."""
+
+    make_rows: RowMaker
     rewards: Mapping[str, LateReward]
     only: Filter
     side_calls: bool
-    grouping: Callable[[Iterable[Trajectory]], list[Group]]
+    make_groups: Callable[[Iterable[Trajectory]], list[Group]]
     on_damage: OnDamage | None
     summary: ExportSummary
 
-    def members(self, stored: list[StoredSession]) -> list[tuple[Member, Tree]]:
-        """Those of one group that are to be written. The others are counted."""
-        summary = self.summary
-        if not self.only._wants(stored[0].record.group):
-            summary.left_out[Exclusion.FILTERED] += len(stored)
-            return []
-        if not (trees := dict(filter(None, map(self._load, stored)))):
-            return []
-        (group,) = self.grouping(trees)
-        verdicts = [(member, self.only._objection(member, group)) for member in group.members]
-        summary.left_out.update(why for _, why in (*group.left_out, *verdicts) if why)
-        summary.abort_reasons.update(session.reason for session, why in group.left_out if why is Exclusion.ABORTED)
-        kept = [member for member, why in verdicts if not why]
-        streams = [stream for member in kept for stream in member.trajectory.streams]
-        summary.groups += bool(kept)
-        summary.sessions += len(kept)
-        summary.rows += len(streams)
-        summary.trained_tokens += sum(int(stream.loss_mask.sum()) for stream in streams)
-        return [(member, trees[member.trajectory]) for member in kept]
+    def rows(self, store: Store, on_progress: OnProgress | None) -> Iterator[dict[str, Any]]:
+        total = store.count()
+        done = 0
+        for sessions in regrouped(store, self.rewards):
+            yield from self._rows_of_group(sessions)
+            done += len(sessions)
+            if on_progress:
+                on_progress(done, total)
 
-    def _load(self, stored: StoredSession) -> tuple[Trajectory, Tree] | None:
-        try:
-            tree = stored.shard.tree(stored.record)
-        except DamagedStore as damage:
-            if not self.on_damage:
-                raise
-            self.on_damage(damage)
-            return None
-        whole = build_trajectory(rewarded(stored.record, tree, self.rewards.get(stored.record.id)), tree)
-        kept = whole if self.side_calls else whole.select(lambda stream: stream.purpose is not Purpose.SIDE_CALL)
+    def _rows_of_group(self, sessions: list[StoredSession]) -> Iterator[dict[str, Any]]:
+        if not picks_group(self.only, sessions[0].record.group):
+            self.summary.left_out[Exclusion.FILTERED] += len(sessions)
+            return
+        trees = self._load(sessions)
+        if not trees:
+            return
+        (group,) = self.make_groups(trees.keys())
+        self._count_left_out(group)
+        members = self._filtered(group)
+        self._count_written(members)
+        for member in members:
+            yield from self.make_rows(member, trees[member.trajectory])
+
+    def _load(self, sessions: list[StoredSession]) -> dict[Trajectory, Tree]:
+        """Each session that can be read, with the tree of its turns."""
+        trees = {}
+        for stored in sessions:
+            try:
+                tree = stored.shard.tree(stored.record)
+            except DamagedStore as damage:
+                if not self.on_damage:
+                    raise
+                self.on_damage(damage)
+            else:
+                trees[self._trajectory(stored, tree)] = tree
+        return trees
+
+    def _trajectory(self, stored: StoredSession, tree: Tree) -> Trajectory:
+        """A session with its late reward, and with only the streams that are asked for."""
+        record = rewarded(stored.record, tree, self.rewards.get(stored.record.id))
+        if stored.record.reward not in (None, record.reward):
+            self.summary.rewards_replaced += 1
+        whole = build_trajectory(record, tree)
+        if self.side_calls:
+            return whole
+        kept = whole.select(lambda stream: stream.purpose is not Purpose.SIDE_CALL)
         self.summary.side_calls_left_out += len(whole.streams) - len(kept.streams)
-        self.summary.rewards_replaced += stored.record.reward not in (None, whole.reward)
-        return kept, tree
+        return kept
 
+    def _filtered(self, group: Group) -> list[Member]:
+        kept = []
+        for member in group.members:
+            exclusion = exclusion_by(self.only, member, group)
+            if exclusion:
+                self.summary.left_out[exclusion] += 1
+            else:
+                kept.append(member)
+        return kept
 
-def _reporting(
-    groups: Iterable[list[StoredSession]], total: int, on_progress: OnProgress | None
-) -> Iterator[list[StoredSession]]:
-    done = 0
-    for members in groups:
-        yield members
-        done += len(members)
-        if on_progress:
-            on_progress(done, total)
+    def _count_left_out(self, group: Group) -> None:
+        for session, exclusion in group.left_out:
+            self.summary.left_out[exclusion] += 1
+            if exclusion is Exclusion.ABORTED:
+                self.summary.abort_reasons[session.reason] += 1
+
+    def _count_written(self, members: list[Member]) -> None:
+        if members:
+            self.summary.groups += 1
+        for member in members:
+            streams = member.trajectory.streams
+            self.summary.sessions += 1
+            self.summary.rows += len(streams)
+            self.summary.trained_tokens += sum(int(stream.loss_mask.sum()) for stream in streams)
 
 
 def _writer(output: str, format: str) -> Callable[[Iterable[dict[str, Any]], BinaryIO], None]:
     if format not in FORMATS:
         raise TokentapeError(f"There is no format {format!r}. Choose from: {', '.join(FORMATS)}.")
-    endings = (".parquet", ".jsonl") if format == "streams" else (".jsonl",)
-    if (ending := destination.ending(output)) not in endings:
+    suffixes = (".parquet", ".jsonl") if format == "streams" else (".jsonl",)
+    suffix = destination.suffix(output)
+    if suffix not in suffixes:
         raise TokentapeError(
-            f"Can't write {format} to {destination.shown(output)}. End its name in {' or '.join(endings)}."
+            f"Can't write {format} to {destination.shown(output)}. End its name in {' or '.join(suffixes)}."
         )
-    return write_parquet if ending == ".parquet" else _write_jsonl
+    return write_parquet if suffix == ".parquet" else _write_jsonl
 
 
 def _write_jsonl(rows: Iterable[dict[str, Any]], file: BinaryIO) -> None:

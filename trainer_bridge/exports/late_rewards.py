@@ -16,28 +16,42 @@ from trainer_bridge.exports.rewards_file import LateReward
 
 
 def regrouped(store: Store, rewards: Mapping[str, LateReward]) -> Iterator[list[StoredSession]]:
-    """The store's groups, with the sessions that had none in the groups that they are given."""
+    """Yield the store's groups. A session that was recorded without one joins the group that `rewards` gives it."""
     joining: dict[str | None, list[StoredSession]] = defaultdict(list)
+    moved_ids = set()
     for session_id, late in rewards.items():
-        if len(found := store.sessions_named(session_id)) != 1:
-            problem = f"{len(found)} shards each have" if found else "the store doesn't have"
-            raise TokentapeError(f"{late.place} names the session {session_id!r}, which {problem}.")
-        record = found[0].record
-        if late.group and record.group is None:
-            joining[late.group].append(StoredSession(replace(record, group=late.group), found[0].shard))
-        elif late.group and record.group and late.group != record.group.strip():
+        stored = _only_session_named(store, session_id, late.place)
+        if not late.group:
+            continue
+        recorded_group = stored.record.group
+        if recorded_group is None:
+            joining[late.group].append(StoredSession(replace(stored.record, group=late.group), stored.shard))
+            moved_ids.add(session_id)
+        elif recorded_group and late.group != recorded_group.strip():
             raise TokentapeError(
-                f"{late.place} puts session {session_id} in {late.group!r}, but it is in {record.group!r}."
+                f"{late.place} puts session {session_id} in {late.group!r}, but it is in {recorded_group!r}."
             )
-    moved = {session.record.id for sessions in joining.values() for session in sessions}
     for members in store.groups():
-        if members[0].record.id not in moved:
-            yield members + joining.pop(members[0].record.group, [])
+        first = members[0].record
+        if first.id not in moved_ids:  # One that moves had no group, and so comes alone.
+            yield members + joining.pop(first.group, [])
     yield from joining.values()
 
 
 def rewarded(record: SessionRecord, tree: Tree, late: LateReward | None) -> SessionRecord:
-    """A session that is named counts as finished, with its outcome by the ordinary rule."""
-    if late and record.outcome is Outcome.OPEN:
+    """Give a session its `late` reward, if it has one. An open session is finished by it, under the ordinary rule."""
+    if late is None:
+        return record
+    if record.outcome is Outcome.OPEN:
         return judge(record, Finish.model_validate({"reward": late.reward}), tree)
-    return replace(record, reward=late.reward) if late and late.reward is not None else record
+    if late.reward is None:
+        return record
+    return replace(record, reward=late.reward)
+
+
+def _only_session_named(store: Store, session_id: str, place: str) -> StoredSession:
+    found = store.sessions_named(session_id)
+    if len(found) != 1:
+        problem = f"{len(found)} shards each have" if found else "the store doesn't have"
+        raise TokentapeError(f"{place} names the session {session_id!r}, which {problem}.")
+    return found[0]

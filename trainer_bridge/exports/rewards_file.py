@@ -11,106 +11,175 @@ from pathlib import Path
 
 from recorder.errors import TokentapeError
 
-_COLUMNS = {"session": ("sessionid", "session", "id"), "reward": ("reward", "score"), "group": ("group",)}
+_ALIASES = {"session": ("sessionid", "session", "id"), "reward": ("reward", "score"), "group": ("group",)}
 _NEEDED = "a session_id and a reward"
 _NUMBER = re.compile(r"[+-]?([0-9]+[.,]?[0-9]*|[.,][0-9]+)([eE][+-]?[0-9]+)?")
-_MAY_BE_THOUSANDS = re.compile(r"[+-]?[1-9][0-9]{0,2}[.,][0-9]{3}")
-
-_Cells = dict[str, object]
+_MAY_BE_THOUSANDS = re.compile(r"[+-]?[1-9][0-9]{0,2}(?P<mark>[.,])[0-9]{3}")
 
 
 @dataclass(frozen=True, slots=True)
 class LateReward:
+    """What a rewards file says about one session.
+
+    Attributes:
+        reward: The reward, or None if its cell is empty.
+        group: The session's group, if the file names one.
+        place: The file and the line, worded to begin an error message.
+    """
+
     reward: float | None
     group: str | None
     place: str = field(compare=False)
 
 
+@dataclass(frozen=True, slots=True)
+class _Line:
+    place: str
+    cells: dict[str, object]
+    """The values as they were written, under the keys of `_ALIASES`."""
+
+
 def read_rewards(path: Path) -> dict[str, LateReward]:
-    """By session id."""
+    """Read a rewards file, and return what it says by session id. A line that could mean two things is an error."""
     try:
         content = path.read_bytes()
         text = content.decode(json.detect_encoding(content))
     except (OSError, UnicodeError) as error:
         raise TokentapeError(f"Can't read {path} as UTF-8 or UTF-16 text: {error}.") from None
-    is_json = text.lstrip().startswith("{")
-    delimiter, lines = (",", list(_json_lines(text, path))) if is_json else _csv_lines(text, path)
-    mark = _decimal_mark([cells["reward"] for _, cells in lines], delimiter)
+    if text.lstrip().startswith("{"):
+        delimiter = ","
+        lines = list(_json_lines(text, path))
+    else:
+        delimiter, lines = _csv_lines(text, path)
+    decimal_mark = _decimal_mark(lines, delimiter)
+
     rewards: dict[str, LateReward] = {}
-    for place, cells in lines:
-        session_id, group = (_text(cells.get(name)) for name in ("session", "group"))
-        late = LateReward(_number(cells["reward"], mark, place), group or None, place)
+    for line in lines:
+        reward = _number(line.cells["reward"], decimal_mark, line.place)
+        late = LateReward(reward, _text(line.cells.get("group")) or None, line.place)
+        session_id = _text(line.cells["session"])
         if not session_id:
-            raise TokentapeError(f"{place} has no session id.")
-        if (first := rewards.setdefault(session_id, late)) != late:
-            raise TokentapeError(f"{place} and {first.place} disagree about session {session_id}. Remove one.")
+            raise TokentapeError(f"{line.place} has no session id.")
+        first = rewards.setdefault(session_id, late)
+        if first != late:
+            raise TokentapeError(f"{line.place} and {first.place} disagree about session {session_id}. Remove one.")
     return rewards
 
 
-def _json_lines(text: str, path: Path) -> Iterator[tuple[str, _Cells]]:
+def _json_lines(text: str, path: Path) -> Iterator[_Line]:
     for number, line in enumerate(io.StringIO(text, newline=None), 1):
-        if line.strip():
-            place = f"{path}, line {number},"
-            try:
-                fields = json.loads(line)
-            except (ValueError, RecursionError) as error:
-                raise TokentapeError(f"{place} isn't JSON: {error}.") from None
-            if not (columns := isinstance(fields, dict) and _columns(list(fields), place)):
-                raise TokentapeError(f"{place} has to be an object with {_NEEDED}.")
-            yield place, {name: list(fields.values())[at] for name, at in columns.items()}
-
-
-def _csv_lines(text: str, path: Path) -> tuple[str, list[tuple[str, _Cells]]]:
-    """The delimiter is whichever makes a header of some line. What comes before that line is a title."""
-    for delimiter in ",;\t|":
-        reader = csv.reader(io.StringIO(text, newline=""), delimiter=delimiter, skipinitialspace=True)
-        rows = ((f"{path}, line {reader.line_num},", row) for row in reader if "".join(row).strip())
+        if not line.strip():
+            continue
+        place = _place(path, number)
         try:
-            for place, header in rows:
-                if columns := _columns(header, place):
-                    return delimiter, [(at, _cells(row, header, columns, at)) for at, row in rows if row != header]
-        except csv.Error as error:
-            raise TokentapeError(f"{path}, line {reader.line_num}, isn't CSV: {error}.") from None
+            fields = json.loads(line)
+        except (ValueError, RecursionError) as error:
+            raise TokentapeError(f"{place} isn't JSON: {error}.") from None
+        columns = _columns(list(fields), place) if isinstance(fields, dict) else None
+        if not columns:
+            raise TokentapeError(f"{place} has to be an object with {_NEEDED}.")
+        values = list(fields.values())
+        yield _Line(place, {name: values[index] for name, index in columns.items()})
+
+
+def _csv_lines(text: str, path: Path) -> tuple[str, list[_Line]]:
+    """The delimiter, and the lines below the header.
+
+    The delimiter is whichever makes a header of some line. What comes before that line is a title.
+    """
+    for delimiter in ",;\t|":
+        rows = _csv_rows(text, delimiter, path)
+        for header_place, header in rows:
+            columns = _columns(header, header_place)
+            if columns:
+                # Files that were joined end to end repeat their header.
+                return delimiter, [_csv_line(row, header, columns, place) for place, row in rows if row != header]
     raise TokentapeError(f"{path} has no header line that names {_NEEDED}.")
 
 
-def _columns(names: Sequence[str], place: str) -> dict[str, int] | None:
-    """Where each field lies, whatever the letter case and spacing of its name. None unless both needed ones do."""
-    plain, columns = [re.sub(r"[\W_]", "", name).lower() for name in names], {}
-    for column, aliases in _COLUMNS.items():
-        if alias := next((alias for alias in aliases if alias in plain), None):
-            if plain.count(alias) > 1:
-                raise TokentapeError(f"{place} has two fields named {names[plain.index(alias)]!r}. Remove one.")
-            columns[column] = plain.index(alias)
-    return columns if {"session", "reward"} <= columns.keys() else None
+def _csv_rows(text: str, delimiter: str, path: Path) -> Iterator[tuple[str, list[str]]]:
+    """Each row that isn't blank, with its place."""
+    reader = csv.reader(io.StringIO(text, newline=""), delimiter=delimiter, skipinitialspace=True)
+    try:
+        for row in reader:
+            if not _is_blank(row):
+                yield _place(path, reader.line_num), row
+    except csv.Error as error:
+        raise TokentapeError(f"{_place(path, reader.line_num)} isn't CSV: {error}.") from None
 
 
-def _cells(row: list[str], header: list[str], columns: dict[str, int], place: str) -> _Cells:
-    after = columns["reward"] + 1  # Where the digits after a decimal comma would have landed.
-    is_split = "".join(row[after : after + 1]).isdigit() and (len(row) > len(header) or not header[after].strip())
-    if is_split or "".join(row[len(header) :]).strip():
+def _csv_line(row: list[str], header: list[str], columns: dict[str, int], place: str) -> _Line:
+    if _is_split_at_comma(row, header, columns["reward"]) or not _is_blank(row[len(header) :]):
         raise TokentapeError(f"{place} has more cells than the header. Put quotes around a number with a comma.")
-    return {name: row[at] if at < len(row) else "" for name, at in columns.items()}
+    return _Line(place, {name: _cell(row, index) for name, index in columns.items()})
 
 
-def _decimal_mark(values: list[object], delimiter: str) -> str | None:
-    """That of the values which can be read only one way. With none of those, commas between cells imply a point."""
-    texts = [_text(value) for value in values if isinstance(value, str)]
-    marks = {mark for text in texts if not _MAY_BE_THOUSANDS.fullmatch(text) for mark in ".," if mark in text}
-    return marks.pop() if len(marks) == 1 else "." if not marks and delimiter == "," else None
+def _is_split_at_comma(row: list[str], header: list[str], reward_index: int) -> bool:
+    """Whether the digits after a reward's decimal comma seem to have landed in a cell of their own."""
+    following = reward_index + 1
+    if not _cell(row, following).isdigit():
+        return False
+    return len(row) > len(header) or not header[following].strip()
+
+
+def _columns(names: Sequence[str], place: str) -> dict[str, int] | None:
+    """The index of each field among `names`, whatever their case and spacing. None if a needed one is missing."""
+    plain_names = [re.sub(r"[\W_]", "", name).lower() for name in names]
+    columns = {}
+    for column, aliases in _ALIASES.items():
+        present = [alias for alias in aliases if alias in plain_names]
+        if not present:
+            continue
+        index = plain_names.index(present[0])
+        if plain_names.count(present[0]) > 1:
+            raise TokentapeError(f"{place} has two fields named {names[index]!r}. Remove one.")
+        columns[column] = index
+    if "session" in columns and "reward" in columns:
+        return columns
+    return None
+
+
+def _decimal_mark(lines: list[_Line], delimiter: str) -> str | None:
+    """The file's decimal mark, as shown by the rewards that can be read only one way. None if it can't be told."""
+    marks: set[str] = set()
+    for line in lines:
+        value = line.cells["reward"]
+        if isinstance(value, str) and not _MAY_BE_THOUSANDS.fullmatch(value.strip()):
+            marks.update(mark for mark in ".," if mark in value)
+    if len(marks) == 1:
+        return marks.pop()
+    if not marks and delimiter == ",":  # Whoever puts commas between cells writes a decimal point.
+        return "."
+    return None
 
 
 def _number(value: object, decimal_mark: str | None, place: str) -> float | None:
-    if not (text := _text(value).replace("\N{MINUS SIGN}", "-")):
+    text = _text(value).replace("\N{MINUS SIGN}", "-")
+    if not text:
         return None
-    if not _NUMBER.fullmatch(text) or not math.isfinite(number := float(text.replace(",", "."))):
+    number = float(text.replace(",", ".")) if _NUMBER.fullmatch(text) else math.nan
+    if not math.isfinite(number):
         raise TokentapeError(f"{place} has the reward {value!r}, which isn't a plain, finite number.")
-    if isinstance(value, str) and _MAY_BE_THOUSANDS.fullmatch(text) and text[-4] != decimal_mark:
+    ambiguous = _MAY_BE_THOUSANDS.fullmatch(text)
+    if isinstance(value, str) and ambiguous and ambiguous["mark"] != decimal_mark:
         raise TokentapeError(
             f"{place} has the reward {text}, which may be {number:g} or {number * 1000:g}. "
             f"Write it as {text}0 or as {number * 1000:.0f}."
         )
     return number
+
+
+def _place(path: Path, line_number: int) -> str:
+    return f"{path}, line {line_number},"
+
+
+def _cell(row: list[str], index: int) -> str:
+    """A row may end early, without its empty cells."""
+    return row[index] if index < len(row) else ""
+
+
+def _is_blank(cells: list[str]) -> bool:
+    return not "".join(cells).strip()
 
 
 def _text(value: object) -> str:

@@ -3,13 +3,14 @@
 import json
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
 
 import msgspec
+import numpy as np
 import pyarrow.parquet as pq
 
 from recorder.errors import TokentapeError
-from recorder.store.reader import open_store
+from recorder.store.reader import Store, open_store
+from recorder.trajectory import Stream, Trajectory
 from trainer_bridge.reports.off_policy import Differences
 
 
@@ -20,16 +21,26 @@ class _Row(msgspec.Struct):
 
 
 def differences_from(store: Path, path: Path) -> Differences:
+    """Compare the logprobs in the Parquet or JSON Lines file at `path` with those recorded in `store`."""
     differences = Differences()
     with open_store(store) as opened:
         for number, row in enumerate(_rows(path), 1):
-            sessions = (each.trajectory() for each in opened.sessions_named(row.session_id))
-            found = [(each, stream) for each in sessions for stream in each.streams if stream.turn_ids == row.turn_ids]
+            found = _find_stream(opened, row)
             if not found:
                 raise TokentapeError(f"Row {number} of {path} is no stream of session {row.session_id!r} in {store}.")
-            logprobs: Any = row.trainer_logprobs  # numpy makes NaN of None.
-            differences.add(*found[0], logprobs)
+            session, stream = found
+            logprobs = np.array(row.trainer_logprobs, np.float64)  # A None becomes NaN.
+            differences.add(session, stream, logprobs)
     return differences
+
+
+def _find_stream(store: Store, row: _Row) -> tuple[Trajectory, Stream] | None:
+    for stored in store.sessions_named(row.session_id):
+        session = stored.trajectory()
+        for stream in session.streams:
+            if stream.turn_ids == row.turn_ids:
+                return session, stream
+    return None
 
 
 def _rows(path: Path) -> Iterator[_Row]:

@@ -6,25 +6,55 @@ from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 
 import numpy as np
-from numpy.typing import ArrayLike, NDArray
+from numpy.typing import ArrayLike
 
 from recorder.errors import TokentapeError
 from recorder.trajectory import Stream, Trajectory
+from recorder.turn import Logprobs
 
 ALL = "all"
 
 _PROVENANCE = (
-    *("replica", "engine", "engine_version", "model", "adapter", "dtype", "quantization", "labels"),
-    *("logprobs", "sampling", "shaped_by", "template_drift", "compaction_summary"),
+    "replica",
+    "engine",
+    "engine_version",
+    "model",
+    "adapter",
+    "dtype",
+    "quantization",
+    "labels",
+    "logprobs",
+    "sampling",
+    "shaped_by",
+    "template_drift",
+    "compaction_summary",
 )
 _LENGTHS = {1 << 10: "up to 1k", 1 << 12: "1k to 4k", 1 << 14: "4k to 16k", 1 << 16: "16k to 64k", 1 << 62: "over 64k"}
-_FEWEST_TOKENS, _NOISE, _STANDS_OUT = 32, 1e-4, 5
+_FEWEST_TOKENS = 32  # A slice, and the rest, need this many before one can stand out.
+_ROUNDING_KL = 1e-4
+_STANDS_OUT_FACTOR = 5
+_LARGEST_DIFFERENCE = 50  # Differences are clipped to this, which keeps their ratios finite.
 
 
 @dataclass(frozen=True, slots=True)
 class Slice:
-    """The tokens whose `by` is `value`. A difference is the trainer's logprob less the recorded one, and a ratio is
-    e to that power.
+    """How far off policy the tokens are that have one thing in common, such as their version or their engine.
+
+    A token's difference is the trainer's logprob less the recorded one. Its ratio is e to that power.
+
+    Attributes:
+        by: What the tokens have in common: `all`, `version`, `length`, or a field of their provenance.
+        value: The value of that which they share.
+        tokens: How many there are.
+        ratio_p01: The 1st percentile of the ratios.
+        ratio_p50: Their median.
+        ratio_p99: Their 99th percentile.
+        clipped_share: The share of ratios above the report's `clip`.
+        difference_mean: The mean absolute difference.
+        difference_signed_mean: The mean difference, which is negative if the trainer finds the tokens less likely.
+        difference_p99: The 99th percentile of the absolute differences.
+        kl_k3: The k3 estimate of the KL divergence, which is the mean of `ratio - 1 - difference`.
+        stands_out: Whether that divergence is over five times that of the other tokens, and more than rounding.
     """
 
     by: str
@@ -39,14 +69,18 @@ class Slice:
     difference_p99: float
     kl_k3: float
     stands_out: bool
-    """Its divergence is over five times that of the other tokens, and more than rounding."""
 
 
 def off_policy_report(scored: Iterable[tuple[Trajectory, Sequence[ArrayLike]]], *, clip: float = 2.0) -> list[Slice]:
-    """Each session comes with the trainer's logprobs for each of its streams, laid out like the recorded ones.
+    """Compare the trainer's logprobs with the recorded ones, and show where they differ most.
 
-    The first slice is of all tokens. The others are by version, stream length, and each part of the provenance in which
-    the tokens differ. `clip` is the ratio at which importance sampling is truncated. NaN marks a token without a score.
+    The first slice is of all tokens. The others are by version, by stream length, and by each field of the provenance
+    in which the tokens differ.
+
+    Args:
+        scored: Sessions, each with the trainer's logprobs for each of its streams. They are laid out like the recorded
+            ones, with one for every token and not shifted. NaN marks a token without a score.
+        clip: The ratio at which the trainer truncates importance sampling.
     """
     differences = Differences()
     for session, arrays in scored:
@@ -60,57 +94,84 @@ def off_policy_report(scored: Iterable[tuple[Trajectory, Sequence[ArrayLike]]], 
 
 
 class Differences:
-    """It holds 8 bytes for each token."""
+    """Collects the differences in logprob of any number of streams, at 8 bytes a token, and then slices them."""
 
     def __init__(self) -> None:
-        self._by: dict[str, dict[str, list[NDArray[np.float64]]]] = defaultdict(lambda: defaultdict(list))
+        # The arrays of each slice, under its `by` and then its `value`. Slices share the arrays.
+        self._parts: dict[str, dict[str, list[Logprobs]]] = defaultdict(lambda: defaultdict(list))
 
     def add(self, session: Trajectory, stream: Stream, logprobs: ArrayLike) -> None:
-        theirs = np.asarray(logprobs, np.float64)
-        if theirs.shape != stream.logprobs.shape:
+        """Take in the trainer's `logprobs` for one of a session's streams, laid out like the recorded ones."""
+        trainers = np.asarray(logprobs, np.float64)
+        if trainers.shape != stream.logprobs.shape:
             raise TokentapeError(
                 f"A stream of session {session.id} has {len(stream.logprobs)} tokens, and logprobs shaped "
-                f"{theirs.shape}. Give one for each token, prompt included, not shifted."
+                f"{trainers.shape}. Give one for each token, prompt included, not shifted."
             )
-        length = next(name for most, name in _LENGTHS.items() if len(theirs) <= most)
-        for turn in (turn for turn in session.turns if turn.id in stream.turn_ids and stream.loss_mask[turn.start]):
-            provenance = {name: _label(turn.provenance.get(name)) for name in _PROVENANCE}
+        length = next(name for most, name in _LENGTHS.items() if len(trainers) <= most)
+        trained = [turn for turn in session.turns if turn.id in stream.turn_ids and stream.loss_mask[turn.start]]
+        for turn in trained:
+            provenance = {name: _as_text(turn.provenance.get(name)) for name in _PROVENANCE}
             for span in turn.versions:
-                difference = theirs[span.start : span.end] - stream.logprobs[span.start : span.end]
-                if (scored := difference[~np.isnan(difference)]).size:
-                    version = " to ".join(span.between) if span.between else _label(span.version)
-                    for by, value in {ALL: "", **provenance, "version": version, "length": length}.items():
-                        self._by[by][value].append(scored)
+                differences = trainers[span.start : span.end] - stream.logprobs[span.start : span.end]
+                self._file_under(
+                    {ALL: "", **provenance, "version": _as_text(span.label), "length": length}, differences
+                )
 
     def slices(self, clip: float) -> list[Slice]:
-        if not self._by:
+        """Sum up what was added, as `off_policy_report` describes."""
+        if not self._parts:
             raise TokentapeError("No trained token has a logprob to compare with.")
-        wanted = (by for by, values in self._by.items() if len(values) > 1 or by not in _PROVENANCE)
-        return [each for by in wanted for each in self._slices_by(by, clip)]
+        slices: list[Slice] = []
+        for by, parts_by_value in self._parts.items():
+            if len(parts_by_value) > 1 or by not in _PROVENANCE:
+                slices += _slices_by(by, parts_by_value, clip)
+        return slices
 
-    def _slices_by(self, by: str, clip: float) -> Iterator[Slice]:
-        arrays = {value: np.concatenate(parts).clip(-50, 50) for value, parts in self._by[by].items()}
-        k3 = {value: float((np.expm1(each) - each).sum()) for value, each in arrays.items()}
-        for value, difference in arrays.items():
-            ratio, size, own = np.exp(difference), np.abs(difference), k3[value] / len(difference)
-            others = sum(len(each) for each in arrays.values()) - len(difference)
-            theirs = sum(total for other, total in k3.items() if other != value) / max(others, 1)
-            p01, p50, p99 = map(float, np.quantile(ratio, (0.01, 0.5, 0.99)))
-            yield Slice(
-                by=by,
-                value=value,
-                tokens=len(difference),
-                ratio_p01=p01,
-                ratio_p50=p50,
-                ratio_p99=p99,
-                clipped_share=float((ratio > clip).mean()),
-                difference_mean=float(size.mean()),
-                difference_signed_mean=float(difference.mean()),
-                difference_p99=float(np.quantile(size, 0.99)),
-                kl_k3=own,
-                stands_out=min(len(difference), others) >= _FEWEST_TOKENS and own > max(_NOISE, _STANDS_OUT * theirs),
-            )
+    def _file_under(self, slices: dict[str, str], differences: Logprobs) -> None:
+        scored = differences[~np.isnan(differences)]
+        if scored.size:
+            for by, value in slices.items():
+                self._parts[by][value].append(scored)
 
 
-def _label(value: object) -> str:
-    return "none" if not value else value if isinstance(value, str) else json.dumps(value, sort_keys=True)
+def _slices_by(by: str, parts_by_value: dict[str, list[Logprobs]], clip: float) -> Iterator[Slice]:
+    arrays = {}
+    k3_sums = {}
+    for value, parts in parts_by_value.items():
+        differences = np.concatenate(parts).clip(-_LARGEST_DIFFERENCE, _LARGEST_DIFFERENCE)
+        arrays[value] = differences
+        k3_sums[value] = float((np.expm1(differences) - differences).sum())
+    all_tokens = sum(map(len, arrays.values()))
+
+    for value, differences in arrays.items():
+        tokens = len(differences)
+        kl = k3_sums[value] / tokens
+        other_tokens = all_tokens - tokens
+        others_kl = sum(total for other, total in k3_sums.items() if other != value) / max(other_tokens, 1)
+        has_enough_tokens = min(tokens, other_tokens) >= _FEWEST_TOKENS
+        ratios = np.exp(differences)
+        sizes = np.abs(differences)
+        p01, p50, p99 = np.quantile(ratios, (0.01, 0.5, 0.99)).tolist()
+        yield Slice(
+            by=by,
+            value=value,
+            tokens=tokens,
+            ratio_p01=p01,
+            ratio_p50=p50,
+            ratio_p99=p99,
+            clipped_share=float((ratios > clip).mean()),
+            difference_mean=float(sizes.mean()),
+            difference_signed_mean=float(differences.mean()),
+            difference_p99=float(np.quantile(sizes, 0.99)),
+            kl_k3=kl,
+            stands_out=has_enough_tokens and kl > max(_ROUNDING_KL, _STANDS_OUT_FACTOR * others_kl),
+        )
+
+
+def _as_text(value: object) -> str:
+    if not value:
+        return "none"
+    if isinstance(value, str):
+        return value
+    return json.dumps(value, sort_keys=True)

@@ -7,7 +7,10 @@ from recorder.tree import Tree
 from trainer_bridge.exports.formats import atif, sft, streams, tinker
 from trainer_bridge.groups import Member
 
-FORMATS: dict[str, Callable[[Member, Tree], Iterable[dict[str, Any]]]] = {
+RowMaker = Callable[[Member, Tree], Iterable[dict[str, Any]]]
+"""Makes the rows of a member. The tree holds its turns, for a format that needs their messages."""
+
+FORMATS: dict[str, RowMaker] = {
     "streams": streams.rows,
     "tinker": tinker.rows,
     "sft": sft.rows,

@@ -20,12 +20,14 @@ _AGENT = {"name": "tokentape", "version": version("tokentape")}
 
 
 def rows(member: Member, tree: Tree) -> Iterator[dict[str, Any]]:
+    """Yield each of a member's streams as one ATIF trajectory."""
     session = member.trajectory
     for number, stream in enumerate(session.streams):
-        path, steps = tree.path(tree[stream.turn_ids[-1]]), list[Step]()
+        path = tree.path(tree[stream.turn_ids[-1]])
+        steps: list[Step] = []
         for turn in path:
             for message in turn.context.replayed:
-                _add(steps, message)
+                _add_message(steps, message)
             steps.append(_step(turn.reply) | _evidence(turn, stream))
         tools = list(map(tool_definition, path[0].context.tools))
         yield {
@@ -33,13 +35,13 @@ def rows(member: Member, tree: Tree) -> Iterator[dict[str, Any]]:
             "session_id": session.id,
             "trajectory_id": f"{session.id}-{number}",
             "agent": _AGENT | {"model_name": path[-1].provenance.get("model"), "tool_definitions": tools},
-            "steps": [{"step_id": at} | step for at, step in enumerate(steps, 1)],
+            "steps": [{"step_id": step_id} | step for step_id, step in enumerate(steps, 1)],
             "extra": session_fields(member) | {"origin": stream.origin, "purpose": stream.purpose},
         }
 
 
-def _add(steps: list[Step], message: Message) -> None:
-    """A result lies in the step of its call. One that answers none is the user's."""
+def _add_message(steps: list[Step], message: Message) -> None:
+    """A tool's result goes into the step of its call. One that answers no call becomes a step of the user's."""
     calls = steps[-1].get("tool_calls", ()) if steps else ()
     if message.role == "tool" and any(call["tool_call_id"] == message.call_id for call in calls):
         results = steps[-1].setdefault("observation", {"results": []})["results"]
@@ -51,10 +53,16 @@ def _add(steps: list[Step], message: Message) -> None:
 def _step(message: Message) -> Step:
     if message.role != "assistant":
         return {"source": "system" if message.role == "system" else "user", "message": message.text}
-    calls = [{"tool_call_id": c.id, "function_name": c.name, "arguments": _arguments(c)} for c in message.calls]
-    given = {"reasoning_content": message.reasoning, "tool_calls": calls}
-    step = {"source": "agent", "message": message.text, "is_copied_context": True}
-    return step | {name: value for name, value in given.items() if value}
+    step: Step = {"source": "agent", "message": message.text, "is_copied_context": True}
+    if message.reasoning:
+        step["reasoning_content"] = message.reasoning
+    if message.calls:
+        step["tool_calls"] = [_tool_call(call) for call in message.calls]
+    return step
+
+
+def _tool_call(call: Call) -> dict[str, Any]:
+    return {"tool_call_id": call.id, "function_name": call.name, "arguments": _arguments(call)}
 
 
 def _arguments(call: Call) -> dict[str, Any]:
@@ -65,6 +73,7 @@ def _arguments(call: Call) -> dict[str, Any]:
 
 
 def _evidence(turn: Turn, stream: Stream) -> Step:
+    """The ids and logprobs of a reply that this stream trains. Any other reply stays copied context."""
     if not stream.loss_mask[turn.start]:
         return {}
     metrics = {

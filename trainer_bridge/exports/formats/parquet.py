@@ -48,16 +48,25 @@ _SCHEMA = pa.schema(
 
 
 def write_parquet(rows: Iterable[Row], file: BinaryIO) -> None:
+    """Write rows of the format `streams` to an open file, one row group at a time."""
     with pq.ParquetWriter(file, _SCHEMA, compression="zstd") as writer:
         for batch in _batches(map(_for_parquet, rows)):
-            columns = [_column([row.get(field.name) for row in batch], field.type) for field in _SCHEMA]
+            columns = [_column(batch, field) for field in _SCHEMA]
             writer.write_table(pa.Table.from_arrays(columns, schema=_SCHEMA))
 
 
-def _column(values: list[Any], kind: Any) -> Any:
+def _column(batch: list[Row], field: Any) -> Any:
+    values = [row.get(field.name) for row in batch]
     if not any(isinstance(value, np.ndarray) and value.ndim > 1 for value in values):
-        return pa.array(values, kind)
-    return pa.chunked_array([pa.nulls(1, kind) if value is None else _nested(value[None]) for value in values], kind)
+        return pa.array(values, field.type)
+    # pyarrow takes only flat numpy arrays, so each deeper one becomes a chunk of one row.
+    chunks = []
+    for value in values:
+        if value is None:
+            chunks.append(pa.nulls(1, field.type))
+        else:
+            chunks.append(_nested(value[np.newaxis]))
+    return pa.chunked_array(chunks, field.type)
 
 
 def _nested(array: NDArray[Any]) -> Any:
@@ -75,12 +84,14 @@ def _for_parquet(row: Row) -> Row:
 
 
 def _batches(rows: Iterable[Row]) -> Iterator[list[Row]]:
-    batch, size = [], 0
+    batch = []
+    size = 0
     for row in rows:
         batch.append(row)
         size += sum(value.nbytes for value in row.values() if isinstance(value, np.ndarray))
         if size >= _ROW_GROUP_BYTES:
             yield batch
-            batch, size = [], 0
+            batch = []
+            size = 0
     if batch:
         yield batch

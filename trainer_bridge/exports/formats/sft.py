@@ -9,16 +9,22 @@ from trainer_bridge.groups import Member
 
 
 def rows(member: Member, tree: Tree) -> Iterator[dict[str, Any]]:
+    """Yield each of a member's streams as a conversation. Only the replies that it trains have the weight 1."""
     for stream in member.trajectory.streams:
-        path, messages = tree.path(tree[stream.turn_ids[-1]]), []
+        path = tree.path(tree[stream.turn_ids[-1]])
+        messages = []
         for turn in path:
             messages += [_message(message, weight=0) for message in turn.context.replayed]
             messages.append(_message(turn.reply, weight=int(stream.loss_mask[turn.start])))
         tools = list(map(tool_definition, path[0].context.tools))
-        yield {"messages": messages} | ({"tools": tools} if tools else {})
+        row = {"messages": messages}
+        if tools:
+            row["tools"] = tools
+        yield row
 
 
 def tool_definition(tool: Tool) -> dict[str, Any]:
+    """Wrap a tool as Chat Completions lists it."""
     return {"type": "function", "function": tool}
 
 
@@ -31,4 +37,6 @@ def _message(message: Message, weight: int) -> dict[str, Any]:
         ]
     if message.role == "tool":
         fields["tool_call_id"] = message.call_id
-    return fields | ({"weight": weight} if message.role == "assistant" else {})
+    if message.role == "assistant":
+        fields["weight"] = weight
+    return fields

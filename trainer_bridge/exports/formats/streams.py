@@ -1,4 +1,4 @@
-"""A stream's own fields, with its session's."""
+"""The default format, in which a row has a stream's own fields and those of its session."""
 
 from collections.abc import Iterator
 from typing import Any
@@ -9,11 +9,13 @@ from trainer_bridge.groups import Member
 
 
 def rows(member: Member, _: Tree) -> Iterator[dict[str, Any]]:
+    """Yield each of a member's streams with its ids, mask, logprobs and versions."""
     for stream in member.trajectory.streams:
         yield session_fields(member) | stream_fields(stream)
 
 
 def session_fields(member: Member) -> dict[str, Any]:
+    """Give the fields that all rows of one session share."""
     session = member.trajectory
     return {
         "session_id": session.id,

@@ -1,0 +1,57 @@
+"""Which of a store's sessions an export writes."""
+
+import math
+from collections.abc import Collection
+from dataclasses import dataclass
+from fnmatch import fnmatchcase
+
+from recorder.errors import TokentapeError
+from recorder.terms import Outcome
+from trainer_bridge.groups import Exclusion, Group, Member, lacks_spread
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Filter:
+    """Picks the sessions that `export` writes. Advantages are computed first, so a filter never moves a baseline.
+
+    Args:
+        groups: The names of the groups to write, or patterns with `*` and `?`. By default every group is written.
+        outcome: `completed` or `truncated`, to write only the sessions that ended so.
+        min_reward: The lowest reward to write.
+        max_reward: The highest reward to write.
+        needs_spread: Whether to leave out a group whose rewards are all equal, which gives no gradient.
+    """
+
+    groups: Collection[str] = ()
+    outcome: str | None = None
+    min_reward: float = -math.inf
+    max_reward: float = math.inf
+    needs_spread: bool = False
+
+    def __post_init__(self) -> None:
+        if self.outcome not in (None, Outcome.COMPLETED, Outcome.TRUNCATED):
+            raise TokentapeError(f"Only completed and truncated sessions are exported, so {self.outcome!r} picks none.")
+        if isinstance(self.groups, str):
+            raise TokentapeError(f"`groups` is a list of names, such as [{self.groups!r}].")
+
+
+def picks_group(only: Filter, name: str | None) -> bool:
+    """Tell from a group's name alone whether to read it. A session without a group fits no pattern."""
+    if not only.groups:
+        return True
+    if name is None:
+        return False
+    patterns = [pattern.replace("[", "[[]") for pattern in only.groups]  # A bracket stands for itself.
+    return any(fnmatchcase(name, pattern) for pattern in patterns)
+
+
+def exclusion_by(only: Filter, member: Member, group: Group) -> Exclusion | None:
+    """Tell why a filter leaves out one member of a group. None means that it is written."""
+    session = member.trajectory
+    if only.needs_spread and lacks_spread(each.trajectory.reward for each in group.members):
+        return Exclusion.NO_SPREAD
+    if only.outcome not in (None, session.outcome):
+        return Exclusion.FILTERED
+    if not only.min_reward <= (session.reward or 0) <= only.max_reward:
+        return Exclusion.FILTERED
+    return None
