@@ -35,7 +35,8 @@ async def test_the_readmes_commands_and_every_python_example_run(tmp_path):
     with started([*TOKENTAPE, *serve], log, cwd=tmp_path, env=os.environ | {"TOKENTAPE_PORT": str(port)}) as gateway:
         await wait_until_healthy(url, gateway, log)
         for program in filter(None, ("\n".join(blocks(page, "python")) for page in PAGES)):
-            subprocess.run([sys.executable, "-c", program.replace(":8400", f":{port}")], cwd=tmp_path, check=True)  # noqa: ASYNC221
+            local = program.replace(":8400", f":{port}").replace(SMOL, str(smol_folder()))
+            subprocess.run([sys.executable, "-c", local], cwd=tmp_path, check=True)  # noqa: ASYNC221
     for arguments in [*others, commands(ROOT / "docs/watching.md")[1]]:
         done = tokentape(*arguments, cwd=tmp_path)
         assert done.returncode == 0, done.stderr

@@ -10,7 +10,7 @@ from tests.support.processes import tokentape
 from tests.support.real import real_rig, run_sessions
 from tests.support.rig import TOOLS, user
 from tests.support.stores import change
-from trainer_bridge.audit.compare import audit
+from trainer_bridge.audit import audit
 
 pytestmark = [pytest.mark.engines, pytest.mark.timeout(1200)]
 

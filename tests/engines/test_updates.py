@@ -14,7 +14,7 @@ from tests.engines.conftest import running_server
 from tests.support.models import smol_folder
 from tests.support.real import real_rig
 from tests.support.rig import until, user
-from trainer_bridge.audit.compare import audit
+from trainer_bridge.audit import audit
 
 pytestmark = [pytest.mark.engines, pytest.mark.timeout(1200)]
 

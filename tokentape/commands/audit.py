@@ -8,7 +8,7 @@ from typer import Argument, Exit, Option
 from tokentape.terminal import console, counted, progress_bar
 
 if TYPE_CHECKING:
-    from trainer_bridge.audit.compare import Audit
+    from trainer_bridge.audit import Audit
 
 
 def audit(
@@ -28,7 +28,7 @@ def audit(
     device: Annotated[str | None, Option(help="cpu or cuda. By default a GPU, if any.")] = None,
 ) -> None:
     """Score every trained token again, and compare with the recorded logprob. Exits 1 if they differ."""
-    from trainer_bridge.audit.compare import audit
+    from trainer_bridge.audit import audit
 
     with progress_bar("Auditing sessions") as advance:
         result = audit(

@@ -32,7 +32,7 @@ def report(
 ) -> None:
     """Say how a run is going: rewards, outcomes, what is cut off or repeats, and how far it is off policy."""
     import trainer_bridge
-    from trainer_bridge.audit.compare import audit
+    from trainer_bridge.audit import audit
     from trainer_bridge.reports.logprobs_file import differences_from
     from trainer_bridge.reports.off_policy import Differences
 

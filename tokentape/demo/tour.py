@@ -19,7 +19,7 @@ from tokentape.commands.export import show_export
 from tokentape.demo import game
 from tokentape.terminal import console, progress_bar
 from trainer_bridge import Group, export, grpo_groups
-from trainer_bridge.audit.compare import audit
+from trainer_bridge.audit import audit
 
 SECRETS = (7, 13, 18)
 GROUP_SIZE = 4

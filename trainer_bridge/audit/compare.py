@@ -4,9 +4,11 @@ A context that differs by one token from what the engine saw moves the logprobs 
 float32 rounding does. The audit shares neither template nor tokenizer with the recording.
 """
 
+import os
 from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
-from dataclasses import dataclass, field, replace
+from dataclasses import replace
+from itertools import chain
 from pathlib import Path
 
 import numpy as np
@@ -21,79 +23,21 @@ from recorder.store.reader import open_store
 from recorder.trajectory import PlacedTurn, Stream, Trajectory
 from recorder.turn import Logprobs
 from trainer_bridge.audit.engine_scorer import engine_scorer
+from trainer_bridge.audit.result import TOLERANCES, Audit, Worst
 from trainer_bridge.audit.scorer import Scorer
 from trainer_bridge.exports.export import OnProgress
 
 OnScores = Callable[[Trajectory, Stream, Logprobs], None]
-"""Is given each stream's new logprobs, with NaN where there is none."""
+"""Is given a session, one of its streams, and that stream's new logprobs, with NaN where there is none."""
 
-TOLERANCES = {"float32": (1e-3, 1e-3), "float16": (0.25, 0.02), "bfloat16": (1.0, 0.1)}
-"""The largest and the mean difference that rounding explains, by the dtype that the engine sampled in."""
-
-
-@dataclass(frozen=True, slots=True)
-class Worst:
-    session_id: str
-    stream: int
-    position: int
-    token_id: int
-    recorded: float
-    rescored: float
-
-
-@dataclass(slots=True)
-class Audit:
-    tolerance: float | None = None
-    """The user's limit for the largest difference, in place of the dtype's."""
-    version: str | None = None
-    """Only tokens of this version are scored."""
-    tokens: int = 0
-    skipped_tokens: int = 0
-    """Sampled in a way that the scorer can't reproduce, such as under a grammar."""
-    versions: set[str | None] = field(default_factory=set)
-    total: float = 0.0
-    largest: float = 0.0
-    worst: Worst | None = None
-    dtypes: set[str] = field(default_factory=set)
-
-    @property
-    def mean(self) -> float:
-        return self.total / max(self.tokens, 1)
-
-    @property
-    def dtype(self) -> str:
-        """The coarsest that was sampled or scored in."""
-        return max(self.dtypes, key=TOLERANCES.__getitem__, default="float32")
-
-    @property
-    def limits(self) -> tuple[float, float]:
-        return TOLERANCES[self.dtype] if self.tolerance is None else (self.tolerance, self.tolerance)
-
-    @property
-    def passed(self) -> bool:
-        return self.tokens > 0 and self.largest <= self.limits[0] and self.mean <= self.limits[1]
-
-    def note_dtype(self, dtype: str) -> None:
-        self.dtypes.add(dtype if dtype in TOLERANCES else "bfloat16")
-
-    def compare(
-        self, session_id: str, index: int, stream: Stream, positions: NDArray[np.intp], rescored: Logprobs
-    ) -> None:
-        recorded = stream.logprobs[positions]
-        differences = np.nan_to_num(np.abs(rescored - recorded), nan=np.inf, posinf=np.inf)
-        self.tokens += len(differences)
-        self.total += float(differences.sum())
-        if differences[at := int(differences.argmax())] >= self.largest:
-            self.largest, position = float(differences[at]), int(positions[at])
-            token_id = int(stream.token_ids[position])
-            self.worst = Worst(session_id, index, position, token_id, float(recorded[at]), float(rescored[at]))
+Positions = NDArray[np.intp]
 
 
 def audit(
-    store: Path,
-    model: str,
+    store: str | os.PathLike[str],
+    model: str | os.PathLike[str],
     *,
-    version: str | None = None,
+    version: str | int | None = None,
     engine: str | None = None,
     engine_key: str | None = None,
     dtype: str | None = None,
@@ -102,73 +46,165 @@ def audit(
     on_scores: OnScores | None = None,
     on_progress: OnProgress | None = None,
 ) -> Audit:
-    """`dtype` is that of any engine which didn't state its own: by default the model's."""
+    """Score every trained token of a store again, and compare with the logprob that was recorded.
+
+    A recording that differs gives a result whose `passed` is false. A store with no token to compare is an error.
+    The call blocks, so from async code run it with `asyncio.to_thread`.
+
+    Args:
+        store: The folder that the gateway recorded into.
+        model: The weights that were sampled, as a Hugging Face name or a folder.
+        version: The version that these weights are, for a store in which they changed. Only its tokens are scored.
+        engine: The address of an SGLang or vLLM to score on. Without it, the weights are loaded here, in float32.
+        engine_key: That engine's API key.
+        dtype: What an engine that didn't state its dtype sampled in. By default it is the model's own.
+        tolerance: The largest difference in logprob to accept. By default the limits suit the dtype.
+        device: Where weights that are loaded here go, such as `cpu` or `cuda`. By default a GPU, if there is one.
+        on_scores: Is called for each scored stream with its session, the stream and the new logprobs. They are laid
+            out like the recorded ones, with NaN at each token that wasn't compared.
+        on_progress: Is called after each session with how many are done, and how many there are.
+    """
     if dtype and dtype not in TOLERANCES:
         raise TokentapeError(f"There is no tolerance for the dtype {dtype!r}. Choose from: {', '.join(TOLERANCES)}.")
-    result, (own_dtype, vocabulary_size) = Audit(tolerance, version), load_weight_facts(model)
-    dtype = dtype or own_dtype or "float32"
-    with open_store(store) as opened, _scorer(model, device, engine, engine_key, vocabulary_size) as scorer:
-        result.note_dtype(scorer.dtype or dtype)
+    model = os.fspath(model)
+    models_dtype, vocabulary_size = load_weight_facts(model)
+    assumed_dtype = dtype or models_dtype or "float32"
+    label = None if version is None else str(version)
+    with open_store(Path(store)) as opened, _scorer(model, device, engine, engine_key, vocabulary_size) as scorer:
+        comparison = _Comparison(scorer, label, assumed_dtype, on_scores)
         total = opened.count()
-        for done, session in enumerate((member for members in opened.groups() for member in members), 1):
-            _audit_session(result, scorer, session.trajectory(), dtype, on_scores)
+        for done, stored in enumerate(chain.from_iterable(opened.groups()), 1):
+            comparison.add_session(stored.trajectory())
             if on_progress:
                 on_progress(done, total)
-    if not result.tokens:
-        which = "" if version is None else f" of version {version!r}"
-        raise TokentapeError(
-            f"{store} has no trained token{which} that can be audited ({result.skipped_tokens} skipped)."
-        )
-    return result
+    return comparison.result(os.fspath(store), tolerance)
 
 
 def _scorer(
-    model: str, device: str | None, engine: str | None, key: str | None, vocabulary_size: int | None
+    model: str, device: str | None, engine: str | None, engine_key: str | None, vocabulary_size: int | None
 ) -> AbstractContextManager[Scorer]:
-    if engine and not vocabulary_size:  # An id past it would take an SGLang server down.
-        raise TokentapeError(f"The model {model!r} has no config.json that gives its vocab_size.")
-    if engine and vocabulary_size:
-        return engine_scorer(engine, key, vocabulary_size)
+    if engine:
+        if not vocabulary_size:  # An id beyond the vocabulary would take an SGLang server down.
+            raise TokentapeError(f"The model {model!r} has no config.json that gives its vocab_size.")
+        return engine_scorer(engine, engine_key, vocabulary_size)
     require_local_extra("Without --engine, the audit")
     from trainer_bridge.audit.local_scorer import local_scorer
 
     return nullcontext(local_scorer(model, device))
 
 
-def _audit_session(
-    result: Audit, scorer: Scorer, session: Trajectory, default_dtype: str, on_scores: OnScores | None
-) -> None:
-    turns = {turn.id: turn for turn in session.turns}
-    for index, stream in enumerate(session.streams):
+class _Comparison:
+    """Scores one session after another, and keeps the running totals of an audit."""
+
+    def __init__(self, scorer: Scorer, version: str | None, assumed_dtype: str, on_scores: OnScores | None) -> None:
+        self._scorer = scorer
+        self._version = version
+        self._assumed_dtype = assumed_dtype
+        self._on_scores = on_scores
+        self._tokens = 0
+        self._skipped_tokens = 0
+        self._total_difference = 0.0
+        self._largest_difference = 0.0
+        self._worst: Worst | None = None
+        self._versions: set[str | None] = set()
+        self._dtypes = {scorer.dtype or assumed_dtype}
+
+    def add_session(self, session: Trajectory) -> None:
+        for index in range(len(session.streams)):
+            self._add_stream(session, index)
+
+    def result(self, store: str, tolerance: float | None) -> Audit:
+        if self._worst is None:
+            which = "" if self._version is None else f" of version {self._version!r}"
+            raise TokentapeError(
+                f"{store} has no trained token{which} that can be audited ({self._skipped_tokens} skipped)."
+            )
+        dtype = _coarsest(self._dtypes)
+        return Audit(
+            tokens=self._tokens,
+            skipped_tokens=self._skipped_tokens,
+            mean=self._total_difference / self._tokens,
+            largest=self._largest_difference,
+            worst=self._worst,
+            limits=TOLERANCES[dtype] if tolerance is None else (tolerance, tolerance),
+            dtype=dtype,
+            tolerance=tolerance,
+            versions=frozenset(self._versions),
+        )
+
+    def _add_stream(self, session: Trajectory, index: int) -> None:
+        # 1. Choose the tokens: those of the version, as far as the scorer can read.
+        stream = session.streams[index]
+        spans = [span for span in stream.versions if self._version in (None, span.version)]
         chosen = np.zeros(len(stream.token_ids), np.uint8)
-        for span in stream.versions:
-            chosen[span.start : span.end] = result.version in (None, span.version)
-        result.skipped_tokens += int(chosen[scorer.longest :].sum())
-        chosen = chosen[: scorer.longest]
+        for span in spans:
+            chosen[span.start : span.end] = 1
+        longest = self._scorer.longest
+        self._skipped_tokens += int(chosen[longest:].sum())
+        chosen = chosen[:longest]
         if not chosen.any():
-            continue
-        result.versions |= {span.version for span in stream.versions if result.version in (None, span.version)}
-        wanted = replace(stream, token_ids=stream.token_ids[: scorer.longest], loss_mask=chosen)
-        scores = scorer.rescore(wanted, Sampling.model_validate(session.sampling), session.options.get("adapter"))
-        fitting = np.full(len(stream.token_ids), np.nan)
-        for turn in map(turns.__getitem__, stream.turn_ids):
+            return
+        self._versions.update(span.version for span in spans)
+
+        # 2. Score them, under every convention at once.
+        readable = replace(stream, token_ids=stream.token_ids[:longest], loss_mask=chosen)
+        sampling = Sampling.model_validate(session.sampling)
+        scores = self._scorer.rescore(readable, sampling, session.options.get("adapter"))
+
+        # 3. Compare turn by turn, since each turn has the convention and the dtype of its own engine.
+        turns = {turn.id: turn for turn in session.turns}
+        new_logprobs = np.full(len(stream.token_ids), np.nan)
+        for turn_id in stream.turn_ids:
+            turn = turns[turn_id]
             positions = turn.start + np.flatnonzero(chosen[turn.start : turn.end])
-            if positions.size and (rescored := _best_fit(scores, turn, positions, stream.logprobs)) is not None:
-                result.note_dtype(turn.provenance.get("dtype") or default_dtype)
-                result.compare(session.id, index, stream, positions, rescored)
-                fitting[positions] = rescored
-            else:
-                result.skipped_tokens += positions.size
-        if on_scores:
-            on_scores(session, stream, fitting)
+            if not positions.size:
+                continue
+            rescored = _under_turns_convention(scores, turn, positions, stream.logprobs)
+            if rescored is None:
+                self._skipped_tokens += positions.size
+                continue
+            self._dtypes.add(turn.provenance.get("dtype") or self._assumed_dtype)
+            self._compare(session, index, positions, rescored)
+            new_logprobs[positions] = rescored
+        if self._on_scores:
+            self._on_scores(session, stream, new_logprobs)
+
+    def _compare(self, session: Trajectory, index: int, positions: Positions, rescored: Logprobs) -> None:
+        stream = session.streams[index]
+        recorded = stream.logprobs[positions]
+        differences = np.nan_to_num(np.abs(rescored - recorded), nan=np.inf, posinf=np.inf)
+        self._tokens += len(differences)
+        self._total_difference += float(differences.sum())
+        furthest = int(differences.argmax())
+        if differences[furthest] >= self._largest_difference:
+            self._largest_difference = float(differences[furthest])
+            position = int(positions[furthest])
+            self._worst = Worst(
+                session_id=session.id,
+                stream=index,
+                position=position,
+                token_id=int(stream.token_ids[position]),
+                recorded=float(recorded[furthest]),
+                rescored=float(rescored[furthest]),
+            )
 
 
-def _best_fit(
-    scores: dict[Convention, Logprobs], turn: PlacedTurn, positions: NDArray[np.intp], recorded: Logprobs
+def _under_turns_convention(
+    scores: dict[Convention, Logprobs], turn: PlacedTurn, positions: Positions, recorded: Logprobs
 ) -> Logprobs | None:
-    """The scores under the turn's convention. For one that is unknown, those that are closest."""
+    """The scores at `positions` that the turn's logprobs have to match, or None if they can't be reproduced.
+
+    For a turn whose convention is unknown, they are those of the convention that comes closest.
+    """
     convention = turn.provenance.get("logprobs", "unknown")
-    choices = [each[positions] for name, each in scores.items() if convention in (name, "unknown")]
-    if turn.provenance.get("shaped_by") or not choices:
+    candidates = [logprobs[positions] for name, logprobs in scores.items() if convention in (name, "unknown")]
+    if turn.provenance.get("shaped_by") or not candidates:
         return None
-    return choices[int(np.abs(choices - recorded[positions]).sum(axis=1).argmin())]
+    distances = np.abs(candidates - recorded[positions]).sum(axis=1)
+    return candidates[int(distances.argmin())]
+
+
+def _coarsest(dtypes: set[str]) -> str:
+    """A dtype that has no tolerance of its own counts as the coarsest that has one."""
+    known = {dtype if dtype in TOLERANCES else "bfloat16" for dtype in dtypes}
+    return max(known, key=lambda dtype: TOLERANCES[dtype])

@@ -13,12 +13,20 @@ from gateway.settings import ENGINE_TIMEOUT
 from recorder.errors import TokentapeError
 from recorder.trajectory import Stream
 from recorder.turn import Logprobs
-from trainer_bridge.audit.scorer import Scorer
+from trainer_bridge.audit.scorer import UNLIMITED, Scorer
 
 
 @contextmanager
 def engine_scorer(url: str, key: str | None, vocabulary_size: int) -> Iterator[Scorer]:
-    """Engines score a prompt on raw logits, so only sampling that leaves those as they are can be compared."""
+    """Connect to an engine, and score on it until the block ends.
+
+    Engines score a prompt on raw logits, so only sampling that leaves those as they are can be compared.
+
+    Args:
+        url: The engine's address.
+        key: Its API key, if it has one.
+        vocabulary_size: The model's number of tokens. An id beyond that is never sent.
+    """
     with asyncio.Runner() as runner:
         backend = runner.run(connect(url, None, ENGINE_TIMEOUT, key))
 
@@ -32,12 +40,16 @@ def engine_scorer(url: str, key: str | None, vocabulary_size: int) -> Iterator[S
 
         try:
             info = runner.run(backend.start())
-            yield Scorer(rescore, info.dtype, longest=(info.context_length or 1 << 62) - info.reserved_tokens)
+            context_length = info.context_length or UNLIMITED
+            yield Scorer(rescore, info.dtype, longest=context_length - info.reserved_tokens)
         finally:
             runner.run(backend.close())
 
 
 def _equal_to_raw(sampling: Sampling) -> list[Convention]:
+    """The conventions that give raw logprobs under this sampling."""
     if sampling.temperature not in (0, 1):
         return ["raw"]
-    return ["raw", "after_temperature"] if sampling.cuts else ["raw", "after_temperature", "after_top_p"]
+    if sampling.cuts:
+        return ["raw", "after_temperature"]
+    return ["raw", "after_temperature", "after_top_p"]

@@ -1,6 +1,7 @@
 """Scores a recorded stream again by teacher forcing. Needs the `local` extra."""
 
-from collections.abc import Iterator, Sequence
+from collections import defaultdict
+from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
@@ -16,34 +17,40 @@ from recorder.trajectory import Stream
 from recorder.turn import Logprobs
 from trainer_bridge.audit.scorer import Scorer
 
-CONVENTIONS: tuple[Convention, ...] = ("raw", "after_temperature", "after_top_p")
-
 _CHUNK = 512  # Logits are as wide as the vocabulary, so only this many positions are held at once.
 
 
 def local_scorer(model: str, device: str | None) -> Scorer:
+    """Load a model's weights in float32, and score on them. Streams that an adapter sampled get no scores."""
     network = load_network(model, device, "float32")
-    return Scorer(lambda stream, sampling, adapter: {} if adapter else rescore(network, stream, sampling), "float32")
+
+    def rescore(stream: Stream, sampling: Sampling, adapter: str | None) -> dict[Convention, Logprobs]:
+        if adapter:
+            return {}
+        return _teacher_forced(network, stream, sampling)
+
+    return Scorer(rescore, "float32")
 
 
 @torch.inference_mode()
-def rescore(network: Any, stream: Stream, sampling: Sampling) -> dict[Convention, Logprobs]:
+def _teacher_forced(network: Any, stream: Stream, sampling: Sampling) -> dict[Convention, Logprobs]:
     """The logprobs of the stream's trained tokens under each convention, laid out like the recorded ones."""
     if stream.token_ids.max() >= network.get_input_embeddings().num_embeddings:
         raise TokentapeError(
             f"The store has token id {stream.token_ids.max()}, which this model doesn't. Wrong --model?"
         )
-    scores = {convention: np.zeros(len(stream.token_ids)) for convention in CONVENTIONS}
+    scores: dict[Convention, Logprobs] = defaultdict(lambda: np.zeros(len(stream.token_ids)))
     for positions, logits in _logits(network, stream):
         chosen = torch.tensor(stream.token_ids[positions], dtype=torch.long, device=logits.device)[:, None]
-        for convention, logprobs in zip(CONVENTIONS, _distributions(logits, chosen, sampling), strict=True):
+        for convention, logprobs in _distributions(logits, chosen, sampling).items():
             scores[convention][positions] = logprobs.gather(-1, chosen)[:, 0].cpu().numpy()
-    return scores
+    return dict(scores)
 
 
 def _logits(network: Any, stream: Stream) -> Iterator[tuple[list[int], torch.Tensor]]:
     """Trained positions, each with the logits that the position before it gave."""
-    cache, last = DynamicCache(config=network.config), int(np.flatnonzero(stream.loss_mask)[-1])
+    cache = DynamicCache(config=network.config)
+    last = int(np.flatnonzero(stream.loss_mask)[-1])
     for start in range(0, last, _CHUNK):
         end = min(start + _CHUNK, last)
         predicting = np.flatnonzero(stream.loss_mask[start + 1 : end + 1])
@@ -54,8 +61,13 @@ def _logits(network: Any, stream: Stream) -> Iterator[tuple[list[int], torch.Ten
             yield (predicting + start + 1).tolist(), logits[0]
 
 
-def _distributions(logits: torch.Tensor, chosen: torch.Tensor, sampling: Sampling) -> Sequence[torch.Tensor]:
+def _distributions(logits: torch.Tensor, chosen: torch.Tensor, sampling: Sampling) -> dict[Convention, torch.Tensor]:
+    """The logprobs of the whole vocabulary under each convention. `chosen` holds the ids that were sampled."""
     tempered = after_temperature(logits, sampling)
     # Rounding can move a token across the edge of the cut, and the sampled one was surely inside.
     kept = after_top_p(tempered, sampling).isfinite().scatter(-1, chosen, True)
-    return logits.log_softmax(-1), tempered, tempered.masked_fill(~kept, -torch.inf).log_softmax(-1)
+    return {
+        "raw": logits.log_softmax(-1),
+        "after_temperature": tempered,
+        "after_top_p": tempered.masked_fill(~kept, -torch.inf).log_softmax(-1),
+    }

@@ -1,4 +1,4 @@
-"""Whatever the audit scores streams with."""
+"""Whatever the audit scores streams with: weights that it loads, or an engine."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -8,11 +8,20 @@ from gateway.options import Sampling
 from recorder.trajectory import Stream
 from recorder.turn import Logprobs
 
+UNLIMITED = 1 << 62
+
 
 @dataclass(frozen=True, slots=True)
 class Scorer:
+    """A model that can give the logprobs of tokens which were already sampled.
+
+    Attributes:
+        rescore: Takes a stream, its session's sampling and its adapter. It returns the logprobs of the tokens in the
+            stream's mask, laid out like the recorded ones, under each convention that it can reproduce.
+        dtype: What it computes in, if that is known.
+        longest: The most tokens that it can read.
+    """
+
     rescore: Callable[[Stream, Sampling, str | None], dict[Convention, Logprobs]]
-    """Given a stream, its sampling and its adapter: its logprobs under each convention that can be reproduced."""
     dtype: str | None
-    longest: int = 1 << 62
-    """The most tokens that it can read."""
+    longest: int = UNLIMITED

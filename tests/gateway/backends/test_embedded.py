@@ -16,7 +16,7 @@ from recorder.turn import pack_ids
 from tests.support.models import chat_model, smol_folder
 from tests.support.real import real_rig, run_sessions
 from tests.support.rig import user
-from trainer_bridge.audit.compare import audit
+from trainer_bridge.audit import audit
 
 pytestmark = pytest.mark.slow
 

@@ -18,7 +18,7 @@ from tests.support.models import smol_folder
 from tests.support.processes import tokentape
 from tests.support.real import real_rig, three_turns
 from tests.support.rig import user
-from trainer_bridge.audit.compare import audit
+from trainer_bridge.audit import audit
 
 pytestmark = pytest.mark.slow
 
@@ -50,7 +50,7 @@ async def test_each_token_passes_the_audit_under_its_own_weights_and_fails_under
         )  # fmt: skip
 
     assert audit(store, str(old), version="0").passed
-    assert audit(store, str(new), version="1").passed
+    assert audit(store, new, version=1).passed
     assert audit(store, str(old), version="1").mean > 1
     assert "Pick that of these weights with --version" in tokentape("audit", store, "--model", new).stdout
 

@@ -9,7 +9,7 @@ from tests.support.promises import assert_exact_and_once
 from tests.support.real import real_rig
 from tests.support.rig import TOOLS, call, results, running_rig, think, user
 from trainer_bridge import grpo_groups
-from trainer_bridge.audit.compare import audit
+from trainer_bridge.audit import audit
 
 START = [{"role": "system", "content": "Be brief."}, user("Read every file.")]
 RULES = {"threshold": 300, "prompt": "SUM UP"}

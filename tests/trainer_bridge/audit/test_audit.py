@@ -4,13 +4,13 @@ import shutil
 import numpy as np
 import pytest
 
-from recorder import TokentapeError
+from recorder import TokentapeError, read_trajectories
 from tests.support.models import smol_folder
 from tests.support.processes import tokentape
 from tests.support.real import real_rig, three_turns
 from tests.support.rig import user
 from tests.support.stores import change
-from trainer_bridge.audit.compare import audit
+from trainer_bridge.audit import Audit, audit
 
 pytestmark = pytest.mark.slow
 
@@ -37,6 +37,28 @@ def test_a_true_recording_passes_in_chunks_and_shaped_turns_are_skipped(store, m
     result = audit(store, str(smol_folder()))
     assert (result.passed, result.dtype, result.skipped_tokens) == (True, "float32", 3)
     assert not audit(store, str(smol_folder()), tolerance=0).passed
+
+
+def test_a_program_gives_texts_or_paths_and_gets_each_score_and_the_worst_token(store):
+    scores = {}
+    progress = []
+    result = audit(
+        str(store),
+        smol_folder(),
+        on_scores=lambda session, _, logprobs: scores.update({session.id: logprobs}),
+        on_progress=lambda *counts: progress.append(counts),
+    )
+    ((stream,),) = [session.streams for session in read_trajectories(store) if session.id == "plain"]
+    differences = np.abs(scores["plain"] - stream.logprobs)
+    assert isinstance(result, Audit)
+    assert (result.tokens, result.largest) == (stream.loss_mask.sum(), np.nanmax(differences))
+    assert result.mean == pytest.approx(np.nanmean(differences))
+    assert (result.worst.session_id, differences[result.worst.position]) == ("plain", result.largest)
+    assert progress == [(1, 2), (2, 2)]
+    assert {name for name in dir(result) if not name.startswith("_")} == {
+        *("passed", "tokens", "skipped_tokens", "mean", "largest", "worst"),
+        *("limits", "dtype", "tolerance", "versions"),
+    }
 
 
 def test_one_changed_context_token_fails_it(store):
