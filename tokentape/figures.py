@@ -2,8 +2,11 @@
 
 
 def shown(name: str, value: float | None) -> str:
+    """Write a figure's value for a reader. It is a percentage if the figure's `name` ends in `share`."""
     if value is None:
         return "–"
     if name.endswith("share"):
         return f"{value:.1%}"
-    return f"{value:,.0f}" if value == int(value) or abs(value) >= 100 else f"{value:.3g}"
+    if value == int(value) or abs(value) >= 100:
+        return f"{value:,.0f}"
+    return f"{value:.3g}"

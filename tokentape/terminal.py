@@ -11,17 +11,21 @@ console = Console(markup=False, highlight=False, emoji=False, soft_wrap=True)  #
 
 @contextmanager
 def progress_bar(label: str) -> Iterator[Callable[[int, int], None]]:
-    """Gives a function to call with how many are done, and of how many."""
+    """Show a progress bar on stderr, and give the function that moves it: `advance(done, total)`."""
     with Progress(*Progress.get_default_columns(), MofNCompleteColumn(), console=Console(stderr=True)) as bar:
         task = None
 
         def advance(done: int, total: int) -> None:
             nonlocal task
-            task = bar.add_task(label) if task is None else task
+            if task is None:
+                task = bar.add_task(label)
             bar.update(task, completed=done, total=total)
 
         yield advance
 
 
 def counted(count: int, noun: str) -> str:
-    return f"{count:,} {noun}{'' if count == 1 else 's'}"
+    """Put a number before a noun, as in "1 row" or "1,200 rows"."""
+    if count == 1:
+        return f"1 {noun}"
+    return f"{count:,} {noun}s"

@@ -47,11 +47,12 @@ def audit(
 
 
 def show_audit(result: "Audit") -> None:
-    largest, mean = result.limits
+    """Print how far the logprobs were from the recorded ones, where the worst was, and whether the audit passed."""
+    largest_limit, mean_limit = result.limits
     basis = f"for {result.dtype}" if result.tolerance is None else "as given"
     console.print(f"Scored {counted(result.tokens, 'trained token')} again. Difference from the recorded logprobs:")
-    console.print(f"  mean     {result.mean:.1e}  (limit {mean:g}, {basis})")
-    console.print(f"  largest  {result.largest:.1e}  (limit {largest:g}, {basis})")
+    console.print(f"  mean     {result.mean:.1e}  (limit {mean_limit:g}, {basis})")
+    console.print(f"  largest  {result.largest:.1e}  (limit {largest_limit:g}, {basis})")
     if worst := result.worst:
         console.print(
             f"  worst at session {worst.session_id}, stream {worst.stream}, position {worst.position}: "
@@ -61,7 +62,7 @@ def show_audit(result: "Audit") -> None:
         console.print(f"Skipped {counted(result.skipped_tokens, 'token')} whose sampling can't be reproduced here.")
     if result.passed:
         console.print("The audit passed.", style="bold green")
-    else:
-        console.print("The audit failed: the ids are not those sampled from, or the weights differ.", style="bold red")
-    if not result.passed and len(result.versions) > 1:
+        return
+    console.print("The audit failed: the ids are not those sampled from, or the weights differ.", style="bold red")
+    if len(result.versions) > 1:
         console.print(f"The store has {len(result.versions)} versions. Pick that of these weights with --version.")

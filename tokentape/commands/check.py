@@ -17,6 +17,7 @@ if TYPE_CHECKING:
     from gateway.templates.model import ChatModel
 
 _STYLES = {"ok": "", "skipped": "dim", "failed": "bold red"}
+_ENGINE_TIMEOUT_SECONDS = 120
 
 
 def check(
@@ -37,14 +38,17 @@ def check(
     if engine:
         findings += asyncio.run(_engine_findings(loaded, engine, backend, engine_key))
     table = Table("Check", "Result", "Detail")
-    table.columns[0].no_wrap, table.columns[2].overflow = True, "fold"
+    table.columns[0].no_wrap = True
+    table.columns[2].overflow = "fold"
     for finding in findings:
         table.add_row(finding.check, finding.status, finding.detail, style=_STYLES[finding.status])
     console.print(table)
-    raise Exit(any(finding.status == "failed" for finding in findings))
+    if any(finding.status == "failed" for finding in findings):
+        raise Exit(1)
 
 
 def _against_transformers(model: "ChatModel") -> "Finding":
+    """Check that a first prompt has the ids that a trainer would get from `apply_chat_template`."""
     from gateway.templates.checks import OPENING, TOOL, Finding
     from gateway.templates.fitting import fit
     from gateway.templates.inputs import TemplateInputs
@@ -76,7 +80,7 @@ async def _engine_findings(model: "ChatModel", url: str, kind: str | None, key: 
     from gateway.templates.checks import Finding
 
     try:
-        backend = await connect(url, kind, 120, key)
+        backend = await connect(url, kind, _ENGINE_TIMEOUT_SECONDS, key)
         try:
             return await check_engine(model, backend, url, key)
         finally:

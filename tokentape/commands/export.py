@@ -67,15 +67,12 @@ def export(
 
 
 def show_export(summary: "ExportSummary", output: Path | str) -> None:
+    """Print what an export wrote to `output`, and what it left out and why."""
     console.print(
         f"Wrote {counted(summary.rows, 'row')} to {output}: {counted(summary.trained_tokens, 'trained token')} "
         f"from {counted(summary.sessions, 'session')} in {counted(summary.groups, 'group')}."
     )
-    console.print(f"Left out {counted(summary.left_out.total(), 'session')}{':' if summary.left_out else '.'}")
-    for why, count in summary.left_out.most_common():
-        console.print(f"  {count:,} {_WHY[why]}")
-        for reason, times in summary.abort_reasons.most_common(10) if why == "aborted" else ():
-            console.print(f"    {times:,} {printable(reason or 'with no reason given')}")
+    _show_sessions_left_out(summary)
     if summary.side_calls_left_out:
         console.print(f"Left out {counted(summary.side_calls_left_out, 'side call')}.")
     if summary.rewards_replaced:
@@ -83,4 +80,15 @@ def show_export(summary: "ExportSummary", output: Path | str) -> None:
     if summary.damage:
         console.print(f"Passed over damaged sessions or shards, {summary.damage.total():,} in all:")
         for message, times in summary.damage.most_common(10):
-            console.print(f"  {times:,} {message.partition(' `tokentape')[0]}")
+            without_advice = message.partition(" `tokentape")[0]  # The advice is to do what has just been done.
+            console.print(f"  {times:,} {without_advice}")
+
+
+def _show_sessions_left_out(summary: "ExportSummary") -> None:
+    ending = ":" if summary.left_out else "."
+    console.print(f"Left out {counted(summary.left_out.total(), 'session')}{ending}")
+    for why, count in summary.left_out.most_common():
+        console.print(f"  {count:,} {_WHY[why]}")
+        if why == "aborted":
+            for reason, times in summary.abort_reasons.most_common(10):
+                console.print(f"    {times:,} {printable(reason or 'with no reason given')}")

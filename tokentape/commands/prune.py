@@ -20,10 +20,17 @@ def prune(
     """Remove the groups whose sessions were all finished long ago, and free their space. Gateways may be running."""
     from recorder.store.prune import prune
 
-    if not (age := re.fullmatch(r"([0-9]+(?:\.[0-9]+)?)([smhd])", older_than)):
-        raise BadParameter("give a number and one of s, m, h and d, such as 7d", param_hint="--older-than")
-    pruned = prune(store, time.time() - float(age[1]) * _SECONDS[age[2]], dry_run)
+    pruned = prune(store, time.time() - _seconds(older_than), dry_run)
     sessions = counted(pruned.sessions, "session")
-    console.print(
-        f"Would remove {sessions}." if dry_run else f"Removed {sessions}, and freed {pruned.bytes_freed / 1e6:,.1f} MB."
-    )
+    if dry_run:
+        console.print(f"Would remove {sessions}.")
+    else:
+        console.print(f"Removed {sessions}, and freed {pruned.bytes_freed / 1e6:,.1f} MB.")
+
+
+def _seconds(age: str) -> float:
+    parts = re.fullmatch(r"([0-9]+(?:\.[0-9]+)?)([smhd])", age)
+    if not parts:
+        raise BadParameter("give a number and one of s, m, h and d, such as 7d", param_hint="--older-than")
+    number, unit = parts.groups()
+    return float(number) * _SECONDS[unit]

@@ -1,6 +1,7 @@
 """`tokentape report`."""
 
 import json
+from collections.abc import Mapping
 from dataclasses import asdict
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
@@ -45,10 +46,16 @@ def report(
             audit(store, model, engine=engine, engine_key=engine_key, on_scores=differences.add, on_progress=advance)
     slices = differences.slices(clip) if logprobs or model else []
     alarms = trainer_bridge.alarms(figures)
-    alarms += [f"The {s.by} {s.value} is further off policy than the rest." for s in slices if s.stands_out]
+    for each in slices:
+        if each.stands_out:
+            alarms.append(f"The {each.by} {each.value} is further off policy than the rest.")
     if as_json:
         print(json.dumps({"figures": figures, "off_policy": list(map(asdict, slices)), "alarms": alarms}, indent=1))
-        return
+    else:
+        _show_report(figures, slices, alarms)
+
+
+def _show_report(figures: Mapping[str, float | None], slices: "list[Slice]", alarms: list[str]) -> None:
     table = Table("Figure", "Value", box=box.SIMPLE_HEAD)
     table.columns[1].justify = "right"
     for name, value in figures.items():
@@ -59,7 +66,8 @@ def report(
     for alarm in alarms:
         console.print(alarm, style="bold red")
     if not alarms:
-        console.print("No figure is alarming." if "truncated_share" in figures else "No session has ended yet.")
+        has_ended_sessions = "truncated_share" in figures
+        console.print("No figure is alarming." if has_ended_sessions else "No session has ended yet.")
 
 
 def _show_slices(slices: "list[Slice]") -> None:

@@ -2,6 +2,7 @@
 
 import asyncio
 from itertools import groupby
+from operator import itemgetter
 from pathlib import Path
 
 import httpx
@@ -23,20 +24,21 @@ from trainer_bridge.audit import audit
 
 SECRETS = (7, 13, 18)
 GROUP_SIZE = 4
-CRASHES = (13, 3)
+DOOMED_EPISODE = (13, 3)
+"""The secret and the number of the episode whose referee crashes."""
 
 
 async def tour(model: str, folder: Path) -> bool:
-    """Whether the audit passed."""
-    store, output = folder / "tape", folder / "groups.parquet"
+    """Record, show, audit and export the games of `model` in `folder`, and return whether the audit passed."""
+    store = folder / "tape"
+    output = folder / "groups.parquet"
     _heading(f"1. {model} guesses a number, in {len(SECRETS)} groups of {GROUP_SIZE} sessions")
     async with running_gateway(GatewaySettings(model=model, store=store, port=0)) as url:
         await _play_all(url)
     groups = grpo_groups(read_trajectories(store))
 
     _heading("2. One session's stream. Highlighted tokens were sampled and are trained")
-    streams = [stream for group in groups for member in group.members for stream in member.trajectory.streams]
-    _show_stream(max(streams, key=lambda stream: len(stream.turn_ids)), Vocabulary(load_model_files(model)))
+    _show_stream(_stream_with_most_turns(groups), Vocabulary(load_model_files(model)))
 
     _heading("3. Groups. The episode whose environment crashed is in no mean and no loss")
     _show_groups(groups)
@@ -53,7 +55,9 @@ async def tour(model: str, folder: Path) -> bool:
 
 async def _play_all(url: str) -> None:
     async with httpx.AsyncClient(base_url=url, trust_env=False) as control:
-        episodes = [_episode(control, secret, n) for secret in SECRETS for n in range(1, GROUP_SIZE + 1)]
+        episodes = []
+        for secret in SECRETS:
+            episodes += [_episode(control, secret, number) for number in range(1, GROUP_SIZE + 1)]
         with progress_bar("Playing") as advance:
             advance(0, len(episodes))
             for done, episode in enumerate(asyncio.as_completed(episodes), 1):
@@ -68,25 +72,39 @@ async def _episode(control: httpx.AsyncClient, secret: int, number: int) -> None
     direct = DefaultAsyncHttpxClient(trust_env=False)  # Loopback, whatever proxy the environment names.
     async with (
         AsyncOpenAI(base_url=session["base_url"], api_key=session["api_key"], http_client=direct) as client,
-        game.referee(secret, doomed=(secret, number) == CRASHES) as referee,
+        game.referee(secret, doomed=(secret, number) == DOOMED_EPISODE) as referee,
     ):
         try:
             verdict: dict[str, object] = {"reward": await game.play(client, referee)}
         except game.RefereeCrashed as crash:
             verdict = {"outcome": "aborted", "reason": str(crash)}
-    (await control.post(f"/sessions/{session['id']}/finish", json=verdict)).raise_for_status()
+    finished = await control.post(f"/sessions/{session['id']}/finish", json=verdict)
+    finished.raise_for_status()
 
 
 def _heading(text: str) -> None:
     console.print(f"\n{text}\n", style="bold")
 
 
+def _stream_with_most_turns(groups: list[Group]) -> Stream:
+    streams: list[Stream] = []
+    for group in groups:
+        for member in group.members:
+            streams += member.trajectory.streams
+    return max(streams, key=lambda stream: len(stream.turn_ids))
+
+
 def _show_stream(stream: Stream, vocabulary: Vocabulary) -> None:
     text = Text()
-    for trained, run in groupby(zip(stream.loss_mask, stream.token_ids.tolist(), strict=True), key=lambda t: t[0]):
-        words = vocabulary.decode([token_id for _, token_id in run])
-        shown = f"[[{words}]]" if trained and not console.color_system else words
-        text.append(shown, style="black on green" if trained else "dim")
+    tokens = zip(stream.loss_mask, stream.token_ids.tolist(), strict=True)
+    for is_trained, run in groupby(tokens, key=itemgetter(0)):
+        piece = vocabulary.decode([token_id for _, token_id in run])
+        if not is_trained:
+            text.append(piece, style="dim")
+        elif console.color_system:
+            text.append(piece, style="black on green")
+        else:
+            text.append(f"[[{piece}]]")
     console.print(text)
     console.print(f"\n{len(stream.token_ids)} tokens, {stream.loss_mask.sum()} of them trained.")
 

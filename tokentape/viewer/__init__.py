@@ -16,8 +16,11 @@ from recorder.store.reader import open_store
 from tokentape.viewer.routes import page_routes
 from tokentape.viewer.sign_in import PageGuard
 
+_DRAIN_SECONDS = 1
+
 
 def mount_viewer(app: FastAPI, store: Path, admin_key: str | None) -> None:
+    """Add the pages for a store to an app. With an `admin_key`, a visitor has to sign in with it."""
     guard = PageGuard(admin_key)
     app.mount("/ui/static", StaticFiles(packages=[(__name__, "static")]))
     app.add_api_route("/ui/sign-in", guard.sign_in, methods=["POST"], include_in_schema=False)
@@ -27,11 +30,11 @@ def mount_viewer(app: FastAPI, store: Path, admin_key: str | None) -> None:
 
 @contextlib.asynccontextmanager
 async def running_viewer(store: Path, host: str, port: int, admin_key: str | None) -> AsyncIterator[str]:
+    """Serve the pages for a store without a gateway, and give their address."""
     require_key_beyond_loopback(host, admin_key)
-    with open_store(store):  # So that what is no store is named at once.
+    with open_store(store):  # A folder that holds no store is refused now, not at the first page.
         pass
+    app = control_app(admin_key, [], partial(mount_viewer, store=store, admin_key=admin_key))
     with bind(host, port) as listener:
-        async with serving(
-            control_app(admin_key, [], partial(mount_viewer, store=store, admin_key=admin_key)), listener, 1
-        ):
+        async with serving(app, listener, _DRAIN_SECONDS):
             yield address(listener, host)

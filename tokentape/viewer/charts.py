@@ -6,11 +6,18 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import NamedTuple
 
-_LEFT, _RIGHT, _TOP, _BOTTOM = 52, 470, 12, 170
+# The edges of the plot, in the units of the SVG.
+_LEFT = 52
+_RIGHT = 470
+_TOP = 12
+_BOTTOM = 170
+
 _MOST_LABELS = 8
 
 
 class Mark(NamedTuple):
+    """One value as it is drawn: a point at `x` and `y`, or a bar that reaches down from there by `height`."""
+
     label: str
     value: float
     x: float
@@ -20,6 +27,16 @@ class Mark(NamedTuple):
 
 @dataclass(frozen=True)
 class Chart:
+    """A line for each series, or stacked bars.
+
+    Args:
+        title: The heading above it.
+        labels: The name of each column, from the left.
+        series: By name, a value for each column. None leaves that column out.
+        stacked: Whether the series are counts, to be drawn as bars on top of each other.
+        unit: `share` writes the values as percentages.
+    """
+
     title: str
     labels: Sequence[str]
     series: Mapping[str, Sequence[float | None]]
@@ -28,34 +45,57 @@ class Chart:
 
     @cached_property
     def ticks(self) -> list[float]:
-        """Round numbers that take in 0 and every value."""
-        columns = [[value or 0 for value in column] for column in zip(*self.series.values(), strict=True)]
-        extremes = [0, *(value for column in columns for value in ([sum(column)] if self.stacked else column))]
-        rough = (max(extremes) - min(extremes) or 1) / 4
-        power = 10.0 ** math.floor(math.log10(rough))
-        step = max(int(self.stacked), next(factor * power for factor in (1, 2, 5, 10) if factor * power >= rough))
-        first = math.floor(min(extremes) / step)
-        return [n * step for n in range(first, max(first + 1, math.ceil(max(extremes) / step)) + 1)]
+        """The values on the vertical axis: about five round numbers, which span 0 and every value."""
+        values = [0.0, *self._plotted_values()]
+        lowest = min(values)
+        highest = max(values)
+        step = _round_step((highest - lowest or 1) / 4)
+        if self.stacked:
+            step = max(1, step)  # Counts are whole numbers.
+        first = math.floor(lowest / step)
+        last = max(first + 1, math.ceil(highest / step))
+        return [multiple * step for multiple in range(first, last + 1)]
 
     @property
     def bar_width(self) -> float:
+        """How wide a bar is drawn, leaving a gap to the next."""
         return min(48, 0.8 * (_RIGHT - _LEFT) / len(self.labels))
 
     def x(self, index: int) -> float:
+        """The horizontal position of a column's middle."""
         return round(_LEFT + (index + 0.5) * (_RIGHT - _LEFT) / len(self.labels), 1)
 
     def y(self, value: float) -> float:
-        return round(_BOTTOM - (value - self.ticks[0]) / (self.ticks[-1] - self.ticks[0]) * (_BOTTOM - _TOP), 1)
+        """The vertical position of a value. In SVG it grows downwards."""
+        share = (value - self.ticks[0]) / (self.ticks[-1] - self.ticks[0])
+        return round(_BOTTOM - share * (_BOTTOM - _TOP), 1)
 
     def axis(self) -> list[tuple[float, str]]:
+        """The position and text of as many labels as fit on the horizontal axis."""
         every = math.ceil(len(self.labels) / _MOST_LABELS)
-        return [(self.x(at), label[:10]) for at, label in enumerate(self.labels) if at % every == 0]
+        return [(self.x(index), label[:10]) for index, label in enumerate(self.labels) if index % every == 0]
 
     def marks(self, name: str) -> Iterator[Mark]:
-        below = list(self.series)[: list(self.series).index(name)] if self.stacked else []
-        for at, value in enumerate(self.series[name]):
-            if value is not None:
-                base = sum(self.series[other][at] or 0 for other in below)
-                yield Mark(
-                    self.labels[at], value, self.x(at), self.y(base + value), self.y(base) - self.y(base + value)
-                )
+        """Where each value of one series is drawn."""
+        names = list(self.series)
+        below = names[: names.index(name)] if self.stacked else []
+        for index, value in enumerate(self.series[name]):
+            if value is None:
+                continue
+            base = sum(self.series[other][index] or 0 for other in below)
+            top = self.y(base + value)
+            yield Mark(self.labels[index], value, self.x(index), top, height=self.y(base) - top)
+
+    def _plotted_values(self) -> Iterator[float]:
+        for column in zip(*self.series.values(), strict=True):
+            values = [value or 0 for value in column]
+            if self.stacked:
+                yield sum(values)
+            else:
+                yield from values
+
+
+def _round_step(least: float) -> float:
+    """The smallest of 1, 2 and 5, times a power of ten, that is no less than `least`."""
+    power = 10.0 ** math.floor(math.log10(least))
+    return next(factor * power for factor in (1, 2, 5, 10) if factor * power >= least)

@@ -29,4 +29,5 @@ _TEMPLATES.filters["moment"] = lambda seconds: f"{datetime.fromtimestamp(seconds
 
 
 def page(name: str, status: int = 200, /, **facts: Any) -> HTMLResponse:
+    """Render the template `<name>.html` as a response, with `facts` as its variables."""
     return HTMLResponse(_TEMPLATES.get_template(f"{name}.html").render(facts), status, _HEADERS)

@@ -20,7 +20,9 @@ Position = Annotated[int, Query(ge=0)]
 
 
 def page_routes(folder: Path, guard: PageGuard) -> APIRouter:
-    router, vocabularies = APIRouter(prefix="/ui", include_in_schema=False), Vocabularies(folder)
+    """The routes under `/ui`, which show the store in `folder` to visitors whom `guard` lets in."""
+    router = APIRouter(prefix="/ui", include_in_schema=False)
+    vocabularies = Vocabularies(folder)
 
     def show(http: Request, name: str, facts: Callable[[Store], dict[str, Any]]) -> Response:
         if refusal := guard.turn_away(http):
@@ -28,8 +30,10 @@ def page_routes(folder: Path, guard: PageGuard) -> APIRouter:
         try:
             with open_store(folder) as store:
                 return page(name, **facts(store))
+        except NotFound as error:
+            return page("error", 404, message=str(error))
         except TokentapeError as error:
-            return page("error", 404 if isinstance(error, NotFound) else 500, message=str(error))
+            return page("error", 500, message=str(error))
 
     @router.get("")
     def overview_page(http: Request) -> Response:

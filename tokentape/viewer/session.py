@@ -1,6 +1,6 @@
 """A session: its tree of turns, and a stretch of one stream as a conversation and as tokens."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -8,7 +8,7 @@ from gateway.sessions.registry import no_such_session
 from recorder.session import SessionRecord
 from recorder.store.queries import members_of
 from recorder.store.reader import Store, StoredSession
-from recorder.trajectory import build_trajectory
+from recorder.trajectory import Stream, build_trajectory
 from recorder.tree import Tree
 from recorder.turn import Turn
 from tokentape.viewer.forks import difference
@@ -21,6 +21,8 @@ _TURNS_AROUND = 25
 
 @dataclass(frozen=True, slots=True)
 class Node:
+    """One line in the page's tree of turns."""
+
     turn: Turn
     number: int
     indent: int
@@ -30,37 +32,40 @@ class Node:
 
 
 def find(store: Store, session_id: str) -> StoredSession:
-    if not (found := store.sessions_named(session_id)):
+    """The session with this id, or the newest if several shards have one. Raises NotFound if none does."""
+    found = store.sessions_named(session_id)
+    if not found:
         raise no_such_session(session_id)
     return max(found, key=lambda each: each.record.created_at)
 
 
 def stamp(record: SessionRecord) -> str:
-    """It changes whenever the session is written to."""
+    """A text that changes whenever the session is written to. An open page polls it, to know when to reload."""
     return f"{record.outcome} {record.expires_at}"
 
 
 def facts(store: Store, session_id: str, number: int, at: int, vocabularies: Vocabularies) -> dict[str, Any]:
+    """Gather what a session's template shows, for the stream with this `number` and the page with position `at`."""
     stored = find(store, session_id)
-    record, tree = stored.record, stored.shard.tree(stored.record)
+    record = stored.record
+    tree = stored.shard.tree(record)
     streams = build_trajectory(record, tree).streams
-    homes = {turn_id: index for index, stream in reversed(list(enumerate(streams))) for turn_id in stream.turn_ids}
     group = assess_group([record] if record.group is None else members_of(store, record.group)).standings()
     about = {
         "record": record,
         "stamp": stamp(record),
         "standing": next(each for each in group if each.session.id == record.id),
-        "nodes": list(_nodes(tree, homes)),
+        "nodes": list(_nodes(tree, streams)),
         "streams": streams,
     }
     if not streams:
         return about
-    stream = streams[number := min(number, len(streams) - 1)]
-    start = min(at, len(stream.token_ids) - 1) // TOKENS_A_PAGE * TOKENS_A_PAGE
+    number = min(number, len(streams) - 1)
+    stream = streams[number]
+    position = min(at, len(stream.token_ids) - 1)
+    start = position - position % TOKENS_A_PAGE
     path = [tree[turn_id] for turn_id in stream.turn_ids]
-    here = next(index for index, turn in enumerate(path) if turn.end > start)
-    last = next((index for index, turn in enumerate(path) if turn.end >= start + TOKENS_A_PAGE), len(path))
-    shown = slice(max(0, here - _TURNS_AROUND), last + _TURNS_AROUND)
+    shown = _turns_around(path, start)
     return about | {
         "number": number,
         "stream": stream,
@@ -74,11 +79,25 @@ def facts(store: Store, session_id: str, number: int, at: int, vocabularies: Voc
     }
 
 
-def _nodes(tree: Tree, homes: dict[str, int]) -> Iterator[Node]:
-    """Depth first. Only where turns have siblings is the tree indented, so a plain episode is a plain list."""
+def _turns_around(path: list[Turn], start: int) -> slice:
+    """The turns that the page of tokens from `start` touches, and some on either side."""
+    end = start + TOKENS_A_PAGE
+    first = next(index for index, turn in enumerate(path) if turn.end > start)
+    last = next((index for index, turn in enumerate(path) if turn.end >= end), len(path))
+    return slice(max(0, first - _TURNS_AROUND), last + _TURNS_AROUND)
+
+
+def _nodes(tree: Tree, streams: Sequence[Stream]) -> Iterator[Node]:
+    """List the tree depth first. It is indented only where turns have siblings, so a plain episode is a plain list."""
+    trained_in: dict[str, int] = {}
+    for number, stream in enumerate(streams):
+        for turn_id in stream.turn_ids:
+            trained_in.setdefault(turn_id, number)
     waiting = [(root, 0) for root in reversed(tree.children(None))]
     while waiting:
         turn, indent = waiting.pop()
-        yield Node(turn, tree.number(turn) + 1, indent, homes.get(turn.id), tree.delivered.get(turn.id))
+        yield Node(turn, tree.number(turn) + 1, indent, trained_in.get(turn.id), tree.delivered.get(turn.id))
         children = tree.children(turn)
-        waiting += ((child, indent + (len(children) > 1)) for child in reversed(children))
+        if len(children) > 1:
+            indent += 1
+        waiting += [(child, indent) for child in reversed(children)]

@@ -15,24 +15,34 @@ from tokentape.viewer.rendering import page
 
 
 class PageGuard:
+    """Lets a visitor see the pages with the admin key, or with the cookie that signing in gives."""
+
     def __init__(self, admin_key: str | None) -> None:
         self._admin_key = admin_key
-        self._cookie, self._pass = f"tokentape-{secrets.token_hex(3)}", secrets.token_urlsafe(32)
+        self._cookie_name = f"tokentape-{secrets.token_hex(3)}"  # Servers on one host share a browser's cookies.
+        self._cookie_value = secrets.token_urlsafe(32)
 
     def turn_away(self, http: Request) -> Response | None:
-        if hmac.compare_digest(http.cookies.get(self._cookie, "").encode(), self._pass.encode()):
+        """The sign-in page, for a visitor who may not see what they asked for. None lets them through."""
+        cookie = http.cookies.get(self._cookie_name, "")
+        if hmac.compare_digest(cookie.encode(), self._cookie_value.encode()):
             return None
         try:
             require_admin(http.headers, self._admin_key)
         except Unauthorized:
-            return page("sign_in", 401, wanted=f"{http.url.path}?{http.url.query}".rstrip("?"), has_failed=False)
+            wanted = f"{http.url.path}?{http.url.query}".rstrip("?")
+            return page("sign_in", 401, wanted=wanted, has_failed=False)
         return None
 
     async def sign_in(self, http: Request) -> Response:
-        form = dict(parse_qsl((await read_bytes(http, limits.CONTROL_BODY_BYTES)).decode(errors="replace")))
-        wanted = form["wanted"] if form.get("wanted", "").startswith("/ui") else "/ui"
+        """Check the key in the sign-in form. If it is right, set the cookie and go on to the page that was wanted."""
+        body = await read_bytes(http, limits.CONTROL_BODY_BYTES)
+        form = dict(parse_qsl(body.decode(errors="replace")))
+        wanted = form.get("wanted", "")
+        if not wanted.startswith("/ui"):
+            wanted = "/ui"  # So that the form can't send a visitor to another site.
         if not (self._admin_key and hmac.compare_digest(form.get("key", "").encode(), self._admin_key.encode())):
             return page("sign_in", 401, wanted=wanted, has_failed=True)
         response = RedirectResponse(wanted, 303)
-        response.set_cookie(self._cookie, self._pass, path="/ui", httponly=True, samesite="lax")
+        response.set_cookie(self._cookie_name, self._cookie_value, path="/ui", httponly=True, samesite="lax")
         return response

@@ -15,10 +15,12 @@ from recorder.trajectory import Stream
 
 _SURPRISES = (0.1, 0.7, 2.3, 4.6)  # Minus the logs of 90%, 50%, 10% and 1%.
 _VERSION_COLOURS = 6
-_LONGEST_CHARACTER = 4
+_MOST_TOKENS_A_CHARACTER = 4  # A character has at most four bytes.
 
 
 class Token(NamedTuple):
+    """One token as the page shows it, with its CSS classes and the figures of its tooltip."""
+
     position: int
     text: str
     classes: str
@@ -26,13 +28,13 @@ class Token(NamedTuple):
 
 
 class Vocabularies(dict[str, Vocabulary]):
-    """By digest, from the store's own copies."""
+    """The vocabularies of a store's sessions, by digest. Each is loaded from the store's copy on first use."""
 
     def __init__(self, store: Path) -> None:
         self._store = store
 
     def adopt(self, served: ChatModel | None) -> None:
-        """Loading a vocabulary holds up every thread for a moment, which a gateway can be spared."""
+        """Use the vocabulary that a gateway has already loaded, since loading it again would hold up every thread."""
         if served:
             self[served.digest] = served.vocabulary
 
@@ -41,26 +43,44 @@ class Vocabularies(dict[str, Vocabulary]):
 
 
 def tokens_of(stream: Stream, start: int, end: int, vocabulary: Vocabulary) -> Iterator[Token]:
-    labels = [" to ".join(span.between) if span.between else span.version or "unknown" for span in stream.versions]
-    colours = {label: at % _VERSION_COLOURS for at, label in enumerate(dict.fromkeys(labels))}
-    starts, controls = [span.start for span in stream.versions], set(vocabulary.added.values())
+    """Describe a stream's tokens from position `start` up to `end`.
+
+    The classes are short, since a page has thousands: `c` for a control token, `m` for a trained one, `p0` to `p4` for
+    how unlikely it was, and `v0` to `v5` for its version.
+    """
+    span_starts = [span.start for span in stream.versions]
+    labels = [span.label or "unknown" for span in stream.versions]
+    colours = {label: index % _VERSION_COLOURS for index, label in enumerate(dict.fromkeys(labels))}
+    control_ids = set(vocabulary.added.values())
     ids = stream.token_ids[start:end].tolist()
-    for position, (token_id, text) in enumerate(zip(ids, _texts(ids, vocabulary), strict=True), start):
-        classes, figures = "c" * (token_id in controls and not text.isspace()), "context"
+    texts = _texts(ids, vocabulary)
+    for position, (token_id, text) in enumerate(zip(ids, texts, strict=True), start):
+        classes = []
+        if token_id in control_ids and not text.isspace():
+            classes.append("c")
+        figures = "context"
         if stream.loss_mask[position]:
-            logprob, version = float(stream.logprobs[position]), labels[bisect.bisect(starts, position) - 1]
-            classes += f" m p{bisect.bisect(_SURPRISES, -logprob)} v{colours[version]}"
+            logprob = float(stream.logprobs[position])
+            surprise = bisect.bisect(_SURPRISES, -logprob)
+            version = labels[bisect.bisect(span_starts, position) - 1]
+            classes += ["m", f"p{surprise}", f"v{colours[version]}"]
             figures = f"trained · logprob {logprob:.4g} · version {version}"
-        yield Token(
-            position, text.replace("\n", "↵\n") or "·", classes.strip(), f"#{position} · id {token_id} · {figures}"
-        )
+        visible_text = text.replace("\n", "↵\n") or "·"
+        yield Token(position, visible_text, " ".join(classes), f"#{position} · id {token_id} · {figures}")
 
 
 def _texts(ids: list[int], vocabulary: Vocabulary) -> Iterator[str]:
-    """A character that takes several tokens is shown at the last of them."""
-    decoder, held = DecodeStream(skip_special_tokens=False), 0
+    """Decode each id on its own. A character that takes several tokens is shown at the last of them."""
+    decoder = DecodeStream(skip_special_tokens=False)
+    tokens_without_text = 0
     for token_id in ids:
-        text = decoder.step(vocabulary.tokenizer, token_id)
-        if (held := 0 if text else held + 1) == _LONGEST_CHARACTER:
-            decoder, held, text = DecodeStream(skip_special_tokens=False), 0, "\N{REPLACEMENT CHARACTER}"
-        yield text or ""
+        text = decoder.step(vocabulary.tokenizer, token_id) or ""
+        if not text:
+            tokens_without_text += 1
+        if tokens_without_text == _MOST_TOKENS_A_CHARACTER:
+            # These bytes will never make a character, so the decoder starts afresh.
+            decoder = DecodeStream(skip_special_tokens=False)
+            text = "\N{REPLACEMENT CHARACTER}"
+        if text:
+            tokens_without_text = 0
+        yield text
