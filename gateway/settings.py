@@ -1,7 +1,7 @@
 """What a gateway is started with: the name, default, range and help of each setting, and the checks between them.
 
 `tokentape serve` takes its flags from here, so a new field with a `Flag` is a new flag and a new environment variable.
-Every run of `tokentape` therefore imports this module, which is why it imports no server and no tokenizer.
+Every run of `tokentape` imports this module. To keep `--help` quick, it loads pydantic only when settings are made.
 """
 
 import ipaddress
@@ -12,10 +12,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Annotated, Any, Self, get_args, get_origin, get_type_hints
 
-from pydantic import TypeAdapter, ValidationError
-
 from gateway.errors import InvalidFlag, InvalidRequest, SetupError
-from gateway.options import NewSession, explain
 from gateway.runtime.logs import LogFormat
 
 ENGINE_TIMEOUT = 3600.0
@@ -128,6 +125,10 @@ class GatewaySettings:
         Args:
             flags: Values under the names that `SETTINGS` has, such as `admin_key`. Each is a Python value or its text.
         """
+        from pydantic import TypeAdapter, ValidationError
+
+        from gateway.options import explain
+
         values = {}
         for name, value in flags.items():
             if name not in SETTINGS:
@@ -183,6 +184,8 @@ class GatewaySettings:
             raise SetupError("Each replica has an address of its own, so --advertise needs a URL with {replica} in it.")
 
     def _check_session_defaults(self) -> None:
+        from gateway.options import NewSession
+
         if "id" in self.session_defaults:
             raise SetupError("--session-defaults can't hold an id, since each session has its own.")
         try:

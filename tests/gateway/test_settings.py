@@ -69,3 +69,4 @@ def test_the_help_shows_defaults_and_ranges_without_importing_the_server():
     assert "Range: from 0 to 65535. [env var: TOKENTAPE_PORT; default: 8400]" in " ".join(done.stdout.split())
     assert "gateway.settings" in done.stderr
     assert "fastapi" not in done.stderr
+    assert "gateway.options" not in done.stderr
