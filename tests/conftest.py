@@ -23,6 +23,14 @@ def pytest_configure(config):
         config.option.markexpr = f"({config.option.markexpr}) and not slow"
 
 
+def pytest_ignore_collect(collection_path, config):
+    """Files that are slow as a whole aren't even imported for a fast run, since some take seconds to import."""
+    is_candidate = config.option.fast and collection_path.match("test_*.py")
+    if is_candidate and "\npytestmark = pytest.mark.slow\n" in collection_path.read_text():
+        return True
+    return None  # False would overrule pytest's own reasons to ignore a path.
+
+
 @pytest.hookimpl(wrapper=True)
 def pytest_collection():
     """Keep the garbage collector from walking the imported libraries, whose objects all stay, again and again."""

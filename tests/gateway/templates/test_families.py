@@ -4,8 +4,6 @@ import json
 from dataclasses import replace
 
 import pytest
-import xgrammar
-from xgrammar.testing import _is_grammar_accept_string as accepts
 
 from gateway import CALL_SYNTAXES, Family, register_family
 from gateway.errors import SetupError
@@ -147,6 +145,9 @@ async def test_unknown_tools_broken_calls_and_foreign_syntax_are_counted_and_nev
 
 @pytest.mark.parametrize("name", ONE_OF_EACH)
 def test_a_forced_tools_grammar_admits_the_familys_own_call_and_no_plain_text(name):
+    import xgrammar  # It imports torch.
+    from xgrammar.testing import _is_grammar_accept_string as accepts
+
     case, request = ONE_OF_EACH[name], neutral([user("Hi")])
     model, syntax = case.model, case.model.family.calls
     forced = replace(request, tool_choice="required")

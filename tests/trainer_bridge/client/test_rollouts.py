@@ -1,7 +1,6 @@
 import asyncio
 
 import pytest
-import torch
 
 from recorder import TokentapeError
 from tests.support import agents
@@ -9,7 +8,6 @@ from tests.support.rig import call, user
 from trainer_bridge import Recorder, collect_groups
 from trainer_bridge.adapters.rows import rows_of, summary_of, task_of
 from trainer_bridge.client.rollouts import with_trainers_sampling
-from trainer_bridge.torch_batches import batches
 
 
 @pytest.fixture
@@ -63,6 +61,10 @@ async def test_a_trainer_that_takes_one_row_gets_the_largest_stream_with_its_sha
 
 
 async def test_half_batches_sum_to_the_gradient_of_the_whole(rig, collect):
+    import torch
+
+    from trainer_bridge.torch_batches import batches
+
     rig.engine.say(*("word " * length for length in range(1, 10)))
     groups = await collect(agents.MIXED[0])
 
