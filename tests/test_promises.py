@@ -17,7 +17,7 @@ STREAM = {
 UNTRAINED_END = {"loss_mask": [0, 0, 1, 0], "logprobs": [0, 0, -0.1, 0], "versions": [{"start": 2, "end": 3}]}
 
 
-def test_a_true_stream_passes():
+def test_the_exactness_check_passes_a_true_stream():
     assert_exact_and_once(LOG, [{"streams": [STREAM]}])
 
 
@@ -34,6 +34,6 @@ def test_a_true_stream_passes():
         ([STREAM], {"untrained": [0]}, "must not be trained"),
     ],
 )
-def test_a_false_stream_fails(streams, expectations, complaint):
+def test_the_exactness_check_fails_a_false_stream(streams, expectations, complaint):
     with pytest.raises(AssertionError, match=complaint):
         assert_exact_and_once(LOG, [{"streams": streams}], **expectations)

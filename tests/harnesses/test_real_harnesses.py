@@ -73,7 +73,7 @@ async def run(rig, recipe, tmp_path, **session):
 
 @pytest.mark.parametrize("delivery", ["committed", "live"])
 @pytest.mark.parametrize("name", RECIPES)
-async def test_an_episode_is_one_exact_stream(start, tmp_path, name, delivery):
+async def test_a_real_harnesss_episode_is_one_exact_stream(start, tmp_path, name, delivery):
     rig, recipe = await start(), RECIPES[name]
     parallel = f"{odd_call(recipe, 'sleep 0.5; echo slow$((1+1))')}\n{odd_call(recipe, 'echo quick$((1+1))')}"
     replies = [

@@ -31,7 +31,7 @@ def lines(path):
     return [json.loads(line) for line in path.read_bytes().splitlines()]
 
 
-def test_it_gives_the_same_trajectories_and_exports(kept, tmp_path):
+def test_a_released_store_gives_the_same_trajectories_and_exports(kept, tmp_path):
     then = lines(kept / "trajectories.jsonl")
     assert like([json.loads(trajectory_json(each)) for each in read_trajectories(kept / "tape")], then) == then
     for name, read in {"rows.jsonl": lines, "rows.parquet": lambda path: pq.read_table(path).to_pylist()}.items():
@@ -39,7 +39,7 @@ def test_it_gives_the_same_trajectories_and_exports(kept, tmp_path):
         assert like(read(tmp_path / name), read(kept / name)) == read(kept / name)
 
 
-async def test_its_open_session_goes_on_under_the_same_key_and_can_be_viewed(kept):
+async def test_an_open_session_in_a_released_store_goes_on_under_its_key_and_can_be_viewed(kept):
     (model,) = (kept / "tape" / "models").iterdir()
     async with running_rig(kept / "tape", chat_model(model), admin_key="k") as rig:
         agent = Agent(rig, {"id": "open", "api_key": (kept / "session-key").read_text()})

@@ -18,7 +18,7 @@ def check(*flags):
     return done.returncode, {name: (status, detail) for name, status, detail in rows}
 
 
-async def test_a_sound_model_and_engine_pass_every_row():
+async def test_a_sound_model_and_engine_pass_every_row_of_check():
     async with ScriptedEngine(qwen3().vocabulary).serving() as engine:
         status, rows = await asyncio.to_thread(check, "--model", qwen3_folder(), "--engine", engine.url)
     assert (status, {result for result, _ in rows.values()}, len(rows)) == (0, {"ok"}, 12)
@@ -31,7 +31,7 @@ async def test_an_engine_with_another_vocabulary_is_sent_no_ids():
     assert (status, rows["same vocabulary"][0], engine.log) == (1, "failed", [])
 
 
-def test_each_failure_says_what_to_do():
+def test_each_failed_row_of_check_says_what_to_do():
     flags = ("--model", DEEPSEEK_R1.folder, "--chat-template", DEEPSEEK_R1.path, "--family", DEEPSEEK_R1.family)
     status, rows = check(*flags, "--engine", f"http://127.0.0.1:{free_port()}")
     failures = {name: detail for name, (result, detail) in rows.items() if result == "failed"}

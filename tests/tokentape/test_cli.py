@@ -55,7 +55,7 @@ async def test_serve_reads_its_flags_from_the_environment_and_stops_on_sigterm(t
         (["--session-defaults", '{{"sampling": {{"top_p": 2}}}}'], "sampling.top_p"),
     ],
 )
-def test_a_mistake_gives_one_line(tmp_path, flags, cause):
+def test_a_mistaken_serve_flag_gives_one_line_of_error(tmp_path, flags, cause):
     flags = [flag.format(port=free_port()) for flag in flags]
     done = tokentape("serve", "--model", smol_folder(), "--port", 0, *flags, cwd=tmp_path)
     (line,) = done.stderr.splitlines()

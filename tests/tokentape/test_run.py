@@ -62,7 +62,7 @@ async def test_each_session_is_scored_in_its_own_workspace_whatever_the_exit_sta
 @pytest.mark.parametrize(
     ("command", "cause"), [("echo 1; exit 2", "status 2"), ("echo fine", "'fine'"), ("echo nan", "'nan'")]
 )
-async def test_a_reward_command_that_fails_aborts(rig, command, cause):
+async def test_a_reward_command_that_fails_aborts_the_session(rig, command, cause):
     done, [(outcome, reason, reward)] = await run(rig, "--reward-command", command)
     assert (done.returncode, outcome, cause in reason, reward) == (1, "aborted", True, None)
 
@@ -111,6 +111,6 @@ async def test_an_interrupted_run_aborts_its_sessions(rig, tmp_path, number):
 
 
 @pytest.mark.parametrize(("program", "cause"), [("true", "No gateway answers"), ("no-such-harness", "no program")])
-def test_a_mistake_gives_one_line(program, cause):
+def test_a_run_without_its_gateway_or_program_gives_one_line_of_error(program, cause):
     done = tokentape("run", "--url", f"http://127.0.0.1:{free_port()}", "--", program)
     assert (done.returncode, len(done.stderr.splitlines()), cause in done.stderr) == (1, 1, True)

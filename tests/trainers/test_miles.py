@@ -140,7 +140,7 @@ async def test_an_evaluation_has_one_sample_for_each_session_that_counts(args):
     assert sorted(map(len, await play(GenerateState(args), agents.MIXED[0], evaluation=True))) == [0, 1, 1, 1]
 
 
-async def test_slimes_form_of_call_and_the_later_shape_of_versions(engine, args, monkeypatch):
+async def test_generate_takes_slimes_form_of_call_and_gives_the_later_shape_of_versions(engine, args, monkeypatch):
     span = dataclass(type("Span", (), {"__annotations__": {"version": str, "abs_start": int, "abs_end": int}}))
     monkeypatch.setattr(types, "WeightVersionSpan", span, raising=False)
     monkeypatch.setattr(types, "WeightVersionsPerCall", SimpleNamespace, raising=False)

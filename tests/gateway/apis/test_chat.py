@@ -28,14 +28,14 @@ async def test_when_one_sibling_fails_none_is_recorded(rig, agent):
     await rig.check(untrained=[0])
 
 
-async def test_logprobs_are_the_recorded_ones(rig, agent):
+async def test_a_chat_replys_logprobs_are_the_recorded_ones(rig, agent):
     rig.engine.say("Hi there")
     reply = await agent.openai.chat.completions.create(model="policy", messages=HELLO, logprobs=True)
     scored = [(token.token, token.logprob) for token in reply.choices[0].logprobs.content]
     assert scored == list(zip(["Hi", " there", "<|im_end|>"], rig.engine.log[0].logprobs, strict=True))
 
 
-async def test_arguments_arrive_as_they_were_sampled(rig, agent):
+async def test_tool_arguments_arrive_as_they_were_sampled(rig, agent):
     arguments = '{ "n" :5000.0 ,  "cmd":"\\u00e9 é </tool_call>" }'
     rig.engine.say(think("One two.") + call(arguments=arguments))
     reply = await agent.openai.chat.completions.create(model="policy", messages=HELLO, tools=TOOLS)
@@ -71,7 +71,7 @@ async def test_harmless_fields_are_passed_over_and_counted(agent):
         ({"messages": HELLO, "tools": TOOLS, "tool_choice": {"function": {"name": "other"}}}, "asks for other"),
     ],
 )
-async def test_a_bad_request_is_a_400_that_names_the_cause(rig, agent, body, cause):
+async def test_a_bad_chat_request_is_a_400_that_names_the_cause(rig, agent, body, cause):
     response = await agent.post(**body)
     assert response.status_code == 400
     assert cause in response.json()["error"]["message"]

@@ -31,7 +31,7 @@ async def test_system_messages_are_read_in_either_place_without_the_billing_line
     )
 
 
-async def test_a_stop_sequence_is_named(rig, agent):
+async def test_a_reply_names_the_stop_sequence_that_ended_it(rig, agent):
     rig.engine.say("one two three")
     reply = await agent.anthropic.messages.create(model="m", messages=HELLO, max_tokens=9, stop_sequences=[" two"])
     assert (reply.content[0].text, reply.stop_reason, reply.stop_sequence) == ("one", "stop_sequence", " two")
@@ -56,7 +56,7 @@ async def test_the_sessions_base_url_works_as_it_is_and_hosted_tools_are_passed_
         ({"messages": HELLO, "tools": [{"name": "f"}], "tool_choice": {"type": "any"}}, "grammars"),
     ],
 )
-async def test_a_bad_request_is_a_400_that_names_the_cause(agent, body, cause):
+async def test_a_bad_messages_request_is_a_400_that_names_the_cause(agent, body, cause):
     response = await agent.post("/messages", **body)
     assert (response.status_code, response.json()["type"]) == (400, "error")
     assert cause in response.json()["error"]["message"]

@@ -23,7 +23,7 @@ def outcome(name, body, its_reader):
 
 
 @given(data=st.data(), name=st.sampled_from(list(BODIES)), indent=st.sampled_from([None, 1]))
-def test_whatever_comes_next_is_read_as_if_it_came_first(data, name, indent):
+def test_a_body_is_read_the_same_whatever_body_came_before(data, name, indent):
     history, remembering = "input" if name == "responses" else "messages", BodyReader()
     items, sent = st.sampled_from(BODIES[name][history]), []
     for _ in range(4):

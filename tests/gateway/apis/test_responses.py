@@ -22,7 +22,7 @@ async def test_previous_response_id_stands_for_the_history(rig, agent):
     await rig.check()
 
 
-async def test_instructions_are_not_carried_over(rig, agent):
+async def test_instructions_are_not_carried_over_from_the_previous_response(rig, agent):
     first = await agent.openai.responses.create(model="policy", instructions="Old rules.", input="Hi.")
     await agent.openai.responses.create(model="policy", instructions="New.", input="Ho.", previous_response_id=first.id)
     assert rig.engine.prompt_text().startswith("<|im_start|>system\nNew.<|im_end|>\n<|im_start|>user\nHi.")
@@ -30,7 +30,7 @@ async def test_instructions_are_not_carried_over(rig, agent):
 
 
 @pytest.mark.parametrize("stream", [False, True])
-async def test_custom_and_namespace_tools_go_there_and_back(rig, agent, stream):
+async def test_custom_and_namespace_tools_survive_a_round_trip(rig, agent, stream):
     history, request = [{"role": "user", "content": "Go."}], {"model": "policy", "tools": [PATCH, AGENTS]}
     rig.engine.say(call(name="patch", arguments='{"input": " a\\nb"}') + call("ls", "agents__bash"))
     if stream:
@@ -81,7 +81,7 @@ async def test_what_codex_sends_by_default_is_served(rig, agent):
         ({"input": "Hi.", "text": {"format": {"type": "json_schema", "schema": {"type": "object"}}}}, "grammars"),
     ],
 )
-async def test_a_bad_request_is_a_400_that_names_the_cause(agent, body, cause):
+async def test_a_bad_responses_request_is_a_400_that_names_the_cause(agent, body, cause):
     response = await agent.post("/responses", **body)
     assert response.status_code == 400
     assert cause in response.json()["error"]["message"]

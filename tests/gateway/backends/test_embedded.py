@@ -68,7 +68,7 @@ async def test_jobs_that_join_and_leave_a_batch_get_their_own_logprobs(config):
             assert generation.logprobs == pytest.approx(expected, abs=1e-3)
 
 
-async def test_the_next_turn_reads_only_what_it_adds():
+async def test_the_embedded_engine_reads_only_what_the_next_turn_adds():
     async with tiny_engine() as (engine, network):
         first = await engine.generate(job(range(50), 5))
         shapes, prompt = shapes_fed(network), [*range(50), *first.token_ids, 7, 8]
@@ -79,7 +79,7 @@ async def test_the_next_turn_reads_only_what_it_adds():
 
 
 @pytest.mark.parametrize(("cut", "most"), [({"top_k": 3}, 3), ({"top_p": 1e-6}, 1), ({"min_p": 1}, 1)])
-async def test_only_tokens_inside_the_cut_are_sampled(cut, most):
+async def test_only_tokens_inside_the_sampling_cut_are_sampled(cut, most):
     async with tiny_engine() as (engine, network):
         sampled = (await engine.generate(job([1, 2], 60, **cut))).token_ids
         logits = plain_logits(network, [1, 2], sampled)

@@ -27,6 +27,6 @@ class Probed:
         (-1.5, None, "unknown"),
     ],
 )
-async def test_the_probe_names_a_convention_only_when_it_is_plain(greedy, hot, convention, caplog):
+async def test_the_probe_names_a_logprob_convention_only_when_it_is_unambiguous(greedy, hot, convention, caplog):
     assert await probe_convention(Probed(greedy, hot), pack_ids([1])) == convention
     assert bool(caplog.records) == (convention == "unknown")

@@ -22,7 +22,7 @@ async def sampling(rig, agent, text="Slow."):
 
 
 @pytest.mark.parametrize(("kind", "expected"), [("vllm", "3"), ("vllm-completions", ["2", "3"])])
-async def test_changes_while_queued_and_just_before_the_reply_are_not_guessed_at(start, kind, expected):
+async def test_version_changes_while_queued_and_just_before_the_reply_are_not_guessed_at(start, kind, expected):
     rig = await start(kind=kind)
     agent, rig.engine.reports_version = await rig.session(), True
     await rig.control("/policy/pause")
@@ -72,7 +72,7 @@ async def test_a_strict_session_samples_again_whatever_shows_two_versions(rig):
     await rig.check(untrained=[0, 1, 2, *range(4, 13)])
 
 
-async def test_a_strict_session_samples_again_when_it_cannot_be_sure(start):
+async def test_a_strict_session_samples_again_when_the_version_is_uncertain(start):
     rig = await start(kind="vllm-completions")
     agent, rig.engine.reports_version = await rig.session(on_version_change="resample"), True
     request, gate = await sampling(rig, agent)
@@ -87,7 +87,7 @@ async def test_strict_versions_and_live_delivery_do_not_go_together(rig):
     assert (response.status_code, "can't be unsent" in response.text) == (400, True)
 
 
-async def test_resuming_can_be_turned_off(rig):
+async def test_resuming_an_aborted_generation_can_be_turned_off(rig):
     agent = await rig.session(max_resumes=0)
     rig.engine.then("Half", abort=True)
     assert ((await agent.post(messages=HELLO)).status_code, len(rig.engine.log)) == (503, 1)

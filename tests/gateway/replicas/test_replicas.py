@@ -41,7 +41,7 @@ async def test_a_worker_that_is_killed_comes_back_and_its_sessions_go_on(engine,
 
 @pytest.mark.ray
 @pytest.mark.timeout(600)
-async def test_so_does_an_actor_on_a_ray_cluster_of_two_nodes(engine, tmp_path, monkeypatch):
+async def test_a_ray_actor_that_is_killed_comes_back_and_its_sessions_go_on(engine, tmp_path, monkeypatch):
     require_loopback_only()
     confine_ray(monkeypatch, tmp_path)
     import ray

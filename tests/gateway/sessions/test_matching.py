@@ -107,7 +107,7 @@ async def test_results_in_completion_order_reach_the_model_in_call_order(rig, ag
     await rig.check()
 
 
-async def test_a_result_names_its_call_when_order_cannot(rig, agent):
+async def test_a_tool_result_names_its_call_when_order_cannot(rig, agent):
     rig.engine.say(call("a") + call("b"))
     reply = await agent.chat(START, tools=TOOLS)
     history = [*START, reply, results(reply)[1]]
@@ -135,7 +135,7 @@ FORKS = {
 
 
 @pytest.mark.parametrize("alteration", FORKS)
-async def test_any_other_change_forks_at_the_last_turn_that_matches(rig, agent, alteration):
+async def test_a_real_change_to_the_history_forks_at_the_last_turn_that_matches(rig, agent, alteration):
     alter, origin, shared_turns = FORKS[alteration]
     rig.engine.say(call(), think("Hm.") + "Seen.")
     first = await agent.chat(START, tools=TOOLS)
@@ -168,7 +168,7 @@ async def test_the_latest_of_equal_replies_is_continued_unless_reasoning_tells_t
     await rig.check()
 
 
-async def test_ids_are_never_issued_twice(rig, agent):
+async def test_tool_call_ids_are_never_issued_twice(rig, agent):
     rig.engine.say(*[call() * 2] * 3)
     replies = [(await agent.post(messages=START, tools=TOOLS)).json() for _ in range(3)]
     calls = [call["id"] for reply in replies for call in reply["choices"][0]["message"]["tool_calls"]]

@@ -30,7 +30,7 @@ async def test_a_reply_cut_by_its_limit_truncates(agent, history):
     assert await verdict(agent) == ("truncated", "max_tokens")
 
 
-async def test_an_overflow_truncates(agent, history):
+async def test_a_context_overflow_truncates_the_session(agent, history):
     assert (await agent.post(messages=[*history, user("a " * 200_000)])).status_code == 400
     assert await verdict(agent) == ("truncated", "context_overflow")
 
@@ -50,7 +50,7 @@ async def test_a_session_that_goes_on_after_a_failure_completes(rig, agent, hist
     await rig.check()
 
 
-async def test_the_callers_outcome_stands(rig, agent, history):
+async def test_an_outcome_given_at_finish_overrides_the_gateways(rig, agent, history):
     engine_down(rig)
     await agent.post(messages=history)
     assert await verdict(agent, outcome="truncated", reason="too slow") == ("truncated", "too slow")
@@ -61,7 +61,7 @@ async def test_a_session_with_no_trained_token_is_aborted_whatever_the_caller_sa
         assert await verdict(agent, outcome="completed", reason="fine") == ("aborted", "no_trained_tokens")
 
 
-async def test_a_failed_side_call_does_not_decide(rig, agent):
+async def test_a_failed_side_call_does_not_decide_the_outcome(rig, agent):
     await agent.chat(HELLO, tools=TOOLS)
     engine_down(rig)
     assert (await agent.post(messages=[user("Write a title.")])).status_code == 503

@@ -53,7 +53,7 @@ def test_a_spelled_token_is_encoded_with_its_neighbours_like_any_text(data):
 
 
 @given(st.text(max_size=40))
-def test_all_other_content_encodes_as_apply_chat_template_does(text):
+def test_text_without_control_tokens_encodes_as_apply_chat_template_does(text):
     messages = [user(text), calling("call0"), result("call0") | {"content": text}]
     assert our_opening(qwen3(), messages) == their_ids(qwen3(), messages)
 

@@ -136,7 +136,7 @@ def test_a_malformed_call_comes_back_as_it_was_written(family, text):
     assert (parsed.text, parsed.calls, parsed.malformed_calls) == (text, (), 1)
 
 
-def test_a_broken_call_costs_no_good_one_and_no_text():
+def test_a_broken_call_loses_neither_a_good_call_nor_the_text():
     broken = call(arguments='{"cmd": "ls}')
     parsed = parse("qwen3", [f"{think('Hm.')}One.\n{call('a')}\n{broken}\nTwo.\n{call('b')}"])
     assert [json.loads(made.arguments)["cmd"] for made in parsed.calls] == ["a", "b"]

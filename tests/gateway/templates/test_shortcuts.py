@@ -47,7 +47,7 @@ def test_tools_are_left_out_of_a_seam_only_if_it_does_not_show_them(tmp_path, re
 
 
 @given(st.lists(st.tuples(st.integers(0, 4), st.lists(st.sampled_from([1, 11, 151_000]), max_size=3))))
-def test_a_prompt_is_written_right_whatever_came_before(steps):
+def test_a_prompts_json_is_right_whatever_prompt_was_written_before(steps):
     writer, ids = PromptWriter(), []
     for dropped, added in steps:
         ids = ids[: len(ids) - dropped // 3] + added

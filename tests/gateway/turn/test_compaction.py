@@ -40,7 +40,7 @@ async def read_files(agent, count, words=100, messages=START):
     return messages
 
 
-async def test_the_harness_sees_nothing_and_the_session_counts_once(rig):
+async def test_compaction_is_hidden_from_the_harness_and_the_session_counts_once(rig):
     agent, other = await rig.session(group="g", compaction=RULES), await rig.session(group="g")
     await read_files(agent, 9)
 
@@ -61,7 +61,7 @@ async def test_the_harness_sees_nothing_and_the_session_counts_once(rig):
     await rig.check()
 
 
-async def test_fewer_steps_are_kept_if_they_would_trigger_it_again(rig):
+async def test_fewer_steps_are_kept_if_they_would_trigger_compaction_again(rig):
     await read_files(await rig.session(compaction=RULES), 3, words=260)
     assert ["file 1:" in rig.engine.prompt_text(), "file 2:" in rig.engine.prompt_text()] == [False, True]
     await rig.check()
@@ -76,7 +76,7 @@ async def test_a_result_too_long_for_the_old_stream_still_reaches_the_model(rig)
 
 
 @pytest.mark.parametrize(("rules", "words", "summaries"), [({}, 900, 0), ({"max_compactions": 1}, 100, 1)])
-async def test_when_nothing_fits_or_none_is_left_it_is_the_ordinary_overflow(rig, rules, words, summaries):
+async def test_a_prompt_overflows_when_nothing_fits_or_no_compaction_is_left(rig, rules, words, summaries):
     agent = await rig.session(compaction=RULES | rules)
     with pytest.raises(AssertionError, match="context_length_exceeded"):
         await read_files(agent, 20, words)
@@ -85,7 +85,7 @@ async def test_when_nothing_fits_or_none_is_left_it_is_the_ordinary_overflow(rig
     await rig.check()
 
 
-async def test_it_survives_a_retry_and_a_restart_with_one_summary(tmp_path):
+async def test_compaction_survives_a_retry_and_a_restart_with_one_summary(tmp_path):
     async with running_rig(tmp_path, engine_context=1000) as rig:
         rig.engine.improvise, agent = improvise, await rig.session(compaction=RULES)
         messages = await read_files(agent, 4)
@@ -104,7 +104,7 @@ async def test_it_survives_a_retry_and_a_restart_with_one_summary(tmp_path):
 
 
 @pytest.mark.slow
-async def test_three_times_the_context_on_a_real_model_passes_the_audit(tmp_path):
+async def test_a_compacted_session_of_three_contexts_on_a_real_model_passes_the_audit(tmp_path):
     async with real_rig(tmp_path, context_length=400, seed=0, dtype="float32") as rig:
         rules = {"threshold": 150, "summary_tokens": 20, "keep_steps": 1, "max_compactions": 20}
         agent, messages = await rig.session(compaction=rules, sampling={"max_tokens": 8}), [START[0]]

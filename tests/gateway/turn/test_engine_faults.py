@@ -53,7 +53,7 @@ async def test_an_engine_that_only_aborts_fails_the_turn(rig, agent):
     await rig.check(untrained=range(40))
 
 
-async def test_passing_faults_are_retried(rig, agent):
+async def test_transient_engine_faults_are_retried(rig, agent):
     rig.engine.then("Overloaded", status=500)
     rig.engine.say("Lost.", cut=True)
     rig.engine.say("Kept.")
@@ -62,7 +62,7 @@ async def test_passing_faults_are_retried(rig, agent):
     await rig.check(untrained=[1])
 
 
-async def test_a_refusal_is_not_retried_and_names_its_cause(rig, agent):
+async def test_an_engines_refusal_is_not_retried_and_names_its_cause(rig, agent):
     rig.engine.then("No such adapter", status=400)
     response = await agent.post(messages=HELLO)
     assert (response.status_code, len(rig.engine.log)) == (502, 1)

@@ -32,7 +32,7 @@ def asked_from(call):
     return call.body.get("routed_experts_start_len") or call.params.get("routed_experts_prompt_start", 0)
 
 
-async def test_a_turn_keeps_its_own_routes_and_a_gap_is_flagged(rig, tmp_path):
+async def test_a_turn_keeps_its_own_routed_experts_and_a_gap_is_flagged(rig, tmp_path):
     agent, messages = await rig.session(routed_experts=True), HELLO
     for experts in (routes(1), routes(2), None, routes(4)):  # Each reports every position, as if it had not been told.
         rig.engine.say("Some words.", experts=experts)

@@ -8,7 +8,7 @@ EXPLICIT = {"temperature", "top_p", "top_k", "min_p", "frequency_penalty", "pres
 
 
 @pytest.mark.parametrize("kind", KINDS)
-async def test_every_field_goes_to_the_engine_and_the_limit_is_the_room_left(start, kind):
+async def test_every_sampling_field_goes_to_the_engine_and_the_limit_is_the_room_left(start, kind):
     rig = await start(kind=kind, engine_context=1000)
     await (await rig.session()).chat(HELLO)
     (sent,) = rig.engine.log
@@ -17,7 +17,7 @@ async def test_every_field_goes_to_the_engine_and_the_limit_is_the_room_left(sta
     assert sent.params["max_new_tokens" if kind == "sglang" else "max_tokens"] == 1000 - len(sent.prompt)
 
 
-async def test_the_session_wins_and_each_override_is_counted(rig):
+async def test_the_sessions_sampling_wins_and_each_override_is_counted(rig):
     agent = await rig.session(sampling={"temperature": 0.6, "max_tokens": 50})
     await agent.chat(HELLO, temperature=0, top_p=1, max_tokens=9000, frequency_penalty=0.5, seed=3)
     sent = rig.engine.log[0].params
@@ -61,7 +61,7 @@ async def test_penalties_and_bias_reach_the_engine_only_where_allowed(rig):
         {"response_format": {"type": "json_object"}},
     ],
 )
-async def test_a_grammar_needs_the_sessions_leave(rig, agent, wish):
+async def test_a_grammar_is_used_only_if_the_session_allows_it(rig, agent, wish):
     refused = await agent.post(messages=HELLO, **wish)
     assert refused.status_code == 400
     assert '"allow": ["grammars"]' in refused.json()["error"]["message"]

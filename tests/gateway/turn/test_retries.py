@@ -100,12 +100,12 @@ async def test_a_reply_that_did_not_arrive_is_not_trained(rig, agent, unseen):
     await rig.check(untrained=[0])
 
 
-async def test_until_a_retry_claims_it(rig, agent, unseen):
+async def test_an_undelivered_reply_is_trained_once_a_retry_claims_it(rig, agent, unseen):
     assert await texts(agent.chat(HELLO, headers=RETRY)) == ["Unseen."]
     await rig.check()
 
 
-async def test_or_a_later_request_replays_it(rig, agent, unseen):
+async def test_an_undelivered_reply_is_trained_once_a_later_request_replays_it(rig, agent, unseen):
     await agent.chat([*HELLO, {"role": "assistant", "content": "Unseen."}, user("More.")])
     assert [turn["delivered"] for turn in (await agent.trajectory())["turns"]] == [True, True]
     await rig.check()

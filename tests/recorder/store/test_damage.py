@@ -49,7 +49,7 @@ def test_one_changed_id_is_noticed_and_costs_one_session(shard):
     assert "1 in all" in done.stdout
 
 
-def test_a_changed_reward_is_noticed(shard):
+def test_a_reward_that_was_changed_in_the_store_is_noticed(shard):
     with closing(sqlite3.connect(shard)) as db, db:
         db.execute("UPDATE sessions SET reward = 100 WHERE id = 's3'")
     assert "s3" not in rows(shard, skip_damaged=True)[0]

@@ -11,7 +11,7 @@ from recorder.store.writer import ShardWriter
 from tests.support.records import record, turn
 
 
-async def test_a_turn_comes_back_as_it_went_in(tmp_path):
+async def test_a_turn_is_read_from_the_store_as_it_was_written(tmp_path):
     session = record("s", group="a\x00b", metadata={"big": 10**30})
     written = turn("t", None, [1, 2], [2**31 - 1, 4], logprobs=[-0.1234567890123456, -1e-300])
     store = ShardWriter(tmp_path)
@@ -63,7 +63,7 @@ async def test_a_newer_format_is_refused_and_left_alone(tmp_path):
     assert (tmp_path / "shard-000.sqlite").read_bytes() == before
 
 
-def test_what_is_no_store_is_named(tmp_path):
+def test_a_path_that_is_no_store_is_named_in_the_error(tmp_path):
     with pytest.raises(StoreError, match="There is no store"):
         list(read_trajectories(tmp_path))
     (tmp_path / "shard-000.sqlite").write_bytes(b"not a database" * 100)

@@ -43,7 +43,7 @@ async def test_a_group_shows_advantages_and_who_is_isolated(rig):
         ({"messages": [HELLO], "tools": TOOLS}, "tools", None),
     ],
 )
-async def test_a_fork_shows_its_difference(rig, agent, second, place, marked):
+async def test_the_viewer_shows_where_a_fork_differs(rig, agent, second, place, marked):
     rig.engine.say("The red one.")
     await agent.chat([HELLO])
     await agent.chat(**second)
@@ -99,7 +99,7 @@ async def test_the_pages_are_behind_the_admin_key_and_their_cookie_opens_nothing
 
 
 @pytest.mark.slow
-async def test_what_is_missing_or_damaged_is_said(rig, agent, tmp_path):
+async def test_the_viewer_says_what_is_missing_or_damaged(rig, agent, tmp_path):
     await agent.chat([HELLO])
     assert (await rig.http.get("/ui/sessions/nobody")).status_code == 404
     with closing(sqlite3.connect(rig.store / "shard-000.sqlite")) as db, db:

@@ -32,7 +32,7 @@ def store(recorded, tmp_path):
     return shutil.copytree(recorded, tmp_path / "tape")
 
 
-def test_a_true_recording_passes_in_chunks_and_shaped_turns_are_skipped(store, monkeypatch):
+def test_a_true_recording_passes_the_audit_in_chunks_and_shaped_turns_are_skipped(store, monkeypatch):
     monkeypatch.setattr("trainer_bridge.audit.local_scorer._CHUNK", 16)
     result = audit(store, str(smol_folder()))
     assert (result.passed, result.dtype, result.skipped_tokens) == (True, "float32", 3)
@@ -61,7 +61,7 @@ def test_a_program_gives_texts_or_paths_and_gets_each_score_and_the_worst_token(
     }
 
 
-def test_one_changed_context_token_fails_it(store):
+def test_one_changed_context_token_fails_the_audit(store):
     (packed,) = change(store, "SELECT token_ids FROM contexts WHERE rowid = 2")
     token_ids = np.frombuffer(packed, "<i4").copy()
     token_ids[6] += 1
@@ -73,7 +73,7 @@ def test_one_changed_context_token_fails_it(store):
 
 
 @pytest.mark.parametrize(("convention", "passes"), [("raw", False), ("unknown", True)])
-def test_the_recorded_convention_is_honoured(store, convention, passes):
+def test_the_audit_honours_the_recorded_logprob_convention(store, convention, passes):
     change(store, "UPDATE turns SET details = replace(details, 'after_temperature', ?)", convention)
     assert audit(store, str(smol_folder())).passed is passes
 

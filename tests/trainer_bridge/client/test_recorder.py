@@ -50,7 +50,7 @@ async def test_the_trajectory_that_arrives_is_the_gateways_own(rig, recorder):
     await rig.check()
 
 
-async def test_an_exception_aborts_and_is_raised_on(recorder):
+async def test_an_agents_exception_aborts_the_session_and_is_raised_again(recorder):
     with pytest.raises(ConnectionError):
         async with recorder.session() as session:
             await ask(session, HELLO)
@@ -118,7 +118,7 @@ async def test_the_time_limit_truncates_and_gives_paused_time_back(rig, recorder
     await rig.check()
 
 
-async def test_a_limit_after_an_outage_is_still_an_abort(rig, recorder):
+async def test_a_listed_exception_after_an_engine_outage_still_aborts(rig, recorder):
     async with recorder.session(policy_errors=(RuntimeError,)) as session:
         reply = await ask(session, HELLO)
         rig.engine.then("broken", status=400)
@@ -178,7 +178,7 @@ async def test_a_refusal_names_its_cause_and_survives_pickling(recorder):
     assert repr(pickle.loads(pickle.dumps(caught.value))) == repr(caught.value)
 
 
-async def test_the_blocking_twin_is_shared_by_threads_and_keeps_a_time_limit(rig):
+async def test_a_blocking_recorder_is_shared_by_threads_and_keeps_a_time_limit(rig):
     def episode(recorder, time_limit):
         with (
             recorder.session("g", time_limit=time_limit) as session,
@@ -261,7 +261,7 @@ def own_recorder():
     return MADE[-1]
 
 
-async def test_the_factory_is_called_once_for_a_loop(monkeypatch):
+async def test_the_recorder_factory_is_called_once_for_an_event_loop(monkeypatch):
     monkeypatch.setenv("TOKENTAPE_URL", "http://named.invalid")
     assert recorder_from_env().url == "http://named.invalid"
     monkeypatch.setenv("TOKENTAPE_RECORDER", f"{__name__}:own_recorder")
@@ -278,7 +278,7 @@ async def test_the_factory_is_called_once_for_a_loop(monkeypatch):
         ({"MODEL": "m", "PORT": "eighty"}, "port"),
     ],
 )
-def test_a_bad_environment_is_explained(monkeypatch, environment, cause):
+def test_recorder_from_env_explains_a_bad_variable(monkeypatch, environment, cause):
     for name, value in environment.items():
         monkeypatch.setenv(f"TOKENTAPE_{name}", value)
     with pytest.raises(TokentapeError, match=cause):

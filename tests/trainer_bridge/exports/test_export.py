@@ -38,7 +38,7 @@ async def store(rig):
     return rig.store
 
 
-async def test_both_formats_hold_the_same_exact_rows(rig, store, tmp_path, monkeypatch):
+async def test_parquet_and_jsonl_hold_the_same_exact_rows(rig, store, tmp_path, monkeypatch):
     monkeypatch.setattr("trainer_bridge.exports.formats.parquet._ROW_GROUP_BYTES", 260)
     export(store, tmp_path / "rows.jsonl")
     export(store, tmp_path / "new" / "rows.parquet")
@@ -55,7 +55,7 @@ async def test_both_formats_hold_the_same_exact_rows(rig, store, tmp_path, monke
 
 
 @pytest.mark.slow
-async def test_the_command_says_what_it_left_out_and_why(store, tmp_path):
+async def test_the_export_command_says_what_it_left_out_and_why(store, tmp_path):
     assert tokentape("export", store, "-o", tmp_path / "rows.parquet").stdout.splitlines() == [
         f"Wrote 3 rows to {tmp_path / 'rows.parquet'}: 9 trained tokens from 3 sessions in 2 groups.",
         "Left out 4 sessions:",
@@ -93,7 +93,7 @@ async def test_an_empty_store_gives_an_empty_table(rig, tmp_path):
 
 
 @pytest.mark.parametrize(("name", "cause"), [("rows.csv", r"\.parquet or \.jsonl"), ("file/rows.jsonl", "Can't write")])
-async def test_a_bad_output_is_explained(rig, tmp_path, name, cause):
+async def test_a_bad_output_path_is_explained(rig, tmp_path, name, cause):
     (tmp_path / "file").touch()
     with pytest.raises(TokentapeError, match=cause):
         export(rig.store, tmp_path / name)

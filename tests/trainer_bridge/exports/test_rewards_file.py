@@ -25,7 +25,7 @@ def read(tmp_path, content):
         '\ufeff{"Session Id": "a", "reward": 0.5}\r\n\n{"session_id": "b", "Reward": -1.125, "why": "\u2028"}',
     ],
 )
-def test_a_file_is_read_however_it_was_saved(tmp_path, content):
+def test_a_rewards_file_is_read_however_it_was_saved(tmp_path, content):
     assert read(tmp_path, content) == {"a": 0.5, "b": -1.125}
 
 
@@ -51,7 +51,7 @@ def test_a_file_is_read_however_it_was_saved(tmp_path, content):
         (b"id,reward\n\xe9,1", "UTF-8"),
     ],
 )
-def test_what_would_take_a_guess_is_named(tmp_path, content, cause):
+def test_an_ambiguous_rewards_file_is_refused_with_the_cause(tmp_path, content, cause):
     with pytest.raises(TokentapeError, match=cause):
         read(tmp_path, content)
 
@@ -81,7 +81,7 @@ async def test_late_rewards_finish_and_group_sessions_but_revive_none(store, tmp
 @pytest.mark.parametrize(
     ("line", "cause"), [("nobody,1,", "line 2, names the session 'nobody'"), ("scored,1,h", "but it is in 'g'")]
 )
-async def test_an_unknown_session_or_another_group_writes_nothing(store, tmp_path, line, cause):
+async def test_a_reward_for_an_unknown_session_or_another_group_exports_nothing(store, tmp_path, line, cause):
     (tmp_path / "r.csv").write_text(f"session_id,reward,group\n{line}")
     with pytest.raises(TokentapeError, match=cause):
         export(store, tmp_path / "rows.jsonl", rewards=tmp_path / "r.csv")

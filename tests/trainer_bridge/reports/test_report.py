@@ -67,7 +67,7 @@ async def test_the_off_policy_figures_are_those_worked_out_by_hand(rig, agent):
 
 
 @pytest.mark.slow
-async def test_the_perturbed_one_of_two_engines_is_singled_out(rig, tmp_path):
+async def test_the_off_policy_report_singles_out_the_perturbed_one_of_two_engines(rig, tmp_path):
     def perturb(_, logprobs):
         logprobs[::2] = [logprob - 0.3 for logprob in logprobs[::2]]
 
