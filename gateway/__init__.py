@@ -1,4 +1,7 @@
-"""Stands between a harness and an engine. `gateway.turn` is the place to start reading."""
+"""The server between a harness and an engine, which records the tokens of every turn.
+
+The names here are for describing a model family of your own. To read how a turn works, start at `gateway.turn`.
+"""
 
 from gateway.templates.families import CALL_SYNTAXES, Family, register_family
 from gateway.templates.parsers.calls import CallSyntax

@@ -1,1 +1,1 @@
-"""Messages to ids by the model's own template, and sampled ids back to a message."""
+"""Turns messages into ids with the model's own chat template, and sampled ids back into a message."""

@@ -1,4 +1,7 @@
-"""Text to ids and back. fastokens is about 45 times faster than tokenizers, and is used where it is seen to agree."""
+"""Encodes text and decodes ids, with one of two libraries.
+
+fastokens is about 45 times faster than tokenizers, and is used for a vocabulary on which the two are seen to agree.
+"""
 
 import logging
 from collections.abc import Sequence
@@ -20,18 +23,24 @@ _AWKWARD = (
 
 
 class Codec:
+    """Encodes and decodes with `tokenizer`, a `tokenizers.Tokenizer`. It is the reference for `FastCodec`."""
+
     def __init__(self, tokenizer: Any) -> None:
         self.tokenizer = tokenizer
 
     def encode(self, text: str) -> TokenIds:
-        # Unlike `encode`, the batch call releases the GIL.
+        """Get the ids of `text`, with no special tokens added around them."""
+        # Unlike the tokenizer's `encode`, its batch call releases the GIL.
         return pack_ids(self.tokenizer.encode_batch_fast([text], add_special_tokens=False)[0].ids)
 
     def decode(self, ids: Sequence[int]) -> str:
+        """Get the text of `ids`, special tokens included."""
         return str(self.tokenizer.decode(ids, skip_special_tokens=False))
 
 
 class FastCodec(Codec):
+    """Encodes and decodes with a fastokens copy of `tokenizer`."""
+
     def __init__(self, tokenizer: Any) -> None:
         import fastokens
 
@@ -39,27 +48,36 @@ class FastCodec(Codec):
         self._fast = fastokens.Tokenizer.from_json_str(tokenizer.to_str())
 
     def encode(self, text: str) -> TokenIds:
+        """Get the ids of `text`. Text that is beyond fastokens goes to tokenizers."""
         try:
             return np.frombuffer(self._fast.encode_batch_flat([text])[0], TOKEN_ID)
         except ValueError:  # Its regular expressions have limits that tokenizers' don't.
             return super().encode(text)
 
     def decode(self, ids: Sequence[int]) -> str:
+        """Get the text of `ids`, special tokens included."""
         return str(self._fast.decode(ids, skip_special_tokens=False))
 
 
 def fastest(plain: Codec, samples: Sequence[str]) -> Codec:
-    """Decoding is also compared on ids that make no text: broken characters, and ids past the vocabulary's end."""
-    size, texts = plain.tokenizer.get_vocab_size(), ("", *_AWKWARD, *samples)
-    runs = [*(plain.encode(text).tolist() for text in texts), [*range(min(size, 600))], [*range(size + 1, 0, -97)]]
+    """Return a `FastCodec` if it agrees with `plain` on `samples` and on some awkward texts, or else `plain`."""
     try:
         fast = FastCodec(plain.tokenizer)
-        if all(np.array_equal(fast.encode(text), plain.encode(text)) for text in texts) and all(
-            fast.decode(ids) == plain.decode(ids) for ids in runs
-        ):
+        if _agree(fast, plain, ("", *_AWKWARD, *samples)):
             return fast
         problem = "it disagrees on this vocabulary"
     except (ImportError, ValueError) as error:
         problem = str(error)
     log.info("Text is encoded with tokenizers, which is slower. fastokens can't be used: %s.", problem)
     return plain
+
+
+def _agree(fast: Codec, plain: Codec, texts: Sequence[str]) -> bool:
+    if not all(np.array_equal(fast.encode(text), plain.encode(text)) for text in texts):
+        return False
+    runs = [plain.encode(text).tolist() for text in texts]
+    # Decoding is also compared on ids that make no text: parts of characters, and ids past the vocabulary's end.
+    size = plain.tokenizer.get_vocab_size()
+    runs.append(list(range(min(size, 600))))
+    runs.append(list(range(size + 1, 0, -97)))
+    return all(fast.decode(ids) == plain.decode(ids) for ids in runs)

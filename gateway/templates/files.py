@@ -1,4 +1,4 @@
-"""What a model's folder or hub repository says about its text. No weights are read and no code is run."""
+"""Reads a model's tokenizer, template and configuration, from a folder or the hub. It loads no weights or code."""
 
 import json
 from dataclasses import dataclass
@@ -13,26 +13,34 @@ from gateway.errors import SetupError
 
 @dataclass(frozen=True, slots=True)
 class ModelFiles:
+    """What a model's files say about its text."""
+
     name: str
+    """The model's folder, or its name on the Hugging Face hub."""
     tokenizer_json: bytes
     tokenizer_config: dict[str, Any]
     template: str
+    """The chat template's source."""
     eos_ids: frozenset[int]
     context_length: int | None
     vocabulary_size: int | None
     """The rows of the embedding, which may be more than the tokenizer's tokens."""
     expert_shape: tuple[int, int] | None
-    """The layers, and the experts that each picks for a token."""
+    """In a mixture of experts: the number of layers, and how many experts each picks for a token."""
 
     @property
     def special_tokens(self) -> dict[str, str]:
         """`bos_token` and the like, which templates use as variables."""
-        named = {key: value for key, value in self.tokenizer_config.items() if key.endswith("_token")}
-        spelled = {key: value.get("content") if isinstance(value, dict) else value for key, value in named.items()}
-        return {key: value for key, value in spelled.items() if isinstance(value, str)}
+        tokens = {}
+        for key, value in self.tokenizer_config.items():
+            text = value.get("content") if isinstance(value, dict) else value
+            if key.endswith("_token") and isinstance(text, str):
+                tokens[key] = text
+        return tokens
 
 
 def load_model_files(name: str, template: Path | None = None) -> ModelFiles:
+    """Read the files of the model `name`, a folder or a hub name. `template` replaces its own chat template."""
     tokenizer_json = _read(name, "tokenizer.json")
     if tokenizer_json is None:
         raise SetupError(
@@ -42,12 +50,14 @@ def load_model_files(name: str, template: Path | None = None) -> ModelFiles:
     tokenizer_config = _read_json(name, "tokenizer_config.json")
     config = _text_config(name)
     eos = (config | _read_json(name, "generation_config.json")).get("eos_token_id")
+    if isinstance(eos, int):
+        eos = [eos]
     return ModelFiles(
         name=name,
         tokenizer_json=tokenizer_json,
         tokenizer_config=tokenizer_config,
         template=_given_template(template) if template else _own_template(name, tokenizer_config),
-        eos_ids=frozenset([eos] if isinstance(eos, int) else eos or ()),
+        eos_ids=frozenset(eos or ()),
         context_length=_context_length(config),
         vocabulary_size=config.get("vocab_size"),
         expert_shape=load_expert_shape(name),
@@ -55,18 +65,21 @@ def load_model_files(name: str, template: Path | None = None) -> ModelFiles:
 
 
 def load_expert_shape(name: str) -> tuple[int, int] | None:
+    """Read a model's number of layers, and how many experts each picks for a token. A dense model gives None."""
     config = _text_config(name)
-    layers, picked = config.get("num_hidden_layers"), config.get("num_experts_per_tok")
+    layers = config.get("num_hidden_layers")
+    picked = config.get("num_experts_per_tok")
     return (layers, picked) if layers and picked else None
 
 
 def load_weight_facts(name: str) -> tuple[str | None, int | None]:
-    """The dtype and the vocabulary size. A checkpoint has these even if it was saved without its tokenizer."""
+    """Read a model's dtype and vocabulary size. This works on a checkpoint that was saved without its tokenizer."""
     config = _text_config(name)
     return config.get("dtype") or config.get("torch_dtype"), config.get("vocab_size")
 
 
 def _text_config(name: str) -> dict[str, Any]:
+    """config.json, with the language model's fields at the top even where a multimodal model nests them."""
     config = _read_json(name, "config.json")
     return config | (config.get("text_config") or {})
 
@@ -76,7 +89,8 @@ def _context_length(config: dict[str, Any]) -> int | None:
     rope = config.get("rope_scaling") or config.get("rope_parameters") or {}
     if length and rope.get("rope_type", rope.get("type")) == "yarn":
         # Switching YaRN on stretches the context, and model cards leave the old length in place.
-        return max(length, int(rope.get("factor", 1) * rope.get("original_max_position_embeddings", length)))
+        original = rope.get("original_max_position_embeddings", length)
+        return max(length, int(rope.get("factor", 1) * original))
     return length
 
 
@@ -107,13 +121,14 @@ def _read_json(name: str, filename: str) -> dict[str, Any]:
 
 
 def _read(name: str, filename: str) -> bytes | None:
-    """None if the model has no such file."""
+    """Read one of a model's files, or return None if it has no such file."""
     try:
         path = Path(name, filename) if Path(name).is_dir() else Path(hf_hub_download(name, filename))
         return path.read_bytes()
     except (FileNotFoundError, HFValidationError):
         return None
     except (HfHubHTTPError, OSError) as error:
-        if getattr(getattr(error, "response", None), "status_code", None) in (401, 403, 404):
+        response = getattr(error, "response", None)
+        if getattr(response, "status_code", None) in (401, 403, 404):
             return None
         raise SetupError(f"Can't read {filename} of the model {name!r}: {str(error).splitlines()[0]}") from error

@@ -1,7 +1,7 @@
 """Rearranges messages so that a template loses none, and the model can tell which call a result answers."""
 
 from collections import ChainMap, Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from itertools import groupby, takewhile
 
@@ -9,17 +9,20 @@ from msgspec.structs import replace
 
 from gateway.errors import InvalidRequest
 from gateway.templates.inputs import TemplateCaller, TemplateInputs
-from recorder.messages import Call, Message
+from recorder.messages import Call, Message, Role
 from recorder.terms import Event
 
 
 @dataclass(frozen=True, slots=True)
 class Abilities:
-    """What a template was seen to render, in place and without complaint."""
+    """The arrangements of messages that a template renders in order, with nothing lost and no error."""
 
     first_system: bool
+    """A system message at the start."""
     later_system: bool
+    """A system message anywhere else."""
     users_in_a_row: bool
+    """Two user messages with no reply between them."""
     stray_results: bool
     """A tool result after a reply that made no call."""
     crowded_replies: bool
@@ -27,16 +30,24 @@ class Abilities:
 
 
 def find_abilities(caller: TemplateCaller) -> Abilities:
+    """Find out what a template can render, by trying it on short conversations."""
+
     def renders(*messages: Message) -> bool:
         try:
             text = caller.render(messages, TemplateInputs())
         except InvalidRequest:
             return False
-        wanted = [part for message in messages for part in (message.text, *(c.name for c in message.calls)) if part]
-        places = [text.find(part) for part in wanted]
+        places = []
+        for message in messages:
+            if message.text:
+                places.append(text.find(message.text))
+            places += [text.find(call.name) for call in message.calls]
         return -1 not in places and places == sorted(places)
 
-    system, ask, again = Message("system", "s1s"), Message("user", "u2u"), Message("user", "u3u")
+    # The texts are ones that no template would print of its own accord.
+    system = Message("system", "s1s")
+    ask = Message("user", "u2u")
+    again = Message("user", "u3u")
     reply = Message("assistant", "a4a")
     calls = (Call("call00001", "f5f", "{}"), Call("call00002", "f6f", "{}"))
     results = [Message("tool", f"r{call.id}r", call_id=call.id) for call in calls]
@@ -50,67 +61,115 @@ def find_abilities(caller: TemplateCaller) -> Abilities:
 
 
 def fit(messages: Sequence[Message], history: Sequence[Message], can: Abilities, events: Counter[str]) -> list[Message]:
-    """`history` is what the messages follow. It ends with a reply, or is empty."""
+    """Rearrange `messages` into a form that the template can render.
+
+    Args:
+        messages: The messages to render.
+        history: What they follow. It ends with a reply, or is empty.
+        can: What the template renders unaided.
+        events: Where labelled results and wrapped system messages are counted.
+    """
     fitted = list(_tie_results(messages, history, can, events))
-    fitted = fitted if can.crowded_replies else list(_one_thing_a_reply(fitted))
-    fitted = fitted if can.later_system else _place_system(fitted, not history, can, events)
-    return fitted if can.users_in_a_row else list(_join_users(fitted))
+    if not can.crowded_replies:
+        fitted = list(_split_replies(fitted))
+    if not can.later_system:
+        fitted = _place_system(fitted, may_lead=can.first_system and not history, events=events)
+    if not can.users_in_a_row:
+        fitted = list(_join_users(fitted))
+    return fitted
 
 
 def _tie_results(
     messages: Sequence[Message], history: Sequence[Message], can: Abilities, events: Counter[str]
 ) -> Iterator[Message]:
-    """Most templates print no call ids, so order has to do. Where it can't, each result names its call."""
-    calls, earlier = history[-1].calls if history else (), None
+    """Label each tool result with its call, unless the results answer the last reply's calls in order.
+
+    Most templates print no call ids, so without a label the model has only the order to go by.
+    """
+    calls = history[-1].calls if history else ()
+    all_labels = None  # Made once, and only if needed, since it takes a pass over the whole history.
     for is_result, run in groupby(messages, key=lambda message: message.role == "tool"):
         group = list(run)
         if not is_result:
-            calls = next((message.calls for message in reversed(group) if message.role == "assistant"), calls)
+            for message in group:
+                if message.role == "assistant":
+                    calls = message.calls
         elif [result.call_id for result in group] != [call.id for call in calls]:
             events[Event.RESULTS_LABELLED] += 1
-            if earlier is None:
-                earlier = {call.id: _earlier(call) for message in (*history, *messages) for call in message.calls}
-            latest = {call.id: f"call {n} of {len(calls)}, {call.name}" for n, call in enumerate(calls, 1)}
-            names = ChainMap(latest, earlier)
-            role = "tool" if calls or can.stray_results else "user"
-            group = [
-                replace(r, role=role, text=f"[Result of {names.get(r.call_id, r.call_id)}]\n{r.text}") for r in group
-            ]
+            if all_labels is None:
+                all_labels = _labels_by_arguments([*history, *messages])
+            labels = ChainMap(_labels_by_position(calls), all_labels)
+            role: Role = "tool" if calls or can.stray_results else "user"
+            group = [_labelled(result, role, labels) for result in group]
         yield from group
 
 
-def _earlier(call: Call) -> str:
-    return f"an earlier call, {call.name} {call.arguments[:200]}"
+def _labels_by_position(calls: Sequence[Call]) -> dict[str, str]:
+    return {call.id: f"call {number} of {len(calls)}, {call.name}" for number, call in enumerate(calls, 1)}
 
 
-def _one_thing_a_reply(messages: list[Message]) -> Iterator[Message]:
-    """A replayed reply becomes its text, and then each call as a reply of its own with the result after it."""
+def _labels_by_arguments(messages: Sequence[Message]) -> dict[str, str]:
+    labels = {}
+    for message in messages:
+        for call in message.calls:
+            labels[call.id] = f"an earlier call, {call.name} {call.arguments[:200]}"
+    return labels
+
+
+def _labelled(result: Message, role: Role, labels: Mapping[str, str]) -> Message:
+    label = labels.get(result.call_id, result.call_id)
+    return replace(result, role=role, text=f"[Result of {label}]\n{result.text}")
+
+
+def _split_replies(messages: list[Message]) -> Iterator[Message]:
+    """Split each reply with calls into its text and one reply for each call, with the call's result after it."""
     waiting: list[Call] = []
-    for message in [*messages, None]:
-        while waiting and (message is None or message.role != "tool" or message.call_id in {c.id for c in waiting}):
+    for message in messages:
+        while waiting and _must_follow(message, waiting):
             yield Message("assistant", calls=(waiting.pop(0),))
-        if message and message.calls:
-            first, *waiting = message.calls
-            yield from [replace(message, calls=())] if message.text.strip() else []
-            yield Message("assistant", "", "" if message.text.strip() else message.reasoning, (first,))
-        elif message:
+        if not message.calls:
             yield message
+            continue
+        first, *waiting = message.calls
+        if message.text.strip():
+            yield replace(message, calls=())
+            yield Message("assistant", calls=(first,))
+        else:
+            yield Message("assistant", reasoning=message.reasoning, calls=(first,))
+    for call in waiting:
+        yield Message("assistant", calls=(call,))
 
 
-def _place_system(messages: list[Message], opening: bool, can: Abilities, events: Counter[str]) -> list[Message]:
-    leading = list(takewhile(lambda message: message.role == "system", messages)) if opening else []
-    head = [_joined(leading)] if leading and can.first_system else []
-    rest = messages[len(leading) :] if head else messages
-    events[Event.SYSTEM_MESSAGE_WRAPPED] += sum(message.role == "system" for message in rest)
-    return head + [Message("user", f"<system>\n{m.text}\n</system>") if m.role == "system" else m for m in rest]
+def _must_follow(message: Message, waiting: list[Call]) -> bool:
+    """Whether the next waiting call has to come before `message`. Only another call's result may go ahead of it."""
+    return message.role != "tool" or message.call_id in {call.id for call in waiting}
+
+
+def _place_system(messages: list[Message], *, may_lead: bool, events: Counter[str]) -> list[Message]:
+    """Join the leading system messages into one, if one `may_lead`, and wrap every other as a user message."""
+    leading = list(takewhile(lambda message: message.role == "system", messages)) if may_lead else []
+    placed = [_joined(leading)] if leading else []
+    wrapped = 0
+    for message in messages[len(leading) :]:
+        if message.role == "system":
+            placed.append(Message("user", f"<system>\n{message.text}\n</system>"))
+            wrapped += 1
+        else:
+            placed.append(message)
+    events[Event.SYSTEM_MESSAGE_WRAPPED] += wrapped
+    return placed
 
 
 def _join_users(messages: list[Message]) -> Iterator[Message]:
     for role, run in groupby(messages, key=lambda message: message.role):
-        group = list(run)
-        yield from [_joined(group)] if role == "user" else group
+        if role == "user":
+            yield _joined(list(run))
+        else:
+            yield from run
 
 
 def _joined(messages: Sequence[Message]) -> Message:
     text = "\n\n".join(message.text for message in messages)
-    return Message(messages[0].role, text, call_id=max(message.call_id for message in messages))
+    # If any part was a tool result, the whole keeps a call id, and with it the stricter guard on tool output.
+    call_id = max(message.call_id for message in messages)
+    return Message(messages[0].role, text, call_id=call_id)

@@ -1,6 +1,6 @@
 """Hands messages to a template in the shape that templates expect, guarded against control tokens."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from datetime import datetime
 from typing import Any
@@ -14,6 +14,9 @@ from gateway.templates.vocabulary import Vocabulary
 from recorder.messages import Call, Message, Tool
 
 OWN_VARIABLES = ("messages", "tools", "documents", "add_generation_prompt")
+"""The template variables that the gateway sets itself, so that a session can't."""
+
+_REASONING_FIELDS = ("reasoning_content", "reasoning", "thinking")  # Templates differ in which one they read.
 
 
 @dataclass(frozen=True, slots=True)
@@ -22,12 +25,21 @@ class TemplateInputs:
 
     tools: Sequence[Tool] = ()
     arguments: Mapping[str, Any] = field(default_factory=dict)
+    """Further variables, such as `enable_thinking`."""
     now: datetime = field(default_factory=datetime.now)
+    """The date and time that the template prints, if it prints any."""
 
 
 class TemplateCaller:
+    """Calls a template with messages and tools, as the dicts that transformers would give it.
+
+    Args:
+        template: The chat template.
+        vocabulary: Guards the messages' text, so that it can't form control tokens.
+        call_label: The `CallSyntax.label` of the model's family. It names the calls that the model didn't write.
+    """
+
     def __init__(self, template: Template, vocabulary: Vocabulary, call_label: str = "") -> None:
-        """`call_label` makes up the model's own name for a call that it didn't write, where it needs one."""
         self._template = template
         self._vocabulary = vocabulary
         self._call_label = call_label
@@ -39,39 +51,49 @@ class TemplateCaller:
             self._takes_objects = False  # DeepSeek's templates want a call's arguments as text.
 
     def render(self, messages: Sequence[Message], inputs: TemplateInputs) -> str:
+        """Render `messages` just as they are, up to the point where the model's next reply begins."""
         return self._template.render(self.variables(messages, inputs), inputs.now)
 
     def variables(self, messages: Sequence[Message], inputs: TemplateInputs) -> dict[str, Any]:
+        """Build the variables that the template is rendered with."""
         tools = [{"type": "function", "function": self._guarded(tool)} for tool in inputs.tools]
-        own = (list(self._spell(messages)), tools or None, None, True)
-        return {**inputs.arguments, **dict(zip(OWN_VARIABLES, own, strict=True))}
-
-    def _spell(self, messages: Sequence[Message]) -> Iterator[dict[str, Any]]:
-        guard, guard_all = self._vocabulary.guard, self._vocabulary.guard_all
         calls: dict[str, dict[str, Any]] = {}
-        for message in messages:
-            # A tool's output keeps its stricter guard when it has to travel as the user's message.
-            spelled: dict[str, Any] = {
-                "role": message.role,
-                "content": (guard_all if message.call_id else guard)(message.text),
-            }
-            if message.role == "tool":
-                call = calls.get(message.call_id) or {"id": message.call_id, "function": {"name": "tool"}}
-                spelled |= {"tool_call_id": guard_all(call["id"]), "name": guard_all(call["function"]["name"])}
-            if message.reasoning:
-                spelled |= dict.fromkeys(("reasoning_content", "reasoning", "thinking"), guard(message.reasoning))
-            if message.calls:
-                spelled["tool_calls"] = [self._spell_call(c, len(calls) + n) for n, c in enumerate(message.calls)]
-                calls |= zip((call.id for call in message.calls), spelled["tool_calls"], strict=True)
-            yield spelled
+        return {
+            **inputs.arguments,
+            "messages": [self._message_dict(message, calls) for message in messages],
+            "tools": tools or None,
+            "documents": None,
+            "add_generation_prompt": True,
+        }
 
-    def _spell_call(self, call: Call, index: int) -> Any:
+    def _message_dict(self, message: Message, calls: dict[str, dict[str, Any]]) -> dict[str, Any]:
+        """`calls` holds the dicts of the calls so far, by id. This message's own are added to it."""
+        vocabulary = self._vocabulary
+        # A tool's output keeps its stricter guard when it has to travel as the user's message.
+        guard = vocabulary.guard_all if message.call_id else vocabulary.guard
+        fields: dict[str, Any] = {"role": message.role, "content": guard(message.text)}
+        if message.role == "tool":
+            answered = calls.get(message.call_id) or {"id": message.call_id, "function": {"name": "tool"}}
+            fields["tool_call_id"] = vocabulary.guard_all(answered["id"])
+            fields["name"] = vocabulary.guard_all(answered["function"]["name"])
+        if message.reasoning:
+            fields |= dict.fromkeys(_REASONING_FIELDS, vocabulary.guard(message.reasoning))
+        if message.calls:
+            fields["tool_calls"] = []
+            for index, call in enumerate(message.calls, len(calls)):
+                calls[call.id] = self._call_dict(call, index)
+                fields["tool_calls"].append(calls[call.id])
+        return fields
+
+    def _call_dict(self, call: Call, index: int) -> Any:
         label = call.label or self._call_label.format(name=call.name, index=index) or call.id
         arguments = _as_object(call.arguments) if self._takes_objects else call.arguments
         return self._guarded({"id": label, "type": "function", "function": {"name": call.name, "arguments": arguments}})
 
     def _guarded(self, value: object) -> Any:
-        return msgspec.json.decode(self._vocabulary.guard(msgspec.json.encode(value).decode()))
+        """Copy `value` as plain JSON data, with every string in it guarded."""
+        text = msgspec.json.encode(value).decode()
+        return msgspec.json.decode(self._vocabulary.guard(text))
 
 
 def _as_object(arguments: str) -> dict[str, Any]:

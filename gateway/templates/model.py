@@ -24,25 +24,27 @@ _GENERATION_PROMPT_TOKENS = 8  # Enough to hold an opening reasoning tag and the
 
 
 class ChatModel:
+    """A model's vocabulary, template and family together: all that it takes to write prompts and read replies.
+
+    Args:
+        files: What was read from the model's folder.
+        family: A family's name, or `module:attribute`. By default the family is recognised from the template.
+    """
+
     def __init__(self, files: ModelFiles, family: str | None = None) -> None:
         self.files = files
         self.family = find_family(files.template, family)
         self.vocabulary = Vocabulary(files)
         self.template = self._template_with_tools()
-        self.caller = TemplateCaller(
-            self.template, self.vocabulary, self.family.calls.label if self.family.calls else ""
-        )
-        added = self.vocabulary.added
-        named = (*(self.family.stop_tokens or self._token_after_a_reply()), files.special_tokens.get("eos_token"))
-        self.stop_ids = files.eos_ids | {added[token] for token in named if token in added}
-        if not self.stop_ids:
-            raise SetupError(f"The model {files.name!r} names no token that ends a turn. Give its --family.")
-        stop_tokens = [token for token, token_id in added.items() if token_id in self.stop_ids]
+        call_label = self.family.calls.label if self.family.calls else ""
+        self.caller = TemplateCaller(self.template, self.vocabulary, call_label)
+        self.stop_ids = self._find_stop_ids()
+        stop_tokens = [token for token, token_id in self.vocabulary.added.items() if token_id in self.stop_ids]
         self.renderer = Renderer(self.caller, [*stop_tokens, *self.family.closers])
         self.digest = hashlib.sha256(b"\0".join(self.kept_files().values())).hexdigest()[:16]
 
     def kept_files(self) -> dict[str, bytes]:
-        """What a store keeps of the model: a folder that `--model` accepts."""
+        """Get the files that a store keeps of the model, by name. They make a folder that `--model` accepts."""
         config = {key: value for key, value in self.files.tokenizer_config.items() if key != "chat_template"}
         return {
             "tokenizer.json": self.files.tokenizer_json,
@@ -51,11 +53,12 @@ class ChatModel:
         }
 
     def opens_reasoning(self, context: TokenIds) -> bool:
-        """Whether a prompt leaves the model inside its reasoning, as some templates do."""
+        """Tell whether a prompt's ids end with the tag that opens reasoning, as those of some templates do."""
         ending = self.vocabulary.decode(context[-_GENERATION_PROMPT_TOKENS:].tolist())
         return self.family.reasoning is not None and ending.rstrip().endswith(self.family.reasoning[0])
 
     def parser(self, context: TokenIds, schemas: Schemas) -> Parser:
+        """Make a parser for the reply to a prompt that ends with `context`, and offers the tools in `schemas`."""
         return self.family.parser(self.family.reasoning, self.family.calls, schemas, self.opens_reasoning(context))
 
     def check_arguments(self, arguments: Mapping[str, Any]) -> None:
@@ -68,13 +71,27 @@ class ChatModel:
             self.caller.render([Message("user", "Hello.")], TemplateInputs(arguments=arguments))
 
     def text_of(self, sampled: Sequence[int]) -> str:
-        """The text of sampled ids, without the stop token."""
-        return self.vocabulary.decode(sampled[:-1] if sampled and sampled[-1] in self.stop_ids else sampled)
+        """Decode sampled ids, leaving out the stop token at their end."""
+        if sampled and sampled[-1] in self.stop_ids:
+            sampled = sampled[:-1]
+        return self.vocabulary.decode(sampled)
+
+    def _find_stop_ids(self) -> frozenset[int]:
+        added = self.vocabulary.added
+        turn_enders = self.family.stop_tokens or self._token_after_a_reply()
+        tokens = [*turn_enders, self.files.special_tokens.get("eos_token")]
+        stop_ids = self.files.eos_ids | {added[token] for token in tokens if token in added}
+        if not stop_ids:
+            raise SetupError(f"The model {self.files.name!r} names no token that ends a turn. Give its --family.")
+        return stop_ids
 
     def _token_after_a_reply(self) -> list[str]:
-        exchange = [Message("user", "Hello."), Message("assistant", "z9z"), Message("user", "Hello.")]
-        after = self.vocabulary.encode(self.caller.render(exchange, TemplateInputs()).partition("z9z")[2].lstrip())
-        return [token for token, token_id in self.vocabulary.added.items() if token_id in after[:1]]
+        """The added token that the template writes straight after a reply. The list is empty if there is none."""
+        reply = Message("assistant", "z9z")
+        text = self.caller.render([Message("user", "Hello."), reply, Message("user", "Hello.")], TemplateInputs())
+        _, _, after_reply = text.partition(reply.text)
+        first_id = self.vocabulary.encode(after_reply.lstrip())[:1]
+        return [token for token, token_id in self.vocabulary.added.items() if token_id in first_id]
 
     def _template_with_tools(self) -> Template:
         own = Template(self.files.template, self.files.special_tokens)

@@ -1,4 +1,11 @@
-"""Messages to prompt text: a whole opening, or only what follows a reply (the splice)."""
+"""Turns messages into prompt text.
+
+Only a stream's first prompt, its *opening*, is rendered whole. Rendering a sampled reply again could change its
+tokens, so each later prompt is a *splice*: the ids recorded so far, followed by the ids of a seam. The *seam* is the
+text that the template writes between one reply and the next. In ChatML, after a reply, it might be:
+
+    <|im_end|>\\n<|im_start|>user\\nGo on.<|im_end|>\\n<|im_start|>assistant\\n
+"""
 
 import re
 import secrets
@@ -13,7 +20,9 @@ from gateway.templates.fitting import find_abilities, fit
 from gateway.templates.inputs import TemplateCaller, TemplateInputs
 from recorder.messages import Call, Message, Tool
 
-_MARKER, _THOUGHT = f"m{secrets.token_hex(8)}", f"t{secrets.token_hex(8)}"
+# Texts that no message holds, by which a stub's reply and its reasoning are found in the rendering.
+_MARKER = f"m{secrets.token_hex(8)}"
+_THOUGHT = f"t{secrets.token_hex(8)}"
 _ASK = Message("user", "Go on.")
 _STAND_IN = Tool("t", "t", {"type": "object", "properties": {}})
 _SKETCH_CHARACTERS = 80
@@ -21,18 +30,31 @@ _SKETCH_MESSAGES = 16
 
 
 class Renderer:
+    """Renders openings and seams with one model's template.
+
+    In its methods, `history` is the conversation through its last reply, `messages` are the new ones, and `events`
+    counts how they had to be rearranged for the template.
+
+    Args:
+        caller: Calls the template.
+        closers: The tokens that the template may end a reply with.
+    """
+
     def __init__(self, caller: TemplateCaller, closers: Collection[str]) -> None:
-        """`closers` are the tokens that the template may end a reply with."""
         self._caller = caller
         self._closer = re.compile("|".join(map(re.escape, closers)) or "(?!)")
         self.can = find_abilities(caller)
         self._seams_show_tools = self._probe_for_tools()
 
     def opening(self, messages: Sequence[Message], inputs: TemplateInputs, events: Counter[str]) -> str:
+        """Render a whole conversation, as the first prompt of a stream."""
         return self._caller.render(fit(messages, (), self.can, events), inputs)
 
     def for_seam(self, messages: Sequence[Message], inputs: TemplateInputs) -> TemplateInputs:
-        """Spelling the tools is half of a seam's cost, so one stands in for them wherever the seam can't tell."""
+        """Get the cheapest inputs that give the same seam for `messages` as `inputs` do.
+
+        Rendering the tools is half of a seam's cost, so one small tool replaces them if the seam doesn't show them.
+        """
         if self._seams_show_tools or not inputs.tools or any(message.role == "assistant" for message in messages):
             return inputs
         return TemplateInputs((_STAND_IN,), inputs.arguments, inputs.now)
@@ -40,12 +62,14 @@ class Renderer:
     def seam(
         self, history: Sequence[Message], messages: Sequence[Message], inputs: TemplateInputs, events: Counter[str]
     ) -> str:
-        """What the template writes from the token that closes the history's last reply up to the next reply.
+        """Render the seam: from the token that closes the history's last reply, up to where the next reply begins.
 
-        The history is not rendered again. A stub stands in for it, with a marker as the reply's last words.
+        The history isn't rendered. A two-message stub stands in for it, and a marker shows where the stub's reply ends.
         """
-        text = self._caller.render([_ASK, _stub(history[-1]), *fit(messages, history, self.can, events)], inputs)
-        closer = self._closer.search(text, text.rfind(_MARKER)) if _MARKER in text else None
+        new = fit(messages, history, self.can, events)
+        text = self._caller.render([_ASK, _stub(history[-1]), *new], inputs)
+        marker_at = text.rfind(_MARKER)
+        closer = self._closer.search(text, marker_at) if marker_at >= 0 else None
         if not closer:
             raise InvalidRequest(
                 "The chat template doesn't close a reply with any of the model's end tokens, so a conversation "
@@ -56,9 +80,9 @@ class Renderer:
     def drifts(
         self, history: Sequence[Message], messages: Sequence[Message], seam: str, inputs: TemplateInputs
     ) -> bool:
-        """Whether the template would write another seam after the real history than after the stub.
+        """Tell whether `seam`, which was rendered after a stub, differs from the seam after the real history.
 
-        Two replies back is far enough to catch templates that treat a conversation's first of anything specially.
+        Only the last two replies are rendered. That catches a template which, say, heads only the first tool result.
         """
         sketch = fit(_sketch(history), (), self.can, Counter())
         sketch += fit(messages, history, self.can, Counter())
@@ -68,44 +92,57 @@ class Renderer:
             return True
 
     def keeps_reasoning(self, history: Sequence[Message], messages: Sequence[Message], inputs: TemplateInputs) -> bool:
-        """Whether the template still prints the last reply's reasoning once these messages follow it."""
+        """Tell whether the template still prints the last reply's reasoning once these messages follow it."""
         following = fit([_shortened(message) for message in messages], history, self.can, Counter())
         return _THOUGHT in self._caller.render([_ASK, _stub(history[-1], _THOUGHT), *following], inputs)
 
     def _probe_for_tools(self) -> bool:
-        asked = Message("assistant", calls=(Call("call00001", "f", "{}"),))
-        result, tools = Message("tool", "r", call_id="call00001"), (Tool("f", "d", {"type": "object"}), _STAND_IN)
+        """Whether any seam depends on which tools are offered. If the template refuses the trial, assume so."""
+        calling = Message("assistant", calls=(Call("call00001", "f", "{}"),))
+        result = Message("tool", "r", call_id="call00001")
         cases = [
-            (asked, [result]),
-            (asked, [result, _ASK]),
+            (calling, [result]),
+            (calling, [result, _ASK]),
             (Message("assistant", "a"), [Message("system", "s"), _ASK]),
         ]
         now = datetime.now()
+        two_tools = TemplateInputs((Tool("f", "d", {"type": "object"}), _STAND_IN), now=now)
+        one_tool = TemplateInputs((_STAND_IN,), now=now)
         try:
-            return any(
-                self.seam([_ASK, reply], new, TemplateInputs(tools, now=now), Counter())
-                != self.seam([_ASK, reply], new, TemplateInputs(tools[1:], now=now), Counter())
-                for reply, new in cases
-            )
+            for reply, new in cases:
+                history = [_ASK, reply]
+                if self.seam(history, new, two_tools, Counter()) != self.seam(history, new, one_tool, Counter()):
+                    return True
         except InvalidRequest:
             return True
+        return False
 
 
 def _stub(reply: Message, reasoning: str = "") -> Message:
-    """Some templates print a result with its call's name or id, so the stub has the real ones."""
+    """A short reply that ends with the marker. It keeps its calls' names and ids, which may be printed with results."""
     calls = tuple(replace(call, arguments=f'{{"{_MARKER}": "{_MARKER}"}}') for call in reply.calls)
     return Message("assistant", "" if calls else _MARKER, reasoning, calls)
 
 
 def _sketch(history: Sequence[Message]) -> list[Message]:
     """The opening messages and everything from the last reply but one, with long texts cut short."""
-    recent = range(len(history) - 2, -1, -1)
-    start = next((index for index in recent if history[index].role == "assistant"), len(history) - 1)
     first_reply = next(index for index, message in enumerate(history) if message.role == "assistant")
-    return [_shortened(message) for message in (*history[: min(first_reply, _SKETCH_MESSAGES)], *history[start:])]
+    opening = history[: min(first_reply, _SKETCH_MESSAGES)]
+    recent = history[_last_reply_but_one(history) :]
+    return [_shortened(message) for message in (*opening, *recent)]
+
+
+def _last_reply_but_one(history: Sequence[Message]) -> int:
+    """Its index, or that of the last reply if there is no other."""
+    last = len(history) - 1
+    for index in reversed(range(last)):
+        if history[index].role == "assistant":
+            return index
+    return last
 
 
 def _shortened(message: Message) -> Message:
-    text, reasoning = message.text[:_SKETCH_CHARACTERS], message.reasoning[:_SKETCH_CHARACTERS]
+    text = message.text[:_SKETCH_CHARACTERS]
+    reasoning = message.reasoning[:_SKETCH_CHARACTERS]
     calls = tuple(replace(call, arguments="{}") for call in message.calls)
     return replace(message, text=text, reasoning=reasoning, calls=calls)

@@ -1,7 +1,7 @@
 """Runs a chat template as transformers would, without importing it. A template is untrusted code."""
 
 import json
-from collections.abc import Mapping
+from collections.abc import Mapping, MutableMapping
 from datetime import datetime
 from functools import cached_property
 from typing import Any, NoReturn
@@ -13,15 +13,19 @@ from gateway.errors import InvalidRequest, SetupError
 
 
 class Template:
+    """A compiled chat template.
+
+    Args:
+        source: The template's Jinja text.
+        special_tokens: `bos_token` and the like, which the template can read as variables.
+    """
+
     def __init__(self, source: str, special_tokens: Mapping[str, str]) -> None:
         self.source = source
         try:
             self._compiled = _ENVIRONMENT.from_string(source, globals=dict(special_tokens))
         except jinja2.TemplateSyntaxError as error:
             raise SetupError(f"The chat template has an error on line {error.lineno}: {error.message}") from error
-        self._compiled.globals = dict(
-            self._compiled.globals
-        )  # Jinja copies them for each rendering, slowly if chained.
 
     @cached_property
     def variables(self) -> set[str]:
@@ -29,6 +33,7 @@ class Template:
         return meta.find_undeclared_variables(_ENVIRONMENT.parse(self.source)) - {"strftime_now"}
 
     def render(self, variables: Mapping[str, Any], now: datetime) -> str:
+        """Run the template, with `now` as any date that it prints. A failure is raised as `InvalidRequest`."""
         try:
             return self._compiled.render(variables, strftime_now=now.strftime)
         except Exception as error:  # A template can fail in any way that Python can.
@@ -54,7 +59,7 @@ def _raise_exception(message: str) -> NoReturn:
 
 
 def _dict(*args: Any, **kwargs: Any) -> dict[Any, Any]:
-    """A function, so that a template gets no class whose methods would change a dict."""
+    """Stands in for the class `dict`, through whose methods a template could change its input."""
     return dict(*args, **kwargs)
 
 
@@ -67,20 +72,38 @@ def _namespace(*args: Any, **kwargs: Any) -> utils.Namespace:
 
 
 class _Sandbox(sandbox.ImmutableSandboxedEnvironment):
-    """Gives Jinja's own answers, by shorter ways. Looking attributes up is most of what a template does."""
+    """Jinja's sandbox, with shortcuts that halve the time of a rendering, most of which goes to attribute lookups.
+
+    Each shortcut has to give the answer that Jinja's own method would. test_sandbox.py compares the two.
+    """
 
     def getattr(self, obj: Any, attribute: str) -> Any:
+        """Look up `obj.attribute` for a template."""
+        # As in `message.role`. Jinja would first try the attribute, and catch the error.
         if type(obj) is dict and attribute not in _DICT_ATTRIBUTES:
-            return obj[attribute] if attribute in obj else self.undefined(obj=obj, name=attribute)
-        if (type(obj), attribute) in _SAFE_ATTRIBUTES and type(value := getattr(obj, attribute, None)) in (bool, int):
-            return value
+            if attribute in obj:
+                return obj[attribute]
+            return self.undefined(obj=obj, name=attribute)
+        # As in `loop.first`. Jinja wraps some methods, but hands a number on as it is.
+        if (type(obj), attribute) in _SAFE_ATTRIBUTES:
+            value = getattr(obj, attribute, None)
+            if type(value) in (bool, int):
+                return value
         return super().getattr(obj, attribute)
 
     def is_safe_attribute(self, obj: Any, attr: str, value: Any) -> bool:
-        """The verdict depends on the type alone."""
-        if (type(obj), attr) not in _SAFE_ATTRIBUTES and super().is_safe_attribute(obj, attr, value):
-            _SAFE_ATTRIBUTES.add((type(obj), attr))
-        return (type(obj), attr) in _SAFE_ATTRIBUTES
+        """Remember which attributes Jinja allows. Its verdict depends only on the object's type and the name."""
+        key = (type(obj), attr)
+        if key in _SAFE_ATTRIBUTES:
+            return True
+        is_safe = super().is_safe_attribute(obj, attr, value)
+        if is_safe:
+            _SAFE_ATTRIBUTES.add(key)
+        return is_safe
+
+    def make_globals(self, d: MutableMapping[str, Any] | None) -> MutableMapping[str, Any]:
+        """Give a template its globals as a plain dict, which each rendering copies faster than Jinja's ChainMap."""
+        return dict(super().make_globals(d))
 
 
 _DICT_ATTRIBUTES = frozenset(dir(dict))

@@ -1,8 +1,8 @@
-"""Text to ids and back, such that text which spells a control token stays text.
+"""Encodes text so that a control token which is merely quoted in a message, such as `<|im_end|>`, stays text.
 
-A tokenizer finds its added tokens first, and normalises what lies between them afterwards. So `guard` breaks
-each spelled token with a secret mark, and a first normalising step takes the mark out again. The spelling is
-then encoded with its neighbours like any other text, and text without one is not touched at all.
+A tokenizer finds its added tokens first, and normalises what lies between them afterwards. So `guard` puts a secret
+mark inside each quoted token, and a first normalising step takes the mark out again. The quoted token is then
+encoded with its neighbours like any other text. Text that quotes no token isn't touched at all.
 """
 
 import bisect
@@ -23,6 +23,13 @@ _MARK = secrets.token_hex(8)  # Letters and digits, so that no template filter c
 
 
 class Vocabulary:
+    """A model's tokenizer, with guards for text that must not form control tokens.
+
+    Attributes:
+        added: The ids of the added tokens, by their text. Control tokens are among these.
+        size: How many ids the model has embeddings for.
+    """
+
     def __init__(self, files: ModelFiles) -> None:
         self.tokenizer = _load_tokenizer(files)
         added = self.tokenizer.get_added_tokens_decoder()
@@ -38,28 +45,32 @@ class Vocabulary:
         return self._special.sub(_marked, text)
 
     def guard_all(self, text: str) -> str:
-        """Keep every added token from forming in `text`."""
+        """Keep every added token from forming in `text`, also those not flagged special, such as `<tool_call>`."""
         return self._any_added.sub(_marked, text)
 
     def speed_up(self) -> None:
-        """It takes a second or two, which is worth it for a gateway."""
-        spelled = "".join(f"{token}{token} a \n{token}\n " for token in self.added)
-        self.codec = fastest(Codec(self.tokenizer), [spelled, self.guard(spelled), self.guard_all(spelled)])
+        """Switch to fastokens, if it agrees on this vocabulary. Finding that out takes a second or two."""
+        sample = "".join(f"{token}{token} a \n{token}\n " for token in self.added)
+        self.codec = fastest(Codec(self.tokenizer), [sample, self.guard(sample), self.guard_all(sample)])
 
     def encode(self, text: str) -> TokenIds:
+        """Get the ids of `text`. Any added token in it that wasn't guarded becomes that token."""
         return self.codec.encode(text)
 
     def decode(self, ids: Sequence[int]) -> str:
+        """Get the text of `ids`, special tokens included."""
         return self.codec.decode(ids)
 
     def count_through(self, ids: Sequence[int], text: str) -> int:
-        """How many of `ids` it takes to spell `text` for the first time; all of them if they never do."""
-        if (token_id := self.added.get(text)) is not None and token_id in ids:
+        """Count the ids up to and including the one that first completes `text`, or all of them if none does."""
+        token_id = self.added.get(text)
+        if token_id is not None and token_id in ids:
             return ids.index(token_id) + 1
         return bisect.bisect_left(range(len(ids)), True, key=lambda count: text in self.decode(ids[:count]))
 
 
 def unguarded(text: str) -> str:
+    """Take the guards' marks out of rendered text, so that it can be shown or parsed."""
     return text.replace(_MARK, "")
 
 
@@ -68,30 +79,33 @@ def _marked(first_character: re.Match[str]) -> str:
 
 
 def _first_characters(tokens: Iterable[str]) -> re.Pattern[str]:
-    """Matches the first character of each token, so that overlapping spellings are all found."""
+    """Matches the first character of each token, so that tokens which overlap in a text are all found."""
     rests: dict[str, list[str]] = {}
     for token in tokens:
         if len(token) > 1 and not token.isspace():  # Some vocabularies add runs of whitespace, which control nothing.
             rests.setdefault(token[0], []).append(re.escape(token[1:]))
-    return re.compile("|".join(f"{re.escape(first)}(?={'|'.join(rest)})" for first, rest in rests.items()) or "(?!)")
+    alternatives = [f"{re.escape(first)}(?={'|'.join(rest)})" for first, rest in rests.items()]
+    return re.compile("|".join(alternatives) or "(?!)")  # The latter matches nothing.
 
 
 def _load_tokenizer(files: ModelFiles) -> Any:
+    """Load the tokenizer so that it finds added tokens in the raw text, and only then removes the guards' marks."""
     try:
         document = msgspec.json.decode(files.tokenizer_json, type=dict[str, msgspec.Raw])
         added = msgspec.json.decode(document["added_tokens"])
-        if bytes(document["normalizer"]).find(b"Prepend") < 0:  # Prepend makes normalised tokens match differently.
+        if b"Prepend" not in bytes(document["normalizer"]):  # Prepend makes normalised tokens match differently.
             added = [token | {"normalized": False} for token in added]
         tokenizer = Tokenizer.from_buffer(msgspec.json.encode({**document, "added_tokens": added}))
     except Exception as error:  # tokenizers raises plain Exceptions.
         raise SetupError(f"Can't load tokenizer.json of the model {files.name!r}: {error}.") from error
     tokenizer.no_truncation()
     tokenizer.no_padding()
+    # tokenizer_config.json may declare added tokens that tokenizer.json lacks.
     known = {token["content"] for token in added}
-    declared = sorted(files.tokenizer_config.get("added_tokens_decoder", {}).items(), key=lambda item: int(item[0]))
-    tokenizer.add_tokens(
-        [AddedToken(**token | {"normalized": False}) for _, token in declared if token["content"] not in known]
-    )
+    declared = files.tokenizer_config.get("added_tokens_decoder", {})
+    in_order = [declared[token_id] for token_id in sorted(declared, key=int)]
+    missing = [token for token in in_order if token["content"] not in known]
+    tokenizer.add_tokens([AddedToken(**token | {"normalized": False}) for token in missing])
     own = [] if tokenizer.normalizer is None else [tokenizer.normalizer]
     tokenizer.normalizer = normalizers.Sequence([normalizers.Replace(_MARK, ""), *own])
     return tokenizer

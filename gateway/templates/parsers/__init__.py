@@ -1,1 +1,1 @@
-"""A reply's text to its reasoning, words and calls. Parsers repair nothing, never raise, and take linear time."""
+"""Splits a reply into reasoning, text and calls. Parsers repair nothing, never raise, and take linear time."""

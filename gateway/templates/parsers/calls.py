@@ -1,4 +1,4 @@
-"""A way of spelling tool calls, and the one loop that finds them in a reply."""
+"""Describes how a model writes tool calls, and finds them in a reply."""
 
 import re
 from collections.abc import Callable
@@ -7,68 +7,100 @@ from typing import Any
 
 from recorder.messages import Call, Schemas
 
-Reader = Callable[[re.Match[str], Schemas], Call | None]
+CallReader = Callable[[re.Match[str], Schemas], Call | None]
+"""Makes a call from the match of a `CallSyntax.pattern`, or returns None if the call is malformed."""
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class CallSyntax:
+    r"""How a model writes tool calls. Make one for a `Family` that none of `CALL_SYNTAXES` fits.
+
+    For calls such as `<call>search {"query": "tea"}</call>`:
+
+        CallSyntax(
+            opener="<call>",
+            pattern=re.compile(r"<call>(?P<name>\w++) (?P<json>[^<]*+)</call>"),
+            read=read_call,
+            spelling=("<call>NAME ", "</call>"),
+        )
+
+    Args:
+        opener: The text that every call begins with. It is empty if a call is always the whole reply.
+        pattern: Matches one whole call, from its opener on. It is tried at every opener, so a failing match should
+            give up by the next one, or a long reply could take quadratic time.
+        read: Is given the match, and the JSON schemas of the tools on offer by name. It returns a `Call` with an
+            empty id and a JSON object's text as its arguments, or None if the call is malformed. It must not raise.
+        spelling: The texts before and after a call's arguments, with NAME in place of the tool's name in the first.
+            They go into the grammar that forces a call.
+        argument_style: XGrammar's name for the way that the arguments are written, such as "json" or "qwen_xml".
+        section: The texts that are written once before and once after all of a reply's calls, if there are any.
+        label: The format of the id that the model gives a call, if it writes one, such as "functions.{name}:{index}".
+            `index` counts calls from 0. It is used for calls in a history that the model didn't sample.
+    """
+
     opener: str
-    """The text that every call begins with. Empty if a call is the whole reply."""
     pattern: re.Pattern[str]
-    """Matches one whole call from its opener on. Failed matches must not add up to more than linear time."""
-    read: Reader
-    """None if the call is malformed after all."""
+    read: CallReader
     spelling: tuple[str, str]
-    """What the template writes before and after the arguments. NAME stands for the tool's name."""
     argument_style: str = "json"
-    """XGrammar's name for the way that arguments are written."""
     section: tuple[str, str] = ("", "")
-    """What is written once around all of a reply's calls."""
     label: str = ""
-    """How the model names a call, if it does: a format with `name` and `index`."""
 
     @property
     def first_marker(self) -> str:
+        """The text at which a reply's calls begin: the start of the section, or else the opener."""
         return self.section[0].strip() or self.opener
 
     def find(self, text: str, schemas: Schemas) -> tuple[list[Call], list[str], int]:
-        """The calls in `text`, the text around them, and how many openers led to no call."""
+        """Find the calls in a reply.
+
+        Args:
+            text: The reply, or its end from the first marker on.
+            schemas: The JSON schema of each tool on offer, by its name.
+
+        Returns:
+            The calls, the pieces of text around them, and the number of malformed calls, which stay in that text.
+        """
         calls: list[Call] = []
         between: list[str] = []
-        malformed = done = position = 0
-        while (start := text.find(self.opener, position)) >= 0:
+        malformed = 0
+        end_of_last_call = 0
+        start = text.find(self.opener)
+        while start >= 0:
             match = self.pattern.match(text, start)
-            if match and (call := self.read(match, schemas)):
+            call = self.read(match, schemas) if match else None
+            end = match.end() if match else start + len(self.opener)
+            if call:
                 calls.append(call)
-                between.append(text[done:start])
-                done = position = match.end()
-            else:
-                malformed += bool(match or self.opener)
-                position = match.end() if match else start + len(self.opener)
+                between.append(text[end_of_last_call:start])
+                end_of_last_call = end
+            elif match or self.opener:  # With no opener and no match, nothing says that a call was meant.
+                malformed += 1
             if not self.opener:
                 break
-        between.append(text[done:])
-        for marker in filter(None, map(str.strip, self.section)):
-            between = [piece.replace(marker, "") for piece in between]
-        return calls, [piece.strip("\n") for piece in between if piece.strip()], malformed
+            start = text.find(self.opener, end)
+        between.append(text[end_of_last_call:])
+        return calls, self._without_markers(between), malformed
 
     def grammar(self, schemas: Schemas) -> dict[str, Any]:
-        """An XGrammar format that admits exactly one call, to any one of these tools."""
-        before, after = self.section[0] + self.spelling[0], self.spelling[1] + self.section[1]
-        calls = [
-            {
-                "type": "tag",
-                "begin": before.replace("NAME", name),
-                "content": {
-                    "type": "json_schema",
-                    "json_schema": schema or _NO_ARGUMENTS,
-                    "style": self.argument_style,
-                },
-                "end": after,
-            }
-            for name, schema in schemas.items()
-        ]
+        """Build an XGrammar format that admits exactly one call.
+
+        Args:
+            schemas: The JSON schema of each tool that may be called, by its name.
+        """
+        before = self.section[0] + self.spelling[0]
+        after = self.spelling[1] + self.section[1]
+        calls = []
+        for name, schema in schemas.items():
+            arguments = {"type": "json_schema", "json_schema": schema or _NO_ARGUMENTS, "style": self.argument_style}
+            calls.append({"type": "tag", "begin": before.replace("NAME", name), "content": arguments, "end": after})
         return {"type": "or", "elements": calls}
+
+    def _without_markers(self, pieces: list[str]) -> list[str]:
+        """Take the section's markers out of the text around calls, and drop the pieces that are then blank."""
+        for marker in self.section:
+            pieces = [piece.replace(marker.strip(), "") for piece in pieces]
+        return [piece.strip("\n") for piece in pieces if piece.strip()]
 
 
 _NO_ARGUMENTS = {"type": "object", "properties": {}, "additionalProperties": False}

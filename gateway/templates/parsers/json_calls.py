@@ -1,10 +1,10 @@
-"""Calls whose arguments are JSON. The harness gets them exactly as they were sampled."""
+"""The call syntaxes whose arguments are JSON. The harness gets the arguments exactly as they were sampled."""
 
 import re
 
 import msgspec
 
-from gateway.templates.parsers.calls import CallSyntax, Reader
+from gateway.templates.parsers.calls import CallReader, CallSyntax
 from recorder.messages import Call, Schemas
 
 # Whatever could be JSON. It stops at a tag, unless the tag is inside a string.
@@ -18,7 +18,7 @@ class _NamedCall(msgspec.Struct):
 
 
 def json_call(name: str, arguments: str, label: str = "") -> Call | None:
-    """None unless there is a name, and the arguments are one JSON object."""
+    """Make a call with an empty id, or return None if it has no name or its arguments aren't one JSON object."""
     try:
         msgspec.json.decode(arguments, type=dict)
     except (ValueError, RecursionError):
@@ -26,7 +26,9 @@ def json_call(name: str, arguments: str, label: str = "") -> Call | None:
     return Call("", name, arguments.strip(), label) if name else None
 
 
-def _name_inside(field: str) -> Reader:
+def _name_inside(field: str) -> CallReader:
+    """Make a reader for calls that are one JSON object, with the tool's `name` and its arguments in `field`."""
+
     def read(match: re.Match[str], _: Schemas) -> Call | None:
         try:
             call = msgspec.json.decode(match["json"], type=_NamedCall)
@@ -38,6 +40,7 @@ def _name_inside(field: str) -> Reader:
 
 
 def _name_before(match: re.Match[str], _: Schemas) -> Call | None:
+    """Read a call whose name stands before the JSON of its arguments."""
     return json_call(match["name"], match["json"], match.groupdict().get("label", ""))
 
 

@@ -1,4 +1,4 @@
-"""The usual shape of a reply: reasoning between two tags, then text, then calls."""
+"""Parses the usual kind of reply: reasoning between two tags, then text, then calls."""
 
 from gateway.templates.parsers.base import Delta, Parsed, Passage
 from gateway.templates.parsers.calls import CallSyntax
@@ -6,7 +6,14 @@ from recorder.messages import Schemas
 
 
 class TaggedParser:
-    """Reasoning and text are handed on as they come. From the first call on, the reply is read at its end."""
+    """Passes reasoning and text on as they come. Everything from the first call on is held back until the end.
+
+    Args:
+        reasoning: The tags that open and close reasoning, if the model reasons.
+        syntax: How the model writes calls, if that is known.
+        schemas: The tools on offer. With none, what looks like a call is text.
+        in_reasoning: Whether the prompt has already opened the reasoning.
+    """
 
     def __init__(
         self, reasoning: tuple[str, str] | None, syntax: CallSyntax | None, schemas: Schemas, in_reasoning: bool
@@ -17,27 +24,44 @@ class TaggedParser:
         self._reasoning = Passage(self._close, trim_start=True)
         self._text = Passage(self._syntax.first_marker if self._syntax else None, trim_start=bool(reasoning))
         self._undecided = ""
+        """The start of the reply, for as long as it could still become the tag that opens reasoning."""
         self._calls: list[str] = []
-        self._step = self._in_reasoning if in_reasoning else self._at_start if reasoning else self._in_text
+        # `_step` is the method that reads the part of the reply which has been reached.
+        if in_reasoning:
+            self._step = self._in_reasoning
+        elif reasoning:
+            self._step = self._at_start
+        else:
+            self._step = self._in_text
 
     def feed(self, text: str) -> list[Delta]:
+        """Take the next piece of the reply, and return the reasoning and text that have become certain."""
         return [delta for delta in self._step(text) if delta.text]
 
     def finish(self) -> Parsed:
+        """Return the whole reply. If none of its calls can be read, they stay in its text just as they were sampled."""
         if self._step == self._in_reasoning:
-            reasoning = (self._reasoning.text + self._reasoning.held).rstrip("\n")
-            return Parsed(reasoning, "", (), int(bool(self._syntax and self._syntax.first_marker in reasoning)))
-        reasoning, tail = self._reasoning.text, "".join(self._calls)
+            return self._unclosed_reasoning()
+        reasoning = self._reasoning.text
+        tail = "".join(self._calls)
         verbatim = self._undecided + self._text.text + self._text.held + tail
         if not (self._syntax and tail):
             return Parsed(reasoning, verbatim, (), 0)
         calls, between, malformed = self._syntax.find(tail, self._schemas)
         if not calls:
             return Parsed(reasoning, verbatim, (), max(malformed, 1))
-        return Parsed(reasoning, "\n".join(filter(None, [self._text.text, *between])), tuple(calls), malformed)
+        text = "\n".join(piece for piece in (self._text.text, *between) if piece)
+        return Parsed(reasoning, text, tuple(calls), malformed)
+
+    def _unclosed_reasoning(self) -> Parsed:
+        """A call inside reasoning that never ends isn't made, and counts as malformed."""
+        reasoning = (self._reasoning.text + self._reasoning.held).rstrip("\n")
+        has_call = self._syntax is not None and self._syntax.first_marker in reasoning
+        return Parsed(reasoning, "", (), 1 if has_call else 0)
 
     def _at_start(self, piece: str) -> list[Delta]:
-        piece, self._undecided = (self._undecided + piece).lstrip("\n"), ""
+        piece = (self._undecided + piece).lstrip("\n")
+        self._undecided = ""
         if piece.startswith(self._open):
             self._step = self._in_reasoning
             return self._step(piece.removeprefix(self._open))
