@@ -1,1 +1,1 @@
-"""The wire APIs. Each is a thin translation to `gateway.request`, and nothing behind them knows which was called."""
+"""The APIs that harnesses call. Each translates to and from `gateway.request`, so nothing behind them sees which."""

@@ -1,5 +1,6 @@
-"""OpenAI's Chat Completions."""
+"""Translates OpenAI's Chat Completions API."""
 
+from collections.abc import Sequence
 from typing import Annotated, Any, Literal
 
 from msgspec import Meta, Struct
@@ -85,69 +86,88 @@ class _Body(Struct):
 
 
 class ChatCompletions:
+    """The `Translation` of one request to `/chat/completions`."""
+
     def __init__(self, body: bytes, reader: BodyReader) -> None:
-        read = reader.read(body, _Body, "messages", lambda items, earlier: (*earlier, *map(_message, items)))
-        sent = read.sent
+        decoded = reader.read(body, _Body, "messages", _to_messages)
+        sent = decoded.sent
         if sent.functions:
             raise InvalidRequest("`functions` isn't supported. Send them as `tools`.")
-        forced = _tool(sent.tool_choice).name if isinstance(sent.tool_choice, _Tool) else None
+        tool_choice = sent.tool_choice or "auto"
+        forced_tool = None
+        if isinstance(tool_choice, _Tool):
+            forced_tool = _tool(tool_choice).name
+            tool_choice = "required"
         self.request = Request(
-            messages=read.messages,
+            messages=decoded.messages,
             tools=tuple(map(_tool, sent.tools or ())),
             sampling=_sampling(sent),
             n=sent.n or 1,
-            tool_choice="required" if isinstance(sent.tool_choice, _Tool) else sent.tool_choice or "auto",
-            forced_tool=forced,
+            tool_choice=tool_choice,
+            forced_tool=forced_tool,
             schema=_schema(sent.response_format),
             stream=bool(sent.stream),
             logprobs=bool(sent.logprobs),
-            fields_passed_over=read.unused,
+            fields_passed_over=decoded.unused,
         )
         self._sends_usage = bool(sent.stream_options and sent.stream_options.include_usage)
         self._head: Json = {}
 
     @staticmethod
     def error(error: GatewayError) -> Json:
+        """Build the body of an error response."""
         return wire.openai_error(error)
 
     def whole(self, header: ReplyHeader, reply: Reply) -> Json:
+        """Build the body of a reply that isn't streamed."""
         choices = [
-            {"index": index, "message": _spell(choice.message), **_ending(choice)}
+            {"index": index, "message": _message_json(choice.message), **_ending(choice)}
             for index, choice in enumerate(reply.choices)
         ]
         return _head(header, "chat.completion") | {"choices": choices, "usage": _usage(reply)}
 
     def opening(self, header: ReplyHeader, prompt_tokens: int) -> bytes:
+        """Begin the stream with a chunk that holds only the role."""
         self._head = _head(header, "chat.completion.chunk")
         return self._chunk(0, {"role": "assistant"})
 
     def keep_alive(self) -> bytes:
+        """Write a comment line, which clients skip."""
         return b": keep-alive\n\n"
 
     def delta(self, delta: Delta) -> bytes:
-        return self._chunk(0, {"content" if delta.kind == "text" else "reasoning_content": delta.text})
+        """Write a chunk with more of the first choice's reasoning or text."""
+        field = "content" if delta.kind == "text" else "reasoning_content"
+        return self._chunk(0, {field: delta.text})
 
     def closing(self, reply: Reply) -> bytes:
+        """Write each choice's calls and finish reason, the usage if it was asked for, and `[DONE]`."""
         chunks = []
         for index, choice in enumerate(reply.choices):
-            message = _spell(choice.message)
-            calls = [{"index": place, **call} for place, call in enumerate(message.pop("tool_calls", ()))]
-            if index:
+            message = _message_json(choice.message)
+            calls = message.pop("tool_calls", ())
+            if index > 0:  # Only the first choice was streamed in deltas.
                 chunks.append(self._chunk(index, message))
-            elif message["content"] == "":
+            elif message["content"] == "":  # No delta carried text, and a client would report null.
                 chunks.append(self._chunk(index, {"content": ""}))
-            chunks += [self._chunk(index, {"tool_calls": [call]}) for call in calls]
+            for position, call in enumerate(calls):
+                chunks.append(self._chunk(index, {"tool_calls": [{"index": position, **call}]}))
             chunks.append(self._chunk(index, {}, _ending(choice)))
         if self._sends_usage:
             chunks.append(wire.event(self._head | {"choices": [], "usage": _usage(reply)}, named=False))
         return b"".join([*chunks, b"data: [DONE]\n\n"])
 
     def failure(self, error: GatewayError) -> bytes:
+        """End the stream with an error event."""
         return wire.event(self.error(error), named=False)
 
     def _chunk(self, index: int, delta: Json, ending: Json | None = None) -> bytes:
         choice = {"index": index, "delta": delta, **(ending or {"finish_reason": None})}
         return wire.event(self._head | {"choices": [choice]}, named=False)
+
+
+def _to_messages(items: list[_Message], earlier: Sequence[Message]) -> tuple[Message, ...]:
+    return (*earlier, *map(_message, items))
 
 
 def _message(sent: _Message) -> Message:
@@ -169,9 +189,14 @@ def _tool(sent: _Tool) -> Tool:
 
 
 def _sampling(sent: _Body) -> Json:
-    same_name = ("temperature", "top_p", "min_p", "seed", "frequency_penalty", "presence_penalty", "repetition_penalty")
-    return wire.given(
-        **{name: getattr(sent, name) for name in same_name},
+    return wire.without_none(
+        temperature=sent.temperature,
+        top_p=sent.top_p,
+        min_p=sent.min_p,
+        seed=sent.seed,
+        frequency_penalty=sent.frequency_penalty,
+        presence_penalty=sent.presence_penalty,
+        repetition_penalty=sent.repetition_penalty,
         top_k=-1 if sent.top_k == 0 else sent.top_k,
         max_tokens=sent.max_completion_tokens or sent.max_tokens,
         stop=wire.stop_strings(sent.stop),
@@ -182,27 +207,37 @@ def _sampling(sent: _Body) -> Json:
 def _schema(sent: _Format | None) -> Json | None:
     if sent is None or sent.type == "text":
         return None
-    return (sent.json_schema and sent.json_schema.schema) or wire.ANY_OBJECT
+    if sent.json_schema and sent.json_schema.schema:
+        return sent.json_schema.schema
+    return wire.ANY_OBJECT
 
 
 def _head(header: ReplyHeader, kind: str) -> Json:
     return {"id": f"chatcmpl-{header.id}", "object": kind, "created": header.created_at, "model": header.model}
 
 
-def _spell(message: Message) -> Json:
-    calls = [
-        {"id": call.id, "type": "function", "function": {"name": call.name, "arguments": call.arguments}}
-        for call in message.calls
-    ]
-    content = message.text or (None if calls else "")
-    extras = wire.given(reasoning_content=message.reasoning or None, tool_calls=calls or None)
-    return {"role": "assistant", "content": content, **extras}
+def _message_json(message: Message) -> Json:
+    fields: Json = {"role": "assistant", "content": message.text}
+    if message.reasoning:
+        fields["reasoning_content"] = message.reasoning
+    if message.calls:
+        fields["content"] = message.text or None
+        fields["tool_calls"] = [
+            {"id": call.id, "type": "function", "function": {"name": call.name, "arguments": call.arguments}}
+            for call in message.calls
+        ]
+    return fields
 
 
 def _ending(choice: Choice) -> Json:
-    stopped = "tool_calls" if choice.message.calls else "stop"
+    if choice.finish_reason is not FinishReason.STOP:
+        finish_reason = "length"
+    elif choice.message.calls:
+        finish_reason = "tool_calls"
+    else:
+        finish_reason = "stop"
     logprobs = choice.logprobs and {"content": [_scored(*token) for token in choice.logprobs], "refusal": None}
-    return {"logprobs": logprobs, "finish_reason": stopped if choice.finish_reason is FinishReason.STOP else "length"}
+    return {"logprobs": logprobs, "finish_reason": finish_reason}
 
 
 def _scored(text: str, logprob: float) -> Json:

@@ -1,4 +1,4 @@
-"""OpenAI's Responses: a reply as output items, and the events that build them."""
+"""Translates a reply into the output items of OpenAI's Responses API, and the events that stream them."""
 
 import itertools
 
@@ -16,24 +16,32 @@ from recorder.terms import FinishReason
 
 
 class Responses:
+    """The `Translation` of one request to `/responses`. The request's side is in `responses_input`."""
+
     def __init__(self, body: bytes, reader: BodyReader) -> None:
-        read = reader.read(body, Body, "input", to_messages)
-        self._sent, (self.request, self._offered) = read.sent, translate(read)
+        decoded = reader.read(body, Body, "input", to_messages)
+        self.request, self._offered = translate(decoded)
+        self._sent = decoded.sent
         self._header = ReplyHeader("", "", 0)
         self._sequence = itertools.count()
         self._finished_items = 0
-        self._open: str | None = None
+        self._open_kind: str | None = None
+        """Whether the item that is being streamed is reasoning or text. `_pieces` holds what it has so far."""
         self._pieces: list[str] = []
 
     @staticmethod
     def error(error: GatewayError) -> Json:
+        """Build the body of an error response."""
         return wire.openai_error(error)
 
     def whole(self, header: ReplyHeader, reply: Reply) -> Json:
+        """Build the body of a reply that isn't streamed."""
         self._header = header
         choice = reply.choices[0]
         message = choice.message
-        output = [self._text_item("reasoning", message.reasoning)] if message.reasoning else []
+        output = []
+        if message.reasoning:
+            output.append(self._text_item("reasoning", message.reasoning))
         if message.text or not (message.reasoning or message.calls):
             output.append(self._text_item("text", message.text))
         usage = {
@@ -49,26 +57,36 @@ class Responses:
         return self._response("incomplete") | result | {"incomplete_details": {"reason": "max_output_tokens"}}
 
     def opening(self, header: ReplyHeader, prompt_tokens: int) -> bytes:
+        """Begin the stream with a response that has no output yet."""
         self._header = header
         return self._event("created", response=self._response("in_progress")) + self.keep_alive()
 
     def keep_alive(self) -> bytes:
-        return self._event("in_progress", response=self._response("in_progress"))  # Codex ignores SSE comments.
+        """Repeat the `in_progress` event, since Codex doesn't count an SSE comment as a sign of life."""
+        return self._event("in_progress", response=self._response("in_progress"))
 
     def delta(self, delta: Delta) -> bytes:
-        events = b"" if self._open == delta.kind else self._end_text() + self._begin_text(delta.kind)
+        """Add to the open reasoning or text item, after beginning one if the kind has changed."""
+        events = b""
+        if self._open_kind != delta.kind:
+            events = self._end_text() + self._begin_text(delta.kind)
         self._pieces.append(delta.text)
         return events + self._text_event(delta.kind, "delta", delta=delta.text)
 
     def closing(self, reply: Reply) -> bytes:
+        """Write the items that no delta carried, and then the whole response."""
         response = self.whole(self._header, reply)
         events = [self._end_text()]
         for item in response["output"][self._finished_items :]:
-            is_empty_reply = item["type"] == "message"
-            events.append(self.delta(Delta("text", "")) + self._end_text() if is_empty_reply else self._call(item))
+            if item["type"] == "message":  # The reply is empty, or a delta would have begun this item.
+                events.append(self.delta(Delta("text", "")))
+                events.append(self._end_text())
+            else:
+                events.append(self._call_events(item))
         return b"".join([*events, self._event(response["status"], response=response)])
 
     def failure(self, error: GatewayError) -> bytes:
+        """End the stream with an error event."""
         details = {"code": "server_error" if error.status >= 500 else error.code, "message": str(error)}
         return self._event("failed", response=self._response("failed") | {"error": details})
 
@@ -93,43 +111,47 @@ class Responses:
         }
 
     def _text_item(self, kind: str, text: str | None) -> Json:
-        """With no text, the item as it is announced."""
+        """A reasoning or message item. With None for its text, it is the empty item that a stream announces."""
         item = {"id": self._item_id(kind), "content": [] if text is None else [_part(kind, text)]}
         if kind == "reasoning":
             return item | {"type": "reasoning", "summary": []}
         return item | {"type": "message", "role": "assistant", "status": "in_progress" if text is None else "completed"}
 
     def _item_id(self, kind: str) -> str:
-        return f"{'rs' if kind == 'reasoning' else 'msg'}_{self._header.id}"
+        prefix = "rs" if kind == "reasoning" else "msg"
+        return f"{prefix}_{self._header.id}"
 
     def _call_item(self, call: Call) -> Json:
         offered = self._offered.get(call.name)
-        name = wire.given(name=offered.name, namespace=offered.namespace) if offered else {"name": call.name}
+        name = wire.without_none(name=offered.name, namespace=offered.namespace) if offered else {"name": call.name}
         item = {"call_id": call.id, **name, "status": "completed"}
         serial = call.id.removeprefix("call_")
         if offered and offered.is_custom:
             text = msgspec.json.decode(call.arguments).get(CUSTOM_INPUT)
-            # If the model didn't use the one argument, the tool gets what it did write, and can complain of that.
-            text = text if isinstance(text, str) else call.arguments
+            if not isinstance(text, str):  # The model didn't use the one argument. The tool gets what it did write.
+                text = call.arguments
             return item | {"type": "custom_tool_call", "id": f"ctc_{serial}", "input": text}
         return item | {"type": "function_call", "id": f"fc_{serial}", "arguments": call.arguments}
 
     def _begin_text(self, kind: str) -> bytes:
-        self._open, self._pieces = kind, []
+        self._open_kind = kind
+        self._pieces = []
         added = self._item_event("added", self._text_item(kind, None))
         return added + self._event("content_part.added", **self._place(kind), part=_part(kind, ""))
 
     def _end_text(self) -> bytes:
-        if not self._open:
+        kind = self._open_kind
+        if not kind:
             return b""
-        kind, text, self._open = self._open, "".join(self._pieces), None
+        self._open_kind = None
+        text = "".join(self._pieces)
         return (
             self._text_event(kind, "done", text=text)
             + self._event("content_part.done", **self._place(kind), part=_part(kind, text))
             + self._item_event("done", self._text_item(kind, text))
         )
 
-    def _call(self, item: Json) -> bytes:
+    def _call_events(self, item: Json) -> bytes:
         field = "arguments" if item["type"] == "function_call" else "input"
         place = {"item_id": item["id"], "output_index": self._finished_items}
         return (
@@ -146,10 +168,12 @@ class Responses:
 
     def _item_event(self, stage: str, item: Json) -> bytes:
         event = self._event(f"output_item.{stage}", output_index=self._finished_items, item=item)
-        self._finished_items += stage == "done"
+        if stage == "done":
+            self._finished_items += 1
         return event
 
     def _place(self, kind: str) -> Json:
+        """The fields by which an event points at the text that is being streamed."""
         return {"item_id": self._item_id(kind), "output_index": self._finished_items, "content_index": 0}
 
     def _event(self, kind: str, /, **fields: object) -> bytes:

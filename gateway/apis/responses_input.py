@@ -1,4 +1,4 @@
-"""The request side of OpenAI's Responses: items and three kinds of tool to messages and functions."""
+"""Translates a request to OpenAI's Responses API: its items into messages, and its tools into plain functions."""
 
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
@@ -10,7 +10,7 @@ from msgspec.structs import replace
 
 from gateway import limits
 from gateway.apis import wire
-from gateway.apis.reader import Read
+from gateway.apis.reader import DecodedBody
 from gateway.apis.wire import Json
 from gateway.errors import InvalidRequest
 from gateway.request import Request
@@ -62,6 +62,8 @@ class _ToolChoice(Struct):
 
 
 class Body(Struct):
+    """The fields of a request that the gateway uses, or has to refuse."""
+
     input: str | list[_Item] = []
     model: str | None = None
     instructions: str | None = None
@@ -83,43 +85,64 @@ class Offered:
     """A tool as the model sees it, and as the harness knows it."""
 
     tool: Tool
+    """The function that the model sees. Its name includes the namespace."""
     name: str
+    """The harness's name for it, within the namespace."""
     namespace: str | None
     is_custom: bool
 
 
-def translate(read: Read[Body]) -> tuple[Request, dict[str, Offered]]:
-    sent = read.sent
+def translate(decoded: DecodedBody[Body]) -> tuple[Request, dict[str, Offered]]:
+    """Make the neutral request. Also return its tools by the names that the model sees, to translate calls back."""
+    sent = decoded.sent
     for name in ("background", "conversation", "prompt"):
         if getattr(sent, name):
             raise InvalidRequest(f"`{name}` isn't supported. Send the history, or a previous_response_id.")
-    additional = [] if isinstance(sent.input, str) else [tool for item in sent.input for tool in item.tools]
-    if additional:
-        limits.check_shape(msgspec.json.encode(additional))
-    try:
-        listed = msgspec.convert(sent.tools or [], list[_Tool]) + additional
-    except msgspec.ValidationError as error:
-        raise InvalidRequest(f"Invalid tools: {error}.") from None
     hosted: list[str] = []
-    offered = {each.tool.name: each for each in _offer(listed, None, hosted)}
-    text_format = (sent.text and sent.text.format) or _Format()
+    offered = {each.tool.name: each for each in _offer(_listed_tools(sent), None, hosted)}
+    tool_choice = sent.tool_choice or "auto"
+    forced_tool = None
+    if isinstance(tool_choice, _ToolChoice):
+        forced_tool = tool_choice.name
+        tool_choice = "required"
     request = Request(
-        messages=read.messages,
+        messages=decoded.messages,
         instructions=sent.instructions,
         continues=sent.previous_response_id.removeprefix(ID_PREFIX) if sent.previous_response_id else None,
         tools=tuple(each.tool for each in offered.values()),
-        sampling=wire.given(max_tokens=sent.max_output_tokens, temperature=sent.temperature, top_p=sent.top_p),
-        tool_choice="required" if isinstance(sent.tool_choice, _ToolChoice) else sent.tool_choice or "auto",
-        forced_tool=sent.tool_choice.name if isinstance(sent.tool_choice, _ToolChoice) else None,
-        schema=None if text_format.type == "text" else text_format.schema or wire.ANY_OBJECT,
+        sampling=wire.without_none(max_tokens=sent.max_output_tokens, temperature=sent.temperature, top_p=sent.top_p),
+        tool_choice=tool_choice,
+        forced_tool=forced_tool,
+        schema=_schema(sent.text),
         stream=bool(sent.stream),
-        fields_passed_over=read.unused,
+        fields_passed_over=decoded.unused,
         tools_passed_over=tuple(hosted),
     )
     return request, offered
 
 
+def _listed_tools(sent: Body) -> list[_Tool]:
+    """The request's `tools`, and then those that items of its input add."""
+    additional: list[_Tool] = []
+    if isinstance(sent.input, list):
+        for item in sent.input:
+            additional += item.tools
+    if additional:
+        limits.check_shape(msgspec.json.encode(additional))
+    try:
+        return msgspec.convert(sent.tools or [], list[_Tool]) + additional
+    except msgspec.ValidationError as error:
+        raise InvalidRequest(f"Invalid tools: {error}.") from None
+
+
+def _schema(text: _Text | None) -> Json | None:
+    if text is None or text.format is None or text.format.type == "text":
+        return None
+    return text.format.schema or wire.ANY_OBJECT
+
+
 def _offer(tools: Iterable[_Tool], namespace: str | None, hosted: list[str]) -> Iterator[Offered]:
+    """Flatten tools into functions. The types of those that only OpenAI could run are added to `hosted` instead."""
     for tool in tools:
         if tool.type not in ("function", "custom", "namespace"):
             hosted.append(tool.type)
@@ -134,8 +157,10 @@ def _offer(tools: Iterable[_Tool], namespace: str | None, hosted: list[str]) -> 
 
 
 def _custom_parameters(grammar: _Grammar | None) -> Json:
-    rule = f" It must follow this {grammar.syntax} grammar:\n{grammar.definition}" if grammar and grammar.syntax else ""
-    argument = {"type": "string", "description": f"The tool's whole input.{rule}"}
+    description = "The tool's whole input."
+    if grammar and grammar.syntax:
+        description += f" It must follow this {grammar.syntax} grammar:\n{grammar.definition}"
+    argument = {"type": "string", "description": description}
     return {"type": "object", "properties": {CUSTOM_INPUT: argument}, "required": [CUSTOM_INPUT]}
 
 
@@ -144,9 +169,14 @@ def _full_name(namespace: str | None, name: str) -> str:
 
 
 def to_messages(items: str | list[_Item], earlier: Sequence[Message]) -> tuple[Message, ...]:
-    """One reply comes back as several items in a row: its reasoning, its text and each of its calls."""
+    """Translate input items, and return them added to the `earlier` messages.
+
+    A harness replays one reply as several items in a row: its reasoning, its text and each call. They are joined again.
+    """
+    if isinstance(items, str):
+        items = [_Item(role="user", content=items)]
     messages = list(earlier)
-    for item in [_Item(role="user", content=items)] if isinstance(items, str) else items:
+    for item in items:
         if item.type == "additional_tools":
             continue
         part = _message(item)
@@ -160,7 +190,10 @@ def to_messages(items: str | list[_Item], earlier: Sequence[Message]) -> tuple[M
 
 
 def _can_follow(reply: Message, part: Message) -> bool:
-    return not (part.reasoning and (reply.text or reply.calls)) and not (part.text and reply.text)
+    """Whether `part` belongs to `reply`. Reasoning after text or calls begins a new reply, as does a second text."""
+    if part.reasoning and (reply.text or reply.calls):
+        return False
+    return not (part.text and reply.text)
 
 
 def _message(item: _Item) -> Message:

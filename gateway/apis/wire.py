@@ -25,38 +25,49 @@ ANY_OBJECT: Json = {"type": "object"}
 
 
 class Translation(Protocol):
-    """One request in one API. A stream is `opening`, then any number of `keep_alive` and `delta`, then an end."""
+    """Translates one request from an API's format, and its reply back into that format.
+
+    A streamed reply is `opening`, then any number of `keep_alive` and `delta`, and then `closing` or `failure`.
+    """
 
     request: Request
 
-    def __init__(self, body: bytes, reader: BodyReader) -> None: ...
+    def __init__(self, body: bytes, reader: BodyReader) -> None:
+        """Decode `body` into `request` with the session's `reader`, or raise `InvalidRequest`."""
 
     @staticmethod
-    def error(error: GatewayError) -> Json: ...
+    def error(error: GatewayError) -> Json:
+        """Build the body of an error response."""
 
-    def whole(self, header: ReplyHeader, reply: Reply) -> Json: ...
+    def whole(self, header: ReplyHeader, reply: Reply) -> Json:
+        """Build the body of a reply that isn't streamed."""
 
-    def opening(self, header: ReplyHeader, prompt_tokens: int) -> bytes: ...
+    def opening(self, header: ReplyHeader, prompt_tokens: int) -> bytes:
+        """Write the events that begin a stream, before any of the reply is known."""
 
-    def keep_alive(self) -> bytes: ...
+    def keep_alive(self) -> bytes:
+        """Write something that keeps the harness from timing out, and adds nothing to the reply."""
 
     def delta(self, delta: Delta) -> bytes:
-        """More of the first choice. All of its reasoning comes before any of its text."""
+        """Write more of the first choice. All of its reasoning comes before any of its text."""
 
     def closing(self, reply: Reply) -> bytes:
-        """Whatever the deltas didn't carry, and the last event."""
+        """Write whatever the deltas didn't carry, and the stream's last event."""
 
-    def failure(self, error: GatewayError) -> bytes: ...
+    def failure(self, error: GatewayError) -> bytes:
+        """End a stream with an error, when it is too late to send an error status."""
 
 
 class Part(Struct):
+    """One part of a message's content, in either of OpenAI's APIs."""
+
     type: str = "text"
     text: str = ""
     refusal: str = ""
 
 
 def text_of(content: str | Iterable[Part] | None) -> str:
-    """A string equals its parts, put end to end."""
+    """Get the text of a message's content. Parts are joined with nothing between them, and must all be text."""
     if content is None or isinstance(content, str):
         return content or ""
     return "".join(map(_part_text, content))
@@ -69,24 +80,31 @@ def _part_text(part: Part) -> str:
 
 
 def unsupported_content(kind: str) -> InvalidRequest:
+    """Make the error for content of the type `kind`, which isn't text."""
     return InvalidRequest(
         f"Content of type {kind!r} isn't supported. Tokentape records text: no images, audio or files."
     )
 
 
-def given(**values: Any) -> Json:
+def without_none(**values: Any) -> Json:
+    """Make a dict of those arguments that aren't None."""
     return {name: value for name, value in values.items() if value is not None}
 
 
 def stop_strings(stop: str | list[str] | None) -> tuple[str, ...] | None:
-    return tuple(filter(None, [stop] if isinstance(stop, str) else stop or ())) or None
+    """Get a request's stop strings without the empty ones, or None if that leaves none."""
+    if isinstance(stop, str):
+        stop = [stop]
+    return tuple(string for string in stop or () if string) or None
 
 
 def event(data: Json, *, named: bool) -> bytes:
+    """Write one server-sent event. A `named` one also has an `event:` line, with the data's `type`."""
     name = f"event: {data['type']}\n" if named else ""
     return b"%sdata: %s\n\n" % (name.encode(), msgspec.json.encode(data))
 
 
 def openai_error(error: GatewayError) -> Json:
+    """Build an error's body in the form that OpenAI's SDKs read."""
     kind = "server_error" if error.status >= 500 else "invalid_request_error"
     return {"error": {"message": str(error), "type": kind, "param": None, "code": error.code}}

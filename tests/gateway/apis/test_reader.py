@@ -43,3 +43,11 @@ def test_a_body_that_only_adds_items_is_not_decoded_again(name, monkeypatch):
     expected = outcome(name, long, BodyReader())
     monkeypatch.delattr(reader, "_decode")
     assert outcome(name, long, remembering) == expected
+
+
+@pytest.mark.parametrize("text", ["Hi.", "Hi. " * 200])
+def test_items_added_to_an_earlier_copy_of_the_history_are_not_taken_for_messages(text):
+    message, remembering = {"role": "user", "content": text}, BodyReader()
+    for copy in ([message], [message, message]):
+        body = json.dumps({"copy": copy, "messages": [message]}).encode()
+        assert len(outcome("chat", body, remembering).messages) == 1
