@@ -1,6 +1,7 @@
-"""The KV caches of running sequences, padded on the left into one batch, and those kept for later turns."""
+"""The embedded engine's KV caches: those of the running jobs as one batch, and those kept for later turns."""
 
 from collections.abc import Sequence
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -19,7 +20,10 @@ _PREFILL_CHUNK = 1024
 
 
 class Batch:
-    """Rows join and leave between steps. Row i holds `lengths[i]` real positions, at its right end."""
+    """Runs the network on several jobs at once, with one row of a shared KV cache for each.
+
+    Rows join and leave between steps. They are padded on the left, so every row's newest token is in the last column.
+    """
 
     def __init__(self, network: Any, routing: Routing) -> None:
         self._network = network
@@ -30,11 +34,16 @@ class Batch:
         self._lengths: list[int] = []
 
     def join(self, prompt: TokenIds, known: KV) -> torch.Tensor:
-        """Read a prompt, whose first positions are `known`, into a new last row. Gives the next token's logits."""
-        kv, routes = known, []
+        """Read `prompt` into a new last row, and return the next token's logits.
+
+        `known` is the cache of the prompt's first positions, which aren't read again.
+        """
+        kv = known
+        routes = []
         for start in range(_width(known), len(prompt), _PREFILL_CHUNK):
             logits, kv = self._forward([prompt[start : start + _PREFILL_CHUNK].tolist()], kv)
-            routes += [] if self.routes is None else [self.routes]
+            if self.routes is not None:
+                routes.append(self.routes)
         self.routes = torch.cat(routes) if routes else None
         if self._kv:
             width = max(_width(kv), _width(self._kv))
@@ -47,21 +56,25 @@ class Batch:
         return logits[0]
 
     def step(self, token_ids: Sequence[int]) -> torch.Tensor:
-        """Add one token to each row. Gives each row's next logits."""
+        """Add one token to each row, and return each row's next logits."""
         lengths = torch.tensor(self._lengths, device=self._network.device)[:, None]
         columns_left = torch.arange(_width(self._kv), -1, -1, device=lengths.device)
+        is_real = columns_left <= lengths  # The new token's column, and the row's own before it. The rest is padding.
         rows = [[token_id] for token_id in token_ids]
-        logits, self._kv = self._forward(rows, self._kv, attention_mask=columns_left <= lengths, position_ids=lengths)
+        logits, self._kv = self._forward(rows, self._kv, attention_mask=is_real, position_ids=lengths)
         self._lengths = [length + 1 for length in self._lengths]
         return logits
 
     def leave(self, row: int) -> KV:
-        """Take a row out, and give its cache."""
+        """Take a row out, and return its cache without the padding. The rows after it move up."""
+        others = [index for index in range(len(self._lengths)) if index != row]
         length = self._lengths.pop(row)
         own = [(k[row : row + 1, :, -length:].clone(), v[row : row + 1, :, -length:].clone()) for k, v in self._kv]
-        others = [index + (index >= row) for index in range(len(self._lengths))]
-        width = max(self._lengths, default=0)
-        self._kv = [(k[others, :, -width:], v[others, :, -width:]) for k, v in self._kv] if others else []
+        if others:
+            width = max(self._lengths)
+            self._kv = [(k[others, :, -width:], v[others, :, -width:]) for k, v in self._kv]
+        else:
+            self._kv = []
         return own
 
     def _forward(self, rows: list[list[int]], kv: KV, **inputs: torch.Tensor) -> tuple[torch.Tensor, KV]:
@@ -72,24 +85,38 @@ class Batch:
         return logits[:, -1], [(layer.keys, layer.values) for layer in cache.layers]
 
 
+@dataclass(frozen=True, slots=True, eq=False)
+class _Prefix:
+    token_ids: TokenIds
+    kv: KV
+    size: int
+    """The bytes that `kv` takes."""
+
+
 class PrefixCache:
-    """The caches of finished sequences, so that a session's next turn reads only what it adds."""
+    """Keeps up to `max_bytes` of finished jobs' caches, so that a session's next turn reads only what it adds."""
 
     def __init__(self, max_bytes: int) -> None:
         self._max_bytes = max_bytes
-        self._entries: list[tuple[TokenIds, KV, int]] = []
+        self._entries: list[_Prefix] = []
 
     def find(self, wanted: TokenIds) -> KV:
-        """The cache of the longest known start of `wanted`."""
-        shared = [(_shared_length(ids, wanted), kv) for ids, kv, _ in self._entries]
-        length, kv = max(shared, key=lambda entry: entry[0], default=(0, []))
-        return [(keys[:, :, :length], values[:, :, :length]) for keys, values in kv] if length else []
+        """Return the cache of the longest known start of `wanted`. It is empty if no start is known."""
+        best = max(self._entries, key=lambda entry: _shared_length(entry.token_ids, wanted), default=None)
+        if best is None:
+            return []
+        length = _shared_length(best.token_ids, wanted)
+        if not length:
+            return []
+        return [(keys[:, :, :length], values[:, :, :length]) for keys, values in best.kv]
 
     def keep(self, token_ids: TokenIds, kv: KV) -> None:
-        token_ids = token_ids[: _width(kv)]
-        self._entries = [entry for entry in self._entries if _shared_length(entry[0], token_ids) < len(entry[0])]
-        self._entries.append((token_ids, kv, sum(keys.nbytes + values.nbytes for keys, values in kv)))
-        while sum(size for _, _, size in self._entries) > self._max_bytes:
+        """Keep the cache `kv` of `token_ids`. It replaces those that it extends, and the oldest go to make room."""
+        token_ids = token_ids[: _width(kv)]  # The last sampled token was never read.
+        self._entries = [entry for entry in self._entries if not _starts_with(token_ids, entry.token_ids)]
+        size = sum(keys.nbytes + values.nbytes for keys, values in kv)
+        self._entries.append(_Prefix(token_ids, kv, size))
+        while sum(entry.size for entry in self._entries) > self._max_bytes:
             del self._entries[0]
 
 
@@ -99,6 +126,10 @@ def _width(kv: KV) -> int:
 
 def _stack(rows: torch.Tensor, row: torch.Tensor, width: int) -> torch.Tensor:
     return torch.cat([pad(part, (0, 0, width - part.shape[2], 0)) for part in (rows, row)])
+
+
+def _starts_with(token_ids: TokenIds, start: TokenIds) -> bool:
+    return _shared_length(token_ids, start) == len(start)
 
 
 def _shared_length(first: TokenIds, second: TokenIds) -> int:

@@ -17,7 +17,7 @@ import transformers
 from gateway.backends.base import Backend, EngineInfo, Generation, Job, OnTokens
 from gateway.backends.embedded.batch import Batch, PrefixCache
 from gateway.backends.embedded.routing import Routing
-from gateway.backends.embedded.sequence import Sequence
+from gateway.backends.embedded.running_job import Report, RunningJob
 from gateway.backends.embedded.weights import fitting_weights
 from gateway.errors import EngineError, EngineRefused, SetupError
 from gateway.templates.model import ChatModel
@@ -30,23 +30,38 @@ _ATTENTION_LAYERS = {"full_attention", "sliding_attention", "chunked_attention"}
 
 
 class EmbeddedEngine(Backend):
+    """The backend that samples with transformers, in the gateway's own process.
+
+    Only the engine's thread touches the batch, the prefix cache and the weights. Other threads reach it by a queue.
+
+    Args:
+        network: The transformers model, as `load_network` returns it.
+        model: Its vocabulary and stop tokens.
+        seed: Seeds the sampling. By default it is random.
+    """
+
     def __init__(self, network: Any, model: ChatModel, seed: int | None = None) -> None:
         config = network.config.get_text_config()
-        if other := set(getattr(config, "layer_types", None) or ()) - _ATTENTION_LAYERS:
-            raise SetupError(f"The embedded engine can't run {other.pop()} layers. Serve this model with --engine.")
+        unsupported = set(getattr(config, "layer_types", None) or ()) - _ATTENTION_LAYERS
+        if unsupported:
+            kind = unsupported.pop()
+            raise SetupError(f"The embedded engine can't run {kind} layers. Serve this model with --engine.")
         self._network = network
         self._model = model
         self._version = "0"
         self._generator = torch.Generator(network.device)
         self._generator.manual_seed(self._generator.seed() if seed is None else seed)
-        self._waiting: queue.SimpleQueue[Sequence | Callable[[], None] | None] = queue.SimpleQueue()
-        self._running: list[Sequence] = []
+        self._waiting: queue.SimpleQueue[RunningJob | Callable[[], None] | None] = queue.SimpleQueue()
+        """Work for the thread: a job to admit, a function to call, or None to make it stop."""
+        self._running: list[RunningJob] = []
+        """One job for each row of the batch, in the same order."""
         self._routing = Routing(network)
         self._batch = Batch(network, self._routing)
         self._prefixes = PrefixCache(_PREFIX_CACHE_BYTES)
         self._thread = threading.Thread(target=self._run, name="tokentape-engine", daemon=True)
 
     async def start(self) -> EngineInfo:
+        """Start the engine's thread, and describe the engine."""
         self._thread.start()
         return EngineInfo(
             kind="embedded",
@@ -58,34 +73,48 @@ class EmbeddedEngine(Backend):
         )
 
     async def generate(self, job: Job, on_tokens: OnTokens | None = None) -> Generation:
+        """Sample one reply, passing each new id to `on_tokens`. A cancelled job leaves the batch at the next step."""
         if job.extras.adapter:
             raise EngineRefused("The embedded engine has no LoRA adapters. Merge the adapter, or use --engine.")
-        matcher = await asyncio.to_thread(lambda: self._grammars.matcher(job.grammar)) if job.grammar else None
-        reports: asyncio.Queue[object] = asyncio.Queue()
-        soon = asyncio.get_running_loop().call_soon_threadsafe
-        sequence = Sequence(job, self._model.vocabulary, matcher, lambda report: soon(reports.put_nowait, report))
-        self._waiting.put(sequence)
+        matcher = None
+        if job.grammar:
+            matcher = await asyncio.to_thread(lambda: self._grammars.matcher(job.grammar))
+        reports: asyncio.Queue[Report] = asyncio.Queue()
+        loop = asyncio.get_running_loop()
+
+        def send(report: Report) -> None:
+            loop.call_soon_threadsafe(reports.put_nowait, report)
+
+        running = RunningJob(job, self._model.vocabulary, matcher, send)
+        self._waiting.put(running)
         try:
-            while not isinstance(report := await reports.get(), Generation):
+            while True:
+                report = await reports.get()
+                if isinstance(report, Generation):
+                    return report
                 if isinstance(report, EngineError):
                     raise report
-                if on_tokens and isinstance(report, int):
+                if on_tokens:
                     on_tokens([report])
         finally:
-            sequence.abandoned = True
-        return report
+            running.abandoned = True
 
     async def version(self) -> str:
+        """Return the label that the current weights were loaded under. The first weights are version 0."""
         return self._version
 
     async def load_weights(self, source: str | Mapping[str, torch.Tensor], version: str) -> None:
-        """Take new weights from a folder or a state dict. Running jobs are aborted, for the gateway to resume."""
+        """Take new weights from `source`, a folder or a state dict, and label them `version`.
+
+        Running jobs end as aborted, with what they have sampled so far, for the gateway to resume.
+        """
         weights = await asyncio.to_thread(fitting_weights, self._network, source)
         done: Future[None] = Future()
         self._waiting.put(lambda: self._swap(weights, version, done))
         await asyncio.shield(asyncio.wrap_future(done))
 
     async def close(self) -> None:
+        """Stop the engine's thread, and take its hooks off the network."""
         self._waiting.put(None)
         await asyncio.to_thread(self._thread.join)
         self._routing.remove()
@@ -103,45 +132,65 @@ class EmbeddedEngine(Backend):
         while True:
             try:
                 with torch.inference_mode():
-                    if not self._running or (len(self._running) < _MAX_BATCH and not self._waiting.empty()):
-                        if (work := self._waiting.get()) is None:
+                    if self._should_take_work():
+                        work = self._waiting.get()
+                        if work is None:
                             return
-                        self._admit(work) if isinstance(work, Sequence) else work()
+                        if isinstance(work, RunningJob):
+                            self._admit(work)
+                        else:
+                            work()
                     else:
                         self._step()
                     self._retire()
             except Exception as error:  # Out of memory, say. The batch is lost, and the engine goes on.
                 log.exception("The embedded engine failed.")
-                for sequence in self._running:
-                    sequence.report(EngineError(f"The embedded engine failed: {error}"))
-                self._running, self._batch = [], Batch(self._network, self._routing)
+                for running in self._running:
+                    running.report(EngineError(f"The embedded engine failed: {error}"))
+                self._clear_batch()
                 self._routing.forget()
 
-    def _admit(self, sequence: Sequence) -> None:
-        if not sequence.abandoned:
-            self._running.append(sequence)
-            prompt, experts_from = sequence.job.prompt, sequence.job.extras.experts_from
-            # What is read again is the last token, for its logits, and every token whose experts are wanted.
-            logits = self._batch.join(prompt, self._prefixes.find(prompt[:-1][:experts_from]))
-            sequence.sample(logits, self._batch.routes, self._generator)
+    def _should_take_work(self) -> bool:
+        """An idle engine waits for work. A busy one takes what is already waiting, while its batch has room."""
+        if not self._running:
+            return True
+        return len(self._running) < _MAX_BATCH and not self._waiting.empty()
+
+    def _admit(self, running: RunningJob) -> None:
+        if running.abandoned:
+            return
+        self._running.append(running)
+        job = running.job
+        # The last token has to be read for its logits, and so does every token whose experts are wanted.
+        may_be_cached = job.prompt[:-1][: job.extras.experts_from]
+        logits = self._batch.join(job.prompt, self._prefixes.find(may_be_cached))
+        running.sample(logits, self._batch.routes, self._generator)
 
     def _step(self) -> None:
-        logits = self._batch.step([sequence.token_ids[-1] for sequence in self._running])
+        logits = self._batch.step([running.token_ids[-1] for running in self._running])
         routes = self._batch.routes
-        for row, sequence in enumerate(self._running):
-            sequence.sample(logits[row], None if routes is None else routes[row : row + 1], self._generator)
+        for row, running in enumerate(self._running):
+            own_routes = None if routes is None else routes[row : row + 1]
+            running.sample(logits[row], own_routes, self._generator)
 
     def _retire(self) -> None:
-        for row, sequence in reversed(list(enumerate(self._running))):
-            if sequence.ending or sequence.abandoned:
-                self._prefixes.keep(np.append(sequence.job.prompt, sequence.token_ids), self._batch.leave(row))
-                self._running.pop(row).report(sequence.generation(self._version))
+        """Take the jobs that have ended out of the batch, last row first, so that the others keep their numbers."""
+        for row in reversed(range(len(self._running))):
+            running = self._running[row]
+            if running.ending or running.abandoned:
+                self._prefixes.keep(np.append(running.job.prompt, running.token_ids), self._batch.leave(row))
+                del self._running[row]
+                running.report(running.generation(self._version))
+
+    def _clear_batch(self) -> None:
+        self._running = []
+        self._batch = Batch(self._network, self._routing)
 
     def _swap(self, weights: Mapping[str, torch.Tensor], version: str, done: Future[None]) -> None:
-        """Keys and values of the old weights are all dropped, so each token is that of one version alone."""
-        for sequence in self._running:
-            sequence.report(sequence.generation(self._version))
-        self._running, self._batch = [], Batch(self._network, self._routing)
+        """Every KV cache goes with the old weights, so that no token is sampled from a mix of two versions."""
+        for running in self._running:
+            running.report(running.generation(self._version))
+        self._clear_batch()
         self._prefixes = PrefixCache(_PREFIX_CACHE_BYTES)
         try:
             self._network.load_state_dict(weights, strict=False)

@@ -1,4 +1,4 @@
-"""From logits to the distribution that is sampled. The audit scores tokens with the same steps."""
+"""Turns logits into the distribution that is sampled. The audit scores tokens with the same steps."""
 
 from collections.abc import Sequence
 
@@ -7,7 +7,7 @@ import torch
 from gateway.options import Sampling
 
 
-def shape(logits: torch.Tensor, sampling: Sampling, sampled: Sequence[int]) -> torch.Tensor:
+def after_penalties(logits: torch.Tensor, sampling: Sampling, sampled: Sequence[int]) -> torch.Tensor:
     """Apply logit bias and penalties to one position's logits. As in SGLang, penalties count sampled ids only."""
     if not sampling.shapings():
         return logits
@@ -22,21 +22,24 @@ def shape(logits: torch.Tensor, sampling: Sampling, sampled: Sequence[int]) -> t
 
 
 def after_temperature(logits: torch.Tensor, sampling: Sampling) -> torch.Tensor:
-    """Logprobs. Engines leave those of greedy sampling unscaled."""
+    """Turn logits into logprobs at the sampling's temperature. At 0 they stay unscaled, as in other engines."""
     return (logits.float() / (sampling.temperature or 1.0)).log_softmax(-1)
 
 
 def after_top_p(logprobs: torch.Tensor, sampling: Sampling) -> torch.Tensor:
-    """Logprobs over what is left by min-p, top-k and top-p, in that order."""
+    """Drop the tokens that min-p, top-k and top-p exclude, in that order, and normalise the logprobs of the rest."""
     if not sampling.temperature:
         return logprobs
     if sampling.min_p:
         unlikely = logprobs.exp() < sampling.min_p * logprobs.amax(-1, keepdim=True).exp()
         logprobs = logprobs.masked_fill(unlikely, -torch.inf)
     if 0 < sampling.top_k < logprobs.shape[-1]:
-        logprobs = logprobs.masked_fill(logprobs < logprobs.topk(sampling.top_k).values[..., -1:], -torch.inf)
+        lowest_kept = logprobs.topk(sampling.top_k).values[..., -1:]
+        logprobs = logprobs.masked_fill(logprobs < lowest_kept, -torch.inf)
     if sampling.top_p < 1:
         probabilities, order = logprobs.softmax(-1).sort(-1, descending=True)
-        beyond = probabilities.cumsum(-1) - probabilities >= sampling.top_p
-        logprobs = logprobs.masked_fill(beyond.scatter(-1, order, beyond), -torch.inf)
+        mass_before = probabilities.cumsum(-1) - probabilities
+        beyond = mass_before >= sampling.top_p
+        beyond_by_id = beyond.scatter(-1, order, beyond)
+        logprobs = logprobs.masked_fill(beyond_by_id, -torch.inf)
     return logprobs.log_softmax(-1)

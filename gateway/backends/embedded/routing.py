@@ -1,4 +1,4 @@
-"""Sees which experts a mixture-of-experts model sends each token to."""
+"""Records which experts a mixture-of-experts model sends each token to."""
 
 from typing import Any
 
@@ -6,25 +6,34 @@ import torch
 
 
 class Routing:
-    """transformers hands each layer's `experts` module the indices that its router chose."""
+    """Watches the input of each layer's `experts` module, where transformers passes the router's choices."""
 
     def __init__(self, network: Any) -> None:
         self._layers: list[torch.Tensor] = []
         modules = [module for name, module in network.named_modules() if name.endswith(".experts")]
-        self._hooks = [module.register_forward_pre_hook(self._note, with_kwargs=True) for module in modules]
+        self._hooks = [module.register_forward_pre_hook(self._record, with_kwargs=True) for module in modules]
 
     def take(self) -> torch.Tensor | None:
-        """The routes of the last forward pass, shaped (tokens, layers, experts for a token). None if it had none."""
-        layers, self._layers = self._layers, []
+        """Return and forget the routes of the last forward pass, or None if it had none.
+
+        They are shaped (tokens, layers, experts for a token).
+        """
+        layers = self._layers
+        self._layers = []
         return torch.stack(layers, dim=1).to(torch.int16) if layers else None
 
     def forget(self) -> None:
+        """Drop what was recorded of a forward pass that failed part of the way through."""
         self._layers = []
 
     def remove(self) -> None:
+        """Take the hooks off the network."""
         for hook in self._hooks:
             hook.remove()
 
-    def _note(self, _: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
-        given = (value for value in (*args, *kwargs.values()) if isinstance(value, torch.Tensor))
-        self._layers += [value.flatten(0, -2) for value in given if not value.is_floating_point()][:1]
+    def _record(self, _: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+        """Models pass the choices in different places, but always as the first tensor of integers."""
+        for value in (*args, *kwargs.values()):
+            if isinstance(value, torch.Tensor) and not value.is_floating_point():
+                self._layers.append(value.flatten(0, -2))
+                return

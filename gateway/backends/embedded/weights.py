@@ -1,4 +1,4 @@
-"""A model's weights, for the embedded engine and the audit."""
+"""Loads and runs a model's weights, for the embedded engine and the audit."""
 
 import inspect
 from collections.abc import Mapping
@@ -14,7 +14,10 @@ DTYPES = {"float32": torch.float32, "bfloat16": torch.bfloat16, "float16": torch
 
 
 def load_network(name: str, device: str | None = None, dtype: str | None = None) -> Any:
-    """By default: on a GPU in the weights' own dtype if there is one, else on the CPU in float32."""
+    """Load the transformers model `name`, a folder or a hub name, for inference.
+
+    `device` defaults to a GPU if there is one. `dtype` defaults to float32 on the CPU, and else to the weights' own.
+    """
     device = device or ("cuda" if torch.cuda.is_available() else "cpu")
     dtype = dtype or ("float32" if device == "cpu" else None)
     if dtype and dtype not in DTYPES:
@@ -30,7 +33,7 @@ def load_network(name: str, device: str | None = None, dtype: str | None = None)
 
 
 def fitting_weights(network: Any, source: str | Mapping[str, torch.Tensor]) -> Mapping[str, torch.Tensor]:
-    """The state dict of `source`, once it is sure to replace every one of the network's weights."""
+    """Get the state dict of `source`. Raise `InvalidRequest` unless it can replace all of the network's weights."""
     try:
         weights = load_network(source, "cpu", "float32").state_dict() if isinstance(source, str) else source
     except SetupError as error:
@@ -44,11 +47,12 @@ def fitting_weights(network: Any, source: str | Mapping[str, torch.Tensor]) -> M
 
 
 def forward(network: Any, kv_cache: Any, **inputs: object) -> Any:
-    """The logits for `inputs`, whose keys and values are added to `kv_cache`."""
-    return network(**{_cache_argument(network.__class__): kv_cache}, use_cache=True, **inputs).logits.float()
+    """Run the network on `inputs`, add their keys and values to `kv_cache`, and return the logits in float32."""
+    inputs[_cache_argument(network.__class__)] = kv_cache
+    return network(use_cache=True, **inputs).logits.float()
 
 
 @cache
 def _cache_argument(kind: Any) -> str:
-    """transformers renamed it in the course of version 5."""
+    """The name under which a model class takes its KV cache. transformers changed it during version 5."""
     return "cache" if "cache" in inspect.signature(kind.forward).parameters else "past_key_values"
