@@ -4,8 +4,9 @@ from typing import Any
 
 from msgspec import Struct
 
+from recorder.evidence import ClockMarks, Evidence
 from recorder.tally import Tally
-from recorder.terms import Outcome, Reason
+from recorder.terms import Outcome
 
 
 class SessionRecord(Struct, frozen=True, kw_only=True):
@@ -25,8 +26,8 @@ class SessionRecord(Struct, frozen=True, kw_only=True):
     key_hash: str | None = None
     """The hash of the session's API key. The key itself is never stored."""
     expires_at: float
-    last_request: Reason | None = None
-    """How the last request that wasn't a side call ended; None if it ended well."""
+    evidence: Evidence = Evidence()
+    clock: ClockMarks = ClockMarks()
     counters: dict[str, int] = {}
     outcome: Outcome = Outcome.OPEN
     reason: str | None = None

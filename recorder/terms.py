@@ -27,12 +27,18 @@ class Reason(StrEnum):
     LOOP = auto()
     SESSION_LIMIT = auto()
     HANG_UP = auto()
+    MALFORMED_CALL = auto()
+    UNKNOWN_TOOL = auto()
+    INVALID_REQUEST = auto()
+    SESSION_BUSY = auto()
 
     HANG_UP_WHILE_HELD = auto()
     ENGINE_FAILED = auto()
     BAD_EVIDENCE = auto()
     GATEWAY_FAILED = auto()
     GATEWAY_CRASHED = auto()
+    GATEWAY_STOPPED = auto()
+    AGENT_FAILED = auto()
     OVERLOADED = auto()
     MODEL_CHANGED = auto()
     TEMPLATE_DRIFT = auto()
@@ -47,7 +53,17 @@ class Reason(StrEnum):
         return Outcome.ABORTED
 
 
-_CAUSED_BY_THE_POLICY = (Reason.MAX_TOKENS, Reason.CONTEXT_OVERFLOW, Reason.LOOP, Reason.SESSION_LIMIT, Reason.HANG_UP)
+_CAUSED_BY_THE_POLICY = (
+    Reason.MAX_TOKENS,
+    Reason.CONTEXT_OVERFLOW,
+    Reason.LOOP,
+    Reason.SESSION_LIMIT,
+    Reason.HANG_UP,
+    Reason.MALFORMED_CALL,
+    Reason.UNKNOWN_TOOL,
+    Reason.INVALID_REQUEST,
+    Reason.SESSION_BUSY,
+)
 
 
 class FinishReason(StrEnum):

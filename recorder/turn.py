@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 
 from recorder.extras import ExtraArrays
 from recorder.messages import Message, Tool
-from recorder.terms import FinishReason, Origin, Purpose
+from recorder.terms import FinishReason, Origin, Purpose, Reason
 
 TokenIds = NDArray[np.int32]
 Logprobs = NDArray[np.float64]
@@ -124,6 +124,8 @@ class Turn:
     provenance: dict[str, Any]
     created_at: float
     extras: ExtraArrays = field(default_factory=dict)
+    flaw: Reason | None = None
+    """`malformed_call` or `unknown_tool`, if the reply has such a call, on which a harness may well fail."""
 
     @property
     def end(self) -> int:

@@ -14,7 +14,7 @@ from recorder.tree import Tree
 
 def judge(record: SessionRecord, finish: Finish, tree: Tree) -> SessionRecord:
     """An open session's record, finished."""
-    last, tally = record.last_request, tally_of(tree.trained(), len(tree.leaves()))
+    last, tally = record.evidence.last_request, tally_of(tree.trained(), len(tree.leaves()))
     if finish.outcome:
         outcome, reason = Outcome(finish.outcome), finish.reason
     elif finish.agent_failed:

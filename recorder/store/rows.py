@@ -14,22 +14,22 @@ import safetensors.numpy
 
 from recorder.messages import Message, Tool
 from recorder.session import SessionRecord
-from recorder.terms import FinishReason, Origin
+from recorder.terms import FinishReason, Origin, Reason
 from recorder.turn import LOGPROB, TOKEN_ID, Context, RequestMark, Turn, VersionSpan
 
 _INSERT_SESSION = """
     INSERT INTO sessions (
         id, "group", model, created_at, implicit, key_hash,
-        expires_at, last_request, outcome, reason, reward, finished_at, counters, tally, checksum
-    ) VALUES (?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?)
+        expires_at, evidence, clock, outcome, reason, reward, finished_at, counters, tally, checksum
+    ) VALUES (?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?)
 """
 _UPDATE_SESSION = """
     UPDATE sessions SET
-        expires_at = ?, last_request = ?, outcome = ?, reason = ?, reward = ?, finished_at = ?,
+        expires_at = ?, evidence = ?, clock = ?, outcome = ?, reason = ?, reward = ?, finished_at = ?,
         counters = ?, tally = ?, checksum = ?
     WHERE id = ?
 """
-_JSON_COLUMNS = ("sampling", "options", "metadata", "counters", "tally")
+_JSON_COLUMNS = ("sampling", "options", "metadata", "counters", "tally", "evidence", "clock")
 
 
 class _Details(msgspec.Struct):
@@ -43,6 +43,7 @@ class _Details(msgspec.Struct):
     reply: Message
     provenance: dict[str, Any]
     created_at: float
+    flaw: Reason | None = None
 
 
 def insert_session(db: sqlite3.Connection, record: SessionRecord) -> None:
@@ -84,6 +85,7 @@ def turn_row(session_id: str, turn: Turn) -> tuple[object, ...]:
         reply=turn.reply,
         provenance=turn.provenance,
         created_at=turn.created_at,
+        flaw=turn.flaw,
     )
     extras = safetensors.numpy.save(turn.extras) if turn.extras else None
     return _with_checksum(
@@ -102,6 +104,9 @@ def turn_row(session_id: str, turn: Turn) -> tuple[object, ...]:
 def read_session(row: sqlite3.Row) -> SessionRecord:
     """Decode a row of `sessions` joined with its `settings`. Raises ValueError if it is damaged."""
     columns = dict(row)
+    if "evidence" not in columns:  # Format 1.
+        columns["evidence"] = _json({"last_request": columns["last_request"]})
+        columns["clock"] = "{}"
     for name in _JSON_COLUMNS:
         columns[name] = msgspec.json.decode(columns[name])
     record = msgspec.convert(columns, SessionRecord, strict=False)
@@ -140,7 +145,8 @@ def _state(record: SessionRecord) -> tuple[object, ...]:
     """The values of the columns that change during a session, in the order that both statements have them."""
     return (
         record.expires_at,
-        record.last_request,
+        _json(record.evidence),
+        _json(record.clock),
         record.outcome,
         record.reason,
         record.reward,

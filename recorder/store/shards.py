@@ -66,7 +66,8 @@ def open_for_writing(path: Path, fsync: bool) -> sqlite3.Connection:
         with db:
             # A writer that is still marked as running never closed the shard.
             db.execute(
-                "UPDATE sessions SET last_request = ? WHERE outcome = 'open' AND (SELECT running FROM writer)",
+                "UPDATE sessions SET evidence = json_set(evidence, '$.last_request', ?) "
+                "WHERE outcome = 'open' AND (SELECT running FROM writer)",
                 (Reason.GATEWAY_CRASHED,),
             )
             db.execute("UPDATE writer SET running = 1")
