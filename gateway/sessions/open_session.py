@@ -174,7 +174,7 @@ class OpenSession:
             self.count(ending)
         if decides and arrival > self._deciding_arrival and self.is_open:
             self._deciding_arrival = arrival
-            self._change(evidence=structs.replace(self.record.evidence, last_request=ending))
+            self._change(evidence=structs.replace(self.record.evidence, last_request=ending, interruption=None))
 
     # Turns
 

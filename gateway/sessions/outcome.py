@@ -15,6 +15,8 @@ from recorder.tree import Tree
 def judge(record: SessionRecord, finish: Finish, tree: Tree) -> SessionRecord:
     """An open session's record, finished."""
     last, tally = record.evidence.last_request, tally_of(tree.trained(), len(tree.leaves()))
+    if record.evidence.interruption is Reason.GATEWAY_CRASHED:
+        last = Reason.GATEWAY_CRASHED
     if finish.outcome:
         outcome, reason = Outcome(finish.outcome), finish.reason
     elif finish.agent_failed:

@@ -6,6 +6,8 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from recorder.store import schema
+from recorder.store.locks import writers_kept_out
+from recorder.store.migration import migrate
 from recorder.store.reader import StoredSession, open_store
 from recorder.store.shards import connect_for_writing
 
@@ -60,7 +62,12 @@ def _remove(store: Path, paths: list[Path], groups: list[list[tuple[Path, str]]]
                 for path, session_id in sorted(members):
                     db = transactions.enter_context(shards[path])
                     db.execute("DELETE FROM sessions WHERE id = ?", (session_id,))
-        return sum(map(_give_back_space, shards.values()))
+        bytes_freed = sum(map(_give_back_space, shards.values()))
+        for path, db in shards.items():
+            with writers_kept_out(path) as has_no_writer:
+                if has_no_writer:  # A gateway of an earlier release goes on writing its own format.
+                    migrate(db, path)
+        return bytes_freed
 
 
 def _give_back_space(db: sqlite3.Connection) -> int:

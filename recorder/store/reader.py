@@ -10,23 +10,33 @@ from dataclasses import dataclass
 from operator import itemgetter
 from pathlib import Path
 
+from msgspec.structs import replace
+
 from recorder.errors import DamagedStore, StoreError
 from recorder.session import SessionRecord
 from recorder.store import rows, schema
-from recorder.terms import Outcome
+from recorder.store.locks import writers_kept_out
+from recorder.terms import Outcome, Reason
 from recorder.trajectory import Trajectory, build_trajectory
 from recorder.tree import Tree
 
 OnDamage = Callable[[DamagedStore], None]
 
+_COLUMNS_IN_FORMAT_1 = f"*, {schema.EVIDENCE_IN_FORMAT_1} AS evidence, '{{}}' AS clock, '{{}}' AS additions"
+
 
 class Snapshot:
-    """One shard, as it stood when it was opened."""
+    """One shard, as it stood when it was opened.
 
-    def __init__(self, db: sqlite3.Connection, path: Path) -> None:
+    If it is marked as being written to although `writer_is_gone`, its open sessions read as interrupted by a crash,
+    just as they will once a gateway has taken it again.
+    """
+
+    def __init__(self, db: sqlite3.Connection, path: Path, writer_is_gone: bool) -> None:
         self._db = db
         self.path = path
-        self._has_tables = schema.has_tables(db, path)
+        self.format = schema.format_of(db, path)
+        self._has_crashed = writer_is_gone and any(self.select("SELECT * FROM writer WHERE running"))
 
     def session(self, session_id: str) -> SessionRecord | None:
         """The session with this id, if the shard has it."""
@@ -76,9 +86,14 @@ class Snapshot:
 
     def sessions(self, clauses: str, *values: object) -> Iterator[SessionRecord]:
         """The sessions that some SQL clauses pick, such as `WHERE id = ?`. `values` fill the placeholders."""
+        columns = _COLUMNS_IN_FORMAT_1 if self.format == 1 else "*"
+        query = f"SELECT {columns} FROM sessions LEFT JOIN settings ON session = id {clauses}"
         with self._decoding():
-            query = f"SELECT * FROM sessions LEFT JOIN settings ON session = id {clauses}"
-            yield from map(rows.read_session, self.select(query, *values))
+            for record in map(rows.read_session, self.select(query, *values)):
+                if self._has_crashed and record.outcome is Outcome.OPEN:
+                    yield replace(record, evidence=replace(record.evidence, interruption=Reason.GATEWAY_CRASHED))
+                else:
+                    yield record
 
     @contextmanager
     def _decoding(self) -> Iterator[None]:
@@ -90,7 +105,7 @@ class Snapshot:
 
     def select(self, query: str, *values: object) -> Iterator[sqlite3.Row]:
         """Run any query, with `values` for its placeholders. A shard that has no tables yet gives no rows."""
-        if not self._has_tables:
+        if not self.format:
             return
         with schema.explained("read", self.path):
             cursor = self._db.execute(query, values)
@@ -101,9 +116,8 @@ class Snapshot:
 class _Salvage(Snapshot):
     """A snapshot of a damaged shard. It reads each session by its number, since a scan ends at the first bad page."""
 
-    def __init__(self, db: sqlite3.Connection, path: Path, on_damage: OnDamage) -> None:
-        db.execute("PRAGMA writable_schema = ON")  # Without it, SQLite refuses a file that has lost its end.
-        super().__init__(db, path)
+    def __init__(self, db: sqlite3.Connection, path: Path, writer_is_gone: bool, on_damage: OnDamage) -> None:
+        super().__init__(db, path, writer_is_gone)
         self._intact: dict[str, SessionRecord] = {}
         (last,) = next(self.select("SELECT max(seq) FROM sqlite_sequence"), (0,))
         for number in range(1, (last or 0) + 1):
@@ -128,11 +142,17 @@ def open_shard(path: Path, on_damage: OnDamage | None = None) -> Iterator[Snapsh
     """Open a snapshot of one shard. With `on_damage`, a damaged session is reported to it and skipped."""
     uri = _read_only_uri(path)
     with ExitStack() as stack:
-        with schema.explained("read", path):
+        with schema.explained("read", path), writers_kept_out(path) as writer_is_gone:
             db = stack.enter_context(closing(sqlite3.connect(uri, uri=True, isolation_level=None)))
             db.row_factory = sqlite3.Row
+            if on_damage:
+                db.execute("PRAGMA writable_schema = ON")  # Without it, SQLite refuses a file that has lost its end.
             db.execute("BEGIN")
-            snapshot = _Salvage(db, path, on_damage) if on_damage else Snapshot(db, path)
+            schema.format_of(db, path)  # The first read fixes the snapshot, which has to happen under the lock.
+        with schema.explained("read", path):
+            snapshot = (
+                _Salvage(db, path, writer_is_gone, on_damage) if on_damage else Snapshot(db, path, writer_is_gone)
+            )
         yield snapshot
 
 

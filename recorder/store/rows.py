@@ -20,16 +20,22 @@ from recorder.turn import LOGPROB, TOKEN_ID, Context, RequestMark, Turn, Version
 _INSERT_SESSION = """
     INSERT INTO sessions (
         id, "group", model, created_at, implicit, key_hash,
-        expires_at, evidence, clock, outcome, reason, reward, finished_at, counters, tally, checksum
-    ) VALUES (?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?)
+        expires_at, evidence, clock, outcome, reason, reward, finished_at, counters, tally, additions, checksum
+    ) VALUES (?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?)
 """
 _UPDATE_SESSION = """
     UPDATE sessions SET
         expires_at = ?, evidence = ?, clock = ?, outcome = ?, reason = ?, reward = ?, finished_at = ?,
-        counters = ?, tally = ?, checksum = ?
+        counters = ?, tally = ?, additions = ?, checksum = ?
     WHERE id = ?
 """
 _JSON_COLUMNS = ("sampling", "options", "metadata", "counters", "tally", "evidence", "clock")
+_PLAIN_COLUMNS = (
+    *("id", "group", "model", "created_at", "implicit", "key_hash"),
+    *("expires_at", "outcome", "reason", "reward", "finished_at"),
+)
+# A field of a session that has no column is kept in the JSON object `additions`, and older rows read as its default.
+_ADDED_FIELDS = [name for name in SessionRecord.__struct_fields__ if name not in _JSON_COLUMNS + _PLAIN_COLUMNS]
 
 
 class _Details(msgspec.Struct):
@@ -62,16 +68,23 @@ def update_session(
     """Write a session's state with its new turns and deliveries, in the caller's transaction."""
     db.execute(_UPDATE_SESSION, (*_state(record), record.id))
     for turn in turns:
-        db.execute("INSERT OR IGNORE INTO contexts VALUES (?, ?, ?, ?, ?, ?)", context_row(record.id, turn.context))
+        db.execute("INSERT OR IGNORE INTO contexts VALUES (?, ?, ?, ?, ?, ?, ?)", context_row(record.id, turn.context))
         db.execute("INSERT INTO turns VALUES (NULL, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?)", turn_row(record.id, turn))
     for turn_id, arrived in delivered.items():
         db.execute("INSERT OR REPLACE INTO deliveries VALUES (?, ?, ?)", (record.id, turn_id, arrived))
 
 
+def rekey_session(db: sqlite3.Connection, record: SessionRecord) -> None:
+    """Write a session's state and the hash of its new key, in the caller's transaction."""
+    db.execute(_UPDATE_SESSION, (*_state(record), record.id))
+    db.execute("UPDATE sessions SET key_hash = ? WHERE id = ?", (record.key_hash, record.id))
+
+
 def context_row(session_id: str, context: Context) -> tuple[object, ...]:
     """The values of a row of `contexts`, in the order of its columns."""
-    token_ids = context.token_ids.tobytes()
-    return _with_checksum(session_id, context.id, token_ids, _json(context.replayed), _json(context.tools))
+    values = (session_id, context.id, context.token_ids.tobytes(), _json(context.replayed), _json(context.tools))
+    rewritten = None if context.rewritten is None else _json(context.rewritten)
+    return *values, _checksum((*values, rewritten or "")), rewritten
 
 
 def turn_row(session_id: str, turn: Turn) -> tuple[object, ...]:
@@ -104,24 +117,24 @@ def turn_row(session_id: str, turn: Turn) -> tuple[object, ...]:
 def read_session(row: sqlite3.Row) -> SessionRecord:
     """Decode a row of `sessions` joined with its `settings`. Raises ValueError if it is damaged."""
     columns = dict(row)
-    if "evidence" not in columns:  # Format 1.
-        columns["evidence"] = _json({"last_request": columns["last_request"]})
-        columns["clock"] = "{}"
     for name in _JSON_COLUMNS:
         columns[name] = msgspec.json.decode(columns[name])
+    columns |= msgspec.json.decode(row["additions"], type=dict)
     record = msgspec.convert(columns, SessionRecord, strict=False)
-    _verify(_checked_fields(record), row)
+    _verify(_checked_fields(record, row["additions"]), row)
     return record
 
 
 def read_context(row: sqlite3.Row) -> Context:
     """Decode a row of `contexts`. Raises ValueError if it is damaged."""
-    _verify(row[:-1], row)
+    rewritten = dict(row).get("rewritten")  # Format 1 lacks the column.
+    _verify((row["session"], row["id"], row["token_ids"], row["messages"], row["tools"], rewritten or ""), row)
     return Context(
         id=row["id"],
         token_ids=np.frombuffer(row["token_ids"], TOKEN_ID),
         replayed=msgspec.json.decode(row["messages"], type=tuple[Message, ...]),
         tools=msgspec.json.decode(row["tools"], type=tuple[Tool, ...]),
+        rewritten=msgspec.json.decode(rewritten, type=tuple[Message, ...]) if rewritten else None,
     )
 
 
@@ -143,6 +156,7 @@ def read_turn(row: sqlite3.Row, contexts: Mapping[str, Context]) -> Turn:
 
 def _state(record: SessionRecord) -> tuple[object, ...]:
     """The values of the columns that change during a session, in the order that both statements have them."""
+    additions = _json({name: getattr(record, name) for name in _ADDED_FIELDS})
     return (
         record.expires_at,
         _json(record.evidence),
@@ -153,16 +167,19 @@ def _state(record: SessionRecord) -> tuple[object, ...]:
         record.finished_at,
         _json(record.counters),
         _json(record.tally),
-        _checksum(_checked_fields(record)),
+        additions,
+        _checksum(_checked_fields(record, additions)),
     )
 
 
-def _checked_fields(record: SessionRecord) -> tuple[object, ...]:
+def _checked_fields(record: SessionRecord, additions: str) -> tuple[object, ...]:
     """The fields that a session's checksum covers."""
     reward = record.reward
     if reward is not None:
         reward += 0.0  # This gives what SQLite will give back: a float, and never a negative zero.
-    return record.id, record.group, record.outcome, reward
+    if additions == "{}":
+        additions = ""  # So a checksum that was made in format 1 still holds.
+    return record.id, record.group, record.outcome, reward, additions
 
 
 def _json(value: object) -> str:

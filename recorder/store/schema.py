@@ -7,14 +7,18 @@ from pathlib import Path
 
 from recorder.errors import DamagedStore, StoreError
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 
-TABLES = f"""
-BEGIN IMMEDIATE;
-CREATE TABLE writer (running INTEGER NOT NULL);
-INSERT INTO writer VALUES (0);
+# Each writer runs these statements when it takes a shard, so a table or an index can be added within a format.
+TABLES = """
+CREATE TABLE IF NOT EXISTS writer (
+    running INTEGER NOT NULL,
+    held_seconds REAL NOT NULL DEFAULT 0,
+    saved_at REAL
+);
+INSERT INTO writer (running) SELECT 0 WHERE NOT EXISTS (SELECT * FROM writer);
 
-CREATE TABLE sessions (
+CREATE TABLE IF NOT EXISTS sessions (
     number INTEGER PRIMARY KEY AUTOINCREMENT,
     id TEXT NOT NULL UNIQUE,
     "group" TEXT,
@@ -24,36 +28,38 @@ CREATE TABLE sessions (
     key_hash TEXT UNIQUE,
     expires_at REAL NOT NULL,
     evidence TEXT NOT NULL,
-    clock TEXT NOT NULL,
     outcome TEXT NOT NULL,
     reason TEXT,
     reward REAL,
     finished_at REAL,
     counters TEXT NOT NULL,
     tally TEXT NOT NULL,
-    checksum INTEGER NOT NULL
+    checksum INTEGER NOT NULL,
+    clock TEXT NOT NULL DEFAULT '{}',
+    additions TEXT NOT NULL DEFAULT '{}'
 );
-CREATE INDEX sessions_by_group ON sessions ("group");
-CREATE INDEX open_sessions ON sessions (expires_at) WHERE outcome = 'open';
+CREATE INDEX IF NOT EXISTS sessions_by_group ON sessions ("group");
+CREATE INDEX IF NOT EXISTS open_sessions ON sessions (expires_at) WHERE outcome = 'open';
 
-CREATE TABLE settings (
+CREATE TABLE IF NOT EXISTS settings (
     session TEXT PRIMARY KEY REFERENCES sessions (id) ON DELETE CASCADE,
     sampling TEXT NOT NULL,
     options TEXT NOT NULL,
     metadata TEXT NOT NULL
 );
 
-CREATE TABLE contexts (
+CREATE TABLE IF NOT EXISTS contexts (
     session TEXT NOT NULL REFERENCES sessions (id) ON DELETE CASCADE,
     id TEXT NOT NULL,
     token_ids BLOB NOT NULL,
     messages TEXT NOT NULL,
     tools TEXT NOT NULL,
     checksum INTEGER NOT NULL,
+    rewritten TEXT,
     UNIQUE (session, id)
 );
 
-CREATE TABLE turns (
+CREATE TABLE IF NOT EXISTS turns (
     number INTEGER PRIMARY KEY,
     session TEXT NOT NULL REFERENCES sessions (id) ON DELETE CASCADE,
     id TEXT NOT NULL,
@@ -68,15 +74,21 @@ CREATE TABLE turns (
     UNIQUE (session, id)
 );
 
-CREATE TABLE deliveries (
+CREATE TABLE IF NOT EXISTS deliveries (
     session TEXT NOT NULL REFERENCES sessions (id) ON DELETE CASCADE,
     turn TEXT NOT NULL,
     delivered INTEGER NOT NULL,
     PRIMARY KEY (session, turn)
 ) WITHOUT ROWID;
+"""
 
-PRAGMA user_version = {FORMAT_VERSION};
-COMMIT;
+# Format 1 has the column `last_request` where later ones have `evidence`. This expression makes one from the other.
+EVIDENCE_IN_FORMAT_1 = """
+    CASE
+        WHEN last_request IS NULL THEN '{}'
+        WHEN last_request = 'gateway_crashed' THEN json_object('interruption', last_request)
+        ELSE json_object('last_request', last_request)
+    END
 """
 
 
@@ -95,8 +107,8 @@ def model_folder(store: Path, digest: str) -> Path:
     return store / "models" / digest
 
 
-def has_tables(db: sqlite3.Connection, path: Path) -> bool:
-    """Whether a shard has been set up, which it hasn't if its first writer has only just made the file.
+def format_of(db: sqlite3.Connection, path: Path) -> int:
+    """A shard's format version, which is 0 if it has no tables.
 
     Raises StoreError for a shard in a newer format.
     """
@@ -106,7 +118,7 @@ def has_tables(db: sqlite3.Connection, path: Path) -> bool:
             f"{path} is in store format {version}, and this Tokentape reads formats up to {FORMAT_VERSION}. "
             "Upgrade Tokentape to open it."
         )
-    return bool(version)
+    return int(version)
 
 
 @contextmanager

@@ -2,22 +2,33 @@
 
 import itertools
 import sqlite3
+import time
 from contextlib import suppress
 from pathlib import Path
-
-from filelock import BaseFileLock, FileLock, Timeout
+from typing import BinaryIO
 
 from recorder.errors import StoreError
 from recorder.store import schema
+from recorder.store.locks import lock_for_writing
+from recorder.store.migration import migrate
 from recorder.store.reader import open_shard
-from recorder.terms import Reason
 
 _BUSY_SECONDS = 60  # Pruning writes to a shard too, a little at a time.
 _WAL_BYTES_KEPT = 64 << 20
 
+# A writer that is still marked as running never closed the shard.
+_MARK_INTERRUPTION = """
+    UPDATE sessions SET evidence = json_set(
+        evidence,
+        '$.interruption',
+        (SELECT CASE WHEN running THEN 'gateway_crashed' ELSE 'gateway_stopped' END FROM writer)
+    )
+    WHERE outcome = 'open' AND json_extract(evidence, '$.interruption') IS NOT 'gateway_crashed'
+"""
 
-def take_shard(store: Path, wanted: int | None) -> tuple[Path, BaseFileLock]:
-    """Lock the `wanted` shard, or for None the first free one, and return its path and its lock."""
+
+def take_shard(store: Path, wanted: int | None) -> tuple[int, BinaryIO]:
+    """Lock the `wanted` shard, or for None the first free one, and return its number and its lock."""
     if wanted is None:
         _refuse_newer_formats(store)
     with schema.explained("write to", store):
@@ -25,12 +36,8 @@ def take_shard(store: Path, wanted: int | None) -> tuple[Path, BaseFileLock]:
         numbers = itertools.count() if wanted is None else [wanted]
         for number in numbers:
             path = schema.shard_path(store, number)
-            lock = FileLock(path.with_suffix(".lock"), thread_local=False)
-            try:
-                lock.acquire(blocking=False)
-            except Timeout:
-                continue
-            return path, lock
+            if lock := lock_for_writing(path):
+                return number, lock
     raise StoreError(f"Another gateway is writing to {path}. Stop it, or choose another --shard.")
 
 
@@ -44,7 +51,7 @@ def _refuse_newer_formats(store: Path) -> None:
 def connect_for_writing(path: Path, fsync: bool = False) -> sqlite3.Connection:
     """Connect to a shard without becoming its writer. With `fsync`, each commit survives power loss."""
     db = sqlite3.connect(path, timeout=_BUSY_SECONDS, check_same_thread=False)
-    if not schema.has_tables(db, path):
+    if not schema.format_of(db, path):
         db.execute("PRAGMA auto_vacuum = INCREMENTAL")  # It can't be switched on later.
     synchronous = "FULL" if fsync else "NORMAL"
     db.executescript(
@@ -54,24 +61,23 @@ def connect_for_writing(path: Path, fsync: bool = False) -> sqlite3.Connection:
     return db
 
 
-def open_for_writing(path: Path, fsync: bool) -> sqlite3.Connection:
-    """Connect to a shard as its writer, which the caller has locked it for.
+def open_for_writing(path: Path, fsync: bool) -> tuple[sqlite3.Connection, float]:
+    """Connect to a shard as its writer, which the caller has locked it for, and bring it up to the current format.
 
-    A new shard gets its tables. If the last writer crashed, that is noted on each open session.
+    Each open session gets a note of how the last writer ended. Returns the connection, and the held seconds that were
+    last saved plus the time since.
     """
     with schema.explained("write to", path):
         db = connect_for_writing(path, fsync)
-        if not schema.has_tables(db, path):
-            db.executescript(schema.TABLES)
+        migrate(db, path)
         with db:
-            # A writer that is still marked as running never closed the shard.
-            db.execute(
-                "UPDATE sessions SET evidence = json_set(evidence, '$.last_request', ?) "
-                "WHERE outcome = 'open' AND (SELECT running FROM writer)",
-                (Reason.GATEWAY_CRASHED,),
-            )
-            db.execute("UPDATE writer SET running = 1")
-        return db
+            db.execute(_MARK_INTERRUPTION)
+            held_seconds, saved_at = db.execute("SELECT held_seconds, saved_at FROM writer").fetchone()
+            now = time.time()
+            if saved_at is not None:
+                held_seconds += max(0.0, now - saved_at)
+            db.execute("UPDATE writer SET running = 1, held_seconds = ?, saved_at = ?", (held_seconds, now))
+        return db, held_seconds
 
 
 def unattended_shards(store: Path) -> list[Path]:

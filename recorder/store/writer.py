@@ -6,16 +6,20 @@ awaited it survives `kill -9`, and with `fsync` power loss.
 """
 
 import asyncio
+import shutil
 import sqlite3
+import time
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from pathlib import Path
 from typing import TypeVar
 
+from recorder.errors import StoreError
 from recorder.files import atomic_write
 from recorder.session import SessionRecord
 from recorder.store import rows, schema
+from recorder.store.locks import unlock
 from recorder.store.reader import Snapshot, open_shard
 from recorder.store.shards import open_for_writing, take_shard
 from recorder.turn import Turn
@@ -25,6 +29,7 @@ _Write = Callable[[sqlite3.Connection], object]
 _Batch = dict[asyncio.Future[None], _Write]
 
 _UNHURRIED_SECONDS = 0.01
+_LEAST_FREE_BYTES = 256 << 10
 
 
 class ShardWriter:
@@ -38,12 +43,17 @@ class ShardWriter:
 
     def __init__(self, store: Path, shard: int | None = None, fsync: bool = False) -> None:
         self.store = store
-        self.path, self._lock = take_shard(store, shard)
+        self.number, self._lock = take_shard(store, shard)
+        self.path = schema.shard_path(store, self.number)
         try:
-            self._db = open_for_writing(self.path, fsync)
+            self._db, held_seconds = open_for_writing(self.path, fsync)
         except BaseException:
-            self._lock.release()
+            unlock(self._lock)
             raise
+        self.held_seconds_at_start = held_seconds
+        """The held seconds that the last writer saved, plus the time for which the shard has had no writer since."""
+        self.problem: str | None = None
+        """Why the shard can't be written to, as the last beat found. None if it can."""
         self._thread = ThreadPoolExecutor(1, thread_name_prefix="tokentape-store")
         self._waiting: _Batch = {}
         self._is_writing = False
@@ -78,8 +88,29 @@ class ShardWriter:
         return self._write(partial(rows.update_session, record=record, turns=turns, delivered=deliveries), hurry)
 
     def rekey(self, record: SessionRecord) -> asyncio.Future[None]:
-        """Replace the stored hash of a session's API key with the record's."""
-        return self._write(_statement("UPDATE sessions SET key_hash = ? WHERE id = ?", record.key_hash, record.id))
+        """Write a session's state, with the hash of its new API key."""
+        return self._write(partial(rows.rekey_session, record=record))
+
+    def beat(self, held_seconds: float) -> asyncio.Future[None]:
+        """Save the gateway's held seconds, and bring `problem` up to date. A failure shows there and isn't raised."""
+        saved = self._write(_statement("UPDATE writer SET held_seconds = ?, saved_at = ?", held_seconds, time.time()))
+        return asyncio.ensure_future(self._look_for_problem(saved))
+
+    async def _look_for_problem(self, saved: asyncio.Future[None]) -> None:
+        try:
+            await saved
+            await asyncio.to_thread(self._require_room)
+        except StoreError as error:
+            self.problem = str(error)
+        else:
+            self.problem = None
+
+    def _require_room(self) -> None:
+        """A beat can fit into the write-ahead log's old pages although the disk has no room for a turn."""
+        with schema.explained("write to", self.path):
+            free_bytes = shutil.disk_usage(self.store).free
+        if free_bytes < _LEAST_FREE_BYTES:
+            raise StoreError(f"Can't write to {self.path}: its disk is full. Make room, as `tokentape prune` does.")
 
     def delete(self, session_id: str) -> asyncio.Future[None]:
         """Remove a session and all its turns."""
@@ -103,7 +134,7 @@ class ShardWriter:
         finally:
             await asyncio.wrap_future(self._thread.submit(self._db.close))
             self._thread.shutdown()
-            self._lock.release()
+            unlock(self._lock)
 
     def _write(self, write: _Write, hurry: bool = True) -> asyncio.Future[None]:
         loop = asyncio.get_running_loop()

@@ -28,7 +28,8 @@ def change(store, sql, *values):
     """The checksums are mended, so that the store looks as if a faulty gateway had written it so."""
     with closing(sqlite3.connect(store / "shard-000.sqlite")) as db, db:
         found = db.execute(sql, values).fetchone()
-        for table, columns in {"contexts": "rowid, *", "turns": "*"}.items():
-            for number, *row, _ in db.execute(f"SELECT {columns} FROM {table}").fetchall():
-                db.execute(f"UPDATE {table} SET checksum = ? WHERE rowid = ?", (_checksum(row), number))
+        for number, *row, _ in db.execute("SELECT * FROM turns").fetchall():
+            db.execute("UPDATE turns SET checksum = ? WHERE number = ?", (_checksum(row), number))
+        for number, *row, _, rewritten in db.execute("SELECT rowid, * FROM contexts").fetchall():
+            db.execute("UPDATE contexts SET checksum = ? WHERE rowid = ?", (_checksum([*row, rewritten or ""]), number))
         return found

@@ -10,7 +10,7 @@ from gateway.sessions.outcome import judge
 from recorder.errors import TokentapeError
 from recorder.session import SessionRecord
 from recorder.store.reader import Store, StoredSession
-from recorder.terms import Outcome
+from recorder.terms import Outcome, Reason
 from recorder.tree import Tree
 from trainer_bridge.exports.rewards_file import LateReward
 
@@ -43,10 +43,17 @@ def rewarded(record: SessionRecord, tree: Tree, late: LateReward | None) -> Sess
     if late is None:
         return record
     if record.outcome is Outcome.OPEN:
-        return judge(record, Finish.model_validate({"reward": late.reward}), tree)
+        return judge(_without_clean_stop(record), Finish.model_validate({"reward": late.reward}), tree)
     if late.reward is None:
         return record
     return replace(record, reward=late.reward)
+
+
+def _without_clean_stop(record: SessionRecord) -> SessionRecord:
+    """People record first, stop the gateway and score later, so a clean stop says nothing about how a session went."""
+    if record.evidence.interruption is not Reason.GATEWAY_STOPPED:
+        return record
+    return replace(record, evidence=replace(record.evidence, interruption=None))
 
 
 def _only_session_named(store: Store, session_id: str, place: str) -> StoredSession:
