@@ -25,7 +25,6 @@ from recorder.turn import Logprobs
 from trainer_bridge.audit.engine_scorer import engine_scorer
 from trainer_bridge.audit.result import TOLERANCES, Audit, Worst
 from trainer_bridge.audit.scorer import Scorer
-from trainer_bridge.exports.export import OnProgress
 
 OnScores = Callable[[Trajectory, Stream, Logprobs], None]
 """Is given a session, one of its streams, and that stream's new logprobs, with NaN where there is none."""
@@ -44,7 +43,7 @@ def audit(
     tolerance: float | None = None,
     device: str | None = None,
     on_scores: OnScores | None = None,
-    on_progress: OnProgress | None = None,
+    on_progress: Callable[[int, int], None] | None = None,
 ) -> Audit:
     """Score every trained token of a store again, and compare with the logprob that was recorded.
 
