@@ -24,6 +24,8 @@ class GatewayError(TokentapeError):
     code: ClassVar[str] = "gateway_failed"
     reason: ClassVar[Reason | None] = Reason.GATEWAY_FAILED
     """The reason that a session gets if it ends on this error. With None, the error doesn't affect its outcome."""
+    refusal: ClassVar[Reason | None] = None
+    """If the session brought the error on itself: the reason for which it is truncated, should its agent then fail."""
 
 
 class InvalidRequest(GatewayError):
@@ -32,6 +34,7 @@ class InvalidRequest(GatewayError):
     status = 400
     code = "invalid_request"
     reason = None
+    refusal = Reason.INVALID_REQUEST
 
 
 class ContextOverflow(GatewayError):
@@ -40,6 +43,7 @@ class ContextOverflow(GatewayError):
     status = 400
     code = "context_length_exceeded"
     reason = Reason.CONTEXT_OVERFLOW
+    refusal = Reason.CONTEXT_OVERFLOW
 
     @classmethod
     def of(cls, tokens: int, maximum: int) -> "ContextOverflow":
@@ -56,6 +60,7 @@ class SessionLimit(GatewayError):
     status = 400
     code = "session_limit_exceeded"
     reason = Reason.SESSION_LIMIT
+    refusal = Reason.SESSION_LIMIT
 
     @classmethod
     def of(cls, limit: int, things: str) -> "SessionLimit":
@@ -93,6 +98,7 @@ class SlowBody(GatewayError):
     status = 408
     code = "request_timeout"
     reason = None
+    refusal = Reason.SESSION_BUSY
 
 
 class Conflict(GatewayError):
@@ -108,7 +114,13 @@ class SessionFinished(GatewayError):
 
     status = 410
     code = "session_finished"
-    reason = None
+    reason: ClassVar[Reason | None] = None
+
+
+class ModelChanged(SessionFinished):
+    """The session began under another tokenizer or template, so its stream can't be continued."""
+
+    reason: ClassVar[Reason | None] = Reason.MODEL_CHANGED
 
 
 class TooLarge(GatewayError):
@@ -117,6 +129,7 @@ class TooLarge(GatewayError):
     status = 413
     code = "request_too_large"
     reason = Reason.SESSION_LIMIT
+    refusal = Reason.SESSION_LIMIT
 
     @classmethod
     def of(cls, limit: str) -> "TooLarge":
@@ -130,10 +143,11 @@ class SessionBusy(GatewayError):
     status = 503
     code = "session_busy"
     reason = None
+    refusal = Reason.SESSION_BUSY
 
 
 class Overloaded(GatewayError):
-    """The gateway as a whole has no room for another session or request."""
+    """The gateway as a whole has no room for another session."""
 
     status = 503
     code = "overloaded"
@@ -160,6 +174,19 @@ class EngineUnavailable(EngineError):
 
     status = 503
     code = "engine_unavailable"
+
+
+class CallFailed(EngineUnavailable):
+    """A 500, or no answer in time. If the engine is healthy, the fault lies with this call, which gets a few tries."""
+
+
+class OutOfPatience(EngineUnavailable):
+    """No engine could serve a call for as long as calls are held."""
+
+    @classmethod
+    def of(cls, cause: object, patience: float) -> "OutOfPatience":
+        """Make the error for an outage that outlasted `patience` seconds."""
+        return cls(f"{str(cause).rstrip('.')}. The call was held for {patience:g} seconds (--engine-patience).")
 
 
 class EngineRefused(EngineError):

@@ -56,7 +56,8 @@ async def _running(
         return
     policy = await load_policy(settings, own_engines)
     try:
-        async with running_gateway(settings, policy) as url:
+        # A program that starts again is a new run, which no earlier pause should hold, unless it names its shard.
+        async with running_gateway(settings, policy, restores_pause=settings.shard is not None) as url:
             yield url, policy
     finally:
-        await policy.pool.close()
+        await policy.close()

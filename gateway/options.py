@@ -126,6 +126,7 @@ class SessionOptions(StrictModel):
     allow: tuple[Shaping, ...] = ()
     delivery: Literal["committed", "live"] = "committed"
     idle_timeout: float = Field(6 * 3600.0, gt=0)
+    clock: Literal["wall", "agent"] = "wall"
     template_args: dict[str, JsonValue] = {}
     history: Literal["stream", "template"] = "stream"
     on_drift: Literal["count", "abort"] = "count"

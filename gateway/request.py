@@ -41,6 +41,8 @@ class Request:
 
     purpose: Purpose | None = None
     """Whose conversation this is, if the harness labelled it."""
+    is_compaction: bool = False
+    """The harness labelled it a request for a summary, which its main conversation waits for."""
     is_retry: bool = False
     """The harness says that it has sent this request before."""
     idempotency_key: str | None = None

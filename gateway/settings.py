@@ -16,6 +16,8 @@ from gateway.errors import InvalidFlag, InvalidRequest, SetupError
 from gateway.runtime.logs import LogFormat
 
 ENGINE_TIMEOUT = 3600.0
+ENGINE_PATIENCE = 600.0
+MAX_RUNNING_TURNS = 10_000
 
 
 @dataclass(frozen=True, slots=True)
@@ -94,14 +96,17 @@ class GatewaySettings:
     labels: Annotated[dict[str, str], Flag("Your own labels, for each turn's provenance.")] = field(
         default_factory=dict
     )
-    engine_timeout: Annotated[float, Flag("Seconds that the engine may stay silent.", least=0.001)] = ENGINE_TIMEOUT
+    engine_timeout: Annotated[float, Flag("Seconds that one call may stay silent.", least=0.001)] = ENGINE_TIMEOUT
+    engine_patience: Annotated[
+        float, Flag("Seconds that a call is held while no engine can serve, not counting pauses.", least=0)
+    ] = ENGINE_PATIENCE
 
     keep_alive: Annotated[
         float, Flag("Seconds before a waiting stream's status line, and between its keep-alives.", least=0.001)
     ] = 10.0
     drain_timeout: Annotated[float, Flag("Seconds that running turns get after SIGTERM.", least=0)] = 30.0
     max_open_sessions: Annotated[int, Flag("Further sessions get a 503.", least=1)] = 100_000
-    max_running_turns: Annotated[int, Flag("Further requests get a 503.", least=1)] = 10_000
+    max_running_turns: Annotated[int, Flag("Replies sampled at once. Further ones wait.", least=1)] = MAX_RUNNING_TURNS
     log_format: Annotated[LogFormat, Flag("text or json.")] = "text"
 
     device: Annotated[str | None, Flag("Embedded engine: cpu or cuda. By default a GPU, if any.")] = None

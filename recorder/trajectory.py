@@ -14,7 +14,7 @@ from numpy.typing import NDArray
 from recorder.extras import ExtraArrays, join_routed_experts, join_sampler_extras
 from recorder.session import SessionRecord
 from recorder.terms import FinishReason, Origin, Outcome, Purpose
-from recorder.tree import Tree, path_ids, path_messages
+from recorder.tree import Tree, path_ids
 from recorder.turn import LOGPROB, Logprobs, TokenIds, Turn, VersionSpan
 
 
@@ -175,9 +175,7 @@ def _place(turn: Turn, delivered: bool | None) -> PlacedTurn:
 def _stream_to(leaf: Turn, tree: Tree) -> _UnmaskedStream:
     path = tree.path(leaf)
     latest_origin = next(turn.origin for turn in reversed(path) if turn.origin)
-    before_last_reply = path_messages(path)[:-1]
-    purpose = tree.purpose(leaf.request.purpose, before_last_reply, path[0].context.tools)
-    return _UnmaskedStream(path_ids(path), latest_origin, purpose, tuple(turn.id for turn in path))
+    return _UnmaskedStream(path_ids(path), latest_origin, tree.purpose_of(leaf), tuple(turn.id for turn in path))
 
 
 def _mask_once(streams: Iterable[_UnmaskedStream], turns: Sequence[PlacedTurn]) -> Iterator[Stream]:

@@ -90,6 +90,12 @@ class Tree:
             return Purpose.SIDE_CALL
         return Purpose.MAIN
 
+    def purpose_of(self, turn: Turn) -> Purpose:
+        """Whose conversation a recorded turn belongs to."""
+        path = self.path(turn)
+        history = path_messages(path)[:-1]
+        return self.purpose(turn.request.purpose, history, path[0].context.tools)
+
 
 def path_ids(path: Iterable[Turn], *more: TokenIds) -> TokenIds:
     """Every id along a path, context and sampled alike, followed by `more`."""

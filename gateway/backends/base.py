@@ -108,13 +108,20 @@ class Backend(ABC):
             on_tokens: If given, it may be passed the new ids as they come, for live delivery.
 
         Raises:
-            EngineUnavailable: The call may succeed if it is repeated.
+            EngineUnavailable: The call may succeed if it is repeated, which it is for up to `engine_patience` seconds.
             EngineRefused: The engine found fault with the call itself.
         """
 
     async def version(self) -> str | None:
         """The label of the weights that are loaded now. With None, tokens get the version that was announced."""
         return None
+
+    async def ping(self) -> None:
+        """Return promptly if the engine is alive, however busy it is. Raise `EngineUnavailable`, or hang, if it isn't.
+
+        This is how a frozen engine is told from one that samples a long reply.
+        """
+        return
 
     def release(self, session_id: str) -> None:
         """Drop whatever is kept for a session, which has finished or moved to another engine."""

@@ -1,5 +1,6 @@
 """HTTP to an engine, with every way of failing sorted into passing or lasting."""
 
+import socket
 from collections.abc import AsyncGenerator, AsyncIterator
 from contextlib import asynccontextmanager
 from typing import Any, TypeVar
@@ -7,7 +8,7 @@ from typing import Any, TypeVar
 import aiohttp
 import msgspec
 
-from gateway.errors import BadEvidence, EngineError, EngineRefused, EngineUnavailable
+from gateway.errors import BadEvidence, CallFailed, EngineError, EngineRefused, EngineUnavailable
 from gateway.runtime.pacing import Pacer
 from gateway.settings import ENGINE_TIMEOUT, engine_url
 from recorder.encoding import encode_json
@@ -15,6 +16,8 @@ from recorder.encoding import encode_json
 T = TypeVar("T")
 
 _QUERY_TIMEOUT = aiohttp.ClientTimeout(total=15)
+_OUTAGE_STATUSES = (408, 429, 502, 503, 504)
+_KEEP_ALIVE = {"TCP_KEEPIDLE": 30, "TCP_KEEPINTVL": 10, "TCP_KEEPCNT": 3}
 _STICKY_HEADERS = ("X-SMG-Routing-Key", "X-SGL-Routing-Key", "X-Session-ID")  # Routers keep a session on one engine.
 
 
@@ -25,7 +28,7 @@ class EngineHttp:
         self.url = engine_url(url)
         self._timeout = aiohttp.ClientTimeout(sock_connect=10, sock_read=timeout)
         # uvicorn, which both engines run on, closes a connection that idles for 5 seconds.
-        connector = aiohttp.TCPConnector(limit=0, keepalive_timeout=4)
+        connector = aiohttp.TCPConnector(limit=0, keepalive_timeout=4, socket_factory=_kept_alive_socket)
         headers = {"Content-Type": "application/json"}
         if key:
             headers["Authorization"] = f"Bearer {key}"
@@ -39,6 +42,17 @@ class EngineHttp:
                 return _decode(await response.read(), dict[str, Any])
         except (EngineRefused, BadEvidence):
             return {}
+
+    async def ping(self, path: str) -> None:
+        """Call a health route. If the server has no such route, any route that it does have shows that it is alive."""
+        for route in (path, "/v1/models"):
+            try:
+                async with self._call("GET", route, None, _QUERY_TIMEOUT):
+                    return
+            except EngineUnavailable:
+                raise
+            except EngineError:
+                continue
 
     async def has_route(self, path: str) -> bool:
         """Whether a POST route is switched on. It is sent an empty body, which it should find invalid."""
@@ -83,15 +97,31 @@ class EngineHttp:
             raise self._unreachable(error) from error
 
     def _unreachable(self, error: Exception) -> EngineUnavailable:
-        return EngineUnavailable(f"The engine at {self.url} doesn't answer: {str(error) or 'timed out'}")
+        kind = CallFailed if isinstance(error, aiohttp.SocketTimeoutError) else EngineUnavailable
+        return kind(f"The engine at {self.url} doesn't answer: {str(error) or 'timed out'}")
+
+
+def _kept_alive_socket(address: aiohttp.AddrInfoType) -> socket.socket:
+    """A call is silent for minutes. Keep-alive stops a NAT from dropping it, and notices a host that has vanished."""
+    family, kind, protocol, _, _ = address
+    connection = socket.socket(family, kind, protocol)
+    connection.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
+    for name, value in _KEEP_ALIVE.items():
+        if hasattr(socket, name):  # Systems differ in which of these they have.
+            connection.setsockopt(socket.IPPROTO_TCP, getattr(socket, name), value)
+    return connection
 
 
 def failure(status: int, message: str) -> EngineError:
     """The error for an HTTP status, whose class says whether the call is worth repeating."""
     if status == 401:
         return EngineError("The engine answered 401. Give its API key with --engine-key.")
-    kind = EngineUnavailable if status >= 500 or status in (408, 429) else EngineRefused
-    return kind(f"The engine answered {status}: {message.strip()[:1000]}")
+    text = f"The engine answered {status}: {message.strip()[:1000]}"
+    if status in _OUTAGE_STATUSES:
+        return EngineUnavailable(text)
+    if status >= 500:
+        return CallFailed(text)
+    return EngineRefused(text)
 
 
 def stream_failure(error: dict[str, Any] | str) -> EngineError:

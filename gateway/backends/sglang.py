@@ -102,6 +102,10 @@ class SGLang(Server):
             raise BadEvidence("The engine's prompt logprobs are not those of the ids that were sent.")
         return [-math.inf if logprob is None else logprob for logprob, _, _ in scored]
 
+    async def ping(self) -> None:
+        """Ask the server's own health route."""
+        await self._http.ping("/health_generate")  # Unlike /health, this reaches the scheduler, also through a router.
+
     def release(self, session_id: str) -> None:
         """Drop the text of the session's last prompt."""
         self._prompts.release(session_id)

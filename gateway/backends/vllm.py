@@ -15,7 +15,7 @@ from gateway.backends.base import EngineInfo, Generation, Job, OnTokens, Server
 from gateway.backends.evidence import SENTINEL
 from gateway.backends.http import EngineHttp, stream_failure
 from gateway.backends.prompts import PromptWriter
-from gateway.errors import BadEvidence, EngineRefused, EngineUnavailable, SetupError
+from gateway.errors import BadEvidence, CallFailed, EngineRefused, EngineUnavailable, SetupError
 from recorder.turn import TokenIds, VersionSpan
 
 log = logging.getLogger("tokentape")
@@ -121,6 +121,10 @@ class VLLM(Server):
             raise BadEvidence("The engine's prompt logprobs are not those of the ids that were sent.")
         return logprobs
 
+    async def ping(self) -> None:
+        """Ask the server's own health route."""
+        await self._http.ping("/health")
+
     def release(self, session_id: str) -> None:
         """Drop the text of the session's last prompt."""
         self._prompts.release(session_id)
@@ -193,7 +197,8 @@ class VLLM(Server):
                     if on_tokens:
                         on_tokens(choice.token_ids or [])
         if last.finish_reason not in _ENDINGS:
-            raise EngineUnavailable(f"The engine's generation ended with the reason {last.finish_reason!r}.")
+            kind = CallFailed if last.finish_reason else EngineUnavailable  # With no reason, the answer was cut off.
+            raise kind(f"The engine's generation ended with the reason {last.finish_reason!r}.")
         if usage and usage.completion_tokens != len(ids):
             raise BadEvidence(f"The engine counted {usage.completion_tokens} tokens and sent {len(ids)} ids.")
         return Generation(

@@ -3,8 +3,8 @@
 import asyncio
 import logging
 
-from gateway.backends.base import Backend, Convention, Job
-from gateway.errors import EngineError
+from gateway.backends.base import Backend, Convention, Job, Server
+from gateway.errors import CallFailed, EngineError, EngineUnavailable
 from gateway.options import PLAIN
 from recorder.turn import TokenIds
 
@@ -26,6 +26,9 @@ async def probe_convention(backend: Backend, prompt: TokenIds) -> Convention:
             raw = await _first_logprob(backend, prompt, temperature=0.0)
             hot = await _first_logprob(backend, prompt, temperature=2.0, top_p=1e-6)
     except (EngineError, TimeoutError) as error:
+        is_outage = isinstance(error, EngineUnavailable | TimeoutError) and not isinstance(error, CallFailed)
+        if is_outage and isinstance(backend, Server):  # It is asked again when it is up.
+            raise EngineUnavailable(str(error) or f"The engine sampled nothing in {_TIME_LIMIT:g} seconds.") from None
         log.warning("The engine's logprob convention is recorded as unknown. Its probe failed: %r", error)
         return "unknown"
     if raw is not None and hot is not None and raw < -2 * _NOISE:

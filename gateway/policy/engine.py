@@ -1,12 +1,16 @@
 """One engine of a pool: what is known of it, and which weights sampled what it returns."""
 
+import asyncio
 import contextlib
 import logging
+import time
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any, Self
 
-from gateway.backends.base import Backend, EngineInfo, Generation, Job, OnTokens
-from gateway.errors import EngineError
+from gateway.backends.base import Backend, EngineInfo, Generation, Job, OnTokens, Server
+from gateway.errors import EngineError, EngineUnavailable, OutOfPatience
 from gateway.options import Sampling
 from gateway.policy.convention import PROBE_TEXT, probe_convention
 from gateway.templates.model import ChatModel
@@ -42,22 +46,43 @@ class Engine:
         self.info = info
         self.labels = labels
         self.sessions: set[str] = set()
-        self.running = 0
         self.problem: str | None = None
-        """Why it is avoided. It is still tried when no other is left, unless it is `barred`."""
+        """Why it gets no new calls."""
+        self.problem_since = 0.0
+        """The monotonic time at which the problem began."""
         self.barred = False
         """Its weights failed the checks after an update."""
+        self._calls: set[asyncio.Timeout] = set()
+        self._silent_since = 0.0
+        self._is_down = False
+        self._cut_after = 0.0
         self._gives_spans = False
         self._warnings: set[str] = set()
 
     @classmethod
     async def start(cls, name: str, backend: Backend, model: ChatModel, labels: dict[str, str]) -> Self:
         """Ask a backend what it is, and find out what its logprobs mean if it doesn't say."""
-        info = await backend.start()
-        if info.logprobs == "unknown":
-            convention = await probe_convention(backend, model.vocabulary.encode(PROBE_TEXT))
-            info = replace(info, logprobs=convention)
-        return cls(name, backend, info, labels)
+        return cls(name, backend, await _describe(backend, model), labels)
+
+    async def describe_again(self, model: ChatModel) -> None:
+        """Ask a server that was away what it is now, since it may have been restarted with other settings."""
+        if isinstance(self.backend, Server):
+            self.info = await _describe(self.backend, model)
+
+    @property
+    def running(self) -> int:
+        """How many calls it is working on."""
+        return len(self._calls)
+
+    @property
+    def silent_seconds(self) -> float:
+        """How long calls have been outstanding with none coming back."""
+        return time.monotonic() - self._silent_since if self._calls else 0.0
+
+    @property
+    def is_down(self) -> bool:
+        """Whether it fails its probes. One that is only barred still answers the calls that it has."""
+        return self._is_down
 
     @property
     def load(self) -> int:
@@ -73,8 +98,25 @@ class Engine:
         self.sessions.discard(session_id)
         self.backend.release(session_id)
 
-    def set_health(self, problem: str | None, *, barred: bool) -> None:
-        """Record what is wrong with the engine, or with None that nothing is."""
+    def forgive_silence(self) -> None:
+        """Count its silence from now, because until now it was expected."""
+        self._silent_since = time.monotonic()
+
+    def cut_calls(self, spent_patience: float) -> None:
+        """Fail the calls that it is silent on. With no `spent_patience` they are repeated, and otherwise given up."""
+        self._cut_after = spent_patience
+        for call in self._calls:
+            if not call.expired():
+                call.reschedule(0)
+
+    def set_health(self, problem: str | None, *, barred: bool, since: float | None = None) -> None:
+        """Record what is wrong with the engine, or with None that nothing is.
+
+        `since` is given for an engine that has stopped answering, and is the monotonic time at which it did.
+        """
+        if not self.problem:
+            self.problem_since = since or time.monotonic()
+        self._is_down = bool(problem) and (self._is_down or since is not None)
         self.problem = problem
         self.barred = barred
 
@@ -94,18 +136,36 @@ class Engine:
 
     async def generate(self, job: Job, on_tokens: OnTokens | None) -> tuple[Generation, Bracket | None]:
         """Sample once. If the engine gives no spans, its own version is read before and after the call."""
-        self.running += 1
+        if not self._calls:
+            self._silent_since = time.monotonic()
+        call = asyncio.timeout(None)
         try:
-            before = None if self._gives_spans else await self._own_version()
-            generation = await self.backend.generate(job, on_tokens)
-            if not generation.token_ids:
-                return generation, None
-            self._gives_spans = bool(generation.versions)
-            if self._gives_spans:
-                return generation, None
-            return generation, Bracket(before, await self._own_version())
+            async with call:
+                self._calls.add(call)
+                answer = await self._generate(job, on_tokens and partial(self._hear, on_tokens))
+        except TimeoutError:
+            cause = f"The engine {self.name} went silent on the call. {self.problem or ''}".strip()
+            if self._cut_after and call.expired():
+                raise OutOfPatience.of(cause, self._cut_after) from None
+            raise EngineUnavailable(cause) from None
         finally:
-            self.running -= 1
+            self._calls.discard(call)
+        self._silent_since = time.monotonic()
+        return answer
+
+    def _hear(self, on_tokens: OnTokens, token_ids: Sequence[int]) -> None:
+        self._silent_since = time.monotonic()
+        on_tokens(token_ids)
+
+    async def _generate(self, job: Job, on_tokens: OnTokens | None) -> tuple[Generation, Bracket | None]:
+        before = None if self._gives_spans else await self._own_version()
+        generation = await self.backend.generate(job, on_tokens)
+        if not generation.token_ids:
+            return generation, None
+        self._gives_spans = bool(generation.versions)
+        if self._gives_spans:
+            return generation, None
+        return generation, Bracket(before, await self._own_version())
 
     def warn_if_unsuited(self, sampling: Sampling) -> None:
         """Warn once of each way in which the logprobs aren't those of the distribution that was sampled."""
@@ -128,3 +188,10 @@ class Engine:
             if version != _UNLABELLED:
                 return version
         return None
+
+
+async def _describe(backend: Backend, model: ChatModel) -> EngineInfo:
+    info = await backend.start()
+    if info.logprobs != "unknown":
+        return info
+    return replace(info, logprobs=await probe_convention(backend, model.vocabulary.encode(PROBE_TEXT)))

@@ -1,8 +1,11 @@
 """From a gateway's settings to a policy: loads the model's text, checks its template, and adds the engines."""
 
 import asyncio
+import contextlib
 import logging
+import resource
 from collections.abc import Mapping
+from functools import partial
 
 from gateway.backends.base import Backend
 from gateway.backends.connect import connect
@@ -16,6 +19,8 @@ from gateway.templates.model import ChatModel
 
 log = logging.getLogger("tokentape")
 
+_FIRST_TRY_SECONDS = 10.0
+
 
 async def load_policy(settings: GatewaySettings, own_engines: Mapping[str, Backend] | None = None) -> Policy:
     """The policy that `settings` describe. `own_engines` are backends that have no address, by their names."""
@@ -24,24 +29,40 @@ async def load_policy(settings: GatewaySettings, own_engines: Mapping[str, Backe
     if runs_the_model:
         require_local_extra("With no --engine, the gateway runs the model itself, and")
     model = await asyncio.to_thread(_load_model, settings)
-    policy = Policy(model, settings.context_length)
+    policy = Policy(model, settings.context_length, settings.engine_patience, _most_calls(settings))
     if settings.is_replica:  # Its front gives it the engines and the version, and then resumes it.
         await policy.pool.pause()
         return policy
 
     try:
-        for url in settings.engines:
-            backend = await connect(url, settings.backend, settings.engine_timeout, settings.engine_key)
-            await policy.add_engine(engine_url(url), backend, settings.labels)
+        await _expect_servers(policy, settings)
         for name, own in own_engines.items():
             await policy.add_engine(name, own, settings.labels)
         if runs_the_model:
             embedded = await asyncio.to_thread(_embedded_engine, settings, model)
             await policy.add_engine(EMBEDDED, embedded, settings.labels)
     except BaseException:
-        await policy.pool.close()
+        await policy.close()
         raise
     return policy
+
+
+async def _expect_servers(policy: Policy, settings: GatewaySettings) -> None:
+    """Servers that are up join now, and one that can't be used stops the start. The others join once they are up."""
+    first_tries = []
+    for url in settings.engines:
+        reach = partial(connect, url, settings.backend, settings.engine_timeout, settings.engine_key)
+        first_tries.append(policy.expect_engine(engine_url(url), reach, settings.labels))
+    with contextlib.suppress(TimeoutError):
+        await asyncio.wait_for(asyncio.gather(*first_tries), _FIRST_TRY_SECONDS)
+
+
+def _most_calls(settings: GatewaySettings) -> int:
+    """Each call takes a socket, and so does the request that waits for it. The last third is for everything else."""
+    open_files, _ = resource.getrlimit(resource.RLIMIT_NOFILE)
+    if open_files == resource.RLIM_INFINITY:
+        return settings.max_running_turns
+    return min(settings.max_running_turns, open_files // 3)
 
 
 def _load_model(settings: GatewaySettings) -> ChatModel:

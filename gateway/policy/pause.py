@@ -59,11 +59,15 @@ class Gate:
         self._weights_may_change = False
         self._wake()
 
+    async def wait_until_open(self) -> None:
+        """Wait out a pause."""
+        while self.paused:
+            await self._changed.wait()
+
     @contextlib.asynccontextmanager
     async def passage(self) -> AsyncIterator[None]:
         """Wait out a pause, and then count the block as a running engine call."""
-        while self.paused:
-            await self._changed.wait()
+        await self.wait_until_open()
         self.running += 1
         try:
             yield

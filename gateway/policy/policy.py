@@ -1,42 +1,78 @@
 """The model and the engines that sample it."""
 
+import asyncio
 import logging
-from collections.abc import Mapping
+from collections.abc import Awaitable, Callable, Mapping
 from typing import Any
 
 from gateway.backends.base import Backend
-from gateway.errors import ContextOverflow, InvalidRequest, SetupError
+from gateway.errors import ContextOverflow, EngineUnavailable, InvalidRequest, SetupError
+from gateway.policy import watch
 from gateway.policy.engine import Engine
 from gateway.policy.pool import Pool
+from gateway.policy.slots import Slots
+from gateway.settings import ENGINE_PATIENCE, MAX_RUNNING_TURNS
 from gateway.templates.model import ChatModel
+from recorder.errors import TokentapeError
 
 log = logging.getLogger("tokentape")
 
 EMBEDDED = "embedded"
 """The embedded engine's name in the pool."""
 
+Connect = Callable[[], Awaitable[Backend]]
+
 
 class Policy:
     """A model's text, the pool of its engines, and the context that they leave for a stream.
 
-    `context_length` takes the place of the model's own.
+    Args:
+        model: The tokenizer, the template and the family.
+        context_length: What to take in place of the model's own.
+        patience: How many seconds a call is held while no engine can serve.
+        most_calls: How many engine calls may be in flight.
     """
 
-    def __init__(self, model: ChatModel, context_length: int | None = None) -> None:
+    def __init__(
+        self,
+        model: ChatModel,
+        context_length: int | None = None,
+        patience: float = ENGINE_PATIENCE,
+        most_calls: int = MAX_RUNNING_TURNS,
+    ) -> None:
         self.model = model
-        self.pool = Pool(model)
-        self.context_length = context_length or model.files.context_length or 0
-        """The smallest of the model's and of any engine's so far. It never grows."""
-        self._reserved_tokens = 1
+        self.pool = Pool(model, patience)
+        self.slots = Slots(most_calls)
+        self._own_context_length = context_length or model.files.context_length
+        self._expected: dict[str, asyncio.Task[None]] = {}
+        self._absences: dict[str, str] = {}
+
+    @property
+    def context_length(self) -> int:
+        """The smallest of the model's and of those of the engines that are in the pool now. 0 if none is known."""
+        lengths = [engine.info.context_length for engine in self.pool.engines.values()]
+        return min(filter(None, [self._own_context_length, *lengths]), default=0)
 
     @property
     def longest_prompt(self) -> int:
         """The most prompt tokens that every engine accepts."""
-        return self.context_length - self._reserved_tokens
+        reserved = max((engine.info.reserved_tokens for engine in self.pool.engines.values()), default=1)
+        return self.context_length - reserved
+
+    @property
+    def why_not_serving(self) -> str | None:
+        """Why turns are being held. None if they aren't."""
+        if outage := self.pool.outage:
+            return " ".join([outage, *self._absences.values()])
+        if self.pool.is_paused:
+            return "The gateway is paused, until POST /policy/resume."
+        return None
 
     def room_after(self, prompt_tokens: int, limit: int | None = None) -> int:
         """How many tokens can be sampled after a prompt, within the context and a `limit` on the two together."""
-        length = min(self.context_length, limit or self.context_length)
+        length = self.context_length
+        if limit:
+            length = min(length, limit)
         longest_prompt = min(self.longest_prompt, length - 1)
         if prompt_tokens > length:
             raise ContextOverflow.of(prompt_tokens, length)
@@ -44,24 +80,47 @@ class Policy:
             raise ContextOverflow.of(prompt_tokens, longest_prompt)
         return length - prompt_tokens
 
+    async def require_engine(self) -> None:
+        """Wait for an engine if the pool is empty, since the context length is unknown until one joins."""
+        deadline = self.pool.unpaused_time() + self.pool.patience
+        while not self.pool.engines:
+            await self.pool.wait_until_serving(deadline)
+
     async def add_engine(self, name: str, backend: Backend, labels: Mapping[str, str] | None = None) -> Engine:
         """Start a backend and let it take calls. It is the policy's from here on, and is closed if it can't be used."""
         try:
             engine = await Engine.start(name, backend, self.model, dict(labels or {}))
             info = engine.info
-            if not (self.context_length or info.context_length):
+            if not (self._own_context_length or info.context_length):
                 raise SetupError("Neither the model nor the engine states a context length. Give --context-length.")
             await self.pool.add(engine)
         except BaseException:
             await backend.close()
             raise
-        self.context_length = min(filter(None, (self.context_length, info.context_length)))
-        self._reserved_tokens = max(self._reserved_tokens, info.reserved_tokens)
         log.info(
             f"Serving {self.model.files.name} on {name}: family {self.model.family.name}, engine {info.kind}, "
             f"context {self.context_length} tokens, logprobs {info.logprobs}."
         )
         return engine
+
+    def expect_engine(self, name: str, connect: Connect, labels: Mapping[str, str]) -> asyncio.Future[None]:
+        """Keep trying to add an engine, in the background, until it is up.
+
+        The future ends with the first try. It fails if the engine is there and can't be used, as with a wrong key.
+        """
+        first_try = asyncio.get_running_loop().create_future()
+        self._absences[name] = f"The engine at {name} hasn't answered yet."
+        self._expected[name] = asyncio.create_task(self._add_once_up(name, connect, labels, first_try))
+        return first_try
+
+    def remove_engine(self, name: str) -> None:
+        """Take an engine out of the pool, or stop waiting for it."""
+        if name in self._expected:
+            self._expected.pop(name).cancel()
+            del self._absences[name]
+            if name not in self.pool.engines:
+                return
+        self.pool.remove(name)
 
     async def load_weights(self, source: str | Mapping[str, Any], version: str) -> None:
         """Give the embedded engine new weights, as a folder or a state dict, under the label `version`."""
@@ -69,3 +128,29 @@ class Policy:
         if not engine or not hasattr(engine.backend, "load_weights"):
             raise InvalidRequest("Only the embedded engine takes weights from the gateway. Update a server directly.")
         await engine.backend.load_weights(source, version)
+
+    async def close(self) -> None:
+        """Stop waiting for engines, and close those that are there."""
+        for task in self._expected.values():
+            task.cancel()
+        await asyncio.gather(*self._expected.values(), return_exceptions=True)
+        await self.pool.close()
+
+    async def _add_once_up(
+        self, name: str, connect: Connect, labels: Mapping[str, str], first_try: asyncio.Future[None]
+    ) -> None:
+        while name not in self.pool.engines:
+            try:
+                await self.add_engine(name, await connect(), labels)
+            except TokentapeError as error:
+                if not (first_try.done() or isinstance(error, EngineUnavailable)):
+                    first_try.set_exception(error)
+                elif str(error) != self._absences[name]:
+                    log.warning("%s Turns are held until an engine is up.", f"{str(error).rstrip('.')}.")
+                self._absences[name] = str(error)
+            if not first_try.done():
+                first_try.set_result(None)
+            if name not in self.pool.engines:
+                await asyncio.sleep(watch.RECHECK_SECONDS)
+        del self._expected[name]
+        del self._absences[name]

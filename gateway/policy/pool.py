@@ -1,43 +1,57 @@
 """Several engines as one. A session stays on one for its prefix cache, and moves when that one fails.
 
-The pool owns the pause. Pause, resume and finish take effect in the order in which they arrive.
+The pool owns the pause, and holds calls through an outage: a time in which none of its engines can serve. Pause,
+resume and finish take effect in the order in which they arrive.
 """
 
 import asyncio
-import logging
-from collections.abc import Collection
+import contextlib
+import random
+import time
+from collections.abc import Awaitable, Callable, Collection
 
 from gateway.backends.base import Generation, Job, OnTokens
-from gateway.errors import Conflict, EngineError, EngineUnavailable, NotFound
+from gateway.errors import Conflict, EngineUnavailable, NotFound, OutOfPatience
 from gateway.policy.engine import Bracket, Engine
+from gateway.policy.held import HeldTime, Lulls
 from gateway.policy.pause import Gate
-from gateway.policy.probes import check_answers, check_weights
+from gateway.policy.saved_state import SavedState
+from gateway.policy.watch import Watch
 from gateway.templates.model import ChatModel
 
-log = logging.getLogger("tokentape")
+_LINGER_SECONDS = 2.0
+_RELEASE_SECONDS_A_CALL = 0.005
+_LONGEST_RELEASE_SECONDS = 5.0
 
-RECHECK_SECONDS = 2.0
+Save = Callable[[SavedState], Awaitable[None]]
 
 
 class Pool:
-    """The engines that sample the policy, by name, and the pause that holds calls to them."""
+    """The engines that sample the policy, by name. A call waits up to `patience` seconds for one that can serve."""
 
-    def __init__(self, model: ChatModel) -> None:
+    def __init__(self, model: ChatModel, patience: float) -> None:
         self.engines: dict[str, Engine] = {}
+        self.patience = patience
+        self.checks_weights = False
+        """The last resume asked for checks, so an engine that joins or returns has to pass them too."""
+        self.has_had_an_engine = False
+        self.held = HeldTime()
+        self.lulls = Lulls()
         self._model = model
         self._gate = Gate()
         self._in_order = asyncio.Lock()
+        self._save: Save | None = None
+        self._watches: dict[Engine, Watch] = {}
         self._homes: dict[str, Engine] = {}
-        self._checks_weights = False
-        """The last resume asked for checks, so an engine that joins or returns has to pass them too."""
-        self._watchers: dict[Engine, asyncio.Task[None]] = {}
         self._leaving: dict[Engine, asyncio.Task[None]] = {}
+        self._is_serving = asyncio.Event()
+        self._held_calls = 0
 
     # The pause
 
     @property
     def is_paused(self) -> bool:
-        """Whether new engine calls are held."""
+        """Whether a trainer has asked for new engine calls to be held."""
         return self._gate.paused
 
     @property
@@ -55,63 +69,168 @@ class Pool:
         """How many engine calls are under way."""
         return self._gate.running
 
+    async def restore(self, state: SavedState, save: Save) -> None:
+        """Go on from the state that an earlier gateway saved, and `save` each change from now on."""
+        if state.paused:
+            self._gate.announce(state.version)
+            self.checks_weights = state.check
+            await self.pause()
+        elif state.version or state.check:
+            await self.resume(state.version, state.check)
+        self._save = save
+
     async def pause(self, drain_seconds: float | None = 0) -> None:
         """Hold new engine calls, and wait for the running ones: that long, or without limit for None."""
         async with self._in_order:
             self._gate.close()
+            self.health_changed()
+            await self._save_state(paused=True)
         await self._gate.drain(drain_seconds)
 
     async def resume(self, version: str | None, check: bool) -> None:
         """Announce a version and let the held calls go on. With `check`, each engine's weights are tried first."""
         async with self._in_order:
             self._gate.announce(version)
-            self._checks_weights = check
+            self.checks_weights = check
             if check:
-                await asyncio.gather(*map(self._check, self.engines.values()))
-            for engine in self.engines.values():
-                self._watch(engine)
-            self._gate.open()
+                await asyncio.gather(*(watch.check_weights() for watch in self._watches.values()))
+            try:
+                await self._save_state(paused=False)
+            finally:
+                self._open_gate()
 
     async def wait_for_earlier_changes(self) -> None:
         """Return once every pause and resume that has already arrived has taken effect."""
         async with self._in_order:
             pass
 
+    async def _save_state(self, paused: bool) -> None:
+        if self._save:
+            await self._save(SavedState(paused, self._gate.version, self.checks_weights))
+
+    def _open_gate(self) -> None:
+        was_paused = self._gate.paused
+        self._gate.open()
+        self.health_changed()
+        for engine, watch in self._watches.items():
+            if was_paused:
+                engine.forgive_silence()
+            watch.look_again()
+
     # The engines
 
     async def add(self, engine: Engine) -> None:
         """Let an engine take calls."""
-        if self._checks_weights:
-            await self._check(engine)
+        watch = Watch(engine, self._model, self._gate, self)
+        if self.checks_weights:
+            await watch.check_weights()
         if engine.name in self.engines:
             raise Conflict(f"The engine {engine.name} is already in the pool.")
         self.engines[engine.name] = engine
-        self._watch(engine)
+        self.has_had_an_engine = True
+        self._watches[engine] = watch
+        watch.start()
+        self.health_changed()
 
     def remove(self, name: str) -> None:
         """Take an engine out. Its running calls finish, and its sessions move at their next."""
         engine = self.engines.pop(name, None)
         if not engine:
             raise NotFound(f"There is no engine {name!r} in the pool.")
-        engine.set_health("It was removed.", barred=True)
+        self._watches.pop(engine).stop()
+        if engine.is_down:
+            engine.cut_calls(0)
         self._leaving[engine] = asyncio.create_task(self._close_when_idle(engine))
+        self.health_changed()
 
     def release(self, session_id: str) -> None:
         """Forget which engine a session is on."""
         if home := self._homes.pop(session_id, None):
             home.release(session_id)
 
-    async def require_engine(self) -> None:
-        """Wait for an engine, since the context length is unknown until one joins."""
-        if self.engines:
-            return
-        async with self._gate.passage():  # A replica is given its engines while it is still paused.
-            if not self.engines:
-                raise EngineUnavailable("No engine can be used. The pool is empty.")
+    async def close(self) -> None:
+        """Stop watching the engines, and close their backends."""
+        for watch in self._watches.values():
+            watch.stop()
+        for task in self._leaving.values():
+            task.cancel()
+        for engine in [*self.engines.values(), *self._leaving]:
+            await engine.backend.close()
 
-    def has_another(self, failed_on: Collection[Engine]) -> bool:
-        """Whether there is an engine that a reply hasn't failed on yet."""
-        return any(not engine.barred and engine not in failed_on for engine in self.engines.values())
+    async def _close_when_idle(self, engine: Engine) -> None:
+        await asyncio.sleep(_LINGER_SECONDS)
+        while engine.running:  # noqa: ASYNC110
+            await asyncio.sleep(_LINGER_SECONDS)
+        await engine.backend.close()
+        del self._leaving[engine]
+
+    # Outages
+
+    @property
+    def outage(self) -> str | None:
+        """Why no engine can serve. None if one can."""
+        if self.has_healthy_engine():
+            return None
+        problems = " ".join(f"{engine.name}: {engine.problem}" for engine in self.engines.values())
+        return f"No engine can be used. {problems or 'The pool is empty.'}"
+
+    def has_healthy_engine(self, besides: Collection[Engine] = ()) -> bool:
+        """Whether an engine can serve, apart from those in `besides`."""
+        return any(not engine.problem and engine not in besides for engine in self.engines.values())
+
+    def health_changed(self) -> None:
+        """Hold or release the calls, and the sessions' clocks with them, as the pause and the engines now demand."""
+        if self.has_healthy_engine() and not self._gate.paused:
+            self.held.release()
+            self._is_serving.set()
+            return
+        since = time.monotonic()
+        if self.engines and not self._gate.paused:
+            since = max(engine.problem_since for engine in self.engines.values())
+        self.held.hold(since)
+        self._is_serving.clear()
+
+    def unpaused_time(self) -> float:
+        """The reading of a clock that stands still during pauses. Patience is measured on it."""
+        return time.monotonic() - self._gate.paused_seconds
+
+    async def wait_until_serving(self, deadline: float) -> None:
+        """Wait out a pause, and an outage until the unpaused time `deadline`."""
+        met_an_outage = False
+        self._held_calls += 1
+        try:
+            while not self._is_serving.is_set():
+                await self._gate.wait_until_open()
+                if outage := self.outage:
+                    met_an_outage = True
+                    await self._wait_for_an_engine(outage, deadline)
+            if met_an_outage:  # An engine that has just come back isn't met by every held call at once.
+                spread = min(self._held_calls * _RELEASE_SECONDS_A_CALL, _LONGEST_RELEASE_SECONDS)
+                await asyncio.sleep(random.uniform(0, spread))
+        finally:
+            self._held_calls -= 1
+
+    async def _wait_for_an_engine(self, outage: str, deadline: float) -> None:
+        seconds_left = deadline - self.unpaused_time()
+        if seconds_left <= 0:
+            raise OutOfPatience.of(outage, self.patience)
+        with contextlib.suppress(TimeoutError):
+            async with asyncio.timeout(seconds_left):
+                await self._is_serving.wait()
+
+    async def diagnose(self, engine: Engine) -> None:
+        """Wait until it is known whether an engine on which a call has failed is down."""
+        if watch := self._watches.get(engine):
+            await asyncio.shield(watch.diagnose())
+
+    def is_frozen_under(self, session_id: str) -> asyncio.Task[bool] | None:
+        """Ask whether the engine that a session has been waiting for is frozen. None if it wasn't waiting for one."""
+        home = self._homes.get(session_id)
+        if home and home.running and home in self._watches:
+            return self._watches[home].is_frozen()
+        return None
+
+    # Calls
 
     async def generate(
         self, job: Job, on_tokens: OnTokens | None, failed_on: list[Engine]
@@ -125,69 +244,28 @@ class Pool:
             announced = self._gate.version
             try:
                 generation, own = await engine.generate(job, on_tokens)
-            except EngineUnavailable as fault:
+            except EngineUnavailable:
                 failed_on.append(engine)
-                engine.set_health(engine.problem or str(fault), barred=engine.barred)
-                self._watch(engine)
+                if watch := self._watches.get(engine):
+                    watch.diagnose()
                 raise
+        self.lulls.call_returned()
+        if watch := self._watches.get(engine):
+            watch.call_returned()
         if own:
             bracket = Bracket(own.before or announced, own.after or await self._gate.settled_version())
             generation = bracket.label(generation)
         return engine, generation
 
-    async def close(self) -> None:
-        """Stop watching the engines, and close their backends."""
-        for task in [*self._watchers.values(), *self._leaving.values()]:
-            task.cancel()
-        for engine in [*self.engines.values(), *self._leaving]:
-            await engine.backend.close()
-
     def _choose(self, session_id: str, failed_on: list[Engine]) -> Engine:
         home = self._homes.get(session_id)
-        if home and not home.problem and home not in failed_on:
+        if home and home in self._watches and not home.problem and home not in failed_on:
             return home
-        usable = [engine for engine in self.engines.values() if not engine.barred]
-        if not usable:
-            problems = " ".join(f"{engine.name}: {engine.problem}" for engine in self.engines.values())
-            raise EngineUnavailable(f"No engine can be used. {problems or 'The pool is empty.'}")
+        if outage := self.outage:
+            raise EngineUnavailable(outage)
+        healthy = [engine for engine in self.engines.values() if not engine.problem]
         self.release(session_id)
-        home = min(usable, key=lambda engine: (failed_on.count(engine), bool(engine.problem), engine.load))
+        home = min(healthy, key=lambda engine: (failed_on.count(engine), engine.load))
         home.adopt(session_id)
         self._homes[session_id] = home
         return home
-
-    async def _check(self, engine: Engine) -> None:
-        had_problem = engine.problem
-        try:
-            if self._checks_weights or engine.barred:
-                version = self._gate.version if self._checks_weights else None
-                problem = await check_weights(engine.backend, self._model, version)
-                engine.set_health(problem, barred=bool(problem))
-            else:
-                await check_answers(engine.backend, self._model)
-                engine.set_health(None, barred=False)
-        except EngineError as error:  # An engine that can't be checked is unproven, so the checks bar it too.
-            engine.set_health(str(error), barred=engine.barred or self._checks_weights)
-        if bool(engine.problem) != bool(had_problem):
-            log.warning("Engine %s: %s", engine.name, engine.problem or "It is in use again.")
-
-    def _watch(self, engine: Engine) -> None:
-        if engine.problem and engine not in self._watchers:
-            self._watchers[engine] = asyncio.create_task(self._recheck_until_sound(engine))
-
-    async def _recheck_until_sound(self, engine: Engine) -> None:
-        try:
-            await asyncio.sleep(RECHECK_SECONDS if engine.barred else 0)
-            while engine.problem and self.engines.get(engine.name) is engine:
-                async with self._gate.passage():  # Weights that are being replaced prove nothing.
-                    await self._check(engine)
-                await asyncio.sleep(RECHECK_SECONDS if engine.problem else 0)
-        finally:
-            del self._watchers[engine]
-
-    async def _close_when_idle(self, engine: Engine) -> None:
-        await asyncio.sleep(RECHECK_SECONDS)
-        while engine.running:  # noqa: ASYNC110
-            await asyncio.sleep(RECHECK_SECONDS)
-        await engine.backend.close()
-        del self._leaving[engine]

@@ -6,7 +6,7 @@ from statistics import fmean
 
 from gateway.backends import evidence
 from gateway.backends.base import Backend, Generation, Job
-from gateway.errors import BadEvidence, EngineUnavailable
+from gateway.errors import BadEvidence, EngineError, EngineUnavailable
 from gateway.options import PLAIN, LoopGuard
 from gateway.policy.convention import PROBE_TEXT
 from gateway.policy.repetition import is_looping
@@ -16,15 +16,35 @@ from recorder.messages import Message
 
 QUESTION = Message("user", "Say in one sentence what the sun is.")
 
+PING_SECONDS = 3.0
+
 _TIME_LIMIT = 60.0
 _GREEDY = PLAIN.model_copy(update={"temperature": 0.0})
 _LOOP = LoopGuard(longest_ngram=4, repeats=4, min_tokens=16)
 _LOWEST_MEAN_LOGPROB = -5.0  # Of the likeliest tokens. Working models stay above -2, and noise is near -10.
 
 
+async def ping(backend: Backend) -> None:
+    """Ask the engine whether it is alive, which a busy one answers too. Raises `EngineUnavailable` if it isn't."""
+    try:
+        async with asyncio.timeout(PING_SECONDS):
+            await backend.ping()
+    except TimeoutError:
+        raise EngineUnavailable(f"The engine didn't answer a health probe in {PING_SECONDS:g} seconds.") from None
+
+
 async def check_answers(backend: Backend, model: ChatModel) -> None:
-    """Sample one token, and raise the engine's error if that fails."""
-    await _sample(backend, model, PROBE_TEXT, max_tokens=1)
+    """Raise `EngineUnavailable` unless the engine is alive and answers a call for one token.
+
+    An answer that is a refusal or is wrong is no outage. The calls that get one fail for that reason.
+    """
+    await ping(backend)
+    try:
+        await _sample(backend, model, PROBE_TEXT, max_tokens=1)
+    except EngineUnavailable:
+        raise
+    except EngineError:
+        pass
 
 
 async def check_weights(backend: Backend, model: ChatModel, version: str | None) -> str | None:

@@ -9,7 +9,7 @@ from dataclasses import dataclass, field
 from starlette.requests import Request
 
 from gateway import limits
-from gateway.errors import InvalidRequest, Overloaded, SessionBusy, SlowBody, TooLarge
+from gateway.errors import InvalidRequest, SessionBusy, SlowBody, TooLarge
 
 _GZIP_OR_ZLIB = 32 + zlib.MAX_WBITS
 
@@ -26,9 +26,8 @@ class _InFlight:
 class Admission:
     """Counts the requests in flight. Each session has limits of its own, so that no agent can crowd the others out."""
 
-    def __init__(self, most_running: int) -> None:
+    def __init__(self) -> None:
         self.running = 0
-        self._most_running = most_running
         self._by_session: dict[str, _InFlight] = {}
 
     @contextmanager
@@ -37,8 +36,6 @@ class Admission:
         own = self._by_session.get(session_id) or _InFlight()
         if own.requests >= limits.SESSION_REQUESTS:
             raise SessionBusy(f"This session already has {limits.SESSION_REQUESTS} requests in flight.")
-        if self.running >= self._most_running:
-            raise Overloaded(f"The gateway already has {self._most_running:,} turns in flight (--max-running-turns).")
         self._by_session[session_id] = own
         self.running += 1
         own.requests += 1

@@ -19,7 +19,9 @@ from gateway.options import explain
 from gateway.policy.loading import load_policy
 from gateway.policy.policy import Policy
 from gateway.server import access
+from gateway.server.continuity import carried_over
 from gateway.server.delivery import error_response, json_response
+from gateway.server.health_routes import health_routes
 from gateway.server.listening import address, bind, serving
 from gateway.server.model_routes import ModelRoutes
 from gateway.server.policy_routes import policy_routes
@@ -33,8 +35,10 @@ Extension = Callable[[FastAPI], object]
 """Adds routes from a package above this one."""
 
 
-def control_app(admin_key: str | None, routers: Iterable[APIRouter], extend: Extension | None) -> FastAPI:
-    """An app with `/health`, and with `routers` behind the admin key. Its errors come in OpenAI's shape."""
+def control_app(
+    admin_key: str | None, routers: Iterable[APIRouter], extend: Extension | None, health: APIRouter | None = None
+) -> FastAPI:
+    """An app with `routers` behind the admin key and the `health` routes before it. Errors come in OpenAI's shape."""
     app = FastAPI(title="Tokentape", version=version("tokentape"), docs_url=None, redoc_url=None)
     app.state.model = None
 
@@ -43,10 +47,7 @@ def control_app(admin_key: str | None, routers: Iterable[APIRouter], extend: Ext
 
     for router in routers:
         app.include_router(router, dependencies=[Depends(require_admin)])
-
-    @app.get("/health")
-    async def health() -> dict[str, str]:
-        return {"status": "ok"}
+    app.include_router(health or health_routes())
 
     for kind in (TokentapeError, ClientDisconnect, RequestValidationError, HTTPException):
         app.add_exception_handler(kind, _error_response)
@@ -65,8 +66,14 @@ def create_app(
     async def metrics() -> Response:
         return Response(sessions.metrics.text(), media_type=CONTENT_TYPE_LATEST)
 
+    async def why_unhealthy() -> str | None:
+        return None if policy.pool.has_had_an_engine else policy.why_not_serving
+
+    async def why_not_ready() -> str | None:
+        return sessions.store.problem or policy.why_not_serving
+
     routers = [session_routes(sessions, settings.advertise), policy_routes(policy, settings), watching]
-    app = control_app(settings.admin_key, routers, extend)
+    app = control_app(settings.admin_key, routers, extend, health_routes(why_unhealthy, why_not_ready))
     app.state.model = policy.model
     return ModelRoutes(policy, sessions, settings).in_front_of(app)
 
@@ -88,6 +95,7 @@ async def running_gateway(
     *,
     extend: Extension | None = None,
     listener: socket.socket | None = None,
+    restores_pause: bool = True,
 ) -> AsyncIterator[str]:
     """Serve on the running event loop for as long as the block lasts. Gives the gateway's address.
 
@@ -96,15 +104,17 @@ async def running_gateway(
         policy: One that is already loaded. It stays the caller's to close.
         extend: Adds routes, such as the viewer's.
         listener: A socket that is already bound, in place of the settings' host and port.
+        restores_pause: Whether to go on with the pause and the version of the last gateway on this shard.
     """
     async with contextlib.AsyncExitStack() as stack:
         listener = stack.enter_context(listener or bind(settings.host, settings.port))
         if policy is None:
             policy = await load_policy(settings)
-            stack.push_async_callback(policy.pool.close)
+            stack.push_async_callback(policy.close)
         store = ShardWriter(settings.store, settings.shard, settings.fsync)
         stack.push_async_callback(store.close)
         store.keep_model(policy.model.digest, policy.model.kept_files())
+        await stack.enter_async_context(carried_over(policy.pool, store, settings, restores_pause))
         sessions = SessionRegistry(store, policy, settings)
         for chore in (sessions.expire_idle_forever(), sessions.metrics.watch_the_loop()):
             stack.callback(asyncio.create_task(chore).cancel)

@@ -59,9 +59,12 @@ class Delivery:
             if is_still_there:
                 await self._send_the_end(exchange, scope, receive, send)
             exchange.close(delivered=is_still_there)
+        except asyncio.CancelledError:  # The server is stopping, and its time to drain has run out.
+            exchange.close(delivered=False, fault=Reason.GATEWAY_STOPPED)
+            raise
         finally:
             hang_up.cancel()
-            exchange.close(delivered=False, fault=Reason.GATEWAY_FAILED)  # This does nothing after the close above.
+            exchange.close(delivered=False, fault=Reason.GATEWAY_FAILED)  # This does nothing after a close above.
 
     async def _stream_until_done(
         self, exchange: Exchange, turn: asyncio.Task[Reply], hang_up: asyncio.Task[None], send: Send
@@ -83,13 +86,12 @@ class Delivery:
 
     async def _send_the_end(self, exchange: Exchange, scope: Scope, receive: Receive, send: Send) -> None:
         """The reply's end goes out in one write, so a harness never holds a finished part of half a reply."""
-        try:
-            reply = exchange.reply()
-        except GatewayError as error:
+        reply = exchange.result()
+        if isinstance(reply, GatewayError):
             if self._is_streaming:
-                await send({"type": "http.response.body", "body": self._api.failure(error)})
+                await send({"type": "http.response.body", "body": self._api.failure(reply)})
             else:
-                await error_response(self._api.error(error), error)(scope, receive, send)
+                await error_response(self._api.error(reply), reply)(scope, receive, send)
             return
 
         if not self._api.request.stream:

@@ -26,6 +26,7 @@ def with_hints(request: Request, headers: Headers) -> Request:
     return replace(
         request,
         purpose=purpose_of(headers),
+        is_compaction=_codex_request_kind(headers) == "compaction",
         is_retry=headers.get("x-stainless-retry-count", "0") not in ("", "0"),
         idempotency_key=headers.get("idempotency-key") or None,
     )

@@ -30,7 +30,7 @@ from gateway.sessions.registry import SessionRegistry
 from gateway.settings import GatewaySettings
 from gateway.turn.prompt import render_prompt
 from recorder.errors import StoreError
-from recorder.terms import Purpose
+from recorder.terms import Event
 
 APIS: dict[str, type[Translation]] = {
     "/chat/completions": ChatCompletions,
@@ -53,7 +53,7 @@ class ModelRoutes:
         self._settings = settings
         self._readers: WeakKeyDictionary[OpenSession, BodyReader] = WeakKeyDictionary()
         self._pacer = Pacer()
-        self._admission = Admission(settings.max_running_turns)
+        self._admission = Admission()
         self._started_at = datetime.now(UTC).replace(microsecond=0)
         sessions.metrics.running_turns.set_function(lambda: self._admission.running)
 
@@ -69,19 +69,22 @@ class ModelRoutes:
 
     async def _answer(self, api: type[Translation], serve: _Serve, http: Request, send: Send) -> None:
         session = None
-        decides_outcome = False
+        purpose = None
         with ExitStack() as admitted:
             try:
                 session = await self._sessions.for_harness(*self._credentials(http))
-                decides_outcome = serve == self._turn and purpose_of(http.headers) is not Purpose.SIDE_CALL
+                purpose = purpose_of(http.headers)
                 admitted.enter_context(self._admission.place(session.id))
                 response = await serve(session, await self._read(api, session, http))
             except ClientDisconnect:
                 return
             except (GatewayError, StoreError) as cause:
                 error = cause if isinstance(cause, GatewayError) else GatewayError(str(cause))
-                if session:
-                    session.turn_away(error.reason, decides_outcome)
+                if session and serve == self._turn:
+                    session.turn_away(error, purpose)
+                elif session:  # Counting tokens has no bearing on the outcome.
+                    session.count(error.reason or Event.REQUEST_REFUSED)
+                    session.save_soon()
                 response = error_response(api.error(error), error)
             await response(http.scope, http.receive, send)
 
@@ -100,6 +103,7 @@ class ModelRoutes:
 
     async def _count_tokens(self, session: OpenSession, api: Translation) -> ASGIApp:
         """The length of the very prompt that this request would get."""
+        await self._policy.require_engine()
         match = session.match(api.request)
         prompt = await render_prompt(self._policy, session, match, session.template_inputs(api.request.tools))
         return json_response({"input_tokens": prompt.length})

@@ -119,7 +119,7 @@ def policy_routes(policy: Policy, settings: GatewaySettings) -> APIRouter:
 
     @router.delete("/engines", status_code=204)
     async def remove_engine(url: str) -> None:
-        pool.remove(engine_url(url))
+        policy.remove_engine(engine_url(url))
 
     return router
 

@@ -33,6 +33,13 @@ class Finished(BaseModel):
     reward: float | None
 
 
+class Clock(BaseModel):
+    """The time since a session's creation that its time limit isn't charged for, and whether that is growing now."""
+
+    uncharged_seconds: float
+    is_stopped: bool
+
+
 class Listed(Finished):
     """A session without its turns."""
 
@@ -85,6 +92,10 @@ def session_routes(sessions: SessionRegistry, advertise: str | None) -> APIRoute
             return _ENCODERS[media_type](shard.trajectory(record))
 
         return Response(await sessions.store.read(encode), media_type=media_type)
+
+    @router.get("/sessions/{session_id}/clock")
+    async def get_clock(session_id: str) -> Clock:
+        return Clock.model_validate(await sessions.clock(session_id), from_attributes=True)
 
     @router.get("/sessions")
     async def list_sessions(asked: PageQuery) -> Page:

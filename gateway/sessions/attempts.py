@@ -11,9 +11,11 @@ from typing import Any
 
 import msgspec
 
-from gateway.errors import InvalidRequest
+from gateway import limits
+from gateway.errors import InvalidRequest, SessionBusy
 from gateway.request import Request
 from gateway.sessions.matching import Match
+from recorder.tree import Tree
 from recorder.turn import RequestMark, Turn
 
 
@@ -32,16 +34,23 @@ class Attempt:
         self.engine_seconds = 0.0
         self.was_delayed = False
         """The gateway had to repeat or resume an engine call, so a long wait isn't the policy's doing."""
+        self.held_seconds = 0.0
+        """How long it has waited behind other sessions, or between tries."""
+        self._holds = 0
         self._waiters = 0
         self._task: asyncio.Task[Any] | None = None
-        self._error: BaseException | None = None
         self._is_stoppable = True
         self._is_stopped = False
 
     @property
-    def has_failed(self) -> bool:
-        """Whether it will never give a reply."""
-        return self._is_stopped or self._error is not None
+    def is_stopped(self) -> bool:
+        """Whether it was cancelled, and so will never give a reply."""
+        return self._is_stopped
+
+    @property
+    def is_held(self) -> bool:
+        """Whether it is waiting now for a reason that isn't the policy's doing."""
+        return bool(self._holds)
 
     @property
     def is_abandoned(self) -> bool:
@@ -54,18 +63,13 @@ class Attempt:
         self._task = asyncio.current_task()
         try:
             yield
-        except BaseException as error:
-            self._error = error
-            raise
         finally:
             self._task = None
 
     async def result(self) -> tuple[Turn, ...]:
         """Wait for the committed turns. Cancelling this wait doesn't stop the attempt."""
         if self._task:
-            await asyncio.wait([self._task])
-        if self._error:
-            raise self._error
+            await asyncio.shield(self._task)
         return self.turns
 
     def add_waiter(self) -> None:
@@ -88,6 +92,17 @@ class Attempt:
             yield
         finally:
             self.engine_seconds += time.monotonic() - started
+
+    @contextmanager
+    def held(self) -> Iterator[None]:
+        """Count the block as a wait that isn't the policy's doing."""
+        started = time.monotonic()
+        self._holds += 1
+        try:
+            yield
+        finally:
+            self._holds -= 1
+            self.held_seconds += time.monotonic() - started
 
     def mark_delayed(self) -> None:
         """Record that an engine call had to be repeated or resumed."""
@@ -115,6 +130,10 @@ class Attempts:
     def __init__(self, turns: Iterable[Turn]) -> None:
         self._by_digest: dict[str, Attempt] = {}
         self._by_key: dict[str, Attempt] = {}
+        self._in_flight: dict[Attempt, int] = {}
+        """How many replies each running attempt is after."""
+        self._reserved: dict[Attempt, tuple[Turn | None, int]] = {}
+        """The parent and the number of the turns that each is about to add."""
         for mark, answers in groupby(turns, key=lambda turn: turn.request):
             recorded = tuple(answers)
             attempt = Attempt(mark, recorded[0].created_at)
@@ -130,13 +149,16 @@ class Attempts:
                 raise InvalidRequest("This Idempotency-Key came with a different request before. Send a new key.")
         elif request.is_retry:
             attempt = self._by_digest.get(_digest(request, match))
-        if attempt and not attempt.has_failed:
+        if attempt and not attempt.is_stopped:
             return attempt
         return None
 
     @contextmanager
     def running(self, request: Request, match: Match) -> Iterator[Attempt]:
         """Begin a new attempt at a request. The block does its work, and retries can find it from now on."""
+        in_flight = sum(self._in_flight.values())
+        if in_flight and in_flight + request.n > limits.SESSION_REQUESTS:
+            raise SessionBusy(f"A session may have {limits.SESSION_REQUESTS} replies in flight, and has {in_flight}.")
         mark = RequestMark(
             id=secrets.token_hex(12),
             digest=_digest(request, match),
@@ -146,8 +168,32 @@ class Attempts:
         )
         attempt = Attempt(mark, time.time())
         self._add(attempt)
-        with attempt.running():
-            yield attempt
+        self._in_flight[attempt] = request.n
+        try:
+            with attempt.running():
+                yield attempt
+        finally:
+            del self._in_flight[attempt]
+            self._reserved.pop(attempt, None)
+            if not attempt.turns:
+                self._forget(attempt)
+
+    def reserve_turns(self, attempt: Attempt, tree: Tree, parent: Turn | None, count: int) -> None:
+        """Keep room for `count` turns under `parent`. The session's limits count what is in flight too."""
+        reserved = self._reserved | {attempt: (parent, count)}
+        turns = sum(count for _, count in reserved.values())
+        # The first turn under a parent only extends its stream. Every other one is a fork.
+        extended = {parent for parent, _ in reserved.values() if not tree.children(parent)}
+        limits.check_room_in(tree, turns, forks=turns - len(extended))
+        self._reserved = reserved
+
+    def _forget(self, attempt: Attempt) -> None:
+        """An attempt that failed is owed to nobody, and its retries are sampled anew."""
+        mark = attempt.mark
+        if self._by_digest.get(mark.digest) is attempt:
+            del self._by_digest[mark.digest]
+        if mark.idempotency_key and self._by_key.get(mark.idempotency_key) is attempt:
+            del self._by_key[mark.idempotency_key]
 
     def _add(self, attempt: Attempt) -> None:
         self._by_digest[attempt.mark.digest] = attempt

@@ -50,6 +50,22 @@ def find_match(tree: Tree, request: Request, last: Match | None = None) -> Match
     return Match(tree.path(parent), conversation[depth:], conversation)
 
 
+def is_stray(tree: Tree, request: Request, match: Match) -> bool:
+    """Whether a request has nothing to do with what the session has sampled, and isn't labelled a compaction.
+
+    One whose history was changed matches no turn, but it isn't stray as long as it replays one of the replies.
+    """
+    if match.path or request.is_compaction or not len(tree):
+        return False
+    replayed = {_identity(message) for message in match.new if message.role == "assistant"}
+    return not any(_identity(turn.reply) in replayed for turn in tree)
+
+
+def _identity(reply: Message) -> str:
+    """What a reply is known by, wherever it stands."""
+    return reply.calls[0].id if reply.calls else reply.text.strip()
+
+
 def same_messages(recorded: Sequence[Message], replayed: Sequence[Message]) -> bool:
     """Whether two runs of messages that the gateway didn't sample are equal in meaning."""
     if recorded == replayed:

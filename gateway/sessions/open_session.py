@@ -5,43 +5,37 @@ before the session is judged, or never. The tree gains a turn only once the stor
 """
 
 import asyncio
-import itertools
 import logging
 import time
 from collections import Counter
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import replace
 from datetime import datetime
-from typing import Any, Protocol
+from typing import Any
 
 import numpy as np
 from msgspec import structs
 
-from gateway.errors import SessionFinished
+from gateway.errors import GatewayError, SessionFinished
 from gateway.options import Finish, Sampling, SessionOptions
-from gateway.policy.pool import Pool
+from gateway.policy.held import HeldTime
 from gateway.request import Request
 from gateway.runtime.metrics import Metrics, bounded_reason
 from gateway.sessions import outcome
 from gateway.sessions.attempts import Attempt, Attempts
+from gateway.sessions.clock import SessionClock
 from gateway.sessions.matching import Match, find_match
 from gateway.sessions.origins import origin_of, restless_history
+from gateway.sessions.requests import Requests
 from gateway.templates.inputs import TemplateInputs
 from recorder.messages import Tool
 from recorder.session import SessionRecord
 from recorder.store.writer import ShardWriter
-from recorder.terms import Event, Origin, Outcome, Reason
+from recorder.terms import Event, Origin, Outcome, Purpose, Reason
 from recorder.tree import Tree
 from recorder.turn import Turn
 
 _NOTHING = np.zeros(0)
-
-
-class RunningRequest(Protocol):
-    """A request that a session is serving."""
-
-    def interrupt(self, fault: Reason | None) -> None:
-        """End the request because its session is being finished, by the caller or for the gateway's `fault`."""
 
 
 class OpenSession:
@@ -52,7 +46,7 @@ class OpenSession:
         record: SessionRecord,
         tree: Tree,
         store: ShardWriter,
-        pool: Pool,
+        held: HeldTime,
         metrics: Metrics,
         on_finish: Callable[["OpenSession"], None],
     ) -> None:
@@ -61,20 +55,18 @@ class OpenSession:
         self.sampling = Sampling.model_validate(record.sampling)
         self.options = SessionOptions.model_validate(record.options)
         self.attempts = Attempts(self.tree)
+        self.clock = SessionClock(record.clock, held)
+        self.requests = Requests(record.evidence, self.clock, self.count, self.save_soon)
         self.metrics = metrics
         self.log = logging.LoggerAdapter(logging.getLogger("tokentape"), {"session": record.id})
         self._store = store
-        self._pool = pool
         self._on_finish = on_finish
         self._lock = asyncio.Lock()
         self._counters = Counter(record.counters)
         self._unsaved_deliveries: dict[str, bool] = {}
         self._last_match: Match | None = None
-        self._running: set[RunningRequest] = set()
-        self._arrivals = itertools.count(1)
-        self._deciding_arrival = 0
-        self._paused_before_idling = 0.0
         self._has_warned_of_roots = False
+        self._is_finishing = False
 
     @property
     def id(self) -> str:
@@ -88,18 +80,20 @@ class OpenSession:
     @property
     def is_unused(self) -> bool:
         """Whether it is open, and has neither a turn nor a request in flight."""
-        return self.is_open and not self._running and not len(self.tree)
+        return self.is_open and self.requests.are_idle and not len(self.tree)
 
     @property
     def has_expired(self) -> bool:
-        """Whether it has idled past its timeout. Time in which the gateway was paused doesn't count."""
-        paused = self._pool.paused_seconds - self._paused_before_idling
-        return self.is_open and not self._running and self.record.expires_at + paused <= time.time()
+        """Whether it has idled past its timeout. Time in which the gateway was held or down doesn't count."""
+        expires_at = self.record.expires_at + self.clock.held_since_last_use
+        return self.is_open and self.requests.are_idle and expires_at <= time.time()
 
     def require_open(self) -> None:
         """Raise the error that a harness gets from a finished session."""
         if not self.is_open:
             raise SessionFinished(f"Session {self.id} is finished ({self.record.outcome}). Create a new one.")
+        if self._is_finishing:
+            raise SessionFinished(f"Session {self.id} is being finished. Create a new one.")
 
     def template_inputs(self, tools: Sequence[Tool]) -> TemplateInputs:
         """What the chat template is given besides the messages.
@@ -115,12 +109,12 @@ class OpenSession:
 
     async def create(self) -> None:
         """Write the session to the store for the first time."""
-        self._paused_before_idling = self._pool.paused_seconds
         await self._store.create(self.record)
 
     async def rekey(self, key_hash: str | None) -> None:
-        """Replace the session's key."""
+        """Replace the session's key, and start its idle time anew."""
         self._change(key_hash=key_hash)
+        self._update_record()
         await self._store.rekey(self.record)
 
     # Requests
@@ -136,45 +130,10 @@ class OpenSession:
         if self._unsaved_deliveries:
             self.save_soon()
 
-    def request_began(self, request: RunningRequest) -> int:
-        """Count a request as running. Gives its number in the order of arrival."""
-        self._running.add(request)
-        return next(self._arrivals)
-
-    def is_serving(self, request: RunningRequest) -> bool:
-        """Whether the request has begun and not yet ended."""
-        return request in self._running
-
-    def request_ended(self, request: RunningRequest, arrival: int, ending: Reason | None, decides: bool) -> None:
-        """Record how a request ended: None if well. A side call is one that never `decides` the outcome."""
-        self._running.discard(request)
-        self._record_ending(arrival, ending, decides)
-
-    def request_refused(self, request: RunningRequest) -> None:
-        """Record that a request was invalid, which leaves the last ending standing."""
-        self._running.discard(request)
-        self.count(Event.REQUEST_REFUSED)
-
-    def turn_away(self, reason: Reason | None, decides: bool) -> None:
-        """Record a request that failed before its turn began. Without a reason, the last ending stands."""
-        if reason:
-            self._record_ending(next(self._arrivals), reason, decides)
-        else:
-            self.count(Event.REQUEST_REFUSED)
+    def turn_away(self, error: GatewayError, purpose: Purpose | None) -> None:
+        """Record a request for a turn that failed before the turn began. `purpose` is what its headers state."""
+        self.requests.failed(self.requests.arrive(purpose), error)
         self.save_soon()
-
-    def interrupt(self, fault: Reason | None = None) -> None:
-        """Judge and stop the running requests, as things stand now."""
-        for request in list(self._running):
-            request.interrupt(fault)
-
-    def _record_ending(self, arrival: int, ending: Reason | None, decides: bool) -> None:
-        """The ending that stands is that of the latest request to arrive, in whatever order they end."""
-        if ending:
-            self.count(ending)
-        if decides and arrival > self._deciding_arrival and self.is_open:
-            self._deciding_arrival = arrival
-            self._change(evidence=structs.replace(self.record.evidence, last_request=ending, interruption=None))
 
     # Turns
 
@@ -243,11 +202,20 @@ class OpenSession:
 
     async def finish(self, finish: Finish, fault: Reason | None = None) -> SessionRecord:
         """Judge the session, or amend the verdict of one that is finished. Running requests end on `fault`."""
+        self._is_finishing = True
+        try:
+            self.requests.interrupt(fault)
+            await self.requests.settle()
+            return await self._judge_and_save(finish)
+        finally:
+            self._is_finishing = False
+
+    async def _judge_and_save(self, finish: Finish) -> SessionRecord:
         async with self._lock:
-            self.interrupt(fault)
             before = self.record
             if self.is_open:
-                self.record = outcome.judge(before, finish, self.tree)
+                evidence = self.requests.evidence
+                self.record = outcome.judge(structs.replace(before, evidence=evidence), finish, self.tree)
             else:
                 self.record = outcome.amend(before, finish)
             try:
@@ -274,12 +242,19 @@ class OpenSession:
     def _save(
         self, turns: Sequence[Turn] = (), deliveries: Mapping[str, bool] | None = None, hurry: bool = True
     ) -> asyncio.Future[None]:
-        """Each write also starts the idle time anew."""
+        self._update_record()
+        return self._store.save(self.record, turns, deliveries, hurry=hurry)
+
+    def _update_record(self) -> None:
+        """Bring the record up to date for a write. Each write also starts the idle time anew."""
         counters = {str(name): count for name, count in sorted(self._counters.items())}
         self.metrics.counted(self.record.counters, counters)
-        self._change(counters=counters, expires_at=time.time() + self.options.idle_timeout)
-        self._paused_before_idling = self._pool.paused_seconds
-        return self._store.save(self.record, turns, deliveries, hurry=hurry)
+        self._change(
+            counters=counters,
+            evidence=self.requests.evidence,
+            clock=self.clock.mark_use(),
+            expires_at=time.time() + self.options.idle_timeout,
+        )
 
     def _change(self, **fields: Any) -> None:
         self.record = structs.replace(self.record, **fields)

@@ -1,4 +1,8 @@
-"""The outcome rule: which endings are the policy's doing, and what a caller may add to them."""
+"""The outcome rule: an episode is scored for what the policy did, and aborted for what happened to it.
+
+Both mistakes bias training. An outage that is scored 0 punishes a good policy, and a failure that escapes as an abort
+rewards a bad one. `docs/how-it-works.md` has the same table in words.
+"""
 
 import time
 
@@ -6,42 +10,102 @@ from msgspec.structs import replace
 
 from gateway.errors import Conflict
 from gateway.options import Finish
+from recorder.evidence import Evidence
 from recorder.session import SessionRecord
 from recorder.tally import tally_of
-from recorder.terms import Outcome, Reason
+from recorder.terms import FinishReason, Outcome, Purpose, Reason
 from recorder.tree import Tree
+from recorder.turn import Turn
+
+_FAULTS = (
+    Reason.ENGINE_FAILED,
+    Reason.BAD_EVIDENCE,
+    Reason.GATEWAY_FAILED,
+    Reason.OVERLOADED,
+    Reason.MODEL_CHANGED,
+    Reason.TEMPLATE_DRIFT,
+)
+_CUT_BY = {FinishReason.LENGTH: Reason.MAX_TOKENS, FinishReason.LOOP: Reason.LOOP}
 
 
 def judge(record: SessionRecord, finish: Finish, tree: Tree) -> SessionRecord:
-    """An open session's record, finished."""
-    last, tally = record.evidence.last_request, tally_of(tree.trained(), len(tree.leaves()))
-    if record.evidence.interruption is Reason.GATEWAY_CRASHED:
-        last = Reason.GATEWAY_CRASHED
-    if finish.outcome:
-        outcome, reason = Outcome(finish.outcome), finish.reason
-    elif finish.agent_failed:
-        was_refused = last in (Reason.CONTEXT_OVERFLOW, Reason.SESSION_LIMIT)
-        outcome, reason = (Outcome.TRUNCATED, last) if was_refused else (Outcome.ABORTED, finish.reason)
-    elif last and last.outcome is Outcome.ABORTED:
-        outcome, reason = Outcome.ABORTED, last
-    elif last or finish.hit_limit:
-        outcome, reason = Outcome.TRUNCATED, finish.reason or last
-    else:
-        outcome, reason = Outcome.COMPLETED, finish.reason
+    """An open session's record, finished. The gateway and every reader of a store judge by this."""
+    tally = tally_of(tree.trained(), len(tree.leaves()))
+    outcome, reason = verdict(record.evidence, finish, tree)
     if outcome is not Outcome.ABORTED and not tally.trained_tokens:
-        outcome, reason = Outcome.ABORTED, Reason.NO_TRAINED_TOKENS
+        outcome = Outcome.ABORTED
+        reason = Reason.NO_TRAINED_TOKENS
     return replace(record, outcome=outcome, reason=reason, reward=finish.reward, finished_at=time.time(), tally=tally)
+
+
+def verdict(evidence: Evidence, finish: Finish, tree: Tree) -> tuple[Outcome, str | None]:
+    """The outcome and its reason: the caller's own, or else those of the first row that fits."""
+    if finish.outcome:
+        return Outcome(finish.outcome), finish.reason
+
+    gave_up = finish.agent_failed or finish.hit_limit
+    endings = [evidence.last_request, evidence.side_call]
+    if gave_up:
+        endings.append(evidence.stray)
+    fault = next((ending for ending in endings if ending in _FAULTS), None)
+    crashed = evidence.interruption is Reason.GATEWAY_CRASHED
+    stopped = evidence.interruption is Reason.GATEWAY_STOPPED
+    meant_to_go_on = stopped and (gave_up or _last_reply_made_a_call(tree))
+    policys_failure = evidence.refusal or _flaw_of_last_main_reply(tree)
+
+    table: list[tuple[object, Outcome, str | None]] = [
+        (fault, Outcome.ABORTED, fault),
+        (crashed, Outcome.ABORTED, Reason.GATEWAY_CRASHED),
+        (Reason.GATEWAY_STOPPED in endings or meant_to_go_on, Outcome.ABORTED, Reason.GATEWAY_STOPPED),
+        (Reason.HANG_UP_WHILE_HELD in endings, Outcome.ABORTED, Reason.HANG_UP_WHILE_HELD),
+        (finish.agent_failed and policys_failure, Outcome.TRUNCATED, policys_failure),
+        (finish.agent_failed, Outcome.ABORTED, finish.reason or Reason.AGENT_FAILED),
+        (finish.hit_limit or evidence.last_request, Outcome.TRUNCATED, finish.reason or evidence.last_request),
+        (True, Outcome.COMPLETED, finish.reason),
+    ]
+    return next((outcome, reason) for fits, outcome, reason in table if fits)
 
 
 def amend(record: SessionRecord, finish: Finish) -> SessionRecord:
     """A finished session's record after another finish, which may repeat what stands or fill in what is missing."""
-    stated: dict[str, tuple[object, object]] = {"reward": (record.reward, finish.reward)}
+    _refuse_change(record, "reward", record.reward, finish.reward)
     if record.reason != Reason.NO_TRAINED_TOKENS:  # That verdict overrules a caller, who may well repeat itself.
-        stated["outcome"] = (record.outcome, finish.outcome)
+        _refuse_change(record, "outcome", record.outcome, finish.outcome)
     if record.reason not in tuple(Reason):
-        stated["reason"] = (record.reason, finish.reason)
-    for name, (standing, given) in stated.items():
-        if None not in (standing, given) and standing != given:
-            raise Conflict(f"Session {record.id} was finished with the {name} {standing}, which can't become {given}.")
-    reward = finish.reward if record.reward is None else record.reward
-    return replace(record, reward=reward, reason=record.reason or finish.reason)
+        _refuse_change(record, "reason", record.reason, finish.reason)
+
+    if record.reward is None:
+        record = replace(record, reward=finish.reward)
+    if finish.reason and record.reason in (None, Reason.AGENT_FAILED):
+        record = replace(record, reason=finish.reason)
+    return record
+
+
+def limit_that_cut(turn: Turn) -> Reason | None:
+    """`max_tokens` or `loop`, if the reply didn't reach its own end."""
+    return _CUT_BY.get(turn.finish_reason)
+
+
+def _refuse_change(record: SessionRecord, name: str, standing: object, given: object) -> None:
+    if standing is not None and given is not None and standing != given:
+        raise Conflict(f"Session {record.id} was finished with the {name} {standing}, which can't become {given}.")
+
+
+def _last_reply_made_a_call(tree: Tree) -> bool:
+    return any(turn.reply.calls for turn in _last_reply(tree, (Purpose.MAIN, Purpose.SUBAGENT)))
+
+
+def _flaw_of_last_main_reply(tree: Tree) -> Reason | None:
+    for turn in _last_reply(tree, (Purpose.MAIN,)):
+        if flaw := limit_that_cut(turn) or turn.flaw:
+            return flaw
+    return None
+
+
+def _last_reply(tree: Tree, purposes: tuple[Purpose, ...]) -> list[Turn]:
+    """The choices of the last reply that the harness got in a conversation with one of these purposes."""
+    replies = [turn for turn in tree.trained() if "compaction_summary" not in turn.provenance]
+    for last in reversed(replies):
+        if tree.purpose_of(last) in purposes:
+            return [turn for turn in replies if turn.request.id == last.request.id]
+    return []

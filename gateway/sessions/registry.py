@@ -13,16 +13,19 @@ import secrets
 import time
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
+from functools import partial
 from typing import Any
 from weakref import WeakValueDictionary
 
-from gateway.errors import Conflict, InvalidRequest, NotFound, Overloaded, SessionFinished, Unauthorized
+from gateway.errors import Conflict, InvalidRequest, ModelChanged, NotFound, Overloaded, Unauthorized
 from gateway.options import SESSION_ID, Finish, NewSession, SessionOptions
 from gateway.policy.policy import Policy
 from gateway.runtime.metrics import Metrics
+from gateway.sessions.clock import SessionClock
 from gateway.sessions.open_session import OpenSession
 from gateway.settings import GatewaySettings
 from recorder.errors import StoreError
+from recorder.evidence import ClockMarks
 from recorder.session import SessionRecord
 from recorder.store.reader import Snapshot
 from recorder.store.writer import ShardWriter
@@ -82,18 +85,24 @@ class SessionRegistry:
             raise Unauthorized(_WRONG_KEY)
         session.require_open()
         if session.record.model != self._model.digest:
-            session.turn_away(Reason.MODEL_CHANGED, decides=True)
-            raise SessionFinished(f"Session {session.id} began under another tokenizer or template. Create a new one.")
+            error = ModelChanged(f"Session {session.id} began under another tokenizer or template. Create a new one.")
+            session.turn_away(error, purpose=None)
+            raise error
         return session
 
     async def finish(self, session_id: str, finish: Finish) -> SessionRecord:
         """Stop a session's requests and judge it. Gives its record, with the verdict."""
         await self._pool.wait_for_earlier_changes()
         if running := self._open.get(session_id):
-            running.interrupt()
+            running.requests.interrupt()
         async with self._lock(session_id):
             session = await self._get(session_id)
             return await session.finish(finish)
+
+    async def clock(self, session_id: str) -> SessionClock:
+        """The clock that a session's time limit goes by."""
+        async with self._lock(session_id):
+            return (await self._get(session_id)).clock
 
     async def delete(self, session_id: str) -> None:
         """Finish a session and remove it from the store."""
@@ -107,7 +116,7 @@ class SessionRegistry:
         while True:
             await asyncio.sleep(_SWEEP_SECONDS)
             with _logging_store_errors():
-                for record in await self.store.read(lambda shard: shard.expired(time.time())):
+                for record in await self.store.read(partial(_expired, held_seconds=self._pool.held.seconds)):
                     with _logging_store_errors():
                         await self._expire(record.id)
 
@@ -186,7 +195,7 @@ class SessionRegistry:
         return self._keep(record, tree) if record else None
 
     def _keep(self, record: SessionRecord, tree: Tree) -> OpenSession:
-        session = OpenSession(record, tree, self.store, self._pool, self.metrics, self._forget)
+        session = OpenSession(record, tree, self.store, self._pool.held, self.metrics, self._forget)
         if session.is_open:
             self._open[session.id] = session
             self._ids_by_key[session.record.key_hash] = session.id
@@ -197,6 +206,7 @@ class SessionRegistry:
 
     def _record(self, session_id: str, new: NewSession, key_hash: str | None) -> SessionRecord:
         now = time.time()
+        held = self._pool.held.seconds
         return SessionRecord(
             id=session_id,
             group=new.group,
@@ -208,7 +218,15 @@ class SessionRegistry:
             metadata=new.metadata,
             key_hash=key_hash,
             expires_at=now + new.idle_timeout,
+            clock=ClockMarks(held_at_start=held, held_at_last_use=held),
         )
+
+
+def _expired(shard: Snapshot, held_seconds: float) -> list[SessionRecord]:
+    """The sessions whose idle time is up, not counting the time that the gateway was held since their last use."""
+    now = time.time()
+    overdue = shard.expired(now)
+    return [record for record in overdue if record.expires_at + held_seconds - record.clock.held_at_last_use <= now]
 
 
 @contextmanager

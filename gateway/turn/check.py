@@ -10,8 +10,12 @@ from gateway.turn.prompt import Prompt
 from recorder.terms import Event, Reason
 
 
-async def check_prompt(session: OpenSession, attempt: Attempt, prompt: Prompt) -> None:
-    """Count what the rendering noticed. If the prompt isn't the template's, abort a session that asked for that."""
+async def check_prompt(session: OpenSession, attempt: Attempt, prompt: Prompt, replies: int = 1) -> None:
+    """Refuse a prompt if the session has no room for its replies, and count what the rendering noticed.
+
+    If the prompt isn't the template's, a session that asked for that is aborted.
+    """
+    session.attempts.reserve_turns(attempt, session.tree, prompt.parent, replies)
     if prompt.drifts and session.options.on_drift == "abort":
         attempt.make_unstoppable()  # Aborting the session stops every attempt that can be stopped.
         await session.abort(Reason.TEMPLATE_DRIFT)

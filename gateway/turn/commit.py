@@ -6,14 +6,14 @@ from typing import Any
 from gateway.backends.base import Job
 from gateway.sessions.attempts import Attempt
 from gateway.turn.draft import Draft
+from gateway.turn.parse import ParsedReply
 from gateway.turn.prompt import Prompt
 from recorder.extras import pack_extras
-from recorder.messages import Message
 from recorder.turn import Turn, pack_ids, pack_logprobs
 
 
-def new_turn(attempt: Attempt, prompt: Prompt, job: Job, draft: Draft, reply: Message) -> Turn:
-    """The turn to commit for a draft, whose text was parsed as `reply`."""
+def new_turn(attempt: Attempt, prompt: Prompt, job: Job, draft: Draft, parsed: ParsedReply) -> Turn:
+    """The turn to commit for a draft, with what its text was parsed as."""
     return Turn(
         id=secrets.token_hex(6),
         parent=prompt.parent.id if prompt.parent else None,
@@ -26,10 +26,11 @@ def new_turn(attempt: Attempt, prompt: Prompt, job: Job, draft: Draft, reply: Me
         versions=tuple(draft.versions),
         finish_reason=draft.finish_reason,
         stop_string=draft.stop_string,
-        reply=reply,
+        reply=parsed.message,
         provenance=_provenance(prompt, job, draft),
         created_at=attempt.created_at,
         extras=pack_extras(draft.experts, draft.kept, draft.top),
+        flaw=parsed.flaw,
     )
 
 

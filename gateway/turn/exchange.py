@@ -3,19 +3,19 @@
 import asyncio
 import time
 from collections.abc import Coroutine
+from dataclasses import replace
 from typing import Any
 
-from gateway.errors import GatewayError, SessionFinished
+from gateway.errors import CallFailed, GatewayError, SessionFinished
 from gateway.policy.policy import Policy
 from gateway.request import Reply, ReplyHeader, Request
 from gateway.sessions.attempts import Attempt
-from gateway.sessions.matching import Match
+from gateway.sessions.matching import Match, is_stray
 from gateway.sessions.open_session import OpenSession
+from gateway.sessions.outcome import limit_that_cut
 from gateway.turn.live import OnDelta
 from recorder.errors import TokentapeError
-from recorder.terms import Event, FinishReason, Purpose, Reason
-
-_LIMITS = {FinishReason.LENGTH: Reason.MAX_TOKENS, FinishReason.LOOP: Reason.LOOP}
+from recorder.terms import Event, Purpose, Reason
 
 
 class Exchange:
@@ -29,25 +29,32 @@ class Exchange:
         self.on_delta = on_delta
         self._policy = policy
         self._session = session
-        self._purpose = request.purpose
         self._attempt: Attempt | None = None
         self._is_retry = False
+        self._is_main_conversation = False
 
     def start(self, turn: Coroutine[Any, Any, Reply]) -> asyncio.Task[Reply]:
-        """Run the turn that answers the request. The task that is returned ends when `reply` can be called."""
+        """Run the turn that answers the request. When the task that is returned ends, there is a `result`."""
         self._started_at = time.monotonic()
-        self._paused_before = self._policy.pool.paused_seconds
-        self._arrival = self._session.request_began(self)
+        self._held_before = self._policy.pool.held.seconds
+        self._arrival = self._session.requests.begin(self, self.request.purpose)
         self._turn = asyncio.create_task(turn)
-        self._turn.add_done_callback(self._log_failure)
+        self._turn.add_done_callback(self._settle_failure)
         return self._turn
 
     def join(self, attempt: Attempt, match: Match) -> None:
-        """Wait for `attempt` from now on."""
+        """Wait for `attempt` from now on. The match shows what kind of request this is."""
         self._attempt = attempt
         attempt.add_waiter()
-        self._purpose = self._session.tree.purpose(self.request.purpose, match.conversation, self.request.tools)
-        self._session.mark_replayed(match)
+        session = self._session
+        request = self.request
+        purpose = session.tree.purpose(request.purpose, match.conversation, request.tools)
+        stray = is_stray(session.tree, request, match)
+        self._arrival = replace(self._arrival, is_side_call=purpose is Purpose.SIDE_CALL, is_stray=stray)
+        self._is_main_conversation = request.is_compaction or (purpose is Purpose.MAIN and not stray)
+        if self._is_main_conversation and session.options.clock == "agent":
+            session.requests.stop_the_clock_for(self)
+        session.mark_replayed(match)
 
     def join_as_retry(self, attempt: Attempt, match: Match) -> None:
         """Wait for the attempt that an earlier, equal request began."""
@@ -66,23 +73,21 @@ class Exchange:
         """The prompt's tokens, or 0 until it has been rendered."""
         return self._attempt.prompt_length if self._attempt else 0
 
-    def reply(self) -> Reply:
-        """The turn's result, or its failure as an error that the harness can be shown."""
-        if error := self._error():
-            raise error
-        return self._turn.result()
+    def result(self) -> Reply | GatewayError:
+        """The turn's reply, or its failure as an error that the harness can be shown."""
+        return self._error() or self._turn.result()
 
     def close(self, *, delivered: bool, fault: Reason | None = None) -> None:
         """Record how the request ended. Only the first call counts.
 
         Args:
             delivered: Whether the harness was still there when the last byte was sent.
-            fault: The gateway's own failure, if one ended the request.
+            fault: The gateway's own failure or stop, if that ended the request.
         """
         session = self._session
-        if not session.is_serving(self):
+        if not session.requests.is_running(self):
             return
-        self._record_ending(delivered, fault, was_held=self._was_mostly_paused())
+        self._record_ending(delivered, fault, has_hung_up=True)
         attempt = self._attempt
         if not attempt or self._is_retry:
             self._turn.cancel()
@@ -99,44 +104,55 @@ class Exchange:
     def interrupt(self, fault: Reason | None) -> None:
         """End the request because its session is being finished, by the caller or for the gateway's `fault`."""
         attempt = self._attempt
-        self._record_ending(bool(attempt and attempt.turns), fault, was_held=False)
+        self._record_ending(bool(attempt and attempt.turns), fault, has_hung_up=False)
         if attempt:
             attempt.stop()
         else:
             self._turn.cancel()
 
-    def _record_ending(self, delivered: bool, fault: Reason | None, was_held: bool) -> None:
+    def _record_ending(self, delivered: bool, fault: Reason | None, has_hung_up: bool) -> None:
+        requests = self._session.requests
+        requests.end(self)
         error = self._error()
-        if error and error.reason is None:
-            self._session.request_refused(self)
-            return
-        if error:
-            ending = error.reason
+        if isinstance(error, CallFailed):
+            requests.broke_off(self._arrival, Reason.ENGINE_FAILED)
+        elif error:
+            requests.failed(self._arrival, error)
         elif fault:
-            ending = fault
+            requests.ended(self._arrival, fault)
         elif delivered:
-            ending = self._limit_reached()
-        elif was_held or self._is_held():
-            ending = Reason.HANG_UP_WHILE_HELD
+            requests.ended(self._arrival, self._limit_reached())
+        elif self._was_held(has_hung_up):
+            requests.broke_off(self._arrival, Reason.HANG_UP_WHILE_HELD)
+        elif is_frozen := self._policy.pool.is_frozen_under(self._session.id):
+            requests.hung_up_in_silence(self._arrival, is_frozen)
         else:
-            ending = Reason.HANG_UP
-        self._session.request_ended(self, self._arrival, ending, decides=self._purpose is not Purpose.SIDE_CALL)
+            requests.broke_off(self._arrival, Reason.HANG_UP)
 
     def _limit_reached(self) -> Reason | None:
         """The limit that cut the reply short. Of several replies, all have to have been cut."""
         turns = self._attempt.turns if self._attempt else ()
-        limits = [_LIMITS.get(turn.finish_reason) for turn in turns]
+        limits = [limit_that_cut(turn) for turn in turns]
         if limits and all(limits):
             return limits[0]
         return None
 
-    def _is_held(self) -> bool:
-        return self._policy.pool.is_paused or bool(self._attempt and self._attempt.was_delayed)
-
-    def _was_mostly_paused(self) -> bool:
-        """A pause that is over still excuses a hang-up, if it took most of the harness's patience."""
-        paused = self._policy.pool.paused_seconds - self._paused_before
-        return paused > (time.monotonic() - self._started_at) / 2
+    def _was_held(self, has_hung_up: bool) -> bool:
+        """Whether the wait that the request ended in is known not to have been the policy's doing."""
+        pool = self._policy.pool
+        attempt = self._attempt
+        if pool.held.is_held or (attempt and (attempt.is_held or attempt.was_delayed)):
+            return True
+        if has_hung_up:
+            # A time limit is given held time back, but a harness's own patience isn't.
+            held_seconds = pool.held.seconds - self._held_before
+            if attempt:
+                held_seconds += attempt.held_seconds
+            if held_seconds > (time.monotonic() - self._started_at) / 2:
+                return True
+        if self._session.options.clock == "agent" and (has_hung_up or self._is_main_conversation):
+            return pool.lulls.explain_wait(self._started_at)
+        return False
 
     def _observe_times(self, attempt: Attempt) -> None:
         own_seconds = time.monotonic() - self._started_at - attempt.engine_seconds
@@ -156,10 +172,18 @@ class Exchange:
         cause = str(error) if isinstance(error, TokentapeError) else "The gateway's log has the cause."
         return GatewayError(f"The turn wasn't recorded. {cause}")
 
-    def _log_failure(self, turn: asyncio.Task[Reply]) -> None:
-        error = None if turn.cancelled() else turn.exception()
-        is_requests_fault = isinstance(error, GatewayError) and error.status < 500
-        if error is None or is_requests_fault or self._is_retry:
+    def _settle_failure(self, turn: asyncio.Task[Reply]) -> None:
+        """Log a failure that isn't the request's own, and drop its traceback, whose frames hold the whole request."""
+        try:
+            error = turn.exception()
+        except asyncio.CancelledError:
             return
-        is_bug = not isinstance(error, TokentapeError)
-        self._session.log.error("%s", error, exc_info=error if is_bug else None)
+        if error is None:
+            return
+        is_requests_fault = isinstance(error, GatewayError) and error.status < 500
+        if not (is_requests_fault or self._is_retry):
+            is_bug = not isinstance(error, TokentapeError)
+            self._session.log.error("%s", error, exc_info=error if is_bug else None)
+        error.__traceback__ = None
+        error.__cause__ = None
+        error.__context__ = None

@@ -1,8 +1,10 @@
-"""Whole replies from the engines, in spite of aborts, weight updates and passing faults."""
+"""Whole replies from the engines, in spite of aborts, weight updates and outages."""
 
 import asyncio
 import re
 from collections import Counter
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import replace
 
 import numpy as np
@@ -17,12 +19,13 @@ from gateway.sessions.attempts import Attempt
 from gateway.sessions.open_session import OpenSession
 from gateway.turn.draft import Draft
 from gateway.turn.live import LiveText
+from gateway.turn.retries import Retries
 from recorder.terms import Event, FinishReason
 from recorder.turn import pack_ids
 
-RETRY_DELAYS = (0.1, 0.5, 2.0)
 MAX_RESTARTS = 8
 
+_SECONDS_AFTER_AN_EMPTY_ABORT = 0.1
 _ENGINES_LIMIT = re.compile(r"maximum (?:context|model) length (?:is|of) (\d+)")
 
 
@@ -54,12 +57,10 @@ class _Drafter:
         self._live = live
         self._draft: Draft | None = None
         self._delays: Counter[Event] = Counter()
-        self._failed_on: list[Engine] = []
 
     async def run(self) -> Draft:
         while True:
-            call = self._next_call()
-            engine, generation = await self._call_patiently(call)
+            call, engine, generation = await self._call_patiently()
             if not (self._draft and self._draft.token_ids):
                 self._draft = Draft(engine)
             draft = self._draft
@@ -93,6 +94,8 @@ class _Drafter:
         """The job that samples the rest of the reply, or as much of it as the loop guard takes at once."""
         job = self._job
         max_tokens = job.max_tokens - len(self._sampled)
+        if self._policy.pool.engines:  # The context may have shrunk while the call was held.
+            max_tokens = min(max_tokens, self._policy.room_after(len(job.prompt) + len(self._sampled)))
         if self._session.options.loop_guard and self._is_resumable:
             # Hanging up on a stream would lose its version spans, so the reply is taken in slices.
             max_tokens = min(max_tokens, TOKENS_BETWEEN_CHECKS)
@@ -123,7 +126,7 @@ class _Drafter:
             self._count_delay(Event.GENERATION_RESUMED)
         else:
             self._restart(Event.GENERATION_RESTARTED, "The engine aborted a reply that can't be resumed.")
-        await asyncio.sleep(0 if generation.token_ids else RETRY_DELAYS[0])
+        await asyncio.sleep(0 if generation.token_ids else _SECONDS_AFTER_AN_EMPTY_ABORT)
 
     def _restart(self, event: Event, cause: str) -> None:
         """Throw the draft away, so that the reply is sampled again whole."""
@@ -134,26 +137,43 @@ class _Drafter:
             raise EngineUnavailable(cause)
         self._count_delay(event)
 
-    async def _call_patiently(self, call: Job) -> tuple[Engine, Generation]:
-        pool = self._policy.pool
-        delays = list(RETRY_DELAYS)
+    async def _call_patiently(self) -> tuple[Job, Engine, Generation]:
+        """Make the next call, and repeat it until it succeeds or there is no hope. Gives the call and its answer."""
+        retries = Retries(self._policy.pool)
         while True:
-            paused_before = pool.paused_seconds
-            try:
-                return await self._call(call)
-            except EngineUnavailable:
-                # An engine that is paused may well time out or refuse, and that uses up no try. Nor does
-                # a fault while another engine is yet to be tried.
-                is_excused = pool.paused_seconds > paused_before or pool.has_another(self._failed_on)
-                if not (delays or is_excused) or not self._rewind_live_text():
-                    raise
-                self._count_delay(Event.ENGINE_RETRIED)
-                await asyncio.sleep(RETRY_DELAYS[0] if is_excused else delays.pop(0))
+            await retries.wait_for_an_engine()
+            async with self._policy.slots.holding(self._session.id, self._excused):
+                call = self._next_call()
+                began = self._policy.pool.held.serving_time()
+                try:
+                    return call, *await self._call(call, retries.failed_on)
+                except EngineUnavailable as error:
+                    fault = error.with_traceback(None)
+            plan = await retries.after(fault)
+            if not self._rewind_live_text():
+                raise plan.final_error
+            self._count_delay(Event.ENGINE_RETRIED)
+            if plan.is_calls_own_fault:
+                await asyncio.sleep(plan.delay)
+            else:
+                self._session.clock.give_back(began)
+                with self._excused():
+                    await asyncio.sleep(plan.delay)
 
-    async def _call(self, call: Job) -> tuple[Engine, Generation]:
+    @contextmanager
+    def _excused(self) -> Iterator[None]:
+        """A wait that isn't the policy's doing is charged to no time limit, and excuses a hang-up."""
+        self._session.clock.stop(self)
+        try:
+            with self._attempt.held():
+                yield
+        finally:
+            self._session.clock.restart(self)
+
+    async def _call(self, call: Job, failed_on: list[Engine]) -> tuple[Engine, Generation]:
         on_tokens = self._live.feed if self._live else None
         try:
-            engine, generation = await self._policy.pool.generate(call, on_tokens, self._failed_on)
+            engine, generation = await self._policy.pool.generate(call, on_tokens, failed_on)
         except EngineRefused as refusal:
             _blame_the_request(call, refusal)
             raise

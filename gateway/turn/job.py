@@ -1,6 +1,5 @@
 """What the engine is asked for: the prompt's ids, the room after them, and what to record."""
 
-from gateway import limits
 from gateway.backends.base import Extras, Job
 from gateway.options import Sampling, SessionOptions
 from gateway.policy.policy import Policy
@@ -12,13 +11,8 @@ from recorder.tree import path_ids
 
 
 def plan_job(policy: Policy, session: OpenSession, request: Request, sampling: Sampling, prompt: Prompt) -> Job:
-    """The job that samples one reply to `prompt`. It raises if the context or the session has no room for that."""
+    """The job that samples one reply to `prompt`. It raises if the context has no room for that."""
     room = policy.room_after(prompt.length, _longest_stream(session.options, prompt))
-    forks = request.n
-    if not session.tree.children(prompt.parent):
-        forks -= 1  # The first reply only extends its stream.
-    limits.check_room_in(session.tree, request.n, forks)
-
     token_ids = path_ids(prompt.path, prompt.context.token_ids)
     return Job(
         session_id=session.id,

@@ -26,6 +26,7 @@ class LiveText:
         self._stops = stops
         self._send = send
         self._has_sent = False
+        self._undecoded = 0
         self._start_over()
 
     def feed(self, token_ids: Sequence[int]) -> None:
@@ -56,7 +57,7 @@ class LiveText:
         self._fed = 0
         self._parser = self._new_parser()
         self._decoder = DecodeStream(skip_special_tokens=False)
-        self._undecoded: int = 0
+        self._undecoded = 0
         self._held = ""
         self._has_ended = False
 

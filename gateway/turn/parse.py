@@ -1,6 +1,7 @@
 """Reads sampled text as the message that is recorded, and counts the calls that went wrong."""
 
 import secrets
+from dataclasses import dataclass
 
 from msgspec.structs import replace
 
@@ -8,25 +9,38 @@ from gateway.sessions.open_session import OpenSession
 from gateway.templates.families import FAMILIES
 from gateway.templates.model import ChatModel
 from recorder.messages import Message, Schemas
-from recorder.terms import Event
+from recorder.terms import Event, Reason
 from recorder.turn import TokenIds
 
 
-def parse_reply(model: ChatModel, session: OpenSession, prompt: TokenIds, text: str, schemas: Schemas) -> Message:
+@dataclass(frozen=True, slots=True)
+class ParsedReply:
+    """A reply as a message, with the kind of bad call that it holds, if any."""
+
+    message: Message
+    flaw: Reason | None
+
+
+def parse_reply(model: ChatModel, session: OpenSession, prompt: TokenIds, text: str, schemas: Schemas) -> ParsedReply:
     """The reasoning, answer and calls in `text`. Each call gets an id that is never issued again."""
     parser = model.parser(prompt, schemas)
     parser.feed(text)
     parsed = parser.finish()
 
-    session.count(Event.MALFORMED_CALL, parsed.malformed_calls)
+    flaw = None
     for call in parsed.calls:
         if call.name not in schemas:
             session.count(Event.UNKNOWN_TOOL)
+            flaw = Reason.UNKNOWN_TOOL
     if _has_foreign_call(model, parsed.text, schemas):
         session.count(Event.FOREIGN_CALL)
+        flaw = Reason.MALFORMED_CALL
+    if parsed.malformed_calls:
+        session.count(Event.MALFORMED_CALL, parsed.malformed_calls)
+        flaw = Reason.MALFORMED_CALL
 
     calls = tuple(replace(call, id=f"call_{secrets.token_hex(12)}") for call in parsed.calls)
-    return Message("assistant", parsed.text, parsed.reasoning, calls)
+    return ParsedReply(Message("assistant", parsed.text, parsed.reasoning, calls), flaw)
 
 
 def _has_foreign_call(model: ChatModel, text: str, schemas: Schemas) -> bool:

@@ -35,15 +35,15 @@ async def take_turn(policy: Policy, session: OpenSession, exchange: Exchange) ->
         exchange.join(attempt, match)
 
         # 2. Render: encode only the new messages, behind the ids that were recorded.
-        await policy.pool.require_engine()
+        await policy.require_engine()
         inputs = session.template_inputs(request.tools)
         prompt = await render_prompt(policy, session, match, inputs)
         prompt = await Compactor(policy, session, attempt, match, inputs).make_room(prompt)
         attempt.set_prompt_length(prompt.length)
         job = plan_job(policy, session, request, sampling, prompt)
-        await check_prompt(session, attempt, prompt)
+        await check_prompt(session, attempt, prompt, request.n)
 
-        # 3. Generate: sample each reply to its end, through aborts, weight updates and faults.
+        # 3. Generate: sample each reply to its end, through aborts, weight updates and outages.
         live = live_text_for(model, session, request, job, exchange.on_delta)
         drafts = await generate_drafts(policy, session, attempt, job, request.n, live)
 
@@ -53,8 +53,8 @@ async def take_turn(policy: Policy, session: OpenSession, exchange: Exchange) ->
             check_draft(session, job, draft)
 
             # 5. Parse: read its text as reasoning, an answer and tool calls.
-            message = parse_reply(model, session, job.prompt, draft.text, request.schemas)
-            turns.append(new_turn(attempt, prompt, job, draft, message))
+            parsed = parse_reply(model, session, job.prompt, draft.text, request.schemas)
+            turns.append(new_turn(attempt, prompt, job, draft, parsed))
 
         # 6. Commit: make the turns durable. From here on, a hang-up no longer stops the attempt.
         await session.commit_attempt(attempt, match, prompt.parent, turns)

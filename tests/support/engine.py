@@ -60,6 +60,12 @@ class ScriptedEngine:
         """Whether it has a route that gives the version."""
         self.raw_logprobs = False
         self.serial = itertools.count(1)
+        self.failing_with = None
+        """A status that every route answers with, as a router does while it has no engine."""
+        self.thawed = asyncio.Event()
+        """While this is cleared, every route is silent, as when the process is stopped."""
+        self.thawed.set()
+        self.requests = 0
 
     def say(self, *texts, **details):
         """Script whole replies, which end their turn."""
@@ -76,10 +82,11 @@ class ScriptedEngine:
 
     @asynccontextmanager
     async def serving(self, port=0):
-        app = web.Application(client_max_size=1 << 28)
+        app = web.Application(client_max_size=1 << 28, middlewares=[self._outage])
         route = {"sglang": "/generate", "vllm": "/inference/v1/generate", "vllm-completions": "/v1/completions"}
         app.add_routes([web.get("/v1/models", self._models), web.post(route[self.kind], self._generate)])
         app.add_routes([web.post("/tokenize", self._tokenize), web.get("/weight_info", self._weight_info)])
+        app.add_routes([web.get("/health_generate" if self.kind == "sglang" else "/health", self._health)])
         runner = web.AppRunner(app, handler_cancellation=True, shutdown_timeout=0.1, access_log=None)
         await runner.setup()
         await web.TCPSite(runner, "127.0.0.1", port).start()
@@ -88,6 +95,17 @@ class ScriptedEngine:
             yield self
         finally:
             await runner.cleanup()
+
+    @web.middleware
+    async def _outage(self, request, handler):
+        self.requests += 1
+        await self.thawed.wait()
+        if self.failing_with:
+            return web.json_response({"error": {"message": "No available workers"}}, status=self.failing_with)
+        return await handler(request)
+
+    async def _health(self, _):
+        return web.Response()
 
     async def _models(self, _):
         owner = self.kind.partition("-")[0]

@@ -95,6 +95,13 @@ class Agent:
     async def engines(self):
         return [turn["provenance"]["replica"] for turn in (await self.trajectory())["turns"]]
 
+    async def uncharged(self):
+        return (await self.rig.http.get(f"/sessions/{self.id}/clock")).raise_for_status().json()["uncharged_seconds"]
+
+    async def verdict(self, **body):
+        finished = await self.finish(reward=0, **body)
+        return finished["outcome"], finished["reason"]
+
     async def finish(self, **body):
         return (await self.rig.http.post(f"/sessions/{self.id}/finish", json=body)).raise_for_status().json()
 
@@ -143,11 +150,13 @@ class Rig:
 async def running_rig(store, model=None, kind="sglang", engine_context=200_000, **settings):
     model = model or qwen3()
     async with AsyncExitStack() as stack:
-        engine = await stack.enter_async_context(ScriptedEngine(model.vocabulary, kind, engine_context).serving())
-        policy = Policy(model)
-        stack.push_async_callback(policy.pool.close)
-        await policy.add_engine(engine.url, await connect(engine.url, None, settings.pop("engine_timeout", 60)))
-        config = GatewaySettings(model=model.files.name, store=store, port=0, **settings)
+        engine = ScriptedEngine(model.vocabulary, kind, engine_context)
+        engine.stack = await stack.enter_async_context(AsyncExitStack())
+        await engine.stack.enter_async_context(engine.serving())
+        config = GatewaySettings(model=model.files.name, store=store, port=0, **({"engine_timeout": 60} | settings))
+        policy = Policy(model, patience=config.engine_patience, most_calls=config.max_running_turns)
+        stack.push_async_callback(policy.close)
+        await policy.add_engine(engine.url, await connect(engine.url, None, config.engine_timeout))
         rig = Rig(stack, engine, store, model)
         viewer = partial(mount_viewer, store=store, admin_key=config.admin_key)
         url = await stack.enter_async_context(running_gateway(config, policy, extend=viewer))

@@ -67,7 +67,7 @@ async def test_a_state_dict_is_taken_whole_or_not_at_all(tmp_path):
         async with httpx.AsyncClient(base_url=url, trust_env=False) as http:
             await http.post("/sessions/s/v1/chat/completions", json={"messages": [user("Hi.")], "max_tokens": 5})
             failed = (await http.post("/policy/resume", json={"version": 1, "check": True})).json()["failed"]
-    await policy.pool.close()
+    await policy.close()
     assert audit(tmp_path / "tape", str(tmp_path / "new"), version="1").passed
     assert "degenerate" in failed["embedded"]
 

@@ -75,7 +75,9 @@ async def test_a_reply_that_would_have_two_engines_is_sampled_again_whole(rig, a
     await rig.check(untrained=[0, 2])
 
 
-async def test_a_removed_engine_finishes_its_calls_and_its_sessions_move(rig, agent):
+async def test_a_removed_engine_finishes_its_calls_and_its_sessions_move(start):
+    rig = await start(engine_patience=0.1)
+    agent = await rig.session()
     rig.engine.say("Slow.", gate=(gate := asyncio.Event()))
     talking = asyncio.create_task(converse(agent, 2))
     await until(lambda: rig.engine.log)
@@ -119,8 +121,9 @@ def not_a_number(ids, logprobs):
     ],
 )
 async def test_an_engine_that_fails_the_checks_is_named_and_gets_no_traffic_until_it_passes(
-    rig, version, answer, cause
+    start, version, answer, cause
 ):
+    rig = await start(engine_patience=0.1)
     faulty = await rig.another_engine()
     rig.engine.version, rig.engine.improvise = "2", sound
     faulty.version, faulty.improvise = version, lambda _: answer

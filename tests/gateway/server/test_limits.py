@@ -17,7 +17,7 @@ from gateway.errors import GatewayError
 from tests.support.engine import ScriptedEngine
 from tests.support.models import qwen3, qwen3_folder
 from tests.support.processes import gateway_process
-from tests.support.rig import Rig, assistant, until, user
+from tests.support.rig import Rig, assistant, user
 
 HELLO = [user("Hello.")]
 MEMORY_CAP = 600 << 20  # Above what the process had when it started.
@@ -169,27 +169,6 @@ async def test_open_sessions_are_limited_however_they_come(start):
     )
     await rig.control(f"/sessions/{next(each for each in answers if each.is_success).json()['id']}/finish")
     await rig.session()
-
-
-async def test_a_flood_costs_its_own_session_and_earns_it_no_abort(start, monkeypatch):
-    monkeypatch.setattr(limits, "SESSION_REQUESTS", 4)
-    rig, gate = await start(max_running_turns=5), asyncio.Event()
-    rig.engine.say(*["Held."] * 5, gate=gate)
-    flooding, served, crowded_out = await rig.session(), await rig.session(), await rig.session()
-    flood = [asyncio.create_task(flooding.post(messages=HELLO)) for _ in range(80)]
-    await until(lambda: sum(request.done() for request in flood) == 76)
-    flood.append(asyncio.create_task(served.post(messages=HELLO)))
-    await until(lambda: len(rig.engine.log) == 5)
-    refused = await crowded_out.post(messages=HELLO)
-    gate.set()
-    assert (refused.status_code, refused.headers["retry-after"]) == (503, "1")
-    assert sorted(each.status_code for each in await asyncio.gather(*flood)) == [200] * 5 + [503] * 76
-    assert (await flooding.finish(reward=0))["outcome"] == "completed"
-    assert (await crowded_out.counters(), (await crowded_out.finish(reward=0))["outcome"]) == (
-        {"overloaded": 1},
-        "aborted",
-    )
-    await rig.check()
 
 
 @pytest.mark.parametrize("group", ["'; DROP TABLE sessions; --", "../../a/b?c=d#e%2F", "\x00\r\n🦜"])

@@ -1,10 +1,12 @@
 """An outage is never scored, and a failure of the policy's never escapes its score."""
 
 import asyncio
+import json
 
 import pytest
 
-from tests.support.rig import TOOLS, until, user
+from tests.support.rig import TOOLS, call, quick_rig, results, until, user
+from trainer_bridge import export
 
 HELLO = [user("Hello.")]
 
@@ -15,11 +17,6 @@ async def history(agent):
     return [*HELLO, await agent.chat(HELLO), user("More.")]
 
 
-async def verdict(agent, **body):
-    finished = await agent.finish(reward=0, **body)
-    return finished["outcome"], finished["reason"]
-
-
 def engine_down(rig):
     for _ in range(4):
         rig.engine.then("Overloaded", status=500)
@@ -27,45 +24,45 @@ def engine_down(rig):
 
 async def test_a_reply_cut_by_its_limit_truncates(agent, history):
     await agent.chat(history, max_tokens=1)
-    assert await verdict(agent) == ("truncated", "max_tokens")
+    assert await agent.verdict() == ("truncated", "max_tokens")
 
 
 async def test_a_context_overflow_truncates_the_session(agent, history):
     assert (await agent.post(messages=[*history, user("a " * 200_000)])).status_code == 400
-    assert await verdict(agent) == ("truncated", "context_overflow")
+    assert await agent.verdict() == ("truncated", "context_overflow")
 
 
 async def test_an_engine_failure_aborts_whatever_is_refused_after_it(rig, agent, history):
     engine_down(rig)
     assert (await agent.post(messages=history)).status_code == 503
     assert (await agent.post(messages=history, temperature=9)).status_code == 400
-    assert await verdict(agent, reason="the agent gave up") == ("aborted", "engine_failed")
+    assert await agent.verdict(reason="the agent gave up") == ("aborted", "engine_failed")
 
 
 async def test_a_session_that_goes_on_after_a_failure_completes(rig, agent, history):
     engine_down(rig)
     await agent.post(messages=history)
     await agent.chat(history)
-    assert await verdict(agent) == ("completed", None)
+    assert await agent.verdict() == ("completed", None)
     await rig.check()
 
 
 async def test_an_outcome_given_at_finish_overrides_the_gateways(rig, agent, history):
     engine_down(rig)
     await agent.post(messages=history)
-    assert await verdict(agent, outcome="truncated", reason="too slow") == ("truncated", "too slow")
+    assert await agent.verdict(outcome="truncated", reason="too slow") == ("truncated", "too slow")
 
 
 async def test_a_session_with_no_trained_token_is_aborted_whatever_the_caller_says(agent):
     for _ in range(2):
-        assert await verdict(agent, outcome="completed", reason="fine") == ("aborted", "no_trained_tokens")
+        assert await agent.verdict(outcome="completed", reason="fine") == ("aborted", "no_trained_tokens")
 
 
-async def test_a_failed_side_call_does_not_decide_the_outcome(rig, agent):
+async def test_a_title_call_that_draws_a_500_from_a_healthy_engine_is_passed_over_the_outcome(rig, agent):
     await agent.chat(HELLO, tools=TOOLS)
     engine_down(rig)
     assert (await agent.post(messages=[user("Write a title.")])).status_code == 503
-    assert await verdict(agent) == ("completed", None)
+    assert await agent.verdict() == ("completed", None)
 
 
 @pytest.mark.parametrize(
@@ -81,10 +78,10 @@ async def test_a_request_that_is_cut_short_stops_the_engine(rig, agent, history,
     if ended_by == "hang-up":
         request.cancel()
     else:
-        await verdict(agent)
+        await agent.verdict()
         assert (await request).status_code == 410
     await until(lambda: rig.engine.log[-1].stopped)
-    assert await verdict(agent) == expected
+    assert await agent.verdict() == expected
     await rig.check(untrained=[1 + faults])
 
 
@@ -116,3 +113,173 @@ async def test_a_hang_up_just_after_a_long_pause_is_not_the_policys(rig, agent, 
     request.cancel()
     await until(agent.counters)
     assert (await agent.finish(reward=0))["reason"] == "hang_up_while_held"
+
+
+COMPACTION = {"x-codex-turn-metadata": '{"request_kind": "compaction"}'}
+STRAY = [user("I found this key.")]
+FAILED = {"agent_failed": True, "reason": "KeyError: 'command'"}
+
+
+@pytest.mark.parametrize("finish", [{}, FAILED, {"hit_limit": True}])
+async def test_a_compaction_that_the_engine_fails_aborts_whatever_the_agent_raised(rig, agent, history, finish):
+    engine_down(rig)
+    await agent.post(messages=[user("Summarise.")], headers=COMPACTION)
+    assert await agent.verdict(**finish) == ("aborted", "engine_failed")
+
+
+@pytest.mark.parametrize("goes_on_with", ["the same side call", "the conversation"])
+async def test_a_failed_side_call_that_the_session_gets_over_is_forgotten(rig, agent, history, goes_on_with):
+    engine_down(rig)
+    await agent.post(messages=history, headers=COMPACTION)
+    await agent.chat(history, headers=COMPACTION if goes_on_with == "the same side call" else None)
+    assert await agent.verdict() == ("completed", None)
+
+
+async def test_a_side_call_that_succeeds_hides_no_failure_before_it(rig, agent, history):
+    engine_down(rig)
+    await agent.post(messages=history)
+    await agent.chat([user("Write a title.")], headers={"X-Tokentape-Purpose": "side_call"})
+    assert await agent.verdict() == ("aborted", "engine_failed")
+
+
+@pytest.mark.parametrize(
+    ("reply", "asked", "reason"),
+    [
+        ("word " * 50, {"max_tokens": 12}, "max_tokens"),
+        ("again " * 600, {}, "loop"),
+        (call(arguments="{broken"), {}, "malformed_call"),
+        ("<tool_call>\n<function=bash>\n</function>\n</tool_call>", {}, "malformed_call"),
+        (call(name="rm"), {}, "unknown_tool"),
+    ],
+)
+async def test_an_agent_that_fails_on_a_bad_reply_is_scored(rig, reply, asked, reason):
+    agent = await rig.session(loop_guard={})
+    rig.engine.say(reply)
+    await agent.chat(HELLO, tools=TOOLS, **asked)
+    await agent.chat([user("Write a title.")])
+    assert await agent.verdict(**FAILED) == ("truncated", reason)
+
+
+async def test_an_agent_that_got_over_a_bad_reply_and_fails_later_is_aborted(rig, agent):
+    rig.engine.say(call(name="rm"))
+    reply = await agent.chat(HELLO, tools=TOOLS)
+    assert (await agent.post(messages=HELLO, temperature=9)).status_code == 400
+    await agent.chat([*HELLO, reply, *results(reply)], tools=TOOLS)
+    assert await agent.verdict(agent_failed=True) == ("aborted", "agent_failed")
+    assert await agent.verdict(reason="no sandbox") == ("aborted", "no sandbox")
+
+
+@pytest.mark.parametrize(
+    ("body", "headers", "reason", "without_failing"),
+    [
+        ({"messages": [user([{"type": "image_url"}])]}, None, "invalid_request", "completed"),
+        ({"messages": HELLO, "tool_choice": "required", "tools": TOOLS}, None, "invalid_request", "completed"),
+        ({"messages": HELLO * 30_000}, None, "session_limit", "truncated"),
+        ({"messages": [user("a " * 200_000)]}, COMPACTION, "context_overflow", "completed"),
+    ],
+)
+async def test_an_agent_that_fails_on_a_400_or_413_is_scored(rig, body, headers, reason, without_failing):
+    failing, going_on = await rig.session(), await rig.session()
+    for agent in (failing, going_on):
+        await agent.chat(HELLO)
+        assert (await agent.post(headers=headers, **body)).status_code in (400, 413)
+    assert await failing.verdict(**FAILED) == ("truncated", reason)
+    assert (await going_on.verdict())[0] == without_failing
+
+
+async def hang_up_in_a_pause(agent, messages, **more):
+    await agent.rig.control("/policy/pause")
+    request = asyncio.create_task(agent.post(messages=messages, **more))
+
+    async def has_arrived():
+        return "tokentape_running_turns 1" in (await agent.rig.http.get("/metrics")).text
+
+    await until(has_arrived)
+    await asyncio.sleep(0.05)
+    request.cancel()
+    await until(agent.counters)
+    await agent.rig.control("/policy/resume")
+
+
+@pytest.mark.parametrize("trick", ["hang_up_while_held", "engine_failed"])
+@pytest.mark.parametrize(("finish", "counts"), [({}, False), (FAILED, True), ({"hit_limit": True}, True)])
+async def test_a_stray_request_is_passed_over_unless_the_agent_gave_up(rig, agent, history, trick, finish, counts):
+    if trick == "engine_failed":
+        engine_down(rig)
+        await agent.post(messages=STRAY)
+    else:
+        await hang_up_in_a_pause(agent, STRAY)
+    assert await agent.verdict(**finish) == (("aborted", trick) if counts else ("completed", None))
+
+
+async def test_a_stray_request_excuses_nothing_that_happens_after_the_conversation_went_on(agent, history):
+    await hang_up_in_a_pause(agent, STRAY)
+    await agent.chat(history, max_tokens=1)
+    assert await agent.verdict(**FAILED) == ("truncated", "max_tokens")
+
+
+async def test_a_stray_request_that_is_running_at_the_finish_is_passed_over(rig, agent, history):
+    rig.engine.say("Never seen.", gate=asyncio.Event())
+    request = asyncio.create_task(agent.post(messages=STRAY))
+    await until(lambda: len(rig.engine.log) == 2)
+    await rig.control("/policy/pause")
+    assert await agent.verdict() == ("completed", None)
+    await request
+
+
+async def test_a_request_with_a_changed_history_is_not_stray(agent, history):
+    await hang_up_in_a_pause(agent, [user("It is noon. Hello."), *history[1:]])
+    assert await agent.verdict() == ("aborted", "hang_up_while_held")
+
+
+async def test_a_stray_request_that_meets_a_real_outage_aborts(start):
+    rig = await start(engine_patience=0.1)
+    agent = await rig.session()
+    await agent.chat(HELLO)
+    rig.engine.failing_with = 500
+    await agent.post(messages=STRAY)
+    assert await agent.verdict() == ("aborted", "engine_failed")
+
+
+@pytest.mark.parametrize(
+    ("last_reply", "goes_on", "finish", "expected"),
+    [
+        (call(), False, {}, ("aborted", "gateway_stopped")),
+        ("Done.", False, FAILED, ("aborted", "gateway_stopped")),
+        (call(arguments="{broken"), False, FAILED, ("aborted", "gateway_stopped")),
+        ("Done.", False, {"hit_limit": True}, ("aborted", "gateway_stopped")),
+        ("Done.", False, {}, ("completed", None)),
+        (call(), True, {}, ("completed", None)),
+        (call(), True, {"hit_limit": True, "reason": "time_limit"}, ("truncated", "time_limit")),
+    ],
+)
+async def test_a_clean_stop_aborts_a_session_that_meant_to_go_on_and_never_did(
+    tmp_path, last_reply, goes_on, finish, expected
+):
+    async with quick_rig(tmp_path) as rig:
+        agent = await rig.session()
+        rig.engine.say(last_reply)
+        reply = await agent.chat(HELLO, tools=TOOLS)
+    async with quick_rig(tmp_path) as agent.rig:
+        await agent.chat([user("Write a title.")])
+        if goes_on:
+            await agent.chat([*HELLO, reply, *results(reply)], tools=TOOLS)
+        assert await agent.verdict(**finish) == expected
+
+
+async def test_a_request_that_a_stop_cut_aborts_also_for_a_reader_of_the_store(tmp_path):
+    async with quick_rig(tmp_path / "tape", drain_timeout=0.05) as rig:
+        cut, idle = await rig.session(id="cut"), await rig.session(id="idle")
+        rig.engine.say(call())
+        await idle.chat(HELLO, tools=TOOLS)
+        history = [*HELLO, await cut.chat(HELLO), user("More.")]
+        rig.engine.say("Never seen.", gate=asyncio.Event())
+        body = json.dumps({"messages": history}).encode()
+        _, writer = await asyncio.open_connection(rig.http.base_url.host, rig.http.base_url.port)
+        head = f"POST /sessions/cut/v1/chat/completions HTTP/1.1\r\nHost: localhost\r\nx-api-key: {cut.key}\r\n"
+        writer.write(f"{head}Content-Length: {len(body)}\r\n\r\n".encode() + body)
+        await until(lambda: len(rig.engine.log) == 3)
+    writer.close()
+    (tmp_path / "rewards.csv").write_text("session_id,reward\ncut,0\nidle,1\n")
+    summary = export(tmp_path / "tape", tmp_path / "rows.jsonl", rewards=tmp_path / "rewards.csv")
+    assert (summary.sessions, summary.abort_reasons) == (1, {"gateway_stopped": 1})

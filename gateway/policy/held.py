@@ -1,0 +1,72 @@
+"""The gateway's account of the time in which it served nobody, which no policy should be charged for."""
+
+import time
+from collections import deque
+
+LONG_WAIT_SECONDS = 10.0
+"""The shortest wait that can be put down to a pause which the gateway wasn't told of."""
+
+
+class HeldTime:
+    """Adds up the time in which turns were held: by a pause, or for want of an engine. It begins held."""
+
+    def __init__(self) -> None:
+        self._seconds_before = 0.0
+        self._released_at = time.monotonic()
+        self._held_since: float | None = self._released_at
+
+    @property
+    def is_held(self) -> bool:
+        """Whether turns are being held now."""
+        return self._held_since is not None
+
+    @property
+    def seconds(self) -> float:
+        """All the held time so far. It only grows."""
+        if self._held_since is None:
+            return self._seconds_before
+        return self._seconds_before + time.monotonic() - self._held_since
+
+    def serving_time(self) -> float:
+        """The reading of a clock that stands still while turns are held."""
+        return time.monotonic() - self.seconds
+
+    def hold(self, since: float) -> None:
+        """Count from the monotonic time `since`. That may be past, since a freeze is found only after a while."""
+        if self._held_since is None:
+            self._held_since = max(since, self._released_at)
+
+    def release(self) -> None:
+        """Stop counting."""
+        if self._held_since is not None:
+            self._seconds_before = self.seconds
+            self._held_since = None
+            self._released_at = time.monotonic()
+
+    def carry_over(self, seconds: float) -> None:
+        """Go on from the held time of an earlier gateway on the same shard, with the time between the two."""
+        self._seconds_before += seconds
+
+
+class Lulls:
+    """The stretches in which no engine call came back for anyone. A trainer's own pause shows only as such a lull."""
+
+    def __init__(self) -> None:
+        self._last_return = time.monotonic()
+        self._long_lulls: deque[tuple[float, float]] = deque(maxlen=1000)
+
+    def call_returned(self) -> None:
+        """End the current lull."""
+        now = time.monotonic()
+        if now - self._last_return > LONG_WAIT_SECONDS / 2:
+            self._long_lulls.append((self._last_return, now))
+        self._last_return = now
+
+    def explain_wait(self, since: float) -> bool:
+        """Whether the wait from the monotonic time `since` until now was long, and mostly spent in long lulls."""
+        now = time.monotonic()
+        if now - since < LONG_WAIT_SECONDS:
+            return False
+        lulls = [*self._long_lulls, (self._last_return, now)]
+        in_lulls = sum(end - max(start, since) for start, end in lulls if end > since)
+        return in_lulls > (now - since) / 2

@@ -1,0 +1,181 @@
+"""Watches one engine's health: after a fault, through a silence, and until it is back.
+
+A failed call only raises a suspicion, since a request can bring that about. An engine is down once a probe fails too.
+Calls that are held never probe for themselves, so an engine that is coming back is asked by one caller at a time.
+"""
+
+import asyncio
+import contextlib
+import logging
+import time
+from typing import Protocol
+
+from gateway.errors import EngineError, EngineUnavailable, SetupError
+from gateway.policy.engine import Engine
+from gateway.policy.pause import Gate
+from gateway.policy.probes import check_answers, check_weights, ping
+from gateway.templates.model import ChatModel
+
+log = logging.getLogger("tokentape")
+
+RECHECK_SECONDS = 2.0
+"""The longest time between two probes of an engine that is down."""
+SILENCE_SECONDS = 3.0
+"""How long calls may be outstanding, with none coming back, before the engine is asked whether it is alive."""
+MOVE_SECONDS = 20.0
+"""How long calls stay on an engine that is down and silent, if another could take them."""
+
+
+class Watcher(Protocol):
+    """What a watch needs of the pool."""
+
+    patience: float
+    checks_weights: bool
+
+    def has_healthy_engine(self) -> bool: ...
+
+    def health_changed(self) -> None: ...
+
+
+class Watch:
+    """Keeps an engine's `problem` true to what probes find. `start` it, and `stop` it when the engine leaves."""
+
+    def __init__(self, engine: Engine, model: ChatModel, gate: Gate, pool: Watcher) -> None:
+        self._engine = engine
+        self._model = model
+        self._gate = gate
+        self._pool = pool
+        self._look_again = asyncio.Event()
+        self._watching: asyncio.Task[None] | None = None
+        self._diagnosis: asyncio.Task[None] | None = None
+        self._pinging: asyncio.Task[bool] | None = None
+
+    def start(self) -> None:
+        """Watch in the background from now on."""
+        self._watching = asyncio.create_task(self._watch_forever())
+
+    def stop(self) -> None:
+        """Stop watching. A probe that is under way ends by itself, since a request may be waiting for it."""
+        if self._watching:
+            self._watching.cancel()
+
+    def look_again(self) -> None:
+        """Probe an engine that is down now, without waiting for the next round."""
+        self._look_again.set()
+
+    def diagnose(self) -> asyncio.Task[None]:
+        """Find out whether the engine is down, after a call failed. Calls that fail together share one probe."""
+        if self._diagnosis is None or self._diagnosis.done():
+            self._diagnosis = asyncio.create_task(self._diagnose())
+        return self._diagnosis
+
+    def is_frozen(self) -> asyncio.Task[bool]:
+        """Find out whether an engine that is silent has stopped answering, or is only busy."""
+        if self._pinging is None or self._pinging.done():
+            self._pinging = asyncio.create_task(self._ping())
+        return self._pinging
+
+    async def check_weights(self) -> None:
+        """Try the engine's weights, and bar it from traffic unless they pass."""
+        version = self._gate.version if self._pool.checks_weights else None
+        try:
+            problem = await check_weights(self._engine.backend, self._model, version)
+        except EngineError as error:  # An engine that can't be checked is unproven.
+            problem = str(error)
+        self._set_health(problem, barred=bool(problem))
+
+    def call_returned(self) -> None:
+        """An engine that answers a real call is up, whatever a probe that queued behind such calls found."""
+        if self._engine.problem and not (self._engine.barred or self._pool.checks_weights):
+            self._set_health(None)
+
+    async def _watch_forever(self) -> None:
+        while True:
+            try:
+                await self._watch_until_down()
+                await self._watch_until_back()
+            except Exception:  # Whatever a backend raises, an engine that nobody watches would never come back.
+                log.exception("Engine %s couldn't be probed.", self._engine.name)
+                await asyncio.sleep(RECHECK_SECONDS)
+
+    async def _watch_until_down(self) -> None:
+        while not self._engine.problem:
+            await self._sleep(SILENCE_SECONDS)
+            if self._engine.silent_seconds >= SILENCE_SECONDS and not self._gate.paused:
+                await asyncio.shield(self.is_frozen())
+
+    async def _watch_until_back(self) -> None:
+        delay = RECHECK_SECONDS / 16
+        while self._engine.problem:
+            await self._sleep(delay)
+            delay = min(2 * delay, RECHECK_SECONDS)
+            await self._recheck()
+            self._cut_hopeless_calls()
+
+    async def _sleep(self, seconds: float) -> None:
+        with contextlib.suppress(TimeoutError):
+            async with asyncio.timeout(seconds):
+                await self._look_again.wait()
+        self._look_again.clear()
+
+    async def _ping(self) -> bool:
+        paused_before = self._gate.paused_seconds
+        silent_since = time.monotonic() - self._engine.silent_seconds
+        try:
+            await ping(self._engine.backend)
+        except EngineUnavailable as fault:
+            if self._gate.paused_seconds == paused_before:  # An engine may well be silent while it is updated.
+                self._set_down(fault, silent_since)
+            return True
+        return False
+
+    async def _diagnose(self) -> None:
+        if self._engine.problem or self._gate.paused:
+            return
+        since = time.monotonic()
+        try:
+            async with self._gate.passage():
+                await check_answers(self._engine.backend, self._model)
+        except EngineUnavailable as fault:
+            self._set_down(fault, since)
+
+    async def _recheck(self) -> None:
+        """An engine that comes back may have been restarted with other settings, so it is asked what it is again."""
+        engine = self._engine
+        async with self._gate.passage():  # Weights that are being replaced prove nothing.
+            if not engine.problem:
+                return
+            try:
+                await check_answers(engine.backend, self._model)
+                await engine.describe_again(self._model)
+            except (EngineError, SetupError) as error:
+                if engine.problem:
+                    barred = engine.barred or self._pool.checks_weights
+                    self._set_health(str(error), barred=barred, since=time.monotonic())
+                return
+            if engine.barred or self._pool.checks_weights:
+                await self.check_weights()
+            else:
+                self._set_health(None)
+
+    def _cut_hopeless_calls(self) -> None:
+        """Calls on a frozen engine are left there, since they go on if it thaws, until there is a better course."""
+        engine = self._engine
+        if not engine.is_down or self._gate.paused:
+            return
+        if self._pool.has_healthy_engine():
+            if engine.silent_seconds > min(MOVE_SECONDS, self._pool.patience):
+                engine.cut_calls(0)
+        elif engine.silent_seconds > self._pool.patience:
+            engine.cut_calls(self._pool.patience)
+
+    def _set_down(self, fault: EngineUnavailable, since: float) -> None:
+        self._set_health(str(fault), barred=self._engine.barred, since=since)
+
+    def _set_health(self, problem: str | None, *, barred: bool = False, since: float | None = None) -> None:
+        engine = self._engine
+        if bool(problem) != bool(engine.problem):
+            log.warning("Engine %s: %s", engine.name, problem or "It is in use again.")
+            self._look_again.set()
+        engine.set_health(problem, barred=barred, since=since)
+        self._pool.health_changed()

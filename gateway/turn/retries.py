@@ -1,0 +1,82 @@
+"""Decides what follows a failed engine call: another engine, a wait, one of a few more tries, or giving up."""
+
+import random
+from dataclasses import dataclass
+
+from gateway.errors import CallFailed, EngineUnavailable, OutOfPatience
+from gateway.policy.engine import Engine
+from gateway.policy.pool import Pool
+
+RETRY_DELAYS = (0.1, 0.5, 2.0)
+"""The waits before each further try of a call that a healthy engine fails."""
+FIRST_BACKOFF_SECONDS = 0.1
+LONGEST_BACKOFF_SECONDS = 5.0
+
+
+@dataclass(frozen=True, slots=True)
+class Retry:
+    """The plan to repeat a call after `delay` seconds."""
+
+    delay: float
+    fault: EngineUnavailable
+    is_calls_own_fault: bool = False
+    """The engine is healthy, and failed this call with a 500."""
+
+    @property
+    def final_error(self) -> EngineUnavailable:
+        """What to raise if the call can't be repeated after all."""
+        return self.fault if self.is_calls_own_fault else EngineUnavailable(str(self.fault))
+
+
+class Retries:
+    """The tries at one engine call. Patience runs from the first fault or outage that the call meets."""
+
+    def __init__(self, pool: Pool) -> None:
+        self.failed_on: list[Engine] = []
+        self._pool = pool
+        self._own_delays = list(RETRY_DELAYS)
+        self._backoff = FIRST_BACKOFF_SECONDS
+        self._deadline: float | None = None
+
+    async def wait_for_an_engine(self) -> None:
+        """Hold the call through a pause or an outage. Then the next try begins."""
+        pool = self._pool
+        if pool.outage:
+            await pool.wait_until_serving(self._start_patience())
+        elif pool.is_paused:
+            await pool.wait_until_serving(self._deadline or pool.unpaused_time() + pool.patience)
+        self._paused_before = pool.paused_seconds
+        self._failures_before = len(self.failed_on)
+
+    async def after(self, fault: EngineUnavailable) -> Retry:
+        """Plan the next try after the latest failed, or raise if there is to be none."""
+        pool = self._pool
+        if isinstance(fault, OutOfPatience):
+            raise fault
+        reached_no_engine = len(self.failed_on) == self._failures_before
+        met_a_pause = pool.paused_seconds > self._paused_before  # An engine that is being updated may well refuse.
+        if reached_no_engine or met_a_pause or pool.has_healthy_engine(besides=self.failed_on):
+            return Retry(0, fault)
+
+        deadline = self._start_patience()
+        if isinstance(fault, CallFailed):
+            engine = self.failed_on[-1]
+            await pool.diagnose(engine)
+            if not (engine.problem or pool.is_paused):
+                return self._one_of_a_few(fault)
+        seconds_left = deadline - pool.unpaused_time()
+        if seconds_left <= 0:
+            raise OutOfPatience.of(fault, pool.patience)
+        delay = random.uniform(self._backoff / 2, self._backoff)
+        self._backoff = min(2 * self._backoff, LONGEST_BACKOFF_SECONDS)
+        return Retry(min(delay, seconds_left), fault)
+
+    def _one_of_a_few(self, fault: CallFailed) -> Retry:
+        if not self._own_delays:
+            raise fault
+        return Retry(self._own_delays.pop(0), fault, is_calls_own_fault=True)
+
+    def _start_patience(self) -> float:
+        if self._deadline is None:
+            self._deadline = self._pool.unpaused_time() + self._pool.patience
+        return self._deadline

@@ -1,0 +1,106 @@
+"""A time limit is charged for what the agent did with its time."""
+
+import asyncio
+
+import pytest
+
+from tests.support.rig import quick_rig, until, user
+
+HELLO = [user("Hello.")]
+COMPACTION = {"x-codex-turn-metadata": '{"request_kind": "compaction"}'}
+
+
+async def waiting(agent, messages, **more):
+    """A request that the engine keeps waiting, and the gate that lets it go."""
+    engine, gate = agent.rig.engine, asyncio.Event()
+    engine.say("Late.", gate=gate)
+    request = asyncio.create_task(agent.post(messages=messages, **more))
+    await until(lambda: not engine.script)
+    return request, gate
+
+
+async def is_stopped(agent):
+    return (await agent.rig.http.get(f"/sessions/{agent.id}/clock")).json()["is_stopped"]
+
+
+@pytest.mark.parametrize(
+    ("clock", "kind", "stops"),
+    [
+        ("agent", "main", True),
+        ("agent", "changed history", True),
+        ("agent", "compaction", True),
+        ("agent", "stray", False),
+        ("agent", "subagent", False),
+        ("wall", "main", False),
+    ],
+)
+async def test_only_the_main_conversations_wait_stops_the_agents_clock(rig, clock, kind, stops):
+    agent = await rig.session(clock=clock)
+    reply = await agent.chat(HELLO)
+    messages = {"main": [*HELLO, reply, user("More.")], "changed history": [user("It is noon."), reply, user("More.")]}
+    headers = {"compaction": COMPACTION, "subagent": {"x-openai-subagent": "1"}}
+    before = await agent.uncharged()
+    request, gate = await waiting(agent, messages.get(kind, [user("Other.")]), headers=headers.get(kind))
+    await asyncio.sleep(0.2)
+    assert await is_stopped(agent) is stops
+    gate.set()
+    await request
+    assert (await agent.uncharged() - before >= 0.2, await is_stopped(agent)) == (stops, False)
+
+
+async def test_a_request_that_was_left_running_stops_the_clock_no_longer(rig):
+    agent = await rig.session(clock="agent")
+    history = [*HELLO, await agent.chat(HELLO), user("More.")]
+    left_running, gate = await waiting(agent, history)
+    await agent.chat(history)
+    assert not await is_stopped(agent)
+    gate.set()
+    await left_running
+
+
+async def test_a_wait_through_a_pause_is_given_back_once(rig):
+    now = asyncio.get_running_loop().time
+    began = now()
+    agent = await rig.session(clock="agent")
+    await rig.control("/policy/pause")
+    asking = asyncio.create_task(agent.chat(HELLO))
+    await asyncio.sleep(0.5)
+    await rig.control("/policy/resume")
+    await asking
+    assert 0.5 <= await agent.uncharged() <= now() - began
+
+
+@pytest.mark.parametrize(
+    ("clock", "others_are_served", "verdict"),
+    [
+        ("agent", False, ("aborted", "hang_up_while_held")),
+        ("agent", True, ("truncated", "hang_up")),
+        ("wall", False, ("truncated", "hang_up")),
+    ],
+)
+async def test_a_long_wait_in_which_nobody_was_served_excuses_a_hang_up_on_the_agents_clock(
+    rig, monkeypatch, clock, others_are_served, verdict
+):
+    monkeypatch.setattr("gateway.policy.held.LONG_WAIT_SECONDS", 1.0)
+    agent, other = await rig.session(clock=clock), await rig.session()
+    request, _ = await waiting(agent, [*HELLO, await agent.chat(HELLO), user("More.")])
+    for _ in range(11):
+        await asyncio.sleep(0.1)
+        if others_are_served:
+            await other.chat(HELLO)
+    request.cancel()
+    await until(agent.counters)
+    assert await agent.verdict() == verdict
+
+
+async def test_pauses_and_the_gateways_own_downtime_stay_given_back_after_a_restart(tmp_path):
+    async with quick_rig(tmp_path) as rig:
+        agent = await rig.session(idle_timeout=2)
+        await rig.control("/policy/pause")
+        await asyncio.sleep(0.3)
+        await rig.control("/policy/resume")
+        paused = await agent.uncharged()
+    await asyncio.sleep(2)
+    async with quick_rig(tmp_path) as agent.rig:
+        assert await agent.uncharged() >= paused + 2
+        await agent.chat(HELLO)
