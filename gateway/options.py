@@ -8,6 +8,7 @@ from pydantic import BaseModel, ConfigDict, Field, JsonValue, ValidationError, f
 
 from gateway import limits
 from gateway.errors import InvalidRequest
+from recorder.terms import Split
 
 SESSION_ID = r"^[A-Za-z0-9][A-Za-z0-9._-]{0,127}$"
 
@@ -153,6 +154,8 @@ class NewSession(SessionOptions):
 
     id: str | None = Field(None, pattern=SESSION_ID)
     group: str | None = Field(None, min_length=1, max_length=1024)
+    task: str | None = Field(None, min_length=1, max_length=1024)
+    split: Split = Split.TRAIN
     sampling: Sampling = PLAIN
     metadata: dict[str, JsonValue] = {}
 

@@ -10,7 +10,7 @@ import safetensors.numpy
 from numpy.typing import NDArray
 
 from recorder.extras import ExtraArrays, cut_turn_extras
-from recorder.terms import FinishReason, Origin, Outcome, Purpose
+from recorder.terms import FinishReason, Origin, Outcome, Purpose, Split
 from recorder.trajectory import PlacedTurn, Stream, Trajectory
 from recorder.turn import VersionSpan
 
@@ -52,7 +52,10 @@ def trajectory_safetensors(trajectory: Trajectory) -> bytes:
 
 
 def read_trajectory(packed: bytes) -> Trajectory:
-    """Decode what `trajectory_safetensors` wrote. Fields that a later gateway adds are ignored."""
+    """Decode what `trajectory_safetensors` wrote.
+
+    Fields that a later gateway adds are ignored, and those that an earlier one lacks take their defaults.
+    """
     document = _read_document(packed)
     arrays: list[ExtraArrays] = [{} for _ in document["streams"]]
     for key, array in safetensors.numpy.load(packed).items():
@@ -62,7 +65,8 @@ def read_trajectory(packed: bytes) -> Trajectory:
     document["streams"] = streams
     document["turns"] = _read_turns(document["turns"], streams)
     document["outcome"] = Outcome(document["outcome"])
-    return Trajectory(**{field.name: document[field.name] for field in fields(Trajectory)})
+    document["split"] = Split(document.get("split", Split.TRAIN))
+    return Trajectory(**{field.name: document[field.name] for field in fields(Trajectory) if field.name in document})
 
 
 def _read_document(packed: bytes) -> dict[str, Any]:

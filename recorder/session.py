@@ -6,7 +6,7 @@ from msgspec import Struct
 
 from recorder.evidence import ClockMarks, Evidence
 from recorder.tally import Tally
-from recorder.terms import Outcome
+from recorder.terms import Outcome, Split
 
 
 class SessionRecord(Struct, frozen=True, kw_only=True):
@@ -14,6 +14,8 @@ class SessionRecord(Struct, frozen=True, kw_only=True):
 
     id: str
     group: str | None = None
+    task: str | None = None
+    split: Split = Split.TRAIN
     model: str
     """The digest that names the session's tokenizer and template in the store."""
     created_at: float

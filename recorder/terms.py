@@ -19,6 +19,13 @@ class Outcome(StrEnum):
     ABORTED = auto()
 
 
+class Split(StrEnum):
+    """What a session is for. One for evaluation is reported and viewed, but exported only when it is asked for."""
+
+    TRAIN = auto()
+    EVAL = auto()
+
+
 class Reason(StrEnum):
     """Why the gateway judged a session truncated or aborted."""
 

@@ -13,7 +13,7 @@ from numpy.typing import NDArray
 
 from recorder.extras import ExtraArrays, join_routed_experts, join_sampler_extras
 from recorder.session import SessionRecord
-from recorder.terms import FinishReason, Origin, Outcome, Purpose
+from recorder.terms import FinishReason, Origin, Outcome, Purpose, Split
 from recorder.tree import Tree, path_ids
 from recorder.turn import LOGPROB, Logprobs, TokenIds, Turn, VersionSpan
 
@@ -96,6 +96,8 @@ class Trajectory:
         streams: Its training rows, oldest first. A turn that several streams share is trained in the first of them.
         turns: Its replies, oldest first, including those that never reached the harness.
         counters: How often each event happened, such as `sampling_overridden`. `docs/data.md` lists them.
+        task: What the groups of one task share, over epochs and checkpoints, if the caller named it.
+        split: `train`, or `eval` for a session that only measures the policy.
     """
 
     id: str
@@ -109,6 +111,8 @@ class Trajectory:
     streams: tuple[Stream, ...]
     turns: tuple[PlacedTurn, ...]
     counters: dict[str, int]
+    task: str | None = None
+    split: Split = Split.TRAIN
 
     def select(self, keep: Callable[[Stream], bool]) -> "Trajectory":
         """Make a copy that has only some of the streams.
@@ -154,6 +158,8 @@ def build_trajectory(record: SessionRecord, tree: Tree) -> Trajectory:
         streams=tuple(_mask_once(unmasked, turns)),
         turns=turns,
         counters=record.counters,
+        task=record.task,
+        split=record.split,
     )
 
 

@@ -40,6 +40,8 @@ class Exclusion(StrEnum):
     """An export's filter asked for spread, and its group's rewards are all equal."""
     FILTERED = auto()
     """An export's filter didn't pick it."""
+    OTHER_SPLIT = auto()
+    """It is for evaluation and the export is of training sessions, or the other way round."""
 
 
 @dataclass(frozen=True, slots=True)

@@ -10,7 +10,7 @@ from gateway.server.bodies import body_of, json_object, takes
 from gateway.sessions.registry import SessionRegistry, no_such_session
 from recorder.encoding import SAFETENSORS, trajectory_json, trajectory_safetensors
 from recorder.store.reader import Snapshot
-from recorder.terms import Outcome
+from recorder.terms import Outcome, Split
 
 _JSON = "application/json"
 _ENCODERS = {_JSON: trajectory_json, SAFETENSORS: trajectory_safetensors}
@@ -47,6 +47,8 @@ class Listed(Finished):
     created_at: float
     metadata: dict[str, Any]
     counters: dict[str, int]
+    task: str | None
+    split: Split
 
 
 class Page(BaseModel):

@@ -21,6 +21,7 @@ _WHY = {
     "stale": "in groups with a stale member",
     "no_spread": "in groups whose rewards are all equal",
     "filtered": "that the filters didn't pick",
+    "other_split": "of the other --split",
 }
 
 
@@ -41,13 +42,19 @@ def export(
     current_version: Annotated[int | None, Option(help="The trainer's version now, for --max-lag.")] = None,
     max_lag: Annotated[int | None, Option(min=0, help="Leave out groups with a token more versions behind.")] = None,
     skip_damaged: Annotated[bool, Option("--skip-damaged", help="Export what is intact of a damaged store.")] = False,
+    split: Annotated[str, Option(help="train, or eval for the evaluation sessions instead.")] = "train",
 ) -> None:
     """Write a training row for each stream, with its group's GRPO advantage."""
     import trainer_bridge
     from trainer_bridge.exports.destination import shown
 
     only = trainer_bridge.Filter(
-        groups=group or (), outcome=outcome, min_reward=min_reward, max_reward=max_reward, needs_spread=needs_spread
+        groups=group or (),
+        outcome=outcome,
+        min_reward=min_reward,
+        max_reward=max_reward,
+        needs_spread=needs_spread,
+        split=split,
     )
     with progress_bar("Exporting sessions") as advance:
         summary = trainer_bridge.export(

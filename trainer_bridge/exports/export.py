@@ -74,7 +74,7 @@ def export(
         output: A path or a URI that ends in `.jsonl` or, for the format `streams`, in `.parquet`.
         format: What a row is: `streams`, `tinker`, `sft` or `atif`.
         rewards: A CSV or JSON Lines file of rewards that were computed later. The store itself isn't changed.
-        only: Which sessions to write. By default, all that count.
+        only: Which sessions to write. By default, all training sessions that count.
         scale: Whether advantages are divided by the standard deviation of the group's rewards.
         side_calls: Whether to write the streams of side calls, such as a harness's request for a title.
         current_version: The version of the trainer's weights. Give it together with `max_lag`.
@@ -129,7 +129,7 @@ class _Exporter:
         if not picks_group(self.only, sessions[0].record.group):
             self.summary.left_out[Exclusion.FILTERED] += len(sessions)
             return
-        trees = self._load(sessions)
+        trees = self._load(self._of_the_split(sessions))
         if not trees:
             return
         (group,) = self.make_groups(trees.keys())
@@ -138,6 +138,15 @@ class _Exporter:
         self._count_written(members)
         for member in members:
             yield from self.make_rows(member, trees[member.trajectory])
+
+    def _of_the_split(self, sessions: list[StoredSession]) -> list[StoredSession]:
+        kept = []
+        for stored in sessions:
+            if stored.record.split == self.only.split:
+                kept.append(stored)
+            else:
+                self.summary.left_out[Exclusion.OTHER_SPLIT] += 1
+        return kept
 
     def _load(self, sessions: list[StoredSession]) -> dict[Trajectory, Tree]:
         """Each session that can be read, with the tree of its turns."""

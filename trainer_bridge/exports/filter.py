@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from fnmatch import fnmatchcase
 
 from recorder.errors import TokentapeError
-from recorder.terms import Outcome
+from recorder.terms import Outcome, Split
 from trainer_bridge.groups import Exclusion, Group, Member, lacks_spread
 
 
@@ -20,6 +20,7 @@ class Filter:
         min_reward: The lowest reward to write.
         max_reward: The highest reward to write.
         needs_spread: Whether to leave out a group whose rewards are all equal, which gives no gradient.
+        split: `train` or `eval`. Sessions of the other split aren't written, and are no members of their groups.
     """
 
     groups: Collection[str] = ()
@@ -27,10 +28,13 @@ class Filter:
     min_reward: float = -math.inf
     max_reward: float = math.inf
     needs_spread: bool = False
+    split: str = "train"
 
     def __post_init__(self) -> None:
         if self.outcome not in (None, Outcome.COMPLETED, Outcome.TRUNCATED):
             raise TokentapeError(f"Only completed and truncated sessions are exported, so {self.outcome!r} picks none.")
+        if self.split not in list(Split):
+            raise TokentapeError(f"A split is train or eval, and not {self.split!r}.")
         if isinstance(self.groups, str):
             raise TokentapeError(f"`groups` is a list of names, such as [{self.groups!r}].")
 

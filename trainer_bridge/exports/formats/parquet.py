@@ -42,6 +42,8 @@ _SCHEMA = pa.schema(
         ("kept_ids", pa.list_(pa.int32())),
         ("top_ids", pa.list_(pa.list_(pa.int32()))),
         ("top_logprobs", pa.list_(pa.list_(pa.float64()))),
+        ("task", pa.string()),
+        ("split", pa.string()),
     ],
     metadata={"tokentape_format": "1"},
 )

@@ -26,4 +26,6 @@ def session_fields(member: Member) -> dict[str, Any]:
         "advantage": member.advantage,
         "sampling": session.sampling,
         "metadata": session.metadata,
+        "task": session.task,
+        "split": session.split,
     }
