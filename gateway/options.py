@@ -46,6 +46,7 @@ class Sampling(StrictModel):
     max_tokens: int | None = Field(None, ge=1)
     min_p: float = Field(0.0, ge=0, le=1)
     stop: tuple[_StopString, ...] = Field((), max_length=16)
+    stop_token_ids: tuple[_TokenId, ...] = Field((), max_length=256)
     frequency_penalty: float = Field(0.0, ge=-2, le=2)
     presence_penalty: float = Field(0.0, ge=-2, le=2)
     repetition_penalty: float = Field(1.0, gt=0, le=2)
@@ -70,7 +71,7 @@ class Sampling(StrictModel):
 
     def digest(self) -> str:
         """A short hash that is equal for values which give the same distribution, wherever their replies stop."""
-        values = self.model_dump_json(exclude={"max_tokens", "stop"}, exclude_defaults=True)
+        values = self.model_dump_json(exclude={"max_tokens", "stop", "stop_token_ids"}, exclude_defaults=True)
         return hashlib.blake2b(values.encode(), digest_size=6).hexdigest()
 
     def recorded(self) -> dict[str, Any]:
@@ -138,12 +139,15 @@ class SessionOptions(StrictModel):
     adapter: str | None = Field(None, min_length=1)
     routed_experts: bool = False
     kept_tokens: bool = False
+    top_p_sets: bool = False
     top_logprobs: int = Field(0, ge=0, le=256)
 
     @model_validator(mode="after")
     def _options_agree(self) -> Self:
         if self.compaction and self.history == "template":
             raise ValueError('history "template" renders the whole history again, which would undo compaction')
+        if self.kept_tokens and self.top_p_sets:
+            raise ValueError("kept_tokens and top_p_sets are two ways to record the same sets, so choose one")
         if self.delivery == "live" and self.on_version_change == "resample":
             raise ValueError("live text can't be unsent, so a reply with live delivery can't be resampled")
         return self

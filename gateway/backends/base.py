@@ -29,6 +29,8 @@ class Extras:
     """Whether the set that the sampler chose each token from is wanted."""
     top_logprobs: int = 0
     """How many of the likeliest tokens are wanted at each position."""
+    top_p_sets: bool = False
+    """Whether kept sets are wanted in the way of slime's build of SGLang. Any other engine passes this over."""
 
 
 @dataclass(frozen=True, slots=True, eq=False)

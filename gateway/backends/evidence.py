@@ -31,6 +31,8 @@ def check(generation: Generation, job: Job, vocabulary_size: int) -> None:
         raise BadEvidence(f"The engine read {generation.prompt_tokens} prompt tokens of {len(job.prompt)} sent.")
     if job.extras.kept_tokens:
         _check_kept(generation)
+    if job.extras.top_p_sets and len(generation.kept) not in (0, len(ids)):
+        raise BadEvidence(f"The engine sent {len(generation.kept)} top-p sets for {len(ids)} tokens.")
     if job.extras.top_logprobs:
         _check_top(generation, job.extras.top_logprobs)
 

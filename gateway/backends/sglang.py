@@ -3,6 +3,7 @@
 import math
 import uuid
 from contextlib import aclosing
+from itertools import pairwise
 from typing import Any, Literal
 
 import msgspec
@@ -36,6 +37,8 @@ class _Meta(msgspec.Struct):
     output_top_logprobs: list[list[_Scored] | None] | None = None
     output_token_sampling_mask: list[list[int]] | None = None
     routed_experts: bytes | None = None  # msgspec undoes the base64.
+    top_p_token_ids: bytes = b""
+    top_p_token_offsets: bytes = b""
 
 
 class _Event(msgspec.Struct):
@@ -147,7 +150,7 @@ class _Progress:
             versions=meta.weight_versions or (),
             prompt_tokens=meta.prompt_tokens,
             experts=np.frombuffer(routes, "<i4", count=len(routes) // 4),
-            kept=self._kept,
+            kept=self._kept or _top_p_sets(meta),
             top=[_top_pairs(row or []) for row in self._top],
         )
 
@@ -160,6 +163,13 @@ def _context_length(model: dict[str, Any], server: dict[str, Any]) -> int | None
     if "max_req_input_len" in server:
         lengths.append(server["max_req_input_len"] + _RESERVED_TOKENS)
     return min(lengths, default=None)
+
+
+def _top_p_sets(meta: _Meta) -> list[list[int]]:
+    """The kept sets as slime's build sends them: all their ids end to end, and the offset at which each set begins."""
+    ids = np.frombuffer(meta.top_p_token_ids, "<i4", count=len(meta.top_p_token_ids) // 4)
+    offsets = np.frombuffer(meta.top_p_token_offsets, "<i4", count=len(meta.top_p_token_offsets) // 4)
+    return [ids[start:end].tolist() for start, end in pairwise(offsets)]
 
 
 def _top_pairs(row: list[_Scored]) -> list[tuple[int, float]]:
@@ -178,6 +188,8 @@ def _sampling_params(job: Job) -> dict[str, Any]:
         "skip_special_tokens": False,
         "logit_bias": params["logit_bias"] or None,
     }
+    if job.extras.top_p_sets:
+        params["custom_params"] = {"return_top_p_token_ids": True}
     if job.grammar:
         params["structural_tag"] = msgspec.json.encode(job.grammar).decode()
     return params

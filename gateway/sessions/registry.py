@@ -44,6 +44,7 @@ class SessionRegistry:
 
     def __init__(self, store: ShardWriter, policy: Policy, settings: GatewaySettings) -> None:
         policy.model.check_arguments(settings.session_defaults.get("template_args", {}))
+        policy.model.check_stop_ids(NewSession.over(settings.session_defaults, {}).sampling.stop_token_ids)
         self.store = store
         self.metrics = Metrics()
         self._model = policy.model
@@ -62,6 +63,7 @@ class SessionRegistry:
         """Create a session from the body of `POST /sessions`. Gives its id and its key."""
         new = NewSession.over(self._defaults, given)
         self._model.check_arguments(new.template_args)
+        self._model.check_stop_ids(new.sampling.stop_token_ids)
         key = f"tt-{secrets.token_urlsafe(24)}"
         record = self._record(new.id or secrets.token_hex(12), new, _hash(key))
         async with self._lock(record.id):

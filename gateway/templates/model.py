@@ -70,6 +70,13 @@ class ChatModel:
         if arguments:
             self.caller.render([Message("user", "Hello.")], TemplateInputs(arguments=arguments))
 
+    def check_stop_ids(self, token_ids: Sequence[int]) -> None:
+        """Refuse stop tokens that the model can't sample, since they were meant for another."""
+        size = self.vocabulary.size
+        for token_id in token_ids:
+            if token_id >= size:
+                raise InvalidRequest(f"sampling.stop_token_ids: {token_id} is outside the vocabulary of {size}.")
+
     def text_of(self, sampled: Sequence[int]) -> str:
         """Decode sampled ids, leaving out the stop token at their end."""
         if sampled and sampled[-1] in self.stop_ids:

@@ -57,7 +57,7 @@ class Draft:
         stop_strings = [stop for stop in call.sampling.stop if stop in self.text]
         if stop_strings:
             self._end_at_stop_string(stop_strings, model, is_routed_to_the_end=routes is not None)
-        has_stop_token = not model.stop_ids.isdisjoint(self.token_ids[-1:])
+        has_stop_token = not call.stop_ids.isdisjoint(self.token_ids[-1:])
         if stop_strings or has_stop_token or generation.ending == "stop":
             self.finish_reason = FinishReason.STOP
 
@@ -80,6 +80,8 @@ class Draft:
     def _add_alternatives(self, generation: Generation, call: Job) -> None:
         if call.extras.kept_tokens:
             self.kept += generation.kept
+        elif call.extras.top_p_sets:
+            self.kept += generation.kept or [[] for _ in generation.token_ids]
         if width := call.extras.top_logprobs:
             for row in generation.top:
                 # A cut or a grammar can leave fewer tokens than were asked for.

@@ -48,6 +48,15 @@ class Call:
     """The gateway hung up."""
 
 
+def top_p_sets(token_ids):
+    """For each token, itself and the next id."""
+    arrays = {
+        "top_p_token_ids": [each for token_id in token_ids for each in (token_id, token_id + 1)],
+        "top_p_token_offsets": range(0, 2 * len(token_ids) + 1, 2),
+    }
+    return {name: base64.b64encode(np.array(values, "<i4").tobytes()).decode() for name, values in arrays.items()}
+
+
 class ScriptedEngine:
     def __init__(self, vocabulary, kind="sglang", context_length=200_000):
         self.vocabulary, self.kind, self.context_length = vocabulary, kind, context_length
@@ -59,6 +68,8 @@ class ScriptedEngine:
         self.reports_version = False
         """Whether it has a route that gives the version."""
         self.raw_logprobs = False
+        self.is_slimes_build = False
+        """Whether it sends top-p sets when `custom_params` asks for them."""
         self.serial = itertools.count(1)
         self.failing_with = None
         """A status that every route answers with, as a router does while it has no engine."""
@@ -171,6 +182,8 @@ class ScriptedEngine:
         encoded = base64.b64encode(packed.getvalue()).decode() or None
         if self.kind == "sglang":
             event["meta_info"] |= {"routed_experts": encoded, "output_token_sampling_mask": kept}
+            if self.is_slimes_build and (call.params.get("custom_params") or {}).get("return_top_p_token_ids"):
+                event["meta_info"] |= top_p_sets(call.ids)
         else:
             event["choices"][0] |= {"routed_experts": encoded, "sampling_mask": kept}
         return event

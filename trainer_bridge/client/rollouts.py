@@ -24,7 +24,7 @@ T = TypeVar("T")
 Agent = Callable[[Session, Any], Awaitable[float | None]]
 """Plays a task in a session. It returns the reward, or else sets `session.reward`."""
 
-_SAME_NAME = ("temperature", "top_p", "top_k", "min_p", "max_tokens", "stop")
+_SAME_NAME = ("temperature", "top_p", "top_k", "min_p", "max_tokens", "stop", "stop_token_ids")
 _NEUTRAL_PENALTIES = {"repetition_penalty": 1, "frequency_penalty": 0, "presence_penalty": 0}
 # These shape an engine's answer and not what it samples. The gateway always gets logprobs, and decodes for itself.
 _OUTPUT_ONLY = ("logprobs", "skip_special_tokens", "no_stop_trim", "spaces_between_special_tokens")
