@@ -1,16 +1,25 @@
 """How much a caller may send or hold. Each limit is far above what harnesses need. See `docs/operating.md`."""
 
+import resource
 from collections.abc import Iterator
 
+import msgspec
 import numpy as np
 from numpy.typing import NDArray
 
 from gateway.errors import InvalidRequest, SessionLimit, TooLarge
 from recorder.tree import Tree
+from recorder.turn import Context
 
 HEAD_BYTES = 1 << 20
+HEADERS = 1000
+LARGE_HEAD_BYTES = 64 << 10
+LARGE_HEADS_AT_ONCE = 128
+PIPELINED_REQUESTS = 16
+
 BODY_BYTES = 64 << 20
 CONTROL_BODY_BYTES = 1 << 20
+SIGN_IN_BODY_BYTES = 64 << 10
 BODY_SECONDS = 120
 NESTING = 128
 JSON_VALUES = 1_000_000
@@ -21,19 +30,39 @@ STOP_STRING_CHARACTERS = 1024
 SESSION_TURNS = 10_000
 SESSION_FORKS = 1000
 SESSION_REQUESTS = 256
-SESSION_BODIES_AT_ONCE = 2
+SESSION_BODIES_BYTES = 80 << 20
+SESSION_UNREAD_BYTES = 64 << 20
+
+BODIES_BYTES = 2 * SESSION_BODIES_BYTES
+"""The budget that all bodies share. Whatever one session holds, there is room beside it for the largest body."""
+
+SMALL_BODIES_RESERVE_BYTES = 32 << 20
+"""Kept for small bodies beyond that budget, so that they pass however many large ones wait."""
+
+TINY_BODY_BYTES = 256 << 10
+"""The server reads this much of a body before anyone asks for it, so making such a body wait would save nothing."""
 
 SMALL_BODY_BYTES = 2 * JSON_VALUES
 """A value and its comma take two bytes, so a smaller body can't have too many."""
 
+BYTES_A_TOKEN = 8
+"""More than the text of a token takes on average, even in JSON."""
+
 TOO_DEEP = f"The JSON is nested more than {NESTING} levels deep."
 
+_OWN_FILES = 128  # For the store, the event loop, logs and probes.
 _CHUNK_BYTES = 1 << 20
 _NOT_PUNCTUATION = bytes(byte for byte in range(256) if byte not in b'"[]{},')
 
 _DEPTH_CHANGE = np.zeros(256, np.int8)  # Indexed by byte.
 _DEPTH_CHANGE[list(b"[{")] = 1
 _DEPTH_CHANGE[list(b"]}")] = -1
+
+
+def most_connections() -> int:
+    """How many connections callers may have open. A third of the process's files is left for calls to engines."""
+    files, _ = resource.getrlimit(resource.RLIMIT_NOFILE)
+    return files - files // 3 - min(_OWN_FILES, files // 4)
 
 
 def check_shape(document: bytes) -> None:
@@ -55,6 +84,11 @@ def check_shape(document: bytes) -> None:
         values += int(np.count_nonzero(begins_a_value))
         if values > JSON_VALUES:
             raise TooLarge.of(f"{JSON_VALUES:,} JSON values")
+
+
+def count_values(document: bytes) -> int:
+    """About how many values JSON has. Each one ends at a comma or a bracket."""
+    return sum(len(marks) for marks in _brackets_and_commas(document))
 
 
 def _brackets_and_commas(document: bytes) -> Iterator[NDArray[np.uint8]]:
@@ -84,3 +118,24 @@ def check_room_in(tree: Tree, turns: int, forks: int) -> None:
         raise SessionLimit.of(SESSION_TURNS, "turns")
     if tree.forks + forks > SESSION_FORKS:
         raise SessionLimit.of(SESSION_FORKS, "forks")
+
+
+def check_unread_text(tree: Tree, context: Context) -> None:
+    """Refuse a prompt if its session would then keep too much text that the model never read.
+
+    A turn keeps its messages whole, although a template may drop their reasoning or the padding in their arguments.
+    """
+    unread = _unread_bytes(context)
+    if not unread:
+        return
+    contexts = {turn.context.id: turn.context for turn in tree if turn.context.id != context.id}
+    if unread + sum(map(_unread_bytes, contexts.values())) > SESSION_UNREAD_BYTES:
+        raise SessionLimit.of(SESSION_UNREAD_BYTES >> 20, "MiB of text that the chat template drops")
+
+
+def _unread_bytes(context: Context) -> int:
+    """By how much a prompt's messages exceed what its tokens and one ordinary body account for."""
+    if context.rewritten is not None:  # The gateway itself chose to show less than was replayed.
+        return 0
+    size = len(msgspec.json.encode(context.replayed))
+    return max(0, size - BYTES_A_TOKEN * len(context.token_ids) - SMALL_BODY_BYTES)

@@ -59,7 +59,7 @@ class BodyReader:
             body, sent, fields = _decode_leniently(body, shape, history)
             items = getattr(sent, history)
             decoded = DecodedBody(sent, _unused(fields, shape), to_messages(items, ()))
-            can_grow = isinstance(items, list) and items
+            can_grow = isinstance(items, list) and items and len(body) <= limits.SMALL_BODY_BYTES
             self._after_history = _from_closing_bracket(fields[history], body) if can_grow else b""
         if self._after_history and len(body) <= limits.SMALL_BODY_BYTES:
             self._last = decoded
@@ -67,6 +67,7 @@ class BodyReader:
         else:
             self._last = None
             self._body = b""
+            self._after_history = b""
         return decoded
 
     def _extend_last(

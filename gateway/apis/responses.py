@@ -21,7 +21,7 @@ class Responses:
     def __init__(self, body: bytes, reader: BodyReader) -> None:
         decoded = reader.read(body, Body, "input", to_messages)
         self.request, self._offered = translate(decoded)
-        self._sent = decoded.sent
+        self._sent = msgspec.structs.replace(decoded.sent, input=[])  # A reply repeats the rest.
         self._header = ReplyHeader("", "", 0)
         self._sequence = itertools.count()
         self._finished_items = 0

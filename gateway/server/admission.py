@@ -1,95 +1,55 @@
-"""Lets a request in only if there is room for it, and reads its body only as far as the limits allow."""
+"""Lets a session's request in unless that session has too many in flight. Nobody is refused for the others' sake."""
 
-import asyncio
-import zlib
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 
-from starlette.requests import Request
-
 from gateway import limits
-from gateway.errors import InvalidRequest, SessionBusy, SlowBody, TooLarge
+from gateway.errors import SessionBusy
+from gateway.server.budget import BodyBudget, Claim, Share
 
-_GZIP_OR_ZLIB = 32 + zlib.MAX_WBITS
+_FEW_REQUESTS = 4
 
 
 @dataclass(slots=True)
 class _InFlight:
     """A session's requests, from their first byte to the last of their replies."""
 
-    requests: int = 0
-    reading: asyncio.Semaphore = field(default_factory=lambda: asyncio.Semaphore(limits.SESSION_BODIES_AT_ONCE))
-    """Held while a body arrives. The others wait in their sockets, not in memory."""
+    places: int = 0
+    bodies: Share = field(default_factory=Share)
 
 
 class Admission:
     """Counts the requests in flight. Each session has limits of its own, so that no agent can crowd the others out."""
 
-    def __init__(self) -> None:
+    def __init__(self, budget: BodyBudget) -> None:
         self.running = 0
+        self._budget = budget
         self._by_session: dict[str, _InFlight] = {}
 
     @contextmanager
-    def place(self, session_id: str) -> Iterator[None]:
-        """Hold a place for one request of a session, or refuse it if there is none."""
+    def place(self, session_id: str, head_bytes: int) -> Iterator[Claim]:
+        """Hold a place for one request of a session, and give the claim in which its body is to be counted.
+
+        A request with a large head takes the places of several, since its connection keeps the head to the end.
+        """
         own = self._by_session.get(session_id) or _InFlight()
-        if own.requests >= limits.SESSION_REQUESTS:
-            raise SessionBusy(f"This session already has {limits.SESSION_REQUESTS} requests in flight.")
+        if own.places >= _FEW_REQUESTS and own.places >= self._most_for_a_session():
+            raise SessionBusy(f"This session has too many requests in flight ({own.places}). Wait for some to end.")
+        places = 1 + head_bytes // limits.LARGE_HEAD_BYTES
         self._by_session[session_id] = own
         self.running += 1
-        own.requests += 1
+        own.places += places
         try:
-            yield
+            with self._budget.claim(own.bodies) as claim:
+                yield claim
         finally:
             self.running -= 1
-            own.requests -= 1
-            if not own.requests:
+            own.places -= places
+            if not own.places:
                 del self._by_session[session_id]
 
-    async def read_body(self, session_id: str, http: Request) -> bytes:
-        """The body of a request that holds a place."""
-        async with self._by_session[session_id].reading:
-            body = await read_bytes(http, limits.BODY_BYTES)
-            if len(body) > limits.SMALL_BODY_BYTES:
-                await asyncio.to_thread(limits.check_shape, body)
-            return body
-
-
-async def read_bytes(http: Request, limit: int) -> bytes:
-    """Read a body of at most `limit` bytes, before and after decompression."""
-    encoding = http.headers.get("content-encoding", "identity").lower()
-    if encoding not in ("identity", "gzip", "deflate"):
-        raise InvalidRequest(f"A body can't be compressed with {encoding!r}. Send it plain, or with gzip.")
-    _check_size(int(http.headers.get("content-length", 0)), limit)
-    chunks = []
-    size = 0
-    try:
-        async with asyncio.timeout(limits.BODY_SECONDS):
-            async for chunk in http.stream():
-                chunks.append(chunk)
-                size += len(chunk)
-                _check_size(size, limit)
-    except TimeoutError:
-        raise SlowBody(f"The body didn't arrive within {limits.BODY_SECONDS} seconds.") from None
-    body = b"".join(chunks)
-    if encoding == "identity":
-        return body
-    return await asyncio.to_thread(_inflated, body, limit)
-
-
-def _inflated(body: bytes, limit: int) -> bytes:
-    inflater = zlib.decompressobj(_GZIP_OR_ZLIB)
-    try:
-        plain = inflater.decompress(body, limit + 1)
-    except zlib.error as error:
-        raise InvalidRequest(f"The body can't be decompressed: {error}.") from None
-    _check_size(len(plain), limit)
-    if not inflater.eof:
-        raise InvalidRequest("The compressed body is cut short.")
-    return plain
-
-
-def _check_size(size: int, limit: int) -> None:
-    if size > limit:
-        raise TooLarge.of(f"a body of {limit >> 20} MiB")
+    def _most_for_a_session(self) -> int:
+        """A session may have a third as many connections as are still free, so even many floods leave some free."""
+        free = limits.most_connections() - self.running
+        return min(limits.SESSION_REQUESTS, free // 3)

@@ -19,6 +19,7 @@ from gateway.options import explain
 from gateway.policy.loading import load_policy
 from gateway.policy.policy import Policy
 from gateway.server import access
+from gateway.server.budget import BodyBudget
 from gateway.server.continuity import carried_over
 from gateway.server.delivery import error_response, json_response
 from gateway.server.health_routes import health_routes
@@ -41,6 +42,7 @@ def control_app(
     """An app with `routers` behind the admin key and the `health` routes before it. Errors come in OpenAI's shape."""
     app = FastAPI(title="Tokentape", version=version("tokentape"), docs_url=None, redoc_url=None)
     app.state.model = None
+    app.state.body_budget = BodyBudget()
 
     async def require_admin(http: Request) -> None:
         access.require_admin(http.headers, admin_key)
@@ -75,7 +77,7 @@ def create_app(
     routers = [session_routes(sessions, settings.advertise), policy_routes(policy, settings), watching]
     app = control_app(settings.admin_key, routers, extend, health_routes(why_unhealthy, why_not_ready))
     app.state.model = policy.model
-    return ModelRoutes(policy, sessions, settings).in_front_of(app)
+    return ModelRoutes(policy, sessions, settings, app.state.body_budget).in_front_of(app)
 
 
 async def _error_response(http: Request, cause: Exception) -> Response:

@@ -9,7 +9,7 @@ from starlette.requests import Request
 from gateway import limits
 from gateway.errors import InvalidRequest
 from gateway.options import explain
-from gateway.server.admission import read_bytes
+from gateway.server.uploads import read_bytes
 
 Body = TypeVar("Body", bound=BaseModel)
 
@@ -24,7 +24,7 @@ async def body_of(http: Request, shape: type[Body]) -> Body:
 
 async def json_object(http: Request) -> dict[str, Any]:
     """The request's body as a JSON object. It may be missing, and needs no Content-Type."""
-    body = await read_bytes(http, limits.CONTROL_BODY_BYTES)
+    body = await read_bytes(http.app.state.body_budget, http, limits.CONTROL_BODY_BYTES)
     limits.check_shape(body)
     try:
         return msgspec.json.decode(body or b"{}", type=dict[str, Any])

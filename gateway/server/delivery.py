@@ -37,20 +37,24 @@ class Delivery:
     """The ASGI response to a request for a turn. Calling it takes the turn and sends the reply.
 
     A stream's status line waits for its first event, or for `keep_alive` seconds, so early errors keep their codes.
+    `queued_seconds` is how long the request's body waited behind those of other sessions.
     """
 
-    def __init__(self, policy: Policy, session: OpenSession, api: Translation, keep_alive: float) -> None:
+    def __init__(
+        self, policy: Policy, session: OpenSession, api: Translation, keep_alive: float, queued_seconds: float
+    ) -> None:
         self._policy = policy
         self._session = session
         self._api = api
         self._keep_alive = keep_alive if api.request.stream else None
+        self._queued_seconds = queued_seconds
         self._news = asyncio.Event()
         self._deltas: list[Delta] = []
         self._characters_sent = {"reasoning": 0, "text": 0}
         self._is_streaming = False
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        exchange = Exchange(self._policy, self._session, self._api.request, self._on_delta)
+        exchange = Exchange(self._policy, self._session, self._api.request, self._on_delta, self._queued_seconds)
         turn = exchange.start(take_turn(self._policy, self._session, exchange))
         hang_up = asyncio.create_task(_hang_up(receive))
         try:

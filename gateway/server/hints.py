@@ -1,5 +1,6 @@
 """What a harness's headers say about a request: whether it is a retry, and whose conversation it belongs to."""
 
+import hashlib
 from dataclasses import replace
 
 import msgspec
@@ -8,6 +9,8 @@ from starlette.datastructures import Headers
 from gateway.errors import InvalidRequest
 from gateway.request import Request
 from recorder.terms import Purpose
+
+_LONGEST_KEY = 1024
 
 _SUBAGENT_HEADERS = (
     "x-openai-subagent",  # Codex
@@ -28,7 +31,7 @@ def with_hints(request: Request, headers: Headers) -> Request:
         purpose=purpose_of(headers),
         is_compaction=_codex_request_kind(headers) == "compaction",
         is_retry=headers.get("x-stainless-retry-count", "0") not in ("", "0"),
-        idempotency_key=headers.get("idempotency-key") or None,
+        idempotency_key=_idempotency_key(headers),
     )
 
 
@@ -43,6 +46,14 @@ def purpose_of(headers: Headers) -> Purpose | None:
     if any(name in headers for name in _SUBAGENT_HEADERS):
         return Purpose.SUBAGENT
     return None
+
+
+def _idempotency_key(headers: Headers) -> str | None:
+    """A key is kept with its turn for good, so a digest stands in for one that is longer than any client makes."""
+    key = headers.get("idempotency-key", "")
+    if len(key) > _LONGEST_KEY:
+        return hashlib.sha256(key.encode()).hexdigest()
+    return key or None
 
 
 def _codex_request_kind(headers: Headers) -> str:

@@ -4,15 +4,18 @@ import asyncio
 import contextlib
 import socket
 from collections.abc import AsyncIterator, Iterator
+from functools import partial
+from typing import cast
 
 import uvicorn
 from starlette.types import ASGIApp
-from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol
 
-from gateway import limits
 from gateway.errors import SetupError
+from gateway.server.acceptor import Acceptor
+from gateway.server.connection import Connection
 
 _IDLE_CONNECTION_SECONDS = 120  # Longer than clients keep theirs, so none is closed under a request.
+_BACKLOG = 65_535  # The system lowers this to its own maximum.
 
 
 def bind(host: str, port: int) -> socket.socket:
@@ -36,28 +39,6 @@ def address(listener: socket.socket, host: str) -> str:
     return f"http://{host}:{port}"
 
 
-class _Connection(HttpToolsProtocol):
-    """Bounds a request's head, which uvicorn's fast protocol would keep whatever its size, before any key is seen."""
-
-    _head_bytes: int | None = 0
-    """None while a body is arriving."""
-
-    def data_received(self, data: bytes) -> None:
-        if self._head_bytes is not None:
-            self._head_bytes += len(data)
-        super().data_received(data)
-        if (self._head_bytes or 0) > limits.HEAD_BYTES:
-            self.send_400_response(f"The request's headers are over the limit of {limits.HEAD_BYTES >> 20} MiB.")
-
-    def on_headers_complete(self) -> None:
-        self._head_bytes = None
-        super().on_headers_complete()
-
-    def on_message_complete(self) -> None:
-        self._head_bytes = 0
-        super().on_message_complete()
-
-
 class _Server(uvicorn.Server):
     @contextlib.contextmanager
     def capture_signals(self) -> Iterator[None]:
@@ -76,14 +57,17 @@ async def serving(app: ASGIApp, listener: socket.socket, drain_seconds: float) -
         proxy_headers=False,
         timeout_keep_alive=_IDLE_CONNECTION_SECONDS,
         timeout_graceful_shutdown=drain_seconds,  # type: ignore[arg-type]
-        http=_Connection,
     )
-    listener.listen(config.backlog)
     server = _Server(config)
-    running = asyncio.create_task(server.serve([listener]))
+    state = server.server_state
+    acceptor = Acceptor(listener, partial(Connection, config, state, {}), cast(set[Connection], state.connections))
+    running = asyncio.create_task(server.serve(sockets=[]))  # It keeps the Date header current, and drains at the end.
+    listener.listen(_BACKLOG)
+    acceptor.start()
     try:
         yield
     finally:
+        await acceptor.close()
         server.should_exit = True
         await running
-        await asyncio.gather(*server.server_state.tasks, return_exceptions=True)
+        await asyncio.gather(*state.tasks, return_exceptions=True)

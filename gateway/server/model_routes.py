@@ -5,7 +5,6 @@ from contextlib import ExitStack
 from dataclasses import dataclass
 from datetime import UTC, datetime
 from functools import partial
-from weakref import WeakKeyDictionary
 
 from fastapi import FastAPI
 from starlette.requests import ClientDisconnect, Request
@@ -15,22 +14,24 @@ from starlette.types import ASGIApp, Receive, Scope, Send
 
 from gateway.apis.chat import ChatCompletions
 from gateway.apis.messages import Messages
-from gateway.apis.reader import BodyReader
 from gateway.apis.responses import Responses
 from gateway.apis.wire import Translation
 from gateway.errors import GatewayError
 from gateway.policy.policy import Policy
-from gateway.runtime.pacing import Pacer
 from gateway.server import access
 from gateway.server.admission import Admission
+from gateway.server.budget import BodyBudget, Claim
+from gateway.server.connection import head_bytes, mark_admitted
 from gateway.server.delivery import Delivery, error_response, json_response
-from gateway.server.hints import purpose_of, with_hints
+from gateway.server.hints import purpose_of
+from gateway.server.intake import Intake
+from gateway.server.pending import pending_turn
 from gateway.sessions.open_session import OpenSession
 from gateway.sessions.registry import SessionRegistry
 from gateway.settings import GatewaySettings
 from gateway.turn.prompt import render_prompt
 from recorder.errors import StoreError
-from recorder.terms import Event
+from recorder.terms import Event, Purpose
 
 APIS: dict[str, type[Translation]] = {
     "/chat/completions": ChatCompletions,
@@ -41,19 +42,20 @@ APIS: dict[str, type[Translation]] = {
 # Anthropic's clients add /v1 to the address that they are given, which may be a base_url that ends in it.
 _PREFIXES = ("/sessions/{session_id}/v1", "/v1", "/sessions/{session_id}/v1/v1")
 
-_Serve = Callable[[OpenSession, Translation], Awaitable[ASGIApp]]
+_Serve = Callable[[type[Translation], OpenSession, Request, Claim], Awaitable[ASGIApp]]
 
 
 class ModelRoutes:
     """Finds a request's session, admits it, reads it in its API, and has it answered."""
 
-    def __init__(self, policy: Policy, sessions: SessionRegistry, settings: GatewaySettings) -> None:
+    def __init__(
+        self, policy: Policy, sessions: SessionRegistry, settings: GatewaySettings, budget: BodyBudget
+    ) -> None:
         self._policy = policy
         self._sessions = sessions
         self._settings = settings
-        self._readers: WeakKeyDictionary[OpenSession, BodyReader] = WeakKeyDictionary()
-        self._pacer = Pacer()
-        self._admission = Admission()
+        self._intake = Intake(policy)
+        self._admission = Admission(budget)
         self._started_at = datetime.now(UTC).replace(microsecond=0)
         sessions.metrics.running_turns.set_function(lambda: self._admission.running)
 
@@ -68,44 +70,52 @@ class ModelRoutes:
         return Router(routes, redirect_slashes=False, default=app)
 
     async def _answer(self, api: type[Translation], serve: _Serve, http: Request, send: Send) -> None:
+        mark_admitted(http.scope)
         session = None
         purpose = None
         with ExitStack() as admitted:
             try:
                 session = await self._sessions.for_harness(*self._credentials(http))
                 purpose = purpose_of(http.headers)
-                admitted.enter_context(self._admission.place(session.id))
-                response = await serve(session, await self._read(api, session, http))
+                claim = admitted.enter_context(self._admission.place(session.id, head_bytes(http.scope)))
+                admitted.enter_context(self._intake.tidying_up(session, claim))
+                response = await serve(api, session, http, claim)
             except ClientDisconnect:
                 return
             except (GatewayError, StoreError) as cause:
-                error = cause if isinstance(cause, GatewayError) else GatewayError(str(cause))
-                if session and serve == self._turn:
-                    session.turn_away(error, purpose)
-                elif session:  # Counting tokens has no bearing on the outcome.
-                    session.count(error.reason or Event.REQUEST_REFUSED)
-                    session.save_soon()
-                response = error_response(api.error(error), error)
+                # No variable here may keep the error. With its traceback, that would be a circle that holds the body.
+                response = self._refuse(api, serve, session, purpose, cause)
             await response(http.scope, http.receive, send)
 
-    async def _read(self, api: type[Translation], session: OpenSession, http: Request) -> Translation:
-        body = await self._admission.read_body(session.id, http)
-        await self._pacer.make_way()
-        if session not in self._readers:
-            self._readers[session] = BodyReader()
-        translation = api(body, self._readers[session])
-        translation.request = with_hints(translation.request, http.headers)
-        return translation
+    def _refuse(
+        self,
+        api: type[Translation],
+        serve: _Serve,
+        session: OpenSession | None,
+        purpose: Purpose | None,
+        cause: GatewayError | StoreError,
+    ) -> Response:
+        error = cause if isinstance(cause, GatewayError) else GatewayError(str(cause))
+        if session and serve == self._turn:
+            session.turn_away(error, purpose)
+        elif session:  # Counting tokens has no bearing on the outcome.
+            session.count(error.reason or Event.REQUEST_REFUSED)
+            session.save_soon()
+        return error_response(api.error(error), error)
 
-    async def _turn(self, session: OpenSession, api: Translation) -> ASGIApp:
+    async def _turn(self, api: type[Translation], session: OpenSession, http: Request, claim: Claim) -> ASGIApp:
+        async with pending_turn(session, purpose_of(http.headers), claim):
+            translation = await self._intake.read(api, session, http, claim)
         session.require_open()
-        return Delivery(self._policy, session, api, self._settings.keep_alive)
+        return Delivery(self._policy, session, translation, self._settings.keep_alive, claim.seconds_crowded_out)
 
-    async def _count_tokens(self, session: OpenSession, api: Translation) -> ASGIApp:
+    async def _count_tokens(self, api: type[Translation], session: OpenSession, http: Request, claim: Claim) -> ASGIApp:
         """The length of the very prompt that this request would get."""
+        translation = await self._intake.read(api, session, http, claim)
+        request = translation.request
         await self._policy.require_engine()
-        match = session.match(api.request)
-        prompt = await render_prompt(self._policy, session, match, session.template_inputs(api.request.tools))
+        match = session.match(request)
+        prompt = await render_prompt(self._policy, session, match, session.template_inputs(request.tools))
         return json_response({"input_tokens": prompt.length})
 
     async def _models(self, http: Request) -> Response:

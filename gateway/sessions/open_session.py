@@ -124,6 +124,10 @@ class OpenSession:
         self.require_open()
         return find_match(self.tree, request, self._last_match)
 
+    def forget_last_match(self) -> None:
+        """Let go of the last conversation as it was replayed, which is kept only to find the next match sooner."""
+        self._last_match = None
+
     def mark_replayed(self, match: Match) -> None:
         """Record that the replies which a request replays have evidently reached the harness."""
         self.mark_delivered(match.path)

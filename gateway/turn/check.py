@@ -1,5 +1,6 @@
 """What a prompt and a whole reply have to pass. Each single engine call has been through `backends.evidence`."""
 
+from gateway import limits
 from gateway.backends.base import Job
 from gateway.errors import BadEvidence, SessionFinished
 from gateway.policy.repetition import is_repetitive
@@ -15,6 +16,7 @@ async def check_prompt(session: OpenSession, attempt: Attempt, prompt: Prompt, r
 
     If the prompt isn't the template's, a session that asked for that is aborted.
     """
+    limits.check_unread_text(session.tree, prompt.context)
     session.attempts.reserve_turns(attempt, session.tree, prompt.parent, replies)
     if prompt.drifts and session.options.on_drift == "abort":
         attempt.make_unstoppable()  # Aborting the session stops every attempt that can be stopped.

@@ -21,15 +21,19 @@ from recorder.terms import Event, Purpose, Reason
 class Exchange:
     """One HTTP request's share in an attempt. `start` it, and `close` it to record whether the reply arrived.
 
-    `on_delta` is given the reply's text as it is sampled, if the session has live delivery.
+    `on_delta` is given the reply's text as it is sampled, if the session has live delivery. `queued_seconds` is how
+    long the request has already waited because of other sessions.
     """
 
-    def __init__(self, policy: Policy, session: OpenSession, request: Request, on_delta: OnDelta) -> None:
+    def __init__(
+        self, policy: Policy, session: OpenSession, request: Request, on_delta: OnDelta, queued_seconds: float
+    ) -> None:
         self.request = request
         self.on_delta = on_delta
         self._policy = policy
         self._session = session
         self._attempt: Attempt | None = None
+        self._queued_seconds = queued_seconds
         self._is_retry = False
         self._is_main_conversation = False
 
@@ -38,9 +42,10 @@ class Exchange:
         self._started_at = time.monotonic()
         self._held_before = self._policy.pool.held.seconds
         self._arrival = self._session.requests.begin(self, self.request.purpose)
-        self._turn = asyncio.create_task(turn)
-        self._turn.add_done_callback(self._settle_failure)
-        return self._turn
+        task = asyncio.create_task(turn)
+        task.add_done_callback(self._settle_failure)
+        self._turn: asyncio.Future[Reply] = task
+        return task
 
     def join(self, attempt: Attempt, match: Match) -> None:
         """Wait for `attempt` from now on. The match shows what kind of request this is."""
@@ -145,10 +150,10 @@ class Exchange:
             return True
         if has_hung_up:
             # A time limit is given held time back, but a harness's own patience isn't.
-            held_seconds = pool.held.seconds - self._held_before
+            held_seconds = self._queued_seconds + pool.held.seconds - self._held_before
             if attempt:
                 held_seconds += attempt.held_seconds
-            if held_seconds > (time.monotonic() - self._started_at) / 2:
+            if held_seconds > (self._queued_seconds + time.monotonic() - self._started_at) / 2:
                 return True
         if self._session.options.clock == "agent" and (has_hung_up or self._is_main_conversation):
             return pool.lulls.explain_wait(self._started_at)
@@ -184,6 +189,12 @@ class Exchange:
         if not (is_requests_fault or self._is_retry):
             is_bug = not isinstance(error, TokentapeError)
             self._session.log.error("%s", error, exc_info=error if is_bug else None)
+        if error.__traceback__:  # An engine's client leaves circles of frames, from which the turn's can be reached.
+            error.__traceback__.tb_frame.clear()
         error.__traceback__ = None
         error.__cause__ = None
         error.__context__ = None
+        # The task has a traceback of its own, which leads back here. Keeping it would make a circle.
+        self._turn = turn.get_loop().create_future()
+        self._turn.set_exception(error)
+        self._turn.exception()  # This marks it as seen, or asyncio would log it.

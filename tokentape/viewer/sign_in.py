@@ -10,7 +10,8 @@ from fastapi.responses import RedirectResponse
 from gateway import limits
 from gateway.errors import Unauthorized
 from gateway.server.access import require_admin
-from gateway.server.admission import read_bytes
+from gateway.server.budget import BodyBudget
+from gateway.server.uploads import read_bytes
 from tokentape.viewer.rendering import page
 
 
@@ -36,7 +37,7 @@ class PageGuard:
 
     async def sign_in(self, http: Request) -> Response:
         """Check the key in the sign-in form. If it is right, set the cookie and go on to the page that was wanted."""
-        body = await read_bytes(http, limits.CONTROL_BODY_BYTES)
+        body = await read_bytes(BodyBudget(), http, limits.SIGN_IN_BODY_BYTES)  # Too small to need the shared budget.
         form = dict(parse_qsl(body.decode(errors="replace")))
         wanted = form.get("wanted", "")
         if not wanted.startswith("/ui"):

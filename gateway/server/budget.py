@@ -1,0 +1,166 @@
+"""The memory that requests share for their bodies.
+
+A body is counted as it arrives, so one that stalls holds only what it has sent. It is given more only if all the rest
+of it would fit too. So some body can always be read to its end, and waiting bodies never deadlock.
+
+| A request is counted | In its session's share | In the shared budget |
+|---|---|---|
+| While its body arrives | What has arrived | The same, unless the body is tiny |
+| During its turn | What is kept of it | Only what no prompt could account for |
+"""
+
+import asyncio
+import contextlib
+import time
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+from gateway import limits
+
+
+@dataclass(slots=True)
+class Share:
+    """The bytes that one session's requests hold: in all, and of those, in the shared budget."""
+
+    held: int = 0
+    shared: int = 0
+
+
+class BodyBudget:
+    """The bytes that all requests hold, and the queue of those that wait for more."""
+
+    def __init__(self) -> None:
+        self.held = 0
+        self.held_by_small_bodies = 0
+        self._waiting: dict[Claim, asyncio.Event] = {}
+
+    @contextlib.contextmanager
+    def claim(self, share: Share) -> Iterator["Claim"]:
+        """An empty claim for one request. Whatever it comes to hold is given back when the block ends."""
+        claim = Claim(self, share)
+        try:
+            yield claim
+        finally:
+            claim.keep(0, 0)
+
+    async def wait_until_it_fits(self, claim: "Claim") -> None:
+        """Queue a claim. Each one that is woken wakes the next, so that one release doesn't wake thousands."""
+        woken = asyncio.Event()
+        self._waiting[claim] = woken
+        try:
+            while not claim.fits():
+                woken.clear()
+                self.wake_next()
+                await woken.wait()
+        finally:
+            del self._waiting[claim]
+            self.wake_next()
+
+    def wake_next(self) -> None:
+        """Wake the claim that has waited longest, of those that fit now."""
+        for claim, woken in self._waiting.items():
+            if claim.fits():
+                woken.set()
+                return
+
+
+class Claim:
+    """One request's part of its session's share, and of the shared budget."""
+
+    def __init__(self, budget: BodyBudget, share: Share) -> None:
+        self._budget = budget
+        self._share = share
+        self._size = 0
+        self._held = 0
+        self._shared = 0
+        self._is_small = False
+        self._began = time.monotonic()
+        self._is_waiting = False
+        self.seconds_crowded_out = 0.0
+        """How long it has waited for room that other sessions held."""
+        self.has_waited_for_own_session = False
+        self.is_oversized = False
+        """Whether more is kept of its body than a prompt could account for."""
+
+    @property
+    def has_waited(self) -> bool:
+        """Whether it has had to wait for room, for anyone's sake."""
+        return self.has_waited_for_own_session or self.seconds_crowded_out > 0
+
+    @property
+    def session_bytes(self) -> int:
+        """All that the requests of its session hold."""
+        return self._share.held
+
+    @property
+    def was_crowded_out(self) -> bool:
+        """Whether other sessions' bodies keep it waiting, or have for most of its time."""
+        if self._is_waiting and self._is_crowded_out():
+            return True
+        return self.seconds_crowded_out > (time.monotonic() - self._began) / 2
+
+    def fits(self) -> bool:
+        """Whether there is room for all of the body that is still to come."""
+        rest = self._size - self._held
+        if self._share.held + rest > limits.SESSION_BODIES_BYTES:
+            return False
+        return self._fits_beside(self._budget.held)
+
+    async def grow(self, held: int, size: int) -> None:
+        """Wait for room, and then hold `held` bytes of a body that will come to `size` at most."""
+        self._size = size
+        await self.wait_for_room()
+        shared = held if size > limits.TINY_BODY_BYTES else 0
+        self._hold(held, shared, is_small=size <= limits.SMALL_BODY_BYTES)
+
+    async def wait_for_room(self) -> None:
+        """Wait until the rest of the body fits. If it has all arrived, that is until nothing is overdrawn."""
+        if self.fits():
+            return
+        began = time.monotonic()
+        is_others_doing = self._is_crowded_out()
+        if not is_others_doing:
+            self.has_waited_for_own_session = True
+        self._is_waiting = True
+        try:
+            await self._budget.wait_until_it_fits(self)
+        finally:
+            self._is_waiting = False
+            if is_others_doing:
+                self.seconds_crowded_out += time.monotonic() - began
+
+    def keep(self, held: int, shared: int) -> None:
+        """Hold what is kept of a decoded body, of which `shared` bytes count in the shared budget too.
+
+        That may be more than arrived. The session's later bodies then wait for it, but other sessions' don't.
+        """
+        self.is_oversized = shared > 0
+        room_in_share = limits.SESSION_BODIES_BYTES - self._share.shared + self._shared
+        self._hold(held, max(0, min(shared, room_in_share)), is_small=False)
+        self._budget.wake_next()
+
+    def _is_crowded_out(self) -> bool:
+        """Whether it wouldn't fit even if it were its session's only request."""
+        own_others = self._share.shared - self._shared
+        return not self._fits_beside(self._budget.held - own_others)
+
+    def _fits_beside(self, held: int) -> bool:
+        if self._size <= limits.TINY_BODY_BYTES:
+            return True
+        rest = self._size - self._shared
+        if held + rest <= limits.BODIES_BYTES:
+            return True
+        is_small = self._size <= limits.SMALL_BODY_BYTES
+        return is_small and self._budget.held_by_small_bodies + rest <= limits.SMALL_BODIES_RESERVE_BYTES
+
+    def _hold(self, held: int, shared: int, is_small: bool) -> None:
+        if self._is_small:
+            self._budget.held_by_small_bodies -= self._shared
+        if is_small:
+            self._budget.held_by_small_bodies += shared
+        self._share.held += held - self._held
+        self._share.shared += shared - self._shared
+        self._budget.held += shared - self._shared
+        self._held = held
+        self._shared = shared
+        self._is_small = is_small

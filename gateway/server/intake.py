@@ -1,0 +1,76 @@
+"""Takes an admitted request from its socket to its translation, and counts what is kept of it for the turn."""
+
+import asyncio
+from collections.abc import Iterator
+from contextlib import contextmanager
+from weakref import WeakKeyDictionary
+
+import msgspec
+from starlette.requests import Request
+
+from gateway import limits
+from gateway.apis.reader import BodyReader
+from gateway.apis.wire import Translation
+from gateway.policy.policy import Policy
+from gateway.runtime.pacing import Pacer
+from gateway.server.budget import Claim
+from gateway.server.hints import with_hints
+from gateway.server.uploads import read_within, require_caller
+from gateway.sessions.open_session import OpenSession
+
+_BYTES_A_VALUE = 64  # About what Python needs for an object, besides its content.
+
+
+class Intake:
+    """Reads and decodes the bodies of model routes."""
+
+    def __init__(self, policy: Policy) -> None:
+        self._policy = policy
+        self._readers: WeakKeyDictionary[OpenSession, BodyReader] = WeakKeyDictionary()
+        self._pacer = Pacer()
+
+    async def read(self, api: type[Translation], session: OpenSession, http: Request, claim: Claim) -> Translation:
+        """Translate a request. Its body is let go, and from then on `claim` holds only what the translation keeps."""
+        body = await read_within(claim, http, limits.BODY_BYTES)
+        if claim.has_waited:
+            await require_caller(http)
+        if len(body) > limits.SMALL_BODY_BYTES:
+            await asyncio.to_thread(limits.check_shape, body)
+        await self._pacer.make_way()
+
+        # Decoding can multiply a body. Nothing is awaited between this wait and `keep`, so one at most overdraws.
+        await claim.wait_for_room()
+        if session not in self._readers:
+            self._readers[session] = BodyReader()
+        translation = api(body, self._readers[session])
+        translation.request = with_hints(translation.request, http.headers)
+        if claim.session_bytes <= limits.SMALL_BODY_BYTES:
+            claim.keep(len(body), shared=0)
+            return translation
+        del body
+        kept = _weight(translation)
+        claim.keep(kept, shared=kept - self._ordinary_bytes(session))
+        return translation
+
+    @contextmanager
+    def tidying_up(self, session: OpenSession, claim: Claim) -> Iterator[None]:
+        """Answer a request in this block. It is remembered, to speed up the next, only if it was an ordinary turn."""
+        turns_before = len(session.tree)
+        try:
+            yield
+        finally:
+            if claim.is_oversized:
+                session.forget_last_match()
+            if claim.is_oversized or len(session.tree) == turns_before:
+                self._readers.pop(session, None)
+
+    def _ordinary_bytes(self, session: OpenSession) -> int:
+        """The most that a prompt which fits could account for. After a compaction, a harness replays more than fits."""
+        recorded = sum(len(turn.context.token_ids) + len(turn.token_ids) for turn in session.tree)
+        return max(limits.SMALL_BODY_BYTES, limits.BYTES_A_TOKEN * (self._policy.context_length + recorded))
+
+
+def _weight(translation: Translation) -> int:
+    """About how much memory a translation holds. Whatever it has that isn't data is small, and is left out."""
+    kept = msgspec.json.encode(vars(translation), enc_hook=lambda _: None)
+    return len(kept) + _BYTES_A_VALUE * limits.count_values(kept)
