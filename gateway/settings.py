@@ -139,10 +139,6 @@ class GatewaySettings:
             if name not in SETTINGS:
                 raise SetupError(f"There is no setting {name!r}. There are: {', '.join(sorted(SETTINGS))}.")
             values[SETTINGS[name].field] = SETTINGS[name].parse(value)
-        if "model" not in values:
-            raise SetupError(
-                "An embedded gateway needs a model. Set TOKENTAPE_MODEL, or TOKENTAPE_URL for a running one."
-            )
         try:
             return TypeAdapter(cls).validate_python(values)
         except ValidationError as error:

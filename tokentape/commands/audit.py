@@ -1,14 +1,11 @@
 """`tokentape audit`."""
 
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated
+from typing import Annotated
 
 from typer import Argument, Exit, Option
 
-from tokentape.terminal import console, counted, progress_bar
-
-if TYPE_CHECKING:
-    from trainer_bridge.audit import Audit
+from tokentape.terminal import progress_bar
 
 
 def audit(
@@ -28,6 +25,7 @@ def audit(
     device: Annotated[str | None, Option(help="cpu or cuda. By default a GPU, if any.")] = None,
 ) -> None:
     """Score every trained token again, and compare with the recorded logprob. Exits 1 if they differ."""
+    from tokentape.summaries import show_audit
     from trainer_bridge.audit import audit
 
     with progress_bar("Auditing sessions") as advance:
@@ -44,25 +42,3 @@ def audit(
         )
     show_audit(result)
     raise Exit(0 if result.passed else 1)
-
-
-def show_audit(result: "Audit") -> None:
-    """Print how far the logprobs were from the recorded ones, where the worst was, and whether the audit passed."""
-    largest_limit, mean_limit = result.limits
-    basis = f"for {result.dtype}" if result.tolerance is None else "as given"
-    console.print(f"Scored {counted(result.tokens, 'trained token')} again. Difference from the recorded logprobs:")
-    console.print(f"  mean     {result.mean:.1e}  (limit {mean_limit:g}, {basis})")
-    console.print(f"  largest  {result.largest:.1e}  (limit {largest_limit:g}, {basis})")
-    if worst := result.worst:
-        console.print(
-            f"  worst at session {worst.session_id}, stream {worst.stream}, position {worst.position}: "
-            f"id {worst.token_id}, recorded {worst.recorded:.6f}, now {worst.rescored:.6f}"
-        )
-    if result.skipped_tokens:
-        console.print(f"Skipped {counted(result.skipped_tokens, 'token')} whose sampling can't be reproduced here.")
-    if result.passed:
-        console.print("The audit passed.", style="bold green")
-        return
-    console.print("The audit failed: the ids are not those sampled from, or the weights differ.", style="bold red")
-    if len(result.versions) > 1:
-        console.print(f"The store has {len(result.versions)} versions. Pick that of these weights with --version.")

@@ -2,27 +2,11 @@
 
 from math import inf
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated
+from typing import Annotated
 
 from typer import Argument, Option
 
-from gateway.runtime.logs import printable
-from tokentape.terminal import console, counted, progress_bar
-
-if TYPE_CHECKING:
-    from trainer_bridge import ExportSummary
-
-_WHY = {
-    "aborted": "aborted",
-    "no_reward": "finished without a reward",
-    "no_stream": "with nothing but side calls",
-    "open": "still open",
-    "held_back": "held back, because another member of the group is still open",
-    "stale": "in groups with a stale member",
-    "no_spread": "in groups whose rewards are all equal",
-    "filtered": "that the filters didn't pick",
-    "other_split": "of the other --split",
-}
+from tokentape.terminal import progress_bar
 
 
 def export(
@@ -46,6 +30,7 @@ def export(
 ) -> None:
     """Write a training row for each stream, with its group's GRPO advantage."""
     import trainer_bridge
+    from tokentape.summaries import show_export
     from trainer_bridge.exports.destination import shown
 
     only = trainer_bridge.Filter(
@@ -71,31 +56,3 @@ def export(
             on_progress=advance,
         )
     show_export(summary, shown(output))
-
-
-def show_export(summary: "ExportSummary", output: Path | str) -> None:
-    """Print what an export wrote to `output`, and what it left out and why."""
-    console.print(
-        f"Wrote {counted(summary.rows, 'row')} to {output}: {counted(summary.trained_tokens, 'trained token')} "
-        f"from {counted(summary.sessions, 'session')} in {counted(summary.groups, 'group')}."
-    )
-    _show_sessions_left_out(summary)
-    if summary.side_calls_left_out:
-        console.print(f"Left out {counted(summary.side_calls_left_out, 'side call')}.")
-    if summary.rewards_replaced:
-        console.print(f"The rewards file replaced {counted(summary.rewards_replaced, 'recorded reward')}.")
-    if summary.damage:
-        console.print(f"Passed over damaged sessions or shards, {summary.damage.total():,} in all:")
-        for message, times in summary.damage.most_common(10):
-            without_advice = message.partition(" `tokentape")[0]  # The advice is to do what has just been done.
-            console.print(f"  {times:,} {without_advice}")
-
-
-def _show_sessions_left_out(summary: "ExportSummary") -> None:
-    ending = ":" if summary.left_out else "."
-    console.print(f"Left out {counted(summary.left_out.total(), 'session')}{ending}")
-    for why, count in summary.left_out.most_common():
-        console.print(f"  {count:,} {_WHY[why]}")
-        if why == "aborted":
-            for reason, times in summary.abort_reasons.most_common(10):
-                console.print(f"    {times:,} {printable(reason or 'with no reason given')}")

@@ -15,9 +15,8 @@ from gateway.settings import GatewaySettings
 from gateway.templates.files import load_model_files
 from gateway.templates.vocabulary import Vocabulary
 from recorder import Stream, read_trajectories
-from tokentape.commands.audit import show_audit
-from tokentape.commands.export import show_export
 from tokentape.demo import game
+from tokentape.summaries import show_audit, show_export
 from tokentape.terminal import console, progress_bar
 from trainer_bridge import Group, export, grpo_groups
 from trainer_bridge.audit import audit

@@ -1,0 +1,70 @@
+"""What an audit and an export found, as the commands and the demo print it."""
+
+from pathlib import Path
+
+from gateway.runtime.logs import printable
+from tokentape.terminal import console, counted
+from trainer_bridge import ExportSummary
+from trainer_bridge.audit import Audit
+
+_WHY = {
+    "aborted": "aborted",
+    "no_reward": "finished without a reward",
+    "no_stream": "with nothing but side calls",
+    "open": "still open",
+    "held_back": "held back, because another member of the group is still open",
+    "stale": "in groups with a stale member",
+    "no_spread": "in groups whose rewards are all equal",
+    "filtered": "that the filters didn't pick",
+    "other_split": "of the other --split",
+}
+
+
+def show_audit(result: Audit) -> None:
+    """Print how far the logprobs were from the recorded ones, where the worst was, and whether the audit passed."""
+    largest_limit, mean_limit = result.limits
+    basis = f"for {result.dtype}" if result.tolerance is None else "as given"
+    console.print(f"Scored {counted(result.tokens, 'trained token')} again. Difference from the recorded logprobs:")
+    console.print(f"  mean     {result.mean:.1e}  (limit {mean_limit:g}, {basis})")
+    console.print(f"  largest  {result.largest:.1e}  (limit {largest_limit:g}, {basis})")
+    if worst := result.worst:
+        console.print(
+            f"  worst at session {worst.session_id}, stream {worst.stream}, position {worst.position}: "
+            f"id {worst.token_id}, recorded {worst.recorded:.6f}, now {worst.rescored:.6f}"
+        )
+    if result.skipped_tokens:
+        console.print(f"Skipped {counted(result.skipped_tokens, 'token')} whose sampling can't be reproduced here.")
+    if result.passed:
+        console.print("The audit passed.", style="bold green")
+        return
+    console.print("The audit failed: the ids are not those sampled from, or the weights differ.", style="bold red")
+    if len(result.versions) > 1:
+        console.print(f"The store has {len(result.versions)} versions. Pick that of these weights with --version.")
+
+
+def show_export(summary: ExportSummary, output: Path | str) -> None:
+    """Print what an export wrote to `output`, and what it left out and why."""
+    console.print(
+        f"Wrote {counted(summary.rows, 'row')} to {output}: {counted(summary.trained_tokens, 'trained token')} "
+        f"from {counted(summary.sessions, 'session')} in {counted(summary.groups, 'group')}."
+    )
+    _show_sessions_left_out(summary)
+    if summary.side_calls_left_out:
+        console.print(f"Left out {counted(summary.side_calls_left_out, 'side call')}.")
+    if summary.rewards_replaced:
+        console.print(f"The rewards file replaced {counted(summary.rewards_replaced, 'recorded reward')}.")
+    if summary.damage:
+        console.print(f"Passed over damaged sessions or shards, {summary.damage.total():,} in all:")
+        for message, times in summary.damage.most_common(10):
+            without_advice = message.partition(" `tokentape")[0]  # The advice is to do what has just been done.
+            console.print(f"  {times:,} {without_advice}")
+
+
+def _show_sessions_left_out(summary: ExportSummary) -> None:
+    ending = ":" if summary.left_out else "."
+    console.print(f"Left out {counted(summary.left_out.total(), 'session')}{ending}")
+    for why, count in summary.left_out.most_common():
+        console.print(f"  {count:,} {_WHY[why]}")
+        if why == "aborted":
+            for reason, times in summary.abort_reasons.most_common(10):
+                console.print(f"    {times:,} {printable(reason or 'with no reason given')}")
