@@ -3,8 +3,6 @@ name: tokentape
 services:
   gateway:
     extends: {file: compose.gateway.yaml, service: gateway}
-    depends_on:
-      engine: {condition: service_healthy}
   engine:
     extends: {file: compose.gateway.yaml, service: engine}
     image: lmsysorg/sglang:v1.0.1

@@ -3,8 +3,6 @@ name: tokentape
 services:
   gateway:
     extends: {file: compose.gateway.yaml, service: gateway}
-    depends_on:
-      engine: {condition: service_healthy}
   engine:
     extends: {file: compose.gateway.yaml, service: engine}
     image: vllm/vllm-openai:v0.32.0

@@ -16,7 +16,7 @@ def installed(name: str) -> str:
 
 if sys.argv[1:] == ["--health"]:
     gateway = HTTPConnection("127.0.0.1", int(os.environ["TOKENTAPE_PORT"]), timeout=4)
-    gateway.request("GET", "/health")
+    gateway.request("GET", "/live")  # A gateway that waits for its engine is holding calls, and must be left to.
     sys.exit(gateway.getresponse().status != 200)
 
 lines = Path(__file__).with_name("requirements.lock").read_text().splitlines()

@@ -32,8 +32,10 @@ spec:
             - name: TOKENTAPE_ADMIN_KEY
               valueFrom: {secretKeyRef: {name: tokentape, key: admin-key}}
           ports: [{name: http, containerPort: 8400}]
-          startupProbe: {httpGet: {path: /health, port: http}, periodSeconds: 5, failureThreshold: 60}
-          livenessProbe: {httpGet: {path: /health, port: http}, timeoutSeconds: 5, failureThreshold: 6}
+          # A gateway that is paused or waits for its engine is holding calls. A probe of /ready would take it out of
+          # service then, and one of /health would restart it if it had started without its engine.
+          startupProbe: {httpGet: {path: /live, port: http}, periodSeconds: 5, failureThreshold: 60}
+          livenessProbe: {httpGet: {path: /live, port: http}, timeoutSeconds: 5, failureThreshold: 6}
           resources:
             requests: {cpu: "1", memory: 2Gi}
             limits: {memory: 8Gi}
