@@ -177,7 +177,11 @@ class EngineUnavailable(EngineError):
 
 
 class CallFailed(EngineUnavailable):
-    """A 500, or no answer in time. If the engine is healthy, the fault lies with this call, which gets a few tries."""
+    """The engine answered 500. If it is healthy, the fault lies with this call, which gets a few tries."""
+
+
+class CallTimedOut(CallFailed):
+    """The engine never answered the call. It is retried like a 500, but no request can be blamed for it."""
 
 
 class OutOfPatience(EngineUnavailable):

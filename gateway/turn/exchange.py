@@ -6,7 +6,7 @@ from collections.abc import Coroutine
 from dataclasses import replace
 from typing import Any
 
-from gateway.errors import CallFailed, GatewayError, SessionFinished
+from gateway.errors import CallFailed, CallTimedOut, GatewayError, SessionFinished
 from gateway.policy.policy import Policy
 from gateway.request import Reply, ReplyHeader, Request
 from gateway.sessions.attempts import Attempt
@@ -119,7 +119,7 @@ class Exchange:
         requests = self._session.requests
         requests.end(self)
         error = self._error()
-        if isinstance(error, CallFailed):
+        if isinstance(error, CallFailed) and not isinstance(error, CallTimedOut):
             requests.broke_off(self._arrival, Reason.ENGINE_FAILED)
         elif error:
             requests.failed(self._arrival, error)
