@@ -9,10 +9,11 @@ from pathlib import Path
 from recorder.session import SessionRecord
 from recorder.store.reader import Store, open_store
 from recorder.tally import Tally, tally_of
-from recorder.terms import Event, FinishReason, Outcome
+from recorder.terms import Event, FinishReason, Outcome, Reason
 from recorder.trajectory import Trajectory
 from recorder.turn import version_number
 from trainer_bridge.groups import assess_group, by_group, lacks_spread
+from trainer_bridge.reports.trend import Trend
 
 _TURN_SHARES = {
     "repeating_share": Event.REPETITION,
@@ -20,10 +21,23 @@ _TURN_SHARES = {
     "drifting_share": Event.TEMPLATE_DRIFT,
 }
 
+_REFUSALS = (Event.REQUEST_REFUSED, Reason.SESSION_LIMIT)
+"""The counters of requests that were refused for what they asked, or for how many there were."""
+
 _ALARMS = {
     "aborted_share": (
         0.1,
         "{:.0%} of finished sessions are aborted. If the policy can cause that, it escapes its score.",
+    ),
+    "rise_in_aborted_share": (
+        0.02,
+        "The aborted share has climbed with the version, by {:.0%} of sessions. "
+        "Read the newest aborted ones: the policy may have found a way to escape its score.",
+    ),
+    "rise_in_refused_share": (
+        0.02,
+        "The share with refused requests has climbed with the version, by {:.0%} of sessions. "
+        "Read the newest of them: the policy may be using its key to look for a way out.",
     ),
     "unrewarded_share": (0.1, "{:.0%} of finished sessions have no reward, and train nothing."),
     "truncated_share": (0.2, "{:.0%} of sessions ran into a limit, so the reward may mostly measure length."),
@@ -79,6 +93,11 @@ def figures_of(
 class _Totals:
     outcomes: Counter[Outcome] = field(default_factory=Counter)
 
+    # Of the sessions that are finished.
+    refused: int = 0
+    aborted_trend: Trend = field(default_factory=Trend)
+    refused_trend: Trend = field(default_factory=Trend)
+
     # Of the sessions that count, and the groups that have any.
     groups: int = 0
     groups_without_spread: int = 0
@@ -110,6 +129,19 @@ class _Totals:
                 self._add_session(session, tally)
                 tallies.append(tally)
         self.lags.update(_lags(tallies, current_version))
+        self._add_finished([session for session in group if session.outcome is not Outcome.OPEN])
+
+    def _add_finished(self, finished: Sequence[Trajectory | SessionRecord]) -> None:
+        aborted = [session for session in finished if session.outcome is Outcome.ABORTED]
+        refused = [session for session in finished if any(map(session.counters.get, _REFUSALS))]
+        self.refused += len(refused)
+        # The whole group has one version, since a session that was aborted before it sampled has none of its own.
+        numbers = []
+        for session in finished:
+            numbers += _version_numbers(_tally(session))
+        if numbers:
+            self.aborted_trend.add_group(min(numbers), len(aborted), len(finished))
+            self.refused_trend.add_group(min(numbers), len(refused), len(finished))
 
     def _add_session(self, session: Trajectory | SessionRecord, tally: Tally) -> None:
         if session.reward is None:
@@ -134,6 +166,10 @@ class _Totals:
                 figures[name] = part / whole
         if self.lags:
             figures["version_lag_max"] = max(self.lags)
+        for name, trend in (("aborted", self.aborted_trend), ("refused", self.refused_trend)):
+            rise = trend.rise()
+            if rise is not None:
+                figures[f"rise_in_{name}_share"] = rise
         return figures
 
     def _ratios(self) -> dict[str, tuple[float, int]]:
@@ -144,6 +180,7 @@ class _Totals:
         return {
             "reward_mean": (self.reward, self.counted),
             "aborted_share": (self.outcomes[Outcome.ABORTED], finished),
+            "refused_share": (self.refused, finished),
             "unrewarded_share": (self.unrewarded, finished),
             "truncated_share": (self.outcomes[Outcome.TRUNCATED], not_aborted),
             **turn_shares,
@@ -167,11 +204,15 @@ def _tally(session: Trajectory | SessionRecord) -> Tally:
     return tally_of(trained, len(session.streams))
 
 
+def _version_numbers(tally: Tally) -> list[int]:
+    return [number for number in map(version_number, tally.versions) if number is not None]
+
+
 def _lags(tallies: list[Tally], current_version: int | None) -> list[int]:
     """How far behind each of a group's sessions began. One that has no integer version is passed over."""
     numbers_by_session = []
     for tally in tallies:
-        numbers = [number for number in map(version_number, tally.versions) if number is not None]
+        numbers = _version_numbers(tally)
         if numbers:
             numbers_by_session.append(numbers)
     if current_version is None:

@@ -30,7 +30,7 @@ async def test_the_figures_of_a_store_and_of_its_trajectories_are_those_worked_o
         "turns_ending_stop": 6, "turns_ending_length": 1, "turns_ending_loop": 0, "reward_mean": 1 / 4,
         "aborted_share": 1 / 6, "unrewarded_share": 1 / 6, "truncated_share": 1 / 5, "repeating_share": 1 / 7,
         "malformed_share": 1 / 7, "drifting_share": 0, "no_spread_share": 1 / 2, "streams_per_session": 6 / 5,
-        "turns_per_session": 7 / 5, "version_lag_mean": 17 / 5, "version_lag_max": 7,
+        "turns_per_session": 7 / 5, "version_lag_mean": 17 / 5, "version_lag_max": 7, "refused_share": 0,
         "trained_tokens_per_session": sum(len(rig.engine.log[n].ids) for n in (0, 1, 2, 3, 5, 6, 7)) / 5,
     })  # fmt: skip
     assert len(alarms(figures)) == 5

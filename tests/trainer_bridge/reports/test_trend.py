@@ -1,0 +1,90 @@
+import random
+from dataclasses import replace
+
+import pytest
+
+from recorder.terms import Outcome
+from tests.support.records import trajectory
+from tests.support.rig import user
+from trainer_bridge import alarms, report
+from trainer_bridge.reports.trend import Trend
+
+GROUP_SIZE = 8
+
+
+def rise(shares, seed, groups=8, together=False):
+    """`shares` has each version's chance. With `together`, a group is affected as a whole or not at all."""
+    chance, trend = random.Random(seed), Trend()
+    for version, share in enumerate(shares):
+        for _ in range(groups):
+            draws = [chance.random()] * GROUP_SIZE if together else [chance.random() for _ in range(GROUP_SIZE)]
+            trend.add_group(version, sum(draw < share for draw in draws), GROUP_SIZE)
+    return trend.rise()
+
+
+def climbs(figures):
+    return [sentence for sentence in alarms(figures) if "climbed" in sentence]
+
+
+@pytest.mark.parametrize("together", [False, True])
+@pytest.mark.parametrize("versions", [4, 10, 40])
+@pytest.mark.parametrize("share", [0.02, 0.3])
+def test_a_steady_share_hardly_ever_rises(share, versions, together):
+    assert sum(rise([share] * versions, seed, together=together) > 0 for seed in range(200)) <= 2
+
+
+@pytest.mark.parametrize(("versions", "spoiled"), [(6, 1), (12, 2), (36, 5)])
+def test_one_outage_is_no_rise_wherever_it_falls(versions, spoiled):
+    for first in range(versions - spoiled + 1):
+        shares = [0.03] * versions
+        shares[first : first + spoiled] = [0.9] * spoiled
+        if first + spoiled < versions or spoiled == 1:
+            assert [seed for seed in range(10) if rise(shares, seed)] == [], first
+
+
+def test_a_long_outage_that_is_over_is_no_rise():
+    assert rise([0.02] * 7 + [0.8] * 4 + [0.02], seed=0) == 0
+
+
+@pytest.mark.parametrize(
+    "shares",
+    [
+        [0, 0.1, 0.2, 0.3, 0.4, 0.5],
+        [0.01 + 0.0015 * version for version in range(60)],
+        [0.02] * 22 + [0.3] * 8,
+        [0.02, 0.9, 0.02, 0.02, 0.02, 0.1, 0.15, 0.2, 0.25, 0.3, 0.35, 0.4],
+    ],
+    ids=["a short run", "a slow climb to 10%", "a late jump", "after an early outage"],
+)
+def test_a_climb_is_nearly_always_seen(shares):
+    assert sum(rise(shares, seed) > 0.02 for seed in range(100)) >= 90
+
+
+def test_the_rise_is_the_one_worked_out_by_hand_and_counts_sessions_that_never_sampled():
+    sessions = []
+    for version in range(6):
+        for number in range(100):
+            member = trajectory(1, f"{version}-{number // 50}", versions=(str(version),))
+            if number % 50 < 4 * version:
+                member = replace(member, outcome=Outcome.ABORTED, turns=(), streams=())
+            sessions.append(member)
+    figures = report(sessions)
+    assert (figures["rise_in_aborted_share"], figures["rise_in_refused_share"]) == (pytest.approx(0.32), 0)
+    (alarm,) = climbs(figures)
+    assert "The aborted share has climbed with the version, by 32%" in alarm
+    assert "rise_in_aborted_share" not in report(sessions[:300])
+
+
+async def test_refused_requests_that_climb_raise_the_alarm_from_a_store(rig):
+    for version in range(4):
+        rig.engine.version = str(version)
+        for _ in range(6):
+            agent = await rig.session()
+            await agent.chat([user("Hello.")])
+            if version >= 2:
+                assert (await agent.post(messages="none")).status_code == 400
+            await agent.finish(reward=1)
+    figures = report(rig.store)
+    assert [figures[name] for name in ("refused_share", "rise_in_refused_share", "aborted_share")] == [0.5, 1, 0]
+    (alarm,) = climbs(figures)
+    assert "refused requests" in alarm
