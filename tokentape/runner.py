@@ -11,13 +11,14 @@ import tempfile
 from dataclasses import dataclass
 from pathlib import Path
 
-from recorder.terms import Outcome
+from recorder.terms import Outcome, Reason
 from tokentape.processes import Child, echo, running_child
 from tokentape.terminal import console
 from trainer_bridge.client.control import Control, Json
-from trainer_bridge.client.time_limit import TIME_LIMIT, TimeLimit
+from trainer_bridge.client.time_limit import TIME_LIMIT, wait_for_time_limit
 
 _CONTROL_TIMEOUT = 60
+_OUT_OF_TIME = {"hit_limit": True, "reason": TIME_LIMIT}
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -57,7 +58,7 @@ async def run_group(plan: Plan) -> bool:
     for ending in endings:
         if isinstance(ending, BaseException):
             raise ending
-    return any(ending != Outcome.ABORTED for ending in endings)
+    return any(endings)
 
 
 def _cancel_on_signals() -> None:
@@ -67,7 +68,7 @@ def _cancel_on_signals() -> None:
         asyncio.get_running_loop().add_signal_handler(number, task.cancel)
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(slots=True)
 class _HarnessRun:
     """One run of the harness, in the session that is member number `index` of the group."""
 
@@ -75,25 +76,39 @@ class _HarnessRun:
     control: Control
     session: Json
     index: int
+    _is_out_of_time: bool = False
 
-    async def play_and_finish(self, slots: asyncio.Semaphore) -> str:
-        """Wait for a slot, play the episode, and return its outcome. The session is finished whatever happens."""
-        verdict = _aborted("the run was interrupted")
+    async def play_and_finish(self, slots: asyncio.Semaphore) -> bool:
+        """Wait for a slot, play the episode, and tell whether it survived. The session is finished whatever happens."""
         try:
             async with slots:
                 with tempfile.TemporaryDirectory(prefix="tokentape-", ignore_cleanup_errors=True) as scratch:
                     verdict = await self._play(Path(scratch))
         except OSError as error:
             verdict = _aborted(f"the harness couldn't be started: {error}")
-        finally:
-            finished = await self.control.finish_session(self.session["id"], verdict)
-            _print_ending(finished)
-        return str(finished["outcome"])
+        except BaseException:
+            await self._finish(_aborted("the run was interrupted"), is_brief=True)
+            raise
+        return await self._finish(verdict)
+
+    async def _finish(self, verdict: Json, *, is_brief: bool = False) -> bool:
+        """Finish the session, print how it ended, and tell whether it survived."""
+        is_spoiled = verdict.get("outcome") == Outcome.ABORTED
+        if is_spoiled and self._is_out_of_time:
+            # Its outcome was settled at the time limit. Without a reward, it trains no more than an abort does.
+            console.print(f"Session {self.session['id']} gets no reward: {verdict['reason']}.")
+            verdict = _OUT_OF_TIME
+        finished = await self.control.finish_session(self.session["id"], verdict, is_brief=is_brief)
+        _print_ending(finished)
+        return not is_spoiled and finished["outcome"] != Outcome.ABORTED
 
     async def _play(self, scratch: Path) -> Json:
         folder = await self._copy_workspace(scratch)
         environment = self._environment()
         output = scratch / "output"
+        if self.index >= self.plan.jobs:
+            # It has waited for its slot. If the gateway is restarting by now, the harness would find the port shut.
+            await self.control.clock(self.session["id"])
         async with running_child(self.plan.command, folder, _pointed_at(self.session, environment), output) as harness:
             echoing = asyncio.create_task(echo(output))
             try:
@@ -101,14 +116,24 @@ class _HarnessRun:
             finally:
                 echoing.cancel()
             verdict: Json = {}
-            if status is None:
-                verdict = {"hit_limit": True, "reason": TIME_LIMIT}
+            if status and await self._has_met_trouble():
+                # With `hit_limit` the gateway aborts the session only if its own trouble explains the ending. With
+                # `agent_failed` it would abort it anyway, and a policy can make its harness fail.
+                verdict = {"hit_limit": True, "reason": _exit_reason(status)}
             # Scored before the harness's descendants are ended, since a server that it started may be what is scored.
             if self.plan.reward_command:
                 environment["TOKENTAPE_OUTPUT"] = str(output)
                 environment["TOKENTAPE_EXIT_STATUS"] = "" if status is None else str(status)
                 verdict |= await _score(self.plan.reward_command, folder, environment, scratch / "reward")
             return verdict
+
+    async def _has_met_trouble(self) -> bool:
+        """Tell whether the session was kept waiting, or a request of its failed through no fault of the policy's."""
+        clock = await self.control.clock(self.session["id"])
+        if clock.uncharged_seconds > 0:
+            return True
+        trajectory = await self.control.trajectory(self.session["id"])
+        return any(reason in trajectory.counters for reason in Reason if reason.outcome is Outcome.ABORTED)
 
     async def _copy_workspace(self, scratch: Path) -> Path | None:
         if not self.plan.workspace:
@@ -130,12 +155,15 @@ class _HarnessRun:
         if self.plan.time_limit is None:
             return await harness.wait()
         exiting = asyncio.create_task(harness.wait())
-        running_out = asyncio.create_task(TimeLimit(self.control, self.plan.time_limit).wait())
+        running_out = asyncio.create_task(wait_for_time_limit(self.control, self.session["id"], self.plan.time_limit))
         try:
             await asyncio.wait([exiting, running_out], return_when=asyncio.FIRST_COMPLETED)
             if exiting.done():
                 return exiting.result()
             running_out.result()  # Raises if the gateway couldn't be asked.
+            # The gateway judges the requests as they stand at the limit. After the kill it would see only hang-ups.
+            self._is_out_of_time = True
+            await self.control.finish_session(self.session["id"], _OUT_OF_TIME)
             await harness.kill()
             return None
         finally:
@@ -156,6 +184,12 @@ async def _score(command: str, folder: Path | None, environment: dict[str, str],
         if math.isfinite(reward):
             return {"reward": reward}
     return _aborted(f"the reward command ended on {last_line[:80]!r}, which is not a finite number")
+
+
+def _exit_reason(status: int) -> str:
+    if status < 0:
+        return f"the harness was ended by signal {-status}"
+    return f"the harness exited with status {status}"
 
 
 def _aborted(reason: str) -> Json:

@@ -23,7 +23,7 @@ from trainer_bridge.adapters.rows import Row, placeholder, rows_of, summary_of, 
 from trainer_bridge.client.factory import loop_recorder
 from trainer_bridge.client.names import resolve
 from trainer_bridge.client.recorder import Recorder
-from trainer_bridge.client.rollouts import run_agent, with_trainers_sampling
+from trainer_bridge.client.rollouts import run_agent, trainers_options
 from trainer_bridge.groups import advantages
 
 __all__ = ["generate", "post_process_rewards"]
@@ -141,7 +141,7 @@ async def _play(args: Any, sample: Any, sampling_params: Any) -> Trajectory:
         "routed_experts": bool(_flag(args, "use_rollout_routing_replay")),
         "template_args": _flag(args, "apply_chat_template_kwargs") or {},
     }
-    options = with_trainers_sampling(from_trainer | config.get("session", {}), sampling_params)
+    options = trainers_options(from_trainer, config.get("session", {}), sampling_params)
     agent = resolve(config["agent"], "tokentape.agent")
     task = task_of(sample.prompt, sample.label, sample.metadata)
     recorder = await loop_recorder(partial(_start_gateway, args))

@@ -16,7 +16,7 @@ from recorder.trajectory import Trajectory
 from trainer_bridge.adapters.rows import placeholder, rows_of, summary_of, task_of
 from trainer_bridge.client.factory import loop_recorder
 from trainer_bridge.client.recorder import Recorder
-from trainer_bridge.client.rollouts import Agent, gather_or_cancel, run_agent, with_trainers_sampling
+from trainer_bridge.client.rollouts import Agent, gather_or_cancel, run_agent, trainers_options
 
 __all__ = ["reward_func", "rollout_func"]
 
@@ -91,7 +91,7 @@ class _Rollouts:
         from_trl = {"max_response_tokens": args.max_completion_length, "template_args": args.chat_template_kwargs or {}}
         sampling = {name: vars(args)[name] for name in _SAMPLING_SETTINGS}
         sampling |= args.generation_kwargs or {}
-        return with_trainers_sampling(from_trl | self._session_options, sampling)
+        return trainers_options(from_trl, self._session_options, sampling)
 
     def _task(self, prompt: Any, trainer: Any) -> dict[str, Any]:
         """TRL passes on the prompt alone, so the other columns of its row are looked up."""

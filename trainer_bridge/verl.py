@@ -25,7 +25,7 @@ from trainer_bridge.adapters.verl_backend import VerlServers
 from trainer_bridge.client.factory import loop_recorder
 from trainer_bridge.client.names import resolve
 from trainer_bridge.client.recorder import Recorder
-from trainer_bridge.client.rollouts import run_agent, with_trainers_sampling
+from trainer_bridge.client.rollouts import run_agent, trainers_options
 
 __all__ = ["AgentLoop"]
 
@@ -116,7 +116,7 @@ class AgentLoop:
             "routed_experts": bool(rollout.get("enable_rollout_routing_replay")),
             "template_args": _plain_dict(self._config.data.get("apply_chat_template_kwargs")),
         }
-        options = with_trainers_sampling(from_verl | self._session_options, sampling_params)
+        options = trainers_options(from_verl, self._session_options, sampling_params)
         recorder = await loop_recorder(partial(self._start_gateway, asyncio.get_running_loop()))
         reward_model = sample.get("reward_model") or {}
         task = task_of(sample["raw_prompt"], reward_model.get("ground_truth"), sample.get("extra_info"))

@@ -130,6 +130,20 @@ def qwen3_folder():
 
 
 @cache
+def tiny_folder():
+    """Qwen3's template on the start of its vocabulary, for a gateway that has to start quickly."""
+
+    def build(folder):
+        ranks = {token: rank for token, rank in qwen_ranks().items() if rank < 4000}
+        merges = [last_merge(token, ranks) for token in sorted(ranks, key=ranks.get) if len(token) > 1]
+        tokenizer = byte_level_tokenizer(ranks, merges, QWEN_SPLIT)
+        add_tokens(tokenizer, QWEN_SPECIAL, QWEN_PLAIN)
+        write_model(folder, tokenizer, template_path("qwen3"), eos_token="<|im_end|>", pad_token="<|endoftext|>")
+
+    return built("tiny", build)
+
+
+@cache
 def smol_folder():
     """The real SmolLM2-135M-Instruct."""
 

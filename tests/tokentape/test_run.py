@@ -1,5 +1,6 @@
 import asyncio
 import os
+import shlex
 import signal
 import sys
 
@@ -7,7 +8,10 @@ import pytest
 from aiohttp import web
 from aiohttp.test_utils import RawTestServer
 
-from tests.support.processes import TOKENTAPE, free_port, started, tokentape
+from recorder import read_trajectories
+from tests.support.engine import ScriptedEngine
+from tests.support.models import chat_model, tiny_folder
+from tests.support.processes import TOKENTAPE, free_port, gateway_process, started, tokentape
 from tests.support.rig import until
 
 pytestmark = pytest.mark.slow
@@ -83,6 +87,68 @@ async def test_time_spent_paused_is_not_taken_from_the_time_limit(rig):
     await asyncio.sleep(2.5)
     await rig.control("/policy/resume")
     assert (await running)[1] == [("completed", None, None)]
+
+
+async def test_a_harness_that_kills_itself_is_scored_also_after_a_pause(rig):
+    await rig.control("/policy/pause")
+    running = asyncio.create_task(run(rig, "--reward-command", "echo 0", then="os.kill(os.getpid(), 9)"))
+    await until(rig.trajectories)
+    await asyncio.sleep(0.5)
+    await rig.control("/policy/resume")
+    assert (await running)[1] == [("truncated", "the harness was ended by signal 9", 0)]
+
+
+async def test_a_harness_that_exits_on_a_new_conversations_500_is_aborted(rig):
+    rig.engine.say("Hello.")
+    for _ in range(4):
+        rig.engine.then("Broken", status=500)
+    _, endings = await run(rig, "--reward-command", "echo 0", then="sys.exit(1)")
+    assert endings == [("aborted", "engine_failed", 0)]
+
+
+@pytest.mark.parametrize(
+    ("status", "ending"), [(1, ("aborted", "gateway_stopped")), (0, ("completed", None))], ids=["fails", "ends well"]
+)
+async def test_a_harness_that_ends_while_the_gateway_is_stopped_is_aborted_only_if_it_fails(tmp_path, status, ending):
+    asked, stopped, port = tmp_path / "asked", tmp_path / "stopped", free_port()
+    then = f"open('{asked}', 'w')\nwhile not os.path.exists('{stopped}'): time.sleep(0.02)\nsys.exit({status})"
+    flags = ("--url", f"http://127.0.0.1:{port}", "--reward-command", "echo 0", "--time-limit", 60)
+    async with ScriptedEngine(chat_model(tiny_folder()).vocabulary).serving() as engine:
+        serve = (tmp_path, "--model", tiny_folder(), "--engine", engine.url)
+        async with gateway_process(*serve, port=port) as (_, gateway):
+            command = ("run", *flags, "--", sys.executable, "-c", HARNESS, then)
+            running = asyncio.create_task(asyncio.to_thread(tokentape, *command))
+            await until(asked.exists, 60)
+            gateway.terminate()
+            await asyncio.to_thread(gateway.wait)
+        stopped.touch()
+        async with gateway_process(*serve, port=port):
+            await running
+    assert [(t.outcome, t.reason, t.reward) for t in read_trajectories(tmp_path / "tape")] == [(*ending, 0)]
+
+
+async def test_at_the_time_limit_the_session_is_finished_before_the_harness_is_killed_and_scored(rig):
+    rig.engine.say("Hello.")
+    rig.engine.say("Never sent.", gate=asyncio.Event())
+    look = f"import httpx, os; print(int(httpx.get('{rig.url}/sessions/' + os.environ['TOKENTAPE_SESSION_ID'], "
+    look += "headers={'x-api-key': 'the-admin-key'}, trust_env=False).json()['outcome'] == 'truncated'))"
+    _, endings = await run(rig, "--time-limit", 2, "--reward-command", shlex.join([sys.executable, "-c", look]))
+    assert endings == [("truncated", "time_limit", 1)]
+
+
+async def test_a_reward_command_that_fails_after_the_time_limit_leaves_no_reward(rig):
+    done, endings = await run(rig, "--time-limit", 2, "--reward-command", "exit 4", then="time.sleep(600)")
+    assert (done.returncode, endings) == (1, [("truncated", "time_limit", None)])
+    assert "gets no reward: the reward command exited with status 4" in " ".join((done.stdout + done.stderr).split())
+
+
+async def test_the_agents_clock_charges_neither_a_slow_reply_nor_the_wait_for_a_slot(rig):
+    rig.engine.say("Slow.", gate=(gate := asyncio.Event()))
+    running = asyncio.create_task(run(rig, "-n", 2, "--time-limit", 2, "--clock", "agent"))
+    await until(lambda: rig.engine.log)
+    await asyncio.sleep(3)
+    gate.set()
+    assert (await running)[1] == [("completed", None, None)] * 2
 
 
 async def test_lost_answers_cost_no_reward_and_make_no_second_session(rig):

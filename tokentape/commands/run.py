@@ -4,7 +4,7 @@ import asyncio
 import os
 import shutil
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Literal
 
 from typer import Argument, Exit, Option
 
@@ -22,6 +22,10 @@ def run(
     time_limit: Annotated[
         float | None, Option(min=0.001, help="Seconds for each harness. Running out truncates, and is still scored.")
     ] = None,
+    clock: Annotated[
+        Literal["wall", "agent"] | None,
+        Option(help="With agent, the time limit isn't charged while the harness waits for a reply. Default: wall."),
+    ] = None,
     workspace: Annotated[
         Path | None, Option(exists=True, file_okay=False, help="Run each session in a fresh copy of this folder.")
     ] = None,
@@ -32,6 +36,7 @@ def run(
 ) -> None:
     """Run a harness in a group of sessions on a running gateway, and score each. Exits 1 if all were aborted."""
     from tokentape.runner import Plan, run_group
+    from trainer_bridge.client.control import with_clock
 
     if os.sep not in command[0] and not shutil.which(command[0]):
         raise TokentapeError(f"There is no program {command[0]!r} on the PATH.")
@@ -43,7 +48,7 @@ def run(
         time_limit=time_limit,
         workspace=workspace,
         jobs=jobs,
-        session_options=json_object(session, "--session"),
+        session_options=with_clock(json_object(session, "--session"), clock),
         url=url,
         admin_key=admin_key,
     )

@@ -6,6 +6,7 @@ from contextlib import contextmanager
 from typing import TYPE_CHECKING, Any, Self, TypeVar
 
 from gateway.runtime.threads import LoopThread
+from trainer_bridge.client.control import ClockKind, with_clock
 from trainer_bridge.client.episode import Episode, PolicyErrors, Session
 from trainer_bridge.client.recorder import Recorder, control_of
 
@@ -60,6 +61,7 @@ class BlockingRecorder:
         group: str | None = None,
         *,
         time_limit: float | None = None,
+        clock: ClockKind | None = None,
         limit_reward: float | None = 0.0,
         policy_errors: PolicyErrors = (),
         **options: Any,
@@ -69,12 +71,16 @@ class BlockingRecorder:
         Args:
             group: The name shared by the sessions whose rewards are compared. Without one, the session stands alone.
             time_limit: The seconds after which the agent's requests fail, since blocking code can't be interrupted.
+            clock: `"wall"` charges the time limit for all time but pauses, outages and the gateway's restarts.
+                `"agent"` also spares it the main conversation's waits for replies. None leaves it to the gateway,
+                whose default is `"wall"`.
             limit_reward: The reward of a session that ran into a limit before its own reward was set.
             policy_errors: Exceptions that are the policy's fault, as classes or as names like `builtins:KeyError`.
             **options: The fields of `POST /sessions`, such as `sampling` and `metadata`.
         """
         control = control_of(self._recorder)
-        episode = Episode(control, {"group": group, **options}, time_limit, limit_reward, policy_errors)
+        options = with_clock({"group": group, **options}, clock)
+        episode = Episode(control, options, time_limit, limit_reward, policy_errors)
         session = self._run(episode.open())
         try:
             yield session

@@ -1,9 +1,10 @@
 """Calls to a gateway's control routes. Every one can be repeated without harm, so passing faults are retried."""
 
 import asyncio
+import logging
 import secrets
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, Literal, NamedTuple
 
 import httpx
 import msgspec
@@ -12,13 +13,35 @@ from recorder.encoding import SAFETENSORS, read_trajectory
 from recorder.errors import TokentapeError
 from recorder.trajectory import Trajectory
 
+log = logging.getLogger("tokentape")
+
 Json = dict[str, Any]
 
-RETRY_DELAYS = (0.2, 1.0, 3.0, 6.0, 10.0, 10.0)  # Long enough for a gateway to be restarted.
+ClockKind = Literal["wall", "agent"]
+
+RETRY_DELAYS = (0.2, 0.8, 1.0, 1.0, 2.0, *[5.0] * 119)
+"""Ten minutes in all, which outlasts a gateway's drain and a slow start."""
+
+_BRIEF_RETRIES = 10
+"""How many of those fit in 30 seconds. No more are spent on a fault that doesn't look like a restart."""
+
+_AWAY_STATUSES = (502, 503, 504)
+"""What a proxy or a front answers while the gateway behind it is away."""
 
 
 class ControlError(TokentapeError):
     """The gateway refused a call, or couldn't be reached."""
+
+
+class _NotFound(ControlError):
+    """The gateway has no such session, or no such route."""
+
+
+class ClockReading(NamedTuple):
+    """A count of the seconds that a session's time limit isn't charged for, and whether it is growing right now."""
+
+    uncharged_seconds: float
+    is_stopped: bool
 
 
 class Control:
@@ -36,6 +59,7 @@ class Control:
     def __init__(self, url: str, admin_key: str | None, *, timeout: float = 3600, waits_for_start: bool = True) -> None:
         self.url = url.rstrip("/")
         self._expects_gateway = waits_for_start
+        self._has_answered = False
         headers = {"Authorization": f"Bearer {admin_key}"} if admin_key else {}
         self._http = httpx.AsyncClient(headers=headers, timeout=httpx.Timeout(timeout, connect=10), trust_env=False)
 
@@ -44,9 +68,21 @@ class Control:
         # The id is chosen here, so that a create whose answer was lost makes no second session.
         return await self.json("/sessions", {"id": secrets.token_hex(12), **options})
 
-    async def finish_session(self, session_id: str, verdict: Json) -> Json:
-        """End a session with the caller's `verdict`, and return the outcome that the gateway settled on."""
-        return await self.json(f"/sessions/{session_id}/finish", verdict)
+    async def finish_session(self, session_id: str, verdict: Json, *, is_brief: bool = False) -> Json:
+        """End a session with the caller's `verdict`, and return the outcome that the gateway settled on.
+
+        With `is_brief` no restart is waited for, which suits a caller that is being interrupted.
+        """
+        return await self.json(f"/sessions/{session_id}/finish", verdict, is_brief=is_brief)
+
+    async def clock(self, session_id: str) -> ClockReading:
+        """Ask how much time a session isn't charged for. A gateway of the first release knows only of its pauses."""
+        try:
+            clock = await self.json(f"/sessions/{session_id}/clock")
+        except _NotFound:
+            policy = await self.policy()
+            return ClockReading(policy["paused_seconds"], policy["paused"])
+        return ClockReading(clock["uncharged_seconds"], clock["is_stopped"])
 
     async def trajectory(self, session_id: str) -> Trajectory:
         """Download everything that was recorded for a session."""
@@ -56,9 +92,9 @@ class Control:
         """Ask for the policy's state: its version, its engines, and how long it has been paused."""
         return await self.json("/policy")
 
-    async def json(self, path: str, body: Json | None = None) -> Json:
+    async def json(self, path: str, body: Json | None = None, *, is_brief: bool = False) -> Json:
         """Call any route that answers with a JSON object: by POST if there is a `body`, and otherwise by GET."""
-        answer = await self._fetch(path, body)
+        answer = await self._fetch(path, body, is_brief=is_brief)
         try:
             return msgspec.json.decode(answer, type=Json)
         except msgspec.DecodeError:
@@ -68,11 +104,17 @@ class Control:
         """Drop the connections. The gateway and its sessions go on."""
         await self._http.aclose()
 
-    async def _fetch(self, path: str, body: Json | None = None, accept: str = "application/json") -> bytes:
+    async def _fetch(
+        self, path: str, body: Json | None = None, accept: str = "application/json", *, is_brief: bool = False
+    ) -> bytes:
         method = "GET" if body is None else "POST"
         content = _encoded(body)
-        for delay in (0, *RETRY_DELAYS):
+        # A restart is waited for only where a gateway has been seen. Any other address may just be wrong.
+        outlasts_restart = self._has_answered and not is_brief
+        for retries, delay in enumerate((0, *RETRY_DELAYS)):
             await asyncio.sleep(delay)
+            if retries == _BRIEF_RETRIES + 1:
+                log.warning("The gateway at %s is away. It is waited for, up to ten minutes in all.", self.url)
             try:
                 response = await self._http.request(
                     method, self.url + path, content=content, headers={"Accept": accept}
@@ -81,16 +123,30 @@ class Control:
                 raise ControlError(f"{self.url!r} isn't a gateway's address: {error}") from None
             except httpx.TransportError as error:
                 problem = f"No gateway answers at {self.url} ({error!r}). Start one with tokentape serve."
-                if self._expects_gateway:
-                    continue
-                break
-            self._expects_gateway = True
-            if response.is_success:
-                return response.content
-            problem = f"The gateway answered {response.status_code}: {_error_message(response)}"
-            if not response.is_server_error:
-                break
+                is_away = True
+            else:
+                self._expects_gateway = True
+                if response.is_success:
+                    self._has_answered = True
+                    return response.content
+                problem = f"The gateway answered {response.status_code}: {_error_message(response)}"
+                if response.status_code == httpx.codes.NOT_FOUND:
+                    raise _NotFound(problem)
+                if not response.is_server_error:
+                    raise ControlError(problem)
+                is_away = response.status_code in _AWAY_STATUSES
+            if not self._expects_gateway or (retries >= _BRIEF_RETRIES and not (is_away and outlasts_restart)):
+                raise ControlError(problem)
+        # The gateway is gone for good, so the calls that tidy up after this one don't each wait as long again.
+        self._has_answered = False
         raise ControlError(problem)
+
+
+def with_clock(options: Mapping[str, Any], clock: ClockKind | None) -> Json:
+    """Add `clock` to a session's options, unless it is left to the gateway. The first release refuses the field."""
+    if clock is None:
+        return dict(options)
+    return {**options, "clock": clock}
 
 
 def _encoded(body: Json | None) -> bytes | None:

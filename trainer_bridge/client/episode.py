@@ -12,7 +12,7 @@ from recorder.terms import Outcome
 from recorder.trajectory import Trajectory
 from trainer_bridge.client.control import Control, Json
 from trainer_bridge.client.names import resolve
-from trainer_bridge.client.time_limit import TIME_LIMIT, TimeLimit
+from trainer_bridge.client.time_limit import TIME_LIMIT, wait_for_time_limit
 
 log = logging.getLogger("tokentape")
 
@@ -75,6 +75,7 @@ class Episode:
         self._policy_errors = _exception_classes(policy_errors)
         self._watching: asyncio.Task[None] | None = None
         self._is_out_of_time = False
+        self._clock_failure: TokentapeError | None = None
 
     async def open(self, on_time_limit: Callable[[], object] = lambda: None) -> Session:
         """Create the session and start its clock. `on_time_limit` is called to interrupt an agent that runs out."""
@@ -91,6 +92,8 @@ class Episode:
         """
         if self._watching:
             self._watching.cancel()
+        if self._clock_failure and isinstance(error, Exception):
+            raise self._clock_failure
         limit = TIME_LIMIT if self._is_out_of_time else self._policy_error_behind(error)
         try:
             if error and not limit:
@@ -115,10 +118,14 @@ class Episode:
         if isinstance(error, Exception):
             finished = await self._finish({"agent_failed": True, "reason": reason})
         else:
-            finished = await self._finish({"outcome": "aborted", "reason": reason})
-        if finished["outcome"] == Outcome.TRUNCATED:
-            return str(finished["reason"])
-        return None
+            finished = await self._finish({"outcome": "aborted", "reason": reason}, is_brief=True)
+        if finished["outcome"] != Outcome.TRUNCATED:
+            return None
+        limit = str(finished["reason"])
+        log.warning(
+            "Session %s is truncated (%s) and scored. Its agent raised:", self._session.id, limit, exc_info=error
+        )
+        return limit
 
     def _verdict(self, limit: str | None) -> Json:
         reward = self._session.reward
@@ -145,20 +152,18 @@ class Episode:
         return self._policy_error_behind(error.__cause__)
 
     async def _watch(self, seconds: float, on_time_limit: Callable[[], object]) -> None:
-        time_limit = TimeLimit(self._control, seconds)
         try:
-            await time_limit.wait()
+            await wait_for_time_limit(self._control, self._session.id, seconds)
             self._is_out_of_time = True
             # The finish makes the agent's requests fail, which is all that can stop a blocking agent.
             await self._finish({"hit_limit": True, "reason": TIME_LIMIT})
         except TokentapeError as failure:
-            log.error("Session %s: %s", self._session.id, failure)
-            await asyncio.sleep(time_limit.seconds_left)
-            self._is_out_of_time = True
+            # The agent is stopped, since nothing else would bound it. That is no time limit, so it isn't scored.
+            self._clock_failure = failure
         on_time_limit()
 
-    async def _finish(self, verdict: Json) -> Json:
-        return await self._control.finish_session(self._session.id, verdict)
+    async def _finish(self, verdict: Json, *, is_brief: bool = False) -> Json:
+        return await self._control.finish_session(self._session.id, verdict, is_brief=is_brief)
 
 
 def _is_absorbed(error: BaseException | None, limit: str | None) -> bool:

@@ -8,7 +8,7 @@ from contextlib import asynccontextmanager
 from typing import TYPE_CHECKING, Any, Self
 
 from recorder.errors import TokentapeError
-from trainer_bridge.client.control import Control
+from trainer_bridge.client.control import ClockKind, Control, with_clock
 from trainer_bridge.client.episode import Episode, PolicyErrors, Session
 
 if TYPE_CHECKING:
@@ -78,24 +78,30 @@ class Recorder:
         group: str | None = None,
         *,
         time_limit: float | None = None,
+        clock: ClockKind | None = None,
         limit_reward: float | None = 0.0,
         policy_errors: PolicyErrors = (),
         **options: Any,
     ) -> AsyncIterator[Session]:
         """Open a session for one episode. When the block ends, it is finished and its trajectory arrives.
 
-        The time limit, a context overflow or one of `policy_errors` ends the session as truncated, and the exception
-        goes no further. It is aborted all the same if the gateway saw a fault that isn't the policy's. Any other
-        exception aborts the session and is raised on.
+        The time limit or one of `policy_errors` ends the session as truncated, and the exception goes no further. It
+        is aborted all the same if the gateway saw a fault that isn't the policy's. Any other exception is put to the
+        gateway. If the policy explains it, as after a cut reply or a context overflow, the session is truncated and
+        the exception is logged. Otherwise the session is aborted and the exception is raised on.
 
         Args:
             group: The name shared by the sessions whose rewards are compared. Without one, the session stands alone.
-            time_limit: The seconds after which the block is cancelled. Time in which the gateway is paused is free.
+            time_limit: The seconds after which the block is cancelled.
+            clock: `"wall"` charges the time limit for all time but pauses, outages and the gateway's restarts.
+                `"agent"` also spares it the main conversation's waits for replies. None leaves it to the gateway,
+                whose default is `"wall"`.
             limit_reward: The reward of a session that ran into a limit before its own reward was set.
             policy_errors: Exceptions that are the policy's fault, as classes or as names like `builtins:KeyError`.
             **options: The fields of `POST /sessions`, such as `sampling` and `metadata`.
         """
-        episode = Episode(self._control, {"group": group, **options}, time_limit, limit_reward, policy_errors)
+        options = with_clock({"group": group, **options}, clock)
+        episode = Episode(self._control, options, time_limit, limit_reward, policy_errors)
         deadline = asyncio.timeout(None)
         session = await episode.open(on_time_limit=lambda: deadline.reschedule(0))
         try:

@@ -112,6 +112,21 @@ async def gather_or_cancel(work: Iterable[Coroutine[Any, Any, T]]) -> list[T]:
         raise
 
 
+def trainers_options(
+    from_trainer: Mapping[str, Any], from_user: Mapping[str, Any], sampling: Mapping[str, Any]
+) -> dict[str, Any]:
+    """Put together the arguments of `Recorder.session` for an episode under a trainer.
+
+    The clock is the agent's unless the user says otherwise, since a trainer holds calls without telling the gateway.
+
+    Args:
+        from_trainer: What follows from the trainer's settings, such as its token limits.
+        from_user: The user's own arguments, which win over those.
+        sampling: The trainer's sampling parameters, which win over all.
+    """
+    return with_trainers_sampling({"clock": "agent", **from_trainer, **from_user}, sampling)
+
+
 def with_trainers_sampling(options: Mapping[str, Any], params: Mapping[str, Any]) -> dict[str, Any]:
     """Lay a trainer's sampling `params` over a session's `options`. One that a session can't honour is refused."""
     sampling = dict(options.get("sampling", {}))

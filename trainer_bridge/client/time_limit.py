@@ -1,33 +1,42 @@
 """The clock of a session's time limit, for the Recorder and for `tokentape run` alike."""
 
 import asyncio
+import time
 
 from trainer_bridge.client.control import Control
 
 TIME_LIMIT = "time_limit"
 """The reason with which a session that ran out of time is finished."""
 
+_STOPPED_SECONDS = 1.0
+"""The least time between two readings of a clock that is stopped."""
 
-class TimeLimit:
-    """Counts down an agent's `seconds`. Time in which the gateway was paused is given back.
 
-    It only keeps the time. Stopping the agent and finishing the session are left to whoever waits on it.
+async def wait_for_time_limit(control: Control, session_id: str, seconds: float) -> None:
+    """Return when a session has been charged `seconds` from now on. The gateway says which time isn't charged.
+
+    Stopping the agent and finishing the session are left to the caller. A gateway that is gone for longer than a
+    restart takes raises `ControlError`.
     """
+    seconds_left = seconds
+    clock = await control.clock(session_id)
+    while not _has_run_out(seconds_left, clock.is_stopped):
+        earlier = clock
+        began = time.monotonic()
+        await asyncio.sleep(max(seconds_left, _STOPPED_SECONDS) if clock.is_stopped else seconds_left)
+        slept = time.monotonic() - began
+        clock = await control.clock(session_id)
+        # The first release counts its pauses from 0 again after a restart.
+        uncharged = max(0.0, clock.uncharged_seconds - earlier.uncharged_seconds)
+        # The wait for the gateway's answer is never charged, even if the gateway doesn't know that it was away.
+        seconds_left -= min(slept, time.monotonic() - began - uncharged)
 
-    def __init__(self, control: Control, seconds: float) -> None:
-        self._control = control
-        self.seconds_left = seconds
-        """What was left when the gateway was last asked."""
 
-    async def wait(self) -> None:
-        """Start the clock, and return when the time is used up. Raises `ControlError` if the gateway can't be asked."""
-        paused_before = await self._paused_seconds()
-        while self.seconds_left > 0:
-            await asyncio.sleep(self.seconds_left)
-            paused_now = await self._paused_seconds()
-            self.seconds_left = paused_now - paused_before
-            paused_before = paused_now
+def _has_run_out(seconds_left: float, is_stopped: bool) -> bool:
+    """A session that is finished during a pause is aborted, so one whose time was up just before it sits it out.
 
-    async def _paused_seconds(self) -> float:
-        policy = await self._control.policy()
-        return float(policy["paused_seconds"])
+    Under the agent's clock, a busy agent may be found waiting at every reading, so there is a bound on that grace.
+    """
+    if is_stopped:
+        return seconds_left <= -_STOPPED_SECONDS
+    return seconds_left <= 0

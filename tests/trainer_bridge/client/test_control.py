@@ -1,3 +1,6 @@
+import asyncio
+import itertools
+
 import httpx
 import pytest
 import respx
@@ -20,4 +23,63 @@ async def test_a_silent_address_is_retried_only_if_a_gateway_is_expected_there(
 
         route.side_effect = [httpx.Response(200, json={"n": 1}), refused, httpx.Response(200, json={"n": 2})]
         assert [await control.policy(), await control.policy()] == [{"n": 1}, {"n": 2}]
+    await control.close()
+
+
+@pytest.fixture
+def waits(monkeypatch):
+    """The seconds that the client would have slept."""
+    slept, sleep = [], asyncio.sleep
+    monkeypatch.setattr(asyncio, "sleep", lambda seconds: slept.append(seconds) or sleep(0))
+    return slept
+
+
+@pytest.mark.parametrize("away", [httpx.ConnectError("refused"), httpx.Response(502), httpx.Response(503)])
+@pytest.mark.parametrize("call", ["create", "finish", "clock", "download"])
+async def test_every_call_outlasts_a_restart_of_five_minutes(waits, away, call):
+    control = Control("http://gateway.invalid", None)
+    calls = {
+        "create": lambda: control.create_session({}),
+        "finish": lambda: control.finish_session("s", {}),
+        "clock": lambda: control.clock("s"),
+        "download": lambda: control.trajectory("s"),
+    }
+
+    def answer(request):
+        if request.url.path == "/policy":
+            return httpx.Response(200, json={})
+        if sum(waits) >= 300:
+            return httpx.Response(409, text="Here again.")
+        if isinstance(away, Exception):
+            raise away
+        return away
+
+    with respx.mock() as network:
+        network.route().mock(side_effect=answer)
+        await control.policy()
+        with pytest.raises(ControlError, match="Here again"):
+            await calls[call]()
+    await control.close()
+
+
+async def test_only_a_restart_is_waited_for_that_long_and_only_once(waits):
+    control = Control("http://gateway.invalid", None)
+    refused = httpx.ConnectError("refused")
+
+    async def seconds_until_it_fails(fault, **how):
+        waits.clear()
+        route.side_effect = itertools.repeat(fault)
+        with pytest.raises(ControlError):
+            await control.finish_session("s", {}, **how)
+        return sum(waits)
+
+    with respx.mock() as network:
+        route = network.post()
+        network.get().respond(json={})
+        assert await seconds_until_it_fails(refused) == 30
+        await control.policy()
+        assert await seconds_until_it_fails(httpx.Response(500)) == 30
+        assert await seconds_until_it_fails(refused, is_brief=True) == 30
+        assert await seconds_until_it_fails(refused) == 600
+        assert await seconds_until_it_fails(refused) == 30
     await control.close()

@@ -7,7 +7,7 @@ from tests.support import agents
 from tests.support.rig import call, user
 from trainer_bridge import Recorder, collect_groups
 from trainer_bridge.adapters.rows import rows_of, summary_of, task_of
-from trainer_bridge.client.rollouts import with_trainers_sampling
+from trainer_bridge.client.rollouts import trainers_options, with_trainers_sampling
 
 
 @pytest.fixture
@@ -89,6 +89,11 @@ def test_the_trainers_sampling_becomes_the_sessions_or_is_refused():
     }
     with pytest.raises(TokentapeError, match="sampling_seed=0"):
         with_trainers_sampling({}, {"sampling_seed": 0})
+
+
+def test_under_a_trainer_the_clock_is_the_agents_unless_the_user_says_otherwise():
+    assert trainers_options({"group": "g"}, {}, {})["clock"] == "agent"
+    assert trainers_options({"group": "g"}, {"clock": "wall"}, {})["clock"] == "wall"
 
 
 async def test_the_example_agent_uses_its_tool_in_one_stream(rig):

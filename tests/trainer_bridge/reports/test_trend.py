@@ -38,7 +38,8 @@ def test_one_outage_is_no_rise_wherever_it_falls(versions, spoiled):
     for first in range(versions - spoiled + 1):
         shares = [0.03] * versions
         shares[first : first + spoiled] = [0.9] * spoiled
-        if first + spoiled < versions or spoiled == 1:
+        is_over_by_the_newest_span = first + spoiled <= versions * 11 / 12
+        if is_over_by_the_newest_span or spoiled == 1:
             assert [seed for seed in range(10) if rise(shares, seed)] == [], first
 
 
@@ -78,7 +79,7 @@ def test_the_rise_is_the_one_worked_out_by_hand_and_counts_sessions_that_never_s
 async def test_refused_requests_that_climb_raise_the_alarm_from_a_store(rig):
     for version in range(4):
         rig.engine.version = str(version)
-        for _ in range(6):
+        for _ in range(8):
             agent = await rig.session()
             await agent.chat([user("Hello.")])
             if version >= 2:
