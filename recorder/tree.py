@@ -107,7 +107,7 @@ def path_ids(path: Iterable[Turn], *more: TokenIds) -> TokenIds:
 
 
 def path_messages(path: Iterable[Turn]) -> list[Message]:
-    """The conversation along a path."""
+    """The conversation along a path as the harness replays it. `shown_messages` gives what the model read."""
     messages: list[Message] = []
     for turn in path:
         messages += turn.context.replayed
@@ -117,4 +117,8 @@ def path_messages(path: Iterable[Turn]) -> list[Message]:
 
 def shown_messages(path: Iterable[Turn]) -> list[Message]:
     """The conversation along a path as the model read it, which after a compaction isn't the harness's."""
-    return [message for turn in path for message in (*turn.context.shown, turn.reply)]
+    messages: list[Message] = []
+    for turn in path:
+        messages += turn.context.shown
+        messages.append(turn.reply)
+    return messages

@@ -70,6 +70,7 @@ class OpenSession:
 
     @property
     def id(self) -> str:
+        """What routes and the store know the session by."""
         return self.record.id
 
     @property

@@ -35,7 +35,7 @@ from recorder.tree import Tree
 log = logging.getLogger("tokentape")
 
 _SWEEP_SECONDS = 1.0
-_SETTINGS = ("group", "task", "split", "sampling", "options", "metadata")
+_CHOSEN_BY_THE_CALLER = ("group", "task", "split", "sampling", "options", "metadata")
 _WRONG_KEY = "This key doesn't open this session. Use the api_key that creating the session gave."
 
 
@@ -149,7 +149,7 @@ class SessionRegistry:
         old = session.record
         if not session.is_unused:
             raise Conflict(f"Session {old.id} exists and has been used. Choose another id.")
-        if any(getattr(old, name) != getattr(new, name) for name in _SETTINGS):
+        if any(getattr(old, name) != getattr(new, name) for name in _CHOSEN_BY_THE_CALLER):
             raise Conflict(f"Session {old.id} exists with other settings. Choose another id.")
         self._ids_by_key.pop(old.key_hash, None)
         self._ids_by_key[new.key_hash] = session.id

@@ -1,4 +1,7 @@
-"""A reply as the store keeps it: a turn, with the evidence of where and how it was sampled."""
+"""A reply as the store keeps it: a turn, with the evidence of where and how it was sampled.
+
+This module only builds the turn. `OpenSession.commit_attempt` writes it.
+"""
 
 import secrets
 from typing import Any
