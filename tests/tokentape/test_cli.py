@@ -57,7 +57,7 @@ async def test_serve_reads_its_flags_from_the_environment_and_stops_on_sigterm(t
 )
 def test_a_mistaken_serve_flag_gives_one_line_of_error(tmp_path, flags, cause):
     flags = [flag.format(port=free_port()) for flag in flags]
-    done = tokentape("serve", "--model", smol_folder(), "--port", 0, *flags, cwd=tmp_path)
+    done = tokentape("serve", "--model", qwen3_folder(), "--port", 0, *flags, cwd=tmp_path)
     (line,) = done.stderr.splitlines()
     assert (done.returncode, line.startswith("Error: "), cause in line) == (1, True, True)
     assert list(tmp_path.iterdir()) == []
