@@ -64,8 +64,8 @@ class VersionSpan(Struct, frozen=True, omit_defaults=True):
 
 
 def version_number(version: str | None) -> int | None:
-    """A version as a step number, on which a lag can be measured. None unless it is an integer."""
-    if version is None or not re.fullmatch(r"-?[0-9]+", version):
+    """A version as a step number, on which a lag can be measured. None unless it is an integer of sane length."""
+    if version is None or not re.fullmatch(r"-?[0-9]{1,30}", version):
         return None
     return int(version)
 

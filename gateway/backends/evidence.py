@@ -1,17 +1,22 @@
 """Checks an engine's answer before any of it is recorded. An answer that fails raises `BadEvidence`."""
 
 import math
-from collections.abc import Iterator
+import re
+from collections.abc import Iterator, Sequence
 
 import numpy as np
 from numpy.typing import NDArray
 
 from gateway.backends.base import Generation, Job
 from gateway.errors import BadEvidence
+from recorder.extras import MISSING
 from recorder.turn import VersionSpan
 
 SENTINEL = -9999.0  # vLLM writes this for NaN and for minus infinity.
 _ROUNDING = 1e-4  # Rounding can put the logprob of a near-certain token slightly above zero.
+_LONGEST_LABEL = 4096
+_MOST_ROUTES_A_TOKEN = 16_384  # Layers times experts for a token. The largest models have under a thousand.
+_SURROGATE = re.compile("[\ud800-\udfff]")
 
 
 def check(generation: Generation, job: Job, vocabulary_size: int) -> None:
@@ -21,7 +26,7 @@ def check(generation: Generation, job: Job, vocabulary_size: int) -> None:
     """
     _check_logprobs(generation)
     ids = generation.token_ids
-    if ids and not 0 <= min(ids) <= max(ids) < vocabulary_size:
+    if not _are_in_range(ids, vocabulary_size):
         raise BadEvidence(f"The engine sampled an id outside the {vocabulary_size} of --model. Is it the same model?")
     if len(ids) > job.max_tokens:
         raise BadEvidence(f"The engine sampled {len(ids)} tokens where {job.max_tokens} were allowed.")
@@ -33,8 +38,20 @@ def check(generation: Generation, job: Job, vocabulary_size: int) -> None:
         _check_kept(generation)
     if job.extras.top_p_sets and len(generation.kept) not in (0, len(ids)):
         raise BadEvidence(f"The engine sent {len(generation.kept)} top-p sets for {len(ids)} tokens.")
+    wants_kept = job.extras.kept_tokens or job.extras.top_p_sets
+    if wants_kept and not all(_are_in_range(kept, vocabulary_size) for kept in generation.kept):
+        raise BadEvidence(f"The engine says that it kept an id outside the {vocabulary_size} of --model.")
     if job.extras.top_logprobs:
-        _check_top(generation, job.extras.top_logprobs)
+        _check_top(generation, job.extras.top_logprobs, vocabulary_size)
+
+
+def is_label(value: object) -> bool:
+    """Whether something that an engine says can be recorded as a label: it is short text that UTF-8 can hold."""
+    return isinstance(value, str) and len(value) <= _LONGEST_LABEL and not _SURROGATE.search(value)
+
+
+def _are_in_range(ids: Sequence[int], vocabulary_size: int) -> bool:
+    return not ids or 0 <= min(ids) <= max(ids) < vocabulary_size
 
 
 def _check_logprobs(generation: Generation) -> None:
@@ -48,11 +65,15 @@ def _check_logprobs(generation: Generation) -> None:
         raise BadEvidence(f"The engine sent {logprobs[position]} as the logprob of sampled token {position}.")
 
 
-def _check_top(generation: Generation, wanted: int) -> None:
+def _check_top(generation: Generation, wanted: int, vocabulary_size: int) -> None:
     rows = [row for row in generation.top if 0 < len(row) <= wanted]
     sampled = len(generation.token_ids)
-    if len(rows) != sampled:
+    if not len(rows) == len(generation.top) == sampled:
         raise BadEvidence(f"The session asks for top_logprobs, and the engine sent {len(rows)} of {sampled}.")
+    for row in rows:
+        for token_id, logprob in row:
+            if not (0 <= token_id < vocabulary_size and -math.inf < logprob <= _ROUNDING):
+                raise BadEvidence(f"The engine's top logprobs hold {logprob} for the id {token_id}, which can't be.")
 
 
 def _check_kept(generation: Generation) -> None:
@@ -83,7 +104,21 @@ def expert_routes(generation: Generation, job: Job, shape: tuple[int, int] | Non
     wanted = read - start
     if routes.ndim != 3 or len(routes) not in (read, wanted):  # An engine may send the earlier positions too.
         raise BadEvidence(f"The engine sent routed experts shaped {routes.shape} for {wanted} positions.")
-    return routes[len(routes) - wanted :].astype(np.int16)
+    if math.prod(routes.shape[1:]) > _MOST_ROUTES_A_TOKEN:
+        raise BadEvidence(f"The engine sent routed experts shaped {routes.shape}, which no model has.")
+    routes = routes[len(routes) - wanted :]
+    is_integer = routes.dtype.kind in "iu"
+    if not (is_integer and np.all((routes >= MISSING) & (routes <= np.iinfo(np.int16).max))):
+        raise BadEvidence("The engine's routed experts aren't the numbers of experts.")
+    return routes.astype(np.int16, order="C")
+
+
+def check_same_layers(earlier: NDArray[np.int16], later: NDArray[np.int16]) -> None:
+    """Raise `BadEvidence` unless two arrays of routed experts can be joined into one."""
+    if earlier.shape[1:] != later.shape[1:]:
+        raise BadEvidence(
+            f"The engine sent routed experts shaped {later.shape[1:]} for each token, and earlier {earlier.shape[1:]}."
+        )
 
 
 def version_spans(generation: Generation) -> Iterator[VersionSpan]:
@@ -94,6 +129,7 @@ def version_spans(generation: Generation) -> Iterator[VersionSpan]:
     total = len(generation.token_ids)
     covered = 0
     for span in generation.versions:
+        _check_labels(span)
         if span.start == span.end:
             continue
         if not covered <= span.start < span.end <= total:
@@ -104,3 +140,12 @@ def version_spans(generation: Generation) -> Iterator[VersionSpan]:
         covered = span.end
     if covered < total:
         yield VersionSpan(None, covered, total)
+
+
+def _check_labels(span: VersionSpan) -> None:
+    labels = [*(span.between or ())]
+    if span.version is not None:
+        labels.append(span.version)
+    for label in labels:
+        if not is_label(label):
+            raise BadEvidence(f"The engine's version {label!a:.100} isn't text of up to {_LONGEST_LABEL:,} characters.")

@@ -262,7 +262,7 @@ def _routes(choice: _Choice) -> NDArray[Any] | None:
     if not choice.routed_experts:
         return None
     try:
-        routes: NDArray[Any] = np.load(io.BytesIO(choice.routed_experts), allow_pickle=False)
-    except (ValueError, EOFError) as error:
+        routes: NDArray[Any] = np.lib.format.read_array(io.BytesIO(choice.routed_experts), allow_pickle=False)
+    except Exception as error:  # A header that lies brings out many kinds, up to MemoryError.
         raise BadEvidence(f"The engine's routed experts can't be read: {error}") from error
     return routes

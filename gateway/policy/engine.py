@@ -7,9 +7,10 @@ import time
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import partial
-from typing import Any, Self
+from typing import Any, Self, cast
 
 from gateway.backends.base import Backend, EngineInfo, Generation, Job, OnTokens, Server
+from gateway.backends.evidence import is_label
 from gateway.errors import EngineError, EngineUnavailable, OutOfPatience
 from gateway.options import Sampling
 from gateway.policy.convention import PROBE_TEXT, probe_convention
@@ -185,13 +186,25 @@ class Engine:
     async def _own_version(self) -> str | None:
         with contextlib.suppress(EngineError):
             version = await self.backend.version()
+            if type(cast(object, version)) is int:  # A trainer may have given the engine its step number as it is.
+                return str(version)
             if version != _UNLABELLED:
                 return version
         return None
 
 
 async def _describe(backend: Backend, model: ChatModel) -> EngineInfo:
-    info = await backend.start()
+    info = _as_text(await backend.start())
     if info.logprobs != "unknown":
         return info
     return replace(info, logprobs=await probe_convention(backend, model.vocabulary.encode(PROBE_TEXT)))
+
+
+def _as_text(info: EngineInfo) -> EngineInfo:
+    """Make what goes into each turn's provenance recordable, since a server can describe itself with any JSON."""
+    spelled: dict[str, Any] = {}
+    for name in ("kind", "model", "version", "dtype", "quantization"):
+        value = getattr(info, name)
+        if value is not None and not is_label(value):
+            spelled[name] = ascii(value)[:200]
+    return replace(info, **spelled)

@@ -13,7 +13,6 @@ from dataclasses import replace
 from datetime import datetime
 from typing import Any
 
-import numpy as np
 from msgspec import structs
 
 from gateway.errors import GatewayError, SessionFinished
@@ -34,8 +33,6 @@ from recorder.store.writer import ShardWriter
 from recorder.terms import Event, Origin, Outcome, Purpose, Reason
 from recorder.tree import Tree
 from recorder.turn import Turn
-
-_NOTHING = np.zeros(0)
 
 
 class OpenSession:
@@ -270,7 +267,7 @@ class OpenSession:
 
 
 def _without_extras(turn: Turn) -> Turn:
-    """Extras can be a hundred times the rest of a turn. They are read from the store, so only their names are kept."""
+    """Extras can be a hundred times the rest of a turn. They are read from the store, so none of their rows is kept."""
     if not turn.extras:
         return turn
-    return replace(turn, extras=dict.fromkeys(turn.extras, _NOTHING))
+    return replace(turn, extras={name: array[:0].copy() for name, array in turn.extras.items()})

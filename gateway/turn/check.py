@@ -1,6 +1,7 @@
 """What a prompt and a whole reply have to pass. Each single engine call has been through `backends.evidence`."""
 
 from gateway import limits
+from gateway.backends import evidence
 from gateway.backends.base import Job
 from gateway.errors import BadEvidence, SessionFinished
 from gateway.policy.repetition import is_repetitive
@@ -44,10 +45,13 @@ def _check_routed_experts(session: OpenSession, job: Job, draft: Draft) -> None:
     first_position = job.extras.experts_from
     if first_position is None:
         return
+    earlier = next((turn.extras["routed_experts"] for turn in session.tree if "routed_experts" in turn.extras), None)
+    if earlier is not None and draft.experts is not None:
+        evidence.check_same_layers(earlier, draft.experts)
     tokens_read = len(job.prompt) + len(draft.token_ids) - 1
     if first_position + draft.routed_positions >= tokens_read:
         return
-    has_had_routes = draft.routed_positions or any("routed_experts" in turn.extras for turn in session.tree)
+    has_had_routes = draft.routed_positions or earlier is not None
     if not has_had_routes:
         raise BadEvidence(
             "The session asks for routed_experts, and the engine sent none. It needs a mixture-of-experts "

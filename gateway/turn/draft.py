@@ -51,7 +51,7 @@ class Draft:
         self._add_alternatives(generation, call)
         routes = evidence.expert_routes(generation, call, model.files.expert_shape)
         if routes is not None:
-            self.experts = routes if self.experts is None else np.concatenate([self.experts, routes])
+            self._add_routes(routes)
 
         self.text = model.text_of(self.token_ids)
         stop_strings = [stop for stop in call.sampling.stop if stop in self.text]
@@ -76,6 +76,13 @@ class Draft:
                 self.versions.append(span)
         if generation.straddles:
             self.straddles = True
+
+    def _add_routes(self, routes: NDArray[np.int16]) -> None:
+        if self.experts is None:
+            self.experts = routes
+        else:
+            evidence.check_same_layers(self.experts, routes)
+            self.experts = np.concatenate([self.experts, routes])
 
     def _add_alternatives(self, generation: Generation, call: Job) -> None:
         if call.extras.kept_tokens:

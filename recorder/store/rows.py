@@ -100,6 +100,8 @@ def turn_row(session_id: str, turn: Turn) -> tuple[object, ...]:
         created_at=turn.created_at,
         flaw=turn.flaw,
     )
+    encoded = _json(details)
+    msgspec.json.decode(encoded, type=_Details)  # A turn that couldn't be read back would spoil its whole session.
     extras = safetensors.numpy.save(turn.extras) if turn.extras else None
     return _with_checksum(
         session_id,
@@ -109,7 +111,7 @@ def turn_row(session_id: str, turn: Turn) -> tuple[object, ...]:
         turn.start,
         turn.token_ids.tobytes(),
         turn.logprobs.tobytes(),
-        _json(details),
+        encoded,
         extras,
     )
 
