@@ -50,14 +50,15 @@ class BackgroundGateway:
 async def _running(
     settings: GatewaySettings, own_engines: Mapping[str, Backend] | None
 ) -> AsyncIterator[tuple[str, Policy | None]]:
+    # A program that starts again is a new run, which no earlier pause should hold, unless it names its shard.
+    is_new_run = settings.shard is None
     if settings.has_replicas and not own_engines:
-        async with running_front(settings) as url:
+        async with running_front(settings, is_new_run=is_new_run) as url:
             yield url, None
         return
     policy = await load_policy(settings, own_engines)
     try:
-        # A program that starts again is a new run, which no earlier pause should hold, unless it names its shard.
-        async with running_gateway(settings, policy, restores_pause=settings.shard is not None) as url:
+        async with running_gateway(settings, policy, is_new_run=is_new_run) as url:
             yield url, policy
     finally:
         await policy.close()

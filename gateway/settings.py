@@ -67,8 +67,11 @@ class GatewaySettings:
 
     store: Annotated[Path, Flag("The folder to record into.")] = Path("tape")
     shard: Annotated[
-        int | None, Flag("The store's shard to take, and go on with. By default the first free one.", least=0)
+        int | None, Flag("The store's shard to take, and go on with. By default its last, or a free one.", least=0)
     ] = None
+    take_over: Annotated[
+        bool, Flag("Take a shard that another host left open. Be sure that its gateway there has ended.")
+    ] = False
     fsync: Annotated[bool, Flag("Make each turn survive power loss too, before its reply.")] = False
 
     host: Annotated[str, Flag("Beyond loopback, --admin-key is needed.")] = "127.0.0.1"

@@ -10,6 +10,7 @@ import pickle
 import socket
 import sys
 from asyncio.subprocess import PIPE, Process
+from pathlib import Path
 
 from gateway.errors import SetupError
 from gateway.replicas.supervisor import replica_settings
@@ -22,6 +23,7 @@ READY = "ready"
 """The line that a worker prints once it serves. Any other line says why it can't."""
 
 _RESTART_SECONDS = 2.0
+_WORKER = "import sys; sys.path[:] = sys.argv[1:]; from gateway.replicas.worker import main; main()"
 
 
 class LocalSupervisor:
@@ -62,7 +64,7 @@ class LocalSupervisor:
         """Start one replica's process. Returns None once it serves, or else why it didn't start."""
         descriptor = self._listeners[number].fileno()
         process = await asyncio.create_subprocess_exec(
-            sys.executable, "-m", "gateway.replicas.worker", stdin=PIPE, stdout=PIPE, pass_fds=[descriptor]
+            sys.executable, "-c", _WORKER, *_module_path(), stdin=PIPE, stdout=PIPE, pass_fds=[descriptor]
         )
         self._processes[number] = process
         assert process.stdin and process.stdout
@@ -80,3 +82,14 @@ class LocalSupervisor:
             while problem := await self._launch(number):
                 log.error("Replica %d can't start. %s", number, problem)
                 await asyncio.sleep(_RESTART_SECONDS)
+
+
+def _module_path() -> list[str]:
+    """Where a worker looks for modules: where this process does, and last in the working folder, as for `--family`.
+
+    A user's `recorder.py` there would otherwise hide our package, unless that folder is where our packages lie.
+    """
+    here = Path.cwd()
+    if here == Path(__file__).parents[2]:
+        return [str(here), *map(str, sys.path)]
+    return [*(str(entry) for entry in sys.path if Path(entry).absolute() != here), str(here)]

@@ -6,12 +6,15 @@ import signal
 import socket
 import sys
 import threading
+import time
 
 from gateway.replicas.local import READY
 from gateway.runtime import logs
 from gateway.runtime.process import serve_until_signalled
 from gateway.server.app import running_gateway
 from recorder.errors import TokentapeError
+
+_ORPHAN_SECONDS = 2.0
 
 
 def main() -> None:
@@ -28,10 +31,12 @@ def main() -> None:
 
 
 def _stop_with_the_parent() -> None:
-    """Stop this process once its standard input closes, which happens however the parent ends."""
+    """Stop this process once its standard input closes, which happens however the parent ends.
+
+    There is no full drain: nobody is left to end a pause, and the next front needs the shard. A turn that is still
+    running after a moment is lost to a crash, as it would be in a single gateway that was killed.
+    """
     os.read(sys.stdin.fileno(), 1)
     os.kill(os.getpid(), signal.SIGTERM)
-
-
-if __name__ == "__main__":
-    main()
+    time.sleep(_ORPHAN_SECONDS)
+    os._exit(1)

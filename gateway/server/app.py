@@ -27,10 +27,10 @@ from gateway.server.listening import address, bind, serving
 from gateway.server.model_routes import ModelRoutes
 from gateway.server.policy_routes import policy_routes
 from gateway.server.session_routes import session_routes
+from gateway.server.shard_choice import open_writer, warn_of_other_shards
 from gateway.sessions.registry import SessionRegistry
 from gateway.settings import GatewaySettings
 from recorder.errors import TokentapeError
-from recorder.store.writer import ShardWriter
 
 Extension = Callable[[FastAPI], object]
 """Adds routes from a package above this one."""
@@ -97,7 +97,7 @@ async def running_gateway(
     *,
     extend: Extension | None = None,
     listener: socket.socket | None = None,
-    restores_pause: bool = True,
+    is_new_run: bool = False,
 ) -> AsyncIterator[str]:
     """Serve on the running event loop for as long as the block lasts. Gives the gateway's address.
 
@@ -106,20 +106,23 @@ async def running_gateway(
         policy: One that is already loaded. It stays the caller's to close.
         extend: Adds routes, such as the viewer's.
         listener: A socket that is already bound, in place of the settings' host and port.
-        restores_pause: Whether to go on with the pause and the version of the last gateway on this shard.
+        is_new_run: It continues no earlier gateway: any free shard will do, and no saved pause or version holds.
     """
     async with contextlib.AsyncExitStack() as stack:
         listener = stack.enter_context(listener or bind(settings.host, settings.port))
         if policy is None:
             policy = await load_policy(settings)
             stack.push_async_callback(policy.close)
-        store = ShardWriter(settings.store, settings.shard, settings.fsync)
+        store = await open_writer(settings, is_new_run)
         stack.push_async_callback(store.close)
+        if not settings.is_replica:
+            warn_of_other_shards(settings.store, served=[store.number])
         store.keep_model(policy.model.digest, policy.model.kept_files())
-        await stack.enter_async_context(carried_over(policy.pool, store, settings, restores_pause))
+        await stack.enter_async_context(carried_over(policy.pool, store, settings, restores_pause=not is_new_run))
         sessions = SessionRegistry(store, policy, settings)
         for chore in (sessions.expire_idle_forever(), sessions.metrics.watch_the_loop()):
             stack.callback(asyncio.create_task(chore).cancel)
         app = create_app(policy, sessions, settings, extend)
         await stack.enter_async_context(serving(app, listener, settings.drain_timeout))
+        stack.callback(store.announce_stop)
         yield address(listener, settings.host)

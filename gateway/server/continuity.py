@@ -40,11 +40,16 @@ async def _restore_pause(pool: Pool, store: ShardWriter, restores_pause: bool) -
     if state != SavedState() and not restores_pause:
         state = SavedState()
         await save(state)
+    log_restored(state)
+    await pool.restore(state, save)
+
+
+def log_restored(state: SavedState) -> None:
+    """Say which pause and version a gateway has taken over from the last one."""
     if state.paused:
         log.warning("The gateway is still paused, as it was before its restart. POST /policy/resume ends that.")
     if state.version:
         log.info("The announced version is still %s, as it was before the restart.", state.version)
-    await pool.restore(state, save)
 
 
 async def _beat_forever(pool: Pool, store: ShardWriter) -> None:

@@ -1,13 +1,13 @@
-"""A shard's lock file, which shows whether its writer is alive on this host.
+"""A shard's lock files, which show whether its writer is alive on this host, and whether it is about to stop.
 
-The writer holds the lock exclusively, and the operating system releases it however the writer ends. A reader holds it
+The writer holds a lock exclusively, and the operating system releases it however the writer ends. A reader holds it
 shared for a moment, to learn that there is no writer. A writer that meets only readers waits for them.
 """
 
 import fcntl
 import time
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from pathlib import Path
 from typing import BinaryIO
 
@@ -16,7 +16,39 @@ _RETRY_SECONDS = 0.005
 
 def lock_for_writing(shard: Path) -> BinaryIO | None:
     """Lock a shard until the returned file is given to `unlock`. Returns None if another writer has it."""
-    file = shard.with_suffix(".lock").open("a+b")
+    return _lock(shard.with_suffix(".lock"))
+
+
+def lock_as_stopping(shard: Path) -> BinaryIO | None:
+    """Show that a shard's writer is about to let it go, until the returned file is given to `unlock`."""
+    return _lock(shard.with_suffix(".stopping"))
+
+
+def unlock(file: BinaryIO) -> None:
+    """Release a lock. Closing its file wouldn't do that while a forked child still has the file open."""
+    with file:
+        fcntl.flock(file, fcntl.LOCK_UN)
+
+
+def writers_kept_out(shard: Path) -> AbstractContextManager[bool]:
+    """Tell whether a shard has no writer on this host. If it has none, none starts until the block has ended."""
+    return _kept_free(shard.with_suffix(".lock"))
+
+
+def has_writer(shard: Path) -> bool:
+    """Whether a shard's writer is alive on this host."""
+    with writers_kept_out(shard) as has_none:
+        return not has_none
+
+
+def is_stopping(shard: Path) -> bool:
+    """Whether a shard's writer is only finishing what it has begun."""
+    with _kept_free(shard.with_suffix(".stopping")) as is_free:
+        return not is_free
+
+
+def _lock(path: Path) -> BinaryIO | None:
+    file = path.open("a+b")
     while not _try_lock(file, fcntl.LOCK_EX):
         if not _try_lock(file, fcntl.LOCK_SH):
             file.close()
@@ -26,16 +58,8 @@ def lock_for_writing(shard: Path) -> BinaryIO | None:
     return file
 
 
-def unlock(file: BinaryIO) -> None:
-    """Release a lock. Closing its file wouldn't do that while a forked child still has the file open."""
-    with file:
-        fcntl.flock(file, fcntl.LOCK_UN)
-
-
 @contextmanager
-def writers_kept_out(shard: Path) -> Iterator[bool]:
-    """Tell whether a shard has no writer on this host. If it has none, none starts until the block has ended."""
-    path = shard.with_suffix(".lock")
+def _kept_free(path: Path) -> Iterator[bool]:
     if not path.exists():
         yield True
         return

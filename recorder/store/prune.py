@@ -5,13 +5,18 @@ from contextlib import ExitStack, closing
 from dataclasses import dataclass
 from pathlib import Path
 
-from recorder.store import schema
+from recorder.errors import StoreError
+from recorder.store import claims, connections, roster, schema
+from recorder.store.elsewhere import fits_elsewhere, moved_elsewhere
 from recorder.store.locks import writers_kept_out
 from recorder.store.migration import migrate
 from recorder.store.reader import StoredSession, open_store
-from recorder.store.shards import connect_for_writing
+from recorder.store.reserve import Reserve
 
-_PAGES_AT_A_TIME = 2048
+_MOST_PAGES_AT_A_TIME = 2048
+
+_Group = list[tuple[Path, str]]
+"""The shard and the id of each member."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -22,8 +27,8 @@ class Pruned:
     bytes_freed: int
 
 
-def prune(store: Path, finished_before: float, dry_run: bool = False) -> Pruned:
-    """Remove each group whose members were all finished before a given time.
+def prune(store: Path, finished_before: float, dry_run: bool = False, take_over: bool = False) -> Pruned:
+    """Remove each group whose members were all finished before a given time. It works on a full disk too.
 
     A group is removed whole or not at all, since a part of it would have another baseline.
 
@@ -31,6 +36,7 @@ def prune(store: Path, finished_before: float, dry_run: bool = False) -> Pruned:
         store: The store's folder.
         finished_before: The time, in seconds since the epoch.
         dry_run: Count the sessions, and remove nothing.
+        take_over: Prune also the shards that another host left open. Whatever ran there has to have ended.
     """
     old_groups = []
     with open_store(store) as opened:
@@ -41,7 +47,12 @@ def prune(store: Path, finished_before: float, dry_run: bool = False) -> Pruned:
     sessions = sum(map(len, old_groups))
     if dry_run:
         return Pruned(sessions, bytes_freed=0)
-    return Pruned(sessions, bytes_freed=_remove(store, paths, old_groups))
+    with schema.explained("prune", store), ExitStack() as stack:
+        for path in paths:
+            stack.callback(claims.claim(path, "pruner", take_over).unlink, missing_ok=True)
+        shards = {path: stack.enter_context(closing(_Shard(path))) for path in paths}
+        _remove_with_little_room(store, shards, old_groups)
+        return Pruned(sessions, sum(shard.bytes_freed for shard in shards.values()))
 
 
 def _was_finished_before(session: StoredSession, time: float) -> bool:
@@ -49,31 +60,127 @@ def _was_finished_before(session: StoredSession, time: float) -> bool:
     return finished_at is not None and finished_at < time
 
 
-def _remove(store: Path, paths: list[Path], groups: list[list[tuple[Path, str]]]) -> int:
-    """Delete groups, given the shard and the id of each member, and return the bytes freed.
+class _Shard:
+    """A shard that is being pruned. Each step is short and takes its turn, so that a gateway can write in between."""
 
-    Each group has short transactions of its own, so that gateways can write in between. The shards of one group commit
-    one after the other.
-    """
-    with schema.explained("prune", store), ExitStack() as stack:
-        shards = {path: stack.enter_context(closing(connect_for_writing(path))) for path in paths}
-        for members in groups:
-            with ExitStack() as transactions:
-                for path, session_id in sorted(members):
-                    db = transactions.enter_context(shards[path])
-                    db.execute("DELETE FROM sessions WHERE id = ?", (session_id,))
-        bytes_freed = sum(map(_give_back_space, shards.values()))
-        for path, db in shards.items():
-            with writers_kept_out(path) as has_no_writer:
-                if has_no_writer:  # A gateway of an earlier release goes on writing its own format.
-                    migrate(db, path)
-        return bytes_freed
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        self.bytes_freed = 0
+        self._reserve = Reserve(path)
+        self._db: sqlite3.Connection
+
+    def connect(self, stack: ExitStack) -> None:
+        """Spend the reserve on emptying the log, whose space can then be used again. `stack` disconnects."""
+        roster.require_present(self.path)
+        with self._reserve.turn():
+            self._reserve.spend()
+            self._db = connections.connect_for_writing(self.path)
+            stack.callback(self._db.close)
+            # Some builds overwrite what is deleted, which takes as much room in the log as it frees.
+            self._db.executescript("PRAGMA secure_delete = FAST")
+            self._checkpoint()
+
+    def delete(self, session_ids: list[str]) -> None:
+        with self._reserve.turn(), self._db:
+            self._db.executemany("DELETE FROM sessions WHERE id = ?", [(each,) for each in session_ids])
+
+    def give_back_space(self) -> None:
+        """Shrink the file by its free pages, in steps that are as large as the room allows."""
+        step = _MOST_PAGES_AT_A_TIME
+        pages_left = self._pragma("freelist_count")
+        while pages_left > 0:
+            try:
+                self._shrink(min(step, pages_left))
+            except sqlite3.OperationalError as error:
+                if step == 1 or not schema.is_full(error):
+                    raise
+                step //= 2
+            else:
+                pages_left -= step
+                step = min(2 * step, _MOST_PAGES_AT_A_TIME)
+        with self._reserve.turn():
+            self._checkpoint()
+
+    def finish(self) -> None:
+        """Give back the space of the free pages and of the log, and migrate the shard unless it has a writer."""
+        self.give_back_space()
+        with writers_kept_out(self.path) as has_no_writer:
+            if has_no_writer:  # A gateway of an earlier release goes on writing its own format.
+                migrate(self._db, self.path)
+        with self._reserve.turn():
+            self._checkpoint("TRUNCATE")
+
+    def close(self) -> None:
+        self._reserve.fill()
+        self._reserve.close()
+
+    def _shrink(self, pages: int) -> None:
+        with self._reserve.turn():
+            self._checkpoint()
+            pages = min(pages, self._pragma("freelist_count"))
+            if pages:
+                self._db.executescript(f"PRAGMA incremental_vacuum({pages})")
+        self.bytes_freed += pages * self._pragma("page_size")
+
+    def _checkpoint(self, mode: str = "RESTART") -> None:
+        """Copy the log into the shard, unless there is no room for that yet or a reader needs the log."""
+        patience = self._pragma("busy_timeout")
+        self._pragma("busy_timeout = 200")
+        try:
+            self._pragma(f"wal_checkpoint({mode})")
+        except sqlite3.OperationalError as error:
+            if not schema.is_full(error):
+                raise
+        finally:
+            self._pragma(f"busy_timeout = {patience}")
+
+    def _pragma(self, text: str) -> int:
+        return int(self._db.execute(f"PRAGMA {text}").fetchall()[0][0])
 
 
-def _give_back_space(db: sqlite3.Connection) -> int:
-    (free_pages,) = db.execute("PRAGMA freelist_count").fetchone()
-    (page_bytes,) = db.execute("PRAGMA page_size").fetchone()
-    for _ in range(0, free_pages, _PAGES_AT_A_TIME):
-        db.executescript(f"PRAGMA incremental_vacuum({_PAGES_AT_A_TIME})")
-    db.executescript("PRAGMA busy_timeout = 200; PRAGMA wal_checkpoint(TRUNCATE);")
-    return int(free_pages * page_bytes)
+def _remove_with_little_room(store: Path, shards: dict[Path, _Shard], groups: list[_Group]) -> None:
+    """Delete groups where they lie. If the disk is too full for that, try again with the idle shards on another."""
+    if _try_to_remove(shards, groups):
+        return
+    with ExitStack() as stack:
+        for path in shards:
+            has_no_writer = stack.enter_context(writers_kept_out(path))
+            if has_no_writer and fits_elsewhere(path):
+                stack.enter_context(moved_elsewhere(path))
+        if _try_to_remove(shards, groups):
+            return
+    raise StoreError(
+        f"Can't prune {store}: its disk is too full even for that. Free a few megabytes there, or stop the gateways "
+        "and set TMPDIR to a folder on another disk that has room for a shard twice over. Then prune again."
+    )
+
+
+def _try_to_remove(shards: dict[Path, _Shard], groups: list[_Group]) -> bool:
+    """Delete groups and give their space back. Returns False if the disk was too full to finish."""
+    try:
+        with ExitStack() as stack:
+            for shard in shards.values():
+                shard.connect(stack)
+            for members in groups:
+                _remove_group(shards, members)
+            for shard in shards.values():
+                shard.finish()
+    except sqlite3.OperationalError as error:
+        if not schema.is_full(error):
+            raise
+        return False
+    return True
+
+
+def _remove_group(shards: dict[Path, _Shard], members: _Group) -> None:
+    """The shards of one group commit one after the other."""
+    for path in sorted({path for path, _ in members}):
+        session_ids = [session_id for home, session_id in members if home == path]
+        try:
+            shards[path].delete(session_ids)
+        except sqlite3.OperationalError as error:
+            if not schema.is_full(error):
+                raise
+            for shard in shards.values():
+                shard.give_back_space()
+            shards[path].delete(session_ids)

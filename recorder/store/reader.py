@@ -4,6 +4,7 @@ import heapq
 import itertools
 import os
 import sqlite3
+import time
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, closing, contextmanager
 from dataclasses import dataclass
@@ -14,7 +15,8 @@ from msgspec.structs import replace
 
 from recorder.errors import DamagedStore, StoreError
 from recorder.session import SessionRecord
-from recorder.store import rows, schema
+from recorder.store import claims, roster, rows, schema
+from recorder.store.connections import connect_for_reading
 from recorder.store.locks import writers_kept_out
 from recorder.terms import Outcome, Reason
 from recorder.trajectory import Trajectory, build_trajectory
@@ -22,21 +24,22 @@ from recorder.tree import Tree
 
 OnDamage = Callable[[DamagedStore], None]
 
+_SILENT_WRITER_SECONDS = 60
 _COLUMNS_IN_FORMAT_1 = f"*, {schema.EVIDENCE_IN_FORMAT_1} AS evidence, '{{}}' AS clock, '{{}}' AS additions"
 
 
 class Snapshot:
     """One shard, as it stood when it was opened.
 
-    If it is marked as being written to although `writer_is_gone`, its open sessions read as interrupted by a crash,
-    just as they will once a gateway has taken it again.
+    If its last writer `has_crashed`, its open sessions read as interrupted by that, just as they will once a gateway
+    has taken the shard again.
     """
 
-    def __init__(self, db: sqlite3.Connection, path: Path, writer_is_gone: bool) -> None:
+    def __init__(self, db: sqlite3.Connection, path: Path, has_crashed: bool) -> None:
         self._db = db
         self.path = path
         self.format = schema.format_of(db, path)
-        self._has_crashed = writer_is_gone and any(self.select("SELECT * FROM writer WHERE running"))
+        self._has_crashed = has_crashed
 
     def session(self, session_id: str) -> SessionRecord | None:
         """The session with this id, if the shard has it."""
@@ -64,6 +67,10 @@ class Snapshot:
     def count(self) -> int:
         """How many sessions the shard has, open or finished."""
         return sum(row[0] for row in self.select("SELECT count(*) FROM sessions"))
+
+    def count_open(self) -> int:
+        """How many of its sessions are open."""
+        return sum(row[0] for row in self.select("SELECT count(*) FROM sessions WHERE outcome = 'open'"))
 
     def tree(self, record: SessionRecord) -> Tree:
         """Read a session's turns, and check them against their checksums and the session's tally."""
@@ -104,9 +111,7 @@ class Snapshot:
             raise schema.damaged(self.path, error) from error
 
     def select(self, query: str, *values: object) -> Iterator[sqlite3.Row]:
-        """Run any query, with `values` for its placeholders. A shard that has no tables yet gives no rows."""
-        if not self.format:
-            return
+        """Run any query, with `values` for its placeholders."""
         with schema.explained("read", self.path):
             cursor = self._db.execute(query, values)
             while row := cursor.fetchone():
@@ -116,8 +121,8 @@ class Snapshot:
 class _Salvage(Snapshot):
     """A snapshot of a damaged shard. It reads each session by its number, since a scan ends at the first bad page."""
 
-    def __init__(self, db: sqlite3.Connection, path: Path, writer_is_gone: bool, on_damage: OnDamage) -> None:
-        super().__init__(db, path, writer_is_gone)
+    def __init__(self, db: sqlite3.Connection, path: Path, has_crashed: bool, on_damage: OnDamage) -> None:
+        super().__init__(db, path, has_crashed)
         self._intact: dict[str, SessionRecord] = {}
         (last,) = next(self.select("SELECT max(seq) FROM sqlite_sequence"), (0,))
         for number in range(1, (last or 0) + 1):
@@ -140,28 +145,36 @@ class _Salvage(Snapshot):
 @contextmanager
 def open_shard(path: Path, on_damage: OnDamage | None = None) -> Iterator[Snapshot]:
     """Open a snapshot of one shard. With `on_damage`, a damaged session is reported to it and skipped."""
-    uri = _read_only_uri(path)
     with ExitStack() as stack:
-        with schema.explained("read", path), writers_kept_out(path) as writer_is_gone:
-            db = stack.enter_context(closing(sqlite3.connect(uri, uri=True, isolation_level=None)))
-            db.row_factory = sqlite3.Row
-            if on_damage:
-                db.execute("PRAGMA writable_schema = ON")  # Without it, SQLite refuses a file that has lost its end.
-            db.execute("BEGIN")
-            schema.format_of(db, path)  # The first read fixes the snapshot, which has to happen under the lock.
         with schema.explained("read", path):
-            snapshot = (
-                _Salvage(db, path, writer_is_gone, on_damage) if on_damage else Snapshot(db, path, writer_is_gone)
-            )
+            roster.require_present(path)
+            is_used_elsewhere = claims.other_host(path) is not None
+            with writers_kept_out(path) as has_no_writer:
+                db = stack.enter_context(closing(connect_for_reading(path, is_used_elsewhere, bool(on_damage))))
+            if not schema.format_of(db, path):
+                raise roster.lost(path, "it has no tables")
+            has_crashed = has_no_writer and _was_left_running(db, is_used_elsewhere)
+            snapshot = _Salvage(db, path, has_crashed, on_damage) if on_damage else Snapshot(db, path, has_crashed)
         yield snapshot
 
 
-def _read_only_uri(path: Path) -> str:
-    """SQLite makes an index file beside a WAL database, so in a read-only folder it has to be told to do without."""
-    uri = path.absolute().as_uri()
-    if os.access(path.parent, os.W_OK) or path.with_name(f"{path.name}-wal").exists():
-        return f"{uri}?mode=ro"
-    return f"{uri}?immutable=1"
+@contextmanager
+def open_own_shard(path: Path) -> Iterator[Snapshot]:
+    """Open a snapshot for the shard's own writer, which needn't find out whether it has one."""
+    with ExitStack() as stack:
+        with schema.explained("read", path):
+            roster.require_present(path)
+            db = stack.enter_context(closing(connect_for_reading(path, is_used_elsewhere=False, is_damaged=False)))
+            snapshot = Snapshot(db, path, has_crashed=False)
+        yield snapshot
+
+
+def _was_left_running(db: sqlite3.Connection, is_used_elsewhere: bool) -> bool:
+    """Whether a shard without a writer on this host was never closed. One on another host shows only by its beat."""
+    for row in db.execute("SELECT * FROM writer WHERE running").fetchall():
+        last_beat = dict(row).get("saved_at") or 0
+        return not is_used_elsewhere or time.time() - last_beat > _SILENT_WRITER_SECONDS
+    return False
 
 
 @dataclass(frozen=True, slots=True)
@@ -212,7 +225,7 @@ def open_store(folder: Path, on_damage: OnDamage | None = None) -> Iterator[Stor
 
     With `on_damage`, a shard or a session that can't be listed is reported to it and skipped.
     """
-    paths = schema.shard_paths(folder)
+    paths = roster.shard_paths(folder)
     if not paths:
         raise StoreError(f"There is no store at {folder}. Name the folder that `tokentape serve --store` wrote.")
     with ExitStack() as stack:

@@ -9,6 +9,9 @@ from recorder.errors import DamagedStore, StoreError
 
 FORMAT_VERSION = 2
 
+MAKE_ROOM = "Make room on its disk, as `tokentape prune` does."
+_WANT_OF_ROOM = (sqlite3.SQLITE_FULL, sqlite3.SQLITE_IOERR_SHMSIZE, sqlite3.SQLITE_IOERR_WRITE)
+
 # Each writer runs these statements when it takes a shard, so a table or an index can be added within a format.
 TABLES = """
 CREATE TABLE IF NOT EXISTS writer (
@@ -97,11 +100,6 @@ def shard_path(store: Path, number: int) -> Path:
     return store / f"shard-{number:03}.sqlite"
 
 
-def shard_paths(store: Path) -> list[Path]:
-    """The shards that a store has, in the order of their names."""
-    return sorted(store.glob("shard-*.sqlite"))
-
-
 def model_folder(store: Path, digest: str) -> Path:
     """Where a store keeps its copy of the tokenizer and template with this digest."""
     return store / "models" / digest
@@ -132,7 +130,14 @@ def explained(action: str, path: Path) -> Iterator[None]:
     except (sqlite3.Error, OSError) as error:
         if _is_damage(error):
             raise damaged(path, error) from error
+        if isinstance(error, sqlite3.Error) and is_full(error):
+            raise StoreError(f"Can't {action} {path}: {error}. {MAKE_ROOM}") from error
         raise StoreError(f"Can't {action} {path}: {error}.") from error
+
+
+def is_full(error: sqlite3.Error) -> bool:
+    """Whether SQLite failed for want of room. It reports a used-up quota only as a write that failed."""
+    return getattr(error, "sqlite_errorcode", None) in _WANT_OF_ROOM
 
 
 def _is_damage(error: Exception) -> bool:

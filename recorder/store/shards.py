@@ -1,20 +1,15 @@
-"""Taking a shard for writing. The operating system holds its lock, and releases it however the writer ends."""
+"""Becoming a shard's writer: locking it against this host's other gateways, and claiming it against other hosts."""
 
-import itertools
 import sqlite3
 import time
-from contextlib import suppress
+from contextlib import ExitStack
 from pathlib import Path
-from typing import BinaryIO
 
-from recorder.errors import StoreError
-from recorder.store import schema
-from recorder.store.locks import lock_for_writing
+from recorder.store import claims, connections, roster, schema
+from recorder.store.claims import ShardTaken
+from recorder.store.locks import lock_for_writing, unlock
 from recorder.store.migration import migrate
 from recorder.store.reader import open_shard
-
-_BUSY_SECONDS = 60  # Pruning writes to a shard too, a little at a time.
-_WAL_BYTES_KEPT = 64 << 20
 
 # A writer that is still marked as running never closed the shard.
 _MARK_INTERRUPTION = """
@@ -27,68 +22,67 @@ _MARK_INTERRUPTION = """
 """
 
 
-def take_shard(store: Path, wanted: int | None) -> tuple[int, BinaryIO]:
-    """Lock the `wanted` shard, or for None the first free one, and return its number and its lock."""
-    if wanted is None:
-        _refuse_newer_formats(store)
+def take_shard(store: Path, wanted: int | None, take_over: bool, held: ExitStack) -> int:
+    """Take the `wanted` shard, or for None the first that is free on this host, until `held` is closed.
+
+    Returns its number. Raises ShardTaken if it isn't free, or if another host has it and `take_over` isn't given.
+    """
     with schema.explained("write to", store):
-        store.mkdir(parents=True, exist_ok=True)
-        numbers = itertools.count() if wanted is None else [wanted]
-        for number in numbers:
-            path = schema.shard_path(store, number)
-            if lock := lock_for_writing(path):
-                return number, lock
-    raise StoreError(f"Another gateway is writing to {path}. Stop it, or choose another --shard.")
+        if wanted is None:
+            check_shards(store)
+        roster.begin(store)
+        number = wanted or 0
+        while not _try_to_take(schema.shard_path(store, number), take_over, held):
+            if wanted is not None:
+                path = schema.shard_path(store, number)
+                raise ShardTaken(f"Another gateway is writing to {path}. Stop it, or choose another --shard.")
+            number += 1
+    return number
 
 
-def _refuse_newer_formats(store: Path) -> None:
-    """Keep a writer from starting a shard in this format beside shards in a newer one."""
-    for path in schema.shard_paths(store):
-        with open_shard(path):  # Opening a shard checks its format.
+def _try_to_take(path: Path, take_over: bool, held: ExitStack) -> bool:
+    if not take_over:
+        claims.refuse_other_hosts(path)  # This comes first, since a lock that does cross hosts wouldn't name the host.
+    lock = lock_for_writing(path)
+    if not lock:
+        return False
+    held.callback(unlock, lock)
+    held.callback(claims.claim(path, "writer", take_over).unlink, missing_ok=True)
+    return True
+
+
+def check_shards(store: Path) -> None:
+    """Raise StoreError if any shard is in a newer format, or is lost. Either may be the one that was meant."""
+    for path in roster.shard_paths(store):
+        with open_shard(path):
             pass
 
 
-def connect_for_writing(path: Path, fsync: bool = False) -> sqlite3.Connection:
-    """Connect to a shard without becoming its writer. With `fsync`, each commit survives power loss."""
-    db = sqlite3.connect(path, timeout=_BUSY_SECONDS, check_same_thread=False)
-    if not schema.format_of(db, path):
-        db.execute("PRAGMA auto_vacuum = INCREMENTAL")  # It can't be switched on later.
-    synchronous = "FULL" if fsync else "NORMAL"
-    db.executescript(
-        f"PRAGMA journal_mode = WAL; PRAGMA journal_size_limit = {_WAL_BYTES_KEPT}; PRAGMA foreign_keys = ON;"
-        f"PRAGMA synchronous = {synchronous};"
-    )
+def open_for_writing(path: Path, fsync: bool) -> sqlite3.Connection:
+    """Connect to a shard that the caller has taken. It is made if it is new, and brought up to the current format."""
+    if path not in roster.shard_paths(path.parent):
+        connections.create(path)
+    with open_shard(path):  # A shard that is lost, or in a newer format, is refused before anything is written.
+        pass
+    db = connections.connect_for_writing(path, fsync)
+    try:
+        migrate(db, path)
+    except BaseException:
+        db.close()
+        raise
     return db
 
 
-def open_for_writing(path: Path, fsync: bool) -> tuple[sqlite3.Connection, float]:
-    """Connect to a shard as its writer, which the caller has locked it for, and bring it up to the current format.
+def begin_writing(db: sqlite3.Connection) -> float:
+    """Mark a shard as having a writer, and note on each open session how the last one ended.
 
-    Each open session gets a note of how the last writer ended. Returns the connection, and the held seconds that were
-    last saved plus the time since.
+    Returns the held seconds that were last saved, plus the time since.
     """
-    with schema.explained("write to", path):
-        db = connect_for_writing(path, fsync)
-        migrate(db, path)
-        with db:
-            db.execute(_MARK_INTERRUPTION)
-            held_seconds, saved_at = db.execute("SELECT held_seconds, saved_at FROM writer").fetchone()
-            now = time.time()
-            if saved_at is not None:
-                held_seconds += max(0.0, now - saved_at)
-            db.execute("UPDATE writer SET running = 1, held_seconds = ?, saved_at = ?", (held_seconds, now))
-        return db, held_seconds
-
-
-def unattended_shards(store: Path) -> list[Path]:
-    """The shards in which a gateway left open sessions when it stopped cleanly.
-
-    Nothing can finish or expire those sessions until a gateway takes the shard again.
-    """
-    query = "SELECT 1 FROM sessions WHERE outcome = 'open' AND NOT (SELECT running FROM writer) LIMIT 1"
-    found = []
-    for path in schema.shard_paths(store):
-        with suppress(StoreError), open_shard(path) as shard:
-            if list(shard.select(query)):
-                found.append(path)
-    return found
+    with db:
+        db.execute(_MARK_INTERRUPTION)
+        held_seconds, saved_at = db.execute("SELECT held_seconds, saved_at FROM writer").fetchone()
+        now = time.time()
+        if saved_at is not None:
+            held_seconds += max(0.0, now - saved_at)
+        db.execute("UPDATE writer SET running = 1, held_seconds = ?, saved_at = ?", (held_seconds, now))
+    return float(held_seconds)

@@ -11,17 +11,19 @@ import sqlite3
 import time
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack, closing, suppress
 from functools import partial
 from pathlib import Path
-from typing import TypeVar
+from typing import BinaryIO, TypeVar
 
-from recorder.errors import StoreError
+from recorder.errors import DamagedStore, StoreError
 from recorder.files import atomic_write
 from recorder.session import SessionRecord
-from recorder.store import rows, schema
-from recorder.store.locks import unlock
-from recorder.store.reader import Snapshot, open_shard
-from recorder.store.shards import open_for_writing, take_shard
+from recorder.store import claims, roster, rows, schema
+from recorder.store.locks import lock_as_stopping, unlock
+from recorder.store.reader import Snapshot, open_own_shard
+from recorder.store.reserve import Reserve
+from recorder.store.shards import begin_writing, open_for_writing, take_shard
 from recorder.turn import Turn
 
 T = TypeVar("T")
@@ -39,24 +41,46 @@ class ShardWriter:
         store: The store's folder, which is made if it is missing.
         shard: The number of the shard to take. By default it is the first that no other writer holds.
         fsync: Whether each write has to survive power loss too.
+        take_over: Take the shard even if another host left it open.
+        address: The fixed address of the gateway, by which it will find this shard again.
     """
 
-    def __init__(self, store: Path, shard: int | None = None, fsync: bool = False) -> None:
+    def __init__(
+        self,
+        store: Path,
+        shard: int | None = None,
+        fsync: bool = False,
+        *,
+        take_over: bool = False,
+        address: str | None = None,
+    ) -> None:
         self.store = store
-        self.number, self._lock = take_shard(store, shard)
-        self.path = schema.shard_path(store, self.number)
-        try:
-            self._db, held_seconds = open_for_writing(self.path, fsync)
-        except BaseException:
-            unlock(self._lock)
-            raise
-        self.held_seconds_at_start = held_seconds
-        """The held seconds that the last writer saved, plus the time for which the shard has had no writer since."""
+        with ExitStack() as held:
+            self.number = take_shard(store, shard, take_over, held)
+            self.path = schema.shard_path(store, self.number)
+            with schema.explained("write to", self.path):
+                self._reserve = held.enter_context(closing(Reserve(self.path)))
+                held.callback(self._reserve.fill)
+                with self._reserve.turn():
+                    self._db = open_for_writing(self.path, fsync)
+                    held.callback(self._db.close)
+                    self.last_address = roster.last_address(self.path)
+                    """The fixed address of the gateway that had the shard before, if it had one."""
+                    roster.enter(self.path, address)
+                    self.held_seconds_at_start = begin_writing(self._db)
+                    """The held seconds that the last writer saved, plus the time since."""
+                    self._reserve.fill()
+            self._held = held.pop_all()
+        self._claim = claims.own_claim(self.path, "writer")
+        self._pruner = claims.own_claim(self.path, "pruner")
+        self._loss: StoreError | None = None
+        self._stopping: BinaryIO | None = None
         self.problem: str | None = None
         """Why the shard can't be written to, as the last beat found. None if it can."""
         self._thread = ThreadPoolExecutor(1, thread_name_prefix="tokentape-store")
         self._waiting: _Batch = {}
         self._is_writing = False
+        self._is_closing = False
         self._timer: asyncio.TimerHandle | None = None
 
     def keep_model(self, digest: str, files: Mapping[str, bytes]) -> None:
@@ -97,20 +121,27 @@ class ShardWriter:
         return asyncio.ensure_future(self._look_for_problem(saved))
 
     async def _look_for_problem(self, saved: asyncio.Future[None]) -> None:
-        try:
-            await saved
-            await asyncio.to_thread(self._require_room)
-        except StoreError as error:
-            self.problem = str(error)
-        else:
-            self.problem = None
+        results = await asyncio.gather(asyncio.to_thread(self._check_surroundings), saved, return_exceptions=True)
+        self.problem = next((str(result) for result in results if result), None)
 
-    def _require_room(self) -> None:
-        """A beat can fit into the write-ahead log's old pages although the disk has no room for a turn."""
+    def _check_surroundings(self) -> None:
+        """SQLite goes on writing to a file that is gone, and a beat may fit where the disk has no room for a turn."""
         with schema.explained("write to", self.path):
-            free_bytes = shutil.disk_usage(self.store).free
-        if free_bytes < _LEAST_FREE_BYTES:
-            raise StoreError(f"Can't write to {self.path}: its disk is full. Make room, as `tokentape prune` does.")
+            self._loss = self._find_loss()
+            if self._loss:
+                raise self._loss
+            if shutil.disk_usage(self.path).free < _LEAST_FREE_BYTES:
+                raise StoreError(f"Can't write to {self.path}: the disk is full. {schema.MAKE_ROOM}")
+
+    def _find_loss(self) -> StoreError | None:
+        """The error that every write gets once the shard is no longer this writer's, or None while it is."""
+        try:
+            roster.require_present(self.path)
+        except DamagedStore as damage:
+            return damage
+        if not self._claim.exists() and (host := claims.other_host(self.path)):
+            return StoreError(f"Can't write to {self.path}: the host {host} has taken it over. Stop this gateway.")
+        return None
 
     def delete(self, session_id: str) -> asyncio.Future[None]:
         """Remove a session and all its turns."""
@@ -120,21 +151,33 @@ class ShardWriter:
         """Run `query` on a snapshot that holds every write called so far. It doesn't hold up later writes."""
 
         def run() -> T:
-            with open_shard(self.path) as snapshot:
+            with open_own_shard(self.path) as snapshot:
                 return query(snapshot)
 
         if self._waiting or self._is_writing:
             await self._write(lambda _: None)
         return await asyncio.to_thread(run)
 
+    def announce_stop(self) -> None:
+        """Let a gateway that starts from now on know that this shard will soon be free, so that it waits for it."""
+        with suppress(OSError):
+            self._stopping = lock_as_stopping(self.path)
+
     async def close(self) -> None:
-        """Finish the queued writes, mark the shard as cleanly closed, and release its lock."""
+        """Finish the queued writes, mark the shard as cleanly closed, and release it."""
         try:
-            await self._write(_statement("UPDATE writer SET running = 0"))
+            await self._write(self._mark_as_closed)
         finally:
-            await asyncio.wrap_future(self._thread.submit(self._db.close))
+            await asyncio.wrap_future(self._thread.submit(self._held.close))
             self._thread.shutdown()
-            unlock(self._lock)
+            if self._stopping:
+                unlock(self._stopping)
+
+    def _mark_as_closed(self, db: sqlite3.Connection) -> None:
+        """The reserve is spent first, or on a full disk this stop would pass for a crash."""
+        self._is_closing = True
+        self._reserve.spend()
+        db.execute("UPDATE writer SET running = 0")
 
     def _write(self, write: _Write, hurry: bool = True) -> asyncio.Future[None]:
         loop = asyncio.get_running_loop()
@@ -164,11 +207,15 @@ class ShardWriter:
         if self._transact(batch.values()) is not None:
             errors = [self._transact([write]) for write in batch.values()]
         loop.call_soon_threadsafe(self._settle, batch, errors)
+        if self._reserve.missing_bytes() and not (self._is_closing or self._pruner.exists()):
+            self._reserve.fill()
 
     def _transact(self, writes: Iterable[_Write]) -> Exception | None:
         """Run writes in one transaction, and return the error if it failed."""
+        if self._loss:
+            return self._loss
         try:
-            with schema.explained("write to", self.path), self._db:
+            with schema.explained("write to", self.path), self._reserve.turn(), self._db:
                 for write in writes:
                     write(self._db)
         except Exception as error:

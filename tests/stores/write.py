@@ -16,6 +16,7 @@ from tests.support.rig import running_rig, user
 from tests.support.stores import record_a_group
 from trainer_bridge import export
 
+NOT_KEPT = ("*.lock", "*.stopping", "*-shm", "*-wal", "reserve-*")
 TEMPLATE = (
     "{% for message in messages %}<|im_start|>{{ message.role }}\n{{ message.content }}<|im_end|>\n{% endfor %}"
     "{% if add_generation_prompt %}<|im_start|>assistant\n{% endif %}"
@@ -40,7 +41,7 @@ async def write(folder, scratch):
         await replayed.finish(reward=-0.5, hit_limit=True, reason="time_limit")
         unfinished = await rig.session(id="open", idle_timeout=1e12, metadata={"task": [1, None]})
         await unfinished.chat([user("Hello.")])
-    shutil.copytree(scratch / "tape", folder / "tape", ignore=shutil.ignore_patterns("*.lock", "*-shm", "*-wal"))
+    shutil.copytree(scratch / "tape", folder / "tape", ignore=shutil.ignore_patterns(*NOT_KEPT))
     for ending in ("parquet", "jsonl"):
         export(scratch / "tape", folder / f"rows.{ending}")
     (folder / "trajectories.jsonl").write_bytes(b"\n".join(map(trajectory_json, read_trajectories(scratch / "tape"))))

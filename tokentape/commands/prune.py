@@ -16,11 +16,14 @@ def prune(
     store: Annotated[Path, Argument(help="The folder that the gateway recorded into.")],
     older_than: Annotated[str, Option(metavar="AGE", help="Since the finish, such as 90m, 12h or 7d.")],
     dry_run: Annotated[bool, Option("--dry-run", help="Only count.")] = False,
+    take_over: Annotated[
+        bool, Option("--take-over", help="Prune also what another host left open. Be sure that it has ended there.")
+    ] = False,
 ) -> None:
     """Remove the groups whose sessions were all finished long ago, and free their space. Gateways may be running."""
     from recorder.store.prune import prune
 
-    pruned = prune(store, time.time() - _seconds(older_than), dry_run)
+    pruned = prune(store, time.time() - _seconds(older_than), dry_run, take_over)
     sessions = counted(pruned.sessions, "session")
     if dry_run:
         console.print(f"Would remove {sessions}.")

@@ -30,11 +30,7 @@ def serve(**flags: Any) -> None:
 
 
 def _announce(store: Path, url: str) -> None:
-    from recorder.store.shards import unattended_shards
-
     log.info("Listening on %s and recording into %s. See /ui.", url, store)
-    for path in unattended_shards(store):
-        log.warning("%s has open sessions and no gateway. More --workers, or --shard, would take it.", path)
 
 
 def _parameter(setting: Setting, default: Any) -> Parameter:

@@ -124,7 +124,7 @@ async def test_control_routes_cover_every_replica_and_a_pause_outlasts_a_restart
 
 async def test_a_replica_that_comes_back_to_no_engine_aborts_and_does_not_hang(tmp_path):
     async with ScriptedEngine(chat_model(smol_folder()).vocabulary).serving() as engine:
-        recorder = await embedded(engine, tmp_path)
+        recorder = await embedded(engine, tmp_path, engine_patience=0.5)
     async with recorder, recorder.session(id="d") as session:
         for shard in (tmp_path / "tape").glob("*.sqlite"):
             kill_the_writer_of(shard)
@@ -140,7 +140,7 @@ async def test_a_replica_that_comes_back_to_no_engine_aborts_and_does_not_hang(t
         ({"engine": None}, "needs an --engine"),
         ({"advertise": "https://tape.invalid"}, "{replica}"),
         ({"family": "none-such"}, "none-such"),
-        ({"engine": "http://127.0.0.1:1"}, "doesn't answer"),
+        ({"backend": "none-such"}, "Give --backend"),
     ],
 )
 async def test_what_keeps_replicas_from_starting_is_named(engine, tmp_path, flags, cause):

@@ -1,0 +1,128 @@
+"""Which shard a starting gateway takes, and what its log says of the open sessions that it won't find there."""
+
+import asyncio
+import contextlib
+import itertools
+import logging
+import time
+from collections.abc import Collection
+from pathlib import Path
+
+from gateway.settings import GatewaySettings
+from recorder.errors import StoreError
+from recorder.store import claims, roster, schema
+from recorder.store.claims import ShardTaken
+from recorder.store.locks import has_writer, is_stopping
+from recorder.store.reader import open_shard
+from recorder.store.shards import check_shards
+from recorder.store.writer import ShardWriter
+
+log = logging.getLogger("tokentape")
+
+STOP_SECONDS = 120.0
+"""How long a gateway waits for the one that is stopping on its shard."""
+GRACE_SECONDS = 3.0
+"""How long it waits for one that doesn't say that it is stopping, which may have been signalled just now."""
+
+_POLL_SECONDS = 0.05
+
+
+async def open_writer(settings: GatewaySettings, is_new_run: bool) -> ShardWriter:
+    """Take the shard that `settings` name, or else the one on which this gateway's open sessions should be.
+
+    A gateway that `is_new_run` has no sessions to find, so any shard will do that nothing else is using.
+    """
+    address = f"{settings.host}:{settings.port}" if settings.port else None
+    if settings.shard is not None:
+        writer = await _take_once_free(settings, settings.shard, address)
+    elif is_new_run:
+        writer = _take_any(settings, address)
+    else:
+        writer = await _take_own(settings, address)
+    if writer.last_address not in (None, address) and _count_open(writer.path):
+        log.warning(
+            "The open sessions in %s were served at %s. They can be finished here, but their agents have to call the "
+            "new address to go on.",
+            writer.path,
+            writer.last_address,
+        )
+    return writer
+
+
+async def _take_own(settings: GatewaySettings, address: str | None) -> ShardWriter:
+    """Take the shard that was last served at this address, or else one that is being let go, or else the first free."""
+    store = settings.store
+    check_shards(store)
+    with schema.explained("read", store):
+        number = roster.last_shard_at(store, address) if address else None
+        if number is None:
+            stopping = (each for each in roster.shard_numbers(store) if is_stopping(schema.shard_path(store, each)))
+            number = next(stopping, None)
+    if number is not None:
+        return await _take_once_free(settings, number, address)
+    writer = _take(settings, None, address)
+    others = [path for path in roster.shard_paths(store) if path != writer.path and has_writer(path)]
+    if others:
+        log.warning(
+            "This gateway records into %s, and doesn't know the sessions in %s, which other gateways are serving. If "
+            "it should, stop both, and start it with that shard's number as --shard.",
+            writer.path,
+            ", ".join(path.name for path in others),
+        )
+    return writer
+
+
+def _take_any(settings: GatewaySettings, address: str | None) -> ShardWriter:
+    check_shards(settings.store)
+    numbers = itertools.count()
+    while True:
+        with contextlib.suppress(ShardTaken):
+            return _take(settings, next(numbers), address)
+
+
+async def _take_once_free(settings: GatewaySettings, number: int, address: str | None) -> ShardWriter:
+    path = schema.shard_path(settings.store, number)
+    began = time.monotonic()
+    patience = GRACE_SECONDS
+    with schema.explained("read", path):
+        while has_writer(path) and time.monotonic() - began < patience:
+            if patience < STOP_SECONDS and is_stopping(path):
+                log.warning("Waiting for the gateway that is stopping on %s to finish its running turns.", path)
+                patience = STOP_SECONDS
+            await asyncio.sleep(_POLL_SECONDS)
+    return _take(settings, number, address)
+
+
+def _take(settings: GatewaySettings, number: int | None, address: str | None) -> ShardWriter:
+    return ShardWriter(settings.store, number, settings.fsync, take_over=settings.take_over, address=address)
+
+
+def warn_of_other_shards(store: Path, served: Collection[int]) -> None:
+    """Log each shard, besides the `served` ones, that is lost or has open sessions and no gateway on this host."""
+    numbers = roster.shard_numbers(store)
+    for number in numbers:
+        path = schema.shard_path(store, number)
+        if number in served or has_writer(path):
+            continue
+        try:
+            count = _count_open(path)
+        except StoreError as error:
+            log.warning("%s", error)
+            continue
+        if host := claims.other_host(path):
+            log.warning("%s is in use on the host %s. If that has ended, --take-over frees it.", path, host)
+        if count:
+            log.warning(
+                "%s has open sessions (%d) and no gateway here, so they can't go on or be finished. To serve them, "
+                "start again with --workers %d, or start another gateway with --shard %d. They were served at %s.",
+                path,
+                count,
+                numbers[-1] + 1,
+                number,
+                roster.last_address(path) or "a port that was chosen freely",
+            )
+
+
+def _count_open(path: Path) -> int:
+    with open_shard(path) as shard:
+        return shard.count_open()
