@@ -99,13 +99,15 @@ class GatewaySettings:
     labels: Annotated[dict[str, str], Flag("Your own labels, for each turn's provenance.")] = field(
         default_factory=dict
     )
-    engine_timeout: Annotated[float, Flag("Seconds that one call may stay silent.", least=0.001)] = ENGINE_TIMEOUT
+    engine_timeout: Annotated[float, Flag("Seconds that one call may stay silent; 0 for no limit.", least=0)] = (
+        ENGINE_TIMEOUT
+    )
     engine_patience: Annotated[
         float, Flag("Seconds that a call is held while no engine can serve, not counting pauses.", least=0)
     ] = ENGINE_PATIENCE
 
     keep_alive: Annotated[
-        float, Flag("Seconds before a waiting stream's status line, and between its keep-alives.", least=0.001)
+        float, Flag("Seconds before a waiting stream's status line, and between its keep-alives.", least=0)
     ] = 10.0
     drain_timeout: Annotated[float, Flag("Seconds that running turns get after SIGTERM.", least=0)] = 30.0
     max_open_sessions: Annotated[int, Flag("Further sessions get a 503.", least=1)] = 100_000
@@ -145,11 +147,11 @@ class GatewaySettings:
         try:
             return TypeAdapter(cls).validate_python(values)
         except ValidationError as error:
-            options = {setting.field: setting.option for setting in SETTINGS.values()}
+            spellings = {setting.field: setting.spelling for setting in SETTINGS.values()}
             problems = error.errors()
             for problem in problems:
                 field_name, *inside = problem["loc"]
-                problem["loc"] = (options[str(field_name)], *inside)
+                problem["loc"] = (spellings[str(field_name)], *inside)
             raise SetupError(explain(problems)) from None
 
     def __post_init__(self) -> None:
@@ -163,7 +165,7 @@ class GatewaySettings:
         for setting in SETTINGS.values():
             value = getattr(self, setting.field)
             if not setting.flag.allows(value):
-                raise InvalidFlag(f"{setting.option} has to be {setting.flag.range}, not {value}.")
+                raise InvalidFlag(f"{setting.spelling} has to be {setting.flag.range}, not {value}.")
 
     def _check_engines(self) -> None:
         distinct_engines = set(map(engine_url, self.engines))
@@ -212,7 +214,7 @@ class Setting:
         return self.flag.name or self.field
 
     @property
-    def option(self) -> str:
+    def spelling(self) -> str:
         """Its name on the command line and in errors, such as `--admin-key`."""
         return "--" + self.name.replace("_", "-")
 
@@ -229,7 +231,7 @@ class Setting:
     def parse(self, value: Any) -> Any:
         """Read the text of a JSON object or of several values. Anything else is left for pydantic to convert."""
         if self.is_json and isinstance(value, str):
-            return json_object(value, self.option)
+            return json_object(value, self.spelling)
         if self.is_repeatable and isinstance(value, str):
             return value.split()
         if self.is_repeatable and value is None:

@@ -5,6 +5,7 @@ To sample from an engine of your own, subclass `Backend` and give it to `Recorde
 
 from gateway.backends.base import Backend, EngineInfo, Extras, Generation, Job, OnTokens
 from gateway.errors import EngineRefused, EngineUnavailable
+from gateway.options import Sampling
 from recorder.turn import VersionSpan
 
 __all__ = [
@@ -16,5 +17,6 @@ __all__ = [
     "Generation",
     "Job",
     "OnTokens",
+    "Sampling",
     "VersionSpan",
 ]

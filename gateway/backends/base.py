@@ -19,10 +19,8 @@ OnTokens = Callable[[Sequence[int]], None]
 
 @dataclass(frozen=True, slots=True)
 class Extras:
-    """What a call asks for besides ids and logprobs. A backend refuses an adapter that it can't apply."""
+    """What a call asks for besides ids and logprobs."""
 
-    adapter: str | None = None
-    """The name of a LoRA adapter to sample with."""
     experts_from: int | None = None
     """The first position whose routed experts are wanted."""
     kept_tokens: bool = False
@@ -40,15 +38,19 @@ class Job:
     session_id: str
     """Calls of one session usually extend one another, so they are best sent to one prefix cache."""
     prompt: TokenIds
+    """Every id that the model reads, as an array of int32."""
     sampling: Sampling
-    """The temperature and the cuts, under the names that a session's `sampling` has."""
+    """The temperature, the cuts and any penalties. A backend applies all of them, or refuses the call."""
     max_tokens: int
     """The room for this call, which takes the place of the sampling's own limit."""
     stop_ids: frozenset[int]
     """Sampling ends with the first of these."""
     grammar: dict[str, Any] | None = None
     """An XGrammar structural tag."""
+    adapter: str | None = None
+    """The name of a LoRA adapter to sample with. A backend that can't apply it, or the grammar, refuses the call."""
     extras: Extras = Extras()
+    """What to record besides ids and logprobs."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -56,6 +58,7 @@ class Generation:
     """What an engine says that it sampled. The gateway checks it before anything is recorded."""
 
     token_ids: Sequence[int]
+    """The sampled ids alone, without the prompt."""
     logprobs: Sequence[float | None]
     """One for each id."""
     ending: Literal["stop", "length", "abort"]
@@ -79,16 +82,21 @@ class EngineInfo:
     """What an engine says of itself. Most of it goes into each turn's provenance."""
 
     kind: str
+    """What sort of engine it is, such as `sglang`."""
     model: str
+    """Its own name for the model."""
     version: str | None = None
     """The release of the engine's software, not the label of its weights."""
     dtype: str | None = None
+    """What it samples in, such as `bfloat16`. The audit takes its tolerance from this."""
     context_length: int | None = None
+    """The most tokens in a prompt and its reply together. With None, the model's own holds."""
     reserved_tokens: int = 1
     """How much of the context a prompt has to leave free."""
     logprobs: Convention = "unknown"
     """If this is left unknown, the gateway finds it out with two one-token calls."""
     quantization: str | None = None
+    """How its weights are quantized, if they are."""
 
 
 class Backend(ABC):

@@ -206,7 +206,7 @@ def _body(job: Job, prompt: msgspec.Raw, stream: bool) -> dict[str, Any]:
     extras = job.extras
     optional = {
         "return_logprob": True,
-        "lora_path": extras.adapter,
+        "lora_path": job.adapter,
         "top_logprobs_num": extras.top_logprobs,
         "return_sampling_mask": extras.kept_tokens,
         "return_routed_experts": extras.experts_from is not None,

@@ -157,7 +157,7 @@ class VLLM(Server):
         prompt = self._prompts.json(job.session_id, job.prompt)
         params = self._sampling_params(job)
         body: dict[str, Any] = {
-            "model": job.extras.adapter or self._model,
+            "model": job.adapter or self._model,
             "request_id": uuid.uuid4().hex,
             "stream": stream,
         }

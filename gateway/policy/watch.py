@@ -32,9 +32,11 @@ class Watcher(Protocol):
     patience: float
     checks_weights: bool
 
-    def has_healthy_engine(self) -> bool: ...
+    def has_healthy_engine(self) -> bool:
+        """Whether any engine of the pool can serve."""
 
-    def health_changed(self) -> None: ...
+    def health_changed(self) -> None:
+        """Take note that an engine has gone down or come back."""
 
 
 class Watch:

@@ -39,7 +39,7 @@ def new_turn(attempt: Attempt, prompt: Prompt, job: Job, draft: Draft, parsed: P
 
 def _provenance(prompt: Prompt, job: Job, draft: Draft) -> dict[str, Any]:
     provenance = draft.engine.provenance()
-    provenance["adapter"] = job.extras.adapter
+    provenance["adapter"] = job.adapter
     provenance["sampling"] = job.sampling.digest()
     if job.extras.top_p_sets and any(draft.kept):
         provenance["logprobs"] = "after_top_p"  # An engine that sends these sets normalises its logprobs over them.

@@ -21,6 +21,7 @@ def plan_job(policy: Policy, session: OpenSession, request: Request, sampling: S
         max_tokens=min(room, sampling.max_tokens or room),
         stop_ids=policy.model.stop_ids.union(sampling.stop_token_ids),
         grammar=grammar_for(request, policy.model, token_ids),
+        adapter=session.options.adapter,
         extras=_extras(session.options, prompt),
     )
 
@@ -41,4 +42,4 @@ def _extras(options: SessionOptions, prompt: Prompt) -> Extras:
     if options.routed_experts:
         # A token is routed when it is read, and the parent's last token hasn't been read yet.
         experts_from = prompt.parent.end - 1 if prompt.parent else 0
-    return Extras(options.adapter, experts_from, options.kept_tokens, options.top_logprobs, options.top_p_sets)
+    return Extras(experts_from, options.kept_tokens, options.top_logprobs, options.top_p_sets)

@@ -34,7 +34,8 @@ async def take_turn(policy: Policy, session: OpenSession, exchange: Exchange) ->
     with session.attempts.running(request, match) as attempt:
         exchange.join(attempt, match)
 
-        # 2. Render: encode only the new messages, behind the ids that were recorded.
+        # 2. Render: encode only the new messages, behind the ids that were recorded. If they leave too little room,
+        # compaction first takes a turn of its own, for the summary. A prompt that can't be served is refused here.
         await policy.require_engine()
         inputs = session.template_inputs(request.tools)
         prompt = await render_prompt(policy, session, match, inputs)

@@ -139,3 +139,22 @@ def test_a_breaking_change_to_a_route_is_named_and_a_new_field_is_not():
         "POST /pause > answer > paused is gone",
         "POST /pause > body > why is newly required",
     ]
+
+
+RELEASED_METRICS = """
+    turns_total sampled_tokens_total prompt_tokens_total events_total finished_sessions_total engine_seconds
+    gateway_seconds event_loop_lag_seconds open_sessions running_turns paused
+"""
+
+
+async def test_the_released_metrics_keep_their_names(rig):
+    described = (await rig.http.get("/metrics")).text
+    assert [name for name in RELEASED_METRICS.split() if f"# TYPE tokentape_{name} " not in described] == []
+
+
+@pytest.mark.parametrize(
+    "name", ["tokentape_grpo", "tokentape_left_out", "tokentape_truncated", "tokentape_streams_left_out"]
+)
+def test_the_names_in_a_users_verl_settings_and_charts_stay(name):
+    """verl can't be imported here, so its modules are read as text."""
+    assert any(f'"{name}"' in path.read_text() for path in (ROOT / "trainer_bridge").rglob("*verl*.py"))

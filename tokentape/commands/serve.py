@@ -49,7 +49,7 @@ def _parameter(setting: Setting, default: Any) -> Parameter:
     help_text = setting.flag.help
     if setting.flag.range:
         help_text += f" Range: {setting.flag.range}."
-    option = Option(setting.option, help=help_text, metavar=metavar)
+    option = Option(setting.spelling, help=help_text, metavar=metavar)
     return Parameter(setting.name, Parameter.KEYWORD_ONLY, default=default, annotation=Annotated[kind, option])
 
 

@@ -73,7 +73,7 @@ def _convention(rollout: Any) -> Convention:
 def _sampling_params(job: Job) -> dict[str, Any]:
     """verl may run a server without a tokenizer, so stop strings are left for the gateway to find."""
     extras = job.extras
-    if job.grammar or extras.adapter or extras.kept_tokens or extras.top_logprobs:
+    if job.grammar or job.adapter or extras.kept_tokens or extras.top_logprobs:
         raise EngineRefused("verl's servers take no grammar or adapter, and give no kept_tokens or top_logprobs.")
     params = job.sampling.model_dump(exclude={"max_tokens", "stop"})
     params["logit_bias"] = params["logit_bias"] or None

@@ -74,7 +74,7 @@ class EmbeddedEngine(Backend):
 
     async def generate(self, job: Job, on_tokens: OnTokens | None = None) -> Generation:
         """Sample one reply, passing each new id to `on_tokens`. A cancelled job leaves the batch at the next step."""
-        if job.extras.adapter:
+        if job.adapter:
             raise EngineRefused("The embedded engine has no LoRA adapters. Merge the adapter, or use --engine.")
         matcher = None
         if job.grammar:

@@ -65,7 +65,9 @@ async def replay(name, **extras):
     capture, streamed = load(name), []
     body = capture["request"]["body"]
     prompt = body.get("input_ids") or body.get("token_ids") or body.get("prompt") or []
-    job = Job("s", pack_ids(prompt), PLAIN, 2048, frozenset(), extras=Extras(**extras))
+    job = Job(
+        "s", pack_ids(prompt), PLAIN, 2048, frozenset(), adapter=extras.pop("adapter", None), extras=Extras(**extras)
+    )
     async with replaying(name) as (backend, _):
         generation = await backend.generate(job, streamed.extend if "events" in capture else None)
     evidence.check(generation, job, 49152)

@@ -3,6 +3,7 @@
 import pytest
 
 from recorder import read_trajectories
+from recorder.store.reader import open_store
 from tests.support.engine import Step
 from tests.support.models import smol_folder
 from tests.support.promises import assert_exact_and_once
@@ -29,6 +30,12 @@ async def rig(start):
     rig = await start(engine_context=1000)
     rig.engine.improvise = improvise
     return rig
+
+
+def stored_roots(store, session_id):
+    with open_store(store) as opened:
+        (stored,) = opened.sessions_named(session_id)
+        return [root.context for root in stored.shard.tree(stored.record).children(None)]
 
 
 async def read_files(agent, count, words=100, messages=START):
@@ -59,6 +66,18 @@ async def test_compaction_is_hidden_from_the_harness_and_the_session_counts_once
     (group,) = grpo_groups(read_trajectories(rig.store))
     assert [round(member.advantage, 3) for member in group.members] == [0.707, -0.707]
     await rig.check()
+
+
+async def test_a_compacted_root_keeps_what_was_replayed_apart_from_what_the_model_was_shown(rig):
+    agent = await rig.session(compaction=RULES)
+    await read_files(agent, 5)
+    first, compacted = stored_roots(rig.store, agent.id)
+    assert first.shown == first.replayed
+    replayed, shown = (" ".join(each.text for each in messages) for messages in (compacted.replayed, compacted.shown))
+    assert ("file 2:" in replayed, "The gist." in replayed) == (True, False)
+    assert ("file 2:" in shown, "The gist." in shown) == (False, True)
+    prompt = rig.engine.vocabulary.decode(compacted.token_ids.tolist())
+    assert all(message.text in prompt for message in compacted.shown)
 
 
 async def test_fewer_steps_are_kept_if_they_would_trigger_compaction_again(rig):

@@ -82,6 +82,13 @@ async def test_a_silent_engine_ends_in_an_error(start):
     await rig.check(untrained=range(4))
 
 
+async def test_an_engine_timeout_of_0_sets_no_limit(start):
+    rig, gate = await start(engine_timeout=0, keep_alive=0), asyncio.Event()
+    rig.engine.say("Slow.", gate=gate)
+    asyncio.get_running_loop().call_later(0.1, gate.set)
+    assert (await (await rig.session()).chat(HELLO))["content"] == "Slow."
+
+
 async def test_stop_strings_work_on_a_vllm_that_takes_none(start):
     rig = await start(kind="vllm")
     rig.engine.then("stop strings are not supported on a --tokens-only server", status=400)
