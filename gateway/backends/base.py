@@ -146,5 +146,9 @@ class Server(Backend):
     """An engine that runs elsewhere, and can also score a prompt."""
 
     @abstractmethod
+    async def reach(self) -> None:
+        """Call a route that needs no weights. Raise `EngineUnavailable`, or hang, if the server isn't there."""
+
+    @abstractmethod
     async def score(self, token_ids: TokenIds, start: int, adapter: str | None) -> list[float]:
         """The raw logprob of each id from position `start` on, given those before it."""

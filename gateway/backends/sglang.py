@@ -109,6 +109,10 @@ class SGLang(Server):
         """Ask the server's own health route."""
         await self._http.ping("/health_generate")  # Unlike /health, this reaches the scheduler, also through a router.
 
+    async def reach(self) -> None:
+        """Ask for the list of models."""
+        await self._http.get("/v1/models")
+
     def release(self, session_id: str) -> None:
         """Drop the text of the session's last prompt."""
         self._prompts.release(session_id)

@@ -125,6 +125,10 @@ class VLLM(Server):
         """Ask the server's own health route."""
         await self._http.ping("/health")
 
+    async def reach(self) -> None:
+        """Ask for the list of models."""
+        await self._http.get("/v1/models")
+
     def release(self, session_id: str) -> None:
         """Drop the text of the session's last prompt."""
         self._prompts.release(session_id)

@@ -53,7 +53,9 @@ class Engine:
         """The monotonic time at which the problem began."""
         self.barred = False
         """Its weights failed the checks after an update."""
-        self._calls: set[asyncio.Timeout] = set()
+        self._calls: dict[asyncio.Timeout, str] = {}
+        """What can cut each running call short, and the call's session."""
+        self._back_at = 0.0
         self._silent_since = 0.0
         self._is_down = False
         self._cut_after = 0.0
@@ -77,7 +79,7 @@ class Engine:
 
     @property
     def silent_seconds(self) -> float:
-        """How long calls have been outstanding with none coming back."""
+        """How long calls have been outstanding with no sign of life."""
         return time.monotonic() - self._silent_since if self._calls else 0.0
 
     @property
@@ -99,9 +101,21 @@ class Engine:
         self.sessions.discard(session_id)
         self.backend.release(session_id)
 
-    def forgive_silence(self) -> None:
-        """Count its silence from now, because until now it was expected."""
+    def is_working_for(self, session_id: str) -> bool:
+        """Whether one of its running calls is this session's."""
+        return session_id in self._calls.values()
+
+    def down_seconds_since(self, moment: float) -> float:
+        """How much of the time since the monotonic `moment` fell into its last outage that is over."""
+        return max(0.0, self._back_at - max(moment, self.problem_since))
+
+    def heard_from(self) -> None:
+        """Count its silence from now, because it has just shown that it is alive."""
         self._silent_since = time.monotonic()
+
+    def forgive_silence(self, seconds: float) -> None:
+        """Take a pause of so many seconds out of its silence, since it was expected to be silent then."""
+        self._silent_since = min(self._silent_since + seconds, time.monotonic())
 
     def cut_calls(self, spent_patience: float) -> None:
         """Fail the calls that it is silent on. With no `spent_patience` they are repeated, and otherwise given up."""
@@ -115,8 +129,10 @@ class Engine:
 
         `since` is given for an engine that has stopped answering, and is the monotonic time at which it did.
         """
-        if not self.problem:
+        if problem and not self.problem:
             self.problem_since = since or time.monotonic()
+        if self._is_down and not problem:
+            self._back_at = time.monotonic()
         self._is_down = bool(problem) and (self._is_down or since is not None)
         self.problem = problem
         self.barred = barred
@@ -142,7 +158,7 @@ class Engine:
         call = asyncio.timeout(None)
         try:
             async with call:
-                self._calls.add(call)
+                self._calls[call] = job.session_id
                 answer = await self._generate(job, on_tokens and partial(self._hear, on_tokens))
         except TimeoutError:
             cause = f"The engine {self.name} went silent on the call. {self.problem or ''}".strip()
@@ -150,12 +166,12 @@ class Engine:
                 raise OutOfPatience.of(cause, self._cut_after) from None
             raise EngineUnavailable(cause) from None
         finally:
-            self._calls.discard(call)
-        self._silent_since = time.monotonic()
+            self._calls.pop(call, None)
+        self.heard_from()
         return answer
 
     def _hear(self, on_tokens: OnTokens, token_ids: Sequence[int]) -> None:
-        self._silent_since = time.monotonic()
+        self.heard_from()
         on_tokens(token_ids)
 
     async def _generate(self, job: Job, on_tokens: OnTokens | None) -> tuple[Generation, Bracket | None]:

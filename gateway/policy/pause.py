@@ -52,12 +52,14 @@ class Gate:
         """Record the label of the new weights. With None, the last one stands."""
         self.version = version or self.version
 
-    def open(self) -> None:
-        """Let the held calls go on."""
+    def open(self) -> float:
+        """Let the held calls go on. Gives the length of the pause that this ends, or 0 if there was none."""
+        pause_seconds = self.paused_seconds - self._paused_before
         self._paused_before = self.paused_seconds
         self._paused_at = None
         self._weights_may_change = False
         self._wake()
+        return pause_seconds
 
     async def wait_until_open(self) -> None:
         """Wait out a pause."""

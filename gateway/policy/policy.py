@@ -13,7 +13,6 @@ from gateway.policy.pool import Pool
 from gateway.policy.slots import Slots
 from gateway.settings import ENGINE_PATIENCE, MAX_RUNNING_TURNS
 from gateway.templates.model import ChatModel
-from recorder.errors import TokentapeError
 
 log = logging.getLogger("tokentape")
 
@@ -142,7 +141,7 @@ class Policy:
         while name not in self.pool.engines:
             try:
                 await self.add_engine(name, await connect(), labels)
-            except TokentapeError as error:
+            except Exception as error:  # Whatever answers at that address, the tries have to go on.
                 if not (first_try.done() or isinstance(error, EngineUnavailable)):
                     first_try.set_exception(error)
                 elif str(error) != self._absences[name]:

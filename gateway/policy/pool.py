@@ -85,6 +85,10 @@ class Pool:
             self._gate.close()
             self.health_changed()
             await self._save_state(paused=True)
+        if drain_seconds != 0:  # Calls on an engine that is down would never end, so they are repeated later.
+            for engine in self._watches:
+                if engine.is_down:
+                    engine.cut_calls(0)
         await self._gate.drain(drain_seconds)
 
     async def resume(self, version: str | None, check: bool) -> None:
@@ -93,7 +97,7 @@ class Pool:
             self._gate.announce(version)
             self.checks_weights = check
             if check:
-                await asyncio.gather(*(watch.check_weights() for watch in self._watches.values()))
+                await asyncio.gather(*(self._watches[engine].check_weights() for engine in self.engines.values()))
             try:
                 await self._save_state(paused=False)
             finally:
@@ -109,12 +113,10 @@ class Pool:
             await self._save(SavedState(paused, self._gate.version, self.checks_weights))
 
     def _open_gate(self) -> None:
-        was_paused = self._gate.paused
-        self._gate.open()
+        pause_seconds = self._gate.open()
         self.health_changed()
         for engine, watch in self._watches.items():
-            if was_paused:
-                engine.forgive_silence()
+            engine.forgive_silence(pause_seconds)
             watch.look_again()
 
     # The engines
@@ -137,7 +139,6 @@ class Pool:
         engine = self.engines.pop(name, None)
         if not engine:
             raise NotFound(f"There is no engine {name!r} in the pool.")
-        self._watches.pop(engine).stop()
         if engine.is_down:
             engine.cut_calls(0)
         self._leaving[engine] = asyncio.create_task(self._close_when_idle(engine))
@@ -161,6 +162,7 @@ class Pool:
         await asyncio.sleep(_LINGER_SECONDS)
         while engine.running:  # noqa: ASYNC110
             await asyncio.sleep(_LINGER_SECONDS)
+        self._watches.pop(engine).stop()
         await engine.backend.close()
         del self._leaving[engine]
 
@@ -221,14 +223,15 @@ class Pool:
     async def diagnose(self, engine: Engine) -> None:
         """Wait until it is known whether an engine on which a call has failed is down."""
         if watch := self._watches.get(engine):
-            await asyncio.shield(watch.diagnose())
+            await asyncio.wait([watch.diagnose()])
 
     def is_frozen_under(self, session_id: str) -> asyncio.Task[bool] | None:
         """Ask whether the engine that a session has been waiting for is frozen. None if it wasn't waiting for one."""
-        home = self._homes.get(session_id)
-        if home and home.running and home in self._watches:
-            return self._watches[home].is_frozen()
-        return None
+        working = [engine for engine in self._watches if engine.is_working_for(session_id)]
+        if not working:
+            return None
+        likeliest = max(working, key=lambda engine: (engine.is_down, engine.silent_seconds))
+        return self._watches[likeliest].is_frozen()
 
     # Calls
 
@@ -259,7 +262,7 @@ class Pool:
 
     def _choose(self, session_id: str, failed_on: list[Engine]) -> Engine:
         home = self._homes.get(session_id)
-        if home and home in self._watches and not home.problem and home not in failed_on:
+        if home and home not in self._leaving and not home.problem and home not in failed_on:
             return home
         if outage := self.outage:
             raise EngineUnavailable(outage)

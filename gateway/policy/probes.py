@@ -2,10 +2,11 @@
 
 import asyncio
 from collections import Counter
+from collections.abc import Awaitable
 from statistics import fmean
 
 from gateway.backends import evidence
-from gateway.backends.base import Backend, Generation, Job
+from gateway.backends.base import Backend, Generation, Job, Server
 from gateway.errors import BadEvidence, EngineError, EngineUnavailable
 from gateway.options import PLAIN, LoopGuard
 from gateway.policy.convention import PROBE_TEXT
@@ -26,9 +27,19 @@ _LOWEST_MEAN_LOGPROB = -5.0  # Of the likeliest tokens. Working models stay abov
 
 async def ping(backend: Backend) -> None:
     """Ask the engine whether it is alive, which a busy one answers too. Raises `EngineUnavailable` if it isn't."""
+    await _promptly(backend.ping())
+
+
+async def reach(backend: Backend) -> None:
+    """Raise `EngineUnavailable` if a server doesn't answer at all. This asks nothing of its GPU."""
+    if isinstance(backend, Server):
+        await _promptly(backend.reach())
+
+
+async def _promptly(probe: Awaitable[None]) -> None:
     try:
         async with asyncio.timeout(PING_SECONDS):
-            await backend.ping()
+            await probe
     except TimeoutError:
         raise EngineUnavailable(f"The engine didn't answer a health probe in {PING_SECONDS:g} seconds.") from None
 

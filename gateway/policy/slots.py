@@ -8,7 +8,6 @@ from weakref import WeakValueDictionary
 
 class _Share:
     def __init__(self, most_calls: int) -> None:
-        self.calls = 0
         self.allowance = asyncio.Semaphore(most_calls)
         self.place_in_queue = asyncio.Lock()
 
@@ -27,19 +26,16 @@ class Slots:
 
     @asynccontextmanager
     async def holding(self, session_id: str, excuse: Callable[[], AbstractContextManager[None]]) -> AsyncIterator[None]:
-        """Hold a slot during the block. `excuse` is entered around a wait that is only the other sessions' doing."""
+        """Hold a slot during the block. `excuse` is entered around a wait for slots that other sessions hold."""
         share = self._shares.get(session_id)
         if share is None:
             share = _Share(self._most_for_one)
             self._shares[session_id] = share
         async with share.allowance:
-            async with share.place_in_queue:
-                is_crowded_out = self._free.locked() and not share.calls
-                with excuse() if is_crowded_out else nullcontext():
+            with excuse() if self._free.locked() else nullcontext():
+                async with share.place_in_queue:
                     await self._free.acquire()
-            share.calls += 1
             try:
                 yield
             finally:
-                share.calls -= 1
                 self._free.release()

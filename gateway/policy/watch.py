@@ -13,7 +13,7 @@ from typing import Protocol
 from gateway.errors import EngineError, EngineUnavailable, SetupError
 from gateway.policy.engine import Engine
 from gateway.policy.pause import Gate
-from gateway.policy.probes import check_answers, check_weights, ping
+from gateway.policy.probes import check_answers, check_weights, ping, reach
 from gateway.templates.model import ChatModel
 
 log = logging.getLogger("tokentape")
@@ -57,9 +57,10 @@ class Watch:
         self._watching = asyncio.create_task(self._watch_forever())
 
     def stop(self) -> None:
-        """Stop watching. A probe that is under way ends by itself, since a request may be waiting for it."""
-        if self._watching:
-            self._watching.cancel()
+        """Stop watching, and stop any probe that is under way."""
+        for task in (self._watching, self._diagnosis, self._pinging):
+            if task:
+                task.cancel()
 
     def look_again(self) -> None:
         """Probe an engine that is down now, without waiting for the next round."""
@@ -103,7 +104,11 @@ class Watch:
     async def _watch_until_down(self) -> None:
         while not self._engine.problem:
             await self._sleep(SILENCE_SECONDS)
-            if self._engine.silent_seconds >= SILENCE_SECONDS and not self._gate.paused:
+            if self._gate.paused or self._engine.problem:
+                continue
+            if not self._engine.running:
+                await self._reach()
+            elif self._engine.silent_seconds >= SILENCE_SECONDS:
                 await asyncio.shield(self.is_frozen())
 
     async def _watch_until_back(self) -> None:
@@ -120,6 +125,15 @@ class Watch:
                 await self._look_again.wait()
         self._look_again.clear()
 
+    async def _reach(self) -> None:
+        """An idle engine isn't made to sample, since a trainer may have taken its weights off the GPU."""
+        since = time.monotonic()
+        try:
+            await reach(self._engine.backend)
+        except EngineUnavailable as fault:
+            if not self._gate.paused:
+                self._set_down(fault, since)
+
     async def _ping(self) -> bool:
         paused_before = self._gate.paused_seconds
         silent_since = time.monotonic() - self._engine.silent_seconds
@@ -129,6 +143,7 @@ class Watch:
             if self._gate.paused_seconds == paused_before:  # An engine may well be silent while it is updated.
                 self._set_down(fault, silent_since)
             return True
+        self._engine.heard_from()
         return False
 
     async def _diagnose(self) -> None:

@@ -53,6 +53,10 @@ class SessionClock:
             self._excused += max(0.0, now - max(since, self._excused_until))
             self._excused_until = now
 
+    def give_back_since_last_use(self, wall_seconds: float) -> None:
+        """Excuse the `wall_seconds` since the last write, since a crash loses the record of a wait in progress."""
+        self._excused += max(0.0, wall_seconds - self.held_since_last_use)
+
     def mark_use(self) -> ClockMarks:
         """Start the idle time anew, and give what the store has to keep."""
         self._held_at_last_use = self._held.seconds

@@ -18,6 +18,7 @@ class Arrival:
 
     Such a request may be the policy's own, sent with the key that it found in its sandbox.
     """
+    replays_a_reply: bool = False
 
 
 class _Latest(NamedTuple):
@@ -38,6 +39,7 @@ class Endings:
         self._side_call = _Latest(_LATER_BEFORE_THE_RESTART, stored.side_call)
         self._stray = _Latest(_LATER_BEFORE_THE_RESTART, stored.stray)
         self._refusal = _Latest(_LATER_BEFORE_THE_RESTART, stored.refusal)
+        self._refused: Arrival | None = None
         self._interruption = stored.interruption
         self._last_continuation = _BEFORE_THE_RESTART
 
@@ -56,6 +58,8 @@ class Endings:
         """Record a request's ending, or with None that it ended well. A second call for one request corrects it."""
         if arrival.is_side_call:
             self._side_call = _later(self._side_call, arrival, ending)
+            if ending is None and self._refused and self._refused.is_side_call:
+                self._refusal = _later(self._refusal, arrival, None)
             return
         self._request = _later(self._request, arrival, ending)
         self._interruption = None
@@ -66,12 +70,15 @@ class Endings:
         """Record an ending that any request can bring about: a hang-up, or a 500 from a healthy engine."""
         if not arrival.is_stray:
             self.ended(arrival, ending)
-        elif ending is not Reason.HANG_UP:  # That is no excuse for anything, so it mustn't displace one.
+        elif ending is not Reason.HANG_UP or arrival.number == self._stray.number:
+            # A plain hang-up excuses nothing, so it displaces no other request's excuse.
             self._stray = _later(self._stray, arrival, ending)
 
     def refused(self, arrival: Arrival, reason: Reason) -> None:
         """Record a request that was refused for what it asked, or for its own session's flood."""
-        self._refusal = _later(self._refusal, arrival, reason)
+        if arrival.number >= self._refusal.number:
+            self._refusal = _Latest(arrival.number, reason)
+            self._refused = arrival
         if not arrival.is_side_call and reason is not Reason.SESSION_BUSY:
             self._interruption = None
 
@@ -79,8 +86,9 @@ class Endings:
         return latest.reason if latest.number > self._request.number else None
 
     def _standing_refusal(self) -> Reason | None:
-        if self._refusal.reason is Reason.SESSION_BUSY:
-            # The rest of a flood goes on being served, and that mustn't hide what the flood did to the harness.
+        was_in_a_conversation = self._refused and self._refused.replays_a_reply
+        if was_in_a_conversation or self._refusal.reason is Reason.SESSION_BUSY:
+            # A stray request that is served, such as the rest of a flood, mustn't hide what the harness met.
             superseded_by = self._last_continuation
         else:
             superseded_by = self._request.number

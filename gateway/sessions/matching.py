@@ -50,15 +50,12 @@ def find_match(tree: Tree, request: Request, last: Match | None = None) -> Match
     return Match(tree.path(parent), conversation[depth:], conversation)
 
 
-def is_stray(tree: Tree, request: Request, match: Match) -> bool:
-    """Whether a request has nothing to do with what the session has sampled, and isn't labelled a compaction.
-
-    One whose history was changed matches no turn, but it isn't stray as long as it replays one of the replies.
-    """
-    if match.path or request.is_compaction or not len(tree):
-        return False
+def replays_a_reply(tree: Tree, match: Match) -> bool:
+    """Whether a request holds one of the session's replies. It may, and match no turn, if its history was changed."""
+    if match.path:
+        return True
     replayed = {_identity(message) for message in match.new if message.role == "assistant"}
-    return not any(_identity(turn.reply) in replayed for turn in tree)
+    return bool(replayed) and any(_identity(turn.reply) in replayed for turn in tree)
 
 
 def _identity(reply: Message) -> str:

@@ -52,7 +52,7 @@ class OpenSession:
         self.sampling = Sampling.model_validate(record.sampling)
         self.options = SessionOptions.model_validate(record.options)
         self.attempts = Attempts(self.tree)
-        self.clock = SessionClock(record.clock, held)
+        self.clock = _restored_clock(record, self.options, held)
         self.requests = Requests(record.evidence, self.clock, self.count, self.save_soon)
         self.metrics = metrics
         self.log = logging.LoggerAdapter(logging.getLogger("tokentape"), {"session": record.id})
@@ -264,6 +264,14 @@ class OpenSession:
     def _log_failure(self, write: asyncio.Future[None]) -> None:
         if not write.cancelled() and (error := write.exception()):
             self.log.error("%s", error)
+
+
+def _restored_clock(record: SessionRecord, options: SessionOptions, held: HeldTime) -> SessionClock:
+    clock = SessionClock(record.clock, held)
+    if options.clock == "agent" and record.evidence.interruption is Reason.GATEWAY_CRASHED:
+        last_written_at = record.expires_at - options.idle_timeout
+        clock.give_back_since_last_use(time.time() - last_written_at)
+    return clock
 
 
 def _without_extras(turn: Turn) -> Turn:

@@ -25,6 +25,7 @@ _FAULTS = (
     Reason.MODEL_CHANGED,
     Reason.TEMPLATE_DRIFT,
 )
+_LIMITS_THAT_REFUSE = (Reason.CONTEXT_OVERFLOW, Reason.SESSION_LIMIT)
 _CUT_BY = {FinishReason.LENGTH: Reason.MAX_TOKENS, FinishReason.LOOP: Reason.LOOP}
 
 
@@ -51,7 +52,7 @@ def verdict(evidence: Evidence, finish: Finish, tree: Tree) -> tuple[Outcome, st
     crashed = evidence.interruption is Reason.GATEWAY_CRASHED
     stopped = evidence.interruption is Reason.GATEWAY_STOPPED
     meant_to_go_on = stopped and (gave_up or _last_reply_made_a_call(tree))
-    policys_failure = evidence.refusal or _flaw_of_last_main_reply(tree)
+    policys_failure = _refusal(evidence) or _flaw_of_last_main_reply(tree)
 
     table: list[tuple[object, Outcome, str | None]] = [
         (fault, Outcome.ABORTED, fault),
@@ -91,20 +92,39 @@ def _refuse_change(record: SessionRecord, name: str, standing: object, given: ob
         raise Conflict(f"Session {record.id} was finished with the {name} {standing}, which can't become {given}.")
 
 
+def _refusal(evidence: Evidence) -> Reason | None:
+    if evidence.last_request in _LIMITS_THAT_REFUSE:
+        return evidence.last_request
+    return evidence.refusal
+
+
 def _last_reply_made_a_call(tree: Tree) -> bool:
-    return any(turn.reply.calls for turn in _last_reply(tree, (Purpose.MAIN, Purpose.SUBAGENT)))
+    last_reply = _last_reply(tree, _replies(tree), (Purpose.MAIN, Purpose.SUBAGENT))
+    return any(turn.reply.calls for turn in last_reply)
 
 
 def _flaw_of_last_main_reply(tree: Tree) -> Reason | None:
-    for turn in _last_reply(tree, (Purpose.MAIN,)):
-        if flaw := limit_that_cut(turn) or turn.flaw:
-            return flaw
+    """Where there is a conversation, its last reply counts too, or a stray request after it would hide its flaw."""
+    replies = _replies(tree)
+    in_a_conversation = [turn for turn in replies if turn.parent or _has_history(turn)]
+    for candidates in (replies, in_a_conversation):
+        for turn in _last_reply(tree, candidates, (Purpose.MAIN,)):
+            if flaw := limit_that_cut(turn) or turn.flaw:
+                return flaw
     return None
 
 
-def _last_reply(tree: Tree, purposes: tuple[Purpose, ...]) -> list[Turn]:
-    """The choices of the last reply that the harness got in a conversation with one of these purposes."""
-    replies = [turn for turn in tree.trained() if "compaction_summary" not in turn.provenance]
+def _has_history(root: Turn) -> bool:
+    return any(message.role == "assistant" for message in root.context.replayed)
+
+
+def _replies(tree: Tree) -> list[Turn]:
+    """The turns that the harness got, oldest first."""
+    return [turn for turn in tree.trained() if "compaction_summary" not in turn.provenance]
+
+
+def _last_reply(tree: Tree, replies: list[Turn], purposes: tuple[Purpose, ...]) -> list[Turn]:
+    """The choices of the last of `replies` that belongs to a conversation with one of these purposes."""
     for last in reversed(replies):
         if tree.purpose_of(last) in purposes:
             return [turn for turn in replies if turn.request.id == last.request.id]

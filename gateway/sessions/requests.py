@@ -101,7 +101,8 @@ class Requests:
         self._endings.broke_off(arrival, ending)
 
     def hung_up_in_silence(self, arrival: Arrival, is_frozen: asyncio.Task[bool]) -> None:
-        """Record a hang-up once a probe has shown whether the engine was sampling a long reply, or was frozen."""
+        """Record a hang-up on an engine that may be frozen. It is excused unless a probe shows it was sampling."""
+        self._endings.broke_off(arrival, Reason.HANG_UP_WHILE_HELD)
         self._probes.add(is_frozen)
         is_frozen.add_done_callback(partial(self._probe_ended, arrival))
 

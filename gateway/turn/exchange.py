@@ -3,14 +3,14 @@
 import asyncio
 import time
 from collections.abc import Coroutine
-from dataclasses import replace
 from typing import Any
 
 from gateway.errors import CallFailed, CallTimedOut, GatewayError, SessionFinished
 from gateway.policy.policy import Policy
 from gateway.request import Reply, ReplyHeader, Request
 from gateway.sessions.attempts import Attempt
-from gateway.sessions.matching import Match, is_stray
+from gateway.sessions.endings import Arrival
+from gateway.sessions.matching import Match, replays_a_reply
 from gateway.sessions.open_session import OpenSession
 from gateway.sessions.outcome import limit_that_cut
 from gateway.turn.live import OnDelta
@@ -41,25 +41,20 @@ class Exchange:
         """Run the turn that answers the request. When the task that is returned ends, there is a `result`."""
         self._started_at = time.monotonic()
         self._held_before = self._policy.pool.held.seconds
-        self._arrival = self._session.requests.begin(self, self.request.purpose)
+        self._arrival: Arrival = self._session.requests.begin(self, self.request.purpose)
         task = asyncio.create_task(turn)
         task.add_done_callback(self._settle_failure)
         self._turn: asyncio.Future[Reply] = task
         return task
 
     def join(self, attempt: Attempt, match: Match) -> None:
-        """Wait for `attempt` from now on. The match shows what kind of request this is."""
+        """Wait for `attempt` from now on, and record what the match shows about the request."""
         self._attempt = attempt
         attempt.add_waiter()
-        session = self._session
-        request = self.request
-        purpose = session.tree.purpose(request.purpose, match.conversation, request.tools)
-        stray = is_stray(session.tree, request, match)
-        self._arrival = replace(self._arrival, is_side_call=purpose is Purpose.SIDE_CALL, is_stray=stray)
-        self._is_main_conversation = request.is_compaction or (purpose is Purpose.MAIN and not stray)
-        if self._is_main_conversation and session.options.clock == "agent":
-            session.requests.stop_the_clock_for(self)
-        session.mark_replayed(match)
+        self._classify(match)
+        if self._is_main_conversation and self._session.options.clock == "agent":
+            self._session.requests.stop_the_clock_for(self)
+        self._session.mark_replayed(match)
 
     def join_as_retry(self, attempt: Attempt, match: Match) -> None:
         """Wait for the attempt that an earlier, equal request began."""
@@ -114,6 +109,15 @@ class Exchange:
             attempt.stop()
         else:
             self._turn.cancel()
+
+    def _classify(self, match: Match) -> None:
+        tree = self._session.tree
+        request = self.request
+        purpose = tree.purpose(request.purpose, match.conversation, request.tools)
+        goes_on = replays_a_reply(tree, match)
+        is_stray = bool(len(tree)) and not goes_on and not request.is_compaction
+        self._arrival = Arrival(self._arrival.number, purpose is Purpose.SIDE_CALL, is_stray, goes_on)
+        self._is_main_conversation = request.is_compaction or (purpose is Purpose.MAIN and not is_stray)
 
     def _record_ending(self, delivered: bool, fault: Reason | None, has_hung_up: bool) -> None:
         requests = self._session.requests

@@ -2,6 +2,7 @@
 
 import asyncio
 import re
+import time
 from collections import Counter
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -149,6 +150,7 @@ class _Drafter:
                     return call, *await self._call(call, retries.failed_on)
                 except EngineUnavailable as error:
                     fault = error.with_traceback(None)
+            self._attempt.mark_delayed()
             plan = await retries.after(fault)
             if not self._rewind_live_text():
                 raise plan.final_error
@@ -172,11 +174,18 @@ class _Drafter:
 
     async def _call(self, call: Job, failed_on: list[Engine]) -> tuple[Engine, Generation]:
         on_tokens = self._live.feed if self._live else None
+        held = self._policy.pool.held
+        began_at = time.monotonic()
+        held_before = held.seconds
         try:
             engine, generation = await self._policy.pool.generate(call, on_tokens, failed_on)
         except EngineRefused as refusal:
             _blame_the_request(call, refusal)
             raise
+        # One engine of several may have frozen under the call and thawed, without the gateway being held.
+        lost_seconds = engine.down_seconds_since(began_at) - (held.seconds - held_before)
+        if lost_seconds > 0:
+            self._session.clock.give_back(held.serving_time() - lost_seconds)
         evidence.check(generation, call, self._policy.model.vocabulary.size)
         if generation.ending != "abort" and not generation.token_ids:
             raise BadEvidence("The engine finished without sampling a token.")

@@ -12,6 +12,8 @@ RETRY_DELAYS = (0.1, 0.5, 2.0)
 FIRST_BACKOFF_SECONDS = 0.1
 LONGEST_BACKOFF_SECONDS = 5.0
 
+_TRIES_THAT_MAY_BE_LONG = 8  # There is a bound, or a call that always fails slowly would be repeated for ever.
+
 
 @dataclass(frozen=True, slots=True)
 class Retry:
@@ -45,6 +47,7 @@ class Retries:
             await pool.wait_until_serving(self._start_patience())
         elif pool.is_paused:
             await pool.wait_until_serving(self._deadline or pool.unpaused_time() + pool.patience)
+        self._began_at = pool.unpaused_time()
         self._paused_before = pool.paused_seconds
         self._failures_before = len(self.failed_on)
 
@@ -53,6 +56,8 @@ class Retries:
         pool = self._pool
         if isinstance(fault, OutOfPatience):
             raise fault
+        if self._deadline is not None and len(self.failed_on) <= _TRIES_THAT_MAY_BE_LONG:
+            self._deadline += pool.unpaused_time() - self._began_at  # The time that it spent sampling wasn't a wait.
         reached_no_engine = len(self.failed_on) == self._failures_before
         met_a_pause = pool.paused_seconds > self._paused_before  # An engine that is being updated may well refuse.
         if reached_no_engine or met_a_pause or pool.has_healthy_engine(besides=self.failed_on):

@@ -77,6 +77,7 @@ class ScriptedEngine:
         """While this is cleared, every route is silent, as when the process is stopped."""
         self.thawed.set()
         self.requests = 0
+        """Calls and probes that have arrived, apart from those for the list of models."""
 
     def say(self, *texts, **details):
         """Script whole replies, which end their turn."""
@@ -109,7 +110,8 @@ class ScriptedEngine:
 
     @web.middleware
     async def _outage(self, request, handler):
-        self.requests += 1
+        if request.path != "/v1/models":
+            self.requests += 1
         await self.thawed.wait()
         if self.failing_with:
             return web.json_response({"error": {"message": "No available workers"}}, status=self.failing_with)

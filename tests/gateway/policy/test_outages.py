@@ -14,9 +14,10 @@ from recorder import TokentapeError
 from tests.support.engine import ScriptedEngine, Step
 from tests.support.models import qwen3
 from tests.support.processes import free_port
-from tests.support.rig import Rig, until, user
+from tests.support.rig import Rig, quick_rig, until, user
 
 HELLO = [user("Hello.")]
+SIDE = {"X-Tokentape-Purpose": "side_call"}
 
 
 @pytest.fixture
@@ -40,6 +41,19 @@ async def until_not_ready(rig):
 
 async def going_on(agent):
     return [*HELLO, await agent.chat(HELLO), user("More.")]
+
+
+async def frozen_under(rig, request):
+    """Freezes the first engine once the request has reached it, and waits until the gateway has noticed."""
+
+    async def is_down():
+        return (await rig.http.get("/policy")).json()["engines"][0]["problem"]
+
+    rig.engine.say("Done.", gate=rig.engine.thawed, damage=lambda *_: rig.engine.thawed.clear())
+    asking = asyncio.create_task(request)
+    await until(lambda: not rig.engine.script)
+    await until(is_down)
+    return asking
 
 
 def port_of(engine):
@@ -217,3 +231,127 @@ async def test_connections_to_an_engine_are_kept_alive(start, monkeypatch):
     await start()
     assert made[-1].getsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE)
     assert made[-1].getsockopt(socket.IPPROTO_TCP, socket.TCP_KEEPIDLE) == 30
+
+
+async def test_a_freeze_of_one_engine_of_two_is_given_back_to_the_sessions_on_it(quick_probes, rig, agent):
+    history = await going_on(agent)
+    await rig.another_engine()
+    main = await frozen_under(rig, agent.chat(history))
+    await asyncio.sleep(1.5)
+    rig.engine.thawed.set()
+    await main
+    assert await agent.uncharged() > 1.5
+
+
+async def test_a_call_left_on_a_frozen_engine_is_excused_although_its_session_has_moved(quick_probes, rig, agent):
+    history = await going_on(agent)
+    await rig.another_engine()
+    main = await frozen_under(rig, agent.post(messages=history))
+    await agent.chat([user("Title?")], headers=SIDE)
+    verdict = await agent.verdict(hit_limit=True, reason="time_limit")
+    await main
+    assert verdict == ("aborted", "hang_up_while_held")
+
+
+async def test_a_time_limit_that_falls_while_a_failed_engine_is_probed_aborts(rig, agent):
+    history = await going_on(agent)
+
+    def dying(_):
+        rig.engine.thawed.clear()
+        return Step("CUDA error", status=500)
+
+    rig.engine.improvise = dying
+    n = rig.engine.requests
+    main = asyncio.create_task(agent.post(messages=history))
+    await until(lambda: rig.engine.requests > n + 1)
+    verdict = await agent.verdict(hit_limit=True, reason="time_limit")
+    await main
+    assert verdict[0] == "aborted", verdict
+
+
+async def test_time_spent_sampling_between_two_faults_uses_up_no_patience(start):
+    rig = await start(engine_patience=1)
+    agent = await rig.session()
+    gate = asyncio.Event()
+    rig.engine.then("busy", status=503)
+    rig.engine.say("Long.", gate=gate, cut=True)
+    main = asyncio.create_task(agent.post(messages=HELLO))
+    await until(lambda: len(rig.engine.log) == 2)
+    await asyncio.sleep(1.2)
+    gate.set()
+    response = await main
+    assert response.status_code == 200, response.text
+
+
+async def test_a_hang_up_in_a_freeze_stays_excused_if_the_gateway_stops_during_the_probe(tmp_path):
+    async with quick_rig(tmp_path / "tape", drain_timeout=0.05) as rig:
+        agent = await rig.session(id="cut")
+        history = await going_on(agent)
+        n = rig.engine.requests
+        rig.engine.thawed.clear()
+        main = asyncio.create_task(agent.post(messages=history))
+        await until(lambda: rig.engine.requests > n)
+        main.cancel()
+        await until(lambda: rig.engine.requests > n + 1)
+    async with quick_rig(tmp_path / "tape") as agent.rig:
+        assert (await agent.verdict())[0] == "aborted"
+
+
+async def test_a_call_on_a_frozen_engine_that_was_removed_moves_to_another(quick_probes, rig, agent):
+    history = await going_on(agent)
+    second = await rig.another_engine()
+    before = rig.engine.requests
+    rig.engine.thawed.clear()
+    asking = asyncio.create_task(agent.chat(history))
+    await until(lambda: rig.engine.requests > before)
+    await rig.http.delete("/engines", params={"url": rig.engine.url})
+    await asking
+    assert await agent.engines() == [rig.engine.url, second.url]
+
+
+async def test_a_freeze_is_dated_from_the_last_probe_that_passed(quick_probes, rig, agent):
+    bystander, gate, now = await rig.session(), asyncio.Event(), asyncio.get_running_loop().time
+    rig.engine.say("Long.", gate=gate)
+    asking = asyncio.create_task(agent.chat(HELLO))
+    await asyncio.sleep(1)
+    last_sign_of_life, before = now(), rig.engine.requests
+    await until(lambda: rig.engine.requests > before + 1)
+    rig.engine.thawed.clear()
+    await until_not_ready(rig)
+    assert await bystander.uncharged() <= now() - last_sign_of_life
+    rig.engine.thawed.set()
+    gate.set()
+    await asking
+
+
+async def test_an_idle_engine_that_goes_away_is_noticed_and_asked_what_it_is_when_it_returns(quick_probes, rig, agent):
+    await rig.engine.stack.aclose()
+    await until_not_ready(rig)
+    rig.engine.context_length = 500
+    async with rig.engine.serving(port_of(rig.engine)):
+        await agent.chat(HELLO)
+    assert rig.engine.log[0].params["max_new_tokens"] < 500
+
+
+async def test_a_pause_that_waits_does_not_wait_for_a_frozen_engine(quick_probes, rig, agent):
+    before = rig.engine.requests
+    rig.engine.thawed.clear()
+    asking = asyncio.create_task(agent.chat(HELLO))
+    await until(lambda: rig.engine.requests > before)
+    await until_not_ready(rig)
+    assert (await rig.control("/policy/pause", wait=True))["running"] == 0
+    rig.engine.thawed.set()
+    await rig.control("/policy/resume")
+    await asking
+
+
+async def test_frequent_updates_do_not_renew_the_patience_with_a_frozen_engine(quick_probes, start):
+    rig = await start(engine_patience=1)
+    agent = await rig.session()
+    rig.engine.thawed.clear()
+    asking = asyncio.create_task(agent.post(messages=HELLO))
+    for _ in range(20):
+        await asyncio.wait([asking], timeout=0.7)
+        await rig.control("/policy/pause")
+        await rig.control("/policy/resume")
+    assert asking.result().status_code == 503

@@ -1,6 +1,7 @@
 """A time limit is charged for what the agent did with its time."""
 
 import asyncio
+import shutil
 
 import pytest
 
@@ -104,3 +105,16 @@ async def test_pauses_and_the_gateways_own_downtime_stay_given_back_after_a_rest
     async with quick_rig(tmp_path) as agent.rig:
         assert await agent.uncharged() >= paused + 2
         await agent.chat(HELLO)
+
+
+async def test_a_wait_that_a_crash_cut_stays_given_back(tmp_path):
+    async with quick_rig(tmp_path / "tape") as rig:
+        agent = await rig.session(clock="agent")
+        request, gate = await waiting(agent, [*HELLO, await agent.chat(HELLO), user("More.")])
+        await asyncio.sleep(2.5)  # Past a beat, or all of it would pass for downtime.
+        before = await agent.uncharged()
+        shutil.copytree(tmp_path / "tape", tmp_path / "as a kill leaves it")
+        gate.set()
+        await request
+    async with quick_rig(tmp_path / "as a kill leaves it") as agent.rig:
+        assert await agent.uncharged() >= before

@@ -5,6 +5,11 @@ import json
 
 import pytest
 
+from gateway.options import Finish
+from gateway.sessions.outcome import verdict
+from recorder.evidence import Evidence
+from recorder.terms import Reason
+from recorder.tree import Tree
 from tests.support.rig import TOOLS, call, quick_rig, results, until, user
 from trainer_bridge import export
 
@@ -283,3 +288,31 @@ async def test_a_request_that_a_stop_cut_aborts_also_for_a_reader_of_the_store(t
     (tmp_path / "rewards.csv").write_text("session_id,reward\ncut,0\nidle,1\n")
     summary = export(tmp_path / "tape", tmp_path / "rows.jsonl", rewards=tmp_path / "rewards.csv")
     assert (summary.sessions, summary.abort_reasons) == (1, {"gateway_stopped": 1})
+
+
+async def test_a_side_calls_400_that_its_retry_got_over_excuses_no_later_failure(rig, agent):
+    await agent.chat(HELLO, tools=TOOLS)
+    title = [user("Title?")]
+    assert (
+        await agent.post(
+            messages=title, tools=TOOLS, tool_choice="required", headers={"X-Tokentape-Purpose": "side_call"}
+        )
+    ).status_code == 400
+    await agent.chat(title, headers={"X-Tokentape-Purpose": "side_call"})
+    assert await agent.verdict(agent_failed=True, reason="sandbox died") == ("aborted", "sandbox died")
+
+
+@pytest.mark.parametrize("reason", ["malformed_call", "context_overflow"])
+async def test_a_stray_request_that_is_served_hides_no_failure_of_the_policys(rig, agent, reason):
+    rig.engine.say(call("./send-a-request-soon &"), call(arguments="{broken"))
+    reply = await agent.chat(HELLO, tools=TOOLS)
+    result = "a " * 200_000 if reason == "context_overflow" else "ok"
+    await agent.post(messages=[*HELLO, reply, *results(reply, result)], tools=TOOLS)
+    rig.engine.script.clear()
+    await agent.chat(STRAY, tools=TOOLS)
+    assert await agent.verdict(**FAILED) == ("truncated", reason)
+
+
+def test_an_overflow_that_the_first_release_recorded_still_truncates_an_agent_that_failed():
+    migrated = Evidence(last_request=Reason.CONTEXT_OVERFLOW)
+    assert verdict(migrated, Finish(agent_failed=True), Tree()) == ("truncated", "context_overflow")
