@@ -233,7 +233,8 @@ async def test_connections_to_an_engine_are_kept_alive(start, monkeypatch):
     assert made[-1].getsockopt(socket.IPPROTO_TCP, socket.TCP_KEEPIDLE) == 30
 
 
-async def test_a_freeze_of_one_engine_of_two_is_given_back_to_the_sessions_on_it(quick_probes, rig, agent):
+async def test_a_freeze_of_one_engine_of_two_is_given_back_to_the_sessions_on_it(quick_probes, rig, agent, monkeypatch):
+    monkeypatch.setattr("gateway.policy.watch.MOVE_SECONDS", 60)
     history = await going_on(agent)
     await rig.another_engine()
     main = await frozen_under(rig, agent.chat(history))
@@ -243,7 +244,10 @@ async def test_a_freeze_of_one_engine_of_two_is_given_back_to_the_sessions_on_it
     assert await agent.uncharged() > 1.5
 
 
-async def test_a_call_left_on_a_frozen_engine_is_excused_although_its_session_has_moved(quick_probes, rig, agent):
+async def test_a_call_left_on_a_frozen_engine_is_excused_although_its_session_has_moved(
+    quick_probes, rig, agent, monkeypatch
+):
+    monkeypatch.setattr("gateway.policy.watch.MOVE_SECONDS", 60)
     history = await going_on(agent)
     await rig.another_engine()
     main = await frozen_under(rig, agent.post(messages=history))
