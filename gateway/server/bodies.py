@@ -1,5 +1,6 @@
 """The bodies of control routes."""
 
+from functools import cache
 from typing import Any, TypeVar
 
 import msgspec
@@ -32,6 +33,7 @@ async def json_object(http: Request) -> dict[str, Any]:
         raise InvalidRequest(f"The body has to be a JSON object, with finite numbers only: {error}.") from None
 
 
+@cache
 def takes(body: type[BaseModel]) -> dict[str, Any]:
     """Describe for OpenAPI a body that the route reads itself. OpenAPI has no local definitions, so they go inline."""
     schema = body.model_json_schema()
