@@ -51,7 +51,7 @@ BYTES_A_TOKEN = 8
 TOO_DEEP = f"The JSON is nested more than {NESTING} levels deep."
 
 _OWN_FILES = 128  # For the store, the event loop, logs and probes.
-_CHUNK_BYTES = 1 << 20
+_CHUNK_BYTES = 1 << 17
 _NOT_PUNCTUATION = bytes(byte for byte in range(256) if byte not in b'"[]{},')
 
 _DEPTH_CHANGE = np.zeros(256, np.int8)  # Indexed by byte.

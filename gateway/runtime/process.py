@@ -17,6 +17,9 @@ log = logging.getLogger("tokentape")
 
 TRIM_SECONDS = 3.0
 
+_M_TRIM_THRESHOLD = -1  # The numbers of glibc's options for mallopt.
+_M_MMAP_THRESHOLD = -3
+
 
 def serve_until_signalled(server: AbstractAsyncContextManager[str], on_ready: Callable[[str], object]) -> None:
     """Run a server until SIGINT or SIGTERM, in a process that is tuned for it.
@@ -31,6 +34,7 @@ def serve_until_signalled(server: AbstractAsyncContextManager[str], on_ready: Ca
         async with server as url:
             gc.freeze()  # What is loaded by now stays, and needn't be walked by each collection.
             gc.set_threshold(20_000)
+            _keep_large_blocks_off_the_heap()
             sys.setswitchinterval(0.001)  # The loop waits this long for the GIL, whenever a thread has it.
             stop = asyncio.Event()
             for number in (signal.SIGINT, signal.SIGTERM):
@@ -49,6 +53,17 @@ def raise_the_file_limit() -> None:
     _, hard_limit = resource.getrlimit(resource.RLIMIT_NOFILE)
     with contextlib.suppress(ValueError):
         resource.setrlimit(resource.RLIMIT_NOFILE, (hard_limit, hard_limit))
+
+
+def _keep_large_blocks_off_the_heap() -> None:
+    """Have glibc return a large body's memory as soon as it is freed.
+
+    By itself it adapts to large blocks, and then keeps up to 64 MiB for each thread, which trimming doesn't reach.
+    """
+    set_option = getattr(ctypes.CDLL(None), "mallopt", None)
+    if set_option:
+        set_option(_M_MMAP_THRESHOLD, 4 << 20)
+        set_option(_M_TRIM_THRESHOLD, 8 << 20)
 
 
 async def _give_freed_memory_back() -> None:

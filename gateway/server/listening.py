@@ -15,6 +15,7 @@ from gateway.server.acceptor import Acceptor
 from gateway.server.connection import Connection
 
 _IDLE_CONNECTION_SECONDS = 120  # Longer than clients keep theirs, so none is closed under a request.
+_SILENT_CONNECTION_SECONDS = 30
 _BACKLOG = 65_535  # The system lowers this to its own maximum.
 
 
@@ -62,6 +63,8 @@ async def serving(app: ASGIApp, listener: socket.socket, drain_seconds: float) -
     state = server.server_state
     acceptor = Acceptor(listener, partial(Connection, config, state, {}), cast(set[Connection], state.connections))
     running = asyncio.create_task(server.serve(sockets=[]))  # It keeps the Date header current, and drains at the end.
+    if hasattr(socket, "TCP_DEFER_ACCEPT"):  # Linux then keeps a connection that has sent nothing, at no cost in files.
+        listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_DEFER_ACCEPT, _SILENT_CONNECTION_SECONDS)
     listener.listen(_BACKLOG)
     acceptor.start()
     try:

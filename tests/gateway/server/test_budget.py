@@ -318,6 +318,7 @@ REFUSED = {
     ),
     "unknown_previous_response": ("responses", f'{{"input": {TOO_LONG}, "previous_response_id": "a"}}', 400),
     "too_many_messages": ("chat/completions", json.dumps({"messages": [user("")] * 20_001}), 413),
+    "too_many_values": ("chat/completions", f"[{'0,' * 1_100_000}0]", 413),
     "counted": ("messages/count_tokens", f'{{"messages": {TOO_LONG}}}', 400),
 }
 

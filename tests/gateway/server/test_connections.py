@@ -154,7 +154,6 @@ async def test_a_reply_that_nobody_reads_stays_in_flight_until_its_time_is_up(si
 @pytest.mark.parametrize(
     "sent",
     [
-        pytest.param(b"", id="nothing"),
         pytest.param(GET, id="half_a_head"),
         pytest.param(GET + b"\r\n", id="one_request"),
         pytest.param(b"POST /wait HTTP/1.1\r\nContent-Length: 9\r\n\r\n{", id="half_a_body"),
@@ -171,6 +170,15 @@ async def test_idle_connections_give_way_and_admitted_ones_do_not(site, sent):
     await idle[0].until_closed()
     admitted.send(b"}")
     assert await admitted.status() == 200
+
+
+@pytest.mark.usefixtures("room_for_four")
+async def test_connections_that_are_slow_to_send_anything_take_no_room_and_are_not_closed(site):
+    silent = [await site.connect() for _ in range(8)]
+    await asyncio.sleep(3 * acceptor.IDLE_SECONDS)
+    for wire in silent:
+        wire.begin("/", 0)
+        assert await wire.status() == 200
 
 
 @pytest.mark.usefixtures("room_for_four")

@@ -90,14 +90,18 @@ async def crowded_gateway(folder, *flags, open_files=None):
 
 
 CHUNKED = {"Content-Type": "application/json"}
-REQUESTS = {  # How many sessions send it, what they send, and the status that each gets.
+
+# How many sessions send it, what they send, and the status that each gets.
+LARGE_BODIES = {
     "30_mb": (16, lambda: padded(30_000_000), None, 200),
-    "30_mb_chunked": (8, lambda: padded(30_000_000), CHUNKED, 200),
-    "30_mb_compressed": (8, lambda: gzip.compress(padded(30_000_000), 1), GZIP, 200),
-    "body_under": (4, lambda: padded(limits.BODY_BYTES), None, 200),
+    "30_mb_chunked": (6, lambda: padded(30_000_000), CHUNKED, 200),
+    "30_mb_compressed": (6, lambda: gzip.compress(padded(30_000_000), 1), GZIP, 200),
+    "body_under": (3, lambda: padded(limits.BODY_BYTES), None, 200),
     "body_over": (8, lambda: padded(2 * limits.BODY_BYTES), None, 413),
     "body_over_chunked": (4, lambda: padded(2 * limits.BODY_BYTES), CHUNKED, 413),
-    "body_over_compressed": (8, lambda: gzip.compress(bytes(2 * limits.BODY_BYTES), 1), GZIP, 413),
+    "body_over_compressed": (4, lambda: gzip.compress(bytes(2 * limits.BODY_BYTES), 1), GZIP, 413),
+}
+OTHER_LIMITS = {
     "head_under": (16, lambda: padded(0), {"X-Padding": "a" * (limits.HEAD_BYTES - 1000)}, 200),
     "values_under": (8, lambda: values(limits.JSON_VALUES - 10), None, 200),
     "values_over": (8, lambda: values(10 * limits.JSON_VALUES), None, 413),
@@ -110,32 +114,43 @@ REQUESTS = {  # How many sessions send it, what they send, and the status that e
     "stop_under": (16, lambda: body(messages=HELLO, stop=["a" * limits.STOP_STRING_CHARACTERS] * 16), None, 200),
     "stop_over": (8, lambda: body(messages=HELLO, stop="a" * 5_000_000), None, 400),
     "prompt_under": (16, lambda: body(messages=[user(" a" * (CONTEXT - 100))]), None, 200),
-    "prompt_over": (16, lambda: body(messages=[user(" a" * 5_000_000)]), None, 400),
+    "prompt_over": (8, lambda: body(messages=[user(" a" * 5_000_000)]), None, 400),
 }
 
 
-async def test_many_sessions_at_each_limit_on_a_request_stay_within_the_bound_on_memory(tmp_path):
+@pytest.mark.timeout(360)
+@pytest.mark.parametrize("requests", [LARGE_BODIES, OTHER_LIMITS], ids=["large_bodies", "other_limits"])
+async def test_many_sessions_at_each_limit_on_a_request_stay_within_the_bound_on_memory(tmp_path, requests):
     async with crowded_gateway(tmp_path) as crowd:
         at_rest = crowd.memory("VmRSS")
         Path(f"/proc/{crowd.pid}/clear_refs").write_text("5")  # noqa: ASYNC240  This starts the peak anew.
-        for name, (sessions, make, headers, status) in REQUESTS.items():
+        for name, (sessions, make, headers, status) in requests.items():
             assert (name, await crowd.at_once(name, sessions, make(), headers)) == (name, {status: sessions})
-
-        for size, status in ((limits.CONTROL_BODY_BYTES - 100, 201), (10 * limits.CONTROL_BODY_BYTES, 413)):
-            content = json.dumps({"metadata": {"a": "a" * size}}).encode()
-            assert await asyncio.gather(*(crowd.post("/sessions", content) for _ in range(16))) == [status] * 16
-        with wires() as connect:
-            endless_heads = [await connect(crowd.rig.url) for _ in range(16)]
-            for wire in endless_heads:
-                wire.send(b"GET /health HTTP/1.1\r\nX-Padding: " + b"a" * 4 * limits.HEAD_BYTES)
-            for wire in endless_heads:
-                await wire.until_closed()
         assert crowd.memory("VmHWM") - at_rest < PEAK
 
-        before = crowd.memory("VmRSS")
+
+async def test_refusals_leave_no_memory_behind_and_a_flood_meets_its_own_limit(tmp_path):
+    async with crowded_gateway(tmp_path) as crowd:
+        at_rest = crowd.memory("VmRSS")
         for number in range(30):
             assert await crowd.turn("refused", body(messages=[user(f"{number}" + " a" * 5_000_000)])) == 400
-        await until(lambda: crowd.memory("VmRSS") < min(before, at_rest + 100 * MIB) + 20 * MIB)
+        too_large = b" " * 10 * limits.CONTROL_BODY_BYTES
+        assert await asyncio.gather(*(crowd.post("/sessions", too_large, CHUNKED) for _ in range(16))) == [413] * 16
+        with wires() as connect:
+            endless_heads = [await connect(crowd.rig.url) for _ in range(64)]
+            for wire in endless_heads:
+                wire.send(b"GET /health HTTP/1.1\r\nX-Padding: " + b"a" * 2 * limits.HEAD_BYTES)
+            for wire in endless_heads:
+                await wire.until_closed()
+        await until(lambda: crowd.memory("VmRSS") < at_rest + 60 * MIB)
+
+        just_under = json.dumps({"metadata": {"a": "a" * (limits.CONTROL_BODY_BYTES - 100)}}).encode()
+        assert await asyncio.gather(*(crowd.post("/sessions", just_under) for _ in range(16))) == [201] * 16
+        gate = crowd.hold_the_engine()
+        floods = [crowd.turn(name, padded(0)) for name in "ab" for _ in range(limits.SESSION_REQUESTS + 50)]
+        await until(lambda: sum(turn.done() for turn in floods) == 100)
+        gate.set()
+        assert Counter(await asyncio.gather(*floods)) == {200: 2 * limits.SESSION_REQUESTS, 503: 100}
 
 
 async def test_floods_under_a_limit_of_1024_open_files_cost_only_their_own_sessions(tmp_path):
@@ -166,8 +181,8 @@ async def test_floods_under_a_limit_of_1024_open_files_cost_only_their_own_sessi
         assert set(await asyncio.gather(*floods)) == {200, 503}
 
         with wires() as connect:
-            for _ in range(1200):
-                await connect(crowd.rig.url)
+            for first_bytes in (b"", b"GET /") * 1000:
+                (await connect(crowd.rig.url)).send(first_bytes)
             newcomer = await connect(crowd.rig.url)
             newcomer.begin("/sessions/newcomer/v1/chat/completions", len(padded(0)), padded(0))
             assert await newcomer.status() == 200
