@@ -4,7 +4,7 @@ BIN := .venv/bin
 OFFLINE := unshare --map-root-user --net sh -c 'ip link set lo up && exec "$$@"' sh
 PARALLEL_PYTEST := OMP_NUM_THREADS=1 $(BIN)/pytest -n 2 --dist worksteal
 
-.PHONY: install demo test test-fast lint test-engines test-harnesses test-trainers test-ray test-browser chaos soak fuzz bench
+.PHONY: install demo test test-fast lint test-routers test-engines test-harnesses test-trainers test-ray test-browser chaos soak fuzz bench
 
 install: .venv/.done
 
@@ -23,7 +23,10 @@ lint: install
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
-test-engines: install .venvs/sglang/.done .venvs/vllm/.done
+test-routers: install .venvs/routers/.done
+	$(OFFLINE) env $(PARALLEL_PYTEST) -m routers tests/routers $(ARGS)
+
+test-engines: install .venvs/sglang/.done .venvs/vllm/.done .venvs/routers/.done
 	$(BIN)/python -m tests.support.models
 	HF_HUB_OFFLINE=1 $(OFFLINE) $(BIN)/pytest -m engines -s $(ARGS)
 

@@ -75,3 +75,12 @@ async def rig(start):
 @pytest.fixture
 async def agent(rig):
     return await rig.session()
+
+
+@pytest.fixture
+async def stacks(tmp_path):
+    """Starts particular releases of engines, routers, and gateways in front of them."""
+    from tests.support.stacks import Stacks
+
+    async with AsyncExitStack() as stack:
+        yield Stacks(stack, tmp_path)

@@ -7,6 +7,9 @@ from typing import Any, Literal
 
 from numpy.typing import NDArray
 
+from gateway.backends.http import EngineHttp
+from gateway.backends.prompts import PromptWriter
+from gateway.backends.routers import Router, list_workers
 from gateway.options import Sampling
 from recorder.turn import TokenIds, VersionSpan
 
@@ -75,6 +78,8 @@ class Generation:
     """For each token, the ids that the sampler chose it from."""
     top: Sequence[list[tuple[int, float]]] = ()
     """For each token, the likeliest ids with their logprobs."""
+    final_version: str | None = None
+    """The label of the weights when the call ended, from an engine that gives only that. Earlier tokens may differ."""
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -143,11 +148,36 @@ class Backend(ABC):
 
 
 class Server(Backend):
-    """An engine that runs elsewhere, and can also score a prompt."""
+    """An engine that runs elsewhere, perhaps as one of several behind a `router`. It can also score a prompt."""
 
-    @abstractmethod
+    def __init__(self, http: EngineHttp, router: Router | None = None) -> None:
+        self.router = router
+        self._http = http
+        self._prompts = PromptWriter()
+
+    @property
+    def doubtful_fields(self) -> frozenset[str]:
+        """The fields of a call that the router's own release drops."""
+        return frozenset()
+
+    async def count_engines(self) -> int:
+        """How many engines serve at this address now."""
+        return len(await list_workers(self._http)) if self.router else 1
+
+    def release(self, session_id: str) -> None:
+        """Drop the text of the session's last prompt."""
+        self._prompts.release(session_id)
+
+    async def close(self) -> None:
+        """Close the connections to the server, which goes on running."""
+        await self._http.close()
+
     async def reach(self) -> None:
         """Call a route that needs no weights. Raise `EngineUnavailable`, or hang, if the server isn't there."""
+        if await self.count_engines() > 1:  # The router would ask only one of them, which says nothing of the rest.
+            return
+        is_passed_on = not self.router or self.router.passes_every_route
+        await self._http.get("/v1/models" if is_passed_on else "/get_model_info")
 
     @abstractmethod
     async def score(self, token_ids: TokenIds, start: int, adapter: str | None) -> list[float]:

@@ -4,30 +4,42 @@ from collections.abc import Callable
 
 from gateway.backends.base import Server
 from gateway.backends.http import EngineHttp
+from gateway.backends.routers import Router, find_router, list_workers
 from gateway.backends.sglang import SGLang
 from gateway.backends.vllm import VLLM
 from gateway.errors import SetupError
 
-BACKENDS: dict[str, Callable[[EngineHttp], Server]] = {"sglang": SGLang, "vllm": VLLM}
+BACKENDS: dict[str, Callable[[EngineHttp, Router | None], Server]] = {"sglang": SGLang, "vllm": VLLM}
 
 
 async def connect(url: str, kind: str | None, longest_silence: float, key: str | None = None) -> Server:
-    """The backend for the server at `url`. Without a `kind` from `BACKENDS`, the server is asked what it is."""
+    """The backend for the server or router at `url`. Without a `kind` from `BACKENDS`, it is asked what it is."""
     if not url.startswith(("http://", "https://")):
         raise SetupError(f"The engine's address must start with http:// or https://, and {url!r} doesn't.")
     if "@" in url:
         raise SetupError("An engine's address is recorded, so it can't hold a password. Give --engine-key.")
     http = EngineHttp(url, longest_silence, key)
     try:
-        kind = kind or await _stated_kind(http)
+        models = (await http.get("/v1/models")).get("data")
+        owner = str(models[0].get("owned_by")) if models else None
+        router = await find_router(http, owner)
+        kind = kind or await _stated_kind(http, owner, router)
         if kind not in BACKENDS:
             raise SetupError(f"Can't tell what the engine at {url} is. Give --backend {' or '.join(BACKENDS)}.")
+        if router and kind != "sglang" and not router.passes_every_route:
+            raise SetupError(router.without_token_route())
     except BaseException:
         await http.close()
         raise
-    return BACKENDS[kind](http)
+    return BACKENDS[kind](http, router)
 
 
-async def _stated_kind(http: EngineHttp) -> str | None:
-    models = (await http.get("/v1/models")).get("data")
-    return str(models[0].get("owned_by")) if models else None
+async def _stated_kind(http: EngineHttp, owner: str | None, router: Router | None) -> str | None:
+    if owner in BACKENDS:
+        return owner
+    if router:
+        runtimes = [worker.get("runtime_type") for worker in await list_workers(http)]  # Only smg states them.
+        return "vllm" if "vllm" in runtimes else "sglang"
+    if "model_path" in await http.get("/get_model_info"):
+        return "sglang"
+    return None

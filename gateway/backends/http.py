@@ -17,8 +17,14 @@ T = TypeVar("T")
 
 _QUERY_TIMEOUT = aiohttp.ClientTimeout(total=15)
 _OUTAGE_STATUSES = (408, 429, 502, 503, 504)
+_NO_ROUTE_STATUSES = (403, 404, 405, 501)
+_ROUTER_CANNOT_CONNECT = "error sending request for url"  # All three routers say this, under status 500.
 _KEEP_ALIVE = {"TCP_KEEPIDLE": 30, "TCP_KEEPINTVL": 10, "TCP_KEEPCNT": 3}
 _STICKY_HEADERS = ("X-SMG-Routing-Key", "X-SGL-Routing-Key", "X-Session-ID")  # Routers keep a session on one engine.
+
+
+class NoSuchRoute(EngineRefused):
+    """The server lacks the route that was called, or has it switched off."""
 
 
 class EngineHttp:
@@ -58,7 +64,7 @@ class EngineHttp:
         """Whether a POST route is switched on. It is sent an empty body, which it should find invalid."""
         try:
             async with self._client.post(self.url + path, json={}, timeout=_QUERY_TIMEOUT) as response:
-                return response.status not in (403, 404, 405)
+                return response.status not in _NO_ROUTE_STATUSES
         except (aiohttp.ClientError, TimeoutError) as error:
             raise self._unreachable(error) from error
 
@@ -72,10 +78,8 @@ class EngineHttp:
                 await self._pacer.make_way()
                 yield _decode(answer, shape)
                 return
-            async for line in _lines(response.content):
-                data = line.removeprefix(b"data:").strip()
-                if line.startswith(b"data:") and data != b"[DONE]":
-                    yield _decode(data, shape)
+            async for data in _events(response.content):
+                yield _decode(data, shape)
 
     async def close(self) -> None:
         """Close the connections."""
@@ -117,18 +121,23 @@ def failure(status: int, message: str) -> EngineError:
     if status == 401:
         return EngineError("The engine answered 401. Give its API key with --engine-key.")
     text = f"The engine answered {status}: {message.strip()[:1000]}"
-    if status in _OUTAGE_STATUSES:
+    if status in _NO_ROUTE_STATUSES:
+        return NoSuchRoute(text)
+    if status in _OUTAGE_STATUSES or (status == 500 and _ROUTER_CANNOT_CONNECT in message):
         return EngineUnavailable(text)
     if status >= 500:
         return CallFailed(text)
     return EngineRefused(text)
 
 
-def stream_failure(error: dict[str, Any] | str) -> EngineError:
-    """The error for an event. Once a stream has begun, engines send their errors that way, under status 200."""
+def stream_failure(error: dict[str, Any] | str, usual_status: int = 500) -> EngineError:
+    """The error for an event. Once a stream has begun, engines send their errors that way, under status 200.
+
+    `usual_status` is what this engine means by an error that has no code.
+    """
     details = error if isinstance(error, dict) else {"message": error}
     code = details.get("code")
-    return failure(code if isinstance(code, int) else 500, str(details.get("message")))
+    return failure(code if isinstance(code, int) else usual_status, str(details.get("message")))
 
 
 def _complaint(body: bytes) -> str:
@@ -146,12 +155,23 @@ def _decode(body: bytes, shape: type[T]) -> T:
         raise BadEvidence(f"The engine's answer can't be read: {error}.") from error
 
 
-async def _lines(content: aiohttp.StreamReader) -> AsyncIterator[bytes]:
-    """aiohttp's own line reader has a length limit, which SGLang's cumulative events pass."""
+async def _events(content: aiohttp.StreamReader) -> AsyncIterator[bytes]:
+    """The data of each event. aiohttp's own line reader has a length limit, which SGLang's cumulative events pass."""
     pending: list[bytes] = []
+    is_done = False
     async for chunk in content.iter_any():
         *ends, rest = chunk.split(b"\n")
         for end in ends:
-            yield b"".join([*pending, end])
+            line = b"".join([*pending, end])
             pending.clear()
+            data = line.removeprefix(b"data:").strip()
+            if data == b"[DONE]":
+                is_done = True
+            elif line.startswith(b"data:"):
+                yield data
         pending.append(rest)
+    unframed = b"".join(pending)
+    if unframed.startswith(b"{"):  # Early releases of vLLM's token route can't stream, and send their whole answer.
+        yield unframed
+    elif not is_done:
+        raise EngineUnavailable("The engine's answer ended before its generation did.")

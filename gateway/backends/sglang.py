@@ -11,7 +11,7 @@ import numpy as np
 
 from gateway.backends.base import EngineInfo, Generation, Job, OnTokens, Server
 from gateway.backends.http import EngineHttp, failure, stream_failure
-from gateway.backends.prompts import PromptWriter
+from gateway.backends.routers import Router
 from gateway.errors import BadEvidence, EngineUnavailable
 from recorder.turn import TokenIds, VersionSpan
 
@@ -33,6 +33,7 @@ class _Meta(msgspec.Struct):
     prompt_tokens: int | None = None
     output_token_logprobs: list[_Scored] | None = None
     weight_versions: list[VersionSpan] | None = None
+    weight_version: str | int | None = None
     input_token_logprobs: list[_Scored] | None = None
     output_top_logprobs: list[list[_Scored] | None] | None = None
     output_token_sampling_mask: list[list[int]] | None = None
@@ -50,16 +51,25 @@ class _Event(msgspec.Struct):
 class SGLang(Server):
     """The backend for one SGLang server, or for a router in front of several."""
 
-    def __init__(self, http: EngineHttp) -> None:
-        self._http = http
-        self._prompts = PromptWriter()
+    def __init__(self, http: EngineHttp, router: Router | None = None) -> None:
+        super().__init__(http, router)
+        self._doubtful_fields = router.sglang_drops if router else frozenset()
+        self._info_prefix = "/get_" if router and not router.passes_every_route else "/"
+
+    @property
+    def doubtful_fields(self) -> frozenset[str]:
+        """The fields that the router's own release drops, less those whose effect an answer has shown."""
+        return self._doubtful_fields
 
     async def start(self) -> EngineInfo:
         """Ask the server what it serves, and how long a prompt it takes."""
         models = (await self._http.get("/v1/models")).get("data")
         model = models[0] if models else {}
-        server = await self._http.get("/server_info")
+        server = await self._server_info()
         dtype = server.get("dtype")
+        reserved_tokens = _RESERVED_TOKENS
+        if str(server.get("version")).startswith("0."):  # Those releases refuse a prompt of just their stated limit.
+            reserved_tokens += 1
         return EngineInfo(
             kind="sglang",
             version=server.get("version"),
@@ -67,7 +77,7 @@ class SGLang(Server):
             dtype=None if dtype == "auto" else dtype,
             context_length=_context_length(model, server),
             quantization=server.get("quantization"),
-            reserved_tokens=_RESERVED_TOKENS,
+            reserved_tokens=reserved_tokens,
         )
 
     async def generate(self, job: Job, on_tokens: OnTokens | None = None) -> Generation:
@@ -83,12 +93,14 @@ class SGLang(Server):
                 if on_tokens:
                     on_tokens(progress.ids[known:])
                 if meta.finish_reason:
-                    return progress.generation(meta, meta.finish_reason)
+                    generation = progress.generation(meta, meta.finish_reason)
+                    self._check_extras_arrived(job, generation)
+                    return generation
         raise EngineUnavailable("The engine's answer ended before its generation did.")
 
     async def version(self) -> str | None:
         """Ask for the label of the weights that are loaded now. None means that the server doesn't say."""
-        return (await self._http.get("/model_info")).get("weight_version")
+        return (await self._http.get(f"{self._info_prefix}model_info")).get("weight_version")
 
     async def score(self, token_ids: TokenIds, start: int, adapter: str | None) -> list[float]:
         """Get the raw logprob of each id from position `start` on, under the LoRA `adapter` if one is named."""
@@ -101,25 +113,42 @@ class SGLang(Server):
         }
         (meta,) = [_checked_meta(event) async for event in self._http.post("/generate", body, _Event)]
         scored = (meta.input_token_logprobs or [])[1:]
-        if [token_id for _, token_id, _ in scored] != token_ids[start:].tolist():
+        is_whole = [token_id for _, token_id, _ in scored] == token_ids[start:].tolist()
+        self._check_arrived("logprob_start_len", "a prompt's logprobs", is_whole)
+        if not is_whole:
             raise BadEvidence("The engine's prompt logprobs are not those of the ids that were sent.")
         return [-math.inf if logprob is None else logprob for logprob, _, _ in scored]
 
     async def ping(self) -> None:
-        """Ask the server's own health route."""
-        await self._http.ping("/health_generate")  # Unlike /health, this reaches the scheduler, also through a router.
+        """Ask a health route that the engine itself has to answer."""
+        await self._http.ping(self.router.sglang_health_route if self.router else "/health_generate")
 
-    async def reach(self) -> None:
-        """Ask for the list of models."""
-        await self._http.get("/v1/models")
+    async def _server_info(self) -> dict[str, Any]:
+        """A router asks only its first engine, which may be down while the others serve."""
+        try:
+            return await self._http.get(f"{self._info_prefix}server_info")
+        except EngineUnavailable:
+            if await self.count_engines() > 1:
+                return {}
+            raise
 
-    def release(self, session_id: str) -> None:
-        """Drop the text of the session's last prompt."""
-        self._prompts.release(session_id)
+    def _check_extras_arrived(self, job: Job, generation: Generation) -> None:
+        if generation.ending == "abort":  # An abort may come without them.
+            return
+        if job.extras.experts_from is not None:
+            has_experts = generation.experts is not None and generation.experts.size > 0
+            self._check_arrived("return_routed_experts", "routed_experts", has_experts)
+        if job.extras.kept_tokens:
+            self._check_arrived("return_sampling_mask", "kept_tokens", bool(generation.kept))
+        if job.extras.top_logprobs:
+            self._check_arrived("top_logprobs_num", "top_logprobs", bool(generation.top))
 
-    async def close(self) -> None:
-        """Close the connections to the server, which goes on running."""
-        await self._http.close()
+    def _check_arrived(self, field: str, purpose: str, had_effect: bool) -> None:
+        """Blame the router for a field that had no effect, unless it has been seen to pass that field on."""
+        if had_effect:
+            self._doubtful_fields -= {field}
+        elif self.router and field in self._doubtful_fields:
+            raise BadEvidence(self.router.dropping(field, purpose))
 
 
 class _Progress:
@@ -152,6 +181,7 @@ class _Progress:
             logprobs=[logprob for logprob, _, _ in self._scored],
             ending=finish.type,
             versions=meta.weight_versions or (),
+            final_version=None if meta.weight_version is None else str(meta.weight_version),
             prompt_tokens=meta.prompt_tokens,
             experts=np.frombuffer(routes, "<i4", count=len(routes) // 4),
             kept=self._kept or _top_p_sets(meta),
@@ -222,7 +252,7 @@ def _body(job: Job, prompt: msgspec.Raw, stream: bool) -> dict[str, Any]:
 def _checked_meta(event: _Event) -> _Meta:
     """Get an event's `meta_info`, or raise the error that the event reports."""
     if event.error:
-        raise stream_failure(event.error)
+        raise stream_failure(event.error, usual_status=400)  # Up to 0.5.12, a refusal has no code.
     if not event.meta_info:
         raise BadEvidence("The engine's answer has no meta_info.")
     finish = event.meta_info.finish_reason

@@ -13,20 +13,26 @@ from numpy.typing import NDArray
 
 from gateway.backends.base import EngineInfo, Generation, Job, OnTokens, Server
 from gateway.backends.evidence import SENTINEL
-from gateway.backends.http import EngineHttp, stream_failure
-from gateway.backends.prompts import PromptWriter
-from gateway.errors import BadEvidence, CallFailed, EngineRefused, EngineUnavailable, SetupError
+from gateway.backends.http import EngineHttp, NoSuchRoute, stream_failure
+from gateway.backends.routers import Router
+from gateway.errors import BadEvidence, CallFailed, EngineRefused, SetupError
 from recorder.turn import TokenIds, VersionSpan
 
 log = logging.getLogger("tokentape")
 
 _GENERATE = "/inference/v1/generate"
+_MOST_LOGPROBS = 20  # The default of --max-logprobs.
 
 
 class _Scored(msgspec.Struct):
     logprob: float | None
-    token_id: int | None = None  # A server in text mode names the token by its text.
+    token_id: int | None = None
+    token: str | None = None  # Older releases give "token_id:N" here instead, and a server in text mode the text.
     top_logprobs: "list[_Scored] | None" = None
+
+    @property
+    def named_id(self) -> int | None:
+        return _named_id(self.token or "") if self.token_id is None else self.token_id
 
 
 class _Logprobs(msgspec.Struct):
@@ -62,11 +68,11 @@ _ENDINGS: dict[str, Literal["stop", "length", "abort"]] = {"stop": "stop", "leng
 class VLLM(Server):
     """The backend for one vLLM server, or for a router in front of several."""
 
-    def __init__(self, http: EngineHttp) -> None:
-        self._http = http
-        self._prompts = PromptWriter()
+    def __init__(self, http: EngineHttp, router: Router | None = None) -> None:
+        super().__init__(http, router)
         self._model = ""
         self._route = _GENERATE
+        self._is_route_settled = False
         self._takes_stop_strings = True
 
     async def start(self) -> EngineInfo:
@@ -75,12 +81,15 @@ class VLLM(Server):
         if not models:
             raise SetupError(f"The engine at {self._http.url} lists no model under /v1/models.")
         self._model = models[0]["id"]
-        if not await self._http.has_route(_GENERATE):
-            self._route = "/v1/completions"
-            log.warning("vLLM's token route is off, so /v1/completions is used. --enable-scale-out switches it on.")
+        self._is_route_settled = not self.router  # A router has the route even if its engines don't.
+        if await self._http.has_route(_GENERATE):
+            self._route = _GENERATE
+        else:
+            self._use_completions()
         version = (await self._http.get("/version")).get("version")
         server = await self._http.get("/server_info?config_format=json")  # vLLM has this route in dev mode only.
-        config = server.get("vllm_config", {}).get("model_config", {})
+        whole_config = server.get("vllm_config")  # It is prose if a router has dropped the query.
+        config = whole_config.get("model_config", {}) if isinstance(whole_config, dict) else {}
         return EngineInfo(
             kind="vllm",
             version=version,
@@ -95,10 +104,12 @@ class VLLM(Server):
         try:
             return await self._call(job, on_tokens)
         except EngineRefused as error:
-            if "--tokens-only" not in str(error):
+            if "--tokens-only" in str(error) and not isinstance(error, NoSuchRoute):
+                self._takes_stop_strings = False  # Such a server can't look for them, so the gateway does afterwards.
+            elif isinstance(error, NoSuchRoute) and not self._is_route_settled:
+                self._use_completions()
+            else:
                 raise
-        # A server started with --tokens-only can't look for stop strings. The gateway finds them afterwards.
-        self._takes_stop_strings = False
         return await self._call(job, on_tokens)
 
     async def version(self) -> str | None:
@@ -122,20 +133,19 @@ class VLLM(Server):
         return logprobs
 
     async def ping(self) -> None:
-        """Ask the server's own health route."""
-        await self._http.ping("/health")
+        """Ask a route that the engine itself has to answer, which behind a router /health isn't."""
+        await self._http.ping("/v1/models" if self.router else "/health")
 
-    async def reach(self) -> None:
-        """Ask for the list of models."""
-        await self._http.get("/v1/models")
+    def _use_completions(self) -> None:
+        self._route = "/v1/completions"
+        self._is_route_settled = True
+        log.warning("vLLM's token route is off, so /v1/completions is used. --enable-scale-out switches it on.")
 
-    def release(self, session_id: str) -> None:
-        """Drop the text of the session's last prompt."""
-        self._prompts.release(session_id)
-
-    async def close(self) -> None:
-        """Close the connections to the server, which goes on running."""
-        await self._http.close()
+    def _logprobs_to_ask_for(self, wanted: int) -> int:
+        """The token route is asked for one more. Up to 0.15 it reads 0 as none, and it counts the sampled token in."""
+        if self._route == _GENERATE and wanted < _MOST_LOGPROBS:
+            return wanted + 1
+        return wanted
 
     def _sampling_params(self, job: Job) -> dict[str, Any]:
         """Every field is sent, because the server would fill a missing one from the model's generation_config."""
@@ -145,7 +155,7 @@ class VLLM(Server):
             "min_tokens": 0,
             "n": 1,
             "ignore_eos": False,
-            "logprobs": job.extras.top_logprobs,
+            "logprobs": self._logprobs_to_ask_for(job.extras.top_logprobs),
             "routed_experts_prompt_start": job.extras.experts_from or 0,
             "stop_token_ids": sorted(job.stop_ids),
             "skip_special_tokens": False,
@@ -200,15 +210,18 @@ class VLLM(Server):
                         top += _top(choice, job.extras.top_logprobs)
                     if on_tokens:
                         on_tokens(choice.token_ids or [])
-        if last.finish_reason not in _ENDINGS:
-            kind = CallFailed if last.finish_reason else EngineUnavailable  # With no reason, the answer was cut off.
-            raise kind(f"The engine's generation ended with the reason {last.finish_reason!r}.")
+        self._is_route_settled = True
+        reason = last.finish_reason
+        if on_tokens and not reason:  # On 0.24, a stream that is aborted closes properly, but with no last chunk.
+            reason = "abort"
+        if reason not in _ENDINGS:
+            raise CallFailed(f"The engine's generation ended with the reason {reason!r}.")
         if usage and usage.completion_tokens != len(ids):
             raise BadEvidence(f"The engine counted {usage.completion_tokens} tokens and sent {len(ids)} ids.")
         return Generation(
             token_ids=ids,
             logprobs=logprobs,
-            ending=_ENDINGS[last.finish_reason],
+            ending=_ENDINGS[reason],
             versions=last.weight_versions or (),
             prompt_tokens=usage.prompt_tokens if usage and ids else None,
             experts=_routes(last),
@@ -224,7 +237,7 @@ def _logprobs(choice: _Choice) -> list[float | None]:
     if choice.logprobs.content is None:
         return choice.logprobs.token_logprobs or []
     pairs = zip(choice.logprobs.content, choice.token_ids or [], strict=False)
-    if any(scored.token_id not in (None, token_id) for scored, token_id in pairs):
+    if any(scored.named_id not in (None, token_id) for scored, token_id in pairs):
         raise BadEvidence("The engine's logprobs are not those of the ids that it sent.")
     return [scored.logprob for scored in choice.logprobs.content]
 
@@ -235,7 +248,10 @@ def _top(choice: _Choice, count: int) -> list[list[tuple[int, float]]]:
         return []
     rows = []
     for scored in choice.logprobs.content or ():
-        by_id = {other.token_id: other.logprob for other in scored.top_logprobs or ()}
+        others = scored.top_logprobs or []
+        by_id = {other.named_id: other.logprob for other in others}
+        if len(by_id) < len(others):
+            raise BadEvidence("This vLLM names every likely token as the sampled one. top_logprobs needs vLLM 0.24.")
         rows.append(_likeliest(by_id.items(), count))
     for by_name in choice.logprobs.top_logprobs or ():
         by_id = {_named_id(name): logprob for name, logprob in (by_name or {}).items()}
@@ -254,7 +270,7 @@ def _likeliest(candidates: Iterable[tuple[int | None, float | None]], count: int
 
 
 def _named_id(name: str) -> int | None:
-    """The completions route names a token "token_id:N"."""
+    """The id of a token that is named "token_id:N"."""
     number = name.removeprefix("token_id:")
     if number != name and number.isdecimal():
         return int(number)

@@ -5,46 +5,46 @@ import contextlib
 import logging
 import time
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from functools import partial
-from typing import Any, Self, cast
+from typing import Any, Self
 
-from gateway.backends.base import Backend, EngineInfo, Generation, Job, OnTokens, Server
+from gateway.backends.base import Backend, Generation, Job, OnTokens, Server
+from gateway.backends.context import learn_limits
 from gateway.backends.evidence import is_label
-from gateway.errors import EngineError, EngineUnavailable, OutOfPatience
+from gateway.errors import (
+    ContextOverflow,
+    EngineError,
+    EngineRefused,
+    EngineUnavailable,
+    InvalidRequest,
+    OutOfPatience,
+)
 from gateway.options import Sampling
-from gateway.policy.convention import PROBE_TEXT, probe_convention
+from gateway.policy.description import Description, describe
+from gateway.policy.repeats import SingleFile
+from gateway.policy.versions import Bracket, ask_label, last_label, real_label
 from gateway.templates.model import ChatModel
-from recorder.turn import VersionSpan
 
 log = logging.getLogger("tokentape")
 
-_UNLABELLED = "default"  # What SGLang and vLLM report until someone gives their weights a label.
-
-
-@dataclass(frozen=True, slots=True)
-class Bracket:
-    """The versions on either side of a call. That is all that is known where an engine gives no spans."""
-
-    before: str | None
-    after: str | None
-
-    def label(self, generation: Generation) -> Generation:
-        """The generation, with one span that says as much as the two versions allow."""
-        length = len(generation.token_ids)
-        if self.before == self.after:
-            return replace(generation, versions=[VersionSpan(self.after, 0, length)])
-        bounds = (self.before, self.after) if self.before and self.after else None
-        return replace(generation, versions=[VersionSpan(None, 0, length, bounds)], straddles=True)
+_TRIES_TO_FIT = 4  # Each refusal may show one more limit: the context, then the draft tokens, then an exact fit.
 
 
 class Engine:
     """A backend that has been started, with its load and its health. `name` is its address, if it has one."""
 
-    def __init__(self, name: str, backend: Backend, info: EngineInfo, labels: dict[str, str]) -> None:
+    def __init__(self, name: str, backend: Backend, description: Description, labels: dict[str, str]) -> None:
         self.name = name
         self.backend = backend
-        self.info = info
+        self.router = backend.router if isinstance(backend, Server) else None
+        self.info = description.info
+        self.limits = description.limits
+        """How many tokens it takes, as far as is known."""
+        self.version = description.version
+        """The label that it last gave its weights."""
+        self.repeats = SingleFile()
+        self._dropped_fields = description.dropped_fields
         self.labels = labels
         self.sessions: set[str] = set()
         self.problem: str | None = None
@@ -65,12 +65,16 @@ class Engine:
     @classmethod
     async def start(cls, name: str, backend: Backend, model: ChatModel, labels: dict[str, str]) -> Self:
         """Ask a backend what it is, and find out what its logprobs mean if it doesn't say."""
-        return cls(name, backend, await _describe(backend, model), labels)
+        return cls(name, backend, await describe(backend, model), labels)
 
     async def describe_again(self, model: ChatModel) -> None:
         """Ask a server that was away what it is now, since it may have been restarted with other settings."""
         if isinstance(self.backend, Server):
-            self.info = await _describe(self.backend, model)
+            description = await describe(self.backend, model)
+            self.info = description.info
+            self.limits = description.limits
+            self.version = description.version
+            self._dropped_fields = description.dropped_fields
 
     @property
     def running(self) -> int:
@@ -153,6 +157,7 @@ class Engine:
 
     async def generate(self, job: Job, on_tokens: OnTokens | None) -> tuple[Generation, Bracket | None]:
         """Sample once. If the engine gives no spans, its own version is read before and after the call."""
+        self._refuse_what_is_dropped(job)
         if not self._calls:
             self._silent_since = time.monotonic()
         call = asyncio.timeout(None)
@@ -174,15 +179,89 @@ class Engine:
         self.heard_from()
         on_tokens(token_ids)
 
+    def _refuse_what_is_dropped(self, job: Job) -> None:
+        if not self.router:
+            return
+        if job.grammar and "structural_tag" in self._dropped_fields:
+            raise InvalidRequest(self.router.dropping("structural_tag", "a forced tool or a JSON schema"))
+        if job.sampling.logit_bias and "logit_bias" in self._dropped_fields:
+            raise InvalidRequest(self.router.dropping("logit_bias", "a bias"))
+
     async def _generate(self, job: Job, on_tokens: OnTokens | None) -> tuple[Generation, Bracket | None]:
-        before = None if self._gives_spans else await self._own_version()
-        generation = await self.backend.generate(job, on_tokens)
+        last_known = self.version
+        before = None if self._gives_spans else await self.ask_version()
+        generation = await self._generate_within_limits(job, on_tokens)
         if not generation.token_ids:
             return generation, None
+        self._note_version(last_label(generation))
         self._gives_spans = bool(generation.versions)
         if self._gives_spans:
             return generation, None
-        return generation, Bracket(before, await self._own_version())
+        if generation.final_version:
+            return generation, Bracket(real_label(before or last_known), real_label(generation.final_version))
+        return generation, Bracket(real_label(before), real_label(await self.ask_version()))
+
+    async def _generate_within_limits(self, job: Job, on_tokens: OnTokens | None) -> Generation:
+        """A call that is refused as too long shows the engine's limits, and is made again within them."""
+        call = self._fitted(job)
+        for _ in range(_TRIES_TO_FIT - 1):
+            try:
+                return await self.backend.generate(call, on_tokens)
+            except EngineRefused as refusal:
+                self._learn_limits(refusal, call)
+                refused_tokens = call.max_tokens
+                call = self._fitted(job)
+                if call.max_tokens >= refused_tokens:
+                    raise
+        return await self.backend.generate(call, on_tokens)
+
+    def _fitted(self, job: Job) -> Job:
+        """The job, asking for no more than the engine has room for."""
+        if not self.limits:
+            return job
+        if len(job.prompt) > self.limits.longest_prompt:
+            raise ContextOverflow.of(len(job.prompt), self.limits.longest_prompt)
+        room = self.limits.longest_call - len(job.prompt)
+        return replace(job, max_tokens=room) if room < job.max_tokens else job
+
+    def _learn_limits(self, refusal: EngineRefused, call: Job) -> None:
+        limits = learn_limits(self.limits, refusal, call)
+        if limits and limits != self.limits:
+            log.info("A refusal shows that %s takes %d tokens in one call.", self.name, limits.longest_call)
+            self.limits = limits
+
+    async def ask_version(self) -> str | None:
+        """Ask for the label of the weights that it has now. None if it doesn't say."""
+        with contextlib.suppress(EngineError):
+            version = await ask_label(self.backend)
+            self._note_version(version)
+            return version
+        return None
+
+    def _note_version(self, version: str | None) -> None:
+        if is_label(version):
+            self.version = version
+
+    def warn_if_contradicted(self, announced: str | None) -> None:
+        """Warn once if its own label isn't the version that a trainer announced."""
+        if announced and real_label(self.version) not in (None, announced):
+            self._warn_once(
+                f"Version {announced} was announced, and the engine {self.name} says that it has {self.version}. "
+                "Tokens get the engine's label. Give the engine the announced one when you update its weights."
+            )
+
+    def warn_if_unversioned(self) -> None:
+        """Warn if nothing will say which weights sampled a token, unless a trainer announces it."""
+        if not real_label(self.version):
+            self._warn_once(
+                f"The engine {self.name} gives its weights no version, so tokens will have none, and staleness limits "
+                "will do nothing. Label its weights, or announce each version with POST /policy/resume."
+            )
+
+    def _warn_once(self, warning: str) -> None:
+        if warning not in self._warnings:
+            self._warnings.add(warning)
+            log.warning("%s", warning)
 
     def warn_if_unsuited(self, sampling: Sampling) -> None:
         """Warn once of each way in which the logprobs aren't those of the distribution that was sampled."""
@@ -194,33 +273,7 @@ class Engine:
             left_out.append("the cut by top-p, top-k or min-p")
         if not left_out:
             return
-        warning = f"The logprobs of {self.name} are {convention}, so they may leave out {' and '.join(left_out)}."
-        if warning not in self._warnings:
-            self._warnings.add(warning)
-            log.warning("%s The trainer has to compute its own the same way. See docs/engines.md.", warning)
-
-    async def _own_version(self) -> str | None:
-        with contextlib.suppress(EngineError):
-            version = await self.backend.version()
-            if type(cast(object, version)) is int:  # A trainer may have given the engine its step number as it is.
-                return str(version)
-            if version != _UNLABELLED:
-                return version
-        return None
-
-
-async def _describe(backend: Backend, model: ChatModel) -> EngineInfo:
-    info = _as_text(await backend.start())
-    if info.logprobs != "unknown":
-        return info
-    return replace(info, logprobs=await probe_convention(backend, model.vocabulary.encode(PROBE_TEXT)))
-
-
-def _as_text(info: EngineInfo) -> EngineInfo:
-    """Make what goes into each turn's provenance recordable, since a server can describe itself with any JSON."""
-    spelled: dict[str, Any] = {}
-    for name in ("kind", "model", "version", "dtype", "quantization"):
-        value = getattr(info, name)
-        if value is not None and not is_label(value):
-            spelled[name] = ascii(value)[:200]
-    return replace(info, **spelled)
+        self._warn_once(
+            f"The logprobs of {self.name} are {convention}, so they may leave out {' and '.join(left_out)}. "
+            "The trainer has to compute its own the same way. See docs/engines.md."
+        )

@@ -49,14 +49,16 @@ class Policy:
     @property
     def context_length(self) -> int:
         """The smallest of the model's and of those of the engines that are in the pool now. 0 if none is known."""
-        lengths = [engine.info.context_length for engine in self.pool.engines.values()]
+        lengths = [engine.limits.length for engine in self.pool.engines.values() if engine.limits]
         return min(filter(None, [self._own_context_length, *lengths]), default=0)
 
     @property
     def longest_prompt(self) -> int:
         """The most prompt tokens that every engine accepts."""
-        reserved = max((engine.info.reserved_tokens for engine in self.pool.engines.values()), default=1)
-        return self.context_length - reserved
+        engines = self.pool.engines.values()
+        reserved = max((engine.info.reserved_tokens for engine in engines), default=1)
+        own_limits = [engine.limits.longest_prompt for engine in engines if engine.limits]
+        return min([self.context_length - reserved, *own_limits])
 
     @property
     def why_not_serving(self) -> str | None:
@@ -90,14 +92,15 @@ class Policy:
         try:
             engine = await Engine.start(name, backend, self.model, dict(labels or {}))
             info = engine.info
-            if not (self._own_context_length or info.context_length):
+            if not (self._own_context_length or engine.limits):
                 raise SetupError("Neither the model nor the engine states a context length. Give --context-length.")
             await self.pool.add(engine)
         except BaseException:
             await backend.close()
             raise
+        stack = f"{info.kind} behind {engine.router.name}" if engine.router else info.kind
         log.info(
-            f"Serving {self.model.files.name} on {name}: family {self.model.family.name}, engine {info.kind}, "
+            f"Serving {self.model.files.name} on {name}: family {self.model.family.name}, engine {stack}, "
             f"context {self.context_length} tokens, logprobs {info.logprobs}."
         )
         return engine
@@ -140,7 +143,9 @@ class Policy:
     ) -> None:
         while name not in self.pool.engines:
             try:
-                await self.add_engine(name, await connect(), labels)
+                engine = await self.add_engine(name, await connect(), labels)
+                if not self.pool.version:
+                    engine.warn_if_unversioned()
             except Exception as error:  # Whatever answers at that address, the tries have to go on.
                 if not (first_try.done() or isinstance(error, EngineUnavailable)):
                     first_try.set_exception(error)

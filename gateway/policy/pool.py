@@ -12,14 +12,16 @@ from collections.abc import Awaitable, Callable, Collection
 
 from gateway.backends.base import Generation, Job, OnTokens
 from gateway.errors import Conflict, EngineUnavailable, NotFound, OutOfPatience
-from gateway.policy.engine import Bracket, Engine
+from gateway.policy.engine import Engine
 from gateway.policy.held import HeldTime, Lulls
 from gateway.policy.pause import Gate
 from gateway.policy.saved_state import SavedState
+from gateway.policy.versions import Bracket, is_unlabelled, name_unlabelled_spans
 from gateway.policy.watch import Watch
 from gateway.templates.model import ChatModel
 
 _LINGER_SECONDS = 2.0
+_VERSION_QUERY_SECONDS = 2.0
 _RELEASE_SECONDS_A_CALL = 0.005
 _LONGEST_RELEASE_SECONDS = 5.0
 
@@ -102,6 +104,13 @@ class Pool:
                 await self._save_state(paused=False)
             finally:
                 self._open_gate()
+        if version:
+            await asyncio.gather(*(self._compare_version(engine, version) for engine in self.engines.values()))
+
+    async def _compare_version(self, engine: Engine, announced: str) -> None:
+        with contextlib.suppress(TimeoutError):
+            if await asyncio.wait_for(engine.ask_version(), _VERSION_QUERY_SECONDS):
+                engine.warn_if_contradicted(announced)
 
     async def wait_for_earlier_changes(self) -> None:
         """Return once every pause and resume that has already arrived has taken effect."""
@@ -255,10 +264,18 @@ class Pool:
         self.lulls.call_returned()
         if watch := self._watches.get(engine):
             watch.call_returned()
+        if generation.token_ids and announced == self._gate.version and not self._gate.paused:
+            engine.warn_if_contradicted(announced)
+        return engine, await self._labelled(generation, own, announced)
+
+    async def _labelled(self, generation: Generation, own: Bracket | None, announced: str | None) -> Generation:
+        """Announced versions stand in wherever the engine gives no label. `announced` stood when the call began."""
         if own:
             bracket = Bracket(own.before or announced, own.after or await self._gate.settled_version())
-            generation = bracket.label(generation)
-        return engine, generation
+            return bracket.label(generation)
+        if is_unlabelled(generation) and (settled := await self._gate.settled_version()):
+            return Bracket(announced, settled).label(generation)
+        return name_unlabelled_spans(generation, announced)
 
     def _choose(self, session_id: str, failed_on: list[Engine]) -> Engine:
         home = self._homes.get(session_id)

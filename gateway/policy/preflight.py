@@ -1,14 +1,16 @@
-"""The part of `tokentape check` that tries an engine: does it serve the model that the gateway renders for?"""
+"""The part of `tokentape check` that tries an engine: does it serve this model, and how is it deployed?"""
 
 from collections import Counter
 
 import msgspec
 
 from gateway.backends import evidence
-from gateway.backends.base import Backend, EngineInfo, Job
+from gateway.backends.base import EngineInfo, Job, Server
 from gateway.backends.http import EngineHttp
 from gateway.errors import EngineError, GatewayError
 from gateway.options import PLAIN
+from gateway.policy.deployment import Fact, describe_deployment
+from gateway.policy.engine import Engine
 from gateway.policy.policy import Policy
 from gateway.templates.checks import OPENING, Finding
 from gateway.templates.inputs import TemplateInputs
@@ -21,18 +23,34 @@ class _Tokens(msgspec.Struct):
     tokens: list[int]
 
 
-async def check_engine(model: ChatModel, backend: Backend, url: str, key: str | None) -> list[Finding]:
-    """Check the vocabulary of the engine at `url`, its context length, and one real turn."""
+async def check_engine(
+    model: ChatModel, backend: Server, url: str, key: str | None
+) -> tuple[list[Finding], list[Fact]]:
+    """Check the engine at `url` for its vocabulary, context length and one real turn, and describe its deployment."""
     vocabulary = await _check_vocabulary(model, await backend.start(), url, key)
     if vocabulary.status == "failed":  # An id that SGLang doesn't know would take it down.
-        return [vocabulary, Finding("one real turn", "skipped", "Not with another vocabulary.")]
+        return [vocabulary, Finding("one real turn", "skipped", "Not with another vocabulary.")], []
 
     policy = Policy(model)
-    engine = await policy.add_engine(url, backend)
-    models_length = model.files.context_length or "nothing"
-    engines_length = engine.info.context_length or "nothing"
-    lengths = f"{policy.context_length} tokens (the model says {models_length}, the engine {engines_length})"
-    return [vocabulary, Finding("context length", "ok", lengths), await _check_turn(policy)]
+    try:
+        engine = await policy.add_engine(url, backend)
+        turn = await _check_turn(policy)
+        return [vocabulary, _check_context(policy, engine), turn], await describe_deployment(engine, model)
+    finally:
+        await policy.close()
+
+
+def _check_context(policy: Policy, engine: Engine) -> Finding:
+    check = "context length"
+    models_length = policy.model.files.context_length or "nothing"
+    limits = engine.limits
+    if not limits:
+        detail = f"The model says {models_length}, and the engine neither states a limit nor refuses to pass one."
+        return Finding(check, "skipped", f"{detail} Give serve the engine's with --context-length.")
+    detail = f"{policy.context_length} tokens (the model says {models_length}, the engine {limits.length})"
+    if limits.longest_call < limits.length:
+        detail += f", of which the engine keeps {limits.length - limits.longest_call} for itself"
+    return Finding(check, "ok", detail)
 
 
 async def _check_vocabulary(model: ChatModel, engine: EngineInfo, url: str, key: str | None) -> Finding:
@@ -44,7 +62,8 @@ async def _check_vocabulary(model: ChatModel, engine: EngineInfo, url: str, key:
     try:
         (theirs,) = [answer.tokens async for answer in http.post("/tokenize", body, _Tokens)]
     except EngineError as error:
-        return Finding(check, "skipped", f"Its /tokenize route can't be used. {error}")
+        advice = "Behind a router, run this once more with an engine's own address."
+        return Finding(check, "skipped", f"Its /tokenize route can't be used. {advice} {error}")
     finally:
         await http.close()
     if theirs != vocabulary.encode(text).tolist():

@@ -1,6 +1,7 @@
 """Tries an engine: that it answers, and after an update that it has the right weights and that they work."""
 
 import asyncio
+import contextlib
 from collections import Counter
 from collections.abc import Awaitable
 from statistics import fmean
@@ -10,7 +11,9 @@ from gateway.backends.base import Backend, Generation, Job, Server
 from gateway.errors import BadEvidence, EngineError, EngineUnavailable
 from gateway.options import PLAIN, LoopGuard
 from gateway.policy.convention import PROBE_TEXT
+from gateway.policy.features import one_token_job, sample_probe
 from gateway.policy.repetition import is_looping
+from gateway.policy.versions import ask_label, last_label
 from gateway.templates.inputs import TemplateInputs
 from gateway.templates.model import ChatModel
 from recorder.messages import Message
@@ -19,15 +22,18 @@ QUESTION = Message("user", "Say in one sentence what the sun is.")
 
 PING_SECONDS = 3.0
 
-_TIME_LIMIT = 60.0
 _GREEDY = PLAIN.model_copy(update={"temperature": 0.0})
 _LOOP = LoopGuard(longest_ngram=4, repeats=4, min_tokens=16)
 _LOWEST_MEAN_LOGPROB = -5.0  # Of the likeliest tokens. Working models stay above -2, and noise is near -10.
 
 
-async def ping(backend: Backend) -> None:
+async def ping(backend: Backend, model: ChatModel) -> None:
     """Ask the engine whether it is alive, which a busy one answers too. Raises `EngineUnavailable` if it isn't."""
-    await _promptly(backend.ping())
+    try:
+        await _promptly(backend.ping())
+    except EngineUnavailable:
+        if not await _another_engine_answers(backend, model):
+            raise
 
 
 async def reach(backend: Backend) -> None:
@@ -44,12 +50,24 @@ async def _promptly(probe: Awaitable[None]) -> None:
         raise EngineUnavailable(f"The engine didn't answer a health probe in {PING_SECONDS:g} seconds.") from None
 
 
+async def _another_engine_answers(backend: Backend, model: ChatModel) -> bool:
+    """A router passes a health probe to its first engine only, but tries a real call on the others too."""
+    if not isinstance(backend, Server):
+        return False
+    with contextlib.suppress(EngineError, TimeoutError):
+        async with asyncio.timeout(PING_SECONDS):
+            if await backend.count_engines() > 1:
+                await backend.generate(one_token_job(model))
+                return True
+    return False
+
+
 async def check_answers(backend: Backend, model: ChatModel) -> None:
     """Raise `EngineUnavailable` unless the engine is alive and answers a call for one token.
 
     An answer that is a refusal or is wrong is no outage. The calls that get one fail for that reason.
     """
-    await ping(backend)
+    await ping(backend, model)
     try:
         await _sample(backend, model, PROBE_TEXT, max_tokens=1)
     except EngineUnavailable:
@@ -66,7 +84,7 @@ async def check_weights(backend: Backend, model: ChatModel, version: str | None)
     except BadEvidence as error:
         return str(error)
 
-    reported = answer.versions[-1].version if answer.versions else await backend.version()
+    reported = last_label(answer) or await ask_label(backend)
     if version and reported != version:
         has = f"version {reported}" if reported else "no version"
         return f"It reports {has}, and {version} was announced."
@@ -77,11 +95,7 @@ async def check_weights(backend: Backend, model: ChatModel, version: str | None)
 
 async def _sample(backend: Backend, model: ChatModel, text: str, max_tokens: int) -> Generation:
     job = Job("probe", model.vocabulary.encode(text), _GREEDY, max_tokens, model.stop_ids)
-    try:
-        async with asyncio.timeout(_TIME_LIMIT):
-            generation = await backend.generate(job)
-    except TimeoutError:
-        raise EngineUnavailable(f"The engine didn't answer a probe in {_TIME_LIMIT:g} seconds.") from None
+    generation = await sample_probe(backend, job)
     evidence.check(generation, job, model.vocabulary.size)
     return generation
 

@@ -138,7 +138,7 @@ class Watch:
         paused_before = self._gate.paused_seconds
         silent_since = time.monotonic() - self._engine.silent_seconds
         try:
-            await ping(self._engine.backend)
+            await ping(self._engine.backend, self._model)
         except EngineUnavailable as fault:
             if self._gate.paused_seconds == paused_before:  # An engine may well be silent while it is updated.
                 self._set_down(fault, silent_since)

@@ -52,7 +52,7 @@ class NewEngine(StrictModel):
 
 
 class EngineState(BaseModel):
-    """An engine's health and load."""
+    """An engine's health and load, and the `version` that it last said its weights were."""
 
     url: str
     problem: str | None
@@ -60,6 +60,7 @@ class EngineState(BaseModel):
     sessions: int
     running: int
     provenance: dict[str, Any]
+    version: str | None = None
 
 
 class PolicyState(BaseModel):
@@ -113,9 +114,12 @@ def policy_routes(policy: Policy, settings: GatewaySettings) -> APIRouter:
         try:
             key = new.api_key or settings.engine_key
             backend = await connect(new.url, new.backend or settings.backend, settings.engine_timeout, key)
-            return _engine_state(await policy.add_engine(engine_url(new.url), backend, settings.labels | new.labels))
+            engine = await policy.add_engine(engine_url(new.url), backend, settings.labels | new.labels)
         except SetupError as error:
             raise InvalidRequest(str(error)) from None
+        if settings.is_replica and not pool.version:  # This is how a replica gets the engines that it starts with.
+            engine.warn_if_unversioned()
+        return _engine_state(engine)
 
     @router.delete("/engines", status_code=204)
     async def remove_engine(url: str) -> None:
@@ -132,4 +136,5 @@ def _engine_state(engine: Engine) -> EngineState:
         sessions=len(engine.sessions),
         running=engine.running,
         provenance=engine.provenance(),
+        version=engine.version,
     )

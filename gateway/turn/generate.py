@@ -143,15 +143,16 @@ class _Drafter:
         retries = Retries(self._policy.pool)
         while True:
             await retries.wait_for_an_engine()
-            async with self._policy.slots.holding(self._session.id, self._excused):
-                call = self._next_call()
-                began = self._policy.pool.held.serving_time()
-                try:
-                    return call, *await self._call(call, retries.failed_on)
-                except EngineUnavailable as error:
-                    fault = error.with_traceback(None)
-            self._attempt.mark_delayed()
-            plan = await retries.after(fault)
+            async with retries.turn(self._excused):
+                async with self._policy.slots.holding(self._session.id, self._excused):
+                    call = self._next_call()
+                    began = self._policy.pool.held.serving_time()
+                    try:
+                        return call, *await self._call(call, retries.failed_on)
+                    except EngineUnavailable as error:
+                        fault = error.with_traceback(None)
+                self._attempt.mark_delayed()
+                plan = await retries.after(fault)
             if not self._rewind_live_text():
                 raise plan.final_error
             self._count_delay(Event.ENGINE_RETRIED)

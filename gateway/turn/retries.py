@@ -1,6 +1,8 @@
 """Decides what follows a failed engine call: another engine, a wait, one of a few more tries, or giving up."""
 
 import random
+from collections.abc import Callable
+from contextlib import AbstractAsyncContextManager, AbstractContextManager, nullcontext
 from dataclasses import dataclass
 
 from gateway.errors import CallFailed, EngineUnavailable, OutOfPatience
@@ -50,6 +52,12 @@ class Retries:
         self._began_at = pool.unpaused_time()
         self._paused_before = pool.paused_seconds
         self._failures_before = len(self.failed_on)
+
+    def turn(self, while_waiting: Callable[[], AbstractContextManager[None]]) -> AbstractAsyncContextManager[None]:
+        """The block for the next try and its diagnosis. Calls that failed behind a router enter it one at a time."""
+        if self.failed_on and self.failed_on[-1].router:
+            return self.failed_on[-1].repeats.turn(while_waiting)
+        return nullcontext()
 
     async def after(self, fault: EngineUnavailable) -> Retry:
         """Plan the next try after the latest failed, or raise if there is to be none."""

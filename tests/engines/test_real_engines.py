@@ -92,6 +92,7 @@ async def test_grammars_give_a_forced_call_and_a_schemas_json(rig):
 def test_check_accepts_the_engines_own_model_and_no_other(server):
     own, other = (tokentape("check", "--model", f, "--engine", server[1]) for f in (smol_folder(), qwen3_folder()))
     assert (own.returncode, "skipped" in own.stdout) == (0, False), own.stdout
+    print(own.stdout)
     assert (other.returncode, "encodes text otherwise" in other.stdout) == (1, True), other.stdout
 
 

@@ -12,8 +12,10 @@ from aiohttp import web
 
 from tests.engines.conftest import running_server
 from tests.support.models import smol_folder
+from tests.support.processes import tokentape
 from tests.support.real import real_rig
 from tests.support.rig import until, user
+from tests.support.stacks import ROUTERS, running_router
 from trainer_bridge.audit import audit
 
 pytestmark = [pytest.mark.engines, pytest.mark.timeout(1200)]
@@ -112,6 +114,41 @@ async def test_eight_sessions_live_through_three_updates(server, tmp_path, way):
     assert (split_turns > 0) == (mode != "wait")
     result = audit(tmp_path, str(smol_folder()))
     print(f"\n{name} {mode}: {result.tokens} tokens, {split_turns} changes inside a turn, largest {result.largest:.1e}")
+    assert result.largest < 1e-3
+
+
+@pytest.mark.parametrize("router", ROUTERS)
+async def test_sessions_behind_a_router_live_through_an_update_and_pass_the_audit(server, tmp_path, router):
+    name, url = server
+    if name != "sglang" and (name, router) != ("vllm", "vllm-router"):
+        pytest.skip("Only vllm-router carries token ids to vLLM, and only one of the two servers can be updated.")
+    old, new, done = f"{router}-1", f"{router}-2", asyncio.Event()
+    await update(name, url, "abort", old)
+    async with running_router(router, [url], tmp_path) as front, real_rig(tmp_path / "tape", engines=(front,)) as rig:
+        agents = [await rig.session(sampling={"temperature": t, "max_tokens": 12}) for t in (1, 0.7) * 2]
+        talking = asyncio.gather(*(converse(agent, n + 2, done) for n, agent in enumerate(agents)))
+        await until(agents[0].engines, seconds=300)
+        await until(lambda: is_sampling(rig), seconds=300)
+        await rig.control("/policy/pause")
+        await update(name, url, "abort", new)
+        assert (await rig.control("/policy/resume", version=new, check=True))["failed"] == {}
+        done.set()
+        await talking
+        assert [await agent.origins() for agent in agents] == [["first"]] * 4
+        versions = await agents[0].versions()
+        assert (versions[0], versions[-1], set(versions)) == (old, new, {old, new})
+        overflow = await (await rig.session()).post(messages=[user("a " * 2100)])
+        assert "maximum context length is 2048" in overflow.text
+
+        flags = ("--model", smol_folder(), "--engine", front)
+        checked = await asyncio.to_thread(tokentape, "check", *flags)
+        print(checked.stdout)
+        assert (checked.returncode, router in checked.stdout) == (0, True)
+        scored = await asyncio.to_thread(tokentape, "audit", rig.store, *flags, "--dtype", "float32")
+        can_score = (name, router) != ("sglang", "vllm-router")
+        assert (scored.returncode == 0, "logprob_start_len" in scored.stderr) == (can_score, not can_score), scored
+    result = audit(tmp_path / "tape", str(smol_folder()), dtype="float32")
+    print(f"\n{name} behind {router}: {result.tokens} tokens, mean {result.mean:.1e}, largest {result.largest:.1e}")
     assert result.largest < 1e-3
 
 

@@ -95,10 +95,7 @@ class ScriptedEngine:
     @asynccontextmanager
     async def serving(self, port=0):
         app = web.Application(client_max_size=1 << 28, middlewares=[self._outage])
-        route = {"sglang": "/generate", "vllm": "/inference/v1/generate", "vllm-completions": "/v1/completions"}
-        app.add_routes([web.get("/v1/models", self._models), web.post(route[self.kind], self._generate)])
-        app.add_routes([web.post("/tokenize", self._tokenize), web.get("/weight_info", self._weight_info)])
-        app.add_routes([web.get("/health_generate" if self.kind == "sglang" else "/health", self._health)])
+        app.add_routes(self._routes())
         runner = web.AppRunner(app, handler_cancellation=True, shutdown_timeout=0.1, access_log=None)
         await runner.setup()
         await web.TCPSite(runner, "127.0.0.1", port).start()
@@ -107,6 +104,16 @@ class ScriptedEngine:
             yield self
         finally:
             await runner.cleanup()
+
+    def _routes(self):
+        route = {"sglang": "/generate", "vllm": "/inference/v1/generate", "vllm-completions": "/v1/completions"}
+        return [
+            web.get("/v1/models", self._models),
+            web.post(route[self.kind], self._generate),
+            web.post("/tokenize", self._tokenize),
+            web.get("/weight_info", self._weight_info),
+            web.get("/health_generate" if self.kind == "sglang" else "/health", self._health),
+        ]
 
     @web.middleware
     async def _outage(self, request, handler):

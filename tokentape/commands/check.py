@@ -13,6 +13,7 @@ from recorder.errors import TokentapeError
 from tokentape.terminal import console
 
 if TYPE_CHECKING:
+    from gateway.policy.deployment import Fact
     from gateway.templates.checks import Finding
     from gateway.templates.model import ChatModel
 
@@ -22,7 +23,7 @@ _ENGINE_TIMEOUT_SECONDS = 120
 
 def check(
     model: Annotated[str, Option(help="A Hugging Face name or a folder, for the tokenizer and chat template.")],
-    engine: Annotated[str | None, Option(help="The URL of SGLang or vLLM, to check that too.")] = None,
+    engine: Annotated[str | None, Option(help="The URL of SGLang, vLLM or a router, to check that too.")] = None,
     backend: Annotated[str | None, Option(help="sglang or vllm. By default the engine is asked.")] = None,
     engine_key: Annotated[str | None, Option(envvar="TOKENTAPE_ENGINE_KEY", help="The engine's API key.")] = None,
     family: Annotated[str | None, Option(help="The model's family, or module:attribute for your own.")] = None,
@@ -35,16 +36,32 @@ def check(
 
     loaded = ChatModel(load_model_files(model, chat_template), family)
     findings = [*check_template(loaded), _against_transformers(loaded)]
+    facts: list[Fact] = []
     if engine:
-        findings += asyncio.run(_engine_findings(loaded, engine, backend, engine_key))
+        engine_findings, facts = asyncio.run(_engine_findings(loaded, engine, backend, engine_key))
+        findings += engine_findings
     table = Table("Check", "Result", "Detail")
     table.columns[0].no_wrap = True
     table.columns[2].overflow = "fold"
     for finding in findings:
         table.add_row(finding.check, finding.status, finding.detail, style=_STYLES[finding.status])
     console.print(table)
+    if facts:
+        _show_deployment(facts)
     if any(finding.status == "failed" for finding in findings):
         raise Exit(1)
+
+
+def _show_deployment(facts: list["Fact"]) -> None:
+    """These fail no check, since a run may need none of what is missing."""
+    table = Table("Deployment", "Found", "What to do", box=None, padding=(0, 2))
+    table.columns[0].no_wrap = True
+    for column in table.columns[1:]:
+        column.overflow = "fold"
+    for fact in facts:
+        table.add_row(fact.topic, fact.found, fact.remedy, style="yellow" if fact.remedy else "")
+    console.print()
+    console.print(table)
 
 
 def _against_transformers(model: "ChatModel") -> "Finding":
@@ -74,8 +91,11 @@ def _against_transformers(model: "ChatModel") -> "Finding":
     return Finding(check, "ok", "apply_chat_template gives the same first prompt")
 
 
-async def _engine_findings(model: "ChatModel", url: str, kind: str | None, key: str | None) -> list["Finding"]:
+async def _engine_findings(
+    model: "ChatModel", url: str, kind: str | None, key: str | None
+) -> tuple[list["Finding"], list["Fact"]]:
     from gateway.backends.connect import connect
+    from gateway.errors import SetupError
     from gateway.policy.preflight import check_engine
     from gateway.templates.checks import Finding
 
@@ -85,5 +105,8 @@ async def _engine_findings(model: "ChatModel", url: str, kind: str | None, key: 
             return await check_engine(model, backend, url, key)
         finally:
             await backend.close()
+    except SetupError as error:
+        return [Finding("engine", "failed", str(error))], []
     except TokentapeError as error:
-        return [Finding("engine", "failed", f"{str(error).rstrip('.')}. Check that --engine is up at that address.")]
+        detail = f"{str(error).rstrip('.')}. Check that --engine is up at that address."
+        return [Finding("engine", "failed", detail)], []

@@ -8,11 +8,12 @@ import numpy as np
 
 from gateway.backends.base import Convention
 from gateway.backends.connect import connect
+from gateway.backends.context import ContextLimits, measure_limits
 from gateway.options import Sampling
 from gateway.settings import ENGINE_TIMEOUT
 from recorder.errors import TokentapeError
 from recorder.trajectory import Stream
-from recorder.turn import Logprobs
+from recorder.turn import Logprobs, pack_ids
 from trainer_bridge.audit.scorer import UNLIMITED, Scorer
 
 
@@ -40,8 +41,8 @@ def engine_scorer(url: str, key: str | None, vocabulary_size: int) -> Iterator[S
 
         try:
             info = runner.run(backend.start())
-            context_length = info.context_length or UNLIMITED
-            yield Scorer(rescore, info.dtype, longest=context_length - info.reserved_tokens)
+            limits = ContextLimits.stated(info) or runner.run(measure_limits(backend, info, pack_ids([0])))
+            yield Scorer(rescore, info.dtype, longest=limits.longest_prompt if limits else UNLIMITED)
         finally:
             runner.run(backend.close())
 

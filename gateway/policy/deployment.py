@@ -1,0 +1,151 @@
+"""What `tokentape check` says of a deployment: what is in front, where versions come from, and what gets through."""
+
+from collections.abc import Awaitable, Callable
+from dataclasses import dataclass
+
+from gateway.backends.base import Backend, Convention, Server
+from gateway.errors import EngineError
+from gateway.policy import features
+from gateway.policy.engine import Engine
+from gateway.policy.versions import UNLABELLED, last_label, real_label
+from gateway.templates.model import ChatModel
+
+
+@dataclass(frozen=True, slots=True)
+class Fact:
+    """One thing that was found out. It has a `remedy` if it may stand in the way of a run."""
+
+    topic: str
+    found: str
+    remedy: str = ""
+
+
+@dataclass(frozen=True, slots=True)
+class _Feature:
+    topic: str
+    probe: Callable[[Backend, ChatModel], Awaitable[bool]]
+    sglang_field: str
+    needs: dict[str, str]
+    """What each kind of engine needs for it."""
+
+
+_FEATURES = (
+    _Feature(
+        "grammars",
+        features.obeys_grammars,
+        "structural_tag",
+        {
+            "sglang": "start SGLang with --grammar-backend xgrammar, and with its tokenizer",
+            "vllm": "start vLLM with xgrammar as its backend for structured outputs, and with its tokenizer",
+        },
+    ),
+    _Feature(
+        "logit bias",
+        features.obeys_logit_bias,
+        "logit_bias",
+        {"sglang": "turn off speculative decoding", "vllm": "turn off speculative decoding"},
+    ),
+    _Feature(
+        "routed experts",
+        features.sends_routed_experts,
+        "return_routed_experts",
+        {
+            "sglang": "serve a mixture-of-experts model with --enable-return-routed-experts",
+            "vllm": "serve a mixture-of-experts model with --enable-return-routed-experts, on vLLM 0.24 or later",
+        },
+    ),
+    _Feature(
+        "kept sets",
+        features.sends_kept_sets,
+        "return_sampling_mask",
+        {"sglang": "use SGLang 0.5.16 or later", "vllm": "start vLLM 0.32 or later with --return-sampling-mask"},
+    ),
+    _Feature(
+        "top logprobs",
+        features.sends_top_logprobs,
+        "top_logprobs_num",
+        {"sglang": "see the engine's log", "vllm": "use vLLM 0.24 or later"},
+    ),
+)
+
+_SAMPLE_PLAINLY = "sample at temperature 1 with no cut, or have the trainer compute its own the same way"
+_CONVENTIONS: dict[Convention, tuple[str, str]] = {
+    "raw": (
+        "of the logits, before the temperature and any cut",
+        f"Start vLLM with --logprobs-mode processed_logprobs. Or {_SAMPLE_PLAINLY}.",
+    ),
+    "after_temperature": (
+        "after the temperature, and before any cut",
+        "With top-p or top-k, have the trainer leave the cut out too, or record kept_tokens.",
+    ),
+    "after_top_p": ("of the distribution that is sampled", ""),
+    "unknown": ("the probe was inconclusive", f"Run tokentape audit on a recording, and {_SAMPLE_PLAINLY}."),
+}
+
+
+async def describe_deployment(engine: Engine, model: ChatModel) -> list[Fact]:
+    """Try all that a run may depend on, with one-token calls."""
+    meaning, remedy = _CONVENTIONS[engine.info.logprobs]
+    facts = [
+        await _front(engine),
+        await _versions(engine, model),
+        Fact("logprobs", f"{engine.info.logprobs}: {meaning}", remedy),
+    ]
+    return facts + [await _try_feature(feature, engine, model) for feature in _FEATURES]
+
+
+async def _front(engine: Engine) -> Fact:
+    topic = "in front"
+    software = f"{engine.info.kind} {engine.info.version or 'of an unstated release'}"
+    if not (engine.router and isinstance(engine.backend, Server)):
+        return Fact(topic, f"no router; the engine is {software}")
+    found = f"the router {engine.router.name}, before {await engine.backend.count_engines()} of {software}"
+    if not engine.router.retries_errors:
+        return Fact(topic, found)
+    return Fact(
+        topic,
+        found,
+        "Start it with --disable-circuit-breaker, unless you have: a short fault can shut an engine out for a minute.",
+    )
+
+
+async def _versions(engine: Engine, model: ChatModel) -> Fact:
+    topic = "versions"
+    try:
+        answer = await features.sample_probe(engine.backend, features.one_token_job(model))
+    except EngineError as error:
+        return Fact(topic, f"unknown. {error}", "See the engine's log.")
+    label = last_label(answer) or await engine.ask_version()
+    announce = "announce each version with POST /policy/resume, or staleness limits do nothing"
+    if not label:
+        return Fact(topic, "none from the engine", f"Pause the gateway for each update and {announce}.")
+    if answer.versions:
+        source = "the engine's spans, token by token"
+    elif answer.final_version:
+        source = "the engine's label before each call and at the end of its reply"
+    else:
+        source = "the engine's label before and after each call"
+    if real_label(label):
+        return Fact(topic, f"{source}; now {label}")
+    return Fact(
+        topic,
+        f"{source}; now only {UNLABELLED!r}",
+        f"Label the weights when you update them (/update_weight_version), or {announce}.",
+    )
+
+
+async def _try_feature(feature: _Feature, engine: Engine, model: ChatModel) -> Fact:
+    backend = engine.backend
+    cause = "The engine passes the request over."
+    try:
+        if await feature.probe(backend, model):
+            return Fact(feature.topic, "yes")
+    except EngineError as error:
+        cause = str(error)
+    if engine.router and isinstance(backend, Server) and feature.sglang_field in backend.doubtful_fields:
+        return Fact(
+            feature.topic,
+            f"no: {engine.router.name} drops {feature.sglang_field}",
+            "If you need this, give --engine the address of each engine instead.",
+        )
+    return Fact(feature.topic, f"no. {cause}", f"If you need this, {feature.needs[engine.info.kind]}.")
