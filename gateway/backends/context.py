@@ -52,8 +52,11 @@ def learn_limits(known: ContextLimits | None, refusal: EngineRefused, job: Job) 
     shown = _limits_shown(str(refusal), len(job.prompt), job.max_tokens)
     if not (shown and known):
         return shown or known
+    length = known.length
+    if shown.length < known.longest_call:  # Otherwise it is the same context, less the draft tokens.
+        length = shown.length
     return ContextLimits(
-        length=min(known.length, shown.length),
+        length=length,
         longest_prompt=min(known.longest_prompt, shown.longest_prompt),
         longest_call=min(known.longest_call, shown.longest_call),
     )

@@ -43,7 +43,7 @@ _FEATURES = (
         "logit bias",
         features.obeys_logit_bias,
         "logit_bias",
-        {"sglang": "turn off speculative decoding", "vllm": "turn off speculative decoding"},
+        {"sglang": "see the engine's log", "vllm": "turn off speculative decoding"},
     ),
     _Feature(
         "routed experts",
@@ -58,7 +58,7 @@ _FEATURES = (
         "kept sets",
         features.sends_kept_sets,
         "return_sampling_mask",
-        {"sglang": "use SGLang 0.5.16 or later", "vllm": "start vLLM 0.32 or later with --return-sampling-mask"},
+        {"sglang": "use SGLang 0.5.16 or later", "vllm": "start a recent vLLM with --return-sampling-mask"},
     ),
     _Feature(
         "top logprobs",

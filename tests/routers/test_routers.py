@@ -95,12 +95,13 @@ async def test_vllm_behind_a_router_that_takes_no_ids_for_it_is_refused_at_the_s
 
 
 @pytest.mark.parametrize(("router", "release"), [*USUAL_STACKS, ("vllm-router", PINNED)], ids=str)
-async def test_the_audit_scores_through_a_router_or_says_that_it_cannot(stacks, router, release):
+async def test_the_audit_scores_through_a_router_or_says_that_it_cannot(stacks, tmp_path, router, release):
     engine = await stacks.engine(release, context_length=64)
     url = await stacks.router(router, engine)
     rig = await stacks.gateway(engine, url)
     await (await rig.session()).chat(HELLO)
-    auditing = asyncio.to_thread(audit, rig.store, qwen3_folder(), engine=url, dtype="float32")
+    (tmp_path / "config.json").write_text(f'{{"vocab_size": {rig.model.vocabulary.size}}}')
+    auditing = asyncio.to_thread(audit, rig.store, tmp_path, engine=url, dtype="float32")
     if (router, release.kind) == ("vllm-router", "sglang"):
         with pytest.raises(TokentapeError, match="vllm-router, drops the field logprob_start_len"):
             await auditing
