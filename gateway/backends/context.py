@@ -16,7 +16,7 @@ from gateway.errors import EngineError, EngineRefused, SetupError
 from gateway.options import PLAIN
 from recorder.turn import TokenIds
 
-_MORE_THAN_ANY_CONTEXT = 1 << 30
+_MORE_THAN_ANY_CONTEXT = 1 << 24
 _SGLANGS_MARGIN = 6  # Its limit on a prompt lies this far below what it can hold in all.
 
 # Other refusals may quote a harness's schema, which mustn't be able to shrink the context for everyone.

@@ -35,7 +35,7 @@ async def describe(backend: Backend, model: ChatModel) -> Description:
     prompt = model.vocabulary.encode(PROBE_TEXT)
     try:
         async with asyncio.timeout(_TIME_LIMIT):
-            limits = await measure_limits(backend, info, prompt)
+            limits = ContextLimits.stated(info) or await measure_limits(backend, info, prompt)
     except TimeoutError:
         raise EngineUnavailable(f"The engine sampled nothing in {_TIME_LIMIT:g} seconds.") from None
     if info.logprobs == "unknown":

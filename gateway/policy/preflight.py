@@ -6,9 +6,11 @@ import msgspec
 
 from gateway.backends import evidence
 from gateway.backends.base import EngineInfo, Job, Server
+from gateway.backends.context import measure_limits
 from gateway.backends.http import EngineHttp
 from gateway.errors import EngineError, GatewayError
 from gateway.options import PLAIN
+from gateway.policy.convention import PROBE_TEXT
 from gateway.policy.deployment import Fact, describe_deployment
 from gateway.policy.engine import Engine
 from gateway.policy.policy import Policy
@@ -34,20 +36,22 @@ async def check_engine(
     policy = Policy(model)
     try:
         engine = await policy.add_engine(url, backend)
+        context = await _check_context(policy, engine)
         turn = await _check_turn(policy)
-        return [vocabulary, _check_context(policy, engine), turn], await describe_deployment(engine, model)
+        return [vocabulary, context, turn], await describe_deployment(engine, model)
     finally:
         await policy.close()
 
 
-def _check_context(policy: Policy, engine: Engine) -> Finding:
+async def _check_context(policy: Policy, engine: Engine) -> Finding:
     check = "context length"
     models_length = policy.model.files.context_length or "nothing"
-    limits = engine.limits
+    limits = await measure_limits(engine.backend, engine.info, policy.model.vocabulary.encode(PROBE_TEXT))
     if not limits:
         detail = f"The model says {models_length}, and the engine neither states a limit nor refuses to pass one."
         return Finding(check, "skipped", f"{detail} Give serve the engine's with --context-length.")
-    detail = f"{policy.context_length} tokens (the model says {models_length}, the engine {limits.length})"
+    length = min(policy.context_length, limits.length)
+    detail = f"{length} tokens (the model says {models_length}, the engine {limits.length})"
     if limits.longest_call < limits.length:
         detail += f", of which the engine keeps {limits.length - limits.longest_call} for itself"
     return Finding(check, "ok", detail)

@@ -157,6 +157,11 @@ async def test_the_preflight_says_what_each_release_can_do(stacks, release):
     assert all(fact.remedy for fact in facts.values() if fact.found.startswith("no."))
 
 
+async def test_the_preflight_shows_what_draft_tokens_take_of_the_context(stacks):
+    findings, _ = await preflight((await stacks.engine(PINNED, draft_tokens=4)).url)
+    assert findings["context length"].detail.endswith("the engine 32768), of which the engine keeps 4 for itself")
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize(("label", "flags"), [("default", ()), ("default", ("--workers", 2)), ("3", ())])
 async def test_serve_warns_at_once_if_tokens_will_have_no_version(stacks, tmp_path, label, flags):
