@@ -54,12 +54,13 @@ def check(
 
 def _show_deployment(facts: list["Fact"]) -> None:
     """These fail no check, since a run may need none of what is missing."""
-    table = Table("Deployment", "Found", "What to do", box=None, padding=(0, 2))
+    table = Table("Deployment", "Found, and what to do", box=None)
     table.columns[0].no_wrap = True
-    for column in table.columns[1:]:
-        column.overflow = "fold"
+    table.columns[1].overflow = "fold"
     for fact in facts:
-        table.add_row(fact.topic, fact.found, fact.remedy, style="yellow" if fact.remedy else "")
+        table.add_row(fact.topic, fact.found)
+        if fact.remedy:
+            table.add_row("", fact.remedy, style="yellow")
     console.print()
     console.print(table)
 
