@@ -14,6 +14,7 @@ class HeldTime:
         self._seconds_before = 0.0
         self._released_at = time.monotonic()
         self._held_since: float | None = self._released_at
+        self._is_stopping = False
 
     @property
     def is_held(self) -> bool:
@@ -36,9 +37,14 @@ class HeldTime:
         if self._held_since is None:
             self._held_since = max(since, self._released_at)
 
+    def hold_to_the_end(self) -> None:
+        """Count all the time from now on. The gateway is stopping, and its port is shut while running turns drain."""
+        self.hold(time.monotonic())
+        self._is_stopping = True
+
     def release(self) -> None:
-        """Stop counting."""
-        if self._held_since is not None:
+        """Stop counting, unless the gateway is stopping."""
+        if self._held_since is not None and not self._is_stopping:
             self._seconds_before = self.seconds
             self._held_since = None
             self._released_at = time.monotonic()

@@ -125,4 +125,5 @@ async def running_gateway(
         app = create_app(policy, sessions, settings, extend)
         await stack.enter_async_context(serving(app, listener, settings.drain_timeout))
         stack.callback(store.announce_stop)
+        stack.callback(policy.pool.held.hold_to_the_end)
         yield address(listener, settings.host)

@@ -4,6 +4,7 @@ import asyncio
 import socket
 from contextlib import AsyncExitStack
 
+import httpx
 import pytest
 
 from gateway.backends import http
@@ -359,3 +360,18 @@ async def test_frequent_updates_do_not_renew_the_patience_with_a_frozen_engine(q
         await rig.control("/policy/pause")
         await rig.control("/policy/resume")
     assert asking.result().status_code == 503
+
+
+async def test_the_drain_of_a_stopping_gateway_is_charged_to_nobody(tmp_path):
+    async with httpx.AsyncClient(trust_env=False) as harness:
+        async with quick_rig(tmp_path / "tape", drain_timeout=2) as rig:
+            bystander, busy = await rig.session(), await rig.session()
+            rig.engine.say("Never sent.", gate=asyncio.Event())
+            asking = harness.post(
+                f"{busy.url}/chat/completions", json={"messages": HELLO}, headers={"x-api-key": busy.key}
+            )
+            asking = asyncio.create_task(asking)
+            await until(lambda: rig.engine.log)
+        await asyncio.gather(asking, return_exceptions=True)
+    async with quick_rig(tmp_path / "tape") as rig:
+        assert (await rig.http.get(f"/sessions/{bystander.id}/clock")).json()["uncharged_seconds"] >= 2
