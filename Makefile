@@ -47,8 +47,11 @@ bench: install
 	$(BIN)/pip install --quiet -r requirements/bench.txt
 	$(BIN)/python -m benchmarks $(ARGS)
 
+SEED ?= 0
 chaos: install
-	$(BIN)/python -m tests.chaos $(ARGS)
+	$(BIN)/python -m tests.chaos --seed $(SEED) $(ARGS)
+	$(BIN)/python -m tests.simulation --seed $(SEED)
+	$(BIN)/python -m tests.simulation.outage
 
 soak: install
 	$(BIN)/python -m benchmarks.soak $(ARGS)
