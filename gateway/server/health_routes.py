@@ -18,17 +18,17 @@ def health_routes(why_unhealthy: Problem = no_problem, why_not_ready: Problem = 
     """`/live`, `/health` and `/ready`."""
     router = APIRouter()
 
-    @router.get("/live")
+    @router.get("/live", response_model=dict[str, str])
     async def live() -> Response:
         """200 whenever the process answers, also while it holds calls. Use it for a container's probes."""
         return _status(None)
 
-    @router.get("/health")
+    @router.get("/health", response_model=dict[str, str])
     async def health() -> Response:
         """200 from when turns can first be served, whatever happens later."""
         return _status(await why_unhealthy())
 
-    @router.get("/ready")
+    @router.get("/ready", response_model=dict[str, str])
     async def ready() -> Response:
         """200 if a turn can be served now, and otherwise 503 with the cause."""
         return _status(await why_not_ready())
