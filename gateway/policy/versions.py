@@ -48,7 +48,8 @@ def last_label(generation: Generation) -> str | None:
 
 def is_unlabelled(generation: Generation) -> bool:
     """Whether it has spans, and none of them names a version."""
-    return {span.version for span in generation.versions} == {UNLABELLED}
+    spans = generation.versions
+    return bool(spans) and all(span.version == UNLABELLED for span in spans)
 
 
 def name_unlabelled_spans(generation: Generation, announced: str | None) -> Generation:
@@ -56,7 +57,7 @@ def name_unlabelled_spans(generation: Generation, announced: str | None) -> Gene
 
     If that is the very label which the engine took on later, it was announced early and says nothing about them.
     """
-    labels = {span.version for span in generation.versions}
+    labels = [span.version for span in generation.versions]
     if not announced or announced in labels or UNLABELLED not in labels:
         return generation
     spans = list(generation.versions)
