@@ -3,48 +3,54 @@
 --custom-generate-function-path trainer_bridge.miles.generate
 --custom-reward-post-process-path trainer_bridge.miles.post_process_rewards
 --custom-config-path FILE        # tokentape: {agent: "my_module:agent", session: {time_limit: 600}}
+--dynamic-sampling-filter-path trainer_bridge.miles.check_reward_spread        # optional
 """
 
 import asyncio
-import copy
+import importlib
+import logging
 import secrets
 import sys
 from collections import defaultdict
-from functools import partial
-from statistics import fmean
+from dataclasses import dataclass
+from functools import cache, partial
+from statistics import mean
 from typing import Any
-
-import numpy as np
 
 from recorder.errors import TokentapeError
 from recorder.terms import Outcome
 from recorder.trajectory import Trajectory
-from trainer_bridge.adapters.rows import Row, placeholder, rows_of, summary_of, task_of
+from trainer_bridge.adapters import episodes, miles_drivers, miles_flags
+from trainer_bridge.adapters.miles_flags import flag
+from trainer_bridge.adapters.miles_samples import (
+    Peers,
+    counts,
+    filled_sample,
+    module_of,
+    peers_of,
+    placeholder_row,
+    rollout_id_of,
+    set_reward,
+    trainer_of,
+)
+from trainer_bridge.adapters.rows import Row, rows_of, summary_of, task_of
 from trainer_bridge.client.factory import loop_recorder
 from trainer_bridge.client.names import resolve
 from trainer_bridge.client.recorder import Recorder
-from trainer_bridge.client.rollouts import run_agent, trainers_options
+from trainer_bridge.client.rollouts import trainers_options
 from trainer_bridge.groups import advantages
 
-__all__ = ["generate", "post_process_rewards"]
+__all__ = ["check_reward_spread", "generate", "post_process_rewards"]
+
+log = logging.getLogger("tokentape")
 
 _RUN_ID = secrets.token_hex(6)
-_MILES_ADAPTER = "miles_lora"
-_ABORT_POLL_SECONDS = 0.2
-_STOPPED_BY_TRAINER = "the trainer stopped it"
-_CENTRING_ESTIMATORS = ("grpo", "gspo", "reinforce_plus_plus_baseline")
-_SCALING_ESTIMATORS = ("grpo", "gspo")
-_REFUSED_FLAGS = {
-    "apply_chat_template": "the agent needs messages, and the gateway applies the template",
-    "partial_rollout": "an agent that was stopped can't be picked up where it was",
-    "group_rm": "the reward is the agent's",
-    "multi_lora": "a session has one adapter, and Miles's own choice of it isn't followed",
-    "use_rollout_indexer_replay": "the indexer's choices aren't recorded",
-}
 
 
 async def generate(input: Any, sample: Any = None, sampling_params: Any = None, evaluation: bool = False) -> Any:
     """Run the agent on one of the trainer's samples, and return a sample for each stream of its session.
+
+    An agent's failure costs only its session. Any other error stops the run, also under a driver that swallows it.
 
     Args:
         input: From Miles, one object that holds everything, which Miles passes because the parameter has this name.
@@ -54,15 +60,17 @@ async def generate(input: Any, sample: Any = None, sampling_params: Any = None, 
         evaluation: From slime, whether this is an evaluation, in which a session gives only one sample.
     """
     if sample is None:
-        samples = await _generate(input.args, input.state, input.sample, input.sampling_params, input.evaluation)
-        return _module_of(input).GenerateFnOutput(samples=samples)
+        call = _Call(input.args, input.state, input.sample, input.sampling_params, input.evaluation)
+        return module_of(input).GenerateFnOutput(samples=await call.answer())
     slime_driver = sys.modules.get("slime.rollout.sglang_rollout")
-    state = slime_driver.GenerateState(input) if slime_driver else None
-    return await _generate(input, state, sample, sampling_params, evaluation)
+    state = slime_driver.GenerateState(input) if slime_driver and trainer_of(sample) == "slime" else None
+    return await _Call(input, state, sample, sampling_params, evaluation).answer()
 
 
 def post_process_rewards(args: Any, samples: list[Any]) -> tuple[list[float], list[float]]:
     """Normalise rewards within each group, so that a session counts once and an aborted one not at all.
+
+    A step in which no session counts stops the run.
 
     Args:
         args: The trainer's flags, which say whether rewards are centred and scaled.
@@ -70,168 +78,176 @@ def post_process_rewards(args: Any, samples: list[Any]) -> tuple[list[float], li
 
     Returns:
         The raw and the normalised reward of each sample. Raw rewards are only logged. That of an aborted sample is the
-        mean of the others in its group, so that it moves no mean.
+        mean of the others in its group, and that of a session's further stream is the step's, so neither moves a mean.
     """
-    raw_by_group: dict[int, dict[int, float]] = defaultdict(dict)
-    for sample in samples:
-        if sample.status.name != "ABORTED" and not sample.remove_sample:
-            raw_by_group[sample.group_index][_rollout_id(sample)] = sample.get_reward_value(args)
-    normalised_by_group = {index: _normalised(args, rewards) for index, rewards in raw_by_group.items()}
+    rewards_by_group: dict[int, dict[int, float]] = defaultdict(dict)
+    for sample in filter(counts, samples):
+        rewards_by_group[sample.group_index][rollout_id_of(sample)] = sample.get_reward_value(args)
+    if samples and all(sample.status.name == "ABORTED" for sample in samples):
+        causes = [_why_left_out(sample) for sample in samples]
+        raise TokentapeError(f"No session of this step counts. {episodes.commonest_cause(causes)}")
 
-    raw = []
+    normalised_by_group = {index: _normalised(args, rewards) for index, rewards in rewards_by_group.items()}
     normalised = []
     for sample in samples:
-        group = raw_by_group[sample.group_index]
-        rollout_id = _rollout_id(sample)
-        if rollout_id in group:
-            raw.append(group[rollout_id])
-            normalised.append(normalised_by_group[sample.group_index][rollout_id])
-        else:
-            raw.append(fmean(group.values()) if group else 0.0)
-            normalised.append(0.0)
-    return raw, normalised
+        group = normalised_by_group.get(sample.group_index, {})
+        normalised.append(group.get(rollout_id_of(sample), 0.0))
+    return _logged_rewards(samples, rewards_by_group), normalised
+
+
+def check_reward_spread(args: Any, samples: list[Any], **_: Any) -> Any:
+    """Keep a group only if the sessions that count in it have different rewards, so that it gives a gradient.
+
+    Rewards of 1, 1, 1 and an abort are dropped. It is for `--dynamic-sampling-filter-path`.
+
+    Args:
+        args: The trainer's flags.
+        samples: One group, with a sample or a list of samples for each session.
+    """
+    firsts = [each[0] if isinstance(each, list) else each for each in samples]
+    rewards = [sample.get_reward_value(args) for sample in firsts if counts(sample)]
+    verdict = importlib.import_module(f"{trainer_of(firsts[0])}.rollout.filter_hub.base_types").DynamicFilterOutput
+    if not rewards:
+        return verdict(keep=False, reason="all_aborted")
+    if len(set(rewards)) == 1:
+        return verdict(keep=False, reason=f"zero_std_{round(rewards[0], 1)}")
+    return verdict(keep=True)
+
+
+@dataclass(frozen=True, slots=True)
+class _Call:
+    """One call of `generate`. `state` is the driver's, and `given` is the sample that holds the dataset's row."""
+
+    args: Any
+    state: Any
+    given: Any
+    sampling_params: dict[str, Any]
+    is_evaluation: bool
+
+    async def answer(self) -> Any:
+        """Play the episode, and give its samples in the shape that the driver takes."""
+        in_async_worker = miles_drivers.in_slimes_async_worker()
+        try:
+            miles_flags.check_flags(self.args)
+            samples = await self._samples()
+        except Exception as error:
+            if in_async_worker:
+                return miles_drivers.sample_that_raises(self.given, error)
+            miles_drivers.raise_past_the_driver(error)
+        if in_async_worker or miles_flags.needs_bare_samples(self.args, trainer_of(self.given)):
+            return samples[0]
+        return samples
+
+    async def _samples(self) -> list[Any]:
+        peers = peers_of(self.given, miles_flags.router_url(self.args), self.is_evaluation)
+        session = await miles_drivers.unless_trainer_aborts(self.state, asyncio.create_task(self._play()))
+        if session is None:
+            return self._left_out(peers, {"outcome": "aborted", "reason": miles_drivers.STOPPED_BY_TRAINER})
+        rows = rows_of(session, only_one=self.is_evaluation or bool(self._why_one_sample))
+        summary = summary_of(session, rows)
+        if not rows or session.reward is None:
+            return self._left_out(peers, summary)
+
+        self._warn_of_losses(session, rows)
+        peers.add_reward(self.args, self.given.index, session.reward)
+        status = "TRUNCATED" if session.outcome is Outcome.TRUNCATED else "COMPLETED"
+        return [self._sample(row, status, session.reward, summary) for row in rows]
+
+    async def _play(self) -> Trajectory:
+        args = self.args
+        given = self.given
+        config = args.tokentape
+        metadata = dict(given.metadata or {})
+        metadata.pop("tokentape", None)  # slime's asynchronous driver sends a placeholder back to be played again.
+        task = task_of(given.prompt, given.label, metadata)
+
+        from_trainer = miles_flags.session_options(args, self.is_evaluation) | episodes.labels(task, self.is_evaluation)
+        if given.group_index is not None:
+            from_trainer["group"] = f"{_RUN_ID}-{given.group_index}"
+        sampling = dict(self.sampling_params)
+        if miles_flags.asks_for_top_p_sets(sampling):
+            from_trainer["top_p_sets"] = True
+            del sampling["custom_params"]
+        options = trainers_options(from_trainer, config.get("session") or {}, sampling)
+
+        agent = resolve(config["agent"], "tokentape.agent")
+        group_size = flag(args, "n_samples_per_prompt") or 1
+        max_failures = episodes.failure_limit(config.get("max_failures_in_a_row"), group_size)
+        recorder = await loop_recorder(partial(_start_gateway, args), miles_flags.router_url(args))
+        return await episodes.play(recorder, agent, task, options, max_failures)
+
+    @property
+    def _why_one_sample(self) -> str | None:
+        if miles_drivers.in_slimes_async_worker():
+            return "slime's fully asynchronous driver"
+        return miles_flags.why_one_sample(self.args, trainer_of(self.given))
+
+    def _left_out(self, peers: Peers, summary: dict[str, Any]) -> list[Any]:
+        """What the trainer gets for a session that doesn't count."""
+        # The older driver, which is also slime's, can't take an empty list. Nor can the pass rate.
+        is_newer_driver = self.state and not type(self.state).__module__.endswith(".sglang_rollout")
+        if self.is_evaluation and is_newer_driver and not flag(self.args, "log_passrate"):
+            return []
+        sample = self._sample(placeholder_row(self.args), "ABORTED", 0.0, summary)
+        if self.is_evaluation or flag(
+            self.args, "custom_reward_post_process_path"
+        ):  # Or else a filter drops the group.
+            peers.add_placeholder(self.args, sample)
+        return [sample]
+
+    def _sample(self, row: Row, status: str, reward: float, summary: dict[str, Any]) -> Any:
+        sample = filled_sample(self.given, row, status, summary, miles_flags.asks_for_top_p_sets(self.sampling_params))
+        sample.response = self.state.tokenizer.decode(row.response_ids) if self.state else ""
+        set_reward(self.args, sample, reward)
+        if not self._why_one_sample:  # Given a rollout id, Miles neither trims nor sizes its batch.
+            sample.rollout_id = rollout_id_of(self.given)
+        return sample
+
+    def _warn_of_losses(self, session: Trajectory, rows: list[Row]) -> None:
+        if len(rows) < len(session.streams) and not self.is_evaluation:
+            _warn_once(f"Only the largest stream of each session is trained, because of {self._why_one_sample}.")
+        if miles_flags.asks_for_top_p_sets(self.sampling_params) and not rows[0].kept_ids:
+            _warn_once(
+                "No top-p sets came, so slime trains on the whole vocabulary. They need slime's build of SGLang, and a "
+                "router that keeps custom_params, which the stock sglang-router drops."
+            )
+
+
+@cache
+def _warn_once(message: str) -> None:
+    log.warning(message)
+
+
+def _start_gateway(args: Any, flags: dict[str, Any]) -> Recorder:
+    flags = episodes.with_nodes_store(flags, miles_flags.training_nodes(args))
+    return Recorder.embedded(**(miles_flags.gateway_flags(args) | flags))
 
 
 def _normalised(args: Any, rewards: dict[int, float]) -> dict[int, float]:
     """One group's rewards, by rollout id, centred and scaled as the trainer's flags ask."""
-    if not (args.rewards_normalization and args.advantage_estimator in _CENTRING_ESTIMATORS):
+    normalisation = miles_flags.normalisation(args)
+    if normalisation == "raw":
         return rewards
-    scale = args.grpo_std_normalization and args.advantage_estimator in _SCALING_ESTIMATORS
-    return dict(zip(rewards, advantages(list(rewards.values()), scale), strict=True))
+    return dict(zip(rewards, advantages(list(rewards.values()), scale=normalisation == "scaled"), strict=True))
 
 
-async def _generate(args: Any, state: Any, sample: Any, sampling_params: Any, evaluation: bool) -> list[Any]:
-    _refuse_biased_settings(args)
-    playing = asyncio.create_task(_play(args, sample, sampling_params))
-    session = await _unless_trainer_aborts(state, playing)
-    if session is None:
-        return _left_out(args, state, sample, evaluation, {"outcome": "aborted", "reason": _STOPPED_BY_TRAINER})
-    rows = rows_of(session, only_one=evaluation)
-    summary = summary_of(session, rows)
-    if not rows:
-        return _left_out(args, state, sample, evaluation, summary)
-    status = "TRUNCATED" if session.outcome is Outcome.TRUNCATED else "COMPLETED"
-    return [_filled_sample(args, state, sample, row, status, session.reward, summary) for row in rows]
+def _logged_rewards(samples: list[Any], rewards_by_group: dict[int, dict[int, float]]) -> list[float]:
+    """A number for each sample, whose mean is that of the groups' mean rewards."""
+    group_means = {index: mean(rewards.values()) for index, rewards in rewards_by_group.items()}
+    step_mean = mean(group_means.values()) if group_means else 0.0
+    seen = set()
+    logged = []
+    for sample in samples:
+        session = (sample.group_index, rollout_id_of(sample))
+        if session in seen or sample.group_index not in group_means:
+            logged.append(step_mean)
+        else:
+            group = rewards_by_group[sample.group_index]
+            logged.append(group.get(rollout_id_of(sample), group_means[sample.group_index]))
+        seen.add(session)
+    return logged
 
 
-def _left_out(args: Any, state: Any, sample: Any, evaluation: bool, summary: dict[str, Any]) -> list[Any]:
-    """What the trainer gets for a session that doesn't count."""
-    # In an evaluation every sample enters the mean. The older driver, which is also slime's, can't take an empty list.
-    takes_empty_list = state and not type(state).__module__.endswith(".sglang_rollout")
-    if evaluation and takes_empty_list:
-        return []
-    expert_shape = None
-    if _flag(args, "use_rollout_routing_replay"):
-        expert_shape = (args.num_layers, args.moe_router_topk)
-    return [_filled_sample(args, state, sample, placeholder(0, expert_shape), "ABORTED", 0.0, summary)]
-
-
-async def _play(args: Any, sample: Any, sampling_params: Any) -> Trajectory:
-    config = _flag(args, "tokentape") or {}
-    if "agent" not in config or config.keys() - {"agent", "session"}:
-        raise TokentapeError(
-            "The file of --custom-config-path needs `tokentape:` with `agent` and, at most, `session`."
-        )
-    has_lora = _flag(args, "lora_rank") or _flag(args, "lora_adapter_path")
-    samples_with_lora = has_lora and not _flag(args, "lora_train_only")
-    from_trainer = {
-        "group": None if sample.group_index is None else f"{_RUN_ID}-{sample.group_index}",
-        "adapter": _MILES_ADAPTER if samples_with_lora else None,
-        "max_stream_tokens": _flag(args, "rollout_max_context_len"),
-        "routed_experts": bool(_flag(args, "use_rollout_routing_replay")),
-        "template_args": _flag(args, "apply_chat_template_kwargs") or {},
-    }
-    options = trainers_options(from_trainer, config.get("session", {}), sampling_params)
-    agent = resolve(config["agent"], "tokentape.agent")
-    task = task_of(sample.prompt, sample.label, sample.metadata)
-    recorder = await loop_recorder(partial(_start_gateway, args))
-    return await run_agent(recorder, agent, task, **options)
-
-
-async def _unless_trainer_aborts(state: Any, playing: asyncio.Task[Trajectory]) -> Trajectory | None:
-    """The episode's session, or None if the trainer gave up on it first.
-
-    Once it has enough groups, the trainer sets `state.aborted`, aborts its engines' calls and waits for the episodes.
-    The gateway would resume those calls, so the agent has to be cancelled.
-    """
-    try:
-        while not playing.done():
-            if state and state.aborted:
-                break
-            await asyncio.wait([playing], timeout=_ABORT_POLL_SECONDS)
-    finally:
-        playing.cancel(_STOPPED_BY_TRAINER)
-        await asyncio.wait([playing])
-    if playing.cancelled():
-        return None
-    return playing.result()
-
-
-def _start_gateway(args: Any, flags: dict[str, Any]) -> Recorder:
-    from_trainer = {
-        "model": args.hf_checkpoint,
-        "engine": f"http://{args.sglang_router_ip}:{args.sglang_router_port}",
-        "backend": "sglang",
-        "chat_template": _flag(args, "chat_template_path"),
-    }
-    return Recorder.embedded(**(from_trainer | flags))
-
-
-def _filled_sample(
-    args: Any, state: Any, given: Any, row: Row, status: str, reward: float | None, summary: dict[str, Any]
-) -> Any:
-    """A copy of the sample that the trainer has `given`, with one row in it."""
-    sample = copy.deepcopy(given)
-    sample.rollout_id = _rollout_id(given)
-    sample.tokens = row.prompt_ids + row.response_ids
-    sample.response = state.tokenizer.decode(row.response_ids) if state else ""
-    sample.response_length = len(row.response_mask)
-    sample.loss_mask = row.response_mask
-    sample.rollout_log_probs = row.logprobs
-    sample.rollout_routed_experts = None if row.routed_experts is None else row.routed_experts.astype(np.int32)
-    sample.weight_versions = _weight_versions(_module_of(given), row)
-    sample.status = type(given).Status[status]
-    sample.remove_sample = status == "ABORTED"
-    reward_keys = [key for key in (_flag(args, "reward_key"), _flag(args, "eval_reward_key")) if key]
-    sample.reward = dict.fromkeys(reward_keys, reward) if reward_keys else reward
-    sample.metadata = {**(sample.metadata or {}), "tokentape": summary}
-    return sample
-
-
-def _weight_versions(types: Any, row: Row) -> list[Any]:
-    """A row's versions as strings, or as spans if the trainer's module `types` has them, as in later releases.
-
-    A token that was sampled between two versions counts as the older.
-    """
-    known = [span for span in row.versions if span.oldest is not None]
-    if not hasattr(types, "WeightVersionsPerCall"):
-        return [span.oldest for span in known]
-    converted = [types.WeightVersionSpan(span.oldest, span.start, span.end) for span in known]
-    return [types.WeightVersionsPerCall(spans=[span]) for span in converted]
-
-
-def _refuse_biased_settings(args: Any) -> None:
-    group_filter = _flag(args, "dynamic_sampling_filter_path") or ""
-    drops_aborted_groups = group_filter.endswith(".check_no_aborted")
-    if not (_flag(args, "custom_reward_post_process_path") or drops_aborted_groups):
-        raise TokentapeError(
-            "The trainer would count an aborted session as a reward of 0. "
-            "Add --custom-reward-post-process-path trainer_bridge.miles.post_process_rewards"
-        )
-    for name, why in _REFUSED_FLAGS.items():
-        if _flag(args, name):
-            raise TokentapeError(f"Leave out --{name.replace('_', '-')}: {why}.")
-
-
-def _rollout_id(sample: Any) -> int:
-    rollout_id = getattr(sample, "rollout_id", None)
-    return int(sample.index if rollout_id is None else rollout_id)
-
-
-def _module_of(instance: Any) -> Any:
-    return sys.modules[type(instance).__module__]
-
-
-def _flag(args: Any, name: str) -> Any:
-    """The value of a flag that only some releases of Miles and slime have, or else None."""
-    return vars(args).get(name)
+def _why_left_out(sample: Any) -> str:
+    summary = (sample.metadata or {}).get("tokentape", {})
+    return str(summary.get("reason") or "no reward")

@@ -4,6 +4,8 @@ GRPOTrainer(model, rollout_func=rollout_func(agent), reward_funcs=reward_func, .
 """
 
 import json
+import math
+import os
 import secrets
 from collections.abc import Callable, Coroutine, Mapping
 from functools import partial
@@ -13,10 +15,11 @@ from gateway.policy.policy import EMBEDDED
 from gateway.runtime.threads import LoopThread
 from recorder.errors import TokentapeError
 from recorder.trajectory import Trajectory
-from trainer_bridge.adapters.rows import placeholder, rows_of, summary_of, task_of
+from trainer_bridge.adapters import episodes
+from trainer_bridge.adapters.rows import placeholder, rows_of, summary_of, task_of, why_no_rows
 from trainer_bridge.client.factory import loop_recorder
 from trainer_bridge.client.recorder import Recorder
-from trainer_bridge.client.rollouts import Agent, gather_or_cancel, run_agent, trainers_options
+from trainer_bridge.client.rollouts import Agent, gather_or_cancel, trainers_options
 
 __all__ = ["reward_func", "rollout_func"]
 
@@ -25,14 +28,18 @@ T = TypeVar("T")
 _SAMPLING_SETTINGS = ("temperature", "top_p", "top_k", "min_p", "repetition_penalty")
 
 
-def rollout_func(agent: Agent, **session: Any) -> Callable[[list[Any], Any], dict[str, Any]]:
+def rollout_func(
+    agent: Agent, *, max_failures_in_a_row: int | None = None, **session: Any
+) -> Callable[[list[Any], Any], dict[str, Any]]:
     """Make the `rollout_func` of a `GRPOTrainer`, which runs an agent once for each prompt.
 
     Args:
         agent: An async function of a session and a task, which returns the reward.
+        max_failures_in_a_row: How many of a process's sessions in a row, by being left out, stop the run. By default,
+            those of 8 groups and at least 32.
         **session: Arguments for `Recorder.session`, such as `time_limit`.
     """
-    return _Rollouts(agent, session)
+    return _Rollouts(agent, session, max_failures_in_a_row)
 
 
 def reward_func(tokentape_reward: list[float | None], **_: Any) -> list[float | None]:
@@ -47,21 +54,32 @@ def reward_func(tokentape_reward: list[float | None], **_: Any) -> list[float | 
 class _Rollouts:
     """TRL calls this without an event loop, so the Recorder and the agents run on a thread of their own."""
 
-    def __init__(self, agent: Agent, session_options: Mapping[str, Any]) -> None:
+    def __init__(self, agent: Agent, session_options: Mapping[str, Any], max_failures: int | None) -> None:
         self._agent = agent
         self._session_options = dict(session_options)
+        self._max_failures = max_failures
         self._thread = LoopThread("tokentape-trl")
         self._columns_by_prompt: dict[str, dict[str, Any]] | None = None
         self._loaded_step: int | None = None
+        self._any_has_counted = False
 
     def __call__(self, prompts: list[Any], trainer: Any) -> dict[str, Any]:
         """Play a batch. TRL has already repeated each prompt, and put the copies that make a group side by side."""
-        _refuse_biased_settings(trainer)
+        _check_settings(trainer)
         recorder = self._run(loop_recorder(partial(_start_gateway, trainer)))
         if self._loaded_step != trainer.state.global_step:
             self._update_weights(recorder, trainer)
         sessions = self._run(self._play(recorder, prompts, trainer))
+        self._refuse_hopeless_start(sessions, trainer)
         return _batch(sessions, trainer)
+
+    def _refuse_hopeless_start(self, sessions: list[Trajectory], trainer: Any) -> None:
+        """Stop a run whose first batch is all left out. Later that may be one broken task, since batches are small."""
+        causes = [cause for cause in map(why_no_rows, sessions) if cause]
+        if len(causes) < len(sessions):
+            self._any_has_counted = True
+        if not self._any_has_counted and len(sessions) >= trainer.num_generations:
+            raise TokentapeError(f"No session of the first batch counts. {episodes.commonest_cause(causes)}")
 
     def _update_weights(self, recorder: Recorder, trainer: Any) -> None:
         """Give the embedded engine the weights. TRL updates its own vLLM, for which only the version is announced."""
@@ -77,21 +95,23 @@ class _Rollouts:
         self._loaded_step = step
 
     async def _play(self, recorder: Recorder, prompts: list[Any], trainer: Any) -> list[Trajectory]:
-        options = self._options(trainer.args)
-        group_size = trainer.num_generations if trainer.model.training else trainer.num_generations_eval
+        is_evaluation = not trainer.model.training
+        group_size = trainer.num_generations_eval if is_evaluation else trainer.num_generations
+        max_failures = episodes.failure_limit(self._max_failures, trainer.num_generations)
         tasks = [self._task(prompt, trainer) for prompt in prompts]
         batch_id = secrets.token_hex(6)
-        episodes = []
+        plays = []
         for position, task in enumerate(tasks):
-            group = f"{batch_id}-{position // group_size}"
-            episodes.append(run_agent(recorder, self._agent, task, group=group, **options))
-        return await gather_or_cancel(episodes)
+            labels = episodes.labels(task, is_evaluation) | {"group": f"{batch_id}-{position // group_size}"}
+            options = self._options(trainer.args, labels)
+            plays.append(episodes.play(recorder, self._agent, task, options, max_failures))
+        return await gather_or_cancel(plays)
 
-    def _options(self, args: Any) -> dict[str, Any]:
-        from_trl = {"max_response_tokens": args.max_completion_length, "template_args": args.chat_template_kwargs or {}}
+    def _options(self, args: Any, labels: dict[str, Any]) -> dict[str, Any]:
+        from_trl = {"max_response_tokens": args.max_completion_length, "template_args": args.chat_template_kwargs}
         sampling = {name: vars(args)[name] for name in _SAMPLING_SETTINGS}
         sampling |= args.generation_kwargs or {}
-        return trainers_options(from_trl, self._session_options, sampling)
+        return trainers_options(episodes.only_those_set(from_trl) | labels, self._session_options, sampling)
 
     def _task(self, prompt: Any, trainer: Any) -> dict[str, Any]:
         """TRL passes on the prompt alone, so the other columns of its row are looked up."""
@@ -152,11 +172,20 @@ def _finite_datasets(trainer: Any) -> list[Any]:
 
 
 def _start_gateway(trainer: Any, flags: dict[str, Any]) -> Recorder:
-    flags = {"model": trainer.model.name_or_path} | flags
-    return Recorder.embedded(**flags)
+    processes = trainer.accelerator.num_processes
+    processes_here = int(os.environ.get("LOCAL_WORLD_SIZE", processes))
+    flags = episodes.with_nodes_store(flags, nodes=math.ceil(processes / processes_here))
+    return Recorder.embedded(**({"model": trainer.model.name_or_path} | flags))
 
 
-def _refuse_biased_settings(trainer: Any) -> None:
+def _check_settings(trainer: Any) -> None:
+    if trainer.use_vllm and trainer.args.vllm_mode == "colocate":
+        raise TokentapeError(
+            'TRL would update a vLLM in its own process, which no gateway reaches. Set vllm_mode="server" and '
+            "TOKENTAPE_ENGINE to that server, or use_vllm=False."
+        )
+    if vars(trainer).get("tools") or vars(trainer).get("environment_factories"):  # Earlier releases lack them.
+        raise TokentapeError("TRL would run the agent's calls again. Leave out `tools` and `environment_factory`.")
     if list(trainer.reward_funcs) != [reward_func]:
         raise TokentapeError(
             "Another reward function would score aborted sessions. Give reward_funcs=trainer_bridge.trl.reward_func "

@@ -6,12 +6,15 @@
 """
 
 import asyncio
+import math
+import statistics
 import time
 from collections.abc import Mapping
+from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
-from omegaconf import OmegaConf
+import numpy as np
 from verl.experimental.agent_loop.agent_loop import AgentLoopMetrics, AgentLoopOutput
 
 from gateway.templates.files import load_expert_shape
@@ -20,20 +23,36 @@ from recorder.terms import Outcome
 from recorder.trajectory import Trajectory
 from recorder.turn import version_number
 from trainer_bridge import verl_estimator
-from trainer_bridge.adapters.rows import Row, placeholder, rows_of, summary_of, task_of
+from trainer_bridge.adapters import episodes, verl_config, verl_worker
+from trainer_bridge.adapters.rows import Row, placeholder, rows_of, summary_of, task_of, why_no_rows
 from trainer_bridge.adapters.verl_backend import VerlServers
 from trainer_bridge.client.factory import loop_recorder
 from trainer_bridge.client.names import resolve
 from trainer_bridge.client.recorder import Recorder
-from trainer_bridge.client.rollouts import run_agent, trainers_options
+from trainer_bridge.client.rollouts import trainers_options
 
 __all__ = ["AgentLoop"]
 
-_GROUP_REWARDS: dict[str, list[asyncio.Future[float | None]]] = {}
-"""For each running group, the reward to come of each member, which is None if the member doesn't count.
+_FLOAT32_BITS = 24
 
-The V1 trainer starts a group's members together on one loop, so all have entered before the first one ends.
+_REWARDS_TO_COME: dict[str, list[asyncio.Future[float | None]]] = {}
+"""For each running group, the reward of each member, which is None if the member doesn't count.
+
+verl starts a group's members together on one loop, so all have entered before the first one ends.
 """
+
+
+@dataclass(frozen=True, slots=True)
+class _Played:
+    """A finished session, the rows that it trains, and how many seconds it took."""
+
+    session: Trajectory
+    rows: list[Row]
+    seconds: float
+
+    @property
+    def reward(self) -> float | None:
+        return self.session.reward if self.rows else None
 
 
 class AgentLoop:
@@ -45,6 +64,8 @@ class AgentLoop:
         tokenizer: The model's tokenizer, which verl passes.
         agent: From the YAML file: the agent function, as `module:function`.
         session: From the YAML file: arguments for `Recorder.session`, such as `time_limit`.
+        max_failures_in_a_row: From the YAML file: how many of a worker's sessions in a row, by being left out, stop the
+            run. By default, those of 8 groups and at least 32.
     """
 
     def __init__(
@@ -52,84 +73,121 @@ class AgentLoop:
         trainer_config: Any,
         server_manager: Any,
         tokenizer: Any,
-        agent: str,
+        agent: str = "",
         session: Mapping[str, Any] | None = None,
+        max_failures_in_a_row: int | None = None,
         **_: Any,
     ) -> None:
+        # Nothing is checked before `run`, since the V1 trainer would swallow what is raised here.
         self._config = trainer_config.config
         self._rollout = self._config.actor_rollout_ref.rollout
         self._server_manager = server_manager
         self._tokenizer = tokenizer
-        self._agent = resolve(agent, "The agent loop's `agent`")
-        self._session_options = _plain_dict(session)
+        self._agent_name = agent
+        self._session_options = session
+        self._max_failures = max_failures_in_a_row
+        self._is_validation = verl_worker.is_validating()
 
     async def run(self, sampling_params: dict[str, Any], **row: Any) -> Any:
         """Play one episode. The V1 trainer gets a list with an output for each stream, and the legacy trainer one.
+
+        An agent's failure costs only its session. Any other error stops the run.
 
         Args:
             sampling_params: verl's sampling, which becomes the session's.
             **row: The dataset's row, and what verl adds to it. Only the V1 trainer adds a `session_id`.
         """
-        is_v1 = "session_id" in row
-        self._refuse_biased_settings(is_v1)
-        if is_v1:
+        if "session_id" in row:
             return await self._run_v1(sampling_params, row)
         return await self._run_legacy(sampling_params, row)
 
     async def _run_legacy(self, sampling_params: dict[str, Any], sample: dict[str, Any]) -> Any:
-        session, seconds = await self._play(sampling_params, sample)
-        rows = rows_of(session, only_one=True, longest_prompt=self._rollout.prompt_length)
-        row = rows[0] if rows else self._placeholder()
-        return _output(row, session, rows, seconds, dispatch_step=None)
+        stand_in = 0.0
+        if self._is_validation:  # Every row enters its mean, so a placeholder gets the mean of the worker's others.
+            played, all_rewards = await self._play_with_peers("validation", sampling_params, sample)
+            rewards = [reward for reward in all_rewards if reward is not None]
+            if rewards and not played.rows:
+                stand_in = statistics.mean(rewards)
+        else:
+            played = await self._play(sampling_params, sample)
+        if played.reward is None:
+            return _output(self._placeholder(), played, stand_in, dispatch_step=None)
+        return _output(played.rows[0], played, played.reward, dispatch_step=None)
 
     async def _run_v1(self, sampling_params: dict[str, Any], sample: dict[str, Any]) -> list[Any]:
         uid = sample["uid"]
-        own_reward = asyncio.Future[float | None]()
-        group = _GROUP_REWARDS.setdefault(uid, [])
-        group.append(own_reward)
-        rows: list[Row] = []
+        position = len(_REWARDS_TO_COME.get(uid, ()))
         try:
-            session, seconds = await self._play(sampling_params, sample)
-            rows = rows_of(session, longest_prompt=self._rollout.prompt_length)
-        finally:
-            own_reward.set_result(session.reward if rows else None)
-            _GROUP_REWARDS.pop(uid, None)
-
-        all_rewards = [await asyncio.shield(member) for member in group]
+            played, all_rewards = await self._play_with_peers(uid, sampling_params, sample)
+        except Exception as error:
+            await verl_worker.stop_v1_trainer(error)
+            raise
         rewards = [reward for reward in all_rewards if reward is not None]
         if not rewards:  # verl refills a group that failed, but not one that is merely empty.
-            raise TokentapeError(f"No session of group {uid} counts. This one: {session.reason or 'no reward'}.")
-        given = list(rows)
-        if rows and _verl_would_invent_an_advantage(rewards, len(group)):
-            given.append(self._placeholder())  # A masked last row makes the session's advantage 0.
+            raise TokentapeError(f"No session of group {uid} counts. This one: {why_no_rows(played.session)}.")
         dispatch_step = int(sample["global_steps"]) - 1
-        return [_output(row, session, rows, seconds, dispatch_step) for row in given]
 
-    async def _play(self, sampling_params: dict[str, Any], sample: dict[str, Any]) -> tuple[Trajectory, float]:
-        """Run the agent, and return its session and how many seconds it took."""
+        # verl would give a lone survivor its raw reward as an advantage. A twin with the same reward makes that 0.
+        needs_twin = len(rewards) == 1 and len(all_rewards) > 1 and not self._is_validation
+        if needs_twin and self._config.algorithm.get("use_kl_in_reward"):  # The penalty would set the two apart.
+            raise TokentapeError(f"Only one session of group {uid} counts, and it has nothing to be compared with.")
+        if needs_twin and position == all_rewards.index(None):
+            await verl_worker.mark_as_padding(uid, sample["session_id"])
+            return [_output(self._placeholder(), played, rewards[0], dispatch_step)]
+
+        reward = played.reward
+        if reward is None:
+            return []
+        if len(set(map(np.float32, rewards))) == 1 and len(rewards) > 2 and not self._is_validation:
+            reward = _with_exact_mean(rewards[0], len(rewards))
+        return [_output(row, played, reward, dispatch_step) for row in played.rows]
+
+    async def _play_with_peers(
+        self, group: str, sampling_params: dict[str, Any], sample: dict[str, Any]
+    ) -> tuple[_Played, list[float | None]]:
+        """Play, and then wait for the rewards of all who were started under the same `group`."""
+        own_reward = asyncio.Future[float | None]()
+        members = _REWARDS_TO_COME.setdefault(group, [])
+        members.append(own_reward)
+        reward = None
+        try:
+            played = await self._play(sampling_params, sample)
+            reward = played.reward
+        finally:
+            own_reward.set_result(reward)
+            if _REWARDS_TO_COME.get(group) is members:
+                del _REWARDS_TO_COME[group]
+        return played, [await asyncio.shield(member) for member in members]
+
+    async def _play(self, sampling_params: dict[str, Any], sample: dict[str, Any]) -> _Played:
         started = time.monotonic()
-        rollout = self._rollout
-        from_verl = {
-            "group": sample.get("uid"),
-            "max_response_tokens": rollout.response_length,
-            "max_stream_tokens": rollout.prompt_length + rollout.response_length,
-            "routed_experts": bool(rollout.get("enable_rollout_routing_replay")),
-            "template_args": _plain_dict(self._config.data.get("apply_chat_template_kwargs")),
-        }
-        options = trainers_options(from_verl, self._session_options, sampling_params)
-        recorder = await loop_recorder(partial(self._start_gateway, asyncio.get_running_loop()))
+        is_v1 = "session_id" in sample
+        verl_config.check_config(self._config, is_v1, verl_estimator.NAME)
+        agent = resolve(self._agent_name, "The agent loop's `agent`")
+        max_failures = episodes.failure_limit(self._max_failures, self._rollout.n)
+
         reward_model = sample.get("reward_model") or {}
         task = task_of(sample["raw_prompt"], reward_model.get("ground_truth"), sample.get("extra_info"))
-        session = await run_agent(recorder, self._agent, task, **options)
-        return session, time.monotonic() - started
+        from_verl = verl_config.session_options(self._config) | episodes.labels(task, self._is_validation)
+        if "uid" in sample:
+            from_verl["group"] = sample["uid"]
+        options = trainers_options(from_verl, verl_config.plain_dict(self._session_options), sampling_params)
+
+        start_gateway = partial(self._start_gateway, asyncio.get_running_loop())
+        recorder = await loop_recorder(start_gateway, id(self._server_manager))
+        session = await episodes.play(recorder, agent, task, options, max_failures)
+        only_one = not is_v1 or verl_config.is_distilling(self._config)
+        rows = rows_of(session, only_one=only_one, longest_prompt=self._rollout.prompt_length)
+        return _Played(session, rows, time.monotonic() - started)
 
     def _start_gateway(self, loop: asyncio.AbstractEventLoop, flags: dict[str, Any]) -> Recorder:
         if self._config.actor_rollout_ref.model.get("custom_chat_template") and "chat_template" not in flags:
             raise TokentapeError("Save model.custom_chat_template to a file, and set TOKENTAPE_CHAT_TEMPLATE to it.")
         model = self._tokenizer.name_or_path
         servers = VerlServers(self._server_manager, loop, self._rollout, model)
-        flags = {"model": model} | flags
-        return Recorder.embedded(own_engines={"verl": servers}, **flags)
+        from_verl = episodes.only_those_set({"model": model, "context_length": self._rollout.get("max_model_len")})
+        flags = episodes.with_nodes_store(flags, verl_config.node_count(self._config))
+        return Recorder.embedded(own_engines={"verl": servers}, **(from_verl | flags))
 
     def _placeholder(self) -> Row:
         expert_shape = None
@@ -137,40 +195,27 @@ class AgentLoop:
             expert_shape = load_expert_shape(self._tokenizer.name_or_path)
         return placeholder(self._tokenizer.eos_token_id, expert_shape)
 
-    def _refuse_biased_settings(self, is_v1: bool) -> None:
-        if is_v1:
-            needed = "grpo"
-            bias = "counts each stream as a session"
-        else:
-            needed = verl_estimator.NAME
-            bias = "counts an aborted session as a reward of 0"
-        estimator = self._config.algorithm.adv_estimator
-        if estimator != needed:
-            raise TokentapeError(
-                f"With trainer.use_v1={is_v1}, the estimator {estimator} {bias}. Set algorithm.adv_estimator={needed}."
-            )
-        if self._rollout.get("ignore_eos"):
-            raise TokentapeError("A turn ends at its stop token. Set actor_rollout_ref.rollout.ignore_eos=False.")
+
+def _with_exact_mean(reward: float, count: int) -> float:
+    """Round off a reward's last bits, so that `count` copies of it add up without error in float32.
+
+    verl divides the error of a group's mean by 1e-6, which gives eight rewards of 0.7 an advantage of 0.056 each.
+    """
+    bits = _FLOAT32_BITS - (count - 1).bit_length()
+    fraction, exponent = math.frexp(reward)
+    return math.ldexp(round(math.ldexp(fraction, bits)), exponent - bits)
 
 
-def _verl_would_invent_an_advantage(rewards: list[float], group_size: int) -> bool:
-    """Whether verl's GRPO gives these `rewards`, of the members that count, an advantage where there is none."""
-    if len(rewards) == 1:
-        return group_size > 1  # It gives a lone survivor its raw reward.
-    # It gives equal rewards the rounding error of their mean, divided by 1e-6. Whole numbers have no such error.
-    return len(set(rewards)) == 1 and rewards[0] % 1 != 0
-
-
-def _output(row: Row, session: Trajectory, rows: list[Row], seconds: float, dispatch_step: int | None) -> Any:
-    """Put `row` into verl's type. `rows` are all that the session trains.
+def _output(row: Row, played: _Played, reward: float, dispatch_step: int | None) -> Any:
+    """Put `row` into verl's type.
 
     verl needs integer versions. Where no server gave one, it gets `dispatch_step`, under which it sent the prompt.
     """
-    steps = _sampling_steps(rows)
-    summary = summary_of(session, rows)
+    steps = _sampling_steps(played.rows)
+    summary = summary_of(played.session, played.rows)
     shares = {
-        "tokentape_left_out": float(not rows),
-        "tokentape_truncated": float(session.outcome is Outcome.TRUNCATED),
+        "tokentape_left_out": float(not played.rows),
+        "tokentape_truncated": float(played.session.outcome is Outcome.TRUNCATED),
         "tokentape_streams_left_out": float(summary["streams_left_out"]),
     }
     return AgentLoopOutput(
@@ -179,9 +224,9 @@ def _output(row: Row, session: Trajectory, rows: list[Row], seconds: float, disp
         response_mask=row.response_mask,
         response_logprobs=row.logprobs,
         routed_experts=row.routed_experts,
-        reward_score=session.reward if rows else 0.0,
+        reward_score=reward,
         num_turns=row.turns,
-        metrics=AgentLoopMetrics(generate_sequences=seconds),
+        metrics=AgentLoopMetrics(generate_sequences=played.seconds),
         extra_fields={
             "min_global_steps": min(steps, default=dispatch_step),
             "max_global_steps": max(steps, default=dispatch_step),
@@ -201,8 +246,3 @@ def _sampling_steps(rows: list[Row]) -> list[int]:
             if oldest is not None and newest is not None:
                 steps += [oldest, newest]
     return steps
-
-
-def _plain_dict(config: Any) -> dict[str, Any]:
-    """A part of verl's configuration without OmegaConf's containers, which can't be sent as JSON."""
-    return dict(OmegaConf.to_object(OmegaConf.create(config or {})))

@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from verl.trainer.ppo.core_algos import register_adv_est
 
+from recorder.errors import TokentapeError
 from trainer_bridge.groups import advantages
 
 NAME = "tokentape_grpo"
@@ -32,6 +33,8 @@ def tokentape_grpo(
     for row, is_trained in enumerate(response_mask.any(-1).tolist()):
         if is_trained:
             groups[index[row]].append(row)
+    if not groups:
+        raise TokentapeError("No session of this step counts. The log of verl's agent loop workers says why.")
     by_row = token_level_rewards.new_zeros(len(rewards))
     for rows in groups.values():
         group_rewards = [rewards[row] for row in rows]

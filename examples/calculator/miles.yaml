@@ -5,7 +5,9 @@
 #   --custom-reward-post-process-path trainer_bridge.miles.post_process_rewards
 #   --input-key prompt --label-key label --n-samples-per-prompt 8
 #
-# Leave out --apply-chat-template.
+# Leave out --apply-chat-template. To drop the groups that give no gradient, add:
+#
+#   --dynamic-sampling-filter-path trainer_bridge.miles.check_reward_spread
 tokentape:
   agent: examples.calculator.agent:agent
   session:

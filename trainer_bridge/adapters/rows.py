@@ -1,22 +1,26 @@
 """A session as the rows that trainers take: a prompt, and a response with its mask and logprobs."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
+from recorder.terms import Outcome
 from recorder.trajectory import Stream, Trajectory
 from recorder.turn import VersionSpan
 from trainer_bridge.groups import exclusion_of
+
+_EMPTY = np.zeros(0, np.int32)
 
 
 @dataclass(frozen=True, slots=True)
 class Row:
     """One stream, cut into a prompt and a response.
 
-    The mask and the logprobs cover the response. The positions of versions and experts count from the prompt's start.
+    The mask, the logprobs and the sizes of the kept sets cover the response. The positions of versions and experts
+    count from the prompt's start.
     """
 
     prompt_ids: list[int]
@@ -26,6 +30,8 @@ class Row:
     versions: tuple[VersionSpan, ...] = ()
     routed_experts: NDArray[np.int16] | None = None
     turns: int = 0
+    kept_counts: Sequence[int] = ()
+    kept_ids: Sequence[int] = ()
 
 
 def rows_of(session: Trajectory, *, only_one: bool = False, longest_prompt: int | None = None) -> list[Row]:
@@ -38,12 +44,22 @@ def rows_of(session: Trajectory, *, only_one: bool = False, longest_prompt: int 
         only_one: Whether to take only the stream with the most sampled tokens, for a trainer that takes one row.
         longest_prompt: The width of the trainer's prompts. What lies beyond goes into the response, with mask 0.
     """
-    has_gaps = any(len(stream.replay.get("routed_experts_gaps", ())) for stream in session.streams)
-    if exclusion_of(session) or has_gaps:
+    if why_no_rows(session):
         return []
     if only_one:
         session = _with_largest_stream_only(session)
     return [_row(stream, longest_prompt) for stream in session.streams]
+
+
+def why_no_rows(session: Trajectory) -> str | None:
+    """Say why a session gives a trainer nothing. None means that it has rows."""
+    if session.outcome is Outcome.ABORTED:
+        return session.reason or "aborted"
+    if exclusion := exclusion_of(session):
+        return exclusion.replace("_", " ")
+    if any(len(stream.replay.get("routed_experts_gaps", ())) for stream in session.streams):
+        return "a gap in the routed experts"
+    return None
 
 
 def placeholder(token_id: int, expert_shape: tuple[int, int] | None = None) -> Row:
@@ -53,7 +69,10 @@ def placeholder(token_id: int, expert_shape: tuple[int, int] | None = None) -> R
         token_id: Any id of the model's, to fill the prompt and the response with.
         expert_shape: The model's layers and experts for a token, if the trainer expects routed experts in every row.
     """
-    experts = None if expert_shape is None else np.zeros((1, *expert_shape), np.int16)
+    experts = None
+    if expert_shape:  # A token's experts have to differ, and slime takes all zeros for a failed capture.
+        layers, picked = expert_shape
+        experts = np.tile(np.arange(picked, dtype=np.int16), (1, layers, 1))
     return Row([token_id], [token_id], response_mask=[0], logprobs=[0.0], routed_experts=experts)
 
 
@@ -106,4 +125,6 @@ def _row(stream: Stream, longest_prompt: int | None) -> Row:
         versions=stream.versions,
         routed_experts=stream.replay.get("routed_experts"),
         turns=len(stream.turn_ids),
+        kept_counts=stream.replay.get("kept_counts", _EMPTY)[cut:].tolist(),
+        kept_ids=stream.replay.get("kept_ids", _EMPTY).tolist(),
     )

@@ -2,7 +2,7 @@
 
 import asyncio
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 from typing import Any
 from weakref import WeakKeyDictionary
 
@@ -14,7 +14,7 @@ from trainer_bridge.client.recorder import Recorder
 StartEmbedded = Callable[[dict[str, Any]], Recorder]
 """Starts a gateway from the environment's flags, to which a trainer's module adds its model and engines."""
 
-_BY_LOOP: WeakKeyDictionary[asyncio.AbstractEventLoop, asyncio.Future[Recorder]] = WeakKeyDictionary()
+_BY_LOOP: WeakKeyDictionary[asyncio.AbstractEventLoop, dict[Hashable, asyncio.Future[Recorder]]] = WeakKeyDictionary()
 
 
 def recorder_from_env() -> Recorder:
@@ -27,18 +27,19 @@ def recorder_from_env() -> Recorder:
     return _from_env(_start_from_flags_alone)
 
 
-async def loop_recorder(start_embedded: StartEmbedded) -> Recorder:
-    """Return the running loop's one Recorder, however many agent loops ask at once. It lasts as long as the process.
+async def loop_recorder(start_embedded: StartEmbedded, engines: Hashable = None) -> Recorder:
+    """Return the running loop's one Recorder for these `engines`, such as a router's URL, however many ask at once.
 
-    It is chosen as by `recorder_from_env`, and `start_embedded` is called only if the environment names no other.
+    It lasts as long as the process. It is chosen as by `recorder_from_env`, and `start_embedded` is called only if the
+    environment names no other.
     """
-    loop = asyncio.get_running_loop()
-    if loop not in _BY_LOOP:
-        _BY_LOOP[loop] = asyncio.ensure_future(asyncio.to_thread(_from_env, start_embedded))
+    recorders = _BY_LOOP.setdefault(asyncio.get_running_loop(), {})
+    if engines not in recorders:
+        recorders[engines] = asyncio.ensure_future(asyncio.to_thread(_from_env, start_embedded))
     try:
-        return await asyncio.shield(_BY_LOOP[loop])
+        return await asyncio.shield(recorders[engines])
     except Exception:
-        _BY_LOOP.pop(loop, None)
+        recorders.pop(engines, None)
         raise
 
 

@@ -81,7 +81,7 @@ async def collect_groups(
     return grpo_groups(chain.from_iterable(tries_by_member))
 
 
-async def run_agent(recorder: Recorder, agent: Agent, task: Any, **options: Any) -> Trajectory:
+async def run_agent(recorder: Recorder, agent: Agent, task: Any, /, **options: Any) -> Trajectory:
     """Play one task in a session of its own, and return the trajectory. `options` go to `Recorder.session`.
 
     What the agent raises is logged, and costs only that session. A gateway that refuses or is gone raises here.

@@ -1,0 +1,131 @@
+"""Fills Miles's and slime's `Sample`. Its class, and those beside it, are taken from the sample that was passed in."""
+
+import copy
+import statistics
+import sys
+from functools import lru_cache
+from typing import Any
+
+import numpy as np
+
+from gateway.templates.files import load_expert_shape
+from trainer_bridge.adapters.miles_flags import flag
+from trainer_bridge.adapters.rows import Row, placeholder
+
+
+class Peers:
+    """The sessions of one group, or of one evaluation dataset, and the placeholders of those that don't count.
+
+    The trainers' filters and metrics read every sample's reward, so a placeholder carries the mean of the others.
+    Waiting for them would hold one of the trainer's slots, which they may need. Instead a placeholder that has been
+    handed over is brought up to date as each of them ends, and the trainer reads none before the last has.
+    """
+
+    def __init__(self) -> None:
+        self._rewards: dict[int, float] = {}
+        self._placeholders: dict[int, Any] = {}
+
+    def add_reward(self, args: Any, index: int, reward: float) -> None:
+        """Note the reward of the session that was played for the sample with this `index`."""
+        self._placeholders.pop(index, None)
+        self._rewards[index] = reward
+        self._update(args)
+
+    def add_placeholder(self, args: Any, sample: Any) -> None:
+        """Keep this sample's reward at the mean of the others."""
+        self._rewards.pop(sample.index, None)
+        self._placeholders[sample.index] = sample
+        self._update(args)
+
+    def _update(self, args: Any) -> None:
+        if self._placeholders and self._rewards:
+            mean = statistics.mean(self._rewards.values())  # It sums exactly, so equal rewards equal their mean.
+            for sample in self._placeholders.values():
+                set_reward(args, sample, mean)
+
+
+_EVALUATIONS: dict[str, Peers] = {}
+
+
+def peers_of(sample: Any, router: str, is_evaluation: bool) -> Peers:
+    """The peers of a sample that is about to be played.
+
+    An evaluation's samples name no dataset. But the trainers start them in order, and count each dataset's from 0.
+    """
+    if not is_evaluation:
+        return _group(router, sample.group_index)
+    if sample.index == 0 or router not in _EVALUATIONS:
+        _EVALUATIONS[router] = Peers()
+    return _EVALUATIONS[router]
+
+
+@lru_cache(maxsize=16_384)  # A trainer doesn't say when it gives a group up, so the oldest are forgotten.
+def _group(router: str, group_index: int | None) -> Peers:
+    return Peers()
+
+
+def filled_sample(given: Any, row: Row, status: str, summary: dict[str, Any], has_top_p_sets: bool) -> Any:
+    """A copy of the sample that the trainer has `given`, with one row in it and no reward yet."""
+    sample = copy.deepcopy(given)
+    sample.tokens = row.prompt_ids + row.response_ids
+    sample.response_length = len(row.response_mask)
+    sample.loss_mask = row.response_mask
+    sample.rollout_log_probs = row.logprobs
+    sample.rollout_routed_experts = None if row.routed_experts is None else row.routed_experts.astype(np.int32)
+    if has_top_p_sets:  # Where a set is empty, slime takes the whole vocabulary.
+        counts = row.kept_counts or [0] * sample.response_length
+        sample.rollout_top_p_token_ids = list(row.kept_ids)
+        sample.rollout_top_p_token_offsets = [0, *np.cumsum(counts).tolist()]
+    sample.weight_versions = _weight_versions(module_of(given), row)
+    sample.status = type(given).Status[status]
+    sample.remove_sample = status == "ABORTED"
+    sample.metadata = {**(sample.metadata or {}), "tokentape": summary}
+    return sample
+
+
+def placeholder_row(args: Any) -> Row:
+    """The row of a session that doesn't count, with routed experts if the trainer replays them."""
+    if not flag(args, "use_rollout_routing_replay"):
+        return placeholder(0)
+    if picked := flag(args, "moe_router_topk"):
+        return placeholder(0, (args.num_layers, picked))
+    return placeholder(0, load_expert_shape(args.hf_checkpoint))  # Only Megatron has that flag.
+
+
+def set_reward(args: Any, sample: Any, reward: float | None) -> None:
+    """Put a reward where the trainer looks for it, which is in a dict if it was given keys."""
+    keys = [key for key in (flag(args, "reward_key"), flag(args, "eval_reward_key")) if key]
+    sample.reward = dict.fromkeys(keys, reward) if keys else reward
+
+
+def counts(sample: Any) -> bool:
+    """Whether a sample's reward is compared with those of its group."""
+    return sample.status.name != "ABORTED" and not sample.remove_sample
+
+
+def rollout_id_of(sample: Any) -> int:
+    """What the samples of one session share."""
+    rollout_id = getattr(sample, "rollout_id", None)
+    return int(sample.index if rollout_id is None else rollout_id)
+
+
+def module_of(instance: Any) -> Any:
+    """The trainer's module in which the class of `instance` is defined."""
+    return sys.modules[type(instance).__module__]
+
+
+def trainer_of(sample: Any) -> str:
+    """The package that a sample is from: `miles` or `slime`."""
+    return type(sample).__module__.partition(".")[0]
+
+
+def _weight_versions(types: Any, row: Row) -> list[Any]:
+    """A row's versions as strings, or as spans if the trainer's module `types` has them, as in later releases.
+
+    A token that was sampled between two versions counts as the older.
+    """
+    known = [span for span in row.versions if span.oldest is not None]
+    if not hasattr(types, "WeightVersionsPerCall"):
+        return [span.oldest for span in known]
+    converted = [types.WeightVersionSpan(span.oldest, span.start, span.end) for span in known]
+    return [types.WeightVersionsPerCall(spans=[span]) for span in converted]

@@ -1,0 +1,72 @@
+"""What verl's configuration means for a session, and which of it can't be served."""
+
+from typing import Any
+
+from omegaconf import OmegaConf
+
+from recorder.errors import TokentapeError
+from trainer_bridge.adapters.episodes import only_those_set
+
+_FILTER_METRICS = ("reward", "tokentape_left_out", "tokentape_truncated", "tokentape_streams_left_out")
+
+
+def check_config(config: Any, is_v1: bool, legacy_estimator: str) -> None:
+    """Raise, with every remedy, if the run would be biased or would crash after a rollout."""
+    problems = []
+    if is_v1:
+        needed = "grpo"
+        bias = "counts each stream as a session"
+    else:
+        needed = legacy_estimator
+        bias = "counts an aborted session as a reward of 0"
+    estimator = config.algorithm.adv_estimator
+    if estimator != needed:
+        problems.append(
+            f"With trainer.use_v1={is_v1}, the estimator {estimator} {bias}. Set algorithm.adv_estimator={needed}."
+        )
+    if _select(config, "actor_rollout_ref.rollout.ignore_eos"):
+        problems.append("A turn ends at its stop token. Set actor_rollout_ref.rollout.ignore_eos=False.")
+    if _select(config, "reward.reward_model.enable") and not _select(
+        config, "reward.reward_model.enable_resource_pool"
+    ):
+        problems.append(
+            "A colocated reward model would overwrite the agent's reward. Set reward.reward_model.enable=False, and "
+            "call the model from the agent."
+        )
+    metric = _select(config, "algorithm.filter_groups.metric")
+    if _select(config, "algorithm.filter_groups.enable") and metric not in _FILTER_METRICS:
+        problems.append(f"An agent gives a reward, and no {metric!r}. Set algorithm.filter_groups.metric=reward.")
+    if problems:
+        raise TokentapeError(" ".join(problems))
+
+
+def session_options(config: Any) -> dict[str, Any]:
+    """The options of a session that follow from the configuration, apart from its sampling."""
+    rollout = config.actor_rollout_ref.rollout
+    options = {
+        "max_response_tokens": rollout.response_length,
+        "max_stream_tokens": rollout.prompt_length + rollout.response_length,
+        "routed_experts": rollout.get("enable_rollout_routing_replay"),
+        "template_args": plain_dict(config.data.get("apply_chat_template_kwargs")),
+    }
+    return only_those_set(options)
+
+
+def is_distilling(config: Any) -> bool:
+    """Whether a teacher scores the rows. verl asks it about a session's last row only."""
+    return bool(_select(config, "distillation.enabled"))
+
+
+def node_count(config: Any) -> int:
+    """How many nodes the trainer and its standalone rollout servers ask for."""
+    return int(_select(config, "trainer.nnodes") or 1) + int(_select(config, "actor_rollout_ref.rollout.nnodes") or 0)
+
+
+def plain_dict(config: Any) -> dict[str, Any]:
+    """A part of verl's configuration without OmegaConf's containers, which can't be sent as JSON."""
+    return dict(OmegaConf.to_object(OmegaConf.create(config or {})))
+
+
+def _select(config: Any, path: str) -> Any:
+    """A setting that only some of verl's releases and recipes have, or else None."""
+    return OmegaConf.select(config, path, default=None)

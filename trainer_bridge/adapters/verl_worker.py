@@ -1,0 +1,38 @@
+"""What an agent loop has to learn from verl, or tell it, beyond the arguments and the result of `run`."""
+
+import inspect
+
+import ray
+
+
+def is_validating() -> bool:
+    """Whether verl is building this loop for validation. It tells no loop, so that is read from its worker's frame."""
+    frame = inspect.currentframe()
+    while frame:
+        if frame.f_code.co_name == "_run_agent_loop":
+            return bool(frame.f_locals.get("trajectory", {}).get("validate"))
+        frame = frame.f_back
+    return False
+
+
+async def stop_v1_trainer(error: Exception) -> None:
+    """Have the V1 trainer raise `error`'s text, within one poll of its replay buffer.
+
+    Its workers swallow every exception, and the buffer may refill failed groups without end. But the buffer raises on
+    a prompt whose status it doesn't know, and quotes that status.
+    """
+    status = f"stopped by Tokentape. {type(error).__name__}: {error}"
+    await _tag("stop", "tokentape", {"is_prompt": True, "global_steps": 0, "status": status})
+
+
+async def mark_as_padding(uid: str, session_id: int) -> None:
+    """Keep a session's one row out of the V1 trainer's metrics, like the rows with which it pads a batch itself."""
+    await _tag(f"{uid}_{session_id}_0", "train", {"is_padding": True})
+
+
+async def _tag(key: str, partition: str, tag: dict[str, object]) -> None:
+    if not ray.is_initialized():  # The loop was called by hand, and no trainer is listening.
+        return
+    import transfer_queue  # The legacy trainer runs without it.
+
+    await transfer_queue.async_kv_put(key=key, partition_id=partition, tag=tag)
