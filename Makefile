@@ -33,9 +33,10 @@ test-engines: install .venvs/sglang/.done .venvs/vllm/.done .venvs/routers/.done
 test-harnesses: install .venvs/harnesses/.done .venvs/npm/.done
 	$(OFFLINE) $(BIN)/pytest -m harnesses $(ARGS)
 
-test-trainers: install .venvs/verl/.done .venvs/trl/.done
+test-trainers: install .venvs/verl/.done .venvs/megatron/.done .venvs/routers/.done .venvs/trl/.done
 	$(BIN)/python -m tests.support.models
-	HF_HUB_OFFLINE=1 $(OFFLINE) .venvs/verl/bin/pytest -rs tests/trainers/test_verl*.py tests/trainers/test_miles.py $(ARGS)
+	HF_HUB_OFFLINE=1 $(OFFLINE) .venvs/verl/bin/pytest tests/trainers/test_verl*.py $(ARGS)
+	HF_HUB_OFFLINE=1 $(OFFLINE) .venvs/verl/bin/pytest -rs tests/trainers/miles_and_slime $(ARGS)
 	HF_HUB_OFFLINE=1 $(OFFLINE) .venvs/trl/bin/pytest tests/trainers/test_trl.py tests/trainers/test_readers.py $(ARGS)
 
 test-ray test-browser: test-%: install
@@ -79,6 +80,13 @@ fuzz: install
 	$(PYTHON) -m venv $(@D)
 	$(@D)/bin/pip install --quiet -r $<
 	$(if $(WHEEL),$(@D)/bin/pip install --quiet --no-deps $(WHEEL))
+	touch $@
+
+# Miles and slime parse their flags with Megatron's parser, which is plain Python in a wheel for 3.12. It gets a folder of
+# its own, since verl would load a Megatron that it found.
+.venvs/megatron/.done: .venvs/verl/.done
+	.venvs/verl/bin/pip install --quiet --no-deps --upgrade --target $(@D) --only-binary :all: \
+		--python-version 3.12 --ignore-requires-python megatron-core==0.17.1
 	touch $@
 
 .venvs/npm/.done: requirements/harnesses-npm.txt

@@ -7,10 +7,15 @@ import httpx
 
 _PLAYED = Counter()
 
-# A member's part is its reward, with "*3" for three streams; or "x", for a sandbox that never came.
+# A member's part is its reward, with "*3" for three streams; or "x", for a sandbox that was lost
+# after the first reply; or "-", for one that never came.
 EQUAL = "1 1 1 x", [0, 0, 0]
 MIXED = "1*3 0 1 x", [0.577, -1.155, 0.577]
 LONE = "1 x x x", [0]
+
+
+def forget_parts():
+    _PLAYED.clear()
 
 
 async def ask(session, *messages):
@@ -27,6 +32,8 @@ async def agent(session, task):
     part = parts[_PLAYED[key] % len(parts)]
     _PLAYED[key] += 1
     reward, _, streams = part.partition("*")
+    if part == "-":
+        raise ConnectionError("no sandbox")
     reply = await ask(session, *task["prompt"])
     if part == "x":
         raise ConnectionError("no sandbox")

@@ -14,7 +14,7 @@ async def _own_store(tmp_path, monkeypatch):
     monkeypatch.setenv("TOKENTAPE_STORE", str(tmp_path / "tape"))
     monkeypatch.setenv("HF_HUB_DISABLE_TELEMETRY", "1")
     yield
-    if made := factory._BY_LOOP.pop(asyncio.get_running_loop(), None):
+    for made in factory._BY_LOOP.pop(asyncio.get_running_loop(), {}).values():
         await (await made).close()
 
 

@@ -8,7 +8,11 @@ from trl import GRPOConfig, GRPOTrainer
 from recorder import TokentapeError, read_trajectories
 from tests.support import agents
 from tests.support.models import smol_folder
+from tests.trainers.tiny_model import write_tiny_model
 from trainer_bridge.trl import reward_func, rollout_func
+
+# An agent that raised after one of these replies, which are cut short, would be scored. So the sandbox never comes.
+LABELS = [label.replace("x", "-") for label, _ in (agents.MIXED, agents.EQUAL)]
 
 
 class Watched(GRPOTrainer):
@@ -25,8 +29,7 @@ class Watched(GRPOTrainer):
         return batch
 
 
-def trainer(folder, rewards):
-    labels = [agents.MIXED[0], agents.EQUAL[0]]
+def trainer(folder, rewards, labels=LABELS, model=None, **rollout_options):
     rows = [
         {"prompt": [{"role": "user", "content": f"Count to {n}."}], "label": label} for n, label in enumerate(labels)
     ]
@@ -37,6 +40,7 @@ def trainer(folder, rewards):
         max_steps=2,
         num_generations=4,
         per_device_train_batch_size=4,
+        per_device_eval_batch_size=4,
         shuffle_dataset=False,
         temperature=0.8,
         learning_rate=1e-4,
@@ -44,12 +48,15 @@ def trainer(folder, rewards):
         report_to="none",
         save_strategy="no",
     )
-    rollouts = rollout_func(agents.agent, sampling={"max_tokens": 6})
-    return Watched(str(smol_folder()), rewards, config, Dataset.from_list(rows), rollout_func=rollouts)
+    model = model or write_tiny_model(folder / "model")
+    rollouts = rollout_func(agents.agent, sampling={"max_tokens": 6}, **rollout_options)
+    return Watched(
+        str(model), rewards, config, Dataset.from_list(rows), Dataset.from_list(rows[:1]), rollout_func=rollouts
+    )
 
 
 def test_two_steps_isolate_the_aborted_and_sample_the_new_weights(tmp_path):
-    run = trainer(tmp_path, reward_func)
+    run = trainer(tmp_path, reward_func, model=smol_folder())
     run.seen, before = [], run.model.model.norm.weight.clone()
     run.train()
     assert [advantages for advantages, _ in run.seen] == [sorted(agents.MIXED[1]), agents.EQUAL[1]]
@@ -63,3 +70,34 @@ def test_two_steps_isolate_the_aborted_and_sample_the_new_weights(tmp_path):
 def test_a_second_reward_function_is_refused(tmp_path):
     with pytest.raises(TokentapeError, match="Another reward function"):
         trainer(tmp_path, [reward_func, lambda prompts, **_: [0.0] * len(prompts)]).train()
+
+
+def test_an_evaluation_is_labelled_and_shares_its_task_with_training(tmp_path):
+    run = trainer(tmp_path, reward_func, ["1 0 1 -"])
+    run.seen, run.args.max_steps = [], 1
+    run.train()
+    assert run.evaluate()["eval_reward"] == pytest.approx(2 / 3)
+    sessions = list(read_trajectories(tmp_path / "tape"))
+    assert sorted(session.split for session in sessions) == ["eval"] * 4 + ["train"] * 4
+    (task,) = {session.task for session in sessions}
+    assert task.startswith("Count to 0. #")
+
+
+def test_a_colocated_vllm_is_refused_before_anything_is_sampled(tmp_path):
+    run = trainer(tmp_path, reward_func)
+    assert run.args.vllm_mode == "colocate"  # TRL's default.
+    run.use_vllm, run._last_loaded_step = True, 0  # As after its first sync. vLLM itself isn't installed.
+    with pytest.raises(TokentapeError, match='Set vllm_mode="server"'):
+        run.train()
+    assert not (tmp_path / "tape").exists()
+
+
+@pytest.mark.parametrize(
+    ("labels", "limit", "error"),
+    [(["-", "1"], None, "No session of the first batch counts"), (["1 0 1 0", "-"], 4, "4 sessions in a row")],
+)
+def test_failures_stop_the_run_with_their_cause(tmp_path, labels, limit, error):
+    run = trainer(tmp_path, reward_func, labels, max_failures_in_a_row=limit)
+    run.seen = []
+    with pytest.raises(TokentapeError, match=f"{error}.*ConnectionError: no sandbox"):
+        run.train()

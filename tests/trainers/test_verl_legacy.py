@@ -1,26 +1,33 @@
 """verl's real worker, post-processing and advantage step. Only the rollout server is ours."""
 
+import itertools
+import socket
 import subprocess
 import sys
 
 import numpy as np
 import pytest
+import torch
 from verl import DataProto
 from verl.experimental.agent_loop.agent_loop import AgentLoopWorker
+from verl.trainer.ppo.core_algos import compute_grpo_outcome_advantage
 from verl.trainer.ppo.ray_trainer import compute_advantage
 
 from recorder import TokentapeError, read_trajectories
 from tests.support import agents
+from tests.support.models import chat_model, smol_folder
 from tests.support.promises import assert_rows_exact
 from tests.trainers.verl_setup import Server, dataset_row, verl_config
+from trainer_bridge.verl import _with_exact_mean
 
 LEGACY = "trainer.use_v1=false", "algorithm.adv_estimator=tokentape_grpo"
 
 
-async def step(server, config, label):
+async def step(server, config, label, **meta_info):
     rows = [dataset_row(label) | {"uid": "u"} for _ in label.split()]
     columns = {name: np.fromiter((row[name] for row in rows), object) for name in rows[0]}
-    batch = await AgentLoopWorker(config, server).generate_sequences(DataProto(non_tensor_batch=columns))
+    prompts = DataProto(non_tensor_batch=columns, meta_info=meta_info)
+    batch = await AgentLoopWorker(config, server).generate_sequences(prompts)
     batch.batch["token_level_rewards"] = batch.batch["rm_scores"]
     return compute_advantage(batch, config.algorithm.adv_estimator, config=config.algorithm)
 
@@ -76,6 +83,54 @@ async def test_an_episode_is_kept_within_the_rows_width_through_an_abort_and_an_
     assert fields["tokentape"][0]["provenance"][0]["engine"] == "verl-vllm"
     routes = batch.batch["routed_experts"][0, -len(stream.token_ids) : -1, 0, 0]
     assert routes.tolist() == list(range(len(stream.token_ids) - 1))
+
+
+async def test_validation_is_labelled_and_its_mean_is_that_of_the_sessions_that_count(engine, tmp_path):
+    batch = await step(Server(engine.url), verl_config(tmp_path, *LEGACY), "1 1 0 x", validate=True)
+    assert float(batch.batch["rm_scores"].sum(-1).mean()) == pytest.approx(2 / 3)
+    assert [session.split for session in read_trajectories(tmp_path / "tape")] == ["eval"] * 4
+
+
+async def test_a_step_in_which_no_session_counts_stops_the_run(engine, tmp_path):
+    with pytest.raises(TokentapeError, match="No session of this step counts"):
+        await step(Server(engine.url), verl_config(tmp_path, *LEGACY), "x x")
+
+
+@pytest.mark.parametrize(
+    ("setting", "remedy"),
+    [
+        ("reward.reward_model.enable=true", "Set reward.reward_model.enable=False"),
+        ("algorithm.filter_groups.enable=true algorithm.filter_groups.metric=acc", "filter_groups.metric=reward"),
+        ("actor_rollout_ref.rollout.ignore_eos=true", "ignore_eos=False"),
+    ],
+)
+async def test_a_setting_that_cant_be_served_is_refused_before_anything_is_sampled(engine, tmp_path, setting, remedy):
+    with pytest.raises(TokentapeError, match=remedy):
+        await step(Server(engine.url), verl_config(tmp_path, *LEGACY, *setting.split()), "1")
+    assert engine.log == []
+
+
+async def test_on_several_nodes_each_host_has_a_store_and_the_gateways_defaults_stand(engine, tmp_path, monkeypatch):
+    template = chat_model(smol_folder()).files.template
+    (tmp_path / "template.jinja").write_text("{{ motto }}" + template)
+    monkeypatch.setenv("TOKENTAPE_CHAT_TEMPLATE", str(tmp_path / "template.jinja"))
+    monkeypatch.setenv("TOKENTAPE_SESSION_DEFAULTS", '{"template_args": {"motto": "Be brief."}}')
+    for host in ("node-a", "node-b"):
+        monkeypatch.setattr(socket, "gethostname", lambda host=host: host)
+        await step(Server(engine.url), verl_config(tmp_path, *LEGACY, "trainer.nnodes=2"), "1 0")
+        assert len(list(read_trajectories(tmp_path / "tape" / host))) == 2
+    assert engine.prompt_text().startswith("Be brief.")
+
+
+def test_equal_rewards_are_rounded_so_that_verls_grpo_gives_them_no_advantage():
+    def verls_advantage(reward, count):
+        scores = torch.full((count, 1), reward)
+        return float(compute_grpo_outcome_advantage(scores, torch.ones(count, 1), np.zeros(count))[0].abs().max())
+
+    assert verls_advantage(0.7, 8) > 0.05
+    for reward, count in itertools.product((0.1, 0.7, 0.9, -1 / 3, 123.456, 1e-9), range(2, 65)):
+        assert _with_exact_mean(reward, count) == pytest.approx(reward, rel=4e-6)
+        assert verls_advantage(_with_exact_mean(reward, count), count) == 0
 
 
 def test_importing_verl_is_enough_to_find_the_estimator():

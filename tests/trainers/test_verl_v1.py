@@ -1,6 +1,7 @@
 """verl's real V1 manager, load balancer, client and TransferQueue on local Ray. Only the rollout server is ours."""
 
 import asyncio
+from collections import Counter
 
 import pytest
 
@@ -52,6 +53,7 @@ def submit(ray, engine_url, folder):
 async def test_a_session_counts_once_and_an_aborted_one_not_at_all(ray, engine, tmp_path):
     import transfer_queue
     from verl import DataProto
+    from verl.trainer.ppo.v1.replay_buffer import ReplayBuffer
     from verl.trainer.ppo.v1.utils import compute_advantage_for_multi_trajectories
 
     config, _manager = await asyncio.to_thread(submit, ray, engine.url, tmp_path)
@@ -66,6 +68,9 @@ async def test_a_session_counts_once_and_an_aborted_one_not_at_all(ray, engine, 
     data = await transfer_queue.async_kv_batch_get(keys, "train", [*arrays, "rm_scores"])
     assert_rows_exact(engine.log, zip(*([row.tolist() for row in data[name]] for name in arrays), strict=True))
     assert {(tags[key]["min_global_steps"], tags[key]["max_global_steps"]) for key in keys} == {(3, 3)}
+    real_rows = Counter(key.partition("_")[0] for key in keys if not tags[key].get("is_padding"))
+    assert real_rows == {"equal": 3, "mixed": 5, "lone": 1, "same": 3}
+    assert len(keys) == real_rows.total() + 1  # The lone survivor's twin takes the place of an aborted session.
 
     padded = {"response_mask": data["response_mask"], "token_level_rewards": data["rm_scores"]}
     padded = {name: each.to_padded_tensor(0) if each.is_nested else each for name, each in padded.items()}
@@ -77,3 +82,10 @@ async def test_a_session_counts_once_and_an_aborted_one_not_at_all(ray, engine, 
     assert {uid: sorted(each) for uid, each in found.items()} == {
         "equal": [0, 0, 0], "mixed": [-1.155, 0.577, 0.577, 0.577, 0.577], "lone": [0], "none": [], "same": [0] * 3,
     }  # fmt: skip
+
+    settings = {"trainer_config": {}, "max_off_policy_threshold": None, "max_off_policy_strategy": "drop"}
+    buffer = ReplayBuffer("sync", **settings, sampler_kwargs={}, refill_fn=len, filter_groups_metric="reward")
+    buffer.partitions["train"] = {key: tags[key] for key in keys}
+    buffer.finished_keys["train"] = CASES.keys() - {"none"}
+    without_spread, _ = await asyncio.to_thread(buffer._dapo_filtered_keys, "train")
+    assert without_spread == {"equal", "lone", "same"}

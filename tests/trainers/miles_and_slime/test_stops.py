@@ -1,0 +1,83 @@
+"""What stops a run, also under the drivers that swallow exceptions."""
+
+import pytest
+
+from recorder import TokentapeError
+from tests.trainers.miles_and_slime.steps import (
+    ASYNC,
+    FILTER,
+    SPREAD,
+    only_miles,
+)
+from trainer_bridge.adapters.miles_drivers import RunStopped
+
+STOPS = (TokentapeError, RunStopped)
+
+
+@pytest.mark.parametrize(
+    ("name", "flags", "remedy"),
+    [
+        ("miles", "--apply-chat-template", "Leave out --apply-chat-template"),
+        ("miles", "--apply-chat-template --fully-async", "Leave out --apply-chat-template"),
+        ("miles", "--partial-rollout --group-rm", "Leave out --partial-rollout: .* Leave out --group-rm"),
+        ("miles", "--true-on-policy-mode --recompute-logprobs-via-prefill", "Leave out --recompute-logprobs-via"),
+        ("miles", "--rollout-temperature 0.001", "sampling.temperature"),
+        ("miles", "--rollout-stop-token-ids 999999", "outside the vocabulary"),
+        ("miles", "--log-reward-category kind", "Leave out --log-reward-category"),
+        ("slime", "--apply-chat-template", "Leave out --apply-chat-template"),
+        ("slime", f"--apply-chat-template {ASYNC['slime']}", "Leave out --apply-chat-template"),
+        ("slime", "--use-opd --opd-type sglang", "Use --opd-type megatron"),
+        ("slime", "--eval-min-new-tokens 4", "Leave out --eval-min-new-tokens"),
+        ("slime", "--eval-reward-key score", "add --reward-key"),
+        ("slime", "--sglang-enable-deterministic-inference", "a session takes no seed"),
+    ],
+)
+def test_a_flag_that_cant_be_served_stops_the_run_before_anything_is_sampled(trainer, engine, flags, remedy):
+    trainer.start([SPREAD, SPREAD], flags)
+    with pytest.raises(STOPS, match=remedy):
+        trainer.step()
+    assert engine.log == []
+
+
+@pytest.mark.parametrize("is_async", [False, True])
+@pytest.mark.parametrize(
+    ("mistake", "remedy"),
+    [
+        ({"hook": ""}, "Add --custom-reward-post-process-path"),
+        ({"agent": "no.such:agent"}, "can't be imported"),
+        ({"session": {"time_limt": 5}}, "time_limt"),
+    ],
+)
+def test_a_mistake_in_the_set_up_stops_every_driver(trainer, name, engine, is_async, mistake, remedy):
+    trainer.start([SPREAD, SPREAD], ASYNC[name] if is_async else "", **mistake)
+    with pytest.raises(STOPS, match=remedy):
+        trainer.step()
+    assert engine.log == []
+
+
+def test_an_estimator_whose_normalisation_is_unknown_is_refused(trainer, engine):
+    trainer.parse([SPREAD, SPREAD]).advantage_estimator = "newer"  # As from a later release's parser.
+    with pytest.raises(STOPS, match="--advantage-estimator newer"):
+        trainer.start().step()
+    assert engine.log == []
+
+
+@only_miles
+def test_an_evaluation_fleet_is_refused_beside_a_gateway_with_engines_of_its_own(trainer, tmp_path, monkeypatch):
+    monkeypatch.setenv("TOKENTAPE_ENGINE", f"http://127.0.0.1:{trainer.router_port}")
+    args = trainer.parse([SPREAD], f"--eval-num-gpus 1 --eval-hf-dir {tmp_path}", evaluation={"set": ["1"]})
+    args.sglang_model_routers = {"eval": ("127.0.0.1", trainer.router_port)}
+    with pytest.raises(STOPS, match="Unset TOKENTAPE_ENGINE or --eval-num-gpus"):
+        trainer.start().step()
+
+
+def test_a_step_in_which_every_agent_raised_stops_the_run(trainer):
+    with pytest.raises(TokentapeError, match=r"No session of this step counts.*ConnectionError: no sandbox"):
+        trainer.start(["x", "x"]).step()
+
+
+@pytest.mark.parametrize("redraws", ["filter", "async"])
+def test_failures_in_a_row_stop_a_driver_that_would_draw_for_ever(trainer, name, redraws):
+    flags = ASYNC[name] if redraws == "async" else f"{FILTER} trainer_bridge.miles.check_reward_spread"
+    with pytest.raises(STOPS, match=r"12 sessions in a row.*ConnectionError: no sandbox"):
+        trainer.start(["-", "-"], flags, max_failures_in_a_row=12).step()

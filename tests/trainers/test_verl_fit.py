@@ -1,0 +1,126 @@
+"""verl's own command line and `fit()`, with FSDP2, real optimizer steps and weight sync. Only the server is ours."""
+
+import pytest
+import torch
+from transformers import AutoModelForCausalLM
+
+from recorder import read_trajectories
+from tests.trainers.verl_on_cpu.runs import TIME_LIMIT, Run
+from tests.trainers.verl_on_cpu.server import SLOW
+from trainer_bridge import Filter, export
+
+pytestmark = pytest.mark.timeout(2400)
+
+TRAINING = {
+    "First.": "0.9 0.9 0.9 0.9",
+    "Second.": "1 0 1 0",
+    f"{SLOW}, third.": "1 1 1 0",
+    f"{SLOW}, fourth.": "1 0 0 0",
+    "Fifth.": "1 - - -",
+    "Sixth.": "0 0 1 0",
+    "Seventh.": "1 0 0 1",
+    "Eighth.": "0 1 1 0",
+}
+VALIDATION = {"Won.": "1", "Lost.": "0", "No sandbox.": "-", "Won too.": "1"}
+ROWS_AND_OPTIMIZER_STEPS = [(8, 2), (8, 4), (8, 6)]
+ASYNC = "trainer.v1.trainer_mode=colocate_async"
+
+
+@pytest.fixture(scope="module", params=["sync", "colocate_async"])
+def mode(request):
+    return request.param
+
+
+@pytest.fixture(scope="module")
+def run(mode, tmp_path_factory):
+    """Under the asynchronous trainer, the first update holds the slow prompts' calls for longer than the time limit."""
+    seconds = TIME_LIMIT + 3 if mode == "colocate_async" else 0
+    folder = tmp_path_factory.mktemp(mode) / "run"
+    run = Run(folder, TRAINING, VALIDATION, f"trainer.v1.trainer_mode={mode}", first_update_seconds=seconds)
+    assert run.exit_status == 0, run.log[-6000:]
+    return run
+
+
+def sessions_of(run, split):
+    sessions = read_trajectories(run.folder / "tape")
+    return [session for session in sessions if session.split == split and session.reward is not None]
+
+
+def test_the_trainers_logprobs_match_the_recorded_ones(run, mode):
+    metrics = run.metrics()
+    on_policy_steps = (1, 2, 3) if mode == "sync" else (1,)
+    for step in on_policy_steps:
+        assert metrics[step]["training/rollout_probs_diff_max"] < 1e-3
+        assert metrics[step]["rollout_corr/log_ppl_abs_diff"] < 1e-3
+    assert all(metrics[step]["actor/grad_norm"] > 0 for step in (1, 2, 3))
+
+
+def test_each_token_was_sampled_by_the_step_that_its_version_names(run, mode):
+    models = []
+    for step in range(4):
+        models.append(AutoModelForCausalLM.from_pretrained(run.folder / "model").eval())
+        models[step].load_state_dict(run.version(step)["weights"])
+
+    seen = set()
+    for session in sessions_of(run, "train"):
+        (stream,) = session.streams
+        ids = torch.tensor(stream.token_ids, dtype=torch.int64)
+        with torch.no_grad():
+            logits = torch.stack([model(ids[None]).logits[0, :-1] for model in models])
+        logprobs = (logits / 0.8).log_softmax(-1)[:, torch.arange(len(ids) - 1), ids[1:]]
+        fits = (logprobs - torch.tensor(stream.logprobs[1:])).abs() < 1e-4
+        for span in stream.versions:
+            sampled = fits[:, span.start - 1 : span.end - 1]
+            named = {int(span.oldest), int(span.newest)}
+            assert sampled[sorted(named)].any(0).all()
+            assert not any(sampled[other].all() for other in {0, 1, 2, 3} - named)
+            seen |= named
+    if mode == "sync":
+        assert seen == {0, 1, 2}
+    else:  # Which of the later versions get to sample is a matter of timing.
+        assert seen >= {0, 1}
+
+
+def test_a_weight_update_costs_no_episode(run, mode):
+    slow = [session for session in sessions_of(run, "train") if session.task.startswith(SLOW)]
+    assert sorted(session.reward for session in slow) == [0] * 4 + [1] * 4
+    assert "time_limit" not in {session.reason for session in slow}
+    if mode == "colocate_async":
+        assert run.metrics()[1]["timing_s/update_weights"] > TIME_LIMIT
+        assert {session.streams[0].versions[0].oldest for session in slow} == {"0"}
+        assert all(int(session.streams[0].versions[0].newest) >= 1 for session in slow)
+
+
+def test_validation_is_labelled_scored_without_its_abort_and_kept_out_of_exports(run, tmp_path):
+    for step in (0, 3):
+        assert run.metrics()[step]["val-core/tiny/reward/mean@1"] == pytest.approx(2 / 3)
+    validated = sessions_of(run, "eval")
+    assert sorted(session.task.partition(" #")[0] for session in validated) == sorted(["Won.", "Lost.", "Won too."] * 2)
+    assert len({session.task for session in validated}) == 3
+    assert {session.streams[0].versions[0].version for session in validated} == {"0", "3"}
+    assert export(run.folder / "tape", tmp_path / "train.jsonl").left_out["other_split"] == 8
+    assert export(run.folder / "tape", tmp_path / "eval.jsonl", only=Filter(split="eval")).sessions == 6
+
+
+def test_the_logged_reward_is_the_mean_of_the_sessions_that_count(run):
+    for step in (1, 2, 3):
+        rewards = run.counted_rewards(step)
+        assert run.metrics()[step]["critic/score/mean"] == pytest.approx(sum(rewards) / len(rewards))
+
+
+def test_equal_rewards_and_aborts_add_no_row_and_no_optimizer_step(run):
+    assert run.rows_and_optimizer_steps() == ROWS_AND_OPTIMIZER_STEPS
+
+
+def test_verls_own_loop_has_the_same_rows_and_optimizer_steps(mode, tmp_path):
+    own = Run(tmp_path / "own", TRAINING, VALIDATION, f"trainer.v1.trainer_mode={mode}", own_loop=True)
+    assert own.exit_status == 0, own.log[-6000:]
+    assert own.rows_and_optimizer_steps() == ROWS_AND_OPTIMIZER_STEPS
+
+
+def test_a_refused_setting_stops_the_trainer_that_would_refill_for_ever(tmp_path):
+    filtered = "algorithm.filter_groups.enable=true", "algorithm.filter_groups.metric=acc"
+    run = Run(tmp_path / "run", TRAINING, VALIDATION, ASYNC, "trainer.val_before_train=false", *filtered)
+    assert run.exit_status == 1
+    assert "Set algorithm.filter_groups.metric=reward" in run.log.rpartition("ray.exceptions.RayTaskError")[2]
+    assert not (run.folder / "tape").exists()

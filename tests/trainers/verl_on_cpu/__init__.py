@@ -1,0 +1,1 @@
+"""What verl needs to train without a GPU, added through its own registries: a platform, and a rollout server."""

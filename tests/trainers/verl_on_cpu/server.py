@@ -1,0 +1,102 @@
+"""A rollout server that samples from the trainer's own weights with transformers, and is paused as vLLM's is."""
+
+import asyncio
+import os
+from pathlib import Path
+
+import ray
+import torch
+from torch.optim.optimizer import register_optimizer_step_post_hook
+from transformers import AutoModelForCausalLM, AutoTokenizer
+from verl.workers.rollout.base import BaseRollout
+from verl.workers.rollout.replica import RolloutReplica, TokenOutput
+
+SLOW = "Take your time"
+"""Under the first weights, a reply to a prompt with these words runs until the asynchronous trainer aborts it."""
+
+
+@ray.remote(num_cpus=0)
+class Server:
+    def __init__(self, path):
+        torch.manual_seed(0)
+        self.model = AutoModelForCausalLM.from_pretrained(path, dtype=torch.float32).eval()
+        self.tokenizer = AutoTokenizer.from_pretrained(path)
+        self.first_update_seconds = float(os.environ["FIRST_UPDATE_SECONDS"])
+        self.step = None
+        self.serving = asyncio.Event()
+        self.serving.set()
+
+    async def generate(self, request_id, prompt_ids, sampling_params, **_):
+        await self.serving.wait()
+        step = self.step
+        is_slow = self.first_update_seconds and step == 0 and SLOW in self.tokenizer.decode(prompt_ids)
+        stop_ids = sampling_params.get("stop_token_ids", [self.tokenizer.eos_token_id])
+        ids = []
+        logprobs = []
+        while len(ids) < min(sampling_params.get("max_tokens", 8), 8) and self.serving.is_set():
+            token_id, logprob = self._sample(prompt_ids + ids, sampling_params["temperature"])
+            ids.append(token_id)
+            logprobs.append(logprob)
+            while is_slow and self.serving.is_set():  # noqa: ASYNC110
+                await asyncio.sleep(0.05)
+            if token_id in stop_ids:
+                break
+        reason = "completed" if self.serving.is_set() else "aborted"
+        return TokenOutput(token_ids=ids, log_probs=logprobs, stop_reason=reason, extra_fields={"global_steps": step})
+
+    def _sample(self, context, temperature):
+        with torch.no_grad():
+            logits = self.model(torch.tensor([context])).logits[0, -1]
+        logprobs = (logits / (temperature or 1)).log_softmax(-1)
+        token_id = int(torch.multinomial(logprobs.exp(), 1) if temperature else logprobs.argmax())
+        return token_id, float(logprobs[token_id])
+
+    async def load(self, weights, step):
+        if step == 1:
+            await asyncio.sleep(self.first_update_seconds)
+        self.model.load_state_dict(weights)
+        self.step = step
+
+    async def abort_all_requests(self, reject_request=False):
+        self.serving.clear()
+
+    async def resume_generation(self):
+        self.serving.set()
+
+    async def sleep(self):
+        pass
+
+    async def wake_up(self):
+        pass
+
+
+class Replica(RolloutReplica):
+    async def launch_servers(self):
+        server = Server.options(name="server").remote(self.model_config.path)
+        self.servers = [server]
+        self._server_handle = server
+        self._server_address = "cpu"
+
+
+class WeightSender(BaseRollout):
+    """Runs in the actor's process. It also saves each version, with the number of optimizer steps that made it."""
+
+    def __init__(self, *args, **options):
+        super().__init__(*args, **options)
+        self.optimizer_steps = 0
+        register_optimizer_step_post_hook(self._count)
+
+    def _count(self, *_):
+        self.optimizer_steps += 1
+
+    async def update_weights(self, weights, global_steps=None, **_):
+        state = {name: weight.detach().float().clone() for name, weight in weights}
+        saved = {"weights": state, "optimizer_steps": self.optimizer_steps}
+        torch.save(saved, Path(os.environ["RUN_FOLDER"], f"version-{global_steps}.pt"))
+        await ray.get_actor("server").load.remote(state, global_steps)
+
+    async def resume(self, tags):
+        pass
+
+    async def release(self):
+        pass
