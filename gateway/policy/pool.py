@@ -273,8 +273,8 @@ class Pool:
         if own:
             bracket = Bracket(own.before or announced, own.after or await self._gate.settled_version())
             return bracket.label(generation)
-        if is_unlabelled(generation) and (settled := await self._gate.settled_version()):
-            return Bracket(announced, settled).label(generation)
+        if announced and is_unlabelled(generation):
+            return Bracket(announced, await self._gate.settled_version()).label(generation)
         return name_unlabelled_spans(generation, announced)
 
     def _choose(self, session_id: str, failed_on: list[Engine]) -> Engine:

@@ -91,8 +91,8 @@ async def test_spans_without_a_label_give_way_to_what_was_announced_for_them(sta
     async def label_the_engine():
         engine.version = "10"
 
-    assert await versions(lambda: asyncio.sleep(0)) == ["default"]
-    await rig.control("/policy/resume", version=8)
+    assert await versions(lambda: rig.control("/policy/resume", version=8)) == ["default"]
+    assert await versions(lambda: asyncio.sleep(0)) == ["8"]
     assert await versions(lambda: rig.control("/policy/resume", version=9)) == [["8", "9"]]
     assert await versions(label_the_engine) == ["9", "10"]
     engine.version = "default"
