@@ -62,7 +62,8 @@ def test_two_steps_isolate_the_aborted_and_sample_the_new_weights(tmp_path):
     assert [advantages for advantages, _ in run.seen] == [sorted(agents.MIXED[1]), agents.EQUAL[1]]
     assert max(gap for _, gap in run.seen) < 1e-3
     assert not torch.equal(before, run.model.model.norm.weight)
-    sessions = list(read_trajectories(tmp_path / "tape"))
+    sessions = [session for session in read_trajectories(tmp_path / "tape") if session.outcome != "aborted"]
+    assert len(sessions) == 6
     assert len({(session.group, session.streams[0].versions[0].version) for session in sessions}) == 2
     assert {session.streams[0].versions[0].version for session in sessions} == {"0", "1"}
 

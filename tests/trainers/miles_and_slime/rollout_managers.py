@@ -5,6 +5,7 @@ of Ray is left out: it starts no engines, and its shards stay in this process.
 """
 
 import asyncio
+import gc
 import importlib
 import inspect
 import json
@@ -135,6 +136,17 @@ def trainer_in(name, folder, router_port):
             if loops.async_loop:
                 loops.run(end_everything())
                 loops.async_loop.loop.call_soon_threadsafe(loops.async_loop.loop.stop)
+            close_gateways_of_ended_loops()
+            # A failed task logs a traceback when it is collected, which trips Python 3.11 inside `ast.parse`.
+            gc.collect()
+
+
+def close_gateways_of_ended_loops():
+    """slime's asynchronous worker has an event loop of its own."""
+    for loop in [loop for loop in factory._BY_LOOP if loop.is_closed()]:
+        for made in factory._BY_LOOP.pop(loop).values():
+            if not made.cancelled():
+                made.result()._gateway.close()
 
 
 async def end_everything():
