@@ -89,7 +89,7 @@ class Watch:
 
     def call_returned(self) -> None:
         """An engine that answers a real call is up, whatever a probe that queued behind such calls found."""
-        if self._engine.problem and not (self._engine.barred or self._pool.checks_weights):
+        if self._engine.problem and not self._engine.barred:
             self._set_health(None)
 
     async def _watch_forever(self) -> None:
@@ -167,8 +167,7 @@ class Watch:
                 await engine.describe_again(self._model)
             except (EngineError, SetupError) as error:
                 if engine.problem:
-                    barred = engine.barred or self._pool.checks_weights
-                    self._set_health(str(error), barred=barred, since=time.monotonic())
+                    self._set_health(str(error), barred=engine.barred, since=time.monotonic())
                 return
             if engine.barred or self._pool.checks_weights:
                 await self.check_weights()
