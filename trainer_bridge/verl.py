@@ -10,7 +10,6 @@ import math
 import statistics
 import time
 from collections.abc import Mapping
-from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
@@ -20,11 +19,10 @@ from verl.experimental.agent_loop.agent_loop import AgentLoopMetrics, AgentLoopO
 from gateway.templates.files import load_expert_shape
 from recorder.errors import TokentapeError
 from recorder.terms import Outcome
-from recorder.trajectory import Trajectory
 from recorder.turn import version_number
 from trainer_bridge import verl_estimator
 from trainer_bridge.adapters import episodes, verl_config, verl_worker
-from trainer_bridge.adapters.rows import Row, placeholder, rows_of, summary_of, task_of, why_no_rows
+from trainer_bridge.adapters.rows import Played, Row, placeholder, rows_of, summary_of, task_of, why_no_rows
 from trainer_bridge.adapters.verl_backend import VerlServers
 from trainer_bridge.client.factory import loop_recorder
 from trainer_bridge.client.names import resolve
@@ -40,19 +38,6 @@ _REWARDS_TO_COME: dict[str, list[asyncio.Future[float | None]]] = {}
 
 verl starts a group's members together on one loop, so all have entered before the first one ends.
 """
-
-
-@dataclass(frozen=True, slots=True)
-class _Played:
-    """A finished session, the rows that it trains, and how many seconds it took."""
-
-    session: Trajectory
-    rows: list[Row]
-    seconds: float
-
-    @property
-    def reward(self) -> float | None:
-        return self.session.reward if self.rows else None
 
 
 class AgentLoop:
@@ -144,7 +129,7 @@ class AgentLoop:
 
     async def _play_with_peers(
         self, group: str, sampling_params: dict[str, Any], sample: dict[str, Any]
-    ) -> tuple[_Played, list[float | None]]:
+    ) -> tuple[Played, list[float | None]]:
         """Play, and then wait for the rewards of all who were started under the same `group`."""
         own_reward = asyncio.Future[float | None]()
         members = _REWARDS_TO_COME.setdefault(group, [])
@@ -159,7 +144,7 @@ class AgentLoop:
                 del _REWARDS_TO_COME[group]
         return played, [await asyncio.shield(member) for member in members]
 
-    async def _play(self, sampling_params: dict[str, Any], sample: dict[str, Any]) -> _Played:
+    async def _play(self, sampling_params: dict[str, Any], sample: dict[str, Any]) -> Played:
         started = time.monotonic()
         is_v1 = "session_id" in sample
         verl_config.check_config(self._config, is_v1, verl_estimator.NAME)
@@ -178,7 +163,7 @@ class AgentLoop:
         session = await episodes.play(recorder, agent, task, options, max_failures)
         only_one = not is_v1 or verl_config.is_distilling(self._config)
         rows = rows_of(session, only_one=only_one, longest_prompt=self._rollout.prompt_length)
-        return _Played(session, rows, time.monotonic() - started)
+        return Played(session, rows, time.monotonic() - started)
 
     def _start_gateway(self, loop: asyncio.AbstractEventLoop, flags: dict[str, Any]) -> Recorder:
         if self._config.actor_rollout_ref.model.get("custom_chat_template") and "chat_template" not in flags:
@@ -206,7 +191,7 @@ def _with_exact_mean(reward: float, count: int) -> float:
     return math.ldexp(round(math.ldexp(fraction, bits)), exponent - bits)
 
 
-def _output(row: Row, played: _Played, reward: float, dispatch_step: int | None) -> Any:
+def _output(row: Row, played: Played, reward: float, dispatch_step: int | None) -> Any:
     """Put `row` into verl's type.
 
     verl needs integer versions. Where no server gave one, it gets `dispatch_step`, under which it sent the prompt.

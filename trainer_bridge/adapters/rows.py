@@ -34,6 +34,20 @@ class Row:
     kept_ids: Sequence[int] = ()
 
 
+@dataclass(frozen=True, slots=True)
+class Played:
+    """A finished session, the rows that it trains, and how many seconds it took."""
+
+    session: Trajectory
+    rows: list[Row]
+    seconds: float
+
+    @property
+    def reward(self) -> float | None:
+        """The session's reward, or None if it doesn't count."""
+        return self.session.reward if self.rows else None
+
+
 def rows_of(session: Trajectory, *, only_one: bool = False, longest_prompt: int | None = None) -> list[Row]:
     """Make a row of each stream.
 
