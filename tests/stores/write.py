@@ -25,7 +25,7 @@ TEMPLATE = (
 
 def tiny_model(folder):
     tokenizer = byte_level_tokenizer({bytes([byte]): byte for byte in range(256)}, [], QWEN_SPLIT)
-    add_tokens(tokenizer, ["<|im_start|>", "<|im_end|>"])
+    add_tokens(tokenizer, ["<|im_start|>", "<|im_end|>", "<|spare|>"])  # A kept set names the id after each.
     (folder / "template").write_text(TEMPLATE)
     write_model(folder, tokenizer, folder / "template", eos_token="<|im_end|>")
     (folder / "config.json").write_text(json.dumps({"num_hidden_layers": 2, "num_experts_per_tok": 1}))
@@ -39,7 +39,9 @@ async def write(folder, scratch):
         rig.engine.say("Kept.", kept=True, versions=[], experts=lambda *ids: np.ones((sum(map(len, ids)) - 1, 2, 1)))
         await replayed.chat([user("é 🦜")])
         await replayed.finish(reward=-0.5, hit_limit=True, reason="time_limit")
-        unfinished = await rig.session(id="open", idle_timeout=1e12, metadata={"task": [1, None]})
+        unfinished = await rig.session(
+            id="open", task="t1", clock="agent", idle_timeout=1e12, metadata={"task": [1, None]}
+        )
         await unfinished.chat([user("Hello.")])
     shutil.copytree(scratch / "tape", folder / "tape", ignore=shutil.ignore_patterns(*NOT_KEPT))
     for ending in ("parquet", "jsonl"):
