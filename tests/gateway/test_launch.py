@@ -51,6 +51,7 @@ class Flaky(Backend):
         return Generation(ids, [-0.5] * len(ids), ending="stop")
 
 
+@pytest.mark.slow
 async def test_a_backend_of_ones_own_is_retried_versioned_and_recorded_like_a_server(tmp_path):
     backend = Flaky(chat_model(smol_folder()).vocabulary.encode("Hi.<|im_end|>").tolist())
     recorder = await asyncio.to_thread(Recorder.embedded, smol_folder(), own_engines={"own": backend}, store=tmp_path)

@@ -11,6 +11,7 @@ import inspect
 import json
 import pkgutil
 import re
+import sys
 import tomllib
 import types
 import typing
@@ -74,20 +75,22 @@ def resolve(path):
 
 
 def load(name):
-    """Import a module. Of one that needs a trainer, run only the literal constants, the functions and the classes."""
+    """Import a module. Of one that needs a trainer, run only what needs no more than the standard library."""
     if name not in NEED_A_TRAINER:
         return importlib.import_module(name)
     spec = importlib.util.find_spec(name)
     if spec is None:
         raise ImportError(name)
     tree = ast.parse(Path(spec.origin).read_text())
-    tree.body = [node for node in tree.body if _needs_no_import(node)]
+    tree.body = [node for node in tree.body if _needs_no_trainer(node)]
     module = types.ModuleType(name)
     exec(compile(tree, spec.origin, "exec", __future__.annotations.compiler_flag), vars(module))
     return module
 
 
-def _needs_no_import(node):
+def _needs_no_trainer(node):
+    if isinstance(node, ast.ImportFrom):
+        return node.module.partition(".")[0] in sys.stdlib_module_names
     if isinstance(node, ast.Assign):
         return not any(isinstance(part, ast.Name) for part in ast.walk(node.value))
     return isinstance(node, ast.FunctionDef | ast.AsyncFunctionDef | ast.ClassDef)

@@ -22,6 +22,7 @@ def outcome(name, body, its_reader):
         return str(error)
 
 
+@pytest.mark.slow
 @given(data=st.data(), name=st.sampled_from(list(BODIES)), indent=st.sampled_from([None, 1]))
 def test_a_body_is_read_the_same_whatever_body_came_before(data, name, indent):
     history, remembering = "input" if name == "responses" else "messages", BodyReader()

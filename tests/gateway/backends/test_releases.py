@@ -11,6 +11,8 @@ from tests.support.releases import RELEASES, SGLANGS, VLLMS
 from tests.support.rig import TOOLS, until, user
 from tests.support.scenarios import HELLO, preflight
 
+pytestmark = pytest.mark.slow
+
 OLDEST, *_, PINNED, NEWEST = SGLANGS
 
 
@@ -162,7 +164,6 @@ async def test_the_preflight_shows_what_draft_tokens_take_of_the_context(stacks)
     assert findings["context length"].detail.endswith("the engine 32768), of which the engine keeps 4 for itself")
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize(("label", "flags"), [("default", ()), ("default", ("--workers", 2)), ("3", ())])
 async def test_serve_warns_at_once_if_tokens_will_have_no_version(stacks, tmp_path, label, flags):
     engine = await stacks.engine(PINNED)

@@ -17,6 +17,8 @@ from tests.support.models import qwen3
 from tests.support.processes import free_port
 from tests.support.rig import Rig, quick_rig, until, user
 
+pytestmark = pytest.mark.slow
+
 HELLO = [user("Hello.")]
 SIDE = {"X-Tokentape-Purpose": "side_call"}
 

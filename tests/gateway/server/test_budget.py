@@ -17,6 +17,8 @@ from tests.support.engine import Step
 from tests.support.rig import assistant, call, results, until, user
 from tests.support.sockets import wires
 
+pytestmark = pytest.mark.slow
+
 HELLO = [user("Hello.")]
 KIB = 1 << 10
 LARGEST = 1024 * KIB

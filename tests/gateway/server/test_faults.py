@@ -120,6 +120,7 @@ async def test_a_shard_that_is_named_is_never_shared(served):
     assert "Another gateway is writing to" in (await asyncio.to_thread(tokentape, "serve", *flags)).stderr
 
 
+@pytest.mark.slow
 async def test_a_slow_engine_succeeds_and_a_silent_one_ends_in_an_error_after_keep_alives(start):
     rig, slow = await start(engine_timeout=0.6, keep_alive=0.05), asyncio.Event()
     agent = await rig.session()

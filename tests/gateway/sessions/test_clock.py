@@ -7,6 +7,8 @@ import pytest
 
 from tests.support.rig import quick_rig, until, user
 
+pytestmark = pytest.mark.slow
+
 HELLO = [user("Hello.")]
 COMPACTION = {"x-codex-turn-metadata": '{"request_kind": "compaction"}'}
 

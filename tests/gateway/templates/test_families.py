@@ -92,6 +92,7 @@ def is_the_templates_seam(seam, last_sampled, full, model):
     return full[-len(seam) :] == seam and (before == last_sampled or (seam[0] in closers and before not in closers))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", CASES)
 async def test_seams_equal_transformers_in_all_five_situations(name, tmp_path):
     case = CASES[name]
@@ -143,6 +144,7 @@ async def test_unknown_tools_broken_calls_and_foreign_syntax_are_counted_and_nev
     await rig.check()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ONE_OF_EACH)
 def test_a_forced_tools_grammar_admits_the_familys_own_call_and_no_plain_text(name):
     import xgrammar  # It imports torch.

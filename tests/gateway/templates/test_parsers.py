@@ -39,6 +39,7 @@ def fragments(name):
     return [sample(name), *pieces, "<think>", "</think>", "\n", " ", '"', "\\", "{", "<", "é", "<|python_tag|>"]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ONE_OF_EACH)
 @settings(max_examples=150)
 @given(data=st.data(), in_reasoning=st.booleans())

@@ -11,6 +11,8 @@ from tests.support.models import QWEN_SPLIT, chat_model, qwen3, qwen3_folder, qw
 from tests.support.oracle import PAST, SITUATIONS, SYSTEM, oracle, our_opening, our_seam, their_ids
 from tests.support.rig import TOOLS, call, results, user
 
+pytestmark = pytest.mark.slow
+
 TEMPLATES = {
     "qwen3": "qwen3",
     "qwen3_v2": "qwen3",

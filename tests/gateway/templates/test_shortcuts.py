@@ -17,6 +17,7 @@ from tests.support.models import chat_model, qwen3, qwen3_folder
 PIECES = st.text() | st.sampled_from([" ", "\n", "\r\n", "'s", "<|im_end|>", "<think>", "e\u0301", "12"])
 
 
+@pytest.mark.slow
 @settings(max_examples=500)
 @given(pieces=st.lists(PIECES, max_size=8), ids=st.lists(st.integers(0, 300) | st.integers(0, 151_935)))
 def test_fastokens_agrees_with_tokenizers(pieces, ids):

@@ -40,6 +40,7 @@ async def test_a_retry_waits_for_the_request_that_still_runs(rig, agent, first_h
     await rig.check()
 
 
+@pytest.mark.slow
 async def test_the_sdks_own_retry_after_a_timeout_samples_afresh(rig, agent):
     rig.engine.say("Too slow.", gate=asyncio.Event())
     rig.engine.say("Seen.")

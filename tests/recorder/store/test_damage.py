@@ -55,6 +55,7 @@ def test_a_reward_that_was_changed_in_the_store_is_noticed(shard):
     assert "s3" not in rows(shard, skip_damaged=True)[0]
 
 
+@pytest.mark.slow
 def test_whichever_page_is_overwritten_the_rows_that_come_out_are_right(shard):
     whole, content, chance, saved = rows(shard)[0], shard.read_bytes(), random.Random(0), []
     for start in range(0, 40 * PAGE, PAGE):

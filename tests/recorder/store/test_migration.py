@@ -97,6 +97,7 @@ async def test_a_migrated_shard_has_the_columns_of_a_new_one(shard, tmp_path):
     assert run_sql(shard, query) == run_sql(tmp_path / "new" / shard.name, query)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("statement", ["RENAME COLUMN", "COMMIT"])
 async def test_a_migration_that_is_killed_halfway_loses_nothing_and_is_done_again(shard, statement):
     add_open_sessions(shard, 500)

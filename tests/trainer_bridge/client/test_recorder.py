@@ -178,6 +178,7 @@ async def test_a_refusal_names_its_cause_and_survives_pickling(recorder):
     assert repr(pickle.loads(pickle.dumps(caught.value))) == repr(caught.value)
 
 
+@pytest.mark.slow
 async def test_a_blocking_recorder_is_shared_by_threads_and_keeps_a_time_limit(rig):
     def episode(recorder, time_limit):
         with (
@@ -235,6 +236,7 @@ class Parrot:
         self.is_closed = True
 
 
+@pytest.mark.slow
 def test_an_embedded_gateway_samples_from_a_backend_of_ones_own_and_closes_it(tmp_path):
     parrot = Parrot([40, 41])
     with BlockingRecorder.embedded(qwen3_folder(), own_engines={"mine": parrot}, store=tmp_path) as recorder:

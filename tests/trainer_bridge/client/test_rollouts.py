@@ -60,6 +60,7 @@ async def test_a_trainer_that_takes_one_row_gets_the_largest_stream_with_its_sha
     assert (len(row.prompt_ids), summary_of(member.trajectory, rows)["streams_left_out"]) == (4, 2)
 
 
+@pytest.mark.slow
 async def test_half_batches_sum_to_the_gradient_of_the_whole(rig, collect):
     import torch
 

@@ -16,6 +16,8 @@ from tests.support.processes import free_port, gateway_process
 from tests.support.rig import user
 from trainer_bridge import BlockingRecorder, ControlError, Recorder
 
+pytestmark = pytest.mark.slow
+
 HELLO = user("Hello.")
 CREATED = {"id": "s", "base_url": "", "api_key": ""}
 
@@ -87,7 +89,6 @@ async def test_an_agent_that_is_nearly_always_waiting_still_runs_out_of_its_own_
     assert ending(session) == ("truncated", "time_limit", 0)
 
 
-@pytest.mark.slow
 async def test_a_restart_neither_charges_the_time_limit_nor_loses_the_session(tmp_path):
     port = free_port()
     async with (
