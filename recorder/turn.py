@@ -46,12 +46,12 @@ class VersionSpan(Struct, frozen=True, omit_defaults=True):
     @property
     def oldest(self) -> str | None:
         """The oldest version that may have sampled the span. Staleness counts from it."""
-        return self.between[0] if self.between else self.version
+        return _in_order(self.between)[0] if self.between else self.version
 
     @property
     def newest(self) -> str | None:
         """The newest version that may have sampled the span."""
-        return self.between[1] if self.between else self.version
+        return _in_order(self.between)[1] if self.between else self.version
 
     @property
     def label(self) -> str | None:
@@ -68,6 +68,14 @@ def version_number(version: str | None) -> int | None:
     if version is None or not re.fullmatch(r"-?[0-9]{1,30}", version):
         return None
     return int(version)
+
+
+def _in_order(bounds: tuple[str, str]) -> tuple[str, str]:
+    """The older of two versions first. Behind a router, the one read before a call may be another engine's."""
+    before, after = map(version_number, bounds)
+    if before is not None and after is not None and after < before:
+        return bounds[1], bounds[0]
+    return bounds
 
 
 class RequestMark(Struct, frozen=True, omit_defaults=True):

@@ -171,8 +171,7 @@ class _Call:
         options = trainers_options(from_trainer, config.get("session") or {}, sampling)
 
         agent = resolve(config["agent"], "tokentape.agent")
-        group_size = flag(args, "n_samples_per_prompt") or 1
-        max_failures = episodes.failure_limit(config.get("max_failures_in_a_row"), group_size)
+        max_failures = episodes.failure_limit(config.get("max_failures_in_a_row"), _largest_group(args))
         recorder = await loop_recorder(partial(_start_gateway, args), miles_flags.router_url(args))
         return await episodes.play(recorder, agent, task, options, max_failures)
 
@@ -216,6 +215,13 @@ class _Call:
 @cache
 def _warn_once(message: str) -> None:
     log.warning(message)
+
+
+def _largest_group(args: Any) -> int:
+    """The most sessions that one task gets, in training or in any evaluation."""
+    sizes = [flag(args, "n_samples_per_prompt"), flag(args, "n_samples_per_eval_prompt")]
+    sizes += [dataset.n_samples_per_eval_prompt for dataset in flag(args, "eval_datasets") or ()]
+    return int(max(size or 1 for size in sizes))
 
 
 def _start_gateway(args: Any, flags: dict[str, Any]) -> Recorder:

@@ -97,7 +97,8 @@ class _Rollouts:
     async def _play(self, recorder: Recorder, prompts: list[Any], trainer: Any) -> list[Trajectory]:
         is_evaluation = not trainer.model.training
         group_size = trainer.num_generations_eval if is_evaluation else trainer.num_generations
-        max_failures = episodes.failure_limit(self._max_failures, trainer.num_generations)
+        largest_group = max(trainer.num_generations, trainer.num_generations_eval)
+        max_failures = episodes.failure_limit(self._max_failures, largest_group)
         tasks = [self._task(prompt, trainer) for prompt in prompts]
         batch_id = secrets.token_hex(6)
         plays = []

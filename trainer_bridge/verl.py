@@ -149,7 +149,8 @@ class AgentLoop:
         is_v1 = "session_id" in sample
         verl_config.check_config(self._config, is_v1, verl_estimator.NAME)
         agent = resolve(self._agent_name, "The agent loop's `agent`")
-        max_failures = episodes.failure_limit(self._max_failures, self._rollout.n)
+        largest_group = max(self._rollout.n, self._rollout.val_kwargs.n)
+        max_failures = episodes.failure_limit(self._max_failures, largest_group)
 
         reward_model = sample.get("reward_model") or {}
         task = task_of(sample["raw_prompt"], reward_model.get("ground_truth"), sample.get("extra_info"))

@@ -1,6 +1,7 @@
 from recorder.terms import Origin
 from recorder.trajectory import build_trajectory
 from recorder.tree import Tree
+from recorder.turn import VersionSpan
 from tests.support.records import record, turn
 
 ROOT = turn("root", None, [1], [2, 3])
@@ -31,3 +32,8 @@ def test_a_turn_known_not_to_have_arrived_is_in_no_stream():
     trajectory = build_trajectory(record("s"), Tree(TURNS, {"root": True, "right": False, "left again": False}))
     assert rows(trajectory) == [([1, 2, 3, 4, 5], [0, 1, 1, 0, 1], "first")]
     assert [turn.delivered for turn in trajectory.turns] == [True, None, False, False]
+
+
+def test_a_token_between_two_versions_counts_as_the_older_in_whichever_order_they_were_read():
+    spans = [VersionSpan(None, 0, 1, bounds) for bounds in [("9", "10"), ("10", "9"), ("b", "a")]]
+    assert [(span.oldest, span.newest) for span in spans] == [("9", "10"), ("9", "10"), ("b", "a")]
