@@ -10,6 +10,7 @@ from gateway.backends.base import Backend
 from gateway.policy.loading import load_policy
 from gateway.policy.policy import Policy
 from gateway.replicas.front import running_front
+from gateway.runtime.process import raise_the_file_limit
 from gateway.runtime.threads import ServerThread
 from gateway.server.app import running_gateway
 from gateway.settings import GatewaySettings
@@ -27,6 +28,7 @@ class BackgroundGateway:
     @classmethod
     def start(cls, settings: GatewaySettings, own_engines: Mapping[str, Backend] | None = None) -> Self:
         """Start serving. `own_engines` are backends that have no address, by the names to record."""
+        raise_the_file_limit()
         thread = ServerThread("tokentape-gateway")
         url, policy = thread.enter(_running(settings, own_engines))
         return cls(url, thread, policy)

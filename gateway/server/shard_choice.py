@@ -76,8 +76,11 @@ def _take_any(settings: GatewaySettings, address: str | None) -> ShardWriter:
     check_shards(settings.store)
     numbers = itertools.count()
     while True:
-        with contextlib.suppress(ShardTaken):
-            return _take(settings, next(numbers), address)
+        number = next(numbers)
+        # A server may only be restarting, and then needs its sessions, its pause and its version.
+        if roster.last_address(schema.shard_path(settings.store, number)) in (None, address):
+            with contextlib.suppress(ShardTaken):
+                return _take(settings, number, address)
 
 
 async def _take_once_free(settings: GatewaySettings, number: int, address: str | None) -> ShardWriter:

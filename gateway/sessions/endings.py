@@ -82,6 +82,11 @@ class Endings:
         if not arrival.is_side_call and reason is not Reason.SESSION_BUSY:
             self._interruption = None
 
+    def overlook_clean_stop(self) -> None:
+        """Forget that the gateway stopped cleanly while the session was idle."""
+        if self._interruption is Reason.GATEWAY_STOPPED:
+            self._interruption = None
+
     def _unless_superseded(self, latest: _Latest) -> Reason | None:
         return latest.reason if latest.number > self._request.number else None
 

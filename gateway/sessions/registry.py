@@ -130,6 +130,7 @@ class SessionRegistry:
                 return
             session.count(Reason.EXPIRED)
             if session.record.implicit:  # Nobody finishes a session that nobody created, so this is its ordinary end.
+                session.requests.overlook_clean_stop()
                 await session.finish(Finish.model_validate({}))
             else:
                 await session.abort(Reason.EXPIRED)

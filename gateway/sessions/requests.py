@@ -111,6 +111,10 @@ class Requests:
         for request in list(self._running):
             request.interrupt(fault)
 
+    def overlook_clean_stop(self) -> None:
+        """Judge a session that will be scored later as `export --rewards` would, whatever has restarted since."""
+        self._endings.overlook_clean_stop()
+
     async def settle(self) -> None:
         """Wait until every ending so far is recorded."""
         if self._probes:

@@ -1,6 +1,7 @@
 """Working on a shard on another disk, as a last resort when its own is full and it has no reserve to spend."""
 
 import logging
+import os
 import shutil
 import sqlite3
 import tempfile
@@ -16,7 +17,12 @@ log = logging.getLogger("tokentape")
 
 
 def fits_elsewhere(shard: Path) -> bool:
-    """Whether the folder for temporary files is on another disk, with room for the shard and for work on it."""
+    """Whether `TMPDIR` names a folder on another disk, with room for the shard and for work on it.
+
+    The default folder is never used. It often vanishes with the job, and for a while it would hold the only copy.
+    """
+    if not os.environ.get("TMPDIR"):
+        return False
     folder = Path(tempfile.gettempdir())
     if shard.is_symlink() or folder.stat().st_dev == shard.stat().st_dev:
         return False

@@ -151,7 +151,8 @@ def _remove_with_little_room(store: Path, shards: dict[Path, _Shard], groups: li
             return
     raise StoreError(
         f"Can't prune {store}: its disk is too full even for that. Free a few megabytes there, or stop the gateways "
-        "and set TMPDIR to a folder on another disk that has room for a shard twice over. Then prune again."
+        "and set TMPDIR to a folder on another disk that outlasts this job and has room for a shard twice over. "
+        "Then prune again."
     )
 
 

@@ -12,6 +12,7 @@ from recorder.files import atomic_write
 from recorder.store import schema
 
 _SMALLEST_DATABASE_BYTES = 512
+_OWN_NAME = re.compile(r"shard-([0-9]{3}|[1-9][0-9]{3,})\.(sqlite(-wal|-shm)?|lock)")  # As a writer spells it.
 
 
 def shard_numbers(store: Path) -> list[int]:
@@ -22,7 +23,7 @@ def shard_numbers(store: Path) -> list[int]:
         names += [f"shard-{path.name}.sqlite" for path in _folder(store).iterdir()]
     else:  # Format 1 had no entries, but each of its writers left a lock file.
         names += lock_names
-    matches = (re.match(r"shard-([0-9]+)\.(sqlite|lock)", name) for name in names)
+    matches = (_OWN_NAME.fullmatch(name) for name in names)
     return sorted({int(match[1]) for match in matches if match})
 
 

@@ -79,6 +79,8 @@ class ShardWriter:
         """Why the shard can't be written to, as the last beat found. None if it can."""
         self._thread = ThreadPoolExecutor(1, thread_name_prefix="tokentape-store")
         self._waiting: _Batch = {}
+        self._unsaved: dict[str, SessionRecord] = {}
+        """The states that nobody awaited, until they or later ones are written. The close tries them once more."""
         self._is_writing = False
         self._is_closing = False
         self._timer: asyncio.TimerHandle | None = None
@@ -109,7 +111,18 @@ class ShardWriter:
         Without `hurry` it waits a moment for another write, whose transaction it can share.
         """
         deliveries = dict(delivered or {})  # A copy, since the caller's may change before the thread reads it.
-        return self._write(partial(rows.update_session, record=record, turns=turns, delivered=deliveries), hurry)
+        done = self._write(partial(rows.update_session, record=record, turns=turns, delivered=deliveries), hurry)
+        if not hurry:
+            self._unsaved[record.id] = record
+        elif record.id not in self._unsaved:
+            return done
+        done.add_done_callback(partial(self._forget_if_saved, self._unsaved[record.id]))
+        return done
+
+    def _forget_if_saved(self, record: SessionRecord, done: asyncio.Future[None]) -> None:
+        has_failed = not done.cancelled() and done.exception()  # Cancelling withdraws no write.
+        if not has_failed and self._unsaved.get(record.id) is record:
+            del self._unsaved[record.id]
 
     def rekey(self, record: SessionRecord) -> asyncio.Future[None]:
         """Write a session's state, with the hash of its new API key."""
@@ -166,17 +179,25 @@ class ShardWriter:
     async def close(self) -> None:
         """Finish the queued writes, mark the shard as cleanly closed, and release it."""
         try:
-            await self._write(self._mark_as_closed)
+            with suppress(StoreError):
+                await self._write(lambda _: None)  # Once this is through, `_unsaved` holds only what has failed.
+            await self._write(partial(self._mark_as_closed, list(self._unsaved.values())))
         finally:
             await asyncio.wrap_future(self._thread.submit(self._held.close))
             self._thread.shutdown()
             if self._stopping:
                 unlock(self._stopping)
 
-    def _mark_as_closed(self, db: sqlite3.Connection) -> None:
-        """The reserve is spent first, or on a full disk this stop would pass for a crash."""
+    def _mark_as_closed(self, unsaved: list[SessionRecord], db: sqlite3.Connection) -> None:
+        """The reserve is spent first, or on a full disk this stop would pass for a crash.
+
+        An `unsaved` state may be the only evidence that the full disk failed a turn. If it can't be written, the stop
+        has to pass for a crash, so that the session isn't scored.
+        """
         self._is_closing = True
         self._reserve.spend()
+        for record in unsaved:
+            rows.update_session(db, record, (), {})
         db.execute("UPDATE writer SET running = 0")
 
     def _write(self, write: _Write, hurry: bool = True) -> asyncio.Future[None]:

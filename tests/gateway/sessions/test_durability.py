@@ -1,15 +1,20 @@
 """A turn that the harness has seen is in the store, and the session goes on from it."""
 
+import shutil
 import sqlite3
 from contextlib import AsyncExitStack
 
 import pytest
 
+from gateway.server.shard_choice import open_writer
+from gateway.settings import GatewaySettings
+from recorder import read_trajectories
 from recorder.store.writer import ShardWriter
 from tests.support.engine import ScriptedEngine
 from tests.support.models import chat_model, qwen3, qwen3_folder, template_path
 from tests.support.processes import gateway_process
-from tests.support.rig import TOOLS, Rig, call, results, running_rig, user
+from tests.support.rig import TOOLS, Agent, Rig, call, quick_rig, results, running_rig, until, user
+from trainer_bridge import export
 
 HELLO = [user("Hello.")]
 
@@ -73,3 +78,48 @@ async def test_the_store_keeps_a_model_folder_that_renders_the_same(tmp_path):
     assert chat_model(kept).digest == kept.name == qwen3().digest
     assert second.path.name == "shard-001.sqlite"
     await second.close()
+
+
+async def test_a_turn_that_a_full_disk_failed_is_not_scored_after_a_clean_stop(tmp_path, monkeypatch):
+    def full_disk(*_, **__):
+        raise sqlite3.OperationalError("database or disk is full")
+
+    async with quick_rig(tmp_path / "tape") as rig:
+        agent = await rig.session(id="s")
+        history = [*HELLO, await agent.chat(HELLO), user("More.")]
+        with monkeypatch.context() as patch:
+            patch.setattr("recorder.store.rows.update_session", full_disk)
+            assert (await agent.post(messages=history)).status_code == 500
+            assert await agent.counters() == {}
+    (tmp_path / "rewards.csv").write_text("session_id,reward\ns,0\n")
+    summary = export(tmp_path / "tape", tmp_path / "rows.jsonl", rewards=tmp_path / "rewards.csv")
+    assert summary.abort_reasons == {"gateway_failed": 1}
+
+
+async def test_a_session_that_nobody_created_and_that_ended_on_a_call_is_not_aborted_by_a_later_start(tmp_path):
+    async with quick_rig(tmp_path, session_defaults={"idle_timeout": 1}) as rig:
+        agent = Agent(rig, {"id": "unasked", "api_key": "x"})
+        rig.engine.say(call("submit"))
+        await agent.chat(HELLO, tools=TOOLS)
+
+    async def outcome():
+        return (await agent.trajectory())["outcome"].replace("open", "")
+
+    async with quick_rig(tmp_path) as agent.rig:
+        await until(outcome)
+        assert await outcome() == "completed"
+
+
+async def test_a_shard_that_was_copied_in_under_another_name_is_read(tmp_path):
+    async with quick_rig(tmp_path / "tape") as rig:
+        await rig.session()
+    shutil.copy(tmp_path / "tape" / "shard-000.sqlite", tmp_path / "tape" / "shard-1.sqlite")
+    (tmp_path / "tape" / "shard-003.sqlite.gz").touch()
+    assert len(list(read_trajectories(tmp_path / "tape"))) == 2
+
+
+async def test_an_embedded_gateway_leaves_the_shard_of_a_server_that_is_restarting(tmp_path):
+    await ShardWriter(tmp_path, address="127.0.0.1:8400").close()
+    writer = await open_writer(GatewaySettings(model="m", store=tmp_path, port=0), is_new_run=True)
+    await writer.close()
+    assert writer.number == 1

@@ -160,5 +160,6 @@ async def in_format_1(disk):
         in_format_1,
     ],
 )
-def test_a_store_on_a_full_disk_is_exported_and_pruned(scene, tmp_path):
+def test_a_store_on_a_full_disk_is_exported_and_pruned(monkeypatch, scene, tmp_path):
+    monkeypatch.setenv("TMPDIR", str(tmp_path))
     run_on_small_disk(scene, tmp_path, megabytes=32)
