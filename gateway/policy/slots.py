@@ -24,6 +24,11 @@ class Slots:
         self._most_for_one = max(1, size // 2)
         self._shares: WeakValueDictionary[str, _Share] = WeakValueDictionary()
 
+    def is_full_for(self, session_id: str) -> bool:
+        """Whether a further call of this session's would have to wait for its own earlier ones."""
+        share = self._shares.get(session_id)
+        return share is not None and share.allowance.locked()
+
     @asynccontextmanager
     async def holding(self, session_id: str, excuse: Callable[[], AbstractContextManager[None]]) -> AsyncIterator[None]:
         """Hold a slot during the block. `excuse` is entered around a wait for slots that other sessions hold."""

@@ -34,6 +34,8 @@ class Attempt:
         self.engine_seconds = 0.0
         self.was_delayed = False
         """The gateway had to repeat or resume an engine call, so a long wait isn't the policy's doing."""
+        self.was_behind_own_calls = False
+        """It had to wait because its own session had as many engine calls in flight as one may."""
         self.held_seconds = 0.0
         """How long it has waited behind other sessions, or between tries."""
         self._holds = 0
@@ -107,6 +109,10 @@ class Attempt:
     def mark_delayed(self) -> None:
         """Record that an engine call had to be repeated or resumed."""
         self.was_delayed = True
+
+    def mark_behind_own_calls(self) -> None:
+        """Record that an engine call had to wait for others of the same session."""
+        self.was_behind_own_calls = True
 
     def make_unstoppable(self) -> None:
         """Let the attempt run to its end, because it is about to write to the store."""

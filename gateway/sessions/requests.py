@@ -100,6 +100,10 @@ class Requests:
         self._count(ending)
         self._endings.broke_off(arrival, ending)
 
+    def hung_up_behind_own_calls(self, arrival: Arrival) -> None:
+        """Record that a request's wait was its own session's doing, which explains an agent that then fails."""
+        self._endings.refused(arrival, Reason.SESSION_BUSY)
+
     def hung_up_in_silence(self, arrival: Arrival, is_frozen: asyncio.Task[bool]) -> None:
         """Record a hang-up on an engine that may be frozen. It is excused unless a probe shows it was sampling."""
         self._endings.broke_off(arrival, Reason.HANG_UP_WHILE_HELD)

@@ -133,7 +133,14 @@ class Exchange:
             requests.ended(self._arrival, self._limit_reached())
         elif self._was_held(has_hung_up):
             requests.broke_off(self._arrival, Reason.HANG_UP_WHILE_HELD)
-        elif is_frozen := self._policy.pool.is_frozen_under(self._session.id):
+        else:
+            self._record_unexcused_hang_up()
+
+    def _record_unexcused_hang_up(self) -> None:
+        requests = self._session.requests
+        if self._is_main_conversation and self._attempt and self._attempt.was_behind_own_calls:
+            requests.hung_up_behind_own_calls(self._arrival)
+        if is_frozen := self._policy.pool.is_frozen_under(self._session.id):
             requests.hung_up_in_silence(self._arrival, is_frozen)
         else:
             requests.broke_off(self._arrival, Reason.HANG_UP)

@@ -144,6 +144,8 @@ class _Drafter:
         while True:
             await retries.wait_for_an_engine()
             async with retries.turn(self._excused):
+                if self._policy.slots.is_full_for(self._session.id):
+                    self._attempt.mark_behind_own_calls()
                 async with self._policy.slots.holding(self._session.id, self._excused):
                     call = self._next_call()
                     began = self._policy.pool.held.serving_time()

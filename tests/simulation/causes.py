@@ -7,7 +7,7 @@ from tests.simulation import parts
 from tests.simulation.cluster import Span
 
 EDGE_SECONDS = 1
-"""The gateway takes a moment to learn of an outage."""
+"""The gateway takes a moment to learn of an engine's fault."""
 
 
 class Right(Enum):
@@ -28,7 +28,7 @@ class Cause:
 def cause_of(episode, cluster):
     harness = episode.harness
     faults = [fault for fault in cluster.faults if fault.port in (None, harness.port)]
-    if episode.part.cause == parts.ENGINE_500 and harness.has_drawn_a_500:
+    if episode.part.cause == parts.ENGINE_500 and _was_ended_by_a_500(episode, cluster.engine):
         cause = Cause(Right.ABORTED, parts.ENGINE_500)
     elif episode.has_timed_out:
         cause = _of_the_time_limit(episode, faults)
@@ -41,6 +41,12 @@ def cause_of(episode, cluster):
     if cause.right is Right.SCORED and (name := _what_looks_like_a_fault(episode, faults)):
         return Cause(Right.OPEN, name)
     return cause
+
+
+def _was_ended_by_a_500(episode, engine):
+    """One that is sent in the harness's last moment isn't what it gave up on."""
+    ended = min(episode.harness.life.ended, episode.finishing.began)
+    return engine.failed_at.get(episode.harness.session.id, ended) < ended - EDGE_SECONDS
 
 
 def _of_the_time_limit(episode, faults):

@@ -27,8 +27,8 @@ class CuedEngine(ScriptedEngine):
     def __init__(self):
         super().__init__(chat_model(tiny_folder()).vocabulary)
         self.log = deque(maxlen=1)
-        self.failed_sessions = set()
-        """Those to which it has answered 500."""
+        self.failed_at = {}
+        """When it first answered each session with a 500."""
         self.answered_at = {}
         """When it last sent each session a reply."""
         self._port = free_port()
@@ -60,7 +60,7 @@ class CuedEngine(ScriptedEngine):
         cues = re.findall(r"\[\[(\w+)\]\]", self.vocabulary.decode(call.prompt[-40:]))
         cue = cues[-1] if cues else "text"
         if cue == "poison":
-            self.failed_sessions.add(call.headers["X-Session-ID"])
+            self.failed_at.setdefault(call.headers["X-Session-ID"], time.monotonic())
             return Step("This request breaks the sampler.", status=500)
         sampled = asyncio.Event()
         if cue != "endless":

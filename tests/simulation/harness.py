@@ -60,7 +60,7 @@ class Harness:
 
     @property
     def has_drawn_a_500(self):
-        return self.session.id in self.cluster.engine.failed_sessions
+        return self.session.id in self.cluster.engine.failed_at
 
     def was_answered_in(self, wait):
         return self.cluster.engine.answered_at.get(self.session.id, 0) > wait.began

@@ -40,6 +40,24 @@ async def test_a_harness_that_fails_on_its_own_sessions_flood_is_scored(rig, age
     assert await agent.verdict(agent_failed=True) == ("truncated", "session_busy")
 
 
+async def test_a_harness_that_gives_up_waiting_behind_its_own_sessions_flood_is_scored(start):
+    rig = await start(max_running_turns=4)
+    agent = await rig.session()
+    history = [*HELLO, await agent.chat(HELLO), user("More.")]
+    rig.engine.say(*["Held."] * 2, gate=asyncio.Event())
+    flood = asyncio.create_task(agent.post(messages=[user("Flood.")], n=2))
+    await until(lambda: not rig.engine.script)
+    with pytest.raises(TimeoutError):
+        await asyncio.wait_for(agent.post(messages=history), 1)
+
+    async def has_hung_up():
+        return "hang_up" in await agent.counters()
+
+    await until(has_hung_up)
+    assert await agent.verdict(agent_failed=True) == ("truncated", "session_busy")
+    await flood
+
+
 async def test_a_session_that_others_crowd_out_waits_uncharged_and_goes_before_their_backlog(start):
     rig = await start(max_running_turns=2)
     first, second, late, impatient = [await rig.session() for _ in range(4)]
