@@ -22,6 +22,11 @@ class HeldTime:
         return self._held_since is not None
 
     @property
+    def is_stopping(self) -> bool:
+        """Whether the gateway has shut its port, and serves only the requests that it already has."""
+        return self._is_stopping
+
+    @property
     def seconds(self) -> float:
         """All the held time so far. It only grows."""
         if self._held_since is None:

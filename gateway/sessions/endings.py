@@ -87,6 +87,10 @@ class Endings:
         if self._interruption is Reason.GATEWAY_STOPPED:
             self._interruption = None
 
+    def gateway_stops(self) -> None:
+        """Record that the harness can no longer reach the gateway. An earlier crash that it never got over stands."""
+        self._interruption = self._interruption or Reason.GATEWAY_STOPPED
+
     def _unless_superseded(self, latest: _Latest) -> Reason | None:
         return latest.reason if latest.number > self._request.number else None
 

@@ -100,6 +100,8 @@ class SessionRegistry:
             running.requests.interrupt()
         async with self._lock(session_id):
             session = await self._get(session_id)
+            if self._pool.held.is_stopping:
+                session.requests.gateway_stops()
             return await session.finish(finish)
 
     async def clock(self, session_id: str) -> SessionClock:

@@ -110,6 +110,10 @@ class Requests:
         self._probes.add(is_frozen)
         is_frozen.add_done_callback(partial(self._probe_ended, arrival))
 
+    def gateway_stops(self) -> None:
+        """Record that no further request can arrive, which the store would show only after the restart."""
+        self._endings.gateway_stops()
+
     def interrupt(self, fault: Reason | None = None) -> None:
         """End the requests that are in flight, and record each as things stand now."""
         for request in list(self._running):

@@ -1,6 +1,7 @@
 """One HTTP request's share in an attempt, and the record of how that request ended."""
 
 import asyncio
+import contextlib
 import time
 from collections.abc import Coroutine
 from typing import Any
@@ -10,7 +11,7 @@ from gateway.policy.policy import Policy
 from gateway.request import Reply, ReplyHeader, Request
 from gateway.sessions.attempts import Attempt
 from gateway.sessions.endings import Arrival
-from gateway.sessions.matching import Match, replays_a_reply
+from gateway.sessions.matching import Match, find_match, replays_a_reply
 from gateway.sessions.open_session import OpenSession
 from gateway.sessions.outcome import limit_that_cut
 from gateway.turn.live import OnDelta
@@ -123,6 +124,10 @@ class Exchange:
         requests = self._session.requests
         requests.end(self)
         error = self._error()
+        if not (error or self._attempt):
+            # It ends before its turn could begin. Unless it is matched, a stray request would pass for the harness's.
+            with contextlib.suppress(GatewayError):
+                self._classify(find_match(self._session.tree, self.request, None))
         if isinstance(error, CallFailed) and not isinstance(error, CallTimedOut):
             requests.broke_off(self._arrival, Reason.ENGINE_FAILED)
         elif error:

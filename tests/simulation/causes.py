@@ -93,6 +93,8 @@ def _what_looks_like_a_fault(episode, faults):
     """The ways in which the gateway sees of a policy's own ending just what it would see of a fault's."""
     harness = episode.harness
     gave_up = episode.finish.get("hit_limit") or episode.finish.get("agent_failed")
+    if not harness.history:
+        return "Its time runs out before its first reply, which leaves nothing to train"
     since_its_last_reply = Span(harness.replied_at, episode.finishing.ended)
     strays = [stray for stray in harness.strays if stray.overlap(since_its_last_reply)]
     for fault in faults:

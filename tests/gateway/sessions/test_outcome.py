@@ -316,3 +316,47 @@ async def test_a_stray_request_that_is_served_hides_no_failure_of_the_policys(ri
 def test_an_overflow_that_the_first_release_recorded_still_truncates_an_agent_that_failed():
     migrated = Evidence(last_request=Reason.CONTEXT_OVERFLOW)
     assert verdict(migrated, Finish(agent_failed=True), Tree()) == ("truncated", "context_overflow")
+
+
+@pytest.mark.parametrize(("is_stray", "outcome"), [(True, "completed"), (False, "aborted")])
+async def test_a_request_that_the_finish_overtakes_before_its_match_is_known_for_what_it_is(
+    rig, agent, history, monkeypatch, is_stray, outcome
+):
+    arrived = asyncio.Event()
+
+    async def never_begin(*_):
+        arrived.set()
+        await asyncio.Event().wait()
+
+    monkeypatch.setattr("gateway.server.delivery.take_turn", never_begin)
+    await rig.control("/policy/pause")
+    asking = asyncio.create_task(agent.post(messages=[user("Stray.")] if is_stray else history))
+    await arrived.wait()
+    assert (await agent.verdict())[0] == outcome
+    await asking
+
+
+@pytest.mark.parametrize(("finish", "outcome"), [({"hit_limit": True}, "aborted"), ({}, "completed")])
+async def test_a_finish_that_is_served_during_the_drain_knows_of_the_stop(tmp_path, finish, outcome):
+    body = json.dumps(finish).encode()
+
+    async def finish_once_the_port_is_shut():
+        await until(is_shut)
+        writer.write(body)
+        return json.loads((await reader.read()).partition(b"\r\n\r\n")[2])
+
+    async def is_shut():
+        try:
+            (await asyncio.open_connection(*address))[1].close()
+        except ConnectionError:
+            return True
+        return False
+
+    async with quick_rig(tmp_path / "tape") as rig:
+        agent, address = await rig.session(id="s"), ("127.0.0.1", rig.http.base_url.port)
+        reader, writer = await asyncio.open_connection(*address)
+        writer.write(b"POST /sessions/s/finish HTTP/1.1\r\nHost: 127.0.0.1\r\nContent-Length: %d\r\n\r\n" % len(body))
+        await agent.chat(HELLO)
+        finishing = asyncio.create_task(finish_once_the_port_is_shut())
+    assert (await finishing)["outcome"] == outcome
+    writer.close()
