@@ -9,6 +9,7 @@ from gateway import limits
 from gateway.errors import GatewayError, InvalidRequest
 from gateway.request import Request
 from recorder.messages import Call, Message
+from recorder.terms import Purpose
 from recorder.tree import Tree, path_messages
 from recorder.turn import Turn
 
@@ -52,10 +53,17 @@ def find_match(tree: Tree, request: Request, last: Match | None = None) -> Match
 
 def replays_a_reply(tree: Tree, match: Match) -> bool:
     """Whether a request holds one of the session's replies. It may, and match no turn, if its history was changed."""
-    if match.path:
+    if match.path or _quotes_a_summary(tree, match):
         return True
     replayed = {_identity(message) for message in match.new if message.role == "assistant"}
     return bool(replayed) and any(_identity(turn.reply) in replayed for turn in tree)
+
+
+def _quotes_a_summary(tree: Tree, match: Match) -> bool:
+    """After a compaction, a harness starts afresh with the last side call's reply inside a message of its own."""
+    side_calls = [turn for turn in tree if turn.request.purpose is Purpose.SIDE_CALL]
+    summary = side_calls[-1].reply.text.strip() if side_calls else ""
+    return bool(summary) and any(summary in message.text for message in match.new)
 
 
 def _identity(reply: Message) -> str:

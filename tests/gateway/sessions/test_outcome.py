@@ -360,3 +360,12 @@ async def test_a_finish_that_is_served_during_the_drain_knows_of_the_stop(tmp_pa
         finishing = asyncio.create_task(finish_once_the_port_is_shut())
     assert (await finishing)["outcome"] == outcome
     writer.close()
+
+
+@pytest.mark.parametrize(("text", "outcome"), [("So far: Half is done.", "aborted"), ("Stray.", "completed")])
+async def test_the_request_that_goes_on_from_a_compactions_summary_is_no_stray(rig, agent, history, text, outcome):
+    rig.engine.say("Half is done.")
+    await agent.chat([*history, user("Summarise.")], headers=COMPACTION)
+    engine_down(rig)
+    assert (await agent.post(messages=[user(text)])).is_server_error
+    assert (await agent.verdict())[0] == outcome
