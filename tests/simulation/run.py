@@ -107,13 +107,15 @@ async def simulate(folder, seed, least_episodes, faults, at_once=48):
     chance, episodes, numbers = random.Random(seed), {}, itertools.count()
     deck = chance.sample(DECK, len(DECK))
 
-    async def play(number):
-        own_chance, episode = random.Random(f"{seed}-{number}"), Episode(deck[number % len(deck)])
+    async def play(part=None, **manner):
+        number = next(numbers)
+        own_chance, episode = random.Random(f"{seed}-{number}"), Episode(part or deck[number % len(deck)])
         limits = {"time_limit": episode.part.time_limit, "clock": own_chance.choice(["wall", "agent"])}
         try:
             async with recorder.session(f"task-{number // 8}", **limits, **OPTIONS) as session:
                 episodes[session.id] = episode
                 episode.harness = Harness(cluster, session, own_chance)
+                vars(episode.harness).update(manner)
                 session.reward = await episode.harness.play(episode.part.play)
         except (RequestFailed, ConnectionError, ValueError):
             assert episode.trajectory.outcome == "aborted"
@@ -121,7 +123,7 @@ async def simulate(folder, seed, least_episodes, faults, at_once=48):
 
     async def keep_playing():
         while not striking.done() or len(episodes) < least_episodes:
-            await play(next(numbers))
+            await play()
 
     async def strike():
         for fault in faults(cluster, chance):
@@ -134,11 +136,15 @@ async def simulate(folder, seed, least_episodes, faults, at_once=48):
         aiohttp.ClientSession(**unlimited) as http,
         Cluster(folder, engine, http) as cluster,
         Recorder(WatchedControl(cluster.url, episodes)) as recorder,
-        asyncio.TaskGroup() as tasks,
     ):
-        striking = tasks.create_task(strike())
-        for _ in range(at_once):
-            tasks.create_task(keep_playing())
+        async with asyncio.TaskGroup() as tasks:
+            striking = tasks.create_task(strike())
+            for _ in range(at_once):
+                tasks.create_task(keep_playing())
+        # In a short run, faults may have cut short every episode of some part. So each is played in calm too.
+        async with asyncio.TaskGroup() as tasks:
+            for part, is_quiet in itertools.product(dict.fromkeys(deck), (True, False)):
+                tasks.create_task(play(part, is_quiet=is_quiet, timeout=None))
     for episode in episodes.values():
         episode.cause = cause_of(episode, cluster)
     return list(episodes.values())

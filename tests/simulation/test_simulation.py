@@ -54,7 +54,7 @@ def judged_again(store, episodes, judge):
 
 @pytest.mark.timeout(400)
 def test_a_short_simulation_finds_no_wrong_verdict_but_finds_each_planted_mistake(tmp_path):
-    episodes = asyncio.run(simulate(tmp_path, seed=0, least_episodes=300, faults=few_faults, at_once=64))
+    episodes = asyncio.run(simulate(tmp_path, seed=0, least_episodes=200, faults=few_faults, at_once=64))
     wrong = wrong_verdicts(episodes)
     assert not wrong, "\n".join(wrong)
     decided = {episode.cause.name for episode in episodes if episode.cause.right is not Right.OPEN}
@@ -67,7 +67,7 @@ def test_a_short_simulation_finds_no_wrong_verdict_but_finds_each_planted_mistak
         outcomes = judged_again(tmp_path / "tape", episodes, judge)
         if not wrong_verdicts(episodes, lambda episode, outcomes=outcomes: outcomes[episode.trajectory.id]):
             unnoticed.append(name)
-    assert unnoticed == []
+    assert not unnoticed, unnoticed
 
 
 async def test_no_harness_on_the_sdks_defaults_sees_a_short_outage(tmp_path):
