@@ -251,9 +251,10 @@ class OpenSession:
         """Bring the record up to date for a write. Each write also starts the idle time anew."""
         counters = {str(name): count for name, count in sorted(self._counters.items())}
         self.metrics.counted(self.record.counters, counters)
+        if self.is_open:  # A finished session keeps the evidence on which it was judged.
+            self._change(evidence=self.requests.evidence)
         self._change(
             counters=counters,
-            evidence=self.requests.evidence,
             clock=self.clock.mark_use(),
             expires_at=time.time() + self.options.idle_timeout,
         )

@@ -69,7 +69,11 @@ def _of_a_failed_request(episode, faults):
         return Cause(Right.SCORED, parts.IS_REFUSED)
     since_it_began = Span(episode.created.began, wait.ended)
     struck = [fault for fault in faults if fault.overlap(since_it_began if fault.moves_ports else wait)]
-    if restarts := [fault for fault in struck if fault.stops or fault.crashes]:
+    restarts = [fault for fault in struck if fault.stops or fault.crashes]
+    if how == "timeout":  # A wait that only brushes a restart may simply have been slow.
+        struck = [fault for fault in struck if fault not in restarts]
+        restarts = [fault for fault in restarts if fault.began + EDGE_SECONDS < wait.ended < fault.ended - EDGE_SECONDS]
+    if restarts:
         if restarts[-1].stops and harness.is_quiet and not harness.last_reply_made_a_call:
             return Cause(
                 Right.OPEN, "A clean stop cuts it short after a reply without a call, and its agent hides that"
@@ -80,7 +84,7 @@ def _of_a_failed_request(episode, faults):
         return Cause(Right.ABORTED, f"The harness gives up on {struck[-1].name}")
     if how in (502, 503) and struck and "patience" in struck[-1].name:
         return Cause(Right.ABORTED, f"A request fails in {struck[-1].name}")
-    if how in (503, "timeout") and harness.is_obstructing_itself and not struck:
+    if how in (503, "timeout") and harness.is_obstructing_itself and not _overlap([wait], faults):
         return Cause(Right.SCORED, episode.part.cause)
     if how == 503 and episode.part.cause == parts.FLOODS:
         return Cause(Right.SCORED, parts.FLOODS)

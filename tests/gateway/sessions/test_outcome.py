@@ -8,6 +8,7 @@ import pytest
 from gateway.options import Finish
 from gateway.sessions.outcome import verdict
 from recorder.evidence import Evidence
+from recorder.store.reader import open_store
 from recorder.terms import Reason
 from recorder.tree import Tree
 from tests.support.rig import TOOLS, call, quick_rig, results, until, user
@@ -369,3 +370,14 @@ async def test_the_request_that_goes_on_from_a_compactions_summary_is_no_stray(r
     engine_down(rig)
     assert (await agent.post(messages=[user(text)])).is_server_error
     assert (await agent.verdict())[0] == outcome
+
+
+async def test_a_reward_that_comes_after_a_restart_leaves_the_evidence_of_the_verdict_as_it_was(tmp_path):
+    async with quick_rig(tmp_path / "tape") as rig:
+        agent = await rig.session(id="s")
+        await agent.chat(HELLO)
+        await agent.finish(hit_limit=True)
+    async with quick_rig(tmp_path / "tape") as agent.rig:
+        await agent.finish(reward=0)
+    with open_store(tmp_path / "tape") as store:
+        assert store.sessions_named("s")[0].record.evidence == Evidence()
