@@ -9,6 +9,7 @@ import json
 import os
 from collections.abc import Mapping
 from dataclasses import dataclass, field
+from functools import lru_cache
 from pathlib import Path
 from typing import Annotated, Any, Self, get_args, get_origin, get_type_hints
 
@@ -283,6 +284,7 @@ def require_key_beyond_loopback(host: str, admin_key: str | None) -> None:
         raise SetupError(f"Listening on {host} would let anyone read and score sessions. Set --admin-key.")
 
 
+@lru_cache(maxsize=16)  # Without an admin key, every request's host is looked at.
 def is_loopback(host: str) -> bool:
     """Whether only this machine can reach a host. No name but `localhost` counts, since none is looked up."""
     try:

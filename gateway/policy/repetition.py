@@ -27,5 +27,7 @@ def is_repetitive(token_ids: Sequence[int]) -> bool:
     tail = token_ids[-_TAIL:]
     if len(tail) < _SHORTEST_REPETITIVE:
         return False
+    if len(set(tail[:-3])) >= 0.3 * len(tail):  # 4-grams that begin differently are distinct, so this is enough.
+        return False
     four_grams = set(zip(tail, tail[1:], tail[2:], tail[3:], strict=False))
     return len(four_grams) < 0.3 * len(tail)

@@ -12,12 +12,12 @@ from recorder.terms import Purpose
 
 _LONGEST_KEY = 1024
 
-_SUBAGENT_HEADERS = (
+_SUBAGENT_HEADERS = {
     "x-openai-subagent",  # Codex
     "x-codex-parent-thread-id",
     "x-claude-code-agent-id",
     "x-parent-session-id",  # opencode
-)
+}
 
 
 class _CodexTurn(msgspec.Struct):
@@ -43,7 +43,7 @@ def purpose_of(headers: Headers) -> Purpose | None:
         return Purpose(label)
     if _codex_request_kind(headers) != "turn":
         return Purpose.SIDE_CALL
-    if any(name in headers for name in _SUBAGENT_HEADERS):
+    if not _SUBAGENT_HEADERS.isdisjoint(headers.keys()):
         return Purpose.SUBAGENT
     return None
 
@@ -57,7 +57,10 @@ def _idempotency_key(headers: Headers) -> str | None:
 
 
 def _codex_request_kind(headers: Headers) -> str:
+    metadata = headers.get("x-codex-turn-metadata")
+    if not metadata:
+        return "turn"
     try:
-        return msgspec.json.decode(headers.get("x-codex-turn-metadata", "{}"), type=_CodexTurn).request_kind
+        return msgspec.json.decode(metadata, type=_CodexTurn).request_kind
     except ValueError:
         return "turn"
