@@ -28,7 +28,8 @@ async def test_an_embedded_gateway_that_is_left_open_does_not_look_crashed(tmp_p
     async with ScriptedEngine(chat_model(smol_folder()).vocabulary).serving() as engine:
         command = [sys.executable, "-c", LEFT_OPEN, smol_folder(), engine.url, tmp_path]
         done = await asyncio.to_thread(subprocess.run, command, capture_output=True, text=True, timeout=120)
-    assert (done.returncode, done.stderr) == (0, "")
+    complaints = [line for line in done.stderr.splitlines() if "gives its weights no version" not in line]
+    assert (done.returncode, complaints) == (0, [])
     with open_store(tmp_path) as store:
         assert store.sessions_named("s")[0].record.evidence.interruption is None
 
