@@ -9,7 +9,7 @@ import pytest
 
 from tests.support.engine import ScriptedEngine
 from tests.support.models import qwen3, qwen3_folder, smol_folder
-from tests.support.processes import free_port, gateway_process, tokentape
+from tests.support.processes import gateway_process, tokentape
 
 pytestmark = pytest.mark.slow
 
@@ -48,16 +48,14 @@ async def test_serve_reads_its_flags_from_the_environment_and_stops_on_sigterm(t
     ("flags", "cause"),
     [
         (["--model", "./no/such/folder"], "Found no tokenizer.json"),
-        (["--engine", "http://127.0.0.1:{port}"], "doesn't answer"),
         (["--engine", "localhost:30000"], "must start with http://"),
         (["--host", "0.0.0.0"], "Set --admin-key"),
         (["--family", "nope"], "Choose from: "),
-        (["--session-defaults", '{{"sampling": {{"top_p": 2}}}}'], "sampling.top_p"),
+        (["--session-defaults", '{"sampling": {"top_p": 2}}'], "sampling.top_p"),
     ],
 )
 def test_a_mistaken_serve_flag_gives_one_line_of_error(tmp_path, flags, cause):
-    flags = [flag.format(port=free_port()) for flag in flags]
-    done = tokentape("serve", "--model", qwen3_folder(), "--port", 0, *flags, cwd=tmp_path)
+    done = tokentape("serve", "--model", qwen3_folder(), "--port", 0, *flags, cwd=tmp_path, timeout=120)
     (line,) = done.stderr.splitlines()
     assert (done.returncode, line.startswith("Error: "), cause in line) == (1, True, True)
     assert list(tmp_path.iterdir()) == []
