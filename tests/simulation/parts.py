@@ -3,10 +3,12 @@
 import asyncio
 import contextlib
 import json
+import math
 from dataclasses import dataclass
 
 from tests.simulation.cluster import Span
 from tests.simulation.harness import RequestFailed
+from tests.support.rig import until
 
 SOLVES = "Solves its task"
 RUNS_OUT_OF_TIME = "Loops or idles until its time limit"
@@ -63,6 +65,19 @@ async def solves_after_a_compaction(harness):
     await harness.compact("text")
     await harness.turn("text")
     return 1
+
+
+async def goes_on_in_the_next_fault(harness):
+    await harness.turn("call")
+    with contextlib.suppress(TimeoutError):
+        await until(lambda: harness.cluster.is_troubled and harness.cluster.faults[-1].certain.began < math.inf, 10)
+    await asyncio.sleep(0.3)
+    await harness.turn("text")
+    return 1
+
+
+WITNESS = Part(goes_on_in_the_next_fault, SOLVES, time_limit=30)
+"""It is dealt before each fault, so that none passes without striking an episode."""
 
 
 @part(ENGINE_500, times=2)

@@ -16,8 +16,8 @@ import aiohttp
 from tests.simulation.causes import Cause, Right, cause_of
 from tests.simulation.cluster import ADMIN_KEY, PATIENCE, Cluster, Span
 from tests.simulation.engine import CuedEngine
-from tests.simulation.harness import Harness, RequestFailed
-from tests.simulation.parts import DECK, Part, WrongAnswer
+from tests.simulation.harness import TIMEOUT_SECONDS, Harness, RequestFailed
+from tests.simulation.parts import DECK, WITNESS, Part, WrongAnswer
 from trainer_bridge import Recorder
 from trainer_bridge.client.control import Control
 
@@ -127,6 +127,8 @@ async def simulate(folder, seed, least_episodes, faults, at_once=48):
 
     async def strike():
         for fault in faults(cluster, chance):
+            for _ in range(2):
+                tasks.create_task(play(WITNESS, is_quiet=True, reconnects=False, timeout=TIMEOUT_SECONDS))
             await asyncio.sleep(CALM_SECONDS)
             await fault()
 

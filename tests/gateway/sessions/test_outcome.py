@@ -337,8 +337,17 @@ async def test_a_request_that_the_finish_overtakes_before_its_match_is_known_for
     await asking
 
 
-@pytest.mark.parametrize(("finish", "outcome"), [({"hit_limit": True}, "aborted"), ({}, "completed")])
-async def test_a_finish_that_is_served_during_the_drain_knows_of_the_stop(tmp_path, finish, outcome):
+@pytest.mark.parametrize(
+    ("earlier", "finish", "outcome", "interruption"),
+    [
+        (None, {"hit_limit": True}, "aborted", "gateway_stopped"),
+        (None, {}, "completed", "gateway_stopped"),
+        ({"hit_limit": True}, {"reward": 0}, "truncated", None),
+    ],
+)
+async def test_only_a_first_finish_that_is_served_during_the_drain_is_told_of_the_stop(
+    tmp_path, earlier, finish, outcome, interruption
+):
     body = json.dumps(finish).encode()
 
     async def finish_once_the_port_is_shut():
@@ -358,9 +367,13 @@ async def test_a_finish_that_is_served_during_the_drain_knows_of_the_stop(tmp_pa
         reader, writer = await asyncio.open_connection(*address)
         writer.write(b"POST /sessions/s/finish HTTP/1.1\r\nHost: 127.0.0.1\r\nContent-Length: %d\r\n\r\n" % len(body))
         await agent.chat(HELLO)
+        if earlier:
+            await agent.finish(**earlier)
         finishing = asyncio.create_task(finish_once_the_port_is_shut())
     assert (await finishing)["outcome"] == outcome
     writer.close()
+    with open_store(tmp_path / "tape") as store:
+        assert store.sessions_named("s")[0].record.evidence.interruption == interruption
 
 
 @pytest.mark.parametrize(("text", "outcome"), [("So far: Half is done.", "aborted"), ("Stray.", "completed")])
