@@ -10,6 +10,7 @@ import safetensors.numpy
 from numpy.typing import NDArray
 
 from recorder.extras import ExtraArrays, cut_turn_extras
+from recorder.images import PlacedImage
 from recorder.terms import FinishReason, Origin, Outcome, Purpose, Split
 from recorder.trajectory import PlacedTurn, Stream, Trajectory
 from recorder.turn import VersionSpan
@@ -17,6 +18,7 @@ from recorder.turn import VersionSpan
 SAFETENSORS = "application/x-safetensors"
 
 _TURN_FIELDS = ("id", "parent", "start", "end", "finish_reason", "delivered", "provenance")
+_IMAGES = "images."
 _HEADER_LENGTH_BYTES = 8  # Safetensors begins with the length of its JSON header.
 
 
@@ -36,18 +38,23 @@ def stream_fields(stream: Stream) -> dict[str, Any]:
 
 
 def trajectory_json(trajectory: Trajectory) -> bytes:
-    """Encode a trajectory as the JSON that `docs/data.md` shows."""
+    """Encode a trajectory as the JSON that `docs/data.md` shows. It names images, and doesn't hold their bytes."""
     return encode_json(_trajectory_fields(trajectory))
 
 
 def trajectory_safetensors(trajectory: Trajectory) -> bytes:
-    """Encode a trajectory as safetensors, with arrays named like `streams.0.token_ids` and the rest as metadata."""
+    """Encode a trajectory as safetensors, with arrays named like `streams.0.token_ids` and the rest as metadata.
+
+    Each image's file is an array of bytes named `images.<digest>`.
+    """
     document = _trajectory_fields(trajectory)
     tensors = {}
     for index, stream in enumerate(document["streams"]):
         for name in list(stream):
             if isinstance(stream[name], np.ndarray):
                 tensors[f"streams.{index}.{name}"] = stream.pop(name)
+    for digest, data in trajectory.image_bytes.items():
+        tensors[_IMAGES + digest] = np.frombuffer(data, np.uint8)
     return safetensors.numpy.save(tensors, metadata={"trajectory": encode_json(document).decode()})
 
 
@@ -58,9 +65,13 @@ def read_trajectory(packed: bytes) -> Trajectory:
     """
     document = _read_document(packed)
     arrays: list[ExtraArrays] = [{} for _ in document["streams"]]
+    document["image_bytes"] = {}
     for key, array in safetensors.numpy.load(packed).items():
-        _, index, name = key.split(".")
-        arrays[int(index)][name] = array
+        if key.startswith(_IMAGES):
+            document["image_bytes"][key.removeprefix(_IMAGES)] = array.tobytes()
+        else:
+            _, index, name = key.split(".")
+            arrays[int(index)][name] = array
     streams = tuple(map(_read_stream, document["streams"], arrays))
     document["streams"] = streams
     document["turns"] = _read_turns(document["turns"], streams)
@@ -89,6 +100,7 @@ def _read_stream(stream: dict[str, Any], arrays: ExtraArrays) -> Stream:
         purpose=Purpose(stream["purpose"]),
         turn_ids=tuple(stream["turn_ids"]),
         replay=arrays,
+        images=msgspec.convert(stream.get("images", ()), tuple[PlacedImage, ...]),
     )
 
 
@@ -123,6 +135,7 @@ def _read_turn(turn: dict[str, Any], stream: Stream | None, parent_end: int) -> 
 
 def _trajectory_fields(trajectory: Trajectory) -> dict[str, Any]:
     document = {field.name: getattr(trajectory, field.name) for field in fields(trajectory)}
+    del document["image_bytes"]
     document["streams"] = [stream_fields(stream) for stream in trajectory.streams]
     document["turns"] = [_turn_fields(turn) for turn in trajectory.turns]
     return document

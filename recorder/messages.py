@@ -1,9 +1,11 @@
-"""A conversation's text, in the one shape that every API is translated to."""
+"""A conversation, in the one shape that every API is translated to."""
 
 from collections.abc import Mapping
 from typing import Any, Literal
 
 from msgspec import Struct
+
+from recorder.images import Image
 
 Role = Literal["system", "user", "assistant", "tool"]
 
@@ -36,6 +38,18 @@ class Message(Struct, frozen=True, omit_defaults=True, gc=False):
     calls: tuple[Call, ...] = ()
     call_id: str = ""
     """In a tool result, the call that it answers."""
+    images: tuple[Image, ...] = ()
+    """The images of a user's message or a tool result, in their order."""
+
+    def parts(self) -> list[str | Image]:
+        """The message's content in reading order: its images, and the pieces of text around them."""
+        parts: list[str | Image] = []
+        start = 0
+        for image in self.images:
+            parts += [self.text[start : image.offset], image]
+            start = image.offset
+        parts.append(self.text[start:])
+        return [part for part in parts if part != ""]
 
 
 class Tool(Struct, frozen=True, omit_defaults=True):

@@ -12,9 +12,10 @@ import numpy as np
 from numpy.typing import NDArray
 
 from recorder.extras import ExtraArrays, join_routed_experts, join_sampler_extras
+from recorder.images import ImageBytes, PlacedImage
 from recorder.session import SessionRecord
 from recorder.terms import FinishReason, Origin, Outcome, Purpose, Split
-from recorder.tree import Tree, path_ids
+from recorder.tree import Tree, path_ids, path_images
 from recorder.turn import LOGPROB, Logprobs, TokenIds, Turn, VersionSpan
 
 
@@ -68,6 +69,8 @@ class Stream:
         turn_ids: The ids of its turns, from the first.
         replay: The extras that the session asked for, by name: routed experts, kept sets and top logprobs.
             `docs/data.md` gives their shapes.
+        images: The images that the model saw, in their order, each with the positions of its run in `token_ids`.
+            `Trajectory.image_bytes` has their files.
     """
 
     token_ids: TokenIds
@@ -78,6 +81,7 @@ class Stream:
     purpose: Purpose
     turn_ids: tuple[str, ...]
     replay: ExtraArrays
+    images: tuple[PlacedImage, ...] = ()
 
 
 @dataclass(frozen=True, slots=True, eq=False)
@@ -98,6 +102,7 @@ class Trajectory:
         counters: How often each event happened, such as `sampling_overridden`. `docs/data.md` lists them.
         task: What the groups of one task share, over epochs and checkpoints, if the caller named it.
         split: `train`, or `eval` for a session that only measures the policy.
+        image_bytes: The PNG or JPEG file of each of its images, by digest. The engine was given these very bytes.
     """
 
     id: str
@@ -113,6 +118,7 @@ class Trajectory:
     counters: dict[str, int]
     task: str | None = None
     split: Split = Split.TRAIN
+    image_bytes: ImageBytes = field(default_factory=dict, repr=False)
 
     def select(self, keep: Callable[[Stream], bool]) -> "Trajectory":
         """Make a copy that has only some of the streams.
@@ -126,7 +132,7 @@ class Trajectory:
             keep: Is called with each stream, and says whether the copy has it.
         """
         kept = [
-            _UnmaskedStream(stream.token_ids, stream.origin, stream.purpose, stream.turn_ids)
+            _UnmaskedStream(stream.token_ids, stream.origin, stream.purpose, stream.turn_ids, stream.images)
             for stream in self.streams
             if keep(stream)
         ]
@@ -140,10 +146,14 @@ class _UnmaskedStream(NamedTuple):
     origin: Origin
     purpose: Purpose
     turn_ids: tuple[str, ...]
+    images: tuple[PlacedImage, ...]
 
 
 def build_trajectory(record: SessionRecord, tree: Tree) -> Trajectory:
-    """Derive a session's trajectory, which has a stream for each leaf of its tree."""
+    """Derive a session's trajectory, which has a stream for each leaf of its tree.
+
+    Its `image_bytes` are left empty, since a tree holds only digests. `Snapshot.trajectory` fills them in.
+    """
     turns = tuple(_place(turn, tree.delivered.get(turn.id)) for turn in tree)
     unmasked = (_stream_to(leaf, tree) for leaf in tree.leaves())
     return Trajectory(
@@ -181,7 +191,8 @@ def _place(turn: Turn, delivered: bool | None) -> PlacedTurn:
 def _stream_to(leaf: Turn, tree: Tree) -> _UnmaskedStream:
     path = tree.path(leaf)
     latest_origin = next(turn.origin for turn in reversed(path) if turn.origin)
-    return _UnmaskedStream(path_ids(path), latest_origin, tree.purpose_of(leaf), tuple(turn.id for turn in path))
+    turn_ids = tuple(turn.id for turn in path)
+    return _UnmaskedStream(path_ids(path), latest_origin, tree.purpose_of(leaf), turn_ids, path_images(path))
 
 
 def _mask_once(streams: Iterable[_UnmaskedStream], turns: Sequence[PlacedTurn]) -> Iterator[Stream]:
@@ -215,4 +226,5 @@ def _masked(stream: _UnmaskedStream, held: Sequence[PlacedTurn], trained: Sequen
         purpose=stream.purpose,
         turn_ids=stream.turn_ids,
         replay=extras,
+        images=stream.images,
     )

@@ -4,6 +4,7 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 
 import numpy as np
 
+from recorder.images import PlacedImage
 from recorder.messages import Message, Tool
 from recorder.terms import Purpose
 from recorder.turn import TOKEN_ID, TokenIds, Turn
@@ -77,6 +78,13 @@ class Tree:
         parents = {turn.parent for turn in trained}
         return [turn for turn in trained if turn.id not in parents]
 
+    def image_digests(self) -> set[str]:
+        """The digest of every image that any of the turns names."""
+        digests: set[str] = set()
+        for turn in self:
+            digests |= turn.context.image_digests()
+        return digests
+
     def purpose(self, label: Purpose | None, messages: Sequence[Message], tools: Sequence[Tool]) -> Purpose:
         """Decide whose conversation a request belongs to.
 
@@ -104,6 +112,14 @@ def path_ids(path: Iterable[Turn], *more: TokenIds) -> TokenIds:
         pieces.append(turn.context.token_ids)
         pieces.append(turn.token_ids)
     return np.concatenate([*pieces, *more], dtype=TOKEN_ID)
+
+
+def path_images(path: Iterable[Turn]) -> tuple[PlacedImage, ...]:
+    """Every image among the ids of a path, in their order."""
+    images: list[PlacedImage] = []
+    for turn in path:
+        images += turn.context.images
+    return tuple(images)
 
 
 def path_messages(path: Iterable[Turn]) -> list[Message]:

@@ -10,6 +10,7 @@ from msgspec import Struct, structs
 from numpy.typing import NDArray
 
 from recorder.extras import ExtraArrays
+from recorder.images import PlacedImage
 from recorder.messages import Message, Tool
 from recorder.terms import FinishReason, Origin, Purpose, Reason
 
@@ -103,11 +104,21 @@ class Context:
     """Kept by roots only: the tools of a stream never change."""
     rewritten: tuple[Message, ...] | None = None
     """What the gateway rendered in place of `replayed`, as it does after a compaction."""
+    images: tuple[PlacedImage, ...] = ()
+    """The images among `token_ids`. Their positions count from the start of the stream."""
 
     @property
     def shown(self) -> tuple[Message, ...]:
         """The messages that the model was shown, of which `token_ids` are the rendering."""
         return self.replayed if self.rewritten is None else self.rewritten
+
+    def image_digests(self) -> set[str]:
+        """The digest of every image that the context names, whether or not the model was shown it."""
+        digests = {image.digest for image in self.images}
+        for message in self.replayed:
+            for image in message.images:
+                digests.add(image.digest)
+        return digests
 
 
 @dataclass(frozen=True, slots=True, eq=False)

@@ -60,6 +60,10 @@ def session_routes(fleet: Fleet, settings: GatewaySettings) -> APIRouter:
     async def get_trajectory(session_id: str, http: Request) -> Response:
         return await pass_on(session_id, http)
 
+    @router.get("/sessions/{session_id}/images/{digest}", response_class=Response)
+    async def get_image(session_id: str, digest: str, http: Request) -> Response:
+        return await pass_on(session_id, http, f"/images/{quote(digest)}")
+
     @router.get("/sessions/{session_id}/clock")
     async def get_clock(session_id: str, http: Request) -> Response:
         return await pass_on(session_id, http, "/clock")

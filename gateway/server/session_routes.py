@@ -5,15 +5,17 @@ from typing import Annotated, Any
 from fastapi import APIRouter, Query, Request, Response
 from pydantic import BaseModel, Field
 
+from gateway.errors import NotFound
 from gateway.options import Finish, NewSession
 from gateway.server.bodies import body_of, json_object, takes
 from gateway.sessions.registry import SessionRegistry, no_such_session
 from recorder.encoding import SAFETENSORS, trajectory_json, trajectory_safetensors
+from recorder.images import media_type
 from recorder.store.reader import Snapshot
 from recorder.terms import Outcome, Split
+from recorder.trajectory import build_trajectory
 
 _JSON = "application/json"
-_ENCODERS = {_JSON: trajectory_json, SAFETENSORS: trajectory_safetensors}
 
 
 class Created(BaseModel):
@@ -85,15 +87,24 @@ def session_routes(sessions: SessionRegistry, advertise: str | None) -> APIRoute
 
     @router.get("/sessions/{session_id}")
     async def get_trajectory(session_id: str, http: Request) -> Response:
-        media_type = SAFETENSORS if "safetensors" in http.headers.get("accept", "") else _JSON
+        wanted = SAFETENSORS if "safetensors" in http.headers.get("accept", "") else _JSON
 
         def encode(shard: Snapshot) -> bytes:
             record = shard.session(session_id)
             if not record:
                 raise no_such_session(session_id)
-            return _ENCODERS[media_type](shard.trajectory(record))
+            if wanted == SAFETENSORS:
+                return trajectory_safetensors(shard.trajectory(record))
+            return trajectory_json(build_trajectory(record, shard.tree(record)))
 
-        return Response(await sessions.store.read(encode), media_type=media_type)
+        return Response(await sessions.store.read(encode), media_type=wanted)
+
+    @router.get("/sessions/{session_id}/images/{digest}", response_class=Response)
+    async def get_image(session_id: str, digest: str) -> Response:
+        data = await sessions.store.read(lambda shard: shard.image(session_id, digest))
+        if data is None:
+            raise NotFound(f"There is no image {digest!r} in a session {session_id!r}.")
+        return Response(data, media_type=media_type(data))
 
     @router.get("/sessions/{session_id}/clock")
     async def get_clock(session_id: str) -> Clock:

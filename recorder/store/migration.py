@@ -17,7 +17,7 @@ _FROM_FORMAT_1 = (
 
 
 def migrate(db: sqlite3.Connection, path: Path) -> None:
-    """Give a shard the current format, and any table or index that it lacks, all or nothing."""
+    """Give a shard the current format, and any table, index or column that it lacks, all or nothing."""
     with db:
         db.execute("BEGIN IMMEDIATE")
         if schema.format_of(db, path) == 1:
@@ -25,4 +25,7 @@ def migrate(db: sqlite3.Connection, path: Path) -> None:
                 db.execute(statement)
         for statement in schema.TABLES.split(";"):
             db.execute(statement)
+        db.execute(schema.FORGET_UNUSED_IMAGES)
+        if not db.execute("SELECT * FROM pragma_table_info('contexts') WHERE name = 'images'").fetchall():
+            db.execute("ALTER TABLE contexts ADD COLUMN images TEXT")
         db.execute(f"PRAGMA user_version = {schema.FORMAT_VERSION}")

@@ -1,11 +1,12 @@
 """Reading a store, also while gateways write to it. Each open shard is one unchanging snapshot."""
 
+import dataclasses
 import heapq
 import itertools
 import os
 import sqlite3
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack, closing, contextmanager
 from dataclasses import dataclass
 from operator import itemgetter
@@ -88,8 +89,28 @@ class Snapshot:
             return tree
 
     def trajectory(self, record: SessionRecord) -> Trajectory:
-        """Read a session's turns, and derive its streams."""
-        return build_trajectory(record, self.tree(record))
+        """Read a session's turns and images, and derive its streams."""
+        tree = self.tree(record)
+        return dataclasses.replace(build_trajectory(record, tree), image_bytes=self.image_bytes(tree.image_digests()))
+
+    def image_bytes(self, digests: Iterable[str]) -> dict[str, bytes]:
+        """Read the files of images that the shard's turns name, and check them against their digests."""
+        files = {}
+        with self._decoding():
+            for digest in sorted(digests):
+                row = next(self.select("SELECT * FROM images WHERE digest = ?", digest), None)
+                if row is None:
+                    raise ValueError(f"the image {digest} is missing")
+                files[digest] = rows.read_image(row)
+        return files
+
+    def image(self, session_id: str, digest: str) -> bytes | None:
+        """The file of the image with this digest, if that session has such an image."""
+        has_images = any(self.select("SELECT name FROM sqlite_master WHERE name = 'image_uses'"))
+        query = "SELECT * FROM image_uses WHERE session = ? AND digest = ?"
+        if has_images and any(self.select(query, session_id, digest)):
+            return self.image_bytes([digest])[digest]
+        return None
 
     def sessions(self, clauses: str, *values: object) -> Iterator[SessionRecord]:
         """The sessions that some SQL clauses pick, such as `WHERE id = ?`. `values` fill the placeholders."""

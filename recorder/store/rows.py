@@ -12,6 +12,7 @@ import msgspec
 import numpy as np
 import safetensors.numpy
 
+from recorder.images import ImageBytes, PlacedImage, digest_of
 from recorder.messages import Message, Tool
 from recorder.session import SessionRecord
 from recorder.terms import FinishReason, Origin, Reason
@@ -29,6 +30,7 @@ _UPDATE_SESSION = """
         counters = ?, tally = ?, additions = ?, checksum = ?
     WHERE id = ?
 """
+_INSERT_CONTEXT = "INSERT OR IGNORE INTO contexts VALUES (?, ?, ?, ?, ?, ?, ?, ?)"
 _JSON_COLUMNS = ("sampling", "options", "metadata", "counters", "tally", "evidence", "clock")
 _PLAIN_COLUMNS = (
     *("id", "group", "model", "created_at", "implicit", "key_hash"),
@@ -63,12 +65,23 @@ def insert_session(db: sqlite3.Connection, record: SessionRecord) -> None:
 
 
 def update_session(
-    db: sqlite3.Connection, record: SessionRecord, turns: Sequence[Turn], delivered: Mapping[str, bool]
+    db: sqlite3.Connection,
+    record: SessionRecord,
+    turns: Sequence[Turn],
+    delivered: Mapping[str, bool],
+    images: ImageBytes | None = None,
 ) -> None:
-    """Write a session's state with its new turns and deliveries, in the caller's transaction."""
+    """Write a session's state with its new turns and deliveries, in the caller's transaction.
+
+    An image that a turn names has to be in `images`, or in the shard already.
+    """
     db.execute(_UPDATE_SESSION, (*_state(record), record.id))
+    if images:
+        db.executemany("INSERT OR IGNORE INTO images VALUES (?, ?)", images.items())
     for turn in turns:
-        db.execute("INSERT OR IGNORE INTO contexts VALUES (?, ?, ?, ?, ?, ?, ?)", context_row(record.id, turn.context))
+        for digest in turn.context.image_digests():
+            db.execute("INSERT OR IGNORE INTO image_uses VALUES (?, ?)", (record.id, digest))
+        db.execute(_INSERT_CONTEXT, context_row(record.id, turn.context))
         db.execute("INSERT INTO turns VALUES (NULL, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?)", turn_row(record.id, turn))
     for turn_id, arrived in delivered.items():
         db.execute("INSERT OR REPLACE INTO deliveries VALUES (?, ?, ?)", (record.id, turn_id, arrived))
@@ -84,7 +97,8 @@ def context_row(session_id: str, context: Context) -> tuple[object, ...]:
     """The values of a row of `contexts`, in the order of its columns."""
     values = (session_id, context.id, context.token_ids.tobytes(), _json(context.replayed), _json(context.tools))
     rewritten = None if context.rewritten is None else _json(context.rewritten)
-    return *values, _checksum((*values, rewritten or "")), rewritten
+    images = _json(context.images) if context.images else None
+    return *values, _checksum((*values, rewritten or "", images or "")), rewritten, images
 
 
 def turn_row(session_id: str, turn: Turn) -> tuple[object, ...]:
@@ -129,15 +143,25 @@ def read_session(row: sqlite3.Row) -> SessionRecord:
 
 def read_context(row: sqlite3.Row) -> Context:
     """Decode a row of `contexts`. Raises ValueError if it is damaged."""
-    rewritten = dict(row).get("rewritten")  # Format 1 lacks the column.
-    _verify((row["session"], row["id"], row["token_ids"], row["messages"], row["tools"], rewritten or ""), row)
+    rewritten = dict(row).get("rewritten") or ""  # Older shards lack these two columns.
+    images = dict(row).get("images") or ""
+    _verify((row["session"], row["id"], row["token_ids"], row["messages"], row["tools"], rewritten, images), row)
     return Context(
         id=row["id"],
         token_ids=np.frombuffer(row["token_ids"], TOKEN_ID),
         replayed=msgspec.json.decode(row["messages"], type=tuple[Message, ...]),
         tools=msgspec.json.decode(row["tools"], type=tuple[Tool, ...]),
         rewritten=msgspec.json.decode(rewritten, type=tuple[Message, ...]) if rewritten else None,
+        images=msgspec.json.decode(images, type=tuple[PlacedImage, ...]) if images else (),
     )
+
+
+def read_image(row: sqlite3.Row) -> bytes:
+    """The file in a row of `images`. Raises ValueError if it is damaged."""
+    data: bytes = row["bytes"]
+    if digest_of(data) != row["digest"]:
+        raise ValueError(f"the image {row['digest']} doesn't match its digest")
+    return data
 
 
 def read_turn(row: sqlite3.Row, contexts: Mapping[str, Context]) -> Turn:

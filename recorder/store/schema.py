@@ -59,6 +59,7 @@ CREATE TABLE IF NOT EXISTS contexts (
     tools TEXT NOT NULL,
     checksum INTEGER NOT NULL,
     rewritten TEXT,
+    images TEXT,
     UNIQUE (session, id)
 );
 
@@ -83,6 +84,27 @@ CREATE TABLE IF NOT EXISTS deliveries (
     delivered INTEGER NOT NULL,
     PRIMARY KEY (session, turn)
 ) WITHOUT ROWID;
+
+CREATE TABLE IF NOT EXISTS images (
+    digest TEXT PRIMARY KEY,
+    bytes BLOB NOT NULL
+);
+
+CREATE TABLE IF NOT EXISTS image_uses (
+    session TEXT NOT NULL REFERENCES sessions (id) ON DELETE CASCADE,
+    digest TEXT NOT NULL REFERENCES images (digest),
+    PRIMARY KEY (session, digest)
+) WITHOUT ROWID;
+CREATE INDEX IF NOT EXISTS uses_by_image ON image_uses (digest);
+"""
+
+# Sessions share an image, which goes with the last of them.
+FORGET_UNUSED_IMAGES = """
+CREATE TRIGGER IF NOT EXISTS forget_unused_images AFTER DELETE ON image_uses
+WHEN NOT EXISTS (SELECT * FROM image_uses WHERE digest = old.digest)
+BEGIN
+    DELETE FROM images WHERE digest = old.digest;
+END
 """
 
 # Format 1 has the column `last_request` where later ones have `evidence`. This expression makes one from the other.

@@ -18,6 +18,7 @@ from typing import BinaryIO, TypeVar
 
 from recorder.errors import DamagedStore, StoreError
 from recorder.files import atomic_write
+from recorder.images import ImageBytes
 from recorder.session import SessionRecord
 from recorder.store import claims, roster, rows, schema
 from recorder.store.locks import lock_as_stopping, unlock
@@ -104,14 +105,17 @@ class ShardWriter:
         turns: Sequence[Turn] = (),
         delivered: Mapping[str, bool] | None = None,
         *,
+        images: ImageBytes | None = None,
         hurry: bool = True,
     ) -> asyncio.Future[None]:
         """Write a session's state with its new turns and deliveries, all or nothing.
 
-        Without `hurry` it waits a moment for another write, whose transaction it can share.
+        `images` has the files of those of the turns' images that the session hasn't saved before. Without `hurry` it
+        waits a moment for another write, whose transaction it can share.
         """
         deliveries = dict(delivered or {})  # A copy, since the caller's may change before the thread reads it.
-        done = self._write(partial(rows.update_session, record=record, turns=turns, delivered=deliveries), hurry)
+        write = partial(rows.update_session, record=record, turns=turns, delivered=deliveries, images=images)
+        done = self._write(write, hurry)
         if not hurry:
             self._unsaved[record.id] = record
         elif record.id not in self._unsaved:

@@ -2,6 +2,9 @@
 
 from dataclasses import replace
 
+from msgspec.structs import replace as replace_fields
+
+from recorder.images import Image, PlacedImage, digest_of
 from recorder.messages import Call, Message, Tool
 from recorder.session import SessionRecord
 from recorder.terms import FinishReason, Origin, Outcome
@@ -31,6 +34,14 @@ def turn(id, parent, context, sampled, logprobs=None, origin=None):
         provenance={"engine": "none"},
         created_at=1.5,
     )
+
+
+def with_image(turn, data, width=4, height=3):
+    """The turn, with an image whose file is `data` in its message. All of the context's ids are the image's run."""
+    digest, context = digest_of(data), turn.context
+    message = replace_fields(context.replayed[0], images=(Image(digest, width, height, offset=1),))
+    placed = PlacedImage(digest, turn.start - len(context.token_ids), turn.start, width, height)
+    return replace(turn, context=replace(context, replayed=(message,), images=(placed,)))
 
 
 def trajectory(reward, group="g", outcome="completed", versions=("7",)):

@@ -19,6 +19,7 @@ _JSON_TEXT = ("sampling", "metadata")  # Their keys differ from row to row, whic
 _SPAN = pa.struct(
     [("version", pa.string()), ("start", pa.int32()), ("end", pa.int32()), ("between", pa.list_(pa.string()))]
 )
+_IMAGE = pa.struct([("digest", pa.string()), *((name, pa.int32()) for name in ("start", "end", "width", "height"))])
 _SCHEMA = pa.schema(
     [
         ("session_id", pa.string()),
@@ -44,6 +45,7 @@ _SCHEMA = pa.schema(
         ("top_logprobs", pa.list_(pa.list_(pa.float64()))),
         ("task", pa.string()),
         ("split", pa.string()),
+        ("images", pa.list_(_IMAGE)),
     ],
     metadata={"tokentape_format": "1"},
 )
@@ -82,7 +84,8 @@ def _nested(array: NDArray[Any]) -> Any:
 
 def _for_parquet(row: Row) -> Row:
     as_text = {name: encode_json(row[name]).decode() for name in _JSON_TEXT}
-    return row | as_text | {"versions": [msgspec.structs.asdict(span) for span in row["versions"]]}
+    as_dicts = {name: list(map(msgspec.structs.asdict, row[name])) for name in ("versions", "images")}
+    return row | as_text | as_dicts
 
 
 def _batches(rows: Iterable[Row]) -> Iterator[list[Row]]:
