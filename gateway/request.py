@@ -5,8 +5,11 @@ from typing import Any, Literal
 
 from gateway import limits
 from gateway.errors import InvalidRequest
-from recorder.messages import Message, Schemas, Tool
+from gateway.options import Sampling
+from recorder.messages import Message, Schemas, Tool, ToolForm
 from recorder.terms import FinishReason, Purpose
+
+ToolChoice = Literal["auto", "none", "required"]
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -15,6 +18,10 @@ class Request:
 
     messages: tuple[Message, ...]
     tools: tuple[Tool, ...] = ()
+    deferred_tools: tuple[Tool, ...] = ()
+    """Further tools that may be called. The model is shown each only in a result that refers to it."""
+    tool_forms: dict[str, ToolForm] = field(default_factory=dict)
+    """How the API knows each tool that isn't a plain function there, by the name that the model sees."""
     instructions: str | None = None
     """A system message that holds for this request alone, and goes before the history."""
     continues: str | None = None
@@ -24,15 +31,19 @@ class Request:
     """The values that the harness sent, under the names that `Sampling` has for them."""
     n: int = 1
     """How many choices to sample."""
-    tool_choice: Literal["auto", "none", "required"] = "auto"
-    forced_tool: str | None = None
-    """The name of the one tool that the reply has to call."""
+    tool_choice: ToolChoice = "auto"
+    chosen_tools: tuple[str, ...] | None = None
+    """The names of the only tools that the reply may call, if the harness chose some."""
     schema: dict[str, Any] | None = None
     """The JSON schema that the reply's text has to follow."""
     prefilled: bool = False
     """The last message is the start of the reply, not a reply of its own."""
+    template_args: dict[str, Any] = field(default_factory=dict)
+    """Variables for the chat template, besides the session's."""
     stream: bool = False
     logprobs: bool = False
+    token_ids: bool = False
+    """The reply is to come with its ids, and with those of the prompt."""
 
     fields_passed_over: tuple[str, ...] = ()
     """The fields that the harness sent and that have no effect. The session counts them."""
@@ -49,20 +60,24 @@ class Request:
 
     def __post_init__(self) -> None:
         limits.check_count(len(self.messages), limits.MESSAGES, "messages")
-        limits.check_count(len(self.tools), limits.TOOLS, "tools")
+        limits.check_count(len(self.tools) + len(self.deferred_tools), limits.TOOLS, "tools")
         if not (self.messages or self.continues):
             raise InvalidRequest("The request has no messages.")
         if self.tool_choice == "required" and not self.schemas:
-            raise InvalidRequest(f"tool_choice asks for {self.forced_tool or 'a tool'}, which `tools` doesn't offer.")
+            wanted = " or ".join(self.chosen_tools or ["a tool"])
+            raise InvalidRequest(f"tool_choice asks for {wanted}, which `tools` doesn't offer.")
+        if self.prefilled and (self.messages[-1].role != "assistant" or self.messages[-1].calls):
+            raise InvalidRequest("A reply can be continued only from a last message of the assistant's, with no calls.")
 
     @property
     def schemas(self) -> Schemas:
         """The tools that this reply may call."""
         if self.tool_choice == "none":
             return {}
-        if self.forced_tool is None:
-            return {tool.name: tool.parameters for tool in self.tools}
-        return {tool.name: tool.parameters for tool in self.tools if tool.name == self.forced_tool}
+        schemas = {tool.name: tool.parameters for tool in (*self.tools, *self.deferred_tools)}
+        if self.chosen_tools is None:
+            return schemas
+        return {name: schemas[name] for name in self.chosen_tools if name in schemas}
 
 
 @dataclass(frozen=True, slots=True)
@@ -76,6 +91,8 @@ class Choice:
     reasoning_tokens: int
     logprobs: list[tuple[str, float]] | None
     """Each sampled token's text and logprob, if the request asked for them."""
+    token_ids: list[int] | None
+    """The sampled ids, if the request asked for them."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -84,6 +101,8 @@ class Reply:
 
     prompt_tokens: int
     choices: tuple[Choice, ...]
+    prompt_token_ids: list[int] | None
+    """The ids that the engine read, if the request asked for them."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -93,3 +112,4 @@ class ReplyHeader:
     id: str
     model: str
     created_at: int
+    sampling: Sampling

@@ -13,6 +13,18 @@ Schemas = Mapping[str, dict[str, Any] | None]
 """The tools that a reply may call: the JSON schema of each one's arguments, by its name."""
 
 
+class ToolForm(Struct, frozen=True, omit_defaults=True, gc=False):
+    """How an API knows a tool that the model sees as a plain function.
+
+    Args:
+        kind: The tool's type in that API, such as `custom` or `shell`.
+        namespace: The namespace with which the name that the model sees begins, if any.
+    """
+
+    kind: str = "function"
+    namespace: str = ""
+
+
 class Call(Struct, frozen=True, omit_defaults=True, gc=False):
     """A call that a reply makes to a tool.
 
@@ -21,12 +33,14 @@ class Call(Struct, frozen=True, omit_defaults=True, gc=False):
         name: The tool's name.
         arguments: The arguments, as the text of a JSON object.
         label: The model's own name for this call, in families that write one. It also heads the call's result.
+        form: How the harness knows the tool, unless it is a plain function there too.
     """
 
     id: str
     name: str
     arguments: str
     label: str = ""
+    form: ToolForm | None = None
 
 
 class Message(Struct, frozen=True, omit_defaults=True, gc=False):

@@ -32,6 +32,9 @@ class Tree:
     def __iter__(self) -> Iterator[Turn]:
         return iter(self._turns.values())
 
+    def __reversed__(self) -> Iterator[Turn]:
+        return reversed(self._turns.values())
+
     def __len__(self) -> int:
         return len(self._turns)
 

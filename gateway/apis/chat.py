@@ -5,26 +5,29 @@ from typing import Annotated, Any, Literal
 
 from msgspec import Meta, Struct
 
-from gateway.apis import wire
+from gateway.apis import custom_tools, wire
 from gateway.apis.reader import BodyReader
 from gateway.apis.wire import Json
 from gateway.errors import GatewayError, InvalidRequest
-from gateway.request import Choice, Reply, ReplyHeader, Request
+from gateway.request import Choice, Reply, ReplyHeader, Request, ToolChoice
 from gateway.templates.parsers.base import Delta
-from recorder.messages import Call, Message, Tool
+from recorder.messages import Call, Message, Tool, ToolForm
 from recorder.terms import FinishReason
 
 _Penalty = Annotated[float, Meta(ge=-2, le=2)]
+_REASONING_PARTS = ("thinking", "reasoning")
 
 
 class _Invocation(Struct):
     name: str
-    arguments: str = ""
+    arguments: str | Json | None = None
+    input: str = ""
 
 
 class _ToolCall(Struct):
     id: str
-    function: _Invocation
+    function: _Invocation | None = None
+    custom: _Invocation | None = None
 
 
 class _Message(Struct):
@@ -32,19 +35,40 @@ class _Message(Struct):
     content: str | list[wire.Part] | None = None
     reasoning_content: str | None = None
     reasoning: str | None = None
+    refusal: str | None = None
     tool_calls: list[_ToolCall] | None = None
     tool_call_id: str | None = None
+
+
+class _Grammar(Struct):
+    syntax: str = ""
+    definition: str = ""
+
+
+class _CustomFormat(Struct):
+    grammar: _Grammar | None = None
 
 
 class _Function(Struct):
     name: wire.Name
     description: str | None = None
     parameters: Json | None = None
+    format: _CustomFormat | None = None
 
 
 class _Tool(Struct):
     type: str = "function"
     function: _Function | None = None
+    custom: _Function | None = None
+
+
+class _AllowedTools(Struct):
+    mode: Literal["auto", "required"]
+    tools: list[_Tool]
+
+
+class _ToolChoice(_Tool):
+    allowed_tools: _AllowedTools | None = None
 
 
 class _Schema(Struct):
@@ -64,13 +88,16 @@ class _Body(Struct):
     messages: list[_Message]
     model: str | None = None
     tools: list[_Tool] | None = None
-    tool_choice: Literal["auto", "none", "required"] | _Tool | None = None
+    tool_choice: Literal["auto", "none", "required", "any"] | _ToolChoice | None = None
     response_format: _Format | None = None
     functions: Any = None
     stream: bool | None = None
     stream_options: _StreamOptions | None = None
     n: Annotated[int, Meta(ge=1, le=128)] | None = None
     logprobs: bool | None = None
+    return_token_ids: bool | None = None
+    continue_final_message: bool | None = None
+    chat_template_kwargs: Json | None = None
     max_tokens: wire.Count | None = None
     max_completion_tokens: wire.Count | None = None
     stop: wire.StopString | wire.StopStrings | None = None
@@ -93,21 +120,22 @@ class ChatCompletions:
         sent = decoded.sent
         if sent.functions:
             raise InvalidRequest("`functions` isn't supported. Send them as `tools`.")
-        tool_choice = sent.tool_choice or "auto"
-        forced_tool = None
-        if isinstance(tool_choice, _Tool):
-            forced_tool = _tool(tool_choice).name
-            tool_choice = "required"
+        tool_choice, chosen_tools = _tool_choice(sent)
+        custom_names = [tool.custom.name for tool in sent.tools or () if tool.type == "custom" and tool.custom]
         self.request = Request(
             messages=decoded.messages,
             tools=tuple(map(_tool, sent.tools or ())),
+            tool_forms=dict.fromkeys(custom_names, ToolForm("custom")),
             sampling=_sampling(sent),
             n=sent.n or 1,
             tool_choice=tool_choice,
-            forced_tool=forced_tool,
+            chosen_tools=chosen_tools,
             schema=_schema(sent.response_format),
+            prefilled=bool(sent.continue_final_message),
+            template_args=sent.chat_template_kwargs or {},
             stream=bool(sent.stream),
             logprobs=bool(sent.logprobs),
+            token_ids=bool(sent.return_token_ids),
             fields_passed_over=decoded.unused,
         )
         self._sends_usage = bool(sent.stream_options and sent.stream_options.include_usage)
@@ -124,11 +152,13 @@ class ChatCompletions:
             {"index": index, "message": _message_json(choice.message), **_ending(choice)}
             for index, choice in enumerate(reply.choices)
         ]
-        return _head(header, "chat.completion") | {"choices": choices, "usage": _usage(reply)}
+        return _head(header, "chat.completion") | {"choices": choices, "usage": _usage(reply)} | _prompt_ids(reply)
 
     def opening(self, header: ReplyHeader, prompt_tokens: int) -> bytes:
         """Begin the stream with a chunk that holds only the role."""
         self._head = _head(header, "chat.completion.chunk")
+        if self.request.token_ids:  # vLLM's clients read the prompt's ids from the first chunk, so `closing` has it.
+            return b""
         return self._chunk(0, {"role": "assistant"})
 
     def keep_alive(self) -> bytes:
@@ -137,16 +167,24 @@ class ChatCompletions:
 
     def delta(self, delta: Delta) -> bytes:
         """Write a chunk with more of the first choice's reasoning or text."""
+        if self.request.token_ids:
+            return b""
         field = "content" if delta.kind == "text" else "reasoning_content"
         return self._chunk(0, {field: delta.text})
 
     def closing(self, reply: Reply) -> bytes:
         """Write each choice's calls and finish reason, the usage if it was asked for, and `[DONE]`."""
         chunks = []
+        if self.request.token_ids:
+            role = {"index": 0, "delta": {"role": "assistant"}, "finish_reason": None}
+            chunks.append(wire.event(self._head | {"choices": [role]} | _prompt_ids(reply), named=False))
         for index, choice in enumerate(reply.choices):
             message = _message_json(choice.message)
             calls = message.pop("tool_calls", ())
             if index > 0:  # Only the first choice was streamed in deltas.
+                chunks.append(self._chunk(index, message))
+            elif self.request.token_ids:
+                del message["role"]
                 chunks.append(self._chunk(index, message))
             elif message["content"] == "":  # No delta carried text, and a client would report null.
                 chunks.append(self._chunk(index, {"content": ""}))
@@ -166,15 +204,14 @@ class ChatCompletions:
         return wire.event(self._head | {"choices": [choice]}, named=False)
 
 
-def _to_messages(items: list[_Message], earlier: Sequence[Message]) -> tuple[Message, ...]:
+def _to_messages(items: list[_Message], earlier: Sequence[Message], _: _Body) -> tuple[Message, ...]:
     return (*earlier, *map(_message, items))
 
 
 def _message(sent: _Message) -> Message:
-    text = wire.text_of(sent.content)
     if sent.role == "assistant":
-        calls = tuple(Call(call.id, call.function.name, call.function.arguments) for call in sent.tool_calls or ())
-        return Message("assistant", text, sent.reasoning_content or sent.reasoning or "", calls)
+        return _reply(sent)
+    text = wire.text_of(sent.content)
     if sent.role == "tool":
         if not sent.tool_call_id:
             raise InvalidRequest("A tool message needs the tool_call_id of the call that it answers.")
@@ -182,10 +219,46 @@ def _message(sent: _Message) -> Message:
     return Message("user" if sent.role == "user" else "system", text)
 
 
+def _reply(sent: _Message) -> Message:
+    content = sent.content
+    reasoning = sent.reasoning_content or sent.reasoning or ""
+    if isinstance(content, list):
+        thoughts = [part.thinking or part.text for part in content if part.type in _REASONING_PARTS]
+        reasoning = reasoning or wire.join_parts(thoughts)
+        content = [part for part in content if part.type not in _REASONING_PARTS]
+    text = wire.text_of(content) or sent.refusal or ""
+    return Message("assistant", text, reasoning, tuple(map(_call, sent.tool_calls or ())))
+
+
+def _call(sent: _ToolCall) -> Call:
+    if sent.function:
+        return Call(sent.id, sent.function.name, wire.arguments_text(sent.function.arguments))
+    if sent.custom:
+        return Call(sent.id, sent.custom.name, custom_tools.arguments_of(sent.custom.input))
+    raise InvalidRequest("A tool call needs its `function`, with the name and the arguments.")
+
+
 def _tool(sent: _Tool) -> Tool:
-    if sent.type != "function" or not sent.function:
-        raise InvalidRequest('A tool has to be {"type": "function", "function": {"name": ...}} in Chat Completions.')
-    return Tool(sent.function.name, sent.function.description, sent.function.parameters)
+    if sent.type == "function" and sent.function:
+        return Tool(sent.function.name, sent.function.description, sent.function.parameters)
+    if sent.type == "custom" and sent.custom:
+        grammar = (sent.custom.format and sent.custom.format.grammar) or _Grammar()
+        parameters = custom_tools.parameters(grammar.syntax, grammar.definition)
+        return Tool(sent.custom.name, sent.custom.description, parameters)
+    raise InvalidRequest(
+        'A tool has to be {"type": "function", "function": {"name": ...}} in Chat Completions, or the same with custom.'
+    )
+
+
+def _tool_choice(sent: _Body) -> tuple[ToolChoice, tuple[str, ...] | None]:
+    choice = sent.tool_choice
+    if choice == "any":  # Mistral's word.
+        return "required", None
+    if not isinstance(choice, _ToolChoice):
+        return choice or "auto", None
+    if choice.allowed_tools:
+        return choice.allowed_tools.mode, tuple(_tool(tool).name for tool in choice.allowed_tools.tools)
+    return "required", (_tool(choice).name,)
 
 
 def _sampling(sent: _Body) -> Json:
@@ -222,11 +295,19 @@ def _message_json(message: Message) -> Json:
         fields["reasoning_content"] = message.reasoning
     if message.calls:
         fields["content"] = message.text or None
-        fields["tool_calls"] = [
-            {"id": call.id, "type": "function", "function": {"name": call.name, "arguments": call.arguments}}
-            for call in message.calls
-        ]
+        fields["tool_calls"] = [_call_json(call) for call in message.calls]
     return fields
+
+
+def _call_json(call: Call) -> Json:
+    if call.form and call.form.kind == "custom":
+        custom = {"name": call.name, "input": custom_tools.input_of(call.arguments)}
+        return {"id": call.id, "type": "custom", "custom": custom}
+    return {"id": call.id, "type": "function", "function": {"name": call.name, "arguments": call.arguments}}
+
+
+def _prompt_ids(reply: Reply) -> Json:
+    return wire.without_none(prompt_token_ids=reply.prompt_token_ids)
 
 
 def _ending(choice: Choice) -> Json:
@@ -237,7 +318,7 @@ def _ending(choice: Choice) -> Json:
     else:
         finish_reason = "stop"
     logprobs = choice.logprobs and {"content": [_scored(*token) for token in choice.logprobs], "refusal": None}
-    return {"logprobs": logprobs, "finish_reason": finish_reason}
+    return {"logprobs": logprobs, "finish_reason": finish_reason} | wire.without_none(token_ids=choice.token_ids)
 
 
 def _scored(text: str, logprob: float) -> Json:

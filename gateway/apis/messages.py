@@ -1,112 +1,25 @@
 """Translates Anthropic's Messages API."""
 
-from collections.abc import Iterator, Sequence
-from typing import Annotated, Literal
-
 import msgspec
-from msgspec import Meta, Struct
 
 from gateway.apis import wire
+from gateway.apis.messages_input import Body, to_messages, translate
 from gateway.apis.reader import BodyReader
 from gateway.apis.wire import Json
-from gateway.errors import GatewayError, InvalidRequest
-from gateway.request import Choice, Reply, ReplyHeader, Request
+from gateway.errors import GatewayError
+from gateway.request import Choice, Reply, ReplyHeader
 from gateway.templates.parsers.base import Delta
-from recorder.messages import Call, Message, Tool
+from recorder.messages import Call
 from recorder.terms import FinishReason
 
-_BILLING_LINE = "x-anthropic-billing-header:"  # Claude Code sends it as a system block. It isn't meant for a model.
 _ERROR_TYPES = {401: "authentication_error", 403: "permission_error", 404: "not_found_error", 413: "request_too_large"}
-_FUNCTION_TYPES = (None, "custom")  # A tool of any other type is one of Anthropic's own, and has no schema to show.
-_TOOL_CHOICES: dict[str, Literal["auto", "none", "required"]] = {
-    "auto": "auto",
-    "none": "none",
-    "any": "required",
-    "tool": "required",
-}
-
-
-class _Block(Struct):
-    type: str
-    text: str = ""
-    thinking: str = ""
-    id: str = ""
-    name: str = ""
-    input: msgspec.Raw = msgspec.Raw(b"{}")
-    tool_use_id: str = ""
-    tool_name: str = ""
-    content: "str | list[_Block] | None" = None
-
-
-class _Message(Struct):
-    role: Literal["system", "user", "assistant"]
-    content: str | list[_Block]
-
-
-class _Tool(Struct):
-    name: wire.Name
-    type: str | None = None
-    description: str | None = None
-    input_schema: Json | None = None
-
-
-class _ToolChoice(Struct):
-    type: Literal["auto", "any", "tool", "none"] = "auto"
-    name: str | None = None
-
-
-class _Format(Struct):
-    schema: Json
-
-
-class _OutputConfig(Struct):
-    format: _Format | None = None
-
-
-class _Body(Struct):
-    messages: list[_Message]
-    model: str | None = None
-    system: str | list[_Block] | None = None
-    tools: list[_Tool] | None = None
-    tool_choice: _ToolChoice | None = None
-    output_config: _OutputConfig | None = None
-    output_format: _Format | None = None
-    stream: bool | None = None
-    max_tokens: wire.Count | None = None
-    stop_sequences: wire.StopStrings | None = None
-    temperature: wire.Probability | None = None
-    top_p: wire.Probability | None = None
-    top_k: Annotated[int, Meta(ge=0)] | None = None
 
 
 class Messages:
-    """The `Translation` of one request to `/messages`."""
+    """The `Translation` of one request to `/messages`. The request's side is in `messages_input`."""
 
     def __init__(self, body: bytes, reader: BodyReader) -> None:
-        decoded = reader.read(body, _Body, "messages", _to_messages)
-        sent = decoded.sent
-        tools = [tool for tool in sent.tools or () if tool.type in _FUNCTION_TYPES]
-        choice = sent.tool_choice or _ToolChoice()
-        output_format = sent.output_format or (sent.output_config and sent.output_config.format)
-        self.request = Request(
-            messages=decoded.messages,
-            instructions=_system(sent.system),
-            tools=tuple(Tool(tool.name, tool.description, tool.input_schema) for tool in tools),
-            sampling=wire.without_none(
-                max_tokens=sent.max_tokens,
-                stop=wire.stop_strings(sent.stop_sequences),
-                temperature=sent.temperature,
-                top_p=sent.top_p,
-                top_k=-1 if sent.top_k == 0 else sent.top_k,
-            ),
-            tool_choice=_TOOL_CHOICES[choice.type],
-            forced_tool=choice.name if choice.type == "tool" else None,
-            schema=output_format.schema if output_format else None,
-            prefilled=bool(sent.messages) and sent.messages[-1].role == "assistant",
-            stream=bool(sent.stream),
-            fields_passed_over=decoded.unused,
-            tools_passed_over=tuple(tool.name for tool in sent.tools or () if tool.type not in _FUNCTION_TYPES),
-        )
+        self.request = translate(reader.read(body, Body, "messages", to_messages))
         self._signature = ""
         self._block_index = 0
         self._open_block: str | None = None
@@ -184,57 +97,6 @@ class Messages:
         self._block_index += 1
         self._open_block = None
         return events
-
-
-def _system(sent: str | list[_Block] | None) -> str:
-    if isinstance(sent, list):
-        sent = [block for block in sent if not block.text.startswith(_BILLING_LINE)]
-    return _text(sent)
-
-
-def _to_messages(items: list[_Message], earlier: Sequence[Message]) -> tuple[Message, ...]:
-    messages = list(earlier)
-    for item in items:
-        blocks = [_Block("text", item.content)] if isinstance(item.content, str) else item.content
-        if item.role == "assistant":
-            messages.append(_reply(blocks))
-        else:
-            messages += _results_and_text(item.role, blocks)
-    return tuple(messages)
-
-
-def _reply(blocks: list[_Block]) -> Message:
-    uses = [block for block in blocks if block.type == "tool_use"]
-    calls = tuple(Call(use.id, use.name, bytes(use.input).decode()) for use in uses)
-    text = _text([block for block in blocks if block.type not in ("tool_use", "thinking", "redacted_thinking")])
-    reasoning = "".join(block.thinking for block in blocks)
-    return Message("assistant", text, reasoning, calls)
-
-
-def _results_and_text(role: Literal["system", "user"], blocks: list[_Block]) -> Iterator[Message]:
-    """Each tool result becomes a message of its own. Whatever else the message holds follows them."""
-    results = [block for block in blocks if block.type == "tool_result"]
-    others = [block for block in blocks if block.type != "tool_result"]
-    if not all(result.tool_use_id for result in results):
-        raise InvalidRequest("A tool_result needs the tool_use_id of the call that it answers.")
-    for result in results:
-        yield Message("tool", _text(result.content), call_id=result.tool_use_id)
-    if others or not results:
-        yield Message(role, _text(others))
-
-
-def _text(content: str | list[_Block] | None) -> str:
-    if not isinstance(content, list):
-        return content or ""
-    return "".join(map(_block_text, content))
-
-
-def _block_text(block: _Block) -> str:
-    if block.type == "text":
-        return block.text
-    if block.type == "tool_reference":
-        return f"Found the tool {block.tool_name}.\n"
-    raise wire.unsupported_content(block.type)
 
 
 def _head(header: ReplyHeader) -> Json:

@@ -16,11 +16,15 @@ from msgspec import Struct, structs
 from gateway import limits
 from gateway.errors import InvalidRequest
 from recorder.messages import Message
+from recorder.tree import Tree
 
 Body = TypeVar("Body", bound=Struct)
 
-ToMessages = Callable[[Any, Sequence[Message]], tuple[Message, ...]]
-"""Translates items of an API's history, and returns them added to the messages that came before."""
+ToMessages = Callable[[Any, Sequence[Message], Body], tuple[Message, ...]]
+"""Translates items of an API's history, and returns them added to the messages that came before.
+
+Its last argument is the body, of which it may read any field but the history.
+"""
 
 _SEARCHED_BYTES = 256  # A history is found in its body by this much of its start.
 
@@ -37,15 +41,19 @@ class DecodedBody(Generic[Body]):
 
 
 class BodyReader:
-    """Decodes the bodies of one session, and remembers the last so as to decode only what the next one adds."""
+    """Decodes the bodies of one session, and remembers the last so as to decode only what the next one adds.
 
-    def __init__(self) -> None:
+    `tree` holds the session's turns, to which a body may refer.
+    """
+
+    def __init__(self, tree: Tree | None = None) -> None:
+        self.tree = Tree() if tree is None else tree
         self._last: DecodedBody[Any] | None = None
         self._body = b""
         self._after_history = b""
         """The end of the last body, from the bracket that closes its history. Empty if nothing can be added there."""
 
-    def read(self, body: bytes, shape: type[Body], history: str, to_messages: ToMessages) -> DecodedBody[Body]:
+    def read(self, body: bytes, shape: type[Body], history: str, to_messages: ToMessages[Body]) -> DecodedBody[Body]:
         """Decode a body, or raise `InvalidRequest`.
 
         Args:
@@ -54,11 +62,17 @@ class BodyReader:
             history: The name of the field that holds the conversation.
             to_messages: Translates that field's items.
         """
+        try:
+            return self._read(body, shape, history, to_messages)
+        except RecursionError:
+            raise InvalidRequest(limits.TOO_DEEP) from None
+
+    def _read(self, body: bytes, shape: type[Body], history: str, to_messages: ToMessages[Body]) -> DecodedBody[Body]:
         decoded = self._extend_last(body, shape, history, to_messages)
         if decoded is None:
             body, sent, fields = _decode_leniently(body, shape, history)
             items = getattr(sent, history)
-            decoded = DecodedBody(sent, _unused(fields, shape), to_messages(items, ()))
+            decoded = DecodedBody(sent, _unused(fields, shape), to_messages(items, (), sent))
             can_grow = isinstance(items, list) and items and len(body) <= limits.SMALL_BODY_BYTES
             self._after_history = _from_closing_bracket(fields[history], body) if can_grow else b""
         if self._after_history and len(body) <= limits.SMALL_BODY_BYTES:
@@ -71,7 +85,7 @@ class BodyReader:
         return decoded
 
     def _extend_last(
-        self, body: bytes, shape: type[Body], history: str, to_messages: ToMessages
+        self, body: bytes, shape: type[Body], history: str, to_messages: ToMessages[Body]
     ) -> DecodedBody[Body] | None:
         """Decode `body` as the last one with more items, or return None if it is anything else."""
         last = self._last
@@ -81,7 +95,7 @@ class BodyReader:
         if not added:
             return None
         sent = structs.replace(last.sent, **{history: getattr(last.sent, history) + added})
-        return DecodedBody(sent, last.unused, to_messages(added, last.messages))
+        return DecodedBody(sent, last.unused, to_messages(added, last.messages, sent))
 
     def _added_items(self, body: bytes, shape: type[Struct], history: str) -> list[Any]:
         cut = len(self._body) - len(self._after_history)
@@ -130,8 +144,6 @@ def _decode_leniently(body: bytes, shape: type[Body], history: str) -> tuple[byt
             return _decode(_with_whole_characters(body), shape, history)
     except msgspec.ValidationError as error:
         raise InvalidRequest(f"Invalid request: {error}.") from None
-    except RecursionError:
-        raise InvalidRequest(limits.TOO_DEEP) from None
     except ValueError as error:
         raise InvalidRequest(f"The body isn't valid JSON: {error}.") from None
 

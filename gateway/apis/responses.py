@@ -1,28 +1,30 @@
-"""Translates a reply into the output items of OpenAI's Responses API, and the events that stream them."""
+"""Translates OpenAI's Responses API, and writes the events that stream a response."""
 
 import itertools
+from functools import partial
 
 import msgspec
 
 from gateway.apis import wire
 from gateway.apis.reader import BodyReader
-from gateway.apis.responses_input import CUSTOM_INPUT, ID_PREFIX, Body, to_messages, translate
+from gateway.apis.responses_input import Body, translate
+from gateway.apis.responses_items import to_messages
+from gateway.apis.responses_output import empty_response, text_item, text_item_id, text_part, whole_response
 from gateway.apis.wire import Json
 from gateway.errors import GatewayError
+from gateway.options import PLAIN
 from gateway.request import Reply, ReplyHeader
 from gateway.templates.parsers.base import Delta
-from recorder.messages import Call
-from recorder.terms import FinishReason
 
 
 class Responses:
-    """The `Translation` of one request to `/responses`. The request's side is in `responses_input`."""
+    """The `Translation` of one request to `/responses`. Its sides are in `responses_input` and `responses_output`."""
 
     def __init__(self, body: bytes, reader: BodyReader) -> None:
-        decoded = reader.read(body, Body, "input", to_messages)
-        self.request, self._offered = translate(decoded)
+        decoded = reader.read(body, Body, "input", partial(to_messages, tree=reader.tree))
+        self.request = translate(decoded)
         self._sent = msgspec.structs.replace(decoded.sent, input=[])  # A reply repeats the rest.
-        self._header = ReplyHeader("", "", 0)
+        self._header = ReplyHeader("", "", 0, PLAIN)
         self._sequence = itertools.count()
         self._finished_items = 0
         self._open_kind: str | None = None
@@ -36,25 +38,7 @@ class Responses:
 
     def whole(self, header: ReplyHeader, reply: Reply) -> Json:
         """Build the body of a reply that isn't streamed."""
-        self._header = header
-        choice = reply.choices[0]
-        message = choice.message
-        output = []
-        if message.reasoning:
-            output.append(self._text_item("reasoning", message.reasoning))
-        if message.text or not (message.reasoning or message.calls):
-            output.append(self._text_item("text", message.text))
-        usage = {
-            "input_tokens": reply.prompt_tokens,
-            "input_tokens_details": {"cached_tokens": 0, "cache_write_tokens": 0},
-            "output_tokens": choice.sampled_tokens,
-            "output_tokens_details": {"reasoning_tokens": choice.reasoning_tokens},
-            "total_tokens": reply.prompt_tokens + choice.sampled_tokens,
-        }
-        result = {"output": [*output, *map(self._call_item, message.calls)], "usage": usage}
-        if choice.finish_reason is FinishReason.STOP:
-            return self._response("completed") | result
-        return self._response("incomplete") | result | {"incomplete_details": {"reason": "max_output_tokens"}}
+        return whole_response(header, self._sent, reply, self.request.tool_forms)
 
     def opening(self, header: ReplyHeader, prompt_tokens: int) -> bytes:
         """Begin the stream with a response that has no output yet."""
@@ -91,53 +75,13 @@ class Responses:
         return self._event("failed", response=self._response("failed") | {"error": details})
 
     def _response(self, status: str) -> Json:
-        sent = self._sent
-        return {
-            "id": ID_PREFIX + self._header.id,
-            "object": "response",
-            "created_at": self._header.created_at,
-            "model": self._header.model,
-            "status": status,
-            "output": [],
-            "usage": None,
-            "error": None,
-            "incomplete_details": None,
-            "instructions": sent.instructions,
-            "previous_response_id": sent.previous_response_id,
-            "max_output_tokens": sent.max_output_tokens,
-            "parallel_tool_calls": True,
-            "tool_choice": sent.tool_choice or "auto",
-            "tools": sent.tools or [],
-        }
-
-    def _text_item(self, kind: str, text: str | None) -> Json:
-        """A reasoning or message item. With None for its text, it is the empty item that a stream announces."""
-        item = {"id": self._item_id(kind), "content": [] if text is None else [_part(kind, text)]}
-        if kind == "reasoning":
-            return item | {"type": "reasoning", "summary": []}
-        return item | {"type": "message", "role": "assistant", "status": "in_progress" if text is None else "completed"}
-
-    def _item_id(self, kind: str) -> str:
-        prefix = "rs" if kind == "reasoning" else "msg"
-        return f"{prefix}_{self._header.id}"
-
-    def _call_item(self, call: Call) -> Json:
-        offered = self._offered.get(call.name)
-        name = wire.without_none(name=offered.name, namespace=offered.namespace) if offered else {"name": call.name}
-        item = {"call_id": call.id, **name, "status": "completed"}
-        serial = call.id.removeprefix("call_")
-        if offered and offered.is_custom:
-            text = msgspec.json.decode(call.arguments).get(CUSTOM_INPUT)
-            if not isinstance(text, str):  # The model didn't use the one argument. The tool gets what it did write.
-                text = call.arguments
-            return item | {"type": "custom_tool_call", "id": f"ctc_{serial}", "input": text}
-        return item | {"type": "function_call", "id": f"fc_{serial}", "arguments": call.arguments}
+        return empty_response(self._header, self._sent, status)
 
     def _begin_text(self, kind: str) -> bytes:
         self._open_kind = kind
         self._pieces = []
-        added = self._item_event("added", self._text_item(kind, None))
-        return added + self._event("content_part.added", **self._place(kind), part=_part(kind, ""))
+        added = self._item_event("added", text_item(self._header, kind, None))
+        return added + self._event("content_part.added", **self._place(kind), part=text_part(kind, ""))
 
     def _end_text(self) -> bytes:
         kind = self._open_kind
@@ -147,11 +91,13 @@ class Responses:
         text = "".join(self._pieces)
         return (
             self._text_event(kind, "done", text=text)
-            + self._event("content_part.done", **self._place(kind), part=_part(kind, text))
-            + self._item_event("done", self._text_item(kind, text))
+            + self._event("content_part.done", **self._place(kind), part=text_part(kind, text))
+            + self._item_event("done", text_item(self._header, kind, text))
         )
 
     def _call_events(self, item: Json) -> bytes:
+        if item["type"] not in ("function_call", "custom_tool_call"):
+            return self._item_event("added", item | {"status": "in_progress"}) + self._item_event("done", item)
         field = "arguments" if item["type"] == "function_call" else "input"
         place = {"item_id": item["id"], "output_index": self._finished_items}
         return (
@@ -174,13 +120,7 @@ class Responses:
 
     def _place(self, kind: str) -> Json:
         """The fields by which an event points at the text that is being streamed."""
-        return {"item_id": self._item_id(kind), "output_index": self._finished_items, "content_index": 0}
+        return {"item_id": text_item_id(self._header, kind), "output_index": self._finished_items, "content_index": 0}
 
     def _event(self, kind: str, /, **fields: object) -> bytes:
         return wire.event({"type": f"response.{kind}", "sequence_number": next(self._sequence), **fields}, named=True)
-
-
-def _part(kind: str, text: str) -> Json:
-    if kind == "reasoning":
-        return {"type": "reasoning_text", "text": text}
-    return {"type": "output_text", "text": text, "annotations": []}

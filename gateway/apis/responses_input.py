@@ -1,75 +1,62 @@
-"""Translates a request to OpenAI's Responses API: its items into messages, and its tools into plain functions."""
+"""Translates a request to OpenAI's Responses API, with the help of `responses_items` and `responses_tools`."""
 
-from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import dataclass
 from typing import Any, Literal
 
 import msgspec
 from msgspec import Struct
-from msgspec.structs import replace
 
 from gateway import limits
 from gateway.apis import wire
 from gateway.apis.reader import DecodedBody
+from gateway.apis.responses_items import Item
+from gateway.apis.responses_tools import Offer, SentTool, full_name
 from gateway.apis.wire import Json
 from gateway.errors import InvalidRequest
-from gateway.request import Request
-from recorder.messages import Call, Message, Tool
+from gateway.request import Request, ToolChoice
 
 ID_PREFIX = "resp_"
-CUSTOM_INPUT = "input"  # A custom tool takes free text. The model sees a function with this one argument.
+
+_ONLY_REPEATED = ("metadata", "prompt_cache_key", "safety_identifier", "store")
 
 
-class _Grammar(Struct):
-    syntax: str = ""
-    definition: str = ""
+class Format(Struct):
+    """What the reply's text has to be."""
 
-
-class _Tool(Struct):
-    type: str = "function"
-    name: str = ""
-    description: str | None = None
-    parameters: Json | None = None
-    format: _Grammar | None = None
-    tools: "list[_Tool]" = []
-
-
-class _Item(Struct):
-    type: str = "message"
-    role: Literal["system", "developer", "user", "assistant"] | None = None
-    content: str | list[wire.Part] | None = None
-    call_id: str | None = None
-    name: str | None = None
-    namespace: str | None = None
-    arguments: str = ""
-    input: str = ""
-    output: str | list[wire.Part] | None = None
-    tools: tuple[_Tool, ...] = ()
-
-
-class _Format(Struct):
     type: Literal["text", "json_object", "json_schema"] = "text"
     schema: Json | None = None
+    name: str | None = None
+    description: str | None = None
+    strict: bool | None = None
 
 
 class _Text(Struct):
-    format: _Format | None = None
+    format: Format | None = None
 
 
-class _ToolChoice(Struct):
-    type: Literal["function", "custom"]
-    name: wire.Name
+class _ChosenTool(Struct):
+    type: str = "function"
+    name: str = ""
+    namespace: str | None = None
+
+    @property
+    def shown_name(self) -> str:
+        return full_name(self.namespace, self.name or self.type)
+
+
+class _ToolChoice(_ChosenTool):
+    mode: Literal["auto", "required", "none"] = "auto"
+    tools: list[_ChosenTool] = []
 
 
 class Body(Struct):
-    """The fields of a request that the gateway uses, or has to refuse."""
+    """The fields of a request that the gateway uses, repeats in its response, or has to refuse."""
 
-    input: str | list[_Item] = []
+    input: str | list[Item] | None = None
     model: str | None = None
     instructions: str | None = None
     previous_response_id: str | None = None
     tools: list[Json] | None = None
-    tool_choice: Literal["auto", "none", "required"] | _ToolChoice | None = None
+    tool_choice: Literal["auto", "none", "required"] | Json | None = None
     text: _Text | None = None
     stream: bool | None = None
     max_output_tokens: wire.Count | None = None
@@ -78,139 +65,73 @@ class Body(Struct):
     background: bool | None = None
     conversation: Any = None
     prompt: Any = None
+    metadata: Any = None
+    prompt_cache_key: Any = None
+    safety_identifier: Any = None
+    store: Any = None
 
 
-@dataclass(frozen=True, slots=True)
-class Offered:
-    """A tool as the model sees it, and as the harness knows it."""
-
-    tool: Tool
-    """The function that the model sees. Its name includes the namespace."""
-    name: str
-    """The harness's name for it, within the namespace."""
-    namespace: str | None
-    is_custom: bool
-
-
-def translate(decoded: DecodedBody[Body]) -> tuple[Request, dict[str, Offered]]:
-    """Make the neutral request. Also return its tools by the names that the model sees, to translate calls back."""
+def translate(decoded: DecodedBody[Body]) -> Request:
+    """Make the neutral request."""
     sent = decoded.sent
     for name in ("background", "conversation", "prompt"):
         if getattr(sent, name):
             raise InvalidRequest(f"`{name}` isn't supported. Send the history, or a previous_response_id.")
-    hosted: list[str] = []
-    offered = {each.tool.name: each for each in _offer(_listed_tools(sent), None, hosted)}
-    tool_choice = sent.tool_choice or "auto"
-    forced_tool = None
-    if isinstance(tool_choice, _ToolChoice):
-        forced_tool = tool_choice.name
-        tool_choice = "required"
-    request = Request(
+    offer = _offer(sent)
+    tool_choice, chosen_tools = _tool_choice(sent)
+    only_repeated = [name for name in _ONLY_REPEATED if getattr(sent, name) is not None]
+    return Request(
         messages=decoded.messages,
         instructions=sent.instructions,
         continues=sent.previous_response_id.removeprefix(ID_PREFIX) if sent.previous_response_id else None,
-        tools=tuple(each.tool for each in offered.values()),
+        tools=tuple(offer.shown.values()),
+        deferred_tools=tuple(offer.deferred.values()),
+        tool_forms=offer.forms,
         sampling=wire.without_none(max_tokens=sent.max_output_tokens, temperature=sent.temperature, top_p=sent.top_p),
         tool_choice=tool_choice,
-        forced_tool=forced_tool,
+        chosen_tools=chosen_tools,
         schema=_schema(sent.text),
         stream=bool(sent.stream),
-        fields_passed_over=decoded.unused,
-        tools_passed_over=tuple(hosted),
+        fields_passed_over=(*decoded.unused, *only_repeated),
+        tools_passed_over=tuple(offer.hosted),
     )
-    return request, offered
 
 
-def _listed_tools(sent: Body) -> list[_Tool]:
-    """The request's `tools`, and then those that items of its input add."""
-    additional: list[_Tool] = []
-    if isinstance(sent.input, list):
-        for item in sent.input:
-            additional += item.tools
-    if additional:
-        limits.check_shape(msgspec.json.encode(additional))
+def _offer(sent: Body) -> Offer:
+    """The request's `tools`, and then those that items of its input add or have found."""
     try:
-        return msgspec.convert(sent.tools or [], list[_Tool]) + additional
+        listed = msgspec.convert(sent.tools or [], list[SentTool])
     except msgspec.ValidationError as error:
         raise InvalidRequest(f"Invalid tools: {error}.") from None
+    found: list[SentTool] = []
+    if isinstance(sent.input, list):
+        for item in sent.input:
+            if item.tools and item.type == "tool_search_output":
+                found += item.tools
+            elif item.tools:
+                limits.check_shape(msgspec.json.encode(item.tools))
+                listed += item.tools
+    # A search that only OpenAI could run would leave the model no way to find a deferred tool.
+    has_hosted_search = any(tool.type == "tool_search" and tool.is_hosted for tool in listed)
+    offer = Offer()
+    offer.add(listed, defers=False if has_hosted_search else None)
+    offer.add(found, defers=True)
+    return offer
+
+
+def _tool_choice(sent: Body) -> tuple[ToolChoice, tuple[str, ...] | None]:
+    if not isinstance(sent.tool_choice, dict):
+        return sent.tool_choice or "auto", None
+    try:
+        choice = msgspec.convert(sent.tool_choice, _ToolChoice)
+    except msgspec.ValidationError as error:
+        raise InvalidRequest(f"Invalid tool_choice: {error}.") from None
+    if choice.type == "allowed_tools":
+        return choice.mode, tuple(tool.shown_name for tool in choice.tools)
+    return "required", (choice.shown_name,)
 
 
 def _schema(text: _Text | None) -> Json | None:
     if text is None or text.format is None or text.format.type == "text":
         return None
     return text.format.schema or wire.ANY_OBJECT
-
-
-def _offer(tools: Iterable[_Tool], namespace: str | None, hosted: list[str]) -> Iterator[Offered]:
-    """Flatten tools into functions. The types of those that only OpenAI could run are added to `hosted` instead."""
-    for tool in tools:
-        if tool.type not in ("function", "custom", "namespace"):
-            hosted.append(tool.type)
-        elif not tool.name:
-            raise InvalidRequest(f"A {tool.type} tool needs a `name` beside its `type`.")
-        elif tool.type == "namespace":
-            yield from _offer(tool.tools, tool.name, hosted)
-        else:
-            parameters = _custom_parameters(tool.format) if tool.type == "custom" else tool.parameters
-            function = Tool(_full_name(namespace, tool.name), tool.description, parameters)
-            yield Offered(function, tool.name, namespace, tool.type == "custom")
-
-
-def _custom_parameters(grammar: _Grammar | None) -> Json:
-    description = "The tool's whole input."
-    if grammar and grammar.syntax:
-        description += f" It must follow this {grammar.syntax} grammar:\n{grammar.definition}"
-    argument = {"type": "string", "description": description}
-    return {"type": "object", "properties": {CUSTOM_INPUT: argument}, "required": [CUSTOM_INPUT]}
-
-
-def _full_name(namespace: str | None, name: str) -> str:
-    return f"{namespace}__{name}" if namespace else name
-
-
-def to_messages(items: str | list[_Item], earlier: Sequence[Message]) -> tuple[Message, ...]:
-    """Translate input items, and return them added to the `earlier` messages.
-
-    A harness replays one reply as several items in a row: its reasoning, its text and each call. They are joined again.
-    """
-    if isinstance(items, str):
-        items = [_Item(role="user", content=items)]
-    messages = list(earlier)
-    for item in items:
-        if item.type == "additional_tools":
-            continue
-        part = _message(item)
-        last = messages[-1] if messages else None
-        if last and last.role == part.role == "assistant" and _can_follow(last, part):
-            reasoning = part.reasoning or last.reasoning  # Of two in a row, the first is from a stream that was cut.
-            messages[-1] = replace(last, reasoning=reasoning, text=last.text + part.text, calls=last.calls + part.calls)
-        else:
-            messages.append(part)
-    return tuple(messages)
-
-
-def _can_follow(reply: Message, part: Message) -> bool:
-    """Whether `part` belongs to `reply`. Reasoning after text or calls begins a new reply, as does a second text."""
-    if part.reasoning and (reply.text or reply.calls):
-        return False
-    return not (part.text and reply.text)
-
-
-def _message(item: _Item) -> Message:
-    match item:
-        case _Item(type="message", role="user" | "assistant" as role):
-            return Message(role, wire.text_of(item.content))
-        case _Item(type="message", role="system" | "developer"):
-            return Message("system", wire.text_of(item.content))
-        case _Item(type="reasoning"):
-            return Message("assistant", reasoning=wire.text_of(item.content))
-        case _Item(type="function_call" | "custom_tool_call", call_id=str(call_id), name=str(name)):
-            is_custom = item.type == "custom_tool_call"
-            arguments = msgspec.json.encode({CUSTOM_INPUT: item.input}).decode() if is_custom else item.arguments
-            return Message("assistant", calls=(Call(call_id, _full_name(item.namespace, name), arguments),))
-        case _Item(type="function_call_output" | "custom_tool_call_output", call_id=str(call_id)):
-            return Message("tool", wire.text_of(item.output), call_id=call_id)
-    raise InvalidRequest(
-        f"An input item of type {item.type!r} isn't supported, or lacks its role, name or call_id. "
-        "Send whole messages, reasoning, calls and their outputs."
-    )

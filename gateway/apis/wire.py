@@ -11,6 +11,7 @@ from gateway.apis.reader import BodyReader
 from gateway.errors import GatewayError, InvalidRequest
 from gateway.request import Reply, ReplyHeader, Request
 from gateway.templates.parsers.base import Delta
+from recorder.messages import Tool
 
 Json = dict[str, Any]
 
@@ -64,13 +65,31 @@ class Part(Struct):
     type: str = "text"
     text: str = ""
     refusal: str = ""
+    thinking: str = ""
 
 
 def text_of(content: str | Iterable[Part] | None) -> str:
-    """Get the text of a message's content. Parts are joined with nothing between them, and must all be text."""
+    """Get the text of a message's content. Its parts must all be text."""
     if content is None or isinstance(content, str):
         return content or ""
-    return "".join(map(_part_text, content))
+    return join_parts(map(_part_text, content))
+
+
+def join_parts(texts: Iterable[str]) -> str:
+    """Join the text parts of one message, each on a line of its own, so that `12` and `7` don't read as `127`."""
+    return "\n".join(filter(None, texts))
+
+
+def found_tool(tool: Tool) -> str:
+    """Write the text with which a tool's result shows the model a deferred tool."""
+    return f"Found the tool {tool.name}. You can call it from now on: {msgspec.json.encode(tool).decode()}"
+
+
+def arguments_text(arguments: str | Json | None) -> str:
+    """Get the arguments of a replayed call as JSON text. Some harnesses send them as an object."""
+    if isinstance(arguments, dict):
+        return msgspec.json.encode(arguments).decode()
+    return arguments or ""
 
 
 def _part_text(part: Part) -> str:

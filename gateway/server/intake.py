@@ -41,7 +41,7 @@ class Intake:
         # Decoding can multiply a body. Nothing is awaited between this wait and `keep`, so one at most overdraws.
         await claim.wait_for_room()
         if session not in self._readers:
-            self._readers[session] = BodyReader()
+            self._readers[session] = BodyReader(session.tree)
         translation = api(body, self._readers[session])
         translation.request = with_hints(translation.request, http.headers)
         if claim.session_bytes <= limits.SMALL_BODY_BYTES:

@@ -15,9 +15,12 @@ from starlette.types import ASGIApp, Receive, Scope, Send
 from gateway.apis.chat import ChatCompletions
 from gateway.apis.messages import Messages
 from gateway.apis.responses import Responses
+from gateway.apis.responses_input import ID_PREFIX
+from gateway.apis.responses_output import recorded_response
 from gateway.apis.wire import Translation
-from gateway.errors import GatewayError
+from gateway.errors import GatewayError, InvalidRequest, NotFound
 from gateway.policy.policy import Policy
+from gateway.request import ReplyHeader
 from gateway.server import access
 from gateway.server.admission import Admission
 from gateway.server.budget import BodyBudget, Claim
@@ -30,8 +33,10 @@ from gateway.sessions.open_session import OpenSession
 from gateway.sessions.registry import SessionRegistry
 from gateway.settings import GatewaySettings
 from gateway.turn.prompt import render_prompt
+from gateway.turn.reply import recorded_reply
 from recorder.errors import StoreError
 from recorder.terms import Event, Purpose
+from recorder.tree import path_messages
 
 APIS: dict[str, type[Translation]] = {
     "/chat/completions": ChatCompletions,
@@ -63,9 +68,12 @@ class ModelRoutes:
         """An app that serves the model routes and passes the rest to `app`, so turns don't pay for its middleware."""
         endpoints = {path: partial(self._answer, api, self._turn) for path, api in APIS.items()}
         endpoints["/messages/count_tokens"] = partial(self._answer, Messages, self._count_tokens)
+        endpoints["/responses/input_tokens"] = partial(self._answer, Responses, self._count_tokens)
+        retrieve = _Raw(partial(self._answer, Responses, self._recorded_response))
         routes = []
         for prefix in _PREFIXES:
             routes += [Route(prefix + path, _Raw(answer), methods=["POST"]) for path, answer in endpoints.items()]
+            routes.append(Route(f"{prefix}/responses/{ID_PREFIX}{{reply_id}}", retrieve, methods=["GET"]))
             app.router.routes.append(Route(f"{prefix}/models", self._models))
         return Router(routes, redirect_slashes=False, default=app)
 
@@ -98,7 +106,7 @@ class ModelRoutes:
         error = cause if isinstance(cause, GatewayError) else GatewayError(str(cause))
         if session and serve == self._turn:
             session.turn_away(error, purpose)
-        elif session:  # Counting tokens has no bearing on the outcome.
+        elif session:  # Counting tokens or fetching a response has no bearing on the outcome.
             session.count(error.reason or Event.REQUEST_REFUSED)
             session.save_soon()
         return error_response(api.error(error), error)
@@ -116,7 +124,27 @@ class ModelRoutes:
         await self._policy.require_engine()
         match = session.match(request)
         prompt = await render_prompt(self._policy, session, match, session.template_inputs(request.tools))
-        return json_response({"input_tokens": prompt.length})
+        count: dict[str, object] = {"input_tokens": prompt.length}
+        if api is Responses:
+            count["object"] = "response.input_tokens"
+        return json_response(count)
+
+    async def _recorded_response(
+        self, api: type[Translation], session: OpenSession, http: Request, claim: Claim
+    ) -> ASGIApp:
+        """One of the session's replies, as the Responses API gives a stored response."""
+        if http.query_params.get("stream") == "true":
+            raise InvalidRequest("A stored response can't be streamed. Ask for it without `stream`.")
+        reply_id = http.path_params["reply_id"]
+        turn = next((turn for turn in reversed(session.tree) if turn.request.id == reply_id), None)
+        if turn is None:
+            raise NotFound("The response isn't one of this session's.")
+        model = self._policy.model
+        path = session.tree.path(turn)
+        instructions = path_messages(path)[0].text if turn.request.had_instructions else None
+        header = ReplyHeader(reply_id, model.files.name, int(turn.created_at), session.sampling)
+        reply = recorded_reply(model, turn)
+        return json_response(recorded_response(header, reply, instructions, path[0].context.tools))
 
     async def _models(self, http: Request) -> Response:
         """One answer that both OpenAI's and Anthropic's clients can read."""

@@ -210,5 +210,8 @@ class Attempts:
 def _digest(request: Request, match: Match) -> str:
     """Equal for equal requests. The parent stands for the history, so this costs only what the request adds."""
     history = match.parent.id if match.parent else request.tools
-    wishes = (request.sampling, request.n, request.tool_choice, request.forced_tool, request.schema)
+    chosen_tools = request.chosen_tools and "\n".join(request.chosen_tools)
+    wishes = [request.sampling, request.n, request.tool_choice, chosen_tools, request.schema]
+    if request.prefilled or request.template_args:  # Without these, it is the digest that earlier releases recorded.
+        wishes += [request.prefilled, request.template_args]
     return hashlib.blake2b(msgspec.json.encode((history, match.new, wishes)), digest_size=12).hexdigest()

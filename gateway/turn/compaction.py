@@ -104,7 +104,7 @@ class Compactor:
         await check_prompt(session, self.attempt, asking)
         (draft,) = await generate_drafts(self.policy, session, self.attempt, job)
         check_draft(session, job, draft)
-        parsed = parse_reply(self.policy.model, session, job.prompt, draft.text, request.schemas)
+        parsed = parse_reply(self.policy.model, session, job.prompt, draft.text, request)
         turn = _as_summary(new_turn(self.attempt, asking, job, draft, parsed))
         (committed,) = await asyncio.shield(session.commit(asking.parent, [turn], delivered=True))
         return committed

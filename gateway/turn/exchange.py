@@ -67,7 +67,8 @@ class Exchange:
     def header(self) -> ReplyHeader:
         """What a stream's first event says of the reply. It is known once the request has been matched."""
         assert self._attempt
-        return ReplyHeader(self._attempt.mark.id, self._policy.model.files.name, int(self._attempt.created_at))
+        name = self._policy.model.files.name
+        return ReplyHeader(self._attempt.mark.id, name, int(self._attempt.created_at), self._session.sampling)
 
     @property
     def prompt_length(self) -> int:

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 
 from msgspec.structs import replace
 
+from gateway.request import Request
 from gateway.sessions.open_session import OpenSession
 from gateway.templates.families import FAMILIES
 from gateway.templates.model import ChatModel
@@ -21,8 +22,9 @@ class ParsedReply:
     flaw: Reason | None
 
 
-def parse_reply(model: ChatModel, session: OpenSession, prompt: TokenIds, text: str, schemas: Schemas) -> ParsedReply:
+def parse_reply(model: ChatModel, session: OpenSession, prompt: TokenIds, text: str, request: Request) -> ParsedReply:
     """The reasoning, answer and calls in `text`. Each call gets an id that is never issued again."""
+    schemas = request.schemas
     parser = model.parser(prompt, schemas)
     parser.feed(text)
     parsed = parser.finish()
@@ -39,8 +41,10 @@ def parse_reply(model: ChatModel, session: OpenSession, prompt: TokenIds, text: 
         session.count(Event.MALFORMED_CALL, parsed.malformed_calls)
         flaw = Reason.MALFORMED_CALL
 
-    calls = tuple(replace(call, id=f"call_{secrets.token_hex(12)}") for call in parsed.calls)
-    return ParsedReply(Message("assistant", parsed.text, parsed.reasoning, calls), flaw)
+    calls = []
+    for call in parsed.calls:
+        calls.append(replace(call, id=f"call_{secrets.token_hex(12)}", form=request.tool_forms.get(call.name)))
+    return ParsedReply(Message("assistant", parsed.text, parsed.reasoning, tuple(calls)), flaw)
 
 
 def _has_foreign_call(model: ChatModel, text: str, schemas: Schemas) -> bool:

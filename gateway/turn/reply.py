@@ -4,16 +4,26 @@ from collections.abc import Sequence
 
 from gateway.request import Choice, Reply, Request
 from gateway.templates.model import ChatModel
+from recorder.tree import Tree, path_ids
 from recorder.turn import Turn
 
 
-def build_reply(model: ChatModel, request: Request, turns: Sequence[Turn]) -> Reply:
+def build_reply(model: ChatModel, tree: Tree, request: Request, turns: Sequence[Turn]) -> Reply:
     """The reply to `request`, with a choice for each of the turns that answer it."""
-    choices = tuple(_choice(model, request, turn) for turn in turns)
-    return Reply(turns[0].start, choices)
+    first = turns[0]
+    prompt_ids = None
+    if request.token_ids:
+        prompt_ids = path_ids(tree.path(first))[: first.start].tolist()
+    choices = tuple(_choice(model, turn, request.logprobs, request.token_ids) for turn in turns)
+    return Reply(first.start, choices, prompt_ids)
 
 
-def _choice(model: ChatModel, request: Request, turn: Turn) -> Choice:
+def recorded_reply(model: ChatModel, turn: Turn) -> Reply:
+    """The reply that a turn gave, for a harness that asks for it again by its id."""
+    return Reply(turn.start, (_choice(model, turn),), None)
+
+
+def _choice(model: ChatModel, turn: Turn, with_logprobs: bool = False, with_ids: bool = False) -> Choice:
     token_ids = turn.token_ids.tolist()
 
     reasoning_tokens = 0
@@ -22,8 +32,9 @@ def _choice(model: ChatModel, request: Request, turn: Turn) -> Choice:
         reasoning_tokens = model.vocabulary.count_through(token_ids, end_of_reasoning)
 
     logprobs = None
-    if request.logprobs:
+    if with_logprobs:
         texts = (model.vocabulary.decode([token_id]) for token_id in token_ids)
         logprobs = list(zip(texts, turn.logprobs.tolist(), strict=True))
 
-    return Choice(turn.reply, turn.finish_reason, turn.stop_string, len(token_ids), reasoning_tokens, logprobs)
+    ids = token_ids if with_ids else None
+    return Choice(turn.reply, turn.finish_reason, turn.stop_string, len(token_ids), reasoning_tokens, logprobs, ids)

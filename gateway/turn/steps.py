@@ -28,7 +28,7 @@ async def take_turn(policy: Policy, session: OpenSession, exchange: Exchange) ->
     match = session.match(request)
     if earlier := session.attempts.retried_by(request, match):
         exchange.join_as_retry(earlier, match)
-        return build_reply(model, request, await earlier.result())
+        return build_reply(model, session.tree, request, await earlier.result())
 
     sampling = resolve_sampling(model, session, request)
     with session.attempts.running(request, match) as attempt:
@@ -54,11 +54,11 @@ async def take_turn(policy: Policy, session: OpenSession, exchange: Exchange) ->
             check_draft(session, job, draft)
 
             # 5. Parse: read its text as reasoning, an answer and tool calls.
-            parsed = parse_reply(model, session, job.prompt, draft.text, request.schemas)
+            parsed = parse_reply(model, session, job.prompt, draft.text, request)
             turns.append(new_turn(attempt, prompt, job, draft, parsed))
 
         # 6. Commit: make the turns durable. From here on, a hang-up no longer stops the attempt.
         await session.commit_attempt(attempt, match, prompt.parent, turns)
 
     # 7. Reply: the API that was called puts this into its own shape.
-    return build_reply(model, request, attempt.turns)
+    return build_reply(model, session.tree, request, attempt.turns)

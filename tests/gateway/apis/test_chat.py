@@ -50,6 +50,42 @@ async def test_live_text_holds_back_what_may_become_a_stop_string(rig):
     assert "".join([chunk.choices[0].delta.content or "" async for chunk in chunks]) == "one two "
 
 
+@pytest.mark.parametrize(("stream", "delivery"), [(False, "committed"), (True, "committed"), (True, "live")])
+async def test_return_token_ids_gives_the_engines_ids_where_vllm_puts_them(rig, stream, delivery):
+    agent = await rig.session(delivery=delivery)
+    messages = [*HELLO, await agent.chat(HELLO), user("More.")]
+    rig.engine.say(think("Hm.") + "Two words.")
+    request = {"model": "policy", "messages": messages, "stream": stream, "extra_body": {"return_token_ids": True}}
+    reply = await agent.openai.chat.completions.create(**request)
+    chunks = [chunk async for chunk in reply] if stream else [reply]
+    sampled = [token for chunk in chunks for token in getattr(chunk.choices[0], "token_ids", ())]
+    assert (chunks[0].prompt_token_ids, sampled) == (rig.engine.log[-1].prompt, rig.engine.log[-1].ids)
+    if stream:
+        assert "".join(chunk.choices[0].delta.content or "" for chunk in chunks) == "Two words."
+
+
+async def test_a_custom_tool_survives_a_round_trip_in_chat(rig, agent):
+    grammar = {"type": "grammar", "grammar": {"syntax": "regex", "definition": "a+"}}
+    request = {"model": "policy", "tools": [{"type": "custom", "custom": {"name": "patch", "format": grammar}}]}
+    rig.engine.say(call(name="patch", arguments='{"input": "aa"}'))
+    message = (await agent.openai.chat.completions.create(messages=HELLO, **request)).choices[0].message
+    (made,) = message.tool_calls
+    assert (made.type, made.custom.name, made.custom.input) == ("custom", "patch", "aa")
+    result = {"role": "tool", "tool_call_id": made.id, "content": "ok"}
+    await agent.chat([*HELLO, message.model_dump(), result], **request)
+    assert "regex grammar:\\na+" in rig.engine.prompt_text()
+    assert await agent.origins() == ["first"]
+
+
+async def test_allowed_tools_narrow_the_calls_and_leave_the_prompt_alone(rig, agent):
+    other = {"type": "function", "function": {"name": "other"}}
+    choice = {"type": "allowed_tools", "allowed_tools": {"mode": "auto", "tools": [other]}}
+    history = [*HELLO, await agent.chat(HELLO, tools=[*TOOLS, other]), user("More.")]
+    rig.engine.say(call())
+    await agent.chat(history, tools=[*TOOLS, other], tool_choice=choice)
+    assert (await agent.origins(), await agent.counters()) == (["first"], {"unknown_tool": 1})
+
+
 async def test_harmless_fields_are_passed_over_and_counted(agent):
     await agent.chat(HELLO, store=False, reasoning_effort="high", never_heard_of=1, user=None)
     assert await agent.counters() == {"field_passed_over": 3}

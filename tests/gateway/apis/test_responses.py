@@ -1,3 +1,4 @@
+import openai
 import pytest
 
 from tests.support.clients import FUNCTION
@@ -57,6 +58,56 @@ async def test_custom_and_namespace_tools_survive_a_round_trip(rig, agent, strea
     await rig.check()
 
 
+async def test_references_to_our_own_items_stand_for_them(rig, agent):
+    history = [{"role": "user", "content": "Go."}]
+    for step in range(3):
+        rig.engine.say(think(f"Step {step}.") + "Looking.\n" + call())
+        reply = await agent.openai.responses.create(model="policy", input=history, tools=TOOLS)
+        reasoning, text, made = reply.output
+        history += [{"type": "item_reference", "id": reasoning.id}, {"id": text.id}, {"id": made.id}]
+        history.append({"type": "function_call_output", "call_id": made.call_id, "output": "ok"})
+    await agent.openai.responses.create(model="policy", input=history, tools=TOOLS)
+    assert (await agent.origins(), await agent.counters()) == (["first"], {})
+
+    await agent.openai.responses.create(model="policy", input=history, tools=TOOLS, instructions="New.")
+    assert rig.engine.prompt_text().count('Looking.\n<tool_call>\n{"name": "bash", "arguments": {"cmd": "ls"}}') == 3
+    stranger = await rig.session()
+    assert (await stranger.post("/responses", input=history)).status_code == 400
+    await rig.check()
+
+
+async def test_a_response_can_be_fetched_again_by_its_own_session_only(rig, agent):
+    rig.engine.say(think("Hm.") + call(name="patch", arguments='{"input": "x"}') + call("ls", "agents__bash"))
+    made = await agent.openai.responses.create(
+        model="policy", input="Go.", instructions="Rules.", tools=[PATCH, AGENTS]
+    )
+    fetched = await agent.openai.responses.retrieve(made.id)
+    for field in ("id", "output", "usage", "status", "instructions", "created_at"):
+        assert getattr(fetched, field) == getattr(made, field)
+    with pytest.raises(openai.NotFoundError, match="isn't one of this session's"):
+        await (await rig.session()).openai.responses.retrieve(made.id)
+
+
+async def test_input_tokens_gives_the_length_of_the_very_prompt(agent):
+    request = {"model": "policy", "input": "Go.", "tools": TOOLS}
+    counted = await agent.openai.responses.input_tokens.count(**request)
+    assert counted.input_tokens == (await agent.openai.responses.create(**request)).usage.input_tokens
+    assert len((await agent.trajectory())["turns"]) == 1
+
+
+async def test_a_response_has_the_fields_of_open_responses_and_states_the_sampling_that_was_used(rig):
+    agent = await rig.session(sampling={"temperature": 0.5})
+    sent = {"input": "Go.", "tools": [{"type": "function", "name": "f"}], "temperature": 2, "metadata": {"a": "b"}}
+    response = (await agent.post("/responses", **sent)).json()
+    required = """background completed_at frequency_penalty max_tool_calls presence_penalty prompt_cache_key reasoning
+        safety_identifier service_tier store text top_logprobs top_p truncation"""
+    assert set(required.split()) <= response.keys()
+    assert (response["temperature"], response["metadata"]) == (0.5, {"a": "b"})
+    assert response["tools"] == [
+        {"type": "function", "name": "f", "description": None, "parameters": None, "strict": False}
+    ]
+
+
 async def test_what_codex_sends_by_default_is_served(rig, agent):
     items = [
         {"type": "additional_tools", "role": "developer", "tools": TOOLS},
@@ -74,7 +125,8 @@ async def test_what_codex_sends_by_default_is_served(rig, agent):
     ("body", "cause"),
     [
         ({"input": [{"role": "user", "content": [{"type": "input_image"}]}]}, "'input_image' isn't supported"),
-        ({"input": [{"type": "item_reference", "id": "x"}]}, "'item_reference' isn't supported"),
+        ({"input": [{"type": "item_reference", "id": "x"}]}, "The item 'x' isn't one of this session's"),
+        ({"input": [{"type": "web_search_call", "id": "x"}]}, "'web_search_call' isn't supported"),
         ({"input": "Hi.", "previous_response_id": "resp_unknown"}, "isn't one of this session's"),
         ({"input": "Hi.", "background": True}, "`background` isn't supported"),
         ({"input": "Hi.", "tools": [{"type": "function", "function": {"name": "f"}}]}, "needs a `name`"),

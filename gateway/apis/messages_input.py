@@ -1,0 +1,231 @@
+"""Translates a request to Anthropic's Messages API."""
+
+from collections.abc import Iterator, Sequence
+from typing import Annotated, Literal
+
+import msgspec
+from msgspec import Meta, Struct
+
+from gateway import limits
+from gateway.apis import wire
+from gateway.apis.reader import DecodedBody
+from gateway.apis.vendor_tools import Display, anthropic_tool
+from gateway.apis.wire import Json
+from gateway.errors import InvalidRequest
+from gateway.request import Request, ToolChoice
+from recorder.messages import Call, Message, Tool, ToolForm
+
+_BILLING_LINE = "x-anthropic-billing-header:"  # Claude Code sends it as a system block. It isn't meant for a model.
+_FUNCTION_TYPES = (None, "custom")  # A tool of any other type is one of Anthropic's own, and comes with no schema.
+_TOOL_CHOICES: dict[str, ToolChoice] = {"auto": "auto", "none": "none", "any": "required", "tool": "required"}
+
+
+class _Source(Struct):
+    type: str = ""
+    data: str = ""
+    content: "str | list[_Block] | None" = None
+
+
+class _ToolReference(Struct):
+    name: str = ""
+
+
+class _Block(Struct):
+    type: str
+    text: str = ""
+    thinking: str = ""
+    id: str = ""
+    name: str = ""
+    input: msgspec.Raw = msgspec.Raw(b"{}")
+    tool_use_id: str = ""
+    tool_name: str = ""
+    tool: _ToolReference | None = None
+    content: "str | list[_Block] | _Block | None" = None
+    source: str | _Source | None = None
+    title: str | None = None
+    context: str | None = None
+
+
+class _Message(Struct):
+    role: Literal["system", "user", "assistant"]
+    content: str | list[_Block]
+
+
+class _Tool(Struct):
+    name: str = ""
+    type: str | None = None
+    description: str | None = None
+    input_schema: Json | None = None
+    defer_loading: bool | None = None
+    display_width_px: int = 0
+    display_height_px: int = 0
+
+
+class _ToolChoice(Struct):
+    type: Literal["auto", "any", "tool", "none"] = "auto"
+    name: str | None = None
+
+
+class _Format(Struct):
+    schema: Json
+
+
+class _OutputConfig(Struct):
+    format: _Format | None = None
+
+
+class Body(Struct):
+    """The fields of a request that the gateway uses."""
+
+    messages: list[_Message]
+    model: str | None = None
+    system: str | list[_Block] | None = None
+    tools: list[_Tool] | None = None
+    tool_choice: _ToolChoice | None = None
+    output_config: _OutputConfig | None = None
+    output_format: _Format | None = None
+    stream: bool | None = None
+    max_tokens: wire.Count | None = None
+    stop_sequences: wire.StopStrings | None = None
+    temperature: wire.Probability | None = None
+    top_p: wire.Probability | None = None
+    top_k: Annotated[int, Meta(ge=0)] | None = None
+
+
+class _DeferredTools:
+    """Shows the model a deferred tool where the messages refer to it."""
+
+    def __init__(self, sent: Body) -> None:
+        self._tools = {tool.name: tool for tool in sent.tools or () if tool.defer_loading}
+        self._texts: dict[str, str] = {}
+        self._characters = 0
+
+    def found(self, name: str) -> str:
+        if name not in self._texts:
+            tool = _function(self._tools[name]) if name in self._tools else None
+            self._texts[name] = wire.found_tool(tool) if tool else f"Found the tool {name}."
+        self._characters += len(self._texts[name])
+        limits.check_count(self._characters, limits.BODY_BYTES, "characters of tools that are referred to")
+        return self._texts[name]
+
+
+def translate(decoded: DecodedBody[Body]) -> Request:
+    """Make the neutral request."""
+    sent = decoded.sent
+    # A search that only Anthropic could run would leave the model no way to find a deferred tool.
+    has_hosted_search = any((tool.type or "").startswith("tool_search_tool") for tool in sent.tools or ())
+    shown = []
+    deferred = []
+    forms = {}
+    hosted = []
+    for tool in sent.tools or ():
+        function = _function(tool)
+        if function is None:
+            hosted.append(tool.name or str(tool.type))
+        elif tool.defer_loading and not has_hosted_search:
+            deferred.append(function)
+        else:
+            shown.append(function)
+        if function and tool.type not in _FUNCTION_TYPES:
+            forms[tool.name] = ToolForm(str(tool.type))
+
+    choice = sent.tool_choice or _ToolChoice()
+    output_format = sent.output_format or (sent.output_config and sent.output_config.format)
+    return Request(
+        messages=decoded.messages,
+        instructions=_system(sent),
+        tools=tuple(shown),
+        deferred_tools=tuple(deferred),
+        tool_forms=forms,
+        sampling=wire.without_none(
+            max_tokens=sent.max_tokens,
+            stop=wire.stop_strings(sent.stop_sequences),
+            temperature=sent.temperature,
+            top_p=sent.top_p,
+            top_k=-1 if sent.top_k == 0 else sent.top_k,
+        ),
+        tool_choice=_TOOL_CHOICES[choice.type],
+        chosen_tools=(choice.name,) if choice.type == "tool" and choice.name else None,
+        schema=output_format.schema if output_format else None,
+        prefilled=bool(sent.messages) and sent.messages[-1].role == "assistant",
+        stream=bool(sent.stream),
+        fields_passed_over=decoded.unused,
+        tools_passed_over=tuple(hosted),
+    )
+
+
+def _function(tool: _Tool) -> Tool | None:
+    """The tool as the model sees it, or None if the model can't be offered it."""
+    if tool.type not in _FUNCTION_TYPES:
+        display = Display(tool.display_width_px, tool.display_height_px)
+        return anthropic_tool(str(tool.type), tool.name, display) if tool.name else None
+    if not tool.name:
+        raise InvalidRequest("A tool needs a `name`.")
+    return Tool(tool.name, tool.description, tool.input_schema)
+
+
+def _system(sent: Body) -> str:
+    if not isinstance(sent.system, list):
+        return sent.system or ""
+    blocks = [block for block in sent.system if not block.text.startswith(_BILLING_LINE)]
+    return _text(blocks, _DeferredTools(sent))
+
+
+def to_messages(items: list[_Message], earlier: Sequence[Message], sent: Body) -> tuple[Message, ...]:
+    """Translate messages, and return them added to the `earlier` ones."""
+    tools = _DeferredTools(sent)
+    messages = list(earlier)
+    for item in items:
+        blocks = [_Block("text", item.content)] if isinstance(item.content, str) else item.content
+        if item.role == "assistant":
+            messages.append(_reply(blocks, tools))
+        else:
+            messages += _results_and_text(item.role, blocks, tools)
+    return tuple(messages)
+
+
+def _reply(blocks: list[_Block], tools: _DeferredTools) -> Message:
+    uses = [block for block in blocks if block.type == "tool_use"]
+    calls = tuple(Call(use.id, use.name, bytes(use.input).decode()) for use in uses)
+    others = [block for block in blocks if block.type not in ("tool_use", "thinking", "redacted_thinking")]
+    reasoning = wire.join_parts(block.thinking for block in blocks)
+    return Message("assistant", _text(others, tools), reasoning, calls)
+
+
+def _results_and_text(
+    role: Literal["system", "user"], blocks: list[_Block], tools: _DeferredTools
+) -> Iterator[Message]:
+    """Each tool result becomes a message of its own. Whatever else the message holds follows them."""
+    results = [block for block in blocks if block.type == "tool_result"]
+    others = [block for block in blocks if block.type != "tool_result"]
+    if not all(result.tool_use_id for result in results):
+        raise InvalidRequest("A tool_result needs the tool_use_id of the call that it answers.")
+    for result in results:
+        yield Message("tool", _text(result.content, tools), call_id=result.tool_use_id)
+    if others or not results:
+        yield Message(role, _text(others, tools))
+
+
+def _text(content: str | list[_Block] | _Block | None, tools: _DeferredTools) -> str:
+    if isinstance(content, _Block):
+        content = [content]
+    if not isinstance(content, list):
+        return content or ""
+    return wire.join_parts(_block_text(block, tools) for block in content)
+
+
+def _block_text(block: _Block, tools: _DeferredTools) -> str:
+    match block:
+        case _Block(type="text"):
+            return block.text
+        case _Block(type="tool_reference"):
+            return tools.found(block.tool_name)
+        case _Block(type="tool_addition", tool=_ToolReference(name=name)) if name:
+            return tools.found(name)
+        case _Block(type="tool_removal", tool=_ToolReference(name=name)) if name:
+            return f"The tool {name} can no longer be called."
+        case _Block(type="search_result", source=str(address)):
+            return wire.join_parts([block.title or "", address, _text(block.content, tools)])
+        case _Block(type="document", source=_Source(type="text" | "content") as source):
+            return wire.join_parts([block.title or "", block.context or "", source.data, _text(source.content, tools)])
+    raise wire.unsupported_content(block.type)

@@ -1,0 +1,152 @@
+"""Translates the input items of OpenAI's Responses API into messages."""
+
+from collections.abc import Sequence
+from typing import Literal
+
+import msgspec
+from msgspec import Struct
+from msgspec.structs import replace
+
+from gateway import limits
+from gateway.apis import custom_tools, wire
+from gateway.apis.references import ItemIndex
+from gateway.apis.responses_calls import ShellResult, call_id_of
+from gateway.apis.responses_tools import Offer, SentTool, full_name
+from gateway.errors import InvalidRequest
+from recorder.messages import Call, Message
+from recorder.tree import Tree
+
+_NOT_FOR_THE_MODEL = ("additional_tools", "reasoning_deadline")
+_NO_OBJECT = msgspec.Raw(b"{}")
+
+
+class Item(Struct):
+    """An item of any type, as the harness sent it."""
+
+    type: str | None = None
+    id: str | None = None
+    role: Literal["system", "developer", "user", "assistant"] | None = None
+    content: str | list[wire.Part] | None = None
+    call_id: str | None = None
+    name: str | None = None
+    namespace: str | None = None
+    status: str | None = None
+    arguments: str | wire.Json = ""
+    input: str = ""
+    action: msgspec.Raw = _NO_OBJECT
+    operation: msgspec.Raw = _NO_OBJECT
+    output: "str | list[_OutputPart] | None" = None
+    tools: tuple[SentTool, ...] = ()
+    current_time: str = ""
+
+
+class _OutputPart(wire.Part):
+    """A part of a tool's output. Those of a `shell` call have no type, and hold one command's result each."""
+
+    stdout: str = ""
+    stderr: str = ""
+    outcome: wire.Json | None = None
+
+
+def to_messages(
+    items: str | list[Item] | None, earlier: Sequence[Message], _: object, tree: Tree
+) -> tuple[Message, ...]:
+    """Translate input items, and return them added to the `earlier` messages.
+
+    A harness replays one reply as several items in a row: its reasoning, its text and each call. They are joined again.
+    An item may also be a reference to one that a turn in `tree` gave.
+    """
+    if isinstance(items, str):
+        items = [Item(role="user", content=items)]
+    messages = list(earlier)
+    index = ItemIndex(tree)
+    referred_to = set()
+    for item in items or ():
+        if item.type in _NOT_FOR_THE_MODEL:
+            continue
+        if item.id and not item.role and item.type in ("item_reference", None):
+            if item.id in referred_to:  # A few bytes could otherwise stand for a long reply any number of times.
+                continue
+            referred_to.add(item.id)
+            part = index.part(item.id)
+        else:
+            part = _message(item)
+        last = messages[-1] if messages else None
+        if last and last.role == part.role == "assistant" and _can_follow(last, part):
+            reasoning = part.reasoning or last.reasoning  # Of two in a row, the first is from a stream that was cut.
+            messages[-1] = replace(last, reasoning=reasoning, text=last.text + part.text, calls=last.calls + part.calls)
+        else:
+            messages.append(part)
+    return tuple(messages)
+
+
+def _can_follow(reply: Message, part: Message) -> bool:
+    """Whether `part` belongs to `reply`. Reasoning after text or calls begins a new reply, as does a second text."""
+    if part.reasoning and (reply.text or reply.calls):
+        return False
+    return not (part.text and reply.text)
+
+
+def _message(item: Item) -> Message:
+    match item:
+        case Item(type="message" | None, role="user" | "assistant" as role):
+            return Message(role, wire.text_of(item.content))
+        case Item(type="message" | None, role="system" | "developer"):
+            return Message("system", wire.text_of(item.content))
+        case Item(type="reasoning"):
+            return Message("assistant", reasoning=wire.text_of(item.content))
+        case Item(type="current_time_reminder"):
+            return Message("system", f"The time is {item.current_time}.")
+    if call := _call(item):
+        return Message("assistant", calls=(call,))
+    call_id = item.call_id
+    if item.type == "local_shell_call_output" and not call_id:
+        call_id = call_id_of(item.id or "")
+    output = _output(item)
+    if call_id and output is not None:
+        return Message("tool", output, call_id=call_id)
+    raise InvalidRequest(
+        f"An input item of type {item.type or 'message'!r} isn't supported, or lacks its role, name or call_id. "
+        "Send messages, reasoning, and the calls and outputs of tools that the harness runs."
+    )
+
+
+def _call(item: Item) -> Call | None:
+    match item:
+        case Item(type="function_call", call_id=str(call_id), name=str(name)):
+            return Call(call_id, full_name(item.namespace, name), wire.arguments_text(item.arguments))
+        case Item(type="custom_tool_call", call_id=str(call_id), name=str(name)):
+            return Call(call_id, full_name(item.namespace, name), custom_tools.arguments_of(item.input))
+        case Item(type="shell_call" | "local_shell_call" as kind, call_id=str(call_id)):
+            return Call(call_id, kind.removesuffix("_call"), bytes(item.action).decode())
+        case Item(type="apply_patch_call", call_id=str(call_id)):
+            return Call(call_id, "apply_patch", bytes(item.operation).decode())
+        case Item(type="tool_search_call", call_id=str(call_id)):
+            return Call(call_id, "tool_search", wire.arguments_text(item.arguments))
+    return None
+
+
+def _output(item: Item) -> str | None:
+    """The text of a tool's result, or None if the item is no result."""
+    match item.type:
+        case "shell_call_output" if isinstance(item.output, list):
+            return _shell_output(item.output)
+        case "function_call_output" | "custom_tool_call_output" | "local_shell_call_output" | "shell_call_output":
+            return wire.text_of(item.output)
+        case "apply_patch_call_output":
+            verdict = "The patch failed." if item.status == "failed" else "The patch was applied."
+            return wire.join_parts([verdict, wire.text_of(item.output)])
+        case "tool_search_output":
+            limits.check_shape(msgspec.json.encode(item.tools))
+            found = Offer()
+            found.add(item.tools, defers=True)
+            return wire.join_parts(map(wire.found_tool, found.deferred.values())) or "No tool was found."
+    return None
+
+
+def _shell_output(parts: list[_OutputPart]) -> str:
+    try:
+        results = msgspec.convert(parts, list[ShellResult], from_attributes=True)
+    except msgspec.ValidationError as error:
+        raise InvalidRequest(f"Invalid shell_call_output: {error}.") from None
+    return wire.join_parts(result.as_text() for result in results)

@@ -1,0 +1,88 @@
+"""Translates the tools of a request to the Responses API into plain functions."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+
+from msgspec import Struct
+
+from gateway.apis import custom_tools
+from gateway.apis.vendor_tools import OPENAI_TOOLS
+from gateway.apis.wire import Json
+from gateway.errors import InvalidRequest
+from recorder.messages import Tool, ToolForm
+
+
+class _Grammar(Struct):
+    syntax: str = ""
+    definition: str = ""
+
+
+class _Environment(Struct):
+    type: str = "local"
+
+
+class SentTool(Struct):
+    """A tool of any type, as the harness sent it."""
+
+    type: str = "function"
+    name: str = ""
+    description: str | None = None
+    parameters: Json | None = None
+    format: _Grammar | None = None
+    tools: "list[SentTool]" = []
+    defer_loading: bool | None = None
+    execution: str | None = None
+    environment: _Environment | str | None = None
+
+    @property
+    def is_hosted(self) -> bool:
+        """Whether only OpenAI could run it."""
+        if self.type == "tool_search":
+            return self.execution != "client"
+        if self.type == "shell" and isinstance(self.environment, _Environment):
+            return self.environment.type != "local"
+        return self.type not in ("function", "custom", "namespace", *OPENAI_TOOLS)
+
+
+@dataclass(slots=True)
+class Offer:
+    """A request's tools as functions, under the names that the model sees."""
+
+    shown: dict[str, Tool] = field(default_factory=dict)
+    deferred: dict[str, Tool] = field(default_factory=dict)
+    forms: dict[str, ToolForm] = field(default_factory=dict)
+    hosted: list[str] = field(default_factory=list)
+    """The types of the tools that aren't offered."""
+
+    def add(self, tools: Iterable[SentTool], *, defers: bool | None, namespace: str = "") -> None:
+        """Add tools, and those of their namespaces. With None for `defers`, each says whether it is deferred."""
+        for tool in tools:
+            if tool.is_hosted:
+                self.hosted.append(tool.type)
+            elif tool.type in OPENAI_TOOLS:
+                own = OPENAI_TOOLS[tool.type]
+                function = Tool(own.name, tool.description or own.description, tool.parameters or own.parameters)
+                self.shown[own.name] = function
+                self.forms[own.name] = ToolForm(tool.type)
+            elif not tool.name:
+                raise InvalidRequest(f"A {tool.type} tool needs a `name` beside its `type`.")
+            elif tool.type == "namespace":
+                self.add(tool.tools, defers=defers, namespace=tool.name)
+            else:
+                self._add_function(tool, namespace, bool(tool.defer_loading) if defers is None else defers)
+
+    def _add_function(self, tool: SentTool, namespace: str, is_deferred: bool) -> None:
+        parameters = tool.parameters
+        if tool.type == "custom":
+            grammar = tool.format or _Grammar()
+            parameters = custom_tools.parameters(grammar.syntax, grammar.definition)
+        name = full_name(namespace, tool.name)
+        functions = self.deferred if is_deferred else self.shown
+        functions[name] = Tool(name, tool.description, parameters)
+        if namespace or tool.type == "custom":
+            self.forms[name] = ToolForm(tool.type, namespace)
+
+
+def full_name(namespace: str | None, name: str) -> str:
+    """Get the name under which the model sees a tool."""
+    return f"{namespace}__{name}" if namespace else name
