@@ -74,6 +74,9 @@ class GatewaySettings:
         bool, Flag("Take a shard that another host left open. Be sure that its gateway there has ended.")
     ] = False
     fsync: Annotated[bool, Flag("Make each turn survive power loss too, before its reply.")] = False
+    archive: Annotated[
+        str | None, Flag("Copy finished sessions, as Parquet, to this folder or URI, such as s3://bucket/run.")
+    ] = field(default=None, repr=False)
 
     host: Annotated[str, Flag("Beyond loopback, --admin-key is needed.")] = "127.0.0.1"
     port: Annotated[int, Flag("0 takes a free one.", least=0, most=65535)] = 8400
@@ -237,6 +240,8 @@ class Setting:
             return value.split()
         if self.is_repeatable and value is None:
             return ()
+        if self.type == str | None and isinstance(value, os.PathLike):
+            return os.fspath(value)
         return value
 
 

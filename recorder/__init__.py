@@ -1,7 +1,7 @@
 """What was recorded: turns, the streams derived from them, and the store that keeps them."""
 
 from recorder.errors import StoreError, TokentapeError
-from recorder.store.reader import read_trajectories
+from recorder.sources import read_trajectories
 from recorder.terms import Outcome
 from recorder.trajectory import Stream, Trajectory
 

@@ -3,6 +3,7 @@
 import asyncio
 import os
 from dataclasses import replace
+from pathlib import Path
 from typing import Any
 
 import ray
@@ -17,6 +18,7 @@ from gateway.server.app import running_gateway
 from gateway.server.listening import bind
 from gateway.settings import GatewaySettings, is_loopback
 from recorder.errors import TokentapeError
+from recorder.uris import is_uri
 
 
 class _Actor:
@@ -45,6 +47,8 @@ class RaySupervisor:
 
     def __init__(self, settings: GatewaySettings) -> None:
         self._settings = replace(settings, store=settings.store.absolute())
+        if settings.archive and not is_uri(settings.archive):
+            self._settings = replace(self._settings, archive=str(Path(settings.archive).absolute()))
         self._actors: list[Any] = []
 
     async def start(self) -> None:

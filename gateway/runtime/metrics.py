@@ -37,6 +37,13 @@ class Metrics:
         forks = [f"fork_{origin}" for origin in Origin]
         self._events = {name: events.labels(name) for name in (*Event, *Reason, *forks)}
         self._finished = counter("finished_sessions", "Sessions finished.", "outcome", "reason")
+        self.archive_backlog = Gauge(
+            "tokentape_archive_backlog_sessions", "Sessions that are waiting to be shipped.", registry=registry
+        )
+        self.archive_backlog_age = Gauge(
+            "tokentape_archive_backlog_seconds", "How long the oldest of them has waited.", registry=registry
+        )
+        self.archive_failures = counter("archive_failures", "Tries to ship that failed.")
         self.engine_seconds = seconds(
             "engine", "A request's wait for engines, pauses and retries included.", _LONG_BUCKETS
         )

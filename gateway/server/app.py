@@ -122,6 +122,10 @@ async def running_gateway(
         sessions = SessionRegistry(store, policy, settings)
         for chore in (sessions.expire_idle_forever(), sessions.metrics.watch_the_loop()):
             stack.callback(asyncio.create_task(chore).cancel)
+        if settings.archive:
+            from gateway.server.shipper import shipping  # It brings pyarrow, which no other gateway needs.
+
+            await stack.enter_async_context(shipping(settings.archive, store, sessions.metrics))
         app = create_app(policy, sessions, settings, extend)
         await stack.enter_async_context(serving(app, listener, settings.drain_timeout))
         stack.callback(store.announce_stop)

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from recorder.errors import StoreError
-from recorder.store import claims, connections, roster, schema
+from recorder.store import backlog, claims, connections, roster, schema
 from recorder.store.elsewhere import fits_elsewhere, moved_elsewhere
 from recorder.store.locks import writers_kept_out
 from recorder.store.migration import migrate
@@ -25,9 +25,13 @@ class Pruned:
 
     sessions: int
     bytes_freed: int
+    kept_unshipped: int
+    """How many sessions were old enough, and were kept because the archive lacks some of their group."""
 
 
-def prune(store: Path, finished_before: float, dry_run: bool = False, take_over: bool = False) -> Pruned:
+def prune(
+    store: Path, finished_before: float, dry_run: bool = False, take_over: bool = False, unshipped: bool = False
+) -> Pruned:
     """Remove each group whose members were all finished before a given time. It works on a full disk too.
 
     A group is removed whole or not at all, since a part of it would have another baseline.
@@ -37,22 +41,29 @@ def prune(store: Path, finished_before: float, dry_run: bool = False, take_over:
         finished_before: The time, in seconds since the epoch.
         dry_run: Count the sessions, and remove nothing.
         take_over: Prune also the shards that another host left open. Whatever ran there has to have ended.
+        unshipped: Remove also the groups that are waiting to be shipped to an archive.
     """
     old_groups = []
+    kept_unshipped = 0
     with open_store(store) as opened:
         paths = [shard.path for shard in opened.shards]
         for members in opened.groups():
-            if all(_was_finished_before(member, finished_before) for member in members):
+            if not all(_was_finished_before(member, finished_before) for member in members):
+                continue
+            if not unshipped and any(backlog.has_session(each.shard.select, each.record.id) for each in members):
+                kept_unshipped += len(members)
+            else:
                 old_groups.append([(member.shard.path, member.record.id) for member in members])
     sessions = sum(map(len, old_groups))
     if dry_run:
-        return Pruned(sessions, bytes_freed=0)
+        return Pruned(sessions, bytes_freed=0, kept_unshipped=kept_unshipped)
     with schema.explained("prune", store), ExitStack() as stack:
         for path in paths:
             stack.callback(claims.claim(path, "pruner", take_over).unlink, missing_ok=True)
-        shards = {path: stack.enter_context(closing(_Shard(path))) for path in paths}
+        shards = {path: stack.enter_context(closing(_Shard(path, unshipped))) for path in paths}
         _remove_with_little_room(store, shards, old_groups)
-        return Pruned(sessions, sum(shard.bytes_freed for shard in shards.values()))
+        spared = sum(len(shard.spared) for shard in shards.values())
+        return Pruned(sessions - spared, sum(shard.bytes_freed for shard in shards.values()), kept_unshipped + spared)
 
 
 def _was_finished_before(session: StoredSession, time: float) -> bool:
@@ -63,9 +74,12 @@ def _was_finished_before(session: StoredSession, time: float) -> bool:
 class _Shard:
     """A shard that is being pruned. Each step is short and takes its turn, so that a gateway can write in between."""
 
-    def __init__(self, path: Path) -> None:
+    def __init__(self, path: Path, removes_unshipped: bool) -> None:
         self.path = path
         self.bytes_freed = 0
+        self.spared: set[str] = set()
+        """The sessions that stay after all, since their group changed during the prune and has to be shipped again."""
+        self._removes_unshipped = removes_unshipped
         self._reserve = Reserve(path)
         self._db: sqlite3.Connection
 
@@ -82,7 +96,11 @@ class _Shard:
 
     def delete(self, session_ids: list[str]) -> None:
         with self._reserve.turn(), self._db:
-            self._db.executemany("DELETE FROM sessions WHERE id = ?", [(each,) for each in session_ids])
+            select = backlog.select_on(self._db)
+            if not self._removes_unshipped and any(backlog.has_session(select, each) for each in session_ids):
+                self.spared.update(session_ids)
+            else:
+                backlog.delete_unnoted(self._db, session_ids)
 
     def give_back_space(self) -> None:
         """Shrink the file by its free pages, in steps that are as large as the room allows."""

@@ -3,7 +3,6 @@
 import dataclasses
 import heapq
 import itertools
-import os
 import sqlite3
 import time
 from collections.abc import Callable, Iterable, Iterator
@@ -268,21 +267,3 @@ def _stored_by_group(shard: Snapshot) -> Iterator[StoredSession]:
 def _group_order(record: SessionRecord) -> tuple[bool, str]:
     """Sort as SQLite does, with the sessions that have no group first."""
     return record.group is not None, record.group or ""
-
-
-def read_trajectories(store: str | os.PathLike[str]) -> Iterator[Trajectory]:
-    """Read every session in a store, open or finished. Gateways may be writing to it meanwhile.
-
-    Args:
-        store: The folder that the gateway recorded into.
-
-    Yields:
-        One trajectory at a time, so that a large store needn't fit in memory. A group's members come together.
-
-    Raises:
-        StoreError: The folder holds no store, or one that is damaged or in a newer format.
-    """
-    with open_store(Path(store)) as opened:
-        for members in opened.groups():
-            for member in members:
-                yield member.trajectory()

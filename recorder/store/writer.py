@@ -164,6 +164,10 @@ class ShardWriter:
         """Remove a session and all its turns."""
         return self._write(_statement("DELETE FROM sessions WHERE id = ?", session_id))
 
+    def transact(self, write: _Write) -> asyncio.Future[None]:
+        """Run one of this package's functions that write, such as `groups.close`, in a transaction."""
+        return self._write(write)
+
     async def read(self, query: Callable[[Snapshot], T]) -> T:
         """Run `query` on a snapshot that holds every write called so far. It doesn't hold up later writes."""
 

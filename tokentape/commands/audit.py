@@ -1,6 +1,5 @@
 """`tokentape audit`."""
 
-from pathlib import Path
 from typing import Annotated
 
 from typer import Argument, Exit, Option
@@ -9,7 +8,7 @@ from tokentape.terminal import progress_bar
 
 
 def audit(
-    store: Annotated[Path, Argument(help="The folder that the gateway recorded into.")],
+    store: Annotated[str, Argument(help="The folder that the gateway recorded into, or its archive's path or URI.")],
     model: Annotated[str, Option(help="The weights that were sampled: a Hugging Face name or a folder.")],
     version: Annotated[
         str | None, Option(help="Score only the tokens of this version, whose weights these are.")

@@ -10,7 +10,7 @@ from tokentape.terminal import progress_bar
 
 
 def export(
-    store: Annotated[Path, Argument(help="The folder that the gateway recorded into.")],
+    store: Annotated[str, Argument(help="The folder that the gateway recorded into, or its archive's path or URI.")],
     output: Annotated[str, Option("--output", "-o", help="A .parquet or .jsonl file, or a URI such as s3://...")],
     format: Annotated[str, Option(help="streams, tinker, sft or atif. The last three are JSON Lines.")] = "streams",
     rewards: Annotated[
@@ -30,8 +30,8 @@ def export(
 ) -> None:
     """Write a training row for each stream, with its group's GRPO advantage."""
     import trainer_bridge
+    from recorder.uris import shown
     from tokentape.summaries import show_export
-    from trainer_bridge.exports.destination import shown
 
     only = trainer_bridge.Filter(
         groups=group or (),

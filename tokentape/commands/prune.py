@@ -19,16 +19,22 @@ def prune(
     take_over: Annotated[
         bool, Option("--take-over", help="Prune also what another host left open. Be sure that it has ended there.")
     ] = False,
+    unshipped: Annotated[bool, Option("--unshipped", help="Remove also what the archive hasn't got yet.")] = False,
 ) -> None:
     """Remove the groups whose sessions were all finished long ago, and free their space. Gateways may be running."""
     from recorder.store.prune import prune
 
-    pruned = prune(store, time.time() - _seconds(older_than), dry_run, take_over)
+    pruned = prune(store, time.time() - _seconds(older_than), dry_run, take_over, unshipped)
     sessions = counted(pruned.sessions, "session")
     if dry_run:
         console.print(f"Would remove {sessions}.")
     else:
         console.print(f"Removed {sessions}, and freed {pruned.bytes_freed / 1e6:,.1f} MB.")
+    if pruned.kept_unshipped:
+        console.print(
+            f"Kept {counted(pruned.kept_unshipped, 'session')} of groups that aren't in the archive yet. "
+            "A gateway with --archive ships them, and --unshipped removes them anyway."
+        )
 
 
 def _seconds(age: str) -> float:

@@ -18,7 +18,7 @@ if TYPE_CHECKING:
 
 
 def report(
-    store: Annotated[Path, Argument(help="The folder that the gateway recorded into.")],
+    store: Annotated[str, Argument(help="The folder that the gateway recorded into, or its archive's path or URI.")],
     as_json: Annotated[bool, Option("--json", help="Print JSON, not tables.")] = False,
     current_version: Annotated[
         int | None, Option(help="Count lag from this version. By default: from the newest in each group.")

@@ -1,6 +1,5 @@
 """`tokentape view`."""
 
-from pathlib import Path
 from typing import Annotated
 
 from typer import Argument, Option
@@ -9,7 +8,7 @@ from tokentape.terminal import console
 
 
 def view(
-    store: Annotated[Path, Argument(help="The folder that the gateway recorded into.")],
+    store: Annotated[str, Argument(help="The folder that the gateway recorded into, or its archive's path or URI.")],
     host: Annotated[str, Option(help="Beyond loopback, --admin-key is needed.")] = "127.0.0.1",
     port: Annotated[int, Option(min=0, max=65535, help="0 takes a free one.")] = 8399,
     admin_key: Annotated[str | None, Option(envvar="TOKENTAPE_ADMIN_KEY", help="The key to sign in with.")] = None,

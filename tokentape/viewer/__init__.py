@@ -12,7 +12,7 @@ from fastapi.staticfiles import StaticFiles
 from gateway.server.app import control_app
 from gateway.server.listening import address, bind, serving
 from gateway.settings import require_key_beyond_loopback
-from recorder.store.reader import open_store
+from recorder.sources import Source, StoreFolder, source_at
 from tokentape.viewer.routes import page_routes
 from tokentape.viewer.sign_in import PageGuard
 
@@ -21,20 +21,25 @@ _DRAIN_SECONDS = 1
 
 def mount_viewer(app: FastAPI, store: Path, admin_key: str | None) -> None:
     """Add the pages for a store to an app. With an `admin_key`, a visitor has to sign in with it."""
+    _mount(app, StoreFolder(store), admin_key)
+
+
+def _mount(app: FastAPI, source: Source, admin_key: str | None) -> None:
     guard = PageGuard(admin_key)
     app.mount("/ui/static", StaticFiles(packages=[(__name__, "static")]))
     app.add_api_route("/ui/sign-in", guard.sign_in, methods=["POST"], include_in_schema=False)
     app.add_api_route("/", lambda: RedirectResponse("/ui"), include_in_schema=False)
-    app.include_router(page_routes(store, guard))
+    app.include_router(page_routes(source, guard))
 
 
 @contextlib.asynccontextmanager
-async def running_viewer(store: Path, host: str, port: int, admin_key: str | None) -> AsyncIterator[str]:
-    """Serve the pages for a store without a gateway, and give their address."""
+async def running_viewer(store: str | Path, host: str, port: int, admin_key: str | None) -> AsyncIterator[str]:
+    """Serve the pages for a store or an archive without a gateway, and give their address."""
     require_key_beyond_loopback(host, admin_key)
-    with open_store(store):  # A folder that holds no store is refused now, not at the first page.
-        pass
-    app = control_app(admin_key, [], partial(mount_viewer, store=store, admin_key=admin_key))
-    with bind(host, port) as listener:
-        async with serving(app, listener, _DRAIN_SECONDS):
-            yield address(listener, host)
+    with source_at(store) as source:
+        with source.open():  # A place that holds no store is refused now, not at the first page.
+            pass
+        app = control_app(admin_key, [], partial(_mount, source=source, admin_key=admin_key))
+        with bind(host, port) as listener:
+            async with serving(app, listener, _DRAIN_SECONDS):
+                yield address(listener, host)

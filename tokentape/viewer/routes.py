@@ -2,15 +2,15 @@
 
 import math
 from collections.abc import Callable
-from pathlib import Path
 from typing import Annotated, Any
 
 from fastapi import APIRouter, Depends, Query, Request, Response
 
 from gateway.errors import NotFound
 from recorder.errors import TokentapeError
+from recorder.sources import Source
 from recorder.store.queries import Search
-from recorder.store.reader import Store, open_store
+from recorder.store.reader import Store
 from tokentape.viewer import groups, overview, session
 from tokentape.viewer.rendering import page
 from tokentape.viewer.sign_in import PageGuard
@@ -19,16 +19,16 @@ from tokentape.viewer.tokens import Vocabularies
 Position = Annotated[int, Query(ge=0)]
 
 
-def page_routes(folder: Path, guard: PageGuard) -> APIRouter:
-    """The routes under `/ui`, which show the store in `folder` to visitors whom `guard` lets in."""
+def page_routes(source: Source, guard: PageGuard) -> APIRouter:
+    """The routes under `/ui`, which show a store or an archive to visitors whom `guard` lets in."""
     router = APIRouter(prefix="/ui", include_in_schema=False)
-    vocabularies = Vocabularies(folder)
+    vocabularies = Vocabularies(source)
 
     def show(http: Request, name: str, facts: Callable[[Store], dict[str, Any]]) -> Response:
         if refusal := guard.turn_away(http):
             return refusal
         try:
-            with open_store(folder) as store:
+            with source.open() as store:
                 return page(name, **facts(store))
         except NotFound as error:
             return page("error", 404, message=str(error))

@@ -2,7 +2,6 @@
 
 import bisect
 from collections.abc import Iterator
-from pathlib import Path
 from typing import NamedTuple
 
 from tokenizers.decoders import DecodeStream
@@ -10,7 +9,7 @@ from tokenizers.decoders import DecodeStream
 from gateway.templates.files import load_model_files
 from gateway.templates.model import ChatModel
 from gateway.templates.vocabulary import Vocabulary
-from recorder.store.schema import model_folder
+from recorder.sources import Source
 from recorder.trajectory import Stream
 
 _SURPRISES = (0.1, 0.7, 2.3, 4.6)  # Minus the logs of 90%, 50%, 10% and 1%.
@@ -30,8 +29,8 @@ class Token(NamedTuple):
 class Vocabularies(dict[str, Vocabulary]):
     """The vocabularies of a store's sessions, by digest. Each is loaded from the store's copy on first use."""
 
-    def __init__(self, store: Path) -> None:
-        self._store = store
+    def __init__(self, source: Source) -> None:
+        self._source = source
 
     def adopt(self, served: ChatModel | None) -> None:
         """Use the vocabulary that a gateway has already loaded, since loading it again would hold up every thread."""
@@ -39,7 +38,7 @@ class Vocabularies(dict[str, Vocabulary]):
             self[served.digest] = served.vocabulary
 
     def __missing__(self, digest: str) -> Vocabulary:
-        return self.setdefault(digest, Vocabulary(load_model_files(str(model_folder(self._store, digest)))))
+        return self.setdefault(digest, Vocabulary(load_model_files(str(self._source.model_folder(digest)))))
 
 
 def tokens_of(stream: Stream, start: int, end: int, vocabulary: Vocabulary) -> Iterator[Token]:

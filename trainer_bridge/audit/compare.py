@@ -9,7 +9,6 @@ from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import replace
 from itertools import chain
-from pathlib import Path
 
 import numpy as np
 from numpy.typing import NDArray
@@ -19,9 +18,10 @@ from gateway.backends.embedded import require_local_extra
 from gateway.options import Sampling
 from gateway.templates.files import load_weight_facts
 from recorder.errors import TokentapeError
-from recorder.store.reader import open_store
+from recorder.sources import open_source
 from recorder.trajectory import PlacedTurn, Stream, Trajectory
 from recorder.turn import Logprobs
+from recorder.uris import shown
 from trainer_bridge.audit.engine_scorer import engine_scorer
 from trainer_bridge.audit.result import TOLERANCES, Audit, Worst
 from trainer_bridge.audit.scorer import Scorer
@@ -51,7 +51,7 @@ def audit(
     The call blocks, so from async code run it with `asyncio.to_thread`.
 
     Args:
-        store: The folder that the gateway recorded into.
+        store: The folder that the gateway recorded into, or the path or URI of its archive.
         model: The weights that were sampled, as a Hugging Face name or a folder.
         version: The version that these weights are, for a store in which they changed. Only its tokens are scored.
         engine: The address of an SGLang or vLLM to score on. Without it, the weights are loaded here, in float32.
@@ -69,14 +69,14 @@ def audit(
     models_dtype, vocabulary_size = load_weight_facts(model)
     assumed_dtype = dtype or models_dtype or "float32"
     label = None if version is None else str(version)
-    with open_store(Path(store)) as opened, _scorer(model, device, engine, engine_key, vocabulary_size) as scorer:
+    with open_source(store) as opened, _scorer(model, device, engine, engine_key, vocabulary_size) as scorer:
         comparison = _Comparison(scorer, label, assumed_dtype, on_scores)
         total = opened.count()
         for done, stored in enumerate(chain.from_iterable(opened.groups()), 1):
             comparison.add_session(stored.trajectory())
             if on_progress:
                 on_progress(done, total)
-    return comparison.result(os.fspath(store), tolerance)
+    return comparison.result(shown(store), tolerance)
 
 
 def _scorer(

@@ -1,6 +1,5 @@
 """Where an export goes: a path, or any URI that pyarrow has a file system for. It appears whole or not at all."""
 
-import re
 import tempfile
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager
@@ -12,16 +11,9 @@ from pyarrow import fs
 
 from recorder.errors import TokentapeError
 from recorder.files import atomic_write
+from recorder.uris import is_uri, shown
 
 _CHUNK_BYTES = 8 << 20
-
-
-def shown(output: str) -> str:
-    """Name a destination for a message, without the credentials and options that a URI may hold."""
-    if "://" not in output:
-        return output
-    without_options = output.partition("?")[0]
-    return re.sub(r"(?<=://).*@", "", without_options)
 
 
 def suffix(output: str) -> str:
@@ -41,7 +33,7 @@ def replacing(output: str) -> Iterator[BinaryIO]:
 
 
 def _staged(output: str) -> AbstractContextManager[BinaryIO]:
-    if "://" not in output:
+    if not is_uri(output):
         return atomic_write(Path(output))
     system, path = fs.FileSystem.from_uri(output)
     if system.type_name == "local":

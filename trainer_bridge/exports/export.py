@@ -10,14 +10,14 @@ from typing import Any, BinaryIO
 
 from recorder.encoding import encode_json
 from recorder.errors import DamagedStore, TokentapeError
-from recorder.store.reader import OnDamage, Store, StoredSession, open_store
+from recorder.sources import open_source
+from recorder.store.reader import OnDamage, Store, StoredSession
 from recorder.terms import Purpose
 from recorder.trajectory import Trajectory, build_trajectory
 from recorder.tree import Tree
-from trainer_bridge.exports import destination
+from recorder.uris import shown
 from trainer_bridge.exports.filter import Filter, exclusion_by, picks_group
 from trainer_bridge.exports.formats import FORMATS, RowMaker
-from trainer_bridge.exports.formats.parquet import write_parquet
 from trainer_bridge.exports.late_rewards import regrouped, rewarded
 from trainer_bridge.exports.rewards_file import LateReward, read_rewards
 from trainer_bridge.groups import Exclusion, Group, Member, grpo_groups, oldest_fresh_version
@@ -70,7 +70,7 @@ def export(
     """Write a row for each stream of each session that counts. The file appears whole, or not at all.
 
     Args:
-        store: The folder that the gateway recorded into. Gateways may go on writing to it meanwhile.
+        store: The folder that the gateway recorded into, or its archive. Gateways may go on writing meanwhile.
         output: A path or a URI that ends in `.jsonl` or, for the format `streams`, in `.parquet`.
         format: What a row is: `streams`, `tinker`, `sft` or `atif`.
         rewards: A CSV or JSON Lines file of rewards that were computed later. The store itself isn't changed.
@@ -82,6 +82,8 @@ def export(
         skip_damaged: Whether to pass over what can't be read, and count it in the summary, instead of raising.
         on_progress: Is called after each group with how many sessions are done, and how many there are.
     """
+    from trainer_bridge.exports import destination  # It brings pyarrow, and every gateway imports this package.
+
     output = os.fspath(output)
     write = _writer(output, format)
     oldest_fresh_version(current_version, max_lag)  # A mistake in them shows even if the store is empty.
@@ -99,7 +101,7 @@ def export(
         on_damage=count_damage if skip_damaged else None,
         summary=summary,
     )
-    with open_store(Path(store), exporter.on_damage) as opened, destination.replacing(output) as file:
+    with open_source(store, exporter.on_damage) as opened, destination.replacing(output) as file:
         write(exporter.rows(opened, on_progress), file)
     return summary
 
@@ -201,14 +203,15 @@ class _Exporter:
 
 
 def _writer(output: str, format: str) -> Callable[[Iterable[dict[str, Any]], BinaryIO], None]:
+    from trainer_bridge.exports import destination
+    from trainer_bridge.exports.formats.parquet import write_parquet
+
     if format not in FORMATS:
         raise TokentapeError(f"There is no format {format!r}. Choose from: {', '.join(FORMATS)}.")
     suffixes = (".parquet", ".jsonl") if format == "streams" else (".jsonl",)
     suffix = destination.suffix(output)
     if suffix not in suffixes:
-        raise TokentapeError(
-            f"Can't write {format} to {destination.shown(output)}. End its name in {' or '.join(suffixes)}."
-        )
+        raise TokentapeError(f"Can't write {format} to {shown(output)}. End its name in {' or '.join(suffixes)}.")
     return write_parquet if suffix == ".parquet" else _write_jsonl
 
 

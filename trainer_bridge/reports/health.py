@@ -4,10 +4,10 @@ import os
 from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
-from pathlib import Path
 
 from recorder.session import SessionRecord
-from recorder.store.reader import Store, open_store
+from recorder.sources import open_source
+from recorder.store.reader import Store
 from recorder.tally import Tally, tally_of
 from recorder.terms import Event, FinishReason, Outcome, Reason
 from recorder.trajectory import Trajectory
@@ -57,12 +57,12 @@ def report(
     """Sum up a run's rewards, outcomes, lengths and lag, by name. A mean or a share of nothing is left out.
 
     Args:
-        sessions: A store's folder, or trajectories, such as those of one step.
+        sessions: A store's folder, an archive's path or URI, or trajectories, such as those of one step.
         current_version: The version from which lag is counted. By default it is the newest in each session's group.
     """
     if not isinstance(sessions, str | os.PathLike):
         return figures_of(by_group(sessions), current_version)
-    with open_store(Path(sessions)) as store:
+    with open_source(sessions) as store:
         return figures_of(_records_by_group(store), current_version)
 
 

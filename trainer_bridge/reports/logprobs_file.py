@@ -9,8 +9,10 @@ import numpy as np
 import pyarrow.parquet as pq
 
 from recorder.errors import TokentapeError
-from recorder.store.reader import Store, open_store
+from recorder.sources import open_source
+from recorder.store.reader import Store
 from recorder.trajectory import Stream, Trajectory
+from recorder.uris import shown
 from trainer_bridge.reports.off_policy import Differences
 
 
@@ -20,14 +22,16 @@ class _Row(msgspec.Struct):
     trainer_logprobs: list[float | None]
 
 
-def differences_from(store: Path, path: Path) -> Differences:
+def differences_from(store: str, path: Path) -> Differences:
     """Compare the logprobs in the Parquet or JSON Lines file at `path` with those recorded in `store`."""
     differences = Differences()
-    with open_store(store) as opened:
+    with open_source(store) as opened:
         for number, row in enumerate(_rows(path), 1):
             found = _find_stream(opened, row)
             if not found:
-                raise TokentapeError(f"Row {number} of {path} is no stream of session {row.session_id!r} in {store}.")
+                raise TokentapeError(
+                    f"Row {number} of {path} is no stream of session {row.session_id!r} in {shown(store)}."
+                )
             session, stream = found
             logprobs = np.array(row.trainer_logprobs, np.float64)  # A None becomes NaN.
             differences.add(session, stream, logprobs)

@@ -1,0 +1,1 @@
+"""Copies of a store's sessions as Parquet files, on any file system. Importing a module here imports pyarrow."""

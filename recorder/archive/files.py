@@ -1,0 +1,97 @@
+"""An archive's files, wherever they lie. Each appears whole or not at all, and none is ever changed."""
+
+import shutil
+import uuid
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path, PurePosixPath
+from typing import BinaryIO
+
+import pyarrow as pa
+from pyarrow import fs
+
+from recorder.errors import StoreError
+from recorder.files import atomic_write
+from recorder.uris import is_uri, shown
+
+SESSIONS = "sessions"
+MODELS = "models"
+RECEIPTS = "receipts"
+
+_CHUNK_BYTES = 8 << 20
+_OBJECT_STORES = ("s3", "gcs")  # An object appears there only once its upload is complete.
+
+
+class BadLocation(StoreError):
+    """The location can't be that of an archive, so trying again won't help."""
+
+
+class ArchiveFiles:
+    """The files under one path or URI, by names such as `sessions/1.parquet`. Every failure is a StoreError."""
+
+    def __init__(self, location: str) -> None:
+        self._location = location
+        self.name = shown(location)
+        """The location as a message may show it."""
+        uri = location if is_uri(location) else Path(location).absolute().as_uri()
+        with self.explained("reach"):
+            try:
+                self._system, root = fs.FileSystem.from_uri(uri)
+            except (ValueError, NotImplementedError, ImportError) as error:
+                raise BadLocation(f"{self.name} can't be an archive: {self._cause(error)}.") from None
+        self._root = PurePosixPath(root)
+
+    def names_in(self, folder: str) -> list[str]:
+        """The names of the files in a folder, in order, without those that are still being written."""
+        with self.explained("read"):
+            found = self._system.get_file_info(fs.FileSelector(self._path(folder), allow_not_found=True))
+        finished = [each for each in found if each.is_file and not each.base_name.startswith(".")]
+        return sorted(f"{folder}/{each.base_name}" for each in finished)
+
+    def has(self, name: str) -> bool:
+        """Whether a file exists."""
+        with self.explained("reach"):
+            return bool(self._system.get_file_info(self._path(name)).is_file)
+
+    def open(self, name: str) -> pa.NativeFile:
+        """Open a file for reading at any position. Its errors are pyarrow's own."""
+        return self._system.open_input_file(self._path(name))
+
+    def read(self, name: str) -> bytes:
+        """Download a whole file."""
+        with self.explained("read"), self.open(name) as file:
+            return bytes(file.read())
+
+    def put(self, name: str, content: BinaryIO) -> None:
+        """Upload a file."""
+        path = self._path(name)
+        with self.explained("write to"):
+            if self._system.type_name == "local":
+                with atomic_write(Path(path)) as target:
+                    shutil.copyfileobj(content, target, _CHUNK_BYTES)
+            elif self._system.type_name in _OBJECT_STORES:
+                self._upload(path, content)
+            else:
+                folder = PurePosixPath(path).parent
+                unfinished = str(folder / f".{uuid.uuid4().hex}.partial")
+                self._system.create_dir(str(folder))
+                self._upload(unfinished, content)
+                self._system.move(unfinished, path)
+
+    @contextmanager
+    def explained(self, action: str) -> Iterator[None]:
+        """Turn a failure of the file system into the error "Can't <action> the archive", with no secret in it."""
+        try:
+            yield
+        except (OSError, pa.ArrowException) as error:
+            raise StoreError(f"Can't {action} the archive {self.name}: {self._cause(error)}.") from None
+
+    def _upload(self, path: str, content: BinaryIO) -> None:
+        with self._system.open_output_stream(path, compression=None) as target:
+            shutil.copyfileobj(content, target, _CHUNK_BYTES)
+
+    def _path(self, name: str) -> str:
+        return str(self._root / name)
+
+    def _cause(self, error: Exception) -> str:
+        return str(error).replace(self._location, self.name).strip().rstrip(".")

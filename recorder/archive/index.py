@@ -1,0 +1,97 @@
+"""An archive's sessions without their turns, rebuilt as shards on this machine, where the store's SQL can run."""
+
+import itertools
+import sqlite3
+from collections import defaultdict
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from recorder.archive import schema
+from recorder.archive.parts import Place
+from recorder.store import connections
+
+_PLACES = """
+    CREATE TABLE places (
+        session TEXT PRIMARY KEY REFERENCES sessions (id) ON DELETE CASCADE, file TEXT, row_group INTEGER, row INTEGER
+    )
+"""
+
+
+class _Origin(NamedTuple):
+    """A shard that was shipped. These sort as a store's shards do, on which the order of an export depends."""
+
+    name: str
+    shard_id: str
+
+
+@dataclass(frozen=True, slots=True)
+class _Newest:
+    revision: int
+    shard: Path | None
+    """The rebuilt shard that has the session, or None if it was deleted."""
+
+
+class Index:
+    """The newest revision of each session that it has been given. It is for one thread at a time.
+
+    An id can be used again once its session has been pruned, and the archive then has both sessions. So a shard that
+    was shipped is rebuilt as a list of shards, and a session goes into the first in which its id and number are free.
+    """
+
+    def __init__(self, folder: Path) -> None:
+        self.images: dict[str, Place] = {}
+        """A row that holds each image, by its digest. This only grows, so snapshots can share it."""
+        self._folder = folder
+        self._serial = itertools.count()
+        self._shards: dict[_Origin, list[Path]] = defaultdict(list)
+        self._newest: dict[tuple[str, str, float], _Newest] = {}
+        self._connections: dict[Path, sqlite3.Connection] = {}
+
+    def paths(self) -> list[Path]:
+        """The rebuilt shards, in the order in which their store lists them."""
+        return [path for origin in sorted(self._shards) for path in self._shards[origin]]
+
+    def add(self, place: Place, values: Mapping[str, Any]) -> None:
+        """Take in one row of the archive, unless a newer revision of its session is here. `commit` makes it show."""
+        for image in values["images"] or ():  # Other rows may rely on them, even if this one is outdated.
+            self.images[image["digest"]] = place
+        key = (values["shard_id"], values["id"], values["created_at"])
+        known = self._newest.get(key)
+        if known and known.revision >= values["revision"]:
+            return
+        if known and known.shard:
+            self._connect(known.shard).execute("DELETE FROM sessions WHERE id = ?", (values["id"],))
+        shard = None
+        if not values["deleted"]:
+            shard = self._shard_with_room(values)
+            db = self._connect(shard)
+            schema.restore_record(db, values)
+            db.execute("INSERT INTO places VALUES (?, ?, ?, ?)", (values["id"], *place))
+        self._newest[key] = _Newest(values["revision"], shard)
+
+    def commit(self) -> None:
+        """Let the snapshots that are opened from now on see what has been added."""
+        while self._connections:
+            _, db = self._connections.popitem()
+            db.commit()
+            db.close()
+
+    def _shard_with_room(self, values: Mapping[str, Any]) -> Path:
+        shards = self._shards[_Origin(values["shard"], values["shard_id"])]
+        taken = "SELECT 1 FROM sessions WHERE id = ? OR number = ?"
+        for path in shards:
+            if not self._connect(path).execute(taken, (values["id"], values["number"])).fetchone():
+                return path
+        path = self._folder / f"index-{next(self._serial)}.sqlite"
+        connections.create(path)
+        self._connect(path).execute(_PLACES)
+        shards.append(path)
+        return path
+
+    def _connect(self, path: Path) -> sqlite3.Connection:
+        if path not in self._connections:
+            self._connections[path] = connections.connect_for_writing(path)
+            self._connections[path].execute("PRAGMA synchronous = OFF")
+        return self._connections[path]

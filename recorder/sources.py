@@ -1,0 +1,85 @@
+"""Reading from wherever sessions were recorded: a store's folder, or an archive."""
+
+import os
+import tempfile
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Protocol
+
+from recorder.store import roster, schema
+from recorder.store.reader import OnDamage, Store, open_store
+from recorder.trajectory import Trajectory
+from recorder.uris import is_uri
+
+
+class Source(Protocol):
+    """A store or an archive, of which any thread can open a snapshot."""
+
+    def open(self, on_damage: OnDamage | None = None) -> AbstractContextManager[Store]:
+        """Open a snapshot. With `on_damage`, what can't be listed is reported to it and skipped."""
+
+    def model_folder(self, digest: str) -> Path:
+        """A folder on this machine with the tokenizer and template that have this digest."""
+
+
+@dataclass(frozen=True, slots=True)
+class StoreFolder:
+    """A store as a `Source`."""
+
+    folder: Path
+
+    def open(self, on_damage: OnDamage | None = None) -> AbstractContextManager[Store]:
+        """Open a snapshot of each shard."""
+        return open_store(self.folder, on_damage)
+
+    def model_folder(self, digest: str) -> Path:
+        """The store's own copy of a tokenizer and template."""
+        return schema.model_folder(self.folder, digest)
+
+
+@contextmanager
+def source_at(location: str | os.PathLike[str]) -> Iterator[Source]:
+    """The store or the archive at a path or URI, for a reader that opens it many times."""
+    location = os.fspath(location)
+    if not _is_archive(location):
+        yield StoreFolder(Path(location))
+        return
+    from recorder.archive.reader import ArchiveReader  # It brings pyarrow, which a store doesn't need.
+
+    with tempfile.TemporaryDirectory(prefix="tokentape-") as scratch:
+        yield ArchiveReader(location, Path(scratch))
+
+
+@contextmanager
+def open_source(location: str | os.PathLike[str], on_damage: OnDamage | None = None) -> Iterator[Store]:
+    """Open one snapshot of the store or the archive at a path or URI. `on_damage` is as for `Source.open`."""
+    with source_at(location) as source, source.open(on_damage) as store:
+        yield store
+
+
+def _is_archive(location: str) -> bool:
+    if is_uri(location):
+        return True
+    folder = Path(location)
+    has_archive_folders = (folder / "sessions").is_dir() or (folder / "receipts").is_dir()
+    return has_archive_folders and not roster.shard_paths(folder)
+
+
+def read_trajectories(store: str | os.PathLike[str]) -> Iterator[Trajectory]:
+    """Read every session in a store or an archive, open or finished. Gateways may be writing to it meanwhile.
+
+    Args:
+        store: The folder that the gateway recorded into, or the path or URI of its archive.
+
+    Yields:
+        One trajectory at a time, so that a large store needn't fit in memory. A group's members come together.
+
+    Raises:
+        StoreError: There is no store there, or one that is damaged or in a newer format.
+    """
+    with open_source(store) as opened:
+        for members in opened.groups():
+            for member in members:
+                yield member.trajectory()
