@@ -3,6 +3,8 @@
 import time
 from collections import deque
 
+from gateway.runtime.stopwatch import Stopwatch
+
 LONG_WAIT_SECONDS = 10.0
 """The shortest wait that can be put down to a pause which the gateway wasn't told of."""
 
@@ -11,15 +13,15 @@ class HeldTime:
     """Adds up the time in which turns were held: by a pause, or for want of an engine. It begins held."""
 
     def __init__(self) -> None:
-        self._seconds_before = 0.0
         self._released_at = time.monotonic()
-        self._held_since: float | None = self._released_at
+        self._stopwatch = Stopwatch()
+        self._stopwatch.start(self._released_at)
         self._is_stopping = False
 
     @property
     def is_held(self) -> bool:
         """Whether turns are being held now."""
-        return self._held_since is not None
+        return self._stopwatch.is_running
 
     @property
     def is_stopping(self) -> bool:
@@ -29,9 +31,7 @@ class HeldTime:
     @property
     def seconds(self) -> float:
         """All the held time so far. It only grows."""
-        if self._held_since is None:
-            return self._seconds_before
-        return self._seconds_before + time.monotonic() - self._held_since
+        return self._stopwatch.seconds
 
     def serving_time(self) -> float:
         """The reading of a clock that stands still while turns are held."""
@@ -39,8 +39,7 @@ class HeldTime:
 
     def hold(self, since: float) -> None:
         """Count from the monotonic time `since`. That may be past, since a freeze is found only after a while."""
-        if self._held_since is None:
-            self._held_since = max(since, self._released_at)
+        self._stopwatch.start(max(since, self._released_at))
 
     def hold_to_the_end(self) -> None:
         """Count all the time from now on. The gateway is stopping, and its port is shut while running turns drain."""
@@ -49,14 +48,13 @@ class HeldTime:
 
     def release(self) -> None:
         """Stop counting, unless the gateway is stopping."""
-        if self._held_since is not None and not self._is_stopping:
-            self._seconds_before = self.seconds
-            self._held_since = None
+        if self.is_held and not self._is_stopping:
+            self._stopwatch.stop()
             self._released_at = time.monotonic()
 
     def carry_over(self, seconds: float) -> None:
         """Go on from the held time of an earlier gateway on the same shard, with the time between the two."""
-        self._seconds_before += seconds
+        self._stopwatch.add(seconds)
 
 
 class Lulls:

@@ -5,6 +5,8 @@ import contextlib
 import time
 from collections.abc import AsyncIterator
 
+from gateway.runtime.stopwatch import Stopwatch
+
 
 class Gate:
     """The pause, the version that was last announced, and the engine calls that are running."""
@@ -13,39 +15,35 @@ class Gate:
         self.version: str | None = None
         """The last one announced."""
         self.running = 0
-        self._paused_at: float | None = None
-        self._paused_before = 0.0
+        self._pauses = Stopwatch()
         self._weights_may_change = False
         self._changed = asyncio.Event()
 
     @property
     def paused(self) -> bool:
         """Whether new engine calls are held."""
-        return self._paused_at is not None
+        return self._pauses.is_running
 
     @property
     def paused_seconds(self) -> float:
         """All the time spent paused since the start. A time limit gives back what this has grown by."""
-        if self._paused_at is None:
-            return self._paused_before
-        return self._paused_before + time.monotonic() - self._paused_at
+        return self._pauses.seconds
 
     def close(self) -> None:
         """Hold new engine calls from now on."""
-        if self._paused_at is None:
-            self._paused_at = time.monotonic()
+        self._pauses.start(time.monotonic())
 
     async def drain(self, seconds: float | None) -> None:
         """Wait for the running calls to end: that long, or without limit for None. A resume ends the wait.
 
         Once this returns, the trainer may change the weights.
         """
-        began = self._paused_at
+        began = self._pauses.started_at
         with contextlib.suppress(TimeoutError):
             async with asyncio.timeout(seconds):
-                while self.running and self._paused_at == began:
+                while self.running and self._pauses.started_at == began:
                     await self._changed.wait()
-        if self.paused and self._paused_at == began:
+        if self.paused and self._pauses.started_at == began:
             self._weights_may_change = True
 
     def announce(self, version: str | None) -> None:
@@ -54,9 +52,7 @@ class Gate:
 
     def open(self) -> float:
         """Let the held calls go on. Gives the length of the pause that this ends, or 0 if there was none."""
-        pause_seconds = self.paused_seconds - self._paused_before
-        self._paused_before = self.paused_seconds
-        self._paused_at = None
+        pause_seconds = self._pauses.stop()
         self._weights_may_change = False
         self._wake()
         return pause_seconds

@@ -25,6 +25,11 @@ class Share:
     held: int = 0
     shared: int = 0
 
+    def add(self, held: int, shared: int) -> None:
+        """Count so many more bytes, or fewer where a number is negative."""
+        self.held += held
+        self.shared += shared
+
 
 class BodyBudget:
     """The bytes that all requests hold, and the queue of those that wait for more."""
@@ -42,6 +47,12 @@ class BodyBudget:
             yield claim
         finally:
             claim.keep(0, 0)
+
+    def add(self, size: int, is_small: bool) -> None:
+        """Count `size` more bytes of a body, or fewer if it is negative."""
+        self.held += size
+        if is_small:
+            self.held_by_small_bodies += size
 
     async def wait_until_it_fits(self, claim: "Claim") -> None:
         """Queue a claim. Each one that is woken wakes the next, so that one release doesn't wake thousands."""
@@ -154,13 +165,9 @@ class Claim:
         return is_small and self._budget.held_by_small_bodies + rest <= limits.SMALL_BODIES_RESERVE_BYTES
 
     def _hold(self, held: int, shared: int, is_small: bool) -> None:
-        if self._is_small:
-            self._budget.held_by_small_bodies -= self._shared
-        if is_small:
-            self._budget.held_by_small_bodies += shared
-        self._share.held += held - self._held
-        self._share.shared += shared - self._shared
-        self._budget.held += shared - self._shared
+        self._budget.add(-self._shared, self._is_small)
+        self._budget.add(shared, is_small)
+        self._share.add(held - self._held, shared - self._shared)
         self._held = held
         self._shared = shared
         self._is_small = is_small
