@@ -18,6 +18,7 @@ from msgspec.structs import replace
 from gateway.errors import InvalidRequest
 from gateway.templates.fitting import find_abilities, fit
 from gateway.templates.inputs import TemplateCaller, TemplateInputs
+from gateway.templates.shapes import shape_of
 from recorder.messages import Call, Message, Tool
 
 # Texts that no message holds, by which a stub's reply and its reasoning are found in the rendering.
@@ -27,6 +28,7 @@ _ASK = Message("user", "Go on.")
 _STAND_IN = Tool("t", "t", {"type": "object", "properties": {}})
 _SKETCH_CHARACTERS = 80
 _SKETCH_MESSAGES = 16
+_SHAPES_REMEMBERED = 20_000
 
 
 class Renderer:
@@ -43,6 +45,7 @@ class Renderer:
     def __init__(self, caller: TemplateCaller, closers: Collection[str]) -> None:
         self._caller = caller
         self._closer = re.compile("|".join(map(re.escape, closers)) or "(?!)")
+        self._steady_shapes: set[bytes] = set()
         self.can = find_abilities(caller)
         self._seams_show_tools = self._probe_for_tools()
 
@@ -83,13 +86,23 @@ class Renderer:
         """Tell whether `seam`, which was rendered after a stub, differs from the seam after the real history.
 
         Only the last two replies are rendered. That catches a template which, say, heads only the first tool result.
+        Most turns of an agent differ only in their wording, so a shape that has passed isn't rendered again.
         """
-        sketch = fit(_sketch(history), (), self.can, Counter())
-        sketch += fit(messages, history, self.can, Counter())
+        sketch = _sketch(history)
+        shape = shape_of(sketch, messages, inputs)
+        if shape in self._steady_shapes:
+            return False
+        fitted = fit(sketch, (), self.can, Counter())
+        fitted += fit(messages, history, self.can, Counter())
         try:
-            return not self._caller.render(sketch, inputs).endswith(seam)
+            if not self._caller.render(fitted, inputs).endswith(seam):
+                return True
         except InvalidRequest:
             return True
+        if len(self._steady_shapes) >= _SHAPES_REMEMBERED:
+            self._steady_shapes.clear()
+        self._steady_shapes.add(shape)
+        return False
 
     def keeps_reasoning(self, history: Sequence[Message], messages: Sequence[Message], inputs: TemplateInputs) -> bool:
         """Tell whether the template still prints the last reply's reasoning once these messages follow it."""

@@ -2,6 +2,7 @@
 
 import json
 from collections import Counter
+from unittest import mock
 
 import pytest
 from hypothesis import given, settings
@@ -53,3 +54,46 @@ def test_a_prompts_json_is_right_whatever_prompt_was_written_before(steps):
     for dropped, added in steps:
         ids = ids[: len(ids) - dropped // 3] + added
         assert json.loads(bytes(writer.json("s", pack_ids(ids)))) == ids
+
+
+def step(number, result="Found.", name="search"):
+    call = Call(f"call{number}", name, f'{{"n": {number}}}')
+    return [Message("assistant", "", f"Try {number}.", (call,)), Message("tool", result, call_id=call.id)]
+
+
+def drifts(renderer, conversation, inputs):
+    *history, new = conversation
+    return renderer.drifts(history, [new], renderer.seam(history, [new], inputs, Counter()), inputs)
+
+
+ASK = Message("user", "Look.")
+FIRST_CALL = "messages[1].tool_calls"
+
+# What a template looks at in the history, and a conversation in which it finds that.
+SEEN_IN_HISTORY = {
+    "a switch": ("'/brief' in messages[0].content", [Message("user", "/brief"), *step(1), *step(2)]),
+    "an earlier tag": ("messages[3] and '<stop>' in messages[2].content", [ASK, *step(1, "<stop>"), *step(2)]),
+    "a new tag": ("messages[3] and '<stop>' in messages[-1].content", [ASK, *step(1), *step(2, "<stop>")]),
+    "a blank result": ("messages[3] and not messages[2].content.strip()", [ASK, *step(1, " "), *step(2)]),
+    "a name": (f"{FIRST_CALL} and {FIRST_CALL}[0].function.name == 'run'", [ASK, *step(1, name="run"), *step(2)]),
+    "the length": ("messages | length > 5", [ASK, *step(1), ASK, *step(2)]),
+    "an argument": ("messages[3] and brief", [ASK, *step(1), *step(2)]),
+}
+
+
+@pytest.mark.parametrize("case", SEEN_IN_HISTORY)
+def test_a_turn_that_passed_the_drift_check_excuses_none_of_another_shape(tmp_path, case):
+    condition, conversation = SEEN_IN_HISTORY[case]
+    (tmp_path / "own.jinja").write_text(qwen3().template.source + f"{{% if {condition} %}}!{{% endif %}}")
+    renderer = chat_model(qwen3_folder(), tmp_path / "own.jinja").renderer
+    assert not drifts(renderer, [ASK, *step(1), *step(2)], TemplateInputs())
+    inputs = TemplateInputs(arguments={"brief": True} if case == "an argument" else {})
+    assert [drifts(renderer, conversation, inputs) for _ in range(2)] == [True, True]
+
+
+def test_a_turn_that_differs_only_in_its_wording_is_rendered_once():
+    model = qwen3()
+    assert not drifts(model.renderer, [ASK, *step(1), *step(2)], TemplateInputs())
+    with mock.patch.object(model.template, "render", wraps=model.template.render) as render:
+        assert not drifts(model.renderer, [ASK, *step(3, "Lost."), *step(4, "Gone.")], TemplateInputs())
+    assert render.call_count == 1
