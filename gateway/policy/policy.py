@@ -49,8 +49,11 @@ class Policy:
     @property
     def context_length(self) -> int:
         """The smallest of the model's and of those of the engines that are in the pool now. 0 if none is known."""
-        lengths = [engine.limits.length for engine in self.pool.engines.values() if engine.limits]
-        return min(filter(None, [self._own_context_length, *lengths]), default=0)
+        shortest = self._own_context_length or 0
+        for engine in self.pool.engines.values():
+            if engine.limits and (not shortest or 0 < engine.limits.length < shortest):
+                shortest = engine.limits.length
+        return shortest
 
     @property
     def longest_prompt(self) -> int:

@@ -8,6 +8,7 @@ import asyncio
 import contextlib
 import time
 from dataclasses import dataclass
+from itertools import chain
 
 import uvicorn
 from starlette.types import Message, Receive, Scope, Send
@@ -29,7 +30,7 @@ def mark_admitted(scope: Scope) -> None:
 
 def head_bytes(scope: Scope) -> int:
     """The size of a request's headers."""
-    return sum(len(name) + len(value) for name, value in scope["headers"])
+    return sum(map(len, chain.from_iterable(scope["headers"])))
 
 
 class Connection(HttpToolsProtocol):

@@ -1,7 +1,6 @@
 """Sends a turn's reply, whole or as events, and finds out whether the harness was still there to get it."""
 
 import asyncio
-import contextlib
 
 import msgspec
 from starlette.responses import Response
@@ -78,15 +77,22 @@ class Delivery:
             task.add_done_callback(lambda _: self._news.set())
         is_done = False
         while not is_done:
-            with contextlib.suppress(TimeoutError):
-                async with asyncio.timeout(self._keep_alive):
-                    await self._news.wait()
-            self._news.clear()
+            await self._wait_for_news()
             is_done = turn.done() or hang_up.done()
             if self._deltas or not is_done:
                 events = await self._open_stream(exchange, send)
                 events += self._take_deltas() or self._api.keep_alive()
                 await send({"type": "http.response.body", "body": events, "more_body": True})
+
+    async def _wait_for_news(self) -> None:
+        """A stream waits only until its next keep-alive is due."""
+        if self._keep_alive is None:
+            await self._news.wait()
+        else:
+            keep_alive = asyncio.get_running_loop().call_later(self._keep_alive, self._news.set)
+            await self._news.wait()
+            keep_alive.cancel()
+        self._news.clear()
 
     async def _send_the_end(self, exchange: Exchange, scope: Scope, receive: Receive, send: Send) -> None:
         """The reply's end goes out in one write, so a harness never holds a finished part of half a reply."""

@@ -12,12 +12,19 @@ from recorder.terms import Purpose
 
 _LONGEST_KEY = 1024
 
+_PURPOSE = b"x-tokentape-purpose"
+_RETRY_COUNT = b"x-stainless-retry-count"
+_IDEMPOTENCY_KEY = b"idempotency-key"
+_CODEX_TURN = b"x-codex-turn-metadata"
 _SUBAGENT_HEADERS = {
-    "x-openai-subagent",  # Codex
-    "x-codex-parent-thread-id",
-    "x-claude-code-agent-id",
-    "x-parent-session-id",  # opencode
+    b"x-openai-subagent",  # Codex
+    b"x-codex-parent-thread-id",
+    b"x-claude-code-agent-id",
+    b"x-parent-session-id",  # opencode
 }
+_HINT_HEADERS = {_PURPOSE, _RETRY_COUNT, _IDEMPOTENCY_KEY, _CODEX_TURN, *_SUBAGENT_HEADERS}
+
+_Hints = dict[bytes, str]
 
 
 class _CodexTurn(msgspec.Struct):
@@ -26,38 +33,52 @@ class _CodexTurn(msgspec.Struct):
 
 def with_hints(request: Request, headers: Headers) -> Request:
     """The request, with what its headers say about it."""
+    hints = _hints_in(headers)
     return replace(
         request,
-        purpose=purpose_of(headers),
-        is_compaction=_codex_request_kind(headers) == "compaction",
-        is_retry=headers.get("x-stainless-retry-count", "0") not in ("", "0"),
-        idempotency_key=_idempotency_key(headers),
+        purpose=_purpose(hints),
+        is_compaction=_codex_request_kind(hints) == "compaction",
+        is_retry=hints.get(_RETRY_COUNT, "0") not in ("", "0"),
+        idempotency_key=_idempotency_key(hints),
     )
 
 
 def purpose_of(headers: Headers) -> Purpose | None:
     """Whose conversation the headers say that a request belongs to. None if they don't say."""
-    if label := headers.get("x-tokentape-purpose"):
+    return _purpose(_hints_in(headers))
+
+
+def _hints_in(headers: Headers) -> _Hints:
+    """Pick the few headers that matter in one pass. Of a header that is repeated, the first counts."""
+    hints: _Hints = {}
+    for name, value in headers.raw:
+        if name in _HINT_HEADERS:
+            hints.setdefault(name, value.decode("latin-1"))
+    return hints
+
+
+def _purpose(hints: _Hints) -> Purpose | None:
+    if label := hints.get(_PURPOSE):
         if label not in tuple(Purpose):
             raise InvalidRequest(f"X-Tokentape-Purpose has to be one of: {', '.join(Purpose)}.")
         return Purpose(label)
-    if _codex_request_kind(headers) != "turn":
+    if _codex_request_kind(hints) != "turn":
         return Purpose.SIDE_CALL
-    if not _SUBAGENT_HEADERS.isdisjoint(headers.keys()):
+    if not _SUBAGENT_HEADERS.isdisjoint(hints):
         return Purpose.SUBAGENT
     return None
 
 
-def _idempotency_key(headers: Headers) -> str | None:
+def _idempotency_key(hints: _Hints) -> str | None:
     """A key is kept with its turn for good, so a digest stands in for one that is longer than any client makes."""
-    key = headers.get("idempotency-key", "")
+    key = hints.get(_IDEMPOTENCY_KEY, "")
     if len(key) > _LONGEST_KEY:
         return hashlib.sha256(key.encode()).hexdigest()
     return key or None
 
 
-def _codex_request_kind(headers: Headers) -> str:
-    metadata = headers.get("x-codex-turn-metadata")
+def _codex_request_kind(hints: _Hints) -> str:
+    metadata = hints.get(_CODEX_TURN)
     if not metadata:
         return "turn"
     try:
