@@ -8,12 +8,11 @@
 
 import asyncio
 import importlib
-import logging
 import secrets
 import sys
 from collections import defaultdict
 from dataclasses import dataclass
-from functools import cache, partial
+from functools import partial
 from statistics import mean
 from typing import Any
 
@@ -26,6 +25,7 @@ from trainer_bridge.adapters.miles_samples import (
     Peers,
     counts,
     filled_sample,
+    is_placeholder,
     module_of,
     peers_of,
     placeholder_row,
@@ -41,8 +41,6 @@ from trainer_bridge.client.rollouts import trainers_options
 from trainer_bridge.groups import advantages
 
 __all__ = ["check_reward_spread", "generate", "post_process_rewards"]
-
-log = logging.getLogger("tokentape")
 
 _RUN_ID = secrets.token_hex(6)
 
@@ -83,7 +81,7 @@ def post_process_rewards(args: Any, samples: list[Any]) -> tuple[list[float], li
     rewards_by_group: dict[int, dict[int, float]] = defaultdict(dict)
     for sample in filter(counts, samples):
         rewards_by_group[sample.group_index][rollout_id_of(sample)] = sample.get_reward_value(args)
-    if samples and all(sample.status.name == "ABORTED" for sample in samples):
+    if samples and all(is_placeholder(sample) for sample in samples):
         causes = [_why_left_out(sample) for sample in samples]
         raise TokentapeError(f"No session of this step counts. {episodes.commonest_cause(causes)}")
 
@@ -187,10 +185,13 @@ class _Call:
         is_newer_driver = self.state and not type(self.state).__module__.endswith(".sglang_rollout")
         if self.is_evaluation and is_newer_driver and not flag(self.args, "log_passrate"):
             return []
-        sample = self._sample(placeholder_row(self.args), "ABORTED", 0.0, summary)
-        if self.is_evaluation or flag(
-            self.args, "custom_reward_post_process_path"
-        ):  # Or else a filter drops the group.
+        status = "ABORTED"
+        if miles_drivers.in_slimes_async_worker() and summary["reason"] != miles_drivers.STOPPED_BY_TRAINER:
+            status = "FAILED"  # That worker plays an aborted group again, for ever if its task always fails.
+        sample = self._sample(placeholder_row(self.args), status, 0.0, summary)
+        sample.remove_sample = True
+        is_dropped_by_a_filter = not self.is_evaluation and not flag(self.args, "custom_reward_post_process_path")
+        if not is_dropped_by_a_filter:
             peers.add_placeholder(self.args, sample)
         return [sample]
 
@@ -204,17 +205,14 @@ class _Call:
 
     def _warn_of_losses(self, session: Trajectory, rows: list[Row]) -> None:
         if len(rows) < len(session.streams) and not self.is_evaluation:
-            _warn_once(f"Only the largest stream of each session is trained, because of {self._why_one_sample}.")
+            episodes.warn_once(
+                f"Only the largest stream of each session is trained, because of {self._why_one_sample}."
+            )
         if miles_flags.asks_for_top_p_sets(self.sampling_params) and not rows[0].kept_ids:
-            _warn_once(
+            episodes.warn_once(
                 "No top-p sets came, so slime trains on the whole vocabulary. They need slime's build of SGLang, and a "
                 "router that keeps custom_params, which the stock sglang-router drops."
             )
-
-
-@cache
-def _warn_once(message: str) -> None:
-    log.warning(message)
 
 
 def _largest_group(args: Any) -> int:

@@ -32,6 +32,11 @@ from trainer_bridge.client.rollouts import trainers_options
 __all__ = ["AgentLoop"]
 
 _FLOAT32_BITS = 24
+_FURTHER_ROWS = (
+    "A session has several streams, and each is a row. verl's mini-batches have a fixed number of rows, so it may take "
+    "more optimizer steps than with one row a session. To keep their number, and leave the other streams untrained, "
+    "set `largest_stream_only: true` beside `agent` in the agent loop's YAML file."
+)
 
 _REWARDS_TO_COME: dict[str, list[asyncio.Future[float | None]]] = {}
 """For each running group, the reward of each member, which is None if the member doesn't count.
@@ -51,6 +56,8 @@ class AgentLoop:
         session: From the YAML file: arguments for `Recorder.session`, such as `time_limit`.
         max_failures_in_a_row: From the YAML file: how many of a worker's sessions in a row, by being left out, stop the
             run. By default, those of 8 groups and at least 32.
+        largest_stream_only: From the YAML file: whether the V1 trainer gets only a session's stream with the most
+            sampled tokens, so that further rows add no optimizer step.
     """
 
     def __init__(
@@ -61,6 +68,7 @@ class AgentLoop:
         agent: str = "",
         session: Mapping[str, Any] | None = None,
         max_failures_in_a_row: int | None = None,
+        largest_stream_only: bool = False,
         **_: Any,
     ) -> None:
         # Nothing is checked before `run`, since the V1 trainer would swallow what is raised here.
@@ -71,6 +79,7 @@ class AgentLoop:
         self._agent_name = agent
         self._session_options = session
         self._max_failures = max_failures_in_a_row
+        self._largest_stream_only = largest_stream_only
         self._is_validation = verl_worker.is_validating()
 
     async def run(self, sampling_params: dict[str, Any], **row: Any) -> Any:
@@ -87,26 +96,25 @@ class AgentLoop:
         return await self._run_legacy(sampling_params, row)
 
     async def _run_legacy(self, sampling_params: dict[str, Any], sample: dict[str, Any]) -> Any:
-        stand_in = 0.0
-        if self._is_validation:  # Every row enters its mean, so a placeholder gets the mean of the worker's others.
-            played, all_rewards = await self._play_with_peers("validation", sampling_params, sample)
-            rewards = [reward for reward in all_rewards if reward is not None]
-            if rewards and not played.rows:
-                stand_in = statistics.mean(rewards)
-        else:
-            played = await self._play(sampling_params, sample)
-        if played.reward is None:
-            return _output(self._placeholder(), played, stand_in, dispatch_step=None)
-        return _output(played.rows[0], played, played.reward, dispatch_step=None)
+        batch = "validation" if self._is_validation else "training"
+        played, peers = await self._play_with_peers(batch, sampling_params, sample)
+        if played.reward is not None:
+            return _output(played.rows[0], played, played.reward, dispatch_step=None)
+
+        # Every row enters the means that verl logs, so a placeholder gets the mean of the worker's others.
+        rewards = [reward for reward in await _rewards_of(peers) if reward is not None]
+        stand_in = statistics.mean(rewards) if rewards else 0.0
+        return _output(self._placeholder(), played, stand_in, dispatch_step=None)
 
     async def _run_v1(self, sampling_params: dict[str, Any], sample: dict[str, Any]) -> list[Any]:
         uid = sample["uid"]
         position = len(_REWARDS_TO_COME.get(uid, ()))
         try:
-            played, all_rewards = await self._play_with_peers(uid, sampling_params, sample)
+            played, peers = await self._play_with_peers(uid, sampling_params, sample)
         except Exception as error:
             await verl_worker.stop_v1_trainer(error)
             raise
+        all_rewards = await _rewards_of(peers)
         rewards = [reward for reward in all_rewards if reward is not None]
         if not rewards:  # verl refills a group that failed, but not one that is merely empty.
             raise TokentapeError(f"No session of group {uid} counts. This one: {why_no_rows(played.session)}.")
@@ -117,7 +125,7 @@ class AgentLoop:
         if needs_twin and self._config.algorithm.get("use_kl_in_reward"):  # The penalty would set the two apart.
             raise TokentapeError(f"Only one session of group {uid} counts, and it has nothing to be compared with.")
         if needs_twin and position == all_rewards.index(None):
-            await verl_worker.mark_as_padding(uid, sample["session_id"])
+            await verl_worker.mark_as_padding(uid, sample["session_id"], row=0)
             return [_output(self._placeholder(), played, rewards[0], dispatch_step)]
 
         reward = played.reward
@@ -125,12 +133,16 @@ class AgentLoop:
             return []
         if len(set(map(np.float32, rewards))) == 1 and len(rewards) > 2 and not self._is_validation:
             reward = _with_exact_mean(rewards[0], len(rewards))
+        if len(played.rows) > 1 and not self._is_validation:
+            episodes.warn_once(_FURTHER_ROWS)
+            for further_row in range(1, len(played.rows)):  # They are trained, but the session enters a mean once.
+                await verl_worker.mark_as_padding(uid, sample["session_id"], further_row)
         return [_output(row, played, reward, dispatch_step) for row in played.rows]
 
     async def _play_with_peers(
         self, group: str, sampling_params: dict[str, Any], sample: dict[str, Any]
-    ) -> tuple[Played, list[float | None]]:
-        """Play, and then wait for the rewards of all who were started under the same `group`."""
+    ) -> tuple[Played, list[asyncio.Future[float | None]]]:
+        """Play, and give the coming rewards of all who were started under the same `group`, this one included."""
         own_reward = asyncio.Future[float | None]()
         members = _REWARDS_TO_COME.setdefault(group, [])
         members.append(own_reward)
@@ -142,7 +154,7 @@ class AgentLoop:
             own_reward.set_result(reward)
             if _REWARDS_TO_COME.get(group) is members:
                 del _REWARDS_TO_COME[group]
-        return played, [await asyncio.shield(member) for member in members]
+        return played, members
 
     async def _play(self, sampling_params: dict[str, Any], sample: dict[str, Any]) -> Played:
         started = time.monotonic()
@@ -162,7 +174,7 @@ class AgentLoop:
         start_gateway = partial(self._start_gateway, asyncio.get_running_loop())
         recorder = await loop_recorder(start_gateway, id(self._server_manager))
         session = await episodes.play(recorder, agent, task, options, max_failures)
-        only_one = not is_v1 or verl_config.is_distilling(self._config)
+        only_one = self._largest_stream_only or not is_v1 or verl_config.is_distilling(self._config)
         rows = rows_of(session, only_one=only_one, longest_prompt=self._rollout.prompt_length)
         return Played(session, rows, time.monotonic() - started)
 
@@ -180,6 +192,10 @@ class AgentLoop:
         if self._rollout.get("enable_rollout_routing_replay"):
             expert_shape = load_expert_shape(self._tokenizer.name_or_path)
         return placeholder(self._tokenizer.eos_token_id, expert_shape)
+
+
+async def _rewards_of(peers: list[asyncio.Future[float | None]]) -> list[float | None]:
+    return [await asyncio.shield(peer) for peer in peers]
 
 
 def _with_exact_mean(reward: float, count: int) -> float:

@@ -16,7 +16,7 @@ TRAINING = {
     "Second.": "1 0 1 0",
     f"{SLOW}, third.": "1 1 1 0",
     f"{SLOW}, fourth.": "1 0 0 0",
-    "Fifth.": "1 - - -",
+    "Fifth.": "1*2 - - -",  # Its further stream fits into the place of an aborted session.
     "Sixth.": "0 0 1 0",
     "Seventh.": "1 0 0 1",
     "Eighth.": "0 1 1 0",
@@ -62,8 +62,9 @@ def test_each_token_was_sampled_by_the_step_that_its_version_names(run, mode):
         models[step].load_state_dict(run.version(step)["weights"])
 
     seen = set()
-    for session in sessions_of(run, "train"):
-        (stream,) = session.streams
+    streams = [stream for session in sessions_of(run, "train") for stream in session.streams]
+    assert len(streams) <= len(sessions_of(run, "train")) + 2  # "Fifth." may be drawn in two epochs.
+    for stream in streams:
         ids = torch.tensor(stream.token_ids, dtype=torch.int64)
         with torch.no_grad():
             logits = torch.stack([model(ids[None]).logits[0, :-1] for model in models])

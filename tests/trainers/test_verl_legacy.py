@@ -1,5 +1,6 @@
 """verl's real worker, post-processing and advantage step. Only the rollout server is ours."""
 
+import asyncio
 import itertools
 import socket
 import subprocess
@@ -8,9 +9,11 @@ import sys
 import numpy as np
 import pytest
 import torch
+from transformers import AutoTokenizer
 from verl import DataProto
-from verl.experimental.agent_loop.agent_loop import AgentLoopWorker
+from verl.experimental.agent_loop.agent_loop import AgentLoopWorker, DictConfigWrap
 from verl.trainer.ppo.core_algos import compute_grpo_outcome_advantage
+from verl.trainer.ppo.metric_utils import compute_data_metrics
 from verl.trainer.ppo.ray_trainer import compute_advantage
 
 from recorder import TokentapeError, read_trajectories
@@ -18,7 +21,8 @@ from tests.support import agents
 from tests.support.models import chat_model, smol_folder
 from tests.support.promises import assert_rows_exact
 from tests.trainers.verl_setup import Server, dataset_row, verl_config
-from trainer_bridge.verl import _with_exact_mean
+from trainer_bridge.adapters.episodes import warn_once
+from trainer_bridge.verl import AgentLoop, _with_exact_mean
 
 LEGACY = "trainer.use_v1=false", "algorithm.adv_estimator=tokentape_grpo"
 
@@ -62,8 +66,8 @@ async def test_an_aborted_session_is_a_placeholder_outside_the_group(engine, tmp
 
 
 async def test_plain_grpo_would_be_biased_and_is_refused(engine, tmp_path):
-    batch = await step(Server(engine.url), verl_config(tmp_path, *LEGACY), agents.EQUAL[0])
-    assert advantages(compute_advantage(batch, "grpo")) == [(1, 0.5)] * 3
+    batch = await step(Server(engine.url), verl_config(tmp_path, *LEGACY), agents.MIXED[0])
+    assert advantages(compute_advantage(batch, "grpo")) == [(0, -1.414), (1, 0.707), (1, 0.707)]
     with pytest.raises(TokentapeError, match=r"Set algorithm\.adv_estimator=tokentape_grpo"):
         await step(Server(engine.url), verl_config(tmp_path, "algorithm.adv_estimator=grpo"), "1")
 
@@ -89,6 +93,13 @@ async def test_validation_is_labelled_and_its_mean_is_that_of_the_sessions_that_
     batch = await step(Server(engine.url), verl_config(tmp_path, *LEGACY), "1 1 0 x", validate=True)
     assert float(batch.batch["rm_scores"].sum(-1).mean()) == pytest.approx(2 / 3)
     assert [session.split for session in read_trajectories(tmp_path / "tape")] == ["eval"] * 4
+
+
+@pytest.mark.parametrize(("label", "mean"), [(agents.EQUAL[0], 1), (agents.MIXED[0], 2 / 3), (agents.LONE[0], 1)])
+async def test_the_reward_that_training_logs_is_the_mean_of_the_sessions_that_count(engine, tmp_path, label, mean):
+    batch = await step(Server(engine.url), verl_config(tmp_path, *LEGACY), label)
+    batch.batch["token_level_scores"] = batch.batch["rm_scores"]
+    assert compute_data_metrics(batch, use_critic=False)["critic/score/mean"] == pytest.approx(mean)
 
 
 async def test_a_step_in_which_no_session_counts_stops_the_run(engine, tmp_path):
@@ -139,3 +150,18 @@ def test_importing_verl_is_enough_to_find_the_estimator():
         subprocess.check_output([sys.executable, "-c", program], text=True).split()[-1]
         == "trainer_bridge.verl_estimator"
     )
+
+
+@pytest.mark.parametrize(("largest_stream_only", "rows", "warnings"), [(False, [3, 3], 1), (True, [1, 1], 0)])
+async def test_further_rows_under_v1_draw_one_warning_whose_remedy_works(
+    engine, tmp_path, caplog, largest_stream_only, rows, warnings
+):
+    warn_once.cache_clear()
+    config = DictConfigWrap(verl_config(tmp_path, "algorithm.adv_estimator=grpo"))
+    tokenizer = AutoTokenizer.from_pretrained(smol_folder())
+    server = Server(engine.url)
+    loop = AgentLoop(config, server, tokenizer, "tests.support.agents:agent", largest_stream_only=largest_stream_only)
+    row = dataset_row("1*3 0*3") | {"uid": "u", "global_steps": 1}
+    outputs = await asyncio.gather(*(loop.run({"temperature": 1}, **row, session_id=member) for member in range(2)))
+    assert [len(each) for each in outputs] == rows
+    assert caplog.text.count("largest_stream_only: true") == warnings

@@ -68,9 +68,10 @@ async def test_a_session_counts_once_and_an_aborted_one_not_at_all(ray, engine, 
     data = await transfer_queue.async_kv_batch_get(keys, "train", [*arrays, "rm_scores"])
     assert_rows_exact(engine.log, zip(*([row.tolist() for row in data[name]] for name in arrays), strict=True))
     assert {(tags[key]["min_global_steps"], tags[key]["max_global_steps"]) for key in keys} == {(3, 3)}
-    real_rows = Counter(key.partition("_")[0] for key in keys if not tags[key].get("is_padding"))
-    assert real_rows == {"equal": 3, "mixed": 5, "lone": 1, "same": 3}
-    assert len(keys) == real_rows.total() + 1  # The lone survivor's twin takes the place of an aborted session.
+    in_metrics = Counter(key.partition("_")[0] for key in keys if not tags[key].get("is_padding"))
+    assert in_metrics == {"equal": 3, "mixed": 3, "lone": 1, "same": 3}
+    others = Counter(key.partition("_")[0] for key in keys) - in_metrics
+    assert others == {"mixed": 2, "lone": 1}  # Two further streams, and the lone survivor's twin.
 
     padded = {"response_mask": data["response_mask"], "token_level_rewards": data["rm_scores"]}
     padded = {name: each.to_padded_tensor(0) if each.is_nested else each for name, each in padded.items()}

@@ -2,10 +2,12 @@
 
 import hashlib
 import json
+import logging
 import socket
 import sys
 from collections import Counter
 from collections.abc import Mapping
+from functools import cache
 from pathlib import Path
 from typing import Any
 from weakref import WeakKeyDictionary
@@ -16,6 +18,8 @@ from recorder.trajectory import Trajectory
 from trainer_bridge.adapters.rows import why_no_rows
 from trainer_bridge.client.recorder import Recorder
 from trainer_bridge.client.rollouts import Agent, run_agent
+
+log = logging.getLogger("tokentape")
 
 _FEWEST_FAILURES = 32
 _FAILED_GROUPS = 8
@@ -89,6 +93,12 @@ def commonest_cause(causes: list[str]) -> str:
     """A sentence for an error, about why sessions were left out."""
     cause, times = Counter(causes).most_common(1)[0]
     return f"The commonest cause, {times} times, is: {cause}. The log has the details."
+
+
+@cache
+def warn_once(message: str) -> None:
+    """Log a warning that would otherwise come with every episode."""
+    log.warning(message)
 
 
 def labels(task: Mapping[str, Any], is_evaluation: bool) -> dict[str, Any]:

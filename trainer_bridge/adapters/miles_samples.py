@@ -78,7 +78,7 @@ def filled_sample(given: Any, row: Row, status: str, summary: dict[str, Any], ha
         sample.rollout_top_p_token_offsets = [0, *np.cumsum(counts).tolist()]
     sample.weight_versions = _weight_versions(module_of(given), row)
     sample.status = type(given).Status[status]
-    sample.remove_sample = status == "ABORTED"
+    sample.remove_sample = False  # The given sample may be a placeholder that is being played again.
     sample.metadata = {**(sample.metadata or {}), "tokentape": summary}
     return sample
 
@@ -101,6 +101,11 @@ def set_reward(args: Any, sample: Any, reward: float | None) -> None:
 def counts(sample: Any) -> bool:
     """Whether a sample's reward is compared with those of its group."""
     return sample.status.name != "ABORTED" and not sample.remove_sample
+
+
+def is_placeholder(sample: Any) -> bool:
+    """Whether a sample stands for a session that was left out, and wasn't merely removed by a filter of the user's."""
+    return sample.status.name == "ABORTED" or (sample.status.name == "FAILED" and bool(sample.remove_sample))
 
 
 def rollout_id_of(sample: Any) -> int:

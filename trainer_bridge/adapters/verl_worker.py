@@ -25,9 +25,9 @@ async def stop_v1_trainer(error: Exception) -> None:
     await _tag("stop", "tokentape", {"is_prompt": True, "global_steps": 0, "status": status})
 
 
-async def mark_as_padding(uid: str, session_id: int) -> None:
-    """Keep a session's one row out of the V1 trainer's metrics, like the rows with which it pads a batch itself."""
-    await _tag(f"{uid}_{session_id}_0", "train", {"is_padding": True})
+async def mark_as_padding(uid: str, session_id: int, row: int) -> None:
+    """Keep one of a session's rows out of the V1 trainer's metrics. The mark has no bearing on what is trained."""
+    await _tag(f"{uid}_{session_id}_{row}", "train", {"is_padding": True})
 
 
 async def _tag(key: str, partition: str, tag: dict[str, object]) -> None:

@@ -48,5 +48,5 @@ def sessions(tmp_path):
 def warnings(monkeypatch):
     """What Tokentape warns of. The trainers replace the handlers through which pytest would see it."""
     found = set()
-    monkeypatch.setattr("trainer_bridge.miles._warn_once", found.add)
+    monkeypatch.setattr("trainer_bridge.adapters.episodes.warn_once", found.add)
     return found

@@ -1,13 +1,18 @@
 """What stops a run, also under the drivers that swallow exceptions."""
 
+from collections import Counter
+
 import pytest
 
 from recorder import TokentapeError
 from tests.trainers.miles_and_slime.steps import (
     ASYNC,
     FILTER,
+    SLIMES_ASYNC,
     SPREAD,
+    advantages,
     only_miles,
+    only_slime,
 )
 from trainer_bridge.adapters.miles_drivers import RunStopped
 
@@ -76,8 +81,23 @@ def test_a_step_in_which_every_agent_raised_stops_the_run(trainer):
         trainer.start(["x", "x"]).step()
 
 
+@only_slime
+def test_a_step_of_placeholders_stops_slimes_asynchronous_driver(trainer):
+    with pytest.raises(TokentapeError, match=r"No session of this step counts.*ConnectionError: no sandbox"):
+        trainer.start(["x", "x"], ASYNC["slime"]).step()
+
+
+@only_slime
+def test_a_task_that_always_fails_is_not_played_again_by_slimes_asynchronous_driver(trainer, sessions):
+    trainer.start(["-", "1 1 0 x"], f"{SLIMES_ASYNC} --sglang-server-concurrency 1", max_failures_in_a_row=12)
+    step = trainer.step()
+    assert [float(row.rewards) for row in step.rows if not any(row.loss_masks)] == [0] * 5
+    assert advantages(step) == [-1.155, 0.577, 0.577]
+    assert max(Counter(session.group for session in sessions()).values()) == 4
+
+
 @pytest.mark.parametrize("redraws", ["filter", "async"])
 def test_failures_in_a_row_stop_a_driver_that_would_draw_for_ever(trainer, name, redraws):
     flags = ASYNC[name] if redraws == "async" else f"{FILTER} trainer_bridge.miles.check_reward_spread"
-    with pytest.raises(STOPS, match=r"12 sessions in a row.*ConnectionError: no sandbox"):
-        trainer.start(["-", "-"], flags, max_failures_in_a_row=12).step()
+    with pytest.raises(STOPS, match=r"6 sessions in a row.*ConnectionError: no sandbox"):
+        trainer.start(["-", "-"], flags, max_failures_in_a_row=6).step()
