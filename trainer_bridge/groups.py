@@ -191,12 +191,12 @@ def by_group(trajectories: Iterable[Trajectory]) -> list[list[Trajectory]]:
     return list(groups.values())
 
 
-def streams_with_advantages(groups: Iterable[Group]) -> Iterator[tuple[Stream, float]]:
-    """Yield every stream that is to be trained, with its session's advantage."""
+def trained_streams(groups: Iterable[Group]) -> Iterator[tuple[Stream, Member]]:
+    """Yield every stream that is to be trained, with the member that has its advantage and its images."""
     for group in groups:
         for member in group.members:
             for stream in member.trajectory.streams:
-                yield stream, member.advantage
+                yield stream, member
 
 
 def oldest_fresh_version(current_version: int | None, max_lag: int | None) -> int | None:

@@ -5,8 +5,8 @@ from collections.abc import Iterable
 import tinker
 
 from recorder.trajectory import Stream
-from trainer_bridge.exports.formats.tinker import loss_inputs
-from trainer_bridge.groups import Group, streams_with_advantages
+from trainer_bridge.exports.formats.tinker import chunks, loss_inputs
+from trainer_bridge.groups import Group, Member, trained_streams
 
 __all__ = ["datums"]
 
@@ -14,15 +14,17 @@ __all__ = ["datums"]
 def datums(groups: Iterable[Group]) -> list[tinker.Datum]:
     """Make a datum of each stream of each member, in the order given. An untrained token has the advantage 0.
 
+    An image is an `ImageChunk` with the bytes that the engine was given.
+
     Args:
         groups: What `grpo_groups` or `collect_groups` returned.
     """
-    return [_datum(stream, advantage) for stream, advantage in streams_with_advantages(groups)]
+    return [_datum(stream, member) for stream, member in trained_streams(groups)]
 
 
-def _datum(stream: Stream, advantage: float) -> tinker.Datum:
-    arrays = loss_inputs(stream, advantage)
+def _datum(stream: Stream, member: Member) -> tinker.Datum:
+    arrays = loss_inputs(stream, member.advantage)
     return tinker.Datum(
-        model_input=tinker.ModelInput.from_ints(stream.token_ids[:-1].tolist()),
+        model_input=tinker.ModelInput.model_validate({"chunks": chunks(stream, member.trajectory.image_bytes)}),
         loss_fn_inputs={name: tinker.TensorData.from_numpy(array) for name, array in arrays.items()},
     )

@@ -12,8 +12,10 @@ from moto.server import ThreadedMotoServer
 from pyarrow import fs
 
 from recorder import read_trajectories
+from tests.support.stored_images import BLUE, GREEN, RED, store_with_images
 from tests.support.stores import record_a_group
 from trainer_bridge import export, grpo_groups
+from trainer_bridge.adapters.images import decoded
 from trainer_bridge.tinker import datums
 
 
@@ -54,6 +56,28 @@ async def test_the_atif_export_passes_harbors_types(store, tmp_path):
     read = [Trajectory.model_validate(line) for line in lines(store, tmp_path / "rows.jsonl", "atif")]
     assert [[step.source for step in each.steps] for each in read][1] == ["system", "user", "agent", "agent"]
     assert read[0].steps[2].tool_calls[0].arguments == {"cmd": "ls"}
+
+
+async def test_datasets_decodes_the_images_of_a_parquet_export(tmp_path):
+    path = str(tmp_path / "rows.parquet")
+    export(await store_with_images(tmp_path / "tape"), path)
+    loaded = datasets.load_dataset("parquet", data_files=path, split="train", cache_dir=tmp_path)
+    assert [[image.tobytes() for image in row["image_files"]] for row in loaded] == [
+        [image.tobytes() for image in decoded(files)] for files in ([RED, BLUE], [RED, GREEN], [])
+    ]
+
+
+async def test_tinker_and_harbor_take_the_images(tmp_path):
+    store = await store_with_images(tmp_path / "tape")
+    made = datums(grpo_groups(read_trajectories(store)))
+    for line, datum in zip(lines(store, tmp_path / "rows.jsonl", "tinker"), made, strict=True):
+        assert tinker.ModelInput.model_validate(line["model_input"]) == datum.model_input
+        assert len(datum.loss_fn_inputs["target_tokens"].tolist()) == datum.model_input.length
+    assert [(chunk.data, chunk.format) for chunk in made[0].model_input.chunks[1::2]] == [(RED, "png"), (BLUE, "jpeg")]
+
+    question, call, _ = Trajectory.model_validate(lines(store, tmp_path / "rows.jsonl", "atif")[0]).steps
+    assert [part.type for part in question.message] == ["text", "image", "text"]
+    assert call.observation.results[0].content[1].source.media_type == "image/jpeg"
 
 
 async def test_an_export_goes_to_an_s3_uri(store, monkeypatch):

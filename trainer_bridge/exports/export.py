@@ -3,7 +3,7 @@
 import os
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import partial
 from pathlib import Path
 from typing import Any, BinaryIO
@@ -156,12 +156,13 @@ class _Exporter:
         for stored in sessions:
             try:
                 tree = stored.shard.tree(stored.record)
+                image_bytes = stored.shard.image_bytes(tree.image_digests())
             except DamagedStore as damage:
                 if not self.on_damage:
                     raise
                 self.on_damage(damage)
             else:
-                trees[self._trajectory(stored, tree)] = tree
+                trees[replace(self._trajectory(stored, tree), image_bytes=image_bytes)] = tree
         return trees
 
     def _trajectory(self, stored: StoredSession, tree: Tree) -> Trajectory:

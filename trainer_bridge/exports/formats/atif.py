@@ -6,6 +6,7 @@ from typing import Any
 
 import msgspec
 
+from recorder.images import ImageBytes, data_url, media_type
 from recorder.messages import Call, Message
 from recorder.trajectory import Stream
 from recorder.tree import Tree
@@ -27,8 +28,8 @@ def rows(member: Member, tree: Tree) -> Iterator[dict[str, Any]]:
         steps: list[Step] = []
         for turn in path:
             for message in turn.context.replayed:
-                _add_message(steps, message)
-            steps.append(_step(turn.reply) | _evidence(turn, stream))
+                _add_message(steps, message, session.image_bytes)
+            steps.append(_agents_step(turn.reply) | _evidence(turn, stream))
         tools = list(map(tool_definition, path[0].context.tools))
         yield {
             "schema_version": "ATIF-v1.8",
@@ -40,19 +41,34 @@ def rows(member: Member, tree: Tree) -> Iterator[dict[str, Any]]:
         }
 
 
-def _add_message(steps: list[Step], message: Message) -> None:
+def _add_message(steps: list[Step], message: Message, image_bytes: ImageBytes) -> None:
     """A tool's result goes into the step of its call. One that answers no call becomes a step of the user's."""
     calls = steps[-1].get("tool_calls", ()) if steps else ()
     if message.role == "tool" and any(call["tool_call_id"] == message.call_id for call in calls):
         results = steps[-1].setdefault("observation", {"results": []})["results"]
-        results.append({"source_call_id": message.call_id, "content": message.text})
+        results.append({"source_call_id": message.call_id, "content": _content(message, image_bytes)})
+    elif message.role == "assistant":
+        steps.append(_agents_step(message))
     else:
-        steps.append(_step(message))
+        source = "system" if message.role == "system" else "user"
+        steps.append({"source": source, "message": _content(message, image_bytes)})
 
 
-def _step(message: Message) -> Step:
-    if message.role != "assistant":
-        return {"source": "system" if message.role == "system" else "user", "message": message.text}
+def _content(message: Message, image_bytes: ImageBytes) -> str | list[dict[str, Any]]:
+    """A message's text, or its parts if it has images. ATIF takes a URL for an image, so each is a data URL."""
+    if not message.images:
+        return message.text
+    parts: list[dict[str, Any]] = []
+    for part in message.parts():
+        if isinstance(part, str):
+            parts.append({"type": "text", "text": part})
+        else:
+            file = image_bytes[part.digest]
+            parts.append({"type": "image", "source": {"media_type": media_type(file), "path": data_url(file)}})
+    return parts
+
+
+def _agents_step(message: Message) -> Step:
     step: Step = {"source": "agent", "message": message.text, "is_copied_context": True}
     if message.reasoning:
         step["reasoning_content"] = message.reasoning

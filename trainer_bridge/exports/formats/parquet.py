@@ -20,6 +20,8 @@ _SPAN = pa.struct(
     [("version", pa.string()), ("start", pa.int32()), ("end", pa.int32()), ("between", pa.list_(pa.string()))]
 )
 _IMAGE = pa.struct([("digest", pa.string()), *((name, pa.int32()) for name in ("start", "end", "width", "height"))])
+_IMAGE_FILE = pa.struct([("bytes", pa.binary()), ("path", pa.string())])
+_FEATURES = {"info": {"features": {"image_files": [{"_type": "Image"}]}}}  # With this, `datasets` decodes them.
 _SCHEMA = pa.schema(
     [
         ("session_id", pa.string()),
@@ -46,8 +48,9 @@ _SCHEMA = pa.schema(
         ("task", pa.string()),
         ("split", pa.string()),
         ("images", pa.list_(_IMAGE)),
+        ("image_files", pa.list_(_IMAGE_FILE)),
     ],
-    metadata={"tokentape_format": "1"},
+    metadata={"tokentape_format": "1", "huggingface": encode_json(_FEATURES)},
 )
 
 
@@ -85,7 +88,8 @@ def _nested(array: NDArray[Any]) -> Any:
 def _for_parquet(row: Row) -> Row:
     as_text = {name: encode_json(row[name]).decode() for name in _JSON_TEXT}
     as_dicts = {name: list(map(msgspec.structs.asdict, row[name])) for name in ("versions", "images")}
-    return row | as_text | as_dicts
+    files = [{"bytes": file, "path": None} for file in row["image_files"]]
+    return row | as_text | as_dicts | {"image_files": files}
 
 
 def _batches(rows: Iterable[Row]) -> Iterator[list[Row]]:
@@ -94,6 +98,7 @@ def _batches(rows: Iterable[Row]) -> Iterator[list[Row]]:
     for row in rows:
         batch.append(row)
         size += sum(value.nbytes for value in row.values() if isinstance(value, np.ndarray))
+        size += sum(len(file["bytes"]) for file in row["image_files"])
         if size >= _ROW_GROUP_BYTES:
             yield batch
             batch = []

@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 from typing import Any
 
+from recorder.images import Image, ImageBytes, data_url
 from recorder.messages import Message, Tool
 from recorder.tree import Tree
 from trainer_bridge.groups import Member
@@ -10,12 +11,13 @@ from trainer_bridge.groups import Member
 
 def rows(member: Member, tree: Tree) -> Iterator[dict[str, Any]]:
     """Yield each of a member's streams as a conversation. Only the replies that it trains have the weight 1."""
+    image_bytes = member.trajectory.image_bytes
     for stream in member.trajectory.streams:
         path = tree.path(tree[stream.turn_ids[-1]])
         messages = []
         for turn in path:
-            messages += [_message(message, weight=0) for message in turn.context.replayed]
-            messages.append(_message(turn.reply, weight=int(stream.loss_mask[turn.start])))
+            messages += [_message(message, image_bytes, weight=0) for message in turn.context.replayed]
+            messages.append(_message(turn.reply, image_bytes, weight=int(stream.loss_mask[turn.start])))
         tools = list(map(tool_definition, path[0].context.tools))
         row = {"messages": messages}
         if tools:
@@ -28,8 +30,10 @@ def tool_definition(tool: Tool) -> dict[str, Any]:
     return {"type": "function", "function": tool}
 
 
-def _message(message: Message, weight: int) -> dict[str, Any]:
+def _message(message: Message, image_bytes: ImageBytes, weight: int) -> dict[str, Any]:
     fields: dict[str, Any] = {"role": message.role, "content": message.text}
+    if message.images:
+        fields["content"] = [_part(part, image_bytes) for part in message.parts()]
     if message.calls:
         fields["tool_calls"] = [
             {"id": call.id, "type": "function", "function": {"name": call.name, "arguments": call.arguments}}
@@ -40,3 +44,9 @@ def _message(message: Message, weight: int) -> dict[str, Any]:
     if message.role == "assistant":
         fields["weight"] = weight
     return fields
+
+
+def _part(part: str | Image, image_bytes: ImageBytes) -> dict[str, Any]:
+    if isinstance(part, str):
+        return {"type": "text", "text": part}
+    return {"type": "image_url", "image_url": {"url": data_url(image_bytes[part.digest])}}

@@ -9,9 +9,11 @@ from trainer_bridge.groups import Member
 
 
 def rows(member: Member, _: Tree) -> Iterator[dict[str, Any]]:
-    """Yield each of a member's streams with its ids, mask, logprobs and versions."""
+    """Yield each of a member's streams with its ids, mask, logprobs and versions, and the files of its images."""
+    image_bytes = member.trajectory.image_bytes
     for stream in member.trajectory.streams:
-        yield session_fields(member) | stream_fields(stream)
+        files = [image_bytes[image.digest] for image in stream.images]
+        yield session_fields(member) | stream_fields(stream) | {"image_files": files}
 
 
 def session_fields(member: Member) -> dict[str, Any]:

@@ -1,11 +1,13 @@
 """Tinker's datum. Position i holds what is needed to predict token i + 1, and masking is by an advantage of 0."""
 
+import base64
 from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
+from recorder.images import ImageBytes, media_type
 from recorder.trajectory import Stream
 from recorder.tree import Tree
 from trainer_bridge.groups import Member
@@ -16,15 +18,39 @@ def rows(member: Member, _: Tree) -> Iterator[dict[str, Any]]:
     for stream in member.trajectory.streams:
         arrays = loss_inputs(stream, member.advantage)
         yield {
-            "model_input": {"chunks": [{"type": "encoded_text", "tokens": stream.token_ids[:-1]}]},
+            "model_input": {"chunks": chunks(stream, member.trajectory.image_bytes)},
             "loss_fn_inputs": {name: _tensor_data(array) for name, array in arrays.items()},
         }
 
 
+def chunks(stream: Stream, image_bytes: ImageBytes) -> list[dict[str, Any]]:
+    """Give a datum's `model_input`: all ids but the last, with each image's file in the place of its run."""
+    pieces: list[dict[str, Any]] = []
+    position = 0
+    for image in stream.images:
+        if position < image.start:
+            pieces.append({"type": "encoded_text", "tokens": stream.token_ids[position : image.start].tolist()})
+        file = image_bytes[image.digest]
+        pieces.append(
+            {
+                "type": "image",
+                "data": base64.b64encode(file).decode(),
+                "format": media_type(file).removeprefix("image/"),
+                "expected_tokens": image.end - image.start,
+            }
+        )
+        position = image.end
+    pieces.append({"type": "encoded_text", "tokens": stream.token_ids[position:-1].tolist()})
+    return pieces
+
+
 def loss_inputs(stream: Stream, advantage: float) -> dict[str, NDArray[Any]]:
-    """Give a datum's `loss_fn_inputs`, which are shifted by one against the stream."""
+    """Give a datum's `loss_fn_inputs`, which are shifted by one against the stream. In an image, targets are 0."""
+    targets = stream.token_ids.astype(np.int64)
+    for image in stream.images:
+        targets[image.start : image.end] = 0
     return {
-        "target_tokens": stream.token_ids[1:].astype(np.int64),
+        "target_tokens": targets[1:],
         "logprobs": stream.logprobs[1:].astype(np.float32),
         "advantages": np.where(stream.loss_mask[1:], advantage, 0).astype(np.float32),
     }
