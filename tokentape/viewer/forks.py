@@ -10,6 +10,7 @@ from os.path import commonprefix
 import msgspec
 
 from gateway.sessions.matching import same_message
+from recorder.images import Image
 from recorder.messages import Message, Tool
 from recorder.terms import Origin
 from recorder.tree import Tree, path_messages
@@ -18,6 +19,7 @@ from recorder.turn import Turn
 _SIBLINGS_COMPARED = 20
 _MARGIN_CHARACTERS = 120
 _CHARACTERS_COMPARED = 2000
+_DIGEST_CHARACTERS = 12
 _NOT_FROM_AN_EDIT = (None, Origin.FIRST, Origin.COMPACTION, Origin.TEMPLATE_HISTORY)
 
 
@@ -87,7 +89,14 @@ def _tools_text(tools: Sequence[Tool]) -> str:
 
 def _visible_text(message: Message) -> str:
     calls = [f"{call.name} {call.arguments}" for call in message.calls]
-    return "\n".join(filter(None, [message.text, *calls]))
+    content = "".join(map(_part_as_text, message.parts()))
+    return "\n".join(filter(None, [content, *calls]))
+
+
+def _part_as_text(part: str | Image) -> str:
+    if isinstance(part, str):
+        return part
+    return f"[image {part.digest[:_DIGEST_CHARACTERS]}]"
 
 
 def _reasoning_and_ids(message: Message) -> str:

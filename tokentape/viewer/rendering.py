@@ -1,20 +1,23 @@
-"""Pages from templates. Everything is escaped, and a page may run or load nothing but our own two files."""
+"""Pages from templates. Everything is escaped, and a page may run or load nothing but our own files."""
 
 from datetime import datetime
 from typing import Any
 
 import jinja2
-from fastapi.responses import HTMLResponse
+from fastapi.responses import HTMLResponse, Response
 
+from recorder.images import media_type
 from tokentape.figures import shown
 
 _HEADERS = {
     "Content-Security-Policy": (
-        "default-src 'none'; script-src 'self'; style-src 'self'; img-src data:; connect-src 'self'; "
-        "form-action 'self'; base-uri 'none'; frame-ancestors 'none'"
+        "default-src 'none'; script-src 'self'; style-src 'self'; img-src 'self' data:; "
+        "connect-src 'self'; form-action 'self'; base-uri 'none'; frame-ancestors 'none'"
     ),
     "Cache-Control": "no-store",
 }
+# An image is named by its digest, so an open page that refreshes itself needn't fetch it again.
+_IMAGE_HEADERS = {"Cache-Control": "private, max-age=3600", "X-Content-Type-Options": "nosniff"}
 
 _TEMPLATES = jinja2.Environment(
     loader=jinja2.PackageLoader("tokentape.viewer"),
@@ -31,3 +34,8 @@ _TEMPLATES.filters["moment"] = lambda seconds: f"{datetime.fromtimestamp(seconds
 def page(name: str, status: int = 200, /, **facts: Any) -> HTMLResponse:
     """Render the template `<name>.html` as a response, with `facts` as its variables."""
     return HTMLResponse(_TEMPLATES.get_template(f"{name}.html").render(facts), status, _HEADERS)
+
+
+def image_file(file: bytes) -> Response:
+    """A stored image as a response."""
+    return Response(file, headers=_IMAGE_HEADERS, media_type=media_type(file))

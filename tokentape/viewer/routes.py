@@ -12,7 +12,7 @@ from recorder.sources import Source
 from recorder.store.queries import Search
 from recorder.store.reader import Store
 from tokentape.viewer import groups, overview, session
-from tokentape.viewer.rendering import page
+from tokentape.viewer.rendering import image_file, page
 from tokentape.viewer.sign_in import PageGuard
 from tokentape.viewer.tokens import Vocabularies
 
@@ -24,16 +24,19 @@ def page_routes(source: Source, guard: PageGuard) -> APIRouter:
     router = APIRouter(prefix="/ui", include_in_schema=False)
     vocabularies = Vocabularies(source)
 
-    def show(http: Request, name: str, facts: Callable[[Store], dict[str, Any]]) -> Response:
+    def answer(http: Request, respond: Callable[[Store], Response]) -> Response:
         if refusal := guard.turn_away(http):
             return refusal
         try:
             with source.open() as store:
-                return page(name, **facts(store))
+                return respond(store)
         except NotFound as error:
             return page("error", 404, message=str(error))
         except TokentapeError as error:
             return page("error", 500, message=str(error))
+
+    def show(http: Request, name: str, facts: Callable[[Store], dict[str, Any]]) -> Response:
+        return answer(http, lambda store: page(name, **facts(store)))
 
     @router.get("")
     def overview_page(http: Request) -> Response:
@@ -51,6 +54,10 @@ def page_routes(source: Source, guard: PageGuard) -> APIRouter:
     def session_page(http: Request, session_id: str, stream: Position = 0, at: Position = 0) -> Response:
         vocabularies.adopt(http.app.state.model)
         return show(http, "session", lambda store: session.facts(store, session_id, stream, at, vocabularies))
+
+    @router.get("/sessions/{session_id}/images/{digest}")
+    def image(http: Request, session_id: str, digest: str) -> Response:
+        return answer(http, lambda store: image_file(session.image(store, session_id, digest)))
 
     @router.get("/sessions/{session_id}/stamp")
     def stamp(http: Request, session_id: str) -> Response:

@@ -4,6 +4,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+from gateway.errors import NotFound
 from gateway.sessions.registry import no_such_session
 from recorder.session import SessionRecord
 from recorder.store.queries import members_of
@@ -37,6 +38,14 @@ def find(store: Store, session_id: str) -> StoredSession:
     if not found:
         raise no_such_session(session_id)
     return max(found, key=lambda each: each.record.created_at)
+
+
+def image(store: Store, session_id: str, digest: str) -> bytes:
+    """The file of one of a session's images. Raises NotFound if it has no such image."""
+    file = find(store, session_id).shard.image(session_id, digest)
+    if file is None:
+        raise NotFound(f"The session {session_id!r} has no image {digest!r}.")
+    return file
 
 
 def stamp(record: SessionRecord) -> str:

@@ -42,11 +42,22 @@ class Vocabularies(dict[str, Vocabulary]):
 
 
 def tokens_of(stream: Stream, start: int, end: int, vocabulary: Vocabulary) -> Iterator[Token]:
-    """Describe a stream's tokens from position `start` up to `end`.
+    """Describe a stream's tokens from position `start` up to `end`, with each image's run folded into one.
 
     The classes are short, since a page has thousands: `c` for a control token, `m` for a trained one, `p0` to `p4` for
-    how unlikely it was, and `v0` to `v5` for its version.
+    how unlikely it was, `v0` to `v5` for its version, and `i` for an image.
     """
+    position = start
+    for image in stream.images:
+        if image.end > start and image.start < end:
+            yield from _text_tokens(stream, position, image.start, vocabulary)
+            text = f"image {image.width}×{image.height} · {image.end - image.start:,} tokens"
+            yield Token(image.start, text, "i", f"#{image.start} to #{image.end - 1} · SHA-256 {image.digest}")
+            position = image.end
+    yield from _text_tokens(stream, position, end, vocabulary)
+
+
+def _text_tokens(stream: Stream, start: int, end: int, vocabulary: Vocabulary) -> Iterator[Token]:
     span_starts = [span.start for span in stream.versions]
     labels = [span.label or "unknown" for span in stream.versions]
     colours = {label: index % _VERSION_COLOURS for index, label in enumerate(dict.fromkeys(labels))}
