@@ -14,9 +14,10 @@ from gateway.policy.convention import PROBE_TEXT
 from gateway.policy.deployment import Fact, describe_deployment
 from gateway.policy.engine import Engine
 from gateway.policy.policy import Policy
-from gateway.templates.checks import OPENING, Finding
+from gateway.templates.checks import Finding
 from gateway.templates.inputs import TemplateInputs
 from gateway.templates.model import ChatModel
+from gateway.templates.round_trip import OPENING
 
 _SAMPLE_TEXT = "The quick brown fox, 1234567890 times:\n    def café(日本語): return '🦜'\n"
 

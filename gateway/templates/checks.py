@@ -1,7 +1,5 @@
 """Tests the renderer and the parser against a model's own template, on made-up conversations."""
 
-import json
-import re
 from collections import Counter
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
@@ -10,8 +8,9 @@ from typing import Literal
 from gateway.errors import InvalidRequest
 from gateway.templates.inputs import TemplateInputs
 from gateway.templates.model import ChatModel
+from gateway.templates.round_trip import OPENING, TOOL, calling, misread_answer, misread_call, write_reply
 from gateway.templates.vocabulary import unguarded
-from recorder.messages import Call, Message, Tool
+from recorder.messages import Message
 from recorder.terms import Event
 
 
@@ -34,10 +33,6 @@ PLAIN_CHAT = ("first prompt", "user turn", "cut turn")
 """The checks that a model can't be served without."""
 
 _ADVICE = "Give the right --family, or a mended template with --chat-template."
-_ARGUMENTS = {"text": '  if a < b:\n    print("é")\n', "count": 3}
-_PARAMETERS = {"type": "object", "properties": {"text": {"type": "string"}, "count": {"type": "integer"}}}
-TOOL = Tool("write_note", "Writes a note.", _PARAMETERS | {"required": ["text"]})
-OPENING = (Message("system", "Keep it short."), Message("user", "Take a note, café 日本."))
 _REPLY_END_CHARACTERS = 100  # A reply's text has to lie within this distance before the seam.
 
 
@@ -45,28 +40,26 @@ def check_template(model: ChatModel) -> Iterator[Finding]:
     """Run every check that applies to the model's family, and yield a finding for each."""
     if model.family.calls:
         inputs = TemplateInputs((TOOL,))
-        past = [*OPENING, _calling(0), _result(0)]
-        about_calls = "calls are parsed"
+        past = [*OPENING, calling(model.family, 0), _result(0)]
     else:
         inputs = TemplateInputs()
         past = [*OPENING, Message("assistant", "Which note?"), Message("user", "Any note.")]
-        about_calls = "it serves plain chat only, since its way of calling tools is unknown"
 
     def seam_after(check: str, reply: Message, *new: Message) -> Finding:
         return attempt(check, lambda: _check_seam(model, inputs, [*past, reply], list(new)))
 
     answer = Message("assistant", "It is noted.")
-    yield Finding("family", "ok", f"{model.family.name}: {about_calls}")
+    yield attempt("family", lambda: _check_family(model, inputs))
     yield attempt("first prompt", lambda: _check_opening(model, inputs))
     yield seam_after("user turn", answer, Message("user", "Another one."))
     yield seam_after("cut turn", Message("assistant", "It is no"), Message("user", "Continue."))
     yield seam_after("late system message", answer, Message("system", "Time is short."), Message("user", "Finish up."))
     if not model.family.calls:
-        yield Finding("tool calls", "skipped", "Give --family to have tools.")
+        yield _without_calls(model)
         return
-    yield seam_after("tool result", _calling(1), _result(1))
-    if model.renderer.can.crowded_replies:
-        yield seam_after("parallel results", _calling(1, 2), _result(1), _result(2))
+    yield seam_after("tool result", calling(model.family, 1), _result(1))
+    if model.renderer.can.parallel_calls:
+        yield seam_after("parallel results", calling(model.family, 1, 2), _result(1), _result(2))
     else:
         yield Finding("parallel results", "skipped", "This template has one call in a reply.")
     yield attempt("call parsed back", lambda: _check_call(model, inputs))
@@ -78,12 +71,6 @@ def attempt(check: str, run: Callable[[], str]) -> Finding:
         return Finding(check, "ok", run())
     except (Mismatch, InvalidRequest) as failure:
         return Finding(check, "failed", f"{str(failure).rstrip('.')}. {_ADVICE}")
-
-
-def _calling(*numbers: int) -> Message:
-    arguments = json.dumps(_ARGUMENTS)
-    calls = tuple(Call(f"call0000{n}", TOOL.name, arguments, f"functions.{TOOL.name}:{n}") for n in numbers)
-    return Message("assistant", calls=calls)
 
 
 def _result(number: int) -> Message:
@@ -121,29 +108,29 @@ def _check_seam(model: ChatModel, inputs: TemplateInputs, history: list[Message]
     return detail
 
 
+def _check_family(model: ChatModel, inputs: TemplateInputs) -> str:
+    if problem := misread_answer(model.family, model.renderer, inputs):
+        raise Mismatch(problem)
+    if not model.family.calls:
+        return f"{model.family.name}: it serves plain chat only, since its way of calling tools is unknown"
+    return f"{model.family.name}: calls are parsed"
+
+
 def _check_call(model: ChatModel, inputs: TemplateInputs) -> str:
-    parser = model.family.parser(model.family.reasoning, model.family.calls, {TOOL.name: TOOL.parameters}, False)
-    written = reply_text(model, _calling(0), inputs)
-    parser.feed(written)
-    calls = [(call.name, json.loads(call.arguments)) for call in parser.finish().calls]
-    if calls != [(TOOL.name, _ARGUMENTS)]:
-        raise Mismatch(f"The template writes a call as {written!r}, which is parsed as {calls}")
+    if problem := misread_call(model.family, model.renderer, inputs):
+        raise Mismatch(problem)
     return "the name, the types and the whitespace survive"
+
+
+def _without_calls(model: ChatModel) -> Finding:
+    """A model that was trained to call tools, and can't here, must not look ready for an agent."""
+    check = "tool calls"
+    if "tools" not in model.template.variables:
+        return Finding(check, "skipped", "The template describes no tools. Give --family to have them.")
+    detail = "The template describes tools, but its calls are in no syntax that Tokentape reads, so tools are refused."
+    return Finding(check, "failed", f"{detail} Give a --family of your own.")
 
 
 def reply_text(model: ChatModel, reply: Message, inputs: TemplateInputs) -> str:
     """Get the text that the template writes for a reply with calls, between the prompt and the seam after it."""
-    results = [Message("tool", "Done.", call_id=call.id) for call in reply.calls]
-    prompt = model.renderer.opening(OPENING, inputs, Counter())
-    full = model.renderer.opening([*OPENING, reply, *results], inputs, Counter())
-    seam = model.renderer.seam([reply], results, inputs, Counter())
-    shared = _shared_start(prompt, full)
-    start = len(re.sub(r"<[^<>]*\Z", "", shared))  # The two may begin to differ in the middle of a tag.
-    return unguarded(full[start : -len(seam)])
-
-
-def _shared_start(first: str, second: str) -> str:
-    for index, character in enumerate(first):
-        if not second.startswith(character, index):
-            return first[:index]
-    return first
+    return write_reply(model.renderer, reply, inputs).text

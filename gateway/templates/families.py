@@ -1,22 +1,22 @@
-"""Model families: the few facts about each line of models that its chat template doesn't state."""
+"""The known model families, and how a template is matched to one."""
 
 import pkgutil
-from collections.abc import Callable
-from dataclasses import dataclass
 
 from gateway.errors import SetupError
+from gateway.templates.family import Family
+from gateway.templates.parsers import json_calls, layouts, parameter_calls
 from gateway.templates.parsers.bare import BareParser
-from gateway.templates.parsers.base import Parser
-from gateway.templates.parsers.calls import CallSyntax
-from gateway.templates.parsers.harmony import HarmonyParser
-from gateway.templates.parsers.json_calls import DEEPSEEK, HARMONY, HERMES, KIMI, LLAMA
-from gateway.templates.parsers.parameter_calls import DSML, GLM, QWEN_XML
-from gateway.templates.parsers.tagged import TaggedParser
-from recorder.messages import Schemas
+from gateway.templates.parsers.gemma_calls import GEMMA
+from gateway.templates.parsers.nested_calls import MINIMAX_M3
 
-Tags = tuple[str, str]
-
-CALL_SYNTAXES = {"hermes": HERMES, "qwen_xml": QWEN_XML, "glm": GLM, "deepseek": DEEPSEEK, "dsml": DSML, "kimi": KIMI}
+CALL_SYNTAXES = {
+    "hermes": json_calls.HERMES,
+    "qwen_xml": parameter_calls.QWEN_XML,
+    "glm": parameter_calls.GLM,
+    "deepseek": json_calls.DEEPSEEK,
+    "dsml": parameter_calls.DSML,
+    "kimi": json_calls.KIMI,
+}
 """The built-in ways of writing tool calls, by name. Any of them can be the `calls` of a `Family`.
 
     hermes      A JSON object with a name and arguments, in `<tool_call>` tags, as in Qwen2.5 and Qwen3.
@@ -26,53 +26,17 @@ CALL_SYNTAXES = {"hermes": HERMES, "qwen_xml": QWEN_XML, "glm": GLM, "deepseek":
     dsml        DSML's `invoke` and `parameter` tags, as in DeepSeek V4.1.
     kimi        A numbered name and JSON arguments between control tokens, as in Kimi K2.
 
-Llama's and gpt-oss's are not here, because each needs a parser of its own.
+A template that no family recognises is also tried on the syntaxes of the other built-in families.
 """
-
-
-@dataclass(frozen=True, slots=True, kw_only=True)
-class Family:
-    """What the gateway needs to know about a line of models, beyond what their chat template says.
-
-    Pass one to `register_family`, or name it on the command line as `--family my_module:MINE`.
-
-        MINE = Family(name="mine", signs=("<|my_turn|>",), calls=CALL_SYNTAXES["hermes"])
-
-    Args:
-        name: What `--family` and messages call the family.
-        signs: Texts by which its chat template is recognised. The template has to contain all of them.
-        unless: Texts that rule a template out, even if it has all the signs.
-        stop_tokens: The tokens with which the model ends its turn. By default, it is the token that the template
-            writes after a reply. The end-of-sequence tokens that the model's files name always count too.
-        closers: Other tokens that the template may write straight after a reply, but that don't end sampling.
-        reasoning: The tags that open and close the model's reasoning, such as `("<think>", "</think>")`.
-            None means that it doesn't reason.
-        calls: How the model writes tool calls: a value of `CALL_SYNTAXES`, or a `CallSyntax` of your own.
-            With None, requests that offer tools are refused.
-        tool_template: The name of a Jinja file in `gateway.templates` that describes tools to the model.
-            It is put in front of a chat template that ignores tools.
-        before_answer: Two texts that a grammar has to include when it forces a call or a JSON answer. The first
-            follows the end of the reasoning, and the second goes before a JSON answer.
-        parser: Makes the parser for one reply. It is called with `reasoning`, `calls`, the schemas of the tools
-            on offer, and whether the prompt has already opened the reasoning. The default reads reasoning between
-            tags, then text, then calls.
-    """
-
-    name: str
-    signs: tuple[str, ...]
-    unless: tuple[str, ...] = ()
-    stop_tokens: tuple[str, ...] = ()
-    closers: tuple[str, ...] = ()
-    reasoning: Tags | None = None
-    calls: CallSyntax | None = None
-    tool_template: str | None = None
-    before_answer: Tags = ("", "")
-    parser: Callable[[Tags | None, CallSyntax | None, Schemas, bool], Parser] = TaggedParser
-
 
 _THINK = ("<think>", "</think>")
 _CHATML = ("<|im_end|>", "<|endoftext|>")
 _DEEPSEEK_END = ("<｜end▁of▁sentence｜>",)
+_LLAMA_END = ("<|eot_id|>", "<|eom_id|>", "<|end_of_text|>")
+_MISTRAL_THINK = ("[THINK]", "[/THINK]")
+
+UNKNOWN = Family(name="unknown", signs=())
+UNKNOWN_THINKING = Family(name="unknown-thinking", signs=("think>",), reasoning=_THINK)
 
 FAMILIES = [
     Family(
@@ -81,9 +45,9 @@ FAMILIES = [
         stop_tokens=("<|return|>", "<|call|>"),
         closers=("<|end|>",),
         reasoning=("<|channel|>analysis<|message|>", "<|end|>"),
-        calls=HARMONY,
+        calls=json_calls.HARMONY,
         before_answer=("<|start|>assistant", "<|channel|>final<|message|>"),
-        parser=HarmonyParser,
+        parser=layouts.HARMONY,
     ),
     Family(
         name="glm",
@@ -91,24 +55,165 @@ FAMILIES = [
         stop_tokens=("<|user|>", "<|observation|>", "<|endoftext|>"),
         closers=("<|system|>", "<|assistant|>"),
         reasoning=_THINK,
-        calls=GLM,
+        calls=parameter_calls.GLM,
     ),
-    Family(name="deepseek-v4.1", signs=("<｜DSML｜ calls>",), stop_tokens=_DEEPSEEK_END, reasoning=_THINK, calls=DSML),
+    Family(
+        name="deepseek-v4.1",
+        signs=("<｜DSML｜ calls>",),
+        stop_tokens=_DEEPSEEK_END,
+        reasoning=_THINK,
+        calls=parameter_calls.DSML,
+    ),
+    Family(
+        name="deepseek-v4",
+        signs=("｜DSML｜", "tool_calls>"),
+        stop_tokens=_DEEPSEEK_END,
+        reasoning=_THINK,
+        calls=parameter_calls.DSML_V4,
+    ),
+    Family(
+        name="deepseek-v3.2",
+        signs=("｜DSML｜", "function_calls>"),
+        stop_tokens=_DEEPSEEK_END,
+        reasoning=_THINK,
+        calls=parameter_calls.DSML_V3_2,
+    ),
     Family(
         name="deepseek-v3.1",
         signs=("<｜tool▁calls▁begin｜>",),
         unless=("```json",),
         stop_tokens=_DEEPSEEK_END,
         reasoning=_THINK,
-        calls=DEEPSEEK,
+        calls=json_calls.DEEPSEEK,
         tool_template="deepseek_tools.jinja",
     ),
-    Family(name="kimi-k2", signs=("<|im_middle|>",), stop_tokens=("<|im_end|>",), reasoning=_THINK, calls=KIMI),
+    Family(
+        name="kimi-k2", signs=("<|im_middle|>",), stop_tokens=("<|im_end|>",), reasoning=_THINK, calls=json_calls.KIMI
+    ),
+    Family(
+        name="kimi-k3",
+        signs=("<|open|>", "<|end_of_msg|>"),
+        stop_tokens=("<|end_of_msg|>",),
+        reasoning=("<|open|>think<|sep|>", "<|close|>think<|sep|>"),
+        calls=parameter_calls.KIMI_K3,
+        before_answer=("<|open|>response<|sep|>", ""),
+        parser=layouts.KIMI_K3,
+    ),
+    Family(
+        name="inkling",
+        signs=("<|content_model_end_sampling|>", "add_generation_prompt"),
+        stop_tokens=("<|content_model_end_sampling|>",),
+        reasoning=("<|content_thinking|>", "<|end_message|>"),
+        calls=json_calls.INKLING,
+        before_answer=("<|message_model|>", "<|content_text|>"),
+        parser=layouts.INKLING,
+    ),
+    Family(
+        name="inkling-2",  # Its prompts stop short of the token that opens the model's first message.
+        signs=("<|content_model_end_sampling|>",),
+        stop_tokens=("<|content_model_end_sampling|>",),
+        reasoning=("<|message_model|><|content_thinking|>", "<|end_message|>"),
+        calls=json_calls.INKLING_2,
+        before_answer=("", "<|message_model|><|content_text|>"),
+        parser=layouts.INKLING,
+    ),
+    Family(
+        name="gemma4",
+        signs=("<|turn>", "<|tool_call>"),
+        stop_tokens=("<turn|>", "<|tool_response>"),
+        reasoning=("<|channel>thought", "<channel|>"),
+        calls=GEMMA,
+    ),
+    Family(name="mistral-small-3.2", signs=("[CALL_ID]",), reasoning=_MISTRAL_THINK, calls=json_calls.MISTRAL_WITH_IDS),
+    Family(name="mistral", signs=("[TOOL_CALLS]", "[ARGS]"), reasoning=_MISTRAL_THINK, calls=json_calls.MISTRAL),
+    Family(name="mistral-nemo", signs=("[TOOL_CALLS]",), calls=json_calls.MISTRAL_LIST),
+    Family(
+        name="minimax-m3",
+        signs=("]<]minimax[>[",),
+        stop_tokens=("[e~[",),
+        reasoning=("<mm:think>", "</mm:think>"),
+        calls=MINIMAX_M3,
+    ),
+    Family(
+        name="minimax-m2",
+        signs=("<minimax:tool_call>",),
+        stop_tokens=("[e~[",),
+        reasoning=_THINK,
+        calls=parameter_calls.MINIMAX_M2,
+    ),
+    Family(
+        name="minimax-m1",
+        signs=("<beginning_of_sentence>", "<tool_calls>"),
+        reasoning=_THINK,
+        calls=json_calls.MINIMAX_M1,
+    ),
+    Family(
+        name="seed-oss",
+        signs=("<seed:tool_call>",),
+        stop_tokens=("<seed:eos>",),
+        reasoning=("<seed:think>", "</seed:think>"),
+        calls=parameter_calls.SEED,
+    ),
+    Family(
+        name="muse",
+        signs=("<atem:invoke",),
+        stop_tokens=("<|eot|>",),
+        reasoning=(" to=self<|message|>", "<|eom|>"),
+        calls=parameter_calls.MUSE,
+        before_answer=("<|start|>assistant", " to=user<|message|>"),
+        parser=layouts.MUSE,
+    ),
+    Family(
+        name="solar-open",
+        signs=("<|tool_call:begin|>",),
+        stop_tokens=("<|flush|>", "<|calls|>"),
+        closers=("<|end|>",),
+        reasoning=("<|think|>", "<|end|>"),
+        calls=json_calls.SOLAR,
+        before_answer=("<|begin|>assistant", "<|content|>"),
+        parser=layouts.SOLAR,
+    ),
+    Family(
+        name="cohere",  # Its templates number a result by all the calls before it, which a splice can't do.
+        signs=("<|START_THINKING|>", "<|END_OF_TURN_TOKEN|>"),
+        stop_tokens=("<|END_OF_TURN_TOKEN|>",),
+        reasoning=("<|START_THINKING|>", "<|END_THINKING|>"),
+        parser=layouts.COHERE,
+    ),
+    Family(
+        name="hunyuan-3",
+        signs=("<｜hy_eos", ":opensource"),
+        reasoning=("<think:opensource>", "</think:opensource>"),
+        calls=parameter_calls.HUNYUAN,
+    ),
+    Family(
+        name="apriel",
+        signs=("[BEGIN FINAL RESPONSE]", "<tool_calls>"),
+        reasoning=("Here are my reasoning steps:", "[BEGIN FINAL RESPONSE]"),
+        calls=json_calls.APRIEL,
+    ),
+    Family(
+        name="nemotron-nano-2", signs=("<SPECIAL_11>", "<TOOLCALL>"), reasoning=_THINK, calls=json_calls.NEMOTRON_LIST
+    ),
+    Family(name="gigachat-3.1", signs=("<|role_sep|>", "<|function_call|>"), calls=json_calls.GIGACHAT),
+    Family(
+        name="minicpm5",
+        signs=("<|im_start|>", "<param name="),
+        stop_tokens=_CHATML,
+        reasoning=_THINK,
+        calls=parameter_calls.MINICPM,
+    ),
+    Family(
+        name="functionary-3.1",
+        signs=("<|start_header_id|>", "<function="),
+        stop_tokens=_LLAMA_END,
+        calls=json_calls.FUNCTIONARY,
+    ),
     Family(
         name="llama3",
         signs=("<|start_header_id|>", "ipython"),
-        stop_tokens=("<|eot_id|>", "<|eom_id|>", "<|end_of_text|>"),
-        calls=LLAMA,
+        stop_tokens=_LLAMA_END,
+        calls=json_calls.LLAMA,
         parser=BareParser,
     ),
     Family(
@@ -116,27 +221,37 @@ FAMILIES = [
         signs=("<|im_start|>", "<function=", "</think>"),
         stop_tokens=_CHATML,
         reasoning=_THINK,
-        calls=QWEN_XML,
+        calls=parameter_calls.QWEN_XML,
     ),
-    Family(name="qwen3-coder", signs=("<|im_start|>", "<function="), stop_tokens=_CHATML, calls=QWEN_XML),
+    Family(
+        name="qwen3-coder", signs=("<|im_start|>", "<function="), stop_tokens=_CHATML, calls=parameter_calls.QWEN_XML
+    ),
     Family(
         name="qwen3",
         signs=("<|im_start|>", "<tool_call>", "</think>"),
         stop_tokens=_CHATML,
         reasoning=_THINK,
-        calls=HERMES,
+        calls=json_calls.HERMES,
     ),
-    Family(name="qwen2.5", signs=("<|im_start|>", "<tool_call>"), stop_tokens=_CHATML, calls=HERMES),
+    Family(name="qwen2.5", signs=("<|im_start|>", "<tool_call>"), stop_tokens=_CHATML, calls=json_calls.HERMES),
     Family(
         name="chatml",
         signs=("<|im_start|>", "<|im_end|>"),
         unless=("tools", "<think>", "<|im_sep|>"),
         stop_tokens=_CHATML,
-        calls=HERMES,
+        calls=json_calls.HERMES,
         tool_template="chatml_tools.jinja",
     ),
-    Family(name="unknown-thinking", signs=("think>",), reasoning=_THINK),
-    Family(name="unknown", signs=()),
+    Family(
+        name="smollm3",
+        signs=("<|im_start|>", "named SmolLM", "<think>"),
+        stop_tokens=_CHATML,
+        reasoning=_THINK,
+        calls=json_calls.HERMES,
+        tool_template="chatml_tools.jinja",
+    ),
+    UNKNOWN_THINKING,
+    UNKNOWN,
 ]
 """The known families. A template belongs to the first one that recognises it."""
 

@@ -1,14 +1,13 @@
 """Reads a model's tokenizer, template and configuration, from a folder or the hub. It loads no weights or code."""
 
-import json
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from huggingface_hub import hf_hub_download
-from huggingface_hub.errors import HfHubHTTPError, HFValidationError
-
 from gateway.errors import SetupError
+from gateway.templates.hub import read_json
+from gateway.templates.template_files import load_chat_template
+from gateway.templates.tokenizer_files import load_tokenizer_files, named_tokens
 
 
 @dataclass(frozen=True, slots=True)
@@ -31,32 +30,21 @@ class ModelFiles:
     @property
     def special_tokens(self) -> dict[str, str]:
         """`bos_token` and the like, which templates use as variables."""
-        tokens = {}
-        for key, value in self.tokenizer_config.items():
-            text = value.get("content") if isinstance(value, dict) else value
-            if key.endswith("_token") and isinstance(text, str):
-                tokens[key] = text
-        return tokens
+        return named_tokens(self.tokenizer_config)
 
 
 def load_model_files(name: str, template: Path | None = None) -> ModelFiles:
     """Read the files of the model `name`, a folder or a hub name. `template` replaces its own chat template."""
-    tokenizer_json = _read(name, "tokenizer.json")
-    if tokenizer_json is None:
-        raise SetupError(
-            f"Found no tokenizer.json for the model {name!r}. Give a folder that has one, "
-            "or the name of a Hugging Face model that you have access to."
-        )
-    tokenizer_config = _read_json(name, "tokenizer_config.json")
+    tokenizer_json, tokenizer_config = load_tokenizer_files(name)
     config = _text_config(name)
-    eos = (config | _read_json(name, "generation_config.json")).get("eos_token_id")
+    eos = (config | read_json(name, "generation_config.json")).get("eos_token_id")
     if isinstance(eos, int):
         eos = [eos]
     return ModelFiles(
         name=name,
         tokenizer_json=tokenizer_json,
         tokenizer_config=tokenizer_config,
-        template=_given_template(template) if template else _own_template(name, tokenizer_config),
+        template=_given_template(template) if template else load_chat_template(name, tokenizer_config),
         eos_ids=frozenset(eos or ()),
         context_length=_context_length(config),
         vocabulary_size=config.get("vocab_size"),
@@ -80,7 +68,7 @@ def load_weight_facts(name: str) -> tuple[str | None, int | None]:
 
 def _text_config(name: str) -> dict[str, Any]:
     """config.json, with the language model's fields at the top even where a multimodal model nests them."""
-    config = _read_json(name, "config.json")
+    config = read_json(name, "config.json")
     return config | (config.get("text_config") or {})
 
 
@@ -99,36 +87,3 @@ def _given_template(path: Path) -> str:
         return path.read_text(encoding="utf-8")
     except (OSError, UnicodeDecodeError) as error:
         raise SetupError(f"Can't read the chat template {path}: {error}.") from error
-
-
-def _own_template(name: str, tokenizer_config: dict[str, Any]) -> str:
-    if source := _read(name, "chat_template.jinja"):
-        return source.decode()
-    template = tokenizer_config.get("chat_template")
-    if isinstance(template, list):
-        by_name = {entry["name"]: entry["template"] for entry in template}
-        template = by_name.get("default")
-    if not isinstance(template, str):
-        raise SetupError(f"The model {name!r} has no chat template. Give one with --chat-template.")
-    return template
-
-
-def _read_json(name: str, filename: str) -> dict[str, Any]:
-    try:
-        return dict(json.loads(_read(name, filename) or "{}"))
-    except (ValueError, TypeError) as error:
-        raise SetupError(f"{filename} of the model {name!r} is not a JSON object: {error}.") from error
-
-
-def _read(name: str, filename: str) -> bytes | None:
-    """Read one of a model's files, or return None if it has no such file."""
-    try:
-        path = Path(name, filename) if Path(name).is_dir() else Path(hf_hub_download(name, filename))
-        return path.read_bytes()
-    except (FileNotFoundError, HFValidationError):
-        return None
-    except (HfHubHTTPError, OSError) as error:
-        response = getattr(error, "response", None)
-        if getattr(response, "status_code", None) in (401, 403, 404):
-            return None
-        raise SetupError(f"Can't read {filename} of the model {name!r}: {str(error).splitlines()[0]}") from error

@@ -8,7 +8,7 @@ from itertools import groupby, takewhile
 from msgspec.structs import replace
 
 from gateway.errors import InvalidRequest
-from gateway.templates.inputs import TemplateCaller, TemplateInputs
+from gateway.templates.inputs import WITH_A_TOOL, TemplateCaller, TemplateInputs
 from recorder.messages import Call, Message, Role
 from recorder.terms import Event
 
@@ -25,24 +25,16 @@ class Abilities:
     """Two user messages with no reply between them."""
     stray_results: bool
     """A tool result after a reply that made no call."""
-    crowded_replies: bool
-    """A reply with reasoning, text and two calls."""
+    parallel_calls: bool
+    """A reply with two calls."""
+    text_beside_calls: bool
+    """A reply with reasoning, text and a call."""
+    text_before_calls: bool
+    """A reply with text, and straight after it one with a call."""
 
 
 def find_abilities(caller: TemplateCaller) -> Abilities:
     """Find out what a template can render, by trying it on short conversations."""
-
-    def renders(*messages: Message) -> bool:
-        try:
-            text = caller.render(messages, TemplateInputs())
-        except InvalidRequest:
-            return False
-        places = []
-        for message in messages:
-            if message.text:
-                places.append(text.find(message.text))
-            places += [text.find(call.name) for call in message.calls]
-        return -1 not in places and places == sorted(places)
 
     # The texts are ones that no template would print of its own accord.
     system = Message("system", "s1s")
@@ -51,13 +43,41 @@ def find_abilities(caller: TemplateCaller) -> Abilities:
     reply = Message("assistant", "a4a")
     calls = (Call("call00001", "f5f", "{}"), Call("call00002", "f6f", "{}"))
     results = [Message("tool", f"r{call.id}r", call_id=call.id) for call in calls]
+    calling = Message("assistant", reasoning="Hm.", calls=calls[:1])
+    last_reply = Message("assistant", "a8a")
+
+    # A template may take one way when tools are offered and another when they aren't, or refuse one of the two.
+    ways = [inputs for inputs in (TemplateInputs(), WITH_A_TOOL) if _renders(caller, inputs, [ask])]
+
+    def renders(*messages: Message) -> bool:
+        return all(_renders(caller, inputs, messages) for inputs in ways)
+
+    def renders_with_tools(*messages: Message) -> bool:
+        return any(_renders(caller, inputs, messages) for inputs in ways[-1:])
+
     return Abilities(
-        first_system=renders(system, ask),
+        first_system=renders(system, ask) and renders(system, ask, reply, again),
         later_system=renders(ask, reply, system, again) and renders(system, Message("system", "s7s"), ask),
         users_in_a_row=renders(ask, again),
-        stray_results=renders(ask, reply, results[0]),
-        crowded_replies=renders(ask, replace(reply, reasoning="Hm.", calls=calls), *results),
+        stray_results=renders_with_tools(ask, reply, results[0]),
+        parallel_calls=renders_with_tools(ask, replace(calling, calls=calls), *results),
+        text_beside_calls=renders_with_tools(ask, replace(calling, text=reply.text), results[0]),
+        text_before_calls=renders_with_tools(ask, reply, calling, results[0], last_reply, again),
     )
+
+
+def _renders(caller: TemplateCaller, inputs: TemplateInputs, messages: Sequence[Message]) -> bool:
+    """Whether the template prints every text and call of `messages`, in their order."""
+    try:
+        text = caller.render(messages, inputs)
+    except InvalidRequest:
+        return False
+    places = []
+    for message in messages:
+        if message.text:
+            places.append(text.find(message.text))
+        places += [text.find(call.name) for call in message.calls]
+    return -1 not in places and places == sorted(places)
 
 
 def fit(messages: Sequence[Message], history: Sequence[Message], can: Abilities, events: Counter[str]) -> list[Message]:
@@ -70,8 +90,10 @@ def fit(messages: Sequence[Message], history: Sequence[Message], can: Abilities,
         events: Where labelled results and wrapped system messages are counted.
     """
     fitted = list(_tie_results(messages, history, can, events))
-    if not can.crowded_replies:
-        fitted = list(_split_replies(fitted))
+    if can.text_before_calls and not can.text_beside_calls:
+        fitted = list(_split_text_from_calls(fitted))
+    if not can.parallel_calls:
+        fitted = list(_split_calls(fitted))
     if not can.later_system:
         fitted = _place_system(fitted, may_lead=can.first_system and not history, events=events)
     if not can.users_in_a_row:
@@ -121,8 +143,19 @@ def _labelled(result: Message, role: Role, labels: Mapping[str, str]) -> Message
     return replace(result, role=role, text=f"[Result of {label}]\n{result.text}")
 
 
-def _split_replies(messages: list[Message]) -> Iterator[Message]:
-    """Split each reply with calls into its text and one reply for each call, with the call's result after it."""
+def _split_text_from_calls(messages: list[Message]) -> Iterator[Message]:
+    for message in messages:
+        if not message.calls:
+            yield message
+        elif message.text.strip():
+            yield replace(message, calls=())
+            yield Message("assistant", calls=message.calls)
+        else:
+            yield replace(message, text="")
+
+
+def _split_calls(messages: list[Message]) -> Iterator[Message]:
+    """Split each reply with calls into one reply for each call, with the call's result after it."""
     waiting: list[Call] = []
     for message in messages:
         while waiting and _must_follow(message, waiting):
@@ -131,11 +164,7 @@ def _split_replies(messages: list[Message]) -> Iterator[Message]:
             yield message
             continue
         first, *waiting = message.calls
-        if message.text.strip():
-            yield replace(message, calls=())
-            yield Message("assistant", calls=(first,))
-        else:
-            yield Message("assistant", reasoning=message.reasoning, calls=(first,))
+        yield replace(message, calls=(first,))
     for call in waiting:
         yield Message("assistant", calls=(call,))
 

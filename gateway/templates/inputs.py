@@ -1,5 +1,6 @@
 """Hands messages to a template in the shape that templates expect, guarded against control tokens."""
 
+import hashlib
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from datetime import datetime
@@ -30,6 +31,10 @@ class TemplateInputs:
     """The date and time that the template prints, if it prints any."""
 
 
+WITH_A_TOOL = TemplateInputs((Tool("t0t", "A tool.", {"type": "object", "properties": {}}),))
+"""The inputs for trying a template on calls. Some templates render none unless a tool is on offer."""
+
+
 class TemplateCaller:
     """Calls a template with messages and tools, as the dicts that transformers would give it.
 
@@ -46,7 +51,7 @@ class TemplateCaller:
         self._takes_objects = True
         asked = Message("assistant", calls=(Call("call00001", "f", '{"k": "v"}'),))
         try:
-            self.render([Message("user", "Hi."), asked, Message("tool", "Ho.", call_id="call00001")], TemplateInputs())
+            self.render([Message("user", "Hi."), asked, Message("tool", "Ho.", call_id="call00001")], WITH_A_TOOL)
         except InvalidRequest:
             self._takes_objects = False  # DeepSeek's templates want a call's arguments as text.
 
@@ -86,9 +91,15 @@ class TemplateCaller:
         return fields
 
     def _call_dict(self, call: Call, index: int) -> Any:
-        label = call.label or self._call_label.format(name=call.name, index=index) or call.id
+        label = call.label or self._made_up_label(call, index)
         arguments = _as_object(call.arguments) if self._takes_objects else call.arguments
         return self._guarded({"id": label, "type": "function", "function": {"name": call.name, "arguments": arguments}})
+
+    def _made_up_label(self, call: Call, index: int) -> str:
+        if not self._call_label:
+            return call.id
+        digest = hashlib.sha256(call.id.encode()).hexdigest()
+        return self._call_label.format(name=call.name, index=index, digest=digest)
 
     def _guarded(self, value: object) -> Any:
         """Copy `value` as plain JSON data, with every string in it guarded."""

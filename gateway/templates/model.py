@@ -2,25 +2,23 @@
 
 import hashlib
 import json
-import logging
 from collections.abc import Mapping, Sequence
-from importlib import resources
 from typing import Any
 
 from gateway.errors import InvalidRequest, SetupError
-from gateway.templates.families import find_family
+from gateway.templates.detection import detect_family
+from gateway.templates.families import UNKNOWN, UNKNOWN_THINKING, find_family
+from gateway.templates.family import Family
 from gateway.templates.files import ModelFiles
 from gateway.templates.inputs import OWN_VARIABLES, TemplateCaller, TemplateInputs
+from gateway.templates.mending import servable_template
 from gateway.templates.parsers.base import Parser
 from gateway.templates.renderer import Renderer
-from gateway.templates.sandbox import Template
 from gateway.templates.vocabulary import Vocabulary
 from recorder.messages import Message, Schemas
 from recorder.turn import TokenIds
 
-log = logging.getLogger("tokentape")
-
-_GENERATION_PROMPT_TOKENS = 8  # Enough to hold an opening reasoning tag and the whitespace after it.
+_GENERATION_PROMPT_TOKENS = 32  # Enough to hold an opening reasoning tag and the whitespace after it.
 
 
 class ChatModel:
@@ -28,19 +26,16 @@ class ChatModel:
 
     Args:
         files: What was read from the model's folder.
-        family: A family's name, or `module:attribute`. By default the family is recognised from the template.
+        family: A family's name, or `module:attribute`. By default the family is recognised from the template,
+            or else worked out from what the template writes.
     """
 
     def __init__(self, files: ModelFiles, family: str | None = None) -> None:
         self.files = files
-        self.family = find_family(files.template, family)
         self.vocabulary = Vocabulary(files)
-        self.template = self._template_with_tools()
-        call_label = self.family.calls.label if self.family.calls else ""
-        self.caller = TemplateCaller(self.template, self.vocabulary, call_label)
-        self.stop_ids = self._find_stop_ids()
-        stop_tokens = [token for token, token_id in self.vocabulary.added.items() if token_id in self.stop_ids]
-        self.renderer = Renderer(self.caller, [*stop_tokens, *self.family.closers])
+        self._adopt(find_family(files.template, family))
+        if family is None and self.family in (UNKNOWN, UNKNOWN_THINKING):
+            self._adopt(detect_family(self.family, self.template, self.renderer))
         self.digest = hashlib.sha256(b"\0".join(self.kept_files().values())).hexdigest()[:16]
 
     def kept_files(self) -> dict[str, bytes]:
@@ -83,6 +78,16 @@ class ChatModel:
             sampled = sampled[:-1]
         return self.vocabulary.decode(sampled)
 
+    def _adopt(self, family: Family) -> None:
+        """Set up everything that depends on the family."""
+        self.family = family
+        self.template = servable_template(self.files, family)
+        call_label = family.calls.label if family.calls else ""
+        self.caller = TemplateCaller(self.template, self.vocabulary, call_label)
+        self.stop_ids = self._find_stop_ids()
+        stop_tokens = [token for token, token_id in self.vocabulary.added.items() if token_id in self.stop_ids]
+        self.renderer = Renderer(self.caller, [*stop_tokens, *family.closers])
+
     def _find_stop_ids(self) -> frozenset[int]:
         added = self.vocabulary.added
         turn_enders = self.family.stop_tokens or self._token_after_a_reply()
@@ -99,11 +104,3 @@ class ChatModel:
         _, _, after_reply = text.partition(reply.text)
         first_id = self.vocabulary.encode(after_reply.lstrip())[:1]
         return [token for token, token_id in self.vocabulary.added.items() if token_id in first_id]
-
-    def _template_with_tools(self) -> Template:
-        own = Template(self.files.template, self.files.special_tokens)
-        if not self.family.tool_template or "tools" in own.variables:
-            return own
-        log.info("The chat template of %s ignores tools, so Tokentape's own tool template adds them.", self.files.name)
-        preamble = resources.files("gateway.templates").joinpath(self.family.tool_template).read_text("utf-8")
-        return Template(preamble + own.source, self.files.special_tokens)

@@ -1,8 +1,6 @@
 """`tokentape check`."""
 
 import asyncio
-from collections import Counter
-from importlib.util import find_spec
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
@@ -31,11 +29,12 @@ def check(
 ) -> None:
     """Check a model, and its engine, before spending GPU hours on them. Exits 1 if anything fails."""
     from gateway.templates.checks import check_template
+    from gateway.templates.comparison import compare_with_transformers
     from gateway.templates.files import load_model_files
     from gateway.templates.model import ChatModel
 
     loaded = ChatModel(load_model_files(model, chat_template), family)
-    findings = [*check_template(loaded), _against_transformers(loaded)]
+    findings = [*check_template(loaded), compare_with_transformers(loaded, chat_template)]
     facts: list[Fact] = []
     if engine:
         engine_findings, facts = asyncio.run(_engine_findings(loaded, engine, backend, engine_key))
@@ -63,33 +62,6 @@ def _show_deployment(facts: list["Fact"]) -> None:
             table.add_row("", fact.remedy, style="yellow")
     console.print()
     console.print(table)
-
-
-def _against_transformers(model: "ChatModel") -> "Finding":
-    """Check that a first prompt has the ids that a trainer would get from `apply_chat_template`."""
-    from gateway.templates.checks import OPENING, TOOL, Finding
-    from gateway.templates.fitting import fit
-    from gateway.templates.inputs import TemplateInputs
-
-    check = "same as transformers"
-    if not find_spec("transformers"):
-        return Finding(check, "skipped", "transformers isn't installed.")
-    from transformers import AutoTokenizer
-
-    inputs = TemplateInputs((TOOL,) if model.family.calls else ())
-    try:
-        ours = model.vocabulary.encode(model.renderer.opening(OPENING, inputs, Counter())).tolist()
-        variables = model.caller.variables(fit(OPENING, (), model.renderer.can, Counter()), inputs)
-        tokenizer = AutoTokenizer.from_pretrained(model.files.name, trust_remote_code=False)
-        theirs = tokenizer.apply_chat_template(
-            variables.pop("messages"), chat_template=model.template.source, return_dict=False, **variables
-        )
-    except Exception as error:  # It has many ways of not loading a tokenizer.
-        return Finding(check, "skipped", f"It can't render this model: {str(error).splitlines()[0]}")
-    if ours != theirs:
-        advice = "Save the tokenizer again with save_pretrained, and give that folder as --model."
-        return Finding(check, "failed", f"apply_chat_template gives other ids for the first prompt. {advice}")
-    return Finding(check, "ok", "apply_chat_template gives the same first prompt")
 
 
 async def _engine_findings(

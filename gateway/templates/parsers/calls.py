@@ -7,8 +7,8 @@ from typing import Any
 
 from recorder.messages import Call, Schemas
 
-CallReader = Callable[[re.Match[str], Schemas], Call | None]
-"""Makes a call from the match of a `CallSyntax.pattern`, or returns None if the call is malformed."""
+CallReader = Callable[[re.Match[str], Schemas], Call | list[Call] | None]
+"""Makes the call, or calls, in the match of a `CallSyntax.pattern`. It returns None if they are malformed."""
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -29,13 +29,16 @@ class CallSyntax:
         pattern: Matches one whole call, from its opener on. It is tried at every opener, so a failing match should
             give up by the next one, or a long reply could take quadratic time.
         read: Is given the match, and the JSON schemas of the tools on offer by name. It returns a `Call` with an
-            empty id and a JSON object's text as its arguments, or None if the call is malformed. It must not raise.
+            empty id and a JSON object's text as its arguments, or None if the call is malformed. Where one match
+            holds several calls, it returns a list of them. It must not raise.
         spelling: The texts before and after a call's arguments, with NAME in place of the tool's name in the first.
             They go into the grammar that forces a call.
         argument_style: XGrammar's name for the way that the arguments are written, such as "json" or "qwen_xml".
+            Leave it empty if XGrammar has none: a forced call is then held to its name, but not to its schema.
         section: The texts that are written once before and once after all of a reply's calls, if there are any.
         label: The format of the id that the model gives a call, if it writes one, such as "functions.{name}:{index}".
-            `index` counts calls from 0. It is used for calls in a history that the model didn't sample.
+            `index` counts calls from 0, and `digest` is hexadecimal digits that differ from call to call. It is used
+            for calls to which the model gave no id, such as those in a history that it didn't sample.
     """
 
     opener: str
@@ -71,7 +74,7 @@ class CallSyntax:
             call = self.read(match, schemas) if match else None
             end = match.end() if match else start + len(self.opener)
             if call:
-                calls.append(call)
+                calls += call if isinstance(call, list) else [call]
                 between.append(text[end_of_last_call:start])
                 end_of_last_call = end
             elif match or self.opener:  # With no opener and no match, nothing says that a call was meant.
@@ -92,9 +95,14 @@ class CallSyntax:
         after = self.spelling[1] + self.section[1]
         calls = []
         for name, schema in schemas.items():
-            arguments = {"type": "json_schema", "json_schema": schema or _NO_ARGUMENTS, "style": self.argument_style}
+            arguments = self._arguments_grammar(schema)
             calls.append({"type": "tag", "begin": before.replace("NAME", name), "content": arguments, "end": after})
         return {"type": "or", "elements": calls}
+
+    def _arguments_grammar(self, schema: dict[str, Any] | None) -> dict[str, Any]:
+        if not self.argument_style:
+            return {"type": "any_text"}
+        return {"type": "json_schema", "json_schema": schema or _NO_ARGUMENTS, "style": self.argument_style}
 
     def _without_markers(self, pieces: list[str]) -> list[str]:
         """Take the section's markers out of the text around calls, and drop the pieces that are then blank."""

@@ -23,8 +23,10 @@ class TaggedParser:
         self._schemas = schemas
         self._reasoning = Passage(self._close, trim_start=True)
         self._text = Passage(self._syntax.first_marker if self._syntax else None, trim_start=bool(reasoning))
+        self._blank: list[str] = []
+        """The whitespace that the reply starts with. It is text unless a reasoning tag follows."""
         self._undecided = ""
-        """The start of the reply, for as long as it could still become the tag that opens reasoning."""
+        """What follows that, for as long as it could still become a reasoning tag."""
         self._calls: list[str] = []
         # `_step` is the method that reads the part of the reply which has been reached.
         if in_reasoning:
@@ -42,9 +44,11 @@ class TaggedParser:
         """Return the whole reply. If none of its calls can be read, they stay in its text just as they were sampled."""
         if self._step == self._in_reasoning:
             return self._unclosed_reasoning()
+        if self._step == self._at_start:
+            return Parsed("", "".join(self._blank).lstrip("\n") + self._undecided, (), 0)
         reasoning = self._reasoning.text
         tail = "".join(self._calls)
-        verbatim = self._undecided + self._text.text + self._text.held + tail
+        verbatim = self._text.text + self._text.held + tail
         if not (self._syntax and tail):
             return Parsed(reasoning, verbatim, (), 0)
         calls, between, malformed = self._syntax.find(tail, self._schemas)
@@ -60,16 +64,20 @@ class TaggedParser:
         return Parsed(reasoning, "", (), 1 if has_call else 0)
 
     def _at_start(self, piece: str) -> list[Delta]:
-        piece = (self._undecided + piece).lstrip("\n")
-        self._undecided = ""
-        if piece.startswith(self._open):
+        piece = self._undecided + piece
+        start = piece.lstrip()
+        self._blank.append(piece.removesuffix(start))
+        if start.startswith(self._open):
             self._step = self._in_reasoning
-            return self._step(piece.removeprefix(self._open))
-        if self._open.startswith(piece):
-            self._undecided = piece
+            return self._step(start.removeprefix(self._open))
+        if start.startswith(self._close):  # A model that may choose whether to reason declines like this.
+            self._step = self._in_text
+            return self._step(start.removeprefix(self._close))
+        if self._open.startswith(start) or self._close.startswith(start):
+            self._undecided = start
             return []
         self._step = self._in_text
-        return self._step(piece)
+        return self._step("".join(self._blank) + start)
 
     def _in_reasoning(self, piece: str) -> list[Delta]:
         certain, rest = self._reasoning.feed(piece)
