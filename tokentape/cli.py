@@ -1,5 +1,6 @@
 """The `tokentape` command. Each subcommand imports what it needs when it runs, so that `--help` is quick."""
 
+import gc
 import sys
 from importlib.metadata import version
 from typing import Annotated
@@ -38,6 +39,7 @@ def _tokentape(
 
 def main() -> None:
     """Run the command line. A failure that Tokentape can explain is printed as one line, with no traceback."""
+    gc.set_threshold(20_000)  # At the usual 700, a quarter of the time of a command's imports goes to collections.
     logs.configure()
     try:
         app(prog_name="tokentape")

@@ -29,6 +29,8 @@ async def load_policy(settings: GatewaySettings, own_engines: Mapping[str, Backe
     if runs_the_model:
         require_local_extra("With no --engine, the gateway runs the model itself, and")
     model = await asyncio.to_thread(_load_model, settings)
+    if not runs_the_model:  # Beside a forward pass, encoding costs too little to be worth a slower start.
+        await asyncio.to_thread(model.vocabulary.speed_up)
     policy = Policy(model, settings.context_length, settings.engine_patience, _most_calls(settings))
     if settings.is_replica:  # Its front gives it the engines and the version, and then resumes it.
         await policy.pool.pause()
@@ -73,7 +75,6 @@ def _load_model(settings: GatewaySettings) -> ChatModel:
         if finding.check in PLAIN_CHAT:
             raise SetupError(f"The model fails the check {finding.check!r}. {finding.detail}")
         log.warning("The model fails the check %r. %s", finding.check, finding.detail)
-    model.vocabulary.speed_up()
     return model
 
 

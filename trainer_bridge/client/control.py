@@ -61,7 +61,12 @@ class Control:
         self._expects_gateway = waits_for_start
         self._has_answered = False
         headers = {"Authorization": f"Bearer {admin_key}"} if admin_key else {}
-        self._http = httpx.AsyncClient(headers=headers, timeout=httpx.Timeout(timeout, connect=10), trust_env=False)
+        self._http = httpx.AsyncClient(
+            headers=headers,
+            timeout=httpx.Timeout(timeout, connect=10),
+            trust_env=False,
+            verify=not self.url.startswith("http://"),  # Reading the trusted certificates takes 50 ms of CPU.
+        )
 
     async def create_session(self, options: Mapping[str, Any]) -> Json:
         """Open a session with the options of `POST /sessions`, and return its `id`, `base_url` and `api_key`."""
