@@ -19,7 +19,7 @@ import aiohttp
 from recorder import read_trajectories
 from recorder.encoding import trajectory_json
 from tests.support.engine import ScriptedEngine, Step
-from tests.support.models import chat_model, smol_folder
+from tests.support.models import chat_model, tiny_folder
 from tests.support.processes import free_port, gateway_process
 from tests.support.promises import assert_exact_and_once
 from tests.support.rig import until, user
@@ -42,7 +42,7 @@ class ChaoticEngine(ScriptedEngine):
     """Each call says its own number, so a reply's text names the calls that sampled it."""
 
     def __init__(self, chance, seen):
-        super().__init__(chat_model(smol_folder()).vocabulary)
+        super().__init__(chat_model(tiny_folder()).vocabulary)
         self.chance, self.seen = chance, seen
 
     def next_step(self, call):
@@ -118,7 +118,7 @@ async def run(folder, seed, sessions, turns, kills):
         def enough():
             return seen["kills"] == kills and seen["turns acknowledged"] >= turns
 
-        flags = ("--model", smol_folder(), "--engine", engine.url, "--admin-key", "k", "--context-length", 100_000)
+        flags = ("--model", tiny_folder(), "--engine", engine.url, "--admin-key", "k", "--context-length", 100_000)
         for life in range(1, kills + 2):
             async with gateway_process(folder, *flags, port=port) as (url, _):
                 while len(clients) < sessions:

@@ -10,7 +10,7 @@ from gateway.backends import Backend, EngineInfo, EngineUnavailable, Generation
 from recorder.store.reader import open_store
 from tests.support.agents import ask
 from tests.support.engine import ScriptedEngine
-from tests.support.models import chat_model, smol_folder
+from tests.support.models import chat_model, tiny_folder
 from tests.support.rig import user
 from trainer_bridge import Recorder
 
@@ -25,8 +25,8 @@ httpx.post(recorder.url + "/sessions", json={"id": "s"}, headers={"x-api-key": "
 
 @pytest.mark.slow
 async def test_an_embedded_gateway_that_is_left_open_does_not_look_crashed(tmp_path):
-    async with ScriptedEngine(chat_model(smol_folder()).vocabulary).serving() as engine:
-        command = [sys.executable, "-c", LEFT_OPEN, smol_folder(), engine.url, tmp_path]
+    async with ScriptedEngine(chat_model(tiny_folder()).vocabulary).serving() as engine:
+        command = [sys.executable, "-c", LEFT_OPEN, tiny_folder(), engine.url, tmp_path]
         done = await asyncio.to_thread(subprocess.run, command, capture_output=True, text=True, timeout=120)
     complaints = [line for line in done.stderr.splitlines() if "gives its weights no version" not in line]
     assert (done.returncode, complaints) == (0, [])
@@ -54,8 +54,8 @@ class Flaky(Backend):
 
 @pytest.mark.slow
 async def test_a_backend_of_ones_own_is_retried_versioned_and_recorded_like_a_server(tmp_path):
-    backend = Flaky(chat_model(smol_folder()).vocabulary.encode("Hi.<|im_end|>").tolist())
-    recorder = await asyncio.to_thread(Recorder.embedded, smol_folder(), own_engines={"own": backend}, store=tmp_path)
+    backend = Flaky(chat_model(tiny_folder()).vocabulary.encode("Hi.<|im_end|>").tolist())
+    recorder = await asyncio.to_thread(Recorder.embedded, tiny_folder(), own_engines={"own": backend}, store=tmp_path)
     async with recorder:
         await recorder.resume(3)
         async with recorder.session() as session:

@@ -155,6 +155,30 @@ def smol_folder():
     return built("smol", build)
 
 
+RANDOM_SIZES = {"vocab_size": 49152, "hidden_size": 32, "intermediate_size": 64, "num_hidden_layers": 3}
+RANDOM_SIZES |= {"num_attention_heads": 4, "num_key_value_heads": 2, "max_position_embeddings": 4096}
+RANDOM_SIZES |= {"eos_token_id": 2, "initializer_range": 0.3}  # With such large weights, every token of context counts.
+
+
+def random_model(folder, seed, config=None):
+    """Write a very small network with random weights into `folder`, beside SmolLM2's tokenizer. Gives the network."""
+    import torch
+    from transformers import AutoModelForCausalLM, LlamaConfig
+
+    torch.manual_seed(seed)
+    network = AutoModelForCausalLM.from_config(config or LlamaConfig(**RANDOM_SIZES)).eval()
+    network.save_pretrained(folder)
+    for name in ("tokenizer.json", "tokenizer_config.json"):
+        shutil.copy(smol_folder() / name, folder)
+    return network
+
+
+@cache
+def random_folder():
+    """A model for tests that need true logprobs but no sense."""
+    return built("random", lambda folder: random_model(folder, seed=0))
+
+
 _vocabularies = {}
 
 
@@ -192,6 +216,10 @@ def link_tokenizer(store, model):
     if not kept.exists():
         kept.parent.mkdir(parents=True, exist_ok=True)
         kept.symlink_to(_tokenizer_copy(model.files.tokenizer_json).name)
+
+
+def tiny():
+    return chat_model(tiny_folder())
 
 
 @cache

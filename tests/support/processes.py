@@ -28,6 +28,15 @@ def tokentape(*arguments, **options):
     return subprocess.run([*TOKENTAPE, *map(str, arguments)], capture_output=True, text=True, check=False, **options)
 
 
+def tokentape_in_process(*arguments):
+    """For a command that loads torch, whose import alone would take a new process ten seconds."""
+    from typer.testing import CliRunner
+
+    from tokentape.cli import app
+
+    return CliRunner().invoke(app, list(map(str, arguments)), catch_exceptions=False)
+
+
 def require_loopback_only():
     assert [name for _, name in socket.if_nameindex() if name.startswith(("eth", "en", "wl"))] == [], (
         "This tier runs programs that reach outward. Run it through make, which gives it a network of its own."

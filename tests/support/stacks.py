@@ -44,9 +44,9 @@ class Stacks:
     def __init__(self, stack, folder):
         self._stack, self._folder = stack, folder
 
-    async def engine(self, release, **details):
+    async def engine(self, release, model=qwen3, **details):
         """Its `stack` stops it, and `restart` serves it again on the same port."""
-        engine = release.engine(qwen3().vocabulary, **details)
+        engine = release.engine(model().vocabulary, **details)
         engine.stack = await self._stack.enter_async_context(AsyncExitStack())
         await engine.stack.enter_async_context(engine.serving(free_port()))
         return engine

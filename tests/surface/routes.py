@@ -7,7 +7,7 @@ import re
 import httpx
 
 from tests.support.engine import ScriptedEngine
-from tests.support.models import chat_model, smol_folder
+from tests.support.models import chat_model, tiny_folder
 from tests.support.processes import gateway_process
 from tests.support.rig import user
 
@@ -26,8 +26,8 @@ JSON_TYPES = {dict: "object", list: "array", str: "string", bool: "boolean", int
 
 async def describe(checkout, server, scratch):
     """Run the code in `checkout` as one of the `SERVERS`, with its store in `scratch`."""
-    async with ScriptedEngine(chat_model(smol_folder()).vocabulary).serving() as engine:
-        flags = ("--model", smol_folder(), "--engine", engine.url, *SERVERS[server])
+    async with ScriptedEngine(chat_model(tiny_folder()).vocabulary).serving() as engine:
+        flags = ("--model", tiny_folder(), "--engine", engine.url, *SERVERS[server])
         environment = os.environ | {"PYTHONPATH": str(checkout)}
         async with (
             gateway_process(scratch, *flags, cwd=checkout, env=environment) as (url, _),

@@ -5,7 +5,7 @@ import pytest
 
 from tests.support.engine import ScriptedEngine
 from tests.support.families import CASES, DEEPSEEK_R1
-from tests.support.models import qwen3, qwen3_folder
+from tests.support.models import qwen3, qwen3_folder, tiny_folder
 from tests.support.processes import free_port, tokentape
 
 pytestmark = pytest.mark.slow
@@ -42,5 +42,5 @@ def test_each_failed_row_of_check_says_what_to_do():
 def test_serve_refuses_a_template_that_cannot_be_spliced(tmp_path):
     template = tmp_path / "numbered.jinja"
     template.write_text("{% for m in messages %}<|im_start|>{{ loop.index }} {{ m.content }}<|im_end|>{% endfor %}")
-    done = tokentape("serve", "--model", qwen3_folder(), "--chat-template", template, "--port", 0, cwd=tmp_path)
+    done = tokentape("serve", "--model", tiny_folder(), "--chat-template", template, "--port", 0, cwd=tmp_path)
     assert (done.returncode, "fails the check 'user turn'" in done.stderr) == (1, True)

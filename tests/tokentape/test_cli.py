@@ -8,7 +8,7 @@ import pyarrow.parquet as pq
 import pytest
 
 from tests.support.engine import ScriptedEngine
-from tests.support.models import qwen3, qwen3_folder, smol_folder
+from tests.support.models import smol_folder, tiny, tiny_folder
 from tests.support.processes import gateway_process, tokentape
 
 pytestmark = pytest.mark.slow
@@ -34,8 +34,8 @@ def test_the_base_install_imports_neither_torch_nor_transformers():
 
 
 async def test_serve_reads_its_flags_from_the_environment_and_stops_on_sigterm(tmp_path):
-    async with ScriptedEngine(qwen3().vocabulary).serving() as engine:
-        settings = {"MODEL": str(qwen3_folder()), "ENGINE": engine.url, "ADMIN_KEY": "k", "CONTEXT_LENGTH": "999"}
+    async with ScriptedEngine(tiny().vocabulary).serving() as engine:
+        settings = {"MODEL": str(tiny_folder()), "ENGINE": engine.url, "ADMIN_KEY": "k", "CONTEXT_LENGTH": "999"}
         environment = os.environ | {f"TOKENTAPE_{name}": value for name, value in settings.items()}
         async with gateway_process(tmp_path, env=environment) as (url, process), httpx.AsyncClient() as http:
             assert (await http.get(f"{url}/sessions")).status_code == 401
@@ -55,7 +55,7 @@ async def test_serve_reads_its_flags_from_the_environment_and_stops_on_sigterm(t
     ],
 )
 def test_a_mistaken_serve_flag_gives_one_line_of_error(tmp_path, flags, cause):
-    done = tokentape("serve", "--model", qwen3_folder(), "--port", 0, *flags, cwd=tmp_path, timeout=120)
+    done = tokentape("serve", "--model", tiny_folder(), "--port", 0, *flags, cwd=tmp_path, timeout=120)
     (line,) = done.stderr.splitlines()
     assert (done.returncode, line.startswith("Error: "), cause in line) == (1, True, True)
     assert list(tmp_path.iterdir()) == []

@@ -1,38 +1,25 @@
 """Real weights that really change, and a real router."""
 
 import asyncio
-import shutil
 
 import httpx
 import numpy as np
 import pytest
 import torch
-from transformers import AutoModelForCausalLM, LlamaConfig, Qwen3MoeConfig
+from transformers import Qwen3MoeConfig
 
 from gateway.errors import InvalidRequest
 from gateway.policy.loading import load_policy
 from gateway.server.app import running_gateway
 from gateway.settings import GatewaySettings
 from recorder import read_trajectories
-from tests.support.models import smol_folder
-from tests.support.processes import tokentape
+from tests.support.models import RANDOM_SIZES, random_model
+from tests.support.processes import tokentape_in_process
 from tests.support.real import real_rig, three_turns
 from tests.support.rig import user
 from trainer_bridge.audit import audit
 
 pytestmark = pytest.mark.slow
-
-SIZES = {"vocab_size": 49152, "hidden_size": 32, "intermediate_size": 64, "num_hidden_layers": 3, "eos_token_id": 2}
-SIZES |= {"num_attention_heads": 4, "num_key_value_heads": 2, "initializer_range": 0.3, "max_position_embeddings": 4096}
-
-
-def random_model(folder, seed, config=None):
-    torch.manual_seed(seed)
-    network = AutoModelForCausalLM.from_config(config or LlamaConfig(**SIZES)).eval()
-    network.save_pretrained(folder)
-    for name in ("tokenizer.json", "tokenizer_config.json"):
-        shutil.copy(smol_folder() / name, folder)
-    return network
 
 
 async def test_each_token_passes_the_audit_under_its_own_weights_and_fails_under_the_older(tmp_path):
@@ -52,7 +39,7 @@ async def test_each_token_passes_the_audit_under_its_own_weights_and_fails_under
     assert audit(store, str(old), version="0").passed
     assert audit(store, new, version=1).passed
     assert audit(store, str(old), version="1").mean > 1
-    assert "Pick that of these weights with --version" in tokentape("audit", store, "--model", new).stdout
+    assert "Pick that of these weights with --version" in tokentape_in_process("audit", store, "--model", new).stdout
 
 
 async def test_a_state_dict_is_taken_whole_or_not_at_all(tmp_path):
@@ -73,7 +60,7 @@ async def test_a_state_dict_is_taken_whole_or_not_at_all(tmp_path):
 
 
 async def test_routed_experts_kept_sets_and_top_logprobs_are_the_models_own(tmp_path):
-    config = Qwen3MoeConfig(**SIZES, num_experts=8, num_experts_per_tok=2, moe_intermediate_size=16)
+    config = Qwen3MoeConfig(**RANDOM_SIZES, num_experts=8, num_experts_per_tok=2, moe_intermediate_size=16)
     network = random_model(tmp_path / "moe", 0, config)
     async with real_rig(tmp_path / "tape", tmp_path / "moe", seed=0, device="cpu") as rig:
         options = {"routed_experts": True, "kept_tokens": True, "top_logprobs": 3, "sampling": {"top_k": 4}}

@@ -5,7 +5,7 @@ import asyncio
 import pytest
 
 from tests.support import scenarios
-from tests.support.models import qwen3_folder
+from tests.support.models import tiny, tiny_folder
 from tests.support.processes import gateway_process
 from tests.support.releases import RELEASES, SGLANGS, VLLMS
 from tests.support.rig import TOOLS, until, user
@@ -166,9 +166,9 @@ async def test_the_preflight_shows_what_draft_tokens_take_of_the_context(stacks)
 
 @pytest.mark.parametrize(("label", "flags"), [("default", ()), ("default", ("--workers", 2)), ("3", ())])
 async def test_serve_warns_at_once_if_tokens_will_have_no_version(stacks, tmp_path, label, flags):
-    engine = await stacks.engine(PINNED)
+    engine = await stacks.engine(PINNED, tiny)
     engine.version = label
-    async with gateway_process(tmp_path, "--model", qwen3_folder(), "--engine", engine.url, *flags):
+    async with gateway_process(tmp_path, "--model", tiny_folder(), "--engine", engine.url, *flags):
         log = tmp_path / "gateway.log"
         await until(lambda: "Listening on" in log.read_text())
         assert ("gives its weights no version" in log.read_text()) == (label == "default")

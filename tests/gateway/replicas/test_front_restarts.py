@@ -10,7 +10,7 @@ import httpx
 import pytest
 
 from tests.support.engine import ScriptedEngine
-from tests.support.models import chat_model, smol_folder
+from tests.support.models import chat_model, tiny_folder
 from tests.support.processes import TOKENTAPE, free_port, gateway_process, started
 from tests.support.rig import Rig, until, user
 
@@ -21,10 +21,10 @@ pytestmark = pytest.mark.slow
 async def rig(tmp_path):
     """Its engine reports no version, so a turn's version is the one that its replica was told."""
     async with AsyncExitStack() as stack:
-        engine = ScriptedEngine(chat_model(smol_folder()).vocabulary, "vllm-completions")
+        engine = ScriptedEngine(chat_model(tiny_folder()).vocabulary, "vllm-completions")
         rig = Rig(stack, await stack.enter_async_context(engine.serving()), tmp_path / "tape")
         rig.port = free_port()
-        rig.flags = ("--model", smol_folder(), "--engine", engine.url, "--admin-key", "k", "--drain-timeout", 600)
+        rig.flags = ("--model", tiny_folder(), "--engine", engine.url, "--admin-key", "k", "--drain-timeout", 600)
         rig.attach(f"http://127.0.0.1:{rig.port}", "k")
         yield rig
 

@@ -11,7 +11,7 @@ from recorder import TokentapeError
 from tests.support.agents import ask
 from tests.support.engine import ScriptedEngine
 from tests.support.local_ray import confine_ray
-from tests.support.models import chat_model, smol_folder
+from tests.support.models import chat_model, tiny_folder
 from tests.support.processes import gateway_process, require_loopback_only
 from tests.support.replicas import assert_a_group_survives_a_killed_replica, kill_the_writer_of
 from tests.support.rig import Rig, user
@@ -25,13 +25,13 @@ HELLO = [user("Hello.")]
 @pytest.fixture
 async def engine():
     """It reports no version, so a turn's version is the one that its replica was told."""
-    async with ScriptedEngine(chat_model(smol_folder()).vocabulary, "vllm-completions").serving() as engine:
+    async with ScriptedEngine(chat_model(tiny_folder()).vocabulary, "vllm-completions").serving() as engine:
         yield engine
 
 
 async def embedded(engine, tmp_path, /, **flags):
     flags = {"engine": engine.url, "store": tmp_path / "tape", "workers": 2} | flags
-    return await asyncio.to_thread(Recorder.embedded, smol_folder(), **flags)
+    return await asyncio.to_thread(Recorder.embedded, tiny_folder(), **flags)
 
 
 async def test_a_worker_that_is_killed_comes_back_and_its_sessions_go_on(engine, tmp_path):
@@ -68,7 +68,7 @@ async def test_control_routes_cover_every_replica_and_a_pause_outlasts_a_restart
     async with AsyncExitStack() as stack:
         rig, flags = Rig(stack, engine, tmp_path / "tape"), ("--workers", 2, "--admin-key", "k", "--log-format", "json")
         url, front = await stack.enter_async_context(
-            gateway_process(tmp_path, "--model", smol_folder(), "--engine", engine.url, *flags)
+            gateway_process(tmp_path, "--model", tiny_folder(), "--engine", engine.url, *flags)
         )
         rig.attach(url, "k")
         sessions = [await rig.control("/sessions", id=name) for name in "abcde"]
@@ -123,7 +123,7 @@ async def test_control_routes_cover_every_replica_and_a_pause_outlasts_a_restart
 
 
 async def test_a_replica_that_comes_back_to_no_engine_aborts_and_does_not_hang(tmp_path):
-    async with ScriptedEngine(chat_model(smol_folder()).vocabulary).serving() as engine:
+    async with ScriptedEngine(chat_model(tiny_folder()).vocabulary).serving() as engine:
         recorder = await embedded(engine, tmp_path, engine_patience=0.5)
     async with recorder, recorder.session(id="d") as session:
         for shard in (tmp_path / "tape").glob("*.sqlite"):

@@ -6,7 +6,7 @@ import pytest
 
 from recorder import StoreError
 from recorder.store.reader import open_store
-from tests.support.models import qwen3_folder
+from tests.support.models import tiny, tiny_folder
 from tests.support.rig import quick_rig, user
 from trainer_bridge import Recorder
 
@@ -36,10 +36,11 @@ async def test_a_restarted_gateway_is_still_paused_and_still_knows_its_version(t
 
 @pytest.mark.slow
 @pytest.mark.parametrize(("flags", "expected"), [({}, (False, None)), ({"shard": 0}, (True, "8"))])
-async def test_an_embedded_gateway_begins_a_new_run_unless_it_names_its_shard(rig, tmp_path, flags, expected):
+async def test_an_embedded_gateway_begins_a_new_run_unless_it_names_its_shard(start, tmp_path, flags, expected):
+    rig = await start(model=tiny())
     await paused_at_version_8(tmp_path / "own")
     flags |= {"engine": rig.engine.url, "store": tmp_path / "own"}
-    async with await asyncio.to_thread(Recorder.embedded, qwen3_folder(), **flags) as recorder:
+    async with await asyncio.to_thread(Recorder.embedded, tiny_folder(), **flags) as recorder:
         state = await recorder.policy()
     assert (state["paused"], state["version"]) == expected
 

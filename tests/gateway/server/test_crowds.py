@@ -16,7 +16,7 @@ from gateway import limits
 from gateway.runtime.process import raise_the_file_limit
 from tests.gateway.server.test_limits import GZIP, body, padded, tool_nested, tools, values
 from tests.support.engine import ScriptedEngine, Step
-from tests.support.models import qwen3, qwen3_folder
+from tests.support.models import qwen3, tiny
 from tests.support.processes import gateway_process
 from tests.support.rig import Rig, assistant, until, user
 from tests.support.sockets import wires
@@ -73,13 +73,13 @@ class Crowd:
 
 
 @asynccontextmanager
-async def crowded_gateway(folder, *flags, open_files=None):
+async def crowded_gateway(folder, *flags, model=qwen3, open_files=None):
     raise_the_file_limit()
     async with AsyncExitStack() as stack:
-        engine = await stack.enter_async_context(ScriptedEngine(qwen3().vocabulary, context_length=CONTEXT).serving())
+        engine = await stack.enter_async_context(ScriptedEngine(model().vocabulary, context_length=CONTEXT).serving())
         rig = Rig(stack, engine, folder)
         limit_files = open_files and partial(resource.setrlimit, resource.RLIMIT_NOFILE, (open_files, open_files))
-        flags = ("--model", qwen3_folder(), "--engine", engine.url, *flags)
+        flags = ("--model", model().files.name, "--engine", engine.url, *flags)
         url, process = await stack.enter_async_context(gateway_process(folder, *flags, preexec_fn=limit_files))
         rig.attach(url)
         http = await stack.enter_async_context(aiohttp.ClientSession(connector=aiohttp.TCPConnector(limit=0)))
@@ -154,7 +154,7 @@ async def test_refusals_leave_no_memory_behind_and_a_flood_meets_its_own_limit(t
 
 
 async def test_floods_under_a_limit_of_1024_open_files_cost_only_their_own_sessions(tmp_path):
-    async with crowded_gateway(tmp_path, "--max-running-turns", 200, open_files=1024) as crowd:
+    async with crowded_gateway(tmp_path, "--max-running-turns", 200, model=tiny, open_files=1024) as crowd:
         engine = crowd.rig.engine
         gate = crowd.hold_the_engine()
         flood = [crowd.turn("flood", padded(0)) for _ in range(210)]
@@ -189,7 +189,7 @@ async def test_floods_under_a_limit_of_1024_open_files_cost_only_their_own_sessi
 
 
 async def test_more_sessions_than_sockets_wait_and_are_all_served(tmp_path):
-    async with crowded_gateway(tmp_path, "--max-open-sessions", 300, open_files=256) as crowd:
+    async with crowded_gateway(tmp_path, "--max-open-sessions", 300, model=tiny, open_files=256) as crowd:
         assert await crowd.at_once("crowd", 299, padded(0)) == {200: 299}
         assert set(await asyncio.gather(*(crowd.post("/sessions", b"{}") for _ in range(300)))) == {503}
 
@@ -209,5 +209,5 @@ async def test_sessions_meet_their_limit_on_forks_side_by_side(tmp_path):
         assert await asyncio.gather(*(crowd.turn(name, body(messages=HELLO, n=128)) for _ in range(2))) == [400] * 2
         return await crowd.outcome(name)
 
-    async with crowded_gateway(tmp_path, open_files=1024) as crowd:
+    async with crowded_gateway(tmp_path, model=tiny, open_files=1024) as crowd:
         assert await asyncio.gather(*(fork_to_the_limit(crowd, name) for name in "abc")) == ["truncated"] * 3

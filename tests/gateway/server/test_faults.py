@@ -19,7 +19,7 @@ from gateway.sessions.open_session import OpenSession
 from recorder import read_trajectories
 from recorder.store import rows
 from tests.support.engine import ScriptedEngine
-from tests.support.models import chat_model, smol_folder
+from tests.support.models import chat_model, smol_folder, tiny_folder
 from tests.support.processes import gateway_process, tokentape
 from tests.support.rig import Rig, until, user
 from trainer_bridge import export
@@ -31,11 +31,11 @@ HELLO = [user("Hello.")]
 async def served(tmp_path):
     """Starts `tokentape serve` in a process of its own, again and again on one store."""
     async with AsyncExitStack() as stack:
-        engine = await stack.enter_async_context(ScriptedEngine(chat_model(smol_folder()).vocabulary).serving())
+        engine = await stack.enter_async_context(ScriptedEngine(chat_model(tiny_folder()).vocabulary).serving())
         rig = Rig(stack, engine, tmp_path / "tape")
 
         async def serve(*flags):
-            flags = ("--model", smol_folder(), "--engine", engine.url, *flags)
+            flags = ("--model", tiny_folder(), "--engine", engine.url, *flags)
             url, process = await stack.enter_async_context(gateway_process(tmp_path, *flags))
             rig.attach(url)
             return rig, process
@@ -116,7 +116,7 @@ async def test_a_full_disk_gives_no_200_and_the_session_goes_on_once_there_is_ro
 @pytest.mark.slow
 async def test_a_shard_that_is_named_is_never_shared(served):
     rig, _ = await served("--shard", 3)
-    flags = ("--model", smol_folder(), "--engine", rig.engine.url, "--store", rig.store, "--port", 0, "--shard", 3)
+    flags = ("--model", tiny_folder(), "--engine", rig.engine.url, "--store", rig.store, "--port", 0, "--shard", 3)
     assert "Another gateway is writing to" in (await asyncio.to_thread(tokentape, "serve", *flags)).stderr
 
 

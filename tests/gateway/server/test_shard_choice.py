@@ -11,7 +11,7 @@ from gateway.server.shard_choice import open_writer, warn_of_other_shards
 from gateway.settings import GatewaySettings
 from recorder import StoreError
 from tests.support.engine import ScriptedEngine
-from tests.support.models import chat_model, smol_folder
+from tests.support.models import chat_model, tiny_folder
 from tests.support.processes import gateway_process
 from tests.support.records import record
 from tests.support.rig import Rig, until, user
@@ -99,9 +99,9 @@ async def test_on_another_host_a_gateway_is_refused_and_a_new_run_passes_the_sha
 @pytest.mark.slow
 async def test_a_restart_while_the_old_gateway_drains_goes_on_with_its_sessions(tmp_path):
     async with AsyncExitStack() as stack:
-        engine = await stack.enter_async_context(ScriptedEngine(chat_model(smol_folder()).vocabulary).serving())
+        engine = await stack.enter_async_context(ScriptedEngine(chat_model(tiny_folder()).vocabulary).serving())
         rig = Rig(stack, engine, tmp_path / "tape")
-        flags = ("--model", smol_folder(), "--engine", engine.url, "--admin-key", "k", "--drain-timeout", 200)
+        flags = ("--model", tiny_folder(), "--engine", engine.url, "--admin-key", "k", "--drain-timeout", 200)
         url, old = await stack.enter_async_context(gateway_process(tmp_path, *flags))
         rig.attach(url, "k")
         agent = await rig.session()

@@ -11,7 +11,7 @@ from gateway.settings import GatewaySettings
 from recorder import read_trajectories
 from recorder.store.writer import ShardWriter
 from tests.support.engine import ScriptedEngine
-from tests.support.models import chat_model, qwen3, qwen3_folder, template_path
+from tests.support.models import chat_model, qwen3, qwen3_folder, template_path, tiny, tiny_folder
 from tests.support.processes import gateway_process
 from tests.support.rig import TOOLS, Agent, Rig, call, quick_rig, results, running_rig, until, user
 from trainer_bridge import export
@@ -22,9 +22,9 @@ HELLO = [user("Hello.")]
 @pytest.mark.slow
 async def test_after_kill_9_a_session_goes_on_in_the_same_stream_under_the_same_key(tmp_path):
     async with AsyncExitStack() as stack:
-        engine = await stack.enter_async_context(ScriptedEngine(qwen3().vocabulary).serving())
+        engine = await stack.enter_async_context(ScriptedEngine(tiny().vocabulary).serving())
         rig = Rig(stack, engine, tmp_path / "tape")
-        flags = ("--model", qwen3_folder(), "--engine", engine.url, "--admin-key", "k")
+        flags = ("--model", tiny_folder(), "--engine", engine.url, "--admin-key", "k")
         async with gateway_process(tmp_path, *flags) as (url, process):
             rig.attach(url, "k")
             going_on, left_behind = await rig.session(), await rig.session()

@@ -5,7 +5,7 @@ import pytest
 from recorder import read_trajectories
 from recorder.store.reader import open_store
 from tests.support.engine import Step
-from tests.support.models import smol_folder
+from tests.support.models import random_folder, smol_folder
 from tests.support.promises import assert_exact_and_once
 from tests.support.real import real_rig
 from tests.support.rig import TOOLS, call, results, running_rig, think, user
@@ -123,8 +123,9 @@ async def test_compaction_survives_a_retry_and_a_restart_with_one_summary(tmp_pa
 
 
 @pytest.mark.slow
-async def test_a_compacted_session_of_three_contexts_on_a_real_model_passes_the_audit(tmp_path):
-    async with real_rig(tmp_path, context_length=400, seed=0, dtype="float32") as rig:
+@pytest.mark.parametrize("model", [random_folder, pytest.param(smol_folder, marks=pytest.mark.engines)])
+async def test_a_compacted_session_of_three_contexts_passes_the_audit(tmp_path, model):
+    async with real_rig(tmp_path, model(), context_length=400, seed=0, dtype="float32") as rig:
         rules = {"threshold": 150, "summary_tokens": 20, "keep_steps": 1, "max_compactions": 20}
         agent, messages = await rig.session(compaction=rules, sampling={"max_tokens": 8}), [START[0]]
         for page in range(18):
@@ -135,5 +136,5 @@ async def test_a_compacted_session_of_three_contexts_on_a_real_model_passes_the_
         streams = (await agent.trajectory())["streams"]
         assert len(streams) >= 4
         assert max(len(stream["token_ids"]) for stream in streams) <= 400
-    result = audit(tmp_path, str(smol_folder()))
+    result = audit(tmp_path, str(model()))
     assert (result.passed, result.dtype) == (True, "float32")

@@ -5,8 +5,8 @@ import numpy as np
 import pytest
 
 from recorder import TokentapeError, read_trajectories
-from tests.support.models import smol_folder
-from tests.support.processes import tokentape
+from tests.support.models import random_folder
+from tests.support.processes import tokentape_in_process
 from tests.support.real import real_rig, three_turns
 from tests.support.rig import user
 from tests.support.stores import change
@@ -18,7 +18,7 @@ pytestmark = pytest.mark.slow
 @pytest.fixture(scope="module")
 def recorded(tmp_path_factory):
     async def record(store):
-        async with real_rig(store, seed=0, dtype="float32") as rig:
+        async with real_rig(store, random_folder(), seed=0, dtype="float32") as rig:
             await three_turns(await rig.session(id="plain", sampling={"temperature": 0.7}), stream=False)
             shaped = await rig.session(allow=["penalties"], sampling={"repetition_penalty": 1.5, "max_tokens": 3})
             await shaped.chat([user("Hello.")])
@@ -34,9 +34,9 @@ def store(recorded, tmp_path):
 
 def test_a_true_recording_passes_the_audit_in_chunks_and_shaped_turns_are_skipped(store, monkeypatch):
     monkeypatch.setattr("trainer_bridge.audit.local_scorer._CHUNK", 16)
-    result = audit(store, str(smol_folder()))
+    result = audit(store, str(random_folder()))
     assert (result.passed, result.dtype, result.skipped_tokens) == (True, "float32", 3)
-    assert not audit(store, str(smol_folder()), tolerance=0).passed
+    assert not audit(store, str(random_folder()), tolerance=0).passed
 
 
 def test_a_program_gives_texts_or_paths_and_gets_each_score_and_the_worst_token(store):
@@ -44,7 +44,7 @@ def test_a_program_gives_texts_or_paths_and_gets_each_score_and_the_worst_token(
     progress = []
     result = audit(
         str(store),
-        smol_folder(),
+        random_folder(),
         on_scores=lambda session, _, logprobs: scores.update({session.id: logprobs}),
         on_progress=lambda *counts: progress.append(counts),
     )
@@ -66,8 +66,8 @@ def test_one_changed_context_token_fails_the_audit(store):
     token_ids = np.frombuffer(packed, "<i4").copy()
     token_ids[6] += 1
     change(store, "UPDATE contexts SET token_ids = ? WHERE rowid = 2", token_ids.tobytes())
-    done = tokentape("audit", store, "--model", smol_folder())
-    assert done.returncode == 1
+    done = tokentape_in_process("audit", store, "--model", random_folder())
+    assert done.exit_code == 1
     assert "worst at session plain, stream 0, position" in done.stdout
     assert "The audit failed" in done.stdout
 
@@ -75,10 +75,10 @@ def test_one_changed_context_token_fails_the_audit(store):
 @pytest.mark.parametrize(("convention", "passes"), [("raw", False), ("unknown", True)])
 def test_the_audit_honours_the_recorded_logprob_convention(store, convention, passes):
     change(store, "UPDATE turns SET details = replace(details, 'after_temperature', ?)", convention)
-    assert audit(store, str(smol_folder())).passed is passes
+    assert audit(store, str(random_folder())).passed is passes
 
 
 def test_a_store_with_nothing_to_audit_does_not_pass(store):
     change(store, "DELETE FROM turns WHERE session = 'plain'")
     with pytest.raises(TokentapeError, match="no trained token that can be audited"):
-        audit(store, str(smol_folder()))
+        audit(store, str(random_folder()))

@@ -12,7 +12,7 @@ from gateway.backends.base import EngineInfo, Generation
 from recorder import TokentapeError, read_trajectories
 from recorder.encoding import trajectory_json
 from tests.support.agents import ask
-from tests.support.models import qwen3_folder
+from tests.support.models import tiny, tiny_folder
 from tests.support.rig import TOOLS, assistant, user
 from trainer_bridge import BlockingRecorder, ControlError, Recorder, recorder_from_env
 from trainer_bridge.client.factory import loop_recorder
@@ -23,12 +23,6 @@ HELLO = user("Hello.")
 @pytest.fixture(autouse=True)
 def _quick_control_retries(monkeypatch):
     monkeypatch.setattr("trainer_bridge.client.control.RETRY_DELAYS", (0, 0))
-
-
-@pytest.fixture
-async def recorder(rig):
-    async with Recorder.connect(rig.url) as recorder:
-        yield recorder
 
 
 def ending(session):
@@ -199,8 +193,9 @@ async def test_a_blocking_recorder_is_shared_by_threads_and_keeps_a_time_limit(r
 
 
 @pytest.mark.slow
-async def test_embedded_gateways_take_a_port_a_shard_and_a_key_of_their_own(rig, tmp_path, monkeypatch):
-    for name, value in {"MODEL": qwen3_folder(), "ENGINE": rig.engine.url, "STORE": tmp_path / "own"}.items():
+async def test_embedded_gateways_take_a_port_a_shard_and_a_key_of_their_own(start, tmp_path, monkeypatch):
+    rig = await start(model=tiny())
+    for name, value in {"MODEL": tiny_folder(), "ENGINE": rig.engine.url, "STORE": tmp_path / "own"}.items():
         monkeypatch.setenv(f"TOKENTAPE_{name}", str(value))
     first = await asyncio.to_thread(recorder_from_env)
     monkeypatch.setenv("TOKENTAPE_ADVERTISE", "localhost")
@@ -239,7 +234,7 @@ class Parrot:
 @pytest.mark.slow
 def test_an_embedded_gateway_samples_from_a_backend_of_ones_own_and_closes_it(tmp_path):
     parrot = Parrot([40, 41])
-    with BlockingRecorder.embedded(qwen3_folder(), own_engines={"mine": parrot}, store=tmp_path) as recorder:
+    with BlockingRecorder.embedded(tiny_folder(), own_engines={"mine": parrot}, store=tmp_path) as recorder:
         recorder.resume(3)
         policy = recorder.policy()
         with recorder.session() as session:
@@ -252,7 +247,7 @@ def test_an_embedded_gateway_samples_from_a_backend_of_ones_own_and_closes_it(tm
 
 def test_own_engines_without_names_are_refused():
     with pytest.raises(TokentapeError, match="own_engines takes backends by name"):
-        Recorder.embedded(qwen3_folder(), own_engines=[Parrot([])])
+        Recorder.embedded(tiny_folder(), own_engines=[Parrot([])])
 
 
 MADE = []

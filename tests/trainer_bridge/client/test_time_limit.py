@@ -22,12 +22,6 @@ HELLO = user("Hello.")
 CREATED = {"id": "s", "base_url": "", "api_key": ""}
 
 
-@pytest.fixture
-async def recorder(rig):
-    async with Recorder.connect(rig.url) as recorder:
-        yield recorder
-
-
 def ending(session):
     return session.trajectory.outcome, session.trajectory.reason, session.trajectory.reward
 
