@@ -30,6 +30,7 @@ def change(store, sql, *values):
         found = db.execute(sql, values).fetchone()
         for number, *row, _ in db.execute("SELECT * FROM turns").fetchall():
             db.execute("UPDATE turns SET checksum = ? WHERE number = ?", (_checksum(row), number))
-        for number, *row, _, rewritten in db.execute("SELECT rowid, * FROM contexts").fetchall():
-            db.execute("UPDATE contexts SET checksum = ? WHERE rowid = ?", (_checksum([*row, rewritten or ""]), number))
+        for number, *row, _, rewritten, images in db.execute("SELECT rowid, * FROM contexts").fetchall():
+            checksum = _checksum([*row, rewritten or "", images or ""])
+            db.execute("UPDATE contexts SET checksum = ? WHERE rowid = ?", (checksum, number))
         return found
