@@ -1,8 +1,14 @@
 import gc
+import os
+import sys
 from contextlib import AsyncExitStack
 
 import pytest
 from hypothesis import HealthCheck, settings
+
+# Some containers switch the cache of bytecode off. Each process that a test starts would then compile our sources.
+os.environ.pop("PYTHONDONTWRITEBYTECODE", None)
+sys.dont_write_bytecode = False
 
 pytest.register_assert_rewrite("tests.support")
 
