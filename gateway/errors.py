@@ -109,6 +109,14 @@ class Conflict(GatewayError):
     reason = None
 
 
+class PositionPruned(GatewayError):
+    """Some of the groups that follow a feed's position have been pruned."""
+
+    status = 410
+    code = "position_pruned"
+    reason = None
+
+
 class SessionFinished(GatewayError):
     """The session has ended, and takes no more turns."""
 

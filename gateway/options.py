@@ -11,6 +11,7 @@ from gateway.errors import InvalidRequest
 from recorder.terms import Split
 
 SESSION_ID = r"^[A-Za-z0-9][A-Za-z0-9._-]{0,127}$"
+IDLE_TIMEOUT = 6 * 3600.0
 
 Shaping = Literal["penalties", "logit_bias", "grammars"]
 """Ways of changing the distribution that a trainer doesn't reproduce."""
@@ -127,7 +128,7 @@ class SessionOptions(StrictModel):
     overrides: Literal["count", "refuse"] = "count"
     allow: tuple[Shaping, ...] = ()
     delivery: Literal["committed", "live"] = "committed"
-    idle_timeout: float = Field(6 * 3600.0, gt=0)
+    idle_timeout: float = Field(IDLE_TIMEOUT, gt=0)
     clock: Literal["wall", "agent"] = "wall"
     template_args: dict[str, JsonValue] = {}
     history: Literal["stream", "template"] = "stream"
@@ -158,6 +159,7 @@ class NewSession(SessionOptions):
 
     id: str | None = Field(None, pattern=SESSION_ID)
     group: str | None = Field(None, min_length=1, max_length=1024)
+    group_size: int | None = Field(None, strict=True, ge=1, le=limits.GROUP_SIZE)
     task: str | None = Field(None, min_length=1, max_length=1024)
     split: Split = Split.TRAIN
     sampling: Sampling = PLAIN
@@ -194,7 +196,8 @@ class Finish(StrictModel):
     """How a session ended, and its reward. Every field is optional.
 
     Without an `outcome`, the gateway judges it. Set `hit_limit` if the policy ran into a limit of yours, such as a time
-    limit, and `agent_failed` if the agent ended on an error.
+    limit, and `agent_failed` if the agent ended on an error. Set `interrupted` if you were, which aborts the session
+    and gives up its group. With `retry`, a session that ends as aborted leaves its place in the group to the next one.
     """
 
     reward: float | None = Field(None, strict=True, ge=-1e30, le=1e30)  # A square of it is still finite.
@@ -202,6 +205,8 @@ class Finish(StrictModel):
     reason: str | None = Field(None, max_length=4096)
     hit_limit: bool = False
     agent_failed: bool = False
+    interrupted: bool = False
+    retry: bool = False
 
 
 def explain(problems: Iterable[Mapping[str, Any]]) -> str:

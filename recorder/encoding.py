@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 
 from recorder.extras import ExtraArrays, cut_turn_extras
 from recorder.images import PlacedImage
-from recorder.terms import FinishReason, Origin, Outcome, Purpose, Split
+from recorder.terms import FinishReason, GroupState, Origin, Outcome, Purpose, Split
 from recorder.trajectory import PlacedTurn, Stream, Trajectory
 from recorder.turn import VersionSpan
 
@@ -77,6 +77,7 @@ def read_trajectory(packed: bytes) -> Trajectory:
     document["turns"] = _read_turns(document["turns"], streams)
     document["outcome"] = Outcome(document["outcome"])
     document["split"] = Split(document.get("split", Split.TRAIN))
+    document["group_state"] = msgspec.convert(document.get("group_state"), GroupState | None)
     return Trajectory(**{field.name: document[field.name] for field in fields(Trajectory) if field.name in document})
 
 

@@ -14,3 +14,7 @@ class StoreError(TokentapeError):
 
 class DamagedStore(StoreError):
     """Part of the store isn't as it was written."""
+
+
+class GroupConflict(TokentapeError):
+    """A session can't join its group, because the group is full or was declared otherwise."""

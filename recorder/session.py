@@ -6,7 +6,7 @@ from msgspec import Struct
 
 from recorder.evidence import ClockMarks, Evidence
 from recorder.tally import Tally
-from recorder.terms import Outcome, Split
+from recorder.terms import GroupState, Outcome, Split
 
 
 class SessionRecord(Struct, frozen=True, kw_only=True):
@@ -14,6 +14,9 @@ class SessionRecord(Struct, frozen=True, kw_only=True):
 
     id: str
     group: str | None = None
+    group_size: int | None = None
+    group_state: GroupState | None = None
+    """A copy of the group's, which the store keeps current from when the session has ended."""
     task: str | None = None
     split: Split = Split.TRAIN
     model: str
@@ -27,6 +30,8 @@ class SessionRecord(Struct, frozen=True, kw_only=True):
 
     key_hash: str | None = None
     """The hash of the session's API key. The key itself is never stored."""
+    owner: str | None = None
+    """The client that created it, and whose heartbeats keep it open."""
     expires_at: float
     evidence: Evidence = Evidence()
     clock: ClockMarks = ClockMarks()
@@ -34,6 +39,10 @@ class SessionRecord(Struct, frozen=True, kw_only=True):
     outcome: Outcome = Outcome.OPEN
     reason: str | None = None
     reward: float | None = None
+    retried: bool = False
+    """It was aborted, and its place in its group was kept for another session."""
+    is_abandoned: bool = False
+    """It was aborted because its owner was interrupted, died or let it expire."""
     finished_at: float | None = None
     tally: Tally | None = None
     """The totals of its turns, or None while the session is open."""

@@ -8,6 +8,7 @@ from msgspec import Struct
 
 from recorder.terms import FinishReason
 from recorder.turn import VersionSpan
+from recorder.versions import VersionRange
 
 
 class Tally(Struct, frozen=True):
@@ -20,6 +21,7 @@ class Tally(Struct, frozen=True):
     finish_reasons: dict[str, int] = {}
     versions: tuple[str | None, ...] = ()
     """Each version once, in order of appearance. A token that lies between two versions counts as the older one."""
+    version_range: VersionRange | None = None
 
 
 class _CountableTurn(Protocol):
@@ -40,14 +42,15 @@ class _CountableTurn(Protocol):
 
 def tally_of(turns: Sequence[_CountableTurn], streams: int) -> Tally:
     """Sum up a session, given its trained turns and the number of streams that they form."""
-    versions: list[str | None] = []
+    spans: list[VersionSpan] = []
     for turn in turns:
-        versions += [span.oldest for span in turn.versions]
+        spans += turn.versions
     return Tally(
         turns=len(turns),
         streams=streams,
         trained_tokens=sum(turn.end - turn.start for turn in turns),
         longest_stream=max((turn.end for turn in turns), default=0),
         finish_reasons=dict(Counter(str(turn.finish_reason) for turn in turns)),
-        versions=tuple(dict.fromkeys(versions)),
+        versions=tuple(dict.fromkeys(span.oldest for span in spans)),
+        version_range=VersionRange.of(spans),
     )

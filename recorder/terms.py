@@ -26,6 +26,20 @@ class Split(StrEnum):
     EVAL = auto()
 
 
+class GroupState(StrEnum):
+    """How a group of a declared size stands.
+
+    Attributes:
+        FILLING: Some of its members haven't ended, or haven't begun.
+        COMPLETE: All of them have ended.
+        INCOMPLETE: It was given up. Its survivors would be the quick ones, so it isn't trained.
+    """
+
+    FILLING = auto()
+    COMPLETE = auto()
+    INCOMPLETE = auto()
+
+
 class Reason(StrEnum):
     """Why the gateway judged a session truncated or aborted."""
 
@@ -51,6 +65,8 @@ class Reason(StrEnum):
     TEMPLATE_DRIFT = auto()
     NO_TRAINED_TOKENS = auto()
     EXPIRED = auto()
+    OWNER_LOST = auto()
+    INTERRUPTED = auto()
 
     @property
     def outcome(self) -> Outcome:

@@ -14,7 +14,7 @@ from numpy.typing import NDArray
 from recorder.extras import ExtraArrays, join_routed_experts, join_sampler_extras
 from recorder.images import ImageBytes, PlacedImage
 from recorder.session import SessionRecord
-from recorder.terms import FinishReason, Origin, Outcome, Purpose, Split
+from recorder.terms import FinishReason, GroupState, Origin, Outcome, Purpose, Split
 from recorder.tree import Tree, path_ids, path_images
 from recorder.turn import LOGPROB, Logprobs, TokenIds, Turn, VersionSpan
 
@@ -102,6 +102,9 @@ class Trajectory:
         counters: How often each event happened, such as `sampling_overridden`. `docs/data.md` lists them.
         task: What the groups of one task share, over epochs and checkpoints, if the caller named it.
         split: `train`, or `eval` for a session that only measures the policy.
+        group_size: How many members its group was declared to have, if it was.
+        group_state: For such a group, how it stood when this was read: `filling`, `complete` or `incomplete`.
+        retried: Whether it was aborted, and its place in the group was kept for another session.
         image_bytes: The PNG or JPEG file of each of its images, by digest. The engine was given these very bytes.
     """
 
@@ -118,6 +121,9 @@ class Trajectory:
     counters: dict[str, int]
     task: str | None = None
     split: Split = Split.TRAIN
+    group_size: int | None = None
+    group_state: GroupState | None = None
+    retried: bool = False
     image_bytes: ImageBytes = field(default_factory=dict, repr=False)
 
     def select(self, keep: Callable[[Stream], bool]) -> "Trajectory":
@@ -170,6 +176,9 @@ def build_trajectory(record: SessionRecord, tree: Tree) -> Trajectory:
         counters=record.counters,
         task=record.task,
         split=record.split,
+        group_size=record.group_size,
+        group_state=record.group_state,
+        retried=record.retried,
     )
 
 

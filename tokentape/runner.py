@@ -44,11 +44,10 @@ async def run_group(plan: Plan) -> bool:
     """
     _cancel_on_signals()
     group = f"{plan.group}-{secrets.token_hex(4)}"
-    options = plan.session_options | {"group": group}
+    options = plan.session_options | {"group": group, "group_size": plan.group_size}
     slots = asyncio.Semaphore(plan.jobs)
     control = Control(plan.url, plan.admin_key, timeout=_CONTROL_TIMEOUT, waits_for_start=False)
     try:
-        # All are created first, so that an export made meanwhile sees open members and holds the group back.
         sessions = [await control.create_session(options) for _ in range(plan.group_size)]
         console.print(f"Group {group}")
         runs = [_HarnessRun(plan, control, session, index) for index, session in enumerate(sessions)]
@@ -87,7 +86,7 @@ class _HarnessRun:
         except OSError as error:
             verdict = _aborted(f"the harness couldn't be started: {error}")
         except BaseException:
-            await self._finish(_aborted("the run was interrupted"), is_brief=True)
+            await self._finish(_aborted("the run was interrupted") | {"interrupted": True}, is_brief=True)
             raise
         return await self._finish(verdict)
 

@@ -12,11 +12,22 @@ _WHY = {
     "no_reward": "finished without a reward",
     "no_stream": "with nothing but side calls",
     "open": "still open",
-    "held_back": "held back, because another member of the group is still open",
+    "held_back": "held back, because another member of the group is still open or hasn't begun",
+    "incomplete": "in groups that were given up",
+    "too_small": "in groups below --min-group-size",
+    "unknown_version": "in groups whose lag can't be measured",
     "stale": "in groups with a stale member",
     "no_spread": "in groups whose rewards are all equal",
     "filtered": "that the filters didn't pick",
     "other_split": "of the other --split",
+}
+_REMEDIES = {
+    "held_back": "Held back {groups} with members to come. Export again when they have ended. If they never will, "
+    "--incomplete writes the groups in which none is open.",
+    "incomplete": "Left out {groups} whose producer was interrupted, died or stopped adding to it. Sample those tasks "
+    "again. --incomplete writes the survivors, which tend to be the quick episodes.",
+    "unknown_version": "Left out {groups} with a version that isn't an integer. Announce step numbers as versions, "
+    "or export without --max-lag.",
 }
 
 
@@ -49,6 +60,9 @@ def show_export(summary: ExportSummary, output: Path | str) -> None:
         f"from {counted(summary.sessions, 'session')} in {counted(summary.groups, 'group')}."
     )
     _show_sessions_left_out(summary)
+    for why, count in summary.groups_left_out.most_common():
+        if why in _REMEDIES:
+            console.print(_REMEDIES[why].format(groups=counted(count, "group")))
     if summary.side_calls_left_out:
         console.print(f"Left out {counted(summary.side_calls_left_out, 'side call')}.")
     if summary.rewards_replaced:

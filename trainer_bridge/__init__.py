@@ -4,11 +4,15 @@ Each trainer has a module of its own, which is the only one to import that train
 """
 
 from trainer_bridge.client.blocking import BlockingRecorder
+from trainer_bridge.client.blocking_feed import BlockingFeed
+from trainer_bridge.client.collecting import collect_groups, supply_feed
 from trainer_bridge.client.control import ControlError
 from trainer_bridge.client.episode import Session
 from trainer_bridge.client.factory import recorder_from_env
+from trainer_bridge.client.feed import Feed, FeedBatch
+from trainer_bridge.client.listing import ListedSession
+from trainer_bridge.client.open_group import OpenGroup
 from trainer_bridge.client.recorder import Recorder
-from trainer_bridge.client.rollouts import collect_groups
 from trainer_bridge.exports.export import ExportSummary, export
 from trainer_bridge.exports.filter import Filter
 from trainer_bridge.groups import Exclusion, Group, Member, grpo_groups
@@ -16,13 +20,18 @@ from trainer_bridge.reports.health import alarms, report
 from trainer_bridge.reports.off_policy import Slice, off_policy_report
 
 __all__ = [
+    "BlockingFeed",
     "BlockingRecorder",
     "ControlError",
     "Exclusion",
     "ExportSummary",
+    "Feed",
+    "FeedBatch",
     "Filter",
     "Group",
+    "ListedSession",
     "Member",
+    "OpenGroup",
     "Recorder",
     "Session",
     "Slice",
@@ -33,4 +42,5 @@ __all__ = [
     "off_policy_report",
     "recorder_from_env",
     "report",
+    "supply_feed",
 ]

@@ -3,19 +3,18 @@
 `assess_group` is the one place that decides who counts. Exports, the health report and the viewer all ask it.
 """
 
-import statistics
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from enum import StrEnum, auto
+from itertools import chain
 from typing import Generic, TypeVar
 
+from recorder.advantages import advantages
 from recorder.errors import TokentapeError
 from recorder.session import SessionRecord
-from recorder.terms import Outcome
+from recorder.terms import GroupState, Outcome
 from recorder.trajectory import Stream, Trajectory
-from recorder.turn import version_number
-
-EPSILON = 1e-6
+from recorder.versions import VersionRange
 
 SessionT = TypeVar("SessionT", bound=Trajectory | SessionRecord)
 """A session with its tokens, or only its record, which is enough to tell whether it counts."""
@@ -33,7 +32,13 @@ class Exclusion(StrEnum):
     OPEN = auto()
     """It hasn't ended."""
     HELD_BACK = auto()
-    """Another member of its group hasn't ended."""
+    """Another member of its group hasn't ended, or hasn't begun."""
+    INCOMPLETE = auto()
+    """Its group was given up before all of it had ended."""
+    TOO_SMALL = auto()
+    """Its group declared no size, and fewer of its sessions count than were asked for."""
+    UNKNOWN_VERSION = auto()
+    """A lag is limited, and a member of its group has a version that isn't an integer, or none."""
     STALE = auto()
     """A member of its group was sampled by weights that are too old."""
     NO_SPREAD = auto()
@@ -70,6 +75,18 @@ class Group:
     name: str | None
     members: tuple[Member, ...]
     left_out: tuple[tuple[Trajectory, Exclusion], ...]
+
+
+@dataclass(frozen=True, slots=True)
+class GroupRules:
+    """What a group has to meet as a whole. `grpo_groups` describes each rule."""
+
+    oldest_version: int | None = None
+    min_size: int = 0
+    takes_incomplete: bool = False
+
+
+_USUAL_RULES = GroupRules()
 
 
 @dataclass(frozen=True, slots=True)
@@ -111,11 +128,13 @@ def grpo_groups(
     scale: bool = True,
     current_version: int | None = None,
     max_lag: int | None = None,
+    min_group_size: int = 0,
+    incomplete: bool = False,
 ) -> list[Group]:
     """Sort sessions into their groups, in the order in which each group first appears, and compute advantages.
 
     Rewards of 1, 1, 0 and an aborted session give advantages of 0.577, 0.577 and -1.155. While a group has an open
-    session it has no members, since otherwise only its quick sessions would count.
+    session, or lacks some of its declared size, it has no members, since otherwise only its quick sessions would count.
 
     Args:
         trajectories: Sessions of any number of groups, in any order.
@@ -123,31 +142,24 @@ def grpo_groups(
         current_version: The version of the trainer's weights. Give it together with `max_lag`.
         max_lag: How many versions a session's oldest trained token may be behind. One session that is further behind
             leaves its whole group out, since dropping it alone would take the long episodes out of the baseline.
+            So does one whose lag can't be measured.
+        min_group_size: For groups that declared no size, how many sessions have to count for any to be a member.
+        incomplete: Whether a group that was given up, or is short of its size, has members once none is open.
     """
-    oldest_allowed = oldest_fresh_version(current_version, max_lag)
-
-    def is_stale(session: Trajectory) -> bool:
-        return oldest_allowed is not None and _oldest_version(session) < oldest_allowed
-
-    return [_group(assess_group(sessions, is_stale), scale) for sessions in by_group(trajectories)]
+    rules = GroupRules(oldest_fresh_version(current_version, max_lag), min_group_size, incomplete)
+    return [_group(assess_group(sessions, rules), scale) for sessions in by_group(trajectories)]
 
 
-def assess_group(
-    sessions: Sequence[SessionT], is_stale: Callable[[SessionT], bool] = lambda _: False
-) -> Assessment[SessionT]:
-    """Decide which of one group's sessions count.
-
-    Args:
-        sessions: All of the group's sessions, whatever became of them.
-        is_stale: Tells whether a session's weights are too old. It is asked about each one that would otherwise count.
-    """
+def assess_group(sessions: Sequence[SessionT], rules: GroupRules = _USUAL_RULES) -> Assessment[SessionT]:
+    """Decide which of one group's sessions count. `sessions` are all of them, whatever became of each."""
     exclusions = [exclusion_of(session) for session in sessions]
     eligible = [session for session, exclusion in zip(sessions, exclusions, strict=True) if not exclusion]
-    if Exclusion.OPEN in exclusions:
-        return Assessment(sessions, [exclusion or Exclusion.HELD_BACK for exclusion in exclusions], rewards=[])
-    stale = [session for session in eligible if is_stale(session)]
-    if stale:
-        return Assessment(sessions, [exclusion or Exclusion.STALE for exclusion in exclusions], rewards=[])
+    of_the_group = _unwhole(sessions, rules.takes_incomplete) or _staleness(eligible, rules.oldest_version)
+    has_declared_size = any(session.group_size for session in sessions)
+    if not of_the_group and not has_declared_size and len(eligible) < rules.min_size:
+        of_the_group = Exclusion.TOO_SMALL
+    if of_the_group:
+        return Assessment(sessions, [exclusion or of_the_group for exclusion in exclusions], rewards=[])
     rewards = [session.reward for session in eligible if session.reward is not None]
     return Assessment(sessions, exclusions, rewards)
 
@@ -163,23 +175,6 @@ def exclusion_of(session: Trajectory | SessionRecord) -> Exclusion | None:
     if isinstance(session, Trajectory) and not session.streams:
         return Exclusion.NO_STREAM
     return None
-
-
-def advantages(rewards: Sequence[float], scale: bool = True) -> list[float]:
-    """Centre one group's rewards on their mean and, with `scale`, divide them by their sample deviation.
-
-    A lone reward has nothing to be compared with, and gets 0.
-    """
-    if len(rewards) < 2:
-        return [0.0] * len(rewards)
-    mean = statistics.mean(rewards)  # It sums exactly, so equal rewards equal their mean.
-    divisor = statistics.stdev(rewards) + EPSILON if scale else 1
-    return [(reward - mean) / divisor for reward in rewards]
-
-
-def lacks_spread(rewards: Iterable[float | None]) -> bool:
-    """Tell whether a group has rewards and they are all equal, so that it gives no gradient."""
-    return len(set(rewards)) == 1
 
 
 def by_group(trajectories: Iterable[Trajectory]) -> list[list[Trajectory]]:
@@ -208,20 +203,35 @@ def oldest_fresh_version(current_version: int | None, max_lag: int | None) -> in
     return current_version - max_lag
 
 
-def _oldest_version(session: Trajectory) -> int:
-    """The lowest version that may have sampled any of the session's trained tokens."""
-    labels: set[str | None] = set()
-    for stream in session.streams:
-        for span in stream.versions:
-            labels.update((span.oldest, span.newest))
-    numbers = []
-    for label in labels:
-        number = version_number(label)
-        if number is None:
-            has = "tokens with no version" if label is None else f"the version {label!r}"
-            raise TokentapeError(f"A lag can only be measured on integer versions, and session {session.id} has {has}.")
-        numbers.append(number)
-    return min(numbers)
+def _unwhole(sessions: Sequence[Trajectory | SessionRecord], takes_incomplete: bool) -> Exclusion | None:
+    """Tell why a group isn't whole. Its `complete` mark is believed, so a caller may leave sessions out on purpose."""
+    states = {session.group_state for session in sessions}
+    if GroupState.INCOMPLETE in states and not takes_incomplete:
+        return Exclusion.INCOMPLETE
+    if any(session.outcome is Outcome.OPEN for session in sessions):
+        return Exclusion.HELD_BACK
+    if takes_incomplete or GroupState.COMPLETE in states:
+        return None
+    places = sum(not session.retried for session in sessions)
+    if any(places < (session.group_size or 0) for session in sessions):
+        return Exclusion.HELD_BACK
+    return None
+
+
+def _staleness(sessions: Sequence[Trajectory | SessionRecord], oldest_allowed: int | None) -> Exclusion | None:
+    """Tell whether the lag of the sessions that would count rules their group out."""
+    if oldest_allowed is None or not sessions:
+        return None
+    versions = VersionRange.spanning(map(_version_range, sessions))
+    if versions is None:
+        return Exclusion.UNKNOWN_VERSION
+    return Exclusion.STALE if versions.oldest < oldest_allowed else None
+
+
+def _version_range(session: Trajectory | SessionRecord) -> VersionRange | None:
+    if isinstance(session, Trajectory):
+        return VersionRange.of(chain.from_iterable(stream.versions for stream in session.streams))
+    return session.tally.version_range if session.tally else None
 
 
 def _group(assessment: Assessment[Trajectory], scale: bool) -> Group:

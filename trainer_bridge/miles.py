@@ -16,6 +16,7 @@ from functools import partial
 from statistics import mean
 from typing import Any
 
+from recorder.advantages import advantages
 from recorder.errors import TokentapeError
 from recorder.terms import Outcome
 from recorder.trajectory import Trajectory
@@ -38,7 +39,6 @@ from trainer_bridge.client.factory import loop_recorder
 from trainer_bridge.client.names import resolve
 from trainer_bridge.client.recorder import Recorder
 from trainer_bridge.client.rollouts import trainers_options
-from trainer_bridge.groups import advantages
 
 __all__ = ["check_reward_spread", "generate", "post_process_rewards"]
 

@@ -19,7 +19,8 @@ from trainer_bridge.adapters import episodes
 from trainer_bridge.adapters.rows import placeholder, rows_of, summary_of, task_of, why_no_rows
 from trainer_bridge.client.factory import loop_recorder
 from trainer_bridge.client.recorder import Recorder
-from trainer_bridge.client.rollouts import Agent, gather_or_cancel, trainers_options
+from trainer_bridge.client.rollouts import Agent, trainers_options
+from trainer_bridge.client.tasks import gather_or_cancel
 
 __all__ = ["reward_func", "rollout_func"]
 

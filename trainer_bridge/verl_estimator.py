@@ -7,8 +7,8 @@ from typing import Any
 import torch
 from verl.trainer.ppo.core_algos import register_adv_est
 
+from recorder.advantages import advantages
 from recorder.errors import TokentapeError
-from trainer_bridge.groups import advantages
 
 NAME = "tokentape_grpo"
 

@@ -47,6 +47,8 @@ class Answer:
         if self.content_type != "application/json":
             raise ReplicaUnavailable(f"A replica answered {self.status}. Its log has the cause.")
         error = msgspec.json.decode(self.body)["error"]
+        if error["code"] == Conflict.code:
+            raise Conflict(error["message"])
         if self.status < 500:
             raise InvalidRequest(error["message"])
         if error["code"] == EngineUnavailable.code:
@@ -61,6 +63,7 @@ class Fleet:
         self.numbers = range(settings.workers)
         self.addresses: dict[int, str] = {}
         self.gate = Gate()
+        self.is_stopping = False
         self._supervisor = supervisor
         self._engines: dict[str, Json] = {engine_url(url): {"url": url} for url in settings.engines}
         self._joining: set[str] = set()
@@ -74,9 +77,9 @@ class Fleet:
         timeout = aiohttp.ClientTimeout(sock_connect=10)
         self._http = aiohttp.ClientSession(connector=connector, timeout=timeout, headers=headers)
 
-    def home_of(self, session_id: str) -> int:
-        """The number of the replica on which a session with this id is created."""
-        return zlib.crc32(session_id.encode()) % len(self.numbers)
+    def home_of(self, name: str) -> int:
+        """The number of the replica that a session's id, or the name of a group with a size, belongs to."""
+        return zlib.crc32(name.encode()) % len(self.numbers)
 
     async def call(self, number: int, method: str, path: str, body: Json | None = None, **options: Any) -> Answer:
         """Call one replica, and return its answer whatever the status. `options` go to aiohttp.
@@ -120,6 +123,7 @@ class Fleet:
 
     def stop_watching(self) -> None:
         """Stop keeping the replicas up to date, since they are about to be stopped."""
+        self.is_stopping = True
         for watch in self._watches:
             watch.cancel()
 

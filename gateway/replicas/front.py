@@ -10,9 +10,10 @@ from gateway.errors import NotFound, SetupError
 from gateway.replicas.fleet import Fleet
 from gateway.replicas.health import FleetHealth
 from gateway.replicas.local import LocalSupervisor
-from gateway.replicas.routes import policy_routes, session_routes
+from gateway.replicas.routes import fleets_feeds, policy_routes, session_routes
 from gateway.replicas.supervisor import Supervisor
 from gateway.server.app import Extension, control_app
+from gateway.server.feed_routes import feed_routes
 from gateway.server.health_routes import health_routes
 from gateway.server.listening import address, bind, serving
 from gateway.server.shard_choice import warn_of_other_shards
@@ -33,7 +34,7 @@ async def running_front(
         fleet = Fleet(supervisor, settings)
         stack.push_async_callback(fleet.close)
         health = FleetHealth(fleet)
-        routers = [session_routes(fleet, settings), policy_routes(fleet)]
+        routers = [session_routes(fleet, settings), policy_routes(fleet), feed_routes(fleets_feeds(fleet))]
         app = control_app(
             settings.admin_key, routers, extend, health_routes(health.why_unhealthy, health.why_not_ready)
         )

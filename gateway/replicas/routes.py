@@ -9,13 +9,16 @@ from fastapi import APIRouter, Request, Response
 from prometheus_client import CONTENT_TYPE_LATEST, CollectorRegistry, Metric, generate_latest
 from prometheus_client.parser import text_string_to_metric_families
 
-from gateway.errors import InvalidRequest
+from gateway.errors import InvalidRequest, ReplicaUnavailable
+from gateway.feeds.feeds import Feeds, current_version
 from gateway.options import Finish, NewSession
 from gateway.replicas.fleet import Answer, Fleet, Json
+from gateway.replicas.placement import Placement
+from gateway.replicas.replica_log import ReplicaLog
 from gateway.server.bodies import body_of, json_object, takes
 from gateway.server.delivery import json_response
 from gateway.server.policy_routes import EngineState, NewEngine, Pause, PolicyState, Resume
-from gateway.server.session_routes import Created, Page, PageQuery
+from gateway.server.session_routes import OWNER_HEADER, Created, Owner, OwnerInPath, Page, PageQuery
 from gateway.settings import GatewaySettings, engine_url
 
 _METRICS_SECONDS = 2
@@ -24,31 +27,37 @@ _METRICS_SECONDS = 2
 def session_routes(fleet: Fleet, settings: GatewaySettings) -> APIRouter:
     """The routes under `/sessions`, which pass each call on to the replica that holds the session."""
     router = APIRouter()
+    placement = Placement(fleet)
 
     async def pass_on(session_id: str, http: Request, tail: str = "", body: Json | None = None) -> Response:
-        """Pass a call on to the replica that has the session.
-
-        Its home is asked first. It is elsewhere if it was created when the number of replicas was different.
-        """
+        """Pass a call on to the replica that has the session. One that is down fails it only if no other has it."""
         path = f"/sessions/{quote(session_id)}{tail}"
         headers = {"Accept": http.headers.get("accept", "*/*")}
-        home = fleet.home_of(session_id)
-        others = [number for number in fleet.numbers if number != home]
-        for number in (home, *others):
-            answer = await fleet.call(number, http.method, path, body, headers=headers)
+        failure = None
+        for number in placement.candidates(session_id):
+            try:
+                answer = await fleet.call(number, http.method, path, body, headers=headers)
+            except ReplicaUnavailable as error:
+                failure = error
+                continue
             if answer.status != 404:
-                break
+                placement.remember(session_id, number)
+                return _response(answer)
+        if failure:
+            raise failure
         return _response(answer)
 
     @router.post("/sessions", status_code=201, openapi_extra=takes(NewSession), response_model=Created)
-    async def create_session(http: Request) -> Response:
+    async def create_session(http: Request, owner: Owner = None) -> Response:
         new = await json_object(http)
         if new.get("id") is None:
             new["id"] = secrets.token_hex(12)  # The id decides the replica, so the front has to choose it.
-        number = fleet.home_of(str(new["id"]))
-        answer = await fleet.call(number, "POST", "/sessions", new)
+        asked = NewSession.over(settings.session_defaults, new)
+        number = await placement.choose(new["id"], asked.group, asked.group_size)
+        answer = await fleet.call(number, "POST", "/sessions", new, headers={OWNER_HEADER: owner} if owner else {})
         if answer.status != 201:
             return _response(answer)
+        placement.remember(new["id"], number)
         root = _address_for_agents(fleet.addresses[number], number, http, settings)
         return json_response(answer.json() | {"base_url": f"{root}/sessions/{new['id']}/v1"}, 201)
 
@@ -77,7 +86,24 @@ def session_routes(fleet: Fleet, settings: GatewaySettings) -> APIRouter:
         pages = await fleet.ask_all("GET", "/sessions", params=asked.model_dump(mode="json", exclude_none=True))
         return _merge_pages(pages, asked.limit)
 
+    @router.post("/owners/{owner}/heartbeat", status_code=204)
+    async def heartbeat(owner: OwnerInPath) -> None:
+        await fleet.ask_all("POST", f"/owners/{owner}/heartbeat")
+
     return router
+
+
+def fleets_feeds(fleet: Fleet) -> Feeds:
+    """The feeds that read the logs of all replicas."""
+    logs = [ReplicaLog(fleet, number) for number in fleet.numbers]
+
+    async def version() -> int | None:
+        engines = []
+        if fleet.gate.version is None:
+            engines = _merge_states(fleet, await fleet.ask_all("GET", "/policy")).engines
+        return current_version(fleet.gate.version, [engine.version for engine in engines])
+
+    return Feeds(logs, lambda group: logs[fleet.home_of(group)], version, lambda: fleet.is_stopping)
 
 
 def policy_routes(fleet: Fleet) -> APIRouter:

@@ -1,4 +1,4 @@
-"""What a gateway tells Prometheus. Every label's values come from a fixed list."""
+"""What a gateway tells Prometheus. Every label's values come from a fixed list, or are the names of feeds."""
 
 import asyncio
 import time
@@ -54,6 +54,10 @@ class Metrics:
         self.open_sessions = Gauge("tokentape_open_sessions", "Open sessions in memory.", registry=registry)
         self.running_turns = Gauge("tokentape_running_turns", "Requests in flight.", registry=registry)
         self.paused = Gauge("tokentape_paused", "1 while engine calls are held.", registry=registry)
+        self.feed_backlog = Gauge(
+            "tokentape_feed_backlog", "Complete groups that a feed hasn't committed.", ["feed"], registry=registry
+        )
+        self.skipped_groups = counter("feed_skipped_groups", "Groups that a feed's takes passed over.", "feed", "why")
 
     def committed(self, turn: Turn) -> None:
         """Count a turn that was written to the store, and its tokens."""

@@ -23,6 +23,14 @@ class LoopThread:
         """Run a coroutine on the loop. Any thread may call this."""
         return asyncio.run_coroutine_threadsafe(work, self._loop)
 
+    def run(self, work: Coroutine[Any, Any, T]) -> T:
+        """Run a coroutine on the loop, and wait for its result. If the wait is interrupted, it is cancelled."""
+        running = self.submit(work)
+        try:
+            return running.result()
+        finally:
+            running.cancel()
+
     def stop(self) -> None:
         """End the loop and its thread."""
         self._loop.call_soon_threadsafe(self._loop.stop)

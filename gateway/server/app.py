@@ -15,6 +15,8 @@ from starlette.types import ASGIApp
 
 from gateway.apis.wire import openai_error
 from gateway.errors import GatewayError, InvalidRequest, NotFound
+from gateway.feeds.feeds import Feeds, current_version
+from gateway.feeds.shard_log import ShardLog
 from gateway.options import explain
 from gateway.policy.loading import load_policy
 from gateway.policy.policy import Policy
@@ -22,6 +24,7 @@ from gateway.server import access
 from gateway.server.budget import BodyBudget
 from gateway.server.continuity import carried_over
 from gateway.server.delivery import error_response, json_response
+from gateway.server.feed_routes import feed_routes, log_routes
 from gateway.server.health_routes import health_routes
 from gateway.server.listening import address, bind, serving
 from gateway.server.model_routes import ModelRoutes
@@ -29,8 +32,9 @@ from gateway.server.policy_routes import policy_routes
 from gateway.server.session_routes import session_routes
 from gateway.server.shard_choice import open_writer, warn_of_other_shards
 from gateway.sessions.registry import SessionRegistry
+from gateway.sessions.sweeper import sweep_forever
 from gateway.settings import GatewaySettings
-from recorder.errors import TokentapeError
+from recorder.errors import StoreError, TokentapeError
 
 Extension = Callable[[FastAPI], object]
 """Adds routes from a package above this one."""
@@ -62,10 +66,13 @@ def create_app(
     policy: Policy, sessions: SessionRegistry, settings: GatewaySettings, extend: Extension | None = None
 ) -> ASGIApp:
     """All the routes of one gateway: the harness's, and the trainer's."""
+    log = ShardLog(sessions, policy.pool.held)
     watching = APIRouter()
 
     @watching.get("/metrics")
     async def metrics() -> Response:
+        with contextlib.suppress(StoreError):  # The other metrics are needed most when the store is in trouble.
+            await log.update_metrics()
         return Response(sessions.metrics.text(), media_type=CONTENT_TYPE_LATEST)
 
     async def why_unhealthy() -> str | None:
@@ -75,9 +82,17 @@ def create_app(
         return sessions.store.problem or policy.why_not_serving
 
     routers = [session_routes(sessions, settings.advertise), policy_routes(policy, settings), watching]
+    routers.append(log_routes(log) if settings.is_replica else feed_routes(_own_feeds(log, policy)))
     app = control_app(settings.admin_key, routers, extend, health_routes(why_unhealthy, why_not_ready))
     app.state.model = policy.model
     return ModelRoutes(policy, sessions, settings, app.state.body_budget).in_front_of(app)
+
+
+def _own_feeds(log: ShardLog, policy: Policy) -> Feeds:
+    async def version() -> int | None:
+        return current_version(policy.pool.version, [engine.version for engine in policy.pool.engines.values()])
+
+    return Feeds([log], lambda _: log, version, lambda: policy.pool.held.is_stopping)
 
 
 async def _error_response(http: Request, cause: Exception) -> Response:
@@ -120,7 +135,7 @@ async def running_gateway(
         store.keep_model(policy.model.digest, policy.model.kept_files())
         await stack.enter_async_context(carried_over(policy.pool, store, settings, restores_pause=not is_new_run))
         sessions = SessionRegistry(store, policy, settings)
-        for chore in (sessions.expire_idle_forever(), sessions.metrics.watch_the_loop()):
+        for chore in (sweep_forever(sessions, policy.pool.held), sessions.metrics.watch_the_loop()):
             stack.callback(asyncio.create_task(chore).cancel)
         if settings.archive:
             from gateway.server.shipper import shipping  # It brings pyarrow, which no other gateway needs.

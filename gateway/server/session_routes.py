@@ -2,17 +2,17 @@
 
 from typing import Annotated, Any
 
-from fastapi import APIRouter, Query, Request, Response
+from fastapi import APIRouter, Header, Path, Query, Request, Response
 from pydantic import BaseModel, Field
 
 from gateway.errors import NotFound
-from gateway.options import Finish, NewSession
+from gateway.options import SESSION_ID, Finish, NewSession
 from gateway.server.bodies import body_of, json_object, takes
 from gateway.sessions.registry import SessionRegistry, no_such_session
 from recorder.encoding import SAFETENSORS, trajectory_json, trajectory_safetensors
 from recorder.images import media_type
 from recorder.store.reader import Snapshot
-from recorder.terms import Outcome, Split
+from recorder.terms import GroupState, Outcome, Split
 from recorder.trajectory import build_trajectory
 
 _JSON = "application/json"
@@ -51,6 +51,8 @@ class Listed(Finished):
     counters: dict[str, int]
     task: str | None
     split: Split
+    group_size: int | None
+    group_state: GroupState | None
 
 
 class Page(BaseModel):
@@ -63,11 +65,18 @@ class Page(BaseModel):
 class _Paging(BaseModel):
     group: str | None = None
     outcome: Outcome | None = None
+    task: str | None = None
+    split: Split | None = None
     after: str | None = None
     limit: int = Field(100, ge=1, le=1000)
 
 
 PageQuery = Annotated[_Paging, Query()]
+
+OWNER_HEADER = "X-Tokentape-Owner"
+Owner = Annotated[str | None, Header(alias=OWNER_HEADER, pattern=SESSION_ID)]
+"""The name under which the caller sends heartbeats. What it leaves open is aborted once they stop."""
+OwnerInPath = Annotated[str, Path(pattern=SESSION_ID)]
 
 
 def session_routes(sessions: SessionRegistry, advertise: str | None) -> APIRouter:
@@ -75,8 +84,8 @@ def session_routes(sessions: SessionRegistry, advertise: str | None) -> APIRoute
     router = APIRouter()
 
     @router.post("/sessions", status_code=201, openapi_extra=takes(NewSession))
-    async def create_session(http: Request) -> Created:
-        session_id, key = await sessions.create(await json_object(http))
+    async def create_session(http: Request, owner: Owner = None) -> Created:
+        session_id, key = await sessions.create(await json_object(http), owner)
         root = _address_for_agents(http, advertise)
         return Created(id=session_id, base_url=f"{root}/sessions/{session_id}/v1", api_key=key)
 
@@ -113,13 +122,19 @@ def session_routes(sessions: SessionRegistry, advertise: str | None) -> APIRoute
     @router.get("/sessions")
     async def list_sessions(asked: PageQuery) -> Page:
         limit = asked.limit
-        found = await sessions.store.read(lambda shard: shard.page(asked.group, asked.outcome, asked.after, limit + 1))
+        found = await sessions.store.read(
+            lambda shard: shard.page(asked.group, asked.outcome, asked.after, limit + 1, asked.task, asked.split)
+        )
         listed = [Listed.model_validate(record, from_attributes=True) for record in found[:limit]]
         return Page(sessions=listed, next=listed[-1].id if len(found) > limit else None)
 
     @router.delete("/sessions/{session_id}", status_code=204)
     async def delete_session(session_id: str) -> None:
         await sessions.delete(session_id)
+
+    @router.post("/owners/{owner}/heartbeat", status_code=204)
+    async def heartbeat(owner: OwnerInPath) -> None:
+        sessions.owners.hear_from(owner)
 
     return router
 

@@ -109,9 +109,9 @@ class OpenSession:
         """Write the session to the store for the first time."""
         await self._store.create(self.record)
 
-    async def rekey(self, key_hash: str | None) -> None:
-        """Replace the session's key, and start its idle time anew."""
-        self._change(key_hash=key_hash)
+    async def rekey(self, key_hash: str | None, owner: str | None) -> None:
+        """Replace the session's key and owner, and start its idle time anew."""
+        self._change(key_hash=key_hash, owner=owner)
         self._update_record()
         await self._store.rekey(self.record)
 
@@ -201,6 +201,10 @@ class OpenSession:
     async def abort(self, reason: Reason) -> None:
         """Finish the session as aborted, for a reason of the gateway's own."""
         await self.finish(Finish.model_validate({"outcome": "aborted", "reason": reason}), reason)
+
+    async def abandon(self, reason: Reason) -> None:
+        """Finish the session as aborted because its owner has left it, which gives up its group."""
+        await self.finish(Finish.model_validate({"interrupted": True, "reason": reason}))
 
     async def finish(self, finish: Finish, fault: Reason | None = None) -> SessionRecord:
         """Judge the session, or amend the verdict of one that is finished. Running requests end on `fault`."""

@@ -36,13 +36,25 @@ def judge(record: SessionRecord, finish: Finish, tree: Tree) -> SessionRecord:
     if outcome is not Outcome.ABORTED and not tally.trained_tokens:
         outcome = Outcome.ABORTED
         reason = Reason.NO_TRAINED_TOKENS
-    return replace(record, outcome=outcome, reason=reason, reward=finish.reward, finished_at=time.time(), tally=tally)
+    is_aborted = outcome is Outcome.ABORTED
+    return replace(
+        record,
+        outcome=outcome,
+        reason=reason,
+        reward=finish.reward,
+        finished_at=time.time(),
+        tally=tally,
+        is_abandoned=is_aborted and finish.interrupted,
+        retried=is_aborted and finish.retry and not finish.interrupted,
+    )
 
 
 def verdict(evidence: Evidence, finish: Finish, tree: Tree) -> tuple[Outcome, str | None]:
     """The outcome and its reason: the caller's own, or else those of the first row that fits."""
     if finish.outcome:
         return Outcome(finish.outcome), finish.reason
+    if finish.interrupted:
+        return Outcome.ABORTED, finish.reason or Reason.INTERRUPTED
 
     gave_up = finish.agent_failed or finish.hit_limit
     endings = [evidence.last_request, evidence.side_call]

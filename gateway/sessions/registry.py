@@ -7,34 +7,30 @@ they are asked for. Whatever may load, add or remove a session holds the lock of
 import asyncio
 import hashlib
 import hmac
-import logging
 import re
 import secrets
 import time
-from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
-from functools import partial
+from collections.abc import Mapping
 from typing import Any
 from weakref import WeakValueDictionary
 
 from gateway.errors import Conflict, InvalidRequest, ModelChanged, NotFound, Overloaded, Unauthorized
 from gateway.options import SESSION_ID, Finish, NewSession, SessionOptions
 from gateway.policy.policy import Policy
+from gateway.runtime.changes import Changes
 from gateway.runtime.metrics import Metrics
 from gateway.sessions.clock import SessionClock
 from gateway.sessions.open_session import OpenSession
+from gateway.sessions.owners import Owners
 from gateway.settings import GatewaySettings
-from recorder.errors import StoreError
+from recorder.errors import GroupConflict, StoreError
 from recorder.evidence import ClockMarks
 from recorder.session import SessionRecord
 from recorder.store.reader import Snapshot
 from recorder.store.writer import ShardWriter
-from recorder.terms import Outcome, Reason
+from recorder.terms import GroupState, Outcome, Reason
 from recorder.tree import Tree
 
-log = logging.getLogger("tokentape")
-
-_SWEEP_SECONDS = 1.0
 _CHOSEN_BY_THE_CALLER = ("group", "task", "split", "sampling", "options", "metadata")
 _WRONG_KEY = "This key doesn't open this session. Use the api_key that creating the session gave."
 
@@ -47,6 +43,9 @@ class SessionRegistry:
         policy.model.check_stop_ids(NewSession.over(settings.session_defaults, {}).sampling.stop_token_ids)
         self.store = store
         self.metrics = Metrics()
+        self.owners = Owners(policy.pool.held)
+        self.group_changes = Changes()
+        """Announced after each write that may have completed a group, or given one up."""
         self._model = policy.model
         self._pool = policy.pool
         self._defaults = settings.session_defaults
@@ -59,13 +58,16 @@ class SessionRegistry:
         self.metrics.open_sessions.set_function(lambda: len(self._open))
         self.metrics.paused.set_function(lambda: self._pool.is_paused)
 
-    async def create(self, given: Mapping[str, Any]) -> tuple[str, str]:
-        """Create a session from the body of `POST /sessions`. Gives its id and its key."""
+    async def create(self, given: Mapping[str, Any], owner: str | None = None) -> tuple[str, str]:
+        """Create a session from the body of `POST /sessions`, for a client with heartbeats. Gives its id and key."""
         new = NewSession.over(self._defaults, given)
+        if given.get("group_size") and not new.group:
+            raise InvalidRequest("group_size needs a group: the name that the group's sessions share.")
+        self.owners.hear_from(owner)
         self._model.check_arguments(new.template_args)
         self._model.check_stop_ids(new.sampling.stop_token_ids)
         key = f"tt-{secrets.token_urlsafe(24)}"
-        record = self._record(new.id or secrets.token_hex(12), new, _hash(key))
+        record = self._record(new.id or secrets.token_hex(12), new, _hash(key), owner)
         async with self._lock(record.id):
             existing = await self._find(record.id) if new.id else None
             if existing:
@@ -113,19 +115,12 @@ class SessionRegistry:
         """Finish a session and remove it from the store."""
         async with self._lock(session_id):
             session = await self._get(session_id)
-            await session.finish(Finish.model_validate({}))
+            await session.finish(Finish.model_validate({"interrupted": True}))
             await self.store.delete(session_id)
+            self.group_changes.announce()
 
-    async def expire_idle_forever(self) -> None:
-        """Keep finishing the sessions that have idled past their timeout, until cancelled."""
-        while True:
-            await asyncio.sleep(_SWEEP_SECONDS)
-            with _logging_store_errors():
-                for record in await self.store.read(partial(_expired, held_seconds=self._pool.held.seconds)):
-                    with _logging_store_errors():
-                        await self._expire(record.id)
-
-    async def _expire(self, session_id: str) -> None:
+    async def expire(self, session_id: str) -> None:
+        """Finish a session if it has idled past its timeout."""
         async with self._lock(session_id):
             session = await self._find(session_id)
             if not session or not session.has_expired:
@@ -135,7 +130,15 @@ class SessionRegistry:
                 session.requests.overlook_clean_stop()
                 await session.finish(Finish.model_validate({}))
             else:
-                await session.abort(Reason.EXPIRED)
+                await session.abandon(Reason.EXPIRED)
+
+    async def abort_for_lost_owner(self, session_id: str) -> None:
+        """Abort a session, if it is still open, because the client that created it has died."""
+        async with self._lock(session_id):
+            session = await self._find(session_id)
+            if session and session.is_open:
+                session.count(Reason.OWNER_LOST)
+                await session.abandon(Reason.OWNER_LOST)
 
     def _accepts_key(self, session: OpenSession, key_hash: str) -> bool:
         if session.record.implicit and self._open_on_demand:
@@ -146,17 +149,20 @@ class SessionRegistry:
         self._pool.release(session.id)
         self._open.pop(session.id, None)
         self._ids_by_key.pop(session.record.key_hash, None)
+        if session.record.group:
+            self.group_changes.announce()
 
     async def _reissue_key(self, session: OpenSession, new: SessionRecord) -> None:
         """A create whose answer was lost can be sent again."""
         old = session.record
         if not session.is_unused:
             raise Conflict(f"Session {old.id} exists and has been used. Choose another id.")
-        if any(getattr(old, name) != getattr(new, name) for name in _CHOSEN_BY_THE_CALLER):
+        has_other_size = old.group_size and new.group_size and old.group_size != new.group_size
+        if has_other_size or any(getattr(old, name) != getattr(new, name) for name in _CHOSEN_BY_THE_CALLER):
             raise Conflict(f"Session {old.id} exists with other settings. Choose another id.")
         self._ids_by_key.pop(old.key_hash, None)
         self._ids_by_key[new.key_hash] = session.id
-        await session.rekey(new.key_hash)
+        await session.rekey(new.key_hash, new.owner)
 
     async def _id_for(self, key: str, key_hash: str) -> str:
         if not key:
@@ -181,6 +187,10 @@ class SessionRegistry:
         except StoreError:
             self._forget(session)
             raise
+        except GroupConflict as conflict:
+            self._forget(session)
+            refusal = InvalidRequest if record.implicit else Conflict  # A harness would retry a conflict.
+            raise refusal(str(conflict)) from None
         return session
 
     async def _get(self, session_id: str) -> OpenSession:
@@ -210,12 +220,16 @@ class SessionRegistry:
     def _lock(self, session_id: str) -> asyncio.Lock:
         return self._locks.setdefault(session_id, asyncio.Lock())
 
-    def _record(self, session_id: str, new: NewSession, key_hash: str | None) -> SessionRecord:
+    def _record(
+        self, session_id: str, new: NewSession, key_hash: str | None, owner: str | None = None
+    ) -> SessionRecord:
         now = time.time()
         held = self._pool.held.seconds
         return SessionRecord(
             id=session_id,
             group=new.group,
+            group_size=new.group_size if new.group else None,
+            group_state=GroupState.FILLING if new.group and new.group_size else None,
             task=new.task,
             split=new.split,
             model=self._model.digest,
@@ -225,24 +239,10 @@ class SessionRegistry:
             options=new.model_dump(mode="json", include=set(SessionOptions.model_fields)),
             metadata=new.metadata,
             key_hash=key_hash,
+            owner=owner,
             expires_at=now + new.idle_timeout,
             clock=ClockMarks(held_at_start=held, held_at_last_use=held),
         )
-
-
-def _expired(shard: Snapshot, held_seconds: float) -> list[SessionRecord]:
-    """The sessions whose idle time is up, not counting the time that the gateway was held since their last use."""
-    now = time.time()
-    overdue = shard.expired(now)
-    return [record for record in overdue if record.expires_at + held_seconds - record.clock.held_at_last_use <= now]
-
-
-@contextmanager
-def _logging_store_errors() -> Iterator[None]:
-    try:
-        yield
-    except StoreError as error:
-        log.error("An idle session can't be expired. %s", error)
 
 
 def no_such_session(session_id: str) -> NotFound:

@@ -1,6 +1,7 @@
 """Removing old sessions from a store. Gateways may be running, since they hold no finished session in memory."""
 
 import sqlite3
+from collections import Counter
 from contextlib import ExitStack, closing
 from dataclasses import dataclass
 from pathlib import Path
@@ -8,29 +9,37 @@ from pathlib import Path
 from recorder.errors import StoreError
 from recorder.store import backlog, claims, connections, roster, schema
 from recorder.store.elsewhere import fits_elsewhere, moved_elsewhere
+from recorder.store.groups import note_pruned
 from recorder.store.locks import writers_kept_out
 from recorder.store.migration import migrate
-from recorder.store.reader import StoredSession, open_store
+from recorder.store.prune_choice import OldGroup, PruneChoice
+from recorder.store.reader import open_store
 from recorder.store.reserve import Reserve
 
 _MOST_PAGES_AT_A_TIME = 2048
 
-_Group = list[tuple[Path, str]]
-"""The shard and the id of each member."""
-
 
 @dataclass(frozen=True, slots=True)
 class Pruned:
-    """How many sessions a prune removed, and how much disk space that freed."""
+    """How many sessions a prune removed, how much disk space that freed, and what it has to tell of the rest."""
 
     sessions: int
     bytes_freed: int
     kept_unshipped: int
     """How many sessions were old enough, and were kept because the archive lacks some of their group."""
+    uncommitted: Counter[str]
+    """For each feed, how many groups were old enough although it hasn't committed them."""
 
 
 def prune(
-    store: Path, finished_before: float, dry_run: bool = False, take_over: bool = False, unshipped: bool = False
+    store: Path,
+    finished_before: float,
+    dry_run: bool = False,
+    take_over: bool = False,
+    unshipped: bool = False,
+    *,
+    committed: bool = False,
+    uncommitted: bool = False,
 ) -> Pruned:
     """Remove each group whose members were all finished before a given time. It works on a full disk too.
 
@@ -42,33 +51,25 @@ def prune(
         dry_run: Count the sessions, and remove nothing.
         take_over: Prune also the shards that another host left open. Whatever ran there has to have ended.
         unshipped: Remove also the groups that are waiting to be shipped to an archive.
+        committed: Remove only the groups that every feed has committed.
+        uncommitted: Remove also the groups that some feed hasn't committed.
     """
-    old_groups = []
-    kept_unshipped = 0
+    choice = PruneChoice(finished_before, unshipped, committed, uncommitted)
     with open_store(store) as opened:
         paths = [shard.path for shard in opened.shards]
         for members in opened.groups():
-            if not all(_was_finished_before(member, finished_before) for member in members):
-                continue
-            if not unshipped and any(backlog.has_session(each.shard.select, each.record.id) for each in members):
-                kept_unshipped += len(members)
-            else:
-                old_groups.append([(member.shard.path, member.record.id) for member in members])
-    sessions = sum(map(len, old_groups))
+            choice.consider(members)
+    sessions = sum(len(group.members) for group in choice.groups)
     if dry_run:
-        return Pruned(sessions, bytes_freed=0, kept_unshipped=kept_unshipped)
+        return Pruned(sessions, 0, choice.kept_unshipped, choice.owed_to_feeds)
     with schema.explained("prune", store), ExitStack() as stack:
         for path in paths:
             stack.callback(claims.claim(path, "pruner", take_over).unlink, missing_ok=True)
         shards = {path: stack.enter_context(closing(_Shard(path, unshipped))) for path in paths}
-        _remove_with_little_room(store, shards, old_groups)
+        _remove_with_little_room(store, shards, choice.groups)
         spared = sum(len(shard.spared) for shard in shards.values())
-        return Pruned(sessions - spared, sum(shard.bytes_freed for shard in shards.values()), kept_unshipped + spared)
-
-
-def _was_finished_before(session: StoredSession, time: float) -> bool:
-    finished_at = session.record.finished_at
-    return finished_at is not None and finished_at < time
+        bytes_freed = sum(shard.bytes_freed for shard in shards.values())
+        return Pruned(sessions - spared, bytes_freed, choice.kept_unshipped + spared, choice.owed_to_feeds)
 
 
 class _Shard:
@@ -94,13 +95,14 @@ class _Shard:
             self._db.executescript("PRAGMA secure_delete = FAST")
             self._checkpoint()
 
-    def delete(self, session_ids: list[str]) -> None:
+    def delete(self, group: str | None, session_ids: list[str]) -> None:
         with self._reserve.turn(), self._db:
             select = backlog.select_on(self._db)
             if not self._removes_unshipped and any(backlog.has_session(select, each) for each in session_ids):
                 self.spared.update(session_ids)
             else:
                 backlog.delete_unnoted(self._db, session_ids)
+                note_pruned(self._db, group)
 
     def give_back_space(self) -> None:
         """Shrink the file by its free pages, in steps that are as large as the room allows."""
@@ -156,7 +158,7 @@ class _Shard:
         return int(self._db.execute(f"PRAGMA {text}").fetchall()[0][0])
 
 
-def _remove_with_little_room(store: Path, shards: dict[Path, _Shard], groups: list[_Group]) -> None:
+def _remove_with_little_room(store: Path, shards: dict[Path, _Shard], groups: list[OldGroup]) -> None:
     """Delete groups where they lie. If the disk is too full for that, try again with the idle shards on another."""
     if _try_to_remove(shards, groups):
         return
@@ -174,14 +176,14 @@ def _remove_with_little_room(store: Path, shards: dict[Path, _Shard], groups: li
     )
 
 
-def _try_to_remove(shards: dict[Path, _Shard], groups: list[_Group]) -> bool:
+def _try_to_remove(shards: dict[Path, _Shard], groups: list[OldGroup]) -> bool:
     """Delete groups and give their space back. Returns False if the disk was too full to finish."""
     try:
         with ExitStack() as stack:
             for shard in shards.values():
                 shard.connect(stack)
-            for members in groups:
-                _remove_group(shards, members)
+            for group in groups:
+                _remove_group(shards, group)
             for shard in shards.values():
                 shard.finish()
     except sqlite3.OperationalError as error:
@@ -191,15 +193,15 @@ def _try_to_remove(shards: dict[Path, _Shard], groups: list[_Group]) -> bool:
     return True
 
 
-def _remove_group(shards: dict[Path, _Shard], members: _Group) -> None:
+def _remove_group(shards: dict[Path, _Shard], group: OldGroup) -> None:
     """The shards of one group commit one after the other."""
-    for path in sorted({path for path, _ in members}):
-        session_ids = [session_id for home, session_id in members if home == path]
+    for path in sorted({path for path, _ in group.members}):
+        session_ids = [session_id for home, session_id in group.members if home == path]
         try:
-            shards[path].delete(session_ids)
+            shards[path].delete(group.name, session_ids)
         except sqlite3.OperationalError as error:
             if not schema.is_full(error):
                 raise
             for shard in shards.values():
                 shard.give_back_space()
-            shards[path].delete(session_ids)
+            shards[path].delete(group.name, session_ids)

@@ -18,7 +18,7 @@ from recorder.session import SessionRecord
 from recorder.store import claims, roster, rows, schema
 from recorder.store.connections import connect_for_reading
 from recorder.store.locks import writers_kept_out
-from recorder.terms import Outcome, Reason
+from recorder.terms import Outcome, Reason, Split
 from recorder.trajectory import Trajectory, build_trajectory
 from recorder.tree import Tree
 
@@ -57,9 +57,23 @@ class Snapshot:
         """Every session, ordered by its group's name and then by age."""
         return self.sessions('ORDER BY "group", number')
 
-    def page(self, group: str | None, outcome: Outcome | None, after: str | None, limit: int) -> list[SessionRecord]:
+    def page(
+        self,
+        group: str | None,
+        outcome: Outcome | None,
+        after: str | None,
+        limit: int,
+        task: str | None = None,
+        split: Split | None = None,
+    ) -> list[SessionRecord]:
         """Up to `limit` sessions whose ids follow `after`, in that order. A filter that is None matches all."""
-        filters = {'"group" = ?': group, "outcome = ?": outcome, "id > ?": after}
+        filters = {
+            '"group" = ?': group,
+            "outcome = ?": outcome,
+            "json_extract(additions, '$.task') = ?": task,
+            "coalesce(json_extract(additions, '$.split'), 'train') = ?": split,
+            "id > ?": after,
+        }
         given = {test: value for test, value in filters.items() if value is not None}
         where = " AND ".join(given) or "TRUE"
         return list(self.sessions(f"WHERE {where} ORDER BY id LIMIT ?", *given.values(), limit))

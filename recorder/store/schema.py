@@ -85,6 +85,39 @@ CREATE TABLE IF NOT EXISTS deliveries (
     PRIMARY KEY (session, turn)
 ) WITHOUT ROWID;
 
+CREATE TABLE IF NOT EXISTS groups (
+    name TEXT PRIMARY KEY,
+    size INTEGER NOT NULL,
+    split TEXT NOT NULL,
+    state TEXT NOT NULL DEFAULT 'filling',
+    places INTEGER NOT NULL DEFAULT 0,
+    open_members INTEGER NOT NULL DEFAULT 0,
+    is_logged INTEGER NOT NULL DEFAULT 0,
+    stalls_at REAL,
+    owner TEXT
+);
+CREATE INDEX IF NOT EXISTS awaited_groups ON groups (stalls_at, split) WHERE stalls_at IS NOT NULL;
+
+CREATE TABLE IF NOT EXISTS group_log (
+    number INTEGER PRIMARY KEY AUTOINCREMENT,
+    name TEXT UNIQUE,
+    logged_at REAL NOT NULL,
+    entry TEXT,
+    checksum INTEGER NOT NULL
+);
+
+CREATE TABLE IF NOT EXISTS log_marks (
+    id TEXT NOT NULL,
+    pruned INTEGER NOT NULL DEFAULT 0
+);
+INSERT INTO log_marks (id) SELECT lower(hex(randomblob(6))) WHERE NOT EXISTS (SELECT * FROM log_marks);
+
+CREATE TABLE IF NOT EXISTS feeds (
+    name TEXT PRIMARY KEY,
+    committed INTEGER,
+    ahead INTEGER
+);
+
 CREATE TABLE IF NOT EXISTS images (
     digest TEXT PRIMARY KEY,
     bytes BLOB NOT NULL

@@ -20,7 +20,7 @@ from recorder.errors import DamagedStore, StoreError
 from recorder.files import atomic_write
 from recorder.images import ImageBytes
 from recorder.session import SessionRecord
-from recorder.store import claims, roster, rows, schema
+from recorder.store import claims, groups, roster, rows, schema
 from recorder.store.locks import lock_as_stopping, unlock
 from recorder.store.reader import Snapshot, open_own_shard
 from recorder.store.reserve import Reserve
@@ -96,8 +96,8 @@ class ShardWriter:
                         file.write(content)
 
     def create(self, record: SessionRecord) -> asyncio.Future[None]:
-        """Write a new session, which has no turns yet."""
-        return self._write(partial(rows.insert_session, record=record))
+        """Write a new session, which has no turns yet. The write fails with GroupConflict if its group refuses it."""
+        return self._write(partial(groups.insert_member, record=record))
 
     def save(
         self,
@@ -114,7 +114,7 @@ class ShardWriter:
         waits a moment for another write, whose transaction it can share.
         """
         deliveries = dict(delivered or {})  # A copy, since the caller's may change before the thread reads it.
-        write = partial(rows.update_session, record=record, turns=turns, delivered=deliveries, images=images)
+        write = partial(groups.update_member, record=record, turns=turns, delivered=deliveries, images=images)
         done = self._write(write, hurry)
         if not hurry:
             self._unsaved[record.id] = record
@@ -161,8 +161,8 @@ class ShardWriter:
         return None
 
     def delete(self, session_id: str) -> asyncio.Future[None]:
-        """Remove a session and all its turns."""
-        return self._write(_statement("DELETE FROM sessions WHERE id = ?", session_id))
+        """Remove a session that has ended, and all its turns."""
+        return self._write(partial(groups.delete_member, session_id=session_id))
 
     def transact(self, write: _Write) -> asyncio.Future[None]:
         """Run one of this package's functions that write, such as `groups.close`, in a transaction."""

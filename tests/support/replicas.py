@@ -23,7 +23,7 @@ def kill_the_writer_of(shard):
 
 
 async def assert_a_group_survives_a_killed_replica(recorder, engine, store):
-    halfway, killed, ports, size = [], asyncio.Event(), set(), 16
+    halfway, killed, ports, size = [], asyncio.Event(), set(), 32
 
     async def agent(session, _):
         ports.add(urlsplit(session.base_url).port)
@@ -42,11 +42,18 @@ async def assert_a_group_survives_a_killed_replica(recorder, engine, store):
         return float(session is halfway[0])
 
     await recorder.resume("announced")
-    (group,) = await collect_groups(recorder, agent, [None], group_size=size, progress=False)
+    groups = await collect_groups(recorder, agent, range(size // 2), group_size=2, progress=False)
+    members = [member for group in groups for member in group.members]
     assert len(ports - {urlsplit(recorder.url).port}) == 2
-    assert [(len(m.trajectory.streams), m.trajectory.outcome) for m in group.members] == [(1, "completed")] * size
+    assert [(len(m.trajectory.streams), m.trajectory.outcome) for m in members] == [(1, "completed")] * size
 
-    assert export(store, store / "rows.jsonl").groups == 1
+    assert export(store, store / "rows.jsonl").groups == size // 2
     rows = [json.loads(line) for line in (store / "rows.jsonl").read_text().splitlines()]
     assert [[span["version"] for span in row["versions"]] for row in rows] == [["announced"] * 2] * size
     assert_exact_and_once(engine.log, [{"streams": rows}])
+
+    feed = recorder.feed("trainer")
+    first, second = await feed.take(3), await feed.take(size // 2 - 3)
+    assert sorted(group.name for group in first.groups + second.groups) == sorted(group.name for group in groups)
+    await first.commit()
+    assert (await feed.state())["backlog"] == len(second.groups)

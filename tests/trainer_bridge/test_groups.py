@@ -44,10 +44,15 @@ def test_one_stale_member_drops_its_whole_group(versions, is_stale):
     assert len(group.members) == 2 * (not is_stale)
 
 
-@pytest.mark.parametrize(("version", "cause"), [("default", "the version 'default'"), (None, "no version")])
-def test_a_lag_needs_integer_versions_and_both_numbers(version, cause):
-    with pytest.raises(TokentapeError, match=cause):
-        grpo_groups([trajectory(1.0, versions=[version])], current_version=1, max_lag=1)
+@pytest.mark.parametrize("version", ["ckpt-7", None, ("7", "later")])
+def test_a_group_whose_lag_cannot_be_measured_is_left_out_and_stops_no_other(version):
+    sessions = [trajectory(1.0, versions=["7", version]), trajectory(0.0), trajectory(1.0, group="other")]
+    unmeasured, other = grpo_groups(sessions, current_version=8, max_lag=1)
+    assert [why for _, why in unmeasured.left_out] == ["unknown_version"] * 2
+    assert len(other.members) == 1
+
+
+def test_a_lag_needs_both_numbers():
     with pytest.raises(TokentapeError, match="both"):
         grpo_groups([], max_lag=1)
 

@@ -27,6 +27,12 @@ def export(
     max_lag: Annotated[int | None, Option(min=0, help="Leave out groups with a token more versions behind.")] = None,
     skip_damaged: Annotated[bool, Option("--skip-damaged", help="Export what is intact of a damaged store.")] = False,
     split: Annotated[str, Option(help="train, or eval for the evaluation sessions instead.")] = "train",
+    min_group_size: Annotated[
+        int, Option(min=0, help="Leave out groups that declared no size, and in which fewer sessions count.")
+    ] = 0,
+    incomplete: Annotated[
+        bool, Option("--incomplete", help="Also write groups that were given up, or are short of their size.")
+    ] = False,
 ) -> None:
     """Write a training row for each stream, with its group's GRPO advantage."""
     import trainer_bridge
@@ -52,6 +58,8 @@ def export(
             side_calls=side_calls,
             current_version=current_version,
             max_lag=max_lag,
+            min_group_size=min_group_size,
+            incomplete=incomplete,
             skip_damaged=skip_damaged,
             on_progress=advance,
         )

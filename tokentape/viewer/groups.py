@@ -6,10 +6,11 @@ from statistics import fmean
 from typing import Any
 
 from gateway.errors import NotFound
+from recorder.advantages import lacks_spread
 from recorder.session import SessionRecord
 from recorder.store.queries import Search, members_of, newest_groups
 from recorder.store.reader import Store
-from trainer_bridge.groups import assess_group, lacks_spread
+from trainer_bridge.groups import assess_group
 
 _GROUPS_A_PAGE = 40
 _MEMBERS_A_PAGE = 200

@@ -1,19 +1,22 @@
 """The Recorder's twin for callers without an event loop."""
 
 import os
-from collections.abc import Coroutine, Iterator, Mapping
-from contextlib import contextmanager
-from typing import TYPE_CHECKING, Any, Self, TypeVar
+from collections.abc import Iterator, Mapping
+from contextlib import AbstractContextManager, contextmanager
+from typing import TYPE_CHECKING, Any, Self
 
 from gateway.runtime.threads import LoopThread
+from recorder.trajectory import Trajectory
+from trainer_bridge.client import open_group
+from trainer_bridge.client.blocking_feed import BlockingFeed
 from trainer_bridge.client.control import ClockKind, with_clock
 from trainer_bridge.client.episode import Episode, PolicyErrors, Session
+from trainer_bridge.client.listing import ListedSession
+from trainer_bridge.client.open_group import OpenGroup
 from trainer_bridge.client.recorder import Recorder, control_of
 
 if TYPE_CHECKING:
     from gateway.backends.base import Backend
-
-T = TypeVar("T")
 
 
 class BlockingRecorder:
@@ -64,6 +67,7 @@ class BlockingRecorder:
         clock: ClockKind | None = None,
         limit_reward: float | None = 0.0,
         policy_errors: PolicyErrors = (),
+        retry: bool = False,
         **options: Any,
     ) -> Iterator[Session]:
         """Open a session for one episode. It ends with the block, by the rules of `Recorder.session`.
@@ -76,23 +80,81 @@ class BlockingRecorder:
                 whose default is `"wall"`.
             limit_reward: The reward of a session that ran into a limit before its own reward was set.
             policy_errors: Exceptions that are the policy's fault, as classes or as names like `builtins:KeyError`.
+            retry: Whether you will open another session if this one is aborted. Its place in a group of a declared
+                size is then kept, and `session.trajectory.retried` is true.
             **options: The fields of `POST /sessions`, such as `sampling` and `metadata`.
         """
         control = control_of(self._recorder)
         options = with_clock({"group": group, **options}, clock)
-        episode = Episode(control, options, time_limit, limit_reward, policy_errors)
-        session = self._run(episode.open())
+        episode = Episode(control, options, time_limit, limit_reward, policy_errors, retry)
+        session = self._thread.run(episode.open())
         try:
             yield session
         except BaseException as error:
-            if not self._run(episode.close(error)):
+            if not self._thread.run(episode.close(error)):
                 raise
         else:
-            self._run(episode.close(None))
+            self._thread.run(episode.close(None))
+
+    @contextmanager
+    def group(
+        self, size: int, *, name: str | None = None, feed: str | None = None, **options: Any
+    ) -> Iterator[OpenGroup[AbstractContextManager[Session]]]:
+        """Begin a group of `size` sessions, which is offered for training only once all of them have ended.
+
+        Open each with `group.session()`. If the block ends before all have been opened, the group is incomplete.
+
+        Args:
+            size: How many members the group will have.
+            name: Its name, which no other group in the store may have. By default it is random.
+            feed: The name of a feed. Wait before beginning, while that feed's `ahead` groups are begun and not
+                committed. Every feed gets the group, whichever is named.
+            **options: Arguments of `session` for every member, such as `task`, `split` and `sampling`.
+        """
+        control = control_of(self._recorder)
+        group: OpenGroup[AbstractContextManager[Session]] = OpenGroup(name, size, options, self.session)
+        self._thread.run(open_group.begin(control, group, feed))
+        try:
+            yield group
+        except BaseException as error:
+            self._thread.run(open_group.close(control, group, error))
+            raise
+        self._thread.run(open_group.close(control, group, None))
+
+    def feed(self, name: str, *, after: str | None = None) -> BlockingFeed:
+        """Get a handle on a feed of complete groups. Nothing is sent to the gateway until its first call.
+
+        Args:
+            name: A letter or digit, then up to 127 of those or `._-`. Feeds of different names don't affect each other.
+            after: The position of the last batch that was trained, as a checkpoint has it. By default the feed goes on
+                from its committed position, and a new one starts with the oldest group.
+        """
+        return BlockingFeed(self._recorder.feed(name, after=after), self._thread)
+
+    def sessions(
+        self, *, group: str | None = None, task: str | None = None, split: str | None = None, outcome: str | None = None
+    ) -> list[ListedSession]:
+        """List the gateway's sessions, oldest first and without their tokens.
+
+        Args:
+            group: Only those of this group.
+            task: Only those of this task.
+            split: Only those of `train`, or of `eval`.
+            outcome: Only those that are `open`, `completed`, `truncated` or `aborted`.
+        """
+        return self._thread.run(self._recorder.sessions(group=group, task=task, split=split, outcome=outcome))
+
+    def trajectory(self, session_id: str) -> Trajectory:
+        """Download everything that has been recorded for one session, open or finished.
+
+        Args:
+            session_id: The session's id.
+        """
+        return self._thread.run(self._recorder.trajectory(session_id))
 
     def policy(self) -> dict[str, Any]:
         """Return the policy's state, as `GET /policy` gives it: its `version`, its `engines`, whether it's `paused`."""
-        return self._run(self._recorder.policy())
+        return self._thread.run(self._recorder.policy())
 
     def pause(self, *, wait: bool = False) -> dict[str, Any]:
         """Hold new engine calls for a weight update, and return the policy's state.
@@ -100,7 +162,7 @@ class BlockingRecorder:
         Args:
             wait: Whether to return only once the calls that are running have ended.
         """
-        return self._run(self._recorder.pause(wait=wait))
+        return self._thread.run(self._recorder.pause(wait=wait))
 
     def resume(self, version: str | int | None = None, *, check: bool = False) -> dict[str, Any]:
         """Let engine calls go on after a weight update, and return the policy's state.
@@ -109,7 +171,7 @@ class BlockingRecorder:
             version: The label of the new weights, which later tokens are recorded with.
             check: Whether to test the engines first. The state's `failed` names those that didn't pass.
         """
-        return self._run(self._recorder.resume(version, check=check))
+        return self._thread.run(self._recorder.resume(version, check=check))
 
     def load_weights(self, source: str | os.PathLike[str] | Mapping[str, Any], version: str | int) -> None:
         """Give the embedded engine new weights.
@@ -118,11 +180,11 @@ class BlockingRecorder:
             source: A folder on the gateway's machine or, if the gateway runs in this process, a state dict.
             version: The label of these weights, which later tokens are recorded with.
         """
-        self._run(self._recorder.load_weights(source, version))
+        self._thread.run(self._recorder.load_weights(source, version))
 
     def close(self) -> None:
         """Drop the connections, and stop the gateway if this recorder started it."""
-        self._run(self._recorder.close())
+        self._thread.run(self._recorder.close())
         self._thread.stop()
 
     def __enter__(self) -> Self:
@@ -130,6 +192,3 @@ class BlockingRecorder:
 
     def __exit__(self, *_: object) -> None:
         self.close()
-
-    def _run(self, work: Coroutine[Any, Any, T]) -> T:
-        return self._thread.submit(work).result()

@@ -5,6 +5,7 @@ import logging
 import secrets
 from collections.abc import Mapping
 from typing import Any, Literal, NamedTuple
+from urllib.parse import quote
 
 import httpx
 import msgspec
@@ -12,6 +13,7 @@ import msgspec
 from recorder.encoding import SAFETENSORS, read_trajectory
 from recorder.errors import TokentapeError
 from recorder.trajectory import Trajectory
+from trainer_bridge.client.heartbeat import Heartbeat
 
 log = logging.getLogger("tokentape")
 
@@ -21,6 +23,9 @@ ClockKind = Literal["wall", "agent"]
 
 RETRY_DELAYS = (0.2, 0.8, 1.0, 1.0, 2.0, *[5.0] * 119)
 """Ten minutes in all, which outlasts a gateway's drain and a slow start."""
+
+LONG_POLL_SECONDS = 50.0
+"""How long one call waits for a feed before it is made again. Proxies commonly end a silent call after a minute."""
 
 _BRIEF_RETRIES = 10
 """How many of those fit in 30 seconds. No more are spent on a fault that doesn't look like a restart."""
@@ -61,8 +66,9 @@ class Control:
         self._expects_gateway = waits_for_start
         self._has_answered = False
         headers = {"Authorization": f"Bearer {admin_key}"} if admin_key else {}
+        self._heartbeat = Heartbeat(self.url, headers)
         self._http = httpx.AsyncClient(
-            headers=headers,
+            headers=headers | {"X-Tokentape-Owner": self._heartbeat.owner},
             timeout=httpx.Timeout(timeout, connect=10),
             trust_env=False,
             verify=not self.url.startswith("http://"),  # Reading the trusted certificates takes 50 ms of CPU.
@@ -71,14 +77,34 @@ class Control:
     async def create_session(self, options: Mapping[str, Any]) -> Json:
         """Open a session with the options of `POST /sessions`, and return its `id`, `base_url` and `api_key`."""
         # The id is chosen here, so that a create whose answer was lost makes no second session.
-        return await self.json("/sessions", {"id": secrets.token_hex(12), **options})
+        created = await self.json("/sessions", {"id": secrets.token_hex(12), **options})
+        self._heartbeat.keep_alive(created.get("id"))
+        return created
 
     async def finish_session(self, session_id: str, verdict: Json, *, is_brief: bool = False) -> Json:
         """End a session with the caller's `verdict`, and return the outcome that the gateway settled on.
 
         With `is_brief` no restart is waited for, which suits a caller that is being interrupted.
         """
-        return await self.json(f"/sessions/{session_id}/finish", verdict, is_brief=is_brief)
+        try:
+            return await self.json(f"/sessions/{session_id}/finish", verdict, is_brief=is_brief)
+        finally:
+            self._heartbeat.let_go(session_id)
+
+    async def begin_group(self, new: Json) -> None:
+        """Declare a group with the fields of `POST /groups`, and wait for as long as its feed has no room."""
+        has_begun = False
+        while not has_begun:
+            answer = await self.json("/groups", new | {"wait": LONG_POLL_SECONDS})
+            has_begun = answer["begun"]
+        self._heartbeat.keep_alive(("group", new["name"]))
+
+    async def close_group(self, name: str, *, is_brief: bool = False) -> None:
+        """Say that no more sessions will join a group. `is_brief` is as for `finish_session`."""
+        try:
+            await self._fetch("/groups/close", {"name": name}, is_brief=is_brief)
+        finally:
+            self._heartbeat.let_go(("group", name))
 
     async def clock(self, session_id: str) -> ClockReading:
         """Ask how much time a session isn't charged for. A gateway of the first release knows only of its pauses."""
@@ -91,28 +117,38 @@ class Control:
 
     async def trajectory(self, session_id: str) -> Trajectory:
         """Download everything that was recorded for a session."""
-        return read_trajectory(await self._fetch(f"/sessions/{session_id}", accept=SAFETENSORS))
+        return read_trajectory(await self._fetch(f"/sessions/{quote(session_id, safe='')}", accept=SAFETENSORS))
 
     async def policy(self) -> Json:
         """Ask for the policy's state: its version, its engines, and how long it has been paused."""
         return await self.json("/policy")
 
-    async def json(self, path: str, body: Json | None = None, *, is_brief: bool = False) -> Json:
-        """Call any route that answers with a JSON object: by POST if there is a `body`, and otherwise by GET."""
-        answer = await self._fetch(path, body, is_brief=is_brief)
+    async def json(
+        self, path: str, body: Json | None = None, *, method: str | None = None, is_brief: bool = False
+    ) -> Json:
+        """Call any route that answers with a JSON object. The `method` is POST if there is a `body`, or else GET."""
+        answer = await self._fetch(path, body, method=method, is_brief=is_brief)
         try:
             return msgspec.json.decode(answer, type=Json)
         except msgspec.DecodeError:
             raise ControlError(f"What answers at {self.url} isn't a Tokentape gateway.") from None
 
     async def close(self) -> None:
-        """Drop the connections. The gateway and its sessions go on."""
+        """Drop the connections. The gateway goes on, and soon aborts the sessions that this has left open."""
+        self._heartbeat.stop()
         await self._http.aclose()
 
     async def _fetch(
-        self, path: str, body: Json | None = None, accept: str = "application/json", *, is_brief: bool = False
+        self,
+        path: str,
+        body: Json | None = None,
+        accept: str = "application/json",
+        *,
+        method: str | None = None,
+        is_brief: bool = False,
     ) -> bytes:
-        method = "GET" if body is None else "POST"
+        if method is None:
+            method = "GET" if body is None else "POST"
         content = _encoded(body)
         # A restart is waited for only where a gateway has been seen. Any other address may just be wrong.
         outlasts_restart = self._has_answered and not is_brief

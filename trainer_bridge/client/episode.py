@@ -65,6 +65,7 @@ class Episode:
         time_limit: float | None,
         limit_reward: float | None,
         policy_errors: PolicyErrors,
+        retry: bool,
     ) -> None:
         _require_finite("time_limit", time_limit)
         _require_finite("limit_reward", limit_reward)
@@ -73,6 +74,7 @@ class Episode:
         self._time_limit = time_limit
         self._limit_reward = limit_reward
         self._policy_errors = _exception_classes(policy_errors)
+        self._retry = retry
         self._watching: asyncio.Task[None] | None = None
         self._is_out_of_time = False
         self._clock_failure: TokentapeError | None = None
@@ -118,7 +120,7 @@ class Episode:
         if isinstance(error, Exception):
             finished = await self._finish({"agent_failed": True, "reason": reason})
         else:
-            finished = await self._finish({"outcome": "aborted", "reason": reason}, is_brief=True)
+            finished = await self._finish({"interrupted": True, "reason": reason}, is_brief=True)
         if finished["outcome"] != Outcome.TRUNCATED:
             return None
         limit = str(finished["reason"])
@@ -163,6 +165,8 @@ class Episode:
         on_time_limit()
 
     async def _finish(self, verdict: Json, *, is_brief: bool = False) -> Json:
+        if self._retry:
+            verdict = verdict | {"retry": True}
         return await self._control.finish_session(self._session.id, verdict, is_brief=is_brief)
 
 

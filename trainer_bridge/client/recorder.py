@@ -4,12 +4,17 @@ import asyncio
 import os
 import secrets
 from collections.abc import AsyncIterator, Mapping
-from contextlib import asynccontextmanager
+from contextlib import AbstractAsyncContextManager, asynccontextmanager
 from typing import TYPE_CHECKING, Any, Self
 
 from recorder.errors import TokentapeError
+from recorder.trajectory import Trajectory
+from trainer_bridge.client import open_group
 from trainer_bridge.client.control import ClockKind, Control, with_clock
 from trainer_bridge.client.episode import Episode, PolicyErrors, Session
+from trainer_bridge.client.feed import Feed
+from trainer_bridge.client.listing import ListedSession, list_sessions
+from trainer_bridge.client.open_group import OpenGroup
 
 if TYPE_CHECKING:
     from gateway.backends.base import Backend
@@ -81,6 +86,7 @@ class Recorder:
         clock: ClockKind | None = None,
         limit_reward: float | None = 0.0,
         policy_errors: PolicyErrors = (),
+        retry: bool = False,
         **options: Any,
     ) -> AsyncIterator[Session]:
         """Open a session for one episode. When the block ends, it is finished and its trajectory arrives.
@@ -98,10 +104,12 @@ class Recorder:
                 whose default is `"wall"`.
             limit_reward: The reward of a session that ran into a limit before its own reward was set.
             policy_errors: Exceptions that are the policy's fault, as classes or as names like `builtins:KeyError`.
+            retry: Whether you will open another session if this one is aborted. Its place in a group of a declared
+                size is then kept, and `session.trajectory.retried` is true.
             **options: The fields of `POST /sessions`, such as `sampling` and `metadata`.
         """
         options = with_clock({"group": group, **options}, clock)
-        episode = Episode(self._control, options, time_limit, limit_reward, policy_errors)
+        episode = Episode(self._control, options, time_limit, limit_reward, policy_errors, retry)
         deadline = asyncio.timeout(None)
         session = await episode.open(on_time_limit=lambda: deadline.reschedule(0))
         try:
@@ -112,6 +120,61 @@ class Recorder:
                 raise
         else:
             await episode.close(None)
+
+    @asynccontextmanager
+    async def group(
+        self, size: int, *, name: str | None = None, feed: str | None = None, **options: Any
+    ) -> AsyncIterator[OpenGroup[AbstractAsyncContextManager[Session]]]:
+        """Begin a group of `size` sessions, which is offered for training only once all of them have ended.
+
+        Open each with `group.session()`. If the block ends before all have been opened, the group is incomplete.
+
+        Args:
+            size: How many members the group will have.
+            name: Its name, which no other group in the store may have. By default it is random.
+            feed: The name of a feed. Wait before beginning, while that feed's `ahead` groups are begun and not
+                committed. Every feed gets the group, whichever is named.
+            **options: Arguments of `session` for every member, such as `task`, `split` and `sampling`.
+        """
+        group: OpenGroup[AbstractAsyncContextManager[Session]] = OpenGroup(name, size, options, self.session)
+        await open_group.begin(self._control, group, feed)
+        try:
+            yield group
+        except BaseException as error:
+            await open_group.close(self._control, group, error)
+            raise
+        await open_group.close(self._control, group, None)
+
+    def feed(self, name: str, *, after: str | None = None) -> Feed:
+        """Get a handle on a feed of complete groups. Nothing is sent to the gateway until its first call.
+
+        Args:
+            name: A letter or digit, then up to 127 of those or `._-`. Feeds of different names don't affect each other.
+            after: The position of the last batch that was trained, as a checkpoint has it. By default the feed goes on
+                from its committed position, and a new one starts with the oldest group.
+        """
+        return Feed(self._control, name, after)
+
+    async def sessions(
+        self, *, group: str | None = None, task: str | None = None, split: str | None = None, outcome: str | None = None
+    ) -> list[ListedSession]:
+        """List the gateway's sessions, oldest first and without their tokens.
+
+        Args:
+            group: Only those of this group.
+            task: Only those of this task.
+            split: Only those of `train`, or of `eval`.
+            outcome: Only those that are `open`, `completed`, `truncated` or `aborted`.
+        """
+        return await list_sessions(self._control, {"group": group, "task": task, "split": split, "outcome": outcome})
+
+    async def trajectory(self, session_id: str) -> Trajectory:
+        """Download everything that has been recorded for one session, open or finished.
+
+        Args:
+            session_id: The session's id.
+        """
+        return await self._control.trajectory(session_id)
 
     async def policy(self) -> dict[str, Any]:
         """Return the policy's state, as `GET /policy` gives it: its `version`, its `engines`, whether it's `paused`."""

@@ -1,25 +1,15 @@
 """Runs an agent function in sessions."""
 
-import asyncio
 import logging
-import secrets
-from collections.abc import Awaitable, Callable, Coroutine, Iterable, Mapping
-from itertools import chain
-from typing import Any, TypeVar
-
-from rich.console import Console
-from rich.progress import Progress
+from collections.abc import Awaitable, Callable, Mapping
+from typing import Any
 
 from recorder.errors import TokentapeError
-from recorder.terms import Outcome
 from recorder.trajectory import Trajectory
 from trainer_bridge.client.episode import Session, has_trajectory
 from trainer_bridge.client.recorder import Recorder
-from trainer_bridge.groups import Group, grpo_groups
 
 log = logging.getLogger("tokentape")
-
-T = TypeVar("T")
 
 Agent = Callable[[Session, Any], Awaitable[float | None]]
 """Plays a task in a session. It returns the reward, or else sets `session.reward`."""
@@ -28,57 +18,6 @@ _SAME_NAME = ("temperature", "top_p", "top_k", "min_p", "max_tokens", "stop", "s
 _NEUTRAL_PENALTIES = {"repetition_penalty": 1, "frequency_penalty": 0, "presence_penalty": 0}
 # These shape an engine's answer and not what it samples. The gateway always gets logprobs, and decodes for itself.
 _OUTPUT_ONLY = ("logprobs", "skip_special_tokens", "no_stop_trim", "spaces_between_special_tokens")
-
-
-async def collect_groups(
-    recorder: Recorder,
-    agent: Agent,
-    tasks: Iterable[Any],
-    *,
-    group_size: int,
-    concurrency: int = 64,
-    retries: int = 0,
-    progress: bool = True,
-    **session: Any,
-) -> list[Group]:
-    """Run an agent several times on each task, and return one group for each task, in their order.
-
-    An agent that raises costs only its own session, which is aborted and left out of its group.
-
-    Args:
-        recorder: Where the sessions are opened.
-        agent: An async function of a session and a task, which returns the reward.
-        tasks: Anything that the agent understands. Each is passed to it as it is.
-        group_size: How many sessions each task gets.
-        concurrency: How many agents may run at once.
-        retries: How many more times a member is sampled while its sessions are aborted.
-        progress: Whether to show a progress bar on standard error.
-        **session: Arguments for `Recorder.session`, such as `time_limit` and `sampling`.
-    """
-    if group_size < 1 or concurrency < 1 or retries < 0:
-        raise TokentapeError("group_size and concurrency have to be at least 1, and retries at least 0.")
-    tasks = list(tasks)
-    slots = asyncio.Semaphore(concurrency)
-    run_id = secrets.token_hex(6)
-
-    async def sample_member(group: str, task: Any) -> list[Trajectory]:
-        tries: list[Trajectory] = []
-        async with slots:
-            while len(tries) <= retries:
-                trajectory = await run_agent(recorder, agent, task, group=group, **session)
-                tries.append(trajectory)
-                if trajectory.outcome is not Outcome.ABORTED:
-                    break
-        bar.advance(counter)
-        return tries
-
-    with Progress(console=Console(stderr=True), disable=not progress, transient=True) as bar:
-        counter = bar.add_task("Sessions", total=len(tasks) * group_size)
-        members = []
-        for number, task in enumerate(tasks):
-            members += [sample_member(f"{run_id}-{number}", task) for _ in range(group_size)]
-        tries_by_member = await gather_or_cancel(members)
-    return grpo_groups(chain.from_iterable(tries_by_member))
 
 
 async def run_agent(recorder: Recorder, agent: Agent, task: Any, /, **options: Any) -> Trajectory:
@@ -98,18 +37,6 @@ async def run_agent(recorder: Recorder, agent: Agent, task: Any, /, **options: A
         log.exception("Session %s is aborted, because its agent raised.", session.id)
     assert session
     return session.trajectory
-
-
-async def gather_or_cancel(work: Iterable[Coroutine[Any, Any, T]]) -> list[T]:
-    """Run coroutines together. If one fails, cancel the others and let them finish their sessions before raising."""
-    running = [asyncio.create_task(each) for each in work]
-    try:
-        return await asyncio.gather(*running)
-    except BaseException:
-        for task in running:
-            task.cancel()
-        await asyncio.gather(*running, return_exceptions=True)
-        raise
 
 
 def trainers_options(

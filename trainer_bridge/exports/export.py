@@ -22,6 +22,14 @@ from trainer_bridge.exports.late_rewards import regrouped, rewarded
 from trainer_bridge.exports.rewards_file import LateReward, read_rewards
 from trainer_bridge.groups import Exclusion, Group, Member, grpo_groups, oldest_fresh_version
 
+_OF_A_WHOLE_GROUP = {
+    Exclusion.HELD_BACK,
+    Exclusion.INCOMPLETE,
+    Exclusion.TOO_SMALL,
+    Exclusion.STALE,
+    Exclusion.UNKNOWN_VERSION,
+}
+
 OnProgress = Callable[[int, int], None]
 """Is told how many sessions are done, and how many there are."""
 
@@ -40,6 +48,7 @@ class ExportSummary:
         side_calls_left_out: How many streams were dropped by `side_calls=False`.
         rewards_replaced: How many sessions had a reward, and were given another by the rewards file.
         damage: With `skip_damaged`, how many sessions or whole shards each error cost.
+        groups_left_out: How many groups were left out as a whole, by the reason, such as `held_back`.
     """
 
     groups: int = 0
@@ -51,6 +60,7 @@ class ExportSummary:
     side_calls_left_out: int = 0
     rewards_replaced: int = 0
     damage: Counter[str] = field(default_factory=Counter)
+    groups_left_out: Counter[Exclusion] = field(default_factory=Counter)
 
 
 def export(
@@ -64,6 +74,8 @@ def export(
     side_calls: bool = True,
     current_version: int | None = None,
     max_lag: int | None = None,
+    min_group_size: int = 0,
+    incomplete: bool = False,
     skip_damaged: bool = False,
     on_progress: OnProgress | None = None,
 ) -> ExportSummary:
@@ -79,6 +91,8 @@ def export(
         side_calls: Whether to write the streams of side calls, such as a harness's request for a title.
         current_version: The version of the trainer's weights. Give it together with `max_lag`.
         max_lag: How many versions a session may be behind before its whole group is left out.
+        min_group_size: For groups that declared no size, how many sessions have to count for any to be written.
+        incomplete: Whether to write what has ended of the groups that were given up, or are short of their size.
         skip_damaged: Whether to pass over what can't be read, and count it in the summary, instead of raising.
         on_progress: Is called after each group with how many sessions are done, and how many there are.
     """
@@ -97,7 +111,14 @@ def export(
         rewards=read_rewards(Path(rewards)) if rewards else {},
         only=only or Filter(),
         side_calls=side_calls,
-        make_groups=partial(grpo_groups, scale=scale, current_version=current_version, max_lag=max_lag),
+        make_groups=partial(
+            grpo_groups,
+            scale=scale,
+            current_version=current_version,
+            max_lag=max_lag,
+            min_group_size=min_group_size,
+            incomplete=incomplete,
+        ),
         on_damage=count_damage if skip_damaged else None,
         summary=summary,
     )
@@ -192,6 +213,7 @@ class _Exporter:
             self.summary.left_out[exclusion] += 1
             if exclusion is Exclusion.ABORTED:
                 self.summary.abort_reasons[session.reason] += 1
+        self.summary.groups_left_out.update({exclusion for _, exclusion in group.left_out} & _OF_A_WHOLE_GROUP)
 
     def _count_written(self, members: list[Member]) -> None:
         if members:

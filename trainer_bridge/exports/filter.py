@@ -5,9 +5,10 @@ from collections.abc import Collection
 from dataclasses import dataclass
 from fnmatch import fnmatchcase
 
+from recorder.advantages import lacks_spread
 from recorder.errors import TokentapeError
 from recorder.terms import Outcome, Split
-from trainer_bridge.groups import Exclusion, Group, Member, lacks_spread
+from trainer_bridge.groups import Exclusion, Group, Member
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)

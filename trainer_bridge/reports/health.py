@@ -5,6 +5,7 @@ from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 
+from recorder.advantages import lacks_spread
 from recorder.session import SessionRecord
 from recorder.sources import open_source
 from recorder.store.reader import Store
@@ -12,7 +13,7 @@ from recorder.tally import Tally, tally_of
 from recorder.terms import Event, FinishReason, Outcome, Reason
 from recorder.trajectory import Trajectory
 from recorder.turn import version_number
-from trainer_bridge.groups import assess_group, by_group, lacks_spread
+from trainer_bridge.groups import assess_group, by_group
 from trainer_bridge.reports.trend import Trend
 
 _TURN_SHARES = {

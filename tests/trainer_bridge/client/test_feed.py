@@ -1,0 +1,142 @@
+import asyncio
+import itertools
+import time
+
+import pytest
+
+from recorder import TokentapeError
+from tests.support import agents
+from tests.support.rig import until, user
+from trainer_bridge import BlockingRecorder, Recorder, collect_groups, grpo_groups, supply_feed
+
+
+@pytest.fixture
+async def recorder(rig):
+    async with Recorder.connect(rig.url) as connected:
+        yield connected
+
+
+def agent_with(rewards):
+    """An agent whose rewards for each task come round in order."""
+    cycles = {task: itertools.cycle(each) for task, each in rewards.items()}
+
+    async def agent(session, task):
+        await agents.ask(session, user("Hello."))
+        return next(cycles[task])
+
+    return agent
+
+
+async def test_a_trainer_that_resumes_from_a_checkpoint_gets_each_later_group_once(recorder):
+    made = await collect_groups(recorder, agent_with({"t": [1, 0]}), "tttt", group_size=2, concurrency=1)
+    feed = recorder.feed("trainer")
+    saved, lost = await feed.take(1), await feed.take(2)
+    await lost.commit()
+    resumed = await recorder.feed("trainer", after=saved.position).take(5, wait=0)
+    assert [group.name for group in saved.groups + resumed.groups] == [group.name for group in made]
+    assert [round(member.advantage, 3) for member in saved.groups[0].members] == [0.707, -0.707]
+    assert saved.groups[0].members[0].trajectory.streams[0].loss_mask.any()
+
+
+async def test_a_trainer_that_wants_spread_is_not_deadlocked_by_tasks_without_any(recorder):
+    feed = recorder.feed("trainer")
+    await feed.set_ahead(2)
+    agent = agent_with({"flat": [1], "mixed": [1, 0]})
+    tasks = itertools.cycle(["flat"] * 3 + ["mixed"])
+    supply = asyncio.create_task(supply_feed(recorder, agent, tasks, feed="trainer", group_size=2, concurrency=2))
+
+    async def has_run_ahead():
+        return (await feed.state())["backlog"] == 2
+
+    await until(has_run_ahead)
+    assert len(await recorder.sessions()) == 4
+    for _ in range(2):
+        batch = await asyncio.wait_for(feed.take(1, needs_spread=True), 30)
+        assert batch.skipped == {"no_spread": 3}
+        await batch.commit()
+    supply.cancel()
+    await asyncio.gather(supply, return_exceptions=True)
+    assert await recorder.sessions(outcome="open") == []
+
+
+async def test_a_supply_of_groups_in_which_nothing_counts_stops_with_the_cause(recorder):
+    async def broken(session, task):
+        raise ConnectionError("no sandbox")
+
+    with pytest.raises(TokentapeError, match=r"in a row.*no sandbox"):
+        await supply_feed(recorder, broken, itertools.count(), feed="trainer", group_size=1, concurrency=1)
+
+
+async def test_each_task_gets_its_label_and_metadata_and_sessions_are_found_by_them(recorder, monkeypatch):
+    monkeypatch.setattr("trainer_bridge.client.listing._PAGE_SIZE", 1)
+    agent = agent_with({"a&b": [1], "c": [0]})
+    labels = {"task": str.upper, "metadata": lambda task: {"row": task}}
+    await collect_groups(recorder, agent, ["a&b", "c"], group_size=2, **labels)
+    listed = await recorder.sessions(task="A&B", split="train")
+    assert [(each.reward, each.metadata, each.group_state) for each in listed] == [(1, {"row": "a&b"}, "complete")] * 2
+    assert (await recorder.trajectory(listed[0].id)).task == "A&B"
+    assert await recorder.sessions(split="eval") == []
+
+
+async def test_the_members_of_a_collected_group_can_be_grouped_again_without_its_aborted_one(recorder):
+    (group,) = await collect_groups(recorder, agent_with({"t": [1, 0, float("nan")]}), "t", group_size=3, concurrency=1)
+    (again,) = grpo_groups(member.trajectory for member in group.members)
+    assert (len(again.members), len(group.left_out)) == (2, 1)
+
+
+async def test_a_producer_that_is_cancelled_or_stops_short_leaves_incomplete_groups(recorder):
+    async def produce(sessions, then):
+        async with recorder.group(size=2) as group:
+            for number in range(sessions):
+                async with group.session() as session:
+                    await agents.ask(session, user("Hello."))
+                    session.reward = 1
+                    if number:
+                        await then()
+
+    await produce(1, None)
+    with pytest.raises(asyncio.CancelledError):
+        await asyncio.create_task(produce(2, lambda: asyncio.current_task().cancel() and asyncio.sleep(10)))
+    assert [each.group_state for each in await recorder.sessions()] == ["incomplete"] * 3
+    assert (await recorder.feed("trainer").state())["begun"] == 0
+
+
+async def test_the_sessions_of_a_silent_recorder_are_aborted_and_those_of_a_busy_one_are_not(rig, monkeypatch):
+    monkeypatch.setattr("gateway.sessions.owners.SILENCE_SECONDS", 1.0)
+    monkeypatch.setattr("gateway.sessions.sweeper.SWEEP_SECONDS", 0.05)
+    monkeypatch.setattr("trainer_bridge.client.heartbeat.BEAT_SECONDS", 0.1)
+    owner = {"X-Tokentape-Owner": "dead"}
+
+    async def with_a_blocked_loop():
+        async with Recorder.connect(rig.url) as recorder, recorder.group(size=1) as group, group.session() as session:
+            await agents.ask(session, user("Hello."))
+            time.sleep(2.5)  # noqa: ASYNC251
+        return session.trajectory.outcome
+
+    await rig.http.post("/sessions", json={"id": "left", "group": "g", "group_size": 2}, headers=owner)
+    await rig.http.post("/groups", json={"name": "begun", "size": 2}, headers=owner)
+    unowned = await rig.session()
+    assert await asyncio.to_thread(asyncio.run, with_a_blocked_loop()) == "completed"
+    left = (await rig.http.get("/sessions/left")).json()
+    assert (left["outcome"], left["reason"], left["group_state"]) == ("aborted", "owner_lost", "incomplete")
+    assert (await unowned.trajectory())["outcome"] == "open"
+    assert (await rig.http.get("/feeds/trainer")).json()["begun"] == 1  # The busy one's, which awaits its reward.
+
+
+async def test_the_blocking_recorder_has_groups_and_feeds_too(rig):
+    def produce_and_take():
+        with BlockingRecorder.connect(rig.url) as recorder:
+            feed = recorder.feed("trainer")
+            feed.set_ahead(1)
+            with recorder.group(size=2, task="t17", feed="trainer") as group:
+                for reward in (1, 0):
+                    with group.session() as session:
+                        asyncio.run(agents.ask(session, user("Hello.")))
+                        session.reward = reward
+            batch = feed.take(1)
+            batch.commit()
+            assert [member.trajectory.task for member in batch.groups[0].members] == ["t17"] * 2
+            assert (batch.groups[0].name, feed.state()["backlog"], feed.state()["ahead"]) == (group.name, 0, 1)
+            assert recorder.trajectory(recorder.sessions(group=group.name)[-1].id).reward == 0
+
+    await asyncio.to_thread(produce_and_take)

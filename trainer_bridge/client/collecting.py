@@ -1,0 +1,190 @@
+"""Samples one whole group for each of many tasks: all at once for a training step, or for ever to supply a feed."""
+
+import asyncio
+import math
+import secrets
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass, field, replace
+from itertools import chain
+from typing import Any
+
+from rich.console import Console
+from rich.progress import Progress
+
+from recorder.errors import TokentapeError
+from recorder.terms import GroupState
+from recorder.trajectory import Trajectory
+from trainer_bridge.client.recorder import Recorder
+from trainer_bridge.client.rollouts import Agent, run_agent
+from trainer_bridge.client.tasks import cancel_and_wait, gather_or_cancel
+from trainer_bridge.groups import Group, grpo_groups
+
+_PER_TASK = ("task", "metadata")
+_FEWEST_EMPTY_GROUPS = 16
+
+
+async def collect_groups(
+    recorder: Recorder,
+    agent: Agent,
+    tasks: Iterable[Any],
+    *,
+    group_size: int,
+    concurrency: int = 64,
+    retries: int = 0,
+    progress: bool = True,
+    **session: Any,
+) -> list[Group]:
+    """Run an agent several times on each task, and return one group for each task, in their order.
+
+    An agent that raises costs only its own session, which is aborted and left out of its group.
+
+    Args:
+        recorder: Where the sessions are opened.
+        agent: An async function of a session and a task, which returns the reward.
+        tasks: Anything that the agent understands. Each is passed to it as it is.
+        group_size: How many sessions each task gets.
+        concurrency: How many agents may run at once.
+        retries: How many more times a member is sampled while its sessions are aborted.
+        progress: Whether to show a progress bar on standard error.
+        **session: Arguments for `Recorder.session`, such as `time_limit` and `sampling`. `task` and `metadata` may be
+            functions, which are called with each task.
+    """
+    tasks = list(tasks)
+    groups: dict[int, Group] = {}
+    with Progress(console=Console(stderr=True), disable=not progress, transient=True) as bar:
+        counter = bar.add_task("Sessions", total=len(tasks) * group_size)
+        sampler = _Sampler(recorder, agent, group_size, concurrency, retries, session)
+        await sampler.run(tasks, on_group=groups.__setitem__, on_member=lambda: bar.advance(counter))
+    return [groups[number] for number in range(len(tasks))]
+
+
+async def supply_feed(
+    recorder: Recorder,
+    agent: Agent,
+    tasks: Iterable[Any],
+    *,
+    feed: str,
+    group_size: int,
+    concurrency: int = 64,
+    retries: int = 0,
+    **session: Any,
+) -> None:
+    """Sample a group for each task, no faster than a feed's `ahead` allows, and return when the tasks run out.
+
+    A task is drawn only when it can be started, and no group is kept, so `tasks` may be endless. It raises if many
+    groups in a row have no member that counts, since the trainer would otherwise wait for ever.
+
+    Args:
+        recorder: Where the sessions are opened.
+        agent: An async function of a session and a task, which returns the reward.
+        tasks: Anything that the agent understands. Each is passed to it as it is.
+        feed: The name of the feed to wait for. Every feed gets the groups.
+        group_size: How many sessions each task gets.
+        concurrency: How many agents may run at once.
+        retries: How many more times a member is sampled while its sessions are aborted.
+        **session: Arguments for `Recorder.session`, as for `collect_groups`.
+    """
+    sampler = _Sampler(recorder, agent, group_size, concurrency, retries, session, feed)
+    # One fault can spoil every group that is in flight, and that is no reason to stop.
+    limit = _FEWEST_EMPTY_GROUPS + 2 * math.ceil(concurrency / group_size)
+    empty_in_a_row = 0
+
+    def check(_: int, group: Group) -> None:
+        nonlocal empty_in_a_row
+        empty_in_a_row = 0 if group.members else empty_in_a_row + 1
+        if empty_in_a_row >= limit:
+            last, exclusion = group.left_out[-1]
+            raise TokentapeError(
+                f"{limit} groups in a row had no session that counts, so the feed {feed!r} gets nothing. "
+                f"The last session, {last.id}, was left out as {exclusion} (reason: {last.reason})."
+            )
+
+    await sampler.run(tasks, on_group=check, on_member=lambda: None)
+
+
+@dataclass(slots=True)
+class _Sampler:
+    """Takes tasks in order. A group is begun only when every member of the one before has started."""
+
+    recorder: Recorder
+    agent: Agent
+    group_size: int
+    concurrency: int
+    retries: int
+    options: dict[str, Any]
+    feed: str | None = None
+    _slots: asyncio.Semaphore = field(init=False)
+
+    def __post_init__(self) -> None:
+        if self.group_size < 1 or self.concurrency < 1 or self.retries < 0:
+            raise TokentapeError("group_size and concurrency have to be at least 1, and retries at least 0.")
+        self._slots = asyncio.Semaphore(self.concurrency)
+
+    async def run(
+        self, tasks: Iterable[Any], on_group: Callable[[int, Group], None], on_member: Callable[[], None]
+    ) -> None:
+        """Sample every task. `on_group` gets each task's number and group, and `on_member` each member's end."""
+        run_id = secrets.token_hex(6)
+        running: set[asyncio.Task[None]] = set()
+
+        async def sample(number: int, task: Any, started: asyncio.Future[None]) -> None:
+            on_group(number, await self._group(f"{run_id}-{number}", task, started, on_member))
+
+        try:
+            for number, task in enumerate(tasks):
+                started = asyncio.get_running_loop().create_future()
+                running.add(asyncio.create_task(sample(number, task, started)))
+                while not started.done():
+                    await _reap(running, started)
+            while running:
+                await _reap(running)
+        finally:
+            await cancel_and_wait(running)
+
+    async def _group(self, name: str, task: Any, started: asyncio.Future[None], on_member: Callable[[], None]) -> Group:
+        options = self._options_for(task)
+        waiting = self.group_size
+
+        async def member() -> list[Trajectory]:
+            nonlocal waiting
+            async with self._slots:
+                waiting -= 1
+                if not waiting:
+                    started.set_result(None)
+                tries = await self._tries(task, {"group": name, "group_size": self.group_size, **options})
+            on_member()
+            return tries
+
+        async with self.recorder.group(self.group_size, name=name, feed=self.feed, **options):
+            tries_by_member = await gather_or_cancel(member() for _ in range(self.group_size))
+        (group,) = grpo_groups(_settled(list(chain.from_iterable(tries_by_member))))
+        return group
+
+    async def _tries(self, task: Any, options: dict[str, Any]) -> list[Trajectory]:
+        tries: list[Trajectory] = []
+        while not tries or tries[-1].retried:
+            may_retry = len(tries) < self.retries
+            tries.append(await run_agent(self.recorder, self.agent, task, retry=may_retry, **options))
+        return tries
+
+    def _options_for(self, task: Any) -> dict[str, Any]:
+        options = dict(self.options)
+        for name in _PER_TASK:
+            if callable(options.get(name)):
+                options[name] = options[name](task)
+        return options
+
+
+async def _reap(running: set[asyncio.Task[None]], *others: asyncio.Future[None]) -> None:
+    """Wait until a task or one of `others` is done. Drop the tasks that are, and raise if one failed."""
+    await asyncio.wait([*running, *others], return_when=asyncio.FIRST_COMPLETED)
+    for task in [task for task in running if task.done()]:
+        running.remove(task)
+        task.result()
+
+
+def _settled(sessions: list[Trajectory]) -> list[Trajectory]:
+    """Give all of a group's sessions its final state. The early ones were downloaded while it was still filling."""
+    is_incomplete = any(session.group_state is GroupState.INCOMPLETE for session in sessions)
+    state = GroupState.INCOMPLETE if is_incomplete else GroupState.COMPLETE
+    return [replace(session, group_state=state) for session in sessions]

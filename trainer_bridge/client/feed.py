@@ -1,0 +1,132 @@
+"""A trainer's handle on a feed: the next complete groups, and the position to save with a checkpoint."""
+
+import asyncio
+import math
+import time
+from collections.abc import Callable, Coroutine
+from dataclasses import dataclass, field
+from typing import Any, Generic, TypeVar
+from urllib.parse import quote
+
+from recorder.trajectory import Trajectory
+from trainer_bridge.client.control import LONG_POLL_SECONDS, Control, Json
+from trainer_bridge.client.tasks import gather_or_cancel
+from trainer_bridge.groups import Group, grpo_groups
+
+Committing = TypeVar("Committing")
+
+_DOWNLOADS_AT_ONCE = 16
+
+
+@dataclass(frozen=True, slots=True)
+class FeedBatch(Generic[Committing]):
+    """What one take gave.
+
+    Attributes:
+        groups: The complete groups, oldest first, with their trajectories and advantages.
+        skipped: How many groups were passed over on the way, by the reason, such as `stale`.
+        position: The place after them all. Save it with the checkpoint, and resume with it as `after`.
+    """
+
+    groups: list[Group]
+    skipped: dict[str, int]
+    position: str
+    _commit: Callable[[str], Committing] = field(repr=False)
+
+    def commit(self) -> Committing:
+        """Make this batch's position the feed's, once it is trained and saved. With a `Recorder`, await it."""
+        return self._commit(self.position)
+
+
+class Feed:
+    """Reads the gateway's log of complete groups. `Recorder.feed` gives one.
+
+    Each take goes on from the one before, whether or not that was committed.
+
+    Attributes:
+        name: The name under which the gateway keeps the committed position.
+    """
+
+    def __init__(self, control: Control, name: str, after: str | None) -> None:
+        self.name = name
+        self._control = control
+        self._path = f"/feeds/{quote(name, safe='')}"
+        self._after = after
+        self._is_known = False
+        self._taking = asyncio.Lock()
+
+    async def take(
+        self,
+        count: int,
+        *,
+        wait: float = math.inf,
+        max_lag: int | None = None,
+        current_version: int | None = None,
+        needs_spread: bool = False,
+        scale: bool = True,
+    ) -> FeedBatch[Coroutine[Any, Any, None]]:
+        """Wait for the next `count` groups, and download them.
+
+        Args:
+            count: How many groups the batch is to have.
+            wait: The seconds after which a batch with fewer groups, or none, will do.
+            max_lag: How many versions a group's oldest token may be behind. Other groups are skipped.
+            current_version: The version that the lag is measured from. By default it is the one last announced.
+            needs_spread: Whether to skip groups whose rewards are all equal, which give no gradient.
+            scale: Whether advantages are divided by the standard deviation of the group's rewards.
+        """
+        asked = {"count": count, "max_lag": max_lag, "current_version": current_version, "needs_spread": needs_spread}
+        async with self._taking:
+            taken = await self._wait_for(asked, time.monotonic() + wait)
+            groups = grpo_groups(await self._download(taken["groups"]), scale=scale)
+            self._after = taken["position"]
+        return FeedBatch(groups, taken["skipped"], taken["position"], self.commit)
+
+    async def commit(self, position: str) -> None:
+        """Make a position the feed's. The groups before it no longer hold producers back, and may be pruned.
+
+        Args:
+            position: That of a batch. It may be earlier than the committed one.
+        """
+        await self._control.json(f"{self._path}/commit", {"position": position})
+
+    async def set_ahead(self, groups: int | None) -> None:
+        """Set how far producers may run ahead of the trainer. The gateway keeps the limit.
+
+        Args:
+            groups: Producers that name this feed wait while so many groups are begun and not committed. None lifts it.
+        """
+        await self._control.json(self._path, {"ahead": groups}, method="PUT")
+
+    async def state(self) -> dict[str, Any]:
+        """Return the feed's state, as `GET /feeds/{name}` gives it: its `position`, `backlog`, `begun` and `ahead`."""
+        return await self._control.json(self._path)
+
+    async def delete(self) -> None:
+        """Have the gateway forget the feed's position and limit. The groups stay."""
+        await self._control.json(self._path, method="DELETE")
+        self._after = None
+        self._is_known = False
+
+    async def _wait_for(self, asked: Json, deadline: float) -> Json:
+        if not self._is_known:  # From here on a prune spares what the feed hasn't committed.
+            await self._control.json(self._path, {}, method="PUT")
+            self._is_known = True
+        while True:
+            wait = min(max(0.0, deadline - time.monotonic()), LONG_POLL_SECONDS)
+            taken = await self._control.json(f"{self._path}/take", asked | {"after": self._after, "wait": wait})
+            if len(taken["groups"]) == asked["count"] or time.monotonic() >= deadline:
+                return taken
+
+    async def _download(self, groups: list[Json]) -> list[Trajectory]:
+        slots = asyncio.Semaphore(_DOWNLOADS_AT_ONCE)
+
+        async def download(session_id: str) -> Trajectory:
+            async with slots:
+                return await self._control.trajectory(session_id)
+
+        session_ids = []
+        for group in groups:
+            session_ids += [member["session_id"] for member in group["members"]]
+            session_ids += group["aborted"]
+        return await gather_or_cancel(map(download, session_ids))
