@@ -62,6 +62,8 @@ class _Shipper:
         self._stopping = asyncio.Event()
         self._is_failing = False
         self._has_checked_receipt = False
+        self._new_receipt: str | None = None
+        """One that the shard has and the archive doesn't yet. Making another would mean a pass over every session."""
         self._file_deadline: asyncio.Timeout | None = None
 
     async def start(self) -> None:
@@ -140,16 +142,19 @@ class _Shipper:
 
     async def _check_receipt(self, writer: ArchiveWriter) -> None:
         """Start again from the first session if this archive is new to the shard, or has been emptied."""
-        state = await self._store.read(lambda shard: backlog.shipping(shard.select))
-        if not await self._on_thread(partial(writer.has_receipt, state.receipt)):
-            receipt = await self._begin_backlog()
-            await self._on_thread(partial(writer.leave_receipt, receipt))
+        if not self._new_receipt:
+            state = await self._store.read(lambda shard: backlog.shipping(shard.select))
+            if not await self._on_thread(partial(writer.has_receipt, state.receipt)):
+                await self._begin_backlog()
+        if self._new_receipt:
+            await self._on_thread(partial(writer.leave_receipt, self._new_receipt))
+            self._new_receipt = None
         self._has_checked_receipt = True
 
-    async def _begin_backlog(self) -> str:
+    async def _begin_backlog(self) -> None:
         receipt = uuid.uuid4().hex
         await self._store.transact(partial(backlog.begin, receipt=receipt))
-        return receipt
+        self._new_receipt = receipt
 
     async def _on_thread(self, work: Callable[[], T]) -> T:
         async def run() -> T:

@@ -1,5 +1,6 @@
 """An archive's files, wherever they lie. Each appears whole or not at all, and none is ever changed."""
 
+import copy
 import shutil
 import uuid
 from collections.abc import Iterator
@@ -36,9 +37,13 @@ class ArchiveFiles:
         uri = location if is_uri(location) else Path(location).absolute().as_uri()
         with self.explained("reach"):
             try:
-                self._system, root = fs.FileSystem.from_uri(uri)
+                system, root = fs.FileSystem.from_uri(uri)
             except (ValueError, NotImplementedError, ImportError) as error:
                 raise BadLocation(f"{self.name} can't be an archive: {self._cause(error)}.") from None
+        if system.type_name == "s3":
+            # Made from a URI, it tries a silent server for minutes, and no process can exit. A copy tries three times.
+            system = copy.copy(system)
+        self._system = system
         self._root = PurePosixPath(root)
 
     def names_in(self, folder: str) -> list[str]:

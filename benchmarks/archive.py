@@ -1,0 +1,90 @@
+"""What an archive of 100,000 sessions costs to ship and to read, in CPU time, and what its backlog costs a turn."""
+
+import asyncio
+import itertools
+import random
+import tempfile
+import time
+from contextlib import closing, contextmanager
+from pathlib import Path
+
+import httpx
+
+from recorder import read_trajectories
+from recorder.store import backlog, connections, rows
+from recorder.store.writer import ShardWriter
+from recorder.tally import Tally
+from tests.support.archives import add, files_of, ship
+from tests.support.records import record, turn
+from tokentape.viewer import running_viewer
+
+SESSIONS = 100_000
+SESSIONS_A_FILE = 80
+TURNS_TIMED = 5_000
+
+
+@contextmanager
+def timed(name):
+    started = time.process_time()
+    yield
+    print(f"Archive, {name}: {time.process_time() - started:.2f} s of CPU")
+
+
+def commit_microseconds(path, has_backlog):
+    """The store's work for one turn, which is all that shipping adds to."""
+    connections.create(path)
+    session = record("s")
+    turns = [turn(f"t{number}", None, range(100), range(100)) for number in range(TURNS_TIMED)]
+    with closing(connections.connect_for_writing(path)) as db:
+        with db:
+            rows.insert_session(db, session)
+            if has_backlog:
+                backlog.begin(db, "receipt")
+        started = time.process_time()
+        for each in turns:
+            with db:
+                rows.update_session(db, session, [each], {})
+    return (time.process_time() - started) / TURNS_TIMED * 1e6
+
+
+async def fill(store, archive):
+    """With sessions of two turns and 400 tokens, in groups of 8. Gives the CPU seconds that shipping took."""
+    writer, chance, seconds = ShardWriter(store), random.Random(0), 0
+    for start in range(0, SESSIONS, SESSIONS_A_FILE):
+        ids = chance.choices(range(150_000), k=400)
+        first = turn("a", None, ids[:100], ids[100:200])
+        turns = [first, turn("b", first, ids[200:300], ids[300:])]
+        tally = Tally(2, 1, 200, 400, {"stop": 2}, (str(start // 1000),))
+        writes = []
+        for number in range(start, start + SESSIONS_A_FILE):
+            fields = {"group": f"g{number // 8}", "created_at": number, "reward": chance.random(), "tally": tally}
+            writes.append(add(writer, f"s{number}", turns, **fields))
+        await asyncio.gather(*writes)
+        started = time.process_time()
+        await ship(writer, archive)
+        seconds += time.process_time() - started
+    await writer.close()
+    return seconds
+
+
+async def main():
+    with tempfile.TemporaryDirectory() as name:
+        store, archive = Path(name, "tape"), Path(name, "archive")
+        for has_backlog in False, True:
+            fastest = min(commit_microseconds(Path(name, f"{has_backlog}-{n}"), has_backlog) for n in range(3))
+            print(f"A turn's commit, {'with' if has_backlog else 'without'} an archive: {fastest:.0f} µs of CPU")
+        seconds = await fill(store, archive)
+        print(
+            f"Archive, shipping {len(files_of(archive)):,} files: {seconds / SESSIONS * 1000:.2f} ms of CPU a session"
+        )
+        started = time.process_time()
+        async with running_viewer(archive, "127.0.0.1", 0, None) as url, httpx.AsyncClient(trust_env=False) as http:
+            print(f"Archive, opening it: {time.process_time() - started:.1f} s of CPU")
+            for path in "", "/groups", "/groups?before=400", "/group?name=g5000":
+                with timed(f"the page /ui{path}"):
+                    (await http.get(f"{url}/ui{path}", timeout=120)).raise_for_status()
+        for source in store, archive:
+            with closing(read_trajectories(source)) as trajectories:
+                next(trajectories)
+                with timed(f"10,000 trajectories from the {source.name}"):
+                    assert len(list(itertools.islice(trajectories, 10_000))) == 10_000
