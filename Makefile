@@ -53,6 +53,7 @@ chaos: install
 	$(BIN)/python -m tests.chaos --seed $(SEED) $(ARGS)
 	$(BIN)/python -m tests.simulation --seed $(SEED)
 	$(BIN)/python -m tests.simulation.outage
+	$(BIN)/python -m tests.async_training
 
 soak: install
 	$(BIN)/python -m benchmarks.soak $(ARGS)

@@ -9,42 +9,20 @@ import argparse
 import asyncio
 import json
 import random
-import re
 import time
 from itertools import pairwise
 from pathlib import Path
 from statistics import fmean
 
 import torch
-from openai import AsyncOpenAI, DefaultAsyncHttpxClient
+from password import HELD_OUT_WORDS, SAMPLING, TRAINING_WORDS, agent
 from transformers import AutoModelForCausalLM
 
 from trainer_bridge import Recorder, collect_groups, grpo_groups
 from trainer_bridge.torch_batches import batches
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
-TRAINING_WORDS = """
-apple river candle tiger window garden pencil mirror forest button rocket pillow bridge lemon castle spider
-guitar island ladder monkey carpet dragon bottle flower hammer kitten engine orange planet rabbit
-"""
-HELD_OUT_WORDS = """
-anchor basket cookie desert feather glove helmet jacket lantern magnet needle ocean pepper saddle tomato
-violin
-"""
 TASKS_A_STEP, GROUP_SIZE, TRAINED_LAYERS = 4, 8, 10
-SAMPLING = {"temperature": 1.0, "max_tokens": 10}
-HTTP = DefaultAsyncHttpxClient(trust_env=False)  # Shared, since making one takes longer than a turn.
-
-
-async def agent(session, word):
-    """The reward is 1 for saying the word again, in a reply that ends within the limit."""
-    client = AsyncOpenAI(base_url=session.base_url, api_key=session.api_key, http_client=HTTP)
-    messages = [{"role": "system", "content": "Be brief."}]
-    for text in (f"The password is {word}. Remember it.", "What is the password?"):
-        messages.append({"role": "user", "content": text})
-        reply = (await client.chat.completions.create(model="policy", messages=messages)).choices[0]
-        messages.append({"role": "assistant", "content": reply.message.content})
-    return float(reply.finish_reason == "stop" and word in re.findall(r"[a-z]+", reply.message.content.lower()))
 
 
 def health(groups):
@@ -56,6 +34,12 @@ def health(groups):
         "truncated": fmean(session.outcome == "truncated" for session in sessions),
         "repeating": fmean(len(set(each)) < len(each) for each in pairs),  # Replies with a pair of tokens twice.
     }
+
+
+def optimizer_for(network):
+    """Only the last layers are trained, which is quicker."""
+    trained = network.requires_grad_(False).model.layers[-TRAINED_LAYERS:].requires_grad_()
+    return torch.optim.Adam(trained.parameters(), lr=1e-4)
 
 
 def learn(network, optimizer, groups):
@@ -77,8 +61,8 @@ def learn(network, optimizer, groups):
 
 async def train(seed, steps, folder):
     started, words = time.monotonic(), random.Random(seed)
-    network = AutoModelForCausalLM.from_pretrained(MODEL, dtype=torch.float32).requires_grad_(False)
-    optimizer = torch.optim.Adam(network.model.layers[-TRAINED_LAYERS:].requires_grad_().parameters(), lr=1e-4)
+    network = AutoModelForCausalLM.from_pretrained(MODEL, dtype=torch.float32)
+    optimizer = optimizer_for(network)
 
     async with Recorder.embedded(MODEL, store=folder / f"tape-{seed}", seed=seed, device="cpu") as recorder:
 

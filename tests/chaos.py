@@ -1,5 +1,7 @@
 """Drives sessions through a gateway that is killed again and again, in front of an engine that fails and aborts.
 
+Beside them, groups are supplied to a feed whose trainer keeps going back to its checkpoint.
+
 Then it holds the store against the engine's log and the clients' own. The seed fixes which faults are drawn; where a
 kill lands is up to the scheduler.
 """
@@ -8,21 +10,27 @@ import argparse
 import asyncio
 import itertools
 import json
+import logging
 import random
 import tempfile
 from collections import Counter
-from dataclasses import dataclass, field
+from dataclasses import asdict, dataclass, field
 from pathlib import Path
 
 import aiohttp
 
 from recorder import read_trajectories
 from recorder.encoding import trajectory_json
+from tests.chaos_feed import FeedRun
 from tests.support.engine import ScriptedEngine, Step
 from tests.support.models import chat_model, tiny_folder
 from tests.support.processes import free_port, gateway_process
 from tests.support.promises import assert_exact_and_once
 from tests.support.rig import until, user
+
+
+class LostSandbox(Exception):
+    pass
 
 
 class Digest:
@@ -105,7 +113,7 @@ def text_of(answer):
 
 async def run(folder, seed, sessions, turns, kills):
     chance, seen, port = random.Random(seed), Counter(), free_port()
-    clients, playing = [], []
+    clients, members, playing = [], [], []
     async with (
         ChaoticEngine(random.Random(seed), seen).serving() as engine,
         aiohttp.ClientSession(connector=aiohttp.TCPConnector(limit=0)) as http,
@@ -118,14 +126,26 @@ async def run(folder, seed, sessions, turns, kills):
         def enough():
             return seen["kills"] == kills and seen["turns acknowledged"] >= turns
 
+        async def play_member(session, _):
+            client = Client(asdict(session), random.Random(chance.random()), seen)
+            members.append(client)
+            await client.play(http, lambda: len(client.acknowledged) == 2)
+            if client.chance.random() < 0.1:
+                raise LostSandbox
+            return client.chance.random()
+
         flags = ("--model", tiny_folder(), "--engine", engine.url, "--admin-key", "k", "--context-length", 100_000)
         for life in range(1, kills + 2):
             async with gateway_process(folder, *flags, port=port) as (url, _):
                 while len(clients) < sessions:
                     clients.append(Client(await control("/sessions"), random.Random(chance.random()), seen))
                     playing.append(asyncio.create_task(clients[-1].play(http, enough)))
+                if life == 1:
+                    feed_run = FeedRun(url, "k", random.Random(seed), seen)
+                    feeding = asyncio.create_task(feed_run.run(play_member, enough))
+                    await feed_run.has_begun.wait()
                 if life > kills:
-                    await asyncio.gather(*playing)
+                    await asyncio.gather(feeding, *playing)
                     for client in clients:
                         await control(f"/sessions/{client.session['id']}/finish")
                     break
@@ -133,7 +153,8 @@ async def run(folder, seed, sessions, turns, kills):
                 await until(lambda due=due: seen["turns acknowledged"] >= due or any(p.done() for p in playing), 300)
                 await asyncio.sleep(chance.uniform(0, 0.1))
             seen["kills"] += 1
-    check(folder / "tape", engine, {client.session["id"]: client for client in clients}, seen)
+    check(folder / "tape", engine, {client.session["id"]: client for client in clients + members}, seen)
+    feed_run.check(folder / "tape")
     return +seen
 
 
@@ -162,7 +183,9 @@ if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     for name, default in {"seed": 0, "sessions": 64, "turns": 20_000, "kills": 50}.items():
         parser.add_argument(f"--{name}", type=int, default=default)
+    logging.disable(logging.ERROR)  # The Recorder would log each lost sandbox.
     with tempfile.TemporaryDirectory() as scratch:
         figures = asyncio.run(run(Path(scratch), **vars(parser.parse_args())))
     print(*(f"{count:>7,} {name}" for name, count in sorted(figures.items())), sep="\n")
     print("No acknowledged turn is lost, none is trained twice, and every stream is exact.")
+    print("The feed gave each complete group once, and whole.")

@@ -133,6 +133,7 @@ class Policy:
         if not engine or not hasattr(engine.backend, "load_weights"):
             raise InvalidRequest("Only the embedded engine takes weights from the gateway. Update a server directly.")
         await engine.backend.load_weights(source, version)
+        await engine.ask_version()
 
     async def close(self) -> None:
         """Stop waiting for engines, and close those that are there."""
