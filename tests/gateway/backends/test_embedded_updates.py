@@ -1,6 +1,7 @@
 """Real weights that really change, and a real router."""
 
 import asyncio
+import time
 
 import httpx
 import numpy as np
@@ -8,6 +9,7 @@ import pytest
 import torch
 from transformers import Qwen3MoeConfig
 
+from gateway.backends.embedded.engine import EmbeddedEngine
 from gateway.errors import InvalidRequest
 from gateway.policy.loading import load_policy
 from gateway.server.app import running_gateway
@@ -22,13 +24,27 @@ from trainer_bridge.audit import audit
 pytestmark = pytest.mark.slow
 
 
+@pytest.fixture
+def _slow_first_weights(monkeypatch):
+    """Keeps even a short reply running until its update has arrived."""
+    step = EmbeddedEngine._step
+
+    def slow_step(engine):
+        if engine._version == "0":
+            time.sleep(0.1)
+        step(engine)
+
+    monkeypatch.setattr(EmbeddedEngine, "_step", slow_step)
+
+
+@pytest.mark.usefixtures("_slow_first_weights")
 async def test_each_token_passes_the_audit_under_its_own_weights_and_fails_under_the_older(tmp_path):
     old, new, store = tmp_path / "old", tmp_path / "new", tmp_path / "tape"
     random_model(old, 0), random_model(new, 1)
     async with real_rig(store, old, seed=0) as rig:
         agent = await rig.session(delivery="live")
         history = [user("Hello."), await agent.chat([user("Hello.")], max_tokens=8), user("Go on.")]
-        chunks = await agent.openai.chat.completions.create(model="m", messages=history, max_tokens=1500, stream=True)
+        chunks = await agent.openai.chat.completions.create(model="m", messages=history, max_tokens=200, stream=True)
         await anext(chunks)
         await rig.control("/policy/weights", path=str(new), version=1)
         assert [chunk async for chunk in chunks][-1].choices[0].finish_reason == "length"
