@@ -23,7 +23,13 @@ READY = "ready"
 """The line that a worker prints once it serves. Any other line says why it can't."""
 
 _RESTART_SECONDS = 2.0
-_WORKER = "import sys; sys.path[:] = sys.argv[1:]; from gateway.replicas.worker import main; main()"
+_WORKER = """
+import gc, sys
+gc.set_threshold(20_000)  # This makes the imports faster.
+sys.path[:] = sys.argv[1:]
+from gateway.replicas.worker import main
+main()
+"""
 
 
 class LocalSupervisor:
