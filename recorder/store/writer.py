@@ -213,7 +213,7 @@ class ShardWriter:
         done = loop.create_future()
         self._waiting[done] = write
         if hurry:
-            self._begin()
+            loop.call_soon(self._begin)  # The other writes of this round of the loop then share the transaction.
         elif not self._timer:
             self._timer = loop.call_later(_UNHURRIED_SECONDS, self._begin)
         return done
@@ -253,6 +253,8 @@ class ShardWriter:
 
     def _settle(self, batch: Iterable[asyncio.Future[None]], errors: list[Exception | None]) -> None:
         """Tell each awaiter how its write went, on the event loop, and start the next batch."""
+        self._is_writing = False
+        asyncio.get_running_loop().call_soon(self._begin)
         for done, error in zip(batch, errors, strict=True):
             if done.cancelled():
                 continue
@@ -260,8 +262,6 @@ class ShardWriter:
                 done.set_exception(error)
             else:
                 done.set_result(None)
-        self._is_writing = False
-        self._begin()
 
 
 def _statement(sql: str, *values: object) -> _Write:
