@@ -54,7 +54,7 @@ def _merged(name: str, tokenizer_json: bytes, config: Config) -> tuple[bytes, Co
     saved = msgspec.json.decode(document.get("added_tokens", b"[]"))
     declared = config.get("added_tokens_decoder")
     if declared is None:  # transformers reads the two older files only in this case.
-        config = config | read_json(name, "special_tokens_map.json")
+        config = config | _from_special_tokens_file(name)
         declared = _from_added_tokens_file(name, saved, config)
 
     by_text = {token["content"]: token for token in declared.values()}
@@ -85,6 +85,17 @@ def _special_tokens(config: Config) -> list[str]:
     if isinstance(listed, list):
         texts += map(_text, listed)
     return [text for text in dict.fromkeys(texts) if text]
+
+
+def _from_special_tokens_file(name: str) -> Config:
+    """The entries of special_tokens_map.json, with each token as its text, which a configuration can hold too."""
+    entries: Config = {}
+    for key, entry in read_json(name, "special_tokens_map.json").items():
+        if isinstance(entry, list):
+            entries[key] = [_text(token) for token in entry]
+        else:
+            entries[key] = _text(entry) or entry
+    return entries
 
 
 def _from_added_tokens_file(name: str, saved: list[Config], config: Config) -> dict[str, Config]:

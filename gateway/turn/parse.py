@@ -7,9 +7,9 @@ from msgspec.structs import replace
 
 from gateway.request import Request
 from gateway.sessions.open_session import OpenSession
-from gateway.templates.families import FAMILIES
 from gateway.templates.model import ChatModel
-from recorder.messages import Message, Schemas
+from gateway.templates.unoffered import has_foreign_call, has_stray_call
+from recorder.messages import Message
 from recorder.terms import Event, Reason
 from recorder.turn import TokenIds
 
@@ -34,24 +34,17 @@ def parse_reply(model: ChatModel, session: OpenSession, prompt: TokenIds, text: 
         if call.name not in schemas:
             session.count(Event.UNKNOWN_TOOL)
             flaw = Reason.UNKNOWN_TOOL
-    if _has_foreign_call(model, parsed.text, schemas):
+    malformed = parsed.malformed_calls
+    if has_foreign_call(model.family, parsed, schemas):
         session.count(Event.FOREIGN_CALL)
         flaw = Reason.MALFORMED_CALL
-    if parsed.malformed_calls:
-        session.count(Event.MALFORMED_CALL, parsed.malformed_calls)
+    elif not malformed and has_stray_call(parsed, schemas):
+        malformed = 1
+    if malformed:
+        session.count(Event.MALFORMED_CALL, malformed)
         flaw = Reason.MALFORMED_CALL
 
     calls = []
     for call in parsed.calls:
         calls.append(replace(call, id=f"call_{secrets.token_hex(12)}", form=request.tool_forms.get(call.name)))
     return ParsedReply(Message("assistant", parsed.text, parsed.reasoning, tuple(calls)), flaw)
-
-
-def _has_foreign_call(model: ChatModel, text: str, schemas: Schemas) -> bool:
-    """Whether the text holds a call in another family's syntax."""
-    if not (schemas and text):
-        return False
-    for syntax in {family.calls for family in FAMILIES}:
-        if syntax and syntax != model.family.calls and syntax.find(text, schemas)[0]:
-            return True
-    return False

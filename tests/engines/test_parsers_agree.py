@@ -6,14 +6,17 @@ from pathlib import Path
 
 import pytest
 
-from recorder.messages import Tool
+from gateway.templates.checks import reply_text
+from gateway.templates.inputs import TemplateInputs
+from recorder.messages import Call, Message, Tool
 from recorder.turn import pack_ids
 from tests.engines.conftest import OFFLINE, SGLANG
-from tests.support.families import CASES
+from tests.support.families import CASES, COLLECTION
 from tests.support.models import ROOT
 from tests.support.oracle import our_opening
 from tests.support.processes import require_loopback_only
 from tests.support.rig import user
+from tests.support.stand_ins import stand_in_model
 
 pytestmark = pytest.mark.engines
 
@@ -30,6 +33,26 @@ PARSERS = {
     "kimi_k25_fixed": ("kimi_k2", "kimi_k2"),
     "llama3_1": ("llama3", None),
     "gptoss": ("gpt-oss", "gpt-oss"),
+    # From llama.cpp's collection. SGLang has no parser for the other families there.
+    "thinkingmachines-Inkling": ("inkling", "inkling"),
+    "thinkingmachines-Inkling-2-Small": ("inkling2", "inkling"),
+    "google-gemma-4-31B-it": ("gemma4", "gemma4"),
+    "mistralai-Ministral-3-14B-Reasoning-2512": ("mistral", "mistral"),
+    "unsloth-mistral-Devstral-Small-2507": ("mistral", None),
+    "Mistral-Small-3.2-24B-Instruct-2506": ("mistral", None),
+    "mistralai-Mistral-Nemo-Instruct-2407": ("mistral", None),
+    "MiniMax-M2": ("minimax-m2", "minimax"),
+    "MiniMax-M3": ("minimax-m3", "minimax-m3"),
+    "deepseek-ai-DeepSeek-V3.2": ("deepseekv32", "deepseek-v3"),
+    "deepseek-ai-DeepSeek-V4": ("deepseekv4", "deepseek-v4"),
+    "Kimi-K2-Thinking": ("kimi_k2", "kimi_k2"),
+    "Kimi-K3": ("kimi_k3", "kimi_k3"),
+    "muse-glimmer": ("muse", "muse"),
+    "tencent-Hy3": ("hunyuan", "hunyuan"),
+    "openbmb-MiniCPM5-1B": ("minicpm5", "qwen3"),
+    "GigaChat3.1-10B-A1.8B": ("gigachat3", None),
+    "inclusionai-ling-3.0-flash": ("ling3", "ling3"),
+    "poolside-Laguna-S-2.1": ("poolside_v1", "poolside_v1"),
 }
 TYPES = {"code": "string", "count": "integer", "ratio": "number", "flag": "boolean", "items": "array", "map": "object"}
 TOOL = Tool("edit", "Edit.", {"type": "object", "properties": {name: {"type": kind} for name, kind in TYPES.items()}})
@@ -53,13 +76,31 @@ def as_sglang_wants_it(text):
     return text.lstrip("\n")
 
 
+def model_of(name):
+    return CASES[name].model if name in CASES else stand_in_model(COLLECTION / f"{name}.jinja")
+
+
+def sampled(name, text, calls):
+    """The reply as the template writes it. Reasoning that the history opens, and the prompt doesn't, gets its tag."""
+    model = model_of(name)
+    made = tuple(Call(f"call0000{n}", TOOL.name, json.dumps(each)) for n, each in enumerate(calls))
+    written = reply_text(model, Message("assistant", text, "I think so.", made), TemplateInputs((TOOL,)))
+    if written.startswith("I think so.") and not opens_reasoning(model):
+        return f"{model.family.reasoning[0]}\n{written}"
+    return written
+
+
+def opens_reasoning(model):
+    return model.opens_reasoning(pack_ids(our_opening(model, [user("Hi")])))
+
+
 def replies():
     for name in PARSERS:
-        case = CASES[name]
-        in_reasoning = case.model.opens_reasoning(pack_ids(our_opening(case.model, [user("Hi")])))
+        model = model_of(name)
         for kind, calls in REPLIES.items():
-            calls, text = (calls[:1], "") if case.one_call else (calls, "Let me edit.")
-            yield name, kind, case.calling(*calls, text=text, reasoning="I think so.", tool=TOOL), in_reasoning, calls
+            calls = calls if model.renderer.can.parallel_calls else calls[:1]
+            text = "Let me edit." if model.renderer.can.text_beside_calls else ""
+            yield name, kind, sampled(name, text, calls), opens_reasoning(model), calls
 
 
 def sglangs_readings(asked, home):
@@ -78,11 +119,15 @@ def sglangs_readings(asked, home):
 
 def test_sglang_reads_each_familys_replies_as_we_do(tmp_path):
     asked = list(replies())
+    disagreements = {}
     for (name, kind, text, in_reasoning, calls), theirs in zip(asked, sglangs_readings(asked, tmp_path), strict=True):
-        family = CASES[name].model.family
+        family = model_of(name).family
         parser = family.parser(family.reasoning, family.calls, {TOOL.name: TOOL.parameters}, in_reasoning)
         parser.feed(text)
         ours = parser.finish()
         assert [json.loads(call.arguments) for call in ours.calls] == calls
         expected = [ours.reasoning, ours.text, [[TOOL.name, arguments] for arguments in calls]]
-        assert [theirs[0].strip(), theirs[1].strip(), theirs[2]] == expected, (name, kind)
+        if [theirs[0].strip(), theirs[1].strip(), theirs[2]] != expected:
+            disagreements[name, kind] = text, theirs, expected
+    print(*disagreements.items(), sep="\n")
+    assert disagreements == {}

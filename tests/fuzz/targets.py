@@ -19,6 +19,7 @@ from gateway.templates.families import FAMILIES
 from recorder.store.writer import ShardWriter
 from tests.support.families import ONE_OF_EACH
 from tests.support.models import qwen3
+from tests.support.replies import SPELLINGS, written_reply
 from tests.support.rig import SCHEMA, call, think
 
 FUNCTION = {"name": "bash", "description": "Run.", "parameters": SCHEMA}
@@ -204,6 +205,7 @@ class Parsers:
         self.seeds = [
             places[each.family] + each.calling(arguments, reasoning="Hm.").encode() for each in ONE_OF_EACH.values()
         ]
+        self.seeds += [places[family] + written_reply(family).encode() for family in SPELLINGS]
         self.pieces = [*self.seeds, *(json.dumps(value).encode() for value in ODD_VALUES), b"\\ud800", b"NaN", b"1e999"]
 
     def run(self, data):

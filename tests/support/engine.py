@@ -144,7 +144,7 @@ class ScriptedEngine:
         if not body:
             return web.json_response({"error": {"message": "token_ids is required"}}, status=400)
         call = Call(body.get("input_ids") or body.get("token_ids") or body["prompt"], body.get("sampling_params", body))
-        if len(call.prompt) < 16 and self.vocabulary.decode(call.prompt) == PROBE_TEXT:
+        if len(call.prompt) <= len(PROBE_TEXT) and self.vocabulary.decode(call.prompt) == PROBE_TEXT:
             call.ids, call.logprobs = [5], [-1.0 - call.params["temperature"] * (not self.raw_logprobs)]
             return web.json_response(self._event(call, call.ids, call.logprobs, 1, "length", None))
         call.body, call.headers = body, request.headers

@@ -15,6 +15,8 @@ from tests.support import models
 from tests.support.models import add_tokens, built, byte_level_tokenizer, material, template_path, write_model
 from tests.support.rig import SCHEMA
 
+COLLECTION = models.ROOT / ".cache" / "templates"
+"""llama.cpp's templates, which make test-templates and make test-engines download."""
 THINK = "<think> </think>"
 STAND_INS = {
     "glm": (

@@ -49,7 +49,7 @@ class CallTags:
         # The tags that end a call are part of a value if a value is ended after them that was never started.
         stray_end = rf"(?:(?!{value_start}).)*?{self.value_end}\s*+(?:{self.call_end}|{value_start})"
         last_end = rf"{self.value_end}\s*+{self.call_end}(?!{stray_end})"
-        inside = rf"(?:{self._quoted_call}|(?!{self._another_call}|{last_end}).)*+"
+        inside = rf"(?:{self.quoted_call}|(?!{self._another_call}|{last_end}).)*+"
         body = rf"(?:{value_start}{inside}{self.value_end})?"
         return re.compile(rf"{self.call_start}\s*+(?P<body>{body})\s*+{self.call_end}", re.DOTALL)
 
@@ -71,13 +71,14 @@ class CallTags:
         return without_groups(rf"{self.call_start}\s*+(?={self.value_start}|{self.call_end})")
 
     @property
-    def _quoted_call(self) -> str:
+    def quoted_call(self) -> str:
+        """The pattern of a whole call that stands inside a value."""
         return rf"{self._another_call}(?:(?!{self._another_call}|{self.call_end}).)*+{self.call_end}"
 
     @cached_property
     def _any_tag(self) -> re.Pattern[str]:
-        """A quoted call is matched whole, so that its tags are passed over."""
-        return re.compile(rf"{self._quoted_call}|{self.value_start}|(?P<end>{self.value_end})", re.DOTALL)
+        """A quoted call is matched whole, so that its tags are passed over. A start leaves its newline to an end."""
+        return re.compile(rf"{self.quoted_call}|(?={self.value_start})|(?P<end>{self.value_end})", re.DOTALL)
 
     @cached_property
     def _next_start(self) -> re.Pattern[str]:

@@ -10,9 +10,10 @@ _CALL_MARKUP = re.compile(
         (
             r"<function=[\w.-]++>",
             r"<parameter=[\w.-]++>",
-            r'<[^<>"\n]{0,16}(?:invoke|function) name="[\w.-]++">',
+            r'<[^<>"\n]{0,16}(?:invoke|function|parameter|param) name="[\w.-]++">',
             r"</arg_key(?::\w++)?>\s*+<arg_value",
             r"</tool_call>",
+            r"\}</function>",
             r"<tool_call\|>",
             r"<\|tool_call(?:_argument_begin|:args)\|>",
             r"<\|(?:open|close)\|>call",

@@ -12,6 +12,13 @@ from recorder.messages import Call, Schemas
 _PREFIX = "]<]minimax[>["  # This token stands before every tag.
 _TAG = re.escape(_PREFIX) + "<"
 _KEY = r'(?!invoke[ >]|tool_call>)(?P<key>[^<>/"\n][^<>"\n]*+)'
+_TAGS = CallTags(
+    call_start=f'{_TAG}invoke name="{NAME}">',
+    call_end=f"{_TAG}/invoke>",
+    value_start=f"{_TAG}{_KEY}>",
+    value_end=rf'{_TAG}/(?!invoke>|tool_call>)[^<>"\n]++>',
+)
+_ANY_TAG = re.compile(rf"{_TAGS.quoted_call}|{_TAG}(?P<slash>/?){_KEY}>", re.DOTALL)
 _NEXT_START = re.compile(rf"\s*+{_TAG}{_KEY}>")
 _MAX_DEPTH = 32
 
@@ -20,14 +27,15 @@ _Element = tuple[str, str]
 
 
 def _read(call: re.Match[str], schemas: Schemas) -> Call | None:
+    schema = ValueSchema(schemas.get(call["name"]))
     try:
-        arguments = _object(_elements(call["body"]), ValueSchema(schemas.get(call["name"])), depth=0)
+        arguments = _object(_elements(call["body"], schema), schema, depth=0)
     except ValueError:
         return None
     return Call("", call["name"], msgspec.json.encode(arguments).decode())
 
 
-def _elements(text: str) -> list[_Element]:
+def _elements(text: str, schema: ValueSchema) -> list[_Element]:
     """Cut `text` into its outermost elements. Raises ValueError if it holds anything else."""
     elements = []
     text = text.rstrip()
@@ -36,19 +44,21 @@ def _elements(text: str) -> list[_Element]:
         start = _NEXT_START.match(text, position)
         if not start:
             raise ValueError("There is text between the elements.")
-        end = _closing_tag(text, start)
+        end = _closing_tag(text, start, is_string=schema.of_key(start["key"]).types == {"string"})
         elements.append((start["key"], text[start.end() : end.start()]))
         position = end.end()
     return elements
 
 
-def _closing_tag(text: str, start: re.Match[str]) -> re.Match[str]:
+def _closing_tag(text: str, start: re.Match[str], *, is_string: bool) -> re.Match[str]:
     """Find the tag that closes `start`: one that has no other to close, and that no bare text follows."""
-    same_name = re.compile(rf"{_TAG}(?P<slash>/?){re.escape(start['key'])}>")
     nested = 0
-    for tag in same_name.finditer(text, start.end()):
+    for tag in _ANY_TAG.finditer(text, start.end()):
+        if tag["key"] != start["key"]:
+            continue
         if not tag["slash"]:
-            nested += 1
+            if not is_string:
+                nested += 1
         elif tag.end() == len(text):
             return tag
         elif nested:
@@ -76,18 +86,11 @@ def _value(text: str, schema: ValueSchema, depth: int) -> object:
         return [] if "array" in containers else {}
     if not _NEXT_START.match(text):
         return typed(text, types)
-    elements = _elements(text.rstrip())
+    elements = _elements(text, schema)
     if containers != {"object"} and all(key == "item" for key, _ in elements):
         return [_value(item, schema.of_items(), depth + 1) for _, item in elements]
     return _object(elements, schema, depth)
 
-
-_TAGS = CallTags(
-    call_start=f'{_TAG}invoke name="{NAME}">',
-    call_end=f"{_TAG}/invoke>",
-    value_start=f"{_TAG}{_KEY}>",
-    value_end=rf'{_TAG}/(?!invoke>|tool_call>)[^<>"\n]++>',
-)
 
 MINIMAX_M3 = CallSyntax(
     opener=f"{_PREFIX}<invoke",

@@ -7,24 +7,18 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from gateway.templates.families import FAMILIES
 from recorder.messages import Tool
+from tests.support import replies
 from tests.support.families import ONE_OF_EACH
+from tests.support.replies import BY_NAME, SPELLINGS, written_reply
 from tests.support.rig import SCHEMA, call, think
 
-BY_NAME = {family.name: family for family in FAMILIES}
 SCHEMAS = {"bash": SCHEMA}
+EVERY_PARSER = [*SPELLINGS, "cohere"]
 
 
 def parse(family, pieces, in_reasoning=False, schemas=SCHEMAS):
-    """The result, after making sure that what was streamed is a beginning of it."""
-    family = BY_NAME[family]
-    parser = family.parser(family.reasoning, family.calls, schemas, in_reasoning and family.reasoning is not None)
-    deltas = [delta for piece in pieces for delta in parser.feed(piece)]
-    parsed = parser.finish()
-    for kind in ("reasoning", "text"):
-        assert getattr(parsed, kind).startswith("".join(delta.text for delta in deltas if delta.kind == kind))
-    return parsed
+    return replies.parse(family, pieces, schemas, in_reasoning)
 
 
 @cache
@@ -32,22 +26,27 @@ def sample(name):
     return ONE_OF_EACH[name].calling({"cmd": "ls", "n": 3}, reasoning="Hm.")
 
 
+def spelt(family):
+    if family == "cohere":
+        return "<|START_THINKING|>Hm.<|END_THINKING|><|START_RESPONSE|>Yes.<|END_RESPONSE|>"
+    return written_reply(family)
+
+
 @cache
-def fragments(name):
+def fragments(family):
     """The pieces that the family's replies are made of, to be thrown together in any order."""
-    pieces = re.findall(r"<[^<>]*>|[^<>]+", sample(name))
-    return [sample(name), *pieces, "<think>", "</think>", "\n", " ", '"', "\\", "{", "<", "é", "<|python_tag|>"]
+    pieces = re.findall(r"(?:\]<\]minimax\[>\[)?<[^<>]*>|\[/?[A-Z_]+\]|[^<>[\]]+", spelt(family))
+    return [spelt(family), *pieces, "<think>", "</think>", "\n", " ", '"', "\\", "{", "]", "<", "é", "<|python_tag|>"]
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("name", ONE_OF_EACH)
+@pytest.mark.parametrize("family", EVERY_PARSER)
 @settings(max_examples=150)
 @given(data=st.data(), in_reasoning=st.booleans())
-def test_any_text_parses_and_the_chunking_does_not_matter(name, data, in_reasoning):
-    text = "".join(data.draw(st.lists(st.sampled_from(fragments(name)) | st.text(max_size=2), max_size=16)))
+def test_any_text_parses_and_the_chunking_does_not_matter(family, data, in_reasoning):
+    text = "".join(data.draw(st.lists(st.sampled_from(fragments(family)) | st.text(max_size=2), max_size=16)))
     cuts = sorted(data.draw(st.lists(st.integers(0, len(text)), max_size=8)))
     chunks = [text[start:end] for start, end in zip([0, *cuts], [*cuts, None], strict=True)]
-    family = ONE_OF_EACH[name].family
     whole = parse(family, [text], in_reasoning)
     assert whole == parse(family, chunks, in_reasoning) == parse(family, text, in_reasoning)
     assert all(isinstance(json.loads(made.arguments), dict) for made in whole.calls)
@@ -64,14 +63,14 @@ def cpu_seconds(family, text):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("name", ONE_OF_EACH)
+@pytest.mark.parametrize("family", EVERY_PARSER)
 @settings(max_examples=12)
 @given(data=st.data())
-def test_parsing_takes_linear_time(name, data):
+def test_parsing_takes_linear_time(family, data):
     """Sixteen times the text may cost 60 times the CPU. Quadratic work would cost 256 times."""
-    whole, family = sample(name).rpartition("</think>")[2], ONE_OF_EACH[name].family
+    whole = spelt(family).rpartition("</think>")[2]
     start = whole[: data.draw(st.integers(0, len(whole)))]
-    unit = data.draw(st.sampled_from([start, *fragments(name)]).filter(bool))
+    unit = data.draw(st.sampled_from([start, *fragments(family)]).filter(bool))
     short, long = (cpu_seconds(family, start + unit * (size // len(unit) + 1)) for size in (8_000, 128_000))
     assert long < 60 * short + 0.005
 

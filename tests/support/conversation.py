@@ -1,0 +1,98 @@
+"""Takes any model through an agent's conversation, with replies that its own template wrote."""
+
+import json
+from collections import Counter
+
+from transformers.utils.chat_template_utils import render_jinja_template
+
+from gateway.templates.fitting import fit
+from gateway.templates.inputs import TemplateInputs
+from gateway.templates.round_trip import write_reply
+from gateway.templates.vocabulary import unguarded
+from recorder.messages import Call, Message, Tool
+from tests.support.rig import quick_rig, results, user
+
+PROPERTIES = {
+    "cmd": {"type": "string", "description": "What to run."},
+    "digits": {"type": "string", "description": "A number, as text."},
+    "n": {"type": "integer", "description": "How often."},
+    "quiet": {"type": "boolean", "description": "Whether to print nothing."},
+    "paths": {"type": "array", "items": {"type": "string"}, "description": "Where."},
+}
+TOOL = Tool("bash", "Run a command.", {"type": "object", "properties": PROPERTIES, "required": ["cmd"]})
+TOOLS = [
+    {"type": "function", "function": {"name": "bash", "description": TOOL.description, "parameters": TOOL.parameters}}
+]
+INPUTS = TemplateInputs((TOOL,))
+RICH = {"cmd": '  if a < b:\n    print("é")\n', "digits": "007", "n": 3, "quiet": True, "paths": ["a b", "1"]}
+THOUGHT = "Zero hurry."
+
+
+def sampled(model, reply):
+    """The text of `reply` as the model would sample it after its prompt, and the token with which it would stop."""
+    written = write_reply(model.renderer, reply, INPUTS)
+    text = written.text
+    if model.family.reasoning:
+        opening, closing = model.family.reasoning
+        if written.prompt.rstrip().endswith(opening):
+            text = text if closing in text else THOUGHT + closing + text
+        elif THOUGHT in text and written.before.rstrip().endswith(opening):
+            text = opening + text
+    following = [Message("tool", "", call_id=call.id) for call in reply.calls] or [Message("user", "Hi.")]
+    seam = model.renderer.seam([reply], following, INPUTS, Counter())
+    stop_id = model.vocabulary.encode(seam)[0]
+    stop = model.vocabulary.decode([stop_id]) if stop_id in model.stop_ids else model.family.stop_tokens[0]
+    return text + stop
+
+
+def calling(number, *arguments):
+    calls = [Call(f"call{number}000{n}", "bash", json.dumps(each)) for n, each in enumerate(arguments)]
+    return Message("assistant", reasoning=THOUGHT, calls=tuple(calls))
+
+
+def their_text(model, messages):
+    """transformers' rendering of the whole conversation."""
+    variables = model.caller.variables(fit(messages, (), model.renderer.can, Counter()), INPUTS)
+    conversations = [variables.pop("messages")]
+    (text,), _ = render_jinja_template(
+        conversations, chat_template=model.template.source, **variables, **model.files.special_tokens
+    )
+    return unguarded(text)
+
+
+async def assert_serves_an_agent(model, store):
+    """Calls come back as they were made, reasoning stays out of answers, and each seam ends transformers' rendering."""
+    second = [{"cmd": "ls"}, {"cmd": "pwd"}] if model.renderer.can.parallel_calls else [{"cmd": "ls"}]
+    answer = Message("assistant", "Two files.", THOUGHT)
+    script = [calling(1, RICH), calling(2, *second), answer, calling(3, {"cmd": "ls"}), answer]
+    messages = [{"role": "system", "content": "Be brief."}, user("What is here?")]
+    history = [Message("system", "Be brief."), Message("user", "What is here?")]
+    async with quick_rig(store, model) as rig:
+        agent = await rig.session()
+        for meant in script:
+            text = sampled(model, meant)
+            rig.engine.then(text)
+            reply = await agent.chat(messages, tools=TOOLS)
+            made = [json.loads(call["function"]["arguments"]) for call in reply.get("tool_calls", ())]
+            assert made == [json.loads(call.arguments) for call in meant.calls]
+            assert (reply.get("content") or "").strip() == meant.text
+            assert (reply.get("reasoning_content") or "").strip() == (THOUGHT if THOUGHT in text else "")
+            assert their_text(model, history).endswith(last_seam(model, rig.engine.log))
+
+            parser = model.parser(model.vocabulary.encode(their_text(model, history)), {"bash": TOOL.parameters})
+            parser.feed(model.text_of(rig.engine.log[-1].ids))
+            pairs = zip(reply.get("tool_calls", ()), parser.finish().calls, strict=True)
+            calls = tuple(Call(sent["id"], read.name, read.arguments, read.label) for sent, read in pairs)
+            history.append(Message("assistant", meant.text, "", calls))
+            history += [Message("tool", "ok", call_id=call.id) for call in calls] or [Message("user", "And now?")]
+            messages += [reply, *(results(reply) if calls else [user("And now?")])]
+        trajectory = await agent.trajectory()
+        await rig.check()
+    assert len(trajectory["streams"]) == 1
+    assert trajectory["counters"].keys() <= {"system_message_wrapped", "unexpected_stop_token"}
+
+
+def last_seam(model, log):
+    """What the last prompt added to the turn before it. For a first prompt, that is all of it."""
+    known = len(log[-2].prompt) + len(log[-2].ids) if len(log) > 1 else 0
+    return model.vocabulary.decode(log[-1].prompt[known:])

@@ -1,0 +1,63 @@
+"""llama.cpp's collection of chat templates: which pass `check`, and that none of those passes wrongly."""
+
+import json
+
+import pytest
+
+from gateway.templates.checks import reply_text
+from gateway.templates.inputs import TemplateInputs
+from recorder.messages import Call, Message, Tool
+from tests.support.conversation import assert_serves_an_agent
+from tests.support.families import COLLECTION
+from tests.support.replies import SPELLINGS, written_call
+from tests.support.rig import SCHEMA
+from tests.support.stand_ins import stand_in_model
+from tests.templates.sweep import check
+
+pytestmark = pytest.mark.templates
+
+NAMES = sorted(path.stem for path in COLLECTION.glob("*.jinja"))
+WITHOUT_TOOLS = {
+    "chat": """deepseek-ai-DeepSeek-R1-Distill-Llama-8B deepseek-ai-DeepSeek-R1-Distill-Qwen-32B google-gemma-2-2b-it
+        microsoft-Phi-3.5-mini-instruct""",
+    "fails": """Apertus-8B-Instruct Bielik-11B-v3.0-Instruct Cohere2MoE CohereForAI-c4ai-command-r7b-12-2024-tool_use
+        GigaChat3-10B-A1.8B LFM2-8B-A1B LFM2.5-8B-A1B LFM2.5-Instruct LFM2.5-VL ibm-granite-granite-3.3-2B-Instruct
+        llama-cpp-deepseek-r1 meetkai-functionary-medium-v3.2""",
+    "refused": """CohereForAI-c4ai-command-r-plus-tool_use IFM-K2-Horizon MiniMaxAI-MiniMax-Music3-tts
+        Zyphra-ZONOS3-Mini-tts fireworks-ai-llama-3-firefunction-v2 google-translategemma-4b-it hexgrad-Kokoro-82M-tts
+        llama-cpp-rwkv-world n4ze3m-tiny-voca-tts""",
+}
+VERDICTS = {name: verdict for verdict, names in WITHOUT_TOOLS.items() for name in names.split()}
+SERVING = [name for name in NAMES if name not in VERDICTS]
+
+
+def test_the_counts_are_those_in_the_docs():
+    assert (len(NAMES), len(SERVING)) == (82, 57)
+
+
+@pytest.mark.parametrize("name", NAMES)
+def test_each_template_gets_its_verdict(name):
+    assert check(COLLECTION / f"{name}.jinja").verdict == VERDICTS.get(name, "tools")
+
+
+@pytest.mark.parametrize("name", SERVING)
+async def test_a_template_that_passes_serves_an_agent(name, tmp_path):
+    await assert_serves_an_agent(stand_in_model(COLLECTION / f"{name}.jinja"), tmp_path)
+
+
+def test_the_spellings_in_the_parsers_tests_are_the_templates_own():
+    """Whitespace apart, which differs between the templates of a family."""
+    inputs = TemplateInputs((Tool("bash", "Run a command.", SCHEMA),))
+    confirmed = set()
+    for name in SERVING:
+        model = stand_in_model(COLLECTION / f"{name}.jinja")
+        family = model.family.name
+        if family not in SPELLINGS:
+            continue
+        label = "functions.bash:0" if family == "kimi-k2" else "call00000"
+        call = Call("call00000", "bash", json.dumps({"cmd": "ls", "n": 3}), label)
+        written = reply_text(model, Message("assistant", calls=(call,)), inputs)
+        spelling = written_call(family).removeprefix("<|message_model|>")  # Inkling's prompt ends with that.
+        if "".join(spelling.split()) in "".join(written.split()):
+            confirmed.add(family)
+    assert SPELLINGS.keys() - confirmed == {"deepseek-v4.1"}  # Not in the collection. test_parsers.py has its template.
