@@ -2,6 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 # Engines and harnesses reach outward by default, so they run where there is only loopback.
 OFFLINE := unshare --map-root-user --net sh -c 'ip link set lo up && exec "$$@"' sh
+WITH_TORCHVISION := PYTHONPATH=$(CURDIR)/.venvs/torchvision
 PARALLEL_PYTEST := OMP_NUM_THREADS=1 $(BIN)/pytest -n 2 --dist worksteal
 
 .PHONY: install demo test test-fast lint test-routers test-templates test-engines test-harnesses test-trainers test-ray test-browser chaos soak fuzz bench
@@ -37,11 +38,11 @@ test-engines: install .cache/templates/.done .venvs/sglang/.done .venvs/vllm/.do
 test-harnesses: install .venvs/harnesses/.done .venvs/npm/.done
 	$(OFFLINE) $(BIN)/pytest -m harnesses $(ARGS)
 
-test-trainers: install .venvs/verl/.done .venvs/megatron/.done .venvs/routers/.done .venvs/trl/.done
+test-trainers: install .venvs/verl/.done .venvs/megatron/.done .venvs/torchvision/.done .venvs/routers/.done .venvs/trl/.done
 	$(BIN)/python -m tests.support.models
-	HF_HUB_OFFLINE=1 $(OFFLINE) .venvs/verl/bin/pytest tests/trainers/test_verl*.py $(ARGS)
-	HF_HUB_OFFLINE=1 $(OFFLINE) .venvs/verl/bin/pytest -rs tests/trainers/miles_and_slime $(ARGS)
-	HF_HUB_OFFLINE=1 $(OFFLINE) .venvs/trl/bin/pytest tests/trainers/test_trl.py tests/trainers/test_readers.py $(ARGS)
+	HF_HUB_OFFLINE=1 $(WITH_TORCHVISION) $(OFFLINE) .venvs/verl/bin/pytest tests/trainers/test_verl*.py $(ARGS)
+	HF_HUB_OFFLINE=1 $(WITH_TORCHVISION) $(OFFLINE) .venvs/verl/bin/pytest -rs tests/trainers/miles_and_slime $(ARGS)
+	HF_HUB_OFFLINE=1 $(WITH_TORCHVISION) $(OFFLINE) .venvs/trl/bin/pytest tests/trainers/test_trl*.py tests/trainers/test_readers.py $(ARGS)
 
 test-ray test-browser: test-%: install
 	$(BIN)/pip install --quiet -r requirements/$*.txt
@@ -100,6 +101,13 @@ fuzz: install
 .venvs/megatron/.done: .venvs/verl/.done
 	.venvs/verl/bin/pip install --quiet --no-deps --upgrade --target $(@D) --only-binary :all: \
 		--python-version 3.12 --ignore-requires-python megatron-core==0.17.1
+	touch $@
+
+# The trainers load Qwen's processors, which need torchvision. Its compiled operators don't load beside a CPU build of
+# torch, and no processor uses them, so the module that would fail on their absence is emptied.
+.venvs/torchvision/.done: .venvs/verl/.done
+	.venvs/verl/bin/pip install --quiet --no-deps --upgrade --target $(@D) torchvision==0.28.0 qwen-vl-utils==0.0.14
+	: > $(@D)/torchvision/_meta_registrations.py
 	touch $@
 
 .venvs/npm/.done: requirements/harnesses-npm.txt

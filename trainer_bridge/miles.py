@@ -24,6 +24,7 @@ from trainer_bridge.adapters import episodes, miles_drivers, miles_flags
 from trainer_bridge.adapters.miles_flags import flag
 from trainer_bridge.adapters.miles_samples import (
     Peers,
+    add_pixels,
     counts,
     filled_sample,
     is_placeholder,
@@ -149,7 +150,11 @@ class _Call:
         self._warn_of_losses(session, rows)
         peers.add_reward(self.args, self.given.index, session.reward)
         status = "TRUNCATED" if session.outcome is Outcome.TRUNCATED else "COMPLETED"
-        return [self._sample(row, status, session.reward, summary) for row in rows]
+        samples = [self._sample(row, status, session.reward, summary) for row in rows]
+        for sample, row in zip(samples, rows, strict=True):
+            if row.images and not self.is_evaluation:
+                await asyncio.to_thread(add_pixels, sample, row, self.state and self.state.processor)
+        return samples
 
     async def _play(self) -> Trajectory:
         args = self.args

@@ -3,11 +3,11 @@
 GRPOTrainer(model, rollout_func=rollout_func(agent), reward_funcs=reward_func, ...)
 """
 
-import json
 import math
 import os
 import secrets
 from collections.abc import Callable, Coroutine, Mapping
+from dataclasses import replace
 from functools import partial
 from typing import Any, TypeVar
 
@@ -15,8 +15,8 @@ from gateway.policy.policy import EMBEDDED
 from gateway.runtime.threads import LoopThread
 from recorder.errors import TokentapeError
 from recorder.trajectory import Trajectory
-from trainer_bridge.adapters import episodes
-from trainer_bridge.adapters.rows import placeholder, rows_of, summary_of, task_of, why_no_rows
+from trainer_bridge.adapters import episodes, trl_prompts
+from trainer_bridge.adapters.rows import Row, placeholder, rows_of, summary_of, why_no_rows
 from trainer_bridge.client.factory import loop_recorder
 from trainer_bridge.client.recorder import Recorder
 from trainer_bridge.client.rollouts import Agent, trainers_options
@@ -60,7 +60,7 @@ class _Rollouts:
         self._session_options = dict(session_options)
         self._max_failures = max_failures
         self._thread = LoopThread("tokentape-trl")
-        self._columns_by_prompt: dict[str, dict[str, Any]] | None = None
+        self._tasks: trl_prompts.Tasks | None = None
         self._loaded_step: int | None = None
         self._any_has_counted = False
 
@@ -72,7 +72,7 @@ class _Rollouts:
             self._update_weights(recorder, trainer)
         sessions = self._run(self._play(recorder, prompts, trainer))
         self._refuse_hopeless_start(sessions, trainer)
-        return _batch(sessions, trainer)
+        return _batch(sessions, prompts, trainer)
 
     def _refuse_hopeless_start(self, sessions: list[Trajectory], trainer: Any) -> None:
         """Stop a run whose first batch is all left out. Later that may be one broken task, since batches are small."""
@@ -100,7 +100,8 @@ class _Rollouts:
         group_size = trainer.num_generations_eval if is_evaluation else trainer.num_generations
         largest_group = max(trainer.num_generations, trainer.num_generations_eval)
         max_failures = episodes.failure_limit(self._max_failures, largest_group)
-        tasks = [self._task(prompt, trainer) for prompt in prompts]
+        self._tasks = self._tasks or trl_prompts.Tasks(trainer)
+        tasks = [self._tasks.task(prompt) for prompt in prompts]
         batch_id = secrets.token_hex(6)
         plays = []
         for position, task in enumerate(tasks):
@@ -115,31 +116,26 @@ class _Rollouts:
         sampling |= args.generation_kwargs or {}
         return trainers_options(episodes.only_those_set(from_trl) | labels, self._session_options, sampling)
 
-    def _task(self, prompt: Any, trainer: Any) -> dict[str, Any]:
-        """TRL passes on the prompt alone, so the other columns of its row are looked up."""
-        if self._columns_by_prompt is None:
-            self._columns_by_prompt = _columns_by_prompt(trainer)
-        columns = dict(self._columns_by_prompt.get(json.dumps(prompt), {}))
-        label = columns.pop("label", None)
-        return task_of(prompt, label, columns)
-
     def _run(self, work: Coroutine[Any, Any, T]) -> T:
         return self._thread.submit(work).result()
 
 
-def _batch(sessions: list[Trajectory], trainer: Any) -> dict[str, Any]:
+def _batch(sessions: list[Trajectory], prompts: list[Any], trainer: Any) -> dict[str, Any]:
     """One row for each session, as TRL's columns. A session that doesn't count gets a placeholder and no reward."""
     rows = []
     rewards = []
     summaries = []
-    for session in sessions:
+    has_images = any(map(trl_prompts.images_of, prompts))
+    for session, prompt in zip(sessions, prompts, strict=True):
+        trls_ids = trl_prompts.rendered_by_trl(prompt, trainer) if has_images else None
         trained = rows_of(session, only_one=True)
         summaries.append(summary_of(session, trained))
         if trained:
+            trl_prompts.check_images(trained[0], prompt, trls_ids)
             rows.append(trained[0])
             rewards.append(session.reward)
         else:
-            rows.append(placeholder(trainer.processing_class.eos_token_id))
+            rows.append(_placeholder(trls_ids, trainer))
             rewards.append(None)
     return {
         "prompt_ids": [row.prompt_ids for row in rows],
@@ -151,26 +147,11 @@ def _batch(sessions: list[Trajectory], trainer: Any) -> dict[str, Any]:
     }
 
 
-def _columns_by_prompt(trainer: Any) -> dict[str, dict[str, Any]]:
-    """The other columns of every row in the trainer's datasets, by the JSON text of the row's prompt."""
-    found: dict[str, dict[str, Any]] = {}
-    for dataset in _finite_datasets(trainer):
-        for row in dataset:
-            columns = dict(row)
-            prompt = json.dumps(columns.pop("prompt"))
-            if found.setdefault(prompt, columns) != columns:
-                raise TokentapeError(f"Two different rows have the prompt {prompt[:200]}. Make the prompts differ.")
-    return found
-
-
-def _finite_datasets(trainer: Any) -> list[Any]:
-    """An iterable dataset is passed over, since it may never end."""
-    datasets = [trainer.train_dataset]
-    if isinstance(trainer.eval_dataset, dict):
-        datasets += trainer.eval_dataset.values()
-    else:
-        datasets.append(trainer.eval_dataset)
-    return [dataset for dataset in datasets if hasattr(dataset, "__len__")]
+def _placeholder(trls_ids: list[int] | None, trainer: Any) -> Row:
+    """In a batch with images it keeps its prompt, since TRL gives it that prompt's pixels."""
+    tokenizer = getattr(trainer.processing_class, "tokenizer", trainer.processing_class)  # A processor wraps one.
+    row = placeholder(tokenizer.eos_token_id)
+    return replace(row, prompt_ids=trls_ids or row.prompt_ids)
 
 
 def _start_gateway(trainer: Any, flags: dict[str, Any]) -> Recorder:

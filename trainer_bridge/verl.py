@@ -21,7 +21,7 @@ from recorder.errors import TokentapeError
 from recorder.terms import Outcome
 from recorder.turn import version_number
 from trainer_bridge import verl_estimator
-from trainer_bridge.adapters import episodes, verl_config, verl_worker
+from trainer_bridge.adapters import episodes, verl_config, verl_images, verl_worker
 from trainer_bridge.adapters.rows import Played, Row, placeholder, rows_of, summary_of, task_of, why_no_rows
 from trainer_bridge.adapters.verl_backend import VerlServers
 from trainer_bridge.client.factory import loop_recorder
@@ -58,6 +58,7 @@ class AgentLoop:
             run. By default, those of 8 groups and at least 32.
         largest_stream_only: From the YAML file: whether the V1 trainer gets only a session's stream with the most
             sampled tokens, so that further rows add no optimizer step.
+        processor: The processor of a vision model, which verl passes.
     """
 
     def __init__(
@@ -69,6 +70,7 @@ class AgentLoop:
         session: Mapping[str, Any] | None = None,
         max_failures_in_a_row: int | None = None,
         largest_stream_only: bool = False,
+        processor: Any = None,
         **_: Any,
     ) -> None:
         # Nothing is checked before `run`, since the V1 trainer would swallow what is raised here.
@@ -76,6 +78,7 @@ class AgentLoop:
         self._rollout = self._config.actor_rollout_ref.rollout
         self._server_manager = server_manager
         self._tokenizer = tokenizer
+        self._processor = processor
         self._agent_name = agent
         self._session_options = session
         self._max_failures = max_failures_in_a_row
@@ -99,12 +102,12 @@ class AgentLoop:
         batch = "validation" if self._is_validation else "training"
         played, peers = await self._play_with_peers(batch, sampling_params, sample)
         if played.reward is not None:
-            return _output(played.rows[0], played, played.reward, dispatch_step=None)
+            return self._output(played.rows[0], played, played.reward, dispatch_step=None)
 
         # Every row enters the means that verl logs, so a placeholder gets the mean of the worker's others.
         rewards = [reward for reward in await _rewards_of(peers) if reward is not None]
         stand_in = statistics.mean(rewards) if rewards else 0.0
-        return _output(self._placeholder(), played, stand_in, dispatch_step=None)
+        return self._output(self._placeholder(), played, stand_in, dispatch_step=None)
 
     async def _run_v1(self, sampling_params: dict[str, Any], sample: dict[str, Any]) -> list[Any]:
         uid = sample["uid"]
@@ -126,7 +129,7 @@ class AgentLoop:
             raise TokentapeError(f"Only one session of group {uid} counts, and it has nothing to be compared with.")
         if needs_twin and position == all_rewards.index(None):
             await verl_worker.mark_as_padding(uid, sample["session_id"], row=0)
-            return [_output(self._placeholder(), played, rewards[0], dispatch_step)]
+            return [self._output(self._placeholder(), played, rewards[0], dispatch_step)]
 
         reward = played.reward
         if reward is None:
@@ -137,7 +140,7 @@ class AgentLoop:
             episodes.warn_once(_FURTHER_ROWS)
             for further_row in range(1, len(played.rows)):  # They are trained, but the session enters a mean once.
                 await verl_worker.mark_as_padding(uid, sample["session_id"], further_row)
-        return [_output(row, played, reward, dispatch_step) for row in played.rows]
+        return [self._output(row, played, reward, dispatch_step) for row in played.rows]
 
     async def _play_with_peers(
         self, group: str, sampling_params: dict[str, Any], sample: dict[str, Any]
@@ -176,6 +179,8 @@ class AgentLoop:
         session = await episodes.play(recorder, agent, task, options, max_failures)
         only_one = self._largest_stream_only or not is_v1 or verl_config.is_distilling(self._config)
         rows = rows_of(session, only_one=only_one, longest_prompt=self._rollout.prompt_length)
+        if any(row.images for row in rows):
+            verl_images.check_images_can_be_trained(self._config, self._processor)
         return Played(session, rows, time.monotonic() - started)
 
     def _start_gateway(self, loop: asyncio.AbstractEventLoop, flags: dict[str, Any]) -> Recorder:
@@ -193,6 +198,36 @@ class AgentLoop:
             expert_shape = load_expert_shape(self._tokenizer.name_or_path)
         return placeholder(self._tokenizer.eos_token_id, expert_shape)
 
+    def _output(self, row: Row, played: Played, reward: float, dispatch_step: int | None) -> Any:
+        """Put `row` into verl's type.
+
+        verl needs integer versions. Where no server gave one, it gets `dispatch_step`, under which it sent the prompt.
+        """
+        steps = _sampling_steps(played.rows)
+        summary = summary_of(played.session, played.rows)
+        shares = {
+            "tokentape_left_out": float(not played.rows),
+            "tokentape_truncated": float(played.session.outcome is Outcome.TRUNCATED),
+            "tokentape_streams_left_out": float(summary["streams_left_out"]),
+        }
+        return AgentLoopOutput(
+            prompt_ids=row.prompt_ids,
+            response_ids=row.response_ids,
+            response_mask=row.response_mask,
+            response_logprobs=row.logprobs,
+            routed_experts=row.routed_experts,
+            reward_score=reward,
+            num_turns=row.turns,
+            metrics=AgentLoopMetrics(generate_sequences=played.seconds),
+            extra_fields={
+                "min_global_steps": min(steps, default=dispatch_step),
+                "max_global_steps": max(steps, default=dispatch_step),
+                "reward_extra_info": shares,
+                "tokentape": summary,
+            },
+            **verl_images.image_fields(row, self._processor),
+        )
+
 
 async def _rewards_of(peers: list[asyncio.Future[float | None]]) -> list[float | None]:
     return [await asyncio.shield(peer) for peer in peers]
@@ -206,36 +241,6 @@ def _with_exact_mean(reward: float, count: int) -> float:
     bits = _FLOAT32_BITS - (count - 1).bit_length()
     fraction, exponent = math.frexp(reward)
     return math.ldexp(round(math.ldexp(fraction, bits)), exponent - bits)
-
-
-def _output(row: Row, played: Played, reward: float, dispatch_step: int | None) -> Any:
-    """Put `row` into verl's type.
-
-    verl needs integer versions. Where no server gave one, it gets `dispatch_step`, under which it sent the prompt.
-    """
-    steps = _sampling_steps(played.rows)
-    summary = summary_of(played.session, played.rows)
-    shares = {
-        "tokentape_left_out": float(not played.rows),
-        "tokentape_truncated": float(played.session.outcome is Outcome.TRUNCATED),
-        "tokentape_streams_left_out": float(summary["streams_left_out"]),
-    }
-    return AgentLoopOutput(
-        prompt_ids=row.prompt_ids,
-        response_ids=row.response_ids,
-        response_mask=row.response_mask,
-        response_logprobs=row.logprobs,
-        routed_experts=row.routed_experts,
-        reward_score=reward,
-        num_turns=row.turns,
-        metrics=AgentLoopMetrics(generate_sequences=played.seconds),
-        extra_fields={
-            "min_global_steps": min(steps, default=dispatch_step),
-            "max_global_steps": max(steps, default=dispatch_step),
-            "reward_extra_info": shares,
-            "tokentape": summary,
-        },
-    )
 
 
 def _sampling_steps(rows: list[Row]) -> list[int]:

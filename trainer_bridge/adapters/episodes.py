@@ -15,6 +15,7 @@ from weakref import WeakKeyDictionary
 from recorder.errors import TokentapeError
 from recorder.terms import Split
 from recorder.trajectory import Trajectory
+from trainer_bridge.adapters.images import text_of
 from trainer_bridge.adapters.rows import why_no_rows
 from trainer_bridge.client.recorder import Recorder
 from trainer_bridge.client.rollouts import Agent, run_agent
@@ -108,8 +109,8 @@ def labels(task: Mapping[str, Any], is_evaluation: bool) -> dict[str, Any]:
     """
     whole = json.dumps(task, default=str)
     digest = hashlib.blake2b(whole.encode(), digest_size=6).hexdigest()
-    content = task["prompt"][-1].get("content") if task["prompt"] else None
-    words = content[:_OPENING_CHARACTERS].split() if isinstance(content, str) else []
+    text = text_of(task["prompt"][-1]) if task["prompt"] else ""
+    words = text[:_OPENING_CHARACTERS].split()
     split = Split.EVAL if is_evaluation else Split.TRAIN
     return {"task": " ".join([*words, f"#{digest}"]), "split": split}
 

@@ -31,7 +31,6 @@ _REFUSED_FLAGS = {
     "group_rm": "the reward is the agent's",
     "log_reward_category": "the agent's reward is one number, with no category",
     "multi_lora": "a session has one adapter, and Miles's own choice of it isn't followed",
-    "multimodal_keys": "the samples are given no pixels",
     "use_rollout_indexer_replay": "the indexer's choices aren't recorded",
     "recompute_logprobs_via_prefill": "Miles can't score the samples of a generate function that returns lists",
     "sglang_enable_deterministic_inference": "a session takes no seed",

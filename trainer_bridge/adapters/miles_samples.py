@@ -9,6 +9,8 @@ from typing import Any
 import numpy as np
 
 from gateway.templates.files import load_expert_shape
+from recorder.errors import TokentapeError
+from trainer_bridge.adapters.images import decoded
 from trainer_bridge.adapters.miles_flags import flag
 from trainer_bridge.adapters.rows import Row, placeholder
 
@@ -76,11 +78,25 @@ def filled_sample(given: Any, row: Row, status: str, summary: dict[str, Any], ha
         counts = row.kept_counts or [0] * sample.response_length
         sample.rollout_top_p_token_ids = list(row.kept_ids)
         sample.rollout_top_p_token_offsets = [0, *np.cumsum(counts).tolist()]
+    sample.multimodal_inputs = None  # Those of the dataset's row may not be the stream's.
+    sample.multimodal_train_inputs = None
     sample.weight_versions = _weight_versions(module_of(given), row)
     sample.status = type(given).Status[status]
     sample.remove_sample = False  # The given sample may be a placeholder that is being played again.
     sample.metadata = {**(sample.metadata or {}), "tokentape": summary}
     return sample
+
+
+def add_pixels(sample: Any, row: Row, processor: Any) -> None:
+    """Give a sample its row's images, and the tensors that the trainer passes to the model. That takes some CPU."""
+    if processor is None:
+        raise TokentapeError(
+            "A session has images, but the trainer has loaded no processor for this model, so there are no pixels to "
+            "train on. Its log says why."
+        )
+    images = decoded(row.images)
+    sample.multimodal_inputs = {"images": images}
+    sample.multimodal_train_inputs = dict(processor.image_processor(images=[images], return_tensors="pt"))
 
 
 def placeholder_row(args: Any) -> Row:

@@ -7,9 +7,11 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from recorder.images import ImageBytes
 from recorder.terms import Outcome
 from recorder.trajectory import Stream, Trajectory
 from recorder.turn import VersionSpan
+from trainer_bridge.adapters.images import with_inline_images
 from trainer_bridge.groups import exclusion_of
 
 _EMPTY = np.zeros(0, np.int32)
@@ -20,7 +22,7 @@ class Row:
     """One stream, cut into a prompt and a response.
 
     The mask, the logprobs and the sizes of the kept sets cover the response. The positions of versions and experts
-    count from the prompt's start.
+    count from the prompt's start. `images` has the file of each image, in the order of their runs among the ids.
     """
 
     prompt_ids: list[int]
@@ -32,6 +34,7 @@ class Row:
     turns: int = 0
     kept_counts: Sequence[int] = ()
     kept_ids: Sequence[int] = ()
+    images: Sequence[bytes] = ()
 
 
 @dataclass(frozen=True, slots=True)
@@ -62,7 +65,7 @@ def rows_of(session: Trajectory, *, only_one: bool = False, longest_prompt: int 
         return []
     if only_one:
         session = _with_largest_stream_only(session)
-    return [_row(stream, longest_prompt) for stream in session.streams]
+    return [_row(stream, session.image_bytes, longest_prompt) for stream in session.streams]
 
 
 def why_no_rows(session: Trajectory) -> str | None:
@@ -109,11 +112,11 @@ def summary_of(session: Trajectory, rows: list[Row]) -> dict[str, Any]:
 def task_of(prompt: Any, label: Any, metadata: Mapping[str, Any] | None) -> dict[str, Any]:
     """Put a dataset's row into one shape, so that an agent runs unchanged under each trainer.
 
-    The `prompt` is a list of messages, or a text, which becomes the user's message.
+    The `prompt` is a list of messages, or a text, which becomes the user's message. Its images become data URLs.
     """
     if isinstance(prompt, str):
         prompt = [{"role": "user", "content": prompt}]
-    messages = [dict(message) for message in prompt]
+    messages = [with_inline_images(message) for message in prompt]
     return {"prompt": messages, "label": label, "metadata": dict(metadata or {})}
 
 
@@ -127,7 +130,7 @@ def _with_largest_stream_only(session: Trajectory) -> Trajectory:
     return session.select(lambda stream: stream is largest)
 
 
-def _row(stream: Stream, longest_prompt: int | None) -> Row:
+def _row(stream: Stream, image_bytes: ImageBytes, longest_prompt: int | None) -> Row:
     cut = int(stream.loss_mask.argmax())  # The first trained position.
     if longest_prompt:
         cut = min(cut, longest_prompt)
@@ -141,4 +144,5 @@ def _row(stream: Stream, longest_prompt: int | None) -> Row:
         turns=len(stream.turn_ids),
         kept_counts=stream.replay.get("kept_counts", _EMPTY)[cut:].tolist(),
         kept_ids=stream.replay.get("kept_ids", _EMPTY).tolist(),
+        images=[image_bytes[image.digest] for image in stream.images],
     )

@@ -6,8 +6,10 @@ from typing import Any, Literal
 import numpy as np
 
 from gateway.backends.base import Backend, Convention, EngineInfo, Generation, Job, OnTokens
+from gateway.backends.images import with_bans
 from gateway.errors import EngineRefused, EngineUnavailable
 from recorder.turn import VersionSpan
+from trainer_bridge.adapters.images import decoded
 
 _VLLM_MODES: dict[str, Convention] = {"processed_logprobs": "after_top_p", "raw_logprobs": "raw"}
 _RESERVED_TOKENS = {"sglang": 6}
@@ -22,6 +24,8 @@ class VerlServers(Backend):
         rollout: The `actor_rollout_ref.rollout` part of verl's configuration.
         model: The model's name, for the provenance.
     """
+
+    takes_images = True
 
     def __init__(self, server_manager: Any, loop: asyncio.AbstractEventLoop, rollout: Any, model: str) -> None:
         self._manager = server_manager
@@ -45,8 +49,8 @@ class VerlServers(Backend):
 
     async def generate(self, job: Job, on_tokens: OnTokens | None = None) -> Generation:
         """Sample once, on the worker's loop. verl doesn't stream, so `on_tokens` is never called."""
-        params = _sampling_params(job)
-        call = self._manager.generate(job.session_id, prompt_ids=job.prompt.tolist(), sampling_params=params)
+        params = _sampling_params(job, self._rollout.name)
+        call = self._manager.generate(job.session_id, sampling_params=params, **await _prompt(job))
         try:
             output = await asyncio.wrap_future(asyncio.run_coroutine_threadsafe(call, self._loop))
         except (TypeError, ValueError) as error:  # Ray raises these under their own class.
@@ -70,19 +74,35 @@ def _convention(rollout: Any) -> Convention:
     return _VLLM_MODES.get(mode, "unknown")
 
 
-def _sampling_params(job: Job) -> dict[str, Any]:
+async def _prompt(job: Job) -> dict[str, Any]:
+    """Each image gets one placeholder. verl folds a longer run for vLLM, but SGLang would expand every id of it."""
+    if not job.images:
+        return {"prompt_ids": job.prompt.tolist()}
+    images = await asyncio.to_thread(decoded, await job.images.files())
+    return {"prompt_ids": job.images.fold(job.prompt).tolist(), "image_data": images}
+
+
+def _sampling_params(job: Job, engine: str) -> dict[str, Any]:
     """verl may run a server without a tokenizer, so stop strings are left for the gateway to find."""
     extras = job.extras
     if job.grammar or job.adapter or extras.kept_tokens or extras.top_logprobs:
         raise EngineRefused("verl's servers take no grammar or adapter, and give no kept_tokens or top_logprobs.")
     params = job.sampling.model_dump(exclude={"max_tokens", "stop"})
-    params["logit_bias"] = params["logit_bias"] or None
+    params["logit_bias"] = _logit_bias(job, engine)
     return params | {
         "max_tokens": job.max_tokens,
         "stop_token_ids": sorted(job.stop_ids),
         "ignore_eos": False,
         "logprobs": True,
     }
+
+
+def _logit_bias(job: Job, engine: str) -> dict[Any, float] | None:
+    """verl hands the bias to its engine as it is. vLLM takes integer keys, and verl has it ban placeholders already."""
+    bias = job.sampling.logit_bias
+    if engine == "vllm":
+        return {int(token_id): value for token_id, value in bias.items()} or None
+    return with_bans(bias, job.images)
 
 
 def _generation(output: Any, job: Job) -> Generation:

@@ -57,12 +57,16 @@ def write_dataset(path, labels_by_prompt):
 class Run:
     """One run of `verl.trainer.main_ppo` in `folder`, with Tokentape's loop or with verl's own."""
 
+    loops = LOOPS
+    write_model = staticmethod(write_tiny_model)
+    write_dataset = staticmethod(write_dataset)
+
     def __init__(self, folder, training, validation, *overrides, own_loop=False, first_update_seconds=0):
         self.folder = folder
         folder.mkdir()
-        write_tiny_model(folder / "model")
-        write_dataset(folder / "train.parquet", training)
-        write_dataset(folder / "val.parquet", validation)
+        self.write_model(folder / "model")
+        self.write_dataset(folder / "train.parquet", training)
+        self.write_dataset(folder / "val.parquet", validation)
         paths = [
             f"data.train_files={folder}/train.parquet",
             f"data.val_files={folder}/val.parquet",
@@ -85,7 +89,7 @@ class Run:
         return ["reward.num_workers=1", f"reward.custom_reward_function.path={self.folder}/reward.py"]
 
     def _tokentapes_loop(self):
-        (self.folder / "loops.yaml").write_text(LOOPS)
+        (self.folder / "loops.yaml").write_text(self.loops)
         return [
             "reward.num_workers=0",
             f"actor_rollout_ref.rollout.agent.agent_loop_config_path={self.folder}/loops.yaml",

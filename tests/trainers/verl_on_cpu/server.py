@@ -11,6 +11,8 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 from verl.workers.rollout.base import BaseRollout
 from verl.workers.rollout.replica import RolloutReplica, TokenOutput
 
+from tests.trainers.verl_on_cpu.seeing_server import SeeingServer
+
 SLOW = "Take your time"
 """Under the first weights, a reply to a prompt with these words runs until the asynchronous trainer aborts it."""
 
@@ -72,7 +74,8 @@ class Server:
 
 class Replica(RolloutReplica):
     async def launch_servers(self):
-        server = Server.options(name="server").remote(self.model_config.path)
+        kind = ray.remote(num_cpus=0)(SeeingServer) if self.model_config.processor else Server
+        server = kind.options(name="server").remote(self.model_config.path)
         self.servers = [server]
         self._server_handle = server
         self._server_address = "cpu"
