@@ -139,7 +139,7 @@ class _Call:
 
     async def _samples(self) -> list[Any]:
         peers = peers_of(self.given, miles_flags.router_url(self.args), self.is_evaluation)
-        session = await miles_drivers.unless_trainer_aborts(self.state, asyncio.create_task(self._play()))
+        session = await miles_drivers.unless_trainer_aborts(self.state, asyncio.create_task(self._play(peers)))
         if session is None:
             return self._left_out(peers, {"outcome": "aborted", "reason": miles_drivers.STOPPED_BY_TRAINER})
         rows = rows_of(session, only_one=self.is_evaluation or bool(self._why_one_sample))
@@ -156,7 +156,7 @@ class _Call:
                 await asyncio.to_thread(add_pixels, sample, row, self.state and self.state.processor)
         return samples
 
-    async def _play(self) -> Trajectory:
+    async def _play(self, peers: Peers) -> Trajectory:
         args = self.args
         given = self.given
         config = args.tokentape
@@ -165,18 +165,31 @@ class _Call:
         task = task_of(given.prompt, given.label, metadata)
 
         from_trainer = miles_flags.session_options(args, self.is_evaluation) | episodes.labels(task, self.is_evaluation)
+        from_user = config.get("session") or {}
         if given.group_index is not None:
-            from_trainer["group"] = f"{_RUN_ID}-{given.group_index}"
+            from_trainer |= self._group_options(peers, from_user)
         sampling = dict(self.sampling_params)
         if miles_flags.asks_for_top_p_sets(sampling):
             from_trainer["top_p_sets"] = True
             del sampling["custom_params"]
-        options = trainers_options(from_trainer, config.get("session") or {}, sampling)
+        options = trainers_options(from_trainer, from_user, sampling)
 
         agent = resolve(config["agent"], "tokentape.agent")
         max_failures = episodes.failure_limit(config.get("max_failures_in_a_row"), _largest_group(args))
         recorder = await loop_recorder(partial(_start_gateway, args), miles_flags.router_url(args))
         return await episodes.play(recorder, agent, task, options, max_failures)
+
+    def _group_options(self, peers: Peers, from_user: dict[str, Any]) -> dict[str, Any]:
+        """A driver may play a group again, or a part of it. Those sessions get another name, and no size."""
+        name = f"{_RUN_ID}-{self.given.group_index}"
+        size = flag(self.args, "n_samples_per_prompt")
+        if self.is_evaluation:
+            return {"group": f"{name}-eval"}
+        if not size:
+            return {"group": name}
+        if round_number := peers.begin(self.given.index, size):
+            return {"group": f"{name}-again-{round_number}"}
+        return episodes.group_options(name, size, from_user)
 
     @property
     def _why_one_sample(self) -> str | None:

@@ -103,9 +103,12 @@ class _Rollouts:
         self._tasks = self._tasks or trl_prompts.Tasks(trainer)
         tasks = [self._tasks.task(prompt) for prompt in prompts]
         batch_id = secrets.token_hex(6)
+        has_whole_groups = len(prompts) % group_size == 0  # Otherwise TRL has divided some among its processes.
+        declared_size = group_size if has_whole_groups else None
         plays = []
         for position, task in enumerate(tasks):
-            labels = episodes.labels(task, is_evaluation) | {"group": f"{batch_id}-{position // group_size}"}
+            group = episodes.group_options(f"{batch_id}-{position // group_size}", declared_size, self._session_options)
+            labels = episodes.labels(task, is_evaluation) | group
             options = self._options(trainer.args, labels)
             plays.append(episodes.play(recorder, self._agent, task, options, max_failures))
         return await gather_or_cancel(plays)

@@ -151,7 +151,8 @@ class AgentLoop:
         members.append(own_reward)
         reward = None
         try:
-            played = await self._play(sampling_params, sample)
+            await asyncio.sleep(0)  # The others were started together with this one, and now enter too.
+            played = await self._play(sampling_params, sample, len(members))
             reward = played.reward
         finally:
             own_reward.set_result(reward)
@@ -159,7 +160,7 @@ class AgentLoop:
                 del _REWARDS_TO_COME[group]
         return played, members
 
-    async def _play(self, sampling_params: dict[str, Any], sample: dict[str, Any]) -> Played:
+    async def _play(self, sampling_params: dict[str, Any], sample: dict[str, Any], peer_count: int) -> Played:
         started = time.monotonic()
         is_v1 = "session_id" in sample
         verl_config.check_config(self._config, is_v1, verl_estimator.NAME)
@@ -170,9 +171,11 @@ class AgentLoop:
         reward_model = sample.get("reward_model") or {}
         task = task_of(sample["raw_prompt"], reward_model.get("ground_truth"), sample.get("extra_info"))
         from_verl = verl_config.session_options(self._config) | episodes.labels(task, self._is_validation)
+        from_user = verl_config.plain_dict(self._session_options)
         if "uid" in sample:
-            from_verl["group"] = sample["uid"]
-        options = trainers_options(from_verl, verl_config.plain_dict(self._session_options), sampling_params)
+            is_sized = is_v1 and (self._is_validation or verl_config.is_synchronous(self._config))
+            from_verl |= episodes.group_options(sample["uid"], peer_count if is_sized else None, from_user)
+        options = trainers_options(from_verl, from_user, sampling_params)
 
         start_gateway = partial(self._start_gateway, asyncio.get_running_loop())
         recorder = await loop_recorder(start_gateway, id(self._server_manager))

@@ -80,6 +80,7 @@ def test_an_evaluation_is_labelled_and_shares_its_task_with_training(tmp_path):
     assert run.evaluate()["eval_reward"] == pytest.approx(2 / 3)
     sessions = list(read_trajectories(tmp_path / "tape"))
     assert sorted(session.split for session in sessions) == ["eval"] * 4 + ["train"] * 4
+    assert {(session.group_size, session.group_state) for session in sessions} == {(4, "complete")}
     (task,) = {session.task for session in sessions}
     assert task.startswith("Count to 0. #")
 

@@ -165,3 +165,15 @@ async def test_further_rows_under_v1_draw_one_warning_whose_remedy_works(
     outputs = await asyncio.gather(*(loop.run({"temperature": 1}, **row, session_id=member) for member in range(2)))
     assert [len(each) for each in outputs] == rows
     assert caplog.text.count("largest_stream_only: true") == warnings
+
+
+@pytest.mark.parametrize(("mode", "declared"), [("sync", (3, "complete")), ("colocate_async", (None, None))])
+async def test_v1_declares_the_size_of_a_group_whose_uid_never_comes_again(engine, tmp_path, mode, declared):
+    config = DictConfigWrap(verl_config(tmp_path, "algorithm.adv_estimator=grpo", f"trainer.v1.trainer_mode={mode}"))
+    loop = AgentLoop(
+        config, Server(engine.url), AutoTokenizer.from_pretrained(smol_folder()), "tests.support.agents:agent"
+    )
+    for uid in ("starts the gateway", "finds it running"):
+        row = dataset_row("1 0 x") | {"uid": uid, "global_steps": 1}
+        await asyncio.gather(*(loop.run({"temperature": 1}, **row, session_id=member) for member in range(3)))
+    assert [(each.group_size, each.group_state) for each in read_trajectories(tmp_path / "tape")] == [declared] * 6

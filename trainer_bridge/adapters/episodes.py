@@ -115,6 +115,16 @@ def labels(task: Mapping[str, Any], is_evaluation: bool) -> dict[str, Any]:
     return {"task": " ".join([*words, f"#{digest}"]), "split": split}
 
 
+def group_options(name: str, size: int | None, from_user: Mapping[str, Any]) -> dict[str, Any]:
+    """A session's `group`, and its `group_size` unless the user's own session arguments name another group.
+
+    Give a `size` only if all the members go through this gateway, and no later session gets the same name.
+    """
+    if size is None or "group" in from_user:
+        return {"group": name}
+    return {"group": name, "group_size": size}
+
+
 def only_those_set(settings: Mapping[str, Any]) -> dict[str, Any]:
     """Leave out what a trainer has unset, empty or off, which would erase the gateway's `--session-defaults`."""
     return {name: value for name, value in settings.items() if value}

@@ -3,6 +3,7 @@
 import copy
 import statistics
 import sys
+from collections import Counter
 from functools import lru_cache
 from typing import Any
 
@@ -26,6 +27,14 @@ class Peers:
     def __init__(self) -> None:
         self._rewards: dict[int, float] = {}
         self._placeholders: dict[int, Any] = {}
+        self._plays: Counter[int] = Counter()
+
+    def begin(self, index: int, group_size: int) -> int:
+        """Count a play of the sample with this `index`, and give its round. The first, 0, has at most `group_size`."""
+        if index not in self._plays and len(self._plays) >= group_size:  # A data source of the user's may add samples.
+            self._plays[index] = 1
+        self._plays[index] += 1
+        return self._plays[index] - 1
 
     def add_reward(self, args: Any, index: int, reward: float) -> None:
         """Note the reward of the session that was played for the sample with this `index`."""

@@ -57,6 +57,11 @@ def is_distilling(config: Any) -> bool:
     return bool(_select(config, "distillation.enabled"))
 
 
+def is_synchronous(config: Any) -> bool:
+    """Whether V1 runs in its `sync` mode. After a checkpoint, the other modes play groups again under the same uid."""
+    return bool(_select(config, "trainer.v1.trainer_mode") == "sync")
+
+
 def node_count(config: Any) -> int:
     """How many nodes the trainer and its standalone rollout servers ask for."""
     return int(_select(config, "trainer.nnodes") or 1) + int(_select(config, "actor_rollout_ref.rollout.nnodes") or 0)

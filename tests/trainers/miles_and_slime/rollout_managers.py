@@ -20,6 +20,7 @@ import yaml
 
 from tests.support import agents
 from tests.support.models import smol_folder
+from trainer_bridge.adapters import miles_samples
 from trainer_bridge.client import factory
 
 MODEL = """--num-layers 30 --hidden-size 576 --ffn-hidden-size 1536 --num-attention-heads 9 --group-query-attention
@@ -122,6 +123,7 @@ def finished(result):
 def trainer_in(name, folder, router_port):
     """Both trainers keep an event loop, a client and a state for the whole process, so each use gets new ones."""
     agents.forget_parts()
+    miles_samples._group.cache_clear()
     with pytest.MonkeyPatch.context() as patch:
         trainer = Trainer(name, folder, router_port, patch)
         loops = trainer.module("utils.async_utils")

@@ -267,3 +267,11 @@ async def test_a_later_release_of_miles_gets_its_versions_as_spans(trainer, engi
     calls = [[span("1", len(call.prompt), len(call.prompt + call.ids))] for call in engine.log]
     assert [call.spans for call in sample.weight_versions] == calls
     assert sample.response_length == len(sample.loss_mask) > sum(sample.loss_mask)
+
+
+def test_a_group_declares_its_size_and_gets_a_new_name_when_it_is_played_again(trainer, sessions):
+    trainer.start([MIXED, EQUAL], PACKED).step()
+    trainer.manager.data_source.sample_group_index = trainer.manager.data_source.sample_index = 0
+    trainer.step(1)
+    groups = {session.group.partition("-")[2]: (session.group_size, session.group_state) for session in sessions()}
+    assert groups == {"0": (4, "complete"), "1": (4, "complete"), "0-again-1": (None, None), "1-again-1": (None, None)}
