@@ -33,6 +33,7 @@ test-templates: install .cache/templates/.done
 
 test-engines: install .cache/templates/.done .venvs/sglang/.done .venvs/vllm/.done .venvs/routers/.done
 	$(BIN)/python -m tests.support.models
+	$(BIN)/python -m tests.support.vision
 	HF_HUB_OFFLINE=1 $(OFFLINE) $(BIN)/pytest -m engines -s $(ARGS)
 
 test-harnesses: install .venvs/harnesses/.done .venvs/npm/.done

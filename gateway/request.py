@@ -6,6 +6,7 @@ from typing import Any, Literal
 from gateway import limits
 from gateway.errors import InvalidRequest
 from gateway.options import Sampling
+from recorder.images import ImageFile
 from recorder.messages import Message, Schemas, Tool, ToolForm
 from recorder.terms import FinishReason, Purpose
 
@@ -49,6 +50,10 @@ class Request:
     """The fields that the harness sent and that have no effect. The session counts them."""
     tools_passed_over: tuple[str, ...] = ()
     """The hosted tools, such as web search, that the model isn't offered. The session counts them too."""
+    images_passed_over: int = 0
+    """How many images since the last reply became a note, because the model can't see. They are counted too."""
+    new_images: tuple[ImageFile, ...] = ()
+    """The files that the store doesn't have yet. They stay in memory for as long as a request holds them."""
 
     purpose: Purpose | None = None
     """Whose conversation this is, if the harness labelled it."""

@@ -3,11 +3,22 @@
 import base64
 import hashlib
 from collections.abc import Mapping
+from dataclasses import dataclass
 
 from msgspec import Struct
 
 ImageBytes = Mapping[str, bytes]
 """The PNG or JPEG file of each image, by its digest."""
+
+
+@dataclass(frozen=True)
+class ImageFile:
+    """An upright RGB image that is ready to be stored, as the bytes of a PNG or a JPEG."""
+
+    data: bytes
+    digest: str
+    width: int
+    height: int
 
 
 class Image(Struct, frozen=True, gc=False):

@@ -109,6 +109,7 @@ class Origin(StrEnum):
     CHANGED_TOOLS = auto()
     TEMPLATE_HISTORY = auto()
     COMPACTION = auto()
+    SAMPLED_PLACEHOLDER = auto()
 
 
 class Purpose(StrEnum):
@@ -125,6 +126,7 @@ class Event(StrEnum):
     SAMPLING_OVERRIDDEN = auto()
     FIELD_PASSED_OVER = auto()
     TOOL_PASSED_OVER = auto()
+    IMAGE_PASSED_OVER = auto()
     REQUEST_REFUSED = auto()
     REQUEST_RETRIED = auto()
     REPLY_UNDELIVERED = auto()
@@ -132,6 +134,7 @@ class Event(StrEnum):
     GENERATION_RESUMED = auto()
     GENERATION_RESTARTED = auto()
     VERSION_RESAMPLED = auto()
+    PLACEHOLDER_RESAMPLED = auto()
     VERSION_UNCERTAIN = auto()
     ROUTED_EXPERTS_MISSING = auto()
     REPETITION = auto()

@@ -211,12 +211,13 @@ def _to_messages(items: list[_Message], earlier: Sequence[Message], _: _Body) ->
 def _message(sent: _Message) -> Message:
     if sent.role == "assistant":
         return _reply(sent)
-    text = wire.text_of(sent.content)
     if sent.role == "tool":
         if not sent.tool_call_id:
             raise InvalidRequest("A tool message needs the tool_call_id of the call that it answers.")
-        return Message("tool", text, call_id=sent.tool_call_id)
-    return Message("user" if sent.role == "user" else "system", text)
+        return wire.message_with_images("tool", sent.content, sent.tool_call_id)
+    if sent.role == "user":
+        return wire.message_with_images("user", sent.content)
+    return Message("system", wire.text_of(sent.content))
 
 
 def _reply(sent: _Message) -> Message:

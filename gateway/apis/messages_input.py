@@ -12,6 +12,7 @@ from gateway.apis.reader import DecodedBody
 from gateway.apis.vendor_tools import Display, anthropic_tool
 from gateway.apis.wire import Json
 from gateway.errors import InvalidRequest
+from gateway.images.sent import Source, message_of
 from gateway.request import Request, ToolChoice
 from recorder.messages import Call, Message, Tool, ToolForm
 
@@ -22,7 +23,7 @@ _TOOL_CHOICES: dict[str, ToolChoice] = {"auto": "auto", "none": "none", "any": "
 
 class _Source(Struct):
     type: str = ""
-    data: str = ""
+    data: msgspec.Raw = msgspec.Raw(b'""')
     content: "str | list[_Block] | None" = None
 
 
@@ -201,9 +202,27 @@ def _results_and_text(
     if not all(result.tool_use_id for result in results):
         raise InvalidRequest("A tool_result needs the tool_use_id of the call that it answers.")
     for result in results:
-        yield Message("tool", _text(result.content, tools), call_id=result.tool_use_id)
-    if others or not results:
+        yield message_of("tool", _texts_and_images(result.content, tools), result.tool_use_id)
+    if results and not others:
+        return
+    if role == "system":
         yield Message(role, _text(others, tools))
+    else:
+        yield message_of(role, _texts_and_images(others, tools))
+
+
+def _texts_and_images(content: str | list[_Block] | _Block | None, tools: _DeferredTools) -> Iterator[str | Source]:
+    if content is None or isinstance(content, str):
+        yield content or ""
+        return
+    for block in content if isinstance(content, list) else [content]:
+        match block:
+            case _Block(type="image", source=_Source(type="base64", data=data)):
+                yield Source(data, is_base64=True)
+            case _Block(type="image"):
+                yield Source(wire.NO_JSON)  # It is refused when it is read, with the number of its message.
+            case _:
+                yield _block_text(block, tools)
 
 
 def _text(content: str | list[_Block] | _Block | None, tools: _DeferredTools) -> str:
@@ -227,5 +246,13 @@ def _block_text(block: _Block, tools: _DeferredTools) -> str:
         case _Block(type="search_result", source=str(address)):
             return wire.join_parts([block.title or "", address, _text(block.content, tools)])
         case _Block(type="document", source=_Source(type="text" | "content") as source):
-            return wire.join_parts([block.title or "", block.context or "", source.data, _text(source.content, tools)])
+            texts = [_document_text(source), _text(source.content, tools)]
+            return wire.join_parts([block.title or "", block.context or "", *texts])
     raise wire.unsupported_content(block.type)
+
+
+def _document_text(source: _Source) -> str:
+    try:
+        return msgspec.json.decode(source.data, type=str)
+    except ValueError as error:
+        raise InvalidRequest(f"Invalid `data` in a document: {error}.") from None

@@ -6,6 +6,7 @@ import msgspec
 from msgspec import Struct
 
 from gateway.apis import custom_tools
+from gateway.apis.responses_computer import computer_call_fields
 from gateway.apis.wire import Json
 from recorder.messages import Call, ToolForm
 
@@ -16,6 +17,8 @@ _ID_PREFIXES = {
     "local_shell": "lsh",
     "apply_patch": "apc",
     "tool_search": "tsc",
+    "computer": "cu",
+    "computer_use_preview": "cu",
 }
 
 
@@ -92,6 +95,8 @@ def _fields(call: Call, form: ToolForm) -> Json:
             return {"type": "local_shell_call", "action": {"type": "exec", **_set_fields(program)}}
         case "apply_patch":
             return {"type": "apply_patch_call", "operation": msgspec.json.decode(call.arguments, type=_Patch)}
+        case "computer" | "computer_use_preview":
+            return computer_call_fields(call.arguments, form.kind)
         case "tool_search":
             return {"type": "tool_search_call", "execution": "client", "arguments": msgspec.Raw(call.arguments)}
     name = {"name": call.name}

@@ -8,7 +8,7 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from gateway import limits
-from gateway.apis import custom_tools, wire
+from gateway.apis import custom_tools, responses_computer, wire
 from gateway.apis.references import ItemIndex
 from gateway.apis.responses_calls import ShellResult, call_id_of
 from gateway.apis.responses_tools import Offer, SentTool, full_name
@@ -34,8 +34,9 @@ class Item(Struct):
     arguments: str | wire.Json = ""
     input: str = ""
     action: msgspec.Raw = _NO_OBJECT
+    actions: list[msgspec.Raw] | None = None
     operation: msgspec.Raw = _NO_OBJECT
-    output: "str | list[_OutputPart] | None" = None
+    output: "str | list[_OutputPart] | _OutputPart | None" = None
     tools: tuple[SentTool, ...] = ()
     current_time: str = ""
 
@@ -89,8 +90,10 @@ def _can_follow(reply: Message, part: Message) -> bool:
 
 def _message(item: Item) -> Message:
     match item:
-        case Item(type="message" | None, role="user" | "assistant" as role):
-            return Message(role, wire.text_of(item.content))
+        case Item(type="message" | None, role="user"):
+            return wire.message_with_images("user", item.content)
+        case Item(type="message" | None, role="assistant"):
+            return Message("assistant", wire.text_of(item.content))
         case Item(type="message" | None, role="system" | "developer"):
             return Message("system", wire.text_of(item.content))
         case Item(type="reasoning"):
@@ -104,7 +107,7 @@ def _message(item: Item) -> Message:
         call_id = call_id_of(item.id or "")
     output = _output(item)
     if call_id and output is not None:
-        return Message("tool", output, call_id=call_id)
+        return wire.message_with_images("tool", output, call_id)
     raise InvalidRequest(
         f"An input item of type {item.type or 'message'!r} isn't supported, or lacks its role, name or call_id. "
         "Send messages, reasoning, and the calls and outputs of tools that the harness runs."
@@ -121,21 +124,32 @@ def _call(item: Item) -> Call | None:
             return Call(call_id, kind.removesuffix("_call"), bytes(item.action).decode())
         case Item(type="apply_patch_call", call_id=str(call_id)):
             return Call(call_id, "apply_patch", bytes(item.operation).decode())
+        case Item(type="computer_call", call_id=str(call_id)):
+            return Call(call_id, responses_computer.NAME, _computer_arguments(item))
         case Item(type="tool_search_call", call_id=str(call_id)):
             return Call(call_id, "tool_search", wire.arguments_text(item.arguments))
     return None
 
 
-def _output(item: Item) -> str | None:
-    """The text of a tool's result, or None if the item is no result."""
+def _computer_arguments(item: Item) -> str:
+    """Our own calls have one action. Another model's may have several."""
+    actions = item.actions or [item.action]
+    return msgspec.json.encode(actions[0] if len(actions) == 1 else {"actions": actions}).decode()
+
+
+def _output(item: Item) -> str | list[_OutputPart] | None:
+    """The content of a tool's result, or None if the item is no result."""
+    output = [item.output] if isinstance(item.output, _OutputPart) else item.output
     match item.type:
-        case "shell_call_output" if isinstance(item.output, list):
-            return _shell_output(item.output)
+        case "shell_call_output" if isinstance(output, list):
+            return _shell_output(output)
         case "function_call_output" | "custom_tool_call_output" | "local_shell_call_output" | "shell_call_output":
-            return wire.text_of(item.output)
+            return output or ""
+        case "computer_call_output":
+            return output or ""
         case "apply_patch_call_output":
             verdict = "The patch failed." if item.status == "failed" else "The patch was applied."
-            return wire.join_parts([verdict, wire.text_of(item.output)])
+            return wire.join_parts([verdict, wire.text_of(output)])
         case "tool_search_output":
             limits.check_shape(msgspec.json.encode(item.tools))
             found = Offer()

@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 from msgspec import Struct
 
 from gateway.apis import custom_tools
+from gateway.apis.responses_computer import COMPUTER_TYPES, computer_tool
 from gateway.apis.vendor_tools import OPENAI_TOOLS
 from gateway.apis.wire import Json
 from gateway.errors import InvalidRequest
@@ -33,6 +34,8 @@ class SentTool(Struct):
     defer_loading: bool | None = None
     execution: str | None = None
     environment: _Environment | str | None = None
+    display_width: int = 0
+    display_height: int = 0
 
     @property
     def is_hosted(self) -> bool:
@@ -41,7 +44,7 @@ class SentTool(Struct):
             return self.execution != "client"
         if self.type == "shell" and isinstance(self.environment, _Environment):
             return self.environment.type != "local"
-        return self.type not in ("function", "custom", "namespace", *OPENAI_TOOLS)
+        return self.type not in ("function", "custom", "namespace", *OPENAI_TOOLS, *COMPUTER_TYPES)
 
 
 @dataclass(slots=True)
@@ -64,6 +67,10 @@ class Offer:
                 function = Tool(own.name, tool.description or own.description, tool.parameters or own.parameters)
                 self.shown[own.name] = function
                 self.forms[own.name] = ToolForm(tool.type)
+            elif tool.type in COMPUTER_TYPES:
+                function = computer_tool(tool.display_width, tool.display_height)
+                self.shown[function.name] = function
+                self.forms[function.name] = ToolForm(tool.type)
             elif not tool.name:
                 raise InvalidRequest(f"A {tool.type} tool needs a `name` beside its `type`.")
             elif tool.type == "namespace":

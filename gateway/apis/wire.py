@@ -9,9 +9,10 @@ from msgspec import Meta, Struct
 from gateway import limits
 from gateway.apis.reader import BodyReader
 from gateway.errors import GatewayError, InvalidRequest
+from gateway.images.sent import Source, message_of
 from gateway.request import Reply, ReplyHeader, Request
 from gateway.templates.parsers.base import Delta
-from recorder.messages import Tool
+from recorder.messages import Message, Role, Tool
 
 Json = dict[str, Any]
 
@@ -23,6 +24,9 @@ StopString = Annotated[str, Meta(max_length=limits.STOP_STRING_CHARACTERS)]
 StopStrings = Annotated[list[StopString], Meta(max_length=16)]
 
 ANY_OBJECT: Json = {"type": "object"}
+NO_JSON = msgspec.Raw(b"null")
+
+_IMAGE_PARTS = ("image_url", "input_image", "computer_screenshot")
 
 
 class Translation(Protocol):
@@ -66,6 +70,18 @@ class Part(Struct):
     text: str = ""
     refusal: str = ""
     thinking: str = ""
+    image_url: msgspec.Raw = NO_JSON
+
+
+def message_with_images(role: Role, content: str | Iterable[Part] | None, call_id: str = "") -> Message:
+    """Make a user's message or a tool result, whose parts may be images as well as text."""
+    if content is None or isinstance(content, str):
+        return Message(role, content or "", call_id=call_id)
+    return message_of(role, map(_text_or_image, content), call_id)
+
+
+def _text_or_image(part: Part) -> str | Source:
+    return Source(part.image_url) if part.type in _IMAGE_PARTS else _part_text(part)
 
 
 def text_of(content: str | Iterable[Part] | None) -> str:
@@ -99,9 +115,10 @@ def _part_text(part: Part) -> str:
 
 
 def unsupported_content(kind: str) -> InvalidRequest:
-    """Make the error for content of the type `kind`, which isn't text."""
+    """Make the error for content of the type `kind`, which can't be shown to the model where it stands."""
     return InvalidRequest(
-        f"Content of type {kind!r} isn't supported. Tokentape records text: no images, audio or files."
+        f"Content of type {kind!r} isn't supported here. Tokentape records text, and inline images in user messages "
+        "and tool results: no audio or files."
     )
 
 

@@ -5,6 +5,7 @@ To sample from an engine of your own, subclass `Backend` and give it to `Recorde
 
 from gateway.backends.base import Backend, EngineInfo, Extras, Generation, Job, OnTokens
 from gateway.errors import EngineRefused, EngineUnavailable
+from gateway.images.runs import PromptImages
 from gateway.options import Sampling
 from recorder.turn import VersionSpan
 
@@ -17,6 +18,7 @@ __all__ = [
     "Generation",
     "Job",
     "OnTokens",
+    "PromptImages",
     "Sampling",
     "VersionSpan",
 ]

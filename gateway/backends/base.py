@@ -5,11 +5,13 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, Literal
 
+import msgspec
 from numpy.typing import NDArray
 
 from gateway.backends.http import EngineHttp
 from gateway.backends.prompts import PromptWriter
 from gateway.backends.routers import Router, list_workers
+from gateway.images.runs import PromptImages
 from gateway.options import Sampling
 from recorder.turn import TokenIds, VersionSpan
 
@@ -54,6 +56,8 @@ class Job:
     """The name of a LoRA adapter to sample with. A backend that can't apply it, or the grammar, refuses the call."""
     extras: Extras = Extras()
     """What to record besides ids and logprobs."""
+    images: PromptImages | None = None
+    """The images whose runs `prompt` holds, if any. Only a backend that `takes_images` is given such a job."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -80,6 +84,8 @@ class Generation:
     """For each token, the likeliest ids with their logprobs."""
     final_version: str | None = None
     """The label of the weights when the call ended, from an engine that gives only that. Earlier tokens may differ."""
+    prompt_ids: Sequence[int] | None = None
+    """For a job with images: the engine's echo of the prompt, after it has expanded their placeholders."""
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -106,6 +112,9 @@ class EngineInfo:
 
 class Backend(ABC):
     """How the gateway calls one engine. Every method runs on the gateway's event loop, and must not block it."""
+
+    takes_images: bool = False
+    """Whether `generate` shows the model `Job.images`. The gateway tests that, before it sends the first."""
 
     @abstractmethod
     async def start(self) -> EngineInfo:
@@ -150,6 +159,8 @@ class Backend(ABC):
 class Server(Backend):
     """An engine that runs elsewhere, perhaps as one of several behind a `router`. It can also score a prompt."""
 
+    takes_images = True
+
     def __init__(self, http: EngineHttp, router: Router | None = None) -> None:
         self.router = router
         self._http = http
@@ -163,6 +174,11 @@ class Server(Backend):
     async def count_engines(self) -> int:
         """How many engines serve at this address now."""
         return len(await list_workers(self._http)) if self.router else 1
+
+    def _prompt_json(self, job: Job) -> msgspec.Raw:
+        """The ids that the server is sent. It expands each image's placeholder itself."""
+        token_ids = job.images.fold(job.prompt) if job.images else job.prompt
+        return self._prompts.json(job.session_id, token_ids)
 
     def release(self, session_id: str) -> None:
         """Drop the text of the session's last prompt."""
@@ -180,5 +196,7 @@ class Server(Backend):
         await self._http.get("/v1/models" if is_passed_on else "/get_model_info")
 
     @abstractmethod
-    async def score(self, token_ids: TokenIds, start: int, adapter: str | None) -> list[float]:
-        """The raw logprob of each id from position `start` on, given those before it."""
+    async def score(
+        self, token_ids: TokenIds, start: int, adapter: str | None, images: PromptImages | None = None
+    ) -> list[float]:
+        """The raw logprob of each id from position `start` on, given those before it and the `images` among them."""

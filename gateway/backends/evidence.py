@@ -10,12 +10,13 @@ from numpy.typing import NDArray
 from gateway.backends.base import Generation, Job
 from gateway.errors import BadEvidence
 from recorder.extras import MISSING
-from recorder.turn import VersionSpan
+from recorder.turn import TokenIds, VersionSpan
 
 SENTINEL = -9999.0  # vLLM writes this for NaN and for minus infinity.
 _ROUNDING = 1e-4  # Rounding can put the logprob of a near-certain token slightly above zero.
 _LONGEST_LABEL = 4096
 _MOST_ROUTES_A_TOKEN = 16_384  # Layers times experts for a token. The largest models have under a thousand.
+_OTHER_RUNS = "Its images were dropped, or its limits on pixels aren't those in the files of --model."
 _SURROGATE = re.compile("[\ud800-\udfff]")
 
 
@@ -32,8 +33,11 @@ def check(generation: Generation, job: Job, vocabulary_size: int) -> None:
         raise BadEvidence(f"The engine sampled {len(ids)} tokens where {job.max_tokens} were allowed.")
     if not job.grammar and not job.stop_ids.isdisjoint(ids[:-1]):
         raise BadEvidence("The engine sampled on past a stop token.")
+    if generation.prompt_ids is not None:
+        check_echo(generation.prompt_ids, job.prompt)
     if generation.prompt_tokens not in (None, len(job.prompt)):
-        raise BadEvidence(f"The engine read {generation.prompt_tokens} prompt tokens of {len(job.prompt)} sent.")
+        cause = f" {_OTHER_RUNS}" if job.images else ""
+        raise BadEvidence(f"The engine read {generation.prompt_tokens} prompt tokens of {len(job.prompt)} sent.{cause}")
     if job.extras.kept_tokens:
         _check_kept(generation)
     if job.extras.top_p_sets and len(generation.kept) not in (0, len(ids)):
@@ -43,6 +47,18 @@ def check(generation: Generation, job: Job, vocabulary_size: int) -> None:
         raise BadEvidence(f"The engine says that it kept an id outside the {vocabulary_size} of --model.")
     if job.extras.top_logprobs:
         _check_top(generation, job.extras.top_logprobs, vocabulary_size)
+
+
+def check_echo(echo: Sequence[int], prompt: TokenIds) -> None:
+    """Raise `BadEvidence` unless an engine's echo of a prompt with images is the whole prompt, id for id."""
+    shared = min(len(echo), len(prompt))
+    differences = np.flatnonzero(np.array(echo[:shared]) != prompt[:shared])
+    if differences.size or len(echo) != len(prompt):
+        position = differences[0] if differences.size else shared
+        raise BadEvidence(
+            f"The engine read {len(echo)} prompt tokens where the stream has {len(prompt)}, and they differ from "
+            f"position {position} on. {_OTHER_RUNS} Or it tokenized the prompt again."
+        )
 
 
 def is_label(value: object) -> bool:

@@ -3,6 +3,7 @@
 import math
 import uuid
 from contextlib import aclosing
+from dataclasses import replace
 from itertools import pairwise
 from typing import Any, Literal
 
@@ -10,9 +11,12 @@ import msgspec
 import numpy as np
 
 from gateway.backends.base import EngineInfo, Generation, Job, OnTokens, Server
+from gateway.backends.evidence import check_echo
 from gateway.backends.http import EngineHttp, failure, stream_failure
+from gateway.backends.images import blaming_too_many_images, data_urls, with_bans
 from gateway.backends.routers import Router
 from gateway.errors import BadEvidence, EngineUnavailable
+from gateway.images.runs import PromptImages
 from recorder.turn import TokenIds, VersionSpan
 
 _RESERVED_TOKENS = 6  # SGLang refuses a prompt that comes closer than this to its context length.
@@ -46,6 +50,14 @@ class _Event(msgspec.Struct):
     output_ids: list[int] = []
     meta_info: _Meta | None = None
     error: dict[str, Any] | str | None = None
+    prompt_token_ids: msgspec.Raw = msgspec.Raw(b"null")  # A stream repeats them in each event, and one is decoded.
+
+    def echo(self) -> list[int] | None:
+        try:
+            echo: list[int] | None = msgspec.json.decode(self.prompt_token_ids, type=list[int] | None)
+        except ValueError as error:
+            raise BadEvidence(f"The engine's echo of the prompt can't be read: {error}.") from error
+        return echo
 
 
 class SGLang(Server):
@@ -82,8 +94,14 @@ class SGLang(Server):
 
     async def generate(self, job: Job, on_tokens: OnTokens | None = None) -> Generation:
         """Sample one reply. The call is streamed only if there is an `on_tokens` to pass new ids to."""
+        body = _body(job, self._prompt_json(job), stream=on_tokens is not None)
+        if not job.images:
+            return await self._call(job, body, on_tokens)
+        with blaming_too_many_images():
+            return await self._call(job, body | await _image_fields(job.images), on_tokens)
+
+    async def _call(self, job: Job, body: dict[str, Any], on_tokens: OnTokens | None) -> Generation:
         progress = _Progress()
-        body = _body(job, self._prompts.json(job.session_id, job.prompt), stream=on_tokens is not None)
         events = self._http.post("/generate", body, _Event, job.session_id)
         async with aclosing(events):
             async for event in events:
@@ -95,14 +113,16 @@ class SGLang(Server):
                 if meta.finish_reason:
                     generation = progress.generation(meta, meta.finish_reason)
                     self._check_extras_arrived(job, generation)
-                    return generation
+                    return replace(generation, prompt_ids=event.echo()) if job.images else generation
         raise EngineUnavailable("The engine's answer ended before its generation did.")
 
     async def version(self) -> str | None:
         """Ask for the label of the weights that are loaded now. None means that the server doesn't say."""
         return (await self._http.get(f"{self._info_prefix}model_info")).get("weight_version")
 
-    async def score(self, token_ids: TokenIds, start: int, adapter: str | None) -> list[float]:
+    async def score(
+        self, token_ids: TokenIds, start: int, adapter: str | None, images: PromptImages | None = None
+    ) -> list[float]:
         """Get the raw logprob of each id from position `start` on, under the LoRA `adapter` if one is named."""
         body = {
             "input_ids": token_ids,
@@ -111,9 +131,15 @@ class SGLang(Server):
             "lora_path": adapter,
             "sampling_params": {"max_new_tokens": 1},
         }
-        (meta,) = [_checked_meta(event) async for event in self._http.post("/generate", body, _Event)]
-        scored = (meta.input_token_logprobs or [])[1:]
-        is_whole = [token_id for _, token_id, _ in scored] == token_ids[start:].tolist()
+        expected = token_ids.copy()
+        if images:
+            body |= {"input_ids": images.fold(token_ids), **await _image_fields(images)}
+            expected[expected == images.placeholder] = 0  # That is how SGLang names an image's tokens here.
+        (answer,) = [event async for event in self._http.post("/generate", body, _Event)]
+        scored = (_checked_meta(answer).input_token_logprobs or [])[1:]
+        if (echo := answer.echo()) is not None:
+            check_echo(echo, token_ids)
+        is_whole = [token_id for _, token_id, _ in scored] == expected[start:].tolist()
         self._check_arrived("logprob_start_len", "a prompt's logprobs", is_whole)
         if not is_whole:
             raise BadEvidence("The engine's prompt logprobs are not those of the ids that were sent.")
@@ -220,7 +246,7 @@ def _sampling_params(job: Job) -> dict[str, Any]:
         "ignore_eos": False,
         "stop_token_ids": sorted(job.stop_ids),
         "skip_special_tokens": False,
-        "logit_bias": params["logit_bias"] or None,
+        "logit_bias": with_bans(params["logit_bias"], job.images),
     }
     if job.extras.top_p_sets:
         params["custom_params"] = {"return_top_p_token_ids": True}
@@ -247,6 +273,12 @@ def _body(job: Job, prompt: msgspec.Raw, stream: bool) -> dict[str, Any]:
         "routed_experts_start_len": extras.experts_from,
     }
     return body | {name: value for name, value in optional.items() if value}
+
+
+async def _image_fields(images: PromptImages) -> dict[str, Any]:
+    """SGLang needs the bytes of every image in every call."""
+    urls = await data_urls(images, {image.digest for image in images.placed})
+    return {"image_data": [urls[image.digest] for image in images.placed], "return_prompt_token_ids": True}
 
 
 def _checked_meta(event: _Event) -> _Meta:

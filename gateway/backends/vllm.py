@@ -12,10 +12,13 @@ import numpy as np
 from numpy.typing import NDArray
 
 from gateway.backends.base import EngineInfo, Generation, Job, OnTokens, Server
-from gateway.backends.evidence import SENTINEL
+from gateway.backends.evidence import SENTINEL, check_echo
 from gateway.backends.http import EngineHttp, NoSuchRoute, stream_failure
+from gateway.backends.images import blaming_too_many_images, with_bans
 from gateway.backends.routers import Router
-from gateway.errors import BadEvidence, CallFailed, EngineRefused, SetupError
+from gateway.backends.vllm_images import SentImages, whole_parts
+from gateway.errors import BadEvidence, CallFailed, EngineError, EngineRefused, SetupError
+from gateway.images.runs import PromptImages
 from recorder.turn import TokenIds, VersionSpan
 
 log = logging.getLogger("tokentape")
@@ -60,6 +63,8 @@ class _Event(msgspec.Struct):
     choices: list[_Choice] = []
     usage: _Usage | None = None
     error: dict[str, Any] | str | None = None
+    prompt_token_ids: list[int] | None = None
+    prompt_logprobs: list[dict[int, _Scored] | None] | None = None
 
 
 _ENDINGS: dict[str, Literal["stop", "length", "abort"]] = {"stop": "stop", "length": "length", "abort": "abort"}
@@ -74,6 +79,7 @@ class VLLM(Server):
         self._route = _GENERATE
         self._is_route_settled = False
         self._takes_stop_strings = True
+        self._sent_images = SentImages()
 
     async def start(self) -> EngineInfo:
         """Ask the server what it serves, and find out which of the two routes it has."""
@@ -116,11 +122,22 @@ class VLLM(Server):
         """Ask for the label of the weights that are loaded now. None means that the server doesn't say."""
         return (await self._http.get("/weight_info")).get("weight_version")
 
-    async def score(self, token_ids: TokenIds, start: int, adapter: str | None) -> list[float]:
+    async def score(
+        self, token_ids: TokenIds, start: int, adapter: str | None, images: PromptImages | None = None
+    ) -> list[float]:
         """Get the raw logprob of each id from position `start` on, under the LoRA `adapter` if one is named."""
-        body = {"model": adapter or self._model, "prompt": token_ids, "max_tokens": 1, "prompt_logprobs": 0}
-        (answer,) = [event async for event in self._http.post("/v1/completions", body, _Event)]
-        rows = []
+        route = "/v1/completions"
+        params = {"max_tokens": 1, "prompt_logprobs": 0}
+        body: dict[str, Any] = {"prompt": token_ids, **params}
+        if images:
+            route = self._route_for_images()
+            body = {"token_ids": images.fold(token_ids), "sampling_params": params}
+            body |= _image_fields(await whole_parts(images))
+        body["model"] = adapter or self._model
+        (answer,) = [event async for event in self._http.post(route, body, _Event)]
+        if images and answer.prompt_token_ids is not None:
+            check_echo(answer.prompt_token_ids, token_ids)
+        rows = answer.prompt_logprobs or []
         for choice in answer.choices:
             rows += choice.prompt_logprobs or []
         logprobs = []
@@ -141,6 +158,11 @@ class VLLM(Server):
         self._is_route_settled = True
         log.warning("vLLM's token route is off, so /v1/completions is used. --enable-scale-out switches it on.")
 
+    def _route_for_images(self) -> str:
+        if self._route != _GENERATE:
+            raise EngineError("vLLM's token route is off, and /v1/completions drops images. Give --enable-scale-out.")
+        return self._route
+
     def _logprobs_to_ask_for(self, wanted: int) -> int:
         """The token route is asked for one more. Up to 0.15 it reads 0 as none, and it counts the sampled token in."""
         if self._route == _GENERATE and wanted < _MOST_LOGPROBS:
@@ -159,7 +181,7 @@ class VLLM(Server):
             "routed_experts_prompt_start": job.extras.experts_from or 0,
             "stop_token_ids": sorted(job.stop_ids),
             "skip_special_tokens": False,
-            "logit_bias": params["logit_bias"] or None,
+            "logit_bias": with_bans(params["logit_bias"], job.images),
         }
         if not self._takes_stop_strings:
             params["stop"] = []
@@ -168,7 +190,7 @@ class VLLM(Server):
         return params
 
     def _body(self, job: Job, stream: bool) -> dict[str, Any]:
-        prompt = self._prompts.json(job.session_id, job.prompt)
+        prompt = self._prompt_json(job)
         params = self._sampling_params(job)
         body: dict[str, Any] = {
             "model": job.adapter or self._model,
@@ -189,18 +211,45 @@ class VLLM(Server):
         }
 
     async def _call(self, job: Job, on_tokens: OnTokens | None) -> Generation:
+        if not job.images:
+            return await self._sample(job, on_tokens, {})
+        self._route_for_images()
+        parts = await self._sent_images.parts(job.images)
+        with blaming_too_many_images():
+            try:
+                return await self._sample_with_images(job, on_tokens, parts)
+            except EngineRefused:  # Its cache may have lost an image, or be switched off.
+                if all("url" in part for part in parts):
+                    raise
+            return await self._sample_with_images(job, on_tokens, await whole_parts(job.images))
+
+    async def _sample_with_images(
+        self, job: Job, on_tokens: OnTokens | None, parts: list[dict[str, Any]]
+    ) -> Generation:
+        try:
+            generation = await self._sample(job, on_tokens, _image_fields(parts))
+        except EngineError:
+            self._sent_images.forget(parts)
+            raise
+        self._sent_images.remember(parts)
+        return generation
+
+    async def _sample(self, job: Job, on_tokens: OnTokens | None, image_fields: dict[str, Any]) -> Generation:
         ids: list[int] = []
         logprobs: list[float | None] = []
         kept: list[list[int]] = []
         top: list[list[tuple[int, float]]] = []
         last = _Choice()
         usage = None
-        events = self._http.post(self._route, self._body(job, on_tokens is not None), _Event, job.session_id)
+        echo = None
+        body = self._body(job, on_tokens is not None) | image_fields
+        events = self._http.post(self._route, body, _Event, job.session_id)
         async with aclosing(events):
             async for event in events:
                 if event.error:
                     raise stream_failure(event.error)
                 usage = event.usage or usage
+                echo = event.prompt_token_ids or echo
                 for choice in event.choices:
                     last = choice
                     ids += choice.token_ids or []
@@ -227,7 +276,12 @@ class VLLM(Server):
             experts=_routes(last),
             kept=kept,
             top=top,
+            prompt_ids=echo if job.images else None,
         )
+
+
+def _image_fields(parts: list[dict[str, Any]]) -> dict[str, Any]:
+    return {"content_parts": parts, "return_token_ids": True}
 
 
 def _logprobs(choice: _Choice) -> list[float | None]:

@@ -11,6 +11,7 @@ from gateway.backends.evidence import is_label
 from gateway.errors import EngineError, EngineUnavailable
 from gateway.policy.convention import PROBE_TEXT, probe_convention
 from gateway.policy.features import find_dropped_shaping, one_token_job, sample_probe
+from gateway.policy.image_probe import ImageProbe
 from gateway.policy.versions import ask_label, last_label
 from gateway.templates.model import ChatModel
 
@@ -27,6 +28,8 @@ class Description:
     """Those that shape a reply, and are lost in the router."""
     version: str | None
     """The label that a server gives its weights."""
+    image_probe: ImageProbe
+    """It runs only when the engine is about to get its first image."""
 
 
 async def describe(backend: Backend, model: ChatModel) -> Description:
@@ -40,7 +43,9 @@ async def describe(backend: Backend, model: ChatModel) -> Description:
         raise EngineUnavailable(f"The engine sampled nothing in {_TIME_LIMIT:g} seconds.") from None
     if info.logprobs == "unknown":
         info = replace(info, logprobs=await probe_convention(backend, prompt))
-    return Description(info, limits, await find_dropped_shaping(backend, model), await _version(backend, model))
+    dropped_fields = await find_dropped_shaping(backend, model)
+    version = await _version(backend, model)
+    return Description(info, limits, dropped_fields, version, ImageProbe(backend, model, info.kind))
 
 
 async def _version(backend: Backend, model: ChatModel) -> str | None:

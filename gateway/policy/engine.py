@@ -43,6 +43,7 @@ class Engine:
         """How many tokens it takes, as far as is known."""
         self.version = description.version
         """The label that it last gave its weights."""
+        self.image_probe = description.image_probe
         self.repeats = SingleFile()
         self._dropped_fields = description.dropped_fields
         self.labels = labels
@@ -74,6 +75,7 @@ class Engine:
             self.info = description.info
             self.limits = description.limits
             self.version = description.version
+            self.image_probe = description.image_probe
             self._dropped_fields = description.dropped_fields
 
     @property
@@ -188,11 +190,15 @@ class Engine:
             raise InvalidRequest(self.router.dropping("logit_bias", "a bias"))
 
     async def _generate(self, job: Job, on_tokens: OnTokens | None) -> tuple[Generation, Bracket | None]:
+        if job.images:
+            await self.image_probe.require()
         last_known = self.version
         before = None if self._gives_spans else await self.ask_version()
         generation = await self._generate_within_limits(job, on_tokens)
         if not generation.token_ids:
             return generation, None
+        if job.images:
+            self.image_probe.check_echo(generation)
         self._note_version(last_label(generation))
         self._gives_spans = bool(generation.versions)
         if self._gives_spans:

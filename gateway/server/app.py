@@ -85,6 +85,7 @@ def create_app(
     routers.append(log_routes(log) if settings.is_replica else feed_routes(_own_feeds(log, policy)))
     app = control_app(settings.admin_key, routers, extend, health_routes(why_unhealthy, why_not_ready))
     app.state.model = policy.model
+    app.state.body_budget = BodyBudget(settings.max_body_mib << 20)
     return ModelRoutes(policy, sessions, settings, app.state.body_budget).in_front_of(app)
 
 

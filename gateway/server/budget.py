@@ -32,9 +32,16 @@ class Share:
 
 
 class BodyBudget:
-    """The bytes that all requests hold, and the queue of those that wait for more."""
+    """The bytes that all requests hold, and the queue of those that wait for more.
 
-    def __init__(self) -> None:
+    If the `largest_body` is above the usual limit, a session's share and the whole budget grow with it.
+    """
+
+    def __init__(self, largest_body: int = limits.BODY_BYTES) -> None:
+        self.largest_body = largest_body
+        more = max(0, largest_body - limits.BODY_BYTES)
+        self.session_limit = limits.SESSION_BODIES_BYTES + more
+        self.limit = limits.BODIES_BYTES + 2 * more
         self.held = 0
         self.held_by_small_bodies = 0
         self._waiting: dict[Claim, asyncio.Event] = {}
@@ -113,7 +120,7 @@ class Claim:
     def fits(self) -> bool:
         """Whether there is room for all of the body that is still to come."""
         rest = self._size - self._held
-        if self._share.held + rest > limits.SESSION_BODIES_BYTES:
+        if self._share.held + rest > self._budget.session_limit:
             return False
         return self._fits_beside(self._budget.held)
 
@@ -146,7 +153,7 @@ class Claim:
         That may be more than arrived. The session's later bodies then wait for it, but other sessions' don't.
         """
         self.is_oversized = shared > 0
-        room_in_share = limits.SESSION_BODIES_BYTES - self._share.shared + self._shared
+        room_in_share = self._budget.session_limit - self._share.shared + self._shared
         self._hold(held, max(0, min(shared, room_in_share)), is_small=False)
         self._budget.wake_next()
 
@@ -159,7 +166,7 @@ class Claim:
         if self._size <= limits.TINY_BODY_BYTES:
             return True
         rest = self._size - self._shared
-        if held + rest <= limits.BODIES_BYTES:
+        if held + rest <= self._budget.limit:
             return True
         is_small = self._size <= limits.SMALL_BODY_BYTES
         return is_small and self._budget.held_by_small_bodies + rest <= limits.SMALL_BODIES_RESERVE_BYTES

@@ -11,6 +11,7 @@ from starlette.requests import Request
 from gateway import limits
 from gateway.apis.reader import BodyReader
 from gateway.apis.wire import Translation
+from gateway.images.intake import has_images, read_images
 from gateway.policy.policy import Policy
 from gateway.runtime.pacing import Pacer
 from gateway.server.budget import Claim
@@ -24,14 +25,15 @@ _BYTES_A_VALUE = 64  # About what Python needs for an object, besides its conten
 class Intake:
     """Reads and decodes the bodies of model routes."""
 
-    def __init__(self, policy: Policy) -> None:
+    def __init__(self, policy: Policy, largest_body: int) -> None:
         self._policy = policy
+        self._largest_body = largest_body
         self._readers: WeakKeyDictionary[OpenSession, BodyReader] = WeakKeyDictionary()
         self._pacer = Pacer()
 
     async def read(self, api: type[Translation], session: OpenSession, http: Request, claim: Claim) -> Translation:
         """Translate a request. Its body is let go, and from then on `claim` holds only what the translation keeps."""
-        body = await read_within(claim, http, limits.BODY_BYTES)
+        body = await read_within(claim, http, self._largest_body)
         if claim.has_waited:
             await require_caller(http)
         if len(body) > limits.SMALL_BODY_BYTES:
@@ -44,6 +46,9 @@ class Intake:
             self._readers[session] = BodyReader(session.tree)
         translation = api(body, self._readers[session])
         translation.request = with_hints(translation.request, http.headers)
+        if has_images(translation.request):
+            await self._read_images(translation, session, claim, len(body))
+            return translation
         if claim.session_bytes <= limits.SMALL_BODY_BYTES:
             claim.keep(len(body), shared=0)
             return translation
@@ -51,6 +56,14 @@ class Intake:
         kept = _weight(translation)
         claim.keep(kept, shared=kept - self._ordinary_bytes(session))
         return translation
+
+    async def _read_images(self, translation: Translation, session: OpenSession, claim: Claim, body_bytes: int) -> None:
+        """The body is held while its images are read. Afterwards only the files of the new ones are."""
+        weight = _weight(translation)
+        claim.keep(weight + body_bytes, shared=weight + body_bytes)
+        translation.request = await read_images(translation.request, self._policy.model.images, session.album)
+        kept = weight + sum(len(file.data) for file in translation.request.new_images)
+        claim.keep(kept, shared=kept - self._ordinary_bytes(session))
 
     @contextmanager
     def tidying_up(self, session: OpenSession, claim: Claim) -> Iterator[None]:

@@ -16,6 +16,7 @@ from typing import Any
 from msgspec import structs
 
 from gateway.errors import GatewayError, SessionFinished
+from gateway.images.album import Album
 from gateway.options import Finish, Sampling, SessionOptions
 from gateway.policy.held import HeldTime
 from gateway.request import Request
@@ -52,6 +53,7 @@ class OpenSession:
         self.sampling = Sampling.model_validate(record.sampling)
         self.options = SessionOptions.model_validate(record.options)
         self.attempts = Attempts(self.tree)
+        self.album = Album(store, self.tree.image_digests())
         self.clock = _restored_clock(record, self.options, held)
         self.requests = Requests(record.evidence, self.clock, self.count, self.save_soon)
         self.metrics = metrics
@@ -158,6 +160,7 @@ class OpenSession:
             turns = self._with_origins(parent, turns)
             deliveries = {turn.id: True for turn in turns if delivered}
             await self._save(turns, deliveries)
+            self.album.mark_saved(turns)
             self.tree.delivered |= deliveries
             committed = tuple(map(_without_extras, turns))
             for turn in committed:
@@ -249,7 +252,7 @@ class OpenSession:
         self, turns: Sequence[Turn] = (), deliveries: Mapping[str, bool] | None = None, hurry: bool = True
     ) -> asyncio.Future[None]:
         self._update_record()
-        return self._store.save(self.record, turns, deliveries, hurry=hurry)
+        return self._store.save(self.record, turns, deliveries, images=self.album.files_of(turns), hurry=hurry)
 
     def _update_record(self) -> None:
         """Bring the record up to date for a write. Each write also starts the idle time anew."""

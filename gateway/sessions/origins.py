@@ -6,7 +6,7 @@ from recorder.tree import Tree
 from recorder.turn import Context, Turn
 
 _TURNS_BEFORE_WARNING = 4
-_ON_PURPOSE = (Origin.RESAMPLED, Origin.TEMPLATE_HISTORY, Origin.COMPACTION)
+_ON_PURPOSE = (Origin.RESAMPLED, Origin.TEMPLATE_HISTORY, Origin.COMPACTION, Origin.SAMPLED_PLACEHOLDER)
 _MOST_TELLING_FIRST = (
     Origin.RESAMPLED,
     Origin.EDITED_REPLY,

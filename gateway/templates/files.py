@@ -1,10 +1,12 @@
 """Reads a model's tokenizer, template and configuration, from a folder or the hub. It loads no weights or code."""
 
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 from gateway.errors import SetupError
+from gateway.images.families import UnservedVision, Vision, find_vision
 from gateway.templates.hub import read_json
 from gateway.templates.template_files import load_chat_template
 from gateway.templates.tokenizer_files import load_tokenizer_files, named_tokens
@@ -26,6 +28,8 @@ class ModelFiles:
     """The rows of the embedding, which may be more than the tokenizer's tokens."""
     expert_shape: tuple[int, int] | None
     """In a mixture of experts: the number of layers, and how many experts each picks for a token."""
+    vision: Vision | UnservedVision | None = None
+    """How the model takes images. None means that it is for text only."""
 
     @property
     def special_tokens(self) -> dict[str, str]:
@@ -49,6 +53,7 @@ def load_model_files(name: str, template: Path | None = None) -> ModelFiles:
         context_length=_context_length(config),
         vocabulary_size=config.get("vocab_size"),
         expert_shape=load_expert_shape(name),
+        vision=find_vision(partial(read_json, name)),
     )
 
 

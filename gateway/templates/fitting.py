@@ -8,6 +8,7 @@ from itertools import groupby, takewhile
 from msgspec.structs import replace
 
 from gateway.errors import InvalidRequest
+from gateway.images.marks import with_marks
 from gateway.templates.inputs import WITH_A_TOOL, TemplateCaller, TemplateInputs
 from recorder.messages import Call, Message, Role
 from recorder.terms import Event
@@ -89,6 +90,7 @@ def fit(messages: Sequence[Message], history: Sequence[Message], can: Abilities,
         can: What the template renders unaided.
         events: Where labelled results and wrapped system messages are counted.
     """
+    messages = [with_marks(message) if message.images else message for message in messages]
     fitted = list(_tie_results(messages, history, can, events))
     if can.text_before_calls and not can.text_beside_calls:
         fitted = list(_split_text_from_calls(fitted))

@@ -10,6 +10,7 @@ import msgspec
 
 from gateway import limits
 from gateway.errors import GatewayError, InvalidRequest
+from gateway.images.marks import template_content
 from gateway.templates.sandbox import Template
 from gateway.templates.vocabulary import Vocabulary
 from recorder.messages import Call, Message, Tool
@@ -76,7 +77,7 @@ class TemplateCaller:
         vocabulary = self._vocabulary
         # A tool's output keeps its stricter guard when it has to travel as the user's message.
         guard = vocabulary.guard_all if message.call_id else vocabulary.guard
-        fields: dict[str, Any] = {"role": message.role, "content": guard(message.text)}
+        fields: dict[str, Any] = {"role": message.role, "content": template_content(guard(message.text))}
         if message.role == "tool":
             answered = calls.get(message.call_id) or {"id": message.call_id, "function": {"name": "tool"}}
             fields["tool_call_id"] = vocabulary.guard_all(answered["id"])

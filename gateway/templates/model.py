@@ -6,6 +6,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from gateway.errors import InvalidRequest, SetupError
+from gateway.images.runs import image_runs
 from gateway.templates.detection import detect_family
 from gateway.templates.families import UNKNOWN, UNKNOWN_THINKING, find_family
 from gateway.templates.family import Family
@@ -36,6 +37,7 @@ class ChatModel:
         self._adopt(find_family(files.template, family))
         if family is None and self.family in (UNKNOWN, UNKNOWN_THINKING):
             self._adopt(detect_family(self.family, self.template, self.renderer))
+        self.images = image_runs(files.vision, self.vocabulary.added, self.vocabulary.encode)
         self.digest = hashlib.sha256(b"\0".join(self.kept_files().values())).hexdigest()[:16]
 
     def kept_files(self) -> dict[str, bytes]:

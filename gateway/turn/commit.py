@@ -49,6 +49,8 @@ def _provenance(prompt: Prompt, job: Job, draft: Draft) -> dict[str, Any]:
         shapings.add("grammars")
     if shapings:
         provenance["shaped_by"] = sorted(shapings)
+    if job.images:
+        provenance["image_check"] = draft.engine.image_probe.check
     if prompt.drifts:
         provenance["template_drift"] = True
     return provenance

@@ -21,6 +21,7 @@ from gateway.templates.inputs import TemplateInputs
 from gateway.turn.check import check_draft, check_prompt
 from gateway.turn.commit import new_turn
 from gateway.turn.generate import generate_drafts
+from gateway.turn.images import would_misplace_an_image
 from gateway.turn.job import plan_job
 from gateway.turn.parse import parse_reply
 from gateway.turn.prompt import Prompt, new_root, recorded_root, splice
@@ -82,7 +83,8 @@ class Compactor:
         match = self.match
         question = Message("user", rules.prompt)
         asking = await splice(self.policy, self.session, match.path, (*match.new, question), self.inputs)
-        if asking.length + summary_tokens <= self.policy.longest_prompt:
+        fits = asking.length + summary_tokens <= self.policy.longest_prompt
+        if fits and not would_misplace_an_image(self.policy.model, match.path, match.new):
             return asking, 0
         asking = await splice(self.policy, self.session, match.path, (question,), self.inputs)
         new_replies = [message for message in match.new if message.role == "assistant"]

@@ -69,6 +69,12 @@ class _Drafter:
                 self._restart(Event.GENERATION_RESTARTED, "The engine failed in the middle of a reply.")
                 continue
 
+            if call.images and not call.images.banned_ids.isdisjoint(generation.token_ids):
+                self._restart(
+                    Event.PLACEHOLDER_RESAMPLED, "The engine keeps sampling image placeholders, despite a ban."
+                )
+                continue
+
             draft.extend(generation, call, self._policy.model)
             if self._session.options.on_version_change == "resample" and draft.mixes_versions:
                 self._restart(Event.VERSION_RESAMPLED, "The weights keep changing while this reply is sampled.")

@@ -6,6 +6,7 @@ from gateway.policy.policy import Policy
 from gateway.request import Request
 from gateway.sessions.open_session import OpenSession
 from gateway.turn.grammar import grammar_for
+from gateway.turn.images import prompt_images
 from gateway.turn.prompt import Prompt
 from recorder.tree import path_ids
 
@@ -23,6 +24,7 @@ def plan_job(policy: Policy, session: OpenSession, request: Request, sampling: S
         grammar=grammar_for(request, policy.model, token_ids),
         adapter=session.options.adapter,
         extras=_extras(session.options, prompt),
+        images=prompt_images(policy, session, prompt.path, prompt.context),
     )
 
 

@@ -19,6 +19,7 @@ def resolve_sampling(model: ChatModel, session: OpenSession, request: Request) -
     _refuse_unservable(model, session.options, request, sampling)
     session.count(Event.FIELD_PASSED_OVER, len(request.fields_passed_over))
     session.count(Event.TOOL_PASSED_OVER, len(request.tools_passed_over))
+    session.count(Event.IMAGE_PASSED_OVER, request.images_passed_over)
     return sampling
 
 

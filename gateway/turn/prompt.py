@@ -14,6 +14,7 @@ from gateway.sessions.matching import Match
 from gateway.sessions.open_session import OpenSession
 from gateway.templates.inputs import TemplateInputs
 from gateway.templates.model import ChatModel
+from gateway.turn.images import with_image_runs, would_misplace_an_image
 from recorder.messages import Message, Tool
 from recorder.terms import Event, Origin
 from recorder.tree import path_messages, shown_messages
@@ -55,6 +56,8 @@ class Prompt:
 
 async def render_prompt(policy: Policy, session: OpenSession, match: Match, inputs: TemplateInputs) -> Prompt:
     """The prompt for a matched request: a splice onto its stream, or the opening of a new one."""
+    if would_misplace_an_image(policy.model, match.path, match.new):
+        return await _encoded_again(policy, session, match, inputs)
     if match.path and not _must_drop_reasoning(policy.model, session, match, inputs):
         return await splice(policy, session, match.path, match.new, inputs)
     if earlier := recorded_root(session, match, inputs):
@@ -90,7 +93,7 @@ async def new_root(
         tools=tuple(inputs.tools),
         rewritten=tuple(shown) if origin else None,
     )
-    return Prompt((), context, origin, events)
+    return Prompt((), with_image_runs(policy.model, context, 0), origin, events)
 
 
 async def splice(
@@ -106,7 +109,15 @@ async def splice(
 
     inputs = policy.model.renderer.for_seam(new, inputs)
     token_ids = await _rendered(policy, new, inputs.tools, lambda: _seam_ids(policy, path, new, inputs, events))
-    return Prompt(path, Context(secrets.token_hex(6), token_ids, new), None, events)
+    context = Context(secrets.token_hex(6), token_ids, new)
+    return Prompt(path, with_image_runs(policy.model, context, path[-1].end), None, events)
+
+
+async def _encoded_again(policy: Policy, session: OpenSession, match: Match, inputs: TemplateInputs) -> Prompt:
+    """A new stream with the same conversation, in which a placeholder that the policy sampled is plain text."""
+    if earlier := recorded_root(session, match, inputs):
+        return earlier
+    return await new_root(policy, match, [*shown_messages(match.path), *match.new], inputs, Origin.SAMPLED_PLACEHOLDER)
 
 
 def _must_drop_reasoning(model: ChatModel, session: OpenSession, match: Match, inputs: TemplateInputs) -> bool:

@@ -13,6 +13,7 @@ import numpy as np
 from aiohttp import web
 
 from gateway.policy.convention import PROBE_TEXT
+from tests.support.vision import Refusal
 
 KINDS = ("sglang", "vllm", "vllm-completions")
 
@@ -46,6 +47,9 @@ class Call:
     headers: dict = field(default_factory=dict)
     stopped: bool = False
     """The gateway hung up."""
+    images: list[str] = field(default_factory=list)
+    """The digests of the files that the model saw. Their placeholders in `prompt` have been expanded."""
+    echo: dict = field(default_factory=dict)
 
 
 def top_p_sets(token_ids):
@@ -68,6 +72,8 @@ class ScriptedEngine:
         self.reports_version = False
         """Whether it has a route that gives the version."""
         self.raw_logprobs = False
+        self.eyes = None
+        """The `Eyes` of a vision model."""
         self.is_slimes_build = False
         """Whether it sends top-p sets when `custom_params` asks for them."""
         self.serial = itertools.count(1)
@@ -147,6 +153,14 @@ class ScriptedEngine:
         if len(call.prompt) <= len(PROBE_TEXT) and self.vocabulary.decode(call.prompt) == PROBE_TEXT:
             call.ids, call.logprobs = [5], [-1.0 - call.params["temperature"] * (not self.raw_logprobs)]
             return web.json_response(self._event(call, call.ids, call.logprobs, 1, "length", None))
+        if self.eyes:
+            try:
+                call.echo = self.eyes.read(self.kind, body, call)
+            except Refusal as refusal:
+                return web.json_response({"error": {"message": refusal.args[1]}}, status=refusal.args[0])
+            if self.vocabulary.decode(call.prompt[-32:]).endswith(PROBE_TEXT):
+                call.ids, call.logprobs = [5], [-1.0 - int("".join(call.images)[:4] or "0", 16) / 1e5]
+                return web.json_response(self._event(call, call.ids, call.logprobs, 1, "length", None))
         call.body, call.headers = body, request.headers
         self.log.append(call)
         try:
@@ -214,9 +228,12 @@ class ScriptedEngine:
         pairs = list(zip(logprobs, ids, strict=False))
         if self.kind == "sglang":
             meta = {"finish_reason": ending and {"type": ending}, "weight_versions": spans, **counts}
-            return {"output_ids": ids, "meta_info": meta | {"output_token_logprobs": [[*p, None] for p in pairs]}}
+            meta["output_token_logprobs"] = [[*pair, None] for pair in pairs]
+            return {"output_ids": ids, "meta_info": meta, **call.echo}
         choice = {"token_ids": ids, "finish_reason": ending, "logprobs": {"token_logprobs": logprobs}}
         if self.kind == "vllm":
             content = [{"token_id": token_id, "logprob": logprob} for logprob, token_id in pairs]
             choice |= {"logprobs": {"content": content}, "weight_versions": spans}
-        return {"choices": [choice], "usage": counts if ending else None}
+        echo = call.echo
+        call.echo = {}  # vLLM sends it in a stream's first event only.
+        return {"choices": [choice], "usage": counts if ending else None, **echo}

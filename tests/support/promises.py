@@ -21,6 +21,8 @@ def assert_exact_and_once(log, trajectories, untrained=(), untrained_tokens=0):
             assert position == len(call.prompt) + at, f"the token at {position} was sampled at another position"
             assert ids[position] == call.ids[at], f"the id at {position} is not the one sampled"
             assert at > 0 or ids[:position] == call.prompt, f"the ids before {position} are not the engine's prompt"
+            seen = [image["digest"] for image in stream.get("images", ()) if image["end"] <= position]
+            assert seen == call.images, f"the images before {position} are not those that the engine saw"
             assert at == 0 or mask[position - 1], f"the reply at {position} is trained without its start"
             trained[number, at] += 1
     assert max(trained.values(), default=1) == 1, "a token is trained twice"

@@ -10,12 +10,14 @@ import httpx
 import openai
 
 from gateway.backends.connect import connect
+from gateway.images.runs import ImageRuns
 from gateway.policy.policy import Policy
 from gateway.server.app import running_gateway
 from gateway.settings import GatewaySettings
 from tests.support.engine import ScriptedEngine
 from tests.support.models import link_tokenizer, qwen3
 from tests.support.promises import assert_exact_and_once
+from tests.support.vision import Eyes
 from tokentape.viewer import mount_viewer
 
 STRICT = {"max_retries": 0, "_strict_response_validation": True}  # Replies and events must fit the SDKs' own types.
@@ -151,6 +153,8 @@ async def running_rig(store, model=None, kind="sglang", engine_context=200_000, 
     model = model or qwen3()
     async with AsyncExitStack() as stack:
         engine = ScriptedEngine(model.vocabulary, kind, engine_context)
+        if isinstance(model.images, ImageRuns):
+            engine.eyes = Eyes(model)
         engine.stack = await stack.enter_async_context(AsyncExitStack())
         await engine.stack.enter_async_context(engine.serving())
         config = GatewaySettings(model=model.files.name, store=store, port=0, **({"engine_timeout": 60} | settings))

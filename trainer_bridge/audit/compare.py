@@ -138,7 +138,7 @@ class _Comparison:
         chosen = np.zeros(len(stream.token_ids), np.uint8)
         for span in spans:
             chosen[span.start : span.end] = 1
-        longest = self._scorer.longest
+        longest = _before_any_image(stream, self._scorer.longest)
         self._skipped_tokens += int(chosen[longest:].sum())
         chosen = chosen[:longest]
         if not chosen.any():
@@ -146,9 +146,10 @@ class _Comparison:
         self._versions.update(span.version for span in spans)
 
         # 2. Score them, under every convention at once.
-        readable = replace(stream, token_ids=stream.token_ids[:longest], loss_mask=chosen)
+        images = tuple(image for image in stream.images if image.end <= longest)
+        readable = replace(stream, token_ids=stream.token_ids[:longest], loss_mask=chosen, images=images)
         sampling = Sampling.model_validate(session.sampling)
-        scores = self._scorer.rescore(readable, sampling, session.options.get("adapter"))
+        scores = self._scorer.rescore(readable, sampling, session.options.get("adapter"), session.image_bytes)
 
         # 3. Compare turn by turn, since each turn has the convention and the dtype of its own engine.
         turns = {turn.id: turn for turn in session.turns}
@@ -186,6 +187,14 @@ class _Comparison:
                 recorded=float(recorded[furthest]),
                 rescored=float(rescored[furthest]),
             )
+
+
+def _before_any_image(stream: Stream, cut: int) -> int:
+    """Move a cut that would fall inside an image back to that image's start."""
+    for image in stream.images:
+        if image.start < cut < image.end:
+            return image.start
+    return cut
 
 
 def _under_turns_convention(

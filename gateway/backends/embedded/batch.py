@@ -6,15 +6,20 @@ from typing import Any
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch.nn.functional import pad
 from transformers import DynamicCache
 
+from gateway.backends.embedded.pixels import ModelPrompt
 from gateway.backends.embedded.routing import Routing
 from gateway.backends.embedded.weights import forward
-from recorder.turn import TokenIds
+from recorder.images import PlacedImage
 
 KV = list[tuple[torch.Tensor, torch.Tensor]]
 """Each layer's keys and values, shaped (rows, heads, positions, head size)."""
+
+CacheKey = NDArray[np.int64]
+"""What a cache was made from, position by position. `cache_key` gives it."""
 
 _PREFILL_CHUNK = 1024
 
@@ -32,16 +37,17 @@ class Batch:
         """The experts of each token that the last `join` or `step` read."""
         self._kv: KV = []
         self._lengths: list[int] = []
+        self._position_shifts: list[int] = []
 
-    def join(self, prompt: TokenIds, known: KV) -> torch.Tensor:
+    def join(self, prompt: ModelPrompt, known: KV) -> torch.Tensor:
         """Read `prompt` into a new last row, and return the next token's logits.
 
         `known` is the cache of the prompt's first positions, which aren't read again.
         """
         kv = known
         routes = []
-        for start in range(_width(known), len(prompt), _PREFILL_CHUNK):
-            logits, kv = self._forward([prompt[start : start + _PREFILL_CHUNK].tolist()], kv)
+        for _, _, inputs in prompt.pieces(_width(known), len(prompt.token_ids), _PREFILL_CHUNK):
+            logits, kv = self._forward(kv, **inputs)
             if self.routes is not None:
                 routes.append(self.routes)
         self.routes = torch.cat(routes) if routes else None
@@ -52,7 +58,8 @@ class Batch:
                 for (keys, values), (new_keys, new_values) in zip(self._kv, kv, strict=True)
             ]
         self._kv = kv
-        self._lengths.append(len(prompt))
+        self._lengths.append(len(prompt.token_ids))
+        self._position_shifts.append(prompt.position_shift)
         return logits[0]
 
     def step(self, token_ids: Sequence[int]) -> torch.Tensor:
@@ -60,8 +67,9 @@ class Batch:
         lengths = torch.tensor(self._lengths, device=self._network.device)[:, None]
         columns_left = torch.arange(_width(self._kv), -1, -1, device=lengths.device)
         is_real = columns_left <= lengths  # The new token's column, and the row's own before it. The rest is padding.
-        rows = [[token_id] for token_id in token_ids]
-        logits, self._kv = self._forward(rows, self._kv, attention_mask=is_real, position_ids=lengths)
+        rows = torch.tensor(token_ids, device=lengths.device)[:, None]
+        positions = lengths + torch.tensor(self._position_shifts, device=lengths.device)[:, None]
+        logits, self._kv = self._forward(self._kv, input_ids=rows, attention_mask=is_real, position_ids=positions)
         self._lengths = [length + 1 for length in self._lengths]
         return logits
 
@@ -69,6 +77,7 @@ class Batch:
         """Take a row out, and return its cache without the padding. The rows after it move up."""
         others = [index for index in range(len(self._lengths)) if index != row]
         length = self._lengths.pop(row)
+        del self._position_shifts[row]
         own = [(k[row : row + 1, :, -length:].clone(), v[row : row + 1, :, -length:].clone()) for k, v in self._kv]
         if others:
             width = max(self._lengths)
@@ -77,17 +86,24 @@ class Batch:
             self._kv = []
         return own
 
-    def _forward(self, rows: list[list[int]], kv: KV, **inputs: torch.Tensor) -> tuple[torch.Tensor, KV]:
+    def _forward(self, kv: KV, **inputs: torch.Tensor) -> tuple[torch.Tensor, KV]:
         cache = DynamicCache(kv) if kv else DynamicCache()
-        input_ids = torch.tensor(rows, device=self._network.device)
-        logits = forward(self._network, cache, input_ids=input_ids, logits_to_keep=1, **inputs)
+        logits = forward(self._network, cache, logits_to_keep=1, **inputs)
         self.routes = self._routing.take()
         return logits[:, -1], [(layer.keys, layer.values) for layer in cache.layers]
 
 
+def cache_key(token_ids: NDArray[Any], images: Sequence[PlacedImage]) -> CacheKey:
+    """The ids, with each image's run marked by its digest, since two images of one size have the same ids."""
+    key = token_ids.astype(np.int64)
+    for image in images:
+        key[image.start : image.end] = -1 - int(image.digest[:15], 16)
+    return key
+
+
 @dataclass(frozen=True, slots=True, eq=False)
 class _Prefix:
-    token_ids: TokenIds
+    token_ids: CacheKey
     kv: KV
     size: int
     """The bytes that `kv` takes."""
@@ -100,7 +116,7 @@ class PrefixCache:
         self._max_bytes = max_bytes
         self._entries: list[_Prefix] = []
 
-    def find(self, wanted: TokenIds) -> KV:
+    def find(self, wanted: CacheKey) -> KV:
         """Return the cache of the longest known start of `wanted`. It is empty if no start is known."""
         best = max(self._entries, key=lambda entry: _shared_length(entry.token_ids, wanted), default=None)
         if best is None:
@@ -110,7 +126,7 @@ class PrefixCache:
             return []
         return [(keys[:, :, :length], values[:, :, :length]) for keys, values in best.kv]
 
-    def keep(self, token_ids: TokenIds, kv: KV) -> None:
+    def keep(self, token_ids: CacheKey, kv: KV) -> None:
         """Keep the cache `kv` of `token_ids`. It replaces those that it extends, and the oldest go to make room."""
         token_ids = token_ids[: _width(kv)]  # The last sampled token was never read.
         self._entries = [entry for entry in self._entries if not _starts_with(token_ids, entry.token_ids)]
@@ -128,11 +144,11 @@ def _stack(rows: torch.Tensor, row: torch.Tensor, width: int) -> torch.Tensor:
     return torch.cat([pad(part, (0, 0, width - part.shape[2], 0)) for part in (rows, row)])
 
 
-def _starts_with(token_ids: TokenIds, start: TokenIds) -> bool:
+def _starts_with(token_ids: CacheKey, start: CacheKey) -> bool:
     return _shared_length(token_ids, start) == len(start)
 
 
-def _shared_length(first: TokenIds, second: TokenIds) -> int:
+def _shared_length(first: CacheKey, second: CacheKey) -> int:
     length = min(len(first), len(second))
     differences = np.flatnonzero(first[:length] != second[:length])
     return int(differences[0]) if differences.size else length

@@ -6,6 +6,7 @@ import queue
 import threading
 from collections.abc import Callable, Mapping
 from concurrent.futures import Future
+from dataclasses import replace
 from functools import cached_property
 from importlib.util import find_spec
 from typing import Any
@@ -15,7 +16,8 @@ import torch
 import transformers
 
 from gateway.backends.base import Backend, EngineInfo, Generation, Job, OnTokens
-from gateway.backends.embedded.batch import Batch, PrefixCache
+from gateway.backends.embedded.batch import Batch, PrefixCache, cache_key
+from gateway.backends.embedded.pixels import ImageProcessor, ModelPrompt
 from gateway.backends.embedded.routing import Routing
 from gateway.backends.embedded.running_job import Report, RunningJob
 from gateway.backends.embedded.weights import fitting_weights
@@ -40,6 +42,8 @@ class EmbeddedEngine(Backend):
         seed: Seeds the sampling. By default it is random.
     """
 
+    takes_images = True
+
     def __init__(self, network: Any, model: ChatModel, seed: int | None = None) -> None:
         config = network.config.get_text_config()
         unsupported = set(getattr(config, "layer_types", None) or ()) - _ATTENTION_LAYERS
@@ -48,6 +52,7 @@ class EmbeddedEngine(Backend):
             raise SetupError(f"The embedded engine can't run {kind} layers. Serve this model with --engine.")
         self._network = network
         self._model = model
+        self._processor = ImageProcessor(model.files.name)
         self._version = "0"
         self._generator = torch.Generator(network.device)
         self._generator.manual_seed(self._generator.seed() if seed is None else seed)
@@ -85,7 +90,10 @@ class EmbeddedEngine(Backend):
         def send(report: Report) -> None:
             loop.call_soon_threadsafe(reports.put_nowait, report)
 
-        running = RunningJob(job, self._model.vocabulary, matcher, send)
+        prompt = ModelPrompt(self._network, self._processor, job.prompt)
+        if job.images:
+            prompt = replace(prompt, images=job.images.placed, files=await job.images.files())
+        running = RunningJob(job, prompt, self._model.vocabulary, matcher, send)
         self._waiting.put(running)
         try:
             while True:
@@ -162,8 +170,8 @@ class EmbeddedEngine(Backend):
         self._running.append(running)
         job = running.job
         # The last token has to be read for its logits, and so does every token whose experts are wanted.
-        may_be_cached = job.prompt[:-1][: job.extras.experts_from]
-        logits = self._batch.join(job.prompt, self._prefixes.find(may_be_cached))
+        may_be_cached = cache_key(job.prompt, running.prompt.images)[:-1][: job.extras.experts_from]
+        logits = self._batch.join(running.prompt, self._prefixes.find(may_be_cached))
         running.sample(logits, self._batch.routes, self._generator)
 
     def _step(self) -> None:
@@ -178,7 +186,8 @@ class EmbeddedEngine(Backend):
         for row in reversed(range(len(self._running))):
             running = self._running[row]
             if running.ending or running.abandoned:
-                self._prefixes.keep(np.append(running.job.prompt, running.token_ids), self._batch.leave(row))
+                key = cache_key(np.append(running.job.prompt, running.token_ids), running.prompt.images)
+                self._prefixes.keep(key, self._batch.leave(row))
                 del self._running[row]
                 running.report(running.generation(self._version))
 

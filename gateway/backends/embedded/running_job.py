@@ -7,6 +7,7 @@ import torch
 
 from gateway.backends.base import Generation, Job
 from gateway.backends.embedded.logits import after_penalties, after_temperature, after_top_p
+from gateway.backends.embedded.pixels import ModelPrompt
 from gateway.errors import EngineError
 from gateway.templates.vocabulary import Vocabulary
 from recorder.turn import VersionSpan
@@ -20,13 +21,17 @@ class RunningJob:
 
     Args:
         job: What to sample.
+        prompt: The job's prompt, as the model reads it.
         vocabulary: Decodes the latest tokens, to look for stop strings.
         matcher: The `Matcher` of the job's grammar, or None if it has no grammar.
         report: Is called from the engine's thread with each `Report`.
     """
 
-    def __init__(self, job: Job, vocabulary: Vocabulary, matcher: Any, report: Callable[[Report], object]) -> None:
+    def __init__(
+        self, job: Job, prompt: ModelPrompt, vocabulary: Vocabulary, matcher: Any, report: Callable[[Report], object]
+    ) -> None:
         self.job = job
+        self.prompt = prompt
         self.report = report
         self.token_ids: list[int] = []
         self.logprobs: list[float] = []
@@ -52,10 +57,11 @@ class RunningJob:
             logits = self._matcher.mask(logits)
         logprobs = after_temperature(logits, sampling)
         broken = bool(logprobs.isnan().any())  # The NaN is reported like any logprob, and fails this turn alone.
+        allowed = self._without_banned(logprobs)
         if broken or not sampling.temperature:
-            weights = torch.zeros_like(logprobs).index_fill(0, logprobs.argmax(), 1)
+            weights = torch.zeros_like(logprobs).index_fill(0, allowed.argmax(), 1)
         else:
-            weights = after_top_p(logprobs, sampling).exp()
+            weights = after_top_p(allowed, sampling).exp()
         token_id = int(torch.multinomial(weights, 1, generator=generator))
         self._record_extras(logprobs, weights, routes)
         if self._matcher:
@@ -84,7 +90,15 @@ class RunningJob:
             experts=experts,
             kept=self._kept,
             top=self._top,
+            prompt_ids=self.prompt.token_ids.tolist() if self.job.images else None,
         )
+
+    def _without_banned(self, logprobs: torch.Tensor) -> torch.Tensor:
+        """The ban only narrows the choice. The logprobs that are reported stay those that a trainer computes."""
+        if not self.job.images:
+            return logprobs
+        banned = torch.tensor(sorted(self.job.images.banned_ids), device=logprobs.device)
+        return logprobs.index_fill(0, banned, -torch.inf)
 
     def _record_extras(self, logprobs: torch.Tensor, weights: torch.Tensor, routes: torch.Tensor | None) -> None:
         extras = self.job.extras

@@ -9,6 +9,7 @@ import torch
 import transformers
 
 from gateway.errors import InvalidRequest, SetupError
+from gateway.images.families import VISION_FAMILIES
 
 DTYPES = {"float32": torch.float32, "bfloat16": torch.bfloat16, "float16": torch.float16}
 
@@ -24,9 +25,11 @@ def load_network(name: str, device: str | None = None, dtype: str | None = None)
         raise SetupError(f"There is no dtype {dtype!r}. Choose from: {', '.join(DTYPES)}.")
     transformers.utils.logging.disable_progress_bar()
     try:
-        network = transformers.AutoModelForCausalLM.from_pretrained(
-            name, dtype=DTYPES[dtype] if dtype else "auto", trust_remote_code=False
-        )
+        config = transformers.AutoConfig.from_pretrained(name, trust_remote_code=False)
+        loader = transformers.AutoModelForCausalLM
+        if config.model_type in VISION_FAMILIES:
+            loader = transformers.AutoModelForImageTextToText
+        network = loader.from_pretrained(name, dtype=DTYPES[dtype] if dtype else "auto", trust_remote_code=False)
         return network.to(device).eval().requires_grad_(False)
     except (OSError, ValueError, RuntimeError, AssertionError) as error:
         raise SetupError(f"Can't load the weights of {name!r} on {device}: {str(error).splitlines()[0]}") from error

@@ -94,7 +94,10 @@ async def test_harmless_fields_are_passed_over_and_counted(agent):
 @pytest.mark.parametrize(
     ("body", "cause"),
     [
-        ({"messages": [user([{"type": "image_url", "image_url": {"url": "x"}}])]}, "'image_url' isn't supported"),
+        (
+            {"messages": [user([{"type": "image_url", "image_url": {"url": "x"}}])]},
+            "can't see images, and message 1 (user) has one",
+        ),
         ({"messages": [user([{"type": "input_audio", "input_audio": {}}])]}, "'input_audio' isn't supported"),
         ({"messages": []}, "no messages"),
         ({}, "`messages`"),

@@ -124,7 +124,7 @@ async def test_what_codex_sends_by_default_is_served(rig, agent):
 @pytest.mark.parametrize(
     ("body", "cause"),
     [
-        ({"input": [{"role": "user", "content": [{"type": "input_image"}]}]}, "'input_image' isn't supported"),
+        ({"input": [{"role": "user", "content": [{"type": "input_file"}]}]}, "'input_file' isn't supported"),
         ({"input": [{"type": "item_reference", "id": "x"}]}, "The item 'x' isn't one of this session's"),
         ({"input": [{"type": "web_search_call", "id": "x"}]}, "'web_search_call' isn't supported"),
         ({"input": "Hi.", "previous_response_id": "resp_unknown"}, "isn't one of this session's"),

@@ -34,8 +34,8 @@ def budget(monkeypatch):
     monkeypatch.setattr(limits, "SESSION_BODIES_BYTES", 1280 * KIB)
     monkeypatch.setattr(limits, "BODIES_BYTES", 2560 * KIB)
     monkeypatch.setattr(limits, "SMALL_BODIES_RESERVE_BYTES", 512 * KIB)
-    made = BodyBudget()
-    monkeypatch.setattr(app, "BodyBudget", lambda: made)
+    made = BodyBudget(LARGEST)
+    monkeypatch.setattr(app, "BodyBudget", lambda *_: made)
     return made
 
 

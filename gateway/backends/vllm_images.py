@@ -1,0 +1,50 @@
+"""Sends images to vLLM. Its cache knows an image by a name of ours, so the bytes have to travel only once."""
+
+from typing import Any
+
+from gateway.backends.images import data_urls
+from gateway.images.runs import PromptImages
+
+_MOST_NAMES = 50_000
+
+
+class SentImages:
+    """The images that one server has been sent, and probably still has. It trusts a name over any bytes."""
+
+    def __init__(self) -> None:
+        self._names: dict[str, None] = {}
+
+    async def parts(self, images: PromptImages) -> list[dict[str, Any]]:
+        """The `content_parts` of a call. Every image is listed, and those that the server has come without bytes."""
+        names = _names(images)
+        urls = await data_urls(images, [digest for digest, name in names.items() if name not in self._names])
+        parts = []
+        for image in images.placed:
+            part: dict[str, Any] = {"type": "image_url", "uuid": names[image.digest]}
+            if image.digest in urls:
+                part["url"] = urls[image.digest]
+            parts.append(part)
+        return parts
+
+    def remember(self, parts: list[dict[str, Any]]) -> None:
+        """Record that the server has served a call with these parts."""
+        self._names |= dict.fromkeys(part["uuid"] for part in parts)
+        if len(self._names) > _MOST_NAMES:
+            self._names = dict.fromkeys(list(self._names)[-_MOST_NAMES // 2 :])
+
+    def forget(self, parts: list[dict[str, Any]]) -> None:
+        """Have the bytes of these parts sent again."""
+        for part in parts:
+            self._names.pop(part["uuid"], None)
+
+
+async def whole_parts(images: PromptImages) -> list[dict[str, Any]]:
+    """The `content_parts` of a call that relies on no cache."""
+    return await SentImages().parts(images)
+
+
+def _names(images: PromptImages) -> dict[str, str]:
+    """vLLM keeps an image's embedding under its name through a weight update. So the name has the version in it."""
+    version = images.weights()
+    suffix = f"@{version}" if version else ""
+    return {image.digest: image.digest + suffix for image in images.placed}

@@ -1,0 +1,48 @@
+"""The images of a turn: their runs in its prompt, and what its job is told of them."""
+
+from collections.abc import Sequence
+
+import numpy as np
+
+from gateway.errors import ModelChanged
+from gateway.images.runs import ImageRuns, PromptImages
+from gateway.policy.policy import Policy
+from gateway.sessions.open_session import OpenSession
+from gateway.templates.model import ChatModel
+from recorder.messages import Message
+from recorder.tree import path_images
+from recorder.turn import Context, Turn
+
+
+def with_image_runs(model: ChatModel, context: Context, start: int) -> Context:
+    """A context that has just been rendered, with the run of ids of each image. It begins at position `start`."""
+    if any(message.images for message in context.shown):
+        return _runs(model).expand(context, start)
+    return context
+
+
+def would_misplace_an_image(model: ChatModel, path: Sequence[Turn], new: Sequence[Message]) -> bool:
+    """Whether `new` brings a stream's first image, behind a reply in which the policy sampled a placeholder.
+
+    Placeholders are banned only once a stream has an image, so that a stream of text is sampled as on any model.
+    """
+    if not (path and any(message.images for message in new)) or path_images(path):
+        return False
+    reserved = list(_runs(model).reserved_ids)
+    return any(np.isin(turn.token_ids, reserved).any() for turn in path)
+
+
+def prompt_images(policy: Policy, session: OpenSession, path: Sequence[Turn], context: Context) -> PromptImages | None:
+    """The images of the prompt that is `path` and then `context`, or None if it has none."""
+    if not (policy.model.images or session.album.has_stored_any):  # This spares a text model the walk along the path.
+        return None
+    placed = path_images(path) + context.images
+    if not placed:
+        return None
+    return _runs(policy.model).in_prompt(placed, session.album.read, lambda: policy.pool.version)
+
+
+def _runs(model: ChatModel) -> ImageRuns:
+    if not isinstance(model.images, ImageRuns):
+        raise ModelChanged("The session has images, and the gateway's --model no longer takes any. Create a new one.")
+    return model.images
