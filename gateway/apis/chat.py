@@ -97,6 +97,7 @@ class _Body(Struct):
     logprobs: bool | None = None
     return_token_ids: bool | None = None
     continue_final_message: bool | None = None
+    add_generation_prompt: bool | None = None
     chat_template_kwargs: Json | None = None
     max_tokens: wire.Count | None = None
     max_completion_tokens: wire.Count | None = None
@@ -120,6 +121,9 @@ class ChatCompletions:
         sent = decoded.sent
         if sent.functions:
             raise InvalidRequest("`functions` isn't supported. Send them as `tools`.")
+        unused = decoded.unused
+        if sent.add_generation_prompt is False and not sent.continue_final_message:
+            unused += ("add_generation_prompt",)
         tool_choice, chosen_tools = _tool_choice(sent)
         custom_names = [tool.custom.name for tool in sent.tools or () if tool.type == "custom" and tool.custom]
         self.request = Request(
@@ -136,7 +140,7 @@ class ChatCompletions:
             stream=bool(sent.stream),
             logprobs=bool(sent.logprobs),
             token_ids=bool(sent.return_token_ids),
-            fields_passed_over=decoded.unused,
+            fields_passed_over=unused,
         )
         self._sends_usage = bool(sent.stream_options and sent.stream_options.include_usage)
         self._head: Json = {}

@@ -16,6 +16,7 @@ from gateway.policy.policy import Policy
 from gateway.runtime.pacing import Pacer
 from gateway.server.budget import Claim
 from gateway.server.hints import with_hints
+from gateway.server.passed_over import PassedOver
 from gateway.server.uploads import read_within, require_caller
 from gateway.sessions.open_session import OpenSession
 
@@ -29,6 +30,7 @@ class Intake:
         self._policy = policy
         self._largest_body = largest_body
         self._readers: WeakKeyDictionary[OpenSession, BodyReader] = WeakKeyDictionary()
+        self._passed_over = PassedOver(policy.model)
         self._pacer = Pacer()
 
     async def read(self, api: type[Translation], session: OpenSession, http: Request, claim: Claim) -> Translation:
@@ -46,6 +48,7 @@ class Intake:
             self._readers[session] = BodyReader(session.tree)
         translation = api(body, self._readers[session])
         translation.request = with_hints(translation.request, http.headers)
+        translation.request = self._passed_over.settle(translation.request, session.options.template_args)
         if has_images(translation.request):
             await self._read_images(translation, session, claim, len(body))
             return translation

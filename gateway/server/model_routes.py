@@ -32,7 +32,7 @@ from gateway.server.pending import pending_turn
 from gateway.sessions.open_session import OpenSession
 from gateway.sessions.registry import SessionRegistry
 from gateway.settings import GatewaySettings
-from gateway.turn.prompt import render_prompt
+from gateway.turn.edits import render_or_fork
 from gateway.turn.reply import recorded_reply
 from recorder.errors import StoreError
 from recorder.terms import Event, Purpose
@@ -123,7 +123,7 @@ class ModelRoutes:
         request = translation.request
         await self._policy.require_engine()
         match = session.match(request)
-        prompt = await render_prompt(self._policy, session, match, session.template_inputs(request.tools))
+        _, prompt = await render_or_fork(self._policy, session, match, session.template_inputs(request))
         count: dict[str, object] = {"input_tokens": prompt.length}
         if api is Responses:
             count["object"] = "response.input_tokens"

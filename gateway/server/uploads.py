@@ -2,6 +2,7 @@
 
 import asyncio
 import io
+import sys
 import time
 import zlib
 from collections.abc import AsyncGenerator
@@ -13,6 +14,12 @@ from gateway import limits
 from gateway.errors import InvalidRequest, SlowBody, TooLarge
 from gateway.server.budget import BodyBudget, Claim, Share
 
+if sys.version_info >= (3, 14):
+    from compression import zstd
+else:
+    from backports import zstd
+
+_ZSTD_WINDOW_BITS = 23  # The 8 MiB that HTTP allows. A frame could otherwise ask for 128 MiB, outside the budget.
 _GZIP_OR_ZLIB = 32 + zlib.MAX_WBITS
 _HANG_UP_SECONDS = 0.01
 
@@ -26,13 +33,13 @@ async def read_bytes(budget: BodyBudget, http: Request, limit: int) -> bytes:
 async def read_within(claim: Claim, http: Request, limit: int) -> bytes:
     """Read a body of at most `limit` bytes, before and after decompression, and count it in `claim`."""
     encoding = http.headers.get("content-encoding", "identity").lower()
-    if encoding not in ("identity", "gzip", "deflate"):
-        raise InvalidRequest(f"A body can't be compressed with {encoding!r}. Send it plain, or with gzip.")
+    if encoding not in ("identity", "gzip", "deflate", "zstd"):
+        raise InvalidRequest(f"A body can't be compressed with {encoding!r}. Send it plain, or with gzip or zstd.")
     size = int(http.headers.get("content-length", 0))
     _check_size(size, limit)
     pieces = _arriving(http, limit)
     if encoding != "identity":
-        pieces = _inflated(pieces)
+        pieces = _from_zstd(pieces) if encoding == "zstd" else _inflated(pieces)
         size = 0
 
     with io.BytesIO() as body:
@@ -95,6 +102,26 @@ async def _inflated(pieces: AsyncGenerator[bytes, None]) -> AsyncGenerator[bytes
                 packed = inflater.unconsumed_tail
                 await asyncio.sleep(0)
     if not inflater.eof:
+        raise InvalidRequest("The compressed body is cut short.")
+
+
+async def _from_zstd(pieces: AsyncGenerator[bytes, None]) -> AsyncGenerator[bytes, None]:
+    """Decompress a little at a time. The body may be several frames in a row."""
+    options: dict[int, int] = {zstd.DecompressionParameter.window_log_max: _ZSTD_WINDOW_BITS}
+    frame = zstd.ZstdDecompressor(options=options)
+    async with aclosing(pieces):
+        async for piece in pieces:
+            packed = piece
+            while packed or not (frame.eof or frame.needs_input):
+                if frame.eof:
+                    frame = zstd.ZstdDecompressor(options=options)
+                try:
+                    yield frame.decompress(packed, limits.TINY_BODY_BYTES)
+                except zstd.ZstdError as error:
+                    raise InvalidRequest(f"The body can't be decompressed: {error}.") from None
+                packed = frame.unused_data
+                await asyncio.sleep(0)
+    if not frame.eof:
         raise InvalidRequest("The compressed body is cut short.")
 
 

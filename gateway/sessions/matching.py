@@ -1,20 +1,23 @@
 """Finds the turn that a request continues, although harnesses alter the history that they replay."""
 
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, replace
+from functools import partial
 
-import msgspec
+from msgspec import structs
 
-from gateway import limits
-from gateway.errors import GatewayError, InvalidRequest
+from gateway.errors import InvalidRequest
 from gateway.request import Request
-from recorder.messages import Call, Message
-from recorder.terms import Purpose
+from gateway.sessions import first_release
+from gateway.sessions.replay import Replay, in_call_order
+from gateway.sessions.wording import bare_id
+from recorder.messages import Message, Tool
+from recorder.terms import FinishReason, Purpose
 from recorder.tree import Tree, path_messages
 from recorder.turn import Turn
 
-_Candidate = tuple[Turn, int]
-"""A turn, and the index in the conversation at which its context would begin."""
+_ReadContext = Callable[[Turn, Replay], Replay | None]
+"""Reads the messages that come before a turn's reply."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -26,6 +29,15 @@ class Match:
     new: tuple[Message, ...]
     """The messages after them."""
     conversation: tuple[Message, ...]
+    """All of the messages, as they were sent."""
+    is_prefilled: bool = False
+    """The conversation ends inside the reply that is to be sampled."""
+    extends_reply: bool = False
+    """The first new message is text that the harness added to the last reply, which had been cut."""
+    fork: "Match | None" = None
+    """If this match ignores an edit: the one that doesn't."""
+    before_parent: Replay | None = None
+    """Where the parent's context begins. The next request's search starts there, if it is the same so far."""
 
     @property
     def parent(self) -> Turn | None:
@@ -33,22 +45,50 @@ class Match:
         return self.path[-1] if self.path else None
 
 
-def find_match(tree: Tree, request: Request, last: Match | None = None) -> Match:
+@dataclass(slots=True)
+class _Found:
+    """A turn whose history the conversation begins with."""
+
+    turn: Turn
+    before: Replay
+    after: Replay
+
+
+def find_match(
+    tree: Tree,
+    request: Request,
+    last: Match | None = None,
+    *,
+    ignores_edits: bool = False,
+    of_first_release: bool = False,
+) -> Match:
     """Find the deepest turn whose history the request replays.
 
-    Among equals, one that reached the harness wins, and then the latest. `last` is an earlier match in the same tree,
-    which spares comparing the turns that it covers.
+    Args:
+        tree: The session's turns.
+        request: The request.
+        last: An earlier match in the same tree, which spares comparing the turns that it covers.
+        ignores_edits: Whether to continue a stream whose replies are all replayed, whatever else has changed.
+        of_first_release: Whether version 0.1.0 began the session.
     """
-    conversation = _in_call_order(_conversation(tree, request))
-    replayed = list(_replayed_turns(tree, conversation, _starts(tree, request, conversation, last)))
-    depth = max((depth for _, depth in replayed), default=0)
-    deepest = [turn for turn, its_depth in replayed if its_depth == depth]
+    conversation = _conversation(tree, request)
+    roots = [root for root in tree.children(None) if _offers_tools_of(request, root, of_first_release)]
+    from_roots = [(root, Replay(conversation)) for root in roots]
+    read_context = partial(_after_context, of_first_release=of_first_release)
 
-    def rank(turn: Turn) -> tuple[bool, bool, int]:
-        return turn.request.id == request.continues, tree.is_trained(turn), tree.number(turn)
+    found = None
+    if roots and not tree.forks and (start := _resumed(last, conversation)):
+        found = _best(tree, request, list(_search(tree, [start], read_context)))
+    found = found or _best(tree, request, list(_search(tree, from_roots, read_context)))
+    match = _as_match(tree, request, conversation, found)
+    if not (ignores_edits and any(message.role == "assistant" for message in match.new)):
+        return match
 
-    parent = max(deepest, key=rank, default=None)
-    return Match(tree.path(parent), conversation[depth:], conversation)
+    replayed = _search(tree, from_roots, partial(_after_replies_in_context, tree))
+    kept = _best(tree, request, [each for each in replayed if _ends_its_stream(tree, request, each)])
+    if kept is None or kept.after.count >= len(match.new):
+        return match
+    return replace(_as_match(tree, request, conversation, kept), fork=match, before_parent=None)
 
 
 def replays_a_reply(tree: Tree, match: Match) -> bool:
@@ -68,97 +108,164 @@ def _quotes_a_summary(tree: Tree, match: Match) -> bool:
 
 def _identity(reply: Message) -> str:
     """What a reply is known by, wherever it stands."""
-    return reply.calls[0].id if reply.calls else reply.text.strip()
-
-
-def same_messages(recorded: Sequence[Message], replayed: Sequence[Message]) -> bool:
-    """Whether two runs of messages that the gateway didn't sample are equal in meaning."""
-    if recorded == replayed:
-        return True
-    return len(recorded) == len(replayed) and all(map(same_message, recorded, replayed))
+    return bare_id(reply.calls[0].id) if reply.calls else reply.text.strip()
 
 
 def same_message(recorded: Message, replayed: Message) -> bool:
     """Whether two messages that the gateway didn't sample are equal in meaning."""
-    if recorded.role != "assistant":
-        return recorded == replayed
-    return _same_reply(recorded, replayed) and all(map(_same_call, recorded.calls, replayed.calls))
+    rest = Replay((replayed,)).after_context((recorded,))
+    return rest is not None and rest.count == 0
 
 
-def _same_reply(sampled: Message, replayed: Message) -> bool:
-    """Call ids are never issued twice, so they identify a call whatever became of its name and arguments."""
-    if sampled == replayed:
+def same_tools(recorded: Sequence[Tool], offered: Sequence[Tool]) -> bool:
+    """Whether two requests offer the same tools, in whatever order."""
+    return recorded == offered or {tool.name: tool for tool in recorded} == {tool.name: tool for tool in offered}
+
+
+def _offers_tools_of(request: Request, root: Turn, of_first_release: bool) -> bool:
+    if same_tools(root.context.tools, request.tools):
         return True
-    return (
-        replayed.role == "assistant"
-        and [call.id for call in sampled.calls] == [call.id for call in replayed.calls]
-        and sampled.text.strip() == replayed.text.strip()
-        and sampled.reasoning.strip().startswith(replayed.reasoning.strip())
-    )
+    return of_first_release and same_tools(root.context.tools, first_release.tools_of(request))
 
 
-def _same_call(recorded: Call, replayed: Call) -> bool:
-    return recorded.name == replayed.name and _decoded(recorded.arguments) == _decoded(replayed.arguments)
-
-
-def _decoded(arguments: str) -> object:
-    try:
-        limits.check_shape(arguments.encode())
-        return msgspec.json.decode(arguments)
-    except (ValueError, GatewayError):
-        return arguments
-
-
-def _starts(tree: Tree, request: Request, conversation: tuple[Message, ...], last: Match | None) -> list[_Candidate]:
-    """Where the search begins: at the roots, or in a session of one stream at the turn that matched last time."""
-    roots = [(root, 0) for root in tree.children(None) if root.context.tools == request.tools]
-    if not (roots and last and last.parent) or tree.forks:
-        return roots
-    known = len(last.conversation) - len(last.new)
-    if conversation[:known] != last.conversation[:known]:
-        return roots
-    reply_at = known - 1
-    return [(last.parent, reply_at - len(last.parent.context.replayed))]
-
-
-def _replayed_turns(
-    tree: Tree, messages: tuple[Message, ...], candidates: list[_Candidate]
-) -> Iterator[tuple[Turn, int]]:
-    """Each turn whose history is the beginning of `messages`, with the length of that history."""
-    while candidates:
-        turn, start = candidates.pop()
-        reply_at = start + len(turn.context.replayed)
-        if (
-            reply_at < len(messages)
-            and _same_reply(turn.reply, messages[reply_at])
-            and same_messages(turn.context.replayed, messages[start:reply_at])
-        ):
-            yield turn, reply_at + 1
-            candidates += [(child, reply_at + 1) for child in tree.children(turn)]
-
-
-def _conversation(tree: Tree, request: Request) -> list[Message]:
+def _conversation(tree: Tree, request: Request) -> tuple[Message, ...]:
     """The request's messages, behind its instructions and the history of the reply that it names."""
-    instructions = [Message("system", request.instructions)] if request.instructions else []
+    instructions = (Message("system", request.instructions),) if request.instructions else ()
     if request.continues is None:
-        return [*instructions, *request.messages]
-    previous = next((turn for turn in tree if turn.request.id == request.continues), None)
+        return instructions + request.messages
+    previous = next((turn for turn in reversed(tree) if turn.request.id == request.continues), None)
     if previous is None:
         raise InvalidRequest("The previous response that the request names isn't one of this session's.")
     history = path_messages(tree.path(previous))
     if previous.request.had_instructions:
         del history[0]
-    return [*instructions, *history, *request.messages]
+    return (*instructions, *history, *request.messages)
 
 
-def _in_call_order(messages: list[Message]) -> tuple[Message, ...]:
-    """Results of parallel calls arrive as they complete, and most templates tie them to calls by order alone."""
-    for index, message in enumerate(messages):
-        if len(message.calls) > 1:
-            start = index + 1
-            end = start
-            while end < len(messages) and messages[end].role == "tool":
-                end += 1
-            order = {call.id: place for place, call in enumerate(message.calls)}
-            messages[start:end] = sorted(messages[start:end], key=lambda result: order.get(result.call_id, len(order)))
-    return tuple(messages)
+def _resumed(last: Match | None, conversation: tuple[Message, ...]) -> tuple[Turn, Replay] | None:
+    """The turn that matched last time and its place in `conversation`, if nothing before that place has changed."""
+    if not (last and last.parent and last.before_parent):
+        return None
+    before = last.before_parent
+    known = before.index + 1  # Reading a run of messages looks at the one after it.
+    if conversation[:known] != last.conversation[:known]:
+        return None
+    return last.parent, Replay(conversation, before.index, before.ahead, before.is_inside_reply)
+
+
+def _search(tree: Tree, starts: list[tuple[Turn, Replay]], read_context: _ReadContext) -> Iterator[_Found]:
+    """Each turn at or below `starts` whose history is replayed."""
+    candidates = list(starts)
+    while candidates:
+        turn, before = candidates.pop()
+        at_reply = read_context(turn, before)
+        after = at_reply and at_reply.after_reply(turn.reply)
+        if after:
+            if after.is_inside_reply:
+                after = _without_what_was_sampled(turn, after)
+            yield _Found(turn, before, after)
+            candidates += [(child, after) for child in tree.children(turn)]
+
+
+def _after_context(turn: Turn, replay: Replay, of_first_release: bool) -> Replay | None:
+    return replay.after_context(turn.context.replayed, of_first_release=of_first_release)
+
+
+def _after_replies_in_context(tree: Tree, turn: Turn, replay: Replay) -> Replay | None:
+    """Of a turn's context, only whole replies have to be replayed. What a harness added to a reply may change too."""
+    recorded = turn.context.replayed
+    if turn.parent and tree[turn.parent].stop_string and any(message.role != "assistant" for message in recorded):
+        if recorded[0].role == "assistant":
+            recorded = recorded[1:]
+        if replay.first and replay.first.role == "assistant":
+            replay = replay.skip(1)
+    for number, message in enumerate(recorded, 1):
+        if message.role == "assistant":
+            rest = replay.skip_to_reply().after_reply(message)
+            is_prefill = number == len(recorded)
+            if rest is None and not is_prefill:
+                return None
+            replay = rest or replay
+    return replay.skip_to_reply()
+
+
+def _without_what_was_sampled(turn: Turn, replay: Replay) -> Replay:
+    """The stream already has the whitespace at the end of a reply, and the stop string, which harnesses put back."""
+    more, *others = replay.ahead
+    reply = turn.reply.text
+    text = more.text.removeprefix(reply[len(reply.rstrip()) :])
+    stop_string = (turn.stop_string or "").lstrip()
+    if stop_string and text.lstrip().startswith(stop_string):
+        text = text.lstrip().removeprefix(stop_string)
+    if not (text.strip() or more.reasoning.strip() or more.calls):
+        return replay.skip(1)
+    return Replay(replay.sent, replay.index, (structs.replace(more, text=text), *others), is_inside_reply=True)
+
+
+def _best(tree: Tree, request: Request, replayed: list[_Found]) -> _Found | None:
+    """The deepest turn that can be continued. Of equals, one that is replayed word for word wins.
+
+    Then one that reached the harness does, and then the latest.
+    """
+    possible = [found for found in replayed if _can_be_continued(request, found)]
+    fewest_new = min((found.after.count for found in possible), default=0)
+    deepest = [found for found in possible if found.after.count == fewest_new]
+    if len(deepest) == 1:
+        return deepest[0]
+
+    def rank(found: _Found) -> tuple[bool, bool, bool, int]:
+        turn = found.turn
+        read = found.before.sent[found.before.index : found.after.index]
+        is_verbatim = turn.reply.text.strip() in [each.text.strip() for each in read if each.role == "assistant"]
+        return turn.request.id == request.continues, is_verbatim, tree.is_trained(turn), tree.number(turn)
+
+    return max(deepest, key=rank, default=None)
+
+
+def _can_be_continued(request: Request, found: _Found) -> bool:
+    """Only a reply that was cut can be added to: by a prefill, or by any text if a stop string cut it."""
+    turn = found.turn
+    more = found.after.first if found.after.is_inside_reply else None
+    if request.prefilled and found.after.count == (1 if more else 0):
+        return bool(turn.stop_string) or turn.finish_reason is not FinishReason.STOP
+    if more:
+        return bool(turn.stop_string) and not (turn.reply.calls or more.calls or more.reasoning.strip())
+    return True
+
+
+def _ends_its_stream(tree: Tree, request: Request, found: _Found) -> bool:
+    """Whether the request has all of a stream's replies, and the same purpose. A retry lacks only its own reply."""
+    later = [turn for turn in tree.children(found.turn) if tree.is_trained(turn)]
+    if later and not (request.is_retry or request.idempotency_key):
+        return False
+    if later and not any(_is_all_of(turn.context.replayed, found.after) for turn in later):
+        return False
+    return (request.purpose or Purpose.MAIN) is (found.turn.request.purpose or Purpose.MAIN)
+
+
+def _is_all_of(recorded: Sequence[Message], replay: Replay) -> bool:
+    rest = replay.after_context(recorded)
+    return rest is not None and rest.count == 0
+
+
+def _as_match(tree: Tree, request: Request, conversation: tuple[Message, ...], found: _Found | None) -> Match:
+    if found is None:
+        return Match([], in_call_order(conversation), conversation, request.prefilled)
+    path = tree.path(found.turn)
+    after = found.after
+    new = _with_recorded_ids(path, in_call_order(after.ahead + conversation[after.index :]))
+    return Match(path, new, conversation, request.prefilled, after.is_inside_reply, before_parent=found.before)
+
+
+def _with_recorded_ids(path: list[Turn], new: tuple[Message, ...]) -> tuple[Message, ...]:
+    """The new messages, in which each result names its call as the stream does."""
+    known = {call.id for message in (path[-1].reply, *new) for call in message.calls}
+    if all(message.call_id in known for message in new if message.role == "tool"):
+        return new
+    recorded = {bare_id(call.id): call.id for message in path_messages(path) for call in message.calls}
+    restored = []
+    for message in new:
+        if message.role == "tool" and message.call_id not in known:
+            message = structs.replace(message, call_id=recorded.get(bare_id(message.call_id), message.call_id))
+        restored.append(message)
+    return tuple(restored)

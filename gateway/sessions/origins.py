@@ -1,12 +1,16 @@
-"""Names the reason for a fork."""
+"""Names the reason for a fork, and notices when forks multiply a session's tokens."""
 
-from gateway.sessions.matching import same_message, same_messages
+from dataclasses import dataclass, replace
+
+from gateway.sessions.matching import same_tools
+from gateway.sessions.replay import Replay
+from recorder.forks import Change, tally_forks
 from recorder.terms import Origin
-from recorder.tree import Tree
+from recorder.tree import Tree, path_messages
 from recorder.turn import Context, Turn
 
-_TURNS_BEFORE_WARNING = 4
-_ON_PURPOSE = (Origin.RESAMPLED, Origin.TEMPLATE_HISTORY, Origin.COMPACTION, Origin.SAMPLED_PLACEHOLDER)
+_FORKS_BEFORE_WARNING = 3
+_COST_WORTH_A_WARNING = 1.5
 _MOST_TELLING_FIRST = (
     Origin.RESAMPLED,
     Origin.EDITED_REPLY,
@@ -15,48 +19,114 @@ _MOST_TELLING_FIRST = (
     Origin.CHANGED_MESSAGE,
     Origin.NEW_CONVERSATION,
 )
+_CHANGE_OF_ROLE = {
+    "system": Change.SYSTEM_MESSAGE,
+    "user": Change.USER_MESSAGE,
+    "tool": Change.TOOL_RESULT,
+    "assistant": Change.REPLY,
+}
 
 
-def origin_of(tree: Tree, parent: Turn | None, context: Context, chosen: Origin | None) -> Origin | None:
-    """Why a new turn under `parent` begins a stream, or None if it extends one. `chosen` is the gateway's reason."""
-    siblings = [turn.context for turn in tree.children(parent) if tree.is_trained(turn)]
-    if chosen and context not in siblings:
-        return chosen
+@dataclass(frozen=True, slots=True)
+class _Difference:
+    """How a new turn's context differs from that of an older sibling."""
+
+    sibling: Turn
+    origin: Origin
+    change: Change | None
+    """None unless the new turn goes on with the sibling's conversation, in an edited form."""
+    equal_messages: int
+    rest: Replay
+    """The new context, from the first message that differs."""
+
+
+def with_origin(tree: Tree, parent: Turn | None, turn: Turn) -> Turn:
+    """A new turn under `parent`, with the reason why it begins a stream, if it does, and what an edit has cost.
+
+    An origin that the turn already has is the gateway's own reason.
+    """
+    siblings = [each for each in tree.children(parent) if tree.is_trained(each)]
+    if turn.origin and turn.context not in [each.context for each in siblings]:
+        return turn
     if not siblings:
-        return None if parent else Origin.FIRST
-    differences = (_difference(sibling, context, is_root=parent is None) for sibling in siblings)
-    return min(differences, key=_MOST_TELLING_FIRST.index)
+        return replace(turn, origin=None if parent else Origin.FIRST)
+    closest = _closest(siblings, turn.context)
+    if closest.change is None:
+        return replace(turn, origin=closest.origin)
+    # With no edit, this turn would have followed the stream that it leaves, and the two would be one row.
+    fork = {"changed": str(closest.change), "repeated_tokens": min(turn.start, _latest_end(tree, closest.sibling))}
+    return replace(turn, origin=closest.origin, provenance=turn.provenance | {"fork": fork})
 
 
-def _difference(old: Context, new: Context, is_root: bool) -> Origin:
-    shared = len(old.replayed)
-    if same_messages(old.replayed, new.replayed[:shared]):
-        if old.tools != new.tools:
-            return Origin.CHANGED_TOOLS
-        if len(new.replayed) == shared:
-            return Origin.RESAMPLED
-        if new.replayed[shared].role == "assistant":
-            return Origin.EDITED_REPLY
-        return Origin.DROPPED_REPLY
-    has_history = not is_root or any(message.role == "assistant" for message in new.replayed)
-    return Origin.CHANGED_MESSAGE if has_history else Origin.NEW_CONVERSATION
-
-
-def restless_history(tree: Tree) -> str | None:
-    """If most turns opened a new root, what set the last two roots apart. Otherwise None."""
-    roots = [root.context for root in tree.children(None) if root.origin not in _ON_PURPOSE]
-    if len(tree) < _TURNS_BEFORE_WARNING or 2 * len(roots) <= len(tree):
+def fork_warning(tree: Tree, turn: Turn) -> str | None:
+    """What the log should say, now that `turn` has been added, if forks are multiplying the session's tokens."""
+    if turn.origin is Origin.NEW_CONVERSATION:
+        return _warning_of_roots(tree, turn)
+    if "fork" not in turn.provenance:
         return None
-    return _first_change(*roots[-2:])
+    forks = tally_forks(tree.trained())
+    if sum(forks.changes.values()) < _FORKS_BEFORE_WARNING or forks.cost < _COST_WORTH_A_WARNING:
+        return None
+    change = Change(turn.provenance["fork"]["changed"])
+    return (
+        f"Forks have already multiplied the session's tokens by {forks.cost:.1f}. {change.remedy} "
+        f"The harness keeps changing {_place_of_change(tree, turn)}."
+    )
 
 
-def _first_change(old: Context, new: Context) -> str:
-    if old.tools != new.tools:
+def _warning_of_roots(tree: Tree, turn: Turn) -> str | None:
+    """A harness that never replays a reply edits nothing, and yet has a stream for each turn."""
+    roots = [root for root in tree.children(None) if root.origin in (Origin.FIRST, Origin.NEW_CONVERSATION)]
+    if len(tree) <= _FORKS_BEFORE_WARNING or 2 * len(roots) <= len(tree):
+        return None
+    return f"Most turns open a new stream, because the harness keeps changing {_place_of_change(tree, turn)}."
+
+
+def _closest(siblings: list[Turn], context: Context) -> _Difference:
+    """Of equally close siblings, it is the latest."""
+    differences = [_difference(sibling, context) for sibling in reversed(siblings)]
+    return min(differences, key=lambda each: (_MOST_TELLING_FIRST.index(each.origin), -each.equal_messages))
+
+
+def _difference(sibling: Turn, new: Context) -> _Difference:
+    old = sibling.context
+    rest, equal_messages = Replay(new.replayed).read_context(old.replayed)
+    has_history = sibling.parent is not None or any(message.role == "assistant" for message in new.replayed)
+    change: Change | None = Change.REPLY
+    if equal_messages < len(old.replayed):
+        origin = Origin.CHANGED_MESSAGE if has_history else Origin.NEW_CONVERSATION
+        change = _CHANGE_OF_ROLE[old.replayed[equal_messages].role]
+    elif not same_tools(old.tools, new.tools):
+        origin = Origin.CHANGED_TOOLS
+        change = Change.TOOLS
+    elif rest.first is None:
+        origin = Origin.RESAMPLED
+        change = None
+    else:
+        origin = Origin.EDITED_REPLY if rest.first.role == "assistant" else Origin.DROPPED_REPLY
+    return _Difference(sibling, origin, change if has_history else None, equal_messages, rest)
+
+
+def _latest_end(tree: Tree, turn: Turn) -> int:
+    """The length of the latest stream through `turn`."""
+    while children := [child for child in tree.children(turn) if tree.is_trained(child)]:
+        turn = children[-1]
+    return turn.end
+
+
+def _place_of_change(tree: Tree, turn: Turn) -> str:
+    parent = tree[turn.parent] if turn.parent else None
+    older = [each for each in tree.children(parent) if tree.number(each) < tree.number(turn)]
+    difference = _closest(older, turn.context)
+    if difference.origin is Origin.CHANGED_TOOLS:
         return "the list of tools"
-    for number, (before, after) in enumerate(zip(old.replayed, new.replayed, strict=False), 1):
-        if not same_message(before, after):
-            return f"message {number} ({after.role}), from character {_shared_characters(before.text, after.text)}"
-    return f"message {len(old.replayed) + 1}, which should replay the model's reply"
+    number = len(path_messages(tree.path(parent))) + difference.equal_messages + 1
+    recorded = difference.sibling.context.replayed
+    if difference.equal_messages == len(recorded):
+        return f"message {number}, which should replay the model's reply"
+    before = recorded[difference.equal_messages]
+    after = difference.rest.first.text if difference.rest.first else ""
+    return f"message {number} ({before.role}), from character {_shared_characters(before.text, after)}"
 
 
 def _shared_characters(old: str, new: str) -> int:

@@ -51,6 +51,10 @@ def _provenance(prompt: Prompt, job: Job, draft: Draft) -> dict[str, Any]:
         provenance["shaped_by"] = sorted(shapings)
     if job.images:
         provenance["image_check"] = draft.engine.image_probe.check
+    if prompt.prefill:
+        provenance["prefill"] = str(prompt.prefill)
+    if prompt.template_args:
+        provenance["template_args"] = dict(prompt.template_args)
     if prompt.drifts:
         provenance["template_drift"] = True
     return provenance

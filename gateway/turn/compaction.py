@@ -25,6 +25,7 @@ from gateway.turn.images import would_misplace_an_image
 from gateway.turn.job import plan_job
 from gateway.turn.parse import parse_reply
 from gateway.turn.prompt import Prompt, new_root, recorded_root, splice
+from gateway.turn.stops import StopStrings
 from recorder.messages import Message
 from recorder.terms import Origin
 from recorder.tree import path_messages
@@ -104,9 +105,10 @@ class Compactor:
         request = Request(messages=asking.context.shown)
         job = plan_job(self.policy, session, request, sampling, asking)
         await check_prompt(session, self.attempt, asking)
-        (draft,) = await generate_drafts(self.policy, session, self.attempt, job)
+        (draft,) = await generate_drafts(self.policy, session, self.attempt, job, StopStrings())
         check_draft(session, job, draft)
-        parsed = parse_reply(self.policy.model, session, job.prompt, draft.text, request)
+        parser = self.policy.model.parser(job.prompt, request.schemas)
+        parsed = parse_reply(self.policy.model, session, parser, draft.text, request)
         turn = _as_summary(new_turn(self.attempt, asking, job, draft, parsed))
         (committed,) = await asyncio.shield(session.commit(asking.parent, [turn], delivered=True))
         return committed

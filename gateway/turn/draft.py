@@ -1,5 +1,6 @@
 """A reply as it is put together from one or more engine calls."""
 
+import bisect
 from dataclasses import dataclass, field
 
 import numpy as np
@@ -10,6 +11,7 @@ from gateway.backends import evidence
 from gateway.backends.base import Generation, Job
 from gateway.policy.engine import Engine
 from gateway.templates.model import ChatModel
+from gateway.turn.stops import StopStrings
 from recorder.extras import MISSING
 from recorder.terms import FinishReason
 from recorder.turn import VersionSpan
@@ -32,6 +34,8 @@ class Draft:
     """What the harness gets to see: no stop token, and nothing from a stop string on."""
     stop_string: str | None = None
     finish_reason: FinishReason = FinishReason.LENGTH
+    stops_in_reasoning: int = 0
+    """How often the engine has stopped at a stop string that didn't end the reply."""
 
     @property
     def mixes_versions(self) -> bool:
@@ -43,7 +47,7 @@ class Draft:
         """How many positions have come with their routed experts."""
         return 0 if self.experts is None else len(self.experts)
 
-    def extend(self, generation: Generation, call: Job, model: ChatModel) -> None:
+    def extend(self, generation: Generation, call: Job, model: ChatModel, stops: StopStrings) -> None:
         """Add what the engine sampled for `call`, and notice whether the reply has stopped."""
         self._add_versions(generation)
         self.token_ids += generation.token_ids
@@ -54,11 +58,13 @@ class Draft:
             self._add_routes(routes)
 
         self.text = model.text_of(self.token_ids)
-        stop_strings = [stop for stop in call.sampling.stop if stop in self.text]
-        if stop_strings:
-            self._end_at_stop_string(stop_strings, model, is_routed_to_the_end=routes is not None)
-        has_stop_token = not call.stop_ids.isdisjoint(self.token_ids[-1:])
-        if stop_strings or has_stop_token or generation.ending == "stop":
+        if stops.first_in(self.text):
+            self._end_at_stop_string(stops, model, is_routed_to_the_end=routes is not None)
+        if self.stop_string or not call.stop_ids.isdisjoint(self.token_ids[-1:]):
+            self.finish_reason = FinishReason.STOP
+        elif generation.ending == "stop" and self._ends_with_one_of(call.sampling.stop, model):
+            self.stops_in_reasoning += 1
+        elif generation.ending == "stop":
             self.finish_reason = FinishReason.STOP
 
     def end_as_loop(self) -> None:
@@ -95,12 +101,21 @@ class Draft:
                 padding = [(MISSING, 0.0)] * (width - len(row))
                 self.top.append(row + padding)
 
-    def _end_at_stop_string(self, stop_strings: list[str], model: ChatModel, is_routed_to_the_end: bool) -> None:
+    def _ends_with_one_of(self, strings: tuple[str, ...], model: ChatModel) -> bool:
+        """Whether the last token completes one of these strings."""
+        last_token = model.text_of(self.token_ids[-1:])
+        return any(string in self.text[-len(string) - len(last_token) :] for string in strings)
+
+    def _end_at_stop_string(self, stops: StopStrings, model: ChatModel, is_routed_to_the_end: bool) -> None:
         """End the reply with the token that completes the first stop string.
 
         An engine can't see a string that straddles a resume. What it sampled after that is no part of the reply.
         """
-        length = min(model.vocabulary.count_through(self.token_ids, stop) for stop in stop_strings)
+
+        def has_stopped(length: int) -> bool:
+            return stops.first_in(model.text_of(self.token_ids[:length])) is not None
+
+        length = bisect.bisect_left(range(len(self.token_ids)), True, key=has_stopped)
         dropped = len(self.token_ids) - length
         if self.experts is not None and is_routed_to_the_end:
             self.experts = self.experts[: len(self.experts) - dropped]
@@ -110,5 +125,7 @@ class Draft:
         self.versions = [structs.replace(span, end=min(span.end, length)) for span in kept_spans]
 
         text = model.text_of(self.token_ids)
-        cut, self.stop_string = min((text.find(stop), stop) for stop in stop_strings if stop in text)
+        found = stops.first_in(text)
+        assert found
+        cut, self.stop_string = found
         self.text = text[:cut]

@@ -21,23 +21,31 @@ from gateway.sessions.open_session import OpenSession
 from gateway.turn.draft import Draft
 from gateway.turn.live import LiveText
 from gateway.turn.retries import Retries
+from gateway.turn.stops import StopStrings
 from recorder.terms import Event, FinishReason
 from recorder.turn import pack_ids
 
 MAX_RESTARTS = 8
 
+_MOST_STOPS_IN_REASONING = 8
 _SECONDS_AFTER_AN_EMPTY_ABORT = 0.1
 _ENGINES_LIMIT = re.compile(r"maximum (?:context|model) length (?:is|of) (\d+)")
 
 
 async def generate_drafts(
-    policy: Policy, session: OpenSession, attempt: Attempt, job: Job, count: int = 1, live: LiveText | None = None
+    policy: Policy,
+    session: OpenSession,
+    attempt: Attempt,
+    job: Job,
+    stops: StopStrings,
+    count: int = 1,
+    live: LiveText | None = None,
 ) -> list[Draft]:
     """Sample `count` replies to a job side by side. When one fails, the others are stopped."""
     with attempt.waiting_for_engines():
         if count == 1:
-            return [await _Drafter(policy, session, attempt, job, live).run()]
-        tasks = [asyncio.create_task(_Drafter(policy, session, attempt, job).run()) for _ in range(count)]
+            return [await _Drafter(policy, session, attempt, job, stops, live).run()]
+        tasks = [asyncio.create_task(_Drafter(policy, session, attempt, job, stops).run()) for _ in range(count)]
         try:
             return await asyncio.gather(*tasks)
         finally:
@@ -49,12 +57,19 @@ class _Drafter:
     """Calls the engines as often as it takes to get one whole reply."""
 
     def __init__(
-        self, policy: Policy, session: OpenSession, attempt: Attempt, job: Job, live: LiveText | None = None
+        self,
+        policy: Policy,
+        session: OpenSession,
+        attempt: Attempt,
+        job: Job,
+        stops: StopStrings,
+        live: LiveText | None = None,
     ) -> None:
         self._policy = policy
         self._session = session
         self._attempt = attempt
         self._job = job
+        self._stops = stops
         self._live = live
         self._draft: Draft | None = None
         self._delays: Counter[Event] = Counter()
@@ -75,7 +90,7 @@ class _Drafter:
                 )
                 continue
 
-            draft.extend(generation, call, self._policy.model)
+            draft.extend(generation, call, self._policy.model, self._stops)
             if self._session.options.on_version_change == "resample" and draft.mixes_versions:
                 self._restart(Event.VERSION_RESAMPLED, "The weights keep changing while this reply is sampled.")
             elif draft.finish_reason is FinishReason.STOP:
@@ -94,12 +109,26 @@ class _Drafter:
         return not (self._job.grammar or "penalties" in self._job.sampling.shapings())
 
     @property
+    def _must_ignore_stop_strings(self) -> bool:
+        """An engine stops at them in reasoning too. If going on from there is impossible or dear, it isn't sent them.
+
+        The reply is then cut at its stop string afterwards.
+        """
+        if not self._stops.reasoning_tags:
+            return False
+        return not self._is_resumable or bool(
+            self._draft and self._draft.stops_in_reasoning >= _MOST_STOPS_IN_REASONING
+        )
+
+    @property
     def _sampled(self) -> list[int]:
         return self._draft.token_ids if self._draft else []
 
     def _next_call(self) -> Job:
         """The job that samples the rest of the reply, or as much of it as the loop guard takes at once."""
         job = self._job
+        if self._must_ignore_stop_strings:
+            job = replace(job, sampling=job.sampling.model_copy(update={"stop": ()}))
         max_tokens = job.max_tokens - len(self._sampled)
         if self._policy.pool.engines:  # The context may have shrunk while the call was held.
             max_tokens = min(max_tokens, self._policy.room_after(len(job.prompt) + len(self._sampled)))

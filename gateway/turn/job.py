@@ -13,7 +13,7 @@ from recorder.tree import path_ids
 
 def plan_job(policy: Policy, session: OpenSession, request: Request, sampling: Sampling, prompt: Prompt) -> Job:
     """The job that samples one reply to `prompt`. It raises if the context has no room for that."""
-    room = policy.room_after(prompt.length, _longest_stream(session.options, prompt))
+    room = policy.room_after(prompt.length, longest_stream(session.options, prompt))
     token_ids = path_ids(prompt.path, prompt.context.token_ids)
     return Job(
         session_id=session.id,
@@ -28,7 +28,7 @@ def plan_job(policy: Policy, session: OpenSession, request: Request, sampling: S
     )
 
 
-def _longest_stream(options: SessionOptions, prompt: Prompt) -> int | None:
+def longest_stream(options: SessionOptions, prompt: Prompt) -> int | None:
     """The limit of a trainer whose rows have a fixed width, if the session has one."""
     widths = []
     if options.max_stream_tokens:

@@ -1,11 +1,9 @@
 """Turns ids into reasoning and text while they are still being sampled, for sessions with live delivery."""
 
 from collections.abc import Callable, Sequence
-from functools import partial
 
 from tokenizers.decoders import DecodeStream
 
-from gateway.backends.base import Job
 from gateway.request import Request
 from gateway.sessions.open_session import OpenSession
 from gateway.templates.model import ChatModel
@@ -39,9 +37,12 @@ class LiveText:
                 return
             piece = self._decoder.step(self._model.vocabulary.tokenizer, token_id) or ""
             self._undecoded = 0 if piece else self._undecoded + 1
-            for delta in self._parser.feed(self._short_of_stop_strings(piece)):
-                self._has_sent = True
-                self._send(delta)
+            for delta in self._parser.feed(piece):
+                if delta.kind == "text" and self._stops:
+                    delta = Delta("text", self._short_of_stop_strings(delta.text))
+                if delta.text and not self._has_ended:
+                    self._has_sent = True
+                    self._send(delta)
 
     def rewind_to(self, token_ids: Sequence[int]) -> bool:
         """Forget what was fed after `token_ids`. That fails if the harness already has some text."""
@@ -72,9 +73,15 @@ class LiveText:
         return text[:cut]
 
 
-def live_text_for(model: ChatModel, session: OpenSession, request: Request, job: Job, send: OnDelta) -> LiveText | None:
+def live_text_for(
+    model: ChatModel,
+    session: OpenSession,
+    request: Request,
+    new_parser: Callable[[], Parser],
+    stops: Sequence[str],
+    send: OnDelta,
+) -> LiveText | None:
     """What streams this reply as it is sampled. None if the reply is sent only after its commit."""
     if session.options.delivery != "live" or not request.stream or request.n > 1:
         return None
-    new_parser = partial(model.parser, job.prompt, request.schemas)
-    return LiveText(model, new_parser, job.sampling.stop, send)
+    return LiveText(model, new_parser, stops, send)

@@ -1,5 +1,6 @@
 """Sampling is the trainer's. This decides what becomes of the values and wishes that a harness sends."""
 
+from dataclasses import replace
 from typing import Any
 
 from gateway.errors import InvalidRequest
@@ -8,6 +9,12 @@ from gateway.request import Request
 from gateway.sessions.open_session import OpenSession
 from gateway.templates.model import ChatModel
 from recorder.terms import Event
+
+_NEEDS_A_GRAMMAR = (
+    "A forced tool or a JSON schema needs a grammar, whose effect on logprobs trainers don't reproduce. "
+    'To have it anyway, create the session with "allow": ["grammars"], or put that in --session-defaults.'
+)
+_OR_NO_FORCE = ' With "forced_tools": "auto" there instead, the model is left to make the call by itself.'
 
 
 def resolve_sampling(model: ChatModel, session: OpenSession, request: Request) -> Sampling:
@@ -21,6 +28,13 @@ def resolve_sampling(model: ChatModel, session: OpenSession, request: Request) -
     session.count(Event.TOOL_PASSED_OVER, len(request.tools_passed_over))
     session.count(Event.IMAGE_PASSED_OVER, request.images_passed_over)
     return sampling
+
+
+def as_served(session: OpenSession, request: Request) -> Request:
+    """The request, with its forced tool choice left to the model if the session's `forced_tools` says so."""
+    if request.tool_choice == "required" and session.options.forced_tools == "auto":
+        return replace(request, tool_choice="auto", chosen_tools=None, schema=None)
+    return request
 
 
 def _with_granted_values(session: OpenSession, asked: dict[str, Any]) -> Sampling:
@@ -54,12 +68,11 @@ def _may_set(name: str, value: Any, fixed: Any, options: SessionOptions) -> bool
 def _refuse_unservable(model: ChatModel, options: SessionOptions, request: Request, sampling: Sampling) -> None:
     needs_grammar = request.schema is not None or request.tool_choice == "required"
     if needs_grammar and "grammars" not in options.allow:
+        raise InvalidRequest(_NEEDS_A_GRAMMAR + (_OR_NO_FORCE if request.tool_choice == "required" else ""))
+    if needs_grammar and request.prefilled:
         raise InvalidRequest(
-            "A forced tool or a JSON schema needs a grammar, whose effect on logprobs trainers don't reproduce. "
-            'To have it anyway, create the session with "allow": ["grammars"], or put that in --session-defaults.'
+            "A grammar can't begin inside a reply, so a forced tool or a JSON schema allows no prefill."
         )
-    if request.prefilled:
-        raise InvalidRequest("Prefilling the reply isn't supported. End the messages with one from the user.")
     if any(not 0 <= token_id < model.vocabulary.size for token_id in sampling.logit_bias):
         raise InvalidRequest(f"logit_bias names an id outside the vocabulary of {model.vocabulary.size}.")
     if request.tools and not model.family.calls:

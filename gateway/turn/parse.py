@@ -8,10 +8,10 @@ from msgspec.structs import replace
 from gateway.request import Request
 from gateway.sessions.open_session import OpenSession
 from gateway.templates.model import ChatModel
+from gateway.templates.parsers.base import Parser
 from gateway.templates.unoffered import has_foreign_call, has_stray_call
 from recorder.messages import Message
 from recorder.terms import Event, Reason
-from recorder.turn import TokenIds
 
 
 @dataclass(frozen=True, slots=True)
@@ -22,10 +22,9 @@ class ParsedReply:
     flaw: Reason | None
 
 
-def parse_reply(model: ChatModel, session: OpenSession, prompt: TokenIds, text: str, request: Request) -> ParsedReply:
+def parse_reply(model: ChatModel, session: OpenSession, parser: Parser, text: str, request: Request) -> ParsedReply:
     """The reasoning, answer and calls in `text`. Each call gets an id that is never issued again."""
     schemas = request.schemas
-    parser = model.parser(prompt, schemas)
     parser.feed(text)
     parsed = parser.finish()
 
@@ -48,3 +47,11 @@ def parse_reply(model: ChatModel, session: OpenSession, prompt: TokenIds, text: 
     for call in parsed.calls:
         calls.append(replace(call, id=f"call_{secrets.token_hex(12)}", form=request.tool_forms.get(call.name)))
     return ParsedReply(Message("assistant", parsed.text, parsed.reasoning, tuple(calls)), flaw)
+
+
+def count_missing_call(session: OpenSession, asked: Request, reply: Message) -> None:
+    """Count a reply that calls none of the tools which the harness meant to force, when no grammar made it."""
+    if asked.tool_choice != "required" or session.options.forced_tools != "auto":
+        return
+    if asked.schemas.keys().isdisjoint(call.name for call in reply.calls):
+        session.count(Event.FORCED_TOOL_NOT_CALLED)

@@ -3,18 +3,23 @@
 import asyncio
 import secrets
 from collections import Counter
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from functools import partial
+from typing import Any
 
 import msgspec
 
 from gateway.errors import ContextOverflow, InvalidRequest
 from gateway.policy.policy import Policy
-from gateway.sessions.matching import Match
+from gateway.sessions.matching import Match, same_tools
 from gateway.sessions.open_session import OpenSession
+from gateway.sessions.replay import in_call_order
 from gateway.templates.inputs import TemplateInputs
 from gateway.templates.model import ChatModel
 from gateway.turn.images import with_image_runs, would_misplace_an_image
+from gateway.turn.prefill import Prefill, prefill_of, render_prefilled
+from gateway.turn.seams import Seam
 from recorder.messages import Message, Tool
 from recorder.terms import Event, Origin
 from recorder.tree import path_messages, shown_messages
@@ -36,6 +41,9 @@ class Prompt:
     """Set when the gateway itself chose to begin a stream."""
     events: Counter[str] = field(default_factory=Counter)
     """What the rendering noticed. It is counted only if the prompt is used."""
+    prefill: Prefill | None = None
+    """Set when the prompt ends inside the reply."""
+    template_args: Mapping[str, Any] = field(default_factory=dict)
 
     @property
     def parent(self) -> Turn | None:
@@ -58,8 +66,8 @@ async def render_prompt(policy: Policy, session: OpenSession, match: Match, inpu
     """The prompt for a matched request: a splice onto its stream, or the opening of a new one."""
     if would_misplace_an_image(policy.model, match.path, match.new):
         return await _encoded_again(policy, session, match, inputs)
-    if match.path and not _must_drop_reasoning(policy.model, session, match, inputs):
-        return await splice(policy, session, match.path, match.new, inputs)
+    if match.path and not _must_render_again(policy.model, session, match, inputs):
+        return await splice(policy, session, match.path, match.new, inputs, match.extends_reply, match.is_prefilled)
     if earlier := recorded_root(session, match, inputs):
         return earlier
     if not match.path:
@@ -70,10 +78,13 @@ async def render_prompt(policy: Policy, session: OpenSession, match: Match, inpu
 
 def recorded_root(session: OpenSession, match: Match, inputs: TemplateInputs) -> Prompt | None:
     """The prompt of a root that already stands for this very conversation, if there is one."""
+    conversation = in_call_order(match.conversation)
     for root in session.tree.children(None):
-        if root.context.replayed == match.conversation and root.context.tools == inputs.tools:
+        if root.context.replayed != conversation or not same_tools(root.context.tools, inputs.tools):
+            continue
+        if _was_rendered_alike(session, root, inputs, match.is_prefilled):
             origin = root.origin if match.path else None
-            return Prompt((), root.context, origin)
+            return Prompt((), root.context, origin, Counter(), _prefill_of(root), inputs.arguments)
     return None
 
 
@@ -82,35 +93,46 @@ async def new_root(
 ) -> Prompt:
     """The opening of a stream, in which the model is shown `shown` in place of the request's conversation."""
     events: Counter[str] = Counter()
+    model = policy.model
+    is_prefilled = match.is_prefilled and shown[-1].role == "assistant"
+    prefill = prefill_of(model, shown[-1]) if is_prefilled else None
 
     def render() -> TokenIds:
-        return _encode(policy, policy.model.renderer.opening(shown, inputs, events))
+        opening = partial(model.renderer.opening, inputs=inputs, events=events)
+        return _encode(policy, render_prefilled(model, shown, opening) if is_prefilled else opening(shown))
 
     context = Context(
         id=secrets.token_hex(6),
         token_ids=await _rendered(policy, shown, inputs.tools, render),
-        replayed=match.conversation,
+        replayed=in_call_order(match.conversation),
         tools=tuple(inputs.tools),
         rewritten=tuple(shown) if origin else None,
     )
-    return Prompt((), with_image_runs(policy.model, context, 0), origin, events)
+    return Prompt((), with_image_runs(policy.model, context, 0), origin, events, prefill, inputs.arguments)
 
 
 async def splice(
-    policy: Policy, session: OpenSession, path: Sequence[Turn], new: tuple[Message, ...], inputs: TemplateInputs
+    policy: Policy,
+    session: OpenSession,
+    path: Sequence[Turn],
+    new: tuple[Message, ...],
+    inputs: TemplateInputs,
+    extends_reply: bool = False,
+    is_prefilled: bool = False,
 ) -> Prompt:
-    """The recorded turns in `path`, followed by the messages in `new`."""
+    """The recorded turns in `path`, followed by the messages in `new`. The last two arguments are as in a `Match`."""
     events: Counter[str] = Counter()
     for sibling in session.tree.children(path[-1]):
-        if sibling.context.replayed == new:
+        if sibling.context.replayed == new and _was_rendered_alike(session, sibling, inputs, is_prefilled):
             if Event.TEMPLATE_DRIFT in sibling.provenance:
                 events[Event.TEMPLATE_DRIFT] += 1
-            return Prompt(path, sibling.context, None, events)
+            return Prompt(path, sibling.context, None, events, _prefill_of(sibling), inputs.arguments)
 
     inputs = policy.model.renderer.for_seam(new, inputs)
-    token_ids = await _rendered(policy, new, inputs.tools, lambda: _seam_ids(policy, path, new, inputs, events))
-    context = Context(secrets.token_hex(6), token_ids, new)
-    return Prompt(path, with_image_runs(policy.model, context, path[-1].end), None, events)
+    seam = Seam(policy.model, path, new, extends_reply, is_prefilled)
+    token_ids = await _rendered(policy, new, inputs.tools, lambda: seam.ids(inputs, partial(_encode, policy), events))
+    context = with_image_runs(policy.model, Context(secrets.token_hex(6), token_ids, new), path[-1].end)
+    return Prompt(path, context, None, events, seam.prefill, inputs.arguments)
 
 
 async def _encoded_again(policy: Policy, session: OpenSession, match: Match, inputs: TemplateInputs) -> Prompt:
@@ -118,6 +140,35 @@ async def _encoded_again(policy: Policy, session: OpenSession, match: Match, inp
     if earlier := recorded_root(session, match, inputs):
         return earlier
     return await new_root(policy, match, [*shown_messages(match.path), *match.new], inputs, Origin.SAMPLED_PLACEHOLDER)
+
+
+def _was_rendered_alike(session: OpenSession, turn: Turn, inputs: TemplateInputs, is_prefilled: bool) -> bool:
+    """Whether a turn's context can serve again for the same messages."""
+    return _arguments_of(session, turn) == inputs.arguments and ("prefill" in turn.provenance) == is_prefilled
+
+
+def _arguments_of(session: OpenSession, turn: Turn) -> Any:
+    return turn.provenance.get("template_args", session.options.template_args)
+
+
+def _prefill_of(turn: Turn) -> Prefill | None:
+    return Prefill(turn.provenance["prefill"]) if "prefill" in turn.provenance else None
+
+
+def _must_render_again(model: ChatModel, session: OpenSession, match: Match, inputs: TemplateInputs) -> bool:
+    """Whether the template would now write the history otherwise, in a way that the request or the session wants."""
+    first_arguments = _arguments_of(session, match.path[0])
+    if first_arguments != inputs.arguments:
+        first_inputs = replace(inputs, arguments=first_arguments)
+        if _preamble(model, first_inputs) != _preamble(model, inputs):
+            return True
+    return _must_drop_reasoning(model, session, match, inputs)
+
+
+def _preamble(model: ChatModel, inputs: TemplateInputs) -> str:
+    """What the template writes before the first message."""
+    first = Message("user", "u2u")
+    return model.renderer.opening([first], inputs, Counter()).rpartition(first.text)[0]
 
 
 def _must_drop_reasoning(model: ChatModel, session: OpenSession, match: Match, inputs: TemplateInputs) -> bool:
@@ -163,41 +214,3 @@ def _refuse_if_far_too_long(policy: Policy, text: str) -> None:
         if tokens > context_length:
             estimate = max(tokens, tokens * len(text) // end)
             raise ContextOverflow.of(estimate, context_length)
-
-
-def _seam_ids(
-    policy: Policy, path: Sequence[Turn], new: Sequence[Message], inputs: TemplateInputs, events: Counter[str]
-) -> TokenIds:
-    """The ids between the last sampled token and the next reply."""
-    model = policy.model
-    history = shown_messages(path)
-    seam = model.renderer.seam(history, new, inputs, events)
-    if model.renderer.drifts(history, new, seam, inputs):
-        events[Event.TEMPLATE_DRIFT] += 1
-
-    last_sampled = int(path[-1].token_ids[-1])
-    was_cut = last_sampled not in model.stop_ids
-    if was_cut:
-        end_of_reasoning = _missing_reasoning_end(model, path[-1])
-        if not seam.startswith(end_of_reasoning):
-            seam = end_of_reasoning + seam
-
-    # The closer is encoded even when it is dropped, or some vocabularies would start what follows with a space.
-    token_ids = _encode(policy, seam)
-    if token_ids[0] == last_sampled:
-        return token_ids[1:]
-    if not was_cut:
-        events[Event.UNEXPECTED_STOP_TOKEN] += 1
-    return token_ids
-
-
-def _missing_reasoning_end(model: ChatModel, cut: Turn) -> str:
-    """The marker that ends reasoning, if the turn was cut inside its reasoning. Otherwise nothing."""
-    if not model.family.reasoning:
-        return ""
-    begin, end = model.family.reasoning
-    text = model.vocabulary.decode(cut.token_ids.tolist())
-    began = model.opens_reasoning(cut.context.token_ids) or text.lstrip("\n").startswith(begin)
-    if began and end not in text:
-        return end
-    return ""

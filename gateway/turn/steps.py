@@ -1,19 +1,23 @@
 """The turn: everything that happens between a harness's request and its reply."""
 
+from functools import partial
+
 from gateway.policy.policy import Policy
 from gateway.request import Reply
 from gateway.sessions.open_session import OpenSession
 from gateway.turn.check import check_draft, check_prompt
 from gateway.turn.commit import new_turn
 from gateway.turn.compaction import Compactor
+from gateway.turn.edits import render_or_fork
 from gateway.turn.exchange import Exchange
 from gateway.turn.generate import generate_drafts
 from gateway.turn.job import plan_job
 from gateway.turn.live import live_text_for
-from gateway.turn.overrides import resolve_sampling
-from gateway.turn.parse import parse_reply
-from gateway.turn.prompt import render_prompt
+from gateway.turn.overrides import as_served, resolve_sampling
+from gateway.turn.parse import count_missing_call, parse_reply
+from gateway.turn.prefill import parser_after
 from gateway.turn.reply import build_reply
+from gateway.turn.stops import StopStrings
 
 
 async def take_turn(policy: Policy, session: OpenSession, exchange: Exchange) -> Reply:
@@ -21,7 +25,7 @@ async def take_turn(policy: Policy, session: OpenSession, exchange: Exchange) ->
 
     This runs as a task of its own, which may outlive the request: a retry can still claim its result.
     """
-    request = exchange.request
+    request = as_served(session, exchange.request)
     model = policy.model
 
     # 1. Match: find the turn that the request continues. A retry gets the reply of the attempt that it repeats.
@@ -37,16 +41,18 @@ async def take_turn(policy: Policy, session: OpenSession, exchange: Exchange) ->
         # 2. Render: encode only the new messages, behind the ids that were recorded. If they leave too little room,
         # compaction first takes a turn of its own, for the summary. A prompt that can't be served is refused here.
         await policy.require_engine()
-        inputs = session.template_inputs(request.tools)
-        prompt = await render_prompt(policy, session, match, inputs)
+        inputs = session.template_inputs(request)
+        match, prompt = await render_or_fork(policy, session, match, inputs)
         prompt = await Compactor(policy, session, attempt, match, inputs).make_room(prompt)
         attempt.set_prompt_length(prompt.length)
         job = plan_job(policy, session, request, sampling, prompt)
         await check_prompt(session, attempt, prompt, request.n)
 
         # 3. Generate: sample each reply to its end, through aborts, weight updates and outages.
-        live = live_text_for(model, session, request, job, exchange.on_delta)
-        drafts = await generate_drafts(policy, session, attempt, job, request.n, live)
+        new_parser = partial(parser_after, model, job.prompt, request.schemas, prompt.prefill)
+        stops = StopStrings.of(model, job, prompt.prefill)
+        live = live_text_for(model, session, request, new_parser, stops.strings, exchange.on_delta)
+        drafts = await generate_drafts(policy, session, attempt, job, stops, request.n, live)
 
         turns = []
         for draft in drafts:
@@ -54,7 +60,8 @@ async def take_turn(policy: Policy, session: OpenSession, exchange: Exchange) ->
             check_draft(session, job, draft)
 
             # 5. Parse: read its text as reasoning, an answer and tool calls.
-            parsed = parse_reply(model, session, job.prompt, draft.text, request)
+            parsed = parse_reply(model, session, new_parser(), draft.text, request)
+            count_missing_call(session, exchange.request, parsed.message)
             turns.append(new_turn(attempt, prompt, job, draft, parsed))
 
         # 6. Commit: make the turns durable. From here on, a hang-up no longer stops the attempt.

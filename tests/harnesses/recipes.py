@@ -11,6 +11,7 @@ from tests.support.models import ROOT
 
 NODE = ROOT / ".venvs/npm/node_modules"
 PYTHON = ROOT / ".venvs/harnesses/bin"
+AGENTS = Path(__file__).with_name("agents")
 
 
 @dataclass(frozen=True)
@@ -125,8 +126,15 @@ MINI_SWE_AGENT = Recipe(
 )
 
 
+def ai_sdk(mode):
+    return Recipe(f'node {AGENTS}/with_ai_sdk.mjs {NODE} {mode} "$TASK"')
+
+
+SMOLAGENTS = Recipe(f'{PYTHON}/python {AGENTS}/with_smolagents.py "$TASK"')
+
+
 def library(name, api):
-    script = Path(__file__).with_name("agents") / f"with_{name}.py"
+    script = AGENTS / f"with_{name}.py"
     quiet = {"OPENAI_AGENTS_DISABLE_TRACING": "1", "LANGSMITH_TRACING": "false"}
     return Recipe(f'{PYTHON}/python {script} {api} "$TASK"', quiet)
 
@@ -138,6 +146,8 @@ RECIPES = {
     "pi-chat": pi("openai-completions"),
     "pi-responses": pi("openai-responses"),
     "mini-swe-agent": MINI_SWE_AGENT,
+    "ai-sdk": ai_sdk("generate"),
+    "ai-sdk-streaming": ai_sdk("stream"),
     **{
         f"{name}-{api}": library(name, api)
         for name in ("openai_agents", "langchain", "pydantic_ai")

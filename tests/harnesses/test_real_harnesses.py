@@ -9,7 +9,7 @@ from pathlib import Path
 
 import pytest
 
-from tests.harnesses.recipes import RECIPES
+from tests.harnesses.recipes import RECIPES, SMOLAGENTS
 from tests.support.engine import Step
 from tests.support.processes import require_loopback_only, tokentape
 from tests.support.rig import call, think
@@ -91,6 +91,20 @@ async def test_a_real_harnesss_episode_is_one_exact_stream(start, tmp_path, name
     assert all(reply in text for reply in replies)
     slow, quick = text.partition(parallel)[2].split("<tool_response>")[1:3]
     assert ("slow2" in slow and "quick2" in quick) or ("ran sleep" in slow and "ran echo quick" in quick)
+
+
+async def test_smolagents_code_agent_is_one_exact_stream(start, tmp_path):
+    rig = await start()
+    programs = ["print(6 * 7)", "print(undefined)", "print('é')", f"final_answer('{FINAL}')"]
+    rig.engine.then("<think>\nMy code ends with </code>")
+    rig.engine.say(f", as asked.\n</think>\n\nThought: First.\n<code>\n{programs[0]}\n</code>")
+    rig.engine.say(*(think("On.") + f"Thought: Next.\n<code>\n{program}\n</code>" for program in programs[1:]))
+    trajectory = await run(rig, SMOLAGENTS, tmp_path)
+
+    (stream,) = trajectory["streams"]
+    assert len(stream["turn_ids"]) == 4
+    assert "print(6 * 7)\n</code>\nCalling tools:\n" in rig.engine.prompt_text()
+    assert "Execution logs:\n42" in rig.engine.prompt_text()
 
 
 @pytest.mark.parametrize(("name", "context"), [("claude-code", 22_000), ("opencode", 17_000)])

@@ -51,7 +51,7 @@ async def test_the_sessions_base_url_works_as_it_is_and_hosted_tools_are_passed_
     [
         ({"messages": [user([{"type": "image", "source": {}}])]}, "can't see images, and message 1 (user) has one"),
         ({"messages": [user([{"type": "tool_result", "content": "x"}])]}, "tool_use_id"),
-        ({"messages": [*HELLO, assistant("The answer is")]}, "Prefilling"),
+        ({"messages": [*HELLO, assistant([{"type": "tool_use", "id": "a", "name": "f"}])]}, "with no calls"),
         ({"messages": HELLO, "temperature": 1.5}, "$.temperature"),
         ({"messages": HELLO, "tools": [{"name": "f"}], "tool_choice": {"type": "any"}}, "grammars"),
     ],

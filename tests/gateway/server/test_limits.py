@@ -14,6 +14,7 @@ from hypothesis import strategies as st
 
 from gateway import limits
 from gateway.errors import GatewayError
+from gateway.server.uploads import zstd
 from tests.support.engine import ScriptedEngine
 from tests.support.models import qwen3, qwen3_folder
 from tests.support.processes import gateway_process
@@ -58,6 +59,7 @@ async def endless():
         yield b" " * (1 << 20)
 
 
+ZSTD = {"Content-Encoding": "zstd"}
 GZIP = {"Content-Encoding": "gzip"}
 TRIES = [
     (lambda: padded(limits.BODY_BYTES), {}, 200, ""),
@@ -66,6 +68,7 @@ TRIES = [
     (lambda: gzip.compress(padded(limits.BODY_BYTES), 1), GZIP, 200, ""),
     (lambda: gzip.compress(bytes(1 << 30), 1), GZIP, 413, "64 MiB"),
     (lambda: gzip.compress(padded(0))[:-9], GZIP, 400, "cut short"),
+    (lambda: zstd.compress(bytes(1 << 30), 1), ZSTD, 413, "64 MiB"),
     (lambda: padded(0), {"Content-Encoding": "br"}, 400, "gzip"),
     (lambda: tool_nested(limits.NESTING), {}, 200, ""),
     (lambda: tool_nested(limits.NESTING + 1), {}, 400, "nested"),

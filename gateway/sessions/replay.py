@@ -1,0 +1,190 @@
+"""Reads a replayed conversation against the recorded one, message by message, and undoes its repackaging on the way.
+
+The record says where each reply begins and ends, so a harness may split, join and reorder what it likes around them.
+"""
+
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass
+from itertools import takewhile
+
+import msgspec
+from msgspec.structs import replace
+
+from gateway import limits
+from gateway.errors import GatewayError
+from gateway.sessions import first_release
+from gateway.sessions.wording import NOTHING, bare_id, leftover, same_id, text_after
+from recorder.messages import Call, Message, Role
+
+_MOST_PIECES = 32  # Into which a reply may be split, besides one for each call.
+
+
+@dataclass(slots=True)
+class Replay:
+    """What is still unread of a conversation: the messages in `ahead`, and then those of `sent` from `index` on.
+
+    Reading never changes one. Each method gives the replay that follows, or None if this one holds something else.
+    """
+
+    sent: tuple[Message, ...]
+    index: int = 0
+    ahead: tuple[Message, ...] = ()
+    """Messages that have been put in order, or that are left over from one of which a part was read."""
+    is_inside_reply: bool = False
+    """The first message is the rest of the one that held the last reply."""
+
+    def __iter__(self) -> Iterator[Message]:
+        yield from self.ahead
+        for index in range(self.index, len(self.sent)):
+            yield self.sent[index]
+
+    @property
+    def count(self) -> int:
+        """How many messages are unread."""
+        return len(self.ahead) + len(self.sent) - self.index
+
+    @property
+    def first(self) -> Message | None:
+        """The next message, if there is one."""
+        if self.ahead:
+            return self.ahead[0]
+        return self.sent[self.index] if self.index < len(self.sent) else None
+
+    def skip(self, count: int) -> "Replay":
+        """Pass over some messages, whatever they hold."""
+        return Replay(self.sent, self.index + max(0, count - len(self.ahead)), self.ahead[count:])
+
+    def skip_to_reply(self) -> "Replay":
+        """Pass over everything before the next message of the assistant's."""
+        others = list(takewhile(lambda message: message.role != "assistant", self))
+        return self.skip(len(others)) if others else self
+
+    def after_context(self, recorded: Sequence[Message], *, of_first_release: bool = False) -> "Replay | None":
+        """Read messages that the gateway didn't sample, which have to be equal in meaning to those `recorded`."""
+        if not recorded:
+            return self
+        end = self.index + len(recorded)
+        if not self.ahead and self.sent[self.index : end] == recorded:
+            return Replay(self.sent, end)
+        rest, count = self.read_context(recorded, of_first_release=of_first_release)
+        return rest if count == len(recorded) else None
+
+    def read_context(self, recorded: Sequence[Message], *, of_first_release: bool = False) -> tuple["Replay", int]:
+        """Read as far as the replay agrees with `recorded`. Gives the rest, and how many of those messages agreed."""
+        replay = self
+        at = 0
+        while at < len(recorded):
+            message = recorded[at]
+            count = 1
+            if message.role == "assistant":
+                rest = replay.after_reply(message, is_sampled=False)
+            elif replay.first and _same(message, replay.first, of_first_release):
+                rest = replay.skip(1)
+            else:
+                run = _run_of(message.role, recorded[at:])
+                rest = replay._after_run(run)
+                count = len(run)
+            if rest is None:
+                break
+            replay = rest
+            at += count
+        return replay, at
+
+    def after_reply(self, recorded: Message, *, is_sampled: bool = True) -> "Replay | None":
+        """Read a reply, which may be in several messages with results between them, or only the start of one."""
+        if len(recorded.calls) < 2 and self.first == recorded:
+            return self.skip(1)
+        pieces: list[Message] = []
+        calls: list[Call] = []
+        results: list[Message] = []
+        for message in self:
+            if message.role == "tool" and 0 < len(calls) < len(recorded.calls):
+                results.append(message)
+                continue
+            if message.role != "assistant" or len(pieces) >= _MOST_PIECES + len(recorded.calls):
+                break
+            pieces.append(message)
+            calls += message.calls
+            more = leftover(recorded, pieces) if len(calls) >= len(recorded.calls) else None
+            if more is not None and (is_sampled or all(map(_same_call, recorded.calls, calls))):
+                return self.skip(len(pieces) + len(results))._behind(recorded, more, results)
+        return None
+
+    def _behind(self, reply: Message, more: Message, results: list[Message]) -> "Replay":
+        """This replay, behind what was left over from `reply`, or with the results of its calls put in order."""
+        if more is not NOTHING:
+            return Replay(self.sent, self.index, (more, *results, *self.ahead), is_inside_reply=True)
+        if len(reply.calls) < 2:
+            return self
+        later = _run_of("tool", self)
+        rest = self.skip(len(later))
+        return Replay(rest.sent, rest.index, (*_ordered(reply, results + later), *rest.ahead))
+
+    def _after_run(self, recorded: list[Message]) -> "Replay | None":
+        """Read messages in a row of the user's or the system's, which have been joined or split."""
+        role = recorded[0].role
+        replayed = _run_of(role, self)
+        if role == "tool" or not replayed or len(replayed) == len(recorded):
+            return None
+        whole, pieces = sorted((recorded, replayed), key=len)
+        rest = text_after(_joined_text(whole), _joined_text(pieces))
+        if rest is None or rest.strip() or _digests(whole) != _digests(pieces):
+            return None
+        return self.skip(len(replayed))
+
+
+def in_call_order(conversation: Sequence[Message]) -> tuple[Message, ...]:
+    """Results of parallel calls arrive as they complete, and most templates tie them to calls by order alone."""
+    messages = list(conversation)
+    for index, message in enumerate(messages):
+        if len(message.calls) > 1:
+            start = index + 1
+            end = start
+            while end < len(messages) and messages[end].role == "tool":
+                end += 1
+            messages[start:end] = _ordered(message, messages[start:end])
+    return tuple(messages)
+
+
+def _run_of(role: Role, messages: Iterable[Message]) -> list[Message]:
+    return list(takewhile(lambda message: message.role == role, messages))
+
+
+def _ordered(reply: Message, results: list[Message]) -> list[Message]:
+    places = {call.id: place for place, call in enumerate(reply.calls)}
+    if all(result.call_id in places for result in results):
+        return sorted(results, key=lambda result: places[result.call_id])
+    bare_places = {bare_id(call_id): place for call_id, place in places.items()}
+    return sorted(results, key=lambda result: bare_places.get(bare_id(result.call_id), len(places)))
+
+
+def _same(recorded: Message, replayed: Message, of_first_release: bool) -> bool:
+    if recorded == replayed:
+        return True
+    if recorded.role != replayed.role or not same_id(recorded.call_id, replayed.call_id):
+        return False
+    if of_first_release and first_release.same_text(recorded, replayed):
+        return True
+    return recorded == replace(replayed, call_id=recorded.call_id)
+
+
+def _joined_text(messages: list[Message]) -> str:
+    return "\n".join(message.text for message in messages)
+
+
+def _digests(messages: list[Message]) -> list[str]:
+    return [image.digest for message in messages for image in message.images]
+
+
+def _same_call(recorded: Call, replayed: Call) -> bool:
+    if recorded.name != replayed.name:
+        return False
+    return recorded.arguments == replayed.arguments or _decoded(recorded.arguments) == _decoded(replayed.arguments)
+
+
+def _decoded(arguments: str) -> object:
+    try:
+        limits.check_shape(arguments.encode())
+        return msgspec.json.decode(arguments)
+    except (ValueError, GatewayError):
+        return arguments

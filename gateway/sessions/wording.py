@@ -1,0 +1,151 @@
+"""Compares the words of a reply with those that a harness replays, however it has packaged them."""
+
+import re
+from collections.abc import Iterator, Sequence
+
+from recorder.messages import Message
+
+_LINE = re.compile(r"\S(?:.*\S)?")
+_SPACE = re.compile(r"\s*")
+_PUNCTUATION = re.compile(r"[\W_]")
+_REASONING_TAG = re.compile(r"\s*[<\[](\w{0,16}(?:think|thought|reason|analysis)\w{0,16})[>\]]", re.IGNORECASE)
+_PLACEHOLDER = re.compile(r"\([^()]*\)|\[[^\[\]]*\]|<[^<>]*>|[\W_]*")
+_LONGEST_FILLER = 100
+_WORDS_OF_FILLER = 3
+
+NOTHING = Message("assistant")
+"""What is left of a replayed message that held one reply and no more."""
+
+
+def bare_id(call_id: str) -> str:
+    """A call's id without its punctuation, which harnesses change to suit one vendor or another."""
+    return _PUNCTUATION.sub("", call_id)
+
+
+def same_id(recorded: str, replayed: str) -> bool:
+    """Whether two ids name the same call."""
+    return recorded == replayed or bare_id(recorded) == bare_id(replayed)
+
+
+def leftover(recorded: Message, pieces: Sequence[Message]) -> Message | None:
+    """What assistant messages in a row hold beyond the reply `recorded`, or None if they don't begin with all of it.
+
+    Call ids are never issued twice, so they identify a call whatever became of its name and arguments.
+    """
+    calls = [call for piece in pieces for call in piece.calls]
+    if len(calls) < len(recorded.calls):
+        return None
+    if not all(same_id(ours.id, theirs.id) for ours, theirs in zip(recorded.calls, calls, strict=False)):
+        return None
+    later_calls = tuple(calls[len(recorded.calls) :])
+
+    best = None
+    for reasoning, text in _leftover_words(recorded, pieces):
+        if not (reasoning.strip() or text.strip()):
+            return Message("assistant", calls=later_calls) if later_calls else NOTHING
+        if best is None or len(reasoning) + len(text) < len(best.reasoning) + len(best.text):
+            best = Message("assistant", text, reasoning, later_calls)
+    return best
+
+
+def text_after(recorded: str, replayed: str) -> str | None:
+    """What follows `recorded` in `replayed`, or None if `replayed` doesn't begin with it.
+
+    Outer whitespace doesn't count. Nor does a line break in `replayed`, where it may have been split and joined again,
+    unless the line's indentation has changed.
+    """
+    recorded = recorded.strip()
+    replayed = replayed.lstrip()
+    if replayed.startswith(recorded):
+        return replayed[len(recorded) :]
+    at = 0
+    last_line_end = 0
+    for line in _LINE.finditer(replayed):
+        gap = _SPACE.match(recorded, at)
+        assert gap
+        if not _keeps_indentation(gap[0], replayed[last_line_end : line.start()]):
+            return None
+        words = line[0][: len(recorded) - gap.end()]
+        if not recorded.startswith(words, gap.end()):
+            return None
+        at = gap.end() + len(words)
+        last_line_end = line.end()
+        if at == len(recorded):
+            return replayed[line.start() + len(words) :]
+    return None
+
+
+def _keeps_indentation(recorded_gap: str, replayed_gap: str) -> bool:
+    if "\n" not in recorded_gap or recorded_gap.replace("\n", "") == replayed_gap.replace("\n", ""):
+        return True
+    return recorded_gap.rpartition("\n")[2] == replayed_gap.rpartition("\n")[2]
+
+
+def _leftover_words(recorded: Message, pieces: Sequence[Message]) -> Iterator[tuple[str, str]]:
+    """The reasoning and text that are left over, under each reading of the pieces that holds the recorded words."""
+    for replayed in _joinings(pieces):
+        if words := _after_both(recorded, replayed):
+            yield words
+        if words := _after_both(_untagged(recorded), _untagged(replayed)):
+            yield words
+        # Reasoning may also have moved into the text, or out of it, with nothing to mark where it ends.
+        if (rest := text_after(recorded.reasoning, f"{replayed.reasoning}\n{replayed.text}")) is not None:
+            text = text_after(recorded.text, rest)
+            if text is not None:
+                is_filler = not recorded.text.strip() and _is_placeholder(text)
+                yield "", "" if is_filler else text
+
+
+def _joinings(pieces: Sequence[Message]) -> Iterator[Message]:
+    """The words of the pieces as one message, and then again without the filler that a split may have needed."""
+    if len(pieces) == 1:
+        yield pieces[0]
+        return
+    reasoning = "\n".join(dict.fromkeys(piece.reasoning for piece in pieces))
+    yield Message("assistant", "\n".join(piece.text for piece in pieces), reasoning)
+    texts = [piece.text for piece in pieces if not _is_placeholder(piece.text)]
+    yield Message("assistant", "\n".join(texts), reasoning)
+
+
+def _after_both(recorded: Message, replayed: Message) -> tuple[str, str] | None:
+    """Reasoning may have been dropped, or cut short."""
+    text = _after_text(recorded, replayed.text)
+    if text is None:
+        return None
+    if recorded.reasoning.strip().startswith(replayed.reasoning.strip()):
+        return "", text
+    reasoning = text_after(recorded.reasoning, replayed.reasoning)
+    return None if reasoning is None else (reasoning, text)
+
+
+def _after_text(recorded: Message, text: str) -> str | None:
+    if recorded.text.strip() or not _is_filler(text, is_beside_calls=bool(recorded.calls)):
+        return text_after(recorded.text, text)
+    return ""
+
+
+def _is_filler(text: str, is_beside_calls: bool) -> bool:
+    """Some vendors refuse a message with no text. Beside calls, whose ids leave no doubt, any few words will do."""
+    if _is_placeholder(text):
+        return True
+    if not is_beside_calls or len(text) > _LONGEST_FILLER or _REASONING_TAG.match(text):
+        return False
+    return len(text.split()) <= _WORDS_OF_FILLER
+
+
+def _is_placeholder(text: str) -> bool:
+    """Whether a text has no words, or only a few in brackets, such as `(empty)`."""
+    text = text.strip()
+    return len(text) <= _LONGEST_FILLER and bool(_PLACEHOLDER.fullmatch(text))
+
+
+def _untagged(message: Message) -> Message:
+    """The message's words, with any reasoning that leads its text between tags taken out of the text."""
+    tag = _REASONING_TAG.match(message.text)
+    if not tag:
+        return message
+    closing_tag = f"</{tag[1]}>" if tag[0].endswith(">") else f"[/{tag[1]}]"
+    reasoning, _, text = message.text[tag.end() :].partition(closing_tag)
+    if reasoning.strip() != message.reasoning.strip():
+        reasoning = f"{message.reasoning}\n{reasoning}"
+    return Message("assistant", text, reasoning)
