@@ -133,6 +133,8 @@ class SessionOptions(StrictModel):
     template_args: dict[str, JsonValue] = {}
     history: Literal["stream", "template"] = "stream"
     on_drift: Literal["count", "abort"] = "count"
+    on_edit: Literal["fork", "ignore"] = "fork"
+    forced_tools: Literal["grammar", "auto"] = "grammar"
     compaction: Compaction | None = None
     loop_guard: LoopGuard | None = None
     on_version_change: Literal["keep", "resample"] = "keep"

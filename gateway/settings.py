@@ -7,6 +7,7 @@ Every run of `tokentape` imports this module. To keep `--help` quick, it loads p
 import ipaddress
 import json
 import os
+import re
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from functools import lru_cache
@@ -19,6 +20,8 @@ from gateway.runtime.logs import LogFormat
 ENGINE_TIMEOUT = 3600.0
 ENGINE_PATIENCE = 600.0
 MAX_RUNNING_TURNS = 10_000
+
+_HEADER_NAME = r"[A-Za-z0-9_-]+"
 
 
 @dataclass(frozen=True, slots=True)
@@ -84,6 +87,9 @@ class GatewaySettings:
         str | None, Flag("The host or URL at which agents reach the gateway, if not the trainer's.")
     ] = None
     admin_key: Annotated[str | None, Flag("The key of the control routes.")] = field(default=None, repr=False)
+    session_header: Annotated[
+        str | None, Flag("Without --admin-key: a header, such as X-Session-ID, that picks the session under /v1.")
+    ] = None
 
     workers: Annotated[int, Flag("How many replicas serve turns, on the ports after --port.", least=1)] = 1
     ray: Annotated[bool, Flag("Run the replicas as actors on the running Ray cluster.")] = False
@@ -162,6 +168,7 @@ class GatewaySettings:
     def __post_init__(self) -> None:
         self._check_ranges()
         require_key_beyond_loopback(self.host, self.admin_key)
+        self._check_session_header()
         self._check_engines()
         self._check_replicas()
         self._check_session_defaults()
@@ -171,6 +178,16 @@ class GatewaySettings:
             value = getattr(self, setting.field)
             if not setting.flag.allows(value):
                 raise InvalidFlag(f"{setting.spelling} has to be {setting.flag.range}, not {value}.")
+
+    def _check_session_header(self) -> None:
+        if self.session_header is None:
+            return
+        if not re.fullmatch(_HEADER_NAME, self.session_header):
+            raise InvalidFlag("--session-header has to be the name of a header, such as X-Session-ID.")
+        if self.admin_key:
+            raise SetupError("With --admin-key only a session's key picks it, so --session-header can't be given too.")
+        if self.has_replicas:
+            raise SetupError("--session-header needs one gateway. With --workers or --ray, each has its own address.")
 
     def _check_engines(self) -> None:
         distinct_engines = set(map(engine_url, self.engines))

@@ -7,6 +7,8 @@ from typing import Any, Protocol
 
 from msgspec import Struct
 
+COST_WORTH_A_WARNING = 1.5
+
 _IGNORE_EDITS = 'The session option on_edit: "ignore" keeps one stream.'
 
 

@@ -6,6 +6,7 @@ from typing import Protocol
 
 from msgspec import Struct
 
+from recorder.forks import ForkTally, LinkedTurn, tally_forks
 from recorder.terms import FinishReason
 from recorder.turn import VersionSpan
 from recorder.versions import VersionRange
@@ -22,16 +23,14 @@ class Tally(Struct, frozen=True):
     versions: tuple[str | None, ...] = ()
     """Each version once, in order of appearance. A token that lies between two versions counts as the older one."""
     version_range: VersionRange | None = None
+    forks: ForkTally = ForkTally()
 
 
-class _CountableTurn(Protocol):
+class _CountableTurn(LinkedTurn, Protocol):
     """What a tally reads of a turn. The turns of a tree and those of a trajectory both fit."""
 
     @property
     def start(self) -> int: ...
-
-    @property
-    def end(self) -> int: ...
 
     @property
     def finish_reason(self) -> FinishReason: ...
@@ -53,4 +52,5 @@ def tally_of(turns: Sequence[_CountableTurn], streams: int) -> Tally:
         finish_reasons=dict(Counter(str(turn.finish_reason) for turn in turns)),
         versions=tuple(dict.fromkeys(span.oldest for span in spans)),
         version_range=VersionRange.of(spans),
+        forks=tally_forks(turns),
     )

@@ -141,6 +141,8 @@ class Event(StrEnum):
     MALFORMED_CALL = auto()
     UNKNOWN_TOOL = auto()
     FOREIGN_CALL = auto()
+    FORCED_TOOL_NOT_CALLED = auto()
+    EDIT_IGNORED = auto()
     UNEXPECTED_STOP_TOKEN = auto()
     TEMPLATE_DRIFT = auto()
     RESULTS_LABELLED = auto()

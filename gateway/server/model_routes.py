@@ -159,10 +159,13 @@ class ModelRoutes:
         return json_response({"object": "list", "data": [model], "has_more": False, "first_id": name, "last_id": name})
 
     def _credentials(self, http: Request) -> tuple[str | None, str]:
-        """The session's id, if the address names one, and the key that was presented."""
+        """The session's id, if the address or the session header names one, and the key that was presented."""
         if not self._settings.admin_key:
             access.require_local_program(http.headers)
-        return http.path_params.get("session_id"), access.presented_key(http.headers)
+        session_id = http.path_params.get("session_id")
+        if not session_id and self._settings.session_header:
+            session_id = http.headers.get(self._settings.session_header)
+        return session_id, access.presented_key(http.headers)
 
 
 @dataclass(frozen=True, slots=True)

@@ -21,14 +21,13 @@ from gateway.options import Finish, Sampling, SessionOptions
 from gateway.policy.held import HeldTime
 from gateway.request import Request
 from gateway.runtime.metrics import Metrics, bounded_reason
-from gateway.sessions import outcome
+from gateway.sessions import first_release, outcome
 from gateway.sessions.attempts import Attempt, Attempts
 from gateway.sessions.clock import SessionClock
 from gateway.sessions.matching import Match, find_match
-from gateway.sessions.origins import origin_of, restless_history
+from gateway.sessions.origins import fork_warning, with_origin
 from gateway.sessions.requests import Requests
 from gateway.templates.inputs import TemplateInputs
-from recorder.messages import Tool
 from recorder.session import SessionRecord
 from recorder.store.writer import ShardWriter
 from recorder.terms import Event, Origin, Outcome, Purpose, Reason
@@ -64,7 +63,7 @@ class OpenSession:
         self._counters = Counter(record.counters)
         self._unsaved_deliveries: dict[str, bool] = {}
         self._last_match: Match | None = None
-        self._has_warned_of_roots = False
+        self._has_warned_of_forks = False
         self._is_finishing = False
 
     @property
@@ -95,12 +94,13 @@ class OpenSession:
         if self._is_finishing:
             raise SessionFinished(f"Session {self.id} is being finished. Create a new one.")
 
-    def template_inputs(self, tools: Sequence[Tool]) -> TemplateInputs:
+    def template_inputs(self, request: Request) -> TemplateInputs:
         """What the chat template is given besides the messages.
 
         The date is the session's first, since a template that prints it must not change a stream's start.
         """
-        return TemplateInputs(tools, self.options.template_args, datetime.fromtimestamp(self.record.created_at))
+        arguments = request.template_args | self.options.template_args
+        return TemplateInputs(request.tools, arguments, datetime.fromtimestamp(self.record.created_at))
 
     def count(self, event: str, times: int = 1) -> None:
         """Add to one of the trajectory's counters. It reaches the store with the next write."""
@@ -122,7 +122,13 @@ class OpenSession:
     def match(self, request: Request) -> Match:
         """Find the recorded turn that a request continues."""
         self.require_open()
-        return find_match(self.tree, request, self._last_match)
+        return find_match(
+            self.tree,
+            request,
+            self._last_match,
+            ignores_edits=self.options.on_edit == "ignore",
+            of_first_release=first_release.began(self.record),
+        )
 
     def forget_last_match(self) -> None:
         """Let go of the last conversation as it was replayed, which is kept only to find the next match sooner."""
@@ -166,8 +172,7 @@ class OpenSession:
             for turn in committed:
                 self.tree.add(turn)
                 self.metrics.committed(turn)
-        if parent is None:
-            self._warn_of_roots()
+        self._warn_of_forks(committed[0])
         return committed
 
     def mark_delivered(self, turns: Iterable[Turn]) -> None:
@@ -187,17 +192,17 @@ class OpenSession:
 
     def _with_origins(self, parent: Turn | None, turns: Sequence[Turn]) -> list[Turn]:
         first, *others = turns
-        placed = [replace(first, origin=origin_of(self.tree, parent, first.context, first.origin))]
+        placed = [with_origin(self.tree, parent, first)]
         placed += [replace(turn, origin=Origin.RESAMPLED) for turn in others]
         for turn in placed:
             if turn.origin not in (None, Origin.FIRST):
                 self.count(f"fork_{turn.origin}")
         return placed
 
-    def _warn_of_roots(self) -> None:
-        if not self._has_warned_of_roots and (change := restless_history(self.tree)):
-            self._has_warned_of_roots = True
-            self.log.warning("Most turns open a new stream, because the harness keeps changing %s.", change)
+    def _warn_of_forks(self, turn: Turn) -> None:
+        if not self._has_warned_of_forks and (warning := fork_warning(self.tree, turn)):
+            self._has_warned_of_forks = True
+            self.log.warning("%s", warning)
 
     # The finish
 

@@ -4,13 +4,12 @@ from dataclasses import dataclass, replace
 
 from gateway.sessions.matching import same_tools
 from gateway.sessions.replay import Replay
-from recorder.forks import Change, tally_forks
+from recorder.forks import COST_WORTH_A_WARNING, Change, tally_forks
 from recorder.terms import Origin
 from recorder.tree import Tree, path_messages
 from recorder.turn import Context, Turn
 
 _FORKS_BEFORE_WARNING = 3
-_COST_WORTH_A_WARNING = 1.5
 _MOST_TELLING_FIRST = (
     Origin.RESAMPLED,
     Origin.EDITED_REPLY,
@@ -65,7 +64,7 @@ def fork_warning(tree: Tree, turn: Turn) -> str | None:
     if "fork" not in turn.provenance:
         return None
     forks = tally_forks(tree.trained())
-    if sum(forks.changes.values()) < _FORKS_BEFORE_WARNING or forks.cost < _COST_WORTH_A_WARNING:
+    if sum(forks.changes.values()) < _FORKS_BEFORE_WARNING or forks.cost < COST_WORTH_A_WARNING:
         return None
     change = Change(turn.provenance["fork"]["changed"])
     return (

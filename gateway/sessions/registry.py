@@ -31,7 +31,7 @@ from recorder.store.writer import ShardWriter
 from recorder.terms import GroupState, Outcome, Reason
 from recorder.tree import Tree
 
-_CHOSEN_BY_THE_CALLER = ("group", "task", "split", "sampling", "options", "metadata")
+_CHOSEN_BY_THE_CALLER = ("group", "task", "split", "sampling", "metadata")
 _WRONG_KEY = "This key doesn't open this session. Use the api_key that creating the session gave."
 
 
@@ -158,7 +158,9 @@ class SessionRegistry:
         if not session.is_unused:
             raise Conflict(f"Session {old.id} exists and has been used. Choose another id.")
         has_other_size = old.group_size and new.group_size and old.group_size != new.group_size
-        if has_other_size or any(getattr(old, name) != getattr(new, name) for name in _CHOSEN_BY_THE_CALLER):
+        has_other_options = session.options != SessionOptions.model_validate(new.options)  # Old records lack some.
+        differs = any(getattr(old, name) != getattr(new, name) for name in _CHOSEN_BY_THE_CALLER)
+        if has_other_size or has_other_options or differs:
             raise Conflict(f"Session {old.id} exists with other settings. Choose another id.")
         self._ids_by_key.pop(old.key_hash, None)
         self._ids_by_key[new.key_hash] = session.id

@@ -6,6 +6,7 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 
 from recorder.advantages import lacks_spread
+from recorder.forks import COST_WORTH_A_WARNING, Change
 from recorder.session import SessionRecord
 from recorder.sources import open_source
 from recorder.store.reader import Store
@@ -77,7 +78,17 @@ def alarms(figures: Mapping[str, float]) -> list[str]:
     for name, (limit, sentence) in _ALARMS.items():
         if figures.get(name, 0) > limit:
             sentences.append(sentence.format(figures[name]))
+    if figures.get("fork_cost", 0) > COST_WORTH_A_WARNING:
+        sentences.append(_fork_alarm(figures))
     return sentences
+
+
+def _fork_alarm(figures: Mapping[str, float]) -> str:
+    change = max(Change, key=lambda each: figures.get(f"forks_changing_{each}", 0))
+    return (
+        f"Forks multiply the tokens that a trainer reads by {figures['fork_cost']:.1f}. "
+        f"The harness keeps changing {change.subject}. {change.remedy}"
+    )
 
 
 def figures_of(
@@ -110,6 +121,9 @@ class _Totals:
     turns: int = 0
     streams: int = 0
     trained_tokens: int = 0
+    stream_tokens: int = 0
+    repeated_tokens: int = 0
+    forks: Counter[str] = field(default_factory=Counter)
     turns_with: Counter[Event] = field(default_factory=Counter)
     finish_reasons: Counter[str] = field(default_factory=Counter)
     lags: Counter[int] = field(default_factory=Counter)
@@ -150,6 +164,9 @@ class _Totals:
         self.turns += tally.turns
         self.streams += tally.streams
         self.trained_tokens += tally.trained_tokens
+        self.stream_tokens += tally.forks.stream_tokens
+        self.repeated_tokens += tally.forks.repeated_tokens
+        self.forks.update(tally.forks.changes)
         self.finish_reasons.update(tally.finish_reasons)
         for event in _TURN_SHARES.values():
             # A counter also counts turns that weren't delivered, which the tally doesn't.
@@ -162,6 +179,8 @@ class _Totals:
         figures["groups"] = self.groups
         for reason in FinishReason:
             figures[f"turns_ending_{reason}"] = self.finish_reasons[reason]
+        for change, count in sorted(self.forks.items()):
+            figures[f"forks_changing_{change}"] = count
         for name, (part, whole) in self._ratios().items():
             if whole:
                 figures[name] = part / whole
@@ -187,6 +206,7 @@ class _Totals:
             **turn_shares,
             "no_spread_share": (self.groups_without_spread, self.groups),
             "streams_per_session": (self.streams, not_aborted),
+            "fork_cost": (self.stream_tokens, self.stream_tokens - self.repeated_tokens),
             "turns_per_session": (self.turns, not_aborted),
             "trained_tokens_per_session": (self.trained_tokens, not_aborted),
             "version_lag_mean": (sum(self.lags.elements()), self.lags.total()),
