@@ -16,10 +16,13 @@ def with_marks(message: Message) -> Message:
     return replace(message, text=text, images=())
 
 
-def template_content(text: str) -> str | list[dict[str, Any]]:
-    """A message's `content` as templates take it: its text, or a list of parts if it has the marks of images."""
-    if _MARK not in text:
-        return text
+def has_marks(text: str) -> bool:
+    """Whether a message's text has the mark of an image."""
+    return _MARK in text
+
+
+def template_parts(text: str) -> list[dict[str, Any]]:
+    """A message's text as the list of parts that a vision model's template takes, with an image at each mark."""
     parts: list[dict[str, Any]] = []
     for index, piece in enumerate(text.split(_MARK)):
         if index:

@@ -4,7 +4,8 @@ from collections.abc import Awaitable, Callable
 from dataclasses import dataclass
 
 from gateway.backends.base import Backend, Convention, Server
-from gateway.errors import EngineError
+from gateway.errors import EngineError, GatewayError
+from gateway.images.families import UnservedVision
 from gateway.policy import features
 from gateway.policy.engine import Engine
 from gateway.policy.versions import UNLABELLED, last_label, real_label
@@ -91,7 +92,10 @@ async def describe_deployment(engine: Engine, model: ChatModel) -> list[Fact]:
         await _versions(engine, model),
         Fact("logprobs", f"{engine.info.logprobs}: {meaning}", remedy),
     ]
-    return facts + [await _try_feature(feature, engine, model) for feature in _FEATURES]
+    facts += [await _try_feature(feature, engine, model) for feature in _FEATURES]
+    if model.images:
+        facts.append(await _images(engine, model))
+    return facts
 
 
 async def _front(engine: Engine) -> Fact:
@@ -132,6 +136,17 @@ async def _versions(engine: Engine, model: ChatModel) -> Fact:
         f"{source}; now only {UNLABELLED!r}",
         f"Label the weights when you update them (/update_weight_version), or {announce}.",
     )
+
+
+async def _images(engine: Engine, model: ChatModel) -> Fact:
+    topic = "images"
+    if isinstance(model.images, UnservedVision):
+        return Fact(topic, "no", model.images.reason)
+    try:
+        await engine.image_probe.require()
+    except GatewayError as error:
+        return Fact(topic, "no", str(error))
+    return Fact(topic, f"yes, checked by {engine.image_probe.check}")
 
 
 async def _try_feature(feature: _Feature, engine: Engine, model: ChatModel) -> Fact:

@@ -62,6 +62,7 @@ class Intake:
 
     async def _read_images(self, translation: Translation, session: OpenSession, claim: Claim, body_bytes: int) -> None:
         """The body is held while its images are read. Afterwards only the files of the new ones are."""
+        del self._readers[session]  # It would keep the body, images and all, until the session's next request.
         weight = _weight(translation)
         claim.keep(weight + body_bytes, shared=weight + body_bytes)
         translation.request = await read_images(translation.request, self._policy.model.images, session.album)

@@ -10,7 +10,7 @@ import msgspec
 
 from gateway import limits
 from gateway.errors import GatewayError, InvalidRequest
-from gateway.images.marks import template_content
+from gateway.images.marks import has_marks, template_parts
 from gateway.templates.sandbox import Template
 from gateway.templates.vocabulary import Vocabulary
 from recorder.messages import Call, Message, Tool
@@ -19,6 +19,7 @@ OWN_VARIABLES = ("messages", "tools", "documents", "add_generation_prompt")
 """The template variables that the gateway sets itself, so that a session can't."""
 
 _REASONING_FIELDS = ("reasoning_content", "reasoning", "thinking")  # Templates differ in which one they read.
+_TRIAL_TEXT = "u2u"
 
 
 @dataclass(frozen=True, slots=True)
@@ -50,6 +51,8 @@ class TemplateCaller:
         self._vocabulary = vocabulary
         self._call_label = call_label
         self._takes_objects = True
+        # Some vision models' templates read only a list of parts, and print nothing for a string.
+        self._needs_parts = self._prints(template_parts(_TRIAL_TEXT)) and not self._prints(_TRIAL_TEXT)
         asked = Message("assistant", calls=(Call("call00001", "f", '{"k": "v"}'),))
         try:
             self.render([Message("user", "Hi."), asked, Message("tool", "Ho.", call_id="call00001")], WITH_A_TOOL)
@@ -72,12 +75,25 @@ class TemplateCaller:
             "add_generation_prompt": True,
         }
 
+    def _prints(self, content: object) -> bool:
+        """Whether the template prints the trial text, when a user's message holds it in this form."""
+        variables = self.variables([], TemplateInputs()) | {"messages": [{"role": "user", "content": content}]}
+        try:
+            return _TRIAL_TEXT in self._template.render(variables, datetime.now())
+        except InvalidRequest:
+            return False
+
+    def _content(self, text: str) -> str | list[dict[str, Any]]:
+        if self._needs_parts or has_marks(text):
+            return template_parts(text)
+        return text
+
     def _message_dict(self, message: Message, calls: dict[str, dict[str, Any]]) -> dict[str, Any]:
         """`calls` holds the dicts of the calls so far, by id. This message's own are added to it."""
         vocabulary = self._vocabulary
         # A tool's output keeps its stricter guard when it has to travel as the user's message.
         guard = vocabulary.guard_all if message.call_id else vocabulary.guard
-        fields: dict[str, Any] = {"role": message.role, "content": template_content(guard(message.text))}
+        fields: dict[str, Any] = {"role": message.role, "content": self._content(guard(message.text))}
         if message.role == "tool":
             answered = calls.get(message.call_id) or {"id": message.call_id, "function": {"name": "tool"}}
             fields["tool_call_id"] = vocabulary.guard_all(answered["id"])

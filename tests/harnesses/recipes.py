@@ -78,7 +78,12 @@ OPENCODE_CONFIG = {
         "tokentape": {
             "npm": "@ai-sdk/openai-compatible",
             "options": {"baseURL": "{env:OPENAI_BASE_URL}", "apiKey": "{env:OPENAI_API_KEY}"},
-            "models": {"policy": {"limit": {"context": 200_000, "output": 8192}}},
+            "models": {
+                "policy": {
+                    "limit": {"context": 200_000, "output": 8192},
+                    "modalities": {"input": ["text", "image"], "output": ["text"]},
+                }
+            },
         }
     },
     "enabled_providers": ["tokentape"],
@@ -104,7 +109,7 @@ OPENCODE = Recipe(
 
 def pi(api):
     provider = {"baseUrl": "URL", "api": api, "apiKey": "OPENAI_API_KEY"}
-    provider["models"] = [{"id": "policy", "reasoning": True}]
+    provider["models"] = [{"id": "policy", "reasoning": True, "input": ["text", "image"]}]
     settings = {"enableInstallTelemetry": False, "compaction": {"keepRecentTokens": 500}}
     return Recipe(
         'sed -i "s|URL|${OPENAI_BASE_URL%/sessions/*}/v1|" "$HOME/.pi/agent/models.json"'

@@ -11,6 +11,7 @@ from tests.support.vision import QWENS
 pytestmark = pytest.mark.slow
 
 SMOLVLM = {"max_image_size": {"longest_edge": 512}, "size": {"longest_edge": 2048}}
+SLIVERS = [(1, 1), (3, 3), (200, 1), (3, 500), (1500, 10)]
 
 
 def vision(model_type, processor, whole=None):
@@ -39,7 +40,7 @@ def test_qwens_runs_are_as_long_as_its_processor_makes_them(model_type, facts):
     ours, theirs = vision(model_type, facts), Qwen2VLImageProcessorPil(**facts)
     for width, height in sizes(2000, 6000):
         assert ours.run(width, height) == "<|image_pad|>" * (theirs.get_number_of_image_patches(height, width, {}) // 4)
-    for size in sizes(5, 600):
+    for size in [*sizes(5, 600), *SLIVERS]:
         grid = theirs(images=[PIL.Image.new("RGB", size)])["image_grid_thw"]
         assert ours.run(*size) == "<|image_pad|>" * (int(grid[0].prod()) // 4)
 
@@ -55,7 +56,7 @@ def test_smolvlms_runs_are_those_of_its_processor_tags_and_all(facts):
     tokenizer = PreTrainedTokenizerFast.from_pretrained(tiny_folder())
     theirs = Idefics3Processor(Idefics3ImageProcessorPil(**facts), tokenizer, image_seq_len=3)
     ours = vision("idefics3", facts, {"image_seq_len": 3})
-    for size in sizes(25, 400):
+    for size in [*sizes(25, 400), *SLIVERS]:
         (ids,) = theirs(text="<image>", images=[PIL.Image.new("RGB", size)])["input_ids"]
         assert ours.run(*size) == tokenizer.decode(ids)
 

@@ -2,15 +2,20 @@ import base64
 import gc
 import io
 import json
+import sys
 from dataclasses import replace
 
 import PIL.Image
 import pytest
 
 from gateway import limits
+from gateway.apis.chat import ChatCompletions
+from gateway.apis.messages import Messages
+from gateway.apis.responses import Responses
 from gateway.images import intake
 from gateway.images.families import find_vision
 from recorder.images import ImageFile, data_url, digest_of
+from tests.support.engine import Step
 from tests.support.models import chat_model, model_from, tiny_folder
 from tests.support.rig import SCHEMA, TOOLS, assistant, call, user
 from tests.support.vision import encoded, image_part, picture, showing
@@ -169,6 +174,22 @@ async def test_a_replayed_image_is_not_decoded_again_and_no_file_stays_in_memory
     await rig.check()
 
 
+@pytest.mark.parametrize("api", [ChatCompletions, Responses, Messages])
+async def test_a_body_with_images_is_let_go_before_the_engine_is_called(rig, agent, monkeypatch, api):
+    bodies, translate = [], api.__init__
+    monkeypatch.setattr(api, "__init__", lambda self, body, reader: bodies.append(body) or translate(self, body, reader))
+    holders = []
+
+    def improvise(prompt):
+        gc.collect()
+        holders.append(sys.getrefcount(bodies[-1]) - 2)  # One is the list's, and one the argument.
+        return Step(f"{call()}<|im_end|>")
+
+    rig.engine.improvise = improvise
+    await {ChatCompletions: through_chat, Responses: through_responses, Messages: through_messages}[api](agent)
+    assert holders == [0, 0]
+
+
 async def test_another_image_of_the_same_size_in_the_history_is_an_edit(rig, agent):
     reply = await agent.chat([showing(FIRST)])
     await agent.chat([showing(picture(9)), reply, user("And?")])
@@ -209,3 +230,18 @@ async def test_a_template_that_drops_an_image_is_refused(rig, start):
     text_only = rig.model.files.template.replace("<|vision_start|><|image_pad|><|vision_end|>", "")
     agent = await (await start(model=model_from(replace(rig.model.files, template=text_only)))).session()
     assert "prints 0 image placeholders for 1 images" in (await agent.post(messages=[showing(FIRST)])).text
+
+
+async def test_a_template_that_reads_only_lists_of_parts_is_given_its_texts_as_parts(rig, start):
+    template = (
+        "{% for message in messages %}<|im_start|>{{ message.role }}:{% for part in message.content %}"
+        "{{ '<|image_pad|>' if part.type == 'image' else part.text }}{% endfor %}<|im_end|>{% endfor %}<|im_start|>"
+    )
+    rig = await start(model=model_from(replace(rig.model.files, template=template)))
+    agent = await rig.session()
+    messages = [user("Hello.")]
+    for new in showing("Here:", FIRST), user("And?"):
+        messages += [await agent.chat(messages), new]
+    await agent.chat(messages)
+    turns = ("user:Hello.", "Done.", f"user:Here:{'<|image_pad|>' * 6}", "Done.", "user:And?")
+    assert rig.engine.prompt_text() == "".join(f"<|im_start|>{turn}<|im_end|>" for turn in turns) + "<|im_start|>"

@@ -1,9 +1,11 @@
 import numpy as np
 import pytest
 
+from gateway.backends.connect import connect
+from gateway.policy.preflight import check_engine
 from recorder import read_trajectories
 from recorder.images import digest_of
-from tests.support.rig import Agent, quick_rig, user
+from tests.support.rig import Agent, assistant, quick_rig, user
 from tests.support.vision import picture, seeing_model, showing
 
 FIRST, SECOND = picture(1), picture(2, 64, 128)
@@ -126,6 +128,82 @@ async def test_a_placeholder_sampled_before_the_first_image_opens_a_new_stream(s
     assert rig.engine.log[-1].prompt.count(rig.engine.eyes.pad) == 6
     assert options or await agent.origins() == ["first", "sampled_placeholder"]
     await rig.check()
+
+
+async def test_streams_that_a_sampled_placeholder_opens_are_not_blamed_on_the_harness(rig, agent, caplog):
+    for number in range(5):
+        rig.engine.say(f"Sample {number}: {PAD}", "Seen.")
+        messages = [user("Hello.")]
+        await agent.chat([*messages, await agent.chat(messages), showing(FIRST)])
+    trajectory = await agent.trajectory()
+    assert (await agent.origins()).count("sampled_placeholder") == 5
+    assert not any("fork" in turn["provenance"] for turn in trajectory["turns"])
+    assert "harness keeps changing" not in caplog.text
+    await rig.check()
+
+
+@pytest.mark.parametrize("on_edit", ["fork", "ignore"])
+@pytest.mark.parametrize("kind", ["sglang", "vllm"])
+async def test_dropping_old_screenshots_forks_unless_edits_are_ignored(start_seeing, kind, on_edit):
+    rig = await start_seeing(kind=kind)
+    agent = await rig.session(on_edit=on_edit)
+    messages = []
+    for step in range(5):
+        messages.append(showing(f"Step {step}.", picture(step)))
+        if step >= 2:
+            messages[-5] = showing(f"Step {step - 2}.", "[An old screenshot was here.]")
+        messages.append(await agent.chat(messages))
+    kept = range(5) if on_edit == "ignore" else range(3, 5)
+    assert rig.engine.log[-1].images == [digest_of(picture(step)) for step in kept]
+    assert len(await agent.origins()) == (1 if on_edit == "ignore" else 4)
+    assert (await agent.counters()).get("edit_ignored") == (3 if on_edit == "ignore" else None)
+    await rig.check()
+
+
+async def test_an_image_that_an_ignored_edit_brings_in_is_neither_shown_nor_stored(rig):
+    agent = await rig.session(on_edit="ignore")
+    reply = await agent.chat([showing(FIRST)])
+    await agent.chat([showing(SECOND), reply, user("And?")])
+    assert rig.engine.log[-1].images == [digest_of(FIRST)]
+    assert (await rig.http.get(f"/sessions/{agent.id}/images/{digest_of(SECOND)}")).status_code == 404
+    await rig.check()
+
+
+async def test_messages_with_images_may_be_joined_in_a_replay_but_not_lose_one(rig, agent):
+    reply = await agent.chat([showing("One", FIRST), showing("Two", SECOND)])
+    await agent.chat([showing("One", FIRST, "\nTwo", SECOND), reply, user("And?")])
+    assert await agent.origins() == ["first"]
+    await agent.chat([showing("One", FIRST, "\nTwo"), reply, user("And?")])
+    assert rig.engine.log[-1].images == [digest_of(FIRST)]
+    await rig.check()
+
+
+async def test_a_prefill_and_its_continuation_keep_the_images_in_place(rig, agent):
+    messages = [showing(FIRST), assistant("It is")]
+    rig.engine.say(" noise.")
+    await agent.chat(messages, continue_final_message=True)
+    messages = [showing(FIRST), assistant("It is noise."), showing(SECOND), assistant("That is")]
+    await agent.chat(messages, continue_final_message=True)
+    assert rig.engine.log[-1].images == [digest_of(FIRST), digest_of(SECOND)]
+    assert await agent.origins() == ["first"]
+    await rig.check()
+
+
+async def test_a_placeholder_that_the_harness_adds_to_a_cut_reply_stays_text(rig, agent):
+    rig.engine.say("One STOP")
+    await agent.chat([showing(FIRST)], stop=["STOP"])
+    await agent.chat([showing(FIRST), assistant(f"One STOP {PAD}"), showing(SECOND)])
+    assert rig.engine.log[-1].prompt.count(rig.engine.eyes.pad) == 6 + 8
+    assert await agent.origins() == ["first"]
+    await rig.check()
+
+
+@pytest.mark.parametrize(("fault", "found"), [({}, "yes, checked by echo"), ({"tokenizes_again": True}, "no")])
+async def test_the_preflight_says_whether_an_engine_takes_images(rig, fault, found):
+    vars(rig.engine.eyes).update(fault)
+    _, facts = await check_engine(rig.model, await connect(rig.engine.url, None, 60), rig.engine.url, None)
+    (fact,) = [fact for fact in facts if fact.topic == "images"]
+    assert (fact.found, "--mm-preprocess-cache-size-mb" in fact.remedy) == (found, bool(fault))
 
 
 async def test_resumes_choices_and_routed_experts_work_with_images(start_seeing):
