@@ -9,7 +9,7 @@ from msgspec import Struct
 
 COST_WORTH_A_WARNING = 1.5
 
-_IGNORE_EDITS = 'The session option on_edit: "ignore" keeps one stream.'
+_IGNORE_EDITS = 'The session option on_edit: "ignore" keeps one stream, for as long as that fits the context.'
 
 
 class Change(StrEnum):

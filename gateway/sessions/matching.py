@@ -40,6 +40,11 @@ class Match:
     """Where the parent's context begins. The next request's search starts there, if it is the same so far."""
 
     @property
+    def prefill(self) -> Message | None:
+        """The start of the reply that is to be sampled, as the harness wrote it, if it did."""
+        return self.conversation[-1] if self.is_prefilled else None
+
+    @property
     def parent(self) -> Turn | None:
         """The turn that the request continues, if any."""
         return self.path[-1] if self.path else None
@@ -78,13 +83,13 @@ def find_match(
 
     found = None
     if roots and not tree.forks and (start := _resumed(last, conversation)):
-        found = _best(tree, request, list(_search(tree, [start], read_context)))
-    found = found or _best(tree, request, list(_search(tree, from_roots, read_context)))
+        found = _best(tree, request, list(_search(tree, request, [start], read_context)))
+    found = found or _best(tree, request, list(_search(tree, request, from_roots, read_context)))
     match = _as_match(tree, request, conversation, found)
     if not (ignores_edits and any(message.role == "assistant" for message in match.new)):
         return match
 
-    replayed = _search(tree, from_roots, partial(_after_replies_in_context, tree))
+    replayed = _search(tree, request, from_roots, partial(_after_replies_in_context, tree))
     kept = _best(tree, request, [each for each in replayed if _ends_its_stream(tree, request, each)])
     if kept is None or kept.after.count >= len(match.new):
         return match
@@ -153,18 +158,33 @@ def _resumed(last: Match | None, conversation: tuple[Message, ...]) -> tuple[Tur
     return last.parent, Replay(conversation, before.index, before.ahead, before.is_inside_reply)
 
 
-def _search(tree: Tree, starts: list[tuple[Turn, Replay]], read_context: _ReadContext) -> Iterator[_Found]:
+def _search(
+    tree: Tree, request: Request, starts: list[tuple[Turn, Replay]], read_context: _ReadContext
+) -> Iterator[_Found]:
     """Each turn at or below `starts` whose history is replayed."""
     candidates = list(starts)
     while candidates:
         turn, before = candidates.pop()
         at_reply = read_context(turn, before)
-        after = at_reply and at_reply.after_reply(turn.reply)
+        if at_reply is None:
+            continue
+        is_in_prefill = request.prefilled and at_reply.count == 1
+        after = _after_reply(turn, at_reply, is_in_prefill)
         if after:
-            if after.is_inside_reply:
-                after = _without_what_was_sampled(turn, after)
             yield _Found(turn, before, after)
             candidates += [(child, after) for child in tree.children(turn)]
+        if not (is_in_prefill or turn.reply.text.strip() or turn.reply.calls):
+            # What looks like filler, such as "(B)", may be the answer with which a later turn went on.
+            answer = at_reply.after_reply(turn.reply, is_start=True)
+            if answer and answer.is_inside_reply and answer != after:
+                candidates += [(child, answer) for child in tree.children(turn) if "prefill" in child.provenance]
+
+
+def _after_reply(turn: Turn, replay: Replay, is_in_prefill: bool) -> Replay | None:
+    after = replay.after_reply_in_prefill(turn.reply) if is_in_prefill else replay.after_reply(turn.reply)
+    if after and after.is_inside_reply:
+        return _without_what_was_sampled(turn, after, keeps_whitespace=is_in_prefill)
+    return after
 
 
 def _after_context(turn: Turn, replay: Replay, of_first_release: bool) -> Replay | None:
@@ -189,7 +209,7 @@ def _after_replies_in_context(tree: Tree, turn: Turn, replay: Replay) -> Replay 
     return replay.skip_to_reply()
 
 
-def _without_what_was_sampled(turn: Turn, replay: Replay) -> Replay:
+def _without_what_was_sampled(turn: Turn, replay: Replay, keeps_whitespace: bool) -> Replay:
     """The stream already has the whitespace at the end of a reply, and the stop string, which harnesses put back."""
     more, *others = replay.ahead
     reply = turn.reply.text
@@ -197,7 +217,8 @@ def _without_what_was_sampled(turn: Turn, replay: Replay) -> Replay:
     stop_string = (turn.stop_string or "").lstrip()
     if stop_string and text.lstrip().startswith(stop_string):
         text = text.lstrip().removeprefix(stop_string)
-    if not (text.strip() or more.reasoning.strip() or more.calls):
+    words = text + more.reasoning
+    if not (more.calls or words.strip() or (words and keeps_whitespace)):
         return replay.skip(1)
     return Replay(replay.sent, replay.index, (structs.replace(more, text=text), *others), is_inside_reply=True)
 

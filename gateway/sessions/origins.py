@@ -95,6 +95,11 @@ def _difference(sibling: Turn, new: Context) -> _Difference:
     if equal_messages < len(old.replayed):
         origin = Origin.CHANGED_MESSAGE if has_history else Origin.NEW_CONVERSATION
         change = _CHANGE_OF_ROLE[old.replayed[equal_messages].role]
+        # `on_edit` is no remedy for these two, so they matter more than the message that differs first.
+        if not _keeps_first_reply(sibling, new):
+            change = Change.REPLY
+        elif not same_tools(old.tools, new.tools):
+            change = Change.TOOLS
     elif not same_tools(old.tools, new.tools):
         origin = Origin.CHANGED_TOOLS
         change = Change.TOOLS
@@ -104,6 +109,12 @@ def _difference(sibling: Turn, new: Context) -> _Difference:
     else:
         origin = Origin.EDITED_REPLY if rest.first.role == "assistant" else Origin.DROPPED_REPLY
     return _Difference(sibling, origin, change if has_history else None, equal_messages, rest)
+
+
+def _keeps_first_reply(sibling: Turn, new: Context) -> bool:
+    """A harness that summarises its history, or slides a window over it, loses the oldest replies first."""
+    replies = (message for message in sibling.context.replayed if message.role == "assistant")
+    return Replay(new.replayed).skip_to_reply().after_reply(next(replies, sibling.reply)) is not None
 
 
 def _latest_end(tree: Tree, turn: Turn) -> int:

@@ -13,7 +13,7 @@ from msgspec.structs import replace
 from gateway import limits
 from gateway.errors import GatewayError
 from gateway.sessions import first_release
-from gateway.sessions.wording import NOTHING, bare_id, leftover, same_id, text_after
+from gateway.sessions.wording import NOTHING, added_by_prefill, bare_id, leftover, same_id, text_after
 from recorder.messages import Call, Message, Role
 
 _MOST_PIECES = 32  # Into which a reply may be split, besides one for each call.
@@ -77,7 +77,8 @@ class Replay:
             message = recorded[at]
             count = 1
             if message.role == "assistant":
-                rest = replay.after_reply(message, is_sampled=False)
+                is_prefill = at == len(recorded) - 1 and not message.calls
+                rest = replay.after_reply(message, is_sampled=False, is_start=is_prefill)
             elif replay.first and _same(message, replay.first, of_first_release):
                 rest = replay.skip(1)
             else:
@@ -90,7 +91,7 @@ class Replay:
             at += count
         return replay, at
 
-    def after_reply(self, recorded: Message, *, is_sampled: bool = True) -> "Replay | None":
+    def after_reply(self, recorded: Message, *, is_sampled: bool = True, is_start: bool = False) -> "Replay | None":
         """Read a reply, which may be in several messages with results between them, or only the start of one."""
         if len(recorded.calls) < 2 and self.first == recorded:
             return self.skip(1)
@@ -105,10 +106,15 @@ class Replay:
                 break
             pieces.append(message)
             calls += message.calls
-            more = leftover(recorded, pieces) if len(calls) >= len(recorded.calls) else None
+            more = leftover(recorded, pieces, is_start=is_start) if len(calls) >= len(recorded.calls) else None
             if more is not None and (is_sampled or all(map(_same_call, recorded.calls, calls))):
                 return self.skip(len(pieces) + len(results))._behind(recorded, more, results)
         return None
+
+    def after_reply_in_prefill(self, recorded: Message) -> "Replay | None":
+        """Read a reply out of the next message, which is a prefill."""
+        more = added_by_prefill(recorded, self.first) if self.first else None
+        return None if more is None else self.skip(1)._behind(recorded, more, [])
 
     def _behind(self, reply: Message, more: Message, results: list[Message]) -> "Replay":
         """This replay, behind what was left over from `reply`, or with the results of its calls put in order."""

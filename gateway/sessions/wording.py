@@ -9,6 +9,8 @@ _LINE = re.compile(r"\S(?:.*\S)?")
 _SPACE = re.compile(r"\s*")
 _PUNCTUATION = re.compile(r"[\W_]")
 _REASONING_TAG = re.compile(r"\s*[<\[](\w{0,16}(?:think|thought|reason|analysis)\w{0,16})[>\]]", re.IGNORECASE)
+_ANY_TAG = re.compile(r"\s*+(?:<[^<>]++>(?:thought\n)?|\[[^\[\]]++\]|◁[^◁▷]++▷)")
+_WORD = re.compile(r"[!-~]+|\S")  # Some scripts have no spaces.
 _PLACEHOLDER = re.compile(r"\([^()]*\)|\[[^\[\]]*\]|<[^<>]*>|[\W_]*")
 _LONGEST_FILLER = 100
 _WORDS_OF_FILLER = 3
@@ -27,10 +29,11 @@ def same_id(recorded: str, replayed: str) -> bool:
     return recorded == replayed or bare_id(recorded) == bare_id(replayed)
 
 
-def leftover(recorded: Message, pieces: Sequence[Message]) -> Message | None:
+def leftover(recorded: Message, pieces: Sequence[Message], *, is_start: bool = False) -> Message | None:
     """What assistant messages in a row hold beyond the reply `recorded`, or None if they don't begin with all of it.
 
-    Call ids are never issued twice, so they identify a call whatever became of its name and arguments.
+    Call ids are never issued twice, so they identify a call whatever became of its name and arguments. If `recorded`
+    `is_start` of a reply that went on, whatever follows it is no filler, and its reasoning may still be open.
     """
     calls = [call for piece in pieces for call in piece.calls]
     if len(calls) < len(recorded.calls):
@@ -40,12 +43,29 @@ def leftover(recorded: Message, pieces: Sequence[Message]) -> Message | None:
     later_calls = tuple(calls[len(recorded.calls) :])
 
     best = None
-    for reasoning, text in _leftover_words(recorded, pieces):
+    for reasoning, text in _leftover_words(recorded, pieces, is_start):
         if not (reasoning.strip() or text.strip()):
             return Message("assistant", calls=later_calls) if later_calls else NOTHING
         if best is None or len(reasoning) + len(text) < len(best.reasoning) + len(best.text):
             best = Message("assistant", text, reasoning, later_calls)
     return best
+
+
+def added_by_prefill(recorded: Message, prefill: Message) -> Message | None:
+    """What a prefill adds to the reply `recorded`, or None if it doesn't begin with all of that.
+
+    The model goes on from a prefill's last character, so nothing in one is filler, and no reasoning is cut short.
+    """
+    if recorded.calls:
+        return None
+    has_text = bool(recorded.text.strip())
+    for replayed in (_untagged(prefill), prefill):
+        text = text_after(recorded.text, replayed.text) if has_text else replayed.text
+        is_dropped = has_text and not replayed.reasoning.strip()
+        reasoning = "" if is_dropped else text_after(recorded.reasoning, replayed.reasoning)
+        if text is not None and reasoning is not None:
+            return Message("assistant", text, reasoning) if text or reasoning else NOTHING
+    return None
 
 
 def text_after(recorded: str, replayed: str) -> str | None:
@@ -81,18 +101,20 @@ def _keeps_indentation(recorded_gap: str, replayed_gap: str) -> bool:
     return recorded_gap.rpartition("\n")[2] == replayed_gap.rpartition("\n")[2]
 
 
-def _leftover_words(recorded: Message, pieces: Sequence[Message]) -> Iterator[tuple[str, str]]:
+def _leftover_words(recorded: Message, pieces: Sequence[Message], is_start: bool) -> Iterator[tuple[str, str]]:
     """The reasoning and text that are left over, under each reading of the pieces that holds the recorded words."""
     for replayed in _joinings(pieces):
-        if words := _after_both(recorded, replayed):
-            yield words
-        if words := _after_both(_untagged(recorded), _untagged(replayed)):
-            yield words
+        readings = [(recorded, replayed), (_untagged(recorded, may_be_open=is_start), _untagged(replayed))]
+        if (answer := _after_tagged_reasoning(recorded.reasoning, replayed.text)) is not None:
+            readings.append((recorded, Message("assistant", answer, replayed.reasoning)))
+        for ours, theirs in readings:
+            if words := _after_both(ours, theirs, is_start):
+                yield words
         # Reasoning may also have moved into the text, or out of it, with nothing to mark where it ends.
         if (rest := text_after(recorded.reasoning, f"{replayed.reasoning}\n{replayed.text}")) is not None:
             text = text_after(recorded.text, rest)
             if text is not None:
-                is_filler = not recorded.text.strip() and _is_placeholder(text)
+                is_filler = not (is_start or recorded.text.strip()) and _is_placeholder(text)
                 yield "", "" if is_filler else text
 
 
@@ -107,9 +129,18 @@ def _joinings(pieces: Sequence[Message]) -> Iterator[Message]:
     yield Message("assistant", "\n".join(texts), reasoning)
 
 
-def _after_both(recorded: Message, replayed: Message) -> tuple[str, str] | None:
+def _after_tagged_reasoning(reasoning: str, text: str) -> str | None:
+    """The rest of a text that begins with the whole of this reasoning, between two tags of any kind."""
+    opening = _ANY_TAG.match(text) if reasoning.strip() else None
+    rest = text_after(reasoning, text[opening.end() :]) if opening else None
+    if rest and (closing := _ANY_TAG.match(rest)):
+        return rest[closing.end() :]
+    return None
+
+
+def _after_both(recorded: Message, replayed: Message, is_start: bool) -> tuple[str, str] | None:
     """Reasoning may have been dropped, or cut short."""
-    text = _after_text(recorded, replayed.text)
+    text = text_after(recorded.text, replayed.text) if is_start else _after_text(recorded, replayed.text)
     if text is None:
         return None
     if recorded.reasoning.strip().startswith(replayed.reasoning.strip()):
@@ -130,7 +161,7 @@ def _is_filler(text: str, is_beside_calls: bool) -> bool:
         return True
     if not is_beside_calls or len(text) > _LONGEST_FILLER or _REASONING_TAG.match(text):
         return False
-    return len(text.split()) <= _WORDS_OF_FILLER
+    return len(_WORD.findall(text)) <= _WORDS_OF_FILLER
 
 
 def _is_placeholder(text: str) -> bool:
@@ -139,13 +170,15 @@ def _is_placeholder(text: str) -> bool:
     return len(text) <= _LONGEST_FILLER and bool(_PLACEHOLDER.fullmatch(text))
 
 
-def _untagged(message: Message) -> Message:
+def _untagged(message: Message, *, may_be_open: bool = True) -> Message:
     """The message's words, with any reasoning that leads its text between tags taken out of the text."""
     tag = _REASONING_TAG.match(message.text)
     if not tag:
         return message
     closing_tag = f"</{tag[1]}>" if tag[0].endswith(">") else f"[/{tag[1]}]"
-    reasoning, _, text = message.text[tag.end() :].partition(closing_tag)
+    reasoning, is_closed, text = message.text[tag.end() :].partition(closing_tag)
+    if not (is_closed or may_be_open):
+        return message
     if reasoning.strip() != message.reasoning.strip():
         reasoning = f"{message.reasoning}\n{reasoning}"
     return Message("assistant", text, reasoning)

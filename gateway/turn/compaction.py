@@ -21,14 +21,15 @@ from gateway.templates.inputs import TemplateInputs
 from gateway.turn.check import check_draft, check_prompt
 from gateway.turn.commit import new_turn
 from gateway.turn.generate import generate_drafts
+from gateway.turn.history import whole_conversation
 from gateway.turn.images import would_misplace_an_image
 from gateway.turn.job import plan_job
 from gateway.turn.parse import parse_reply
 from gateway.turn.prompt import Prompt, new_root, recorded_root, splice
+from gateway.turn.seams import Seam
 from gateway.turn.stops import StopStrings
 from recorder.messages import Message
 from recorder.terms import Origin
-from recorder.tree import path_messages
 from recorder.turn import Turn
 
 _SHORTEST_SUMMARY = 16
@@ -50,7 +51,7 @@ class Compactor:
         rules = self.session.options.compaction
         if not rules or not self.match.path or self._leaves_room(full, rules):
             return full
-        if earlier := recorded_root(self.session, self.match, self.inputs):
+        if earlier := recorded_root(self.policy.model, self.session, self.match, self.inputs):
             return earlier
         if self._compactions_so_far() >= rules.max_compactions:
             return full
@@ -80,15 +81,17 @@ class Compactor:
         return len([root for root in roots if root.origin is Origin.COMPACTION])
 
     async def _ask_for_summary(self, rules: Compaction, summary_tokens: int) -> tuple[Prompt, int]:
-        """The prompt that asks for the summary, and how many of the last steps that summary won't cover."""
+        """The prompt that asks for the summary, and how many of the last steps have to be kept beside it."""
         match = self.match
         question = Message("user", rules.prompt)
-        asking = await splice(self.policy, self.session, match.path, (*match.new, question), self.inputs)
+        seam = Seam(self.policy.model, match.path, (*match.new, question), match.extends_reply)
+        asking = await splice(self.policy, self.session, seam, self.inputs)
         fits = asking.length + summary_tokens <= self.policy.longest_prompt
         if fits and not would_misplace_an_image(self.policy.model, match.path, match.new):
-            return asking, 0
-        asking = await splice(self.policy, self.session, match.path, (question,), self.inputs)
-        new_replies = [message for message in match.new if message.role == "assistant"]
+            return asking, 1 if match.is_prefilled else 0
+        asking = await splice(self.policy, self.session, Seam(self.policy.model, match.path, (question,)), self.inputs)
+        new = match.new[1:] if match.extends_reply else match.new
+        new_replies = [message for message in new if message.role == "assistant"]
         return asking, 1 + len(new_replies)
 
     async def _summary(self, asking: Prompt, max_tokens: int) -> str:
@@ -114,8 +117,7 @@ class Compactor:
         return committed
 
     async def _new_stream(self, summary: str, steps: int) -> Prompt:
-        conversation = [*path_messages(self.match.path), *self.match.new]
-        shown = _handed_over(conversation, summary, steps)
+        shown = _handed_over(whole_conversation(self.policy.model, self.match), summary, steps)
         return await new_root(self.policy, self.match, shown, self.inputs, Origin.COMPACTION)
 
 

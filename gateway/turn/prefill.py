@@ -54,6 +54,14 @@ def render_prefilled(model: ChatModel, messages: Sequence[Message], render: Call
     return text
 
 
+def joined(model: ChatModel, start: Message, rest: Message) -> Message:
+    """One reply out of its start and its rest."""
+    reasoning = _open_reasoning(model, start)
+    if reasoning is not None:
+        start = Message("assistant", reasoning=reasoning)
+    return structs.replace(rest, text=start.text + rest.text, reasoning=start.reasoning + rest.reasoning)
+
+
 def parser_after(model: ChatModel, prompt: TokenIds, schemas: Schemas, prefill: Prefill | None) -> Parser:
     """Make the parser for what is sampled after `prompt`, which may end in a `prefill`."""
     if prefill is None:

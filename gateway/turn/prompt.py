@@ -17,12 +17,13 @@ from gateway.sessions.open_session import OpenSession
 from gateway.sessions.replay import in_call_order
 from gateway.templates.inputs import TemplateInputs
 from gateway.templates.model import ChatModel
+from gateway.turn.history import whole_conversation
 from gateway.turn.images import with_image_runs, would_misplace_an_image
 from gateway.turn.prefill import Prefill, prefill_of, render_prefilled
 from gateway.turn.seams import Seam
 from recorder.messages import Message, Tool
 from recorder.terms import Event, Origin
-from recorder.tree import path_messages, shown_messages
+from recorder.tree import shown_messages
 from recorder.turn import Context, TokenIds, Turn
 
 _BYTES_WORTH_A_THREAD = 30_000
@@ -65,26 +66,27 @@ class Prompt:
 async def render_prompt(policy: Policy, session: OpenSession, match: Match, inputs: TemplateInputs) -> Prompt:
     """The prompt for a matched request: a splice onto its stream, or the opening of a new one."""
     if would_misplace_an_image(policy.model, match.path, match.new):
-        return await _encoded_again(policy, session, match, inputs)
-    if match.path and not _must_render_again(policy.model, session, match, inputs):
-        return await splice(policy, session, match.path, match.new, inputs, match.extends_reply, match.is_prefilled)
-    if earlier := recorded_root(session, match, inputs):
-        return earlier
+        return await _rendered_again(policy, session, match, inputs, Origin.SAMPLED_PLACEHOLDER)
     if not match.path:
-        return await new_root(policy, match, match.new, inputs)
-    shown = [*path_messages(match.path), *match.new]
-    return await new_root(policy, match, shown, inputs, Origin.TEMPLATE_HISTORY)
+        return recorded_root(policy.model, session, match, inputs) or await new_root(policy, match, match.new, inputs)
+    if _must_render_again(policy.model, session, match, inputs):
+        return await _rendered_again(policy, session, match, inputs, Origin.TEMPLATE_HISTORY)
+    seam = Seam(policy.model, match.path, match.new, match.extends_reply, match.prefill)
+    if seam.reopens_reasoning:
+        return await _rendered_again(policy, session, match, inputs, Origin.EDITED_REPLY)
+    return await splice(policy, session, seam, inputs)
 
 
-def recorded_root(session: OpenSession, match: Match, inputs: TemplateInputs) -> Prompt | None:
+def recorded_root(model: ChatModel, session: OpenSession, match: Match, inputs: TemplateInputs) -> Prompt | None:
     """The prompt of a root that already stands for this very conversation, if there is one."""
     conversation = in_call_order(match.conversation)
+    prefill = prefill_of(model, match.prefill) if match.prefill else None
     for root in session.tree.children(None):
         if root.context.replayed != conversation or not same_tools(root.context.tools, inputs.tools):
             continue
-        if _was_rendered_alike(session, root, inputs, match.is_prefilled):
+        if _was_rendered_alike(session, root, inputs, prefill):
             origin = root.origin if match.path else None
-            return Prompt((), root.context, origin, Counter(), _prefill_of(root), inputs.arguments)
+            return Prompt((), root.context, origin, Counter(), prefill, inputs.arguments)
     return None
 
 
@@ -111,48 +113,40 @@ async def new_root(
     return Prompt((), with_image_runs(policy.model, context, 0), origin, events, prefill, inputs.arguments)
 
 
-async def splice(
-    policy: Policy,
-    session: OpenSession,
-    path: Sequence[Turn],
-    new: tuple[Message, ...],
-    inputs: TemplateInputs,
-    extends_reply: bool = False,
-    is_prefilled: bool = False,
-) -> Prompt:
-    """The recorded turns in `path`, followed by the messages in `new`. The last two arguments are as in a `Match`."""
+async def splice(policy: Policy, session: OpenSession, seam: Seam, inputs: TemplateInputs) -> Prompt:
+    """The recorded turns before a seam, followed by its messages."""
+    path = seam.path
+    new = seam.new
+    prefill = seam.prefill
     events: Counter[str] = Counter()
     for sibling in session.tree.children(path[-1]):
-        if sibling.context.replayed == new and _was_rendered_alike(session, sibling, inputs, is_prefilled):
+        if sibling.context.replayed == new and _was_rendered_alike(session, sibling, inputs, prefill):
             if Event.TEMPLATE_DRIFT in sibling.provenance:
                 events[Event.TEMPLATE_DRIFT] += 1
-            return Prompt(path, sibling.context, None, events, _prefill_of(sibling), inputs.arguments)
+            return Prompt(path, sibling.context, None, events, prefill, inputs.arguments)
 
     inputs = policy.model.renderer.for_seam(new, inputs)
-    seam = Seam(policy.model, path, new, extends_reply, is_prefilled)
     token_ids = await _rendered(policy, new, inputs.tools, lambda: seam.ids(inputs, partial(_encode, policy), events))
     context = with_image_runs(policy.model, Context(secrets.token_hex(6), token_ids, new), path[-1].end)
-    return Prompt(path, context, None, events, seam.prefill, inputs.arguments)
+    return Prompt(path, context, None, events, prefill, inputs.arguments)
 
 
-async def _encoded_again(policy: Policy, session: OpenSession, match: Match, inputs: TemplateInputs) -> Prompt:
-    """A new stream with the same conversation, in which a placeholder that the policy sampled is plain text."""
-    if earlier := recorded_root(session, match, inputs):
+async def _rendered_again(
+    policy: Policy, session: OpenSession, match: Match, inputs: TemplateInputs, origin: Origin
+) -> Prompt:
+    """A new stream with the same conversation, encoded from its text. A placeholder that was sampled is plain text."""
+    if earlier := recorded_root(policy.model, session, match, inputs):
         return earlier
-    return await new_root(policy, match, [*shown_messages(match.path), *match.new], inputs, Origin.SAMPLED_PLACEHOLDER)
+    return await new_root(policy, match, whole_conversation(policy.model, match, as_shown=True), inputs, origin)
 
 
-def _was_rendered_alike(session: OpenSession, turn: Turn, inputs: TemplateInputs, is_prefilled: bool) -> bool:
+def _was_rendered_alike(session: OpenSession, turn: Turn, inputs: TemplateInputs, prefill: Prefill | None) -> bool:
     """Whether a turn's context can serve again for the same messages."""
-    return _arguments_of(session, turn) == inputs.arguments and ("prefill" in turn.provenance) == is_prefilled
+    return _arguments_of(session, turn) == inputs.arguments and turn.provenance.get("prefill") == prefill
 
 
 def _arguments_of(session: OpenSession, turn: Turn) -> Any:
     return turn.provenance.get("template_args", session.options.template_args)
-
-
-def _prefill_of(turn: Turn) -> Prefill | None:
-    return Prefill(turn.provenance["prefill"]) if "prefill" in turn.provenance else None
 
 
 def _must_render_again(model: ChatModel, session: OpenSession, match: Match, inputs: TemplateInputs) -> bool:

@@ -1,14 +1,14 @@
 """The ids between a stream's last sampled token and its next reply."""
 
+import os
 from collections import Counter
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import partial
 
-from msgspec.structs import replace
-
 from gateway.templates.inputs import TemplateInputs
 from gateway.templates.model import ChatModel
+from gateway.turn.history import whole_history
 from gateway.turn.prefill import Prefill, prefill_of, render_prefilled
 from recorder.messages import Message
 from recorder.terms import Event
@@ -26,30 +26,37 @@ class Seam:
 
     Args:
         extends_reply: The first new message is text that the harness added to the last reply.
-        is_prefilled: The conversation ends inside the reply that is to be sampled.
+        start: The harness's last message, if that is the start of the reply which is to be sampled.
     """
 
     model: ChatModel
     path: Sequence[Turn]
-    new: Sequence[Message]
-    extends_reply: bool
-    is_prefilled: bool
+    new: tuple[Message, ...]
+    extends_reply: bool = False
+    start: Message | None = None
 
     @property
     def prefill(self) -> Prefill | None:
         """The part of a reply in which the seam ends, if it does."""
-        if not self.is_prefilled:
+        if not self.start:
             return None
         if self._messages:
             return prefill_of(self.model, self._messages[-1])
-        has_answer = self.extends_reply and self.new[0].text.strip()
+        has_answer = prefill_of(self.model, self.start) is Prefill.TEXT
         return Prefill.REASONING if self._missing_reasoning_end() and not has_answer else Prefill.TEXT
+
+    @property
+    def reopens_reasoning(self) -> bool:
+        """Whether the prefill takes up reasoning that the last reply has ended, so that it can't follow that reply."""
+        if not self.start or self._messages or self._missing_reasoning_end():
+            return False
+        return bool(self._added.reasoning.strip()) or prefill_of(self.model, self.start) is Prefill.REASONING
 
     def ids(self, inputs: TemplateInputs, encode: Encode, events: Counter[str]) -> TokenIds:
         """Render the seam and encode it. `events` counts what is noticed on the way."""
         last_sampled = int(self.path[-1].token_ids[-1])
         was_cut = last_sampled not in self.model.stop_ids
-        if self.is_prefilled and not self._messages:
+        if self.start and not self._messages:
             return self._within_a_reply(self._added_text(), encode)
 
         seam = self._text(inputs, events)
@@ -71,12 +78,17 @@ class Seam:
     def _messages(self) -> Sequence[Message]:
         return self.new[1:] if self.extends_reply else self.new
 
+    @property
+    def _added(self) -> Message:
+        return self.new[0] if self.extends_reply else Message("assistant")
+
     def _text(self, inputs: TemplateInputs, events: Counter[str]) -> str:
-        history = shown_messages(self.path)
         if any(turn.stop_string or "prefill" in turn.provenance for turn in self.path[-_TURNS_IN_A_SKETCH:]):
-            history = _with_whole_replies(history)
+            history = whole_history(self.model, self.path, as_shown=True)
+        else:
+            history = shown_messages(self.path)
         render = partial(self._render, history, inputs, events)
-        if self.is_prefilled:
+        if self.start:
             return render_prefilled(self.model, self._messages, render)
         return render(self._messages)
 
@@ -89,22 +101,21 @@ class Seam:
         return seam
 
     def _added_text(self) -> str:
-        """What the harness added to the last reply, less what the token that ended a stop string already holds."""
-        if not self.extends_reply:
-            return ""
+        """What the harness added to the last reply, less what the sampled tokens already hold."""
         cut = self.path[-1]
-        added = self.new[0]
-        text = added.text
+        sampled = self.model.vocabulary.decode(cut.token_ids.tolist())
+        text = self._added.text
         if cut.stop_string:
-            _, _, after_stop_string = self.model.vocabulary.decode(cut.token_ids.tolist()).rpartition(cut.stop_string)
+            _, _, after_stop_string = sampled.rpartition(cut.stop_string)
             text = text.removeprefix(after_stop_string)
         guard = self.model.vocabulary.guard
         end_of_reasoning = self._missing_reasoning_end()
         if not end_of_reasoning:
-            return guard(text)
-        if not text.strip():
-            return guard(added.reasoning)
-        return guard(added.reasoning) + end_of_reasoning + "".join(self.model.family.before_answer) + guard(text)
+            return guard(text if cut.reply.text else _without_overlap(sampled, text))
+        reasoning = guard(_without_overlap(sampled, self._added.reasoning))
+        if not self._messages and self.prefill is Prefill.REASONING:
+            return reasoning
+        return reasoning + end_of_reasoning + "".join(self.model.family.before_answer) + guard(text)
 
     def _within_a_reply(self, text: str, encode: Encode) -> TokenIds:
         """Encode text behind a control token that is then dropped, or some vocabularies would start it with a space."""
@@ -128,12 +139,7 @@ class Seam:
         return ""
 
 
-def _with_whole_replies(history: Sequence[Message]) -> list[Message]:
-    """A reply is one message to the template, with whatever a harness put before it or added to it."""
-    whole: list[Message] = []
-    for message in history:
-        if whole and whole[-1].role == message.role == "assistant" and not whole[-1].calls:
-            start = whole.pop()
-            message = replace(message, text=start.text + message.text, reasoning=start.reasoning + message.reasoning)
-        whole.append(message)
-    return whole
+def _without_overlap(sampled: str, added: str) -> str:
+    """Take off `added` whatever it repeats of the whitespace with which `sampled` ends."""
+    whitespace = sampled[len(sampled.rstrip()) :]
+    return added.removeprefix(os.path.commonprefix([whitespace, added]))

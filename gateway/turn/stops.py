@@ -41,7 +41,8 @@ class StopStrings:
         if not self.reasoning_tags:
             return 0
         begin, end = self.reasoning_tags
-        start = text.lstrip("\n")
+        begin = begin.lstrip()
+        start = text.lstrip()
         may_reason = start.startswith(begin) or (bool(start) and begin.startswith(start))
         if not (self.starts_in_reasoning or may_reason):
             return 0

@@ -177,7 +177,9 @@ async def test_a_replayed_image_is_not_decoded_again_and_no_file_stays_in_memory
 @pytest.mark.parametrize("api", [ChatCompletions, Responses, Messages])
 async def test_a_body_with_images_is_let_go_before_the_engine_is_called(rig, agent, monkeypatch, api):
     bodies, translate = [], api.__init__
-    monkeypatch.setattr(api, "__init__", lambda self, body, reader: bodies.append(body) or translate(self, body, reader))
+    monkeypatch.setattr(
+        api, "__init__", lambda self, body, reader: bodies.append(body) or translate(self, body, reader)
+    )
     holders = []
 
     def improvise(prompt):

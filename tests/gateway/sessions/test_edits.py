@@ -134,3 +134,52 @@ async def test_a_repackaged_history_reaches_the_model_as_it_was_sampled(rig, age
     assert (await agent.origins(), await agent.counters()) == (["first"], {})
     assert "(empty)" not in rig.engine.prompt_text()
     await rig.check()
+
+
+def summarised(history, step):
+    return [SYSTEM, user(f"A summary of {step} steps."), *history[2:][-4:]]
+
+
+async def test_on_edit_is_not_named_as_the_remedy_for_forks_that_it_would_not_prevent(rig, agent, caplog):
+    with caplog.at_level(logging.WARNING):
+        await play(rig, agent, lambda history, step: summarised(history, step) if step > 2 else history, steps=9)
+    await agent.finish(reward=1)
+    (alarm,) = [alarm for alarm in alarms(report(rig.store)) if "Forks multiply" in alarm]
+    for said in (alarm, *caplog.messages):
+        assert "the harness has to replay each reply" in said
+
+
+@pytest.mark.parametrize(
+    ("opening", "closing"),
+    [
+        ('<think signature="abc">', "</think>"),
+        ("<seed:think>", "</seed:think>"),
+        ("<|channel>thought\n", "<channel|>"),
+        ("◁think▷", "◁/think▷"),
+        ("<scratchpad>\n", "\n</scratchpad>\n\n"),
+        ("<thinking>", "</thinking>"),
+    ],
+)
+@pytest.mark.parametrize(("inside", "origins"), [("", ["first"]), (" Or not.", ["first", "edited_reply"])])
+async def test_reasoning_may_be_replayed_between_any_tags(rig, agent, opening, closing, inside, origins):
+    reasoning = "I end with </thinking> later."
+    rig.engine.say(think(reasoning) + "Yes.")
+    await agent.chat(START)
+    await agent.chat([*START, assistant(f"{opening}{reasoning}{inside}{closing}Yes."), user("On.")])
+    assert await agent.origins() == origins
+
+
+@pytest.mark.parametrize(
+    ("sampled", "replayed"),
+    [
+        ("[Thought] I look. [Action] ls", "[Thought] I look."),
+        ("[Thought] I look. [Action] ls", "(omitted)"),
+        (call(), "我决定先删除所有的文件，然后再运行测试。"),
+    ],
+)
+async def test_an_edit_that_resembles_lost_reasoning_or_filler_is_an_edit(rig, agent, sampled, replayed):
+    rig.engine.say(sampled)
+    reply = await agent.chat(START, tools=TOOLS)
+    following = results(reply) if "tool_calls" in reply else [user("On.")]
+    await agent.chat([*START, reply | {"content": replayed}, *following], tools=TOOLS)
+    assert await agent.origins() == ["first", "edited_reply"]

@@ -147,3 +147,102 @@ async def test_a_forced_tool_is_refused_with_the_name_of_the_option_that_serves_
     assert not any("structural_tag" in str(each.body) for each in rig.engine.log)
     assert await agent.counters() == {"fork_resampled": 1, "forced_tool_not_called": 1}
     await rig.check()
+
+
+async def cut_in_its_reasoning(rig, agent):
+    rig.engine.say(think("One two three four") + "Never.")
+    assert (await agent.chat(ASK, max_tokens=4))["reasoning_content"] == "One two"
+
+
+THOUGHT_OUT = {
+    "closed": (assistant("<think>\nOne two\n</think>\n\n"), "One two\n</think>\n\n"),
+    "closed after a nudge": (assistant("<think>\nOne two. Time.\n</think>\n\n"), "One two. Time.\n</think>\n\n"),
+    "a tag": (assistant("<answer>") | {"reasoning_content": "One two"}, "One two</think><answer>"),
+    "a brace": (assistant("<think>\nOne two\n</think>\n\n{"), "One two\n</think>\n\n{"),
+}
+
+
+@pytest.mark.parametrize("name", THOUGHT_OUT)
+async def test_a_prefill_can_end_the_reasoning_of_a_reply_that_was_cut(rig, agent, name):
+    prefill, ending = THOUGHT_OUT[name]
+    await cut_in_its_reasoning(rig, agent)
+    await agent.chat([*ASK, assistant("<think>\nOne two")], **CONTINUE)  # The same words, with the reasoning open.
+    rig.engine.say("42")
+    assert (await agent.chat([*ASK, prefill], **CONTINUE))["content"] == "42"
+    assert rig.engine.prompt_text().endswith(f"assistant\n<think>\n{ending}")
+
+    await agent.chat([*ASK, prefill | {"content": prefill["content"] + "42"}, user("More.")])
+    assert [len(stream["turn_ids"]) for stream in (await agent.trajectory())["streams"]] == [2, 3]
+    await rig.check()
+
+
+@pytest.mark.parametrize(
+    ("words", "ending"), [("<think>\nOne", "<think>\nOne"), ("{", "</think>\n\n{"), ("It is", "\n\n</think>\n\nIt is")]
+)
+async def test_a_prefill_that_holds_less_than_a_cut_reply_is_not_continued_from_that_reply(rig, agent, words, ending):
+    await cut_in_its_reasoning(rig, agent)
+    await agent.chat([*ASK, assistant(words)], **CONTINUE)
+    assert rig.engine.prompt_text().endswith(ending)
+    await rig.check()
+
+
+@pytest.mark.parametrize("added", ["", " Wait,"])
+async def test_reasoning_that_the_model_ended_can_be_taken_up_again(rig, agent, added):
+    rig.engine.say(think("Hm.") + "Never.", " no.\n</think>\n\n42")
+    await agent.chat(ASK, stop="</think>")
+    reply = await agent.chat([*ASK, assistant(f"<think>\nHm.{added}")], **CONTINUE)
+    assert rig.engine.prompt_text().endswith(f"assistant\n<think>\nHm.{added}")
+    assert (reply["reasoning_content"], reply["content"]) == (" no.", "42")
+    await agent.chat([*ASK, assistant(f"<think>\nHm.{added} no.\n</think>\n\n42"), user("More.")])
+    assert [len(stream["turn_ids"]) for stream in (await agent.trajectory())["streams"]] == [1, 2]
+    await rig.check()
+
+
+@pytest.mark.parametrize(
+    ("sampled", "prefill"), [("Step 1", "Step 1\n\n"), ("Step 1\n", "Step 1\n"), ("<think>\nSo ", "<think>\nSo 2")]
+)
+async def test_a_prefill_that_adds_to_a_cut_reply_keeps_its_whitespace_once(rig, agent, sampled, prefill):
+    rig.engine.then(sampled + "9")
+    await agent.chat(ASK, max_tokens=len(rig.engine.vocabulary.encode(sampled)))
+    await agent.chat([*ASK, assistant(prefill)], **CONTINUE)
+    assert rig.engine.prompt_text().endswith(f"assistant\n{prefill}")
+    assert await agent.origins() == ["first"]
+
+
+async def test_a_history_that_is_rendered_again_has_each_reply_whole(rig):
+    agent = await rig.session(history="template")
+    rig.engine.say(think("Hm.") + "<code>1</code>", " 42.")
+    cut = await agent.chat(ASK, stop="</code>")
+    history = [*ASK, assistant(cut["content"] + "</code> Noted."), user("On.")]
+    await agent.chat([*history, assistant("It is")], **CONTINUE)
+    assert "assistant\n<code>1</code> Noted.<|im_end|>" in rig.engine.prompt_text()
+    await rig.check()
+
+
+async def test_compaction_keeps_a_prefill_and_has_each_reply_whole(start):
+    rig = await start(engine_context=1000)
+    agent = await rig.session(compaction={"keep_steps": 0})
+    rig.engine.say("<code>1</code>", "A summary.")
+    cut = await agent.chat(ASK, stop="</code>")
+    history = [*ASK, assistant(cut["content"] + "</code> Noted."), user("word " * 750), assistant("It is")]
+    await agent.chat(history, **CONTINUE)
+    assert "assistant\n<code>1</code> Noted.<|im_end|>" in rig.engine.prompt_text(1)
+    assert "A summary." in rig.engine.prompt_text()
+    assert rig.engine.prompt_text().endswith("It is")
+    await rig.check()
+
+
+async def test_reasoning_that_starts_after_a_space_is_no_place_for_a_stop_string(rig, agent):
+    rig.engine.then(" <think>\nI say STOP")
+    rig.engine.say(".\n</think>\n\nOne STOP two")
+    assert (await agent.chat(ASK, stop="STOP"))["content"] == "One "
+
+
+@pytest.mark.parametrize("reasoning", ["", "One two three"])
+async def test_an_answer_that_resembles_filler_is_kept_when_a_later_turn_gave_it(rig, agent, reasoning):
+    await cut_in_its_reasoning(rig, agent)
+    rig.engine.say(" three\n</think>\n\n(B)")
+    await agent.chat([*ASK, assistant("<think>\nOne two")], **CONTINUE)
+    await agent.chat([*ASK, assistant("(B)") | {"reasoning_content": reasoning}, user("Why?")])
+    assert "One two three\n</think>\n\n(B)<|im_end|>" in rig.engine.prompt_text()
+    assert await agent.origins() == ["first"]
