@@ -83,7 +83,7 @@ async def unseen(rig, agent, monkeypatch):
         return [turn["delivered"] for turn in (await agent.trajectory())["turns"]] == [False]
 
     with monkeypatch.context() as patch:
-        patch.setattr(ShardWriter, "save", lambda *arguments, hurry: asyncio.ensure_future(slow_save(*arguments)))
+        patch.setattr(ShardWriter, "save", lambda *arguments, **_: asyncio.ensure_future(slow_save(*arguments)))
         rig.engine.say("Unseen.")
         request = asyncio.create_task(agent.chat(HELLO))
         await saving.wait()
