@@ -2,12 +2,13 @@
 
 import hashlib
 from collections.abc import Iterable, Mapping
-from typing import Annotated, Any, Literal, Self
+from typing import Annotated, Any, Literal, Self, get_args
 
 from pydantic import BaseModel, ConfigDict, Field, JsonValue, ValidationError, field_validator, model_validator
 
 from gateway import limits
 from gateway.errors import InvalidRequest
+from recorder.advantages import LARGEST_REWARD
 from recorder.terms import Split
 
 SESSION_ID = r"^[A-Za-z0-9][A-Za-z0-9._-]{0,127}$"
@@ -24,8 +25,12 @@ SHAPING_OF: dict[str, Shaping] = {
 }
 """The kind of shaping that each of these sampling values is."""
 
+_ALSO_FOR_HELPERS = {"adapter", "delivery", "loop_guard", "max_resumes", "template_args"}
+
 _StopString = Annotated[str, Field(min_length=1, max_length=limits.STOP_STRING_CHARACTERS)]
 _TokenId = Annotated[int, Field(ge=0)]
+Reward = Annotated[float, Field(strict=True, ge=-LARGEST_REWARD, le=LARGEST_REWARD)]
+_Name = Annotated[str, Field(min_length=1, max_length=256)]
 _Bias = Annotated[float, Field(ge=-100, le=100)]
 
 
@@ -120,6 +125,13 @@ class LoopGuard(StrictModel):
     min_tokens: int = Field(128, ge=2)
 
 
+class StartFrom(StrictModel):
+    """The turn of another session from which a new one goes on. `turn` is its id, or the id of its reply."""
+
+    session: str = Field(pattern=SESSION_ID)
+    turn: _Name
+
+
 class SessionOptions(StrictModel):
     """How the gateway treats a session's requests, and what it records besides ids and logprobs."""
 
@@ -144,6 +156,8 @@ class SessionOptions(StrictModel):
     kept_tokens: bool = False
     top_p_sets: bool = False
     top_logprobs: int = Field(0, ge=0, le=256)
+    policy_models: tuple[str, ...] | None = Field(None, min_length=1, max_length=64)
+    start_from: StartFrom | None = None
 
     @model_validator(mode="after")
     def _options_agree(self) -> Self:
@@ -154,6 +168,11 @@ class SessionOptions(StrictModel):
         if self.delivery == "live" and self.on_version_change == "resample":
             raise ValueError("live text can't be unsent, so a reply with live delivery can't be resampled")
         return self
+
+    def for_helpers(self) -> "SessionOptions":
+        """The options for a helper's request. Those that exist for the sake of training don't apply to it."""
+        kept = self.model_dump(include=_ALSO_FOR_HELPERS)
+        return SessionOptions.model_validate(kept | {"allow": get_args(Shaping)})
 
 
 class NewSession(SessionOptions):
@@ -194,7 +213,27 @@ class NewSession(SessionOptions):
             raise InvalidRequest(explain(error.errors())) from None
 
 
-class Finish(StrictModel):
+class Signals(StrictModel):
+    """What is said of an episode besides its verdict. A turn is named by its id, or by the id of its reply."""
+
+    rewards: dict[_Name, Reward] = Field({}, max_length=limits.NAMED_REWARDS)
+    turn_rewards: dict[str, Reward] = {}
+    untrained: tuple[str, ...] = ()
+    metadata: dict[str, JsonValue] = {}
+
+    @property
+    def names_turns(self) -> bool:
+        """Whether the session's turns are needed to make sense of these."""
+        return bool(self.turn_rewards or self.untrained)
+
+
+class Scoring(Signals):
+    """The one reward that is trained, with the other signals. A reward command and a rewards file give this."""
+
+    reward: Reward | None = None
+
+
+class Finish(Scoring):
     """How a session ended, and its reward. Every field is optional.
 
     Without an `outcome`, the gateway judges it. Set `hit_limit` if the policy ran into a limit of yours, such as a time
@@ -202,7 +241,6 @@ class Finish(StrictModel):
     and gives up its group. With `retry`, a session that ends as aborted leaves its place in the group to the next one.
     """
 
-    reward: float | None = Field(None, strict=True, ge=-1e30, le=1e30)  # A square of it is still finite.
     outcome: Literal["completed", "truncated", "aborted"] | None = None
     reason: str | None = Field(None, max_length=4096)
     hit_limit: bool = False

@@ -55,8 +55,12 @@ class Request:
     new_images: tuple[ImageFile, ...] = ()
     """The files that the store doesn't have yet. They stay in memory for as long as a request holds them."""
 
+    model: str | None = None
+    """The name that the harness asked for. It picks no model, and only tells a helper from the policy."""
+    id_prefix: str | None = None
+    """What the harness's API puts before the id of a reply."""
     purpose: Purpose | None = None
-    """Whose conversation this is, if the harness labelled it."""
+    """Whose conversation this is, if the harness labelled it or if it is a helper's."""
     is_compaction: bool = False
     """The harness labelled it a request for a summary, which its main conversation waits for."""
     is_retry: bool = False
@@ -73,6 +77,11 @@ class Request:
             raise InvalidRequest(f"tool_choice asks for {wanted}, which `tools` doesn't offer.")
         if self.prefilled and (self.messages[-1].role != "assistant" or self.messages[-1].calls):
             raise InvalidRequest("A reply can be continued only from a last message of the assistant's, with no calls.")
+
+    @property
+    def is_helpers(self) -> bool:
+        """Whether it comes from a helper, such as a judge or a simulated user, and not from the policy's harness."""
+        return self.purpose is Purpose.HELPER
 
     @property
     def schemas(self) -> Schemas:

@@ -17,7 +17,7 @@ from recorder.turn import VersionSpan
 
 SAFETENSORS = "application/x-safetensors"
 
-_TURN_FIELDS = ("id", "parent", "start", "end", "finish_reason", "delivered", "provenance")
+_TURN_FIELDS = ("id", "parent", "start", "end", "finish_reason", "delivered", "provenance", "reply_id", "messages")
 _IMAGES = "images."
 _HEADER_LENGTH_BYTES = 8  # Safetensors begins with the length of its JSON header.
 
@@ -78,6 +78,7 @@ def read_trajectory(packed: bytes) -> Trajectory:
     document["outcome"] = Outcome(document["outcome"])
     document["split"] = Split(document.get("split", Split.TRAIN))
     document["group_state"] = msgspec.convert(document.get("group_state"), GroupState | None)
+    document["untrained"] = tuple(document.get("untrained", ()))
     return Trajectory(**{field.name: document[field.name] for field in fields(Trajectory) if field.name in document})
 
 
@@ -120,7 +121,8 @@ def _read_turns(turns: list[dict[str, Any]], streams: tuple[Stream, ...]) -> tup
 
 def _read_turn(turn: dict[str, Any], stream: Stream | None, parent_end: int) -> PlacedTurn:
     """Rebuild a turn. Its arrays are cut out of the stream that trains it, so that masks can be derived again."""
-    sent = {name: turn[name] for name in _TURN_FIELDS}
+    sent = {name: turn[name] for name in _TURN_FIELDS if name in turn}
+    sent["messages"] = tuple(turn.get("messages", ()))
     sent["finish_reason"] = FinishReason(turn["finish_reason"])
     if stream is None:
         return PlacedTurn(**sent, logprobs=np.zeros(0), versions=(), replay={})

@@ -17,4 +17,4 @@ class DamagedStore(StoreError):
 
 
 class GroupConflict(TokentapeError):
-    """A session can't join its group, because the group is full or was declared otherwise."""
+    """A write contradicts a session's group, which is full, was declared otherwise, or is already in the log."""

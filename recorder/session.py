@@ -39,6 +39,10 @@ class SessionRecord(Struct, frozen=True, kw_only=True):
     outcome: Outcome = Outcome.OPEN
     reason: str | None = None
     reward: float | None = None
+    rewards: dict[str, float] = {}
+    turn_rewards: dict[str, float] = {}
+    untrained: tuple[str, ...] = ()
+    """The ids of the turns that the caller has taken out of the loss."""
     retried: bool = False
     """It was aborted, and its place in its group was kept for another session."""
     is_abandoned: bool = False

@@ -118,6 +118,10 @@ class Purpose(StrEnum):
     MAIN = auto()
     SUBAGENT = auto()
     SIDE_CALL = auto()
+    HELPER = auto()
+
+
+BESIDE_THE_CONVERSATION = (Purpose.SIDE_CALL, Purpose.HELPER)
 
 
 class Event(StrEnum):

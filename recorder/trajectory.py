@@ -1,21 +1,22 @@
 """A session as a trainer sees it: streams of ids with masks, logprobs and versions.
 
 Masks are never stored. They are derived here, for whichever streams were chosen, by one rule: a turn is
-trained in the first stream that holds it.
+trained in the first stream that holds it, unless it is a helper's or the caller has marked it as untrained.
 """
 
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
+from recorder.chat_form import ChatMessage, chat_message
 from recorder.extras import ExtraArrays, join_routed_experts, join_sampler_extras
 from recorder.images import ImageBytes, PlacedImage
 from recorder.session import SessionRecord
 from recorder.terms import FinishReason, GroupState, Origin, Outcome, Purpose, Split
-from recorder.tree import Tree, path_ids, path_images
+from recorder.tree import Tree, path_ids, path_images, shown_messages
 from recorder.turn import LOGPROB, Logprobs, TokenIds, Turn, VersionSpan
 
 
@@ -35,6 +36,8 @@ class PlacedTurn:
         logprobs: The logprob of each sampled token.
         versions: The weights that sampled it, by position in the stream.
         replay: The turn's own part of `Stream.replay`.
+        reply_id: The id of its reply, as the harness's SDK showed it. It works wherever a turn is named.
+        messages: The messages that the model read after the parent turn, and then the reply.
     """
 
     id: str
@@ -47,6 +50,8 @@ class PlacedTurn:
     logprobs: Logprobs = field(repr=False)
     versions: tuple[VersionSpan, ...] = field(repr=False)
     replay: ExtraArrays = field(repr=False)
+    reply_id: str | None = None
+    messages: tuple[ChatMessage, ...] = field(default=(), repr=False)
 
 
 @dataclass(frozen=True, slots=True, eq=False)
@@ -65,7 +70,7 @@ class Stream:
         logprobs: The engine's logprob for each trained token. Where the mask is 0, so is the logprob.
         versions: The weights that sampled the trained tokens, as half-open ranges of positions.
         origin: Why the stream began, such as `first` or `edited_reply`.
-        purpose: Whose conversation it is: `main`, `subagent` or `side_call`.
+        purpose: Whose conversation it is: `main`, `subagent`, `side_call` or `helper`.
         turn_ids: The ids of its turns, from the first.
         replay: The extras that the session asked for, by name: routed experts, kept sets and top logprobs.
             `docs/data.md` gives their shapes.
@@ -105,6 +110,11 @@ class Trajectory:
         group_size: How many members its group was declared to have, if it was.
         group_state: For such a group, how it stood when this was read: `filling`, `complete` or `incomplete`.
         retried: Whether it was aborted, and its place in the group was kept for another session.
+        rewards: The parts of its reward, by name. They are reported, and only `reward` is trained.
+        turn_rewards: Rewards for single turns, by the turn's id. They change no advantage.
+        untrained: The ids of the turns that the caller has taken out of the loss.
+        created_at: When it was created, in seconds since the epoch.
+        finished_at: When it was finished, if it has been.
         image_bytes: The PNG or JPEG file of each of its images, by digest. The engine was given these very bytes.
     """
 
@@ -124,6 +134,11 @@ class Trajectory:
     group_size: int | None = None
     group_state: GroupState | None = None
     retried: bool = False
+    rewards: dict[str, float] = field(default_factory=dict)
+    turn_rewards: dict[str, float] = field(default_factory=dict)
+    untrained: tuple[str, ...] = ()
+    created_at: float | None = None
+    finished_at: float | None = None
     image_bytes: ImageBytes = field(default_factory=dict, repr=False)
 
     def select(self, keep: Callable[[Stream], bool]) -> "Trajectory":
@@ -142,7 +157,33 @@ class Trajectory:
             for stream in self.streams
             if keep(stream)
         ]
-        return replace(self, streams=tuple(_mask_once(kept, self.turns)))
+        return replace(self, streams=tuple(_mask_once(kept, self.turns, self.untrained)))
+
+    def messages(self, stream: Stream | None = None) -> list[ChatMessage]:
+        """Give a stream's conversation as the model read and wrote it, in the shape of Chat Completions.
+
+        Reasoning is under `reasoning_content`, and an image is the part `{"type": "image", "digest": ...}`.
+
+        Args:
+            stream: One of the session's streams. By default it is the main one that reached the end.
+        """
+        stream = stream or final_stream(self)
+        turns = {turn.id: turn for turn in self.turns}
+        messages: list[ChatMessage] = []
+        for turn_id in stream.turn_ids if stream else ():
+            messages += turns[turn_id].messages
+        return messages
+
+
+def final_stream(session: Trajectory) -> Stream | None:
+    """The conversation that reached the end: of the main streams, the one whose last turn is the newest."""
+    return next((stream for stream in reversed(session.streams) if stream.purpose is Purpose.MAIN), None)
+
+
+def without_idle_streams(session: Trajectory) -> Trajectory:
+    """A session without the streams that train nothing, such as a helper's. No trainer is given those."""
+    kept = tuple(stream for stream in session.streams if stream.loss_mask.any())
+    return session if len(kept) == len(session.streams) else replace(session, streams=kept)
 
 
 class _UnmaskedStream(NamedTuple):
@@ -160,7 +201,7 @@ def build_trajectory(record: SessionRecord, tree: Tree) -> Trajectory:
 
     Its `image_bytes` are left empty, since a tree holds only digests. `Snapshot.trajectory` fills them in.
     """
-    turns = tuple(_place(turn, tree.delivered.get(turn.id)) for turn in tree)
+    turns = tuple(_place(turn, tree) for turn in tree.sampled())
     unmasked = (_stream_to(leaf, tree) for leaf in tree.leaves())
     return Trajectory(
         id=record.id,
@@ -171,7 +212,7 @@ def build_trajectory(record: SessionRecord, tree: Tree) -> Trajectory:
         sampling=record.sampling,
         options=record.options,
         metadata=record.metadata,
-        streams=tuple(_mask_once(unmasked, turns)),
+        streams=tuple(_mask_once(unmasked, turns, record.untrained)),
         turns=turns,
         counters=record.counters,
         task=record.task,
@@ -179,39 +220,53 @@ def build_trajectory(record: SessionRecord, tree: Tree) -> Trajectory:
         group_size=record.group_size,
         group_state=record.group_state,
         retried=record.retried,
+        rewards=record.rewards,
+        turn_rewards=record.turn_rewards,
+        untrained=record.untrained,
+        created_at=record.created_at,
+        finished_at=record.finished_at,
     )
 
 
-def _place(turn: Turn, delivered: bool | None) -> PlacedTurn:
+def _place(turn: Turn, tree: Tree) -> PlacedTurn:
+    """Inherited turns show only as the context of the turn that follows them."""
+    follows_inherited = turn.parent is not None and tree[turn.parent].is_inherited
+    shown = shown_messages(tree.path(turn) if follows_inherited else [turn])
     return PlacedTurn(
         id=turn.id,
-        parent=turn.parent,
+        parent=None if follows_inherited else turn.parent,
         start=turn.start,
         end=turn.end,
         finish_reason=turn.finish_reason,
-        delivered=delivered,
+        delivered=tree.delivered.get(turn.id),
         provenance=turn.provenance,
         logprobs=turn.logprobs,
         versions=tuple(span.shifted(turn.start) for span in turn.versions),
         replay=turn.extras,
+        reply_id=turn.request.reply_id,
+        messages=tuple(map(chat_message, shown)),
     )
 
 
 def _stream_to(leaf: Turn, tree: Tree) -> _UnmaskedStream:
     path = tree.path(leaf)
     latest_origin = next(turn.origin for turn in reversed(path) if turn.origin)
-    turn_ids = tuple(turn.id for turn in path)
+    turn_ids = tuple(turn.id for turn in path if not turn.is_inherited)
     return _UnmaskedStream(path_ids(path), latest_origin, tree.purpose_of(leaf), turn_ids, path_images(path))
 
 
-def _mask_once(streams: Iterable[_UnmaskedStream], turns: Sequence[PlacedTurn]) -> Iterator[Stream]:
+def _mask_once(
+    streams: Iterable[_UnmaskedStream], turns: Sequence[PlacedTurn], untrained: Collection[str]
+) -> Iterator[Stream]:
     """Mask the streams so that each turn is trained in the first one that holds it."""
     by_id = {turn.id: turn for turn in turns}
-    already_trained: set[str] = set()
+    masked_out = set(untrained)
     for stream in streams:
+        if stream.purpose is Purpose.HELPER:
+            masked_out.update(stream.turn_ids)
         held = [by_id[turn_id] for turn_id in stream.turn_ids]
-        trained = [turn for turn in held if turn.id not in already_trained]
-        already_trained.update(stream.turn_ids)
+        trained = [turn for turn in held if turn.id not in masked_out]
+        masked_out.update(stream.turn_ids)
         yield _masked(stream, held, trained)
 
 

@@ -23,7 +23,7 @@ class Tree:
         self.delivered = dict(delivered or {})
         """Whether each turn reached the harness, by its id. A turn has no entry until its reply has been sent."""
         self.has_tools = False
-        """Whether any request of the session offered tools."""
+        """Whether any request of the policy's offered tools."""
         self.forks = 0
         """How many turns have an older sibling."""
         for turn in turns:
@@ -48,7 +48,7 @@ class Tree:
         if turn.parent in self._children:
             self.forks += 1
         self._children.setdefault(turn.parent, []).append(turn)
-        if turn.context.tools:
+        if turn.context.tools and not turn.is_helpers:
             self.has_tools = True
 
     def number(self, turn: Turn) -> int:
@@ -58,6 +58,10 @@ class Tree:
     def children(self, parent: Turn | None) -> Sequence[Turn]:
         """The turns that follow `parent`, oldest first. The children of None are the roots."""
         return self._children.get(parent.id if parent else None, ())
+
+    def roots(self, of_helpers: bool) -> list[Turn]:
+        """The roots of the helpers' streams, or of the policy's. No stream has turns of both."""
+        return [root for root in self.children(None) if root.is_helpers == of_helpers]
 
     def path(self, leaf: Turn | None) -> list[Turn]:
         """The turns from a root down to `leaf`."""
@@ -71,9 +75,13 @@ class Tree:
         """Whether a turn belongs in a stream. Every turn does, unless it is known not to have reached the harness."""
         return self.delivered.get(turn.id, True)
 
+    def sampled(self) -> list[Turn]:
+        """The turns that were sampled in this session, which are all but the inherited ones, oldest first."""
+        return [turn for turn in self if not turn.is_inherited]
+
     def trained(self) -> list[Turn]:
-        """The turns that belong in a stream, oldest first."""
-        return [turn for turn in self if self.is_trained(turn)]
+        """The sampled turns that belong in a stream, oldest first."""
+        return [turn for turn in self.sampled() if self.is_trained(turn)]
 
     def leaves(self) -> list[Turn]:
         """The last turn of each stream, oldest first."""

@@ -90,6 +90,13 @@ class RequestMark(Struct, frozen=True, omit_defaults=True):
     """The label that the harness gave, if any."""
     had_instructions: bool = False
     """The first message held for this request alone, and isn't part of the history that its id stands for."""
+    id_prefix: str | None = None
+    """What the harness's API puts before `id`. The first release didn't record it."""
+
+    @property
+    def reply_id(self) -> str | None:
+        """The id of the reply, as the harness's SDK showed it."""
+        return None if self.id_prefix is None else self.id_prefix + self.id
 
 
 @dataclass(frozen=True, slots=True, eq=False)
@@ -150,3 +157,13 @@ class Turn:
     def end(self) -> int:
         """The position after the last sampled id."""
         return self.start + len(self.token_ids)
+
+    @property
+    def is_helpers(self) -> bool:
+        """Whether it answered a helper, such as a judge, and so is no part of the policy's episode."""
+        return self.request.purpose is Purpose.HELPER
+
+    @property
+    def is_inherited(self) -> bool:
+        """Whether it is a copy from the session that this one was started from. Here it is only context."""
+        return "inherited_from" in self.provenance

@@ -37,3 +37,19 @@ def test_the_exactness_check_passes_a_true_stream():
 def test_the_exactness_check_fails_a_false_stream(streams, expectations, complaint):
     with pytest.raises(AssertionError, match=complaint):
         assert_exact_and_once(LOG, [{"streams": streams}], **expectations)
+
+
+CLEARED = STREAM | {"loss_mask": [0] * 4, "logprobs": [0.0] * 4, "versions": []}
+
+
+@pytest.mark.parametrize(("marks", "purpose"), [({"untrained": ["t"]}, "main"), ({}, "helper")])
+def test_the_exactness_check_knows_turns_that_are_only_context(marks, purpose):
+    def check(stream):
+        session = {"streams": [stream | {"turn_ids": ["t"], "purpose": purpose}], **marks}
+        assert_exact_and_once(LOG, [session | {"turns": [{"id": "t", "start": 2, "end": 4}]}])
+
+    check(CLEARED)
+    with pytest.raises(AssertionError, match="untrained turn has a mask"):
+        check(STREAM)
+    with pytest.raises(AssertionError, match="not what the engine sampled"):
+        check(CLEARED | {"token_ids": [1, 2, 3, 9]})

@@ -2,7 +2,6 @@
 
 import asyncio
 import contextlib
-import math
 import os
 import secrets
 import shutil
@@ -11,10 +10,13 @@ import tempfile
 from dataclasses import dataclass
 from pathlib import Path
 
+from pydantic import ValidationError
+
+from gateway.options import Scoring, explain
 from recorder.terms import Outcome, Reason
 from tokentape.processes import Child, echo, running_child
 from tokentape.terminal import console
-from trainer_bridge.client.control import Control, Json
+from trainer_bridge.client.control import Control, Json, Unacceptable
 from trainer_bridge.client.time_limit import TIME_LIMIT, wait_for_time_limit
 
 _CONTROL_TIMEOUT = 60
@@ -88,7 +90,10 @@ class _HarnessRun:
         except BaseException:
             await self._finish(_aborted("the run was interrupted") | {"interrupted": True}, is_brief=True)
             raise
-        return await self._finish(verdict)
+        try:
+            return await self._finish(verdict)
+        except Unacceptable as refusal:
+            return await self._finish(_aborted(f"the reward command's object was refused: {refusal}"[:1000]))
 
     async def _finish(self, verdict: Json, *, is_brief: bool = False) -> bool:
         """Finish the session, print how it ended, and tell whether it survived."""
@@ -171,18 +176,25 @@ class _HarnessRun:
 
 
 async def _score(command: str, folder: Path | None, environment: dict[str, str], output: Path) -> Json:
-    """Run the reward command. Its last line is the reward, and if it fails the session is aborted."""
+    """Run the reward command. Its last line is a number or a JSON object. If it fails, the session is aborted."""
     async with running_child(["sh", "-c", command], folder, environment, output) as scorer:
         status = await scorer.wait()
     if status:
         return _aborted(f"the reward command exited with status {status}")
     printed = await asyncio.to_thread(output.read_text, errors="replace")
     last_line = printed.strip().rpartition("\n")[2]
+    if last_line.startswith("{"):
+        return _score_with_parts(last_line)
     with contextlib.suppress(ValueError):
-        reward = float(last_line)
-        if math.isfinite(reward):
-            return {"reward": reward}
+        return Scoring.model_validate({"reward": float(last_line)}).model_dump(exclude_unset=True)
     return _aborted(f"the reward command ended on {last_line[:80]!r}, which is not a finite number")
+
+
+def _score_with_parts(line: str) -> Json:
+    try:
+        return Scoring.model_validate_json(line).model_dump(exclude_unset=True)
+    except ValidationError as error:
+        return _aborted(f"the reward command's object can't be used: {explain(error.errors())}"[:1000])
 
 
 def _exit_reason(status: int) -> str:

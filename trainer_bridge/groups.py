@@ -3,21 +3,25 @@
 `assess_group` is the one place that decides who counts. Exports, the health report and the viewer all ask it.
 """
 
-from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import dataclass, replace
 from enum import StrEnum, auto
 from itertools import chain
-from typing import Generic, TypeVar
+from typing import Generic, TypeVar, get_args
 
-from recorder.advantages import advantages
+from recorder.advantages import LARGEST_REWARD, Estimator, advantages
 from recorder.errors import TokentapeError
 from recorder.session import SessionRecord
 from recorder.terms import GroupState, Outcome
-from recorder.trajectory import Stream, Trajectory
+from recorder.trajectory import Stream, Trajectory, without_idle_streams
 from recorder.versions import VersionRange
 
 SessionT = TypeVar("SessionT", bound=Trajectory | SessionRecord)
 """A session with its tokens, or only its record, which is enough to tell whether it counts."""
+
+
+RewardFunction = Callable[[Trajectory], float | None]
+"""Gives the reward that a session is to be trained on, or None to leave the session out."""
 
 
 class Exclusion(StrEnum):
@@ -54,7 +58,7 @@ class Member:
     """A session that counts in its group.
 
     Attributes:
-        trajectory: What was recorded of it.
+        trajectory: What was recorded of it, without any stream that trains nothing.
         advantage: How its reward compares with those of the other members. Each of its streams carries this.
     """
 
@@ -112,9 +116,9 @@ class Assessment(Generic[SessionT]):
     exclusions: list[Exclusion | None]
     rewards: list[float]
 
-    def standings(self, scale: bool = True) -> list[Standing[SessionT]]:
-        """Give each session its advantage or its exclusion. `scale` is as for `advantages`."""
-        remaining = iter(advantages(self.rewards, scale))
+    def standings(self, scale: bool = True, estimator: Estimator = "grpo") -> list[Standing[SessionT]]:
+        """Give each session its advantage or its exclusion. The arguments are as for `advantages`."""
+        remaining = iter(advantages(self.rewards, scale, estimator))
         standings = []
         for session, exclusion in zip(self.sessions, self.exclusions, strict=True):
             advantage = None if exclusion else next(remaining)
@@ -130,6 +134,8 @@ def grpo_groups(
     max_lag: int | None = None,
     min_group_size: int = 0,
     incomplete: bool = False,
+    reward_function: RewardFunction | None = None,
+    estimator: Estimator = "grpo",
 ) -> list[Group]:
     """Sort sessions into their groups, in the order in which each group first appears, and compute advantages.
 
@@ -145,9 +151,16 @@ def grpo_groups(
             So does one whose lag can't be measured.
         min_group_size: For groups that declared no size, how many sessions have to count for any to be a member.
         incomplete: Whether a group that was given up, or is short of its size, has members once none is open.
+        reward_function: Is called with each session that ended and wasn't aborted, whether or not it has a reward.
+            What it returns is the `reward` of the group's copy of that session. None leaves the session out.
+        estimator: `grpo`, or `leave_one_out` for each reward less the mean of the others, which is never scaled.
     """
+    if estimator not in get_args(Estimator):
+        raise TokentapeError(f"There is no estimator {estimator!r}. Choose from: {', '.join(get_args(Estimator))}.")
+    if reward_function:
+        trajectories = [_rescored(session, reward_function) for session in trajectories]
     rules = GroupRules(oldest_fresh_version(current_version, max_lag), min_group_size, incomplete)
-    return [_group(assess_group(sessions, rules), scale) for sessions in by_group(trajectories)]
+    return [_group(assess_group(sessions, rules), scale, estimator) for sessions in by_group(trajectories)]
 
 
 def assess_group(sessions: Sequence[SessionT], rules: GroupRules = _USUAL_RULES) -> Assessment[SessionT]:
@@ -220,12 +233,34 @@ def _unwhole(sessions: Sequence[Trajectory | SessionRecord], takes_incomplete: b
 
 def _staleness(sessions: Sequence[Trajectory | SessionRecord], oldest_allowed: int | None) -> Exclusion | None:
     """Tell whether the lag of the sessions that would count rules their group out."""
-    if oldest_allowed is None or not sessions:
+    if oldest_allowed is None:
         return None
-    versions = VersionRange.spanning(map(_version_range, sessions))
+    ranges = [_version_range(session) for session in sessions if _has_trained_tokens(session)]
+    if not ranges:
+        return None
+    versions = VersionRange.spanning(ranges)
     if versions is None:
         return Exclusion.UNKNOWN_VERSION
     return Exclusion.STALE if versions.oldest < oldest_allowed else None
+
+
+def _has_trained_tokens(session: Trajectory | SessionRecord) -> bool:
+    if isinstance(session, Trajectory):
+        return any(stream.versions for stream in session.streams)
+    return bool(session.tally and session.tally.trained_tokens)
+
+
+def _rescored(session: Trajectory, reward_function: RewardFunction) -> Trajectory:
+    if session.outcome in (Outcome.OPEN, Outcome.ABORTED):
+        return session
+    try:
+        given = reward_function(session)
+        reward = None if given is None else float(given)
+    except Exception as error:
+        raise TokentapeError(f"The reward function failed on session {session.id}: {error!r}.") from error
+    if reward is not None and not abs(reward) <= LARGEST_REWARD:
+        raise TokentapeError(f"The reward function gave {reward} for session {session.id}, which can't be trained on.")
+    return replace(session, reward=reward)
 
 
 def _version_range(session: Trajectory | SessionRecord) -> VersionRange | None:
@@ -234,12 +269,12 @@ def _version_range(session: Trajectory | SessionRecord) -> VersionRange | None:
     return session.tally.version_range if session.tally else None
 
 
-def _group(assessment: Assessment[Trajectory], scale: bool) -> Group:
+def _group(assessment: Assessment[Trajectory], scale: bool, estimator: Estimator) -> Group:
     members = []
     left_out = []
-    for standing in assessment.standings(scale):
+    for standing in assessment.standings(scale, estimator):
         if standing.advantage is not None:
-            members.append(Member(standing.session, standing.advantage))
+            members.append(Member(without_idle_streams(standing.session), standing.advantage))
         if standing.exclusion:
             left_out.append((standing.session, standing.exclusion))
     return Group(assessment.sessions[0].group, tuple(members), tuple(left_out))

@@ -11,19 +11,21 @@ from trainer_bridge.groups import Group, Member, trained_streams
 __all__ = ["datums"]
 
 
-def datums(groups: Iterable[Group]) -> list[tinker.Datum]:
+def datums(groups: Iterable[Group], *, mask: bool = False) -> list[tinker.Datum]:
     """Make a datum of each stream of each member, in the order given. An untrained token has the advantage 0.
 
     An image is an `ImageChunk` with the bytes that the engine was given.
 
     Args:
         groups: What `grpo_groups` or `collect_groups` returned.
+        mask: Whether to add `loss_fn_inputs["mask"]`, which the cookbook's distillation and KL penalty read. Take it
+            out again before `forward_backward`, as the cookbook does.
     """
-    return [_datum(stream, member) for stream, member in trained_streams(groups)]
+    return [_datum(stream, member, mask) for stream, member in trained_streams(groups)]
 
 
-def _datum(stream: Stream, member: Member) -> tinker.Datum:
-    arrays = loss_inputs(stream, member.advantage)
+def _datum(stream: Stream, member: Member, has_mask: bool) -> tinker.Datum:
+    arrays = loss_inputs(stream, member.advantage, has_mask)
     return tinker.Datum(
         model_input=tinker.ModelInput.model_validate({"chunks": chunks(stream, member.trajectory.image_bytes)}),
         loss_fn_inputs={name: tinker.TensorData.from_numpy(array) for name, array in arrays.items()},

@@ -17,6 +17,8 @@ from recorder.terms import FinishReason
 _Penalty = Annotated[float, Meta(ge=-2, le=2)]
 _REASONING_PARTS = ("thinking", "reasoning")
 
+_ID_PREFIX = "chatcmpl-"
+
 
 class _Invocation(Struct):
     name: str
@@ -127,6 +129,8 @@ class ChatCompletions:
         tool_choice, chosen_tools = _tool_choice(sent)
         custom_names = [tool.custom.name for tool in sent.tools or () if tool.type == "custom" and tool.custom]
         self.request = Request(
+            model=sent.model,
+            id_prefix=_ID_PREFIX,
             messages=decoded.messages,
             tools=tuple(map(_tool, sent.tools or ())),
             tool_forms=dict.fromkeys(custom_names, ToolForm("custom")),
@@ -291,7 +295,7 @@ def _schema(sent: _Format | None) -> Json | None:
 
 
 def _head(header: ReplyHeader, kind: str) -> Json:
-    return {"id": f"chatcmpl-{header.id}", "object": kind, "created": header.created_at, "model": header.model}
+    return {"id": _ID_PREFIX + header.id, "object": kind, "created": header.created_at, "model": header.model}
 
 
 def _message_json(message: Message) -> Json:

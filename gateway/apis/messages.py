@@ -3,7 +3,7 @@
 import msgspec
 
 from gateway.apis import wire
-from gateway.apis.messages_input import Body, to_messages, translate
+from gateway.apis.messages_input import ID_PREFIX, Body, to_messages, translate
 from gateway.apis.reader import BodyReader
 from gateway.apis.wire import Json
 from gateway.errors import GatewayError
@@ -100,7 +100,7 @@ class Messages:
 
 
 def _head(header: ReplyHeader) -> Json:
-    return {"id": f"msg_{header.id}", "type": "message", "role": "assistant", "model": header.model}
+    return {"id": ID_PREFIX + header.id, "type": "message", "role": "assistant", "model": header.model}
 
 
 def _tool_use(call: Call, arguments: object) -> Json:

@@ -16,6 +16,7 @@ from gateway.images.sent import Source, message_of
 from gateway.request import Request, ToolChoice
 from recorder.messages import Call, Message, Tool, ToolForm
 
+ID_PREFIX = "msg_"
 _BILLING_LINE = "x-anthropic-billing-header:"  # Claude Code sends it as a system block. It isn't meant for a model.
 _FUNCTION_TYPES = (None, "custom")  # A tool of any other type is one of Anthropic's own, and comes with no schema.
 _TOOL_CHOICES: dict[str, ToolChoice] = {"auto": "auto", "none": "none", "any": "required", "tool": "required"}
@@ -133,6 +134,8 @@ def translate(decoded: DecodedBody[Body]) -> Request:
     choice = sent.tool_choice or _ToolChoice()
     output_format = sent.output_format or (sent.output_config and sent.output_config.format)
     return Request(
+        model=sent.model,
+        id_prefix=ID_PREFIX,
         messages=decoded.messages,
         instructions=_system(sent),
         tools=tuple(shown),

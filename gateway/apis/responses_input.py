@@ -81,6 +81,8 @@ def translate(decoded: DecodedBody[Body]) -> Request:
     tool_choice, chosen_tools = _tool_choice(sent)
     only_repeated = [name for name in _ONLY_REPEATED if getattr(sent, name) is not None]
     return Request(
+        model=sent.model,
+        id_prefix=ID_PREFIX,
         messages=decoded.messages,
         instructions=sent.instructions,
         continues=sent.previous_response_id.removeprefix(ID_PREFIX) if sent.previous_response_id else None,

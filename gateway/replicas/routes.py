@@ -3,15 +3,17 @@
 import asyncio
 import secrets
 from operator import itemgetter
+from typing import Any
 from urllib.parse import quote, urlsplit
 
+import msgspec
 from fastapi import APIRouter, Request, Response
 from prometheus_client import CONTENT_TYPE_LATEST, CollectorRegistry, Metric, generate_latest
 from prometheus_client.parser import text_string_to_metric_families
 
 from gateway.errors import InvalidRequest, ReplicaUnavailable
 from gateway.feeds.feeds import Feeds, current_version
-from gateway.options import Finish, NewSession
+from gateway.options import Finish, NewSession, StartFrom
 from gateway.replicas.fleet import Answer, Fleet, Json
 from gateway.replicas.placement import Placement
 from gateway.replicas.replica_log import ReplicaLog
@@ -29,23 +31,38 @@ def session_routes(fleet: Fleet, settings: GatewaySettings) -> APIRouter:
     router = APIRouter()
     placement = Placement(fleet)
 
-    async def pass_on(session_id: str, http: Request, tail: str = "", body: Json | None = None) -> Response:
-        """Pass a call on to the replica that has the session. One that is down fails it only if no other has it."""
-        path = f"/sessions/{quote(session_id)}{tail}"
-        headers = {"Accept": http.headers.get("accept", "*/*")}
+    async def ask_holder(session_id: str, method: str, path: str, body: Json | None, **options: Any) -> Answer:
+        """Call the replica that has the session. One that is down fails the call only if no other has it."""
         failure = None
         for number in placement.candidates(session_id):
             try:
-                answer = await fleet.call(number, http.method, path, body, headers=headers)
+                answer = await fleet.call(number, method, path, body, **options)
             except ReplicaUnavailable as error:
                 failure = error
                 continue
             if answer.status != 404:
                 placement.remember(session_id, number)
-                return _response(answer)
+                return answer
         if failure:
             raise failure
-        return _response(answer)
+        return answer
+
+    async def pass_on(session_id: str, http: Request, tail: str = "", body: Json | None = None) -> Response:
+        path = f"/sessions/{quote(session_id)}{tail}"
+        headers = {"Accept": http.headers.get("accept", "*/*")}
+        return _response(await ask_holder(session_id, http.method, path, body, headers=headers))
+
+    async def create_on(number: int, new: Json, start: StartFrom | None, owner: str | None) -> Answer:
+        """A branch is sent with the path that it starts from. If no replica has that, the one that is asked says so."""
+        headers = {OWNER_HEADER: owner} if owner else {}
+        if start:
+            excerpt = await ask_holder(start.session, "POST", "/branches/excerpt", start.model_dump())
+            if excerpt.status == 200:
+                branch = {"given": new, "excerpt": msgspec.Raw(excerpt.body)}
+                return await fleet.call(number, "POST", "/branches", branch, headers=headers)
+            if excerpt.status != 404:
+                return excerpt
+        return await fleet.call(number, "POST", "/sessions", new, headers=headers)
 
     @router.post("/sessions", status_code=201, openapi_extra=takes(NewSession), response_model=Created)
     async def create_session(http: Request, owner: Owner = None) -> Response:
@@ -54,7 +71,7 @@ def session_routes(fleet: Fleet, settings: GatewaySettings) -> APIRouter:
             new["id"] = secrets.token_hex(12)  # The id decides the replica, so the front has to choose it.
         asked = NewSession.over(settings.session_defaults, new)
         number = await placement.choose(new["id"], asked.group, asked.group_size)
-        answer = await fleet.call(number, "POST", "/sessions", new, headers={OWNER_HEADER: owner} if owner else {})
+        answer = await create_on(number, new, asked.start_from, owner)
         if answer.status != 201:
             return _response(answer)
         placement.remember(new["id"], number)

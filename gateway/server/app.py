@@ -21,6 +21,7 @@ from gateway.options import explain
 from gateway.policy.loading import load_policy
 from gateway.policy.policy import Policy
 from gateway.server import access
+from gateway.server.branch_routes import branch_routes
 from gateway.server.budget import BodyBudget
 from gateway.server.continuity import carried_over
 from gateway.server.delivery import error_response, json_response
@@ -82,7 +83,10 @@ def create_app(
         return sessions.store.problem or policy.why_not_serving
 
     routers = [session_routes(sessions, settings.advertise), policy_routes(policy, settings), watching]
-    routers.append(log_routes(log) if settings.is_replica else feed_routes(_own_feeds(log, policy)))
+    if settings.is_replica:
+        routers += [log_routes(log), branch_routes(sessions)]
+    else:
+        routers.append(feed_routes(_own_feeds(log, policy)))
     app = control_app(settings.admin_key, routers, extend, health_routes(why_unhealthy, why_not_ready))
     app.state.model = policy.model
     app.state.body_budget = BodyBudget(settings.max_body_mib << 20)

@@ -11,6 +11,7 @@ from gateway.request import Request
 from recorder.terms import Purpose
 
 _LONGEST_KEY = 1024
+_LABELS = (Purpose.MAIN, Purpose.SUBAGENT, Purpose.SIDE_CALL)
 
 _PURPOSE = b"x-tokentape-purpose"
 _RETRY_COUNT = b"x-stainless-retry-count"
@@ -59,8 +60,8 @@ def _hints_in(headers: Headers) -> _Hints:
 
 def _purpose(hints: _Hints) -> Purpose | None:
     if label := hints.get(_PURPOSE):
-        if label not in tuple(Purpose):
-            raise InvalidRequest(f"X-Tokentape-Purpose has to be one of: {', '.join(Purpose)}.")
+        if label not in _LABELS:
+            raise InvalidRequest(f"X-Tokentape-Purpose has to be one of: {', '.join(_LABELS)}.")
         return Purpose(label)
     if _codex_request_kind(hints) != "turn":
         return Purpose.SIDE_CALL

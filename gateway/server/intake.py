@@ -47,7 +47,7 @@ class Intake:
         if session not in self._readers:
             self._readers[session] = BodyReader(session.tree)
         translation = api(body, self._readers[session])
-        translation.request = with_hints(translation.request, http.headers)
+        translation.request = session.model_names.label(with_hints(translation.request, http.headers))
         translation.request = self._passed_over.settle(translation.request, session.options.template_args)
         if has_images(translation.request):
             await self._read_images(translation, session, claim, len(body))

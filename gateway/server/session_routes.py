@@ -53,6 +53,7 @@ class Listed(Finished):
     split: Split
     group_size: int | None
     group_state: GroupState | None
+    rewards: dict[str, float]
 
 
 class Page(BaseModel):

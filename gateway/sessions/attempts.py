@@ -171,6 +171,7 @@ class Attempts:
             idempotency_key=request.idempotency_key,
             purpose=request.purpose,
             had_instructions=bool(request.instructions),
+            id_prefix=request.id_prefix,
         )
         attempt = Attempt(mark, time.time())
         self._add(attempt)
@@ -214,4 +215,6 @@ def _digest(request: Request, match: Match) -> str:
     wishes = [request.sampling, request.n, request.tool_choice, chosen_tools, request.schema]
     if request.prefilled or request.template_args:  # Without these, it is the digest that earlier releases recorded.
         wishes += [request.prefilled, request.template_args]
+    if request.is_helpers:
+        wishes.append(request.purpose)
     return hashlib.blake2b(msgspec.json.encode((history, match.new, wishes)), digest_size=12).hexdigest()

@@ -13,6 +13,7 @@ class Arrival:
 
     number: int
     is_side_call: bool = False
+    """It is a side call or a helper's, so the limits that it meets don't truncate the session."""
     is_stray: bool = False
     """It isn't the first, replays none of the session's replies, and isn't labelled a compaction.
 

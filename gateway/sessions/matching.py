@@ -34,6 +34,8 @@ class Match:
     """The conversation ends inside the reply that is to be sampled."""
     extends_reply: bool = False
     """The first new message is text that the harness added to the last reply, which had been cut."""
+    is_helpers: bool = False
+    """The request is a helper's, and so can continue none of the policy's streams."""
     fork: "Match | None" = None
     """If this match ignores an edit: the one that doesn't."""
     before_parent: Replay | None = None
@@ -77,12 +79,12 @@ def find_match(
         of_first_release: Whether version 0.1.0 began the session.
     """
     conversation = _conversation(tree, request)
-    roots = [root for root in tree.children(None) if _offers_tools_of(request, root, of_first_release)]
+    roots = [root for root in tree.roots(request.is_helpers) if _offers_tools_of(request, root, of_first_release)]
     from_roots = [(root, Replay(conversation)) for root in roots]
     read_context = partial(_after_context, of_first_release=of_first_release)
 
     found = None
-    if roots and not tree.forks and (start := _resumed(last, conversation)):
+    if roots and not (tree.forks or request.is_helpers) and (start := _resumed(last, conversation)):
         found = _best(tree, request, list(_search(tree, request, [start], read_context)))
     found = found or _best(tree, request, list(_search(tree, request, from_roots, read_context)))
     match = _as_match(tree, request, conversation, found)
@@ -271,11 +273,19 @@ def _is_all_of(recorded: Sequence[Message], replay: Replay) -> bool:
 
 def _as_match(tree: Tree, request: Request, conversation: tuple[Message, ...], found: _Found | None) -> Match:
     if found is None:
-        return Match([], in_call_order(conversation), conversation, request.prefilled)
+        return Match([], in_call_order(conversation), conversation, request.prefilled, is_helpers=request.is_helpers)
     path = tree.path(found.turn)
     after = found.after
     new = _with_recorded_ids(path, in_call_order(after.ahead + conversation[after.index :]))
-    return Match(path, new, conversation, request.prefilled, after.is_inside_reply, before_parent=found.before)
+    return Match(
+        path,
+        new,
+        conversation,
+        request.prefilled,
+        after.is_inside_reply,
+        request.is_helpers,
+        before_parent=found.before,
+    )
 
 
 def _with_recorded_ids(path: list[Turn], new: tuple[Message, ...]) -> tuple[Message, ...]:

@@ -24,10 +24,12 @@ from gateway.runtime.metrics import Metrics, bounded_reason
 from gateway.sessions import first_release, outcome
 from gateway.sessions.attempts import Attempt, Attempts
 from gateway.sessions.clock import SessionClock
+from gateway.sessions.helpers import ModelNames
 from gateway.sessions.matching import Match, find_match
 from gateway.sessions.origins import fork_warning, with_origin
 from gateway.sessions.requests import Requests
 from gateway.templates.inputs import TemplateInputs
+from recorder.images import ImageBytes
 from recorder.session import SessionRecord
 from recorder.store.writer import ShardWriter
 from recorder.terms import Event, Origin, Outcome, Purpose, Reason
@@ -51,12 +53,13 @@ class OpenSession:
         self.tree = Tree(map(_without_extras, tree), tree.delivered)
         self.sampling = Sampling.model_validate(record.sampling)
         self.options = SessionOptions.model_validate(record.options)
-        self.attempts = Attempts(self.tree)
+        self.attempts = Attempts(self.tree.sampled())
         self.album = Album(store, self.tree.image_digests())
         self.clock = _restored_clock(record, self.options, held)
         self.requests = Requests(record.evidence, self.clock, self.count, self.save_soon)
         self.metrics = metrics
         self.log = logging.LoggerAdapter(logging.getLogger("tokentape"), {"session": record.id})
+        self.model_names = ModelNames(self.options.policy_models, self.log)
         self._store = store
         self._on_finish = on_finish
         self._lock = asyncio.Lock()
@@ -79,7 +82,7 @@ class OpenSession:
     @property
     def is_unused(self) -> bool:
         """Whether it is open, and has neither a turn nor a request in flight."""
-        return self.is_open and self.requests.are_idle and not len(self.tree)
+        return self.is_open and self.requests.are_idle and not self.tree.sampled()
 
     @property
     def has_expired(self) -> bool:
@@ -94,6 +97,10 @@ class OpenSession:
         if self._is_finishing:
             raise SessionFinished(f"Session {self.id} is being finished. Create a new one.")
 
+    def options_for(self, purpose: Purpose | None) -> SessionOptions:
+        """The options that hold for a request with this purpose."""
+        return self.options.for_helpers() if purpose is Purpose.HELPER else self.options
+
     def template_inputs(self, request: Request) -> TemplateInputs:
         """What the chat template is given besides the messages.
 
@@ -107,9 +114,9 @@ class OpenSession:
         if times:
             self._counters[event] += times
 
-    async def create(self) -> None:
-        """Write the session to the store for the first time."""
-        await self._store.create(self.record)
+    async def create(self, images: ImageBytes | None) -> None:
+        """Write the session to the store for the first time, with the turns that it starts from and their `images`."""
+        await self._store.create(self.record, list(self.tree), images)
 
     async def rekey(self, key_hash: str | None, owner: str | None) -> None:
         """Replace the session's key and owner, and start its idle time anew."""
@@ -126,7 +133,7 @@ class OpenSession:
             self.tree,
             request,
             self._last_match,
-            ignores_edits=self.options.on_edit == "ignore",
+            ignores_edits=self.options_for(request.purpose).on_edit == "ignore",
             of_first_release=first_release.began(self.record),
         )
 
@@ -195,12 +202,14 @@ class OpenSession:
         placed = [with_origin(self.tree, parent, first)]
         placed += [replace(turn, origin=Origin.RESAMPLED) for turn in others]
         for turn in placed:
-            if turn.origin not in (None, Origin.FIRST):
+            if turn.origin not in (None, Origin.FIRST) and not turn.is_helpers:
                 self.count(f"fork_{turn.origin}")
         return placed
 
     def _warn_of_forks(self, turn: Turn) -> None:
-        if not self._has_warned_of_forks and (warning := fork_warning(self.tree, turn)):
+        if self._has_warned_of_forks or turn.is_helpers:
+            return
+        if warning := fork_warning(self.tree, turn):
             self._has_warned_of_forks = True
             self.log.warning("%s", warning)
 
@@ -231,7 +240,7 @@ class OpenSession:
                 evidence = self.requests.evidence
                 self.record = outcome.judge(structs.replace(before, evidence=evidence), finish, self.tree)
             else:
-                self.record = outcome.amend(before, finish)
+                self.record = outcome.amend(before, finish, self.tree)
             try:
                 # Deliveries are written again, in case the disk was full when they were first recorded.
                 await self._save(deliveries=self.tree.delivered)

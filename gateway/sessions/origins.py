@@ -44,7 +44,7 @@ def with_origin(tree: Tree, parent: Turn | None, turn: Turn) -> Turn:
 
     An origin that the turn already has is the gateway's own reason.
     """
-    siblings = [each for each in tree.children(parent) if tree.is_trained(each)]
+    siblings = [each for each in tree.children(parent) if tree.is_trained(each) and each.is_helpers == turn.is_helpers]
     if turn.origin and turn.context not in [each.context for each in siblings]:
         return turn
     if not siblings:
@@ -63,7 +63,7 @@ def fork_warning(tree: Tree, turn: Turn) -> str | None:
         return _warning_of_roots(tree, turn)
     if "fork" not in turn.provenance:
         return None
-    forks = tally_forks(tree.trained())
+    forks = tally_forks([each for each in tree.trained() if not each.is_helpers])
     if sum(forks.changes.values()) < _FORKS_BEFORE_WARNING or forks.cost < COST_WORTH_A_WARNING:
         return None
     change = Change(turn.provenance["fork"]["changed"])
@@ -75,7 +75,7 @@ def fork_warning(tree: Tree, turn: Turn) -> str | None:
 
 def _warning_of_roots(tree: Tree, turn: Turn) -> str | None:
     """A harness that never replays a reply edits nothing, and yet has a stream for each turn."""
-    roots = [root for root in tree.children(None) if root.origin in (Origin.FIRST, Origin.NEW_CONVERSATION)]
+    roots = [root for root in tree.roots(of_helpers=False) if root.origin in (Origin.FIRST, Origin.NEW_CONVERSATION)]
     if len(tree) <= _FORKS_BEFORE_WARNING or 2 * len(roots) <= len(tree):
         return None
     return f"Most turns open a new stream, because the harness keeps changing {_place_of_change(tree, turn)}."

@@ -10,9 +10,10 @@ from msgspec.structs import replace
 
 from gateway.errors import Conflict
 from gateway.options import Finish
+from gateway.sessions.signals import with_signals
 from recorder.evidence import Evidence
 from recorder.session import SessionRecord
-from recorder.tally import tally_of
+from recorder.tallying import tally_of_tree
 from recorder.terms import FinishReason, Outcome, Purpose, Reason
 from recorder.tree import Tree
 from recorder.turn import Turn
@@ -31,9 +32,10 @@ _CUT_BY = {FinishReason.LENGTH: Reason.MAX_TOKENS, FinishReason.LOOP: Reason.LOO
 
 def judge(record: SessionRecord, finish: Finish, tree: Tree) -> SessionRecord:
     """An open session's record, finished. The gateway and every reader of a store judge by this."""
-    tally = tally_of(tree.trained(), len(tree.leaves()))
+    record = with_signals(record, finish, tree)
+    tally = tally_of_tree(tree, record.untrained)
     outcome, reason = verdict(record.evidence, finish, tree)
-    if outcome is not Outcome.ABORTED and not tally.trained_tokens:
+    if outcome is not Outcome.ABORTED and not tally.streams:
         outcome = Outcome.ABORTED
         reason = Reason.NO_TRAINED_TOKENS
     is_aborted = outcome is Outcome.ABORTED
@@ -79,7 +81,7 @@ def verdict(evidence: Evidence, finish: Finish, tree: Tree) -> tuple[Outcome, st
     return next((outcome, reason) for fits, outcome, reason in table if fits)
 
 
-def amend(record: SessionRecord, finish: Finish) -> SessionRecord:
+def amend(record: SessionRecord, finish: Finish, tree: Tree) -> SessionRecord:
     """A finished session's record after another finish, which may repeat what stands or fill in what is missing."""
     _refuse_change(record, "reward", record.reward, finish.reward)
     if record.reason != Reason.NO_TRAINED_TOKENS:  # That verdict overrules a caller, who may well repeat itself.
@@ -91,7 +93,7 @@ def amend(record: SessionRecord, finish: Finish) -> SessionRecord:
         record = replace(record, reward=finish.reward)
     if finish.reason and record.reason in (None, Reason.AGENT_FAILED):
         record = replace(record, reason=finish.reason)
-    return record
+    return with_signals(record, finish, tree)
 
 
 def limit_that_cut(turn: Turn) -> Reason | None:

@@ -15,16 +15,19 @@ from typing import Any
 from weakref import WeakValueDictionary
 
 from gateway.errors import Conflict, InvalidRequest, ModelChanged, NotFound, Overloaded, Unauthorized
-from gateway.options import SESSION_ID, Finish, NewSession, SessionOptions
+from gateway.options import SESSION_ID, Finish, NewSession, SessionOptions, StartFrom
 from gateway.policy.policy import Policy
 from gateway.runtime.changes import Changes
 from gateway.runtime.metrics import Metrics
+from gateway.sessions.branches import Excerpt, inherited_tree, read_excerpt
 from gateway.sessions.clock import SessionClock
 from gateway.sessions.open_session import OpenSession
 from gateway.sessions.owners import Owners
+from gateway.sessions.signals import with_signals
 from gateway.settings import GatewaySettings
 from recorder.errors import GroupConflict, StoreError
 from recorder.evidence import ClockMarks
+from recorder.images import ImageBytes
 from recorder.session import SessionRecord
 from recorder.store.reader import Snapshot
 from recorder.store.writer import ShardWriter
@@ -58,8 +61,16 @@ class SessionRegistry:
         self.metrics.open_sessions.set_function(lambda: len(self._open))
         self.metrics.paused.set_function(lambda: self._pool.is_paused)
 
-    async def create(self, given: Mapping[str, Any], owner: str | None = None) -> tuple[str, str]:
-        """Create a session from the body of `POST /sessions`, for a client with heartbeats. Gives its id and key."""
+    async def create(
+        self, given: Mapping[str, Any], owner: str | None = None, excerpt: Excerpt | None = None
+    ) -> tuple[str, str]:
+        """Create a session, and give its id and key.
+
+        Args:
+            given: The body of `POST /sessions`.
+            owner: The client's name, if it sends heartbeats.
+            excerpt: What `start_from` names, if another replica has that session.
+        """
         new = NewSession.over(self._defaults, given)
         if given.get("group_size") and not new.group:
             raise InvalidRequest("group_size needs a group: the name that the group's sessions share.")
@@ -72,6 +83,9 @@ class SessionRegistry:
             existing = await self._find(record.id) if new.id else None
             if existing:
                 await self._reissue_key(existing, record)
+            elif new.start_from:
+                excerpt = excerpt or await self._own_excerpt(new.start_from)
+                await self._add(record, inherited_tree(excerpt, new, self._model.digest), excerpt.image_bytes)
             else:
                 await self._add(record)
         return record.id, key
@@ -99,12 +113,16 @@ class SessionRegistry:
         """Stop a session's requests and judge it. Gives its record, with the verdict."""
         await self._pool.wait_for_earlier_changes()
         if running := self._open.get(session_id):
+            with_signals(running.record, finish, running.tree)  # A finish that is refused must stop no request.
             running.requests.interrupt()
         async with self._lock(session_id):
-            session = await self._get(session_id)
+            session = await self._get(session_id, needs_turns=finish.names_turns)
             if self._pool.held.is_stopping:
                 session.requests.gateway_stops()
-            return await session.finish(finish)
+            try:
+                return await session.finish(finish)
+            except GroupConflict as conflict:
+                raise Conflict(str(conflict)) from None
 
     async def clock(self, session_id: str) -> SessionClock:
         """The clock that a session's time limit goes by."""
@@ -139,6 +157,15 @@ class SessionRegistry:
             if session and session.is_open:
                 session.count(Reason.OWNER_LOST)
                 await session.abandon(Reason.OWNER_LOST)
+
+    async def excerpt(self, start: StartFrom) -> Excerpt | None:
+        """The path that a `start_from` names, if this shard has its session."""
+        return await self.store.read(lambda shard: read_excerpt(shard, start))
+
+    async def _own_excerpt(self, start: StartFrom) -> Excerpt:
+        if excerpt := await self.excerpt(start):
+            return excerpt
+        raise InvalidRequest(f"start_from names the session {start.session!r}, which this gateway doesn't have.")
 
     def _accepts_key(self, session: OpenSession, key_hash: str) -> bool:
         if session.record.implicit and self._open_on_demand:
@@ -180,12 +207,14 @@ class SessionRegistry:
             raise InvalidRequest("A session id is a letter or digit, then up to 127 of those or of '.', '_' and '-'.")
         return await self._add(self._record(session_id, NewSession.over(self._defaults, {}), key_hash=None))
 
-    async def _add(self, record: SessionRecord) -> OpenSession:
+    async def _add(
+        self, record: SessionRecord, inherited: Tree | None = None, images: ImageBytes | None = None
+    ) -> OpenSession:
         if len(self._open) >= self._most_open:
             raise Overloaded(f"The gateway already has {self._most_open:,} open sessions (--max-open-sessions).")
-        session = self._keep(record, Tree())
+        session = self._keep(record, inherited or Tree())
         try:
-            await session.create()
+            await session.create(images)
         except StoreError:
             self._forget(session)
             raise
@@ -195,15 +224,17 @@ class SessionRegistry:
             raise refusal(str(conflict)) from None
         return session
 
-    async def _get(self, session_id: str) -> OpenSession:
-        if session := await self._find(session_id):
+    async def _get(self, session_id: str, needs_turns: bool = False) -> OpenSession:
+        if session := await self._find(session_id, needs_turns):
             return session
         raise no_such_session(session_id)
 
-    async def _find(self, session_id: str) -> OpenSession | None:
+    async def _find(self, session_id: str, needs_turns: bool = False) -> OpenSession | None:
+        """A finished session comes without its turns, unless the caller `needs_turns`."""
+
         def load(shard: Snapshot) -> tuple[SessionRecord | None, Tree]:
             record = shard.session(session_id)
-            if record and record.outcome is Outcome.OPEN:
+            if record and (needs_turns or record.outcome is Outcome.OPEN):
                 return record, shard.tree(record)
             return record, Tree()
 

@@ -10,7 +10,7 @@ from gateway.errors import GatewayError
 from gateway.sessions.clock import SessionClock
 from gateway.sessions.endings import FIRST_ARRIVAL, Arrival, Endings
 from recorder.evidence import Evidence
-from recorder.terms import Event, Purpose, Reason
+from recorder.terms import BESIDE_THE_CONVERSATION, Event, Purpose, Reason
 
 _MAIN_CONVERSATION = object()
 
@@ -56,7 +56,7 @@ class Requests:
 
     def arrive(self, label: Purpose | None) -> Arrival:
         """Give a request its place in the order of arrival. `label` is the purpose that its headers state."""
-        return Arrival(next(self._numbers), is_side_call=label is Purpose.SIDE_CALL)
+        return Arrival(next(self._numbers), is_side_call=label in BESIDE_THE_CONVERSATION)
 
     def begin(self, request: RunningRequest, label: Purpose | None) -> Arrival:
         """Count a request as in flight."""

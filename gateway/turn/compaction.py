@@ -48,7 +48,7 @@ class Compactor:
 
     async def make_room(self, full: Prompt) -> Prompt:
         """A shorter prompt, if `full` leaves too little room and one can be had. Otherwise `full`."""
-        rules = self.session.options.compaction
+        rules = self.session.options_for(self.attempt.mark.purpose).compaction
         if not rules or not self.match.path or self._leaves_room(full, rules):
             return full
         if earlier := recorded_root(self.policy.model, self.session, self.match, self.inputs):
@@ -123,7 +123,7 @@ class Compactor:
 
 def _as_summary(turn: Turn) -> Turn:
     """A summary gets a mark of its own, or a retry of the request would be given the summary as its reply."""
-    mark = structs.replace(turn.request, id=turn.id, digest=turn.id, idempotency_key=None)
+    mark = structs.replace(turn.request, id=turn.id, digest=turn.id, idempotency_key=None, id_prefix=None)
     return replace(turn, request=mark, provenance=turn.provenance | {"compaction_summary": True})
 
 

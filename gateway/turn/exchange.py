@@ -16,7 +16,7 @@ from gateway.sessions.open_session import OpenSession
 from gateway.sessions.outcome import limit_that_cut
 from gateway.turn.live import OnDelta
 from recorder.errors import TokentapeError
-from recorder.terms import Event, Purpose, Reason
+from recorder.terms import BESIDE_THE_CONVERSATION, Event, Purpose, Reason
 
 
 class Exchange:
@@ -117,8 +117,9 @@ class Exchange:
         request = self.request
         purpose = tree.purpose(request.purpose, match.conversation, request.tools)
         goes_on = replays_a_reply(tree, match)
-        is_stray = bool(len(tree)) and not goes_on and not request.is_compaction
-        self._arrival = Arrival(self._arrival.number, purpose is Purpose.SIDE_CALL, is_stray, goes_on)
+        is_first = all(turn.is_helpers and not request.is_helpers for turn in tree)  # A simulated user may speak first.
+        is_stray = not (is_first or goes_on or request.is_compaction)
+        self._arrival = Arrival(self._arrival.number, purpose in BESIDE_THE_CONVERSATION, is_stray, goes_on)
         self._is_main_conversation = request.is_compaction or (purpose is Purpose.MAIN and not is_stray)
 
     def _record_ending(self, delivered: bool, fault: Reason | None, has_hung_up: bool) -> None:

@@ -13,7 +13,8 @@ from recorder.tree import path_ids
 
 def plan_job(policy: Policy, session: OpenSession, request: Request, sampling: Sampling, prompt: Prompt) -> Job:
     """The job that samples one reply to `prompt`. It raises if the context has no room for that."""
-    room = policy.room_after(prompt.length, longest_stream(session.options, prompt))
+    options = session.options_for(request.purpose)
+    room = policy.room_after(prompt.length, longest_stream(options, prompt))
     token_ids = path_ids(prompt.path, prompt.context.token_ids)
     return Job(
         session_id=session.id,
@@ -22,8 +23,8 @@ def plan_job(policy: Policy, session: OpenSession, request: Request, sampling: S
         max_tokens=min(room, sampling.max_tokens or room),
         stop_ids=policy.model.stop_ids.union(sampling.stop_token_ids),
         grammar=grammar_for(request, policy.model, token_ids),
-        adapter=session.options.adapter,
-        extras=_extras(session.options, prompt),
+        adapter=options.adapter,
+        extras=_extras(options, prompt),
         images=prompt_images(policy, session, prompt.path, prompt.context),
     )
 
@@ -43,5 +44,6 @@ def _extras(options: SessionOptions, prompt: Prompt) -> Extras:
     experts_from = None
     if options.routed_experts:
         # A token is routed when it is read, and the parent's last token hasn't been read yet.
-        experts_from = prompt.parent.end - 1 if prompt.parent else 0
+        parent = prompt.parent
+        experts_from = parent.end - 1 if parent and not parent.is_inherited else 0
     return Extras(experts_from, options.kept_tokens, options.top_logprobs, options.top_p_sets)

@@ -3,8 +3,10 @@
 from dataclasses import replace
 from typing import Any
 
+from pydantic import ValidationError
+
 from gateway.errors import InvalidRequest
-from gateway.options import PLAIN, SHAPING_OF, Sampling, SessionOptions
+from gateway.options import PLAIN, SHAPING_OF, Sampling, SessionOptions, explain
 from gateway.request import Request
 from gateway.sessions.open_session import OpenSession
 from gateway.templates.model import ChatModel
@@ -18,12 +20,15 @@ _OR_NO_FORCE = ' With "forced_tools": "auto" there instead, the model is left to
 
 
 def resolve_sampling(model: ChatModel, session: OpenSession, request: Request) -> Sampling:
-    """The session's sampling, with the little that a harness may change.
+    """The session's sampling, with the little that a harness may change. A helper is sampled as it asks.
 
     What has no effect is counted, and a request that can't be served as it asks is refused.
     """
-    sampling = _with_granted_values(session, request.sampling)
-    _refuse_unservable(model, session.options, request, sampling)
+    if request.is_helpers:
+        sampling = _as_asked(session, request.sampling)
+    else:
+        sampling = _with_granted_values(session, request.sampling)
+    _refuse_unservable(model, session.options_for(request.purpose), request, sampling)
     session.count(Event.FIELD_PASSED_OVER, len(request.fields_passed_over))
     session.count(Event.TOOL_PASSED_OVER, len(request.tools_passed_over))
     session.count(Event.IMAGE_PASSED_OVER, request.images_passed_over)
@@ -32,9 +37,18 @@ def resolve_sampling(model: ChatModel, session: OpenSession, request: Request) -
 
 def as_served(session: OpenSession, request: Request) -> Request:
     """The request, with its forced tool choice left to the model if the session's `forced_tools` says so."""
-    if request.tool_choice == "required" and session.options.forced_tools == "auto":
+    if request.tool_choice == "required" and session.options_for(request.purpose).forced_tools == "auto":
         return replace(request, tool_choice="auto", chosen_tools=None, schema=None)
     return request
+
+
+def _as_asked(session: OpenSession, asked: dict[str, Any]) -> Sampling:
+    known = {name: value for name, value in asked.items() if name in Sampling.model_fields}
+    session.count(Event.SAMPLING_OVERRIDDEN, len(asked) - len(known))
+    try:
+        return Sampling.model_validate(known)
+    except ValidationError as error:
+        raise InvalidRequest(explain(error.errors())) from None
 
 
 def _with_granted_values(session: OpenSession, asked: dict[str, Any]) -> Sampling:

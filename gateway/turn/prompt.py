@@ -81,7 +81,7 @@ def recorded_root(model: ChatModel, session: OpenSession, match: Match, inputs: 
     """The prompt of a root that already stands for this very conversation, if there is one."""
     conversation = in_call_order(match.conversation)
     prefill = prefill_of(model, match.prefill) if match.prefill else None
-    for root in session.tree.children(None):
+    for root in session.tree.roots(match.is_helpers):
         if root.context.replayed != conversation or not same_tools(root.context.tools, inputs.tools):
             continue
         if _was_rendered_alike(session, root, inputs, prefill):

@@ -4,6 +4,7 @@ from functools import partial
 
 from gateway.policy.policy import Policy
 from gateway.request import Reply
+from gateway.sessions.branches import require_replayed_start
 from gateway.sessions.open_session import OpenSession
 from gateway.turn.check import check_draft, check_prompt
 from gateway.turn.commit import new_turn
@@ -30,6 +31,7 @@ async def take_turn(policy: Policy, session: OpenSession, exchange: Exchange) ->
 
     # 1. Match: find the turn that the request continues. A retry gets the reply of the attempt that it repeats.
     match = session.match(request)
+    require_replayed_start(session.tree, request, match)
     if earlier := session.attempts.retried_by(request, match):
         exchange.join_as_retry(earlier, match)
         return build_reply(model, session.tree, request, await earlier.result())
@@ -57,7 +59,8 @@ async def take_turn(policy: Policy, session: OpenSession, exchange: Exchange) ->
         turns = []
         for draft in drafts:
             # 4. Check: the reply has to come with all that the session asked to have recorded.
-            check_draft(session, job, draft)
+            if not request.is_helpers:
+                check_draft(session, job, draft)
 
             # 5. Parse: read its text as reasoning, an answer and tool calls.
             parsed = parse_reply(model, session, new_parser(), draft.text, request)

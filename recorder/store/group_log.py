@@ -72,7 +72,8 @@ def append(db: sqlite3.Connection, name: str, members: Sequence[SessionRecord]) 
     for member in members:
         if member.outcome is not Outcome.ABORTED and member.reward is not None and member.tally:
             rewards[member.id] = member.reward
-            ranges.append(member.tally.version_range)
+            if member.tally.trained_tokens:
+                ranges.append(member.tally.version_range)
         elif not member.retried:
             aborted.append(member.id)
     entry = msgspec.json.encode(LoggedGroup(name, rewards, aborted, VersionRange.spanning(ranges)))

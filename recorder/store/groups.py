@@ -20,7 +20,6 @@ from recorder.terms import GroupState, Outcome, Split
 from recorder.turn import Turn
 
 _HAS_UNSCORED_MEMBER = """SELECT 1 FROM sessions WHERE "group" = ? AND outcome != 'aborted' AND reward IS NULL"""
-_MEMBERS = 'SELECT * FROM sessions JOIN settings ON session = id WHERE "group" = ? ORDER BY number'
 
 
 @dataclass(frozen=True, slots=True)
@@ -52,7 +51,9 @@ def begin(db: sqlite3.Connection, name: str, size: int, split: Split, stalls_at:
         )
 
 
-def insert_member(db: sqlite3.Connection, record: SessionRecord) -> None:
+def insert_member(
+    db: sqlite3.Connection, record: SessionRecord, inherited: Sequence[Turn], images: ImageBytes | None
+) -> None:
     """Write a new session, and give it a place in its group if that has a size. Raises GroupConflict if it can't."""
     if record.group and record.group_size:
         begin(db, record.group, record.group_size, record.split, _stalls_at(record), owner=None)
@@ -64,6 +65,8 @@ def insert_member(db: sqlite3.Connection, record: SessionRecord) -> None:
             "UPDATE groups SET places = places + 1, open_members = open_members + 1 WHERE name = ?", (group.name,)
         )
     rows.insert_session(db, record)
+    if inherited:
+        rows.update_session(db, record, inherited, {}, images)
 
 
 def update_member(
@@ -78,6 +81,8 @@ def update_member(
     if not group:
         rows.update_session(db, record, turns, delivered, images)
         return
+    if group.is_logged and group.state == GroupState.COMPLETE:
+        _refuse_change_to_training(db, record)
     if db.execute("SELECT 1 FROM sessions WHERE id = ? AND outcome = 'open'", (record.id,)).fetchone():
         db.execute(
             "UPDATE groups SET places = places - ?, open_members = open_members - 1 WHERE name = ?",
@@ -160,8 +165,18 @@ def _advance(db: sqlite3.Connection, name: str) -> None:
         _set_state(db, group, GroupState.COMPLETE)
     if group.is_logged or group.split != Split.TRAIN or db.execute(_HAS_UNSCORED_MEMBER, (name,)).fetchone():
         return
-    group_log.append(db, name, _members(db, name))
+    group_log.append(db, name, _read(db, "group", name))
     db.execute("UPDATE groups SET is_logged = 1, stalls_at = NULL, owner = NULL WHERE name = ?", (name,))
+
+
+def _refuse_change_to_training(db: sqlite3.Connection, record: SessionRecord) -> None:
+    """Feeds that took the group at different times have to get the same thing."""
+    for stored in _read(db, "id", record.id):
+        if (stored.untrained, stored.turn_rewards) != (record.untrained, record.turn_rewards):
+            raise GroupConflict(
+                f"The group {record.group!r} has been offered to the feeds, so untrained and turn_rewards of session "
+                f"{record.id} can't change. Send them before the group's last reward, or with it."
+            )
 
 
 def _forget_if_empty(db: sqlite3.Connection, name: str) -> None:
@@ -182,7 +197,7 @@ def _give_up(db: sqlite3.Connection, group: _Group) -> None:
 def _set_state(db: sqlite3.Connection, group: _Group, state: GroupState) -> None:
     """Members that are open get the state when they end, since until then the gateway owns their rows."""
     db.execute("UPDATE groups SET state = ? WHERE name = ?", (state, group.name))
-    for member in _members(db, group.name):
+    for member in _read(db, "group", group.name):
         if member.outcome is not Outcome.OPEN:
             rows.update_session(db, replace(member, group_state=state), (), {})
 
@@ -208,7 +223,8 @@ def _find(db: sqlite3.Connection, name: str | None) -> _Group | None:
     return _Group(*row) if row else None
 
 
-def _members(db: sqlite3.Connection, name: str) -> list[SessionRecord]:
+def _read(db: sqlite3.Connection, column: str, value: str) -> list[SessionRecord]:
+    query = f'SELECT * FROM sessions JOIN settings ON session = id WHERE "{column}" = ? ORDER BY number'
     cursor = db.cursor()
     cursor.row_factory = sqlite3.Row
-    return [rows.read_session(row) for row in cursor.execute(_MEMBERS, (name,))]
+    return [rows.read_session(row) for row in cursor.execute(query, (value,))]

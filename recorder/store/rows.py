@@ -30,6 +30,7 @@ _UPDATE_SESSION = """
         counters = ?, tally = ?, additions = ?, checksum = ?
     WHERE id = ?
 """
+_UPDATE_METADATA = "UPDATE settings SET metadata = :metadata WHERE session = :id AND metadata != :metadata"
 _INSERT_CONTEXT = "INSERT OR IGNORE INTO contexts VALUES (?, ?, ?, ?, ?, ?, ?, ?)"
 _JSON_COLUMNS = ("sampling", "options", "metadata", "counters", "tally", "evidence", "clock")
 _PLAIN_COLUMNS = (
@@ -76,6 +77,8 @@ def update_session(
     An image that a turn names has to be in `images`, or in the shard already.
     """
     db.execute(_UPDATE_SESSION, (*_state(record), record.id))
+    if record.finished_at is not None:  # Only a finish adds to the metadata.
+        db.execute(_UPDATE_METADATA, {"id": record.id, "metadata": _json(record.metadata)})
     if images:
         db.executemany("INSERT OR IGNORE INTO images VALUES (?, ?)", images.items())
     for turn in turns:

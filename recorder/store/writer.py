@@ -95,9 +95,11 @@ class ShardWriter:
                     with atomic_write(folder / name) as file:
                         file.write(content)
 
-    def create(self, record: SessionRecord) -> asyncio.Future[None]:
-        """Write a new session, which has no turns yet. The write fails with GroupConflict if its group refuses it."""
-        return self._write(partial(groups.insert_member, record=record))
+    def create(
+        self, record: SessionRecord, inherited: Sequence[Turn] = (), images: ImageBytes | None = None
+    ) -> asyncio.Future[None]:
+        """Write a new session, with the turns that it starts from. It fails with GroupConflict if its group refuses."""
+        return self._write(partial(groups.insert_member, record=record, inherited=inherited, images=images))
 
     def save(
         self,

@@ -4,7 +4,12 @@ from collections import Counter
 
 
 def assert_exact_and_once(log, trajectories, untrained=(), untrained_tokens=0):
-    """`untrained` lists the calls in the log of which nothing may be trained. Of the others, everything must be."""
+    """`untrained` lists the calls in the log of which nothing may be trained. Of the others, everything must be.
+
+    Helpers' replies, and the turns that a finish marked as untrained, needn't be listed. A branch's inherited context
+    needs no rule: if it were trained, its tokens would be trained twice.
+    """
+    untrained = {*untrained, *_calls_that_are_only_context(log, trajectories)}
     source = {logprob: (number, at) for number, call in enumerate(log) for at, logprob in enumerate(call.logprobs)}
     trained = Counter()
     for stream in (stream for trajectory in trajectories for stream in trajectory["streams"]):
@@ -29,6 +34,25 @@ def assert_exact_and_once(log, trajectories, untrained=(), untrained_tokens=0):
     expected = {place for place in source.values() if place[0] not in untrained}
     assert not trained.keys() - expected, "a reply that must not be trained is"
     assert len(expected - trained.keys()) == untrained_tokens, "sampled tokens are not trained"
+
+
+def _calls_that_are_only_context(log, trajectories):
+    """For each such turn, a call that sampled just its ids and whose logprobs are in no stream."""
+    streams = [(trajectory, stream) for trajectory in trajectories for stream in trajectory["streams"]]
+    in_streams = {logprob for _, stream in streams for logprob in stream["logprobs"]}
+    unused = {number: call for number, call in enumerate(log) if in_streams.isdisjoint(call.logprobs)}
+    ids_through = {}
+    for trajectory, stream in streams:
+        is_helpers = stream.get("purpose") == "helper"
+        for turn in trajectory.get("turns", ()):
+            if turn["id"] in stream["turn_ids"] and (is_helpers or turn["id"] in trajectory.get("untrained", ())):
+                assert not any(stream["loss_mask"][turn["start"] : turn["end"]]), "an untrained turn has a mask"
+                ids_through[turn["id"]] = stream["token_ids"][: turn["end"]]
+    for ids in ids_through.values():
+        number = next((number for number, call in unused.items() if call.prompt + call.ids == ids), None)
+        assert number is not None, "an untrained turn is not what the engine sampled"
+        del unused[number]
+        yield number
 
 
 def assert_rows_exact(log, rows):

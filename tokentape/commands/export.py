@@ -1,8 +1,9 @@
 """`tokentape export`."""
 
+import sys
 from math import inf
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Literal
 
 from typer import Argument, Option
 
@@ -12,9 +13,12 @@ from tokentape.terminal import progress_bar
 def export(
     store: Annotated[str, Argument(help="The folder that the gateway recorded into, or its archive's path or URI.")],
     output: Annotated[str, Option("--output", "-o", help="A .parquet or .jsonl file, or a URI such as s3://...")],
-    format: Annotated[str, Option(help="streams, tinker, sft or atif. The last three are JSON Lines.")] = "streams",
+    format: Annotated[
+        str, Option(help="streams, sessions, tinker, sft or atif. The last three are JSON Lines.")
+    ] = "streams",
     rewards: Annotated[
-        Path | None, Option(help="CSV or JSON Lines with session_id, reward and, for sessions without one, group.")
+        Path | None,
+        Option(help="CSV, JSON Lines or JSON with session_id, reward and, for sessions without one, group."),
     ] = None,
     scale: Annotated[bool, Option(help="Whether advantages are divided by the group's deviation.")] = True,
     group: Annotated[list[str] | None, Option(help="Only this group; * and ? are wildcards. Repeatable.")] = None,
@@ -33,12 +37,29 @@ def export(
     incomplete: Annotated[
         bool, Option("--incomplete", help="Also write groups that were given up, or are short of their size.")
     ] = False,
+    reward_function: Annotated[
+        str | None, Option(help="module:function, from a trajectory to the reward that it is trained on.")
+    ] = None,
+    estimator: Annotated[Literal["grpo", "leave_one_out"], Option(help="How rewards become advantages.")] = "grpo",
+    final_only: Annotated[bool, Option("--final-only", help="Only the conversation that reached the end.")] = False,
+    text: Annotated[bool, Option("--text", help="Give streams and their turns as text too.")] = False,
+    reasoning: Annotated[bool, Option("--reasoning", help="Keep the replies' reasoning in sft rows.")] = False,
+    teacher: Annotated[
+        str | None, Option(help="Add the logprobs of this model: a Hugging Face name or folder.")
+    ] = None,
+    teacher_engine: Annotated[
+        str | None, Option(help="An SGLang or vLLM that serves the teacher. Without it, the teacher is loaded here.")
+    ] = None,
+    engine_key: Annotated[str | None, Option(envvar="TOKENTAPE_ENGINE_KEY", help="That engine's API key.")] = None,
 ) -> None:
-    """Write a training row for each stream, with its group's GRPO advantage."""
+    """Write a training row for each stream, with its advantage in its group."""
     import trainer_bridge
     from recorder.uris import shown
     from tokentape.summaries import show_export
+    from trainer_bridge.client.names import resolve
 
+    if reward_function:
+        sys.path.append(str(Path.cwd()))  # An installed command doesn't look for modules where it was started.
     only = trainer_bridge.Filter(
         groups=group or (),
         outcome=outcome,
@@ -60,6 +81,14 @@ def export(
             max_lag=max_lag,
             min_group_size=min_group_size,
             incomplete=incomplete,
+            reward_function=resolve(reward_function, "--reward-function") if reward_function else None,
+            estimator=estimator,
+            final_only=final_only,
+            text=text,
+            reasoning=reasoning,
+            teacher=teacher,
+            teacher_engine=teacher_engine,
+            engine_key=engine_key,
             skip_damaged=skip_damaged,
             on_progress=advance,
         )

@@ -56,6 +56,7 @@ def difference(tree: Tree, turn: Turn) -> Difference | None:
         return None
     parent = tree[turn.parent] if turn.parent else None
     older = [sibling for sibling in tree.children(parent) if tree.number(sibling) < tree.number(turn)]
+    older = [sibling for sibling in older if sibling.is_helpers == turn.is_helpers]
     if not older:
         return None
     changes = [_first_change(sibling, turn) for sibling in older[-_SIBLINGS_COMPARED:]]

@@ -7,6 +7,7 @@ from typing import Annotated, Any
 from fastapi import APIRouter, Depends, Query, Request, Response
 
 from gateway.errors import NotFound
+from gateway.templates.stored import Vocabularies
 from recorder.errors import TokentapeError
 from recorder.sources import Source
 from recorder.store.queries import Search
@@ -14,7 +15,6 @@ from recorder.store.reader import Store
 from tokentape.viewer import groups, overview, session
 from tokentape.viewer.rendering import image_file, page
 from tokentape.viewer.sign_in import PageGuard
-from tokentape.viewer.tokens import Vocabularies
 
 Position = Annotated[int, Query(ge=0)]
 

@@ -6,6 +6,7 @@ from typing import Any
 
 from gateway.errors import NotFound
 from gateway.sessions.registry import no_such_session
+from gateway.templates.stored import Vocabularies
 from recorder.session import SessionRecord
 from recorder.store.queries import members_of
 from recorder.store.reader import Store, StoredSession
@@ -13,7 +14,7 @@ from recorder.trajectory import Stream, build_trajectory
 from recorder.tree import Tree
 from recorder.turn import Turn
 from tokentape.viewer.forks import difference
-from tokentape.viewer.tokens import Vocabularies, tokens_of
+from tokentape.viewer.tokens import tokens_of
 from trainer_bridge.groups import assess_group
 
 TOKENS_A_PAGE = 4000
@@ -28,7 +29,7 @@ class Node:
     number: int
     indent: int
     stream: int | None
-    """The stream in which it is trained."""
+    """The first stream that holds it."""
     delivered: bool | None
 
 
@@ -73,7 +74,7 @@ def facts(store: Store, session_id: str, number: int, at: int, vocabularies: Voc
     stream = streams[number]
     position = min(at, len(stream.token_ids) - 1)
     start = position - position % TOKENS_A_PAGE
-    path = [tree[turn_id] for turn_id in stream.turn_ids]
+    path = tree.path(tree[stream.turn_ids[-1]])
     shown = _turns_around(path, start)
     return about | {
         "number": number,
@@ -100,8 +101,8 @@ def _nodes(tree: Tree, streams: Sequence[Stream]) -> Iterator[Node]:
     """List the tree depth first. It is indented only where turns have siblings, so a plain episode is a plain list."""
     trained_in: dict[str, int] = {}
     for number, stream in enumerate(streams):
-        for turn_id in stream.turn_ids:
-            trained_in.setdefault(turn_id, number)
+        for turn in tree.path(tree[stream.turn_ids[-1]]):
+            trained_in.setdefault(turn.id, number)
     waiting = [(root, 0) for root in reversed(tree.children(None))]
     while waiting:
         turn, indent = waiting.pop()

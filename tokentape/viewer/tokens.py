@@ -6,10 +6,7 @@ from typing import NamedTuple
 
 from tokenizers.decoders import DecodeStream
 
-from gateway.templates.files import load_model_files
-from gateway.templates.model import ChatModel
 from gateway.templates.vocabulary import Vocabulary
-from recorder.sources import Source
 from recorder.trajectory import Stream
 
 _SURPRISES = (0.1, 0.7, 2.3, 4.6)  # Minus the logs of 90%, 50%, 10% and 1%.
@@ -24,21 +21,6 @@ class Token(NamedTuple):
     text: str
     classes: str
     figures: str
-
-
-class Vocabularies(dict[str, Vocabulary]):
-    """The vocabularies of a store's sessions, by digest. Each is loaded from the store's copy on first use."""
-
-    def __init__(self, source: Source) -> None:
-        self._source = source
-
-    def adopt(self, served: ChatModel | None) -> None:
-        """Use the vocabulary that a gateway has already loaded, since loading it again would hold up every thread."""
-        if served:
-            self[served.digest] = served.vocabulary
-
-    def __missing__(self, digest: str) -> Vocabulary:
-        return self.setdefault(digest, Vocabulary(load_model_files(str(self._source.model_folder(digest)))))
 
 
 def tokens_of(stream: Stream, start: int, end: int, vocabulary: Vocabulary) -> Iterator[Token]:

@@ -1,6 +1,7 @@
-"""Proves a recording exact, by scoring its trained tokens again."""
+"""Scores recorded tokens again: to prove a recording exact, or to get a teacher's logprobs."""
 
 from trainer_bridge.audit.compare import audit
 from trainer_bridge.audit.result import Audit
+from trainer_bridge.audit.teacher import Teacher, load_teacher
 
-__all__ = ["Audit", "audit"]
+__all__ = ["Audit", "Teacher", "audit", "load_teacher"]

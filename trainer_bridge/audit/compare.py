@@ -6,7 +6,6 @@ float32 rounding does. The audit shares neither template nor tokenizer with the 
 
 import os
 from collections.abc import Callable
-from contextlib import AbstractContextManager, nullcontext
 from dataclasses import replace
 from itertools import chain
 
@@ -14,7 +13,6 @@ import numpy as np
 from numpy.typing import NDArray
 
 from gateway.backends.base import Convention
-from gateway.backends.embedded import require_local_extra
 from gateway.options import Sampling
 from gateway.templates.files import load_weight_facts
 from recorder.errors import TokentapeError
@@ -22,7 +20,7 @@ from recorder.sources import open_source
 from recorder.trajectory import PlacedTurn, Stream, Trajectory
 from recorder.turn import Logprobs
 from recorder.uris import shown
-from trainer_bridge.audit.engine_scorer import engine_scorer
+from trainer_bridge.audit.loading import open_scorer
 from trainer_bridge.audit.result import TOLERANCES, Audit, Worst
 from trainer_bridge.audit.scorer import Scorer
 
@@ -66,10 +64,10 @@ def audit(
     if dtype and dtype not in TOLERANCES:
         raise TokentapeError(f"There is no tolerance for the dtype {dtype!r}. Choose from: {', '.join(TOLERANCES)}.")
     model = os.fspath(model)
-    models_dtype, vocabulary_size = load_weight_facts(model)
+    models_dtype, _ = load_weight_facts(model)
     assumed_dtype = dtype or models_dtype or "float32"
     label = None if version is None else str(version)
-    with open_source(store) as opened, _scorer(model, device, engine, engine_key, vocabulary_size) as scorer:
+    with open_source(store) as opened, open_scorer(model, device, engine, engine_key) as scorer:
         comparison = _Comparison(scorer, label, assumed_dtype, on_scores)
         total = opened.count()
         for done, stored in enumerate(chain.from_iterable(opened.groups()), 1):
@@ -77,19 +75,6 @@ def audit(
             if on_progress:
                 on_progress(done, total)
     return comparison.result(shown(store), tolerance)
-
-
-def _scorer(
-    model: str, device: str | None, engine: str | None, engine_key: str | None, vocabulary_size: int | None
-) -> AbstractContextManager[Scorer]:
-    if engine:
-        if not vocabulary_size:  # An id beyond the vocabulary would take an SGLang server down.
-            raise TokentapeError(f"The model {model!r} has no config.json that gives its vocab_size.")
-        return engine_scorer(engine, engine_key, vocabulary_size)
-    require_local_extra("Without --engine, the audit")
-    from trainer_bridge.audit.local_scorer import local_scorer
-
-    return nullcontext(local_scorer(model, device))
 
 
 class _Comparison:

@@ -4,7 +4,9 @@ import math
 from typing import Any
 
 from gateway.runtime.threads import LoopThread
+from recorder.advantages import Estimator
 from trainer_bridge.client.feed import Feed, FeedBatch
+from trainer_bridge.groups import RewardFunction
 
 
 class BlockingFeed:
@@ -28,6 +30,8 @@ class BlockingFeed:
         current_version: int | None = None,
         needs_spread: bool = False,
         scale: bool = True,
+        reward_function: RewardFunction | None = None,
+        estimator: Estimator = "grpo",
     ) -> FeedBatch[None]:
         """Wait for the next `count` groups, and download them.
 
@@ -38,9 +42,18 @@ class BlockingFeed:
             current_version: The version that the lag is measured from. By default it is the one last announced.
             needs_spread: Whether to skip groups whose rewards are all equal, which give no gradient.
             scale: Whether advantages are divided by the standard deviation of the group's rewards.
+            reward_function: As for `grpo_groups`. `needs_spread` still goes by the recorded rewards.
+            estimator: `grpo` or `leave_one_out`, as for `grpo_groups`.
         """
         taking = self._feed.take(
-            count, wait=wait, max_lag=max_lag, current_version=current_version, needs_spread=needs_spread, scale=scale
+            count,
+            wait=wait,
+            max_lag=max_lag,
+            current_version=current_version,
+            needs_spread=needs_spread,
+            scale=scale,
+            reward_function=reward_function,
+            estimator=estimator,
         )
         batch = self._thread.run(taking)
         return FeedBatch(batch.groups, batch.skipped, batch.position, self.commit)

@@ -38,6 +38,10 @@ class ControlError(TokentapeError):
     """The gateway refused a call, or couldn't be reached."""
 
 
+class Unacceptable(ControlError):
+    """Something in a call's body is wrong, and nothing was changed."""
+
+
 class _NotFound(ControlError):
     """The gateway has no such session, or no such route."""
 
@@ -173,6 +177,8 @@ class Control:
                 problem = f"The gateway answered {response.status_code}: {_error_message(response)}"
                 if response.status_code == httpx.codes.NOT_FOUND:
                     raise _NotFound(problem)
+                if response.status_code in (httpx.codes.BAD_REQUEST, httpx.codes.REQUEST_ENTITY_TOO_LARGE):
+                    raise Unacceptable(problem)
                 if not response.is_server_error:
                     raise ControlError(problem)
                 is_away = response.status_code in _AWAY_STATUSES
@@ -196,7 +202,7 @@ def _encoded(body: Json | None) -> bytes | None:
     try:
         return msgspec.json.encode(body)
     except (TypeError, UnicodeError) as error:
-        raise ControlError(f"A setting can't be sent as JSON: {error}.") from None
+        raise Unacceptable(f"A setting can't be sent as JSON: {error}.") from None
 
 
 def _error_message(response: httpx.Response) -> str:

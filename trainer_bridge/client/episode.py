@@ -10,7 +10,7 @@ from typing import Any
 from recorder.errors import TokentapeError
 from recorder.terms import Outcome
 from recorder.trajectory import Trajectory
-from trainer_bridge.client.control import Control, Json
+from trainer_bridge.client.control import Control, Json, Unacceptable
 from trainer_bridge.client.names import resolve
 from trainer_bridge.client.time_limit import TIME_LIMIT, wait_for_time_limit
 
@@ -31,6 +31,10 @@ class Session:
         base_url: The address for an OpenAI client. An Anthropic client takes it without the final `/v1`.
         api_key: The key for that address. It opens no other session.
         reward: The episode's score, to be set before the `with` block ends. A session without one trains nothing.
+        rewards: The parts of that score, by name. They are reported, and not trained.
+        turn_rewards: Rewards for single turns, each under the `id` of the reply that the SDK showed, or the turn's own.
+        untrained: The ids of the replies that are to get mask 0.
+        metadata: What to add to the session's metadata.
     """
 
     id: str
@@ -38,6 +42,10 @@ class Session:
     api_key: str = field(repr=False)
     reward: float | None = None
     _trajectory: Trajectory | None = field(default=None, repr=False)
+    rewards: dict[str, float] = field(default_factory=dict)
+    turn_rewards: dict[str, float] = field(default_factory=dict)
+    untrained: list[str] = field(default_factory=list)
+    metadata: dict[str, Any] = field(default_factory=dict)
 
     @property
     def trajectory(self) -> Trajectory:
@@ -101,7 +109,7 @@ class Episode:
             if error and not limit:
                 limit = await self._report_failure(error)
             if limit or not error:
-                await self._finish(self._verdict(limit))
+                await self._score(limit)
             self._session._trajectory = await self._control.trajectory(self._session.id)
         except Exception as failure:
             if error is None or _is_absorbed(error, limit):
@@ -128,6 +136,16 @@ class Episode:
             "Session %s is truncated (%s) and scored. Its agent raised:", self._session.id, limit, exc_info=error
         )
         return limit
+
+    async def _score(self, limit: str | None) -> None:
+        """Finish the session with its reward and signals. If they are refused, it is still ended, and not trained."""
+        try:
+            await self._finish(self._verdict(limit) | _signals(self._session))
+        except Unacceptable as refusal:
+            reason = f"the score was refused: {refusal}"[:_LONGEST_REASON]
+            await self._finish({} if limit else {"outcome": "aborted", "reason": reason})
+            self._session._trajectory = await self._control.trajectory(self._session.id)
+            raise
 
     def _verdict(self, limit: str | None) -> Json:
         reward = self._session.reward
@@ -168,6 +186,20 @@ class Episode:
         if self._retry:
             verdict = verdict | {"retry": True}
         return await self._control.finish_session(self._session.id, verdict, is_brief=is_brief)
+
+
+def _signals(session: Session) -> Json:
+    """Those that are set, with plain numbers in place of booleans and of numpy's or torch's scalars."""
+    try:
+        signals = {
+            "rewards": {name: float(reward) for name, reward in session.rewards.items()},
+            "turn_rewards": {turn: float(reward) for turn, reward in session.turn_rewards.items()},
+            "untrained": session.untrained,
+            "metadata": session.metadata,
+        }
+    except (AttributeError, TypeError, ValueError) as error:
+        raise Unacceptable(f"rewards and turn_rewards have to map names to numbers: {error}.") from None
+    return {name: value for name, value in signals.items() if value}
 
 
 def _is_absorbed(error: BaseException | None, limit: str | None) -> bool:

@@ -8,10 +8,11 @@ from dataclasses import dataclass, field
 from typing import Any, Generic, TypeVar
 from urllib.parse import quote
 
+from recorder.advantages import Estimator
 from recorder.trajectory import Trajectory
 from trainer_bridge.client.control import LONG_POLL_SECONDS, Control, Json
 from trainer_bridge.client.tasks import gather_or_cancel
-from trainer_bridge.groups import Group, grpo_groups
+from trainer_bridge.groups import Group, RewardFunction, grpo_groups
 
 Committing = TypeVar("Committing")
 
@@ -64,6 +65,8 @@ class Feed:
         current_version: int | None = None,
         needs_spread: bool = False,
         scale: bool = True,
+        reward_function: RewardFunction | None = None,
+        estimator: Estimator = "grpo",
     ) -> FeedBatch[Coroutine[Any, Any, None]]:
         """Wait for the next `count` groups, and download them.
 
@@ -74,11 +77,14 @@ class Feed:
             current_version: The version that the lag is measured from. By default it is the one last announced.
             needs_spread: Whether to skip groups whose rewards are all equal, which give no gradient.
             scale: Whether advantages are divided by the standard deviation of the group's rewards.
+            reward_function: As for `grpo_groups`. `needs_spread` still goes by the recorded rewards.
+            estimator: `grpo` or `leave_one_out`, as for `grpo_groups`.
         """
         asked = {"count": count, "max_lag": max_lag, "current_version": current_version, "needs_spread": needs_spread}
         async with self._taking:
             taken = await self._wait_for(asked, time.monotonic() + wait)
-            groups = grpo_groups(await self._download(taken["groups"]), scale=scale)
+            sessions = await self._download(taken["groups"])
+            groups = grpo_groups(sessions, scale=scale, reward_function=reward_function, estimator=estimator)
             self._after = taken["position"]
         return FeedBatch(groups, taken["skipped"], taken["position"], self.commit)
 

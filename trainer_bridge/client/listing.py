@@ -1,7 +1,7 @@
 """Lists a gateway's sessions, without their tokens."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 from urllib.parse import urlencode
 
@@ -29,6 +29,7 @@ class ListedSession:
     split: Split = Split.TRAIN
     group_size: int | None = None
     group_state: GroupState | None = None
+    rewards: dict[str, float] = field(default_factory=dict)
 
 
 async def list_sessions(control: Control, filters: Mapping[str, str | None]) -> list[ListedSession]:

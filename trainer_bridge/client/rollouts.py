@@ -8,11 +8,12 @@ from recorder.errors import TokentapeError
 from recorder.trajectory import Trajectory
 from trainer_bridge.client.episode import Session, has_trajectory
 from trainer_bridge.client.recorder import Recorder
+from trainer_bridge.client.scores import Score, give_score
 
 log = logging.getLogger("tokentape")
 
-Agent = Callable[[Session, Any], Awaitable[float | None]]
-"""Plays a task in a session. It returns the reward, or else sets `session.reward`."""
+Agent = Callable[[Session, Any], Awaitable[Score]]
+"""Plays a task in a session. It returns the reward or a mapping with its parts, or else sets them on the session."""
 
 _SAME_NAME = ("temperature", "top_p", "top_k", "min_p", "max_tokens", "stop", "stop_token_ids")
 _NEUTRAL_PENALTIES = {"repetition_penalty": 1, "frequency_penalty": 0, "presence_penalty": 0}
@@ -28,9 +29,7 @@ async def run_agent(recorder: Recorder, agent: Agent, task: Any, /, **options: A
     session = None
     try:
         async with recorder.session(**options) as session:
-            reward = await agent(session, task)
-            if reward is not None:
-                session.reward = reward
+            give_score(session, await agent(session, task))
     except Exception:
         if session is None or not has_trajectory(session):
             raise

@@ -3,24 +3,28 @@
 import os
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import ExitStack
 from dataclasses import dataclass, field, replace
 from functools import partial
 from pathlib import Path
-from typing import Any, BinaryIO
+from typing import Any, BinaryIO, NamedTuple
 
+from recorder.advantages import Estimator
 from recorder.encoding import encode_json
 from recorder.errors import DamagedStore, TokentapeError
-from recorder.sources import open_source
+from recorder.sources import source_at
 from recorder.store.reader import OnDamage, Store, StoredSession
 from recorder.terms import Purpose
-from recorder.trajectory import Trajectory, build_trajectory
+from recorder.trajectory import Trajectory, build_trajectory, final_stream, without_idle_streams
 from recorder.tree import Tree
 from recorder.uris import shown
-from trainer_bridge.exports.filter import Filter, exclusion_by, picks_group
-from trainer_bridge.exports.formats import FORMATS, RowMaker
+from trainer_bridge.exports.annotations import Annotations
+from trainer_bridge.exports.filter import Filter, exclusion_by, picks_group, picks_session
+from trainer_bridge.exports.formats import FORMATS, SESSIONS, check_options, sessions
+from trainer_bridge.exports.formats.source import RowSource
 from trainer_bridge.exports.late_rewards import regrouped, rewarded
 from trainer_bridge.exports.rewards_file import LateReward, read_rewards
-from trainer_bridge.groups import Exclusion, Group, Member, grpo_groups, oldest_fresh_version
+from trainer_bridge.groups import Exclusion, Group, Member, RewardFunction, grpo_groups
 
 _OF_A_WHOLE_GROUP = {
     Exclusion.HELD_BACK,
@@ -41,7 +45,7 @@ class ExportSummary:
     Attributes:
         groups: How many groups had a session written.
         sessions: How many sessions were written.
-        rows: How many rows they gave, one for each stream.
+        rows: How many rows they gave.
         trained_tokens: How many tokens of those rows are trained.
         left_out: How many sessions were not written, by the reason.
         abort_reasons: How many sessions were aborted, by the reason that each was finished with.
@@ -76,6 +80,14 @@ def export(
     max_lag: int | None = None,
     min_group_size: int = 0,
     incomplete: bool = False,
+    reward_function: RewardFunction | None = None,
+    estimator: Estimator = "grpo",
+    final_only: bool = False,
+    text: bool = False,
+    reasoning: bool = False,
+    teacher: str | os.PathLike[str] | None = None,
+    teacher_engine: str | None = None,
+    engine_key: str | None = None,
     skip_damaged: bool = False,
     on_progress: OnProgress | None = None,
 ) -> ExportSummary:
@@ -83,9 +95,10 @@ def export(
 
     Args:
         store: The folder that the gateway recorded into, or its archive. Gateways may go on writing meanwhile.
-        output: A path or a URI that ends in `.jsonl` or, for the format `streams`, in `.parquet`.
-        format: What a row is: `streams`, `tinker`, `sft` or `atif`.
-        rewards: A CSV or JSON Lines file of rewards that were computed later. The store itself isn't changed.
+        output: A path or a URI that ends in `.jsonl` or, for `streams` and `sessions`, in `.parquet`.
+        format: What a row is: `streams`, `tinker`, `sft` or `atif`. With `sessions` there is instead a row for
+            each session, whether or not it counts.
+        rewards: A CSV, JSON Lines or JSON file of rewards that were computed later. The store isn't changed.
         only: Which sessions to write. By default, all training sessions that count.
         scale: Whether advantages are divided by the standard deviation of the group's rewards.
         side_calls: Whether to write the streams of side calls, such as a harness's request for a title.
@@ -93,48 +106,79 @@ def export(
         max_lag: How many versions a session may be behind before its whole group is left out.
         min_group_size: For groups that declared no size, how many sessions have to count for any to be written.
         incomplete: Whether to write what has ended of the groups that were given up, or are short of their size.
+        reward_function: Gives the reward that a session is trained on, as for `grpo_groups`.
+        estimator: `grpo` or `leave_one_out`, as for `grpo_groups`.
+        final_only: Whether to write only the conversation that reached the end, of each session.
+        text: Whether `streams` rows and their turns are to have their text.
+        reasoning: Whether `sft` rows keep the replies' reasoning.
+        teacher: A Hugging Face name or a folder, whose logprobs `streams` and `tinker` rows get.
+        teacher_engine: The address of an SGLang or vLLM that serves the teacher. Without it, it is loaded here.
+        engine_key: That engine's API key.
         skip_damaged: Whether to pass over what can't be read, and count it in the summary, instead of raising.
         on_progress: Is called after each group with how many sessions are done, and how many there are.
     """
     from trainer_bridge.exports import destination  # It brings pyarrow, and every gateway imports this package.
 
     output = os.fspath(output)
+    teacher = os.fspath(teacher) if teacher else None
+    check_options(format, {"text": text, "reasoning": reasoning, "teacher": teacher})
+    if teacher_engine and not teacher:
+        raise TokentapeError("A teacher's engine needs the teacher's name or folder too, to check its vocabulary.")
     write = _writer(output, format)
-    oldest_fresh_version(current_version, max_lag)  # A mistake in them shows even if the store is empty.
+    make_groups = partial(
+        grpo_groups,
+        scale=scale,
+        current_version=current_version,
+        max_lag=max_lag,
+        min_group_size=min_group_size,
+        incomplete=incomplete,
+        reward_function=reward_function,
+        estimator=estimator,
+    )
+    make_groups([])  # A mistake in the arguments shows even if the store is empty.
+    late_rewards = read_rewards(Path(rewards)) if rewards else {}
     summary = ExportSummary()
 
     def count_damage(damage: DamagedStore) -> None:
         summary.damage[str(damage)] += 1
 
-    exporter = _Exporter(
-        make_rows=FORMATS[format],
-        rewards=read_rewards(Path(rewards)) if rewards else {},
-        only=only or Filter(),
-        side_calls=side_calls,
-        make_groups=partial(
-            grpo_groups,
-            scale=scale,
-            current_version=current_version,
-            max_lag=max_lag,
-            min_group_size=min_group_size,
-            incomplete=incomplete,
-        ),
-        on_damage=count_damage if skip_damaged else None,
-        summary=summary,
-    )
-    with open_source(store, exporter.on_damage) as opened, destination.replacing(output) as file:
-        write(exporter.rows(opened, on_progress), file)
+    with ExitStack() as stack:
+        source = stack.enter_context(source_at(store))
+        exporter = _Exporter(
+            format=format,
+            rewards=late_rewards,
+            only=only or Filter(),
+            side_calls=side_calls,
+            final_only=final_only,
+            keeps_reasoning=reasoning,
+            annotations=Annotations(source, stack, text, teacher, teacher_engine, engine_key),
+            make_groups=make_groups,
+            on_damage=count_damage if skip_damaged else None,
+            summary=summary,
+        )
+        opened = stack.enter_context(source.open(exporter.on_damage))
+        with destination.replacing(output) as file:
+            write(exporter.rows(opened, on_progress), file)
     return summary
+
+
+class _Loaded(NamedTuple):
+    session: Trajectory
+    tree: Tree
+    model_digest: str
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class _Exporter:
     """Turns stored groups into rows, and counts in `summary` what became of each session."""
 
-    make_rows: RowMaker
+    format: str
     rewards: Mapping[str, LateReward]
     only: Filter
     side_calls: bool
+    final_only: bool
+    keeps_reasoning: bool
+    annotations: Annotations
     make_groups: Callable[[Iterable[Trajectory]], list[Group]]
     on_damage: OnDamage | None
     summary: ExportSummary
@@ -142,39 +186,69 @@ class _Exporter:
     def rows(self, store: Store, on_progress: OnProgress | None) -> Iterator[dict[str, Any]]:
         total = store.count()
         done = 0
-        for sessions in regrouped(store, self.rewards):
-            yield from self._rows_of_group(sessions)
-            done += len(sessions)
+        for members in regrouped(store, self.rewards):
+            yield from self._rows_of_group(members)
+            done += len(members)
             if on_progress:
                 on_progress(done, total)
 
-    def _rows_of_group(self, sessions: list[StoredSession]) -> Iterator[dict[str, Any]]:
-        if not picks_group(self.only, sessions[0].record.group):
-            self.summary.left_out[Exclusion.FILTERED] += len(sessions)
+    def _rows_of_group(self, stored: list[StoredSession]) -> Iterator[dict[str, Any]]:
+        if not picks_group(self.only, stored[0].record.group):
+            self.summary.left_out[Exclusion.FILTERED] += len(stored)
             return
-        trees = self._load(self._of_the_split(sessions))
-        if not trees:
+        loaded = self._load(self._of_the_split(stored))
+        if not loaded:
             return
-        (group,) = self.make_groups(trees.keys())
+        (group,) = self.make_groups(each.session for each in loaded)
+        if self.format == SESSIONS:
+            yield from self._rows_of_sessions(group)
+            return
         self._count_left_out(group)
-        members = self._filtered(group)
+        # Shards don't compare ids, so two members may share one. They share no turn.
+        by_first_turn = {each.session.turns[0].id: each for each in loaded if each.session.turns}
+        members = [self._with_chosen_streams(member) for member in self._filtered(group)]
         self._count_written(members)
         for member in members:
-            yield from self.make_rows(member, trees[member.trajectory])
+            yield from self._rows_of_member(member, by_first_turn[member.trajectory.turns[0].id])
 
-    def _of_the_split(self, sessions: list[StoredSession]) -> list[StoredSession]:
+    def _rows_of_member(self, member: Member, loaded: _Loaded) -> Iterable[dict[str, Any]]:
+        source = RowSource(
+            session=member.trajectory,
+            advantage=member.advantage,
+            tree=loaded.tree,
+            decode=self.annotations.decoder(loaded.model_digest),
+            keeps_reasoning=self.keeps_reasoning,
+            teacher_logprobs=self.annotations.teacher_logprobs(member.trajectory, loaded.model_digest),
+        )
+        return FORMATS[self.format](source)
+
+    def _rows_of_sessions(self, group: Group) -> list[dict[str, Any]]:
+        rows = [sessions.row(member.trajectory, member.advantage, None) for member in self._filtered(group)]
+        for session, exclusion in group.left_out:
+            if picks_session(self.only, session):
+                rows.append(sessions.row(session, None, exclusion))
+            else:
+                self.summary.left_out[Exclusion.FILTERED] += 1
+        if rows:
+            self.summary.groups += 1
+        self.summary.sessions += len(rows)
+        self.summary.rows += len(rows)
+        self.summary.trained_tokens += sum(row["trained_tokens"] for row in rows if not row["left_out"])
+        return sorted(rows, key=lambda row: row["created_at"])
+
+    def _of_the_split(self, members: list[StoredSession]) -> list[StoredSession]:
         kept = []
-        for stored in sessions:
+        for stored in members:
             if stored.record.split == self.only.split:
                 kept.append(stored)
             else:
                 self.summary.left_out[Exclusion.OTHER_SPLIT] += 1
         return kept
 
-    def _load(self, sessions: list[StoredSession]) -> dict[Trajectory, Tree]:
-        """Each session that can be read, with the tree of its turns."""
-        trees = {}
-        for stored in sessions:
+    def _load(self, members: list[StoredSession]) -> list[_Loaded]:
+        """Each session that can be read, with its late reward."""
+        loaded = []
+        for stored in members:
             try:
                 tree = stored.shard.tree(stored.record)
                 image_bytes = stored.shard.image_bytes(tree.image_digests())
@@ -183,11 +257,11 @@ class _Exporter:
                     raise
                 self.on_damage(damage)
             else:
-                trees[replace(self._trajectory(stored, tree), image_bytes=image_bytes)] = tree
-        return trees
+                session = replace(self._trajectory(stored, tree), image_bytes=image_bytes)
+                loaded.append(_Loaded(session, tree, stored.record.model))
+        return loaded
 
     def _trajectory(self, stored: StoredSession, tree: Tree) -> Trajectory:
-        """A session with its late reward, and with only the streams that are asked for."""
         record = rewarded(stored.record, tree, self.rewards.get(stored.record.id))
         if stored.record.reward not in (None, record.reward):
             self.summary.rewards_replaced += 1
@@ -197,6 +271,13 @@ class _Exporter:
         kept = whole.select(lambda stream: stream.purpose is not Purpose.SIDE_CALL)
         self.summary.side_calls_left_out += len(whole.streams) - len(kept.streams)
         return kept
+
+    def _with_chosen_streams(self, member: Member) -> Member:
+        if not self.final_only:
+            return member
+        final = final_stream(member.trajectory)
+        chosen = member.trajectory.select(lambda stream: stream is final)
+        return replace(member, trajectory=without_idle_streams(chosen))
 
     def _filtered(self, group: Group) -> list[Member]:
         kept = []
@@ -227,15 +308,15 @@ class _Exporter:
 
 def _writer(output: str, format: str) -> Callable[[Iterable[dict[str, Any]], BinaryIO], None]:
     from trainer_bridge.exports import destination
-    from trainer_bridge.exports.formats.parquet import write_parquet
+    from trainer_bridge.exports.formats.parquet import write_sessions, write_streams
 
-    if format not in FORMATS:
-        raise TokentapeError(f"There is no format {format!r}. Choose from: {', '.join(FORMATS)}.")
-    suffixes = (".parquet", ".jsonl") if format == "streams" else (".jsonl",)
+    writers = {".jsonl": _write_jsonl}
+    if parquet_writer := {"streams": write_streams, SESSIONS: write_sessions}.get(format):
+        writers = {".parquet": parquet_writer} | writers
     suffix = destination.suffix(output)
-    if suffix not in suffixes:
-        raise TokentapeError(f"Can't write {format} to {shown(output)}. End its name in {' or '.join(suffixes)}.")
-    return write_parquet if suffix == ".parquet" else _write_jsonl
+    if suffix not in writers:
+        raise TokentapeError(f"Can't write {format} to {shown(output)}. End its name in {' or '.join(writers)}.")
+    return writers[suffix]
 
 
 def _write_jsonl(rows: Iterable[dict[str, Any]], file: BinaryIO) -> None:

@@ -8,6 +8,7 @@ from fnmatch import fnmatchcase
 from recorder.advantages import lacks_spread
 from recorder.errors import TokentapeError
 from recorder.terms import Outcome, Split
+from recorder.trajectory import Trajectory
 from trainer_bridge.groups import Exclusion, Group, Member
 
 
@@ -52,11 +53,15 @@ def picks_group(only: Filter, name: str | None) -> bool:
 
 def exclusion_by(only: Filter, member: Member, group: Group) -> Exclusion | None:
     """Tell why a filter leaves out one member of a group. None means that it is written."""
-    session = member.trajectory
     if only.needs_spread and lacks_spread(each.trajectory.reward for each in group.members):
         return Exclusion.NO_SPREAD
+    return None if picks_session(only, member.trajectory) else Exclusion.FILTERED
+
+
+def picks_session(only: Filter, session: Trajectory) -> bool:
+    """Tell whether a session's outcome and reward fit. One without a reward fits only if the filter asks for none."""
     if only.outcome not in (None, session.outcome):
-        return Exclusion.FILTERED
-    if not only.min_reward <= (session.reward or 0) <= only.max_reward:
-        return Exclusion.FILTERED
-    return None
+        return False
+    if session.reward is None:
+        return (only.min_reward, only.max_reward) == (-math.inf, math.inf)
+    return only.min_reward <= session.reward <= only.max_reward

@@ -5,8 +5,10 @@ from collections.abc import Iterator, Mapping
 
 from msgspec.structs import replace
 
+from gateway.errors import InvalidRequest
 from gateway.options import Finish
 from gateway.sessions.outcome import judge
+from gateway.sessions.signals import with_signals
 from recorder.errors import TokentapeError
 from recorder.session import SessionRecord
 from recorder.store.reader import Store, StoredSession
@@ -42,11 +44,15 @@ def rewarded(record: SessionRecord, tree: Tree, late: LateReward | None) -> Sess
     """Give a session its `late` reward, if it has one. An open session is finished by it, under the ordinary rule."""
     if late is None:
         return record
+    try:
+        record = with_signals(record, late.scoring, tree, replaces=True)
+    except InvalidRequest as error:
+        raise TokentapeError(f"{late.place} can't be used: {error}") from None
     if record.outcome is Outcome.OPEN:
-        return judge(_without_clean_stop(record), Finish.model_validate({"reward": late.reward}), tree)
-    if late.reward is None:
+        record = judge(_without_clean_stop(record), Finish.model_validate({}), tree)
+    if late.scoring.reward is None:
         return record
-    return replace(record, reward=late.reward)
+    return replace(record, reward=late.scoring.reward)
 
 
 def _without_clean_stop(record: SessionRecord) -> SessionRecord:

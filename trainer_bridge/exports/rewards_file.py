@@ -1,4 +1,4 @@
-"""Reads rewards that were computed later, from CSV or JSON Lines as people save them. It never guesses."""
+"""Reads rewards that were computed later, from CSV, JSON Lines or a JSON list as people save them. It never guesses."""
 
 import csv
 import io
@@ -8,10 +8,16 @@ import re
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import Any
 
+from pydantic import ValidationError
+
+from gateway.options import Scoring, Signals, explain
 from recorder.errors import TokentapeError
 
 _ALIASES = {"session": ("sessionid", "session", "id"), "reward": ("reward", "score"), "group": ("group",)}
+_TRUTHS = {"true": 1.0, "false": 0.0}
+_OTHER_KINDS = {b"PK\x03\x04": "a spreadsheet or a ZIP file", b"PAR1": "Parquet", b"\x1f\x8b": "compressed"}
 _NEEDED = "a session_id and a reward"
 _NUMBER = re.compile(r"[+-]?([0-9]+[.,]?[0-9]*|[.,][0-9]+)([eE][+-]?[0-9]+)?")
 _MAY_BE_THOUSANDS = re.compile(r"[+-]?[1-9][0-9]{0,2}(?P<mark>[.,])[0-9]{3}")
@@ -22,12 +28,12 @@ class LateReward:
     """What a rewards file says about one session.
 
     Attributes:
-        reward: The reward, or None if its cell is empty.
+        scoring: The reward, which is None if its cell is empty, and any other signals.
         group: The session's group, if the file names one.
         place: The file and the line, worded to begin an error message.
     """
 
-    reward: float | None
+    scoring: Scoring
     group: str | None
     place: str = field(compare=False)
 
@@ -37,26 +43,29 @@ class _Line:
     place: str
     cells: dict[str, object]
     """The values as they were written, under the keys of `_ALIASES`."""
+    signals: dict[str, object] = field(default_factory=dict)
 
 
 def read_rewards(path: Path) -> dict[str, LateReward]:
     """Read a rewards file, and return what it says by session id. A line that could mean two things is an error."""
     try:
         content = path.read_bytes()
+        _refuse_other_kinds(content, path)
         text = content.decode(json.detect_encoding(content))
     except (OSError, UnicodeError) as error:
         raise TokentapeError(f"Can't read {path} as UTF-8 or UTF-16 text: {error}.") from None
+    delimiter = ","
     if text.lstrip().startswith("{"):
-        delimiter = ","
         lines = list(_json_lines(text, path))
+    elif re.match(r"\s*\[\s*([\]{\[\"]|$)", text):  # A CSV file's title may begin with a bracket too.
+        lines = list(_json_list(text, path))
     else:
         delimiter, lines = _csv_lines(text, path)
     decimal_mark = _decimal_mark(lines, delimiter)
 
     rewards: dict[str, LateReward] = {}
     for line in lines:
-        reward = _number(line.cells["reward"], decimal_mark, line.place)
-        late = LateReward(reward, _text(line.cells.get("group")) or None, line.place)
+        late = LateReward(_scoring(line, decimal_mark), _text(line.cells.get("group")) or None, line.place)
         session_id = _text(line.cells["session"])
         if not session_id:
             raise TokentapeError(f"{line.place} has no session id.")
@@ -66,20 +75,62 @@ def read_rewards(path: Path) -> dict[str, LateReward]:
     return rewards
 
 
+def _refuse_other_kinds(content: bytes, path: Path) -> None:
+    for start, kind in _OTHER_KINDS.items():
+        if content.startswith(start):
+            raise TokentapeError(f"{path} is {kind}. Save it as plain CSV, JSON Lines or a JSON list.")
+
+
+def _scoring(line: _Line, decimal_mark: str | None) -> Scoring:
+    """A reward's cell holds a number, or an object with the fields of a score."""
+    reward = line.cells.get("reward")
+    if isinstance(reward, str) and _is_object(reward):
+        reward = _json(reward, line.place)
+    fields = line.signals | (reward if isinstance(reward, dict) else {"reward": reward})
+    fields["reward"] = _number(fields.get("reward"), decimal_mark, line.place)
+    for name in ("rewards", "turn_rewards"):
+        if isinstance(parts := fields.get(name), dict):
+            fields[name] = {key: float(value) if isinstance(value, bool) else value for key, value in parts.items()}
+    try:
+        return Scoring.model_validate(fields)
+    except ValidationError as error:
+        raise TokentapeError(f"{line.place} can't be used: {explain(error.errors())}") from None
+
+
+def _is_object(cell: str) -> bool:
+    return cell.lstrip().startswith("{")
+
+
 def _json_lines(text: str, path: Path) -> Iterator[_Line]:
     for number, line in enumerate(io.StringIO(text, newline=None), 1):
-        if not line.strip():
-            continue
-        place = _place(path, number)
-        try:
-            fields = json.loads(line)
-        except (ValueError, RecursionError) as error:
-            raise TokentapeError(f"{place} isn't JSON: {error}.") from None
-        columns = _columns(list(fields), place) if isinstance(fields, dict) else None
-        if not columns:
-            raise TokentapeError(f"{place} has to be an object with {_NEEDED}.")
-        values = list(fields.values())
-        yield _Line(place, {name: values[index] for name, index in columns.items()})
+        if line.strip() == "{":
+            raise TokentapeError(f"{path} has an object over several lines. Give one on each line, or a list of them.")
+        if line.strip():
+            place = _place(path, number)
+            yield _json_line(_json(line, place), place)
+
+
+def _json_list(text: str, path: Path) -> Iterator[_Line]:
+    for number, fields in enumerate(_json(text, str(path)), 1):
+        yield _json_line(fields, f"{path}, item {number},")
+
+
+def _json(text: str, place: str) -> Any:
+    try:
+        return json.loads(text)
+    except (ValueError, RecursionError) as error:
+        raise TokentapeError(f"{place} isn't JSON: {error}.") from None
+
+
+def _json_line(fields: object, place: str) -> _Line:
+    if isinstance(fields, dict):
+        signals = {name: fields[name] for name in Signals.model_fields if fields.get(name) is not None}
+        if not isinstance(signals.get("metadata"), dict):  # In a file that was made from an export, it is text.
+            signals.pop("metadata", None)
+        if columns := _columns(list(fields), place, needs_reward=signals.keys() <= {"metadata"}):
+            values = list(fields.values())
+            return _Line(place, {name: values[index] for name, index in columns.items()}, signals)
+    raise TokentapeError(f"{place} has to be an object with {_NEEDED}.")
 
 
 def _csv_lines(text: str, path: Path) -> tuple[str, list[_Line]]:
@@ -122,7 +173,7 @@ def _is_split_at_comma(row: list[str], header: list[str], reward_index: int) -> 
     return len(row) > len(header) or not header[following].strip()
 
 
-def _columns(names: Sequence[str], place: str) -> dict[str, int] | None:
+def _columns(names: Sequence[str], place: str, needs_reward: bool = True) -> dict[str, int] | None:
     """The index of each field among `names`, whatever their case and spacing. None if a needed one is missing."""
     plain_names = [re.sub(r"[\W_]", "", name).lower() for name in names]
     columns = {}
@@ -134,7 +185,7 @@ def _columns(names: Sequence[str], place: str) -> dict[str, int] | None:
         if plain_names.count(present[0]) > 1:
             raise TokentapeError(f"{place} has two fields named {names[index]!r}. Remove one.")
         columns[column] = index
-    if "session" in columns and "reward" in columns:
+    if "session" in columns and ("reward" in columns or not needs_reward):
         return columns
     return None
 
@@ -143,8 +194,8 @@ def _decimal_mark(lines: list[_Line], delimiter: str) -> str | None:
     """The file's decimal mark, as shown by the rewards that can be read only one way. None if it can't be told."""
     marks: set[str] = set()
     for line in lines:
-        value = line.cells["reward"]
-        if isinstance(value, str) and not _MAY_BE_THOUSANDS.fullmatch(value.strip()):
+        value = line.cells.get("reward")
+        if isinstance(value, str) and not _is_object(value) and not _MAY_BE_THOUSANDS.fullmatch(value.strip()):
             marks.update(mark for mark in ".," if mark in value)
     if len(marks) == 1:
         return marks.pop()
@@ -157,6 +208,8 @@ def _number(value: object, decimal_mark: str | None, place: str) -> float | None
     text = _text(value).replace("\N{MINUS SIGN}", "-")
     if not text:
         return None
+    if text.lower() in _TRUTHS:
+        return _TRUTHS[text.lower()]
     number = float(text.replace(",", ".")) if _NUMBER.fullmatch(text) else math.nan
     if not math.isfinite(number):
         raise TokentapeError(f"{place} has the reward {value!r}, which isn't a plain, finite number.")

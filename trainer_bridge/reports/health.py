@@ -10,7 +10,8 @@ from recorder.forks import COST_WORTH_A_WARNING, Change
 from recorder.session import SessionRecord
 from recorder.sources import open_source
 from recorder.store.reader import Store
-from recorder.tally import Tally, tally_of
+from recorder.tally import Tally
+from recorder.tallying import tally_of_trajectory
 from recorder.terms import Event, FinishReason, Outcome, Reason
 from recorder.trajectory import Trajectory
 from recorder.turn import version_number
@@ -221,8 +222,7 @@ def _records_by_group(store: Store) -> Iterator[list[SessionRecord]]:
 def _tally(session: Trajectory | SessionRecord) -> Tally:
     if isinstance(session, SessionRecord):
         return session.tally or Tally()
-    trained = [turn for turn in session.turns if turn.delivered is not False]
-    return tally_of(trained, len(session.streams))
+    return tally_of_trajectory(session)
 
 
 def _version_numbers(tally: Tally) -> list[int]:

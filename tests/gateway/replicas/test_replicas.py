@@ -39,6 +39,30 @@ async def test_a_worker_that_is_killed_comes_back_and_its_sessions_go_on(engine,
         await assert_a_group_survives_a_killed_replica(recorder, engine, tmp_path / "tape")
 
 
+async def test_a_branch_starts_from_a_session_on_another_replica(engine, tmp_path):
+    async with AsyncExitStack() as stack:
+        recorder = await stack.enter_async_context(await embedded(engine, tmp_path, admin_key="k"))
+        rig = Rig(stack, engine, tmp_path / "tape")
+        rig.attach(recorder.url, "k")
+
+        async def turn(messages, **options):
+            created = await rig.control("/sessions", **options)
+            headers = {"Authorization": f"Bearer {created['api_key']}"}
+            reply = await rig.http.post(
+                f"{created['base_url']}/chat/completions", json={"messages": messages}, headers=headers
+            )
+            return httpx.URL(created["base_url"]).port, reply.raise_for_status().json()
+
+        _, reply = await turn(HELLO, id="source")
+        start = {"session": "source", "turn": reply["id"]}
+        history = [*HELLO, reply["choices"][0]["message"], user("More.")]
+        assert len({(await turn(history, id=name, start_from=start))[0] for name in "abcdef"}) == 2
+        await rig.check()
+        for wrong in ({"session": "nobody"}, {"turn": "nobody"}):
+            refused = await rig.http.post("/sessions", json={"start_from": start | wrong})
+            assert (refused.status_code, "nobody" in refused.text) == (400, True)
+
+
 @pytest.mark.ray
 @pytest.mark.timeout(600)
 async def test_a_ray_actor_that_is_killed_comes_back_and_its_sessions_go_on(engine, tmp_path, monkeypatch):

@@ -1,4 +1,4 @@
-"""*Exact* and *Once* hold for any sequence of appends, edits and forks."""
+"""*Exact* and *Once* hold for any sequence of appends, edits, forks, helpers, branches and untrained turns."""
 
 import asyncio
 import tempfile
@@ -15,8 +15,9 @@ REPLIES = st.builds(
     lambda reasoning, text, calls, end: (think(reasoning) if reasoning else "") + text + call() * calls + end,
     WORDS, WORDS, st.integers(0, 2), st.sampled_from(["<|im_end|>", "<|endoftext|>", "."]),
 )  # fmt: skip
+EDITS = ["edit", "rewind", "repeat", "forget reasoning", "change tools"]
 MOVES = st.tuples(
-    st.sampled_from(["append", "append", "append", "edit", "rewind", "repeat", "forget reasoning", "change tools"]),
+    st.sampled_from([*["append"] * 3, *EDITS, "ask a helper", "leave untrained", "branch"]),
     st.integers(0, 1000),
     WORDS,
     REPLIES,
@@ -38,17 +39,34 @@ def altered(history, tools, move, pick, words):
     return history + follow_up, tools
 
 
+async def ask(agent, messages, tools, model="policy"):
+    """The conversation with its reply, the tools, and that reply's id."""
+    reply = (await agent.post(messages=messages, tools=tools, model=model)).raise_for_status().json()
+    return [*messages, reply["choices"][0]["message"]], tools, reply["id"]
+
+
 async def play(moves, store):
     async with quick_rig(store) as rig:
-        agent = await rig.session()
-        conversations = [([user("Start."), await agent.chat([user("Start.")], tools=TOOLS)], TOOLS)]
+        agent = await rig.session(policy_models=["policy"])
+        conversations = [await ask(agent, [user("Start.")], TOOLS)]
+        untrained = []
         for move, pick, words, sampled in moves:
-            messages, tools = altered(*conversations[-1 - pick % 3 % len(conversations)], move, pick, words)
+            history, tools, reply_id = conversations[-1 - pick % 3 % len(conversations)]
+            messages, tools = altered(history, tools, move, pick, words)
             rig.engine.then(sampled)
-            conversations.append(([*messages, await agent.chat(messages, tools=tools)], tools))
+            if move == "ask a helper":
+                await ask(agent, messages, tools, model="judge")
+            elif move == "branch":
+                await ask(await rig.session(start_from={"session": agent.id, "turn": reply_id}), messages, tools)
+            else:
+                conversations.append(await ask(agent, messages, tools))
+            if move == "leave untrained":
+                untrained.append(reply_id)
+        await agent.finish(untrained=untrained)
         trajectory = await agent.trajectory()
         forks = sum(count for name, count in trajectory["counters"].items() if name.startswith("fork_"))
-        assert len(trajectory["streams"]) == 1 + forks
+        assert len([stream for stream in trajectory["streams"] if stream["purpose"] != "helper"]) == 1 + forks
+        assert len(trajectory["untrained"]) == len(set(untrained))
         await rig.check()
 
 

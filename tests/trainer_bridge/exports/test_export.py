@@ -39,12 +39,13 @@ async def store(rig):
 
 
 async def test_parquet_and_jsonl_hold_the_same_exact_rows(rig, store, tmp_path, monkeypatch):
-    monkeypatch.setattr("trainer_bridge.exports.formats.parquet._ROW_GROUP_BYTES", 260)
+    monkeypatch.setattr("trainer_bridge.exports.formats.parquet._ROW_GROUP_BYTES", 2300)
     export(store, tmp_path / "rows.jsonl")
     export(store, tmp_path / "new" / "rows.parquet")
     rows = [json.loads(line) for line in (tmp_path / "rows.jsonl").read_text().splitlines()]
     table = pq.ParquetFile(tmp_path / "new" / "rows.parquet")
-    decoded = [r | {name: json.loads(r[name]) for name in ("sampling", "metadata")} for r in table.read().to_pylist()]
+    as_text = ("sampling", "metadata", "rewards", "turn_rewards")
+    decoded = [r | {name: json.loads(r[name]) for name in as_text} for r in table.read().to_pylist()]
 
     assert without_nulls(decoded) == without_nulls(rows)
     assert table.num_row_groups == 2
@@ -62,8 +63,10 @@ async def test_the_export_command_says_what_it_left_out_and_why(store, tmp_path)
         "  1 aborted",
         "    1 [red]no sandbox",
         "  1 finished without a reward",
-        "  1 held back, because another member of the group is still open",
+        "  1 held back, because another member of the group is still open or hasn't begun",
         "  1 still open",
+        "Held back 1 group with members to come. Export again when they have ended. If they never will, --incomplete "
+        "writes the groups in which none is open.",
     ]
 
 

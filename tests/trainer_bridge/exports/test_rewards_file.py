@@ -11,7 +11,7 @@ from trainer_bridge.exports.rewards_file import read_rewards
 
 def read(tmp_path, content):
     (tmp_path / "rewards").write_bytes(content if isinstance(content, bytes) else content.encode())
-    return {session: late.reward for session, late in read_rewards(tmp_path / "rewards").items()}
+    return {session: late.scoring.reward for session, late in read_rewards(tmp_path / "rewards").items()}
 
 
 @pytest.mark.parametrize(
@@ -23,10 +23,19 @@ def read(tmp_path, content):
         "session\treward\ra\t5e-1\rb\t-1.1250\r".encode("utf-16"),
         "sep=;\nid;reward;\na;.5;\nid;reward;\nb;-1.125;\na;0.50;\n",
         '\ufeff{"Session Id": "a", "reward": 0.5}\r\n\n{"session_id": "b", "Reward": -1.125, "why": "\u2028"}',
+        json.dumps([{"id": "a", "reward": 0.5}, {"id": "b", "reward": {"reward": -1.125}}], indent=2),
+        'id,reward\na,"{""reward"": 0.5, ""rewards"": {""tests"": true}}"\nb,-1.125',
     ],
 )
 def test_a_rewards_file_is_read_however_it_was_saved(tmp_path, content):
     assert read(tmp_path, content) == {"a": 0.5, "b": -1.125}
+
+
+@pytest.mark.parametrize(
+    "content", ['[{"id":"a","reward":true},{"id":"b","reward":false}]', "id,reward\na,TRUE\nb,False"]
+)
+def test_true_is_a_reward_of_one(tmp_path, content):
+    assert read(tmp_path, content) == {"a": 1, "b": 0}
 
 
 @pytest.mark.parametrize(
@@ -45,7 +54,10 @@ def test_a_rewards_file_is_read_however_it_was_saved(tmp_path, content):
         ("id,reward,Reward\na,1,0", "two fields named 'reward'"),
         ("a,1\nb,0", "no header line"),
         ('{"id": "a", "reward": NaN}', "finite"),
-        ('{"id": "a", "reward": true}', "finite"),
+        ('{"id": "a", "reward": 1e31}', "line 1, can't be used: reward: "),
+        ('[{"id": "a", "reward": 1}, 7]', "item 2, has to be an object"),
+        ('{\n  "a": 1\n}', "an object over several lines"),
+        (b"PK\x03\x04", "a spreadsheet"),
         ('{"id": "a"}', "line 1, has to be an object with a session_id and a reward"),
         ('{"id": "a", "reward": 1}\n{"id": ', "line 2, isn't JSON"),
         (b"id,reward\n\xe9,1", "UTF-8"),

@@ -9,25 +9,24 @@ import msgspec
 from recorder.images import ImageBytes, data_url, media_type
 from recorder.messages import Call, Message
 from recorder.trajectory import Stream
-from recorder.tree import Tree
 from recorder.turn import Turn
 from trainer_bridge.exports.formats.sft import tool_definition
+from trainer_bridge.exports.formats.source import RowSource
 from trainer_bridge.exports.formats.streams import session_fields
-from trainer_bridge.groups import Member
 
 Step = dict[str, Any]
 
 _AGENT = {"name": "tokentape", "version": version("tokentape")}
 
 
-def rows(member: Member, tree: Tree) -> Iterator[dict[str, Any]]:
-    """Yield each of a member's streams as one ATIF trajectory."""
-    session = member.trajectory
+def rows(source: RowSource) -> Iterator[dict[str, Any]]:
+    """Yield each stream as one ATIF trajectory."""
+    session = source.session
     for number, stream in enumerate(session.streams):
-        path = tree.path(tree[stream.turn_ids[-1]])
+        path = source.path(stream)
         steps: list[Step] = []
         for turn in path:
-            for message in turn.context.replayed:
+            for message in turn.context.shown:
                 _add_message(steps, message, session.image_bytes)
             steps.append(_agents_step(turn.reply) | _evidence(turn, stream))
         tools = list(map(tool_definition, path[0].context.tools))
@@ -37,7 +36,7 @@ def rows(member: Member, tree: Tree) -> Iterator[dict[str, Any]]:
             "trajectory_id": f"{session.id}-{number}",
             "agent": _AGENT | {"model_name": path[-1].provenance.get("model"), "tool_definitions": tools},
             "steps": [{"step_id": step_id} | step for step_id, step in enumerate(steps, 1)],
-            "extra": session_fields(member) | {"origin": stream.origin, "purpose": stream.purpose},
+            "extra": session_fields(session, source.advantage) | {"origin": stream.origin, "purpose": stream.purpose},
         }
 
 

@@ -1,4 +1,4 @@
-"""Rows of streams as Parquet. They are taken one at a time, and few are held."""
+"""Rows of streams or of sessions as Parquet. They are taken one at a time, and few are held."""
 
 import math
 from collections.abc import Iterable, Iterator
@@ -15,23 +15,57 @@ from recorder.encoding import encode_json
 Row = dict[str, Any]
 
 _ROW_GROUP_BYTES = 16 << 20
-_JSON_TEXT = ("sampling", "metadata")  # Their keys differ from row to row, which a Parquet column can't.
+_SMALLEST_ROW_BYTES = 1000
+# Their keys differ from row to row, which those of a struct can't, and `datasets` reads no map.
+_JSON_TEXT = ("sampling", "metadata", "rewards", "turn_rewards", "counters")
 _SPAN = pa.struct(
     [("version", pa.string()), ("start", pa.int32()), ("end", pa.int32()), ("between", pa.list_(pa.string()))]
 )
 _IMAGE = pa.struct([("digest", pa.string()), *((name, pa.int32()) for name in ("start", "end", "width", "height"))])
 _IMAGE_FILE = pa.struct([("bytes", pa.binary()), ("path", pa.string())])
 _FEATURES = {"info": {"features": {"image_files": [{"_type": "Image"}]}}}  # With this, `datasets` decodes them.
-_SCHEMA = pa.schema(
+_TURN = pa.struct(
     [
-        ("session_id", pa.string()),
-        ("group", pa.string()),
-        ("outcome", pa.string()),
-        ("reason", pa.string()),
+        ("id", pa.string()),
+        ("start", pa.int32()),
+        ("end", pa.int32()),
+        ("trained", pa.bool_()),
+        ("finish_reason", pa.string()),
         ("reward", pa.float64()),
-        ("advantage", pa.float64()),
-        ("sampling", pa.string()),
-        ("metadata", pa.string()),
+        ("text", pa.string()),
+    ]
+)
+_VERDICT = [
+    ("session_id", pa.string()),
+    ("group", pa.string()),
+    ("outcome", pa.string()),
+    ("reason", pa.string()),
+    ("reward", pa.float64()),
+    ("advantage", pa.float64()),
+    ("sampling", pa.string()),
+    ("metadata", pa.string()),
+]
+_LABELS = [("task", pa.string()), ("split", pa.string())]
+_SIGNALS = [("rewards", pa.string()), ("turn_rewards", pa.string()), ("untrained", pa.list_(pa.string()))]
+_SESSIONS = pa.schema(
+    [
+        *_VERDICT,
+        *_LABELS,
+        *_SIGNALS,
+        ("left_out", pa.string()),
+        ("group_size", pa.int32()),
+        ("group_state", pa.string()),
+        *((name, pa.int64()) for name in ("turns", "streams", "trained_tokens", "longest_stream")),
+        ("versions", pa.list_(pa.string())),
+        ("counters", pa.string()),
+        ("created_at", pa.float64()),
+        ("finished_at", pa.float64()),
+    ],
+    metadata={"tokentape_format": "1"},
+)
+_STREAMS = pa.schema(
+    [
+        *_VERDICT,
         ("token_ids", pa.list_(pa.int32())),
         ("loss_mask", pa.list_(pa.uint8())),
         ("logprobs", pa.list_(pa.float64())),
@@ -45,21 +79,33 @@ _SCHEMA = pa.schema(
         ("kept_ids", pa.list_(pa.int32())),
         ("top_ids", pa.list_(pa.list_(pa.int32()))),
         ("top_logprobs", pa.list_(pa.list_(pa.float64()))),
-        ("task", pa.string()),
-        ("split", pa.string()),
+        *_LABELS,
         ("images", pa.list_(_IMAGE)),
         ("image_files", pa.list_(_IMAGE_FILE)),
+        *_SIGNALS,
+        ("turns", pa.list_(_TURN)),
+        ("text", pa.string()),
+        ("teacher_logprobs", pa.list_(pa.float64())),
     ],
     metadata={"tokentape_format": "1", "huggingface": encode_json(_FEATURES)},
 )
 
 
-def write_parquet(rows: Iterable[Row], file: BinaryIO) -> None:
+def write_streams(rows: Iterable[Row], file: BinaryIO) -> None:
     """Write rows of the format `streams` to an open file, one row group at a time."""
-    with pq.ParquetWriter(file, _SCHEMA, compression="zstd") as writer:
-        for batch in _batches(map(_for_parquet, rows)):
-            columns = [_column(batch, field) for field in _SCHEMA]
-            writer.write_table(pa.Table.from_arrays(columns, schema=_SCHEMA))
+    _write(map(_stream_for_parquet, rows), file, _STREAMS)
+
+
+def write_sessions(rows: Iterable[Row], file: BinaryIO) -> None:
+    """Write rows of the format `sessions` to an open file, one row group at a time."""
+    _write(rows, file, _SESSIONS)
+
+
+def _write(rows: Iterable[Row], file: BinaryIO, schema: Any) -> None:
+    with pq.ParquetWriter(file, schema, compression="zstd") as writer:
+        for batch in _batches(map(_with_json_text, rows)):
+            columns = [_column(batch, field) for field in schema]
+            writer.write_table(pa.Table.from_arrays(columns, schema=schema))
 
 
 def _column(batch: list[Row], field: Any) -> Any:
@@ -85,11 +131,14 @@ def _nested(array: NDArray[Any]) -> Any:
     return nested
 
 
-def _for_parquet(row: Row) -> Row:
-    as_text = {name: encode_json(row[name]).decode() for name in _JSON_TEXT}
+def _with_json_text(row: Row) -> Row:
+    return row | {name: encode_json(row[name]).decode() for name in _JSON_TEXT if name in row}
+
+
+def _stream_for_parquet(row: Row) -> Row:
     as_dicts = {name: list(map(msgspec.structs.asdict, row[name])) for name in ("versions", "images")}
     files = [{"bytes": file, "path": None} for file in row["image_files"]]
-    return row | as_text | as_dicts | {"image_files": files}
+    return row | as_dicts | {"image_files": files}
 
 
 def _batches(rows: Iterable[Row]) -> Iterator[list[Row]]:
@@ -98,7 +147,8 @@ def _batches(rows: Iterable[Row]) -> Iterator[list[Row]]:
     for row in rows:
         batch.append(row)
         size += sum(value.nbytes for value in row.values() if isinstance(value, np.ndarray))
-        size += sum(len(file["bytes"]) for file in row["image_files"])
+        size += sum(len(file["bytes"]) for file in row.get("image_files", ()))
+        size += _SMALLEST_ROW_BYTES + len(row["metadata"])
         if size >= _ROW_GROUP_BYTES:
             yield batch
             batch = []

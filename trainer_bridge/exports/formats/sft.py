@@ -1,28 +1,31 @@
-"""Chat-style fine-tuning lines. They have no field for ids, logprobs, reasoning or rewards."""
+"""Chat-style fine-tuning lines. They have no field for ids, logprobs or rewards."""
 
 from collections.abc import Iterator
 from typing import Any
 
-from recorder.images import Image, ImageBytes, data_url
+from recorder.chat_form import ChatMessage, chat_message
+from recorder.images import Image, data_url
 from recorder.messages import Message, Tool
-from recorder.tree import Tree
-from trainer_bridge.groups import Member
+from trainer_bridge.exports.formats.source import RowSource
 
 
-def rows(member: Member, tree: Tree) -> Iterator[dict[str, Any]]:
-    """Yield each of a member's streams as a conversation. Only the replies that it trains have the weight 1."""
-    image_bytes = member.trajectory.image_bytes
-    for stream in member.trajectory.streams:
-        path = tree.path(tree[stream.turn_ids[-1]])
+def rows(source: RowSource) -> Iterator[dict[str, Any]]:
+    """Yield each stream as the conversation that the model read.
+
+    A reply has the weight 1 if this stream trains it, unless it has a broken call or one to an unknown tool. RL may
+    rightly train such a reply on its advantage, but imitation would teach it.
+    """
+    for stream in source.session.streams:
+        path = source.path(stream)
         messages = []
         for turn in path:
-            messages += [_message(message, image_bytes, weight=0) for message in turn.context.replayed]
-            messages.append(_message(turn.reply, image_bytes, weight=int(stream.loss_mask[turn.start])))
-        tools = list(map(tool_definition, path[0].context.tools))
-        row = {"messages": messages}
-        if tools:
-            row["tools"] = tools
-        yield row
+            messages += [_message(source, message, weight=0) for message in turn.context.shown]
+            is_taught = stream.loss_mask[turn.start] and not turn.flaw
+            messages.append(_message(source, turn.reply, weight=int(is_taught)))
+        row: dict[str, Any] = {"messages": messages}
+        if tools := path[0].context.tools:
+            row["tools"] = list(map(tool_definition, tools))
+        yield row | {"session_id": source.session.id}
 
 
 def tool_definition(tool: Tool) -> dict[str, Any]:
@@ -30,23 +33,13 @@ def tool_definition(tool: Tool) -> dict[str, Any]:
     return {"type": "function", "function": tool}
 
 
-def _message(message: Message, image_bytes: ImageBytes, weight: int) -> dict[str, Any]:
-    fields: dict[str, Any] = {"role": message.role, "content": message.text}
-    if message.images:
-        fields["content"] = [_part(part, image_bytes) for part in message.parts()]
-    if message.calls:
-        fields["tool_calls"] = [
-            {"id": call.id, "type": "function", "function": {"name": call.name, "arguments": call.arguments}}
-            for call in message.calls
-        ]
-    if message.role == "tool":
-        fields["tool_call_id"] = message.call_id
+def _message(source: RowSource, message: Message, weight: int) -> ChatMessage:
+    def image_part(image: Image) -> dict[str, Any]:
+        return {"type": "image_url", "image_url": {"url": data_url(source.session.image_bytes[image.digest])}}
+
+    fields = chat_message(message, image_part)
+    if not source.keeps_reasoning:
+        fields.pop("reasoning_content", None)
     if message.role == "assistant":
         fields["weight"] = weight
     return fields
-
-
-def _part(part: str | Image, image_bytes: ImageBytes) -> dict[str, Any]:
-    if isinstance(part, str):
-        return {"type": "text", "text": part}
-    return {"type": "image_url", "image_url": {"url": data_url(image_bytes[part.digest])}}

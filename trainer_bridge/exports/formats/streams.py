@@ -4,30 +4,53 @@ from collections.abc import Iterator
 from typing import Any
 
 from recorder.encoding import stream_fields
-from recorder.tree import Tree
-from trainer_bridge.groups import Member
+from recorder.trajectory import PlacedTurn, Stream, Trajectory
+from trainer_bridge.exports.formats.source import RowSource
 
 
-def rows(member: Member, _: Tree) -> Iterator[dict[str, Any]]:
-    """Yield each of a member's streams with its ids, mask, logprobs and versions, and the files of its images."""
-    image_bytes = member.trajectory.image_bytes
-    for stream in member.trajectory.streams:
-        files = [image_bytes[image.digest] for image in stream.images]
-        yield session_fields(member) | stream_fields(stream) | {"image_files": files}
+def rows(source: RowSource) -> Iterator[dict[str, Any]]:
+    """Yield each stream with its ids, mask, logprobs and versions, its turns' ranges, and the files of its images."""
+    session = source.session
+    turns = {turn.id: turn for turn in session.turns}
+    for index, stream in enumerate(session.streams):
+        row = session_fields(session, source.advantage) | stream_fields(stream)
+        row["image_files"] = [session.image_bytes[image.digest] for image in stream.images]
+        row["turns"] = [_turn_fields(source, stream, turns[turn_id]) for turn_id in stream.turn_ids]
+        if source.decode:
+            row["text"] = source.decode(stream.token_ids)
+        if source.teacher_logprobs:
+            row["teacher_logprobs"] = source.teacher_logprobs[index]
+        yield row
 
 
-def session_fields(member: Member) -> dict[str, Any]:
+def session_fields(session: Trajectory, advantage: float | None) -> dict[str, Any]:
     """Give the fields that all rows of one session share."""
-    session = member.trajectory
     return {
         "session_id": session.id,
         "group": session.group,
         "outcome": session.outcome,
         "reason": session.reason,
         "reward": session.reward,
-        "advantage": member.advantage,
+        "advantage": advantage,
         "sampling": session.sampling,
         "metadata": session.metadata,
         "task": session.task,
         "split": session.split,
+        "rewards": session.rewards,
+        "turn_rewards": session.turn_rewards,
+        "untrained": session.untrained,
     }
+
+
+def _turn_fields(source: RowSource, stream: Stream, turn: PlacedTurn) -> dict[str, Any]:
+    fields = {
+        "id": turn.id,
+        "start": turn.start,
+        "end": turn.end,
+        "trained": bool(stream.loss_mask[turn.start]),
+        "finish_reason": turn.finish_reason,
+        "reward": source.session.turn_rewards.get(turn.id),
+    }
+    if source.decode:
+        fields["text"] = source.decode(stream.token_ids[turn.start : turn.end])
+    return fields

@@ -9,16 +9,17 @@ from numpy.typing import NDArray
 
 from recorder.images import ImageBytes, media_type
 from recorder.trajectory import Stream
-from recorder.tree import Tree
-from trainer_bridge.groups import Member
+from trainer_bridge.exports.formats.source import RowSource
 
 
-def rows(member: Member, _: Tree) -> Iterator[dict[str, Any]]:
-    """Yield each of a member's streams as the JSON form of a datum."""
-    for stream in member.trajectory.streams:
-        arrays = loss_inputs(stream, member.advantage)
+def rows(source: RowSource) -> Iterator[dict[str, Any]]:
+    """Yield each stream as the JSON form of a datum. A teacher's logprobs come with a mask."""
+    for index, stream in enumerate(source.session.streams):
+        arrays = loss_inputs(stream, source.advantage, has_mask=bool(source.teacher_logprobs))
+        if source.teacher_logprobs:
+            arrays["teacher_logprobs"] = source.teacher_logprobs[index][1:].astype(np.float32)
         yield {
-            "model_input": {"chunks": chunks(stream, member.trajectory.image_bytes)},
+            "model_input": {"chunks": chunks(stream, source.session.image_bytes)},
             "loss_fn_inputs": {name: _tensor_data(array) for name, array in arrays.items()},
         }
 
@@ -44,16 +45,19 @@ def chunks(stream: Stream, image_bytes: ImageBytes) -> list[dict[str, Any]]:
     return pieces
 
 
-def loss_inputs(stream: Stream, advantage: float) -> dict[str, NDArray[Any]]:
+def loss_inputs(stream: Stream, advantage: float, has_mask: bool) -> dict[str, NDArray[Any]]:
     """Give a datum's `loss_fn_inputs`, which are shifted by one against the stream. In an image, targets are 0."""
     targets = stream.token_ids.astype(np.int64)
     for image in stream.images:
         targets[image.start : image.end] = 0
-    return {
+    arrays: dict[str, NDArray[Any]] = {
         "target_tokens": targets[1:],
         "logprobs": stream.logprobs[1:].astype(np.float32),
         "advantages": np.where(stream.loss_mask[1:], advantage, 0).astype(np.float32),
     }
+    if has_mask:
+        arrays["mask"] = stream.loss_mask[1:].astype(np.float32)
+    return arrays
 
 
 def _tensor_data(array: NDArray[Any]) -> dict[str, Any]:

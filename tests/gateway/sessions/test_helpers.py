@@ -1,0 +1,92 @@
+"""A request for a model that isn't the policy is served and recorded, and never trained."""
+
+import json
+
+import pytest
+
+from recorder import read_trajectories
+from tests.support.engine import Step
+from tests.support.rig import TOOLS, user
+from trainer_bridge import export, grpo_groups, report
+
+HELLO = [user("Hello.")]
+
+
+@pytest.fixture
+async def agent(rig):
+    return await rig.session(policy_models=["policy"], sampling={"temperature": 0.7, "max_tokens": 50})
+
+
+async def test_a_helper_shares_no_stream_with_the_policy_even_if_it_replays_its_conversation(rig, agent):
+    await agent.chat(HELLO, model="judge")
+    history = [*HELLO, await agent.chat(HELLO, model="policy", headers={"x-stainless-retry-count": "1"}), user("And?")]
+    await agent.chat(history, model="judge", headers={"x-tokentape-purpose": "main"})
+    await agent.chat(history, model="policy")
+
+    session = await agent.trajectory()
+    found = [(stream["purpose"], len(stream["turn_ids"])) for stream in session["streams"]]
+    assert found == [("helper", 2), ("main", 2)]
+    assert ([stream["origin"] for stream in session["streams"]], session["counters"]) == (["first", "first"], {})
+    await rig.check()
+
+
+async def test_a_helper_is_sampled_as_it_asks_and_outside_the_trainers_limits(rig):
+    options = {"max_stream_tokens": 20, "overrides": "refuse", "routed_experts": True, "sampling": {"max_tokens": 2}}
+    agent = await rig.session(policy_models=["policy"], **options)
+    await agent.chat([user("word " * 50)], model="judge", temperature=0, max_tokens=99, frequency_penalty=1)
+    params = rig.engine.log[-1].params
+    assert (params["temperature"], params["max_new_tokens"], params["frequency_penalty"]) == (0, 99, 1)
+
+
+async def test_a_helper_is_in_no_group_no_export_and_no_figure(rig, agent, tmp_path):
+    await agent.chat(HELLO, model="policy")
+    await agent.chat([user("A secret rubric.")], model="judge", tools=TOOLS)
+    await agent.finish(reward=1)
+
+    ((member,),) = [group.members for group in grpo_groups(read_trajectories(rig.store))]
+    assert [stream.purpose for stream in member.trajectory.streams] == ["main"]
+    assert report(rig.store)["streams_per_session"] == report(read_trajectories(rig.store))["streams_per_session"] == 1
+    for format in ("streams", "tinker", "sft", "atif"):
+        assert export(rig.store, tmp_path / "rows.jsonl", format=format).rows == 1
+        assert "rubric" not in json.dumps(json.loads((tmp_path / "rows.jsonl").read_text()))
+
+
+async def test_a_helpers_limit_truncates_nothing(rig, agent):
+    await agent.chat(HELLO, model="policy")
+    rig.engine.say("one two three four")
+    await agent.chat(HELLO, model="judge", max_tokens=2)
+    assert await agent.verdict() == ("completed", None)
+
+
+async def test_a_helper_does_not_hide_that_the_policys_last_reply_was_cut(rig, agent):
+    rig.engine.say("one two three four")
+    await agent.chat(HELLO, model="policy", max_tokens=2)
+    await agent.chat(HELLO, model="judge")
+    assert await agent.verdict() == ("truncated", "max_tokens")
+
+
+async def test_an_engine_that_fails_a_helper_aborts_the_session(rig, agent):
+    await agent.chat(HELLO, model="policy")
+    rig.engine.then(status=400)
+    assert (await agent.post(messages=HELLO, model="judge")).status_code == 502
+    assert await agent.verdict() == ("aborted", "engine_failed")
+
+
+async def test_the_policys_first_request_is_no_stray_after_a_simulated_user_spoke_first(rig, agent):
+    await agent.chat([user("Ask something.")], model="user")
+    rig.engine.improvise = lambda _: Step(status=500)
+    assert (await agent.post(messages=HELLO, model="policy")).status_code == 503
+    assert await agent.verdict() == ("aborted", "engine_failed")
+
+
+async def test_a_session_of_helpers_alone_has_nothing_to_train(agent):
+    await agent.chat(HELLO, model="polcy")
+    assert await agent.verdict() == ("aborted", "no_trained_tokens")
+
+
+async def test_several_model_names_draw_one_warning_that_names_the_setting(rig, agent, caplog):
+    unaware = await rig.session()
+    for model in ("policy", "judge", "user"):
+        await unaware.chat(HELLO, model=model)
+        await agent.chat(HELLO, model=model)
+    assert caplog.text.count("policy_models") == 1

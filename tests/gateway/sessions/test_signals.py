@@ -1,0 +1,129 @@
+"""Named rewards, turn rewards, untrained turns and metadata at a finish."""
+
+import pytest
+
+from recorder import TokentapeError, read_trajectories
+from tests.support.rig import user
+from trainer_bridge import Recorder, collect_groups
+
+HELLO = [user("Hello.")]
+
+
+async def two_turns(agent):
+    first = await agent.openai.chat.completions.create(model="m", messages=HELLO)
+    history = [*HELLO, first.choices[0].message.model_dump(), user("More.")]
+    second = await agent.openai.chat.completions.create(model="m", messages=history)
+    return first.id, second.id
+
+
+async def refusal(agent, **body):
+    answer = await agent.rig.http.post(f"/sessions/{agent.id}/finish", json=body)
+    return answer.status_code, answer.json()["error"]["message"]
+
+
+async def test_a_finish_takes_every_signal_and_an_untrained_turn_stays_context(rig):
+    agent = await rig.session(metadata={"a": 1, "b": 1})
+    first, second = await two_turns(agent)
+    await agent.finish(reward=1, rewards={"tests": 0.5}, turn_rewards={second: 2}, untrained=[first], metadata={"b": 2})
+
+    session = await agent.trajectory()
+    one, two = session["turns"]
+    assert (one["reply_id"], two["reply_id"]) == (first, second)
+    assert (session["rewards"], session["turn_rewards"]) == ({"tests": 0.5}, {two["id"]: 2})
+    assert (session["untrained"], session["metadata"]) == ([one["id"]], {"a": 1, "b": 2})
+    assert sum(session["streams"][0]["loss_mask"]) == two["end"] - two["start"]
+    await rig.check()
+
+
+async def test_a_reply_is_named_by_the_id_that_each_sdk_showed(agent):
+    response = await agent.openai.responses.create(model="m", input="One.")
+    message = await agent.anthropic.messages.create(model="m", max_tokens=9, messages=[user("Two.")])
+    await agent.finish(turn_rewards={response.id: 1, message.id: 2})
+    session = await agent.trajectory()
+    assert [session["turn_rewards"][turn["id"]] for turn in session["turns"]] == [1, 2]
+
+
+@pytest.mark.parametrize(
+    ("body", "named"),
+    [
+        ({"untrained": ["chatcmpl-nope"]}, "chatcmpl-nope"),
+        ({"turn_rewards": {"nope": 1}}, "nope"),
+        ({"rewards": {"style": "high"}}, "rewards.style"),
+        ({"rewards": {"style": 1e31}}, "rewards.style"),
+    ],
+)
+async def test_a_bad_signal_is_named_and_changes_nothing(agent, body, named):
+    await agent.chat(HELLO)
+    status, message = await refusal(agent, reward=1, metadata={"a": 1}, **body)
+    assert (status, named in message) == (400, True)
+    session = await agent.trajectory()
+    assert (session["outcome"], session["reward"], session["metadata"]) == ("open", None, {})
+    await agent.chat([user("Still here.")])
+
+
+async def test_signals_are_filled_in_later_and_never_contradicted(rig, agent):
+    first, _ = await two_turns(agent)
+    await agent.finish(rewards={"a": 1})
+    await agent.finish(reward=1, rewards={"a": 1, "b": 2}, untrained=[first], metadata={"judge": "late"})
+    assert (await refusal(agent, rewards={"b": 3}))[0] == 409
+
+    (session,) = read_trajectories(rig.store)
+    assert (session.rewards, session.metadata) == ({"a": 1, "b": 2}, {"judge": "late"})
+    assert session.untrained == (session.turns[0].id,)
+    await rig.check()
+
+
+async def test_what_is_trained_cannot_change_once_the_group_is_in_the_log(rig):
+    agent = await rig.session(group="g", group_size=1)
+    first, second = await two_turns(agent)
+    await agent.finish(reward=1, untrained=[first])
+    assert (await refusal(agent, untrained=[second]))[0] == 409
+    assert (await refusal(agent, turn_rewards={second: 1}))[0] == 409
+    await agent.finish(untrained=[first], rewards={"late": 1})
+    session = await agent.trajectory()
+    assert (len(session["untrained"]), session["rewards"]) == (1, {"late": 1})
+
+
+async def test_a_cleared_mask_stays_cleared_through_select(rig, agent):
+    reply = await agent.openai.chat.completions.create(model="m", messages=HELLO)
+    for text in ("Left.", "Right."):
+        await agent.chat([*HELLO, reply.choices[0].message.model_dump(), user(text)])
+    await agent.finish(reward=1, untrained=[reply.id])
+    async with Recorder.connect(rig.url) as recorder:
+        fetched = await recorder.trajectory(agent.id)
+    for session in (fetched, *read_trajectories(rig.store)):
+        (right,) = session.select(lambda stream, last=session.streams[1]: stream is last).streams
+        assert right.loss_mask.sum() == session.turns[2].end - session.turns[2].start
+        assert [message["content"] for message in session.messages()] == ["Hello.", "Done.", "Right.", "Done."]
+
+
+async def test_an_agent_function_may_return_the_signals(rig):
+    async def agent(session, task):
+        reply = await rig.http.post(
+            f"{session.base_url}/chat/completions",
+            json={"messages": HELLO},
+            headers={"Authorization": f"Bearer {session.api_key}"},
+        )
+        return {"reward": task, "rewards": {"passed": True}, "turn_rewards": {reply.json()["id"]: 0.5}}
+
+    async with Recorder.connect(rig.url) as recorder:
+        (group,) = await collect_groups(recorder, agent, [3], group_size=2, progress=False)
+    for member in group.members:
+        session = member.trajectory
+        assert (session.reward, session.rewards, list(session.turn_rewards.values())) == (3, {"passed": 1}, [0.5])
+
+
+@pytest.mark.parametrize("fields", [{"untrained": ["nope"]}, {"rewards": {"nope": float("nan")}}])
+async def test_a_recorder_whose_signals_are_refused_raises_and_leaves_nothing_to_train(rig, fields):
+    async def play(recorder):
+        async with recorder.session(id="s") as session:
+            headers = {"Authorization": f"Bearer {session.api_key}"}
+            await rig.http.post(f"{session.base_url}/chat/completions", json={"messages": HELLO}, headers=headers)
+            session.reward = 1
+            for name, value in fields.items():
+                setattr(session, name, value)
+
+    async with Recorder.connect(rig.url) as recorder:
+        with pytest.raises(TokentapeError, match="nope"):
+            await play(recorder)
+        assert (await recorder.trajectory("s")).outcome == "aborted"

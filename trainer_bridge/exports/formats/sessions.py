@@ -1,0 +1,26 @@
+"""A row for each session, whatever became of it, and without its tokens. It is for reading, not for training."""
+
+from typing import Any
+
+from recorder.tallying import tally_of_trajectory
+from recorder.trajectory import Trajectory
+from trainer_bridge.exports.formats.streams import session_fields
+from trainer_bridge.groups import Exclusion
+
+
+def row(session: Trajectory, advantage: float | None, left_out: Exclusion | None) -> dict[str, Any]:
+    """Describe a session, which has either an `advantage` or a reason to be `left_out` of training."""
+    tally = tally_of_trajectory(session)
+    return session_fields(session, advantage) | {
+        "left_out": left_out,
+        "group_size": session.group_size,
+        "group_state": session.group_state,
+        "turns": tally.turns,
+        "streams": tally.streams,
+        "trained_tokens": tally.trained_tokens,
+        "longest_stream": tally.longest_stream,
+        "versions": tally.versions,
+        "counters": session.counters,
+        "created_at": session.created_at,
+        "finished_at": session.finished_at,
+    }
