@@ -50,7 +50,7 @@ class _Block(Struct):
 
 class _Message(Struct):
     role: Literal["system", "user", "assistant"]
-    content: str | list[_Block]
+    content: str | list[_Block] | None = None
 
 
 class _Tool(Struct):
@@ -76,12 +76,17 @@ class _OutputConfig(Struct):
     format: _Format | None = None
 
 
+class _Thread(Struct):
+    previous_message_id: str | None = None
+
+
 class Body(Struct):
     """The fields of a request that the gateway uses."""
 
     messages: list[_Message]
     model: str | None = None
     system: str | list[_Block] | None = None
+    thread: _Thread | None = None
     tools: list[_Tool] | None = None
     tool_choice: _ToolChoice | None = None
     output_config: _OutputConfig | None = None
@@ -131,6 +136,7 @@ def translate(decoded: DecodedBody[Body]) -> Request:
         if function and tool.type not in _FUNCTION_TYPES:
             forms[tool.name] = ToolForm(str(tool.type))
 
+    previous = sent.thread.previous_message_id if sent.thread else None
     choice = sent.tool_choice or _ToolChoice()
     output_format = sent.output_format or (sent.output_config and sent.output_config.format)
     return Request(
@@ -138,6 +144,7 @@ def translate(decoded: DecodedBody[Body]) -> Request:
         id_prefix=ID_PREFIX,
         messages=decoded.messages,
         instructions=_system(sent),
+        continues=previous.removeprefix("msg_") if previous else None,
         tools=tuple(shown),
         deferred_tools=tuple(deferred),
         tool_forms=forms,
@@ -180,6 +187,10 @@ def to_messages(items: list[_Message], earlier: Sequence[Message], sent: Body) -
     tools = _DeferredTools(sent)
     messages = list(earlier)
     for item in items:
+        if item.content is None:
+            if item.role != "system":  # A system message may only change the effort.
+                raise InvalidRequest(f"A message of the {item.role}'s needs its `content`.")
+            continue
         blocks = [_Block("text", item.content)] if isinstance(item.content, str) else item.content
         if item.role == "assistant":
             messages.append(_reply(blocks, tools))

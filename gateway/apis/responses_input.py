@@ -79,7 +79,9 @@ def translate(decoded: DecodedBody[Body]) -> Request:
             raise InvalidRequest(f"`{name}` isn't supported. Send the history, or a previous_response_id.")
     offer = _offer(sent)
     tool_choice, chosen_tools = _tool_choice(sent)
-    only_repeated = [name for name in _ONLY_REPEATED if getattr(sent, name) is not None]
+    passed_over = [name for name in _ONLY_REPEATED if getattr(sent, name) is not None]
+    if isinstance(sent.input, list) and any(item.changes_only_the_effort for item in sent.input):
+        passed_over.append("configuration_update")
     return Request(
         model=sent.model,
         id_prefix=ID_PREFIX,
@@ -94,7 +96,7 @@ def translate(decoded: DecodedBody[Body]) -> Request:
         chosen_tools=chosen_tools,
         schema=_schema(sent.text),
         stream=bool(sent.stream),
-        fields_passed_over=(*decoded.unused, *only_repeated),
+        fields_passed_over=(*decoded.unused, *passed_over),
         tools_passed_over=tuple(offer.hosted),
     )
 

@@ -39,6 +39,12 @@ class Item(Struct):
     output: "str | list[_OutputPart] | _OutputPart | None" = None
     tools: tuple[SentTool, ...] = ()
     current_time: str = ""
+    text: wire.Json | str | None = None
+
+    @property
+    def changes_only_the_effort(self) -> bool:
+        """Whether it is an update of the reasoning's settings, which are passed over wherever they are given."""
+        return self.type == "configuration_update" and not (self.tools or self.text)
 
 
 class _OutputPart(wire.Part):
@@ -63,7 +69,7 @@ def to_messages(
     index = ItemIndex(tree)
     referred_to = set()
     for item in items or ():
-        if item.type in _NOT_FOR_THE_MODEL:
+        if item.type in _NOT_FOR_THE_MODEL or item.changes_only_the_effort:
             continue
         if item.id and not item.role and item.type in ("item_reference", None):
             if item.id in referred_to:  # A few bytes could otherwise stand for a long reply any number of times.

@@ -80,6 +80,12 @@ class Renderer:
             )
         return text[closer.start() :]
 
+    def answer_ending(self, inputs: TemplateInputs) -> str:
+        """What the template writes between an answer's last word and its closer. A reply that was cut lacks it."""
+        messages = [_ASK, Message("assistant", _MARKER), _ASK]
+        _, _, after_answer = self._caller.render(messages, inputs).rpartition(_MARKER)
+        return self._closer.split(after_answer, maxsplit=1)[0]
+
     def drifts(
         self, history: Sequence[Message], messages: Sequence[Message], seam: str, inputs: TemplateInputs
     ) -> bool:

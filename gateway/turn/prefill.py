@@ -51,6 +51,17 @@ def render_prefilled(model: ChatModel, messages: Sequence[Message], render: Call
     text, found, _ = render([*earlier, marked]).partition(_END_OF_PREFILL)
     if not found:
         raise InvalidRequest("The chat template doesn't print a last message of the assistant's, so it can't go on.")
+    return _outside_reasoning(model, text, start)
+
+
+def _outside_reasoning(model: ChatModel, text: str, start: Message) -> str:
+    """Some templates open the reasoning before a last reply, whose text would then be continued as reasoning."""
+    if not model.family.reasoning:
+        return text
+    begin, end = model.family.reasoning
+    before, found, words = text.rpartition(begin)
+    if found and end not in words and words.strip() == model.vocabulary.guard(start.text).strip():
+        return before + begin + end + "".join(model.family.before_answer) + words.lstrip("\n")
     return text
 
 

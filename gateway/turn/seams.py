@@ -1,6 +1,5 @@
 """The ids between a stream's last sampled token and its next reply."""
 
-import os
 from collections import Counter
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -8,6 +7,7 @@ from functools import partial
 
 from gateway.templates.inputs import TemplateInputs
 from gateway.templates.model import ChatModel
+from gateway.templates.parsers.base import unfinished
 from gateway.turn.history import whole_history
 from gateway.turn.prefill import Prefill, prefill_of, render_prefilled
 from recorder.messages import Message
@@ -60,11 +60,12 @@ class Seam:
             return self._within_a_reply(self._added_text(), encode)
 
         seam = self._text(inputs, events)
-        end_of_reasoning = self._missing_reasoning_end() if was_cut else ""
         if self.extends_reply:
-            return self._within_a_reply(self._added_text() + seam, encode)
-        if not seam.startswith(end_of_reasoning):
-            seam = end_of_reasoning + seam
+            added = self._added_text()
+            ending = self._unwritten(self.model.renderer.answer_ending(inputs), added)
+            return self._within_a_reply(added + ending + seam, encode)
+        if was_cut and (ending := self._missing_ending(seam, inputs)):
+            return self._within_a_reply(ending + seam, encode)
 
         # The closer is encoded even when it is dropped, or some vocabularies would start what follows with a space.
         token_ids = encode(seam)
@@ -104,6 +105,7 @@ class Seam:
         """What the harness added to the last reply, less what the sampled tokens already hold."""
         cut = self.path[-1]
         sampled = self.model.vocabulary.decode(cut.token_ids.tolist())
+        whitespace = sampled[len(sampled.rstrip()) :]
         text = self._added.text
         if cut.stop_string:
             _, _, after_stop_string = sampled.rpartition(cut.stop_string)
@@ -111,8 +113,8 @@ class Seam:
         guard = self.model.vocabulary.guard
         end_of_reasoning = self._missing_reasoning_end()
         if not end_of_reasoning:
-            return guard(text if cut.reply.text else _without_overlap(sampled, text))
-        reasoning = guard(_without_overlap(sampled, self._added.reasoning))
+            return guard(text if cut.reply.text else _without_overlap(whitespace, text))
+        reasoning = guard(_without_overlap(whitespace, self._added.reasoning))
         if not self._messages and self.prefill is Prefill.REASONING:
             return reasoning
         return reasoning + end_of_reasoning + "".join(self.model.family.before_answer) + guard(text)
@@ -121,6 +123,28 @@ class Seam:
         """Encode text behind a control token that is then dropped, or some vocabularies would start it with a space."""
         token = self.model.vocabulary.decode([min(self.model.stop_ids)])
         return encode(token + text)[len(encode(token)) :]
+
+    def _missing_ending(self, seam: str, inputs: TemplateInputs) -> str:
+        """What the last reply, which was cut, lacks before the closer with which `seam` begins."""
+        cut = self.path[-1]
+        ending = self.model.renderer.answer_ending(inputs)
+        end_of_reasoning = self._missing_reasoning_end()
+        if end_of_reasoning and ending.strip():  # The ending closes an answer, so an empty one has to be opened.
+            return end_of_reasoning + "".join(self.model.family.before_answer) + ending
+        if end_of_reasoning:
+            return "" if seam.startswith(end_of_reasoning) else end_of_reasoning
+        if cut.reply.calls or not ending:
+            return ""
+        return self._unwritten(ending, self.model.vocabulary.decode(cut.token_ids.tolist()))
+
+    def _unwritten(self, ending: str, text: str) -> str:
+        """The rest of `ending`, if `text` already ends with its first tokens."""
+        token_ids = self.model.vocabulary.encode(ending).tolist()
+        for count in range(len(token_ids), 0, -1):
+            written = self.model.vocabulary.decode(token_ids[:count])
+            if text.endswith(written):
+                return ending.removeprefix(written)
+        return ending
 
     def _missing_reasoning_end(self) -> str:
         """The marker that ends reasoning, if the last turn was cut inside its reasoning. Otherwise nothing."""
@@ -139,7 +163,6 @@ class Seam:
         return ""
 
 
-def _without_overlap(sampled: str, added: str) -> str:
-    """Take off `added` whatever it repeats of the whitespace with which `sampled` ends."""
-    whitespace = sampled[len(sampled.rstrip()) :]
-    return added.removeprefix(os.path.commonprefix([whitespace, added]))
+def _without_overlap(whitespace: str, added: str) -> str:
+    """Take off the start of `added` whatever it repeats of the `whitespace` that was sampled."""
+    return "" if whitespace.endswith(added) else added[unfinished(whitespace, added) :]

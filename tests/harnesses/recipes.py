@@ -135,9 +135,6 @@ def ai_sdk(mode):
     return Recipe(f'node {AGENTS}/with_ai_sdk.mjs {NODE} {mode} "$TASK"')
 
 
-SMOLAGENTS = Recipe(f'{PYTHON}/python {AGENTS}/with_smolagents.py "$TASK"')
-
-
 def library(name, api):
     script = AGENTS / f"with_{name}.py"
     quiet = {"OPENAI_AGENTS_DISABLE_TRACING": "1", "LANGSMITH_TRACING": "false"}

@@ -9,7 +9,7 @@ from pathlib import Path
 
 import pytest
 
-from tests.harnesses.recipes import RECIPES, SMOLAGENTS
+from tests.harnesses.recipes import RECIPES, library
 from tests.support.engine import Step
 from tests.support.processes import require_loopback_only, tokentape
 from tests.support.rig import call, think
@@ -99,12 +99,29 @@ async def test_smolagents_code_agent_is_one_exact_stream(start, tmp_path):
     rig.engine.then("<think>\nMy code ends with </code>")
     rig.engine.say(f", as asked.\n</think>\n\nThought: First.\n<code>\n{programs[0]}\n</code>")
     rig.engine.say(*(think("On.") + f"Thought: Next.\n<code>\n{program}\n</code>" for program in programs[1:]))
-    trajectory = await run(rig, SMOLAGENTS, tmp_path)
+    trajectory = await run(rig, library("smolagents", "code"), tmp_path)
 
     (stream,) = trajectory["streams"]
     assert len(stream["turn_ids"]) == 4
     assert "print(6 * 7)\n</code>\nCalling tools:\n" in rig.engine.prompt_text()
     assert "Execution logs:\n42" in rig.engine.prompt_text()
+
+
+async def test_smolagents_tool_calling_agent_is_served_but_rewrites_each_call(start, tmp_path):
+    rig = await start()
+    rig.engine.say(call(name="missing"), call(name="final_answer", arguments=json.dumps({"answer": FINAL})))
+    trajectory = await run(rig, library("smolagents", "tools"), tmp_path, forced_tools="auto")
+    assert [len(stream["turn_ids"]) for stream in trajectory["streams"]] == [1, 1]
+
+
+@pytest.mark.parametrize(("on_edit", "streams"), [("fork", 5), ("ignore", 1)])
+async def test_eliding_all_but_three_results_is_one_stream_if_edits_are_ignored(start, tmp_path, on_edit, streams):
+    rig = await start()
+    recipe = library("langchain", "eliding")
+    script(rig, [*(think("On.") + odd_call(recipe, f"echo {number}") for number in range(7)), ending(recipe)])
+    trajectory = await run(rig, recipe, tmp_path, on_edit=on_edit)
+    assert len(trajectory["streams"]) == streams
+    assert ("ran echo 0" in rig.engine.prompt_text()) == (on_edit == "ignore")
 
 
 @pytest.mark.parametrize(("name", "context"), [("claude-code", 22_000), ("opencode", 17_000)])

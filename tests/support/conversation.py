@@ -10,7 +10,7 @@ from gateway.templates.inputs import TemplateInputs
 from gateway.templates.round_trip import write_reply
 from gateway.templates.vocabulary import unguarded
 from recorder.messages import Call, Message, Tool
-from tests.support.rig import quick_rig, results, user
+from tests.support.rig import assistant, quick_rig, results, user
 
 PROPERTIES = {
     "cmd": {"type": "string", "description": "What to run."},
@@ -90,6 +90,43 @@ async def assert_serves_an_agent(model, store):
         await rig.check()
     assert len(trajectory["streams"]) == 1
     assert trajectory["counters"].keys() <= {"system_message_wrapped", "unexpected_stop_token"}
+
+
+async def assert_continues_replies(model, store):
+    """A stop string cuts only the answer, and added text and a prefill stand where the template writes an answer."""
+    whole = sampled(model, Message("assistant", "Two files. STOP Three.", THOUGHT))
+    messages = [user("What is here?")]
+    async with quick_rig(store, model) as rig:
+        # With a penalty the engine samples to the end in one call, and the gateway finds the stop string.
+        agent = await rig.session(allow=["penalties"], sampling={"presence_penalty": 1})
+        rig.engine.then(whole.replace(THOUGHT, "Zero STOP hurry."))
+        reply = await agent.chat(messages, tools=TOOLS, stop="STOP")
+        assert reply["content"].strip() == "Two files."
+        assert reply.get("reasoning_content", "").strip() == ("Zero STOP hurry." if THOUGHT in whole else "")
+
+        messages += [assistant(reply["content"] + "STOP Noted."), user("And now?")]
+        rig.engine.then(" 42." + whole.partition("Three.")[2])
+        reply = await agent.chat([*messages, assistant("It is")], tools=TOOLS, continue_final_message=True)
+        assert (reply["content"].rstrip(), reply.get("reasoning_content")) == (" 42.", None)
+        assert rig.engine.prompt_text().endswith("It is")
+        assert not model.opens_reasoning(model.vocabulary.encode(rig.engine.prompt_text().removesuffix("It is")))
+        history = [Message("user", "What is here?"), Message("assistant", "Two files. STOP Noted.")]
+        history += [Message("user", "And now?"), Message("assistant", "It is 42.")]
+        after_the_cut = rig.engine.prompt_text().partition("Two files. ")[2]
+        if model.family.name == "nemotron-nano-2":  # Its template opens reasoning before a last reply.
+            after_the_cut = after_the_cut.replace("<think></think>", "<think>\n")
+        assert after_the_cut + " 42." in their_text(model, history)
+
+        messages += [assistant("It is" + reply["content"]), user("Why?")]
+        rig.engine.then(whole)
+        messages += [await agent.chat(messages, tools=TOOLS, stop="Three"), user("On.")]
+        rig.engine.then(whole)
+        await agent.chat(messages, tools=TOOLS)
+        history += [Message("user", "Why?"), Message("assistant", "Two files. STOP Three"), Message("user", "On.")]
+        assert their_text(model, history).endswith("Three" + rig.engine.prompt_text().rpartition("Three")[2])
+        trajectory = await agent.trajectory()
+    assert len(trajectory["streams"]) == 1
+    assert trajectory["counters"].keys() <= {"unexpected_stop_token"}
 
 
 def last_seam(model, log):

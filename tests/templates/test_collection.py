@@ -7,7 +7,7 @@ import pytest
 from gateway.templates.checks import reply_text
 from gateway.templates.inputs import TemplateInputs
 from recorder.messages import Call, Message, Tool
-from tests.support.conversation import assert_serves_an_agent
+from tests.support.conversation import assert_continues_replies, assert_serves_an_agent
 from tests.support.families import COLLECTION
 from tests.support.replies import SPELLINGS, written_call
 from tests.support.rig import SCHEMA
@@ -43,6 +43,11 @@ def test_each_template_gets_its_verdict(name):
 @pytest.mark.parametrize("name", SERVING)
 async def test_a_template_that_passes_serves_an_agent(name, tmp_path):
     await assert_serves_an_agent(stand_in_model(COLLECTION / f"{name}.jinja"), tmp_path)
+
+
+@pytest.mark.parametrize("name", SERVING)
+async def test_a_template_that_passes_minds_stop_strings_and_prefills(name, tmp_path):
+    await assert_continues_replies(stand_in_model(COLLECTION / f"{name}.jinja"), tmp_path)
 
 
 def test_the_spellings_in_the_parsers_tests_are_the_templates_own():

@@ -26,10 +26,15 @@ _CALL_MARKUP = re.compile(
 
 # An answer may well be JSON with these fields, so it counts only if it names a tool on offer.
 _JSON_CALL = re.compile(r'"(?:name|tool_name)"\s*+:\s*+"([^"\n]{1,256})"\s*+,\s*+"(?:arguments|parameters|args)"')
+_NAME_AFTER_ARGUMENTS = re.compile(r'\}\s*+,\s*+"name"\s*+:\s*+"([^"\n]{1,256})"\s*+\}')
+_PYTHON_CALL = re.compile(r"^\[([\w.-]{1,256})\(\w++=", re.MULTILINE)
 
 
 def looks_like_call(text: str, schemas: Schemas) -> bool:
-    """Tell whether `text` holds the markup of a call, or JSON that calls one of the tools in `schemas`."""
+    """Tell whether `text` holds the markup of a call, or JSON or a Python list that calls one of the tools in `schemas`."""
     if _CALL_MARKUP.search(text):
         return True
-    return any(name in schemas for name in _JSON_CALL.findall(text))
+    names = _JSON_CALL.findall(text) + _PYTHON_CALL.findall(text)
+    if '"arguments"' in text:
+        names += _NAME_AFTER_ARGUMENTS.findall(text)
+    return any(name in schemas for name in names)

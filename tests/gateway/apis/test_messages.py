@@ -60,3 +60,14 @@ async def test_a_bad_messages_request_is_a_400_that_names_the_cause(agent, body,
     response = await agent.post("/messages", **body)
     assert (response.status_code, response.json()["type"]) == (400, "error")
     assert cause in response.json()["error"]["message"]
+
+
+async def test_a_thread_goes_on_from_the_reply_that_it_names(rig, agent):
+    first = await agent.post("/messages", system="Rules.", messages=HELLO, thread={"type": "create"})
+    thread = {"type": "continue", "previous_message_id": first.json()["id"]}
+    effort = {"role": "system", "output_config": {"effort": "low"}}
+    await agent.post("/messages", system="Rules.", messages=[user("More."), effort], thread=thread)
+    assert rig.engine.prompt_text().endswith(
+        "Done.<|im_end|>\n<|im_start|>user\nMore.<|im_end|>\n<|im_start|>assistant\n"
+    )
+    assert (await agent.origins(), await agent.counters()) == (["first"], {})

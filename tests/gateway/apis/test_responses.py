@@ -2,7 +2,7 @@ import openai
 import pytest
 
 from tests.support.clients import FUNCTION
-from tests.support.rig import call, think
+from tests.support.rig import call, think, user
 
 TOOLS = [{"type": "function", **FUNCTION}]
 PATCH = {"type": "custom", "name": "patch", "format": {"type": "grammar", "syntax": "lark", "definition": "start: X"}}
@@ -137,3 +137,11 @@ async def test_a_bad_responses_request_is_a_400_that_names_the_cause(agent, body
     response = await agent.post("/responses", **body)
     assert response.status_code == 400
     assert cause in response.json()["error"]["message"]
+
+
+async def test_an_update_of_the_effort_is_passed_over_and_any_other_is_refused(rig, agent):
+    update = {"type": "configuration_update", "reasoning": {"effort": "low"}}
+    assert (await agent.post("/responses", input=[update, user("Hello.")])).status_code == 200
+    assert await agent.counters() == {"field_passed_over": 1}
+    update["text"] = {"format": {"type": "text"}}
+    assert "configuration_update" in (await agent.post("/responses", input=[update, user("Hello.")])).text

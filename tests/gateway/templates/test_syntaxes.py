@@ -91,6 +91,9 @@ async def test_what_looks_like_a_call_comes_back_as_text_and_is_counted(start):
         xml.removeprefix("<tool_call>\n"): {"malformed_call": 1},
         f"```json\n{json_call}\n```": {"malformed_call": 1},
         f"<think>\n<tool_call>\n{json_call}\n</tool_call>\n</think>": {"malformed_call": 1},
+        '{"arguments": {"cmd": "ls"}, "name": "bash"}': {"malformed_call": 1},
+        'Let me look.\n[bash(cmd="ls")]': {"malformed_call": 1},
+        '[dict(cmd="ls")]': {},
         written_call("gemma4"): {"foreign_call": 1},
         'Usage: bash [ARGS], as in <function> and {"name": "Ada", "arguments": 2}': {},
     }.items():

@@ -1,6 +1,7 @@
 import sys
 
-from smolagents import CodeAgent, OpenAIModel
+from smolagents import CodeAgent, OpenAIModel, ToolCallingAgent
 
-(task,) = sys.argv[1:]
-print(CodeAgent(tools=[], model=OpenAIModel(model_id="policy")).run(task))
+kind, task = sys.argv[1:]
+agent = {"code": CodeAgent, "tools": ToolCallingAgent}[kind]
+print(agent(tools=[], model=OpenAIModel(model_id="policy")).run(task))
