@@ -10,7 +10,7 @@ import pytest
 
 from tests.support.engine import Step
 from tests.support.processes import require_loopback_only
-from tests.support.rig import call
+from tests.support.rig import call, think
 from tests.support.vision import seeing_model
 
 CHECKOUT = os.environ.get("OPENRESPONSES_CHECKOUT")

@@ -31,7 +31,7 @@ _PYTHON_CALL = re.compile(r"^\[([\w.-]{1,256})\(\w++=", re.MULTILINE)
 
 
 def looks_like_call(text: str, schemas: Schemas) -> bool:
-    """Tell whether `text` holds the markup of a call, or JSON or a Python list that calls one of the tools in `schemas`."""
+    """Tell whether `text` holds the markup of a call, or calls one of the tools in `schemas` as JSON or Python."""
     if _CALL_MARKUP.search(text):
         return True
     names = _JSON_CALL.findall(text) + _PYTHON_CALL.findall(text)
