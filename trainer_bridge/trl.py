@@ -105,8 +105,9 @@ class _Rollouts:
         batch_id = secrets.token_hex(6)
         has_whole_groups = len(prompts) % group_size == 0  # Otherwise TRL has divided some among its processes.
         declared_size = group_size if has_whole_groups else None
+        first_position = trainer.accelerator.process_index * len(prompts)  # A share may begin inside a group.
         plays = []
-        for position, task in enumerate(tasks):
+        for position, task in enumerate(tasks, first_position):
             group = episodes.group_options(f"{batch_id}-{position // group_size}", declared_size, self._session_options)
             labels = episodes.labels(task, is_evaluation) | group
             options = self._options(trainer.args, labels)

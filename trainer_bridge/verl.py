@@ -10,6 +10,7 @@ import math
 import statistics
 import time
 from collections.abc import Mapping
+from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
 
@@ -38,11 +39,22 @@ _FURTHER_ROWS = (
     "set `largest_stream_only: true` beside `agent` in the agent loop's YAML file."
 )
 
-_REWARDS_TO_COME: dict[str, list[asyncio.Future[float | None]]] = {}
-"""For each running group, the reward of each member, which is None if the member doesn't count.
 
-verl starts a group's members together on one loop, so all have entered before the first one ends.
-"""
+@dataclass(slots=True)
+class _Peers:
+    """The members of a running group. verl starts them together on one loop, so all enter before the first one plays.
+
+    `coming` has each member's reward, which is None if it doesn't count. `together` is how many had entered by then.
+    """
+
+    coming: list[asyncio.Future[float | None]] = field(default_factory=list)
+    together: int = 0
+
+    async def rewards(self) -> list[float | None]:
+        return [await asyncio.shield(reward) for reward in self.coming]
+
+
+_RUNNING: dict[str, _Peers] = {}
 
 
 class AgentLoop:
@@ -105,19 +117,19 @@ class AgentLoop:
             return self._output(played.rows[0], played, played.reward, dispatch_step=None)
 
         # Every row enters the means that verl logs, so a placeholder gets the mean of the worker's others.
-        rewards = [reward for reward in await _rewards_of(peers) if reward is not None]
+        rewards = [reward for reward in await peers.rewards() if reward is not None]
         stand_in = statistics.mean(rewards) if rewards else 0.0
         return self._output(self._placeholder(), played, stand_in, dispatch_step=None)
 
     async def _run_v1(self, sampling_params: dict[str, Any], sample: dict[str, Any]) -> list[Any]:
         uid = sample["uid"]
-        position = len(_REWARDS_TO_COME.get(uid, ()))
+        position = len(_RUNNING[uid].coming) if uid in _RUNNING else 0
         try:
             played, peers = await self._play_with_peers(uid, sampling_params, sample)
         except Exception as error:
             await verl_worker.stop_v1_trainer(error)
             raise
-        all_rewards = await _rewards_of(peers)
+        all_rewards = await peers.rewards()
         rewards = [reward for reward in all_rewards if reward is not None]
         if not rewards:  # verl refills a group that failed, but not one that is merely empty.
             raise TokentapeError(f"No session of group {uid} counts. This one: {why_no_rows(played.session)}.")
@@ -144,21 +156,22 @@ class AgentLoop:
 
     async def _play_with_peers(
         self, group: str, sampling_params: dict[str, Any], sample: dict[str, Any]
-    ) -> tuple[Played, list[asyncio.Future[float | None]]]:
-        """Play, and give the coming rewards of all who were started under the same `group`, this one included."""
+    ) -> tuple[Played, _Peers]:
+        """Play, and give all who were started under the same `group`, this one included."""
         own_reward = asyncio.Future[float | None]()
-        members = _REWARDS_TO_COME.setdefault(group, [])
-        members.append(own_reward)
+        peers = _RUNNING.setdefault(group, _Peers())
+        peers.coming.append(own_reward)
         reward = None
         try:
             await asyncio.sleep(0)  # The others were started together with this one, and now enter too.
-            played = await self._play(sampling_params, sample, len(members))
+            peers.together = peers.together or len(peers.coming)
+            played = await self._play(sampling_params, sample, peers.together)
             reward = played.reward
         finally:
             own_reward.set_result(reward)
-            if _REWARDS_TO_COME.get(group) is members:
-                del _REWARDS_TO_COME[group]
-        return played, members
+            if _RUNNING.get(group) is peers:
+                del _RUNNING[group]
+        return played, peers
 
     async def _play(self, sampling_params: dict[str, Any], sample: dict[str, Any], peer_count: int) -> Played:
         started = time.monotonic()
@@ -173,8 +186,8 @@ class AgentLoop:
         from_verl = verl_config.session_options(self._config) | episodes.labels(task, self._is_validation)
         from_user = verl_config.plain_dict(self._session_options)
         if "uid" in sample:
-            is_sized = is_v1 and (self._is_validation or verl_config.is_synchronous(self._config))
-            from_verl |= episodes.group_options(sample["uid"], peer_count if is_sized else None, from_user)
+            size = self._declared_size(peer_count) if is_v1 else None
+            from_verl |= episodes.group_options(sample["uid"], size, from_user)
         options = trainers_options(from_verl, from_user, sampling_params)
 
         start_gateway = partial(self._start_gateway, asyncio.get_running_loop())
@@ -185,6 +198,17 @@ class AgentLoop:
         if any(row.images for row in rows):
             verl_images.check_images_can_be_trained(self._config, self._processor)
         return Played(session, rows, time.monotonic() - started)
+
+    def _declared_size(self, peer_count: int) -> int | None:
+        """The size of a V1 group, if that is certain and its uid never comes again.
+
+        verl tells no loop the size. A dataset may set its own, and a subclass that waits may enter late. So it is
+        certain only if as many have entered together as the configuration says.
+        """
+        if not (self._is_validation or verl_config.is_synchronous(self._config)):
+            return None
+        configured = self._rollout.val_kwargs.n if self._is_validation else self._rollout.n
+        return peer_count if peer_count == configured else None
 
     def _start_gateway(self, loop: asyncio.AbstractEventLoop, flags: dict[str, Any]) -> Recorder:
         if self._config.actor_rollout_ref.model.get("custom_chat_template") and "chat_template" not in flags:
@@ -230,10 +254,6 @@ class AgentLoop:
             },
             **verl_images.image_fields(row, self._processor),
         )
-
-
-async def _rewards_of(peers: list[asyncio.Future[float | None]]) -> list[float | None]:
-    return [await asyncio.shield(peer) for peer in peers]
 
 
 def _with_exact_mean(reward: float, count: int) -> float:

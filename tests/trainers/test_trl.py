@@ -1,5 +1,7 @@
 """Real steps of TRL's GRPO trainer on SmolLM2, sampled by the embedded engine."""
 
+from collections import Counter
+
 import pytest
 import torch
 from datasets import Dataset
@@ -83,6 +85,16 @@ def test_an_evaluation_is_labelled_and_shares_its_task_with_training(tmp_path):
     assert {(session.group_size, session.group_state) for session in sessions} == {(4, "complete")}
     (task,) = {session.task for session in sessions}
     assert task.startswith("Count to 0. #")
+
+
+def test_a_share_that_begins_inside_a_group_mixes_no_two_tasks_and_declares_no_size(tmp_path, monkeypatch):
+    run = trainer(tmp_path, reward_func, ["1 0", "0 1"])
+    monkeypatch.setattr(type(run.accelerator), "process_index", 1)
+    first, second = run.train_dataset["prompt"]
+    run.rollout_func([first] * 2 + [second] * 4, run)
+    members = Counter((each.group, each.task, each.group_size) for each in read_trajectories(tmp_path / "tape"))
+    assert sorted(members.values()) == [2, 4]
+    assert len({group for group, _, size in members if size is None}) == 2
 
 
 def test_a_colocated_vllm_is_refused_before_anything_is_sampled(tmp_path):

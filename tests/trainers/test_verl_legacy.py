@@ -5,6 +5,7 @@ import itertools
 import socket
 import subprocess
 import sys
+from functools import cache
 
 import numpy as np
 import pytest
@@ -21,10 +22,16 @@ from tests.support import agents
 from tests.support.models import chat_model, smol_folder
 from tests.support.promises import assert_rows_exact
 from tests.trainers.verl_setup import Server, dataset_row, verl_config
+from trainer_bridge import export
 from trainer_bridge.adapters.episodes import warn_once
 from trainer_bridge.verl import AgentLoop, _with_exact_mean
 
 LEGACY = "trainer.use_v1=false", "algorithm.adv_estimator=tokentape_grpo"
+
+
+@cache
+def tokenizer():
+    return AutoTokenizer.from_pretrained(smol_folder())
 
 
 async def step(server, config, label, **meta_info):
@@ -158,22 +165,32 @@ async def test_further_rows_under_v1_draw_one_warning_whose_remedy_works(
 ):
     warn_once.cache_clear()
     config = DictConfigWrap(verl_config(tmp_path, "algorithm.adv_estimator=grpo"))
-    tokenizer = AutoTokenizer.from_pretrained(smol_folder())
     server = Server(engine.url)
-    loop = AgentLoop(config, server, tokenizer, "tests.support.agents:agent", largest_stream_only=largest_stream_only)
+    loop = AgentLoop(config, server, tokenizer(), "tests.support.agents:agent", largest_stream_only=largest_stream_only)
     row = dataset_row("1*3 0*3") | {"uid": "u", "global_steps": 1}
     outputs = await asyncio.gather(*(loop.run({"temperature": 1}, **row, session_id=member) for member in range(2)))
     assert [len(each) for each in outputs] == rows
     assert caplog.text.count("largest_stream_only: true") == warnings
 
 
-@pytest.mark.parametrize(("mode", "declared"), [("sync", (3, "complete")), ("colocate_async", (None, None))])
+@pytest.mark.parametrize(("mode", "declared"), [("sync", (4, "complete")), ("colocate_async", (None, None))])
 async def test_v1_declares_the_size_of_a_group_whose_uid_never_comes_again(engine, tmp_path, mode, declared):
     config = DictConfigWrap(verl_config(tmp_path, "algorithm.adv_estimator=grpo", f"trainer.v1.trainer_mode={mode}"))
-    loop = AgentLoop(
-        config, Server(engine.url), AutoTokenizer.from_pretrained(smol_folder()), "tests.support.agents:agent"
-    )
+    loop = AgentLoop(config, Server(engine.url), tokenizer(), "tests.support.agents:agent")
     for uid in ("starts the gateway", "finds it running"):
-        row = dataset_row("1 0 x") | {"uid": uid, "global_steps": 1}
-        await asyncio.gather(*(loop.run({"temperature": 1}, **row, session_id=member) for member in range(3)))
-    assert [(each.group_size, each.group_state) for each in read_trajectories(tmp_path / "tape")] == [declared] * 6
+        row = dataset_row("1 0 x 1") | {"uid": uid, "global_steps": 1}
+        await asyncio.gather(*(loop.run({"temperature": 1}, **row, session_id=member) for member in range(4)))
+    assert [(each.group_size, each.group_state) for each in read_trajectories(tmp_path / "tape")] == [declared] * 8
+
+
+@pytest.mark.parametrize(("delays", "session"), [((0, 0.01, 0.02, 0.03), {}), ((0, 0, 0, 0), {"retry": True})])
+async def test_v1_declares_no_size_that_would_refuse_a_member_or_never_be_reached(engine, tmp_path, delays, session):
+    config = DictConfigWrap(verl_config(tmp_path, "algorithm.adv_estimator=grpo"))
+    loop = AgentLoop(config, Server(engine.url), tokenizer(), "tests.support.agents:agent", session)
+
+    async def run_after(seconds, member):  # As a subclass does that first waits for a sandbox.
+        await asyncio.sleep(seconds)
+        await loop.run({"temperature": 1}, **dataset_row("1 0 x 1"), uid="u", global_steps=1, session_id=member)
+
+    await asyncio.gather(*map(run_after, delays, range(4)))
+    assert export(tmp_path / "tape", tmp_path / "rows.jsonl").sessions == 3

@@ -116,11 +116,12 @@ def labels(task: Mapping[str, Any], is_evaluation: bool) -> dict[str, Any]:
 
 
 def group_options(name: str, size: int | None, from_user: Mapping[str, Any]) -> dict[str, Any]:
-    """A session's `group`, and its `group_size` unless the user's own session arguments name another group.
+    """A session's `group`, and its `group_size` unless the user's own session arguments rule that out.
 
+    They may name another group, or keep an aborted member's place for a retry, which no trainer would send.
     Give a `size` only if all the members go through this gateway, and no later session gets the same name.
     """
-    if size is None or "group" in from_user:
+    if size is None or "group" in from_user or from_user.get("retry"):
         return {"group": name}
     return {"group": name, "group_size": size}
 
