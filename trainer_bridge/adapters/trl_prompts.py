@@ -8,7 +8,9 @@ import hashlib
 import json
 from typing import Any
 
-from PIL.Image import Image
+import numpy as np
+from PIL.Image import Image, fromarray
+from transformers.image_transforms import convert_to_rgb
 
 from recorder.errors import TokentapeError
 from trainer_bridge.adapters.images import decoded, text_of
@@ -76,7 +78,7 @@ def check_images(row: Row, prompt: Any, trls_ids: list[int] | None) -> None:
 
 
 def _without_transparency(prompt: Any) -> Any:
-    """TRL's processor drops an image's alpha channel, whereas the gateway would flatten the image onto white."""
+    """A prompt whose images the gateway keeps as they are, and TRL's processor would turn into the same pixels."""
     if not images_of(prompt):
         return prompt
     messages = []
@@ -84,9 +86,16 @@ def _without_transparency(prompt: Any) -> Any:
         parts = [dict(part) for part in _parts(message)]
         for part in parts:
             if part.get("image") is not None:
-                part["image"] = part["image"].convert("RGB")
+                part["image"] = _as_trained(part["image"])
         messages.append({**message, "content": parts or message.get("content")})
     return messages
+
+
+def _as_trained(image: Image) -> Image:
+    """Some releases of transformers drop an alpha channel and others flatten it onto white, so theirs is asked."""
+    if image.mode == "RGB" and not image.has_transparency_data:
+        return image
+    return fromarray(np.asarray(convert_to_rgb(image)))
 
 
 def _parts(message: Any) -> list[dict[str, Any]]:
@@ -116,7 +125,7 @@ def _key(prompt: Any, images: list[Image]) -> str:
 def _pixel_digest(image: Image) -> str:
     if not isinstance(image, Image):
         raise TokentapeError(f"An image in the dataset is a {type(image).__name__}. Cast its column to datasets.Image.")
-    return f"{image.width}x{image.height} {hashlib.sha256(image.convert('RGB').tobytes()).hexdigest()}"
+    return f"{image.width}x{image.height} {hashlib.sha256(_as_trained(image).tobytes()).hexdigest()}"
 
 
 def _finite_datasets(trainer: Any) -> list[Any]:

@@ -102,7 +102,7 @@ def _logit_bias(job: Job, engine: str) -> dict[Any, float] | None:
     bias = job.sampling.logit_bias
     if engine == "vllm":
         return {int(token_id): value for token_id, value in bias.items()} or None
-    return with_bans(bias, job.images)
+    return with_bans({str(token_id): value for token_id, value in bias.items()}, job.images)
 
 
 def _generation(output: Any, job: Job) -> Generation:

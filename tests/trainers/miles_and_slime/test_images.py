@@ -6,7 +6,7 @@ import torch
 from transformers import AutoModelForImageTextToText
 
 from tests.support.vision import random_qwen_folder
-from tests.trainers.miles_and_slime.steps import PACKED
+from tests.trainers.miles_and_slime.rollout_managers import PACKED
 from tests.trainers.seeing import logprobs_of, noise
 from trainer_bridge import Recorder
 

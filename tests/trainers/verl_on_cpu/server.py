@@ -74,7 +74,8 @@ class Server:
 
 class Replica(RolloutReplica):
     async def launch_servers(self):
-        kind = ray.remote(num_cpus=0)(SeeingServer) if self.model_config.processor else Server
+        has_vision = Path(self.model_config.path, "preprocessor_config.json").exists()
+        kind = ray.remote(num_cpus=0)(SeeingServer) if has_vision else Server
         server = kind.options(name="server").remote(self.model_config.path)
         self.servers = [server]
         self._server_handle = server
