@@ -4,9 +4,11 @@
 --custom-reward-post-process-path trainer_bridge.miles.post_process_rewards
 --custom-config-path FILE        # tokentape: {agent: "my_module:agent", session: {time_limit: 600}}
 --dynamic-sampling-filter-path trainer_bridge.miles.check_reward_spread        # optional
+--custom-rollout-log-function-path trainer_bridge.miles.log_rewards            # optional
 """
 
 import asyncio
+import copy
 import importlib
 import secrets
 import sys
@@ -20,10 +22,11 @@ from recorder.advantages import advantages
 from recorder.errors import TokentapeError
 from recorder.terms import Outcome
 from recorder.trajectory import Trajectory
-from trainer_bridge.adapters import episodes, miles_drivers, miles_flags
+from trainer_bridge.adapters import episodes, miles_drivers, miles_flags, miles_logs, miles_teacher
 from trainer_bridge.adapters.miles_flags import flag
 from trainer_bridge.adapters.miles_samples import (
     Peers,
+    Reward,
     add_pixels,
     counts,
     filled_sample,
@@ -32,7 +35,7 @@ from trainer_bridge.adapters.miles_samples import (
     peers_of,
     placeholder_row,
     rollout_id_of,
-    set_reward,
+    shaped_reward,
     trainer_of,
 )
 from trainer_bridge.adapters.rows import Row, rows_of, summary_of, task_of
@@ -40,8 +43,9 @@ from trainer_bridge.client.factory import loop_recorder
 from trainer_bridge.client.names import resolve
 from trainer_bridge.client.recorder import Recorder
 from trainer_bridge.client.rollouts import trainers_options
+from trainer_bridge.client.tasks import gather_or_cancel
 
-__all__ = ["check_reward_spread", "generate", "post_process_rewards"]
+__all__ = ["check_reward_spread", "generate", "log_rewards", "post_process_rewards"]
 
 _RUN_ID = secrets.token_hex(6)
 
@@ -113,6 +117,24 @@ def check_reward_spread(args: Any, samples: list[Any], **_: Any) -> Any:
     return verdict(keep=True)
 
 
+def log_rewards(rollout_id: int, args: Any, samples: Any, *_: Any) -> bool:
+    """Log the mean of each named reward, over the sessions that count. The trainer then logs its own figures too.
+
+    It is for `--custom-rollout-log-function-path` and `--custom-eval-rollout-log-function-path`.
+
+    Args:
+        rollout_id: The trainer's step.
+        args: The trainer's flags.
+        samples: All the samples of a step, or the results of an evaluation by dataset.
+    """
+    if isinstance(samples, dict):
+        by_prefix = {f"eval/{dataset}": result.get("samples") or [] for dataset, result in samples.items()}
+        miles_logs.log_named_rewards(args, rollout_id, "eval/step", by_prefix)
+    else:
+        miles_logs.log_named_rewards(args, rollout_id, "rollout/step", {"rollout": samples})
+    return False
+
+
 @dataclass(frozen=True, slots=True)
 class _Call:
     """One call of `generate`. `state` is the driver's, and `given` is the sample that holds the dataset's row."""
@@ -147,13 +169,16 @@ class _Call:
         if not rows or session.reward is None:
             return self._left_out(peers, summary)
 
-        self._warn_of_losses(session, rows)
-        peers.add_reward(self.args, self.given.index, session.reward)
+        self._warn_of_losses(summary, rows)
+        reward = shaped_reward(self.args, session.reward, session.rewards)
+        peers.add_reward(self.given.index, reward)
         status = "TRUNCATED" if session.outcome is Outcome.TRUNCATED else "COMPLETED"
-        samples = [self._sample(row, status, session.reward, summary) for row in rows]
+        samples = [self._sample(row, status, reward, summary) for row in rows]
         for sample, row in zip(samples, rows, strict=True):
             if row.images and not self.is_evaluation:
                 await asyncio.to_thread(add_pixels, sample, row, self.state and self.state.processor)
+        if self._needs_teacher:
+            await gather_or_cancel([miles_teacher.add_teacher_logprobs(self.args, sample) for sample in samples])
         return samples
 
     async def _play(self, peers: Peers) -> Trajectory:
@@ -176,6 +201,8 @@ class _Call:
 
         agent = resolve(config["agent"], "tokentape.agent")
         max_failures = episodes.failure_limit(config.get("max_failures_in_a_row"), _largest_group(args))
+        if miles_flags.has_sglang_teacher(args) and self.state:
+            await miles_teacher.check_teachers(args, self.state.tokenizer)
         recorder = await loop_recorder(partial(_start_gateway, args), miles_flags.router_url(args))
         return await episodes.play(recorder, agent, task, options, max_failures)
 
@@ -192,6 +219,10 @@ class _Call:
         return episodes.group_options(name, size, from_user)
 
     @property
+    def _needs_teacher(self) -> bool:
+        return miles_flags.has_sglang_teacher(self.args) and not self.is_evaluation
+
+    @property
     def _why_one_sample(self) -> str | None:
         if miles_drivers.in_slimes_async_worker():
             return "slime's fully asynchronous driver"
@@ -206,27 +237,33 @@ class _Call:
         status = "ABORTED"
         if miles_drivers.in_slimes_async_worker() and summary["reason"] != miles_drivers.STOPPED_BY_TRAINER:
             status = "FAILED"  # That worker plays an aborted group again, for ever if its task always fails.
-        sample = self._sample(placeholder_row(self.args), status, 0.0, summary)
+        sample = self._sample(placeholder_row(self.args), status, shaped_reward(self.args, 0.0, {}), summary)
         sample.remove_sample = True
+        if self._needs_teacher:  # The trainers take the field from every sample, or from none.
+            sample.teacher_log_probs = [0.0] * sample.response_length
         is_dropped_by_a_filter = not self.is_evaluation and not flag(self.args, "custom_reward_post_process_path")
         if not is_dropped_by_a_filter:
-            peers.add_placeholder(self.args, sample)
+            peers.add_placeholder(sample)
         return [sample]
 
-    def _sample(self, row: Row, status: str, reward: float, summary: dict[str, Any]) -> Any:
+    def _sample(self, row: Row, status: str, reward: Reward, summary: dict[str, Any]) -> Any:
         sample = filled_sample(self.given, row, status, summary, miles_flags.asks_for_top_p_sets(self.sampling_params))
         sample.response = self.state.tokenizer.decode(row.response_ids) if self.state else ""
-        set_reward(self.args, sample, reward)
+        sample.reward = copy.copy(reward)
         if not self._why_one_sample:  # Given a rollout id, Miles neither trims nor sizes its batch.
             sample.rollout_id = rollout_id_of(self.given)
         return sample
 
-    def _warn_of_losses(self, session: Trajectory, rows: list[Row]) -> None:
-        if len(rows) < len(session.streams) and not self.is_evaluation:
+    def _warn_of_losses(self, summary: dict[str, Any], rows: list[Row]) -> None:
+        if summary["streams_left_out"] and not self.is_evaluation:
             episodes.warn_once(
                 f"Only the largest stream of each session is trained, because of {self._why_one_sample}."
             )
-        if miles_flags.asks_for_top_p_sets(self.sampling_params) and not rows[0].kept_ids:
+        if (
+            miles_flags.asks_for_top_p_sets(self.sampling_params)
+            and any(rows[0].response_mask)
+            and not rows[0].kept_ids
+        ):
             episodes.warn_once(
                 "No top-p sets came, so slime trains on the whole vocabulary. They need slime's build of SGLang, and a "
                 "router that keeps custom_params, which the stock sglang-router drops."

@@ -6,7 +6,7 @@ GRPOTrainer(model, rollout_func=rollout_func(agent), reward_funcs=reward_func, .
 import math
 import os
 import secrets
-from collections.abc import Callable, Coroutine, Mapping
+from collections.abc import Callable, Coroutine, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
 from typing import Any, TypeVar
@@ -43,12 +43,23 @@ def rollout_func(
     return _Rollouts(agent, session, max_failures_in_a_row)
 
 
-def reward_func(tokentape_reward: list[float | None], **_: Any) -> list[float | None]:
+def reward_func(
+    tokentape_reward: list[float | None],
+    tokentape: Sequence[Mapping[str, Any]] = (),
+    log_metric: Callable[[str, float], None] | None = None,
+    **_: Any,
+) -> list[float | None]:
     """Hand TRL the agent's rewards. It has to be the trainer's only reward function.
 
     Args:
         tokentape_reward: The rewards that `rollout_func` returned. TRL leaves a row with None out of its group.
+        tokentape: What `rollout_func` returned about each session, with its named rewards.
+        log_metric: TRL's own, which gets each named reward of the sessions that count, and logs their mean.
     """
+    for reward, summary in zip(tokentape_reward, tokentape, strict=False):
+        if log_metric and reward is not None:
+            for name, value in summary["rewards"].items():
+                log_metric(f"rewards/{name}/mean", value)
     return tokentape_reward
 
 

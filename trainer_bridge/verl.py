@@ -9,7 +9,7 @@ import asyncio
 import math
 import statistics
 import time
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
@@ -22,13 +22,14 @@ from recorder.errors import TokentapeError
 from recorder.terms import Outcome
 from recorder.turn import version_number
 from trainer_bridge import verl_estimator
-from trainer_bridge.adapters import episodes, verl_config, verl_images, verl_worker
+from trainer_bridge.adapters import episodes, verl_config, verl_images, verl_rewards, verl_worker
 from trainer_bridge.adapters.rows import Played, Row, placeholder, rows_of, summary_of, task_of, why_no_rows
 from trainer_bridge.adapters.verl_backend import VerlServers
 from trainer_bridge.client.factory import loop_recorder
 from trainer_bridge.client.names import resolve
 from trainer_bridge.client.recorder import Recorder
 from trainer_bridge.client.rollouts import trainers_options
+from trainer_bridge.client.tasks import gather_or_cancel
 
 __all__ = ["AgentLoop"]
 
@@ -44,14 +45,20 @@ _FURTHER_ROWS = (
 class _Peers:
     """The members of a running group. verl starts them together on one loop, so all enter before the first one plays.
 
-    `coming` has each member's reward, which is None if it doesn't count. `together` is how many had entered by then.
+    `coming` has what each member played, or None if that raised. `together` is how many had entered by then.
     """
 
-    coming: list[asyncio.Future[float | None]] = field(default_factory=list)
+    coming: list[asyncio.Future[Played | None]] = field(default_factory=list)
     together: int = 0
 
+    async def counted(self) -> list[Played | None]:
+        """Wait for all members. One that doesn't count is None."""
+        ended = [await asyncio.shield(member) for member in self.coming]
+        return [played if played and played.rows else None for played in ended]
+
     async def rewards(self) -> list[float | None]:
-        return [await asyncio.shield(reward) for reward in self.coming]
+        """Wait for all members. The reward of one that doesn't count is None."""
+        return [played.reward if played else None for played in await self.counted()]
 
 
 _RUNNING: dict[str, _Peers] = {}
@@ -69,8 +76,10 @@ class AgentLoop:
         max_failures_in_a_row: From the YAML file: how many of a worker's sessions in a row, by being left out, stop the
             run. By default, those of 8 groups and at least 32.
         largest_stream_only: From the YAML file: whether the V1 trainer gets only a session's stream with the most
-            sampled tokens, so that further rows add no optimizer step.
+            trainable tokens, so that further rows add no optimizer step.
         processor: The processor of a vision model, which verl passes.
+        reward_names: From the YAML file: the named rewards that verl gets. By default the V1 trainer gets all, and the
+            legacy trainer none.
     """
 
     def __init__(
@@ -83,6 +92,7 @@ class AgentLoop:
         max_failures_in_a_row: int | None = None,
         largest_stream_only: bool = False,
         processor: Any = None,
+        reward_names: Sequence[str] | None = None,
         **_: Any,
     ) -> None:
         # Nothing is checked before `run`, since the V1 trainer would swallow what is raised here.
@@ -95,7 +105,9 @@ class AgentLoop:
         self._session_options = session
         self._max_failures = max_failures_in_a_row
         self._largest_stream_only = largest_stream_only
-        self._is_validation = verl_worker.is_validating()
+        self._reward_names = reward_names
+        self._caller = verl_worker.find_caller()
+        self._is_validation = self._caller.is_validation
 
     async def run(self, sampling_params: dict[str, Any], **row: Any) -> Any:
         """Play one episode. The V1 trainer gets a list with an output for each stream, and the legacy trainer one.
@@ -141,7 +153,8 @@ class AgentLoop:
             raise TokentapeError(f"Only one session of group {uid} counts, and it has nothing to be compared with.")
         if needs_twin and position == all_rewards.index(None):
             await verl_worker.mark_as_padding(uid, sample["session_id"], row=0)
-            return [self._output(self._placeholder(), played, rewards[0], dispatch_step)]
+            (survivor,) = filter(None, await peers.counted())
+            return [self._output(self._placeholder(), played, rewards[0], dispatch_step, survivor)]
 
         reward = played.reward
         if reward is None:
@@ -152,23 +165,24 @@ class AgentLoop:
             episodes.warn_once(_FURTHER_ROWS)
             for further_row in range(1, len(played.rows)):  # They are trained, but the session enters a mean once.
                 await verl_worker.mark_as_padding(uid, sample["session_id"], further_row)
-        return [self._output(row, played, reward, dispatch_step) for row in played.rows]
+        outputs = [self._output(row, played, reward, dispatch_step) for row in played.rows]
+        await gather_or_cancel([self._caller.ask_teacher(output, sample) for output in outputs[:-1]])
+        return outputs
 
     async def _play_with_peers(
         self, group: str, sampling_params: dict[str, Any], sample: dict[str, Any]
     ) -> tuple[Played, _Peers]:
         """Play, and give all who were started under the same `group`, this one included."""
-        own_reward = asyncio.Future[float | None]()
+        own_end = asyncio.Future[Played | None]()
         peers = _RUNNING.setdefault(group, _Peers())
-        peers.coming.append(own_reward)
-        reward = None
+        peers.coming.append(own_end)
+        played = None
         try:
             await asyncio.sleep(0)  # The others were started together with this one, and now enter too.
             peers.together = peers.together or len(peers.coming)
             played = await self._play(sampling_params, sample, peers.together)
-            reward = played.reward
         finally:
-            own_reward.set_result(reward)
+            own_end.set_result(played)
             if _RUNNING.get(group) is peers:
                 del _RUNNING[group]
         return played, peers
@@ -177,6 +191,7 @@ class AgentLoop:
         started = time.monotonic()
         is_v1 = "session_id" in sample
         verl_config.check_config(self._config, is_v1, verl_estimator.NAME)
+        verl_rewards.check_names(self._reward_names)
         agent = resolve(self._agent_name, "The agent loop's `agent`")
         largest_group = max(self._rollout.n, self._rollout.val_kwargs.n)
         max_failures = episodes.failure_limit(self._max_failures, largest_group)
@@ -193,7 +208,7 @@ class AgentLoop:
         start_gateway = partial(self._start_gateway, asyncio.get_running_loop())
         recorder = await loop_recorder(start_gateway, id(self._server_manager))
         session = await episodes.play(recorder, agent, task, options, max_failures)
-        only_one = self._largest_stream_only or not is_v1 or verl_config.is_distilling(self._config)
+        only_one = self._largest_stream_only or not is_v1
         rows = rows_of(session, only_one=only_one, longest_prompt=self._rollout.prompt_length)
         if any(row.images for row in rows):
             verl_images.check_images_can_be_trained(self._config, self._processor)
@@ -225,10 +240,13 @@ class AgentLoop:
             expert_shape = load_expert_shape(self._tokenizer.name_or_path)
         return placeholder(self._tokenizer.eos_token_id, expert_shape)
 
-    def _output(self, row: Row, played: Played, reward: float, dispatch_step: int | None) -> Any:
+    def _output(
+        self, row: Row, played: Played, reward: float, dispatch_step: int | None, twin_of: Played | None = None
+    ) -> Any:
         """Put `row` into verl's type.
 
-        verl needs integer versions. Where no server gave one, it gets `dispatch_step`, under which it sent the prompt.
+        verl needs integer versions. Where no server gave one, V1 gets `dispatch_step`, under which it sent the prompt.
+        A placeholder that is the `twin_of` a lone survivor has its named rewards, so that a filter sees no spread.
         """
         steps = _sampling_steps(played.rows)
         summary = summary_of(played.session, played.rows)
@@ -237,6 +255,11 @@ class AgentLoop:
             "tokentape_truncated": float(played.session.outcome is Outcome.TRUNCATED),
             "tokentape_streams_left_out": float(summary["streams_left_out"]),
         }
+        named = verl_rewards.named_rewards(twin_of or played, self._reward_names, is_v1=dispatch_step is not None)
+        figures = named | shares
+        metric = verl_config.filter_metric(self._config)
+        if metric and figures.get(metric) is None and not self._is_validation:
+            figures[metric] = verl_rewards.filtered_figure(metric, twin_of or played, reward)
         return AgentLoopOutput(
             prompt_ids=row.prompt_ids,
             response_ids=row.response_ids,
@@ -249,7 +272,7 @@ class AgentLoop:
             extra_fields={
                 "min_global_steps": min(steps, default=dispatch_step),
                 "max_global_steps": max(steps, default=dispatch_step),
-                "reward_extra_info": shares,
+                "reward_extra_info": figures,
                 "tokentape": summary,
             },
             **verl_images.image_fields(row, self._processor),

@@ -10,6 +10,7 @@ from trl import GRPOConfig, GRPOTrainer
 from recorder import TokentapeError, read_trajectories
 from tests.support import agents
 from tests.support.models import smol_folder
+from tests.trainers.signals import WITH_HELPERS, assert_only_last_replies_are_trained, masking_agent, naming_agent
 from tests.trainers.tiny_model import write_tiny_model
 from trainer_bridge.trl import reward_func, rollout_func
 
@@ -27,14 +28,16 @@ class Watched(GRPOTrainer):
         own = (logits / self.temperature).log_softmax(-1).gather(-1, batch["completion_ids"][..., None])[..., 0]
         trained = (batch["completion_mask"] * batch["tool_mask"]).bool()
         advantages = sorted(round(each, 3) for each in batch["advantages"][trained.any(-1)].tolist())
+        self.masks = [
+            [0] * int(prompt.sum()) + row[completion.bool()].int().tolist()
+            for prompt, completion, row in zip(batch["prompt_mask"], batch["completion_mask"], trained, strict=True)
+        ]
         self.seen.append((advantages, float((own - batch["sampling_per_token_logps"])[trained].abs().max())))
         return batch
 
 
-def trainer(folder, rewards, labels=LABELS, model=None, **rollout_options):
-    rows = [
-        {"prompt": [{"role": "user", "content": f"Count to {n}."}], "label": label} for n, label in enumerate(labels)
-    ]
+def trainer(folder, rewards, labels=LABELS, model=None, agent=agents.agent, **rollout_options):
+    rows = [{"prompt": [{"role": "user", "content": f"Task {n}."}], "label": label} for n, label in enumerate(labels)]
     config = GRPOConfig(
         folder,
         use_cpu=True,
@@ -46,12 +49,12 @@ def trainer(folder, rewards, labels=LABELS, model=None, **rollout_options):
         shuffle_dataset=False,
         temperature=0.8,
         learning_rate=1e-4,
-        max_completion_length=64,
+        max_completion_length=128,
         report_to="none",
         save_strategy="no",
     )
     model = model or write_tiny_model(folder / "model")
-    rollouts = rollout_func(agents.agent, sampling={"max_tokens": 6}, **rollout_options)
+    rollouts = rollout_func(agent, sampling={"max_tokens": 6}, **rollout_options)
     return Watched(
         str(model), rewards, config, Dataset.from_list(rows), Dataset.from_list(rows[:1]), rollout_func=rollouts
     )
@@ -75,16 +78,25 @@ def test_a_second_reward_function_is_refused(tmp_path):
         trainer(tmp_path, [reward_func, lambda prompts, **_: [0.0] * len(prompts)]).train()
 
 
-def test_an_evaluation_is_labelled_and_shares_its_task_with_training(tmp_path):
-    run = trainer(tmp_path, reward_func, ["1 0 1 -"])
+def test_an_evaluation_is_labelled_logs_named_rewards_and_shares_its_task_with_training(tmp_path):
+    run = trainer(tmp_path, reward_func, ["1 0 1 -"], agent=naming_agent)
     run.seen, run.args.max_steps = [], 1
     run.train()
-    assert run.evaluate()["eval_reward"] == pytest.approx(2 / 3)
+    logged = run.evaluate()
+    assert logged["eval_reward"] == pytest.approx(2 / 3)
+    assert (logged["eval_rewards/lost/mean"], logged["eval_rewards/won/mean"]) == pytest.approx((1 / 3, 1))
     sessions = list(read_trajectories(tmp_path / "tape"))
     assert sorted(session.split for session in sessions) == ["eval"] * 4 + ["train"] * 4
     assert {(session.group_size, session.group_state) for session in sessions} == {(4, "complete")}
     (task,) = {session.task for session in sessions}
-    assert task.startswith("Count to 0. #")
+    assert task.startswith("Task 0. #")
+
+
+def test_a_cleared_mask_stays_cleared_and_a_helper_is_in_no_row(tmp_path):
+    run = trainer(tmp_path, reward_func, ["last"], agent=masking_agent, **WITH_HELPERS)
+    run.seen, run.args.max_steps = [], 1
+    run.train()
+    assert_only_last_replies_are_trained(run.masks, read_trajectories(tmp_path / "tape"))
 
 
 def test_a_share_that_begins_inside_a_group_mixes_no_two_tasks_and_declares_no_size(tmp_path, monkeypatch):

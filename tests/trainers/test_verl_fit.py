@@ -95,12 +95,20 @@ def test_a_weight_update_costs_no_episode(run, mode):
 def test_validation_is_labelled_scored_without_its_abort_and_kept_out_of_exports(run, tmp_path):
     for step in (0, 3):
         assert run.metrics()[step]["val-core/tiny/reward/mean@1"] == pytest.approx(2 / 3)
+        assert run.metrics()[step]["val-aux/tiny/lost/mean@1"] == pytest.approx(1 / 3)
+        assert run.metrics()[step]["val-aux/tiny/named_reward/mean@1"] == pytest.approx(20 / 3)
     validated = sessions_of(run, "eval")
     assert sorted(session.task.partition(" #")[0] for session in validated) == sorted(["Won.", "Lost.", "Won too."] * 2)
     assert len({session.task for session in validated}) == 3
     assert {session.streams[0].versions[0].version for session in validated} == {"0", "3"}
     assert export(run.folder / "tape", tmp_path / "train.jsonl").left_out["other_split"] == 8
     assert export(run.folder / "tape", tmp_path / "eval.jsonl", only=Filter(split="eval")).sessions == 6
+
+
+def test_each_group_whose_uid_never_comes_again_has_its_size_and_is_complete(run, mode):
+    found = {(each.split, each.group_size, each.group_state) for each in read_trajectories(run.folder / "tape")}
+    training = ("train", 4, "complete") if mode == "sync" else ("train", None, None)
+    assert found == {training, ("eval", 1, "complete")}
 
 
 def test_the_logged_reward_is_the_mean_of_the_sessions_that_count(run):
@@ -120,8 +128,8 @@ def test_verls_own_loop_has_the_same_rows_and_optimizer_steps(mode, tmp_path):
 
 
 def test_a_refused_setting_stops_the_trainer_that_would_refill_for_ever(tmp_path):
-    filtered = "algorithm.filter_groups.enable=true", "algorithm.filter_groups.metric=acc"
-    run = Run(tmp_path / "run", TRAINING, VALIDATION, ASYNC, "trainer.val_before_train=false", *filtered)
+    refused = "actor_rollout_ref.rollout.ignore_eos=true"
+    run = Run(tmp_path / "run", TRAINING, VALIDATION, ASYNC, "trainer.val_before_train=false", refused)
     assert run.exit_status == 1
-    assert "Set algorithm.filter_groups.metric=reward" in run.log.rpartition("ray.exceptions.RayTaskError")[2]
+    assert "rollout.ignore_eos=False" in run.log.rpartition("ray.exceptions.RayTaskError")[2]
     assert not (run.folder / "tape").exists()

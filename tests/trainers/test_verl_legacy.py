@@ -5,12 +5,10 @@ import itertools
 import socket
 import subprocess
 import sys
-from functools import cache
 
 import numpy as np
 import pytest
 import torch
-from transformers import AutoTokenizer
 from verl import DataProto
 from verl.experimental.agent_loop.agent_loop import AgentLoopWorker, DictConfigWrap
 from verl.trainer.ppo.core_algos import compute_grpo_outcome_advantage
@@ -21,17 +19,10 @@ from recorder import TokentapeError, read_trajectories
 from tests.support import agents
 from tests.support.models import chat_model, smol_folder
 from tests.support.promises import assert_rows_exact
-from tests.trainers.verl_setup import Server, dataset_row, verl_config
+from tests.trainers.verl_setup import LEGACY, Server, dataset_row, tokenizer, verl_config
 from trainer_bridge import export
 from trainer_bridge.adapters.episodes import warn_once
 from trainer_bridge.verl import AgentLoop, _with_exact_mean
-
-LEGACY = "trainer.use_v1=false", "algorithm.adv_estimator=tokentape_grpo"
-
-
-@cache
-def tokenizer():
-    return AutoTokenizer.from_pretrained(smol_folder())
 
 
 async def step(server, config, label, **meta_info):
@@ -118,7 +109,6 @@ async def test_a_step_in_which_no_session_counts_stops_the_run(engine, tmp_path)
     ("setting", "remedy"),
     [
         ("reward.reward_model.enable=true", "Set reward.reward_model.enable=False"),
-        ("algorithm.filter_groups.enable=true algorithm.filter_groups.metric=acc", "filter_groups.metric=reward"),
         ("actor_rollout_ref.rollout.ignore_eos=true", "ignore_eos=False"),
     ],
 )

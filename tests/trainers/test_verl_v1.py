@@ -35,14 +35,14 @@ def submit(ray, engine_url, folder):
     from verl.workers.rollout.llm_server import LLMServerClient
     from verl.workers.rollout.router import GlobalRequestLoadBalancer
 
-    from tests.trainers.verl_setup import Server, dataset_row, verl_config
+    from tests.trainers.verl_setup import DISTILLING, Server, Teacher, dataset_row, verl_config
 
-    config = verl_config(
-        folder, "algorithm.adv_estimator=grpo", "transfer_queue.backend.SimpleStorage.num_data_storage_units=1"
-    )
+    settings = "algorithm.adv_estimator=grpo", "transfer_queue.backend.SimpleStorage.num_data_storage_units=1"
+    config = verl_config(folder, *settings, *DISTILLING, agent="tests.trainers.signals:naming_agent")
     transfer_queue.init(config.transfer_queue)
     balancer = ray.remote(GlobalRequestLoadBalancer).remote(servers={"s": ray.remote(Server).remote(engine_url)})
-    manager = AgentLoopManagerTQ.create(config, LLMServerClient(config, load_balancer_handle=balancer))
+    client = LLMServerClient(config, load_balancer_handle=balancer)
+    manager = AgentLoopManagerTQ.create(config, client, teacher_client={"default": Teacher()})
     rows = [dataset_row(label) | {"uid": uid, "index": 0} for uid, (label, _) in CASES.items()]
     columns = {name: [row[name] for row in rows] for name in rows[0]}
     manager.generate_sequences(tensordict_utils.get_tensordict(columns, {"global_steps": 4}))
@@ -55,6 +55,8 @@ async def test_a_session_counts_once_and_an_aborted_one_not_at_all(ray, engine, 
     from verl import DataProto
     from verl.trainer.ppo.v1.replay_buffer import ReplayBuffer
     from verl.trainer.ppo.v1.utils import compute_advantage_for_multi_trajectories
+
+    from tests.trainers.verl_setup import Teacher
 
     config, _manager = await asyncio.to_thread(submit, ray, engine.url, tmp_path)
     tags = {}
@@ -73,6 +75,11 @@ async def test_a_session_counts_once_and_an_aborted_one_not_at_all(ray, engine, 
     others = Counter(key.partition("_")[0] for key in keys) - in_metrics
     assert others == {"mixed": 2, "lone": 1}  # Two further streams, and the lone survivor's twin.
 
+    taught = await transfer_queue.async_kv_batch_get(keys, "train", ["input_ids", "teacher_logprobs"])
+    assert [row.tolist() for row in taught["teacher_logprobs"]] == [
+        Teacher.scores(row.tolist()) for row in taught["input_ids"]
+    ]
+
     padded = {"response_mask": data["response_mask"], "token_level_rewards": data["rm_scores"]}
     padded = {name: each.to_padded_tensor(0) if each.is_nested else each for name, each in padded.items()}
     batch = DataProto.from_dict(padded, {"uid": [key.rsplit("_", 2)[0] for key in keys]})
@@ -85,8 +92,9 @@ async def test_a_session_counts_once_and_an_aborted_one_not_at_all(ray, engine, 
     }  # fmt: skip
 
     settings = {"trainer_config": {}, "max_off_policy_threshold": None, "max_off_policy_strategy": "drop"}
-    buffer = ReplayBuffer("sync", **settings, sampler_kwargs={}, refill_fn=len, filter_groups_metric="reward")
-    buffer.partitions["train"] = {key: tags[key] for key in keys}
-    buffer.finished_keys["train"] = CASES.keys() - {"none"}
-    without_spread, _ = await asyncio.to_thread(buffer._dapo_filtered_keys, "train")
-    assert without_spread == {"equal", "lone", "same"}
+    for metric in ("reward", "lost"):
+        buffer = ReplayBuffer("sync", **settings, sampler_kwargs={}, refill_fn=len, filter_groups_metric=metric)
+        buffer.partitions["train"] = {key: tags[key] for key in keys}
+        buffer.finished_keys["train"] = CASES.keys() - {"none"}
+        without_spread, _ = await asyncio.to_thread(buffer._dapo_filtered_keys, "train")
+        assert without_spread == {"equal", "lone", "same"}

@@ -1,22 +1,36 @@
 """verl's own configuration, and a rollout server that passes each call on to the scripted engine."""
 
+from functools import cache
+
 import aiohttp
 import numpy as np
+import yaml
 from hydra import compose, initialize_config_module
+from transformers import AutoTokenizer
 from verl.workers.rollout.replica import TokenOutput
 
 from tests.support.models import smol_folder
 
-LOOPS = """
-- name: tokentape
-  _target_: trainer_bridge.verl.AgentLoop
-  agent: tests.support.agents:agent
-  session: {time_limit: 120, metadata: {from: yaml}}
-"""
+LOOP = {
+    "name": "tokentape",
+    "_target_": "trainer_bridge.verl.AgentLoop",
+    "agent": "tests.support.agents:agent",
+    "session": {"time_limit": 120, "metadata": {"from": "yaml"}},
+}
+LEGACY = "trainer.use_v1=false", "algorithm.adv_estimator=tokentape_grpo"
+DISTILLING = (
+    *("distillation.enabled=true", "distillation.nnodes=1", "distillation.n_gpus_per_node=2"),
+    "distillation.teacher_models.teacher_model.model_path=teacher",
+)
 
 
-def verl_config(folder, *overrides):
-    (folder / "loops.yaml").write_text(LOOPS)
+@cache
+def tokenizer():
+    return AutoTokenizer.from_pretrained(smol_folder())
+
+
+def verl_config(folder, *overrides, **loop):
+    (folder / "loops.yaml").write_text(yaml.dump([LOOP | loop]))
     rollout = {
         "name": "vllm",
         "n": 4,
@@ -53,5 +67,19 @@ class Server:
         )
 
 
-def dataset_row(label):
-    return {"raw_prompt": [{"role": "user", "content": "Hello."}], "reward_model": {"ground_truth": label}}
+class Teacher:
+    """Answers in the layout of verl's servers: row i is for token i + 1, and the last is a dummy."""
+
+    @staticmethod
+    def scores(ids):
+        return [[-float(token_id)] for token_id in [*ids[1:], 0]]
+
+    async def generate(self, prompt_ids, **_):
+        following = [[token_id] for token_id in [*prompt_ids[1:], 0]]
+        return TokenOutput(
+            token_ids=[0], extra_fields={"prompt_ids": following, "prompt_logprobs": self.scores(prompt_ids)}
+        )
+
+
+def dataset_row(label, prompt="Hello."):
+    return {"raw_prompt": [{"role": "user", "content": prompt}], "reward_model": {"ground_truth": label}}

@@ -8,6 +8,8 @@ from typing import Any
 from recorder.errors import TokentapeError
 from trainer_bridge.adapters.episodes import only_those_set
 
+NO_TEACHER_FOR_IMAGES = "Use --opd-type megatron: an sglang teacher can't be shown a session's images."
+
 _MILES_ADAPTER = "miles_lora"
 _CONFIG_KEYS = {"agent", "session", "max_failures_in_a_row"}
 _SLIMES_TOP_P = {"return_top_p_token_ids": True}
@@ -29,7 +31,8 @@ _REFUSED_FLAGS = {
     "apply_chat_template": _NEEDS_MESSAGES,
     "partial_rollout": "an agent that was stopped can't be picked up where it was",
     "group_rm": "the reward is the agent's",
-    "log_reward_category": "the agent's reward is one number, with no category",
+    "log_reward_category": "the agent's rewards are numbers, with no category",
+    "opd_log_prob_top_k": "a teacher scores only the sampled tokens",
     "multi_lora": "a session has one adapter, and Miles's own choice of it isn't followed",
     "use_rollout_indexer_replay": "the indexer's choices aren't recorded",
     "recompute_logprobs_via_prefill": "Miles can't score the samples of a generate function that returns lists",
@@ -48,6 +51,7 @@ def check_flags(args: Any) -> None:
     """Raise, with every remedy, if the run would be biased, or would crash after a rollout or at an evaluation."""
     problems = [f"Leave out {_spelled(name)}: {why}." for name, why in _REFUSED_FLAGS.items() if flag(args, name)]
     problems += _reward_problems(args)
+    problems += _teacher_problems(args)
     problems += _evaluation_problems(args)
     config = flag(args, "tokentape")
     if not isinstance(config, Mapping) or "agent" not in config or config.keys() - _CONFIG_KEYS:
@@ -94,6 +98,18 @@ def session_options(args: Any, is_evaluation: bool) -> dict[str, Any]:
 def asks_for_top_p_sets(sampling_params: Mapping[str, Any]) -> bool:
     """Whether slime will train on each token's top-p set, which it asks its engines for through `custom_params`."""
     return bool(sampling_params.get("custom_params") == _SLIMES_TOP_P)
+
+
+def has_sglang_teacher(args: Any) -> bool:
+    """Whether samples have to come with a teacher's logprobs. A Megatron teacher scores them in the trainer."""
+    return bool(flag(args, "use_opd") and flag(args, "opd_type") == "sglang")
+
+
+def teacher_urls(args: Any) -> list[str]:
+    """The `/generate` of each teacher. Miles may have several, as `NAME=URL`."""
+    if named := flag(args, "opd_teacher_urls"):
+        return [each.partition("=")[2].strip() for each in named]
+    return [args.rm_url] if flag(args, "rm_url") else []
 
 
 def router_url(args: Any) -> str:
@@ -163,10 +179,25 @@ def _reward_problems(args: Any) -> list[str]:
             "The trainer would count an aborted session as a reward of 0. "
             "Add --custom-reward-post-process-path trainer_bridge.miles.post_process_rewards"
         )
-    if flag(args, "use_opd") and flag(args, "opd_type") == "sglang":
-        problems.append("Use --opd-type megatron: an sglang teacher is asked by the reward model, which doesn't run.")
     if flag(args, "eval_reward_key") and not flag(args, "reward_key"):
         problems.append("Leave out --eval-reward-key, or add --reward-key: the trainer's metrics need both.")
+    return problems
+
+
+def _teacher_problems(args: Any) -> list[str]:
+    """The trainers' recipes for distillation name two functions that take the teacher's answer for the reward."""
+    problems = []
+    if ".rollout.on_policy_distillation." in (flag(args, "custom_rm_path") or ""):
+        problems.append("Leave out --custom-rm-path: the teacher is asked without it, and the reward is the agent's.")
+    if ".rollout.on_policy_distillation." in (flag(args, "custom_reward_post_process_path") or ""):
+        problems.append(
+            "Set --custom-reward-post-process-path trainer_bridge.miles.post_process_rewards: the samples come with "
+            "the teacher's logprobs."
+        )
+    if has_sglang_teacher(args) and not teacher_urls(args):
+        problems.append("Add --rm-url, with the address of the teacher's /generate.")
+    if has_sglang_teacher(args) and flag(args, "multimodal_keys"):
+        problems.append(NO_TEACHER_FOR_IMAGES)
     return problems
 
 

@@ -3,7 +3,8 @@
 import copy
 import statistics
 import sys
-from collections import Counter
+from collections import Counter, defaultdict
+from collections.abc import Iterable, Mapping
 from functools import lru_cache
 from typing import Any
 
@@ -11,9 +12,13 @@ import numpy as np
 
 from gateway.templates.files import load_expert_shape
 from recorder.errors import TokentapeError
+from trainer_bridge.adapters import episodes
 from trainer_bridge.adapters.images import decoded
 from trainer_bridge.adapters.miles_flags import flag
 from trainer_bridge.adapters.rows import Row, placeholder
+
+Reward = float | dict[str, float]
+"""A sample's reward, which is a dict if the trainer was given `--reward-key`."""
 
 
 class Peers:
@@ -25,7 +30,7 @@ class Peers:
     """
 
     def __init__(self) -> None:
-        self._rewards: dict[int, float] = {}
+        self._rewards: dict[int, Any] = {}
         self._placeholders: dict[int, Any] = {}
         self._plays: Counter[int] = Counter()
 
@@ -36,23 +41,25 @@ class Peers:
         self._plays[index] += 1
         return self._plays[index] - 1
 
-    def add_reward(self, args: Any, index: int, reward: float) -> None:
+    def add_reward(self, index: int, reward: Reward) -> None:
         """Note the reward of the session that was played for the sample with this `index`."""
         self._placeholders.pop(index, None)
         self._rewards[index] = reward
-        self._update(args)
+        self._update()
 
-    def add_placeholder(self, args: Any, sample: Any) -> None:
+    def add_placeholder(self, sample: Any) -> None:
         """Keep this sample's reward at the mean of the others."""
         self._rewards.pop(sample.index, None)
         self._placeholders[sample.index] = sample
-        self._update(args)
+        self._update()
 
-    def _update(self, args: Any) -> None:
-        if self._placeholders and self._rewards:
-            mean = statistics.mean(self._rewards.values())  # It sums exactly, so equal rewards equal their mean.
-            for sample in self._placeholders.values():
-                set_reward(args, sample, mean)
+    def _update(self) -> None:
+        if not (self._placeholders and self._rewards):
+            return
+        rewards = list(self._rewards.values())
+        mean = means_by_name(rewards) if isinstance(rewards[0], dict) else statistics.mean(rewards)
+        for sample in self._placeholders.values():
+            sample.reward = copy.copy(mean)
 
 
 _EVALUATIONS: dict[str, Peers] = {}
@@ -117,10 +124,29 @@ def placeholder_row(args: Any) -> Row:
     return placeholder(0, load_expert_shape(args.hf_checkpoint))  # Only Megatron has that flag.
 
 
-def set_reward(args: Any, sample: Any, reward: float | None) -> None:
-    """Put a reward where the trainer looks for it, which is in a dict if it was given keys."""
-    keys = [key for key in (flag(args, "reward_key"), flag(args, "eval_reward_key")) if key]
-    sample.reward = dict.fromkeys(keys, reward) if keys else reward
+def shaped_reward(args: Any, reward: float, named: Mapping[str, float]) -> Reward:
+    """A reward as the trainer takes it. Given `--reward-key`, that is a dict, which has the `named` rewards too.
+
+    The trained key always has `reward`. So has the evaluation's key, unless a named reward answers to it.
+    """
+    trained_key = flag(args, "reward_key")
+    if not trained_key:
+        return reward
+    if named.get(trained_key, reward) != reward:
+        episodes.warn_once(
+            f"--reward-key is {trained_key}, and the agent gave a named reward of that name. What is trained is the "
+            "agent's `reward`, which differs. Return the number that is to be trained as `reward`."
+        )
+    return {flag(args, "eval_reward_key") or trained_key: reward, **named, trained_key: reward}
+
+
+def means_by_name(rewards: Iterable[Mapping[str, float]]) -> dict[str, float]:
+    """The mean of each name, over those that have it. It is summed exactly, so equal rewards equal their mean."""
+    by_name = defaultdict(list)
+    for each in rewards:
+        for name, value in each.items():
+            by_name[name].append(value)
+    return {name: statistics.mean(values) for name, values in by_name.items()}
 
 
 def counts(sample: Any) -> bool:

@@ -7,9 +7,8 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from recorder.images import ImageBytes
-from recorder.terms import Outcome
-from recorder.trajectory import Stream, Trajectory
+from recorder.terms import Outcome, Purpose
+from recorder.trajectory import Stream, Trajectory, without_idle_streams
 from recorder.turn import VersionSpan
 from trainer_bridge.adapters.images import with_inline_images
 from trainer_bridge.groups import exclusion_of
@@ -52,20 +51,21 @@ class Played:
 
 
 def rows_of(session: Trajectory, *, only_one: bool = False, longest_prompt: int | None = None) -> list[Row]:
-    """Make a row of each stream.
+    """Make a row of each stream that trains something.
 
     There are no rows for a session that doesn't count, or whose routed experts have a gap, which no trainer can use.
+    One whose every turn is untrained still counts in its group, so it keeps one row, all masked, to carry its reward.
 
     Args:
         session: A finished session.
-        only_one: Whether to take only the stream with the most sampled tokens, for a trainer that takes one row.
+        only_one: Whether to take only the stream with the most trainable tokens, for a trainer that takes one row.
         longest_prompt: The width of the trainer's prompts. What lies beyond goes into the response, with mask 0.
     """
     if why_no_rows(session):
         return []
     if only_one:
         session = _with_largest_stream_only(session)
-    return [_row(stream, session.image_bytes, longest_prompt) for stream in session.streams]
+    return [_row(stream, session, longest_prompt) for stream in _streams_to_give(session)]
 
 
 def why_no_rows(session: Trajectory) -> str | None:
@@ -74,7 +74,10 @@ def why_no_rows(session: Trajectory) -> str | None:
         return session.reason or "aborted"
     if exclusion := exclusion_of(session):
         return exclusion.replace("_", " ")
-    if any(len(stream.replay.get("routed_experts_gaps", ())) for stream in session.streams):
+    streams = _streams_to_give(session)
+    if not streams:
+        return "only helpers were sampled"
+    if any(len(stream.replay.get("routed_experts_gaps", ())) for stream in streams):
         return "a gap in the routed experts"
     return None
 
@@ -103,7 +106,8 @@ def summary_of(session: Trajectory, rows: list[Row]) -> dict[str, Any]:
         "session_id": session.id,
         "outcome": str(session.outcome),
         "reason": session.reason,
-        "streams_left_out": len(session.streams) - len(rows),
+        "rewards": dict(session.rewards),
+        "streams_left_out": len(_streams_to_give(session)) - len(rows),
         "counters": session.counters,
         "provenance": provenances,
     }
@@ -120,18 +124,26 @@ def task_of(prompt: Any, label: Any, metadata: Mapping[str, Any] | None) -> dict
     return {"prompt": messages, "label": label, "metadata": dict(metadata or {})}
 
 
+def _streams_to_give(session: Trajectory) -> Sequence[Stream]:
+    """Those that train something, or else the policy's first."""
+    policys = [stream for stream in session.streams if stream.purpose is not Purpose.HELPER]
+    return without_idle_streams(session).streams or policys[:1]
+
+
 def _with_largest_stream_only(session: Trajectory) -> Trajectory:
-    turn_lengths = {turn.id: turn.end - turn.start for turn in session.turns}
+    trainable = {turn.id: turn.end - turn.start for turn in session.turns} | dict.fromkeys(session.untrained, 0)
 
-    def sampled_tokens(stream: Stream) -> int:
-        return sum(turn_lengths[turn_id] for turn_id in stream.turn_ids)
+    def trainable_tokens(stream: Stream) -> int:
+        return sum(trainable[turn_id] for turn_id in stream.turn_ids)
 
-    largest = max(session.streams, key=sampled_tokens)
+    largest = max(_streams_to_give(session), key=trainable_tokens)
     return session.select(lambda stream: stream is largest)
 
 
-def _row(stream: Stream, image_bytes: ImageBytes, longest_prompt: int | None) -> Row:
+def _row(stream: Stream, session: Trajectory, longest_prompt: int | None) -> Row:
     cut = int(stream.loss_mask.argmax())  # The first trained position.
+    if not stream.loss_mask[cut]:
+        cut = next(turn.start for turn in session.turns if turn.id == stream.turn_ids[0])
     if longest_prompt:
         cut = min(cut, longest_prompt)
     return Row(
@@ -144,5 +156,5 @@ def _row(stream: Stream, image_bytes: ImageBytes, longest_prompt: int | None) ->
         turns=len(stream.turn_ids),
         kept_counts=stream.replay.get("kept_counts", _EMPTY)[cut:].tolist(),
         kept_ids=stream.replay.get("kept_ids", _EMPTY).tolist(),
-        images=[image_bytes[image.digest] for image in stream.images],
+        images=[session.image_bytes[image.digest] for image in stream.images],
     )

@@ -7,8 +7,6 @@ from omegaconf import OmegaConf
 from recorder.errors import TokentapeError
 from trainer_bridge.adapters.episodes import only_those_set
 
-_FILTER_METRICS = ("reward", "tokentape_left_out", "tokentape_truncated", "tokentape_streams_left_out")
-
 
 def check_config(config: Any, is_v1: bool, legacy_estimator: str) -> None:
     """Raise, with every remedy, if the run would be biased or would crash after a rollout."""
@@ -33,9 +31,6 @@ def check_config(config: Any, is_v1: bool, legacy_estimator: str) -> None:
             "A colocated reward model would overwrite the agent's reward. Set reward.reward_model.enable=False, and "
             "call the model from the agent."
         )
-    metric = _select(config, "algorithm.filter_groups.metric")
-    if _select(config, "algorithm.filter_groups.enable") and metric not in _FILTER_METRICS:
-        problems.append(f"An agent gives a reward, and no {metric!r}. Set algorithm.filter_groups.metric=reward.")
     if problems:
         raise TokentapeError(" ".join(problems))
 
@@ -52,9 +47,12 @@ def session_options(config: Any) -> dict[str, Any]:
     return only_those_set(options)
 
 
-def is_distilling(config: Any) -> bool:
-    """Whether a teacher scores the rows. verl asks it about a session's last row only."""
-    return bool(_select(config, "distillation.enabled"))
+def filter_metric(config: Any) -> str | None:
+    """The figure by whose spread groups are kept, if they are filtered and it isn't the reward itself."""
+    metric = _select(config, "algorithm.filter_groups.metric")
+    if not _select(config, "algorithm.filter_groups.enable") or metric in (None, "reward"):
+        return None
+    return str(metric)
 
 
 def is_synchronous(config: Any) -> bool:

@@ -1,18 +1,36 @@
 """What an agent loop has to learn from verl, or tell it, beyond the arguments and the result of `run`."""
 
 import inspect
+from dataclasses import dataclass
+from typing import Any
 
 import ray
 
 
-def is_validating() -> bool:
-    """Whether verl is building this loop for validation. It tells no loop, so that is read from its worker's frame."""
+@dataclass(frozen=True, slots=True)
+class Caller:
+    """The worker that is building a loop, and whether it is for validation. A loop that is built by hand has none."""
+
+    worker: Any = None
+    is_validation: bool = False
+
+    async def ask_teacher(self, output: Any, sample: dict[str, Any]) -> None:
+        """Have the worker add its teacher's logprobs to a row, if it distils. It does so itself for the last row."""
+        if self.worker and getattr(self.worker, "distillation_enabled", False):
+            await self.worker._compute_teacher_logprobs(
+                output, output.prompt_ids, output.response_ids, self.is_validation, sample_kwargs=sample
+            )
+
+
+def find_caller() -> Caller:
+    """Find who is building this loop. verl tells no loop, so that is read from its worker's frame."""
     frame = inspect.currentframe()
     while frame:
         if frame.f_code.co_name == "_run_agent_loop":
-            return bool(frame.f_locals.get("trajectory", {}).get("validate"))
+            is_validation = bool(frame.f_locals.get("trajectory", {}).get("validate"))
+            return Caller(frame.f_locals.get("self"), is_validation)
         frame = frame.f_back
-    return False
+    return Caller()
 
 
 async def stop_v1_trainer(error: Exception) -> None:

@@ -111,6 +111,7 @@ class Trainer:
 ROW_COLUMNS = (
     *("tokens", "response_lengths", "loss_masks", "rollout_log_probs", "rewards", "rollout_ids", "weight_versions"),
     *("rollout_routed_experts", "rollout_top_p_token_ids", "rollout_top_p_token_offsets", "multimodal_train_inputs"),
+    "teacher_log_probs",
 )
 
 

@@ -13,6 +13,11 @@ from tests.support.releases import Release, SGLangRelease
 from tests.support.stacks import running_router
 
 
+def teachers_scores(ids):
+    """Each depends on the token and on its position."""
+    return [-float(token_id + 7 * position) for position, token_id in enumerate(ids)]
+
+
 class Worker(SGLangRelease):
     """With the routes that a trainer calls on each of its engines when it has enough groups."""
 
@@ -22,8 +27,24 @@ class Worker(SGLangRelease):
 
         return [*super()._routes(), web.get("/v1/loads", idle), web.post("/abort_request", idle)]
 
+    async def _generate(self, request):
+        body = await request.json()
+        if "text" not in body or not self.tokenize:
+            return await super()._generate(request)
+        scored = [[None, token_id, None] for token_id in self.tokenize(body["text"]).tolist()]
+        return web.json_response({"meta_info": {"input_token_logprobs": scored}})
+
+    def _scores(self, call):
+        """The trainers ask a teacher for no new token."""
+        if call.params.get("max_new_tokens") != 0:
+            return super()._scores(call)
+        scores = [None, *teachers_scores(call.prompt)[1:]]
+        scored = [[score, token_id, None] for score, token_id in zip(scores, call.prompt, strict=True)]
+        return {"meta_info": {"input_token_logprobs": scored}}
+
     def reset(self):
         self.log.clear()
+        self.tokenize = self.vocabulary.encode
         self.serial = itertools.count(1)
         self.improvise = lambda prompt: Step()
         self.version = "1"

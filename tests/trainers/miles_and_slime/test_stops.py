@@ -31,7 +31,7 @@ STOPS = (TokentapeError, RunStopped)
         ("miles", "--log-reward-category kind", "Leave out --log-reward-category"),
         ("slime", "--apply-chat-template", "Leave out --apply-chat-template"),
         ("slime", f"--apply-chat-template {ASYNC['slime']}", "Leave out --apply-chat-template"),
-        ("slime", "--use-opd --opd-type sglang", "Use --opd-type megatron"),
+        ("slime", "--use-opd --opd-type sglang", "Add --rm-url"),
         ("slime", "--eval-min-new-tokens 4", "Leave out --eval-min-new-tokens"),
         ("slime", "--eval-reward-key score", "add --reward-key"),
         ("slime", "--sglang-enable-deterministic-inference", "a session takes no seed"),

@@ -18,7 +18,7 @@ RAY_STARTS = 3
 LOOPS = f"""
 - name: tokentape
   _target_: trainer_bridge.verl.AgentLoop
-  agent: tests.support.agents:agent
+  agent: tests.trainers.signals:naming_agent
   session: {{time_limit: {TIME_LIMIT}, sampling: {{max_tokens: 6}}}}
 """
 REWARD = """

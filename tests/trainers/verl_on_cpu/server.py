@@ -74,7 +74,7 @@ class Server:
 
 class Replica(RolloutReplica):
     async def launch_servers(self):
-        has_vision = Path(self.model_config.path, "preprocessor_config.json").exists()
+        has_vision = await asyncio.to_thread(Path(self.model_config.path, "preprocessor_config.json").exists)
         kind = ray.remote(num_cpus=0)(SeeingServer) if has_vision else Server
         server = kind.options(name="server").remote(self.model_config.path)
         self.servers = [server]
