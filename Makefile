@@ -31,7 +31,7 @@ test-templates: install .cache/templates/.done
 	$(BIN)/python -m tests.templates.sweep .cache/templates
 	$(PARALLEL_PYTEST) -m templates tests/templates $(ARGS)
 
-test-engines: install .cache/templates/.done .venvs/sglang/.done .venvs/vllm/.done .venvs/routers/.done
+test-engines: install .cache/templates/.done .venvs/sglang/.done .venvs/vllm/.done .venvs/torchvision/.done .venvs/routers/.done
 	$(BIN)/python -m tests.support.models
 	$(BIN)/python -m tests.support.vision
 	HF_HUB_OFFLINE=1 $(OFFLINE) $(BIN)/pytest -m engines -s $(ARGS)
@@ -65,7 +65,7 @@ soak: install
 	$(BIN)/python -m benchmarks.soak $(ARGS)
 
 FUZZ_SECONDS ?= 600
-FUZZ_TARGETS ?= chat responses messages parsers
+FUZZ_TARGETS ?= chat responses messages parsers image-files image-bodies
 fuzz: install
 	$(BIN)/pip install --quiet -r requirements/fuzz.txt
 	for target in $(FUZZ_TARGETS); do $(BIN)/python -m tests.fuzz $$target -max_total_time=$(FUZZ_SECONDS) || exit; done
@@ -104,10 +104,10 @@ fuzz: install
 		--python-version 3.12 --ignore-requires-python megatron-core==0.17.1
 	touch $@
 
-# The trainers load Qwen's processors, which need torchvision. Its compiled operators don't load beside a CPU build of
-# torch, and no processor uses them, so the module that would fail on their absence is emptied.
-.venvs/torchvision/.done: .venvs/verl/.done
-	.venvs/verl/bin/pip install --quiet --no-deps --upgrade --target $(@D) torchvision==0.28.0 qwen-vl-utils==0.0.14
+# The trainers and vLLM load Qwen's processors, which need torchvision. Its compiled operators don't load beside a CPU
+# build of torch, and no processor uses them, so the module that would fail on their absence is emptied.
+.venvs/torchvision/.done: | .venv/.done
+	$(BIN)/pip install --quiet --no-deps --upgrade --target $(@D) torchvision==0.28.0 qwen-vl-utils==0.0.14
 	: > $(@D)/torchvision/_meta_registrations.py
 	touch $@
 

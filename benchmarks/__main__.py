@@ -5,7 +5,7 @@ import importlib
 
 import uvloop
 
-NAMES = ("turns", "footprint", "stalls", "waiting", "exports", "pages", "feeds", "archive")
+NAMES = ("turns", "footprint", "stalls", "waiting", "exports", "pages", "feeds", "archive", "images")
 
 parser = argparse.ArgumentParser(description=__doc__)
 parser.add_argument("names", nargs="*", default=NAMES, help=f"some of: {', '.join(NAMES)}")

@@ -19,7 +19,17 @@ def history(tokens):
 
 async def turn(request):
     orjson.loads(await request.read())
-    body = orjson.dumps({"input_ids": history(int(request.match_info["tokens"]))})
+    return await pass_on(request)
+
+
+async def turn_with_images(request):
+    messages = orjson.loads(await request.read())["messages"]
+    urls = [message["content"][-1]["image_url"]["url"] for message in messages if message["role"] == "user"]
+    return await pass_on(request, image_data=urls)
+
+
+async def pass_on(request, **fields):
+    body = orjson.dumps({"input_ids": history(int(request.match_info["tokens"])), **fields})
     async with request.app["http"].post(f"{engine}/generate", data=body) as response:
         await response.read()
     return web.Response(body=b"{}")
@@ -32,7 +42,8 @@ async def health(_):
 async def relay():
     app = web.Application(client_max_size=1 << 26)
     app["http"] = aiohttp.ClientSession()
-    app.add_routes([web.post("/{tokens}", turn), web.get("/health", health)])
+    app.add_routes([web.post("/{tokens}", turn), web.post("/{tokens}/with-images", turn_with_images)])
+    app.add_routes([web.get("/health", health)])
     return app
 
 

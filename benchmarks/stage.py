@@ -59,8 +59,9 @@ class Stage:
             yield Server(f"http://127.0.0.1:{port}", process.pid)
 
     @asynccontextmanager
-    async def gateway(self, *flags, model=None):
-        flags = ("--model", model or qwen3_folder(), "--engine", self.engine.url, "--context-length", 300_000, *flags)
+    async def gateway(self, *flags, model=None, engine=None):
+        engine_url = (engine or self.engine).url
+        flags = ("--model", model or qwen3_folder(), "--engine", engine_url, "--context-length", 300_000, *flags)
         with tempfile.TemporaryDirectory(dir=self.folder) as folder:
             async with gateway_process(Path(folder), *flags) as (url, process):
                 yield Server(url, process.pid, Path(folder) / "tape")

@@ -1,4 +1,4 @@
-"""Real SGLang and vLLM on the CPU, serving SmolLM2 in float32. One runs at a time."""
+"""Real SGLang and vLLM on the CPU, serving SmolLM2 or a vision model in float32. One runs at a time."""
 
 import asyncio
 from contextlib import contextmanager
@@ -38,14 +38,15 @@ SERVERS = {
 
 
 @contextmanager
-def running_server(name, home):
+def running_server(name, home, folder=None, more_flags=(), more_environment=None):
     require_loopback_only()
     venv, flags, environment = SERVERS[name]
     port = free_port()
     programs, url, log = ROOT / ".venvs" / venv / "bin", f"http://127.0.0.1:{port}", home / "engine.log"
-    command = [programs / "python", *flags.split(), smol_folder()]
+    command = [programs / "python", *flags.split(), folder or smol_folder(), *more_flags]
     command += ["--served-model-name", "smol", "--host", "127.0.0.1", "--port", port, "--dtype", "float32"]
-    environment = OFFLINE | environment | {"HOME": str(home), "PATH": f"{programs}:/usr/bin:/bin"}
+    environment = OFFLINE | environment | (more_environment or {})
+    environment |= {"HOME": str(home), "PATH": f"{programs}:/usr/bin:/bin"}
     with started(command, log, env=environment, cwd=home) as process:
         asyncio.run(wait_until_healthy(url, process, log))
         yield url, process

@@ -1,15 +1,20 @@
-"""python -m tests.fuzz chat|responses|messages|parsers [libFuzzer's flags]"""
+"""python -m tests.fuzz chat|responses|messages|parsers|image-files|image-bodies [libFuzzer's flags]"""
 
 import sys
 
 import atheris
 
-with atheris.instrument_imports(include=["gateway", "recorder"]):
-    from tests.fuzz import targets
+with atheris.instrument_imports(include=["gateway", "recorder", "PIL"]):
+    import PIL.Image
+
+    from tests.fuzz import images, targets
     from tests.support.models import ROOT
 
+    PIL.Image.init()  # Its decoders are imported only when they are first needed.
+
 name, *flags = sys.argv[1:]
-target = targets.Parsers() if name == "parsers" else targets.Api(name)
+others = {"parsers": targets.Parsers, "image-files": images.ImageFiles, "image-bodies": images.ImageBodies}
+target = others[name]() if name in others else targets.Api(name)
 corpus = ROOT / ".cache" / "fuzz" / name
 corpus.mkdir(parents=True, exist_ok=True)
 for number, seed in enumerate(target.seeds):

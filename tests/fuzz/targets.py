@@ -141,17 +141,18 @@ class InstantEngine(Backend):
 class Api:
     """A body goes through the whole app: translation, matching, the template, the reply and the store."""
 
-    def __init__(self, name):
+    def __init__(self, name, body=None, model=None, engine=InstantEngine):
+        body = body or BODIES[name]
         self.route, self.count, self.loop = "chat/completions" if name == "chat" else name, 0, asyncio.new_event_loop()
         history = "input" if name == "responses" else "messages"
-        self.seeds = [json.dumps(body).encode() for body in (BODIES[name], {history: BODIES[name][history]})]
-        self.known = [container[key] for container, key in places(BODIES[name])]
-        self.loop.run_until_complete(self.start())
+        self.seeds = [json.dumps(each).encode() for each in (body, {history: body[history]})]
+        self.known = [container[key] for container, key in places(body)]
+        self.loop.run_until_complete(self.start(model or qwen3(), engine))
 
-    async def start(self):
-        scratch, policy = tempfile.TemporaryDirectory(), Policy(qwen3())
+    async def start(self, model, engine):
+        scratch, policy = tempfile.TemporaryDirectory(), Policy(model)
         atexit.register(scratch.cleanup)
-        await policy.add_engine("instant", InstantEngine(policy.model))
+        await policy.add_engine("instant", engine(model))
         settings = GatewaySettings(model="m", session_defaults={"allow": ["grammars", "penalties", "logit_bias"]})
         self.app = create_app(policy, SessionRegistry(ShardWriter(Path(scratch.name)), policy, settings), settings)
 

@@ -107,6 +107,21 @@ def smolvlm_folder():
     return built("smolvlm", build)
 
 
+@cache
+def coarse_smolvlm_folder():
+    """The same weights, with images cut into two tiles along their length in place of four, which is far quicker."""
+
+    def build(folder):
+        for file in smolvlm_folder().iterdir():
+            (folder / file.name).hardlink_to(file)
+        limits = folder / "preprocessor_config.json"
+        facts = json.loads(limits.read_text()) | {"size": {"longest_edge": 1024}}
+        limits.unlink()
+        limits.write_text(json.dumps(facts))
+
+    return built("smolvlm-coarse", build)
+
+
 def encoded(image, kind="PNG", **options):
     file = io.BytesIO()
     image.save(file, kind, **options)
