@@ -56,7 +56,7 @@ async def converse(on, gateway, relay, engine, screens):
 
     for files in zip(*screens, strict=True):
         for history, file in zip(histories, files, strict=True):
-            history.append(showing("This is the screen now.", file))
+            history.append(showing("The click is done.\nThis is the screen now.", file))
         bodies = [msgspec.json.encode({"model": "policy", "messages": history}) for history in histories]
         sent += sum(map(len, bodies))
         calls = (
@@ -73,32 +73,41 @@ async def converse(on, gateway, relay, engine, screens):
     return run, sent
 
 
-async def measure(on, relay, folder, kind, screens):
+async def measure(on, relay, folder, kind, batches):
+    """The batches run one after another on one gateway, and their sessions stay open."""
     model = chat_model(folder)
     engine = ScriptedEngine(model.vocabulary, kind, 300_000)
     engine.eyes = Eyes(model)
     async with engine.serving(), on.gateway(model=folder, engine=engine) as gateway:
-        memory_before = await gateway.settled_memory()
-        run, sent = await converse(on, gateway, relay, engine, screens)
-        memory = await gateway.settled_memory() - memory_before
-        trajectories = [await on.json(f"{gateway.url}/sessions/{session['id']}") for session in run.sessions]
-        assert [len(trajectory["streams"]) for trajectory in trajectories] == [1] * len(screens)
-        assert_exact_and_once(engine.log, trajectories)
-        distinct = {file for files in screens for file in files}
-        print(f"{kind}, {len(distinct)} distinct screenshots: {run.summary()}")
-        print(f"  The first ten turns: {run.summary(slice(10))}. The last ten: {run.summary(slice(-10, None))}")
-        print(
-            f"  {sent / MB:,.0f} MB of requests, {sum(map(len, distinct)) / MB:.1f} MB of distinct files, "
-            f"{disk(gateway) / MB:.1f} MB of store, {memory / MB:.1f} MB more memory"
-        )
+        memory, store = await gateway.settled_memory(), disk(gateway)
+        for screens in batches:
+            run, sent = await converse(on, gateway, relay, engine, screens)
+            await check(on, gateway, engine, run)
+            more_memory = await gateway.settled_memory() - memory
+            more_store = disk(gateway) - store
+            memory += more_memory
+            store += more_store
+            distinct = {file for files in screens for file in files}
+            print(f"{kind}, {len(distinct)} distinct screenshots: {run.summary()}")
+            print(f"  The first ten turns: {run.summary(slice(10))}. The last ten: {run.summary(slice(-10, None))}")
+            print(
+                f"  {sent / MB:,.0f} MB of requests and {sum(map(len, distinct)) / MB:.1f} MB of distinct files. "
+                f"The store grew by {more_store / MB:.1f} MB, and the memory by {more_memory / MB:.1f} MB"
+            )
+
+
+async def check(on, gateway, engine, run):
+    trajectories = [await on.json(f"{gateway.url}/sessions/{session['id']}") for session in run.sessions]
+    assert [len(trajectory["streams"]) for trajectory in trajectories] == [1] * SESSIONS
+    assert_exact_and_once(engine.log, trajectories)
+    engine.log.clear()
 
 
 async def main():
-    files = screenshots(SESSIONS * TURNS)
-    own = [files[session::SESSIONS] for session in range(SESSIONS)]
+    files = screenshots((SESSIONS + 1) * TURNS)
+    shared, *own = (files[start : start + TURNS] for start in range(0, len(files), TURNS))
     print(f"A screenshot has {fmean(map(len, files)) / 1000:.0f} KB.")
     async with stage() as on, on.script("relay", on.engine.url) as relay:
         folder = seeing_folder(on.folder)
-        await measure(on, relay, folder, "sglang", own)
-        await measure(on, relay, folder, "vllm", own)
-        await measure(on, relay, folder, "vllm", own[:1] * SESSIONS)
+        await measure(on, relay, folder, "vllm", [[shared] * SESSIONS, own])
+        await measure(on, relay, folder, "sglang", [own])

@@ -1,8 +1,8 @@
 """An agent that is shown two pictures in turn and names the colour in each, on SmolVLM and the CPU.
 
-    python examples/look_at_a_picture.py
-    tokentape audit pictures --model HuggingFaceTB/SmolVLM-256M-Instruct
-    tokentape view pictures
+python examples/look_at_a_picture.py
+tokentape audit pictures --model HuggingFaceTB/SmolVLM-256M-Instruct
+tokentape view pictures
 """
 
 import argparse

@@ -104,14 +104,24 @@ def _brackets_and_commas(document: bytes) -> Iterator[NDArray[np.uint8]]:
     in_string = False
     unfinished_escape = b""
     for start in range(0, len(document), _CHUNK_BYTES):
-        chunk = unfinished_escape + document[start : start + _CHUNK_BYTES]
-        # Once escaped backslashes and quotes are gone, each remaining quote begins or ends a string.
-        chunk = chunk.replace(b"\\\\", b"").replace(b'\\"', b"")
+        chunk = _without_escaped_quotes(unfinished_escape + document[start : start + _CHUNK_BYTES])
         unfinished_escape = b"\\" if chunk.endswith(b"\\") else b""
         marks = np.frombuffer(chunk.translate(None, _NOT_PUNCTUATION), np.uint8)
         is_quoted = np.logical_xor.accumulate(np.append(in_string, marks == ord('"')))
         in_string = bool(is_quoted[-1])
         yield marks[~is_quoted[1:]]
+
+
+def _without_escaped_quotes(chunk: bytes) -> bytes:
+    """Take out escaped backslashes and quotes, so that each remaining quote begins or ends a string.
+
+    Only the part that has backslashes is searched, which spares the base64 of images a slow pass.
+    """
+    start = chunk.find(b"\\")
+    if start < 0:
+        return chunk
+    end = chunk.rfind(b"\\") + 2
+    return chunk[:start] + chunk[start:end].replace(b"\\\\", b"").replace(b'\\"', b"") + chunk[end:]
 
 
 def check_count(count: int, limit: int, things: str) -> None:

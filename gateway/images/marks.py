@@ -29,4 +29,4 @@ def template_parts(text: str) -> list[dict[str, Any]]:
             parts.append({"type": "image"})
         if piece:
             parts.append({"type": "text", "text": piece})
-    return parts
+    return parts or [{"type": "text", "text": ""}]

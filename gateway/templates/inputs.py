@@ -4,6 +4,7 @@ import hashlib
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from datetime import datetime
+from functools import cached_property
 from typing import Any
 
 import msgspec
@@ -52,7 +53,8 @@ class TemplateCaller:
         self._call_label = call_label
         self._takes_objects = True
         # Some vision models' templates read only a list of parts, and print nothing for a string.
-        self._needs_parts = self._prints(template_parts(_TRIAL_TEXT)) and not self._prints(_TRIAL_TEXT)
+        prints_strings = _TRIAL_TEXT in self._trial("user", _TRIAL_TEXT)
+        self._needs_parts = not prints_strings and _TRIAL_TEXT in self._trial("user", template_parts(_TRIAL_TEXT))
         asked = Message("assistant", calls=(Call("call00001", "f", '{"k": "v"}'),))
         try:
             self.render([Message("user", "Hi."), asked, Message("tool", "Ho.", call_id="call00001")], WITH_A_TOOL)
@@ -75,25 +77,41 @@ class TemplateCaller:
             "add_generation_prompt": True,
         }
 
-    def _prints(self, content: object) -> bool:
-        """Whether the template prints the trial text, when a user's message holds it in this form."""
-        variables = self.variables([], TemplateInputs()) | {"messages": [{"role": "user", "content": content}]}
+    def _trial(self, role: str, content: object) -> str:
+        """What the template prints for one message, which is nothing if it fails."""
+        variables = self.variables([], TemplateInputs()) | {"messages": [{"role": role, "content": content}]}
         try:
-            return _TRIAL_TEXT in self._template.render(variables, datetime.now())
+            return self._template.render(variables, datetime.now())
         except InvalidRequest:
-            return False
+            return ""
 
-    def _content(self, text: str) -> str | list[dict[str, Any]]:
-        if self._needs_parts or has_marks(text):
-            return template_parts(text)
-        return text
+    @cached_property
+    def _image_in_a_result(self) -> str | None:
+        """What the template prints for an image, if it takes parts from a user and only a string from a tool.
+
+        That is so where Tokentape adds the tools, as to Qwen2.5-VL's template.
+        """
+        text = {"type": "text", "text": _TRIAL_TEXT}
+        parts = [text, {"type": "image"}, text]
+        if self._trial("tool", parts) or not self._trial("tool", _TRIAL_TEXT):
+            return None
+        _, _, from_the_image = self._trial("user", parts).partition(_TRIAL_TEXT)
+        return from_the_image.partition(_TRIAL_TEXT)[0]
+
+    def _content(self, role: str, text: str) -> str | list[dict[str, Any]]:
+        if not (self._needs_parts or has_marks(text)):
+            return text
+        parts = template_parts(text)
+        if role == "tool" and self._image_in_a_result is not None:
+            return "".join(part.get("text", self._image_in_a_result) for part in parts)
+        return parts
 
     def _message_dict(self, message: Message, calls: dict[str, dict[str, Any]]) -> dict[str, Any]:
         """`calls` holds the dicts of the calls so far, by id. This message's own are added to it."""
         vocabulary = self._vocabulary
         # A tool's output keeps its stricter guard when it has to travel as the user's message.
         guard = vocabulary.guard_all if message.call_id else vocabulary.guard
-        fields: dict[str, Any] = {"role": message.role, "content": self._content(guard(message.text))}
+        fields: dict[str, Any] = {"role": message.role, "content": self._content(message.role, guard(message.text))}
         if message.role == "tool":
             answered = calls.get(message.call_id) or {"id": message.call_id, "function": {"name": "tool"}}
             fields["tool_call_id"] = vocabulary.guard_all(answered["id"])

@@ -18,11 +18,18 @@ QWENS = {
     "qwen2_5_vl": {"patch_size": 14, "size": {"shortest_edge": 56 * 56, "longest_edge": 12_845_056}},
     "qwen3_vl": {"patch_size": 16, "size": {"shortest_edge": 64 * 64, "longest_edge": 16_777_216}},
 }
+LIKE = {"qwen3_vl_moe": "qwen3_vl", "qwen3_5": "qwen3_vl"}
+"""The kinds that take another's processor and template."""
 
 
 def write_processor(folder, kind):
     name = "Qwen2_5_VL" if kind == "qwen2_5_vl" else "Qwen3VL"
-    facts = QWENS[kind] | {"merge_size": 2, "temporal_patch_size": 2, "processor_class": f"{name}Processor"}
+    facts = QWENS[LIKE.get(kind, kind)] | {
+        "merge_size": 2,
+        "temporal_patch_size": 2,
+        "processor_class": f"{name}Processor",
+    }
+    facts |= {"image_mean": [0.5] * 3, "image_std": [0.5] * 3}  # Without these, vLLM wouldn't normalise at all.
     video = "Qwen2VLVideoProcessor" if kind == "qwen2_5_vl" else "Qwen3VLVideoProcessor"
     image = {"image_processor_type": "Qwen2VLImageProcessor"}
     (folder / "preprocessor_config.json").write_text(json.dumps(facts | image))
@@ -32,7 +39,7 @@ def write_processor(folder, kind):
 def copy_text(folder, kind):
     for name in "tokenizer.json", "tokenizer_config.json":
         shutil.copyfile(tiny_folder() / name, folder / name)
-    shutil.copyfile(template_path(kind), folder / "chat_template.jinja")
+    shutil.copyfile(template_path(LIKE.get(kind, kind)), folder / "chat_template.jinja")
 
 
 @cache
@@ -72,11 +79,20 @@ def random_qwen_folder(kind):
         text |= {"bos_token_id": added["<|endoftext|>"], "eos_token_id": added["<|im_end|>"]}
         text["rope_parameters"] = {"rope_type": "default", "rope_theta": 1e4, "mrope_section": [12, 10, 10]}
         vision = {"depth": 2, "hidden_size": 128, "intermediate_size": 128, "num_heads": 2, "out_hidden_size": 128}
-        if kind == "qwen3_vl":
-            text["rope_parameters"]["mrope_interleaved"] = True
-            vision |= {"num_position_embeddings": 256, "patch_size": 16, "deepstack_visual_indexes": [0]}
-        else:
+        if kind == "qwen2_5_vl":
             vision |= {"fullatt_block_indexes": [1], "tokens_per_second": 2}
+        else:
+            text["rope_parameters"]["mrope_interleaved"] = True
+            vision |= {"num_position_embeddings": 256, "patch_size": 16}
+        if kind.startswith("qwen3_vl"):
+            vision["deepstack_visual_indexes"] = [0]
+        if kind == "qwen3_vl_moe":
+            text |= {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 32}
+        if kind == "qwen3_5":
+            text["rope_parameters"] |= {"partial_rotary_factor": 0.5, "mrope_section": [6, 5, 5]}
+            text["layer_types"] = ["linear_attention", "full_attention"]
+            text |= {"linear_num_key_heads": 2, "linear_num_value_heads": 2}
+            text |= {"linear_key_head_dim": 32, "linear_value_head_dim": 32}
         config = transformers.AutoConfig.for_model(
             kind, text_config=text, vision_config=vision, tie_word_embeddings=False, **ids
         )

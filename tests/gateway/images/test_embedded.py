@@ -16,7 +16,7 @@ async def test_the_embedded_engine_samples_with_the_pixels_and_the_models_own_po
     assert_audit_sees_the_pixels(tmp_path / "tape", folder, 150, 90)
 
 
-@pytest.mark.parametrize("kind", ["qwen2_5_vl", "qwen3_vl"])
+@pytest.mark.parametrize("kind", ["qwen2_5_vl", "qwen3_vl", "qwen3_5"])
 def test_a_prompt_that_is_read_in_pieces_gives_the_logits_of_one_plain_forward_pass(kind):
     """The engine and the audit share that code, so their agreement wouldn't show a fault in it."""
     import io
@@ -37,7 +37,8 @@ def test_a_prompt_that_is_read_in_pieces_gives_the_logits_of_one_plain_forward_p
     text = "One <|vision_start|><|image_pad|><|vision_end|> and another <|vision_start|><|image_pad|><|vision_end|> end"
     ids, placed = model.images.place(model.vocabulary.encode(text), [Image("0", *image.size) for image in opened])
 
-    cache, prompt = DynamicCache(), ModelPrompt(network, ImageProcessor(folder), ids, placed, files)
+    cache = DynamicCache(config=network.config)
+    prompt = ModelPrompt(network, ImageProcessor(folder), ids, placed, files)
     ours = torch.cat([forward(network, cache, **inputs) for _, _, inputs in prompt.pieces(0, len(ids), 3)], dim=1)
     input_ids = torch.tensor(ids[None], dtype=torch.long)
     pixels = AutoImageProcessor.from_pretrained(folder)(images=opened, return_tensors="pt")
@@ -56,3 +57,29 @@ async def test_the_embedded_engine_never_samples_a_placeholder_beside_an_image(t
         await agent.chat([showing(picture(1))])
         trajectory = await agent.trajectory()
     assert (trajectory["streams"][0]["token_ids"].count(pad), trajectory["counters"]) == (6, {"max_tokens": 1})
+
+
+async def test_routed_experts_cover_the_tokens_of_images(tmp_path):
+    import io
+
+    import PIL.Image
+    import torch
+    from transformers import AutoImageProcessor
+
+    from gateway.backends.embedded.weights import load_network
+
+    folder = str(random_qwen_folder("qwen3_vl_moe"))
+    files = [picture(1), picture(2, 70, 200)]
+    async with real_rig(tmp_path / "tape", folder) as rig:
+        agent = await rig.session(routed_experts=True)
+        await two_turns(agent, *files)
+        (stream,) = (await agent.trajectory())["streams"]
+
+    network, chosen = load_network(folder), []
+    for layer in network.model.language_model.layers:
+        layer.mlp.gate.register_forward_hook(lambda _, __, output: chosen.append(output[-1]))
+    input_ids = torch.tensor([stream["token_ids"][:-1]])
+    opened = [PIL.Image.open(io.BytesIO(file)) for file in files]
+    pixels = AutoImageProcessor.from_pretrained(folder)(images=opened, return_tensors="pt")
+    network(input_ids=input_ids, mm_token_type_ids=(input_ids == network.config.image_token_id).int(), **pixels)
+    assert stream["routed_experts"] == torch.stack(chosen, dim=1).tolist()

@@ -16,13 +16,14 @@ from gateway.images import intake
 from gateway.images.families import find_vision
 from recorder.images import ImageFile, data_url, digest_of
 from tests.support.engine import Step
-from tests.support.models import chat_model, model_from, tiny_folder
+from tests.support.models import chat_model, model_from, template_path, tiny_folder
 from tests.support.rig import SCHEMA, TOOLS, assistant, call, user
-from tests.support.vision import encoded, image_part, picture, showing
+from tests.support.vision import encoded, image_part, picture, seeing_model, showing
 
 FIRST, SECOND = picture(1), picture(2, 64, 128)
 BLOCK = "<|vision_start|>{}<|vision_end|>"
 SIX, EIGHT = BLOCK.format("<|image_pad|>" * 6), BLOCK.format("<|image_pad|>" * 8)
+LOOK = {"id": "c", "type": "function", "function": {"name": "look", "arguments": "{}"}}
 
 
 async def through_chat(agent):
@@ -247,3 +248,17 @@ async def test_a_template_that_reads_only_lists_of_parts_is_given_its_texts_as_p
     await agent.chat(messages)
     turns = ("user:Hello.", "Done.", f"user:Here:{'<|image_pad|>' * 6}", "Done.", "user:And?")
     assert rig.engine.prompt_text() == "".join(f"<|im_start|>{turn}<|im_end|>" for turn in turns) + "<|im_start|>"
+
+
+@pytest.mark.parametrize("name", ["qwen2_5_vl", "qwen3_5_think", "qwen3_6", "qwen3_8"])
+async def test_each_qwens_template_prints_the_images_of_messages_and_results(start, name):
+    files = replace(seeing_model().files, template=template_path(name).read_text())
+    rig = await start(model=model_from(files))
+    agent = await rig.session()
+    messages = [showing("Look:", FIRST), assistant("") | {"tool_calls": [LOOK]}]
+    messages.append({"role": "tool", "tool_call_id": "c", "content": [image_part(SECOND)]})
+    await agent.chat([*messages, await agent.chat(messages), showing(FIRST)])
+    assert rig.engine.log[-1].images == [digest_of(data) for data in (FIRST, SECOND, FIRST)]
+    assert f"<tool_response>\n{EIGHT}\n</tool_response>" in rig.engine.prompt_text()
+    assert (rig.engine.prompt_text().count(SIX), await agent.origins()) == (2, ["first"])
+    await rig.check()
