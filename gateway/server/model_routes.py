@@ -83,7 +83,7 @@ class ModelRoutes:
         purpose = None
         with ExitStack() as admitted:
             try:
-                session = await self._sessions.for_harness(*self._credentials(http))
+                session = await self._session_of(http)
                 purpose = purpose_of(http.headers)
                 claim = admitted.enter_context(self._admission.place(session.id, head_bytes(http.scope)))
                 admitted.enter_context(self._intake.tidying_up(session, claim))
@@ -148,9 +148,10 @@ class ModelRoutes:
 
     async def _models(self, http: Request) -> Response:
         """One answer that both OpenAI's and Anthropic's clients can read."""
-        credentials = self._credentials(http)
-        if self._settings.admin_key:  # Without one, looking a session up would open it.
-            await self._sessions.for_harness(*credentials)
+        if self._settings.admin_key:
+            await self._session_of(http)
+        else:  # Looking a session up would open it.
+            access.require_local_program(http.headers)
         name = self._policy.model.files.name
         since = self._started_at
         for_openai = {"id": name, "object": "model", "created": int(since.timestamp()), "owned_by": "tokentape"}
@@ -158,14 +159,16 @@ class ModelRoutes:
         model = for_openai | for_anthropic | {"max_model_len": self._policy.context_length}
         return json_response({"object": "list", "data": [model], "has_more": False, "first_id": name, "last_id": name})
 
-    def _credentials(self, http: Request) -> tuple[str | None, str]:
-        """The session's id, if the address or the session header names one, and the key that was presented."""
+    async def _session_of(self, http: Request) -> OpenSession:
+        """The session that the address names, or else the session header, or else the key."""
         if not self._settings.admin_key:
             access.require_local_program(http.headers)
+        key = access.presented_key(http.headers)
         session_id = http.path_params.get("session_id")
-        if not session_id and self._settings.session_header:
-            session_id = http.headers.get(self._settings.session_header)
-        return session_id, access.presented_key(http.headers)
+        header = self._settings.session_header
+        if header and not session_id and http.headers.get(header):  # A framework with one base URL has one key too.
+            return await self._sessions.for_harness(http.headers[header], key, checks_key=False)
+        return await self._sessions.for_harness(session_id, key)
 
 
 @dataclass(frozen=True, slots=True)

@@ -172,6 +172,8 @@ def _search(
             continue
         is_in_prefill = request.prefilled and at_reply.count == 1
         after = _after_reply(turn, at_reply, is_in_prefill)
+        if after is None and _adds_no_words(turn) and not at_reply.is_inside_reply:
+            after = at_reply
         if after:
             yield _Found(turn, before, after)
             candidates += [(child, after) for child in tree.children(turn)]
@@ -180,6 +182,12 @@ def _search(
             answer = at_reply.after_reply(turn.reply, is_start=True)
             if answer and answer.is_inside_reply and answer != after:
                 candidates += [(child, answer) for child in tree.children(turn) if "prefill" in child.provenance]
+
+
+def _adds_no_words(turn: Turn) -> bool:
+    """Whether a turn went on from a prefill with only whitespace or a stop token, which leaves no trace in a replay."""
+    reply = turn.reply
+    return "prefill" in turn.provenance and not (reply.text.strip() or reply.reasoning.strip() or reply.calls)
 
 
 def _after_reply(turn: Turn, replay: Replay, is_in_prefill: bool) -> Replay | None:
@@ -233,6 +241,8 @@ def _best(tree: Tree, request: Request, replayed: list[_Found]) -> _Found | None
     possible = [found for found in replayed if _can_be_continued(request, found)]
     fewest_new = min((found.after.count for found in possible), default=0)
     deepest = [found for found in possible if found.after.count == fewest_new]
+    continued = {found.turn.parent for found in deepest}  # One message may hold several turns' parts of a reply.
+    deepest = [found for found in deepest if found.turn.id not in continued]
     if len(deepest) == 1:
         return deepest[0]
 

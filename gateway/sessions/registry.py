@@ -90,7 +90,7 @@ class SessionRegistry:
                 await self._add(record)
         return record.id, key
 
-    async def for_harness(self, session_id: str | None, key: str) -> OpenSession:
+    async def for_harness(self, session_id: str | None, key: str, *, checks_key: bool = True) -> OpenSession:
         """The open session that a model route is called for. Without an id, the key picks it."""
         key_hash = _hash(key)
         session_id = session_id or await self._id_for(key, key_hash)
@@ -100,7 +100,7 @@ class SessionRegistry:
                 session = await self._find(session_id)
                 if not session and self._open_on_demand:
                     return await self._open_unasked(session_id)
-        if not session or not self._accepts_key(session, key_hash):
+        if not session or (checks_key and not self._accepts_key(session, key_hash)):
             raise Unauthorized(_WRONG_KEY)
         session.require_open()
         if session.record.model != self._model.digest:

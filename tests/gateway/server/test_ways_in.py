@@ -45,7 +45,9 @@ async def test_a_header_picks_the_session_under_one_base_url(start):
     assert {each["id"]: len(each["turns"]) for each in await rig.trajectories()} == {"one": 2, "two": 1, "three": 1}
 
     created = await rig.session()
-    assert await status(x_session_id=created.id, authorization="Bearer shared") == 401
+    assert await status(x_session_id=created.id, authorization="Bearer shared") == 200
+    assert len((await created.trajectory())["turns"]) == 1
+    assert await status(f"/sessions/{created.id}", x_session_id=created.id, authorization="Bearer shared") == 401
     assert await status(x_session_id="../no") == 400
 
 

@@ -246,3 +246,22 @@ async def test_an_answer_that_resembles_filler_is_kept_when_a_later_turn_gave_it
     await agent.chat([*ASK, assistant("(B)") | {"reasoning_content": reasoning}, user("Why?")])
     assert "One two three\n</think>\n\n(B)<|im_end|>" in rig.engine.prompt_text()
     assert await agent.origins() == ["first"]
+
+
+@pytest.mark.parametrize("step", [1, 2, 3])
+async def test_a_reply_that_is_fetched_a_few_tokens_at_a_time_has_no_token_added(rig, agent, step):
+    vocabulary = rig.engine.vocabulary
+    token_ids = vocabulary.encode("<think>\nSo (a)\n\n  b.\n</think>(B) is\n\n  [it].<|im_end|>").tolist()
+    reply = {"content": "", "reasoning_content": ""}
+    for start in range(0, len(token_ids), step):
+        rig.engine.then(vocabulary.decode(token_ids[start:]))
+        prefill = [assistant("") | reply] if start else []
+        if reply["reasoning_content"] and vocabulary.decode(token_ids[:start]).endswith("</think>"):
+            prefill = [assistant(f"<think>{reply['reasoning_content']}</think>")]
+        more = await agent.chat([*ASK, *prefill], max_tokens=step, **(CONTINUE if start else {}))
+        reply = {field: text + more.get(field, "") for field, text in reply.items()}
+    await agent.chat([*ASK, assistant("") | reply, user("More.")])
+    first, last = rig.engine.log[0], rig.engine.log[-1]
+    assert last.prompt[: len(first.prompt) + len(token_ids)] == first.prompt + token_ids
+    assert await agent.origins() == ["first"]
+    await rig.check()
