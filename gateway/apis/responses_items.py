@@ -1,7 +1,7 @@
 """Translates the input items of OpenAI's Responses API into messages."""
 
 from collections.abc import Sequence
-from typing import Literal
+from typing import Any, Literal
 
 import msgspec
 from msgspec import Struct
@@ -39,7 +39,7 @@ class Item(Struct):
     output: "str | list[_OutputPart] | _OutputPart | None" = None
     tools: tuple[SentTool, ...] = ()
     current_time: str = ""
-    text: wire.Json | str | None = None
+    text: Any = None
 
     @property
     def changes_only_the_effort(self) -> bool:

@@ -17,7 +17,7 @@ from gateway.server.budget import BodyBudget, Claim, Share
 if sys.version_info >= (3, 14):
     from compression import zstd
 else:
-    from backports import zstd
+    import backports.zstd as zstd
 
 _ZSTD_WINDOW_BITS = 23  # The 8 MiB that HTTP allows. A frame could otherwise ask for 128 MiB, outside the budget.
 _GZIP_OR_ZLIB = 32 + zlib.MAX_WBITS

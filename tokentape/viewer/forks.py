@@ -9,7 +9,7 @@ from os.path import commonprefix
 
 import msgspec
 
-from gateway.sessions.matching import same_message
+from gateway.sessions.matching import same_message, same_tools
 from recorder.images import Image
 from recorder.messages import Message, Tool
 from recorder.terms import Origin
@@ -66,7 +66,7 @@ def difference(tree: Tree, turn: Turn) -> Difference | None:
 
 
 def _first_change(old: Turn, new: Turn) -> _Change:
-    if old.context.tools != new.context.tools:
+    if not same_tools(old.context.tools, new.context.tools):
         return _Change(old, -1, "the tools", _tools_text(old.context.tools), _tools_text(new.context.tools))
     pairs = list(zip(path_messages([old]), path_messages([new]), strict=False))
     differing = (index for index, pair in enumerate(pairs) if not same_message(*pair))
