@@ -89,7 +89,8 @@ async def assert_serves_an_agent(model, store):
         trajectory = await agent.trajectory()
         await rig.check()
     assert len(trajectory["streams"]) == 1
-    assert trajectory["counters"].keys() <= {"system_message_wrapped", "unexpected_stop_token"}
+    # In a stand-in's bytes, long tags count as repetition.
+    assert trajectory["counters"].keys() <= {"system_message_wrapped", "unexpected_stop_token", "repetition"}
 
 
 async def assert_continues_replies(model, store):
