@@ -77,6 +77,9 @@ class Endings:
 
     def refused(self, arrival: Arrival, reason: Reason) -> None:
         """Record a request that was refused for what it asked, or for its own session's flood."""
+        is_conversations = not (self._refused and self._refused.is_side_call)
+        if arrival.is_side_call and is_conversations and self._standing_refusal():
+            return  # The next side call that is served would clear this one, and so hide what the conversation met.
         if arrival.number >= self._refusal.number:
             self._refusal = _Latest(arrival.number, reason)
             self._refused = arrival

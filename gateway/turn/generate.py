@@ -22,7 +22,7 @@ from gateway.turn.draft import Draft
 from gateway.turn.live import LiveText
 from gateway.turn.retries import Retries
 from gateway.turn.stops import StopStrings
-from recorder.terms import Event, FinishReason
+from recorder.terms import Event, FinishReason, Purpose
 from recorder.turn import pack_ids
 
 MAX_RESTARTS = 8
@@ -67,6 +67,7 @@ class _Drafter:
     ) -> None:
         self._policy = policy
         self._session = session
+        self._options = session.options_for(attempt.mark.purpose)
         self._attempt = attempt
         self._job = job
         self._stops = stops
@@ -91,7 +92,7 @@ class _Drafter:
                 continue
 
             draft.extend(generation, call, self._policy.model, self._stops)
-            if self._session.options.on_version_change == "resample" and draft.mixes_versions:
+            if self._options.on_version_change == "resample" and draft.mixes_versions:
                 self._restart(Event.VERSION_RESAMPLED, "The weights keep changing while this reply is sampled.")
             elif draft.finish_reason is FinishReason.STOP:
                 return draft
@@ -132,7 +133,7 @@ class _Drafter:
         max_tokens = job.max_tokens - len(self._sampled)
         if self._policy.pool.engines:  # The context may have shrunk while the call was held.
             max_tokens = min(max_tokens, self._policy.room_after(len(job.prompt) + len(self._sampled)))
-        if self._session.options.loop_guard and self._is_resumable:
+        if self._options.loop_guard and self._is_resumable:
             # Hanging up on a stream would lose its version spans, so the reply is taken in slices.
             max_tokens = min(max_tokens, TOKENS_BETWEEN_CHECKS)
         if not (self._draft and self._sampled):
@@ -145,7 +146,7 @@ class _Drafter:
         return replace(job, prompt=prompt, max_tokens=max_tokens, extras=extras)
 
     def _is_looping(self, draft: Draft) -> bool:
-        guard = self._session.options.loop_guard
+        guard = self._options.loop_guard
         return guard is not None and is_looping(draft.token_ids, guard)
 
     def _is_out_of_room(self, draft: Draft, generation: Generation, call: Job) -> bool:
@@ -155,7 +156,7 @@ class _Drafter:
         return reached_the_limit or engine_ran_out or too_long_to_resume
 
     async def _recover_from_abort(self, generation: Generation) -> None:
-        max_resumes = self._session.options.max_resumes
+        max_resumes = self._options.max_resumes
         if self._delays[Event.GENERATION_RESUMED] >= max_resumes:
             raise EngineUnavailable(f"The engine aborted this reply, and max_resumes is {max_resumes}.")
         if self._is_resumable:
@@ -218,7 +219,7 @@ class _Drafter:
         try:
             engine, generation = await self._policy.pool.generate(call, on_tokens, failed_on)
         except EngineRefused as refusal:
-            _blame_the_request(call, refusal)
+            _blame_the_request(call, self._attempt.mark.purpose, refusal)
             raise
         # One engine of several may have frozen under the call and thawed, without the gateway being held.
         lost_seconds = engine.down_seconds_since(began_at) - (held.seconds - held_before)
@@ -239,10 +240,12 @@ class _Drafter:
         self._attempt.mark_delayed()
 
 
-def _blame_the_request(call: Job, refusal: EngineRefused) -> None:
+def _blame_the_request(call: Job, purpose: Purpose | None, refusal: EngineRefused) -> None:
     """Raise the request's own error, if the engine refused the call because of what the harness asked."""
     stated = _ENGINES_LIMIT.search(str(refusal))
     if stated and len(call.prompt) >= int(stated[1]):
         raise ContextOverflow.of(len(call.prompt), int(stated[1])) from refusal
     if call.grammar:
         raise InvalidRequest(f"The engine can't use this schema. {refusal}") from refusal
+    if purpose is Purpose.HELPER and (call.sampling.shapings() or call.sampling.min_p):  # Not every engine takes these.
+        raise InvalidRequest(f"The engine can't sample as this helper asks. {refusal}") from refusal

@@ -17,6 +17,7 @@ _NEEDS_A_GRAMMAR = (
     'To have it anyway, create the session with "allow": ["grammars"], or put that in --session-defaults.'
 )
 _OR_NO_FORCE = ' With "forced_tools": "auto" there instead, the model is left to make the call by itself.'
+_LEAST_FOR_A_HELPER = {"temperature": 0.01, "top_p": 1e-6, "repetition_penalty": 0.01}
 
 
 def resolve_sampling(model: ChatModel, session: OpenSession, request: Request) -> Sampling:
@@ -25,7 +26,7 @@ def resolve_sampling(model: ChatModel, session: OpenSession, request: Request) -
     What has no effect is counted, and a request that can't be served as it asks is refused.
     """
     if request.is_helpers:
-        sampling = _as_asked(session, request.sampling)
+        sampling = _as_asked(model, session, request.sampling)
     else:
         sampling = _with_granted_values(session, request.sampling)
     _refuse_unservable(model, session.options_for(request.purpose), request, sampling)
@@ -42,9 +43,16 @@ def as_served(session: OpenSession, request: Request) -> Request:
     return request
 
 
-def _as_asked(session: OpenSession, asked: dict[str, Any]) -> Sampling:
+def _as_asked(model: ChatModel, session: OpenSession, asked: dict[str, Any]) -> Sampling:
+    """A policy that holds its key can pose as a helper, so no value may overflow in an engine that others share."""
     known = {name: value for name, value in asked.items() if name in Sampling.model_fields}
     session.count(Event.SAMPLING_OVERRIDDEN, len(asked) - len(known))
+    if known.get("top_k", 0) >= model.vocabulary.size:
+        del known["top_k"]
+    for name, least in _LEAST_FOR_A_HELPER.items():
+        is_greedy = name == "temperature" and not known.get(name)
+        if name in known and not is_greedy:
+            known[name] = max(known[name], least)
     try:
         return Sampling.model_validate(known)
     except ValidationError as error:

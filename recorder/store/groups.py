@@ -81,7 +81,7 @@ def update_member(
     if not group:
         rows.update_session(db, record, turns, delivered, images)
         return
-    if group.is_logged and group.state == GroupState.COMPLETE:
+    if group.is_logged and group.state == GroupState.COMPLETE and record.outcome is not Outcome.ABORTED:
         _refuse_change_to_training(db, record)
     if db.execute("SELECT 1 FROM sessions WHERE id = ? AND outcome = 'open'", (record.id,)).fetchone():
         db.execute(

@@ -16,6 +16,7 @@ from tests.support.stored_images import BLUE, GREEN, RED, store_with_images
 from tests.support.stores import record_a_group
 from trainer_bridge import export, grpo_groups
 from trainer_bridge.adapters.images import decoded
+from trainer_bridge.groups import trained_streams
 from trainer_bridge.tinker import datums
 
 
@@ -50,6 +51,15 @@ async def test_the_tinker_export_makes_the_same_datums_as_the_module(store, tmp_
         for name in ("target_tokens", "logprobs", "advantages"):
             assert read.loss_fn_inputs[name].tolist() == datum.loss_fn_inputs[name].tolist()
             assert len(read.loss_fn_inputs[name].tolist()) == read.model_input.length
+
+
+async def test_a_datums_mask_marks_the_trained_targets_even_where_the_advantage_is_zero(store):
+    groups = grpo_groups(read_trajectories(store), reward_function=lambda _: 1)
+    for (stream, _), datum in zip(trained_streams(groups), datums(groups, mask=True), strict=True):
+        inputs = {name: tensor.to_numpy() for name, tensor in datum.loss_fn_inputs.items()}
+        assert inputs["target_tokens"][inputs["mask"] == 1].tolist() == stream.token_ids[stream.loss_mask == 1].tolist()
+        assert not inputs["advantages"].any()
+    assert "mask" not in datums(groups)[0].loss_fn_inputs
 
 
 async def test_the_atif_export_passes_harbors_types(store, tmp_path):

@@ -140,12 +140,23 @@ class Episode:
     async def _score(self, limit: str | None) -> None:
         """Finish the session with its reward and signals. If they are refused, it is still ended, and not trained."""
         try:
-            await self._finish(self._verdict(limit) | _signals(self._session))
+            await self._finish_with_metadata(self._verdict(limit) | _signals(self._session))
         except Unacceptable as refusal:
             reason = f"the score was refused: {refusal}"[:_LONGEST_REASON]
             await self._finish({} if limit else {"outcome": "aborted", "reason": reason})
             self._session._trajectory = await self._control.trajectory(self._session.id)
             raise
+
+    async def _finish_with_metadata(self, score: Json) -> None:
+        """Metadata often quotes the policy, which mustn't escape its reward by writing what can't be sent."""
+        if not self._session.metadata:
+            await self._finish(score)
+            return
+        try:
+            await self._finish(score | {"metadata": self._session.metadata})
+        except Unacceptable as refusal:
+            await self._finish(score)
+            log.error("Session %s is scored without its metadata. %s", self._session.id, refusal)
 
     def _verdict(self, limit: str | None) -> Json:
         reward = self._session.reward
@@ -195,7 +206,6 @@ def _signals(session: Session) -> Json:
             "rewards": {name: float(reward) for name, reward in session.rewards.items()},
             "turn_rewards": {turn: float(reward) for turn, reward in session.turn_rewards.items()},
             "untrained": session.untrained,
-            "metadata": session.metadata,
         }
     except (AttributeError, TypeError, ValueError) as error:
         raise Unacceptable(f"rewards and turn_rewards have to map names to numbers: {error}.") from None

@@ -200,16 +200,20 @@ class _Exporter:
         if not loaded:
             return
         (group,) = self.make_groups(each.session for each in loaded)
-        if self.format == SESSIONS:
-            yield from self._rows_of_sessions(group)
-            return
-        self._count_left_out(group)
         # Shards don't compare ids, so two members may share one. They share no turn.
         by_first_turn = {each.session.turns[0].id: each for each in loaded if each.session.turns}
-        members = [self._with_chosen_streams(member) for member in self._filtered(group)]
+
+        def origin_of(member: Member) -> _Loaded:
+            return by_first_turn[member.trajectory.turns[0].id]
+
+        if self.format == SESSIONS:
+            yield from self._rows_of_sessions(group, origin_of)
+            return
+        self._count_left_out(group)
+        members = [self._with_chosen_streams(member, origin_of(member)) for member in self._filtered(group)]
         self._count_written(members)
         for member in members:
-            yield from self._rows_of_member(member, by_first_turn[member.trajectory.turns[0].id])
+            yield from self._rows_of_member(member, origin_of(member))
 
     def _rows_of_member(self, member: Member, loaded: _Loaded) -> Iterable[dict[str, Any]]:
         source = RowSource(
@@ -222,8 +226,10 @@ class _Exporter:
         )
         return FORMATS[self.format](source)
 
-    def _rows_of_sessions(self, group: Group) -> list[dict[str, Any]]:
-        rows = [sessions.row(member.trajectory, member.advantage, None) for member in self._filtered(group)]
+    def _rows_of_sessions(self, group: Group, origin_of: Callable[[Member], _Loaded]) -> list[dict[str, Any]]:
+        rows = []
+        for member in self._filtered(group):
+            rows.append(sessions.row(_with_every_stream(member, origin_of(member)), member.advantage, None))
         for session, exclusion in group.left_out:
             if picks_session(self.only, session):
                 rows.append(sessions.row(session, None, exclusion))
@@ -272,11 +278,12 @@ class _Exporter:
         self.summary.side_calls_left_out += len(whole.streams) - len(kept.streams)
         return kept
 
-    def _with_chosen_streams(self, member: Member) -> Member:
+    def _with_chosen_streams(self, member: Member, loaded: _Loaded) -> Member:
         if not self.final_only:
             return member
-        final = final_stream(member.trajectory)
-        chosen = member.trajectory.select(lambda stream: stream is final)
+        whole = _with_every_stream(member, loaded)
+        final = final_stream(whole)
+        chosen = whole.select(lambda stream: stream is final)
         return replace(member, trajectory=without_idle_streams(chosen))
 
     def _filtered(self, group: Group) -> list[Member]:
@@ -304,6 +311,11 @@ class _Exporter:
             self.summary.sessions += 1
             self.summary.rows += len(streams)
             self.summary.trained_tokens += sum(int(stream.loss_mask.sum()) for stream in streams)
+
+
+def _with_every_stream(member: Member, loaded: _Loaded) -> Trajectory:
+    """A member lacks the streams that train nothing, and the one that reached the end may be among them."""
+    return replace(member.trajectory, streams=loaded.session.streams)
 
 
 def _writer(output: str, format: str) -> Callable[[Iterable[dict[str, Any]], BinaryIO], None]:

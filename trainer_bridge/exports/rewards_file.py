@@ -6,6 +6,7 @@ import json
 import math
 import re
 from collections.abc import Iterator, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -16,6 +17,8 @@ from gateway.options import Scoring, Signals, explain
 from recorder.errors import TokentapeError
 
 _ALIASES = {"session": ("sessionid", "session", "id"), "reward": ("reward", "score"), "group": ("group",)}
+_ALIASES |= {name: (name.replace("_", ""),) for name in Signals.model_fields}
+_SCORES = {"reward", "rewards", "turn_rewards", "untrained"}
 _TRUTHS = {"true": 1.0, "false": 0.0}
 _OTHER_KINDS = {b"PK\x03\x04": "a spreadsheet or a ZIP file", b"PAR1": "Parquet", b"\x1f\x8b": "compressed"}
 _NEEDED = "a session_id and a reward"
@@ -43,7 +46,6 @@ class _Line:
     place: str
     cells: dict[str, object]
     """The values as they were written, under the keys of `_ALIASES`."""
-    signals: dict[str, object] = field(default_factory=dict)
 
 
 def read_rewards(path: Path) -> dict[str, LateReward]:
@@ -86,7 +88,11 @@ def _scoring(line: _Line, decimal_mark: str | None) -> Scoring:
     reward = line.cells.get("reward")
     if isinstance(reward, str) and _is_object(reward):
         reward = _json(reward, line.place)
-    fields = line.signals | (reward if isinstance(reward, dict) else {"reward": reward})
+    fields = reward if isinstance(reward, dict) else {"reward": reward}
+    for name in Signals.model_fields:
+        signal = _signal(name, line.cells.get(name), line.place)
+        if signal and fields.setdefault(name, signal) != signal:
+            raise TokentapeError(f"{line.place} gives {name} twice. Remove one.")
     fields["reward"] = _number(fields.get("reward"), decimal_mark, line.place)
     for name in ("rewards", "turn_rewards"):
         if isinstance(parts := fields.get(name), dict):
@@ -95,6 +101,19 @@ def _scoring(line: _Line, decimal_mark: str | None) -> Scoring:
         return Scoring.model_validate(fields)
     except ValidationError as error:
         raise TokentapeError(f"{line.place} can't be used: {explain(error.errors())}") from None
+
+
+def _signal(name: str, cell: object, place: str) -> object:
+    """In CSV, and in a file that was made from a Parquet export, a signal is text."""
+    if name == "metadata":  # People use this name for any note of their own, which is passed over.
+        with suppress(ValueError, RecursionError):
+            cell = json.loads(cell) if isinstance(cell, str) else cell
+        return cell if isinstance(cell, dict) else None
+    if not isinstance(cell, str):
+        return cell
+    if name == "untrained":  # However the list is punctuated. A word that is no turn's id is refused later.
+        return re.findall(r"[^\s,;|'\"()\[\]]+", cell)
+    return _json(cell, f"{place} under {name},") if _is_object(cell) else cell.strip()
 
 
 def _is_object(cell: str) -> bool:
@@ -123,13 +142,9 @@ def _json(text: str, place: str) -> Any:
 
 
 def _json_line(fields: object, place: str) -> _Line:
-    if isinstance(fields, dict):
-        signals = {name: fields[name] for name in Signals.model_fields if fields.get(name) is not None}
-        if not isinstance(signals.get("metadata"), dict):  # In a file that was made from an export, it is text.
-            signals.pop("metadata", None)
-        if columns := _columns(list(fields), place, needs_reward=signals.keys() <= {"metadata"}):
-            values = list(fields.values())
-            return _Line(place, {name: values[index] for name, index in columns.items()}, signals)
+    if isinstance(fields, dict) and (columns := _columns(list(fields), place)):
+        values = list(fields.values())
+        return _Line(place, {name: values[index] for name, index in columns.items()})
     raise TokentapeError(f"{place} has to be an object with {_NEEDED}.")
 
 
@@ -145,7 +160,7 @@ def _csv_lines(text: str, path: Path) -> tuple[str, list[_Line]]:
             if columns:
                 # Files that were joined end to end repeat their header.
                 return delimiter, [_csv_line(row, header, columns, place) for place, row in rows if row != header]
-    raise TokentapeError(f"{path} has no header line that names {_NEEDED}.")
+    raise TokentapeError(f"{path} has no header line that names {_NEEDED}, and doesn't begin as JSON does.")
 
 
 def _csv_rows(text: str, delimiter: str, path: Path) -> Iterator[tuple[str, list[str]]]:
@@ -160,7 +175,8 @@ def _csv_rows(text: str, delimiter: str, path: Path) -> Iterator[tuple[str, list
 
 
 def _csv_line(row: list[str], header: list[str], columns: dict[str, int], place: str) -> _Line:
-    if _is_split_at_comma(row, header, columns["reward"]) or not _is_blank(row[len(header) :]):
+    is_split = "reward" in columns and _is_split_at_comma(row, header, columns["reward"])
+    if is_split or not _is_blank(row[len(header) :]):
         raise TokentapeError(f"{place} has more cells than the header. Put quotes around a number with a comma.")
     return _Line(place, {name: _cell(row, index) for name, index in columns.items()})
 
@@ -173,7 +189,7 @@ def _is_split_at_comma(row: list[str], header: list[str], reward_index: int) -> 
     return len(row) > len(header) or not header[following].strip()
 
 
-def _columns(names: Sequence[str], place: str, needs_reward: bool = True) -> dict[str, int] | None:
+def _columns(names: Sequence[str], place: str) -> dict[str, int] | None:
     """The index of each field among `names`, whatever their case and spacing. None if a needed one is missing."""
     plain_names = [re.sub(r"[\W_]", "", name).lower() for name in names]
     columns = {}
@@ -185,7 +201,7 @@ def _columns(names: Sequence[str], place: str, needs_reward: bool = True) -> dic
         if plain_names.count(present[0]) > 1:
             raise TokentapeError(f"{place} has two fields named {names[index]!r}. Remove one.")
         columns[column] = index
-    if "session" in columns and ("reward" in columns or not needs_reward):
+    if "session" in columns and not _SCORES.isdisjoint(columns):
         return columns
     return None
 

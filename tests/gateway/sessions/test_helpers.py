@@ -90,3 +90,43 @@ async def test_several_model_names_draw_one_warning_that_names_the_setting(rig, 
         await unaware.chat(HELLO, model=model)
         await agent.chat(HELLO, model=model)
     assert caplog.text.count("policy_models") == 1
+
+
+@pytest.mark.parametrize(
+    ("asked", "sent"),
+    [
+        ({"top_k": 10**12}, {"top_k": -1}),
+        ({"repetition_penalty": 1e-45}, {"repetition_penalty": 0.01}),
+        ({"temperature": 1e-5}, {"temperature": 0.01}),
+        ({"top_p": 0}, {"top_p": 1e-6}),
+    ],
+)
+async def test_a_helpers_extreme_value_is_served_as_the_nearest_that_engines_can_compute(rig, agent, asked, sent):
+    await agent.chat(HELLO, model="judge", **asked)
+    assert sent.items() <= rig.engine.log[-1].params.items()
+
+
+async def test_a_helper_earns_no_abort_with_values_that_the_engine_refuses(rig, agent):
+    await agent.chat(HELLO, model="policy")
+    rig.engine.then("logit_bias is not supported with speculative decoding.", status=400)
+    refused = await agent.post(messages=HELLO, model="mine", logit_bias={"5": 1})
+    assert (refused.status_code, "speculative" in refused.text) == (400, True)
+    assert await agent.verdict() == ("completed", None)
+
+
+async def test_helpers_do_not_hide_that_the_policys_last_request_was_refused(rig, agent):
+    history = [*HELLO, await agent.chat(HELLO, model="policy"), user("And?")]
+    for model in ("policy", "mine"):
+        assert (
+            await agent.post(messages=history, model=model, logit_bias={"-1": 1}, tool_choice="required", tools=TOOLS)
+        ).status_code == 400
+    await agent.chat(HELLO, model="mine")
+    assert await agent.verdict(agent_failed=True) == ("truncated", "invalid_request")
+
+
+async def test_a_helpers_reply_is_not_sampled_again_because_the_weights_changed(rig):
+    agent = await rig.session(policy_models=["policy"], on_version_change="resample")
+    spans = [{"version": "1", "start": 0, "end": 1}, {"version": "2", "start": 1, "end": 3}]
+    rig.engine.improvise = lambda _: Step(versions=spans)
+    await agent.chat(HELLO, model="judge")
+    assert len(rig.engine.log) == 1

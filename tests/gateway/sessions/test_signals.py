@@ -3,7 +3,8 @@
 import pytest
 
 from recorder import TokentapeError, read_trajectories
-from tests.support.rig import user
+from tests.support.archives import assert_equal_to_its_store
+from tests.support.rig import assistant, quick_rig, user
 from trainer_bridge import Recorder, collect_groups
 
 HELLO = [user("Hello.")]
@@ -127,3 +128,42 @@ async def test_a_recorder_whose_signals_are_refused_raises_and_leaves_nothing_to
         with pytest.raises(TokentapeError, match="nope"):
             await play(recorder)
         assert (await recorder.trajectory("s")).outcome == "aborted"
+
+
+@pytest.mark.parametrize("answer", ["\ud800", "x" * 2_000_000, object()], ids=["surrogate", "long", "object"])
+async def test_metadata_that_is_refused_costs_no_reward_since_the_policy_may_have_written_it(rig, caplog, answer):
+    async with Recorder.connect(rig.url) as recorder, recorder.session() as session:
+        headers = {"Authorization": f"Bearer {session.api_key}"}
+        await rig.http.post(f"{session.base_url}/chat/completions", json={"messages": HELLO}, headers=headers)
+        session.reward = -1
+        session.metadata = {"answer": answer}
+    assert (session.trajectory.outcome, session.trajectory.reward, session.trajectory.metadata) == ("completed", -1, {})
+    assert "without its metadata" in caplog.text
+
+
+async def test_a_member_that_was_aborted_under_its_agent_still_takes_the_agents_signals(rig):
+    agent = await rig.session(group="g", group_size=1)
+    first, _ = await two_turns(agent)
+    await agent.finish(outcome="aborted")
+    assert (await agent.finish(reward=0, untrained=[first]))["outcome"] == "aborted"
+
+
+async def test_signals_helpers_and_branches_come_through_a_restart_and_an_archive(tmp_path):
+    store = tmp_path / "tape"
+    archive = str(tmp_path / "archive")
+    async with quick_rig(store, archive=archive) as rig:
+        source = await rig.session(id="source", policy_models=["m"])
+        first, second = await two_turns(source)
+        branch = await rig.session(start_from={"session": "source", "turn": first})
+        await branch.chat([*HELLO, assistant("Done."), user("Other.")])
+        await branch.finish(reward=0, rewards={"early": 1})
+    async with quick_rig(store, archive=archive) as rig:
+        source.rig = branch.rig = rig
+        await source.chat(HELLO, model="judge")
+        await source.finish(reward=1, untrained=[first], turn_rewards={second: 2})
+        await branch.finish(rewards={"late": 2}, metadata={"by": "judge"})
+    sessions = {session.id: session for session in read_trajectories(archive)}
+    assert [int(stream.loss_mask.sum()) for stream in sessions["source"].streams] == [3, 0]
+    assert list(sessions["source"].turn_rewards.values()) == [2]
+    assert (sessions[branch.id].rewards, sessions[branch.id].metadata) == ({"early": 1, "late": 2}, {"by": "judge"})
+    assert_equal_to_its_store(archive, store, tmp_path)

@@ -2,6 +2,7 @@
 
 import asyncio
 import json
+import shutil
 
 import numpy as np
 import pyarrow.parquet as pq
@@ -10,6 +11,7 @@ import pytest
 from recorder import TokentapeError, read_trajectories
 from tests.support.models import qwen3_folder, random_folder, random_model
 from tests.support.real import real_rig
+from tests.support.releases import SGLANGS, VLLMS
 from tests.support.rig import user
 from trainer_bridge import export
 from trainer_bridge.audit import audit, load_teacher
@@ -66,3 +68,26 @@ def test_a_teacher_with_another_vocabulary_is_refused(store, tmp_path):
     with pytest.raises(TokentapeError, match="another vocabulary: the id"):
         export(store, tmp_path / "rows.jsonl", teacher=qwen3_folder())
     assert not (tmp_path / "rows.jsonl").exists()
+
+
+@pytest.mark.parametrize("release", [SGLANGS[-1], VLLMS[-1]], ids=str)
+async def test_a_teacher_on_an_engine_scores_just_the_trained_turns(stacks, release, tmp_path):
+    rig = await stacks.gateway(engine := await stacks.engine(release))
+    agent = await rig.session()
+    history = []
+    for text in ("One.", "Two.", "Three."):
+        history.append(user(text))
+        history.append(await agent.chat(history))
+    await agent.finish(reward=1, untrained=[(await agent.trajectory())["turns"][1]["id"]])
+
+    teacher = shutil.copytree(qwen3_folder(), tmp_path / "teacher")
+    (teacher / "config.json").write_text(json.dumps({"vocab_size": rig.model.vocabulary.size}))
+    options = {"teacher": teacher, "teacher_engine": engine.url}
+    await asyncio.to_thread(export, rig.store, tmp_path / "rows.jsonl", **options)
+    row = json.loads((tmp_path / "rows.jsonl").read_text())
+    assert row["teacher_logprobs"] == row["logprobs"]
+    assert np.count_nonzero(row["teacher_logprobs"]) == 2 * len(engine.log[-1].ids)
+
+    engine.context_length = 20
+    with pytest.raises(TokentapeError, match="the teacher reads only"):
+        await asyncio.to_thread(export, rig.store, tmp_path / "rows.jsonl", **options)

@@ -57,6 +57,8 @@ def test_true_is_a_reward_of_one(tmp_path, content):
         ('{"id": "a", "reward": 1e31}', "line 1, can't be used: reward: "),
         ('[{"id": "a", "reward": 1}, 7]', "item 2, has to be an object"),
         ('{\n  "a": 1\n}', "an object over several lines"),
+        ('{"id": "a", "reward": {"untrained": ["t1"]}, "untrained": ["t2"]}', "line 1, gives untrained twice"),
+        ("id,reward,turn_rewards\na,1,0.5", "line 2, can't be used: turn_rewards"),
         (b"PK\x03\x04", "a spreadsheet"),
         ('{"id": "a"}', "line 1, has to be an object with a session_id and a reward"),
         ('{"id": "a", "reward": 1}\n{"id": ', "line 2, isn't JSON"),
@@ -98,3 +100,18 @@ async def test_a_reward_for_an_unknown_session_or_another_group_exports_nothing(
     with pytest.raises(TokentapeError, match=cause):
         export(store, tmp_path / "rows.jsonl", rewards=tmp_path / "r.csv")
     assert not (tmp_path / "rows.jsonl").exists()
+
+
+@pytest.mark.parametrize(
+    "content",
+    [
+        'id,reward,untrained,Turn rewards,metadata\na,1,"chatcmpl-1, t2","{""t3"": 0.5}",a note',
+        """id;reward;Untrained;turn_rewards\na;1;['chatcmpl-1' 't2'];{"t3": 0.5}""",
+        '{"id": "a", "reward": 1, "Untrained": ["chatcmpl-1", "t2"], "turn_rewards": "{\\"t3\\": 0.5}"}',
+        '{"id": "a", "reward": {"reward": 1, "turn_rewards": {"t3": 0.5}}, "untrained": ["chatcmpl-1", "t2"]}',
+    ],
+)
+def test_signals_in_columns_of_their_own_are_not_passed_over(tmp_path, content):
+    (tmp_path / "rewards").write_text(content)
+    scoring = read_rewards(tmp_path / "rewards")["a"].scoring
+    assert (scoring.reward, scoring.untrained, scoring.turn_rewards) == (1, ("chatcmpl-1", "t2"), {"t3": 0.5})

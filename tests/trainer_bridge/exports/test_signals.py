@@ -6,8 +6,10 @@ import pyarrow.parquet as pq
 import pytest
 
 from recorder import TokentapeError, read_trajectories
+from tests.support.engine import Step
 from tests.support.processes import tokentape_in_process
 from tests.support.rig import TOOLS, call, results, think, user
+from tests.support.stores import change
 from trainer_bridge import Filter, Recorder, export, grpo_groups
 
 HELLO = [user("Hello.")]
@@ -134,3 +136,48 @@ async def test_sft_teaches_no_broken_call_and_can_keep_to_the_end_with_its_reaso
 def test_an_option_that_would_have_no_effect_is_refused(tmp_path, options, named):
     with pytest.raises(TokentapeError, match=named):
         export(tmp_path, tmp_path / "rows.jsonl", **options)
+
+
+async def test_the_conversation_that_reached_the_end_is_chosen_even_if_its_own_turn_is_untrained(agent, exported):
+    first = await agent.chat(HELLO)
+    await agent.chat([*HELLO, first, user("A dead end.")])
+    last = (await agent.post(messages=[*HELLO, first, user("The end.")])).json()
+    await agent.finish(reward=1, untrained=[last["id"]])
+
+    (row,) = exported(format="sft", final_only=True)
+    found = [(message["content"], message.get("weight")) for message in row["messages"]]
+    assert found == [("Hello.", None), ("Done.", 1), ("The end.", None), ("Done.", 0)]
+    (row,) = exported(format="sessions")
+    assert (row["turns"], row["streams"], row["trained_tokens"]) == (3, 2, 6)
+
+
+async def test_sft_after_a_compaction_pairs_each_reply_with_the_prompt_that_the_model_read(start, tmp_path):
+    rig = await start(engine_context=400)
+    agent = await rig.session(compaction={"keep_steps": 1})
+    rig.engine.improvise = lambda _: Step(f"Reply {len(rig.engine.log)}.<|im_end|>")
+    history = []
+    for step in range(6):
+        history.append(user(f"Step {step}." + " word" * 50))
+        history.append(await agent.chat(history))
+    await agent.finish(reward=1)
+    assert await agent.origins() == ["first", "compaction"]
+
+    export(rig.store, tmp_path / "rows.jsonl", format="sft")
+    taught = []
+    for line in (tmp_path / "rows.jsonl").read_text().splitlines():
+        text = ""
+        for message in json.loads(line)["messages"]:
+            text += f"<|im_start|>{message['role']}\n"
+            if message.get("weight"):
+                taught.append(text)
+            text += f"{message['content']}<|im_end|>\n"
+    assert taught == [rig.engine.prompt_text(number) for number in range(len(rig.engine.log))]
+
+
+async def test_sft_teaches_nothing_of_a_session_whose_broken_call_the_first_release_did_not_mark(rig, agent, exported):
+    rig.engine.say(call(arguments="{broken"))
+    await agent.chat(HELLO, tools=TOOLS)
+    await agent.finish(reward=1)
+    change(rig.store, """UPDATE turns SET details = replace(details, ',"flaw":"malformed_call"', '')""")
+    (row,) = exported(format="sft")
+    assert row["messages"][-1]["weight"] == 0
