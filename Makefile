@@ -45,6 +45,7 @@ test-trainers: install .venvs/verl/.done .venvs/megatron/.done .venvs/torchvisio
 	HF_HUB_OFFLINE=1 $(WITH_TORCHVISION) $(OFFLINE) .venvs/verl/bin/pytest -rs tests/trainers/miles_and_slime $(ARGS)
 	HF_HUB_OFFLINE=1 $(WITH_TORCHVISION) $(OFFLINE) .venvs/trl/bin/pytest tests/trainers/test_trl*.py tests/trainers/test_readers.py $(ARGS)
 
+test-ray: .venvs/seaweedfs/.done
 test-ray test-browser: test-%: install
 	$(BIN)/pip install --quiet -r requirements/$*.txt
 	$(BIN)/python -m tests.support.models
@@ -109,6 +110,11 @@ fuzz: install
 .venvs/torchvision/.done: | .venv/.done
 	$(BIN)/pip install --quiet --no-deps --upgrade --target $(@D) torchvision==0.28.0 qwen-vl-utils==0.0.14
 	: > $(@D)/torchvision/_meta_registrations.py
+	touch $@
+
+# The S3 server for the archive's tests.
+.venvs/seaweedfs/.done:
+	micromamba create --quiet --yes --prefix $(CURDIR)/$(@D) --channel conda-forge seaweedfs=4.18
 	touch $@
 
 .venvs/npm/.done: requirements/harnesses-npm.txt
