@@ -19,6 +19,8 @@ from tests.support.rig import until
 from trainer_bridge import Recorder, collect_groups
 
 PATIENCE_SECONDS = 3600
+LEAST_GAIN = 0.3
+"""Over three standard errors of the difference between two means of 64 sessions."""
 
 
 async def held_out_reward(recorder):
@@ -63,8 +65,10 @@ async def run(folder):
         assert await asyncio.to_thread(trainer.wait, PATIENCE_SECONDS) == 0, log.read_text()
         assert (producer.poll(), other_producer.poll()) == (None, None)
         print(*(line for line in log.read_text().splitlines() if line.startswith("step")), sep="\n")
-        print(f"Held-out reward: {before:.2f} before, {await held_out_reward(recorder):.2f} after.")
+        after = await held_out_reward(recorder)
+        print(f"Held-out reward: {before:.2f} before, {after:.2f} after.")
     check(folder)
+    assert after >= before + LEAST_GAIN, "it didn't learn"
 
 
 def check(folder):
