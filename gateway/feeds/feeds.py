@@ -51,14 +51,16 @@ class Feeds:
         self._is_stopping = is_stopping
 
     async def take(self, feed: str, asked: Take, has_left: HasLeft) -> Taken:
-        """Give the next groups, or as many as there are when the wait is over. It changes nothing."""
+        """Give the next groups, or as many as there are when the wait is over. It moves no position."""
         deadline = time.monotonic() + asked.wait
         states = await self._states(feed)
         start = committed_position(states) if asked.after is None else read_position(asked.after, states)
         scan = Scan(self._logs, states, start, asked.count, await self._selection(asked))
         await scan.advance()
-        if scan.is_filled or not asked.wait:
-            return await scan.conclude()
+        if not asked.wait:  # A trainer that polls never lifts the limit, and would deadlock on what it skips.
+            return await scan.conclude(frees_room=_ahead(states) is not None)
+        if scan.is_filled:
+            return await scan.conclude(frees_room=False)
         with self._lifting_limit(feed):
             while not scan.is_filled and await self._may_wait(deadline, has_left):
                 await self._wait_for_change(scan.states, deadline)
@@ -66,7 +68,7 @@ class Feeds:
                 if selection != scan.selection:
                     scan = Scan(self._logs, states, start, asked.count, selection)
                 await scan.advance()
-        return await scan.conclude()
+        return await scan.conclude(frees_room=False)
 
     async def commit(self, feed: str, text: str) -> FeedState:
         """Move a feed to a position, which may be an earlier one."""
@@ -132,7 +134,8 @@ class Feeds:
             lifting = self._changes.next()
             states = await self._states(feed)
             ahead = _ahead(states)
-            if ahead is None or _begun(states) < ahead or feed in self._unfilled_takes:
+            passed_over = sum(state.passed_over for state in states)
+            if ahead is None or _begun(states) - passed_over < ahead or feed in self._unfilled_takes:
                 return True
             if not await self._may_wait(deadline, has_left):
                 return False

@@ -22,6 +22,7 @@ class LogState(FeedName):
     committed: int | None
     ahead: int | None
     unlogged: int
+    passed_over: int
 
     @property
     def start(self) -> int:
@@ -72,9 +73,10 @@ class Page(BaseModel):
 
 
 class Skips(FeedName):
-    """The entries that a take passed over, by number."""
+    """The entries that a take passed over, by number. If it `frees_room`, they hold no producer back any longer."""
 
     reasons: dict[int, Skip]
+    frees_room: bool
 
 
 class OwnedGroup(BaseModel):
@@ -102,8 +104,8 @@ class GroupLog(Protocol):
     async def delete_feed(self, asked: FeedName) -> None:
         """Forget a feed."""
 
-    async def count_skips(self, skips: Skips) -> None:
-        """Add to the metrics. An entry counts once, however many takes pass over it."""
+    async def note_skips(self, skips: Skips) -> None:
+        """Add to the metrics, and free the room if asked. An entry counts once, however many takes pass over it."""
 
     async def has_group(self, asked: GroupName) -> bool:
         """Tell whether a group of this name has been declared here."""

@@ -63,8 +63,11 @@ class Scan:
         """Read on in every log."""
         await asyncio.gather(*(cursor.advance(self._count, self.selection) for cursor in self._cursors))
 
-    async def conclude(self) -> Taken:
-        """Pick the groups that were logged first, so that no replica's grow stale while another's are taken."""
+    async def conclude(self, frees_room: bool) -> Taken:
+        """Pick the groups that were logged first, so that no replica's grow stale while another's are taken.
+
+        With `frees_room`, the groups that it skips stop counting toward the feed's limit.
+        """
         groups: list[TakenGroup] = []
         position = dict(self._start)
         skips: dict[str, dict[int, Skip]] = {log_id: {} for log_id in position}
@@ -82,5 +85,5 @@ class Scan:
         for cursor in self._cursors:
             if reasons := skips[cursor.state.log_id]:
                 skipped.update(reasons.values())
-                await cursor.log.count_skips(Skips(feed=cursor.state.feed, reasons=reasons))
+                await cursor.log.note_skips(Skips(feed=cursor.state.feed, reasons=reasons, frees_room=frees_room))
         return Taken(groups=groups, skipped=skipped, position=position_text(position))

@@ -11,7 +11,7 @@ from gateway.feeds.log import FeedName, FeedRow, LogState, Offer, OwnedGroup, Pa
 from gateway.policy.held import HeldTime
 from gateway.sessions.registry import SessionRegistry
 from recorder.advantages import advantages, lacks_spread
-from recorder.errors import GroupConflict
+from recorder.errors import GroupConflict, StoreError
 from recorder.store import group_log, groups
 from recorder.store.group_log import LoggedGroup
 from recorder.store.reader import Snapshot
@@ -54,12 +54,16 @@ class ShardLog:
         self._skips_counted_through.pop(asked.feed, None)
         self._changes.announce()
 
-    async def count_skips(self, skips: Skips) -> None:
+    async def note_skips(self, skips: Skips) -> None:
         counted_through = self._skips_counted_through.get(skips.feed, 0)
         for number, reason in skips.reasons.items():
             if number > counted_through:
                 self._metrics.skipped_groups.labels(skips.feed, reason).inc()
         self._skips_counted_through[skips.feed] = max(counted_through, *skips.reasons)
+        if skips.frees_room:
+            with contextlib.suppress(StoreError):  # A take works on a full disk, where no group could begin anyway.
+                await self._store.transact(lambda db: group_log.pass_over(db, skips.feed, skips.reasons))
+            self._changes.announce()
 
     async def has_group(self, asked: GroupName) -> bool:
         return await self._store.read(lambda shard: groups.is_declared(shard, asked.name))

@@ -34,7 +34,11 @@ async def running_front(
         fleet = Fleet(supervisor, settings)
         stack.push_async_callback(fleet.close)
         health = FleetHealth(fleet)
-        routers = [session_routes(fleet, settings), policy_routes(fleet), feed_routes(fleets_feeds(fleet))]
+        routers = [
+            session_routes(fleet, settings),
+            policy_routes(fleet),
+            feed_routes(fleets_feeds(fleet), settings.session_defaults),
+        ]
         app = control_app(
             settings.admin_key, routers, extend, health_routes(health.why_unhealthy, health.why_not_ready)
         )

@@ -31,8 +31,8 @@ class ReplicaLog:
     async def delete_feed(self, asked: FeedName) -> None:
         await self._call("delete_feed", asked)
 
-    async def count_skips(self, skips: Skips) -> None:
-        await self._call("count_skips", skips)
+    async def note_skips(self, skips: Skips) -> None:
+        await self._call("note_skips", skips)
 
     async def has_group(self, asked: GroupName) -> bool:
         return bool(await self._call("has_group", asked))

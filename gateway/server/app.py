@@ -86,7 +86,7 @@ def create_app(
     if settings.is_replica:
         routers += [log_routes(log), branch_routes(sessions)]
     else:
-        routers.append(feed_routes(_own_feeds(log, policy)))
+        routers.append(feed_routes(_own_feeds(log, policy), settings.session_defaults))
     app = control_app(settings.admin_key, routers, extend, health_routes(why_unhealthy, why_not_ready))
     app.state.model = policy.model
     app.state.body_budget = BodyBudget(settings.max_body_mib << 20)

@@ -1,21 +1,25 @@
 """The routes with which a trainer takes groups from a feed, and a producer begins them."""
 
-from typing import Annotated
+from collections.abc import Mapping
+from typing import Annotated, Any
 
 from fastapi import APIRouter, Path, Request
 
 from gateway.feeds.calls import FEED_NAME, Begun, Commit, FeedSettings, FeedState, GroupName, NewGroup, Take, Taken
 from gateway.feeds.feeds import Feeds
 from gateway.feeds.log import GroupLog
+from gateway.options import NewSession
 from gateway.server.bodies import body_of, takes
 from gateway.server.session_routes import Owner
 
 _Name = Annotated[str, Path(pattern=FEED_NAME)]
 
 
-def feed_routes(feeds: Feeds) -> APIRouter:
+def feed_routes(feeds: Feeds, session_defaults: Mapping[str, Any]) -> APIRouter:
     """The routes under `/feeds` and `/groups`, of a single gateway or of a front."""
     router = APIRouter()
+    usual = NewSession.over(session_defaults, {})
+    group_defaults = {"split": usual.split, "idle_timeout": usual.idle_timeout}
 
     @router.post("/feeds/{name}/take", openapi_extra=takes(Take))
     async def take(name: _Name, http: Request) -> Taken:
@@ -40,7 +44,8 @@ def feed_routes(feeds: Feeds) -> APIRouter:
 
     @router.post("/groups", openapi_extra=takes(NewGroup))
     async def begin_group(http: Request, owner: Owner = None) -> Begun:
-        new = await body_of(http, NewGroup)
+        given = await body_of(http, NewGroup)
+        new = given.model_copy(update=group_defaults | given.model_dump(exclude_unset=True))
         return Begun(begun=await feeds.begin_group(new, owner, http.is_disconnected))
 
     @router.post("/groups/close", status_code=204, openapi_extra=takes(GroupName))
@@ -54,7 +59,7 @@ def log_routes(log: GroupLog) -> APIRouter:
     """A replica's log, for its front: each method is a route under `/log`. They are no part of the public API."""
     router = APIRouter(include_in_schema=False)
     reading = (log.state, log.read, log.wait, log.has_group)
-    writing = (log.save_feed, log.delete_feed, log.count_skips, log.begin_group, log.close_group)
+    writing = (log.save_feed, log.delete_feed, log.note_skips, log.begin_group, log.close_group)
     for method in (*reading, *writing):
         router.add_api_route(f"/log/{method.__name__}", method, methods=["POST"])
     return router

@@ -1,6 +1,7 @@
 """Which clients are alive, as their heartbeats show."""
 
-from gateway.policy.held import HeldTime
+import time
+from collections.abc import Callable
 
 SILENCE_SECONDS = 60.0
 """How long an owner may be silent. A Recorder beats every ten seconds."""
@@ -11,13 +12,13 @@ _LONGEST_STEP_SECONDS = 5.0
 class Owners:
     """How long each owner has been silent.
 
-    Time in which the gateway was held, frozen or down doesn't count, since a heartbeat may not have got through.
+    Time in which no heartbeat could arrive doesn't count: the gateway was frozen or down, or not `is_reachable`.
     """
 
-    def __init__(self, held: HeldTime) -> None:
-        self._held = held
+    def __init__(self, is_reachable: Callable[[], bool]) -> None:
+        self._is_reachable = is_reachable
         self._silences: dict[str, float] = {}
-        self._looked_at = held.serving_time()
+        self._looked_at = time.monotonic()
 
     def hear_from(self, owner: str | None) -> None:
         """Start an owner's silence anew."""
@@ -26,13 +27,18 @@ class Owners:
 
     def lost(self) -> list[str]:
         """The owners that have been silent for too long. Call this about once a second."""
-        now = self._held.serving_time()
-        step = min(max(0.0, now - self._looked_at), _LONGEST_STEP_SECONDS)
+        now = time.monotonic()
+        step = min(now - self._looked_at, _LONGEST_STEP_SECONDS)
         self._looked_at = now
-        self._silences = {owner: silence + step for owner, silence in self._silences.items()}
-        return [owner for owner, silence in self._silences.items() if silence > SILENCE_SECONDS]
+        if self._is_reachable():
+            self._silences = {owner: silence + step for owner, silence in self._silences.items()}
+        return list(filter(self.is_lost, self._silences))
+
+    def is_lost(self, owner: str) -> bool:
+        """Whether an owner that was found lost still hasn't been heard from."""
+        return self._silences[owner] > SILENCE_SECONDS
 
     def forget(self, owner: str) -> None:
         """Stop watching an owner, unless it has been heard from since it was found lost."""
-        if self._silences[owner] > SILENCE_SECONDS:
+        if self.is_lost(owner):
             del self._silences[owner]

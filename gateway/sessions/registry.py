@@ -46,12 +46,13 @@ class SessionRegistry:
         policy.model.check_stop_ids(NewSession.over(settings.session_defaults, {}).sampling.stop_token_ids)
         self.store = store
         self.metrics = Metrics()
-        self.owners = Owners(policy.pool.held)
+        self.owners = Owners(self._is_reachable)
         self.group_changes = Changes()
         """Announced after each write that may have completed a group, or given one up."""
         self._model = policy.model
         self._pool = policy.pool
         self._defaults = settings.session_defaults
+        self._is_replica = settings.is_replica
         self._open_on_demand = not settings.admin_key
         """A request with an unknown id or key opens a session."""
         self._most_open = settings.max_open_sessions
@@ -166,6 +167,11 @@ class SessionRegistry:
         if excerpt := await self.excerpt(start):
             return excerpt
         raise InvalidRequest(f"start_from names the session {start.session!r}, which this gateway doesn't have.")
+
+    def _is_reachable(self) -> bool:
+        """Whether heartbeats can arrive. A replica's come through its front, which first gives it its engines."""
+        awaits_front = self._is_replica and not self._pool.has_had_an_engine
+        return not (awaits_front or self._pool.held.is_stopping)
 
     def _accepts_key(self, session: OpenSession, key_hash: str) -> bool:
         if session.record.implicit and self._open_on_demand:

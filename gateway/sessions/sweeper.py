@@ -59,6 +59,8 @@ async def _end_owned(sessions: SessionRegistry, owner: str) -> None:
         return list(records), groups.owned_by(shard, owner)
 
     records, names = await sessions.store.read(find)
+    if not sessions.owners.is_lost(owner):  # It was only idle, and what has been found may be new.
+        return
     if records:
         log.warning("A client has stopped sending heartbeats. Its open sessions are aborted: %d.", len(records))
     for record in records:

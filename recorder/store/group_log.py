@@ -6,7 +6,7 @@ Entries are numbered from 1, without gaps. Each holds all that a take needs, so 
 import sqlite3
 import time
 import zlib
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import NamedTuple
 
 import msgspec
@@ -52,6 +52,8 @@ class FeedMarks(NamedTuple):
     ahead: int | None
     unlogged: int
     """How many training groups have begun, and may yet enter the log."""
+    passed_over: int
+    """How many entries of the backlog hold no producer back, since `pass_over` was told of them."""
 
 
 class Progress(NamedTuple):
@@ -101,18 +103,26 @@ def remove(db: sqlite3.Connection, name: str) -> None:
 def save_feed(db: sqlite3.Connection, name: str, committed: int | None, ahead: int | None) -> None:
     """Write a feed's row. `committed` is None for a feed that starts with the oldest entry, whichever that is."""
     db.execute("INSERT OR REPLACE INTO feeds VALUES (?, ?, ?)", (name, committed, ahead))
+    db.execute("DELETE FROM passed_over WHERE feed = ? AND number <= ?", (name, committed))
+
+
+def pass_over(db: sqlite3.Connection, feed: str, numbers: Iterable[int]) -> None:
+    """Note entries that a feed has skipped, so that they take none of its room until they are committed."""
+    db.executemany("INSERT OR IGNORE INTO passed_over VALUES (?, ?)", [(feed, number) for number in numbers])
 
 
 def delete_feed(db: sqlite3.Connection, name: str) -> None:
     """Remove a feed's row, if it has one."""
     db.execute("DELETE FROM feeds WHERE name = ?", (name,))
+    db.execute("DELETE FROM passed_over WHERE feed = ?", (name,))
 
 
 def marks(shard: Snapshot, feed: str) -> FeedMarks:
     """Read where a feed stands. One that the shard doesn't know has committed nothing."""
     query = f"""
         SELECT id, pruned, {_LAST_NUMBER}, committed, ahead,
-            (SELECT count(*) FROM groups WHERE stalls_at IS NOT NULL AND split = 'train')
+            (SELECT count(*) FROM groups WHERE stalls_at IS NOT NULL AND split = 'train'),
+            (SELECT count(*) FROM passed_over WHERE feed = name AND number > max(coalesce(committed, 0), pruned))
         FROM log_marks LEFT JOIN feeds ON name = ?
     """
     (row,) = shard.select(query, feed)

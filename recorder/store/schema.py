@@ -118,6 +118,12 @@ CREATE TABLE IF NOT EXISTS feeds (
     ahead INTEGER
 );
 
+CREATE TABLE IF NOT EXISTS passed_over (
+    feed TEXT NOT NULL,
+    number INTEGER NOT NULL,
+    PRIMARY KEY (feed, number)
+) WITHOUT ROWID;
+
 CREATE TABLE IF NOT EXISTS images (
     digest TEXT PRIMARY KEY,
     bytes BLOB NOT NULL

@@ -1,6 +1,7 @@
 """Samples one whole group for each of many tasks: all at once for a training step, or for ever to supply a feed."""
 
 import asyncio
+import logging
 import math
 import secrets
 from collections.abc import Callable, Iterable
@@ -15,9 +16,11 @@ from recorder.errors import TokentapeError
 from recorder.terms import GroupState
 from recorder.trajectory import Trajectory
 from trainer_bridge.client.recorder import Recorder
-from trainer_bridge.client.rollouts import Agent, run_agent
+from trainer_bridge.client.rollouts import Agent, SessionLost, run_agent
 from trainer_bridge.client.tasks import cancel_and_wait, gather_or_cancel
 from trainer_bridge.groups import Group, grpo_groups
+
+log = logging.getLogger("tokentape")
 
 _PER_TASK = ("task", "metadata")
 _FEWEST_EMPTY_GROUPS = 16
@@ -71,8 +74,9 @@ async def supply_feed(
 ) -> None:
     """Sample a group for each task, no faster than a feed's `ahead` allows, and return when the tasks run out.
 
-    A task is drawn only when it can be started, and no group is kept, so `tasks` may be endless. It raises if many
-    groups in a row have no member that counts, since the trainer would otherwise wait for ever.
+    At most one task is drawn before it can be started, and no group is kept, so `tasks` may be endless. A group that
+    is lost with its node is passed over. It raises if many groups in a row are lost or have no member that counts,
+    since the trainer would otherwise wait for ever.
 
     Args:
         recorder: Where the sessions are opened.
@@ -89,17 +93,27 @@ async def supply_feed(
     limit = _FEWEST_EMPTY_GROUPS + 2 * math.ceil(concurrency / group_size)
     empty_in_a_row = 0
 
-    def check(_: int, group: Group) -> None:
+    def count_empty(cause: str) -> None:
         nonlocal empty_in_a_row
-        empty_in_a_row = 0 if group.members else empty_in_a_row + 1
+        empty_in_a_row += 1
         if empty_in_a_row >= limit:
-            last, exclusion = group.left_out[-1]
             raise TokentapeError(
-                f"{limit} groups in a row had no session that counts, so the feed {feed!r} gets nothing. "
-                f"The last session, {last.id}, was left out as {exclusion} (reason: {last.reason})."
+                f"{limit} groups in a row had no session that counts, so the feed {feed!r} gets nothing. {cause}"
             )
 
-    await sampler.run(tasks, on_group=check, on_member=lambda: None)
+    def check(_: int, group: Group) -> None:
+        nonlocal empty_in_a_row
+        if group.members:
+            empty_in_a_row = 0
+        else:
+            last, exclusion = group.left_out[-1]
+            count_empty(f"The last session, {last.id}, was left out as {exclusion} (reason: {last.reason}).")
+
+    def pass_over(loss: SessionLost) -> None:
+        log.warning("%s Its group is given up.", loss)
+        count_empty(str(loss))
+
+    await sampler.run(tasks, on_group=check, on_member=lambda: None, on_loss=pass_over)
 
 
 @dataclass(slots=True)
@@ -121,14 +135,28 @@ class _Sampler:
         self._slots = asyncio.Semaphore(self.concurrency)
 
     async def run(
-        self, tasks: Iterable[Any], on_group: Callable[[int, Group], None], on_member: Callable[[], None]
+        self,
+        tasks: Iterable[Any],
+        on_group: Callable[[int, Group], None],
+        on_member: Callable[[], None],
+        on_loss: Callable[[SessionLost], None] | None = None,
     ) -> None:
-        """Sample every task. `on_group` gets each task's number and group, and `on_member` each member's end."""
+        """Sample every task. `on_group` gets each task's number and group, and `on_member` each member's end.
+
+        A session that is lost ends the run, unless there is an `on_loss` to tell. It then ends only its own group.
+        """
         run_id = secrets.token_hex(6)
         running: set[asyncio.Task[None]] = set()
 
         async def sample(number: int, task: Any, started: asyncio.Future[None]) -> None:
-            on_group(number, await self._group(f"{run_id}-{number}", task, started, on_member))
+            try:
+                on_group(number, await self._group(f"{run_id}-{number}", task, started, on_member))
+            except SessionLost as loss:
+                if not on_loss:
+                    raise
+                on_loss(loss)
+                if not started.done():
+                    started.set_result(None)
 
         try:
             for number, task in enumerate(tasks):

@@ -3,6 +3,7 @@
 import asyncio
 import logging
 import secrets
+from collections import defaultdict
 from collections.abc import Mapping
 from typing import Any, Literal, NamedTuple
 from urllib.parse import quote
@@ -42,7 +43,7 @@ class Unacceptable(ControlError):
     """Something in a call's body is wrong, and nothing was changed."""
 
 
-class _NotFound(ControlError):
+class NotFound(ControlError):
     """The gateway has no such session, or no such route."""
 
 
@@ -71,6 +72,8 @@ class Control:
         self._has_answered = False
         headers = {"Authorization": f"Bearer {admin_key}"} if admin_key else {}
         self._heartbeat = Heartbeat(self.url, headers)
+        self.entrances: defaultdict[str, asyncio.Lock] = defaultdict(asyncio.Lock)
+        """By feed, the lock of the one call that waits for its room. Hundreds would take every connection."""
         self._http = httpx.AsyncClient(
             headers=headers | {"X-Tokentape-Owner": self._heartbeat.owner},
             timeout=httpx.Timeout(timeout, connect=10),
@@ -114,7 +117,7 @@ class Control:
         """Ask how much time a session isn't charged for. A gateway of the first release knows only of its pauses."""
         try:
             clock = await self.json(f"/sessions/{session_id}/clock")
-        except _NotFound:
+        except NotFound:
             policy = await self.policy()
             return ClockReading(policy["paused_seconds"], policy["paused"])
         return ClockReading(clock["uncharged_seconds"], clock["is_stopped"])
@@ -176,7 +179,7 @@ class Control:
                     return response.content
                 problem = f"The gateway answered {response.status_code}: {_error_message(response)}"
                 if response.status_code == httpx.codes.NOT_FOUND:
-                    raise _NotFound(problem)
+                    raise NotFound(problem)
                 if response.status_code in (httpx.codes.BAD_REQUEST, httpx.codes.REQUEST_ENTITY_TOO_LARGE):
                     raise Unacceptable(problem)
                 if not response.is_server_error:

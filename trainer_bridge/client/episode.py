@@ -10,7 +10,7 @@ from typing import Any
 from recorder.errors import TokentapeError
 from recorder.terms import Outcome
 from recorder.trajectory import Trajectory
-from trainer_bridge.client.control import Control, Json, Unacceptable
+from trainer_bridge.client.control import Control, Json, NotFound, Unacceptable
 from trainer_bridge.client.names import resolve
 from trainer_bridge.client.time_limit import TIME_LIMIT, wait_for_time_limit
 
@@ -46,6 +46,7 @@ class Session:
     turn_rewards: dict[str, float] = field(default_factory=dict)
     untrained: list[str] = field(default_factory=list)
     metadata: dict[str, Any] = field(default_factory=dict)
+    _is_lost: bool = field(default=False, init=False, repr=False)
 
     @property
     def trajectory(self) -> Trajectory:
@@ -58,6 +59,11 @@ class Session:
 def has_trajectory(session: Session) -> bool:
     """Tell whether a session was finished and downloaded, which it isn't if the gateway refused or was gone."""
     return session._trajectory is not None
+
+
+def is_lost(session: Session) -> bool:
+    """Tell whether the gateway no longer had a session when it was to be finished or downloaded."""
+    return session._is_lost
 
 
 class Episode:
@@ -103,6 +109,7 @@ class Episode:
         if self._watching:
             self._watching.cancel()
         if self._clock_failure and isinstance(error, Exception):
+            self._session._is_lost = isinstance(self._clock_failure, NotFound)
             raise self._clock_failure
         limit = TIME_LIMIT if self._is_out_of_time else self._policy_error_behind(error)
         try:
@@ -112,6 +119,7 @@ class Episode:
                 await self._score(limit)
             self._session._trajectory = await self._control.trajectory(self._session.id)
         except Exception as failure:
+            self._session._is_lost = isinstance(failure, NotFound)
             if error is None or _is_absorbed(error, limit):
                 raise
             # The agent's own error is on its way to the caller, and this one must not hide it.

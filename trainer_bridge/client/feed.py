@@ -10,7 +10,7 @@ from urllib.parse import quote
 
 from recorder.advantages import Estimator
 from recorder.trajectory import Trajectory
-from trainer_bridge.client.control import LONG_POLL_SECONDS, Control, Json
+from trainer_bridge.client.control import LONG_POLL_SECONDS, Control, Json, NotFound
 from trainer_bridge.client.tasks import gather_or_cancel
 from trainer_bridge.groups import Group, RewardFunction, grpo_groups
 
@@ -82,8 +82,7 @@ class Feed:
         """
         asked = {"count": count, "max_lag": max_lag, "current_version": current_version, "needs_spread": needs_spread}
         async with self._taking:
-            taken = await self._wait_for(asked, time.monotonic() + wait)
-            sessions = await self._download(taken["groups"])
+            taken, sessions = await self._fetch(asked, time.monotonic() + wait)
             groups = grpo_groups(sessions, scale=scale, reward_function=reward_function, estimator=estimator)
             self._after = taken["position"]
         return FeedBatch(groups, taken["skipped"], taken["position"], self.commit)
@@ -113,6 +112,18 @@ class Feed:
         await self._control.json(self._path, method="DELETE")
         self._after = None
         self._is_known = False
+
+    async def _fetch(self, asked: Json, deadline: float) -> tuple[Json, list[Trajectory]]:
+        """A group may be deleted, or lost with its node, before it is downloaded. Another take then leaves it out."""
+        taken = await self._wait_for(asked, deadline)
+        while True:
+            try:
+                return taken, await self._download(taken["groups"])
+            except NotFound:
+                failed = taken
+                taken = await self._wait_for(asked, deadline)
+                if taken["groups"] == failed["groups"]:
+                    raise
 
     async def _wait_for(self, asked: Json, deadline: float) -> Json:
         if not self._is_known:  # From here on a prune spares what the feed hasn't committed.

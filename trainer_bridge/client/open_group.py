@@ -6,6 +6,7 @@ from collections.abc import Callable, Mapping
 from typing import Any, Generic, TypeVar
 
 from recorder.errors import TokentapeError
+from recorder.terms import Split
 from trainer_bridge.client.control import Control
 
 log = logging.getLogger("tokentape")
@@ -41,7 +42,15 @@ class OpenGroup(Generic[SessionBlock]):
 
 
 async def begin(control: Control, group: OpenGroup[Any], feed: str | None) -> None:
-    """Declare a group, as soon as its feed has room."""
+    """Declare a group, as soon as its feed has room. Those of one feed are begun in the order of their arrival."""
+    if feed is None or group._options.get("split") == Split.EVAL:
+        await _declare(control, group, feed)
+    else:
+        async with control.entrances[feed]:
+            await _declare(control, group, feed)
+
+
+async def _declare(control: Control, group: OpenGroup[Any], feed: str | None) -> None:
     shared = {name: group._options[name] for name in _SHARED_WITH_SESSIONS if name in group._options}
     try:
         await control.begin_group({"name": group.name, "size": group.size, "feed": feed, **shared})

@@ -6,7 +6,8 @@ from typing import Any
 
 from recorder.errors import TokentapeError
 from recorder.trajectory import Trajectory
-from trainer_bridge.client.episode import Session, has_trajectory
+from trainer_bridge.client.control import NotFound
+from trainer_bridge.client.episode import Session, has_trajectory, is_lost
 from trainer_bridge.client.recorder import Recorder
 from trainer_bridge.client.scores import Score, give_score
 
@@ -21,6 +22,10 @@ _NEUTRAL_PENALTIES = {"repetition_penalty": 1, "frequency_penalty": 0, "presence
 _OUTPUT_ONLY = ("logprobs", "skip_special_tokens", "no_stop_trim", "spaces_between_special_tokens")
 
 
+class SessionLost(NotFound):
+    """A session was deleted while it was played, or was lost with its replica's disk."""
+
+
 async def run_agent(recorder: Recorder, agent: Agent, task: Any, /, **options: Any) -> Trajectory:
     """Play one task in a session of its own, and return the trajectory. `options` go to `Recorder.session`.
 
@@ -30,7 +35,10 @@ async def run_agent(recorder: Recorder, agent: Agent, task: Any, /, **options: A
     try:
         async with recorder.session(**options) as session:
             give_score(session, await agent(session, task))
-    except Exception:
+    except Exception as error:
+        if session and is_lost(session):
+            message = f"The gateway no longer has session {session.id}. It was deleted, or lost with its node."
+            raise SessionLost(message) from error
         if session is None or not has_trajectory(session):
             raise
         log.exception("Session %s is aborted, because its agent raised.", session.id)

@@ -265,7 +265,7 @@ def test_a_place_that_is_no_archive_is_named_without_its_secrets(location, cause
 def test_every_table_of_the_store_is_archived_or_known_not_to_be():
     with closing(schema.empty_shard()) as db:
         tables = {name for (name,) in db.execute("SELECT name FROM sqlite_master WHERE type = 'table'")}
-    left_behind = {"writer", "sqlite_sequence", "groups", "group_log", "log_marks", "feeds"}
+    left_behind = {"writer", "sqlite_sequence", "groups", "group_log", "log_marks", "feeds", "passed_over"}
     assert tables - left_behind == {"sessions", "settings", *schema.NESTED_TABLES, "images"}
 
 

@@ -4,10 +4,13 @@ import time
 
 import pytest
 
+from gateway.sessions import sweeper
 from recorder import TokentapeError
 from tests.support import agents
-from tests.support.rig import until, user
+from tests.support.rig import quick_rig, until, user
 from trainer_bridge import BlockingRecorder, Recorder, collect_groups, grpo_groups, supply_feed
+from trainer_bridge.client.control import Control
+from trainer_bridge.client.tasks import cancel_and_wait
 
 
 @pytest.fixture
@@ -140,3 +143,119 @@ async def test_the_blocking_recorder_has_groups_and_feeds_too(rig):
             assert recorder.trajectory(recorder.sessions(group=group.name)[-1].id).reward == 0
 
     await asyncio.to_thread(produce_and_take)
+
+
+async def test_producers_that_wait_for_room_leave_their_recorder_its_connections(recorder):
+    feed = recorder.feed("trainer")
+    await feed.set_ahead(1)
+
+    async def produce():
+        async with recorder.group(size=1, feed="trainer") as group, group.session() as session:
+            await agents.ask(session, user("Hello."))
+            session.reward = 1
+
+    producers = [asyncio.create_task(produce()) for _ in range(150)]
+    try:
+        async with asyncio.timeout(20):
+            await asyncio.wait(producers, return_when=asyncio.FIRST_COMPLETED)
+            async with recorder.group(size=1, feed="trainer", split="eval"):
+                assert len((await feed.take(1)).groups) == 1
+    finally:
+        await cancel_and_wait(producers)
+
+
+async def test_a_trainer_that_polls_is_not_deadlocked_by_the_groups_that_it_skips(recorder):
+    feed = recorder.feed("trainer")
+    await feed.set_ahead(2)
+    agent = agent_with({"flat": [1], "mixed": [1, 0]})
+    tasks = ["flat"] * 3 + ["mixed"]
+    supply = asyncio.create_task(supply_feed(recorder, agent, tasks, feed="trainer", group_size=2, concurrency=2))
+
+    async def gets_a_group():
+        return (await feed.take(1, wait=0, needs_spread=True)).groups
+
+    await until(gets_a_group)
+    await supply
+
+
+async def test_a_group_is_of_the_split_that_the_gateway_gives_its_sessions(tmp_path):
+    async with quick_rig(tmp_path, session_defaults={"split": "eval"}) as rig, Recorder.connect(rig.url) as recorder:
+        for given, split in [({}, "eval"), ({"split": "train"}, "train")]:
+            (group,) = await collect_groups(recorder, agent_with({"t": [1]}), "t", group_size=1, **given)
+            assert [member.trajectory.split for member in group.members] == [split]
+
+
+def losing(rig, tasks):
+    """An agent whose session is gone by the end of each of `tasks`, as if with its node."""
+
+    async def agent(session, task):
+        await agents.ask(session, user("Hello."))
+        if task in tasks:
+            await rig.http.delete(f"/sessions/{session.id}")
+        if task == "lost in a turn":
+            raise ConnectionError
+        return 1
+
+    return agent
+
+
+async def test_a_supply_goes_on_when_sessions_are_lost_but_not_when_all_are(rig, recorder):
+    lost = ["lost in a turn", "lost at the finish"]
+    settings = {"feed": "trainer", "concurrency": 1, "task": str}
+    await supply_feed(recorder, losing(rig, lost), [*lost, "kept"], group_size=2, **settings)
+    (group,) = (await recorder.feed("trainer").take(3, wait=0)).groups
+    assert [member.trajectory.task for member in group.members] == ["kept"] * 2
+    with pytest.raises(TokentapeError, match=r"in a row.*no longer has"):
+        await supply_feed(recorder, losing(rig, lost), itertools.cycle(lost), group_size=1, **settings)
+    with pytest.raises(TokentapeError, match="no longer has"):
+        await collect_groups(recorder, losing(rig, lost), lost, group_size=1)
+
+
+async def test_a_take_passes_over_a_group_that_is_lost_before_its_download(rig, recorder, monkeypatch):
+    first, second = await collect_groups(recorder, agent_with({"t": [1]}), "tt", group_size=1, concurrency=1)
+    download = Control.trajectory
+
+    async def too_late(control, session_id):
+        await rig.http.delete(f"/sessions/{first.members[0].trajectory.id}")
+        return await download(control, session_id)
+
+    monkeypatch.setattr(Control, "trajectory", too_late)
+    batch = await recorder.feed("trainer").take(1)
+    assert ([group.name for group in batch.groups], batch.skipped) == ([second.name], {"incomplete": 1})
+
+    monkeypatch.setattr(Control, "trajectory", lambda control, _: download(control, "never-there"))
+    with pytest.raises(TokentapeError, match="no session"):
+        await recorder.feed("trainer").take(1)
+
+
+@pytest.fixture
+def _impatient(monkeypatch):
+    monkeypatch.setattr("gateway.sessions.owners.SILENCE_SECONDS", 0.2)
+    monkeypatch.setattr("gateway.sessions.sweeper.SWEEP_SECONDS", 0.05)
+
+
+@pytest.mark.usefixtures("_impatient")
+async def test_the_sessions_of_a_recorder_that_dies_in_a_pause_are_aborted(rig):
+    await rig.control("/policy/pause")
+    await rig.http.post("/sessions", json={"id": "left"}, headers={"X-Tokentape-Owner": "dead"})
+
+    async def is_aborted():
+        return (await rig.http.get("/sessions/left")).json()["reason"] == "owner_lost"
+
+    await until(is_aborted)
+
+
+@pytest.mark.usefixtures("_impatient")
+async def test_a_recorder_that_wakes_just_as_it_is_given_up_keeps_its_new_session(rig, monkeypatch):
+    owner, has_swept, end_owned = {"X-Tokentape-Owner": "idle"}, asyncio.Event(), sweeper._end_owned
+
+    async def after_a_create(*arguments):
+        await rig.http.post("/sessions", json={"id": "new"}, headers=owner)
+        await end_owned(*arguments)
+        monkeypatch.setattr("gateway.sessions.owners.SILENCE_SECONDS", 60.0)
+        has_swept.set()
+
+    monkeypatch.setattr(sweeper, "_end_owned", after_a_create)
+    await rig.http.post("/owners/idle/heartbeat")
+    await has_swept.wait()
+    assert (await rig.http.get("/sessions/new")).json()["outcome"] == "open"
