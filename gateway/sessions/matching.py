@@ -262,7 +262,7 @@ def _can_be_continued(request: Request, found: _Found) -> bool:
     if request.prefilled and found.after.count == (1 if more else 0):
         return bool(turn.stop_string) or turn.finish_reason is not FinishReason.STOP
     if more:
-        return bool(turn.stop_string) and not (turn.reply.calls or more.calls or more.reasoning.strip())
+        return bool(turn.stop_string) and not (more.calls or more.reasoning.strip())
     return True
 
 

@@ -117,14 +117,15 @@ class Replay:
         return None if more is None else self.skip(1)._behind(recorded, more, [])
 
     def _behind(self, reply: Message, more: Message, results: list[Message]) -> "Replay":
-        """This replay, behind what was left over from `reply`, or with the results of its calls put in order."""
-        if more is not NOTHING:
-            return Replay(self.sent, self.index, (more, *results, *self.ahead), is_inside_reply=True)
-        if len(reply.calls) < 2:
-            return self
-        later = _run_of("tool", self)
-        rest = self.skip(len(later))
-        return Replay(rest.sent, rest.index, (*_ordered(reply, results + later), *rest.ahead))
+        """This replay, with the results of the calls of `reply` put in order, behind what was left over from it."""
+        rest = self
+        if len(reply.calls) > 1:
+            later = _run_of("tool", self)
+            rest = self.skip(len(later))
+            rest = Replay(rest.sent, rest.index, (*_ordered(reply, results + later), *rest.ahead))
+        if more is NOTHING:
+            return rest
+        return Replay(rest.sent, rest.index, (more, *rest.ahead), is_inside_reply=True)
 
     def _after_run(self, recorded: list[Message]) -> "Replay | None":
         """Read messages in a row of the user's or the system's, which have been joined or split."""

@@ -29,7 +29,7 @@ def whole_history(model: ChatModel, path: Sequence[Turn], *, as_shown: bool) -> 
         if "prefill" in turn.provenance:
             reply = joined(model, history.pop(), reply)
         history.append(reply)
-        was_cut = not reply.calls and bool(turn.stop_string or turn.finish_reason is not FinishReason.STOP)
+        was_cut = bool(turn.stop_string) or (turn.finish_reason is not FinishReason.STOP and not reply.calls)
     return history
 
 

@@ -70,7 +70,7 @@ def joined(model: ChatModel, start: Message, rest: Message) -> Message:
     reasoning = _open_reasoning(model, start)
     if reasoning is not None:
         start = Message("assistant", reasoning=reasoning)
-    return structs.replace(rest, text=start.text + rest.text, reasoning=start.reasoning + rest.reasoning)
+    return Message("assistant", start.text + rest.text, start.reasoning + rest.reasoning, start.calls + rest.calls)
 
 
 def parser_after(model: ChatModel, prompt: TokenIds, schemas: Schemas, prefill: Prefill | None) -> Parser:

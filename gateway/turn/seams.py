@@ -62,8 +62,8 @@ class Seam:
         seam = self._text(inputs, events)
         if self.extends_reply:
             added = self._added_text()
-            ending = self._unwritten(self.model.renderer.answer_ending(inputs), added)
-            return self._within_a_reply(added + ending + seam, encode)
+            ending = "" if self.path[-1].reply.calls else self.model.renderer.answer_ending(inputs)
+            return self._within_a_reply(added + self._unwritten(ending, added) + seam, encode)
         if was_cut and (ending := self._missing_ending(seam, inputs)):
             return self._within_a_reply(ending + seam, encode)
 
@@ -113,7 +113,7 @@ class Seam:
         guard = self.model.vocabulary.guard
         end_of_reasoning = self._missing_reasoning_end()
         if not end_of_reasoning:
-            return guard(text if cut.reply.text else _without_overlap(whitespace, text))
+            return guard(text if cut.reply.text or cut.reply.calls else _without_overlap(whitespace, text))
         reasoning = guard(_without_overlap(whitespace, self._added.reasoning))
         if not self._messages and self.prefill is Prefill.REASONING:
             return reasoning

@@ -183,3 +183,17 @@ async def test_an_edit_that_resembles_lost_reasoning_or_filler_is_an_edit(rig, a
     following = results(reply) if "tool_calls" in reply else [user("On.")]
     await agent.chat([*START, reply | {"content": replayed}, *following], tools=TOOLS)
     assert await agent.origins() == ["first", "edited_reply"]
+
+
+async def test_text_added_to_a_cut_reply_with_calls_is_context_too(rig, agent):
+    history = list(START)
+    for _ in range(3):
+        rig.engine.say(f"Two.\n{call('a')}\n{call('b')}\nObservation: none")
+        reply = await agent.chat(history, tools=TOOLS, stop=["\nObservation:"])
+        first, second = results(reply)
+        noted = reply | {"content": reply["content"] + "\nObservation: follows."}
+        history += [noted, second | {"content": "second"}, first | {"content": "first"}]
+    seam = "</tool_call>\nObservation: follows.<|im_end|>\n<|im_start|>user\n<tool_response>\nfirst\n"
+    assert rig.engine.prompt_text().count(seam) == 2
+    assert (await agent.origins(), await agent.counters()) == (["first"], {})
+    await rig.check()

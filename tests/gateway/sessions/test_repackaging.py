@@ -19,6 +19,7 @@ STOP = "</code>"
 TOOLS = [{"type": "function", "function": {"name": name}} for name in "abc"]
 WORDS = st.lists(st.sampled_from(["ab", "é日", "x = 1", "\n", "\n    ", " ", "(so)", "<b>"]), max_size=5).map("".join)
 TEXT = WORDS.map("Word {} end".format)
+CHANGES = [(" ", " new "), ("Word", "W0rd"), ("Word ", ""), (" end", ""), ("Think", "Thnk"), ("x = 1", "x = 2")]
 STEPS = st.lists(
     st.fixed_dictionaries(
         {
@@ -63,7 +64,8 @@ def repackaged(random, number, step, edit=None):
     reply = sampled(number, step)
     words = {"reasoning": reply.reasoning, "text": reply.text, "answer": step["answers"][0]}
     if edit in words:
-        words[edit] = words[edit].replace(" ", " new ", 1)
+        old, new = random.choice([change for change in CHANGES if change[0] in words[edit]])
+        words[edit] = words[edit].replace(old, new, 1)
     reasoning, text = words["reasoning"], words["text"]
     punctuation = random.choice(["_", "", "-"])
     ids = [call.id.replace("_", punctuation) for call in reply.calls]
@@ -78,7 +80,7 @@ def repackaged(random, number, step, edit=None):
         text = random.choice(["(empty)", "[no content]", "...", " "])
     texts = pieces_of(random, text) if reply.text else [text]
     if reasoning and place == "tags":
-        tag = random.choice(["think", "thinking", "reasoning"])
+        tag = random.choice(["think", "thinking", "reasoning", "seed:think", "scratchpad"])
         texts.insert(0, f"<{tag}>\n{reasoning}\n</{tag}>\n\n")
     elif reasoning and place == "plain" and (reply.text or edit != "reasoning") and text == words["text"]:
         texts.insert(0, reasoning + random.choice(["\n\n", " "]))
