@@ -5,7 +5,21 @@ import importlib
 
 import uvloop
 
-NAMES = ("turns", "footprint", "stalls", "waiting", "exports", "pages", "feeds", "archive", "images")
+NAMES = (
+    "turns",
+    "prefill",
+    "long_replies",
+    "fetching",
+    "footprint",
+    "start",
+    "stalls",
+    "waiting",
+    "exports",
+    "pages",
+    "feeds",
+    "archive",
+    "images",
+)
 
 parser = argparse.ArgumentParser(description=__doc__)
 parser.add_argument("names", nargs="*", default=NAMES, help=f"some of: {', '.join(NAMES)}")

@@ -26,10 +26,12 @@ def checksum(ids):
 
 
 def assert_exact(trajectory, log):
-    """One stream, in which the trained tokens are the engine's answers to exactly the ids before them."""
-    (stream,) = trajectory.streams
-    assert stream.loss_mask.sum() == sum(turn.end - turn.start for turn in trajectory.turns)
+    """The trained tokens are the engine's answers to exactly the ids before them, each in one stream."""
+    trained_in = {turn_id: stream for stream in reversed(trajectory.streams) for turn_id in stream.turn_ids}
+    trained = sum(stream.loss_mask.sum() for stream in trajectory.streams)
+    assert trained == sum(turn.end - turn.start for turn in trajectory.turns)
     for turn in trajectory.turns:
+        stream = trained_in[turn.id]
         prompt, sampled = checksum(stream.token_ids[: turn.start]), slice(turn.start, turn.end)
         assert prompt in log
         assert stream.loss_mask[sampled].all()

@@ -1,13 +1,11 @@
-"""Memory and disk for each token, and what it costs to fetch a trajectory."""
+"""Memory and disk for each token."""
 
 import json
 import shutil
-from statistics import fmean
 
 from benchmarks.engine import EXPERT_SHAPE
 from benchmarks.stage import stage
-from benchmarks.turns import TURNS, Chat, check, texts, through_gateway
-from recorder.encoding import SAFETENSORS
+from benchmarks.turns import TURNS, check, texts, through_gateway
 from tests.support.models import qwen3_folder
 
 
@@ -28,19 +26,15 @@ def disk(gateway):
 
 
 async def main():
-    async with stage() as on, on.script("relay", on.engine.url) as relay:
-        async with on.gateway() as gateway:
-            run, tokens, growth = await grown(on, gateway, texts(TURNS, 64))
-            print(f"64 open sessions, {tokens:,} tokens: {growth / tokens:.1f} bytes of memory a token", end="")
-            print(f", {disk(gateway) / tokens:.1f} of store")
-            await check(on, gateway, run)
-            unit = fmean((await through_gateway(on, gateway, texts(TURNS), Chat, False, relay)).relays)
-            for accept in ("application/json", SAFETENSORS):
-                before = gateway.cpu_ms()
-                for session in run.sessions:
-                    await on.call(f"{gateway.url}/sessions/{session['id']}", Accept=accept)
-                cost = (gateway.cpu_ms() - before) / len(run.sessions)
-                print(f"Fetching {run.lengths[-1]:,} tokens as {accept}: {cost:.1f} ms, {cost / unit:.1f} relay turns")
+    async with stage() as on:
+        for sessions, turns in ((64, TURNS), (6, TURNS * 10)):
+            async with on.gateway() as gateway:
+                run, tokens, growth = await grown(on, gateway, texts(turns, sessions))
+                print(
+                    f"{sessions} open sessions, {tokens:,} tokens: {growth / tokens:.1f} bytes of memory a token, "
+                    f"{disk(gateway) / tokens:.1f} of store"
+                )
+                await check(on, gateway, run)
         await with_routed_experts(on)
 
 

@@ -9,7 +9,7 @@ import orjson
 from aiohttp import web
 
 port, engine = sys.argv[1:]
-IDS = [int(151_000 ** random.random() ** 0.6) for _ in range(300_000)]  # As many digits as Qwen's on source code.
+IDS = [int(151_000 ** random.random() ** 0.6) for _ in range(1_000_000)]  # As many digits as Qwen's on source code.
 
 
 @lru_cache(maxsize=1)

@@ -2,11 +2,12 @@
 
 import asyncio
 import math
+import re
 import sys
 import tempfile
 import time
 from collections import Counter
-from contextlib import AsyncExitStack, asynccontextmanager
+from contextlib import AsyncExitStack, asynccontextmanager, contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 from statistics import median
@@ -17,7 +18,7 @@ import psutil
 from prometheus_client.parser import text_string_to_metric_families
 
 from gateway.runtime.process import TRIM_SECONDS, raise_the_file_limit
-from recorder.encoding import SAFETENSORS, read_trajectory
+from recorder.turns_form import TURNS_FORM, unpack_turns
 from tests.support.models import qwen3_folder
 from tests.support.processes import free_port, gateway_process, started, wait_until_healthy
 
@@ -38,6 +39,15 @@ class Server:
         """Resident bytes, once the gateway has had time to give back what it freed."""
         await asyncio.sleep(TRIM_SECONDS + 1)
         return psutil.Process(self.pid).memory_info().rss
+
+    @contextmanager
+    def peak_growth(self):
+        """Gives a list, which afterwards holds by how many bytes its resident memory grew at the most."""
+        Path(f"/proc/{self.pid}/clear_refs").write_text("5")  # This starts the peak anew.
+        before, growth = psutil.Process(self.pid).memory_info().rss, []
+        yield growth
+        peak = re.search(r"VmHWM:\s*(\d+)", Path(f"/proc/{self.pid}/status").read_text())
+        growth.append(int(peak[1]) * 1024 - before)
 
     def seconds_without_a_core(self):
         """Of its main thread."""
@@ -61,7 +71,7 @@ class Stage:
     @asynccontextmanager
     async def gateway(self, *flags, model=None, engine=None):
         engine_url = (engine or self.engine).url
-        flags = ("--model", model or qwen3_folder(), "--engine", engine_url, "--context-length", 300_000, *flags)
+        flags = ("--model", model or qwen3_folder(), "--engine", engine_url, "--context-length", 1_000_000, *flags)
         with tempfile.TemporaryDirectory(dir=self.folder) as folder:
             async with gateway_process(Path(folder), *flags) as (url, process):
                 yield Server(url, process.pid, Path(folder) / "tape")
@@ -78,7 +88,7 @@ class Stage:
         return msgspec.json.decode(await self.call(url, body))
 
     async def trajectory(self, gateway, session):
-        return read_trajectory(await self.call(f"{gateway.url}/sessions/{session['id']}", Accept=SAFETENSORS))
+        return unpack_turns(await self.call(f"{gateway.url}/sessions/{session['id']}", Accept=TURNS_FORM))
 
     @asynccontextmanager
     async def polling(self, gateway):
@@ -113,9 +123,9 @@ class Stage:
             f"over 50 ms late {lag[math.inf] - lag[0.05]} times in {lag[math.inf]}, and never over {bound * 1000:g} ms"
         )
 
-    async def engine_log(self):
+    async def engine_log(self, engine=None):
         """The checksum and length of each prompt since it was last asked for."""
-        return await self.json(f"{self.engine.url}/log")
+        return await self.json(f"{(engine or self.engine).url}/log")
 
 
 @asynccontextmanager

@@ -10,10 +10,10 @@ from matplotlib import pyplot
 
 from benchmarks.engine import assert_exact
 from benchmarks.stage import stage
-from benchmarks.workload import Chat, Messages, Responses, pieces
+from benchmarks.workload import Chat, Messages, MovingMarker, Responses, pieces
 from tests.support.models import ROOT
 
-SESSIONS, TURNS, LONG_TURNS = 16, 50, 210
+SESSIONS, TURNS, LONG_TURNS = 16, 50, 500
 
 
 @dataclass
@@ -62,22 +62,30 @@ async def converse(on, server, sessions, text, api=Chat, stream=False, relay=Non
     return run
 
 
-async def through_gateway(on, gateway, text, *how, **settings):
+async def through_gateway(on, gateway, text, *how, side_call=False, **settings):
     sessions = [await on.json(f"{gateway.url}/sessions", settings) for _ in text[1][0]]
-    return await converse(on, gateway, sessions, text, *how)
+    for session in sessions if side_call else ():
+        body = {"messages": [{"role": "user", "content": "Give this work a title."}]}
+        await on.call(f"{session['base_url']}/{Chat.route}", body, Authorization=f"Bearer {session['api_key']}")
+    side_calls = await on.engine_log()
+    run = await converse(on, gateway, sessions, text, *how)
+    run.log |= {checksum for checksum, _ in side_calls}
+    return run
 
 
 async def check(on, gateway, run):
     for session in run.sessions:
         assert_exact(trajectory := await on.trajectory(gateway, session), run.log)
-        assert len(trajectory.turns) == len(run.costs)
+        (main,) = [stream for stream in trajectory.streams if stream.purpose == "main"]
+        assert len(main.turn_ids) == len(run.costs)
         assert not trajectory.counters.get("template_drift")
 
 
-async def measured(on, relay, text, api=Chat, stream=False, flags=()):
+async def measured(on, relay, text, api=Chat, stream=False, flags=(), side_call=False):
     """Each run has a new gateway, to whose tokenizer all the text is new."""
     async with on.gateway(*flags) as gateway:
-        await check(on, gateway, run := await through_gateway(on, gateway, text, api, stream, relay))
+        run = await through_gateway(on, gateway, text, api, stream, relay, side_call=side_call)
+        await check(on, gateway, run)
     return run
 
 
@@ -87,8 +95,13 @@ async def main():
         for api, stream in product((Chat, Responses, Messages), (False, True)):
             print(f"{api.__name__}{', streamed' * stream}:", (await measured(on, relay, text, api, stream)).summary())
         print("Chat, --fsync:", (await measured(on, relay, text, flags=["--fsync"])).summary())
-        long = await measured(on, relay, texts(LONG_TURNS, SESSIONS // 2))
-        print(f"Chat at {fmean(long.lengths[-10:]):,.0f} tokens:", long.summary(slice(-10, None)))
+        print("Chat, after a side call:", (await measured(on, relay, text, side_call=True)).summary())
+        print("Messages, with a moving cache marker:", (await measured(on, relay, text, MovingMarker)).summary())
+        long_text = texts(LONG_TURNS, 2)
+        for api, side_call in ((MovingMarker, False), (Chat, True), (Chat, False)):
+            long = await measured(on, relay, long_text, api, side_call=side_call)
+            name = f"{api.__name__}{', after a side call,' * side_call} at {fmean(long.lengths[-20:]):,.0f} tokens:"
+            print(name, long.summary(slice(-20, None)))
         async with on.script("peer", on.engine.url) as server:
             sessions = [{"base_url": f"{server.url}/v1", "api_key": f"s{number}"} for number in range(SESSIONS)]
             peer = await converse(on, server, sessions, text, relay=relay)

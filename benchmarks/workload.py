@@ -6,6 +6,7 @@ import json
 import random
 import sysconfig
 from functools import cache
+from itertools import cycle
 from pathlib import Path
 
 import msgspec
@@ -28,7 +29,7 @@ TOOLS = {
 def pieces(tokens):
     """Endless source code, in pieces of so many tokens."""
     vocabulary, ids = qwen3().vocabulary, []
-    for path in sorted(Path(sysconfig.get_path("stdlib")).rglob("*.py")):
+    for path in cycle(sorted(Path(sysconfig.get_path("stdlib")).rglob("*.py"))):
         if not {"site-packages", "encodings", "pydoc_data"} & set(path.parts):
             ids += vocabulary.encode(path.read_text("latin-1")).tolist()
             while len(ids) >= tokens:
@@ -95,6 +96,16 @@ class Messages:
             blocks = msgspec.json.decode(answer)["content"]
         answered = {"type": "tool_result", "tool_use_id": blocks[-1]["id"], "content": result}
         self.history += [{"role": "assistant", "content": blocks}, {"role": "user", "content": [answered]}]
+
+
+class MovingMarker(Messages):
+    """As Claude Code sends it: only the newest block has a cache marker, so each request changes the last one's end."""
+
+    def add(self, answer, result):
+        if isinstance(self.history[-1]["content"], list):
+            del self.history[-1]["content"][-1]["cache_control"]
+        super().add(answer, result)
+        self.history[-1]["content"][-1]["cache_control"] = {"type": "ephemeral"}
 
 
 def _tools(schema_field):

@@ -114,6 +114,8 @@ class Reply:
     """The answer to a request, which has `n` choices for the same prompt."""
 
     prompt_tokens: int
+    cached_tokens: int
+    """How many of those the engine said it had in its prefix cache."""
     choices: tuple[Choice, ...]
     prompt_token_ids: list[int] | None
     """The ids that the engine read, if the request asked for them."""

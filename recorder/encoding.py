@@ -1,5 +1,6 @@
 """How a trajectory is sent: as JSON, or as safetensors with the arrays packed and the rest in the header."""
 
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import fields
 from typing import Any
 
@@ -17,7 +18,8 @@ from recorder.turn import VersionSpan
 
 SAFETENSORS = "application/x-safetensors"
 
-_TURN_FIELDS = ("id", "parent", "start", "end", "finish_reason", "delivered", "provenance", "reply_id", "messages")
+_TURN_FIELDS = ("id", "parent", "start", "end", "finish_reason", "delivered", "provenance", "reply_id", "cached_tokens")
+_DTYPES = {"float64": "F64", "int32": "I32", "int16": "I16", "uint8": "U8"}
 _IMAGES = "images."
 _HEADER_LENGTH_BYTES = 8  # Safetensors begins with the length of its JSON header.
 
@@ -39,23 +41,72 @@ def stream_fields(stream: Stream) -> dict[str, Any]:
 
 def trajectory_json(trajectory: Trajectory) -> bytes:
     """Encode a trajectory as the JSON that `docs/data.md` shows. It names images, and doesn't hold their bytes."""
-    return encode_json(_trajectory_fields(trajectory))
+    return b"".join(json_pieces(trajectory, trajectory.streams))
+
+
+def json_pieces(outline: Trajectory, streams: Iterable[Stream]) -> Iterator[bytes]:
+    """Encode a trajectory as JSON piece by piece, so that only one of its `streams` is in memory at a time."""
+    yield encode_json(_session_fields(outline)).removesuffix(b"}") + b',"streams":['
+    yield from _json_items(map(stream_fields, streams))
+    yield b'],"turns":['
+    yield from _json_items(_turn_fields(turn) | {"messages": turn.messages} for turn in outline.turns)
+    yield b"]}"
+
+
+def _json_items(items: Iterable[object]) -> Iterator[bytes]:
+    separator = b""
+    for item in items:
+        yield separator + encode_json(item)
+        separator = b","
 
 
 def trajectory_safetensors(trajectory: Trajectory) -> bytes:
     """Encode a trajectory as safetensors, with arrays named like `streams.0.token_ids` and the rest as metadata.
 
-    Each image's file is an array of bytes named `images.<digest>`.
+    Each image's file is an array of bytes named `images.<digest>`. Turns come without their messages, since readers
+    limit the size of the header.
     """
-    document = _trajectory_fields(trajectory)
-    tensors = {}
-    for index, stream in enumerate(document["streams"]):
-        for name in list(stream):
-            if isinstance(stream[name], np.ndarray):
-                tensors[f"streams.{index}.{name}"] = stream.pop(name)
-    for digest, data in trajectory.image_bytes.items():
-        tensors[_IMAGES + digest] = np.frombuffer(data, np.uint8)
-    return safetensors.numpy.save(tensors, metadata={"trajectory": encode_json(document).decode()})
+    return b"".join(safetensors_pieces(trajectory, lambda: trajectory.streams))
+
+
+def safetensors_pieces(outline: Trajectory, streams: Callable[[], Iterable[Stream]]) -> Iterator[bytes]:
+    """Encode a trajectory as safetensors piece by piece, which the library can't. `streams` is called several times.
+
+    The header comes first and gives every array's place. The arrays with the widest numbers follow first, so that each
+    is aligned.
+    """
+    layout = [(name, array.dtype, array.shape, array.nbytes) for name, array in _arrays(outline, streams())]
+    widths = sorted({dtype.itemsize for _, dtype, _, _ in layout}, reverse=True)
+    document = _session_fields(outline)
+    document["streams"] = [_without_arrays(stream) for stream in streams()]
+    document["turns"] = list(map(_turn_fields, outline.turns))
+
+    header: dict[str, Any] = {"__metadata__": {"trajectory": encode_json(document).decode()}}
+    offset = 0
+    for name, dtype, shape, size in sorted(layout, key=lambda entry: -entry[1].itemsize):
+        header[name] = {"dtype": _DTYPES[dtype.name], "shape": shape, "data_offsets": (offset, offset + size)}
+        offset += size
+    encoded = encode_json(header)
+    encoded += b" " * (-len(encoded) % _HEADER_LENGTH_BYTES)
+    yield len(encoded).to_bytes(_HEADER_LENGTH_BYTES, "little") + encoded
+
+    for width in widths:
+        for _, array in _arrays(outline, streams()):
+            if array.itemsize == width:
+                yield array.tobytes()
+
+
+def _arrays(outline: Trajectory, streams: Iterable[Stream]) -> Iterator[tuple[str, NDArray[Any]]]:
+    for index, stream in enumerate(streams):
+        for name, value in stream_fields(stream).items():
+            if isinstance(value, np.ndarray):
+                yield f"streams.{index}.{name}", value
+    for digest, data in outline.image_bytes.items():
+        yield _IMAGES + digest, np.frombuffer(data, np.uint8)
+
+
+def _without_arrays(stream: Stream) -> dict[str, Any]:
+    return {name: value for name, value in stream_fields(stream).items() if not isinstance(value, np.ndarray)}
 
 
 def read_trajectory(packed: bytes) -> Trajectory:
@@ -122,7 +173,6 @@ def _read_turns(turns: list[dict[str, Any]], streams: tuple[Stream, ...]) -> tup
 def _read_turn(turn: dict[str, Any], stream: Stream | None, parent_end: int) -> PlacedTurn:
     """Rebuild a turn. Its arrays are cut out of the stream that trains it, so that masks can be derived again."""
     sent = {name: turn[name] for name in _TURN_FIELDS if name in turn}
-    sent["messages"] = tuple(turn.get("messages", ()))
     sent["finish_reason"] = FinishReason(turn["finish_reason"])
     if stream is None:
         return PlacedTurn(**sent, logprobs=np.zeros(0), versions=(), replay={})
@@ -136,12 +186,9 @@ def _read_turn(turn: dict[str, Any], stream: Stream | None, parent_end: int) -> 
     )
 
 
-def _trajectory_fields(trajectory: Trajectory) -> dict[str, Any]:
-    document = {field.name: getattr(trajectory, field.name) for field in fields(trajectory)}
-    del document["image_bytes"]
-    document["streams"] = [stream_fields(stream) for stream in trajectory.streams]
-    document["turns"] = [_turn_fields(turn) for turn in trajectory.turns]
-    return document
+def _session_fields(trajectory: Trajectory) -> dict[str, Any]:
+    names = [field.name for field in fields(trajectory) if field.name not in ("streams", "turns", "image_bytes")]
+    return {name: getattr(trajectory, name) for name in names}
 
 
 def _turn_fields(turn: PlacedTurn) -> dict[str, Any]:

@@ -18,3 +18,6 @@ class Tally(Struct, frozen=True):
     """Each version once, in order of appearance. A token that lies between two versions counts as the older one."""
     version_range: VersionRange | None = None
     forks: ForkTally = ForkTally()
+    cached_tokens: int = 0
+    uncached_tokens: int = 0
+    """With `cached_tokens`, these are the prompts of the turns whose engine said what it had in its prefix cache."""

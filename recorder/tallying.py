@@ -20,6 +20,9 @@ class _CountableTurn(LinkedTurn, Protocol):
     def start(self) -> int: ...
 
     @property
+    def cached_tokens(self) -> int | None: ...
+
+    @property
     def finish_reason(self) -> FinishReason: ...
 
     @property
@@ -57,4 +60,6 @@ def _tally(turns: int, streams: int, policys: Sequence[_CountableTurn], untraine
         versions=tuple(dict.fromkeys(span.oldest for span in spans)),
         version_range=VersionRange.of(spans),
         forks=tally_forks(policys),
+        cached_tokens=sum(turn.cached_tokens or 0 for turn in policys),
+        uncached_tokens=sum(turn.start - turn.cached_tokens for turn in policys if turn.cached_tokens is not None),
     )

@@ -38,6 +38,7 @@ class PlacedTurn:
         replay: The turn's own part of `Stream.replay`.
         reply_id: The id of its reply, as the harness's SDK showed it. It works wherever a turn is named.
         messages: The messages that the model read after the parent turn, and then the reply.
+        cached_tokens: How many of the ids before `start` came from the engine's prefix cache, if it said.
     """
 
     id: str
@@ -52,6 +53,7 @@ class PlacedTurn:
     replay: ExtraArrays = field(repr=False)
     reply_id: str | None = None
     messages: tuple[ChatMessage, ...] = field(default=(), repr=False)
+    cached_tokens: int | None = None
 
 
 @dataclass(frozen=True, slots=True, eq=False)
@@ -201,8 +203,18 @@ def build_trajectory(record: SessionRecord, tree: Tree) -> Trajectory:
 
     Its `image_bytes` are left empty, since a tree holds only digests. `Snapshot.trajectory` fills them in.
     """
-    turns = tuple(_place(turn, tree) for turn in tree.sampled())
+    outline = outline_of(record, tree)
+    return replace(outline, streams=tuple(derive_streams(outline, tree)))
+
+
+def derive_streams(outline: Trajectory, tree: Tree) -> Iterator[Stream]:
+    """Yield a session's streams one at a time. Together they can be a thousand times the size of its turns."""
     unmasked = (_stream_to(leaf, tree) for leaf in tree.leaves())
+    return _mask_once(unmasked, outline.turns, outline.untrained)
+
+
+def outline_of(record: SessionRecord, tree: Tree) -> Trajectory:
+    """A session's trajectory without its streams."""
     return Trajectory(
         id=record.id,
         group=record.group,
@@ -212,8 +224,8 @@ def build_trajectory(record: SessionRecord, tree: Tree) -> Trajectory:
         sampling=record.sampling,
         options=record.options,
         metadata=record.metadata,
-        streams=tuple(_mask_once(unmasked, turns, record.untrained)),
-        turns=turns,
+        streams=(),
+        turns=tuple(_place(turn, tree) for turn in tree.sampled()),
         counters=record.counters,
         task=record.task,
         split=record.split,
@@ -245,6 +257,7 @@ def _place(turn: Turn, tree: Tree) -> PlacedTurn:
         replay=turn.extras,
         reply_id=turn.request.reply_id,
         messages=tuple(map(chat_message, shown)),
+        cached_tokens=turn.cached_tokens,
     )
 
 

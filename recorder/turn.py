@@ -152,6 +152,8 @@ class Turn:
     extras: ExtraArrays = field(default_factory=dict)
     flaw: Reason | None = None
     """`malformed_call` or `unknown_tool`, if the reply has such a call, on which a harness may well fail."""
+    cached_tokens: int | None = None
+    """How many of the ids before `start` came from the engine's prefix cache, if it said."""
 
     @property
     def end(self) -> int:

@@ -341,5 +341,6 @@ def _usage(reply: Reply) -> Json:
         "prompt_tokens": reply.prompt_tokens,
         "completion_tokens": sampled,
         "total_tokens": reply.prompt_tokens + sampled,
+        "prompt_tokens_details": {"cached_tokens": reply.cached_tokens},
         "completion_tokens_details": {"reasoning_tokens": sum(choice.reasoning_tokens for choice in reply.choices)},
     }

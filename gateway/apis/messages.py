@@ -116,7 +116,12 @@ def _ending(choice: Choice) -> Json:
 
 
 def _usage(reply: Reply) -> Json:
-    return {"input_tokens": reply.prompt_tokens, "output_tokens": reply.choices[0].sampled_tokens}
+    """In this API `input_tokens` leaves out the cached ones, and clients add the two."""
+    return {
+        "input_tokens": reply.prompt_tokens - reply.cached_tokens,
+        "cache_read_input_tokens": reply.cached_tokens,
+        "output_tokens": reply.choices[0].sampled_tokens,
+    }
 
 
 def _event(kind: str, **fields: object) -> bytes:

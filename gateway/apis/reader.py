@@ -2,11 +2,12 @@
 
 Most bodies are the previous one with a few items added to its history. Comparing the bytes before and after the end of
 that history shows this. Then only the added items are decoded, so a turn doesn't pay again for all that came before.
+Some harnesses also rewrite the last few items each time, to move a cache marker. For them, those are decoded again too.
 """
 
 import json
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cache
 from typing import Any, Generic, TypeVar
 
@@ -27,6 +28,7 @@ Its last argument is the body, of which it may read any field but the history.
 """
 
 _SEARCHED_BYTES = 256  # A history is found in its body by this much of its start.
+_REWRITTEN_ITEMS = 4
 
 
 @dataclass(frozen=True, slots=True)
@@ -40,6 +42,16 @@ class DecodedBody(Generic[Body]):
     messages: tuple[Message, ...]
 
 
+@dataclass(frozen=True, slots=True)
+class _Settled:
+    """A body up to the last item of its history that the next body is expected to repeat, and what that meant."""
+
+    decoded: DecodedBody[Any]
+    start: memoryview
+    after_history: bytes
+    """The end of the body, from the bracket that closes its history."""
+
+
 class BodyReader:
     """Decodes the bodies of one session, and remembers the last so as to decode only what the next one adds.
 
@@ -48,10 +60,9 @@ class BodyReader:
 
     def __init__(self, tree: Tree | None = None) -> None:
         self.tree = Tree() if tree is None else tree
-        self._last: DecodedBody[Any] | None = None
-        self._body = b""
-        self._after_history = b""
-        """The end of the last body, from the bracket that closes its history. Empty if nothing can be added there."""
+        self._settled: _Settled | None = None
+        self._unsettled_items = 0
+        """How many items at a history's end aren't expected to be repeated. It is 0 until a body has done otherwise."""
 
     def read(self, body: bytes, shape: type[Body], history: str, to_messages: ToMessages[Body]) -> DecodedBody[Body]:
         """Decode a body, or raise `InvalidRequest`.
@@ -68,46 +79,64 @@ class BodyReader:
             raise InvalidRequest(limits.TOO_DEEP) from None
 
     def _read(self, body: bytes, shape: type[Body], history: str, to_messages: ToMessages[Body]) -> DecodedBody[Body]:
-        decoded = self._extend_last(body, shape, history, to_messages)
-        if decoded is None:
+        last = self._settled
+        self._settled = None
+        if last and (added := _added_items(last, body, shape, history)):
+            items, items_json = added
+            earlier = last.decoded
+            sent = structs.replace(earlier.sent, **{history: getattr(earlier.sent, history) + items})
+            after_history = last.after_history
+        else:
+            if last:
+                self._unsettled_items = _REWRITTEN_ITEMS
             body, sent, fields = _decode_leniently(body, shape, history)
             items = getattr(sent, history)
-            decoded = DecodedBody(sent, _unused(fields, shape), to_messages(items, (), sent))
-            can_grow = isinstance(items, list) and items and len(body) <= limits.SMALL_BODY_BYTES
-            self._after_history = _from_closing_bracket(fields[history], body) if can_grow else b""
-        if self._after_history and len(body) <= limits.SMALL_BODY_BYTES:
-            self._last = decoded
-            self._body = body
-        else:
-            self._last = None
-            self._body = b""
-            self._after_history = b""
-        return decoded
+            earlier = DecodedBody(sent, _unused(fields, shape), ())
+            if not (isinstance(items, list) and items):
+                return replace(earlier, messages=to_messages(items, (), sent))
+            items_json = fields[history]
+            after_history = _from_closing_bracket(items_json, body)
 
-    def _extend_last(
-        self, body: bytes, shape: type[Body], history: str, to_messages: ToMessages[Body]
-    ) -> DecodedBody[Body] | None:
-        """Decode `body` as the last one with more items, or return None if it is anything else."""
-        last = self._last
-        if last is None or type(last.sent) is not shape:
-            return None
-        added = self._added_items(body, shape, history)
-        if not added:
-            return None
-        sent = structs.replace(last.sent, **{history: getattr(last.sent, history) + added})
-        return DecodedBody(sent, last.unused, to_messages(added, last.messages, sent))
+        unsettled = min(self._unsettled_items, len(items) - 1)
+        messages = to_messages(items[: len(items) - unsettled], earlier.messages, sent)
+        if after_history and len(body) <= limits.SMALL_BODY_BYTES:
+            all_items = getattr(sent, history)
+            settled = structs.replace(sent, **{history: all_items[: len(all_items) - unsettled]})
+            end = _end_of_settled(body, len(body) - len(after_history), items_json, unsettled)
+            self._settled = _Settled(
+                DecodedBody(settled, earlier.unused, messages), memoryview(body)[:end], after_history
+            )
+        if unsettled:
+            messages = to_messages(items[-unsettled:], messages, sent)
+        return DecodedBody(sent, earlier.unused, messages)
 
-    def _added_items(self, body: bytes, shape: type[Struct], history: str) -> list[Any]:
-        cut = len(self._body) - len(self._after_history)
-        if not (body.startswith(memoryview(self._body)[:cut]) and body.endswith(self._after_history, cut + 1)):
-            return []
-        between = body[cut : -len(self._after_history)].lstrip(b" \t\r\n")
-        if not between.startswith(b","):
-            return []
-        try:
-            return _decoder_of(shape, history).decode(b"[%s]" % between[1:])
-        except (ValueError, RecursionError):  # Decoding the whole body will say what is wrong, or mend it.
-            return []
+
+def _added_items(last: _Settled, body: bytes, shape: type[Body], history: str) -> tuple[list[Any], bytes] | None:
+    """The items by which `body` goes on from the last one, and their JSON. None if it is anything else."""
+    cut = len(last.start)
+    if not isinstance(last.decoded.sent, shape):
+        return None
+    if not (body.startswith(last.start) and body.endswith(last.after_history, cut + 1)):
+        return None
+    between = body[cut : -len(last.after_history)].lstrip(b" \t\r\n")
+    if not between.startswith(b","):
+        return None
+    items_json = b"[%s]" % between[1:]
+    try:
+        items = _decoder_of(shape, history).decode(items_json)
+    except (ValueError, RecursionError):  # Decoding the whole body will say what is wrong, or mend it.
+        return None
+    return (items, items_json) if items else None
+
+
+def _end_of_settled(body: bytes, closing_bracket: int, items_json: bytes | msgspec.Raw, unsettled: int) -> int:
+    """The place in `body` of the comma before the last `unsettled` items, or for none that of the closing bracket."""
+    end = closing_bracket
+    if unsettled:
+        for item in reversed(msgspec.json.decode(items_json, type=list[msgspec.Raw])[-unsettled:]):
+            # Only whitespace and a comma lie between items.
+            end = body.rindex(b",", 0, body.rindex(item, 0, end))
+    return end
 
 
 @cache

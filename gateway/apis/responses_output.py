@@ -60,7 +60,7 @@ def whole_response(header: ReplyHeader, sent: Body, reply: Reply, forms: Mapping
     output += [call_item(call, call.form or forms.get(call.name)) for call in message.calls]
     usage = {
         "input_tokens": reply.prompt_tokens,
-        "input_tokens_details": {"cached_tokens": 0, "cache_write_tokens": 0},
+        "input_tokens_details": {"cached_tokens": reply.cached_tokens, "cache_write_tokens": 0},
         "output_tokens": choice.sampled_tokens,
         "output_tokens_details": {"reasoning_tokens": choice.reasoning_tokens},
         "total_tokens": reply.prompt_tokens + choice.sampled_tokens,

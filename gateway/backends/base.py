@@ -5,11 +5,9 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, Literal
 
-import msgspec
 from numpy.typing import NDArray
 
 from gateway.backends.http import EngineHttp
-from gateway.backends.prompts import PromptWriter
 from gateway.backends.routers import Router, list_workers
 from gateway.images.runs import PromptImages
 from gateway.options import Sampling
@@ -58,6 +56,10 @@ class Job:
     """What to record besides ids and logprobs."""
     images: PromptImages | None = None
     """The images whose runs `prompt` holds, if any. Only a backend that `takes_images` is given such a job."""
+    routing_key: str = ""
+    """Calls with one key are best sent to one prefix cache. A group's members share it, or it is the session's id."""
+    rank: int | None = None
+    """The data-parallel rank to sample on, if `EngineInfo.data_parallel_ranks` offers several."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -86,6 +88,8 @@ class Generation:
     """The label of the weights when the call ended, from an engine that gives only that. Earlier tokens may differ."""
     prompt_ids: Sequence[int] | None = None
     """For a job with images: the engine's echo of the prompt, after it has expanded their placeholders."""
+    cached_tokens: int | None = None
+    """How much of the prompt came from the engine's prefix cache, if it says."""
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -108,6 +112,10 @@ class EngineInfo:
     """If this is left unknown, the gateway finds it out with two one-token calls."""
     quantization: str | None = None
     """How its weights are quantized, if they are."""
+    data_parallel_ranks: int = 1
+    """Among how many prefix caches a job's `rank` can choose."""
+    longest_live_call: int | None = None
+    """If a stream's cost grows faster than its length: how many tokens to ask for at once under live delivery."""
 
 
 class Backend(ABC):
@@ -164,7 +172,6 @@ class Server(Backend):
     def __init__(self, http: EngineHttp, router: Router | None = None) -> None:
         self.router = router
         self._http = http
-        self._prompts = PromptWriter()
 
     @property
     def doubtful_fields(self) -> frozenset[str]:
@@ -175,14 +182,9 @@ class Server(Backend):
         """How many engines serve at this address now."""
         return len(await list_workers(self._http)) if self.router else 1
 
-    def _prompt_json(self, job: Job) -> msgspec.Raw:
-        """The ids that the server is sent. It expands each image's placeholder itself."""
-        token_ids = job.images.fold(job.prompt) if job.images else job.prompt
-        return self._prompts.json(job.session_id, token_ids)
-
-    def release(self, session_id: str) -> None:
-        """Drop the text of the session's last prompt."""
-        self._prompts.release(session_id)
+    def _ids_to_send(self, job: Job) -> TokenIds:
+        """The server expands each image's placeholder itself."""
+        return job.images.fold(job.prompt) if job.images else job.prompt
 
     async def close(self) -> None:
         """Close the connections to the server, which goes on running."""

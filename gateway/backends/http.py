@@ -20,7 +20,7 @@ _OUTAGE_STATUSES = (408, 429, 502, 503, 504)
 _NO_ROUTE_STATUSES = (403, 404, 405, 501)
 _ROUTER_CANNOT_CONNECT = "error sending request for url"  # All three routers say this, under status 500.
 _KEEP_ALIVE = {"TCP_KEEPIDLE": 30, "TCP_KEEPINTVL": 10, "TCP_KEEPCNT": 3}
-_STICKY_HEADERS = ("X-SMG-Routing-Key", "X-SGL-Routing-Key", "X-Session-ID")  # Routers keep a session on one engine.
+_STICKY_HEADERS = ("X-SMG-Routing-Key", "X-SGL-Routing-Key", "X-Session-ID")  # Routers keep a key on one engine.
 
 
 class NoSuchRoute(EngineRefused):
@@ -69,10 +69,10 @@ class EngineHttp:
             raise self._unreachable(error) from error
 
     async def post(
-        self, path: str, body: dict[str, Any], shape: type[T], session_id: str = ""
+        self, path: str, body: dict[str, Any], shape: type[T], routing_key: str = ""
     ) -> AsyncGenerator[T, None]:
         """The events of a call that streams, or the one answer of a call that doesn't."""
-        async with self._call("POST", path, encode_json(body), self._timeout, session_id) as response:
+        async with self._call("POST", path, encode_json(body), self._timeout, routing_key) as response:
             if not body.get("stream"):
                 answer = await response.read()
                 await self._pacer.make_way()
@@ -87,9 +87,9 @@ class EngineHttp:
 
     @asynccontextmanager
     async def _call(
-        self, method: str, path: str, body: bytes | None, limits: aiohttp.ClientTimeout, session_id: str = ""
+        self, method: str, path: str, body: bytes | None, limits: aiohttp.ClientTimeout, routing_key: str = ""
     ) -> AsyncIterator[aiohttp.ClientResponse]:
-        headers = dict.fromkeys(_STICKY_HEADERS, session_id) if session_id else {}
+        headers = dict.fromkeys(_STICKY_HEADERS, routing_key) if routing_key else {}
         try:
             async with self._client.request(
                 method, self.url + path, data=body, headers=headers, timeout=limits, allow_redirects=False

@@ -21,6 +21,12 @@ from recorder.turn import TokenIds, VersionSpan
 
 _RESERVED_TOKENS = 6  # SGLang refuses a prompt that comes closer than this to its context length.
 
+# Unless a server flag says otherwise, each event of a stream repeats all the tokens before it. So a live reply is taken
+# in several calls, each with a bounded number of events.
+_LONGEST_LIVE_CALL = 1024
+_EVENTS_IN_A_CALL = 128
+_MOST_TOKENS_IN_AN_EVENT = 64
+
 _Scored = tuple[float | None, int, Any]
 """How SGLang reports one token: its logprob, its id and its text."""
 
@@ -35,6 +41,7 @@ class _Meta(msgspec.Struct):
     completion_tokens: int
     finish_reason: _Finish | None = None
     prompt_tokens: int | None = None
+    cached_tokens: int | None = None
     output_token_logprobs: list[_Scored] | None = None
     weight_versions: list[VersionSpan] | None = None
     weight_version: str | int | None = None
@@ -90,11 +97,13 @@ class SGLang(Server):
             context_length=_context_length(model, server),
             quantization=server.get("quantization"),
             reserved_tokens=reserved_tokens,
+            data_parallel_ranks=1 if self.router else server.get("dp_size") or 1,
+            longest_live_call=_longest_live_call(server),
         )
 
     async def generate(self, job: Job, on_tokens: OnTokens | None = None) -> Generation:
         """Sample one reply. The call is streamed only if there is an `on_tokens` to pass new ids to."""
-        body = _body(job, self._prompt_json(job), stream=on_tokens is not None)
+        body = _body(job, self._ids_to_send(job), stream=on_tokens is not None)
         if not job.images:
             return await self._call(job, body, on_tokens)
         with blaming_too_many_images():
@@ -102,7 +111,7 @@ class SGLang(Server):
 
     async def _call(self, job: Job, body: dict[str, Any], on_tokens: OnTokens | None) -> Generation:
         progress = _Progress()
-        events = self._http.post("/generate", body, _Event, job.session_id)
+        events = self._http.post("/generate", body, _Event, job.routing_key)
         async with aclosing(events):
             async for event in events:
                 meta = _checked_meta(event)
@@ -209,6 +218,7 @@ class _Progress:
             versions=meta.weight_versions or (),
             final_version=None if meta.weight_version is None else str(meta.weight_version),
             prompt_tokens=meta.prompt_tokens,
+            cached_tokens=meta.cached_tokens,
             experts=np.frombuffer(routes, "<i4", count=len(routes) // 4),
             kept=self._kept or _top_p_sets(meta),
             top=[_top_pairs(row or []) for row in self._top],
@@ -223,6 +233,13 @@ def _context_length(model: dict[str, Any], server: dict[str, Any]) -> int | None
     if "max_req_input_len" in server:
         lengths.append(server["max_req_input_len"] + _RESERVED_TOKENS)
     return min(lengths, default=None)
+
+
+def _longest_live_call(server: dict[str, Any]) -> int | None:
+    """Without a prefix cache, each further call would make the engine read the whole prompt again."""
+    if server.get("incremental_streaming_output") or server.get("disable_radix_cache"):
+        return None
+    return _LONGEST_LIVE_CALL
 
 
 def _top_p_sets(meta: _Meta) -> list[list[int]]:
@@ -255,14 +272,19 @@ def _sampling_params(job: Job) -> dict[str, Any]:
     return params
 
 
-def _body(job: Job, prompt: msgspec.Raw, stream: bool) -> dict[str, Any]:
+def _body(job: Job, prompt: TokenIds, stream: bool) -> dict[str, Any]:
     # SGLang aborts by id prefix and remembers aborted ids, so each call has a new one of the same length.
-    body = {
+    body: dict[str, Any] = {
         "rid": uuid.uuid4().hex,
         "input_ids": prompt,
         "sampling_params": _sampling_params(job),
         "stream": stream,
     }
+    if stream:
+        interval = math.ceil(job.max_tokens / _EVENTS_IN_A_CALL)
+        body["sampling_params"]["stream_interval"] = min(interval, _MOST_TOKENS_IN_AN_EVENT)
+    if job.rank is not None:  # Releases differ in which name they know, and pass over the other.
+        body |= {"routed_dp_rank": job.rank, "data_parallel_rank": job.rank}
     extras = job.extras
     optional = {
         "return_logprob": True,

@@ -54,9 +54,14 @@ class _Choice(msgspec.Struct):
     prompt_logprobs: list[dict[int, _Scored] | None] | None = None
 
 
+class _PromptDetails(msgspec.Struct):
+    cached_tokens: int | None = None
+
+
 class _Usage(msgspec.Struct):
     prompt_tokens: int
     completion_tokens: int
+    prompt_tokens_details: _PromptDetails | None = None
 
 
 class _Event(msgspec.Struct):
@@ -190,7 +195,7 @@ class VLLM(Server):
         return params
 
     def _body(self, job: Job, stream: bool) -> dict[str, Any]:
-        prompt = self._prompt_json(job)
+        prompt = self._ids_to_send(job)
         params = self._sampling_params(job)
         body: dict[str, Any] = {
             "model": job.adapter or self._model,
@@ -243,7 +248,7 @@ class VLLM(Server):
         usage = None
         echo = None
         body = self._body(job, on_tokens is not None) | image_fields
-        events = self._http.post(self._route, body, _Event, job.session_id)
+        events = self._http.post(self._route, body, _Event, job.routing_key)
         async with aclosing(events):
             async for event in events:
                 if event.error:
@@ -267,6 +272,7 @@ class VLLM(Server):
             raise CallFailed(f"The engine's generation ended with the reason {reason!r}.")
         if usage and usage.completion_tokens != len(ids):
             raise BadEvidence(f"The engine counted {usage.completion_tokens} tokens and sent {len(ids)} ids.")
+        details = usage and usage.prompt_tokens_details
         return Generation(
             token_ids=ids,
             logprobs=logprobs,
@@ -277,6 +283,7 @@ class VLLM(Server):
             kept=kept,
             top=top,
             prompt_ids=echo if job.images else None,
+            cached_tokens=details.cached_tokens if details else None,
         )
 
 

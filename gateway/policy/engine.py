@@ -94,9 +94,10 @@ class Engine:
         return self._is_down
 
     @property
-    def load(self) -> int:
-        """Its sessions and its running calls. A new session goes where this is lowest."""
-        return len(self.sessions) + self.running
+    def ranks(self) -> Sequence[int | None]:
+        """The data-parallel ranks that a call can be sent to. An engine with no such choice has the one rank None."""
+        count = self.info.data_parallel_ranks
+        return range(count) if count > 1 else [None]
 
     def adopt(self, session_id: str) -> None:
         """Become the engine that a session's calls go to."""

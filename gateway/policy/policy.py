@@ -64,6 +64,12 @@ class Policy:
         return min([self.context_length - reserved, *own_limits])
 
     @property
+    def longest_live_call(self) -> int | None:
+        """How many tokens to ask for at once under live delivery. None if no engine needs such a limit."""
+        limits = [engine.info.longest_live_call for engine in self.pool.engines.values()]
+        return min(filter(None, limits), default=None)
+
+    @property
     def why_not_serving(self) -> str | None:
         """Why turns are being held. None if they aren't."""
         if outage := self.pool.outage:

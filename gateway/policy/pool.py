@@ -9,11 +9,13 @@ import contextlib
 import random
 import time
 from collections.abc import Awaitable, Callable, Collection
+from dataclasses import replace
 
 from gateway.backends.base import Generation, Job, OnTokens
 from gateway.errors import Conflict, EngineUnavailable, NotFound, OutOfPatience
 from gateway.policy.engine import Engine
 from gateway.policy.held import HeldTime, Lulls
+from gateway.policy.homes import Homes, Membership, Party
 from gateway.policy.pause import Gate
 from gateway.policy.saved_state import SavedState
 from gateway.policy.versions import Bracket, is_unlabelled, name_unlabelled_spans
@@ -44,7 +46,7 @@ class Pool:
         self._in_order = asyncio.Lock()
         self._save: Save | None = None
         self._watches: dict[Engine, Watch] = {}
-        self._homes: dict[str, Engine] = {}
+        self._homes = Homes()
         self._leaving: dict[Engine, asyncio.Task[None]] = {}
         self._is_serving = asyncio.Event()
         self._held_calls = 0
@@ -155,8 +157,7 @@ class Pool:
 
     def release(self, session_id: str) -> None:
         """Forget which engine a session is on."""
-        if home := self._homes.pop(session_id, None):
-            home.release(session_id)
+        self._homes.release(session_id)
 
     async def close(self) -> None:
         """Stop watching the engines, and close their backends."""
@@ -245,14 +246,16 @@ class Pool:
     # Calls
 
     async def generate(
-        self, job: Job, on_tokens: OnTokens | None, failed_on: list[Engine]
+        self, job: Job, on_tokens: OnTokens | None, failed_on: list[Engine], membership: Membership | None = None
     ) -> tuple[Engine, Generation]:
         """Make one engine call, and label its tokens with their versions.
 
         The engines in `failed_on` are avoided. If this call fails too, its engine is added to them.
         """
         async with self._gate.passage():
-            engine = self._choose(job.session_id, failed_on)
+            home = self._choose(job.session_id, membership, failed_on)
+            engine, rank = home.cache
+            job = replace(job, routing_key=home.routing_key, rank=rank)
             announced = self._gate.version
             try:
                 generation, own = await engine.generate(job, on_tokens)
@@ -277,15 +280,14 @@ class Pool:
             return Bracket(announced, await self._gate.settled_version()).label(generation)
         return name_unlabelled_spans(generation, announced)
 
-    def _choose(self, session_id: str, failed_on: list[Engine]) -> Engine:
-        home = self._homes.get(session_id)
-        if home and home not in self._leaving and not home.problem and home not in failed_on:
-            return home
+    def _choose(self, session_id: str, membership: Membership | None, failed_on: list[Engine]) -> Party:
+        if home := self._homes.of(session_id):
+            engine = home.cache.engine
+            if not (engine in self._leaving or engine.problem or engine in failed_on):
+                return home
         if outage := self.outage:
             raise EngineUnavailable(outage)
         healthy = [engine for engine in self.engines.values() if not engine.problem]
-        self.release(session_id)
-        home = min(healthy, key=lambda engine: (failed_on.count(engine), engine.load))
-        home.adopt(session_id)
-        self._homes[session_id] = home
-        return home
+        fewest_failures = min(map(failed_on.count, healthy))
+        best = [engine for engine in healthy if failed_on.count(engine) == fewest_failures]
+        return self._homes.place(session_id, membership, best)

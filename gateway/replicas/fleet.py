@@ -9,7 +9,7 @@ import contextlib
 import itertools
 import logging
 import zlib
-from collections.abc import Awaitable, Callable, Iterable
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterable
 from dataclasses import dataclass
 from typing import Any, NoReturn, TypeVar
 
@@ -39,6 +39,8 @@ class Answer:
     status: int
     body: bytes
     content_type: str
+    pieces: AsyncIterator[bytes] | None = None
+    """The body of a download, in place of `body`. It is read from the replica as it is passed on."""
 
     def json(self) -> Any:
         """Decode the body. If the replica answered with an error, raise that as the front's own."""
@@ -91,7 +93,17 @@ class Fleet:
             async with self._http.request(method, self.addresses[number] + path, data=data, **options) as response:
                 return Answer(response.status, await response.read(), response.content_type)
         except (aiohttp.ClientError, TimeoutError) as error:
-            raise ReplicaUnavailable(f"Replica {number} doesn't answer: {error!r}. It may be restarting.") from None
+            raise _unavailable(number, error) from None
+
+    async def download(self, number: int, path: str, headers: dict[str, str]) -> Answer:
+        """Get something from one replica that may be too large to hold. An error's body comes whole, as from `call`."""
+        try:
+            response = await self._http.get(self.addresses[number] + path, headers=headers)
+            if response.status != 200:
+                return Answer(response.status, await response.read(), response.content_type)
+        except (aiohttp.ClientError, TimeoutError) as error:
+            raise _unavailable(number, error) from None
+        return Answer(response.status, b"", response.content_type, _pieces_of(response))
 
     async def ask(self, number: int, method: str, path: str, body: Json | None = None, **options: Any) -> Any:
         """Call one replica, and return the JSON of its answer or raise its error."""
@@ -267,3 +279,13 @@ async def _gather_to_the_end(calls: Iterable[Awaitable[T]]) -> list[T]:
 
 def _engines_of(state: Json) -> set[str]:
     return {engine["url"] for engine in state["engines"]}
+
+
+def _unavailable(number: int, error: Exception) -> ReplicaUnavailable:
+    return ReplicaUnavailable(f"Replica {number} doesn't answer: {error!r}. It may be restarting.")
+
+
+async def _pieces_of(response: aiohttp.ClientResponse) -> AsyncIterator[bytes]:
+    async with response:
+        async for piece in response.content.iter_any():
+            yield piece

@@ -2,12 +2,14 @@
 
 import asyncio
 import secrets
+from collections.abc import Awaitable, Callable
+from functools import partial
 from operator import itemgetter
-from typing import Any
 from urllib.parse import quote, urlsplit
 
 import msgspec
 from fastapi import APIRouter, Request, Response
+from fastapi.responses import StreamingResponse
 from prometheus_client import CONTENT_TYPE_LATEST, CollectorRegistry, Metric, generate_latest
 from prometheus_client.parser import text_string_to_metric_families
 
@@ -31,12 +33,12 @@ def session_routes(fleet: Fleet, settings: GatewaySettings) -> APIRouter:
     router = APIRouter()
     placement = Placement(fleet)
 
-    async def ask_holder(session_id: str, method: str, path: str, body: Json | None, **options: Any) -> Answer:
+    async def ask_holder(session_id: str, call: Callable[[int], Awaitable[Answer]]) -> Answer:
         """Call the replica that has the session. One that is down fails the call only if no other has it."""
         failure = None
         for number in placement.candidates(session_id):
             try:
-                answer = await fleet.call(number, method, path, body, **options)
+                answer = await call(number)
             except ReplicaUnavailable as error:
                 failure = error
                 continue
@@ -49,14 +51,14 @@ def session_routes(fleet: Fleet, settings: GatewaySettings) -> APIRouter:
 
     async def pass_on(session_id: str, http: Request, tail: str = "", body: Json | None = None) -> Response:
         path = f"/sessions/{quote(session_id)}{tail}"
-        headers = {"Accept": http.headers.get("accept", "*/*")}
-        return _response(await ask_holder(session_id, http.method, path, body, headers=headers))
+        return _response(await ask_holder(session_id, partial(fleet.call, method=http.method, path=path, body=body)))
 
     async def create_on(number: int, new: Json, start: StartFrom | None, owner: str | None) -> Answer:
         """A branch is sent with the path that it starts from. If no replica has that, the one that is asked says so."""
         headers = {OWNER_HEADER: owner} if owner else {}
         if start:
-            excerpt = await ask_holder(start.session, "POST", "/branches/excerpt", start.model_dump())
+            read = partial(fleet.call, method="POST", path="/branches/excerpt", body=start.model_dump())
+            excerpt = await ask_holder(start.session, read)
             if excerpt.status == 200:
                 branch = {"given": new, "excerpt": msgspec.Raw(excerpt.body)}
                 return await fleet.call(number, "POST", "/branches", branch, headers=headers)
@@ -84,7 +86,9 @@ def session_routes(fleet: Fleet, settings: GatewaySettings) -> APIRouter:
 
     @router.get("/sessions/{session_id}")
     async def get_trajectory(session_id: str, http: Request) -> Response:
-        return await pass_on(session_id, http)
+        headers = {"Accept": http.headers.get("accept", "*/*")}
+        download = partial(fleet.download, path=f"/sessions/{quote(session_id)}", headers=headers)
+        return _response(await ask_holder(session_id, download))
 
     @router.get("/sessions/{session_id}/images/{digest}", response_class=Response)
     async def get_image(session_id: str, digest: str, http: Request) -> Response:
@@ -171,6 +175,8 @@ def policy_routes(fleet: Fleet) -> APIRouter:
 
 
 def _response(answer: Answer) -> Response:
+    if answer.pieces:
+        return StreamingResponse(answer.pieces, media_type=answer.content_type)
     headers = {"Retry-After": "1"} if answer.status == 503 else {}
     return Response(answer.body, answer.status, headers, answer.content_type)
 

@@ -33,6 +33,7 @@ class Metrics:
         self._turns = {reason: turns.labels(reason) for reason in FinishReason}
         self._sampled = counter("sampled_tokens", "Tokens sampled in those turns.")
         self._prompt = counter("prompt_tokens", "Tokens in their prompts, history included.")
+        self._cached = counter("cached_prompt_tokens", "Of those, the ones that an engine had in its prefix cache.")
         events = counter("events", "What trajectories count: endings, forks, overrides, retries, refusals.", "event")
         forks = [f"fork_{origin}" for origin in Origin]
         self._events = {name: events.labels(name) for name in (*Event, *Reason, *forks)}
@@ -64,6 +65,7 @@ class Metrics:
         self._turns[turn.finish_reason].inc()
         self._sampled.inc(len(turn.token_ids))
         self._prompt.inc(turn.start)
+        self._cached.inc(turn.cached_tokens or 0)
 
     def counted(self, before: Mapping[str, int], now: Mapping[str, int]) -> None:
         """Count the events by which a session's counters have grown from `before` to `now`."""

@@ -1,5 +1,6 @@
 """The routes with which a trainer creates, finishes and reads sessions."""
 
+from functools import partial
 from typing import Annotated, Any
 
 from fastapi import APIRouter, Header, Path, Query, Request, Response
@@ -8,14 +9,10 @@ from pydantic import BaseModel, Field
 from gateway.errors import NotFound
 from gateway.options import SESSION_ID, Finish, NewSession
 from gateway.server.bodies import body_of, json_object, takes
-from gateway.sessions.registry import SessionRegistry, no_such_session
-from recorder.encoding import SAFETENSORS, trajectory_json, trajectory_safetensors
+from gateway.server.trajectories import trajectory_response
+from gateway.sessions.registry import SessionRegistry
 from recorder.images import media_type
-from recorder.store.reader import Snapshot
 from recorder.terms import GroupState, Outcome, Split
-from recorder.trajectory import build_trajectory
-
-_JSON = "application/json"
 
 
 class Created(BaseModel):
@@ -97,17 +94,7 @@ def session_routes(sessions: SessionRegistry, advertise: str | None) -> APIRoute
 
     @router.get("/sessions/{session_id}")
     async def get_trajectory(session_id: str, http: Request) -> Response:
-        wanted = SAFETENSORS if "safetensors" in http.headers.get("accept", "") else _JSON
-
-        def encode(shard: Snapshot) -> bytes:
-            record = shard.session(session_id)
-            if not record:
-                raise no_such_session(session_id)
-            if wanted == SAFETENSORS:
-                return trajectory_safetensors(shard.trajectory(record))
-            return trajectory_json(build_trajectory(record, shard.tree(record)))
-
-        return Response(await sessions.store.read(encode), media_type=wanted)
+        return await sessions.store.read(partial(trajectory_response, session_id, http.headers.get("accept", "")))
 
     @router.get("/sessions/{session_id}/images/{digest}", response_class=Response)
     async def get_image(session_id: str, digest: str) -> Response:

@@ -84,8 +84,10 @@ def find_match(
     read_context = partial(_after_context, of_first_release=of_first_release)
 
     found = None
-    if roots and not (tree.forks or request.is_helpers) and (start := _resumed(last, conversation)):
+    if start := _resumed(last, roots, conversation):
         found = _best(tree, request, list(_search(tree, request, [start], read_context)))
+        if found and tree.forks and not _cannot_be_bettered(tree, request, found):
+            found = None
     found = found or _best(tree, request, list(_search(tree, request, from_roots, read_context)))
     match = _as_match(tree, request, conversation, found)
     if not (ignores_edits and any(message.role == "assistant" for message in match.new)):
@@ -149,9 +151,16 @@ def _conversation(tree: Tree, request: Request) -> tuple[Message, ...]:
     return (*instructions, *history, *request.messages)
 
 
-def _resumed(last: Match | None, conversation: tuple[Message, ...]) -> tuple[Turn, Replay] | None:
+def _cannot_be_bettered(tree: Tree, request: Request, found: _Found) -> bool:
+    """Whether the other streams needn't be searched: this one accounts for every reply that the request replays."""
+    if any(message.role == "assistant" for message in found.after):
+        return False
+    return tree.is_trained(found.turn) and request.continues in (None, found.turn.request.id)
+
+
+def _resumed(last: Match | None, roots: list[Turn], conversation: tuple[Message, ...]) -> tuple[Turn, Replay] | None:
     """The turn that matched last time and its place in `conversation`, if nothing before that place has changed."""
-    if not (last and last.parent and last.before_parent):
+    if not (last and last.parent and last.before_parent and last.path[0] in roots):
         return None
     before = last.before_parent
     known = before.index + 1  # Reading a run of messages looks at the one after it.

@@ -158,7 +158,8 @@ class OpenSession:
         """Commit the turns that answer a harness's request, and complete its attempt."""
         attempt.make_unstoppable()
         attempt.complete(await self.commit(parent, turns))
-        self._last_match = match
+        if match.parent and not match.is_helpers:  # A side call shouldn't make the conversation lose its place.
+            self._last_match = match
         if attempt.is_abandoned:  # This is recorded at once, before a finish that waits for the lock can run.
             self.mark_undelivered(attempt.turns)
             self.save_soon()

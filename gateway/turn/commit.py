@@ -34,6 +34,7 @@ def new_turn(attempt: Attempt, prompt: Prompt, job: Job, draft: Draft, parsed: P
         created_at=attempt.created_at,
         extras=pack_extras(draft.experts, draft.kept, draft.top),
         flaw=parsed.flaw,
+        cached_tokens=draft.cached_tokens,
     )
 
 

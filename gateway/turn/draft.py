@@ -36,6 +36,8 @@ class Draft:
     finish_reason: FinishReason = FinishReason.LENGTH
     stops_in_reasoning: int = 0
     """How often the engine has stopped at a stop string that didn't end the reply."""
+    cached_tokens: int | None = None
+    """How much of the prompt the engine had in its prefix cache, if it said."""
 
     @property
     def mixes_versions(self) -> bool:
@@ -49,6 +51,8 @@ class Draft:
 
     def extend(self, generation: Generation, call: Job, model: ChatModel, stops: StopStrings) -> None:
         """Add what the engine sampled for `call`, and notice whether the reply has stopped."""
+        if not self.token_ids and generation.cached_tokens is not None:
+            self.cached_tokens = max(0, min(generation.cached_tokens, len(call.prompt) - 1))
         self._add_versions(generation)
         self.token_ids += generation.token_ids
         self.logprobs += [logprob for logprob in generation.logprobs if logprob is not None]

@@ -14,6 +14,7 @@ from gateway.backends import evidence
 from gateway.backends.base import Generation, Job
 from gateway.errors import BadEvidence, ContextOverflow, EngineRefused, EngineUnavailable, InvalidRequest
 from gateway.policy.engine import Engine
+from gateway.policy.homes import Membership
 from gateway.policy.policy import Policy
 from gateway.policy.repetition import TOKENS_BETWEEN_CHECKS, is_looping
 from gateway.sessions.attempts import Attempt
@@ -126,7 +127,7 @@ class _Drafter:
         return self._draft.token_ids if self._draft else []
 
     def _next_call(self) -> Job:
-        """The job that samples the rest of the reply, or as much of it as the loop guard takes at once."""
+        """The job that samples the rest of the reply, or as much of it as is taken at once."""
         job = self._job
         if self._must_ignore_stop_strings:
             job = replace(job, sampling=job.sampling.model_copy(update={"stop": ()}))
@@ -136,6 +137,8 @@ class _Drafter:
         if self._options.loop_guard and self._is_resumable:
             # Hanging up on a stream would lose its version spans, so the reply is taken in slices.
             max_tokens = min(max_tokens, TOKENS_BETWEEN_CHECKS)
+        if self._live and self._is_resumable:
+            max_tokens = min(max_tokens, self._policy.longest_live_call or max_tokens)
         if not (self._draft and self._sampled):
             return replace(job, max_tokens=max_tokens)
 
@@ -213,11 +216,13 @@ class _Drafter:
 
     async def _call(self, call: Job, failed_on: list[Engine]) -> tuple[Engine, Generation]:
         on_tokens = self._live.feed if self._live else None
+        record = self._session.record
+        membership = Membership(record.group, record.group_size) if record.group else None
         held = self._policy.pool.held
         began_at = time.monotonic()
         held_before = held.seconds
         try:
-            engine, generation = await self._policy.pool.generate(call, on_tokens, failed_on)
+            engine, generation = await self._policy.pool.generate(call, on_tokens, failed_on, membership)
         except EngineRefused as refusal:
             _blame_the_request(call, self._attempt.mark.purpose, refusal)
             raise

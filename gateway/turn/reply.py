@@ -15,12 +15,12 @@ def build_reply(model: ChatModel, tree: Tree, request: Request, turns: Sequence[
     if request.token_ids:
         prompt_ids = path_ids(tree.path(first))[: first.start].tolist()
     choices = tuple(_choice(model, turn, request.logprobs, request.token_ids) for turn in turns)
-    return Reply(first.start, choices, prompt_ids)
+    return Reply(first.start, first.cached_tokens or 0, choices, prompt_ids)
 
 
 def recorded_reply(model: ChatModel, turn: Turn) -> Reply:
     """The reply that a turn gave, for a harness that asks for it again by its id."""
-    return Reply(turn.start, (_choice(model, turn),), None)
+    return Reply(turn.start, turn.cached_tokens or 0, (_choice(model, turn),), None)
 
 
 def _choice(model: ChatModel, turn: Turn, with_logprobs: bool = False, with_ids: bool = False) -> Choice:

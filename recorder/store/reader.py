@@ -8,7 +8,6 @@ import time
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack, closing, contextmanager
 from dataclasses import dataclass
-from operator import itemgetter
 from pathlib import Path
 
 from msgspec.structs import replace
@@ -88,18 +87,17 @@ class Snapshot:
 
     def tree(self, record: SessionRecord) -> Tree:
         """Read a session's turns, and check them against their checksums and the session's tally."""
-        session_id = record.id
-        contexts = self.select("SELECT * FROM contexts WHERE session = ?", session_id)
-        turn_rows = sorted(self.select("SELECT * FROM turns WHERE session = ?", session_id), key=itemgetter("number"))
-        deliveries = self.select("SELECT turn, delivered FROM deliveries WHERE session = ?", session_id)
+        contexts, turns, delivered = self.turn_rows(record.id)
         with self._decoding():
-            by_id = {row["id"]: rows.read_context(row) for row in contexts}
-            turns = [rows.read_turn(row, by_id) for row in turn_rows]
-            delivered = {turn_id: bool(arrived) for turn_id, arrived in deliveries}
-            tree = Tree(turns, delivered)
-            if record.tally and record.tally.turns != len(tree.trained()):
-                raise ValueError(f"session {session_id} hasn't the turns that it was finished with")
-            return tree
+            return rows.read_tree(record, contexts, turns, delivered)
+
+    def turn_rows(self, session_id: str) -> tuple[list[rows.Row], list[rows.Row], dict[str, bool]]:
+        """A session's rows of `contexts` and of `turns`, undecoded, and whether each turn arrived."""
+        contexts = self.select("SELECT * FROM contexts WHERE session = ?", session_id)
+        turns = self.select("SELECT * FROM turns WHERE session = ?", session_id)
+        deliveries = self.select("SELECT turn, delivered FROM deliveries WHERE session = ?", session_id)
+        delivered = {turn_id: bool(arrived) for turn_id, arrived in deliveries}
+        return list(map(dict, contexts)), list(map(dict, turns)), delivered
 
     def trajectory(self, record: SessionRecord) -> Trajectory:
         """Read a session's turns and images, and derive its streams."""

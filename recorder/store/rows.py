@@ -6,6 +6,7 @@ SQLite doesn't notice a changed byte inside a value, so everything that is train
 import sqlite3
 import zlib
 from collections.abc import Mapping, Sequence
+from operator import itemgetter
 from typing import Any
 
 import msgspec
@@ -16,7 +17,10 @@ from recorder.images import ImageBytes, PlacedImage, digest_of
 from recorder.messages import Message, Tool
 from recorder.session import SessionRecord
 from recorder.terms import FinishReason, Origin, Reason
+from recorder.tree import Tree
 from recorder.turn import LOGPROB, TOKEN_ID, Context, RequestMark, Turn, VersionSpan
+
+Row = dict[str, Any]
 
 _INSERT_SESSION = """
     INSERT INTO sessions (
@@ -53,6 +57,7 @@ class _Details(msgspec.Struct):
     provenance: dict[str, Any]
     created_at: float
     flaw: Reason | None = None
+    cached_tokens: int | None = None
 
 
 def insert_session(db: sqlite3.Connection, record: SessionRecord) -> None:
@@ -116,6 +121,7 @@ def turn_row(session_id: str, turn: Turn) -> tuple[object, ...]:
         provenance=turn.provenance,
         created_at=turn.created_at,
         flaw=turn.flaw,
+        cached_tokens=turn.cached_tokens,
     )
     encoded = _json(details)
     msgspec.json.decode(encoded, type=_Details)  # A turn that couldn't be read back would spoil its whole session.
@@ -144,10 +150,19 @@ def read_session(row: sqlite3.Row) -> SessionRecord:
     return record
 
 
-def read_context(row: sqlite3.Row) -> Context:
+def read_tree(record: SessionRecord, contexts: list[Row], turns: list[Row], delivered: Mapping[str, bool]) -> Tree:
+    """Decode a session's rows. Raises ValueError if one is damaged, or if they don't fit the session's tally."""
+    by_id = {row["id"]: read_context(row) for row in contexts}
+    tree = Tree([read_turn(row, by_id) for row in sorted(turns, key=itemgetter("number"))], delivered)
+    if record.tally and record.tally.turns != len(tree.trained()):
+        raise ValueError(f"session {record.id} hasn't the turns that it was finished with")
+    return tree
+
+
+def read_context(row: Row) -> Context:
     """Decode a row of `contexts`. Raises ValueError if it is damaged."""
-    rewritten = dict(row).get("rewritten") or ""  # Older shards lack these two columns.
-    images = dict(row).get("images") or ""
+    rewritten = row.get("rewritten") or ""  # Older shards lack these two columns.
+    images = row.get("images") or ""
     _verify((row["session"], row["id"], row["token_ids"], row["messages"], row["tools"], rewritten, images), row)
     return Context(
         id=row["id"],
@@ -167,9 +182,9 @@ def read_image(row: sqlite3.Row) -> bytes:
     return data
 
 
-def read_turn(row: sqlite3.Row, contexts: Mapping[str, Context]) -> Turn:
+def read_turn(row: Row, contexts: Mapping[str, Context]) -> Turn:
     """Decode a row of `turns`, given the session's contexts by id. Raises ValueError if it is damaged."""
-    _verify(row[1:-1], row)
+    _verify(list(row.values())[1:-1], row)
     details = msgspec.json.decode(row["details"], type=_Details)
     return Turn(
         id=row["id"],
@@ -224,6 +239,6 @@ def _checksum(values: Sequence[object]) -> int:
     return zlib.crc32(b"".join(pieces))
 
 
-def _verify(values: Sequence[object], row: sqlite3.Row) -> None:
+def _verify(values: Sequence[object], row: sqlite3.Row | Row) -> None:
     if _checksum(values) != row["checksum"]:
         raise ValueError(f"the row {row['id']!r} doesn't match its checksum")

@@ -69,6 +69,8 @@ class ScriptedEngine:
         """Gives the step for a prompt's text when the script is empty."""
         self.log = []
         self.version = "1"
+        self.cached_tokens = None
+        """What it says that it had in its prefix cache."""
         self.reports_version = False
         """Whether it has a route that gives the version."""
         self.raw_logprobs = False
@@ -228,12 +230,14 @@ class ScriptedEngine:
         pairs = list(zip(logprobs, ids, strict=False))
         if self.kind == "sglang":
             meta = {"finish_reason": ending and {"type": ending}, "weight_versions": spans, **counts}
+            meta["cached_tokens"] = self.cached_tokens
             meta["output_token_logprobs"] = [[*pair, None] for pair in pairs]
             return {"output_ids": ids, "meta_info": meta, **call.echo}
         choice = {"token_ids": ids, "finish_reason": ending, "logprobs": {"token_logprobs": logprobs}}
         if self.kind == "vllm":
             content = [{"token_id": token_id, "logprob": logprob} for logprob, token_id in pairs]
             choice |= {"logprobs": {"content": content}, "weight_versions": spans}
+        counts["prompt_tokens_details"] = {"cached_tokens": self.cached_tokens}
         echo = call.echo
         call.echo = {}  # vLLM sends it in a stream's first event only.
         return {"choices": [choice], "usage": counts if ending else None, **echo}

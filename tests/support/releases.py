@@ -113,6 +113,7 @@ class SGLangRelease(_ReleasedEngine):
         super().__init__(vocabulary, release, context_length)
         self.draft_tokens, self.cache_tokens = draft_tokens, cache_tokens
         self.returns_experts = False
+        self.server_arguments = {}
 
     def _routes(self):
         routes = [route for route in super()._routes() if route.path != "/weight_info"]
@@ -125,6 +126,7 @@ class SGLangRelease(_ReleasedEngine):
 
     async def _info(self, _):
         info = {"model_path": "scripted", "served_model_name": "scripted", "dtype": "auto", "dp_size": 1, "tp_size": 1}
+        info |= self.server_arguments
         return web.json_response(info | {"version": self.release.version, "max_req_input_len": self._prompt_limit})
 
     @property

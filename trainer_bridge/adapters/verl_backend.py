@@ -50,7 +50,7 @@ class VerlServers(Backend):
     async def generate(self, job: Job, on_tokens: OnTokens | None = None) -> Generation:
         """Sample once, on the worker's loop. verl doesn't stream, so `on_tokens` is never called."""
         params = _sampling_params(job, self._rollout.name)
-        call = self._manager.generate(job.session_id, sampling_params=params, **await _prompt(job))
+        call = self._manager.generate(job.routing_key or job.session_id, sampling_params=params, **await _prompt(job))
         try:
             output = await asyncio.wrap_future(asyncio.run_coroutine_threadsafe(call, self._loop))
         except (TypeError, ValueError) as error:  # Ray raises these under their own class.

@@ -14,6 +14,7 @@ import msgspec
 from recorder.encoding import SAFETENSORS, read_trajectory
 from recorder.errors import TokentapeError
 from recorder.trajectory import Trajectory
+from recorder.turns_form import TURNS_FORM, is_in_turns_form, unpack_turns
 from trainer_bridge.client.heartbeat import Heartbeat
 
 log = logging.getLogger("tokentape")
@@ -124,7 +125,8 @@ class Control:
 
     async def trajectory(self, session_id: str) -> Trajectory:
         """Download everything that was recorded for a session."""
-        return read_trajectory(await self._fetch(f"/sessions/{quote(session_id, safe='')}", accept=SAFETENSORS))
+        answer = await self._fetch(f"/sessions/{quote(session_id, safe='')}", accept=f"{TURNS_FORM}, {SAFETENSORS}")
+        return unpack_turns(answer) if is_in_turns_form(answer) else read_trajectory(answer)
 
     async def policy(self) -> Json:
         """Ask for the policy's state: its version, its engines, and how long it has been paused."""

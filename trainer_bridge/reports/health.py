@@ -122,6 +122,8 @@ class _Totals:
     turns: int = 0
     streams: int = 0
     trained_tokens: int = 0
+    cached_tokens: int = 0
+    uncached_tokens: int = 0
     stream_tokens: int = 0
     repeated_tokens: int = 0
     forks: Counter[str] = field(default_factory=Counter)
@@ -165,6 +167,8 @@ class _Totals:
         self.turns += tally.turns
         self.streams += tally.streams
         self.trained_tokens += tally.trained_tokens
+        self.cached_tokens += tally.cached_tokens
+        self.uncached_tokens += tally.uncached_tokens
         self.stream_tokens += tally.forks.stream_tokens
         self.repeated_tokens += tally.forks.repeated_tokens
         self.forks.update(tally.forks.changes)
@@ -210,6 +214,7 @@ class _Totals:
             "fork_cost": (self.stream_tokens, self.stream_tokens - self.repeated_tokens),
             "turns_per_session": (self.turns, not_aborted),
             "trained_tokens_per_session": (self.trained_tokens, not_aborted),
+            "cache_hit_share": (self.cached_tokens, self.cached_tokens + self.uncached_tokens),
             "version_lag_mean": (sum(self.lags.elements()), self.lags.total()),
         }
 

@@ -46,13 +46,13 @@ class Batch:
         """
         kv = known
         routes = []
-        for _, _, inputs in prompt.pieces(_width(known), len(prompt.token_ids), _PREFILL_CHUNK):
+        for _, _, inputs in prompt.pieces(cache_width(known), len(prompt.token_ids), _PREFILL_CHUNK):
             logits, kv = self._forward(kv, **inputs)
             if self.routes is not None:
                 routes.append(self.routes)
         self.routes = torch.cat(routes) if routes else None
         if self._kv:
-            width = max(_width(kv), _width(self._kv))
+            width = max(cache_width(kv), cache_width(self._kv))
             kv = [
                 (_stack(keys, new_keys, width), _stack(values, new_values, width))
                 for (keys, values), (new_keys, new_values) in zip(self._kv, kv, strict=True)
@@ -65,7 +65,7 @@ class Batch:
     def step(self, token_ids: Sequence[int]) -> torch.Tensor:
         """Add one token to each row, and return each row's next logits."""
         lengths = torch.tensor(self._lengths, device=self._network.device)[:, None]
-        columns_left = torch.arange(_width(self._kv), -1, -1, device=lengths.device)
+        columns_left = torch.arange(cache_width(self._kv), -1, -1, device=lengths.device)
         is_real = columns_left <= lengths  # The new token's column, and the row's own before it. The rest is padding.
         rows = torch.tensor(token_ids, device=lengths.device)[:, None]
         positions = lengths + torch.tensor(self._position_shifts, device=lengths.device)[:, None]
@@ -128,7 +128,7 @@ class PrefixCache:
 
     def keep(self, token_ids: CacheKey, kv: KV) -> None:
         """Keep the cache `kv` of `token_ids`. It replaces those that it extends, and the oldest go to make room."""
-        token_ids = token_ids[: _width(kv)]  # The last sampled token was never read.
+        token_ids = token_ids[: cache_width(kv)]  # The last sampled token was never read.
         self._entries = [entry for entry in self._entries if not _starts_with(token_ids, entry.token_ids)]
         size = sum(keys.nbytes + values.nbytes for keys, values in kv)
         self._entries.append(_Prefix(token_ids, kv, size))
@@ -136,7 +136,8 @@ class PrefixCache:
             del self._entries[0]
 
 
-def _width(kv: KV) -> int:
+def cache_width(kv: KV) -> int:
+    """How many positions a cache holds."""
     return kv[0][0].shape[2] if kv else 0
 
 

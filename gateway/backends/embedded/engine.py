@@ -16,7 +16,7 @@ import torch
 import transformers
 
 from gateway.backends.base import Backend, EngineInfo, Generation, Job, OnTokens
-from gateway.backends.embedded.batch import Batch, PrefixCache, cache_key
+from gateway.backends.embedded.batch import Batch, PrefixCache, cache_key, cache_width
 from gateway.backends.embedded.pixels import ImageProcessor, ModelPrompt
 from gateway.backends.embedded.routing import Routing
 from gateway.backends.embedded.running_job import Report, RunningJob
@@ -171,7 +171,9 @@ class EmbeddedEngine(Backend):
         job = running.job
         # The last token has to be read for its logits, and so does every token whose experts are wanted.
         may_be_cached = cache_key(job.prompt, running.prompt.images)[:-1][: job.extras.experts_from]
-        logits = self._batch.join(running.prompt, self._prefixes.find(may_be_cached))
+        known = self._prefixes.find(may_be_cached)
+        running.cached_tokens = cache_width(known)
+        logits = self._batch.join(running.prompt, known)
         running.sample(logits, self._batch.routes, self._generator)
 
     def _step(self) -> None:

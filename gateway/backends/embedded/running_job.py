@@ -33,6 +33,7 @@ class RunningJob:
         self.job = job
         self.prompt = prompt
         self.report = report
+        self.cached_tokens = 0
         self.token_ids: list[int] = []
         self.logprobs: list[float] = []
         self._routes: list[torch.Tensor] = []
@@ -87,6 +88,7 @@ class RunningJob:
             ending=self.ending or "abort",
             versions=[VersionSpan(version, 0, len(self.token_ids))],
             prompt_tokens=len(self.job.prompt),
+            cached_tokens=self.cached_tokens,
             experts=experts,
             kept=self._kept,
             top=self._top,

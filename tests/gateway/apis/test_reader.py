@@ -27,8 +27,9 @@ def outcome(name, body, its_reader):
 def test_a_body_is_read_the_same_whatever_body_came_before(data, name, indent):
     history, remembering = "input" if name == "responses" else "messages", BodyReader()
     items, sent = st.sampled_from(BODIES[name][history]), []
-    for _ in range(4):
-        sent += data.draw(st.lists(items, max_size=3))
+    for _ in range(5):
+        del sent[len(sent) - data.draw(st.sampled_from([0, 0, 1, 2])) :]
+        sent += data.draw(st.lists(items, max_size=4))
         fields = {"copy": sent[:1], history: sent, "temperature": data.draw(st.sampled_from([1, 1, 1, 0]))}
         body = json.dumps(fields, indent=indent).encode()
         at = body.rindex(b"]")
@@ -44,6 +45,21 @@ def test_a_body_that_only_adds_items_is_not_decoded_again(name, monkeypatch):
     expected = outcome(name, long, BodyReader())
     monkeypatch.delattr(reader, "_decode")
     assert outcome(name, long, remembering) == expected
+
+
+@pytest.mark.parametrize("indent", [None, 1])
+def test_a_cache_marker_that_moves_costs_one_whole_decoding_and_no_more(indent, monkeypatch):
+    def body(count):
+        messages = [{"role": ("user", "assistant")[n % 2], "content": f"{n}, and more"} for n in range(count)]
+        messages[-1]["content"] = [{"type": "text", "text": messages[-1]["content"], "cache_control": {}}]
+        return json.dumps({"messages": messages, "max_tokens": 9}, indent=indent).encode()
+
+    remembering = BodyReader()
+    expected = {count: outcome("messages", body(count), BodyReader()) for count in (9, 11, 13)}
+    for count in (5, 7):
+        outcome("messages", body(count), remembering)
+    monkeypatch.delattr(reader, "_decode")
+    assert {count: outcome("messages", body(count), remembering) for count in expected} == expected
 
 
 @pytest.mark.parametrize("text", ["Hi.", "Hi. " * 200])

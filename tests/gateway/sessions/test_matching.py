@@ -6,6 +6,7 @@ import logging
 
 import pytest
 
+from gateway.sessions import matching
 from tests.support.clients import Messages, Responses
 from tests.support.rig import TOOLS, assistant, call, results, think, user
 from trainer_bridge import export
@@ -220,3 +221,19 @@ async def test_a_history_that_keeps_changing_is_warned_of_once_by_name(agent, ca
             history += [await agent.chat([{"role": "system", "content": f"Time: {second}"}, *history]), user("On.")]
     (warning,) = caplog.messages
     assert warning.endswith("keeps changing message 1 (system), from character 6.")
+
+
+async def test_a_side_call_does_not_make_later_requests_compare_their_whole_history(rig, agent, monkeypatch):
+    history = [user("Start.")]
+    for _ in range(6):
+        history += [await agent.chat(history), user("More.")]
+    await agent.chat([user("Give it a title.")])
+
+    compared = []
+    after_context = matching._after_context
+    monkeypatch.setattr(
+        matching, "_after_context", lambda *args, **more: compared.append(1) or after_context(*args, **more)
+    )
+    await agent.chat(history)
+    assert len(compared) == 2
+    assert [len(stream["turn_ids"]) for stream in (await agent.trajectory())["streams"]] == [1, 7]

@@ -133,7 +133,10 @@ async def test_safetensors_hold_the_same_trajectory(rig, agent):
     for name, array in safetensors.numpy.load(packed).items():
         _, index, field = name.split(".")
         trajectory["streams"][int(index)][field] = array.tolist()
-    assert trajectory == await agent.trajectory()
+    as_json = await agent.trajectory()
+    for turn in as_json["turns"]:
+        del turn["messages"]
+    assert trajectory == as_json
 
 
 async def test_an_idle_session_expires_but_a_waiting_one_does_not(start):

@@ -1,6 +1,5 @@
 """Each shortcut gives what the long way does."""
 
-import json
 from collections import Counter
 from unittest import mock
 
@@ -8,11 +7,9 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from gateway.backends.prompts import PromptWriter
 from gateway.templates.codec import Codec, FastCodec, fastest
 from gateway.templates.inputs import TemplateInputs
 from recorder.messages import Call, Message, Tool
-from recorder.turn import pack_ids
 from tests.support.models import chat_model, qwen3, qwen3_folder
 
 PIECES = st.text() | st.sampled_from([" ", "\n", "\r\n", "'s", "<|im_end|>", "<think>", "e\u0301", "12"])
@@ -46,14 +43,6 @@ def test_tools_are_left_out_of_a_seam_only_if_it_does_not_show_them(tmp_path, re
     short = renderer.for_seam(new, inputs)
     assert (short is inputs) == bool(reminder)
     assert renderer.seam(history, new, short, Counter()) == renderer.seam(history, new, inputs, Counter())
-
-
-@given(st.lists(st.tuples(st.integers(0, 4), st.lists(st.sampled_from([1, 11, 151_000]), max_size=3))))
-def test_a_prompts_json_is_right_whatever_prompt_was_written_before(steps):
-    writer, ids = PromptWriter(), []
-    for dropped, added in steps:
-        ids = ids[: len(ids) - dropped // 3] + added
-        assert json.loads(bytes(writer.json("s", pack_ids(ids)))) == ids
 
 
 def step(number, result="Found.", name="search"):

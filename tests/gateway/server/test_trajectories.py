@@ -1,0 +1,60 @@
+"""Each form in which a session is sent gives the same trajectory."""
+
+import json
+import sqlite3
+from contextlib import closing
+
+import pytest
+import safetensors.numpy
+
+from recorder import TokentapeError
+from recorder.encoding import SAFETENSORS, read_trajectory, trajectory_json
+from recorder.turns_form import TURNS_FORM
+from tests.support.rig import user
+from trainer_bridge import Recorder
+
+
+@pytest.fixture
+async def agent(rig):
+    """Twenty siblings after a long prompt."""
+    agent = await rig.session(metadata={"seed": 1 << 70})
+    await agent.chat([user("word " * 2000)], n=20)
+    await agent.finish(reward=1)
+    return agent
+
+
+async def fetch(agent, accept):
+    return (await agent.rig.http.get(f"/sessions/{agent.id}", headers={"Accept": accept})).raise_for_status().content
+
+
+async def test_the_recorders_form_has_a_shared_prompt_once_and_no_key(rig, agent, monkeypatch):
+    monkeypatch.setattr("gateway.server.trajectories._CHUNK_BYTES", 10_000)
+    packed = await fetch(agent, TURNS_FORM)
+    assert len(packed) < 2 * (4 + len("word ")) * 2000
+    assert b'"key_hash":null' in packed
+    async with Recorder.connect(rig.url) as recorder:
+        assert trajectory_json(await recorder.trajectory(agent.id)) == await fetch(agent, "application/json")
+
+
+async def test_safetensors_that_are_streamed_are_aligned_and_hold_what_json_does(agent):
+    packed = await fetch(agent, SAFETENSORS)
+    session = await agent.trajectory()
+    assert json.loads(trajectory_json(read_trajectory(packed)))["streams"] == session["streams"]
+    header_length = int.from_bytes(packed[:8], "little")
+    header = json.loads(packed[8 : 8 + header_length])
+    for name, array in safetensors.numpy.load(packed).items():
+        assert (header_length + header[name]["data_offsets"][0]) % array.itemsize == 0
+
+
+async def test_a_recorder_falls_back_on_safetensors_if_the_gateway_has_another_form(rig, agent, monkeypatch):
+    monkeypatch.setattr("gateway.server.trajectories.TURNS_FORM", "application/x-tokentape-turns")
+    async with Recorder.connect(rig.url) as recorder:
+        assert len((await recorder.trajectory(agent.id)).streams) == 20
+
+
+async def test_a_recorder_notices_a_changed_token(rig, agent):
+    with closing(sqlite3.connect(rig.store / "shard-000.sqlite")) as db, db:
+        db.execute("UPDATE turns SET token_ids = zeroblob(length(token_ids))")
+    async with Recorder.connect(rig.url) as recorder:
+        with pytest.raises(TokentapeError, match="checksum"):
+            await recorder.trajectory(agent.id)
