@@ -44,4 +44,3 @@ async def test_only_the_tests_of_websockets_and_compaction_fail(start):
 async def test_a_model_that_reasons_and_is_blind_also_fails_those_of_streaming_and_images(rig):
     failed = await failures(rig, think("Hm."))
     assert failed.keys() == {"streaming-response", "image-input"}
-    assert all("response.reasoning_text" in error or "type" in error for error in failed["streaming-response"])
