@@ -5,7 +5,7 @@ OFFLINE := unshare --map-root-user --net sh -c 'ip link set lo up && exec "$$@"'
 WITH_TORCHVISION := PYTHONPATH=$(CURDIR)/.venvs/torchvision
 PARALLEL_PYTEST := OMP_NUM_THREADS=1 $(BIN)/pytest -n 2 --dist worksteal
 
-.PHONY: install demo test test-fast lint test-routers test-templates test-engines test-harnesses test-trainers test-ray test-browser chaos soak fuzz bench
+.PHONY: install demo test test-fast lint test-routers test-templates test-engines test-harnesses test-harbor test-trainers test-ray test-browser chaos soak soak-dataset fuzz bench
 
 install: .venv/.done
 
@@ -39,6 +39,9 @@ test-engines: install .cache/templates/.done .venvs/sglang/.done .venvs/vllm/.do
 test-harnesses: install .venvs/harnesses/.done .venvs/npm/.done
 	$(OFFLINE) $(BIN)/pytest -m harnesses $(ARGS)
 
+test-harbor: install .venvs/harbor/.done
+	$(OFFLINE) $(BIN)/pytest -m harbor tests/harbor $(ARGS)
+
 test-trainers: install .venvs/verl/.done .venvs/megatron/.done .venvs/torchvision/.done .venvs/routers/.done .venvs/trl/.done
 	$(BIN)/python -m tests.support.models
 	HF_HUB_OFFLINE=1 $(WITH_TORCHVISION) $(OFFLINE) .venvs/verl/bin/pytest tests/trainers/test_verl*.py $(ARGS)
@@ -64,6 +67,10 @@ chaos: install
 
 soak: install
 	$(BIN)/python -m benchmarks.soak $(ARGS)
+
+soak-dataset: install
+	$(BIN)/pip install --quiet -r requirements/bench.txt
+	$(BIN)/python -m benchmarks.dataset $(ARGS)
 
 FUZZ_SECONDS ?= 600
 FUZZ_TARGETS ?= chat responses messages parsers image-files image-bodies
@@ -115,6 +122,14 @@ fuzz: install
 # The S3 server for the archive's tests.
 .venvs/seaweedfs/.done:
 	micromamba create --quiet --yes --prefix $(CURDIR)/$(@D) --channel conda-forge seaweedfs=4.18
+	touch $@
+
+# Harbor needs Python 3.12. Where there is none, it comes from conda-forge.
+PYTHON312 ?= python3.12
+.venvs/harbor/.done: requirements/harbor.txt pyproject.toml
+	rm -rf $(@D)
+	$(PYTHON312) -m venv $(@D) || micromamba create --quiet --yes --prefix $(CURDIR)/$(@D) --channel conda-forge python=3.12 pip
+	$(@D)/bin/python -m pip install --quiet -r $<
 	touch $@
 
 .venvs/npm/.done: requirements/harnesses-npm.txt

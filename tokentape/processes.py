@@ -31,7 +31,7 @@ class Child:
 
 @contextlib.asynccontextmanager
 async def running_child(
-    command: Sequence[str], folder: Path | None, environment: Mapping[str, str], output: Path
+    command: Sequence[str], folder: Path | None, environment: Mapping[str, str], output: Path, errors: Path | None
 ) -> AsyncIterator[Child]:
     """Start a program, and kill it and its descendants when the block ends.
 
@@ -40,10 +40,17 @@ async def running_child(
         folder: Where it runs, if not in the current folder.
         environment: All of its variables.
         output: The file for its standard output. A pipe would stay open for as long as any descendant lives.
+        errors: The file for its standard error, unless that is to go where this program's does.
     """
-    with output.open("wb") as file:
+    with contextlib.ExitStack() as files:
         process = await asyncio.create_subprocess_exec(
-            *command, cwd=folder, env=environment, stdin=subprocess.DEVNULL, stdout=file, start_new_session=True
+            *command,
+            cwd=folder,
+            env=environment,
+            stdin=subprocess.DEVNULL,
+            stdout=files.enter_context(output.open("wb")),
+            stderr=files.enter_context(errors.open("wb")) if errors else None,
+            start_new_session=True,
         )
     child = Child(process)
     try:

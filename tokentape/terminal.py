@@ -1,7 +1,9 @@
 """What the commands print with."""
 
+import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from functools import cache
 
 from rich.console import Console
 from rich.progress import MofNCompleteColumn, Progress
@@ -22,6 +24,12 @@ def progress_bar(label: str) -> Iterator[Callable[[int, int], None]]:
             bar.update(task, completed=done, total=total)
 
         yield advance
+
+
+@cache
+def warn_once(message: str) -> None:
+    """Print a warning on stderr, unless the same one has been printed."""
+    print(f"Warning: {message}", file=sys.stderr)
 
 
 def counted(count: int, noun: str) -> str:

@@ -16,12 +16,16 @@ from trainer_bridge.client.recorder import Recorder
 from trainer_bridge.exports.export import ExportSummary, export
 from trainer_bridge.exports.filter import Filter
 from trainer_bridge.groups import Exclusion, Group, Member, grpo_groups
+from trainer_bridge.reports.comparison import Comparison, compare_runs
+from trainer_bridge.reports.evaluation import TaskScore, task_scores
 from trainer_bridge.reports.health import alarms, report
 from trainer_bridge.reports.off_policy import Slice, off_policy_report
+from trainer_bridge.reports.selection import Selection
 
 __all__ = [
     "BlockingFeed",
     "BlockingRecorder",
+    "Comparison",
     "ControlError",
     "Exclusion",
     "ExportSummary",
@@ -33,14 +37,18 @@ __all__ = [
     "Member",
     "OpenGroup",
     "Recorder",
+    "Selection",
     "Session",
     "Slice",
+    "TaskScore",
     "alarms",
     "collect_groups",
+    "compare_runs",
     "export",
     "grpo_groups",
     "off_policy_report",
     "recorder_from_env",
     "report",
     "supply_feed",
+    "task_scores",
 ]

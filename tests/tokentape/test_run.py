@@ -180,3 +180,9 @@ async def test_an_interrupted_run_aborts_its_sessions(rig, tmp_path, number):
 def test_a_run_without_its_gateway_or_program_gives_one_line_of_error(program, cause):
     done = tokentape("run", "--url", f"http://127.0.0.1:{free_port()}", "--", program)
     assert (done.returncode, len(done.stderr.splitlines()), cause in done.stderr) == (1, 1, True)
+
+
+async def test_metadata_that_is_too_large_costs_no_reward(rig):
+    scorer = "import json; print(json.dumps({'reward': 0, 'metadata': {'answer': 'x' * 2_000_000}}))"
+    done, endings = await run(rig, "--reward-command", shlex.join([sys.executable, "-c", scorer]))
+    assert (endings, "without its metadata" in done.stderr) == ([("completed", None, 0)], True)

@@ -2,7 +2,7 @@
 
 import json
 from collections.abc import Mapping
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
@@ -10,11 +10,14 @@ from rich import box
 from rich.table import Table
 from typer import Argument, BadParameter, Option
 
+from gateway.runtime.logs import printable
+from recorder.errors import TokentapeError
+from tokentape.commands.number_lists import whole_numbers
 from tokentape.figures import shown
 from tokentape.terminal import console, progress_bar
 
 if TYPE_CHECKING:
-    from trainer_bridge import Slice
+    from trainer_bridge import Selection, Slice
 
 
 def report(
@@ -30,16 +33,44 @@ def report(
     engine: Annotated[str | None, Option(help="With --model: score on this SGLang or vLLM.")] = None,
     engine_key: Annotated[str | None, Option(envvar="TOKENTAPE_ENGINE_KEY", help="The engine's API key.")] = None,
     clip: Annotated[float, Option(min=1, help="The ratio at which importance sampling is truncated.")] = 2.0,
+    run: Annotated[str | None, Option(help="Only the sessions of the run with this --name.")] = None,
+    split: Annotated[str | None, Option(help="Only the train, or only the eval, sessions.")] = None,
+    task: Annotated[str | None, Option(help="Only the sessions of this task.")] = None,
+    version: Annotated[str | None, Option(help="Only the groups that began under this version.")] = None,
+    pass_at: Annotated[str | None, Option(metavar="K,...", help="Add the pass@k for each k, as in 1,4.")] = None,
+    pass_reward: Annotated[float, Option(help="The lowest reward that is a pass.")] = 1.0,
+    by_task: Annotated[bool, Option("--by-task", help="Add a table with a line for each task.")] = False,
+    against: Annotated[str | None, Option(help="With --run: compare with this run, on their common tasks.")] = None,
+    against_version: Annotated[str | None, Option(help="With --version: compare with this version.")] = None,
 ) -> None:
-    """Say how a run is going: rewards, outcomes, what is cut off or repeats, and how far it is off policy."""
+    """Say how a run is going: rewards, pass@k, outcomes, what is cut off or repeats, and how far it is off policy."""
     import trainer_bridge
+    from recorder.terms import Outcome
+    from tokentape import evaluation_tables
     from trainer_bridge.audit import audit
     from trainer_bridge.reports.logprobs_file import differences_from
     from trainer_bridge.reports.off_policy import Differences
 
     if (logprobs and model) or (engine and not model):
         raise BadParameter("give --logprobs, or else --model with or without --engine")
-    figures = trainer_bridge.report(store, current_version=current_version)
+    only = trainer_bridge.Selection(run=run, split=split, task=task, version=version)
+    is_filtered = only != trainer_bridge.Selection()
+    if is_filtered and (logprobs or model):
+        raise BadParameter("the off-policy report covers the whole store, and takes no filter")
+    baseline = _baseline(only, against, against_version)
+    ks = whole_numbers(pass_at, "--pass-at")
+
+    figures = trainer_bridge.report(
+        store, current_version=current_version, only=only, pass_at=ks, pass_reward=pass_reward
+    )
+    if is_filtered and not any(figures[f"sessions_{outcome}"] for outcome in Outcome):
+        raise TokentapeError(f"No session in {store} fits the filters. {_runs_in(store)}")
+    scores = trainer_bridge.task_scores(store, only=only, pass_reward=pass_reward) if by_task else []
+    comparisons = []
+    if baseline:
+        comparisons = trainer_bridge.compare_runs(store, only, baseline, pass_at=ks, pass_reward=pass_reward)
+        if not comparisons:
+            raise TokentapeError(f"The two sides have no scored task in common. {_runs_in(store)}")
     differences = differences_from(store, logprobs) if logprobs else Differences()
     if model:
         with progress_bar("Scoring sessions") as advance:
@@ -50,16 +81,43 @@ def report(
         if each.stands_out:
             alarms.append(f"The {each.by} {each.value} is further off policy than the rest.")
     if as_json:
-        print(json.dumps({"figures": figures, "off_policy": list(map(asdict, slices)), "alarms": alarms}, indent=1))
-    else:
-        _show_report(figures, slices, alarms)
+        found = {"figures": figures, "off_policy": list(map(asdict, slices)), "alarms": alarms}
+        if by_task:
+            found["tasks"] = [evaluation_tables.task_row(score, ks) for score in scores]
+        if baseline:
+            found["comparison"] = list(map(asdict, comparisons))
+        print(json.dumps(found, indent=1))
+        return
+    if scores:
+        evaluation_tables.show_tasks(scores, ks)
+    _show_report(figures, slices, alarms)
+    if comparisons:
+        evaluation_tables.show_comparisons(comparisons)
+
+
+def _baseline(only: "Selection", run: str | None, version: str | None) -> "Selection | None":
+    """What to compare with: the same filters, but for the run or the version."""
+    if (run is not None and only.run is None) or (version is not None and only.version is None):
+        raise BadParameter("--against needs --run, and --against-version needs --version")
+    if run is None and version is None:
+        return None
+    return replace(only, run=run or only.run, version=version or only.version)
+
+
+def _runs_in(store: str) -> str:
+    from trainer_bridge.reports.selection import groups_in, run_of
+
+    runs = sorted({run for group in groups_in(store) if (run := run_of(group[0].group))})
+    if not runs:
+        return "It has no named run."
+    return f"Its runs include: {printable(', '.join(runs[:20]))}."
 
 
 def _show_report(figures: Mapping[str, float | None], slices: "list[Slice]", alarms: list[str]) -> None:
     table = Table("Figure", "Value", box=box.SIMPLE_HEAD)
     table.columns[1].justify = "right"
     for name, value in figures.items():
-        table.add_row(name.replace("_", " "), shown(name, value))
+        table.add_row(printable(name).replace("_", " "), shown(name, value))
     console.print(table)
     if slices:
         _show_slices(slices)

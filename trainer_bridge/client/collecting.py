@@ -1,11 +1,10 @@
 """Samples one whole group for each of many tasks: all at once for a training step, or for ever to supply a feed."""
 
-import asyncio
 import logging
 import math
 import secrets
 from collections.abc import Callable, Iterable
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
 from itertools import chain
 from typing import Any
 
@@ -17,7 +16,7 @@ from recorder.terms import GroupState
 from recorder.trajectory import Trajectory
 from trainer_bridge.client.recorder import Recorder
 from trainer_bridge.client.rollouts import Agent, SessionLost, run_agent
-from trainer_bridge.client.tasks import cancel_and_wait, gather_or_cancel
+from trainer_bridge.client.scheduler import GroupPlan, Scheduler
 from trainer_bridge.groups import Group, grpo_groups
 
 log = logging.getLogger("tokentape")
@@ -118,7 +117,7 @@ async def supply_feed(
 
 @dataclass(slots=True)
 class _Sampler:
-    """Takes tasks in order. A group is begun only when every member of the one before has started."""
+    """Plays an agent function in a group for each task."""
 
     recorder: Recorder
     agent: Agent
@@ -127,12 +126,10 @@ class _Sampler:
     retries: int
     options: dict[str, Any]
     feed: str | None = None
-    _slots: asyncio.Semaphore = field(init=False)
 
     def __post_init__(self) -> None:
         if self.group_size < 1 or self.concurrency < 1 or self.retries < 0:
             raise TokentapeError("group_size and concurrency have to be at least 1, and retries at least 0.")
-        self._slots = asyncio.Semaphore(self.concurrency)
 
     async def run(
         self,
@@ -145,48 +142,24 @@ class _Sampler:
 
         A session that is lost ends the run, unless there is an `on_loss` to tell. It then ends only its own group.
         """
+
+        def deliver(number: int, tries_by_member: list[list[Trajectory]]) -> None:
+            (group,) = grpo_groups(_settled(list(chain.from_iterable(tries_by_member))))
+            on_group(number, group)
+
         run_id = secrets.token_hex(6)
-        running: set[asyncio.Task[None]] = set()
+        plans = (self._plan(f"{run_id}-{number}", task, on_member) for number, task in enumerate(tasks))
+        await Scheduler(self.recorder, self.group_size, self.concurrency, self.feed).run(plans, deliver, on_loss)
 
-        async def sample(number: int, task: Any, started: asyncio.Future[None]) -> None:
-            try:
-                on_group(number, await self._group(f"{run_id}-{number}", task, started, on_member))
-            except SessionLost as loss:
-                if not on_loss:
-                    raise
-                on_loss(loss)
-                if not started.done():
-                    started.set_result(None)
-
-        try:
-            for number, task in enumerate(tasks):
-                started = asyncio.get_running_loop().create_future()
-                running.add(asyncio.create_task(sample(number, task, started)))
-                while not started.done():
-                    await _reap(running, started)
-            while running:
-                await _reap(running)
-        finally:
-            await cancel_and_wait(running)
-
-    async def _group(self, name: str, task: Any, started: asyncio.Future[None], on_member: Callable[[], None]) -> Group:
+    def _plan(self, name: str, task: Any, on_member: Callable[[], None]) -> GroupPlan[list[Trajectory]]:
         options = self._options_for(task)
-        waiting = self.group_size
 
-        async def member() -> list[Trajectory]:
-            nonlocal waiting
-            async with self._slots:
-                waiting -= 1
-                if not waiting:
-                    started.set_result(None)
-                tries = await self._tries(task, {"group": name, "group_size": self.group_size, **options})
+        async def play_member(_: int) -> list[Trajectory]:
+            tries = await self._tries(task, {"group": name, "group_size": self.group_size, **options})
             on_member()
             return tries
 
-        async with self.recorder.group(self.group_size, name=name, feed=self.feed, **options):
-            tries_by_member = await gather_or_cancel(member() for _ in range(self.group_size))
-        (group,) = grpo_groups(_settled(list(chain.from_iterable(tries_by_member))))
-        return group
+        return GroupPlan(name, options, play_member)
 
     async def _tries(self, task: Any, options: dict[str, Any]) -> list[Trajectory]:
         tries: list[Trajectory] = []
@@ -201,14 +174,6 @@ class _Sampler:
             if callable(options.get(name)):
                 options[name] = options[name](task)
         return options
-
-
-async def _reap(running: set[asyncio.Task[None]], *others: asyncio.Future[None]) -> None:
-    """Wait until a task or one of `others` is done. Drop the tasks that are, and raise if one failed."""
-    await asyncio.wait([*running, *others], return_when=asyncio.FIRST_COMPLETED)
-    for task in [task for task in running if task.done()]:
-        running.remove(task)
-        task.result()
 
 
 def _settled(sessions: list[Trajectory]) -> list[Trajectory]:

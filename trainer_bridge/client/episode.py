@@ -47,6 +47,9 @@ class Session:
     untrained: list[str] = field(default_factory=list)
     metadata: dict[str, Any] = field(default_factory=dict)
     _is_lost: bool = field(default=False, init=False, repr=False)
+    _control: Control | None = field(default=None, init=False, repr=False)
+    _abort_reason: str | None = field(default=None, init=False, repr=False)
+    _limit: str | None = field(default=None, init=False, repr=False)
 
     @property
     def trajectory(self) -> Trajectory:
@@ -54,6 +57,27 @@ class Session:
         if self._trajectory is None:
             raise TokentapeError(f"Session {self.id} has no trajectory yet. It arrives when the `with` block ends.")
         return self._trajectory
+
+    def abort(self, reason: str) -> None:
+        """Say that something failed which isn't the policy's doing, such as a sandbox or a verifier. Then return.
+
+        The session is aborted when its block ends. An exception wouldn't make sure of that, since one that follows a
+        cut or malformed reply is taken for the policy's doing.
+        """
+        self._abort_reason = _as_reason(reason)
+
+    def truncate(self, reason: str) -> None:
+        """Say that the policy ran into a limit of the agent's own, such as a number of steps. Then return the reward.
+
+        The session is truncated when its block ends, unless the gateway saw a fault that isn't the policy's.
+        """
+        self._limit = _as_reason(reason)
+
+
+async def wait_until_charged(session: Session, seconds: float) -> None:
+    """Return when an open session's clock has run for so many more seconds. It stands still in pauses and outages."""
+    assert session._control
+    await wait_for_time_limit(session._control, session.id, seconds)
 
 
 def has_trajectory(session: Session) -> bool:
@@ -97,6 +121,7 @@ class Episode:
         """Create the session and start its clock. `on_time_limit` is called to interrupt an agent that runs out."""
         created = await self._control.create_session(self._options)
         self._session = Session(created["id"], created["base_url"], created["api_key"])
+        self._session._control = self._control
         if self._time_limit is not None:
             self._watching = asyncio.create_task(self._watch(self._time_limit, on_time_limit))
         return self._session
@@ -131,8 +156,7 @@ class Episode:
 
         Each SDK and harness fails at a limit in its own way, so only the gateway can tell.
         """
-        text = f"{type(error).__name__}: {error}"
-        reason = text.encode(errors="backslashreplace").decode()[:_LONGEST_REASON]
+        reason = _as_reason(f"{type(error).__name__}: {error}")
         if isinstance(error, Exception):
             finished = await self._finish({"agent_failed": True, "reason": reason})
         else:
@@ -167,6 +191,9 @@ class Episode:
             log.error("Session %s is scored without its metadata. %s", self._session.id, refusal)
 
     def _verdict(self, limit: str | None) -> Json:
+        if self._session._abort_reason is not None and not limit:
+            return {"outcome": "aborted", "reason": self._session._abort_reason}
+        limit = limit or self._session._limit
         reward = self._session.reward
         if limit and reward is None:
             reward = self._limit_reward
@@ -205,6 +232,10 @@ class Episode:
         if self._retry:
             verdict = verdict | {"retry": True}
         return await self._control.finish_session(self._session.id, verdict, is_brief=is_brief)
+
+
+def _as_reason(text: str) -> str:
+    return text.encode(errors="backslashreplace").decode()[:_LONGEST_REASON]
 
 
 def _signals(session: Session) -> Json:

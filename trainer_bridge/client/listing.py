@@ -1,6 +1,6 @@
 """Lists a gateway's sessions, without their tokens."""
 
-from collections.abc import Mapping
+from collections.abc import AsyncIterator, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 from urllib.parse import urlencode
@@ -34,11 +34,19 @@ class ListedSession:
 
 async def list_sessions(control: Control, filters: Mapping[str, str | None]) -> list[ListedSession]:
     """Every session that fits the `filters` of `GET /sessions`, oldest first. A filter that is None matches all."""
+    sessions = [session async for session in each_session(control, filters, _PAGE_SIZE)]
+    return sorted(sessions, key=lambda session: session.created_at)
+
+
+async def each_session(
+    control: Control, filters: Mapping[str, str | None], page_size: int
+) -> AsyncIterator[ListedSession]:
+    """The same sessions in the order of their ids, with one page of them in memory at a time."""
     query = {name: value for name, value in filters.items() if value is not None}
-    sessions = []
     while True:
-        page = await control.json(f"/sessions?{urlencode({**query, 'limit': _PAGE_SIZE})}")
-        sessions += msgspec.convert(page["sessions"], list[ListedSession])
+        page = await control.json(f"/sessions?{urlencode({**query, 'limit': page_size})}")
+        for session in msgspec.convert(page["sessions"], list[ListedSession]):
+            yield session
         if page["next"] is None:
-            return sorted(sessions, key=lambda session: session.created_at)
+            return
         query["after"] = page["next"]

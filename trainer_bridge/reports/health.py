@@ -1,21 +1,19 @@
 """Whether a run is healthy, in figures that a trainer can log at each step, and in words."""
 
-import os
-from collections import Counter
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections import Counter, defaultdict
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 
 from recorder.advantages import lacks_spread
 from recorder.forks import COST_WORTH_A_WARNING, Change
 from recorder.session import SessionRecord
-from recorder.sources import open_source
-from recorder.store.reader import Store
 from recorder.tally import Tally
-from recorder.tallying import tally_of_trajectory
 from recorder.terms import Event, FinishReason, Outcome, Reason
 from recorder.trajectory import Trajectory
 from recorder.turn import version_number
-from trainer_bridge.groups import assess_group, by_group
+from trainer_bridge.groups import assess_group
+from trainer_bridge.reports.evaluation import Scoreboard, check_pass_at
+from trainer_bridge.reports.selection import EVERYTHING, Selection, Sessions, selected_groups, tally_of_session
 from trainer_bridge.reports.trend import Trend
 
 _TURN_SHARES = {
@@ -55,18 +53,32 @@ _ALARMS = {
 
 
 def report(
-    sessions: str | os.PathLike[str] | Iterable[Trajectory], *, current_version: int | None = None
+    sessions: Sessions,
+    *,
+    current_version: int | None = None,
+    only: Selection = EVERYTHING,
+    pass_at: Collection[int] = (),
+    pass_reward: float = 1.0,
 ) -> dict[str, float]:
     """Sum up a run's rewards, outcomes, lengths and lag, by name. A mean or a share of nothing is left out.
 
     Args:
         sessions: A store's folder, an archive's path or URI, or trajectories, such as those of one step.
         current_version: The version from which lag is counted. By default it is the newest in each session's group.
+        only: Which sessions to look at.
+        pass_at: The values of k for which to give the pass@k, as `pass_at_1` and so on.
+        pass_reward: The lowest reward that is a pass.
     """
-    if not isinstance(sessions, str | os.PathLike):
-        return figures_of(by_group(sessions), current_version)
-    with open_source(sessions) as store:
-        return figures_of(_records_by_group(store), current_version)
+    check_pass_at(pass_at)
+    totals = _Totals()
+    board = Scoreboard(pass_reward)
+    for group in selected_groups(sessions, only):
+        totals.add_group(group, current_version)
+        if pass_at:
+            board.add_group(group)
+    if pass_at:
+        return totals.figures() | board.figures(pass_at)
+    return totals.figures()
 
 
 def alarms(figures: Mapping[str, float]) -> list[str]:
@@ -116,6 +128,8 @@ class _Totals:
     groups_without_spread: int = 0
     counted: int = 0
     reward: float = 0
+    named_reward_sums: defaultdict[str, float] = field(default_factory=lambda: defaultdict(float))
+    named_reward_counts: Counter[str] = field(default_factory=Counter)
 
     # Of the sessions that are completed or truncated, with or without a reward.
     unrewarded: int = 0
@@ -132,7 +146,11 @@ class _Totals:
     lags: Counter[int] = field(default_factory=Counter)
 
     def add_group(self, group: Sequence[Trajectory | SessionRecord], current_version: int | None) -> None:
-        rewards = assess_group(group).rewards
+        assessment = assess_group(group)
+        for session, exclusion in zip(group, assessment.exclusions, strict=True):
+            if not exclusion:
+                self._add_named_rewards(session.rewards)
+        rewards = assessment.rewards
         self.counted += len(rewards)
         self.reward += sum(rewards)
         if rewards:
@@ -143,11 +161,16 @@ class _Totals:
         for session in group:
             self.outcomes[session.outcome] += 1
             if session.outcome in (Outcome.COMPLETED, Outcome.TRUNCATED):
-                tally = _tally(session)
+                tally = tally_of_session(session)
                 self._add_session(session, tally)
                 tallies.append(tally)
         self.lags.update(_lags(tallies, current_version))
         self._add_finished([session for session in group if session.outcome is not Outcome.OPEN])
+
+    def _add_named_rewards(self, rewards: Mapping[str, float]) -> None:
+        for name, reward in rewards.items():
+            self.named_reward_sums[name] += reward
+            self.named_reward_counts[name] += 1
 
     def _add_finished(self, finished: Sequence[Trajectory | SessionRecord]) -> None:
         aborted = [session for session in finished if session.outcome is Outcome.ABORTED]
@@ -156,7 +179,7 @@ class _Totals:
         # The whole group has one version, since a session that was aborted before it sampled has none of its own.
         numbers = []
         for session in finished:
-            numbers += _version_numbers(_tally(session))
+            numbers += _version_numbers(tally_of_session(session))
         if numbers:
             self.aborted_trend.add_group(min(numbers), len(aborted), len(finished))
             self.refused_trend.add_group(min(numbers), len(refused), len(finished))
@@ -202,8 +225,12 @@ class _Totals:
         not_aborted = self.outcomes[Outcome.COMPLETED] + self.outcomes[Outcome.TRUNCATED]
         finished = not_aborted + self.outcomes[Outcome.ABORTED]
         turn_shares = {name: (self.turns_with[event], self.turns) for name, event in _TURN_SHARES.items()}
+        named_means = {}
+        for name, count in sorted(self.named_reward_counts.items()):
+            named_means[f"reward_{name}_mean"] = (self.named_reward_sums[name], count)
         return {
             "reward_mean": (self.reward, self.counted),
+            **named_means,
             "aborted_share": (self.outcomes[Outcome.ABORTED], finished),
             "refused_share": (self.refused, finished),
             "unrewarded_share": (self.unrewarded, finished),
@@ -217,17 +244,6 @@ class _Totals:
             "cache_hit_share": (self.cached_tokens, self.cached_tokens + self.uncached_tokens),
             "version_lag_mean": (sum(self.lags.elements()), self.lags.total()),
         }
-
-
-def _records_by_group(store: Store) -> Iterator[list[SessionRecord]]:
-    for members in store.groups():
-        yield [member.record for member in members]
-
-
-def _tally(session: Trajectory | SessionRecord) -> Tally:
-    if isinstance(session, SessionRecord):
-        return session.tally or Tally()
-    return tally_of_trajectory(session)
 
 
 def _version_numbers(tally: Tally) -> list[int]:

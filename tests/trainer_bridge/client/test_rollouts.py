@@ -110,3 +110,21 @@ async def test_the_example_agent_uses_its_tool_in_one_stream(rig):
     assert "<tool_response>\n42\n" in rig.engine.prompt_text(1)
     assert "<tool_response>\nError" in rig.engine.prompt_text(3)
     await rig.check()
+
+
+@pytest.mark.parametrize(
+    ("ending", "reply", "verdict"),
+    [("abort", "Cut", ("aborted", "why", None)), ("truncate", "Whole.<|im_end|>", ("truncated", "why", 1))],
+)
+async def test_an_agent_can_abort_after_a_cut_reply_or_truncate_with_its_reward(rig, ending, reply, verdict):
+    async def agent(session, _):
+        body = {"messages": [{"role": "user", "content": "Hello."}]}
+        await rig.http.post(f"{session.base_url}/chat/completions", json=body, headers={"x-api-key": session.api_key})
+        getattr(session, ending)("why")
+        return 1
+
+    rig.engine.then(reply)
+    async with Recorder.connect(rig.url) as recorder:
+        await collect_groups(recorder, agent, [None], group_size=1, progress=False)
+        (session,) = await recorder.sessions()
+    assert (session.outcome, session.reason, session.reward) == verdict

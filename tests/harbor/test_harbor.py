@@ -1,0 +1,195 @@
+"""Real Harbor, in its own Python, on tasks made here and the scripted engine."""
+
+import asyncio
+import json
+import re
+import subprocess
+
+import pytest
+
+from tests.harnesses.recipes import MINI_SWE_AGENT
+from tests.support.engine import Step
+from tests.support.models import ROOT
+from tests.support.processes import require_loopback_only
+from tests.support.rig import call, think, until
+
+pytestmark = pytest.mark.harbor
+
+PYTHON = ROOT / ".venvs/harbor/bin/python"
+QUIET = MINI_SWE_AGENT.environment | {"HARBOR_TELEMETRY": "0", "DO_NOT_TRACK": "1", "HF_HUB_OFFLINE": "1"}
+ENVIRONMENT = {"import_path": "tests.harbor.local_environment:LocalEnvironment"}
+AGENTS = {
+    "terminus-2": {"kwargs": {"record_terminal_session": False}},
+    "mini-swe-agent": {"kwargs": {"skip_install": True}, "env": {"LITELLM_LOCAL_MODEL_COST_MAP": "True"}},
+}
+VERIFIER = """grep -qx 42 /app/answer && solved=1 || solved=0
+echo "{\\"reward\\": $solved, \\"style\\": 0.5}" > /logs/verifier/reward.json"""
+SOLVE = "echo 42 > answer"
+
+
+def write_task(folder, command, *, timeout=120, verifier=VERIFIER, fault=None):
+    """The instruction holds the command that the scripted policy will run."""
+    files = {
+        "instruction.md": f"Please run <<{command}>> now.",
+        "task.toml": f"[agent]\ntimeout_sec = {timeout}\n",
+        "environment/notes.txt": "Nothing here.",
+        "tests/test.sh": f"#!/bin/bash\n{verifier}\n",
+    }
+    if fault:
+        files[f"environment/{fault}"] = ""
+    write_files(folder, files)
+
+
+def write_files(folder, files):
+    for name, text in files.items():
+        (folder / name).parent.mkdir(parents=True, exist_ok=True)
+        (folder / name).write_text(text)
+
+
+def policy(prompt):
+    """Runs the instruction's command, and then says that it is done, in the form that the agent asks for."""
+    command = re.findall("<<(.*?)>>", prompt)[-1]
+    is_first = prompt.count("<|im_start|>assistant") == 1
+    if "<tools>" in prompt:
+        arguments = {"command": command if is_first else MINI_SWE_AGENT.final_call}
+        reply = call(arguments=json.dumps(arguments, separators=(" ,", " :")))
+    else:
+        typed = [{"keystrokes": f"{command}\n", "duration": 60 if "sleep" in command else 0.5}] if is_first else []
+        reply = json.dumps({"analysis": "é", "plan": "Go.", "commands": typed, "task_complete": not is_first}, indent=1)
+    return Step(f"{think('Let me see.')}{reply}<|im_end|>")
+
+
+async def in_harbors_python(tmp_path, *arguments):
+    require_loopback_only()
+    environment = QUIET | {"PATH": "/usr/sbin:/usr/bin:/bin", "HOME": str(tmp_path), "PYTHONPATH": str(ROOT)}
+    done = await asyncio.to_thread(
+        subprocess.run, [PYTHON, *map(str, arguments)], cwd=tmp_path, env=environment, capture_output=True, text=True
+    )
+    print(done.stdout[-4000:], done.stderr[-4000:])
+    return done
+
+
+async def run(rig, tmp_path, agent, *flags, **agents_config):
+    rig.engine.improvise = policy
+    config = json.dumps({"environment": ENVIRONMENT, "agent": AGENTS.get(agent, {}) | agents_config})
+    flags = ("--url", rig.url, "--name", "trial", "--harbor-agent", agent, "--harbor-config", config, *flags)
+    done = await in_harbors_python(tmp_path, "-m", "tokentape", "run", "--harbor", "tasks", *flags)
+    return done, {session["task"]: session for session in await rig.trajectories()}
+
+
+def verdicts(sessions):
+    return {task: (session["outcome"], session["reward"]) for task, session in sessions.items()}
+
+
+@pytest.mark.parametrize("agent", AGENTS)
+async def test_a_pass_a_fail_a_timeout_and_a_broken_sandbox(rig, tmp_path, agent):
+    tasks = tmp_path / "tasks"
+    write_task(tasks / "passes", SOLVE)
+    write_task(tasks / "fails", "echo 41 > answer")
+    write_task(tasks / "times-out", f"{SOLVE}; sleep 600", timeout=3 if agent == "terminus-2" else 25)
+    write_task(tasks / "wont-start", SOLVE, fault="wont-start")
+    done, sessions = await run(rig, tmp_path, agent)
+
+    assert verdicts(sessions) == {
+        "passes": ("completed", 1),
+        "fails": ("completed", 0),
+        "times-out": ("truncated", 1),
+        "wont-start": ("aborted", None),
+    }
+    assert sessions["times-out"]["reason"] == "AgentTimeoutError"
+    assert sessions["wont-start"]["reason"] == "OSError: no room for another sandbox"
+    for task in ("passes", "fails"):
+        (stream,) = sessions[task]["streams"]
+        assert len(stream["turn_ids"]) == len(sessions[task]["turns"]) >= 2
+    assert sessions["fails"]["rewards"] == {"reward": 0, "style": 0.5}
+    assert (tmp_path / sessions["fails"]["metadata"]["log_folder"] / "verifier/reward.json").exists()
+    assert (done.returncode, "3 of 4" in done.stdout) == (1, True)
+    assert len(done.stderr.splitlines()) < 10
+    await rig.check()
+
+
+async def test_a_sandbox_or_verifier_that_fails_is_an_abort_whatever_the_policy_did(rig, tmp_path):
+    tasks = tmp_path / "tasks"
+    write_task(tasks / "dies", SOLVE, fault="dies")
+    write_task(tasks / "no-reward", SOLVE, verifier="exit 1")
+    write_task(tasks / "no-reward-after-timeout", "sleep 600", verifier="exit 1", timeout=2)
+    write_task(tasks / "unnamed", SOLVE, verifier="""echo '{"a": 1, "b": 0}' > /logs/verifier/reward.json""")
+    write_task(tasks / "plain-number", SOLVE, verifier="echo 0.25 > /logs/verifier/reward.txt")
+    _, sessions = await run(rig, tmp_path, "terminus-2", "--jobs", 5)
+
+    assert verdicts({"": sessions.pop("plain-number")}) == {"": ("completed", 0.25)}
+    assert set(verdicts(sessions).values()) == {("aborted", None)}
+    assert sessions["dies"]["reason"] == "OSError: the sandbox is gone"
+    assert sessions["no-reward"]["reason"].startswith("RewardFileNotFoundError")
+    assert sessions["no-reward-after-timeout"]["reason"].startswith("the verifier gave no reward, after AgentTimeout")
+    assert "--harbor-reward" in sessions["unnamed"]["reason"]
+
+
+async def test_a_task_of_several_steps_is_scored_only_if_each_step_was(rig, tmp_path):
+    steps = '[[steps]]\nname = "one"\n[[steps]]\nname = "two"\n[steps.agent]\ntimeout_sec = 2\n'
+    for task, last_verifier in {"whole": "echo 0 > /logs/verifier/reward.txt", "half": "exit 1"}.items():
+        files = {
+            "task.toml": steps,
+            "environment/notes.txt": "",
+            "steps/one/instruction.md": f"<<{SOLVE}>>",
+            "steps/one/tests/test.sh": "#!/bin/bash\necho 1 > /logs/verifier/reward.txt\n",
+            "steps/two/instruction.md": "<<sleep 600>>",
+            "steps/two/tests/test.sh": f"#!/bin/bash\n{last_verifier}\n",
+        }
+        write_files(tmp_path / "tasks" / task, files)
+    _, sessions = await run(rig, tmp_path, "terminus-2", "--jobs", 2)
+    assert verdicts(sessions) == {"whole": ("truncated", 0.5), "half": ("aborted", None)}
+
+
+async def test_the_agents_timeout_is_not_charged_for_a_pause(rig, tmp_path):
+    write_task(tmp_path / "tasks/paused", SOLVE, timeout=10)
+    await rig.control("/policy/pause")
+    running = asyncio.create_task(run(rig, tmp_path, "terminus-2", model_api_format="anthropic_messages"))
+    await until(rig.trajectories, 120)
+    await asyncio.sleep(15)
+    await rig.control("/policy/resume")
+    assert verdicts((await running)[1]) == {"paused": ("completed", 1)}
+
+
+PRODUCER = """
+import asyncio, json, sys
+from trainer_bridge import Recorder, supply_feed
+from trainer_bridge.adapters.rows import task_of
+from trainer_bridge.harbor import harbor_agent, harbor_tasks
+
+async def main():
+    agent = harbor_agent(config=json.loads(sys.argv[2]), reward="style")
+    tasks = [task_of(row["prompt"], row["label"], None) for row in harbor_tasks("tasks")]  # As trainers give them.
+    async with Recorder.connect(sys.argv[1]) as recorder:
+        await supply_feed(recorder, agent, tasks, feed="trainer", group_size=2)
+        (group,) = (await recorder.feed("trainer").take(1)).groups
+        print([member.trajectory.reward for member in group.members])
+
+asyncio.run(main())
+"""
+
+
+async def test_the_agent_function_fills_a_feed_from_tasks_in_the_trainers_shape(rig, tmp_path):
+    rig.engine.improvise = policy
+    write_task(tmp_path / "tasks/passes", SOLVE)
+    config = json.dumps({"environment": ENVIRONMENT, "agent": AGENTS["terminus-2"]})
+    done = await in_harbors_python(tmp_path, "-c", PRODUCER, rig.url, config)
+    assert done.stdout.splitlines()[-1] == "[0.5, 0.5]"
+    await rig.check()
+
+
+@pytest.mark.parametrize(
+    ("agent", "config", "damage", "cause"),
+    [
+        ("terminus-9", {}, {}, "terminus-9 is not valid"),
+        ("gemini-cli", {}, {}, "can't be pointed at a session"),
+        ("terminus-2", {"timeout": 1}, {}, "agent.timeout: Extra inputs"),
+        ("terminus-2", {}, {"tasks/b/task.toml": "[agent"}, "can't load the task"),
+    ],
+)
+async def test_a_bad_agent_or_task_is_named_before_anything_runs(rig, tmp_path, agent, config, damage, cause):
+    write_task(tmp_path / "tasks/a", SOLVE)
+    write_task(tmp_path / "tasks/b", SOLVE)
+    write_files(tmp_path, damage)
+    done, sessions = await run(rig, tmp_path, agent, **config)
+    assert (done.returncode, sessions, cause in done.stderr, "Traceback" in done.stderr) == (1, {}, True, False)
