@@ -16,6 +16,7 @@ from gateway.settings import GatewaySettings, engine_url
 from gateway.templates.checks import PLAIN_CHAT, check_template
 from gateway.templates.files import load_model_files
 from gateway.templates.model import ChatModel
+from gateway.templates.prepared import prepared_path
 
 log = logging.getLogger("tokentape")
 
@@ -28,9 +29,7 @@ async def load_policy(settings: GatewaySettings, own_engines: Mapping[str, Backe
     runs_the_model = not (settings.engines or own_engines)
     if runs_the_model:
         require_local_extra("With no --engine, the gateway runs the model itself, and")
-    model = await asyncio.to_thread(_load_model, settings)
-    if not runs_the_model:  # Beside a forward pass, encoding costs too little to be worth a slower start.
-        await asyncio.to_thread(model.vocabulary.speed_up)
+    model = await asyncio.to_thread(_load_model, settings, runs_the_model)
     policy = Policy(model, settings.context_length, settings.engine_patience, _most_calls(settings))
     if settings.is_replica:  # Its front gives it the engines and the version, and then resumes it.
         await policy.pool.pause()
@@ -67,8 +66,13 @@ def _most_calls(settings: GatewaySettings) -> int:
     return min(settings.max_running_turns, open_files // 3)
 
 
-def _load_model(settings: GatewaySettings) -> ChatModel:
-    model = ChatModel(load_model_files(settings.model, settings.chat_template), settings.family)
+def _load_model(settings: GatewaySettings, runs_the_model: bool) -> ChatModel:
+    files = load_model_files(settings.model, settings.chat_template)
+    if runs_the_model:  # Beside a forward pass, encoding costs too little to be worth a slower start.
+        model = ChatModel(files, settings.family)
+    else:
+        model = ChatModel(files, settings.family, prepared_path(settings.store, files))
+        model.vocabulary.speed_up()
     for finding in check_template(model):
         if finding.status != "failed":
             continue

@@ -4,7 +4,7 @@ fastokens is about 45 times faster than tokenizers, and is used for a vocabulary
 """
 
 import logging
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
@@ -23,10 +23,15 @@ _AWKWARD = (
 
 
 class Codec:
-    """Encodes and decodes with `tokenizer`, a `tokenizers.Tokenizer`. It is the reference for `FastCodec`."""
+    """Encodes and decodes with a `tokenizers.Tokenizer`, which `load` gives. It is the reference for `FastCodec`."""
 
-    def __init__(self, tokenizer: Any) -> None:
-        self.tokenizer = tokenizer
+    def __init__(self, load: Callable[[], Any]) -> None:
+        self._load = load
+
+    @property
+    def tokenizer(self) -> Any:
+        """The `tokenizers.Tokenizer`."""
+        return self._load()
 
     def encode(self, text: str) -> TokenIds:
         """Get the ids of `text`, with no special tokens added around them."""
@@ -39,13 +44,13 @@ class Codec:
 
 
 class FastCodec(Codec):
-    """Encodes and decodes with a fastokens copy of `tokenizer`."""
+    """Encodes and decodes with fastokens, given the JSON of the tokenizer that `load` gives."""
 
-    def __init__(self, tokenizer: Any) -> None:
+    def __init__(self, load: Callable[[], Any], tokenizer_json: str) -> None:
         import fastokens
 
-        super().__init__(tokenizer)
-        self._fast = fastokens.Tokenizer.from_json_str(tokenizer.to_str())
+        super().__init__(load)
+        self._fast = fastokens.Tokenizer.from_json_str(tokenizer_json)
 
     def encode(self, text: str) -> TokenIds:
         """Get the ids of `text`. Text that is beyond fastokens goes to tokenizers."""
@@ -59,10 +64,10 @@ class FastCodec(Codec):
         return str(self._fast.decode(ids, skip_special_tokens=False))
 
 
-def fastest(plain: Codec, samples: Sequence[str]) -> Codec:
+def fastest(plain: Codec, tokenizer_json: str, samples: Sequence[str]) -> Codec:
     """Return a `FastCodec` if it agrees with `plain` on `samples` and on some awkward texts, or else `plain`."""
     try:
-        fast = FastCodec(plain.tokenizer)
+        fast = FastCodec(lambda: plain.tokenizer, tokenizer_json)
         if _agree(fast, plain, ("", *_AWKWARD, *samples)):
             return fast
         problem = "it disagrees on this vocabulary"

@@ -3,6 +3,7 @@
 import hashlib
 import json
 from collections.abc import Mapping, Sequence
+from pathlib import Path
 from typing import Any
 
 from gateway.errors import InvalidRequest, SetupError
@@ -29,11 +30,12 @@ class ChatModel:
         files: What was read from the model's folder.
         family: A family's name, or `module:attribute`. By default the family is recognised from the template,
             or else worked out from what the template writes.
+        prepared_path: As for `Vocabulary`.
     """
 
-    def __init__(self, files: ModelFiles, family: str | None = None) -> None:
+    def __init__(self, files: ModelFiles, family: str | None = None, prepared_path: Path | None = None) -> None:
         self.files = files
-        self.vocabulary = Vocabulary(files)
+        self.vocabulary = Vocabulary(files, prepared_path)
         self._adopt(find_family(files.template, family))
         if family is None and self.family in (UNKNOWN, UNKNOWN_THINKING):
             self._adopt(detect_family(self.family, self.template, self.renderer))

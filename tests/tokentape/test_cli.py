@@ -59,3 +59,12 @@ def test_a_mistaken_serve_flag_gives_one_line_of_error(tmp_path, flags, cause):
     (line,) = done.stderr.splitlines()
     assert (done.returncode, line.startswith("Error: "), cause in line) == (1, True, True)
     assert list(tmp_path.iterdir()) == []
+
+
+@pytest.mark.slow
+def test_the_help_imports_neither_the_server_nor_its_libraries():
+    listing = "import sys, tokentape.cli; print(*sys.modules)"
+    imported = subprocess.run(
+        [sys.executable, "-c", listing], check=True, capture_output=True, text=True
+    ).stdout.split()
+    assert not {"numpy", "pydantic", "tokenizers", "gateway.templates", "recorder.store"} & set(imported)
