@@ -37,13 +37,18 @@ async def run_agent(recorder: Recorder, agent: Agent, task: Any, /, **options: A
             give_score(session, await agent(session, task))
     except Exception as error:
         if session and is_lost(session):
-            message = f"The gateway no longer has session {session.id}. It was deleted, or lost with its node."
-            raise SessionLost(message) from error
+            raise _loss_of(session) from error
         if session is None or not has_trajectory(session):
             raise
         log.exception("Session %s is aborted, because its agent raised.", session.id)
     assert session
+    if options.get("group") and not session.trajectory.group:
+        raise _loss_of(session)  # A gateway without an admin key has opened another under its id, for a later request.
     return session.trajectory
+
+
+def _loss_of(session: Session) -> SessionLost:
+    return SessionLost(f"The gateway no longer has session {session.id}. It was deleted, or lost with its node.")
 
 
 def trainers_options(

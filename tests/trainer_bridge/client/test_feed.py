@@ -194,21 +194,24 @@ def losing(rig, tasks):
             await rig.http.delete(f"/sessions/{session.id}")
         if task == "lost in a turn":
             raise ConnectionError
+        if task == "opened anew":  # As a gateway without an admin key does for any request.
+            await agents.ask(session, user("Hello."))
         return 1
 
     return agent
 
 
 async def test_a_supply_goes_on_when_sessions_are_lost_but_not_when_all_are(rig, recorder):
-    lost = ["lost in a turn", "lost at the finish"]
+    lost = ["lost in a turn", "lost at the finish", "opened anew"]
     settings = {"feed": "trainer", "concurrency": 1, "task": str}
     await supply_feed(recorder, losing(rig, lost), [*lost, "kept"], group_size=2, **settings)
-    (group,) = (await recorder.feed("trainer").take(3, wait=0)).groups
+    (group,) = (await recorder.feed("trainer").take(4, wait=0)).groups
     assert [member.trajectory.task for member in group.members] == ["kept"] * 2
     with pytest.raises(TokentapeError, match=r"in a row.*no longer has"):
         await supply_feed(recorder, losing(rig, lost), itertools.cycle(lost), group_size=1, **settings)
-    with pytest.raises(TokentapeError, match="no longer has"):
-        await collect_groups(recorder, losing(rig, lost), lost, group_size=1)
+    for task in lost:
+        with pytest.raises(TokentapeError, match="no longer has"):
+            await collect_groups(recorder, losing(rig, lost), [task], group_size=2)
 
 
 async def test_a_take_passes_over_a_group_that_is_lost_before_its_download(rig, recorder, monkeypatch):
