@@ -17,6 +17,7 @@ import types
 import typing
 from collections.abc import Mapping
 from pathlib import Path
+from unittest import mock
 
 import msgspec
 
@@ -84,7 +85,8 @@ def load(name):
     tree = ast.parse(Path(spec.origin).read_text())
     tree.body = [node for node in tree.body if _needs_no_trainer(node)]
     module = types.ModuleType(name)
-    exec(compile(tree, spec.origin, "exec", __future__.annotations.compiler_flag), vars(module))
+    with mock.patch.dict(sys.modules, {name: module}):  # A dataclass looks its module up.
+        exec(compile(tree, spec.origin, "exec", __future__.annotations.compiler_flag), vars(module))
     return module
 
 
