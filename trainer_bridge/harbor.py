@@ -194,7 +194,10 @@ def _settings(agent: str | None, config: Mapping[str, Any]) -> dict[str, Any]:
     for name in _SET_FOR_EACH_TRIAL:
         if name in settings:
             raise TokentapeError(f"Harbor's config can't have a {name}, since each trial gets its own.")
-    of_agent = settings["agent"] = dict(settings.get("agent", {}))
+    if not isinstance(settings.get("agent", {}), Mapping):
+        raise TokentapeError('The agent in Harbor\'s config has to be an object, such as {"name": "terminus-2"}.')
+    of_agent = dict(settings.get("agent", {}))
+    settings["agent"] = of_agent
     if agent:
         of_agent["name"] = agent
     elif not of_agent.get("import_path"):

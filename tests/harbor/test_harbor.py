@@ -49,13 +49,13 @@ def write_files(folder, files):
 def policy(prompt):
     """Runs the instruction's command, and then says that it is done, in the form that the agent asks for."""
     command = re.findall("<<(.*?)>>", prompt)[-1]
-    is_first = prompt.count("<|im_start|>assistant") == 1
+    goes_on = prompt.count("<|im_start|>assistant") == 1 or "sleep" in command
     if "<tools>" in prompt:
-        arguments = {"command": command if is_first else MINI_SWE_AGENT.final_call}
+        arguments = {"command": command if goes_on else MINI_SWE_AGENT.final_call}
         reply = call(arguments=json.dumps(arguments, separators=(" ,", " :")))
     else:
-        typed = [{"keystrokes": f"{command}\n", "duration": 60 if "sleep" in command else 0.5}] if is_first else []
-        reply = json.dumps({"analysis": "é", "plan": "Go.", "commands": typed, "task_complete": not is_first}, indent=1)
+        typed = [{"keystrokes": f"{command}\n", "duration": 60 if "sleep" in command else 0.5}] if goes_on else []
+        reply = json.dumps({"analysis": "é", "plan": "Go.", "commands": typed, "task_complete": not goes_on}, indent=1)
     return Step(f"{think('Let me see.')}{reply}<|im_end|>")
 
 
@@ -86,9 +86,9 @@ async def test_a_pass_a_fail_a_timeout_and_a_broken_sandbox(rig, tmp_path, agent
     tasks = tmp_path / "tasks"
     write_task(tasks / "passes", SOLVE)
     write_task(tasks / "fails", "echo 41 > answer")
-    write_task(tasks / "times-out", f"{SOLVE}; sleep 600", timeout=3 if agent == "terminus-2" else 25)
+    write_task(tasks / "times-out", f"{SOLVE}; sleep 600", timeout=10 if agent == "terminus-2" else 50)
     write_task(tasks / "wont-start", SOLVE, fault="wont-start")
-    done, sessions = await run(rig, tmp_path, agent)
+    done, sessions = await run(rig, tmp_path, agent, "--jobs", 2)
 
     assert verdicts(sessions) == {
         "passes": ("completed", 1),
@@ -112,7 +112,7 @@ async def test_a_sandbox_or_verifier_that_fails_is_an_abort_whatever_the_policy_
     tasks = tmp_path / "tasks"
     write_task(tasks / "dies", SOLVE, fault="dies")
     write_task(tasks / "no-reward", SOLVE, verifier="exit 1")
-    write_task(tasks / "no-reward-after-timeout", "sleep 600", verifier="exit 1", timeout=2)
+    write_task(tasks / "no-reward-after-timeout", "sleep 600", verifier="exit 1", timeout=8)
     write_task(tasks / "unnamed", SOLVE, verifier="""echo '{"a": 1, "b": 0}' > /logs/verifier/reward.json""")
     write_task(tasks / "plain-number", SOLVE, verifier="echo 0.25 > /logs/verifier/reward.txt")
     _, sessions = await run(rig, tmp_path, "terminus-2", "--jobs", 5)
@@ -126,7 +126,7 @@ async def test_a_sandbox_or_verifier_that_fails_is_an_abort_whatever_the_policy_
 
 
 async def test_a_task_of_several_steps_is_scored_only_if_each_step_was(rig, tmp_path):
-    steps = '[[steps]]\nname = "one"\n[[steps]]\nname = "two"\n[steps.agent]\ntimeout_sec = 2\n'
+    steps = '[[steps]]\nname = "one"\n[[steps]]\nname = "two"\n[steps.agent]\ntimeout_sec = 8\n'
     for task, last_verifier in {"whole": "echo 0 > /logs/verifier/reward.txt", "half": "exit 1"}.items():
         files = {
             "task.toml": steps,

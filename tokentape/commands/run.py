@@ -173,12 +173,14 @@ def _spelled(name: str) -> str:
 
 
 def _check_dataset_settings(name: str, options: dict[str, Any]) -> None:
-    from gateway.options import SESSION_ID
+    from gateway.options import SESSION_ID, NewSession
 
     if not re.fullmatch(SESSION_ID, name):
         raise InvalidFlag("--name is a letter or digit, then up to 127 of those or of '.', '_' and '-'.")
-    for field in ("id", "group", "group_size", "task"):
-        if field in options:
+    for field in options:
+        if field not in NewSession.model_fields:
+            raise InvalidFlag(f"--session has {field!r}, which is no setting of a session.")
+        if field in ("id", "group", "group_size", "task"):
             raise InvalidFlag(f"With a dataset the run sets each session's {field}, so --session can't.")
     if not isinstance(options.get("metadata", {}), dict):
         raise InvalidFlag("The metadata in --session has to be an object.")

@@ -1,6 +1,7 @@
 """The gateway of a run, and the signals that end it."""
 
 import asyncio
+import logging
 import signal
 from collections.abc import Awaitable, Callable
 from dataclasses import dataclass
@@ -55,4 +56,6 @@ class RunsGateway:
             flags["engine"] = self.engines
         if self.admin_key:
             flags["admin_key"] = self.admin_key
-        return Recorder.embedded(**flags)
+        recorder = Recorder.embedded(**flags)
+        logging.getLogger("tokentape").setLevel(logging.WARNING)  # It would log a line for each session.
+        return recorder

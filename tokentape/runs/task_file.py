@@ -195,6 +195,8 @@ def _csv_rows(lines: Iterator[str], delimiter: str, path: Path) -> Iterator[tupl
 
 def _under_header(cells: list[str], header: list[str], place: str) -> dict[str, str]:
     """A row may end early, without its empty cells. A first column without a name is an index, as pandas writes it."""
+    if len(cells) == 1 and len(header) > 1:
+        raise TokentapeError(f"{place} has a single cell, {cells[0][:80]!r}, as a note or a footer would. Remove it.")
     fields = dict.fromkeys(filter(None, header), "")
     for index, cell in enumerate(cells):
         if index < len(header) and header[index]:

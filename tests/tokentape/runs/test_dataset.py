@@ -128,6 +128,7 @@ async def test_with_a_model_it_starts_its_own_gateway_and_resumes_from_any_shard
             assert (await run(tmp_path, dataset(tmp_path, [{"id": "a"}], *flags))).returncode == 0
         done = await run(tmp_path, dataset(tmp_path, [{"id": "a"}, {"id": "b"}], *flags))
     assert whole_groups(tmp_path / "tape") == [("a", 1), ("b", 1)]
+    assert "session=" not in done.stderr
     assert len(list((tmp_path / "tape").glob("*.sqlite"))) == 2
     for line in done.stdout.splitlines()[-2:]:
         with pytest.MonkeyPatch.context() as patch:
@@ -157,6 +158,7 @@ async def test_a_run_is_not_resumed_with_another_group_size(rig, tmp_path):
         ({"id": "b"}, ("--engine", "http://127.0.0.1:1"), "--engine needs --model"),
         ({"id": "b"}, ("--abort-on-exit", "0"), "whole numbers from 1"),
         ({"id": "b"}, ("--session", '{"task": "t"}'), "--session can't"),
+        ({"id": "b"}, ("--session", '{"name": "t"}'), "no setting of a session"),
     ],
 )
 async def test_a_mistake_is_named_before_anything_runs(rig, tmp_path, monkeypatch, last_row, flags, cause):

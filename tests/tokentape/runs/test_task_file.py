@@ -61,6 +61,7 @@ def test_parquets_values_become_json(tmp_path):
         ("name,prompt\na,b\n", "column named id"),
         ("id,prompt,prompt\na,b,c\n", "two fields named 'prompt'"),
         ("id,prompt\na,Hello, you\n", "line 2, has a cell under no heading"),
+        ("id,prompt\na,Hello\nExported in May\n", "line 3, has a single cell"),
         ('id,prompt\na,"Hello\nb,Bye\n', "line 2, isn't CSV"),
         ("id,prompt\na,é\n".encode("cp1252"), "UTF-8"),
         (b"PK\x03\x04", "a spreadsheet"),
