@@ -1,5 +1,6 @@
 """The README's commands and the docs' Python examples, as they are written, on the real small model."""
 
+import ast
 import os
 import re
 import shlex
@@ -12,9 +13,10 @@ import pytest
 from recorder.terms import Event, Origin, Reason
 from tests.support.models import ROOT, SMOL, smol_folder
 from tests.support.processes import TOKENTAPE, free_port, started, tokentape, wait_until_healthy
+from tests.surface.names import PACKAGES
 from tokentape.cli import app
 
-PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+PAGES = [ROOT / "README.md", ROOT / "CHANGELOG.md", *sorted((ROOT / "docs").glob("*.md"))]
 
 
 def blocks(page, language):
@@ -37,7 +39,7 @@ async def test_the_readmes_commands_and_every_python_example_run(tmp_path):
         for program in filter(None, ("\n".join(blocks(page, "python")) for page in PAGES)):
             local = program.replace(":8400", f":{port}").replace(SMOL, str(smol_folder()))
             subprocess.run([sys.executable, "-c", local], cwd=tmp_path, check=True)  # noqa: ASYNC221
-    for arguments in [*others, commands(ROOT / "docs/watching.md")[1]]:
+    for arguments in [*others, *commands(ROOT / "docs/tutorial.md")[:2], commands(ROOT / "docs/watching.md")[1]]:
         done = tokentape(*arguments, cwd=tmp_path)
         assert done.returncode == 0, done.stderr
     assert "KL (k3)" in done.stdout
@@ -64,6 +66,14 @@ def test_every_link_leads_to_a_file_and_a_heading():
                 page.name,
                 heading,
             )
+
+
+def test_the_python_reference_has_every_public_name():
+    reference = (ROOT / "docs/python.md").read_text()
+    for package in PACKAGES:
+        for file in (ROOT / package).rglob("*.py"):
+            for names in re.findall(r"^__all__ = (\[.*?\])", file.read_text(), re.DOTALL | re.MULTILINE):
+                assert [name for name in ast.literal_eval(names) if not re.search(rf"`{name}[`(]", reference)] == []
 
 
 def test_every_named_reason_is_explained():
