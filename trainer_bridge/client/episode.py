@@ -21,6 +21,9 @@ PolicyErrors = Iterable[type[BaseException] | str]
 
 _LONGEST_REASON = 200
 
+_controls: dict[str, Control] = {}
+"""The client of each open session, by its key. A Session holds only data, so that it can go to another process."""
+
 
 @dataclass(slots=True)
 class Session:
@@ -47,7 +50,6 @@ class Session:
     untrained: list[str] = field(default_factory=list)
     metadata: dict[str, Any] = field(default_factory=dict)
     _is_lost: bool = field(default=False, init=False, repr=False)
-    _control: Control | None = field(default=None, init=False, repr=False)
     _abort_reason: str | None = field(default=None, init=False, repr=False)
     _limit: str | None = field(default=None, init=False, repr=False)
 
@@ -76,8 +78,7 @@ class Session:
 
 async def wait_until_charged(session: Session, seconds: float) -> None:
     """Return when an open session's clock has run for so many more seconds. It stands still in pauses and outages."""
-    assert session._control
-    await wait_for_time_limit(session._control, session.id, seconds)
+    await wait_for_time_limit(_controls[session.api_key], session.id, seconds)
 
 
 def has_trajectory(session: Session) -> bool:
@@ -121,7 +122,7 @@ class Episode:
         """Create the session and start its clock. `on_time_limit` is called to interrupt an agent that runs out."""
         created = await self._control.create_session(self._options)
         self._session = Session(created["id"], created["base_url"], created["api_key"])
-        self._session._control = self._control
+        _controls[self._session.api_key] = self._control
         if self._time_limit is not None:
             self._watching = asyncio.create_task(self._watch(self._time_limit, on_time_limit))
         return self._session
@@ -131,6 +132,7 @@ class Episode:
 
         Returns True if the error only meant that the policy ran into a limit, so that it is to go no further.
         """
+        _controls.pop(self._session.api_key, None)
         if self._watching:
             self._watching.cancel()
         if self._clock_failure and isinstance(error, Exception):

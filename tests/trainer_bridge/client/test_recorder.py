@@ -165,6 +165,11 @@ async def test_a_failure_to_finish_never_hides_the_agents_error():
     assert finish.call_count == 6
 
 
+async def test_an_open_session_can_be_sent_to_another_process(recorder):
+    async with recorder.session() as session:
+        assert pickle.loads(pickle.dumps(session)) == session
+
+
 async def test_a_refusal_names_its_cause_and_survives_pickling(recorder):
     with pytest.raises(ControlError, match="temprature") as caught:
         async with recorder.session(sampling={"temprature": 1}):
