@@ -51,6 +51,11 @@ def show_audit(result: Audit) -> None:
     console.print("The audit failed: the ids are not those sampled from, or the weights differ.", style="bold red")
     if len(result.versions) > 1:
         console.print(f"The store has {len(result.versions)} versions. Pick that of these weights with --version.")
+    if worst and worst.follows_image:
+        console.print(
+            "The worst token follows an image. Pillow scales images otherwise than torchvision does, so install "
+            "torchvision here if and only if the engine has it."
+        )
 
 
 def show_export(summary: ExportSummary, output: Path | str) -> None:

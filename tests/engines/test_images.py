@@ -1,6 +1,7 @@
 """Sessions with images on the real engines, directly and behind the routers, and the example on the embedded one."""
 
 import asyncio
+import os
 import subprocess
 import sys
 
@@ -19,7 +20,8 @@ from trainer_bridge.audit import audit
 
 pytestmark = [pytest.mark.engines, pytest.mark.timeout(1200)]
 
-SIZE = (150, 70)  # Every family has to scale it.
+SIZE = (448, 224)  # Neither Qwen scales it. The engines would do so with torchvision, and the audit here with Pillow.
+WITH_TORCHVISION = {"PYTHONPATH": str(ROOT / ".venvs/torchvision")}
 SGLANG_FLAGS = ("--skip-server-warmup", "--mm-attention-backend", "sdpa")
 FLAGS = {"sglang": (*SGLANG_FLAGS, "--mm-preprocess-cache-size-mb", 1024), "vllm": ("--skip-mm-profiling",)}
 PAIRS = [("vllm", "smolvlm"), ("vllm", "qwen3_vl"), ("sglang", "qwen2_5_vl"), ("sglang", "qwen3_vl")]
@@ -31,7 +33,7 @@ def seeing(request, tmp_path_factory):
     name, kind = request.param
     folder = coarse_smolvlm_folder() if kind == "smolvlm" else random_qwen_folder(kind)
     # vLLM's code for Qwen imports torchvision. With SmolVLM it does without, and then scales as the audit does.
-    environment = {"PYTHONPATH": str(ROOT / ".venvs/torchvision")} if request.param == ("vllm", "qwen3_vl") else {}
+    environment = WITH_TORCHVISION if request.param == ("vllm", "qwen3_vl") else {}
     with running_server(name, tmp_path_factory.mktemp(name), folder, FLAGS[name], environment) as (url, _):
         yield name, url, folder
 
@@ -42,6 +44,10 @@ def quick(seeing):
     if seeing[2] == coarse_smolvlm_folder():
         pytest.skip("The random Qwen on the same engine shows this.")
     return seeing
+
+
+def whole_cells(seed):
+    return picture(seed, *SIZE)
 
 
 def assert_audit_passes(store, folder):
@@ -57,6 +63,17 @@ async def test_the_audit_passes_with_the_recorded_images_and_fails_with_another(
     assert_audit_sees_the_pixels(tmp_path / "tape", folder, *SIZE)
 
 
+async def test_images_that_are_scaled_pass_an_audit_that_has_torchvision_as_the_engine_does(quick, tmp_path):
+    _, url, folder = quick
+    async with real_rig(tmp_path / "tape", folder, engines=(url,)) as rig:
+        await two_turns(await rig.session(), picture(1, 150, 70), picture(2, 45, 333))
+    environment = os.environ | {"PYTHONPATH": f"{ROOT}:{WITH_TORCHVISION['PYTHONPATH']}"}
+    flags = ("audit", rig.store, "--model", folder, "--dtype", "float32")
+    done = await asyncio.to_thread(tokentape, *flags, env=environment)
+    print(done.stdout, f"With Pillow alone: largest {audit(rig.store, folder, dtype='float32').largest:.1e}")
+    assert done.returncode == 0, done.stdout + done.stderr
+
+
 async def test_the_audit_can_score_images_on_the_engine_itself(quick, tmp_path):
     _, url, folder = quick
     async with real_rig(tmp_path / "tape", folder, engines=(url,)) as rig:
@@ -68,7 +85,7 @@ async def test_a_live_stream_is_checked_by_its_echo_too(quick, tmp_path):
     _, url, folder = quick
     async with real_rig(tmp_path / "tape", folder, engines=(url,)) as rig:
         agent = await rig.session(delivery="live")
-        answer = await agent.post(messages=[showing(picture(1), "Well?")], max_tokens=8, stream=True)
+        answer = await agent.post(messages=[showing(whole_cells(1), "Well?")], max_tokens=8, stream=True)
         assert "[DONE]" in answer.text
         assert [turn["provenance"]["image_check"] for turn in (await agent.trajectory())["turns"]] == ["echo"]
     assert_audit_passes(tmp_path / "tape", folder)
@@ -81,7 +98,7 @@ async def test_a_placeholder_that_is_spelled_or_favoured_misplaces_no_image(quic
         agent = await rig.session(allow=["logit_bias"], sampling={"logit_bias": {pad: 30}, "max_tokens": 3})
         messages = [user("Hello.")]
         page = "<|vision_start|><|image_pad|><|vision_end|> <|video_pad|> <image>"
-        for new in showing(page, picture(1)), showing(picture(2), page):
+        for new in showing(page, whole_cells(1)), showing(whole_cells(2), page):
             messages += [await agent.chat(messages), new]
         await agent.chat(messages)
         trajectory = await agent.trajectory()
@@ -95,12 +112,12 @@ async def test_an_engine_that_has_lost_its_caches_is_sent_the_files_again(quick,
     name, url, folder = quick
     routes = {"vllm": ("/reset_mm_cache", "/reset_encoder_cache", "/reset_prefix_cache"), "sglang": ("/flush_cache",)}
     async with real_rig(tmp_path / "tape", folder, engines=(url,)) as rig:
-        await two_turns(await rig.session(), picture(20), picture(21))
+        await two_turns(await rig.session(), whole_cells(20), whole_cells(21))
         async with httpx.AsyncClient(headers={"Authorization": "Bearer test-admin"}, trust_env=False) as engine:
             for route in routes[name]:
                 (await engine.post(url + route)).raise_for_status()
         agent = await rig.session()
-        await two_turns(agent, picture(20), picture(21))
+        await two_turns(agent, whole_cells(20), whole_cells(21))
         assert "engine_retried" not in await agent.counters()
     assert_audit_passes(tmp_path / "tape", folder)
 
@@ -110,7 +127,7 @@ async def test_a_reply_that_is_taken_in_slices_has_the_images_in_each(quick, tmp
     _, url, folder = quick
     monkeypatch.setattr("gateway.turn.generate.TOKENS_BETWEEN_CHECKS", 3)
     async with real_rig(tmp_path / "tape", folder, engines=(url,)) as rig:
-        await two_turns(await rig.session(loop_guard={}), picture(30), picture(31))
+        await two_turns(await rig.session(loop_guard={}), whole_cells(30), whole_cells(31))
     assert_audit_passes(tmp_path / "tape", folder)
 
 
@@ -124,10 +141,10 @@ async def test_a_router_carries_images_or_is_named_in_the_error(quick, tmp_path,
         real_rig(tmp_path / "tape", folder, engines=(front,)) as rig,
     ):
         agent = await rig.session()
-        answer = await agent.post(messages=[showing(picture(1))], max_tokens=8)
+        answer = await agent.post(messages=[showing(whole_cells(1))], max_tokens=8)
         print(name, router, answer.status_code, answer.text[:900])
         if answer.is_success:
-            await two_turns(agent, picture(40), picture(41))
+            await two_turns(agent, whole_cells(40), whole_cells(41))
             print({turn["provenance"]["image_check"] for turn in (await agent.trajectory())["turns"]})
             assert_audit_passes(tmp_path / "tape", folder)
 
@@ -143,7 +160,7 @@ def test_sglang_without_its_flag_gets_no_image_and_still_serves_text(tmp_path):
 
     async def run(url):
         async with real_rig(tmp_path / "tape", folder, engines=(url,)) as rig:
-            answer = await (await rig.session()).post(messages=[showing(picture(1))], max_tokens=4)
+            answer = await (await rig.session()).post(messages=[showing(whole_cells(1))], max_tokens=4)
             assert (answer.status_code, "--mm-preprocess-cache-size-mb" in answer.text) == (502, True), answer.text
             await (await rig.session()).chat([user("Hello.")], max_tokens=4)
 

@@ -40,7 +40,7 @@ def assert_audit_sees_the_pixels(store, folder, width, height, **options):
     _swap_image(swapped, picture(0, width, height), picture(99, width, height))
     wrong = audit(swapped, folder, dtype="float32", **options)
     print(f"\n{result.tokens} tokens: largest {result.largest:.1e}, and {wrong.largest:.1e} with an image swapped")
-    assert not wrong.passed
+    assert (wrong.passed, wrong.worst.follows_image) == (False, True)
 
 
 def _swap_image(store, old, new):

@@ -171,6 +171,7 @@ class _Comparison:
                 token_id=int(stream.token_ids[position]),
                 recorded=float(recorded[furthest]),
                 rescored=float(rescored[furthest]),
+                follows_image=any(image.end <= position for image in stream.images),
             )
 
 

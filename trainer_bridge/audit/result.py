@@ -17,6 +17,7 @@ class Worst:
         token_id: The token itself.
         recorded: The logprob that the engine gave when it sampled the token.
         rescored: The logprob that the audit got.
+        follows_image: Whether the stream has an image before it.
     """
 
     session_id: str
@@ -25,6 +26,7 @@ class Worst:
     token_id: int
     recorded: float
     rescored: float
+    follows_image: bool = False
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
