@@ -147,6 +147,8 @@ async def test_a_router_carries_images_or_is_named_in_the_error(quick, tmp_path,
             await two_turns(agent, whole_cells(40), whole_cells(41))
             print({turn["provenance"]["image_check"] for turn in (await agent.trajectory())["turns"]})
             assert_audit_passes(tmp_path / "tape", folder)
+        else:
+            assert (answer.status_code, f"{router}, drops images" in answer.text) == (502, True), answer.text
 
 
 def test_check_reports_that_the_engine_takes_images(quick):
