@@ -201,7 +201,7 @@ def to_messages(items: list[_Message], earlier: Sequence[Message], sent: Body) -
 
 def _reply(blocks: list[_Block], tools: _DeferredTools) -> Message:
     uses = [block for block in blocks if block.type == "tool_use"]
-    calls = tuple(Call(use.id, use.name, bytes(use.input).decode()) for use in uses)
+    calls = tuple(Call(use.id, use.name, wire.json_text(use.input)) for use in uses)
     others = [block for block in blocks if block.type not in ("tool_use", "thinking", "redacted_thinking")]
     reasoning = wire.join_parts(block.thinking for block in blocks)
     return Message("assistant", _text(others, tools), reasoning, calls)
@@ -267,6 +267,6 @@ def _block_text(block: _Block, tools: _DeferredTools) -> str:
 
 def _document_text(source: _Source) -> str:
     try:
-        return msgspec.json.decode(source.data, type=str)
+        return msgspec.json.decode(wire.json_text(source.data), type=str)
     except ValueError as error:
         raise InvalidRequest(f"Invalid `data` in a document: {error}.") from None

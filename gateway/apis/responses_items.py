@@ -127,9 +127,9 @@ def _call(item: Item) -> Call | None:
         case Item(type="custom_tool_call", call_id=str(call_id), name=str(name)):
             return Call(call_id, full_name(item.namespace, name), custom_tools.arguments_of(item.input))
         case Item(type="shell_call" | "local_shell_call" as kind, call_id=str(call_id)):
-            return Call(call_id, kind.removesuffix("_call"), bytes(item.action).decode())
+            return Call(call_id, kind.removesuffix("_call"), wire.json_text(item.action))
         case Item(type="apply_patch_call", call_id=str(call_id)):
-            return Call(call_id, "apply_patch", bytes(item.operation).decode())
+            return Call(call_id, "apply_patch", wire.json_text(item.operation))
         case Item(type="computer_call", call_id=str(call_id)):
             return Call(call_id, responses_computer.NAME, _computer_arguments(item))
         case Item(type="tool_search_call", call_id=str(call_id)):
@@ -140,7 +140,7 @@ def _call(item: Item) -> Call | None:
 def _computer_arguments(item: Item) -> str:
     """Our own calls have one action. Another model's may have several."""
     actions = item.actions or [item.action]
-    return msgspec.json.encode(actions[0] if len(actions) == 1 else {"actions": actions}).decode()
+    return wire.json_text(actions[0] if len(actions) == 1 else {"actions": actions})
 
 
 def _output(item: Item) -> str | list[_OutputPart] | None:

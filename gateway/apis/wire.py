@@ -101,6 +101,11 @@ def found_tool(tool: Tool) -> str:
     return f"Found the tool {tool.name}. You can call it from now on: {msgspec.json.encode(tool).decode()}"
 
 
+def json_text(value: object) -> str:
+    """The JSON of a value with undecoded parts. Their characters are unchecked, so a broken one becomes U+FFFD."""
+    return msgspec.json.encode(value).decode(errors="replace")
+
+
 def arguments_text(arguments: str | Json | None) -> str:
     """Get the arguments of a replayed call as JSON text. Some harnesses send them as an object."""
     if isinstance(arguments, dict):

@@ -7,7 +7,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from gateway.apis import reader
+from gateway.apis.messages import Messages
 from gateway.apis.reader import BodyReader
+from gateway.apis.responses import Responses
 from gateway.errors import InvalidRequest
 from gateway.server.model_routes import APIS
 from tests.fuzz.targets import BODIES
@@ -68,3 +70,20 @@ def test_items_added_to_an_earlier_copy_of_the_history_are_not_taken_for_message
     for copy in ([message], [message, message]):
         body = json.dumps({"copy": copy, "messages": [message]}).encode()
         assert len(outcome("chat", body, remembering).messages) == 1
+
+
+@pytest.mark.parametrize("broken", [b"\x85", rb"\ud800"])
+@pytest.mark.parametrize(
+    ("api", "history"),
+    [
+        (Responses, {"type": "computer_call", "call_id": "c", "action": {"text": "HERE"}}),
+        (Responses, {"type": "shell_call", "call_id": "c", "action": {"commands": ["HERE"]}}),
+        (Responses, {"type": "apply_patch_call", "call_id": "c", "operation": {"diff": "HERE"}}),
+        (Messages, {"role": "assistant", "content": [{"type": "tool_use", "id": "c", "input": {"text": "HERE"}}]}),
+        (Messages, {"role": "user", "content": [{"type": "document", "source": {"type": "text", "data": "HERE"}}]}),
+    ],
+)
+def test_a_broken_character_is_mended_also_where_json_is_kept_undecoded(api, history, broken):
+    body = json.dumps({"input" if api is Responses else "messages": [history, {"role": "user", "content": "Go on."}]})
+    message = api(body.encode().replace(b"HERE", b"a" + broken), BodyReader()).request.messages[0]
+    assert "a\ufffd" in (message.calls[0].arguments if message.calls else message.text)
