@@ -22,7 +22,7 @@ SGLANG = (
         "SGLANG_HOST_IP": "127.0.0.1",
     },
 )
-VLLM_FLAGS = "-m vllm.entrypoints.openai.api_server --max-model-len 2048 --enforce-eager"
+VLLM_FLAGS = "-m vllm.entrypoints.openai.api_server --max-model-len 2048 --enforce-eager --enable-prompt-tokens-details"
 VLLM_ENVIRONMENT = {
     "VLLM_NO_USAGE_STATS": "1",
     "VLLM_HOST_IP": "127.0.0.1",

@@ -25,6 +25,12 @@ WITH_TORCHVISION = {"PYTHONPATH": str(ROOT / ".venvs/torchvision")}
 SGLANG_FLAGS = ("--skip-server-warmup", "--mm-attention-backend", "sdpa")
 FLAGS = {"sglang": (*SGLANG_FLAGS, "--mm-preprocess-cache-size-mb", 1024), "vllm": ("--skip-mm-profiling",)}
 PAIRS = [("vllm", "smolvlm"), ("vllm", "qwen3_vl"), ("sglang", "qwen2_5_vl"), ("sglang", "qwen3_vl")]
+CHECK_BEHIND = {
+    ("sglang", "sglang-router"): "length",
+    ("sglang", "smg"): "echo",
+    ("sglang", "vllm-router"): None,  # It drops the images.
+    ("vllm", "vllm-router"): "echo",
+}
 
 
 @pytest.fixture(scope="module", params=PAIRS, ids="-".join)
@@ -134,21 +140,21 @@ async def test_a_reply_that_is_taken_in_slices_has_the_images_in_each(quick, tmp
 @pytest.mark.parametrize("router", ROUTERS)
 async def test_a_router_carries_images_or_is_named_in_the_error(quick, tmp_path, router):
     name, url, folder = quick
-    if folder != random_qwen_folder("qwen3_vl") or (name == "vllm" and router != "vllm-router"):
+    if folder != random_qwen_folder("qwen3_vl") or (name, router) not in CHECK_BEHIND:
         pytest.skip("One model is enough, and only vllm-router carries token ids to vLLM.")
     async with (
         running_router(router, [url], tmp_path) as front,
         real_rig(tmp_path / "tape", folder, engines=(front,)) as rig,
     ):
         agent = await rig.session()
-        answer = await agent.post(messages=[showing(whole_cells(1))], max_tokens=8)
-        print(name, router, answer.status_code, answer.text[:900])
-        if answer.is_success:
-            await two_turns(agent, whole_cells(40), whole_cells(41))
-            print({turn["provenance"]["image_check"] for turn in (await agent.trajectory())["turns"]})
-            assert_audit_passes(tmp_path / "tape", folder)
-        else:
+        if CHECK_BEHIND[name, router] is None:
+            answer = await agent.post(messages=[showing(whole_cells(1))], max_tokens=8)
             assert (answer.status_code, f"{router}, drops images" in answer.text) == (502, True), answer.text
+            return
+        await two_turns(agent, whole_cells(40), whole_cells(41))
+        checks = [turn["provenance"]["image_check"] for turn in (await agent.trajectory())["turns"]]
+        assert checks == [CHECK_BEHIND[name, router]] * 2
+    assert_audit_passes(tmp_path / "tape", folder)
 
 
 def test_check_reports_that_the_engine_takes_images(quick):

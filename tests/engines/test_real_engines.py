@@ -39,6 +39,15 @@ async def test_three_turn_sessions_pass_the_audit(server, rig):
     assert_audit_passes(server[0], rig.store)
 
 
+@pytest.mark.parametrize("stream", [False, True])
+async def test_a_second_turn_finds_the_first_in_the_prefix_cache(rig, stream):
+    agent = await rig.session(delivery="live", sampling={"max_tokens": 4})
+    messages = [user(f"{stream}: {'one two ' * 150}")]  # vLLM caches whole blocks, of 128 tokens on a CPU.
+    await agent.post(messages=[*messages, await agent.chat(messages), user("Go on.")], stream=stream)
+    first, second = (await agent.trajectory())["turns"]
+    assert (first["cached_tokens"] or 0) < 128 <= second["cached_tokens"] <= first["end"]
+
+
 async def test_a_stop_string_ends_the_reply_and_the_stream_goes_on(server, rig):
     agent = await rig.session(sampling={"temperature": 0})
     messages = [user("What is the capital of France?")]
