@@ -46,7 +46,7 @@ class SessionRecord(Struct, frozen=True, kw_only=True):
     retried: bool = False
     """It was aborted, and its place in its group was kept for another session."""
     is_abandoned: bool = False
-    """It was aborted because its owner was interrupted, died or let it expire."""
+    """It was aborted, or left without its reward, because its owner was interrupted, died or let it expire."""
     finished_at: float | None = None
     tally: Tally | None = None
     """The totals of its turns, or None while the session is open."""

@@ -91,6 +91,9 @@ def amend(record: SessionRecord, finish: Finish, tree: Tree) -> SessionRecord:
 
     if record.reward is None:
         record = replace(record, reward=finish.reward)
+    if finish.interrupted and record.reward is None and record.outcome is not Outcome.ABORTED:
+        # Its reward will never come, as after a time limit. The others of its group would be the quick ones.
+        record = replace(record, is_abandoned=True)
     if finish.reason and record.reason in (None, Reason.AGENT_FAILED):
         record = replace(record, reason=finish.reason)
     return with_signals(record, finish, tree)

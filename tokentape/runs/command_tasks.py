@@ -12,6 +12,7 @@ from pathlib import Path
 from typing import IO
 
 from recorder.errors import TokentapeError
+from recorder.terms import Outcome
 from tokentape.runs import programs
 from tokentape.runs.ending import Ending
 from tokentape.runs.harness import Harness, HarnessRun, warn_of_shared_folder
@@ -20,7 +21,7 @@ from tokentape.terminal import warn_once
 from trainer_bridge.client.control import Json
 from trainer_bridge.client.recorder import Recorder, control_of
 
-_SET_BY_THE_RUN = ("exit_status", "log_folder")
+_SET_BY_THE_RUN = ("exit_status", "log_folder", "why_unscored")
 _ID_IN_FOLDER_NAME = 100
 
 
@@ -40,7 +41,11 @@ class CommandTask:
         log_folder = self.log_folder / session_id
         metadata = options["metadata"] | {"log_folder": str(log_folder)}
         session = await control.create_session(options | {"id": session_id, "metadata": metadata})
-        return await HarnessRun(self.harness, control, session, index, log_folder, retry).play_and_finish()
+        ending = await HarnessRun(self.harness, control, session, index, log_folder, retry).play_and_finish()
+        if ending.outcome is Outcome.ABORTED:
+            # Only its trajectory tells what that has done to its group. The gateway may have let it expire.
+            return Ending.of(await control.trajectory(session_id), log_folder)
+        return ending
 
 
 @dataclass(frozen=True, slots=True)

@@ -7,7 +7,6 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Protocol
 
-from recorder.terms import Outcome
 from tokentape.runs.ending import Ending
 from tokentape.runs.progress import RunProgress
 from tokentape.runs.resume import finished_tasks
@@ -91,9 +90,8 @@ class DatasetRun:
             retries_left = self.retries
             while True:
                 ending = await task.play(recorder, members_options, index, retry=retries_left > 0)
-                is_retried = retries_left > 0 and ending.outcome is Outcome.ABORTED
-                progress.add_session(ending, is_retried)
-                if not is_retried:
+                progress.add_session(ending)
+                if not ending.retried:
                     return ending
                 retries_left -= 1
 

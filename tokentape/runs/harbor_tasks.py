@@ -32,7 +32,7 @@ class HarborTask:
         """Run one trial in a new session."""
         session = await run_agent(recorder, self.agent, self.row, retry=retry, **options)
         log_folder = Path(session.metadata["log_folder"]) if "log_folder" in session.metadata else None
-        return Ending(session.id, session.outcome, session.reason, session.reward, log_folder)
+        return Ending.of(session, log_folder)
 
 
 def checked_harbor_tasks(

@@ -95,9 +95,12 @@ class HarnessRun:
 
     async def _finish(self, verdict: Json, *, is_brief: bool = False) -> Ending:
         why_unscored = None
-        if verdict.get("outcome") == Outcome.ABORTED and self._is_out_of_time:
+        if verdict.get("interrupted") and self._is_out_of_time:
+            verdict = {"interrupted": True}  # Its outcome and reason stand, and its group is given up.
+        elif verdict.get("outcome") == Outcome.ABORTED and self._is_out_of_time:
             # Its outcome was settled at the time limit. Without a reward, it trains no more than an abort does.
             why_unscored = verdict["reason"]
+            self._metadata["why_unscored"] = why_unscored
             verdict = _OUT_OF_TIME
         verdict = verdict | {"retry": self.retry, "metadata": verdict.get("metadata", {}) | self._metadata}
         finished = await self.control.finish_session(self.session["id"], verdict, is_brief=is_brief)
@@ -123,6 +126,7 @@ class HarnessRun:
                 verdict = {"hit_limit": True, "reason": _exit_reason(status)}
             # Scored before the harness's descendants are ended, since a server that it started may be what is scored.
             if self.harness.reward_command:
+                _restore(output, folder or scratch)
                 environment["TOKENTAPE_OUTPUT"] = str(output)
                 environment["TOKENTAPE_EXIT_STATUS"] = "" if status is None else str(status)
                 if self.harness.row:
@@ -194,6 +198,13 @@ class HarnessRun:
         finally:
             exiting.cancel()
             running_out.cancel()
+
+
+def _restore(output: Path, folder: Path) -> None:
+    """Make anew what scoring needs. A policy that has deleted it would otherwise escape as an abort."""
+    folder.mkdir(parents=True, exist_ok=True)
+    output.parent.mkdir(parents=True, exist_ok=True)
+    output.touch()
 
 
 def _written(row: Json, scratch: Path) -> str:

@@ -51,19 +51,20 @@ class RunProgress:
         with self._bar:
             yield
 
-    def add_session(self, ending: Ending, is_retried: bool) -> None:
-        """Count a session. One that `is_retried` doesn't move the bar."""
+    def add_session(self, ending: Ending) -> None:
+        """Count a session. One that is retried doesn't move the bar."""
         self._outcomes[ending.outcome] += 1
         if ending.is_lost:
             self._add_loss(ending)
         elif ending.reward is not None:
             self._rewarded += 1
             self._reward_sum += ending.reward
-        self._bar.update(self._line, description=self._figures(), advance=0 if is_retried else 1)
+        self._bar.update(self._line, description=self._figures(), advance=0 if ending.retried else 1)
 
     def add_group(self, endings: Sequence[Ending]) -> None:
-        """Count a task as finished, unless all its sessions were aborted."""
-        if any(ending.outcome is not Outcome.ABORTED for ending in endings):
+        """Count a task as finished, unless its group was given up or all its sessions were lost."""
+        is_given_up = any(ending.is_group_given_up for ending in endings)
+        if not is_given_up and not all(ending.is_lost for ending in endings):
             self.finished += 1
 
     def show_summary(self) -> None:

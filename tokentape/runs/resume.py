@@ -12,10 +12,10 @@ from recorder.store.reader import open_store
 from recorder.terms import GroupState, Outcome
 from trainer_bridge.client.control import Control
 from trainer_bridge.client.listing import ListedSession, each_session
+from trainer_bridge.client.time_limit import TIME_LIMIT
 from trainer_bridge.reports.selection import run_of
 
 _PAGE_SIZE = 200  # A session's metadata is its task's row, which may be large.
-_LEFT_OPEN = {"interrupted": True, "reason": "the run was killed"}
 
 
 @contextlib.contextmanager
@@ -35,9 +35,9 @@ def sole_run(folder: Path) -> Iterator[None]:
 
 
 async def finished_tasks(control: Control, store: Path | None, name: str, group_size: int) -> set[str]:
-    """The tasks that have a whole group in this run, and in it a session that isn't aborted.
+    """The tasks that have a whole group in this run, and in it a session that isn't lost.
 
-    The sessions that a killed start left open are aborted, which gives their groups up.
+    First, the groups in which a killed start was still playing or scoring a session are given up.
 
     Args:
         control: The gateway.
@@ -45,20 +45,31 @@ async def finished_tasks(control: Control, store: Path | None, name: str, group_
         name: The run's name.
         group_size: The size that the run's groups have to have.
     """
+    await _give_up_unfinished(control, name)
     history = _History(name, group_size)
     if store:
         with open_store(store) as opened:
             for shard in opened.shards:
                 for record in shard.by_group():
                     history.add(record)
-    left_open = []
-    async for session in each_session(control, {"outcome": Outcome.OPEN if store else None}, _PAGE_SIZE):
-        history.add(session)
-        if session.outcome is Outcome.OPEN and run_of(session.group) == name:
-            left_open.append(session.id)
-    for session_id in left_open:
-        await control.finish_session(session_id, _LEFT_OPEN)
+    else:
+        async for session in each_session(control, {}, _PAGE_SIZE):
+            history.add(session)
     return history.finished
+
+
+async def _give_up_unfinished(control: Control, name: str) -> None:
+    async for session in each_session(control, {"outcome": Outcome.OPEN}, _PAGE_SIZE):
+        if run_of(session.group) == name:
+            await control.finish_session(session.id, {"interrupted": True, "reason": "the run was killed"})
+    async for session in each_session(control, {"outcome": Outcome.TRUNCATED}, _PAGE_SIZE):
+        if run_of(session.group) == name and _awaits_its_score(session):
+            await control.finish_session(session.id, {"interrupted": True})
+
+
+def _awaits_its_score(session: ListedSession) -> bool:
+    """A session is finished at its time limit, and gets its exit status only with a second finish, after scoring."""
+    return session.reason == TIME_LIMIT and session.reward is None and "exit_status" not in session.metadata
 
 
 @dataclass(slots=True)
@@ -69,7 +80,8 @@ class _History:
 
     def add(self, session: SessionRecord | ListedSession) -> None:
         is_in_whole_group = run_of(session.group) == self.name and session.group_state is GroupState.COMPLETE
-        if not is_in_whole_group or session.outcome is Outcome.ABORTED or session.task is None:
+        is_unscored = session.reward is None and "why_unscored" in session.metadata
+        if not is_in_whole_group or session.outcome is Outcome.ABORTED or is_unscored or session.task is None:
             return
         if session.group_size != self.group_size:
             raise TokentapeError(

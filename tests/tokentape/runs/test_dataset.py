@@ -120,6 +120,59 @@ async def test_a_run_that_is_stopped_resumes_and_each_task_ends_with_one_whole_g
     assert Counter(each.outcome for each in read_trajectories(rig.store)) == {"completed": 7, "aborted": 1}
 
 
+@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGKILL])
+async def test_a_stop_while_a_timed_out_session_is_scored_leaves_no_group_of_the_quick_ones(rig, tmp_path, number):
+    rows = [{"id": "a", "then": "time.sleep(600 * int(os.environ['TOKENTAPE_SESSION_INDEX']))"}]
+    scorer = 'until [ -n "$TOKENTAPE_EXIT_STATUS" ] || [ -e go ]; do touch scoring; sleep 0.05; done; echo 1'
+    arguments = dataset(tmp_path, rows, "--url", rig.url, "-n", 2, "--time-limit", 2, "--reward-command", scorer)
+    with started([*TOKENTAPE, *arguments], tmp_path / "log", cwd=tmp_path) as process:
+        await until((tmp_path / "scoring").exists, 60)
+        process.send_signal(number)
+        await asyncio.to_thread(process.wait)
+    (tmp_path / "go").touch()
+    if number == signal.SIGINT:
+        assert whole_groups(rig.store) == []
+
+    assert (await run(tmp_path, arguments)).returncode == 0
+    assert whole_groups(rig.store) == [("a", 2)]
+
+
+async def test_a_task_whose_scorer_failed_after_each_time_limit_is_sampled_again(rig, tmp_path):
+    rows = [{"id": "a", "then": "time.sleep(0 if os.path.exists('score') else 600)"}]
+    arguments = dataset(tmp_path, rows, "--url", rig.url, "--time-limit", 2, "--reward-command", "cat score")
+    assert (await run(tmp_path, arguments)).returncode == 1
+    (session,) = read_trajectories(rig.store)
+    assert session.metadata["why_unscored"] == "the reward command exited with status 1"
+
+    (tmp_path / "score").write_text("1")
+    assert (await run(tmp_path, arguments)).returncode == 0
+    assert whole_groups(rig.store) == [("a", 1)]
+
+
+@pytest.mark.parametrize("retries", [0, 1])
+async def test_a_group_that_the_gateway_gave_up_is_not_called_whole_and_ends_no_run(rig, tmp_path, retries):
+    stall = "while os.environ['TOKENTAPE_SESSION_INDEX'] == '1' and not os.path.exists('go'): time.sleep(0.05)"
+    flags = ("--url", rig.url, "-n", 2, "--retries", retries, "--reward-command", "echo 1")
+    running = asyncio.create_task(run(tmp_path, dataset(tmp_path, [{"id": "a", "then": stall}, {"id": "b"}], *flags)))
+    await until(lambda: len(rig.engine.log) == 2, 60)
+    (stalled,) = [each for each in await rig.trajectories() if each["outcome"] == "open"]
+    await rig.control(f"/sessions/{stalled['id']}/finish", interrupted=True)  # As for an expiry or a silent owner.
+    (tmp_path / "go").touch()
+    done = await running
+    assert whole_groups(rig.store) == [("b", 2)]
+    assert (done.returncode, "Tasks with a whole group: 1 of 2." in done.stdout) == (1, True)
+
+
+async def test_a_policy_that_deletes_its_folders_is_scored_all_the_same(rig, tmp_path):
+    (tmp_path / "work").mkdir()
+    rows = [
+        {"id": "workspace", "workspace": "work", "then": "os.rmdir(os.getcwd())"},
+        {"id": "logs", "then": "import shutil; shutil.rmtree('tokentape-logs')"},
+    ]
+    await run(tmp_path, dataset(tmp_path, rows, "--url", rig.url, "--reward-command", 'wc -l < "$TOKENTAPE_OUTPUT"'))
+    assert [(each.outcome, each.reward) for each in read_trajectories(rig.store)] == [("completed", 0)] * 2
+
+
 async def test_with_a_model_it_starts_its_own_gateway_and_resumes_from_any_shard(tmp_path):
     async with ScriptedEngine(chat_model(tiny_folder()).vocabulary).serving() as engine:
         flags = ("--model", tiny_folder(), "--engine", engine.url, "--reward-command", "echo 1")
