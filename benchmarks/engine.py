@@ -60,6 +60,12 @@ def app(delay):
         await asyncio.sleep(delay if len(call.input_ids) > 16 else 0)  # The gateway's probes are shorter.
         return web.Response(body=msgspec.json.encode({"output_ids": ids, "meta_info": meta}))
 
+    return app_around(generate, log)
+
+
+def app_around(generate, log):
+    """An engine's other routes. /log gives what has been added to `log` since it was last asked."""
+
     async def describe(_):
         return web.json_response({"data": [{"id": "instant", "owned_by": "sglang"}]})
 

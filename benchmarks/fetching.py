@@ -4,9 +4,9 @@ from statistics import fmean
 
 from benchmarks.engine import assert_exact
 from benchmarks.stage import stage
-from benchmarks.turns import TURNS, Chat, check, texts, through_gateway
+from benchmarks.turns import TURNS, Chat, texts, through_gateway
 from benchmarks.workload import pieces
-from recorder.encoding import SAFETENSORS
+from recorder.encoding import SAFETENSORS, read_trajectory, trajectory_json
 from recorder.turns_form import TURNS_FORM
 
 FORMS = {"the Recorder's form": TURNS_FORM, "safetensors": SAFETENSORS, "JSON": "application/json"}
@@ -19,10 +19,20 @@ async def download(on, gateway, session, accept):
         return sum([len(piece) async for piece in answer.content.iter_any()])
 
 
+async def check_forms(on, gateway, session, log):
+    """The Recorder's form and safetensors are exact, and the JSON says what the first does."""
+    url = f"{gateway.url}/sessions/{session['id']}"
+    await on.json(f"{url}/finish", {"reward": 1})  # From here on nothing changes between two fetches.
+    assert_exact(trajectory := await on.trajectory(gateway, session), log)
+    assert_exact(read_trajectory(await on.call(url, Accept=SAFETENSORS)), log)
+    assert await on.call(url) == trajectory_json(trajectory)
+
+
 async def long_sessions(on, gateway, relay):
     usual = await through_gateway(on, gateway, texts(TURNS), Chat, False, relay)
     for run in (usual, await through_gateway(on, gateway, texts(TURNS * 10, 1))):
-        await check(on, gateway, run)
+        for session in run.sessions:
+            await check_forms(on, gateway, session, run.log)
         for name, accept in FORMS.items():
             before = gateway.cpu_ms()
             for session in run.sessions * 3:
@@ -36,12 +46,12 @@ async def siblings(on, gateway, count):
     body = Chat(next(pieces(64_000)), "Mend the bug.", stream=False).body | {"n": 20}
     for _ in range(count // 20):
         await on.call(f"{session['base_url']}/{Chat.route}", body, Authorization=f"Bearer {session['api_key']}")
-    assert_exact(await on.trajectory(gateway, session), {checksum for checksum, _ in await on.engine_log()})
     for name, accept in FORMS.items():
         await gateway.settled_memory()
         with gateway.peak_growth() as growth:
             size = await download(on, gateway, session, accept)
         print(f"{count} siblings as {name}: {size / 1e6:.1f} MB sent, with {growth[0] / 1e6:.0f} MB of memory")
+    await check_forms(on, gateway, session, {checksum for checksum, _ in await on.engine_log()})
 
 
 async def main():

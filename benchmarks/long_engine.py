@@ -8,7 +8,7 @@ import msgspec
 import uvloop
 from aiohttp import web
 
-from benchmarks.engine import checksum
+from benchmarks.engine import app_around, checksum
 from benchmarks.workload import pieces
 from tests.support.models import qwen3
 
@@ -52,17 +52,7 @@ def app():
         await response.write(b"data: [DONE]\n\n")
         return response
 
-    async def describe(_):
-        return web.json_response({"data": [{"id": "instant", "owned_by": "sglang"}]})
-
-    async def hand_over_log(_):
-        checksums, log[:] = log[:], []
-        return web.json_response(checksums)
-
-    made = web.Application(client_max_size=1 << 28)
-    made.add_routes([web.post("/generate", generate), web.get("/log", hand_over_log)])
-    made.add_routes([web.get("/v1/models", describe), web.get("/health", describe)])
-    return made
+    return app_around(generate, log)
 
 
 if __name__ == "__main__":

@@ -1,6 +1,7 @@
 """CPU time for a turn, beside a bare relay and a peer. Sessions go in step, so each round has its own cost."""
 
 import asyncio
+from bisect import bisect
 from dataclasses import dataclass, field
 from itertools import islice, product
 from statistics import fmean
@@ -11,6 +12,7 @@ from matplotlib import pyplot
 from benchmarks.engine import assert_exact
 from benchmarks.stage import stage
 from benchmarks.workload import Chat, Messages, MovingMarker, Responses, pieces
+from gateway.limits import SMALL_BODY_BYTES
 from tests.support.models import ROOT
 
 SESSIONS, TURNS, LONG_TURNS = 16, 50, 500
@@ -18,12 +20,13 @@ SESSIONS, TURNS, LONG_TURNS = 16, 50, 500
 
 @dataclass
 class Run:
-    """For each round: milliseconds a turn, the same for the relay, and the mean prompt's length."""
+    """For each round: milliseconds a turn, the same for the relay, the mean prompt's length, and the largest body."""
 
     sessions: list
     costs: list = field(default_factory=list)
     relays: list = field(default_factory=list)
     lengths: list = field(default_factory=list)
+    body_bytes: list = field(default_factory=list)
     log: set = field(default_factory=set)
 
     def summary(self, rounds=slice(None)):
@@ -48,6 +51,7 @@ async def converse(on, server, sessions, text, api=Chat, stream=False, relay=Non
 
     for results in rounds:
         bodies = [msgspec.json.encode(conversation.body) for conversation in conversations]
+        run.body_bytes.append(max(map(len, bodies)))
         calls = (
             on.call(f"{session['base_url']}/{api.route}", body, Authorization=f"Bearer {session['api_key']}")
             for session, body in zip(sessions, bodies, strict=True)
@@ -100,8 +104,12 @@ async def main():
         long_text = texts(LONG_TURNS, 2)
         for api, side_call in ((MovingMarker, False), (Chat, True), (Chat, False)):
             long = await measured(on, relay, long_text, api, side_call=side_call)
-            name = f"{api.__name__}{', after a side call,' * side_call} at {fmean(long.lengths[-20:]):,.0f} tokens:"
-            print(name, long.summary(slice(-20, None)))
+            name = f"{api.__name__}, after a side call," if side_call else api.__name__
+            last_small = bisect(long.body_bytes, SMALL_BODY_BYTES)  # Larger bodies are always decoded whole.
+            for end in sorted({last_small, LONG_TURNS}):
+                rounds = slice(end - 20, end)
+                size = f"{fmean(long.lengths[rounds]):,.0f} tokens and {fmean(long.body_bytes[rounds]) / 1e6:.1f} MB"
+                print(f"{name} at {size}:", long.summary(rounds))
         async with on.script("peer", on.engine.url) as server:
             sessions = [{"base_url": f"{server.url}/v1", "api_key": f"s{number}"} for number in range(SESSIONS)]
             peer = await converse(on, server, sessions, text, relay=relay)

@@ -57,6 +57,16 @@ class Homes:
         self._latest: OrderedDict[str, Party] = OrderedDict()
         """Each group's newest party. It outlasts its members, since the next may begin after they have ended."""
         self._loads: Counter[Cache] = Counter()
+        self._first_choice = 0.0
+        """How far along the list of caches the search for the least load begins, from 0 to 1."""
+
+    def stagger(self, shard: int) -> None:
+        """Begin at a cache of this gateway's own. It sees only its own load, so all would fill the first ones.
+
+        Reversing the number's bits gives 0, 1/2, 1/4, 3/4 and so on, which are well spread for any count of gateways.
+        """
+        bits = f"{shard:b}"
+        self._first_choice = int(bits[::-1], 2) / (1 << len(bits))
 
     def of(self, session_id: str) -> Party | None:
         """Where a session's calls have gone so far."""
@@ -66,6 +76,8 @@ class Homes:
         """Give a session a new home on one of `engines`."""
         self.release(session_id)
         caches = [Cache(engine, rank) for engine in engines for rank in engine.ranks]
+        first = int(self._first_choice * len(caches))
+        caches = caches[first:] + caches[:first]
         if membership:
             party = self._party_in(membership, caches)
         else:

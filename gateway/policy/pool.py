@@ -15,7 +15,7 @@ from gateway.backends.base import Generation, Job, OnTokens
 from gateway.errors import Conflict, EngineUnavailable, NotFound, OutOfPatience
 from gateway.policy.engine import Engine
 from gateway.policy.held import HeldTime, Lulls
-from gateway.policy.homes import Homes, Membership, Party
+from gateway.policy.homes import Cache, Homes, Membership
 from gateway.policy.pause import Gate
 from gateway.policy.saved_state import SavedState
 from gateway.policy.versions import Bracket, is_unlabelled, name_unlabelled_spans
@@ -155,6 +155,10 @@ class Pool:
         self._leaving[engine] = asyncio.create_task(self._close_when_idle(engine))
         self.health_changed()
 
+    def stagger(self, shard: int) -> None:
+        """Prefer other engines than the gateways of the other shards do, where loads are equal."""
+        self._homes.stagger(shard)
+
     def release(self, session_id: str) -> None:
         """Forget which engine a session is on."""
         self._homes.release(session_id)
@@ -246,16 +250,22 @@ class Pool:
     # Calls
 
     async def generate(
-        self, job: Job, on_tokens: OnTokens | None, failed_on: list[Engine], membership: Membership | None = None
+        self,
+        job: Job,
+        on_tokens: OnTokens | None,
+        failed_on: list[Engine],
+        membership: Membership | None = None,
+        stays_on: Engine | None = None,
     ) -> tuple[Engine, Generation]:
         """Make one engine call, and label its tokens with their versions.
 
         The engines in `failed_on` are avoided. If this call fails too, its engine is added to them.
+        `stays_on` has begun a reply that no other engine could take over. It finishes that even if it is leaving.
         """
         async with self._gate.passage():
-            home = self._choose(job.session_id, membership, failed_on)
-            engine, rank = home.cache
-            job = replace(job, routing_key=home.routing_key, rank=rank)
+            cache, routing_key = self._choose(job.session_id, membership, failed_on, stays_on)
+            engine = cache.engine
+            job = replace(job, routing_key=routing_key, rank=cache.rank)
             announced = self._gate.version
             try:
                 generation, own = await engine.generate(job, on_tokens)
@@ -280,14 +290,24 @@ class Pool:
             return Bracket(announced, await self._gate.settled_version()).label(generation)
         return name_unlabelled_spans(generation, announced)
 
-    def _choose(self, session_id: str, membership: Membership | None, failed_on: list[Engine]) -> Party:
-        if home := self._homes.of(session_id):
-            engine = home.cache.engine
-            if not (engine in self._leaving or engine.problem or engine in failed_on):
-                return home
+    def _choose(
+        self, session_id: str, membership: Membership | None, failed_on: list[Engine], stays_on: Engine | None
+    ) -> tuple[Cache, str]:
+        """Where a call goes, and its routing key."""
+        home = self._homes.of(session_id)
+        if stays_on in self._watches and not (stays_on.problem or stays_on in failed_on):
+            if home and home.cache.engine is stays_on:
+                return home.cache, home.routing_key
+            return Cache(stays_on, None), session_id  # Another call has moved the session.
+        if home:
+            engine, rank = home.cache
+            is_gone = engine in self._leaving or rank not in engine.ranks
+            if not (is_gone or engine.problem or engine in failed_on):
+                return home.cache, home.routing_key
         if outage := self.outage:
             raise EngineUnavailable(outage)
         healthy = [engine for engine in self.engines.values() if not engine.problem]
         fewest_failures = min(map(failed_on.count, healthy))
         best = [engine for engine in healthy if failed_on.count(engine) == fewest_failures]
-        return self._homes.place(session_id, membership, best)
+        home = self._homes.place(session_id, membership, best)
+        return home.cache, home.routing_key

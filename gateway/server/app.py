@@ -137,6 +137,7 @@ async def running_gateway(
         stack.push_async_callback(store.close)
         if not settings.is_replica:
             warn_of_other_shards(settings.store, served=[store.number])
+        policy.pool.stagger(store.number)
         store.keep_model(policy.model.digest, policy.model.kept_files())
         await stack.enter_async_context(carried_over(policy.pool, store, settings, restores_pause=not is_new_run))
         sessions = SessionRegistry(store, policy, settings)

@@ -3,6 +3,7 @@
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
+from itertools import takewhile
 
 from msgspec import structs
 
@@ -59,6 +60,12 @@ class _Found:
     turn: Turn
     before: Replay
     after: Replay
+
+    @property
+    def is_verbatim(self) -> bool:
+        """Whether its reply's text is replayed word for word."""
+        read = self.before.sent[self.before.index : self.after.index]
+        return self.turn.reply.text.strip() in [each.text.strip() for each in read if each.role == "assistant"]
 
 
 def find_match(
@@ -152,10 +159,16 @@ def _conversation(tree: Tree, request: Request) -> tuple[Message, ...]:
 
 
 def _cannot_be_bettered(tree: Tree, request: Request, found: _Found) -> bool:
-    """Whether the other streams needn't be searched: this one accounts for every reply that the request replays."""
+    """Whether the other streams needn't be searched, since none can go deeper, or win a tie in `_best`."""
+    turn = found.turn
     if any(message.role == "assistant" for message in found.after):
         return False
-    return tree.is_trained(found.turn) and request.continues in (None, found.turn.request.id)
+    if not (tree.is_trained(turn) and request.continues in (None, turn.request.id)):
+        return False
+    if turn.reply.calls:  # No other reply has their ids.
+        return True
+    newer = takewhile(lambda other: other.id != turn.id, reversed(tree))
+    return found.is_verbatim and all(_identity(other.reply) != _identity(turn.reply) for other in newer)
 
 
 def _resumed(last: Match | None, roots: list[Turn], conversation: tuple[Message, ...]) -> tuple[Turn, Replay] | None:
@@ -257,9 +270,7 @@ def _best(tree: Tree, request: Request, replayed: list[_Found]) -> _Found | None
 
     def rank(found: _Found) -> tuple[bool, bool, bool, int]:
         turn = found.turn
-        read = found.before.sent[found.before.index : found.after.index]
-        is_verbatim = turn.reply.text.strip() in [each.text.strip() for each in read if each.role == "assistant"]
-        return turn.request.id == request.continues, is_verbatim, tree.is_trained(turn), tree.number(turn)
+        return turn.request.id == request.continues, found.is_verbatim, tree.is_trained(turn), tree.number(turn)
 
     return max(deepest, key=rank, default=None)
 

@@ -111,7 +111,7 @@ class Compactor:
         (draft,) = await generate_drafts(self.policy, session, self.attempt, job, StopStrings())
         check_draft(session, job, draft)
         parser = self.policy.model.parser(job.prompt, request.schemas)
-        parsed = parse_reply(self.policy.model, session, parser, draft.text, request)
+        parsed = parse_reply(self.policy.model, session, parser, draft.text(self.policy.model), request)
         turn = _as_summary(new_turn(self.attempt, asking, job, draft, parsed))
         (committed,) = await asyncio.shield(session.commit(asking.parent, [turn], delivered=True))
         return committed

@@ -30,9 +30,9 @@ class Draft:
     experts: NDArray[np.int16] | None = None
     kept: list[list[int]] = field(default_factory=list)
     top: list[list[tuple[int, float]]] = field(default_factory=list)
-    text: str = ""
-    """What the harness gets to see: no stop token, and nothing from a stop string on."""
     stop_string: str | None = None
+    text_end: int | None = None
+    """Where in its text that stop string begins."""
     finish_reason: FinishReason = FinishReason.LENGTH
     stops_in_reasoning: int = 0
     """How often the engine has stopped at a stop string that didn't end the reply."""
@@ -49,6 +49,10 @@ class Draft:
         """How many positions have come with their routed experts."""
         return 0 if self.experts is None else len(self.experts)
 
+    def text(self, model: ChatModel) -> str:
+        """What the harness gets to see: no stop token, and nothing from a stop string on."""
+        return model.text_of(self.token_ids)[: self.text_end]
+
     def extend(self, generation: Generation, call: Job, model: ChatModel, stops: StopStrings) -> None:
         """Add what the engine sampled for `call`, and notice whether the reply has stopped."""
         if not self.token_ids and generation.cached_tokens is not None:
@@ -61,8 +65,7 @@ class Draft:
         if routes is not None:
             self._add_routes(routes)
 
-        self.text = model.text_of(self.token_ids)
-        if stops.first_in(self.text):
+        if stops.strings and stops.first_in(self.text(model)):
             self._end_at_stop_string(stops, model, is_routed_to_the_end=routes is not None)
         if self.stop_string or not call.stop_ids.isdisjoint(self.token_ids[-1:]):
             self.finish_reason = FinishReason.STOP
@@ -107,8 +110,11 @@ class Draft:
 
     def _ends_with_one_of(self, strings: tuple[str, ...], model: ChatModel) -> bool:
         """Whether the last token completes one of these strings."""
+        if not strings:
+            return False
+        text = self.text(model)
         last_token = model.text_of(self.token_ids[-1:])
-        return any(string in self.text[-len(string) - len(last_token) :] for string in strings)
+        return any(string in text[-len(string) - len(last_token) :] for string in strings)
 
     def _end_at_stop_string(self, stops: StopStrings, model: ChatModel, is_routed_to_the_end: bool) -> None:
         """End the reply with the token that completes the first stop string.
@@ -128,8 +134,6 @@ class Draft:
         kept_spans = [span for span in self.versions if span.start < length]
         self.versions = [structs.replace(span, end=min(span.end, length)) for span in kept_spans]
 
-        text = model.text_of(self.token_ids)
-        found = stops.first_in(text)
+        found = stops.first_in(self.text(model))
         assert found
-        cut, self.stop_string = found
-        self.text = text[:cut]
+        self.text_end, self.stop_string = found

@@ -218,11 +218,12 @@ class _Drafter:
         on_tokens = self._live.feed if self._live else None
         record = self._session.record
         membership = Membership(record.group, record.group_size) if record.group else None
+        stays_on = self._draft.engine if self._live and self._draft and self._sampled else None
         held = self._policy.pool.held
         began_at = time.monotonic()
         held_before = held.seconds
         try:
-            engine, generation = await self._policy.pool.generate(call, on_tokens, failed_on, membership)
+            engine, generation = await self._policy.pool.generate(call, on_tokens, failed_on, membership, stays_on)
         except EngineRefused as refusal:
             _blame_the_request(call, self._attempt.mark.purpose, refusal)
             raise

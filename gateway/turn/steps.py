@@ -63,7 +63,7 @@ async def take_turn(policy: Policy, session: OpenSession, exchange: Exchange) ->
                 check_draft(session, job, draft)
 
             # 5. Parse: read its text as reasoning, an answer and tool calls.
-            parsed = parse_reply(model, session, new_parser(), draft.text, request)
+            parsed = parse_reply(model, session, new_parser(), draft.text(model), request)
             count_missing_call(session, exchange.request, parsed.message)
             turns.append(new_turn(attempt, prompt, job, draft, parsed))
 

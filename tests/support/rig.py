@@ -162,6 +162,7 @@ async def running_rig(store, model=None, kind="sglang", engine_context=200_000, 
         stack.push_async_callback(policy.close)
         await policy.add_engine(engine.url, await connect(engine.url, None, config.engine_timeout))
         rig = Rig(stack, engine, store, model)
+        rig.policy = policy
         viewer = partial(mount_viewer, store=store, admin_key=config.admin_key)
         url = await stack.enter_async_context(running_gateway(config, policy, extend=viewer))
         rig.attach(url, config.admin_key)

@@ -50,7 +50,10 @@ class VerlServers(Backend):
     async def generate(self, job: Job, on_tokens: OnTokens | None = None) -> Generation:
         """Sample once, on the worker's loop. verl doesn't stream, so `on_tokens` is never called."""
         params = _sampling_params(job, self._rollout.name)
-        call = self._manager.generate(job.routing_key or job.session_id, sampling_params=params, **await _prompt(job))
+        request_id = job.routing_key or job.session_id
+        if self._rollout.get("full_determinism"):  # verl then hands it to the engine, where calls can't share one.
+            request_id = job.session_id
+        call = self._manager.generate(request_id, sampling_params=params, **await _prompt(job))
         try:
             output = await asyncio.wrap_future(asyncio.run_coroutine_threadsafe(call, self._loop))
         except (TypeError, ValueError) as error:  # Ray raises these under their own class.
@@ -115,6 +118,7 @@ def _generation(output: Any, job: Job) -> Generation:
         ending=_ending(output.stop_reason, token_ids, job),
         versions=[_version_span(oldest, newest, len(token_ids))],
         straddles=oldest != newest,  # verl's asynchronous client resumes aborts itself, and doesn't say where.
+        cached_tokens=output.extra_fields.get("num_cached_tokens"),
         experts=None if output.routed_experts is None else np.asarray(output.routed_experts),
     )
 

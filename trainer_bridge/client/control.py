@@ -12,7 +12,7 @@ import httpx
 import msgspec
 
 from recorder.encoding import SAFETENSORS, read_trajectory
-from recorder.errors import TokentapeError
+from recorder.errors import DamagedStore, TokentapeError
 from recorder.trajectory import Trajectory
 from recorder.turns_form import TURNS_FORM, is_in_turns_form, unpack_turns
 from trainer_bridge.client.heartbeat import Heartbeat
@@ -126,7 +126,12 @@ class Control:
     async def trajectory(self, session_id: str) -> Trajectory:
         """Download everything that was recorded for a session."""
         answer = await self._fetch(f"/sessions/{quote(session_id, safe='')}", accept=f"{TURNS_FORM}, {SAFETENSORS}")
-        return unpack_turns(answer) if is_in_turns_form(answer) else read_trajectory(answer)
+        if not is_in_turns_form(answer):
+            return read_trajectory(answer)
+        try:
+            return unpack_turns(answer)
+        except DamagedStore as damage:  # Callers get the same error as when the gateway finds the damage.
+            raise ControlError(str(damage)) from damage
 
     async def policy(self) -> Json:
         """Ask for the policy's state: its version, its engines, and how long it has been paused."""

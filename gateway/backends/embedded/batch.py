@@ -78,10 +78,9 @@ class Batch:
         others = [index for index in range(len(self._lengths)) if index != row]
         length = self._lengths.pop(row)
         del self._position_shifts[row]
-        own = [(k[row : row + 1, :, -length:].clone(), v[row : row + 1, :, -length:].clone()) for k, v in self._kv]
+        own = [(keys.clone(), values.clone()) for keys, values in _last_columns(self._kv, slice(row, row + 1), length)]
         if others:
-            width = max(self._lengths)
-            self._kv = [(k[others, :, -width:], v[others, :, -width:]) for k, v in self._kv]
+            self._kv = _last_columns(self._kv, others, max(self._lengths))
         else:
             self._kv = []
         return own
@@ -134,6 +133,10 @@ class PrefixCache:
         self._entries.append(_Prefix(token_ids, kv, size))
         while sum(entry.size for entry in self._entries) > self._max_bytes:
             del self._entries[0]
+
+
+def _last_columns(kv: KV, rows: slice | list[int], width: int) -> KV:
+    return [(keys[rows, :, -width:], values[rows, :, -width:]) for keys, values in kv]
 
 
 def cache_width(kv: KV) -> int:

@@ -1,7 +1,9 @@
 """A group's members share a prefix cache, as long as the load stays balanced."""
 
+import math
 import random
 from collections import Counter
+from dataclasses import replace
 from types import SimpleNamespace
 
 import pytest
@@ -62,6 +64,34 @@ def test_a_member_follows_those_that_have_ended_and_an_idle_party_is_no_load():
     assert homes.place("other", None, engines).cache == first.cache
     homes.release("alone")
     assert homes.place("b", Membership("g", 8), engines).cache == first.cache
+
+
+@pytest.mark.parametrize(("gateways", "engines", "groups_each"), [(4, 4, 1), (4, 16, 4), (8, 8, 3), (3, 8, 2)])
+def test_gateways_that_share_engines_do_not_all_fill_the_first_ones(gateways, engines, groups_each):
+    shared, groups_on = [IdleEngine(ranks=[None]) for _ in range(engines)], Counter()
+    for shard in range(gateways):
+        homes = Homes()
+        homes.stagger(shard)
+        groups_on.update(homes.place(str(n), Membership(str(n), 8), shared).cache for n in range(groups_each))
+    assert max(groups_on.values()) == math.ceil(gateways * groups_each / engines)
+
+
+async def test_the_gateway_of_the_second_shard_begins_with_the_second_engine(start):
+    rig = await start(shard=1)
+    second = await rig.another_engine()
+    agent = await rig.session(group="g")
+    await agent.chat(HELLO)
+    assert await agent.engines() == [second.url]
+
+
+async def test_a_session_leaves_a_rank_that_its_engine_no_longer_has(rig):
+    agents = [await rig.session() for _ in range(2)]
+    (engine,) = rig.policy.pool.engines.values()
+    for ranks in (2, 1):
+        engine.info = replace(engine.info, data_parallel_ranks=ranks)
+        for agent in agents:
+            await agent.chat(HELLO)
+    assert [call.body.get("routed_dp_rank") for call in rig.engine.log] == [0, 1, None, None]
 
 
 async def test_a_group_stays_on_one_engine_and_moves_as_one_when_that_fails(rig):

@@ -7,11 +7,10 @@ from contextlib import closing
 import pytest
 import safetensors.numpy
 
-from recorder import TokentapeError
 from recorder.encoding import SAFETENSORS, read_trajectory, trajectory_json
 from recorder.turns_form import TURNS_FORM
 from tests.support.rig import user
-from trainer_bridge import Recorder
+from trainer_bridge import ControlError, Recorder
 
 
 @pytest.fixture
@@ -56,5 +55,5 @@ async def test_a_recorder_notices_a_changed_token(rig, agent):
     with closing(sqlite3.connect(rig.store / "shard-000.sqlite")) as db, db:
         db.execute("UPDATE turns SET token_ids = zeroblob(length(token_ids))")
     async with Recorder.connect(rig.url) as recorder:
-        with pytest.raises(TokentapeError, match="checksum"):
+        with pytest.raises(ControlError, match="checksum"):
             await recorder.trajectory(agent.id)

@@ -227,6 +227,7 @@ async def test_a_side_call_does_not_make_later_requests_compare_their_whole_hist
     history = [user("Start.")]
     for _ in range(6):
         history += [await agent.chat(history), user("More.")]
+    rig.engine.say("A title.")
     await agent.chat([user("Give it a title.")])
 
     compared = []
@@ -237,3 +238,12 @@ async def test_a_side_call_does_not_make_later_requests_compare_their_whole_hist
     await agent.chat(history)
     assert len(compared) == 2
     assert [len(stream["turn_ids"]) for stream in (await agent.trajectory())["streams"]] == [1, 7]
+
+
+async def test_of_two_replies_with_the_same_words_the_newer_is_continued_whatever_matched_last(rig, agent):
+    rig.engine.say(think("First.") + "Yes.", "Done.", think("Second.") + "Yes.", "Done.")
+    for _ in range(2):
+        await agent.chat([user("Ready?")])
+        await agent.chat([user("Ready?"), assistant("Yes."), user("Go.")])
+    assert "Second." in rig.engine.prompt_text()
+    assert [len(stream["turn_ids"]) for stream in (await agent.trajectory())["streams"]] == [2, 2]
