@@ -232,6 +232,19 @@ class Scoring(Signals):
 
     reward: Reward | None = None
 
+    @classmethod
+    def as_written(cls, fields: Mapping[str, Any]) -> Self:
+        """Validate what a scorer has written, in which `true` is 1 and `false` is 0."""
+        plain = {**fields, "reward": _truth_as_number(fields.get("reward"))}
+        for name in ("rewards", "turn_rewards"):
+            if isinstance(parts := fields.get(name), dict):
+                plain[name] = {key: _truth_as_number(value) for key, value in parts.items()}
+        return cls.model_validate(plain)
+
+
+def _truth_as_number(value: Any) -> Any:
+    return float(value) if isinstance(value, bool) else value
+
 
 class Finish(Scoring):
     """How a session ended, and its reward. Every field is optional.

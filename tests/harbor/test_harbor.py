@@ -15,7 +15,7 @@ from tests.support.rig import call, think, until
 
 pytestmark = pytest.mark.harbor
 
-PYTHON = ROOT / ".venvs/harbor/bin/python"
+PYTHON = (ROOT / ".venvs/harbor").resolve() / "bin/python"
 QUIET = MINI_SWE_AGENT.environment | {"HARBOR_TELEMETRY": "0", "DO_NOT_TRACK": "1", "HF_HUB_OFFLINE": "1"}
 ENVIRONMENT = {"import_path": "tests.harbor.local_environment:LocalEnvironment"}
 AGENTS = {

@@ -182,7 +182,16 @@ def test_a_run_without_its_gateway_or_program_gives_one_line_of_error(program, c
     assert (done.returncode, len(done.stderr.splitlines()), cause in done.stderr) == (1, 1, True)
 
 
-async def test_metadata_that_is_too_large_costs_no_reward(rig):
-    scorer = "import json; print(json.dumps({'reward': 0, 'metadata': {'answer': 'x' * 2_000_000}}))"
-    done, endings = await run(rig, "--reward-command", shlex.join([sys.executable, "-c", scorer]))
-    assert (endings, "without its metadata" in done.stderr) == ([("completed", None, 0)], True)
+@pytest.mark.parametrize(
+    ("printed", "reward", "warning"),
+    [
+        ("{'reward': 0, 'metadata': {'answer': 'x' * 2_000_000}}", 0, "without its metadata"),
+        ("{'reward': True, 'rewards': {'passed': True}, 'metadata': {'answer': chr(0xD800)}}", 1, "without its meta"),
+        ("{'rewards': {'passed': False}}", None, "without a reward"),
+    ],
+    ids=["too large", "truths and a broken character", "no reward"],
+)
+async def test_a_reward_commands_object_is_no_abort_for_its_metadata_or_its_truths(rig, printed, reward, warning):
+    scorer = shlex.join([sys.executable, "-c", f"import json; print(json.dumps({printed}))"])
+    done, endings = await run(rig, "--reward-command", scorer)
+    assert (endings, warning in done.stderr) == ([("completed", None, reward)], True)

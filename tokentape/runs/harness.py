@@ -233,9 +233,19 @@ async def _score(
 
 def _score_with_parts(line: str) -> Json:
     try:
-        return Scoring.model_validate_json(line).model_dump(exclude_unset=True)
+        fields = json.loads(line)
+        # Whether the metadata can be kept is for the gateway to say, and costs no reward.
+        metadata = fields.pop("metadata") if isinstance(fields.get("metadata"), dict) else None
+        score = Scoring.as_written(fields).model_dump(exclude_unset=True)
     except ValidationError as error:
         return _aborted(f"the reward command's object can't be used: {explain(error.errors())}")
+    except (ValueError, RecursionError) as error:
+        return _aborted(f"the reward command's last line isn't JSON: {error}")
+    if score["reward"] is None:
+        warn_once("A reward command printed an object without a reward. Its session trains nothing without one.")
+    if metadata:
+        score["metadata"] = metadata
+    return score
 
 
 def _is_listed(status: int, statuses: Collection[int]) -> bool:

@@ -94,11 +94,8 @@ def _scoring(line: _Line, decimal_mark: str | None) -> Scoring:
         if signal and fields.setdefault(name, signal) != signal:
             raise TokentapeError(f"{line.place} gives {name} twice. Remove one.")
     fields["reward"] = _number(fields.get("reward"), decimal_mark, line.place)
-    for name in ("rewards", "turn_rewards"):
-        if isinstance(parts := fields.get(name), dict):
-            fields[name] = {key: float(value) if isinstance(value, bool) else value for key, value in parts.items()}
     try:
-        return Scoring.model_validate(fields)
+        return Scoring.as_written(fields)
     except ValidationError as error:
         raise TokentapeError(f"{line.place} can't be used: {explain(error.errors())}") from None
 
