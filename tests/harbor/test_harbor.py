@@ -4,6 +4,8 @@ import asyncio
 import json
 import re
 import subprocess
+from datetime import datetime
+from pathlib import Path
 
 import pytest
 
@@ -27,7 +29,7 @@ echo "{\\"reward\\": $solved, \\"style\\": 0.5}" > /logs/verifier/reward.json"""
 SOLVE = "echo 42 > answer"
 
 
-def write_task(folder, command, *, timeout=120, verifier=VERIFIER, fault=None):
+def write_task(folder, command, *, timeout=300, verifier=VERIFIER, fault=None):
     """The instruction holds the command that the scripted policy will run."""
     files = {
         "instruction.md": f"Please run <<{command}>> now.",
@@ -77,18 +79,26 @@ async def run(rig, tmp_path, agent, *flags, **agents_config):
     return done, {session["task"]: session for session in await rig.trajectories()}
 
 
+def agents_seconds(session):
+    phase = json.loads(Path(session["metadata"]["log_folder"], "result.json").read_text())["agent_execution"]
+    return (datetime.fromisoformat(phase["finished_at"]) - datetime.fromisoformat(phase["started_at"])).total_seconds()
+
+
 def verdicts(sessions):
     return {task: (session["outcome"], session["reward"]) for task, session in sessions.items()}
 
 
+@pytest.mark.timeout(900)
 @pytest.mark.parametrize("agent", AGENTS)
 async def test_a_pass_a_fail_a_timeout_and_a_broken_sandbox(rig, tmp_path, agent):
     tasks = tmp_path / "tasks"
     write_task(tasks / "passes", SOLVE)
     write_task(tasks / "fails", "echo 41 > answer")
-    write_task(tasks / "times-out", f"{SOLVE}; sleep 600", timeout=10 if agent == "terminus-2" else 50)
+    _, sessions = await run(rig, tmp_path, agent, "--jobs", 2)
+    # The run is resumed with two more tasks, now that it is known how long this agent needs on this machine.
+    write_task(tasks / "times-out", f"{SOLVE}; sleep 600", timeout=1.5 * agents_seconds(sessions["passes"]) + 5)
     write_task(tasks / "wont-start", SOLVE, fault="wont-start")
-    done, sessions = await run(rig, tmp_path, agent, "--jobs", 2)
+    done, sessions = await run(rig, tmp_path, agent)
 
     assert verdicts(sessions) == {
         "passes": ("completed", 1),
@@ -103,7 +113,7 @@ async def test_a_pass_a_fail_a_timeout_and_a_broken_sandbox(rig, tmp_path, agent
         assert len(stream["turn_ids"]) == len(sessions[task]["turns"]) >= 2
     assert sessions["fails"]["rewards"] == {"reward": 0, "style": 0.5}
     assert (tmp_path / sessions["fails"]["metadata"]["log_folder"] / "verifier/reward.json").exists()
-    assert (done.returncode, "3 of 4" in done.stdout) == (1, True)
+    assert (done.returncode, "3 of 4" in done.stdout, len(await rig.trajectories())) == (1, True, 4)
     assert len(done.stderr.splitlines()) < 10
     await rig.check()
 

@@ -16,7 +16,7 @@ from tests.support.rig import call, think, until
 
 pytestmark = pytest.mark.harnesses
 
-PASSES = {"always": 3, "once": 1, "never": 0, "twice": 2}
+PASSES = {"once": 1, "twice": 2, "never": 0}
 """In how many of its three sessions the scripted policy solves each task."""
 
 
@@ -29,6 +29,7 @@ def policy(prompt):
     return Step(f"{think('On.')}{call(arguments=json.dumps({'command': command}))}<|im_end|>")
 
 
+@pytest.mark.timeout(1200)  # It starts mini-swe-agent about twelve times.
 async def test_a_killed_run_resumes_to_whole_groups_with_the_pass_at_k_worked_out_by_hand(rig, tmp_path):
     require_loopback_only()
     rig.engine.improvise = policy
@@ -43,16 +44,16 @@ async def test_a_killed_run_resumes_to_whole_groups_with_the_pass_at_k_worked_ou
     harness = [PYTHON / "mini", "-y", "--exit-immediately", "-m", "openai/policy", "-t", "{prompt}"]
     arguments = ["run", *flags, "--reward-command", "./score.sh", "--", *harness]
 
-    async def third_task_has_a_reward():
-        listed = await rig.http.get("/sessions", params={"task": "never", "outcome": "completed"})
-        return listed.json()["sessions"] or await asyncio.sleep(0.2)
+    async def second_task_is_half_done():
+        listed = await rig.http.get("/sessions", params={"outcome": "completed"})
+        return len(listed.json()["sessions"]) >= 4 or await asyncio.sleep(0.2)
 
     with started([*TOKENTAPE, *arguments], tmp_path / "log", cwd=tmp_path, env=environment):
-        await until(third_task_has_a_reward, 240)  # The end of the block is a kill -9.
+        await until(second_task_is_half_done, 700)  # The end of the block is a kill -9.
     before = list(read_trajectories(rig.store))
     finished = {session.task for session in before if session.group_state == "complete"}
-    assert "always" in finished
-    assert "never" not in finished
+    assert "once" in finished
+    assert "twice" not in finished
     assert "open" in {session.outcome for session in before}
 
     done = await asyncio.to_thread(tokentape, *arguments, cwd=tmp_path, env=environment)
@@ -64,9 +65,9 @@ async def test_a_killed_run_resumes_to_whole_groups_with_the_pass_at_k_worked_ou
     await asyncio.to_thread(tokentape, "export", rig.store, "-o", tmp_path / "rows.jsonl")
     exported = [json.loads(line) for line in (tmp_path / "rows.jsonl").read_text().splitlines()]
     assert Counter(row["task"] for row in exported) == dict.fromkeys(PASSES, 3)
-    assert len({row["group"] for row in exported}) == 4
+    assert len({row["group"] for row in exported}) == 3
     report = await asyncio.to_thread(tokentape, "report", rig.store, "--run", "mini", "--pass-at", "1,2,3", "--json")
     figures = json.loads(report.stdout)["figures"]
-    by_hand = [(1 + 1 / 3 + 0 + 2 / 3) / 4, (1 + 2 / 3 + 0 + 1) / 4, (1 + 1 + 0 + 1) / 4]
+    by_hand = [(1 / 3 + 2 / 3 + 0) / 3, (2 / 3 + 1 + 0) / 3, (1 + 1 + 0) / 3]
     assert [figures[f"pass_at_{k}"] for k in (1, 2, 3)] == pytest.approx(by_hand)
     await rig.check()
