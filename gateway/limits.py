@@ -121,7 +121,8 @@ def _without_escaped_quotes(chunk: bytes) -> bytes:
     if start < 0:
         return chunk
     end = chunk.rfind(b"\\") + 2
-    return chunk[:start] + chunk[start:end].replace(b"\\\\", b"").replace(b'\\"', b"") + chunk[end:]
+    unescaped = chunk[start:end].replace(b"\\\\", b"").replace(b'\\"', b"")
+    return chunk[:start] + unescaped + chunk[end:]
 
 
 def check_count(count: int, limit: int, things: str) -> None:

@@ -9,7 +9,7 @@ from gateway import limits
 from gateway.apis import wire
 from gateway.apis.reader import DecodedBody
 from gateway.apis.responses_items import Item
-from gateway.apis.responses_tools import Offer, SentTool, full_name
+from gateway.apis.responses_tools import SentTool, ToolOffer, full_name
 from gateway.apis.wire import Json
 from gateway.errors import InvalidRequest
 from gateway.request import Request, ToolChoice
@@ -101,7 +101,7 @@ def translate(decoded: DecodedBody[Body]) -> Request:
     )
 
 
-def _offer(sent: Body) -> Offer:
+def _offer(sent: Body) -> ToolOffer:
     """The request's `tools`, and then those that items of its input add or have found."""
     try:
         listed = msgspec.convert(sent.tools or [], list[SentTool])
@@ -117,7 +117,7 @@ def _offer(sent: Body) -> Offer:
                 listed += item.tools
     # A search that only OpenAI could run would leave the model no way to find a deferred tool.
     has_hosted_search = any(tool.type == "tool_search" and tool.is_hosted for tool in listed)
-    offer = Offer()
+    offer = ToolOffer()
     offer.add(listed, defers=False if has_hosted_search else None)
     offer.add(found, defers=True)
     return offer

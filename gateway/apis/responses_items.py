@@ -11,7 +11,7 @@ from gateway import limits
 from gateway.apis import custom_tools, responses_computer, wire
 from gateway.apis.references import ItemIndex
 from gateway.apis.responses_calls import ShellResult, call_id_of
-from gateway.apis.responses_tools import Offer, SentTool, full_name
+from gateway.apis.responses_tools import SentTool, ToolOffer, full_name
 from gateway.errors import InvalidRequest
 from recorder.messages import Call, Message
 from recorder.tree import Tree
@@ -158,7 +158,7 @@ def _output(item: Item) -> str | list[_OutputPart] | None:
             return wire.join_parts([verdict, wire.text_of(output)])
         case "tool_search_output":
             limits.check_shape(msgspec.json.encode(item.tools))
-            found = Offer()
+            found = ToolOffer()
             found.add(item.tools, defers=True)
             return wire.join_parts(map(wire.found_tool, found.deferred.values())) or "No tool was found."
     return None

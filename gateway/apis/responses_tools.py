@@ -48,7 +48,7 @@ class SentTool(Struct):
 
 
 @dataclass(slots=True)
-class Offer:
+class ToolOffer:
     """A request's tools as functions, under the names that the model sees."""
 
     shown: dict[str, Tool] = field(default_factory=dict)

@@ -129,7 +129,10 @@ def _tie_results(
 
 
 def _labels_by_position(calls: Sequence[Call]) -> dict[str, str]:
-    return {call.id: f"call {number} of {len(calls)}, {call.name}" for number, call in enumerate(calls, 1)}
+    labels = {}
+    for number, call in enumerate(calls, 1):
+        labels[call.id] = f"call {number} of {len(calls)}, {call.name}"
+    return labels
 
 
 def _labels_by_arguments(messages: Sequence[Message]) -> dict[str, str]:

@@ -91,7 +91,7 @@ class Snapshot:
         with self._decoding():
             return rows.read_tree(record, contexts, turns, delivered)
 
-    def turn_rows(self, session_id: str) -> tuple[list[rows.Row], list[rows.Row], dict[str, bool]]:
+    def turn_rows(self, session_id: str) -> tuple[list[rows.Columns], list[rows.Columns], dict[str, bool]]:
         """A session's rows of `contexts` and of `turns`, undecoded, and whether each turn arrived."""
         contexts = self.select("SELECT * FROM contexts WHERE session = ?", session_id)
         turns = self.select("SELECT * FROM turns WHERE session = ?", session_id)

@@ -20,7 +20,8 @@ from recorder.terms import FinishReason, Origin, Reason
 from recorder.tree import Tree
 from recorder.turn import LOGPROB, TOKEN_ID, Context, RequestMark, Turn, VersionSpan
 
-Row = dict[str, Any]
+Columns = dict[str, Any]
+"""One row's values, by the name of their column."""
 
 _INSERT_SESSION = """
     INSERT INTO sessions (
@@ -150,7 +151,9 @@ def read_session(row: sqlite3.Row) -> SessionRecord:
     return record
 
 
-def read_tree(record: SessionRecord, contexts: list[Row], turns: list[Row], delivered: Mapping[str, bool]) -> Tree:
+def read_tree(
+    record: SessionRecord, contexts: list[Columns], turns: list[Columns], delivered: Mapping[str, bool]
+) -> Tree:
     """Decode a session's rows. Raises ValueError if one is damaged, or if they don't fit the session's tally."""
     by_id = {row["id"]: read_context(row) for row in contexts}
     tree = Tree([read_turn(row, by_id) for row in sorted(turns, key=itemgetter("number"))], delivered)
@@ -159,7 +162,7 @@ def read_tree(record: SessionRecord, contexts: list[Row], turns: list[Row], deli
     return tree
 
 
-def read_context(row: Row) -> Context:
+def read_context(row: Columns) -> Context:
     """Decode a row of `contexts`. Raises ValueError if it is damaged."""
     rewritten = row.get("rewritten") or ""  # Older shards lack these two columns.
     images = row.get("images") or ""
@@ -182,7 +185,7 @@ def read_image(row: sqlite3.Row) -> bytes:
     return data
 
 
-def read_turn(row: Row, contexts: Mapping[str, Context]) -> Turn:
+def read_turn(row: Columns, contexts: Mapping[str, Context]) -> Turn:
     """Decode a row of `turns`, given the session's contexts by id. Raises ValueError if it is damaged."""
     _verify(list(row.values())[1:-1], row)
     details = msgspec.json.decode(row["details"], type=_Details)
@@ -239,6 +242,6 @@ def _checksum(values: Sequence[object]) -> int:
     return zlib.crc32(b"".join(pieces))
 
 
-def _verify(values: Sequence[object], row: sqlite3.Row | Row) -> None:
+def _verify(values: Sequence[object], row: sqlite3.Row | Columns) -> None:
     if _checksum(values) != row["checksum"]:
         raise ValueError(f"the row {row['id']!r} doesn't match its checksum")

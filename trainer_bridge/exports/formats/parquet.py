@@ -21,7 +21,15 @@ _JSON_TEXT = ("sampling", "metadata", "rewards", "turn_rewards", "counters")
 _SPAN = pa.struct(
     [("version", pa.string()), ("start", pa.int32()), ("end", pa.int32()), ("between", pa.list_(pa.string()))]
 )
-_IMAGE = pa.struct([("digest", pa.string()), *((name, pa.int32()) for name in ("start", "end", "width", "height"))])
+_IMAGE = pa.struct(
+    [
+        ("digest", pa.string()),
+        ("start", pa.int32()),
+        ("end", pa.int32()),
+        ("width", pa.int32()),
+        ("height", pa.int32()),
+    ]
+)
 _IMAGE_FILE = pa.struct([("bytes", pa.binary()), ("path", pa.string())])
 _FEATURES = {"info": {"features": {"image_files": [{"_type": "Image"}]}}}  # With this, `datasets` decodes them.
 _TURN = pa.struct(
