@@ -6,8 +6,9 @@ import re
 import shlex
 import shutil
 import subprocess
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from functools import lru_cache
+from itertools import pairwise
 from pathlib import Path
 from typing import Any
 
@@ -19,15 +20,17 @@ _ARGUMENT_BYTES = (128 << 10) - 1
 
 _BRACES = re.compile(r"\{\{(?P<escaped>[^{}]+)\}\}|(?<!\$)\{(?P<name>[^{}]+)\}")
 _FIELD_NAME = re.compile(r"[^\W\d][\w-]*")
-_SHELL = re.compile(r"(ba|da|z|k)?sh")
-_SCRIPT_FLAG = re.compile(r"-[a-z]*c[a-z]*")
+_SHELL = re.compile(r"(a|ba|da|z|k|c|tc|fi)?sh")
+_SHELLS_FLAG_WITH_VALUE = re.compile(r"[-+][A-Za-z]*[oO]|--rcfile|--init-file")
+_STARTS_A_SHELL = ("su", "runuser", "flock", "script")
+_SCRIPT_FLAG = re.compile(r"-[A-Za-z]*c[A-Za-z]*|--command")
 _INTERPRETER = re.compile(r"(ba|da|z|k)?sh|python[\d.]*|node|ruby|perl")
 _PLAIN_WORDS = re.compile(r"\s*(?P<program>[\w./+-]+)(?:[ \t]+(?P<argument>[\w./+-]+))?(?=[\s;&|]|$)")
 
 
 def filled(command: Sequence[str], fields: Mapping[str, Any]) -> list[str]:
     """Replace each `{field}` in a command's arguments. `{{field}}` gives `{field}`, and other braces stay."""
-    if script := _shell_script(command):
+    for script in _shell_scripts(command):
         for name in named_fields(script, fields):
             raise TokentapeError(
                 f"The shell would run the text of {{{name}}} as code. "
@@ -63,20 +66,27 @@ def _replacement(found: re.Match[str], fields: Mapping[str, Any]) -> str:
     return value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
 
 
-def _shell_script(command: Sequence[str]) -> str | None:
-    """The argument that a shell will run, as in `sh -c SCRIPT` or `docker run image bash -lc SCRIPT`."""
-    is_after_shell = False
+def _shell_scripts(command: Sequence[str]) -> Iterator[str]:
+    """The arguments that a shell will run, as in `docker run image bash -lc SCRIPT` or `su agent -c SCRIPT`."""
+    for position, word in enumerate(command):
+        program = Path(word).name
+        arguments = command[position + 1 :]
+        if _SHELL.fullmatch(program):
+            yield from _script_of_shell(arguments)
+        elif program in _STARTS_A_SHELL:
+            yield from (script for flag, script in pairwise(arguments) if _SCRIPT_FLAG.fullmatch(flag))
+
+
+def _script_of_shell(arguments: Sequence[str]) -> Iterator[str]:
+    """A shell's first argument that is no option is its script, if one of the options was `-c`."""
     has_script_flag = False
-    for word in command:
-        if is_after_shell and _SCRIPT_FLAG.fullmatch(word):
+    for previous, word in pairwise(["", *arguments]):
+        if _SCRIPT_FLAG.fullmatch(word):
             has_script_flag = True
-        elif has_script_flag and not word.startswith("-"):
-            return word
-        elif _SHELL.fullmatch(Path(word).name):
-            is_after_shell = True
-        elif not word.startswith(("-", "+")) and word != "pipefail":
-            is_after_shell = False
-    return None
+        elif not word.startswith(("-", "+")) and not _SHELLS_FLAG_WITH_VALUE.fullmatch(previous):
+            if has_script_flag:
+                yield word
+            return
 
 
 def located(command: Sequence[str], workspace: Path | None) -> list[str]:
@@ -97,7 +107,12 @@ def located_in_shell(command: str, workspace: Path | None, homes: Sequence[Path]
     start = _PLAIN_WORDS.match(command)
     if not start:
         return command
-    words = _with_own_files(list(filter(None, start.groups())), workspace, homes)
+    written = list(filter(None, start.groups()))
+    words = _with_own_files(written, workspace, homes)
+    for before, after in zip(written, words, strict=True):
+        if before != after and "||" in command:
+            # As in `python solution.py && echo 1 || echo 0`, with a model answer of that name in the current folder.
+            warn_once(f"The reward command runs {after}, and no {before} that the harness writes.")
     return " ".join(map(shlex.quote, words)) + command[start.end() :]
 
 

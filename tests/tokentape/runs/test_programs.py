@@ -31,6 +31,11 @@ def test_a_field_fills_one_argument_once_and_other_braces_stay(argument, expecte
         (["echo", "{text}"], {"text": "é" * 70_000}, "131,071 bytes"),
         (["sh", "-c", "echo {prompt}"], ROW, "as code"),
         (["docker", "run", "image", "/bin/bash", "-o", "pipefail", "-lc", "echo {prompt}"], ROW, "as code"),
+        (["bash", "-o", "errexit", "-c", "echo {prompt}"], ROW, "as code"),
+        (["bash", "-c", "-o", "pipefail", "echo {prompt}"], ROW, "as code"),
+        (["bash", "-Eeuc", "echo {prompt}"], ROW, "as code"),
+        (["sh", "-c", 'exec "$@"', "sh", "ash", "-c", "echo {prompt}"], ROW, "as code"),
+        (["su", "agent", "-c", "echo {prompt}"], ROW, "as code"),
     ],
 )
 def test_a_field_that_cannot_be_filled_in_is_refused(command, row, cause):
@@ -84,3 +89,8 @@ def test_a_program_that_cannot_be_run_is_named(workspace, command, cause):
 def test_a_reward_command_may_run_what_the_policy_has_yet_to_write(workspace, capsys):
     require_in_shell("./solution.sh && echo 1 || echo 0", workspace)
     assert "Unless the harness makes it" in capsys.readouterr().err
+
+
+def test_a_file_from_outside_that_may_stand_in_for_the_policys_gets_a_warning(workspace, capsys):
+    located_in_shell("python3 plain.py && echo 1 || echo 0", workspace, [Path()])
+    assert f"runs {workspace.parent}/plain.py, and no plain.py that the harness writes" in capsys.readouterr().err
