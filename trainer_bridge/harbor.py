@@ -13,6 +13,7 @@ from pathlib import Path
 from typing import Any
 
 from harbor.agents.factory import AgentFactory
+from harbor.agents.installed.base import BaseInstalledAgent
 from harbor.environments.factory import EnvironmentFactory
 from harbor.models.task.task import Task
 from harbor.models.trial.config import TrialConfig
@@ -22,7 +23,7 @@ from pydantic import ValidationError
 
 from gateway.options import explain
 from recorder.errors import TokentapeError
-from trainer_bridge.client.episode import Session, wait_until_charged
+from trainer_bridge.client.episode import Session, leave_to_gateway, wait_until_charged
 from trainer_bridge.client.rollouts import Agent
 from trainer_bridge.client.tasks import cancel_and_wait
 
@@ -38,6 +39,10 @@ POLICY_ERRORS = (
     "AgentSafetyRefusalError",
 )
 """The exceptions of a trial that are the policy's doing. Harbor itself takes any that it doesn't know for one."""
+
+_UNCLEAR_ERRORS = {"BadRequestError", *(pattern.exception.__name__ for pattern in BaseInstalledAgent.ERROR_PATTERNS)}
+"""These may be either's doing, so the gateway decides. A session's limit on turns is a 400. And Harbor names a failed
+agent's error by searching its output, where the policy's own commands may have printed "Connection refused"."""
 
 _DEFAULT_AGENT = "terminus-2"
 _KEY_VARIABLE = "TOKENTAPE_API_KEY"
@@ -85,7 +90,8 @@ def harbor_agent(
     """Make an agent function that runs one Harbor trial against its session. The task's `label` is the task's folder.
 
     The verifier's rewards become the session's `rewards`. A trial that ended on one of `policy_errors` is truncated,
-    and scored by its verifier. Any other exception aborts the session, and so does a verifier that gave no reward.
+    and scored by its verifier. So is one with an API error, if the gateway saw that the policy brought it about. Any
+    other exception aborts the session, and so does a verifier that gave no reward.
 
     Args:
         agent: The name of one of Harbor's agents, or `module:Class`. By default it is the config's, or terminus-2.
@@ -133,14 +139,17 @@ class _HarborAgent:
         # lack of a result, and over several steps Harbor would average the others.
         is_verified = all(part.verifier_result and part.verifier_result.rewards for part in _scored_parts(result))
         faults = [each for each in exceptions if each.exception_type not in self.policy_errors]
-        if faults:
-            session.abort(_described(faults[0]))
+        certain_faults = [each for each in faults if each.exception_type not in _UNCLEAR_ERRORS]
+        if certain_faults:
+            session.abort(_described(certain_faults[0]))
         elif not is_verified:
             cause = f", after {_described(exceptions[-1])}" if exceptions else ""
             session.abort(f"the verifier gave no reward{cause}")
         else:
             self._set_rewards(session, result.verifier_result.rewards)
-            if exceptions:
+            if faults:
+                leave_to_gateway(session, _described(faults[0]))
+            elif exceptions:
                 session.truncate(exceptions[0].exception_type)
 
     def _set_rewards(self, session: Session, rewards: dict[str, float]) -> None:
@@ -169,11 +178,18 @@ def _time_the_agent_by(session: Session, trial: Any) -> None:
     """Measure the agent's timeout on the session's clock. Harbor's own would charge it for pauses and outages."""
     run_phase = trial._run_agent_phase
 
+    async def untimed_phase(**arguments: Any) -> None:
+        try:
+            await run_phase(timeout_sec=None, **arguments)
+        except AgentTimeoutError as error:
+            # Harbor gives this name to any TimeoutError in the phase, such as that of a sandbox's connection.
+            raise error.__cause__ or error from None
+
     async def timed_phase(*, timeout_sec: float | None, **arguments: Any) -> None:
         if timeout_sec is None:
-            await run_phase(timeout_sec=None, **arguments)
+            await untimed_phase(**arguments)
             return
-        playing = asyncio.create_task(run_phase(timeout_sec=None, **arguments))
+        playing = asyncio.create_task(untimed_phase(**arguments))
         running_out = asyncio.create_task(wait_until_charged(session, timeout_sec))
         try:
             await asyncio.wait([playing, running_out], return_when=asyncio.FIRST_COMPLETED)
@@ -205,6 +221,8 @@ def _settings(agent: str | None, config: Mapping[str, Any]) -> dict[str, Any]:
     checked = TrialConfig.model_validate(settings | {"task": {"path": "task"}}, extra="forbid")
     if checked.verifier.disable:
         raise TokentapeError("Harbor's verifier is disabled, so no session would get a reward.")
+    graded = {name: {"should_grade": True} for name in _UNCLEAR_ERRORS}
+    settings["override_error_policy"] = graded | settings.get("override_error_policy", {})
     of_agent["model_api_format"] = _api_format(checked.agent)
     provider = "anthropic" if of_agent["model_api_format"] == _ANTHROPIC else "openai"
     of_agent.setdefault("model_name", f"{provider}/policy")

@@ -22,7 +22,7 @@ PATH = f"{sys.prefix}/bin:/usr/sbin:/usr/bin:/sbin:/bin"
 
 
 class LocalEnvironment(BaseEnvironment):
-    """A task's `environment` folder becomes /app. A file there makes it fail: `wont-start`, or `dies` once scored."""
+    """A task's `environment` folder becomes /app. A file there makes it fail: `wont-start`, `silent` or `dies`."""
 
     holder = None
 
@@ -55,6 +55,8 @@ class LocalEnvironment(BaseEnvironment):
     async def exec(self, command, cwd=None, env=None, timeout_sec=None, user=None):
         if "/tests/" in command and (self.environment_dir / "dies").exists():
             raise OSError("the sandbox is gone")
+        if "mini-swe-agent.txt" in command and (self.environment_dir / "silent").exists():
+            raise TimeoutError("the sandbox doesn't answer")
         namespaces = f"/proc/{self.holder.pid}/ns"
         enter = ("nsenter", f"--mount={namespaces}/mnt", f"--pid={namespaces}/pid_for_children", "chroot", self.root)
         shell = ("env", "--chdir", cwd or "/app", "bash", "-c", command)

@@ -9,6 +9,7 @@ from pathlib import Path
 
 import pytest
 
+from gateway import limits
 from tests.harnesses.recipes import MINI_SWE_AGENT
 from tests.support.engine import Step
 from tests.support.models import ROOT
@@ -133,6 +134,21 @@ async def test_a_sandbox_or_verifier_that_fails_is_an_abort_whatever_the_policy_
     assert sessions["no-reward"]["reason"].startswith("RewardFileNotFoundError")
     assert sessions["no-reward-after-timeout"]["reason"].startswith("the verifier gave no reward, after AgentTimeout")
     assert "--harbor-reward" in sessions["unnamed"]["reason"]
+
+
+@pytest.mark.parametrize("agent", AGENTS)
+async def test_a_sessions_limit_is_scored_whatever_harbor_calls_the_error(rig, tmp_path, monkeypatch, agent):
+    monkeypatch.setattr(limits, "SESSION_TURNS", 1)
+    write_task(tmp_path / "tasks/limited", f"{SOLVE}; echo Connection refused")
+    environment = AGENTS[agent].get("env", {}) | {"MSWEA_MODEL_RETRY_STOP_AFTER_ATTEMPT": "1"}
+    _, sessions = await run(rig, tmp_path, agent, env=environment)
+    assert (verdicts(sessions), sessions["limited"]["reason"]) == ({"limited": ("truncated", 1)}, "session_limit")
+
+
+async def test_a_sandboxs_own_timeout_is_not_the_agents(rig, tmp_path):
+    write_task(tmp_path / "tasks/silent", SOLVE, fault="silent")
+    _, sessions = await run(rig, tmp_path, "mini-swe-agent")
+    assert sessions["silent"]["reason"] == "TimeoutError: the sandbox doesn't answer"
 
 
 async def test_a_task_of_several_steps_is_scored_only_if_each_step_was(rig, tmp_path):

@@ -52,6 +52,7 @@ class Session:
     _is_lost: bool = field(default=False, init=False, repr=False)
     _abort_reason: str | None = field(default=None, init=False, repr=False)
     _limit: str | None = field(default=None, init=False, repr=False)
+    _failure: str | None = field(default=None, init=False, repr=False)
 
     @property
     def trajectory(self) -> Trajectory:
@@ -79,6 +80,11 @@ class Session:
 async def wait_until_charged(session: Session, seconds: float) -> None:
     """Return when an open session's clock has run for so many more seconds. It stands still in pauses and outages."""
     await wait_for_time_limit(_controls[session.api_key], session.id, seconds)
+
+
+def leave_to_gateway(session: Session, failure: str) -> None:
+    """Say that an agent failed, without raising. It is scored only if the gateway saw the policy bring that about."""
+    session._failure = _as_reason(failure)
 
 
 def has_trajectory(session: Session) -> bool:
@@ -195,6 +201,8 @@ class Episode:
     def _verdict(self, limit: str | None) -> Json:
         if self._session._abort_reason is not None and not limit:
             return {"outcome": "aborted", "reason": self._session._abort_reason}
+        if self._session._failure is not None and not limit:
+            return {"reward": self._session.reward, "agent_failed": True, "reason": self._session._failure}
         limit = limit or self._session._limit
         reward = self._session.reward
         if limit and reward is None:

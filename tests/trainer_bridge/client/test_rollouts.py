@@ -2,11 +2,13 @@ import asyncio
 
 import pytest
 
+from gateway import limits
 from recorder import TokentapeError
 from tests.support import agents
 from tests.support.rig import call, user
 from trainer_bridge import Recorder, collect_groups
 from trainer_bridge.adapters.rows import rows_of, summary_of, task_of
+from trainer_bridge.client.episode import leave_to_gateway
 from trainer_bridge.client.rollouts import trainers_options, with_trainers_sampling
 
 
@@ -128,3 +130,21 @@ async def test_an_agent_can_abort_after_a_cut_reply_or_truncate_with_its_reward(
         await collect_groups(recorder, agent, [None], group_size=1, progress=False)
         (session,) = await recorder.sessions()
     assert (session.outcome, session.reason, session.reward) == verdict
+
+
+@pytest.mark.parametrize(("requests", "verdict"), [(1, ("aborted", "why")), (2, ("truncated", "session_limit"))])
+async def test_a_failure_left_to_the_gateway_is_scored_if_the_policy_explains_it(rig, monkeypatch, requests, verdict):
+    monkeypatch.setattr(limits, "SESSION_TURNS", 1)
+
+    async def agent(session, _):
+        for number in range(requests):
+            body = {"messages": [user(f"Question {number}.")]}
+            headers = {"x-api-key": session.api_key}
+            await rig.http.post(f"{session.base_url}/chat/completions", json=body, headers=headers)
+        leave_to_gateway(session, "why")
+        return 1
+
+    async with Recorder.connect(rig.url) as recorder:
+        await collect_groups(recorder, agent, [None], group_size=1, progress=False)
+        (session,) = await recorder.sessions()
+    assert (session.outcome, session.reason, session.reward) == (*verdict, 1)
