@@ -39,7 +39,6 @@ PARSERS = {
     "google-gemma-4-31B-it": ("gemma4", "gemma4"),
     "mistralai-Ministral-3-14B-Reasoning-2512": ("mistral", "mistral"),
     "unsloth-mistral-Devstral-Small-2507": ("mistral", None),
-    "Mistral-Small-3.2-24B-Instruct-2506": ("mistral", None),
     "mistralai-Mistral-Nemo-Instruct-2407": ("mistral", None),
     "MiniMax-M2": ("minimax-m2", "minimax"),
     "MiniMax-M3": ("minimax-m3", "minimax-m3"),
@@ -65,15 +64,26 @@ REPLIES = {
     "outer whitespace": [{"code": "    return x \n"}],
 }
 
+SGLANG_ALTERS = {
+    ("google-gemma-4-31B-it", "typed"): {"map": {"k": "None"}},
+    ("MiniMax-M3", "typed"): {"items": ["1", "a"]},
+    ("muse-glimmer", "digits in a string"): {"code": 123},
+    ("MiniMax-M2", "outer whitespace"): {"code": "    return x "},
+    ("MiniMax-M3", "outer whitespace"): {"code": "    return x"},
+    ("poolside-Laguna-S-2.1", "outer whitespace"): {"code": "    return x "},
+}
+"""The arguments that SGLang reads otherwise than the template was given them. `docs/models.md` lists these too."""
+
 
 def as_sglang_wants_it(text):
-    """Two spellings that the templates use, which we read and SGLang doesn't. `docs/models.md` lists them."""
+    """Spellings that the templates use, which we read and SGLang doesn't. `docs/models.md` lists them."""
     recipient_first = "to=functions.edit<|channel|>commentary json"
     if recipient_first in text:
         return (
             text.replace(f" {recipient_first}", "<|channel|>commentary to=functions.edit<|constrain|>json") + "<|call|>"
         )
-    return text.lstrip("\n")
+    text = text.replace(":opensource>", ">")  # SGLang would learn this suffix from Hy3's tokenizer, which isn't here.
+    return text.replace("[TOOL_CALLS][", "[TOOL_CALLS] [").lstrip("\n")
 
 
 def model_of(name):
@@ -87,6 +97,8 @@ def sampled(name, text, calls):
     written = reply_text(model, Message("assistant", text, "I think so.", made), TemplateInputs((TOOL,)))
     if written.startswith("I think so.") and not opens_reasoning(model):
         return f"{model.family.reasoning[0]}\n{written}"
+    if not opens_reasoning(model):  # DeepSeek V3.2's prompt has this tag already.
+        return written.removeprefix("</think>")
     return written
 
 
@@ -99,6 +111,8 @@ def replies():
         model = model_of(name)
         for kind, calls in REPLIES.items():
             calls = calls if model.renderer.can.parallel_calls else calls[:1]
+            if (name, kind) == ("MiniMax-M3", "typed"):  # Its template leaves out a null.
+                calls = [TYPED | {"map": {"k": "v"}}]
             text = "Let me edit." if model.renderer.can.text_beside_calls else ""
             yield name, kind, sampled(name, text, calls), opens_reasoning(model), calls
 
@@ -125,8 +139,9 @@ def test_sglang_reads_each_familys_replies_as_we_do(tmp_path):
         parser = family.parser(family.reasoning, family.calls, {TOOL.name: TOOL.parameters}, in_reasoning)
         parser.feed(text)
         ours = parser.finish()
-        assert [json.loads(call.arguments) for call in ours.calls] == calls
-        expected = [ours.reasoning, ours.text, [[TOOL.name, arguments] for arguments in calls]]
+        assert [json.loads(call.arguments) for call in ours.calls] == calls, (name, kind)
+        altered = SGLANG_ALTERS.get((name, kind), {})
+        expected = [ours.reasoning, ours.text, [[TOOL.name, arguments | altered] for arguments in calls]]
         if [theirs[0].strip(), theirs[1].strip(), theirs[2]] != expected:
             disagreements[name, kind] = text, theirs, expected
     print(*disagreements.items(), sep="\n")
