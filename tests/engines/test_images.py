@@ -64,7 +64,7 @@ def assert_audit_passes(store, folder):
 async def test_the_audit_passes_with_the_recorded_images_and_fails_with_another(seeing, tmp_path):
     name, url, folder = seeing
     async with real_rig(tmp_path / "tape", folder, engines=(url,)) as rig:
-        await look_at_pictures(rig, *SIZE)
+        await look_at_pictures(rig, *SIZE, sessions=1 if folder == coarse_smolvlm_folder() else 2)
     print(f"\n{name}, {folder.name}:", end="")
     assert_audit_sees_the_pixels(tmp_path / "tape", folder, *SIZE)
 
