@@ -1,5 +1,9 @@
 """How a report's figures are written, in the terminal and in the viewer."""
 
+from collections.abc import Callable, Iterable
+
+_DIGITS_OF_A_DOUBLE = 17
+
 
 def shown(name: str, value: float | None) -> str:
     """Write a figure's value for a reader. It is a percentage if the figure's `name` ends in `share`."""
@@ -10,3 +14,21 @@ def shown(name: str, value: float | None) -> str:
     if value == int(value) or abs(value) >= 100:
         return f"{value:,.0f}"
     return f"{value:.3g}"
+
+
+def telling_apart(values: Iterable[float | None], least: int = 4) -> Callable[[float | None], str]:
+    """Give a way to write numbers that has enough digits, and `least` or more, for all unequal `values` to differ."""
+    distinct = {value for value in values if value is not None}
+    digits = least
+    while digits < _DIGITS_OF_A_DOUBLE and len({_written(value, digits) for value in distinct}) < len(distinct):
+        digits += 1
+    return lambda value: _written(value, digits)
+
+
+def _written(value: float | None, digits: int) -> str:
+    if value is None:
+        return "–"
+    whole_digits = len(f"{abs(value):.0f}")
+    if whole_digits < _DIGITS_OF_A_DOUBLE:  # So 25,000 isn't written as 2.5e+04.
+        digits = max(digits, whole_digits)
+    return f"{value or 0:,.{digits}g}"

@@ -42,6 +42,7 @@ async def running_front(
         app = control_app(
             settings.admin_key, routers, extend, health_routes(health.why_unhealthy, health.why_not_ready)
         )
+        app.state.why_not_ready = health.why_not_ready
         for path in ("/v1/{rest:path}", "/sessions/{session_id}/v1/{rest:path}"):
             app.add_api_route(path, _no_turns_here, methods=["GET", "POST"], include_in_schema=False)
 

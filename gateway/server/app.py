@@ -47,6 +47,7 @@ def control_app(
     """An app with `routers` behind the admin key and the `health` routes before it. Errors come in OpenAI's shape."""
     app = FastAPI(title="Tokentape", version=version("tokentape"), docs_url=None, redoc_url=None)
     app.state.model = None
+    app.state.why_not_ready = None
     app.state.body_budget = BodyBudget()
 
     async def require_admin(http: Request) -> None:
@@ -89,6 +90,7 @@ def create_app(
         routers.append(feed_routes(_own_feeds(log, policy), settings.session_defaults))
     app = control_app(settings.admin_key, routers, extend, health_routes(why_unhealthy, why_not_ready))
     app.state.model = policy.model
+    app.state.why_not_ready = why_not_ready
     app.state.body_budget = BodyBudget(settings.max_body_mib << 20)
     return ModelRoutes(policy, sessions, settings, app.state.body_budget).in_front_of(app)
 

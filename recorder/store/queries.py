@@ -1,41 +1,75 @@
 """Questions about many sessions at once. They read no tokens, and SQLite does the counting."""
 
+import bisect
 import heapq
 import sqlite3
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Iterator
 from dataclasses import dataclass
+from typing import NamedTuple
 
 from recorder.session import SessionRecord
-from recorder.store.reader import Store
-from recorder.terms import Outcome
+from recorder.store.reader import Snapshot, Store
+from recorder.terms import GroupState, Outcome, Split
 
+ANYTHING = "…"
+"""In a search, this stands for any text."""
+
+SplitTotals = dict[Split, Counter[str]]
+
+_LONGEST_SEARCH = 1000
 _VERSION = "json_extract(tally, '$.versions[0]')"
+_TASK = "json_extract(sessions.additions, '$.task')"
+_SPLIT = "coalesce(json_extract(sessions.additions, '$.split'), 'train')"
+_GROUP_STATE = "json_extract(sessions.additions, '$.group_state')"
+_TIME_IF_NO_VERSION = "CASE WHEN NOT coalesce(json_array_length(tally, '$.versions'), 0) THEN created_at END"
 
 
 @dataclass(frozen=True, slots=True)
 class Search:
     """A filter on sessions, in which a blank field matches all.
 
-    `text` is looked for in the group's name and the session's id. `version` is a session's first version.
+    `text` is looked for in the group's name and the session's id, task and reason, and `reason` in the last of these.
+    Both match any part, in any letter case. `version` is a session's first version, and `state` that of its group.
     """
 
     text: str = ""
     outcome: str = ""
     reason: str = ""
     version: str = ""
+    task: str = ""
+    split: str = ""
+    state: str = ""
+
+    @property
+    def picks_sessions(self) -> bool:
+        """Whether it may match some of a group's members and not others."""
+        return bool((self.text + self.outcome + self.reason + self.version).strip())
 
     def conditions(self) -> tuple[str, list[str]]:
         """The filter as an SQL condition, and the values for its placeholders."""
+        text = self.text.strip()
+        reason = self.reason.strip()
         tests = {
-            "instr(coalesce(\"group\", '') || ' ' || id, ?)": self.text,
+            f"printf('%s %s %s %s', \"group\", id, {_TASK}, reason) GLOB ?": text and _containing(text),
             "outcome = ?": self.outcome,
-            "reason = ?": self.reason,
-            f"{_VERSION} = ?": self.version,
+            "reason GLOB ?": reason and _containing(reason),
+            f"{_VERSION} = ?": self.version.strip(),
+            f"{_TASK} = ?": self.task,
+            f"{_SPLIT} = ?": self.split,
+            f"{_GROUP_STATE} = ?": self.state,
         }
         given = {test: value for test, value in tests.items() if value}
         where = " AND ".join(given) or "TRUE"
         return where, list(given.values())
+
+
+class FoundGroup(NamedTuple):
+    """A group's members, those of them that match a search, and when the newest of those was created."""
+
+    time: float
+    members: list[SessionRecord]
+    matches: list[SessionRecord]
 
 
 def members_of(store: Store, group: str, search: Search | None = None) -> list[SessionRecord]:
@@ -44,51 +78,106 @@ def members_of(store: Store, group: str, search: Search | None = None) -> list[S
     clauses = f'WHERE "group" = ? AND {conditions}'
     found: list[SessionRecord] = []
     for shard in store.shards:
-        found += shard.sessions(clauses, group, *values)
+        found += shard.sessions(_for_format(shard, clauses), group, *values)
     return sorted(found, key=lambda record: record.created_at)
 
 
-def newest_groups(store: Store, search: Search, before: float) -> Iterator[tuple[float, list[SessionRecord]]]:
+def newest_groups(store: Store, search: Search, before: float) -> Iterator[FoundGroup]:
     """List the groups in which a member matches the search, newest first.
 
-    Each comes as the time at which its newest matching member was created, and all its members. Only groups whose time
-    is earlier than `before` are listed, so the last time on one page is the `before` of the next.
+    Only groups whose time is earlier than `before` are listed, so one page's last time is the `before` of the next.
     """
     conditions, values = search.conditions()
     clauses = f"WHERE created_at < ? AND {conditions} ORDER BY number DESC"
-    per_shard = (shard.sessions(clauses, before, *values) for shard in store.shards)
+    per_shard = (shard.sessions(_for_format(shard, clauses), before, *values) for shard in store.shards)
     seen = set()
     for record in heapq.merge(*per_shard, key=lambda record: -record.created_at):
         if record.group is None:
-            yield record.created_at, [record]
+            yield FoundGroup(record.created_at, [record], [record])
         elif record.group not in seen:
             seen.add(record.group)
-            newest_match = members_of(store, record.group, search)[-1]
-            if newest_match.created_at < before:  # Or else the group was on an earlier page.
-                yield record.created_at, members_of(store, record.group)
+            matches = members_of(store, record.group, search)
+            if matches[-1].created_at < before:  # Or else the group was on an earlier page.
+                yield FoundGroup(record.created_at, members_of(store, record.group), matches)
 
 
-def totals_by_version(store: Store) -> dict[str | None, Counter[str]]:
-    """Sum up the finished sessions under their first version, oldest version first.
+def no_totals() -> SplitTotals:
+    """An empty count for each split."""
+    return {split: Counter() for split in Split}
 
-    A version has a count for each outcome. It also has the sums `rewarded`, `reward`, `length` and `trained_tokens`,
-    which leave aborted sessions out.
+
+def totals_by_version(store: Store) -> dict[str | None, SplitTotals]:
+    """Sum up the finished sessions of each split under their first version, oldest version first.
+
+    A session that sampled nothing comes under the version that was the newest when it was created. There is a count for
+    each outcome. The sums leave aborted sessions out: `rewarded`, `reward`, `length` and `trained_tokens`, and for each
+    named reward `rewarded:NAME` and `reward:NAME`.
     """
-    query = f"""
-        SELECT {_VERSION} AS version, outcome, count(*) AS sessions, min(created_at) AS since,
-            count(reward) AS rewarded, total(reward) AS reward,
+    sessions = f"""
+        SELECT {_VERSION} AS version, {_TIME_IF_NO_VERSION} AS time, {_SPLIT} AS split, outcome,
+            count(*) AS sessions, min(created_at) AS since, count(reward) AS rewarded, total(reward) AS reward,
             total(json_extract(tally, '$.longest_stream')) AS length,
             total(json_extract(tally, '$.trained_tokens')) AS trained_tokens
-        FROM sessions WHERE outcome != 'open' GROUP BY 1, 2
+        FROM sessions WHERE outcome != 'open' GROUP BY 1, 2, 3, 4
     """
-    totals: dict[str | None, Counter[str]] = {}
-    for row in sorted(_select_from_all(store, query), key=lambda row: row["since"]):
-        total = totals.setdefault(row["version"], Counter())
-        total[row["outcome"]] += row["sessions"]
-        if row["outcome"] != Outcome.ABORTED:
-            for name in ("rewarded", "reward", "length", "trained_tokens"):
-                total[name] += row[name]
+    named_rewards = f"""
+        SELECT {_VERSION} AS version, {_TIME_IF_NO_VERSION} AS time, {_SPLIT} AS split, key,
+            count(*) AS rewarded, total(value) AS reward
+        FROM sessions, json_each(sessions.additions, '$.rewards')
+        WHERE instr(sessions.additions, '"rewards":{{"') AND outcome IN ('completed', 'truncated') GROUP BY 1, 2, 3, 4
+    """
+    rows = sorted(_select_from_all(store, sessions), key=lambda row: row["since"])
+    began: dict[str | None, float] = {}
+    for row in rows:
+        if row["time"] is None:
+            began.setdefault(row["version"], row["since"])
+    versions = list(began) or [None]
+    times = list(began.values())
+    totals = {version: no_totals() for version in versions if rows}
+
+    def total_for(row: sqlite3.Row) -> Counter[str]:
+        version = row["version"] if row["time"] is None else versions[max(0, bisect.bisect(times, row["time"]) - 1)]
+        return totals[version][Split(row["split"])]
+
+    for row in rows:
+        _add(total_for(row), row, "rewarded", "reward", "length", "trained_tokens")
+    for row in _select_from_all(store, named_rewards):
+        total_for(row).update({f"{name}:{row['key']}": row[name] for name in ("rewarded", "reward")})
     return totals
+
+
+def totals_by_task(store: Store) -> dict[str, SplitTotals]:
+    """For each task and split, count the `sessions` and each outcome, and sum up `rewarded` and `reward`."""
+    query = f"""
+        SELECT {_TASK} AS task, {_SPLIT} AS split, outcome,
+            count(*) AS sessions, count(reward) AS rewarded, total(reward) AS reward
+        FROM sessions WHERE task IS NOT NULL GROUP BY 1, 2, 3
+    """
+    totals: dict[str, SplitTotals] = defaultdict(no_totals)
+    for row in _select_from_all(store, query):
+        _add(totals[row["task"]][Split(row["split"])], row, "rewarded", "reward")
+    return totals
+
+
+def _add(total: Counter[str], row: sqlite3.Row, *sums: str) -> None:
+    total["sessions"] += row["sessions"]
+    total[row["outcome"]] += row["sessions"]
+    if row["outcome"] != Outcome.ABORTED:
+        for name in sums:
+            total[name] += row[name]
+
+
+def unwhole_groups(store: Store) -> dict[GroupState, int]:
+    """Count the groups that were given up, and those that are still filling."""
+    query = f"""
+        SELECT DISTINCT {_GROUP_STATE}, "group" FROM sessions
+        WHERE instr(sessions.additions, '"incomplete"') OR instr(sessions.additions, '"filling"')
+    """
+    names: dict[str, set[str]] = defaultdict(set)
+    for state, name in _select_from_all(store, query):
+        names[state].add(name)
+    given_up = names[GroupState.INCOMPLETE]  # Its open members still say that it is filling.
+    return {GroupState.INCOMPLETE: len(given_up), GroupState.FILLING: len(names[GroupState.FILLING] - given_up)}
 
 
 def abort_reasons(store: Store) -> Counter[str]:
@@ -116,4 +205,23 @@ def _counted(store: Store, query: str) -> Counter[str]:
 
 def _select_from_all(store: Store, query: str) -> Iterator[sqlite3.Row]:
     for shard in store.shards:
-        yield from shard.select(query)
+        yield from shard.select(_for_format(shard, query))
+
+
+def _for_format(shard: Snapshot, query: str) -> str:
+    """Format 1 lacks the column `additions`, so there every added field has its default."""
+    return query.replace("sessions.additions", "'{}'") if shard.format == 1 else query
+
+
+def _containing(text: str) -> str:
+    """A GLOB pattern for any text that contains this one. SQLite's LIKE ignores the case of ASCII letters only."""
+    pattern = ""
+    for character in text[:_LONGEST_SEARCH]:
+        cases = {case for case in (character, character.lower(), character.upper()) if len(case) == 1}
+        if character == ANYTHING:
+            pattern += "*"
+        elif len(cases) > 1 or character in "*?[":
+            pattern += f"[{''.join(sorted(cases))}]"
+        else:
+            pattern += character
+    return f"*{pattern}*"

@@ -1,10 +1,12 @@
 """Where a small chart's marks go. The template draws them as SVG."""
 
 import math
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from typing import NamedTuple
+
+from tokentape.figures import shown, telling_apart
 
 # The edges of the plot, in the units of the SVG.
 _LEFT = 52
@@ -12,7 +14,8 @@ _RIGHT = 470
 _TOP = 12
 _BOTTOM = 170
 
-_MOST_LABELS = 8
+_MOST_LABELS = 6
+_SMALLEST_STEP = 1e-300
 
 
 class Mark(NamedTuple):
@@ -49,12 +52,19 @@ class Chart:
         values = [0.0, *self._plotted_values()]
         lowest = min(values)
         highest = max(values)
-        step = _round_step((highest - lowest or 1) / 4)
+        step = _round_step(max((highest - lowest or 1) / 4, _SMALLEST_STEP))
         if self.stacked:
             step = max(1, step)  # Counts are whole numbers.
         first = math.floor(lowest / step)
         last = max(first + 1, math.ceil(highest / step))
         return [multiple * step for multiple in range(first, last + 1)]
+
+    @cached_property
+    def written(self) -> Callable[[float], str]:
+        """Writes one of its values, with enough digits to tell it from the others."""
+        if self.unit:
+            return lambda value: shown(self.unit, value)
+        return telling_apart(float(f"{value:.12g}") for value in self._plotted_values())  # Sums differ by rounding.
 
     @property
     def bar_width(self) -> float:

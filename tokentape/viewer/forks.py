@@ -1,138 +1,170 @@
 """The difference that caused a fork."""
 
 import json
-import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Hashable, Iterator, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
-from difflib import SequenceMatcher
-from os.path import commonprefix
+from itertools import islice, takewhile
 
 import msgspec
 
 from gateway.sessions.matching import same_message, same_tools
+from gateway.sessions.wording import bare_id
 from recorder.images import Image
-from recorder.messages import Message, Tool
-from recorder.terms import Origin
+from recorder.messages import Call, Message, Tool
+from recorder.terms import Origin, Purpose
 from recorder.tree import Tree, path_messages
 from recorder.turn import Turn
+from tokentape.viewer.diffs import Piece, runs, text_difference
 
 _SIBLINGS_COMPARED = 20
-_MARGIN_CHARACTERS = 120
-_CHARACTERS_COMPARED = 2000
+_MOST_CHANGES = 4
 _DIGEST_CHARACTERS = 12
-_NOT_FROM_AN_EDIT = (None, Origin.FIRST, Origin.COMPACTION, Origin.TEMPLATE_HISTORY)
+_NOT_FROM_AN_EDIT = (None, Origin.FIRST, Origin.COMPACTION, Origin.TEMPLATE_HISTORY, Origin.SAMPLED_PLACEHOLDER)
+
+
+@dataclass(frozen=True, slots=True)
+class Change:
+    """One thing that differs. `what` says so in words, such as "changed the user message"."""
+
+    what: str
+    pieces: list[Piece]
 
 
 @dataclass(frozen=True, slots=True)
 class Difference:
-    """How a turn's request differs from that of an earlier turn with the same parent."""
-
-    place: str
-    """What changed, in words, such as "the user message"."""
-    other_turn: int
-    """The number of the earlier turn, counted from 1."""
-    pieces: list[tuple[str, str]]
-    """Text that is in both ("span"), only in the earlier turn ("del"), or only in this one ("ins")."""
-
-
-@dataclass(frozen=True, slots=True)
-class _Change:
-    """The first thing in which a turn differs from the `earlier` one, as text before and after."""
+    """How a turn's request differs from the conversation that went on from an `earlier` turn with the same parent."""
 
     earlier: Turn
-    equal_messages: int
-    """How many messages agree before it. It is -1 for the tools, which come before them all."""
-    place: str
-    before: str
-    after: str
+    changes: list[Change]
+    has_more: bool
 
 
 def difference(tree: Tree, turn: Turn) -> Difference | None:
-    """Explain a fork by comparing its turn with the older sibling that agrees with it for longest.
+    """Explain a fork by comparing its turn with the latest older sibling that agrees with it for longest.
 
-    Returns None for a turn that is no fork, or one that the gateway made itself.
+    Returns None for a turn that is no fork, one that the gateway made itself, and the start of another's conversation.
     """
     if turn.origin in _NOT_FROM_AN_EDIT:
         return None
-    parent = tree[turn.parent] if turn.parent else None
-    older = [sibling for sibling in tree.children(parent) if tree.number(sibling) < tree.number(turn)]
-    older = [sibling for sibling in older if sibling.is_helpers == turn.is_helpers]
-    if not older:
+    siblings = tree.children(tree[turn.parent] if turn.parent else None)
+    older = [sibling for sibling in siblings if tree.number(sibling) < tree.number(turn)]
+    comparable = list(
+        islice((each for each in reversed(older) if _is_comparable(tree, each, turn)), _SIBLINGS_COMPARED)
+    )
+    if not comparable:
         return None
-    changes = [_first_change(sibling, turn) for sibling in older[-_SIBLINGS_COMPARED:]]
-    closest = max(changes, key=lambda change: change.equal_messages)
-    pieces = [(tag, text) for tag, text in _pieces(closest.before, closest.after) if text]
-    return Difference(closest.place, tree.number(closest.earlier) + 1, pieces)
+    earlier = max(comparable, key=lambda sibling: _agreement(sibling, turn))
+    changes = list(islice(_changes(tree, earlier, turn), _MOST_CHANGES + 1))
+    return Difference(earlier, changes[:_MOST_CHANGES], has_more=len(changes) > _MOST_CHANGES)
 
 
-def _first_change(old: Turn, new: Turn) -> _Change:
-    if not same_tools(old.context.tools, new.context.tools):
-        return _Change(old, -1, "the tools", _tools_text(old.context.tools), _tools_text(new.context.tools))
-    pairs = list(zip(path_messages([old]), path_messages([new]), strict=False))
-    differing = (index for index, pair in enumerate(pairs) if not same_message(*pair))
-    index = next(differing, len(pairs) - 1)
-    old_message, new_message = pairs[index]
-    before = _visible_text(old_message)
-    after = _visible_text(new_message)
-    if old_message.role != new_message.role:
-        return _Change(
-            old, index, "the next message", f"[{old_message.role}] {before}", f"[{new_message.role}] {after}"
-        )
-    if before == after:
-        place = "the reasoning or the call ids"
-        return _Change(old, index, place, _reasoning_and_ids(old_message), _reasoning_and_ids(new_message))
-    return _Change(old, index, f"the {new_message.role} message", before, after)
+def visible_text(message: Message) -> str:
+    """A message's words, images and calls as one text."""
+    calls = [f"{call.name} {_arguments(call)}" for call in message.calls]
+    content = "".join(map(_part_as_text, message.parts())).strip()
+    return "\n".join(filter(None, [content, *calls]))
+
+
+def _is_comparable(tree: Tree, sibling: Turn, turn: Turn) -> bool:
+    if turn.origin is Origin.NEW_CONVERSATION:
+        return tree.purpose_of(sibling) is tree.purpose_of(turn)
+    return (sibling.request.purpose or Purpose.MAIN) is (turn.request.purpose or Purpose.MAIN) or bool(turn.parent)
+
+
+def _agreement(old: Turn, new: Turn) -> tuple[int, bool]:
+    pairs = zip(old.context.replayed, new.context.replayed, strict=False)
+    equal = takewhile(lambda pair: pair[0] == pair[1] or same_message(*pair), pairs)
+    return len(list(equal)), same_tools(old.context.tools, new.context.tools)
+
+
+def _changes(tree: Tree, earlier: Turn, turn: Turn) -> Iterator[Change]:
+    if not same_tools(earlier.context.tools, turn.context.tools):
+        yield _change("changed the tools", _tools_text(earlier.context.tools), _tools_text(turn.context.tools))
+    if turn.origin is Origin.RESAMPLED:
+        yield _change("sampled another reply", visible_text(earlier.reply), visible_text(turn.reply))
+    elif turn.origin is not Origin.CHANGED_TOOLS:
+        yield from _changed_messages(path_messages(_continuation(tree, earlier, turn)), turn.context.replayed)
+
+
+def _continuation(tree: Tree, earlier: Turn, fork: Turn) -> list[Turn]:
+    """The turns from `earlier` on, as far as they had come when the fork was made."""
+    turns = [earlier]
+    while children := [child for child in tree.children(turns[-1]) if tree.number(child) < tree.number(fork)]:
+        turns.append(children[-1])
+    return turns
+
+
+def _changed_messages(old: Sequence[Message], new: Sequence[Message]) -> Iterator[Change]:
+    """Whole messages are lined up first, so that one which is dropped doesn't make its neighbours look edited."""
+    for run in runs(list(map(_identity, old)), list(map(_identity, new))):
+        before = old[run.old]
+        after = new[run.new]
+        if run.is_equal:
+            for one, other in zip(before, after, strict=True):
+                if other.reasoning.strip() not in ("", one.reasoning.strip()):
+                    yield _change("changed the reasoning", one.reasoning, other.reasoning)
+        elif run.old.stop < len(old) or run.new.stop < len(new):
+            yield from _replaced(before, after)
+        elif before and after and before[0].role == after[0].role:
+            yield from _replaced(before[:1], after[:1])  # From there on, the two conversations go their own ways.
+        elif before and before[0].role == "assistant" and not after and run.old.start:
+            continue  # The request ends where a reply is due, and so has dropped none.
+        elif before:
+            yield from _replaced(before, after[:1])
+
+
+def _replaced(before: Sequence[Message], after: Sequence[Message]) -> Iterator[Change]:
+    pairs = list(takewhile(lambda pair: pair[0].role == pair[1].role, zip(before, after, strict=False)))
+    if len(before) > len(after) > 1:  # Which of them were edited and which dropped can't be told.
+        pairs = []
+    for old, new in pairs:
+        if visible_text(old) != visible_text(new):
+            yield _change(f"changed the {new.role} message", visible_text(old), visible_text(new))
+        elif not same_message(old, new):
+            yield _change("changed the call ids", _call_ids(old), _call_ids(new))
+    if dropped := before[len(pairs) :]:
+        yield _change(f"dropped {_counted(dropped)}", _transcript(dropped), "")
+    if added := after[len(pairs) :]:
+        yield _change(f"added {_counted(added)}", "", _transcript(added))
+
+
+def _change(what: str, before: str, after: str) -> Change:
+    return Change(what, text_difference(before, after))
+
+
+def _counted(messages: Sequence[Message]) -> str:
+    return f"{len(messages)} messages" if len(messages) > 1 else f"the {messages[0].role} message"
+
+
+def _transcript(messages: Sequence[Message]) -> str:
+    return "\n".join(f"[{message.role}] {visible_text(message)}" for message in messages)
+
+
+def _identity(message: Message) -> Hashable:
+    return message.role, visible_text(message), _call_ids(message)
+
+
+def _call_ids(message: Message) -> str:
+    call_ids = [message.call_id, *(call.id for call in message.calls)]
+    return "\n".join(bare_id(call_id) for call_id in call_ids if call_id)
+
+
+def _arguments(call: Call) -> str:
+    """Harnesses write the same arguments again with other spacing and escapes, and in another order."""
+    with suppress(ValueError, RecursionError):
+        return msgspec.json.format(
+            msgspec.json.encode(msgspec.json.decode(call.arguments), order="sorted"), indent=0
+        ).decode()
+    return call.arguments
 
 
 def _tools_text(tools: Sequence[Tool]) -> str:
-    return json.dumps(msgspec.to_builtins(tools), indent=1, ensure_ascii=False)
-
-
-def _visible_text(message: Message) -> str:
-    calls = [f"{call.name} {call.arguments}" for call in message.calls]
-    content = "".join(map(_part_as_text, message.parts()))
-    return "\n".join(filter(None, [content, *calls]))
+    in_order = sorted(tools, key=lambda tool: tool.name)
+    return "\n".join(json.dumps(msgspec.to_builtins(tool), ensure_ascii=False) for tool in in_order)
 
 
 def _part_as_text(part: str | Image) -> str:
     if isinstance(part, str):
         return part
     return f"[image {part.digest[:_DIGEST_CHARACTERS]}]"
-
-
-def _reasoning_and_ids(message: Message) -> str:
-    call_ids = [call.id for call in message.calls]
-    return "\n".join(filter(None, [message.reasoning, message.call_id, *call_ids]))
-
-
-def _pieces(old: str, new: str) -> Iterator[tuple[str, str]]:
-    """Compare two texts word by word, from a little before their first change.
-
-    Comparing takes quadratic time, so it covers only one stretch. An ellipsis stands for what is left out.
-    """
-    equal_characters = len(commonprefix([old, new]))  # noqa: RUF071
-    start = max(0, equal_characters - _MARGIN_CHARACTERS)
-    end = start + _CHARACTERS_COMPARED
-    before = _words(old[start:end])
-    after = _words(new[start:end])
-    if start > 0:
-        yield "span", "…"
-    for kind, old_start, old_end, new_start, new_end in SequenceMatcher(None, before, after).get_opcodes():
-        old_text = "".join(before[old_start:old_end])
-        if kind == "equal":
-            yield "span", _without_the_middle(old_text)
-        else:
-            yield "del", old_text
-            yield "ins", "".join(after[new_start:new_end])
-    if max(len(old), len(new)) > end:
-        yield "span", "…"
-
-
-def _words(text: str) -> list[str]:
-    return re.findall(r"\w+|\s+|.", text)
-
-
-def _without_the_middle(text: str) -> str:
-    if len(text) <= 2 * _MARGIN_CHARACTERS:
-        return text
-    return f"{text[:_MARGIN_CHARACTERS]} … {text[-_MARGIN_CHARACTERS:]}"

@@ -1,5 +1,6 @@
 """The list of groups, and one group: its members with their advantages, and why the others are left out."""
 
+from collections import Counter
 from dataclasses import asdict
 from itertools import islice
 from statistics import fmean
@@ -10,10 +11,13 @@ from recorder.advantages import lacks_spread
 from recorder.session import SessionRecord
 from recorder.store.queries import Search, members_of, newest_groups
 from recorder.store.reader import Store
-from trainer_bridge.groups import assess_group
+from recorder.terms import GroupState, Split
+from tokentape.figures import telling_apart
+from tokentape.viewer.reading import standings_of
 
 _GROUPS_A_PAGE = 40
 _MEMBERS_A_PAGE = 200
+_MOST_NAMED_REWARDS = 8
 
 
 def listing(store: Store, search: Search, before: float) -> dict[str, Any]:
@@ -23,10 +27,10 @@ def listing(store: Store, search: Search, before: float) -> dict[str, Any]:
     shown = found[:_GROUPS_A_PAGE]
     next_page_query: dict[str, Any] | None = None
     if len(found) > len(shown):
-        last_began_at, _ = shown[-1]
         next_page_query = {name: value for name, value in asdict(search).items() if value}
-        next_page_query["before"] = last_began_at
-    return {"search": search, "groups": [_summary(members) for _, members in shown], "older": next_page_query}
+        next_page_query["before"] = shown[-1].time
+    groups = [_summary(each.members) | {"matches": each.matches if search.picks_sessions else []} for each in shown]
+    return {"search": search, "groups": groups, "older": next_page_query}
 
 
 def one(store: Store, name: str, start: int) -> dict[str, Any]:
@@ -34,21 +38,37 @@ def one(store: Store, name: str, start: int) -> dict[str, Any]:
     members = members_of(store, name)
     if not members:
         raise NotFound(f"There is no group {name!r}.")
-    return {"group": _summary(members), "start": start, "size": _MEMBERS_A_PAGE}
+    names: Counter[str] = Counter()
+    for member in members:
+        names.update(member.rewards.keys())
+    parts = {}
+    for part, _ in names.most_common(_MOST_NAMED_REWARDS):
+        parts[part] = telling_apart(member.rewards.get(part) for member in members)
+    return {"group": _summary(members), "parts_written": parts, "start": start, "size": _MEMBERS_A_PAGE}
 
 
 def _summary(members: list[SessionRecord]) -> dict[str, Any]:
-    assessment = assess_group(members)
-    rewards = assessment.rewards
+    standings = standings_of(members)
+    split = Split.TRAIN if any(member.split is Split.TRAIN for member in members) else Split.EVAL
+    counted = [each.session for each in standings if not each.exclusion and each.session.split is split]
+    rewards = [member.reward for member in counted if member.reward is not None]
     versions: list[str | None] = []
     for member in members:
         if member.tally:
             versions += member.tally.versions
+    states = {member.group_state for member in members}
     return {
         "name": members[0].group,
-        "members": assessment.standings(),
+        "task": members[0].task,
+        "split": split,
+        "size": members[0].group_size,
+        # A member that is still open hasn't yet been told that its group was given up.
+        "state": next((state for state in (GroupState.INCOMPLETE, GroupState.FILLING) if state in states), None),
+        "members": standings,
         "counted": len(rewards),
         "mean": fmean(rewards) if rewards else None,
+        "written": telling_apart(member.reward for member in members),
+        "advantage_written": telling_apart((each.advantage for each in standings), least=3),
         "lacks_spread": lacks_spread(rewards),
         "versions": [version or "none" for version in dict.fromkeys(versions)],
     }

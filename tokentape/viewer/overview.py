@@ -1,77 +1,168 @@
-"""The overview: the run by version, why sessions abort and fork, and the health of the latest groups."""
+"""The overview: the run by version, its feeds, why sessions abort and fork, and the health of the latest groups."""
 
 import math
-from collections import Counter
+import re
+from collections import Counter, defaultdict
+from collections.abc import Sequence
 from itertools import islice
-from typing import Any
+from typing import Any, NamedTuple
 
-from recorder.store import queries
+from recorder.session import SessionRecord
+from recorder.store import group_log, queries
+from recorder.store.queries import SplitTotals
 from recorder.store.reader import Store
-from recorder.terms import Outcome
+from recorder.terms import Outcome, Split
 from recorder.turn import version_number
 from tokentape.viewer.charts import Chart
 from trainer_bridge.reports.health import alarms, figures_of
 
 _LATEST_GROUPS = 200
 _MOST_POINTS = 60
+_MOST_CAUSES = 10
+_MOST_NAMED_REWARDS = 8
+_CAUSE_CHARACTERS = 120
 _FINISHED = (Outcome.COMPLETED, Outcome.TRUNCATED, Outcome.ABORTED)
+_WORD = re.compile(r"[^\W_]+")
+
+
+class _Feed(NamedTuple):
+    name: str
+    backlog: int
+    begun: int
+    ahead: int | None
 
 
 def facts(store: Store) -> dict[str, Any]:
     """Gather what the overview's template shows."""
-    groups = queries.newest_groups(store, queries.Search(), before=math.inf)
-    latest = [members for _, members in islice(groups, _LATEST_GROUPS)]
+    by_version = queries.totals_by_version(store)
+    latest = _latest_groups(store)
     figures = figures_of(latest)
+    causes = _causes(queries.abort_reasons(store))
     return {
         "sessions": store.count(),
         "latest": len(latest),
         "figures": figures,
         "alarms": alarms(figures),
-        "charts": _charts(queries.totals_by_version(store)),
-        "aborts": queries.abort_reasons(store).most_common(10),
+        "evaluation": _newest_evaluation(by_version),
+        "unwhole": queries.unwhole_groups(store),
+        "feeds": _feeds(store),
+        "charts": _charts(by_version),
+        "aborted": causes.total(),
+        "aborts": causes.most_common(_MOST_CAUSES),
         "forks": queries.fork_origins(store).most_common(),
     }
 
 
-def _charts(by_version: dict[str | None, Counter[str]]) -> list[Chart]:
-    labels, points = _points(by_version)
+def _latest_groups(store: Store) -> list[list[SessionRecord]]:
+    groups = queries.newest_groups(store, queries.Search(split=Split.TRAIN), before=math.inf)
+    return [group.matches for group in islice(groups, _LATEST_GROUPS)]
 
-    def ratio(part: str, *whole: str) -> list[float | None]:
-        ratios = []
-        for point in points:
-            total = sum(point[name] for name in whole)
-            ratios.append(point[part] / total if total else None)
-        return ratios
+
+def _newest_evaluation(by_version: dict[str | None, SplitTotals]) -> dict[str, Any] | None:
+    for version in sorted(by_version, key=_version_order)[::-1]:
+        total = by_version[version][Split.EVAL]
+        if total["rewarded"]:
+            return {"version": version, "sessions": total["rewarded"], "mean": total["reward"] / total["rewarded"]}
+    return None
+
+
+def _feeds(store: Store) -> list[_Feed]:
+    """An archive has no feeds, and neither has a shard that only the first release wrote to."""
+    shards = [shard for shard in store.shards if group_log.is_kept(shard.select)]
+    names: set[str] = set()
+    for shard in shards:
+        names.update(group_log.backlogs(shard))
+    feeds = []
+    for name in sorted(names):
+        marks = [group_log.marks(shard, name) for shard in shards]
+        backlog = sum(each.last - max(each.committed or 0, each.pruned) for each in marks)
+        begun = backlog + sum(each.unlogged for each in marks)
+        feeds.append(_Feed(name, backlog, begun, next((each.ahead for each in marks if each.ahead), None)))
+    return feeds
+
+
+def _causes(reasons: Counter[str]) -> Counter[str]:
+    """Count reasons as one cause if they differ only in numbers and ids. Each cause works as a search for them."""
+    alike: dict[str, Counter[str]] = defaultdict(Counter)
+    for reason, count in reasons.items():
+        first_line = reason.strip().partition("\n")[0]
+        pattern = _WORD.sub(_blank_if_numbered, first_line)[:_CAUSE_CHARACTERS]
+        alike[pattern][first_line[:_CAUSE_CHARACTERS]] += count
+    causes: Counter[str] = Counter()
+    for pattern, wordings in alike.items():
+        causes[pattern if len(wordings) > 1 else next(iter(wordings))] += wordings.total()
+    return causes
+
+
+def _blank_if_numbered(word: re.Match[str]) -> str:
+    return word[0] if word[0].isalpha() else queries.ANYTHING
+
+
+def _charts(by_version: dict[str | None, SplitTotals]) -> list[Chart]:
+    labels, points = _points(by_version)
+    training = [point[Split.TRAIN] for point in points]
+
+    def means(total: str, count: str) -> dict[str, list[float | None]]:
+        series = {str(split): _ratios([point[split] for point in points], total, count) for split in Split}
+        return {split: values for split, values in series.items() if values != [None] * len(values)}
 
     outcomes: dict[str, list[int]] = {}
     for outcome in _FINISHED:
-        outcomes[outcome] = [point[outcome] for point in points]
+        outcomes[outcome] = [total[outcome] for total in training]
     trained = (Outcome.COMPLETED, Outcome.TRUNCATED)
-    lengths = {"longest stream": ratio("length", *trained), "trained": ratio("trained_tokens", *trained)}
-    return [
-        Chart("Mean reward", labels, {"reward": ratio("reward", "rewarded")}),
+    lengths = {
+        "longest stream": _ratios(training, "length", *trained),
+        "trained": _ratios(training, "trained_tokens", *trained),
+    }
+    charts = [
+        Chart("Mean reward", labels, means("reward", "rewarded")),
         Chart("Outcomes", labels, outcomes, stacked=True),
         Chart("Tokens a session", labels, lengths),
-        Chart("Truncated share", labels, {"truncated": ratio(Outcome.TRUNCATED, *trained)}, unit="share"),
+        Chart("Truncated share", labels, {"truncated": _ratios(training, Outcome.TRUNCATED, *trained)}, unit="share"),
     ]
+    for name in _commonest_named_rewards(points):
+        charts.append(Chart(f"Reward: {name}", labels, means(f"reward:{name}", f"rewarded:{name}")))
+    return charts
 
 
-def _points(by_version: dict[str | None, Counter[str]]) -> tuple[list[str], list[Counter[str]]]:
+def _commonest_named_rewards(points: list[SplitTotals]) -> list[str]:
+    names: Counter[str] = Counter()
+    for point in points:
+        for key, count in (point[Split.TRAIN] + point[Split.EVAL]).items():
+            if key.startswith("rewarded:"):
+                names[key.removeprefix("rewarded:")] += count
+    return sorted(name for name, _ in names.most_common(_MOST_NAMED_REWARDS))
+
+
+def _ratios(totals: Sequence[Counter[str]], part: str, *whole: str) -> list[float | None]:
+    ratios = []
+    for total in totals:
+        divisor = sum(total[name] for name in whole)
+        ratios.append(total[part] / divisor if divisor else None)
+    return ratios
+
+
+def _points(by_version: dict[str | None, SplitTotals]) -> tuple[list[str], list[SplitTotals]]:
     """The label and the totals of each point on the charts. Neighbouring versions share one when there are many."""
-    versions = sorted(by_version, key=_version_order)
-    versions_a_point = max(1, math.ceil(len(versions) / _MOST_POINTS))
+    numbered = sorted((version for version in by_version if version is not None), key=_version_order)
+    versions_a_point = max(1, math.ceil(len(numbered) / _MOST_POINTS))
+    spans: list[Sequence[str | None]] = [[None]] if None in by_version else []
+    spans += [numbered[start : start + versions_a_point] for start in range(0, len(numbered), versions_a_point)]
     labels = []
     points = []
-    for start in range(0, len(versions), versions_a_point):
-        point: Counter[str] = Counter()
-        for version in versions[start : start + versions_a_point]:
-            point.update(by_version[version])
-        labels.append(versions[start] or "none")
+    for span in spans:
+        point = queries.no_totals()
+        for version in span:
+            for split in Split:
+                point[split].update(by_version[version][split])
+        labels.append(f"{span[0]}–{span[-1]}" if len(span) > 1 else span[0] or "none")
         points.append(point)
     return labels, points
 
 
 def _version_order(version: str | None) -> float:
-    """Put numbered versions in order, and any others after them."""
+    """Put numbered versions in order, and any others after them. No version at all comes first."""
+    if version is None:
+        return -math.inf
     number = version_number(version)
     return math.inf if number is None else number

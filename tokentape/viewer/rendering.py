@@ -1,5 +1,6 @@
 """Pages from templates. Everything is escaped, and a page may run or load nothing but our own files."""
 
+import json
 from datetime import datetime
 from typing import Any
 
@@ -7,7 +8,8 @@ import jinja2
 from fastapi.responses import HTMLResponse, Response
 
 from recorder.images import media_type
-from tokentape.figures import shown
+from tokentape.figures import shown, telling_apart
+from tokentape.viewer.reading import why_no_advantage
 
 _HEADERS = {
     "Content-Security-Policy": (
@@ -26,7 +28,8 @@ _TEMPLATES = jinja2.Environment(
     trim_blocks=True,
     lstrip_blocks=True,
 )
-_TEMPLATES.policies["json.dumps_kwargs"] = {"ensure_ascii": False}
+_TEMPLATES.globals |= {"notice": None, "telling_apart": telling_apart, "why_no_advantage": why_no_advantage}
+_TEMPLATES.filters["json"] = lambda value: json.dumps(value, indent=1, ensure_ascii=False)  # Escaped like any text.
 _TEMPLATES.filters["figure"] = lambda value, name="": shown(name, value)
 _TEMPLATES.filters["moment"] = lambda seconds: f"{datetime.fromtimestamp(seconds):%Y-%m-%d %H:%M:%S}"
 

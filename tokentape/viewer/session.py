@@ -1,44 +1,57 @@
-"""A session: its tree of turns, and a stretch of one stream as a conversation and as tokens."""
+"""A session: its streams, its tree of turns, and a stretch of one stream as a conversation and as tokens."""
 
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
-from typing import Any
+import hashlib
+from collections.abc import Iterator
+from dataclasses import asdict, dataclass
+from typing import Annotated, Any, Literal
+from urllib.parse import urlencode
+
+from fastapi import Query
 
 from gateway.errors import NotFound
-from gateway.sessions.registry import no_such_session
 from gateway.templates.stored import Vocabularies
 from recorder.session import SessionRecord
-from recorder.store.queries import members_of
-from recorder.store.reader import Store, StoredSession
-from recorder.trajectory import Stream, build_trajectory
-from recorder.tree import Tree
+from recorder.store.reader import Store
+from recorder.terms import Outcome
+from recorder.trajectory import Stream
 from recorder.turn import Turn
+from tokentape.figures import telling_apart
 from tokentape.viewer.forks import difference
+from tokentape.viewer.reading import Reading, find, standings_around
 from tokentape.viewer.tokens import tokens_of
-from trainer_bridge.groups import assess_group
+from trainer_bridge.groups import Exclusion, Standing
 
 TOKENS_A_PAGE = 4000
+
+_LAST = "last"
+_TOKENS_BEFORE_A_TURN = 1000
 _TURNS_AROUND = 25
+_MAY_CHANGE = (Exclusion.OPEN, Exclusion.NO_REWARD, Exclusion.HELD_BACK)
 
 
 @dataclass(frozen=True, slots=True)
-class Node:
-    """One line in the page's tree of turns."""
+class View:
+    """What the address of a session's page says.
 
-    turn: Turn
-    number: int
-    indent: int
-    stream: int | None
-    """The first stream that holds it."""
-    delivered: bool | None
+    Attributes:
+        turn: The chosen turn, or `last` to follow the newest.
+        via: A turn that the stream has to hold. By default that is the chosen one.
+        at: The position of the first token to show. By default the tokens are those around the chosen turn.
+        colour: What the tokens are coloured by.
+        stream: A stream's index, as the first release's links have it.
+    """
 
+    turn: str = ""
+    via: str = ""
+    at: Annotated[int | None, Query(ge=0)] = None
+    colour: Literal["mask", "logprob", "version"] = "mask"
+    stream: Annotated[int | None, Query(ge=0)] = None
 
-def find(store: Store, session_id: str) -> StoredSession:
-    """The session with this id, or the newest if several shards have one. Raises NotFound if none does."""
-    found = store.sessions_named(session_id)
-    if not found:
-        raise no_such_session(session_id)
-    return max(found, key=lambda each: each.record.created_at)
+    def link(self, **place: str | int) -> str:
+        """The address of another place in the session, with the same colouring."""
+        fields = asdict(View(colour=self.colour)) | place
+        defaults = asdict(View())
+        return "?" + urlencode({name: value for name, value in fields.items() if value != defaults[name]})
 
 
 def image(store: Store, session_id: str, digest: str) -> bytes:
@@ -49,65 +62,106 @@ def image(store: Store, session_id: str, digest: str) -> bytes:
     return file
 
 
-def stamp(record: SessionRecord) -> str:
-    """A text that changes whenever the session is written to. An open page polls it, to know when to reload."""
-    return f"{record.outcome} {record.expires_at}"
+def stamp(store: Store, session_id: str, notice: str | None) -> str:
+    """A text that changes whenever the session's page would. An open page polls it, to know when to load again."""
+    standing, _ = standings_around(store, find(store, session_id).record)
+    return _stamp(standing, notice)
 
 
-def facts(store: Store, session_id: str, number: int, at: int, vocabularies: Vocabularies) -> dict[str, Any]:
-    """Gather what a session's template shows, for the stream with this `number` and the page with position `at`."""
-    stored = find(store, session_id)
-    record = stored.record
-    tree = stored.shard.tree(record)
-    streams = build_trajectory(record, tree).streams
-    group = assess_group([record] if record.group is None else members_of(store, record.group)).standings()
+def facts(store: Store, session_id: str, view: View, notice: str | None, vocabularies: Vocabularies) -> dict[str, Any]:
+    """Gather what a session's template shows."""
+    reading = Reading.of(find(store, session_id))
+    record = reading.record
+    standing, members = standings_around(store, record)
+    names_no_place = not view.turn and view.at is None
+    is_following = view.turn == _LAST or (names_no_place and record.outcome is Outcome.OPEN)
+    chosen = reading.turn_named(view.turn) if view.turn and not is_following else None
+    path, stream = reading.path_through(_turn_that_picks_the_stream(reading, view) or chosen)
+    if chosen and chosen not in path:
+        path, stream = reading.path_through(chosen)
     about = {
+        "reading": reading,
         "record": record,
-        "stamp": stamp(record),
-        "standing": next(each for each in group if each.session.id == record.id),
-        "nodes": list(_nodes(tree, streams)),
-        "streams": streams,
+        "view": view,
+        "stamp": _stamp(standing, notice) if standing.exclusion in _MAY_CHANGE else None,
+        "standing": standing,
+        "written": telling_apart(member.reward for member in members),
+        "is_following": is_following,
+        "path": path,
     }
-    if not streams:
+    if not path:
         return about
-    number = min(number, len(streams) - 1)
-    stream = streams[number]
-    position = min(at, len(stream.token_ids) - 1)
-    start = position - position % TOKENS_A_PAGE
-    path = tree.path(tree[stream.turn_ids[-1]])
-    shown = _turns_around(path, start)
+
+    start = _first_token(path, chosen, view.at, is_following)
+    end = min(start + TOKENS_A_PAGE, path[-1].end)
+    shown = _turns_around(path, start, end)
+    fates = {turn.id: reading.fate(turn, stream) for turn in path}
     return about | {
-        "number": number,
         "stream": stream,
+        "chosen": path[-1] if is_following else chosen,
+        "nodes": list(_nodes(reading, view, path, stream)),
+        "fates": fates,
+        "turns": [(turn, difference(reading.tree, turn)) for turn in path[shown]],
+        "earlier": path[: shown.start],
+        "later": path[shown.stop :],
         "start": start,
+        "end": end,
         "size": TOKENS_A_PAGE,
-        "tools": path[0].context.tools,
-        "turns": [(turn, tree.number(turn) + 1, difference(tree, turn)) for turn in path[shown]],
-        "turns_before": shown.start,
-        "turns_after": len(path[shown.stop :]),
-        "tokens": list(tokens_of(stream, start, start + TOKENS_A_PAGE, vocabularies[record.model])),
+        "tokens": list(tokens_of(path, fates, start, end, vocabularies[record.model])),
     }
 
 
-def _turns_around(path: list[Turn], start: int) -> slice:
-    """The turns that the page of tokens from `start` touches, and some on either side."""
-    end = start + TOKENS_A_PAGE
+def _stamp(standing: Standing[SessionRecord], notice: str | None) -> str:
+    state = (standing.session.outcome, standing.session.expires_at, standing.exclusion, standing.advantage, notice)
+    return hashlib.blake2b(repr(state).encode(), digest_size=8).hexdigest()
+
+
+def _turn_that_picks_the_stream(reading: Reading, view: View) -> Turn | None:
+    if view.via:
+        return reading.turn_named(view.via)
+    if view.stream is not None and reading.streams:
+        return reading.last_turn(reading.streams[min(view.stream, len(reading.streams) - 1)])
+    return None
+
+
+def _first_token(path: list[Turn], chosen: Turn | None, at: int | None, is_following: bool) -> int:
+    length = path[-1].end
+    if at is not None and at < length:
+        return at
+    if is_following or at is not None:
+        return max(0, length - TOKENS_A_PAGE)
+    if chosen and chosen.end > TOKENS_A_PAGE:
+        return max(0, chosen.start - _TOKENS_BEFORE_A_TURN)
+    return 0
+
+
+def _turns_around(path: list[Turn], start: int, end: int) -> slice:
+    """The turns that a page of tokens touches, and some on either side."""
     first = next(index for index, turn in enumerate(path) if turn.end > start)
-    last = next((index for index, turn in enumerate(path) if turn.end >= end), len(path))
+    last = next(index for index, turn in enumerate(path) if turn.end >= end)
     return slice(max(0, first - _TURNS_AROUND), last + _TURNS_AROUND)
 
 
-def _nodes(tree: Tree, streams: Sequence[Stream]) -> Iterator[Node]:
+@dataclass(frozen=True, slots=True)
+class _Node:
+    """One line in the page's tree of turns."""
+
+    turn: Turn
+    indent: int
+    is_on_the_path: bool
+    link: str
+
+
+def _nodes(reading: Reading, view: View, path: list[Turn], stream: Stream | None) -> Iterator[_Node]:
     """List the tree depth first. It is indented only where turns have siblings, so a plain episode is a plain list."""
-    trained_in: dict[str, int] = {}
-    for number, stream in enumerate(streams):
-        for turn in tree.path(tree[stream.turn_ids[-1]]):
-            trained_in.setdefault(turn.id, number)
-    waiting = [(root, 0) for root in reversed(tree.children(None))]
+    on_the_path = set(path)
+    waiting = [(root, 0) for root in reversed(reading.tree.children(None))]
     while waiting:
         turn, indent = waiting.pop()
-        yield Node(turn, tree.number(turn) + 1, indent, trained_in.get(turn.id), tree.delivered.get(turn.id))
-        children = tree.children(turn)
+        would_leave_the_stream = turn in on_the_path and reading.stream_through(turn) is not stream
+        link = view.link(turn=turn.id, via=path[-1].id if would_leave_the_stream else "")
+        yield _Node(turn, indent, turn in on_the_path, link)
+        children = reading.tree.children(turn)
         if len(children) > 1:
             indent += 1
         waiting += [(child, indent) for child in reversed(children)]

@@ -1,13 +1,16 @@
 """A stream's tokens, each with its text, its figures, and the classes that colour it."""
 
 import bisect
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping, Sequence
+from functools import partial
 from typing import NamedTuple
 
 from tokenizers.decoders import DecodeStream
 
 from gateway.templates.vocabulary import Vocabulary
-from recorder.trajectory import Stream
+from recorder.tree import path_ids, path_images
+from recorder.turn import TokenIds, Turn
+from tokentape.viewer.reading import TRAINED
 
 _SURPRISES = (0.1, 0.7, 2.3, 4.6)  # Minus the logs of 90%, 50%, 10% and 1%.
 _VERSION_COLOURS = 6
@@ -23,40 +26,71 @@ class Token(NamedTuple):
     figures: str
 
 
-def tokens_of(stream: Stream, start: int, end: int, vocabulary: Vocabulary) -> Iterator[Token]:
-    """Describe a stream's tokens from position `start` up to `end`, with each image's run folded into one.
+class _Sampled(NamedTuple):
+    logprob: float
+    version: str
+    fate: str
 
-    The classes are short, since a page has thousands: `c` for a control token, `m` for a trained one, `p0` to `p4` for
-    how unlikely it was, `v0` to `v5` for its version, and `i` for an image.
+
+def tokens_of(
+    path: Sequence[Turn], fates: Mapping[str, str], start: int, end: int, vocabulary: Vocabulary
+) -> Iterator[Token]:
+    """Describe a path's tokens from position `start` up to `end`, with each image's run folded into one.
+
+    `fates` says by a turn's id whether it is trained, or why not. The classes are short, since a page has thousands:
+    `c` for a control token, `m` for a trained one, `u` for one that was sampled and isn't trained here, `p0` to `p4`
+    for how unlikely it was, `v0` to `v5` for its version, and `i` for an image.
     """
+    describe = partial(_text_tokens, path_ids(path), _sampled(path, fates, start, end), _colours(path), vocabulary)
     position = start
-    for image in stream.images:
+    for image in path_images(path):
         if image.end > start and image.start < end:
-            yield from _text_tokens(stream, position, image.start, vocabulary)
+            yield from describe(position, image.start)
             text = f"image {image.width}×{image.height} · {image.end - image.start:,} tokens"
             yield Token(image.start, text, "i", f"#{image.start} to #{image.end - 1} · SHA-256 {image.digest}")
             position = image.end
-    yield from _text_tokens(stream, position, end, vocabulary)
+    yield from describe(position, end)
 
 
-def _text_tokens(stream: Stream, start: int, end: int, vocabulary: Vocabulary) -> Iterator[Token]:
-    span_starts = [span.start for span in stream.versions]
-    labels = [span.label or "unknown" for span in stream.versions]
-    colours = {label: index % _VERSION_COLOURS for index, label in enumerate(dict.fromkeys(labels))}
+def _sampled(path: Sequence[Turn], fates: Mapping[str, str], start: int, end: int) -> dict[int, _Sampled]:
+    """By their position, the tokens that this session sampled. An inherited turn has no version spans."""
+    sampled = {}
+    for turn in path:
+        for span in turn.versions:
+            for position in range(max(start, turn.start + span.start), min(end, turn.start + span.end)):
+                logprob = float(turn.logprobs[position - turn.start])
+                sampled[position] = _Sampled(logprob, span.label or "unknown", fates[turn.id])
+    return sampled
+
+
+def _colours(path: Sequence[Turn]) -> dict[str, int]:
+    colours: dict[str, int] = {}
+    for turn in path:
+        for span in turn.versions:
+            colours.setdefault(span.label or "unknown", len(colours) % _VERSION_COLOURS)
+    return colours
+
+
+def _text_tokens(
+    token_ids: TokenIds,
+    sampled: Mapping[int, _Sampled],
+    colours: Mapping[str, int],
+    vocabulary: Vocabulary,
+    start: int,
+    end: int,
+) -> Iterator[Token]:
     control_ids = set(vocabulary.added.values())
-    ids = stream.token_ids[start:end].tolist()
+    ids = token_ids[start:end].tolist()
     texts = _texts(ids, vocabulary)
     for position, (token_id, text) in enumerate(zip(ids, texts, strict=True), start):
         classes = []
         if token_id in control_ids and not text.isspace():
             classes.append("c")
         figures = "context"
-        if stream.loss_mask[position]:
-            logprob = float(stream.logprobs[position])
-            surprise = bisect.bisect(_SURPRISES, -logprob)
-            version = labels[bisect.bisect(span_starts, position) - 1]
-            classes += ["m", f"p{surprise}", f"v{colours[version]}"]
-            figures = f"trained · logprob {logprob:.4g} · version {version}"
+        if own := sampled.get(position):
+            surprise = bisect.bisect(_SURPRISES, -own.logprob)
+            classes += ["m" if own.fate == TRAINED else "u", f"p{surprise}", f"v{colours[own.version]}"]
+            figures = f"{own.fate} · logprob {own.logprob:.4g} · version {own.version}"
         visible_text = text.replace("\n", "↵\n") or "·"
         yield Token(position, visible_text, " ".join(classes), f"#{position} · id {token_id} · {figures}")
 

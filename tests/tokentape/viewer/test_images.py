@@ -32,7 +32,7 @@ async def test_a_run_is_one_token_on_each_page_that_it_touches(start, tmp_path):
     rig = await viewing(start, tmp_path, run=TOKENS_A_PAGE)
 
     async def tokens(at):
-        page = (await rig.http.get("/ui/sessions/seeing", params={"at": at})).text
+        page = (await rig.http.get("/ui/sessions/seeing", params={"stream": 0, "at": at})).text
         return [(int(position), kind == "i") for position, kind in re.findall(r'id="t(\d+)" class="(.*?)"', page)], page
 
     first, page = await tokens(0)

@@ -2,6 +2,7 @@
 
 import html
 import re
+import shutil
 import sqlite3
 from contextlib import closing
 
@@ -9,19 +10,19 @@ import httpx
 import pytest
 
 from recorder.store.writer import ShardWriter
+from recorder.tally import Tally
 from recorder.terms import Outcome
+from tests.support.models import ROOT
+from tests.support.pages import words
 from tests.support.processes import tokentape
 from tests.support.records import record
-from tests.support.rig import TOOLS, assistant, user
+from tests.support.rig import TOOLS, call, results, user
 from tests.support.stores import record_a_group
+from tokentape.figures import telling_apart
 from tokentape.viewer import running_viewer
 from tokentape.viewer.charts import Chart
 
 HELLO = user("Hello.")
-
-
-def words(response):
-    return " ".join(html.unescape(re.sub(r"<[^>]*>", " ", response.text)).split())
 
 
 async def test_a_group_shows_advantages_and_who_is_isolated(rig):
@@ -31,25 +32,7 @@ async def test_a_group_shows_advantages_and_who_is_isolated(rig):
     assert "forked completed 1 +0.707 3 2" in text
     assert "lost aborted no sandbox – isolated: aborted" in text
     overview = words(await rig.http.get("/ui"))
-    assert all(each in overview for each in ("version 1: reward 0.5", "no sandbox 1", "changed_message 1", "33% of"))
-
-
-@pytest.mark.parametrize(
-    ("second", "place", "marked"),
-    [
-        ({"messages": [HELLO, assistant("The blue one."), HELLO]}, "assistant message", ["red", "blue"]),
-        ({"messages": [HELLO]}, "assistant message", ["The red one", "Done"]),
-        ({"messages": [user("Hullo.")]}, "user message", ["Hello", "Hullo"]),
-        ({"messages": [HELLO], "tools": TOOLS}, "tools", None),
-    ],
-)
-async def test_the_viewer_shows_where_a_fork_differs(rig, agent, second, place, marked):
-    rig.engine.say("The red one.")
-    await agent.chat([HELLO])
-    await agent.chat(**second)
-    page = await rig.http.get(f"/ui/sessions/{agent.id}", params={"stream": 1})
-    assert f"the {place}, against turn 1" in words(page)
-    assert marked in (None, re.findall(r"<(?:del|ins)>(.*?)</", page.text))
+    assert all(each in overview for each in ("version 1: train 0.5", "no sandbox 1", "changed_message 1", "33% of"))
 
 
 async def test_tokens_spell_the_stream_with_their_own_figures(rig, agent):
@@ -78,7 +61,8 @@ async def test_paging_shows_each_group_once_over_several_shards_without_a_gatewa
             return re.findall(r"name=(g\d+)", page) + (await names(following[1]) if following else [])
 
         assert await names("") == [f"g{n % 99}" for n in range(299, 200, -1)]
-        assert await names("?outcome=aborted") == await names("?text=g7+") == ["g7"]
+        assert await names("?outcome=aborted") == ["g7"]
+        assert await names("?text=G97+") == ["g97"]
         assert await names("?text=%27+OR+1") == []
         assert (await http.get(f"{url}/ui", headers={"Host": "evil.invalid"})).status_code == 403
     for writer in writers:
@@ -89,7 +73,15 @@ async def test_the_pages_are_behind_the_admin_key_and_their_cookie_opens_nothing
     rig = await start(admin_key="k")
     agent = await rig.session()
     async with httpx.AsyncClient(base_url=rig.url, trust_env=False) as http:
-        for path in ("", "/groups", "/group?name=g", f"/sessions/{agent.id}", f"/sessions/{agent.id}/stamp"):
+        for path in (
+            "",
+            "/tasks",
+            "/compare?group=g",
+            "/groups",
+            "/group?name=g",
+            f"/sessions/{agent.id}",
+            f"/sessions/{agent.id}/stamp",
+        ):
             assert (await http.get(f"/ui{path}", headers={"x-api-key": agent.key})).status_code == 401
         assert (await http.post("/ui/sign-in", data={"key": "wrong"})).status_code == 401
         signed_in = await http.post("/ui/sign-in", data={"key": "k", "wanted": "https://evil.invalid"})
@@ -108,8 +100,180 @@ async def test_the_viewer_says_what_is_missing_or_damaged(rig, agent, tmp_path):
     assert "There is no store" in tokentape("view", tmp_path / "nothing").stderr
 
 
-@pytest.mark.parametrize("values", [[0], [None], [-3, 0.02], [1e30, 1], [1e-9]])
+@pytest.mark.parametrize("values", [[0], [None], [-3, 0.02], [1e30, 1], [1e-9], [5e-324]])
 def test_a_chart_holds_any_values(values):
     chart = Chart("", ["v"] * len(values), {"a": values})
     assert all(chart.y(chart.ticks[-1]) <= mark.y <= chart.y(chart.ticks[0]) for mark in chart.marks("a"))
     assert 2 <= len(chart.ticks) <= 7
+
+
+async def play(rig, name=None, finish=None, **settings):
+    agent = await rig.session(id=name, **settings)
+    await agent.chat([HELLO])
+    await agent.finish(**finish or {"reward": 1})
+    return agent
+
+
+async def test_rewards_that_differ_are_written_differently_on_every_page(rig):
+    for name, reward in zip("abc", (1.00004, 1.00001, 0.999996), strict=True):
+        await play(rig, name, {"reward": reward, "rewards": {"<tests>": reward + 1}}, group="g")
+    assert "1.00004 1.00001 0.999996" in words(await rig.http.get("/ui/groups"))
+    group = words(await rig.http.get("/ui/group?name=g"))
+    assert re.search(r"Advantage <tests> Turns .* a completed 1.00004 \S+ 2.00004 .* 1.00001 .* 0.999996", group)
+    assert "reward 1.00001 reward: <tests> 2.00001" in words(await rig.http.get("/ui/sessions/b"))
+
+
+@pytest.mark.parametrize(
+    ("values", "written"),
+    [
+        ([1.004, 1.001, 0.9996], ["1.004", "1.001", "0.9996"]),
+        ([25_000.25, 25_000.5, -0.0, None], ["25,000.2", "25,000.5", "0", "–"]),
+        ([1e30, 1e-30, 2 / 3, 2 / 3], ["1e+30", "1e-30", "0.6667", "0.6667"]),
+    ],
+)
+def test_numbers_get_as_many_digits_as_tell_them_apart(values, written):
+    assert list(map(telling_apart(values), values)) == written
+
+
+async def test_sessions_that_sampled_nothing_are_drawn_at_their_time_and_counted_as_one_cause(tmp_path):
+    writer = ShardWriter(tmp_path)
+    for version in range(130):
+        tally = Tally(1, 1, 5, 9, {"stop": 1}, (str(version),))
+        await writer.create(record(f"s{version}", created_at=version, outcome=Outcome.COMPLETED, tally=tally))
+    for n in range(30):
+        reason = f"TimeoutError: sandbox sb-{n:04}"
+        await writer.create(record(f"t{n}", created_at=4.5, outcome=Outcome.ABORTED, reason=reason, tally=Tally()))
+    await writer.create(record("other", created_at=4.5, outcome=Outcome.ABORTED, reason="exit status 3"))
+    await writer.close()
+    async with running_viewer(tmp_path, "127.0.0.1", 0, None) as url, httpx.AsyncClient(trust_env=False) as http:
+        page = await http.get(f"{url}/ui")
+        assert re.findall(r"version (\S+): aborted ([1-9]\d*)", page.text) == [("3–5", "31")]
+        assert "Aborts 31 in all TimeoutError: sandbox sb-… 30 exit status 3 1" in words(page)
+        link = html.unescape(re.search(r'href="([^"]*)">TimeoutError', page.text)[1])
+        assert len(re.findall("<mark>t", (await http.get(url + link)).text)) == 30
+
+
+@pytest.mark.parametrize(
+    "query", [{"text": "ÉTÉ-[2] "}, {"text": " SB-17"}, {"reason": "timeouterror: sandbox "}, {"text": "LoSt"}]
+)
+async def test_a_search_takes_any_case_spacing_and_part_and_marks_the_session(rig, query):
+    await play(rig, "fine", group="g")
+    ending = {"outcome": "aborted", "reason": "TimeoutError: sandbox sb-17 is gone"}
+    await play(rig, "lost", ending, group="g", task="été-[2]")
+    await play(rig, "unrelated", group="h", task="été-2")
+    page = await rig.http.get("/ui/groups", params=query)
+    assert (re.findall("<mark>(.*?)<", page.text), re.findall(r"name=(\w+)", page.text)) == (["lost"], ["g"])
+
+
+async def test_a_session_that_failed_on_its_first_turn_shows_all_that_is_known(rig):
+    reason = "x" * 900 + " the end of it"
+    agent = await rig.session(metadata={"note": "a < b"}, sampling={"temperature": 0.7})
+    await agent.finish(outcome="aborted", reason=reason)
+    text = words(await rig.http.get(f"/ui/sessions/{agent.id}"))
+    assert all(each in text for each in (reason, '"note": "a < b"', '"temperature": 0.7'))
+
+
+@pytest.mark.parametrize(
+    ("settings", "finish", "why"),
+    [
+        ({}, {"outcome": "aborted"}, "aborted"),
+        ({"split": "eval"}, {"reward": 1}, "evaluation"),
+        ({"policy_models": ["another"]}, {"reward": 1}, "helper"),
+    ],
+)
+async def test_tokens_that_no_trainer_gets_are_never_called_trained(rig, settings, finish, why):
+    agent = await play(rig, finish=finish, **settings)
+    page = await rig.http.get(f"/ui/sessions/{agent.id}")
+    assert set(re.findall(r"id \d+ · ([^·]*) · logprob", page.text)) == {f"not trained: {why}"}
+    assert not re.search(r'id="t\d+" class="(c )?m ', page.text)
+
+
+async def test_the_main_stream_is_the_default_and_links_name_turns(rig, agent):
+    await agent.chat([user("A title, please.")])
+    rig.engine.say(call(), "Main goes on.", "The sub-agent.", "An unlabelled sub-agent.")
+    reply = await agent.chat([HELLO], tools=TOOLS)
+    second = (await agent.post(messages=[HELLO, reply, *results(reply)], tools=TOOLS)).json()["id"]
+    await agent.chat([user("Look around.")], tools=TOOLS, headers={"x-tokentape-purpose": "subagent"})
+    await agent.chat([user("Search.")], tools=[{"type": "function", "function": {"name": "grep"}}])
+    turns = (await agent.trajectory())["turns"]
+    await agent.finish(reward=1, untrained=[second])
+
+    async def text(**view):
+        return words(await rig.http.get(f"/ui/sessions/{agent.id}", params=view))
+
+    default = await text()
+    assert re.search("Main from 2 2 turns.* from 5 1 turn.* Sub-agents from 4 .* Side calls from 1 ", default)
+    assert "turn 3 · not trained: marked untrained Main goes on." in default
+    assert "Main goes on." in await text(turn=second)
+    for view in ({"turn": turns[3]["id"]}, {"stream": 2, "at": 5}, {"turn": "last", "via": turns[3]["id"]}):
+        assert re.search("Conversation subagent .* Look around. assistant · turn 4 The sub", await text(**view))
+    assert "has no turn 'nope'" in await text(turn="nope")
+
+
+async def test_evaluation_tasks_feeds_and_unwhole_groups_are_shown_apart_from_training(rig):
+    await rig.http.put("/feeds/trainer", json={"ahead": 7})
+    for name, reward in (("a", 0), ("b", 0.5)):
+        await play(rig, name, {"reward": reward, "rewards": {"style": 2}}, group="g", group_size=2, task="t")
+    await play(rig, "c", {"reward": 9, "rewards": {"style": 4}}, group="g2", split="eval", task="t")
+    await play(rig, "d", {"interrupted": True}, group="given-up", group_size=2)
+    await rig.session(group="waiting", group_size=2)
+
+    overview = words(await rig.http.get("/ui"))
+    for expected in (
+        "mean reward 0.25 ",
+        "Mean reward in evaluation 1 session at version 1 9 ",
+        "Groups that are incomplete 1 Groups that are filling 1",
+        "trainer 1 2 7",
+    ):
+        assert expected in overview
+    assert re.search("Mean reward .* train 0.25 .* eval 9 .* Reward: style .* train 2 .* eval 4", overview)
+    assert "t 2 0 0.25 1 0 9" in words(await rig.http.get("/ui/tasks?order=eval"))
+    for query, names in (("state=incomplete", ["given-up"]), ("task=t", ["g2", "g"]), ("split=eval", ["g2"])):
+        assert re.findall(r"name=([\w-]+)", (await rig.http.get(f"/ui/groups?{query}")).text) == names
+    assert "given up before all 2 had ended" in words(await rig.http.get("/ui/group?name=given-up"))
+    assert "evaluation: not trained" in words(await rig.http.get("/ui/group?name=g2"))
+
+
+async def test_every_page_says_when_the_gateway_is_paused_or_has_no_engine(rig, agent):
+    async def notices(url):
+        pages = [await rig.http.get(f"{url}/ui{path}") for path in ("", "/groups", f"/sessions/{agent.id}")]
+        return {" ".join(re.findall('class="notice"[^>]*>(.*?)<', page.text)) for page in pages}
+
+    assert await notices(rig.url) == {""}
+    await rig.control("/policy/pause")
+    assert ["paused" in notice for notice in await notices(rig.url)] == [True]
+    async with running_viewer(rig.store, "127.0.0.1", 0, None) as url:
+        assert ["paused" in notice for notice in await notices(url)] == [True]
+    await rig.control("/policy/resume")
+    (await rig.http.delete("/engines", params={"url": rig.engine.url})).raise_for_status()
+    assert ["engine" in notice for notice in await notices(rig.url)] == [True]
+
+
+async def test_members_are_read_side_by_side_from_where_they_first_differ(rig):
+    for name, reward, ending in (("worse", 0, "<b>No idea."), ("better", 1, "It is 5.")):
+        agent = await rig.session(id=name, group="g")
+        rig.engine.say(call(), ending)
+        reply = await agent.chat([HELLO], tools=TOOLS)
+        await agent.chat([HELLO, reply, *results(reply, "five")], tools=TOOLS)
+        await agent.finish(reward=reward)
+    text = words(await rig.http.get("/ui/compare?group=g"))
+    assert re.search("first 3 messages.* tool five better .* worse .* turn 2 It is 5. .* turn 2 <b>No idea.$", text)
+    assert "Hello." not in text
+    assert "don't differ" in words(await rig.http.get("/ui/compare?group=g&session=worse"))
+    assert (await rig.http.get("/ui/compare?group=g&session=stranger")).status_code == 404
+
+
+@pytest.mark.parametrize(
+    ("path", "status"), [("sessions", 200), ("groups/", 200), ("nothing", 404), ("sessions/s?at=-1", 400)]
+)
+async def test_a_mistyped_address_gets_a_page(rig, path, status):
+    page = await rig.http.get(f"/ui/{path}", follow_redirects=True)
+    assert (page.status_code, page.headers["content-type"].partition(";")[0]) == (status, "text/html")
+
+
+async def test_every_page_shows_a_store_of_the_first_release(tmp_path):
+    store = shutil.copytree(ROOT / "tests/stores/format-1/tape", tmp_path / "tape")
+    async with running_viewer(store, "127.0.0.1", 0, None) as url, httpx.AsyncClient(trust_env=False) as http:
+        for path in ("", "/tasks", "/groups?text=FORK&split=train", "/compare?group=g", "/sessions/forked"):
+            page = (await http.get(f"{url}/ui{path}")).raise_for_status()
+            assert "forked" in page.text or path in ("", "/tasks")

@@ -1,7 +1,10 @@
-// The pages work without this. It shows a token's figures, steps through tokens, and keeps an open session fresh.
+// The pages work without this. It shows a token's figures, keeps the reader's place, and keeps an open session fresh.
 
 const one = (selector) => document.querySelector(selector);
 const all = (selector) => [...document.querySelectorAll(selector)];
+const byId = (id) => document.getElementById(id);
+
+// Tokens
 
 function pick(token) {
   if (!token?.matches(".tokens > span")) return;
@@ -10,16 +13,7 @@ function pick(token) {
   one("output").textContent = token.title;
 }
 
-function showTheTurnInTheAddress() {
-  const id = location.hash.slice(1);
-  all("[data-start]").find((reply) => reply.dataset.start === id)?.scrollIntoView({ block: "nearest" });
-  pick(document.getElementById(id));
-}
-
-addEventListener("hashchange", showTheTurnInTheAddress);
-showTheTurnInTheAddress();
-
-addEventListener("mouseover", (event) => pick(event.target));
+addEventListener("mousemove", (event) => pick(event.target));
 
 addEventListener("keydown", (event) => {
   const step = { ArrowRight: "nextElementSibling", ArrowLeft: "previousElementSibling" }[event.key];
@@ -29,34 +23,139 @@ addEventListener("keydown", (event) => {
   one(".picked").scrollIntoView({ block: "nearest" });
 });
 
-// What the reader has scrolled, opened, chosen or focused stays so. A pane that was at its end follows the new turns.
-function replaceSession(fresh) {
-  const atEnd = (pane) => pane.scrollTop > 0 && pane.scrollTop + pane.clientHeight > pane.scrollHeight - 8;
-  const scrolls = all(".pane").map((pane) => (atEnd(pane) ? 1e9 : pane.scrollTop));
-  const opened = all("details").map((details) => details.open);
-  const colour = one("[name=colour]:checked")?.value;
-  const focusable = ".session :is(a, summary, input, [tabindex])";
-  const focus = all(focusable).indexOf(document.activeElement);
-  one(".session").replaceWith(fresh);
-  all("details").forEach((details, at) => (details.open = opened[at] ?? false));
-  all(".pane").forEach((pane, at) => (pane.scrollTop = scrolls[at] ?? 0));
-  all("[name=colour]").forEach((radio) => (radio.checked = radio.value === (colour ?? "mask")));
-  all(focusable)[focus]?.focus({ preventScroll: true });
+// The address
+
+function withParameter(address, name, value) {
+  const changed = new URL(address);
+  if (value === null) changed.searchParams.delete(name);
+  else changed.searchParams.set(name, value);
+  return changed;
 }
 
-async function followTheSession() {
+function setInTheAddress(name, value) {
+  history.replaceState(null, "", withParameter(location.href, name, value));
+}
+
+function showColour(colour) {
+  byId(`colour-${colour}`).checked = true;
+  const value = colour === "mask" ? null : colour;
+  setInTheAddress("colour", value);
+  for (const link of all(".session a[href^='?']")) {
+    link.setAttribute("href", withParameter(link.href, "colour", value).search);
+  }
+}
+
+addEventListener("change", (event) => {
+  if (event.target.name === "colour") showColour(event.target.value);
+});
+
+// The reader's place. A pane is held by the element at its top, since turns come and go above and below that.
+
+const offsetIn = (pane, element) => element.getBoundingClientRect().top - pane.getBoundingClientRect().top;
+const isAtItsEnd = (pane) => pane.scrollTop + pane.clientHeight > pane.scrollHeight - 8;
+const isFollowing = () => Boolean(one("[data-following]"));
+
+function scrollPane(pane, element, offset) {
+  if (pane && element) pane.scrollTop += offsetIn(pane, element) - offset;
+}
+
+function placeIn(pane) {
+  if (pane.id === "turns" && isFollowing() && isInView(pane, one("#turns .chosen"))) return { follows: true };
+  if (pane.matches("#conversation, #tokens") && isFollowing() && isAtItsEnd(pane)) return { follows: true };
+  const top = pane.getBoundingClientRect().top;
+  const held = [...pane.querySelectorAll(":scope > [id], li[id]")];
+  const element = held.find((each) => each.getBoundingClientRect().bottom > top);
+  return { element: element?.id, offset: element && offsetIn(pane, element) };
+}
+
+function isInView(pane, element) {
+  return element && offsetIn(pane, element) >= 0 && offsetIn(pane, element) < pane.clientHeight;
+}
+
+function currentPlace() {
+  const focused = document.activeElement;
+  return {
+    panes: Object.fromEntries(all(".pane").map((pane) => [pane.id, placeIn(pane)])),
+    opened: Object.fromEntries(all("details").map((details) => [details.id, details.open])),
+    focus: focused.id || focused.closest("details")?.id,
+    picked: one(".picked")?.id,
+    scroll: scrollY,
+  };
+}
+
+function returnTo(place) {
+  for (const details of all("details")) details.open = place.opened[details.id] ?? details.open;
+  land();
+  for (const [id, { element, offset }] of Object.entries(place.panes)) scrollPane(byId(id), byId(element), offset);
+  pick(byId(place.picked));
+  const focused = byId(place.focus);
+  (focused?.matches("details") ? focused.firstElementChild : focused)?.focus({ preventScroll: true });
+  window.scroll(0, place.scroll);
+}
+
+// Show the turn that the address names, in every pane.
+function land() {
+  const turn = one("#conversation > .chosen");
+  scrollPane(byId("streams"), one("#streams .here"), 40);
+  scrollPane(byId("turns"), one("#turns .chosen"), byId("turns")?.clientHeight / 2);
+  if (isFollowing()) {
+    for (const pane of all("#conversation, #tokens")) pane.scrollTop = pane.scrollHeight;
+    return;
+  }
+  // A link of the first release names a token, after the hash.
+  const token = byId(turn?.dataset.token ?? location.hash.slice(1));
+  const first = Number(byId("tokens")?.dataset.start);
+  const fromTheTokens = first ? all("[data-token]").find((each) => each.dataset.token.slice(1) >= first) : null;
+  scrollPane(byId("conversation"), turn ?? fromTheTokens, 60);
+  if (token?.matches(".tokens > span")) scrollPane(byId("tokens"), token, 80);
+  pick(token);
+}
+
+function arrive() {
+  history.scrollRestoration = "manual";
+  if (isFollowing()) setInTheAddress("turn", "last");
+  const [navigation] = performance.getEntriesByType("navigation");
+  const saved = navigation.type !== "navigate" && sessionStorage.getItem(location.href);
+  if (saved) return returnTo(JSON.parse(saved));
+  land();
+  if (isFollowing()) return;
+  one("[aria-current]")?.focus({ preventScroll: true });
+  if (one(".chosen")) byId("conversation").parentElement.scrollIntoView({ block: "nearest" });
+}
+
+// Following
+
+async function refresh() {
   const text = async (address) => (await fetch(address)).text();
+  if (document.hidden || (await text(`${location.pathname}/stamp`)) === one("[data-stamp]").dataset.stamp) return;
+  if (isFollowing() && byId("tokens")) {
+    // While the reader has scrolled back, the stretch that is shown stays where it is.
+    const hasScrolledBack = !all("#conversation, #tokens").every(isAtItsEnd);
+    setInTheAddress("at", hasScrolledBack ? byId("tokens").dataset.start : null);
+  }
+  const fresh = new DOMParser().parseFromString(await text(location.href), "text/html");
+  if (!fresh.querySelector(".session")) return location.reload();
+  const place = currentPlace();
+  const colour = one("[name=colour]:checked")?.value;
+  one("main").replaceWith(fresh.querySelector("main"));
+  if (colour) showColour(colour);
+  returnTo(place);
+}
+
+async function keepFresh() {
   while (one("[data-stamp]")) {
     await new Promise((resolve) => setTimeout(resolve, 1500));
     try {
-      if (document.hidden || (await text(`${location.pathname}/stamp`)) === one("[data-stamp]").dataset.stamp) continue;
-      const fresh = new DOMParser().parseFromString(await text(location.href), "text/html").querySelector(".session");
-      if (!fresh) return location.reload();
-      replaceSession(fresh);
-    } catch {
-      // The gateway may be restarting.
+      await refresh();
+    } catch (error) {
+      if (!(error instanceof TypeError)) throw error;  // That is what fetch throws while the gateway restarts.
     }
   }
 }
 
-followTheSession();
+if (one(".session")) {
+  addEventListener("pagehide", () => sessionStorage.setItem(location.href, JSON.stringify(currentPlace())));
+  arrive();
+  keepFresh();
+}
+if (one("[name=wanted]") && !one("[name=wanted]").value.includes("#")) one("[name=wanted]").value += location.hash;

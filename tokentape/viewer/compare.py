@@ -1,0 +1,119 @@
+"""Members of a group side by side, from where their main conversations first differ."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from itertools import zip_longest
+from typing import Any
+
+from gateway.errors import NotFound
+from recorder.messages import Message
+from recorder.session import SessionRecord
+from recorder.store.queries import members_of
+from recorder.store.reader import Store
+from recorder.terms import Outcome
+from recorder.turn import Turn
+from tokentape.figures import telling_apart
+from tokentape.viewer.diffs import Piece, text_difference
+from tokentape.viewer.forks import visible_text
+from tokentape.viewer.reading import Reading, find, standings_of
+
+_MOST_COLUMNS = 8
+_USUAL_COLUMNS = 4
+_ROWS_A_PAGE = 60
+
+
+@dataclass(frozen=True, slots=True)
+class _Said:
+    """A message, with the turn that read it or, if it `is_reply`, wrote it."""
+
+    message: Message
+    turn: Turn
+    is_reply: bool
+
+    @property
+    def text(self) -> str:
+        """All that is compared. Call ids are left out, since no two sessions share one."""
+        return "\n".join(filter(None, [self.message.reasoning.strip(), visible_text(self.message)]))
+
+
+@dataclass(frozen=True, slots=True)
+class _Cell:
+    said: _Said
+    is_as_first: bool
+    pieces: list[Piece] | None
+    """For a message of the opening, which tends to differ by only a path or a date: how it differs from the first."""
+
+
+_Row = Sequence[_Said | None]
+
+
+def facts(store: Store, name: str, session_ids: Sequence[str], start: int) -> dict[str, Any]:
+    """Gather what the page shows. Without `session_ids` it compares the group's best and worst members."""
+    members = members_of(store, name)
+    standings = {standing.session.id: standing for standing in standings_of(members)}
+    if not members:
+        raise NotFound(f"There is no group {name!r}.")
+    if strangers := [session_id for session_id in session_ids if session_id not in standings]:
+        raise NotFound(f"The group {name!r} has no session {strangers[0]!r}.")
+    chosen = list(dict.fromkeys(session_ids)) or _best_and_worst(members)
+    readings = [Reading.of(find(store, session_id)) for session_id in chosen[:_MOST_COLUMNS]]
+    rows = _rows([_steps(reading) for reading in readings])
+    shared = next((index for index, row in enumerate(rows) if not _all_agree(row)), len(rows))
+    first = shared + start
+    return {
+        "name": name,
+        "columns": [standings[reading.record.id] for reading in readings],
+        "readings": readings,
+        "left_out": len(chosen) - len(readings),
+        "written": telling_apart(member.reward for member in members),
+        "shared": shared,
+        "last_shared": rows[shared - 1][0] if shared else None,
+        "rows": [_cells(row) for row in rows[first : first + _ROWS_A_PAGE]],
+        "next_start": start + _ROWS_A_PAGE if first + _ROWS_A_PAGE < len(rows) else None,
+    }
+
+
+def _best_and_worst(members: Sequence[SessionRecord]) -> list[str]:
+    played = [member for member in members if member.outcome is not Outcome.ABORTED] or members
+    ranked = [member.id for member in sorted(played, key=lambda member: -(member.reward or 0))]
+    if len(ranked) <= _USUAL_COLUMNS:
+        return ranked
+    return ranked[: _USUAL_COLUMNS // 2] + ranked[-_USUAL_COLUMNS // 2 :]
+
+
+def _steps(reading: Reading) -> list[list[_Said]]:
+    """The main conversation, as what each turn read and then what it wrote."""
+    steps = []
+    path, _ = reading.path_through(None)
+    for turn in path:
+        steps.append([_Said(message, turn, is_reply=False) for message in turn.context.shown])
+        steps.append([_Said(turn.reply, turn, is_reply=True)])
+    return steps
+
+
+def _rows(columns: list[list[list[_Said]]]) -> list[_Row]:
+    """Replies stay level with each other, however many messages come between them."""
+    rows: list[_Row] = []
+    for steps in zip_longest(*columns, fillvalue=[]):
+        rows += zip_longest(*steps)
+    return rows
+
+
+def _all_agree(row: _Row) -> bool:
+    return all(_agree(row[0], said) for said in row)
+
+
+def _agree(one: _Said | None, other: _Said | None) -> bool:
+    return bool(one and other and one.message.role == other.message.role and one.text == other.text)
+
+
+def _cells(row: _Row) -> list[_Cell | None]:
+    first, *others = row
+    cells = [_Cell(first, False, None) if first else None]
+    for said in others:
+        is_as_first = _agree(first, said)
+        pieces = None
+        if first and said and not (is_as_first or said.is_reply) and said.turn.parent is None:
+            pieces = text_difference(first.text, said.text)
+        cells.append(_Cell(said, is_as_first, pieces) if said else None)
+    return cells

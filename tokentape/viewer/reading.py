@@ -1,0 +1,169 @@
+"""A session as the pages and `tokentape show` read it: which stream to show, and what becomes of each turn."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import cached_property
+
+from gateway.errors import NotFound
+from gateway.sessions.matching import same_tools
+from gateway.sessions.registry import no_such_session
+from recorder.session import SessionRecord
+from recorder.store.queries import members_of
+from recorder.store.reader import Store, StoredSession
+from recorder.terms import GroupState, Origin, Outcome, Purpose, Split
+from recorder.trajectory import Stream, build_trajectory
+from recorder.tree import Tree
+from recorder.turn import Turn
+from trainer_bridge.groups import Exclusion, Standing, assess_group
+
+TRAINED = "trained"
+
+_WHY_LEFT_OUT = {
+    Exclusion.ABORTED: "isolated: aborted",
+    Exclusion.NO_REWARD: "isolated: no reward",
+    Exclusion.OPEN: "still open",
+    Exclusion.HELD_BACK: "waits for the rest of its group",
+    Exclusion.INCOMPLETE: "its group is incomplete",
+}
+
+
+def find(store: Store, session_id: str) -> StoredSession:
+    """The session with this id, or the newest if several shards have one. Raises NotFound if none does."""
+    found = store.sessions_named(session_id)
+    if not found:
+        raise no_such_session(session_id)
+    return max(found, key=lambda each: each.record.created_at)
+
+
+def standings_of(members: Sequence[SessionRecord]) -> list[Standing[SessionRecord]]:
+    """Each member's place in its group. As in an export, evaluation sessions are compared only with each other."""
+    standings = []
+    for split in Split:
+        standings += assess_group([member for member in members if member.split is split]).standings()
+    return sorted(standings, key=lambda standing: standing.session.created_at)
+
+
+def standings_around(store: Store, record: SessionRecord) -> tuple[Standing[SessionRecord], list[SessionRecord]]:
+    """A session's place in its group, and all of that group."""
+    members = [record] if record.group is None else members_of(store, record.group)
+    own = [each for each in standings_of(members) if each.session.id == record.id]
+    return own[-1], members
+
+
+def why_no_advantage(standing: Standing[SessionRecord]) -> str | None:
+    """What is said in place of a session's advantage, if no trainer gets one."""
+    if standing.exclusion:
+        return _WHY_LEFT_OUT[standing.exclusion]
+    if standing.session.split is Split.EVAL:
+        return "evaluation: not trained"
+    return None
+
+
+@dataclass(frozen=True)
+class Reading:
+    """One session with its turns. A stream is named by one of its turns, since its index changes as turns come."""
+
+    record: SessionRecord
+    tree: Tree
+
+    @classmethod
+    def of(cls, stored: StoredSession) -> "Reading":
+        """Read a session's turns."""
+        return cls(stored.record, stored.shard.tree(stored.record))
+
+    @cached_property
+    def streams(self) -> tuple[Stream, ...]:
+        """The streams, by the age of their last turn."""
+        return build_trajectory(self.record, self.tree).streams
+
+    def streams_by_purpose(self) -> dict[Purpose, list[Stream]]:
+        """The streams of each purpose that has any, in the order in which they began."""
+        by_purpose: dict[Purpose, list[Stream]] = {purpose: [] for purpose in Purpose}
+        for stream in sorted(self.streams, key=lambda stream: self.number(self.first_own_turn(stream))):
+            by_purpose[stream.purpose].append(stream)
+        return {purpose: streams for purpose, streams in by_purpose.items() if streams}
+
+    def number(self, turn: Turn) -> int:
+        """What a reader calls a turn: its place in the session, counted from 1."""
+        return self.tree.number(turn) + 1
+
+    def turn_named(self, name: str) -> Turn:
+        """The turn with this id, reply id or number. Raises NotFound if there is none."""
+        for turn in self.tree:
+            if name in (turn.id, turn.request.reply_id, str(self.number(turn))):
+                return turn
+        raise NotFound(f"The session {self.record.id!r} has no turn {name[:200]!r}.")
+
+    def last_turn(self, stream: Stream) -> Turn:
+        """The turn in which a stream ends."""
+        return self.tree[stream.turn_ids[-1]]
+
+    def first_own_turn(self, stream: Stream) -> Turn:
+        """The turn with which a stream began, or left an older one."""
+        turns = [self.tree[turn_id] for turn_id in stream.turn_ids]
+        return next((turn for turn in reversed(turns) if turn.origin), turns[0])
+
+    def stream_through(self, turn: Turn) -> Stream | None:
+        """The stream in which a turn is best read. None if it is in no stream, as when it wasn't delivered."""
+        return self._best_streams.get(turn.id)
+
+    def path_through(self, turn: Turn | None) -> tuple[list[Turn], Stream | None]:
+        """The turns to show around `turn`, and their stream. For None it is the main conversation, as it stands."""
+        if turn is None and not self.streams:
+            return self.tree.path(next(reversed(self.tree), None)), None
+        stream = self.stream_through(turn) if turn else self._ranked_streams[-1]
+        return self.tree.path(self.last_turn(stream) if stream else turn), stream
+
+    def fate(self, turn: Turn, stream: Stream | None) -> str:
+        """`trained`, or why this stream doesn't train the turn."""
+        if mark := self.mark(turn):
+            return f"not trained: {mark}"
+        if self.record.outcome is Outcome.ABORTED:
+            return "not trained: aborted"
+        if self.record.split is Split.EVAL:
+            return "not trained: evaluation"
+        if self.record.group_state is GroupState.INCOMPLETE:
+            return "not trained: incomplete group"
+        return TRAINED if stream and stream.loss_mask[turn.start] else "trained in an earlier stream"
+
+    def mark(self, turn: Turn) -> str | None:
+        """What keeps this one turn out of the loss, if anything does."""
+        if turn.is_inherited:
+            return "inherited"
+        if not self.tree.is_trained(turn):
+            return "not delivered"
+        if turn.is_helpers:
+            return "helper"
+        if turn.id in self._untrained:
+            return "marked untrained"
+        return None
+
+    @cached_property
+    def _untrained(self) -> set[str]:
+        return set(self.record.untrained)
+
+    @cached_property
+    def _best_streams(self) -> dict[str, Stream]:
+        best = {}
+        for stream in self._ranked_streams:
+            for turn in self.tree.path(self.last_turn(stream)):
+                best[turn.id] = stream
+        return best
+
+    @cached_property
+    def _ranked_streams(self) -> list[Stream]:
+        """The streams, with the newest of the main conversation last.
+
+        A sub-agent that its harness doesn't label shows as a new conversation with other tools than the first one had.
+        """
+        roots = {stream: self.tree.path(self.last_turn(stream))[0] for stream in self.streams}
+        main_roots = [root for stream, root in roots.items() if stream.purpose is Purpose.MAIN]
+        first = min(main_roots, key=self.number, default=None)
+
+        def rank(stream: Stream) -> tuple[bool, bool, bool]:
+            root = roots[stream]
+            has_same_tools = first is not None and same_tools(first.context.tools, root.context.tools)
+            goes_on = has_same_tools or root.origin is not Origin.NEW_CONVERSATION
+            return stream.purpose is not Purpose.HELPER, stream.purpose is Purpose.MAIN, goes_on
+
+        return sorted(self.streams, key=rank)
