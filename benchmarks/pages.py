@@ -8,7 +8,7 @@ from benchmarks.stage import stage
 from benchmarks.turns import texts, through_gateway
 from recorder.store.writer import ShardWriter
 from recorder.tally import Tally
-from recorder.terms import Outcome
+from recorder.terms import Outcome, Split
 from tests.support.records import record
 
 SESSIONS = 100_000
@@ -25,6 +25,10 @@ async def fill(store):
                 "group": f"g{number // 8}",
                 "reward": float(chance.random() < 0.2 + version / 200),
                 "tally": tally,
+                "task": f"task {number // 8 % 5000}",
+                "split": Split.EVAL if number % 1000 < 80 else Split.TRAIN,
+                "rewards": {"tests": chance.random(), "style": chance.random()},
+                "reason": f"TimeoutError: sandbox sb-{number}" if outcome is Outcome.ABORTED else None,
             }
             writes.append(writer.create(record(f"s{number}", created_at=number, outcome=outcome, **fields)))
         await asyncio.gather(*writes)
@@ -40,8 +44,10 @@ async def main():
             "the newest groups": "/groups",
             "the oldest groups": "/groups?before=400",
             "a filter that few groups pass": "/groups?version=0&outcome=aborted",
+            "a search that finds nothing": "/groups?text=nothing",
+            "the tasks": "/tasks?order=train",
             "a group": "/group?name=g5000",
-            "a stream of 200,000 tokens": f"/sessions/{long['id']}?at=100000",
+            "a stream of 200,000 tokens": f"/sessions/{long['id']}?turn=last",
         }
         for name, path in pages.items():
             started = time.monotonic()

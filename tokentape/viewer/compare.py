@@ -20,6 +20,7 @@ from tokentape.viewer.reading import Reading, find, standings_of
 _MOST_COLUMNS = 8
 _USUAL_COLUMNS = 4
 _ROWS_A_PAGE = 60
+_OPENING_ROWS = 10
 
 
 @dataclass(frozen=True, slots=True)
@@ -41,7 +42,7 @@ class _Cell:
     said: _Said
     is_as_first: bool
     pieces: list[Piece] | None
-    """For a message of the opening, which tends to differ by only a path or a date: how it differs from the first."""
+    """For a message of the opening: how it differs from that in the first column."""
 
 
 _Row = Sequence[_Said | None]
@@ -57,8 +58,11 @@ def facts(store: Store, name: str, session_ids: Sequence[str], start: int) -> di
         raise NotFound(f"The group {name!r} has no session {strangers[0]!r}.")
     chosen = list(dict.fromkeys(session_ids)) or _best_and_worst(members)
     readings = [Reading.of(find(store, session_id)) for session_id in chosen[:_MOST_COLUMNS]]
-    rows = _rows([_steps(reading) for reading in readings])
-    shared = next((index for index, row in enumerate(rows) if not _all_agree(row)), len(rows))
+    steps = [_steps(reading) for reading in readings]
+    rows = _rows(steps)
+    # A harness writes paths and dates into its opening, so a difference there is shown apart.
+    opening = _rows([each[:1] for each in steps])
+    shared = next((index for index in range(len(opening), len(rows)) if not _all_agree(rows[index])), len(rows))
     first = shared + start
     return {
         "name": name,
@@ -67,8 +71,9 @@ def facts(store: Store, name: str, session_ids: Sequence[str], start: int) -> di
         "left_out": len(chosen) - len(readings),
         "written": telling_apart(member.reward for member in members),
         "shared": shared,
-        "last_shared": rows[shared - 1][0] if shared else None,
-        "rows": [_cells(row) for row in rows[first : first + _ROWS_A_PAGE]],
+        "last_shared": rows[shared - 1][0] if shared and _all_agree(rows[shared - 1]) else None,
+        "openings": [_cells(row, True) for row in opening if not _all_agree(row)][:_OPENING_ROWS],
+        "rows": [_cells(row, False) for row in rows[first : first + _ROWS_A_PAGE]],
         "next_start": start + _ROWS_A_PAGE if first + _ROWS_A_PAGE < len(rows) else None,
     }
 
@@ -107,13 +112,13 @@ def _agree(one: _Said | None, other: _Said | None) -> bool:
     return bool(one and other and one.message.role == other.message.role and one.text == other.text)
 
 
-def _cells(row: _Row) -> list[_Cell | None]:
+def _cells(row: _Row, as_difference: bool) -> list[_Cell | None]:
     first, *others = row
     cells = [_Cell(first, False, None) if first else None]
     for said in others:
         is_as_first = _agree(first, said)
         pieces = None
-        if first and said and not (is_as_first or said.is_reply) and said.turn.parent is None:
+        if as_difference and first and said and not is_as_first:
             pieces = text_difference(first.text, said.text)
         cells.append(_Cell(said, is_as_first, pieces) if said else None)
     return cells

@@ -81,7 +81,8 @@ def _equal_stretches(old: Sequence[Hashable], new: Sequence[Hashable]) -> list[t
 
 def text_difference(old: str, new: str) -> list[Piece]:
     """Compare two texts word by word, or line by line if they are long. An ellipsis stands for what isn't shown."""
-    shown = [_shortened(piece) for piece in _compare(old, new) if piece.text]
+    pieces = [piece for piece in _compare(old, new) if piece.text]
+    shown = [_shortened(piece, index == 0, index == len(pieces) - 1) for index, piece in enumerate(pieces)]
     if len(shown) > _MOST_PIECES:
         return [*shown[:_MOST_PIECES], Piece("span", " … (more changes follow)")]
     return shown
@@ -99,7 +100,13 @@ def _compare(old: str, new: str) -> list[Piece]:
         if max(len(before), len(after)) <= _MOST_COMPARED:
             return [Piece("span", head), *_pieces(before, after), Piece("span", tail)]
     too_long = Piece("span", "(too long to compare more closely) ")
-    return [Piece("span", head), too_long, Piece("del", "".join(before)), Piece("ins", "".join(after)), Piece("span", tail)]
+    return [
+        Piece("span", head),
+        too_long,
+        Piece("del", "".join(before)),
+        Piece("ins", "".join(after)),
+        Piece("span", tail),
+    ]
 
 
 def _without_shared_ends(old: list[str], new: list[str]) -> tuple[str, list[str], list[str], str]:
@@ -123,9 +130,13 @@ def _pieces(before: list[str], after: list[str]) -> Iterator[Piece]:
             yield Piece("ins", "".join(after[run.new]))
 
 
-def _shortened(piece: Piece) -> Piece:
-    kept = _MARGIN_CHARACTERS if piece.tag == "span" else _CHANGED_CHARACTERS
-    left_out = len(piece.text) - 2 * kept
+def _shortened(piece: Piece, is_first: bool, is_last: bool) -> Piece:
+    """Of text that is unchanged, only what borders on a change is kept."""
+    is_unchanged = piece.tag == "span"
+    kept = _MARGIN_CHARACTERS if is_unchanged else _CHANGED_CHARACTERS
+    head = "" if is_unchanged and is_first else piece.text[:kept]
+    tail = "" if is_unchanged and is_last else piece.text[-kept:]
+    left_out = len(piece.text) - len(head) - len(tail)
     if left_out < kept:
         return piece
-    return Piece(piece.tag, f"{piece.text[:kept]} … ({left_out:,} characters) … {piece.text[-kept:]}")
+    return Piece(piece.tag, f"{head} … ({left_out:,} characters) … {tail}")

@@ -67,10 +67,10 @@ async def test_markup_stays_text_on_every_page(rig, page):
     rig.engine.version = MARKUP
     rig.engine.say(MARKUP + call(MARKUP))
     agent, lost = [await rig.session(group=MARKUP, task=MARKUP, metadata={MARKUP: MARKUP}) for _ in range(2)]
-    await lost.chat([user(MARKUP + MARKUP)])
     reply = await agent.chat([user(MARKUP)], tools=TOOLS)
     for result in ("plain", MARKUP):
         await agent.chat([user(MARKUP), reply, *results(reply, result)], tools=TOOLS)
+    await lost.chat([user(MARKUP + MARKUP)])
     await agent.finish(reward=1, reason=MARKUP, rewards={MARKUP: 1})
     await lost.finish(outcome="aborted", reason=MARKUP)
 
@@ -175,7 +175,6 @@ async def test_a_long_session_is_followed_past_a_sub_agent_a_fork_and_a_late_rew
     episode.history[10] = episode.history[10] | {"content": "(elided)"}
     await episode.play(1)
     await shows_the_newest()
-    assert await page.locator(".fork").evaluate(IS_IN_VIEW)
 
     await rig.control("/policy/pause")
     await page.get_by_text("The gateway is paused").wait_for()
@@ -184,6 +183,10 @@ async def test_a_long_session_is_followed_past_a_sub_agent_a_fork_and_a_late_rew
     await episode.agent.finish(reward=0.75)
     await page.locator("#reward", has_text="0.75").wait_for()
     await shows_the_newest()
+
+    await page.get_by_role("link", name="turn 54").click()
+    await page.locator(".picked").wait_for()
+    assert await page.locator(".fork del").first.evaluate(IS_IN_VIEW)
 
 
 async def test_a_reader_who_scrolls_back_in_a_live_session_is_left_there(rig, page):

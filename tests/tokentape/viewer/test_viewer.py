@@ -202,7 +202,9 @@ async def test_the_main_stream_is_the_default_and_links_name_turns(rig, agent):
         return words(await rig.http.get(f"/ui/sessions/{agent.id}", params=view))
 
     default = await text()
-    assert re.search("Main from 2 2 turns.* from 5 1 turn.* Sub-agents from 4 .* Side calls from 1 ", default)
+    assert re.search(
+        "Main stream 1 · 2 turns.* stream 2 · 1 turn.* Sub-agents stream 1 .* Side calls stream 1", default
+    )
     assert "turn 3 · not trained: marked untrained Main goes on." in default
     assert "Main goes on." in await text(turn=second)
     for view in ({"turn": turns[3]["id"]}, {"stream": 2, "at": 5}, {"turn": "last", "via": turns[3]["id"]}):
@@ -227,7 +229,7 @@ async def test_evaluation_tasks_feeds_and_unwhole_groups_are_shown_apart_from_tr
     ):
         assert expected in overview
     assert re.search("Mean reward .* train 0.25 .* eval 9 .* Reward: style .* train 2 .* eval 4", overview)
-    assert "t 2 0 0.25 1 0 9" in words(await rig.http.get("/ui/tasks?order=eval"))
+    assert "t 0.25 2 0 9 1 0" in words(await rig.http.get("/ui/tasks?order=eval"))
     for query, names in (("state=incomplete", ["given-up"]), ("task=t", ["g2", "g"]), ("split=eval", ["g2"])):
         assert re.findall(r"name=([\w-]+)", (await rig.http.get(f"/ui/groups?{query}")).text) == names
     assert "given up before all 2 had ended" in words(await rig.http.get("/ui/group?name=given-up"))
@@ -253,11 +255,14 @@ async def test_members_are_read_side_by_side_from_where_they_first_differ(rig):
     for name, reward, ending in (("worse", 0, "<b>No idea."), ("better", 1, "It is 5.")):
         agent = await rig.session(id=name, group="g")
         rig.engine.say(call(), ending)
-        reply = await agent.chat([HELLO], tools=TOOLS)
-        await agent.chat([HELLO, reply, *results(reply, "five")], tools=TOOLS)
+        opening = [{"role": "system", "content": f"You work in /tmp/{name}."}, HELLO]
+        reply = await agent.chat(opening, tools=TOOLS)
+        await agent.chat([*opening, reply, *results(reply, "five")], tools=TOOLS)
         await agent.finish(reward=reward)
     text = words(await rig.http.get("/ui/compare?group=g"))
-    assert re.search("first 3 messages.* tool five better .* worse .* turn 2 It is 5. .* turn 2 <b>No idea.$", text)
+    assert re.search(
+        "message 5.* openings differ.* tool five better .* worse .* turn 2 It is 5. .* turn 2 <b>No idea.$", text
+    )
     assert "Hello." not in text
     assert "don't differ" in words(await rig.http.get("/ui/compare?group=g&session=worse"))
     assert (await rig.http.get("/ui/compare?group=g&session=stranger")).status_code == 404
