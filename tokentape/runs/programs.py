@@ -63,6 +63,8 @@ def _replacement(found: re.Match[str], fields: Mapping[str, Any]) -> str:
         raise TokentapeError(
             f"The command has {{{name}}}, and the row has only: {present}. For plain braces, write {{{{{name}}}}}."
         )
+    if value == "":
+        warn_once(f"Some tasks have an empty {{{name}}}, and are run with it.")
     return value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
 
 

@@ -126,7 +126,7 @@ def _records(file: io.BufferedReader, path: Path) -> Iterator[_Record]:
     if re.match(r"\[\s*[\]{]", opening):  # A CSV file's title may begin with a bracket too.
         items = _json("".join(lines), str(path))
         return ((f"item {number}", item) for number, item in enumerate(items, 1))
-    return _csv_records(lines, _delimiter(first_lines, path), path)
+    return _csv_records(lines, _separator(first_lines, path), path)
 
 
 def _json_lines(lines: Iterator[str], path: Path) -> Iterator[_Record]:
@@ -156,12 +156,15 @@ def _parquet_records(file: io.BufferedReader, path: Path) -> Iterator[_Record]:
         raise TokentapeError(f"Can't read {path} as Parquet: {error}") from None
 
 
-def _delimiter(first_lines: list[str], path: Path) -> str:
-    """Whichever mark makes a header of the earliest line. What comes before that line is a title."""
+def _separator(first_lines: list[str], path: Path) -> str:
+    """Whichever mark makes a header of the earliest line, and a space if one follows it there.
+
+    What comes before that line is a title. Under a header without such spaces, a cell's are its own, as in code.
+    """
     for line in first_lines:
         for delimiter in ",;\t|":
             if _is_header([cell.strip().strip('"') for cell in line.split(delimiter)]):
-                return delimiter
+                return f"{delimiter} " if f"{delimiter} " in line else delimiter
     raise TokentapeError(f"{path} isn't JSON Lines or Parquet, and has no CSV header with a column named id.")
 
 
@@ -169,9 +172,9 @@ def _is_header(cells: list[str]) -> bool:
     return "id" in map(_column_name, cells)
 
 
-def _csv_records(lines: Iterator[str], delimiter: str, path: Path) -> Iterator[_Record]:
+def _csv_records(lines: Iterator[str], separator: str, path: Path) -> Iterator[_Record]:
     header: list[str] = []
-    for where, cells in _csv_rows(lines, delimiter, path):
+    for where, cells in _csv_rows(lines, separator, path):
         if not header:
             if _is_header(cells):
                 header = _distinct([_column_name(cell) for cell in cells], f"{path}, {where},")
@@ -179,10 +182,10 @@ def _csv_records(lines: Iterator[str], delimiter: str, path: Path) -> Iterator[_
             yield where, _under_header(cells, header, f"{path}, {where},")
 
 
-def _csv_rows(lines: Iterator[str], delimiter: str, path: Path) -> Iterator[tuple[str, list[str]]]:
+def _csv_rows(lines: Iterator[str], separator: str, path: Path) -> Iterator[tuple[str, list[str]]]:
     """Each row that isn't blank, with the line on which it begins."""
     csv.field_size_limit(ROW_BYTES)
-    reader = csv.reader(lines, delimiter=delimiter, skipinitialspace=True, strict=True)
+    reader = csv.reader(lines, delimiter=separator[0], skipinitialspace=separator.endswith(" "), strict=True)
     first_line = 1
     try:
         for cells in reader:

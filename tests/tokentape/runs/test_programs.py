@@ -43,6 +43,11 @@ def test_a_field_that_cannot_be_filled_in_is_refused(command, row, cause):
         filled(command, row)
 
 
+def test_an_empty_cell_is_filled_in_with_a_warning(capsys):
+    assert filled(["echo", "{blank}"], {"blank": ""}) == ["echo", ""]
+    assert "an empty {blank}" in capsys.readouterr().err
+
+
 def test_a_shell_may_get_a_field_as_an_argument():
     assert filled(["sh", "-c", 'echo "$1"', "sh", "{id}"], ROW)[-1] == "a"
     assert filled(["bash", "agent.sh", "-c", "{id}"], ROW)[-1] == "a"

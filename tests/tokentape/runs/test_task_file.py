@@ -38,6 +38,11 @@ def test_a_file_as_people_save_it_gives_the_same_tasks(tmp_path, content):
     assert read(tmp_path, content) == ROWS
 
 
+def test_a_cell_keeps_its_indent_unless_the_header_has_spaces_too(tmp_path):
+    assert read(tmp_path, "id,code\na,    return x\n") == [{"id": "a", "code": "    return x"}]
+    assert read(tmp_path, 'id, code\na, "x, y"\n') == [{"id": "a", "code": "x, y"}]
+
+
 def test_parquets_values_become_json(tmp_path):
     row = {"id": 7, "day": datetime.date(2030, 1, 2), "score": float("nan"), "tests": ["a", "b"]}
     pyarrow.parquet.write_table(pyarrow.Table.from_pylist([row]), tmp_path / "written")
