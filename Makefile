@@ -69,7 +69,6 @@ soak: install
 	$(BIN)/python -m benchmarks.soak $(ARGS)
 
 soak-dataset: install
-	$(BIN)/pip install --quiet -r requirements/bench.txt
 	$(BIN)/python -m benchmarks.dataset $(ARGS)
 
 FUZZ_SECONDS ?= 600
