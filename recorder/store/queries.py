@@ -120,11 +120,14 @@ def totals_by_version(store: Store) -> dict[str | None, SplitTotals]:
             total(json_extract(tally, '$.trained_tokens')) AS trained_tokens
         FROM sessions WHERE outcome != 'open' GROUP BY 1, 2, 3, 4
     """
+    # Without the LIMIT, SQLite flattens the two queries and parses a session's JSON again for each of its rewards.
     named_rewards = f"""
-        SELECT {_VERSION} AS version, {_TIME_IF_NO_VERSION} AS time, {_SPLIT} AS split, key,
-            count(*) AS rewarded, total(value) AS reward
-        FROM sessions, json_each(sessions.additions, '$.rewards')
-        WHERE instr(sessions.additions, '"rewards":{{"') AND outcome IN ('completed', 'truncated') GROUP BY 1, 2, 3, 4
+        SELECT version, time, split, key, count(*) AS rewarded, total(value) AS reward FROM (
+            SELECT {_VERSION} AS version, {_TIME_IF_NO_VERSION} AS time, {_SPLIT} AS split,
+                json_extract(sessions.additions, '$.rewards') AS rewards
+            FROM sessions WHERE instr(sessions.additions, '"rewards":{{"') AND outcome IN ('completed', 'truncated')
+            LIMIT -1
+        ), json_each(rewards) GROUP BY 1, 2, 3, 4
     """
     rows = sorted(_select_from_all(store, sessions), key=lambda row: row["since"])
     began: dict[str | None, float] = {}
