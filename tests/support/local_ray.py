@@ -1,5 +1,7 @@
 """Settings under which Ray stays on loopback."""
 
+import os
+
 from tests.support.models import ROOT
 
 
@@ -7,7 +9,7 @@ def ray_environment(home):
     (home / "ray_bootstrap_config.yaml").write_text("{}")  # Without it, Ray asks cloud metadata services where it is.
     settings = {
         "HOME": home,
-        "PYTHONPATH": ROOT,
+        "PYTHONPATH": os.pathsep.join(filter(None, [str(ROOT), os.environ.get("PYTHONPATH")])),
         "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": 0,
         "RAY_USAGE_STATS_ENABLED": 0,
         "RAY_raylet_start_wait_time_s": 120,

@@ -23,7 +23,7 @@ def ray(tmp_path, monkeypatch):
     confine_ray(monkeypatch, tmp_path)
     import ray
 
-    ray.init(num_cpus=4, include_dashboard=False, _node_ip_address="127.0.0.1", object_store_memory=200 << 20)
+    ray.init("local", num_cpus=4, include_dashboard=False, _node_ip_address="127.0.0.1", object_store_memory=200 << 20)
     yield ray
     ray.shutdown()
 

@@ -43,6 +43,7 @@ SETTINGS = """
     trainer.total_training_steps=3 trainer.save_freq=-1 trainer.test_freq=3
     ray_kwargs.ray_init.num_cpus=7 +ray_kwargs.ray_init.num_gpus=1 +ray_kwargs.ray_init.include_dashboard=false
     +ray_kwargs.ray_init._node_ip_address=127.0.0.1 +ray_kwargs.ray_init.object_store_memory=200000000
+    +ray_kwargs.ray_init.address=local
 """
 
 
