@@ -126,7 +126,8 @@ async def test_images_stop_the_run_if_the_worker_would_build_no_pixels_or_other_
 @pytest.mark.timeout(2400)
 def test_under_fit_the_trainers_logprobs_match_the_recorded_ones(tmp_path):
     settings = "data.max_response_length=160 data.filter_overlong_prompts=false trainer.total_training_steps=2"
-    run = SeeingRun(tmp_path / "run", ROWS, ROWS[:1], *settings.split())
+    # Each step needs two groups that count: verl mistakes the ragged axis of positions in a batch of equal lengths.
+    run = SeeingRun(tmp_path / "run", [*ROWS[:3], ROWS[0]], ROWS[:1], *settings.split())
     assert run.exit_status == 0, run.log[-6000:]
     for step in (1, 2):
         assert run.metrics()[step]["training/rollout_probs_diff_max"] < 1e-3
