@@ -1,10 +1,11 @@
 """Calls to a gateway's control routes. Every one can be repeated without harm, so passing faults are retried."""
 
 import asyncio
+import contextlib
 import logging
 import secrets
 from collections import defaultdict
-from collections.abc import Mapping
+from collections.abc import AsyncIterator, Mapping
 from typing import Any, Literal, NamedTuple
 from urllib.parse import quote
 
@@ -31,6 +32,8 @@ LONG_POLL_SECONDS = 50.0
 
 _BRIEF_RETRIES = 10
 """How many of those fit in 30 seconds. No more are spent on a fault that doesn't look like a restart."""
+
+_TIDYING_SECONDS = 5.0
 
 _AWAY_STATUSES = (502, 503, 504)
 """What a proxy or a front answers while the gateway behind it is away."""
@@ -85,7 +88,14 @@ class Control:
     async def create_session(self, options: Mapping[str, Any]) -> Json:
         """Open a session with the options of `POST /sessions`, and return its `id`, `base_url` and `api_key`."""
         # The id is chosen here, so that a create whose answer was lost makes no second session.
-        created = await self.json("/sessions", {"id": secrets.token_hex(12), **options})
+        creating = asyncio.create_task(self.json("/sessions", {"id": secrets.token_hex(12), **options}))
+        try:
+            created = await asyncio.shield(creating)
+        except asyncio.CancelledError:
+            async with _tidying_up():
+                unwanted = await creating
+                await self.json(f"/sessions/{unwanted['id']}/finish", {"interrupted": True})
+            raise
         self._heartbeat.keep_alive(created.get("id"))
         return created
 
@@ -94,8 +104,13 @@ class Control:
 
         With `is_brief` no restart is waited for, which suits a caller that is being interrupted.
         """
+        finishing = asyncio.create_task(self.json(f"/sessions/{session_id}/finish", verdict, is_brief=is_brief))
         try:
-            return await self.json(f"/sessions/{session_id}/finish", verdict, is_brief=is_brief)
+            return await asyncio.shield(finishing)
+        except asyncio.CancelledError:
+            async with _tidying_up():
+                await finishing
+            raise
         finally:
             self._heartbeat.let_go(session_id)
 
@@ -204,6 +219,14 @@ def with_clock(options: Mapping[str, Any], clock: ClockKind | None) -> Json:
     if clock is None:
         return dict(options)
     return {**options, "clock": clock}
+
+
+@contextlib.asynccontextmanager
+async def _tidying_up() -> AsyncIterator[None]:
+    """Give a cancelled caller a moment to end its session, which would hold its group back until it had expired."""
+    with contextlib.suppress(ControlError, TimeoutError):
+        async with asyncio.timeout(_TIDYING_SECONDS):
+            yield
 
 
 def _encoded(body: Json | None) -> bytes | None:

@@ -262,3 +262,23 @@ async def test_a_recorder_that_wakes_just_as_it_is_given_up_keeps_its_new_sessio
     await rig.http.post("/owners/idle/heartbeat")
     await has_swept.wait()
     assert (await rig.http.get("/sessions/new")).json()["outcome"] == "open"
+
+
+@pytest.mark.parametrize(("route", "state"), [("/sessions", "incomplete"), ("/finish", "complete")])
+async def test_a_producer_that_is_cancelled_in_a_call_leaves_no_session_open(recorder, monkeypatch, route, state):
+    call = Control.json
+
+    async def cancelled_on_the_way(control, path, *body, **options):
+        if path == route == "/sessions":  # The gateway has made the session, and its answer is still to come.
+            answer = await call(control, path, *body, **options)
+            producer.cancel()
+            return await asyncio.sleep(0.01, answer)
+        if path.endswith(route):
+            producer.cancel()
+        return await call(control, path, *body, **options)
+
+    monkeypatch.setattr(Control, "json", cancelled_on_the_way)
+    producer = asyncio.create_task(collect_groups(recorder, agent_with({"t": [1]}), "t", group_size=1))
+    with pytest.raises(asyncio.CancelledError):
+        await producer
+    assert [each.group_state for each in await recorder.sessions()] == [state]
