@@ -4,6 +4,7 @@ import asyncio
 import os
 import signal
 from contextlib import asynccontextmanager
+from functools import partial
 
 import aiohttp
 import httpx
@@ -152,6 +153,11 @@ async def test_sessions_behind_a_router_live_through_an_update_and_pass_the_audi
     assert result.largest < 1e-3
 
 
+async def has_served(agents, url):
+    engines = await asyncio.gather(*(agent.engines() for agent in agents))
+    return any(url in each for each in engines)
+
+
 def test_killing_one_of_two_engines_loses_no_session(server, tmp_path):
     if server[0] != "vllm":
         pytest.skip("Once is enough: the engine that is killed is SGLang, and vLLM takes over.")
@@ -161,13 +167,13 @@ def test_killing_one_of_two_engines_loses_no_session(server, tmp_path):
             agents, done = [await rig.session(sampling={"max_tokens": 24}) for _ in range(4)], asyncio.Event()
             done.set()
             talking = asyncio.gather(*(converse(agent, n + 2, done) for n, agent in enumerate(agents)))
-            await until(agents[0].engines, seconds=120)
-            await until(lambda: is_sampling(rig), seconds=120)
+            await until(partial(has_served, agents, doomed_url), seconds=120)
             os.killpg(doomed.pid, signal.SIGKILL)
             await talking
             assert [await agent.origins() for agent in agents] == [["first"]] * 4
             moves = [await agent.engines() for agent in agents]
-            assert (moves[0][0], {replicas[-1] for replicas in moves}) == (doomed_url, {server[1]})
+            assert doomed_url in {replicas[0] for replicas in moves}
+            assert {replicas[-1] for replicas in moves} == {server[1]}
 
     with running_server("sglang", tmp_path) as doomed:
         asyncio.run(run(*doomed))
