@@ -205,6 +205,8 @@ def _is_damage(error: Exception) -> bool:
     code = getattr(error, "sqlite_errorcode", None)
     if code is None:
         return isinstance(error, sqlite3.OperationalError)  # The module gives no code for text that isn't UTF-8.
+    if str(error).startswith("no such table"):  # Every format has the tables that are read without asking first.
+        return True
     primary_code = code & 0xFF
     return primary_code in (sqlite3.SQLITE_CORRUPT, sqlite3.SQLITE_NOTADB)
 
