@@ -121,11 +121,11 @@ class _Shard:
         with self._reserve.turn():
             self._checkpoint()
 
-    def finish(self) -> None:
-        """Give back the space of the free pages and of the log, and migrate the shard unless it has a writer."""
+    def finish(self, migrates: bool) -> None:
+        """Give back the space of the free pages and of the log. A shard that has a writer is never migrated."""
         self.give_back_space()
         with writers_kept_out(self.path) as has_no_writer:
-            if has_no_writer:  # A gateway of an earlier release goes on writing its own format.
+            if migrates and has_no_writer:  # A gateway of an earlier release goes on writing its own format.
                 migrate(self._db, self.path)
         with self._reserve.turn():
             self._checkpoint("TRUNCATE")
@@ -159,15 +159,18 @@ class _Shard:
 
 
 def _remove_with_little_room(store: Path, shards: dict[Path, _Shard], groups: list[OldGroup]) -> None:
-    """Delete groups where they lie. If the disk is too full for that, try again with the idle shards on another."""
-    if _try_to_remove(shards, groups):
+    """Delete groups where they lie. If the disk is too full for that, try again with the idle shards on another.
+
+    The second try migrates nothing, since a shard that gains tables may no longer fit where it came from.
+    """
+    if _try_to_remove(shards, groups, migrates=True):
         return
     with ExitStack() as stack:
         for path in shards:
             has_no_writer = stack.enter_context(writers_kept_out(path))
             if has_no_writer and fits_elsewhere(path):
                 stack.enter_context(moved_elsewhere(path))
-        if _try_to_remove(shards, groups):
+        if _try_to_remove(shards, groups, migrates=False):
             return
     raise StoreError(
         f"Can't prune {store}: its disk is too full even for that. Free a few megabytes there, or stop the gateways "
@@ -176,7 +179,7 @@ def _remove_with_little_room(store: Path, shards: dict[Path, _Shard], groups: li
     )
 
 
-def _try_to_remove(shards: dict[Path, _Shard], groups: list[OldGroup]) -> bool:
+def _try_to_remove(shards: dict[Path, _Shard], groups: list[OldGroup], migrates: bool) -> bool:
     """Delete groups and give their space back. Returns False if the disk was too full to finish."""
     try:
         with ExitStack() as stack:
@@ -185,7 +188,7 @@ def _try_to_remove(shards: dict[Path, _Shard], groups: list[OldGroup]) -> bool:
             for group in groups:
                 _remove_group(shards, group)
             for shard in shards.values():
-                shard.finish()
+                shard.finish(migrates)
     except sqlite3.OperationalError as error:
         if not schema.is_full(error):
             raise
