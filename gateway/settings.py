@@ -190,6 +190,8 @@ class GatewaySettings:
             raise SetupError("--session-header needs one gateway. With --workers or --ray, each has its own address.")
 
     def _check_engines(self) -> None:
+        for url in self.engines:
+            check_engine_address(url)
         distinct_engines = set(map(engine_url, self.engines))
         if len(distinct_engines) < len(self.engines):
             raise SetupError("The same --engine is given twice.")
@@ -299,6 +301,14 @@ def flags_from_environment() -> dict[str, Any]:
 def engine_url(url: str) -> str:
     """The one spelling of an engine's address, by which the pool knows it."""
     return url.rstrip("/").removesuffix("/v1")
+
+
+def check_engine_address(url: str) -> None:
+    """Refuse an address that can't be called, or that can't be recorded."""
+    if not url.startswith(("http://", "https://")):
+        raise SetupError(f"The engine's address must start with http:// or https://, and {url!r} doesn't.")
+    if "@" in url:
+        raise SetupError("An engine's address is recorded, so it can't hold a password. Give --engine-key.")
 
 
 def require_key_beyond_loopback(host: str, admin_key: str | None) -> None:

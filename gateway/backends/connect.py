@@ -8,16 +8,14 @@ from gateway.backends.routers import Router, find_router, list_workers
 from gateway.backends.sglang import SGLang
 from gateway.backends.vllm import VLLM
 from gateway.errors import SetupError
+from gateway.settings import check_engine_address
 
 BACKENDS: dict[str, Callable[[EngineHttp, Router | None], Server]] = {"sglang": SGLang, "vllm": VLLM}
 
 
 async def connect(url: str, kind: str | None, longest_silence: float, key: str | None = None) -> Server:
     """The backend for the server or router at `url`. Without a `kind` from `BACKENDS`, it is asked what it is."""
-    if not url.startswith(("http://", "https://")):
-        raise SetupError(f"The engine's address must start with http:// or https://, and {url!r} doesn't.")
-    if "@" in url:
-        raise SetupError("An engine's address is recorded, so it can't hold a password. Give --engine-key.")
+    check_engine_address(url)
     http = EngineHttp(url, longest_silence, key)
     try:
         models = (await http.get("/v1/models")).get("data")
