@@ -39,7 +39,8 @@ async def test_the_readmes_commands_and_every_python_example_run(tmp_path):
         for program in filter(None, ("\n".join(blocks(page, "python")) for page in PAGES)):
             local = program.replace(":8400", f":{port}").replace(SMOL, str(smol_folder()))
             subprocess.run([sys.executable, "-c", local], cwd=tmp_path, check=True)  # noqa: ASYNC221
-    for arguments in [*others, *commands(ROOT / "docs/tutorial.md")[:2], commands(ROOT / "docs/watching.md")[1]]:
+    (off_policy,) = [arguments for arguments in commands(ROOT / "docs/watching.md") if "--model" in arguments]
+    for arguments in [*others, *commands(ROOT / "docs/tutorial.md")[:2], off_policy]:
         done = tokentape(*arguments, cwd=tmp_path)
         assert done.returncode == 0, done.stderr
     assert "KL (k3)" in done.stdout

@@ -22,7 +22,10 @@ SAMPLING_SECONDS = 0.03
 
 
 class CuedEngine(ScriptedEngine):
-    """`[[poison]]` draws a 500 and `[[endless]]` is never answered. Any other cue names a reply, or gets plain text."""
+    """`[[poison]]` draws a 500 and `[[endless]]` is never answered. Any other cue names a reply, or gets plain text.
+
+    It knows a session by the sticky key, which is the session's id as long as that has no group.
+    """
 
     def __init__(self):
         super().__init__(chat_model(tiny_folder()).vocabulary)

@@ -112,7 +112,7 @@ async def simulate(folder, seed, least_episodes, faults, at_once=48):
         own_chance, episode = random.Random(f"{seed}-{number}"), Episode(part or deck[number % len(deck)])
         limits = {"time_limit": episode.part.time_limit, "clock": own_chance.choice(["wall", "agent"])}
         try:
-            async with recorder.session(f"task-{number // 8}", **limits, **OPTIONS) as session:
+            async with recorder.session(**limits, **OPTIONS) as session:
                 episodes[session.id] = episode
                 episode.harness = Harness(cluster, session, own_chance)
                 vars(episode.harness).update(manner)

@@ -197,7 +197,7 @@ async def test_a_call_on_a_frozen_engine_moves_to_another_and_the_lost_time_is_g
 
 
 async def started_on(stack, url, store, monkeypatch):
-    monkeypatch.setattr("gateway.policy.loading._load_model", lambda _: qwen3())
+    monkeypatch.setattr("gateway.policy.loading._load_model", lambda *_: qwen3())
     settings = GatewaySettings(model="m", engines=(url,), store=store, port=0)
     policy = await load_policy(settings)
     stack.push_async_callback(policy.close)

@@ -188,7 +188,8 @@ async def test_a_download_that_breaks_can_be_repeated(rig, agent):
         httpx.AsyncClient(trust_env=False) as http,
         http.stream("GET", f"{rig.url}/sessions/{agent.id}") as broken,
     ):
-        assert len(await anext(broken.aiter_raw())) < int(broken.headers["content-length"])
+        beginning = await anext(broken.aiter_raw())
+    assert len(beginning) < len((await rig.http.get(f"/sessions/{agent.id}")).content)
     await rig.check()
 
 
