@@ -3,7 +3,8 @@ BIN := .venv/bin
 # Engines and harnesses reach outward by default, so they run where there is only loopback.
 OFFLINE := unshare --map-root-user --net sh -c 'ip link set lo up && exec "$$@"' sh
 WITH_TORCHVISION := PYTHONPATH=$(CURDIR)/.venvs/torchvision
-PARALLEL_PYTEST := OMP_NUM_THREADS=1 $(BIN)/pytest -n 2 --dist worksteal
+# One worker more than two cores, since many tests wait for a timer or for another process.
+PARALLEL_PYTEST := OMP_NUM_THREADS=1 $(BIN)/pytest -n 3 --dist worksteal
 
 .PHONY: install demo test test-fast lint test-routers test-templates test-engines test-harnesses test-harbor test-trainers test-ray test-browser chaos soak soak-dataset fuzz bench
 

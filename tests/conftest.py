@@ -53,6 +53,7 @@ def pytest_collection():
 def _shortcuts():
     with pytest.MonkeyPatch.context() as patch:
         shortcuts.read_certificates_once(patch)
+        shortcuts.build_validators_once(patch)
         shortcuts.stop_servers_promptly(patch)
         yield
 

@@ -148,6 +148,18 @@ class Rig:
         assert_exact_and_once(self.engine.log, await self.trajectories(), **expectations)
 
 
+def _mount_viewer_on_demand(app, store, admin_key):
+    """At the first request that no other route takes. Few tests open a page, and its routes are slow to build."""
+    not_found = app.router.default
+
+    async def mount_and_try_again(scope, receive, send):
+        app.router.default = not_found
+        mount_viewer(app, store, admin_key)
+        await app.router(scope, receive, send)
+
+    app.router.default = mount_and_try_again
+
+
 @asynccontextmanager
 async def running_rig(store, model=None, kind="sglang", engine_context=200_000, **settings):
     model = model or qwen3()
@@ -163,7 +175,7 @@ async def running_rig(store, model=None, kind="sglang", engine_context=200_000, 
         await policy.add_engine(engine.url, await connect(engine.url, None, config.engine_timeout))
         rig = Rig(stack, engine, store, model)
         rig.policy = policy
-        viewer = partial(mount_viewer, store=store, admin_key=config.admin_key)
+        viewer = partial(_mount_viewer_on_demand, store=store, admin_key=config.admin_key)
         url = await stack.enter_async_context(running_gateway(config, policy, extend=viewer))
         rig.attach(url, config.admin_key)
         yield rig

@@ -132,6 +132,7 @@ async def test_live_delivery_survives_a_fault_before_its_first_byte_and_an_abort
     await rig.check(untrained=[1])
 
 
+@pytest.mark.slow
 async def test_a_silent_engine_ends_in_the_apis_error_even_after_keep_alives(start, api):
     rig = await start(keep_alive=0.01, engine_timeout=0.1)
     for _ in range(4):

@@ -104,6 +104,7 @@ async def test_producers_that_arrive_together_do_not_pass_the_limit(rig):
     assert (await begin("after one was given up"), await begin("too many")) == (True, False)
 
 
+@pytest.mark.slow
 async def test_a_take_whose_caller_has_left_lifts_the_limit_no_longer(rig):
     await rig.http.put("/feeds/trainer", json={"ahead": 1})
     await rig.control("/groups", name="first", size=1)

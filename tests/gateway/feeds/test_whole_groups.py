@@ -84,6 +84,7 @@ async def test_an_interrupted_member_makes_its_group_incomplete(rig, tmp_path):
     assert export(rig.store, tmp_path / "rows.jsonl", incomplete=True).sessions == 2
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("has_open_member", [False, True], ids=["stops growing", "a member expires"])
 async def test_a_group_that_is_left_is_given_up(rig, has_open_member):
     await member(rig, "g", 2, settings={"idle_timeout": 60 if has_open_member else 1.0})

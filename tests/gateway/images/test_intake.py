@@ -160,6 +160,7 @@ async def test_the_body_limit_is_a_flag(start_seeing):
     assert (answer.status_code, "a body of 1 MiB" in answer.text) == (413, True)
 
 
+@pytest.mark.slow
 async def test_a_replayed_image_is_not_decoded_again_and_no_file_stays_in_memory(rig, agent, monkeypatch):
     decoded, decode = [], intake.decode_image
     monkeypatch.setattr(intake, "decode_image", lambda source: decoded.append(1) or decode(source))
@@ -175,6 +176,7 @@ async def test_a_replayed_image_is_not_decoded_again_and_no_file_stays_in_memory
     await rig.check()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("api", [ChatCompletions, Responses, Messages])
 async def test_a_body_with_images_is_let_go_before_the_engine_is_called(rig, agent, monkeypatch, api):
     bodies, translate = [], api.__init__

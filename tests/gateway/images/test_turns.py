@@ -221,6 +221,7 @@ async def test_resumes_choices_and_routed_experts_work_with_images(start_seeing)
     await rig.check()
 
 
+@pytest.mark.slow
 async def test_a_compaction_keeps_the_images_of_the_last_steps_whole(start_seeing):
     rig = await start_seeing(engine_context=600)
     agent = await rig.session(compaction={"keep_steps": 1})

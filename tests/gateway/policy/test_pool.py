@@ -19,6 +19,7 @@ async def problems(rig):
     return [engine["problem"] for engine in (await rig.http.get("/policy")).json()["engines"] if engine["problem"]]
 
 
+@pytest.mark.slow
 async def test_a_session_stays_on_its_engine_and_new_ones_go_to_the_least_loaded(rig):
     second = await rig.another_engine("vllm")
     agents = [await rig.session() for _ in range(4)]
@@ -35,6 +36,7 @@ async def test_a_session_stays_on_its_engine_and_new_ones_go_to_the_least_loaded
     await rig.check()
 
 
+@pytest.mark.slow
 async def test_killing_an_engine_in_mid_turn_loses_no_session_and_it_can_come_back(rig):
     doomed = await rig.another_engine()
     agents = [await rig.session() for _ in range(4)]
@@ -75,6 +77,7 @@ async def test_a_reply_that_would_have_two_engines_is_sampled_again_whole(rig, a
     await rig.check(untrained=[0, 2])
 
 
+@pytest.mark.slow
 async def test_a_removed_engine_finishes_its_calls_and_its_sessions_move(start):
     rig = await start(engine_patience=0.1)
     agent = await rig.session()

@@ -10,6 +10,7 @@ from tests.support.rig import until, user
 HELLO = [user("Hello.")]
 
 
+@pytest.mark.slow
 async def test_a_flood_costs_its_own_session_and_earns_it_no_abort(start, monkeypatch):
     monkeypatch.setattr(limits, "SESSION_REQUESTS", 4)
     rig, gate = await start(max_running_turns=5), asyncio.Event()
@@ -40,6 +41,7 @@ async def test_a_harness_that_fails_on_its_own_sessions_flood_is_scored(rig, age
     assert await agent.verdict(agent_failed=True) == ("truncated", "session_busy")
 
 
+@pytest.mark.slow
 async def test_a_harness_that_gives_up_waiting_behind_its_own_sessions_flood_is_scored(start):
     rig = await start(max_running_turns=4)
     agent = await rig.session()

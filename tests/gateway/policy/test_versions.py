@@ -41,6 +41,7 @@ async def test_version_changes_while_queued_and_just_before_the_reply_are_not_gu
     await rig.check()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("wait", "expected"), [(True, "1"), (False, ["1", "2"])])
 async def test_an_announced_version_is_trusted_only_for_calls_that_drained(start, wait, expected):
     rig = await start(kind="vllm-completions")
@@ -104,6 +105,7 @@ async def test_a_drain_ends_at_its_timeout_or_at_a_later_resume(rig, agent):
     await request
 
 
+@pytest.mark.slow
 async def test_a_pause_and_a_finish_wait_for_a_resume_that_is_still_checking(rig, agent):
     history = [*HELLO, await agent.chat(HELLO), user("More.")]
     rig.engine.say("Never.", gate=asyncio.Event())
@@ -133,6 +135,7 @@ async def test_a_hang_up_during_a_pause_is_not_the_policys_and_nothing_expires(s
     assert (await idle.trajectory())["outcome"] == "open"
 
 
+@pytest.mark.slow
 async def test_an_engine_that_refuses_while_paused_uses_up_no_retry(start):
     rig = await start(engine_timeout=0.05)
     agent = await rig.session()

@@ -138,6 +138,7 @@ async def test_a_refused_caller_that_sends_no_more_does_not_keep_its_connection(
     await wire.until_closed()
 
 
+@pytest.mark.slow
 async def test_a_reply_that_nobody_reads_stays_in_flight_until_its_time_is_up(site, monkeypatch):
     monkeypatch.setattr(limits, "BODY_SECONDS", 0.5)
     wire = await site.connect()
@@ -150,6 +151,7 @@ async def test_a_reply_that_nobody_reads_stays_in_flight_until_its_time_is_up(si
         await wire.status()
 
 
+@pytest.mark.slow
 @pytest.mark.usefixtures("room_for_four")
 @pytest.mark.parametrize(
     "sent",
@@ -172,6 +174,7 @@ async def test_idle_connections_give_way_and_admitted_ones_do_not(site, sent):
     assert await admitted.status() == 200
 
 
+@pytest.mark.slow
 @pytest.mark.usefixtures("room_for_four")
 async def test_connections_that_are_slow_to_send_anything_take_no_room_and_are_not_closed(site):
     silent = [await site.connect() for _ in range(8)]
@@ -193,6 +196,7 @@ async def test_callers_wait_for_a_connection_while_all_are_in_use(site, caplog, 
     assert [await wire.status() for wire in callers] == [200] * 8
 
 
+@pytest.mark.slow
 async def test_a_closed_connection_is_freed_without_the_garbage_collector(site):
     def connections():
         return sum(type(each) is Connection for each in gc.get_objects())

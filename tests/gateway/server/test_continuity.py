@@ -20,6 +20,7 @@ async def paused_at_version_8(store):
         return await rig.session()
 
 
+@pytest.mark.slow
 async def test_a_restarted_gateway_is_still_paused_and_still_knows_its_version(tmp_path):
     agent = await paused_at_version_8(tmp_path)
     async with quick_rig(tmp_path, kind="vllm-completions") as agent.rig:
@@ -53,6 +54,7 @@ async def test_a_damaged_record_of_the_pause_is_named(tmp_path):
             pass
 
 
+@pytest.mark.slow
 async def test_the_same_create_again_starts_the_idle_time_anew(rig):
     async def expires_at():
         return (await asyncio.to_thread(stored, rig.store)).expires_at

@@ -56,6 +56,7 @@ async def last_event(agent):
     return None
 
 
+@pytest.mark.slow
 async def test_on_a_slow_store_the_turn_is_there_when_its_last_event_arrives(rig, agent, monkeypatch):
     turn_row = rows.turn_row
     monkeypatch.setattr(rows, "turn_row", lambda *arguments: time.sleep(0.3) or turn_row(*arguments))
@@ -222,6 +223,7 @@ def test_no_code_from_a_model_folder_runs(tmp_path):
     assert not (tmp_path / "ran").exists()
 
 
+@pytest.mark.slow
 async def test_a_turn_whose_harness_left_during_its_commit_is_not_trained_although_a_finish_was_waiting(
     rig, agent, monkeypatch
 ):
@@ -237,6 +239,7 @@ async def test_a_turn_whose_harness_left_during_its_commit_is_not_trained_althou
     await rig.check(untrained=[1])
 
 
+@pytest.mark.slow
 async def test_uploads_that_stall_give_their_places_up(rig, agent, monkeypatch):
     async def stalling():
         yield b"{"

@@ -125,6 +125,7 @@ def depth(value):
     return 0 if inner is None else 1 + max(map(depth, inner), default=0)
 
 
+@pytest.mark.slow
 @given(value=JSON, chunk=st.integers(1, 9), limit=st.integers(0, 3))
 def test_nesting_is_measured_as_a_decoder_sees_it_wherever_a_chunk_ends(value, chunk, limit):
     with pytest.MonkeyPatch.context() as patch:
@@ -134,6 +135,7 @@ def test_nesting_is_measured_as_a_decoder_sees_it_wherever_a_chunk_ends(value, c
             limits.check_shape(json.dumps(value).encode())
 
 
+@pytest.mark.slow
 async def test_a_prompt_far_past_the_context_is_not_encoded_whole(rig, agent, monkeypatch):
     encoded, encode = [], rig.model.vocabulary.encode
     monkeypatch.setattr(rig.model.vocabulary, "encode", lambda text: encoded.append(len(text)) or encode(text))
@@ -142,6 +144,7 @@ async def test_a_prompt_far_past_the_context_is_not_encoded_whole(rig, agent, mo
     assert 0 < sum(encoded) < 500_000
 
 
+@pytest.mark.slow
 async def test_the_limit_on_forks_truncates_and_lets_a_stream_go_on(rig, agent):
     for n in (*[128] * 7, limits.SESSION_FORKS + 1 - 7 * 128):
         await agent.chat(HELLO, n=n)
@@ -162,6 +165,7 @@ async def test_the_limit_on_turns_truncates(rig, agent, monkeypatch):
     await rig.check()
 
 
+@pytest.mark.slow
 async def test_open_sessions_are_limited_however_they_come(start):
     rig = await start(max_open_sessions=20)
     answers = await asyncio.gather(*(rig.http.post("/sessions") for _ in range(100)))

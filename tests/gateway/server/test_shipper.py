@@ -61,6 +61,7 @@ async def play(rig, name):
     await agent.finish(reward=1)
 
 
+@pytest.mark.slow
 async def test_finished_sessions_ship_by_themselves_and_the_rest_at_the_stop(gateway, archive, tmp_path):
     async with gateway() as rig:
         unfinished = await rig.session(id="open", group="late")
@@ -80,6 +81,7 @@ async def test_finished_sessions_ship_by_themselves_and_the_rest_at_the_stop(gat
     assert_equal_to_its_store(archive, rig.store, tmp_path)
 
 
+@pytest.mark.slow
 async def test_the_viewer_shows_an_archive_as_it_does_the_store(gateway, archive):
     async def pages(source):
         async with running_viewer(source, "127.0.0.1", 0, None) as url, httpx.AsyncClient(trust_env=False) as http:
@@ -107,6 +109,7 @@ async def test_while_the_archive_is_down_turns_go_on_and_the_backlog_shows(gatew
         assert everything_in(archive) == everything_in(rig.store)
 
 
+@pytest.mark.slow
 async def test_an_upload_that_hangs_holds_up_no_turn_and_the_next_gateway_ships_what_was_left(
     gateway, archive, monkeypatch, caplog
 ):
@@ -125,6 +128,7 @@ async def test_an_upload_that_hangs_holds_up_no_turn_and_the_next_gateway_ships_
         await until(lambda: ids_by_file(archive) == [["a", "b"]])
 
 
+@pytest.mark.slow
 async def test_an_archive_gets_all_that_it_lacks_and_nothing_twice(gateway, archive, tmp_path):
     for name, place in {"a": archive, "b": tmp_path / "other"}.items():
         async with gateway(str(place)) as rig:

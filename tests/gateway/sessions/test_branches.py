@@ -40,6 +40,7 @@ async def test_a_branch_goes_on_from_the_very_ids_which_it_does_not_train(rig):
     await rig.check()
 
 
+@pytest.mark.slow
 async def test_branches_form_a_group_and_outlive_their_source_and_a_restart(tmp_path):
     async with quick_rig(tmp_path, model=seeing_model()) as rig:
         source, start, history = await source_of_two_turns(rig, [showing("See ", picture(0, 64, 64))])

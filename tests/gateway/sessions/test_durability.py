@@ -96,6 +96,7 @@ async def test_a_turn_that_a_full_disk_failed_is_not_scored_after_a_clean_stop(t
     assert summary.abort_reasons == {"gateway_failed": 1}
 
 
+@pytest.mark.slow
 async def test_a_session_that_nobody_created_and_that_ended_on_a_call_is_not_aborted_by_a_later_start(tmp_path):
     async with quick_rig(tmp_path, session_defaults={"idle_timeout": 1}) as rig:
         agent = Agent(rig, {"id": "unasked", "api_key": "x"})

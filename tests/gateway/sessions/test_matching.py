@@ -176,6 +176,7 @@ async def test_tool_call_ids_are_never_issued_twice(rig, agent):
     assert (len({reply["id"] for reply in replies}), len(set(calls))) == (3, 6)
 
 
+@pytest.mark.slow
 async def test_subagents_and_a_title_are_whole_streams_and_the_title_can_be_left_out(rig, agent, tmp_path):
     async def converse(task, **headers):
         messages = [user(task)]

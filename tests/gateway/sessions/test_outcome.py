@@ -110,6 +110,7 @@ async def test_a_later_request_that_is_refused_hides_no_outage(rig, later):
     assert (await agent.finish(reward=0))["reason"] == "bad_evidence"
 
 
+@pytest.mark.slow
 async def test_a_hang_up_just_after_a_long_pause_is_not_the_policys(rig, agent, history):
     await rig.control("/policy/pause")
     rig.engine.say("Late.", gate=asyncio.Event())

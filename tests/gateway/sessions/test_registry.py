@@ -139,6 +139,7 @@ async def test_safetensors_hold_the_same_trajectory(rig, agent):
     assert trajectory == as_json
 
 
+@pytest.mark.slow
 async def test_an_idle_session_expires_but_a_waiting_one_does_not(start):
     rig = await start(session_defaults={"idle_timeout": 0.5})
     created, waiting = await rig.session(), await rig.session()

@@ -2,6 +2,7 @@
 
 import json
 
+import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
@@ -157,12 +158,14 @@ def play(random, steps):
     return tree
 
 
+@pytest.mark.slow
 @settings(max_examples=200)
 @given(STEPS, st.randoms(use_true_random=True))
 def test_random_repackagings_of_a_random_history_are_one_stream(steps, random):
     assert len(play(random, steps).leaves()) == 1
 
 
+@pytest.mark.slow
 @settings(max_examples=200)
 @given(STEPS, st.randoms(use_true_random=True))
 def test_a_random_real_edit_forks_where_it_was_made_however_it_is_packaged(steps, random):

@@ -148,6 +148,7 @@ async def test_a_member_that_was_aborted_under_its_agent_still_takes_the_agents_
     assert (await agent.finish(reward=0, untrained=[first]))["outcome"] == "aborted"
 
 
+@pytest.mark.slow
 async def test_signals_helpers_and_branches_come_through_a_restart_and_an_archive(tmp_path):
     store = tmp_path / "tape"
     archive = str(tmp_path / "archive")

@@ -27,6 +27,7 @@ def control_ids(model, token_ids):
     return [token_id for token_id in token_ids if token_id in added]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ONE_OF_EACH)
 @settings(max_examples=60)
 @given(data=st.data())
@@ -44,6 +45,7 @@ def plain_bpe():
     return tiktoken.Encoding("qwen", pat_str=QWEN_SPLIT, mergeable_ranks=qwen_ranks(), special_tokens={})
 
 
+@pytest.mark.slow
 @given(data=st.data())
 def test_a_spelled_token_is_encoded_with_its_neighbours_like_any_text(data):
     vocabulary, text = qwen3().vocabulary, data.draw(spellings(qwen3()).filter(str.isascii))

@@ -74,6 +74,7 @@ async def test_an_engine_with_a_shorter_context_than_it_stated_still_gives_the_o
     assert (await agent.post(messages=HELLO)).json()["error"]["code"] == "context_length_exceeded"
 
 
+@pytest.mark.slow
 async def test_a_silent_engine_ends_in_an_error(start):
     rig = await start(engine_timeout=0.1)
     for _ in range(4):

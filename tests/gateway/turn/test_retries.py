@@ -24,6 +24,7 @@ async def test_a_retry_gets_the_lost_reply_and_a_deliberate_repeat_gets_its_own(
     await rig.check()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("first_hangs_up", [False, True])
 async def test_a_retry_waits_for_the_request_that_still_runs(rig, agent, first_hangs_up):
     rig.engine.say("One.", gate=(gate := asyncio.Event()))
@@ -95,17 +96,20 @@ async def unseen(rig, agent, monkeypatch):
     await until(is_marked)
 
 
+@pytest.mark.slow
 async def test_a_reply_that_did_not_arrive_is_not_trained(rig, agent, unseen):
     await agent.chat(HELLO)
     assert (await agent.origins(), await agent.counters()) == (["first"], {"hang_up": 1, "reply_undelivered": 1})
     await rig.check(untrained=[0])
 
 
+@pytest.mark.slow
 async def test_an_undelivered_reply_is_trained_once_a_retry_claims_it(rig, agent, unseen):
     assert await texts(agent.chat(HELLO, headers=RETRY)) == ["Unseen."]
     await rig.check()
 
 
+@pytest.mark.slow
 async def test_an_undelivered_reply_is_trained_once_a_later_request_replays_it(rig, agent, unseen):
     await agent.chat([*HELLO, {"role": "assistant", "content": "Unseen."}, user("More.")])
     assert [turn["delivered"] for turn in (await agent.trajectory())["turns"]] == [True, True]

@@ -52,6 +52,7 @@ def rewards_in(source):
     return [(each.id, each.reward) for each in read_trajectories(source)]
 
 
+@pytest.mark.slow
 async def test_several_shards_export_in_their_stores_order_with_every_bit(open_writer, archive, tmp_path):
     writers = [open_writer(tmp_path / "tape") for _ in range(3)]
     odd = turn("t", None, [0, 2**31 - 1], [5, 6, 7], logprobs=[-0.0, -5e-324, -0.1 - 0.2])

@@ -48,6 +48,7 @@ async def test_tokens_spell_the_stream_with_their_own_figures(rig, agent):
     assert (tokens[-1][0], tokens[-1][2]) == ("c m p0 v0", f"trained · logprob {call.logprobs[-1]:.4g} · version 1")
 
 
+@pytest.mark.slow
 async def test_paging_shows_each_group_once_over_several_shards_without_a_gateway(tmp_path):
     writers = [ShardWriter(tmp_path), ShardWriter(tmp_path)]
     for n in range(300):

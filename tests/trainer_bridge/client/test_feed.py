@@ -30,6 +30,7 @@ def agent_with(rewards):
     return agent
 
 
+@pytest.mark.slow
 async def test_a_trainer_that_resumes_from_a_checkpoint_gets_each_later_group_once(recorder):
     made = await collect_groups(recorder, agent_with({"t": [1, 0]}), "tttt", group_size=2, concurrency=1)
     feed = recorder.feed("trainer")
@@ -41,6 +42,7 @@ async def test_a_trainer_that_resumes_from_a_checkpoint_gets_each_later_group_on
     assert saved.groups[0].members[0].trajectory.streams[0].loss_mask.any()
 
 
+@pytest.mark.slow
 async def test_a_trainer_that_wants_spread_is_not_deadlocked_by_tasks_without_any(recorder):
     feed = recorder.feed("trainer")
     await feed.set_ahead(2)
@@ -62,6 +64,7 @@ async def test_a_trainer_that_wants_spread_is_not_deadlocked_by_tasks_without_an
     assert await recorder.sessions(outcome="open") == []
 
 
+@pytest.mark.slow
 async def test_a_supply_of_groups_in_which_nothing_counts_stops_with_the_cause(recorder):
     async def broken(session, task):
         raise ConnectionError("no sandbox")
@@ -104,6 +107,7 @@ async def test_a_producer_that_is_cancelled_or_stops_short_leaves_incomplete_gro
     assert (await recorder.feed("trainer").state())["begun"] == 0
 
 
+@pytest.mark.slow
 async def test_the_sessions_of_a_silent_recorder_are_aborted_and_those_of_a_busy_one_are_not(rig, monkeypatch):
     monkeypatch.setattr("gateway.sessions.owners.SILENCE_SECONDS", 1.0)
     monkeypatch.setattr("gateway.sessions.sweeper.SWEEP_SECONDS", 0.05)
@@ -126,6 +130,7 @@ async def test_the_sessions_of_a_silent_recorder_are_aborted_and_those_of_a_busy
     assert (await rig.http.get("/feeds/trainer")).json()["begun"] == 1  # The busy one's, which awaits its reward.
 
 
+@pytest.mark.slow
 async def test_the_blocking_recorder_has_groups_and_feeds_too(rig):
     def produce_and_take():
         with BlockingRecorder.connect(rig.url) as recorder:
@@ -145,6 +150,7 @@ async def test_the_blocking_recorder_has_groups_and_feeds_too(rig):
     await asyncio.to_thread(produce_and_take)
 
 
+@pytest.mark.slow
 async def test_producers_that_wait_for_room_leave_their_recorder_its_connections(recorder):
     feed = recorder.feed("trainer")
     await feed.set_ahead(1)
@@ -164,6 +170,7 @@ async def test_producers_that_wait_for_room_leave_their_recorder_its_connections
         await cancel_and_wait(producers)
 
 
+@pytest.mark.slow
 async def test_a_trainer_that_polls_is_not_deadlocked_by_the_groups_that_it_skips(recorder):
     feed = recorder.feed("trainer")
     await feed.set_ahead(2)
@@ -201,6 +208,7 @@ def losing(rig, tasks):
     return agent
 
 
+@pytest.mark.slow
 async def test_a_supply_goes_on_when_sessions_are_lost_but_not_when_all_are(rig, recorder):
     lost = ["lost in a turn", "lost at the finish", "opened anew"]
     settings = {"feed": "trainer", "concurrency": 1, "task": str}
@@ -237,6 +245,7 @@ def _impatient(monkeypatch):
     monkeypatch.setattr("gateway.sessions.sweeper.SWEEP_SECONDS", 0.05)
 
 
+@pytest.mark.slow
 @pytest.mark.usefixtures("_impatient")
 async def test_the_sessions_of_a_recorder_that_dies_in_a_pause_are_aborted(rig):
     await rig.control("/policy/pause")

@@ -100,6 +100,7 @@ async def test_a_response_limit_counts_from_the_first_prompt(rig, recorder):
     await rig.check()
 
 
+@pytest.mark.slow
 async def test_the_time_limit_truncates_and_gives_paused_time_back(rig, recorder):
     async with recorder.session(time_limit=0.5) as session:
         await recorder.pause()

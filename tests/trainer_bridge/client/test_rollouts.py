@@ -23,6 +23,7 @@ async def collect(rig, request):
         yield collect
 
 
+@pytest.mark.slow
 async def test_groups_come_in_the_order_given_with_the_aborted_left_out(rig, collect):
     cases = agents.EQUAL, agents.MIXED, agents.LONE
     groups = await collect(*(label for label, _ in cases))
@@ -31,12 +32,14 @@ async def test_groups_come_in_the_order_given_with_the_aborted_left_out(rig, col
     await rig.check()
 
 
+@pytest.mark.slow
 async def test_an_aborted_member_is_sampled_again_and_epochs_never_pool(collect):
     (first,), (second,) = await collect("x 1", retries=1), await collect("x", retries=2)
     assert (len(first.members), len(first.left_out), len(second.members), len(second.left_out)) == (4, 4, 0, 12)
     assert first.name != second.name
 
 
+@pytest.mark.slow
 async def test_no_more_agents_run_than_allowed(collect):
     running, counts = set(), []
 

@@ -47,6 +47,7 @@ async def test_a_reward_function_and_leave_one_out_give_the_same_in_groups_feeds
     assert [(row["reward"], row["advantage"]) for row in exported(**options)] == [(0, 1.5), (0, 1.5), (-3, -3)]
 
 
+@pytest.mark.slow
 async def test_the_command_finds_a_reward_function_in_the_current_folder(rig, tmp_path, monkeypatch):
     await record_group(rig)
     (tmp_path / "my_rewards.py").write_text("def flipped(session): return -session.reward")

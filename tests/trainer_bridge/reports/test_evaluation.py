@@ -48,6 +48,7 @@ def test_the_estimate_is_the_share_of_all_draws_that_hold_a_pass():
             assert TaskScore("t", scored, passed).pass_at(k) == pytest.approx(fmean(map(any, draws)))
 
 
+@pytest.mark.slow
 async def test_pass_at_k_is_as_worked_out_by_hand_and_no_abort_or_broken_group_counts(store):
     only = Selection(run="tuned")
     figures = report(store, only=only, pass_at=[1, 2, 4, 5])
@@ -73,6 +74,7 @@ async def test_pass_at_k_is_as_worked_out_by_hand_and_no_abort_or_broken_group_c
     assert sessions(run="tune") == (0, 0)
 
 
+@pytest.mark.slow
 async def test_two_runs_are_compared_on_their_common_tasks(store):
     _, first = compare_runs(store, Selection(run="tuned"), Selection(run="base"), pass_at=[1, 4])  # None has 4 twice.
     # The tasks' differences are 1/4, 2/3 and -1/2. Their mean is 5/36, and their variance 151/432.

@@ -76,6 +76,7 @@ def test_the_rise_is_the_one_worked_out_by_hand_and_counts_sessions_that_never_s
     assert "rise_in_aborted_share" not in report(sessions[:300])
 
 
+@pytest.mark.slow
 async def test_refused_requests_that_climb_raise_the_alarm_from_a_store(rig):
     for version in range(4):
         rig.engine.version = str(version)
