@@ -74,11 +74,9 @@ def _check_logprobs(generation: Generation) -> None:
     logprobs = generation.logprobs
     if len(logprobs) != len(generation.token_ids):
         raise BadEvidence(f"The engine sent {len(generation.token_ids)} ids with {len(logprobs)} logprobs.")
-    values = np.array(logprobs, np.float64)  # None becomes NaN, which passes neither comparison.
-    is_valid = (values > SENTINEL) & (values <= _ROUNDING)
-    if not is_valid.all():
-        position = int(is_valid.argmin())
-        raise BadEvidence(f"The engine sent {logprobs[position]} as the logprob of sampled token {position}.")
+    for position, logprob in enumerate(logprobs):
+        if logprob is None or not SENTINEL < logprob <= _ROUNDING:  # A NaN passes neither comparison.
+            raise BadEvidence(f"The engine sent {logprob} as the logprob of sampled token {position}.")
 
 
 def _check_top(generation: Generation, wanted: int, vocabulary_size: int) -> None:

@@ -48,7 +48,7 @@ def with_origin(tree: Tree, parent: Turn | None, turn: Turn) -> Turn:
     if turn.origin and turn.context not in [each.context for each in siblings]:
         return turn
     if not siblings:
-        return replace(turn, origin=None if parent else Origin.FIRST)
+        return turn if parent else replace(turn, origin=Origin.FIRST)
     closest = _closest(siblings, turn.context)
     if closest.change is None:
         return replace(turn, origin=closest.origin)

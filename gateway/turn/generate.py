@@ -140,7 +140,7 @@ class _Drafter:
         if self._live and self._is_resumable:
             max_tokens = min(max_tokens, self._policy.longest_live_call or max_tokens)
         if not (self._draft and self._sampled):
-            return replace(job, max_tokens=max_tokens)
+            return job if max_tokens == job.max_tokens else replace(job, max_tokens=max_tokens)
 
         extras = job.extras
         if extras.experts_from is not None:
