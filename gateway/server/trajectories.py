@@ -14,6 +14,7 @@ from recorder.trajectory import derive_streams, outline_of
 from recorder.turns_form import TURNS_FORM, pack_turns
 
 _CHUNK_BYTES = 1 << 20
+_STREAMS_HELD = 2  # Safetensors takes five passes over the streams. More than these are derived anew for each.
 
 
 def trajectory_response(session_id: str, accepted: str, shard: Snapshot) -> Response:
@@ -30,7 +31,11 @@ def trajectory_response(session_id: str, accepted: str, shard: Snapshot) -> Resp
         pieces = json_pieces(outline, derive_streams(outline, tree))
         return StreamingResponse(_in_chunks(pieces), media_type="application/json")
     outline = replace(outline, image_bytes=shard.image_bytes(tree.image_digests()))
-    pieces = safetensors_pieces(outline, partial(derive_streams, outline, tree))
+    if len(tree.leaves()) > _STREAMS_HELD:
+        pieces = safetensors_pieces(outline, partial(derive_streams, outline, tree))
+    else:
+        streams = list(derive_streams(outline, tree))
+        pieces = safetensors_pieces(outline, lambda: streams)
     return StreamingResponse(_in_chunks(pieces), media_type=SAFETENSORS)
 
 
