@@ -38,7 +38,10 @@ from recorder.turn import Turn
 
 
 class OpenSession:
-    """The gateway's side of a session. `on_finish` is called once a finish is in the store."""
+    """The gateway's side of a session. `on_finish` is called once a finish is in the store.
+
+    None of its parts refers back to it, so its memory is free as soon as the registry lets it go.
+    """
 
     def __init__(
         self,
@@ -56,14 +59,14 @@ class OpenSession:
         self.attempts = Attempts(self.tree.sampled())
         self.album = Album(store, self.tree.image_digests())
         self.clock = _restored_clock(record, self.options, held)
-        self.requests = Requests(record.evidence, self.clock, self.count, self.save_soon)
+        self._counters = Counter(record.counters)
+        self.requests = Requests(record.evidence, self.clock, self._counters)
         self.metrics = metrics
         self.log = logging.LoggerAdapter(logging.getLogger("tokentape"), {"session": record.id})
         self.model_names = ModelNames(self.options.policy_models, self.log)
         self._store = store
         self._on_finish = on_finish
         self._lock = asyncio.Lock()
-        self._counters = Counter(record.counters)
         self._unsaved_deliveries: dict[str, bool] = {}
         self._last_match: Match | None = None
         self._has_warned_of_forks = False

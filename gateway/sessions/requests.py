@@ -2,6 +2,7 @@
 
 import asyncio
 import itertools
+from collections import Counter
 from collections.abc import Callable
 from functools import partial
 from typing import Protocol
@@ -28,17 +29,13 @@ class Requests:
     Args:
         stored: The evidence from before a restart.
         clock: The session's, which the main conversation's wait may stop.
-        count: Adds one to a counter of the trajectory.
-        save: Writes the session soon. It is called when evidence comes in after a request has ended.
+        counters: The trajectory's, to which endings are added.
     """
 
-    def __init__(
-        self, stored: Evidence, clock: SessionClock, count: Callable[[str], None], save: Callable[[], None]
-    ) -> None:
+    def __init__(self, stored: Evidence, clock: SessionClock, counters: Counter[str]) -> None:
         self._endings = Endings(stored)
         self._clock = clock
-        self._count = count
-        self._save = save
+        self._counters = counters
         self._numbers = itertools.count(FIRST_ARRIVAL)
         self._running: set[RunningRequest] = set()
         self._stops_the_clock: RunningRequest | None = None
@@ -83,7 +80,7 @@ class Requests:
     def ended(self, arrival: Arrival, ending: Reason | None) -> None:
         """Record that a request got its reply, whole for None, or ended on a fault."""
         if ending:
-            self._count(ending)
+            self._counters[ending] += 1
         self._endings.ended(arrival, ending)
 
     def failed(self, arrival: Arrival, error: GatewayError) -> None:
@@ -91,24 +88,27 @@ class Requests:
         if error.reason:
             self.ended(arrival, error.reason)
         else:
-            self._count(Event.REQUEST_REFUSED)
+            self._counters[Event.REQUEST_REFUSED] += 1
         if error.refusal:
             self._endings.refused(arrival, error.refusal)
 
     def broke_off(self, arrival: Arrival, ending: Reason) -> None:
         """Record a hang-up, or a 500 from a healthy engine. A stray request's is passed over."""
-        self._count(ending)
+        self._counters[ending] += 1
         self._endings.broke_off(arrival, ending)
 
     def hung_up_behind_own_calls(self, arrival: Arrival) -> None:
         """Record that a request's wait was its own session's doing, which explains an agent that then fails."""
         self._endings.refused(arrival, Reason.SESSION_BUSY)
 
-    def hung_up_in_silence(self, arrival: Arrival, is_frozen: asyncio.Task[bool]) -> None:
-        """Record a hang-up on an engine that may be frozen. It is excused unless a probe shows it was sampling."""
+    def hung_up_in_silence(self, arrival: Arrival, is_frozen: asyncio.Task[bool], save: Callable[[], None]) -> None:
+        """Record a hang-up on an engine that may be frozen. It is excused unless a probe shows it was sampling.
+
+        `save` is called once the probe's answer is in the evidence.
+        """
         self._endings.broke_off(arrival, Reason.HANG_UP_WHILE_HELD)
         self._probes.add(is_frozen)
-        is_frozen.add_done_callback(partial(self._probe_ended, arrival))
+        is_frozen.add_done_callback(partial(self._probe_ended, arrival, save))
 
     def gateway_stops(self) -> None:
         """Record that no further request can arrive, which the store would show only after the restart."""
@@ -128,8 +128,8 @@ class Requests:
         if self._probes:
             await asyncio.wait(self._probes)
 
-    def _probe_ended(self, arrival: Arrival, is_frozen: asyncio.Task[bool]) -> None:
+    def _probe_ended(self, arrival: Arrival, save: Callable[[], None], is_frozen: asyncio.Task[bool]) -> None:
         self._probes.discard(is_frozen)
         was_frozen = is_frozen.cancelled() or is_frozen.exception() or is_frozen.result()
         self.broke_off(arrival, Reason.HANG_UP_WHILE_HELD if was_frozen else Reason.HANG_UP)
-        self._save()
+        save()

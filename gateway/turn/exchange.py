@@ -148,7 +148,7 @@ class Exchange:
         if self._is_main_conversation and self._attempt and self._attempt.was_behind_own_calls:
             requests.hung_up_behind_own_calls(self._arrival)
         if is_frozen := self._policy.pool.is_frozen_under(self._session.id):
-            requests.hung_up_in_silence(self._arrival, is_frozen)
+            requests.hung_up_in_silence(self._arrival, is_frozen, self._session.save_soon)
         else:
             requests.broke_off(self._arrival, Reason.HANG_UP)
 

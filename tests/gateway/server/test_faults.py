@@ -9,6 +9,7 @@ import socket
 import struct
 import threading
 import time
+import weakref
 from contextlib import AsyncExitStack
 
 import httpx
@@ -180,6 +181,26 @@ async def test_a_thousand_abandoned_sessions_expire_with_their_keys_and_leave_me
     assert (await agents[0].post(messages=HELLO)).status_code == 410
     gc.collect()
     assert not [each for each in gc.get_objects() if type(each) is OpenSession and each.record.group == "abandoned"]
+
+
+@pytest.mark.parametrize("fields", [{}, {"stream": True}, {"n": 2}, {"n": 0}], ids=["whole", "live", "two", "refused"])
+@pytest.mark.parametrize("status", [None, 500])
+async def test_a_finished_session_leaves_memory_without_waiting_for_the_garbage_collector(rig, fields, status):
+    """A busy gateway seldom collects its oldest objects, and by then many sessions would have piled up."""
+    gc.disable()
+    try:
+        agent = await rig.session(delivery="live")
+        reply = await agent.chat(HELLO)
+        rig.engine.then("Done.", status=status)
+        await agent.post(messages=[*HELLO, reply, user("Go on.")], **fields)
+        (session,) = [each for each in gc.get_objects() if type(each) is OpenSession and each.id == agent.id]
+        tree = weakref.ref(session.tree)
+        del session
+        await agent.finish(reward=1)
+        await rig.check()
+        assert tree() is None
+    finally:
+        gc.enable()
 
 
 async def test_a_download_that_breaks_can_be_repeated(rig, agent):
