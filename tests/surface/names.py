@@ -22,7 +22,7 @@ from unittest import mock
 import msgspec
 
 PACKAGES = ("gateway", "recorder", "tokentape", "trainer_bridge")
-NEED_A_TRAINER = ("trainer_bridge.tinker", "trainer_bridge.verl", "trainer_bridge.verl_estimator")
+NEED_A_TRAINER = tuple(f"trainer_bridge.{name}" for name in ("harbor", "tinker", "verl", "verl_estimator"))
 PROTOCOLS = ("__aenter__", "__aexit__", "__call__", "__enter__", "__exit__", "__getitem__", "__iter__", "__len__")
 
 
@@ -101,10 +101,14 @@ def _needs_no_trainer(node):
 def describe_value(subject, value):
     if inspect.ismodule(value):
         return {subject: ["module", *(f"exports {name}" for name in getattr(value, "__all__", ()))]}
+    if typing.get_origin(value):
+        return {subject: ["type alias"]}
     if inspect.isclass(value):
         return _class(subject, value)
     if isinstance(value, Mapping):
         return {subject: [f"key {key}" for key in value]}
+    if not callable(value):
+        return {subject: ["constant"]}
     return _function(subject, value)
 
 
