@@ -1,4 +1,4 @@
-"""Sends a session in the form that was asked for, without holding all of its streams in memory."""
+"""Sends a session in the form that was asked for, with no more than a few of its streams in memory."""
 
 from collections.abc import Iterator
 from dataclasses import replace
