@@ -16,6 +16,8 @@ BACKENDS: dict[str, Callable[[EngineHttp, Router | None], Server]] = {"sglang": 
 async def connect(url: str, kind: str | None, longest_silence: float, key: str | None = None) -> Server:
     """The backend for the server or router at `url`. Without a `kind` from `BACKENDS`, it is asked what it is."""
     check_engine_address(url)
+    if key and not key.isprintable():
+        raise SetupError("The engine's API key has a line break or another control character.")
     http = EngineHttp(url, longest_silence, key)
     try:
         models = (await http.get("/v1/models")).get("data")

@@ -3,7 +3,7 @@ import math
 
 import pytest
 
-from tests.support.engine import Step
+from tests.support.engine import ScriptedEngine, Step
 from tests.support.rig import until, user
 
 HELLO = [user("Hello.")]
@@ -142,3 +142,12 @@ async def test_an_engine_that_fails_the_checks_is_named_and_gets_no_traffic_unti
     await until(lambda: no_problems(rig))
     await agents[2].chat(HELLO)
     assert [await agent.engines() for agent in agents] == [[rig.engine.url], [rig.engine.url], [faulty.url]]
+
+
+@pytest.mark.parametrize("key", ["secret\n", "sec\x00ret", "secret\x7f"])
+async def test_an_engines_key_that_no_header_can_carry_is_refused_and_not_repeated(rig, key):
+    async with ScriptedEngine(rig.engine.vocabulary).serving() as engine:
+        answer = await rig.http.post("/engines", json={"url": engine.url, "api_key": key})
+    assert answer.status_code == 400
+    assert "control character" in answer.text
+    assert "secret" not in answer.text
