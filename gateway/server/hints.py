@@ -26,7 +26,6 @@ _SUBAGENT_HEADERS = {
 _HINT_HEADERS = {_PURPOSE, _RETRY_COUNT, _IDEMPOTENCY_KEY, _CODEX_TURN, *_SUBAGENT_HEADERS}
 
 _Hints = dict[bytes, str]
-_NO_NEWS: list[_Hints] = [{}, {_RETRY_COUNT: "0"}]  # The SDKs send the second with every first try.
 
 
 class _CodexTurn(msgspec.Struct):
@@ -36,8 +35,6 @@ class _CodexTurn(msgspec.Struct):
 def with_hints(request: Request, headers: Headers) -> Request:
     """The request, with what its headers say about it."""
     hints = _hints_in(headers)
-    if hints in _NO_NEWS:
-        return request
     return replace(
         request,
         purpose=_purpose(hints),
