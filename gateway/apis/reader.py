@@ -16,6 +16,7 @@ from msgspec import Struct, structs
 
 from gateway import limits
 from gateway.errors import InvalidRequest
+from gateway.runtime.prefix import Prefix
 from recorder.messages import Message
 from recorder.tree import Tree
 
@@ -47,7 +48,7 @@ class _Settled:
     """A body up to the last item of its history that the next body is expected to repeat, and what that meant."""
 
     decoded: DecodedBody[Any]
-    start: memoryview
+    start: Prefix
     after_history: bytes
     """The end of the body, from the bracket that closes its history."""
 
@@ -103,9 +104,8 @@ class BodyReader:
             all_items = getattr(sent, history)
             settled = structs.replace(sent, **{history: all_items[: len(all_items) - unsettled]})
             end = _end_of_settled(body, len(body) - len(after_history), items_json, unsettled)
-            self._settled = _Settled(
-                DecodedBody(settled, earlier.unused, messages), memoryview(body)[:end], after_history
-            )
+            start = Prefix(memoryview(body)[:end])
+            self._settled = _Settled(DecodedBody(settled, earlier.unused, messages), start, after_history)
         if unsettled:
             messages = to_messages(items[-unsettled:], messages, sent)
         return DecodedBody(sent, earlier.unused, messages)
@@ -113,10 +113,10 @@ class BodyReader:
 
 def _added_items(last: _Settled, body: bytes, shape: type[Body], history: str) -> tuple[list[Any], bytes] | None:
     """The items by which `body` goes on from the last one, and their JSON. None if it is anything else."""
-    cut = len(last.start)
+    cut = last.start.size
     if not isinstance(last.decoded.sent, shape):
         return None
-    if not (body.startswith(last.start) and body.endswith(last.after_history, cut + 1)):
+    if not (last.start.begins(memoryview(body)) and body.endswith(last.after_history, cut + 1)):
         return None
     between = body[cut : -len(last.after_history)].lstrip(b" \t\r\n")
     if not between.startswith(b","):

@@ -5,9 +5,11 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, Literal
 
+import msgspec
 from numpy.typing import NDArray
 
 from gateway.backends.http import EngineHttp
+from gateway.backends.prompts import PromptWriter
 from gateway.backends.routers import Router, list_workers
 from gateway.images.runs import PromptImages
 from gateway.options import Sampling
@@ -172,6 +174,7 @@ class Server(Backend):
     def __init__(self, http: EngineHttp, router: Router | None = None) -> None:
         self.router = router
         self._http = http
+        self._prompts = PromptWriter()
 
     @property
     def doubtful_fields(self) -> frozenset[str]:
@@ -182,9 +185,14 @@ class Server(Backend):
         """How many engines serve at this address now."""
         return len(await list_workers(self._http)) if self.router else 1
 
-    def _ids_to_send(self, job: Job) -> TokenIds:
-        """The server expands each image's placeholder itself."""
-        return job.images.fold(job.prompt) if job.images else job.prompt
+    def _ids_to_send(self, job: Job) -> msgspec.Raw:
+        """The prompt as JSON. The server expands each image's placeholder itself."""
+        prompt = job.images.fold(job.prompt) if job.images else job.prompt
+        return self._prompts.json(job.session_id, prompt)
+
+    def release(self, session_id: str) -> None:
+        """Forget the session's last prompt."""
+        self._prompts.release(session_id)
 
     async def close(self) -> None:
         """Close the connections to the server, which goes on running."""

@@ -272,7 +272,7 @@ def _sampling_params(job: Job) -> dict[str, Any]:
     return params
 
 
-def _body(job: Job, prompt: TokenIds, stream: bool) -> dict[str, Any]:
+def _body(job: Job, prompt: msgspec.Raw, stream: bool) -> dict[str, Any]:
     # SGLang aborts by id prefix and remembers aborted ids, so each call has a new one of the same length.
     body: dict[str, Any] = {
         "rid": uuid.uuid4().hex,
