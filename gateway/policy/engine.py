@@ -175,6 +175,8 @@ class Engine:
             raise EngineUnavailable(cause) from None
         finally:
             self._calls.pop(call, None)
+            if job.session_id not in self.sessions:  # It has finished or moved under the call.
+                self.backend.release(job.session_id)
         self.heard_from()
         return answer
 
