@@ -122,7 +122,7 @@ class GatewaySettings:
     drain_timeout: Annotated[float, Flag("Seconds that running turns get after SIGTERM.", least=0)] = 30.0
     max_open_sessions: Annotated[int, Flag("Further sessions get a 503.", least=1)] = 100_000
     max_running_turns: Annotated[int, Flag("Replies sampled at once. Further ones wait.", least=1)] = MAX_RUNNING_TURNS
-    max_body_mib: Annotated[int, Flag("The largest request body. About 200 screenshots fill 64 MiB.", least=1)] = 64
+    max_body_mib: Annotated[int, Flag("The largest request body. About 300 screenshots fill 64 MiB.", least=1)] = 64
     log_format: Annotated[LogFormat, Flag("text or json.")] = "text"
 
     device: Annotated[str | None, Flag("Embedded engine: cpu or cuda. By default a GPU, if any.")] = None

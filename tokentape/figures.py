@@ -3,6 +3,7 @@
 from collections.abc import Callable, Iterable
 
 _DIGITS_OF_A_DOUBLE = 17
+_MOST_DIGITS = 12
 
 
 def shown(name: str, value: float | None) -> str:
@@ -17,10 +18,13 @@ def shown(name: str, value: float | None) -> str:
 
 
 def telling_apart(values: Iterable[float | None], least: int = 4) -> Callable[[float | None], str]:
-    """Give a way to write numbers that has enough digits, and `least` or more, for all unequal `values` to differ."""
-    distinct = {value for value in values if value is not None}
+    """Give a way to write numbers that has enough digits, and `least` or more, for all unequal `values` to differ.
+
+    Values that differ only by rounding, as 0.1 + 0.2 and 0.3 do, count as equal.
+    """
+    distinct = {float(f"{value:.{_MOST_DIGITS}g}") for value in values if value is not None}
     digits = least
-    while digits < _DIGITS_OF_A_DOUBLE and len({_written(value, digits) for value in distinct}) < len(distinct):
+    while digits < _MOST_DIGITS and len({_written(value, digits) for value in distinct}) < len(distinct):
         digits += 1
     return lambda value: _written(value, digits)
 

@@ -3,8 +3,9 @@
 import bisect
 import heapq
 import sqlite3
+import sys
 from collections import Counter, defaultdict
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -22,6 +23,8 @@ _VERSION = "json_extract(tally, '$.versions[0]')"
 _TASK = "json_extract(sessions.additions, '$.task')"
 _SPLIT = "coalesce(json_extract(sessions.additions, '$.split'), 'train')"
 _GROUP_STATE = "json_extract(sessions.additions, '$.group_state')"
+_IS_WHOLE = f"coalesce({_GROUP_STATE}, 'complete') = 'complete'"
+_REWARD = f"CASE WHEN {_IS_WHOLE} THEN reward END"  # The members that have ended first are the quick ones.
 _TIME_IF_NO_VERSION = "CASE WHEN NOT coalesce(json_array_length(tally, '$.versions'), 0) THEN created_at END"
 
 
@@ -46,15 +49,16 @@ class Search:
         """Whether it may match some of a group's members and not others."""
         return bool((self.text + self.outcome + self.reason + self.version).strip())
 
-    def conditions(self) -> tuple[str, list[str]]:
+    def conditions(self, store: Store) -> tuple[str, list[str]]:
         """The filter as an SQL condition, and the values for its placeholders."""
+        version = self.version.strip()
         text = self.text.strip()
         reason = self.reason.strip()
         tests = {
             f"printf('%s %s %s %s', \"group\", id, {_TASK}, reason) GLOB ?": text and _containing(text),
             "outcome = ?": self.outcome,
             "reason GLOB ?": reason and _containing(reason),
-            f"{_VERSION} = ?": self.version.strip(),
+            f"({_VERSION} = ? OR {_sampled_nothing_during(store, version)})": version,
             f"{_TASK} = ?": self.task,
             f"{_SPLIT} = ?": self.split,
             f"{_GROUP_STATE} = ?": self.state,
@@ -72,9 +76,30 @@ class FoundGroup(NamedTuple):
     matches: list[SessionRecord]
 
 
-def members_of(store: Store, group: str, search: Search | None = None) -> list[SessionRecord]:
-    """A group's sessions from all shards, oldest first. With a `search`, only those that match it."""
-    conditions, values = (search or Search()).conditions()
+def _sampled_nothing_during(store: Store, version: str) -> str:
+    """The SQL condition for the sessions that have no version, and that `totals_by_version` counts under this one."""
+    if not version:
+        return "FALSE"
+    query = f"""
+        SELECT {_VERSION}, min(created_at) AS since FROM sessions
+        WHERE outcome != 'open' AND {_TIME_IF_NO_VERSION} IS NULL GROUP BY 1
+    """
+    began: dict[str | None, float] = {}
+    for label, since in sorted(_select_from_all(store, query), key=lambda row: row["since"]):
+        began.setdefault(label, since)
+    if version not in began:
+        return "FALSE"
+    bounds = [-sys.float_info.max, *list(began.values())[1:], sys.float_info.max]
+    index = list(began).index(version)
+    return f"({_TIME_IF_NO_VERSION} >= {bounds[index]!r} AND created_at < {bounds[index + 1]!r})"
+
+
+def members_of(store: Store, group: str) -> list[SessionRecord]:
+    """A group's sessions from all shards, oldest first."""
+    return _members_where(store, group, "TRUE", ())
+
+
+def _members_where(store: Store, group: str, conditions: str, values: Sequence[str]) -> list[SessionRecord]:
     clauses = f'WHERE "group" = ? AND {conditions}'
     found: list[SessionRecord] = []
     for shard in store.shards:
@@ -87,7 +112,7 @@ def newest_groups(store: Store, search: Search, before: float) -> Iterator[Found
 
     Only groups whose time is earlier than `before` are listed, so one page's last time is the `before` of the next.
     """
-    conditions, values = search.conditions()
+    conditions, values = search.conditions(store)
     clauses = f"WHERE created_at < ? AND {conditions} ORDER BY number DESC"
     per_shard = (shard.sessions(_for_format(shard, clauses), before, *values) for shard in store.shards)
     seen = set()
@@ -96,7 +121,7 @@ def newest_groups(store: Store, search: Search, before: float) -> Iterator[Found
             yield FoundGroup(record.created_at, [record], [record])
         elif record.group not in seen:
             seen.add(record.group)
-            matches = members_of(store, record.group, search)
+            matches = _members_where(store, record.group, conditions, values)
             if matches[-1].created_at < before:  # Or else the group was on an earlier page.
                 yield FoundGroup(record.created_at, members_of(store, record.group), matches)
 
@@ -111,11 +136,11 @@ def totals_by_version(store: Store) -> dict[str | None, SplitTotals]:
 
     A session that sampled nothing comes under the version that was the newest when it was created. There is a count for
     each outcome. The sums leave aborted sessions out: `rewarded`, `reward`, `length` and `trained_tokens`, and for each
-    named reward `rewarded:NAME` and `reward:NAME`.
+    named reward `rewarded:NAME` and `reward:NAME`. Those of rewards also leave out groups that are filling or given up.
     """
     sessions = f"""
         SELECT {_VERSION} AS version, {_TIME_IF_NO_VERSION} AS time, {_SPLIT} AS split, outcome,
-            count(*) AS sessions, min(created_at) AS since, count(reward) AS rewarded, total(reward) AS reward,
+            count(*) AS sessions, min(created_at) AS since, count({_REWARD}) AS rewarded, total({_REWARD}) AS reward,
             total(json_extract(tally, '$.longest_stream')) AS length,
             total(json_extract(tally, '$.trained_tokens')) AS trained_tokens
         FROM sessions WHERE outcome != 'open' GROUP BY 1, 2, 3, 4
@@ -126,6 +151,7 @@ def totals_by_version(store: Store) -> dict[str | None, SplitTotals]:
             SELECT {_VERSION} AS version, {_TIME_IF_NO_VERSION} AS time, {_SPLIT} AS split,
                 json_extract(sessions.additions, '$.rewards') AS rewards
             FROM sessions WHERE instr(sessions.additions, '"rewards":{{"') AND outcome IN ('completed', 'truncated')
+                AND {_IS_WHOLE}
             LIMIT -1
         ), json_each(rewards) GROUP BY 1, 2, 3, 4
     """
@@ -153,7 +179,7 @@ def totals_by_task(store: Store) -> dict[str, SplitTotals]:
     """For each task and split, count the `sessions` and each outcome, and sum up `rewarded` and `reward`."""
     query = f"""
         SELECT {_TASK} AS task, {_SPLIT} AS split, outcome,
-            count(*) AS sessions, count(reward) AS rewarded, total(reward) AS reward
+            count(*) AS sessions, count({_REWARD}) AS rewarded, total({_REWARD}) AS reward
         FROM sessions WHERE task IS NOT NULL GROUP BY 1, 2, 3
     """
     totals: dict[str, SplitTotals] = defaultdict(no_totals)

@@ -18,6 +18,13 @@ async def test_a_session_is_printed_with_its_streams_and_the_cause_of_its_fork(r
     assert "not trained: aborted" in tokentape_in_process("show", rig.store, "lost").stdout
 
 
+async def test_a_session_that_sampled_nothing_is_printed_with_its_settings_and_whole_reason(rig):
+    agent = await rig.session(on_edit="ignore")
+    await agent.finish(outcome="aborted", reason="It broke:\nno disk")
+    printed = tokentape_in_process("show", rig.store, agent.id, "--turn", "last").stdout
+    assert all(each in printed for each in ('"on_edit": "ignore"', "Reason\n  It broke:\n  no disk\n"))
+
+
 async def test_what_others_wrote_can_neither_steer_the_terminal_nor_pass_for_a_heading(rig):
     text = "[bold]\x1b[2J\r\x9b1m\nassistant (turn 9)"
     rig.engine.say(text)

@@ -64,7 +64,7 @@ class Chart:
         """Writes one of its values, with enough digits to tell it from the others."""
         if self.unit:
             return lambda value: shown(self.unit, value)
-        return telling_apart(float(f"{value:.12g}") for value in self._plotted_values())  # Sums differ by rounding.
+        return telling_apart(self._plotted_values())
 
     @property
     def bar_width(self) -> float:

@@ -87,12 +87,19 @@ def _best_and_worst(members: Sequence[SessionRecord]) -> list[str]:
 
 
 def _steps(reading: Reading) -> list[list[_Said]]:
-    """The main conversation, as what each turn read and then what it wrote."""
-    steps = []
+    """The main conversation, as the messages before each reply and then that reply.
+
+    After a fork, one turn reads many earlier replies. Each is a step too, so that it stays level with its equals.
+    """
+    steps: list[list[_Said]] = [[]]
     path, _ = reading.path_through(None)
     for turn in path:
-        steps.append([_Said(message, turn, is_reply=False) for message in turn.context.shown])
-        steps.append([_Said(turn.reply, turn, is_reply=True)])
+        read = [_Said(message, turn, is_reply=False) for message in turn.context.shown]
+        for said in (*read, _Said(turn.reply, turn, is_reply=True)):
+            if said.message.role == "assistant":
+                steps += [[said], []]
+            else:
+                steps[-1].append(said)
     return steps
 
 
@@ -109,7 +116,11 @@ def _all_agree(row: _Row) -> bool:
 
 
 def _agree(one: _Said | None, other: _Said | None) -> bool:
-    return bool(one and other and one.message.role == other.message.role and one.text == other.text)
+    if not (one and other and one.message.role == other.message.role):
+        return False
+    if one.is_reply != other.is_reply:  # A harness may replay a reply without its reasoning.
+        return visible_text(one.message) == visible_text(other.message)
+    return one.text == other.text
 
 
 def _cells(row: _Row, as_difference: bool) -> list[_Cell | None]:

@@ -20,6 +20,7 @@ from tokentape.viewer.diffs import Piece, runs, text_difference
 _SIBLINGS_COMPARED = 20
 _MOST_CHANGES = 4
 _DIGEST_CHARACTERS = 12
+_VISIBLE_WHITESPACE = str.maketrans(" \t\r\n", "·→␍↵")
 _NOT_FROM_AN_EDIT = (None, Origin.FIRST, Origin.COMPACTION, Origin.TEMPLATE_HISTORY, Origin.SAMPLED_PLACEHOLDER)
 
 
@@ -66,9 +67,21 @@ def visible_text(message: Message) -> str:
     return "\n".join(filter(None, [content, *calls]))
 
 
+def are_instructed_alike(root: Turn, other: Turn) -> bool:
+    """Whether two conversations' system prompts share most of their words, as they do if only a date has changed."""
+    words = _system_words(root)
+    other_words = _system_words(other)
+    return 2 * len(words & other_words) >= len(words | other_words)
+
+
+def _system_words(root: Turn) -> set[str]:
+    prompt = takewhile(lambda message: message.role == "system", root.context.replayed)
+    return set(" ".join(message.text for message in prompt).split())
+
+
 def _is_comparable(tree: Tree, sibling: Turn, turn: Turn) -> bool:
     if turn.origin is Origin.NEW_CONVERSATION:
-        return tree.purpose_of(sibling) is tree.purpose_of(turn)
+        return tree.purpose_of(sibling) is tree.purpose_of(turn) and are_instructed_alike(sibling, turn)
     return (sibling.request.purpose or Purpose.MAIN) is (turn.request.purpose or Purpose.MAIN) or bool(turn.parent)
 
 
@@ -83,6 +96,8 @@ def _changes(tree: Tree, earlier: Turn, turn: Turn) -> Iterator[Change]:
         yield _change("changed the tools", _tools_text(earlier.context.tools), _tools_text(turn.context.tools))
     if turn.origin is Origin.RESAMPLED:
         yield _change("sampled another reply", visible_text(earlier.reply), visible_text(turn.reply))
+    elif turn.origin is Origin.NEW_CONVERSATION:  # It has no history, and so has dropped none.
+        yield from _changed_messages(earlier.context.replayed, turn.context.replayed)
     elif turn.origin is not Origin.CHANGED_TOOLS:
         yield from _changed_messages(path_messages(_continuation(tree, earlier, turn)), turn.context.replayed)
 
@@ -100,11 +115,11 @@ def _changed_messages(old: Sequence[Message], new: Sequence[Message]) -> Iterato
     for run in runs(list(map(_identity, old)), list(map(_identity, new))):
         before = old[run.old]
         after = new[run.new]
+        is_in_the_middle = run.old.stop < len(old) or run.new.stop < len(new)
+        has_lost_steps = _replies_in(before) > _replies_in(after) + 1  # The harness went back, or summarised.
         if run.is_equal:
-            for one, other in zip(before, after, strict=True):
-                if other.reasoning.strip() not in ("", one.reasoning.strip()):
-                    yield _change("changed the reasoning", one.reasoning, other.reasoning)
-        elif run.old.stop < len(old) or run.new.stop < len(new):
+            yield from _unseen_changes(before, after)
+        elif is_in_the_middle or has_lost_steps:
             yield from _replaced(before, after)
         elif before and after and before[0].role == after[0].role:
             yield from _replaced(before[:1], after[:1])  # From there on, the two conversations go their own ways.
@@ -112,6 +127,16 @@ def _changed_messages(old: Sequence[Message], new: Sequence[Message]) -> Iterato
             continue  # The request ends where a reply is due, and so has dropped none.
         elif before:
             yield from _replaced(before, after[:1])
+
+
+def _unseen_changes(before: Sequence[Message], after: Sequence[Message]) -> Iterator[Change]:
+    """What differs between messages whose visible text is equal."""
+    for old, new in zip(before, after, strict=True):
+        if new.reasoning.strip() not in ("", old.reasoning.strip()):
+            yield _change("changed the reasoning", old.reasoning, new.reasoning)
+        elif old.role != "assistant" and old != new and not same_message(old, new):
+            what = f"changed the whitespace around the {old.role} message"
+            yield _change(what, _with_visible_ends(old), _with_visible_ends(new))
 
 
 def _replaced(before: Sequence[Message], after: Sequence[Message]) -> Iterator[Change]:
@@ -131,6 +156,17 @@ def _replaced(before: Sequence[Message], after: Sequence[Message]) -> Iterator[C
 
 def _change(what: str, before: str, after: str) -> Change:
     return Change(what, text_difference(before, after))
+
+
+def _replies_in(messages: Sequence[Message]) -> int:
+    return sum(message.role == "assistant" for message in messages)
+
+
+def _with_visible_ends(message: Message) -> str:
+    text = "".join(map(_part_as_text, message.parts()))
+    start = len(text) - len(text.lstrip())
+    end = max(start, len(text.rstrip()))
+    return text[:start].translate(_VISIBLE_WHITESPACE) + text[start:end] + text[end:].translate(_VISIBLE_WHITESPACE)
 
 
 def _counted(messages: Sequence[Message]) -> str:

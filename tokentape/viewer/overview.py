@@ -22,7 +22,8 @@ _MOST_CAUSES = 10
 _MOST_NAMED_REWARDS = 8
 _CAUSE_CHARACTERS = 120
 _FINISHED = (Outcome.COMPLETED, Outcome.TRUNCATED, Outcome.ABORTED)
-_WORD = re.compile(r"[^\W_]+")
+_WORD = re.compile(r"\btmp\w{8}\b|[^\W_]+")
+_RANDOM_NAME = re.compile(r"tmp\w{8}|[a-f]{8,}")  # One of Python's temporary files, or hex that has no digit.
 
 
 class _Feed(NamedTuple):
@@ -85,17 +86,27 @@ def _causes(reasons: Counter[str]) -> Counter[str]:
     """Count reasons as one cause if they differ only in numbers and ids. Each cause works as a search for them."""
     alike: dict[str, Counter[str]] = defaultdict(Counter)
     for reason, count in reasons.items():
-        first_line = reason.strip().partition("\n")[0]
-        pattern = _WORD.sub(_blank_if_numbered, first_line)[:_CAUSE_CHARACTERS]
-        alike[pattern][first_line[:_CAUSE_CHARACTERS]] += count
+        line = _telling_line(reason)
+        pattern = _WORD.sub(_blank_if_an_id, line)[:_CAUSE_CHARACTERS]
+        alike[pattern][line[:_CAUSE_CHARACTERS]] += count
     causes: Counter[str] = Counter()
     for pattern, wordings in alike.items():
         causes[pattern if len(wordings) > 1 else next(iter(wordings))] += wordings.total()
     return causes
 
 
-def _blank_if_numbered(word: re.Match[str]) -> str:
-    return word[0] if word[0].isalpha() else queries.ANYTHING
+def _telling_line(reason: str) -> str:
+    """A reason's first line or, if that begins a traceback, the line with the exception."""
+    first, *others = reason.strip().split("\n")
+    if not first.rstrip().endswith("(most recent call last):"):
+        return first
+    return next((line for line in others if line[:1].strip()), first)
+
+
+def _blank_if_an_id(word: re.Match[str]) -> str:
+    if word[0].isalpha() and not _RANDOM_NAME.fullmatch(word[0]):
+        return word[0]
+    return queries.ANYTHING
 
 
 def _charts(by_version: dict[str | None, SplitTotals]) -> list[Chart]:

@@ -14,9 +14,12 @@ from recorder.terms import GroupState, Origin, Outcome, Purpose, Split
 from recorder.trajectory import Stream, build_trajectory
 from recorder.tree import Tree
 from recorder.turn import Turn
+from tokentape.viewer.forks import are_instructed_alike
 from trainer_bridge.groups import Exclusion, Standing, assess_group
 
 TRAINED = "trained"
+LAST_TURN = "last"
+"""In place of a turn's name, this asks for the main conversation as it stands."""
 
 _WHY_LEFT_OUT = {
     Exclusion.ABORTED: "isolated: aborted",
@@ -124,6 +127,8 @@ class Reading:
             return "not trained: evaluation"
         if self.record.group_state is GroupState.INCOMPLETE:
             return "not trained: incomplete group"
+        if self.record.reward is None and self.record.outcome is not Outcome.OPEN:
+            return "not trained: no reward"
         return TRAINED if stream and stream.loss_mask[turn.start] else "trained in an earlier stream"
 
     def mark(self, turn: Turn) -> str | None:
@@ -154,7 +159,8 @@ class Reading:
     def _ranked_streams(self) -> list[Stream]:
         """The streams, with the newest of the main conversation last.
 
-        A sub-agent that its harness doesn't label shows as a new conversation with other tools than the first one had.
+        A sub-agent that its harness doesn't label shows as a new conversation, whose tools or system prompt aren't the
+        first one's.
         """
         roots = {stream: self.tree.path(self.last_turn(stream))[0] for stream in self.streams}
         main_roots = [root for stream, root in roots.items() if stream.purpose is Purpose.MAIN]
@@ -162,8 +168,11 @@ class Reading:
 
         def rank(stream: Stream) -> tuple[bool, bool, bool]:
             root = roots[stream]
-            has_same_tools = first is not None and same_tools(first.context.tools, root.context.tools)
-            goes_on = has_same_tools or root.origin is not Origin.NEW_CONVERSATION
+            goes_on = root.origin is not Origin.NEW_CONVERSATION or (first is not None and _is_same_agent(first, root))
             return stream.purpose is not Purpose.HELPER, stream.purpose is Purpose.MAIN, goes_on
 
         return sorted(self.streams, key=rank)
+
+
+def _is_same_agent(root: Turn, other: Turn) -> bool:
+    return same_tools(root.context.tools, other.context.tools) and are_instructed_alike(root, other)

@@ -17,13 +17,12 @@ from recorder.trajectory import Stream
 from recorder.turn import Turn
 from tokentape.figures import telling_apart
 from tokentape.viewer.forks import difference
-from tokentape.viewer.reading import Reading, find, standings_around
+from tokentape.viewer.reading import LAST_TURN, Reading, find, standings_around
 from tokentape.viewer.tokens import tokens_of
 from trainer_bridge.groups import Exclusion, Standing
 
 TOKENS_A_PAGE = 4000
 
-_LAST = "last"
 _TOKENS_BEFORE_A_TURN = 1000
 _TURNS_AROUND = 25
 _MAY_CHANGE = (Exclusion.OPEN, Exclusion.NO_REWARD, Exclusion.HELD_BACK)
@@ -74,7 +73,7 @@ def facts(store: Store, session_id: str, view: View, notice: str | None, vocabul
     record = reading.record
     standing, members = standings_around(store, record)
     names_no_place = not view.turn and view.at is None
-    is_following = view.turn == _LAST or (names_no_place and record.outcome is Outcome.OPEN)
+    is_following = view.turn == LAST_TURN or (names_no_place and record.outcome is Outcome.OPEN)
     chosen = reading.turn_named(view.turn) if view.turn and not is_following else None
     path, stream = reading.path_through(_turn_that_picks_the_stream(reading, view) or chosen)
     if chosen and chosen not in path:

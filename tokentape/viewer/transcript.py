@@ -10,7 +10,7 @@ from recorder.trajectory import Stream
 from recorder.turn import Turn
 from tokentape.terminal import console, counted
 from tokentape.viewer.forks import Difference, difference
-from tokentape.viewer.reading import Reading, find, standings_around, why_no_advantage
+from tokentape.viewer.reading import LAST_TURN, Reading, find, standings_around, why_no_advantage
 
 _MARKS = {"span": "{}", "del": "[-{}-]", "ins": "{{+{}+}}"}
 
@@ -18,12 +18,16 @@ _MARKS = {"span": "{}", "del": "[-{}-]", "ins": "{{+{}+}}"}
 def print_session(store: Store, session_id: str, turn_name: str | None) -> None:
     """Print a session's facts, its streams, and the stream that holds the named turn or else the main one."""
     reading = Reading.of(find(store, session_id))
-    path, stream = reading.path_through(reading.turn_named(turn_name) if turn_name else None)
+    chosen = reading.turn_named(turn_name) if turn_name and turn_name != LAST_TURN else None
+    path, stream = reading.path_through(chosen)
     _heading(f"Session {reading.record.id}: {reading.record.outcome}")
     for name, value in _facts(store, reading).items():
         if value not in (None, {}):
             text = json.dumps(value, ensure_ascii=False) if isinstance(value, dict) else str(value)
             console.print(printable(f"  {name:<10} {text}"))
+    if reading.record.reason:
+        _heading("\nReason")
+        _indented(reading.record.reason)
     _print_streams(reading, stream)
     if not path:
         console.print("\nNothing was sampled in this session.")
@@ -35,7 +39,6 @@ def _facts(store: Store, reading: Reading) -> dict[str, object]:
     record = reading.record
     standing, _ = standings_around(store, record)
     return {
-        "reason": record.reason,
         "group": record.group,
         "task": record.task,
         "split": record.split,
@@ -45,6 +48,7 @@ def _facts(store: Store, reading: Reading) -> dict[str, object]:
         "advantage": why_no_advantage(standing) or f"{standing.advantage:+.4g}",
         "started": f"{datetime.fromtimestamp(record.created_at):%Y-%m-%d %H:%M:%S}",
         "sampling": record.sampling,
+        "settings": record.options,
         "counters": record.counters,
         "metadata": record.metadata,
     }

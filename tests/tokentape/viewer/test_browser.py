@@ -189,7 +189,7 @@ async def test_a_long_session_is_followed_past_a_sub_agent_a_fork_and_a_late_rew
     assert await page.locator(".fork del").first.evaluate(IS_IN_VIEW)
 
 
-async def test_a_reader_who_scrolls_back_in_a_live_session_is_left_there(rig, page):
+async def test_a_reader_who_scrolls_back_in_a_live_session_is_left_there_even_by_a_fork(rig, page):
     episode = LongEpisode(await rig.session())
     await episode.play(40)
     await page.goto(f"/ui/sessions/{episode.agent.id}")
@@ -198,6 +198,13 @@ async def test_a_reader_who_scrolls_back_in_a_live_session_is_left_there(rig, pa
     await episode.play(40)
     await page.get_by_role("link", name="turn 80").wait_for()
     assert await reply(page, 20).bounding_box() == pytest.approx(before, abs=1)
+
+    episode.history[2] = episode.history[2] | {"content": "(elided)"}
+    await episode.play(1)
+    await page.get_by_role("link", name="turn 81").wait_for()
+    assert await reply(page, 20).bounding_box() == pytest.approx(before, abs=1)
+    await page.get_by_role("link", name="follow the newest").click()
+    assert await reply(page, 81).evaluate(IS_IN_VIEW)
 
 
 async def test_a_chosen_turn_is_kept_through_new_turns_reload_back_and_sign_in(rig, page):

@@ -71,6 +71,20 @@ async def test_a_dropped_step_is_called_that_and_repackaging_is_no_change(agent)
     assert await explanation(agent) == (["dropped 2 messages"], [("del", dropped)])
 
 
+async def test_a_summary_of_the_last_steps_is_said_to_drop_them(agent):
+    history = await steps(agent, ["ok"] * 5)
+    await agent.chat([*history[:3], assistant("I did the rest."), user("Go on.")], tools=TOOLS)
+    assert (await explanation(agent))[0] == ["dropped 7 messages", "added 2 messages"]
+
+
+@pytest.mark.parametrize(("replayed", "shown"), [("ok\n\n", "↵↵"), ("  ok", "··")])
+async def test_whitespace_that_causes_a_fork_is_made_visible(agent, replayed, shown):
+    history = await steps(agent, ["ok", "ok"])
+    history[2] = history[2] | {"content": replayed}
+    await agent.chat(history, tools=TOOLS)
+    assert await explanation(agent) == (["changed the whitespace around the tool message"], [("ins", shown)])
+
+
 async def test_a_sub_agents_opening_is_no_edit_of_the_main_conversation(rig, agent):
     await agent.chat([HELLO], tools=TOOLS)
     await agent.chat([user("Look around.")], tools=TOOLS, headers={"x-tokentape-purpose": "subagent"})

@@ -129,6 +129,7 @@ async def test_rewards_that_differ_are_written_differently_on_every_page(rig):
     [
         ([1.004, 1.001, 0.9996], ["1.004", "1.001", "0.9996"]),
         ([25_000.25, 25_000.5, -0.0, None], ["25,000.2", "25,000.5", "0", "–"]),
+        ([0.1 + 0.2, 0.3, 0.7], ["0.3", "0.3", "0.7"]),
         ([1e30, 1e-30, 2 / 3, 2 / 3], ["1e+30", "1e-30", "0.6667", "0.6667"]),
     ],
 )
@@ -152,6 +153,18 @@ async def test_sessions_that_sampled_nothing_are_drawn_at_their_time_and_counted
         assert "Aborts 31 in all TimeoutError: sandbox sb-… 30 exit status 3 1" in words(page)
         link = html.unescape(re.search(r'href="([^"]*)">TimeoutError', page.text)[1])
         assert len(re.findall("<mark>t", (await http.get(url + link)).text)) == 30
+        for version, found in ((3, 0), (4, 31), (5, 0)):
+            page = await http.get(f"{url}/ui/groups", params={"version": version, "outcome": "aborted"})
+            assert page.text.count("aborted marked") == found
+
+
+async def test_aborts_are_told_apart_by_their_exception_and_not_by_random_names(rig):
+    traceback = 'Traceback (most recent call last):\n  File "agent.py", line 3\n'
+    names = ["tmpab_cdxyz/deadbeef", "tmpqrstuvwx/12ab34cd"]
+    for reason in (f"{traceback}KeyError: 'k'", f"{traceback}OSError: full", *(f"no /tmp/{name}" for name in names)):
+        await (await rig.session()).finish(outcome="aborted", reason=reason)
+    overview = words(await rig.http.get("/ui"))
+    assert all(each in overview for each in ("no /tmp/…/… 2", "KeyError: 'k' 1", "OSError: full 1"))
 
 
 @pytest.mark.parametrize(
@@ -179,6 +192,7 @@ async def test_a_session_that_failed_on_its_first_turn_shows_all_that_is_known(r
     [
         ({}, {"outcome": "aborted"}, "aborted"),
         ({"split": "eval"}, {"reward": 1}, "evaluation"),
+        ({}, {"reason": "unscored"}, "no reward"),
         ({"policy_models": ["another"]}, {"reward": 1}, "helper"),
     ],
 )
@@ -218,8 +232,9 @@ async def test_evaluation_tasks_feeds_and_unwhole_groups_are_shown_apart_from_tr
     for name, reward in (("a", 0), ("b", 0.5)):
         await play(rig, name, {"reward": reward, "rewards": {"style": 2}}, group="g", group_size=2, task="t")
     await play(rig, "c", {"reward": 9, "rewards": {"style": 4}}, group="g2", split="eval", task="t")
-    await play(rig, "d", {"interrupted": True}, group="given-up", group_size=2)
-    await rig.session(group="waiting", group_size=2)
+    for group in ("given-up", "waiting"):
+        await play(rig, f"quick-{group}", {"reward": 99, "rewards": {"style": 99}}, group=group, group_size=2, task="t")
+    await play(rig, "d", {"interrupted": True}, group="given-up", group_size=2, task="t")
 
     overview = words(await rig.http.get("/ui"))
     for expected in (
@@ -230,8 +245,12 @@ async def test_evaluation_tasks_feeds_and_unwhole_groups_are_shown_apart_from_tr
     ):
         assert expected in overview
     assert re.search("Mean reward .* train 0.25 .* eval 9 .* Reward: style .* train 2 .* eval 4", overview)
-    assert "t 0.25 2 0 9 1 0" in words(await rig.http.get("/ui/tasks?order=eval"))
-    for query, names in (("state=incomplete", ["given-up"]), ("task=t", ["g2", "g"]), ("split=eval", ["g2"])):
+    assert "t 0.25 5 1 9 1 0" in words(await rig.http.get("/ui/tasks?order=eval"))
+    for query, names in (
+        ("state=incomplete", ["given-up"]),
+        ("task=t", ["given-up", "waiting", "g2", "g"]),
+        ("split=eval", ["g2"]),
+    ):
         assert re.findall(r"name=([\w-]+)", (await rig.http.get(f"/ui/groups?{query}")).text) == names
     assert "given up before all 2 had ended" in words(await rig.http.get("/ui/group?name=given-up"))
     assert "evaluation: not trained" in words(await rig.http.get("/ui/group?name=g2"))
@@ -267,6 +286,27 @@ async def test_members_are_read_side_by_side_from_where_they_first_differ(rig):
     assert "Hello." not in text
     assert "don't differ" in words(await rig.http.get("/ui/compare?group=g&session=worse"))
     assert (await rig.http.get("/ui/compare?group=g&session=stranger")).status_code == 404
+
+
+async def test_members_stay_level_side_by_side_when_their_harness_forks(rig):
+    for name, reward, second, forks in (("worse", 0, "Left.", True), ("better", 1, "Right.", False)):
+        agent = await rig.session(id=name, group="g")
+        rig.engine.say("First.", second, "Done.")
+        history = [HELLO]
+        for minute in range(3):
+            system = {"role": "system", "content": f"It is 12:0{minute * forks}."}
+            history += [await agent.chat([system, *history]), user("Go on.")]
+        await agent.finish(reward=reward)
+    text = words(await rig.http.get("/ui/compare?group=g"))
+    assert re.search("which is message 5.* Right. assistant Left. .* turn 3 Done. .* As in the first column.$", text)
+
+
+async def test_an_unlabelled_sub_agent_with_the_same_tools_is_neither_the_main_stream_nor_an_edit(rig, agent):
+    rig.engine.say("Main.", "Started again.", "Helping.")
+    for system in ("You mend bugs, and it is 12:00.", "You mend bugs, and it is 12:01.", "Search the files."):
+        await agent.chat([{"role": "system", "content": system}, HELLO], tools=TOOLS)
+    assert "Started again." in words(await rig.http.get(f"/ui/sessions/{agent.id}"))
+    assert "Fork (" not in words(await rig.http.get(f"/ui/sessions/{agent.id}?turn=3"))
 
 
 @pytest.mark.parametrize(

@@ -125,13 +125,24 @@ function arrive() {
 
 // Following
 
+// While the reader has scrolled back, the stream and the stretch that are shown stay, even if the session forks.
+function holdStill() {
+  setInTheAddress("at", byId("tokens").dataset.start);
+  setInTheAddress("via", byId("tokens").dataset.lastTurn);
+}
+
+function letGo() {
+  if (!new URL(location.href).searchParams.has("at")) return;
+  setInTheAddress("at", null);
+  if (byId("purpose").textContent === "main") setInTheAddress("via", null);
+}
+
 async function refresh() {
   const text = async (address) => (await fetch(address)).text();
   if (document.hidden || (await text(`${location.pathname}/stamp`)) === one("[data-stamp]").dataset.stamp) return;
   if (isFollowing() && byId("tokens")) {
-    // While the reader has scrolled back, the stretch that is shown stays where it is.
-    const hasScrolledBack = !all("#conversation, #tokens").every(isAtItsEnd);
-    setInTheAddress("at", hasScrolledBack ? byId("tokens").dataset.start : null);
+    if (all("#conversation, #tokens").every(isAtItsEnd)) letGo();
+    else holdStill();
   }
   const fresh = new DOMParser().parseFromString(await text(location.href), "text/html");
   if (!fresh.querySelector(".session")) return location.reload();
