@@ -167,7 +167,7 @@ class GatewaySettings:
 
     def __post_init__(self) -> None:
         self._check_ranges()
-        require_key_beyond_loopback(self.host, self.admin_key)
+        check_admin_key(self.host, self.admin_key)
         self._check_session_header()
         self._check_engines()
         self._check_replicas()
@@ -311,8 +311,15 @@ def check_engine_address(url: str) -> None:
         raise SetupError("An engine's address is recorded, so it can't hold a password. Give --engine-key.")
 
 
-def require_key_beyond_loopback(host: str, admin_key: str | None) -> None:
-    """Refuse to listen where other machines can connect, unless an admin key guards the control routes."""
+def check_key(key: str | None, name: str) -> None:
+    """Refuse a key that no header can carry, as when it was saved with a newline. The error doesn't repeat it."""
+    if key and not key.isprintable():
+        raise SetupError(f"{name} has a line break or another control character.")
+
+
+def check_admin_key(host: str, admin_key: str | None) -> None:
+    """Refuse a key that nobody could present, and the lack of one where other machines can connect."""
+    check_key(admin_key, "The admin key")
     if not admin_key and not is_loopback(host):
         raise SetupError(f"Listening on {host} would let anyone read and score sessions. Set --admin-key.")
 

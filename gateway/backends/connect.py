@@ -8,7 +8,7 @@ from gateway.backends.routers import Router, find_router, list_workers
 from gateway.backends.sglang import SGLang
 from gateway.backends.vllm import VLLM
 from gateway.errors import SetupError
-from gateway.settings import check_engine_address
+from gateway.settings import check_engine_address, check_key
 
 BACKENDS: dict[str, Callable[[EngineHttp, Router | None], Server]] = {"sglang": SGLang, "vllm": VLLM}
 
@@ -16,8 +16,7 @@ BACKENDS: dict[str, Callable[[EngineHttp, Router | None], Server]] = {"sglang": 
 async def connect(url: str, kind: str | None, longest_silence: float, key: str | None = None) -> Server:
     """The backend for the server or router at `url`. Without a `kind` from `BACKENDS`, it is asked what it is."""
     check_engine_address(url)
-    if key and not key.isprintable():
-        raise SetupError("The engine's API key has a line break or another control character.")
+    check_key(key, "The engine's API key")
     http = EngineHttp(url, longest_silence, key)
     try:
         models = (await http.get("/v1/models")).get("data")

@@ -70,3 +70,12 @@ def test_the_help_shows_defaults_and_ranges_without_importing_the_server():
     assert "gateway.settings" in done.stderr
     assert "fastapi" not in done.stderr
     assert "gateway.options" not in done.stderr
+
+
+@pytest.mark.parametrize("key", ["secret\n", "sec\x00ret"])
+def test_an_admin_key_that_no_header_can_carry_is_refused_by_the_gateway_and_its_client(key):
+    refusal = r"^The admin key has a line break or another control character\.$"
+    with pytest.raises(SetupError, match=refusal):
+        GatewaySettings(model="any", admin_key=key)
+    with pytest.raises(SetupError, match=refusal):
+        Recorder.connect("http://127.0.0.1:1", admin_key=key)

@@ -11,7 +11,7 @@ from fastapi.staticfiles import StaticFiles
 
 from gateway.server.app import control_app
 from gateway.server.listening import address, bind, serving
-from gateway.settings import require_key_beyond_loopback
+from gateway.settings import check_admin_key
 from recorder.sources import Source, StoreFolder, source_at
 from tokentape.viewer.routes import page_routes
 from tokentape.viewer.sign_in import PageGuard
@@ -35,7 +35,7 @@ def _mount(app: FastAPI, source: Source, admin_key: str | None) -> None:
 @contextlib.asynccontextmanager
 async def running_viewer(store: str | Path, host: str, port: int, admin_key: str | None) -> AsyncIterator[str]:
     """Serve the pages for a store or an archive without a gateway, and give their address."""
-    require_key_beyond_loopback(host, admin_key)
+    check_admin_key(host, admin_key)
     with source_at(store) as source:
         with source.open():  # A place that holds no store is refused now, not at the first page.
             pass

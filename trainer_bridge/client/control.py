@@ -12,6 +12,7 @@ from urllib.parse import quote
 import httpx
 import msgspec
 
+from gateway.settings import check_key
 from recorder.encoding import SAFETENSORS, read_trajectory
 from recorder.errors import DamagedStore, TokentapeError
 from recorder.trajectory import Trajectory
@@ -71,6 +72,7 @@ class Control:
     """
 
     def __init__(self, url: str, admin_key: str | None, *, timeout: float = 3600, waits_for_start: bool = True) -> None:
+        check_key(admin_key, "The admin key")
         self.url = url.rstrip("/")
         self._expects_gateway = waits_for_start
         self._has_answered = False
