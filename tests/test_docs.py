@@ -1,6 +1,7 @@
 """The README's commands and the docs' Python examples, as they are written, on the real small model."""
 
 import ast
+import asyncio
 import os
 import re
 import shlex
@@ -12,7 +13,7 @@ import pytest
 
 from recorder.terms import Event, Origin, Reason
 from tests.support.models import ROOT, SMOL, smol_folder
-from tests.support.processes import TOKENTAPE, free_port, started, tokentape, wait_until_healthy
+from tests.support.processes import TOKENTAPE, free_port, started, tokentape_in_process, wait_until_healthy
 from tests.surface.names import PACKAGES
 from tokentape.cli import app
 
@@ -31,7 +32,7 @@ def commands(page):
 
 @pytest.mark.slow
 @pytest.mark.timeout(400)
-async def test_the_readmes_commands_and_every_python_example_run(tmp_path):
+async def test_the_readmes_commands_and_every_python_example_run(tmp_path, monkeypatch):
     (serve, *others), port = commands(PAGES[0]), free_port()
     url, log = f"http://127.0.0.1:{port}", tmp_path / "log"
     with started([*TOKENTAPE, *serve], log, cwd=tmp_path, env=os.environ | {"TOKENTAPE_PORT": str(port)}) as gateway:
@@ -40,9 +41,10 @@ async def test_the_readmes_commands_and_every_python_example_run(tmp_path):
             local = program.replace(":8400", f":{port}").replace(SMOL, str(smol_folder()))
             subprocess.run([sys.executable, "-c", local], cwd=tmp_path, check=True)  # noqa: ASYNC221
     (off_policy,) = [arguments for arguments in commands(ROOT / "docs/watching.md") if "--model" in arguments]
+    monkeypatch.chdir(tmp_path)
     for arguments in [*others, *commands(ROOT / "docs/tutorial.md")[:2], off_policy]:
-        done = tokentape(*arguments, cwd=tmp_path)
-        assert done.returncode == 0, done.stderr
+        done = await asyncio.to_thread(tokentape_in_process, *arguments)
+        assert done.exit_code == 0, done.stderr
     assert "KL (k3)" in done.stdout
     assert (tmp_path / "groups.parquet").exists()
 
