@@ -12,7 +12,7 @@ from gateway.apis.reader import DecodedBody
 from gateway.apis.vendor_tools import Display, anthropic_tool
 from gateway.apis.wire import Json
 from gateway.errors import InvalidRequest
-from gateway.images.sent import Source, message_of
+from gateway.images.sent import ImageJson, message_of
 from gateway.request import Request, ToolChoice
 from recorder.messages import Call, Message, Tool, ToolForm
 
@@ -225,16 +225,16 @@ def _results_and_text(
         yield message_of(role, _texts_and_images(others, tools))
 
 
-def _texts_and_images(content: str | list[_Block] | _Block | None, tools: _DeferredTools) -> Iterator[str | Source]:
+def _texts_and_images(content: str | list[_Block] | _Block | None, tools: _DeferredTools) -> Iterator[str | ImageJson]:
     if content is None or isinstance(content, str):
         yield content or ""
         return
     for block in content if isinstance(content, list) else [content]:
         match block:
             case _Block(type="image", source=_Source(type="base64", data=data)):
-                yield Source(data, is_base64=True)
+                yield ImageJson(data, is_base64=True)
             case _Block(type="image"):
-                yield Source(wire.NO_JSON)  # It is refused when it is read, with the number of its message.
+                yield ImageJson(wire.NO_JSON)  # It is refused when it is read, with the number of its message.
             case _:
                 yield _block_text(block, tools)
 

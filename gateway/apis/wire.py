@@ -9,7 +9,7 @@ from msgspec import Meta, Struct
 from gateway import limits
 from gateway.apis.reader import BodyReader
 from gateway.errors import GatewayError, InvalidRequest
-from gateway.images.sent import Source, message_of
+from gateway.images.sent import ImageJson, message_of
 from gateway.request import Reply, ReplyHeader, Request
 from gateway.templates.parsers.base import Delta
 from recorder.messages import Message, Role, Tool
@@ -80,8 +80,8 @@ def message_with_images(role: Role, content: str | Iterable[Part] | None, call_i
     return message_of(role, map(_text_or_image, content), call_id)
 
 
-def _text_or_image(part: Part) -> str | Source:
-    return Source(part.image_url) if part.type in _IMAGE_PARTS else _part_text(part)
+def _text_or_image(part: Part) -> str | ImageJson:
+    return ImageJson(part.image_url) if part.type in _IMAGE_PARTS else _part_text(part)
 
 
 def text_of(content: str | Iterable[Part] | None) -> str:

@@ -13,7 +13,7 @@ from weakref import WeakValueDictionary
 
 from gateway.errors import InvalidRequest
 from gateway.feeds.calls import FeedSettings, FeedState, GroupName, NewGroup, Take, Taken
-from gateway.feeds.log import FeedName, FeedRow, GroupLog, LogState, OwnedGroup, Selection
+from gateway.feeds.log import FeedName, FeedRow, GroupLog, LogState, OwnedGroup, Wanted
 from gateway.feeds.positions import committed_position, position_text, read_position, require_unpruned
 from gateway.feeds.scan import Scan
 from gateway.runtime.changes import Changes
@@ -55,7 +55,7 @@ class Feeds:
         deadline = time.monotonic() + asked.wait
         states = await self._states(feed)
         start = committed_position(states) if asked.after is None else read_position(asked.after, states)
-        scan = Scan(self._logs, states, start, asked.count, await self._selection(asked))
+        scan = Scan(self._logs, states, start, asked.count, await self._wanted(asked))
         await scan.advance()
         if not asked.wait:  # A trainer that polls never lifts the limit, and would deadlock on what it skips.
             return await scan.conclude(frees_room=_ahead(states) is not None)
@@ -64,9 +64,9 @@ class Feeds:
         with self._lifting_limit(feed):
             while not scan.is_filled and await self._may_wait(deadline, has_left):
                 await self._wait_for_change(scan.states, deadline)
-                selection = await self._selection(asked)
-                if selection != scan.selection:
-                    scan = Scan(self._logs, states, start, asked.count, selection)
+                wanted = await self._wanted(asked)
+                if wanted != scan.wanted:
+                    scan = Scan(self._logs, states, start, asked.count, wanted)
                 await scan.advance()
         return await scan.conclude(frees_room=False)
 
@@ -166,9 +166,9 @@ class Feeds:
                 task.cancel()
             await asyncio.gather(*tasks, return_exceptions=True)  # A log that failed will fail the next reading too.
 
-    async def _selection(self, asked: Take) -> Selection:
+    async def _wanted(self, asked: Take) -> Wanted:
         if asked.max_lag is None:
-            return Selection(versions=None, needs_spread=asked.needs_spread)
+            return Wanted(versions=None, needs_spread=asked.needs_spread)
         current = asked.current_version
         if current is None:
             current = await self._current_version()
@@ -177,7 +177,7 @@ class Feeds:
                 "max_lag needs a current version that is an integer, and the policy has none. "
                 "Announce one with POST /policy/resume, or give current_version."
             )
-        return Selection(versions=(current - asked.max_lag, current), needs_spread=asked.needs_spread)
+        return Wanted(versions=(current - asked.max_lag, current), needs_spread=asked.needs_spread)
 
     async def _states(self, feed: str) -> list[LogState]:
         return await asyncio.gather(*(log.state(FeedName(feed=feed)) for log in self._logs))

@@ -42,19 +42,19 @@ class FeedRow(FeedName):
     ahead: int | None
 
 
-class Selection(BaseModel):
+class Wanted(BaseModel):
     """Which groups a take wants. `versions` has the oldest and the newest that may have sampled them."""
 
     versions: tuple[int, int] | None
     needs_spread: bool
 
 
-class Reading(FeedName):
-    """Asks for the entries after a number, until `count` of them fit the selection."""
+class LogQuery(FeedName):
+    """Asks for the entries after a number, until `count` of them are `wanted`."""
 
     after: int
     count: int
-    selection: Selection
+    wanted: Wanted
 
 
 class Offer(BaseModel):
@@ -65,7 +65,7 @@ class Offer(BaseModel):
     found: TakenGroup | Skip
 
 
-class Page(BaseModel):
+class LogPage(BaseModel):
     """Entries in order, and the state of the log from which they were read."""
 
     state: LogState
@@ -92,7 +92,7 @@ class GroupLog(Protocol):
     async def state(self, asked: FeedName) -> LogState:
         """Read where a feed stands."""
 
-    async def read(self, asked: Reading) -> Page:
+    async def read(self, asked: LogQuery) -> LogPage:
         """Read the next entries."""
 
     async def wait(self, known: LogState) -> None:

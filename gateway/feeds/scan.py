@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 
 from gateway.errors import ReplicaUnavailable
 from gateway.feeds.calls import Skip, Taken, TakenGroup
-from gateway.feeds.log import GroupLog, LogState, Offer, Reading, Selection, Skips
+from gateway.feeds.log import GroupLog, LogQuery, LogState, Offer, Skips, Wanted
 from gateway.feeds.positions import Position, position_text, require_unpruned
 
 
@@ -22,9 +22,9 @@ class _Cursor:
     offers: list[Offer] = field(default_factory=list)
     groups: int = 0
 
-    async def advance(self, count: int, selection: Selection) -> None:
-        reading = Reading(feed=self.state.feed, after=self.read_through, count=count - self.groups, selection=selection)
-        page = await self.log.read(reading)
+    async def advance(self, count: int, wanted: Wanted) -> None:
+        query = LogQuery(feed=self.state.feed, after=self.read_through, count=count - self.groups, wanted=wanted)
+        page = await self.log.read(query)
         if page.state.log_id != self.state.log_id:
             raise ReplicaUnavailable("A replica was replaced during the take. Take again.")
         require_unpruned(self.read_through, page.state)
@@ -39,12 +39,12 @@ class _Cursor:
 
 
 class Scan:
-    """Looks for `count` groups that fit a `selection`, after the position `start`. `states` are those of the `logs`."""
+    """Looks for `count` groups that are `wanted`, after the position `start`. `states` are those of the `logs`."""
 
     def __init__(
-        self, logs: Sequence[GroupLog], states: Sequence[LogState], start: Position, count: int, selection: Selection
+        self, logs: Sequence[GroupLog], states: Sequence[LogState], start: Position, count: int, wanted: Wanted
     ) -> None:
-        self.selection = selection
+        self.wanted = wanted
         self._start = start
         self._count = count
         self._cursors = [_Cursor(log, state, start[state.log_id]) for log, state in zip(logs, states, strict=True)]
@@ -61,7 +61,7 @@ class Scan:
 
     async def advance(self) -> None:
         """Read on in every log."""
-        await asyncio.gather(*(cursor.advance(self._count, self.selection) for cursor in self._cursors))
+        await asyncio.gather(*(cursor.advance(self._count, self.wanted) for cursor in self._cursors))
 
     async def conclude(self, frees_room: bool) -> Taken:
         """Pick the groups that were logged first, so that no replica's grow stale while another's are taken.

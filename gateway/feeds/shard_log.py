@@ -7,7 +7,7 @@ from functools import partial
 
 from gateway.errors import Conflict
 from gateway.feeds.calls import GroupName, Skip, TakenGroup, TakenMember
-from gateway.feeds.log import FeedName, FeedRow, LogState, Offer, OwnedGroup, Page, Reading, Selection, Skips
+from gateway.feeds.log import FeedName, FeedRow, LogPage, LogQuery, LogState, Offer, OwnedGroup, Skips, Wanted
 from gateway.policy.held import HeldTime
 from gateway.sessions.registry import SessionRegistry
 from recorder.advantages import advantages, lacks_spread
@@ -33,7 +33,7 @@ class ShardLog:
     async def state(self, asked: FeedName) -> LogState:
         return await self._store.read(partial(_state, feed=asked.feed))
 
-    async def read(self, asked: Reading) -> Page:
+    async def read(self, asked: LogQuery) -> LogPage:
         return await self._store.read(partial(_page, asked=asked))
 
     async def wait(self, known: LogState) -> None:
@@ -95,26 +95,26 @@ def _state(shard: Snapshot, feed: str) -> LogState:
     return LogState(feed=feed, **group_log.marks(shard, feed)._asdict())
 
 
-def _page(shard: Snapshot, asked: Reading) -> Page:
+def _page(shard: Snapshot, asked: LogQuery) -> LogPage:
     offers = []
     wanted = asked.count
     for entry in group_log.entries(shard, asked.after):
         if not wanted:
             break
-        found = _offered(entry.group, asked.selection)
+        found = _offered(entry.group, asked.wanted)
         offers.append(Offer(number=entry.number, logged_at=entry.logged_at, found=found))
         if isinstance(found, TakenGroup):
             wanted -= 1
-    return Page(state=_state(shard, asked.feed), offers=offers)
+    return LogPage(state=_state(shard, asked.feed), offers=offers)
 
 
-def _offered(group: LoggedGroup | None, selection: Selection) -> TakenGroup | Skip:
+def _offered(group: LoggedGroup | None, wanted: Wanted) -> TakenGroup | Skip:
     if group is None:
         return Skip.INCOMPLETE
     if not group.rewards:
         return Skip.ABORTED
-    if selection.versions:
-        oldest, newest = selection.versions
+    if wanted.versions:
+        oldest, newest = wanted.versions
         if group.versions is None:
             return Skip.UNKNOWN_VERSION
         if group.versions.newest > newest:
@@ -122,7 +122,7 @@ def _offered(group: LoggedGroup | None, selection: Selection) -> TakenGroup | Sk
         if group.versions.oldest < oldest:
             return Skip.STALE
     rewards = list(group.rewards.values())
-    if selection.needs_spread and lacks_spread(rewards):
+    if wanted.needs_spread and lacks_spread(rewards):
         return Skip.NO_SPREAD
     members = [
         TakenMember(session_id=session_id, reward=reward, advantage=advantage)

@@ -12,7 +12,7 @@ import PIL.ImageOps
 from PIL.ExifTags import Base as ExifTag
 
 from gateway import limits
-from gateway.images.sent import Source
+from gateway.images.sent import ImageJson
 from recorder.images import ImageFile, digest_of
 
 _FORMATS = ("PNG", "JPEG", "WEBP", "GIF", "BMP")
@@ -27,7 +27,7 @@ class _ImageUrl(msgspec.Struct):
     url: str
 
 
-def decode_image(source: Source) -> ImageFile:
+def decode_image(source: ImageJson) -> ImageFile:
     """Decode an image whole, which proves it sound, and give the file to record. Raises `UnusableImage`."""
     data = _file_in(source)
     try:
@@ -54,7 +54,7 @@ def as_png(image: PIL.Image.Image) -> ImageFile:
     return ImageFile(data, digest_of(data), image.width, image.height)
 
 
-def _file_in(source: Source) -> bytes:
+def _file_in(source: ImageJson) -> bytes:
     try:
         sent = msgspec.json.decode(source.json, type=str | _ImageUrl)
     except ValueError:

@@ -13,7 +13,7 @@ from gateway.images.album import Album
 from gateway.images.decoding import UnusableImage, decode_image
 from gateway.images.families import UnservedVision, Vision
 from gateway.images.runs import ImageRuns
-from gateway.images.sent import SentImage, Source
+from gateway.images.sent import ImageJson, SentImage
 from gateway.request import Request
 from recorder.images import Image, ImageFile
 from recorder.messages import Message
@@ -69,7 +69,7 @@ class _Reader:
             self.new_files[fingerprint] = found
         return Image(found.digest, found.width, found.height, sent.offset)
 
-    async def _decode(self, source: Source) -> ImageFile:
+    async def _decode(self, source: ImageJson) -> ImageFile:
         file = await asyncio.get_running_loop().run_in_executor(_DECODERS, decode_image, source)
         self._vision.run(file.width, file.height)  # It raises if the model refuses the shape.
         self._decoded_pixels += file.width * file.height
@@ -89,7 +89,7 @@ def _fingerprints(request: Request) -> list[list[bytes]]:
     return fingerprints
 
 
-def _source(image: Image) -> Source:
+def _source(image: Image) -> ImageJson:
     assert isinstance(image, SentImage)
     return image.source
 

@@ -5,7 +5,7 @@ from typing import Any
 from pydantic import BaseModel
 
 from gateway.feeds.calls import GroupName
-from gateway.feeds.log import FeedName, FeedRow, LogState, OwnedGroup, Page, Reading, Skips
+from gateway.feeds.log import FeedName, FeedRow, LogPage, LogQuery, LogState, OwnedGroup, Skips
 from gateway.replicas.fleet import Fleet
 
 
@@ -19,8 +19,8 @@ class ReplicaLog:
     async def state(self, asked: FeedName) -> LogState:
         return LogState.model_validate(await self._call("state", asked))
 
-    async def read(self, asked: Reading) -> Page:
-        return Page.model_validate(await self._call("read", asked))
+    async def read(self, asked: LogQuery) -> LogPage:
+        return LogPage.model_validate(await self._call("read", asked))
 
     async def wait(self, known: LogState) -> None:
         await self._call("wait", known)

@@ -22,7 +22,7 @@ from gateway.replicas.replica_log import ReplicaLog
 from gateway.server.bodies import body_of, json_object, takes
 from gateway.server.delivery import json_response
 from gateway.server.policy_routes import EngineState, NewEngine, Pause, PolicyState, Resume
-from gateway.server.session_routes import OWNER_HEADER, Created, Owner, OwnerInPath, Page, PageQuery
+from gateway.server.session_routes import OWNER_HEADER, Created, Owner, OwnerInPath, PageQuery, SessionPage
 from gateway.settings import GatewaySettings, engine_url
 
 _METRICS_SECONDS = 2
@@ -103,7 +103,7 @@ def session_routes(fleet: Fleet, settings: GatewaySettings) -> APIRouter:
         return await pass_on(session_id, http)
 
     @router.get("/sessions")
-    async def list_sessions(asked: PageQuery) -> Page:
+    async def list_sessions(asked: PageQuery) -> SessionPage:
         pages = await fleet.ask_all("GET", "/sessions", params=asked.model_dump(mode="json", exclude_none=True))
         return _merge_pages(pages, asked.limit)
 
@@ -198,14 +198,14 @@ def _host_called(http: Request) -> str:
     return f"[{host}]" if is_ipv6 else host
 
 
-def _merge_pages(pages: list[Json], limit: int) -> Page:
+def _merge_pages(pages: list[Json], limit: int) -> SessionPage:
     sessions = []
     for page in pages:
         sessions += page["sessions"]
     sessions.sort(key=itemgetter("id"))
     shown = sessions[:limit]
     has_more = len(sessions) > limit or any(page["next"] for page in pages)
-    return Page(sessions=shown, next=shown[-1]["id"] if has_more else None)
+    return SessionPage(sessions=shown, next=shown[-1]["id"] if has_more else None)
 
 
 def _merge_states(fleet: Fleet, states: list[Json]) -> PolicyState:

@@ -53,7 +53,7 @@ class Listed(Finished):
     rewards: dict[str, float]
 
 
-class Page(BaseModel):
+class SessionPage(BaseModel):
     """Sessions in the order of their ids. Pass `next` as `after` to get the following page."""
 
     sessions: list[Listed]
@@ -108,13 +108,13 @@ def session_routes(sessions: SessionRegistry, advertise: str | None) -> APIRoute
         return Clock.model_validate(await sessions.clock(session_id), from_attributes=True)
 
     @router.get("/sessions")
-    async def list_sessions(asked: PageQuery) -> Page:
+    async def list_sessions(asked: PageQuery) -> SessionPage:
         limit = asked.limit
         found = await sessions.store.read(
             lambda shard: shard.page(asked.group, asked.outcome, asked.after, limit + 1, asked.task, asked.split)
         )
         listed = [Listed.model_validate(record, from_attributes=True) for record in found[:limit]]
-        return Page(sessions=listed, next=listed[-1].id if len(found) > limit else None)
+        return SessionPage(sessions=listed, next=listed[-1].id if len(found) > limit else None)
 
     @router.delete("/sessions/{session_id}", status_code=204)
     async def delete_session(session_id: str) -> None:

@@ -13,7 +13,7 @@ import PIL.Image
 from gateway.backends.base import Generation
 from gateway.images.decoding import UnusableImage, decode_image
 from gateway.images.families import Cells, Tiles
-from gateway.images.sent import Source
+from gateway.images.sent import ImageJson
 from recorder.images import data_url
 from tests.fuzz.targets import Api, InstantEngine
 from tests.support.vision import encoded, image_part, picture, seeing_model
@@ -110,7 +110,7 @@ class ImageFiles:
 
 
 def decoded(data):
-    return decode_image(Source(msgspec.Raw(json.dumps(data_url(data)))))
+    return decode_image(ImageJson(msgspec.Raw(json.dumps(data_url(data)))))
 
 
 def with_right_checksums(data):

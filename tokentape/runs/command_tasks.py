@@ -16,7 +16,7 @@ from recorder.terms import Outcome
 from tokentape.runs import programs
 from tokentape.runs.ending import Ending
 from tokentape.runs.harness import Harness, HarnessRun, warn_of_shared_folder
-from tokentape.runs.task_file import Row, read_rows
+from tokentape.runs.task_file import TaskRow, read_rows
 from tokentape.terminal import warn_once
 from trainer_bridge.client.control import Json
 from trainer_bridge.client.recorder import Recorder, control_of
@@ -77,7 +77,7 @@ def checked_tasks(path: Path, template: Harness, log_folder: Path, jobs: int) ->
         yield CheckedTasks(file, count)
 
 
-def _harness_for(row: Row, template: Harness, files_folder: Path) -> Harness:
+def _harness_for(row: TaskRow, template: Harness, files_folder: Path) -> Harness:
     for name in _SET_BY_THE_RUN:
         if name in row.fields:
             raise TokentapeError(f"The run puts its own {name} into a session's metadata. Rename that field.")
@@ -100,7 +100,7 @@ def _harness_for(row: Row, template: Harness, files_folder: Path) -> Harness:
     return replace(template, command=command, workspace=workspace, reward_command=reward_command, row=whole_row)
 
 
-def _workspace(row: Row, files_folder: Path) -> Path | None:
+def _workspace(row: TaskRow, files_folder: Path) -> Path | None:
     written = _text(row, "workspace")
     if not written:
         return None
@@ -110,7 +110,7 @@ def _workspace(row: Row, files_folder: Path) -> Path | None:
     return workspace.resolve()
 
 
-def _text(row: Row, name: str) -> str | None:
+def _text(row: TaskRow, name: str) -> str | None:
     value = row.fields.get(name)
     if value is None:
         return None

@@ -30,7 +30,7 @@ _Record = tuple[str, object]
 
 
 @dataclass(frozen=True, slots=True)
-class Row:
+class TaskRow:
     """One task as its file has it.
 
     Attributes:
@@ -44,7 +44,7 @@ class Row:
     place: str
 
 
-def read_rows(path: Path) -> Iterator[Row]:
+def read_rows(path: Path) -> Iterator[TaskRow]:
     """Yield each row, and raise at the first that can't be a task. The file is read once, so it may be a pipe."""
     seen: dict[str, str] = {}
     try:
@@ -63,7 +63,7 @@ def read_rows(path: Path) -> Iterator[Row]:
         raise TokentapeError(f"{path} has no tasks.")
 
 
-def _row(written: object, place: str) -> Row:
+def _row(written: object, place: str) -> TaskRow:
     if not isinstance(written, dict):
         raise TokentapeError(f"{place} has to be an object with an id.")
     names = _distinct([_column_name(name) for name in written], place)
@@ -76,7 +76,7 @@ def _row(written: object, place: str) -> Row:
     task_id = str(given_id).strip()
     if len(task_id) > _LONGEST_ID or "\0" in task_id:
         raise TokentapeError(f"{place} has an id with a NUL character, or with more than {_LONGEST_ID:,} characters.")
-    return Row(task_id, fields, place)
+    return TaskRow(task_id, fields, place)
 
 
 def _as_json(fields: dict[str, Any], place: str) -> dict[str, Any]:

@@ -25,7 +25,7 @@ _NOT_FROM_AN_EDIT = (None, Origin.FIRST, Origin.COMPACTION, Origin.TEMPLATE_HIST
 
 
 @dataclass(frozen=True, slots=True)
-class Change:
+class Edit:
     """One thing that differs. `what` says so in words, such as "changed the user message"."""
 
     what: str
@@ -37,7 +37,7 @@ class Difference:
     """How a turn's request differs from the conversation that went on from an `earlier` turn with the same parent."""
 
     earlier: Turn
-    changes: list[Change]
+    changes: list[Edit]
     has_more: bool
 
 
@@ -91,7 +91,7 @@ def _agreement(old: Turn, new: Turn) -> tuple[int, bool]:
     return len(list(equal)), same_tools(old.context.tools, new.context.tools)
 
 
-def _changes(tree: Tree, earlier: Turn, turn: Turn) -> Iterator[Change]:
+def _changes(tree: Tree, earlier: Turn, turn: Turn) -> Iterator[Edit]:
     if not same_tools(earlier.context.tools, turn.context.tools):
         yield _change("changed the tools", _tools_text(earlier.context.tools), _tools_text(turn.context.tools))
     if turn.origin is Origin.RESAMPLED:
@@ -110,7 +110,7 @@ def _continuation(tree: Tree, earlier: Turn, fork: Turn) -> list[Turn]:
     return turns
 
 
-def _changed_messages(old: Sequence[Message], new: Sequence[Message]) -> Iterator[Change]:
+def _changed_messages(old: Sequence[Message], new: Sequence[Message]) -> Iterator[Edit]:
     """Whole messages are lined up first, so that one which is dropped doesn't make its neighbours look edited."""
     for run in runs(list(map(_identity, old)), list(map(_identity, new))):
         before = old[run.old]
@@ -129,7 +129,7 @@ def _changed_messages(old: Sequence[Message], new: Sequence[Message]) -> Iterato
             yield from _replaced(before, after[:1])
 
 
-def _unseen_changes(before: Sequence[Message], after: Sequence[Message]) -> Iterator[Change]:
+def _unseen_changes(before: Sequence[Message], after: Sequence[Message]) -> Iterator[Edit]:
     """What differs between messages whose visible text is equal."""
     for old, new in zip(before, after, strict=True):
         if new.reasoning.strip() not in ("", old.reasoning.strip()):
@@ -139,7 +139,7 @@ def _unseen_changes(before: Sequence[Message], after: Sequence[Message]) -> Iter
             yield _change(what, _with_visible_ends(old), _with_visible_ends(new))
 
 
-def _replaced(before: Sequence[Message], after: Sequence[Message]) -> Iterator[Change]:
+def _replaced(before: Sequence[Message], after: Sequence[Message]) -> Iterator[Edit]:
     pairs = list(takewhile(lambda pair: pair[0].role == pair[1].role, zip(before, after, strict=False)))
     if len(before) > len(after) > 1:  # Which of them were edited and which dropped can't be told.
         pairs = []
@@ -154,8 +154,8 @@ def _replaced(before: Sequence[Message], after: Sequence[Message]) -> Iterator[C
         yield _change(f"added {_counted(added)}", "", _transcript(added))
 
 
-def _change(what: str, before: str, after: str) -> Change:
-    return Change(what, text_difference(before, after))
+def _change(what: str, before: str, after: str) -> Edit:
+    return Edit(what, text_difference(before, after))
 
 
 def _replies_in(messages: Sequence[Message]) -> int:

@@ -24,7 +24,7 @@ CacheKey = NDArray[np.int64]
 _PREFILL_CHUNK = 1024
 
 
-class Batch:
+class RunningBatch:
     """Runs the network on several jobs at once, with one row of a shared KV cache for each.
 
     Rows join and leave between steps. They are padded on the left, so every row's newest token is in the last column.

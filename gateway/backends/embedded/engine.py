@@ -16,7 +16,7 @@ import torch
 import transformers
 
 from gateway.backends.base import Backend, EngineInfo, Generation, Job, OnTokens
-from gateway.backends.embedded.batch import Batch, PrefixCache, cache_key, cache_width
+from gateway.backends.embedded.batch import PrefixCache, RunningBatch, cache_key, cache_width
 from gateway.backends.embedded.pixels import ImageProcessor, ModelPrompt
 from gateway.backends.embedded.routing import Routing
 from gateway.backends.embedded.running_job import Report, RunningJob
@@ -61,7 +61,7 @@ class EmbeddedEngine(Backend):
         self._running: list[RunningJob] = []
         """One job for each row of the batch, in the same order."""
         self._routing = Routing(network)
-        self._batch = Batch(network, self._routing)
+        self._batch = RunningBatch(network, self._routing)
         self._prefixes = PrefixCache(_PREFIX_CACHE_BYTES)
         self._thread = threading.Thread(target=self._run, name="tokentape-engine", daemon=True)
 
@@ -195,7 +195,7 @@ class EmbeddedEngine(Backend):
 
     def _clear_batch(self) -> None:
         self._running = []
-        self._batch = Batch(self._network, self._routing)
+        self._batch = RunningBatch(self._network, self._routing)
 
     def _swap(self, weights: Mapping[str, torch.Tensor], version: str, done: Future[None]) -> None:
         """Every KV cache goes with the old weights, so that no token is sampled from a mix of two versions."""

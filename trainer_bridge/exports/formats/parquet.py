@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 
 from recorder.encoding import encode_json
 
-Row = dict[str, Any]
+Fields = dict[str, Any]
 
 _ROW_GROUP_BYTES = 16 << 20
 _SMALLEST_ROW_BYTES = 1000
@@ -99,24 +99,24 @@ _STREAMS = pa.schema(
 )
 
 
-def write_streams(rows: Iterable[Row], file: BinaryIO) -> None:
+def write_streams(rows: Iterable[Fields], file: BinaryIO) -> None:
     """Write rows of the format `streams` to an open file, one row group at a time."""
     _write(map(_stream_for_parquet, rows), file, _STREAMS)
 
 
-def write_sessions(rows: Iterable[Row], file: BinaryIO) -> None:
+def write_sessions(rows: Iterable[Fields], file: BinaryIO) -> None:
     """Write rows of the format `sessions` to an open file, one row group at a time."""
     _write(rows, file, _SESSIONS)
 
 
-def _write(rows: Iterable[Row], file: BinaryIO, schema: Any) -> None:
+def _write(rows: Iterable[Fields], file: BinaryIO, schema: Any) -> None:
     with pq.ParquetWriter(file, schema, compression="zstd") as writer:
         for batch in _batches(map(_with_json_text, rows)):
             columns = [_column(batch, field) for field in schema]
             writer.write_table(pa.Table.from_arrays(columns, schema=schema))
 
 
-def _column(batch: list[Row], field: Any) -> Any:
+def _column(batch: list[Fields], field: Any) -> Any:
     values = [row.get(field.name) for row in batch]
     if not any(isinstance(value, np.ndarray) and value.ndim > 1 for value in values):
         return pa.array(values, field.type)
@@ -139,17 +139,17 @@ def _nested(array: NDArray[Any]) -> Any:
     return nested
 
 
-def _with_json_text(row: Row) -> Row:
+def _with_json_text(row: Fields) -> Fields:
     return row | {name: encode_json(row[name]).decode() for name in _JSON_TEXT if name in row}
 
 
-def _stream_for_parquet(row: Row) -> Row:
+def _stream_for_parquet(row: Fields) -> Fields:
     as_dicts = {name: list(map(msgspec.structs.asdict, row[name])) for name in ("versions", "images")}
     files = [{"bytes": file, "path": None} for file in row["image_files"]]
     return row | as_dicts | {"image_files": files}
 
 
-def _batches(rows: Iterable[Row]) -> Iterator[list[Row]]:
+def _batches(rows: Iterable[Fields]) -> Iterator[list[Fields]]:
     batch = []
     size = 0
     for row in rows:
