@@ -5,7 +5,7 @@ import heapq
 import sqlite3
 import sys
 from collections import Counter, defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -81,17 +81,23 @@ def _sampled_nothing_during(store: Store, version: str) -> str:
     if not version:
         return "FALSE"
     query = f"""
-        SELECT {_VERSION}, min(created_at) AS since FROM sessions
+        SELECT {_VERSION} AS version, min(created_at) AS since FROM sessions
         WHERE outcome != 'open' AND {_TIME_IF_NO_VERSION} IS NULL GROUP BY 1
     """
-    began: dict[str | None, float] = {}
-    for label, since in sorted(_select_from_all(store, query), key=lambda row: row["since"]):
-        began.setdefault(label, since)
+    began = _beginnings(_select_from_all(store, query))
     if version not in began:
         return "FALSE"
     bounds = [-sys.float_info.max, *list(began.values())[1:], sys.float_info.max]
     index = list(began).index(version)
     return f"({_TIME_IF_NO_VERSION} >= {bounds[index]!r} AND created_at < {bounds[index + 1]!r})"
+
+
+def _beginnings(rows: Iterable[sqlite3.Row]) -> dict[str | None, float]:
+    """When each `version` began, which is the earliest `since` in its rows. The oldest version comes first."""
+    began: dict[str | None, float] = {}
+    for row in sorted(rows, key=lambda row: row["since"]):
+        began.setdefault(row["version"], row["since"])
+    return began
 
 
 def members_of(store: Store, group: str) -> list[SessionRecord]:
@@ -156,10 +162,7 @@ def totals_by_version(store: Store) -> dict[str | None, SplitTotals]:
         ), json_each(rewards) GROUP BY 1, 2, 3, 4
     """
     rows = sorted(_select_from_all(store, sessions), key=lambda row: row["since"])
-    began: dict[str | None, float] = {}
-    for row in rows:
-        if row["time"] is None:
-            began.setdefault(row["version"], row["since"])
+    began = _beginnings(row for row in rows if row["time"] is None)
     versions = list(began) or [None]
     times = list(began.values())
     totals = {version: no_totals() for version in versions if rows}
