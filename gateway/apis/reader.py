@@ -1,7 +1,9 @@
 """Decodes a session's request bodies.
 
-Most bodies are the previous one with a few items added to its history. Comparing the bytes before and after the end of
-that history shows this. Then only the added items are decoded, so a turn doesn't pay again for all that came before.
+Most bodies are the previous one with a few items added to its history. A hash of the bytes before the end of that
+history, and the bytes after it, show this. Then only the added items are decoded, so a turn doesn't pay again for all
+that came before.
+
 Some harnesses also rewrite the last few items each time, to move a cache marker. For them, those are decoded again too.
 """
 

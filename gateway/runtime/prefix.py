@@ -4,7 +4,7 @@ import secrets
 
 import xxhash
 
-_SEED = secrets.randbits(64)  # Nobody outside can then work out two inputs with one hash.
+_SEED = secrets.randbits(64)  # The hash isn't cryptographic, so it at least differs in each process.
 
 
 class Prefix:
