@@ -3,6 +3,7 @@
 import asyncio
 import random
 import statistics
+import subprocess
 import tempfile
 import time
 from pathlib import Path
@@ -52,7 +53,7 @@ async def main():
             with tempfile.TemporaryDirectory() as folder:
                 await fill(Path(folder, "tape"), sessions)
                 flags = ("--model", qwen3_folder(), "--engine", on.engine.url)
-                async with gateway_process(Path(folder), *flags) as (url, process):
+                async with gateway_process(Path(folder), *flags, start=subprocess.Popen) as (url, process):
                     passed = await on.json(f"{url}/feeds/trainer/take", {"count": sessions // GROUP_SIZE - COUNT})
                     for place, after in {"start": None, "end": passed["position"]}.items():
                         cost = await measure(on, Server(url, process.pid), after)

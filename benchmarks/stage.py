@@ -3,6 +3,7 @@
 import asyncio
 import math
 import re
+import subprocess
 import sys
 import tempfile
 import time
@@ -73,7 +74,7 @@ class Stage:
         engine_url = (engine or self.engine).url
         flags = ("--model", model or qwen3_folder(), "--engine", engine_url, "--context-length", 1_000_000, *flags)
         with tempfile.TemporaryDirectory(dir=self.folder) as folder:
-            async with gateway_process(Path(folder), *flags) as (url, process):
+            async with gateway_process(Path(folder), *flags, start=subprocess.Popen) as (url, process):
                 yield Server(url, process.pid, Path(folder) / "tape")
 
     async def call(self, url, body=None, **headers):

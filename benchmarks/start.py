@@ -22,7 +22,7 @@ async def main():
     async with stage() as on:
         flags = ("--model", qwen3_folder(), "--engine", on.engine.url, "--context-length", 100_000)
         for which in ("First", "Second"):
-            async with gateway_process(on.folder, *flags) as (url, process):
+            async with gateway_process(on.folder, *flags, start=subprocess.Popen) as (url, process):
                 gateway = Server(url, process.pid)
                 seconds = gateway.cpu_ms() / 1000
                 print(f"{which} start: {seconds:.2f} s, {await gateway.settled_memory() / 1e6:.0f} MB")

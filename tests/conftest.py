@@ -37,6 +37,11 @@ def pytest_ignore_collect(collection_path, config):
     return None  # False would overrule pytest's own reasons to ignore a path.
 
 
+def pytest_collection_modifyitems(items):
+    """A long test that began last would keep one worker busy while the others idle."""
+    items.sort(key=lambda item: not item.get_closest_marker("first"))
+
+
 @pytest.hookimpl(wrapper=True)
 def pytest_collection():
     """Keep the garbage collector from walking the imported libraries, whose objects all stay, again and again."""

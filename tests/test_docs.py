@@ -31,6 +31,7 @@ def commands(page):
 
 
 @pytest.mark.slow
+@pytest.mark.first
 @pytest.mark.timeout(400)
 async def test_the_readmes_commands_and_every_python_example_run(tmp_path, monkeypatch):
     (serve, *others), port = commands(PAGES[0]), free_port()

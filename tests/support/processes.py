@@ -1,4 +1,4 @@
-"""Programs that a test starts and ends."""
+"""Programs that a test starts and ends. `start` is `subprocess.Popen`, or `Fork` for a quicker `tokentape`."""
 
 import asyncio
 import contextlib
@@ -7,11 +7,12 @@ import random
 import signal
 import socket
 import subprocess
-import sys
+from pathlib import Path
+from tempfile import TemporaryFile
 
 import httpx
 
-TOKENTAPE = (sys.executable, "-m", "tokentape")
+from tests.support.forks import TOKENTAPE, Fork
 
 
 def free_port():
@@ -24,8 +25,21 @@ def free_port():
             return port
 
 
-def tokentape(*arguments, **options):
-    return subprocess.run([*TOKENTAPE, *map(str, arguments)], capture_output=True, text=True, check=False, **options)
+def tokentape(*arguments, start=Fork, input="", timeout=None, **options):
+    """Run a command to its end. Gives its exit status and what it printed."""
+    command = [*TOKENTAPE, *map(str, arguments)]
+    with TemporaryFile("w+") as stdin, TemporaryFile("w+") as stdout, TemporaryFile("w+") as stderr:
+        stdin.write(input)
+        stdin.seek(0)
+        process = start(command, stdin=stdin, stdout=stdout, stderr=stderr, **options)
+        try:
+            status = process.wait(timeout)
+        finally:
+            process.kill()
+            process.wait()
+        stdout.seek(0)
+        stderr.seek(0)
+        return subprocess.CompletedProcess(command, status, stdout.read(), stderr.read())
 
 
 def tokentape_in_process(*arguments):
@@ -44,13 +58,11 @@ def require_loopback_only():
 
 
 @contextlib.contextmanager
-def started(command, log, **options):
+def started(command, log, start=subprocess.Popen, **options):
     """Runs in a process group of its own, which is ended as a whole."""
-    with log.open("ab") as output:
-        process = subprocess.Popen(
-            list(map(str, command)), stdin=subprocess.DEVNULL, stdout=output, stderr=output, start_new_session=True,
-            **options,
-        )  # fmt: skip
+    with Path(os.devnull).open() as nothing, log.open("ab") as output:
+        streams = {"stdin": nothing, "stdout": output, "stderr": output}
+        process = start(list(map(str, command)), **streams, start_new_session=True, **options)
     try:
         yield process
     finally:
@@ -66,13 +78,14 @@ async def wait_until_healthy(url, process, log):
             with contextlib.suppress(httpx.TransportError):
                 if (await http.get(f"{url}/health")).is_success:
                     return
-            await asyncio.sleep(0.1)
+            await asyncio.sleep(0.05)
 
 
 @contextlib.asynccontextmanager
-async def gateway_process(folder, *flags, port=None, **options):
+async def gateway_process(folder, *flags, port=None, start=Fork, **options):
     """`tokentape serve` on a store in `folder`. Gives its address and its process."""
     port, log = port or free_port(), folder / "gateway.log"
-    with started([*TOKENTAPE, "serve", "--store", folder / "tape", "--port", port, *flags], log, **options) as process:
+    command = [*TOKENTAPE, "serve", "--store", folder / "tape", "--port", port, *flags]
+    with started(command, log, start, **options) as process:
         await wait_until_healthy(f"http://127.0.0.1:{port}", process, log)
         yield f"http://127.0.0.1:{port}", process

@@ -3,6 +3,7 @@
 import json
 import os
 import re
+import subprocess
 
 import httpx
 
@@ -30,7 +31,7 @@ async def describe(checkout, server, scratch):
         flags = ("--model", tiny_folder(), "--engine", engine.url, *SERVERS[server])
         environment = os.environ | {"PYTHONPATH": str(checkout)}
         async with (
-            gateway_process(scratch, *flags, cwd=checkout, env=environment) as (url, _),
+            gateway_process(scratch, *flags, cwd=checkout, env=environment, start=subprocess.Popen) as (url, _),
             httpx.AsyncClient(base_url=url, trust_env=False, timeout=60) as http,
         ):
             document = (await http.get("/openapi.json")).json()

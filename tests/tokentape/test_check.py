@@ -1,21 +1,25 @@
 import asyncio
-import os
 
 import pytest
 
 from tests.support.engine import ScriptedEngine
 from tests.support.families import CASES, DEEPSEEK_R1
 from tests.support.models import qwen3, qwen3_folder, tiny_folder
-from tests.support.processes import free_port, tokentape
+from tests.support.processes import free_port, tokentape, tokentape_in_process
 
 pytestmark = pytest.mark.slow
 
 
+@pytest.fixture(autouse=True)
+def _rows_of_one_line(monkeypatch):
+    monkeypatch.setattr("tokentape.terminal.console._width", 2000)
+
+
 def check(*flags):
     """The exit status, and each row's result and detail."""
-    done = tokentape("check", *flags, env=os.environ | {"COLUMNS": "2000"})
+    done = tokentape_in_process("check", *flags)
     rows = [[cell.strip() for cell in line.split("│")[1:-1]] for line in done.stdout.splitlines() if "│" in line]
-    return done.returncode, {name: (status, detail) for name, status, detail in rows}
+    return done.exit_code, {name: (status, detail) for name, status, detail in rows}
 
 
 async def test_a_sound_model_and_engine_pass_every_row_of_check():

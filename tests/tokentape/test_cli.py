@@ -14,8 +14,9 @@ from tests.support.processes import gateway_process, tokentape
 pytestmark = pytest.mark.slow
 
 
+@pytest.mark.first
 def test_the_demo_records_audits_and_exports(tmp_path):
-    done = tokentape("demo", "--model", smol_folder(), cwd=tmp_path)
+    done = tokentape("demo", "--model", smol_folder(), cwd=tmp_path, start=subprocess.Popen)
     assert done.returncode == 0, done.stderr
     assert "isolated: the referee died" in done.stdout
     assert "The audit passed." in done.stdout

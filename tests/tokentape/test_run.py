@@ -10,6 +10,7 @@ from aiohttp.test_utils import RawTestServer
 
 from recorder import read_trajectories
 from tests.support.engine import ScriptedEngine
+from tests.support.forks import Fork
 from tests.support.models import chat_model, tiny_folder
 from tests.support.processes import TOKENTAPE, free_port, gateway_process, started, tokentape
 from tests.support.rig import until
@@ -169,7 +170,7 @@ async def test_lost_answers_cost_no_reward_and_make_no_second_session(rig):
 @pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])
 async def test_an_interrupted_run_aborts_its_sessions(rig, tmp_path, number):
     command = [*TOKENTAPE, *arguments(rig, ["-n", 2], "time.sleep(600)")]
-    with started(command, tmp_path / "log", env=ENVIRONMENT) as process:
+    with started(command, tmp_path / "log", Fork, env=ENVIRONMENT) as process:
         await until(lambda: len(rig.engine.log) == 2)
         process.send_signal(number)
         assert await asyncio.to_thread(process.wait) != 0

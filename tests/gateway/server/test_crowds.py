@@ -4,6 +4,7 @@ import asyncio
 import gzip
 import json
 import resource
+import subprocess
 from collections import Counter
 from contextlib import AsyncExitStack, asynccontextmanager
 from functools import partial
@@ -80,7 +81,9 @@ async def crowded_gateway(folder, *flags, model=qwen3, open_files=None):
         rig = Rig(stack, engine, folder)
         limit_files = open_files and partial(resource.setrlimit, resource.RLIMIT_NOFILE, (open_files, open_files))
         flags = ("--model", model().files.name, "--engine", engine.url, *flags)
-        url, process = await stack.enter_async_context(gateway_process(folder, *flags, preexec_fn=limit_files))
+        url, process = await stack.enter_async_context(
+            gateway_process(folder, *flags, preexec_fn=limit_files, start=subprocess.Popen)
+        )
         rig.attach(url)
         http = await stack.enter_async_context(aiohttp.ClientSession(connector=aiohttp.TCPConnector(limit=0)))
         crowd = Crowd(rig, process.pid, http)

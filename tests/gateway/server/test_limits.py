@@ -5,6 +5,7 @@ import contextlib
 import gzip
 import json
 import resource
+import subprocess
 from contextlib import AsyncExitStack
 from pathlib import Path
 
@@ -95,7 +96,7 @@ async def test_each_limit_on_a_request_holds_under_a_memory_cap(tmp_path):
     async with AsyncExitStack() as stack:
         rig = Rig(stack, await stack.enter_async_context(ScriptedEngine(qwen3().vocabulary).serving()), tmp_path)
         flags = ("--model", qwen3_folder(), "--engine", rig.engine.url)
-        url, process = await stack.enter_async_context(gateway_process(tmp_path, *flags))
+        url, process = await stack.enter_async_context(gateway_process(tmp_path, *flags, start=subprocess.Popen))
         rig.attach(url)
         held = int(Path(f"/proc/{process.pid}/statm").read_bytes().split()[5]) * resource.getpagesize()  # noqa: ASYNC240
         resource.prlimit(process.pid, resource.RLIMIT_DATA, (held + MEMORY_CAP,) * 2)

@@ -52,14 +52,12 @@ def test_any_text_parses_and_the_chunking_does_not_matter(family, data, in_reaso
     assert all(isinstance(json.loads(made.arguments), dict) for made in whole.calls)
 
 
-def cpu_seconds(family, text):
-    def once():
+def three_timings(family, text):
+    for _ in range(3):
         start = time.thread_time()
         parse(family, [text])
         parse(family, (text[at : at + 50] for at in range(0, len(text), 50)))
-        return time.thread_time() - start
-
-    return min(once() for _ in range(3))
+        yield time.thread_time() - start
 
 
 @pytest.mark.slow
@@ -71,8 +69,9 @@ def test_parsing_takes_linear_time(family, data):
     whole = spelt(family).rpartition("</think>")[2]
     start = whole[: data.draw(st.integers(0, len(whole)))]
     unit = data.draw(st.sampled_from([start, *fragments(family)]).filter(bool))
-    short, long = (cpu_seconds(family, start + unit * (size // len(unit) + 1)) for size in (8_000, 128_000))
-    assert long < 60 * short + 0.005
+    short, long = (three_timings(family, start + unit * (size // len(unit) + 1)) for size in (8_000, 128_000))
+    limit = 60 * min(short) + 0.005
+    assert any(seconds < limit for seconds in long)
 
 
 @pytest.mark.parametrize("name", ONE_OF_EACH)

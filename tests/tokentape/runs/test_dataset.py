@@ -9,6 +9,7 @@ import pytest
 
 from recorder import TokentapeError, read_trajectories
 from tests.support.engine import ScriptedEngine
+from tests.support.forks import Fork
 from tests.support.models import chat_model, tiny_folder
 from tests.support.processes import TOKENTAPE, started, tokentape, tokentape_in_process
 from tests.support.rig import until
@@ -105,7 +106,7 @@ async def test_a_run_that_is_stopped_resumes_and_each_task_ends_with_one_whole_g
     stall = "while os.environ['TOKENTAPE_SESSION_INDEX'] == '1' and not os.path.exists('go'): time.sleep(0.05)"
     rows = [{"id": "a"}, {"id": "b", "then": stall}, {"id": "c"}]
     arguments = dataset(tmp_path, rows, "--url", rig.url, "-n", 2, "--reward-command", "echo 1")
-    with started([*TOKENTAPE, *arguments], tmp_path / "log", cwd=tmp_path) as process:
+    with started([*TOKENTAPE, *arguments], tmp_path / "log", Fork, cwd=tmp_path) as process:
         await until(lambda: len(rig.engine.log) == 4, 60)
         if number == signal.SIGINT:
             assert "is going on already" in (await run(tmp_path, arguments)).stderr
@@ -125,7 +126,7 @@ async def test_a_stop_while_a_timed_out_session_is_scored_leaves_no_group_of_the
     rows = [{"id": "a", "then": "time.sleep(600 * int(os.environ['TOKENTAPE_SESSION_INDEX']))"}]
     scorer = 'until [ -n "$TOKENTAPE_EXIT_STATUS" ] || [ -e go ]; do touch scoring; sleep 0.05; done; echo 1'
     arguments = dataset(tmp_path, rows, "--url", rig.url, "-n", 2, "--time-limit", 2, "--reward-command", scorer)
-    with started([*TOKENTAPE, *arguments], tmp_path / "log", cwd=tmp_path) as process:
+    with started([*TOKENTAPE, *arguments], tmp_path / "log", Fork, cwd=tmp_path) as process:
         await until((tmp_path / "scoring").exists, 60)
         process.send_signal(number)
         await asyncio.to_thread(process.wait)
