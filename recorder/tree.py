@@ -122,7 +122,7 @@ def path_ids(path: Iterable[Turn], *more: TokenIds) -> TokenIds:
     for turn in path:
         pieces.append(turn.context.token_ids)
         pieces.append(turn.token_ids)
-    return np.concatenate([*pieces, *more], dtype=TOKEN_ID)
+    return np.frombuffer(bytearray().join([*pieces, *more]), TOKEN_ID)  # np.concatenate is slower for many pieces.
 
 
 def path_images(path: Iterable[Turn]) -> tuple[PlacedImage, ...]:

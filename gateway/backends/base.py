@@ -5,11 +5,10 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, Literal
 
-import msgspec
 from numpy.typing import NDArray
 
 from gateway.backends.http import EngineHttp
-from gateway.backends.prompts import PromptWriter
+from gateway.backends.prompts import PromptJson, PromptWriter
 from gateway.backends.routers import Router, list_workers
 from gateway.images.runs import PromptImages
 from gateway.options import Sampling
@@ -185,7 +184,7 @@ class Server(Backend):
         """How many engines serve at this address now."""
         return len(await list_workers(self._http)) if self.router else 1
 
-    def _ids_to_send(self, job: Job) -> msgspec.Raw:
+    def _ids_to_send(self, job: Job) -> PromptJson:
         """The prompt as JSON. The server expands each image's placeholder itself."""
         prompt = job.images.fold(job.prompt) if job.images else job.prompt
         return self._prompts.json(job.session_id, prompt)

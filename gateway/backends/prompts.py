@@ -7,27 +7,33 @@ from gateway.runtime.prefix import Prefix
 from recorder.encoding import encode_json
 from recorder.turn import TOKEN_ID, TokenIds
 
-_MOST_KEPT_BYTES = 2_000_000
+PromptJson = tuple[msgspec.Raw, ...]
+"""Runs of ids with commas between them, such as `1,2` and `3`. Together they are encoded as one array, `[1,2,3]`."""
+
+_MOST_KEPT_IDS = 400_000
 
 
 class PromptWriter:
     """Keeps the JSON of each session's last prompt, unless it is very long, until the session is released."""
 
     def __init__(self) -> None:
-        self._last: dict[str, tuple[Prefix, bytes]] = {}
+        self._last: dict[str, tuple[Prefix, PromptJson]] = {}
 
-    def json(self, session_id: str, prompt: TokenIds) -> msgspec.Raw:
-        """Write a prompt's ids as a JSON array."""
+    def json(self, session_id: str, prompt: TokenIds) -> PromptJson:
+        """Write a prompt's ids, for a body that `encode_json` will encode."""
         packed = np.ascontiguousarray(prompt, TOKEN_ID).data.cast("B")
-        known, text = self._last.pop(session_id, (None, b""))
-        if not (known and known.size and known.begins(packed)):
-            text = encode_json(prompt)
-        elif known.size < len(packed):
-            added = encode_json(np.frombuffer(packed[known.size :], TOKEN_ID))
-            text = b",".join((memoryview(text)[:-1], added[1:]))
-        if len(text) <= _MOST_KEPT_BYTES:
-            self._last[session_id] = (Prefix(packed), text)
-        return msgspec.Raw(text)
+        known, runs = self._last.pop(session_id, (None, ()))
+        if known and known.begins(packed):
+            added = packed[known.size :]
+        else:
+            runs = ()
+            added = packed
+        if added:
+            array = encode_json(np.frombuffer(added, TOKEN_ID))
+            runs += (msgspec.Raw(array[1:-1]),)
+        if len(prompt) <= _MOST_KEPT_IDS:
+            self._last[session_id] = (Prefix(packed), runs)
+        return runs
 
     def release(self, session_id: str) -> None:
         """Forget a session's last prompt."""

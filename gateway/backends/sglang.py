@@ -14,6 +14,7 @@ from gateway.backends.base import EngineInfo, Generation, Job, OnTokens, Server
 from gateway.backends.evidence import check_echo
 from gateway.backends.http import EngineHttp, failure, stream_failure
 from gateway.backends.images import blaming_too_many_images, data_urls, with_bans
+from gateway.backends.prompts import PromptJson
 from gateway.backends.routers import Router
 from gateway.errors import BadEvidence, EngineUnavailable
 from gateway.images.runs import PromptImages
@@ -272,7 +273,7 @@ def _sampling_params(job: Job) -> dict[str, Any]:
     return params
 
 
-def _body(job: Job, prompt: msgspec.Raw, stream: bool) -> dict[str, Any]:
+def _body(job: Job, prompt: PromptJson, stream: bool) -> dict[str, Any]:
     # SGLang aborts by id prefix and remembers aborted ids, so each call has a new one of the same length.
     body: dict[str, Any] = {
         "rid": uuid.uuid4().hex,

@@ -35,6 +35,8 @@ class _CodexTurn(msgspec.Struct):
 def with_hints(request: Request, headers: Headers) -> Request:
     """The request, with what its headers say about it."""
     hints = _hints_in(headers)
+    if not hints:
+        return request
     return replace(
         request,
         purpose=_purpose(hints),

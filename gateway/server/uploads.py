@@ -50,6 +50,8 @@ async def read_within(claim: Claim, http: Request, limit: int) -> bytes:
                 # A body of unknown length may come to the limit. It isn't counted while it may still be tiny.
                 if size or arrived > limits.TINY_BODY_BYTES:
                     await claim.grow(arrived, size or limit)
+                if size and len(piece) == size:  # Most bodies come in one piece, which then needn't be copied.
+                    return piece
                 body.write(piece)
         await claim.grow(body.tell(), body.tell())
         return body.getvalue()

@@ -7,6 +7,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from gateway.backends.prompts import PromptWriter
+from recorder.encoding import encode_json
 from recorder.turn import pack_ids
 from tests.support.rig import user
 
@@ -19,7 +20,7 @@ def test_a_prompt_is_written_as_it_is_whatever_came_before(calls):
     prompt = []
     for session_id, kept, added in calls:
         prompt = prompt[:kept] + added
-        assert json.loads(bytes(writer.json(session_id, pack_ids(prompt)))) == prompt
+        assert json.loads(encode_json(writer.json(session_id, pack_ids(prompt)))) == prompt
 
 
 @pytest.mark.parametrize("kind", ["sglang", "vllm"])
