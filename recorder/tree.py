@@ -1,6 +1,7 @@
 """A session's turns, linked to their parents, and whether each reached the harness."""
 
 from collections.abc import Iterable, Iterator, Mapping, Sequence
+from typing import Any
 
 import numpy as np
 
@@ -118,11 +119,12 @@ class Tree:
 
 def path_ids(path: Iterable[Turn], *more: TokenIds) -> TokenIds:
     """Every id along a path, context and sampled alike, followed by `more`."""
-    pieces = []
+    pieces: list[Any] = []  # Before Python 3.12, an array isn't typed as the buffer that it is.
     for turn in path:
         pieces.append(turn.context.token_ids)
         pieces.append(turn.token_ids)
-    return np.frombuffer(bytearray().join([*pieces, *more]), TOKEN_ID)  # np.concatenate is slower for many pieces.
+    pieces += more
+    return np.frombuffer(bytearray().join(pieces), TOKEN_ID)  # np.concatenate is slower for many pieces.
 
 
 def path_images(path: Iterable[Turn]) -> tuple[PlacedImage, ...]:

@@ -8,7 +8,7 @@ from msgspec import Struct
 from gateway import limits
 from gateway.apis import wire
 from gateway.apis.reader import DecodedBody
-from gateway.apis.responses_items import Item
+from gateway.apis.responses_items import CONFIGURATION_UPDATE, Item
 from gateway.apis.responses_tools import SentTool, ToolOffer, full_name
 from gateway.apis.wire import Json
 from gateway.errors import InvalidRequest
@@ -77,11 +77,13 @@ def translate(decoded: DecodedBody[Body]) -> Request:
     for name in ("background", "conversation", "prompt"):
         if getattr(sent, name):
             raise InvalidRequest(f"`{name}` isn't supported. Send the history, or a previous_response_id.")
-    offer = _offer(sent)
+    items = sent.input if isinstance(sent.input, list) else []
+    configuring = [item for item in items if item.tools or item.type == CONFIGURATION_UPDATE]
+    offer = _offer(sent, configuring)
     tool_choice, chosen_tools = _tool_choice(sent)
     passed_over = [name for name in _ONLY_REPEATED if getattr(sent, name) is not None]
-    if isinstance(sent.input, list) and any(item.changes_only_the_effort for item in sent.input):
-        passed_over.append("configuration_update")
+    if any(item.changes_only_the_effort for item in configuring):
+        passed_over.append(CONFIGURATION_UPDATE)
     return Request(
         model=sent.model,
         id_prefix=ID_PREFIX,
@@ -101,20 +103,19 @@ def translate(decoded: DecodedBody[Body]) -> Request:
     )
 
 
-def _offer(sent: Body) -> ToolOffer:
-    """The request's `tools`, and then those that items of its input add or have found."""
+def _offer(sent: Body, items: list[Item]) -> ToolOffer:
+    """The request's `tools`, and then those that `items` of its input add or have found."""
     try:
         listed = msgspec.convert(sent.tools or [], list[SentTool])
     except msgspec.ValidationError as error:
         raise InvalidRequest(f"Invalid tools: {error}.") from None
     found: list[SentTool] = []
-    if isinstance(sent.input, list):
-        for item in sent.input:
-            if item.tools and item.type == "tool_search_output":
-                found += item.tools
-            elif item.tools:
-                limits.check_shape(msgspec.json.encode(item.tools))
-                listed += item.tools
+    for item in items:
+        if item.tools and item.type == "tool_search_output":
+            found += item.tools
+        elif item.tools:
+            limits.check_shape(msgspec.json.encode(item.tools))
+            listed += item.tools
     # A search that only OpenAI could run would leave the model no way to find a deferred tool.
     has_hosted_search = any(tool.type == "tool_search" and tool.is_hosted for tool in listed)
     offer = ToolOffer()

@@ -16,6 +16,7 @@ from gateway.errors import InvalidRequest
 from recorder.messages import Call, Message
 from recorder.tree import Tree
 
+CONFIGURATION_UPDATE = "configuration_update"
 _NOT_FOR_THE_MODEL = ("additional_tools", "reasoning_deadline")
 _NO_OBJECT = msgspec.Raw(b"{}")
 
@@ -44,7 +45,7 @@ class Item(Struct):
     @property
     def changes_only_the_effort(self) -> bool:
         """Whether it is an update of the reasoning's settings, which are passed over wherever they are given."""
-        return self.type == "configuration_update" and not (self.tools or self.text)
+        return self.type == CONFIGURATION_UPDATE and not (self.tools or self.text)
 
 
 class _OutputPart(wire.Part):

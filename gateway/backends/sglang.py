@@ -1,7 +1,7 @@
 """Talks to SGLang through `/generate`, which takes token ids and returns ids with their logprobs."""
 
 import math
-import uuid
+import secrets
 from contextlib import aclosing
 from dataclasses import replace
 from itertools import pairwise
@@ -9,6 +9,7 @@ from typing import Any, Literal
 
 import msgspec
 import numpy as np
+from numpy.typing import NDArray
 
 from gateway.backends.base import EngineInfo, Generation, Job, OnTokens, Server
 from gateway.backends.evidence import check_echo
@@ -211,7 +212,6 @@ class _Progress:
                 f"The engine counted {meta.completion_tokens} tokens and sent {len(self.ids)} ids "
                 f"with {len(self._scored)} logprobs, which don't pair up."
             )
-        routes = meta.routed_experts or b""
         return Generation(
             token_ids=self.ids,
             logprobs=[logprob for logprob, _, _ in self._scored],
@@ -220,7 +220,7 @@ class _Progress:
             final_version=None if meta.weight_version is None else str(meta.weight_version),
             prompt_tokens=meta.prompt_tokens,
             cached_tokens=meta.cached_tokens,
-            experts=np.frombuffer(routes, "<i4", count=len(routes) // 4),
+            experts=_integers(meta.routed_experts) if meta.routed_experts else None,
             kept=self._kept or _top_p_sets(meta),
             top=[_top_pairs(row or []) for row in self._top],
         )
@@ -245,9 +245,14 @@ def _longest_live_call(server: dict[str, Any]) -> int | None:
 
 def _top_p_sets(meta: _Meta) -> list[list[int]]:
     """The kept sets as slime's build sends them: all their ids end to end, and the offset at which each set begins."""
-    ids = np.frombuffer(meta.top_p_token_ids, "<i4", count=len(meta.top_p_token_ids) // 4)
-    offsets = np.frombuffer(meta.top_p_token_offsets, "<i4", count=len(meta.top_p_token_offsets) // 4)
-    return [ids[start:end].tolist() for start, end in pairwise(offsets)]
+    if not meta.top_p_token_offsets:
+        return []
+    ids = _integers(meta.top_p_token_ids)
+    return [ids[start:end].tolist() for start, end in pairwise(_integers(meta.top_p_token_offsets))]
+
+
+def _integers(packed: bytes) -> NDArray[np.int32]:
+    return np.frombuffer(packed, "<i4", count=len(packed) // 4)
 
 
 def _top_pairs(row: list[_Scored]) -> list[tuple[int, float]]:
@@ -276,7 +281,7 @@ def _sampling_params(job: Job) -> dict[str, Any]:
 def _body(job: Job, prompt: PromptJson, stream: bool) -> dict[str, Any]:
     # SGLang aborts by id prefix and remembers aborted ids, so each call has a new one of the same length.
     body: dict[str, Any] = {
-        "rid": uuid.uuid4().hex,
+        "rid": secrets.token_hex(16),
         "input_ids": prompt,
         "sampling_params": _sampling_params(job),
         "stream": stream,

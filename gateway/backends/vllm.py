@@ -2,7 +2,7 @@
 
 import io
 import logging
-import uuid
+import secrets
 from collections.abc import Iterable
 from contextlib import aclosing
 from typing import Any, Literal
@@ -199,7 +199,7 @@ class VLLM(Server):
         params = self._sampling_params(job)
         body: dict[str, Any] = {
             "model": job.adapter or self._model,
-            "request_id": uuid.uuid4().hex,
+            "request_id": secrets.token_hex(16),
             "stream": stream,
         }
         if stream:

@@ -8,6 +8,7 @@ import logging
 import resource
 import signal
 import sys
+import time
 from collections.abc import Callable
 from contextlib import AbstractAsyncContextManager
 
@@ -16,6 +17,10 @@ import uvloop
 log = logging.getLogger("tokentape")
 
 TRIM_SECONDS = 3.0
+"""How soon after it has fallen quiet a gateway returns its freed memory."""
+
+_BUSY_TRIM_SECONDS = 30.0
+_BUSY_CPU_SHARE = 0.1
 
 _M_TRIM_THRESHOLD = -1  # The numbers of glibc's options for mallopt.
 _M_MMAP_THRESHOLD = -3
@@ -67,7 +72,7 @@ def _keep_large_blocks_off_the_heap() -> None:
 
 
 async def _give_freed_memory_back() -> None:
-    """Return the heap's holes to the system every few seconds, where the C library is glibc.
+    """Return the heap's holes to the system, where the C library is glibc.
 
     Each request's body is a little larger than the last, which leaves holes that glibc would keep for ever.
     """
@@ -76,4 +81,16 @@ async def _give_freed_memory_back() -> None:
         return
     while True:
         await asyncio.to_thread(trim, 0)
-        await asyncio.sleep(TRIM_SECONDS)
+        with contextlib.suppress(TimeoutError):
+            async with asyncio.timeout(_BUSY_TRIM_SECONDS):
+                await _wait_until_quiet()
+
+
+async def _wait_until_quiet() -> None:
+    """A busy gateway would take the memory that it returns straight back, at a page fault for each page."""
+    window = TRIM_SECONDS / 2
+    while True:
+        before = time.process_time()
+        await asyncio.sleep(window)
+        if time.process_time() - before < window * _BUSY_CPU_SHARE:
+            return

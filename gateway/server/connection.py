@@ -7,6 +7,7 @@ tries each thing that it relies on.
 import asyncio
 import contextlib
 import time
+from collections.abc import Iterable
 from dataclasses import dataclass
 from itertools import chain
 
@@ -28,9 +29,9 @@ def mark_admitted(scope: Scope) -> None:
     scope[_ADMITTED] = True
 
 
-def head_bytes(scope: Scope) -> int:
+def head_bytes(headers: Iterable[tuple[bytes, bytes]]) -> int:
     """The size of a request's headers."""
-    return sum(map(len, chain.from_iterable(scope["headers"])))
+    return sum(map(len, chain.from_iterable(headers)))
 
 
 class Connection(HttpToolsProtocol):
@@ -89,7 +90,7 @@ class Connection(HttpToolsProtocol):
         self._end_head()
         self._is_body_arriving = True
         super().on_headers_complete()
-        if may_be_large and head_bytes(dict(self.scope)) > limits.LARGE_HEAD_BYTES:
+        if may_be_large and head_bytes(self.headers) > limits.LARGE_HEAD_BYTES:
             self.shutdown()  # An idle connection keeps its last head, so this one ends with its answer.
 
     def on_body(self, body: bytes) -> None:

@@ -85,7 +85,7 @@ class ModelRoutes:
             try:
                 session = await self._session_of(http)
                 purpose = purpose_of(http.headers)
-                claim = admitted.enter_context(self._admission.place(session.id, head_bytes(http.scope)))
+                claim = admitted.enter_context(self._admission.place(session.id, head_bytes(http.scope["headers"])))
                 admitted.enter_context(self._intake.tidying_up(session, claim))
                 response = await serve(api, session, http, claim)
             except ClientDisconnect:
