@@ -10,7 +10,7 @@ from recorder.turn import TOKEN_ID, TokenIds
 PromptJson = tuple[msgspec.Raw, ...]
 """Runs of ids with commas between them, such as `1,2` and `3`. Together they are encoded as one array, `[1,2,3]`."""
 
-_MOST_KEPT_IDS = 400_000
+_MOST_KEPT_IDS = 500_000
 
 
 class PromptWriter:

@@ -17,7 +17,7 @@ import uvloop
 log = logging.getLogger("tokentape")
 
 TRIM_SECONDS = 3.0
-"""How soon after it has fallen quiet a gateway returns its freed memory."""
+"""How often a quiet gateway returns its freed memory to the system."""
 
 _BUSY_TRIM_SECONDS = 30.0
 _BUSY_CPU_SHARE = 0.1
@@ -83,14 +83,14 @@ async def _give_freed_memory_back() -> None:
         await asyncio.to_thread(trim, 0)
         with contextlib.suppress(TimeoutError):
             async with asyncio.timeout(_BUSY_TRIM_SECONDS):
-                await _wait_until_quiet()
+                await asyncio.sleep(TRIM_SECONDS / 2)
+                await _wait_until_quiet_for(TRIM_SECONDS / 2)
 
 
-async def _wait_until_quiet() -> None:
-    """A busy gateway would take the memory that it returns straight back, at a page fault for each page."""
-    window = TRIM_SECONDS / 2
+async def _wait_until_quiet_for(seconds: float) -> None:
+    """Wait for a stretch with little work. A busy gateway would take its memory straight back, page by page."""
     while True:
         before = time.process_time()
-        await asyncio.sleep(window)
-        if time.process_time() - before < window * _BUSY_CPU_SHARE:
+        await asyncio.sleep(seconds)
+        if time.process_time() - before < seconds * _BUSY_CPU_SHARE:
             return
