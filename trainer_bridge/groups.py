@@ -1,6 +1,7 @@
 """GRPO groups, in which a session counts once and an aborted one not at all.
 
-`assess_group` is the one place that decides who counts. Exports, the health report and the viewer all ask it.
+`assess_group` decides who counts. Exports, the health report and the viewer's groups all ask it. The store applies the
+same rule in two places that can't: as it logs a group for feeds, and in the SQL that sums rewards for the viewer.
 """
 
 from collections.abc import Callable, Iterable, Iterator, Sequence

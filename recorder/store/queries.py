@@ -2,6 +2,7 @@
 
 import bisect
 import heapq
+import json
 import sqlite3
 import sys
 from collections import Counter, defaultdict
@@ -23,7 +24,8 @@ _VERSION = "json_extract(tally, '$.versions[0]')"
 _TASK = "json_extract(sessions.additions, '$.task')"
 _SPLIT = "coalesce(json_extract(sessions.additions, '$.split'), 'train')"
 _GROUP_STATE = "json_extract(sessions.additions, '$.group_state')"
-_IS_WHOLE = f"coalesce({_GROUP_STATE}, 'complete') = 'complete'"
+_HAS_OPEN_MEMBER = 'coalesce("group" IN (SELECT value FROM json_each(?1)), FALSE)'  # It takes `_open_groups`.
+_IS_WHOLE = f"coalesce({_GROUP_STATE}, 'complete') = 'complete' AND NOT {_HAS_OPEN_MEMBER}"
 _REWARD = f"CASE WHEN {_IS_WHOLE} THEN reward END"  # The members that have ended first are the quick ones.
 _TIME_IF_NO_VERSION = "CASE WHEN NOT coalesce(json_array_length(tally, '$.versions'), 0) THEN created_at END"
 
@@ -142,7 +144,7 @@ def totals_by_version(store: Store) -> dict[str | None, SplitTotals]:
 
     A session that sampled nothing comes under the version that was the newest when it was created. There is a count for
     each outcome. The sums leave aborted sessions out: `rewarded`, `reward`, `length` and `trained_tokens`, and for each
-    named reward `rewarded:NAME` and `reward:NAME`. Those of rewards also leave out groups that are filling or given up.
+    named reward `rewarded:NAME` and `reward:NAME`. Those of rewards also leave out groups that aren't whole.
     """
     sessions = f"""
         SELECT {_VERSION} AS version, {_TIME_IF_NO_VERSION} AS time, {_SPLIT} AS split, outcome,
@@ -161,7 +163,8 @@ def totals_by_version(store: Store) -> dict[str | None, SplitTotals]:
             LIMIT -1
         ), json_each(rewards) GROUP BY 1, 2, 3, 4
     """
-    rows = sorted(_select_from_all(store, sessions), key=lambda row: row["since"])
+    open_groups = _open_groups(store)
+    rows = sorted(_select_from_all(store, sessions, open_groups), key=lambda row: row["since"])
     began = _beginnings(row for row in rows if row["time"] is None)
     versions = list(began) or [None]
     times = list(began.values())
@@ -173,7 +176,7 @@ def totals_by_version(store: Store) -> dict[str | None, SplitTotals]:
 
     for row in rows:
         _add(total_for(row), row, "rewarded", "reward", "length", "trained_tokens")
-    for row in _select_from_all(store, named_rewards):
+    for row in _select_from_all(store, named_rewards, open_groups):
         total_for(row).update({f"{name}:{row['key']}": row[name] for name in ("rewarded", "reward")})
     return totals
 
@@ -186,9 +189,15 @@ def totals_by_task(store: Store) -> dict[str, SplitTotals]:
         FROM sessions WHERE task IS NOT NULL GROUP BY 1, 2, 3
     """
     totals: dict[str, SplitTotals] = defaultdict(no_totals)
-    for row in _select_from_all(store, query):
+    for row in _select_from_all(store, query, _open_groups(store)):
         _add(totals[row["task"]][Split(row["split"])], row, "rewarded", "reward")
     return totals
+
+
+def _open_groups(store: Store) -> str:
+    """The names of the groups that have an open session, as JSON. One without a size may lie on several shards."""
+    rows = _select_from_all(store, """SELECT "group" FROM sessions WHERE outcome = 'open'""")
+    return json.dumps(list({name for (name,) in rows if name}))
 
 
 def _add(total: Counter[str], row: sqlite3.Row, *sums: str) -> None:
@@ -235,9 +244,9 @@ def _counted(store: Store, query: str) -> Counter[str]:
     return counts
 
 
-def _select_from_all(store: Store, query: str) -> Iterator[sqlite3.Row]:
+def _select_from_all(store: Store, query: str, *values: object) -> Iterator[sqlite3.Row]:
     for shard in store.shards:
-        yield from shard.select(_for_format(shard, query))
+        yield from shard.select(_for_format(shard, query), *values)
 
 
 def _for_format(shard: Snapshot, query: str) -> str:

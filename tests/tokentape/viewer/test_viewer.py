@@ -323,3 +323,17 @@ async def test_every_page_shows_a_store_of_the_first_release(tmp_path):
         for path in ("", "/tasks", "/groups?text=FORK&split=train", "/compare?group=g", "/sessions/forked"):
             page = (await http.get(f"{url}/ui{path}")).raise_for_status()
             assert "forked" in page.text or path in ("", "/tasks")
+
+
+async def test_mean_rewards_wait_for_the_open_members_of_a_group_without_a_size(rig):
+    quick, slow = [await rig.session(group="g", task="t") for _ in range(2)]
+    alone = await rig.session(task="t")
+    for agent in (quick, slow, alone):
+        await agent.chat([user("Hello.")])
+    await quick.finish(reward=9, rewards={"style": 9})
+    await alone.finish(reward=3, rewards={"style": 1})
+    assert re.search("mean reward 3 .* Reward: style .* train 1 ", words(await rig.http.get("/ui")))
+    assert " t 3 " in words(await rig.http.get("/ui/tasks"))
+    await slow.finish(reward=0, rewards={"style": 5})
+    assert re.search("mean reward 4 .* Reward: style .* train 5 ", words(await rig.http.get("/ui")))
+    assert " t 4 " in words(await rig.http.get("/ui/tasks"))
