@@ -6,10 +6,10 @@ GRPOTrainer(model, rollout_func=rollout_func(agent), reward_funcs=reward_func, .
 import math
 import os
 import secrets
-from collections.abc import Callable, Coroutine, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
-from typing import Any, TypeVar
+from typing import Any
 
 from gateway.policy.policy import EMBEDDED
 from gateway.runtime.threads import LoopThread
@@ -24,7 +24,6 @@ from trainer_bridge.client.tasks import gather_or_cancel
 
 __all__ = ["reward_func", "rollout_func"]
 
-T = TypeVar("T")
 
 _SAMPLING_SETTINGS = ("temperature", "top_p", "top_k", "min_p", "repetition_penalty")
 
@@ -78,10 +77,10 @@ class _Rollouts:
     def __call__(self, prompts: list[Any], trainer: Any) -> dict[str, Any]:
         """Play a batch. TRL has already repeated each prompt, and put the copies that make a group side by side."""
         _check_settings(trainer)
-        recorder = self._run(loop_recorder(partial(_start_gateway, trainer)))
+        recorder = self._thread.run(loop_recorder(partial(_start_gateway, trainer)))
         if self._loaded_step != trainer.state.global_step:
             self._update_weights(recorder, trainer)
-        sessions = self._run(self._play(recorder, prompts, trainer))
+        sessions = self._thread.run(self._play(recorder, prompts, trainer))
         self._refuse_hopeless_start(sessions, trainer)
         return _batch(sessions, prompts, trainer)
 
@@ -96,12 +95,12 @@ class _Rollouts:
     def _update_weights(self, recorder: Recorder, trainer: Any) -> None:
         """Give the embedded engine the weights. TRL updates its own vLLM, for which only the version is announced."""
         step = trainer.state.global_step
-        engines = self._run(recorder.policy())["engines"]
+        engines = self._thread.run(recorder.policy())["engines"]
         if any(engine["url"] == EMBEDDED for engine in engines):
             weights = trainer.accelerator.get_state_dict(trainer.model)
-            self._run(recorder.load_weights(weights, step))
+            self._thread.run(recorder.load_weights(weights, step))
         elif trainer.use_vllm:
-            self._run(recorder.resume(step))
+            self._thread.run(recorder.resume(step))
         else:
             raise TokentapeError("Nothing would update the engine's weights. Set use_vllm, or unset TOKENTAPE_ENGINE.")
         self._loaded_step = step
@@ -131,9 +130,6 @@ class _Rollouts:
         sampling |= args.generation_kwargs or {}
         return trainers_options(episodes.only_those_set(from_trl) | labels, self._session_options, sampling)
 
-    def _run(self, work: Coroutine[Any, Any, T]) -> T:
-        return self._thread.submit(work).result()
-
 
 def _batch(sessions: list[Trajectory], prompts: list[Any], trainer: Any) -> dict[str, Any]:
     """One row for each session, as TRL's columns. A session that doesn't count gets a placeholder and no reward."""
@@ -142,15 +138,15 @@ def _batch(sessions: list[Trajectory], prompts: list[Any], trainer: Any) -> dict
     summaries = []
     has_images = any(map(trl_prompts.images_of, prompts))
     for session, prompt in zip(sessions, prompts, strict=True):
-        trls_ids = trl_prompts.rendered_by_trl(prompt, trainer) if has_images else None
+        trl_ids = trl_prompts.rendered_by_trl(prompt, trainer) if has_images else None
         trained = rows_of(session, only_one=True)
         summaries.append(summary_of(session, trained))
         if trained:
-            trl_prompts.check_images(trained[0], prompt, trls_ids)
+            trl_prompts.check_images(trained[0], prompt, trl_ids)
             rows.append(trained[0])
             rewards.append(session.reward)
         else:
-            rows.append(_placeholder(trls_ids, trainer))
+            rows.append(_placeholder(trl_ids, trainer))
             rewards.append(None)
     return {
         "prompt_ids": [row.prompt_ids for row in rows],
@@ -162,11 +158,11 @@ def _batch(sessions: list[Trajectory], prompts: list[Any], trainer: Any) -> dict
     }
 
 
-def _placeholder(trls_ids: list[int] | None, trainer: Any) -> Row:
+def _placeholder(trl_ids: list[int] | None, trainer: Any) -> Row:
     """In a batch with images it keeps its prompt, since TRL gives it that prompt's pixels."""
     tokenizer = getattr(trainer.processing_class, "tokenizer", trainer.processing_class)  # A processor wraps one.
     row = placeholder(tokenizer.eos_token_id)
-    return replace(row, prompt_ids=trls_ids or row.prompt_ids)
+    return replace(row, prompt_ids=trl_ids or row.prompt_ids)
 
 
 def _start_gateway(trainer: Any, flags: dict[str, Any]) -> Recorder:
