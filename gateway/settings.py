@@ -17,6 +17,9 @@ from typing import Annotated, Any, Self, get_args, get_origin, get_type_hints
 from gateway.errors import InvalidFlag, InvalidRequest, SetupError
 from gateway.runtime.logs import LogFormat
 
+STORE = Path("tape")
+HOST = "127.0.0.1"
+PORT = 8400
 ENGINE_TIMEOUT = 3600.0
 ENGINE_PATIENCE = 600.0
 MAX_RUNNING_TURNS = 10_000
@@ -69,7 +72,7 @@ class GatewaySettings:
     ] = ()
     backend: Annotated[str | None, Flag("sglang or vllm. By default the engine is asked.")] = None
 
-    store: Annotated[Path, Flag("The folder to record into.")] = Path("tape")
+    store: Annotated[Path, Flag("The folder to record into.")] = STORE
     shard: Annotated[
         int | None, Flag("The store's shard to take, and go on with. By default its last, or a free one.", least=0)
     ] = None
@@ -81,8 +84,8 @@ class GatewaySettings:
         str | None, Flag("Copy finished sessions, as Parquet, to this folder or URI, such as s3://bucket/run.")
     ] = field(default=None, repr=False)
 
-    host: Annotated[str, Flag("Beyond loopback, --admin-key is needed.")] = "127.0.0.1"
-    port: Annotated[int, Flag("0 takes a free one.", least=0, most=65535)] = 8400
+    host: Annotated[str, Flag("Beyond loopback, --admin-key is needed.")] = HOST
+    port: Annotated[int, Flag("0 takes a free one.", least=0, most=65535)] = PORT
     advertise: Annotated[
         str | None, Flag("The host or URL at which agents reach the gateway, if not the trainer's.")
     ] = None

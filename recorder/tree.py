@@ -52,6 +52,10 @@ class Tree:
         if turn.context.tools and not turn.is_helpers:
             self.has_tools = True
 
+    def record_deliveries(self, deliveries: Mapping[str, bool]) -> None:
+        """Record whether these turns, by their ids, reached the harness."""
+        self.delivered |= deliveries
+
     def number(self, turn: Turn) -> int:
         """The turn's place in the order of commits, counted from 0."""
         return self._numbers[turn.id]

@@ -18,7 +18,7 @@ from functools import partial
 from statistics import mean
 from typing import Any
 
-from recorder.advantages import advantages
+from recorder.advantages import advantages, lacks_spread
 from recorder.errors import TokentapeError
 from recorder.terms import Outcome
 from recorder.trajectory import Trajectory
@@ -112,7 +112,7 @@ def check_reward_spread(args: Any, samples: list[Any], **_: Any) -> Any:
     verdict = importlib.import_module(f"{trainer_of(firsts[0])}.rollout.filter_hub.base_types").DynamicFilterOutput
     if not rewards:
         return verdict(keep=False, reason="all_aborted")
-    if len(set(rewards)) == 1:
+    if lacks_spread(rewards):
         return verdict(keep=False, reason=f"zero_std_{round(rewards[0], 1)}")
     return verdict(keep=True)
 

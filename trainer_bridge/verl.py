@@ -159,7 +159,8 @@ class AgentLoop:
         reward = played.reward
         if reward is None:
             return []
-        if len(set(map(np.float32, rewards))) == 1 and len(rewards) > 2 and not self._is_validation:
+        mean_may_be_inexact = len(rewards) > 2 and len(set(map(np.float32, rewards))) == 1
+        if mean_may_be_inexact and not self._is_validation:
             reward = _with_exact_mean(rewards[0], len(rewards))
         if len(played.rows) > 1 and not self._is_validation:
             episodes.warn_once(_FURTHER_ROWS)

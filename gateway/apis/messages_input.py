@@ -99,6 +99,15 @@ class Body(Struct):
     top_k: Annotated[int, Meta(ge=0)] | None = None
 
 
+class _Offer(Struct):
+    """A request's tools, sorted by how the model gets to know them. It isn't offered the `hosted` ones."""
+
+    shown: list[Tool] = []
+    deferred: list[Tool] = []
+    forms: dict[str, ToolForm] = {}
+    hosted: list[str] = []
+
+
 class _DeferredTools:
     """Shows the model a deferred tool where the messages refer to it."""
 
@@ -119,23 +128,7 @@ class _DeferredTools:
 def translate(decoded: DecodedBody[Body]) -> Request:
     """Make the neutral request."""
     sent = decoded.sent
-    # A search that only Anthropic could run would leave the model no way to find a deferred tool.
-    has_hosted_search = any((tool.type or "").startswith("tool_search_tool") for tool in sent.tools or ())
-    shown = []
-    deferred = []
-    forms = {}
-    hosted = []
-    for tool in sent.tools or ():
-        function = _function(tool)
-        if function is None:
-            hosted.append(tool.name or str(tool.type))
-        elif tool.defer_loading and not has_hosted_search:
-            deferred.append(function)
-        else:
-            shown.append(function)
-        if function and tool.type not in _FUNCTION_TYPES:
-            forms[tool.name] = ToolForm(str(tool.type))
-
+    offer = _offer(sent.tools or [])
     previous = sent.thread.previous_message_id if sent.thread else None
     choice = sent.tool_choice or _ToolChoice()
     output_format = sent.output_format or (sent.output_config and sent.output_config.format)
@@ -145,9 +138,9 @@ def translate(decoded: DecodedBody[Body]) -> Request:
         messages=decoded.messages,
         instructions=_system(sent),
         continues=previous.removeprefix("msg_") if previous else None,
-        tools=tuple(shown),
-        deferred_tools=tuple(deferred),
-        tool_forms=forms,
+        tools=tuple(offer.shown),
+        deferred_tools=tuple(offer.deferred),
+        tool_forms=offer.forms,
         sampling=wire.without_none(
             max_tokens=sent.max_tokens,
             stop=wire.stop_strings(sent.stop_sequences),
@@ -161,8 +154,25 @@ def translate(decoded: DecodedBody[Body]) -> Request:
         prefilled=bool(sent.messages) and sent.messages[-1].role == "assistant",
         stream=bool(sent.stream),
         fields_passed_over=decoded.unused,
-        tools_passed_over=tuple(hosted),
+        tools_passed_over=tuple(offer.hosted),
     )
+
+
+def _offer(tools: list[_Tool]) -> _Offer:
+    # A search that only Anthropic could run would leave the model no way to find a deferred tool.
+    has_hosted_search = any((tool.type or "").startswith("tool_search_tool") for tool in tools)
+    offer = _Offer()
+    for tool in tools:
+        function = _function(tool)
+        if function is None:
+            offer.hosted.append(tool.name or str(tool.type))
+        elif tool.defer_loading and not has_hosted_search:
+            offer.deferred.append(function)
+        else:
+            offer.shown.append(function)
+        if function and tool.type not in _FUNCTION_TYPES:
+            offer.forms[tool.name] = ToolForm(str(tool.type))
+    return offer
 
 
 def _function(tool: _Tool) -> Tool | None:

@@ -11,7 +11,7 @@ import json
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from functools import cache
-from typing import Any, Generic, TypeVar
+from typing import Any, Generic, NamedTuple, TypeVar
 
 import msgspec
 from msgspec import Struct, structs
@@ -55,6 +55,16 @@ class _Settled:
     """The end of the body, from the bracket that closes its history."""
 
 
+class _News(NamedTuple):
+    """The items at the end of a body's history that are still to be translated."""
+
+    known: DecodedBody[Any]
+    """The whole body, with the messages that come before these items."""
+    items: list[Any]
+    items_json: bytes | msgspec.Raw
+    after_history: bytes
+
+
 class BodyReader:
     """Decodes the bodies of one session, and remembers the last so as to decode only what the next one adds.
 
@@ -84,37 +94,29 @@ class BodyReader:
     def _read(self, body: bytes, shape: type[Body], history: str, to_messages: ToMessages[Body]) -> DecodedBody[Body]:
         last = self._settled
         self._settled = None
-        if last and (added := _added_items(last, body, shape, history)):
-            items, items_json = added
-            earlier = last.decoded
-            sent = structs.replace(earlier.sent, **{history: getattr(earlier.sent, history) + items})
-            after_history = last.after_history
-        else:
+        news = last and _news_since(last, body, shape, history)
+        if not news:
             if last:
                 self._unsettled_items = _REWRITTEN_ITEMS
             body, sent, fields = _decode_leniently(body, shape, history)
             items = getattr(sent, history)
-            earlier = DecodedBody(sent, _unused(fields, shape), ())
+            known = DecodedBody(sent, _unused(fields, shape), ())
             if not (isinstance(items, list) and items):
-                return replace(earlier, messages=to_messages(items, (), sent))
-            items_json = fields[history]
-            after_history = _from_closing_bracket(items_json, body)
+                return replace(known, messages=to_messages(items, (), sent))
+            news = _News(known, items, fields[history], _from_closing_bracket(fields[history], body))
 
-        unsettled = min(self._unsettled_items, len(items) - 1)
-        messages = to_messages(items[: len(items) - unsettled], earlier.messages, sent)
-        if after_history and len(body) <= limits.SMALL_BODY_BYTES:
-            all_items = getattr(sent, history)
-            settled = structs.replace(sent, **{history: all_items[: len(all_items) - unsettled]})
-            end = _end_of_settled(body, len(body) - len(after_history), items_json, unsettled)
-            start = Prefix(memoryview(body)[:end])
-            self._settled = _Settled(DecodedBody(settled, earlier.unused, messages), start, after_history)
+        unsettled = min(self._unsettled_items, len(news.items) - 1)
+        sent = news.known.sent
+        messages = to_messages(news.items[: len(news.items) - unsettled], news.known.messages, sent)
+        if news.after_history and len(body) <= limits.SMALL_BODY_BYTES:
+            self._settled = _settle(body, history, news, unsettled, messages)
         if unsettled:
-            messages = to_messages(items[-unsettled:], messages, sent)
-        return DecodedBody(sent, earlier.unused, messages)
+            messages = to_messages(news.items[-unsettled:], messages, sent)
+        return DecodedBody(sent, news.known.unused, messages)
 
 
-def _added_items(last: _Settled, body: bytes, shape: type[Body], history: str) -> tuple[list[Any], bytes] | None:
-    """The items by which `body` goes on from the last one, and their JSON. None if it is anything else."""
+def _news_since(last: _Settled, body: bytes, shape: type[Body], history: str) -> _News | None:
+    """The items by which `body` goes on from the last one. None if it is anything else."""
     cut = last.start.size
     if not isinstance(last.decoded.sent, shape):
         return None
@@ -128,7 +130,19 @@ def _added_items(last: _Settled, body: bytes, shape: type[Body], history: str) -
         items = _decoder_of(shape, history).decode(items_json)
     except (ValueError, RecursionError):  # Decoding the whole body will say what is wrong, or mend it.
         return None
-    return (items, items_json) if items else None
+    if not items:
+        return None
+    earlier = last.decoded
+    sent = structs.replace(earlier.sent, **{history: getattr(earlier.sent, history) + items})
+    return _News(DecodedBody(sent, earlier.unused, earlier.messages), items, items_json, last.after_history)
+
+
+def _settle(body: bytes, history: str, news: _News, unsettled: int, messages: tuple[Message, ...]) -> _Settled:
+    """What to remember of a body: all but its last `unsettled` items. `messages` are the translation of that."""
+    items = getattr(news.known.sent, history)
+    sent = structs.replace(news.known.sent, **{history: items[: len(items) - unsettled]})
+    end = _end_of_settled(body, len(body) - len(news.after_history), news.items_json, unsettled)
+    return _Settled(DecodedBody(sent, news.known.unused, messages), Prefix(memoryview(body)[:end]), news.after_history)
 
 
 def _end_of_settled(body: bytes, closing_bracket: int, items_json: bytes | msgspec.Raw, unsettled: int) -> int:

@@ -36,6 +36,7 @@ class Translation(Protocol):
     """
 
     request: Request
+    """The server's intake replaces it with a copy that has the headers' hints and the images that it has read."""
 
     def __init__(self, body: bytes, reader: BodyReader) -> None:
         """Decode `body` into `request` with the session's `reader`, or raise `InvalidRequest`."""

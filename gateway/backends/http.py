@@ -71,7 +71,10 @@ class EngineHttp:
     async def post(
         self, path: str, body: dict[str, Any], shape: type[T], routing_key: str = ""
     ) -> AsyncGenerator[T, None]:
-        """The events of a call that streams, or the one answer of a call that doesn't."""
+        """The events of a call that streams, or the one answer of a call that doesn't, each decoded as `shape`.
+
+        A router sends the calls that have one `routing_key` to one engine.
+        """
         async with self._call("POST", path, encode_json(body), self._timeout, routing_key) as response:
             if not body.get("stream"):
                 answer = await response.read()

@@ -10,7 +10,7 @@ from typing import Any
 from gateway.backends.http import EngineHttp
 
 _SHAPING = frozenset({"structural_tag", "logit_bias"})
-_REPLAY = frozenset({"return_routed_experts", "return_sampling_mask"})
+_EXTRAS = frozenset({"return_routed_experts", "return_sampling_mask"})
 _SCORING = frozenset({"top_logprobs_num", "logprob_start_len"})
 
 
@@ -44,9 +44,9 @@ class Router:
         )
 
 
-SGLANG_ROUTER = Router("sglang-router", _SHAPING | _REPLAY, sglang_health_route="/get_model_info")
+SGLANG_ROUTER = Router("sglang-router", _SHAPING | _EXTRAS, sglang_health_route="/get_model_info")
 SMG = Router("smg", _SHAPING, retries_errors=False)
-VLLM_ROUTER = Router("vllm-router", _SHAPING | _REPLAY | _SCORING, passes_every_route=True)
+VLLM_ROUTER = Router("vllm-router", _SHAPING | _EXTRAS | _SCORING, passes_every_route=True)
 UNKNOWN_ROUTER = Router("of an unknown make", _SHAPING, sglang_health_route="/get_model_info")
 
 _BY_OWNER = {"local": SGLANG_ROUTER, "self_hosted": SMG}  # These two answer /v1/models in the engines' place.

@@ -240,49 +240,68 @@ class VLLM(Server):
         return generation
 
     async def _sample(self, job: Job, on_tokens: OnTokens | None, image_fields: dict[str, Any]) -> Generation:
-        ids: list[int] = []
-        logprobs: list[float | None] = []
-        kept: list[list[int]] = []
-        top: list[list[tuple[int, float]]] = []
-        last = _Choice()
-        usage = None
-        echo = None
+        progress = _Progress(job)
         body = self._body(job, on_tokens is not None) | image_fields
         events = self._http.post(self._route, body, _Event, job.routing_key)
         async with aclosing(events):
             async for event in events:
                 if event.error:
                     raise stream_failure(event.error)
-                usage = event.usage or usage
-                echo = event.prompt_token_ids or echo
-                for choice in event.choices:
-                    last = choice
-                    ids += choice.token_ids or []
-                    logprobs += _logprobs(choice)
-                    kept += choice.sampling_mask or []
-                    if job.extras.top_logprobs:
-                        top += _top(choice, job.extras.top_logprobs)
-                    if on_tokens:
-                        on_tokens(choice.token_ids or [])
+                new_ids = progress.add(event)
+                if on_tokens and event.choices:
+                    on_tokens(new_ids)
         self._is_route_settled = True
-        reason = last.finish_reason
-        if on_tokens and not reason:  # On 0.24, a stream that is aborted closes properly, but with no last chunk.
+        return progress.generation(was_streamed=on_tokens is not None)
+
+
+class _Progress:
+    """Collects the generation for `job` from the events that carry it."""
+
+    def __init__(self, job: Job) -> None:
+        self._job = job
+        self._ids: list[int] = []
+        self._logprobs: list[float | None] = []
+        self._kept: list[list[int]] = []
+        self._top: list[list[tuple[int, float]]] = []
+        self._last = _Choice()
+        self._usage: _Usage | None = None
+        self._echo: list[int] | None = None
+
+    def add(self, event: _Event) -> list[int]:
+        """Take in one event, and give the ids that it adds."""
+        known = len(self._ids)
+        self._usage = event.usage or self._usage
+        self._echo = event.prompt_token_ids or self._echo
+        for choice in event.choices:
+            self._last = choice
+            self._ids += choice.token_ids or []
+            self._logprobs += _logprobs(choice)
+            self._kept += choice.sampling_mask or []
+            if width := self._job.extras.top_logprobs:
+                self._top += _top(choice, width)
+        return self._ids[known:]
+
+    def generation(self, was_streamed: bool) -> Generation:
+        """Put the result together, after the last event."""
+        reason = self._last.finish_reason
+        if was_streamed and not reason:  # On 0.24, a stream that is aborted closes properly, but with no last chunk.
             reason = "abort"
         if reason not in _ENDINGS:
             raise CallFailed(f"The engine's generation ended with the reason {reason!r}.")
-        if usage and usage.completion_tokens != len(ids):
-            raise BadEvidence(f"The engine counted {usage.completion_tokens} tokens and sent {len(ids)} ids.")
+        usage = self._usage
+        if usage and usage.completion_tokens != len(self._ids):
+            raise BadEvidence(f"The engine counted {usage.completion_tokens} tokens and sent {len(self._ids)} ids.")
         details = usage and usage.prompt_tokens_details
         return Generation(
-            token_ids=ids,
-            logprobs=logprobs,
+            token_ids=self._ids,
+            logprobs=self._logprobs,
             ending=_ENDINGS[reason],
-            versions=last.weight_versions or (),
-            prompt_tokens=usage.prompt_tokens if usage and ids else None,
-            experts=_routes(last),
-            kept=kept,
-            top=top,
-            prompt_ids=echo if job.images else None,
+            versions=self._last.weight_versions or (),
+            prompt_tokens=usage.prompt_tokens if usage and self._ids else None,
+            experts=_routes(self._last),
+            kept=self._kept,
+            top=self._top,
+            prompt_ids=self._echo if self._job.images else None,
             cached_tokens=details.cached_tokens if details else None,
         )
 

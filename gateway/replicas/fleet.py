@@ -79,7 +79,7 @@ class Fleet:
         timeout = aiohttp.ClientTimeout(sock_connect=10)
         self._http = aiohttp.ClientSession(connector=connector, timeout=timeout, headers=headers)
 
-    def home_of(self, name: str) -> int:
+    def replica_for(self, name: str) -> int:
         """The number of the replica that a session's id, or the name of a group with a size, belongs to."""
         return zlib.crc32(name.encode()) % len(self.numbers)
 

@@ -10,7 +10,7 @@ from gateway.errors import NotFound, SetupError
 from gateway.replicas.fleet import Fleet
 from gateway.replicas.health import FleetHealth
 from gateway.replicas.local import LocalSupervisor
-from gateway.replicas.routes import fleets_feeds, policy_routes, session_routes
+from gateway.replicas.routes import fleet_feeds, policy_routes, session_routes
 from gateway.replicas.supervisor import Supervisor
 from gateway.server.app import Extension, control_app
 from gateway.server.feed_routes import feed_routes
@@ -37,7 +37,7 @@ async def running_front(
         routers = [
             session_routes(fleet, settings),
             policy_routes(fleet),
-            feed_routes(fleets_feeds(fleet), settings.session_defaults),
+            feed_routes(fleet_feeds(fleet), settings.session_defaults),
         ]
         app = control_app(
             settings.admin_key, routers, extend, health_routes(health.why_unhealthy, health.why_not_ready)

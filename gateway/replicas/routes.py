@@ -2,27 +2,25 @@
 
 import asyncio
 import secrets
-from collections.abc import Awaitable, Callable
 from functools import partial
 from operator import itemgetter
 from urllib.parse import quote, urlsplit
 
-import msgspec
 from fastapi import APIRouter, Request, Response
 from fastapi.responses import StreamingResponse
 from prometheus_client import CONTENT_TYPE_LATEST, CollectorRegistry, Metric, generate_latest
 from prometheus_client.parser import text_string_to_metric_families
 
-from gateway.errors import InvalidRequest, ReplicaUnavailable
+from gateway.errors import InvalidRequest
 from gateway.feeds.feeds import Feeds, current_version
-from gateway.options import Finish, NewSession, StartFrom
+from gateway.options import Finish, NewSession
 from gateway.replicas.fleet import Answer, Fleet, Json
 from gateway.replicas.placement import Placement
 from gateway.replicas.replica_log import ReplicaLog
 from gateway.server.bodies import body_of, json_object, takes
 from gateway.server.delivery import json_response
 from gateway.server.policy_routes import EngineState, NewEngine, Pause, PolicyState, Resume
-from gateway.server.session_routes import OWNER_HEADER, Created, Owner, OwnerInPath, PageQuery, SessionPage
+from gateway.server.session_routes import Created, Owner, OwnerInPath, PageQuery, SessionPage
 from gateway.settings import GatewaySettings, engine_url
 
 _METRICS_SECONDS = 2
@@ -33,38 +31,10 @@ def session_routes(fleet: Fleet, settings: GatewaySettings) -> APIRouter:
     router = APIRouter()
     placement = Placement(fleet)
 
-    async def ask_holder(session_id: str, call: Callable[[int], Awaitable[Answer]]) -> Answer:
-        """Call the replica that has the session. One that is down fails the call only if no other has it."""
-        failure = None
-        for number in placement.candidates(session_id):
-            try:
-                answer = await call(number)
-            except ReplicaUnavailable as error:
-                failure = error
-                continue
-            if answer.status != 404:
-                placement.remember(session_id, number)
-                return answer
-        if failure:
-            raise failure
-        return answer
-
     async def pass_on(session_id: str, http: Request, tail: str = "", body: Json | None = None) -> Response:
         path = f"/sessions/{quote(session_id)}{tail}"
-        return _response(await ask_holder(session_id, partial(fleet.call, method=http.method, path=path, body=body)))
-
-    async def create_on(number: int, new: Json, start: StartFrom | None, owner: str | None) -> Answer:
-        """A branch is sent with the path that it starts from. If no replica has that, the one that is asked says so."""
-        headers = {OWNER_HEADER: owner} if owner else {}
-        if start:
-            read = partial(fleet.call, method="POST", path="/branches/excerpt", body=start.model_dump())
-            excerpt = await ask_holder(start.session, read)
-            if excerpt.status == 200:
-                branch = {"given": new, "excerpt": msgspec.Raw(excerpt.body)}
-                return await fleet.call(number, "POST", "/branches", branch, headers=headers)
-            if excerpt.status != 404:
-                return excerpt
-        return await fleet.call(number, "POST", "/sessions", new, headers=headers)
+        call = partial(fleet.call, method=http.method, path=path, body=body)
+        return _response(await placement.ask_holder(session_id, call))
 
     @router.post("/sessions", status_code=201, openapi_extra=takes(NewSession), response_model=Created)
     async def create_session(http: Request, owner: Owner = None) -> Response:
@@ -73,7 +43,7 @@ def session_routes(fleet: Fleet, settings: GatewaySettings) -> APIRouter:
             new["id"] = secrets.token_hex(12)  # The id decides the replica, so the front has to choose it.
         asked = NewSession.over(settings.session_defaults, new)
         number = await placement.choose(new["id"], asked.group, asked.group_size)
-        answer = await create_on(number, new, asked.start_from, owner)
+        answer = await placement.create_on(number, new, asked.start_from, owner)
         if answer.status != 201:
             return _response(answer)
         placement.remember(new["id"], number)
@@ -88,7 +58,7 @@ def session_routes(fleet: Fleet, settings: GatewaySettings) -> APIRouter:
     async def get_trajectory(session_id: str, http: Request) -> Response:
         headers = {"Accept": http.headers.get("accept", "*/*")}
         download = partial(fleet.download, path=f"/sessions/{quote(session_id)}", headers=headers)
-        return _response(await ask_holder(session_id, download))
+        return _response(await placement.ask_holder(session_id, download))
 
     @router.get("/sessions/{session_id}/images/{digest}", response_class=Response)
     async def get_image(session_id: str, digest: str, http: Request) -> Response:
@@ -114,7 +84,7 @@ def session_routes(fleet: Fleet, settings: GatewaySettings) -> APIRouter:
     return router
 
 
-def fleets_feeds(fleet: Fleet) -> Feeds:
+def fleet_feeds(fleet: Fleet) -> Feeds:
     """The feeds that read the logs of all replicas."""
     logs = [ReplicaLog(fleet, number) for number in fleet.numbers]
 
@@ -124,7 +94,7 @@ def fleets_feeds(fleet: Fleet) -> Feeds:
             engines = _merge_states(fleet, await fleet.ask_all("GET", "/policy")).engines
         return current_version(fleet.gate.version, [engine.version for engine in engines])
 
-    return Feeds(logs, lambda group: logs[fleet.home_of(group)], version, lambda: fleet.is_stopping)
+    return Feeds(logs, lambda group: logs[fleet.replica_for(group)], version, lambda: fleet.is_stopping)
 
 
 def policy_routes(fleet: Fleet) -> APIRouter:

@@ -67,7 +67,7 @@ def control_app(
 def create_app(
     policy: Policy, sessions: SessionRegistry, settings: GatewaySettings, extend: Extension | None = None
 ) -> ASGIApp:
-    """All the routes of one gateway: the harness's, and the trainer's."""
+    """All the routes of one gateway: the harness's, the trainer's, and those that `extend` adds."""
     log = ShardLog(sessions, policy.pool.held)
     watching = APIRouter()
 

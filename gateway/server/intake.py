@@ -11,7 +11,7 @@ from starlette.requests import Request
 from gateway import limits
 from gateway.apis.reader import BodyReader
 from gateway.apis.wire import Translation
-from gateway.images.intake import has_images, read_images
+from gateway.images.reading import has_images, read_images
 from gateway.policy.policy import Policy
 from gateway.runtime.pacing import Pacer
 from gateway.server.budget import Claim

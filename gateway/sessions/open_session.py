@@ -7,7 +7,6 @@ before the session is judged, or never. The tree gains a turn only once the stor
 import asyncio
 import logging
 import time
-from collections import Counter
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import replace
 from datetime import datetime
@@ -24,6 +23,7 @@ from gateway.runtime.metrics import Metrics, bounded_reason
 from gateway.sessions import first_release, outcome
 from gateway.sessions.attempts import Attempt, Attempts
 from gateway.sessions.clock import SessionClock
+from gateway.sessions.counters import Counters
 from gateway.sessions.helpers import ModelNames
 from gateway.sessions.matching import Match, find_match
 from gateway.sessions.origins import fork_warning, with_origin
@@ -38,9 +38,17 @@ from recorder.turn import Turn
 
 
 class OpenSession:
-    """The gateway's side of a session. `on_finish` is called once a finish is in the store.
+    """The gateway's side of a session.
 
     None of its parts refers back to it, so its memory is free as soon as the registry lets it go.
+
+    Args:
+        record: The session's state, as the store has it or is about to.
+        tree: The turns that it has so far.
+        store: Where its state and its turns are written.
+        held: The gateway's pauses and outages, which its clock leaves out.
+        metrics: The gateway's, in which its turns and events are counted too.
+        on_finish: Is called once a finish is in the store.
     """
 
     def __init__(
@@ -59,7 +67,7 @@ class OpenSession:
         self.attempts = Attempts(self.tree.sampled())
         self.album = Album(store, self.tree.image_digests())
         self.clock = _restored_clock(record, self.options, held)
-        self._counters = Counter(record.counters)
+        self._counters = Counters(record.counters)
         self.requests = Requests(record.evidence, self.clock, self._counters)
         self.metrics = metrics
         self.log = logging.LoggerAdapter(logging.getLogger("tokentape"), {"session": record.id})
@@ -114,8 +122,7 @@ class OpenSession:
 
     def count(self, event: str, times: int = 1) -> None:
         """Add to one of the trajectory's counters. It reaches the store with the next write."""
-        if times:
-            self._counters[event] += times
+        self._counters.add(event, times)
 
     async def create(self, images: ImageBytes | None) -> None:
         """Write the session to the store for the first time, with the turns that it starts from and their `images`."""
@@ -178,7 +185,7 @@ class OpenSession:
             deliveries = {turn.id: True for turn in turns if delivered}
             await self._save(turns, deliveries)
             self.album.mark_saved(turns)
-            self.tree.delivered |= deliveries
+            self.tree.record_deliveries(deliveries)
             committed = tuple(map(_without_extras, turns))
             for turn in committed:
                 self.tree.add(turn)
@@ -198,7 +205,7 @@ class OpenSession:
 
     def _record_deliveries(self, deliveries: Mapping[str, bool]) -> None:
         if deliveries and self.is_open:
-            self.tree.delivered |= deliveries
+            self.tree.record_deliveries(deliveries)
             self._unsaved_deliveries |= deliveries
 
     def _with_origins(self, parent: Turn | None, turns: Sequence[Turn]) -> list[Turn]:
@@ -274,7 +281,7 @@ class OpenSession:
 
     def _update_record(self) -> None:
         """Bring the record up to date for a write. Each write also starts the idle time anew."""
-        counters = {str(name): count for name, count in sorted(self._counters.items())}
+        counters = self._counters.as_stored()
         self.metrics.counted(self.record.counters, counters)
         if self.is_open:  # A finished session keeps the evidence on which it was judged.
             self._change(evidence=self.requests.evidence)

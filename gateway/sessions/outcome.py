@@ -66,14 +66,14 @@ def verdict(evidence: Evidence, finish: Finish, tree: Tree) -> tuple[Outcome, st
     crashed = evidence.interruption is Reason.GATEWAY_CRASHED
     stopped = evidence.interruption is Reason.GATEWAY_STOPPED
     meant_to_go_on = stopped and (gave_up or _last_reply_made_a_call(tree))
-    policys_failure = _refusal(evidence) or _flaw_of_last_main_reply(tree)
+    policy_failure = _refusal(evidence) or _flaw_of_last_main_reply(tree)
 
     table: list[tuple[object, Outcome, str | None]] = [
         (fault, Outcome.ABORTED, fault),
         (crashed, Outcome.ABORTED, Reason.GATEWAY_CRASHED),
         (Reason.GATEWAY_STOPPED in endings or meant_to_go_on, Outcome.ABORTED, Reason.GATEWAY_STOPPED),
         (Reason.HANG_UP_WHILE_HELD in endings, Outcome.ABORTED, Reason.HANG_UP_WHILE_HELD),
-        (finish.agent_failed and policys_failure, Outcome.TRUNCATED, policys_failure),
+        (finish.agent_failed and policy_failure, Outcome.TRUNCATED, policy_failure),
         (finish.agent_failed, Outcome.ABORTED, finish.reason or Reason.AGENT_FAILED),
         (finish.hit_limit or evidence.last_request, Outcome.TRUNCATED, finish.reason or evidence.last_request),
         (True, Outcome.COMPLETED, finish.reason),

@@ -2,13 +2,13 @@
 
 import asyncio
 import itertools
-from collections import Counter
 from collections.abc import Callable
 from functools import partial
 from typing import Protocol
 
 from gateway.errors import GatewayError
 from gateway.sessions.clock import SessionClock
+from gateway.sessions.counters import Counters
 from gateway.sessions.endings import FIRST_ARRIVAL, Arrival, Endings
 from recorder.evidence import Evidence
 from recorder.terms import BESIDE_THE_CONVERSATION, Event, Purpose, Reason
@@ -32,7 +32,7 @@ class Requests:
         counters: The trajectory's, to which endings are added.
     """
 
-    def __init__(self, stored: Evidence, clock: SessionClock, counters: Counter[str]) -> None:
+    def __init__(self, stored: Evidence, clock: SessionClock, counters: Counters) -> None:
         self._endings = Endings(stored)
         self._clock = clock
         self._counters = counters
@@ -80,7 +80,7 @@ class Requests:
     def ended(self, arrival: Arrival, ending: Reason | None) -> None:
         """Record that a request got its reply, whole for None, or ended on a fault."""
         if ending:
-            self._counters[ending] += 1
+            self._counters.add(ending)
         self._endings.ended(arrival, ending)
 
     def failed(self, arrival: Arrival, error: GatewayError) -> None:
@@ -88,13 +88,13 @@ class Requests:
         if error.reason:
             self.ended(arrival, error.reason)
         else:
-            self._counters[Event.REQUEST_REFUSED] += 1
+            self._counters.add(Event.REQUEST_REFUSED)
         if error.refusal:
             self._endings.refused(arrival, error.refusal)
 
     def broke_off(self, arrival: Arrival, ending: Reason) -> None:
         """Record a hang-up, or a 500 from a healthy engine. A stray request's is passed over."""
-        self._counters[ending] += 1
+        self._counters.add(ending)
         self._endings.broke_off(arrival, ending)
 
     def hung_up_behind_own_calls(self, arrival: Arrival) -> None:

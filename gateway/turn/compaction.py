@@ -88,7 +88,8 @@ class Compactor:
         asking = await splice(self.policy, self.session, seam, self.inputs)
         fits = asking.length + summary_tokens <= self.policy.longest_prompt
         if fits and not would_misplace_an_image(self.policy.model, match.path, match.new):
-            return asking, 1 if match.is_prefilled else 0
+            fewest_steps = 1 if match.is_prefilled else 0
+            return asking, fewest_steps
         asking = await splice(self.policy, self.session, Seam(self.policy.model, match.path, (question,)), self.inputs)
         new = match.new[1:] if match.extends_reply else match.new
         new_replies = [message for message in new if message.role == "assistant"]
@@ -130,6 +131,8 @@ def _as_summary(turn: Turn) -> Turn:
 def _handed_over(conversation: Sequence[Message], summary: str, steps: int) -> list[Message]:
     """The system messages, the summary and the last `steps` steps. A step is a reply and all up to the next reply."""
     starts = [index for index, message in enumerate(conversation) if message.role == "assistant"]
-    cut = starts[-steps:][0] if steps else len(conversation)
+    cut = len(conversation)
+    if steps:
+        cut = starts[max(0, len(starts) - steps)]
     system = [message for message in conversation[:cut] if message.role == "system"]
     return [*system, Message("user", _HANDOVER.format(summary)), *conversation[cut:]]

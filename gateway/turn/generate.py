@@ -42,7 +42,10 @@ async def generate_drafts(
     count: int = 1,
     live: LiveText | None = None,
 ) -> list[Draft]:
-    """Sample `count` replies to a job side by side. When one fails, the others are stopped."""
+    """Sample `count` replies to a job side by side. When one fails, the others are stopped.
+
+    Each reply ends at the first of `stops`. `live` is fed the tokens as they are sampled, if there is only one reply.
+    """
     with attempt.waiting_for_engines():
         if count == 1:
             return [await _Drafter(policy, session, attempt, job, stops, live).run()]

@@ -81,7 +81,10 @@ def live_text_for(
     stops: Sequence[str],
     send: OnDelta,
 ) -> LiveText | None:
-    """What streams this reply as it is sampled. None if the reply is sent only after its commit."""
+    """What streams this reply as it is sampled. None if the reply is sent only after its commit.
+
+    The text is read by a parser from `new_parser`, and goes to `send` unless it may be the start of one of `stops`.
+    """
     if session.options.delivery != "live" or not request.stream or request.n > 1:
         return None
     return LiveText(model, new_parser, stops, send)

@@ -54,7 +54,10 @@ def begin(db: sqlite3.Connection, name: str, size: int, split: Split, stalls_at:
 def insert_member(
     db: sqlite3.Connection, record: SessionRecord, inherited: Sequence[Turn], images: ImageBytes | None
 ) -> None:
-    """Write a new session, and give it a place in its group if that has a size. Raises GroupConflict if it can't."""
+    """Write a new session, and give it a place in its group if that has a size. Raises GroupConflict if it can't.
+
+    A branch starts with the `inherited` turns, and `images` has the files that those name.
+    """
     if record.group and record.group_size:
         begin(db, record.group, record.group_size, record.split, _stalls_at(record), owner=None)
     if group := _find(db, record.group):

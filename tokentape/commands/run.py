@@ -5,13 +5,16 @@ from contextlib import ExitStack
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
-from typing import Annotated, Any, Literal
+from typing import TYPE_CHECKING, Annotated, Any, Literal
 
 from typer import Argument, Context, Exit, Option
 
 from gateway.errors import InvalidFlag
-from gateway.settings import json_object
+from gateway.settings import HOST, PORT, STORE, json_object
 from tokentape.commands.number_lists import whole_numbers
+
+if TYPE_CHECKING:
+    from tokentape.runs.harness import Harness
 
 _DATASETS = ("tasks", "harbor")
 
@@ -78,7 +81,7 @@ def run(
     harbor_reward: Annotated[
         str | None, Option(help="Which of the verifier's rewards is trained. Default: reward, or the only one.")
     ] = None,
-    url: Annotated[str, Option(envvar="TOKENTAPE_URL", help="The gateway.")] = "http://127.0.0.1:8400",
+    url: Annotated[str, Option(envvar="TOKENTAPE_URL", help="The gateway.")] = f"http://{HOST}:{PORT}",
     admin_key: Annotated[str | None, Option(envvar="TOKENTAPE_ADMIN_KEY", help="The gateway's admin key.")] = None,
     model: Annotated[
         str | None, Option(help="Start a gateway for this model, with the TOKENTAPE_<FLAG> settings of serve.")
@@ -86,15 +89,12 @@ def run(
     engine: Annotated[
         list[str] | None, Option(help="With --model: SGLang or vLLM. Repeatable. By default: the embedded engine.")
     ] = None,
-    store: Annotated[Path, Option(envvar="TOKENTAPE_STORE", help="With --model: the folder to record into.")] = Path(
-        "tape"
-    ),
+    store: Annotated[Path, Option(envvar="TOKENTAPE_STORE", help="With --model: the folder to record into.")] = STORE,
 ) -> None:
     """Run and score a harness in a group of sessions, or in a group for each task of a dataset.
 
     Exits 1 if a group has nothing but aborted sessions.
     """
-    from tokentape.runs import programs
     from tokentape.runs.command_tasks import checked_tasks
     from tokentape.runs.dataset import Dataset, DatasetRun
     from tokentape.runs.gateway import RunsGateway
@@ -121,15 +121,13 @@ def run(
     )
 
     if name is None:
-        harness = replace(harness, command=programs.located(harness.command, workspace))
-        if reward_command:
-            harness = replace(harness, reward_command=programs.located_in_shell(reward_command, workspace, [Path()]))
+        harness = _with_programs_located(harness, workspace)
         warn_of_shared_folder(harness, min(jobs, n))
         if not gateway.run(lambda recorder: run_group(control_of(recorder), harness, group, n, jobs, options)):
             raise Exit(1)
         return
 
-    _check_dataset_settings(name, options)
+    _check_dataset_flags(name, options)
     log_folder = logs.absolute() / name
     plan = DatasetRun(
         name=name,
@@ -153,6 +151,15 @@ def run(
             raise Exit(1)
 
 
+def _with_programs_located(harness: "Harness", workspace: Path | None) -> "Harness":
+    from tokentape.runs import programs
+
+    harness = replace(harness, command=programs.located(harness.command, workspace))
+    if not harness.reward_command:
+        return harness
+    return replace(harness, reward_command=programs.located_in_shell(harness.reward_command, workspace, [Path()]))
+
+
 def _check_combination(context: Context) -> None:
     """Refuse a flag that would have no effect. One from the environment is let pass, since it may be for `serve`."""
     given = set()
@@ -172,7 +179,7 @@ def _spelled(name: str) -> str:
     return "--" + name.replace("_", "-")
 
 
-def _check_dataset_settings(name: str, options: dict[str, Any]) -> None:
+def _check_dataset_flags(name: str, options: dict[str, Any]) -> None:
     from gateway.options import SESSION_ID, NewSession
 
     if not re.fullmatch(SESSION_ID, name):

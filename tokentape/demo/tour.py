@@ -65,9 +65,9 @@ async def _play_all(url: str) -> None:
 
 
 async def _episode(control: httpx.AsyncClient, secret: int, number: int) -> None:
-    """All that a trainer does: create a session, hand the agent its URL and key, and finish it."""
-    settings = {"id": f"s{secret}-{number}", "group": f"secret-{secret}", "group_size": GROUP_SIZE}
-    created = await control.post("/sessions", json=settings)
+    """All that a trainer does, in plain HTTP: create a session, hand the agent its URL and key, and finish it."""
+    options = {"id": f"s{secret}-{number}", "group": f"secret-{secret}", "group_size": GROUP_SIZE}
+    created = await control.post("/sessions", json=options)
     session = created.raise_for_status().json()
     direct = DefaultAsyncHttpxClient(trust_env=False)  # Loopback, whatever proxy the environment names.
     async with (

@@ -14,6 +14,7 @@ from trainer_bridge.client.control import Control, Json
 async def run_group(control: Control, harness: Harness, name: str, size: int, jobs: int, options: Json) -> bool:
     """Create a group's sessions with these `options`, run and score the harness in each, and tell whether any survived.
 
+    The group has `size` sessions, of which `jobs` run at once. Its name is `name` with a random ending.
     Cancelling it aborts the sessions that have not ended.
     """
     group = f"{name}-{secrets.token_hex(4)}"

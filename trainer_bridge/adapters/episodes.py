@@ -12,6 +12,7 @@ from pathlib import Path
 from typing import Any
 from weakref import WeakKeyDictionary
 
+from gateway.settings import STORE
 from recorder.errors import TokentapeError
 from recorder.terms import Split
 from recorder.trajectory import Trajectory
@@ -138,7 +139,7 @@ def with_nodes_store(flags: dict[str, Any], nodes: int) -> dict[str, Any]:
     """
     if max(nodes, _ray_nodes()) <= 1:
         return flags
-    return flags | {"store": Path(flags.get("store", "tape")) / socket.gethostname()}
+    return flags | {"store": Path(flags.get("store", STORE)) / socket.gethostname()}
 
 
 def _ray_nodes() -> int:

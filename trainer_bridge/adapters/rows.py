@@ -126,8 +126,8 @@ def task_of(prompt: Any, label: Any, metadata: Mapping[str, Any] | None) -> dict
 
 def _streams_to_give(session: Trajectory) -> Sequence[Stream]:
     """Those that train something, or else the policy's first."""
-    policys = [stream for stream in session.streams if stream.purpose is not Purpose.HELPER]
-    return without_idle_streams(session).streams or policys[:1]
+    policy_streams = [stream for stream in session.streams if stream.purpose is not Purpose.HELPER]
+    return without_idle_streams(session).streams or policy_streams[:1]
 
 
 def _with_largest_stream_only(session: Trajectory) -> Trajectory:

@@ -60,17 +60,17 @@ def rendered_by_trl(prompt: Any, trainer: Any) -> list[int]:
     return list(ids)
 
 
-def check_images(row: Row, prompt: Any, trls_ids: list[int] | None) -> None:
+def check_images(row: Row, prompt: Any, trl_ids: list[int] | None) -> None:
     """Raise unless TRL would give `row` the pixels that it was sampled with, at their positions.
 
-    `trls_ids` is TRL's rendering of the prompt, or None in a batch without images.
+    `trl_ids` is TRL's rendering of the prompt, or None in a batch without images.
     """
     if list(map(_pixel_digest, decoded(row.images))) != list(map(_pixel_digest, images_of(prompt))):
         raise TokentapeError(
             "TRL trains on the images of the dataset's row and no others, and a session's images aren't those. "
             "Send the prompt's images unchanged, and add none. For images from tools, use verl, Miles or slime."
         )
-    if trls_ids is not None and row.prompt_ids != trls_ids:
+    if trl_ids is not None and row.prompt_ids != trl_ids:
         raise TokentapeError(
             "TRL places images by its own rendering of the prompt, and a session began with other tokens. Send "
             "task['prompt'] as the first request, with no further message and no tools."

@@ -209,7 +209,8 @@ class Control:
                 if not response.is_server_error:
                     raise ControlError(problem)
                 is_away = response.status_code in _AWAY_STATUSES
-            if not self._expects_gateway or (retries >= _BRIEF_RETRIES and not (is_away and outlasts_restart)):
+            is_worth_a_retry = retries < _BRIEF_RETRIES or (is_away and outlasts_restart)
+            if not (self._expects_gateway and is_worth_a_retry):
                 raise ControlError(problem)
         # The gateway is gone for good, so the calls that tidy up after this one don't each wait as long again.
         self._has_answered = False

@@ -247,6 +247,7 @@ class _Totals:
 
 
 def _version_numbers(tally: Tally) -> list[int]:
+    """Unlike `version_range`, this passes over labels that aren't integers: a report does with what is known."""
     return [number for number in map(version_number, tally.versions) if number is not None]
 
 

@@ -12,7 +12,7 @@ from gateway import limits
 from gateway.apis.chat import ChatCompletions
 from gateway.apis.messages import Messages
 from gateway.apis.responses import Responses
-from gateway.images import intake
+from gateway.images import reading
 from gateway.images.families import find_vision
 from recorder.images import ImageFile, data_url, digest_of
 from tests.support.engine import Step
@@ -162,8 +162,8 @@ async def test_the_body_limit_is_a_flag(start_seeing):
 
 @pytest.mark.slow
 async def test_a_replayed_image_is_not_decoded_again_and_no_file_stays_in_memory(rig, agent, monkeypatch):
-    decoded, decode = [], intake.decode_image
-    monkeypatch.setattr(intake, "decode_image", lambda source: decoded.append(1) or decode(source))
+    decoded, decode = [], reading.decode_image
+    monkeypatch.setattr(reading, "decode_image", lambda source: decoded.append(1) or decode(source))
     messages = []
     for seed in range(3):
         messages.append(showing(picture(seed), picture(seed)))
@@ -219,7 +219,7 @@ async def test_a_model_without_vision_gets_a_note_for_a_later_image_and_refuses_
     for new in showing("Here:", FIRST), user("And?"):
         messages += [await agent.chat(messages), new]
     await agent.chat(messages)
-    assert f"Here:\n{intake.NOTE}<|im_end|>" in rig.engine.prompt_text()
+    assert f"Here:\n{reading.NOTE}<|im_end|>" in rig.engine.prompt_text()
     assert (await agent.origins(), (await agent.counters())["image_passed_over"]) == (["first"], 1)
 
 
