@@ -24,7 +24,7 @@ _VERSION = "json_extract(tally, '$.versions[0]')"
 _TASK = "json_extract(sessions.additions, '$.task')"
 _SPLIT = "coalesce(json_extract(sessions.additions, '$.split'), 'train')"
 _GROUP_STATE = "json_extract(sessions.additions, '$.group_state')"
-_HAS_OPEN_MEMBER = 'coalesce("group" IN (SELECT value FROM json_each(?1)), FALSE)'  # It takes `_open_groups`.
+_HAS_OPEN_MEMBER = 'hex("group") IN (SELECT value FROM json_each(?1))'  # It takes `_open_groups`.
 _IS_WHOLE = f"coalesce({_GROUP_STATE}, 'complete') = 'complete' AND NOT {_HAS_OPEN_MEMBER}"
 _REWARD = f"CASE WHEN {_IS_WHOLE} THEN reward END"  # The members that have ended first are the quick ones.
 _TIME_IF_NO_VERSION = "CASE WHEN NOT coalesce(json_array_length(tally, '$.versions'), 0) THEN created_at END"
@@ -195,8 +195,11 @@ def totals_by_task(store: Store) -> dict[str, SplitTotals]:
 
 
 def _open_groups(store: Store) -> str:
-    """The names of the groups that have an open session, as JSON. One without a size may lie on several shards."""
-    rows = _select_from_all(store, """SELECT "group" FROM sessions WHERE outcome = 'open'""")
+    """The groups that have an open session, as a JSON array. One without a size may lie on several shards.
+
+    Each name is in hex, since SQLite's JSON would end it at a NUL.
+    """
+    rows = _select_from_all(store, """SELECT hex("group") FROM sessions WHERE outcome = 'open'""")
     return json.dumps(list({name for (name,) in rows if name}))
 
 

@@ -325,9 +325,10 @@ async def test_every_page_shows_a_store_of_the_first_release(tmp_path):
             assert "forked" in page.text or path in ("", "/tasks")
 
 
-async def test_mean_rewards_wait_for_the_open_members_of_a_group_without_a_size(rig):
-    quick, slow = [await rig.session(group="g", task="t") for _ in range(2)]
-    alone = await rig.session(task="t")
+@pytest.mark.parametrize(("group", "other_group"), [("g", None), ("a\0b", "a")])
+async def test_mean_rewards_wait_for_the_open_members_of_a_group_without_a_size(rig, group, other_group):
+    quick, slow = [await rig.session(group=group, task="t") for _ in range(2)]
+    alone = await rig.session(group=other_group, task="t")
     for agent in (quick, slow, alone):
         await agent.chat([user("Hello.")])
     await quick.finish(reward=9, rewards={"style": 9})
