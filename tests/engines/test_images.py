@@ -75,7 +75,7 @@ async def test_images_that_are_scaled_pass_an_audit_that_has_torchvision_as_the_
         await two_turns(await rig.session(), picture(1, 150, 70), picture(2, 45, 333))
     environment = os.environ | {"PYTHONPATH": f"{ROOT}:{WITH_TORCHVISION['PYTHONPATH']}"}
     flags = ("audit", rig.store, "--model", folder, "--dtype", "float32")
-    done = await asyncio.to_thread(tokentape, *flags, env=environment)
+    done = await asyncio.to_thread(tokentape, *flags, env=environment, start=subprocess.Popen)
     print(done.stdout, f"With Pillow alone: largest {audit(rig.store, folder, dtype='float32').largest:.1e}")
     assert done.returncode == 0, done.stdout + done.stderr
 

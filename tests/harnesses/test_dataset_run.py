@@ -3,6 +3,7 @@
 import asyncio
 import json
 import re
+import subprocess
 from collections import Counter
 
 import pytest
@@ -57,7 +58,7 @@ async def test_a_killed_run_resumes_to_whole_groups_with_the_pass_at_k_worked_ou
     assert "twice" not in finished
     assert "open" in {session.outcome for session in before}
 
-    done = await asyncio.to_thread(tokentape, *arguments, cwd=tmp_path, env=environment)
+    done = await asyncio.to_thread(tokentape, *arguments, cwd=tmp_path, env=environment, start=subprocess.Popen)
     print(done.stdout, done.stderr)
     assert (done.returncode, len((done.stdout + done.stderr).splitlines()) < 12) == (0, True)
     sampled_again = Counter(each.task for each in read_trajectories(rig.store)) - Counter(each.task for each in before)

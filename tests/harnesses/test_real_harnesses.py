@@ -63,7 +63,7 @@ async def run(rig, recipe, tmp_path, **session):
     flags = ["--url", rig.url, "--time-limit", 120, "--session", json.dumps(session)]
     flags += ["--reward-command", f"grep -c '{FINAL}' \"$TOKENTAPE_OUTPUT\" || true"]
     command = ("run", *flags, "--", "sh", "-c", recipe.command)
-    done = await asyncio.to_thread(tokentape, *command, env=environment, cwd=work)
+    done = await asyncio.to_thread(tokentape, *command, env=environment, cwd=work, start=subprocess.Popen)
     (trajectory,) = await rig.trajectories()
     print(done.stdout[-2000:], done.stderr[-2000:], trajectory["counters"], [len(c.prompt) for c in rig.engine.log])
     assert (trajectory["outcome"], trajectory["reward"] >= 1) == ("completed", True)

@@ -84,7 +84,8 @@ def _of_a_failed_request(episode, faults):
         return Cause(Right.ABORTED, f"The harness gives up on {struck[-1].name}")
     if how in (502, 503) and struck and "patience" in struck[-1].name:
         return Cause(Right.ABORTED, f"A request fails in {struck[-1].name}")
-    if how in (503, "timeout") and harness.is_obstructing_itself and not _meets_a_fault(wait, faults):
+    has_met_a_fault = _meets_a_fault(wait, faults) if how == "timeout" else _overlap([wait], faults)
+    if how in (503, "timeout") and harness.is_obstructing_itself and not has_met_a_fault:
         return Cause(Right.SCORED, episode.part.cause)
     if how == 503 and episode.part.cause == parts.FLOODS:
         return Cause(Right.SCORED, parts.FLOODS)

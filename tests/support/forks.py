@@ -1,7 +1,8 @@
 """`python -m tokentape` as a fork of a process that has already imported the libraries, which take most of a start.
 
 A fork is a real process, with its own files, environment, signals and exit status, and it imports all of Tokentape's
-own modules itself. It won't do for a test of what is imported, of memory, or of the time that a start takes.
+own modules itself. It won't do for a test of what is imported, of memory, or of the time that a start takes. All
+forks also share one seed for `hash()`, which a real restart would change.
 """
 
 import atexit

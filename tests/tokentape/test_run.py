@@ -73,7 +73,7 @@ async def test_a_reward_command_that_fails_aborts_the_session(rig, command, caus
 
 
 @pytest.mark.parametrize(("outage", "ending"), [(0, ("truncated", "time_limit")), (4, ("aborted", "engine_failed"))])
-async def test_the_time_limit_is_the_policy_unless_the_engine_was_down(rig, outage, ending):
+async def test_the_time_limit_is_the_policys_unless_the_engine_was_down(rig, outage, ending):
     rig.engine.say("Hello.")
     for _ in range(outage):
         rig.engine.then("Overloaded", status=500)

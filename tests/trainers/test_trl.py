@@ -1,5 +1,8 @@
 """Real steps of TRL's GRPO trainer on SmolLM2, sampled by the embedded engine."""
 
+import asyncio
+import signal
+import threading
 from collections import Counter
 
 import pytest
@@ -71,6 +74,27 @@ def test_two_steps_isolate_the_aborted_and_sample_the_new_weights(tmp_path):
     assert len(sessions) == 6
     assert len({(session.group, session.streams[0].versions[0].version) for session in sessions}) == 2
     assert {session.streams[0].versions[0].version for session in sessions} == {"0", "1"}
+
+
+def test_an_interrupt_cancels_the_agents_that_are_playing(tmp_path):
+    playing, was_cancelled = [], threading.Event()
+
+    async def endless_agent(session, task):
+        playing.append(session)
+        if len(playing) == 4:
+            signal.pthread_kill(threading.main_thread().ident, signal.SIGUSR1)
+        try:
+            await asyncio.Event().wait()
+        finally:
+            was_cancelled.set()
+
+    before = signal.signal(signal.SIGUSR1, signal.default_int_handler)  # A job in the background ignores SIGINT.
+    try:
+        with pytest.raises(KeyboardInterrupt):
+            trainer(tmp_path, reward_func, agent=endless_agent).train()
+    finally:
+        signal.signal(signal.SIGUSR1, before)
+    assert was_cancelled.wait(60)
 
 
 def test_a_second_reward_function_is_refused(tmp_path):

@@ -123,7 +123,7 @@ async def test_a_pause_and_a_finish_wait_for_a_resume_that_is_still_checking(rig
 
 
 @pytest.mark.slow
-async def test_a_hang_up_during_a_pause_is_not_the_policy_and_nothing_expires(start):
+async def test_a_hang_up_during_a_pause_is_not_the_policys_and_nothing_expires(start):
     rig = await start(session_defaults={"idle_timeout": 1})
     agent, idle = await rig.session(), await rig.session()
     history = [*HELLO, await agent.chat(HELLO), user("More.")]

@@ -3,6 +3,7 @@
 import asyncio
 import os
 import signal
+import subprocess
 from contextlib import AsyncExitStack
 from pathlib import Path
 
@@ -29,8 +30,8 @@ async def rig(tmp_path):
         yield rig
 
 
-def serving(rig, workers):
-    return gateway_process(rig.store.parent, *rig.flags, "--workers", workers, port=rig.port)
+def serving(rig, workers, **options):
+    return gateway_process(rig.store.parent, *rig.flags, "--workers", workers, port=rig.port, **options)
 
 
 def start_turn(rig, session):
@@ -92,7 +93,7 @@ async def test_after_a_crash_and_a_restart_with_fewer_workers_the_log_says_how_t
     log = (rig.store.parent / "gateway.log").read_text()
     assert "shard-001.sqlite has open sessions (1)" in log
     assert "start again with --workers 2, or start another gateway with --shard 1" in log
-    async with serving(rig, workers=2):
+    async with serving(rig, workers=2, start=subprocess.Popen):  # With a new seed for hash().
         assert await finish("a") == 200
 
 

@@ -2,6 +2,7 @@
 
 import shutil
 import sqlite3
+import subprocess
 from contextlib import AsyncExitStack
 
 import pytest
@@ -32,7 +33,7 @@ async def test_after_kill_9_a_session_goes_on_in_the_same_stream_under_the_same_
             engine.say(call())
             reply = await going_on.chat(HELLO, tools=TOOLS)
             process.kill()
-        async with gateway_process(tmp_path, *flags) as (url, _):
+        async with gateway_process(tmp_path, *flags, start=subprocess.Popen) as (url, _):  # With a new seed for hash().
             rig.attach(url, "k")
             assert await going_on.chat(HELLO, tools=TOOLS, headers={"x-stainless-retry-count": "1"}) == reply
             body = {"messages": [*HELLO, reply, *results(reply)], "tools": TOOLS}

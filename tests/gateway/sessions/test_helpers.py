@@ -58,7 +58,7 @@ async def test_a_helpers_limit_truncates_nothing(rig, agent):
     assert await agent.verdict() == ("completed", None)
 
 
-async def test_a_helper_does_not_hide_that_the_policy_last_reply_was_cut(rig, agent):
+async def test_a_helper_does_not_hide_that_the_policys_last_reply_was_cut(rig, agent):
     rig.engine.say("one two three four")
     await agent.chat(HELLO, model="policy", max_tokens=2)
     await agent.chat(HELLO, model="judge")
@@ -72,7 +72,7 @@ async def test_an_engine_that_fails_a_helper_aborts_the_session(rig, agent):
     assert await agent.verdict() == ("aborted", "engine_failed")
 
 
-async def test_the_policy_first_request_is_no_stray_after_a_simulated_user_spoke_first(rig, agent):
+async def test_the_policys_first_request_is_no_stray_after_a_simulated_user_spoke_first(rig, agent):
     await agent.chat([user("Ask something.")], model="user")
     rig.engine.improvise = lambda _: Step(status=500)
     assert (await agent.post(messages=HELLO, model="policy")).status_code == 503
@@ -114,7 +114,7 @@ async def test_a_helper_earns_no_abort_with_values_that_the_engine_refuses(rig, 
     assert await agent.verdict() == ("completed", None)
 
 
-async def test_helpers_do_not_hide_that_the_policy_last_request_was_refused(rig, agent):
+async def test_helpers_do_not_hide_that_the_policys_last_request_was_refused(rig, agent):
     history = [*HELLO, await agent.chat(HELLO, model="policy"), user("And?")]
     for model in ("policy", "mine"):
         assert (

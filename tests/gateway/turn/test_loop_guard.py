@@ -21,7 +21,7 @@ def test_a_loop_is_a_short_ngram_many_times_over(ending, expected):
     assert is_looping([*range(50, 90), *ending], LoopGuard(longest_ngram=4, repeats=4, min_tokens=12)) is expected
 
 
-async def test_a_looping_reply_is_stopped_trained_and_the_policy_own(rig):
+async def test_a_looping_reply_is_stopped_trained_and_the_policys_own(rig):
     agent = await rig.session(loop_guard={})
     rig.engine.then("Well" + " again and" * 5000)
     choice = (await agent.post(messages=HELLO)).json()["choices"][0]

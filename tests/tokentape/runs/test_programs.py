@@ -96,6 +96,6 @@ def test_a_reward_command_may_run_what_the_policy_has_yet_to_write(workspace, ca
     assert "Unless the harness makes it" in capsys.readouterr().err
 
 
-def test_a_file_from_outside_that_may_stand_in_for_the_policy_gets_a_warning(workspace, capsys):
+def test_a_file_from_outside_that_may_stand_in_for_the_policys_gets_a_warning(workspace, capsys):
     located_in_shell("python3 plain.py && echo 1 || echo 0", workspace, [Path()])
     assert f"runs {workspace.parent}/plain.py, and no plain.py that the harness writes" in capsys.readouterr().err

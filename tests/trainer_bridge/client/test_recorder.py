@@ -53,7 +53,7 @@ async def test_an_agents_exception_aborts_the_session_and_is_raised_again(record
     assert ending(session) == ("aborted", "ConnectionError: no sandbox", None)
 
 
-async def test_a_listed_exception_is_the_policy_and_is_scored(recorder):
+async def test_a_listed_exception_is_the_policys_and_is_scored(recorder):
     async with recorder.session(policy_errors=["builtins:KeyError"], limit_reward=-1) as session:
         await ask(session, HELLO)
         raise KeyError("no such tool")
