@@ -11,6 +11,7 @@ PromptJson = tuple[msgspec.Raw, ...]
 """Runs of ids with commas between them, such as `1,2` and `3`. Together they are encoded as one array, `[1,2,3]`."""
 
 _MOST_KEPT_IDS = 500_000
+_MOST_RUNS = 16  # With many small ones, the encoder would enlarge its buffer again and again.
 
 
 class PromptWriter:
@@ -31,6 +32,8 @@ class PromptWriter:
         if added:
             array = encode_json(np.frombuffer(added, TOKEN_ID))
             runs += (msgspec.Raw(array[1:-1]),)
+        if len(runs) > _MOST_RUNS:
+            runs = (msgspec.Raw(b",".join(runs)),)
         if len(prompt) <= _MOST_KEPT_IDS:
             self._last[session_id] = (Prefix(packed), runs)
         return runs

@@ -23,6 +23,12 @@ def test_a_prompt_is_written_as_it_is_whatever_came_before(calls):
         assert json.loads(encode_json(writer.json(session_id, pack_ids(prompt)))) == prompt
 
 
+def test_a_prompt_that_has_grown_many_times_is_written_as_it_is():
+    writer = PromptWriter()
+    for length in range(0, 200, 2):
+        assert json.loads(encode_json(writer.json("a", pack_ids(range(length))))) == list(range(length))
+
+
 @pytest.mark.parametrize("kind", ["sglang", "vllm"])
 async def test_nothing_is_kept_of_a_finished_sessions_prompt(start, monkeypatch, kind):
     writer = PromptWriter()
