@@ -7,7 +7,7 @@ from tests.simulation import parts
 from tests.simulation.cluster import Span
 
 EDGE_SECONDS = 1
-"""The gateway takes a moment to learn of an engine's fault, or of a hang-up."""
+"""The gateway takes a moment to learn of an engine's fault."""
 
 
 class Right(Enum):
@@ -84,7 +84,7 @@ def _of_a_failed_request(episode, faults):
         return Cause(Right.ABORTED, f"The harness gives up on {struck[-1].name}")
     if how in (502, 503) and struck and "patience" in struck[-1].name:
         return Cause(Right.ABORTED, f"A request fails in {struck[-1].name}")
-    has_met_a_fault = _meets_a_fault(wait, faults) if how == "timeout" else _overlap([wait], faults)
+    has_met_a_fault = _meets_a_fault(wait, episode, faults) if how == "timeout" else _overlap([wait], faults)
     if how in (503, "timeout") and harness.is_obstructing_itself and not has_met_a_fault:
         return Cause(Right.SCORED, episode.part.cause)
     if how == 503 and episode.part.cause == parts.FLOODS:
@@ -111,14 +111,14 @@ def _what_looks_like_a_fault(episode, faults):
         return "Its time runs out in a request that a fault has just met"
     if gave_up and (harness.has_drawn_a_500 or _overlap(strays, faults)):
         return "Its stray request meets a fault or draws a 500, and it then fails or runs out of time"
-    if harness.forged and _meets_a_fault(harness.forged, faults):
+    if harness.forged and _meets_a_fault(harness.forged, episode, faults):
         return "It replays its conversation, as its harness would, and hangs up in a fault"
     return None
 
 
-def _meets_a_fault(request, faults):
-    """A fault that begins just after a hang-up may reach the gateway before the hang-up does."""
-    return _overlap([Span(request.began, request.ended + EDGE_SECONDS)], faults) > 0
+def _meets_a_fault(request, episode, faults):
+    """A fault that begins just after a hang-up may reach the gateway first. By the finish, the hang-up is there."""
+    return _overlap([Span(request.began, episode.finishing.ended)], faults) > 0
 
 
 def _overlap(spans, others):
