@@ -45,7 +45,9 @@ async def with_routed_experts(on):
     async with on.gateway(model=model) as gateway:
         before = await gateway.settled_memory()
         async with on.polling(gateway) as waits:
-            run, tokens, growth = await grown(on, gateway, texts(40, 64), routed_experts=True)
+            run, tokens, _ = await grown(on, gateway, texts(40, 64), routed_experts=True)
+        growth = await gateway.settled_memory() - before  # While it is polled, a gateway isn't at rest.
+        async with on.polling(gateway) as later_waits:
             await finish(on, gateway, run)
         left = await gateway.settled_memory() - before
         print(
@@ -53,4 +55,4 @@ async def with_routed_experts(on):
             f"{growth / tokens:.0f} bytes of memory a token, {disk(gateway) / tokens:.0f} of store, "
             f"and {left / tokens:.0f} of memory after the finish"
         )
-        print(" ", await on.stalls(gateway, waits))
+        print(" ", await on.stalls(gateway, waits + later_waits))
