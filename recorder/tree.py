@@ -122,7 +122,7 @@ class Tree:
 
 
 def path_ids(path: Iterable[Turn], *more: TokenIds) -> TokenIds:
-    """Every id along a path, context and sampled alike, followed by `more`."""
+    """Every id along a path, context and sampled alike, followed by `more`. All have to be packed as `TOKEN_ID`."""
     pieces: list[Any] = []  # Before Python 3.12, an array isn't typed as the buffer that it is.
     for turn in path:
         pieces.append(turn.context.token_ids)
