@@ -45,14 +45,15 @@ async def with_routed_experts(on):
     async with on.gateway(model=model) as gateway:
         before = await gateway.settled_memory()
         async with on.polling(gateway) as waits:
-            run, tokens, _ = await grown(on, gateway, texts(40, 64), routed_experts=True)
+            run, tokens, busy_growth = await grown(on, gateway, texts(40, 64), routed_experts=True)
         growth = await gateway.settled_memory() - before  # While it is polled, a gateway isn't at rest.
         async with on.polling(gateway) as later_waits:
             await finish(on, gateway, run)
         left = await gateway.settled_memory() - before
         print(
             f"64 sessions of {run.lengths[-1]:,} tokens with routes of {layers * picked * 2} bytes a token: "
-            f"{growth / tokens:.0f} bytes of memory a token, {disk(gateway) / tokens:.0f} of store, "
+            f"{growth / tokens:.0f} bytes of memory a token at rest and {busy_growth / tokens:.0f} while polled, "
+            f"{disk(gateway) / tokens:.0f} of store, "
             f"and {left / tokens:.0f} of memory after the finish"
         )
         print(" ", await on.stalls(gateway, waits + later_waits))
