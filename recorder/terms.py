@@ -131,6 +131,7 @@ class Event(StrEnum):
     FIELD_PASSED_OVER = auto()
     TOOL_PASSED_OVER = auto()
     IMAGE_PASSED_OVER = auto()
+    ATTACHMENT_PASSED_OVER = auto()
     REQUEST_REFUSED = auto()
     REQUEST_RETRIED = auto()
     REPLY_UNDELIVERED = auto()

@@ -222,10 +222,8 @@ def _message(sent: _Message) -> Message:
     if sent.role == "tool":
         if not sent.tool_call_id:
             raise InvalidRequest("A tool message needs the tool_call_id of the call that it answers.")
-        return wire.message_with_images("tool", sent.content, sent.tool_call_id)
-    if sent.role == "user":
-        return wire.message_with_images("user", sent.content)
-    return Message("system", wire.text_of(sent.content))
+        return wire.message_with_attachments("tool", sent.content, sent.tool_call_id)
+    return wire.message_with_attachments("user" if sent.role == "user" else "system", sent.content)
 
 
 def _reply(sent: _Message) -> Message:

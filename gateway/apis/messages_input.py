@@ -12,7 +12,7 @@ from gateway.apis.reader import DecodedBody
 from gateway.apis.vendor_tools import Display, anthropic_tool
 from gateway.apis.wire import Json
 from gateway.errors import InvalidRequest
-from gateway.images.sent import ImageJson, message_of
+from gateway.images.sent import Attachment, ImageJson, attachment, message_of
 from gateway.request import Request, ToolChoice
 from recorder.messages import Call, Message, Tool, ToolForm
 
@@ -46,6 +46,9 @@ class _Block(Struct):
     source: str | _Source | None = None
     title: str | None = None
     context: str | None = None
+
+
+_Content = str | list[_Block] | _Block | None
 
 
 class _Message(Struct):
@@ -189,7 +192,7 @@ def _system(sent: Body) -> str:
     if not isinstance(sent.system, list):
         return sent.system or ""
     blocks = [block for block in sent.system if not block.text.startswith(_BILLING_LINE)]
-    return _text(blocks, _DeferredTools(sent))
+    return wire.only_text(_parts(blocks, _DeferredTools(sent)))
 
 
 def to_messages(items: list[_Message], earlier: Sequence[Message], sent: Body) -> tuple[Message, ...]:
@@ -214,7 +217,7 @@ def _reply(blocks: list[_Block], tools: _DeferredTools) -> Message:
     calls = tuple(Call(use.id, use.name, wire.json_text(use.input)) for use in uses)
     others = [block for block in blocks if block.type not in ("tool_use", "thinking", "redacted_thinking")]
     reasoning = wire.join_parts(block.thinking for block in blocks)
-    return Message("assistant", _text(others, tools), reasoning, calls)
+    return Message("assistant", wire.only_text(_parts(others, tools)), reasoning, calls)
 
 
 def _results_and_text(
@@ -226,53 +229,42 @@ def _results_and_text(
     if not all(result.tool_use_id for result in results):
         raise InvalidRequest("A tool_result needs the tool_use_id of the call that it answers.")
     for result in results:
-        yield message_of("tool", _texts_and_images(result.content, tools), result.tool_use_id)
-    if results and not others:
-        return
-    if role == "system":
-        yield Message(role, _text(others, tools))
-    else:
-        yield message_of(role, _texts_and_images(others, tools))
+        yield message_of("tool", _parts(result.content, tools), result.tool_use_id)
+    if others or not results:
+        yield message_of(role, _parts(others, tools))
 
 
-def _texts_and_images(content: str | list[_Block] | _Block | None, tools: _DeferredTools) -> Iterator[str | ImageJson]:
+def _parts(content: _Content, tools: _DeferredTools, depth: int = 0) -> Iterator[str | Attachment]:
+    if depth > limits.NESTING:
+        raise InvalidRequest(limits.TOO_DEEP)
     if content is None or isinstance(content, str):
         yield content or ""
         return
     for block in content if isinstance(content, list) else [content]:
-        match block:
-            case _Block(type="image", source=_Source(type="base64", data=data)):
-                yield ImageJson(data, is_base64=True)
-            case _Block(type="image"):
-                yield ImageJson(wire.NO_JSON)  # It is refused when it is read, with the number of its message.
-            case _:
-                yield _block_text(block, tools)
+        yield from _block_parts(block, tools, depth + 1)
 
 
-def _text(content: str | list[_Block] | _Block | None, tools: _DeferredTools) -> str:
-    if isinstance(content, _Block):
-        content = [content]
-    if not isinstance(content, list):
-        return content or ""
-    return wire.join_parts(_block_text(block, tools) for block in content)
-
-
-def _block_text(block: _Block, tools: _DeferredTools) -> str:
+def _block_parts(block: _Block, tools: _DeferredTools, depth: int) -> Iterator[str | Attachment]:
     match block:
         case _Block(type="text"):
-            return block.text
+            yield block.text
         case _Block(type="tool_reference"):
-            return tools.found(block.tool_name)
+            yield tools.found(block.tool_name)
         case _Block(type="tool_addition", tool=_ToolReference(name=name)) if name:
-            return tools.found(name)
+            yield tools.found(name)
         case _Block(type="tool_removal", tool=_ToolReference(name=name)) if name:
-            return f"The tool {name} can no longer be called."
+            yield f"The tool {name} can no longer be called."
         case _Block(type="search_result", source=str(address)):
-            return wire.join_parts([block.title or "", address, _text(block.content, tools)])
+            yield from (block.title or "", address, *_parts(block.content, tools, depth))
         case _Block(type="document", source=_Source(type="text" | "content") as source):
-            texts = [_document_text(source), _text(source.content, tools)]
-            return wire.join_parts([block.title or "", block.context or "", *texts])
-    raise wire.unsupported_content(block.type)
+            yield from (block.title or "", block.context or "", _document_text(source))
+            yield from _parts(source.content, tools, depth)
+        case _Block(type="image", source=_Source(type="base64", data=data)):
+            yield attachment(block.type, ImageJson(data, is_base64=True))
+        case _Block(type="image"):
+            yield attachment(block.type, ImageJson(wire.NO_JSON))
+        case _:
+            yield attachment(block.type)
 
 
 def _document_text(source: _Source) -> str:

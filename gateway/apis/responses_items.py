@@ -98,11 +98,11 @@ def _can_follow(reply: Message, part: Message) -> bool:
 def _message(item: Item) -> Message:
     match item:
         case Item(type="message" | None, role="user"):
-            return wire.message_with_images("user", item.content)
+            return wire.message_with_attachments("user", item.content)
         case Item(type="message" | None, role="assistant"):
             return Message("assistant", wire.text_of(item.content))
         case Item(type="message" | None, role="system" | "developer"):
-            return Message("system", wire.text_of(item.content))
+            return wire.message_with_attachments("system", item.content)
         case Item(type="reasoning"):
             return Message("assistant", reasoning=wire.text_of(item.content))
         case Item(type="current_time_reminder"):
@@ -114,7 +114,7 @@ def _message(item: Item) -> Message:
         call_id = call_id_of(item.id or "")
     output = _output(item)
     if call_id and output is not None:
-        return wire.message_with_images("tool", output, call_id)
+        return wire.message_with_attachments("tool", output, call_id)
     raise InvalidRequest(
         f"An input item of type {item.type or 'message'!r} isn't supported, or lacks its role, name or call_id. "
         "Send messages, reasoning, and the calls and outputs of tools that the harness runs."
@@ -156,7 +156,9 @@ def _output(item: Item) -> str | list[_OutputPart] | None:
             return output or ""
         case "apply_patch_call_output":
             verdict = "The patch failed." if item.status == "failed" else "The patch was applied."
-            return wire.join_parts([verdict, wire.text_of(output)])
+            if isinstance(output, list):
+                return [_OutputPart(text=verdict), *output]
+            return wire.join_parts([verdict, output or ""])
         case "tool_search_output":
             limits.check_shape(msgspec.json.encode(item.tools))
             found = ToolOffer()

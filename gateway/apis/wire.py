@@ -9,7 +9,7 @@ from msgspec import Meta, Struct
 from gateway import limits
 from gateway.apis.reader import BodyReader
 from gateway.errors import GatewayError, InvalidRequest
-from gateway.images.sent import ImageJson, message_of
+from gateway.images.sent import Attachment, ImageJson, attachment, message_of
 from gateway.request import Reply, ReplyHeader, Request
 from gateway.templates.parsers.base import Delta
 from recorder.messages import Message, Role, Tool
@@ -26,6 +26,7 @@ StopStrings = Annotated[list[StopString], Meta(max_length=16)]
 ANY_OBJECT: Json = {"type": "object"}
 NO_JSON = msgspec.Raw(b"null")
 
+_TEXT_PARTS = ("text", "input_text", "output_text", "reasoning_text", "refusal")
 _IMAGE_PARTS = ("image_url", "input_image", "computer_screenshot")
 
 
@@ -74,22 +75,34 @@ class Part(Struct):
     image_url: msgspec.Raw = NO_JSON
 
 
-def message_with_images(role: Role, content: str | Iterable[Part] | None, call_id: str = "") -> Message:
-    """Make a user's message or a tool result, whose parts may be images as well as text."""
+def message_with_attachments(role: Role, content: str | Iterable[Part] | None, call_id: str = "") -> Message:
+    """Make a message that isn't a reply. Its parts may be of any type."""
     if content is None or isinstance(content, str):
         return Message(role, content or "", call_id=call_id)
-    return message_of(role, map(_text_or_image, content), call_id)
+    return message_of(role, map(_text_or_attachment, content), call_id)
 
 
-def _text_or_image(part: Part) -> str | ImageJson:
-    return ImageJson(part.image_url) if part.type in _IMAGE_PARTS else _part_text(part)
+def _text_or_attachment(part: Part) -> str | Attachment:
+    if part.type in _TEXT_PARTS:
+        return part.text or part.refusal
+    return attachment(part.type, ImageJson(part.image_url) if part.type in _IMAGE_PARTS else None)
 
 
 def text_of(content: str | Iterable[Part] | None) -> str:
-    """Get the text of a message's content. Its parts must all be text."""
+    """Get the text of a reply's content."""
     if content is None or isinstance(content, str):
         return content or ""
-    return join_parts(map(_part_text, content))
+    return only_text(map(_text_or_attachment, content))
+
+
+def only_text(parts: Iterable[str | Attachment]) -> str:
+    """Join the parts of a reply or of instructions, into which nothing that the policy does can bring a file."""
+    texts = []
+    for part in parts:
+        if not isinstance(part, str):
+            raise InvalidRequest(f"Content of type {part.kind!r} isn't supported in a reply or in `system`. Send text.")
+        texts.append(part)
+    return join_parts(texts)
 
 
 def join_parts(texts: Iterable[str]) -> str:
@@ -112,20 +125,6 @@ def arguments_text(arguments: str | Json | None) -> str:
     if isinstance(arguments, dict):
         return msgspec.json.encode(arguments).decode()
     return arguments or ""
-
-
-def _part_text(part: Part) -> str:
-    if part.type not in ("text", "input_text", "output_text", "reasoning_text", "refusal"):
-        raise unsupported_content(part.type)
-    return part.text or part.refusal
-
-
-def unsupported_content(kind: str) -> InvalidRequest:
-    """Make the error for content of the type `kind`, which can't be shown to the model where it stands."""
-    return InvalidRequest(
-        f"Content of type {kind!r} isn't supported here. Tokentape records text, and inline images in user messages "
-        "and tool results: no audio or files."
-    )
 
 
 def without_none(**values: Any) -> Json:

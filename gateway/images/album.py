@@ -9,6 +9,7 @@ from collections.abc import Collection, Iterable
 from weakref import WeakValueDictionary
 
 from gateway import limits
+from gateway.images.notes import Note
 from recorder.images import Image, ImageBytes, ImageFile
 from recorder.store.writer import ShardWriter
 from recorder.turn import Turn
@@ -27,23 +28,31 @@ class Album:
     def __init__(self, store: ShardWriter, stored: set[str]) -> None:
         self._store = store
         self._stored = stored
-        self._known: dict[bytes, Image] = {}
+        self._known: dict[bytes, Image | Note] = {}
         self._unsaved: WeakValueDictionary[bytes, ImageFile] = WeakValueDictionary()
+        self.most_shown = limits.IMAGES
+        """How many images a prompt may have, which an engine's refusal may show to be fewer."""
 
     @property
     def has_stored_any(self) -> bool:
         """Whether one of the session's committed turns has an image."""
         return bool(self._stored)
 
-    def find(self, fingerprint: bytes) -> Image | ImageFile | None:
-        """The image that came with this fingerprint before: its file if that is still unsaved, or else its name."""
+    def find(self, fingerprint: bytes) -> Image | ImageFile | Note | None:
+        """What came with this fingerprint before: its file if that is still unsaved, or else its name or its note."""
         return self._known.get(fingerprint) or self._unsaved.get(fingerprint)
 
     def add(self, fingerprint: bytes, file: ImageFile) -> Image | ImageFile:
         """Take in a decoded image, and give what `find` now would. A file lasts as long as the caller keeps it."""
         if file.digest in self._stored:
-            return self._remember(fingerprint, file)
+            return self._remember_name(fingerprint, file)
         return self._unsaved.setdefault(fingerprint, file)
+
+    def remember(self, fingerprint: bytes, reading: Image | Note) -> None:
+        """Have `find` give this, so that a replay is read as the first time, and isn't decoded again."""
+        if len(self._known) == _MOST_FINGERPRINTS:
+            del self._known[next(iter(self._known))]
+        self._known[fingerprint] = reading
 
     def files_of(self, turns: Iterable[Turn]) -> ImageBytes:
         """The unsaved files that these turns name, which have to be written together with them."""
@@ -63,7 +72,7 @@ class Album:
         for fingerprint, file in list(self._unsaved.items()):
             if file.digest in digests:
                 del self._unsaved[fingerprint]
-                self._remember(fingerprint, file)
+                self._remember_name(fingerprint, file)
 
     async def read(self, digests: Collection[str]) -> ImageBytes:
         """The files of some of the session's images, whether they have been saved or not."""
@@ -75,8 +84,7 @@ class Album:
     def _in_memory(self, digests: Collection[str]) -> dict[str, bytes]:
         return {file.digest: file.data for file in self._unsaved.values() if file.digest in digests}
 
-    def _remember(self, fingerprint: bytes, file: ImageFile) -> Image:
-        if len(self._known) == _MOST_FINGERPRINTS:
-            del self._known[next(iter(self._known))]
-        self._known[fingerprint] = Image(file.digest, file.width, file.height)
-        return self._known[fingerprint]
+    def _remember_name(self, fingerprint: bytes, file: ImageFile) -> Image:
+        image = Image(file.digest, file.width, file.height)
+        self.remember(fingerprint, image)
+        return image

@@ -5,6 +5,8 @@ Engines and trainers disagree on transparency and on EXIF rotation. So a file is
 
 import base64
 import io
+from collections.abc import Iterator
+from contextlib import contextmanager
 
 import msgspec
 import PIL.Image
@@ -16,34 +18,42 @@ from gateway.images.sent import ImageJson
 from recorder.images import ImageFile, digest_of
 
 _FORMATS = ("PNG", "JPEG", "WEBP", "GIF", "BMP")
-_INLINE_ONLY = "isn't inline. Send it as base64, since the gateway fetches no URL and opens no path or file id"
+_INLINE_ONLY = "Send it as base64, since the gateway fetches no URL and opens no path or file id."
 
 
 class UnusableImage(Exception):
-    """An image can't be shown to the model. The message completes a sentence that begins with the image's name."""
+    """An image can't be shown to the model.
+
+    Args:
+        fault: Completes a sentence about the image, such as "is corrupt". The model may read it.
+        remedy: What more the harness's author needs to know.
+    """
+
+    def __init__(self, fault: str, remedy: str = "") -> None:
+        super().__init__(fault)
+        self.fault = fault
+        self.remedy = remedy
 
 
 class _ImageUrl(msgspec.Struct):
     url: str
 
 
+def stated_size(source: ImageJson) -> tuple[int, int]:
+    """The width and height in an image's header. A PNG's checksums are tested too. Raises `UnusableImage`."""
+    with _opened(_file_in(source)) as image:
+        image.verify()
+        return image.size
+
+
 def decode_image(source: ImageJson) -> ImageFile:
     """Decode an image whole, which proves it sound, and give the file to record. Raises `UnusableImage`."""
     data = _file_in(source)
-    try:
-        with PIL.Image.open(io.BytesIO(data), formats=_FORMATS) as image:
-            if image.width * image.height > limits.IMAGE_PIXELS:
-                raise PIL.Image.DecompressionBombError
-            image.load()
-            if _is_plain(image):
-                return ImageFile(data, digest_of(data), image.width, image.height)
-            return as_png(_on_white(PIL.ImageOps.exif_transpose(image)))
-    except PIL.Image.DecompressionBombError:
-        raise UnusableImage(f"has more than {limits.IMAGE_PIXELS:,} pixels. Scale it down") from None
-    except PIL.UnidentifiedImageError:
-        raise UnusableImage(f"is corrupt, or in none of the formats {', '.join(_FORMATS)}") from None
-    except Exception as error:  # Pillow's decoders raise many kinds.
-        raise UnusableImage(f"is corrupt: {error}") from None
+    with _opened(data) as image:
+        image.load()
+        if _is_plain(image):
+            return ImageFile(data, digest_of(data), image.width, image.height)
+        return as_png(_on_white(PIL.ImageOps.exif_transpose(image)))
 
 
 def as_png(image: PIL.Image.Image) -> ImageFile:
@@ -54,20 +64,35 @@ def as_png(image: PIL.Image.Image) -> ImageFile:
     return ImageFile(data, digest_of(data), image.width, image.height)
 
 
+@contextmanager
+def _opened(data: bytes) -> Iterator[PIL.Image.Image]:
+    try:
+        with PIL.Image.open(io.BytesIO(data), formats=_FORMATS) as image:
+            if image.width * image.height > limits.IMAGE_PIXELS:
+                raise PIL.Image.DecompressionBombError
+            yield image
+    except PIL.Image.DecompressionBombError:
+        raise UnusableImage(f"has more than {limits.IMAGE_PIXELS:,} pixels", "Scale it down.") from None
+    except PIL.UnidentifiedImageError:
+        raise UnusableImage(f"is corrupt, or in none of the formats {', '.join(_FORMATS)}") from None
+    except Exception as error:  # Pillow's decoders raise many kinds.
+        raise UnusableImage("is corrupt", f"Pillow says: {error}.") from None
+
+
 def _file_in(source: ImageJson) -> bytes:
     try:
         sent = msgspec.json.decode(source.json, type=str | _ImageUrl)
     except ValueError:
-        raise UnusableImage(_INLINE_ONLY) from None
+        raise UnusableImage("isn't inline", _INLINE_ONLY) from None
     encoded = sent if isinstance(sent, str) else sent.url
     if not source.is_base64:
         header, _, encoded = encoded.partition(",")
         if not (header.startswith("data:") and header.endswith(";base64")):
-            raise UnusableImage(_INLINE_ONLY)
+            raise UnusableImage("isn't inline", _INLINE_ONLY)
     try:
         return base64.b64decode(encoded)
-    except ValueError as error:
-        raise UnusableImage(f"isn't valid base64: {error}") from None
+    except ValueError:
+        raise UnusableImage("isn't valid base64") from None
 
 
 def _is_plain(image: PIL.Image.Image) -> bool:

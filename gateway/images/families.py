@@ -50,9 +50,7 @@ class Cells:
     def run(self, width: int, height: int) -> str:
         """One placeholder for each cell."""
         if max(width, height) > _WIDEST_RATIO * min(width, height):
-            raise UnusableImage(
-                f"is {width}x{height}, and the model takes no side over {_WIDEST_RATIO} times the other"
-            )
+            raise UnusableImage(f"is {width}x{height}, and no side may be over {_WIDEST_RATIO} times the other")
         sides = (width, height)
         counts = [round(side / self.cell) for side in sides]
         pixels = math.prod(counts) * self.cell**2

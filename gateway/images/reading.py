@@ -1,121 +1,175 @@
-"""Reads the images of a request that has just been translated, so that from here on each is a digest and a size."""
+"""Reads the attachments of a request that has just been translated. Each becomes a digest and a size, or a note."""
 
 import asyncio
+from collections import Counter
+from collections.abc import Collection
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from operator import attrgetter
 
-from msgspec import structs
-
 from gateway import limits
-from gateway.errors import InvalidRequest, TooLarge
+from gateway.errors import ContextOverflow, TooLarge
 from gateway.images.album import Album
-from gateway.images.decoding import UnusableImage, decode_image
-from gateway.images.families import UnservedVision, Vision
+from gateway.images.decoding import UnusableImage, decode_image, stated_size
+from gateway.images.families import UnservedVision
+from gateway.images.notes import NO_VISION, Note, start_of_news, with_parts
 from gateway.images.runs import ImageRuns
-from gateway.images.sent import ImageJson, SentImage
+from gateway.images.sent import Attachment, ImageJson
 from gateway.request import Request
 from recorder.images import Image, ImageFile
-from recorder.messages import Message
-
-NOTE = "[An image is left out here, because you can't see images.]"
+from recorder.messages import Role
+from recorder.terms import Event
 
 _DECODERS = ThreadPoolExecutor(2, thread_name_prefix="tokentape-images")  # Each may hold hundreds of megabytes.
 
+_LONGEST_KIND = 40
+_ONE_TOO_MANY = Note.of(f"comes after {limits.IMAGES:,} others, which is the limit", error=TooLarge)
+_OVER_THE_BUDGET = Note.of(
+    "comes with too many other large images",
+    f"A request's new images may have {limits.NEW_IMAGES_PIXELS:,} pixels and {limits.NEW_IMAGES_BYTES >> 20} MiB.",
+    TooLarge,
+)
 
-def has_images(request: Request) -> bool:
-    """Whether any of the request's messages has an image."""
+
+def has_attachments(request: Request) -> bool:
+    """Whether any of the request's messages has a part that isn't text."""
     return any(map(attrgetter("images"), request.messages))
 
 
-async def read_images(request: Request, runs: ImageRuns | UnservedVision | None, album: Album) -> Request:
-    """The request with each `SentImage` read, or for a model without vision replaced by a note."""
-    limits.check_count(sum(len(message.images) for message in request.messages), limits.IMAGES, "images")
-    if isinstance(runs, UnservedVision):
-        raise InvalidRequest(runs.reason)
-    if runs is None:
-        return _with_notes(request)
+@dataclass(frozen=True, slots=True)
+class _Unread:
+    """An image that is new to its session, as far as its header describes it."""
 
-    fingerprints = await asyncio.to_thread(_fingerprints, request)
-    reader = _Reader(runs.vision, album)
-    messages = list(request.messages)
-    for index, message in enumerate(messages):
-        if not message.images:
-            continue
-        images = []
-        for sent, fingerprint in zip(message.images, fingerprints[index], strict=True):
-            try:
-                images.append(await reader.read(sent, fingerprint))
-            except UnusableImage as fault:
-                raise InvalidRequest(f"Image {len(images) + 1} of {_name(index, message)} {fault}.") from None
-        messages[index] = structs.replace(message, images=tuple(images))
-    return replace(request, messages=tuple(messages), new_images=tuple(reader.new_files.values()))
+    source: ImageJson
+    fingerprint: bytes
+    pixels: int
+    tokens: int
 
 
-class _Reader:
-    """Reads the images of one request, within the limits on what one request may have decoded."""
+_Reading = Image | ImageFile | Note | _Unread
 
-    def __init__(self, vision: Vision, album: Album) -> None:
-        self._vision = vision
+
+class ImageReader:
+    """Reads attachments for one model.
+
+    Args:
+        runs: How the model takes images, if it does.
+        roles: Those in whose messages its template prints an image.
+    """
+
+    def __init__(self, runs: ImageRuns | UnservedVision | None, roles: Collection[Role]) -> None:
+        self._runs = runs
+        self._roles = roles
+
+    async def read(self, request: Request, album: Album, task_length: int, context_length: int) -> Request:
+        """The request with an `Image` or a note for each attachment. Raises if one in the task can't be shown."""
+        readings = await asyncio.to_thread(self._survey, request, album)
+        news = start_of_news(request.messages)
+        _refuse_an_overflow(readings, album, news, context_length)
+
+        decoder = _Decoder(album)
+        messages = list(request.messages)
+        notes: Counter[Event] = Counter()
+        for index, of_message in readings.items():
+            parts: list[Image | str] = []
+            for reading in of_message:
+                found = await decoder.read(reading)
+                if isinstance(found, Image):
+                    parts.append(found)
+                    continue
+                if index < task_length:
+                    raise found.refusal(len(parts) + 1, f"message {index + 1} ({messages[index].role})")
+                if isinstance(reading, _Unread):
+                    album.remember(reading.fingerprint, found)
+                notes[found.event] += index >= news
+                parts.append(found.text)
+            messages[index] = with_parts(messages[index], parts)
+        return replace(request, messages=tuple(messages), new_images=tuple(decoder.new_files.values()), notes=notes)
+
+    def _survey(self, request: Request, album: Album) -> dict[int, list[_Reading]]:
+        """All that is known of the attachments before any is decoded, by the index of their message."""
+        readings: dict[int, list[_Reading]] = {}
+        images = 0
+        for index, message in enumerate(request.messages):
+            for sent in message.images:
+                assert isinstance(sent, Attachment)
+                images += sent.source is not None
+                readings.setdefault(index, []).append(self._look_at(sent, message.role, images, album))
+        return readings
+
+    def _look_at(self, sent: Attachment, role: Role, number: int, album: Album) -> _Reading:
+        if sent.source is None:
+            return _not_an_image(sent.kind[:_LONGEST_KIND])
+        if not isinstance(self._runs, ImageRuns):
+            reason = self._runs.reason if self._runs else "The model can't see images, and $message has one."
+            return Note(NO_VISION, reason)
+        if role not in self._roles:
+            remedy = "Images stand in user messages and tool results, with a --chat-template that prints them."
+            return Note.of(f"can't be shown in a {role} message", remedy)
+        if number > limits.IMAGES:
+            return _ONE_TOO_MANY
+        fingerprint = sent.source.fingerprint()
+        if known := album.find(fingerprint):
+            return known
+        vision = self._runs.vision
+        try:
+            width, height = stated_size(sent.source)
+            tokens = vision.run(width, height).count(vision.placeholder)
+        except UnusableImage as error:
+            return Note.of(error.fault, error.remedy)
+        return _Unread(sent.source, fingerprint, width * height, tokens)
+
+
+class _Decoder:
+    """Decodes the new images of one request, within the limits on what one request may have decoded."""
+
+    def __init__(self, album: Album) -> None:
         self._album = album
-        self.new_files: dict[bytes, ImageFile] = {}
-        """The files that the store doesn't have yet, by fingerprint."""
-        self._decoded_pixels = 0
-        self._decoded_bytes = 0
+        self.new_files: dict[str, ImageFile] = {}
+        """The files that the store doesn't have yet, by digest."""
+        self._pixels = 0
+        self._bytes = 0
 
-    async def read(self, sent: Image, fingerprint: bytes) -> Image:
-        found = self._album.find(fingerprint) or self._album.add(fingerprint, await self._decode(_source(sent)))
-        if isinstance(found, ImageFile):
-            self.new_files[fingerprint] = found
-        return Image(found.digest, found.width, found.height, sent.offset)
+    async def read(self, reading: _Reading) -> Image | Note:
+        if isinstance(reading, _Unread):
+            reading = self._album.find(reading.fingerprint) or await self._decode(reading)
+        if isinstance(reading, ImageFile):
+            self.new_files[reading.digest] = reading
+            return Image(reading.digest, reading.width, reading.height)
+        return reading
 
-    async def _decode(self, source: ImageJson) -> ImageFile:
-        file = await asyncio.get_running_loop().run_in_executor(_DECODERS, decode_image, source)
-        self._vision.run(file.width, file.height)  # It raises if the model refuses the shape.
-        self._decoded_pixels += file.width * file.height
-        self._decoded_bytes += len(file.data)
-        if self._decoded_pixels > limits.NEW_IMAGES_PIXELS:
-            raise TooLarge.of(f"{limits.NEW_IMAGES_PIXELS:,} pixels in images that the session hasn't sent before")
-        if self._decoded_bytes > limits.NEW_IMAGES_BYTES:
-            raise TooLarge.of(f"{limits.NEW_IMAGES_BYTES >> 20} MiB of new images, as PNG or JPEG")
-        return file
-
-
-def _fingerprints(request: Request) -> list[list[bytes]]:
-    """The fingerprints of each message's images."""
-    fingerprints = []
-    for message in request.messages:
-        fingerprints.append([_source(image).fingerprint() for image in message.images])
-    return fingerprints
+    async def _decode(self, unread: _Unread) -> Image | ImageFile | Note:
+        self._pixels += unread.pixels
+        if self._pixels > limits.NEW_IMAGES_PIXELS or self._bytes > limits.NEW_IMAGES_BYTES:
+            return _OVER_THE_BUDGET
+        try:
+            file = await asyncio.get_running_loop().run_in_executor(_DECODERS, decode_image, unread.source)
+        except UnusableImage as error:
+            return Note.of(error.fault, error.remedy)
+        self._bytes += len(file.data)
+        if self._bytes > limits.NEW_IMAGES_BYTES:
+            return _OVER_THE_BUDGET
+        return self._album.add(unread.fingerprint, file)
 
 
-def _source(image: Image) -> ImageJson:
-    assert isinstance(image, SentImage)
-    return image.source
+def _refuse_an_overflow(readings: dict[int, list[_Reading]], album: Album, news: int, context_length: int) -> None:
+    """Refuse new images that overflow the context by themselves, since a small file can take a second to decode.
+
+    After a restart, those before the last reply may only seem new, and the model may no longer be shown them.
+    """
+    first = news if album.has_stored_any else 0
+    counts = []
+    for index, of_message in readings.items():
+        if index >= first:
+            counts += [reading.tokens for reading in of_message if isinstance(reading, _Unread)]
+    tokens = sum(counts[: album.most_shown])
+    if 0 < context_length < tokens:
+        raise ContextOverflow.of(tokens, context_length)
 
 
-def _with_notes(request: Request) -> Request:
-    """An image that the policy's own action brought in mustn't end its episode. One in the task is a mistake."""
-    has_replied = request.continues is not None
-    since_last_reply = 0
-    messages = []
-    for index, message in enumerate(request.messages):
-        if message.role == "assistant":
-            has_replied = True
-            since_last_reply = 0
-        if message.images and not has_replied:
-            raise InvalidRequest(f"The model can't see images, and {_name(index, message)} has one.")
-        since_last_reply += len(message.images)
-        messages.append(_with_note(message) if message.images else message)
-    return replace(request, messages=tuple(messages), images_passed_over=since_last_reply)
-
-
-def _with_note(message: Message) -> Message:
-    lines = [part if isinstance(part, str) else NOTE for part in message.parts()]
-    return structs.replace(message, text="\n".join(lines), images=())
-
-
-def _name(index: int, message: Message) -> str:
-    if message.role == "tool":
-        return f"message {index + 1} (the result of the call {message.call_id[:100]!r})"
-    return f"message {index + 1} ({message.role})"
+def _not_an_image(kind: str) -> Note:
+    return Note(
+        f"[A part of type {kind!r} is left out here, because you can't be shown such content.]",
+        f"Content of type {kind!r} isn't supported, and $message has some. Send text, or inline images.",
+        event=Event.ATTACHMENT_PASSED_OVER,
+    )

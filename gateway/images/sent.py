@@ -1,9 +1,13 @@
-"""Images as a harness sent them. An API's translation only finds them, and leaves their JSON undecoded."""
+"""Attachments as a harness sent them: images, and any other part of a message that isn't text.
+
+An API's translation only finds them. Whether the model is shown one, or a note in its place, is decided afterwards.
+"""
 
 import hashlib
 from collections.abc import Iterable
 
 import msgspec
+from msgspec import structs
 
 from recorder.images import Image
 from recorder.messages import Message, Role
@@ -27,21 +31,29 @@ class ImageJson:
         return hashlib.sha256(memoryview(self.json)).digest()
 
 
-class SentImage(Image, frozen=True, kw_only=True):
-    """An image that hasn't been read yet, and so has no digest or size. `read_images` replaces it."""
+class Attachment(Image, frozen=True, kw_only=True):
+    """A part that hasn't been read yet. It stands among its message's images until an `ImageReader` replaces it."""
 
-    source: ImageJson
+    kind: str
+    """Its type in the harness's API."""
+    source: ImageJson | None
+    """None unless it is an image."""
 
 
-def message_of(role: Role, parts: Iterable[str | ImageJson], call_id: str = "") -> Message:
+def attachment(kind: str, source: ImageJson | None = None) -> Attachment:
+    """Make the attachment for a part of the type `kind`."""
+    return Attachment("", 0, 0, kind=kind, source=source)
+
+
+def message_of(role: Role, parts: Iterable[str | Image], call_id: str = "") -> Message:
     """Make a message of texts and images. Texts that follow one another each get a line, as in any message."""
     pieces: list[str] = []
     images = []
     length = 0
     follows_text = False
     for part in parts:
-        if isinstance(part, ImageJson):
-            images.append(SentImage("", 0, 0, length, source=part))
+        if isinstance(part, Image):
+            images.append(structs.replace(part, offset=length))
             follows_text = False
         elif part:
             pieces.append(f"\n{part}" if follows_text else part)

@@ -11,7 +11,8 @@ from starlette.requests import Request
 from gateway import limits
 from gateway.apis.reader import BodyReader
 from gateway.apis.wire import Translation
-from gateway.images.reading import has_images, read_images
+from gateway.images.notes import task_length
+from gateway.images.reading import ImageReader, has_attachments
 from gateway.policy.policy import Policy
 from gateway.runtime.pacing import Pacer
 from gateway.server.budget import Claim
@@ -19,6 +20,7 @@ from gateway.server.hints import with_hints
 from gateway.server.passed_over import PassedOver
 from gateway.server.uploads import read_within, require_caller
 from gateway.sessions.open_session import OpenSession
+from gateway.turn.images import roles_with_images
 
 _BYTES_A_VALUE = 64  # About what Python needs for an object, besides its content.
 
@@ -31,6 +33,7 @@ class Intake:
         self._largest_body = largest_body
         self._readers: WeakKeyDictionary[OpenSession, BodyReader] = WeakKeyDictionary()
         self._passed_over = PassedOver(policy.model)
+        self._images = ImageReader(policy.model.images, roles_with_images(policy.model))
         self._pacer = Pacer()
 
     async def read(self, api: type[Translation], session: OpenSession, http: Request, claim: Claim) -> Translation:
@@ -49,7 +52,7 @@ class Intake:
         translation = api(body, self._readers[session])
         translation.request = session.model_names.label(with_hints(translation.request, http.headers))
         translation.request = self._passed_over.settle(translation.request, session.options.template_args)
-        if has_images(translation.request):
+        if has_attachments(translation.request):
             await self._read_images(translation, session, claim, len(body))
             return translation
         if claim.session_bytes <= limits.SMALL_BODY_BYTES:
@@ -65,7 +68,9 @@ class Intake:
         del self._readers[session]  # It would keep the body, images and all, until the session's next request.
         weight = _weight(translation)
         claim.keep(weight + body_bytes, shared=weight + body_bytes)
-        translation.request = await read_images(translation.request, self._policy.model.images, session.album)
+        request = translation.request
+        in_the_task = task_length(session.tree, request.messages)
+        translation.request = await self._images.read(request, session.album, in_the_task, self._policy.context_length)
         kept = weight + sum(len(file.data) for file in translation.request.new_images)
         claim.keep(kept, shared=kept - self._ordinary_bytes(session))
 

@@ -1,17 +1,39 @@
 """The images of a turn: their runs in its prompt, and what its job is told of them."""
 
+from collections import Counter
 from collections.abc import Sequence
+from contextlib import suppress
 
 import numpy as np
 
-from gateway.errors import ModelChanged
+from gateway.errors import InvalidRequest, ModelChanged
 from gateway.images.runs import ImageRuns, PromptImages
 from gateway.policy.policy import Policy
 from gateway.sessions.open_session import OpenSession
+from gateway.templates.inputs import WITH_A_TOOL
 from gateway.templates.model import ChatModel
-from recorder.messages import Message
+from recorder.images import Image
+from recorder.messages import Call, Message, Role
 from recorder.tree import path_images
 from recorder.turn import Context, Turn
+
+
+def roles_with_images(model: ChatModel) -> list[Role]:
+    """The roles in whose messages the model's template prints an image. Many print none in a tool's result."""
+    if not isinstance(model.images, ImageRuns):
+        return []
+    image = (Image("", 0, 0),)
+    calling = Message("assistant", calls=(Call("call00001", WITH_A_TOOL.tools[0].name, "{}"),))
+    trials: dict[Role, list[Message]] = {
+        "user": [Message("user", images=image)],
+        "tool": [Message("user", "Look."), calling, Message("tool", call_id="call00001", images=image)],
+    }
+    roles = []
+    for role, messages in trials.items():
+        with suppress(InvalidRequest):
+            if model.renderer.opening(messages, WITH_A_TOOL, Counter()).count(model.images.vision.placeholder) == 1:
+                roles.append(role)
+    return roles
 
 
 def with_image_runs(model: ChatModel, context: Context, start: int) -> Context:

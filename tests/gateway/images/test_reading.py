@@ -219,22 +219,25 @@ async def test_a_model_without_vision_gets_a_note_for_a_later_image_and_refuses_
     for new in showing("Here:", FIRST), user("And?"):
         messages += [await agent.chat(messages), new]
     await agent.chat(messages)
-    assert f"Here:\n{reading.NOTE}<|im_end|>" in rig.engine.prompt_text()
+    assert "Here:\n[An image is left out here, because you can't see images.]<|im_end|>" in rig.engine.prompt_text()
     assert (await agent.origins(), (await agent.counters())["image_passed_over"]) == (["first"], 1)
 
 
-async def test_another_vision_family_is_refused_by_name_and_still_serves_text(start):
+async def test_another_vision_family_is_refused_by_name_in_the_task_and_gets_a_note_later(start):
     vision = find_vision({"config.json": {"model_type": "gemma3", "vision_config": {}}}.get)
     agent = await (await start(model=model_from(replace(chat_model(tiny_folder()).files, vision=vision)))).session()
-    reply = await agent.chat([user("Hello.")])
-    answer = await agent.post(messages=[user("Hello."), reply, showing(FIRST)])
+    answer = await agent.post(messages=[showing(FIRST)])
     assert (answer.status_code, "models of type 'gemma3'" in json.loads(answer.text)["error"]["message"]) == (400, True)
+    await agent.chat([user("Hello."), await agent.chat([user("Hello.")]), showing(FIRST)])
+    assert (await agent.counters())["image_passed_over"] == 1
 
 
-async def test_a_template_that_drops_an_image_is_refused(rig, start):
+async def test_an_image_that_the_template_drops_is_refused_in_the_task_and_a_note_later(rig, start):
     text_only = rig.model.files.template.replace("<|vision_start|><|image_pad|><|vision_end|>", "")
     agent = await (await start(model=model_from(replace(rig.model.files, template=text_only)))).session()
-    assert "prints 0 image placeholders for 1 images" in (await agent.post(messages=[showing(FIRST)])).text
+    assert "a --chat-template that prints them" in (await agent.post(messages=[showing(FIRST)])).text
+    await agent.chat([user("Hello."), await agent.chat([user("Hello.")]), showing(FIRST)])
+    assert (await agent.counters())["image_passed_over"] == 1
 
 
 async def test_a_template_that_reads_only_lists_of_parts_is_given_its_texts_as_parts(rig, start):
