@@ -22,6 +22,10 @@ CONTROL_BODY_BYTES = 1 << 20
 SIGN_IN_BODY_BYTES = 64 << 10
 BODY_SECONDS = 120
 NESTING = 128
+CALL_NESTING = 500
+"""A sampled call whose arguments go deeper is malformed. Its replay could exhaust Python's stack."""
+BODY_NESTING = CALL_NESTING + 16
+"""A body has room for any call that it replays."""
 JSON_VALUES = 1_000_000
 MESSAGES = 20_000
 TOOLS = 2048
@@ -73,19 +77,20 @@ def most_connections() -> int:
     return files - files // 3 - min(_OWN_FILES, files // 4)
 
 
-def check_shape(document: bytes) -> None:
-    """Refuse JSON that is nested too deeply or has too many values.
+def check_shape(document: bytes, nesting: int | None = None) -> None:
+    """Refuse JSON that has too many values, or is nested more than `nesting` deep, by default `NESTING`.
 
     The JSON is measured without being decoded, since two bytes of it can take a hundred as Python objects.
     """
-    if len(document) <= SMALL_BODY_BYTES and document.count(b"[") + document.count(b"{") <= NESTING:
+    nesting = nesting or NESTING
+    if len(document) <= SMALL_BODY_BYTES and document.count(b"[") + document.count(b"{") <= nesting:
         return
     depth = 0
     values = 0
     for marks in _brackets_and_commas(document):
         changes = _DEPTH_CHANGE[marks]
         depths = np.cumsum(np.append(depth, changes))
-        if depths.max() > NESTING:
+        if depths.max() > nesting:
             raise InvalidRequest(TOO_DEEP)
         depth = int(depths[-1])
         begins_a_value = (marks == ord(",")) | (changes > 0)
@@ -154,7 +159,5 @@ def check_unread_text(tree: Tree, context: Context) -> None:
 
 def _unread_bytes(context: Context) -> int:
     """By how much a prompt's messages exceed what its tokens and one ordinary body account for."""
-    if context.rewritten is not None:  # The gateway itself chose to show less than was replayed.
-        return 0
-    size = len(msgspec.json.encode(context.replayed))
+    size = len(msgspec.json.encode(context.shown))
     return max(0, size - BYTES_A_TOKEN * len(context.token_ids) - SMALL_BODY_BYTES)

@@ -9,7 +9,7 @@ from gateway.errors import InvalidRequest
 from gateway.options import Sampling
 from recorder.images import ImageFile
 from recorder.messages import Message, Schemas, Tool, ToolForm
-from recorder.terms import Event, FinishReason, Purpose
+from recorder.terms import FinishReason, Purpose
 
 ToolChoice = Literal["auto", "none", "required"]
 
@@ -51,7 +51,7 @@ class Request:
     """The fields that the harness sent and that have no effect. The session counts them."""
     tools_passed_over: tuple[str, ...] = ()
     """The hosted tools, such as web search, that the model isn't offered. The session counts them too."""
-    notes: Mapping[Event, int] = field(default_factory=dict)
+    notes: Mapping[str, int] = field(default_factory=dict)
     """How many attachments since the last reply became a note, by the event as which they are counted."""
     new_images: tuple[ImageFile, ...] = ()
     """The files that the store doesn't have yet. They stay in memory for as long as a request holds them."""

@@ -7,12 +7,20 @@ from contextlib import contextmanager
 
 import msgspec
 
-from gateway.errors import EngineRefused, InvalidRequest
+from gateway.errors import EngineError, EngineRefused
 from gateway.images.runs import PromptImages
 from recorder.images import data_url
 
 _BAN = -100.0  # The strongest bias that both engines take.
-_TOO_MANY = re.compile(r"At most \d+ image|Image count \d+ exceeds limit")
+_TOO_MANY = re.compile(r"(?:At most|Image count \d+ exceeds limit) (\d+)(?: image| per request)")
+
+
+class ImagesRefused(EngineError):
+    """The engine takes no more than `most` images in a prompt, which may be none."""
+
+    def __init__(self, message: str, most: int) -> None:
+        super().__init__(message)
+        self.most = most
 
 
 async def data_urls(images: PromptImages, digests: Collection[str]) -> dict[str, msgspec.Raw]:
@@ -36,10 +44,11 @@ def with_bans(logit_bias: dict[str, float], images: PromptImages | None) -> dict
 
 @contextmanager
 def blaming_too_many_images() -> Iterator[None]:
-    """Report an engine's limit on images as the request's fault. Otherwise looking often would abort an episode."""
+    """Raise `ImagesRefused` for a refusal that states the engine's limit on images."""
     try:
         yield
     except EngineRefused as refusal:
-        if _TOO_MANY.search(str(refusal)):
-            raise InvalidRequest(f"The prompt has more images than the engine takes. {refusal}") from None
+        if stated := _TOO_MANY.search(str(refusal)):
+            message = f"The prompt has more images than the engine takes. {refusal}"
+            raise ImagesRefused(message, int(stated[1])) from None
         raise

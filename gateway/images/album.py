@@ -32,6 +32,8 @@ class Album:
         self._unsaved: WeakValueDictionary[bytes, ImageFile] = WeakValueDictionary()
         self.most_shown = limits.IMAGES
         """How many images a prompt may have, which an engine's refusal may show to be fewer."""
+        self.refused: set[str] = set()
+        """The digests of the images with which an engine refused a prompt."""
 
     @property
     def has_stored_any(self) -> bool:

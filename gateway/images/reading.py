@@ -69,7 +69,7 @@ class ImageReader:
 
         decoder = _Decoder(album)
         messages = list(request.messages)
-        notes: Counter[Event] = Counter()
+        notes: Counter[str] = Counter()
         for index, of_message in readings.items():
             parts: list[Image | str] = []
             for reading in of_message:

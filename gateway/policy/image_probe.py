@@ -5,6 +5,7 @@ spelled as no tokenizer would spell it, and quotes a tag that an engine might ta
 """
 
 import asyncio
+import contextlib
 from collections import Counter
 from dataclasses import replace
 from typing import Literal
@@ -14,6 +15,7 @@ import PIL.Image
 
 from gateway.backends import evidence
 from gateway.backends.base import Backend, Generation, Job, Server
+from gateway.backends.images import ImagesRefused
 from gateway.errors import BadEvidence, CallFailed, EngineError, EngineUnavailable
 from gateway.images.decoding import as_png
 from gateway.images.runs import ImageRuns, reading_from
@@ -48,20 +50,18 @@ class ImageProbe:
         """How the engine's prompts are checked. None until it has passed."""
 
     async def require(self) -> None:
-        """Raise an error that says what the engine lacks, unless it passes or has passed."""
+        """Raise `ImagesRefused`, which says what the engine lacks, unless it passes or has passed."""
         if not self._backend.takes_images:
-            raise EngineError(f"The prompt has an image, and the backend of this {self._kind} engine takes none.")
+            raise ImagesRefused(f"The prompt has an image, and the backend of this {self._kind} engine takes none.", 0)
         async with self._one_at_a_time:
             if self.check:
                 return
             try:
                 self.check = await self._probe()
-            except CallFailed as error:  # It gets the few tries that any 500 gets.
-                raise CallFailed(self._explained(error)) from None
             except EngineUnavailable:
                 raise
             except EngineError as error:
-                raise EngineError(self._explained(error)) from None
+                raise ImagesRefused(self._explained(error), 0) from None
 
     def check_echo(self, generation: Generation) -> None:
         """Raise `BadEvidence` if an engine that echoed the probe's prompt has sampled without an echo."""
@@ -73,7 +73,7 @@ class ImageProbe:
         answers = []
         for colour in _COLOURS:
             job = self._job(self._model.images, colour)
-            answer = await sample_probe(self._backend, job)
+            answer = await self._sample(job)
             if not answer.token_ids:
                 raise EngineUnavailable("The engine aborted a probe.")
             evidence.check(answer, job, self._model.vocabulary.size)
@@ -84,6 +84,16 @@ class ImageProbe:
         if first.prompt_ids is not None:
             return "echo"
         return "none" if first.prompt_tokens is None else "length"
+
+    async def _sample(self, job: Job) -> Generation:
+        """Some engines answer any image with a 500. Unlike a passing fault, that comes again after text is served."""
+        with contextlib.suppress(CallFailed):
+            return await sample_probe(self._backend, job)
+        await sample_probe(self._backend, one_token_job(self._model))
+        try:
+            return await sample_probe(self._backend, job)
+        except CallFailed as error:
+            raise EngineError(str(error)) from None
 
     def _job(self, runs: ImageRuns, colour: str) -> Job:
         model = self._model

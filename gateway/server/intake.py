@@ -42,7 +42,7 @@ class Intake:
         if claim.has_waited:
             await require_caller(http)
         if len(body) > limits.SMALL_BODY_BYTES:
-            await asyncio.to_thread(limits.check_shape, body)
+            await asyncio.to_thread(limits.check_shape, body, limits.BODY_NESTING)
         await self._pacer.make_way()
 
         # Decoding can multiply a body. Nothing is awaited between this wait and `keep`, so one at most overdraws.

@@ -124,6 +124,11 @@ class OpenSession:
         """Add to one of the trajectory's counters. It reaches the store with the next write."""
         self._counters.add(event, times)
 
+    def count_all(self, events: Mapping[str, int]) -> None:
+        """Add to several of the counters."""
+        for event, times in events.items():
+            self._counters.add(event, times)
+
     async def create(self, images: ImageBytes | None) -> None:
         """Write the session to the store for the first time, with the turns that it starts from and their `images`."""
         await self._store.create(self.record, list(self.tree), images)

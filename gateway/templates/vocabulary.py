@@ -51,6 +51,8 @@ class Vocabulary:
         self.added = prepared.added
         self.size = files.vocabulary_size or prepared.size
         special = prepared.special | {*files.special_tokens.values()}
+        special |= {token for token, token_id in self.added.items() if token_id >= self.size}  # No model can read them.
+        special |= {*getattr(files.vision, "reserved", ())}  # Not every tokenizer flags its image placeholders.
         self._special = _first_characters(special & self.added.keys())
         self._any_added = _first_characters(self.added)
 

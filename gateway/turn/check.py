@@ -13,7 +13,7 @@ from recorder.terms import Event, Reason
 
 
 async def check_prompt(session: OpenSession, attempt: Attempt, prompt: Prompt, replies: int = 1) -> None:
-    """Refuse a prompt if the session has no room for its replies, and count what the rendering noticed.
+    """Refuse a prompt if the session has no room for its replies.
 
     If the prompt isn't the template's, a session that asked for that is aborted.
     """
@@ -26,8 +26,6 @@ async def check_prompt(session: OpenSession, attempt: Attempt, prompt: Prompt, r
             f"Session {session.id} is aborted: the splice and the chat template disagree on this turn. "
             "Run tokentape check on the model."
         )
-    for event, times in prompt.events.items():
-        session.count(event, times)
 
 
 def check_draft(session: OpenSession, job: Job, draft: Draft) -> None:

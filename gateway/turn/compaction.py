@@ -110,6 +110,7 @@ class Compactor:
         job = plan_job(self.policy, session, request, sampling, asking)
         await check_prompt(session, self.attempt, asking)
         (draft,) = await generate_drafts(self.policy, session, self.attempt, job, StopStrings())
+        session.count_all(asking.events)
         check_draft(session, job, draft)
         parser = self.policy.model.parser(job.prompt, request.schemas)
         parsed = parse_reply(self.policy.model, session, parser, draft.text(self.policy.model), request)
@@ -119,7 +120,7 @@ class Compactor:
 
     async def _new_stream(self, summary: str, steps: int) -> Prompt:
         shown = _handed_over(whole_conversation(self.policy.model, self.match), summary, steps)
-        return await new_root(self.policy, self.match, shown, self.inputs, Origin.COMPACTION)
+        return await new_root(self.policy, self.session, self.match, shown, self.inputs, Origin.COMPACTION)
 
 
 def _as_summary(turn: Turn) -> Turn:

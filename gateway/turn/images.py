@@ -1,4 +1,8 @@
-"""The images of a turn: their runs in its prompt, and what its job is told of them."""
+"""The images of a turn: which of them the model is shown, their runs in its prompt, and what its job is told.
+
+What an engine takes is learnt from its refusals, by each session anew. A turn records the images that the harness sent
+beside the notes that the model read for some, so replays match whatever engine serves them.
+"""
 
 from collections import Counter
 from collections.abc import Sequence
@@ -6,7 +10,11 @@ from contextlib import suppress
 
 import numpy as np
 
-from gateway.errors import InvalidRequest, ModelChanged
+from gateway.backends.http import NoSuchRoute
+from gateway.backends.images import ImagesRefused
+from gateway.errors import EngineError, EngineRefused, InvalidRequest, ModelChanged
+from gateway.images.album import Album
+from gateway.images.notes import NO_VISION, start_of_news, task_length, with_parts
 from gateway.images.runs import ImageRuns, PromptImages
 from gateway.policy.policy import Policy
 from gateway.sessions.open_session import OpenSession
@@ -14,8 +22,11 @@ from gateway.templates.inputs import WITH_A_TOOL
 from gateway.templates.model import ChatModel
 from recorder.images import Image
 from recorder.messages import Call, Message, Role
+from recorder.terms import Event
 from recorder.tree import path_images
 from recorder.turn import Context, Turn
+
+_NOT_TAKEN = "[An image is left out here, because the server that runs you doesn't take it.]"
 
 
 def roles_with_images(model: ChatModel) -> list[Role]:
@@ -34,6 +45,62 @@ def roles_with_images(model: ChatModel) -> list[Role]:
             if model.renderer.opening(messages, WITH_A_TOOL, Counter()).count(model.images.vision.placeholder) == 1:
                 roles.append(role)
     return roles
+
+
+def within_the_engines_means(
+    album: Album, path: Sequence[Turn], messages: Sequence[Message], events: Counter[str]
+) -> tuple[Message, ...]:
+    """The messages that follow `path`, with a note for each image that the engine wouldn't take."""
+    if not any(message.images for message in messages):
+        return tuple(messages)
+    room = album.most_shown - len(path_images(path))
+    news = start_of_news(messages)
+    shown = []
+    for index, message in enumerate(messages):
+        parts: list[Image | str] = []
+        for image in message.images:
+            if room > 0 and image.digest not in album.refused:
+                room -= 1
+                parts.append(image)
+            else:
+                events[Event.IMAGE_PASSED_OVER] += index >= news
+                parts.append(_NOT_TAKEN if album.most_shown else NO_VISION)
+        shown.append(message if tuple(parts) == message.images else with_parts(message, parts))
+    return tuple(shown)
+
+
+def shows_too_much(session: OpenSession, turn: Turn) -> bool:
+    """Whether a recorded turn's context has an image that the engine has since refused."""
+    album = session.album
+    if not turn.context.images:
+        return False
+    is_refused = any(image.digest in album.refused for image in turn.context.images)
+    return is_refused or len(path_images(session.tree.path(turn))) > album.most_shown
+
+
+def leave_images_out(session: OpenSession, path: Sequence[Turn], context: Context, failure: EngineError) -> None:
+    """See to it that a prompt which an engine refused is rendered again with fewer images. Raises if that can't help.
+
+    The images of earlier turns have been read, and those of the task are never left out.
+    """
+    album = session.album
+    task = 0 if path else task_length(session.tree, context.shown)
+    in_the_task = sum(len(message.images) for message in context.shown[:task])
+    in_the_path = len(path_images(path))
+    news = context.shown[max(task, start_of_news(context.shown)) :]
+    suspects = {image.digest for message in news for image in message.images}
+
+    if isinstance(failure, ImagesRefused):
+        if 0 < failure.most < in_the_task:
+            raise InvalidRequest(str(failure))
+        if not in_the_path + in_the_task <= failure.most < in_the_path + len(context.images):
+            raise failure
+        album.most_shown = failure.most
+    elif suspects and isinstance(failure, EngineRefused) and not isinstance(failure, NoSuchRoute):
+        album.refused |= suspects  # If they aren't the cause, the next try is refused too.
+    else:
+        raise failure
+    session.log.warning("The model reads a note in place of an image. %s", failure)
 
 
 def with_image_runs(model: ChatModel, context: Context, start: int) -> Context:

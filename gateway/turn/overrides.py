@@ -32,8 +32,7 @@ def resolve_sampling(model: ChatModel, session: OpenSession, request: Request) -
     _refuse_unservable(model, session.options_for(request.purpose), request, sampling)
     session.count(Event.FIELD_PASSED_OVER, len(request.fields_passed_over))
     session.count(Event.TOOL_PASSED_OVER, len(request.tools_passed_over))
-    for event, times in request.notes.items():
-        session.count(event, times)
+    session.count_all(request.notes)
     return sampling
 
 

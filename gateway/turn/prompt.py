@@ -18,7 +18,7 @@ from gateway.sessions.replay import in_call_order
 from gateway.templates.inputs import TemplateInputs
 from gateway.templates.model import ChatModel
 from gateway.turn.history import whole_conversation
-from gateway.turn.images import with_image_runs, would_misplace_an_image
+from gateway.turn.images import shows_too_much, with_image_runs, within_the_engines_means, would_misplace_an_image
 from gateway.turn.prefill import Prefill, prefill_of, render_prefilled
 from gateway.turn.seams import Seam
 from recorder.messages import Message, Tool
@@ -68,7 +68,8 @@ async def render_prompt(policy: Policy, session: OpenSession, match: Match, inpu
     if would_misplace_an_image(policy.model, match.path, match.new):
         return await _rendered_again(policy, session, match, inputs, Origin.SAMPLED_PLACEHOLDER)
     if not match.path:
-        return recorded_root(policy.model, session, match, inputs) or await new_root(policy, match, match.new, inputs)
+        earlier = recorded_root(policy.model, session, match, inputs)
+        return earlier or await new_root(policy, session, match, match.new, inputs)
     if _must_render_again(policy.model, session, match, inputs):
         return await _rendered_again(policy, session, match, inputs, Origin.TEMPLATE_HISTORY)
     seam = Seam(policy.model, match.path, match.new, match.extends_reply, match.prefill)
@@ -91,11 +92,17 @@ def recorded_root(model: ChatModel, session: OpenSession, match: Match, inputs: 
 
 
 async def new_root(
-    policy: Policy, match: Match, shown: Sequence[Message], inputs: TemplateInputs, origin: Origin | None = None
+    policy: Policy,
+    session: OpenSession,
+    match: Match,
+    messages: Sequence[Message],
+    inputs: TemplateInputs,
+    origin: Origin | None = None,
 ) -> Prompt:
-    """The opening of a stream, in which the model is shown `shown` in place of the request's conversation."""
+    """The opening of a stream, in which the model is shown `messages` in place of the request's conversation."""
     events: Counter[str] = Counter()
     model = policy.model
+    shown = within_the_engines_means(session.album, (), messages, events)
     is_prefilled = match.is_prefilled and shown[-1].role == "assistant"
     prefill = prefill_of(model, shown[-1]) if is_prefilled else None
 
@@ -108,7 +115,7 @@ async def new_root(
         token_ids=await _rendered(policy, shown, inputs.tools, render),
         replayed=in_call_order(match.conversation),
         tools=tuple(inputs.tools),
-        rewritten=tuple(shown) if origin else None,
+        rewritten=shown if origin or shown != tuple(messages) else None,
     )
     return Prompt((), with_image_runs(policy.model, context, 0), origin, events, prefill, inputs.arguments)
 
@@ -125,10 +132,11 @@ async def splice(policy: Policy, session: OpenSession, seam: Seam, inputs: Templ
                 events[Event.TEMPLATE_DRIFT] += 1
             return Prompt(path, sibling.context, None, events, prefill, inputs.arguments)
 
+    seam = replace(seam, new=within_the_engines_means(session.album, path, new, events))
     inputs = policy.model.renderer.for_seam(new, inputs)
     token_ids = await _rendered(policy, new, inputs.tools, lambda: seam.ids(inputs, partial(_encode, policy), events))
-    context = with_image_runs(policy.model, Context(secrets.token_hex(6), token_ids, new), path[-1].end)
-    return Prompt(path, context, None, events, prefill, inputs.arguments)
+    context = Context(secrets.token_hex(6), token_ids, new, rewritten=None if seam.new == new else seam.new)
+    return Prompt(path, with_image_runs(policy.model, context, path[-1].end), None, events, prefill, inputs.arguments)
 
 
 async def _rendered_again(
@@ -137,11 +145,14 @@ async def _rendered_again(
     """A new stream with the same conversation, encoded from its text. A placeholder that was sampled is plain text."""
     if earlier := recorded_root(policy.model, session, match, inputs):
         return earlier
-    return await new_root(policy, match, whole_conversation(policy.model, match, as_shown=True), inputs, origin)
+    conversation = whole_conversation(policy.model, match, as_shown=True)
+    return await new_root(policy, session, match, conversation, inputs, origin)
 
 
 def _was_rendered_alike(session: OpenSession, turn: Turn, inputs: TemplateInputs, prefill: Prefill | None) -> bool:
     """Whether a turn's context can serve again for the same messages."""
+    if shows_too_much(session, turn):
+        return False
     return _arguments_of(session, turn) == inputs.arguments and turn.provenance.get("prefill") == prefill
 
 

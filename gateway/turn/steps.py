@@ -2,6 +2,7 @@
 
 from functools import partial
 
+from gateway.errors import EngineError
 from gateway.policy.policy import Policy
 from gateway.request import Reply
 from gateway.sessions.branches import require_replayed_start
@@ -9,9 +10,11 @@ from gateway.sessions.open_session import OpenSession
 from gateway.turn.check import check_draft, check_prompt
 from gateway.turn.commit import new_turn
 from gateway.turn.compaction import Compactor
+from gateway.turn.draft import Draft
 from gateway.turn.edits import render_or_fork
 from gateway.turn.exchange import Exchange
 from gateway.turn.generate import generate_drafts
+from gateway.turn.images import leave_images_out
 from gateway.turn.job import plan_job
 from gateway.turn.live import live_text_for
 from gateway.turn.overrides import as_served, resolve_sampling
@@ -40,21 +43,30 @@ async def take_turn(policy: Policy, session: OpenSession, exchange: Exchange) ->
     with session.attempts.running(request, match) as attempt:
         exchange.join(attempt, match)
 
-        # 2. Render: encode only the new messages, behind the ids that were recorded. If they leave too little room,
-        # compaction first takes a turn of its own, for the summary. A prompt that can't be served is refused here.
         await policy.require_engine()
         inputs = session.template_inputs(request)
-        match, prompt = await render_or_fork(policy, session, match, inputs)
-        prompt = await Compactor(policy, session, attempt, match, inputs).make_room(prompt)
-        attempt.set_prompt_length(prompt.length)
-        job = plan_job(policy, session, request, sampling, prompt)
-        await check_prompt(session, attempt, prompt, request.n)
+        drafts: list[Draft] = []
+        while not drafts:
+            # 2. Render: encode only the new messages, behind the ids that were recorded. If they leave too little
+            # room, compaction first takes a turn of its own. A prompt that can't be served is refused here.
+            match, prompt = await render_or_fork(policy, session, match, inputs)
+            live = None
+            try:
+                prompt = await Compactor(policy, session, attempt, match, inputs).make_room(prompt)
+                attempt.set_prompt_length(prompt.length)
+                job = plan_job(policy, session, request, sampling, prompt)
+                await check_prompt(session, attempt, prompt, request.n)
 
-        # 3. Generate: sample each reply to its end, through aborts, weight updates and outages.
-        new_parser = partial(parser_after, model, job.prompt, request.schemas, prompt.prefill)
-        stops = StopStrings.of(model, job, prompt.prefill)
-        live = live_text_for(model, session, request, new_parser, stops.strings, exchange.on_delta)
-        drafts = await generate_drafts(policy, session, attempt, job, stops, request.n, live)
+                # 3. Generate: sample each reply to its end, through aborts, weight updates and outages.
+                new_parser = partial(parser_after, model, job.prompt, request.schemas, prompt.prefill)
+                stops = StopStrings.of(model, job, prompt.prefill)
+                live = live_text_for(model, session, request, new_parser, stops.strings, exchange.on_delta)
+                drafts = await generate_drafts(policy, session, attempt, job, stops, request.n, live)
+            except EngineError as failure:  # If the engine won't take an image, the model reads a note in its place.
+                if live and not live.rewind_to(()):
+                    raise
+                leave_images_out(session, prompt.path, prompt.context, failure)
+        session.count_all(prompt.events)
 
         turns = []
         for draft in drafts:

@@ -5,6 +5,8 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
+from gateway import limits
+from gateway.errors import GatewayError
 from recorder.messages import Call, Schemas
 
 CallReader = Callable[[re.Match[str], Schemas], Call | list[Call] | None]
@@ -71,10 +73,10 @@ class CallSyntax:
         start = text.find(self.opener)
         while start >= 0:
             match = self.pattern.match(text, start)
-            call = self.read(match, schemas) if match else None
+            made = _replayable(self.read(match, schemas)) if match else []
             end = match.end() if match else start + len(self.opener)
-            if call:
-                calls += call if isinstance(call, list) else [call]
+            if made:
+                calls += made
                 between.append(text[end_of_last_call:start])
                 end_of_last_call = end
             elif match or self.opener:  # With no opener and no match, nothing says that a call was meant.
@@ -109,6 +111,17 @@ class CallSyntax:
         for marker in self.section:
             pieces = [piece.replace(marker.strip(), "") for piece in pieces]
         return [piece.strip("\n") for piece in pieces if piece.strip()]
+
+
+def _replayable(read: Call | list[Call] | None) -> list[Call]:
+    """The calls of one match. There are none if a request that replayed them would be refused."""
+    calls = [read] if isinstance(read, Call) else read or []
+    try:
+        for call in calls:
+            limits.check_shape(call.arguments.encode(), limits.CALL_NESTING)
+    except GatewayError:
+        return []
+    return calls
 
 
 _NO_ARGUMENTS = {"type": "object", "properties": {}, "additionalProperties": False}

@@ -160,11 +160,9 @@ async def test_a_reset_and_half_a_body_are_retried(rig, agent, monkeypatch):
     await rig.check()
 
 
-async def test_no_id_outside_the_vocabulary_reaches_the_engine(rig, monkeypatch):
+async def test_no_id_outside_the_vocabulary_reaches_the_engine(rig):
     agent = await rig.session(allow=["logit_bias"])
     assert (await agent.post(messages=HELLO, logit_bias={"999999": 1})).status_code == 400
-    monkeypatch.setattr(rig.model.vocabulary, "size", rig.model.vocabulary.added["<think>"])
-    assert "no embedding" in (await agent.post(messages=[user("<think>")])).text
     assert not rig.engine.log
 
 
