@@ -37,6 +37,14 @@ class InvalidRequest(GatewayError):
     refusal = Reason.INVALID_REQUEST
 
 
+class Unsupported(GatewayError):
+    """The session allows what the request asks for, and the engine can't do it. That is no fault of the policy's."""
+
+    status = 400
+    code = "invalid_request"
+    reason = Reason.ENGINE_FAILED
+
+
 class ContextOverflow(GatewayError):
     """The prompt leaves no room for a reply."""
 

@@ -150,6 +150,7 @@ class SessionOptions(StrictModel):
     compaction: Compaction | None = None
     loop_guard: LoopGuard | None = None
     on_version_change: Literal["keep", "resample"] = "keep"
+    stale_cache: Literal["recompute", "keep"] = "recompute"
     max_resumes: int = Field(32, ge=0)
     adapter: str | None = Field(None, min_length=1)
     routed_experts: bool = False

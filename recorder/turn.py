@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
+import xxhash
 from msgspec import Struct, structs
 from numpy.typing import NDArray
 
@@ -33,6 +34,14 @@ def pack_logprobs(logprobs: Iterable[float]) -> Logprobs:
     packed = np.fromiter(logprobs, LOGPROB)
     packed.flags.writeable = False
     return packed
+
+
+def digest_of_ids(*pieces: TokenIds) -> str:
+    """A hash of these ids, one piece after another. It shows a change, and is no defence against a forger."""
+    hasher = xxhash.xxh3_64()
+    for piece in pieces:
+        hasher.update(np.ascontiguousarray(piece, TOKEN_ID).data)
+    return hasher.hexdigest()
 
 
 class VersionSpan(Struct, frozen=True, omit_defaults=True):
@@ -154,6 +163,8 @@ class Turn:
     """`malformed_call` or `unknown_tool`, if the reply has such a call, on which a harness may well fail."""
     cached_tokens: int | None = None
     """How many of the ids before `start` came from the engine's prefix cache, if it said."""
+    ids_digest: str | None = None
+    """Of the prompt that the engine was sent and the ids that it returned, taken at the call. The audit checks it."""
 
     @property
     def end(self) -> int:

@@ -1,15 +1,18 @@
 """The protocol that every engine is reached through."""
 
+import re
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, Literal
 
+import msgspec
 from numpy.typing import NDArray
 
 from gateway.backends.http import EngineHttp
 from gateway.backends.prompts import PromptJson, PromptWriter
 from gateway.backends.routers import Router, list_workers
+from gateway.errors import EngineRefused
 from gateway.images.runs import PromptImages
 from gateway.options import Sampling
 from recorder.turn import TokenIds, VersionSpan
@@ -61,6 +64,8 @@ class Job:
     """Calls with one key are best sent to one prefix cache. A group's members share it, or it is the session's id."""
     rank: int | None = None
     """The data-parallel rank to sample on, if `EngineInfo.data_parallel_ranks` offers several."""
+    cache_salt: str | None = None
+    """It changes with the weights. Keys and values that were cached under another salt must not be read."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -165,20 +170,59 @@ class Backend(ABC):
         return
 
 
+class _Tokens(msgspec.Struct):
+    tokens: list[int]
+
+
 class Server(Backend):
-    """An engine that runs elsewhere, perhaps as one of several behind a `router`. It can also score a prompt."""
+    """An engine that runs elsewhere, perhaps as one of several behind a `router`. It can also score a prompt.
+
+    Attributes:
+        model: Its own name for the model.
+        unsupported: The settings that it would refuse or pass over, each with a message that gives the remedy.
+        doubted: Those that join them unless a probe shows their effect, each with the message for that case.
+        repeats_itself: Whether it samples the same tokens again for a call that has no seed of its own.
+    """
 
     takes_images = True
 
     def __init__(self, http: EngineHttp, router: Router | None = None) -> None:
+        self.url = http.url
         self.router = router
+        self.model = ""
+        self.unsupported: dict[str, str] = {}
+        self.doubted: dict[str, str] = {}
+        self.repeats_itself = False
         self._http = http
         self._prompts = PromptWriter()
+        self._most_stop_strings = 0
 
     @property
     def doubtful_fields(self) -> frozenset[str]:
         """The fields of a call that the router's own release drops."""
         return frozenset()
+
+    async def generate(self, job: Job, on_tokens: OnTokens | None = None) -> Generation:
+        """Sample once. Stop strings past the server's limit are withheld, and the gateway finds them afterwards."""
+        stop = job.sampling.stop[: self._most_stop_strings]
+        try:
+            return await self._generate(_stopping_at(job, stop), on_tokens)
+        except EngineRefused as refusal:
+            if not (stop and "stop" in str(refusal)):
+                raise
+        generation = await self._generate(_stopping_at(job, ()), on_tokens)
+        self._most_stop_strings = len(stop) - 1
+        return generation
+
+    @abstractmethod
+    async def _generate(self, job: Job, on_tokens: OnTokens | None) -> Generation:
+        """Sample one reply. The call is streamed only if there is an `on_tokens` to pass new ids to."""
+
+    async def tokenize(self, text: str) -> list[int]:
+        """The ids that the server's own tokenizer gives a text. Raises `EngineRefused` if it has no way to say."""
+        body = {"model": self.model, "prompt": text, "add_special_tokens": False}
+        (answer,) = [event async for event in self._http.post("/tokenize", body, _Tokens)]
+        return answer.tokens
 
     async def count_engines(self) -> int:
         """How many engines serve at this address now."""
@@ -209,3 +253,15 @@ class Server(Backend):
         self, token_ids: TokenIds, start: int, adapter: str | None, images: PromptImages | None = None
     ) -> list[float]:
         """The raw logprob of each id from position `start` on, given those before it and the `images` among them."""
+
+
+def _stopping_at(job: Job, stop: tuple[str, ...]) -> Job:
+    if stop == job.sampling.stop:
+        return job
+    return replace(job, sampling=job.sampling.model_copy(update={"stop": stop}))
+
+
+def is_older(release: object, than: tuple[int, ...]) -> bool:
+    """Whether the release that a server states, such as `0.5.15.post1`, is known to be older than another."""
+    numbers = re.match(r"(\d+)\.(\d+)\.(\d+)", str(release))
+    return numbers is not None and tuple(map(int, numbers.groups())) < than

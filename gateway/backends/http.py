@@ -49,6 +49,14 @@ class EngineHttp:
         except (EngineRefused, BadEvidence):
             return {}
 
+    async def text(self, path: str) -> str:
+        """The text that a route gives; empty if this engine doesn't have the route."""
+        try:
+            async with self._call("GET", path, None, _QUERY_TIMEOUT) as response:
+                return await response.text(errors="replace")
+        except EngineRefused:
+            return ""
+
     async def ping(self, path: str) -> None:
         """Call a health route. If the server has no such route, any route that it does have shows that it is alive."""
         for route in (path, "/v1/models"):
@@ -69,13 +77,16 @@ class EngineHttp:
             raise self._unreachable(error) from error
 
     async def post(
-        self, path: str, body: dict[str, Any], shape: type[T], routing_key: str = ""
+        self, path: str, body: dict[str, Any], shape: type[T], routing_key: str = "", rank: int | None = None
     ) -> AsyncGenerator[T, None]:
         """The events of a call that streams, or the one answer of a call that doesn't, each decoded as `shape`.
 
-        A router sends the calls that have one `routing_key` to one engine.
+        A router sends the calls that have one `routing_key` to one engine. `rank` is vLLM's data-parallel one.
         """
-        async with self._call("POST", path, encode_json(body), self._timeout, routing_key) as response:
+        headers = dict.fromkeys(_STICKY_HEADERS, routing_key) if routing_key else {}
+        if rank is not None:
+            headers["X-data-parallel-rank"] = str(rank)
+        async with self._call("POST", path, encode_json(body), self._timeout, headers) as response:
             if not body.get("stream"):
                 answer = await response.read()
                 await self._pacer.make_way()
@@ -90,9 +101,13 @@ class EngineHttp:
 
     @asynccontextmanager
     async def _call(
-        self, method: str, path: str, body: bytes | None, limits: aiohttp.ClientTimeout, routing_key: str = ""
+        self,
+        method: str,
+        path: str,
+        body: bytes | None,
+        limits: aiohttp.ClientTimeout,
+        headers: dict[str, str] | None = None,
     ) -> AsyncIterator[aiohttp.ClientResponse]:
-        headers = dict.fromkeys(_STICKY_HEADERS, routing_key) if routing_key else {}
         try:
             async with self._client.request(
                 method, self.url + path, data=body, headers=headers, timeout=limits, allow_redirects=False

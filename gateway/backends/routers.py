@@ -12,6 +12,7 @@ from gateway.backends.http import EngineHttp
 _SHAPING = frozenset({"structural_tag", "logit_bias"})
 _EXTRAS = frozenset({"return_routed_experts", "return_sampling_mask"})
 _SCORING = frozenset({"top_logprobs_num", "logprob_start_len"})
+_SALT = frozenset({"cache_salt"})  # With `extra_key`, its other name, which sglang-router passes on.
 
 
 @dataclass(frozen=True, slots=True)
@@ -46,7 +47,7 @@ class Router:
 
 SGLANG_ROUTER = Router("sglang-router", _SHAPING | _EXTRAS, sglang_health_route="/get_model_info")
 SMG = Router("smg", _SHAPING, retries_errors=False)
-VLLM_ROUTER = Router("vllm-router", _SHAPING | _EXTRAS | _SCORING, passes_every_route=True)
+VLLM_ROUTER = Router("vllm-router", _SHAPING | _EXTRAS | _SCORING | _SALT, passes_every_route=True)
 UNKNOWN_ROUTER = Router("of an unknown make", _SHAPING, sglang_health_route="/get_model_info")
 
 _BY_OWNER = {"local": SGLANG_ROUTER, "self_hosted": SMG}  # These two answer /v1/models in the engines' place.

@@ -11,9 +11,9 @@ import msgspec
 import numpy as np
 from numpy.typing import NDArray
 
-from gateway.backends.base import EngineInfo, Generation, Job, OnTokens, Server
+from gateway.backends.base import EngineInfo, Generation, Job, OnTokens, Server, is_older
 from gateway.backends.evidence import check_echo
-from gateway.backends.http import EngineHttp, failure, stream_failure
+from gateway.backends.http import EngineHttp, NoSuchRoute, failure, stream_failure
 from gateway.backends.images import blaming_too_many_images, data_urls, with_bans
 from gateway.backends.prompts import PromptJson
 from gateway.backends.routers import Router
@@ -22,6 +22,9 @@ from gateway.images.runs import PromptImages
 from recorder.turn import TokenIds, VersionSpan
 
 _RESERVED_TOKENS = 6  # SGLang refuses a prompt that comes closer than this to its context length.
+_MOST_STOP_STRINGS = 32
+_NO_TOKENIZER = "SGLang follows no grammar without its tokenizer. Start it without --skip-tokenizer-init."
+_NO_PENALTY = "This SGLang accepts repetition_penalty, and doesn't apply it. Use SGLang 0.5.10 or later."
 
 # Unless a server flag says otherwise, each event of a stream repeats all the tokens before it. So a live reply is taken
 # in several calls, each with a bounded number of events.
@@ -57,6 +60,7 @@ class _Meta(msgspec.Struct):
 
 class _Event(msgspec.Struct):
     output_ids: list[int] = []
+    text: msgspec.Raw = msgspec.Raw()
     meta_info: _Meta | None = None
     error: dict[str, Any] | str | None = None
     prompt_token_ids: msgspec.Raw = msgspec.Raw(b"null")  # A stream repeats them in each event, and one is decoded.
@@ -74,6 +78,8 @@ class SGLang(Server):
 
     def __init__(self, http: EngineHttp, router: Router | None = None) -> None:
         super().__init__(http, router)
+        self._scoring_salt = secrets.token_hex(8)
+        """The ids before the first that is scored may come from the cache, where older weights may have left them."""
         self._doubtful_fields = router.sglang_drops if router else frozenset()
         self._info_prefix = "/get_" if router and not router.passes_every_route else "/"
 
@@ -88,24 +94,44 @@ class SGLang(Server):
         model = models[0] if models else {}
         server = await self._server_info()
         dtype = server.get("dtype")
+        release = server.get("version")
         reserved_tokens = _RESERVED_TOKENS
-        if str(server.get("version")).startswith("0."):  # Those releases refuse a prompt of just their stated limit.
+        if is_older(release, (1, 0)):  # Those releases refuse a prompt of just their stated limit.
             reserved_tokens += 1
+        self.model = model.get("id", "unknown")
+        self._note_abilities(server)
+        ranks = (server.get("dp_size") or 1) * (server.get("attn_dp_size") or 1)
         return EngineInfo(
             kind="sglang",
-            version=server.get("version"),
-            model=model.get("id", "unknown"),
+            version=release,
+            model=self.model,
             dtype=None if dtype == "auto" else dtype,
             context_length=_context_length(model, server),
             quantization=server.get("quantization"),
             reserved_tokens=reserved_tokens,
-            data_parallel_ranks=1 if self.router else server.get("dp_size") or 1,
+            data_parallel_ranks=1 if self.router else ranks,
             longest_live_call=_longest_live_call(server),
         )
 
-    async def generate(self, job: Job, on_tokens: OnTokens | None = None) -> Generation:
-        """Sample one reply. The call is streamed only if there is an `on_tokens` to pass new ids to."""
+    def _note_abilities(self, server: dict[str, Any]) -> None:
+        """A stop string kills an older SGLang that has no tokenizer. Behind a router, only a reply's text shows one."""
+        may_lack_tokenizer = server.get("skip_tokenizer_init", bool(self.router))
+        self._most_stop_strings = 0 if may_lack_tokenizer else _MOST_STOP_STRINGS
+        self.unsupported = {}
+        if server.get("skip_tokenizer_init"):
+            self.unsupported["grammars"] = _NO_TOKENIZER
+        if is_older(server.get("version"), (0, 5, 10)):
+            self.unsupported["repetition_penalty"] = _NO_PENALTY
+        if self.router:
+            self.doubted = {
+                "grammars": self.router.dropping("structural_tag", "a forced tool or a JSON schema"),
+                "logit_bias": self.router.dropping("logit_bias", "a bias"),
+            }
+
+    async def _generate(self, job: Job, on_tokens: OnTokens | None) -> Generation:
         body = _body(job, self._ids_to_send(job), stream=on_tokens is not None)
+        if self.repeats_itself:  # Under --enable-deterministic-inference, all calls would share the seed 42.
+            body["sampling_params"]["sampling_seed"] = secrets.randbits(31)
         if not job.images:
             return await self._call(job, body, on_tokens)
         with blaming_too_many_images():
@@ -124,8 +150,25 @@ class SGLang(Server):
                 if meta.finish_reason:
                     generation = progress.generation(meta, meta.finish_reason)
                     self._check_extras_arrived(job, generation)
+                    if len(event.text) > len('""'):
+                        self._most_stop_strings = _MOST_STOP_STRINGS
                     return replace(generation, prompt_ids=event.echo()) if job.images else generation
         raise EngineUnavailable("The engine's answer ended before its generation did.")
+
+    async def tokenize(self, text: str) -> list[int]:
+        """Two of the routers don't pass /tokenize on. Behind those, the ids are read from a text's logprobs."""
+        try:
+            return await super().tokenize(text)
+        except NoSuchRoute:
+            if not self.router:
+                raise
+        # In a stream a refusal comes under status 200, which no router counts as a failure of the engine.
+        body = {"text": text, "stream": True, **_scoring_from(0)}
+        metas = [_checked_meta(event) async for event in self._http.post("/generate", body, _Event)]
+        scored = next((meta.input_token_logprobs for meta in metas if meta.input_token_logprobs), None)
+        if not scored:
+            raise NoSuchRoute("The engine gives no logprobs of a prompt.")
+        return [token_id for _, token_id, _ in scored]
 
     async def version(self) -> str | None:
         """Ask for the label of the weights that are loaded now. None means that the server doesn't say."""
@@ -135,13 +178,8 @@ class SGLang(Server):
         self, token_ids: TokenIds, start: int, adapter: str | None, images: PromptImages | None = None
     ) -> list[float]:
         """Get the raw logprob of each id from position `start` on, under the LoRA `adapter` if one is named."""
-        body = {
-            "input_ids": token_ids,
-            "return_logprob": True,
-            "logprob_start_len": start - 1,  # SGLang gives no logprob for the first position that is asked for.
-            "lora_path": adapter,
-            "sampling_params": {"max_new_tokens": 1},
-        }
+        # SGLang gives no logprob for the first position that is asked for.
+        body = {"input_ids": token_ids, "lora_path": adapter, **_scoring_from(start - 1), **_salted(self._scoring_salt)}
         expected = token_ids.copy()
         if images:
             body |= {"input_ids": images.fold(token_ids), **await _image_fields(images)}
@@ -278,6 +316,15 @@ def _sampling_params(job: Job) -> dict[str, Any]:
     return params
 
 
+def _scoring_from(position: int) -> dict[str, Any]:
+    return {"return_logprob": True, "logprob_start_len": position, "sampling_params": {"max_new_tokens": 1}}
+
+
+def _salted(salt: str | None) -> dict[str, Any]:
+    """Before 1.0 the salt is called `extra_key`, which is also the only name that sglang-router passes on."""
+    return {"cache_salt": salt, "extra_key": salt}
+
+
 def _body(job: Job, prompt: PromptJson, stream: bool) -> dict[str, Any]:
     # SGLang aborts by id prefix and remembers aborted ids, so each call has a new one of the same length.
     body: dict[str, Any] = {
@@ -299,6 +346,7 @@ def _body(job: Job, prompt: PromptJson, stream: bool) -> dict[str, Any]:
         "return_sampling_mask": extras.kept_tokens,
         "return_routed_experts": extras.experts_from is not None,
         "routed_experts_start_len": extras.experts_from,
+        **_salted(job.cache_salt),
     }
     return body | {name: value for name, value in optional.items() if value}
 

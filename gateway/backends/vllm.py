@@ -2,6 +2,7 @@
 
 import io
 import logging
+import re
 import secrets
 from collections.abc import Iterable
 from contextlib import aclosing
@@ -11,7 +12,7 @@ import msgspec
 import numpy as np
 from numpy.typing import NDArray
 
-from gateway.backends.base import EngineInfo, Generation, Job, OnTokens, Server
+from gateway.backends.base import EngineInfo, Generation, Job, OnTokens, Server, is_older
 from gateway.backends.evidence import SENTINEL, check_echo
 from gateway.backends.http import EngineHttp, NoSuchRoute, stream_failure
 from gateway.backends.images import blaming_too_many_images, with_bans
@@ -25,6 +26,12 @@ log = logging.getLogger("tokentape")
 
 _GENERATE = "/inference/v1/generate"
 _MOST_LOGPROBS = 20  # The default of --max-logprobs.
+_MOST_STOP_STRINGS = 4  # The default of VLLM_MAX_STOP_STRINGS.
+_RANK_IN_METRICS = re.compile(r'^vllm:num_requests_running\{.*?engine="(\d+)"', re.MULTILINE)
+_GRAMMAR_IS_DEFERRED = (
+    "This vLLM doesn't hold a reply to a grammar from its first token. Start it with its tokenizer and without "
+    "--reasoning-parser, since Tokentape reads the reasoning itself. Or use vLLM 0.32 or later with --enable-scale-out."
+)
 
 
 class _Scored(msgspec.Struct):
@@ -80,10 +87,9 @@ class VLLM(Server):
 
     def __init__(self, http: EngineHttp, router: Router | None = None) -> None:
         super().__init__(http, router)
-        self._model = ""
         self._route = _GENERATE
         self._is_route_settled = False
-        self._takes_stop_strings = True
+        self._streams_experts = True
         self._sent_images = SentImages()
 
     async def start(self) -> EngineInfo:
@@ -91,7 +97,7 @@ class VLLM(Server):
         models = (await self._http.get("/v1/models")).get("data")
         if not models:
             raise SetupError(f"The engine at {self._http.url} lists no model under /v1/models.")
-        self._model = models[0]["id"]
+        self.model = models[0]["id"]
         self._is_route_settled = not self.router  # A router has the route even if its engines don't.
         if await self._http.has_route(_GENERATE):
             self._route = _GENERATE
@@ -99,28 +105,41 @@ class VLLM(Server):
             self._use_completions()
         version = (await self._http.get("/version")).get("version")
         server = await self._http.get("/server_info?config_format=json")  # vLLM has this route in dev mode only.
-        whole_config = server.get("vllm_config")  # It is prose if a router has dropped the query.
-        config = whole_config.get("model_config", {}) if isinstance(whole_config, dict) else {}
+        config = server.get("vllm_config")
+        if not isinstance(config, dict):  # It is prose if a router has dropped the query.
+            config = {}
+        model_config = config.get("model_config", {})
+        self.unsupported = {}
+        self._most_stop_strings = _MOST_STOP_STRINGS
+        self._streams_experts = not is_older(version, (0, 32))  # Those lose them whenever two chunks are merged.
+        takes_reasoning_ended = self._route == _GENERATE and not is_older(version, (0, 32))
+        self.doubted = {"grammars": _GRAMMAR_IS_DEFERRED} if version and not takes_reasoning_ended else {}
         return EngineInfo(
             kind="vllm",
             version=version,
-            model=self._model,
-            dtype=config.get("dtype", "").removeprefix("torch.") or None,
+            model=self.model,
+            dtype=model_config.get("dtype", "").removeprefix("torch.") or None,
             context_length=models[0].get("max_model_len"),
-            quantization=config.get("quantization"),
+            quantization=model_config.get("quantization"),
+            data_parallel_ranks=1 if self.router else await self._count_ranks(config.get("parallel_config", {})),
         )
 
-    async def generate(self, job: Job, on_tokens: OnTokens | None = None) -> Generation:
-        """Sample one reply. The call is streamed only if there is an `on_tokens` to pass new ids to."""
+    async def _count_ranks(self, parallel: dict[str, Any]) -> int:
+        """The data-parallel ranks that this address serves. Each has metrics of its own, unless those are off."""
+        if ranks := set(_RANK_IN_METRICS.findall(await self._http.text("/metrics"))):
+            return len(ranks)
+        is_local = parallel.get("data_parallel_external_lb") or parallel.get("data_parallel_hybrid_lb")
+        return parallel.get("data_parallel_size_local" if is_local else "data_parallel_size") or 1
+
+    async def _generate(self, job: Job, on_tokens: OnTokens | None) -> Generation:
+        if job.extras.experts_from is not None and not self._streams_experts:
+            on_tokens = None
         try:
             return await self._call(job, on_tokens)
-        except EngineRefused as error:
-            if "--tokens-only" in str(error) and not isinstance(error, NoSuchRoute):
-                self._takes_stop_strings = False  # Such a server can't look for them, so the gateway does afterwards.
-            elif isinstance(error, NoSuchRoute) and not self._is_route_settled:
-                self._use_completions()
-            else:
+        except NoSuchRoute:
+            if self._is_route_settled:
                 raise
+        self._use_completions()
         return await self._call(job, on_tokens)
 
     async def version(self) -> str | None:
@@ -138,7 +157,7 @@ class VLLM(Server):
             route = self._route_for_images()
             body = {"token_ids": images.fold(token_ids), "sampling_params": params}
             body |= _image_fields(await whole_parts(images))
-        body["model"] = adapter or self._model
+        body["model"] = adapter or self.model
         (answer,) = [event async for event in self._http.post(route, body, _Event)]
         if images and answer.prompt_token_ids is not None:
             check_echo(answer.prompt_token_ids, token_ids)
@@ -186,10 +205,10 @@ class VLLM(Server):
             "routed_experts_prompt_start": job.extras.experts_from or 0,
             "stop_token_ids": sorted(job.stop_ids),
             "skip_special_tokens": False,
-            "logit_bias": with_bans(params["logit_bias"], job.images),
+            "seed": secrets.randbits(63),  # Every server's own seed is 0, so fresh ones draw the same numbers.
+            # The ban only saves time, since the gateway samples a reply again if it holds a placeholder.
+            "logit_bias": None if "logit_bias" in self.unsupported else with_bans(params["logit_bias"], job.images),
         }
-        if not self._takes_stop_strings:
-            params["stop"] = []
         if job.grammar:
             params["structured_outputs"] = {"structural_tag": msgspec.json.encode(job.grammar).decode()}
         return params
@@ -198,10 +217,13 @@ class VLLM(Server):
         prompt = self._ids_to_send(job)
         params = self._sampling_params(job)
         body: dict[str, Any] = {
-            "model": job.adapter or self._model,
+            "model": job.adapter or self.model,
             "request_id": secrets.token_hex(16),
             "stream": stream,
+            "cache_salt": job.cache_salt,
         }
+        if job.grammar:  # It covers the reasoning too, so a server with a reasoning parser mustn't wait for its end.
+            body["reasoning_ended"] = True
         if stream:
             body["stream_options"] = {"include_usage": True}
         if self._route == _GENERATE:
@@ -242,7 +264,7 @@ class VLLM(Server):
     async def _sample(self, job: Job, on_tokens: OnTokens | None, image_fields: dict[str, Any]) -> Generation:
         progress = _Progress(job)
         body = self._body(job, on_tokens is not None) | image_fields
-        events = self._http.post(self._route, body, _Event, job.routing_key)
+        events = self._http.post(self._route, body, _Event, job.routing_key, job.rank)
         async with aclosing(events):
             async for event in events:
                 if event.error:

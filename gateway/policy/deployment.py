@@ -8,6 +8,7 @@ from gateway.errors import EngineError, GatewayError
 from gateway.images.families import UnservedVision
 from gateway.policy import features
 from gateway.policy.engine import Engine
+from gateway.policy.policy import Policy
 from gateway.policy.versions import UNLABELLED, last_label, real_label
 from gateway.templates.model import ChatModel
 
@@ -37,7 +38,7 @@ _FEATURES = (
         "structural_tag",
         {
             "sglang": "start SGLang with --grammar-backend xgrammar, and with its tokenizer",
-            "vllm": "start vLLM with xgrammar as its backend for structured outputs, and with its tokenizer",
+            "vllm": "start vLLM with xgrammar, with its tokenizer, and before 0.32 without --reasoning-parser",
         },
     ),
     _Feature(
@@ -84,12 +85,14 @@ _CONVENTIONS: dict[Convention, tuple[str, str]] = {
 }
 
 
-async def describe_deployment(engine: Engine, model: ChatModel) -> list[Fact]:
+async def describe_deployment(engine: Engine, policy: Policy) -> list[Fact]:
     """Try all that a run may depend on, with one-token calls."""
+    model = policy.model
     meaning, remedy = _CONVENTIONS[engine.info.logprobs]
     facts = [
         await _front(engine),
         await _versions(engine, model),
+        await _cache_salt(engine, policy),
         Fact("logprobs", f"{engine.info.logprobs}: {meaning}", remedy),
     ]
     facts += [await _try_feature(feature, engine, model) for feature in _FEATURES]
@@ -136,6 +139,23 @@ async def _versions(engine: Engine, model: ChatModel) -> Fact:
         f"{source}; now only {UNLABELLED!r}",
         f"Label the weights when you update them (/update_weight_version), or {announce}.",
     )
+
+
+async def _cache_salt(engine: Engine, policy: Policy) -> Fact:
+    topic = "cache salt"
+    flush = "Flush the engine's prefix cache with each update of the weights"
+    if engine.router and isinstance(engine.backend, Server) and "cache_salt" in engine.backend.doubtful_fields:
+        cause = f"{engine.router.name} drops cache_salt"
+        return Fact(topic, f"no: {cause}", f"{flush}, or give --engine the address of each engine instead.")
+    try:
+        is_obeyed = await features.obeys_cache_salt(engine.backend, policy.model, policy.longest_prompt)
+    except EngineError as error:
+        return Fact(topic, f"unknown. {error}", "See the engine's log.")
+    if is_obeyed is None:
+        return Fact(topic, "sent, but the engine reports no cached tokens by which to tell its effect")
+    if is_obeyed:
+        return Fact(topic, "yes")
+    return Fact(topic, "no: the engine passes it over", f"{flush}. SGLang heeds the salt from 0.5.11 on.")
 
 
 async def _images(engine: Engine, model: ChatModel) -> Fact:

@@ -7,7 +7,7 @@ import time
 from collections.abc import Sequence
 from dataclasses import replace
 from functools import partial
-from typing import Any, Self
+from typing import Any, NamedTuple, Self
 
 from gateway.backends.base import Backend, Generation, Job, OnTokens, Server
 from gateway.backends.context import learn_limits
@@ -17,13 +17,14 @@ from gateway.errors import (
     EngineError,
     EngineRefused,
     EngineUnavailable,
-    InvalidRequest,
     OutOfPatience,
+    Unsupported,
 )
-from gateway.options import Sampling
+from gateway.options import PLAIN, Sampling
 from gateway.policy.description import Description, describe
+from gateway.policy.features import one_token_job, sample_probe
 from gateway.policy.repeats import SingleFile
-from gateway.policy.versions import Bracket, ask_label, last_label, real_label
+from gateway.policy.versions import Bracket, Weights, ask_label, cache_salt, last_label, real_label
 from gateway.templates.model import ChatModel
 
 log = logging.getLogger("tokentape")
@@ -31,21 +32,36 @@ log = logging.getLogger("tokentape")
 _TRIES_TO_FIT = 4  # Each refusal may show one more limit: the context, then the draft tokens, then an exact fit.
 
 
+class Answer(NamedTuple):
+    """What one call brought."""
+
+    engine: "Engine"
+    generation: Generation
+    bracket: Bracket | None
+    """The engine's own label before and after the call, if it gave no spans."""
+    cache_salt: str
+    has_stale_cache: bool
+    """Some token may have been sampled from keys and values that other weights computed."""
+    missed_an_update: bool
+    """The weights changed before the call's first token, unheard of, and it read what was cached under the old salt."""
+
+
 class Engine:
     """A backend that has been started, with its load and its health. `name` is its address, if it has one."""
 
-    def __init__(self, name: str, backend: Backend, description: Description, labels: dict[str, str]) -> None:
+    def __init__(
+        self, name: str, backend: Backend, model: ChatModel, description: Description, labels: dict[str, str]
+    ) -> None:
         self.name = name
         self.backend = backend
         self.router = backend.router if isinstance(backend, Server) else None
         self.info = description.info
         self.limits = description.limits
         """How many tokens it takes, as far as is known."""
-        self.version = description.version
-        """The label that it last gave its weights."""
+        self._weights = Weights(description.version)
+        self._model = model
         self.image_probe = description.image_probe
         self.repeats = SingleFile()
-        self._dropped_fields = description.dropped_fields
         self.labels = labels
         self.sessions: set[str] = set()
         self.problem: str | None = None
@@ -61,22 +77,32 @@ class Engine:
         self._is_down = False
         self._cut_after = 0.0
         self._gives_spans = False
+        self._states_its_label = True
+        self._has_aborted = False
+        self._last_announced = ""
+        self._looking: asyncio.Task[None] | None = None
         self._warnings: set[str] = set()
 
     @classmethod
     async def start(cls, name: str, backend: Backend, model: ChatModel, labels: dict[str, str]) -> Self:
         """Ask a backend what it is, and find out what its logprobs mean if it doesn't say."""
-        return cls(name, backend, await describe(backend, model), labels)
+        return cls(name, backend, model, await describe(backend, model), labels)
 
-    async def describe_again(self, model: ChatModel) -> None:
+    async def describe_again(self) -> None:
         """Ask a server that was away what it is now, since it may have been restarted with other settings."""
         if isinstance(self.backend, Server):
-            description = await describe(self.backend, model)
+            description = await describe(self.backend, self._model, self.limits)
             self.info = description.info
             self.limits = description.limits
-            self.version = description.version
             self.image_probe = description.image_probe
-            self._dropped_fields = description.dropped_fields
+            self._states_its_label = True
+            if description.version != self.version:
+                self._weights.replace(description.version)
+
+    @property
+    def version(self) -> str | None:
+        """The label that it last gave its weights."""
+        return self._weights.label
 
     @property
     def running(self) -> int:
@@ -158,16 +184,17 @@ class Engine:
             "logprobs": info.logprobs,
         }
 
-    async def generate(self, job: Job, on_tokens: OnTokens | None) -> tuple[Generation, Bracket | None]:
-        """Sample once. If the engine gives no spans, its own version is read before and after the call."""
-        self._refuse_what_is_dropped(job)
+    async def generate(self, job: Job, on_tokens: OnTokens | None, announced: Weights) -> Answer:
+        """Sample once. Unless the job has a salt of its own, it gets that of the engine's weights as they are now."""
+        if problem := self.why_unsupported(job.sampling, bool(job.grammar)):
+            raise Unsupported(problem)
         if not self._calls:
             self._silent_since = time.monotonic()
         call = asyncio.timeout(None)
         try:
             async with call:
                 self._calls[call] = job.session_id
-                answer = await self._generate(job, on_tokens and partial(self._hear, on_tokens))
+                answer = await self._generate(job, on_tokens and partial(self._hear, on_tokens), announced)
         except TimeoutError:
             cause = f"The engine {self.name} went silent on the call. {self.problem or ''}".strip()
             if self._cut_after and call.expired():
@@ -184,31 +211,74 @@ class Engine:
         self.heard_from()
         on_tokens(token_ids)
 
-    def _refuse_what_is_dropped(self, job: Job) -> None:
-        if not self.router:
-            return
-        if job.grammar and "structural_tag" in self._dropped_fields:
-            raise InvalidRequest(self.router.dropping("structural_tag", "a forced tool or a JSON schema"))
-        if job.sampling.logit_bias and "logit_bias" in self._dropped_fields:
-            raise InvalidRequest(self.router.dropping("logit_bias", "a bias"))
+    def why_unsupported(self, sampling: Sampling, has_grammar: bool = False) -> str | None:
+        """Why it can't sample so, and what to do about it. None if it can."""
+        unsupported = self.backend.unsupported if isinstance(self.backend, Server) else {}
+        for setting, problem in unsupported.items():
+            is_used = has_grammar if setting == "grammars" else getattr(sampling, setting) != getattr(PLAIN, setting)
+            if is_used:
+                return problem
+        return None
 
-    async def _generate(self, job: Job, on_tokens: OnTokens | None) -> tuple[Generation, Bracket | None]:
+    async def _generate(self, job: Job, on_tokens: OnTokens | None, announced: Weights) -> Answer:
         if job.images:
             await self.image_probe.require()
-        last_known = self.version
-        before = None if self._gives_spans else await self.ask_version()
-        generation = await self._generate_within_limits(job, on_tokens)
-        if not generation.token_ids:
-            return generation, None
-        if job.images:
-            self.image_probe.check_echo(generation)
-        self._note_version(last_label(generation))
-        self._gives_spans = bool(generation.versions)
-        if self._gives_spans:
-            return generation, None
-        if generation.final_version:
-            return generation, Bracket(real_label(before or last_known), real_label(generation.final_version))
-        return generation, Bracket(real_label(before), real_label(await self.ask_version()))
+        before = await self._label_before_a_call(announced)
+        current_salt = cache_salt(announced, self._weights)
+        salt = job.cache_salt or current_salt
+        generation = await self._generate_within_limits(replace(job, cache_salt=salt), on_tokens)
+        self._has_aborted |= generation.ending == "abort"
+        bracket = None
+        if generation.token_ids:
+            if job.images:
+                self.image_probe.check_echo(generation)
+            self._note_version(last_label(generation))
+            self._gives_spans = bool(generation.versions)
+            if not self._gives_spans:
+                bracket = Bracket(real_label(before), real_label(generation.final_version or await self.ask_version()))
+        if not isinstance(self.backend, Server):  # It looks after its own cache.
+            return Answer(self, generation, bracket, salt, has_stale_cache=False, missed_an_update=False)
+
+        labels = [span.version for span in generation.versions if span.end > span.start]
+        began_under_other_weights = bool(before and labels) and labels[0] != before
+        may_have_read_old = (salt != current_salt or began_under_other_weights) and generation.cached_tokens != 0
+        return Answer(
+            self,
+            generation,
+            bracket,
+            salt,
+            has_stale_cache=may_have_read_old or len(set(labels)) > 1,
+            missed_an_update=began_under_other_weights and bool(generation.cached_tokens),
+        )
+
+    async def _label_before_a_call(self, announced: Weights) -> str | None:
+        """The engine is asked, since a trainer may update it without telling the gateway.
+
+        While an engine with spans is busy, its replies keep the label fresh. Calls that come together ask it once.
+        """
+        if not self._gives_spans:
+            return await self.ask_version() or self.version
+        may_have_changed = len(self._calls) == 1 or announced.name != self._last_announced
+        self._last_announced = announced.name
+        if not self._looking and (self._has_aborted or (may_have_changed and self._states_its_label)):
+            self._looking = asyncio.create_task(self._look_at_weights())
+        if self._looking:
+            await asyncio.shield(self._looking)
+        return self.version
+
+    async def _look_at_weights(self) -> None:
+        """An abort suggests a pause for an update. A probe waits that out, and shows the new label."""
+        try:
+            with contextlib.suppress(EngineError):
+                if self._has_aborted and isinstance(self.backend, Server):
+                    self._note_version(last_label(await sample_probe(self.backend, one_token_job(self._model))))
+                else:
+                    label = await ask_label(self.backend)
+                    self._states_its_label = label is not None
+                    self._note_version(label)
+        finally:
+            self._has_aborted = False
+            self._looking = None
 
     async def _generate_within_limits(self, job: Job, on_tokens: OnTokens | None) -> Generation:
         """A call that is refused as too long shows the engine's limits, and is made again within them."""
@@ -248,8 +318,8 @@ class Engine:
         return None
 
     def _note_version(self, version: str | None) -> None:
-        if is_label(version):
-            self.version = version
+        if version and is_label(version):
+            self._weights.rename(version)
 
     def warn_if_contradicted(self, announced: str | None) -> None:
         """Warn once if its own label isn't the version that a trainer announced."""

@@ -5,6 +5,7 @@ import contextlib
 import time
 from collections.abc import AsyncIterator
 
+from gateway.policy.versions import Weights
 from gateway.runtime.stopwatch import Stopwatch
 
 
@@ -12,12 +13,17 @@ class Gate:
     """The pause, the version that was last announced, and the engine calls that are running."""
 
     def __init__(self) -> None:
-        self.version: str | None = None
-        """The last one announced."""
+        self.weights = Weights()
+        """As they were announced."""
         self.running = 0
         self._pauses = Stopwatch()
         self._weights_may_change = False
         self._changed = asyncio.Event()
+
+    @property
+    def version(self) -> str | None:
+        """The last one announced."""
+        return self.weights.label
 
     @property
     def paused(self) -> bool:
@@ -47,8 +53,10 @@ class Gate:
             self._weights_may_change = True
 
     def announce(self, version: str | None) -> None:
-        """Record the label of the new weights. With None, the last one stands."""
-        self.version = version or self.version
+        """Record the label of the new weights. With None the last one stands, or else they count as new and unnamed."""
+        is_unnamed = not (version or self.version)
+        if is_unnamed or version not in (None, self.version):
+            self.weights.replace(version)
 
     def open(self) -> float:
         """Let the held calls go on. Gives the length of the pause that this ends, or 0 if there was none."""

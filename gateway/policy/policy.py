@@ -7,6 +7,7 @@ from typing import Any
 
 from gateway.backends.base import Backend
 from gateway.errors import ContextOverflow, EngineUnavailable, InvalidRequest, SetupError
+from gateway.options import Sampling
 from gateway.policy import watch
 from gateway.policy.engine import Engine
 from gateway.policy.pool import Pool
@@ -89,6 +90,13 @@ class Policy:
         if prompt_tokens > longest_prompt:
             raise ContextOverflow.of(prompt_tokens, longest_prompt)
         return length - prompt_tokens
+
+    def check_sampling(self, sampling: Sampling) -> None:
+        """Refuse a session's sampling if the model or one of the engines can't follow it."""
+        self.model.check_stop_ids(sampling.stop_token_ids)
+        for engine in self.pool.engines.values():
+            if problem := engine.why_unsupported(sampling):
+                raise InvalidRequest(f"The engine {engine.name} can't sample so. {problem}")
 
     async def require_engine(self) -> None:
         """Wait for an engine if the pool is empty, since the context length is unknown until one joins."""

@@ -13,12 +13,12 @@ from dataclasses import replace
 
 from gateway.backends.base import Generation, Job, OnTokens
 from gateway.errors import Conflict, EngineUnavailable, NotFound, OutOfPatience
-from gateway.policy.engine import Engine
+from gateway.policy.engine import Answer, Engine
 from gateway.policy.held import HeldTime, Lulls
 from gateway.policy.homes import Cache, Homes, Membership
 from gateway.policy.pause import Gate
 from gateway.policy.saved_state import SavedState
-from gateway.policy.versions import Bracket, is_unlabelled, name_unlabelled_spans
+from gateway.policy.versions import Bracket, is_unlabelled, name_unlabelled_spans, real_label
 from gateway.policy.watch import Watch
 from gateway.templates.model import ChatModel
 
@@ -50,6 +50,7 @@ class Pool:
         self._leaving: dict[Engine, asyncio.Task[None]] = {}
         self._is_serving = asyncio.Event()
         self._held_calls = 0
+        self._uses_labels = False
 
     # The pause
 
@@ -76,7 +77,8 @@ class Pool:
     async def restore(self, state: SavedState, save: Save) -> None:
         """Go on from the state that an earlier gateway saved, and `save` each change from now on."""
         if state.paused:
-            self._gate.announce(state.version)
+            if state.version:
+                self._gate.announce(state.version)
             self.checks_weights = state.check
             await self.pause()
         elif state.version or state.check:
@@ -194,6 +196,15 @@ class Pool:
         """Whether an engine can serve, apart from those in `besides`."""
         return any(not engine.problem and engine not in besides for engine in self.engines.values())
 
+    def has_calls(self) -> bool:
+        """Whether any call is held or running. If none is, a trainer may have taken the weights off the GPUs."""
+        return bool(self._held_calls) or any(engine.running for engine in self._watches)
+
+    def uses_labels(self) -> bool:
+        """Whether any engine has ever given its weights a label."""
+        self._uses_labels |= any(real_label(engine.version) for engine in self._watches)
+        return self._uses_labels
+
     def health_changed(self) -> None:
         """Hold or release the calls, and the sessions' clocks with them, as the pause and the engines now demand."""
         if self.has_healthy_engine() and not self._gate.paused:
@@ -256,7 +267,7 @@ class Pool:
         failed_on: list[Engine],
         membership: Membership | None = None,
         stays_on: Engine | None = None,
-    ) -> tuple[Engine, Generation]:
+    ) -> Answer:
         """Make one engine call, and label its tokens with their versions.
 
         The engines in `failed_on` are avoided. If this call fails too, its engine is added to them.
@@ -268,7 +279,8 @@ class Pool:
             job = replace(job, routing_key=routing_key, rank=cache.rank)
             announced = self._gate.version
             try:
-                generation, own = await engine.generate(job, on_tokens)
+                await self._watches[engine].require_proven()
+                answer = await engine.generate(job, on_tokens, self._gate.weights)
             except EngineUnavailable:
                 failed_on.append(engine)
                 if watch := self._watches.get(engine):
@@ -277,9 +289,10 @@ class Pool:
         self.lulls.call_returned()
         if watch := self._watches.get(engine):
             watch.call_returned()
+        generation = answer.generation
         if generation.token_ids and announced == self._gate.version and not self._gate.paused:
             engine.warn_if_contradicted(announced)
-        return engine, await self._labelled(generation, own, announced)
+        return answer._replace(generation=await self._labelled(generation, answer.bracket, announced))
 
     async def _labelled(self, generation: Generation, own: Bracket | None, announced: str | None) -> Generation:
         """Announced versions stand in wherever the engine gives no label. `announced` stood when the call began."""

@@ -2,44 +2,35 @@
 
 from collections import Counter
 
-import msgspec
-
 from gateway.backends import evidence
-from gateway.backends.base import EngineInfo, Job, Server
+from gateway.backends.base import Job, Server
 from gateway.backends.context import measure_limits
-from gateway.backends.http import EngineHttp
-from gateway.errors import EngineError, GatewayError
+from gateway.errors import GatewayError, SetupError
 from gateway.options import PLAIN
-from gateway.policy.convention import PROBE_TEXT
 from gateway.policy.deployment import Fact, describe_deployment
+from gateway.policy.description import require_vocabulary
 from gateway.policy.engine import Engine
+from gateway.policy.features import PROBE_TEXT
 from gateway.policy.policy import Policy
 from gateway.templates.checks import Finding
 from gateway.templates.inputs import TemplateInputs
 from gateway.templates.model import ChatModel
 from gateway.templates.round_trip import OPENING
 
-_SAMPLE_TEXT = "The quick brown fox, 1234567890 times:\n    def café(日本語): return '🦜'\n"
 
-
-class _Tokens(msgspec.Struct):
-    tokens: list[int]
-
-
-async def check_engine(
-    model: ChatModel, backend: Server, url: str, key: str | None
-) -> tuple[list[Finding], list[Fact]]:
-    """Check the engine at `url` for its vocabulary, context length and one real turn, and describe its deployment."""
-    vocabulary = await _check_vocabulary(model, await backend.start(), url, key)
-    if vocabulary.status == "failed":  # An id that SGLang doesn't know would take it down.
+async def check_engine(model: ChatModel, server: Server) -> tuple[list[Finding], list[Fact]]:
+    """Check an engine for its vocabulary, its context length and one real turn, and describe its deployment."""
+    await server.start()
+    vocabulary = await _check_vocabulary(model, server)
+    if vocabulary.status == "failed":
         return [vocabulary, Finding("one real turn", "skipped", "Not with another vocabulary.")], []
 
     policy = Policy(model)
     try:
-        engine = await policy.add_engine(url, backend)
+        engine = await policy.add_engine(server.url, server)
         context = await _check_context(policy, engine)
         turn = await _check_turn(policy)
-        return [vocabulary, context, turn], await describe_deployment(engine, model)
+        return [vocabulary, context, turn], await describe_deployment(engine, policy)
     finally:
         await policy.close()
 
@@ -58,22 +49,14 @@ async def _check_context(policy: Policy, engine: Engine) -> Finding:
     return Finding(check, "ok", detail)
 
 
-async def _check_vocabulary(model: ChatModel, engine: EngineInfo, url: str, key: str | None) -> Finding:
+async def _check_vocabulary(model: ChatModel, server: Server) -> Finding:
     check = "same vocabulary"
-    vocabulary = model.vocabulary
-    text = _SAMPLE_TEXT + " a ".join(vocabulary.added)
-    body = {"model": engine.model, "prompt": text, "add_special_tokens": False}
-    http = EngineHttp(url, 60, key)
     try:
-        (theirs,) = [answer.tokens async for answer in http.post("/tokenize", body, _Tokens)]
-    except EngineError as error:
-        advice = "Behind a router, run this once more with an engine's own address."
-        return Finding(check, "skipped", f"Its /tokenize route can't be used. {advice} {error}")
-    finally:
-        await http.close()
-    if theirs != vocabulary.encode(text).tolist():
-        return Finding(check, "failed", f"The engine encodes text otherwise. Give the --model of {engine.model}.")
-    return Finding(check, "ok", f"a sample text and all {len(vocabulary.added)} added tokens encode alike")
+        if await require_vocabulary(server, model.vocabulary):
+            return Finding(check, "ok", "a sample text and the added tokens mean the same to the engine")
+    except SetupError as error:
+        return Finding(check, "failed", f"{error} Give that as --model.")
+    return Finding(check, "skipped", "The engine tokenizes no text. It may have been started without its tokenizer.")
 
 
 async def _check_turn(policy: Policy) -> Finding:
@@ -82,7 +65,7 @@ async def _check_turn(policy: Policy) -> Finding:
     try:
         prompt = model.vocabulary.encode(model.renderer.opening(OPENING, TemplateInputs(), Counter()))
         job = Job("check", prompt, PLAIN, min(16, policy.room_after(len(prompt))), model.stop_ids)
-        engine, generation = await policy.pool.generate(job, None, [])
+        engine, generation, *_ = await policy.pool.generate(job, None, [])
         evidence.check(generation, job, model.vocabulary.size)
         spans = list(evidence.version_spans(generation))
     except GatewayError as error:

@@ -10,10 +10,9 @@ from gateway.backends import evidence
 from gateway.backends.base import Backend, Generation, Job, Server
 from gateway.errors import BadEvidence, EngineError, EngineUnavailable
 from gateway.options import PLAIN, LoopGuard
-from gateway.policy.convention import PROBE_TEXT
-from gateway.policy.features import one_token_job, sample_probe
+from gateway.policy.features import PROBE_TEXT, one_token_job, sample_probe
 from gateway.policy.repetition import is_looping
-from gateway.policy.versions import ask_label, last_label
+from gateway.policy.versions import ask_label, last_label, real_label
 from gateway.templates.inputs import TemplateInputs
 from gateway.templates.model import ChatModel
 from recorder.messages import Message
@@ -57,7 +56,7 @@ async def _another_engine_answers(backend: Backend, model: ChatModel) -> bool:
     with contextlib.suppress(EngineError, TimeoutError):
         async with asyncio.timeout(PING_SECONDS):
             if await backend.count_engines() > 1:
-                await backend.generate(one_token_job(model))
+                await sample_probe(backend, one_token_job(model))
                 return True
     return False
 
@@ -76,8 +75,11 @@ async def check_answers(backend: Backend, model: ChatModel) -> None:
         pass
 
 
-async def check_weights(backend: Backend, model: ChatModel, version: str | None) -> str | None:
-    """What is wrong with the engine's weights, which should be `version`. An engine that doesn't answer raises."""
+async def check_weights(backend: Backend, model: ChatModel, version: str | None, needs_label: bool) -> str | None:
+    """What is wrong with the engine's weights, which should be `version`. An engine that doesn't answer raises.
+
+    With `needs_label`, the trainer labels the weights that it loads, so an engine without a label has missed them.
+    """
     text = model.renderer.opening([QUESTION], TemplateInputs(), Counter())
     try:
         answer = await _sample(backend, model, text, max_tokens=32)
@@ -85,7 +87,7 @@ async def check_weights(backend: Backend, model: ChatModel, version: str | None)
         return str(error)
 
     reported = last_label(answer) or await ask_label(backend)
-    if version and reported != version:
+    if version and reported != version and (needs_label or real_label(reported)):
         has = f"version {reported}" if reported else "no version"
         return f"It reports {has}, and {version} was announced."
     if _is_degenerate(answer):

@@ -1,5 +1,7 @@
-"""Labels sampled tokens with the weights that sampled them, where the engine's own spans don't."""
+"""Which weights are which: their labels where an engine gives no spans, and the salts that part their caches."""
 
+import hashlib
+from collections import Counter
 from dataclasses import dataclass, replace
 from typing import cast
 
@@ -26,6 +28,34 @@ class Bracket:
             return replace(generation, versions=[VersionSpan(self.after, 0, length)])
         bounds = (self.before, self.after) if self.before and self.after else None
         return replace(generation, versions=[VersionSpan(None, 0, length, bounds)], straddles=True)
+
+
+class Weights:
+    """Tells each set of weights from the last, by the labels that are heard. A label may return, after a rollback."""
+
+    def __init__(self, label: str | None = None) -> None:
+        self.label = label
+        self.name = label or ""
+        """No two sets of weights have the same."""
+        self._changes_to: Counter[str] = Counter({self.name: 1})
+
+    def rename(self, label: str) -> None:
+        """Take note of the label that the weights have now. The first to be heard needn't be a change."""
+        if self.label not in (None, label):
+            self.replace(label)
+        self.label = label
+
+    def replace(self, label: str | None) -> None:
+        """Take note of new weights."""
+        self.label = label
+        self._changes_to[label or ""] += 1
+        returns = self._changes_to[label or ""] - 1
+        self.name = (label or "") + (f"\0{returns}" if returns else "")
+
+
+def cache_salt(announced: Weights, engines_own: Weights) -> str:
+    """The salt for a call. Gateways that have heard of the same weights agree on it, and so share their prompts."""
+    return hashlib.blake2b(f"{announced.name}\n{engines_own.name}".encode(), digest_size=12).hexdigest()
 
 
 def real_label(version: str | None) -> str | None:

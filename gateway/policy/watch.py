@@ -2,6 +2,7 @@
 
 A failed call only raises a suspicion, since a request can bring that about. An engine is down once a probe fails too.
 Calls that are held never probe for themselves, so an engine that is coming back is asked by one caller at a time.
+While no call is waiting, nothing is sampled: that would kill an SGLang whose trainer has released its memory.
 """
 
 import asyncio
@@ -35,6 +36,12 @@ class Watcher(Protocol):
     def has_healthy_engine(self) -> bool:
         """Whether any engine of the pool can serve."""
 
+    def has_calls(self) -> bool:
+        """Whether any call is held or running."""
+
+    def uses_labels(self) -> bool:
+        """Whether any engine has ever given its weights a label."""
+
     def health_changed(self) -> None:
         """Take note that an engine has gone down or come back."""
 
@@ -51,6 +58,9 @@ class Watch:
         self._watching: asyncio.Task[None] | None = None
         self._diagnosis: asyncio.Task[None] | None = None
         self._pinging: asyncio.Task[bool] | None = None
+        self._proving: asyncio.Task[None] | None = None
+        self._is_unproven = False
+        """It came back while no call was waiting, and has yet to show that it can sample."""
 
     def start(self) -> None:
         """Watch in the background from now on."""
@@ -58,7 +68,7 @@ class Watch:
 
     def stop(self) -> None:
         """Stop watching, and stop any probe that is under way."""
-        for task in (self._watching, self._diagnosis, self._pinging):
+        for task in (self._watching, self._diagnosis, self._pinging, self._proving):
             if task:
                 task.cancel()
 
@@ -78,11 +88,21 @@ class Watch:
             self._pinging = asyncio.create_task(self._ping())
         return self._pinging
 
+    async def require_proven(self) -> None:
+        """Before a call: try an engine that hasn't sampled since it came back, and raise if it can't serve."""
+        if not self._is_unproven:
+            return
+        if self._proving is None or self._proving.done():
+            self._proving = asyncio.create_task(self._prove())
+        await asyncio.shield(self._proving)
+        if self._engine.problem:
+            raise EngineUnavailable(self._engine.problem)
+
     async def check_weights(self) -> None:
         """Try the engine's weights, and bar it from traffic unless they pass."""
         version = self._gate.version if self._pool.checks_weights else None
         try:
-            problem = await check_weights(self._engine.backend, self._model, version)
+            problem = await check_weights(self._engine.backend, self._model, version, self._pool.uses_labels())
         except EngineError as error:  # An engine that can't be checked is unproven.
             problem = str(error)
         self._set_health(problem, barred=bool(problem))
@@ -157,22 +177,34 @@ class Watch:
             self._set_down(fault, since)
 
     async def _recheck(self) -> None:
+        async with self._gate.passage():  # Weights that are being replaced prove nothing.
+            if not self._engine.problem:
+                return
+            if self._pool.has_calls() or not self._engine.is_down:  # A trainer has asked for a barred one's checks.
+                await self._prove()
+                return
+            with contextlib.suppress(EngineUnavailable):
+                await reach(self._engine.backend)
+                self._is_unproven = True
+                self._set_health(None)
+
+    async def _prove(self) -> None:
         """An engine that comes back may have been restarted with other settings, so it is asked what it is again."""
         engine = self._engine
-        async with self._gate.passage():  # Weights that are being replaced prove nothing.
-            if not engine.problem:
-                return
-            try:
-                await check_answers(engine.backend, self._model)
-                await engine.describe_again(self._model)
-            except (EngineError, SetupError) as error:
-                if engine.problem:
-                    self._set_health(str(error), barred=engine.barred, since=time.monotonic())
-                return
-            if engine.barred or self._pool.checks_weights:
-                await self.check_weights()
-            else:
-                self._set_health(None)
+        was_down = bool(engine.problem)
+        since = time.monotonic()
+        try:
+            await check_answers(engine.backend, self._model)
+            await engine.describe_again()
+        except (EngineError, SetupError) as error:
+            if engine.problem or not was_down:  # Otherwise a real call has come back meanwhile.
+                self._set_health(str(error), barred=engine.barred, since=since)
+            return
+        if engine.barred or self._pool.checks_weights:
+            await self.check_weights()
+        else:
+            self._set_health(None)
+        self._is_unproven = False
 
     def _cut_hopeless_calls(self) -> None:
         """Calls on a frozen engine are left there, since they go on if it thaws, until there is a better course."""

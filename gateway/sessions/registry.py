@@ -43,12 +43,13 @@ class SessionRegistry:
 
     def __init__(self, store: ShardWriter, policy: Policy, settings: GatewaySettings) -> None:
         policy.model.check_arguments(settings.session_defaults.get("template_args", {}))
-        policy.model.check_stop_ids(NewSession.over(settings.session_defaults, {}).sampling.stop_token_ids)
+        policy.check_sampling(NewSession.over(settings.session_defaults, {}).sampling)
         self.store = store
         self.metrics = Metrics()
         self.owners = Owners(self._is_reachable)
         self.group_changes = Changes()
         """Announced after each write that may have completed a group, or given one up."""
+        self._policy = policy
         self._model = policy.model
         self._pool = policy.pool
         self._defaults = settings.session_defaults
@@ -77,7 +78,7 @@ class SessionRegistry:
             raise InvalidRequest("group_size needs a group: the name that the group's sessions share.")
         self.owners.hear_from(owner)
         self._model.check_arguments(new.template_args)
-        self._model.check_stop_ids(new.sampling.stop_token_ids)
+        self._policy.check_sampling(new.sampling)
         key = f"tt-{secrets.token_urlsafe(24)}"
         record = self._record(new.id or secrets.token_hex(12), new, _hash(key), owner)
         async with self._lock(record.id):

@@ -53,8 +53,16 @@ class ChatModel:
 
     def opens_reasoning(self, context: TokenIds) -> bool:
         """Tell whether a prompt's ids end with the tag that opens reasoning, as those of some templates do."""
-        ending = self.vocabulary.decode(context[-_GENERATION_PROMPT_TOKENS:].tolist())
-        return self.family.reasoning is not None and ending.rstrip().endswith(self.family.reasoning[0])
+        return self.family.reasoning is not None and self._ending(context).endswith(self.family.reasoning[0])
+
+    def closes_reasoning(self, context: TokenIds) -> bool:
+        """Tell whether a prompt's ids end with the tag that closes reasoning, as they do when thinking is off."""
+        if not self.family.reasoning or any(self.family.before_answer):  # Such a family ends any message with that tag.
+            return False
+        return self._ending(context).endswith(self.family.reasoning[1])
+
+    def _ending(self, context: TokenIds) -> str:
+        return self.vocabulary.decode(context[-_GENERATION_PROMPT_TOKENS:].tolist()).rstrip()
 
     def parser(self, context: TokenIds, schemas: Schemas) -> Parser:
         """Make a parser for the reply to a prompt that ends with `context`, and offers the tools in `schemas`."""

@@ -35,6 +35,7 @@ def new_turn(attempt: Attempt, prompt: Prompt, job: Job, draft: Draft, parsed: P
         extras=pack_extras(draft.experts, draft.kept, draft.top),
         flaw=parsed.flaw,
         cached_tokens=draft.cached_tokens,
+        ids_digest=draft.ids_digest,
     )
 
 
@@ -52,6 +53,10 @@ def _provenance(prompt: Prompt, job: Job, draft: Draft) -> dict[str, Any]:
         provenance["shaped_by"] = sorted(shapings)
     if job.images:
         provenance["image_check"] = draft.engine.image_probe.check
+    if draft.keeps_its_salt:
+        provenance["cache_salt"] = draft.cache_salt
+    if draft.has_stale_cache:
+        provenance["stale_cache"] = True
     if prompt.prefill:
         provenance["prefill"] = str(prompt.prefill)
     if prompt.template_args:

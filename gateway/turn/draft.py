@@ -9,12 +9,12 @@ from numpy.typing import NDArray
 
 from gateway.backends import evidence
 from gateway.backends.base import Generation, Job
-from gateway.policy.engine import Engine
+from gateway.policy.engine import Answer, Engine
 from gateway.templates.model import ChatModel
 from gateway.turn.stops import StopStrings
 from recorder.extras import MISSING
 from recorder.terms import FinishReason
-from recorder.turn import VersionSpan
+from recorder.turn import VersionSpan, digest_of_ids, pack_ids
 
 
 @dataclass(slots=True)
@@ -22,6 +22,8 @@ class Draft:
     """What one engine has sampled of a reply so far."""
 
     engine: Engine
+    keeps_its_salt: bool
+    """Its session goes on under the cache salt that it began with."""
     token_ids: list[int] = field(default_factory=list)
     logprobs: list[float] = field(default_factory=list)
     versions: list[VersionSpan] = field(default_factory=list)
@@ -38,6 +40,10 @@ class Draft:
     """How often the engine has stopped at a stop string that didn't end the reply."""
     cached_tokens: int | None = None
     """How much of the prompt the engine had in its prefix cache, if it said."""
+    cache_salt: str | None = None
+    """That of the first call."""
+    has_stale_cache: bool = False
+    ids_digest: str | None = None
 
     @property
     def mixes_versions(self) -> bool:
@@ -53,8 +59,12 @@ class Draft:
         """What the harness gets to see: no stop token, and nothing from a stop string on."""
         return model.text_of(self.token_ids)[: self.text_end]
 
-    def extend(self, generation: Generation, call: Job, model: ChatModel, stops: StopStrings) -> None:
+    def extend(self, answer: Answer, call: Job, model: ChatModel, stops: StopStrings) -> None:
         """Add what the engine sampled for `call`, and notice whether the reply has stopped."""
+        generation = answer.generation
+        known = len(self.token_ids)
+        self.cache_salt = self.cache_salt or answer.cache_salt
+        self.has_stale_cache |= answer.has_stale_cache and bool(generation.token_ids)
         if not self.token_ids and generation.cached_tokens is not None:
             self.cached_tokens = max(0, min(generation.cached_tokens, len(call.prompt) - 1))
         self._add_versions(generation)
@@ -67,6 +77,7 @@ class Draft:
 
         if stops.strings and stops.first_in(self.text(model)):
             self._end_at_stop_string(stops, model, is_routed_to_the_end=routes is not None)
+        self.ids_digest = digest_of_ids(call.prompt, pack_ids(generation.token_ids[: len(self.token_ids) - known]))
         if self.stop_string or not call.stop_ids.isdisjoint(self.token_ids[-1:]):
             self.finish_reason = FinishReason.STOP
         elif generation.ending == "stop" and self._ends_with_one_of(call.sampling.stop, model):

@@ -12,8 +12,8 @@ import numpy as np
 
 from gateway.backends import evidence
 from gateway.backends.base import Generation, Job
-from gateway.errors import BadEvidence, ContextOverflow, EngineRefused, EngineUnavailable, InvalidRequest
-from gateway.policy.engine import Engine
+from gateway.errors import BadEvidence, ContextOverflow, EngineRefused, EngineUnavailable, InvalidRequest, Unsupported
+from gateway.policy.engine import Answer, Engine
 from gateway.policy.homes import Membership
 from gateway.policy.policy import Policy
 from gateway.policy.repetition import TOKENS_BETWEEN_CHECKS, is_looping
@@ -81,9 +81,13 @@ class _Drafter:
 
     async def run(self) -> Draft:
         while True:
-            call, engine, generation = await self._call_patiently()
+            call, answer = await self._call_patiently()
+            engine, generation = answer.engine, answer.generation
+            if self._must_ask_again(answer):
+                self._count_delay(Event.VERSION_RESAMPLED)
+                continue
             if not (self._draft and self._draft.token_ids):
-                self._draft = Draft(engine)
+                self._draft = Draft(engine, self._keeps_its_salt)
             draft = self._draft
             if engine is not draft.engine:  # A turn has one provenance.
                 self._restart(Event.GENERATION_RESTARTED, "The engine failed in the middle of a reply.")
@@ -95,7 +99,7 @@ class _Drafter:
                 )
                 continue
 
-            draft.extend(generation, call, self._policy.model, self._stops)
+            draft.extend(answer, call, self._policy.model, self._stops)
             if self._options.on_version_change == "resample" and draft.mixes_versions:
                 self._restart(Event.VERSION_RESAMPLED, "The weights keep changing while this reply is sampled.")
             elif draft.finish_reason is FinishReason.STOP:
@@ -107,6 +111,16 @@ class _Drafter:
                 return draft
             elif generation.ending == "abort":
                 await self._recover_from_abort(generation)
+
+    @property
+    def _keeps_its_salt(self) -> bool:
+        return self._options.stale_cache == "keep"
+
+    def _must_ask_again(self, answer: Answer) -> bool:
+        """Tokens that new weights sampled from the old ones' cache are dropped, unless the harness has their text."""
+        if not answer.missed_an_update or self._keeps_its_salt:
+            return False
+        return self._delays[Event.VERSION_RESAMPLED] < MAX_RESTARTS and self._rewind_live_text()
 
     @property
     def _is_resumable(self) -> bool:
@@ -149,7 +163,8 @@ class _Drafter:
         if extras.experts_from is not None:
             extras = replace(extras, experts_from=extras.experts_from + self._draft.routed_positions)
         prompt = np.append(job.prompt, pack_ids(self._sampled))
-        return replace(job, prompt=prompt, max_tokens=max_tokens, extras=extras)
+        salt = self._draft.cache_salt if self._keeps_its_salt else None
+        return replace(job, prompt=prompt, max_tokens=max_tokens, extras=extras, cache_salt=salt)
 
     def _is_looping(self, draft: Draft) -> bool:
         guard = self._options.loop_guard
@@ -180,7 +195,7 @@ class _Drafter:
             raise EngineUnavailable(cause)
         self._count_delay(event)
 
-    async def _call_patiently(self) -> tuple[Job, Engine, Generation]:
+    async def _call_patiently(self) -> tuple[Job, Answer]:
         """Make the next call, and repeat it until it succeeds or there is no hope. Gives the call and its answer."""
         retries = Retries(self._policy.pool)
         while True:
@@ -192,7 +207,7 @@ class _Drafter:
                     call = self._next_call()
                     began = self._policy.pool.held.serving_time()
                     try:
-                        return call, *await self._call(call, retries.failed_on)
+                        return call, await self._call(call, retries.failed_on)
                     except EngineUnavailable as error:
                         fault = error.with_traceback(None)
                 self._attempt.mark_delayed()
@@ -217,7 +232,7 @@ class _Drafter:
         finally:
             self._session.clock.restart(self)
 
-    async def _call(self, call: Job, failed_on: list[Engine]) -> tuple[Engine, Generation]:
+    async def _call(self, call: Job, failed_on: list[Engine]) -> Answer:
         on_tokens = self._live.feed if self._live else None
         record = self._session.record
         membership = Membership(record.group, record.group_size) if record.group else None
@@ -226,10 +241,11 @@ class _Drafter:
         began_at = time.monotonic()
         held_before = held.seconds
         try:
-            engine, generation = await self._policy.pool.generate(call, on_tokens, failed_on, membership, stays_on)
-        except EngineRefused as refusal:
+            answer = await self._policy.pool.generate(call, on_tokens, failed_on, membership, stays_on)
+        except (EngineRefused, Unsupported) as refusal:
             _blame_the_request(call, self._attempt.mark.purpose, refusal)
             raise
+        engine, generation = answer.engine, answer.generation
         # One engine of several may have frozen under the call and thawed, without the gateway being held.
         lost_seconds = engine.down_seconds_since(began_at) - (held.seconds - held_before)
         if lost_seconds > 0:
@@ -237,7 +253,7 @@ class _Drafter:
         evidence.check(generation, call, self._policy.model.vocabulary.size)
         if generation.ending != "abort" and not generation.token_ids:
             raise BadEvidence("The engine finished without sampling a token.")
-        return engine, generation
+        return answer
 
     def _rewind_live_text(self) -> bool:
         """Forget what was streamed past the draft. It fails if the harness has text that can't be taken back."""
@@ -249,12 +265,12 @@ class _Drafter:
         self._attempt.mark_delayed()
 
 
-def _blame_the_request(call: Job, purpose: Purpose | None, refusal: EngineRefused) -> None:
+def _blame_the_request(call: Job, purpose: Purpose | None, refusal: EngineRefused | Unsupported) -> None:
     """Raise the request's own error, if the engine refused the call because of what the harness asked."""
     stated = _ENGINES_LIMIT.search(str(refusal))
     if stated and len(call.prompt) >= int(stated[1]):
         raise ContextOverflow.of(len(call.prompt), int(stated[1])) from refusal
-    if call.grammar:
+    if call.grammar and (purpose is Purpose.HELPER or not isinstance(refusal, Unsupported)):
         raise InvalidRequest(f"The engine can't use this schema. {refusal}") from refusal
     if purpose is Purpose.HELPER and (call.sampling.shapings() or call.sampling.min_p):  # Not every engine takes these.
         raise InvalidRequest(f"The engine can't sample as this helper asks. {refusal}") from refusal

@@ -12,7 +12,7 @@ Rule = dict[str, Any]
 def grammar_for(request: Request, model: ChatModel, context: TokenIds) -> Rule | None:
     """The grammar that the request asks for, if any. The model may reason freely first.
 
-    `context` is the prompt, which may already have opened the reasoning.
+    `context` is the prompt, which may already have opened the reasoning, or closed it, as when thinking is off.
     """
     if request.schema is None and request.tool_choice != "required":
         return None
@@ -25,7 +25,7 @@ def grammar_for(request: Request, model: ChatModel, context: TokenIds) -> Rule |
         answers.append(_after(before_text, {"type": "json_schema", "json_schema": request.schema}))
 
     parts = []
-    if model.family.reasoning:
+    if model.family.reasoning and not model.closes_reasoning(context):
         begin, end = model.family.reasoning
         parts.append(_reasoning(begin, end + after_reasoning, is_open=model.opens_reasoning(context)))
     parts.append({"type": "or", "elements": answers})

@@ -26,7 +26,12 @@ def plan_job(policy: Policy, session: OpenSession, request: Request, sampling: S
         adapter=options.adapter,
         extras=_extras(options, prompt),
         images=prompt_images(policy, session, prompt.path, prompt.context),
+        cache_salt=_first_salt(session) if options.stale_cache == "keep" else None,
     )
+
+
+def _first_salt(session: OpenSession) -> str | None:
+    return next((turn.provenance["cache_salt"] for turn in session.tree if "cache_salt" in turn.provenance), None)
 
 
 def longest_stream(options: SessionOptions, prompt: Prompt) -> int | None:

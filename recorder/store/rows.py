@@ -59,6 +59,7 @@ class _Details(msgspec.Struct):
     created_at: float
     flaw: Reason | None = None
     cached_tokens: int | None = None
+    ids_digest: str | None = None
 
 
 def insert_session(db: sqlite3.Connection, record: SessionRecord) -> None:
@@ -123,6 +124,7 @@ def turn_row(session_id: str, turn: Turn) -> tuple[object, ...]:
         created_at=turn.created_at,
         flaw=turn.flaw,
         cached_tokens=turn.cached_tokens,
+        ids_digest=turn.ids_digest,
     )
     encoded = _json(details)
     msgspec.json.decode(encoded, type=_Details)  # A turn that couldn't be read back would spoil its whole session.

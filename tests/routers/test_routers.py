@@ -8,6 +8,7 @@ from gateway.errors import SetupError
 from recorder.errors import TokentapeError
 from tests.support import scenarios
 from tests.support.engine import Step
+from tests.support.families import CASES
 from tests.support.models import qwen3_folder
 from tests.support.processes import gateway_process, tokentape
 from tests.support.releases import SGLANGS, VLLMS
@@ -67,7 +68,8 @@ async def test_what_a_router_drops_on_the_way_to_sglang_is_refused_in_its_name(s
         gets_through = topic in GETS_THROUGH_TO_SGLANG[router]
         assert (response.is_success, f"{router}, drops" in response.text) == (gets_through, not gets_through)
 
-    _, facts = await preflight(url)
+    findings, facts = await preflight(url)
+    assert findings["same vocabulary"].status == "ok"
     assert {topic for topic, fact in facts.items() if fact.found == "yes"} == GETS_THROUGH_TO_SGLANG[router]
     assert facts["grammars"].found == f"no: {router} drops structural_tag"
     assert "--engine" in facts["grammars"].remedy
@@ -136,6 +138,47 @@ async def test_a_short_outage_that_opens_the_breaker_is_a_slow_reply(stacks, rou
     assert [reply["content"] for reply in await replies] == ["Done."] * 8
     assert [await agent.verdict() for agent in agents] == [("completed", None)] * 8
     await rig.check()
+
+
+async def test_no_probe_opens_the_breaker_again_while_it_is_half_open(stacks):
+    engine = await stacks.engine(PINNED)
+    engine.refuses_streams_by_status = True
+    rig = await stacks.gateway(engine, await stacks.router("sglang-router", engine, flags=SHORT_BREAKER))
+    agents = [await rig.session() for _ in range(8)]
+    engine.refusals.clear()
+    engine.failing_with = 503
+    replies = asyncio.gather(*(agent.chat(HELLO) for agent in agents))
+    await asyncio.sleep(2)
+    engine.failing_with = None
+    assert [reply["content"] for reply in await asyncio.wait_for(replies, 30)] == ["Done."] * 8
+    assert engine.refusals == []
+
+
+@pytest.mark.parametrize("router", ROUTERS)
+async def test_the_cache_salt_reaches_sglang_or_check_says_that_it_does_not(stacks, router):
+    engine = await stacks.engine(PINNED)
+    engine.has_prefix_cache = True
+    _, facts = await preflight(await stacks.router(router, engine))
+    is_dropped = not any(probe.body.get("extra_key") for probe in engine.probes)
+    assert is_dropped == (router == "vllm-router")
+    assert facts["cache salt"].found == ("no: vllm-router drops cache_salt" if is_dropped else "yes")
+
+
+@pytest.mark.parametrize("has_tokenizer", [True, False])
+async def test_stop_strings_reach_only_an_engine_with_a_tokenizer_where_the_router_hides_that(stacks, has_tokenizer):
+    engine = await stacks.engine(SGLANGS[0])
+    engine.has_tokenizer = has_tokenizer
+    rig = await stacks.gateway(engine, await stacks.router("sglang-router", engine))
+    engine.say("Count to five and on")
+    assert (await (await rig.session()).chat(HELLO, stop=[" five"]))["content"] == "Count to"
+    assert engine.log[0].params["stop"] == [" five"] * has_tokenizer
+
+
+@pytest.mark.parametrize("router", ROUTERS)
+async def test_another_vocabulary_is_found_behind_each_router(stacks, router):
+    engine = await stacks.engine(PINNED, lambda: CASES["glm5"].model)
+    with pytest.raises(SetupError, match="another vocabulary"):
+        await stacks.gateway(engine, await stacks.router(router, engine))
 
 
 @pytest.mark.parametrize(("router", "release"), USUAL_STACKS, ids=str)

@@ -71,5 +71,5 @@ async def versions_follow_the_weights(rig):
 
 async def preflight(url):
     """The findings by their check, and the facts by their topic."""
-    findings, facts = await check_engine(qwen3(), await connect(url, None, 60), url, None)
+    findings, facts = await check_engine(qwen3(), await connect(url, None, 60))
     return {finding.check: finding for finding in findings}, {fact.topic: fact for fact in facts}

@@ -58,9 +58,9 @@ class Stacks:
         urls = [engine.url for engine in engines]
         return await self._stack.enter_async_context(running_router(name, urls, self._folder, *flags))
 
-    async def gateway(self, engine, url=None):
+    async def gateway(self, engine, url=None, model=None):
         """A rig for a model of 128k, in front of `url` or else of the engine itself."""
-        model, store, url = qwen3(), self._folder / "tape", url or engine.url
+        model, store, url = model or qwen3(), self._folder / "tape", url or engine.url
         link_tokenizer(store, model)
         policy = Policy(model, MODELS_CONTEXT)
         self._stack.push_async_callback(policy.close)

@@ -75,7 +75,7 @@ async def _engine_findings(
     try:
         backend = await connect(url, kind, _ENGINE_TIMEOUT_SECONDS, key)
         try:
-            return await check_engine(model, backend, url, key)
+            return await check_engine(model, backend)
         finally:
             await backend.close()
     except SetupError as error:

@@ -201,7 +201,7 @@ async def test_a_placeholder_that_the_harness_adds_to_a_cut_reply_stays_text(rig
 @pytest.mark.parametrize(("fault", "found"), [({}, "yes, checked by echo"), ({"tokenizes_again": True}, "no")])
 async def test_the_preflight_says_whether_an_engine_takes_images(rig, fault, found):
     vars(rig.engine.eyes).update(fault)
-    _, facts = await check_engine(rig.model, await connect(rig.engine.url, None, 60), rig.engine.url, None)
+    _, facts = await check_engine(rig.model, await connect(rig.engine.url, None, 60))
     (fact,) = [fact for fact in facts if fact.topic == "images"]
     assert (fact.found, "--mm-preprocess-cache-size-mb" in fact.remedy) == (found, bool(fault))
 

@@ -2,8 +2,8 @@ import pytest
 
 from gateway.backends.base import Generation
 from gateway.errors import EngineUnavailable
-from gateway.policy.convention import probe_convention
-from recorder.turn import pack_ids
+from gateway.policy.description import probe_convention
+from tests.support.models import tiny
 
 
 class Probed:
@@ -28,5 +28,5 @@ class Probed:
     ],
 )
 async def test_the_probe_names_a_logprob_convention_only_when_it_is_unambiguous(greedy, hot, convention, caplog):
-    assert await probe_convention(Probed(greedy, hot), pack_ids([1])) == convention
+    assert await probe_convention(Probed(greedy, hot), tiny()) == convention
     assert bool(caplog.records) == (convention == "unknown")
