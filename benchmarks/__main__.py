@@ -19,6 +19,7 @@ NAMES = (
     "feeds",
     "archive",
     "images",
+    "growth",
 )
 
 parser = argparse.ArgumentParser(description=__doc__)

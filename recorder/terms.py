@@ -148,6 +148,7 @@ class Event(StrEnum):
     FOREIGN_CALL = auto()
     FORCED_TOOL_NOT_CALLED = auto()
     EDIT_IGNORED = auto()
+    CALL_REWRITTEN = auto()
     UNEXPECTED_STOP_TOKEN = auto()
     TEMPLATE_DRIFT = auto()
     RESULTS_LABELLED = auto()

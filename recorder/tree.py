@@ -116,9 +116,8 @@ class Tree:
 
     def purpose_of(self, turn: Turn) -> Purpose:
         """Whose conversation a recorded turn belongs to."""
-        path = self.path(turn)
-        history = path_messages(path)[:-1]
-        return self.purpose(turn.request.purpose, history, path[0].context.tools)
+        history = [self._turns[turn.parent].reply] if turn.parent else turn.context.replayed
+        return self.purpose(turn.request.purpose, history, turn.context.tools)
 
 
 def path_ids(path: Iterable[Turn], *more: TokenIds) -> TokenIds:

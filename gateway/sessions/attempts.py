@@ -136,6 +136,8 @@ class Attempts:
     def __init__(self, turns: Iterable[Turn]) -> None:
         self._by_digest: dict[str, Attempt] = {}
         self._by_key: dict[str, Attempt] = {}
+        self._digest_of_key: dict[str, str] = {}
+        """The request that each Idempotency-Key first came with, whether or not that was served."""
         self._in_flight: dict[Attempt, int] = {}
         """How many replies each running attempt is after."""
         self._reserved: dict[Attempt, tuple[Turn | None, int]] = {}
@@ -151,8 +153,7 @@ class Attempts:
         attempt = None
         if request.idempotency_key:
             attempt = self._by_key.get(request.idempotency_key)
-            if attempt and attempt.mark.digest != _digest(request, match):
-                raise InvalidRequest("This Idempotency-Key came with a different request before. Send a new key.")
+            self._bind(request.idempotency_key, _digest(request, match), attempt)
         elif request.is_retry:
             attempt = self._by_digest.get(_digest(request, match))
         if attempt and not attempt.is_stopped:
@@ -193,6 +194,14 @@ class Attempts:
         extended = {parent for parent, _ in reserved.values() if not tree.children(parent)}
         limits.check_room_in(tree, turns, forks=turns - len(extended))
         self._reserved = reserved
+
+    def _bind(self, key: str, digest: str, attempt: Attempt | None) -> None:
+        """Refuse a key that came with another request. Only the latest of those that failed are remembered."""
+        first = attempt.mark.digest if attempt else self._digest_of_key.setdefault(key, digest)
+        if len(self._digest_of_key) > limits.SESSION_TURNS:
+            del self._digest_of_key[next(iter(self._digest_of_key))]
+        if first != digest:
+            raise InvalidRequest("This Idempotency-Key came with a different request before. Send a new key.")
 
     def _forget(self, attempt: Attempt) -> None:
         """An attempt that failed is owed to nobody, and its retries are sampled anew."""

@@ -1,6 +1,6 @@
 """Finds the turn that a request continues, although harnesses alter the history that they replay."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 from itertools import takewhile
@@ -10,15 +10,16 @@ from msgspec import structs
 from gateway.errors import InvalidRequest
 from gateway.request import Request
 from gateway.sessions import first_release
+from gateway.sessions.index import index_of
 from gateway.sessions.replay import Replay, in_call_order
-from gateway.sessions.wording import bare_id
-from recorder.messages import Message, Tool
+from gateway.sessions.wording import bare_id, same_id
+from recorder.messages import Call, Message, Tool
 from recorder.terms import FinishReason, Purpose
 from recorder.tree import Tree, path_messages
 from recorder.turn import Turn
 
-_ReadContext = Callable[[Turn, Replay], Replay | None]
-"""Reads the messages that come before a turn's reply."""
+_ReadContexts = Callable[[Sequence[Turn], Replay], Iterable[tuple[Turn, Replay]]]
+"""Reads what comes before the replies of one parent's children. Gives those that agree, each with the rest."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -41,6 +42,8 @@ class Match:
     """If this match ignores an edit: the one that doesn't."""
     before_parent: Replay | None = None
     """Where the parent's context begins. The next request's search starts there, if it is the same so far."""
+    replayed_calls: Sequence[tuple[Call, Call]] = ()
+    """Each sampled call that the search compared, with the call that the harness replayed for it."""
 
     @property
     def prefill(self) -> Message | None:
@@ -60,6 +63,20 @@ class _Found:
     turn: Turn
     before: Replay
     after: Replay
+    calls: list[Call]
+    """Its reply's calls, as they are replayed."""
+    previous: "_Found | None"
+    """Its parent, unless the search began below that."""
+
+    @property
+    def call_pairs(self) -> Iterator[tuple[Call, Call]]:
+        """Each of its reply's calls, with the one that is replayed for it."""
+        return zip(self.turn.reply.calls, self.calls, strict=True)
+
+    @property
+    def has_its_ids(self) -> bool:
+        """Whether its calls are replayed under their ids, or under pieces of them."""
+        return all(bare_id(theirs.id) in bare_id(ours.id) for ours, theirs in self.call_pairs)
 
     @property
     def is_verbatim(self) -> bool:
@@ -86,21 +103,26 @@ def find_match(
         of_first_release: Whether version 0.1.0 began the session.
     """
     conversation = _conversation(tree, request)
-    roots = [root for root in tree.roots(request.is_helpers) if _offers_tools_of(request, root, of_first_release)]
-    from_roots = [(root, Replay(conversation)) for root in roots]
-    read_context = partial(_after_context, of_first_release=of_first_release)
+    read_contexts = partial(_after_contexts, tree, of_first_release)
+
+    def from_roots(read: _ReadContexts) -> Iterator[_Found]:
+        replay = Replay(conversation)
+        roots = [each for each in read(tree.children(None), replay) if _may_begin(request, each[0], of_first_release)]
+        return _search(tree, request, roots, replay, read)
 
     found = None
-    if start := _resumed(last, roots, conversation):
-        found = _best(tree, request, list(_search(tree, request, [start], read_context)))
+    if last and last.parent and (before := _resumed(last, conversation)):
+        if _may_begin(request, last.path[0], of_first_release):
+            start = read_contexts([last.parent], before)
+            found = _best(tree, request, _search(tree, request, start, before, read_contexts))
         if found and tree.forks and not _cannot_be_bettered(tree, request, found):
             found = None
-    found = found or _best(tree, request, list(_search(tree, request, from_roots, read_context)))
+    found = found or _best(tree, request, from_roots(read_contexts))
     match = _as_match(tree, request, conversation, found)
     if not (ignores_edits and any(message.role == "assistant" for message in match.new)):
         return match
 
-    replayed = _search(tree, request, from_roots, partial(_after_replies_in_context, tree))
+    replayed = from_roots(partial(_after_replies_in_contexts, tree))
     kept = _best(tree, request, [each for each in replayed if _ends_its_stream(tree, request, each)])
     if kept is None or kept.after.count >= len(match.new):
         return match
@@ -111,8 +133,8 @@ def replays_a_reply(tree: Tree, match: Match) -> bool:
     """Whether a request holds one of the session's replies. It may, and match no turn, if its history was changed."""
     if match.path or _quotes_a_summary(tree, match):
         return True
-    replayed = {_identity(message) for message in match.new if message.role == "assistant"}
-    return bool(replayed) and any(_identity(turn.reply) in replayed for turn in tree)
+    replayed = {mark for message in match.new if message.role == "assistant" for mark in _marks(message)}
+    return bool(replayed) and any(not replayed.isdisjoint(_marks(turn.reply)) for turn in reversed(tree))
 
 
 def _quotes_a_summary(tree: Tree, match: Match) -> bool:
@@ -122,9 +144,12 @@ def _quotes_a_summary(tree: Tree, match: Match) -> bool:
     return bool(summary) and any(summary in message.text for message in match.new)
 
 
-def _identity(reply: Message) -> str:
-    """What a reply is known by, wherever it stands."""
-    return bare_id(reply.calls[0].id) if reply.calls else reply.text.strip()
+def _marks(reply: Message) -> list[str]:
+    """What a reply is known by, wherever it stands. Any one of them is enough."""
+    if not reply.calls:
+        return [reply.text.strip()]
+    call = reply.calls[0]
+    return [bare_id(call.id), call.name + "".join(call.arguments.split())]
 
 
 def same_message(recorded: Message, replayed: Message) -> bool:
@@ -138,7 +163,10 @@ def same_tools(recorded: Sequence[Tool], offered: Sequence[Tool]) -> bool:
     return recorded == offered or {tool.name: tool for tool in recorded} == {tool.name: tool for tool in offered}
 
 
-def _offers_tools_of(request: Request, root: Turn, of_first_release: bool) -> bool:
+def _may_begin(request: Request, root: Turn, of_first_release: bool) -> bool:
+    """Whether a request may continue a root's streams: it has to come from the same side, and offer the same tools."""
+    if root.is_helpers != request.is_helpers:
+        return False
     if same_tools(root.context.tools, request.tools):
         return True
     return of_first_release and same_tools(root.context.tools, first_release.tools_of(request))
@@ -166,44 +194,50 @@ def _cannot_be_bettered(tree: Tree, request: Request, found: _Found) -> bool:
     if not (tree.is_trained(turn) and request.continues in (None, turn.request.id)):
         return False
     if turn.reply.calls:  # No other reply has their ids.
-        return True
+        return all(same_id(ours.id, theirs.id) for ours, theirs in found.call_pairs)
     newer = takewhile(lambda other: other.id != turn.id, reversed(tree))
-    return found.is_verbatim and all(_identity(other.reply) != _identity(turn.reply) for other in newer)
+    return found.is_verbatim and all(_marks(other.reply) != _marks(turn.reply) for other in newer)
 
 
-def _resumed(last: Match | None, roots: list[Turn], conversation: tuple[Message, ...]) -> tuple[Turn, Replay] | None:
-    """The turn that matched last time and its place in `conversation`, if nothing before that place has changed."""
-    if not (last and last.parent and last.before_parent and last.path[0] in roots):
-        return None
+def _resumed(last: Match, conversation: tuple[Message, ...]) -> Replay | None:
+    """The place in `conversation` of the turn that matched last time, if nothing before that place has changed."""
     before = last.before_parent
+    if before is None:
+        return None
     known = before.index + 1  # Reading a run of messages looks at the one after it.
     if conversation[:known] != last.conversation[:known]:
         return None
-    return last.parent, Replay(conversation, before.index, before.ahead, before.is_inside_reply)
+    return Replay(conversation, before.index, before.ahead, before.is_inside_reply)
 
 
 def _search(
-    tree: Tree, request: Request, starts: list[tuple[Turn, Replay]], read_context: _ReadContext
+    tree: Tree, request: Request, starts: Iterable[tuple[Turn, Replay]], replay: Replay, read: _ReadContexts
 ) -> Iterator[_Found]:
-    """Each turn at or below `starts` whose history is replayed."""
-    candidates = list(starts)
+    """Each turn whose history is replayed, at or below `starts`. Their contexts have been read from `replay`."""
+    issued = index_of(tree).call_ids
+    candidates: list[tuple[Turn, Replay, Replay, _Found | None]] = [(*start, replay, None) for start in starts]
     while candidates:
-        turn, before = candidates.pop()
-        at_reply = read_context(turn, before)
-        if at_reply is None:
-            continue
+        turn, at_reply, before, previous = candidates.pop()
         is_in_prefill = request.prefilled and at_reply.count == 1
         after = _after_reply(turn, at_reply, is_in_prefill)
         if after is None and _adds_no_words(turn) and not at_reply.is_inside_reply:
             after = at_reply
         if after:
-            yield _Found(turn, before, after)
-            candidates += [(child, after) for child in tree.children(turn)]
+            found = _Found(turn, before, after, at_reply.next_calls(len(turn.reply.calls)), previous)
+            if not any(_is_another_call(ours, theirs, issued) for ours, theirs in found.call_pairs):
+                yield found
+                candidates += [(*child, after, found) for child in read(tree.children(turn), after)]
         if not (is_in_prefill or turn.reply.text.strip() or turn.reply.calls):
             # What looks like filler, such as "(B)", may be the answer with which a later turn went on.
             answer = at_reply.after_reply(turn.reply, is_start=True)
             if answer and answer.is_inside_reply and answer != after:
-                candidates += [(child, answer) for child in tree.children(turn) if "prefill" in child.provenance]
+                children = read(tree.children(turn), answer)
+                candidates += [(*child, answer, previous) for child in children if "prefill" in child[0].provenance]
+
+
+def _is_another_call(recorded: Call, replayed: Call, issued: set[str]) -> bool:
+    """A policy may make the same call twice. A harness that has kept the ids shows which of them it replays."""
+    return not same_id(recorded.id, replayed.id) and bare_id(replayed.id) in issued
 
 
 def _adds_no_words(turn: Turn) -> bool:
@@ -219,8 +253,26 @@ def _after_reply(turn: Turn, replay: Replay, is_in_prefill: bool) -> Replay | No
     return after
 
 
+def _after_contexts(
+    tree: Tree, of_first_release: bool, siblings: Sequence[Turn], replay: Replay
+) -> Iterator[tuple[Turn, Replay]]:
+    if len(siblings) == 1:
+        if rest := _after_context(siblings[0], replay, of_first_release):
+            yield siblings[0], rest
+        return
+    for agreement in index_of(tree).read(siblings, replay, of_first_release=of_first_release):
+        if agreement.is_whole:
+            yield from ((turn, agreement.rest) for turn in agreement.turns)
+
+
 def _after_context(turn: Turn, replay: Replay, of_first_release: bool) -> Replay | None:
     return replay.after_context(turn.context.replayed, of_first_release=of_first_release)
+
+
+def _after_replies_in_contexts(tree: Tree, siblings: Sequence[Turn], replay: Replay) -> Iterator[tuple[Turn, Replay]]:
+    for turn in siblings:
+        if rest := _after_replies_in_context(tree, turn, replay):
+            yield turn, rest
 
 
 def _after_replies_in_context(tree: Tree, turn: Turn, replay: Replay) -> Replay | None:
@@ -255,8 +307,8 @@ def _without_what_was_sampled(turn: Turn, replay: Replay, keeps_whitespace: bool
     return Replay(replay.sent, replay.index, (structs.replace(more, text=text), *others), is_inside_reply=True)
 
 
-def _best(tree: Tree, request: Request, replayed: list[_Found]) -> _Found | None:
-    """The deepest turn that can be continued. Of equals, one that is replayed word for word wins.
+def _best(tree: Tree, request: Request, replayed: Iterable[_Found]) -> _Found | None:
+    """The deepest turn that can be continued. Of equals, one that is replayed with its ids and word for word wins.
 
     Then one that reached the harness does, and then the latest.
     """
@@ -268,9 +320,10 @@ def _best(tree: Tree, request: Request, replayed: list[_Found]) -> _Found | None
     if len(deepest) == 1:
         return deepest[0]
 
-    def rank(found: _Found) -> tuple[bool, bool, bool, int]:
+    def rank(found: _Found) -> tuple[bool, bool, bool, bool, int]:
         turn = found.turn
-        return turn.request.id == request.continues, found.is_verbatim, tree.is_trained(turn), tree.number(turn)
+        is_named = turn.request.id == request.continues
+        return is_named, found.has_its_ids, found.is_verbatim, tree.is_trained(turn), tree.number(turn)
 
     return max(deepest, key=rank, default=None)
 
@@ -306,7 +359,7 @@ def _as_match(tree: Tree, request: Request, conversation: tuple[Message, ...], f
         return Match([], in_call_order(conversation), conversation, request.prefilled, is_helpers=request.is_helpers)
     path = tree.path(found.turn)
     after = found.after
-    new = _with_recorded_ids(path, in_call_order(after.ahead + conversation[after.index :]))
+    new = _with_recorded_ids(path, conversation, in_call_order(after.ahead + conversation[after.index :]))
     return Match(
         path,
         new,
@@ -315,18 +368,37 @@ def _as_match(tree: Tree, request: Request, conversation: tuple[Message, ...], f
         after.is_inside_reply,
         request.is_helpers,
         before_parent=found.before,
+        replayed_calls=list(_call_pairs(found)),
     )
 
 
-def _with_recorded_ids(path: list[Turn], new: tuple[Message, ...]) -> tuple[Message, ...]:
-    """The new messages, in which each result names its call as the stream does."""
-    known = {call.id for message in (path[-1].reply, *new) for call in message.calls}
+def _call_pairs(found: _Found | None) -> Iterator[tuple[Call, Call]]:
+    while found:
+        yield from found.call_pairs
+        found = found.previous
+
+
+def _with_recorded_ids(
+    path: list[Turn], conversation: tuple[Message, ...], new: tuple[Message, ...]
+) -> tuple[Message, ...]:
+    """The `new` messages, with which `conversation` ends. Each result among them names its call as the stream does."""
+    known = {call.id for call in path[-1].reply.calls}
     if all(message.call_id in known for message in new if message.role == "tool"):
         return new
-    recorded = {bare_id(call.id): call.id for message in path_messages(path) for call in message.calls}
+
+    replayed = (bare_id(call.id) for message in conversation for call in message.calls)
+    recorded: dict[str, list[str]] = {}  # A harness may use an id again, even within one reply.
+    for message in path_messages(path):
+        own: dict[str, list[str]] = {}
+        for call, replayed_id in zip(message.calls, replayed, strict=False):
+            own.setdefault(replayed_id, []).append(call.id)
+        recorded |= own
+
     restored = []
     for message in new:
-        if message.role == "tool" and message.call_id not in known:
-            message = structs.replace(message, call_id=recorded.get(bare_id(message.call_id), message.call_id))
+        for call in message.calls:
+            recorded[bare_id(call.id)] = [call.id]
+        if message.role == "tool" and (ids := recorded.get(bare_id(message.call_id))):
+            message = structs.replace(message, call_id=ids.pop(0) if len(ids) > 1 else ids[0])
         restored.append(message)
     return tuple(restored)

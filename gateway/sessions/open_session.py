@@ -28,6 +28,7 @@ from gateway.sessions.helpers import ModelNames
 from gateway.sessions.matching import Match, find_match
 from gateway.sessions.origins import fork_warning, with_origin
 from gateway.sessions.requests import Requests
+from gateway.sessions.wording import same_call
 from gateway.templates.inputs import TemplateInputs
 from recorder.images import ImageBytes
 from recorder.session import SessionRecord
@@ -77,6 +78,7 @@ class OpenSession:
         self._lock = asyncio.Lock()
         self._unsaved_deliveries: dict[str, bool] = {}
         self._last_match: Match | None = None
+        self._rewritten_calls = {each for turn in self.tree for each in turn.provenance.get("rewritten_calls", ())}
         self._has_warned_of_forks = False
         self._is_finishing = False
 
@@ -172,7 +174,7 @@ class OpenSession:
     async def commit_attempt(self, attempt: Attempt, match: Match, parent: Turn | None, turns: Sequence[Turn]) -> None:
         """Commit the turns that answer a harness's request, and complete its attempt."""
         attempt.make_unstoppable()
-        attempt.complete(await self.commit(parent, turns))
+        attempt.complete(await self.commit(parent, self._with_rewritten_calls(match, turns)))
         if match.parent and not match.is_helpers:  # A side call shouldn't make the conversation lose its place.
             self._last_match = match
         if attempt.is_abandoned:  # This is recorded at once, before a finish that waits for the lock can run.
@@ -212,6 +214,16 @@ class OpenSession:
         if deliveries and self.is_open:
             self.tree.record_deliveries(deliveries)
             self._unsaved_deliveries |= deliveries
+
+    def _with_rewritten_calls(self, match: Match, turns: Sequence[Turn]) -> Sequence[Turn]:
+        """Count each call that is replayed with another name or other arguments, in the first turn that follows."""
+        unseen = [pair for pair in match.replayed_calls if pair[0].id not in self._rewritten_calls]
+        ids = sorted(ours.id for ours, theirs in unseen if not same_call(ours, theirs))
+        if not ids:
+            return turns
+        self._rewritten_calls.update(ids)
+        self.count(Event.CALL_REWRITTEN, len(ids))
+        return [replace(turn, provenance=turn.provenance | {"rewritten_calls": ids}) for turn in turns]
 
     def _with_origins(self, parent: Turn | None, turns: Sequence[Turn]) -> list[Turn]:
         first, *others = turns

@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass, replace
 
+from gateway.sessions.index import Agreement, index_of
 from gateway.sessions.matching import same_tools
 from gateway.sessions.replay import Replay
 from recorder.forks import COST_WORTH_A_WARNING, Change, tally_forks
@@ -32,8 +33,6 @@ class _Difference:
 
     sibling: Turn
     origin: Origin
-    change: Change | None
-    """None unless the new turn goes on with the sibling's conversation, in an edited form."""
     equal_messages: int
     rest: Replay
     """The new context, from the first message that differs."""
@@ -44,16 +43,17 @@ def with_origin(tree: Tree, parent: Turn | None, turn: Turn) -> Turn:
 
     An origin that the turn already has is the gateway's own reason.
     """
-    siblings = [each for each in tree.children(parent) if tree.is_trained(each) and each.is_helpers == turn.is_helpers]
+    siblings = {each for each in tree.children(parent) if tree.is_trained(each) and each.is_helpers == turn.is_helpers}
     if turn.origin and turn.context not in [each.context for each in siblings]:
         return turn
     if not siblings:
         return turn if parent else replace(turn, origin=Origin.FIRST)
-    closest = _closest(siblings, turn.context)
-    if closest.change is None:
+    closest = _closest(tree, siblings, turn)
+    change = _change(closest, turn)
+    if change is None:
         return replace(turn, origin=closest.origin)
     # With no edit, this turn would have followed the stream that it leaves, and the two would be one row.
-    fork = {"changed": str(closest.change), "repeated_tokens": min(turn.start, _latest_end(tree, closest.sibling))}
+    fork = {"changed": str(change), "repeated_tokens": min(turn.start, _latest_end(tree, closest.sibling))}
     return replace(turn, origin=closest.origin, provenance=turn.provenance | {"fork": fork})
 
 
@@ -81,34 +81,49 @@ def _warning_of_roots(tree: Tree, turn: Turn) -> str | None:
     return f"Most turns open a new stream, because the harness keeps changing {_place_of_change(tree, turn)}."
 
 
-def _closest(siblings: list[Turn], context: Context) -> _Difference:
-    """Of equally close siblings, it is the latest."""
-    differences = [_difference(sibling, context) for sibling in reversed(siblings)]
-    return min(differences, key=lambda each: (_MOST_TELLING_FIRST.index(each.origin), -each.equal_messages))
+def _closest(tree: Tree, siblings: set[Turn], turn: Turn) -> _Difference:
+    """How a turn differs from the closest of some of its siblings. Of equally close ones, it is the latest."""
+    children = tree.children(tree[turn.parent] if turn.parent else None)
+    differing = Origin.CHANGED_MESSAGE if _has_history(turn) else Origin.NEW_CONVERSATION
+    differences = []
+    for agreement in index_of(tree).read(children, Replay(turn.context.replayed)):
+        for sibling in filter(siblings.__contains__, agreement.turns):
+            origin = _origin_after(agreement, sibling, turn.context) if agreement.is_whole else differing
+            differences.append(_Difference(sibling, origin, agreement.equal_messages, agreement.rest))
+
+    def distance(each: _Difference) -> tuple[int, int, int]:
+        return _MOST_TELLING_FIRST.index(each.origin), -each.equal_messages, -tree.number(each.sibling)
+
+    return min(differences, key=distance)
 
 
-def _difference(sibling: Turn, new: Context) -> _Difference:
-    old = sibling.context
-    rest, equal_messages = Replay(new.replayed).read_context(old.replayed)
-    has_history = sibling.parent is not None or any(message.role == "assistant" for message in new.replayed)
-    change: Change | None = Change.REPLY
-    if equal_messages < len(old.replayed):
-        origin = Origin.CHANGED_MESSAGE if has_history else Origin.NEW_CONVERSATION
-        change = _CHANGE_OF_ROLE[old.replayed[equal_messages].role]
-        # `on_edit` is no remedy for these two, so they matter more than the message that differs first.
-        if not _keeps_first_reply(sibling, new):
-            change = Change.REPLY
-        elif not same_tools(old.tools, new.tools):
-            change = Change.TOOLS
-    elif not same_tools(old.tools, new.tools):
-        origin = Origin.CHANGED_TOOLS
-        change = Change.TOOLS
-    elif rest.first is None:
-        origin = Origin.RESAMPLED
-        change = None
-    else:
-        origin = Origin.EDITED_REPLY if rest.first.role == "assistant" else Origin.DROPPED_REPLY
-    return _Difference(sibling, origin, change if has_history else None, equal_messages, rest)
+def _has_history(turn: Turn) -> bool:
+    return turn.parent is not None or any(message.role == "assistant" for message in turn.context.replayed)
+
+
+def _origin_after(agreement: Agreement, sibling: Turn, new: Context) -> Origin:
+    """Why a context that begins with all of a sibling's doesn't continue it."""
+    if not same_tools(sibling.context.tools, new.tools):
+        return Origin.CHANGED_TOOLS
+    following = agreement.rest.first
+    if following is None:
+        return Origin.RESAMPLED
+    return Origin.EDITED_REPLY if following.role == "assistant" else Origin.DROPPED_REPLY
+
+
+def _change(difference: _Difference, turn: Turn) -> Change | None:
+    """What the harness changed. None unless the turn goes on with its sibling's conversation, in an edited form."""
+    old = difference.sibling.context
+    if difference.origin is Origin.RESAMPLED or not _has_history(turn):
+        return None
+    if difference.origin is not Origin.CHANGED_MESSAGE:
+        return Change.TOOLS if difference.origin is Origin.CHANGED_TOOLS else Change.REPLY
+    # `on_edit` is no remedy for these two, so they matter more than the message that differs first.
+    if not _keeps_first_reply(difference.sibling, turn.context):
+        return Change.REPLY
+    if not same_tools(old.tools, turn.context.tools):
+        return Change.TOOLS
+    return _CHANGE_OF_ROLE[old.replayed[difference.equal_messages].role]
 
 
 def _keeps_first_reply(sibling: Turn, new: Context) -> bool:
@@ -126,8 +141,8 @@ def _latest_end(tree: Tree, turn: Turn) -> int:
 
 def _place_of_change(tree: Tree, turn: Turn) -> str:
     parent = tree[turn.parent] if turn.parent else None
-    older = [each for each in tree.children(parent) if tree.number(each) < tree.number(turn)]
-    difference = _closest(older, turn.context)
+    older = {each for each in tree.children(parent) if tree.number(each) < tree.number(turn)}
+    difference = _closest(tree, older, turn)
     if difference.origin is Origin.CHANGED_TOOLS:
         return "the list of tools"
     number = len(path_messages(tree.path(parent))) + difference.equal_messages + 1

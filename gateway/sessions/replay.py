@@ -5,15 +5,12 @@ The record says where each reply begins and ends, so a harness may split, join a
 
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
-from itertools import takewhile
+from itertools import islice, takewhile
 
-import msgspec
 from msgspec.structs import replace
 
-from gateway import limits
-from gateway.errors import GatewayError
 from gateway.sessions import first_release
-from gateway.sessions.wording import NOTHING, added_by_prefill, bare_id, leftover, same_id, text_after
+from gateway.sessions.wording import NOTHING, added_by_prefill, bare_id, leftover, same_call, text_after
 from recorder.messages import Call, Message, Role
 
 _MOST_PIECES = 32  # Into which a reply may be split, besides one for each call.
@@ -66,14 +63,16 @@ class Replay:
         end = self.index + len(recorded)
         if not self.ahead and self.sent[self.index : end] == recorded:
             return Replay(self.sent, end)
-        rest, count = self.read_context(recorded, of_first_release=of_first_release)
-        return rest if count == len(recorded) else None
+        rest, at = self.read_context(recorded, 0, len(recorded), of_first_release)
+        return rest if at == len(recorded) else None
 
-    def read_context(self, recorded: Sequence[Message], *, of_first_release: bool = False) -> tuple["Replay", int]:
-        """Read as far as the replay agrees with `recorded`. Gives the rest, and how many of those messages agreed."""
+    def read_context(
+        self, recorded: Sequence[Message], start: int, end: int, of_first_release: bool
+    ) -> tuple["Replay", int]:
+        """Read as far as the replay agrees with `recorded[start:end]`. Gives the rest, and the index that it got to."""
         replay = self
-        at = 0
-        while at < len(recorded):
+        at = start
+        while at < end:
             message = recorded[at]
             count = 1
             if message.role == "assistant":
@@ -82,7 +81,7 @@ class Replay:
             elif replay.first and _same(message, replay.first, of_first_release):
                 rest = replay.skip(1)
             else:
-                run = _run_of(message.role, recorded[at:])
+                run = run_at(recorded, at)
                 rest = replay._after_run(run)
                 count = len(run)
             if rest is None:
@@ -107,22 +106,26 @@ class Replay:
             pieces.append(message)
             calls += message.calls
             more = leftover(recorded, pieces, is_start=is_start) if len(calls) >= len(recorded.calls) else None
-            if more is not None and (is_sampled or all(map(_same_call, recorded.calls, calls))):
-                return self.skip(len(pieces) + len(results))._behind(recorded, more, results)
+            if more is not None and (is_sampled or all(map(same_call, recorded.calls, calls))):
+                return self.skip(len(pieces) + len(results))._behind(calls[: len(recorded.calls)], more, results)
         return None
 
     def after_reply_in_prefill(self, recorded: Message) -> "Replay | None":
         """Read a reply out of the next message, which is a prefill."""
         more = added_by_prefill(recorded, self.first) if self.first else None
-        return None if more is None else self.skip(1)._behind(recorded, more, [])
+        return None if more is None else self.skip(1)._behind([], more, [])
 
-    def _behind(self, reply: Message, more: Message, results: list[Message]) -> "Replay":
-        """This replay, with the results of the calls of `reply` put in order, behind what was left over from it."""
+    def next_calls(self, count: int) -> list[Call]:
+        """The first `count` calls that are unread."""
+        return list(islice((call for message in self for call in message.calls), count))
+
+    def _behind(self, calls: list[Call], more: Message, results: list[Message]) -> "Replay":
+        """This replay, with the results of a reply's `calls` put in order, behind what was left over from it."""
         rest = self
-        if len(reply.calls) > 1:
+        if len(calls) > 1:
             later = _run_of("tool", self)
             rest = self.skip(len(later))
-            rest = Replay(rest.sent, rest.index, (*_ordered(reply, results + later), *rest.ahead))
+            rest = Replay(rest.sent, rest.index, (*_ordered(calls, results + later), *rest.ahead))
         if more is NOTHING:
             return rest
         return Replay(rest.sent, rest.index, (more, *rest.ahead), is_inside_reply=True)
@@ -149,16 +152,24 @@ def in_call_order(conversation: Sequence[Message]) -> tuple[Message, ...]:
             end = start
             while end < len(messages) and messages[end].role == "tool":
                 end += 1
-            messages[start:end] = _ordered(message, messages[start:end])
+            messages[start:end] = _ordered(message.calls, messages[start:end])
     return tuple(messages)
+
+
+def run_at(messages: Sequence[Message], start: int) -> list[Message]:
+    """The message at `start`, and unless it is a reply those of its role that follow it. They are read together."""
+    role = messages[start].role
+    if role == "assistant":
+        return [messages[start]]
+    return _run_of(role, (messages[index] for index in range(start, len(messages))))
 
 
 def _run_of(role: Role, messages: Iterable[Message]) -> list[Message]:
     return list(takewhile(lambda message: message.role == role, messages))
 
 
-def _ordered(reply: Message, results: list[Message]) -> list[Message]:
-    places = {call.id: place for place, call in enumerate(reply.calls)}
+def _ordered(calls: Sequence[Call], results: list[Message]) -> list[Message]:
+    places = {call.id: place for place, call in enumerate(calls)}
     if all(result.call_id in places for result in results):
         return sorted(results, key=lambda result: places[result.call_id])
     bare_places = {bare_id(call_id): place for call_id, place in places.items()}
@@ -166,9 +177,10 @@ def _ordered(reply: Message, results: list[Message]) -> list[Message]:
 
 
 def _same(recorded: Message, replayed: Message, of_first_release: bool) -> bool:
+    """A result is known by its place among the others, since its call's id may have been replaced."""
     if recorded == replayed:
         return True
-    if recorded.role != replayed.role or not same_id(recorded.call_id, replayed.call_id):
+    if recorded.role != replayed.role:
         return False
     if of_first_release and first_release.same_text(recorded, replayed):
         return True
@@ -181,17 +193,3 @@ def _joined_text(messages: list[Message]) -> str:
 
 def _digests(messages: list[Message]) -> list[str]:
     return [image.digest for message in messages for image in message.images]
-
-
-def _same_call(recorded: Call, replayed: Call) -> bool:
-    if recorded.name != replayed.name:
-        return False
-    return recorded.arguments == replayed.arguments or _decoded(recorded.arguments) == _decoded(replayed.arguments)
-
-
-def _decoded(arguments: str) -> object:
-    try:
-        limits.check_shape(arguments.encode())
-        return msgspec.json.decode(arguments)
-    except (ValueError, GatewayError):
-        return arguments

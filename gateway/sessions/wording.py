@@ -3,7 +3,11 @@
 import re
 from collections.abc import Iterator, Sequence
 
-from recorder.messages import Message
+import msgspec
+
+from gateway import limits
+from gateway.errors import GatewayError
+from recorder.messages import Call, Message
 
 _LINE = re.compile(r"\S(?:.*\S)?")
 _SPACE = re.compile(r"\s*")
@@ -29,17 +33,47 @@ def same_id(recorded: str, replayed: str) -> bool:
     return recorded == replayed or bare_id(recorded) == bare_id(replayed)
 
 
+def same_call(recorded: Call, replayed: Call) -> bool:
+    """Whether two calls have the same name and the same arguments, however their JSON is written."""
+    if recorded.name != replayed.name:
+        return False
+    if recorded.arguments == replayed.arguments:
+        return True
+    ours = _decoded(recorded.arguments)
+    theirs = _decoded(replayed.arguments)
+    if recorded.form and recorded.form.kind != "function":  # An API's own item fills in defaults, and makes lists.
+        return set(_values(ours)) <= set(_values(theirs))
+    return ours == theirs
+
+
+def _decoded(arguments: str) -> object:
+    try:
+        limits.check_shape(arguments.encode())
+        return msgspec.json.decode(arguments or "{}")
+    except (ValueError, GatewayError):
+        return arguments
+
+
+def _values(arguments: object) -> Iterator[str]:
+    if isinstance(arguments, dict | list):
+        for value in arguments.values() if isinstance(arguments, dict) else arguments:
+            yield from _values(value)
+    elif arguments is not None:
+        yield str(arguments)
+
+
 def leftover(recorded: Message, pieces: Sequence[Message], *, is_start: bool = False) -> Message | None:
     """What assistant messages in a row hold beyond the reply `recorded`, or None if they don't begin with all of it.
 
-    Call ids are never issued twice, so they identify a call whatever became of its name and arguments. If `recorded`
+    A call is known by its id, which is never issued twice, or else by its name and arguments. If `recorded`
     `is_start` of a reply that went on, whatever follows it is no filler, and its reasoning may still be open.
     """
     calls = [call for piece in pieces for call in piece.calls]
     if len(calls) < len(recorded.calls):
         return None
-    if not all(same_id(ours.id, theirs.id) for ours, theirs in zip(recorded.calls, calls, strict=False)):
-        return None
+    for ours, theirs in zip(recorded.calls, calls, strict=False):
+        if not (same_id(ours.id, theirs.id) or same_call(ours, theirs)):
+            return None
     later_calls = tuple(calls[len(recorded.calls) :])
 
     best = None
@@ -156,7 +190,7 @@ def _after_text(recorded: Message, text: str) -> str | None:
 
 
 def _is_filler(text: str, is_beside_calls: bool) -> bool:
-    """Some vendors refuse a message with no text. Beside calls, whose ids leave no doubt, any few words will do."""
+    """Some vendors refuse a message with no text. Beside calls, which leave no doubt, any few words will do."""
     if _is_placeholder(text):
         return True
     if not is_beside_calls or len(text) > _LONGEST_FILLER or _REASONING_TAG.match(text):

@@ -83,7 +83,7 @@ def recorded_root(model: ChatModel, session: OpenSession, match: Match, inputs: 
     conversation = in_call_order(match.conversation)
     prefill = prefill_of(model, match.prefill) if match.prefill else None
     for root in session.tree.roots(match.is_helpers):
-        if root.context.replayed != conversation or not same_tools(root.context.tools, inputs.tools):
+        if not _stands_for(root, conversation) or not same_tools(root.context.tools, inputs.tools):
             continue
         if _was_rendered_alike(session, root, inputs, prefill):
             origin = root.origin if match.path else None
@@ -127,7 +127,7 @@ async def splice(policy: Policy, session: OpenSession, seam: Seam, inputs: Templ
     prefill = seam.prefill
     events: Counter[str] = Counter()
     for sibling in session.tree.children(path[-1]):
-        if sibling.context.replayed == new and _was_rendered_alike(session, sibling, inputs, prefill):
+        if _stands_for(sibling, new) and _was_rendered_alike(session, sibling, inputs, prefill):
             if Event.TEMPLATE_DRIFT in sibling.provenance:
                 events[Event.TEMPLATE_DRIFT] += 1
             return Prompt(path, sibling.context, None, events, prefill, inputs.arguments)
@@ -147,6 +147,11 @@ async def _rendered_again(
         return earlier
     conversation = whole_conversation(policy.model, match, as_shown=True)
     return await new_root(policy, session, match, conversation, inputs, origin)
+
+
+def _stands_for(turn: Turn, messages: tuple[Message, ...]) -> bool:
+    """Tuples are compared item by item even if their lengths differ, and many siblings may begin alike."""
+    return len(turn.context.replayed) == len(messages) and turn.context.replayed == messages
 
 
 def _was_rendered_alike(session: OpenSession, turn: Turn, inputs: TemplateInputs, prefill: Prefill | None) -> bool:

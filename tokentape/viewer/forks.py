@@ -9,7 +9,6 @@ from itertools import islice, takewhile
 import msgspec
 
 from gateway.sessions.matching import same_message, same_tools
-from gateway.sessions.wording import bare_id
 from recorder.images import Image
 from recorder.messages import Call, Message, Tool
 from recorder.terms import Origin, Purpose
@@ -146,8 +145,6 @@ def _replaced(before: Sequence[Message], after: Sequence[Message]) -> Iterator[E
     for old, new in pairs:
         if visible_text(old) != visible_text(new):
             yield _change(f"changed the {new.role} message", visible_text(old), visible_text(new))
-        elif not same_message(old, new):
-            yield _change("changed the call ids", _call_ids(old), _call_ids(new))
     if dropped := before[len(pairs) :]:
         yield _change(f"dropped {_counted(dropped)}", _transcript(dropped), "")
     if added := after[len(pairs) :]:
@@ -178,12 +175,7 @@ def _transcript(messages: Sequence[Message]) -> str:
 
 
 def _identity(message: Message) -> Hashable:
-    return message.role, visible_text(message), _call_ids(message)
-
-
-def _call_ids(message: Message) -> str:
-    call_ids = [message.call_id, *(call.id for call in message.calls)]
-    return "\n".join(bare_id(call_id) for call_id in call_ids if call_id)
+    return message.role, visible_text(message)
 
 
 def _arguments(call: Call) -> str:

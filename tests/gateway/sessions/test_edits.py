@@ -2,9 +2,11 @@
 
 import json
 import logging
+import sys
 
 import pytest
 
+from tests.support.models import ROOT
 from tests.support.rig import TOOLS, assistant, call, results, think, user
 from trainer_bridge import alarms, report
 
@@ -96,6 +98,27 @@ async def test_a_retry_of_an_edited_request_gets_the_reply_that_it_had(rig):
     rig.engine.say("Once.")
     assert await agent.chat(edited) == await agent.chat(edited, headers={"x-stainless-retry-count": "1"})
     assert (len(rig.engine.log), await agent.origins()) == (2, ["first"])
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", ["elision", "clock"])
+async def test_a_history_that_is_edited_each_turn_costs_in_proportion_to_its_length(rig, agent, name):
+    """Work is counted as calls of the gateway's functions, in the event loop's thread."""
+    folder, work = str(ROOT / "gateway"), []
+
+    def count(frame, event, _):
+        work[-1] += event == "call" and frame.f_code.co_filename.startswith(folder)
+
+    history = list(START)
+    for step in range(61):
+        rig.engine.say(call(str(step)))
+        edited = EDITS[name][0](history, step)
+        work.append(0)
+        sys.setprofile(count if step in (15, 60) else None)
+        reply = await agent.chat(edited, tools=TOOLS)
+        sys.setprofile(None)
+        history += [reply, *results(reply, f"Output {step}.")]
+    assert 0 < work[60] < 4.5 * work[15]
 
 
 async def test_text_added_to_a_reply_that_a_stop_string_cut_is_context_in_that_reply(rig, agent):

@@ -3,12 +3,14 @@
 import asyncio
 import json
 import logging
+import re
+import secrets
 
 import pytest
 
 from gateway.sessions import matching
-from tests.support.clients import Messages, Responses
-from tests.support.rig import TOOLS, assistant, call, results, think, user
+from tests.support.clients import CLIENTS, Messages, Responses
+from tests.support.rig import TOOLS, Agent, assistant, call, quick_rig, results, think, user
 from trainer_bridge import export
 
 SYSTEM = {"role": "system", "content": "Be brief."}
@@ -39,6 +41,8 @@ SAME_REPLY = {
     "arguments compact": with_call(arguments=json.dumps(json.loads(ARGUMENTS), separators=",:", ensure_ascii=False)),
     "arguments reordered and escaped": with_call(arguments=json.dumps(json.loads(ARGUMENTS), sort_keys=True)),
     "numbers as JavaScript writes them": with_call(arguments='{"7":1000,"n":5000,"cmd":"cd /repo && echo é é  "}'),
+}
+REWRITTEN_CALL = {
     "values edited and added": with_call(arguments='{"cmd":"echo é é","replace_all":false}'),
     "call renamed invalid": with_call(name="invalid", arguments='{"tool":"bash","error":"no"}'),
     "name in another case": with_call(name="BASH"),
@@ -47,18 +51,110 @@ SAME_REPLY = {
 }
 
 
-@pytest.mark.parametrize("alteration", SAME_REPLY)
+@pytest.mark.parametrize("alteration", SAME_REPLY | REWRITTEN_CALL)
 async def test_four_altered_tool_turns_are_one_stream_with_the_reasoning_kept(rig, agent, alteration):
     messages = list(START)
     for step in range(4):
         rig.engine.say(think(f"Step {step}.") + " \n" + call(arguments=ARGUMENTS))
         reply = await agent.chat(messages, tools=TOOLS)
-        messages += [SAME_REPLY[alteration](reply), *results(reply)]
+        messages += [(SAME_REPLY | REWRITTEN_CALL)[alteration](reply), *results(reply)]
     await agent.chat([*messages, user("Sum up.")], tools=TOOLS)
 
-    assert (await agent.origins(), await agent.counters()) == (["first"], {})
+    counters = {"call_rewritten": 4} if alteration in REWRITTEN_CALL else {}
+    assert (await agent.origins(), await agent.counters()) == (["first"], counters)
     assert all(think(f"Step {step}.") in rig.engine.prompt_text() for step in range(4))
     await rig.check()
+
+
+async def test_a_call_that_is_rewritten_later_is_counted_once_even_across_a_restart(tmp_path):
+    async with quick_rig(tmp_path) as rig:
+        agent, messages = await rig.session(), list(START)
+        for step in range(4):
+            if step == 3:
+                messages[2] = with_call(arguments="{}")(messages[2])
+            rig.engine.say(call())
+            reply = await agent.chat(messages, tools=TOOLS)
+            messages += [reply, *results(reply)]
+    async with quick_rig(tmp_path) as rig:
+        agent = Agent(rig, {"id": agent.id, "api_key": agent.key})
+        await agent.chat(messages, tools=TOOLS)
+        trajectory = await agent.trajectory()
+    named = [turn["provenance"].get("rewritten_calls") for turn in trajectory["turns"]]
+    assert named == [None, None, None, [messages[2]["tool_calls"][0]["id"]], None]
+    assert (len(trajectory["streams"]), trajectory["counters"]) == (1, {"call_rewritten": 1})
+
+
+async def test_the_defaults_in_a_vendors_item_are_no_rewriting(rig, agent):
+    rig.engine.say(call(name="shell", arguments='{"commands": "ls"}'))
+    ask = {"tools": [{"type": "shell"}], "input": [user("Look.")]}
+    (made,) = (await agent.post("/responses", **ask)).json()["output"]
+    ask["input"] += [made | {"call_id": "1"}, {"type": "shell_call_output", "call_id": "1", "output": "ok"}]
+    await agent.post("/responses", **ask)
+    assert [len(stream["turn_ids"]) for stream in (await agent.trajectory())["streams"]] == [2]
+    assert await agent.counters() == {}
+
+
+NEW_IDS = {
+    "the first nine characters": lambda call_id: call_id[:9],
+    "the last nine characters": lambda call_id: call_id[-9:],
+    "ours in form, and new in each request": lambda call_id: f"call_{secrets.token_hex(12)}",
+    "one for all": lambda call_id: "call_0",
+}
+
+
+def with_ids(history, rename):
+    text = json.dumps(history)
+    for call_id in set(re.findall("call_[0-9a-f]{24}", text)):
+        text = text.replace(call_id, rename(call_id))
+    return json.loads(text)
+
+
+@pytest.mark.parametrize("client", CLIENTS)
+@pytest.mark.parametrize("ids", NEW_IDS)
+async def test_calls_that_are_replayed_under_other_ids_are_one_stream(rig, agent, client, ids):
+    await agent.chat([user("Write a title.")])
+    client = client(agent, stream=False).tell("Look.")
+    for step in range(4):
+        rig.engine.say(think(f"Step {step}.") + call("a") + call("b") * (step % 2))
+        history, client.history = client.history, with_ids(client.history, NEW_IDS[ids])
+        known = len(history)
+        await client.ask()
+        client.history = history + client.answer("ok").history[known:]
+    assert [len(stream["turn_ids"]) for stream in (await agent.trajectory())["streams"]] == [1, 4]
+    assert await agent.counters() == {"fork_new_conversation": 1}
+    await rig.check()
+
+
+async def test_results_find_their_calls_under_other_ids_in_any_order_and_late(rig, agent):
+    rig.engine.say(call("a") + call("b") + call("c"))
+    reply = await agent.chat(START, tools=TOOLS)
+    a, b, c = (result | {"content": name} for result, name in zip(results(reply), "abc", strict=True))
+    history = [*START, reply, c, a]
+    for late in (b, user("More."), None):
+        history += [await agent.chat(with_ids(history, lambda call_id: call_id[::-1]), tools=TOOLS), late]
+    labels = re.findall(r"\[Result of (.*)\]\n(.)", rig.engine.prompt_text())
+    assert labels == [
+        ("call 1 of 3, bash", "a"),
+        ("call 3 of 3, bash", "c"),
+        ('an earlier call, bash {"cmd": "b"}', "b"),
+    ]
+    assert await agent.origins() == ["first"]
+
+
+@pytest.mark.parametrize("rename", [str, lambda call_id: call_id[-9:]])
+async def test_of_two_equal_calls_the_one_whose_id_is_replayed_is_continued(rig, agent, rename):
+    rig.engine.say(think("Older.") + call(), think("Newer.") + call())
+    older, _ = [without(await agent.chat(START, tools=TOOLS), "reasoning_content") for _ in range(2)]
+    await agent.chat(with_ids([*START, older, *results(older)], rename), tools=TOOLS)
+    assert "Older." in rig.engine.prompt_text()
+
+
+async def test_a_call_that_was_made_twice_is_not_taken_for_the_first_when_that_is_dropped(rig, agent):
+    rig.engine.say(think("First.") + call(), think("Second.") + call())
+    first = await agent.chat(START, tools=TOOLS)
+    second = without(await agent.chat([*START, first, *results(first)], tools=TOOLS), "reasoning_content")
+    await agent.chat([*START, second, *results(second)], tools=TOOLS)
+    assert ("First." in rig.engine.prompt_text(), await agent.origins()) == (False, ["first", "edited_reply"])
 
 
 RESPONSES_ITEMS = {
@@ -130,7 +226,11 @@ FORKS = {
     "system message changed": (lambda h: [SYSTEM | {"content": "AGENTS.md"}, *h[1:]], "changed_message", 0),
     "summary as a message of its own": (lambda h: [*h[:4], assistant("<think>x</think>"), *h[4:]], "edited_reply", 1),
     "reasoning rewritten": (lambda h: [*h[:4], h[4] | {"reasoning_content": "Other."}, h[5]], "edited_reply", 1),
-    "call ids replaced": (lambda h: json.loads(json.dumps(h).replace('"call_', '"mine_')), "edited_reply", 0),
+    "another call under another id": (
+        lambda h: json.loads(json.dumps(h).replace(': "call_', ': "mine_').replace('"ls', '"pwd')),
+        "edited_reply",
+        0,
+    ),
     "compacted": (lambda h: [SYSTEM, user("A summary."), *h[4:]], "changed_message", 0),
 }
 

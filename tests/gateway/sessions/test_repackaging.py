@@ -68,11 +68,12 @@ def repackaged(random, number, step, edit=None):
         old, new = random.choice([change for change in CHANGES if change[0] in words[edit]])
         words[edit] = words[edit].replace(old, new, 1)
     reasoning, text = words["reasoning"], words["text"]
-    punctuation = random.choice(["_", "", "-"])
+    punctuation = random.choice(["_", "", "-", f"own{random.randrange(3)}"])
     ids = [call.id.replace("_", punctuation) for call in reply.calls]
+    calls = [{"id": each, "function": {"name": "a", "arguments": "{ }"}} for each in ids]
     if edit == "call":
         ids[-1] += "9"
-    calls = [{"id": each, "function": {"name": "a", "arguments": "{ }"}} for each in ids]
+        calls[-1] = {"id": ids[-1], "function": {"name": "a", "arguments": '{"more": 1}'}}
     answers = [words["answer"], *step["answers"][1:]]
     results = [{"role": "tool", "tool_call_id": id, "content": text} for id, text in zip(ids, answers, strict=False)]
 

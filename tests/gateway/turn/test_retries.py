@@ -62,6 +62,16 @@ async def test_a_retry_of_a_failed_repeat_does_not_get_the_earlier_reply(rig, ag
     await rig.check()
 
 
+@pytest.mark.parametrize(("failing", "status"), [({}, 502), ({"messages": [user("a " * 200_000)]}, 400)])
+async def test_an_idempotency_key_stays_with_a_request_that_failed(rig, agent, failing, status):
+    rig.engine.then("No.", status=400)
+    first = {"messages": HELLO, "headers": {"Idempotency-Key": "a"}} | failing
+    assert (await agent.post(**first)).status_code == status
+    other = await agent.post(**first | {"messages": [user("Other.")]})
+    assert (other.status_code, "Idempotency-Key" in other.text) == (400, True)
+    assert (await agent.post(**first)).status_code == (400 if failing else 200)
+
+
 async def test_an_idempotency_key_names_its_own_reply(rig, agent):
     rig.engine.say("One.", "Two.")
     seen = [await agent.chat(HELLO, headers={"Idempotency-Key": key}) for key in "aba"]
