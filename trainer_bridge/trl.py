@@ -11,6 +11,7 @@ from dataclasses import replace
 from functools import partial
 from typing import Any
 
+from gateway.options import PLAIN
 from gateway.policy.policy import EMBEDDED
 from gateway.runtime.threads import LoopThread
 from recorder.errors import TokentapeError
@@ -76,11 +77,12 @@ class _Rollouts:
 
     def __call__(self, prompts: list[Any], trainer: Any) -> dict[str, Any]:
         """Play a batch. TRL has already repeated each prompt, and put the copies that make a group side by side."""
-        _check_settings(trainer)
+        _check_settings(trainer, self._options(trainer.args, {}))
+        batch_id = _begin_batch()
         recorder = self._thread.run(loop_recorder(partial(_start_gateway, trainer)))
         if self._loaded_step != trainer.state.global_step:
             self._update_weights(recorder, trainer)
-        sessions = self._thread.run(self._play(recorder, prompts, trainer))
+        sessions = self._thread.run(self._play(recorder, prompts, trainer, batch_id))
         self._refuse_hopeless_start(sessions, trainer)
         return _batch(sessions, prompts, trainer)
 
@@ -96,31 +98,30 @@ class _Rollouts:
         """Give the embedded engine the weights. TRL updates its own vLLM, for which only the version is announced."""
         step = trainer.state.global_step
         engines = self._thread.run(recorder.policy())["engines"]
+        _check_engines(trainer, engines)
         if any(engine["url"] == EMBEDDED for engine in engines):
             weights = trainer.accelerator.get_state_dict(trainer.model)
             self._thread.run(recorder.load_weights(weights, step))
-        elif trainer.use_vllm:
-            self._thread.run(recorder.resume(step))
         else:
-            raise TokentapeError("Nothing would update the engine's weights. Set use_vllm, or unset TOKENTAPE_ENGINE.")
+            self._thread.run(recorder.resume(step))
         self._loaded_step = step
 
-    async def _play(self, recorder: Recorder, prompts: list[Any], trainer: Any) -> list[Trajectory]:
+    async def _play(self, recorder: Recorder, prompts: list[Any], trainer: Any, batch_id: str) -> list[Trajectory]:
         is_evaluation = not trainer.model.training
         group_size = trainer.num_generations_eval if is_evaluation else trainer.num_generations
         largest_group = max(trainer.num_generations, trainer.num_generations_eval)
         max_failures = episodes.failure_limit(self._max_failures, largest_group)
         self._tasks = self._tasks or trl_prompts.Tasks(trainer)
         tasks = [self._tasks.task(prompt) for prompt in prompts]
-        batch_id = secrets.token_hex(6)
         has_whole_groups = len(prompts) % group_size == 0  # Otherwise TRL has divided some among its processes.
         declared_size = group_size if has_whole_groups else None
         first_position = trainer.accelerator.process_index * len(prompts)  # A share may begin inside a group.
+        adapter = episodes.only_those_set({"adapter": _served_adapter(trainer)})
         plays = []
         for position, task in enumerate(tasks, first_position):
             group = episodes.group_options(f"{batch_id}-{position // group_size}", declared_size, self._session_options)
             labels = episodes.labels(task, is_evaluation) | group
-            options = self._options(trainer.args, labels)
+            options = self._options(trainer.args, labels) | adapter
             plays.append(episodes.play(recorder, self._agent, task, options, max_failures))
         return await gather_or_cancel(plays)
 
@@ -172,16 +173,68 @@ def _start_gateway(trainer: Any, flags: dict[str, Any]) -> Recorder:
     return Recorder.embedded(**({"model": trainer.model.name_or_path} | flags))
 
 
-def _check_settings(trainer: Any) -> None:
+def _begin_batch() -> str:
+    """Wait for the first process, which may still be updating vLLM, and give its name for the batch."""
+    from accelerate.utils import gather_object
+
+    return str(gather_object([secrets.token_hex(6)])[0])
+
+
+def _served_adapter(trainer: Any) -> str | None:
+    """The name under which TRL has loaded this step's LoRA adapter into vLLM, if it leaves the base weights alone."""
+    if not trainer.use_vllm:
+        return None
+    return getattr(trainer.vllm_generation, "lora_name", None)  # Before 1.21, TRL merged every adapter into them.
+
+
+def _corrects_importance(trainer: Any) -> bool:
+    """Whether TRL weighs each row by the ratio of its own probabilities to the recorded ones, as it does by default."""
+    return bool(trainer.use_vllm and trainer.args.vllm_importance_sampling_correction)
+
+
+def _check_settings(trainer: Any, options: Mapping[str, Any]) -> None:
+    """Raise if TRL's settings, or the `options` that they give a session, would train the wrong thing."""
     if trainer.use_vllm and trainer.args.vllm_mode == "colocate":
         raise TokentapeError(
             'TRL would update a vLLM in its own process, which no gateway reaches. Set vllm_mode="server" and '
             "TOKENTAPE_ENGINE to that server, or use_vllm=False."
         )
+    if trainer.get_tp_size() > 1 or vars(trainer).get("_tp_size", 1) > 1:  # The model's own, or TRL's for its batches.
+        raise TokentapeError(
+            "Tensor-parallel ranks have to train the same rows, and each would play episodes of its own. Shard the "
+            "model with FSDP or DeepSpeed's ZeRO instead."
+        )
+    if _corrects_importance(trainer) and (PLAIN.model_copy(update=options["sampling"]).cuts or options.get("allow")):
+        raise TokentapeError(
+            "TRL's importance correction would shrink the gradient to nothing, since a rollout_func can't give it the "
+            "tokens that the sampler chose among. Sample without top_k, top_p, min_p, penalties and the session's "
+            "`allow`, or set vllm_importance_sampling_correction=False."
+        )
+    if trainer.args.vllm_structured_outputs_regex:
+        raise TokentapeError("An agent's replies aren't held to a pattern. Leave out vllm_structured_outputs_regex.")
     if vars(trainer).get("tools") or vars(trainer).get("environment_factories"):  # Earlier releases lack them.
         raise TokentapeError("TRL would run the agent's calls again. Leave out `tools` and `environment_factory`.")
     if list(trainer.reward_funcs) != [reward_func]:
         raise TokentapeError(
             "Another reward function would score aborted sessions. Give reward_funcs=trainer_bridge.trl.reward_func "
             "alone, and add the other rewards up in the agent."
+        )
+
+
+def _check_engines(trainer: Any, engines: list[dict[str, Any]]) -> None:
+    """Raise unless the gateway's engines get TRL's updates, and give the logprobs that TRL takes them for."""
+    is_embedded = any(engine["url"] == EMBEDDED for engine in engines)
+    if not (is_embedded or trainer.use_vllm):
+        raise TokentapeError("Nothing would update the engine's weights. Set use_vllm, or unset TOKENTAPE_ENGINE.")
+    if is_embedded and hasattr(trainer.model, "peft_config"):
+        raise TokentapeError(
+            'The embedded engine takes no PEFT adapter. Set use_vllm and vllm_mode="server", and TOKENTAPE_ENGINE to '
+            "that server."
+        )
+    has_raw_logprobs = any(engine["provenance"]["logprobs"] == "raw" for engine in engines)
+    if has_raw_logprobs and _corrects_importance(trainer) and trainer.args.temperature != 1:
+        raise TokentapeError(
+            "The engine's logprobs leave out the temperature, so TRL's importance correction would weigh each row "
+            "wrongly. Start vLLM with --logprobs-mode processed_logprobs, or set "
+            "vllm_importance_sampling_correction=False."
         )
