@@ -10,7 +10,6 @@
 import asyncio
 import copy
 import importlib
-import secrets
 import sys
 from collections import defaultdict
 from dataclasses import dataclass
@@ -46,8 +45,6 @@ from trainer_bridge.client.rollouts import trainers_options
 from trainer_bridge.client.tasks import gather_or_cancel
 
 __all__ = ["check_reward_spread", "generate", "log_rewards", "post_process_rewards"]
-
-_RUN_ID = secrets.token_hex(6)
 
 
 async def generate(input: Any, sample: Any = None, sampling_params: Any = None, evaluation: bool = False) -> Any:
@@ -208,7 +205,7 @@ class _Call:
 
     def _group_options(self, peers: Peers, from_user: dict[str, Any]) -> dict[str, Any]:
         """A driver may play a group again, or a part of it. Those sessions get another name, and no size."""
-        name = f"{_RUN_ID}-{self.given.group_index}"
+        name = f"{episodes.RUN_ID}-{self.given.group_index}"
         size = flag(self.args, "n_samples_per_prompt")
         if self.is_evaluation:
             return {"group": f"{name}-eval"}

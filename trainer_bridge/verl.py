@@ -24,7 +24,7 @@ from recorder.turn import version_number
 from trainer_bridge import verl_estimator
 from trainer_bridge.adapters import episodes, verl_config, verl_images, verl_rewards, verl_worker
 from trainer_bridge.adapters.rows import Played, Row, placeholder, rows_of, summary_of, task_of, why_no_rows
-from trainer_bridge.adapters.verl_backend import VerlServers
+from trainer_bridge.adapters.verl_backend import VerlServers, calls_ended
 from trainer_bridge.client.factory import loop_recorder
 from trainer_bridge.client.names import resolve
 from trainer_bridge.client.recorder import Recorder
@@ -51,14 +51,15 @@ class _Peers:
     coming: list[asyncio.Future[Played | None]] = field(default_factory=list)
     together: int = 0
 
-    async def counted(self) -> list[Played | None]:
-        """Wait for all members. One that doesn't count is None."""
+    async def counted(self) -> list[Played]:
+        """Wait for all members, and give those that count."""
         ended = [await asyncio.shield(member) for member in self.coming]
-        return [played if played and played.rows else None for played in ended]
+        return [played for played in ended if played and played.rows]
 
-    async def rewards(self) -> list[float | None]:
-        """Wait for all members. The reward of one that doesn't count is None."""
-        return [played.reward if played else None for played in await self.counted()]
+    def first_left_out(self) -> int:
+        """The position of the first member that doesn't count, once all have ended."""
+        ended = [member.result() for member in self.coming]
+        return [bool(played and played.rows) for played in ended].index(False)
 
 
 _RUNNING: dict[str, _Peers] = {}
@@ -108,6 +109,12 @@ class AgentLoop:
         self._reward_names = reward_names
         self._caller = verl_worker.find_caller()
         self._is_validation = self._caller.is_validation
+        self._is_v1 = False
+
+    @property
+    def _trains_fully_async(self) -> bool:
+        """Whether the sample's whole group is in this worker, under a uid that is a mere count of the run's prompts."""
+        return verl_config.is_fully_async(self._config) and not self._is_validation
 
     async def run(self, sampling_params: dict[str, Any], **row: Any) -> Any:
         """Play one episode. The V1 trainer gets a list with an output for each stream, and the legacy trainer one.
@@ -118,20 +125,25 @@ class AgentLoop:
             sampling_params: verl's sampling, which becomes the session's.
             **row: The dataset's row, and what verl adds to it. Only the V1 trainer adds a `session_id`.
         """
-        if "session_id" in row:
+        self._is_v1 = "session_id" in row
+        if self._is_v1:
             return await self._run_v1(sampling_params, row)
         return await self._run_legacy(sampling_params, row)
 
     async def _run_legacy(self, sampling_params: dict[str, Any], sample: dict[str, Any]) -> Any:
         batch = "validation" if self._is_validation else "training"
+        if self._trains_fully_async:
+            batch = sample["uid"]
         played, peers = await self._play_with_peers(batch, sampling_params, sample)
+        dispatch_step = max(self._caller.step - 1, 0)
         if played.reward is not None:
-            return self._output(played.rows[0], played, played.reward, dispatch_step=None)
+            return self._output(played.rows[0], played, played.reward, dispatch_step, [played])
 
         # Every row enters the means that verl logs, so a placeholder gets the mean of the worker's others.
-        rewards = [reward for reward in await peers.rewards() if reward is not None]
-        stand_in = statistics.mean(rewards) if rewards else 0.0
-        return self._output(self._placeholder(), played, stand_in, dispatch_step=None)
+        counted = await peers.counted()
+        stand_in = statistics.mean(_rewards(counted)) if counted else 0.0
+        steps = _sampling_steps([row for peer in counted for row in peer.rows])
+        return self._output(self._placeholder(), played, stand_in, max(steps, default=dispatch_step), [])
 
     async def _run_v1(self, sampling_params: dict[str, Any], sample: dict[str, Any]) -> list[Any]:
         uid = sample["uid"]
@@ -141,22 +153,23 @@ class AgentLoop:
         except Exception as error:
             await verl_worker.stop_v1_trainer(error)
             raise
-        all_rewards = await peers.rewards()
-        rewards = [reward for reward in all_rewards if reward is not None]
+        counted = await peers.counted()
+        rewards = _rewards(counted)
         if not rewards:  # verl refills a group that failed, but not one that is merely empty.
             raise TokentapeError(f"No session of group {uid} counts. This one: {why_no_rows(played.session)}.")
         dispatch_step = int(sample["global_steps"]) - 1
 
         # verl would give a lone survivor its raw reward as an advantage. A twin with the same reward makes that 0.
-        needs_twin = len(rewards) == 1 and len(all_rewards) > 1 and not self._is_validation
+        needs_twin = len(rewards) == 1 and len(peers.coming) > 1 and not self._is_validation
         if needs_twin and self._config.algorithm.get("use_kl_in_reward"):  # The penalty would set the two apart.
             raise TokentapeError(f"Only one session of group {uid} counts, and it has nothing to be compared with.")
-        if needs_twin and position == all_rewards.index(None):
+        if needs_twin and position == peers.first_left_out():
             await verl_worker.mark_as_padding(uid, sample["session_id"], row=0)
-            (survivor,) = filter(None, await peers.counted())
-            return [self._output(self._placeholder(), played, rewards[0], dispatch_step, survivor)]
+            return [self._output(self._placeholder(), played, rewards[0], dispatch_step, counted)]
 
         reward = played.reward
+        if reward is None and self._is_validation:  # verl leaves a group that lacks a row out of its `mean@n`.
+            return [self._output(self._placeholder(), played, statistics.mean(rewards), dispatch_step, counted)]
         if reward is None:
             return []
         mean_may_be_inexact = len(rewards) > 2 and len(set(map(np.float32, rewards))) == 1
@@ -166,7 +179,7 @@ class AgentLoop:
             episodes.warn_once(_FURTHER_ROWS)
             for further_row in range(1, len(played.rows)):  # They are trained, but the session enters a mean once.
                 await verl_worker.mark_as_padding(uid, sample["session_id"], further_row)
-        outputs = [self._output(row, played, reward, dispatch_step) for row in played.rows]
+        outputs = [self._output(row, played, reward, dispatch_step, [played]) for row in played.rows]
         await gather_or_cancel([self._caller.ask_teacher(output, sample) for output in outputs[:-1]])
         return outputs
 
@@ -190,8 +203,7 @@ class AgentLoop:
 
     async def _play(self, sampling_params: dict[str, Any], sample: dict[str, Any], peer_count: int) -> Played:
         started = time.monotonic()
-        is_v1 = "session_id" in sample
-        verl_config.check_config(self._config, is_v1, verl_estimator.NAME)
+        verl_config.check_config(self._config, self._is_v1, verl_estimator.NAME)
         verl_rewards.check_names(self._reward_names)
         agent = resolve(self._agent_name, "The agent loop's `agent`")
         largest_group = max(self._rollout.n, self._rollout.val_kwargs.n)
@@ -202,26 +214,28 @@ class AgentLoop:
         from_verl = verl_config.session_options(self._config) | episodes.labels(task, self._is_validation)
         from_user = verl_config.plain_dict(self._session_options)
         if "uid" in sample:
-            size = self._declared_size(peer_count) if is_v1 else None
-            from_verl |= episodes.group_options(sample["uid"], size, from_user)
+            group = f"{episodes.RUN_ID}-{sample['uid']}" if self._trains_fully_async else sample["uid"]
+            from_verl |= episodes.group_options(group, self._declared_size(peer_count), from_user)
         options = trainers_options(from_verl, from_user, sampling_params)
 
         start_gateway = partial(self._start_gateway, asyncio.get_running_loop())
         recorder = await loop_recorder(start_gateway, id(self._server_manager))
         session = await episodes.play(recorder, agent, task, options, max_failures)
-        only_one = self._largest_stream_only or not is_v1
+        await calls_ended(session.id)
+        only_one = self._largest_stream_only or not self._is_v1
         rows = rows_of(session, only_one=only_one, longest_prompt=self._rollout.prompt_length)
         if any(row.images for row in rows):
             verl_images.check_images_can_be_trained(self._config, self._processor)
         return Played(session, rows, time.monotonic() - started)
 
     def _declared_size(self, peer_count: int) -> int | None:
-        """The size of a V1 group, if that is certain and its uid never comes again.
+        """The size of a group, if all of it is in this worker, that is certain, and its name never comes again.
 
         verl tells no loop the size. A dataset may set its own, and a subclass that waits may enter late. So it is
         certain only if as many have entered together as the configuration says.
         """
-        if not (self._is_validation or verl_config.is_synchronous(self._config)):
+        is_played_once_by_v1 = self._is_v1 and (self._is_validation or verl_config.is_synchronous(self._config))
+        if not (is_played_once_by_v1 or self._trains_fully_async):
             return None
         configured = self._rollout.val_kwargs.n if self._is_validation else self._rollout.n
         return peer_count if peer_count == configured else None
@@ -241,13 +255,11 @@ class AgentLoop:
             expert_shape = load_expert_shape(self._tokenizer.name_or_path)
         return placeholder(self._tokenizer.eos_token_id, expert_shape)
 
-    def _output(
-        self, row: Row, played: Played, reward: float, dispatch_step: int | None, twin_of: Played | None = None
-    ) -> Any:
+    def _output(self, row: Row, played: Played, reward: float, step: int, stands_for: Sequence[Played]) -> Any:
         """Put `row` into verl's type.
 
-        verl needs integer versions. Where no server gave one, V1 gets `dispatch_step`, under which it sent the prompt.
-        A placeholder that is the `twin_of` a lone survivor has its named rewards, so that a filter sees no spread.
+        verl needs integer versions, so a row for which no server gave one gets `step`. Its named rewards are the means
+        of the sessions that it `stands_for`, so that a placeholder moves no mean and shows a filter no spread.
         """
         steps = _sampling_steps(played.rows)
         summary = summary_of(played.session, played.rows)
@@ -256,11 +268,11 @@ class AgentLoop:
             "tokentape_truncated": float(played.session.outcome is Outcome.TRUNCATED),
             "tokentape_streams_left_out": float(summary["streams_left_out"]),
         }
-        named = verl_rewards.named_rewards(twin_of or played, self._reward_names, is_v1=dispatch_step is not None)
+        named = verl_rewards.named_rewards(stands_for, self._reward_names, self._is_v1)
         figures = named | shares
         metric = verl_config.filter_metric(self._config)
         if metric and figures.get(metric) is None and not self._is_validation:
-            figures[metric] = verl_rewards.filtered_figure(metric, twin_of or played, reward)
+            figures[metric] = verl_rewards.filtered_figure(metric, stands_for, reward)
         return AgentLoopOutput(
             prompt_ids=row.prompt_ids,
             response_ids=row.response_ids,
@@ -271,13 +283,17 @@ class AgentLoop:
             num_turns=row.turns,
             metrics=AgentLoopMetrics(generate_sequences=played.seconds),
             extra_fields={
-                "min_global_steps": min(steps, default=dispatch_step),
-                "max_global_steps": max(steps, default=dispatch_step),
+                "min_global_steps": min(steps, default=step),
+                "max_global_steps": max(steps, default=step),
                 "reward_extra_info": figures,
                 "tokentape": summary,
             },
             **verl_images.image_fields(row, self._processor),
         )
+
+
+def _rewards(sessions: list[Played]) -> list[float]:
+    return [played.reward for played in sessions if played.reward is not None]
 
 
 def _with_exact_mean(reward: float, count: int) -> float:

@@ -1,4 +1,7 @@
-"""The advantage estimator `tokentape_grpo`, for verl's legacy trainer. verl loads it through an entry point."""
+"""What Tokentape adds to each of verl's processes, which load this module through an entry point.
+
+It is the advantage estimator `tokentape_grpo`, and the hooks for what no agent loop can bring about.
+"""
 
 from collections import defaultdict
 from collections.abc import Sequence
@@ -9,6 +12,7 @@ from verl.trainer.ppo.core_algos import register_adv_est
 
 from recorder.advantages import advantages
 from recorder.errors import TokentapeError
+from trainer_bridge.adapters import verl_hooks
 
 NAME = "tokentape_grpo"
 
@@ -44,3 +48,4 @@ def tokentape_grpo(
 
 
 register_adv_est(NAME)(tokentape_grpo)
+verl_hooks.install()

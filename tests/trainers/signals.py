@@ -10,7 +10,7 @@ WITH_HELPERS = {"policy_models": ["policy"]}
 async def naming_agent(session, task):
     """Plays its part as `agents.agent` does. It has a named reward `won` only if it did."""
     reward = await agents.agent(session, task)
-    named = {"lost": 1 - reward, "reward": 10 * reward}
+    named = {"lost": 1 - reward, "reward": 10 * reward, "acc": reward}
     if reward == 1:
         named["won"] = 1
     return {"reward": reward, "rewards": named}

@@ -5,8 +5,8 @@ import torch
 from transformers import AutoModelForCausalLM
 
 from recorder import read_trajectories
-from tests.trainers.verl_on_cpu.runs import TIME_LIMIT, Run
-from tests.trainers.verl_on_cpu.server import SLOW
+from tests.trainers.verl_on_cpu.runs import LOOPS, TIME_LIMIT, Run
+from tests.trainers.verl_on_cpu.server import LONG, SLOW
 from trainer_bridge import Filter, export
 
 pytestmark = pytest.mark.timeout(2400)
@@ -94,7 +94,8 @@ def test_a_weight_update_costs_no_episode(run, mode):
 
 def test_validation_is_labelled_scored_without_its_abort_and_kept_out_of_exports(run, tmp_path):
     for step in (0, 3):
-        assert run.metrics()[step]["val-core/tiny/reward/mean@1"] == pytest.approx(2 / 3)
+        assert run.metrics()[step]["val-core/tiny/acc/mean@1"] == pytest.approx(2 / 3)
+        assert run.metrics()[step]["val-aux/tiny/reward/mean@1"] == pytest.approx(2 / 3)
         assert run.metrics()[step]["val-aux/tiny/lost/mean@1"] == pytest.approx(1 / 3)
         assert run.metrics()[step]["val-aux/tiny/named_reward/mean@1"] == pytest.approx(20 / 3)
     validated = sessions_of(run, "eval")
@@ -133,3 +134,40 @@ def test_a_refused_setting_stops_the_trainer_that_would_refill_for_ever(tmp_path
     assert run.exit_status == 1
     assert "rollout.ignore_eos=False" in run.log.rpartition("ray.exceptions.RayTaskError")[2]
     assert not (run.folder / "tape").exists()
+
+
+def test_a_call_that_a_time_limit_cuts_ends_before_the_servers_sleep(tmp_path):
+    class Hurried(Run):
+        loops = LOOPS.replace("time_limit", "clock: wall, time_limit")
+
+    training = {f"{LONG}.": "1", "Second.": "1 0 1 0"}
+    settings = "trainer.total_training_steps=1", "actor_rollout_ref.rollout.val_kwargs.n=4"
+    run = Hurried(tmp_path / "run", training, {"One abort.": "1 1 1 -", "No abort.": "1 0 0 0"}, *settings)
+    assert run.exit_status == 0, run.log[-6000:]
+    assert [each.reason for each in sessions_of(run, "train") if each.task.startswith(LONG)] == ["time_limit"] * 4
+    for figure in ("val-core/tiny/acc/mean@4", "val-aux/tiny/reward/mean@4"):
+        assert run.metrics()[0][figure] == pytest.approx((1 + 1 / 4) / 2)
+
+
+def test_the_fully_asynchronous_trainer_runs_the_loop_by_default_and_takes_aborts(tmp_path):
+    class FullyAsync(Run):
+        program = "verl.experimental.fully_async_policy.fully_async_main"
+
+    settings = """
+        algorithm.adv_estimator=tokentape_grpo data.train_batch_size=0 actor_rollout_ref.hybrid_engine=false
+        actor_rollout_ref.actor.ppo_mini_batch_size=2 async_training.trigger_parameter_sync_step=1
+        actor_rollout_ref.rollout.checkpoint_engine.backend=file
+        actor_rollout_ref.rollout.checkpoint_engine.custom_backend_module=tests.trainers.verl_on_cpu.server
+        rollout.n_gpus_per_node=1 rollout.total_rollout_steps=6 trainer.val_before_train=false
+        ray_kwargs.ray_init.num_cpus=32 ++ray_kwargs.ray_init.num_gpus=2
+    """
+    training = {f"Task {number}.": "1 0 1 -" for number in range(5)} | {"No sandbox.": "-"}
+    run = FullyAsync(tmp_path / "run", training, VALIDATION, *settings.split())
+    assert run.exit_status == 0, run.log[-6000:]
+
+    (store,) = (run.folder / "tape").iterdir()  # The trainer and its servers have a node each.
+    sessions = [session for session in read_trajectories(store) if session.split == "train"]
+    assert sorted(session.outcome == "aborted" for session in sessions) == [False] * 15 + [True] * 9
+    assert {(session.group_size, session.group_state) for session in sessions} == {(4, "complete")}
+    assert {span.oldest for each in sessions for stream in each.streams for span in stream.versions} >= {"0", "1"}
+    assert not torch.equal(*(run.version(step)["weights"]["lm_head.weight"] for step in (0, 3)))

@@ -19,6 +19,7 @@ from recorder import TokentapeError, read_trajectories
 from tests.support import agents
 from tests.support.models import chat_model, smol_folder
 from tests.support.promises import assert_rows_exact
+from tests.support.rig import until
 from tests.trainers.verl_setup import LEGACY, Server, dataset_row, tokenizer, verl_config
 from trainer_bridge import export
 from trainer_bridge.adapters.episodes import warn_once
@@ -46,7 +47,7 @@ async def test_an_aborted_session_is_a_placeholder_outside_the_group(engine, tmp
     batch = await step(Server(engine.url), verl_config(tmp_path, *LEGACY), label)
     assert [advantage for _, advantage in advantages(batch)] == sorted(expected)
     assert batch.non_tensor_batch["tokentape_left_out"].sum() == label.count("x")
-    assert set(batch.non_tensor_batch["min_global_steps"]) == {3, None}
+    assert set(batch.non_tensor_batch["min_global_steps"]) == {3}
     assert {call.params["temperature"] for call in engine.log} == {0.7}
     rows = [
         (
@@ -184,3 +185,24 @@ async def test_v1_declares_no_size_that_would_refuse_a_member_or_never_be_reache
 
     await asyncio.gather(*map(run_after, delays, range(4)))
     assert export(tmp_path / "tape", tmp_path / "rows.jsonl").sessions == 3
+
+
+@pytest.mark.parametrize("is_v1", [False, True])
+async def test_no_row_is_handed_over_while_a_call_that_was_cut_is_still_running(engine, tmp_path, is_v1):
+    limited = {"time_limit": 2, "clock": "wall"}
+    answer = asyncio.Event()
+    engine.say("In time.")
+    engine.say("Too late.", gate=answer)
+    if is_v1:
+        config = DictConfigWrap(verl_config(tmp_path, "algorithm.adv_estimator=grpo"))
+        loop = AgentLoop(config, Server(engine.url), tokenizer(), "tests.support.agents:agent", limited)
+        rows = loop.run({"temperature": 1}, **dataset_row("1"), uid="u", global_steps=1, session_id=0)
+    else:
+        rows = step(Server(engine.url), verl_config(tmp_path, *LEGACY, session=limited), "1")
+    rows = asyncio.ensure_future(rows)
+
+    await until(lambda: engine.log and [each.reason for each in read_trajectories(tmp_path / "tape")] == ["time_limit"])
+    await asyncio.wait([rows], timeout=0.5)
+    assert (rows.done(), engine.log[1].stopped) == (False, False)
+    answer.set()
+    assert len(await rows) == 1

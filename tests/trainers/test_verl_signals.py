@@ -51,7 +51,7 @@ async def test_the_legacy_trainer_says_how_to_get_named_rewards_and_refuses_a_wr
     warn_once.cache_clear()
     batch = await legacy_batch(engine, verl_config(tmp_path, *LEGACY, agent=NAMING), rows("1", "0", "x"))
     assert caplog.text.count("Set `reward_names`") == 1
-    assert batch.non_tensor_batch["tokentape"][1]["rewards"] == {"lost": 1, "reward": 0}
+    assert batch.non_tensor_batch["tokentape"][1]["rewards"] == {"lost": 1, "reward": 0, "acc": 0}
     with pytest.raises(TokentapeError, match="reward_names has to be a list"):
         await legacy_batch(engine, verl_config(tmp_path, *LEGACY, reward_names="lost"), rows("1"))
 
@@ -86,3 +86,40 @@ async def test_under_the_legacy_trainer_the_teacher_scores_every_row(engine, tmp
     for row in tensors:
         attended = row["attention_mask"].bool()
         assert row["teacher_logprobs"][attended].tolist() == Teacher.scores(row["input_ids"][attended].tolist())
+
+
+async def v1_validation(engine, config, labels):
+    """The figures that the V1 trainer logs, from the rows that its worker gets. Each label is one task's."""
+    server = Server(engine.url)
+
+    async def _run_agent_loop(row, member, trajectory):  # The loop reads from this frame that it is for validation.
+        loop = AgentLoop(DictConfigWrap(config), server, tokenizer(), NAMING)
+        return [(row["uid"], output) for output in await loop.run({}, **row, global_steps=0, session_id=member)]
+
+    size = config.actor_rollout_ref.rollout.val_kwargs.n
+    tasks = [row | {"uid": str(number)} for number, row in enumerate(rows(*labels))]
+    runs = [_run_agent_loop(task, member, {"validate": True}) for task in tasks for member in range(size)]
+    ended = await asyncio.gather(*runs, return_exceptions=True)
+    uids, outputs = zip(*(each[-1] for each in ended if each and isinstance(each, list)), strict=True)
+    infos = [{"reward": each.reward_score} | each.extra_fields["reward_extra_info"] for each in outputs]
+    columns = {name: [info.get(name) for info in infos] for name in set().union(*infos)}
+    expected = {("set", task["uid"]): size for task in tasks}
+    return process_validation_metrics(["set"] * len(uids), uids, columns, expected_acc_counts=expected)["set"]
+
+
+@pytest.mark.parametrize(
+    ("labels", "size", "mean"),
+    [(["1 1 1 x"], 4, 1), (["1", "1", "1", "x"], 1, 1), (["1 1 1 x", "1 0 0 0", "x"], 4, (1 + 1 / 4) / 2)],
+)
+async def test_under_v1_an_abort_is_no_wrong_answer_and_its_task_stays_in_the_mean(
+    engine, tmp_path, labels, size, mean
+):
+    config = verl_config(tmp_path, "algorithm.adv_estimator=grpo", f"actor_rollout_ref.rollout.val_kwargs.n={size}")
+    logged = await v1_validation(engine, config, labels)
+    assert [logged[name][f"mean@{size}"] for name in ("acc", "reward")] == pytest.approx([mean, mean])
+
+
+def test_without_tokentapes_rows_verl_still_takes_a_failed_task_for_a_wrong_answer():
+    expected = {("set", "played"): 1, ("set", "failed"): 1}
+    logged = process_validation_metrics(["set"], ["played"], {"acc": [1.0]}, expected_acc_counts=expected)
+    assert logged["set"]["acc"]["mean@1"] == 0.5

@@ -1,11 +1,13 @@
 """verl's own configuration, and a rollout server that passes each call on to the scripted engine."""
 
 from functools import cache
+from pathlib import Path
 
 import aiohttp
 import numpy as np
+import verl
 import yaml
-from hydra import compose, initialize_config_module
+from hydra import compose, initialize_config_dir
 from transformers import AutoTokenizer
 from verl.workers.rollout.replica import TokenOutput
 
@@ -17,6 +19,8 @@ LOOP = {
     "agent": "tests.support.agents:agent",
     "session": {"time_limit": 120, "metadata": {"from": "yaml"}},
 }
+PPO = Path(verl.__file__).parent / "trainer/config/ppo_trainer"
+FULLY_ASYNC = Path(verl.__file__).parent / "experimental/fully_async_policy/config/fully_async_ppo_trainer"
 LEGACY = "trainer.use_v1=false", "algorithm.adv_estimator=tokentape_grpo"
 DISTILLING = (
     *("distillation.enabled=true", "distillation.nnodes=1", "distillation.n_gpus_per_node=2"),
@@ -29,7 +33,7 @@ def tokenizer():
     return AutoTokenizer.from_pretrained(smol_folder())
 
 
-def verl_config(folder, *overrides, **loop):
+def verl_config(folder, *overrides, trainer=PPO, **loop):
     (folder / "loops.yaml").write_text(yaml.dump([LOOP | loop]))
     rollout = {
         "name": "vllm",
@@ -43,8 +47,8 @@ def verl_config(folder, *overrides, **loop):
         "agent.default_agent_loop": "tokentape",
     }
     own = [f"actor_rollout_ref.rollout.{name}={value}" for name, value in rollout.items()]
-    with initialize_config_module("verl.trainer.config", version_base=None):
-        return compose("ppo_trainer", [f"actor_rollout_ref.model.path={smol_folder()}", *own, *overrides])
+    with initialize_config_dir(str(trainer.parent), version_base=None):
+        return compose(trainer.name, [f"actor_rollout_ref.model.path={smol_folder()}", *own, *overrides])
 
 
 class Server:
@@ -52,7 +56,11 @@ class Server:
         self.url, self.steps, self.routes = engine_url, {"min_global_steps": 3, "max_global_steps": 3}, False
 
     async def generate(self, request_id, prompt_ids, sampling_params, **_):
-        body = {"input_ids": prompt_ids, "sampling_params": sampling_params | {"stop": []}, "stream": False}
+        body = {
+            "input_ids": prompt_ids,
+            "sampling_params": {"stop_token_ids": []} | sampling_params | {"stop": []},
+            "stream": False,
+        }
         async with aiohttp.request("POST", f"{self.url}/generate", json=body) as response:
             answer = await response.json()
         ids, meta = answer["output_ids"], answer["meta_info"]

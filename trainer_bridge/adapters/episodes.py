@@ -3,6 +3,7 @@
 import hashlib
 import json
 import logging
+import secrets
 import socket
 import sys
 from collections import Counter
@@ -22,6 +23,9 @@ from trainer_bridge.client.recorder import Recorder
 from trainer_bridge.client.rollouts import Agent, run_agent
 
 log = logging.getLogger("tokentape")
+
+RUN_ID = secrets.token_hex(6)
+"""Goes into the name of a group that its trainer numbers, since the next run into the same store counts alike."""
 
 _FEWEST_FAILURES = 32
 _FAILED_GROUPS = 8

@@ -5,7 +5,8 @@ import logging
 from collections.abc import Mapping
 from typing import Any
 
-from trainer_bridge.adapters.miles_samples import counts, means_by_name, trainer_of
+from trainer_bridge.adapters.miles_samples import counts, trainer_of
+from trainer_bridge.adapters.rows import means_by_name
 
 log = logging.getLogger("tokentape")
 

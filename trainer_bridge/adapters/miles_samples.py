@@ -3,8 +3,8 @@
 import copy
 import statistics
 import sys
-from collections import Counter, defaultdict
-from collections.abc import Iterable, Mapping
+from collections import Counter
+from collections.abc import Mapping
 from functools import lru_cache
 from typing import Any
 
@@ -15,7 +15,7 @@ from recorder.errors import TokentapeError
 from trainer_bridge.adapters import episodes
 from trainer_bridge.adapters.images import decoded
 from trainer_bridge.adapters.miles_flags import flag
-from trainer_bridge.adapters.rows import Row, placeholder
+from trainer_bridge.adapters.rows import Row, means_by_name, placeholder
 
 Reward = float | dict[str, float]
 """A sample's reward, which is a dict if the trainer was given `--reward-key`."""
@@ -138,15 +138,6 @@ def shaped_reward(args: Any, reward: float, named: Mapping[str, float]) -> Rewar
             "agent's `reward`, which differs. Return the number that is to be trained as `reward`."
         )
     return {flag(args, "eval_reward_key") or trained_key: reward, **named, trained_key: reward}
-
-
-def means_by_name(rewards: Iterable[Mapping[str, float]]) -> dict[str, float]:
-    """The mean of each name, over those that have it. It is summed exactly, so equal rewards equal their mean."""
-    by_name = defaultdict(list)
-    for each in rewards:
-        for name, value in each.items():
-            by_name[name].append(value)
-    return {name: statistics.mean(values) for name, values in by_name.items()}
 
 
 def counts(sample: Any) -> bool:

@@ -1,6 +1,8 @@
 """A session as the rows that trainers take: a prompt, and a response with its mask and logprobs."""
 
-from collections.abc import Mapping, Sequence
+import statistics
+from collections import defaultdict
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -111,6 +113,15 @@ def summary_of(session: Trajectory, rows: list[Row]) -> dict[str, Any]:
         "counters": session.counters,
         "provenance": provenances,
     }
+
+
+def means_by_name(rewards: Iterable[Mapping[str, float]]) -> dict[str, float]:
+    """The mean of each name, over those that have it. It is summed exactly, so equal rewards equal their mean."""
+    by_name = defaultdict(list)
+    for each in rewards:
+        for name, value in each.items():
+            by_name[name].append(value)
+    return {name: statistics.mean(values) for name, values in by_name.items()}
 
 
 def task_of(prompt: Any, label: Any, metadata: Mapping[str, Any] | None) -> dict[str, Any]:

@@ -1,6 +1,7 @@
 """verl's own servers as an engine. They have no address, and are called through verl's server manager."""
 
 import asyncio
+from collections.abc import Coroutine
 from typing import Any, Literal
 
 import numpy as np
@@ -13,6 +14,27 @@ from trainer_bridge.adapters.images import decoded
 
 _VLLM_MODES: dict[str, Convention] = {"processed_logprobs": "after_top_p", "raw_logprobs": "raw"}
 _RESERVED_TOKENS = {"sglang": 6}
+
+_RUNNING: dict[asyncio.Task[Any], str] = {}
+"""The calls that verl's servers have yet to answer, each with its session. Only the worker's loop touches this."""
+
+
+async def calls_ended(session_id: str) -> None:
+    """Wait until verl's servers have answered every call of a finished session.
+
+    verl can't abort a single call, so one that a time limit has cut runs on. Once verl has a step's rows it puts its
+    servers to sleep, and SGLang asserts that it is idle then.
+    """
+    calls = [call for call, session in _RUNNING.items() if session == session_id]
+    await asyncio.gather(*calls, return_exceptions=True)
+
+
+async def _to_its_end(call: Coroutine[Any, Any, Any], session_id: str) -> Any:
+    """Await a call of verl's client. If this is cancelled, the call goes on, and `calls_ended` waits for it."""
+    running = asyncio.create_task(call)
+    _RUNNING[running] = session_id
+    running.add_done_callback(_RUNNING.pop)
+    return await asyncio.shield(running)
 
 
 class VerlServers(Backend):
@@ -54,8 +76,9 @@ class VerlServers(Backend):
         if self._rollout.get("full_determinism"):  # verl then hands it to the engine, where calls can't share one.
             request_id = job.session_id
         call = self._manager.generate(request_id, sampling_params=params, **await _prompt(job))
+        answer = asyncio.run_coroutine_threadsafe(_to_its_end(call, job.session_id), self._loop)
         try:
-            output = await asyncio.wrap_future(asyncio.run_coroutine_threadsafe(call, self._loop))
+            output = await asyncio.wrap_future(answer)
         except (TypeError, ValueError) as error:  # Ray raises these under their own class.
             raise EngineRefused(f"verl's server refused the call: {error}") from error
         except Exception as error:

@@ -19,9 +19,7 @@ def check_config(config: Any, is_v1: bool, legacy_estimator: str) -> None:
         bias = "counts an aborted session as a reward of 0"
     estimator = config.algorithm.adv_estimator
     if estimator != needed:
-        problems.append(
-            f"With trainer.use_v1={is_v1}, the estimator {estimator} {bias}. Set algorithm.adv_estimator={needed}."
-        )
+        problems.append(f"Under this trainer, the estimator {estimator} {bias}. Set algorithm.adv_estimator={needed}.")
     if _select(config, "actor_rollout_ref.rollout.ignore_eos"):
         problems.append("A turn ends at its stop token. Set actor_rollout_ref.rollout.ignore_eos=False.")
     if _select(config, "reward.reward_model.enable") and not _select(
@@ -58,6 +56,11 @@ def filter_metric(config: Any) -> str | None:
 def is_synchronous(config: Any) -> bool:
     """Whether V1 runs in its `sync` mode. After a checkpoint, the other modes play groups again under the same uid."""
     return bool(_select(config, "trainer.v1.trainer_mode") == "sync")
+
+
+def is_fully_async(config: Any) -> bool:
+    """Whether the trainer is `fully_async_policy`. It has the legacy trainer's workers, and gives each whole groups."""
+    return "async_training" in config
 
 
 def node_count(config: Any) -> int:

@@ -1,12 +1,13 @@
 """A session's named rewards as verl's `reward_extra_info`, which it logs in validation and filters groups on."""
 
+import statistics
 from collections.abc import Sequence
 from typing import Any
 
 from recorder.errors import TokentapeError
 from recorder.terms import Outcome
 from trainer_bridge.adapters import episodes
-from trainer_bridge.adapters.rows import Played
+from trainer_bridge.adapters.rows import Played, means_by_name
 
 _UNLISTED_NAMES = (
     "verl's legacy trainer needs the same figures of every session, so named rewards reach it only if they are listed. "
@@ -21,9 +22,11 @@ def check_names(names: Any) -> None:
         raise TokentapeError(f"reward_names has to be a list of names, such as [acc, format], and is {names!r}.")
 
 
-def named_rewards(played: Played, names: Sequence[str] | None, is_v1: bool) -> dict[str, float | None]:
-    """The listed `names`, with None for those that the session lacks. Without a list, V1 gets all that it has."""
-    given = played.session.rewards if played.rows else {}
+def named_rewards(sessions: Sequence[Played], names: Sequence[str] | None, is_v1: bool) -> dict[str, float | None]:
+    """The mean over `sessions` of each of the listed `names`, or None if all lack it. Without a list, V1 gets all."""
+    given = means_by_name(each.session.rewards for each in sessions)
+    if "acc" in given:  # verl takes a session that counts and lacks this one for a wrong answer.
+        given["acc"] = statistics.mean(each.session.rewards.get("acc", 0.0) for each in sessions)
     if names is None and given and not is_v1:
         episodes.warn_once(_UNLISTED_NAMES)
     if names is None:
@@ -32,11 +35,12 @@ def named_rewards(played: Played, names: Sequence[str] | None, is_v1: bool) -> d
     return {"named_reward" if name == "reward" else name: given.get(name) for name in names}
 
 
-def filtered_figure(metric: str, played: Played, reward: float) -> float:
+def filtered_figure(metric: str, sessions: Sequence[Played], reward: float) -> float:
     """The named reward that groups are filtered on. A session may lack it, as one does that ran out of time."""
-    if played.rows and metric in played.session.rewards:
-        return played.session.rewards[metric]
-    if played.rows and played.session.outcome is Outcome.COMPLETED:
+    given = means_by_name(each.session.rewards for each in sessions)
+    if metric in given:
+        return given[metric]
+    if any(each.session.outcome is Outcome.COMPLETED for each in sessions):
         episodes.warn_once(
             f"algorithm.filter_groups.metric is {metric!r}, and the agent gave a session no reward of that name. "
             "Such sessions are filtered by their `reward`."

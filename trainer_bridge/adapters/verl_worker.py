@@ -9,10 +9,12 @@ import ray
 
 @dataclass(frozen=True, slots=True)
 class Caller:
-    """The worker that is building a loop, and whether it is for validation. A loop that is built by hand has none."""
+    """The worker that is building a loop, and for what. A loop that is built by hand has none."""
 
     worker: Any = None
     is_validation: bool = False
+    step: int = -1
+    """The trainer's step, or -1 where it names none."""
 
     async def ask_teacher(self, output: Any, sample: dict[str, Any]) -> None:
         """Have the worker add its teacher's logprobs to a row, if it distils. It does so itself for the last row."""
@@ -27,8 +29,8 @@ def find_caller() -> Caller:
     frame = inspect.currentframe()
     while frame:
         if frame.f_code.co_name == "_run_agent_loop":
-            is_validation = bool(frame.f_locals.get("trajectory", {}).get("validate"))
-            return Caller(frame.f_locals.get("self"), is_validation)
+            trajectory = frame.f_locals.get("trajectory", {})
+            return Caller(frame.f_locals.get("self"), bool(trajectory.get("validate")), int(trajectory.get("step", -1)))
         frame = frame.f_back
     return Caller()
 

@@ -56,8 +56,9 @@ def write_dataset(path, labels_by_prompt):
 
 
 class Run:
-    """One run of `verl.trainer.main_ppo` in `folder`, with Tokentape's loop or with verl's own."""
+    """One run of verl's command line in `folder`, with Tokentape's loop or with verl's own."""
 
+    program = "verl.trainer.main_ppo"
     loops = LOOPS
     write_model = staticmethod(write_tiny_model)
     write_dataset = staticmethod(write_dataset)
@@ -75,7 +76,7 @@ class Run:
             f"trainer.rollout_data_dir={folder}/rows",
         ]
         loop = self._own_loop() if own_loop else self._tokentapes_loop()
-        command = [sys.executable, "-m", "verl.trainer.main_ppo", *SETTINGS.split(), *paths, *loop, *overrides]
+        command = [sys.executable, "-m", self.program, *SETTINGS.split(), *paths, *loop, *overrides]
         environment = os.environ | ray_environment(folder) | self._environment(first_update_seconds)
         for attempt in range(RAY_STARTS):
             log = folder / f"log-{attempt}"

@@ -4,8 +4,10 @@ import torch
 from transformers import AutoImageProcessor, AutoModelForImageTextToText
 from verl.workers.rollout.replica import TokenOutput
 
+from tests.trainers.verl_on_cpu.sleeping import Sleeping
 
-class SeeingServer:
+
+class SeeingServer(Sleeping):
     def __init__(self, path):
         torch.manual_seed(0)
         self.model = AutoModelForImageTextToText.from_pretrained(path, dtype=torch.float32).eval()
@@ -14,6 +16,10 @@ class SeeingServer:
         self.step = 0
 
     async def generate(self, request_id, prompt_ids, sampling_params, image_data=None, **_):
+        with self.running_call():
+            return self._generate(prompt_ids, sampling_params, image_data)
+
+    def _generate(self, prompt_ids, sampling_params, image_data):
         self.last_params = sampling_params
         pixels = {}
         if image_data:
@@ -36,12 +42,7 @@ class SeeingServer:
     async def load(self, weights, step):
         self.model.load_state_dict(weights)
         self.step = step
-
-    async def sleep(self):
-        """The synchronous trainer sends nothing during an update, so there is nothing to pause."""
-
-    async def wake_up(self):
-        pass
+        await self.wake_up()
 
     def _expanded(self, prompt_ids, grids):
         if prompt_ids.count(self.pad) != len(grids):

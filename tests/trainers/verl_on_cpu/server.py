@@ -1,24 +1,30 @@
-"""A rollout server that samples from the trainer's own weights with transformers, and is paused as vLLM's is."""
+"""A rollout server that samples from the trainer's own weights. It is paused as vLLM's is, and sleeps as SGLang's."""
 
 import asyncio
 import os
+import time
 from pathlib import Path
 
 import ray
 import torch
 from torch.optim.optimizer import register_optimizer_step_post_hook
 from transformers import AutoModelForCausalLM, AutoTokenizer
+from verl.checkpoint_engine.base import CheckpointEngine, CheckpointEngineRegistry
 from verl.workers.rollout.base import BaseRollout
 from verl.workers.rollout.replica import RolloutReplica, TokenOutput
 
 from tests.trainers.verl_on_cpu.seeing_server import SeeingServer
+from tests.trainers.verl_on_cpu.sleeping import Sleeping
 
 SLOW = "Take your time"
 """Under the first weights, a reply to a prompt with these words runs until the asynchronous trainer aborts it."""
+LONG = "Think it over"
+"""In a conversation that opens with these words, a reply after the first takes `LONG_SECONDS`."""
+LONG_SECONDS = 30
 
 
 @ray.remote(num_cpus=0)
-class Server:
+class Server(Sleeping):
     def __init__(self, path):
         torch.manual_seed(0)
         self.model = AutoModelForCausalLM.from_pretrained(path, dtype=torch.float32).eval()
@@ -30,8 +36,15 @@ class Server:
 
     async def generate(self, request_id, prompt_ids, sampling_params, **_):
         await self.serving.wait()
+        with self.running_call():
+            return await self._generate(prompt_ids, sampling_params)
+
+    async def _generate(self, prompt_ids, sampling_params):
         step = self.step
-        is_slow = self.first_update_seconds and step == 0 and SLOW in self.tokenizer.decode(prompt_ids)
+        prompt = self.tokenizer.decode(prompt_ids)
+        if LONG in prompt and prompt.count("<|im_start|>assistant") > 1:
+            await asyncio.sleep(LONG_SECONDS)
+        is_slow = self.first_update_seconds and step == 0 and SLOW in prompt
         stop_ids = sampling_params.get("stop_token_ids", [self.tokenizer.eos_token_id])
         ids = []
         logprobs = []
@@ -58,18 +71,15 @@ class Server:
             await asyncio.sleep(self.first_update_seconds)
         self.model.load_state_dict(weights)
         self.step = step
+        await self.wake_up()
 
     async def abort_all_requests(self, reject_request=False):
         self.serving.clear()
+        while self.calls:  # noqa: ASYNC110
+            await asyncio.sleep(0.05)
 
     async def resume_generation(self):
         self.serving.set()
-
-    async def sleep(self):
-        pass
-
-    async def wake_up(self):
-        pass
 
 
 class Replica(RolloutReplica):
@@ -85,7 +95,7 @@ class Replica(RolloutReplica):
 class WeightSender(BaseRollout):
     """Runs in the actor's process. It also saves each version, with the number of optimizer steps that made it."""
 
-    def __init__(self, *args, **options):
+    def __init__(self, *args, replica_rank=0, **options):
         super().__init__(*args, **options)
         self.optimizer_steps = 0
         register_optimizer_step_post_hook(self._count)
@@ -104,3 +114,35 @@ class WeightSender(BaseRollout):
 
     async def release(self):
         pass
+
+
+@CheckpointEngineRegistry.register("file")
+class FileCheckpointEngine(CheckpointEngine):
+    """Takes the weights to a server that has a device of its own, through a file in the place of NCCL."""
+
+    def __init__(self, **_):
+        pass
+
+    @classmethod
+    def build_topology(cls, *_):
+        return {}, {}
+
+    def _do_nothing(self):
+        pass
+
+    prepare = init_process_group = finalize = _do_nothing
+
+    async def send_weights(self, weights, global_steps=None):
+        path = self._path(global_steps)
+        torch.save({name: weight.detach().clone() for name, weight in weights}, path.with_suffix(".part"))
+        path.with_suffix(".part").rename(path)
+
+    def receive_weights(self, global_steps=None):
+        path = self._path(global_steps)
+        while not path.exists():
+            time.sleep(0.05)
+        yield from torch.load(path).items()
+        path.unlink()
+
+    def _path(self, step):
+        return Path(os.environ["RUN_FOLDER"], f"sent-{step}.pt")
