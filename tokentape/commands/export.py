@@ -14,7 +14,7 @@ def export(
     store: Annotated[str, Argument(help="The folder that the gateway recorded into, or its archive's path or URI.")],
     output: Annotated[str, Option("--output", "-o", help="A .parquet or .jsonl file, or a URI such as s3://...")],
     format: Annotated[
-        str, Option(help="streams, sessions, tinker, sft or atif. The last three are JSON Lines.")
+        str, Option(help="streams or sessions; or, as JSON Lines only, tinker, sft, prompt_completion or atif.")
     ] = "streams",
     rewards: Annotated[
         Path | None,
@@ -43,7 +43,7 @@ def export(
     estimator: Annotated[Literal["grpo", "leave_one_out"], Option(help="How rewards become advantages.")] = "grpo",
     final_only: Annotated[bool, Option("--final-only", help="Only the conversation that reached the end.")] = False,
     text: Annotated[bool, Option("--text", help="Give streams and their turns as text too.")] = False,
-    reasoning: Annotated[bool, Option("--reasoning", help="Keep the replies' reasoning in sft rows.")] = False,
+    reasoning: Annotated[bool, Option("--reasoning", help="Keep reasoning in sft and prompt_completion.")] = False,
     teacher: Annotated[
         str | None, Option(help="Add the logprobs of this model: a Hugging Face name or folder.")
     ] = None,

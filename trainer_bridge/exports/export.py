@@ -96,8 +96,8 @@ def export(
     Args:
         store: The folder that the gateway recorded into, or its archive. Gateways may go on writing meanwhile.
         output: A path or a URI that ends in `.jsonl` or, for `streams` and `sessions`, in `.parquet`.
-        format: What a row is: `streams`, `tinker`, `sft` or `atif`. With `sessions` there is instead a row for
-            each session, whether or not it counts.
+        format: What a row is: `streams`, `tinker`, `sft` or `atif`. With `prompt_completion` there is instead a row
+            for each reply, and with `sessions` one for each session, whether or not it counts.
         rewards: A CSV, JSON Lines or JSON file of rewards that were computed later. The store isn't changed.
         only: Which sessions to write. By default, all training sessions that count.
         scale: Whether advantages are divided by the standard deviation of the group's rewards.
@@ -110,7 +110,7 @@ def export(
         estimator: `grpo` or `leave_one_out`, as for `grpo_groups`.
         final_only: Whether to write only the conversation that reached the end, of each session.
         text: Whether `streams` rows and their turns are to have their text.
-        reasoning: Whether `sft` rows keep the replies' reasoning.
+        reasoning: Whether `sft` and `prompt_completion` rows keep the replies' reasoning.
         teacher: A Hugging Face name or a folder, whose logprobs `streams` and `tinker` rows get.
         teacher_engine: The address of an SGLang or vLLM that serves the teacher. Without it, it is loaded here.
         engine_key: That engine's API key.

@@ -1,4 +1,4 @@
-"""What an export's rows can be. `sessions` has one for each session, and the other formats one for each stream."""
+"""What an export's rows can be. Most formats have one for each stream."""
 
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any
@@ -14,11 +14,12 @@ FORMATS: dict[str, RowMaker] = {
     "streams": streams.rows,
     "tinker": tinker.rows,
     "sft": sft.rows,
+    "prompt_completion": sft.prompt_completion_rows,
     "atif": atif.rows,
 }
 SESSIONS = "sessions"
 
-_FORMATS_WITH = {"text": ["streams"], "reasoning": ["sft"], "teacher": ["streams", "tinker"]}
+_FORMATS_WITH = {"text": ["streams"], "reasoning": ["sft", "prompt_completion"], "teacher": ["streams", "tinker"]}
 
 
 def check_options(format: str, options: Mapping[str, object]) -> None:

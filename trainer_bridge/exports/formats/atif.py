@@ -4,13 +4,11 @@ from collections.abc import Iterator
 from importlib.metadata import version
 from typing import Any
 
-import msgspec
-
 from recorder.images import ImageBytes, data_url, media_type
 from recorder.messages import Call, Message
 from recorder.trajectory import Stream
 from recorder.turn import Turn
-from trainer_bridge.exports.formats.sft import tool_definition
+from trainer_bridge.exports.formats.sft import arguments_of, tool_definition
 from trainer_bridge.exports.formats.source import RowSource
 from trainer_bridge.exports.formats.streams import session_fields
 
@@ -77,14 +75,7 @@ def _agents_step(message: Message) -> Step:
 
 
 def _tool_call(call: Call) -> dict[str, Any]:
-    return {"tool_call_id": call.id, "function_name": call.name, "arguments": _arguments(call)}
-
-
-def _arguments(call: Call) -> dict[str, Any]:
-    try:
-        return msgspec.json.decode(call.arguments, type=dict[str, Any])
-    except ValueError:  # A harness may replay a call that it made up itself.
-        return {"unparsed": call.arguments}
+    return {"tool_call_id": call.id, "function_name": call.name, "arguments": arguments_of(call)}
 
 
 def _evidence(turn: Turn, stream: Stream) -> Step:
