@@ -1,6 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 UV := $(BIN)/uv --quiet
+NPM_INSTALL := npm install --ignore-scripts --no-audit --no-fund --no-update-notifier
 # Engines and harnesses reach outward by default, so they run where there is only loopback.
 OFFLINE := unshare --map-root-user --net sh -c 'ip link set lo up && exec "$$@"' sh
 WITH_TORCHVISION := PYTHONPATH=$(CURDIR)/.venvs/torchvision
@@ -50,7 +51,7 @@ test-trainers: install .venvs/verl/.done .venvs/megatron/.done .venvs/torchvisio
 	HF_HUB_OFFLINE=1 $(WITH_TORCHVISION) $(OFFLINE) .venvs/verl/bin/pytest -rs tests/trainers/miles_and_slime $(ARGS)
 	HF_HUB_OFFLINE=1 $(WITH_TORCHVISION) $(OFFLINE) .venvs/trl/bin/pytest tests/trainers/test_trl*.py tests/trainers/test_readers.py $(ARGS)
 
-test-ray: .venvs/seaweedfs/.done
+test-ray: .venvs/seaweedfs/.done .venvs/azurite/.done
 test-ray test-browser: test-%: install
 	$(BIN)/pip install --quiet -r requirements/$*.txt
 	$(BIN)/python -m tests.support.models
@@ -131,6 +132,12 @@ fuzz: install
 	micromamba create --quiet --yes --prefix $(CURDIR)/$(@D) --channel conda-forge seaweedfs=4.18
 	touch $@
 
+# Microsoft's emulator of Azure's blob storage, for the same.
+.venvs/azurite/.done:
+	mkdir -p $(@D)
+	$(NPM_INSTALL) --prefix $(@D) azurite@3.35.0
+	touch $@
+
 # Harbor needs Python 3.12. Where there is none, it comes from conda-forge.
 PYTHON312 ?= python3.12
 .venvs/harbor/.done: requirements/harbor.txt pyproject.toml | .venv/.done
@@ -141,5 +148,5 @@ PYTHON312 ?= python3.12
 
 .venvs/npm/.done: requirements/harnesses-npm.txt
 	mkdir -p $(@D)
-	npm install --prefix $(@D) --ignore-scripts --no-audit --no-fund --no-update-notifier $$(cat $<)
+	$(NPM_INSTALL) --prefix $(@D) $$(cat $<)
 	touch $@

@@ -30,6 +30,7 @@ ROUND_SECONDS = 3.0
 STOP_PATIENCE_SECONDS = 60.0
 """How long a gateway that is stopping waits for each file."""
 
+_START_PATIENCE_SECONDS = 20.0
 _ROUNDS_SKIPPED_AFTER_A_FAILURE = 2
 
 
@@ -68,7 +69,8 @@ class _Shipper:
 
     async def start(self) -> None:
         try:
-            await self._connect()
+            with contextlib.suppress(TimeoutError):
+                await asyncio.wait_for(self._connect(), _START_PATIENCE_SECONDS)
         except BadLocation as error:
             raise SetupError(f"--archive: {error}") from None
         except StoreError as error:

@@ -1,6 +1,7 @@
 """An archive's files, wherever they lie. Each appears whole or not at all, and none is ever changed."""
 
 import copy
+import io
 import shutil
 import uuid
 from collections.abc import Iterator
@@ -21,6 +22,7 @@ RECEIPTS = "receipts"
 
 _CHUNK_BYTES = 8 << 20
 _OBJECT_STORES = ("s3", "gcs")  # An object appears there only once its upload is complete.
+_TRIAL = f"{RECEIPTS}/.trial"
 
 
 class BadLocation(StoreError):
@@ -77,19 +79,40 @@ class ArchiveFiles:
             elif self._system.type_name in _OBJECT_STORES:
                 self._upload(path, content)
             else:
-                folder = PurePosixPath(path).parent
-                unfinished = str(folder / f".{uuid.uuid4().hex}.partial")
-                self._system.create_dir(str(folder))
-                self._upload(unfinished, content)
-                self._system.move(unfinished, path)
+                self._upload_and_rename(path, content)
+
+    def check_writable(self) -> None:
+        """Raise `BadLocation` if the file system lacks something that shipping needs, as one that only reads does."""
+        if self._system.type_name not in ("local", *_OBJECT_STORES):
+            self.put(_TRIAL, io.BytesIO(b"Tokentape has tried whether it can write here.\n"))
+            self.names_in(RECEIPTS)
 
     @contextmanager
     def explained(self, action: str) -> Iterator[None]:
         """Turn a failure of the file system into the error "Can't <action> the archive", with no secret in it."""
         try:
             yield
+        except NotImplementedError as error:
+            raise BadLocation(
+                f"{self.name} can't be an archive, since its file system lacks an operation: {self._cause(error)}. "
+                "Use one that can list, write and rename files, such as a shared folder, or else an object store."
+            ) from None
         except (OSError, pa.ArrowException) as error:
             raise StoreError(f"Can't {action} the archive {self.name}: {self._cause(error)}.") from None
+
+    def _upload_and_rename(self, path: str, content: BinaryIO) -> None:
+        folder = PurePosixPath(path).parent
+        unfinished = str(folder / f".{uuid.uuid4().hex}.partial")
+        self._system.create_dir(str(folder))
+        self._upload(unfinished, content)
+        try:
+            self._system.move(unfinished, path)
+        except NotImplementedError:
+            if self._system.type_name != "abfs":
+                raise
+            # A flat namespace has no rename, and shows an empty blob during an upload. But it copies one whole.
+            self._system.copy_file(unfinished, path)
+            self._system.delete_file(unfinished)
 
     def _upload(self, path: str, content: BinaryIO) -> None:
         with self._system.open_output_stream(path, compression=None) as target:

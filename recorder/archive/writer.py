@@ -50,6 +50,7 @@ class ArchiveWriter:
     def __init__(self, shard: Path, location: str) -> None:
         self._shard = shard
         self._files = ArchiveFiles(location)
+        self._files.check_writable()
         self._shipped_models: set[str] = set()
         self._damaged: set[int] = set()
 

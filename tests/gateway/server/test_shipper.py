@@ -10,6 +10,7 @@ from contextlib import AsyncExitStack
 
 import httpx
 import pytest
+from fsspec.implementations.memory import MemoryFileSystem
 from prometheus_client.parser import text_string_to_metric_families
 
 from gateway.errors import SetupError
@@ -151,6 +152,23 @@ async def test_a_location_that_can_be_no_archive_stops_the_start(gateway):
         async with gateway("s4://me:secret@bucket/run"):
             pass
     assert "secret" not in str(raised.value)
+
+
+@pytest.mark.parametrize("lacking", ["_open", "mv", "find"])
+async def test_a_file_system_that_lacks_an_operation_stops_the_start(gateway, monkeypatch, lacking):
+    def not_implemented(*_, **__):
+        raise NotImplementedError(lacking)
+
+    monkeypatch.setattr(MemoryFileSystem, lacking, not_implemented)
+    with pytest.raises(SetupError, match=f"can't be an archive, since its file system lacks an operation: {lacking}"):
+        async with gateway(f"fsspec+memory:///{lacking}"):
+            pass
+
+
+async def test_any_other_file_system_will_do(gateway):
+    async with gateway("fsspec+memory:///whole") as rig:
+        await play(rig, "a")
+    assert everything_in("fsspec+memory:///whole") == everything_in(rig.store)
 
 
 @pytest.mark.slow
