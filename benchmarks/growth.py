@@ -95,7 +95,7 @@ async def images(on):
 
 
 async def blank_images(on):
-    folder = on.folder / "seeing" if (on.folder / "seeing").exists() else seeing_folder(on.folder)
+    folder = seeing_folder(on.folder / "blank")
     engine = ScriptedEngine(chat_model(folder).vocabulary, "sglang", 32_768)
     files = [encoded(PIL.Image.new("1", (5700, 5700 - number))) for number in range(12)]
     async with engine.serving(), on.gateway(model=folder, engine=engine) as gateway:

@@ -1,8 +1,11 @@
 """HTTP to an engine, with every way of failing sorted into passing or lasting."""
 
+import asyncio
 import socket
-from collections.abc import AsyncGenerator, AsyncIterator
+from collections.abc import AsyncGenerator, AsyncIterator, Iterable
 from contextlib import asynccontextmanager
+from dataclasses import dataclass
+from itertools import chain
 from typing import Any, TypeVar
 
 import aiohttp
@@ -25,6 +28,17 @@ _STICKY_HEADERS = ("X-SMG-Routing-Key", "X-SGL-Routing-Key", "X-Session-ID")  # 
 
 class NoSuchRoute(EngineRefused):
     """The server lacks the route that was called, or has it switched off."""
+
+
+@dataclass(frozen=True, slots=True)
+class LongJson:
+    """A field's JSON of `size` bytes, which is made piece by piece while it is sent. A body may have one such field.
+
+    One block of tens of megabytes would be fresh memory in each call, which costs several times the encoding.
+    """
+
+    size: int
+    pieces: Iterable[bytes]
 
 
 class EngineHttp:
@@ -86,7 +100,7 @@ class EngineHttp:
         headers = dict.fromkeys(_STICKY_HEADERS, routing_key) if routing_key else {}
         if rank is not None:
             headers["X-data-parallel-rank"] = str(rank)
-        async with self._call("POST", path, encode_json(body), self._timeout, headers) as response:
+        async with self._call("POST", path, _payload(body, headers), self._timeout, headers) as response:
             if not body.get("stream"):
                 answer = await response.read()
                 await self._pacer.make_way()
@@ -104,7 +118,7 @@ class EngineHttp:
         self,
         method: str,
         path: str,
-        body: bytes | None,
+        body: bytes | AsyncIterator[bytes] | None,
         limits: aiohttp.ClientTimeout,
         headers: dict[str, str] | None = None,
     ) -> AsyncIterator[aiohttp.ClientResponse]:
@@ -121,6 +135,23 @@ class EngineHttp:
     def _unreachable(self, error: Exception) -> EngineUnavailable:
         kind = CallTimedOut if isinstance(error, aiohttp.SocketTimeoutError) else EngineUnavailable
         return kind(f"The engine at {self.url} doesn't answer: {str(error) or 'timed out'}")
+
+
+def _payload(body: dict[str, Any], headers: dict[str, str]) -> bytes | AsyncIterator[bytes]:
+    """A body's JSON. If that comes in pieces, its length is added to `headers`."""
+    name = next((name for name, value in body.items() if isinstance(value, LongJson)), None)
+    if name is None:
+        return encode_json(body)
+    others = {key: value for key, value in body.items() if key != name}
+    start = encode_json(others | {name: None}).removesuffix(b"null}")
+    headers["Content-Length"] = str(len(start) + body[name].size + len(b"}"))
+
+    async def pieces() -> AsyncIterator[bytes]:
+        for piece in chain([start], body[name].pieces, [b"}"]):
+            yield piece
+            await asyncio.sleep(0)
+
+    return pieces()
 
 
 def _kept_alive_socket(address: aiohttp.AddrInfoType) -> socket.socket:

@@ -1,15 +1,15 @@
 """What the backends of servers share in sending images."""
 
-import asyncio
+import base64
+import math
 import re
-from collections.abc import Collection, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
 
-import msgspec
-
+from gateway.backends.http import LongJson
 from gateway.errors import EngineError, EngineRefused
 from gateway.images.runs import PromptImages
-from recorder.images import data_url
+from recorder.images import media_type
 
 _BAN = -100.0  # The strongest bias that both engines take.
 _TOO_MANY = re.compile(r"(?:At most|Image count \d+ exceeds limit) (\d+)(?: image| per request)")
@@ -23,16 +23,18 @@ class ImagesRefused(EngineError):
         self.most = most
 
 
-async def data_urls(images: PromptImages, digests: Collection[str]) -> dict[str, msgspec.Raw]:
-    """The JSON of a `data:` URL for each of these images, by digest."""
-    if not digests:
-        return {}
-    files = await images.read(digests)
+async def all_data_urls(images: PromptImages) -> LongJson:
+    """The JSON of a list with a `data:` URL for each image of a prompt."""
+    files = await images.files()
+    starts = [f'{"," if index else "["}"data:{media_type(file)};base64,'.encode() for index, file in enumerate(files)]
 
-    def encode() -> dict[str, msgspec.Raw]:
-        return {digest: msgspec.Raw(f'"{data_url(data)}"') for digest, data in files.items()}
+    def pieces() -> Iterator[bytes]:
+        for start, file in zip(starts, files, strict=True):
+            yield b'%s%s"' % (start, base64.b64encode(file))
+        yield b"]"
 
-    return await asyncio.to_thread(encode)
+    sizes = [len(start) + 4 * math.ceil(len(file) / 3) + len('"') for start, file in zip(starts, files, strict=True)]
+    return LongJson(sum(sizes) + len("]"), pieces())
 
 
 def with_bans(logit_bias: dict[str, float], images: PromptImages | None) -> dict[str, float] | None:

@@ -14,7 +14,7 @@ from numpy.typing import NDArray
 from gateway.backends.base import EngineInfo, Generation, Job, OnTokens, Server, is_older
 from gateway.backends.evidence import check_echo
 from gateway.backends.http import EngineHttp, NoSuchRoute, failure, stream_failure
-from gateway.backends.images import blaming_too_many_images, data_urls, with_bans
+from gateway.backends.images import all_data_urls, blaming_too_many_images, with_bans
 from gateway.backends.prompts import PromptJson
 from gateway.backends.routers import Router
 from gateway.errors import BadEvidence, EngineUnavailable
@@ -353,8 +353,7 @@ def _body(job: Job, prompt: PromptJson, stream: bool) -> dict[str, Any]:
 
 async def _image_fields(images: PromptImages) -> dict[str, Any]:
     """SGLang needs the bytes of every image in every call."""
-    urls = await data_urls(images, {image.digest for image in images.placed})
-    return {"image_data": [urls[image.digest] for image in images.placed], "return_prompt_token_ids": True}
+    return {"image_data": await all_data_urls(images), "return_prompt_token_ids": True}
 
 
 def _checked_meta(event: _Event) -> _Meta:

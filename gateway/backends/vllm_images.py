@@ -1,9 +1,13 @@
 """Sends images to vLLM. Its cache knows an image by a name of ours, so the bytes have to travel only once."""
 
+import asyncio
+from collections.abc import Collection
 from typing import Any
 
-from gateway.backends.images import data_urls
+import msgspec
+
 from gateway.images.runs import PromptImages
+from recorder.images import data_url
 
 _MOST_NAMES = 50_000
 
@@ -17,7 +21,7 @@ class SentImages:
     async def parts(self, images: PromptImages) -> list[dict[str, Any]]:
         """The `content_parts` of a call. Every image is listed, and those that the server has come without bytes."""
         names = _names(images)
-        urls = await data_urls(images, [digest for digest, name in names.items() if name not in self._names])
+        urls = await _data_urls(images, [digest for digest, name in names.items() if name not in self._names])
         parts = []
         for image in images.placed:
             part: dict[str, Any] = {"type": "image_url", "uuid": names[image.digest]}
@@ -41,6 +45,18 @@ class SentImages:
 async def whole_parts(images: PromptImages) -> list[dict[str, Any]]:
     """The `content_parts` of a call that relies on no cache."""
     return await SentImages().parts(images)
+
+
+async def _data_urls(images: PromptImages, digests: Collection[str]) -> dict[str, msgspec.Raw]:
+    """The JSON of a `data:` URL for each of these images, by digest."""
+    if not digests:
+        return {}
+    files = await images.read(digests)
+
+    def encode() -> dict[str, msgspec.Raw]:
+        return {digest: msgspec.Raw(f'"{data_url(data)}"') for digest, data in files.items()}
+
+    return await asyncio.to_thread(encode)
 
 
 def _names(images: PromptImages) -> dict[str, str]:

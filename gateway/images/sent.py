@@ -3,14 +3,17 @@
 An API's translation only finds them. Whether the model is shown one, or a note in its place, is decided afterwards.
 """
 
-import hashlib
+import secrets
 from collections.abc import Iterable
 
 import msgspec
+import xxhash
 from msgspec import structs
 
 from recorder.images import Image
 from recorder.messages import Message, Role
+
+_SEED = secrets.randbits(64)  # The hash isn't cryptographic, so it at least differs in each process.
 
 
 class ImageJson:
@@ -28,7 +31,7 @@ class ImageJson:
 
     def fingerprint(self) -> bytes:
         """A hash by which a replayed image is known without decoding it."""
-        return hashlib.sha256(memoryview(self.json)).digest()
+        return xxhash.xxh3_128_digest(memoryview(self.json), _SEED)
 
 
 class Attachment(Image, frozen=True, kw_only=True):
