@@ -6,6 +6,7 @@ from gateway.runtime.logs import printable
 from tokentape.terminal import console, counted
 from trainer_bridge import ExportSummary
 from trainer_bridge.audit import Audit
+from trainer_bridge.audit.result import IdCheck
 
 _WHY = {
     "aborted": "aborted",
@@ -32,23 +33,30 @@ _REMEDIES = {
 
 
 def show_audit(result: Audit) -> None:
-    """Print how far the logprobs were from the recorded ones, where the worst was, and whether the audit passed."""
+    """Print what an audit has proved, what it couldn't, and whether it passed."""
+    _show_ids(result.ids)
     largest_limit, mean_limit = result.limits
     basis = f"for {result.dtype}" if result.tolerance is None else "as given"
-    console.print(f"Scored {counted(result.tokens, 'trained token')} again. Difference from the recorded logprobs:")
-    console.print(f"  mean     {result.mean:.1e}  (limit {mean_limit:g}, {basis})")
-    console.print(f"  largest  {result.largest:.1e}  (limit {largest_limit:g}, {basis})")
-    if worst := result.worst:
+    worst = result.worst
+    if worst:
+        console.print(f"Scored {counted(result.tokens, 'trained token')} again. Difference from the recorded logprobs:")
+        console.print(f"  mean     {result.mean:.1e}  (limit {mean_limit:g}, {basis})")
+        console.print(f"  largest  {result.largest:.1e}  (limit {largest_limit:g}, {basis})")
         console.print(
             f"  worst at session {worst.session_id}, stream {worst.stream}, position {worst.position}: "
             f"id {worst.token_id}, recorded {worst.recorded:.6f}, now {worst.rescored:.6f}"
         )
-    if result.skipped_tokens:
-        console.print(f"Skipped {counted(result.skipped_tokens, 'token')} whose sampling can't be reproduced here.")
+    if result.loosened_by:
+        console.print(f"These limits are wide, and show only quite other weights: {result.loosened_by}.")
+    for why, count in result.skipped.items():
+        console.print(f"Skipped the logprobs of {counted(count, 'token')}: {why}.")
     if result.passed:
         console.print("The audit passed.", style="bold green")
         return
-    console.print("The audit failed: the ids are not those sampled from, or the weights differ.", style="bold red")
+    if result.ids.wrong:
+        console.print("The audit failed: the ids are wrong.", style="bold red")
+        return
+    console.print("The audit failed: the logprobs are not those of these weights.", style="bold red")
     if len(result.versions) > 1:
         console.print(f"The store has {len(result.versions)} versions. Pick that of these weights with --version.")
     if worst and worst.follows_image:
@@ -56,6 +64,16 @@ def show_audit(result: Audit) -> None:
             "The worst token follows an image. Pillow scales images otherwise than torchvision does, so install "
             "torchvision here if and only if the engine has it."
         )
+
+
+def _show_ids(ids: IdCheck) -> None:
+    console.print(f"Checked the ids of {counted(ids.turns, 'turn')}, of which {ids.wrong:,} failed:")
+    console.print(f"  {ids.rendered:,} against the chat template's rendering of their messages")
+    console.print(f"  {ids.digested:,} against the digest of what the engine read and sampled")
+    if ids.digested < ids.turns:
+        console.print("  The others have no digest. Only their logprobs speak for their sampled ids.")
+    if wrong := ids.first_wrong:
+        console.print(f"  first at session {wrong.session_id}, turn {wrong.turn_id}: {printable(wrong.problem)}")
 
 
 def show_export(summary: ExportSummary, output: Path | str) -> None:

@@ -173,7 +173,8 @@ class Engine:
     def provenance(self) -> dict[str, Any]:
         """The engine's part of a turn's provenance."""
         info = self.info
-        return {
+        family = {"family": self._model.family.name} if self._model.is_family_given else {}
+        return family | {
             "engine": info.kind,
             "engine_version": info.version,
             "replica": self.name,

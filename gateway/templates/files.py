@@ -37,9 +37,13 @@ class ModelFiles:
         return named_tokens(self.tokenizer_config)
 
 
-def load_model_files(name: str, template: Path | None = None) -> ModelFiles:
-    """Read the files of the model `name`, a folder or a hub name. `template` replaces its own chat template."""
-    tokenizer_json, tokenizer_config = load_tokenizer_files(name)
+def load_model_files(name: str, template: Path | None = None, tokenizer: str | None = None) -> ModelFiles:
+    """Read the files of the model `name`, a folder or a hub name.
+
+    `template` replaces its own chat template. `tokenizer` is a folder whose tokenizer and template replace its own.
+    """
+    tokenizer = tokenizer or name
+    tokenizer_json, tokenizer_config = load_tokenizer_files(tokenizer)
     config = _text_config(name)
     eos = (config | read_json(name, "generation_config.json")).get("eos_token_id")
     if isinstance(eos, int):
@@ -48,7 +52,7 @@ def load_model_files(name: str, template: Path | None = None) -> ModelFiles:
         name=name,
         tokenizer_json=tokenizer_json,
         tokenizer_config=tokenizer_config,
-        template=_given_template(template) if template else load_chat_template(name, tokenizer_config),
+        template=_given_template(template) if template else load_chat_template(tokenizer, tokenizer_config),
         eos_ids=frozenset(eos or ()),
         context_length=_context_length(config),
         vocabulary_size=config.get("vocab_size"),

@@ -35,6 +35,7 @@ class ChatModel:
 
     def __init__(self, files: ModelFiles, family: str | None = None, prepared_path: Path | None = None) -> None:
         self.files = files
+        self.is_family_given = family is not None
         self.vocabulary = Vocabulary(files, prepared_path)
         self._adopt(find_family(files.template, family))
         if family is None and self.family in (UNKNOWN, UNKNOWN_THINKING):

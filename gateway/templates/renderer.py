@@ -80,6 +80,10 @@ class Renderer:
             )
         return text[closer.start() :]
 
+    def is_closer(self, token: str) -> bool:
+        """Tell whether the template may end a reply with this token."""
+        return self._closer.fullmatch(token) is not None
+
     def answer_ending(self, inputs: TemplateInputs) -> str:
         """What the template writes between an answer's last word and its closer. A reply that was cut lacks it."""
         messages = [_ASK, Message("assistant", _MARKER), _ASK]

@@ -11,6 +11,7 @@ from gateway.templates.round_trip import write_reply
 from gateway.templates.vocabulary import unguarded
 from recorder.messages import Call, Message, Tool
 from tests.support.rig import assistant, quick_rig, results, user
+from tests.support.stores import check_ids
 
 PROPERTIES = {
     "cmd": {"type": "string", "description": "What to run."},
@@ -88,7 +89,7 @@ async def assert_serves_an_agent(model, store):
             messages += [reply, *(results(reply) if calls else [user("And now?")])]
         trajectory = await agent.trajectory()
         await rig.check()
-    assert len(trajectory["streams"]) == 1
+    assert (len(trajectory["streams"]), check_ids(store, model).first_wrong) == (1, None)
     # In a stand-in's bytes, long tags count as repetition.
     assert trajectory["counters"].keys() <= {"system_message_wrapped", "unexpected_stop_token", "repetition"}
 
@@ -126,7 +127,7 @@ async def assert_continues_replies(model, store):
         history += [Message("user", "Why?"), Message("assistant", "Two files. STOP Three"), Message("user", "On.")]
         assert their_text(model, history).endswith("Three" + rig.engine.prompt_text().rpartition("Three")[2])
         trajectory = await agent.trajectory()
-    assert len(trajectory["streams"]) == 1
+    assert (len(trajectory["streams"]), check_ids(store, model).first_wrong) == (1, None)
     assert trajectory["counters"].keys() <= {"unexpected_stop_token"}
 
 

@@ -3,8 +3,10 @@
 import sqlite3
 from contextlib import closing
 
+from recorder.sources import source_at
 from recorder.store.rows import _checksum
 from tests.support.rig import TOOLS, call, results, think, user
+from trainer_bridge.audit.ids import IdChecker
 
 
 async def record_a_group(rig):
@@ -34,3 +36,15 @@ def change(store, sql, *values):
             checksum = _checksum([*row, rewritten or "", images or ""])
             db.execute("UPDATE contexts SET checksum = ? WHERE rowid = ?", (checksum, number))
         return found
+
+
+def check_ids(store, model=None):
+    """The audit's check of the ids alone. A `model` that is loaded already saves loading the store's."""
+    with source_at(store) as source, source.open() as opened:
+        sessions = [stored for group in opened.groups() for stored in group]
+        checker = IdChecker(source, str(source.model_folder(sessions[0].record.model)), None)
+        if model:
+            checker._model = lambda *_: model
+        for stored in sessions:
+            checker.add_session(stored.record, stored.shard.tree(stored.record))
+    return checker.result()

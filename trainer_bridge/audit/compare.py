@@ -1,10 +1,7 @@
-"""Proves a recording exact: given the ids before it, the model must give each trained token its recorded logprob.
-
-A context that differs by one token from what the engine saw moves the logprobs after it by far more than
-float32 rounding does. The audit shares neither template nor tokenizer with the recording.
-"""
+"""Proves a recording exact. Its ids are checked, and the model must give each trained token its recorded logprob."""
 
 import os
+from collections import Counter
 from collections.abc import Callable
 from dataclasses import replace
 from itertools import chain
@@ -14,20 +11,22 @@ from numpy.typing import NDArray
 
 from gateway.backends.base import Convention
 from gateway.options import Sampling
-from gateway.templates.files import load_weight_facts
+from gateway.templates.files import load_expert_shape, load_weight_facts
 from recorder.errors import TokentapeError
-from recorder.sources import open_source
+from recorder.sources import source_at
 from recorder.trajectory import PlacedTurn, Stream, Trajectory
 from recorder.turn import Logprobs
 from recorder.uris import shown
-from trainer_bridge.audit.loading import open_scorer
-from trainer_bridge.audit.result import TOLERANCES, Audit, Worst
-from trainer_bridge.audit.scorer import Scorer
+from trainer_bridge.audit.ids import IdChecker
+from trainer_bridge.audit.result import LOOSE_TOLERANCE, TOLERANCES, Audit, IdCheck, Worst
+from trainer_bridge.audit.scorers import Scorer, open_scorer
 
 OnScores = Callable[[Trajectory, Stream, Logprobs], None]
 """Is given a session, one of its streams, and that stream's new logprobs, with NaN where there is none."""
 
 Positions = NDArray[np.intp]
+
+_NOT_REPLAYED = "rounding changes a token's experts, and only recorded routed_experts on local weights are replayed"
 
 
 def audit(
@@ -40,12 +39,14 @@ def audit(
     dtype: str | None = None,
     tolerance: float | None = None,
     device: str | None = None,
+    family: str | None = None,
     on_scores: OnScores | None = None,
     on_progress: Callable[[int, int], None] | None = None,
 ) -> Audit:
-    """Score every trained token of a store again, and compare with the logprob that was recorded.
+    """Check the ids of every turn in a store, score every trained token again, and compare with the recorded logprob.
 
-    A recording that differs gives a result whose `passed` is false. A store with no token to compare is an error.
+    A recording that differs gives a result whose `passed` is false. An audit that can't run is an error, as is a store
+    with no token to compare.
     The call blocks, so from async code run it with `asyncio.to_thread`.
 
     Args:
@@ -57,6 +58,7 @@ def audit(
         dtype: What an engine that didn't state its dtype sampled in. By default it is the model's own.
         tolerance: The largest difference in logprob to accept. By default the limits suit the dtype.
         device: Where weights that are loaded here go, such as `cpu` or `cuda`. By default a GPU, if there is one.
+        family: The gateway's `--family`, if that was one of your own.
         on_scores: Is called for each scored stream with its session, the stream and the new logprobs. They are laid
             out like the recorded ones, with NaN at each token that wasn't compared.
         on_progress: Is called after each session with how many are done, and how many there are.
@@ -64,67 +66,84 @@ def audit(
     if dtype and dtype not in TOLERANCES:
         raise TokentapeError(f"There is no tolerance for the dtype {dtype!r}. Choose from: {', '.join(TOLERANCES)}.")
     model = os.fspath(model)
-    models_dtype, _ = load_weight_facts(model)
-    assumed_dtype = dtype or models_dtype or "float32"
-    label = None if version is None else str(version)
-    with open_source(store) as opened, open_scorer(model, device, engine, engine_key) as scorer:
-        comparison = _Comparison(scorer, label, assumed_dtype, on_scores)
-        total = opened.count()
-        for done, stored in enumerate(chain.from_iterable(opened.groups()), 1):
-            comparison.add_session(stored.trajectory())
-            if on_progress:
-                on_progress(done, total)
-    return comparison.result(shown(store), tolerance)
+    comparison = _Comparison(model, None if version is None else str(version), dtype, on_scores)
+    with source_at(store) as source, source.open() as opened:
+        checker = IdChecker(source, model, family)
+        tokenizer = model
+        for stored in chain.from_iterable(opened.groups()):
+            checker.add_session(stored.record, stored.shard.tree(stored.record))
+            tokenizer = str(source.model_folder(stored.record.model))
+        ids = checker.result()
+
+        try:
+            with open_scorer(model, tokenizer, device, engine, engine_key) as scorer:
+                total = opened.count()
+                for done, stored in enumerate(chain.from_iterable(opened.groups()), 1):
+                    comparison.add_session(scorer, stored.trajectory())
+                    if on_progress:
+                        on_progress(done, total)
+            comparison.require_a_token(shown(store))
+        except TokentapeError as error:
+            if not ids.wrong:  # Otherwise the verdict stands, whatever the scores would have been.
+                error.add_note(f"The ids of {ids.turns:,} turns were checked, and none is wrong.")
+                raise
+    return comparison.result(ids, tolerance)
 
 
 class _Comparison:
     """Scores one session after another, and keeps the running totals of an audit."""
 
-    def __init__(self, scorer: Scorer, version: str | None, assumed_dtype: str, on_scores: OnScores | None) -> None:
-        self._scorer = scorer
+    def __init__(self, model: str, version: str | None, dtype: str | None, on_scores: OnScores | None) -> None:
+        models_dtype, _ = load_weight_facts(model)
+        self._assumed_dtype = dtype or models_dtype or "float32"
+        self._has_experts = load_expert_shape(model) is not None
         self._version = version
-        self._assumed_dtype = assumed_dtype
         self._on_scores = on_scores
         self._tokens = 0
-        self._skipped_tokens = 0
+        self._skipped: Counter[str] = Counter()
         self._total_difference = 0.0
         self._largest_difference = 0.0
         self._worst: Worst | None = None
         self._versions: set[str | None] = set()
-        self._dtypes = {scorer.dtype or assumed_dtype}
+        self._dtypes = {"float32"}
+        self._loosened_by: str | None = None
 
-    def add_session(self, session: Trajectory) -> None:
+    def add_session(self, scorer: Scorer, session: Trajectory) -> None:
         for index in range(len(session.streams)):
-            self._add_stream(session, index)
+            self._add_stream(scorer, session, index)
 
-    def result(self, store: str, tolerance: float | None) -> Audit:
-        if self._worst is None:
+    def require_a_token(self, store: str) -> None:
+        if not self._tokens:
             which = "" if self._version is None else f" of version {self._version!r}"
-            raise TokentapeError(
-                f"{store} has no trained token{which} that can be audited ({self._skipped_tokens} skipped)."
-            )
+            skipped = "".join(f" {count:,} were skipped, as {why}." for why, count in self._skipped.items())
+            raise TokentapeError(f"{store} has no trained token{which} that can be audited.{skipped}")
+
+    def result(self, ids: IdCheck, tolerance: float | None) -> Audit:
         dtype = _coarsest(self._dtypes)
+        limits = LOOSE_TOLERANCE if self._loosened_by else TOLERANCES[dtype]
         return Audit(
+            ids=ids,
             tokens=self._tokens,
-            skipped_tokens=self._skipped_tokens,
-            mean=self._total_difference / self._tokens,
+            skipped=dict(self._skipped),
+            mean=self._total_difference / max(self._tokens, 1),
             largest=self._largest_difference,
             worst=self._worst,
-            limits=TOLERANCES[dtype] if tolerance is None else (tolerance, tolerance),
+            limits=limits if tolerance is None else (tolerance, tolerance),
             dtype=dtype,
             tolerance=tolerance,
+            loosened_by=self._loosened_by if tolerance is None else None,
             versions=frozenset(self._versions),
         )
 
-    def _add_stream(self, session: Trajectory, index: int) -> None:
+    def _add_stream(self, scorer: Scorer, session: Trajectory, index: int) -> None:
         # 1. Choose the tokens: those of the version, as far as the scorer can read.
         stream = session.streams[index]
         spans = [span for span in stream.versions if self._version in (None, span.version)]
         chosen = np.zeros(len(stream.token_ids), np.uint8)
         for span in spans:
             chosen[span.start : span.end] = 1
-        longest = _before_any_image(stream, self._scorer.longest)
-        self._skipped_tokens += int(chosen[longest:].sum())
+        longest = _before_any_image(stream, scorer.longest)
+        self._skipped += Counter({"they lie beyond the scoring engine's context": int(chosen[longest:].sum())})
         chosen = chosen[:longest]
         if not chosen.any():
             return
@@ -134,7 +153,7 @@ class _Comparison:
         images = tuple(image for image in stream.images if image.end <= longest)
         readable = replace(stream, token_ids=stream.token_ids[:longest], loss_mask=chosen, images=images)
         sampling = Sampling.model_validate(session.sampling)
-        scores = self._scorer.rescore(readable, sampling, session.options.get("adapter"), session.image_bytes)
+        scores = scorer.rescore(readable, sampling, session.options.get("adapter"), session.image_bytes)
 
         # 3. Compare turn by turn, since each turn has the convention and the dtype of its own engine.
         turns = {turn.id: turn for turn in session.turns}
@@ -146,13 +165,23 @@ class _Comparison:
                 continue
             rescored = _under_turns_convention(scores, turn, positions, stream.logprobs)
             if rescored is None:
-                self._skipped_tokens += positions.size
+                self._skipped[_why_skipped(turn, session)] += positions.size
                 continue
-            self._dtypes.add(turn.provenance.get("dtype") or self._assumed_dtype)
+            self._note_precision(scorer, stream, turn)
             self._compare(session, index, positions, rescored)
             new_logprobs[positions] = rescored
         if self._on_scores:
             self._on_scores(session, stream, new_logprobs)
+
+    def _note_precision(self, scorer: Scorer, stream: Stream, turn: PlacedTurn) -> None:
+        dtypes = {scorer.dtype or self._assumed_dtype, turn.provenance.get("dtype") or self._assumed_dtype}
+        self._dtypes |= dtypes
+        gaps = stream.replay.get("routed_experts_gaps")
+        is_replayed = scorer.replays_experts and gaps is not None and not len(gaps)
+        if turn.provenance.get("quantization"):
+            self._loosened_by = "the engine's weights were quantized"
+        elif self._has_experts and not is_replayed and dtypes != {"float32"}:
+            self._loosened_by = _NOT_REPLAYED
 
     def _compare(self, session: Trajectory, index: int, positions: Positions, rescored: Logprobs) -> None:
         stream = session.streams[index]
@@ -192,10 +221,20 @@ def _under_turns_convention(
     """
     convention = turn.provenance.get("logprobs", "unknown")
     candidates = [logprobs[positions] for name, logprobs in scores.items() if convention in (name, "unknown")]
-    if turn.provenance.get("shaped_by") or not candidates:
+    if turn.provenance.get("shaped_by") or turn.provenance.get("stale_cache") or not candidates:
         return None
     distances = np.abs(candidates - recorded[positions]).sum(axis=1)
     return candidates[int(distances.argmin())]
+
+
+def _why_skipped(turn: PlacedTurn, session: Trajectory) -> str:
+    if turn.provenance.get("shaped_by"):
+        return "they were sampled under penalties, a logit bias or a grammar"
+    if turn.provenance.get("stale_cache"):
+        return "they were sampled from the cache of older weights"
+    if session.options.get("adapter"):
+        return "an adapter sampled them, which only --engine can score, at temperature 1 with no cut"
+    return "their logprobs include a temperature or a cut, which an engine doesn't score"
 
 
 def _coarsest(dtypes: set[str]) -> str:

@@ -3,7 +3,7 @@
 import os
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 from tokenizers import Tokenizer
@@ -13,8 +13,7 @@ from gateway.templates.tokenizer_files import load_tokenizer_files
 from recorder.errors import TokentapeError
 from recorder.trajectory import Stream, Trajectory
 from recorder.turn import Logprobs
-from trainer_bridge.audit.loading import open_scorer
-from trainer_bridge.audit.scorer import Scorer
+from trainer_bridge.audit.scorers import Scorer, open_scorer
 
 
 @dataclass(frozen=True, slots=True)
@@ -42,7 +41,8 @@ class Teacher:
                 f"Session {session.id} has a stream of {length:,} tokens, and the teacher reads only "
                 f"{self._scorer.longest:,}. Give the teacher a longer context, or the sessions a max_stream_tokens."
             )
-        scores = self._scorer.rescore(stream, PLAIN, None, session.image_bytes)
+        without_the_students_experts = replace(stream, replay={})
+        scores = self._scorer.rescore(without_the_students_experts, PLAIN, None, session.image_bytes)
         return np.where(stream.loss_mask, scores["raw"], 0.0)
 
 
@@ -68,7 +68,7 @@ def load_teacher(
     """
     model = os.fspath(model)
     require_vocabulary_of(student, model)
-    with open_scorer(model, device, engine, engine_key) as scorer:
+    with open_scorer(model, os.fspath(student), device, engine, engine_key) as scorer:
         yield Teacher(scorer)
 
 

@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 
 from recorder import TokentapeError, read_trajectories
-from tests.support.models import random_folder
+from tests.support.models import RANDOM_SIZES, random_folder, random_model
 from tests.support.processes import tokentape_in_process
 from tests.support.real import real_rig, three_turns
 from tests.support.rig import user
@@ -57,7 +57,7 @@ def test_a_program_gives_texts_or_paths_and_gets_each_score_and_the_worst_token(
     assert progress == [(1, 2), (2, 2)]
     assert {name for name in dir(result) if not name.startswith("_")} == {
         *("passed", "tokens", "skipped_tokens", "mean", "largest", "worst"),
-        *("limits", "dtype", "tolerance", "versions"),
+        *("limits", "dtype", "tolerance", "versions", "ids", "skipped", "loosened_by"),
     }
 
 
@@ -82,3 +82,50 @@ def test_a_store_with_nothing_to_audit_does_not_pass(store):
     change(store, "DELETE FROM turns WHERE session = 'plain'")
     with pytest.raises(TokentapeError, match="no trained token that can be audited"):
         audit(store, str(random_folder()))
+
+
+def test_an_audit_that_runs_out_of_memory_has_a_status_of_its_own(store, monkeypatch):
+    import torch
+
+    monkeypatch.setattr(torch.nn.Linear, "forward", lambda *_: torch.empty(1 << 60, dtype=torch.int8))
+    done = tokentape_in_process("audit", store, "--model", random_folder())
+    assert (done.exit_code, "Traceback" in done.stderr) == (3, False)
+    assert all(words in done.stderr for words in ("allocate memory", "--engine", "4 turns were checked"))
+    assert tokentape_in_process("audit", store / "nowhere", "--model", random_folder()).exit_code == 3
+
+
+def record(store, model, dtype="bfloat16", **session):
+    async def play():
+        async with real_rig(store, model, seed=0, dtype=dtype) as rig:
+            for _ in range(3):
+                await three_turns(await rig.session(**session), stream=False)
+
+    asyncio.run(play())
+    return store
+
+
+def mixture_of_experts(folder, kind):
+    import transformers
+
+    sizes = RANDOM_SIZES | {"num_hidden_layers": 4, "num_experts_per_tok": 2, "initializer_range": 0.2}
+    configs = {
+        "qwen3": lambda: transformers.Qwen3MoeConfig(
+            **sizes, num_experts=64, moe_intermediate_size=64, norm_topk_prob=True
+        ),
+        "glm": lambda: transformers.Glm4MoeConfig(
+            **sizes, n_routed_experts=64, moe_intermediate_size=64, n_group=4, topk_group=4
+        ),
+        "gpt-oss": lambda: transformers.GptOssConfig(**sizes, num_local_experts=64, head_dim=16),
+    }
+    random_model(folder, 0, configs[kind]())
+    return folder
+
+
+@pytest.mark.parametrize("kind", ["qwen3", "glm", "gpt-oss"])
+def test_recorded_experts_are_replayed_and_without_them_the_limits_are_wide(tmp_path, kind):
+    model = mixture_of_experts(tmp_path / "model", kind)
+    replayed = audit(record(tmp_path / "with", model, routed_experts=True), model)
+    assert (replayed.passed, replayed.limits, replayed.loosened_by) == (True, (1.0, 0.1), None)
+    rerouted = audit(record(tmp_path / "without", model), model)
+    assert (rerouted.passed, "routed_experts" in rerouted.loosened_by) == (True, True)
+    assert replayed.largest < rerouted.largest / 2

@@ -9,6 +9,7 @@ import pyarrow.parquet as pq
 import pytest
 
 from recorder import TokentapeError, read_trajectories
+from tests.support.families import CASES
 from tests.support.models import qwen3_folder, random_folder, random_model
 from tests.support.real import real_rig
 from tests.support.releases import SGLANGS, VLLMS
@@ -91,3 +92,16 @@ async def test_a_teacher_on_an_engine_scores_just_the_trained_turns(stacks, rele
     engine.context_length = 20
     with pytest.raises(TokentapeError, match="the teacher reads only"):
         await asyncio.to_thread(export, rig.store, tmp_path / "rows.jsonl", **options)
+
+
+async def test_an_engine_that_serves_another_vocabulary_than_the_named_teachers_is_refused(stacks, tmp_path):
+    rig = await stacks.gateway(await stacks.engine(SGLANGS[-1]))
+    agent = await rig.session()
+    await agent.chat([user("Hello.")])
+    await agent.finish(reward=1)
+    other = await stacks.engine(SGLANGS[-1], lambda: CASES["glm5"].model)
+    teacher = shutil.copytree(qwen3_folder(), tmp_path / "teacher")
+    (teacher / "config.json").write_text(f'{{"vocab_size": {rig.model.vocabulary.size}}}')
+    with pytest.raises(TokentapeError, match="has another vocabulary"):
+        await asyncio.to_thread(export, rig.store, tmp_path / "rows.jsonl", teacher=teacher, teacher_engine=other.url)
+    assert not (tmp_path / "rows.jsonl").exists()
