@@ -119,7 +119,7 @@ class Context:
     tools: tuple[Tool, ...] = ()
     """Kept by roots only: the tools of a stream never change."""
     rewritten: tuple[Message, ...] | None = None
-    """What the gateway rendered in place of `replayed`, as it does after a compaction."""
+    """What the gateway rendered in place of `replayed`: after a compaction, or with a note for a refused image."""
     images: tuple[PlacedImage, ...] = ()
     """The images among `token_ids`. Their positions count from the start of the stream."""
 

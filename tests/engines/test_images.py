@@ -23,7 +23,11 @@ pytestmark = [pytest.mark.engines, pytest.mark.timeout(1200)]
 SIZE = (448, 224)  # Neither Qwen scales it. The engines would do so with torchvision, and the audit here with Pillow.
 WITH_TORCHVISION = {"PYTHONPATH": str(ROOT / ".venvs/torchvision")}
 SGLANG_FLAGS = ("--skip-server-warmup", "--mm-attention-backend", "sdpa")
-FLAGS = {"sglang": (*SGLANG_FLAGS, "--mm-preprocess-cache-size-mb", 1024), "vllm": ("--skip-mm-profiling",)}
+SIX_IMAGES = '{"image": 6}'
+FLAGS = {
+    "sglang": (*SGLANG_FLAGS, "--mm-preprocess-cache-size-mb", 1024, "--limit-mm-data-per-request", SIX_IMAGES),
+    "vllm": ("--skip-mm-profiling", "--limit-mm-per-prompt", SIX_IMAGES),
+}
 PAIRS = [("vllm", "smolvlm"), ("vllm", "qwen3_vl"), ("sglang", "qwen2_5_vl"), ("sglang", "qwen3_vl")]
 CHECK_BEHIND = {
     ("sglang", "sglang-router"): "length",
@@ -114,6 +118,18 @@ async def test_a_placeholder_that_is_spelled_or_favoured_misplaces_no_image(quic
     assert "placeholder_resampled" not in trajectory["counters"]
 
 
+async def test_images_of_any_shape_are_shown_up_to_the_engines_limit_and_the_rest_are_notes(quick, tmp_path):
+    _, url, folder = quick
+    async with real_rig(tmp_path / "tape", folder, engines=(url,)) as rig:
+        agent, messages = await rig.session(sampling={"max_tokens": 3, "temperature": 0}), [user("Hello.")]
+        for sizes in [(1, 1), (3, 3), (40, 1), (1, 200)], [(200, 3), SIZE, SIZE], [(64, 64)]:
+            messages += [await agent.chat(messages), showing(*(picture(0, *size) for size in sizes))]
+        await agent.chat(messages)
+        trajectory = await agent.trajectory()
+    assert [len(stream["images"]) for stream in trajectory["streams"]] == [6]
+    assert trajectory["counters"]["image_passed_over"] == 2
+
+
 async def test_an_engine_that_has_lost_its_caches_is_sent_the_files_again(quick, tmp_path):
     name, url, folder = quick
     routes = {"vllm": ("/reset_mm_cache", "/reset_encoder_cache", "/reset_prefix_cache"), "sglang": ("/flush_cache",)}
@@ -163,14 +179,16 @@ def test_check_reports_that_the_engine_takes_images(quick):
     assert (done.returncode, "yes, checked by echo" in done.stdout) == (0, True), done.stdout
 
 
-def test_sglang_without_its_flag_gets_no_image_and_still_serves_text(tmp_path):
+def test_sglang_without_its_flag_refuses_an_image_in_the_task_and_shows_a_note_for_a_later_one(tmp_path):
     folder = random_qwen_folder("qwen2_5_vl")
 
     async def run(url):
         async with real_rig(tmp_path / "tape", folder, engines=(url,)) as rig:
             answer = await (await rig.session()).post(messages=[showing(whole_cells(1))], max_tokens=4)
             assert (answer.status_code, "--mm-preprocess-cache-size-mb" in answer.text) == (502, True), answer.text
-            await (await rig.session()).chat([user("Hello.")], max_tokens=4)
+            agent, messages = await rig.session(sampling={"max_tokens": 4}), [user("Hello.")]
+            await agent.chat([*messages, await agent.chat(messages), showing(whole_cells(1))])
+            assert (await agent.origins(), (await agent.counters())["image_passed_over"]) == (["first"], 1)
 
     with running_server("sglang", tmp_path, folder, SGLANG_FLAGS) as (url, _):
         asyncio.run(run(url))

@@ -158,6 +158,12 @@ async def test_a_conversation_that_the_policy_brought_about_may_begin_with_a_not
     assert (rig.engine.prompt_text().count(LEFT_OUT), await notes_counted(agent)) == (2, 2)
 
 
+async def test_what_follows_a_named_response_is_not_the_task(agent):
+    first = await agent.openai.responses.create(model="m", input="Hello.")
+    await agent.openai.responses.create(model="m", input=[user([Responses.others[0]])], previous_response_id=first.id)
+    assert (await agent.origins(), await notes_counted(agent)) == (["first"], 1)
+
+
 async def test_a_title_that_is_asked_for_first_does_not_let_a_broken_task_through(agent):
     await agent.chat([user("Write a title.")])
     assert (await agent.post(messages=[showing(b"")], tools=TOOLS)).status_code == 400
@@ -202,6 +208,14 @@ async def test_an_engine_that_takes_no_images_serves_as_a_model_without_vision_d
     assert (await agent.origins(), await agent.counters()) == (["first"], {"image_passed_over": 3})
     assert caplog.text.count("See docs/images.md") == 1
     await rig.check()
+
+
+async def test_a_live_reply_is_streamed_once_although_its_image_was_refused(start_seeing):
+    rig = await start_seeing(kind="vllm-completions")
+    await opens(rig, harness := Chat(await rig.session(delivery="live")), SOUND)
+    ask = {"model": "m", "messages": harness.history, "tools": TOOLS, "stream": True}
+    chunks = await harness.agent.openai.chat.completions.create(**ask)
+    assert "".join([chunk.choices[0].delta.content or "" async for chunk in chunks]) == "Done."
 
 
 async def test_one_500_for_the_probe_blinds_nobody(rig, agent):
