@@ -100,6 +100,14 @@ class NotFound(GatewayError):
     reason = None
 
 
+class NoWebSocket(GatewayError):
+    """The harness asked for a WebSocket. Codex falls back to HTTP at once on this status, and retries any other."""
+
+    status = 426
+    code = "websocket_not_served"
+    reason = None
+
+
 class SlowBody(GatewayError):
     """The request's body took too long to arrive."""
 

@@ -89,10 +89,14 @@ class Tree:
         return [turn for turn in self.sampled() if self.is_trained(turn)]
 
     def leaves(self) -> list[Turn]:
-        """The last turn of each stream, oldest first."""
+        """The last turn of each stream, oldest first.
+
+        A side call that follows a conversation has a stream of its own, or the conversation would count as a side call.
+        """
         trained = self.trained()
-        parents = {turn.parent for turn in trained}
-        return [turn for turn in trained if turn.id not in parents]
+        side_calls = {turn.id for turn in trained if turn.request.purpose is Purpose.SIDE_CALL}
+        continued = {turn.parent for turn in trained if turn.id not in side_calls or turn.parent in side_calls}
+        return [turn for turn in trained if turn.id not in continued]
 
     def image_digests(self) -> set[str]:
         """The digest of every image that any of the turns names."""

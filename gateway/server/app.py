@@ -83,7 +83,7 @@ def create_app(
     async def why_not_ready() -> str | None:
         return sessions.store.problem or policy.why_not_serving
 
-    routers = [session_routes(sessions, settings.advertise), policy_routes(policy, settings), watching]
+    routers = [session_routes(sessions, policy, settings.advertise), policy_routes(policy, settings), watching]
     if settings.is_replica:
         routers += [log_routes(log), branch_routes(sessions)]
     else:

@@ -17,13 +17,15 @@ _PURPOSE = b"x-tokentape-purpose"
 _RETRY_COUNT = b"x-stainless-retry-count"
 _IDEMPOTENCY_KEY = b"idempotency-key"
 _CODEX_TURN = b"x-codex-turn-metadata"
+_CLAUDE_CODE_CLASS = b"x-claude-code-request-class"
+_CLAUDE_CODE_SIDE_CALLS = ("compaction", "auxiliary")
 _SUBAGENT_HEADERS = {
     b"x-openai-subagent",  # Codex
     b"x-codex-parent-thread-id",
     b"x-claude-code-agent-id",
     b"x-parent-session-id",  # opencode
 }
-_HINT_HEADERS = {_PURPOSE, _RETRY_COUNT, _IDEMPOTENCY_KEY, _CODEX_TURN, *_SUBAGENT_HEADERS}
+_HINT_HEADERS = {_PURPOSE, _RETRY_COUNT, _IDEMPOTENCY_KEY, _CODEX_TURN, _CLAUDE_CODE_CLASS, *_SUBAGENT_HEADERS}
 
 _Hints = dict[bytes, str]
 
@@ -40,7 +42,7 @@ def with_hints(request: Request, headers: Headers) -> Request:
     return replace(
         request,
         purpose=_purpose(hints),
-        is_compaction=_codex_request_kind(hints) == "compaction",
+        is_compaction="compaction" in (_codex_request_kind(hints), hints.get(_CLAUDE_CODE_CLASS)),
         is_retry=hints.get(_RETRY_COUNT, "0") not in ("", "0"),
         idempotency_key=_idempotency_key(hints),
     )
@@ -65,7 +67,7 @@ def _purpose(hints: _Hints) -> Purpose | None:
         if label not in _LABELS:
             raise InvalidRequest(f"X-Tokentape-Purpose has to be one of: {', '.join(_LABELS)}.")
         return Purpose(label)
-    if _codex_request_kind(hints) != "turn":
+    if _codex_request_kind(hints) != "turn" or hints.get(_CLAUDE_CODE_CLASS) in _CLAUDE_CODE_SIDE_CALLS:
         return Purpose.SIDE_CALL
     if not _SUBAGENT_HEADERS.isdisjoint(hints):
         return Purpose.SUBAGENT

@@ -17,8 +17,8 @@ from gateway.apis.messages import Messages
 from gateway.apis.responses import Responses
 from gateway.apis.responses_input import ID_PREFIX
 from gateway.apis.responses_output import recorded_response
-from gateway.apis.wire import Translation
-from gateway.errors import GatewayError, InvalidRequest, NotFound
+from gateway.apis.wire import Json, Translation
+from gateway.errors import GatewayError, InvalidRequest, NotFound, NoWebSocket
 from gateway.policy.policy import Policy
 from gateway.request import ReplyHeader
 from gateway.server import access
@@ -75,6 +75,8 @@ class ModelRoutes:
             routes += [Route(prefix + path, _Raw(answer), methods=["POST"]) for path, answer in endpoints.items()]
             routes.append(Route(f"{prefix}/responses/{ID_PREFIX}{{reply_id}}", retrieve, methods=["GET"]))
             app.router.routes.append(Route(f"{prefix}/models", self._models))
+            app.router.routes.append(Route(f"{prefix}/models/{{name:path}}", self._model))
+            routes.append(Route(f"{prefix}/responses", _refuse_websocket))
         return Router(routes, redirect_slashes=False, default=app)
 
     async def _answer(self, api: type[Translation], serve: _Serve, http: Request, send: Send) -> None:
@@ -147,17 +149,25 @@ class ModelRoutes:
         return json_response(recorded_response(header, reply, instructions, path[0].context.tools))
 
     async def _models(self, http: Request) -> Response:
-        """One answer that both OpenAI's and Anthropic's clients can read."""
+        name = self._policy.model.files.name
+        model = await self._describe_model(http, name)
+        return json_response({"object": "list", "data": [model], "has_more": False, "first_id": name, "last_id": name})
+
+    async def _model(self, http: Request) -> Response:
+        """A request is served under any model's name, so any can be looked up."""
+        return json_response(await self._describe_model(http, http.path_params["name"]))
+
+    async def _describe_model(self, http: Request, name: str) -> Json:
+        """One object that the clients of OpenAI, Anthropic and vLLM can all read."""
         if self._settings.admin_key:
             await self._session_of(http)
         else:  # Looking a session up would open it.
             access.require_local_program(http.headers)
-        name = self._policy.model.files.name
         since = self._started_at
+        length = self._policy.context_length
         for_openai = {"id": name, "object": "model", "created": int(since.timestamp()), "owned_by": "tokentape"}
         for_anthropic = {"type": "model", "display_name": name, "created_at": since.isoformat(), "lifecycle": "active"}
-        model = for_openai | for_anthropic | {"max_model_len": self._policy.context_length}
-        return json_response({"object": "list", "data": [model], "has_more": False, "first_id": name, "last_id": name})
+        return for_openai | for_anthropic | {"max_input_tokens": length, "max_model_len": length}
 
     async def _session_of(self, http: Request) -> OpenSession:
         """The session that the address names, or else the session header, or else the key."""
@@ -169,6 +179,11 @@ class ModelRoutes:
         if header and not session_id and http.headers.get(header):  # A framework with one base URL has one key too.
             return await self._sessions.for_harness(http.headers[header], key, checks_key=False)
         return await self._sessions.for_harness(session_id, key)
+
+
+async def _refuse_websocket(_: Request) -> Response:
+    error = NoWebSocket("The WebSocket transport isn't served. POST the request to this address.")
+    return error_response(Responses.error(error), error)
 
 
 @dataclass(frozen=True, slots=True)

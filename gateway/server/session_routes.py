@@ -8,6 +8,7 @@ from pydantic import BaseModel, Field
 
 from gateway.errors import NotFound
 from gateway.options import SESSION_ID, Finish, NewSession
+from gateway.policy.policy import Policy
 from gateway.server.bodies import body_of, json_object, takes
 from gateway.server.trajectories import trajectory_response
 from gateway.sessions.registry import SessionRegistry
@@ -21,6 +22,8 @@ class Created(BaseModel):
     id: str
     base_url: str
     api_key: str
+    context_length: int | None = None
+    """The model's, for a harness that has to be told. None if it isn't known until an engine joins."""
 
 
 class Finished(BaseModel):
@@ -77,7 +80,7 @@ Owner = Annotated[str | None, Header(alias=OWNER_HEADER, pattern=SESSION_ID)]
 OwnerInPath = Annotated[str, Path(pattern=SESSION_ID)]
 
 
-def session_routes(sessions: SessionRegistry, advertise: str | None) -> APIRouter:
+def session_routes(sessions: SessionRegistry, policy: Policy, advertise: str | None) -> APIRouter:
     """The routes under `/sessions`. `advertise` is the host or URL at which agents reach the gateway."""
     router = APIRouter()
 
@@ -85,7 +88,8 @@ def session_routes(sessions: SessionRegistry, advertise: str | None) -> APIRoute
     async def create_session(http: Request, owner: Owner = None) -> Created:
         session_id, key = await sessions.create(await json_object(http), owner)
         root = _address_for_agents(http, advertise)
-        return Created(id=session_id, base_url=f"{root}/sessions/{session_id}/v1", api_key=key)
+        base_url = f"{root}/sessions/{session_id}/v1"
+        return Created(id=session_id, base_url=base_url, api_key=key, context_length=policy.context_length or None)
 
     @router.post("/sessions/{session_id}/finish", openapi_extra=takes(Finish))
     async def finish_session(session_id: str, http: Request) -> Finished:

@@ -51,7 +51,7 @@ def _their_tokenizer(name: str, template_file: Path | None) -> Any:
 
     tokenizer: Any = AutoTokenizer.from_pretrained(name, trust_remote_code=False)
     if template_file:
-        tokenizer.chat_template = template_file.read_text(encoding="utf-8")
+        tokenizer.chat_template = template_file.read_text(encoding="utf-8-sig")
     elif tokenizer.chat_template is None:
         processor_config, _ = ProcessorMixin.get_processor_dict(name)
         tokenizer.chat_template = processor_config.get("chat_template")

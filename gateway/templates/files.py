@@ -93,6 +93,6 @@ def _context_length(config: dict[str, Any]) -> int | None:
 
 def _given_template(path: Path) -> str:
     try:
-        return path.read_text(encoding="utf-8")
+        return path.read_text(encoding="utf-8-sig")
     except (OSError, UnicodeDecodeError) as error:
         raise SetupError(f"Can't read the chat template {path}: {error}.") from error

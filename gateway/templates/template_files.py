@@ -40,7 +40,7 @@ def _from_own_files(name: str) -> dict[str, str]:
     for template_name, filename in _TEMPLATE_FILES:
         if source := read_file(name, filename):
             try:
-                templates[template_name] = source.decode()
+                templates[template_name] = source.decode("utf-8-sig")
             except UnicodeDecodeError as error:
                 raise SetupError(f"Can't read {filename} of the model {name!r}: {error}.") from error
     return templates

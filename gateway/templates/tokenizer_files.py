@@ -1,5 +1,6 @@
 """Gathers a tokenizer, from whichever files it was saved in, into a tokenizer.json and a tokenizer_config.json."""
 
+import codecs
 from importlib.util import find_spec
 from typing import Any
 
@@ -28,7 +29,7 @@ def load_tokenizer_files(name: str) -> tuple[bytes, Config]:
             "or the name of a Hugging Face model that you have access to."
         )
     try:
-        return _merged(name, tokenizer_json, config)
+        return _merged(name, tokenizer_json.removeprefix(codecs.BOM_UTF8), config)
     except (ValueError, KeyError, TypeError, AttributeError) as error:
         raise SetupError(f"Can't load tokenizer.json of the model {name!r} with its configuration: {error}.") from error
 

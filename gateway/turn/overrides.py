@@ -17,6 +17,7 @@ _NEEDS_A_GRAMMAR = (
     'To have it anyway, create the session with "allow": ["grammars"], or put that in --session-defaults.'
 )
 _OR_NO_FORCE = ' With "forced_tools": "auto" there instead, the model is left to make the call by itself.'
+_HELPERS_MAX_TOKENS = 4096
 _LEAST_FOR_A_HELPER = {"temperature": 0.01, "top_p": 1e-6, "repetition_penalty": 0.01}
 
 
@@ -47,6 +48,7 @@ def _as_asked(model: ChatModel, session: OpenSession, asked: dict[str, Any]) -> 
     """A policy that holds its key can pose as a helper, so no value may overflow in an engine that others share."""
     known = {name: value for name, value in asked.items() if name in Sampling.model_fields}
     session.count(Event.SAMPLING_OVERRIDDEN, len(asked) - len(known))
+    known.setdefault("max_tokens", max(_HELPERS_MAX_TOKENS, session.sampling.max_tokens or 0))
     if known.get("top_k", 0) >= model.vocabulary.size:
         del known["top_k"]
     for name, least in _LEAST_FOR_A_HELPER.items():

@@ -135,3 +135,13 @@ async def test_an_overflow_ends_in_the_harnesss_own_compaction(start, tmp_path, 
     assert trajectory["counters"]["context_overflow"] >= 1
     assert "Some commands were run." in rig.engine.prompt_text()
     assert len(trajectory["streams"]) >= 3
+    assert "side_call" in [stream["purpose"] for stream in trajectory["streams"]]
+
+
+async def test_claude_code_is_told_the_context_and_compacts_before_it_overflows(start, tmp_path):
+    rig, recipe = await start(engine_context=65_536), RECIPES["claude-code"]
+    steps = [think(f"Step {n}.") + odd_call(recipe, f"seq {n}000 {n}450") for n in range(1, 13)]
+    script(rig, [*steps, ending(recipe)])
+    trajectory = await run(rig, recipe, tmp_path)
+    assert [stream["purpose"] for stream in trajectory["streams"]] == ["main", "side_call", "main"]
+    assert "context_overflow" not in trajectory["counters"]

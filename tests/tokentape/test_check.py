@@ -1,4 +1,6 @@
 import asyncio
+import codecs
+import shutil
 
 import pytest
 
@@ -41,6 +43,17 @@ def test_each_failed_row_of_check_says_what_to_do():
     failures = {name: detail for name, (result, detail) in rows.items() if result == "failed"}
     assert (status, set(failures)) == (1, {"tool result", "parallel results", "call parsed back", "engine"})
     assert all("--" in detail for detail in failures.values())
+
+
+@pytest.mark.parametrize("name", ["given.jinja", "chat_template.jinja", "tokenizer.json", "tokenizer_config.json"])
+def test_a_byte_order_mark_in_a_models_file_changes_no_prompt(tmp_path, name):
+    folder = shutil.copytree(tiny_folder(), tmp_path / "model")
+    shutil.copy(folder / "chat_template.jinja", folder / "given.jinja")
+    (folder / name).write_bytes(codecs.BOM_UTF8 + (folder / name).read_bytes())
+    flags = ("--chat-template", folder / name) if name == "given.jinja" else ()
+    status, rows = check("--model", folder, *flags)
+    assert rows["first prompt"] == check("--model", tiny_folder())[1]["first prompt"]
+    assert status == (name == "chat_template.jinja")  # There transformers, and so a trainer, would keep the mark.
 
 
 def test_serve_refuses_a_template_that_cannot_be_spliced(tmp_path):

@@ -58,6 +58,8 @@ async def test_each_session_is_scored_in_its_own_workspace_whatever_the_exit_sta
 
     assert (done.returncode, sorted(endings)) == (0, [("completed", None, reward) for reward in (10, 11, 12)])
     assert "OPENAI_API_BASE" in done.stdout
+    assert "'CLAUDE_STREAM_IDLE_TIMEOUT_MS': '86400000'" in done.stdout
+    assert "'CLAUDE_CODE_MAX_CONTEXT_TOKENS': '200000'" in done.stdout
     assert "the-admin-key" not in done.stdout
     (group,) = {trajectory["group"] for trajectory in await rig.trajectories()}
     assert group.startswith("$(task)-")

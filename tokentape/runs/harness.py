@@ -23,6 +23,7 @@ from trainer_bridge.client.time_limit import TIME_LIMIT, wait_for_time_limit
 
 _OUT_OF_TIME = {"hit_limit": True, "reason": TIME_LIMIT}
 _SHELLS_SIGNAL_BASE = 128
+_CLAUDE_CODES_LEAST_WINDOW = 65_536
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -222,7 +223,7 @@ async def _score(
         status = await scorer.wait()
     if status:
         return _aborted(f"the reward command exited with status {status}")
-    printed = await asyncio.to_thread(output.read_text, errors="replace")
+    printed = await asyncio.to_thread(output.read_text, "utf-8-sig", errors="replace")
     last_line = printed.strip().rpartition("\n")[2]
     if last_line.startswith("{"):
         return _score_with_parts(last_line)
@@ -266,13 +267,15 @@ def _aborted(reason: str) -> Json:
 
 
 def _pointed_at(session: Json, environment: dict[str, str]) -> dict[str, str]:
-    """The environment with the SDKs' variables set to the session.
+    """The environment with the SDKs' variables set to the session, and Claude Code's unless the user has set them.
 
     Only the harness gets it. A judge that the reward command calls must not be recorded as the policy.
     """
     url = session["base_url"]
     key = session["api_key"]
-    pointed = environment | {
+    pointed = {
+        **_claude_code_settings(session.get("context_length")),
+        **environment,
         "OPENAI_BASE_URL": url,
         "OPENAI_API_BASE": url,
         "OPENAI_API_KEY": key,
@@ -281,3 +284,17 @@ def _pointed_at(session: Json, environment: dict[str, str]) -> dict[str, str]:
     }
     pointed.pop("ANTHROPIC_AUTH_TOKEN", None)
     return pointed
+
+
+def _claude_code_settings(context_length: int | None) -> dict[str, str]:
+    settings = {
+        "CLAUDE_STREAM_IDLE_TIMEOUT_MS": "86400000",  # By default it hangs up after ten minutes, and asks again.
+        "CLAUDE_CODE_GATEWAY_HINT_HEADERS": "1",  # It then labels its requests for a summary.
+    }
+    if not context_length or "CLAUDE_CODE_MAX_CONTEXT_TOKENS" in os.environ:
+        return settings
+    settings["CLAUDE_CODE_MAX_CONTEXT_TOKENS"] = str(context_length)
+    if context_length < _CLAUDE_CODES_LEAST_WINDOW:
+        # It keeps some 33,000 tokens free, and so would compact at every turn and give up. This way it waits for a 400.
+        settings["CLAUDE_CODE_DISABLE_UNKNOWN_MODEL_WINDOW_ENFORCEMENT"] = "1"
+    return settings

@@ -163,3 +163,15 @@ async def test_each_api_gets_the_keep_alive_that_its_clients_honour(start, route
 async def test_both_sdks_list_the_model(agent):
     (ours,), (theirs,) = (await agent.openai.models.list()).data, (await agent.anthropic.models.list()).data
     assert ours.id == theirs.id
+
+
+@pytest.mark.parametrize("name", ["policy", "Qwen/Qwen3-8B"])
+async def test_both_sdks_retrieve_the_model_by_any_name(agent, name):
+    ours, theirs = await agent.openai.models.retrieve(name), await agent.anthropic.models.retrieve(name)
+    assert (ours.id, theirs.id, theirs.max_input_tokens) == (name, name, 200_000)
+
+
+async def test_a_websocket_is_refused_with_the_status_on_which_codex_falls_back(rig, agent):
+    upgrade = {"Connection": "Upgrade", "Upgrade": "websocket", "Authorization": f"Bearer {agent.key}"}
+    assert (await rig.http.get(f"{agent.url}/responses", headers=upgrade)).status_code == 426
+    assert await agent.counters() == {}

@@ -38,6 +38,13 @@ async def test_a_helper_is_sampled_as_it_asks_and_outside_the_trainers_limits(ri
     assert (params["temperature"], params["max_new_tokens"], params["frequency_penalty"]) == (0, 99, 1)
 
 
+@pytest.mark.parametrize(("sessions", "helpers"), [(16, 4096), (None, 4096), (9000, 9000)])
+async def test_a_helper_that_names_no_limit_gets_one(rig, sessions, helpers):
+    agent = await rig.session(policy_models=["policy"], sampling={"max_tokens": sessions})
+    await agent.chat(HELLO, model="judge")
+    assert rig.engine.log[-1].params["max_new_tokens"] == helpers
+
+
 async def test_a_helper_is_in_no_group_no_export_and_no_figure(rig, agent, tmp_path):
     await agent.chat(HELLO, model="policy")
     await agent.chat([user("A secret rubric.")], model="judge", tools=TOOLS)

@@ -306,6 +306,9 @@ async def test_subagents_and_a_title_are_whole_streams_and_the_title_can_be_left
     [
         ({"x-codex-turn-metadata": '{"request_kind": "compaction"}'}, "side_call"),
         ({"x-codex-turn-metadata": "not JSON"}, "main"),
+        ({"x-claude-code-request-class": "compaction"}, "side_call"),
+        ({"x-claude-code-request-class": "auxiliary"}, "side_call"),
+        ({"x-claude-code-request-class": "main"}, "main"),
         ({"x-parent-session-id": "ses_1"}, "subagent"),
         ({"x-tokentape-purpose": "side_call"}, "side_call"),
     ],
@@ -313,6 +316,16 @@ async def test_subagents_and_a_title_are_whole_streams_and_the_title_can_be_left
 async def test_headers_label_a_stream(agent, headers, purpose):
     await agent.chat(START, headers=headers)
     assert (await agent.trajectory())["streams"][0]["purpose"] == purpose
+
+
+async def test_a_summary_that_follows_a_conversation_does_not_make_it_a_side_call(rig, agent, tmp_path):
+    history = [*START, await agent.chat(START), user("Sum it up.")]
+    await agent.chat(history, headers={"x-claude-code-request-class": "compaction"})
+    streams = (await agent.trajectory())["streams"]
+    assert [(stream["purpose"], len(stream["turn_ids"])) for stream in streams] == [("main", 1), ("side_call", 2)]
+    await agent.finish(reward=1)
+    assert export(rig.store, tmp_path / "rows.jsonl", side_calls=False).rows == 1
+    await rig.check()
 
 
 async def test_a_history_that_keeps_changing_is_warned_of_once_by_name(agent, caplog):
