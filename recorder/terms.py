@@ -153,3 +153,4 @@ class Event(StrEnum):
     TEMPLATE_DRIFT = auto()
     RESULTS_LABELLED = auto()
     SYSTEM_MESSAGE_WRAPPED = auto()
+    PROMPT_REWRITTEN = auto()

@@ -10,7 +10,7 @@ from gateway.templates.inputs import TemplateInputs
 from gateway.templates.model import ChatModel
 from gateway.templates.round_trip import OPENING, TOOL, calling, misread_answer, misread_call, write_reply
 from gateway.templates.vocabulary import unguarded
-from recorder.messages import Message
+from recorder.messages import Message, Tool
 from recorder.terms import Event
 
 
@@ -33,6 +33,7 @@ PLAIN_CHAT = ("first prompt", "user turn", "cut turn")
 """The checks that a model can't be served without."""
 
 _ADVICE = "Give the right --family, or a mended template with --chat-template."
+_ODD_TOOL = Tool("odd", None, {"properties": {"a": True, "b": {"enum": [1, 2], "default": 1}}})
 _REPLY_END_CHARACTERS = 100  # A reply's text has to lie within this distance before the seam.
 
 
@@ -54,11 +55,13 @@ def check_template(model: ChatModel) -> Iterator[Finding]:
     yield seam_after("user turn", answer, Message("user", "Another one."))
     yield seam_after("cut turn", Message("assistant", "It is no"), Message("user", "Continue."))
     yield seam_after("late system message", answer, Message("system", "Time is short."), Message("user", "Finish up."))
+    yield attempt("odd requests", lambda: _check_odd_requests(model, inputs))
     if not model.family.calls:
-        yield _without_calls(model)
+        detail = "Its calls are in no syntax that Tokentape reads, so tools are refused. Give a --family that has one."
+        yield Finding("tool calls", "failed", detail)
         return
     yield seam_after("tool result", calling(model.family, 1), _result(1))
-    if model.renderer.can.parallel_calls:
+    if prints_whole(model, calling(model.family, 1, 2)):
         yield seam_after("parallel results", calling(model.family, 1, 2), _result(1), _result(2))
     else:
         yield Finding("parallel results", "skipped", "This template has one call in a reply.")
@@ -71,6 +74,16 @@ def attempt(check: str, run: Callable[[], str]) -> Finding:
         return Finding(check, "ok", run())
     except (Mismatch, InvalidRequest) as failure:
         return Finding(check, "failed", f"{str(failure).rstrip('.')}. {_ADVICE}")
+
+
+def prints_whole(model: ChatModel, reply: Message) -> bool:
+    """Tell whether the template prints a reply with calls as one, or whether it has to be split."""
+    results = [Message("tool", "Done.", call_id=call.id) for call in reply.calls]
+    try:
+        fitted = model.renderer.fitted([*OPENING, reply, *results], TemplateInputs((TOOL,)))
+    except InvalidRequest:
+        return False
+    return sum(message.role == "assistant" for message in fitted) == 1
 
 
 def _result(number: int) -> Message:
@@ -108,11 +121,27 @@ def _check_seam(model: ChatModel, inputs: TemplateInputs, history: list[Message]
     return detail
 
 
+def _check_odd_requests(model: ChatModel, inputs: TemplateInputs) -> str:
+    """Any request can be rewritten into the plainest form, so a template that prints this one prints them all."""
+    odd = [Message("assistant", "Hello."), _result(3), Message("system", "Time is short."), Message("user", "")]
+    odd += [calling(model.family, 1, 2), Message("assistant", "Well?")]
+    offers = [TemplateInputs(), TemplateInputs((_ODD_TOOL,))] if inputs.tools else [inputs]
+    for offer in offers:
+        opening = model.renderer.opening(odd, offer, Counter())
+        seam = model.renderer.seam([*OPENING, Message("assistant", "It is noted.")], odd, offer, Counter())
+        for message in odd:
+            if message.text not in opening or message.text not in seam:
+                raise Mismatch(f"The template drops {message.text!r}")
+    return "messages in any order, and tools with any schema, reach the model"
+
+
 def _check_family(model: ChatModel, inputs: TemplateInputs) -> str:
     if problem := misread_answer(model.family, model.renderer, inputs):
         raise Mismatch(problem)
     if not model.family.calls:
         return f"{model.family.name}: it serves plain chat only, since its way of calling tools is unknown"
+    if not model.caller.describes_tools:
+        return f"{model.family.name}: the template describes no tools, so Tokentape does, and asks for calls as JSON"
     return f"{model.family.name}: calls are parsed"
 
 
@@ -120,15 +149,6 @@ def _check_call(model: ChatModel, inputs: TemplateInputs) -> str:
     if problem := misread_call(model.family, model.renderer, inputs):
         raise Mismatch(problem)
     return "the name, the types and the whitespace survive"
-
-
-def _without_calls(model: ChatModel) -> Finding:
-    """A model that was trained to call tools, and can't here, must not look ready for an agent."""
-    check = "tool calls"
-    if "tools" not in model.template.variables:
-        return Finding(check, "skipped", "The template describes no tools. Give --family to have them.")
-    detail = "The template describes tools, but its calls are in no syntax that Tokentape reads, so tools are refused."
-    return Finding(check, "failed", f"{detail} Give a --family of your own.")
 
 
 def reply_text(model: ChatModel, reply: Message, inputs: TemplateInputs) -> str:

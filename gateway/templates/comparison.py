@@ -5,9 +5,7 @@ from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
-from gateway.errors import InvalidRequest
 from gateway.templates.checks import Finding
-from gateway.templates.fitting import fit
 from gateway.templates.inputs import TemplateInputs
 from gateway.templates.model import ChatModel
 from gateway.templates.round_trip import OPENING, TOOL
@@ -28,7 +26,7 @@ def compare_with_transformers(model: ChatModel, template_file: Path | None = Non
     # Where the gateway adds tools to a template, the model's own has no prompt with tools to compare.
     is_extended = model.family.tool_template is not None and model.template.source != model.files.template
     offers = [TemplateInputs()]
-    if model.family.calls and not is_extended:
+    if model.family.calls and model.caller.describes_tools and not is_extended:
         offers.append(TemplateInputs((TOOL,)))
     try:
         tokenizer = _their_tokenizer(model.files.name, template_file)
@@ -60,15 +58,10 @@ def _their_tokenizer(name: str, template_file: Path | None) -> Any:
 
 def _difference(model: ChatModel, tokenizer: Any, inputs: TemplateInputs) -> str | None:
     """Say where the two prompts first differ, if they do."""
-    try:
-        ours = model.vocabulary.encode(model.renderer.opening(OPENING, inputs, Counter())).tolist()
-    except InvalidRequest:
-        if inputs.tools or not model.family.calls:
-            raise
-        return None  # The template is only for requests with tools.
+    ours = model.vocabulary.encode(model.renderer.opening(OPENING, inputs, Counter())).tolist()
     if not inputs.tools and isinstance(tokenizer.chat_template, dict) and "default" not in tokenizer.chat_template:
         return None
-    variables = model.caller.variables(fit(OPENING, (), model.renderer.can, Counter()), inputs)
+    variables = model.caller.variables(model.renderer.fitted(OPENING, inputs), inputs)
     theirs = tokenizer.apply_chat_template(variables.pop("messages"), return_dict=False, **variables)
     if ours == theirs:
         return None

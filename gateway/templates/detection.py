@@ -1,7 +1,6 @@
 """Works out the facts of a template that no family recognises, by trying those of the known families on it."""
 
 import re
-from collections import Counter
 from dataclasses import replace
 
 from gateway.errors import InvalidRequest
@@ -10,7 +9,7 @@ from gateway.templates.family import Family, Tags
 from gateway.templates.inputs import TemplateInputs
 from gateway.templates.parsers.tagged import TaggedParser
 from gateway.templates.renderer import Renderer
-from gateway.templates.round_trip import OPENING, THOUGHT, TOOL, misread_answer, misread_call, reasoned_answers
+from gateway.templates.round_trip import THOUGHT, TOOL, misread_answer, misread_call, reasoned_answers
 from gateway.templates.sandbox import Template
 
 _TAG = r"(<[^<>\s]+>|\[[^\[\]\s]+\])"
@@ -24,13 +23,11 @@ def detect_family(unknown: Family, template: Template, renderer: Renderer) -> Fa
         family = replace(unknown, name=UNKNOWN_THINKING.name, reasoning=tags)
     inputs = TemplateInputs((TOOL,))
     try:
-        if TOOL.name not in renderer.opening(OPENING, inputs, Counter()):
-            return family
         for candidate in _with_each_syntax(family):
             if not misread_call(candidate, renderer, inputs):
                 return candidate
     except InvalidRequest:
-        pass  # The template renders no tools, or no calls.
+        pass  # The template fails on tools.
     return family
 
 

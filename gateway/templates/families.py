@@ -4,7 +4,7 @@ import pkgutil
 
 from gateway.errors import SetupError
 from gateway.templates.family import Family
-from gateway.templates.parsers import json_calls, layouts, parameter_calls
+from gateway.templates.parsers import json_calls, layouts, parameter_calls, python_calls
 from gateway.templates.parsers.bare import BareParser
 from gateway.templates.parsers.gemma_calls import GEMMA
 from gateway.templates.parsers.nested_calls import MINIMAX_M3
@@ -16,6 +16,8 @@ CALL_SYNTAXES = {
     "deepseek": json_calls.DEEPSEEK,
     "dsml": parameter_calls.DSML,
     "kimi": json_calls.KIMI,
+    "lfm2": python_calls.LFM2,
+    "olmo": python_calls.OLMO,
 }
 """The built-in ways of writing tool calls, by name. Any of them can be the `calls` of a `Family`.
 
@@ -25,6 +27,8 @@ CALL_SYNTAXES = {
     deepseek    A name and JSON arguments between control tokens, as in DeepSeek V3.1.
     dsml        DSML's `invoke` and `parameter` tags, as in DeepSeek V4.1.
     kimi        A numbered name and JSON arguments between control tokens, as in Kimi K2.
+    lfm2        A list of calls as Python writes them, between control tokens, as in LFM2.5.
+    olmo        Such calls, one on a line, in `<function_calls>` tags, as in Olmo 3.
 
 A template that no family recognises is also tried on the syntaxes of the other built-in families.
 """
@@ -215,6 +219,35 @@ FAMILIES = [
         stop_tokens=_LLAMA_END,
         calls=json_calls.LLAMA,
         parser=BareParser,
+    ),
+    Family(
+        name="lfm2",
+        signs=("<|tool_call_start|>", "replace("),
+        stop_tokens=_CHATML,
+        reasoning=_THINK,
+        calls=python_calls.LFM2,
+    ),
+    Family(
+        name="lfm2-unescaped",  # Its templates put a string between quotes as it is.
+        signs=("<|tool_call_start|>", "format_arg_value"),
+        stop_tokens=_CHATML,
+        reasoning=_THINK,
+        calls=python_calls.LFM2_UNESCAPED,
+    ),
+    Family(
+        name="lfm2-early",
+        signs=("<|im_start|>", "List of tools: "),
+        unless=("tool_calls",),
+        stop_tokens=_CHATML,
+        reasoning=_THINK,
+        calls=python_calls.LFM2,
+        tool_template="lfm2_calls.jinja",
+    ),
+    Family(
+        name="olmo3",
+        signs=("<|im_start|>", "<function_calls>", "tool_calls"),
+        stop_tokens=_CHATML,
+        calls=python_calls.OLMO,
     ),
     Family(
         name="qwen3.5",  # Nemotron 3 has the same facts.

@@ -30,8 +30,8 @@ class Family:
             None means that it doesn't reason.
         calls: How the model writes tool calls: a value of `CALL_SYNTAXES`, or a `CallSyntax` of your own.
             With None, requests that offer tools are refused.
-        tool_template: The name of a Jinja file in `gateway.templates` that describes tools to the model.
-            It is put in front of a chat template that ignores tools.
+        tool_template: The name of a Jinja file in `gateway.templates` that describes tools to the model, or
+            writes their calls. It is put in front of a chat template that doesn't.
         before_answer: Two texts that a grammar has to include when it forces a call or a JSON answer. The first
             follows the end of the reasoning, and the second goes before a JSON answer.
         parser: Makes the parser for one reply. It is called with `reasoning`, `calls`, the schemas of the tools

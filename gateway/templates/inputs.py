@@ -34,7 +34,8 @@ class TemplateInputs:
     """The date and time that the template prints, if it prints any."""
 
 
-WITH_A_TOOL = TemplateInputs((Tool("t0t", "A tool.", {"type": "object", "properties": {}}),))
+TRIAL_TOOL = Tool("t0t", "A tool.", {"type": "object", "properties": {}, "required": []})
+WITH_A_TOOL = TemplateInputs((TRIAL_TOOL,))
 """The inputs for trying a template on calls. Some templates render none unless a tool is on offer."""
 
 
@@ -45,6 +46,9 @@ class TemplateCaller:
         template: The chat template.
         vocabulary: Guards the messages' text, so that it can't form control tokens.
         call_label: The `CallSyntax.label` of the model's family. It names the calls that the model didn't write.
+
+    Attributes:
+        describes_tools: Whether the template tells the model of the tools on offer.
     """
 
     def __init__(self, template: Template, vocabulary: Vocabulary, call_label: str = "") -> None:
@@ -52,9 +56,14 @@ class TemplateCaller:
         self._vocabulary = vocabulary
         self._call_label = call_label
         self._takes_objects = True
+        self._no_tools: list[Any] | None = None
+        if not self._trial("user", _TRIAL_TEXT) and self._trial("user", _TRIAL_TEXT, tools=[]):
+            self._no_tools = []  # A template that was written for tools alone loops over them.
         # Some vision models' templates read only a list of parts, and print nothing for a string.
         prints_strings = _TRIAL_TEXT in self._trial("user", _TRIAL_TEXT)
         self._needs_parts = not prints_strings and _TRIAL_TEXT in self._trial("user", template_parts(_TRIAL_TEXT))
+        tools = self.variables([], WITH_A_TOOL)["tools"]
+        self.describes_tools = TRIAL_TOOL.name in self._trial("user", self._content("user", _TRIAL_TEXT), tools=tools)
         asked = Message("assistant", calls=(Call("call00001", "f", '{"k": "v"}'),))
         try:
             self.render([Message("user", "Hi."), asked, Message("tool", "Ho.", call_id="call00001")], WITH_A_TOOL)
@@ -72,16 +81,16 @@ class TemplateCaller:
         return {
             **inputs.arguments,
             "messages": [self._message_dict(message, calls) for message in messages],
-            "tools": tools or None,
+            "tools": tools or self._no_tools,
             "documents": None,
             "add_generation_prompt": True,
         }
 
-    def _trial(self, role: str, content: object) -> str:
+    def _trial(self, role: str, content: object, **more: object) -> str:
         """What the template prints for one message, which is nothing if it fails."""
         variables = self.variables([], TemplateInputs()) | {"messages": [{"role": role, "content": content}]}
         try:
-            return self._template.render(variables, datetime.now())
+            return self._template.render(variables | more, datetime.now())
         except InvalidRequest:
             return ""
 

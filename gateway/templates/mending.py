@@ -27,8 +27,12 @@ def servable_template(files: ModelFiles, family: Family) -> Template:
         for fault, mend in _KIMI_MENDS.items():
             source = source.replace(fault, mend)
     own = Template(source, files.special_tokens)
-    if not family.tool_template or "tools" in own.variables:
+    if not family.tool_template:
         return own
-    log.info("The chat template of %s ignores tools, so Tokentape's own tool template adds them.", files.name)
     preamble = resources.files("gateway.templates").joinpath(family.tool_template).read_text("utf-8")
+    if "tools" in own.variables & Template(preamble, {}).variables:  # Both would describe them.
+        return own
+    log.info(
+        "The chat template of %s ignores tools or their calls, so Tokentape's own tool template adds them.", files.name
+    )
     return Template(preamble + source, files.special_tokens)

@@ -7,35 +7,38 @@ text that the template writes between one reply and the next. In ChatML, after a
     <|im_end|>\\n<|im_start|>user\\nGo on.<|im_end|>\\n<|im_start|>assistant\\n
 """
 
+import dataclasses
 import re
 import secrets
 from collections import Counter
 from collections.abc import Collection, Sequence
 from datetime import datetime
+from functools import partial
 
 from msgspec.structs import replace
 
 from gateway.errors import InvalidRequest
-from gateway.templates.fitting import find_abilities, fit
-from gateway.templates.inputs import TemplateCaller, TemplateInputs
-from gateway.templates.shapes import shape_of
+from gateway.templates import fitting
+from gateway.templates.fitting import GO_ON, Rewrite, labelled
+from gateway.templates.inputs import TRIAL_TOOL, TemplateCaller, TemplateInputs
+from gateway.templates.shapes import digest_of, outline_of, sample_of, shape_of
 from recorder.messages import Call, Message, Tool
+from recorder.terms import Event
 
 # Texts that no message holds, by which a stub's reply and its reasoning are found in the rendering.
 _MARKER = f"m{secrets.token_hex(8)}"
 _THOUGHT = f"t{secrets.token_hex(8)}"
-_ASK = Message("user", "Go on.")
-_STAND_IN = Tool("t", "t", {"type": "object", "properties": {}})
+_PROMPT_END_CHARACTERS = 8
 _SKETCH_CHARACTERS = 80
 _SKETCH_MESSAGES = 16
 _SHAPES_REMEMBERED = 20_000
 
 
 class Renderer:
-    """Renders openings and seams with one model's template.
+    """Renders openings and seams with one model's template, and sees to it that the template drops no message.
 
     In its methods, `history` is the conversation through its last reply, `messages` are the new ones, and `events`
-    counts how they had to be rearranged for the template.
+    counts how they had to be rewritten for the template.
 
     Args:
         caller: Calls the template.
@@ -44,23 +47,24 @@ class Renderer:
 
     def __init__(self, caller: TemplateCaller, closers: Collection[str]) -> None:
         self._caller = caller
+        self.describes_tools = caller.describes_tools
         self._closer = re.compile("|".join(map(re.escape, closers)) or "(?!)")
         self._steady_shapes: set[bytes] = set()
-        self.can = find_abilities(caller)
+        self._rewrites: dict[bytes, list[Rewrite]] = {}
         self._seams_show_tools = self._probe_for_tools()
 
     def opening(self, messages: Sequence[Message], inputs: TemplateInputs, events: Counter[str]) -> str:
         """Render a whole conversation, as the first prompt of a stream."""
-        return self._caller.render(fit(messages, (), self.can, events), inputs)
+        return self._render(labelled(messages, (), events), inputs, events)
 
     def for_seam(self, messages: Sequence[Message], inputs: TemplateInputs) -> TemplateInputs:
         """Get the cheapest inputs that give the same seam for `messages` as `inputs` do.
 
         Rendering the tools is half of a seam's cost, so one small tool replaces them if the seam doesn't show them.
         """
-        if self._seams_show_tools or not inputs.tools or any(message.role == "assistant" for message in messages):
+        if self._seams_show_tools or any(message.role == "assistant" for message in messages):
             return inputs
-        return TemplateInputs((_STAND_IN,), inputs.arguments, inputs.now)
+        return _with_trial_tool(inputs)
 
     def seam(
         self, history: Sequence[Message], messages: Sequence[Message], inputs: TemplateInputs, events: Counter[str]
@@ -69,16 +73,9 @@ class Renderer:
 
         The history isn't rendered. A two-message stub stands in for it, and a marker shows where the stub's reply ends.
         """
-        new = fit(messages, history, self.can, events)
-        text = self._caller.render([_ASK, _stub(history[-1]), *new], inputs)
-        marker_at = text.rfind(_MARKER)
-        closer = self._closer.search(text, marker_at) if marker_at >= 0 else None
-        if not closer:
-            raise InvalidRequest(
-                "The chat template doesn't close a reply with any of the model's end tokens, so a conversation "
-                "can't be continued. Start the gateway with the right --family or --chat-template."
-            )
-        return text[closer.start() :]
+        conversation = [GO_ON, _stub(history[-1]), *labelled(messages, history, events)]
+        text = self._render(conversation, inputs, events)
+        return self._from_closer(text, _MARKER)
 
     def is_closer(self, token: str) -> bool:
         """Tell whether the template may end a reply with this token."""
@@ -86,8 +83,8 @@ class Renderer:
 
     def answer_ending(self, inputs: TemplateInputs) -> str:
         """What the template writes between an answer's last word and its closer. A reply that was cut lacks it."""
-        messages = [_ASK, Message("assistant", _MARKER), _ASK]
-        _, _, after_answer = self._caller.render(messages, inputs).rpartition(_MARKER)
+        messages = [GO_ON, Message("assistant", _MARKER), GO_ON]
+        _, _, after_answer = self._caller.render(messages, _with_trial_tool(inputs)).rpartition(_MARKER)
         return self._closer.split(after_answer, maxsplit=1)[0]
 
     def drifts(
@@ -102,10 +99,9 @@ class Renderer:
         shape = shape_of(sketch, messages, inputs)
         if shape in self._steady_shapes:
             return False
-        fitted = fit(sketch, (), self.can, Counter())
-        fitted += fit(messages, history, self.can, Counter())
+        conversation = labelled(sketch, (), Counter()) + labelled(messages, history, Counter())
         try:
-            if not self._caller.render(fitted, inputs).endswith(seam):
+            if not self._render(conversation, inputs, Counter()).endswith(seam):
                 return True
         except InvalidRequest:
             return True
@@ -116,8 +112,111 @@ class Renderer:
 
     def keeps_reasoning(self, history: Sequence[Message], messages: Sequence[Message], inputs: TemplateInputs) -> bool:
         """Tell whether the template still prints the last reply's reasoning once these messages follow it."""
-        following = fit([_shortened(message) for message in messages], history, self.can, Counter())
-        return _THOUGHT in self._caller.render([_ASK, _stub(history[-1], _THOUGHT), *following], inputs)
+        following = labelled([_shortened(message) for message in messages], history, Counter())
+        conversation = [GO_ON, _stub(history[-1], _THOUGHT), *following]
+        return _THOUGHT in self._render(conversation, inputs, Counter())
+
+    def fitted(self, messages: Sequence[Message], inputs: TemplateInputs) -> Sequence[Message]:
+        """Get the messages as the template is given them for an opening."""
+        messages = self._with_tools_as_text(labelled(messages, (), Counter()), inputs)
+        return fitting.rewritten(messages, self._rewrites_for(messages, inputs), Counter())
+
+    # Fitting
+
+    def _render(self, messages: Sequence[Message], inputs: TemplateInputs, events: Counter[str]) -> str:
+        """Render `messages` with the rewrites that their outline needs, or else with those that their content does."""
+        messages = self._with_tools_as_text(messages, inputs)
+        counted: Counter[str] = Counter()
+        rewrites = self._rewrites_for(messages, inputs)
+        try:
+            text = self._caller.render(fitting.rewritten(messages, rewrites, counted), inputs)
+        except InvalidRequest:
+            plainer = dataclasses.replace(inputs, tools=[self._printable(tool, inputs) for tool in inputs.tools])
+
+            def is_printed(messages: Sequence[Message]) -> bool:
+                return self._prints_all(messages, plainer) and self._renders(messages, plainer)
+
+            counted = Counter({Event.PROMPT_REWRITTEN: 1})
+            rewrites = fitting.needed_rewrites(messages, is_printed)
+            text = self._caller.render(fitting.rewritten(messages, rewrites, counted), plainer)
+        events.update(counted)
+        return text
+
+    def _with_tools_as_text(self, messages: Sequence[Message], inputs: TemplateInputs) -> Sequence[Message]:
+        if self.describes_tools or not inputs.tools:
+            return messages
+        messages = list(fitting.calls_as_text(messages))
+        return messages if _is_for_a_seam(messages) else fitting.with_tool_guide(messages, inputs.tools)
+
+    def _rewrites_for(self, messages: Sequence[Message], inputs: TemplateInputs) -> list[Rewrite]:
+        """The rewrites after which the template drops none of `messages`. They are found once for each outline."""
+        key = digest_of((outline_of(messages), bool(inputs.tools), inputs.arguments))
+        rewrites = self._rewrites.get(key)
+        if rewrites is None:
+            rewrites = fitting.needed_rewrites(messages, partial(self._prints_all, inputs=inputs))
+            self._require_all(fitting.rewritten(messages, rewrites, Counter()), inputs)
+            if len(self._rewrites) >= _SHAPES_REMEMBERED:
+                self._rewrites.clear()
+            self._rewrites[key] = rewrites
+        return rewrites
+
+    def _prints_all(self, messages: Sequence[Message], inputs: TemplateInputs) -> bool:
+        try:
+            self._require_all(messages, inputs)
+        except InvalidRequest:
+            return False
+        return True
+
+    def _require_all(self, messages: Sequence[Message], inputs: TemplateInputs) -> None:
+        """Raise unless the template prints the tools and each text and call, in order, and then asks for a reply.
+
+        It is tried on made-up words, since real ones may be trimmed or escaped, or be found in its own text.
+        """
+        sample, words = sample_of(outline_of(messages))
+        inputs = _with_trial_tool(inputs)
+        text = self._caller.render(sample, inputs)
+        if _is_for_a_seam(messages):
+            _, stub_words = sample_of(outline_of(messages[:2]))
+            text = self._from_closer(text, stub_words[-1])
+            words = words[len(stub_words) :]
+        elif inputs.tools and self.describes_tools and TRIAL_TOOL.name not in text:
+            raise InvalidRequest("The model's chat template drops the tools of this conversation.")
+        position = 0
+        for word in words:
+            position = text.find(word, position)
+            if position < 0:
+                raise InvalidRequest("The model's chat template drops or moves a message of this conversation.")
+        if not messages or not (fitting.asks_for_a_reply(messages[-1]) or text.endswith(self._prompt_end(inputs))):
+            raise InvalidRequest("The model's chat template asks for no reply after this conversation.")
+
+    def _prompt_end(self, inputs: TemplateInputs) -> str:
+        _, _, ending = self._caller.render([Message("user", _MARKER)], inputs).rpartition(_MARKER)
+        return ending[-_PROMPT_END_CHARACTERS:]
+
+    def _printable(self, tool: Tool, inputs: TemplateInputs) -> Tool:
+        """The first form of `tool` on which the template doesn't fail."""
+        forms = fitting.plainer_forms(tool)
+        return next((form for form in forms if self._renders([GO_ON], dataclasses.replace(inputs, tools=[form]))), tool)
+
+    def _renders(self, messages: Sequence[Message], inputs: TemplateInputs) -> bool:
+        try:
+            self._caller.render(messages, inputs)
+        except InvalidRequest:
+            return False
+        return True
+
+    # Seams
+
+    def _from_closer(self, text: str, last_word: str) -> str:
+        """The end of `text`, from the token that closes the reply which ends with `last_word`."""
+        word_at = text.rfind(last_word)
+        closer = self._closer.search(text, word_at) if word_at >= 0 else None
+        if not closer:
+            raise InvalidRequest(
+                "The chat template doesn't close a reply with any of the model's end tokens, so a conversation "
+                "can't be continued. Start the gateway with the right --family or --chat-template."
+            )
+        return text[closer.start() :]
 
     def _probe_for_tools(self) -> bool:
         """Whether any seam depends on which tools are offered. If the template refuses the trial, assume so."""
@@ -125,15 +224,15 @@ class Renderer:
         result = Message("tool", "r", call_id="call00001")
         cases = [
             (calling, [result]),
-            (calling, [result, _ASK]),
-            (Message("assistant", "a"), [Message("system", "s"), _ASK]),
+            (calling, [result, GO_ON]),
+            (Message("assistant", "a"), [Message("system", "s"), GO_ON]),
         ]
         now = datetime.now()
-        two_tools = TemplateInputs((Tool("f", "d", {"type": "object"}), _STAND_IN), now=now)
-        one_tool = TemplateInputs((_STAND_IN,), now=now)
+        two_tools = TemplateInputs((Tool("f", "d", {"type": "object"}), TRIAL_TOOL), now=now)
+        one_tool = TemplateInputs((TRIAL_TOOL,), now=now)
         try:
             for reply, new in cases:
-                history = [_ASK, reply]
+                history = [GO_ON, reply]
                 if self.seam(history, new, two_tools, Counter()) != self.seam(history, new, one_tool, Counter()):
                     return True
         except InvalidRequest:
@@ -141,10 +240,19 @@ class Renderer:
         return False
 
 
+def _is_for_a_seam(messages: Sequence[Message]) -> bool:
+    """Whether they begin with a stub, after which alone the rendering is used."""
+    return len(messages) > 1 and isinstance(messages[1], fitting.Sampled)
+
+
+def _with_trial_tool(inputs: TemplateInputs) -> TemplateInputs:
+    return TemplateInputs((TRIAL_TOOL,), inputs.arguments, inputs.now) if inputs.tools else inputs
+
+
 def _stub(reply: Message, reasoning: str = "") -> Message:
     """A short reply that ends with the marker. It keeps its calls' names and ids, which may be printed with results."""
     calls = tuple(replace(call, arguments=f'{{"{_MARKER}": "{_MARKER}"}}') for call in reply.calls)
-    return Message("assistant", "" if calls else _MARKER, reasoning, calls)
+    return fitting.Sampled("assistant", "" if calls else _MARKER, reasoning, calls)
 
 
 def _sketch(history: Sequence[Message]) -> list[Message]:

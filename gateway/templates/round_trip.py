@@ -10,6 +10,7 @@ from msgspec.structs import replace
 
 from gateway.errors import InvalidRequest
 from gateway.templates.family import Family
+from gateway.templates.fitting import Unfinished
 from gateway.templates.inputs import TemplateInputs
 from gateway.templates.parsers.base import Parsed
 from gateway.templates.renderer import Renderer
@@ -64,8 +65,10 @@ def calling(family: Family, *numbers: int) -> Message:
 def write_reply(renderer: Renderer, reply: Message, inputs: TemplateInputs) -> WrittenReply:
     """Have the template write `reply`. It ends where the seam after its calls begins, or else with its text."""
     results = [Message("tool", "Done.", call_id=call.id) for call in reply.calls]
-    prompt = unguarded(renderer.opening(OPENING, inputs, Counter()))
-    full = unguarded(renderer.opening([*OPENING, reply, *results], inputs, Counter()))
+    question = OPENING[-1]  # Some templates move the system message once a reply follows.
+    prompt = unguarded(renderer.opening([question], inputs, Counter()))
+    written = [reply, *results] if results else [Unfinished("assistant", reply.text, reply.reasoning)]
+    full = unguarded(renderer.opening([question, *written], inputs, Counter()))
     if results:
         end = len(full) - len(unguarded(renderer.seam([reply], results, inputs, Counter())))
     else:
@@ -96,7 +99,11 @@ def misread_answer(family: Family, renderer: Renderer, inputs: TemplateInputs) -
 
 def misread_call(family: Family, renderer: Renderer, inputs: TemplateInputs) -> str | None:
     """Say how `family` misreads a call that the template wrote after reasoning. None means that it reads it rightly."""
-    written = write_reply(renderer, replace(calling(family, 0), reasoning=THOUGHT), inputs)
+    reply = replace(calling(family, 0), reasoning=THOUGHT)
+    fitted = renderer.fitted([*OPENING, reply, Message("tool", "Done.", call_id=reply.calls[0].id)], inputs)
+    if renderer.describes_tools and not any(message.calls for message in fitted):
+        return "The template prints no calls, so it can't show how the model writes them"
+    written = write_reply(renderer, reply, inputs)
     parsed = written.parse(family)
     calls = [(call.name, json.loads(call.arguments)) for call in parsed.calls]
     if calls != [(TOOL.name, _ARGUMENTS)]:

@@ -95,6 +95,11 @@ class Vocabulary:
         return bisect.bisect_left(range(len(ids)), True, key=lambda count: text in self.decode(ids[:count]))
 
 
+def hide_tags(text: str) -> str:
+    """Keep a template from recognising any tag in `text`. The model still reads it, as ordinary text."""
+    return text.replace("<", "<" + _MARK)
+
+
 def unguarded(text: str) -> str:
     """Take the guards' marks out of rendered text, so that it can be shown or parsed."""
     return text.replace(_MARK, "")

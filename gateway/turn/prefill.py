@@ -5,9 +5,8 @@ from collections.abc import Callable, Sequence
 from dataclasses import replace
 from enum import StrEnum, auto
 
-from msgspec import structs
-
 from gateway.errors import InvalidRequest
+from gateway.templates.fitting import Unfinished
 from gateway.templates.model import ChatModel
 from gateway.templates.parsers.base import Delta, Parsed, Parser
 from recorder.messages import Message, Schemas
@@ -47,7 +46,7 @@ def render_prefilled(model: ChatModel, messages: Sequence[Message], render: Call
             return text + model.vocabulary.guard(reasoning.lstrip("\n"))
         return text + begin + model.vocabulary.guard(reasoning)
 
-    marked = structs.replace(start, text=start.text + _END_OF_PREFILL)
+    marked = Unfinished("assistant", start.text + _END_OF_PREFILL, start.reasoning)
     text, found, _ = render([*earlier, marked]).partition(_END_OF_PREFILL)
     if not found:
         raise InvalidRequest("The chat template doesn't print a last message of the assistant's, so it can't go on.")

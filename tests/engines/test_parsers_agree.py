@@ -6,8 +6,9 @@ from pathlib import Path
 
 import pytest
 
-from gateway.templates.checks import reply_text
+from gateway.templates.checks import prints_whole, reply_text
 from gateway.templates.inputs import TemplateInputs
+from gateway.templates.round_trip import calling
 from recorder.messages import Call, Message, Tool
 from recorder.turn import pack_ids
 from tests.engines.conftest import OFFLINE, SGLANG
@@ -110,10 +111,11 @@ def replies():
     for name in PARSERS:
         model = model_of(name)
         for kind, calls in REPLIES.items():
-            calls = calls if model.renderer.can.parallel_calls else calls[:1]
+            calls = calls if prints_whole(model, calling(model.family, 1, 2)) else calls[:1]
             if (name, kind) == ("MiniMax-M3", "typed"):  # Its template leaves out a null.
                 calls = [TYPED | {"map": {"k": "v"}}]
-            text = "Let me edit." if model.renderer.can.text_beside_calls else ""
+            wordy = Message("assistant", "Let me edit.", "I think so.", calling(model.family, 1).calls)
+            text = wordy.text if prints_whole(model, wordy) else ""
             yield name, kind, sampled(name, text, calls), opens_reasoning(model), calls
 
 

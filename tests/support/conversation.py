@@ -3,9 +3,8 @@
 import json
 from collections import Counter
 
-from transformers.utils.chat_template_utils import render_jinja_template
-
-from gateway.templates.fitting import fit
+from gateway.templates.checks import prints_whole
+from gateway.templates.fitting import Unfinished
 from gateway.templates.inputs import TemplateInputs
 from gateway.templates.round_trip import write_reply
 from gateway.templates.vocabulary import unguarded
@@ -53,7 +52,9 @@ def calling(number, *arguments):
 
 def their_text(model, messages):
     """transformers' rendering of the whole conversation."""
-    variables = model.caller.variables(fit(messages, (), model.renderer.can, Counter()), INPUTS)
+    from transformers.utils.chat_template_utils import render_jinja_template
+
+    variables = model.caller.variables(model.renderer.fitted(messages, INPUTS), INPUTS)
     conversations = [variables.pop("messages")]
     (text,), _ = render_jinja_template(
         conversations, chat_template=model.template.source, **variables, **model.files.special_tokens
@@ -63,9 +64,10 @@ def their_text(model, messages):
 
 async def assert_serves_an_agent(model, store):
     """Calls come back as they were made, reasoning stays out of answers, and each seam ends transformers' rendering."""
-    second = [{"cmd": "ls"}, {"cmd": "pwd"}] if model.renderer.can.parallel_calls else [{"cmd": "ls"}]
+    both = calling(2, {"cmd": "ls"}, {"cmd": "pwd"})
+    second = both if prints_whole(model, both) else calling(2, {"cmd": "ls"})
     answer = Message("assistant", "Two files.", THOUGHT)
-    script = [calling(1, RICH), calling(2, *second), answer, calling(3, {"cmd": "ls"}), answer]
+    script = [calling(1, RICH), second, answer, calling(3, {"cmd": "ls"}), answer]
     messages = [{"role": "system", "content": "Be brief."}, user("What is here?")]
     history = [Message("system", "Be brief."), Message("user", "What is here?")]
     async with quick_rig(store, model) as rig:
@@ -113,7 +115,7 @@ async def assert_continues_replies(model, store):
         assert rig.engine.prompt_text().endswith("It is")
         assert not model.opens_reasoning(model.vocabulary.encode(rig.engine.prompt_text().removesuffix("It is")))
         history = [Message("user", "What is here?"), Message("assistant", "Two files. STOP Noted.")]
-        history += [Message("user", "And now?"), Message("assistant", "It is 42.")]
+        history += [Message("user", "And now?"), Unfinished("assistant", "It is 42.")]
         after_the_cut = rig.engine.prompt_text().partition("Two files. ")[2]
         if model.family.name == "nemotron-nano-2":  # Its template opens reasoning before a last reply.
             after_the_cut = after_the_cut.replace("<think></think>", "<think>\n")
@@ -124,11 +126,12 @@ async def assert_continues_replies(model, store):
         messages += [await agent.chat(messages, tools=TOOLS, stop="Three"), user("On.")]
         rig.engine.then(whole)
         await agent.chat(messages, tools=TOOLS)
+        history[-1] = Message("assistant", "It is 42.")
         history += [Message("user", "Why?"), Message("assistant", "Two files. STOP Three"), Message("user", "On.")]
         assert their_text(model, history).endswith("Three" + rig.engine.prompt_text().rpartition("Three")[2])
         trajectory = await agent.trajectory()
     assert (len(trajectory["streams"]), check_ids(store, model).first_wrong) == (1, None)
-    assert trajectory["counters"].keys() <= {"unexpected_stop_token"}
+    assert trajectory["counters"].keys() <= {"system_message_wrapped", "unexpected_stop_token"}
 
 
 def last_seam(model, log):

@@ -124,6 +124,8 @@ SPELLINGS = {
     "nemotron-nano-2": (THINK, f"<TOOLCALL>[{NAMED}]</TOOLCALL>", ""),
     "gigachat-3.1": ("", f"<|function_call|>{NAMED}", ""),
     "minicpm5": (THINK, '<function name="bash"><param name="cmd">RAW</param><param name="n">3</param></function>', ""),
+    "lfm2": (THINK, "<|tool_call_start|>[bash(cmd=JSON, n=3)]<|tool_call_end|>", ""),
+    "olmo3": ("", "<function_calls>bash(cmd=JSON, n=3)</function_calls>", ""),
     "functionary-3.1": ("", f"<function=bash>{ARGUMENTS}</function>", ""),
 }
 

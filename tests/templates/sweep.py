@@ -17,8 +17,7 @@ from recorder.errors import TokentapeError
 from tests.support.stand_ins import write_stand_in
 
 VERDICTS = {
-    "tools": "pass, and serve tools",
-    "chat": "pass, and describe no tools",
+    "passes": "pass",
     "fails": "fail a check, though the gateway starts",
     "refused": "are refused at start",
 }
@@ -45,7 +44,7 @@ def check(path):
     elif failures:
         verdict = "fails"
     else:
-        verdict = "tools" if model.family.calls else "chat"
+        verdict = "passes"
     return Result(verdict, model.family.name, failures)
 
 

@@ -7,6 +7,7 @@ import pytest
 from gateway.templates.checks import reply_text
 from gateway.templates.inputs import TemplateInputs
 from recorder.messages import Call, Message, Tool
+from tests.support.any_request import assert_reads_its_own_values, assert_serves_any_request
 from tests.support.conversation import assert_continues_replies, assert_serves_an_agent
 from tests.support.families import COLLECTION
 from tests.support.replies import SPELLINGS, written_call
@@ -17,27 +18,25 @@ from tests.templates.sweep import check
 pytestmark = pytest.mark.templates
 
 NAMES = sorted(path.stem for path in COLLECTION.glob("*.jinja"))
-WITHOUT_TOOLS = {
-    "chat": """deepseek-ai-DeepSeek-R1-Distill-Llama-8B deepseek-ai-DeepSeek-R1-Distill-Qwen-32B google-gemma-2-2b-it
-        microsoft-Phi-3.5-mini-instruct""",
+FAILING = {
     "fails": """Apertus-8B-Instruct Bielik-11B-v3.0-Instruct Cohere2MoE CohereForAI-c4ai-command-r7b-12-2024-tool_use
-        GigaChat3-10B-A1.8B LFM2-8B-A1B LFM2.5-8B-A1B LFM2.5-Instruct LFM2.5-VL ibm-granite-granite-3.3-2B-Instruct
+        CohereForAI-c4ai-command-r-plus-tool_use GigaChat3-10B-A1.8B ibm-granite-granite-3.3-2B-Instruct
         llama-cpp-deepseek-r1 meetkai-functionary-medium-v3.2""",
-    "refused": """CohereForAI-c4ai-command-r-plus-tool_use IFM-K2-Horizon MiniMaxAI-MiniMax-Music3-tts
-        Zyphra-ZONOS3-Mini-tts fireworks-ai-llama-3-firefunction-v2 google-translategemma-4b-it hexgrad-Kokoro-82M-tts
-        llama-cpp-rwkv-world n4ze3m-tiny-voca-tts""",
+    "refused": """IFM-K2-Horizon MiniMaxAI-MiniMax-Music3-tts Zyphra-ZONOS3-Mini-tts
+        fireworks-ai-llama-3-firefunction-v2 google-translategemma-4b-it hexgrad-Kokoro-82M-tts llama-cpp-rwkv-world
+        n4ze3m-tiny-voca-tts""",
 }
-VERDICTS = {name: verdict for verdict, names in WITHOUT_TOOLS.items() for name in names.split()}
+VERDICTS = {name: verdict for verdict, names in FAILING.items() for name in names.split()}
 SERVING = [name for name in NAMES if name not in VERDICTS]
 
 
 def test_the_counts_are_those_in_the_docs():
-    assert (len(NAMES), len(SERVING)) == (82, 57)
+    assert (len(NAMES), len(SERVING)) == (82, 65)
 
 
 @pytest.mark.parametrize("name", NAMES)
 def test_each_template_gets_its_verdict(name):
-    assert check(COLLECTION / f"{name}.jinja").verdict == VERDICTS.get(name, "tools")
+    assert check(COLLECTION / f"{name}.jinja").verdict == VERDICTS.get(name, "passes")
 
 
 @pytest.mark.parametrize("name", SERVING)
@@ -48,6 +47,16 @@ async def test_a_template_that_passes_serves_an_agent(name, tmp_path):
 @pytest.mark.parametrize("name", SERVING)
 async def test_a_template_that_passes_minds_stop_strings_and_prefills(name, tmp_path):
     await assert_continues_replies(stand_in_model(COLLECTION / f"{name}.jinja"), tmp_path)
+
+
+@pytest.mark.parametrize("name", SERVING)
+async def test_a_template_that_passes_serves_any_request(name, tmp_path):
+    await assert_serves_any_request(stand_in_model(COLLECTION / f"{name}.jinja"), tmp_path, seeds=range(60))
+
+
+@pytest.mark.parametrize("name", SERVING)
+async def test_a_template_that_passes_has_its_values_read_back(name, tmp_path):
+    await assert_reads_its_own_values(stand_in_model(COLLECTION / f"{name}.jinja"), tmp_path)
 
 
 def test_the_spellings_in_the_parsers_tests_are_the_templates_own():
@@ -65,4 +74,5 @@ def test_the_spellings_in_the_parsers_tests_are_the_templates_own():
         spelling = written_call(family).removeprefix("<|message_model|>")  # Inkling's prompt ends with that.
         if "".join(spelling.split()) in "".join(written.split()):
             confirmed.add(family)
-    assert SPELLINGS.keys() - confirmed == {"deepseek-v4.1"}  # Not in the collection. test_parsers.py has its template.
+    # These aren't in the collection. The test material has their templates.
+    assert SPELLINGS.keys() - confirmed == {"deepseek-v4.1", "lfm2", "olmo3"}

@@ -27,7 +27,7 @@ def check(*flags):
 async def test_a_sound_model_and_engine_pass_every_row_of_check():
     async with ScriptedEngine(qwen3().vocabulary).serving() as engine:
         status, rows = await asyncio.to_thread(check, "--model", qwen3_folder(), "--engine", engine.url)
-    assert (status, {result for result, _ in rows.values()}, len(rows)) == (0, {"ok"}, 12)
+    assert (status, {result for result, _ in rows.values()}, len(rows)) == (0, {"ok"}, 13)
     assert rows["family"][1].startswith("qwen3")
 
 

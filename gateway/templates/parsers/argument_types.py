@@ -1,7 +1,6 @@
 """Gives a type to an argument that was written as bare text, from what the tool's schema allows for it."""
 
-import ast
-import json
+import re
 from typing import Any
 
 import msgspec
@@ -9,6 +8,18 @@ import msgspec
 _JSON_TYPES = {bool: "boolean", int: "integer", float: "number", list: "array", dict: "object", type(None): "null"}
 _PYTHON_LITERALS = {"True": "true", "False": "false", "None": "null"}  # Several templates print values with str().
 _MAX_SCHEMA_NODES = 64
+
+PYTHON_STRING = "|".join(
+    (
+        *(rf"{quotes}(?:(?!{quotes})[^\\]|\\.)*+{quotes}" for quotes in ("'''", '"""')),
+        *(rf"{quote}(?:[^{quote}\\]++|\\.)*+{quote}" for quote in "'\""),
+    )
+)
+"""The pattern of a string in any of Python's quotes. It needs `re.DOTALL`."""
+
+_PYTHON_TOKEN = re.compile(rf"{PYTHON_STRING}|True|False|None|[()'\"]|,(?=\s*+[)\]}}])", re.DOTALL)
+_JSON_TOKENS = _PYTHON_LITERALS | {"(": "[", ")": "]", ",": ""}
+_ESCAPE = re.compile(r"\\(?:[\\'\"abfnrtv\n]|x[0-9a-fA-F]{2}|u[0-9a-fA-F]{4}|U[0-9a-fA-F]{8}|[0-3]?[0-7]{1,2})")
 
 
 class ValueSchema:
@@ -64,11 +75,23 @@ class ValueSchema:
 
 
 def typed(text: str, types: set[str]) -> object:
-    """Read a value as JSON where `types` call for that. Text that isn't JSON stays a string, for the tool to refuse."""
+    """Read a value as JSON where `types` call for that. Text that is no value stays a string, for the tool to refuse.
+
+    Python's spelling is read too, unless the schema allows anything, so that it may well be meant as a string.
+    """
+    return _typed(text, types, reads_python=bool(types))
+
+
+def typed_as_python(text: str, types: set[str]) -> object:
+    """Read a value as `typed` does, for a template that prints values as Python would, whatever the schema."""
+    return _typed(text, types, reads_python=True)
+
+
+def _typed(text: str, types: set[str], *, reads_python: bool) -> object:
     literal = text.strip()
-    if types:
-        literal = _PYTHON_LITERALS.get(literal, literal)
     try:
+        if reads_python and (literal in _PYTHON_LITERALS or literal.startswith(("[", "{"))):
+            literal = json_of_literal(literal)
         kind = _JSON_TYPES.get(type(msgspec.json.decode(literal)))
     except (ValueError, RecursionError):
         return text
@@ -80,17 +103,29 @@ def typed(text: str, types: set[str]) -> object:
     return text
 
 
-def typed_as_python(text: str, types: set[str]) -> object:
-    """Read a value as `typed` does, for a template that prints lists and objects as Python would."""
-    value = typed(text, types)
-    if not isinstance(value, str) or "string" in types or not text.lstrip().startswith(("[", "{")):
-        return value
+def json_of_literal(text: str) -> str:
+    """Get the JSON of a value that is spelt as in JSON, in Python or in both. Raises ValueError if it is none."""
     try:
-        as_json = json.dumps(ast.literal_eval(text.strip()))
-        msgspec.json.decode(as_json)  # It refuses what Python's JSON lets through: infinities and lone surrogates.
-    except (ValueError, SyntaxError, TypeError, MemoryError, RecursionError):
-        return text
-    return msgspec.Raw(as_json)
+        try:
+            msgspec.json.decode(text)
+        except ValueError:
+            text = _PYTHON_TOKEN.sub(_as_json, text)
+            msgspec.json.decode(text)
+    except RecursionError:
+        raise ValueError("The value is nested too deeply.") from None
+    return text.strip()
+
+
+def _as_json(token: re.Match[str]) -> str:
+    spelt = token[0]
+    if spelt in _JSON_TOKENS:
+        return _JSON_TOKENS[spelt]
+    if len(spelt) == 1:
+        raise ValueError("A string isn't closed.")
+    quotes = 3 if spelt.startswith(spelt[0] * 3) else 1
+    string = _ESCAPE.sub(lambda escape: escape[0].encode().decode("unicode_escape"), spelt[quotes:-quotes])
+    # JSON escapes a character such as an emoji as two halves. One half alone raises.
+    return msgspec.json.encode(string.encode("utf-16", "surrogatepass").decode("utf-16")).decode()
 
 
 def _listed(value: Any) -> list[Any]:

@@ -19,6 +19,8 @@ _CALL_MARKUP = re.compile(
             r"<\|(?:open|close)\|>call",
             r"<｜tool▁sep｜>",
             r"\[ARGS\]\{",
+            r"\)\]<\|tool_call_end\|>",
+            r"\)\s*+</function_calls>",
             r"to=functions\.\w",
         )
     )

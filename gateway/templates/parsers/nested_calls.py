@@ -84,6 +84,8 @@ def _value(text: str, schema: ValueSchema, depth: int) -> object:
         return typed(text, types)
     if containers and not text.strip():
         return [] if "array" in containers else {}
+    if types and not text:  # The template writes a null in a list or an object as nothing.
+        return None
     if not _NEXT_START.match(text):
         return typed(text, types)
     elements = _elements(text, schema)

@@ -50,12 +50,19 @@ def _dsml(prefix: str, section: str, style: str) -> CallSyntax:
     )
 
 
+def _out_of_cdata(text: str, types: set[str]) -> object:
+    if text.startswith("<![CDATA["):
+        text = text.removeprefix("<![CDATA[").removesuffix("]]>")
+    return typed_as_python(text, types)
+
+
 QWEN_XML = _syntax(
     CallTags(
         call_start=rf"<tool_call>\s*+<function={NAME}>",
         call_end=r"</function>\s*+</tool_call>",
         value_start=r"<parameter=(?P<key>[^<>\n]++)>\n?+",
         value_end=r"\n?</parameter>",
+        convert=typed_as_python,
     ),
     opener="<tool_call>",
     spelling=("<tool_call>\n<function=NAME>\n", "\n</function>\n</tool_call>"),
@@ -109,9 +116,9 @@ MINICPM = _syntax(
     CallTags(
         call_start=f'<function name="{NAME}">',
         call_end="</function>",
-        value_start=rf"<param name={_QUOTED_KEY}>(?:<!\[CDATA\[)?+",
-        value_end=r"(?:\]\]>)?</param>",
-        convert=typed_as_python,
+        value_start=f"<param name={_QUOTED_KEY}>",
+        value_end="</param>",
+        convert=_out_of_cdata,
     ),
     opener="<function name=",
     spelling=('<function name="NAME">', "</function>"),

@@ -58,9 +58,16 @@ def test_check_fails_a_template_that_describes_tools_whose_calls_cannot_be_read(
     assert (found.family.calls, failures(found)) == (None, ["tool calls"])
 
 
-def test_a_template_that_describes_no_tools_passes_without_them():
-    found = model(HERMES, tools="")
-    assert (found.family.name, found.family.calls, failures(found)) == ("unknown", None, [])
+def test_a_template_that_describes_no_tools_is_given_them():
+    found = model(GLM, tools="")
+    assert (found.family.name, found.family.calls, failures(found)) == ("detected", CALL_SYNTAXES["hermes"], [])
+
+
+def test_check_fails_a_template_that_no_rewriting_makes_print_every_message():
+    forgetful = (
+        "{% for m in messages[-9:] if m.content != 'Well?' %}<|turn|>{{ m.content }}<|stop|>{% endfor %}<|turn|>"
+    )
+    assert failures(ChatModel(stand_in_files(forgetful))) == ["odd requests"]
 
 
 def test_check_fails_a_template_whose_reasoning_would_be_the_answer():

@@ -11,7 +11,7 @@ from gateway.templates.checks import check_template
 from gateway.templates.families import FAMILIES
 from gateway.templates.files import load_model_files
 from gateway.turn.grammar import grammar_for
-from tests.support.families import CASES, DEEPSEEK_R1, ONE_OF_EACH, Case
+from tests.support.families import CASES, DEEPSEEK_R1, ONE_OF_EACH, stand_in
 from tests.support.models import model_from, qwen3_folder, template_path
 from tests.support.oracle import PAST, SYSTEM, calling, neutral, our_opening, result, their_ids
 from tests.support.rig import TOOLS, assistant, call, quick_rig, results, user
@@ -213,8 +213,8 @@ async def test_a_session_can_choose_to_be_aborted_by_drift(start, r1):
     )  # fmt: skip
 
 
-async def test_an_unknown_model_serves_plain_chat_and_refuses_tools(start):
-    model = Case("gemma", "unknown", "gemma").model
+async def test_the_unknown_family_serves_plain_chat_and_refuses_tools(start):
+    model = model_from(load_model_files(str(stand_in("gemma")), template_path("gemma")), "unknown")
     rig = await start(model=model)
     agent = await rig.session()
     rig.engine.then("Hi.<end_of_turn>")

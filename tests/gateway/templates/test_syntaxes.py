@@ -29,7 +29,8 @@ def is_counted(family, parsed):
 
 
 def test_every_syntax_has_a_spelling_to_be_tested_on():
-    spelt = {BY_NAME[name].calls for name in SPELLINGS}
+    """But for one, in which no string can hold its own tags. test_any_request.py has its values."""
+    spelt = {BY_NAME[name].calls for name in (*SPELLINGS, "lfm2-unescaped")}
     assert [family.name for family in FAMILIES if family.calls and family.calls not in spelt] == []
 
 
@@ -158,6 +159,20 @@ def test_nested_tags_are_typed_from_the_schema_at_every_depth():
 def test_a_list_that_the_template_prints_as_python_is_read_if_json_can_hold_it(value, read):
     parsed = parse("seed-oss", written_call("seed-oss", value), {"bash": {"properties": {"cmd": {"type": "array"}}}})
     assert arguments(parsed) == [{"cmd": read, "n": 3}]
+
+
+@pytest.mark.parametrize(
+    ("written", "read"),
+    [
+        ("f(a=True, b=null, c=(1, 'x'),), g()", [{"a": True, "b": None, "c": [1, "x"]}, {}]),
+        ("f(from = '''it's\n''', -n={'k': [None,]})", [{"from": "it's\n", "-n": {"k": [None]}}]),
+        (r"""f(a="\d \x41 \ud83e\udd9c \\n")""", [{"a": "\\d A 🦜 \\n"}]),
+        *((broken, []) for broken in ("f('ls')", "f(a=1, a=2)", "f(a=b)", "f(a=g())", "f(a=1) x", r"f(a='\ud83e')")),
+    ],
+)
+def test_a_python_call_is_read_if_its_values_are_literals(written, read):
+    parsed = parse("lfm2", f"<|tool_call_start|>[{written}]<|tool_call_end|>")
+    assert (arguments(parsed), parsed.malformed_calls) == (read, 0 if read else 1)
 
 
 def test_only_an_id_that_mistrals_template_would_take_labels_a_call():
