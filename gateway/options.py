@@ -94,6 +94,12 @@ PLAIN = Sampling.model_validate({})
 """Sampling from the model's own distribution, with every value at its default."""
 
 
+SUMMARY_PROMPT = (
+    "You are about to run out of room. Write a summary that you can carry on from: the task in full, "
+    "what you have done and found, and what is left. Call no tool."
+)
+
+
 class Compaction(StrictModel):
     """Has the policy summarise its conversation when the context fills, and go on from the summary in a new stream.
 
@@ -106,11 +112,7 @@ class Compaction(StrictModel):
     summary_tokens: int | None = Field(None, ge=16)
     keep_steps: int = Field(2, ge=0, le=32)
     max_compactions: int = Field(8, ge=1)
-    prompt: str = Field(
-        "You are about to run out of room. Write a summary that you can carry on from: the task in full, "
-        "what you have done and found, and what is left. Call no tool.",
-        min_length=1,
-    )
+    prompt: str = Field(SUMMARY_PROMPT, min_length=1)
 
 
 class LoopGuard(StrictModel):

@@ -1,17 +1,19 @@
 """The one request and the one reply that every API is translated to and from."""
 
-from collections.abc import Mapping
-from dataclasses import dataclass, field
+from collections.abc import Collection, Mapping
+from dataclasses import dataclass, field, replace
 from typing import Any, Literal
 
 from gateway import limits
 from gateway.errors import InvalidRequest
-from gateway.options import Sampling
+from gateway.options import SUMMARY_PROMPT, Sampling
 from recorder.images import ImageFile
 from recorder.messages import Message, Schemas, Tool, ToolForm
 from recorder.terms import FinishReason, Purpose
 
 ToolChoice = Literal["auto", "none", "required"]
+
+_HANDOVER = "The conversation so far no longer fits. This is your own summary of it:\n\n{}\n\nCarry on from there."
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -46,6 +48,8 @@ class Request:
     logprobs: bool = False
     token_ids: bool = False
     """The reply is to come with its ids, and with those of the prompt."""
+    is_prewarm: bool = False
+    """It only announces a prompt to the cache. Its reply is empty, and nothing is sampled or recorded."""
 
     fields_passed_over: tuple[str, ...] = ()
     """The fields that the harness sent and that have no effect. The session counts them."""
@@ -71,7 +75,7 @@ class Request:
     def __post_init__(self) -> None:
         limits.check_count(len(self.messages), limits.MESSAGES, "messages")
         limits.check_count(len(self.tools) + len(self.deferred_tools), limits.TOOLS, "tools")
-        if not (self.messages or self.continues):
+        if not (self.messages or self.continues or self.instructions):
             raise InvalidRequest("The request has no messages.")
         if self.tool_choice == "required" and not self.schemas:
             wanted = " or ".join(self.chosen_tools or ["a tool"])
@@ -93,6 +97,37 @@ class Request:
         if self.chosen_tools is None:
             return schemas
         return {name: schemas[name] for name in self.chosen_tools if name in schemas}
+
+    def without_tools(self, names: Collection[str]) -> "Request":
+        """The request, in which these tools stay in the prompt and can no longer be called."""
+        if not names:
+            return self
+        return replace(self, chosen_tools=tuple(name for name in self.schemas if name not in names))
+
+    def for_a_summary(self, prompt: str | None = None) -> "Request":
+        """The side call that asks for a summary of this conversation. With no tools, there is more room for it."""
+        question = Message("user", prompt if prompt and prompt.strip() else SUMMARY_PROMPT)
+        return replace(
+            self,
+            messages=(*self.messages, question),
+            tools=(),
+            deferred_tools=(),
+            tool_choice="none",
+            schema=None,
+            prefilled=False,
+            purpose=Purpose.SIDE_CALL,
+            is_compaction=True,
+        )
+
+
+def summary_in(reply: Message) -> str:
+    """The summary that a reply gives. One that was cut may have only its reasoning."""
+    return reply.text.strip() or reply.reasoning
+
+
+def handover(summary: str) -> Message:
+    """The message that stands for a conversation after its compaction."""
+    return Message("user", _HANDOVER.format(summary))
 
 
 @dataclass(frozen=True, slots=True)

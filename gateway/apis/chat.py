@@ -1,7 +1,7 @@
 """Translates OpenAI's Chat Completions API."""
 
 from collections.abc import Sequence
-from typing import Annotated, Any, Literal
+from typing import Annotated, Literal
 
 from msgspec import Meta, Struct
 
@@ -33,13 +33,14 @@ class _ToolCall(Struct):
 
 
 class _Message(Struct):
-    role: Literal["system", "developer", "user", "assistant", "tool"]
+    role: Literal["system", "developer", "user", "assistant", "tool", "function"]
     content: str | list[wire.Part] | None = None
     reasoning_content: str | None = None
     reasoning: str | None = None
     refusal: str | None = None
     tool_calls: list[_ToolCall] | None = None
     tool_call_id: str | None = None
+    function_call: _Invocation | None = None
 
 
 class _Grammar(Struct):
@@ -92,7 +93,8 @@ class _Body(Struct):
     tools: list[_Tool] | None = None
     tool_choice: Literal["auto", "none", "required", "any"] | _ToolChoice | None = None
     response_format: _Format | None = None
-    functions: Any = None
+    functions: list[_Function] | None = None
+    function_call: Literal["auto", "none"] | _Function | None = None
     stream: bool | None = None
     stream_options: _StreamOptions | None = None
     n: Annotated[int, Meta(ge=1, le=128)] | None = None
@@ -121,8 +123,8 @@ class ChatCompletions:
     def __init__(self, body: bytes, reader: BodyReader) -> None:
         decoded = reader.read(body, _Body, "messages", _to_messages)
         sent = decoded.sent
-        if sent.functions:
-            raise InvalidRequest("`functions` isn't supported. Send them as `tools`.")
+        functions = [_Tool(function=function) for function in sent.functions or ()]
+        self._is_legacy = bool(functions and not sent.tools)
         unused = decoded.unused
         if sent.add_generation_prompt is False and not sent.continue_final_message:
             unused += ("add_generation_prompt",)
@@ -132,7 +134,7 @@ class ChatCompletions:
             model=sent.model,
             id_prefix=_ID_PREFIX,
             messages=decoded.messages,
-            tools=tuple(map(_tool, sent.tools or ())),
+            tools=tuple(map(_tool, sent.tools or functions)),
             tool_forms=dict.fromkeys(custom_names, ToolForm("custom")),
             sampling=_sampling(sent),
             n=sent.n or 1,
@@ -157,7 +159,7 @@ class ChatCompletions:
     def whole(self, header: ReplyHeader, reply: Reply) -> Json:
         """Build the body of a reply that isn't streamed."""
         choices = [
-            {"index": index, "message": _message_json(choice.message), **_ending(choice)}
+            {"index": index, "message": self._message_json(choice.message), **self._ending(choice)}
             for index, choice in enumerate(reply.choices)
         ]
         return _head(header, "chat.completion") | {"choices": choices, "usage": _usage(reply)} | _prompt_ids(reply)
@@ -187,8 +189,9 @@ class ChatCompletions:
             role = {"index": 0, "delta": {"role": "assistant"}, "finish_reason": None}
             chunks.append(wire.event(self._head | {"choices": [role]} | _prompt_ids(reply), named=False))
         for index, choice in enumerate(reply.choices):
-            message = _message_json(choice.message)
+            message = self._message_json(choice.message)
             calls = message.pop("tool_calls", ())
+            function_call = message.pop("function_call", None)
             if index > 0:  # Only the first choice was streamed in deltas.
                 chunks.append(self._chunk(index, message))
             elif self.request.token_ids:
@@ -198,7 +201,9 @@ class ChatCompletions:
                 chunks.append(self._chunk(index, {"content": ""}))
             for position, call in enumerate(calls):
                 chunks.append(self._chunk(index, {"tool_calls": [{"index": position, **call}]}))
-            chunks.append(self._chunk(index, {}, _ending(choice)))
+            if function_call:
+                chunks.append(self._chunk(index, {"function_call": function_call}))
+            chunks.append(self._chunk(index, {}, self._ending(choice)))
         if self._sends_usage:
             chunks.append(wire.event(self._head | {"choices": [], "usage": _usage(reply)}, named=False))
         return b"".join([*chunks, b"data: [DONE]\n\n"])
@@ -207,18 +212,33 @@ class ChatCompletions:
         """End the stream with an error event."""
         return wire.event(self.error(error), named=False)
 
+    def _message_json(self, message: Message) -> Json:
+        fields = _message_json(message)
+        if self._is_legacy and message.calls:  # With `functions`, a reply has room for one call.
+            fields["function_call"] = fields.pop("tool_calls")[0]["function"]
+        return fields
+
+    def _ending(self, choice: Choice) -> Json:
+        ending = _ending(choice)
+        if self._is_legacy and ending["finish_reason"] == "tool_calls":
+            ending["finish_reason"] = "function_call"
+        return ending
+
     def _chunk(self, index: int, delta: Json, ending: Json | None = None) -> bytes:
         choice = {"index": index, "delta": delta, **(ending or {"finish_reason": None})}
         return wire.event(self._head | {"choices": [choice]}, named=False)
 
 
 def _to_messages(items: list[_Message], earlier: Sequence[Message], _: _Body) -> tuple[Message, ...]:
-    return (*earlier, *map(_message, items))
+    return (*earlier, *(_message(item, number) for number, item in enumerate(items, len(earlier))))
 
 
-def _message(sent: _Message) -> Message:
+def _message(sent: _Message, number: int) -> Message:
+    """A `function_call` has no id, so it is named by the `number` of its message, which its result follows."""
     if sent.role == "assistant":
-        return _reply(sent)
+        return _reply(sent, number)
+    if sent.role == "function":
+        return wire.message_with_attachments("tool", sent.content, f"function_{number - 1}")
     if sent.role == "tool":
         if not sent.tool_call_id:
             raise InvalidRequest("A tool message needs the tool_call_id of the call that it answers.")
@@ -226,7 +246,7 @@ def _message(sent: _Message) -> Message:
     return wire.message_with_attachments("user" if sent.role == "user" else "system", sent.content)
 
 
-def _reply(sent: _Message) -> Message:
+def _reply(sent: _Message, number: int) -> Message:
     content = sent.content
     reasoning = sent.reasoning_content or sent.reasoning or ""
     if isinstance(content, list):
@@ -234,7 +254,8 @@ def _reply(sent: _Message) -> Message:
         reasoning = reasoning or wire.join_parts(thoughts)
         content = [part for part in content if part.type not in _REASONING_PARTS]
     text = wire.text_of(content) or sent.refusal or ""
-    return Message("assistant", text, reasoning, tuple(map(_call, sent.tool_calls or ())))
+    calls = sent.tool_calls or ([_ToolCall(f"function_{number}", sent.function_call)] if sent.function_call else [])
+    return Message("assistant", text, reasoning, tuple(map(_call, calls)))
 
 
 def _call(sent: _ToolCall) -> Call:
@@ -258,7 +279,9 @@ def _tool(sent: _Tool) -> Tool:
 
 
 def _tool_choice(sent: _Body) -> tuple[ToolChoice, tuple[str, ...] | None]:
-    choice = sent.tool_choice
+    choice = sent.tool_choice or sent.function_call
+    if isinstance(choice, _Function):
+        return "required", (choice.name,)
     if choice == "any":  # Mistral's word.
         return "required", None
     if not isinstance(choice, _ToolChoice):

@@ -7,19 +7,27 @@ from gateway.apis.messages_input import ID_PREFIX, Body, to_messages, translate
 from gateway.apis.reader import BodyReader
 from gateway.apis.wire import Json
 from gateway.errors import GatewayError
-from gateway.request import Choice, Reply, ReplyHeader
+from gateway.request import Choice, Reply, ReplyHeader, summary_in
 from gateway.templates.parsers.base import Delta
 from recorder.messages import Call
 from recorder.terms import FinishReason
 
+_COMPACTED = {"stop_reason": "compaction", "stop_sequence": None}
 _ERROR_TYPES = {401: "authentication_error", 403: "permission_error", 404: "not_found_error", 413: "request_too_large"}
 
 
 class Messages:
     """The `Translation` of one request to `/messages`. The request's side is in `messages_input`."""
 
+    _may_compact = True
+
     def __init__(self, body: bytes, reader: BodyReader) -> None:
-        self.request = translate(reader.read(body, Body, "messages", to_messages))
+        decoded = reader.read(body, Body, "messages", to_messages)
+        self.request = translate(decoded)
+        compaction = decoded.sent.compaction if self._may_compact else None
+        self._compacts = compaction is not None
+        if compaction:
+            self.request = self.request.for_a_summary(compaction.instructions)
         self._signature = ""
         self._block_index = 0
         self._open_block: str | None = None
@@ -35,6 +43,9 @@ class Messages:
     def whole(self, header: ReplyHeader, reply: Reply) -> Json:
         """Build the body of a reply that isn't streamed."""
         message = reply.choices[0].message
+        if self._compacts:
+            block = {"type": "compaction", "content": summary_in(message), "signature": header.id}
+            return _head(header) | {"content": [block], **_COMPACTED, "usage": _usage(reply)}
         content: list[Json] = []
         if message.reasoning:
             content.append({"type": "thinking", "thinking": message.reasoning, "signature": header.id})
@@ -56,6 +67,8 @@ class Messages:
 
     def delta(self, delta: Delta) -> bytes:
         """Add to the open thinking or text block, after starting one if the kind has changed."""
+        if self._compacts:
+            return b""
         if delta.kind == "text":
             empty_block = {"type": "text", "text": ""}
             addition = {"type": "text_delta", "text": delta.text}
@@ -72,7 +85,10 @@ class Messages:
         for call in choice.message.calls:
             events.append(self._start_block(_tool_use(call, {})))
             events.append(self._add_to_block({"type": "input_json_delta", "partial_json": call.arguments}))
-        ending = _event("message_delta", delta=_ending(choice), usage=_usage(reply))
+        if self._compacts:
+            events.append(self._start_block({"type": "compaction", "content": None, "signature": self._signature}))
+            events.append(self._add_to_block({"type": "compaction_delta", "content": summary_in(choice.message)}))
+        ending = _event("message_delta", delta=_COMPACTED if self._compacts else _ending(choice), usage=_usage(reply))
         return b"".join([*events, self._stop_block(), ending, _event("message_stop")])
 
     def failure(self, error: GatewayError) -> bytes:
@@ -97,6 +113,12 @@ class Messages:
         self._block_index += 1
         self._open_block = None
         return events
+
+
+class CountedMessages(Messages):
+    """A request to `/messages/count_tokens`, which counts the conversation as it was sent."""
+
+    _may_compact = False
 
 
 def _head(header: ReplyHeader) -> Json:

@@ -1,7 +1,7 @@
 """Translates a request to Anthropic's Messages API."""
 
 from collections.abc import Iterator, Sequence
-from typing import Annotated, Literal
+from typing import Annotated, Any, Literal
 
 import msgspec
 from msgspec import Meta, Struct
@@ -13,12 +13,14 @@ from gateway.apis.vendor_tools import Display, anthropic_tool
 from gateway.apis.wire import Json
 from gateway.errors import InvalidRequest
 from gateway.images.sent import Attachment, ImageJson, attachment, message_of
-from gateway.request import Request, ToolChoice
+from gateway.request import Request, ToolChoice, handover
 from recorder.messages import Call, Message, Tool, ToolForm
 
 ID_PREFIX = "msg_"
 _BILLING_LINE = "x-anthropic-billing-header:"  # Claude Code sends it as a system block. It isn't meant for a model.
 _FUNCTION_TYPES = (None, "custom")  # A tool of any other type is one of Anthropic's own, and comes with no schema.
+_HOSTED_ENDINGS = ("_use", "_result", "_error", "_listing", "_state")  # Of the types of hosted tools' blocks.
+_NOT_FOR_THE_MODEL = ("redacted_thinking", "fallback", "compaction", "tool_addition", "tool_removal")
 _TOOL_CHOICES: dict[str, ToolChoice] = {"auto": "auto", "none": "none", "any": "required", "tool": "required"}
 
 
@@ -28,11 +30,24 @@ class _Source(Struct):
     content: "str | list[_Block] | None" = None
 
 
-class _ToolReference(Struct):
+class _Tool(Struct):
     name: str = ""
+    type: str | None = None
+    description: str | None = None
+    input_schema: Json | None = None
+    input_examples: list[Json] | None = None
+    defer_loading: bool | None = None
+    display_width_px: int = 0
+    display_height_px: int = 0
 
 
-class _Block(Struct):
+class _ToolChange(Struct):
+    type: str = "tool_reference"
+    name: str = ""
+    definition: _Tool | None = None
+
+
+class _Block(Struct, omit_defaults=True):
     type: str
     text: str = ""
     thinking: str = ""
@@ -41,11 +56,23 @@ class _Block(Struct):
     input: msgspec.Raw = msgspec.Raw(b"{}")
     tool_use_id: str = ""
     tool_name: str = ""
-    tool: _ToolReference | None = None
+    tool: _ToolChange | None = None
     content: "str | list[_Block] | _Block | None" = None
     source: str | _Source | None = None
     title: str | None = None
     context: str | None = None
+    tool_changes: "list[_Block] | None" = None
+    # The other fields that hold words, in the blocks of hosted tools.
+    url: Any = None
+    stdout: Any = None
+    stderr: Any = None
+    return_code: Any = None
+    error_code: Any = None
+    error_message: Any = None
+    lines: Any = None
+    tabs: Any = None
+    tools: Any = None
+    tool_references: Any = None
 
 
 _Content = str | list[_Block] | _Block | None
@@ -54,16 +81,6 @@ _Content = str | list[_Block] | _Block | None
 class _Message(Struct):
     role: Literal["system", "user", "assistant"]
     content: str | list[_Block] | None = None
-
-
-class _Tool(Struct):
-    name: str = ""
-    type: str | None = None
-    description: str | None = None
-    input_schema: Json | None = None
-    defer_loading: bool | None = None
-    display_width_px: int = 0
-    display_height_px: int = 0
 
 
 class _ToolChoice(Struct):
@@ -83,6 +100,10 @@ class _Thread(Struct):
     previous_message_id: str | None = None
 
 
+class _Compaction(Struct):
+    instructions: str | None = None
+
+
 class Body(Struct):
     """The fields of a request that the gateway uses."""
 
@@ -95,7 +116,8 @@ class Body(Struct):
     output_config: _OutputConfig | None = None
     output_format: _Format | None = None
     stream: bool | None = None
-    max_tokens: wire.Count | None = None
+    max_tokens: Annotated[int, Meta(ge=0)] | None = None
+    compaction: _Compaction | None = None
     stop_sequences: wire.StopStrings | None = None
     temperature: wire.Probability | None = None
     top_p: wire.Probability | None = None
@@ -131,11 +153,12 @@ class _DeferredTools:
 def translate(decoded: DecodedBody[Body]) -> Request:
     """Make the neutral request."""
     sent = decoded.sent
-    offer = _offer(sent.tools or [])
+    added, removed = _changed_tools(sent)
+    offer = _offer(sent.tools or [], added)
     previous = sent.thread.previous_message_id if sent.thread else None
     choice = sent.tool_choice or _ToolChoice()
     output_format = sent.output_format or (sent.output_config and sent.output_config.format)
-    return Request(
+    request = Request(
         model=sent.model,
         id_prefix=ID_PREFIX,
         messages=decoded.messages,
@@ -145,7 +168,7 @@ def translate(decoded: DecodedBody[Body]) -> Request:
         deferred_tools=tuple(offer.deferred),
         tool_forms=offer.forms,
         sampling=wire.without_none(
-            max_tokens=sent.max_tokens,
+            max_tokens=sent.max_tokens or None,
             stop=wire.stop_strings(sent.stop_sequences),
             temperature=sent.temperature,
             top_p=sent.top_p,
@@ -154,22 +177,43 @@ def translate(decoded: DecodedBody[Body]) -> Request:
         tool_choice=_TOOL_CHOICES[choice.type],
         chosen_tools=(choice.name,) if choice.type == "tool" and choice.name else None,
         schema=output_format.schema if output_format else None,
-        prefilled=bool(sent.messages) and sent.messages[-1].role == "assistant",
+        prefilled=bool(decoded.messages) and decoded.messages[-1].role == "assistant" and not sent.compaction,
         stream=bool(sent.stream),
+        is_prewarm=sent.max_tokens == 0,
         fields_passed_over=decoded.unused,
         tools_passed_over=tuple(offer.hosted),
     )
+    return request.without_tools(removed)
 
 
-def _offer(tools: list[_Tool]) -> _Offer:
+def _changed_tools(sent: Body) -> tuple[list[_Tool], set[str]]:
+    """The tools that the messages define, and the names of those that they leave withdrawn."""
+    added = {}
+    removed = set()
+    blocks = (block for item in sent.messages if isinstance(item.content, list) for block in item.content)
+    changes = (change for block in blocks for change in block.tool_changes or (block,) if change.tool)
+    for change in changes:
+        match change:
+            case _Block(type="tool_addition", tool=_ToolChange(definition=_Tool() as tool)):
+                added[tool.name] = tool
+                removed.discard(tool.name)
+            case _Block(type="tool_addition", tool=_ToolChange(type="tool_reference", name=name)):
+                removed.discard(name)
+            case _Block(type="tool_removal", tool=_ToolChange(type="tool_reference", name=name)):
+                removed.add(name)
+    return list(added.values()), removed
+
+
+def _offer(tools: list[_Tool], added: list[_Tool]) -> _Offer:
     # A search that only Anthropic could run would leave the model no way to find a deferred tool.
     has_hosted_search = any((tool.type or "").startswith("tool_search_tool") for tool in tools)
     offer = _Offer()
-    for tool in tools:
+    for number, tool in enumerate(tools + added):
         function = _function(tool)
+        is_added = number >= len(tools)
         if function is None:
             offer.hosted.append(tool.name or str(tool.type))
-        elif tool.defer_loading and not has_hosted_search:
+        elif is_added or (tool.defer_loading and not has_hosted_search):
             offer.deferred.append(function)
         else:
             offer.shown.append(function)
@@ -185,6 +229,9 @@ def _function(tool: _Tool) -> Tool | None:
         return anthropic_tool(str(tool.type), tool.name, display) if tool.name else None
     if not tool.name:
         raise InvalidRequest("A tool needs a `name`.")
+    if tool.input_examples:
+        examples = f"Examples of its arguments: {wire.json_text(tool.input_examples)}"
+        return Tool(tool.name, wire.join_parts([tool.description or "", examples]), tool.input_schema)
     return Tool(tool.name, tool.description, tool.input_schema)
 
 
@@ -205,6 +252,11 @@ def to_messages(items: list[_Message], earlier: Sequence[Message], sent: Body) -
                 raise InvalidRequest(f"A message of the {item.role}'s needs its `content`.")
             continue
         blocks = [_Block("text", item.content)] if isinstance(item.content, str) else item.content
+        if summaries := [at for at, block in enumerate(blocks) if block.type == "compaction" and block.content]:
+            messages = _after_compaction(blocks[summaries[-1]], tools)
+            blocks = blocks[summaries[-1] + 1 :]
+            if not blocks:
+                continue
         if item.role == "assistant":
             messages.append(_reply(blocks, tools))
         else:
@@ -212,10 +264,18 @@ def to_messages(items: list[_Message], earlier: Sequence[Message], sent: Body) -
     return tuple(messages)
 
 
+def _after_compaction(block: _Block, tools: _DeferredTools) -> list[Message]:
+    """The messages that replace all before a compaction's block: its summary, and the changes to the tools."""
+    messages = [handover(wire.only_text(_parts(block.content, tools)))]
+    if block.tool_changes:
+        messages.append(message_of("system", _parts(block.tool_changes, tools)))
+    return messages
+
+
 def _reply(blocks: list[_Block], tools: _DeferredTools) -> Message:
     uses = [block for block in blocks if block.type == "tool_use"]
     calls = tuple(Call(use.id, use.name, wire.json_text(use.input)) for use in uses)
-    others = [block for block in blocks if block.type not in ("tool_use", "thinking", "redacted_thinking")]
+    others = [block for block in blocks if block.type not in ("tool_use", "thinking")]
     reasoning = wire.join_parts(block.thinking for block in blocks)
     return Message("assistant", wire.only_text(_parts(others, tools)), reasoning, calls)
 
@@ -250,10 +310,14 @@ def _block_parts(block: _Block, tools: _DeferredTools, depth: int) -> Iterator[s
             yield block.text
         case _Block(type="tool_reference"):
             yield tools.found(block.tool_name)
-        case _Block(type="tool_addition", tool=_ToolReference(name=name)) if name:
+        case _Block(type="tool_addition", tool=_ToolChange(definition=_Tool() as definition)):
+            limits.check_shape(msgspec.json.encode(definition))
+            if function := _function(definition):
+                yield wire.found_tool(function)
+        case _Block(type="tool_addition", tool=_ToolChange(type="tool_reference", name=name)):
             yield tools.found(name)
-        case _Block(type="tool_removal", tool=_ToolReference(name=name)) if name:
-            yield f"The tool {name} can no longer be called."
+        case _Block(type="tool_removal", tool=_ToolChange(type="tool_reference", name=name)):
+            yield wire.removed_tool(name)
         case _Block(type="search_result", source=str(address)):
             yield from (block.title or "", address, *_parts(block.content, tools, depth))
         case _Block(type="document", source=_Source(type="text" | "content") as source):
@@ -263,8 +327,12 @@ def _block_parts(block: _Block, tools: _DeferredTools, depth: int) -> Iterator[s
             yield attachment(block.type, ImageJson(data, is_base64=True))
         case _Block(type="image"):
             yield attachment(block.type, ImageJson(wire.NO_JSON))
-        case _:
-            yield attachment(block.type)
+        case _Block(type=kind) if kind.endswith(_HOSTED_ENDINGS):
+            yield wire.json_text(msgspec.structs.replace(block, content=None, source=None))
+            for part in _parts(block.content, tools, depth):
+                yield part if isinstance(part, str) else f"[{part.kind}]"
+        case _Block(type=kind) if kind not in _NOT_FOR_THE_MODEL:
+            yield attachment(kind)
 
 
 def _document_text(source: _Source) -> str:

@@ -8,8 +8,15 @@ import msgspec
 from gateway.apis import wire
 from gateway.apis.reader import BodyReader
 from gateway.apis.responses_input import Body, translate
-from gateway.apis.responses_items import to_messages
-from gateway.apis.responses_output import empty_response, text_item, text_item_id, text_part, whole_response
+from gateway.apis.responses_items import COMPACTION_TRIGGER, to_messages
+from gateway.apis.responses_output import (
+    compacted_response,
+    empty_response,
+    text_item,
+    text_item_id,
+    text_part,
+    whole_response,
+)
 from gateway.apis.wire import Json
 from gateway.errors import GatewayError
 from gateway.options import PLAIN
@@ -23,6 +30,9 @@ class Responses:
     def __init__(self, body: bytes, reader: BodyReader) -> None:
         decoded = reader.read(body, Body, "input", partial(to_messages, tree=reader.tree))
         self.request = translate(decoded)
+        self._compacts = self._asks_for_compaction(decoded.sent)
+        if self._compacts:
+            self.request = self.request.for_a_summary()
         self._sent = msgspec.structs.replace(decoded.sent, input=[])  # A reply repeats the rest.
         self._header = ReplyHeader("", "", 0, PLAIN)
         self._sequence = itertools.count()
@@ -32,12 +42,18 @@ class Responses:
         self._pieces: list[str] = []
 
     @staticmethod
+    def _asks_for_compaction(sent: Body) -> bool:
+        return isinstance(sent.input, list) and any(item.type == COMPACTION_TRIGGER for item in sent.input[-1:])
+
+    @staticmethod
     def error(error: GatewayError) -> Json:
         """Build the body of an error response."""
         return wire.openai_error(error)
 
     def whole(self, header: ReplyHeader, reply: Reply) -> Json:
         """Build the body of a reply that isn't streamed."""
+        if self._compacts:
+            return compacted_response(header, self._sent, reply)
         return whole_response(header, self._sent, reply, self.request.tool_forms)
 
     def opening(self, header: ReplyHeader, prompt_tokens: int) -> bytes:
@@ -52,6 +68,8 @@ class Responses:
     def delta(self, delta: Delta) -> bytes:
         """Add to the open reasoning or text item, after beginning one if the kind has changed."""
         events = b""
+        if self._compacts:
+            return events
         if self._open_kind != delta.kind:
             events = self._end_text() + self._begin_text(delta.kind)
         self._pieces.append(delta.text)
@@ -124,3 +142,19 @@ class Responses:
 
     def _event(self, kind: str, /, **fields: object) -> bytes:
         return wire.event({"type": f"response.{kind}", "sequence_number": next(self._sequence), **fields}, named=True)
+
+
+class Compact(Responses):
+    """The `Translation` of one request to `/responses/compact`, whose output is the next request's whole input."""
+
+    @staticmethod
+    def _asks_for_compaction(sent: Body) -> bool:
+        return True
+
+    def whole(self, header: ReplyHeader, reply: Reply) -> Json:
+        """Build the compacted history: the system messages, and the item that holds the summary."""
+        response = super().whole(header, reply)
+        texts = [message.text for message in self.request.messages if message.role == "system"]
+        kept = [{"type": "message", "role": "system", "content": [{"type": "input_text", "text": t}]} for t in texts]
+        fields = {name: response[name] for name in ("id", "created_at", "usage")}
+        return fields | {"object": "response.compaction", "output": kept + response["output"]}

@@ -5,18 +5,17 @@ from typing import Any, Literal
 import msgspec
 from msgspec import Struct
 
-from gateway import limits
 from gateway.apis import wire
 from gateway.apis.reader import DecodedBody
-from gateway.apis.responses_items import CONFIGURATION_UPDATE, Item
-from gateway.apis.responses_tools import SentTool, ToolOffer, full_name
+from gateway.apis.responses_items import CONFIGURATION_UPDATE, Item, offer_of
+from gateway.apis.responses_tools import ToolName
 from gateway.apis.wire import Json
 from gateway.errors import InvalidRequest
 from gateway.request import Request, ToolChoice
 
 ID_PREFIX = "resp_"
 
-_ONLY_REPEATED = ("metadata", "prompt_cache_key", "safety_identifier", "store")
+_WITHOUT_EFFECT = ("metadata", "prompt_cache_key", "prompt_cache_options", "safety_identifier", "store")
 
 
 class Format(Struct):
@@ -33,19 +32,9 @@ class _Text(Struct):
     format: Format | None = None
 
 
-class _ChosenTool(Struct):
-    type: str = "function"
-    name: str = ""
-    namespace: str | None = None
-
-    @property
-    def shown_name(self) -> str:
-        return full_name(self.namespace, self.name or self.type)
-
-
-class _ToolChoice(_ChosenTool):
+class _ToolChoice(ToolName):
     mode: Literal["auto", "required", "none"] = "auto"
-    tools: list[_ChosenTool] = []
+    tools: list[ToolName] = []
 
 
 class Body(Struct):
@@ -62,7 +51,7 @@ class Body(Struct):
     max_output_tokens: wire.Count | None = None
     temperature: wire.Temperature | None = None
     top_p: wire.Probability | None = None
-    background: bool | None = None
+    prompt_cache_options: wire.CacheOptions | None = None
     conversation: Any = None
     prompt: Any = None
     metadata: Any = None
@@ -74,17 +63,18 @@ class Body(Struct):
 def translate(decoded: DecodedBody[Body]) -> Request:
     """Make the neutral request."""
     sent = decoded.sent
-    for name in ("background", "conversation", "prompt"):
+    for name in ("conversation", "prompt"):
         if getattr(sent, name):
-            raise InvalidRequest(f"`{name}` isn't supported. Send the history, or a previous_response_id.")
+            raise InvalidRequest(f"`{name}` names what OpenAI stores. Send the history, or a previous_response_id.")
     items = sent.input if isinstance(sent.input, list) else []
     configuring = [item for item in items if item.tools or item.type == CONFIGURATION_UPDATE]
-    offer = _offer(sent, configuring)
+    offer = offer_of(sent.tools, configuring)
     tool_choice, chosen_tools = _tool_choice(sent)
-    passed_over = [name for name in _ONLY_REPEATED if getattr(sent, name) is not None]
-    if any(item.changes_only_the_effort for item in configuring):
+    is_prewarm = bool(sent.prompt_cache_options and sent.prompt_cache_options.prewarm)
+    passed_over = [name for name in _WITHOUT_EFFECT if getattr(sent, name) is not None]
+    if any(item.type == CONFIGURATION_UPDATE and not (item.tools or item.text) for item in configuring):
         passed_over.append(CONFIGURATION_UPDATE)
-    return Request(
+    request = Request(
         model=sent.model,
         id_prefix=ID_PREFIX,
         messages=decoded.messages,
@@ -96,32 +86,13 @@ def translate(decoded: DecodedBody[Body]) -> Request:
         sampling=wire.without_none(max_tokens=sent.max_output_tokens, temperature=sent.temperature, top_p=sent.top_p),
         tool_choice=tool_choice,
         chosen_tools=chosen_tools,
-        schema=_schema(sent.text),
+        schema=_schema(sent, configuring),
         stream=bool(sent.stream),
+        is_prewarm=is_prewarm,
         fields_passed_over=(*decoded.unused, *passed_over),
         tools_passed_over=tuple(offer.hosted),
     )
-
-
-def _offer(sent: Body, items: list[Item]) -> ToolOffer:
-    """The request's `tools`, and then those that `items` of its input add or have found."""
-    try:
-        listed = msgspec.convert(sent.tools or [], list[SentTool])
-    except msgspec.ValidationError as error:
-        raise InvalidRequest(f"Invalid tools: {error}.") from None
-    found: list[SentTool] = []
-    for item in items:
-        if item.tools and item.type == "tool_search_output":
-            found += item.tools
-        elif item.tools:
-            limits.check_shape(msgspec.json.encode(item.tools))
-            listed += item.tools
-    # A search that only OpenAI could run would leave the model no way to find a deferred tool.
-    has_hosted_search = any(tool.type == "tool_search" and tool.is_hosted for tool in listed)
-    offer = ToolOffer()
-    offer.add(listed, defers=False if has_hosted_search else None)
-    offer.add(found, defers=True)
-    return offer
+    return request.without_tools(offer.removed)
 
 
 def _tool_choice(sent: Body) -> tuple[ToolChoice, tuple[str, ...] | None]:
@@ -136,7 +107,14 @@ def _tool_choice(sent: Body) -> tuple[ToolChoice, tuple[str, ...] | None]:
     return "required", (choice.shown_name,)
 
 
-def _schema(text: _Text | None) -> Json | None:
+def _schema(sent: Body, items: list[Item]) -> Json | None:
+    """The schema that the last update among `items` asks for, or else the request."""
+    text = sent.text
+    if updates := [item.text for item in items if item.text]:
+        try:
+            text = msgspec.convert(updates[-1], _Text)
+        except msgspec.ValidationError as error:
+            raise InvalidRequest(f"Invalid text in a configuration_update: {error}.") from None
     if text is None or text.format is None or text.format.type == "text":
         return None
     return text.format.schema or wire.ANY_OBJECT

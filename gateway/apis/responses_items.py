@@ -1,7 +1,8 @@
 """Translates the input items of OpenAI's Responses API into messages."""
 
 from collections.abc import Sequence
-from typing import Any, Literal
+from functools import cached_property
+from typing import Any, Literal, Protocol
 
 import msgspec
 from msgspec import Struct
@@ -11,17 +12,34 @@ from gateway import limits
 from gateway.apis import custom_tools, responses_computer, wire
 from gateway.apis.references import ItemIndex
 from gateway.apis.responses_calls import ShellResult, call_id_of
-from gateway.apis.responses_tools import SentTool, ToolOffer, full_name
+from gateway.apis.responses_tools import SentTool, ToolOffer, ToolUpdate, full_name
 from gateway.errors import InvalidRequest
+from gateway.request import handover
 from recorder.messages import Call, Message
 from recorder.tree import Tree
 
 CONFIGURATION_UPDATE = "configuration_update"
-_NOT_FOR_THE_MODEL = ("additional_tools", "reasoning_deadline")
+COMPACTION_TRIGGER = "compaction_trigger"
+SUMMARY_PREFIX = "summary:"
+"""What the `encrypted_content` of the gateway's own compaction items begins with. The summary follows as it is."""
+
+_NOT_FOR_THE_MODEL = ("additional_tools", "reasoning_deadline", COMPACTION_TRIGGER)
+_HOSTED = (
+    "web_search",
+    "file_search",
+    "tool_search",
+    "code_interpreter",
+    "image_",
+    "mcp_",
+    "clock",
+    "program",
+    "video",
+)
+_UNREADABLE_SUMMARY = "[The earlier conversation was compacted by another provider, and can't be shown.]"
 _NO_OBJECT = msgspec.Raw(b"{}")
 
 
-class Item(Struct):
+class Item(Struct, omit_defaults=True):
     """An item of any type, as the harness sent it."""
 
     type: str | None = None
@@ -32,20 +50,26 @@ class Item(Struct):
     name: str | None = None
     namespace: str | None = None
     status: str | None = None
-    arguments: str | wire.Json = ""
+    arguments: Any = ""
     input: str = ""
     action: msgspec.Raw = _NO_OBJECT
     actions: list[msgspec.Raw] | None = None
     operation: msgspec.Raw = _NO_OBJECT
     output: "str | list[_OutputPart] | _OutputPart | None" = None
-    tools: tuple[SentTool, ...] = ()
+    tools: tuple[SentTool, ...] | ToolUpdate = ()
     current_time: str = ""
     text: Any = None
-
-    @property
-    def changes_only_the_effort(self) -> bool:
-        """Whether it is an update of the reasoning's settings, which are passed over wherever they are given."""
-        return self.type == CONFIGURATION_UPDATE and not (self.tools or self.text)
+    encrypted_content: str | None = None
+    # The other fields that hold words, in the items of hosted tools.
+    queries: Any = None
+    results: Any = None
+    code: Any = None
+    outputs: Any = None
+    result: Any = None
+    revised_prompt: Any = None
+    approve: Any = None
+    reason: Any = None
+    error: Any = None
 
 
 class _OutputPart(wire.Part):
@@ -56,8 +80,34 @@ class _OutputPart(wire.Part):
     outcome: wire.Json | None = None
 
 
+class _Offering(Protocol):
+    tools: list[wire.Json] | None
+
+
+def offer_of(tools: list[wire.Json] | None, items: Sequence[Item] = ()) -> ToolOffer:
+    """A request's `tools`, and then those that `items` of its input add, find or withdraw."""
+    try:
+        listed = msgspec.convert(tools or [], list[SentTool])
+    except msgspec.ValidationError as error:
+        raise InvalidRequest(f"Invalid tools: {error}.") from None
+    for item in items:
+        if item.type == "additional_tools" and isinstance(item.tools, tuple):
+            limits.check_shape(msgspec.json.encode(item.tools))
+            listed += item.tools
+    # A search that only OpenAI could run would leave the model no way to find a deferred tool.
+    has_hosted_search = any(tool.type == "tool_search" and tool.is_hosted for tool in listed)
+    offer = ToolOffer()
+    offer.add(listed, defers=False if has_hosted_search else None)
+    for item in items:
+        if isinstance(item.tools, ToolUpdate):
+            offer.update(item.tools)
+        elif item.type == "tool_search_output":
+            offer.add(item.tools, defers=True)
+    return offer
+
+
 def to_messages(
-    items: str | list[Item] | None, earlier: Sequence[Message], _: object, tree: Tree
+    items: str | list[Item] | None, earlier: Sequence[Message], sent: _Offering, tree: Tree
 ) -> tuple[Message, ...]:
     """Translate input items, and return them added to the `earlier` messages.
 
@@ -68,11 +118,14 @@ def to_messages(
         items = [Item(role="user", content=items)]
     messages = list(earlier)
     index = ItemIndex(tree)
+    updates = _Updates(sent.tools)
     referred_to = set()
     for item in items or ():
-        if item.type in _NOT_FOR_THE_MODEL or item.changes_only_the_effort:
+        if item.type in _NOT_FOR_THE_MODEL or (item.type == CONFIGURATION_UPDATE and not item.tools):
             continue
-        if item.id and not item.role and item.type in ("item_reference", None):
+        if isinstance(item.tools, ToolUpdate):
+            part = updates.message(item.tools)
+        elif item.id and not item.role and item.type in ("item_reference", None):
             if item.id in referred_to:  # A few bytes could otherwise stand for a long reply any number of times.
                 continue
             referred_to.add(item.id)
@@ -86,6 +139,31 @@ def to_messages(
         else:
             messages.append(part)
     return tuple(messages)
+
+
+class _Updates:
+    """Tells the model of changes to its tools, with the definition of each that it may not have seen."""
+
+    def __init__(self, tools: list[wire.Json] | None) -> None:
+        self._tools = tools
+        self._characters = 0
+
+    @cached_property
+    def _offer(self) -> ToolOffer:
+        return offer_of(self._tools)
+
+    def message(self, update: ToolUpdate) -> Message:
+        limits.check_shape(msgspec.json.encode(update))
+        texts = [wire.removed_tool(name.shown_name) for name in update.remove]
+        if update.replace is not None:
+            texts.append("The earlier tools can no longer be called, except for any that follow.")
+        # Each update starts from the request's own tools, so that its text is the same wherever decoding resumes.
+        offer = ToolOffer(self._offer.shown, dict(self._offer.deferred), dict(self._offer.forms))
+        texts += map(wire.found_tool, offer.update(update))
+        texts += (f"Found the tool {name}." for name in update.unknown_to(offer))
+        self._characters += sum(map(len, texts))
+        limits.check_count(self._characters, limits.BODY_BYTES, "characters of tools that are referred to")
+        return Message("system", wire.join_parts(texts))
 
 
 def _can_follow(reply: Message, part: Message) -> bool:
@@ -107,14 +185,18 @@ def _message(item: Item) -> Message:
             return Message("assistant", reasoning=wire.text_of(item.content))
         case Item(type="current_time_reminder"):
             return Message("system", f"The time is {item.current_time}.")
+        case Item(type="compaction", encrypted_content=str(content)):
+            is_ours = content.startswith(SUMMARY_PREFIX)
+            return handover(content.removeprefix(SUMMARY_PREFIX)) if is_ours else Message("user", _UNREADABLE_SUMMARY)
     if call := _call(item):
         return Message("assistant", calls=(call,))
-    call_id = item.call_id
-    if item.type == "local_shell_call_output" and not call_id:
-        call_id = call_id_of(item.id or "")
+    call_id = item.call_id or call_id_of(item.id or "") or item.name or "a call"
     output = _output(item)
-    if call_id and output is not None:
+    if output is not None:
         return wire.message_with_attachments("tool", output, call_id)
+    if item.type and item.type.startswith(_HOSTED):
+        picture = item.type == "image_generation_call"
+        return Message("tool", wire.json_text(replace(item, result=None) if picture else item), call_id=call_id)
     raise InvalidRequest(
         f"An input item of type {item.type or 'message'!r} isn't supported, or lacks its role, name or call_id. "
         "Send messages, reasoning, and the calls and outputs of tools that the harness runs."
@@ -159,7 +241,7 @@ def _output(item: Item) -> str | list[_OutputPart] | None:
             if isinstance(output, list):
                 return [_OutputPart(text=verdict), *output]
             return wire.join_parts([verdict, output or ""])
-        case "tool_search_output":
+        case "tool_search_output" if isinstance(item.tools, tuple):
             limits.check_shape(msgspec.json.encode(item.tools))
             found = ToolOffer()
             found.add(item.tools, defers=True)

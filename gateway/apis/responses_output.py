@@ -5,8 +5,9 @@ from collections.abc import Mapping, Sequence
 
 from gateway.apis.responses_calls import call_item
 from gateway.apis.responses_input import ID_PREFIX, Body, Format
+from gateway.apis.responses_items import SUMMARY_PREFIX
 from gateway.apis.wire import Json
-from gateway.request import Reply, ReplyHeader
+from gateway.request import Reply, ReplyHeader, summary_in
 from recorder.messages import Tool, ToolForm
 from recorder.terms import FinishReason
 
@@ -55,9 +56,29 @@ def whole_response(header: ReplyHeader, sent: Body, reply: Reply, forms: Mapping
     output = []
     if message.reasoning:
         output.append(text_item(header, "reasoning", message.reasoning))
-    if message.text or not (message.reasoning or message.calls):
+    if message.text or (choice.sampled_tokens and not (message.reasoning or message.calls)):
         output.append(text_item(header, "text", message.text))
     output += [call_item(call, call.form or forms.get(call.name)) for call in message.calls]
+    response = _completed(header, sent, reply, output)
+    if choice.finish_reason is FinishReason.STOP or not choice.sampled_tokens:
+        return response
+    return response | {
+        "status": "incomplete",
+        "completed_at": None,
+        "incomplete_details": {"reason": "max_output_tokens"},
+    }
+
+
+def compacted_response(header: ReplyHeader, sent: Body, reply: Reply) -> Json:
+    """Build the response whose one item holds a summary. It is complete even if that was cut, or Codex would exit."""
+    content = SUMMARY_PREFIX + summary_in(reply.choices[0].message)
+    return _completed(
+        header, sent, reply, [{"type": "compaction", "id": f"cmp_{header.id}", "encrypted_content": content}]
+    )
+
+
+def _completed(header: ReplyHeader, sent: Body, reply: Reply, output: list[Json]) -> Json:
+    choice = reply.choices[0]
     usage = {
         "input_tokens": reply.prompt_tokens,
         "input_tokens_details": {"cached_tokens": reply.cached_tokens, "cache_write_tokens": 0},
@@ -65,10 +86,8 @@ def whole_response(header: ReplyHeader, sent: Body, reply: Reply, forms: Mapping
         "output_tokens_details": {"reasoning_tokens": choice.reasoning_tokens},
         "total_tokens": reply.prompt_tokens + choice.sampled_tokens,
     }
-    result = {"output": output, "usage": usage}
-    if choice.finish_reason is FinishReason.STOP:
-        return empty_response(header, sent, "completed") | result | {"completed_at": int(time.time())}
-    return empty_response(header, sent, "incomplete") | result | {"incomplete_details": {"reason": "max_output_tokens"}}
+    result = {"output": output, "usage": usage, "completed_at": int(time.time())}
+    return empty_response(header, sent, "completed") | result
 
 
 def recorded_response(header: ReplyHeader, reply: Reply, instructions: str | None, tools: Sequence[Tool]) -> Json:

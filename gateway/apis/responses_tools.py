@@ -1,5 +1,6 @@
 """Translates the tools of a request to the Responses API into plain functions."""
 
+from collections import ChainMap
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 
@@ -22,7 +23,7 @@ class _Environment(Struct):
     type: str = "local"
 
 
-class SentTool(Struct):
+class SentTool(Struct, omit_defaults=True):
     """A tool of any type, as the harness sent it."""
 
     type: str = "function"
@@ -47,6 +48,38 @@ class SentTool(Struct):
         return self.type not in ("function", "custom", "namespace", *OPENAI_TOOLS, *COMPUTER_TYPES)
 
 
+class ToolName(Struct):
+    """A tool, or a whole namespace, as a `tool_choice` or an update names it."""
+
+    type: str = "function"
+    name: str = ""
+    namespace: str | None = None
+
+    @property
+    def shown_name(self) -> str:
+        """The name that the model sees."""
+        return full_name(self.namespace, self.name or self.type)
+
+
+class _ToolEntry(Struct):
+    definition: SentTool | None = None
+    reference: ToolName | None = None
+
+
+class ToolUpdate(Struct):
+    """The `tools` of a `configuration_update`."""
+
+    add: list[_ToolEntry] = []
+    remove: list[ToolName] = []
+    replace: list[_ToolEntry] | None = None
+
+    def unknown_to(self, offer: "ToolOffer") -> list[str]:
+        """The names of the functions that it adds by reference, and that `offer` lacks."""
+        references = [entry.reference for entry in self.replace or self.add if entry.reference]
+        names = [reference.shown_name for reference in references if reference.type in ("function", "custom")]
+        return [name for name in names if name not in offer.shown and name not in offer.deferred]
+
+
 @dataclass(slots=True)
 class ToolOffer:
     """A request's tools as functions, under the names that the model sees."""
@@ -56,6 +89,8 @@ class ToolOffer:
     forms: dict[str, ToolForm] = field(default_factory=dict)
     hosted: list[str] = field(default_factory=list)
     """The types of the tools that aren't offered."""
+    removed: set[str] = field(default_factory=set)
+    """The names of those that an update has withdrawn."""
 
     def add(self, tools: Iterable[SentTool], *, defers: bool | None, namespace: str = "") -> None:
         """Add tools, and those of their namespaces. With None for `defers`, each says whether it is deferred."""
@@ -77,6 +112,30 @@ class ToolOffer:
                 self.add(tool.tools, defers=defers, namespace=tool.name)
             else:
                 self._add_function(tool, namespace, bool(tool.defer_loading) if defers is None else defers)
+
+    def update(self, update: ToolUpdate) -> list[Tool]:
+        """Apply an update in the middle of a conversation, and return the tools that it makes available."""
+        if update.replace is not None:
+            self.removed |= self.shown.keys() | self.deferred.keys()
+        for name in update.remove:
+            self.removed |= self._named(name).keys()
+        added: dict[str, Tool] = {}
+        for entry in update.replace or update.add:
+            if entry.definition:
+                defined = ToolOffer(forms=self.forms, hosted=self.hosted)
+                defined.add([entry.definition], defers=True)
+                self.deferred |= defined.shown | defined.deferred
+                added |= defined.shown | defined.deferred
+            elif entry.reference:
+                added |= self._named(entry.reference)
+        self.removed -= added.keys()
+        return list(added.values())
+
+    def _named(self, name: ToolName) -> dict[str, Tool]:
+        known = ChainMap(self.deferred, self.shown)
+        if name.type == "namespace":
+            return {each: known[each] for each, form in self.forms.items() if form.namespace == name.name}
+        return {name.shown_name: known[name.shown_name]} if name.shown_name in known else {}
 
     def _add_function(self, tool: SentTool, namespace: str, is_deferred: bool) -> None:
         parameters = tool.parameters

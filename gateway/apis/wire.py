@@ -65,7 +65,13 @@ class Translation(Protocol):
         """End a stream with an error, when it is too late to send an error status."""
 
 
-class Part(Struct):
+class CacheOptions(Struct):
+    """The `prompt_cache_options` of either of OpenAI's APIs."""
+
+    prewarm: bool | None = None
+
+
+class Part(Struct, omit_defaults=True):
     """One part of a message's content, in either of OpenAI's APIs."""
 
     type: str = "text"
@@ -115,16 +121,21 @@ def found_tool(tool: Tool) -> str:
     return f"Found the tool {tool.name}. You can call it from now on: {msgspec.json.encode(tool).decode()}"
 
 
+def removed_tool(name: str) -> str:
+    """Write the text that tells the model that a tool is withdrawn."""
+    return f"The tool {name} can no longer be called."
+
+
 def json_text(value: object) -> str:
     """The JSON of a value with undecoded parts. Their characters are unchecked, so a broken one becomes U+FFFD."""
     return msgspec.json.encode(value).decode(errors="replace")
 
 
-def arguments_text(arguments: str | Json | None) -> str:
+def arguments_text(arguments: object) -> str:
     """Get the arguments of a replayed call as JSON text. Some harnesses send them as an object."""
-    if isinstance(arguments, dict):
-        return msgspec.json.encode(arguments).decode()
-    return arguments or ""
+    if arguments is None or isinstance(arguments, str):
+        return arguments or ""
+    return msgspec.json.encode(arguments).decode()
 
 
 def without_none(**values: Any) -> Json:

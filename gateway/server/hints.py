@@ -39,10 +39,11 @@ def with_hints(request: Request, headers: Headers) -> Request:
     hints = _hints_in(headers)
     if not hints:
         return request
+    kinds = (_codex_request_kind(hints), hints.get(_CLAUDE_CODE_CLASS))
     return replace(
         request,
-        purpose=_purpose(hints),
-        is_compaction="compaction" in (_codex_request_kind(hints), hints.get(_CLAUDE_CODE_CLASS)),
+        purpose=request.purpose or _purpose(hints),
+        is_compaction=request.is_compaction or "compaction" in kinds,
         is_retry=hints.get(_RETRY_COUNT, "0") not in ("", "0"),
         idempotency_key=_idempotency_key(hints),
     )

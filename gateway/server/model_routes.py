@@ -1,5 +1,7 @@
 """The routes that a harness calls."""
 
+import secrets
+import time
 from collections.abc import Awaitable, Callable
 from contextlib import ExitStack
 from dataclasses import dataclass
@@ -13,8 +15,8 @@ from starlette.routing import Route, Router
 from starlette.types import ASGIApp, Receive, Scope, Send
 
 from gateway.apis.chat import ChatCompletions
-from gateway.apis.messages import Messages
-from gateway.apis.responses import Responses
+from gateway.apis.messages import CountedMessages, Messages
+from gateway.apis.responses import Compact, Responses
 from gateway.apis.responses_input import ID_PREFIX
 from gateway.apis.responses_output import recorded_response
 from gateway.apis.wire import Json, Translation
@@ -33,7 +35,7 @@ from gateway.sessions.open_session import OpenSession
 from gateway.sessions.registry import SessionRegistry
 from gateway.settings import GatewaySettings
 from gateway.turn.edits import render_or_fork
-from gateway.turn.reply import recorded_reply
+from gateway.turn.reply import empty_reply, recorded_reply
 from recorder.errors import StoreError
 from recorder.terms import Event, Purpose
 from recorder.tree import path_messages
@@ -41,6 +43,7 @@ from recorder.tree import path_messages
 APIS: dict[str, type[Translation]] = {
     "/chat/completions": ChatCompletions,
     "/responses": Responses,
+    "/responses/compact": Compact,
     "/messages": Messages,
 }
 
@@ -67,7 +70,7 @@ class ModelRoutes:
     def in_front_of(self, app: FastAPI) -> ASGIApp:
         """An app that serves the model routes and passes the rest to `app`, so turns don't pay for its middleware."""
         endpoints = {path: partial(self._answer, api, self._turn) for path, api in APIS.items()}
-        endpoints["/messages/count_tokens"] = partial(self._answer, Messages, self._count_tokens)
+        endpoints["/messages/count_tokens"] = partial(self._answer, CountedMessages, self._count_tokens)
         endpoints["/responses/input_tokens"] = partial(self._answer, Responses, self._count_tokens)
         retrieve = _Raw(partial(self._answer, Responses, self._recorded_response))
         routes = []
@@ -117,19 +120,33 @@ class ModelRoutes:
         async with pending_turn(session, purpose_of(http.headers), claim):
             translation = await self._intake.read(api, session, http, claim)
         session.require_open()
+        if translation.request.is_prewarm:
+            return await self._prewarm(session, translation)
         return Delivery(self._policy, session, translation, self._settings.keep_alive, claim.seconds_crowded_out)
 
     async def _count_tokens(self, api: type[Translation], session: OpenSession, http: Request, claim: Claim) -> ASGIApp:
         """The length of the very prompt that this request would get."""
         translation = await self._intake.read(api, session, http, claim)
+        count: dict[str, object] = {"input_tokens": await self._prompt_length(session, translation)}
+        if api is Responses:
+            count["object"] = "response.input_tokens"
+        return json_response(count)
+
+    async def _prewarm(self, session: OpenSession, translation: Translation) -> ASGIApp:
+        """An empty reply. The engine isn't called, since it would fill its cache no sooner than the next turn does."""
+        reply = empty_reply(await self._prompt_length(session, translation))
+        header = ReplyHeader(secrets.token_hex(12), self._policy.model.files.name, int(time.time()), session.sampling)
+        if not translation.request.stream:
+            return json_response(translation.whole(header, reply))
+        events = translation.opening(header, reply.prompt_tokens) + translation.closing(reply)
+        return Response(events, media_type="text/event-stream")
+
+    async def _prompt_length(self, session: OpenSession, translation: Translation) -> int:
         request = translation.request
         await self._policy.require_engine()
         match = session.match(request)
         _, prompt = await render_or_fork(self._policy, session, match, session.template_inputs(request))
-        count: dict[str, object] = {"input_tokens": prompt.length}
-        if api is Responses:
-            count["object"] = "response.input_tokens"
-        return json_response(count)
+        return prompt.length
 
     async def _recorded_response(
         self, api: type[Translation], session: OpenSession, http: Request, claim: Claim

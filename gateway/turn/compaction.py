@@ -13,7 +13,7 @@ from msgspec import structs
 
 from gateway.options import Compaction
 from gateway.policy.policy import Policy
-from gateway.request import Request
+from gateway.request import Request, handover, summary_in
 from gateway.sessions.attempts import Attempt
 from gateway.sessions.matching import Match
 from gateway.sessions.open_session import OpenSession
@@ -33,7 +33,6 @@ from recorder.terms import Origin
 from recorder.turn import Turn
 
 _SHORTEST_SUMMARY = 16
-_HANDOVER = "The conversation so far no longer fits. This is your own summary of it:\n\n{}\n\nCarry on from there."
 
 
 @dataclass(frozen=True, slots=True)
@@ -100,7 +99,7 @@ class Compactor:
         turn = next((turn for turn in siblings if turn.context is asking.context), None)
         if turn is None:
             turn = await self._sample_summary(asking, max_tokens)
-        return turn.reply.text.strip() or turn.reply.reasoning
+        return summary_in(turn.reply)
 
     async def _sample_summary(self, asking: Prompt, max_tokens: int) -> Turn:
         """The request's own wishes, such as stop strings or a forced tool, are for its reply and not for this."""
@@ -136,4 +135,4 @@ def _handed_over(conversation: Sequence[Message], summary: str, steps: int) -> l
     if steps:
         cut = starts[max(0, len(starts) - steps)]
     system = [message for message in conversation[:cut] if message.role == "system"]
-    return [*system, Message("user", _HANDOVER.format(summary)), *conversation[cut:]]
+    return [*system, handover(summary), *conversation[cut:]]

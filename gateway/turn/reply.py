@@ -4,6 +4,8 @@ from collections.abc import Sequence
 
 from gateway.request import Choice, Reply, Request
 from gateway.templates.model import ChatModel
+from recorder.messages import Message
+from recorder.terms import FinishReason
 from recorder.tree import Tree, path_ids
 from recorder.turn import Turn
 
@@ -16,6 +18,11 @@ def build_reply(model: ChatModel, tree: Tree, request: Request, turns: Sequence[
         prompt_ids = path_ids(tree.path(first))[: first.start].tolist()
     choices = tuple(_choice(model, turn, request.logprobs, request.token_ids) for turn in turns)
     return Reply(first.start, first.cached_tokens or 0, choices, prompt_ids)
+
+
+def empty_reply(prompt_tokens: int) -> Reply:
+    """The reply to a request that only announces its prompt."""
+    return Reply(prompt_tokens, 0, (Choice(Message("assistant"), FinishReason.LENGTH, None, 0, 0, None, None),), None)
 
 
 def recorded_reply(model: ChatModel, turn: Turn) -> Reply:

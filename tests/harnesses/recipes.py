@@ -4,7 +4,7 @@ Each command is run by `tokentape run`, through `sh -c`, with a scratch home and
 """
 
 import json
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from tests.support.models import ROOT
@@ -60,6 +60,14 @@ CODEX = Recipe(
     files={".codex/config.toml": CODEX_CONFIG},
     tool="exec_command",
     argument="cmd",
+)
+
+
+# Codex's built-in provider, as Harbor runs it. It tries a WebSocket first, and asks the server to compact.
+CODEX_AS_OPENAI = replace(
+    CODEX,
+    command=f'CODEX_API_KEY="$OPENAI_API_KEY" {NODE}/.bin/codex exec --skip-git-repo-check'
+    ' -c model_provider=openai -c openai_base_url="$OPENAI_BASE_URL" -c model_context_window=16000 "$TASK"',
 )
 
 CLAUDE_CODE = Recipe(

@@ -9,7 +9,7 @@ from pathlib import Path
 
 import pytest
 
-from tests.harnesses.recipes import RECIPES, library
+from tests.harnesses.recipes import CODEX_AS_OPENAI, RECIPES, library
 from tests.support.engine import Step
 from tests.support.processes import require_loopback_only, tokentape
 from tests.support.rig import call, think
@@ -145,3 +145,15 @@ async def test_claude_code_is_told_the_context_and_compacts_before_it_overflows(
     trajectory = await run(rig, recipe, tmp_path)
     assert [stream["purpose"] for stream in trajectory["streams"]] == ["main", "side_call", "main"]
     assert "context_overflow" not in trajectory["counters"]
+
+
+async def test_codex_with_openais_provider_falls_back_from_a_websocket_and_has_the_gateway_compact(start, tmp_path):
+    rig, recipe = await start(engine_context=20_000), CODEX_AS_OPENAI
+    steps = [think(f"Step {n}.") + odd_call(recipe, f"seq {n}000 {n}450") for n in range(1, 6)]
+    remaining = script(rig, [*steps, ending(recipe)])
+    trajectory = await run(rig, recipe, tmp_path)
+
+    assert not remaining
+    assert [stream["purpose"] for stream in trajectory["streams"]][:3] == ["main", "side_call", "main"]
+    assert f"This is your own summary of it:\n\n{SUMMARY}" in rig.engine.prompt_text()
+    assert not trajectory["counters"].keys() & {"request_refused", "context_overflow"}

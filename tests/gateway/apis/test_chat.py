@@ -105,7 +105,6 @@ async def test_harmless_fields_are_passed_over_and_counted(agent):
         ({"messages": [{"role": "tool", "content": "x"}]}, "tool_call_id"),
         ({"messages": HELLO, "temperature": -1}, "$.temperature"),
         ({"messages": HELLO, "max_tokens": 0}, "$.max_tokens"),
-        ({"messages": HELLO, "functions": [{"name": "f"}]}, "as `tools`"),
         ({"messages": HELLO, "tools": [{"type": "function", "name": "f"}]}, "A tool has to be"),
         ({"messages": HELLO, "tools": TOOLS, "tool_choice": {"function": {"name": "other"}}}, "asks for other"),
     ],

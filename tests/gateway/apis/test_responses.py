@@ -126,9 +126,9 @@ async def test_what_codex_sends_by_default_is_served(rig, agent):
     [
         ({"input": [{"role": "user", "content": [{"type": "input_file"}]}]}, "'input_file' isn't supported"),
         ({"input": [{"type": "item_reference", "id": "x"}]}, "The item 'x' isn't one of this session's"),
-        ({"input": [{"type": "web_search_call", "id": "x"}]}, "'web_search_call' isn't supported"),
+        ({"input": [{"type": "telegram", "id": "x"}]}, "'telegram' isn't supported"),
         ({"input": "Hi.", "previous_response_id": "resp_unknown"}, "isn't one of this session's"),
-        ({"input": "Hi.", "background": True}, "`background` isn't supported"),
+        ({"input": "Hi.", "conversation": "conv_1"}, "`conversation` names what OpenAI stores"),
         ({"input": "Hi.", "tools": [{"type": "function", "function": {"name": "f"}}]}, "needs a `name`"),
         ({"input": "Hi.", "text": {"format": {"type": "json_schema", "schema": {"type": "object"}}}}, "grammars"),
     ],
@@ -139,9 +139,9 @@ async def test_a_bad_responses_request_is_a_400_that_names_the_cause(agent, body
     assert cause in response.json()["error"]["message"]
 
 
-async def test_an_update_of_the_effort_is_passed_over_and_any_other_is_refused(rig, agent):
+async def test_an_update_of_the_effort_is_passed_over_and_one_of_the_format_is_followed(rig, agent):
     update = {"type": "configuration_update", "reasoning": {"effort": "low"}}
     assert (await agent.post("/responses", input=[update, user("Hello.")])).status_code == 200
     assert await agent.counters() == {"field_passed_over": 1}
-    update["text"] = {"format": {"type": "text"}}
-    assert "configuration_update" in (await agent.post("/responses", input=[update, user("Hello.")])).text
+    update["text"] = {"format": {"type": "json_object"}}
+    assert "needs a grammar" in (await agent.post("/responses", input=[update, user("Hello.")])).text
