@@ -5,6 +5,7 @@ fastokens is about 45 times faster than tokenizers, and is used for a vocabulary
 
 import logging
 from collections.abc import Callable, Sequence
+from functools import lru_cache
 from typing import Any
 
 import numpy as np
@@ -12,6 +13,9 @@ import numpy as np
 from recorder.turn import TOKEN_ID, TokenIds, pack_ids
 
 log = logging.getLogger("tokentape")
+
+_BLOCK = 1 << 16
+_MARGINS = range(64, 72)  # In tokens. There are several, since a cut may fall inside a character.
 
 _AWKWARD = (
     " Hello, world!  It's 12345.678 o'CLOCK; we'LL see .\n",
@@ -41,6 +45,33 @@ class Codec:
     def decode(self, ids: Sequence[int]) -> str:
         """Get the text of `ids`, special tokens included."""
         return str(self.tokenizer.decode(ids, skip_special_tokens=False))
+
+
+def encode_in_pieces(codec: Codec, text: str) -> TokenIds:
+    """Encode `text`, and cut any long run in it, such as a million spaces, between two of its tokens.
+
+    A tokenizer merges such a run as one word, at 45 bytes and a heap's operation for each character. Each cut leaves a
+    margin of tokens, which the next piece encodes again, so the ids are those of the whole.
+    """
+    if len(text) < 2 * _BLOCK:
+        return codec.encode(text)
+    encode = lru_cache(maxsize=8)(codec.encode)  # The pieces of a run are mostly equal.
+    pieces = []
+    start = 0
+    for end in range(_BLOCK, len(text), _BLOCK):
+        block = text[end - _BLOCK : end]
+        if not (block.isspace() or block.split(maxsplit=1) == [block]):
+            continue
+        token_ids = encode(text[start:end])
+        for margin in _MARGINS:
+            tail = codec.decode(token_ids[-margin:].tolist())
+            if text.endswith(tail, start, end) and np.array_equal(encode(tail), token_ids[-margin:]):
+                pieces.append(token_ids[:-margin])
+                start = end - len(tail)
+                break
+        else:  # This tokenizer changes the text, or puts a space before each piece.
+            break
+    return np.concatenate([*pieces, codec.encode(text[start:])])
 
 
 class FastCodec(Codec):

@@ -7,7 +7,7 @@ template can't do without for one conversation, so most conversations take none.
 """
 
 import json
-from collections import ChainMap, Counter
+from collections import ChainMap, Counter, deque
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from itertools import groupby, takewhile
 from typing import Any
@@ -46,8 +46,6 @@ class Unfinished(Message, frozen=True):
 def needed_rewrites(messages: Sequence[Message], accepts: Callable[[Sequence[Message]], bool]) -> list[Rewrite]:
     """Choose the rewrites after which `accepts` holds. Each is used only if the milder ones after it don't suffice."""
     needed: list[Rewrite] = []
-    if accepts(messages):
-        return needed
     for index, rewrite in enumerate(_REWRITES):
         changed = list(rewrite(messages))
         if changed != list(messages) and not accepts(rewritten(messages, _REWRITES[index + 1 :], Counter())):
@@ -183,22 +181,21 @@ def _split_text_from_calls(messages: Sequence[Message]) -> Iterator[Message]:
 
 def _split_calls(messages: Sequence[Message]) -> Iterator[Message]:
     """Split each reply with calls into one reply for each call, with the call's result after it."""
-    waiting: list[Call] = []
+    waiting: deque[Call] = deque()
+    waiting_ids: Counter[str] = Counter()
     for message in messages:
-        while waiting and _must_follow(message, waiting):
-            yield Message("assistant", calls=(waiting.pop(0),))
+        # Only the result of a call that isn't waiting may go ahead of those that are.
+        while waiting and (message.role != "tool" or waiting_ids[message.call_id]):
+            waiting_ids[waiting[0].id] -= 1
+            yield Message("assistant", calls=(waiting.popleft(),))
         if not message.calls or isinstance(message, Sampled):
             yield message
             continue
-        first, *waiting = message.calls
-        yield replace(message, calls=(first,))
+        waiting.extend(message.calls[1:])
+        waiting_ids.update(call.id for call in waiting)
+        yield replace(message, calls=message.calls[:1])
     for call in waiting:
         yield Message("assistant", calls=(call,))
-
-
-def _must_follow(message: Message, waiting: list[Call]) -> bool:
-    """Whether the next waiting call has to come before `message`. Only another call's result may go ahead of it."""
-    return message.role != "tool" or any(message.call_id == call.id for call in waiting)
 
 
 def _wrap_all_system(messages: Sequence[Message]) -> Iterator[Message]:

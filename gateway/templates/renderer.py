@@ -153,8 +153,10 @@ class Renderer:
         key = digest_of((outline_of(messages), bool(inputs.tools), inputs.arguments))
         rewrites = self._rewrites.get(key)
         if rewrites is None:
-            rewrites = fitting.needed_rewrites(messages, partial(self._prints_all, inputs=inputs))
-            self._require_all(fitting.rewritten(messages, rewrites, Counter()), inputs)
+            rewrites = []
+            if not self._prints_all(messages, inputs):
+                rewrites = fitting.needed_rewrites(messages, partial(self._prints_all, inputs=inputs))
+                self._require_all(fitting.rewritten(messages, rewrites, Counter()), inputs)
             if len(self._rewrites) >= _SHAPES_REMEMBERED:
                 self._rewrites.clear()
             self._rewrites[key] = rewrites

@@ -18,7 +18,7 @@ from msgspec import structs
 from tokenizers import AddedToken, Tokenizer, normalizers
 
 from gateway.errors import SetupError
-from gateway.templates.codec import Codec, FastCodec, fastest
+from gateway.templates.codec import Codec, FastCodec, encode_in_pieces, fastest
 from gateway.templates.files import ModelFiles
 from gateway.templates.prepared import Prepared, load_prepared, save_prepared
 from recorder.turn import TokenIds
@@ -81,7 +81,7 @@ class Vocabulary:
 
     def encode(self, text: str) -> TokenIds:
         """Get the ids of `text`. Any added token in it that wasn't guarded becomes that token."""
-        return self.codec.encode(text)
+        return encode_in_pieces(self.codec, text)
 
     def decode(self, ids: Sequence[int]) -> str:
         """Get the text of `ids`, special tokens included."""

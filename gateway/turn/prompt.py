@@ -5,7 +5,7 @@ import secrets
 from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from functools import partial
+from functools import lru_cache, partial
 from typing import Any
 
 import msgspec
@@ -217,10 +217,11 @@ def _refuse_if_far_too_long(policy: Policy, text: str) -> None:
     context_length = policy.context_length
     if len(text) <= max(_SLICE, context_length * _CHARACTERS_A_TOKEN):
         return
+    encode = lru_cache(maxsize=8)(policy.model.vocabulary.encode)  # The slices of a long run are mostly equal.
     tokens = 0
     for start in range(0, len(text), _SLICE):
         end = start + _SLICE
-        tokens += len(policy.model.vocabulary.encode(text[start:end])) - _TOKENS_LOST_TO_A_CUT
+        tokens += len(encode(text[start:end])) - _TOKENS_LOST_TO_A_CUT
         if tokens > context_length:
             estimate = max(tokens, tokens * len(text) // end)
             raise ContextOverflow.of(estimate, context_length)

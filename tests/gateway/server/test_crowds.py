@@ -132,6 +132,14 @@ async def test_many_sessions_at_each_limit_on_a_request_stay_within_the_bound_on
         assert crowd.memory("VmHWM") - at_rest < PEAK
 
 
+async def test_millions_of_spaces_that_fit_the_context_take_little_more_memory_than_their_body(tmp_path):
+    async with crowded_gateway(tmp_path) as crowd:
+        at_rest = crowd.memory("VmRSS")
+        Path(f"/proc/{crowd.pid}/clear_refs").write_text("5")  # noqa: ASYNC240
+        assert await crowd.turn("spaces", body(messages=[user("a" + " " * 4_000_000 + "b")])) == 200
+        assert crowd.memory("VmHWM") - at_rest < 80 * MIB
+
+
 async def test_refusals_leave_no_memory_behind_and_a_flood_meets_its_own_limit(tmp_path):
     async with crowded_gateway(tmp_path) as crowd:
         at_rest = crowd.memory("VmRSS")

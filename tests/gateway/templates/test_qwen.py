@@ -73,3 +73,13 @@ async def test_a_chatml_model_without_tools_of_its_own_is_shown_them_and_can_cal
     assert "<|im_start|>user\n<tool_response>\na.txt\n</tool_response><|im_end|>" in rig.engine.prompt_text()
     assert await agent.origins() == ["first"]
     await rig.check()
+
+
+@pytest.mark.parametrize("unit", [" ", " \n", "-=", "7", "abc🦜", "e\u0301", "<|im_end|>"])
+async def test_a_long_run_has_the_ids_that_the_tokenizer_gives_it_whole(start, unit):
+    rig = await start(engine_context=262_144)
+    text = "Look:\n" + unit * (140_000 // len(unit)) + "\nWell?"
+    await (await rig.session()).chat([user(text)])
+    vocabulary = rig.model.vocabulary
+    whole = f"<|im_start|>user\n{vocabulary.guard(text)}<|im_end|>\n<|im_start|>assistant\n"
+    assert rig.engine.log[0].prompt == vocabulary.codec.encode(whole).tolist()
