@@ -8,7 +8,7 @@ WITH_TORCHVISION := PYTHONPATH=$(CURDIR)/.venvs/torchvision
 # One worker more than two cores, since many tests wait for a timer or for another process.
 PARALLEL_PYTEST := OMP_NUM_THREADS=1 $(BIN)/pytest -n 3 --dist worksteal
 
-.PHONY: install demo test test-fast lint test-routers test-templates test-engines test-harnesses test-harbor test-trainers test-ray test-browser chaos soak soak-dataset fuzz bench
+.PHONY: install demo test test-fast lint test-routers test-templates test-engines test-gpu test-harnesses test-harbor test-trainers test-ray test-browser chaos soak soak-dataset fuzz bench
 
 install: .venv/.done
 
@@ -38,6 +38,10 @@ test-engines: install .cache/templates/.done .venvs/sglang/.done .venvs/vllm/.do
 	$(BIN)/python -m tests.support.models
 	$(BIN)/python -m tests.support.vision
 	HF_HUB_OFFLINE=1 $(OFFLINE) $(BIN)/pytest -m engines -s $(ARGS)
+
+# make test-gpu ENGINE=http://127.0.0.1:8000 MODEL=weights [UPDATED_MODEL=other-weights] [SECOND_ENGINE=http://...]
+test-gpu: install
+	$(BIN)/pytest -m gpu -s -rs tests/gpu $(ARGS)
 
 test-harnesses: install .venvs/harnesses/.done .venvs/npm/.done
 	$(OFFLINE) $(BIN)/pytest -m harnesses $(ARGS)

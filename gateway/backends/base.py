@@ -66,6 +66,8 @@ class Job:
     """The data-parallel rank to sample on, if `EngineInfo.data_parallel_ranks` offers several."""
     cache_salt: str | None = None
     """It changes with the weights. Keys and values that were cached under another salt must not be read."""
+    seed: int | None = None
+    """A new one for each call, if there are several engines. Those that began alike would otherwise sample alike."""
 
 
 @dataclass(frozen=True, slots=True)

@@ -205,7 +205,7 @@ class VLLM(Server):
             "routed_experts_prompt_start": job.extras.experts_from or 0,
             "stop_token_ids": sorted(job.stop_ids),
             "skip_special_tokens": False,
-            "seed": secrets.randbits(63),  # Every server's own seed is 0, so fresh ones draw the same numbers.
+            "seed": job.seed,  # A server's own is 0 by default.
             # The ban only saves time, since the gateway samples a reply again if it holds a placeholder.
             "logit_bias": None if "logit_bias" in self.unsupported else with_bans(params["logit_bias"], job.images),
         }

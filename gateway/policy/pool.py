@@ -7,6 +7,7 @@ resume and finish take effect in the order in which they arrive.
 import asyncio
 import contextlib
 import random
+import secrets
 import time
 from collections.abc import Awaitable, Callable, Collection
 from dataclasses import replace
@@ -276,7 +277,9 @@ class Pool:
         async with self._gate.passage():
             cache, routing_key = self._choose(job.session_id, membership, failed_on, stays_on)
             engine = cache.engine
-            job = replace(job, routing_key=routing_key, rank=cache.rank)
+            is_one_of_several = len(self.engines) > 1 or cache.rank is not None or engine.router
+            seed = secrets.randbits(63) if is_one_of_several else None  # A seed slows some samplers.
+            job = replace(job, routing_key=routing_key, rank=cache.rank, seed=seed)
             announced = self._gate.version
             try:
                 await self._watches[engine].require_proven()

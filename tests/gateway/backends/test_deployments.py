@@ -145,7 +145,10 @@ async def test_live_delivery_loses_no_routed_expert(stacks, release):
 
 @pytest.mark.parametrize(
     ("release", "flags", "field"),
-    [(VLLM_26, {}, "seed"), (PINNED, {"server_arguments": {"enable_deterministic_inference": True}}, "sampling_seed")],
+    [
+        (VLLM_26, {"ranks": 2}, "seed"),
+        (PINNED, {"server_arguments": {"enable_deterministic_inference": True}}, "sampling_seed"),
+    ],
     ids=["vllm", "sglang"],
 )
 async def test_no_two_calls_share_a_random_stream(stacks, release, flags, field):
@@ -153,6 +156,17 @@ async def test_no_two_calls_share_a_random_stream(stacks, release, flags, field)
     for _ in range(2):
         await (await rig.session(group="g")).chat(HELLO, n=2)
     assert len({each.params[field] for each in rig.engine.log}) == 4
+
+
+async def test_calls_get_seeds_once_a_second_vllm_has_joined(stacks):
+    rig = await started_with(stacks, VLLM_26)
+    await (await rig.session()).chat(HELLO)
+    second = await stacks.engine(VLLM_26)
+    await rig.control("/engines", url=second.url)
+    for _ in range(2):
+        await (await rig.session()).chat(HELLO)
+    alone, *seeds = [each.params["seed"] for each in rig.engine.log + second.log]
+    assert (alone, len(set(seeds) - {None})) == (None, 2)
 
 
 @pytest.mark.parametrize("release", [VLLM_26, VLLM_32], ids=str)
