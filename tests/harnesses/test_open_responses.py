@@ -37,7 +37,7 @@ async def failures(rig, reasoning=""):
     return {result["id"]: result.get("errors") for result in served if result["status"] != "passed"}
 
 
-async def test_only_the_tests_of_websockets_and_compaction_fail(start):
+async def test_all_pass_but_for_those_of_websockets_and_compaction(start):
     assert await failures(await start(model=seeing_model())) == {}
 
 

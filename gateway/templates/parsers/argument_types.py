@@ -9,15 +9,18 @@ _JSON_TYPES = {bool: "boolean", int: "integer", float: "number", list: "array", 
 _PYTHON_LITERALS = {"True": "true", "False": "false", "None": "null"}  # Several templates print values with str().
 _MAX_SCHEMA_NODES = 64
 
-PYTHON_STRING = "|".join(
-    (
-        *(rf"{quotes}(?:(?!{quotes})[^\\]|\\.)*+{quotes}" for quotes in ("'''", '"""')),
-        *(rf"{quote}(?:[^{quote}\\]++|\\.)*+{quote}" for quote in "'\""),
-    )
-)
-"""The pattern of a string in any of Python's quotes. It needs `re.DOTALL`."""
 
-_PYTHON_TOKEN = re.compile(rf"{PYTHON_STRING}|True|False|None|[()'\"]|,(?=\s*+[)\]}}])", re.DOTALL)
+def python_string(never_inside: str = "(?!)") -> str:
+    """Make the pattern of a string in any of Python's quotes. It needs `re.DOTALL`.
+
+    A string in triple quotes can't hold `never_inside`, which keeps a failing match from running to the reply's end.
+    """
+    triple = [rf"{mark * 3}(?:(?!{mark * 3}|{never_inside})[^\\]|\\.)*+{mark * 3}" for mark in "'\""]
+    single = [rf"(?!{mark * 3}){mark}(?:[^{mark}\\]++|\\.)*+{mark}" for mark in "'\""]
+    return "|".join(triple + single)
+
+
+_PYTHON_TOKEN = re.compile(rf"{python_string()}|True|False|None|[()'\"]|,(?=\s*+[)\]}}])", re.DOTALL)
 _JSON_TOKENS = _PYTHON_LITERALS | {"(": "[", ")": "]", ",": ""}
 _ESCAPE = re.compile(r"\\(?:[\\'\"abfnrtv\n]|x[0-9a-fA-F]{2}|u[0-9a-fA-F]{4}|U[0-9a-fA-F]{8}|[0-3]?[0-7]{1,2})")
 

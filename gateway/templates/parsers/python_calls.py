@@ -10,7 +10,7 @@ from dataclasses import dataclass, replace
 
 import msgspec
 
-from gateway.templates.parsers.argument_types import PYTHON_STRING, ValueSchema, json_of_literal
+from gateway.templates.parsers.argument_types import ValueSchema, json_of_literal, python_string
 from gateway.templates.parsers.calls import CallSyntax
 from recorder.messages import Call, Schemas
 
@@ -19,7 +19,7 @@ _KEY = r"[^\s<>(){},='\"][^\n<>(){},='\"]*+"
 _CALL_START = re.compile(rf"\s*+({_NAME})\(\s*+")
 _ARGUMENT_START = re.compile(rf"({_KEY})=\s*+")
 _COMMA = re.compile(r"\s*+,?\s*+")
-_STRING_OR_PUNCTUATION = re.compile(rf"{PYTHON_STRING}|[()\[\]{{}},'\"]", re.DOTALL)
+_STRING_OR_PUNCTUATION = re.compile(rf"{python_string()}|[()\[\]{{}},'\"]", re.DOTALL)
 _QUOTE_BEFORE_MORE = re.compile(rf"['\"](?=\s*+(?:,\s*+(?P<key>{_KEY})=|\)\s*+(?:\Z|,\s*+(?P<name>{_NAME})\()))")
 
 
@@ -100,13 +100,18 @@ def _end_of_bare_string(text: str, start: int, missing: set[str], schemas: Schem
     raise ValueError("A string isn't closed.")
 
 
-_CALLS = rf"(?P<calls>(?:{PYTHON_STRING}|[^'\"\\<\]]++|\](?!\s*+<))*+)"
+def _between(start: str, end: str) -> re.Pattern[str]:
+    """Compile the pattern of whatever could be calls between two tags. Only a string may hold a tag."""
+    calls = rf"(?:{python_string(never_inside=start)}|[^'\"\\<\]]++|\](?!\s*+<))*+"
+    return re.compile(rf"{start}(?P<calls>{calls}){end}", re.DOTALL)
+
+
 _LFM_START = r"<\|tool_call_start\|>\s*+\["
 _LFM_END = r"\]\s*+<\|tool_call_end\|>"
 
 LFM2 = CallSyntax(
     opener="<|tool_call_start|>",
-    pattern=re.compile(_LFM_START + _CALLS + _LFM_END, re.DOTALL),
+    pattern=_between(_LFM_START, _LFM_END),
     read=_Reader(has_escapes=True),
     spelling=("<|tool_call_start|>[NAME(", ")]<|tool_call_end|>"),
     argument_style="",
@@ -120,7 +125,7 @@ LFM2_UNESCAPED = replace(
 
 OLMO = CallSyntax(
     opener="<function_calls>",
-    pattern=re.compile(rf"<function_calls>{_CALLS}</function_calls>", re.DOTALL),
+    pattern=_between("<function_calls>", "</function_calls>"),
     read=_Reader(has_escapes=True),
     spelling=("<function_calls>NAME(", ")</function_calls>"),
     argument_style="",
