@@ -44,7 +44,7 @@ class Unfinished(Message, frozen=True):
 
 
 def needed_rewrites(messages: Sequence[Message], accepts: Callable[[Sequence[Message]], bool]) -> list[Rewrite]:
-    """Choose the rewrites after which `accepts` holds. Each is used only if the milder ones after it don't suffice."""
+    """Choose rewrites for messages that `accepts` refuses. Each is used only if the milder ones after it won't do."""
     needed: list[Rewrite] = []
     for index, rewrite in enumerate(_REWRITES):
         changed = list(rewrite(messages))

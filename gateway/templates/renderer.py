@@ -137,7 +137,7 @@ class Renderer:
                 return self._prints_all(messages, plainer) and self._renders(messages, plainer)
 
             counted = Counter({Event.PROMPT_REWRITTEN: 1})
-            rewrites = fitting.needed_rewrites(messages, is_printed)
+            rewrites = [] if is_printed(messages) else fitting.needed_rewrites(messages, is_printed)
             text = self._caller.render(fitting.rewritten(messages, rewrites, counted), plainer)
         events.update(counted)
         return text
