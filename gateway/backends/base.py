@@ -1,6 +1,7 @@
 """The protocol that every engine is reached through."""
 
 import re
+import secrets
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
@@ -198,6 +199,8 @@ class Server(Backend):
         self._http = http
         self._prompts = PromptWriter()
         self._most_stop_strings = 0
+        self._scoring_salt = secrets.token_hex(8)
+        """Scoring mustn't read what older weights have left in a cache either."""
 
     @property
     def doubtful_fields(self) -> frozenset[str]:

@@ -78,8 +78,6 @@ class SGLang(Server):
 
     def __init__(self, http: EngineHttp, router: Router | None = None) -> None:
         super().__init__(http, router)
-        self._scoring_salt = secrets.token_hex(8)
-        """The ids before the first that is scored may come from the cache, where older weights may have left them."""
         self._doubtful_fields = router.sglang_drops if router else frozenset()
         self._info_prefix = "/get_" if router and not router.passes_every_route else "/"
 

@@ -156,7 +156,7 @@ class VLLM(Server):
         if images:
             route = self._route_for_images()
             body = {"token_ids": images.fold(token_ids), "sampling_params": params}
-            body |= _image_fields(await whole_parts(images))
+            body |= _image_fields(await whole_parts(images, self._scoring_salt))
         body["model"] = adapter or self.model
         (answer,) = [event async for event in self._http.post(route, body, _Event)]
         if images and answer.prompt_token_ids is not None:
@@ -241,14 +241,14 @@ class VLLM(Server):
         if not job.images:
             return await self._sample(job, on_tokens, {})
         self._route_for_images()
-        parts = await self._sent_images.parts(job.images)
+        parts = await self._sent_images.parts(job.images, job.cache_salt)
         with blaming_too_many_images():
             try:
                 return await self._sample_with_images(job, on_tokens, parts)
             except EngineRefused:  # Its cache may have lost an image, or be switched off.
                 if all("url" in part for part in parts):
                     raise
-            return await self._sample_with_images(job, on_tokens, await whole_parts(job.images))
+            return await self._sample_with_images(job, on_tokens, await whole_parts(job.images, job.cache_salt))
 
     async def _sample_with_images(
         self, job: Job, on_tokens: OnTokens | None, parts: list[dict[str, Any]]

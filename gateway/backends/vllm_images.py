@@ -18,9 +18,10 @@ class SentImages:
     def __init__(self) -> None:
         self._names: dict[str, None] = {}
 
-    async def parts(self, images: PromptImages) -> list[dict[str, Any]]:
+    async def parts(self, images: PromptImages, salt: str | None) -> list[dict[str, Any]]:
         """The `content_parts` of a call. Every image is listed, and those that the server has come without bytes."""
-        names = _names(images)
+        # vLLM keeps an image's embedding under its name through a weight update. So the name has the cache's salt.
+        names = {image.digest: f"{image.digest}@{salt}" for image in images.placed}
         urls = await _data_urls(images, [digest for digest, name in names.items() if name not in self._names])
         parts = []
         for image in images.placed:
@@ -42,9 +43,9 @@ class SentImages:
             self._names.pop(part["uuid"], None)
 
 
-async def whole_parts(images: PromptImages) -> list[dict[str, Any]]:
+async def whole_parts(images: PromptImages, salt: str | None) -> list[dict[str, Any]]:
     """The `content_parts` of a call that relies on no cache."""
-    return await SentImages().parts(images)
+    return await SentImages().parts(images, salt)
 
 
 async def _data_urls(images: PromptImages, digests: Collection[str]) -> dict[str, msgspec.Raw]:
@@ -57,10 +58,3 @@ async def _data_urls(images: PromptImages, digests: Collection[str]) -> dict[str
         return {digest: msgspec.Raw(f'"{data_url(data)}"') for digest, data in files.items()}
 
     return await asyncio.to_thread(encode)
-
-
-def _names(images: PromptImages) -> dict[str, str]:
-    """vLLM keeps an image's embedding under its name through a weight update. So the name has the version in it."""
-    version = images.weights()
-    suffix = f"@{version}" if version else ""
-    return {image.digest: image.digest + suffix for image in images.placed}

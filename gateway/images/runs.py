@@ -27,15 +27,12 @@ class PromptImages:
         banned_ids: The ids that must not be sampled, since engines and trainers would take them for another image.
             The gateway samples a reply again if it holds one.
         read: Gives the PNG or JPEG files of the images with the given digests, by digest.
-        weights: Gives the version of the weights that was last announced. An engine's cache of what it made of an
-            image is stale once that changes.
     """
 
     placed: tuple[PlacedImage, ...]
     placeholder: int
     banned_ids: frozenset[int]
     read: ReadImages
-    weights: Callable[[], str | None] = lambda: None
 
     def fold(self, prompt: TokenIds) -> TokenIds:
         """The prompt as an engine takes it, with one placeholder for each image's run."""
@@ -101,11 +98,9 @@ class ImageRuns:
             copied = place + 1
         return np.concatenate([*pieces, token_ids[copied:]], dtype=TOKEN_ID), tuple(placed)
 
-    def in_prompt(
-        self, placed: tuple[PlacedImage, ...], read: ReadImages, weights: Callable[[], str | None] = lambda: None
-    ) -> PromptImages:
+    def in_prompt(self, placed: tuple[PlacedImage, ...], read: ReadImages) -> PromptImages:
         """What a job needs to know of the images in its prompt."""
-        return PromptImages(placed, self.placeholder, self.reserved_ids, read, weights)
+        return PromptImages(placed, self.placeholder, self.reserved_ids, read)
 
 
 def image_runs(

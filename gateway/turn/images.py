@@ -128,7 +128,7 @@ def prompt_images(policy: Policy, session: OpenSession, path: Sequence[Turn], co
     placed = path_images(path) + context.images
     if not placed:
         return None
-    return _runs(policy.model).in_prompt(placed, session.album.read, lambda: policy.pool.version)
+    return _runs(policy.model).in_prompt(placed, session.album.read)
 
 
 def _runs(model: ChatModel) -> ImageRuns:
