@@ -177,6 +177,8 @@ async def assert_serves_any_request(model, store, seeds):
                 items, call_ids = api.replayed(response.json())
                 history += items
                 new = (author.results(call_ids) if call_ids else []) + author.messages(0, 2)
+                if call_ids and new and new[0]["role"] == "assistant":
+                    new = []  # A few words beside a replayed call are taken for the harness's filler, by design.
         await rig.check()
     assert check_ids(store, model).first_wrong is None
 
