@@ -207,6 +207,11 @@ def _evaluation_problems(args: Any) -> list[str]:
         for name, why in _REFUSED_EVAL_SETTINGS.items():
             if flag(dataset, name):
                 problems.append(f"Leave `{name}` out of the evaluation dataset {dataset.name}: {why}.")
+        if flag(dataset, "apply_chat_template_kwargs") not in (None, flag(args, "apply_chat_template_kwargs")):
+            problems.append(
+                f"Leave `apply_chat_template_kwargs` out of the evaluation dataset {dataset.name}: a sample doesn't "
+                "name its dataset, so every session gets those of --apply-chat-template-kwargs."
+            )
     for variable in _OWN_ENGINE_VARIABLES:
         if flag(args, "eval_num_gpus") and os.environ.get(variable):
             problems.append(f"Unset {variable} or --eval-num-gpus: evaluation would sample from the training engines.")

@@ -3,6 +3,7 @@
 from collections import Counter
 
 import pytest
+import yaml
 
 from recorder import TokentapeError
 from tests.trainers.miles_and_slime.steps import (
@@ -101,3 +102,13 @@ def test_failures_in_a_row_stop_a_driver_that_would_draw_for_ever(trainer, name,
     flags = ASYNC[name] if redraws == "async" else f"{FILTER} trainer_bridge.miles.check_reward_spread"
     with pytest.raises(STOPS, match=r"6 sessions in a row.*ConnectionError: no sandbox"):
         trainer.start(["-", "-"], flags, max_failures_in_a_row=6).step()
+
+
+@only_slime
+def test_an_evaluation_with_template_arguments_of_its_own_is_refused(trainer, engine, tmp_path):
+    own = {"path": str(tmp_path / "train.jsonl"), "apply_chat_template_kwargs": {"enable_thinking": False}}
+    (tmp_path / "eval.yaml").write_text(yaml.dump({"eval": {"datasets": [{"name": "quick", **own}]}}))
+    trainer.start([SPREAD, SPREAD], f"--eval-interval 1 --eval-config {tmp_path / 'eval.yaml'}")
+    with pytest.raises(STOPS, match="Leave `apply_chat_template_kwargs` out of the evaluation dataset quick"):
+        trainer.step()
+    assert engine.log == []
