@@ -7,6 +7,7 @@ groups = await collect_groups(recorder, agent, harbor_tasks("tasks"), group_size
 import asyncio
 import copy
 import os
+import tomllib
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass
 from pathlib import Path
@@ -16,13 +17,14 @@ from harbor.agents.factory import AgentFactory
 from harbor.agents.installed.base import BaseInstalledAgent
 from harbor.environments.factory import EnvironmentFactory
 from harbor.models.task.task import Task
-from harbor.models.trial.config import TrialConfig
+from harbor.models.trial.config import AgentConfig, TrialConfig
 from harbor.trial.errors import AgentTimeoutError
 from harbor.trial.trial import Trial
 from pydantic import ValidationError
 
 from gateway.options import explain
 from recorder.errors import TokentapeError
+from trainer_bridge.adapters.harness_settings import harbor_agent_told
 from trainer_bridge.client.episode import Session, leave_to_gateway, wait_until_charged
 from trainer_bridge.client.rollouts import Agent
 from trainer_bridge.client.tasks import cancel_and_wait
@@ -49,7 +51,7 @@ _KEY_VARIABLE = "TOKENTAPE_API_KEY"
 _ANTHROPIC = "anthropic_messages"
 _API_FORMATS = ("openai_chat_completions", "openai_responses", _ANTHROPIC)
 _SET_FOR_EACH_TRIAL = ("task", "trial_name")
-_STAND_IN = Session("check", "http://127.0.0.1/v1", "check")
+_STAND_IN = Session("check", "http://127.0.0.1/v1", "check", context_length=32_768)
 """Fills the session's place while the settings are checked. Nothing is sent to it."""
 
 
@@ -96,7 +98,7 @@ def harbor_agent(
     Args:
         agent: The name of one of Harbor's agents, or `module:Class`. By default it is the config's, or terminus-2.
         config: Fields of Harbor's `TrialConfig`, such as `agent`, `environment` and `trials_dir`. The task, the trial's
-            name and the agent's address and key are set for each trial.
+            name and the agent's address and key are set for each trial. So is its context length, unless you set it.
         reward: Which of the verifier's rewards is trained. By default it is the one named `reward`, or the only one.
         policy_errors: The names of the exceptions that are the policy's doing.
     """
@@ -107,7 +109,7 @@ def harbor_agent(
         _check(_trial_config(settings, _STAND_IN, Path("task")))
     except ValidationError as error:
         raise TokentapeError(f"Harbor's config can't be used: {explain(error.errors())}") from None
-    except (ValueError, TypeError, ImportError, RuntimeError, SystemExit) as error:  # A missing Docker exits.
+    except (ValueError, TypeError, ImportError, OSError, RuntimeError, SystemExit) as error:  # Without Docker it exits.
         raise TokentapeError(f"Harbor can't run with these settings: {error}") from None
     return _HarborAgent(settings, reward, frozenset(policy_errors))
 
@@ -245,6 +247,8 @@ def _api_format(agent: Any) -> str:
 
 def _trial_config(settings: dict[str, Any], session: Session, task: Path) -> Any:
     settings = copy.deepcopy(settings)
+    if session.context_length:
+        settings["agent"] = _with_context_length(settings["agent"], session.context_length)
     agent = settings["agent"]
     agent["base_url"] = session.base_url
     if agent["model_api_format"] == _ANTHROPIC:
@@ -253,6 +257,15 @@ def _trial_config(settings: dict[str, Any], session: Session, task: Path) -> Any
     agent["env"] = {**agent.get("env", {}), _KEY_VARIABLE: session.api_key}
     name = f"{task.name[:32]}__{session.id}"
     return TrialConfig.model_validate(settings | {"task": {"path": task}, "trial_name": name})
+
+
+def _with_context_length(agent: dict[str, Any], length: int) -> dict[str, Any]:
+    agent_class = AgentFactory.get_agent_class_from_config(AgentConfig.model_validate(agent))
+    own_config = agent.get("kwargs", {}).get("config")
+    if agent_class.name() == "codex" and isinstance(own_config, str | Path):
+        agent["kwargs"]["config"] = tomllib.loads(Path(own_config).read_text())
+    options = agent_class.options_model.model_fields if agent_class.options_model else ()
+    return harbor_agent_told(agent, agent_class.name(), options, length)
 
 
 def _check(config: Any) -> None:

@@ -23,7 +23,7 @@ class Created(BaseModel):
     base_url: str
     api_key: str
     context_length: int | None = None
-    """The model's, for a harness that has to be told. None if it isn't known until an engine joins."""
+    """For a harness that has to be told: the model's, or the session's `max_stream_tokens`. None if neither is known."""
 
 
 class Finished(BaseModel):
@@ -89,7 +89,9 @@ def session_routes(sessions: SessionRegistry, policy: Policy, advertise: str | N
         session_id, key = await sessions.create(await json_object(http), owner)
         root = _address_for_agents(http, advertise)
         base_url = f"{root}/sessions/{session_id}/v1"
-        return Created(id=session_id, base_url=base_url, api_key=key, context_length=policy.context_length or None)
+        options = await sessions.options(session_id)
+        lengths = filter(None, [policy.context_length, options.max_stream_tokens])
+        return Created(id=session_id, base_url=base_url, api_key=key, context_length=min(lengths, default=None))
 
     @router.post("/sessions/{session_id}/finish", openapi_extra=takes(Finish))
     async def finish_session(session_id: str, http: Request) -> Finished:

@@ -131,6 +131,11 @@ class SessionRegistry:
         async with self._lock(session_id):
             return (await self._get(session_id)).clock
 
+    async def options(self, session_id: str) -> SessionOptions:
+        """What a session was created with, and the gateway's defaults for the rest."""
+        async with self._lock(session_id):
+            return (await self._get(session_id)).options
+
     async def delete(self, session_id: str) -> None:
         """Finish a session and remove it from the store."""
         async with self._lock(session_id):

@@ -12,13 +12,14 @@ from pathlib import Path
 from harbor.environments.base import BaseEnvironment, ExecResult
 
 OWN_FOLDERS = ("app", "logs/agent", "logs/verifier", "logs/artifacts", "root", "tmp")
-SHARED = ("/bin", "/dev", "/etc", "/lib", "/lib64", "/proc", "/sbin", "/usr", sys.base_prefix, sys.prefix)
+CODEX = Path(sys.prefix).parent / "npm/node_modules/@openai/codex-linux-x64/vendor/x86_64-unknown-linux-musl"
+SHARED = ("/bin", "/dev", "/etc", "/lib", "/lib64", "/proc", "/sbin", "/usr", sys.base_prefix, sys.prefix, CODEX)
 HOLDER = """
 set -e; root=$1; shift
 for path; do if [ -e "$path" ]; then mkdir -p "$root$path"; mount --rbind "$path" "$root$path"; fi; done
 echo ready; read -r never
 """
-PATH = f"{sys.prefix}/bin:/usr/sbin:/usr/bin:/sbin:/bin"
+PATH = f"{sys.prefix}/bin:{CODEX}/bin:/usr/sbin:/usr/bin:/sbin:/bin"
 
 
 class LocalEnvironment(BaseEnvironment):

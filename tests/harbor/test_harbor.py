@@ -1,20 +1,23 @@
 """Real Harbor, in its own Python, on tasks made here and the scripted engine."""
 
 import asyncio
+import itertools
 import json
 import re
 import subprocess
+import tomllib
 from datetime import datetime
 from pathlib import Path
 
 import pytest
 
 from gateway import limits
-from tests.harnesses.recipes import MINI_SWE_AGENT
+from tests.harnesses.recipes import CODEX_CONFIG, MINI_SWE_AGENT
 from tests.support.engine import Step
 from tests.support.models import ROOT
 from tests.support.processes import require_loopback_only
 from tests.support.rig import call, think, until
+from trainer_bridge import Recorder
 
 pytestmark = pytest.mark.harbor
 
@@ -62,9 +65,11 @@ def policy(prompt):
     return Step(f"{think('Let me see.')}{reply}<|im_end|>")
 
 
-async def in_harbors_python(tmp_path, *arguments):
+async def in_harbors_python(tmp_path, *arguments, **variables):
     require_loopback_only()
-    environment = QUIET | {"PATH": "/usr/sbin:/usr/bin:/bin", "HOME": str(tmp_path), "PYTHONPATH": str(ROOT)}
+    environment = (
+        QUIET | variables | {"PATH": "/usr/sbin:/usr/bin:/bin", "HOME": str(tmp_path), "PYTHONPATH": str(ROOT)}
+    )
     done = await asyncio.to_thread(
         subprocess.run, [PYTHON, *map(str, arguments)], cwd=tmp_path, env=environment, capture_output=True, text=True
     )
@@ -72,8 +77,8 @@ async def in_harbors_python(tmp_path, *arguments):
     return done
 
 
-async def run(rig, tmp_path, agent, *flags, **agents_config):
-    rig.engine.improvise = policy
+async def run(rig, tmp_path, agent, *flags, playing=policy, **agents_config):
+    rig.engine.improvise = playing
     config = json.dumps({"environment": ENVIRONMENT, "agent": AGENTS.get(agent, {}) | agents_config})
     flags = ("--url", rig.url, "--name", "trial", "--harbor-agent", agent, "--harbor-config", config, *flags)
     done = await in_harbors_python(tmp_path, "-m", "tokentape", "run", "--harbor", "tasks", *flags)
@@ -81,7 +86,7 @@ async def run(rig, tmp_path, agent, *flags, **agents_config):
 
 
 def agents_seconds(session):
-    phase = json.loads(Path(session["metadata"]["log_folder"], "result.json").read_text())["agent_execution"]
+    phase = json.loads((trial_of(session) / "result.json").read_text())["agent_execution"]
     return (datetime.fromisoformat(phase["finished_at"]) - datetime.fromisoformat(phase["started_at"])).total_seconds()
 
 
@@ -119,6 +124,7 @@ async def test_a_pass_a_fail_a_timeout_and_a_broken_sandbox(rig, tmp_path, agent
     await rig.check()
 
 
+@pytest.mark.quick
 async def test_a_sandbox_or_verifier_that_fails_is_an_abort_whatever_the_policy_did(rig, tmp_path):
     tasks = tmp_path / "tasks"
     write_task(tasks / "dies", SOLVE, fault="dies")
@@ -177,6 +183,103 @@ async def test_the_agents_timeout_is_not_charged_for_a_pause(rig, tmp_path):
     assert verdicts((await running)[1]) == {"paused": ("completed", 1)}
 
 
+def trial_of(session):
+    return Path(session["metadata"]["log_folder"])
+
+
+@pytest.mark.parametrize(
+    ("context", "limits", "api_format"),
+    [
+        pytest.param(8192, {}, "openai_chat_completions", marks=pytest.mark.quick),
+        (200_000, {"max_stream_tokens": 8192}, "anthropic_messages"),
+    ],
+)
+async def test_terminus_summarises_in_time_and_not_at_every_turn(start, tmp_path, context, limits, api_format):
+    rig = await start(engine_context=context)
+    steps = itertools.count(1)
+
+    def wordy(prompt):
+        if re.search(
+            "hand off your work|picking up work|has a few questions", prompt.rpartition("<|im_start|>user")[2]
+        ):
+            return Step("All is well.<|im_end|>")
+        is_done = next(steps) > 10
+        typed = [] if is_done else [{"keystrokes": f"{SOLVE}\n", "duration": 0.1}]
+        reply = {"analysis": "word " * 900, "plan": "Go.", "commands": typed, "task_complete": is_done}
+        return Step(f"{json.dumps(reply)}<|im_end|>")
+
+    write_task(tmp_path / "tasks/long", SOLVE, timeout=90)
+    flags = "--session", json.dumps(limits)
+    _, sessions = await run(rig, tmp_path, "terminus-2", *flags, playing=wordy, model_api_format=api_format)
+    assert verdicts(sessions) == {"long": ("completed", 1)}
+    log = (trial_of(sessions["long"]) / "trial.log").read_text()
+    assert not re.search("summary failed|Error in proactively|Context length exceeded", log)
+    assert 1 <= len(list(trial_of(sessions["long"]).glob("agent/trajectory.summarization-*-answers.json"))) <= 3
+    await rig.check()
+
+
+async def test_codex_compacts_in_time_under_its_own_provider(start, tmp_path):
+    rig = await start(engine_context=24_000)
+    steps = itertools.count(1)
+
+    def wordy(prompt):
+        if "<tools>" not in prompt:
+            return Step("All is well.<|im_end|>")
+        if next(steps) > 12:
+            return Step("Done.<|im_end|>")
+        return Step(f"{'word ' * 1500}{call(name='exec_command', cmd=SOLVE)}<|im_end|>")
+
+    quiet = {name: value for name, value in tomllib.loads(CODEX_CONFIG).items() if not name.startswith("model")}
+    write_task(tmp_path / "tasks/long", SOLVE)
+    _, sessions = await run(rig, tmp_path, "codex", playing=wordy, kwargs={"skip_install": True, "config": quiet})
+    assert verdicts(sessions) == {"long": ("completed", 1)}
+    assert [stream["purpose"] for stream in sessions["long"]["streams"]] == ["main", "side_call", "main"]
+    assert "Reconnecting" not in (trial_of(sessions["long"]) / "agent/codex.txt").read_text()
+    await rig.check()
+
+
+TOLD = """
+import asyncio, json, sys
+from pathlib import Path
+from unittest import mock
+from harbor.agents.factory import AgentFactory
+from harbor.trial.trial import Trial
+from trainer_bridge import Recorder
+from trainer_bridge.harbor import harbor_agent
+
+async def main():
+    async with Recorder.connect(sys.argv[1]) as recorder:
+        for agent in json.loads(sys.argv[2]):
+            with mock.patch.object(Trial, "create", side_effect=OSError) as create:
+                async with recorder.session(max_stream_tokens=9000) as session:
+                    await harbor_agent(config={"agent": agent} | json.loads(sys.argv[3]))(session, {"label": "task"})
+            built = AgentFactory.create_agent_from_config(create.call_args.args[0].agent, logs_dir=Path("logs"))
+            print(json.dumps(str([built.options, built.extra_env])))
+
+asyncio.run(main())
+"""
+
+
+@pytest.mark.quick
+async def test_each_agent_that_takes_a_context_length_is_told_it_unless_the_user_has(rig, tmp_path):
+    (tmp_path / "codex.toml").write_text('model_verbosity = "low"')
+    expected = [
+        ({"name": "claude-code"}, "'CLAUDE_CODE_MAX_CONTEXT_TOKENS': '9000'"),
+        ({"name": "codex", "kwargs": {"config": "codex.toml"}}, "'model_context_window': 9000, 'model_verbosity'"),
+        ({"name": "opencode"}, "{'policy': {'limit': {'context': 9000"),
+        ({"name": "openhands"}, "'max_input_tokens': 9000"),
+        ({"name": "goose"}, "context_limit=9000"),
+        ({"name": "kimi-cli"}, "'max_input_tokens': 9000"),
+        ({"name": "kimi-code"}, "'KIMI_MODEL_MAX_CONTEXT_SIZE': '9000'"),
+        ({"name": "mcode"}, "context_window=9000"),
+        ({"name": "terminus-2", "kwargs": {"model_info": {"max_input_tokens": 7000}}}, "'max_input_tokens': 7000"),
+    ]
+    agents = json.dumps([agent for agent, _ in expected])
+    done = await in_harbors_python(tmp_path, "-c", TOLD, rig.url, agents, json.dumps({"environment": ENVIRONMENT}))
+    built = [json.loads(line) for line in done.stdout.splitlines()]
+    assert [agent for (agent, words), told in zip(expected, built, strict=True) if words not in told] == []
+
+
 PRODUCER = """
 import asyncio, json, sys
 from trainer_bridge import Recorder, supply_feed
@@ -202,6 +305,18 @@ async def test_the_agent_function_fills_a_feed_from_tasks_in_the_trainers_shape(
     done = await in_harbors_python(tmp_path, "-c", PRODUCER, rig.url, config)
     assert done.stdout.splitlines()[-1] == "[0.5, 0.5]"
     await rig.check()
+
+
+async def test_the_documented_producer_fills_a_feed_for_a_trainer_in_another_environment(rig, tmp_path):
+    rig.engine.improvise = policy
+    write_task(tmp_path / "tasks/passes", SOLVE)
+    (producer,) = re.findall(r"```py\n(.*?)```", (ROOT / "docs/datasets.md").read_text(), re.DOTALL)
+    local = {"environment": ENVIRONMENT, "agent": AGENTS["terminus-2"]}
+    producer = producer.replace('{"environment": {"type": "docker"}}', repr(local))
+    await in_harbors_python(tmp_path, "-c", producer.replace("group_size=8", "group_size=2"), TOKENTAPE_URL=rig.url)
+    async with Recorder.connect(rig.url) as trainer:
+        (group,) = (await asyncio.wait_for(trainer.feed("trainer").take(1), 10)).groups
+    assert [(member.trajectory.task, member.trajectory.reward) for member in group.members] == [("passes", 1)] * 2
 
 
 @pytest.mark.parametrize(

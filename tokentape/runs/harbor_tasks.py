@@ -43,7 +43,8 @@ def checked_harbor_tasks(
         from trainer_bridge.harbor import harbor_agent, harbor_tasks
     except ModuleNotFoundError as error:
         raise TokentapeError(
-            f"--harbor needs Python 3.12 or later and the extra, as in pip install '.[harbor]': {error}."
+            "--harbor needs Python 3.12 or later and the extra, as in pip install '.[harbor]', in an environment "
+            f"without vLLM or SGLang: {error}."
         ) from None
 
     # Each trial writes its debugging lines to a file of its own, and would send them to the terminal as well.

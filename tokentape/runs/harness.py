@@ -18,12 +18,12 @@ from recorder.terms import Outcome, Reason
 from tokentape.processes import Child, echo, running_child
 from tokentape.runs.ending import Ending
 from tokentape.terminal import warn_once
+from trainer_bridge.adapters.harness_settings import claude_code_variables
 from trainer_bridge.client.control import Control, Json, Unacceptable
 from trainer_bridge.client.time_limit import TIME_LIMIT, wait_for_time_limit
 
 _OUT_OF_TIME = {"hit_limit": True, "reason": TIME_LIMIT}
 _SHELLS_SIGNAL_BASE = 128
-_CLAUDE_CODES_LEAST_WINDOW = 65_536
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -274,7 +274,7 @@ def _pointed_at(session: Json, environment: dict[str, str]) -> dict[str, str]:
     url = session["base_url"]
     key = session["api_key"]
     pointed = {
-        **_claude_code_settings(session.get("context_length")),
+        **claude_code_variables(session.get("context_length"), os.environ),
         **environment,
         "OPENAI_BASE_URL": url,
         "OPENAI_API_BASE": url,
@@ -284,17 +284,3 @@ def _pointed_at(session: Json, environment: dict[str, str]) -> dict[str, str]:
     }
     pointed.pop("ANTHROPIC_AUTH_TOKEN", None)
     return pointed
-
-
-def _claude_code_settings(context_length: int | None) -> dict[str, str]:
-    settings = {
-        "CLAUDE_STREAM_IDLE_TIMEOUT_MS": "86400000",  # By default it hangs up after ten minutes, and asks again.
-        "CLAUDE_CODE_GATEWAY_HINT_HEADERS": "1",  # It then labels its requests for a summary.
-    }
-    if not context_length or "CLAUDE_CODE_MAX_CONTEXT_TOKENS" in os.environ:
-        return settings
-    settings["CLAUDE_CODE_MAX_CONTEXT_TOKENS"] = str(context_length)
-    if context_length < _CLAUDE_CODES_LEAST_WINDOW:
-        # It keeps some 33,000 tokens free, and so would compact at every turn and give up. This way it waits for a 400.
-        settings["CLAUDE_CODE_DISABLE_UNKNOWN_MODEL_WINDOW_ENFORCEMENT"] = "1"
-    return settings

@@ -38,6 +38,8 @@ class Session:
         turn_rewards: Rewards for single turns, each under the `id` of the reply that the SDK showed, or the turn's own.
         untrained: The ids of the replies that are to get mask 0.
         metadata: What to add to the session's metadata.
+        context_length: The most tokens that a conversation may have, for an agent that has to be told. It is None if
+            the gateway doesn't know yet.
     """
 
     id: str
@@ -49,6 +51,7 @@ class Session:
     turn_rewards: dict[str, float] = field(default_factory=dict)
     untrained: list[str] = field(default_factory=list)
     metadata: dict[str, Any] = field(default_factory=dict)
+    context_length: int | None = None
     _is_lost: bool = field(default=False, init=False, repr=False)
     _abort_reason: str | None = field(default=None, init=False, repr=False)
     _limit: str | None = field(default=None, init=False, repr=False)
@@ -128,6 +131,7 @@ class Episode:
         """Create the session and start its clock. `on_time_limit` is called to interrupt an agent that runs out."""
         created = await self._control.create_session(self._options)
         self._session = Session(created["id"], created["base_url"], created["api_key"])
+        self._session.context_length = created.get("context_length")
         _controls[self._session.api_key] = self._control
         if self._time_limit is not None:
             self._watching = asyncio.create_task(self._watch(self._time_limit, on_time_limit))

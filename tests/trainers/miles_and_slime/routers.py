@@ -29,8 +29,10 @@ class Worker(SGLangRelease):
 
     async def _generate(self, request):
         body = await request.json()
-        if "text" not in body or not self.tokenize:
+        if "text" not in body:
             return await super()._generate(request)
+        if not self.tokenize:
+            return self._refuse("The engine has no tokenizer.", stream=False)
         scored = [[None, token_id, None] for token_id in self.tokenize(body["text"]).tolist()]
         return web.json_response({"meta_info": {"input_token_logprobs": scored}})
 
