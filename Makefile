@@ -8,7 +8,7 @@ WITH_TORCHVISION := PYTHONPATH=$(CURDIR)/.venvs/torchvision
 # One worker more than two cores, since many tests wait for a timer or for another process.
 PARALLEL_PYTEST := OMP_NUM_THREADS=1 $(BIN)/pytest -n 3 --dist worksteal
 
-.PHONY: install demo test test-fast lint test-routers test-templates test-engines test-gpu test-harnesses test-harbor test-trainers test-ray test-browser chaos soak soak-dataset fuzz bench
+.PHONY: install demo test test-fast lint test-routers test-templates test-engines test-gpu test-harnesses test-harbor test-trainers test-adapters test-lowest test-ray test-browser chaos soak soak-dataset fuzz bench
 
 install: .venv/.done
 
@@ -46,14 +46,36 @@ test-gpu: install
 test-harnesses: install .venvs/harnesses/.done .venvs/npm/.done
 	$(OFFLINE) $(BIN)/pytest -m harnesses $(ARGS)
 
-test-harbor: install .venvs/harbor/.done
+test-harbor: install .venvs/harbor/.done .venvs/npm/.done
 	$(OFFLINE) $(BIN)/pytest -m harbor tests/harbor $(ARGS)
 
+TRAINERS := HF_HUB_OFFLINE=1 OMP_NUM_THREADS=1 $(WITH_TORCHVISION) $(OFFLINE)
 test-trainers: install .venvs/verl/.done .venvs/megatron/.done .venvs/torchvision/.done .venvs/routers/.done .venvs/trl/.done
 	$(BIN)/python -m tests.support.models
-	HF_HUB_OFFLINE=1 $(WITH_TORCHVISION) $(OFFLINE) .venvs/verl/bin/pytest tests/trainers/test_verl*.py $(ARGS)
-	HF_HUB_OFFLINE=1 $(WITH_TORCHVISION) $(OFFLINE) .venvs/verl/bin/pytest -rs tests/trainers/miles_and_slime $(ARGS)
-	HF_HUB_OFFLINE=1 $(WITH_TORCHVISION) $(OFFLINE) .venvs/trl/bin/pytest tests/trainers/test_trl*.py tests/trainers/test_readers.py $(ARGS)
+	$(TRAINERS) .venvs/verl/bin/pytest tests/trainers/test_verl*.py $(ARGS)
+	$(TRAINERS) .venvs/verl/bin/pytest -rs tests/trainers/miles_and_slime $(ARGS)
+	$(TRAINERS) .venvs/trl/bin/pytest tests/trainers/test_trl*.py tests/trainers/test_readers.py $(ARGS)
+
+# The quick tests of test-trainers and test-harbor. Their three environments run side by side.
+test-adapters: install .venvs/verl/.done .venvs/trl/.done .venvs/torchvision/.done .venvs/harbor/.done
+	$(BIN)/python -m tests.support.models
+	$(MAKE) --jobs --output-sync --keep-going quick-verl quick-trl quick-harbor
+
+.PHONY: quick-verl quick-trl quick-harbor
+quick-verl:
+	$(TRAINERS) .venvs/verl/bin/pytest --fast tests/trainers/test_verl*.py
+quick-trl:
+	$(TRAINERS) .venvs/trl/bin/pytest --fast tests/trainers/test_trl*.py tests/trainers/test_readers.py
+quick-harbor:
+	$(OFFLINE) $(BIN)/pytest -m "harbor and quick" tests/harbor
+
+# tests/surface and the docs' tests need every extra, and a current typer and pydantic to describe what they pin.
+test-lowest: install .venvs/lowest/.done .venvs/lowest-extras/.done
+	$(BIN)/python -m tests.support.models
+	.venvs/lowest/bin/pytest -n 3 --fast --ignore tests/surface --ignore tests/test_docs.py --ignore tests/engines --ignore tests/templates
+	.venvs/lowest/bin/pytest -n 3 tests/gateway/server/test_connections.py tests/recorder tests/tokentape/test_run.py
+	.venvs/lowest-extras/bin/pytest tests/gateway/*/test_embedded*.py tests/trainer_bridge/audit tests/tokentape/test_cli.py
+	HF_HUB_OFFLINE=1 $(OFFLINE) .venvs/lowest-extras/bin/pytest -m ray tests/gateway/replicas
 
 test-ray: .venvs/seaweedfs/.done .venvs/azurite/.done
 test-ray test-browser: test-%: install
@@ -116,6 +138,17 @@ fuzz: install
 	cp -al .venv/lib/python*/site-packages/*torch* $(@D)/lib/python*/site-packages
 	$(UV) pip install --python $(@D) -r $<
 	$(UV) pip install --python $(@D) --no-deps $(WHEEL)
+	touch $@
+
+# The lowest releases that pyproject.toml allows, which no tool of the tests' may raise. The extras need newer releases
+# of some packages, so they have an environment of their own. Its transformers loads image processors only with torchvision.
+.venvs/lowest-extras/.done: EXTRAS := --extra local --extra ray
+.venvs/lowest-extras/.done: TOOLS := torchvision
+.venvs/lowest/.done .venvs/lowest-extras/.done: pyproject.toml requirements/pytest.txt requirements/material.txt | .venv/.done
+	$(UV) venv --clear --python $(BIN)/python $(@D)
+	$(UV) pip compile --python $(@D) --resolution lowest-direct $(EXTRAS) pyproject.toml > $(@D)/pins.txt
+	$(UV) pip install --python $(@D) --overrides $(@D)/pins.txt -r $(@D)/pins.txt -r requirements/pytest.txt $(TOOLS) -e .
+	$(UV) pip install --python $(@D) --no-deps -r requirements/material.txt
 	touch $@
 
 # Miles and slime parse their flags with Megatron's parser, which is plain Python in a wheel for 3.12. It gets a folder of

@@ -23,7 +23,7 @@ class Created(BaseModel):
     base_url: str
     api_key: str
     context_length: int | None = None
-    """For a harness that has to be told: the model's, or the session's `max_stream_tokens`. None if neither is known."""
+    """For a harness that has to be told: the model's, or a lower `max_stream_tokens`. None if neither is known."""
 
 
 class Finished(BaseModel):

@@ -3,6 +3,8 @@
 import json
 from collections import Counter
 
+import pytest
+
 from gateway.templates.checks import prints_whole
 from gateway.templates.fitting import Unfinished
 from gateway.templates.inputs import TemplateInputs
@@ -52,11 +54,10 @@ def calling(number, *arguments):
 
 def their_text(model, messages):
     """transformers' rendering of the whole conversation."""
-    from transformers.utils.chat_template_utils import render_jinja_template
-
+    theirs = pytest.importorskip("transformers.utils.chat_template_utils")
     variables = model.caller.variables(model.renderer.fitted(messages, INPUTS), INPUTS)
     conversations = [variables.pop("messages")]
-    (text,), _ = render_jinja_template(
+    (text,), _ = theirs.render_jinja_template(
         conversations, chat_template=model.template.source, **variables, **model.files.special_tokens
     )
     return unguarded(text)

@@ -4,7 +4,7 @@ import json
 from collections import Counter
 from functools import cache
 
-from transformers import PreTrainedTokenizerFast
+import pytest
 
 from gateway.apis.chat import ChatCompletions
 from gateway.apis.reader import BodyReader
@@ -14,7 +14,7 @@ from tests.support.rig import TOOLS, user
 
 @cache
 def oracle(folder):
-    return PreTrainedTokenizerFast.from_pretrained(folder)
+    return pytest.importorskip("transformers").PreTrainedTokenizerFast.from_pretrained(folder)
 
 
 def neutral(messages, tools=TOOLS):

@@ -14,7 +14,10 @@ def read_certificates_once(patch):
 def build_validators_once(patch):
     """FastAPI builds a validator for each parameter and answer of each route, anew at each start of a gateway."""
     from fastapi.utils import create_model_field
+    from pydantic.fields import FieldInfo
 
+    if not hasattr(FieldInfo, "asdict"):  # As under make test-lowest.
+        return
     built = {}
 
     def create_or_reuse(name, type_, field_info=None, **others):

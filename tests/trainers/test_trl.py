@@ -63,6 +63,7 @@ def trainer(folder, rewards, labels=LABELS, model=None, agent=agents.agent, **ro
     )
 
 
+@pytest.mark.slow
 def test_two_steps_isolate_the_aborted_and_sample_the_new_weights(tmp_path):
     run = trainer(tmp_path, reward_func, model=smol_folder())
     run.seen, before = [], run.model.model.norm.weight.clone()

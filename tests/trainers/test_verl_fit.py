@@ -9,7 +9,7 @@ from tests.trainers.verl_on_cpu.runs import LOOPS, TIME_LIMIT, Run
 from tests.trainers.verl_on_cpu.server import LONG, SLOW
 from trainer_bridge import Filter, export
 
-pytestmark = pytest.mark.timeout(2400)
+pytestmark = [pytest.mark.slow, pytest.mark.timeout(2400)]
 
 TRAINING = {
     "First.": "0.9 0.9 0.9 0.9",

@@ -123,6 +123,7 @@ async def test_images_stop_the_run_if_the_worker_would_build_no_pixels_or_other_
         await worker.generate_sequences(prompts[:1])
 
 
+@pytest.mark.slow
 @pytest.mark.timeout(2400)
 def test_under_fit_the_trainers_logprobs_match_the_recorded_ones(tmp_path):
     settings = "data.max_response_length=160 data.filter_overlong_prompts=false trainer.total_training_steps=2"

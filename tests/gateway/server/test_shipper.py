@@ -7,10 +7,12 @@ import subprocess
 import sys
 import threading
 from contextlib import AsyncExitStack
+from importlib.metadata import version
 
 import httpx
 import pytest
 from fsspec.implementations.memory import MemoryFileSystem
+from packaging.version import Version
 from prometheus_client.parser import text_string_to_metric_families
 
 from gateway.errors import SetupError
@@ -154,6 +156,10 @@ async def test_a_location_that_can_be_no_archive_stops_the_start(gateway):
     assert "secret" not in str(raised.value)
 
 
+takes_fsspec = pytest.mark.skipif(Version(version("pyarrow")).major < 21, reason="pyarrow takes no fsspec URI")
+
+
+@takes_fsspec
 @pytest.mark.parametrize("lacking", ["_open", "mv", "find"])
 async def test_a_file_system_that_lacks_an_operation_stops_the_start(gateway, monkeypatch, lacking):
     def not_implemented(*_, **__):
@@ -165,6 +171,7 @@ async def test_a_file_system_that_lacks_an_operation_stops_the_start(gateway, mo
             pass
 
 
+@takes_fsspec
 async def test_any_other_file_system_will_do(gateway):
     async with gateway("fsspec+memory:///whole") as rig:
         await play(rig, "a")
