@@ -147,7 +147,7 @@ fuzz: install
 .venvs/lowest/.done .venvs/lowest-extras/.done: pyproject.toml requirements/pytest.txt requirements/material.txt | .venv/.done
 	$(UV) venv --clear --python $(BIN)/python $(@D)
 	$(UV) pip compile --python $(@D) --resolution lowest-direct $(EXTRAS) pyproject.toml > $(@D)/pins.txt
-	$(UV) pip install --python $(@D) --overrides $(@D)/pins.txt -r $(@D)/pins.txt -r requirements/pytest.txt $(TOOLS) -e .
+	$(UV) pip install --python $(@D) -r $(@D)/pins.txt -r requirements/pytest.txt $(TOOLS) -e .
 	$(UV) pip install --python $(@D) --no-deps -r requirements/material.txt
 	touch $@
 

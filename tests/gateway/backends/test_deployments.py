@@ -5,7 +5,7 @@ import json
 import pytest
 from aiohttp import web
 
-from tests.support.engine import ScriptedEngine
+from tests.support.engine import ScriptedEngine, Step
 from tests.support.families import CASES
 from tests.support.releases import NOT_WITH_DRAFTS, SGLANGS, VLLMS
 from tests.support.rig import TOOLS, call, until, user
@@ -177,7 +177,7 @@ async def test_an_engine_that_labels_no_weights_is_checked_as_far_as_it_can_be(s
     agent = await rig.session()
     await agent.chat(HELLO)
     assert await agent.versions() == ["8"]
-    rig.engine.then(" a" * 32)
+    rig.engine.improvise = lambda _: Step(" a" * 32)  # For good, or the next probe would let it back in.
     assert "degenerate" in (await rig.control("/policy/resume", version="9", check=True))["failed"][rig.engine.url]
 
 
