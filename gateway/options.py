@@ -255,6 +255,7 @@ class Finish(Scoring):
     Without an `outcome`, the gateway judges it. Set `hit_limit` if the policy ran into a limit of yours, such as a time
     limit, and `agent_failed` if the agent ended on an error. Set `interrupted` if you were, which aborts the session
     and gives up its group. With `retry`, a session that ends as aborted leaves its place in the group to the next one.
+    `agent_ended_first` says whether the agent had ended before the gateway last went away, should it have done so.
     """
 
     outcome: Literal["completed", "truncated", "aborted"] | None = None
@@ -263,6 +264,7 @@ class Finish(Scoring):
     agent_failed: bool = False
     interrupted: bool = False
     retry: bool = False
+    agent_ended_first: bool | None = None
 
 
 def explain(problems: Iterable[Mapping[str, Any]]) -> str:

@@ -40,6 +40,8 @@ class Clock(BaseModel):
 
     uncharged_seconds: float
     is_stopped: bool
+    is_interrupted: bool
+    """The gateway has gone away since the session's last request, or is stopping."""
 
 
 class Listed(Finished):
@@ -111,7 +113,7 @@ def session_routes(sessions: SessionRegistry, policy: Policy, advertise: str | N
 
     @router.get("/sessions/{session_id}/clock")
     async def get_clock(session_id: str) -> Clock:
-        return Clock.model_validate(await sessions.clock(session_id), from_attributes=True)
+        return Clock.model_validate(await sessions.clock(session_id))
 
     @router.get("/sessions")
     async def list_sessions(asked: PageQuery) -> SessionPage:

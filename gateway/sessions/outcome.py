@@ -63,9 +63,11 @@ def verdict(evidence: Evidence, finish: Finish, tree: Tree) -> tuple[Outcome, st
     if gave_up:
         endings.append(evidence.stray)
     fault = next((ending for ending in endings if ending in _FAULTS), None)
-    crashed = evidence.interruption is Reason.GATEWAY_CRASHED
+    crashed = evidence.interruption is Reason.GATEWAY_CRASHED and not finish.agent_ended_first
     stopped = evidence.interruption is Reason.GATEWAY_STOPPED
     meant_to_go_on = stopped and (gave_up or _last_reply_made_a_call(tree))
+    if finish.agent_ended_first is not None:
+        meant_to_go_on = stopped and not finish.agent_ended_first
     policy_failure = _refusal(evidence) or _flaw_of_last_main_reply(tree)
 
     table: list[tuple[object, Outcome, str | None]] = [

@@ -20,7 +20,6 @@ from gateway.policy.policy import Policy
 from gateway.runtime.changes import Changes
 from gateway.runtime.metrics import Metrics
 from gateway.sessions.branches import Excerpt, inherited_tree, read_excerpt
-from gateway.sessions.clock import SessionClock
 from gateway.sessions.open_session import OpenSession
 from gateway.sessions.owners import Owners
 from gateway.sessions.signals import with_signals
@@ -126,10 +125,15 @@ class SessionRegistry:
             except GroupConflict as conflict:
                 raise Conflict(str(conflict)) from None
 
-    async def clock(self, session_id: str) -> SessionClock:
+    async def clock(self, session_id: str) -> dict[str, Any]:
         """The clock that a session's time limit goes by."""
         async with self._lock(session_id):
-            return (await self._get(session_id)).clock
+            session = await self._get(session_id)
+        return {
+            "uncharged_seconds": session.clock.uncharged_seconds,
+            "is_stopped": session.clock.is_stopped,
+            "is_interrupted": bool(session.requests.evidence.interruption) or self._pool.held.is_stopping,
+        }
 
     async def options(self, session_id: str) -> SessionOptions:
         """What a session was created with, and the gateway's defaults for the rest."""

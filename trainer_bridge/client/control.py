@@ -35,6 +35,7 @@ _BRIEF_RETRIES = 10
 """How many of those fit in 30 seconds. No more are spent on a fault that doesn't look like a restart."""
 
 _TIDYING_SECONDS = 5.0
+_ANSWER_SECONDS = 30.0
 
 _AWAY_STATUSES = (502, 503, 504)
 """What a proxy or a front answers while the gateway behind it is away."""
@@ -132,13 +133,17 @@ class Control:
             self._heartbeat.let_go(("group", name))
 
     async def clock(self, session_id: str) -> ClockReading:
-        """Ask how much time a session isn't charged for. A gateway of the first release knows only of its pauses."""
-        try:
-            clock = await self.json(f"/sessions/{session_id}/clock")
-        except NotFound:
-            policy = await self.policy()
-            return ClockReading(policy["paused_seconds"], policy["paused"])
+        """Ask how much time a session isn't charged for."""
+        clock = await self.json(f"/sessions/{session_id}/clock")
         return ClockReading(clock["uncharged_seconds"], clock["is_stopped"])
+
+    async def is_uninterrupted(self, session_id: str) -> bool:
+        """Ask, just once, whether the gateway has been there ever since a session's last request."""
+        try:
+            response = await self._http.get(f"{self.url}/sessions/{session_id}/clock", timeout=_ANSWER_SECONDS)
+        except httpx.TransportError:
+            return False
+        return response.is_success and not response.json()["is_interrupted"]
 
     async def trajectory(self, session_id: str) -> Trajectory:
         """Download everything that was recorded for a session."""
@@ -218,7 +223,7 @@ class Control:
 
 
 def with_clock(options: Mapping[str, Any], clock: ClockKind | None) -> Json:
-    """Add `clock` to a session's options, unless it is left to the gateway. The first release refuses the field."""
+    """Add `clock` to a session's options, unless it is left to the gateway."""
     if clock is None:
         return dict(options)
     return {**options, "clock": clock}

@@ -21,8 +21,8 @@ PolicyErrors = Iterable[type[BaseException] | str]
 
 _LONGEST_REASON = 200
 
-_controls: dict[str, Control] = {}
-"""The client of each open session, by its key. A Session holds only data, so that it can go to another process."""
+_controls: dict[str, tuple[Control, asyncio.AbstractEventLoop]] = {}
+"""Each open session's client and its loop, by key. A Session holds only data, so that it can go to another process."""
 
 
 @dataclass(slots=True)
@@ -56,6 +56,7 @@ class Session:
     _abort_reason: str | None = field(default=None, init=False, repr=False)
     _limit: str | None = field(default=None, init=False, repr=False)
     _failure: str | None = field(default=None, init=False, repr=False)
+    _ended_first: bool = field(default=False, init=False, repr=False)
 
     @property
     def trajectory(self) -> Trajectory:
@@ -79,10 +80,28 @@ class Session:
         """
         self._limit = _as_reason(reason)
 
+    def agent_ended(self) -> None:
+        """Say that the agent's own work is over, and only its scoring is left. This returns at once.
+
+        If the gateway restarts from now on, the episode still counts. Otherwise a restart after the last request
+        aborts it, since the agent may have swallowed a failed request.
+        """
+        if self.api_key in _controls:
+            _, loop = _controls[self.api_key]
+            asyncio.run_coroutine_threadsafe(note_agents_end(self), loop)
+
+
+async def note_agents_end(session: Session) -> None:
+    """Do what `Session.agent_ended` does, and return once the gateway has answered."""
+    if session.api_key in _controls:
+        control, _ = _controls[session.api_key]
+        session._ended_first |= await control.is_uninterrupted(session.id)
+
 
 async def wait_until_charged(session: Session, seconds: float) -> None:
     """Return when an open session's clock has run for so many more seconds. It stands still in pauses and outages."""
-    await wait_for_time_limit(_controls[session.api_key], session.id, seconds)
+    control, _ = _controls[session.api_key]
+    await wait_for_time_limit(control, session.id, seconds)
 
 
 def leave_to_gateway(session: Session, failure: str) -> None:
@@ -132,7 +151,7 @@ class Episode:
         created = await self._control.create_session(self._options)
         self._session = Session(created["id"], created["base_url"], created["api_key"])
         self._session.context_length = created.get("context_length")
-        _controls[self._session.api_key] = self._control
+        _controls[self._session.api_key] = self._control, asyncio.get_running_loop()
         if self._time_limit is not None:
             self._watching = asyncio.create_task(self._watch(self._time_limit, on_time_limit))
         return self._session
@@ -243,8 +262,7 @@ class Episode:
         on_time_limit()
 
     async def _finish(self, verdict: Json, *, is_brief: bool = False) -> Json:
-        if self._retry:
-            verdict = verdict | {"retry": True}
+        verdict = verdict | {"retry": self._retry, "agent_ended_first": self._session._ended_first}
         return await self._control.finish_session(self._session.id, verdict, is_brief=is_brief)
 
 

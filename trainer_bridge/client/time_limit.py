@@ -26,8 +26,7 @@ async def wait_for_time_limit(control: Control, session_id: str, seconds: float)
         await asyncio.sleep(max(seconds_left, _STOPPED_SECONDS) if clock.is_stopped else seconds_left)
         slept = time.monotonic() - began
         clock = await control.clock(session_id)
-        # The first release counts its pauses from 0 again after a restart.
-        uncharged = max(0.0, clock.uncharged_seconds - earlier.uncharged_seconds)
+        uncharged = clock.uncharged_seconds - earlier.uncharged_seconds
         # The wait for the gateway's answer is never charged, even if the gateway doesn't know that it was away.
         seconds_left -= min(slept, time.monotonic() - began - uncharged)
 

@@ -102,17 +102,16 @@ async def test_a_restart_neither_charges_the_time_limit_nor_loses_the_session(tm
     assert ending(session) == ("completed", None, 1)
 
 
-async def test_a_gateway_of_the_first_release_is_sent_no_clock_and_its_pause_is_read_sparingly():
+async def test_a_clock_that_is_stopped_is_read_sparingly():
     began = time.monotonic()
 
-    def policy(_):
+    def clock(_):
         seconds = time.monotonic() - began
-        return httpx.Response(200, json={"paused": seconds < 1.5, "paused_seconds": min(seconds, 1.5)})
+        return httpx.Response(200, json={"is_stopped": seconds < 1.5, "uncharged_seconds": min(seconds, 1.5)})
 
     with respx.mock(base_url="http://gateway.invalid") as network:
-        create = network.post("/sessions").respond(201, json=CREATED)
-        network.get("/sessions/s/clock").respond(404)
-        readings = network.get("/policy").mock(side_effect=policy)
+        network.post("/sessions").respond(201, json=CREATED)
+        readings = network.get("/sessions/s/clock").mock(side_effect=clock)
         network.post("/sessions/s/finish").respond(409, text="That will do.")
         async with Recorder.connect("http://gateway.invalid") as recorder:
             with pytest.raises(ControlError, match="That will do"):
@@ -120,7 +119,6 @@ async def test_a_gateway_of_the_first_release_is_sent_no_clock_and_its_pause_is_
                     await asyncio.Event().wait()
     assert time.monotonic() - began > 1.5
     assert readings.call_count <= 4
-    assert "clock" not in json.loads(create.calls.last.request.content)
 
 
 async def test_a_gateway_that_is_gone_for_good_stops_the_agent_without_a_score(monkeypatch):
