@@ -1,4 +1,4 @@
-"""The README's commands and the docs' Python examples, as they are written, on the real small model."""
+"""The examples in today's docs and in the last release's run as they are written."""
 
 import ast
 import asyncio
@@ -9,14 +9,19 @@ import subprocess
 import sys
 from pathlib import Path
 
+import pyarrow.parquet as pq
 import pytest
+from openai import AsyncOpenAI
 
 from recorder.terms import Event, Origin, Reason
-from tests.support.models import ROOT, SMOL, smol_folder
-from tests.support.processes import TOKENTAPE, free_port, started, tokentape_in_process, wait_until_healthy
-from tests.surface.names import PACKAGES
+from tests.support.groups import whole_group
+from tests.support.models import ROOT, SMOL, chat_model, smol_folder, tiny_folder
+from tests.support.processes import TOKENTAPE, free_port, started, tokentape, tokentape_in_process, wait_until_healthy
+from tests.support.rig import quick_rig, user
+from tests.surface import RELEASE
 from tokentape.cli import app
 
+PACKAGES = ("gateway", "recorder", "tokentape", "trainer_bridge")
 PAGES = [ROOT / "README.md", ROOT / "CHANGELOG.md", *sorted((ROOT / "docs").glob("*.md"))]
 
 
@@ -25,8 +30,12 @@ def blocks(page, language):
 
 
 def commands(page):
+    return commands_in("".join(blocks(page, "sh")))
+
+
+def commands_in(script):
     """The arguments of each line that runs tokentape."""
-    lines = "".join(blocks(page, "sh")).replace("\\\n", "").replace(SMOL, str(smol_folder())).splitlines()
+    lines = script.replace("\\\n", "").replace(SMOL, str(smol_folder())).splitlines()
     return [shlex.split(line, comments=True)[1:] for line in lines if line.startswith("tokentape ")]
 
 
@@ -38,7 +47,8 @@ async def test_the_readmes_commands_and_every_python_example_run(tmp_path, monke
     url, log = f"http://127.0.0.1:{port}", tmp_path / "log"
     with started([*TOKENTAPE, *serve], log, cwd=tmp_path, env=os.environ | {"TOKENTAPE_PORT": str(port)}) as gateway:
         await wait_until_healthy(url, gateway, log)
-        for program in filter(None, ("\n".join(blocks(page, "python")) for page in PAGES)):
+        todays = ["\n".join(blocks(page, "python")) for page in PAGES]
+        for program in dict.fromkeys(filter(None, [*RELEASE["programs"].values(), *todays])):
             local = program.replace(":8400", f":{port}").replace(SMOL, str(smol_folder()))
             subprocess.run([sys.executable, "-c", local], cwd=tmp_path, check=True)  # noqa: ASYNC221
     (off_policy,) = [arguments for arguments in commands(ROOT / "docs/watching.md") if "--model" in arguments]
@@ -48,6 +58,79 @@ async def test_the_readmes_commands_and_every_python_example_run(tmp_path, monke
         assert done.exit_code == 0, done.stderr
     assert "KL (k3)" in done.stdout
     assert (tmp_path / "groups.parquet").exists()
+
+
+FILES_OF_THE_EXAMPLES = {
+    "bin/mini": """#!$PYTHON -S
+import json, os, urllib.request
+
+body = json.dumps({"messages": [{"role": "user", "content": "Hello."}]}).encode()
+key = {"Authorization": "Bearer " + os.environ["OPENAI_API_KEY"]}
+urllib.request.urlopen(urllib.request.Request(os.environ["OPENAI_BASE_URL"] + "/chat/completions", body, key))
+""",
+    "bin/pytest": "#!/bin/sh\n",
+    "repo/parser.py": "",
+    "rewards.py": "def with_length_penalty(session):\n    return session.reward\n",
+    "score.sh": "#!/bin/sh\necho 1\n",
+    "tasks.jsonl": '{"id": "fix-17", "prompt": "Fix the parser."}\n',
+}
+
+
+def needs_only_a_store_or_a_harness(arguments):
+    needs_more = {"--harbor", "--teacher", "--logprobs", "tutorial-tape", str(smol_folder())}
+    return arguments[0] in ("run", "export", "report", "show", "prune") and needs_more.isdisjoint(arguments)
+
+
+async def record_what_the_examples_ask_for(rig):
+    for version in "100", "200":
+        rig.engine.version = version
+        await whole_group(rig, f"tuned/fix-17/{version}", (1.0, 0.0, 1.0, 0.0), task="fix-17", split="eval")
+    await whole_group(rig, "trained")
+    agent, history = await rig.session(id="SESSION_ID"), []
+    for _ in range(8):
+        history += [user("More."), await agent.chat([*history, user("More.")])]
+
+
+@pytest.mark.slow
+async def test_the_commands_that_need_only_a_store_or_a_harness_run(tmp_path):
+    for name, text in FILES_OF_THE_EXAMPLES.items():
+        (tmp_path / name).parent.mkdir(exist_ok=True)
+        (tmp_path / name).write_text(text.replace("$PYTHON", sys.executable))
+        (tmp_path / name).chmod(0o755)
+    shown = [*commands_in(RELEASE["commands"]), *(arguments for page in PAGES for arguments in commands(page))]
+    shown = dict.fromkeys(map(tuple, filter(needs_only_a_store_or_a_harness, shown)))
+
+    async def run(arguments):
+        here = {"Qwen/Qwen3-8B": tiny_folder(), "http://127.0.0.1:30000": rig.engine.url, "/shared/tape": "tape"}
+        here["s3://bucket/run-7"] = "archive"
+        variables = os.environ | {"PATH": f"{tmp_path / 'bin'}:{os.environ['PATH']}", "TOKENTAPE_URL": rig.url}
+        arguments = [here.get(each, each) for each in arguments]
+        done = await asyncio.to_thread(tokentape, *arguments, cwd=tmp_path, env=variables)
+        assert done.returncode == 0, (arguments, done.stderr)
+
+    async with quick_rig(tmp_path / "tape", chat_model(tiny_folder()), archive=str(tmp_path / "archive")) as rig:
+        await record_what_the_examples_ask_for(rig)
+        for arguments in (each for each in shown if each[0] == "run"):
+            await run(arguments)
+    for arguments in (each for each in shown if each[0] != "run"):
+        await run(arguments)
+    assert pq.read_table(tmp_path / "base.parquet")["reward"].to_pylist() == [1.0] * 4
+
+
+async def test_the_example_of_an_engine_of_your_own_records_a_session(tmp_path, monkeypatch):
+    async def sample(prompt, sampling, max_tokens, stop_ids):
+        return [5, min(stop_ids)], [-0.5, -0.25]
+
+    monkeypatch.chdir(tmp_path)
+    (program,), names = blocks(ROOT / "docs/engines.md", "py"), {"sample": sample}
+    await asyncio.to_thread(exec, program.replace("Qwen/Qwen3-8B", str(tiny_folder())), names)
+    async with (
+        names["recorder"] as recorder,
+        recorder.session() as session,
+        AsyncOpenAI(base_url=session.base_url, api_key=session.api_key) as client,
+    ):
+        await client.chat.completions.create(model="policy", messages=[user("Hello.")])
+    assert session.trajectory.streams[0].logprobs[-2:].tolist() == [-0.5, -0.25]
 
 
 def test_every_flag_in_the_docs_exists_and_every_flag_has_help():
