@@ -38,6 +38,8 @@ class Request:
     tool_choice: ToolChoice = "auto"
     chosen_tools: tuple[str, ...] | None = None
     """The names of the only tools that the reply may call, if the harness chose some."""
+    most_calls: int | None = None
+    """How many of a reply's calls its API has room for."""
     schema: dict[str, Any] | None = None
     """The JSON schema that the reply's text has to follow."""
     prefilled: bool = False

@@ -138,6 +138,7 @@ class ChatCompletions:
             tool_forms=dict.fromkeys(custom_names, ToolForm("custom")),
             sampling=_sampling(sent),
             n=sent.n or 1,
+            most_calls=1 if self._is_legacy else None,
             tool_choice=tool_choice,
             chosen_tools=chosen_tools,
             schema=_schema(sent.response_format),
@@ -214,7 +215,7 @@ class ChatCompletions:
 
     def _message_json(self, message: Message) -> Json:
         fields = _message_json(message)
-        if self._is_legacy and message.calls:  # With `functions`, a reply has room for one call.
+        if self._is_legacy and message.calls:
             fields["function_call"] = fields.pop("tool_calls")[0]["function"]
         return fields
 

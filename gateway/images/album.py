@@ -32,8 +32,10 @@ class Album:
         self._unsaved: WeakValueDictionary[bytes, ImageFile] = WeakValueDictionary()
         self.most_shown = limits.IMAGES
         """How many images a prompt may have, which an engine's refusal may show to be fewer."""
+        self.suspected: set[str] = set()
+        """The digests of the images with which an engine has refused a prompt once, perhaps for another cause."""
         self.refused: set[str] = set()
-        """The digests of the images with which an engine refused a prompt."""
+        """Those with which it has done so again."""
 
     @property
     def has_stored_any(self) -> bool:

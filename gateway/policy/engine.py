@@ -173,7 +173,7 @@ class Engine:
     def provenance(self) -> dict[str, Any]:
         """The engine's part of a turn's provenance."""
         info = self.info
-        family = {"family": self._model.family.name} if self._model.is_family_given else {}
+        family = {} if self._model.is_family_detected else {"family": self._model.family.name}
         return family | {
             "engine": info.kind,
             "engine_version": info.version,
@@ -185,8 +185,8 @@ class Engine:
             "logprobs": info.logprobs,
         }
 
-    async def generate(self, job: Job, on_tokens: OnTokens | None, announced: Weights) -> Answer:
-        """Sample once. Unless the job has a salt of its own, it gets that of the engine's weights as they are now."""
+    async def generate(self, job: Job, on_tokens: OnTokens | None, announced: str) -> Answer:
+        """Sample once. Unless the job has a salt of its own, it gets one from the `announced` salt and our label."""
         if problem := self.why_unsupported(job.sampling, bool(job.grammar)):
             raise Unsupported(problem)
         if not self._calls:
@@ -221,7 +221,7 @@ class Engine:
                 return problem
         return None
 
-    async def _generate(self, job: Job, on_tokens: OnTokens | None, announced: Weights) -> Answer:
+    async def _generate(self, job: Job, on_tokens: OnTokens | None, announced: str) -> Answer:
         if job.images:
             await self.image_probe.require()
         before = await self._label_before_a_call(announced)
@@ -243,24 +243,25 @@ class Engine:
         labels = [span.version for span in generation.versions if span.end > span.start]
         began_under_other_weights = bool(before and labels) and labels[0] != before
         may_have_read_old = (salt != current_salt or began_under_other_weights) and generation.cached_tokens != 0
+        hides_its_cache = self.info.kind == "vllm" and generation.cached_tokens is None  # It does so by default.
         return Answer(
             self,
             generation,
             bracket,
             salt,
             has_stale_cache=may_have_read_old or len(set(labels)) > 1,
-            missed_an_update=began_under_other_weights and bool(generation.cached_tokens),
+            missed_an_update=began_under_other_weights and (bool(generation.cached_tokens) or hides_its_cache),
         )
 
-    async def _label_before_a_call(self, announced: Weights) -> str | None:
+    async def _label_before_a_call(self, announced: str) -> str | None:
         """The engine is asked, since a trainer may update it without telling the gateway.
 
         While an engine with spans is busy, its replies keep the label fresh. Calls that come together ask it once.
         """
         if not self._gives_spans:
             return await self.ask_version() or self.version
-        may_have_changed = len(self._calls) == 1 or announced.name != self._last_announced
-        self._last_announced = announced.name
+        may_have_changed = len(self._calls) == 1 or announced != self._last_announced
+        self._last_announced = announced
         if not self._looking and (self._has_aborted or (may_have_changed and self._states_its_label)):
             self._looking = asyncio.create_task(self._look_at_weights())
         if self._looking:

@@ -2,10 +2,10 @@
 
 import asyncio
 import contextlib
+import secrets
 import time
 from collections.abc import AsyncIterator
 
-from gateway.policy.versions import Weights
 from gateway.runtime.stopwatch import Stopwatch
 
 
@@ -13,17 +13,14 @@ class Gate:
     """The pause, the version that was last announced, and the engine calls that are running."""
 
     def __init__(self) -> None:
-        self.weights = Weights()
-        """As they were announced."""
+        self.version: str | None = None
+        """The last one announced."""
+        self.salt = secrets.token_hex(12)
+        """It is random, since labels come round again: after a rollback, and in the next run on the same engines."""
         self.running = 0
         self._pauses = Stopwatch()
         self._weights_may_change = False
         self._changed = asyncio.Event()
-
-    @property
-    def version(self) -> str | None:
-        """The last one announced."""
-        return self.weights.label
 
     @property
     def paused(self) -> bool:
@@ -52,11 +49,15 @@ class Gate:
         if self.paused and self._pauses.started_at == began:
             self._weights_may_change = True
 
-    def announce(self, version: str | None) -> None:
-        """Record the label of the new weights. With None the last one stands, or else they count as new and unnamed."""
-        is_unnamed = not (version or self.version)
-        if is_unnamed or version not in (None, self.version):
-            self.weights.replace(version)
+    def announce(self, version: str | None, salt: str | None = None) -> None:
+        """Record the label of the new weights, which with None stays as it is. A front gives its replicas its `salt`.
+
+        Only the label that stands already says that the weights are the same.
+        """
+        if version is None or version != self.version:
+            self.salt = secrets.token_hex(12)
+        self.salt = salt or self.salt
+        self.version = version or self.version
 
     def open(self) -> float:
         """Let the held calls go on. Gives the length of the pause that this ends, or 0 if there was none."""

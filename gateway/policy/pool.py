@@ -12,7 +12,7 @@ import time
 from collections.abc import Awaitable, Callable, Collection
 from dataclasses import replace
 
-from gateway.backends.base import Generation, Job, OnTokens
+from gateway.backends.base import Generation, Job, OnTokens, Server
 from gateway.errors import Conflict, EngineUnavailable, NotFound, OutOfPatience
 from gateway.policy.engine import Answer, Engine
 from gateway.policy.held import HeldTime, Lulls
@@ -98,10 +98,10 @@ class Pool:
                     engine.cut_calls(0)
         await self._gate.drain(drain_seconds)
 
-    async def resume(self, version: str | None, check: bool) -> None:
+    async def resume(self, version: str | None, check: bool, salt: str | None = None) -> None:
         """Announce a version and let the held calls go on. With `check`, each engine's weights are tried first."""
         async with self._in_order:
-            self._gate.announce(version)
+            self._gate.announce(version, salt)
             self.checks_weights = check
             if check:
                 await asyncio.gather(*(self._watches[engine].check_weights() for engine in self.engines.values()))
@@ -283,7 +283,7 @@ class Pool:
             announced = self._gate.version
             try:
                 await self._watches[engine].require_proven()
-                answer = await engine.generate(job, on_tokens, self._gate.weights)
+                answer = await engine.generate(job, on_tokens, self._gate.salt)
             except EngineUnavailable:
                 failed_on.append(engine)
                 if watch := self._watches.get(engine):
@@ -295,7 +295,9 @@ class Pool:
         generation = answer.generation
         if generation.token_ids and announced == self._gate.version and not self._gate.paused:
             engine.warn_if_contradicted(announced)
-        return answer._replace(generation=await self._labelled(generation, answer.bracket, announced))
+        generation = await self._labelled(generation, answer.bracket, announced)
+        spans_an_update = generation.straddles and isinstance(engine.backend, Server)
+        return answer._replace(generation=generation, has_stale_cache=answer.has_stale_cache or spans_an_update)
 
     async def _labelled(self, generation: Generation, own: Bracket | None, announced: str | None) -> Generation:
         """Announced versions stand in wherever the engine gives no label. `announced` stood when the call began."""

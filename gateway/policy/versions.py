@@ -31,7 +31,7 @@ class Bracket:
 
 
 class Weights:
-    """Tells each set of weights from the last, by the labels that are heard. A label may return, after a rollback."""
+    """Tells each set of an engine's weights from the last, by its labels. A label may return, after a rollback."""
 
     def __init__(self, label: str | None = None) -> None:
         self.label = label
@@ -53,9 +53,9 @@ class Weights:
         self.name = (label or "") + (f"\0{returns}" if returns else "")
 
 
-def cache_salt(announced: Weights, engines_own: Weights) -> str:
-    """The salt for a call. Gateways that have heard of the same weights agree on it, and so share their prompts."""
-    return hashlib.blake2b(f"{announced.name}\n{engines_own.name}".encode(), digest_size=12).hexdigest()
+def cache_salt(announced: str, engines_own: Weights) -> str:
+    """The salt for a call, from that of the last announcement and from what the engine has said of its weights."""
+    return hashlib.blake2b(f"{announced}\n{engines_own.name}".encode(), digest_size=12).hexdigest()
 
 
 def real_label(version: str | None) -> str | None:

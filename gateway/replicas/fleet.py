@@ -236,7 +236,7 @@ class Fleet:
             if not state["paused"]:
                 await self.ask(number, "POST", "/policy/pause")
         elif is_resume or self._is_behind(state):
-            resume = {"version": self.gate.version, "check": self._checks_weights}
+            resume = {"version": self.gate.version, "check": self._checks_weights, "salt": self.gate.salt}
             await self.ask(number, "POST", "/policy/resume", resume)
 
     async def _update_engines(self, number: int) -> list[GatewayError]:

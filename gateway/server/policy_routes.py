@@ -4,6 +4,7 @@ from typing import Any
 
 from fastapi import APIRouter, Request
 from pydantic import BaseModel, Field, field_validator
+from pydantic.json_schema import SkipJsonSchema
 
 from gateway.backends.connect import connect
 from gateway.errors import InvalidRequest, SetupError
@@ -33,6 +34,8 @@ class Resume(_Versioned):
 
     version: str | None = Field(None, min_length=1, max_length=256)
     check: bool = False
+    salt: SkipJsonSchema[str | None] = None
+    """A front's, so that its replicas share their prompts."""
 
 
 class Weights(_Versioned):
@@ -99,7 +102,7 @@ def policy_routes(policy: Policy, settings: GatewaySettings) -> APIRouter:
     @router.post("/policy/resume", openapi_extra=takes(Resume))
     async def resume(http: Request) -> PolicyState:
         asked = await body_of(http, Resume)
-        await pool.resume(asked.version, asked.check)
+        await pool.resume(asked.version, asked.check, asked.salt)
         return await state()
 
     @router.post("/policy/weights", openapi_extra=takes(Weights))

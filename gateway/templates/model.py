@@ -35,10 +35,10 @@ class ChatModel:
 
     def __init__(self, files: ModelFiles, family: str | None = None, prepared_path: Path | None = None) -> None:
         self.files = files
-        self.is_family_given = family is not None
         self.vocabulary = Vocabulary(files, prepared_path)
         self._adopt(find_family(files.template, family))
-        if family is None and self.family in (UNKNOWN, UNKNOWN_THINKING):
+        self.is_family_detected = family is None and self.family in (UNKNOWN, UNKNOWN_THINKING)
+        if self.is_family_detected:
             self._adopt(detect_family(self.family, self.template, self.renderer))
         self.images = image_runs(files.vision, self.vocabulary.added, self.vocabulary.encode)
         self.digest = hashlib.sha256(b"\0".join(self.kept_files().values())).hexdigest()[:16]

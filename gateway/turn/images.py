@@ -79,7 +79,7 @@ def shows_too_much(session: OpenSession, turn: Turn) -> bool:
 
 
 def leave_images_out(session: OpenSession, path: Sequence[Turn], context: Context, failure: EngineError) -> None:
-    """See to it that a prompt which an engine refused is rendered again with fewer images. Raises if that can't help.
+    """Have a prompt that an engine refused tried again, in the end with fewer images. Raises if that can't help.
 
     The images of earlier turns have been read, and those of the task are never left out.
     """
@@ -97,6 +97,9 @@ def leave_images_out(session: OpenSession, path: Sequence[Turn], context: Contex
             raise failure
         album.most_shown = failure.most
     elif suspects and isinstance(failure, EngineRefused) and not isinstance(failure, NoSuchRoute):
+        if not suspects <= album.suspected:
+            album.suspected |= suspects
+            return
         album.refused |= suspects  # If they aren't the cause, the next try is refused too.
     else:
         raise failure

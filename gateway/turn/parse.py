@@ -44,7 +44,7 @@ def parse_reply(model: ChatModel, session: OpenSession, parser: Parser, text: st
         flaw = Reason.MALFORMED_CALL
 
     calls = []
-    for call in parsed.calls:
+    for call in parsed.calls[: request.most_calls]:
         calls.append(replace(call, id=f"call_{secrets.token_hex(12)}", form=request.tool_forms.get(call.name)))
     return ParsedReply(Message("assistant", parsed.text, parsed.reasoning, tuple(calls)), flaw)
 

@@ -133,7 +133,7 @@ async def splice(policy: Policy, session: OpenSession, seam: Seam, inputs: Templ
             return Prompt(path, sibling.context, None, events, prefill, inputs.arguments)
 
     seam = replace(seam, new=within_the_engines_means(session.album, path, new, events))
-    inputs = policy.model.renderer.for_seam(new, inputs)
+    inputs = policy.model.renderer.for_seam(new, replace(inputs, tools=path[0].context.tools))
     token_ids = await _rendered(policy, new, inputs.tools, lambda: seam.ids(inputs, partial(_encode, policy), events))
     context = Context(secrets.token_hex(6), token_ids, new, rewritten=None if seam.new == new else seam.new)
     return Prompt(path, with_image_runs(policy.model, context, path[-1].end), None, events, prefill, inputs.arguments)

@@ -89,7 +89,7 @@ class IdChecker:
                     self._counts["rendered"] += 1
                     return _against_the_conversation(model, path, inputs)
                 first_try = rendered if first_try is None else first_try
-        if first_try is None:
+        if first_try is None or (turn.ids_digest is None and not _is_ordinary(turn.context.shown)):
             return None
         self._counts["rendered"] += 1
         return _difference(model, turn, first_try)
@@ -103,6 +103,12 @@ class IdChecker:
             except SetupError as error:
                 raise TokentapeError(f"{error} Give the audit the --family that the gateway had.") from error
         return self._models[digest, family]
+
+
+def _is_ordinary(messages: Sequence[Message]) -> bool:
+    """Whether every template takes these as they are. Releases without digests fitted the others in their own way."""
+    roles = [message.role for message in messages]
+    return roles in (["system", "user"], ["user"]) or set(roles) == {"tool"}
 
 
 def _session_starts(model: ChatModel, record: SessionRecord) -> Iterator[datetime]:

@@ -194,7 +194,7 @@ async def test_anthropics_compaction_is_a_side_call_whose_block_stands_for_the_h
 
 @pytest.mark.parametrize("stream", [False, True])
 async def test_the_older_functions_of_chat_completions_are_one_stream(rig, agent, stream):
-    rig.engine.say(call())
+    rig.engine.say(call() + "\n" + call("pwd"))  # The API has room for one.
     request = {"model": "policy", "functions": [FUNCTION]}
     reply = await agent.openai.chat.completions.create(messages=GO, stream=stream, **request)
     if stream:

@@ -257,6 +257,13 @@ async def test_an_image_that_the_engine_refuses_is_a_note_and_later_ones_are_sho
     await rig.check()
 
 
+async def test_an_image_is_shown_although_the_engine_once_refuses_its_call_for_another_cause(rig, agent):
+    await opens(rig, harness := Chat(agent), SOUND)
+    rig.engine.then("The adapter isn't loaded.", status=400)
+    await harness.ask()
+    assert (rig.engine.log[-1].images, await agent.counters()) == ([digest_of(SOUND)], {})
+
+
 async def test_an_engine_that_stops_taking_the_images_of_a_stream_aborts_it(rig, agent):
     await opens(rig, harness := Chat(agent), SOUND)
     await opens(rig, harness, picture(1))

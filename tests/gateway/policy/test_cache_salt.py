@@ -1,12 +1,14 @@
 """New weights never read the keys and values that the old ones cached, although nothing flushes the cache."""
 
 import asyncio
+from contextlib import AsyncExitStack
 
 import pytest
 
 from tests.support.releases import SGLANGS, VLLMS
 from tests.support.rig import until, user
 from tests.support.scenarios import preflight
+from tests.support.stacks import Stacks
 
 OLDEST, _, PINNED, NEWEST = SGLANGS
 UNLABELLED = VLLMS[3]
@@ -148,3 +150,51 @@ async def test_check_says_whether_the_salt_has_its_effect(stacks, release, found
     _, facts = await preflight(engine.url)
     assert facts["cache salt"].found.startswith(found)
     assert ("Flush" in facts["cache salt"].remedy) == (found != "yes")
+
+
+async def test_a_resume_without_a_version_may_follow_an_update(stacks):
+    rig = await caching_rig(stacks, UNLABELLED)
+    await update(rig, "6")
+    await (await rig.session()).chat(TASK)
+    await rig.control("/policy/pause")
+    rig.engine.version = "7"
+    await rig.control("/policy/resume")
+    await (await rig.session()).chat(TASK)
+    assert reads(rig) == [("6", []), ("7", [])]
+
+
+async def test_the_next_run_on_the_same_engine_reads_nothing_of_the_last_ones(stacks, tmp_path):
+    engine = await stacks.engine(UNLABELLED)
+    engine.has_prefix_cache = True
+    for weights in ("first run", "second run"):
+        engine.version = weights
+        async with AsyncExitStack() as run:
+            rig = await Stacks(run, tmp_path / weights).gateway(engine)
+            await rig.control("/policy/resume", version="1")
+            await (await rig.session()).chat(TASK)
+    assert reads(rig) == [("first run", []), ("second run", [])]
+
+
+@pytest.mark.parametrize("release", [PINNED, UNLABELLED], ids=str)
+async def test_a_reply_that_spans_an_update_on_an_engine_without_spans_says_that_its_cache_was_stale(stacks, release):
+    rig = await caching_rig(stacks, release)
+    await update(rig, "1")
+    agent = await rig.session()
+    rig.engine.say("Slow reply.", gate=(gate := asyncio.Event()))
+    reply = asyncio.create_task(agent.chat(TASK))
+    await until(lambda: rig.engine.log)
+    await update(rig, "2")
+    gate.set()
+    await reply
+    assert (await agent.versions(), await stale_turns(agent)) == ([["1", "2"]], [True])
+
+
+async def test_a_call_that_an_update_overtook_is_made_again_where_vllm_does_not_say_what_it_had_cached(start):
+    rig = await start(kind="vllm")
+    agent, rig.engine.reports_version = await rig.session(), True
+    rig.engine.say("Overtaken.", gate=(gate := asyncio.Event()))
+    reply = asyncio.create_task(agent.chat(TASK))
+    await until(lambda: rig.engine.log)
+    await update(rig, "2")
+    gate.set()
+    assert ((await reply)["content"], await stale_turns(agent)) == ("Done.", [False])

@@ -24,7 +24,7 @@ async def sampling(rig, agent, text="Slow."):
 @pytest.mark.parametrize(("kind", "expected"), [("vllm", "3"), ("vllm-completions", ["2", "3"])])
 async def test_version_changes_while_queued_and_just_before_the_reply_are_not_guessed_at(start, kind, expected):
     rig = await start(kind=kind)
-    agent, rig.engine.reports_version = await rig.session(), True
+    agent, rig.engine.reports_version, rig.engine.cached_tokens = await rig.session(), True, 0
     await rig.control("/policy/pause")
     rig.engine.say("Slow.", gate=(gate := asyncio.Event()))
     request = asyncio.create_task(agent.chat(HELLO))
@@ -165,6 +165,7 @@ async def test_provenance_says_where_and_how_a_turn_was_sampled(rig, caplog):
     assert first | {"sampling": ""} == {
         "engine": "sglang", "engine_version": None, "replica": rig.engine.url, "model": "scripted", "adapter": "mine",
         "dtype": None, "quantization": None, "labels": {"device": "h100"}, "sampling": "", "logprobs": "raw",
+        "family": "qwen3",
     }  # fmt: skip
     (warning,) = caplog.messages
     assert "are raw, so they may leave out the temperature" in warning

@@ -11,7 +11,7 @@ HELLO = [user("Hello.")]
 @pytest.mark.parametrize("kind", KINDS)
 async def test_aborts_at_token_0_and_inside_a_call_give_one_reply(start, kind):
     rig = await start(kind=kind)
-    agent = await rig.session(sampling={"max_tokens": 100})
+    agent, rig.engine.cached_tokens = await rig.session(sampling={"max_tokens": 100}), 0
     rig.engine.then("", abort=True)
     rig.engine.then(call()[:25], abort=True)
     rig.engine.say(call()[25:], versions=[{"version": "2", "start": 0, "end": 3}])

@@ -10,9 +10,10 @@ import pytest
 
 from tests.support.conversation import assert_serves_an_agent
 from tests.support.families import CASES
-from tests.support.models import qwen3
+from tests.support.models import qwen3, template_path
 from tests.support.releases import SGLANGS
-from tests.support.rig import TOOLS, assistant, call, results, think, user
+from tests.support.rig import TOOLS, assistant, call, results, running_rig, think, user
+from tests.support.stand_ins import stand_in_model
 from tests.support.stores import change, check_ids
 from trainer_bridge.audit import audit
 
@@ -112,3 +113,16 @@ def test_the_stores_of_earlier_releases_pass_as_far_as_they_can_be_checked(tmp_p
     result = check_ids(store)
     assert (result.wrong, result.rendered, result.digested) == (0, result.turns, 0)
     assert result.turns > 4
+
+
+@pytest.mark.parametrize("name", ["mistral_nemo", "lfm2"])
+async def test_a_record_passes_when_the_tools_change_places_and_the_template_is_read_from_the_store(tmp_path, name):
+    other = {"type": "function", "function": {"name": "read", "description": "Read a file.", "parameters": {}}}
+    model = stand_in_model(template_path(name))
+    async with running_rig(tmp_path, model) as rig:
+        agent, history = await rig.session(), [user("Look.")]
+        for tools in ([*TOOLS, other], [other, *TOOLS]):
+            rig.engine.then([*model.vocabulary.encode("Done.").tolist(), min(model.stop_ids)])
+            history += [await agent.chat(history, tools=tools), user("More.")]
+    found = check_ids(tmp_path)
+    assert (found.rendered, found.wrong) == (2, 0)
