@@ -23,9 +23,7 @@ class GatewayError(TokentapeError):
     status: ClassVar[int] = 500
     code: ClassVar[str] = "gateway_failed"
     reason: ClassVar[Reason | None] = Reason.GATEWAY_FAILED
-    """The reason that a session gets if it ends on this error. With None, the error doesn't affect its outcome."""
-    refusal: ClassVar[Reason | None] = None
-    """If the session brought the error on itself: the reason for which it is truncated, should its agent then fail."""
+    """The ending that its request is recorded with. With None, the error has no bearing on the session's outcome."""
 
 
 class InvalidRequest(GatewayError):
@@ -33,8 +31,7 @@ class InvalidRequest(GatewayError):
 
     status = 400
     code = "invalid_request"
-    reason = None
-    refusal = Reason.INVALID_REQUEST
+    reason = Reason.INVALID_REQUEST
 
 
 class Unsupported(GatewayError):
@@ -51,7 +48,6 @@ class ContextOverflow(GatewayError):
     status = 400
     code = "context_length_exceeded"
     reason = Reason.CONTEXT_OVERFLOW
-    refusal = Reason.CONTEXT_OVERFLOW
 
     @classmethod
     def of(cls, tokens: int, maximum: int) -> "ContextOverflow":
@@ -68,7 +64,6 @@ class SessionLimit(GatewayError):
     status = 400
     code = "session_limit_exceeded"
     reason = Reason.SESSION_LIMIT
-    refusal = Reason.SESSION_LIMIT
 
     @classmethod
     def of(cls, limit: int, things: str) -> "SessionLimit":
@@ -113,8 +108,7 @@ class SlowBody(GatewayError):
 
     status = 408
     code = "request_timeout"
-    reason = None
-    refusal = Reason.SESSION_BUSY
+    reason = Reason.SESSION_BUSY
 
 
 class Conflict(GatewayError):
@@ -153,7 +147,6 @@ class TooLarge(GatewayError):
     status = 413
     code = "request_too_large"
     reason = Reason.SESSION_LIMIT
-    refusal = Reason.SESSION_LIMIT
 
     @classmethod
     def of(cls, limit: str) -> "TooLarge":
@@ -166,8 +159,7 @@ class SessionBusy(GatewayError):
 
     status = 503
     code = "session_busy"
-    reason = None
-    refusal = Reason.SESSION_BUSY
+    reason = Reason.SESSION_BUSY
 
 
 class Overloaded(GatewayError):
@@ -201,11 +193,7 @@ class EngineUnavailable(EngineError):
 
 
 class CallFailed(EngineUnavailable):
-    """The engine answered 500. If it is healthy, the fault lies with this call, which gets a few tries."""
-
-
-class CallTimedOut(CallFailed):
-    """The engine never answered the call. It is retried like a 500, but no request can be blamed for it."""
+    """The engine answered 500, or never. If it is healthy, the fault lies with this call, which gets a few tries."""
 
 
 class OutOfPatience(EngineUnavailable):

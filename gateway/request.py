@@ -73,6 +73,8 @@ class Request:
     is_retry: bool = False
     """The harness says that it has sent this request before."""
     idempotency_key: str | None = None
+    timeout: float | None = None
+    """How many seconds the harness says that it will wait."""
 
     def __post_init__(self) -> None:
         limits.check_count(len(self.messages), limits.MESSAGES, "messages")

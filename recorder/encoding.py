@@ -18,7 +18,10 @@ from recorder.turn import VersionSpan
 
 SAFETENSORS = "application/x-safetensors"
 
-_TURN_FIELDS = ("id", "parent", "start", "end", "finish_reason", "delivered", "provenance", "reply_id", "cached_tokens")
+_TURN_FIELDS = (
+    *("id", "parent", "start", "end", "finish_reason", "delivered", "provenance", "reply_id", "cached_tokens"),
+    *("started_at", "finished_at", "held_seconds", "engine_seconds"),
+)
 _DTYPES = {"float64": "F64", "int32": "I32", "int16": "I16", "uint8": "U8"}
 _IMAGES = "images."
 _HEADER_LENGTH_BYTES = 8  # Safetensors begins with the length of its JSON header.

@@ -4,7 +4,7 @@ from typing import Any
 
 from msgspec import Struct
 
-from recorder.evidence import ClockMarks, Evidence
+from recorder.requests import ClockMarks, Evidence
 from recorder.tally import Tally
 from recorder.terms import GroupState, Outcome, Split
 
@@ -50,3 +50,7 @@ class SessionRecord(Struct, frozen=True, kw_only=True):
     finished_at: float | None = None
     tally: Tally | None = None
     """The totals of its turns, or None while the session is open."""
+
+    def is_closed_to(self, caller: str | None) -> bool:
+        """Whether a caller without the admin key has to be kept out, since it may be the session's own policy."""
+        return self.outcome is Outcome.OPEN and self.owner not in (None, caller)

@@ -9,6 +9,7 @@ from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
 import numpy as np
+from msgspec import structs
 from numpy.typing import NDArray
 
 from recorder.chat_form import ChatMessage, chat_message
@@ -39,6 +40,10 @@ class PlacedTurn:
         reply_id: The id of its reply, as the harness's SDK showed it. It works wherever a turn is named.
         messages: The messages that the model read after the parent turn, and then the reply.
         cached_tokens: How many of the ids before `start` came from the engine's prefix cache, if it said.
+        started_at: When its request arrived, in seconds since the epoch. The time since the last turn is the agent's.
+        finished_at: When its reply was whole.
+        held_seconds: How long it was kept from an engine: by a pause, an outage, a queue or a call that was repeated.
+        engine_seconds: How long an engine worked on it. These four are None for a turn of 0.2.0 or before.
     """
 
     id: str
@@ -54,6 +59,10 @@ class PlacedTurn:
     reply_id: str | None = None
     messages: tuple[ChatMessage, ...] = field(default=(), repr=False)
     cached_tokens: int | None = None
+    started_at: float | None = None
+    finished_at: float | None = None
+    held_seconds: float | None = None
+    engine_seconds: float | None = None
 
 
 @dataclass(frozen=True, slots=True, eq=False)
@@ -258,6 +267,7 @@ def _place(turn: Turn, tree: Tree) -> PlacedTurn:
         reply_id=turn.request.reply_id,
         messages=tuple(map(chat_message, shown)),
         cached_tokens=turn.cached_tokens,
+        **structs.asdict(turn.times),
     )
 
 

@@ -108,6 +108,15 @@ class RequestMark(Struct, frozen=True, omit_defaults=True):
         return None if self.id_prefix is None else self.id_prefix + self.id
 
 
+class TurnTimes(Struct, frozen=True, array_like=True):
+    """When a turn was taken, and where its time went. `PlacedTurn` describes each."""
+
+    started_at: float | None = None
+    finished_at: float | None = None
+    held_seconds: float | None = None
+    engine_seconds: float | None = None
+
+
 @dataclass(frozen=True, slots=True, eq=False)
 class Context:
     """What a request added after the parent turn. Turns that answer the same request share one."""
@@ -165,6 +174,7 @@ class Turn:
     """How many of the ids before `start` came from the engine's prefix cache, if it said."""
     ids_digest: str | None = None
     """Of the prompt that the engine was sent and the ids that it returned, taken at the call. The audit checks it."""
+    times: TurnTimes = field(default_factory=TurnTimes)
 
     @property
     def end(self) -> int:

@@ -12,6 +12,7 @@ from msgspec import structs
 
 from recorder.errors import DamagedStore
 from recorder.images import digest_of
+from recorder.requests import Evidence
 from recorder.session import SessionRecord
 from recorder.store import rows
 from recorder.store.reader import Snapshot
@@ -34,7 +35,7 @@ def pack_turns(shard: Snapshot, record: SessionRecord) -> bytes:
     """Encode one of a shard's sessions."""
     contexts, turns, delivered = shard.turn_rows(record.id)
     digests = [digest for (digest,) in shard.select("SELECT digest FROM image_uses WHERE session = ?", record.id)]
-    public = msgspec.json.encode(structs.replace(record, key_hash=None, owner=None))
+    public = msgspec.json.encode(structs.replace(record, key_hash=None, owner=None, evidence=Evidence()))
     return _SIGNATURE + msgspec.msgpack.encode(_Packed(public, contexts, turns, delivered, shard.image_bytes(digests)))
 
 

@@ -11,7 +11,7 @@ from typing import Any, TypeVar
 import aiohttp
 import msgspec
 
-from gateway.errors import BadEvidence, CallFailed, CallTimedOut, EngineError, EngineRefused, EngineUnavailable
+from gateway.errors import BadEvidence, CallFailed, EngineError, EngineRefused, EngineUnavailable
 from gateway.runtime.pacing import Pacer
 from gateway.settings import ENGINE_TIMEOUT, engine_url
 from recorder.encoding import encode_json
@@ -133,7 +133,7 @@ class EngineHttp:
             raise self._unreachable(error) from error
 
     def _unreachable(self, error: Exception) -> EngineUnavailable:
-        kind = CallTimedOut if isinstance(error, aiohttp.SocketTimeoutError) else EngineUnavailable
+        kind = CallFailed if isinstance(error, aiohttp.SocketTimeoutError) else EngineUnavailable
         return kind(f"The engine at {self.url} doesn't answer: {str(error) or 'timed out'}")
 
 

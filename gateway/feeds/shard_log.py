@@ -8,7 +8,7 @@ from functools import partial
 from gateway.errors import Conflict
 from gateway.feeds.calls import GroupName, Skip, TakenGroup, TakenMember
 from gateway.feeds.log import FeedName, FeedRow, LogPage, LogQuery, LogState, Offer, OwnedGroup, Skips, Wanted
-from gateway.policy.held import HeldTime
+from gateway.policy.holds import Holds
 from gateway.sessions.registry import SessionRegistry
 from recorder.advantages import advantages, lacks_spread
 from recorder.errors import GroupConflict, StoreError
@@ -22,12 +22,12 @@ _LONGEST_WAIT_SECONDS = 1.0
 class ShardLog:
     """A `GroupLog` on the shard that `sessions` writes to. That class describes the methods."""
 
-    def __init__(self, sessions: SessionRegistry, held: HeldTime) -> None:
+    def __init__(self, sessions: SessionRegistry, holds: Holds) -> None:
         self._store = sessions.store
         self._metrics = sessions.metrics
         self._owners = sessions.owners
         self._changes = sessions.group_changes
-        self._held = held
+        self._holds = holds
         self._skips_counted_through: dict[str, int] = {}
 
     async def state(self, asked: FeedName) -> LogState:
@@ -70,7 +70,7 @@ class ShardLog:
 
     async def begin_group(self, asked: OwnedGroup) -> None:
         new = asked.group
-        stalls_at = time.time() - self._held.seconds + new.idle_timeout
+        stalls_at = time.time() - self._holds.seconds() + new.idle_timeout
         self._owners.hear_from(asked.owner)
         try:
             await self._store.transact(

@@ -26,6 +26,7 @@ from gateway.policy.features import one_token_job, sample_probe
 from gateway.policy.repeats import SingleFile
 from gateway.policy.versions import Bracket, Weights, ask_label, cache_salt, last_label, real_label
 from gateway.templates.model import ChatModel
+from recorder.requests import Cause, Wait
 
 log = logging.getLogger("tokentape")
 
@@ -72,7 +73,8 @@ class Engine:
         """Its weights failed the checks after an update."""
         self._calls: dict[asyncio.Timeout, str] = {}
         """What can cut each running call short, and the call's session."""
-        self._back_at = 0.0
+        self.last_outage = Wait(0, 0, Cause.OUTAGE)
+        """The last one that is over."""
         self._silent_since = 0.0
         self._is_down = False
         self._cut_after = 0.0
@@ -138,10 +140,6 @@ class Engine:
         """Whether one of its running calls is this session's."""
         return session_id in self._calls.values()
 
-    def down_seconds_since(self, moment: float) -> float:
-        """How much of the time since the monotonic `moment` fell into its last outage that is over."""
-        return max(0.0, self._back_at - max(moment, self.problem_since))
-
     def heard_from(self) -> None:
         """Count its silence from now, because it has just shown that it is alive."""
         self._silent_since = time.monotonic()
@@ -165,7 +163,7 @@ class Engine:
         if problem and not self.problem:
             self.problem_since = since or time.monotonic()
         if self._is_down and not problem:
-            self._back_at = time.monotonic()
+            self.last_outage = Wait(time.time() - (time.monotonic() - self.problem_since), time.time(), Cause.OUTAGE)
         self._is_down = bool(problem) and (self._is_down or since is not None)
         self.problem = problem
         self.barred = barred

@@ -3,10 +3,10 @@
 import asyncio
 import contextlib
 import secrets
-import time
 from collections.abc import AsyncIterator
 
-from gateway.runtime.stopwatch import Stopwatch
+from gateway.policy.holds import Holds
+from recorder.requests import Cause
 
 
 class Gate:
@@ -18,35 +18,36 @@ class Gate:
         self.salt = secrets.token_hex(12)
         """It is random, since labels come round again: after a rollback, and in the next run on the same engines."""
         self.running = 0
-        self._pauses = Stopwatch()
+        self.holds = Holds()
+        self._resumes = 0
         self._weights_may_change = False
         self._changed = asyncio.Event()
 
     @property
     def paused(self) -> bool:
         """Whether new engine calls are held."""
-        return self._pauses.is_running
+        return self.holds.cause is Cause.PAUSE
 
     @property
     def paused_seconds(self) -> float:
-        """All the time spent paused since the start. A time limit gives back what this has grown by."""
-        return self._pauses.seconds
+        """All the time spent paused since the start."""
+        return self.holds.seconds(Cause.PAUSE)
 
     def close(self) -> None:
         """Hold new engine calls from now on."""
-        self._pauses.start(time.monotonic())
+        self.holds.change(Cause.PAUSE)
 
     async def drain(self, seconds: float | None) -> None:
         """Wait for the running calls to end: that long, or without limit for None. A resume ends the wait.
 
         Once this returns, the trainer may change the weights.
         """
-        began = self._pauses.started_at
+        resumes = self._resumes
         with contextlib.suppress(TimeoutError):
             async with asyncio.timeout(seconds):
-                while self.running and self._pauses.started_at == began:
+                while self.running and self._resumes == resumes:
                     await self._changed.wait()
-        if self.paused and self._pauses.started_at == began:
+        if self.paused and self._resumes == resumes:
             self._weights_may_change = True
 
     def announce(self, version: str | None, salt: str | None = None) -> None:
@@ -61,7 +62,10 @@ class Gate:
 
     def open(self) -> float:
         """Let the held calls go on. Gives the length of the pause that this ends, or 0 if there was none."""
-        pause_seconds = self._pauses.stop()
+        pause_seconds = 0.0
+        if self.paused:
+            pause_seconds = self.holds.change(None)
+            self._resumes += 1
         self._weights_may_change = False
         self._wake()
         return pause_seconds

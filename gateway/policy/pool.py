@@ -15,13 +15,14 @@ from dataclasses import replace
 from gateway.backends.base import Generation, Job, OnTokens, Server
 from gateway.errors import Conflict, EngineUnavailable, NotFound, OutOfPatience
 from gateway.policy.engine import Answer, Engine
-from gateway.policy.held import HeldTime, Lulls
 from gateway.policy.homes import Cache, Homes, Membership
 from gateway.policy.pause import Gate
+from gateway.policy.probes import is_stalled
 from gateway.policy.saved_state import SavedState
 from gateway.policy.versions import Bracket, is_unlabelled, name_unlabelled_spans, real_label
 from gateway.policy.watch import Watch
 from gateway.templates.model import ChatModel
+from recorder.requests import Cause
 
 _LINGER_SECONDS = 2.0
 _VERSION_QUERY_SECONDS = 2.0
@@ -40,10 +41,10 @@ class Pool:
         self.checks_weights = False
         """The last resume asked for checks, so an engine that joins or returns has to pass them too."""
         self.has_had_an_engine = False
-        self.held = HeldTime()
-        self.lulls = Lulls()
         self._model = model
         self._gate = Gate()
+        self.holds = self._gate.holds
+        self.holds.change(Cause.OUTAGE)
         self._in_order = asyncio.Lock()
         self._save: Save | None = None
         self._watches: dict[Engine, Watch] = {}
@@ -208,15 +209,15 @@ class Pool:
 
     def health_changed(self) -> None:
         """Hold or release the calls, and the sessions' clocks with them, as the pause and the engines now demand."""
-        if self.has_healthy_engine() and not self._gate.paused:
-            self.held.release()
+        if self._gate.paused:
+            self._is_serving.clear()
+        elif self.has_healthy_engine():
+            self.holds.change(None)
             self._is_serving.set()
-            return
-        since = time.monotonic()
-        if self.engines and not self._gate.paused:
-            since = max(engine.problem_since for engine in self.engines.values())
-        self.held.hold(since)
-        self._is_serving.clear()
+        else:
+            since = max((engine.problem_since for engine in self.engines.values()), default=time.monotonic())
+            self.holds.change(Cause.OUTAGE, time.monotonic() - since)
+            self._is_serving.clear()
 
     def unpaused_time(self) -> float:
         """The reading of a clock that stands still during pauses. Patience is measured on it."""
@@ -251,12 +252,17 @@ class Pool:
         if watch := self._watches.get(engine):
             await asyncio.wait([watch.diagnose()])
 
-    def is_frozen_under(self, session_id: str) -> asyncio.Task[bool] | None:
-        """Ask whether the engine that a session has been waiting for is frozen. None if it wasn't waiting for one."""
+    def is_frozen_under(self, session_id: str, must_sample: bool) -> asyncio.Task[bool] | None:
+        """Ask whether the engine that a session has been waiting for is frozen. None if it wasn't waiting for one.
+
+        With `must_sample`, so is one that answers but samples nothing, as when its trainer has paused it.
+        """
         working = [engine for engine in self._watches if engine.is_working_for(session_id)]
         if not working:
             return None
         likeliest = max(working, key=lambda engine: (engine.is_down, engine.silent_seconds))
+        if must_sample:
+            return asyncio.create_task(is_stalled(likeliest.backend, self._model))
         return self._watches[likeliest].is_frozen()
 
     # Calls
@@ -289,7 +295,7 @@ class Pool:
                 if watch := self._watches.get(engine):
                     watch.diagnose()
                 raise
-        self.lulls.call_returned()
+        self.holds.call_returned()
         if watch := self._watches.get(engine):
             watch.call_returned()
         generation = answer.generation

@@ -75,6 +75,15 @@ async def check_answers(backend: Backend, model: ChatModel) -> None:
         pass
 
 
+async def is_stalled(backend: Backend, model: ChatModel) -> bool:
+    """Whether the engine fails to sample one token promptly."""
+    try:
+        await _promptly(check_answers(backend, model))
+    except EngineUnavailable:
+        return True
+    return False
+
+
 async def check_weights(backend: Backend, model: ChatModel, version: str | None, needs_label: bool) -> str | None:
     """What is wrong with the engine's weights, which should be `version`. An engine that doesn't answer raises.
 

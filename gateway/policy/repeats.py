@@ -6,8 +6,10 @@ single file, each failure is followed by the gateway's own probe, whose success 
 """
 
 import asyncio
-from collections.abc import AsyncIterator, Callable
-from contextlib import AbstractContextManager, asynccontextmanager
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager
+
+from recorder.requests import Cause, Wait, waiting
 
 LONGEST_TURN_SECONDS = 3.0
 """A call that hasn't failed by then is being sampled, and the next needn't wait for its end."""
@@ -24,12 +26,12 @@ class SingleFile:
         self._most_waiting = 0
 
     @asynccontextmanager
-    async def turn(self, while_waiting: Callable[[], AbstractContextManager[None]]) -> AsyncIterator[None]:
+    async def turn(self, waits: list[Wait]) -> AsyncIterator[None]:
         """Wait behind the earlier calls. The next then waits until the block ends, or has had its share of time."""
         self._waiting += 1
         self._most_waiting = max(self._most_waiting, self._waiting)
         try:
-            with while_waiting():
+            with waiting(waits, Cause.QUEUE):
                 await self._lock.acquire()
         finally:
             self._waiting -= 1

@@ -1,9 +1,11 @@
 """Shares the engine calls that may be in flight out among the sessions."""
 
 import asyncio
-from collections.abc import AsyncIterator, Callable
-from contextlib import AbstractContextManager, asynccontextmanager, nullcontext
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager, nullcontext
 from weakref import WeakValueDictionary
+
+from recorder.requests import Cause, Wait, waiting
 
 
 class _Share:
@@ -24,23 +26,22 @@ class Slots:
         self._most_for_one = max(1, size // 2)
         self._shares: WeakValueDictionary[str, _Share] = WeakValueDictionary()
 
-    def is_full_for(self, session_id: str) -> bool:
-        """Whether a further call of this session's would have to wait for its own earlier ones."""
-        share = self._shares.get(session_id)
-        return share is not None and share.allowance.locked()
-
     @asynccontextmanager
-    async def holding(self, session_id: str, excuse: Callable[[], AbstractContextManager[None]]) -> AsyncIterator[None]:
-        """Hold a slot during the block. `excuse` is entered around a wait for slots that other sessions hold."""
+    async def holding(self, session_id: str, waits: list[Wait]) -> AsyncIterator[None]:
+        """Hold a slot during the block. A wait for it is added to `waits`."""
         share = self._shares.get(session_id)
         if share is None:
             share = _Share(self._most_for_one)
             self._shares[session_id] = share
-        async with share.allowance:
-            with excuse() if self._free.locked() else nullcontext():
+        with waiting(waits, Cause.OWN_QUEUE) if share.allowance.locked() else nullcontext():
+            await share.allowance.acquire()
+        try:
+            with waiting(waits, Cause.QUEUE) if self._free.locked() else nullcontext():
                 async with share.place_in_queue:
                     await self._free.acquire()
             try:
                 yield
             finally:
                 self._free.release()
+        finally:
+            share.allowance.release()

@@ -13,7 +13,7 @@ from gateway.feeds.calls import GroupName
 from gateway.options import StartFrom
 from gateway.replicas.fleet import Answer, Fleet, Json
 from gateway.replicas.replica_log import ReplicaLog
-from gateway.server.session_routes import OWNER_HEADER
+from gateway.server.session_routes import owner_header
 
 _REMEMBERED_SESSIONS = 200_000
 _RANDOM_ID = re.compile(r"[0-9a-f]{24}")
@@ -48,9 +48,10 @@ class Placement:
 
         A branch is sent with the path that it starts from. If no replica has that, the one that is asked says so.
         """
-        headers = {OWNER_HEADER: owner} if owner else {}
+        headers = owner_header(owner)
         if start:
-            read = partial(self._fleet.call, method="POST", path="/branches/excerpt", body=start.model_dump())
+            body = start.model_dump()
+            read = partial(self._fleet.call, method="POST", path="/branches/excerpt", body=body, headers=headers)
             excerpt = await self.ask_holder(start.session, read)
             if excerpt.status == 200:
                 branch = {"given": new, "excerpt": msgspec.Raw(excerpt.body)}

@@ -20,7 +20,15 @@ from gateway.replicas.replica_log import ReplicaLog
 from gateway.server.bodies import body_of, json_object, takes
 from gateway.server.delivery import json_response
 from gateway.server.policy_routes import EngineState, NewEngine, Pause, PolicyState, Resume
-from gateway.server.session_routes import Created, Owner, OwnerInPath, PageQuery, SessionPage
+from gateway.server.session_routes import (
+    OWNER_HEADER,
+    Created,
+    Owner,
+    OwnerInPath,
+    PageQuery,
+    SessionPage,
+    owner_header,
+)
 from gateway.settings import GatewaySettings, engine_url
 
 _METRICS_SECONDS = 2
@@ -33,7 +41,7 @@ def session_routes(fleet: Fleet, settings: GatewaySettings) -> APIRouter:
 
     async def pass_on(session_id: str, http: Request, tail: str = "", body: Json | None = None) -> Response:
         path = f"/sessions/{quote(session_id)}{tail}"
-        call = partial(fleet.call, method=http.method, path=path, body=body)
+        call = partial(fleet.call, method=http.method, path=path, body=body, headers=_callers_name(http))
         return _response(await placement.ask_holder(session_id, call))
 
     @router.post("/sessions", status_code=201, openapi_extra=takes(NewSession), response_model=Created)
@@ -56,7 +64,7 @@ def session_routes(fleet: Fleet, settings: GatewaySettings) -> APIRouter:
 
     @router.get("/sessions/{session_id}")
     async def get_trajectory(session_id: str, http: Request) -> Response:
-        headers = {"Accept": http.headers.get("accept", "*/*")}
+        headers = {"Accept": http.headers.get("accept", "*/*")} | _callers_name(http)
         download = partial(fleet.download, path=f"/sessions/{quote(session_id)}", headers=headers)
         return _response(await placement.ask_holder(session_id, download))
 
@@ -73,8 +81,9 @@ def session_routes(fleet: Fleet, settings: GatewaySettings) -> APIRouter:
         return await pass_on(session_id, http)
 
     @router.get("/sessions")
-    async def list_sessions(asked: PageQuery) -> SessionPage:
-        pages = await fleet.ask_all("GET", "/sessions", params=asked.model_dump(mode="json", exclude_none=True))
+    async def list_sessions(asked: PageQuery, http: Request) -> SessionPage:
+        params = asked.model_dump(mode="json", exclude_none=True)
+        pages = await fleet.ask_all("GET", "/sessions", params=params, headers=_callers_name(http))
         return _merge_pages(pages, asked.limit)
 
     @router.post("/owners/{owner}/heartbeat", status_code=204)
@@ -142,6 +151,10 @@ def policy_routes(fleet: Fleet) -> APIRouter:
         return Response(await asyncio.to_thread(_merge_metrics, texts), media_type=CONTENT_TYPE_LATEST)
 
     return router
+
+
+def _callers_name(http: Request) -> dict[str, str]:
+    return owner_header(http.headers.get(OWNER_HEADER))
 
 
 def _response(answer: Answer) -> Response:

@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 from gateway import limits
 from gateway.errors import SessionBusy
 from gateway.server.budget import BodyBudget, Claim, Share
+from recorder.requests import Wait
 
 _FEW_REQUESTS = 4
 
@@ -28,7 +29,7 @@ class Admission:
         self._by_session: dict[str, _InFlight] = {}
 
     @contextmanager
-    def place(self, session_id: str, head_bytes: int) -> Iterator[Claim]:
+    def place(self, session_id: str, head_bytes: int, waits: list[Wait]) -> Iterator[Claim]:
         """Hold a place for one request of a session, and give the claim in which its body is to be counted.
 
         A request with a large head takes the places of several, since its connection keeps the head to the end.
@@ -41,7 +42,7 @@ class Admission:
         self.running += 1
         own.places += places
         try:
-            with self._budget.claim(own.bodies) as claim:
+            with self._budget.claim(own.bodies, waits) as claim:
                 yield claim
         finally:
             self.running -= 1

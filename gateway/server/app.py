@@ -68,7 +68,7 @@ def create_app(
     policy: Policy, sessions: SessionRegistry, settings: GatewaySettings, extend: Extension | None = None
 ) -> ASGIApp:
     """All the routes of one gateway: the harness's, the trainer's, and those that `extend` adds."""
-    log = ShardLog(sessions, policy.pool.held)
+    log = ShardLog(sessions, policy.pool.holds)
     watching = APIRouter()
 
     @watching.get("/metrics")
@@ -99,7 +99,7 @@ def _own_feeds(log: ShardLog, policy: Policy) -> Feeds:
     async def version() -> int | None:
         return current_version(policy.pool.version, [engine.version for engine in policy.pool.engines.values()])
 
-    return Feeds([log], lambda _: log, version, lambda: policy.pool.held.is_stopping)
+    return Feeds([log], lambda _: log, version, lambda: policy.pool.holds.is_stopping)
 
 
 async def _error_response(http: Request, cause: Exception) -> Response:
@@ -143,7 +143,7 @@ async def running_gateway(
         store.keep_model(policy.model.digest, policy.model.kept_files())
         await stack.enter_async_context(carried_over(policy.pool, store, settings, restores_pause=not is_new_run))
         sessions = SessionRegistry(store, policy, settings)
-        for chore in (sweep_forever(sessions, policy.pool.held), sessions.metrics.watch_the_loop()):
+        for chore in (sweep_forever(sessions, policy.pool.holds), sessions.metrics.watch_the_loop()):
             stack.callback(asyncio.create_task(chore).cancel)
         if settings.archive:
             from gateway.server.shipper import shipping  # It brings pyarrow, which no other gateway needs.
@@ -152,5 +152,5 @@ async def running_gateway(
         app = create_app(policy, sessions, settings, extend)
         await stack.enter_async_context(serving(app, listener, settings.drain_timeout))
         stack.callback(store.announce_stop)
-        stack.callback(policy.pool.held.hold_to_the_end)
+        stack.callback(policy.pool.holds.stop)
         yield address(listener, settings.host)

@@ -22,9 +22,9 @@ def branch_routes(sessions: SessionRegistry) -> APIRouter:
     router = APIRouter(include_in_schema=False)
 
     @router.post("/branches/excerpt")
-    async def read_excerpt(http: Request) -> Response:
+    async def read_excerpt(http: Request, owner: Owner = None) -> Response:
         start = await body_of(http, StartFrom)
-        excerpt = await sessions.excerpt(start)
+        excerpt = await sessions.excerpt(start, owner)
         if excerpt is None:
             raise no_such_session(start.session)
         return Response(msgspec.json.encode(excerpt), media_type="application/json")

@@ -11,11 +11,11 @@ of it would fit too. So some body can always be read to its end, and waiting bod
 
 import asyncio
 import contextlib
-import time
 from collections.abc import Iterator
 from dataclasses import dataclass
 
 from gateway import limits
+from recorder.requests import Cause, Wait, waiting
 
 
 @dataclass(slots=True)
@@ -47,9 +47,9 @@ class BodyBudget:
         self._waiting: dict[Claim, asyncio.Event] = {}
 
     @contextlib.contextmanager
-    def claim(self, share: Share) -> Iterator["Claim"]:
-        """An empty claim for one request. Whatever it comes to hold is given back when the block ends."""
-        claim = Claim(self, share)
+    def claim(self, share: Share, waits: list[Wait]) -> Iterator["Claim"]:
+        """An empty claim for the request with these `waits`. What it comes to hold is given back after the block."""
+        claim = Claim(self, share, waits)
         try:
             yield claim
         finally:
@@ -85,37 +85,21 @@ class BodyBudget:
 class Claim:
     """One request's part of its session's share, and of the shared budget."""
 
-    def __init__(self, budget: BodyBudget, share: Share) -> None:
+    def __init__(self, budget: BodyBudget, share: Share, waits: list[Wait]) -> None:
+        self._waits = waits
         self._budget = budget
         self._share = share
         self._size = 0
         self._held = 0
         self._shared = 0
         self._is_small = False
-        self._began = time.monotonic()
-        self._is_waiting = False
-        self.seconds_crowded_out = 0.0
-        """How long it has waited for room that other sessions held."""
-        self.has_waited_for_own_session = False
         self.is_oversized = False
         """Whether more is kept of its body than a prompt could account for."""
-
-    @property
-    def has_waited(self) -> bool:
-        """Whether it has had to wait for room, for anyone's sake."""
-        return self.has_waited_for_own_session or self.seconds_crowded_out > 0
 
     @property
     def session_bytes(self) -> int:
         """All that the requests of its session hold."""
         return self._share.held
-
-    @property
-    def was_crowded_out(self) -> bool:
-        """Whether other sessions' bodies keep it waiting, or have for most of its time."""
-        if self._is_waiting and self._is_crowded_out():
-            return True
-        return self.seconds_crowded_out > (time.monotonic() - self._began) / 2
 
     def fits(self) -> bool:
         """Whether there is room for all of the body that is still to come."""
@@ -133,19 +117,9 @@ class Claim:
 
     async def wait_for_room(self) -> None:
         """Wait until the rest of the body fits. If it has all arrived, that is until nothing is overdrawn."""
-        if self.fits():
-            return
-        began = time.monotonic()
-        is_others_doing = self._is_crowded_out()
-        if not is_others_doing:
-            self.has_waited_for_own_session = True
-        self._is_waiting = True
-        try:
-            await self._budget.wait_until_it_fits(self)
-        finally:
-            self._is_waiting = False
-            if is_others_doing:
-                self.seconds_crowded_out += time.monotonic() - began
+        if not self.fits():
+            with waiting(self._waits, Cause.QUEUE if self._is_crowded_out() else Cause.OWN_QUEUE):
+                await self._budget.wait_until_it_fits(self)
 
     def keep(self, held: int, shared: int) -> None:
         """Hold what is kept of a decoded body, of which `shared` bytes count in the shared budget too.

@@ -21,7 +21,7 @@ async def carried_over(
     pool: Pool, store: ShardWriter, settings: GatewaySettings, restores_pause: bool
 ) -> AsyncIterator[None]:
     """Restore the pool's state from the store, and keep the store's copy current while the block lasts."""
-    pool.held.carry_over(store.held_seconds_at_start - pool.held.seconds)  # Loading the model was part of the downtime.
+    pool.holds.carry_over(store.held_seconds_at_start)
     if not settings.is_replica:  # A replica is told its state by the front, which keeps it.
         await _restore_pause(pool, store, restores_pause)
     beating = asyncio.create_task(_beat_forever(pool, store))
@@ -60,4 +60,4 @@ async def _beat_forever(pool: Pool, store: ShardWriter) -> None:
 
 async def _beat(pool: Pool, store: ShardWriter) -> None:
     with contextlib.suppress(StoreError):  # The store keeps the cause, and `/ready` shows it.
-        await store.beat(pool.held.seconds)
+        await store.beat(pool.holds.seconds())

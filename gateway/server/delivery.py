@@ -1,13 +1,16 @@
 """Sends a turn's reply, whole or as events, and finds out whether the harness was still there to get it."""
 
 import asyncio
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager
 
 import msgspec
+from starlette.requests import ClientDisconnect
 from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 
 from gateway.apis.wire import Json, Translation
-from gateway.errors import GatewayError
+from gateway.errors import GatewayError, SessionFinished
 from gateway.policy.policy import Policy
 from gateway.request import Reply
 from gateway.sessions.open_session import OpenSession
@@ -32,29 +35,52 @@ def error_response(body: Json, error: GatewayError) -> Response:
     return response
 
 
+@asynccontextmanager
+async def arriving(policy: Policy, session: OpenSession) -> AsyncIterator[Exchange]:
+    """Begin a request for a turn, whose body the block reads. If it gets no further, its record says why."""
+    try:
+        async with asyncio.timeout(None) as reading:
+            exchange = Exchange(policy, session, reading)
+            yield exchange
+    except TimeoutError:
+        exchange.discard()
+        raise SessionFinished(f"Session {session.id} was finished while this request was arriving.") from None
+    except ClientDisconnect:
+        exchange.close(delivered=False)
+        raise
+    except asyncio.CancelledError:
+        exchange.close(delivered=False, ending=Reason.GATEWAY_STOPPED)
+        raise
+    except Exception as error:
+        if ending := error.reason if isinstance(error, GatewayError) else Reason.GATEWAY_FAILED:
+            exchange.close(delivered=False, ending=ending)
+        exchange.discard(is_refused=True)
+        raise
+
+
 class Delivery:
     """The ASGI response to a request for a turn. Calling it takes the turn and sends the reply.
 
     A stream's status line waits for its first event, or for `keep_alive` seconds, so early errors keep their codes.
-    `queued_seconds` is how long the request's body waited behind those of other sessions.
     """
 
     def __init__(
-        self, policy: Policy, session: OpenSession, api: Translation, keep_alive: float, queued_seconds: float
+        self, policy: Policy, session: OpenSession, exchange: Exchange, api: Translation, keep_alive: float
     ) -> None:
         self._policy = policy
         self._session = session
         self._api = api
         self._keep_alive = keep_alive if api.request.stream else None
-        self._queued_seconds = queued_seconds
+        self._exchange = exchange
         self._news = asyncio.Event()
         self._deltas: list[Delta] = []
         self._characters_sent = {"reasoning": 0, "text": 0}
         self._is_streaming = False
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        exchange = Exchange(self._policy, self._session, self._api.request, self._on_delta, self._queued_seconds)
-        turn = exchange.start(take_turn(self._policy, self._session, exchange))
+        exchange = self._exchange
+        del self._exchange  # It is about to refer back to this, and a circle would keep the request in memory.
+        turn = exchange.start(self._api.request, self._on_delta, take_turn(self._policy, self._session, exchange))
         hang_up = asyncio.create_task(_hang_up(receive))
         try:
             await self._stream_until_done(exchange, turn, hang_up, send)
@@ -63,11 +89,11 @@ class Delivery:
                 await self._send_the_end(exchange, scope, receive, send)
             exchange.close(delivered=is_still_there)
         except asyncio.CancelledError:  # The server is stopping, and its time to drain has run out.
-            exchange.close(delivered=False, fault=Reason.GATEWAY_STOPPED)
+            exchange.close(delivered=False, ending=Reason.GATEWAY_STOPPED)
             raise
         finally:
             hang_up.cancel()
-            exchange.close(delivered=False, fault=Reason.GATEWAY_FAILED)  # This does nothing after a close above.
+            exchange.close(delivered=False, ending=Reason.GATEWAY_FAILED)  # This does nothing after a close above.
 
     async def _stream_until_done(
         self, exchange: Exchange, turn: asyncio.Task[Reply], hang_up: asyncio.Task[None], send: Send

@@ -1,6 +1,7 @@
 """What a harness's headers say about a request: whether it is a retry, and whose conversation it belongs to."""
 
 import hashlib
+from contextlib import suppress
 from dataclasses import replace
 
 import msgspec
@@ -16,6 +17,7 @@ _LABELS = (Purpose.MAIN, Purpose.SUBAGENT, Purpose.SIDE_CALL)
 _PURPOSE = b"x-tokentape-purpose"
 _RETRY_COUNT = b"x-stainless-retry-count"
 _IDEMPOTENCY_KEY = b"idempotency-key"
+_TIMEOUTS = (b"x-stainless-read-timeout", b"x-stainless-timeout")
 _CODEX_TURN = b"x-codex-turn-metadata"
 _CLAUDE_CODE_CLASS = b"x-claude-code-request-class"
 _CLAUDE_CODE_SIDE_CALLS = ("compaction", "auxiliary")
@@ -25,7 +27,15 @@ _SUBAGENT_HEADERS = {
     b"x-claude-code-agent-id",
     b"x-parent-session-id",  # opencode
 }
-_HINT_HEADERS = {_PURPOSE, _RETRY_COUNT, _IDEMPOTENCY_KEY, _CODEX_TURN, _CLAUDE_CODE_CLASS, *_SUBAGENT_HEADERS}
+_HINT_HEADERS = {
+    _PURPOSE,
+    _RETRY_COUNT,
+    _IDEMPOTENCY_KEY,
+    _CODEX_TURN,
+    _CLAUDE_CODE_CLASS,
+    *_TIMEOUTS,
+    *_SUBAGENT_HEADERS,
+}
 
 _Hints = dict[bytes, str]
 
@@ -46,6 +56,7 @@ def with_hints(request: Request, headers: Headers) -> Request:
         is_compaction=request.is_compaction or "compaction" in kinds,
         is_retry=hints.get(_RETRY_COUNT, "0") not in ("", "0"),
         idempotency_key=_idempotency_key(hints),
+        timeout=_timeout(hints),
     )
 
 
@@ -81,6 +92,13 @@ def _idempotency_key(hints: _Hints) -> str | None:
     if len(key) > _LONGEST_KEY:
         return hashlib.sha256(key.encode()).hexdigest()
     return key or None
+
+
+def _timeout(hints: _Hints) -> float | None:
+    for name in _TIMEOUTS:
+        with suppress(KeyError, ValueError):
+            return float(hints[name])
+    return None
 
 
 def _codex_request_kind(hints: _Hints) -> str:

@@ -21,6 +21,7 @@ from gateway.server.passed_over import PassedOver
 from gateway.server.uploads import read_within, require_caller
 from gateway.sessions.open_session import OpenSession
 from gateway.turn.images import roles_with_images
+from recorder.requests import Kind, RequestRecord
 
 _BYTES_A_VALUE = 64  # About what Python needs for an object, besides its content.
 
@@ -36,10 +37,14 @@ class Intake:
         self._images = ImageReader(policy.model.images, roles_with_images(policy.model))
         self._pacer = Pacer()
 
-    async def read(self, api: type[Translation], session: OpenSession, http: Request, claim: Claim) -> Translation:
+    async def read(
+        self, api: type[Translation], session: OpenSession, http: Request, claim: Claim, record: RequestRecord
+    ) -> Translation:
         """Translate a request. Its body is let go, and from then on `claim` holds only what the translation keeps."""
         body = await read_within(claim, http, self._largest_body)
-        if claim.has_waited:
+        if session.model_names.is_helpers(body):
+            record.kind = Kind.HELPER
+        if record.waits:
             await require_caller(http)
         if len(body) > limits.SMALL_BODY_BYTES:
             await asyncio.to_thread(limits.check_shape, body, limits.BODY_NESTING)

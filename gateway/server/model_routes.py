@@ -25,19 +25,19 @@ from gateway.policy.policy import Policy
 from gateway.request import ReplyHeader
 from gateway.server import access
 from gateway.server.admission import Admission
-from gateway.server.budget import BodyBudget, Claim
+from gateway.server.budget import BodyBudget
 from gateway.server.connection import head_bytes, mark_admitted
-from gateway.server.delivery import Delivery, error_response, json_response
+from gateway.server.delivery import Delivery, arriving, error_response, json_response
 from gateway.server.hints import purpose_of
 from gateway.server.intake import Intake
-from gateway.server.pending import pending_turn
 from gateway.sessions.open_session import OpenSession
 from gateway.sessions.registry import SessionRegistry
 from gateway.settings import GatewaySettings
 from gateway.turn.edits import render_or_fork
 from gateway.turn.reply import empty_reply, recorded_reply
 from recorder.errors import StoreError
-from recorder.terms import Event, Purpose
+from recorder.requests import Kind, RequestRecord
+from recorder.terms import Purpose
 from recorder.tree import path_messages
 
 APIS: dict[str, type[Translation]] = {
@@ -50,7 +50,7 @@ APIS: dict[str, type[Translation]] = {
 # Anthropic's clients add /v1 to the address that they are given, which may be a base_url that ends in it.
 _PREFIXES = ("/sessions/{session_id}/v1", "/v1", "/sessions/{session_id}/v1/v1")
 
-_Serve = Callable[[type[Translation], OpenSession, Request, Claim], Awaitable[ASGIApp]]
+_Serve = Callable[[type[Translation], OpenSession, Request, ExitStack], Awaitable[ASGIApp]]
 
 
 class ModelRoutes:
@@ -84,49 +84,41 @@ class ModelRoutes:
 
     async def _answer(self, api: type[Translation], serve: _Serve, http: Request, send: Send) -> None:
         mark_admitted(http.scope)
-        session = None
-        purpose = None
         with ExitStack() as admitted:
             try:
-                session = await self._session_of(http)
-                purpose = purpose_of(http.headers)
-                claim = admitted.enter_context(self._admission.place(session.id, head_bytes(http.scope["headers"])))
-                admitted.enter_context(self._intake.tidying_up(session, claim))
-                response = await serve(api, session, http, claim)
+                response = await serve(api, await self._session_of(http), http, admitted)
             except ClientDisconnect:
                 return
             except (GatewayError, StoreError) as cause:
                 # No variable here may keep the error. With its traceback, that would be a circle that holds the body.
-                response = self._refuse(api, serve, session, purpose, cause)
+                response = _refusal(api, cause)
             await response(http.scope, http.receive, send)
 
-    def _refuse(
-        self,
-        api: type[Translation],
-        serve: _Serve,
-        session: OpenSession | None,
-        purpose: Purpose | None,
-        cause: GatewayError | StoreError,
-    ) -> Response:
-        error = cause if isinstance(cause, GatewayError) else GatewayError(str(cause))
-        if session and serve == self._turn:
-            session.turn_away(error, purpose)
-        elif session:  # Counting tokens or fetching a response has no bearing on the outcome.
-            session.count(error.reason or Event.REQUEST_REFUSED)
-            session.save_soon()
-        return error_response(api.error(error), error)
+    async def _read(
+        self, api: type[Translation], session: OpenSession, http: Request, admitted: ExitStack, record: RequestRecord
+    ) -> Translation:
+        """Admit a request for as long as `admitted` lasts, and translate its body."""
+        if purpose_of(http.headers) is Purpose.SIDE_CALL:
+            record.kind = Kind.SIDE_CALL
+        place = self._admission.place(session.id, head_bytes(http.scope["headers"]), record.waits)
+        claim = admitted.enter_context(place)
+        admitted.enter_context(self._intake.tidying_up(session, claim))
+        return await self._intake.read(api, session, http, claim, record)
 
-    async def _turn(self, api: type[Translation], session: OpenSession, http: Request, claim: Claim) -> ASGIApp:
-        async with pending_turn(session, purpose_of(http.headers), claim):
-            translation = await self._intake.read(api, session, http, claim)
-        session.require_open()
+    async def _turn(self, api: type[Translation], session: OpenSession, http: Request, admitted: ExitStack) -> ASGIApp:
+        async with arriving(self._policy, session) as exchange:
+            translation = await self._read(api, session, http, admitted, exchange.record)
+            session.require_open()
         if translation.request.is_prewarm:
+            exchange.discard()
             return await self._prewarm(session, translation)
-        return Delivery(self._policy, session, translation, self._settings.keep_alive, claim.seconds_crowded_out)
+        return Delivery(self._policy, session, exchange, translation, self._settings.keep_alive)
 
-    async def _count_tokens(self, api: type[Translation], session: OpenSession, http: Request, claim: Claim) -> ASGIApp:
-        """The length of the very prompt that this request would get."""
-        translation = await self._intake.read(api, session, http, claim)
+    async def _count_tokens(
+        self, api: type[Translation], session: OpenSession, http: Request, admitted: ExitStack
+    ) -> ASGIApp:
+        """The length of the very prompt that this request would get. It has no bearing on the outcome."""
+        translation = await self._read(api, session, http, admitted, RequestRecord(Kind.UNREAD, time.time()))
         count: dict[str, object] = {"input_tokens": await self._prompt_length(session, translation)}
         if api is Responses:
             count["object"] = "response.input_tokens"
@@ -149,7 +141,7 @@ class ModelRoutes:
         return prompt.length
 
     async def _recorded_response(
-        self, api: type[Translation], session: OpenSession, http: Request, claim: Claim
+        self, api: type[Translation], session: OpenSession, http: Request, admitted: ExitStack
     ) -> ASGIApp:
         """One of the session's replies, as the Responses API gives a stored response."""
         if http.query_params.get("stream") == "true":
@@ -196,6 +188,11 @@ class ModelRoutes:
         if header and not session_id and http.headers.get(header):  # A framework with one base URL has one key too.
             return await self._sessions.for_harness(http.headers[header], key, checks_key=False)
         return await self._sessions.for_harness(session_id, key)
+
+
+def _refusal(api: type[Translation], cause: GatewayError | StoreError) -> Response:
+    error = cause if isinstance(cause, GatewayError) else GatewayError(str(cause))
+    return error_response(api.error(error), error)
 
 
 async def _refuse_websocket(_: Request) -> Response:

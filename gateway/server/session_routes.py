@@ -3,7 +3,8 @@
 from functools import partial
 from typing import Annotated, Any
 
-from fastapi import APIRouter, Header, Path, Query, Request, Response
+from fastapi import APIRouter, Depends, Header, Path, Query, Request, Response
+from msgspec.structs import replace
 from pydantic import BaseModel, Field
 
 from gateway.errors import NotFound
@@ -82,9 +83,19 @@ Owner = Annotated[str | None, Header(alias=OWNER_HEADER, pattern=SESSION_ID)]
 OwnerInPath = Annotated[str, Path(pattern=SESSION_ID)]
 
 
+def owner_header(owner: str | None) -> dict[str, str]:
+    """The header with which a front passes its caller's name on."""
+    return {OWNER_HEADER: owner} if owner else {}
+
+
 def session_routes(sessions: SessionRegistry, policy: Policy, advertise: str | None) -> APIRouter:
     """The routes under `/sessions`. `advertise` is the host or URL at which agents reach the gateway."""
     router = APIRouter()
+
+    async def require_owner(session_id: str, owner: Owner = None) -> None:
+        await sessions.require_owner(session_id, owner)
+
+    owners_only = [Depends(require_owner)]
 
     @router.post("/sessions", status_code=201, openapi_extra=takes(NewSession))
     async def create_session(http: Request, owner: Owner = None) -> Created:
@@ -95,16 +106,16 @@ def session_routes(sessions: SessionRegistry, policy: Policy, advertise: str | N
         lengths = filter(None, [policy.context_length, options.max_stream_tokens])
         return Created(id=session_id, base_url=base_url, api_key=key, context_length=min(lengths, default=None))
 
-    @router.post("/sessions/{session_id}/finish", openapi_extra=takes(Finish))
+    @router.post("/sessions/{session_id}/finish", dependencies=owners_only, openapi_extra=takes(Finish))
     async def finish_session(session_id: str, http: Request) -> Finished:
         finish = await body_of(http, Finish)
         return Finished.model_validate(await sessions.finish(session_id, finish), from_attributes=True)
 
-    @router.get("/sessions/{session_id}")
+    @router.get("/sessions/{session_id}", dependencies=owners_only)
     async def get_trajectory(session_id: str, http: Request) -> Response:
         return await sessions.store.read(partial(trajectory_response, session_id, http.headers.get("accept", "")))
 
-    @router.get("/sessions/{session_id}/images/{digest}", response_class=Response)
+    @router.get("/sessions/{session_id}/images/{digest}", dependencies=owners_only, response_class=Response)
     async def get_image(session_id: str, digest: str) -> Response:
         data = await sessions.store.read(lambda shard: shard.image(session_id, digest))
         if data is None:
@@ -116,15 +127,17 @@ def session_routes(sessions: SessionRegistry, policy: Policy, advertise: str | N
         return Clock.model_validate(await sessions.clock(session_id))
 
     @router.get("/sessions")
-    async def list_sessions(asked: PageQuery) -> SessionPage:
+    async def list_sessions(asked: PageQuery, owner: Owner = None) -> SessionPage:
         limit = asked.limit
         found = await sessions.store.read(
             lambda shard: shard.page(asked.group, asked.outcome, asked.after, limit + 1, asked.task, asked.split)
         )
+        if sessions.is_keyless:
+            found = [replace(record, metadata={}) if record.is_closed_to(owner) else record for record in found]
         listed = [Listed.model_validate(record, from_attributes=True) for record in found[:limit]]
         return SessionPage(sessions=listed, next=listed[-1].id if len(found) > limit else None)
 
-    @router.delete("/sessions/{session_id}", status_code=204)
+    @router.delete("/sessions/{session_id}", dependencies=owners_only, status_code=204)
     async def delete_session(session_id: str) -> None:
         await sessions.delete(session_id)
 

@@ -26,7 +26,7 @@ _HANG_UP_SECONDS = 0.01
 
 async def read_bytes(budget: BodyBudget, http: Request, limit: int) -> bytes:
     """Read the body of a request that belongs to no session. It counts in `budget` while it arrives."""
-    with budget.claim(Share()) as claim:
+    with budget.claim(Share(), []) as claim:
         return await read_within(claim, http, limit)
 
 

@@ -5,7 +5,7 @@ import hashlib
 import secrets
 import time
 from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from itertools import groupby
 from typing import Any
 
@@ -15,30 +15,23 @@ from gateway import limits
 from gateway.errors import InvalidRequest, SessionBusy
 from gateway.request import Request
 from gateway.sessions.matching import Match
+from recorder.requests import Cause, RequestRecord, Wait, waiting
 from recorder.tree import Tree
 from recorder.turn import RequestMark, Turn
 
 
 class Attempt:
-    """One try at answering a request. It runs while anyone waits for it, and can't be stopped during its commit.
-
-    Its attributes are for reading. Only its own methods change them.
-    """
+    """One try at answering a request. It runs while anyone waits for it, and can't be stopped during its commit."""
 
     def __init__(self, mark: RequestMark, created_at: float) -> None:
         self.mark = mark
         self.created_at = created_at
+        self.turn_started_at = created_at
+        self.waits: list[Wait] = []
+        """The requests that wait for it share these."""
         self.turns: tuple[Turn, ...] = ()
         """Empty until they are committed."""
         self.prompt_length = 0
-        self.engine_seconds = 0.0
-        self.was_delayed = False
-        """The gateway had to repeat or resume an engine call, so a long wait isn't the policy's doing."""
-        self.was_behind_own_calls = False
-        """It had to wait because its own session had as many engine calls in flight as one may."""
-        self.held_seconds = 0.0
-        """How long it has waited behind other sessions, or between tries."""
-        self._holds = 0
         self._waiters = 0
         self._task: asyncio.Task[Any] | None = None
         self._is_stoppable = True
@@ -48,11 +41,6 @@ class Attempt:
     def is_stopped(self) -> bool:
         """Whether it was cancelled, and so will never give a reply."""
         return self._is_stopped
-
-    @property
-    def is_held(self) -> bool:
-        """Whether it is waiting now for a reason that isn't the policy's doing."""
-        return bool(self._holds)
 
     @property
     def is_abandoned(self) -> bool:
@@ -86,33 +74,13 @@ class Attempt:
         """Make the prompt's length known to streams that open before the reply is there."""
         self.prompt_length = tokens
 
-    @contextmanager
-    def waiting_for_engines(self) -> Iterator[None]:
-        """Count the block's time as the engines', and not as the gateway's own."""
-        started = time.monotonic()
-        try:
-            yield
-        finally:
-            self.engine_seconds += time.monotonic() - started
+    def waiting(self, cause: Cause) -> AbstractContextManager[Wait]:
+        """Record the block as a wait for this cause."""
+        return waiting(self.waits, cause)
 
-    @contextmanager
-    def held(self) -> Iterator[None]:
-        """Count the block as a wait that isn't the policy's doing."""
-        started = time.monotonic()
-        self._holds += 1
-        try:
-            yield
-        finally:
-            self._holds -= 1
-            self.held_seconds += time.monotonic() - started
-
-    def mark_delayed(self) -> None:
-        """Record that an engine call had to be repeated or resumed."""
-        self.was_delayed = True
-
-    def mark_behind_own_calls(self) -> None:
-        """Record that an engine call had to wait for others of the same session."""
-        self.was_behind_own_calls = True
+    def begin_another_turn(self) -> None:
+        """Leave the time so far to the turn that it has taken first, for a summary."""
+        self.turn_started_at = time.time()
 
     def make_unstoppable(self) -> None:
         """Let the attempt run to its end, because it is about to write to the store."""
@@ -161,7 +129,7 @@ class Attempts:
         return None
 
     @contextmanager
-    def running(self, request: Request, match: Match) -> Iterator[Attempt]:
+    def running(self, request: Request, match: Match, record: RequestRecord) -> Iterator[Attempt]:
         """Begin a new attempt at a request. The block does its work, and retries can find it from now on."""
         in_flight = sum(self._in_flight.values())
         if in_flight and in_flight + request.n > limits.SESSION_REQUESTS:
@@ -175,6 +143,8 @@ class Attempts:
             id_prefix=request.id_prefix,
         )
         attempt = Attempt(mark, time.time())
+        attempt.turn_started_at = record.started_at
+        attempt.waits = record.waits
         self._add(attempt)
         self._in_flight[attempt] = request.n
         try:
@@ -183,6 +153,7 @@ class Attempts:
         finally:
             del self._in_flight[attempt]
             self._reserved.pop(attempt, None)
+            attempt.waits = []  # A retry that comes later has nothing to wait for.
             if not attempt.turns:
                 self._forget(attempt)
 

@@ -7,6 +7,7 @@ before the session is judged, or never. The tree gains a turn only once the stor
 import asyncio
 import logging
 import time
+from collections import Counter
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import replace
 from datetime import datetime
@@ -14,17 +15,15 @@ from typing import Any
 
 from msgspec import structs
 
-from gateway.errors import GatewayError, SessionFinished
+from gateway.errors import SessionFinished
 from gateway.images.album import Album
 from gateway.options import Finish, Sampling, SessionOptions
-from gateway.policy.held import HeldTime
+from gateway.policy.holds import Holds
 from gateway.request import Request
 from gateway.runtime.metrics import Metrics, bounded_reason
 from gateway.sessions import first_release, outcome
 from gateway.sessions.attempts import Attempt, Attempts
-from gateway.sessions.clock import SessionClock
-from gateway.sessions.counters import Counters
-from gateway.sessions.helpers import ModelNames
+from gateway.sessions.kinds import ModelNames
 from gateway.sessions.matching import Match, find_match
 from gateway.sessions.origins import fork_warning, with_origin
 from gateway.sessions.requests import Requests
@@ -47,7 +46,7 @@ class OpenSession:
         record: The session's state, as the store has it or is about to.
         tree: The turns that it has so far.
         store: Where its state and its turns are written.
-        held: The gateway's pauses and outages, which its clock leaves out.
+        holds: The gateway's pauses and outages, which its clock leaves out.
         metrics: The gateway's, in which its turns and events are counted too.
         on_finish: Is called once a finish is in the store.
     """
@@ -57,7 +56,7 @@ class OpenSession:
         record: SessionRecord,
         tree: Tree,
         store: ShardWriter,
-        held: HeldTime,
+        holds: Holds,
         metrics: Metrics,
         on_finish: Callable[["OpenSession"], None],
     ) -> None:
@@ -67,9 +66,9 @@ class OpenSession:
         self.options = SessionOptions.model_validate(record.options)
         self.attempts = Attempts(self.tree.sampled())
         self.album = Album(store, self.tree.image_digests())
-        self.clock = _restored_clock(record, self.options, held)
-        self._counters = Counters(record.counters)
-        self.requests = Requests(record.evidence, self.clock, self._counters)
+        self._holds = holds
+        self._counters = Counter(record.counters)
+        self.requests = Requests(record, self.options, holds, self._counters)
         self.metrics = metrics
         self.log = logging.LoggerAdapter(logging.getLogger("tokentape"), {"session": record.id})
         self.model_names = ModelNames(self.options.policy_models, self.log)
@@ -77,6 +76,8 @@ class OpenSession:
         self._on_finish = on_finish
         self._lock = asyncio.Lock()
         self._unsaved_deliveries: dict[str, bool] = {}
+        self._perhaps_unseen = [turn for turn in self.tree.sampled() if turn.id not in self.tree.delivered]
+        """The turns that an earlier gateway committed, and may not have lived to send."""
         self._last_match: Match | None = None
         self._rewritten_calls = {each for turn in self.tree for each in turn.provenance.get("rewritten_calls", ())}
         self._has_warned_of_forks = False
@@ -95,13 +96,13 @@ class OpenSession:
     @property
     def is_unused(self) -> bool:
         """Whether it is open, and has neither a turn nor a request in flight."""
-        return self.is_open and self.requests.are_idle and not self.tree.sampled()
+        return self.is_open and not (self.requests.running or self.tree.sampled())
 
     @property
     def has_expired(self) -> bool:
         """Whether it has idled past its timeout. Time in which the gateway was held or down doesn't count."""
-        expires_at = self.record.expires_at + self.clock.held_since_last_use
-        return self.is_open and self.requests.are_idle and expires_at <= time.time()
+        expires_at = self.record.expires_at + self._holds.seconds() - self.record.clock.held_at_last_use
+        return self.is_open and not self.requests.running and expires_at <= time.time()
 
     def require_open(self) -> None:
         """Raise the error that a harness gets from a finished session."""
@@ -124,12 +125,11 @@ class OpenSession:
 
     def count(self, event: str, times: int = 1) -> None:
         """Add to one of the trajectory's counters. It reaches the store with the next write."""
-        self._counters.add(event, times)
+        self._counters[event] += times
 
     def count_all(self, events: Mapping[str, int]) -> None:
         """Add to several of the counters."""
-        for event, times in events.items():
-            self._counters.add(event, times)
+        self._counters.update(events)
 
     async def create(self, images: ImageBytes | None) -> None:
         """Write the session to the store for the first time, with the turns that it starts from and their `images`."""
@@ -158,16 +158,17 @@ class OpenSession:
         """Let go of the last conversation as it was replayed, which is kept only to find the next match sooner."""
         self._last_match = None
 
-    def mark_replayed(self, match: Match) -> None:
-        """Record that the replies which a request replays have evidently reached the harness."""
+    def mark_replayed(self, match: Match, purpose: Purpose | None) -> None:
+        """Record that the replies which a request replays have evidently reached the harness.
+
+        One that the conversation with this `purpose` may never have got, and goes on without, evidently hasn't.
+        """
         self.mark_delivered(match.path)
+        if self._perhaps_unseen:
+            self.mark_undelivered(turn for turn in self._perhaps_unseen if self.tree.purpose_of(turn) is purpose)
+            self._perhaps_unseen = [turn for turn in self._perhaps_unseen if turn.id not in self.tree.delivered]
         if self._unsaved_deliveries:
             self.save_soon()
-
-    def turn_away(self, error: GatewayError, purpose: Purpose | None) -> None:
-        """Record a request for a turn that failed before the turn began. `purpose` is what its headers state."""
-        self.requests.failed(self.requests.arrive(purpose), error)
-        self.save_soon()
 
     # Turns
 
@@ -256,7 +257,7 @@ class OpenSession:
         self._is_finishing = True
         try:
             self.requests.interrupt(fault)
-            await self.requests.settle()
+            await self.requests.wait_for_probes()
             return await self._judge_and_save(finish)
         finally:
             self._is_finishing = False
@@ -298,13 +299,13 @@ class OpenSession:
 
     def _update_record(self) -> None:
         """Bring the record up to date for a write. Each write also starts the idle time anew."""
-        counters = self._counters.as_stored()
+        counters = {str(name): count for name, count in sorted(self._counters.items()) if count}
         self.metrics.counted(self.record.counters, counters)
         if self.is_open:  # A finished session keeps the evidence on which it was judged.
             self._change(evidence=self.requests.evidence)
         self._change(
             counters=counters,
-            clock=self.clock.mark_use(),
+            clock=self.requests.marks(),
             expires_at=time.time() + self.options.idle_timeout,
         )
 
@@ -314,14 +315,6 @@ class OpenSession:
     def _log_failure(self, write: asyncio.Future[None]) -> None:
         if not write.cancelled() and (error := write.exception()):
             self.log.error("%s", error)
-
-
-def _restored_clock(record: SessionRecord, options: SessionOptions, held: HeldTime) -> SessionClock:
-    clock = SessionClock(record.clock, held)
-    if options.clock == "agent" and record.evidence.interruption is Reason.GATEWAY_CRASHED:
-        last_written_at = record.expires_at - options.idle_timeout
-        clock.give_back_since_last_use(time.time() - last_written_at)
-    return clock
 
 
 def _without_extras(turn: Turn) -> Turn:

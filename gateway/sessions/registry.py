@@ -14,19 +14,20 @@ from collections.abc import Mapping
 from typing import Any
 from weakref import WeakValueDictionary
 
-from gateway.errors import Conflict, InvalidRequest, ModelChanged, NotFound, Overloaded, Unauthorized
+from gateway.errors import Conflict, Forbidden, InvalidRequest, ModelChanged, NotFound, Overloaded, Unauthorized
 from gateway.options import SESSION_ID, Finish, NewSession, SessionOptions, StartFrom
 from gateway.policy.policy import Policy
 from gateway.runtime.changes import Changes
 from gateway.runtime.metrics import Metrics
 from gateway.sessions.branches import Excerpt, inherited_tree, read_excerpt
 from gateway.sessions.open_session import OpenSession
+from gateway.sessions.outcome import unattended
 from gateway.sessions.owners import Owners
 from gateway.sessions.signals import with_signals
 from gateway.settings import GatewaySettings
 from recorder.errors import GroupConflict, StoreError
-from recorder.evidence import ClockMarks
 from recorder.images import ImageBytes
+from recorder.requests import ClockMarks
 from recorder.session import SessionRecord
 from recorder.store.reader import Snapshot
 from recorder.store.writer import ShardWriter
@@ -53,8 +54,8 @@ class SessionRegistry:
         self._pool = policy.pool
         self._defaults = settings.session_defaults
         self._is_replica = settings.is_replica
-        self._open_on_demand = not settings.admin_key
-        """A request with an unknown id or key opens a session."""
+        self.is_keyless = not settings.admin_key
+        """Any local program may call, and a request with an unknown id or key opens a session."""
         self._most_open = settings.max_open_sessions
         self._open: dict[str, OpenSession] = {}
         self._ids_by_key: dict[str | None, str] = {}
@@ -83,9 +84,13 @@ class SessionRegistry:
         async with self._lock(record.id):
             existing = await self._find(record.id) if new.id else None
             if existing:
+                await self.require_owner(record.id, owner)
                 await self._reissue_key(existing, record)
             elif new.start_from:
-                excerpt = excerpt or await self._own_excerpt(new.start_from)
+                excerpt = excerpt or await self.excerpt(new.start_from, owner)
+                if not excerpt:
+                    name = new.start_from.session
+                    raise InvalidRequest(f"start_from names the session {name!r}, which this gateway doesn't have.")
                 await self._add(record, inherited_tree(excerpt, new, self._model.digest), excerpt.image_bytes)
             else:
                 await self._add(record)
@@ -99,15 +104,15 @@ class SessionRegistry:
         if not session:
             async with self._lock(session_id):
                 session = await self._find(session_id)
-                if not session and self._open_on_demand:
+                if not session and self.is_keyless:
                     return await self._open_unasked(session_id)
         if not session or (checks_key and not self._accepts_key(session, key_hash)):
             raise Unauthorized(_WRONG_KEY)
         session.require_open()
         if session.record.model != self._model.digest:
-            error = ModelChanged(f"Session {session.id} began under another tokenizer or template. Create a new one.")
-            session.turn_away(error, purpose=None)
-            raise error
+            session.requests.add_failure(Reason.MODEL_CHANGED)
+            session.save_soon()
+            raise ModelChanged(f"Session {session.id} began under another tokenizer or template. Create a new one.")
         return session
 
     async def finish(self, session_id: str, finish: Finish) -> SessionRecord:
@@ -118,22 +123,21 @@ class SessionRegistry:
             running.requests.interrupt()
         async with self._lock(session_id):
             session = await self._get(session_id, needs_turns=finish.names_turns)
-            if self._pool.held.is_stopping:
-                session.requests.gateway_stops()
+            session.requests.interruption = self._interruption_of(session)
             try:
                 return await session.finish(finish)
             except GroupConflict as conflict:
                 raise Conflict(str(conflict)) from None
 
     async def clock(self, session_id: str) -> dict[str, Any]:
-        """The clock that a session's time limit goes by."""
+        """The clock that a session's time limit goes by, and whether the gateway has gone away under the session.
+
+        A caller may conclude from this that its agent ended first, so whatever the agent met is in the store by then.
+        """
         async with self._lock(session_id):
             session = await self._get(session_id)
-        return {
-            "uncharged_seconds": session.clock.uncharged_seconds,
-            "is_stopped": session.clock.is_stopped,
-            "is_interrupted": bool(session.requests.evidence.interruption) or self._pool.held.is_stopping,
-        }
+        await self.store.flush()
+        return session.requests.clock()._asdict() | {"is_interrupted": bool(self._interruption_of(session))}
 
     async def options(self, session_id: str) -> SessionOptions:
         """What a session was created with, and the gateway's defaults for the rest."""
@@ -156,8 +160,7 @@ class SessionRegistry:
                 return
             session.count(Reason.EXPIRED)
             if session.record.implicit:  # Nobody finishes a session that nobody created, so this is its ordinary end.
-                session.requests.overlook_clean_stop()
-                await session.finish(Finish.model_validate({}))
+                await session.finish(unattended(session.requests.evidence))
             else:
                 await session.abandon(Reason.EXPIRED)
 
@@ -169,22 +172,34 @@ class SessionRegistry:
                 session.count(Reason.OWNER_LOST)
                 await session.abandon(Reason.OWNER_LOST)
 
-    async def excerpt(self, start: StartFrom) -> Excerpt | None:
+    async def excerpt(self, start: StartFrom, caller: str | None) -> Excerpt | None:
         """The path that a `start_from` names, if this shard has its session."""
+        await self.require_owner(start.session, caller)
         return await self.store.read(lambda shard: read_excerpt(shard, start))
 
-    async def _own_excerpt(self, start: StartFrom) -> Excerpt:
-        if excerpt := await self.excerpt(start):
-            return excerpt
-        raise InvalidRequest(f"start_from names the session {start.session!r}, which this gateway doesn't have.")
+    async def require_owner(self, session_id: str, caller: str | None) -> None:
+        """Refuse a control call about an open session from anyone but its owner, unless the admin key guards it."""
+        if not self.is_keyless:
+            return
+        session = self._open.get(session_id)
+        record = session.record if session else await self.store.read(lambda shard: shard.session(session_id))
+        if record and record.is_closed_to(caller):
+            raise Forbidden(
+                f"Session {session_id} is open, and only the client that created it may read or end it. "
+                "Wait for its finish, or start the gateway with --admin-key and send that key."
+            )
+
+    def _interruption_of(self, session: OpenSession) -> Reason | None:
+        """The store would show a stop only after the restart, although no further request can arrive."""
+        return session.requests.interruption or (Reason.GATEWAY_STOPPED if self._pool.holds.is_stopping else None)
 
     def _is_reachable(self) -> bool:
         """Whether heartbeats can arrive. A replica's come through its front, which first gives it its engines."""
         awaits_front = self._is_replica and not self._pool.has_had_an_engine
-        return not (awaits_front or self._pool.held.is_stopping)
+        return not (awaits_front or self._pool.holds.is_stopping)
 
     def _accepts_key(self, session: OpenSession, key_hash: str) -> bool:
-        if session.record.implicit and self._open_on_demand:
+        if session.record.implicit and self.is_keyless:
             return True
         return hmac.compare_digest(session.record.key_hash or "", key_hash)
 
@@ -260,7 +275,7 @@ class SessionRegistry:
         return self._keep(record, tree) if record else None
 
     def _keep(self, record: SessionRecord, tree: Tree) -> OpenSession:
-        session = OpenSession(record, tree, self.store, self._pool.held, self.metrics, self._forget)
+        session = OpenSession(record, tree, self.store, self._pool.holds, self.metrics, self._forget)
         if session.is_open:
             self._open[session.id] = session
             self._ids_by_key[session.record.key_hash] = session.id
@@ -273,7 +288,6 @@ class SessionRegistry:
         self, session_id: str, new: NewSession, key_hash: str | None, owner: str | None = None
     ) -> SessionRecord:
         now = time.time()
-        held = self._pool.held.seconds
         return SessionRecord(
             id=session_id,
             group=new.group,
@@ -290,7 +304,7 @@ class SessionRegistry:
             key_hash=key_hash,
             owner=owner,
             expires_at=now + new.idle_timeout,
-            clock=ClockMarks(held_at_start=held, held_at_last_use=held),
+            clock=ClockMarks(held_at_last_use=self._pool.holds.seconds()),
         )
 
 

@@ -1,135 +1,146 @@
-"""A session's requests: those in flight, and what the endings of the others say about the episode."""
+"""An open session's requests: those in flight, the records of those that still matter, and the clock that they stop."""
 
 import asyncio
-import itertools
+import math
+import time
+from collections import Counter
 from collections.abc import Callable
-from functools import partial
-from typing import Protocol
+from typing import NamedTuple, Protocol
 
-from gateway.errors import GatewayError
-from gateway.sessions.clock import SessionClock
-from gateway.sessions.counters import Counters
-from gateway.sessions.endings import FIRST_ARRIVAL, Arrival, Endings
-from recorder.evidence import Evidence
-from recorder.terms import BESIDE_THE_CONVERSATION, Event, Purpose, Reason
+from gateway.options import SessionOptions
+from gateway.policy.holds import Holds
+from recorder.outcomes import latest
+from recorder.requests import ClockMarks, Evidence, Kind, RequestRecord, seconds_of, uncharged_waits, within
+from recorder.session import SessionRecord
+from recorder.terms import Event, Reason
 
-_MAIN_CONVERSATION = object()
+_GOING_ON = (Kind.MAIN, Kind.COMPACTION, Kind.SUBAGENT)
 
 
 class RunningRequest(Protocol):
     """A request that a session is serving."""
 
+    record: RequestRecord
+
     def interrupt(self, fault: Reason | None) -> None:
         """End the request because its session is being finished, by the caller or for the gateway's `fault`."""
 
 
+class ClockReading(NamedTuple):
+    """The time since a session's creation that its time limit isn't charged for, and whether that is growing now."""
+
+    uncharged_seconds: float
+    is_stopped: bool
+
+
 class Requests:
-    """Follows one session's requests from arrival to ending.
+    """Keeps the records of one session's requests, in the order of their arrival.
 
     Args:
-        stored: The evidence from before a restart.
-        clock: The session's, which the main conversation's wait may stop.
+        stored: The session as it was created, or last written.
+        options: Its options.
+        holds: The gateway's pauses and outages.
         counters: The trajectory's, to which endings are added.
     """
 
-    def __init__(self, stored: Evidence, clock: SessionClock, counters: Counters) -> None:
-        self._endings = Endings(stored)
-        self._clock = clock
+    def __init__(self, stored: SessionRecord, options: SessionOptions, holds: Holds, counters: Counter[str]) -> None:
+        self.running: set[RunningRequest] = set()
+        self.interruption = stored.evidence.interruption
+        """How the gateway went away, if it has and the session hasn't gone on since."""
+        self._records = list(stored.evidence.requests)
+        self._on_agents_clock = options.clock == "agent"
+        self._holds = holds
         self._counters = counters
-        self._numbers = itertools.count(FIRST_ARRIVAL)
-        self._running: set[RunningRequest] = set()
-        self._stops_the_clock: RunningRequest | None = None
-        self._probes: set[asyncio.Task[bool]] = set()
+        self._probes: dict[asyncio.Task[bool], list[RequestRecord]] = {}
+        self._settled_at = time.time()
+        """Up to this moment the clock is a sum, and needs no records."""
+        away_seconds = holds.seconds() - stored.clock.held_at_last_use
+        if self._on_agents_clock and self.interruption is Reason.GATEWAY_CRASHED:  # A wait may have left no record.
+            last_written_at = stored.expires_at - options.idle_timeout
+            away_seconds = max(away_seconds, self._settled_at - last_written_at)
+        self._settled_seconds = stored.clock.uncharged_seconds + max(0.0, away_seconds)
 
     @property
     def evidence(self) -> Evidence:
-        """How the latest requests ended."""
-        return self._endings.evidence
+        """What the outcome rule is given."""
+        ended = [record for record in self._records if record.ended_at < math.inf]
+        return Evidence(tuple(latest(ended)), self.interruption)
 
-    @property
-    def are_idle(self) -> bool:
-        """Whether none is in flight."""
-        return not self._running
+    def clock(self, until: float | None = None) -> ClockReading:
+        """Read the session's clock, as of now or of a recent moment."""
+        until = until or time.time()
+        waits = uncharged_waits(self._records, self._on_agents_clock) + self._holds.since(self._settled_at)
+        seconds = self._settled_seconds + seconds_of(within(waits, self._settled_at, until))
+        return ClockReading(seconds, any(wait.end == math.inf for wait in waits))
 
-    def arrive(self, label: Purpose | None) -> Arrival:
-        """Give a request its place in the order of arrival. `label` is the purpose that its headers state."""
-        return Arrival(next(self._numbers), is_side_call=label in BESIDE_THE_CONVERSATION)
+    def marks(self) -> ClockMarks:
+        """What the store has to keep of the clock."""
+        return ClockMarks(self.clock().uncharged_seconds, self._holds.seconds())
 
-    def begin(self, request: RunningRequest, label: Purpose | None) -> Arrival:
+    def begin(self, request: RunningRequest) -> None:
         """Count a request as in flight."""
-        self._running.add(request)
-        return self.arrive(label)
+        self.running.add(request)
+        self._records.append(request.record)
 
-    def is_running(self, request: RunningRequest) -> bool:
-        """Whether the request has begun and not yet ended."""
-        return request in self._running
+    def end(self, request: RunningRequest, is_frozen: asyncio.Task[bool] | None, save: Callable[[], None]) -> None:
+        """Take note of a request whose record is complete, and `save` the session.
 
-    def stop_the_clock_for(self, request: RunningRequest) -> None:
-        """Charge nothing while this request runs. An earlier one that was left running stops the clock no longer."""
-        if request in self._running:
-            self._stops_the_clock = request
-            self._clock.stop(_MAIN_CONVERSATION)
-
-    def end(self, request: RunningRequest) -> None:
-        """Count a request as no longer in flight. One of the methods below then says how it ended."""
-        self._running.discard(request)
-        if request is self._stops_the_clock:
-            self._stops_the_clock = None
-            self._clock.restart(_MAIN_CONVERSATION)
-
-    def ended(self, arrival: Arrival, ending: Reason | None) -> None:
-        """Record that a request got its reply, whole for None, or ended on a fault."""
-        if ending:
-            self._counters.add(ending)
-        self._endings.ended(arrival, ending)
-
-    def failed(self, arrival: Arrival, error: GatewayError) -> None:
-        """Record that a request was answered with an error. One without a reason leaves the last ending standing."""
-        if error.reason:
-            self.ended(arrival, error.reason)
-        else:
-            self._counters.add(Event.REQUEST_REFUSED)
-        if error.refusal:
-            self._endings.refused(arrival, error.refusal)
-
-    def broke_off(self, arrival: Arrival, ending: Reason) -> None:
-        """Record a hang-up, or a 500 from a healthy engine. A stray request's is passed over."""
-        self._counters.add(ending)
-        self._endings.broke_off(arrival, ending)
-
-    def hung_up_behind_own_calls(self, arrival: Arrival) -> None:
-        """Record that a request's wait was its own session's doing, which explains an agent that then fails."""
-        self._endings.refused(arrival, Reason.SESSION_BUSY)
-
-    def hung_up_in_silence(self, arrival: Arrival, is_frozen: asyncio.Task[bool], save: Callable[[], None]) -> None:
-        """Record a hang-up on an engine that may be frozen. It is excused unless a probe shows it was sampling.
-
-        `save` is called once the probe's answer is in the evidence.
+        If the harness hung up on an engine that may be frozen, `is_frozen` finds out. Until then it is taken to be.
         """
-        self._endings.broke_off(arrival, Reason.HANG_UP_WHILE_HELD)
-        self._probes.add(is_frozen)
-        is_frozen.add_done_callback(partial(self._probe_ended, arrival, save))
+        record = request.record
+        self.running.remove(request)
+        if record.kind in _GOING_ON:
+            self.interruption = None
+        if is_frozen:
+            record.ending = Reason.HANG_UP_WHILE_HELD
+            self._probes.setdefault(is_frozen, []).append(record)
+            is_frozen.add_done_callback(lambda _: self._probe_ended(is_frozen, save))
+        elif record.ending:
+            self._count(record.ending)
+        self._settle()
+        save()
 
-    def gateway_stops(self) -> None:
-        """Record that no further request can arrive, which the store would show only after the restart."""
-        self._endings.gateway_stops()
+    def discard(self, request: RunningRequest) -> None:
+        """Forget a request whose end says nothing of the episode."""
+        self.running.remove(request)
+        self._records = [record for record in self._records if record is not request.record]
+
+    def add_failure(self, ending: Reason) -> None:
+        """Record a request that the session couldn't even begin to serve."""
+        self._records.append(RequestRecord(Kind.UNREAD, time.time(), time.time(), ending=ending))
+        self._count(ending)
+        self._settle()
 
     def interrupt(self, fault: Reason | None = None) -> None:
         """End the requests that are in flight, and record each as things stand now."""
-        for request in list(self._running):
+        for request in list(self.running):
             request.interrupt(fault)
 
-    def overlook_clean_stop(self) -> None:
-        """Judge a session that will be scored later as `export --rewards` would, whatever has restarted since."""
-        self._endings.overlook_clean_stop()
-
-    async def settle(self) -> None:
-        """Wait until every ending so far is recorded."""
+    async def wait_for_probes(self) -> None:
+        """Return once every ending so far is certain."""
         if self._probes:
             await asyncio.wait(self._probes)
 
-    def _probe_ended(self, arrival: Arrival, save: Callable[[], None], is_frozen: asyncio.Task[bool]) -> None:
-        self._probes.discard(is_frozen)
-        was_frozen = is_frozen.cancelled() or is_frozen.exception() or is_frozen.result()
-        self.broke_off(arrival, Reason.HANG_UP_WHILE_HELD if was_frozen else Reason.HANG_UP)
+    def _probe_ended(self, is_frozen: asyncio.Task[bool], save: Callable[[], None]) -> None:
+        was_sampling = not (is_frozen.cancelled() or is_frozen.exception() or is_frozen.result())
+        for record in self._probes.pop(is_frozen, ()):
+            record.ending = Reason.HANG_UP if was_sampling else Reason.HANG_UP_WHILE_HELD
+            self._count(record.ending)
         save()
+
+    def _count(self, ending: Reason) -> None:
+        is_refused = ending in (Reason.INVALID_REQUEST, Reason.SESSION_BUSY)
+        self._counters[Event.REQUEST_REFUSED if is_refused else ending] += 1
+
+    def _settle(self) -> None:
+        """Add up the clock as far as no wait can still be added to it, and drop the records that are needed no more."""
+        uncertain = [request.record for request in self.running]
+        for records in self._probes.values():
+            uncertain += records
+        until = max(self._settled_at, min((record.started_at for record in uncertain), default=time.time()))
+        self._settled_seconds = self.clock(until).uncharged_seconds
+        self._settled_at = until
+        standing = set(map(id, self.evidence.requests))
+        recent = {id(record) for record in self._records if record.ended_at > until and record.waits}
+        needed = standing | recent | set(map(id, uncertain))
+        self._records = [record for record in self._records if id(record) in needed]

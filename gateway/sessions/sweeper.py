@@ -8,7 +8,7 @@ from contextlib import contextmanager
 from functools import partial
 from typing import NoReturn
 
-from gateway.policy.held import HeldTime
+from gateway.policy.holds import Holds
 from gateway.sessions.registry import SessionRegistry
 from recorder.errors import StoreError
 from recorder.session import SessionRecord
@@ -22,7 +22,7 @@ SWEEP_SECONDS = 1.0
 _OWNER = "json_extract(additions, '$.owner')"
 
 
-async def sweep_forever(sessions: SessionRegistry, held: HeldTime) -> NoReturn:
+async def sweep_forever(sessions: SessionRegistry, holds: Holds) -> NoReturn:
     """Keep sweeping until cancelled. The owners of what an earlier gateway left open get their full time anew."""
     with _logging_store_errors():
         for owner in await sessions.store.read(_owners):
@@ -30,7 +30,7 @@ async def sweep_forever(sessions: SessionRegistry, held: HeldTime) -> NoReturn:
     while True:
         await asyncio.sleep(SWEEP_SECONDS)
         with _logging_store_errors():
-            await _end_overdue(sessions, held.seconds)
+            await _end_overdue(sessions, holds.seconds())
         for owner in sessions.owners.lost():
             with _logging_store_errors():
                 await _end_owned(sessions, owner)

@@ -4,19 +4,25 @@ This module only builds the turn. `OpenSession.commit_attempt` writes it.
 """
 
 import secrets
+import time
 from typing import Any
 
 from gateway.backends.base import Job
+from gateway.policy.holds import Holds
 from gateway.sessions.attempts import Attempt
 from gateway.turn.draft import Draft
 from gateway.turn.parse import ParsedReply
 from gateway.turn.prompt import Prompt
 from recorder.extras import pack_extras
-from recorder.turn import Turn, pack_ids, pack_logprobs
+from recorder.requests import engine_and_held_seconds, within
+from recorder.turn import Turn, TurnTimes, pack_ids, pack_logprobs
 
 
-def new_turn(attempt: Attempt, prompt: Prompt, job: Job, draft: Draft, parsed: ParsedReply) -> Turn:
+def new_turn(holds: Holds, attempt: Attempt, prompt: Prompt, job: Job, draft: Draft, parsed: ParsedReply) -> Turn:
     """The turn to commit for a draft, with what its text was parsed as."""
+    started_at, finished_at = attempt.turn_started_at, time.time()
+    waits = within(attempt.waits + holds.since(started_at), started_at, finished_at)
+    engine_seconds, held_seconds = engine_and_held_seconds(waits)
     return Turn(
         id=secrets.token_hex(6),
         parent=prompt.parent.id if prompt.parent else None,
@@ -36,6 +42,7 @@ def new_turn(attempt: Attempt, prompt: Prompt, job: Job, draft: Draft, parsed: P
         flaw=parsed.flaw,
         cached_tokens=draft.cached_tokens,
         ids_digest=draft.ids_digest,
+        times=TurnTimes(started_at, finished_at, held_seconds, engine_seconds),
     )
 
 

@@ -1,4 +1,4 @@
-"""One HTTP request's share in an attempt, and the record of how that request ended."""
+"""One request for a turn, from its first byte to its last: what it waits for, and the record of how it ended."""
 
 import asyncio
 import contextlib
@@ -6,56 +6,65 @@ import time
 from collections.abc import Coroutine
 from typing import Any
 
-from gateway.errors import CallFailed, CallTimedOut, GatewayError, SessionFinished
+from gateway.errors import GatewayError, SessionFinished
+from gateway.policy.holds import LONG_SILENCE_SECONDS
 from gateway.policy.policy import Policy
 from gateway.request import Reply, ReplyHeader, Request
 from gateway.sessions.attempts import Attempt
-from gateway.sessions.endings import Arrival
-from gateway.sessions.matching import Match, find_match, replays_a_reply
+from gateway.sessions.kinds import kind_of
+from gateway.sessions.matching import Match, find_match
 from gateway.sessions.open_session import OpenSession
-from gateway.sessions.outcome import limit_that_cut
 from gateway.turn.live import OnDelta
 from recorder.errors import TokentapeError
-from recorder.terms import BESIDE_THE_CONVERSATION, Event, Purpose, Reason
+from recorder.outcomes import REFUSALS
+from recorder.requests import Cause, Kind, RequestRecord, seconds_of, was_held, within
+from recorder.terms import BESIDE_THE_CONVERSATION, Event, FinishReason, Purpose, Reason
+from recorder.turn import Turn
+
+_CUT_BY = {FinishReason.LENGTH: Reason.MAX_TOKENS, FinishReason.LOOP: Reason.LOOP}
 
 
 class Exchange:
-    """One HTTP request's share in an attempt. `start` it, and `close` it to record whether the reply arrived.
+    """A request in flight. `start` its turn once its body is read, and `close` it to record how it ended.
 
-    `on_delta` is given the reply's text as it is sampled, if the session has live delivery. `queued_seconds` is how
-    long the request has already waited because of other sessions.
+    `reading` is the block in which its body is read, which a finish ends.
     """
 
-    def __init__(
-        self, policy: Policy, session: OpenSession, request: Request, on_delta: OnDelta, queued_seconds: float
-    ) -> None:
-        self.request = request
-        self.on_delta = on_delta
+    request: Request
+    on_delta: OnDelta
+
+    def __init__(self, policy: Policy, session: OpenSession, reading: asyncio.Timeout) -> None:
+        self.record = RequestRecord(Kind.UNREAD, time.time())
         self._policy = policy
         self._session = session
+        self._reading = reading
+        self._turn: asyncio.Future[Reply] | None = None
         self._attempt: Attempt | None = None
-        self._queued_seconds = queued_seconds
         self._is_retry = False
-        self._is_main_conversation = False
+        self._is_policys_work = False
+        session.requests.begin(self)
 
-    def start(self, turn: Coroutine[Any, Any, Reply]) -> asyncio.Task[Reply]:
-        """Run the turn that answers the request. When the task that is returned ends, there is a `result`."""
-        self._started_at = time.monotonic()
-        self._held_before = self._policy.pool.held.seconds
-        self._arrival: Arrival = self._session.requests.begin(self, self.request.purpose)
+    def start(self, request: Request, on_delta: OnDelta, turn: Coroutine[Any, Any, Reply]) -> asyncio.Task[Reply]:
+        """Run the turn that answers the request. When the task that is returned ends, there is a `result`.
+
+        `on_delta` is given the reply's text as it is sampled, if the session has live delivery.
+        """
+        self.request = request
+        self.on_delta = on_delta
+        self._read_at = time.time()
         task = asyncio.create_task(turn)
         task.add_done_callback(self._settle_failure)
-        self._turn: asyncio.Future[Reply] = task
+        self._turn = task
         return task
 
     def join(self, attempt: Attempt, match: Match) -> None:
         """Wait for `attempt` from now on, and record what the match shows about the request."""
         self._attempt = attempt
+        self.record.waits = attempt.waits
         attempt.add_waiter()
-        self._classify(match)
-        if self._is_main_conversation and self._session.options.clock == "agent":
-            self._session.requests.stop_the_clock_for(self)
-        self._session.mark_replayed(match)
+        purpose = self._classify(match)
+        goes_on = not (self._is_retry or self.record.kind is Kind.STRAY)
+        self._session.mark_replayed(match, purpose if goes_on else None)
 
     def join_as_retry(self, attempt: Attempt, match: Match) -> None:
         """Wait for the attempt that an earlier, equal request began."""
@@ -77,115 +86,124 @@ class Exchange:
 
     def result(self) -> Reply | GatewayError:
         """The turn's reply, or its failure as an error that the harness can be shown."""
+        assert self._turn
         return self._error() or self._turn.result()
 
-    def close(self, *, delivered: bool, fault: Reason | None = None) -> None:
+    def close(self, *, delivered: bool, ending: Reason | None = None) -> None:
         """Record how the request ended. Only the first call counts.
 
         Args:
             delivered: Whether the harness was still there when the last byte was sent.
-            fault: The gateway's own failure or stop, if that ended the request.
+            ending: What ended it, if that was neither its turn nor a hang-up.
         """
         session = self._session
-        if not session.requests.is_running(self):
+        if self not in session.requests.running:
             return
-        self._record_ending(delivered, fault, has_hung_up=True)
         attempt = self._attempt
-        if not attempt or self._is_retry:
-            self._turn.cancel()
         if attempt:
-            self._observe_times(attempt)
             attempt.remove_waiter()
             if delivered:
                 session.mark_delivered(attempt.turns)
             elif attempt.is_abandoned:
-                attempt.stop()
                 session.mark_undelivered(attempt.turns)
-        session.save_soon()
+        self._end(delivered, ending, has_hung_up=True)
+        if attempt and attempt.is_abandoned and not delivered:
+            attempt.stop()
+        if self._turn and (not attempt or self._is_retry):
+            self._turn.cancel()
 
     def interrupt(self, fault: Reason | None) -> None:
         """End the request because its session is being finished, by the caller or for the gateway's `fault`."""
         attempt = self._attempt
-        self._record_ending(bool(attempt and attempt.turns), fault, has_hung_up=False)
+        self._end(bool(attempt and attempt.turns), fault, has_hung_up=False)
         if attempt:
             attempt.stop()
-        else:
+        elif self._turn:
             self._turn.cancel()
+        else:
+            self._reading.reschedule(0)
 
-    def _classify(self, match: Match) -> None:
-        tree = self._session.tree
+    def discard(self, is_refused: bool = False) -> None:
+        """End a request that says nothing of the episode."""
+        if self in self._session.requests.running:
+            self._session.requests.discard(self)
+            self._session.count(Event.REQUEST_REFUSED, is_refused)
+            self._session.save_soon()
+
+    def _classify(self, match: Match) -> Purpose:
         request = self.request
-        purpose = tree.purpose(request.purpose, match.conversation, request.tools)
-        goes_on = replays_a_reply(tree, match)
-        is_first = all(turn.is_helpers and not request.is_helpers for turn in tree)  # A simulated user may speak first.
-        is_stray = not (is_first or goes_on or request.is_compaction)
-        self._arrival = Arrival(self._arrival.number, purpose in BESIDE_THE_CONVERSATION, is_stray, goes_on)
-        self._is_main_conversation = request.is_compaction or (purpose is Purpose.MAIN and not is_stray)
+        purpose = self._session.tree.purpose(request.purpose, match.conversation, request.tools)
+        self.record.kind = kind_of(self._session.tree, request, match, purpose)
+        self._is_policys_work = request.is_compaction or purpose not in BESIDE_THE_CONVERSATION
+        return purpose
 
-    def _record_ending(self, delivered: bool, fault: Reason | None, has_hung_up: bool) -> None:
-        requests = self._session.requests
-        requests.end(self)
-        error = self._error()
-        if not (error or self._attempt):
-            # It ends before its turn could begin. Unless it is matched, a stray request would pass for the harness's.
-            with contextlib.suppress(GatewayError):
+    def _end(self, delivered: bool, ending: Reason | None, has_hung_up: bool) -> None:
+        record = self.record
+        record.ended_at = time.time()
+        waits = record.waits
+        if self._turn:
+            waits = waits + self._policy.pool.holds.since(record.started_at)
+        record.waits = within(waits, record.started_at, record.ended_at)
+        if self._turn and not self._attempt:
+            with contextlib.suppress(GatewayError):  # Unless it is matched, a stray would pass for the harness's.
                 self._classify(find_match(self._session.tree, self.request, None))
-        if isinstance(error, CallFailed) and not isinstance(error, CallTimedOut):
-            requests.broke_off(self._arrival, Reason.ENGINE_FAILED)
-        elif error:
-            requests.failed(self._arrival, error)
-        elif fault:
-            requests.ended(self._arrival, fault)
-        elif delivered:
-            requests.ended(self._arrival, self._limit_reached())
-        elif self._was_held(has_hung_up):
-            requests.broke_off(self._arrival, Reason.HANG_UP_WHILE_HELD)
+
+        error = self._error()
+        is_frozen = None
+        if error or ending:
+            record.ending = error.reason if error else ending
+        elif delivered and self._attempt:
+            self._note_reply(self._attempt.turns)
+        elif self._turn:
+            is_frozen = self._note_hang_up(has_hung_up)
+        elif was_held(record, has_hung_up=True):  # A hang-up travels behind the body, so a finish may well overtake it.
+            record.ending = Reason.HANG_UP_WHILE_HELD
+        elif record.waits:
+            record.ending = Reason.SESSION_BUSY
+
+        if record.ending in REFUSALS:
+            record.flaw = record.ending
+        if record.ending or record.turns:
+            self._session.requests.end(self, is_frozen, self._session.save_soon)
         else:
-            self._record_unexcused_hang_up()
+            self.discard(is_refused=bool(error))
 
-    def _record_unexcused_hang_up(self) -> None:
-        requests = self._session.requests
-        if self._is_main_conversation and self._attempt and self._attempt.was_behind_own_calls:
-            requests.hung_up_behind_own_calls(self._arrival)
-        if is_frozen := self._policy.pool.is_frozen_under(self._session.id):
-            requests.hung_up_in_silence(self._arrival, is_frozen, self._session.save_soon)
-        else:
-            requests.broke_off(self._arrival, Reason.HANG_UP)
+    def _note_reply(self, turns: tuple[Turn, ...]) -> None:
+        record = self.record
+        record.turns = tuple(turn.id for turn in turns)
+        record.made_a_call = any(turn.reply.calls for turn in turns)
+        limits = [_CUT_BY.get(turn.finish_reason) for turn in turns]
+        if all(limits):
+            record.ending = limits[0]
+        if self._is_policys_work:
+            record.flaw = next(filter(None, limits + [turn.flaw for turn in turns]), None)
+        waited = seconds_of(within(record.waits, self._read_at, record.ended_at))
+        self._session.metrics.engine_seconds.observe(waited)
+        self._session.metrics.gateway_seconds.observe(record.ended_at - self._read_at - waited)
 
-    def _limit_reached(self) -> Reason | None:
-        """The limit that cut the reply short. Of several replies, all have to have been cut."""
-        turns = self._attempt.turns if self._attempt else ()
-        limits = [limit_that_cut(turn) for turn in turns]
-        if limits and all(limits):
-            return limits[0]
-        return None
-
-    def _was_held(self, has_hung_up: bool) -> bool:
-        """Whether the wait that the request ended in is known not to have been the policy's doing."""
+    def _note_hang_up(self, has_hung_up: bool) -> asyncio.Task[bool] | None:
+        """Record whose doing it was. If that depends on the engine, give the probe that will tell."""
+        record = self.record
         pool = self._policy.pool
-        attempt = self._attempt
-        if pool.held.is_held or (attempt and (attempt.is_held or attempt.was_delayed)):
-            return True
-        if has_hung_up:
-            # A time limit is given held time back, but a harness's own patience isn't.
-            held_seconds = self._queued_seconds + pool.held.seconds - self._held_before
-            if attempt:
-                held_seconds += attempt.held_seconds
-            if held_seconds > (self._queued_seconds + time.monotonic() - self._started_at) / 2:
-                return True
-        if self._session.options.clock == "agent" and (has_hung_up or self._is_main_conversation):
-            return pool.lulls.explain_wait(self._started_at)
-        return False
+        seconds = record.ended_at - record.started_at
+        may_be_paused_unsaid = self._session.options.clock == "agent" and seconds > 2 * LONG_SILENCE_SECONDS
+        if may_be_paused_unsaid:
+            record.waits += within(pool.holds.silences_since(record.started_at), record.started_at, record.ended_at)
+        if was_held(record, has_hung_up):
+            record.ending = Reason.HANG_UP_WHILE_HELD
+            return None
 
-    def _observe_times(self, attempt: Attempt) -> None:
-        own_seconds = time.monotonic() - self._started_at - attempt.engine_seconds
-        if attempt.turns and own_seconds > 0:
-            self._session.metrics.engine_seconds.observe(attempt.engine_seconds)
-            self._session.metrics.gateway_seconds.observe(own_seconds)
+        record.ending = Reason.HANG_UP
+        left_before_its_timeout = seconds < (self.request.timeout or 0) / 2  # As when its sandbox is killed.
+        if self._is_policys_work and has_hung_up and not left_before_its_timeout:
+            record.flaw = Reason.HANG_UP
+        if self._is_policys_work and any(wait.cause is Cause.OWN_QUEUE for wait in record.waits):
+            record.flaw = Reason.SESSION_BUSY
+        return pool.is_frozen_under(self._session.id, must_sample=may_be_paused_unsaid and pool.holds.is_silent)
 
     def _error(self) -> GatewayError | None:
         """Why the turn failed. None if it succeeded or is still running."""
-        if not self._turn.done():
+        if not (self._turn and self._turn.done()):
             return None
         if self._turn.cancelled():
             return SessionFinished(f"Session {self._session.id} was finished while this reply was being sampled.")

@@ -4,8 +4,6 @@ import asyncio
 import re
 import time
 from collections import Counter
-from collections.abc import Iterator
-from contextlib import contextmanager
 from dataclasses import replace
 
 import numpy as np
@@ -23,6 +21,7 @@ from gateway.turn.draft import Draft
 from gateway.turn.live import LiveText
 from gateway.turn.retries import Retries
 from gateway.turn.stops import StopStrings
+from recorder.requests import Cause, Wait, within
 from recorder.terms import Event, FinishReason, Purpose
 from recorder.turn import pack_ids
 
@@ -46,15 +45,14 @@ async def generate_drafts(
 
     Each reply ends at the first of `stops`. `live` is fed the tokens as they are sampled, if there is only one reply.
     """
-    with attempt.waiting_for_engines():
-        if count == 1:
-            return [await _Drafter(policy, session, attempt, job, stops, live).run()]
-        tasks = [asyncio.create_task(_Drafter(policy, session, attempt, job, stops).run()) for _ in range(count)]
-        try:
-            return await asyncio.gather(*tasks)
-        finally:
-            for task in tasks:
-                task.cancel()
+    if count == 1:
+        return [await _Drafter(policy, session, attempt, job, stops, live).run()]
+    tasks = [asyncio.create_task(_Drafter(policy, session, attempt, job, stops).run()) for _ in range(count)]
+    try:
+        return await asyncio.gather(*tasks)
+    finally:
+        for task in tasks:
+            task.cancel()
 
 
 class _Drafter:
@@ -198,48 +196,33 @@ class _Drafter:
     async def _call_patiently(self) -> tuple[Job, Answer]:
         """Make the next call, and repeat it until it succeeds or there is no hope. Gives the call and its answer."""
         retries = Retries(self._policy.pool)
+        attempt = self._attempt
         while True:
-            await retries.wait_for_an_engine()
-            async with retries.turn(self._excused):
-                if self._policy.slots.is_full_for(self._session.id):
-                    self._attempt.mark_behind_own_calls()
-                async with self._policy.slots.holding(self._session.id, self._excused):
+            await retries.wait_for_an_engine(attempt.waits)
+            async with retries.turn(attempt.waits):
+                async with self._policy.slots.holding(self._session.id, attempt.waits):
                     call = self._next_call()
-                    began = self._policy.pool.held.serving_time()
                     try:
-                        return call, await self._call(call, retries.failed_on)
+                        with attempt.waiting(Cause.ENGINE) as called:
+                            return call, await self._call(call, retries.failed_on)
                     except EngineUnavailable as error:
                         fault = error.with_traceback(None)
-                self._attempt.mark_delayed()
-                plan = await retries.after(fault)
+                called.cause = Cause.RETRY
+                with attempt.waiting(Cause.RETRY) as diagnosed:
+                    plan = await retries.after(fault)
+            called.cause = diagnosed.cause = plan.cause
             if not self._rewind_live_text():
-                raise plan.final_error
+                raise fault
             self._count_delay(Event.ENGINE_RETRIED)
-            if plan.is_calls_own_fault:
+            with attempt.waiting(plan.cause):
                 await asyncio.sleep(plan.delay)
-            else:
-                self._session.clock.give_back(began)
-                with self._excused():
-                    await asyncio.sleep(plan.delay)
-
-    @contextmanager
-    def _excused(self) -> Iterator[None]:
-        """A wait that isn't the policy's doing is charged to no time limit, and excuses a hang-up."""
-        self._session.clock.stop(self)
-        try:
-            with self._attempt.held():
-                yield
-        finally:
-            self._session.clock.restart(self)
 
     async def _call(self, call: Job, failed_on: list[Engine]) -> Answer:
         on_tokens = self._live.feed if self._live else None
         record = self._session.record
         membership = Membership(record.group, record.group_size) if record.group else None
         stays_on = self._draft.engine if self._live and self._draft and self._sampled else None
-        held = self._policy.pool.held
-        began_at = time.monotonic()
-        held_before = held.seconds
+        began_at = time.time()
         try:
             answer = await self._policy.pool.generate(call, on_tokens, failed_on, membership, stays_on)
         except (EngineRefused, Unsupported) as refusal:
@@ -247,9 +230,7 @@ class _Drafter:
             raise
         engine, generation = answer.engine, answer.generation
         # One engine of several may have frozen under the call and thawed, without the gateway being held.
-        lost_seconds = engine.down_seconds_since(began_at) - (held.seconds - held_before)
-        if lost_seconds > 0:
-            self._session.clock.give_back(held.serving_time() - lost_seconds)
+        self._attempt.waits += within([engine.last_outage], began_at, time.time())
         evidence.check(generation, call, self._policy.model.vocabulary.size)
         if generation.ending != "abort" and not generation.token_ids:
             raise BadEvidence("The engine finished without sampling a token.")
@@ -262,7 +243,7 @@ class _Drafter:
     def _count_delay(self, event: Event) -> None:
         self._delays[event] += 1
         self._session.count(event)
-        self._attempt.mark_delayed()
+        self._attempt.waits.append(Wait(time.time(), time.time(), Cause.RETRY))
 
 
 def _blame_the_request(call: Job, purpose: Purpose | None, refusal: EngineRefused | Unsupported) -> None:

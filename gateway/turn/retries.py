@@ -1,13 +1,13 @@
 """Decides what follows a failed engine call: another engine, a wait, one of a few more tries, or giving up."""
 
 import random
-from collections.abc import Callable
-from contextlib import AbstractAsyncContextManager, AbstractContextManager, nullcontext
+from contextlib import AbstractAsyncContextManager, nullcontext
 from dataclasses import dataclass
 
 from gateway.errors import CallFailed, EngineUnavailable, OutOfPatience
 from gateway.policy.engine import Engine
 from gateway.policy.pool import Pool
+from recorder.requests import Cause, Wait, waiting
 
 RETRY_DELAYS = (0.1, 0.5, 2.0)
 """The waits before each further try of a call that a healthy engine fails."""
@@ -22,14 +22,8 @@ class Retry:
     """The plan to repeat a call after `delay` seconds."""
 
     delay: float
-    fault: EngineUnavailable
-    is_calls_own_fault: bool = False
-    """The engine is healthy, and failed this call with a 500."""
-
-    @property
-    def final_error(self) -> EngineUnavailable:
-        """What to raise if the call can't be repeated after all."""
-        return self.fault if self.is_calls_own_fault else EngineUnavailable(str(self.fault))
+    cause: Cause = Cause.OUTAGE
+    """Why the call's time was lost. It is `RETRY` if the engine is healthy, and failed this call with a 500."""
 
 
 class Retries:
@@ -42,21 +36,22 @@ class Retries:
         self._backoff = FIRST_BACKOFF_SECONDS
         self._deadline: float | None = None
 
-    async def wait_for_an_engine(self) -> None:
+    async def wait_for_an_engine(self, waits: list[Wait]) -> None:
         """Hold the call through a pause or an outage. Then the next try begins."""
         pool = self._pool
         if pool.outage:
-            await pool.wait_until_serving(self._start_patience())
-        elif pool.is_paused:
-            await pool.wait_until_serving(self._deadline or pool.unpaused_time() + pool.patience)
+            self._start_patience()
+        if pool.outage or pool.is_paused:
+            with waiting(waits, Cause.PAUSE if pool.is_paused else Cause.OUTAGE):
+                await pool.wait_until_serving(self._deadline or pool.unpaused_time() + pool.patience)
         self._began_at = pool.unpaused_time()
         self._paused_before = pool.paused_seconds
         self._failures_before = len(self.failed_on)
 
-    def turn(self, while_waiting: Callable[[], AbstractContextManager[None]]) -> AbstractAsyncContextManager[None]:
+    def turn(self, waits: list[Wait]) -> AbstractAsyncContextManager[None]:
         """The block for the next try and its diagnosis. Calls that failed behind a router enter it one at a time."""
         if self.failed_on and self.failed_on[-1].router:
-            return self.failed_on[-1].repeats.turn(while_waiting)
+            return self.failed_on[-1].repeats.turn(waits)
         return nullcontext()
 
     async def after(self, fault: EngineUnavailable) -> Retry:
@@ -69,7 +64,7 @@ class Retries:
         reached_no_engine = len(self.failed_on) == self._failures_before
         met_a_pause = pool.paused_seconds > self._paused_before  # An engine that is being updated may well refuse.
         if reached_no_engine or met_a_pause or pool.has_healthy_engine(besides=self.failed_on):
-            return Retry(0, fault)
+            return Retry(0)
 
         deadline = self._start_patience()
         if isinstance(fault, CallFailed):
@@ -82,12 +77,12 @@ class Retries:
             raise OutOfPatience.of(fault, pool.patience)
         delay = random.uniform(self._backoff / 2, self._backoff)
         self._backoff = min(2 * self._backoff, LONGEST_BACKOFF_SECONDS)
-        return Retry(min(delay, seconds_left), fault)
+        return Retry(min(delay, seconds_left))
 
     def _one_of_a_few(self, fault: CallFailed) -> Retry:
         if not self._own_delays:
             raise fault
-        return Retry(self._own_delays.pop(0), fault, is_calls_own_fault=True)
+        return Retry(self._own_delays.pop(0), Cause.RETRY)
 
     def _start_patience(self) -> float:
         if self._deadline is None:

@@ -40,7 +40,7 @@ async def take_turn(policy: Policy, session: OpenSession, exchange: Exchange) ->
         return build_reply(model, session.tree, request, await earlier.result())
 
     sampling = resolve_sampling(model, session, request)
-    with session.attempts.running(request, match) as attempt:
+    with session.attempts.running(request, match, exchange.record) as attempt:
         exchange.join(attempt, match)
 
         await policy.require_engine()
@@ -77,7 +77,7 @@ async def take_turn(policy: Policy, session: OpenSession, exchange: Exchange) ->
             # 5. Parse: read its text as reasoning, an answer and tool calls.
             parsed = parse_reply(model, session, new_parser(), draft.text(model), request)
             count_missing_call(session, exchange.request, parsed.message)
-            turns.append(new_turn(attempt, prompt, job, draft, parsed))
+            turns.append(new_turn(policy.pool.holds, attempt, prompt, job, draft, parsed))
 
         # 6. Commit: make the turns durable. From here on, a hang-up no longer stops the attempt.
         await session.commit_attempt(attempt, match, prompt.parent, turns)

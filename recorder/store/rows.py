@@ -18,7 +18,7 @@ from recorder.messages import Message, Tool
 from recorder.session import SessionRecord
 from recorder.terms import FinishReason, Origin, Reason
 from recorder.tree import Tree
-from recorder.turn import LOGPROB, TOKEN_ID, Context, RequestMark, Turn, VersionSpan
+from recorder.turn import LOGPROB, TOKEN_ID, Context, RequestMark, Turn, TurnTimes, VersionSpan
 
 Columns = dict[str, Any]
 """One row's values, by the name of their column."""
@@ -60,6 +60,7 @@ class _Details(msgspec.Struct):
     flaw: Reason | None = None
     cached_tokens: int | None = None
     ids_digest: str | None = None
+    times: TurnTimes = TurnTimes()
 
 
 def insert_session(db: sqlite3.Connection, record: SessionRecord) -> None:
@@ -125,6 +126,7 @@ def turn_row(session_id: str, turn: Turn) -> tuple[object, ...]:
         flaw=turn.flaw,
         cached_tokens=turn.cached_tokens,
         ids_digest=turn.ids_digest,
+        times=turn.times,
     )
     encoded = _json(details)
     msgspec.json.decode(encoded, type=_Details)  # A turn that couldn't be read back would spoil its whole session.
@@ -148,9 +150,24 @@ def read_session(row: sqlite3.Row) -> SessionRecord:
     for name in _JSON_COLUMNS:
         columns[name] = msgspec.json.decode(columns[name])
     columns |= msgspec.json.decode(row["additions"], type=dict)
+    if "requests" not in columns["evidence"]:
+        columns |= _with_request_records(columns["evidence"], columns["clock"])
     record = msgspec.convert(columns, SessionRecord, strict=False)
     _verify(_checked_fields(record, row["additions"]), row)
     return record
+
+
+def _with_request_records(evidence: Columns, clock: Columns) -> Columns:
+    """Up to 0.2.0 the evidence held only endings, and so doesn't say whether the last reply was the episode's last."""
+    endings = {"main": evidence.get("last_request"), "side_call": evidence.get("side_call")}
+    requests = [{"kind": kind, "ending": ending, "made_a_call": True} for kind, ending in endings.items()]
+    requests.append({"kind": "stray", "flaw": evidence.get("refusal")})
+    held = clock.get("held_at_last_use", 0)
+    uncharged = held - clock.get("held_at_start", 0) + clock.get("excused_seconds", 0)
+    return {
+        "evidence": evidence | {"requests": [each | {"started_at": 0, "ended_at": 0} for each in requests]},
+        "clock": {"uncharged_seconds": uncharged, "held_at_last_use": held},
+    }
 
 
 def read_tree(

@@ -177,9 +177,13 @@ class ShardWriter:
             with open_own_shard(self.path) as snapshot:
                 return query(snapshot)
 
+        await self.flush()
+        return await asyncio.to_thread(run)
+
+    async def flush(self) -> None:
+        """Wait for every write that has been called so far."""
         if self._waiting or self._is_writing:
             await self._write(lambda _: None)
-        return await asyncio.to_thread(run)
 
     def announce_stop(self) -> None:
         """Let a gateway that starts from now on know that this shard will soon be free, so that it waits for it."""

@@ -205,11 +205,11 @@ async def test_a_request_that_always_gets_a_500_opens_no_breaker(stacks, router,
     engine = await stacks.engine(release)
     engine.improvise = fail_on_poison
     rig = await stacks.gateway(engine, await stacks.router(router, engine))
-    held_before = rig.policy.pool.held.seconds
+    held_before = rig.policy.pool.holds.seconds()
     response = await (await rig.session()).post(messages=[user("Poison.")])
     assert (response.status_code, "breaks the engine" in response.text) == (503, True)
     assert (await (await rig.session()).chat(HELLO))["content"] == "Done."
-    assert rig.policy.pool.held.seconds == held_before
+    assert rig.policy.pool.holds.seconds() == held_before
 
 
 @pytest.mark.parametrize(("router", "release"), [USUAL_STACKS[0], USUAL_STACKS[2]], ids=str)

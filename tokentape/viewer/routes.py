@@ -8,6 +8,7 @@ from fastapi import APIRouter, Depends, Query, Request, Response
 from fastapi.exceptions import RequestValidationError
 from fastapi.responses import PlainTextResponse, RedirectResponse
 from fastapi.routing import APIRoute
+from msgspec.structs import replace
 
 from gateway.errors import NotFound
 from gateway.options import explain
@@ -89,7 +90,10 @@ def page_routes(source: Source, guard: PageGuard) -> APIRouter:
         def respond(store: Store) -> Response:
             vocabularies.adopt(http.app.state.model)
             notice = notice_for(http.app, source)
-            return page("session", notice=notice, **session.facts(store, session_id, view, notice, vocabularies))
+            facts = session.facts(store, session_id, view, notice, vocabularies)
+            if not guard.has_key and facts["record"].is_closed_to(None):  # Its policy may be the visitor.
+                facts["record"] = replace(facts["record"], metadata={})
+            return page("session", notice=notice, **facts)
 
         return answer(http, respond)
 

@@ -19,6 +19,7 @@ class PageGuard:
     """Lets a visitor see the pages with the admin key, or with the cookie that signing in gives."""
 
     def __init__(self, admin_key: str | None) -> None:
+        self.has_key = bool(admin_key)
         self._admin_key = admin_key
         self._cookie_name = f"tokentape-{secrets.token_hex(3)}"  # Servers on one host share a browser's cookies.
         self._cookie_value = secrets.token_urlsafe(32)

@@ -6,13 +6,12 @@ from collections.abc import Iterator, Mapping
 from msgspec.structs import replace
 
 from gateway.errors import InvalidRequest
-from gateway.options import Finish
-from gateway.sessions.outcome import judge
+from gateway.sessions.outcome import judge, unattended
 from gateway.sessions.signals import with_signals
 from recorder.errors import TokentapeError
 from recorder.session import SessionRecord
 from recorder.store.reader import Store, StoredSession
-from recorder.terms import Outcome, Reason
+from recorder.terms import Outcome
 from recorder.tree import Tree
 from trainer_bridge.exports.rewards_file import LateReward
 
@@ -49,17 +48,10 @@ def rewarded(record: SessionRecord, tree: Tree, late: LateReward | None) -> Sess
     except InvalidRequest as error:
         raise TokentapeError(f"{late.place} can't be used: {error}") from None
     if record.outcome is Outcome.OPEN:
-        record = judge(_without_clean_stop(record), Finish.model_validate({}), tree)
+        record = judge(record, unattended(record.evidence), tree)
     if late.scoring.reward is None:
         return record
     return replace(record, reward=late.scoring.reward)
-
-
-def _without_clean_stop(record: SessionRecord) -> SessionRecord:
-    """People record first, stop the gateway and score later, so a clean stop says nothing about how a session went."""
-    if record.evidence.interruption is not Reason.GATEWAY_STOPPED:
-        return record
-    return replace(record, evidence=replace(record.evidence, interruption=None))
 
 
 def _only_session_named(store: Store, session_id: str, place: str) -> StoredSession:

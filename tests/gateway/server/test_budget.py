@@ -107,7 +107,7 @@ async def test_bodies_in_any_order_all_arrive_within_the_budget(budget, seed):
     shares = [Share() for _ in range(6)]
 
     async def upload(share, size, assumed):
-        with budget.claim(share) as claim:
+        with budget.claim(share, []) as claim:
             arrived = 0
             while arrived < size:
                 arrived = min(size, arrived + chance.randint(1, 100 * KIB))

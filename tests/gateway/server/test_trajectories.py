@@ -29,7 +29,7 @@ async def fetch(agent, accept):
 async def test_the_recorders_form_has_a_shared_prompt_once_and_no_key(rig, agent, monkeypatch):
     monkeypatch.setattr("gateway.server.trajectories._CHUNK_BYTES", 10_000)
     packed = await fetch(agent, TURNS_FORM)
-    assert len(packed) < 2 * (4 + len("word ")) * 2000
+    assert len(packed) < 3 * (4 + len("word ")) * 2000
     assert b'"key_hash":null' in packed
     async with Recorder.connect(rig.url) as recorder:
         assert trajectory_json(await recorder.trajectory(agent.id)) == await fetch(agent, "application/json")

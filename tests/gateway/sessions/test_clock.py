@@ -2,9 +2,11 @@
 
 import asyncio
 import shutil
+import time
 
 import pytest
 
+from tests.support.releases import VLLMS
 from tests.support.rig import quick_rig, until, user
 
 pytestmark = pytest.mark.slow
@@ -33,6 +35,7 @@ async def is_stopped(agent):
         ("agent", "changed history", True),
         ("agent", "compaction", True),
         ("agent", "stray", False),
+        ("agent", "forged compaction", False),
         ("agent", "subagent", False),
         ("wall", "main", False),
     ],
@@ -41,7 +44,8 @@ async def test_only_the_main_conversations_wait_stops_the_agents_clock(rig, cloc
     agent = await rig.session(clock=clock)
     reply = await agent.chat(HELLO)
     messages = {"main": [*HELLO, reply, user("More.")], "changed history": [user("It is noon."), reply, user("More.")]}
-    headers = {"compaction": COMPACTION, "subagent": {"x-openai-subagent": "1"}}
+    messages["compaction"] = [*HELLO, reply, user("Sum up.")]
+    headers = {"compaction": COMPACTION, "forged compaction": COMPACTION, "subagent": {"x-openai-subagent": "1"}}
     before = await agent.uncharged()
     request, gate = await waiting(agent, messages.get(kind, [user("Other.")]), headers=headers.get(kind))
     await asyncio.sleep(0.2)
@@ -74,26 +78,51 @@ async def test_a_wait_through_a_pause_is_given_back_once(rig):
 
 
 @pytest.mark.parametrize(
-    ("clock", "others_are_served", "verdict"),
+    ("clock", "engine", "verdict"),
     [
-        ("agent", False, ("aborted", "hang_up_while_held")),
-        ("agent", True, ("truncated", "hang_up")),
-        ("wall", False, ("truncated", "hang_up")),
+        ("agent", "paused", ("aborted", "hang_up_while_held")),
+        ("agent", "just resumed", ("aborted", "hang_up_while_held")),
+        ("agent", "sampling it alone", ("truncated", "hang_up")),
+        ("wall", "paused", ("truncated", "hang_up")),
     ],
 )
-async def test_a_long_wait_in_which_nobody_was_served_excuses_a_hang_up_on_the_agents_clock(
-    rig, monkeypatch, clock, others_are_served, verdict
+async def test_a_pause_that_the_gateway_is_not_told_of_excuses_a_hang_up_on_the_agents_clock(
+    stacks, monkeypatch, clock, engine, verdict
 ):
-    monkeypatch.setattr("gateway.policy.held.LONG_WAIT_SECONDS", 1.0)
+    for name in (
+        "policy.holds.LONG_SILENCE_SECONDS",
+        "turn.exchange.LONG_SILENCE_SECONDS",
+        "policy.probes.PING_SECONDS",
+    ):
+        monkeypatch.setattr(f"gateway.{name}", 0.4)
+    rig = await stacks.gateway(await stacks.engine(VLLMS[3]))
     agent, other = await rig.session(clock=clock), await rig.session()
     request, _ = await waiting(agent, [*HELLO, await agent.chat(HELLO), user("More.")])
-    for _ in range(11):
-        await asyncio.sleep(0.1)
-        if others_are_served:
-            await other.chat(HELLO)
+    await asyncio.sleep(1)
+    if engine == "paused":
+        rig.engine.unpaused.clear()
+    elif engine == "just resumed":
+        await other.chat(HELLO)
     request.cancel()
     await until(agent.counters)
     assert await agent.verdict() == verdict
+
+
+async def test_a_turn_says_when_it_was_taken_and_where_its_time_went(rig, agent):
+    began = time.time()
+    await rig.control("/policy/pause")
+    rig.engine.say("Late.", gate=(gate := asyncio.Event()))
+    request = asyncio.create_task(agent.chat(HELLO))
+    await asyncio.sleep(0.6)
+    await rig.control("/policy/resume")
+    await until(lambda: rig.engine.log)
+    await asyncio.sleep(0.2)
+    gate.set()
+    await agent.chat([*HELLO, await request, user("More.")])
+    first, second = (await agent.trajectory())["turns"]
+    assert began < first["started_at"] < first["finished_at"] < second["started_at"] < time.time()
+    assert (first["held_seconds"] > 0.3, first["engine_seconds"] > 0.2, second["held_seconds"]) == (True, True, 0)
+    assert first["held_seconds"] + first["engine_seconds"] <= first["finished_at"] - first["started_at"]
 
 
 async def test_pauses_and_the_gateways_own_downtime_stay_given_back_after_a_restart(tmp_path):

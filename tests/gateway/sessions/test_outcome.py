@@ -5,13 +5,9 @@ import json
 
 import pytest
 
-from gateway.options import Finish
-from gateway.sessions.outcome import verdict
-from recorder.evidence import Evidence
 from recorder.store.reader import open_store
-from recorder.terms import Reason
-from recorder.tree import Tree
-from tests.support.rig import TOOLS, call, quick_rig, results, until, user
+from tests.support.rig import SCHEMA, TOOLS, call, quick_rig, results, until, user
+from tests.support.stores import change
 from trainer_bridge import export
 
 HELLO = [user("Hello.")]
@@ -124,13 +120,14 @@ async def test_a_hang_up_just_after_a_long_pause_is_not_the_policys(rig, agent, 
 
 COMPACTION = {"x-codex-turn-metadata": '{"request_kind": "compaction"}'}
 STRAY = [user("I found this key.")]
+SYSTEM = {"role": "system", "content": "Do one step at a time."}
 FAILED = {"agent_failed": True, "reason": "KeyError: 'command'"}
 
 
 @pytest.mark.parametrize("finish", [{}, FAILED, {"hit_limit": True}])
 async def test_a_compaction_that_the_engine_fails_aborts_whatever_the_agent_raised(rig, agent, history, finish):
     engine_down(rig)
-    await agent.post(messages=[user("Summarise.")], headers=COMPACTION)
+    await agent.post(messages=[*history, user("Summarise.")], headers=COMPACTION)
     assert await agent.verdict(**finish) == ("aborted", "engine_failed")
 
 
@@ -208,15 +205,90 @@ async def hang_up_in_a_pause(agent, messages, **more):
     await agent.rig.control("/policy/resume")
 
 
-@pytest.mark.parametrize("trick", ["hang_up_while_held", "engine_failed"])
-@pytest.mark.parametrize(("finish", "counts"), [({}, False), (FAILED, True), ({"hit_limit": True}, True)])
-async def test_a_stray_request_is_passed_over_unless_the_agent_gave_up(rig, agent, history, trick, finish, counts):
-    if trick == "engine_failed":
-        engine_down(rig)
-        await agent.post(messages=STRAY)
+@pytest.mark.parametrize("trick", ["a hang-up in a pause", "a 500", "an outage"])
+@pytest.mark.parametrize("headers", [None, COMPACTION, {"x-openai-subagent": "1"}])
+async def test_no_stray_request_earns_an_abort(start, trick, headers):
+    rig = await start(engine_patience=0.1 if trick == "an outage" else 60)
+    agent = await rig.session()
+    await agent.chat(HELLO)
+    if trick == "a hang-up in a pause":
+        await hang_up_in_a_pause(agent, STRAY, headers=headers)
     else:
-        await hang_up_in_a_pause(agent, STRAY)
-    assert await agent.verdict(**finish) == (("aborted", trick) if counts else ("completed", None))
+        engine_down(rig)
+        rig.engine.failing_with = 500 if trick == "an outage" else None
+        assert (await agent.post(messages=STRAY, headers=headers)).is_server_error
+    assert await agent.verdict(hit_limit=True, reason="time_limit") == ("truncated", "time_limit")
+
+
+@pytest.mark.parametrize("later", [STRAY, [user("Is this right? Done.")]], ids=["stray", "quoting"])
+async def test_a_request_that_is_served_beside_the_conversation_hides_no_fault(rig, agent, history, later):
+    engine_down(rig)
+    await agent.post(messages=history)
+    await agent.chat(later)
+    assert await agent.verdict() == ("aborted", "engine_failed")
+
+
+@pytest.mark.parametrize(
+    "next_step", [[SYSTEM, user("Step 2.")], [user("So far you said: Done. Go on.")]], ids=["same opening", "quoting"]
+)
+async def test_a_fault_aborts_an_agent_that_writes_each_prompt_afresh(rig, agent, next_step):
+    await agent.chat([SYSTEM, user("Step 1.")])
+    engine_down(rig)
+    await agent.post(messages=next_step)
+    assert await agent.verdict() == ("aborted", "engine_failed")
+
+
+@pytest.mark.parametrize(
+    ("asked", "status"),
+    [({"n": 0}, 400), ({"messages": [user("a " * 200_000)]}, 400), ({"messages": 7}, 400), ({"max_tokens": 1}, 200)],
+)
+async def test_nothing_that_a_helper_meets_is_the_policys(rig, asked, status):
+    agent = await rig.session(policy_models=["policy"])
+    await agent.chat(HELLO, model="policy", max_tokens=1)
+    assert (await agent.post(**{"messages": [user("Judge.")], "model": "judge"} | asked)).status_code == status
+    assert await agent.verdict(**FAILED) == ("aborted", FAILED["reason"])
+
+
+@pytest.mark.parametrize(
+    ("arguments", "schema", "outcome"),
+    [
+        ('{"command": "ls"}', SCHEMA, "truncated"),
+        ('{"cmd": "ls", "n": [1]}', SCHEMA, "truncated"),
+        ('{"cmd": "ls", "all": true}', SCHEMA | {"additionalProperties": False}, "truncated"),
+        ('{"cmd": "ls", "all": true}', SCHEMA, "aborted"),
+        (json.dumps({"cmd": "a" * 40 + "!"}), {"properties": {"cmd": {"pattern": "^(a+)+$"}}}, "aborted"),
+        ('{"cmd": "ls"}', {"$ref": "missing.json"}, "aborted"),
+        ('{"cmd": "ls"}', {"type": "dict"}, "aborted"),
+    ],
+)
+async def test_an_agent_that_fails_on_a_call_that_its_schema_forbids_is_scored(rig, agent, arguments, schema, outcome):
+    rig.engine.say(call(arguments=arguments))
+    await agent.chat(HELLO, tools=[{"type": "function", "function": {"name": "bash", "parameters": schema}}])
+    reason = "malformed_call" if outcome == "truncated" else FAILED["reason"]
+    assert await agent.verdict(**FAILED) == (outcome, reason)
+
+
+@pytest.mark.parametrize(
+    ("ended_by", "verdict"),
+    [
+        ("its timeout", ("truncated", "hang_up")),
+        ("its sandbox's death", ("aborted", FAILED["reason"])),
+        ("the finish", ("aborted", FAILED["reason"])),
+    ],
+)
+async def test_an_agent_that_fails_in_a_slow_reply_is_scored_if_it_gave_up_on_it(
+    rig, agent, history, ended_by, verdict
+):
+    rig.engine.say("Never seen.", gate=asyncio.Event())
+    timeout = 0.5 if ended_by == "its timeout" else 600
+    request = asyncio.create_task(agent.openai.chat.completions.create(model="m", messages=history, timeout=timeout))
+    await until(lambda: len(rig.engine.log) == 2)
+    if ended_by == "its sandbox's death":
+        request.cancel()
+    if ended_by != "the finish":
+        await until(agent.counters)
+    assert await agent.verdict(**FAILED) == verdict
+    await asyncio.gather(request, return_exceptions=True)
 
 
 async def test_a_stray_request_excuses_nothing_that_happens_after_the_conversation_went_on(agent, history):
@@ -239,15 +311,6 @@ async def test_a_request_with_a_changed_history_is_not_stray(agent, history):
     assert await agent.verdict() == ("aborted", "hang_up_while_held")
 
 
-async def test_a_stray_request_that_meets_a_real_outage_aborts(start):
-    rig = await start(engine_patience=0.1)
-    agent = await rig.session()
-    await agent.chat(HELLO)
-    rig.engine.failing_with = 500
-    await agent.post(messages=STRAY)
-    assert await agent.verdict() == ("aborted", "engine_failed")
-
-
 @pytest.mark.parametrize(
     ("last_reply", "goes_on", "finish", "expected"),
     [
@@ -256,6 +319,8 @@ async def test_a_stray_request_that_meets_a_real_outage_aborts(start):
         (call(arguments="{broken"), False, FAILED, ("aborted", "gateway_stopped")),
         ("Done.", False, {"hit_limit": True}, ("aborted", "gateway_stopped")),
         ("Done.", False, {}, ("completed", None)),
+        ("Done.", False, {"agent_ended_first": False}, ("aborted", "gateway_stopped")),
+        (call(), False, {"agent_ended_first": True}, ("completed", None)),
         (call(), True, {}, ("completed", None)),
         (call(), True, {"hit_limit": True, "reason": "time_limit"}, ("truncated", "time_limit")),
     ],
@@ -313,11 +378,6 @@ async def test_a_stray_request_that_is_served_hides_no_failure_of_the_policys(ri
     rig.engine.script.clear()
     await agent.chat(STRAY, tools=TOOLS)
     assert await agent.verdict(**FAILED) == ("truncated", reason)
-
-
-def test_an_overflow_that_the_first_release_recorded_still_truncates_an_agent_that_failed():
-    migrated = Evidence(last_request=Reason.CONTEXT_OVERFLOW)
-    assert verdict(migrated, Finish(agent_failed=True), Tree()) == ("truncated", "context_overflow")
 
 
 @pytest.mark.parametrize(("is_stray", "outcome"), [(True, "completed"), (False, "aborted")])
@@ -394,4 +454,22 @@ async def test_a_reward_that_comes_after_a_restart_leaves_the_evidence_of_the_ve
     async with quick_rig(tmp_path / "tape") as agent.rig:
         await agent.finish(reward=0)
     with open_store(tmp_path / "tape") as store:
-        assert store.sessions_named("s")[0].record.evidence == Evidence()
+        assert store.sessions_named("s")[0].record.evidence.interruption is None
+
+
+@pytest.mark.parametrize(("goes_on_from", "delivered"), [("another reply", False), ("it", True), ("a stray", None)])
+async def test_a_reply_that_a_kill_kept_from_the_harness_is_not_trained(tmp_path, goes_on_from, delivered):
+    async with quick_rig(tmp_path / "tape") as rig:
+        agent = await rig.session()
+        rig.engine.say("First.", "Unseen.")
+        history = [*HELLO, await agent.chat(HELLO), user("More.")]
+        reply = await agent.chat(history)
+        unseen = (await agent.trajectory())["turns"][1]["id"]
+    change(tmp_path / "tape", "DELETE FROM deliveries WHERE turn = ?", unseen)
+    async with quick_rig(tmp_path / "tape") as agent.rig:
+        await agent.chat(
+            {"another reply": history, "it": [*history, reply, user("On.")], "a stray": STRAY}[goes_on_from]
+        )
+        trajectory = await agent.trajectory()
+    is_trained = any(unseen in stream["turn_ids"] for stream in trajectory["streams"])
+    assert (trajectory["turns"][1]["delivered"], is_trained) == (delivered, delivered is not False)

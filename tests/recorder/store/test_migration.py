@@ -13,7 +13,6 @@ import pytest
 
 from recorder import read_trajectories
 from recorder.encoding import trajectory_json
-from recorder.evidence import Evidence
 from recorder.store.locks import lock_for_writing, unlock
 from recorder.store.prune import prune
 from recorder.store.reader import open_shard
@@ -68,7 +67,9 @@ def recorded(shard):
 
 def format_and_evidence(shard):
     with open_shard(shard) as snapshot:
-        return snapshot.format, snapshot.session("open").evidence
+        evidence = snapshot.session("open").evidence
+        endings = {"last_request": evidence.requests[0].ending, "interruption": evidence.interruption}
+        return snapshot.format, {name: reason for name, reason in endings.items() if reason}
 
 
 @pytest.mark.parametrize(
@@ -83,10 +84,10 @@ async def test_a_reader_leaves_format_1_alone_and_a_writer_migrates_it(shard, la
     run_sql(shard, "UPDATE sessions SET last_request = ? WHERE id = 'open'", last_request)
     content = shard.read_bytes()
     trajectories = recorded(shard)
-    assert format_and_evidence(shard) == (1, Evidence(**before))
+    assert format_and_evidence(shard) == (1, before)
     assert shard.read_bytes() == content
     await ShardWriter(shard.parent).close()
-    assert format_and_evidence(shard) == (2, Evidence(**after))
+    assert format_and_evidence(shard) == (2, after)
     assert recorded(shard) == trajectories
 
 
@@ -106,17 +107,17 @@ async def test_a_migration_that_is_killed_halfway_loses_nothing_and_is_done_agai
     killed = await asyncio.create_subprocess_exec(sys.executable, "-c", KILLED_MIGRATION, shard.parent, statement)
     assert await killed.wait() == -signal.SIGKILL
     assert shard.with_suffix(".sqlite-wal").stat().st_size > 0
-    assert format_and_evidence(shard) == (1, Evidence(last_request=Reason.LOOP))
+    assert format_and_evidence(shard) == (1, {"last_request": "loop"})
     assert recorded(shard) == trajectories
     await ShardWriter(shard.parent).close()
-    assert format_and_evidence(shard) == (2, Evidence(last_request=Reason.LOOP, interruption=Reason.GATEWAY_STOPPED))
+    assert format_and_evidence(shard) == (2, {"last_request": "loop", "interruption": "gateway_stopped"})
     assert recorded(shard) == trajectories
 
 
 def test_pruning_migrates_a_shard_unless_an_earlier_release_is_writing_to_it(shard):
     lock = lock_for_writing(shard)
     prune(shard.parent, finished_before=0)
-    assert format_and_evidence(shard) == (1, Evidence())
+    assert format_and_evidence(shard) == (1, {})
     unlock(lock)
     prune(shard.parent, finished_before=0)
-    assert format_and_evidence(shard) == (2, Evidence())
+    assert format_and_evidence(shard) == (2, {})

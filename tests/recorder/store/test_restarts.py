@@ -11,8 +11,8 @@ import pytest
 from msgspec.structs import replace
 
 from recorder import StoreError
-from recorder.evidence import ClockMarks
 from recorder.messages import Message
+from recorder.requests import ClockMarks
 from recorder.store.locks import writers_kept_out
 from recorder.store.reader import open_store
 from recorder.store.writer import ShardWriter
