@@ -73,7 +73,7 @@ class Index:
             self.call_ids.update(bare_id(call.id) for call in turn.reply.calls)
         self._known_turns = len(tree)
 
-    def read(self, siblings: Sequence[Turn], replay: Replay, *, of_first_release: bool = False) -> Iterator[Agreement]:
+    def read(self, siblings: Sequence[Turn], replay: Replay) -> Iterator[Agreement]:
         """Compare a replay with the contexts of all the children of one parent. Each is in one of the agreements."""
         if not siblings:
             return
@@ -84,7 +84,7 @@ class Index:
             node, replay = waiting.pop()
             if len(node.turns) == 1:
                 recorded = node.turns[0].context.replayed
-                rest, at = replay.read_context(recorded, node.depth, len(recorded), of_first_release)
+                rest, at = replay.read_context(recorded, node.depth, len(recorded))
                 yield Agreement(node.turns, at, rest)
                 continue
             node.sort()
@@ -92,7 +92,7 @@ class Index:
                 yield Agreement(node.ending_here, node.depth, replay)
             for child in node.by_next_step.values():
                 recorded = child.turns[0].context.replayed
-                rest, at = replay.read_context(recorded, node.depth, child.depth, of_first_release)
+                rest, at = replay.read_context(recorded, node.depth, child.depth)
                 if at == child.depth:
                     waiting.append((child, rest))
                 else:

@@ -2,14 +2,12 @@
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
-from functools import partial
 from itertools import takewhile
 
 from msgspec import structs
 
 from gateway.errors import InvalidRequest
 from gateway.request import Request
-from gateway.sessions import first_release
 from gateway.sessions.index import index_of
 from gateway.sessions.replay import Replay, in_call_order
 from gateway.sessions.wording import bare_id, same_id
@@ -18,7 +16,7 @@ from recorder.terms import FinishReason, Purpose
 from recorder.tree import Tree, path_messages
 from recorder.turn import Turn
 
-_ReadContexts = Callable[[Sequence[Turn], Replay], Iterable[tuple[Turn, Replay]]]
+_ReadContexts = Callable[[Tree, Sequence[Turn], Replay], Iterable[tuple[Turn, Replay]]]
 """Reads what comes before the replies of one parent's children. Gives those that agree, each with the rest."""
 
 
@@ -85,14 +83,7 @@ class _Found:
         return self.turn.reply.text.strip() in [each.text.strip() for each in read if each.role == "assistant"]
 
 
-def find_match(
-    tree: Tree,
-    request: Request,
-    last: Match | None = None,
-    *,
-    ignores_edits: bool = False,
-    of_first_release: bool = False,
-) -> Match:
+def find_match(tree: Tree, request: Request, last: Match | None = None, *, ignores_edits: bool = False) -> Match:
     """Find the deepest turn whose history the request replays.
 
     Args:
@@ -100,29 +91,27 @@ def find_match(
         request: The request.
         last: An earlier match in the same tree, which spares comparing the turns that it covers.
         ignores_edits: Whether to continue a stream whose replies are all replayed, whatever else has changed.
-        of_first_release: Whether version 0.1.0 began the session.
     """
     conversation = _conversation(tree, request)
-    read_contexts = partial(_after_contexts, tree, of_first_release)
 
     def from_roots(read: _ReadContexts) -> Iterator[_Found]:
         replay = Replay(conversation)
-        roots = [each for each in read(tree.children(None), replay) if _may_begin(request, each[0], of_first_release)]
+        roots = [each for each in read(tree, tree.children(None), replay) if _may_begin(request, each[0])]
         return _search(tree, request, roots, replay, read)
 
     found = None
     if last and last.parent and (before := _resumed(last, conversation)):
-        if _may_begin(request, last.path[0], of_first_release):
-            start = read_contexts([last.parent], before)
-            found = _best(tree, request, _search(tree, request, start, before, read_contexts))
+        if _may_begin(request, last.path[0]):
+            start = _after_contexts(tree, [last.parent], before)
+            found = _best(tree, request, _search(tree, request, start, before, _after_contexts))
         if found and tree.forks and not _cannot_be_bettered(tree, request, found):
             found = None
-    found = found or _best(tree, request, from_roots(read_contexts))
+    found = found or _best(tree, request, from_roots(_after_contexts))
     match = _as_match(tree, request, conversation, found)
     if not (ignores_edits and any(message.role == "assistant" for message in match.new)):
         return match
 
-    replayed = from_roots(partial(_after_replies_in_contexts, tree))
+    replayed = from_roots(_after_replies_in_contexts)
     kept = _best(tree, request, [each for each in replayed if _ends_its_stream(tree, request, each)])
     if kept is None or kept.after.count >= len(match.new):
         return match
@@ -163,13 +152,9 @@ def same_tools(recorded: Sequence[Tool], offered: Sequence[Tool]) -> bool:
     return recorded == offered or {tool.name: tool for tool in recorded} == {tool.name: tool for tool in offered}
 
 
-def _may_begin(request: Request, root: Turn, of_first_release: bool) -> bool:
+def _may_begin(request: Request, root: Turn) -> bool:
     """Whether a request may continue a root's streams: it has to come from the same side, and offer the same tools."""
-    if root.is_helpers != request.is_helpers:
-        return False
-    if same_tools(root.context.tools, request.tools):
-        return True
-    return of_first_release and same_tools(root.context.tools, first_release.tools_of(request))
+    return root.is_helpers == request.is_helpers and same_tools(root.context.tools, request.tools)
 
 
 def _conversation(tree: Tree, request: Request) -> tuple[Message, ...]:
@@ -226,12 +211,12 @@ def _search(
             found = _Found(turn, before, after, at_reply.next_calls(len(turn.reply.calls)), previous)
             if not any(_is_another_call(ours, theirs, issued) for ours, theirs in found.call_pairs):
                 yield found
-                candidates += [(*child, after, found) for child in read(tree.children(turn), after)]
+                candidates += [(*child, after, found) for child in read(tree, tree.children(turn), after)]
         if not (is_in_prefill or turn.reply.text.strip() or turn.reply.calls):
             # What looks like filler, such as "(B)", may be the answer with which a later turn went on.
             answer = at_reply.after_reply(turn.reply, is_start=True)
             if answer and answer.is_inside_reply and answer != after:
-                children = read(tree.children(turn), answer)
+                children = read(tree, tree.children(turn), answer)
                 candidates += [(*child, answer, previous) for child in children if "prefill" in child[0].provenance]
 
 
@@ -253,20 +238,14 @@ def _after_reply(turn: Turn, replay: Replay, is_in_prefill: bool) -> Replay | No
     return after
 
 
-def _after_contexts(
-    tree: Tree, of_first_release: bool, siblings: Sequence[Turn], replay: Replay
-) -> Iterator[tuple[Turn, Replay]]:
+def _after_contexts(tree: Tree, siblings: Sequence[Turn], replay: Replay) -> Iterator[tuple[Turn, Replay]]:
     if len(siblings) == 1:
-        if rest := _after_context(siblings[0], replay, of_first_release):
+        if rest := replay.after_context(siblings[0].context.replayed):
             yield siblings[0], rest
         return
-    for agreement in index_of(tree).read(siblings, replay, of_first_release=of_first_release):
+    for agreement in index_of(tree).read(siblings, replay):
         if agreement.is_whole:
             yield from ((turn, agreement.rest) for turn in agreement.turns)
-
-
-def _after_context(turn: Turn, replay: Replay, of_first_release: bool) -> Replay | None:
-    return replay.after_context(turn.context.replayed, of_first_release=of_first_release)
 
 
 def _after_replies_in_contexts(tree: Tree, siblings: Sequence[Turn], replay: Replay) -> Iterator[tuple[Turn, Replay]]:

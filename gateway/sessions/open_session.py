@@ -21,7 +21,7 @@ from gateway.options import Finish, Sampling, SessionOptions
 from gateway.policy.holds import Holds
 from gateway.request import Request
 from gateway.runtime.metrics import Metrics, bounded_reason
-from gateway.sessions import first_release, outcome
+from gateway.sessions import outcome
 from gateway.sessions.attempts import Attempt, Attempts
 from gateway.sessions.kinds import ModelNames
 from gateway.sessions.matching import Match, find_match
@@ -146,13 +146,8 @@ class OpenSession:
     def match(self, request: Request) -> Match:
         """Find the recorded turn that a request continues."""
         self.require_open()
-        return find_match(
-            self.tree,
-            request,
-            self._last_match,
-            ignores_edits=self.options_for(request.purpose).on_edit == "ignore",
-            of_first_release=first_release.began(self.record),
-        )
+        ignores_edits = self.options_for(request.purpose).on_edit == "ignore"
+        return find_match(self.tree, request, self._last_match, ignores_edits=ignores_edits)
 
     def forget_last_match(self) -> None:
         """Let go of the last conversation as it was replayed, which is kept only to find the next match sooner."""

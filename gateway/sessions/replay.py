@@ -9,7 +9,6 @@ from itertools import islice, takewhile
 
 from msgspec.structs import replace
 
-from gateway.sessions import first_release
 from gateway.sessions.wording import NOTHING, added_by_prefill, bare_id, leftover, same_call, text_after
 from recorder.messages import Call, Message, Role
 
@@ -56,19 +55,17 @@ class Replay:
         others = list(takewhile(lambda message: message.role != "assistant", self))
         return self.skip(len(others)) if others else self
 
-    def after_context(self, recorded: Sequence[Message], *, of_first_release: bool = False) -> "Replay | None":
+    def after_context(self, recorded: Sequence[Message]) -> "Replay | None":
         """Read messages that the gateway didn't sample, which have to be equal in meaning to those `recorded`."""
         if not recorded:
             return self
         end = self.index + len(recorded)
         if not self.ahead and self.sent[self.index : end] == recorded:
             return Replay(self.sent, end)
-        rest, at = self.read_context(recorded, 0, len(recorded), of_first_release)
+        rest, at = self.read_context(recorded, 0, len(recorded))
         return rest if at == len(recorded) else None
 
-    def read_context(
-        self, recorded: Sequence[Message], start: int, end: int, of_first_release: bool
-    ) -> tuple["Replay", int]:
+    def read_context(self, recorded: Sequence[Message], start: int, end: int) -> tuple["Replay", int]:
         """Read as far as the replay agrees with `recorded[start:end]`. Gives the rest, and the index that it got to."""
         replay = self
         at = start
@@ -78,7 +75,7 @@ class Replay:
             if message.role == "assistant":
                 is_prefill = at == len(recorded) - 1 and not message.calls
                 rest = replay.after_reply(message, is_sampled=False, is_start=is_prefill)
-            elif replay.first and _same(message, replay.first, of_first_release):
+            elif replay.first and _same(message, replay.first):
                 rest = replay.skip(1)
             else:
                 run = run_at(recorded, at)
@@ -176,15 +173,9 @@ def _ordered(calls: Sequence[Call], results: list[Message]) -> list[Message]:
     return sorted(results, key=lambda result: bare_places.get(bare_id(result.call_id), len(places)))
 
 
-def _same(recorded: Message, replayed: Message, of_first_release: bool) -> bool:
+def _same(recorded: Message, replayed: Message) -> bool:
     """A result is known by its place among the others, since its call's id may have been replaced."""
-    if recorded == replayed:
-        return True
-    if recorded.role != replayed.role:
-        return False
-    if of_first_release and first_release.same_text(recorded, replayed):
-        return True
-    return recorded == replace(replayed, call_id=recorded.call_id)
+    return recorded == replayed or recorded == replace(replayed, call_id=recorded.call_id)
 
 
 def _joined_text(messages: list[Message]) -> str:

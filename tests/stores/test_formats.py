@@ -46,24 +46,3 @@ async def test_an_open_session_in_a_released_store_goes_on_under_its_key_and_can
         await agent.chat([user("Hello."), assistant("Done."), user("More.")])
         assert await agent.origins() == ["first"]
         assert "a.txt" in (await rig.http.get("/ui/sessions/forked")).text
-
-
-async def test_a_session_that_the_first_release_left_open_is_matched_as_that_release_read_it(tmp_path):
-    kept = shutil.copytree(Path(__file__).with_name("format-1"), tmp_path / "kept")
-    (model,) = (kept / "tape" / "models").iterdir()
-    async with running_rig(kept / "tape", chat_model(model), admin_key="k") as rig:
-        agent = Agent(rig, {"id": "open", "api_key": (kept / "session-key").read_text()})
-        parts = [{"type": "text", "text": "Hel"}, {"type": "text", "text": "lo."}]
-        await agent.chat([user(parts), assistant("Done."), user("More.")])
-        assert await agent.origins() == ["first"]
-
-        # That release showed a deferred tool at once, left out `bash`, and gave only the name of a tool that was found.
-        found = {"type": "tool_result", "tool_use_id": "a", "content": "Found the tool fax.\n"}
-        await agent.post("/messages", messages=[user([found])], tools=[{"name": "fax"}])
-        found["content"] = [{"type": "tool_reference", "tool_name": "fax"}]
-        tools = [{"name": "fax", "defer_loading": True}, {"type": "bash_20250124", "name": "bash"}]
-        await agent.post("/messages", messages=[user([found]), assistant("Done."), user("More.")], tools=tools)
-        assert [len(stream["turn_ids"]) for stream in (await agent.trajectory())["streams"]] == [2, 2]
-
-        await agent.chat([user("Hullo."), assistant("Done."), user("More.")])
-        assert (await agent.origins())[-1] == "changed_message"

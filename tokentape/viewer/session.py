@@ -37,14 +37,12 @@ class View:
         via: A turn that the stream has to hold. By default that is the chosen one.
         at: The position of the first token to show. By default the tokens are those around the chosen turn.
         colour: What the tokens are coloured by.
-        stream: A stream's index, as the first release's links have it.
     """
 
     turn: str = ""
     via: str = ""
     at: Annotated[int | None, Query(ge=0)] = None
     colour: Literal["mask", "logprob", "version"] = "mask"
-    stream: Annotated[int | None, Query(ge=0)] = None
 
     def link(self, **place: str | int) -> str:
         """The address of another place in the session, with the same colouring."""
@@ -75,7 +73,7 @@ def facts(store: Store, session_id: str, view: View, notice: str | None, vocabul
     names_no_place = not view.turn and view.at is None
     is_following = view.turn == LAST_TURN or (names_no_place and record.outcome is Outcome.OPEN)
     chosen = reading.turn_named(view.turn) if view.turn and not is_following else None
-    path, stream = reading.path_through(_turn_that_picks_the_stream(reading, view) or chosen)
+    path, stream = reading.path_through(reading.turn_named(view.via) if view.via else chosen)
     if chosen and chosen not in path:
         path, stream = reading.path_through(chosen)
     about = {
@@ -113,14 +111,6 @@ def facts(store: Store, session_id: str, view: View, notice: str | None, vocabul
 def _stamp(standing: Standing[SessionRecord], notice: str | None) -> str:
     state = (standing.session.outcome, standing.session.expires_at, standing.exclusion, standing.advantage, notice)
     return hashlib.blake2b(repr(state).encode(), digest_size=8).hexdigest()
-
-
-def _turn_that_picks_the_stream(reading: Reading, view: View) -> Turn | None:
-    if view.via:
-        return reading.turn_named(view.via)
-    if view.stream is not None and reading.streams:
-        return reading.last_turn(reading.streams[min(view.stream, len(reading.streams) - 1)])
-    return None
 
 
 def _first_token(path: list[Turn], chosen: Turn | None, at: int | None, is_following: bool) -> int:

@@ -88,7 +88,7 @@ async def test_finished_sessions_ship_by_themselves_and_the_rest_at_the_stop(gat
 async def test_the_viewer_shows_an_archive_as_it_does_the_store(gateway, archive):
     async def pages(source):
         async with running_viewer(source, "127.0.0.1", 0, None) as url, httpx.AsyncClient(trust_env=False) as http:
-            paths = ("", "/groups", "/groups?outcome=aborted", "/group?name=g", "/sessions/forked?stream=1")
+            paths = ("", "/groups", "/groups?outcome=aborted", "/group?name=g", "/sessions/forked?turn=3")
             return [(await http.get(f"{url}/ui{path}")).raise_for_status().text for path in paths]
 
     async with gateway() as rig:

@@ -102,8 +102,7 @@ function land() {
     for (const pane of all("#conversation, #tokens")) pane.scrollTop = pane.scrollHeight;
     return;
   }
-  // A link of the first release names a token, after the hash.
-  const token = byId(turn?.dataset.token ?? location.hash.slice(1));
+  const token = byId(turn?.dataset.token);
   const first = Number(byId("tokens")?.dataset.start);
   const fromTheTokens = first ? all("[data-token]").find((each) => each.dataset.token.slice(1) >= first) : null;
   scrollPane(byId("conversation"), turn ?? fromTheTokens, 60);
@@ -169,4 +168,3 @@ if (one(".session")) {
   arrive();
   keepFresh();
 }
-if (one("[name=wanted]") && !one("[name=wanted]").value.includes("#")) one("[name=wanted]").value += location.hash;
