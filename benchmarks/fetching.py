@@ -2,11 +2,14 @@
 
 from statistics import fmean
 
+import numpy as np
+import safetensors.numpy
+
 from benchmarks.engine import assert_exact
 from benchmarks.stage import stage
 from benchmarks.turns import TURNS, Chat, texts, through_gateway
 from benchmarks.workload import pieces
-from recorder.encoding import SAFETENSORS, read_trajectory, trajectory_json
+from recorder.encoding import SAFETENSORS, trajectory_json
 from recorder.turns_form import TURNS_FORM
 
 FORMS = {"the Recorder's form": TURNS_FORM, "safetensors": SAFETENSORS, "JSON": "application/json"}
@@ -20,11 +23,14 @@ async def download(on, gateway, session, accept):
 
 
 async def check_forms(on, gateway, session, log):
-    """The Recorder's form and safetensors are exact, and the JSON says what the first does."""
+    """The Recorder's form is exact, and the other two say the same."""
     url = f"{gateway.url}/sessions/{session['id']}"
     await on.json(f"{url}/finish", {"reward": 1})  # From here on nothing changes between two fetches.
     assert_exact(trajectory := await on.trajectory(gateway, session), log)
-    assert_exact(read_trajectory(await on.call(url, Accept=SAFETENSORS)), log)
+    arrays = safetensors.numpy.load(await on.call(url, Accept=SAFETENSORS))
+    for index, stream in enumerate(trajectory.streams):
+        for name in "token_ids", "loss_mask", "logprobs":
+            assert np.array_equal(arrays[f"streams.{index}.{name}"], getattr(stream, name))
     assert await on.call(url) == trajectory_json(trajectory)
 
 

@@ -7,14 +7,9 @@ from typing import Any
 import msgspec
 import numpy as np
 import orjson
-import safetensors.numpy
 from numpy.typing import NDArray
 
-from recorder.extras import ExtraArrays, cut_turn_extras
-from recorder.images import PlacedImage
-from recorder.terms import FinishReason, GroupState, Origin, Outcome, Purpose, Split
 from recorder.trajectory import PlacedTurn, Stream, Trajectory
-from recorder.turn import VersionSpan
 
 SAFETENSORS = "application/x-safetensors"
 
@@ -63,20 +58,12 @@ def _json_items(items: Iterable[object]) -> Iterator[bytes]:
         separator = b","
 
 
-def trajectory_safetensors(trajectory: Trajectory) -> bytes:
-    """Encode a trajectory as safetensors, with arrays named like `streams.0.token_ids` and the rest as metadata.
-
-    Each image's file is an array of bytes named `images.<digest>`. Turns come without their messages, since readers
-    limit the size of the header.
-    """
-    return b"".join(safetensors_pieces(trajectory, lambda: trajectory.streams))
-
-
 def safetensors_pieces(outline: Trajectory, streams: Callable[[], Iterable[Stream]]) -> Iterator[bytes]:
     """Encode a trajectory as safetensors piece by piece, which the library can't. `streams` is called several times.
 
-    The header comes first and gives every array's place. The arrays with the widest numbers follow first, so that each
-    is aligned.
+    The arrays are named like `streams.0.token_ids`, each image's file is `images.<digest>`, and the rest is metadata.
+    Turns come without their messages, since readers limit the size of the header. The arrays with the widest numbers
+    come first, so that each is aligned.
     """
     layout = [(name, array.dtype, array.shape, array.nbytes) for name, array in _arrays(outline, streams())]
     widths = sorted({dtype.itemsize for _, dtype, _, _ in layout}, reverse=True)
@@ -110,83 +97,6 @@ def _arrays(outline: Trajectory, streams: Iterable[Stream]) -> Iterator[tuple[st
 
 def _without_arrays(stream: Stream) -> dict[str, Any]:
     return {name: value for name, value in stream_fields(stream).items() if not isinstance(value, np.ndarray)}
-
-
-def read_trajectory(packed: bytes) -> Trajectory:
-    """Decode what `trajectory_safetensors` wrote.
-
-    Fields that a later gateway adds are ignored, and those that an earlier one lacks take their defaults.
-    """
-    document = _read_document(packed)
-    arrays: list[ExtraArrays] = [{} for _ in document["streams"]]
-    document["image_bytes"] = {}
-    for key, array in safetensors.numpy.load(packed).items():
-        if key.startswith(_IMAGES):
-            document["image_bytes"][key.removeprefix(_IMAGES)] = array.tobytes()
-        else:
-            _, index, name = key.split(".")
-            arrays[int(index)][name] = array
-    streams = tuple(map(_read_stream, document["streams"], arrays))
-    document["streams"] = streams
-    document["turns"] = _read_turns(document["turns"], streams)
-    document["outcome"] = Outcome(document["outcome"])
-    document["split"] = Split(document.get("split", Split.TRAIN))
-    document["group_state"] = msgspec.convert(document.get("group_state"), GroupState | None)
-    document["untrained"] = tuple(document.get("untrained", ()))
-    return Trajectory(**{field.name: document[field.name] for field in fields(Trajectory) if field.name in document})
-
-
-def _read_document(packed: bytes) -> dict[str, Any]:
-    """Read the JSON in the header. The safetensors library gives metadata only for a file, not for bytes."""
-    length = int.from_bytes(packed[:_HEADER_LENGTH_BYTES], "little")
-    header = msgspec.json.decode(packed[_HEADER_LENGTH_BYTES : _HEADER_LENGTH_BYTES + length])
-    return msgspec.json.decode(header["__metadata__"]["trajectory"], type=dict[str, Any])
-
-
-def _read_stream(stream: dict[str, Any], arrays: ExtraArrays) -> Stream:
-    token_ids = arrays.pop("token_ids")
-    loss_mask = arrays.pop("loss_mask")
-    logprobs = arrays.pop("logprobs")
-    return Stream(
-        token_ids=token_ids,
-        loss_mask=loss_mask,
-        logprobs=logprobs,
-        versions=msgspec.convert(stream["versions"], tuple[VersionSpan, ...]),
-        origin=Origin(stream["origin"]),
-        purpose=Purpose(stream["purpose"]),
-        turn_ids=tuple(stream["turn_ids"]),
-        replay=arrays,
-        images=msgspec.convert(stream.get("images", ()), tuple[PlacedImage, ...]),
-    )
-
-
-def _read_turns(turns: list[dict[str, Any]], streams: tuple[Stream, ...]) -> tuple[PlacedTurn, ...]:
-    trained_in: dict[str, Stream] = {}
-    for stream in streams:
-        for turn_id in stream.turn_ids:
-            trained_in.setdefault(turn_id, stream)
-    ends = {turn["id"]: turn["end"] for turn in turns}
-    placed = []
-    for turn in turns:
-        parent_end = ends.get(turn["parent"], 1)
-        placed.append(_read_turn(turn, trained_in.get(turn["id"]), parent_end))
-    return tuple(placed)
-
-
-def _read_turn(turn: dict[str, Any], stream: Stream | None, parent_end: int) -> PlacedTurn:
-    """Rebuild a turn. Its arrays are cut out of the stream that trains it, so that masks can be derived again."""
-    sent = {name: turn[name] for name in _TURN_FIELDS if name in turn}
-    sent["finish_reason"] = FinishReason(turn["finish_reason"])
-    if stream is None:
-        return PlacedTurn(**sent, logprobs=np.zeros(0), versions=(), replay={})
-    start = turn["start"]
-    end = turn["end"]
-    return PlacedTurn(
-        **sent,
-        logprobs=stream.logprobs[start:end],
-        versions=tuple(span for span in stream.versions if start <= span.start < end),
-        replay=cut_turn_extras(stream.replay, parent_end, start, end),
-    )
 
 
 def _session_fields(trajectory: Trajectory) -> dict[str, Any]:

@@ -97,22 +97,3 @@ def join_sampler_extras(length: int, trained: Sequence[tuple[int, ExtraArrays]])
         kept_ids = [extras["kept_ids"] for _, extras in trained if "kept_ids" in extras]
         joined["kept_ids"] = np.concatenate(kept_ids)
     return joined
-
-
-def cut_turn_extras(joined: ExtraArrays, parent_end: int, start: int, end: int) -> ExtraArrays:
-    """Cut one turn's extras out of those of the stream that trains it. This undoes the two joins.
-
-    Args:
-        joined: The stream's extras.
-        parent_end: Where the turn's parent ends. A root gives 1, since its experts begin at position 0.
-        start: The position of the turn's first sampled token.
-        end: The position after its last.
-    """
-    own = {name: joined[name][start:end] for name in _BLANKS if name in joined}
-    if "kept_ids" in joined:
-        first = joined["kept_counts"][:start].sum()
-        count = own["kept_counts"].sum()
-        own["kept_ids"] = joined["kept_ids"][first : first + count]
-    if "routed_experts" in joined:
-        own["routed_experts"] = joined["routed_experts"][parent_end - 1 : end - 1]
-    return own

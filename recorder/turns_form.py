@@ -1,7 +1,7 @@
 """A session as a Recorder fetches it: its rows of the store, each turn once. The receiver derives the streams.
 
 The gateway decodes none of it, and the checksums are verified on arrival. The media type names the store's format, so a
-gateway and a Recorder that differ in that fall back on safetensors.
+gateway and a Recorder that differ in that can tell.
 """
 
 from dataclasses import replace
@@ -40,7 +40,7 @@ def pack_turns(shard: Snapshot, record: SessionRecord) -> bytes:
 
 
 def is_in_turns_form(answer: bytes) -> bool:
-    """Tell what `pack_turns` wrote from the safetensors that another release of the gateway sends."""
+    """Tell what `pack_turns` wrote from what another release of the gateway sends."""
     return answer.startswith(_SIGNATURE)
 
 

@@ -45,7 +45,7 @@ def rollout_func(
 
 def reward_func(
     tokentape_reward: list[float | None],
-    tokentape: Sequence[Mapping[str, Any]] = (),
+    tokentape: Sequence[Mapping[str, Any]],
     log_metric: Callable[[str, float], None] | None = None,
     **_: Any,
 ) -> list[float | None]:
@@ -56,7 +56,7 @@ def reward_func(
         tokentape: What `rollout_func` returned about each session, with its named rewards.
         log_metric: TRL's own, which gets each named reward of the sessions that count, and logs their mean.
     """
-    for reward, summary in zip(tokentape_reward, tokentape, strict=False):
+    for reward, summary in zip(tokentape_reward, tokentape, strict=True):
         if log_metric and reward is not None:
             for name, value in summary["rewards"].items():
                 log_metric(f"rewards/{name}/mean", value)

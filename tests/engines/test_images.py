@@ -62,7 +62,7 @@ def whole_cells(seed):
 
 def assert_audit_passes(store, folder):
     result = audit(store, folder, dtype="float32")
-    assert (result.skipped_tokens, result.largest < 1e-3) == (0, True), result
+    assert (sum(result.skipped.values()), result.largest < 1e-3) == (0, True), result
 
 
 async def test_the_audit_passes_with_the_recorded_images_and_fails_with_another(seeing, tmp_path):

@@ -3,9 +3,10 @@ import sqlite3
 from contextlib import closing
 
 import pytest
+import safetensors.numpy
 
 from recorder import StoreError, read_trajectories
-from recorder.encoding import read_trajectory, trajectory_json, trajectory_safetensors
+from recorder.encoding import safetensors_pieces, trajectory_json
 from recorder.images import Image, PlacedImage, digest_of
 from recorder.messages import Message
 from recorder.store.reader import open_shard
@@ -46,10 +47,11 @@ def test_a_messages_parts_come_in_reading_order():
 def test_images_and_their_files_survive_the_store_the_wire_and_a_selection(shard):
     stored, other = read_trajectories(shard.parent)
     assert other.image_bytes == {digest_of(PNG): PNG}
-    for trajectory in stored, read_trajectory(trajectory_safetensors(stored)):
-        assert [stream.images for stream in trajectory.streams] == [BOTH[:1], BOTH]
-        selected = trajectory.select(lambda stream: stream.origin == "changed_message")
-        assert (selected.streams[0].images, selected.image_bytes) == (BOTH, FILES)
+    assert [stream.images for stream in stored.streams] == [BOTH[:1], BOTH]
+    selected = stored.select(lambda stream: stream.origin == "changed_message")
+    assert (selected.streams[0].images, selected.image_bytes) == (BOTH, FILES)
+    sent = safetensors.numpy.load(b"".join(safetensors_pieces(stored, lambda: stored.streams)))
+    assert {digest: sent[f"images.{digest}"].tobytes() for digest in FILES} == FILES
     shown = json.loads(trajectory_json(stored))
     assert shown["streams"][0]["images"] == [{"digest": digest_of(PNG), "start": 0, "end": 2, "width": 4, "height": 3}]
     assert "image_bytes" not in shown

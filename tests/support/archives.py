@@ -7,7 +7,7 @@ import pyarrow.parquet as pq
 
 from recorder import read_trajectories
 from recorder.archive.writer import ArchiveWriter
-from recorder.encoding import trajectory_safetensors
+from recorder.encoding import safetensors_pieces
 from recorder.store import backlog
 from recorder.terms import Outcome
 from tests.support.models import ROOT
@@ -49,7 +49,7 @@ def ids_by_file(archive):
 
 
 def everything_in(source):
-    return [trajectory_safetensors(each) for each in read_trajectories(source)]
+    return [b"".join(safetensors_pieces(each, lambda each=each: each.streams)) for each in read_trajectories(source)]
 
 
 def exports_of(source, folder, **options):

@@ -34,7 +34,7 @@ async def look_at_pictures(rig, width, height, sessions=2):
 def assert_audit_sees_the_pixels(store, folder, width, height, **options):
     """The audit passes, and fails on a sound copy of the store in which one image is another of its size."""
     result = audit(store, folder, dtype="float32", **options)
-    assert (result.skipped_tokens, result.largest < 1e-3) == (0, True), result
+    assert (sum(result.skipped.values()), result.largest < 1e-3) == (0, True), result
 
     swapped = shutil.copytree(store, store.with_name(f"swapped-{len(options)}"))
     _swap_image(swapped, picture(0, width, height), picture(99, width, height))

@@ -98,11 +98,6 @@ class Audit:
     versions: frozenset[str | None]
 
     @property
-    def skipped_tokens(self) -> int:
-        """How many trained tokens were not compared."""
-        return sum(self.skipped.values())
-
-    @property
     def passed(self) -> bool:
         """Whether no id is wrong, and both differences are within their limits."""
         largest_limit, mean_limit = self.limits

@@ -13,7 +13,6 @@ import httpx
 import msgspec
 
 from gateway.settings import check_key
-from recorder.encoding import SAFETENSORS, read_trajectory
 from recorder.errors import DamagedStore, TokentapeError
 from recorder.trajectory import Trajectory
 from recorder.turns_form import TURNS_FORM, is_in_turns_form, unpack_turns
@@ -147,9 +146,9 @@ class Control:
 
     async def trajectory(self, session_id: str) -> Trajectory:
         """Download everything that was recorded for a session."""
-        answer = await self._fetch(f"/sessions/{quote(session_id, safe='')}", accept=f"{TURNS_FORM}, {SAFETENSORS}")
+        answer = await self._fetch(f"/sessions/{quote(session_id, safe='')}", accept=TURNS_FORM)
         if not is_in_turns_form(answer):
-            return read_trajectory(answer)
+            raise ControlError(f"The gateway at {self.url} is of another release. Install the same one on both sides.")
         try:
             return unpack_turns(answer)
         except DamagedStore as damage:  # Callers get the same error as when the gateway finds the damage.

@@ -7,7 +7,7 @@ from contextlib import closing
 import pytest
 import safetensors.numpy
 
-from recorder.encoding import SAFETENSORS, read_trajectory, trajectory_json
+from recorder.encoding import SAFETENSORS, trajectory_json
 from recorder.turns_form import TURNS_FORM
 from tests.support.rig import user
 from trainer_bridge import ControlError, Recorder
@@ -38,17 +38,21 @@ async def test_the_recorders_form_has_a_shared_prompt_once_and_no_key(rig, agent
 async def test_safetensors_that_are_streamed_are_aligned_and_hold_what_json_does(agent):
     packed = await fetch(agent, SAFETENSORS)
     session = await agent.trajectory()
-    assert json.loads(trajectory_json(read_trajectory(packed)))["streams"] == session["streams"]
     header_length = int.from_bytes(packed[:8], "little")
     header = json.loads(packed[8 : 8 + header_length])
+    streams = json.loads(header["__metadata__"]["trajectory"])["streams"]
     for name, array in safetensors.numpy.load(packed).items():
+        _, index, field = name.split(".")
+        streams[int(index)][field] = array.tolist()
         assert (header_length + header[name]["data_offsets"][0]) % array.itemsize == 0
+    assert streams == session["streams"]
 
 
-async def test_a_recorder_falls_back_on_safetensors_if_the_gateway_has_another_form(rig, agent, monkeypatch):
+async def test_a_recorder_says_so_if_the_gateway_has_another_form(rig, agent, monkeypatch):
     monkeypatch.setattr("gateway.server.trajectories.TURNS_FORM", "application/x-tokentape-turns")
     async with Recorder.connect(rig.url) as recorder:
-        assert len((await recorder.trajectory(agent.id)).streams) == 20
+        with pytest.raises(ControlError, match="another release"):
+            await recorder.trajectory(agent.id)
 
 
 async def test_a_recorder_notices_a_changed_token(rig, agent):

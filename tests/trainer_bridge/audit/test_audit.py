@@ -35,7 +35,7 @@ def store(recorded, tmp_path):
 def test_a_true_recording_passes_the_audit_in_chunks_and_shaped_turns_are_skipped(store, monkeypatch):
     monkeypatch.setattr("trainer_bridge.audit.local_scorer._CHUNK", 16)
     result = audit(store, str(random_folder()))
-    assert (result.passed, result.dtype, result.skipped_tokens) == (True, "float32", 3)
+    assert (result.passed, result.dtype, sum(result.skipped.values())) == (True, "float32", 3)
     assert not audit(store, str(random_folder()), tolerance=0).passed
 
 
@@ -56,7 +56,7 @@ def test_a_program_gives_texts_or_paths_and_gets_each_score_and_the_worst_token(
     assert (result.worst.session_id, differences[result.worst.position]) == ("plain", result.largest)
     assert progress == [(1, 2), (2, 2)]
     assert {name for name in dir(result) if not name.startswith("_")} == {
-        *("passed", "tokens", "skipped_tokens", "mean", "largest", "worst"),
+        *("passed", "tokens", "mean", "largest", "worst"),
         *("limits", "dtype", "tolerance", "versions", "ids", "skipped", "loosened_by"),
     }
 

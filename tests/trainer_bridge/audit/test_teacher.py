@@ -40,7 +40,7 @@ def store(tmp_path_factory):
 
 def test_a_branch_passes_the_audit(store):
     result = audit(store, random_folder())
-    assert (result.passed, result.tokens, result.skipped_tokens) == (True, 16, 0)
+    assert (result.passed, result.tokens, sum(result.skipped.values())) == (True, 16, 0)
 
 
 def test_the_sampling_model_gives_the_recorded_logprobs(store):

@@ -4,10 +4,8 @@ import json
 
 import pyarrow.parquet as pq
 import pytest
-import safetensors.numpy
 
 from recorder import TokentapeError, read_trajectories
-from recorder.encoding import _read_document, read_trajectory, trajectory_safetensors
 from tests.support.processes import tokentape
 from tests.support.rig import user
 from trainer_bridge import Filter, Recorder, export
@@ -35,15 +33,10 @@ async def test_the_labels_are_in_the_trajectory_the_listing_the_store_and_the_vi
     assert "<dd>eval</dd>" in page
 
 
-async def test_a_recorder_gets_the_labels_back_and_their_defaults_from_the_first_releases_gateway(rig):
+async def test_a_recorder_gets_the_labels_back(rig):
     async with Recorder.connect(rig.url) as recorder, recorder.session(task="t17", split="eval") as session:
         pass
     assert (session.trajectory.task, session.trajectory.split) == ("t17", "eval")
-
-    document = _read_document(trajectory_safetensors(session.trajectory))
-    del document["task"], document["split"]
-    as_released = read_trajectory(safetensors.numpy.save({}, metadata={"trajectory": json.dumps(document)}))
-    assert (as_released.task, as_released.split) == (None, "train")
 
 
 async def test_an_evaluation_session_enters_no_training_export_and_moves_no_baseline(rig, store, tmp_path):
