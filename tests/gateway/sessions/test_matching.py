@@ -345,12 +345,10 @@ async def test_a_side_call_does_not_make_later_requests_compare_their_whole_hist
     await agent.chat([user("Give it a title.")])
 
     compared = []
-    after_context = matching._after_context
-    monkeypatch.setattr(
-        matching, "_after_context", lambda *args, **more: compared.append(1) or after_context(*args, **more)
-    )
+    read = matching._after_contexts
+    monkeypatch.setattr(matching, "_after_contexts", lambda *args: compared.append(len(args[1])) or read(*args))
     await agent.chat(history)
-    assert len(compared) == 2
+    assert sum(compared) == 2
     assert [len(stream["turn_ids"]) for stream in (await agent.trajectory())["streams"]] == [1, 7]
 
 

@@ -17,7 +17,7 @@ async def viewing(start, tmp_path, run=3, **settings):
 
 async def test_each_image_stands_between_its_words_and_a_fork_names_the_one_that_changed(start, tmp_path):
     rig = await viewing(start, tmp_path)
-    page = await rig.http.get("/ui/sessions/seeing", params={"stream": 1})
+    page = await rig.http.get("/ui/sessions/seeing", params={"turn": 3})
     assert re.search(r">Is </div>\s*<a [^>]*><img [^>]*></a>\s*<div[^>]*> red\?<", page.text)
     assert "img-src 'self'" in page.headers["content-security-policy"]
     files = [await rig.http.get(address) for address in re.findall(r'<img src="(.*?)"', page.text)]
@@ -32,7 +32,7 @@ async def test_a_run_is_one_token_on_each_page_that_it_touches(start, tmp_path):
     rig = await viewing(start, tmp_path, run=TOKENS_A_PAGE)
 
     async def tokens(at):
-        page = (await rig.http.get("/ui/sessions/seeing", params={"stream": 0, "at": at})).text
+        page = (await rig.http.get("/ui/sessions/seeing", params={"via": 2, "at": at})).text
         return [(int(position), kind == "i") for position, kind in re.findall(r'id="t(\d+)" class="(.*?)"', page)], page
 
     first, page = await tokens(0)

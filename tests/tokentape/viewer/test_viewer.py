@@ -222,7 +222,7 @@ async def test_the_main_stream_is_the_default_and_links_name_turns(rig, agent):
     )
     assert "turn 3 · not trained: marked untrained Main goes on." in default
     assert "Main goes on." in await text(turn=second)
-    for view in ({"turn": turns[3]["id"]}, {"stream": 2, "at": 5}, {"turn": "last", "via": turns[3]["id"]}):
+    for view in ({"turn": turns[3]["id"]}, {"via": turns[3]["id"], "at": 5}, {"turn": "last", "via": turns[3]["id"]}):
         assert re.search("Conversation subagent .* Look around. assistant · turn 4 The sub", await text(**view))
     assert "has no turn 'nope'" in await text(turn="nope")
 
