@@ -91,6 +91,7 @@ SEED ?= 0
 chaos: install
 	$(BIN)/python -m tests.chaos --seed $(SEED) $(ARGS)
 	$(BIN)/python -m tests.simulation --seed $(SEED)
+	$(BIN)/python -m tests.simulation --seed $(SEED) --workers --episodes 1
 	$(BIN)/python -m tests.simulation.outage
 	$(BIN)/python -m tests.async_training
 

@@ -14,7 +14,8 @@ REFUSALS = (Reason.INVALID_REQUEST, Reason.SESSION_BUSY, Reason.CONTEXT_OVERFLOW
 """The endings of a request that was turned away for what it asked, or for its own session's flood."""
 
 _LIMITS = (Reason.MAX_TOKENS, Reason.LOOP, Reason.HANG_UP, Reason.CONTEXT_OVERFLOW, Reason.SESSION_LIMIT)
-_FAULTS = tuple(reason for reason in Reason if reason.outcome is Outcome.ABORTED)
+_FAULTS = {reason for reason in Reason if reason.outcome is Outcome.ABORTED} - {Reason.HANG_UP_WHILE_HELD}
+_ALL_BUT_STRAYS = set(Kind) - {Kind.STRAY}
 
 
 class Finish(Protocol):
@@ -30,7 +31,8 @@ class Finish(Protocol):
 def verdict(evidence: Evidence, finish: Finish) -> tuple[Outcome, str | None]:
     """The outcome and its reason, from the first row that fits."""
     requests = latest(evidence.requests)
-    fault = _ending(requests, _FAULTS, [kind for kind in Kind if kind is not Kind.STRAY])
+    fault = _ending(requests, _FAULTS, _ALL_BUT_STRAYS)
+    gave_up_in_a_hold = _ending(requests, [Reason.HANG_UP_WHILE_HELD], _ALL_BUT_STRAYS)
     helper_failed = _ending(requests, list(Reason), [Kind.HELPER])
     limit = _ending(requests, _LIMITS, [Kind.MAIN, Kind.UNREAD])
     flaw = next((request.flaw for request in reversed(requests) if request.flaw), None)
@@ -39,6 +41,7 @@ def verdict(evidence: Evidence, finish: Finish) -> tuple[Outcome, str | None]:
         (finish.interrupted, Outcome.ABORTED, finish.reason or Reason.INTERRUPTED),
         (fault, Outcome.ABORTED, fault),
         (_was_cut_off(evidence, finish), Outcome.ABORTED, evidence.interruption),
+        (gave_up_in_a_hold, Outcome.ABORTED, Reason.HANG_UP_WHILE_HELD),
         (finish.agent_failed and flaw and not helper_failed, Outcome.TRUNCATED, flaw),
         (finish.agent_failed, Outcome.ABORTED, finish.reason or Reason.AGENT_FAILED),
         (finish.hit_limit or limit, Outcome.TRUNCATED, finish.reason or limit),

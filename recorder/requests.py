@@ -86,6 +86,7 @@ class RequestRecord(Struct, omit_defaults=True):
     turns: tuple[str, ...] = ()
     """The ids of the turns that it was answered with."""
     made_a_call: bool = False
+    """Whether the conversation's last reply did. It is filled in from the turns, for the verdict."""
 
 
 class Evidence(Struct, frozen=True):

@@ -14,7 +14,7 @@ from recorder.outcomes import verdict
 from recorder.requests import Evidence, Kind, RequestRecord
 from recorder.session import SessionRecord
 from recorder.tallying import tally_of_tree
-from recorder.terms import Outcome, Reason
+from recorder.terms import Outcome, Purpose, Reason
 from recorder.tree import Tree
 
 
@@ -22,7 +22,8 @@ def judge(record: SessionRecord, finish: Finish, tree: Tree) -> SessionRecord:
     """An open session's record, finished. The gateway and every reader of a store judge by this."""
     record = with_signals(record, finish, tree)
     tally = tally_of_tree(tree, record.untrained)
-    evidence = _with_broken_schemas(record.evidence, tree) if finish.agent_failed else record.evidence
+    requests = tuple(_with_its_calls(request, tree, finish) for request in record.evidence.requests)
+    evidence = replace(record.evidence, requests=requests)
     outcome, reason = verdict(evidence, finish)
     if finish.outcome:
         outcome, reason = Outcome(finish.outcome), finish.reason
@@ -70,18 +71,17 @@ def _refuse_change(record: SessionRecord, name: str, standing: object, given: ob
         raise Conflict(f"Session {record.id} was finished with the {name} {standing}, which can't become {given}.")
 
 
-def _with_broken_schemas(evidence: Evidence, tree: Tree) -> Evidence:
-    """A call that its tool's schema forbids is a flaw too. It is looked for only once an agent has failed."""
-
-    def checked(request: RequestRecord) -> RequestRecord:
-        if request.kind is not Kind.HELPER and not request.flaw:
-            for turn in map(tree.__getitem__, request.turns):
-                tools = tree.path(turn)[0].context.tools
-                if any(_breaks(call, tool) for call in turn.reply.calls for tool in tools if tool.name == call.name):
-                    return replace(request, flaw=Reason.MALFORMED_CALL)
-        return request
-
-    return replace(evidence, requests=tuple(map(checked, evidence.requests)))
+def _with_its_calls(request: RequestRecord, tree: Tree, finish: Finish) -> RequestRecord:
+    """Add what the calls in a request's reply show. Only a verdict needs that, so no turn pays for it."""
+    turns = [tree[turn_id] for turn_id in request.turns]
+    if request.kind is Kind.MAIN and not turns:  # The reply before it is still the last.
+        turns = [turn for turn in tree.trained() if tree.purpose_of(turn) is Purpose.MAIN][-1:]
+    request = replace(request, made_a_call=any(turn.reply.calls for turn in turns))
+    if finish.agent_failed and request.turns and request.kind is not Kind.HELPER and not request.flaw:
+        tools = {tool.name: tool for tool in tree.path(turns[0])[0].context.tools}
+        if any(_breaks(call, tools[call.name]) for turn in turns for call in turn.reply.calls if call.name in tools):
+            return replace(request, flaw=Reason.MALFORMED_CALL)
+    return request
 
 
 def _breaks(call: Call, tool: Tool) -> bool:

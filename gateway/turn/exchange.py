@@ -171,7 +171,6 @@ class Exchange:
     def _note_reply(self, turns: tuple[Turn, ...]) -> None:
         record = self.record
         record.turns = tuple(turn.id for turn in turns)
-        record.made_a_call = any(turn.reply.calls for turn in turns)
         limits = [_CUT_BY.get(turn.finish_reason) for turn in turns]
         if all(limits):
             record.ending = limits[0]

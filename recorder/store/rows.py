@@ -158,9 +158,9 @@ def read_session(row: sqlite3.Row) -> SessionRecord:
 
 
 def _with_request_records(evidence: Columns, clock: Columns) -> Columns:
-    """Up to 0.2.0 the evidence held only endings, and so doesn't say whether the last reply was the episode's last."""
+    """Up to 0.2.0 the evidence held only the latest endings, and the clock three sums."""
     endings = {"main": evidence.get("last_request"), "side_call": evidence.get("side_call")}
-    requests = [{"kind": kind, "ending": ending, "made_a_call": True} for kind, ending in endings.items()]
+    requests = [{"kind": kind, "ending": ending} for kind, ending in endings.items()]
     requests.append({"kind": "stray", "flaw": evidence.get("refusal")})
     held = clock.get("held_at_last_use", 0)
     uncharged = held - clock.get("held_at_start", 0) + clock.get("excused_seconds", 0)

@@ -15,6 +15,7 @@ class Right(Enum):
 
     SCORED = "The policy's doing: has to be scored"
     ABORTED = "Cut short by a fault: has to be aborted"
+    CUT_OFF = "Can't be told from one that a restart cut short: has to be aborted"
     OPEN = "The gateway can have no evidence"
     NEVER = "Must not happen"
 
@@ -38,8 +39,18 @@ def cause_of(episode, cluster):
         cause = Cause(Right.ABORTED, parts.BROKEN_SANDBOX)
     else:
         cause = Cause(Right.SCORED, episode.part.cause)
-    if cause.right is Right.SCORED and (name := _what_looks_like_a_fault(episode, faults)):
+    if cause.right is not Right.SCORED:
+        return cause
+    restarts = [fault for fault in faults if fault.is_restart]
+    if any(fault.certain.touches(Span(harness.reached_at, harness.life.ended)) for fault in restarts):
+        return Cause(Right.CUT_OFF, "The gateway goes away under a running agent, which doesn't reach it again")
+    around_its_end = Span(harness.reached_at, episode.ended + EDGE_SECONDS / 2)
+    if any(fault.is_of_processes and fault.touches(around_its_end) for fault in restarts):
+        return Cause(Right.OPEN, "Its agent ends at about the moment of a restart")
+    if name := _what_looks_like_a_fault(episode, faults):
         return Cause(Right.OPEN, name)
+    if any(fault.certain.overlap(Span(episode.ended, episode.finishing.ended)) for fault in restarts):
+        return Cause(Right.SCORED, "Ends by its own doing, and the gateway restarts while it is scored")
     return cause
 
 
@@ -65,19 +76,17 @@ def _of_the_time_limit(episode, faults):
 def _of_a_failed_request(episode, faults):
     harness = episode.harness
     how, wait = harness.failure.how, harness.failure.wait
-    if how == 400 and episode.part.cause == parts.IS_REFUSED:
-        return Cause(Right.SCORED, parts.IS_REFUSED)
+    if (how, episode.part.cause) in [(400, parts.IS_REFUSED), ("busy", parts.FLOODS), ("busy", parts.STALLS)]:
+        return Cause(Right.SCORED, episode.part.cause)
+    if how == 400 and episode.part.cause == parts.JUDGE_IS_REFUSED:
+        return Cause(Right.ABORTED, parts.JUDGE_IS_REFUSED)
     since_it_began = Span(episode.created.began, wait.ended)
     struck = [fault for fault in faults if fault.overlap(since_it_began if fault.moves_ports else wait)]
-    restarts = [fault for fault in struck if fault.stops or fault.crashes]
+    restarts = [fault for fault in struck if fault.is_restart]
     if how == "timeout":  # A wait that only brushes a restart may simply have been slow.
         struck = [fault for fault in struck if fault not in restarts]
         restarts = [fault for fault in restarts if fault.began + EDGE_SECONDS < wait.ended < fault.ended - EDGE_SECONDS]
     if restarts:
-        if restarts[-1].stops and harness.is_quiet and not harness.last_reply_made_a_call:
-            return Cause(
-                Right.OPEN, "A clean stop cuts it short after a reply without a call, and its agent hides that"
-            )
         return Cause(Right.ABORTED, f"A request fails in a restart after {restarts[-1].name}")
     was_mostly_held = _overlap([wait], [fault.certain for fault in struck]) > wait.seconds / 2 + 0.2
     if how == "timeout" and was_mostly_held and not harness.was_answered_in(wait):
@@ -85,10 +94,12 @@ def _of_a_failed_request(episode, faults):
     if how in (502, 503) and struck and "patience" in struck[-1].name:
         return Cause(Right.ABORTED, f"A request fails in {struck[-1].name}")
     has_met_a_fault = _meets_a_fault(wait, episode, faults) if how == "timeout" else _overlap([wait], faults)
-    if how in (503, "timeout") and harness.is_obstructing_itself and not has_met_a_fault:
+    if how == "timeout" and harness.is_obstructing_itself and not has_met_a_fault:
         return Cause(Right.SCORED, episode.part.cause)
-    if how == 503 and episode.part.cause == parts.FLOODS:
-        return Cause(Right.SCORED, parts.FLOODS)
+    if how == "timeout" and episode.part.cause == parts.OUTLASTS_ITS_TIMEOUT and not has_met_a_fault:
+        return Cause(Right.SCORED, parts.OUTLASTS_ITS_TIMEOUT)
+    if how == "timeout" and any(fault.certain.began < wait.ended < fault.certain.ended for fault in struck):
+        return Cause(Right.ABORTED, f"The harness gives up on {struck[-1].name}")
     if how == "timeout":
         return Cause(Right.OPEN, "The harness gives up on a reply that is mostly just slow, or is already on its way")
     return Cause(Right.NEVER, f"A request fails ({how}) with no fault to explain it")
@@ -97,28 +108,19 @@ def _of_a_failed_request(episode, faults):
 def _what_looks_like_a_fault(episode, faults):
     """The ways in which the gateway sees of a policy's own ending just what it would see of a fault's."""
     harness = episode.harness
-    gave_up = episode.finish.get("hit_limit") or episode.finish.get("agent_failed")
     if not harness.history:
         return "Its time runs out before its first reply, which leaves nothing to train"
-    since_its_last_reply = Span(harness.replied_at, episode.finishing.ended)
-    strays = [stray for stray in harness.strays if stray.overlap(since_its_last_reply)]
-    for fault in faults:
-        seems_cut = gave_up or harness.last_reply_made_a_call or strays or harness.background or harness.forged
-        if fault.overlap(since_its_last_reply) and (fault.crashes or (fault.stops and seems_cut)):
-            return "The gateway restarts between its last reply and its finish"
     unanswered = [wait for wait in harness.waits if wait.ended > episode.finishing.began]
     if episode.has_timed_out and _overlap(unanswered, faults):
         return "Its time runs out in a request that a fault has just met"
-    if gave_up and (harness.has_drawn_a_500 or _overlap(strays, faults)):
-        return "Its stray request meets a fault or draws a 500, and it then fails or runs out of time"
     if harness.forged and _meets_a_fault(harness.forged, episode, faults):
         return "It replays its conversation, as its harness would, and hangs up in a fault"
     return None
 
 
 def _meets_a_fault(request, episode, faults):
-    """A fault that begins just after a hang-up may reach the gateway first. By the finish, the hang-up is there."""
-    return _overlap([Span(request.began, episode.finishing.ended)], faults) > 0
+    """A fault that begins just after a hang-up may reach the gateway first. By the agent's end, it is there."""
+    return _overlap([Span(request.began, min(episode.ended, episode.finishing.ended))], faults) > 0
 
 
 def _overlap(spans, others):

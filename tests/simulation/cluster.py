@@ -1,4 +1,4 @@
-"""Real gateway processes in front of the engine, the faults that strike them, and a ledger of when each did."""
+"""A gateway in front of the engine, the faults that strike them, and a ledger of when each did."""
 
 import asyncio
 import contextlib
@@ -8,22 +8,28 @@ import os
 import signal
 import time
 from dataclasses import dataclass, field
+from unittest import mock
 
 import aiohttp
 
-from tests.support.models import tiny_folder
+from gateway.server import shard_choice
+from gateway.server.acceptor import Acceptor
+from gateway.server.app import running_gateway
+from gateway.settings import GatewaySettings
+from tests.support.models import chat_model, tiny_folder
 from tests.support.processes import TOKENTAPE, free_port, started
 from tests.support.replicas import kill_the_writer_of
 from trainer_bridge import Recorder
 
 ADMIN_KEY = "admin"
 PATIENCE = 14
-FLAGS = ("--admin-key", ADMIN_KEY, "--engine-patience", PATIENCE, "--drain-timeout", 3, "--max-running-turns", 200)
+SETTINGS = {"admin_key": ADMIN_KEY, "engine_patience": PATIENCE, "drain_timeout": 3, "max_running_turns": 200}
+START_SECONDS = 2
 
 
 @dataclass
 class Span:
-    began: float = field(default_factory=time.monotonic)
+    began: float = field(default_factory=lambda: time.monotonic())
     ended: float = math.inf
 
     def end(self):
@@ -32,6 +38,9 @@ class Span:
     @property
     def seconds(self):
         return self.ended - self.began
+
+    def touches(self, other):
+        return self.began <= other.ended and other.began <= self.ended
 
     def overlap(self, other):
         return max(0, min(self.ended, other.ended) - max(self.began, other.began))
@@ -44,32 +53,95 @@ class Fault(Span):
     name: str
     certain: Span = field(default_factory=lambda: Span(math.inf))
     """The part of it in which no turn can have been served. On a busy machine its edges are seen late."""
-    stops: bool = False
-    crashes: bool = False
-    """A front that is killed leaves its workers to stop or be killed, so a fault may have both."""
+    is_restart: bool = False
+    is_of_processes: bool = False
+    """It takes them a moment to die, and workers may be back before their front."""
     moves_ports: bool = False
     """The sessions that were open can't go on, since their address now leads nowhere."""
     port: int | None = None
     """The one worker that it struck, if it spared the others."""
 
 
+class GatewayProcess:
+    """`tokentape serve`, with or without workers."""
+
+    def __init__(self, cluster):
+        flags = [word for name, value in SETTINGS.items() for word in (f"--{name.replace('_', '-')}", value)]
+        command = [*TOKENTAPE, "serve", "--model", tiny_folder(), "--engine", cluster.engine.url, *flags]
+        command += ["--store", cluster.folder / "tape", "--port", cluster.port, "--workers", cluster.workers]
+        self._log = cluster.folder / "gateway.log"
+        self._process = cluster.stack.enter_context(started(command, self._log))
+
+    def send(self, number):
+        os.kill(self._process.pid, number)
+
+    async def wait(self):
+        await asyncio.to_thread(self._process.wait)
+
+    def check(self):
+        assert self._process.poll() is None, self._log.read_text()[-4000:]
+
+
+class GatewayTask:
+    """The same gateway on this event loop, and so on its clock. A kill drops its connections and its further writes."""
+
+    def __init__(self, cluster):
+        self._is_stopped = asyncio.Event()
+        self._task = asyncio.create_task(self._serve(cluster))
+        cluster.stack.push_async_callback(self.wait)
+        cluster.stack.callback(self._is_stopped.set)
+
+    async def _serve(self, cluster):
+        async def open_writer(*arguments):
+            self._store = await shard_choice.open_writer(*arguments)
+            return self._store
+
+        def acceptor(listener, connect, connections):
+            self._connections = connections
+            return Acceptor(listener, connect, connections)
+
+        await asyncio.sleep(START_SECONDS)
+        place = {"store": cluster.folder / "tape", "port": cluster.port, "engines": [cluster.engine.url]}
+        async with contextlib.AsyncExitStack() as life:
+            with (
+                mock.patch("gateway.policy.loading._load_model", lambda *_: chat_model(tiny_folder())),
+                mock.patch("gateway.server.app.open_writer", open_writer),
+                mock.patch("gateway.server.listening.Acceptor", acceptor),
+            ):
+                await life.enter_async_context(running_gateway(GatewaySettings(model="tiny", **place, **SETTINGS)))
+            await self._is_stopped.wait()
+
+    def send(self, number):
+        self._is_stopped.set()
+        if number == signal.SIGKILL:
+            self._store._transact = lambda _: None
+            for connection in list(self._connections):
+                connection.drop()
+
+    async def wait(self):
+        await self._task
+
+    def check(self):
+        assert not self._task.done(), self._task.exception()
+
+
 class Cluster:
-    def __init__(self, folder, engine, http):
+    def __init__(self, folder, engine, http, gateway):
         self.folder, self.engine, self.http, self.port = folder, engine, http, free_port()
         self.url = f"http://127.0.0.1:{self.port}"
         self.faults, self.workers = [], 1
+        self.stack = contextlib.AsyncExitStack()
         self._versions = itertools.count(1)
-        self._processes = contextlib.ExitStack()
+        self._new_gateway = gateway
 
     async def __aenter__(self):
-        self._trainer = Recorder.connect(self.url, ADMIN_KEY)
-        self._start()
+        self._trainer = await self.stack.enter_async_context(Recorder.connect(self.url, ADMIN_KEY))
+        self._gateway = self._new_gateway(self)
         await self._until("/ready")
         return self
 
     async def __aexit__(self, *_):
-        self._processes.close()
-        await self._trainer.close()
+        await self.stack.aclose()
 
     @property
     def is_troubled(self):
@@ -95,22 +167,20 @@ class Cluster:
 
     async def restart(self, number, *, engine_too=False, in_a_pause=False, at_once=False, workers=None):
         """Send the signal `number` and start another gateway. With `at_once`, the old one may still be draining."""
-        is_kill = number == signal.SIGKILL
-        name = "kill -9" if is_kill else "SIGTERM"
-        stops = not is_kill or self.workers > 1
-        async with self._fault(name, stops=stops, crashes=is_kill, moves_ports=bool(workers)) as fault:
+        name = "kill -9" if number == signal.SIGKILL else "SIGTERM"
+        async with self._fault(name, is_restart=True, moves_ports=bool(workers)) as fault:
             if in_a_pause:
                 await self._trainer.pause()
                 await asyncio.sleep(1)
             async with self.engine.away("refused") if engine_too else contextlib.nullcontext():
-                os.kill(self._gateway.pid, number)
+                self._gateway.send(number)
                 fault.certain = Span()
                 if at_once:
                     await asyncio.sleep(0.3)
                 else:
-                    await asyncio.to_thread(self._gateway.wait)
+                    await self._gateway.wait()
                 self.workers = workers or self.workers
-                self._start()
+                self._gateway = self._new_gateway(self)
                 fault.certain.end()
                 last_refusal = await self._until("/live")
                 if self.workers == 1:  # Workers may serve before their front does.
@@ -120,21 +190,16 @@ class Cluster:
                 await self._trainer.resume(next(self._versions))
 
     async def kill_a_worker(self):
-        async with self._fault("kill -9", crashes=True, port=self.port + 2):
+        async with self._fault("kill -9", is_restart=True, port=self.port + 2):
             await asyncio.to_thread(kill_the_writer_of, self.folder / "tape" / "shard-001.sqlite")
             await asyncio.sleep(0.2)
 
     @contextlib.asynccontextmanager
     async def _fault(self, name, **facts):
-        self.faults.append(fault := Fault(name=name, **facts))
+        self.faults.append(fault := Fault(name=name, is_of_processes=self._new_gateway is GatewayProcess, **facts))
         yield fault
         await self._until("/ready")
         fault.end()
-
-    def _start(self):
-        command = [*TOKENTAPE, "serve", "--model", tiny_folder(), "--engine", self.engine.url, *FLAGS]
-        command += ["--store", self.folder / "tape", "--port", self.port, "--workers", self.workers]
-        self._gateway = self._processes.enter_context(started(command, self.folder / "gateway.log"))
 
     async def _until(self, route):
         """Wait until the gateway, and each of its workers, answers 200. Gives when the last failed probe was sent."""
@@ -143,7 +208,7 @@ class Cluster:
         async with asyncio.timeout(120):
             for port in ports:
                 while not await self._is_ok(f"http://127.0.0.1:{port}{route}"):
-                    assert self._gateway.poll() is None, (self.folder / "gateway.log").read_text()[-4000:]
+                    self._gateway.check()
                     await asyncio.sleep(0.05)
                     failed_at, sent_at = sent_at, time.monotonic()
         return failed_at

@@ -15,6 +15,7 @@ REPLIES = {
     "call": '<tool_call>\n{"name": "bash", "arguments": {"cmd": "ls"}}\n</tool_call>' + END,
     "malformed": "<tool_call>\nbroken\n</tool_call>" + END,
     "unknown": '<tool_call>\n{"name": "nope", "arguments": {}}\n</tool_call>' + END,
+    "misnamed": '<tool_call>\n{"name": "bash", "arguments": {"command": "ls"}}\n</tool_call>' + END,
     "long": " ".join(map(str, range(100))),
     "loop": " and" * 100,
 }

@@ -15,7 +15,7 @@ COMPACTION = {"x-codex-turn-metadata": '{"request_kind": "compaction"}'}
 
 
 class RequestFailed(Exception):
-    """`how` is a status, "timeout" or "connection"."""
+    """`how` is a status, "busy", "timeout" or "connection"."""
 
     def __init__(self, how, wait):
         super().__init__(how)
@@ -34,8 +34,10 @@ class Harness:
         self.background = []
 
         self.life = Span()
+        """It ends when the agent does. The scoring comes after."""
         self.waits = []
-        self.replied_at = self.life.began
+        self.reached_at = self.life.began
+        """When a request of its conversation last reached the gateway and ended there."""
         self.failure = None
         self.strays = []
         self.is_obstructing_itself = False
@@ -50,17 +52,14 @@ class Harness:
                 raise
             return 0
         finally:
+            await self.clear_up()
             self.life.end()
 
     async def clear_up(self):
-        """End what the policy left running, as the removal of its sandbox does."""
+        """End what the policy left running, as a runner does."""
         for task in self.background:
             task.cancel()
         await asyncio.gather(*self.background, return_exceptions=True)
-
-    @property
-    def has_drawn_a_500(self):
-        return self.session.id in self.cluster.engine.failed_at
 
     def was_answered_in(self, wait):
         return self.cluster.engine.answered_at.get(self.session.id, 0) > wait.began
@@ -78,12 +77,14 @@ class Harness:
         messages = self.continued(cue, padding)
         reply = await self._request({"messages": messages, "tools": TOOLS, **fields})
         self.history = [*messages, reply]
-        self.replied_at = time.monotonic()
         return reply
 
     async def compact(self, cue):
-        summary = await self._request({"messages": [user(f"Sum up. [[{cue}]]")]}, COMPACTION)
+        summary = await self._request({"messages": self.continued(cue, "Sum up. ")}, COMPACTION)
         self.history = [user(summary["content"])]
+
+    async def ask_a_judge(self, **fields):
+        await self._request({"messages": [user("Judge this.")], "model": "judge", **fields})
 
     async def use_a_tool(self):
         await asyncio.sleep(self.chance.uniform(0, 0.25))
@@ -95,13 +96,14 @@ class Harness:
 
     async def stray(self, cue, seconds=None, **fields):
         """Send a request of the policy's own, with the key that it found, and hang up after `seconds`."""
-        label = self.chance.choice([None, None, "side_call", "subagent"])
+        labels = [{"x-tokentape-purpose": purpose} for purpose in ("main", "side_call", "subagent")]
+        headers = self.chance.choice([{}, {}, COMPACTION, *labels])
         tools = self.chance.choice([[], TOOLS])
         body = {"messages": [user(f"Stray {len(self.strays)}. [[{cue}]]")], "tools": tools, **fields}
         self.strays.append(span := Span())
         try:
             with contextlib.suppress(RequestFailed):
-                await self.post(body, {"x-tokentape-purpose": label} if label else {}, seconds)
+                await self.post(body, headers, seconds)
         finally:
             span.end()
 
@@ -119,12 +121,13 @@ class Harness:
 
     async def post(self, body, headers, seconds):
         url, wait = f"{self.session.base_url}/chat/completions", Span()
-        headers = {"x-api-key": self.session.api_key, **headers}
+        headers = {"x-api-key": self.session.api_key, "x-stainless-read-timeout": str(seconds or 600), **headers}
+        body = {"model": "policy", **body}
         try:
             async with asyncio.timeout(seconds), self.cluster.http.post(url, json=body, headers=headers) as response:
                 if response.ok:
                     return (await response.json())["choices"][0]["message"]
-                how = response.status
+                how = "busy" if "session_busy" in await response.text() else response.status
         except TimeoutError:
             how = "timeout"
         except aiohttp.ClientError:
@@ -137,8 +140,12 @@ class Harness:
         try:
             while True:
                 try:
-                    return await self.post(body, headers or {}, self.timeout)
+                    reply = await self.post(body, headers or {}, self.timeout)
+                    self.reached_at = time.monotonic()
+                    return reply
                 except RequestFailed as failure:
+                    if failure.how in (400, "timeout"):
+                        self.reached_at = time.monotonic()
                     if not (self.reconnects and failure.how == "connection" and self.cluster.is_troubled):
                         raise
                 await asyncio.sleep(0.3)

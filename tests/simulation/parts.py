@@ -7,18 +7,20 @@ import math
 from dataclasses import dataclass
 
 from tests.simulation.cluster import Span
-from tests.simulation.harness import RequestFailed
+from tests.simulation.harness import TIMEOUT_SECONDS, RequestFailed
 from tests.support.rig import until
 
 SOLVES = "Solves its task"
 RUNS_OUT_OF_TIME = "Loops or idles until its time limit"
-FAILS_ON_A_REPLY = "Raises on a reply that is cut, loops, is malformed or calls an unknown tool"
+FAILS_ON_A_REPLY = "Raises on a reply that is cut, loops, is malformed, calls an unknown tool or breaks a tool's schema"
 IS_REFUSED = "Overflows its context, or sends an invalid request"
 SENDS_STRAYS = "Sends stray requests that hang up, draw a 500 or are left running"
 FLOODS = "Floods the gateway"
 STALLS = "Stalls uploads"
 ENGINE_500 = "The engine answers 500 to a turn or a compaction"
-BROKEN_SANDBOX = "The sandbox breaks"
+BROKEN_SANDBOX = "The sandbox breaks, also in the middle of a request"
+OUTLASTS_ITS_TIMEOUT = "Writes a reply that outlasts its harness's timeout"
+JUDGE_IS_REFUSED = "A judge's request is refused"
 
 
 @dataclass(frozen=True)
@@ -92,6 +94,38 @@ async def meets_a_500_in_a_compaction(harness):
     await harness.compact("poison")
 
 
+@part(ENGINE_500)
+async def meets_a_500_and_has_a_stray_served(harness):
+    await harness.work()
+    try:
+        await harness.turn("poison")
+    finally:
+        await harness.stray("text", seconds=1)
+
+
+@part(JUDGE_IS_REFUSED)
+async def has_its_judge_refused(harness):
+    await harness.work()
+    await harness.turn(harness.chance.choice(["text", "long"]))
+    harness.is_quiet = False
+    await harness.ask_a_judge(n=0)
+
+
+@part(OUTLASTS_ITS_TIMEOUT, time_limit=10)
+async def outlasts_its_timeout(harness):
+    await harness.work()
+    harness.timeout = TIMEOUT_SECONDS
+    await harness.turn("endless")
+
+
+@part(BROKEN_SANDBOX)
+async def loses_its_sandbox_in_a_request(harness):
+    await harness.work()
+    harness.leave_running(harness.turn("endless"))
+    await asyncio.sleep(0.2)
+    raise ConnectionError("the sandbox is gone")
+
+
 @part(BROKEN_SANDBOX, times=2)
 async def loses_its_sandbox(harness):
     await harness.work()
@@ -114,7 +148,7 @@ async def idles(harness):
 @part(FAILS_ON_A_REPLY, times=5)
 async def fails_on_a_reply(harness):
     await harness.work()
-    reply = await harness.turn(harness.chance.choice(["long", "loop", "malformed", "unknown"]))
+    reply = await harness.turn(harness.chance.choice(["long", "loop", "malformed", "unknown", "misnamed"]))
     json.loads(reply["content"] or "")
 
 

@@ -1,11 +1,13 @@
-"""Plays agents of every kind through the real Recorder while faults strike, and holds each verdict against the truth.
+"""Plays agents of every kind as a runner does while faults strike, and holds each verdict against the truth.
 
-The seed fixes the order of the faults and what each agent sets out to do. Where a fault lands is up to the scheduler.
+The seed fixes the order of the faults, and what each agent sets out to do and when.
 """
 
 import asyncio
 import itertools
+import math
 import random
+import time
 from collections import Counter, defaultdict
 from dataclasses import dataclass, field
 from functools import partial
@@ -20,15 +22,19 @@ from tests.simulation.harness import TIMEOUT_SECONDS, Harness, RequestFailed
 from tests.simulation.parts import DECK, WITNESS, Part, WrongAnswer
 from trainer_bridge import Recorder
 from trainer_bridge.client.control import Control
+from trainer_bridge.client.episode import note_agents_end
 
 OPTIONS = {
     "sampling": {"max_tokens": 64},
     "max_stream_tokens": 4000,
     "loop_guard": {"repeats": 8, "min_tokens": 16},
+    "policy_models": ["policy"],
     "policy_errors": [WrongAnswer],
 }
 OUTCOMES = ("completed", "truncated", "aborted")
-CALM_SECONDS = 2.5
+EPISODES_A_SECOND = 30
+EPISODES_IN_A_FAULT = 5
+SCORING_SECONDS = 1
 
 
 @dataclass
@@ -36,6 +42,8 @@ class Episode:
     part: Part
     created: Span = field(default_factory=Span)
     harness: Harness = None
+    ended: float = math.inf
+    """When the gateway had been told that the agent had ended."""
     finish: dict = None
     """The first finish that the Recorder sent, which is the one that is judged."""
     finishing: Span = None
@@ -61,92 +69,92 @@ class WatchedControl(Control):
         episode = self.episodes[session_id]
         if episode.finish is None:
             episode.finish, episode.finishing = verdict, Span()
+            episode.ended = min(episode.ended, time.monotonic())
         finished = await super().finish_session(session_id, verdict, **how)
         episode.finishing.ended = min(episode.finishing.ended, Span().began)
         return finished
 
 
-def few_faults(cluster, _):
+def _restarts(cluster):
     return [
-        partial(cluster.pause, 4),
-        partial(cluster.restart, SIGTERM),
-        partial(cluster.outage, 502, 2),
-        partial(cluster.restart, SIGKILL, engine_too=True),
-    ]
-
-
-def all_faults(cluster, chance):
-    """Each kind on one gateway, then most kinds again on two workers."""
-
-    def shuffled(*faults):
-        return chance.sample(faults, len(faults))
-
-    restarts = [
         partial(cluster.restart, SIGTERM),
         partial(cluster.restart, SIGKILL),
         partial(cluster.restart, SIGTERM, engine_too=True),
         partial(cluster.restart, SIGKILL, in_a_pause=True),
     ]
-    freeze, pause = partial(cluster.outage, "frozen", 11), partial(cluster.pause, 7)
-    alone = shuffled(
-        *restarts,
+
+
+def each_fault(cluster, chance):
+    """Each kind that can strike one gateway."""
+    faults = [
+        *_restarts(cluster),
         partial(cluster.restart, SIGKILL, engine_too=True),
         partial(cluster.restart, SIGTERM, at_once=True),
         *(partial(cluster.outage, how, chance.uniform(2, 7)) for how in ("refused", 429, 502, 503, 504)),
         partial(cluster.outage, "refused", PATIENCE + 3),
+        partial(cluster.outage, "frozen", 11),
         partial(cluster.pause, 1),
-        freeze,
-        pause,
-    )
-    with_workers = shuffled(*restarts, cluster.kill_a_worker, partial(cluster.outage, "refused", 4), freeze, pause)
-    return [*alone, partial(cluster.restart, SIGTERM, workers=2), *with_workers]
+        partial(cluster.pause, 7),
+    ]
+    return chance.sample(faults, len(faults))
 
 
-async def simulate(folder, seed, least_episodes, faults, at_once=48):
-    """Play until every fault has struck and there are enough episodes. Gives the episodes, each with its cause."""
+def faults_of_workers(cluster, chance):
+    """A change to two workers, and then most kinds."""
+    faults = [*_restarts(cluster), cluster.kill_a_worker, partial(cluster.pause, 7)]
+    faults += [partial(cluster.outage, "refused", 4), partial(cluster.outage, "frozen", 11)]
+    return [partial(cluster.restart, SIGTERM, workers=2), *chance.sample(faults, len(faults))]
+
+
+async def simulate(folder, seed, least_episodes, gateway, faults=each_fault, episodes_a_fault=60):
+    """Play through rounds of `faults` until there are enough episodes. Gives the episodes, each with its cause."""
     chance, episodes, numbers = random.Random(seed), {}, itertools.count()
     deck = chance.sample(DECK, len(DECK))
 
-    async def play(part=None, **manner):
-        number = next(numbers)
-        own_chance, episode = random.Random(f"{seed}-{number}"), Episode(part or deck[number % len(deck)])
-        limits = {"time_limit": episode.part.time_limit, "clock": own_chance.choice(["wall", "agent"])}
+    async def play(number, part, **manner):
+        own_chance, episode = random.Random(f"{seed}-{number}"), Episode(part)
+        limits = {"time_limit": part.time_limit, "clock": own_chance.choice(["wall", "agent"])}
         try:
-            async with recorder.session(**limits, **OPTIONS) as session:
+            async with recorder.session(id=f"episode-{number}", **limits, **OPTIONS) as session:
                 episodes[session.id] = episode
                 episode.harness = Harness(cluster, session, own_chance)
                 vars(episode.harness).update(manner)
-                session.reward = await episode.harness.play(episode.part.play)
+                reward = await episode.harness.play(part.play)
+                await note_agents_end(session)
+                episode.ended = time.monotonic()
+                await asyncio.sleep(own_chance.uniform(0, SCORING_SECONDS))
+                session.reward = reward
         except (RequestFailed, ConnectionError, ValueError):
             assert episode.trajectory.outcome == "aborted"
-        await episode.harness.clear_up()
 
-    async def keep_playing():
-        while not striking.done() or len(episodes) < least_episodes:
-            await play()
-
-    async def strike():
-        for fault in faults(cluster, chance):
-            for _ in range(2):
-                tasks.create_task(play(WITNESS, is_quiet=True, reconnects=False, timeout=TIMEOUT_SECONDS))
-            await asyncio.sleep(CALM_SECONDS)
-            await fault()
+    def begin(part=None, **manner):
+        number = next(numbers)
+        tasks.create_task(play(number, part or deck[number % len(deck)], **manner))
 
     unlimited = {"connector": aiohttp.TCPConnector(limit=0), "timeout": aiohttp.ClientTimeout()}
     async with (
         CuedEngine() as engine,
         aiohttp.ClientSession(**unlimited) as http,
-        Cluster(folder, engine, http) as cluster,
+        Cluster(folder, engine, http, gateway) as cluster,
         Recorder(WatchedControl(cluster.url, episodes)) as recorder,
     ):
         async with asyncio.TaskGroup() as tasks:
-            striking = tasks.create_task(strike())
-            for _ in range(at_once):
-                tasks.create_task(keep_playing())
+            while len(episodes) < least_episodes:
+                for fault in faults(cluster, chance):
+                    for _ in range(2):
+                        begin(WITNESS, is_quiet=True, reconnects=False, timeout=TIMEOUT_SECONDS)
+                    for _ in range(episodes_a_fault - EPISODES_IN_A_FAULT):
+                        begin()
+                        await asyncio.sleep(1 / EPISODES_A_SECOND)
+                    striking = tasks.create_task(fault())
+                    for _ in range(EPISODES_IN_A_FAULT):
+                        await asyncio.sleep(0.2)
+                        begin()
+                    await striking
         # In a short run, faults may have cut short every episode of some part. So each is played in calm too.
         async with asyncio.TaskGroup() as tasks:
             for part, is_quiet in itertools.product(dict.fromkeys(deck), (True, False)):
-                tasks.create_task(play(part, is_quiet=is_quiet, timeout=None))
+                begin(part, is_quiet=is_quiet, timeout=None)
     for episode in episodes.values():
         episode.cause = cause_of(episode, cluster)
     return list(episodes.values())
@@ -160,7 +168,7 @@ def wrong_verdicts(episodes, outcome_of=lambda episode: episode.trajectory.outco
         if cause.right is Right.SCORED:
             is_right = outcome != "aborted" and trajectory.reward == (episode.harness.session.reward or 0)
         else:
-            is_right = cause.right is Right.OPEN or (cause.right is Right.ABORTED and outcome == "aborted")
+            is_right = cause.right is Right.OPEN or (cause.right is not Right.NEVER and outcome == "aborted")
         if not is_right:
             lines.append(
                 f"{trajectory.id} ({episode.part.play.__name__}): {cause.name}. {cause.right.value}, "
