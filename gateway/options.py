@@ -4,7 +4,17 @@ import hashlib
 from collections.abc import Iterable, Mapping
 from typing import Annotated, Any, Literal, Self, get_args
 
-from pydantic import BaseModel, ConfigDict, Field, JsonValue, ValidationError, field_validator, model_validator
+import msgspec
+from pydantic import (
+    BaseModel,
+    ConfigDict,
+    Field,
+    JsonValue,
+    ValidationError,
+    ValidationInfo,
+    field_validator,
+    model_validator,
+)
 
 from gateway import limits
 from gateway.errors import InvalidRequest
@@ -224,6 +234,19 @@ class Signals(StrictModel):
     untrained: tuple[str, ...] = ()
     metadata: dict[str, JsonValue] = {}
 
+    @field_validator("rewards", "turn_rewards", "untrained", "metadata", mode="before")
+    @classmethod
+    def _without_missing_values(cls, given: Any, about: ValidationInfo) -> Any:
+        """NaN and null, as 0/0 gives when the policy did nothing, mean that there is no value. They cost no reward."""
+        plain = msgspec.json.decode(msgspec.json.encode(given))  # What isn't finite becomes null.
+        if plain is None:
+            return () if about.field_name == "untrained" else {}
+        if isinstance(plain, list):
+            return [turn for turn in plain if turn is not None]
+        if isinstance(plain, dict) and about.field_name != "metadata":
+            return {name: reward for name, reward in plain.items() if reward is not None}
+        return plain
+
     @property
     def names_turns(self) -> bool:
         """Whether the session's turns are needed to make sense of these."""
@@ -231,7 +254,7 @@ class Signals(StrictModel):
 
 
 class Scoring(Signals):
-    """The one reward that is trained, with the other signals. A reward command and a rewards file give this."""
+    """The one reward that is trained, with the other signals. A rewards file gives this."""
 
     reward: Reward | None = None
 

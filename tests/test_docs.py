@@ -104,6 +104,7 @@ async def test_the_commands_that_need_only_a_store_or_a_harness_run(tmp_path):
         here = {"Qwen/Qwen3-8B": tiny_folder(), "http://127.0.0.1:30000": rig.engine.url, "/shared/tape": "tape"}
         here["s3://bucket/run-7"] = "archive"
         variables = os.environ | {"PATH": f"{tmp_path / 'bin'}:{os.environ['PATH']}", "TOKENTAPE_URL": rig.url}
+        variables["HOME"] = str(tmp_path / "repo")  # A run copies the settings in its user's home.
         arguments = [here.get(each, each) for each in arguments]
         done = await asyncio.to_thread(tokentape, *arguments, cwd=tmp_path, env=variables)
         assert done.returncode == 0, (arguments, done.stderr)

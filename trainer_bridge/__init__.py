@@ -5,7 +5,6 @@ Each trainer has a module of its own, which is the only one to import that train
 
 from trainer_bridge.client.blocking import BlockingRecorder
 from trainer_bridge.client.blocking_feed import BlockingFeed
-from trainer_bridge.client.collecting import collect_groups, supply_feed
 from trainer_bridge.client.control import ControlError
 from trainer_bridge.client.episode import Session
 from trainer_bridge.client.factory import recorder_from_env
@@ -13,6 +12,7 @@ from trainer_bridge.client.feed import Feed, FeedBatch
 from trainer_bridge.client.listing import ListedSession
 from trainer_bridge.client.open_group import OpenGroup
 from trainer_bridge.client.recorder import Recorder
+from trainer_bridge.client.runner import collect_groups, supply_feed
 from trainer_bridge.exports.export import ExportSummary, export
 from trainer_bridge.exports.filter import Filter
 from trainer_bridge.groups import Exclusion, Group, Member, grpo_groups

@@ -4,8 +4,9 @@ agent = harbor_agent("terminus-2", config={"environment": {"type": "docker"}})
 groups = await collect_groups(recorder, agent, harbor_tasks("tasks"), group_size=8)
 """
 
-import asyncio
 import copy
+import json
+import math
 import os
 import tomllib
 from collections.abc import Collection, Mapping
@@ -20,14 +21,14 @@ from harbor.models.task.task import Task
 from harbor.models.trial.config import AgentConfig, TrialConfig
 from harbor.trial.errors import AgentTimeoutError
 from harbor.trial.trial import Trial
+from harbor.verifier.verifier import Verifier, VerifierOutputParseError
 from pydantic import ValidationError
 
 from gateway.options import explain
 from recorder.errors import TokentapeError
 from trainer_bridge.adapters.harness_settings import harbor_agent_told
-from trainer_bridge.client.episode import Session, leave_to_gateway, wait_until_charged
-from trainer_bridge.client.rollouts import Agent
-from trainer_bridge.client.tasks import cancel_and_wait
+from trainer_bridge.client.episode import Session, episode_of
+from trainer_bridge.client.runner import Agent
 
 __all__ = ["POLICY_ERRORS", "harbor_agent", "harbor_tasks"]
 
@@ -150,7 +151,7 @@ class _HarborAgent:
         else:
             self._set_rewards(session, result.verifier_result.rewards)
             if faults:
-                leave_to_gateway(session, _described(faults[0]))
+                episode_of(session).leave_to_gateway(_described(faults[0]))
             elif exceptions:
                 session.truncate(exceptions[0].exception_type)
 
@@ -178,32 +179,35 @@ def _described(exception: Any) -> str:
 
 def _time_the_agent_by(session: Session, trial: Any) -> None:
     """Measure the agent's timeout on the session's clock. Harbor's own would charge it for pauses and outages."""
+    episode = episode_of(session)
     run_phase = trial._run_agent_phase
 
-    async def untimed_phase(**arguments: Any) -> None:
+    async def timed_phase(*, timeout_sec: float | None, **arguments: Any) -> None:
         try:
-            await run_phase(timeout_sec=None, **arguments)
+            is_in_time = await episode.ends_in_time(run_phase(timeout_sec=None, **arguments), timeout_sec)
         except AgentTimeoutError as error:
             # Harbor gives this name to any TimeoutError in the phase, such as that of a sandbox's connection.
             raise error.__cause__ or error from None
-
-    async def timed_phase(*, timeout_sec: float | None, **arguments: Any) -> None:
-        if timeout_sec is None:
-            await untimed_phase(**arguments)
-            return
-        playing = asyncio.create_task(untimed_phase(**arguments))
-        running_out = asyncio.create_task(wait_until_charged(session, timeout_sec))
-        try:
-            await asyncio.wait([playing, running_out], return_when=asyncio.FIRST_COMPLETED)
-            if playing.done():
-                playing.result()
-                return
-            running_out.result()  # Raises if the gateway couldn't be asked, which is no timeout of the policy's.
-            raise AgentTimeoutError(f"The agent has used its {timeout_sec:g} seconds.")
         finally:
-            await cancel_and_wait([playing, running_out])
+            await episode.note_agents_end()
+        if not is_in_time:
+            raise AgentTimeoutError(f"The agent has used its {timeout_sec:g} seconds.")
 
     trial._run_agent_phase = timed_phase
+
+
+def _rewards_with_gaps(verifier: Any, parse: Any = Verifier._parse_reward_json) -> Any:
+    """Harbor refuses a whole file for one value that is NaN or null. Only the trained reward has to be a number."""
+    try:
+        return parse(verifier)
+    except VerifierOutputParseError as error:
+        if error.__cause__:  # It isn't JSON.
+            raise
+        rewards = json.loads(verifier.trial_paths.reward_json_path.read_text())
+        return {name: value if isinstance(value, int | float) else math.nan for name, value in rewards.items()}
+
+
+Verifier._parse_reward_json = _rewards_with_gaps
 
 
 def _settings(agent: str | None, config: Mapping[str, Any]) -> dict[str, Any]:

@@ -41,7 +41,7 @@ from trainer_bridge.adapters.rows import Row, rows_of, summary_of, task_of
 from trainer_bridge.client.factory import loop_recorder
 from trainer_bridge.client.names import resolve
 from trainer_bridge.client.recorder import Recorder
-from trainer_bridge.client.rollouts import trainers_options
+from trainer_bridge.client.runner import commonest_cause, failure_limit
 from trainer_bridge.client.tasks import gather_or_cancel
 
 __all__ = ["check_reward_spread", "generate", "log_rewards", "post_process_rewards"]
@@ -85,7 +85,7 @@ def post_process_rewards(args: Any, samples: list[Any]) -> tuple[list[float], li
         rewards_by_group[sample.group_index][rollout_id_of(sample)] = sample.get_reward_value(args)
     if samples and all(is_placeholder(sample) for sample in samples):
         causes = [_why_left_out(sample) for sample in samples]
-        raise TokentapeError(f"No session of this step counts. {episodes.commonest_cause(causes)}")
+        raise TokentapeError(f"No session of this step counts. {commonest_cause(causes)}")
 
     normalised_by_group = {index: _normalised(args, rewards) for index, rewards in rewards_by_group.items()}
     normalised = []
@@ -194,10 +194,10 @@ class _Call:
         if miles_flags.asks_for_top_p_sets(sampling):
             from_trainer["top_p_sets"] = True
             del sampling["custom_params"]
-        options = trainers_options(from_trainer, from_user, sampling)
+        options = episodes.trainers_options(from_trainer, from_user, sampling)
 
         agent = resolve(config["agent"], "tokentape.agent")
-        max_failures = episodes.failure_limit(config.get("max_failures_in_a_row"), _largest_group(args))
+        max_failures = failure_limit(config.get("max_failures_in_a_row"), _largest_group(args))
         if miles_flags.has_sglang_teacher(args) and self.state:
             await miles_teacher.check_teachers(args, self.state.tokenizer)
         recorder = await loop_recorder(partial(_start_gateway, args), miles_flags.router_url(args))

@@ -20,7 +20,7 @@ from trainer_bridge.adapters import episodes, trl_prompts
 from trainer_bridge.adapters.rows import Row, placeholder, rows_of, summary_of, why_no_rows
 from trainer_bridge.client.factory import loop_recorder
 from trainer_bridge.client.recorder import Recorder
-from trainer_bridge.client.rollouts import Agent, trainers_options
+from trainer_bridge.client.runner import Agent, commonest_cause, failure_limit
 from trainer_bridge.client.tasks import gather_or_cancel
 
 __all__ = ["reward_func", "rollout_func"]
@@ -92,7 +92,7 @@ class _Rollouts:
         if len(causes) < len(sessions):
             self._any_has_counted = True
         if not self._any_has_counted and len(sessions) >= trainer.num_generations:
-            raise TokentapeError(f"No session of the first batch counts. {episodes.commonest_cause(causes)}")
+            raise TokentapeError(f"No session of the first batch counts. {commonest_cause(causes)}")
 
     def _update_weights(self, recorder: Recorder, trainer: Any) -> None:
         """Give the embedded engine the weights. TRL updates its own vLLM, for which only the version is announced."""
@@ -110,7 +110,7 @@ class _Rollouts:
         is_evaluation = not trainer.model.training
         group_size = trainer.num_generations_eval if is_evaluation else trainer.num_generations
         largest_group = max(trainer.num_generations, trainer.num_generations_eval)
-        max_failures = episodes.failure_limit(self._max_failures, largest_group)
+        max_failures = failure_limit(self._max_failures, largest_group)
         self._tasks = self._tasks or trl_prompts.Tasks(trainer)
         tasks = [self._tasks.task(prompt) for prompt in prompts]
         has_whole_groups = len(prompts) % group_size == 0  # Otherwise TRL has divided some among its processes.
@@ -129,7 +129,7 @@ class _Rollouts:
         from_trl = {"max_response_tokens": args.max_completion_length, "template_args": args.chat_template_kwargs}
         sampling = {name: vars(args)[name] for name in _SAMPLING_SETTINGS}
         sampling |= args.generation_kwargs or {}
-        return trainers_options(episodes.only_those_set(from_trl) | labels, self._session_options, sampling)
+        return episodes.trainers_options(episodes.only_those_set(from_trl) | labels, self._session_options, sampling)
 
 
 def _batch(sessions: list[Trajectory], prompts: list[Any], trainer: Any) -> dict[str, Any]:

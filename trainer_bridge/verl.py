@@ -28,7 +28,7 @@ from trainer_bridge.adapters.verl_backend import VerlServers, calls_ended
 from trainer_bridge.client.factory import loop_recorder
 from trainer_bridge.client.names import resolve
 from trainer_bridge.client.recorder import Recorder
-from trainer_bridge.client.rollouts import trainers_options
+from trainer_bridge.client.runner import failure_limit
 from trainer_bridge.client.tasks import gather_or_cancel
 
 __all__ = ["AgentLoop"]
@@ -207,7 +207,7 @@ class AgentLoop:
         verl_rewards.check_names(self._reward_names)
         agent = resolve(self._agent_name, "The agent loop's `agent`")
         largest_group = max(self._rollout.n, self._rollout.val_kwargs.n)
-        max_failures = episodes.failure_limit(self._max_failures, largest_group)
+        max_failures = failure_limit(self._max_failures, largest_group)
 
         reward_model = sample.get("reward_model") or {}
         task = task_of(sample["raw_prompt"], reward_model.get("ground_truth"), sample.get("extra_info"))
@@ -216,7 +216,7 @@ class AgentLoop:
         if "uid" in sample:
             group = f"{episodes.RUN_ID}-{sample['uid']}" if self._trains_fully_async else sample["uid"]
             from_verl |= episodes.group_options(group, self._declared_size(peer_count), from_user)
-        options = trainers_options(from_verl, from_user, sampling_params)
+        options = episodes.trainers_options(from_verl, from_user, sampling_params)
 
         start_gateway = partial(self._start_gateway, asyncio.get_running_loop())
         recorder = await loop_recorder(start_gateway, id(self._server_manager))

@@ -60,7 +60,8 @@ def session_routes(fleet: Fleet, settings: GatewaySettings) -> APIRouter:
 
     @router.post("/sessions/{session_id}/finish", openapi_extra=takes(Finish))
     async def finish_session(session_id: str, http: Request) -> Response:
-        return await pass_on(session_id, http, "/finish", await json_object(http))
+        finish = await body_of(http, Finish)
+        return await pass_on(session_id, http, "/finish", finish.model_dump(exclude_unset=True))
 
     @router.get("/sessions/{session_id}")
     async def get_trajectory(session_id: str, http: Request) -> Response:

@@ -132,8 +132,13 @@ async def test_a_sandbox_or_verifier_that_fails_is_an_abort_whatever_the_policy_
     write_task(tasks / "no-reward-after-timeout", "sleep 600", verifier="exit 1", timeout=8)
     write_task(tasks / "unnamed", SOLVE, verifier="""echo '{"a": 1, "b": 0}' > /logs/verifier/reward.json""")
     write_task(tasks / "plain-number", SOLVE, verifier="echo 0.25 > /logs/verifier/reward.txt")
-    _, sessions = await run(rig, tmp_path, "terminus-2", "--jobs", 5)
+    gaps = """echo '{"reward": %s, "style": NaN, "tests": null, "speed": 2}' > /logs/verifier/reward.json"""
+    write_task(tasks / "gaps", SOLVE, verifier=gaps % 1)
+    write_task(tasks / "gap-in-the-reward", SOLVE, verifier=gaps % "null")
+    _, sessions = await run(rig, tmp_path, "terminus-2", "--jobs", 7)
 
+    with_gaps = sessions.pop("gaps")
+    assert (with_gaps["reward"], with_gaps["rewards"]) == (1, {"reward": 1, "speed": 2})
     assert verdicts({"": sessions.pop("plain-number")}) == {"": ("completed", 0.25)}
     assert set(verdicts(sessions).values()) == {("aborted", None)}
     assert sessions["dies"]["reason"] == "OSError: the sandbox is gone"

@@ -41,7 +41,6 @@ async def test_a_killed_run_resumes_to_whole_groups_with_the_pass_at_k_worked_ou
     (tmp_path / "score.sh").chmod(0o755)
     environment = MINI_SWE_AGENT.environment | {"PATH": "/usr/bin:/bin", "HOME": str(tmp_path), "HF_HUB_OFFLINE": "1"}
     environment["PYTHONPATH"] = str(ROOT)
-    environment["MSWEA_MODEL_RETRY_STOP_AFTER_ATTEMPT"] = "1"  # So the harnesses that the kill leaves behind end soon.
     flags = ["--url", rig.url, "--tasks", "tasks.csv", "--name", "mini", "-n", 3, "--jobs", 2, "--workspace", "repo"]
     harness = [PYTHON / "mini", "-y", "--exit-immediately", "-m", "openai/policy", "-t", "{prompt}"]
     arguments = ["run", *flags, "--reward-command", "./score.sh", "--", *harness]

@@ -4,13 +4,15 @@ import asyncio
 import json
 import shutil
 import subprocess
+import sysconfig
 from collections import deque
 from pathlib import Path
 
 import pytest
 
-from tests.harnesses.recipes import CODEX_AS_OPENAI, RECIPES, library
+from tests.harnesses.recipes import AGENTS, CODEX_AS_OPENAI, NODE, PYTHON, RECIPES, library
 from tests.support.engine import Step
+from tests.support.models import ROOT
 from tests.support.processes import require_loopback_only, tokentape
 from tests.support.rig import call, think
 
@@ -42,7 +44,8 @@ def script(rig, replies):
     return remaining
 
 
-async def run(rig, recipe, tmp_path, **session):
+async def prepared(recipe, tmp_path):
+    """Makes a home and a repository, and gives the latter with the environment."""
     require_loopback_only()
     home, work, scratch = tmp_path / "home", tmp_path / "work", tmp_path / "tmp"
     for folder in (home, work, scratch):
@@ -52,7 +55,9 @@ async def run(rig, recipe, tmp_path, **session):
         (home / name).write_text(content)
     environment = recipe.environment | {
         "PATH": f"{Path(shutil.which('node')).parent}:/usr/bin:/bin",
+        "PYTHONPATH": str(ROOT),
         "HOME": str(home),
+        "PWD": str(work),
         "TMPDIR": str(scratch),
         "TASK": "Run a few commands.",
         "DO_NOT_TRACK": "1",
@@ -60,7 +65,12 @@ async def run(rig, recipe, tmp_path, **session):
         "HF_HUB_OFFLINE": "1",
     }
     await asyncio.to_thread(subprocess.run, ["git", "init", "-q", work], env=environment, check=True)
-    flags = ["--url", rig.url, "--time-limit", 120, "--session", json.dumps(session)]
+    return work, environment
+
+
+async def run(rig, recipe, tmp_path, **session):
+    work, environment = await prepared(recipe, tmp_path)
+    flags = ["--url", rig.url, "--workspace", ".", "--time-limit", 120, "--session", json.dumps(session)]
     flags += ["--reward-command", f"grep -c '{FINAL}' \"$TOKENTAPE_OUTPUT\" || true"]
     command = ("run", *flags, "--", "sh", "-c", recipe.command)
     done = await asyncio.to_thread(tokentape, *command, env=environment, cwd=work, start=subprocess.Popen)
@@ -91,6 +101,41 @@ async def test_a_real_harnesss_episode_is_one_exact_stream(start, tmp_path, name
     assert all(reply in text for reply in replies)
     slow, quick = text.partition(parallel)[2].split("<tool_response>")[1:3]
     assert ("slow2" in slow and "quick2" in quick) or ("ran sleep" in slow and "ran echo quick" in quick)
+
+
+async def test_opencode_started_without_a_shell_works_in_its_own_copy_and_home(rig, tmp_path):
+    recipe = RECIPES["opencode"]
+    work, environment = await prepared(recipe, tmp_path)
+    before = sorted([*work.rglob("*"), *(tmp_path / "home").rglob("*")])
+    script(rig, [odd_call(recipe, "echo 42 > answer"), FINAL, odd_call(recipe, "true"), FINAL])
+    flags = ("--url", rig.url, "-n", 2, "--time-limit", 120, "--reward-command", "cat answer | grep -c 42; true")
+    command = ("run", *flags, "--", NODE / "opencode-linux-x64/bin/opencode", "run", "Write the answer.")
+    await asyncio.to_thread(tokentape, *command, env=environment, cwd=work, start=subprocess.Popen)
+    sessions = sorted(await rig.trajectories(), key=lambda each: each["created_at"])
+    assert [(each["outcome"], each["reward"]) for each in sessions] == [("completed", 1), ("completed", 0)]
+    assert sorted([*work.rglob("*"), *(tmp_path / "home").rglob("*")]) == before
+    await rig.check()
+
+
+@pytest.mark.parametrize(
+    ("framework", "error"),
+    [
+        ("openai_agents", "MaxTurnsExceeded"),
+        ("langgraph", "GraphRecursionError"),
+        ("langchain_models", "ModelCallLimitExceededError"),
+        ("langchain_tools", "ToolCallLimitExceededError"),
+        ("pydantic_ai", "UsageLimitExceeded"),
+        ("pydantic_ai_retries", "ToolRetriesExceeded"),
+    ],
+)
+async def test_a_policy_that_loops_until_its_framework_raises_is_truncated(rig, tmp_path, framework, error):
+    """The framework and the Recorder share one process, which takes the latter's packages from this one's."""
+    _, environment = await prepared(library(framework, ""), tmp_path)
+    rig.engine.improvise = lambda _: Step(f"{odd_call(library(framework, ''), 'again')}<|im_end|>")
+    command = [PYTHON / "python", AGENTS / "in_a_loop.py", framework, rig.url, sysconfig.get_path("purelib")]
+    await asyncio.to_thread(subprocess.run, command, env=environment, check=True)
+    (session,) = await rig.trajectories()
+    assert (session["outcome"], session["reason"], session["reward"]) == ("truncated", error, 0)
 
 
 async def test_smolagents_code_agent_is_one_exact_stream(start, tmp_path):

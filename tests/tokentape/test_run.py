@@ -1,5 +1,4 @@
 import asyncio
-import os
 import shlex
 import signal
 import sys
@@ -38,11 +37,18 @@ def arguments(rig, flags, then):
     return ["run", "--url", rig.url, *flags, "--", sys.executable, "-c", HARNESS, then]
 
 
-ENVIRONMENT = os.environ | {"TOKENTAPE_ADMIN_KEY": "the-admin-key", "A_COPY": "the-admin-key", "OPENAI_API_KEY": "own"}
+@pytest.fixture(autouse=True)
+def _in_a_folder_and_a_home_of_its_own(tmp_path, monkeypatch):
+    for name in ("project", "home"):
+        (tmp_path / name).mkdir()
+    monkeypatch.chdir(tmp_path / "project")
+    variables = {"HOME": str(tmp_path / "home"), "OPENAI_API_KEY": "own"}
+    for name, value in (variables | dict.fromkeys(["TOKENTAPE_ADMIN_KEY", "A_COPY"], "the-admin-key")).items():
+        monkeypatch.setenv(name, value)
 
 
 async def run(rig, *flags, then=""):
-    done = await asyncio.to_thread(tokentape, *arguments(rig, flags, then), env=ENVIRONMENT)
+    done = await asyncio.to_thread(tokentape, *arguments(rig, flags, then))
     return done, [(t["outcome"], t["reason"], t["reward"]) for t in await rig.trajectories()]
 
 
@@ -74,9 +80,8 @@ async def test_a_reward_command_that_fails_aborts_the_session(rig, command, caus
     assert (done.returncode, outcome, cause in reason, reward) == (1, "aborted", True, None)
 
 
-@pytest.mark.parametrize(("outage", "ending"), [(0, ("truncated", "time_limit")), (4, ("aborted", "engine_failed"))])
+@pytest.mark.parametrize(("outage", "ending"), [(0, ("truncated", "time_limit")), (8, ("aborted", "engine_failed"))])
 async def test_the_time_limit_is_the_policys_unless_the_engine_was_down(rig, outage, ending):
-    rig.engine.say("Hello.")
     for _ in range(outage):
         rig.engine.then("Overloaded", status=500)
     _, endings = await run(rig, "--time-limit", 2, "--reward-command", "echo 0.25", then="time.sleep(600)")
@@ -101,30 +106,41 @@ async def test_a_harness_that_kills_itself_is_scored_also_after_a_pause(rig):
     assert (await running)[1] == [("truncated", "the harness was ended by signal 9", 0)]
 
 
-async def test_a_harness_that_exits_on_a_new_conversations_500_is_aborted(rig):
-    rig.engine.say("Hello.")
-    for _ in range(4):
+async def test_a_harness_that_exits_after_a_500_is_aborted(rig):
+    for _ in range(8):
         rig.engine.then("Broken", status=500)
     _, endings = await run(rig, "--reward-command", "echo 0", then="sys.exit(1)")
     assert endings == [("aborted", "engine_failed", 0)]
 
 
+WAIT = "touch {0}/waiting; until [ -e {0}/go ]; do sleep 0.02; done"
+
+
 @pytest.mark.parametrize(
-    ("status", "ending"), [(1, ("aborted", "gateway_stopped")), (0, ("completed", None))], ids=["fails", "ends well"]
+    ("harness", "scorer", "number", "ending"),
+    [
+        (f"{WAIT}; exit 1", "true", signal.SIGTERM, ("aborted", "gateway_stopped")),
+        (WAIT, "true", signal.SIGTERM, ("aborted", "gateway_stopped")),
+        ("true", WAIT, signal.SIGKILL, ("completed", None)),
+    ],
+    ids=["a stop that it fails on", "a stop that it swallows", "a crash while it is scored"],
 )
-async def test_a_harness_that_ends_while_the_gateway_is_stopped_is_aborted_only_if_it_fails(tmp_path, status, ending):
-    asked, stopped, port = tmp_path / "asked", tmp_path / "stopped", free_port()
-    then = f"open('{asked}', 'w')\nwhile not os.path.exists('{stopped}'): time.sleep(0.02)\nsys.exit({status})"
-    flags = ("--url", f"http://127.0.0.1:{port}", "--reward-command", "echo 0", "--time-limit", 60)
+async def test_a_gateway_that_goes_away_aborts_only_a_harness_that_had_not_ended(
+    tmp_path, monkeypatch, harness, scorer, number, ending
+):
+    monkeypatch.delenv("TOKENTAPE_ADMIN_KEY")
+    port = free_port()
+    then = f"sys.exit(bool(os.system({harness.format(tmp_path)!r})))"
+    flags = ("--url", f"http://127.0.0.1:{port}", "--reward-command", f"{scorer.format(tmp_path)}; echo 0")
     async with ScriptedEngine(chat_model(tiny_folder()).vocabulary).serving() as engine:
         serve = (tmp_path, "--model", tiny_folder(), "--engine", engine.url)
         async with gateway_process(*serve, port=port) as (_, gateway):
-            command = ("run", *flags, "--", sys.executable, "-c", HARNESS, then)
+            command = ("run", *flags, "--time-limit", 60, "--", sys.executable, "-c", HARNESS, then)
             running = asyncio.create_task(asyncio.to_thread(tokentape, *command))
-            await until(asked.exists, 60)
-            gateway.terminate()
+            await until((tmp_path / "waiting").exists, 60)
+            gateway.send_signal(number)
             await asyncio.to_thread(gateway.wait)
-        stopped.touch()
+        (tmp_path / "go").touch()
         async with gateway_process(*serve, port=port):
             await running
     assert [(t.outcome, t.reason, t.reward) for t in read_trajectories(tmp_path / "tape")] == [(*ending, 0)]
@@ -139,10 +155,22 @@ async def test_at_the_time_limit_the_session_is_finished_before_the_harness_is_k
     assert endings == [("truncated", "time_limit", 1)]
 
 
-async def test_a_reward_command_that_fails_after_the_time_limit_leaves_no_reward(rig):
-    done, endings = await run(rig, "--time-limit", 2, "--reward-command", "exit 4", then="time.sleep(600)")
-    assert (done.returncode, endings) == (1, [("truncated", "time_limit", None)])
-    assert "gets no reward: the reward command exited with status 4" in " ".join((done.stdout + done.stderr).split())
+@pytest.mark.parametrize(("flags", "reward"), [(("--reward-command", "exit 4"), 0), ((), None)])
+async def test_a_harness_that_runs_out_of_time_gets_0_if_its_scorer_then_fails(rig, flags, reward):
+    done, endings = await run(rig, "--time-limit", 1, *flags, then="time.sleep(600)")
+    assert (done.returncode, endings) == (0, [("truncated", "time_limit", reward)])
+    assert ("the reward command exited with status 4" in done.stderr) == bool(flags)
+
+
+async def test_tests_that_never_end_score_0(rig):
+    done, endings = await run(rig, "--reward-time-limit", 0.2, "--reward-command", "echo 1; sleep 600")
+    assert (done.returncode, endings) == (0, [("truncated", "reward_time_limit", 0)])
+
+
+async def test_aborts_in_a_row_stop_the_run(rig):
+    done, endings = await run(rig, "-n", 5, "--max-failures-in-a-row", 2, "--reward-command", "no-such-scorer")
+    assert (done.returncode, len(endings)) == (1, 2)
+    assert "2 times, is: the reward command exited with status 127" in done.stderr
 
 
 async def test_the_agents_clock_charges_neither_a_slow_reply_nor_the_wait_for_a_slot(rig):
@@ -158,7 +186,8 @@ async def test_lost_answers_cost_no_reward_and_make_no_second_session(rig):
     answered = set()
 
     async def lose_each_first_answer(request):
-        answer = await rig.http.request(request.method, request.path, content=await request.read())
+        sent = {"content": await request.read(), "headers": {"Accept": request.headers["Accept"]}}
+        answer = await rig.http.request(request.method, request.path, **sent)
         if request.path not in answered:
             answered.add(request.path)
             return web.Response(status=502)
@@ -166,17 +195,17 @@ async def test_lost_answers_cost_no_reward_and_make_no_second_session(rig):
 
     async with RawTestServer(lose_each_first_answer) as proxy:
         done, endings = await run(rig, "--url", proxy.make_url(""), "--reward-command", "echo 1")
-    assert (done.returncode, endings, len(answered)) == (0, [("completed", None, 1)], 2)
+    assert (done.returncode, endings, len(answered)) == (0, [("completed", None, 1)], 7)
 
 
 @pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])
 async def test_an_interrupted_run_aborts_its_sessions(rig, tmp_path, number):
-    command = [*TOKENTAPE, *arguments(rig, ["-n", 2], "time.sleep(600)")]
-    with started(command, tmp_path / "log", Fork, env=ENVIRONMENT) as process:
-        await until(lambda: len(rig.engine.log) == 2)
+    command = [*TOKENTAPE, *arguments(rig, ["-n", 3, "--jobs", 2], "time.sleep(600)")]
+    with started(command, tmp_path / "log", Fork) as process:
+        await until(lambda: len(rig.engine.log) == 4)
         process.send_signal(number)
         assert await asyncio.to_thread(process.wait) != 0
-    assert [t["reason"] for t in await rig.trajectories()] == ["the run was interrupted"] * 2
+    assert [(t["reason"], t["group_state"]) for t in await rig.trajectories()] == [("interrupted", "incomplete")] * 2
 
 
 @pytest.mark.parametrize(("program", "cause"), [("true", "No gateway answers"), ("no-such-harness", "no program")])
@@ -188,13 +217,14 @@ def test_a_run_without_its_gateway_or_program_gives_one_line_of_error(program, c
 @pytest.mark.parametrize(
     ("printed", "reward", "warning"),
     [
-        ("{'reward': 0, 'metadata': {'answer': 'x' * 2_000_000}}", 0, "without its metadata"),
-        ("{'reward': True, 'rewards': {'passed': True}, 'metadata': {'answer': chr(0xD800)}}", 1, "without its meta"),
+        ("{'reward': 0, 'metadata': {'answer': 'x' * 2_000_000}}", 0, "without their metadata 'answer'"),
+        ("{'reward': True, 'rewards': {'passed': True}, 'metadata': {'answer': chr(0xD800)}}", 1, "without their meta"),
+        ("{'reward': 1, 'rewards': {'a': float('nan'), 'b': None}, 'untrained': ['x'], 'note': 2}", 1, "has 'note'"),
         ("{'rewards': {'passed': False}}", None, "without a reward"),
     ],
-    ids=["too large", "truths and a broken character", "no reward"],
+    ids=["too large", "truths and a broken character", "gaps and mistakes", "no reward"],
 )
-async def test_a_reward_commands_object_is_no_abort_for_its_metadata_or_its_truths(rig, printed, reward, warning):
+async def test_a_reward_commands_object_is_no_abort_for_anything_optional(rig, printed, reward, warning):
     scorer = shlex.join([sys.executable, "-c", f"import json; print(json.dumps({printed}))"])
     done, endings = await run(rig, "--reward-command", scorer)
     assert (endings, warning in done.stderr) == ([("completed", None, reward)], True)

@@ -1,11 +1,11 @@
 """`tokentape run`: the flags of the command that runs a harness in a group of sessions, or over a dataset."""
 
+import os
 import re
 from contextlib import ExitStack
-from dataclasses import replace
 from functools import partial
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any, Literal
+from typing import Annotated, Any, Literal
 
 from typer import Argument, Context, Exit, Option
 
@@ -13,8 +13,9 @@ from gateway.errors import InvalidFlag
 from gateway.settings import HOST, PORT, STORE, json_object
 from tokentape.commands.number_lists import whole_numbers
 
-if TYPE_CHECKING:
-    from tokentape.runs.harness import Harness
+_LOGS = Path("tokentape-logs")
+_LEAST_REWARD_SECONDS = 10
+_USUAL_REWARD_SECONDS = 3600
 
 _DATASETS = ("tasks", "harbor")
 
@@ -34,7 +35,7 @@ _NEEDS = {
 
 _EXCLUDES = {
     "tasks": ("harbor", "group"),
-    "harbor": ("group", "reward_command", "workspace", "abort_on_exit", "time_limit"),
+    "harbor": ("group", "reward_command", "workspace", "in_place", "abort_on_exit", "time_limit", "reward_time_limit"),
     "model": ("url",),
 }
 
@@ -53,24 +54,33 @@ def run(
     time_limit: Annotated[
         float | None, Option(min=0.001, help="Seconds for each harness. Running out truncates, and is still scored.")
     ] = None,
+    reward_time_limit: Annotated[
+        float | None,
+        Option(min=0.001, help="Seconds for scoring, after which the reward is 0. Default: --time-limit, or an hour."),
+    ] = None,
     clock: Annotated[
         Literal["wall", "agent"] | None,
         Option(help="With agent, the time limit isn't charged while the harness waits for a reply. Default: wall."),
     ] = None,
     workspace: Annotated[
-        Path | None, Option(exists=True, file_okay=False, help="Run each session in a fresh copy of this folder.")
+        Path | None,
+        Option(exists=True, file_okay=False, help="The folder that each session gets a copy of. Default: this one."),
     ] = None,
+    in_place: Annotated[bool, Option("--in-place", help="Let all sessions work in that folder itself.")] = False,
     abort_on_exit: Annotated[
         str | None, Option(metavar="STATUSES", help="Exit statuses that mean an infrastructure fault, such as 125,137.")
     ] = None,
     jobs: Annotated[int, Option(min=1, help="How many sessions run at once.")] = 1,
     session: Annotated[str, Option(metavar="JSON", help="Settings for each session, as in POST /sessions.")] = "{}",
     tasks: Annotated[
-        Path | None, Option(exists=True, dir_okay=False, help="JSON Lines, CSV or Parquet: a task with an id a row.")
+        Path | None, Option(exists=True, dir_okay=False, help="JSON, JSON Lines, CSV or Parquet: a task a row.")
     ] = None,
     name: Annotated[str | None, Option(help="The name of a dataset's run. The same name again resumes it.")] = None,
     retries: Annotated[int, Option(min=0, help="With a dataset: how often an aborted session is sampled again.")] = 0,
-    logs: Annotated[Path, Option(help="With a dataset: where each session's output is kept.")] = Path("tokentape-logs"),
+    max_failures_in_a_row: Annotated[
+        int | None, Option(min=1, help="How many aborts in a row stop the run. Default: 32 or more, by -n and --jobs.")
+    ] = None,
+    logs: Annotated[Path, Option(help="With a dataset: where each session's output is kept.")] = _LOGS,
     harbor: Annotated[
         Path | None, Option(exists=True, file_okay=False, help="A folder of Harbor tasks, in place of a command.")
     ] = None,
@@ -95,69 +105,57 @@ def run(
 
     Exits 1 if a group has nothing but aborted sessions.
     """
-    from tokentape.runs.command_tasks import checked_tasks
-    from tokentape.runs.dataset import Dataset, DatasetRun
-    from tokentape.runs.gateway import RunsGateway
-    from tokentape.runs.group import run_group
-    from tokentape.runs.harbor_tasks import checked_harbor_tasks
-    from tokentape.runs.harness import Harness, warn_of_shared_folder
-    from tokentape.runs.resume import sole_run
-    from trainer_bridge.client.control import with_clock
-    from trainer_bridge.client.recorder import control_of
+    from tokentape.runs.harness import Harness
+    from tokentape.runs.run import Run, runs_recorder, sole_run, until_interrupted
+    from tokentape.runs.tasks import command_task, file_tasks, harbor_tasks
+    from tokentape.runs.workspace import Workspace
+    from trainer_bridge.client.runner import failure_limit
 
     _check_combination(context)
     if bool(command) == bool(harbor):
         raise InvalidFlag("Give either the harness's command, after --, or --harbor.")
-    options = with_clock(json_object(session, "--session"), clock)
-    gateway = RunsGateway(url=url, admin_key=admin_key, model=model, engines=engine or [], store=store)
+    options = json_object(session, "--session")
+    _check_options(name, options)
+    options |= {"clock": clock} if clock else {}
+    log_folder = logs.absolute() / (name or "")
+    own_files = [tasks, logs, log_folder, _LOGS, os.environ.get("TOKENTAPE_ARCHIVE")]
     harness = Harness(
         command=command or [],
-        reward_command=reward_command,
         time_limit=time_limit,
-        workspace=workspace.resolve() if workspace else None,
+        reward_time_limit=reward_time_limit or max(time_limit or _USUAL_REWARD_SECONDS, _LEAST_REWARD_SECONDS),
+        workspace=Workspace(
+            folder=(workspace or Path()).resolve(),
+            left_out=frozenset(Path(each).resolve() for each in own_files if each),
+            is_asked_for=bool(workspace),
+        ),
+        is_in_place=in_place or not (workspace or tasks or n > 1),
         abort_on_exit=whole_numbers(abort_on_exit, "--abort-on-exit"),
-        admin_key=admin_key,
-        not_copied=[folder.resolve() for folder in (logs, gateway.own_store) if folder],
-    )
-
-    if name is None:
-        harness = _with_programs_located(harness, workspace)
-        warn_of_shared_folder(harness, min(jobs, n))
-        if not gateway.run(lambda recorder: run_group(control_of(recorder), harness, group, n, jobs, options)):
-            raise Exit(1)
-        return
-
-    _check_dataset_flags(name, options)
-    log_folder = logs.absolute() / name
-    plan = DatasetRun(
-        name=name,
-        group_size=n,
-        jobs=jobs,
-        retries=retries,
-        session_options=options,
-        log_folder=log_folder,
-        own_store=gateway.own_store,
+        keys=list(filter(None, [admin_key, os.environ.get("TOKENTAPE_ENGINE_KEY")])),
+        log_folder=log_folder if name else None,
     )
     with ExitStack() as stack:
-        dataset: Dataset
         if harbor:
             config = json_object(harbor_config, "--harbor-config")
-            dataset = checked_harbor_tasks(harbor, harbor_agent, config, harbor_reward, log_folder)
+            dataset = harbor_tasks(harbor, harbor_agent, config, harbor_reward, log_folder)
+        elif tasks:
+            dataset = stack.enter_context(file_tasks(tasks, harness, reward_command, jobs))
         else:
-            assert tasks
-            dataset = stack.enter_context(checked_tasks(tasks, harness, log_folder, jobs))
-        stack.enter_context(sole_run(log_folder))
-        if not gateway.run(partial(plan.sample, dataset=dataset)):
+            task = command_task(harness, reward_command, min(jobs, n))
+        if name:
+            stack.enter_context(sole_run(log_folder))
+        plan = Run(
+            recorder=runs_recorder(url, admin_key, model, engine, store),
+            name=name or group,
+            group_size=n,
+            jobs=jobs,
+            retries=retries,
+            max_failures=failure_limit(max_failures_in_a_row, n, jobs),
+            options=options,
+            own_store=store if model else None,
+        )
+        work = partial(plan.sample_dataset, dataset, log_folder) if name else partial(plan.sample_group, task)
+        if not until_interrupted(plan.recorder, work):
             raise Exit(1)
-
-
-def _with_programs_located(harness: "Harness", workspace: Path | None) -> "Harness":
-    from tokentape.runs import programs
-
-    harness = replace(harness, command=programs.located(harness.command, workspace))
-    if not harness.reward_command:
-        return harness
-    return replace(harness, reward_command=programs.located_in_shell(harness.reward_command, workspace, [Path()]))
 
 
 def _check_combination(context: Context) -> None:
@@ -179,15 +177,15 @@ def _spelled(name: str) -> str:
     return "--" + name.replace("_", "-")
 
 
-def _check_dataset_flags(name: str, options: dict[str, Any]) -> None:
+def _check_options(name: str | None, options: dict[str, Any]) -> None:
     from gateway.options import SESSION_ID, NewSession
 
-    if not re.fullmatch(SESSION_ID, name):
+    if name is not None and not re.fullmatch(SESSION_ID, name):
         raise InvalidFlag("--name is a letter or digit, then up to 127 of those or of '.', '_' and '-'.")
     for field in options:
         if field not in NewSession.model_fields:
             raise InvalidFlag(f"--session has {field!r}, which is no setting of a session.")
-        if field in ("id", "group", "group_size", "task"):
+        if name and field in ("id", "group", "group_size", "task"):
             raise InvalidFlag(f"With a dataset the run sets each session's {field}, so --session can't.")
     if not isinstance(options.get("metadata", {}), dict):
         raise InvalidFlag("The metadata in --session has to be an object.")

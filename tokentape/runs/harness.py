@@ -1,28 +1,23 @@
-"""Runs a harness in one session, scores it, and finishes the session."""
+"""A command as an agent function: it runs the harness in a folder of its own, and then the reward command there."""
 
 import asyncio
 import contextlib
 import json
+import math
 import os
-import shutil
 import tempfile
 from collections.abc import Collection
-from contextlib import AbstractAsyncContextManager
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from pathlib import Path
 
-from pydantic import ValidationError
-
-from gateway.options import Scoring, explain
-from recorder.terms import Outcome, Reason
-from tokentape.processes import Child, echo, running_child
-from tokentape.runs.ending import Ending
+from tokentape.runs.processes import Child, echo, running_child, unlisted_file
+from tokentape.runs.programs import Scorer
+from tokentape.runs.workspace import SCRATCH_PREFIX, Workspace
 from tokentape.terminal import warn_once
 from trainer_bridge.adapters.harness_settings import claude_code_variables
-from trainer_bridge.client.control import Control, Json, Unacceptable
-from trainer_bridge.client.time_limit import TIME_LIMIT, wait_for_time_limit
+from trainer_bridge.client.control import Json
+from trainer_bridge.client.episode import Session, episode_of
 
-_OUT_OF_TIME = {"hit_limit": True, "reason": TIME_LIMIT}
 _SHELLS_SIGNAL_BASE = 128
 
 
@@ -31,229 +26,153 @@ class Harness:
     """A program to run in sessions, and how to score it. `tokentape run --help` describes the fields.
 
     Attributes:
-        admin_key: What has to be kept out of its environment.
-        not_copied: The run's own folders, which a copy of the workspace leaves out if they lie in it.
+        is_in_place: Whether it runs in the workspace itself.
+        keys: The gateway's keys, which are kept out of every environment, under any name.
+        log_folder: Where each session gets a folder for all that is printed. Without it, that goes to the terminal.
         row: The task's row, if it is one of a dataset.
     """
 
     command: list[str]
-    reward_command: str | None
+    scorer: Scorer | None = None
     time_limit: float | None
-    workspace: Path | None
+    reward_time_limit: float
+    workspace: Workspace
+    is_in_place: bool
     abort_on_exit: Collection[int]
-    admin_key: str | None
-    not_copied: Collection[Path]
+    keys: Collection[str]
+    log_folder: Path | None = None
     row: Json | None = None
 
-
-def warn_of_shared_folder(harness: Harness, jobs: int) -> None:
-    """Warn if several runs of a harness would work in one folder at once."""
-    if jobs > 1 and not harness.workspace:
-        warn_once(
-            f"Up to {jobs} sessions will run in this folder at once, where each can change what another is scored on. "
-            "--workspace gives each a copy of its own."
-        )
-
-
-@dataclass(slots=True)
-class HarnessRun:
-    """One run of a harness, in the session that is member number `index` of its group.
-
-    With a `log_folder`, all that the harness and the reward command print is kept there. Otherwise it goes to the
-    terminal. With `retry`, an abort leaves the session's place in its group to another.
-    """
-
-    harness: Harness
-    control: Control
-    session: Json
-    index: int
-    log_folder: Path | None = None
-    retry: bool = False
-    _is_out_of_time: bool = False
-    _metadata: Json = field(default_factory=dict)
-
-    async def play_and_finish(self, slot: AbstractAsyncContextManager[object] | None = None) -> Ending:
-        """Wait for the `slot`, if there is one, and play the episode. The session is finished whatever happens."""
+    async def play(self, session: Session, index: int) -> Json | None:
+        """Play member number `index` of a group, and return its score."""
+        scratch = tempfile.TemporaryDirectory(prefix=SCRATCH_PREFIX, ignore_cleanup_errors=True)
         try:
-            async with slot or contextlib.nullcontext():
-                with tempfile.TemporaryDirectory(prefix="tokentape-", ignore_cleanup_errors=True) as scratch:
-                    verdict = await self._play(Path(scratch))
+            return await _Play(self, session, index, Path(scratch.name)).run()
         except OSError as error:
-            verdict = _aborted(f"the harness couldn't be started: {error}")
-        except BaseException:
-            await self._finish(_aborted("the run was interrupted") | {"interrupted": True}, is_brief=True)
-            raise
-        if "metadata" in verdict:
-            with contextlib.suppress(Unacceptable):
-                return await self._finish(verdict)
-            # It often quotes the policy, which mustn't escape its reward by writing more than can be sent.
-            warn_once("A reward command's object was refused, and is sent again without its metadata.")
-            del verdict["metadata"]
-        try:
-            return await self._finish(verdict)
-        except Unacceptable as refusal:
-            return await self._finish(_aborted(f"the reward command's object was refused: {refusal}"))
-
-    async def _finish(self, verdict: Json, *, is_brief: bool = False) -> Ending:
-        why_unscored = None
-        if verdict.get("interrupted") and self._is_out_of_time:
-            verdict = {"interrupted": True}  # Its outcome and reason stand, and its group is given up.
-        elif verdict.get("outcome") == Outcome.ABORTED and self._is_out_of_time:
-            # Its outcome was settled at the time limit. Without a reward, it trains no more than an abort does.
-            why_unscored = verdict["reason"]
-            self._metadata["why_unscored"] = why_unscored
-            verdict = _OUT_OF_TIME
-        verdict = verdict | {"retry": self.retry, "metadata": verdict.get("metadata", {}) | self._metadata}
-        finished = await self.control.finish_session(self.session["id"], verdict, is_brief=is_brief)
-        outcome = Outcome(finished["outcome"])
-        return Ending(finished["id"], outcome, finished["reason"], finished["reward"], self.log_folder, why_unscored)
-
-    async def _play(self, scratch: Path) -> Json:
-        folder = await self._copy_workspace(scratch)
-        environment = self._environment()
-        if self.log_folder:
-            self.log_folder.mkdir(parents=True, exist_ok=True)
-        output, errors = self._log_files("harness", scratch)
-        harness_environment = _pointed_at(self.session, environment)
-        async with running_child(self.harness.command, folder, harness_environment, output, errors) as harness:
-            status = await self._watch(harness, output)
-            self._metadata["exit_status"] = status
-            if status and _is_listed(status, self.harness.abort_on_exit):
-                return _aborted(_exit_reason(status))
-            verdict: Json = {}
-            if status and await self._has_met_trouble():
-                # With `hit_limit` the gateway aborts the session only if its own trouble explains the ending. With
-                # `agent_failed` it would abort it anyway, and a policy can make its harness fail.
-                verdict = {"hit_limit": True, "reason": _exit_reason(status)}
-            # Scored before the harness's descendants are ended, since a server that it started may be what is scored.
-            if self.harness.reward_command:
-                _restore(output, folder or scratch)
-                environment["TOKENTAPE_OUTPUT"] = str(output)
-                environment["TOKENTAPE_EXIT_STATUS"] = "" if status is None else str(status)
-                if self.harness.row:
-                    environment["TOKENTAPE_TASK_FILE"] = _written(self.harness.row, scratch)
-                scorers_files = self._log_files("reward", scratch)
-                verdict |= await _score(self.harness.reward_command, folder, environment, *scorers_files)
-            return verdict
-
-    def _log_files(self, program: str, scratch: Path) -> tuple[Path, Path | None]:
-        """Where a program's standard output goes, and its standard error unless that goes to the terminal."""
-        if self.log_folder:
-            return self.log_folder / f"{program}.out", self.log_folder / f"{program}.err"
-        return scratch / f"{program}.out", None
-
-    async def _has_met_trouble(self) -> bool:
-        """Tell whether the session was kept waiting, or a request of its failed through no fault of the policy's."""
-        clock = await self.control.clock(self.session["id"])
-        if clock.uncharged_seconds > 0:
-            return True
-        trajectory = await self.control.trajectory(self.session["id"])
-        return any(reason in trajectory.counters for reason in Reason if reason.outcome is Outcome.ABORTED)
-
-    async def _copy_workspace(self, scratch: Path) -> Path | None:
-        def own_folders(parent: str, _: list[str]) -> list[str]:
-            return [folder.name for folder in self.harness.not_copied if folder.parent == Path(parent)]
-
-        if not self.harness.workspace:
-            return None
-        copy = scratch / "workspace"
-        await asyncio.to_thread(shutil.copytree, self.harness.workspace, copy, symlinks=True, ignore=own_folders)
-        return copy
-
-    def _environment(self) -> dict[str, str]:
-        """The variables of both the harness and the reward command. None holds the admin key, under any name."""
-        environment = {name: value for name, value in os.environ.items() if value != self.harness.admin_key}
-        environment.pop("TOKENTAPE_ADMIN_KEY", None)
-        environment["TOKENTAPE_SESSION_ID"] = self.session["id"]
-        environment["TOKENTAPE_SESSION_INDEX"] = str(self.index)
-        if self.harness.row:
-            environment["TOKENTAPE_TASK_ID"] = self.harness.row["id"]
-        return environment
-
-    async def _watch(self, harness: Child, output: Path) -> int | None:
-        if self.log_folder:
-            return await self._wait_within_limit(harness)
-        echoing = asyncio.create_task(echo(output))
-        try:
-            return await self._wait_within_limit(harness)
-        finally:
-            echoing.cancel()
-
-    async def _wait_within_limit(self, harness: Child) -> int | None:
-        """The harness's exit status, or None if it ran out of time and was killed."""
-        time_limit = self.harness.time_limit
-        if time_limit is None:
-            return await harness.wait()
-        exiting = asyncio.create_task(harness.wait())
-        running_out = asyncio.create_task(wait_for_time_limit(self.control, self.session["id"], time_limit))
-        try:
-            await asyncio.wait([exiting, running_out], return_when=asyncio.FIRST_COMPLETED)
-            if exiting.done():
-                return exiting.result()
-            running_out.result()  # Raises if the gateway couldn't be asked.
-            # The gateway judges the requests as they stand at the limit. After the kill it would see only hang-ups.
-            self._is_out_of_time = True
-            await self._finish(_OUT_OF_TIME)
-            await harness.kill()
+            session.abort(f"a program couldn't be started: {error}")
             return None
         finally:
-            exiting.cancel()
-            running_out.cancel()
+            await asyncio.to_thread(scratch.cleanup)
 
 
-def _restore(output: Path, folder: Path) -> None:
-    """Make anew what scoring needs. A policy that has deleted it would otherwise escape as an abort."""
-    folder.mkdir(parents=True, exist_ok=True)
-    output.parent.mkdir(parents=True, exist_ok=True)
-    output.touch()
+class _Play:
+    """One run of a harness. Its `scratch` folder gets its copy of the workspace, and is removed afterwards."""
+
+    def __init__(self, harness: Harness, session: Session, index: int, scratch: Path) -> None:
+        self._harness = harness
+        self._session = session
+        self._episode = episode_of(session)
+        self._folder = harness.workspace.folder if harness.is_in_place else scratch / "workspace"
+        self._logs = harness.log_folder / session.id if harness.log_folder else scratch
+        self._environment = {
+            name: value
+            for name, value in os.environ.items()
+            if not name.startswith("TOKENTAPE_") and name != "OLDPWD" and value not in harness.keys
+        }
+        self._environment["TOKENTAPE_SESSION_ID"] = session.id
+        self._environment["TOKENTAPE_SESSION_INDEX"] = str(index)
+        if harness.row:
+            self._environment["TOKENTAPE_TASK_ID"] = harness.row["id"]
+        if harness.log_folder:
+            session.metadata["log_folder"] = str(self._logs)
+
+    async def run(self) -> Json | None:
+        """The harness's descendants live on while it is scored, since a server that it started may be its answer."""
+        harness = self._harness
+        if not harness.is_in_place:
+            self._environment = await asyncio.to_thread(harness.workspace.copy_to, self._folder, self._environment)
+        async with self._running("harness", harness.command, _pointed_at(self._session, self._environment)) as child:
+            await self._wait_for(child)
+            await self._episode.note_agents_end()
+            status = self._session.metadata["exit_status"] = child.status
+            if status and _as_shells_report(status) in harness.abort_on_exit:
+                self._session.abort(_exit_reason(status))
+                return None
+            if status and await self._episode.has_met_trouble():
+                # The gateway then aborts the session only if its own trouble explains the ending. Told that the agent
+                # failed, it would abort it anyway, and a policy can make its harness fail.
+                self._session.truncate(_exit_reason(status))
+            if not harness.scorer:
+                return None
+            marks = harness.scorer.marks(self._folder)
+            scorers_status = await self._score(harness.scorer, status)
+            if marks != harness.scorer.marks(self._folder):  # Something that the policy left running is at them.
+                await child.kill()
+                scorers_status = await self._score(harness.scorer, status)
+        return self._score_in(scorers_status)
+
+    def _running(
+        self, name: str, command: list[str], environment: dict[str, str]
+    ) -> contextlib.AbstractAsyncContextManager[Child]:
+        for folder in (self._folder, self._logs):
+            folder.mkdir(parents=True, exist_ok=True)  # A policy that has deleted one mustn't escape as an abort.
+        (self._logs / "harness.out").touch()
+        errors = self._logs / f"{name}.err" if self._harness.log_folder else None
+        environment = environment | {"PWD": str(self._folder)}
+        command = [self._repointed(word) for word in command]
+        return running_child(command, self._folder, environment, self._logs / f"{name}.out", errors)
+
+    def _repointed(self, text: str) -> str:
+        return text if self._harness.is_in_place else self._harness.workspace.repointed(text, self._folder)
+
+    async def _wait_for(self, child: Child) -> None:
+        with contextlib.ExitStack() as stack:
+            if not self._harness.log_folder:
+                stack.callback(asyncio.create_task(echo(self._logs / "harness.out")).cancel)
+            if not await self._episode.ends_in_time(child.wait(), self._harness.time_limit):
+                await self._episode.run_out_of_time()
+                await child.kill()
+
+    async def _score(self, scorer: Scorer, status: int | None) -> int | None:
+        """Run the reward command for its status. It and the row may hold the answer, so `ps` and `ls` show neither."""
+        environment = self._environment | {
+            "TOKENTAPE_OUTPUT": str(self._logs / "harness.out"),
+            "TOKENTAPE_EXIT_STATUS": "" if status is None else str(status),
+        }
+        with contextlib.ExitStack() as files:
+            command = self._repointed(files.enter_context(scorer.as_before(self._folder)))
+            if self._harness.row:
+                environment["TOKENTAPE_TASK_FILE"] = files.enter_context(unlisted_file(json.dumps(self._harness.row)))
+            script = files.enter_context(unlisted_file(command))
+            async with self._running("reward", ["sh", script], environment) as child:
+                with contextlib.suppress(TimeoutError):
+                    await asyncio.wait_for(child.wait(), self._harness.reward_time_limit)
+        return child.status
+
+    def _score_in(self, status: int | None) -> Json | None:
+        """The reward command's last line is the reward, or an object with its parts. A failure is an abort."""
+        if status is None:  # The policy may have left tests that never end.
+            self._session.truncate("reward_time_limit")
+            return {"reward": 0}
+        printed = (self._logs / "reward.out").read_text("utf-8-sig", errors="replace")
+        last_line = printed.strip().rpartition("\n")[2]
+        score = _parsed(last_line)
+        if status:
+            failure = f"the reward command exited with status {status}"
+        elif score is None:
+            failure = f"the reward command ended on {last_line[:80]!r}, which is no finite number or JSON object"
+        else:
+            if score.get("reward") is None:
+                warn_once("A reward command printed an object without a reward. Its session trains nothing.")
+            return score
+        self._session.abort(failure)
+        if self._session.metadata["exit_status"] is None:  # Its outcome was settled at the time limit.
+            warn_once(f"Some sessions ran out of time, and get 0 because {failure}.")
+        return None
 
 
-def _written(row: Json, scratch: Path) -> str:
-    """Put the row into a new file. It may hold the answer, so this is done only once the harness has ended."""
-    with tempfile.NamedTemporaryFile("w", dir=scratch, suffix=".json", delete=False) as file:
-        json.dump(row, file)
-    return file.name
+def _parsed(line: str) -> Json | None:
+    with contextlib.suppress(ValueError, RecursionError):
+        if line.startswith("{"):
+            return dict(json.loads(line))
+        if math.isfinite(float(line)):
+            return {"reward": float(line)}
+    return None
 
 
-async def _score(
-    command: str, folder: Path | None, environment: dict[str, str], output: Path, errors: Path | None
-) -> Json:
-    """Run the reward command. Its last line is the reward, or an object with its parts. A failure is an abort."""
-    async with running_child(["sh", "-c", command], folder, environment, output, errors) as scorer:
-        status = await scorer.wait()
-    if status:
-        return _aborted(f"the reward command exited with status {status}")
-    printed = await asyncio.to_thread(output.read_text, "utf-8-sig", errors="replace")
-    last_line = printed.strip().rpartition("\n")[2]
-    if last_line.startswith("{"):
-        return _score_with_parts(last_line)
-    with contextlib.suppress(ValueError):
-        return Scoring.model_validate({"reward": float(last_line)}).model_dump(exclude_unset=True)
-    return _aborted(f"the reward command ended on {last_line[:80]!r}, which is not a finite number")
-
-
-def _score_with_parts(line: str) -> Json:
-    try:
-        fields = json.loads(line)
-        # Whether the metadata can be kept is for the gateway to say, and costs no reward.
-        metadata = fields.pop("metadata") if isinstance(fields.get("metadata"), dict) else None
-        score = Scoring.as_written(fields).model_dump(exclude_unset=True)
-    except ValidationError as error:
-        return _aborted(f"the reward command's object can't be used: {explain(error.errors())}")
-    except (ValueError, RecursionError) as error:
-        return _aborted(f"the reward command's last line isn't JSON: {error}")
-    if score["reward"] is None:
-        warn_once("A reward command printed an object without a reward. Its session trains nothing without one.")
-    if metadata:
-        score["metadata"] = metadata
-    return score
-
-
-def _is_listed(status: int, statuses: Collection[int]) -> bool:
-    """A death by a signal is listed as a shell reports it, such as 137 for SIGKILL."""
-    if status < 0:
-        status = _SHELLS_SIGNAL_BASE - status
-    return status in statuses
+def _as_shells_report(status: int) -> int:
+    """A death by a signal is 128 and its number, such as 137 for SIGKILL."""
+    return _SHELLS_SIGNAL_BASE - status if status < 0 else status
 
 
 def _exit_reason(status: int) -> str:
@@ -262,25 +181,19 @@ def _exit_reason(status: int) -> str:
     return f"the harness exited with status {status}"
 
 
-def _aborted(reason: str) -> Json:
-    return {"outcome": "aborted", "reason": reason[:1000]}
-
-
-def _pointed_at(session: Json, environment: dict[str, str]) -> dict[str, str]:
+def _pointed_at(session: Session, environment: dict[str, str]) -> dict[str, str]:
     """The environment with the SDKs' variables set to the session, and Claude Code's unless the user has set them.
 
     Only the harness gets it. A judge that the reward command calls must not be recorded as the policy.
     """
-    url = session["base_url"]
-    key = session["api_key"]
     pointed = {
-        **claude_code_variables(session.get("context_length"), os.environ),
+        **claude_code_variables(session.context_length, os.environ),
         **environment,
-        "OPENAI_BASE_URL": url,
-        "OPENAI_API_BASE": url,
-        "OPENAI_API_KEY": key,
-        "ANTHROPIC_BASE_URL": url.removesuffix("/v1"),
-        "ANTHROPIC_API_KEY": key,
+        "OPENAI_BASE_URL": session.base_url,
+        "OPENAI_API_BASE": session.base_url,
+        "OPENAI_API_KEY": session.api_key,
+        "ANTHROPIC_BASE_URL": session.base_url.removesuffix("/v1"),
+        "ANTHROPIC_API_KEY": session.api_key,
     }
     pointed.pop("ANTHROPIC_AUTH_TOKEN", None)
     return pointed

@@ -1,42 +1,55 @@
-"""Makes a task's commands: fills in its fields, and finds the programs before any episode is spent on a typo."""
+"""A task's two commands: the harness's, with a row's fields filled in, and the scorer's, as it was before the run."""
 
+import contextlib
 import json
 import os
 import re
+import secrets
 import shlex
 import shutil
-import subprocess
-from collections.abc import Iterator, Mapping, Sequence
-from functools import lru_cache
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from functools import cache
 from itertools import pairwise
 from pathlib import Path
+from string import Template
 from typing import Any
 
 from recorder.errors import TokentapeError
+from tokentape.runs.workspace import is_compiled
 from tokentape.terminal import warn_once
+from trainer_bridge.tables import Row
 
 _ARGUMENT_BYTES = (128 << 10) - 1
 """The most that Linux passes in one argument."""
 
 _BRACES = re.compile(r"\{\{(?P<escaped>[^{}]+)\}\}|(?<!\$)\{(?P<name>[^{}]+)\}")
-_FIELD_NAME = re.compile(r"[^\W\d][\w-]*")
+_FIELD_PATH = re.compile(r" *[^\W\d][\w -]*(\.[\w -]+|\[\d+\])*")
 _SHELL = re.compile(r"(a|ba|da|z|k|c|tc|fi)?sh")
 _SHELLS_FLAG_WITH_VALUE = re.compile(r"[-+][A-Za-z]*[oO]|--rcfile|--init-file")
 _STARTS_A_SHELL = ("su", "runuser", "flock", "script")
 _SCRIPT_FLAG = re.compile(r"-[A-Za-z]*c[A-Za-z]*|--command")
 _INTERPRETER = re.compile(r"(ba|da|z|k)?sh|python[\d.]*|node|ruby|perl")
-_PLAIN_WORDS = re.compile(r"\s*(?P<program>[\w./+-]+)(?:[ \t]+(?P<argument>[\w./+-]+))?(?=[\s;&|]|$)")
+_PLAIN_CALL = re.compile(rf"([\w.+-]*/|({_INTERPRETER.pattern}) )[\w./ +-]*")
+_WORD = re.compile(r"""(?:"[^"]*"|'[^']*'|[^\s;&|()<>`"'])+|[;&|()`\n]""")
 
 
-def filled(command: Sequence[str], fields: Mapping[str, Any]) -> list[str]:
+def placeholders(text: str) -> list[str]:
+    """The fields that a text asks for in braces. Of a path, such as `{params.input[0]}`, that is its first step."""
+    names = [found["name"] for found in _BRACES.finditer(text) if _FIELD_PATH.fullmatch(found["name"] or "")]
+    return [_steps(name)[0] for name in names]
+
+
+def filled(command: Sequence[str], row: Row) -> list[str]:
     """Replace each `{field}` in a command's arguments. `{{field}}` gives `{field}`, and other braces stay."""
     for script in _shell_scripts(command):
-        for name in named_fields(script, fields):
-            raise TokentapeError(
-                f"The shell would run the text of {{{name}}} as code. "
-                f"""Pass it as an argument, as in: sh -c 'agent "$1"' sh '{{{name}}}'"""
-            )
-    arguments = [_BRACES.sub(lambda found: _replacement(found, fields), argument) for argument in command]
+        for found in _BRACES.finditer(script):
+            if found["name"] and _value(found["name"], row) is not None:
+                raise TokentapeError(
+                    f"The shell would run the text of {found[0]} as code. "
+                    f"""Pass it as an argument, as in: sh -c 'agent "$1"' sh '{found[0]}'"""
+                )
+    arguments = [_BRACES.sub(lambda found: _replacement(found, row), argument) for argument in command]
     for template, argument in zip(command, arguments, strict=True):
         if "\0" in argument or len(os.fsencode(argument)) > _ARGUMENT_BYTES:
             raise TokentapeError(
@@ -46,26 +59,36 @@ def filled(command: Sequence[str], fields: Mapping[str, Any]) -> list[str]:
     return arguments
 
 
-def named_fields(text: str, fields: Mapping[str, Any]) -> list[str]:
-    """The fields that a text has in braces."""
-    return [found["name"] for found in _BRACES.finditer(text) if found["name"] in fields]
-
-
-def _replacement(found: re.Match[str], fields: Mapping[str, Any]) -> str:
+def _replacement(found: re.Match[str], row: Row) -> str:
     name = found["name"] or found["escaped"]
-    if name not in fields and not _FIELD_NAME.fullmatch(name):
+    if not (row.heading(name) or _FIELD_PATH.fullmatch(name)):
         return found[0]
     if found["escaped"]:
         return f"{{{name}}}"
-    value = fields.get(name)
-    if value is None:
-        present = ", ".join(field for field in fields if fields[field] is not None)
+    value = _value(name, row)
+    if value in (None, [], {}) or not str(value).strip():
+        present = ", ".join(field for field, held in row.fields.items() if held not in (None, ""))
         raise TokentapeError(
-            f"The command has {{{name}}}, and the row has only: {present}. For plain braces, write {{{{{name}}}}}."
+            f"The command has {{{name}}}, which is missing or empty. The row has: {present}. "
+            f"For plain braces, write {{{{{name}}}}}."
         )
-    if value == "":
-        warn_once(f"Some tasks have an empty {{{name}}}, and are run with it.")
     return value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
+
+
+def _value(name: str, row: Row) -> Any:
+    if row.heading(name) or not _FIELD_PATH.fullmatch(name):
+        return row.get(name)
+    field, *steps = _steps(name)
+    value = row.get(field)
+    for step in steps:
+        if isinstance(value, list):
+            value = {str(index): item for index, item in enumerate(value)}
+        value = value.get(step) if isinstance(value, dict) else None
+    return value
+
+
+def _steps(path: str) -> list[str]:
+    return re.findall(r"[^.\[\]]+", path.strip())
 
 
 def _shell_scripts(command: Sequence[str]) -> Iterator[str]:
@@ -91,91 +114,128 @@ def _script_of_shell(arguments: Sequence[str]) -> Iterator[str]:
             return
 
 
-def located(command: Sequence[str], workspace: Path | None) -> list[str]:
-    """A harness's command as it can be run in a copy of the workspace. Raises if there is no such program."""
-    words = _with_own_files(command, workspace, [Path()])
-    program = words[0]
-    if os.sep not in program:
-        if not shutil.which(program):
-            raise TokentapeError(f"There is no program {program!r} on the PATH.")
-    else:
-        _require_executable(program, workspace)
-    _require_script(words, workspace)
+def located(command: Sequence[str], folder: Path) -> list[str]:
+    """A harness's command for a `folder`. A program or script that it lacks is the current folder's, or an error."""
+    words = list(command)
+    has_script = (
+        len(words) > 1 and _INTERPRETER.fullmatch(Path(words[0]).name) and re.fullmatch(r"[^-].*\.\w+", words[1])
+    )
+    for position in (0, 1) if has_script else (0,):
+        word = words[position]
+        if (position or os.sep in word) and not (folder / word).exists():
+            words[position] = str(Path(word).absolute())
+    if not shutil.which(folder / words[0] if os.sep in words[0] else words[0]):
+        raise TokentapeError(f"There is no program {command[0]!r}, or it isn't executable.")
+    if has_script and not (folder / words[1]).exists():
+        raise TokentapeError(f"There is no script {command[1]!r}.")
     return words
 
 
-def located_in_shell(command: str, workspace: Path | None, homes: Sequence[Path]) -> str:
-    """A reward command as it can be run in a copy of the workspace. `homes` are where else its script may lie."""
-    start = _PLAIN_WORDS.match(command)
-    if not start:
-        return command
-    written = list(filter(None, start.groups()))
-    words = _with_own_files(written, workspace, homes)
-    for before, after in zip(written, words, strict=True):
-        if before != after and "||" in command:
-            # As in `python solution.py && echo 1 || echo 0`, with a model answer of that name in the current folder.
-            warn_once(f"The reward command runs {after}, and no {before} that the harness writes.")
-    return " ".join(map(shlex.quote, words)) + command[start.end() :]
+@dataclass(frozen=True, slots=True)
+class _Script:
+    """A file that a reward command runs, as it was before the run.
 
-
-def require_in_shell(command: str, workspace: Path | None) -> None:
-    """Raise if a reward command begins with a program that isn't there. What only a shell can read is let pass."""
-    start = _PLAIN_WORDS.match(command)
-    if not start:
-        return
-    words = list(filter(None, start.groups()))
-    if os.sep not in words[0] and not _is_known_to_shell(words[0]):
-        raise TokentapeError(f"There is no program {words[0]!r} on the PATH, for the reward command.")
-    try:
-        if os.sep in words[0]:
-            _require_executable(words[0], workspace)
-        _require_script(words, workspace)
-    except TokentapeError as error:
-        if "||" not in command:
-            raise TokentapeError(f"The reward command can't be run. {error}") from None
-        # As in `./solution.sh && echo 1 || echo 0`, where the file is the policy's to write.
-        warn_once(f"{error} Unless the harness makes it, the reward command will take its `||` branch each time.")
-
-
-def _with_own_files(words: Sequence[str], workspace: Path | None, homes: Sequence[Path]) -> list[str]:
-    """Give the program, and an interpreter's script, their full paths if they lie outside the workspace.
-
-    This goes by the workspace before any episode, so a policy can't put a file of its own in a scorer's place.
+    Attributes:
+        span: Where the command names it.
+        word: The path that stands there.
+        path: Where it lies. That is relative to the workspace if it lies in there.
     """
-    words = list(words)
-    positions = []
-    if os.sep in words[0]:
-        positions.append(0)
-    if _has_script(words):
-        positions.append(1)
-    for position in positions:
-        if not Path(workspace or "", words[position]).exists():
-            elsewhere = [home / words[position] for home in homes if (home / words[position]).exists()]
-            if elsewhere:
-                words[position] = str(elsewhere[0].absolute())
-    return words
+
+    span: tuple[int, int]
+    word: str
+    path: Path
+    content: bytes
+    mode: int
+
+    def is_intact(self, folder: Path) -> bool:
+        path = folder / self.path
+        if not path.is_file() or (path.stat().st_mode, path.stat().st_size) != (self.mode, len(self.content)):
+            return False
+        return path.read_bytes() == self.content
+
+    @contextlib.contextmanager
+    def original(self, folder: Path) -> Iterator[str]:
+        """Put the original beside the changed script, where it finds its neighbours, and give the word for it."""
+        warn_once(f"{self.path} has changed since the run began. Sessions are scored by it as it was then.")
+        name = f".{secrets.token_hex(4)}-{self.path.name}"
+        path = (folder / self.path).with_name(name)
+        path.parent.mkdir(parents=True, exist_ok=True)
+        try:
+            path.write_bytes(self.content)
+            path.chmod(self.mode)
+            yield str(path) if self.path.is_absolute() else self.word.removesuffix(self.path.name) + name
+        finally:
+            path.unlink(missing_ok=True)
 
 
-def _has_script(words: Sequence[str]) -> bool:
-    is_interpreter = _INTERPRETER.fullmatch(Path(words[0]).name)
-    return bool(is_interpreter and len(words) > 1 and re.fullmatch(r"[^-].*\.\w+", words[1]))
+@dataclass(frozen=True, slots=True)
+class Scorer:
+    """A reward command, and the scripts that it runs."""
+
+    command: str
+    scripts: tuple[_Script, ...]
+
+    def marks(self, folder: Path) -> list[int]:
+        """Figures that change whenever something writes to one of the scripts."""
+        paths = [folder / script.path for script in self.scripts]
+        return [path.stat().st_ctime_ns if path.is_file() else 0 for path in paths]
+
+    @contextlib.contextmanager
+    def as_before(self, folder: Path) -> Iterator[str]:
+        """Give the command to run in a session's `folder`, whatever its episode has done to the scripts."""
+        command = self.command
+        with contextlib.ExitStack() as originals:
+            for script in reversed(self.scripts):
+                start, end = script.span
+                word = command[start:end]
+                if not script.is_intact(folder):
+                    word = shlex.quote(originals.enter_context(script.original(folder)))
+                elif script.path.is_absolute():
+                    word = shlex.quote(str(script.path))
+                command = command[:start] + word + command[end:]
+            yield command
 
 
-def _require_script(words: Sequence[str], workspace: Path | None) -> None:
-    if _has_script(words) and not Path(workspace or "", words[1]).exists():
-        raise TokentapeError(f"There is no script {words[1]!r}.")
+@cache
+def scorer_of(command: str, folder: Path, *homes: Path) -> Scorer:
+    """Take down the scripts of a reward command. One at its start that the `folder` lacks may lie in one of `homes`.
+
+    A script is an executable that is named by its path, or the file after an interpreter. The words that follow it
+    are its arguments, and may well be the policy's to write.
+    """
+    scripts = []
+    previous = ""
+    here = folder
+    awaits_script = True
+    for position, found in enumerate(_WORD.finditer(command)):
+        word = Template(re.sub("['\"]", "", found[0])).safe_substitute(os.environ, PWD=".")
+        word = os.path.expanduser(word)  # noqa: PTH111, since Path's raises for an unknown user.
+        is_interpreted = bool(_INTERPRETER.fullmatch(Path(previous).name))
+        if word in ";&|()`\n":
+            awaits_script = True
+        elif previous == "cd":
+            here = here / word
+        elif awaits_script and (is_interpreted or os.sep in word):
+            places = [here, *homes] if position == is_interpreted else [here]
+            path = _script_at([Path(os.path.normpath(place / word)) for place in places], folder, is_interpreted)
+            if path:
+                kept_path = path.relative_to(folder) if path.is_relative_to(folder) else path
+                scripts.append(_Script(found.span(), word, kept_path, _content(path), path.stat().st_mode))
+                awaits_script = False
+        if not word.startswith("-"):
+            previous = word
+    if not scripts and _PLAIN_CALL.fullmatch(command):
+        located(command.split(), folder)  # It raises, before any episode is spent on a typo.
+    return Scorer(command, tuple(scripts))
 
 
-def _require_executable(program: str, workspace: Path | None) -> None:
-    path = Path(workspace or "", program)
-    if not path.is_file():
-        raise TokentapeError(f"There is no program {program!r}.")
-    if not os.access(path, os.X_OK):
-        raise TokentapeError(f"{program!r} isn't executable. Try chmod +x.")
+def _script_at(paths: list[Path], folder: Path, is_interpreted: bool) -> Path | None:
+    path = next(filter(os.path.isfile, paths), None)
+    if not path or _INTERPRETER.fullmatch(path.name) or (is_compiled(path) and not path.is_relative_to(folder)):
+        return None
+    return path if is_interpreted or os.access(path, os.X_OK) else None
 
 
-@lru_cache(maxsize=64)
-def _is_known_to_shell(word: str) -> bool:
-    """Whether it is a program, a builtin or a keyword."""
-    asked = subprocess.run(["sh", "-c", 'command -v -- "$1"', "sh", word], capture_output=True, check=False)
-    return asked.returncode == 0
+@cache
+def _content(path: Path) -> bytes:
+    return path.read_bytes()

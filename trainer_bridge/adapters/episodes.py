@@ -1,4 +1,4 @@
-"""What is the same for an episode under every trainer: its labels, its store, and when failures end the run."""
+"""What is the same for an episode under every trainer: its sampling, its labels and its store."""
 
 import hashlib
 import json
@@ -6,9 +6,8 @@ import logging
 import secrets
 import socket
 import sys
-from collections import Counter
 from collections.abc import Mapping
-from functools import cache
+from functools import cache, partial
 from pathlib import Path
 from typing import Any
 from weakref import WeakKeyDictionary
@@ -20,55 +19,21 @@ from recorder.trajectory import Trajectory
 from trainer_bridge.adapters.images import text_of
 from trainer_bridge.adapters.rows import why_no_rows
 from trainer_bridge.client.recorder import Recorder
-from trainer_bridge.client.rollouts import Agent, run_agent
+from trainer_bridge.client.runner import Agent, FailuresInARow, run_agent
 
 log = logging.getLogger("tokentape")
 
 RUN_ID = secrets.token_hex(6)
 """Goes into the name of a group that its trainer numbers, since the next run into the same store counts alike."""
 
-_FEWEST_FAILURES = 32
-_FAILED_GROUPS = 8
 _OPENING_CHARACTERS = 60
 
+_SAME_NAME = ("temperature", "top_p", "top_k", "min_p", "max_tokens", "stop", "stop_token_ids")
+_NEUTRAL_PENALTIES = {"repetition_penalty": 1, "frequency_penalty": 0, "presence_penalty": 0}
+# These shape an engine's answer and not what it samples. The gateway always gets logprobs, and decodes for itself.
+_OUTPUT_ONLY = ("logprobs", "skip_special_tokens", "no_stop_trim", "spaces_between_special_tokens")
 
-class _Failures:
-    """The sessions of one Recorder that didn't count, numbered in the order in which they began.
-
-    Failures are quick, so in the order of their ends even a few among thousands would all come first.
-    """
-
-    def __init__(self) -> None:
-        self._begun = 0
-        self._causes: dict[int, str] = {}
-        self._verdict: str | None = None
-
-    def begin(self) -> int:
-        """Give the next session its number, unless the run is over."""
-        if self._verdict:
-            raise TokentapeError(self._verdict)
-        self._begun += 1
-        return self._begun
-
-    def add(self, number: int, cause: str, limit: int) -> None:
-        """Note that a session failed, and raise if that makes `limit` in a row."""
-        self._causes[number] = cause
-        first = number
-        while first - 1 in self._causes:
-            first -= 1
-        causes: list[str] = []
-        while first + len(causes) in self._causes:
-            causes.append(self._causes[first + len(causes)])
-        if len(causes) >= limit and not self._verdict:
-            self._verdict = (
-                f"{limit} sessions in a row were left out, so the run is stopped. {commonest_cause(causes)} "
-                "To let more fail, set max_failures_in_a_row."
-            )
-        if self._verdict:
-            raise TokentapeError(self._verdict)
-
-
-_FAILURES: WeakKeyDictionary[Recorder, _Failures] = WeakKeyDictionary()
+_FAILURES: WeakKeyDictionary[Recorder, FailuresInARow] = WeakKeyDictionary()
 
 
 async def play(
@@ -78,27 +43,51 @@ async def play(
 
     It raises once `max_failures` sessions in a row have given the trainer nothing.
     """
-    failures = _FAILURES.setdefault(recorder, _Failures())
-    number = failures.begin()
-    session = await run_agent(recorder, agent, task, **options)
-    if cause := why_no_rows(session):
-        failures.add(number, cause, max_failures)
-    return session
+    failures = _FAILURES.setdefault(recorder, FailuresInARow(max_failures, why_no_rows))
+    failures.limit = max_failures
+    return await failures.count(partial(run_agent, recorder, agent, task, **options))
 
 
-def failure_limit(chosen: Any, group_size: int) -> int:
-    """The `max_failures_in_a_row` that the user has `chosen`, or else one that a few broken tasks don't reach."""
-    if chosen is None:
-        return max(_FEWEST_FAILURES, _FAILED_GROUPS * group_size)
-    if not isinstance(chosen, int) or chosen < 1:
-        raise TokentapeError(f"max_failures_in_a_row has to be a whole number of at least 1, and is {chosen!r}.")
-    return chosen
+def trainers_options(
+    from_trainer: Mapping[str, Any], from_user: Mapping[str, Any], sampling: Mapping[str, Any]
+) -> dict[str, Any]:
+    """Put together the arguments of `Recorder.session` for an episode under a trainer.
+
+    The clock is the agent's unless the user says otherwise, since a trainer holds calls without telling the gateway.
+
+    Args:
+        from_trainer: What follows from the trainer's settings, such as its token limits.
+        from_user: The user's own arguments, which win over those.
+        sampling: The trainer's sampling parameters, which win over all.
+    """
+    return with_trainers_sampling({"clock": "agent", **from_trainer, **from_user}, sampling)
 
 
-def commonest_cause(causes: list[str]) -> str:
-    """A sentence for an error, about why sessions were left out."""
-    cause, times = Counter(causes).most_common(1)[0]
-    return f"The commonest cause, {times} times, is: {cause}. The log has the details."
+def with_trainers_sampling(options: Mapping[str, Any], params: Mapping[str, Any]) -> dict[str, Any]:
+    """Lay a trainer's sampling `params` over a session's `options`. One that a session can't honour is refused."""
+    sampling = dict(options.get("sampling", {}))
+    allow = set(options.get("allow", ()))
+    for name, value in params.items():
+        if _has_no_effect(name, value):
+            continue
+        if name in _SAME_NAME:
+            sampling[name] = value
+        elif name == "max_new_tokens":
+            sampling["max_tokens"] = value
+        elif name in _NEUTRAL_PENALTIES:
+            sampling[name] = value
+            allow.add("penalties")
+        else:
+            raise TokentapeError(f"The trainer samples with {name}={value!r}, which a session can't honour. Unset it.")
+    combined = {**options, "sampling": sampling}
+    if allow:
+        combined["allow"] = sorted(allow)
+    return combined
+
+
+def _has_no_effect(name: str, value: Any) -> bool:
+    is_unset = value is None or value == []
+    return bool(is_unset or name in _OUTPUT_ONLY or _NEUTRAL_PENALTIES.get(name) == value)
 
 
 @cache

@@ -9,11 +9,11 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from recorder.terms import Outcome, Purpose
+from recorder.terms import Purpose
 from recorder.trajectory import Stream, Trajectory, without_idle_streams
 from recorder.turn import VersionSpan
 from trainer_bridge.adapters.images import with_inline_images
-from trainer_bridge.groups import exclusion_of
+from trainer_bridge.client.runner import why_left_out
 
 _EMPTY = np.zeros(0, np.int32)
 
@@ -72,10 +72,8 @@ def rows_of(session: Trajectory, *, only_one: bool = False, longest_prompt: int 
 
 def why_no_rows(session: Trajectory) -> str | None:
     """Say why a session gives a trainer nothing. None means that it has rows."""
-    if session.outcome is Outcome.ABORTED:
-        return session.reason or "aborted"
-    if exclusion := exclusion_of(session):
-        return exclusion.replace("_", " ")
+    if cause := why_left_out(session):
+        return cause
     streams = _streams_to_give(session)
     if not streams:
         return "only helpers were sampled"

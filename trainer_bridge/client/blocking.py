@@ -89,7 +89,8 @@ class BlockingRecorder:
         episode = Episode(control, options, time_limit, limit_reward, policy_errors, retry)
         session = self._thread.run(episode.open())
         try:
-            yield session
+            with episode.block():
+                yield session
         except BaseException as error:
             if not self._thread.run(episode.close(error)):
                 raise

@@ -1,17 +1,21 @@
 """A session from the trainer's side: opened, watched for its time limit, and finished by how its agent ended."""
 
 import asyncio
+import contextlib
 import logging
 import math
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Coroutine, Iterable, Iterator, Mapping
+from contextvars import ContextVar
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, TypeGuard
 
+from recorder.advantages import LARGEST_REWARD
 from recorder.errors import TokentapeError
-from recorder.terms import Outcome
+from recorder.terms import Outcome, Reason
 from recorder.trajectory import Trajectory
 from trainer_bridge.client.control import Control, Json, NotFound, Unacceptable
 from trainer_bridge.client.names import resolve
+from trainer_bridge.client.tasks import cancel_and_wait
 from trainer_bridge.client.time_limit import TIME_LIMIT, wait_for_time_limit
 
 log = logging.getLogger("tokentape")
@@ -19,10 +23,23 @@ log = logging.getLogger("tokentape")
 PolicyErrors = Iterable[type[BaseException] | str]
 """Exceptions that are the policy's own fault, as classes or as names such as `builtins:KeyError`."""
 
+_FRAMEWORKS_ERRORS = {
+    *("MaxTurnsExceeded", "ModelBehaviorError", "ModelRefusalError"),  # openai-agents
+    *("GraphRecursionError", "ModelCallLimitExceededError", "ToolCallLimitExceededError"),  # LangGraph and LangChain
+    *("StructuredOutputError", "OutputParserException"),  # LangChain
+    *("UsageLimitExceeded", "ToolRetriesExceeded", "OutputRetriesExceeded"),  # pydantic-ai
+    *("LimitsExceeded", "InstanceCallLimitExceededError", "InstanceCostLimitExceededError"),  # (mini-)SWE-agent
+    "AgentMaxStepsError",  # smolagents
+}
+"""The classes with which frameworks give up on a policy. They are known by name, so that none has to be imported."""
+
 _LONGEST_REASON = 200
 
-_controls: dict[str, tuple[Control, asyncio.AbstractEventLoop]] = {}
-"""Each open session's client and its loop, by key. A Session holds only data, so that it can go to another process."""
+_episodes: dict[str, "Episode"] = {}
+"""Each open session's episode, by its key. A Session holds only data, so that it can go to another process."""
+
+_innermost: ContextVar["Episode | None"] = ContextVar("tokentape_episode", default=None)
+"""The episode whose `with` block is running."""
 
 
 @dataclass(slots=True)
@@ -52,11 +69,8 @@ class Session:
     untrained: list[str] = field(default_factory=list)
     metadata: dict[str, Any] = field(default_factory=dict)
     context_length: int | None = None
-    _is_lost: bool = field(default=False, init=False, repr=False)
     _abort_reason: str | None = field(default=None, init=False, repr=False)
     _limit: str | None = field(default=None, init=False, repr=False)
-    _failure: str | None = field(default=None, init=False, repr=False)
-    _ended_first: bool = field(default=False, init=False, repr=False)
 
     @property
     def trajectory(self) -> Trajectory:
@@ -86,43 +100,26 @@ class Session:
         If the gateway restarts from now on, the episode still counts. Otherwise a restart after the last request
         aborts it, since the agent may have swallowed a failed request.
         """
-        if self.api_key in _controls:
-            _, loop = _controls[self.api_key]
-            asyncio.run_coroutine_threadsafe(note_agents_end(self), loop)
+        if episode := _episodes.get(self.api_key):
+            episode.has_agent_ended = True
+            asyncio.run_coroutine_threadsafe(episode.note_agents_end(), episode.loop)
 
 
-async def note_agents_end(session: Session) -> None:
-    """Do what `Session.agent_ended` does, and return once the gateway has answered."""
-    if session.api_key in _controls:
-        control, _ = _controls[session.api_key]
-        session._ended_first |= await control.is_uninterrupted(session.id)
-
-
-async def wait_until_charged(session: Session, seconds: float) -> None:
-    """Return when an open session's clock has run for so many more seconds. It stands still in pauses and outages."""
-    control, _ = _controls[session.api_key]
-    await wait_for_time_limit(control, session.id, seconds)
-
-
-def leave_to_gateway(session: Session, failure: str) -> None:
-    """Say that an agent failed, without raising. It is scored only if the gateway saw the policy bring that about."""
-    session._failure = _as_reason(failure)
-
-
-def has_trajectory(session: Session) -> bool:
-    """Tell whether a session was finished and downloaded, which it isn't if the gateway refused or was gone."""
-    return session._trajectory is not None
-
-
-def is_lost(session: Session) -> bool:
-    """Tell whether the gateway no longer had a session when it was to be finished or downloaded."""
-    return session._is_lost
+def episode_of(session: Session) -> "Episode":
+    """Give this package's own agents the episode of their open session."""
+    return _episodes[session.api_key]
 
 
 class Episode:
     """Takes one session from its creation to its trajectory. `Recorder.session` describes the arguments.
 
     They may come from a trainer's YAML, so they are checked here, before an episode is spent on a mistake.
+
+    A session that is opened inside another's block is part of the same episode, so a limit that ends one ends both.
+
+    Attributes:
+        is_lost: The gateway no longer had the session when it was to be finished or downloaded.
+        is_downloaded: The session was finished, and has its trajectory.
     """
 
     def __init__(
@@ -136,51 +133,159 @@ class Episode:
     ) -> None:
         _require_finite("time_limit", time_limit)
         _require_finite("limit_reward", limit_reward)
+        self.is_lost = False
+        self.is_downloaded = False
         self._control = control
         self._options = options
         self._time_limit = time_limit
         self._limit_reward = limit_reward
         self._policy_errors = _exception_classes(policy_errors)
         self._retry = retry
+        self._outer = _innermost.get()
+        self._is_in_block = False
+        self._inner_limit: str | None = None
         self._watching: asyncio.Task[None] | None = None
         self._is_out_of_time = False
         self._clock_failure: TokentapeError | None = None
+        self._failure: str | None = None
+        self.has_agent_ended = False
+        self._agent_ended_first = False
 
     async def open(self, on_time_limit: Callable[[], object] = lambda: None) -> Session:
         """Create the session and start its clock. `on_time_limit` is called to interrupt an agent that runs out."""
         created = await self._control.create_session(self._options)
+        self.loop = asyncio.get_running_loop()
         self._session = Session(created["id"], created["base_url"], created["api_key"])
         self._session.context_length = created.get("context_length")
-        _controls[self._session.api_key] = self._control, asyncio.get_running_loop()
+        _episodes[self._session.api_key] = self
         if self._time_limit is not None:
             self._watching = asyncio.create_task(self._watch(self._time_limit, on_time_limit))
         return self._session
+
+    @contextlib.contextmanager
+    def block(self) -> Iterator[None]:
+        """Mark the caller's own code, in which it may open further sessions."""
+        _innermost.set(self)
+        self._is_in_block = True
+        try:
+            yield
+        finally:
+            self._is_in_block = False  # A task that was started in it may live on, and play other episodes.
+            _innermost.set(self._outer)
+
+    async def ends_in_time(self, work: Coroutine[Any, Any, object], seconds: float | None) -> bool:
+        """Run a part of the agent's work for so many seconds of the session's clock. If they run out, cancel it."""
+        if seconds is None:
+            await work
+            return True
+        working = asyncio.create_task(work)
+        running_out = asyncio.create_task(self._wait_for(seconds))
+        try:
+            await asyncio.wait([working, running_out], return_when=asyncio.FIRST_COMPLETED)
+            if working.done():
+                working.result()
+                return True
+            running_out.result()
+            return False
+        finally:
+            await cancel_and_wait([working, running_out])
+
+    async def run_out_of_time(self) -> None:
+        """Settle the outcome before the agent is stopped, after which the gateway would see only hang-ups.
+
+        The agent's requests fail from now on, which is all that can stop a blocking agent. Its reward comes later.
+        """
+        self._is_out_of_time = True
+        await self._finish({"hit_limit": True, "reason": TIME_LIMIT})
+
+    async def note_agents_end(self) -> None:
+        """Do what `Session.agent_ended` does, and return once the gateway has answered."""
+        self.has_agent_ended = True
+        self._agent_ended_first = await self._control.is_uninterrupted(self._session.id)
+
+    def leave_to_gateway(self, failure: str) -> None:
+        """Say that the agent failed, without raising. It counts only if the gateway saw the policy bring that about."""
+        self._failure = _as_reason(failure)
+
+    async def has_met_trouble(self) -> bool:
+        """Tell whether the session was kept waiting, or a request of its failed through no fault of the policy's."""
+        clock = await self._control.clock(self._session.id)
+        if clock.uncharged_seconds > 0:
+            return True
+        trajectory = await self._control.trajectory(self._session.id)
+        return any(reason in trajectory.counters for reason in Reason if reason.outcome is Outcome.ABORTED)
 
     async def close(self, error: BaseException | None) -> bool:
         """Finish the session and fetch its trajectory. `error` is what the agent raised, if anything.
 
         Returns True if the error only meant that the policy ran into a limit, so that it is to go no further.
         """
-        _controls.pop(self._session.api_key, None)
+        _episodes.pop(self._session.api_key, None)
         if self._watching:
             self._watching.cancel()
-        if self._clock_failure and isinstance(error, Exception):
-            self._session._is_lost = isinstance(self._clock_failure, NotFound)
+        if self._clock_failure and not _is_interruption(error):
+            self.is_lost = isinstance(self._clock_failure, NotFound)
             raise self._clock_failure
-        limit = TIME_LIMIT if self._is_out_of_time else self._policy_error_behind(error)
+        if not self._outer:
+            return await self._end(error)
+        ending = asyncio.create_task(self._end(error))
+        try:
+            return await asyncio.shield(ending)
+        except asyncio.CancelledError:
+            if not self._has_outer_run_out():  # That may happen just now, and is no reason to stop halfway.
+                ending.cancel()
+            await asyncio.gather(ending, return_exceptions=True)
+            raise
+
+    async def _end(self, error: BaseException | None) -> bool:
+        limit = self._limit_behind(error)
         try:
             if error and not limit:
                 limit = await self._report_failure(error)
             if limit or not error:
-                await self._score(limit)
+                await self._score(self._verdict(limit))
             self._session._trajectory = await self._control.trajectory(self._session.id)
+            self.is_downloaded = True
         except Exception as failure:
-            self._session._is_lost = isinstance(failure, NotFound)
+            self.is_lost = isinstance(failure, NotFound)
             if error is None or _is_absorbed(error, limit):
                 raise
             # The agent's own error is on its way to the caller, and this one must not hide it.
             log.error("Session %s couldn't be finished. %s", self._session.id, failure)
+        if self._outer and _is_absorbed(error, limit):
+            self._outer._inner_limit = limit
         return _is_absorbed(error, limit)
+
+    def _limit_behind(self, error: BaseException | None) -> str | None:
+        """The limit of the policy's that ended the block, if one did."""
+        if self._is_out_of_time:
+            # An agent that keeps its own time limit goes on to score what the policy has done by then.
+            is_scoring_cut_short = self.has_agent_ended and _is_interruption(error) and not self._time_limit
+            return None if is_scoring_cut_short else TIME_LIMIT
+        if error and self._has_outer_run_out():
+            return TIME_LIMIT
+        if error:
+            return self._policy_error_behind(error)
+        if self._session.reward is None and self._session._abort_reason is None:
+            return self._inner_limit  # It skipped the code that would have set the reward.
+        return None
+
+    def _has_outer_run_out(self) -> bool:
+        outer = self._outer
+        return bool(outer and outer._is_in_block and (outer._is_out_of_time or outer._has_outer_run_out()))
+
+    def _policy_error_behind(self, error: BaseException | None) -> str | None:
+        """The name of the listed exception that `error` is, or was raised from. A group has to hold nothing else."""
+        if error is None:
+            return None
+        is_frameworks = any(kind.__name__ in _FRAMEWORKS_ERRORS for kind in type(error).__mro__)
+        # Once the agent has ended, the framework that gives up is a judge's.
+        if isinstance(error, self._policy_errors) or (is_frameworks and not self.has_agent_ended):
+            return type(error).__name__
+        if isinstance(error, BaseExceptionGroup):
+            names = [self._policy_error_behind(each) for each in error.exceptions]
+            return names[0] if all(names) else None
+        return self._policy_error_behind(error.__cause__)
 
     async def _report_failure(self, error: BaseException) -> str | None:
         """Finish the session of an agent that raised, and return the limit that it ran into, if any.
@@ -188,10 +293,11 @@ class Episode:
         Each SDK and harness fails at a limit in its own way, so only the gateway can tell.
         """
         reason = _as_reason(f"{type(error).__name__}: {error}")
-        if isinstance(error, Exception):
-            finished = await self._finish({"agent_failed": True, "reason": reason})
-        else:
-            finished = await self._finish({"interrupted": True, "reason": reason}, is_brief=True)
+        if _is_interruption(error):
+            has_reason = str(error) and not self._is_out_of_time
+            await self._finish({"interrupted": True, "reason": reason if has_reason else None}, is_brief=True)
+            return None
+        finished = await self._finish({"agent_failed": True, "reason": reason})
         if finished["outcome"] != Outcome.TRUNCATED:
             return None
         limit = str(finished["reason"])
@@ -200,69 +306,63 @@ class Episode:
         )
         return limit
 
-    async def _score(self, limit: str | None) -> None:
-        """Finish the session with its reward and signals. If they are refused, it is still ended, and not trained."""
-        try:
-            await self._finish_with_metadata(self._verdict(limit) | _signals(self._session))
-        except Unacceptable as refusal:
-            reason = f"the score was refused: {refusal}"[:_LONGEST_REASON]
-            await self._finish({} if limit else {"outcome": "aborted", "reason": reason})
-            self._session._trajectory = await self._control.trajectory(self._session.id)
-            raise
-
-    async def _finish_with_metadata(self, score: Json) -> None:
-        """Metadata often quotes the policy, which mustn't escape its reward by writing what can't be sent."""
-        if not self._session.metadata:
-            await self._finish(score)
-            return
-        try:
-            await self._finish(score | {"metadata": self._session.metadata})
-        except Unacceptable as refusal:
-            await self._finish(score)
-            log.error("Session %s is scored without its metadata. %s", self._session.id, refusal)
-
     def _verdict(self, limit: str | None) -> Json:
-        if self._session._abort_reason is not None and not limit:
-            return {"outcome": "aborted", "reason": self._session._abort_reason}
-        if self._session._failure is not None and not limit:
-            return {"reward": self._session.reward, "agent_failed": True, "reason": self._session._failure}
-        limit = limit or self._session._limit
-        reward = self._session.reward
-        if limit and reward is None:
-            reward = self._limit_reward
-        if reward is None:
-            return {"reward": None, "hit_limit": bool(limit), "reason": limit}
-        if _is_finite(reward):
-            return {"reward": float(reward), "hit_limit": bool(limit), "reason": limit}
-        log.error("Session %s isn't trained: its reward is %r.", self._session.id, reward)
-        if limit:
-            return {}
-        return {"outcome": "aborted", "reason": "the reward is not a finite number"}
+        session = self._session
+        if session._abort_reason is not None and not limit:
+            return {"outcome": "aborted", "reason": session._abort_reason}
+        verdict: Json = {"agent_failed": True, "reason": self._failure}
+        if limit or self._failure is None:
+            limit = limit or session._limit
+            verdict = {"hit_limit": bool(limit), "reason": limit}
+        if _is_reward(session.reward):
+            return verdict | {"reward": float(session.reward)}
+        if session.reward is not None:
+            log.error("Session %s has the reward %r, which can't be trained.", session.id, session.reward)
+            if not limit:
+                return {"outcome": "aborted", "reason": "the reward is not a finite number"}
+        return verdict | {"reward": self._limit_reward if limit else None}
 
-    def _policy_error_behind(self, error: BaseException | None) -> str | None:
-        """The name of the listed exception that `error` is, or was raised from. A group has to hold nothing else."""
-        if error is None:
-            return None
-        if isinstance(error, self._policy_errors):
-            return type(error).__name__
-        if isinstance(error, BaseExceptionGroup):
-            names = [self._policy_error_behind(each) for each in error.exceptions]
-            return names[0] if all(names) else None
-        return self._policy_error_behind(error.__cause__)
+    async def _score(self, verdict: Json) -> None:
+        """Finish the session, with as many of its optional signals as the gateway takes.
+
+        They depend on what the policy did, and often quote it. It mustn't escape its reward by spoiling one.
+        """
+        signals = _signals(self._session)
+        with contextlib.suppress(Unacceptable):
+            await self._finish(verdict | signals)
+            return
+        trajectory = await self._control.trajectory(self._session.id)
+        known = {name for turn in trajectory.turns for name in (turn.id, turn.reply_id)}
+        if unknown := {*signals["untrained"], *signals["turn_rewards"]} - known:
+            log.error("Session %s has no turn %s, and is scored without that signal.", self._session.id, min(unknown))
+        signals["untrained"] = [turn for turn in signals["untrained"] if turn in known]
+        signals["turn_rewards"] = {turn: reward for turn, reward in signals["turn_rewards"].items() if turn in known}
+        for name in ("metadata", "rewards", "turn_rewards", "untrained"):
+            try:
+                await self._finish(verdict | signals)
+                return
+            except Unacceptable as refusal:
+                if signals.pop(name):
+                    log.error("Session %s is scored without its %s. %s", self._session.id, name, refusal)
+        await self._finish(verdict)
 
     async def _watch(self, seconds: float, on_time_limit: Callable[[], object]) -> None:
         try:
-            await wait_for_time_limit(self._control, self._session.id, seconds)
-            self._is_out_of_time = True
-            # The finish makes the agent's requests fail, which is all that can stop a blocking agent.
-            await self._finish({"hit_limit": True, "reason": TIME_LIMIT})
+            await self._wait_for(seconds)
+            await self.run_out_of_time()
         except TokentapeError as failure:
-            # The agent is stopped, since nothing else would bound it. That is no time limit, so it isn't scored.
-            self._clock_failure = failure
+            self._clock_failure = failure  # The agent is stopped all the same, since nothing else would bound it.
         on_time_limit()
 
+    async def _wait_for(self, seconds: float) -> None:
+        try:
+            await wait_for_time_limit(self._control, self._session.id, seconds)
+        except TokentapeError as failure:
+            self._clock_failure = failure  # That is no time limit, so it isn't scored, whatever the agent makes of it.
+            raise
+
     async def _finish(self, verdict: Json, *, is_brief: bool = False) -> Json:
-        verdict = verdict | {"retry": self._retry, "agent_ended_first": self._session._ended_first}
+        verdict = verdict | {"retry": self._retry, "agent_ended_first": self._agent_ended_first}
         return await self._control.finish_session(self._session.id, verdict, is_brief=is_brief)
 
 
@@ -271,16 +371,26 @@ def _as_reason(text: str) -> str:
 
 
 def _signals(session: Session) -> Json:
-    """Those that are set, with plain numbers in place of booleans and of numpy's or torch's scalars."""
-    try:
-        signals = {
-            "rewards": {name: float(reward) for name, reward in session.rewards.items()},
-            "turn_rewards": {turn: float(reward) for turn, reward in session.turn_rewards.items()},
-            "untrained": session.untrained,
-        }
-    except (AttributeError, TypeError, ValueError) as error:
-        raise Unacceptable(f"rewards and turn_rewards have to map names to numbers: {error}.") from None
-    return {name: value for name, value in signals.items() if value}
+    untrained = session.untrained
+    if isinstance(untrained, str) or not isinstance(untrained, Iterable):
+        untrained = [untrained]
+    return {
+        "rewards": _numbers(session.rewards),
+        "turn_rewards": _numbers(session.turn_rewards),
+        "untrained": [turn for turn in untrained if isinstance(turn, str)],
+        "metadata": session.metadata,
+    }
+
+
+def _numbers(rewards: object) -> dict[str, float]:
+    """Those that are rewards, with plain numbers in place of booleans and of numpy's or torch's scalars."""
+    if not isinstance(rewards, Mapping):
+        return {}
+    return {str(name): float(reward) for name, reward in rewards.items() if _is_reward(reward)}
+
+
+def _is_interruption(error: BaseException | None) -> bool:
+    return error is not None and not isinstance(error, Exception)
 
 
 def _is_absorbed(error: BaseException | None, limit: str | None) -> bool:
@@ -300,12 +410,12 @@ def _exception_classes(policy_errors: PolicyErrors) -> tuple[type[BaseException]
 
 
 def _require_finite(name: str, value: float | None) -> None:
-    if value is not None and not _is_finite(value):
+    if value is not None and not _is_reward(value):
         raise TokentapeError(f"{name} has to be a finite number, and is {value!r}.")
 
 
-def _is_finite(value: Any) -> bool:
+def _is_reward(value: Any) -> TypeGuard[float]:
     try:
-        return math.isfinite(value)
-    except TypeError:
+        return math.fabs(value) <= LARGEST_REWARD
+    except (TypeError, ValueError, OverflowError):
         return False

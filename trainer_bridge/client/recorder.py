@@ -91,10 +91,11 @@ class Recorder:
     ) -> AsyncIterator[Session]:
         """Open a session for one episode. When the block ends, it is finished and its trajectory arrives.
 
-        The time limit or one of `policy_errors` ends the session as truncated, and the exception goes no further. It
-        is aborted all the same if the gateway saw a fault that isn't the policy's. Any other exception is put to the
-        gateway. If the policy explains it, as after a cut reply or a context overflow, the session is truncated and
-        the exception is logged. Otherwise the session is aborted and the exception is raised on.
+        The time limit, a framework's own limit such as `MaxTurnsExceeded`, or one of `policy_errors` ends the session
+        as truncated, and the exception goes no further. It is aborted all the same if the gateway saw a fault that
+        isn't the policy's. Any other exception is put to the gateway. If the policy explains it, as after a cut reply
+        or a context overflow, the session is truncated and the exception is logged. Otherwise the session is aborted
+        and the exception is raised on.
 
         Args:
             group: The name shared by the sessions whose rewards are compared. Without one, the session stands alone.
@@ -114,7 +115,8 @@ class Recorder:
         session = await episode.open(on_time_limit=lambda: deadline.reschedule(0))
         try:
             async with deadline:
-                yield session
+                with episode.block():
+                    yield session
         except BaseException as error:
             if not await episode.close(error):
                 raise

@@ -2,7 +2,7 @@
 
 import pytest
 
-from recorder import TokentapeError, read_trajectories
+from recorder import read_trajectories
 from tests.support.archives import assert_equal_to_its_store
 from tests.support.rig import assistant, quick_rig, user
 from trainer_bridge import Recorder, collect_groups
@@ -114,20 +114,26 @@ async def test_an_agent_function_may_return_the_signals(rig):
         assert (session.reward, session.rewards, list(session.turn_rewards.values())) == (3, {"passed": 1}, [0.5])
 
 
-@pytest.mark.parametrize("fields", [{"untrained": ["nope"]}, {"rewards": {"nope": float("nan")}}])
-async def test_a_recorder_whose_signals_are_refused_raises_and_leaves_nothing_to_train(rig, fields):
-    async def play(recorder):
-        async with recorder.session(id="s") as session:
-            headers = {"Authorization": f"Bearer {session.api_key}"}
-            await rig.http.post(f"{session.base_url}/chat/completions", json={"messages": HELLO}, headers=headers)
-            session.reward = 1
-            for name, value in fields.items():
-                setattr(session, name, value)
+async def test_a_signal_that_is_nan_or_null_has_no_value_and_costs_no_reward(rig, agent):
+    await agent.chat(HELLO)
+    body = '{"reward": 1, "rewards": {"a": NaN, "b": null, "c": 2}, "untrained": null, "metadata": {"d": [Infinity]}}'
+    assert (await rig.http.post(f"/sessions/{agent.id}/finish", content=body)).status_code == 200
+    session = await agent.trajectory()
+    assert (session["reward"], session["rewards"], session["metadata"]) == (1, {"c": 2}, {"d": [None]})
 
-    async with Recorder.connect(rig.url) as recorder:
-        with pytest.raises(TokentapeError, match="nope"):
-            await play(recorder)
-        assert (await recorder.trajectory("s")).outcome == "aborted"
+
+async def test_a_recorder_keeps_the_reward_and_each_signal_that_can_be_used(rig, caplog):
+    async with Recorder.connect(rig.url) as recorder, recorder.session() as session:
+        headers = {"Authorization": f"Bearer {session.api_key}"}
+        reply = await rig.http.post(f"{session.base_url}/chat/completions", json={"messages": HELLO}, headers=headers)
+        session.reward = 1
+        session.rewards = {"a": float("nan"), "b": None, "c": "high", "d": 1e31, "kept": True}
+        session.turn_rewards = {reply.json()["id"]: 2, "nope": 1}
+        session.untrained = ["nope", None, reply.json()["id"]]
+    recorded = session.trajectory
+    (turn,) = recorded.turns
+    assert (recorded.outcome, recorded.reward, recorded.rewards) == ("completed", 1, {"kept": 1})
+    assert (recorded.turn_rewards, recorded.untrained, "nope" in caplog.text) == ({turn.id: 2}, (turn.id,), True)
 
 
 @pytest.mark.parametrize("answer", ["\ud800", "x" * 2_000_000, object()], ids=["surrogate", "long", "object"])

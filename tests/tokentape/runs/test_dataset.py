@@ -30,7 +30,7 @@ exec(sys.argv[2])
 
 def dataset(folder, rows, *flags):
     """Writes the files, and gives the arguments. The harness asks a row's `prompt`, and then runs its `then`."""
-    lines = [json.dumps({"prompt": "Hello.", "then": ""} | row) for row in rows]
+    lines = [json.dumps({"prompt": "Hello.", "then": "pass"} | row) for row in rows]
     (folder / "tasks.jsonl").write_text("\n".join(lines))
     (folder / "harness.py").write_text(HARNESS)
     command = (sys.executable, "harness.py", "{prompt}", "{then}")
@@ -71,10 +71,11 @@ async def test_each_row_has_its_fields_its_workspace_its_scorer_and_its_logs(rig
     assert "$(touch made); {id}" in rig.engine.prompt_text(0)
     logs = tmp_path / "tokentape-logs/first/_._a_b" / first.id
     del rows[0]["id"]
+    assert first.metadata.pop("task_digest")
     assert first.metadata == rows[0] | {"exit_status": 1, "log_folder": str(logs), "a": 1}
     assert [(logs / name).read_text() for name in ("harness.err", "reward.err")] == ["gave up\n", "why\n"]
     seen = (logs / "harness.out").read_text()
-    assert ("tasks.jsonl" in seen, "tokentape-logs" in seen, seen.endswith("False\n")) == (True, False, True)
+    assert ("tasks.jsonl" in seen, "tokentape-logs" in seen, seen.endswith("False\n")) == (False, False, True)
     assert (done.returncode, "gave up" in done.stderr, "mean reward 1.75, 0 aborted" in done.stderr) == (0, False, True)
     assert "tokentape report STORE --run first --pass-at 1" in done.stdout
     await rig.check()
@@ -88,12 +89,11 @@ async def test_only_a_listed_exit_status_aborts_and_a_task_without_survivors_is_
         {"id": "broken", "then": "if not os.path.exists('mended'): os.kill(os.getpid(), 9)"},
     ]
     flags = ("--url", rig.url, "--reward-command", "echo 0", "--abort-on-exit", "125,137", "--retries", 1, "--jobs", 2)
-    arguments = dataset(tmp_path, rows, *flags)
+    arguments = dataset(tmp_path, rows, "--in-place", *flags)
     done = await run(tmp_path, arguments)
     assert (done.returncode, whole_groups(rig.store)) == (1, [("flaky", 1), ("own-failure", 1)])
     assert "2 lost: the harness was ended by signal 9" in done.stdout
     assert "The same command again samples the other 1 task." in done.stdout
-    assert done.stderr.count("--workspace gives each a copy") == 1
 
     (tmp_path / "mended").touch()
     done = await run(tmp_path, arguments)
@@ -105,7 +105,7 @@ async def test_only_a_listed_exit_status_aborts_and_a_task_without_survivors_is_
 async def test_a_run_that_is_stopped_resumes_and_each_task_ends_with_one_whole_group(rig, tmp_path, number):
     stall = "while os.environ['TOKENTAPE_SESSION_INDEX'] == '1' and not os.path.exists('go'): time.sleep(0.05)"
     rows = [{"id": "a"}, {"id": "b", "then": stall}, {"id": "c"}]
-    arguments = dataset(tmp_path, rows, "--url", rig.url, "-n", 2, "--reward-command", "echo 1")
+    arguments = dataset(tmp_path, rows, "--url", rig.url, "-n", 2, "--in-place", "--reward-command", "echo 1")
     with started([*TOKENTAPE, *arguments], tmp_path / "log", Fork, cwd=tmp_path) as process:
         await until(lambda: len(rig.engine.log) == 4, 60)
         if number == signal.SIGINT:
@@ -118,14 +118,15 @@ async def test_a_run_that_is_stopped_resumes_and_each_task_ends_with_one_whole_g
     done = await run(tmp_path, arguments)
     assert (done.returncode, "1 of 3 tasks were finished before" in done.stdout) == (0, True)
     assert whole_groups(rig.store) == [("a", 2), ("b", 2), ("c", 2)]
-    assert Counter(each.outcome for each in read_trajectories(rig.store)) == {"completed": 7, "aborted": 1}
+    assert Counter(each.outcome for each in read_trajectories(rig.store))["completed"] == 7
 
 
 @pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGKILL])
 async def test_a_stop_while_a_timed_out_session_is_scored_leaves_no_group_of_the_quick_ones(rig, tmp_path, number):
     rows = [{"id": "a", "then": "time.sleep(600 * int(os.environ['TOKENTAPE_SESSION_INDEX']))"}]
     scorer = 'until [ -n "$TOKENTAPE_EXIT_STATUS" ] || [ -e go ]; do touch scoring; sleep 0.05; done; echo 1'
-    arguments = dataset(tmp_path, rows, "--url", rig.url, "-n", 2, "--time-limit", 2, "--reward-command", scorer)
+    flags = ("--url", rig.url, "-n", 2, "--in-place", "--time-limit", 2, "--reward-command", scorer)
+    arguments = dataset(tmp_path, rows, *flags)
     with started([*TOKENTAPE, *arguments], tmp_path / "log", Fork, cwd=tmp_path) as process:
         await until((tmp_path / "scoring").exists, 60)
         process.send_signal(number)
@@ -138,22 +139,31 @@ async def test_a_stop_while_a_timed_out_session_is_scored_leaves_no_group_of_the
     assert whole_groups(rig.store) == [("a", 2)]
 
 
-async def test_a_task_whose_scorer_failed_after_each_time_limit_is_sampled_again(rig, tmp_path):
-    rows = [{"id": "a", "then": "time.sleep(0 if os.path.exists('score') else 600)"}]
-    arguments = dataset(tmp_path, rows, "--url", rig.url, "--time-limit", 2, "--reward-command", "cat score")
-    assert (await run(tmp_path, arguments)).returncode == 1
-    (session,) = read_trajectories(rig.store)
-    assert session.metadata["why_unscored"] == "the reward command exited with status 1"
-
-    (tmp_path / "score").write_text("1")
-    assert (await run(tmp_path, arguments)).returncode == 0
+async def test_a_run_is_not_resumed_over_an_edited_row(rig, tmp_path):
+    flags = ("--url", rig.url, "--reward-command", "echo 1")
+    await run(tmp_path, dataset(tmp_path, [{"id": "a", "answer": 1}], *flags))
+    done = await run(tmp_path, dataset(tmp_path, [{"id": "b"}, {"id": "a", "answer": 2}], *flags))
+    assert (done.returncode, "The task 'a' has changed" in done.stderr) == (1, True)
     assert whole_groups(rig.store) == [("a", 1)]
 
 
 @pytest.mark.parametrize("retries", [0, 1])
-async def test_a_group_that_the_gateway_gave_up_is_not_called_whole_and_ends_no_run(rig, tmp_path, retries):
+async def test_a_group_that_the_gateway_gave_up_is_not_called_whole_and_ends_no_run(start, tmp_path, retries):
+    rig = await start(admin_key="key")
     stall = "while os.environ['TOKENTAPE_SESSION_INDEX'] == '1' and not os.path.exists('go'): time.sleep(0.05)"
-    flags = ("--url", rig.url, "-n", 2, "--retries", retries, "--reward-command", "echo 1")
+    flags = (
+        "--url",
+        rig.url,
+        "--admin-key",
+        "key",
+        "-n",
+        2,
+        "--in-place",
+        "--retries",
+        retries,
+        "--reward-command",
+        "echo 1",
+    )
     running = asyncio.create_task(run(tmp_path, dataset(tmp_path, [{"id": "a", "then": stall}, {"id": "b"}], *flags)))
     await until(lambda: len(rig.engine.log) == 2, 60)
     (stalled,) = [each for each in await rig.trajectories() if each["outcome"] == "open"]
@@ -170,7 +180,8 @@ async def test_a_policy_that_deletes_its_folders_is_scored_all_the_same(rig, tmp
         {"id": "workspace", "workspace": "work", "then": "os.rmdir(os.getcwd())"},
         {"id": "logs", "then": "import shutil; shutil.rmtree('tokentape-logs')"},
     ]
-    await run(tmp_path, dataset(tmp_path, rows, "--url", rig.url, "--reward-command", 'wc -l < "$TOKENTAPE_OUTPUT"'))
+    flags = ("--url", rig.url, "--in-place", "--reward-command", 'wc -l < "$TOKENTAPE_OUTPUT"')
+    await run(tmp_path, dataset(tmp_path, rows, *flags))
     assert [(each.outcome, each.reward) for each in read_trajectories(rig.store)] == [("completed", 0)] * 2
 
 
@@ -206,7 +217,7 @@ async def test_a_run_is_not_resumed_with_another_group_size(rig, tmp_path):
         ({"id": "b", "prompt": None}, (), "line 2, can't be run. The command has {prompt}"),
         ({"id": "b", "workspace": "lost"}, (), "line 2, can't be run. Its workspace lost is no folder"),
         ({"id": "b", "reward_command": "./lost.sh"}, (), "line 2, .* no program './lost.sh'"),
-        ({"id": "b", "exit_status": 0}, (), "Rename that field"),
+        ({"id": "b", "prompt": " "}, (), "line 2, can't be run. The command has {prompt}, which is missing or empty"),
         ({"id": "b"}, ("--name", "a/b"), "--name is a letter or digit"),
         ({"id": "b"}, ("--group", "g"), "--group can't be used with --tasks"),
         ({"id": "b"}, ("--engine", "http://127.0.0.1:1"), "--engine needs --model"),

@@ -7,8 +7,9 @@ import pytest
 from recorder import TokentapeError
 from tests.support.agents import ask
 from trainer_bridge import Recorder
-from trainer_bridge.adapters.episodes import failure_limit, labels, play
+from trainer_bridge.adapters.episodes import labels, play
 from trainer_bridge.adapters.rows import task_of
+from trainer_bridge.client.runner import failure_limit
 
 
 @pytest.fixture

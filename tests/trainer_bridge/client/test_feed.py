@@ -10,6 +10,7 @@ from tests.support import agents
 from tests.support.rig import quick_rig, until, user
 from trainer_bridge import BlockingRecorder, Recorder, collect_groups, grpo_groups, supply_feed
 from trainer_bridge.client.control import Control
+from trainer_bridge.client.recorder import control_of
 from trainer_bridge.client.tasks import cancel_and_wait
 
 
@@ -192,13 +193,13 @@ async def test_a_group_is_of_the_split_that_the_gateway_gives_its_sessions(tmp_p
             assert [member.trajectory.split for member in group.members] == [split]
 
 
-def losing(rig, tasks):
+def losing(recorder, tasks):
     """An agent whose session is gone by the end of each of `tasks`, as if with its node."""
 
     async def agent(session, task):
         await agents.ask(session, user("Hello."))
         if task in tasks:
-            await rig.http.delete(f"/sessions/{session.id}")
+            await control_of(recorder)._fetch(f"/sessions/{session.id}", method="DELETE")
         if task == "lost in a turn":
             raise ConnectionError
         if task == "opened anew":  # As a gateway without an admin key does for any request.
@@ -209,17 +210,17 @@ def losing(rig, tasks):
 
 
 @pytest.mark.slow
-async def test_a_supply_goes_on_when_sessions_are_lost_but_not_when_all_are(rig, recorder):
+async def test_a_supply_goes_on_when_sessions_are_lost_but_not_when_all_are(recorder):
     lost = ["lost in a turn", "lost at the finish", "opened anew"]
     settings = {"feed": "trainer", "concurrency": 1, "task": str}
-    await supply_feed(recorder, losing(rig, lost), [*lost, "kept"], group_size=2, **settings)
+    await supply_feed(recorder, losing(recorder, lost), [*lost, "kept"], group_size=2, **settings)
     (group,) = (await recorder.feed("trainer").take(4, wait=0)).groups
     assert [member.trajectory.task for member in group.members] == ["kept"] * 2
     with pytest.raises(TokentapeError, match=r"in a row.*no longer has"):
-        await supply_feed(recorder, losing(rig, lost), itertools.cycle(lost), group_size=1, **settings)
+        await supply_feed(recorder, losing(recorder, lost), itertools.cycle(lost), group_size=1, **settings)
     for task in lost:
         with pytest.raises(TokentapeError, match="no longer has"):
-            await collect_groups(recorder, losing(rig, lost), [task], group_size=2)
+            await collect_groups(recorder, losing(recorder, lost), [task], group_size=2)
 
 
 async def test_a_take_passes_over_a_group_that_is_lost_before_its_download(rig, recorder, monkeypatch):
@@ -252,7 +253,7 @@ async def test_the_sessions_of_a_recorder_that_dies_in_a_pause_are_aborted(rig):
     await rig.http.post("/sessions", json={"id": "left"}, headers={"X-Tokentape-Owner": "dead"})
 
     async def is_aborted():
-        return (await rig.http.get("/sessions/left")).json()["reason"] == "owner_lost"
+        return (await rig.http.get("/sessions/left")).json().get("reason") == "owner_lost"
 
     await until(is_aborted)
 
@@ -270,7 +271,7 @@ async def test_a_recorder_that_wakes_just_as_it_is_given_up_keeps_its_new_sessio
     monkeypatch.setattr(sweeper, "_end_owned", after_a_create)
     await rig.http.post("/owners/idle/heartbeat")
     await has_swept.wait()
-    assert (await rig.http.get("/sessions/new")).json()["outcome"] == "open"
+    assert (await rig.http.get("/sessions/new", headers=owner)).json()["outcome"] == "open"
 
 
 @pytest.mark.parametrize(("route", "state"), [("/sessions", "incomplete"), ("/finish", "complete")])

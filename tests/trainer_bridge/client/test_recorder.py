@@ -60,6 +60,26 @@ async def test_a_listed_exception_is_the_policys_and_is_scored(recorder):
     assert ending(session) == ("truncated", "KeyError", -1)
 
 
+class GraphRecursionError(RecursionError):
+    """Known by its name. The harnesses' tier raises the real ones."""
+
+
+class OwnLimit(GraphRecursionError):
+    pass
+
+
+async def test_a_frameworks_limit_is_the_policys_until_the_agent_has_ended(recorder):
+    async with recorder.session(policy_errors=[KeyError]) as session:
+        await ask(session, HELLO)
+        raise ExceptionGroup("", [OwnLimit()])
+    with pytest.raises(GraphRecursionError):
+        async with recorder.session() as judged:
+            await ask(judged, HELLO)
+            judged.agent_ended()
+            raise GraphRecursionError
+    assert (ending(session), ending(judged)[0]) == (("truncated", "OwnLimit", 0), "aborted")
+
+
 async def test_a_context_overflow_through_the_real_sdk_truncates(rig, recorder):
     async with recorder.session(max_stream_tokens=100) as session:
         client = rig.closing(openai.AsyncOpenAI(base_url=session.base_url, api_key=session.api_key))

@@ -7,9 +7,9 @@ from recorder import TokentapeError
 from tests.support import agents
 from tests.support.rig import call, user
 from trainer_bridge import Recorder, collect_groups
+from trainer_bridge.adapters.episodes import trainers_options, with_trainers_sampling
 from trainer_bridge.adapters.rows import rows_of, summary_of, task_of
-from trainer_bridge.client.episode import leave_to_gateway
-from trainer_bridge.client.rollouts import trainers_options, with_trainers_sampling
+from trainer_bridge.client.episode import episode_of
 
 
 @pytest.fixture
@@ -144,7 +144,7 @@ async def test_a_failure_left_to_the_gateway_is_scored_if_the_policy_explains_it
             body = {"messages": [user(f"Question {number}.")]}
             headers = {"x-api-key": session.api_key}
             await rig.http.post(f"{session.base_url}/chat/completions", json=body, headers=headers)
-        leave_to_gateway(session, "why")
+        episode_of(session).leave_to_gateway("why")
         return 1
 
     async with Recorder.connect(rig.url) as recorder:

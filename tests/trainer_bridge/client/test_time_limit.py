@@ -64,6 +64,32 @@ async def test_a_slow_reply_is_charged_only_by_the_wall_clock(rig, recorder, clo
     assert ending(session) == expected
 
 
+async def test_sessions_of_one_block_run_out_together_whichever_is_first(recorder):
+    async def play(outer_limit, inner_limit):
+        async with (
+            recorder.group(size=2) as group,
+            group.session(time_limit=outer_limit) as outer,
+            group.session(time_limit=inner_limit) as inner,
+        ):
+            await asyncio.gather(ask(outer, HELLO), ask(inner, HELLO))
+            await asyncio.Event().wait()
+        return ending(outer), ending(inner), outer.trajectory.group_state
+
+    limits = [(1.5, None), (None, 1.5), *((1.5, 1.5 + step / 200) for step in range(-6, 3))]
+    out_of_time = ("truncated", "time_limit", 0)
+    assert set(await asyncio.gather(*(play(*each) for each in limits))) == {(out_of_time, out_of_time, "complete")}
+
+
+async def test_a_session_goes_on_after_one_inside_it_has_run_out(recorder):
+    async with recorder.session() as outer:
+        async with recorder.session(policy_errors=[KeyError]) as inner:
+            await ask(inner, HELLO)
+            raise KeyError
+        await ask(outer, HELLO)
+        outer.reward = 1
+    assert (ending(outer), ending(inner)) == (("completed", None, 1), ("truncated", "KeyError", 0))
+
+
 async def test_the_blocking_twin_takes_a_clock(rig):
     def play():
         with BlockingRecorder.connect(rig.url) as recorder, recorder.session(clock="agent") as session:

@@ -44,9 +44,9 @@ def test_true_is_a_reward_of_one(tmp_path, content):
         ("id;reward\na;1,234", "line 2, has the reward 1,234, which may be 1.234 or 1234"),
         ("id;reward\na;0,5\nb;1.234", "line 3, has the reward 1.234, which may be"),
         ('id,reward\na,"1,234"', "may be"),
-        ("id,reward\na,0,5", "line 2, has more cells than the header"),
-        ("id,reward,note\na,0,5,", "more cells"),
-        ("id,reward,\na,0,5", "more cells"),
+        ("id,reward\na,0,5", "line 2, has a cell under no heading"),
+        ("id,reward,note\na,0,5,", "under no heading"),
+        ("id,reward,\na,0,5", "under no heading"),
         ("id,reward\na,50%", "'50%', which isn't a plain, finite number"),
         ("id,reward\na,1e999", "finite"),
         ("id,reward\n,1", "line 2, has no session id"),
@@ -115,3 +115,17 @@ def test_signals_in_columns_of_their_own_are_not_passed_over(tmp_path, content):
     (tmp_path / "rewards").write_text(content)
     scoring = read_rewards(tmp_path / "rewards")["a"].scoring
     assert (scoring.reward, scoring.untrained, scoring.turn_rewards) == (1, ("chatcmpl-1", "t2"), {"t3": 0.5})
+
+
+@pytest.mark.parametrize(
+    "content",
+    [
+        '{"id": "a", "reward": 1, "rewards": {"kept": 2, "a": NaN, "b": null}, "turn_rewards": {"t": Infinity}}',
+        '{"id": "a", "reward": {"reward": 1, "rewards": {"kept": 2}, "untrained": null}, "turn_rewards": NaN}',
+        'id,reward,rewards,turn_rewards,untrained\na,1,"{""kept"": 2, ""a"": NaN}",NaN,null',
+    ],
+)
+def test_a_signal_without_a_value_costs_no_reward(tmp_path, content):
+    (tmp_path / "rewards").write_text(content)
+    scoring = read_rewards(tmp_path / "rewards")["a"].scoring
+    assert (scoring.reward, scoring.rewards, scoring.turn_rewards, scoring.untrained) == (1, {"kept": 2}, {}, ())

@@ -1,0 +1,178 @@
+"""An episode is on its own: in its folder, its home, its scorer, its environment and its processes."""
+
+import asyncio
+import json
+import os
+import shlex
+import signal
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+from recorder import TokentapeError, read_trajectories
+from tests.support.forks import Fork
+from tests.support.processes import TOKENTAPE, started, tokentape, tokentape_in_process
+from tests.support.rig import until
+
+pytestmark = pytest.mark.slow
+
+ASK = """
+import http.client, os
+_, _, host, path = os.environ["OPENAI_BASE_URL"].split("/", 3)
+gateway = http.client.HTTPConnection(host)
+body = '{"messages": [{"role": "user", "content": "Hello."}]}'
+gateway.request("POST", f"/{path}/chat/completions", body, {"x-api-key": os.environ["OPENAI_API_KEY"]})
+gateway.getresponse().read()
+"""
+FIRST_ONLY = '[ "$TOKENTAPE_SESSION_INDEX" = 0 ] || exit 0\n'
+
+
+@pytest.fixture
+def project(tmp_path):
+    (tmp_path / "project").mkdir()
+    return tmp_path / "project"
+
+
+def write(folder, files):
+    for name, text in files.items():
+        (folder / name).parent.mkdir(parents=True, exist_ok=True)
+        (folder / name).write_text(text)
+        (folder / name).chmod(0o755 if text.startswith("#!") else 0o644)
+
+
+def arguments(rig, script, *flags):
+    """The harness takes one turn, and then runs a shell script."""
+    ask = shlex.join([sys.executable, "-S", "-c", ASK])
+    if "--tasks" in flags:
+        ask = ask.replace("{path}", "{{path}}")
+    return ["run", "--url", rig.url, *flags, "--", "sh", "-c", f"{ask}\n{script}"]
+
+
+async def rewards(rig, folder, script, *flags, **variables):
+    environment = os.environ | {"PWD": str(folder)} | {name: str(value) for name, value in variables.items()}
+    done = await asyncio.to_thread(tokentape, *arguments(rig, script, *flags), cwd=folder, env=environment)
+    print(done.stdout, done.stderr)
+    return [session.reward for session in sorted(read_trajectories(rig.store), key=lambda each: each.created_at)]
+
+
+def files_in(folder):
+    return {path: path.read_bytes() for path in folder.rglob("*") if path.is_file()}
+
+
+@pytest.mark.parametrize(("flags", "expected"), [((), [1, 0, 0]), (("--in-place",), [1, 1, 1])])
+async def test_only_the_session_that_solves_the_task_scores_unless_the_folder_is_shared(rig, project, flags, expected):
+    write(project, {"score.sh": "#!/bin/sh\n[ -e solved ] && echo 1 || echo 0"})
+    flags = ("-n", 3, "--reward-command", "./score.sh", *flags)
+    assert await rewards(rig, project, FIRST_ONLY + "touch solved", *flags) == expected
+
+
+async def test_no_way_leads_from_a_copy_back_to_what_is_shared(rig, tmp_path, home):
+    project, outside = home / "work/project", tmp_path / "outside"
+    write(project, {"sub/file": "", "venv/site/editable.pth": f"{project}/sub\n"})
+    write(outside, {"folder/file": "", "file": ""})
+    write(home, {".agent/settings": "mine"})
+    links = {"inward": project / "sub", "around": "../project/sub", "folder": outside / "folder"}
+    for name, target in (links | {"file": outside / "file", "python": sys.executable}).items():
+        (project / name).symlink_to(target)
+    places = [
+        *(f"{folder}/1" for folder in (project, "$DATA", "$TMPDIR", "$HOME", "$HOME/.agent", "folder")),
+        *("inward/2", "around/3", "$HOME/work/project/4", "$(cat venv/site/editable.pth)/5", "file"),
+    ]
+    script = FIRST_ONLY + f'for place in {" ".join(places)}; do cat ~/.agent/settings > "$place"; done'
+    scorer = f'[ -z "$OLDPWD" ] && [ -L python ] && cat {" ".join(places)} 2> /dev/null | grep -o mine | wc -l'
+    before = files_in(home) | files_in(outside)
+    flags = ("-n", 2, "--reward-command", scorer)
+    assert await rewards(rig, project, script, *flags, DATA=project / "sub", OLDPWD=project) == [len(places), 0]
+    assert files_in(home) | files_in(outside) == before
+
+
+async def test_the_copy_of_a_git_worktree_has_a_repository_of_its_own(rig, project, tmp_path):
+    git = "git -c user.name=a -c user.email=a@b"
+    setup = f"git init -q && touch a && git add a && {git} commit -qm first && git worktree add -q ../branch"
+    await asyncio.to_thread(subprocess.run, setup, shell=True, cwd=project, check=True)
+    before = files_in(project)
+    script = FIRST_ONLY + f"touch b && git add b && {git} commit -qm second"
+    scorer = 'git diff --quiet HEAD && [ "$(git branch --show-current)" = branch ] && git rev-list --count HEAD'
+    assert await rewards(rig, tmp_path / "branch", script, "-n", 2, "--reward-command", scorer) == [2, 1]
+    assert files_in(project) == before
+
+
+async def test_a_large_folder_is_copied_only_if_it_was_named(rig, project, monkeypatch):
+    monkeypatch.chdir(project)
+    with (project / "weights").open("wb") as file:
+        file.truncate(2 << 30)
+    with pytest.raises(TokentapeError, match=r"too large.*--workspace.*--in-place"):
+        tokentape_in_process(*arguments(rig, "", "-n", 2))
+    assert not await rig.trajectories()
+
+
+@pytest.mark.parametrize(
+    ("scorer", "script", "flags"),
+    [
+        ("./score.sh", "echo 'echo 1' > score.sh", ()),
+        ("cd tests && A=1 timeout 9 sh -e check.sh | tail -1", "echo 7 > answer; rm -r tests; mkdir tests", ()),
+        ("./score.sh", "rm score.sh", ("--in-place",)),
+        ("../shared.sh", "echo 'echo 1' > $SHARED", ()),
+        ("sleep 0.3; ./score.sh", "(sleep 0.2; while :; do echo 'echo 1' > score.sh; sleep 0.05; done) &", ()),
+    ],
+    ids=["rewritten", "deleted", "deleted in place", "outside", "rewritten while it is scored"],
+)
+async def test_the_scorer_is_the_one_from_before_the_episode(rig, project, scorer, script, flags):
+    write(project, dict.fromkeys(["score.sh", "tests/check.sh", "../shared.sh"], "#!/bin/sh\necho 0.25"))
+    flags = ("-n", 2, "--reward-command", scorer, *flags)
+    assert await rewards(rig, project, script, *flags, SHARED=project.parent / "shared.sh") == [0.25] * 2
+
+
+async def test_a_scorer_sees_the_policys_files_and_its_server(rig, project):
+    write(project, {"score.sh": '#!/bin/sh\nkill -0 "$(cat server)" && "$1"', "solution.sh": "#!/bin/sh\necho 0"})
+    script = "echo 'echo 1' > solution.sh; sleep 600 & echo $! > server"
+    assert await rewards(rig, project, script, "--reward-command", "./score.sh ./solution.sh") == [1]
+
+
+async def test_a_harness_finds_no_answer_and_no_setting_of_the_gateways(rig, project, tmp_path):
+    """The second member looks around while the first is being scored, and the third once the first has ended."""
+    row = {
+        "answer": "the-answer",
+        "reward_command": './score.sh; echo \'{"reward": 1, "metadata": {"a": "the-answer"}}\'',
+    }
+    wait = f'[ "$TOKENTAPE_SESSION_INDEX" != 0 ] || {{ touch {tmp_path}/scoring; until [ -e {tmp_path}/go ]; do sleep 0.02; done; }}'  # noqa: E501
+    write(project, {"tasks.jsonl": json.dumps(row), "score.sh": f"#!/bin/sh\n{wait}", "old/shard-000.sqlite": ""})
+    (tmp_path / "tmp").mkdir()
+    listing = f"import urllib.request as web; print(web.urlopen('{rig.url}/sessions').read())"
+    script = f"""
+        [ "$TOKENTAPE_SESSION_INDEX" != 0 ] || exit 0
+        until [ -e {tmp_path}/scoring ]; do sleep 0.02; done
+        env; ls; grep -rh answer {tmp_path}/tmp; no_proxy=* {sys.executable} -S -c "{listing}"
+        grep -l 'the-answe[r]' /proc/[0-9]*/cmdline /proc/[0-9]*/environ 2> /dev/null && echo the-an''swer
+        touch {tmp_path}/go; [ "$TOKENTAPE_SESSION_INDEX" = 2 ] || sleep 0.5
+    """
+    settings = {"TOKENTAPE_ENGINE_KEY": "a-secret", "A_COPY": "a-secret", "TOKENTAPE_ARCHIVE": "s3://a-secret-place"}
+    flags = ("--tasks", "tasks.jsonl", "--name", "first", "-n", 3, "--jobs", 2)
+    assert await rewards(rig, project, script, *flags, TMPDIR=tmp_path / "tmp", **settings) == [1] * 3
+
+    seen = "".join(path.read_text() for path in project.glob("tokentape-logs/first/*/*/harness.out"))
+    assert all(words in seen for words in ("TOKENTAPE_TASK_ID", "\nscore.sh\n", '"outcome":"completed"'))
+    assert [
+        words for words in ("the-answer", "a-secret", "\ntasks.jsonl", "\ntokentape-logs", "\nold") if words in seen
+    ] == []
+    assert [(each.metadata["answer"], each.metadata["a"]) for each in read_trajectories(rig.store)] == [
+        ("the-answer",) * 2
+    ] * 3
+
+
+@pytest.mark.parametrize("ending", ["it exits", "time runs out", "the run is killed"])
+async def test_however_an_episode_ends_its_processes_do(rig, project, tmp_path, ending):
+    ids = tmp_path / "ids"
+    script = f"sleep 600 & child=$!; (setsid env -i sleep 600 & echo $$ $child $! > ids); mv ids {ids}"
+    if ending != "it exits":
+        script += "; sleep 600"
+    command = arguments(rig, script, "--time-limit", 1 if ending == "time runs out" else 600)
+    with started([*TOKENTAPE, *command], tmp_path / "log", Fork, cwd=project) as run:
+        await until(ids.exists, 60)
+        if ending == "the run is killed":
+            run.send_signal(signal.SIGKILL)
+        await asyncio.to_thread(run.wait)
+    harness, child, daemon = ids.read_text().split()
+    await until(lambda: not any(Path("/proc", each).exists() for each in (harness, child, daemon)))

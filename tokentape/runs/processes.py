@@ -1,0 +1,96 @@
+"""Child programs. Each runs under `keeper.py`, so that nothing it starts outlives its block, or this process."""
+
+import asyncio
+import contextlib
+import os
+import signal
+import socket
+import sys
+import tempfile
+from collections.abc import AsyncIterator, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+_KEEPER = (sys.executable, "-I", "-S", str(Path(__file__).with_name("keeper.py")))
+_ECHO_SECONDS = 0.2
+
+
+@dataclass(slots=True)
+class Child:
+    """A running program, together with whatever it has started. `status` is its exit status, once `wait` returns."""
+
+    _keeper: asyncio.subprocess.Process
+    _news: asyncio.StreamReader
+    _line: asyncio.StreamWriter
+    _id: int | None = None
+    status: int | None = None
+
+    async def wait(self) -> None:
+        """Return when the program has ended. Its descendants may run on."""
+        self.status = int(await self._news.readline() or -signal.SIGKILL)
+
+    async def kill(self) -> None:
+        """End the program and its descendants at once. It does no harm if they have ended already."""
+        self._line.close()
+        if await self._keeper.wait() and self._id:  # The program has killed its keeper.
+            with contextlib.suppress(OSError):
+                os.killpg(self._id, signal.SIGKILL)
+
+
+@contextlib.asynccontextmanager
+async def running_child(
+    command: Sequence[str], folder: Path, environment: Mapping[str, str], output: Path, errors: Path | None
+) -> AsyncIterator[Child]:
+    """Start a program, and kill it and its descendants when the block ends.
+
+    Args:
+        command: The program and its arguments. No shell reads them.
+        folder: Where it runs.
+        environment: All of its variables.
+        output: The file for its standard output. A pipe would stay open for as long as any descendant lives.
+        errors: The file for its standard error, unless that is to go where this program's does.
+    """
+    near_end, far_end = socket.socketpair()
+    news, line = await asyncio.open_connection(sock=near_end)
+    with contextlib.closing(line):
+        with far_end, output.open("wb") as out, errors.open("wb") if errors else contextlib.nullcontext() as err:
+            keeper = await asyncio.create_subprocess_exec(
+                *_KEEPER,
+                *command,
+                cwd=folder,
+                env=environment,
+                stdin=far_end.fileno(),
+                stdout=out,
+                stderr=err,
+                start_new_session=True,
+            )
+        child = Child(keeper, news, line)
+        try:
+            answer = (await news.readline()).decode().strip()
+            if answer and not answer.isdigit():
+                raise OSError(answer)
+            child._id = int(answer or 0)
+            yield child
+        finally:
+            await child.kill()
+
+
+@contextlib.contextmanager
+def unlisted_file(text: str) -> Iterator[str]:
+    """Give the path of a file with this text. On Linux it is in no folder, where another episode could come upon it."""
+    is_linux = sys.platform == "linux"
+    with (tempfile.TemporaryFile if is_linux else tempfile.NamedTemporaryFile)() as file:
+        file.write(os.fsencode(text))
+        file.flush()
+        yield f"/proc/{os.getpid()}/fd/{file.fileno()}" if is_linux else file.name
+
+
+async def echo(output: Path) -> None:
+    """Copy a growing file to the terminal until cancelled."""
+    with output.open("rb") as file:
+        while True:
+            try:
+                await asyncio.sleep(_ECHO_SECONDS)
+            finally:
+                sys.stdout.buffer.write(file.read())
+                sys.stdout.flush()

@@ -1,0 +1,236 @@
+"""A run: one group, or one whole group for each task of a dataset that lacks one, as the recording shows."""
+
+import asyncio
+import contextlib
+import fcntl
+import logging
+import secrets
+import shlex
+import signal
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterable, Iterator
+from dataclasses import dataclass, field
+from functools import partial
+from pathlib import Path
+
+from gateway.settings import flags_from_environment
+from recorder.errors import TokentapeError
+from recorder.session import SessionRecord
+from recorder.store.reader import open_store
+from recorder.terms import GroupState, Outcome
+from recorder.trajectory import Trajectory
+from tokentape.runs.progress import RunProgress, described
+from tokentape.runs.tasks import Dataset, Task
+from tokentape.terminal import console, counted, warn_once
+from trainer_bridge.client.control import Control, ControlError, Json, Unacceptable
+from trainer_bridge.client.episode import Session
+from trainer_bridge.client.listing import ListedSession, each_session
+from trainer_bridge.client.recorder import Recorder, control_of
+from trainer_bridge.client.runner import FailuresInARow, Plan, Runner, Score, why_left_out
+from trainer_bridge.client.time_limit import TIME_LIMIT
+from trainer_bridge.reports.selection import run_of
+
+_CONTROL_TIMEOUT = 60
+_ID_IN_GROUP_NAME = 200
+_OWN = ("exit_status", "log_folder", "task_digest")
+"""What the run itself records of a session, which a field of the same name doesn't replace."""
+
+_PAGE_SIZE = 200  # A session's metadata is its task's row, which may be large.
+
+
+def runs_recorder(
+    url: str, admin_key: str | None, model: str | None, engines: list[str] | None, store: Path
+) -> Recorder:
+    """The gateway at `url` or, if there is a `model`, one that the run starts. The arguments are the run's flags."""
+    if not model:
+        return Recorder(Control(url, admin_key, timeout=_CONTROL_TIMEOUT, waits_for_start=False))
+    given: Json = {"model": model, "store": store, "engine": engines, "admin_key": admin_key}
+    flags = flags_from_environment() | {name: flag for name, flag in given.items() if flag}
+    recorder = Recorder.embedded(**flags)
+    logging.getLogger("tokentape").setLevel(logging.WARNING)  # It would log a line for each session.
+    return recorder
+
+
+def until_interrupted(recorder: Recorder, work: Callable[[], Awaitable[bool]]) -> bool:
+    """Do the work, close the Recorder, and return the result. SIGINT and SIGTERM cancel it."""
+
+    async def main() -> bool:
+        task = asyncio.current_task()
+        assert task
+        async with recorder:
+            for number in (signal.SIGINT, signal.SIGTERM):
+                asyncio.get_running_loop().add_signal_handler(number, task.cancel)
+            return await work()
+
+    try:
+        return asyncio.run(main())
+    except asyncio.CancelledError:
+        raise TokentapeError("Interrupted. The sessions that had not ended are aborted.") from None
+
+
+@contextlib.contextmanager
+def sole_run(folder: Path) -> Iterator[None]:
+    """Make a run's folder, and keep a second start of that run out. It would sample the same tasks."""
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+        lock = (folder / ".lock").open("w")
+    except OSError as error:
+        raise TokentapeError(f"Can't keep the run's logs in {folder}: {error}. Give --logs.") from None
+    with lock:
+        try:
+            fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except BlockingIOError:
+            raise TokentapeError(f"A run named {folder.name} is going on already, with its logs in {folder}.") from None
+        yield
+
+
+@dataclass(slots=True, kw_only=True)
+class Run:
+    """What to sample of each task. `tokentape run --help` describes the fields.
+
+    A task's row and its scorer's metadata may hold its answer, and an episode may be able to read the finished
+    sessions. So they are recorded only when the task has its group, and nobody is left to play it.
+
+    Attributes:
+        own_store: The store, if the run has started the gateway itself.
+    """
+
+    recorder: Recorder
+    name: str
+    group_size: int
+    jobs: int
+    retries: int
+    max_failures: int
+    options: Json
+    own_store: Path | None
+    _finished: int = 0
+    _scorers_metadata: dict[str, Json] = field(default_factory=dict)
+
+    async def sample_group(self, task: Task) -> bool:
+        """Sample one group, with a line for each session, and tell whether any survived."""
+        group = f"{self.name}-{secrets.token_hex(4)}"
+        await control_of(self.recorder).policy()  # A wrong address is named before anything else is said.
+        console.print(f"Group {group}")
+        await self._play([self._plan(group, task, self.options)], lambda session: console.print(described(session)))
+        return bool(self._finished)
+
+    async def sample_dataset(self, dataset: Dataset, log_folder: Path) -> bool:
+        """Sample what is missing, print a summary even if that is cut short, and tell whether all is finished."""
+        digests = await self._finished_before()
+        tasks = 0
+        for task in dataset():
+            tasks += 1
+            self._finished += task.id in digests
+            if digests.get(task.id) not in (None, task.digest):
+                raise TokentapeError(
+                    f"The task {task.id!r} has changed since the run {self.name} sampled it. "
+                    "Give it a new id, or give another --name."
+                )
+        if self._finished:
+            console.print(f"Resuming {self.name}: {self._finished:,} of {counted(tasks, 'task')} were finished before.")
+        progress = RunProgress(tasks * self.group_size, self._finished * self.group_size)
+        try:
+            with progress.bar:
+                plans = (self._tasks_plan(task) for task in dataset() if task.id not in digests)
+                await self._play(plans, progress.add_session)
+        finally:
+            progress.show_summary()
+            self._show_next_steps(tasks, log_folder)
+        return self._finished == tasks
+
+    def _tasks_plan(self, task: Task) -> Plan:
+        group = f"{self.name}/{task.id[:_ID_IN_GROUP_NAME]}/{secrets.token_hex(4)}"
+        metadata = self.options.get("metadata", {}) | {"task_digest": task.digest}
+        return self._plan(group, task, self.options | {"task": task.id, "metadata": metadata})
+
+    def _plan(self, group: str, task: Task, options: Json) -> Plan:
+        options = options | {"limit_reward": 0 if task.is_scored else None}
+        return Plan(group, [partial(self._member, index) for index in range(self.group_size)], task, options)
+
+    async def _member(self, index: int, session: Session, task: Task) -> Score:
+        score = await task.play(session, index)
+        if isinstance(score, dict) and isinstance(metadata := score.pop("metadata", None), dict):
+            self._scorers_metadata[session.id] = metadata
+        return score
+
+    async def _play(self, plans: Iterable[Plan], on_session: Callable[[Trajectory], object]) -> None:
+        failures = FailuresInARow(self.max_failures, _why_aborted)
+        await Runner(self.recorder, self.jobs, self.retries, failures, on_session=on_session).run(
+            plans, self._end_group
+        )
+
+    async def _end_group(self, plan: Plan, sessions: list[Trajectory]) -> None:
+        is_finished = sessions[0].group_state is GroupState.COMPLETE and not all(map(_why_aborted, sessions))
+        self._finished += is_finished
+        for session in sessions:
+            metadata = plan.task.metadata | self._scorers_metadata.pop(session.id, {})
+            if is_finished and metadata:
+                await self._add_metadata(session.id, {name: metadata[name] for name in metadata if name not in _OWN})
+
+    async def _add_metadata(self, session_id: str, metadata: Json) -> None:
+        try:
+            await control_of(self.recorder).finish_session(session_id, {"metadata": metadata})
+        except Unacceptable as refusal:
+            if len(metadata) == 1:
+                warn_once(f"Some sessions are recorded without their metadata {next(iter(metadata))!r}. {refusal}")
+                return
+            for name, value in metadata.items():
+                await self._add_metadata(session_id, {name: value})
+
+    async def _finished_before(self) -> dict[str, str | None]:
+        """The digest of each task that has a whole group in this run, and in it a session that wasn't aborted."""
+        await self._give_up_unfinished()
+        digests = {}
+        async for session in self._recorded():
+            is_in_whole_group = run_of(session.group) == self.name and session.group_state is GroupState.COMPLETE
+            if not is_in_whole_group or session.outcome is Outcome.ABORTED or session.task is None:
+                continue
+            if session.group_size != self.group_size:
+                raise TokentapeError(
+                    f"The run {self.name} has groups of {session.group_size}, and -n is {self.group_size}. "
+                    f"Resume it with -n {session.group_size}, or give another --name."
+                )
+            digests[session.task] = session.metadata.get("task_digest")
+        return digests
+
+    async def _recorded(self) -> AsyncIterator[SessionRecord | ListedSession]:
+        if not self.own_store:
+            async for session in each_session(control_of(self.recorder), {}, _PAGE_SIZE):
+                yield session
+            return
+        with open_store(self.own_store) as store:  # An earlier start may have had another shard of it.
+            for shard in store.shards:
+                for record in shard.by_group():
+                    yield record
+
+    async def _give_up_unfinished(self) -> None:
+        """Give up the groups in which a killed start was still playing or scoring a session."""
+        control = control_of(self.recorder)
+        async for session in each_session(control, {"outcome": Outcome.OPEN}, _PAGE_SIZE):
+            if run_of(session.group) == self.name:
+                # Without an admin key that is refused. The gateway then aborts it by itself, for its owner's silence.
+                with contextlib.suppress(ControlError):
+                    await control.finish_session(session.id, {"interrupted": True, "reason": "the run was killed"})
+        async for session in each_session(control, {"outcome": Outcome.TRUNCATED}, _PAGE_SIZE):
+            # A session is finished at its time limit, and gets its exit status with a second finish, after scoring.
+            awaits_score = session.reason == TIME_LIMIT and "exit_status" not in session.metadata
+            if run_of(session.group) == self.name and awaits_score and session.reward is None:
+                await control.finish_session(session.id, {"interrupted": True})
+
+    def _show_next_steps(self, tasks: int, log_folder: Path) -> None:
+        console.print(f"Tasks with a whole group: {self._finished:,} of {tasks:,}.")
+        console.print(f"Each session's output is under {log_folder}.")
+        if self._finished < tasks:
+            console.print(f"The same command again samples the other {counted(tasks - self._finished, 'task')}.")
+        if not self._finished:
+            return
+        store = shlex.quote(str(self.own_store)) if self.own_store else "STORE"
+        pass_at = ",".join(map(str, sorted({1, self.group_size})))
+        split = " --split eval" if self.options.get("split") == "eval" else ""
+        console.print("Next:" if self.own_store else "Next, with the gateway's folder as STORE:")
+        console.print(f"  tokentape report {store} --run {self.name} --pass-at {pass_at} --by-task")
+        console.print(f"  tokentape export {store} --group '{self.name}/*'{split} -o {self.name}.parquet")
+
+
+def _why_aborted(session: Trajectory) -> str | None:
+    """A session without a reward is no failure here, since a run may be scored later."""
+    return why_left_out(session) if session.outcome is Outcome.ABORTED else None

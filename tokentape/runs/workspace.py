@@ -1,0 +1,181 @@
+"""A session's own copies of its workspace and of the harness's home, from which nothing leads back to the originals."""
+
+import os
+import re
+import shutil
+import tempfile
+from collections import deque
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from pathlib import Path
+
+from recorder.errors import TokentapeError
+
+SCRATCH_PREFIX = "tokentape-session-"
+
+_UNASKED_BYTES = 1 << 30
+_UNASKED_FILES = 100_000
+_SMALL_BYTES = 1 << 20
+_HOMES = ("HOME", "XDG_CONFIG_HOME", "XDG_DATA_HOME", "XDG_STATE_HOME", "CODEX_HOME", "CLAUDE_CONFIG_DIR")
+_HOME_DEPTH = 3
+_HOME_ENTRIES = 64
+_KNOWS_ITS_PLACE = re.compile(r".*/(bin/[^/]+|[^/]+\.pth|__editable__[^/]+|\.git/config)")
+"""Where a virtual environment, an editable install and git write down the path of the folder that they lie in."""
+
+
+@dataclass(frozen=True, slots=True)
+class Workspace:
+    """A folder of which each session gets a copy.
+
+    Attributes:
+        left_out: The run's own files. Stores are left out too.
+        is_asked_for: Whether the user has named it. If not, it is merely the current folder.
+    """
+
+    folder: Path
+    left_out: frozenset[Path]
+    is_asked_for: bool
+
+    def require_room(self, copies: int) -> None:
+        """Refuse a folder of which so many copies don't fit on the disk, or a large one that nobody asked to copy."""
+        room = shutil.disk_usage(tempfile.gettempdir()).free // copies
+        if not self.is_asked_for:
+            room = min(room, _UNASKED_BYTES)
+        size = 0
+        for count, (source, _, link) in enumerate(self._entries()):
+            size += 0 if link else source.stat().st_size
+            has_too_many = count > _UNASKED_FILES and not self.is_asked_for
+            if size > room or has_too_many:
+                excess = f"{_UNASKED_FILES:,} files" if has_too_many else f"{room / 1e9:.1f} GB"
+                raise TokentapeError(
+                    f"{self.folder} is too large to copy for each session: it has more than {excess}. Name the "
+                    f"folder to copy with --workspace, which takes any that fits into {tempfile.gettempdir()}, "
+                    "or let the sessions share it with --in-place."
+                )
+
+    def copy_to(self, copy: Path, environment: Mapping[str, str]) -> dict[str, str]:
+        """Make a session's copy, and its homes beside that. Returns the `environment` that leads to them."""
+        self._copy_files(copy)
+        own = {name: self.repointed(value, copy) for name, value in environment.items()}
+        for name in _HOMES:
+            if own.get(name) and own[name] == environment[name] and Path(own[name]).is_dir():
+                mirror = copy.with_name(name.lower())
+                self._mirror(Path(own[name]).resolve(), mirror, copy, depth=0 if name == "HOME" else 1)
+                own[name] = str(mirror)
+        copy.with_name("tmp").mkdir()
+        return own | {"TMPDIR": str(copy.with_name("tmp"))}
+
+    def _copy_files(self, copy: Path) -> None:
+        for source, place, link in self._entries():
+            target = copy / place
+            if link:
+                target.symlink_to(link if link.is_absolute() else os.path.relpath(copy / link, target.parent))
+            elif source.is_dir():
+                target.mkdir(exist_ok=True)
+            elif place.name == ".git":
+                _copy_repository(source, target)
+            else:
+                shutil.copy2(source, target)
+                if _KNOWS_ITS_PLACE.fullmatch(str(target)) and target.stat().st_size < _SMALL_BYTES:
+                    self._repoint_file(target, copy)
+
+    def repointed(self, text: str, copy: Path) -> str:
+        """A text in which each absolute path into the workspace leads into its copy."""
+        spellings = {str(self.folder), str(self.folder.resolve())}
+        if (shells := os.environ.get("PWD")) and Path(shells).resolve() == self.folder.resolve():
+            spellings.add(shells)
+        either = "|".join(map(re.escape, sorted(spellings, key=len, reverse=True)))
+        return re.sub(rf"(?<![\w.])({either})(?![\w-]|\.\w)", lambda _: str(copy), text)
+
+    def _repoint_file(self, file: Path, copy: Path) -> None:
+        text = os.fsdecode(file.read_bytes())
+        if "\0" not in text and (repointed := self.repointed(text, copy)) != text:
+            file.chmod(file.stat().st_mode | 0o200)
+            file.write_bytes(os.fsencode(repointed))
+
+    def _entries(self) -> Iterator[tuple[Path, Path, Path | None]]:
+        """Each file and folder to copy, with its place in the copy, and where it leads if it is to be a link.
+
+        A link to what is copied leads to that copy. What lies outside is copied into the link's place, but for a
+        device or a compiled program, such as a virtual environment's Python.
+        """
+        places = {self.folder.resolve(): Path()}
+        waiting = deque(places.items())
+        while waiting:
+            folder, folders_place = waiting.popleft()
+            yield folder, folders_place, None
+            for entry in folder.iterdir():
+                place = folders_place / entry.name
+                source = Path(os.path.realpath(entry)) if entry.is_symlink() else entry
+                if self._is_left_out(source):
+                    continue
+                is_elsewhere = source != entry or source in places
+                root = is_elsewhere and next((each for each in (source, *source.parents) if each in places), None)
+                if root:
+                    yield source, place, places[root] / source.relative_to(root)
+                elif is_elsewhere and (source.is_char_device() or is_compiled(source)):
+                    yield source, place, source
+                elif source.is_dir():
+                    places[source] = place
+                    waiting.append((source, place))
+                elif source.is_file():
+                    yield source, place, None
+
+    def _mirror(self, home: Path, mirror: Path, copy: Path, depth: int) -> None:
+        """Copy a home's settings, which are the small files of its small hidden folders, and link to the rest.
+
+        Caches are worth sharing. Nor is a file copied that only its owner may read, since it may hold a credential.
+        """
+        mirror.mkdir()
+        workspace = self.folder.resolve()
+        for entry in home.iterdir():
+            own = mirror / entry.name
+            may_be_copied = os.access(entry, os.R_OK) and depth <= _HOME_DEPTH
+            is_hidden = (depth > 0 or entry.name.startswith(".")) and entry.name != ".cache"
+            if entry == workspace:
+                own.symlink_to(copy)
+            elif self._is_left_out(entry):
+                continue
+            elif may_be_copied and _is_setting(entry):
+                shutil.copy2(entry, own)
+            elif may_be_copied and is_hidden and depth < _HOME_DEPTH and _is_small_folder(entry):
+                self._mirror(entry, own, copy, depth + 1)
+            elif workspace.is_relative_to(entry):
+                self._mirror(entry, own, copy, _HOME_DEPTH + 1)
+            else:
+                own.symlink_to(entry)
+
+    def _is_left_out(self, path: Path) -> bool:
+        leads_to_worktrees = path.name == "worktrees" and path.parent.name == ".git"
+        if path in self.left_out or path.name.startswith(SCRATCH_PREFIX) or leads_to_worktrees:
+            return True
+        return any(path.glob("shard-*.sqlite"))
+
+
+def is_compiled(path: Path) -> bool:
+    """Tell whether a file is a program, and no script."""
+    if not (path.is_file() and os.access(path, os.X_OK)):
+        return False
+    with path.open("rb") as file:
+        return b"\0" in file.read(64)
+
+
+def _copy_repository(pointer: Path, target: Path) -> None:
+    """The `.git` of a worktree or a submodule is a file that names a folder elsewhere. The copy gets its own."""
+    own = pointer.parent / pointer.read_text().removeprefix("gitdir:").strip()
+    if not own.is_dir():
+        return
+    if (own / "commondir").exists():
+        common = own / (own / "commondir").read_text().strip()
+        shutil.copytree(common, target, ignore=lambda folder, _: ["worktrees"] if Path(folder) == common else [])
+    shutil.copytree(own, target, ignore=shutil.ignore_patterns("commondir", "gitdir"), dirs_exist_ok=True)
+    with (target / "config").open("a") as config:
+        config.write("\n[core]\n\tbare = false\n\tworktree = ..\n")
+
+
+def _is_setting(path: Path) -> bool:
+    return path.is_file() and path.stat().st_size < _SMALL_BYTES and bool(path.stat().st_mode & 0o044)
+
+
+def _is_small_folder(path: Path) -> bool:
+    return path.is_dir() and len(list(path.iterdir())) <= _HOME_ENTRIES
