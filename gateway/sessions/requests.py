@@ -15,6 +15,7 @@ from recorder.session import SessionRecord
 from recorder.terms import Event, Reason
 
 _GOING_ON = (Kind.MAIN, Kind.COMPACTION, Kind.SUBAGENT)
+_INVALID = (Reason.INVALID_REQUEST, Reason.SESSION_LIMIT)
 
 
 class RunningRequest(Protocol):
@@ -89,7 +90,7 @@ class Requests:
         """
         record = request.record
         self.running.remove(request)
-        if record.kind in _GOING_ON:
+        if record.kind in _GOING_ON or (record.kind is Kind.UNREAD and record.ending in _INVALID):
             self.interruption = None
         if is_frozen:
             record.ending = Reason.HANG_UP_WHILE_HELD

@@ -31,7 +31,7 @@ def cause_of(episode, cluster):
     faults = [fault for fault in cluster.faults if fault.port in (None, harness.port)]
     if episode.part.cause == parts.ENGINE_500 and _was_ended_by_a_500(episode, cluster.engine):
         cause = Cause(Right.ABORTED, parts.ENGINE_500)
-    elif episode.has_timed_out:
+    elif episode.has_timed_out and not (harness.failure and harness.life.ended < episode.finishing.began):
         cause = _of_the_time_limit(episode, faults)
     elif harness.failure:
         cause = _of_a_failed_request(episode, faults)
@@ -42,7 +42,8 @@ def cause_of(episode, cluster):
     if cause.right is not Right.SCORED:
         return cause
     restarts = [fault for fault in faults if fault.is_restart]
-    if any(fault.certain.touches(Span(harness.reached_at, harness.life.ended)) for fault in restarts):
+    on_its_own = Span(harness.reached_at, min(harness.life.ended, episode.finishing.began))
+    if any(fault.certain.touches(on_its_own) for fault in restarts):
         return Cause(Right.CUT_OFF, "The gateway goes away under a running agent, which doesn't reach it again")
     around_its_end = Span(harness.reached_at, episode.ended + EDGE_SECONDS / 2)
     if any(fault.is_of_processes and fault.touches(around_its_end) for fault in restarts):
@@ -64,7 +65,8 @@ def _of_the_time_limit(episode, faults):
     life = Span(episode.harness.life.began, episode.finishing.began)
     waits = [Span(wait.began, min(wait.ended, life.ended)) for wait in episode.harness.waits]
     lost = {fault.name: _overlap(waits, [fault.certain]) for fault in faults if fault.overlap(life)}
-    if life.seconds - _overlap(waits, [fault.certain for fault in faults]) < episode.part.time_limit - EDGE_SECONDS:
+    edge = EDGE_SECONDS if any(fault.is_of_processes for fault in faults) else 0.1
+    if life.seconds - _overlap(waits, [fault.certain for fault in faults]) < episode.part.time_limit - edge:
         name = max(lost, key=lost.get)
         # Only a freeze isn't known at once, so that the limit may fall before the time can be given back.
         return Cause(Right.ABORTED if "frozen" in name else Right.NEVER, f"The time limit falls in {name}")

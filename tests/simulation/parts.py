@@ -46,6 +46,10 @@ class WrongAnswer(Exception):
     """It is listed in `policy_errors`."""
 
 
+class MaxTurnsExceeded(Exception):
+    """The name under which openai-agents gives up."""
+
+
 @part(SOLVES, times=16)
 async def solves(harness):
     await harness.work()
@@ -152,10 +156,10 @@ async def fails_on_a_reply(harness):
     json.loads(reply["content"] or "")
 
 
-@part("Raises one of `policy_errors`")
+@part("Raises one of `policy_errors`, or its framework's limit")
 async def raises_a_listed_error(harness):
     await harness.work()
-    raise WrongAnswer
+    raise harness.chance.choice([WrongAnswer, MaxTurnsExceeded])
 
 
 @part(IS_REFUSED)
@@ -171,6 +175,7 @@ async def sends_an_invalid_request(harness):
 
 
 async def lose(harness):
+    harness.session.rewards["tests passed"] = math.nan
     await harness.work()
     await harness.turn("text")
 

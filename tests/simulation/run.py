@@ -22,7 +22,7 @@ from tests.simulation.harness import TIMEOUT_SECONDS, Harness, RequestFailed
 from tests.simulation.parts import DECK, WITNESS, Part, WrongAnswer
 from trainer_bridge import Recorder
 from trainer_bridge.client.control import Control
-from trainer_bridge.client.episode import note_agents_end
+from trainer_bridge.client.episode import episode_of
 
 OPTIONS = {
     "sampling": {"max_tokens": 64},
@@ -120,7 +120,7 @@ async def simulate(folder, seed, least_episodes, gateway, faults=each_fault, epi
                 episode.harness = Harness(cluster, session, own_chance)
                 vars(episode.harness).update(manner)
                 reward = await episode.harness.play(part.play)
-                await note_agents_end(session)
+                await episode_of(session).note_agents_end()
                 episode.ended = time.monotonic()
                 await asyncio.sleep(own_chance.uniform(0, SCORING_SECONDS))
                 session.reward = reward

@@ -473,3 +473,12 @@ async def test_a_reply_that_a_kill_kept_from_the_harness_is_not_trained(tmp_path
         trajectory = await agent.trajectory()
     is_trained = any(unseen in stream["turn_ids"] for stream in trajectory["streams"])
     assert (trajectory["turns"][1]["delivered"], is_trained) == (delivered, delivered is not False)
+
+
+async def test_an_invalid_request_after_a_restart_shows_that_the_agent_outlived_it(tmp_path):
+    async with quick_rig(tmp_path) as rig:
+        agent = await rig.session()
+        await agent.chat(HELLO)
+    async with quick_rig(tmp_path) as agent.rig:
+        assert (await agent.post(messages=HELLO, n=0)).status_code == 400
+        assert await agent.verdict(**FAILED) == ("truncated", "invalid_request")
