@@ -110,7 +110,7 @@ def _text_rows(
     lines = ((number, line) for number, line in enumerate(text, 1) if line.strip())
     first = next(lines, None)
     if not first:
-        return ()
+        raise TokentapeError(f"{path} is empty.")
     opening = first[1].strip()
     if opening == "{":
         raise TokentapeError(f"{path} has an object over several lines. Give one on each line, or a list of them.")

@@ -64,6 +64,7 @@ class _Play:
         self._episode = episode_of(session)
         self._folder = harness.workspace.folder if harness.is_in_place else scratch / "workspace"
         self._logs = harness.log_folder / session.id if harness.log_folder else scratch
+        self._output = self._logs / "harness.out"
         self._environment = {
             name: value
             for name, value in os.environ.items()
@@ -81,7 +82,8 @@ class _Play:
         harness = self._harness
         if not harness.is_in_place:
             self._environment = await asyncio.to_thread(harness.workspace.copy_to, self._folder, self._environment)
-        async with self._running("harness", harness.command, _pointed_at(self._session, self._environment)) as child:
+        environment = _pointed_at(self._session, self._environment)
+        async with self._running("harness", harness.command, environment, self._output) as child:
             await self._wait_for(child)
             await self._episode.note_agents_end()
             status = self._session.metadata["exit_status"] = child.status
@@ -94,23 +96,24 @@ class _Play:
                 self._session.truncate(_exit_reason(status))
             if not harness.scorer:
                 return None
-            marks = harness.scorer.marks(self._folder)
-            scorers_status = await self._score(harness.scorer, status)
-            if marks != harness.scorer.marks(self._folder):  # Something that the policy left running is at them.
+            scorer = harness.scorer if harness.is_in_place else harness.scorer.in_copy(harness.workspace, self._folder)
+            marks = scorer.marks(self._folder)
+            scored = await self._score(scorer, status)
+            if marks != scorer.marks(self._folder):  # Something that the policy left running is at them.
                 await child.kill()
-                scorers_status = await self._score(harness.scorer, status)
-        return self._score_in(scorers_status)
+                scored = await self._score(scorer, status)
+        return self._score_in(*scored)
 
     def _running(
-        self, name: str, command: list[str], environment: dict[str, str]
+        self, name: str, command: list[str], environment: dict[str, str], output: Path
     ) -> contextlib.AbstractAsyncContextManager[Child]:
         for folder in (self._folder, self._logs):
             folder.mkdir(parents=True, exist_ok=True)  # A policy that has deleted one mustn't escape as an abort.
-        (self._logs / "harness.out").touch()
+        self._output.touch()
         errors = self._logs / f"{name}.err" if self._harness.log_folder else None
         environment = environment | {"PWD": str(self._folder)}
         command = [self._repointed(word) for word in command]
-        return running_child(command, self._folder, environment, self._logs / f"{name}.out", errors)
+        return running_child(command, self._folder, environment, output, errors)
 
     def _repointed(self, text: str) -> str:
         return text if self._harness.is_in_place else self._harness.workspace.repointed(text, self._folder)
@@ -118,15 +121,18 @@ class _Play:
     async def _wait_for(self, child: Child) -> None:
         with contextlib.ExitStack() as stack:
             if not self._harness.log_folder:
-                stack.callback(asyncio.create_task(echo(self._logs / "harness.out")).cancel)
+                stack.callback(asyncio.create_task(echo(self._output)).cancel)
             if not await self._episode.ends_in_time(child.wait(), self._harness.time_limit):
                 await self._episode.run_out_of_time()
                 await child.kill()
 
-    async def _score(self, scorer: Scorer, status: int | None) -> int | None:
-        """Run the reward command for its status. It and the row may hold the answer, so `ps` and `ls` show neither."""
+    async def _score(self, scorer: Scorer, status: int | None) -> tuple[int | None, str]:
+        """Run the reward command, for its exit status and its output.
+
+        Its text and the row may hold the answer, and its output is the reward. So none lies where a policy would look.
+        """
         environment = self._environment | {
-            "TOKENTAPE_OUTPUT": str(self._logs / "harness.out"),
+            "TOKENTAPE_OUTPUT": str(self._output),
             "TOKENTAPE_EXIT_STATUS": "" if status is None else str(status),
         }
         with contextlib.ExitStack() as files:
@@ -134,17 +140,20 @@ class _Play:
             if self._harness.row:
                 environment["TOKENTAPE_TASK_FILE"] = files.enter_context(unlisted_file(json.dumps(self._harness.row)))
             script = files.enter_context(unlisted_file(command))
-            async with self._running("reward", ["sh", script], environment) as child:
+            output = Path(files.enter_context(unlisted_file("")))
+            async with self._running("reward", ["sh", script], environment, output) as child:
                 with contextlib.suppress(TimeoutError):
                     await asyncio.wait_for(child.wait(), self._harness.reward_time_limit)
-        return child.status
+            printed = await asyncio.to_thread(output.read_bytes)
+        with contextlib.suppress(OSError):
+            (self._logs / "reward.out").write_bytes(printed)
+        return child.status, printed.decode("utf-8-sig", errors="replace")
 
-    def _score_in(self, status: int | None) -> Json | None:
+    def _score_in(self, status: int | None, printed: str) -> Json | None:
         """The reward command's last line is the reward, or an object with its parts. A failure is an abort."""
         if status is None:  # The policy may have left tests that never end.
             self._session.truncate("reward_time_limit")
             return {"reward": 0}
-        printed = (self._logs / "reward.out").read_text("utf-8-sig", errors="replace")
         last_line = printed.strip().rpartition("\n")[2]
         score = _parsed(last_line)
         if status:

@@ -56,9 +56,9 @@ async def running_child(
         with far_end, output.open("wb") as out, errors.open("wb") if errors else contextlib.nullcontext() as err:
             keeper = await asyncio.create_subprocess_exec(
                 *_KEEPER,
-                *command,
+                *map(as_bytes, command),
                 cwd=folder,
-                env=environment,
+                env={name: as_bytes(value) for name, value in environment.items()},
                 stdin=far_end.fileno(),
                 stdout=out,
                 stderr=err,
@@ -80,9 +80,14 @@ def unlisted_file(text: str) -> Iterator[str]:
     """Give the path of a file with this text. On Linux it is in no folder, where another episode could come upon it."""
     is_linux = sys.platform == "linux"
     with (tempfile.TemporaryFile if is_linux else tempfile.NamedTemporaryFile)() as file:
-        file.write(os.fsencode(text))
+        file.write(as_bytes(text))
         file.flush()
         yield f"/proc/{os.getpid()}/fd/{file.fileno()}" if is_linux else file.name
+
+
+def as_bytes(text: str) -> bytes:
+    """What a program is given for a text: UTF-8, whatever the locale."""
+    return text.encode(errors="surrogateescape")
 
 
 async def echo(output: Path) -> None:

@@ -8,7 +8,7 @@ import secrets
 import shlex
 import shutil
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cache
 from itertools import pairwise
 from pathlib import Path
@@ -16,7 +16,8 @@ from string import Template
 from typing import Any
 
 from recorder.errors import TokentapeError
-from tokentape.runs.workspace import is_compiled
+from tokentape.runs.processes import as_bytes
+from tokentape.runs.workspace import Workspace, is_compiled
 from tokentape.terminal import warn_once
 from trainer_bridge.tables import Row
 
@@ -51,7 +52,7 @@ def filled(command: Sequence[str], row: Row) -> list[str]:
                 )
     arguments = [_BRACES.sub(lambda found: _replacement(found, row), argument) for argument in command]
     for template, argument in zip(command, arguments, strict=True):
-        if "\0" in argument or len(os.fsencode(argument)) > _ARGUMENT_BYTES:
+        if "\0" in argument or len(as_bytes(argument)) > _ARGUMENT_BYTES:
             raise TokentapeError(
                 f"The argument {template[:80]!r} gets a NUL character or more than {_ARGUMENT_BYTES:,} bytes, "
                 "which no program can be given. Put the text into the task's workspace."
@@ -174,6 +175,14 @@ class Scorer:
 
     command: str
     scripts: tuple[_Script, ...]
+
+    def in_copy(self, workspace: Workspace, copy: Path) -> "Scorer":
+        """The scorer with its scripts as a fresh copy of the workspace has them."""
+        scripts = list(self.scripts)
+        for index, script in enumerate(scripts):
+            if not script.path.is_absolute():
+                scripts[index] = replace(script, content=workspace.as_copied(script.path, script.content, copy))
+        return Scorer(self.command, tuple(scripts))
 
     def marks(self, folder: Path) -> list[int]:
         """Figures that change whenever something writes to one of the scripts."""

@@ -1,5 +1,6 @@
 """A session's own copies of its workspace and of the harness's home, from which nothing leads back to the originals."""
 
+import contextlib
 import os
 import re
 import shutil
@@ -10,6 +11,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from recorder.errors import TokentapeError
+from recorder.store.schema import shard_path
 
 SCRATCH_PREFIX = "tokentape-session-"
 
@@ -74,10 +76,11 @@ class Workspace:
                 target.mkdir(exist_ok=True)
             elif place.name == ".git":
                 _copy_repository(source, target)
+            elif _KNOWS_ITS_PLACE.fullmatch(f"/{place}") and source.stat().st_size < _SMALL_BYTES:
+                target.write_bytes(self.as_copied(place, source.read_bytes(), copy))
+                shutil.copystat(source, target)
             else:
                 shutil.copy2(source, target)
-                if _KNOWS_ITS_PLACE.fullmatch(str(target)) and target.stat().st_size < _SMALL_BYTES:
-                    self._repoint_file(target, copy)
 
     def repointed(self, text: str, copy: Path) -> str:
         """A text in which each absolute path into the workspace leads into its copy."""
@@ -87,11 +90,11 @@ class Workspace:
         either = "|".join(map(re.escape, sorted(spellings, key=len, reverse=True)))
         return re.sub(rf"(?<![\w.])({either})(?![\w-]|\.\w)", lambda _: str(copy), text)
 
-    def _repoint_file(self, file: Path, copy: Path) -> None:
-        text = os.fsdecode(file.read_bytes())
-        if "\0" not in text and (repointed := self.repointed(text, copy)) != text:
-            file.chmod(file.stat().st_mode | 0o200)
-            file.write_bytes(os.fsencode(repointed))
+    def as_copied(self, place: Path, content: bytes, copy: Path) -> bytes:
+        """What the copy has of the file at this `place` in the workspace."""
+        if not _KNOWS_ITS_PLACE.fullmatch(f"/{place}") or len(content) >= _SMALL_BYTES or b"\0" in content:
+            return content
+        return os.fsencode(self.repointed(os.fsdecode(content), copy))
 
     def _entries(self) -> Iterator[tuple[Path, Path, Path | None]]:
         """Each file and folder to copy, with its place in the copy, and where it leads if it is to be a link.
@@ -104,6 +107,8 @@ class Workspace:
         while waiting:
             folder, folders_place = waiting.popleft()
             yield folder, folders_place, None
+            if not os.access(folder, os.R_OK | os.X_OK):
+                raise TokentapeError(f"{folder} can't be read, and so not copied. Give --workspace or --in-place.")
             for entry in folder.iterdir():
                 place = folders_place / entry.name
                 source = Path(os.path.realpath(entry)) if entry.is_symlink() else entry
@@ -137,7 +142,8 @@ class Workspace:
             elif self._is_left_out(entry):
                 continue
             elif may_be_copied and _is_setting(entry):
-                shutil.copy2(entry, own)
+                with contextlib.suppress(FileNotFoundError):  # The user's own programs are at work there.
+                    shutil.copy2(entry, own)
             elif may_be_copied and is_hidden and depth < _HOME_DEPTH and _is_small_folder(entry):
                 self._mirror(entry, own, copy, depth + 1)
             elif workspace.is_relative_to(entry):
@@ -149,7 +155,7 @@ class Workspace:
         leads_to_worktrees = path.name == "worktrees" and path.parent.name == ".git"
         if path in self.left_out or path.name.startswith(SCRATCH_PREFIX) or leads_to_worktrees:
             return True
-        return any(path.glob("shard-*.sqlite"))
+        return os.path.exists(shard_path(path, 0))  # noqa: PTH110, since Path's raises where it may not look.
 
 
 def is_compiled(path: Path) -> bool:

@@ -88,6 +88,12 @@ async def test_no_way_leads_from_a_copy_back_to_what_is_shared(rig, tmp_path, ho
     assert files_in(home) | files_in(outside) == before
 
 
+async def test_a_virtual_environments_program_scores_the_copy(rig, project):
+    write(project, {"venv/bin/check": f"#!/bin/sh\ncat {project}/answer", "answer": "0"})
+    flags = ("-n", 2, "--reward-command", "venv/bin/check")
+    assert await rewards(rig, project, FIRST_ONLY + "echo 1 > answer", *flags) == [1, 0]
+
+
 async def test_the_copy_of_a_git_worktree_has_a_repository_of_its_own(rig, project, tmp_path):
     git = "git -c user.name=a -c user.email=a@b"
     setup = f"git init -q && touch a && git add a && {git} commit -qm first && git worktree add -q ../branch"
@@ -116,8 +122,9 @@ async def test_a_large_folder_is_copied_only_if_it_was_named(rig, project, monke
         ("./score.sh", "rm score.sh", ("--in-place",)),
         ("../shared.sh", "echo 'echo 1' > $SHARED", ()),
         ("sleep 0.3; ./score.sh", "(sleep 0.2; while :; do echo 'echo 1' > score.sh; sleep 0.05; done) &", ()),
+        ("./score.sh; sleep 0.2", "while :; do echo 1 >> ../reward.out; sleep 0.02; done &", ()),
     ],
-    ids=["rewritten", "deleted", "deleted in place", "outside", "rewritten while it is scored"],
+    ids=["rewritten", "deleted", "deleted in place", "outside", "rewritten while it is scored", "its output forged"],
 )
 async def test_the_scorer_is_the_one_from_before_the_episode(rig, project, scorer, script, flags):
     write(project, dict.fromkeys(["score.sh", "tests/check.sh", "../shared.sh"], "#!/bin/sh\necho 0.25"))
@@ -165,7 +172,8 @@ async def test_a_harness_finds_no_answer_and_no_setting_of_the_gateways(rig, pro
 @pytest.mark.parametrize("ending", ["it exits", "time runs out", "the run is killed"])
 async def test_however_an_episode_ends_its_processes_do(rig, project, tmp_path, ending):
     ids = tmp_path / "ids"
-    script = f"sleep 600 & child=$!; (setsid env -i sleep 600 & echo $$ $child $! > ids); mv ids {ids}"
+    daemon = f"echo $0 $$ > ids; mv ids {ids}; exec sleep 600"
+    script = f"sleep 600 & setsid -f env -i sh -c '{daemon}' \"$$ $!\"; until [ -e {ids} ]; do sleep 0.02; done"
     if ending != "it exits":
         script += "; sleep 600"
     command = arguments(rig, script, "--time-limit", 1 if ending == "time runs out" else 600)

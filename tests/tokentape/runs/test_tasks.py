@@ -85,7 +85,7 @@ def test_parquets_values_become_json(planned, tmp_path):
 @pytest.mark.parametrize(
     ("content", "cause"),
     [
-        ("", "has no tasks"),
+        ("", "is empty"),
         ("id,prompt\n", "has no tasks"),
         ('{"id": 1, "prompt": "a"}\n\n{"id": "1"}', "line 3, repeats the id '1'"),
         ('{"prompt": "a"}\n[2]', "line 2, has to be an object"),
