@@ -279,6 +279,7 @@ class Finish(Scoring):
     limit, and `agent_failed` if the agent ended on an error. Set `interrupted` if you were, which aborts the session
     and gives up its group. With `retry`, a session that ends as aborted leaves its place in the group to the next one.
     `agent_ended_first` says whether the agent had ended before the gateway last went away, should it have done so.
+    `out_of_time` says that the limit was reached on the session's own clock, so that no hold can be to blame.
     """
 
     outcome: Literal["completed", "truncated", "aborted"] | None = None
@@ -288,6 +289,7 @@ class Finish(Scoring):
     interrupted: bool = False
     retry: bool = False
     agent_ended_first: bool | None = None
+    out_of_time: bool = False
 
 
 def explain(problems: Iterable[Mapping[str, Any]]) -> str:

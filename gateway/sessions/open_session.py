@@ -241,17 +241,18 @@ class OpenSession:
 
     async def abort(self, reason: Reason) -> None:
         """Finish the session as aborted, for a reason of the gateway's own."""
-        await self.finish(Finish.model_validate({"outcome": "aborted", "reason": reason}), reason)
+        self.requests.interrupt(is_out_of_time=False, fault=reason)
+        await self.finish(Finish.model_validate({"outcome": "aborted", "reason": reason}))
 
     async def abandon(self, reason: Reason) -> None:
         """Finish the session as aborted because its owner has left it, which gives up its group."""
         await self.finish(Finish.model_validate({"interrupted": True, "reason": reason}))
 
-    async def finish(self, finish: Finish, fault: Reason | None = None) -> SessionRecord:
-        """Judge the session, or amend the verdict of one that is finished. Running requests end on `fault`."""
+    async def finish(self, finish: Finish) -> SessionRecord:
+        """Judge the session, or amend the verdict of one that is finished."""
         self._is_finishing = True
         try:
-            self.requests.interrupt(fault)
+            self.requests.interrupt(finish.out_of_time)
             await self.requests.wait_for_probes()
             return await self._judge_and_save(finish)
         finally:

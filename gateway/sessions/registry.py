@@ -120,7 +120,7 @@ class SessionRegistry:
         await self._pool.wait_for_earlier_changes()
         if running := self._open.get(session_id):
             with_signals(running.record, finish, running.tree)  # A finish that is refused must stop no request.
-            running.requests.interrupt()
+            running.requests.interrupt(finish.out_of_time)
         async with self._lock(session_id):
             session = await self._get(session_id, needs_turns=finish.names_turns)
             session.requests.interruption = self._interruption_of(session)

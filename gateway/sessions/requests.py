@@ -23,7 +23,7 @@ class RunningRequest(Protocol):
 
     record: RequestRecord
 
-    def interrupt(self, fault: Reason | None) -> None:
+    def interrupt(self, is_out_of_time: bool, fault: Reason | None = None) -> None:
         """End the request because its session is being finished, by the caller or for the gateway's `fault`."""
 
 
@@ -112,10 +112,10 @@ class Requests:
         self._count(ending)
         self._settle()
 
-    def interrupt(self, fault: Reason | None = None) -> None:
+    def interrupt(self, is_out_of_time: bool, fault: Reason | None = None) -> None:
         """End the requests that are in flight, and record each as things stand now."""
         for request in list(self.running):
-            request.interrupt(fault)
+            request.interrupt(is_out_of_time, fault)
 
     async def wait_for_probes(self) -> None:
         """Return once every ending so far is certain."""

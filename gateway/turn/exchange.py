@@ -42,6 +42,7 @@ class Exchange:
         self._attempt: Attempt | None = None
         self._is_retry = False
         self._is_policys_work = False
+        self._held_ending = Reason.HANG_UP_WHILE_HELD
         session.requests.begin(self)
 
     def start(self, request: Request, on_delta: OnDelta, turn: Coroutine[Any, Any, Reply]) -> asyncio.Task[Reply]:
@@ -112,9 +113,13 @@ class Exchange:
         if self._turn and (not attempt or self._is_retry):
             self._turn.cancel()
 
-    def interrupt(self, fault: Reason | None) -> None:
+    def interrupt(self, is_out_of_time: bool, fault: Reason | None = None) -> None:
         """End the request because its session is being finished, by the caller or for the gateway's `fault`."""
         attempt = self._attempt
+        if is_out_of_time and not any(
+            wait.cause is Cause.RETRY and wait.end > wait.start for wait in self.record.waits
+        ):
+            self._held_ending = Reason.HANG_UP  # Its clock has given back all the time that it was held.
         self._end(bool(attempt and attempt.turns), fault, has_hung_up=False)
         if attempt:
             attempt.stop()
@@ -157,7 +162,7 @@ class Exchange:
         elif self._turn:
             is_frozen = self._note_hang_up(has_hung_up)
         elif was_held(record, has_hung_up=True):  # A hang-up travels behind the body, so a finish may well overtake it.
-            record.ending = Reason.HANG_UP_WHILE_HELD
+            record.ending = self._held_ending
         elif record.waits:
             record.ending = Reason.SESSION_BUSY
 
@@ -189,7 +194,7 @@ class Exchange:
         if may_be_paused_unsaid:
             record.waits += within(pool.holds.silences_since(record.started_at), record.started_at, record.ended_at)
         if was_held(record, has_hung_up):
-            record.ending = Reason.HANG_UP_WHILE_HELD
+            record.ending = self._held_ending
             return None
 
         record.ending = Reason.HANG_UP

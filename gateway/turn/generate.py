@@ -243,7 +243,8 @@ class _Drafter:
     def _count_delay(self, event: Event) -> None:
         self._delays[event] += 1
         self._session.count(event)
-        self._attempt.waits.append(Wait(time.time(), time.time(), Cause.RETRY))
+        now = time.time()
+        self._attempt.waits.append(Wait(now, now, Cause.RETRY))
 
 
 def _blame_the_request(call: Job, purpose: Purpose | None, refusal: EngineRefused | Unsupported) -> None:

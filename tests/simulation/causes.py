@@ -113,8 +113,8 @@ def _what_looks_like_a_fault(episode, faults):
     if not harness.history:
         return "Its time runs out before its first reply, which leaves nothing to train"
     unanswered = [wait for wait in harness.waits if wait.ended > episode.finishing.began]
-    if episode.has_timed_out and _overlap(unanswered, faults):
-        return "Its time runs out in a request that a fault has just met"
+    if episode.has_timed_out and _overlap(unanswered, [fault for fault in faults if "frozen" in fault.name]):
+        return "Its time runs out in a request that a freeze has just met"
     if harness.forged and _meets_a_fault(harness.forged, episode, faults):
         return "It replays its conversation, as its harness would, and hangs up in a fault"
     return None

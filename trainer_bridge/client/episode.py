@@ -196,7 +196,7 @@ class Episode:
         The agent's requests fail from now on, which is all that can stop a blocking agent. Its reward comes later.
         """
         self._is_out_of_time = True
-        await self._finish({"hit_limit": True, "reason": TIME_LIMIT})
+        await self._finish({"hit_limit": True, "out_of_time": True, "reason": TIME_LIMIT})
 
     async def note_agents_end(self) -> None:
         """Do what `Session.agent_ended` does, and return once the gateway has answered."""

@@ -20,7 +20,7 @@ async def wait_for_time_limit(control: Control, session_id: str, seconds: float)
     """
     seconds_left = seconds
     clock = await control.clock(session_id)
-    while not _has_run_out(seconds_left, clock.is_stopped):
+    while seconds_left > 0:
         earlier = clock
         began = time.monotonic()
         await asyncio.sleep(max(seconds_left, _STOPPED_SECONDS) if clock.is_stopped else seconds_left)
@@ -29,13 +29,3 @@ async def wait_for_time_limit(control: Control, session_id: str, seconds: float)
         uncharged = clock.uncharged_seconds - earlier.uncharged_seconds
         # The wait for the gateway's answer is never charged, even if the gateway doesn't know that it was away.
         seconds_left -= min(slept, time.monotonic() - began - uncharged)
-
-
-def _has_run_out(seconds_left: float, is_stopped: bool) -> bool:
-    """A session that is finished during a pause is aborted, so one whose time was up just before it sits it out.
-
-    Under the agent's clock, a busy agent may be found waiting at every reading, so there is a bound on that grace.
-    """
-    if is_stopped:
-        return seconds_left <= -_STOPPED_SECONDS
-    return seconds_left <= 0

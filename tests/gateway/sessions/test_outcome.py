@@ -482,3 +482,12 @@ async def test_an_invalid_request_after_a_restart_shows_that_the_agent_outlived_
     async with quick_rig(tmp_path) as agent.rig:
         assert (await agent.post(messages=HELLO, n=0)).status_code == 400
         assert await agent.verdict(**FAILED) == ("truncated", "invalid_request")
+
+
+@pytest.mark.parametrize(("out_of_time", "outcome"), [(True, "truncated"), (False, "aborted")])
+async def test_a_hold_excuses_no_policy_that_had_used_up_its_time(rig, agent, history, out_of_time, outcome):
+    await rig.control("/policy/pause")
+    request = asyncio.create_task(agent.post(messages=history))
+    await asyncio.sleep(0.1)
+    assert (await agent.verdict(hit_limit=True, out_of_time=out_of_time))[0] == outcome
+    await request
