@@ -31,8 +31,9 @@ def policy(prompt):
 
 
 @pytest.mark.timeout(1200)  # It starts mini-swe-agent about twelve times.
-async def test_a_killed_run_resumes_to_whole_groups_with_the_pass_at_k_worked_out_by_hand(rig, tmp_path):
+async def test_a_killed_run_resumes_to_whole_groups_with_the_pass_at_k_worked_out_by_hand(start, tmp_path):
     require_loopback_only()
+    rig = await start(admin_key="key")
     rig.engine.improvise = policy
     rows = [f"{word},Write '{word}' ({passes} of 3) into the file $(answer)." for word, passes in PASSES.items()]
     (tmp_path / "tasks.csv").write_text("\n".join(["id,prompt", *rows]))
@@ -40,7 +41,7 @@ async def test_a_killed_run_resumes_to_whole_groups_with_the_pass_at_k_worked_ou
     (tmp_path / "score.sh").write_text('#!/bin/sh\ngrep -qx "$TOKENTAPE_TASK_ID" answer && echo 1 || echo 0\n')
     (tmp_path / "score.sh").chmod(0o755)
     environment = MINI_SWE_AGENT.environment | {"PATH": "/usr/bin:/bin", "HOME": str(tmp_path), "HF_HUB_OFFLINE": "1"}
-    environment["PYTHONPATH"] = str(ROOT)
+    environment |= {"PYTHONPATH": str(ROOT), "TOKENTAPE_ADMIN_KEY": "key"}
     flags = ["--url", rig.url, "--tasks", "tasks.csv", "--name", "mini", "-n", 3, "--jobs", 2, "--workspace", "repo"]
     harness = [PYTHON / "mini", "-y", "--exit-immediately", "-m", "openai/policy", "-t", "{prompt}"]
     arguments = ["run", *flags, "--reward-command", "./score.sh", "--", *harness]
@@ -60,7 +61,10 @@ async def test_a_killed_run_resumes_to_whole_groups_with_the_pass_at_k_worked_ou
     done = await asyncio.to_thread(tokentape, *arguments, cwd=tmp_path, env=environment, start=subprocess.Popen)
     print(done.stdout, done.stderr)
     assert (done.returncode, len((done.stdout + done.stderr).splitlines()) < 12) == (0, True)
-    sampled_again = Counter(each.task for each in read_trajectories(rig.store)) - Counter(each.task for each in before)
+    earlier_groups = {session.group for session in before}
+    later = [each for each in read_trajectories(rig.store) if each.group not in earlier_groups]
+    sampled_again = Counter(each.task for each in later if each.outcome == "completed")
+    assert "open" not in {each.outcome for each in read_trajectories(rig.store)}
     assert sampled_again == dict.fromkeys(PASSES.keys() - finished, 3)
 
     await asyncio.to_thread(tokentape, "export", rig.store, "-o", tmp_path / "rows.jsonl")

@@ -43,7 +43,7 @@ async def test_a_real_harness_looks_at_pictures_in_one_exact_stream(start, tmp_p
         ending(recipe),
     ]
     script(rig, replies)
-    trajectory = await run(rig, recipe, tmp_path)
+    trajectory = await run(rig, recipe, tmp_path, "--in-place")
 
     (main,) = [stream for stream in trajectory["streams"] if stream["purpose"] == "main"]
     assert len(main["turn_ids"]) == 4

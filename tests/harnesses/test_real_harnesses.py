@@ -68,9 +68,9 @@ async def prepared(recipe, tmp_path):
     return work, environment
 
 
-async def run(rig, recipe, tmp_path, **session):
+async def run(rig, recipe, tmp_path, where="--workspace=.", **session):
     work, environment = await prepared(recipe, tmp_path)
-    flags = ["--url", rig.url, "--workspace", ".", "--time-limit", 120, "--session", json.dumps(session)]
+    flags = ["--url", rig.url, where, "--time-limit", 120, "--session", json.dumps(session)]
     flags += ["--reward-command", f"grep -c '{FINAL}' \"$TOKENTAPE_OUTPUT\" || true"]
     command = ("run", *flags, "--", "sh", "-c", recipe.command)
     done = await asyncio.to_thread(tokentape, *command, env=environment, cwd=work, start=subprocess.Popen)
