@@ -42,11 +42,17 @@ def cause_of(episode, cluster):
     if cause.right is not Right.SCORED:
         return cause
     restarts = [fault for fault in faults if fault.is_restart]
-    on_its_own = Span(harness.reached_at, min(harness.life.ended, episode.finishing.began))
+    is_being_served = harness.waits[-1].ended > episode.finishing.began if harness.waits else False
+    reached_at = harness.asked_at if is_being_served else harness.reached_at
+    on_its_own = Span(reached_at, min(harness.life.ended, episode.finishing.began))
     if any(fault.certain.touches(on_its_own) for fault in restarts):
         return Cause(Right.CUT_OFF, "The gateway goes away under a running agent, which doesn't reach it again")
     around_its_end = Span(harness.reached_at, episode.ended + EDGE_SECONDS / 2)
-    if any(fault.is_of_processes and fault.touches(around_its_end) for fault in restarts):
+    until_it_is_told = Span(on_its_own.ended, episode.ended)
+    if any(
+        each.touches(around_its_end) if each.is_of_processes else each.certain.touches(until_it_is_told)
+        for each in restarts
+    ):
         return Cause(Right.OPEN, "Its agent ends at about the moment of a restart")
     if name := _what_looks_like_a_fault(episode, faults):
         return Cause(Right.OPEN, name)

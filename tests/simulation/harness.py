@@ -38,6 +38,7 @@ class Harness:
         self.waits = []
         self.reached_at = self.life.began
         """When a request of its conversation last reached the gateway and ended there."""
+        self.asked_at = self.life.began
         self.failure = None
         self.strays = []
         self.is_obstructing_itself = False
@@ -139,6 +140,7 @@ class Harness:
         self.waits.append(wait := Span())
         try:
             while True:
+                self.asked_at = time.monotonic()
                 try:
                     reply = await self.post(body, headers or {}, self.timeout)
                     self.reached_at = time.monotonic()
