@@ -68,6 +68,11 @@ def latest(requests: Iterable[RequestRecord]) -> list[RequestRecord]:
     return standing
 
 
+def last_fault(evidence: Evidence) -> Reason | None:
+    """The fault that the very last request met, whoever sent it. It explains a harness that then fails."""
+    return _ending(evidence.requests[-1:], _FAULTS, set(Kind))
+
+
 def _was_cut_off(evidence: Evidence, finish: Finish) -> bool:
     """Whether the gateway went away under the agent. If the caller doesn't say, the last reply has to tell."""
     if evidence.interruption is None:

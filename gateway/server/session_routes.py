@@ -43,6 +43,7 @@ class Clock(BaseModel):
     is_stopped: bool
     is_interrupted: bool
     """The gateway has gone away since the session's last request, or is stopping."""
+    last_fault: str | None
 
 
 class Listed(Finished):

@@ -27,6 +27,7 @@ from gateway.sessions.signals import with_signals
 from gateway.settings import GatewaySettings
 from recorder.errors import GroupConflict, StoreError
 from recorder.images import ImageBytes
+from recorder.outcomes import last_fault
 from recorder.requests import ClockMarks
 from recorder.session import SessionRecord
 from recorder.store.reader import Snapshot
@@ -137,7 +138,10 @@ class SessionRegistry:
         async with self._lock(session_id):
             session = await self._get(session_id)
         await self.store.flush()
-        return session.requests.clock()._asdict() | {"is_interrupted": bool(self._interruption_of(session))}
+        return session.requests.clock()._asdict() | {
+            "is_interrupted": bool(self._interruption_of(session)),
+            "last_fault": last_fault(session.requests.evidence),
+        }
 
     async def options(self, session_id: str) -> SessionOptions:
         """What a session was created with, and the gateway's defaults for the rest."""

@@ -106,11 +106,13 @@ async def test_a_harness_that_kills_itself_is_scored_also_after_a_pause(rig):
     assert (await running)[1] == [("truncated", "the harness was ended by signal 9", 0)]
 
 
-async def test_a_harness_that_exits_after_a_500_is_aborted(rig):
-    for _ in range(8):
+@pytest.mark.parametrize(("status", "ending"), [(1, ("aborted", "engine_failed", 0)), (0, ("completed", None, 0))])
+async def test_a_new_conversations_500_aborts_a_harness_only_if_it_exits_on_it(rig, status, ending):
+    rig.engine.say("Hello.")
+    for _ in range(4):
         rig.engine.then("Broken", status=500)
-    _, endings = await run(rig, "--reward-command", "echo 0", then="sys.exit(1)")
-    assert endings == [("aborted", "engine_failed", 0)]
+    _, endings = await run(rig, "--reward-command", "echo 0", then=f"sys.exit({status})")
+    assert endings == [ending]
 
 
 WAIT = "touch {0}/waiting; until [ -e {0}/go ]; do sleep 0.02; done"

@@ -90,10 +90,8 @@ class _Play:
             if status and _as_shells_report(status) in harness.abort_on_exit:
                 self._session.abort(_exit_reason(status))
                 return None
-            if status and await self._episode.has_met_trouble():
-                # The gateway then aborts the session only if its own trouble explains the ending. Told that the agent
-                # failed, it would abort it anyway, and a policy can make its harness fail.
-                self._session.truncate(_exit_reason(status))
+            if status:
+                await self._episode.note_failed_exit(_exit_reason(status))
             if not harness.scorer:
                 return None
             scorer = harness.scorer if harness.is_in_place else harness.scorer.in_copy(harness.workspace, self._folder)

@@ -57,6 +57,7 @@ class ClockReading(NamedTuple):
 
     uncharged_seconds: float
     is_stopped: bool
+    last_fault: str | None = None
 
 
 class Control:
@@ -134,7 +135,7 @@ class Control:
     async def clock(self, session_id: str) -> ClockReading:
         """Ask how much time a session isn't charged for."""
         clock = await self.json(f"/sessions/{session_id}/clock")
-        return ClockReading(clock["uncharged_seconds"], clock["is_stopped"])
+        return ClockReading(clock["uncharged_seconds"], clock["is_stopped"], clock["last_fault"])
 
     async def is_uninterrupted(self, session_id: str) -> bool:
         """Ask, just once, whether the gateway has been there ever since a session's last request."""

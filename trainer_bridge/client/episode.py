@@ -11,7 +11,7 @@ from typing import Any, TypeGuard
 
 from recorder.advantages import LARGEST_REWARD
 from recorder.errors import TokentapeError
-from recorder.terms import Outcome, Reason
+from recorder.terms import Outcome
 from recorder.trajectory import Trajectory
 from trainer_bridge.client.control import Control, Json, NotFound, Unacceptable
 from trainer_bridge.client.names import resolve
@@ -207,13 +207,13 @@ class Episode:
         """Say that the agent failed, without raising. It counts only if the gateway saw the policy bring that about."""
         self._failure = _as_reason(failure)
 
-    async def has_met_trouble(self) -> bool:
-        """Tell whether the session was kept waiting, or a request of its failed through no fault of the policy's."""
+    async def note_failed_exit(self, reason: str) -> None:
+        """Say that the agent, a program, exited with an error. A policy can cause that, so alone it earns no abort."""
         clock = await self._control.clock(self._session.id)
-        if clock.uncharged_seconds > 0:
-            return True
-        trajectory = await self._control.trajectory(self._session.id)
-        return any(reason in trajectory.counters for reason in Reason if reason.outcome is Outcome.ABORTED)
+        if clock.last_fault:
+            self.leave_to_gateway(clock.last_fault)
+        elif clock.uncharged_seconds > 0:
+            self._session.truncate(reason)
 
     async def close(self, error: BaseException | None) -> bool:
         """Finish the session and fetch its trajectory. `error` is what the agent raised, if anything.
