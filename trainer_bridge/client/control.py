@@ -135,7 +135,7 @@ class Control:
     async def clock(self, session_id: str) -> ClockReading:
         """Ask how much time a session isn't charged for."""
         clock = await self.json(f"/sessions/{session_id}/clock")
-        return ClockReading(clock["uncharged_seconds"], clock["is_stopped"], clock["last_fault"])
+        return ClockReading(clock["uncharged_seconds"], clock["is_stopped"], clock.get("last_fault"))
 
     async def is_uninterrupted(self, session_id: str) -> bool:
         """Ask, just once, whether the gateway has been there ever since a session's last request."""
