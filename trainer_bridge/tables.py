@@ -19,7 +19,8 @@ from typing import Any
 from recorder.errors import TokentapeError
 
 _PARQUET_BATCH = 64
-_TOTAL = re.compile(r"((grand |sub-? ?)?totals?|sum|summe|gesamt|average|mean|count|合计|合計)\b.{0,12}|```", re.I)
+_LABEL = r"(grand |sub-? ?)?totals?|sum|summe|gesamt|average|mean|count|合计|合計"
+_TOTAL = re.compile(rf"({_LABEL})([\W\d]+(score|point|reward|task|row|session)s?)?\W*|totals? ?[:(].*|```", re.I)
 
 
 @dataclass(frozen=True, slots=True)
@@ -162,7 +163,7 @@ def _csv_rows(rows: Iterator[tuple[str, list[str]]], delimiter: str) -> Iterator
 
 
 def _refuse_footer(cells: list[str], header: list[str], place: str) -> None:
-    """A row of totals has a label and figures. A task that is merely named `sum` has words of its own."""
+    """A row of totals has a label and figures. A task that is named `sum`, or begins so, has words of its own."""
     label, *others = [cell.strip() for cell in cells if cell.strip()]
     is_total = _TOTAL.fullmatch(label) and (others or len(header) > 1 or " " not in label)
     if is_total and not any(cell[0].isalpha() for cell in others):

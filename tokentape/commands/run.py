@@ -127,6 +127,7 @@ def run(
             folder=(workspace or Path()).resolve(),
             left_out=frozenset(Path(each).resolve() for each in own_files if each),
             is_asked_for=bool(workspace),
+            tasks_file=tasks and tasks.parent.resolve() / tasks.name,
         ),
         is_in_place=in_place or not (workspace or tasks or n > 1),
         abort_on_exit=whole_numbers(abort_on_exit, "--abort-on-exit"),

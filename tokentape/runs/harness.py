@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import errno
 import json
 import math
 import os
@@ -10,7 +11,7 @@ from collections.abc import Collection
 from dataclasses import dataclass
 from pathlib import Path
 
-from tokentape.runs.processes import Child, echo, running_child, unlisted_file
+from tokentape.runs.processes import Child, echo, running_child, scratch_folder, unlisted_file
 from tokentape.runs.programs import Scorer
 from tokentape.runs.workspace import SCRATCH_PREFIX, Workspace
 from tokentape.terminal import warn_once
@@ -19,6 +20,8 @@ from trainer_bridge.client.control import Json
 from trainer_bridge.client.episode import Session, episode_of
 
 _SHELLS_SIGNAL_BASE = 128
+_MACHINES_FAULTS = (errno.EAGAIN, errno.ENOMEM, errno.EMFILE, errno.ENFILE, errno.ENOSPC, errno.EDQUOT, errno.EIO)
+_PYTHON_HOOK = Path(__file__).with_name("python_hook.py").read_text()
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -45,14 +48,15 @@ class Harness:
 
     async def play(self, session: Session, index: int) -> Json | None:
         """Play member number `index` of a group, and return its score."""
-        scratch = tempfile.TemporaryDirectory(prefix=SCRATCH_PREFIX, ignore_cleanup_errors=True)
         try:
-            return await _Play(self, session, index, Path(scratch.name)).run()
+            async with scratch_folder(SCRATCH_PREFIX) as scratch:
+                return await _Play(self, session, index, scratch).run()
         except OSError as error:
+            if "exit_status" in session.metadata and error.errno not in _MACHINES_FAULTS:
+                session.truncate(f"the harness left nothing that can be scored: {error}")
+                return {"reward": 0}
             session.abort(f"a program couldn't be started: {error}")
             return None
-        finally:
-            await asyncio.to_thread(scratch.cleanup)
 
 
 class _Play:
@@ -62,6 +66,8 @@ class _Play:
         self._harness = harness
         self._session = session
         self._episode = episode_of(session)
+        self._scratch = scratch
+        self._home = ""
         self._folder = harness.workspace.folder if harness.is_in_place else scratch / "workspace"
         self._logs = harness.log_folder / session.id if harness.log_folder else scratch
         self._output = self._logs / "harness.out"
@@ -81,9 +87,11 @@ class _Play:
         """The harness's descendants live on while it is scored, since a server that it started may be its answer."""
         harness = self._harness
         if not harness.is_in_place:
-            self._environment = await asyncio.to_thread(harness.workspace.copy_to, self._folder, self._environment)
-        environment = _pointed_at(self._session, self._environment)
-        async with self._running("harness", harness.command, environment, self._output) as child:
+            await asyncio.to_thread(harness.workspace.copy_to, self._folder)
+        environment = _pointed_at(self._session, await asyncio.to_thread(self._new_environment))
+        self._home = environment.get("HOME", "")
+        command = [harness.workspace.repointed(word, self._folder) for word in harness.command]
+        async with self._running("harness", command, environment, self._output) as child:
             await self._wait_for(child)
             await self._episode.note_agents_end()
             status = self._session.metadata["exit_status"] = child.status
@@ -92,9 +100,9 @@ class _Play:
                 return None
             if status:
                 await self._episode.note_failed_exit(_exit_reason(status))
-            if not harness.scorer:
+            if not (scorer := harness.scorer):
                 return None
-            scorer = harness.scorer if harness.is_in_place else harness.scorer.in_copy(harness.workspace, self._folder)
+            self._folder.mkdir(parents=True, exist_ok=True)  # The policy may have deleted it.
             marks = scorer.marks(self._folder)
             scored = await self._score(scorer, status)
             if marks != scorer.marks(self._folder):  # Something that the policy left running is at them.
@@ -102,19 +110,28 @@ class _Play:
                 scored = await self._score(scorer, status)
         return self._score_in(*scored)
 
+    def _new_environment(self, scorer: Scorer | None = None) -> dict[str, str]:
+        """The variables for one program, with homes and a `sitecustomize` that no program has had before."""
+        workspace = self._harness.workspace
+        self._logs.mkdir(parents=True, exist_ok=True)
+        self._scratch.mkdir(exist_ok=True)
+        own = Path(tempfile.mkdtemp(dir=self._scratch))
+        environment = self._environment
+        if not self._harness.is_in_place:
+            environment = workspace.environment_in(self._folder, environment, own)
+        folders = [self._folder, *((self._folder / each.path).parent for each in scorer.scripts)] if scorer else []
+        modules = scorer.modules if scorer else []
+        values = (str(workspace.folder), str(self._folder), list(map(os.path.realpath, folders)), modules)
+        (own / "sitecustomize.py").write_text(f"{_PYTHON_HOOK}\ncustomize{values!a}")
+        python_path = os.pathsep.join(filter(None, [str(own), environment.get("PYTHONPATH")]))
+        return environment | {"PYTHONPATH": python_path, "PWD": str(self._folder)}
+
     def _running(
         self, name: str, command: list[str], environment: dict[str, str], output: Path
     ) -> contextlib.AbstractAsyncContextManager[Child]:
-        for folder in (self._folder, self._logs):
-            folder.mkdir(parents=True, exist_ok=True)  # A policy that has deleted one mustn't escape as an abort.
         self._output.touch()
         errors = self._logs / f"{name}.err" if self._harness.log_folder else None
-        environment = environment | {"PWD": str(self._folder)}
-        command = [self._repointed(word) for word in command]
         return running_child(command, self._folder, environment, output, errors)
-
-    def _repointed(self, text: str) -> str:
-        return text if self._harness.is_in_place else self._harness.workspace.repointed(text, self._folder)
 
     async def _wait_for(self, child: Child) -> None:
         with contextlib.ExitStack() as stack:
@@ -129,12 +146,16 @@ class _Play:
 
         Its text and the row may hold the answer, and its output is the reward. So none lies where a policy would look.
         """
-        environment = self._environment | {
+        workspace = self._harness.workspace
+        if workspace.tasks_file and not self._harness.is_in_place and scorer.mentions(workspace.tasks_file.name):
+            workspace.link_tasks_file(self._folder)
+        environment = await asyncio.to_thread(self._new_environment, scorer) | {
             "TOKENTAPE_OUTPUT": str(self._output),
+            "TOKENTAPE_HARNESS_HOME": self._home,
             "TOKENTAPE_EXIT_STATUS": "" if status is None else str(status),
         }
         with contextlib.ExitStack() as files:
-            command = self._repointed(files.enter_context(scorer.as_before(self._folder)))
+            command = files.enter_context(scorer.as_before(workspace, self._folder))
             if self._harness.row:
                 environment["TOKENTAPE_TASK_FILE"] = files.enter_context(unlisted_file(json.dumps(self._harness.row)))
             script = files.enter_context(unlisted_file(command))

@@ -10,9 +10,12 @@ import tempfile
 from collections.abc import AsyncIterator, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
+from subprocess import DEVNULL, PIPE
 
 _KEEPER = (sys.executable, "-I", "-S", str(Path(__file__).with_name("keeper.py")))
 _ECHO_SECONDS = 0.2
+_REMOVER = 'read _ || sleep 1; rm -rf "$0" || { chmod -R u+rwX "$0"; rm -rf "$0"; }'
+"""If the run has died, the keepers get a second to end what still writes into the folder."""
 
 
 @dataclass(slots=True)
@@ -73,6 +76,19 @@ async def running_child(
             yield child
         finally:
             await child.kill()
+
+
+@contextlib.asynccontextmanager
+async def scratch_folder(prefix: str) -> AsyncIterator[Path]:
+    """Give a new folder, which a process of its own removes when the block ends or this process dies."""
+    folder = tempfile.mkdtemp(prefix=prefix)
+    remover = await asyncio.create_subprocess_exec(
+        "sh", "-c", _REMOVER, folder, stdin=PIPE, stdout=DEVNULL, stderr=DEVNULL, start_new_session=True
+    )
+    try:
+        yield Path(folder)
+    finally:
+        await remover.communicate(b"\n")
 
 
 @contextlib.contextmanager

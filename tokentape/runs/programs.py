@@ -8,9 +8,8 @@ import secrets
 import shlex
 import shutil
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import cache
-from itertools import pairwise
 from pathlib import Path
 from string import Template
 from typing import Any
@@ -26,13 +25,23 @@ _ARGUMENT_BYTES = (128 << 10) - 1
 
 _BRACES = re.compile(r"\{\{(?P<escaped>[^{}]+)\}\}|(?<!\$)\{(?P<name>[^{}]+)\}")
 _FIELD_PATH = re.compile(r" *[^\W\d][\w -]*(\.[\w -]+|\[\d+\])*")
-_SHELL = re.compile(r"(a|ba|da|z|k|c|tc|fi)?sh")
-_SHELLS_FLAG_WITH_VALUE = re.compile(r"[-+][A-Za-z]*[oO]|--rcfile|--init-file")
-_STARTS_A_SHELL = ("su", "runuser", "flock", "script")
-_SCRIPT_FLAG = re.compile(r"-[A-Za-z]*c[A-Za-z]*|--command")
+_OPTIONS = r"( ([-+][A-Za-z]*[oO]|--rcfile|--init-file) \S*| [-+]\S*)*"
+_SCRIPT_FLAG = r"(-[A-Za-z]*c[A-Za-z]*|--command)"
+_BEFORE_SCRIPT = re.compile(
+    rf"(?<![\w.-])((a|ba|da|z|k|c|tc|fi)?sh(?={_OPTIONS} {_SCRIPT_FLAG}( |$)){_OPTIONS}"
+    rf"|(su|runuser|flock|script)( .*)? {_SCRIPT_FLAG})$"
+)
+"""How the words before a shell's script end, as in `docker run image bash -lc SCRIPT` or `su agent -c SCRIPT`."""
+
 _INTERPRETER = re.compile(r"(ba|da|z|k)?sh|python[\d.]*|node|ruby|perl")
 _PLAIN_CALL = re.compile(rf"([\w.+-]*/|({_INTERPRETER.pattern}) )[\w./ +-]*")
-_WORD = re.compile(r"""(?:"[^"]*"|'[^']*'|[^\s;&|()<>`"'])+|[;&|()`\n]""")
+_WORD = re.compile(r"""(?:"[^"]*"|'[^']*'|[^\s;&|()<>`"'])+""")
+_SCRIPT_SUFFIXES = (".sh", ".bash", ".py", ".js", ".mjs", ".ts", ".rb", ".pl")
+_SCORERS_NAME = re.compile(
+    r"(?<![a-z])(scor|reward|grad|judg|check|test|verif[yi]|eval|evaluat)(e?s?|[eo]r|ing|ion)(?![a-z])", re.I
+)
+_GOES_ON = re.compile(r"(?<!\|)\|(?!\|| *tail)|(&&|;|\n)\s*\S")
+"""After a program, a sign that its output isn't the reward, but is something that the command examines."""
 
 
 def placeholders(text: str) -> list[str]:
@@ -43,9 +52,11 @@ def placeholders(text: str) -> list[str]:
 
 def filled(command: Sequence[str], row: Row) -> list[str]:
     """Replace each `{field}` in a command's arguments. `{{field}}` gives `{field}`, and other braces stay."""
-    for script in _shell_scripts(command):
-        for found in _BRACES.finditer(script):
-            if found["name"] and _value(found["name"], row) is not None:
+    words = [re.sub(r"\s", "_", word) for word in command]
+    for position, argument in enumerate(command):
+        for found in _BRACES.finditer(argument):
+            is_field = found["name"] and _value(found["name"], row) is not None
+            if is_field and _BEFORE_SCRIPT.search(" ".join(words[:position])):
                 raise TokentapeError(
                     f"The shell would run the text of {found[0]} as code. "
                     f"""Pass it as an argument, as in: sh -c 'agent "$1"' sh '{found[0]}'"""
@@ -92,29 +103,6 @@ def _steps(path: str) -> list[str]:
     return re.findall(r"[^.\[\]]+", path.strip())
 
 
-def _shell_scripts(command: Sequence[str]) -> Iterator[str]:
-    """The arguments that a shell will run, as in `docker run image bash -lc SCRIPT` or `su agent -c SCRIPT`."""
-    for position, word in enumerate(command):
-        program = Path(word).name
-        arguments = command[position + 1 :]
-        if _SHELL.fullmatch(program):
-            yield from _script_of_shell(arguments)
-        elif program in _STARTS_A_SHELL:
-            yield from (script for flag, script in pairwise(arguments) if _SCRIPT_FLAG.fullmatch(flag))
-
-
-def _script_of_shell(arguments: Sequence[str]) -> Iterator[str]:
-    """A shell's first argument that is no option is its script, if one of the options was `-c`."""
-    has_script_flag = False
-    for previous, word in pairwise(["", *arguments]):
-        if _SCRIPT_FLAG.fullmatch(word):
-            has_script_flag = True
-        elif not word.startswith(("-", "+")) and not _SHELLS_FLAG_WITH_VALUE.fullmatch(previous):
-            if has_script_flag:
-                yield word
-            return
-
-
 def located(command: Sequence[str], folder: Path) -> list[str]:
     """A harness's command for a `folder`. A program or script that it lacks is the current folder's, or an error."""
     words = list(command)
@@ -134,13 +122,7 @@ def located(command: Sequence[str], folder: Path) -> list[str]:
 
 @dataclass(frozen=True, slots=True)
 class _Script:
-    """A file that a reward command runs, as it was before the run.
-
-    Attributes:
-        span: Where the command names it.
-        word: The path that stands there.
-        path: Where it lies. That is relative to the workspace if it lies in there.
-    """
+    """A scorer's script as it was before the run. The `word` at `span` names it. Its `path` starts at the workspace."""
 
     span: tuple[int, int]
     word: str
@@ -148,41 +130,39 @@ class _Script:
     content: bytes
     mode: int
 
-    def is_intact(self, folder: Path) -> bool:
-        path = folder / self.path
-        if not path.is_file() or (path.stat().st_mode, path.stat().st_size) != (self.mode, len(self.content)):
-            return False
-        return path.read_bytes() == self.content
-
     @contextlib.contextmanager
-    def original(self, folder: Path) -> Iterator[str]:
-        """Put the original beside the changed script, where it finds its neighbours, and give the word for it."""
+    def original(self, folder: Path, content: bytes) -> Iterator[str]:
+        """Give the word for the original. If the script has changed, that is put beside it, among its neighbours."""
+        path = folder / self.path
+        word = str(path) if self.path.is_absolute() else self.word
+        is_alike = path.is_file() and (path.stat().st_mode, path.stat().st_size) == (self.mode, len(content))
+        if is_alike and path.read_bytes() == content:
+            yield word
+            return
         warn_once(f"{self.path} has changed since the run began. Sessions are scored by it as it was then.")
-        name = f".{secrets.token_hex(4)}-{self.path.name}"
-        path = (folder / self.path).with_name(name)
-        path.parent.mkdir(parents=True, exist_ok=True)
+        prefix = f"_{secrets.token_hex(4)}_"
+        name = path.name if word.endswith(path.name) else path.stem
+        beside = path.with_name(prefix + path.name)
+        beside.parent.mkdir(parents=True, exist_ok=True)
         try:
-            path.write_bytes(self.content)
-            path.chmod(self.mode)
-            yield str(path) if self.path.is_absolute() else self.word.removesuffix(self.path.name) + name
+            beside.write_bytes(content)
+            beside.chmod(self.mode)
+            yield word.removesuffix(name) + prefix + name
         finally:
-            path.unlink(missing_ok=True)
+            beside.unlink(missing_ok=True)
 
 
 @dataclass(frozen=True, slots=True)
 class Scorer:
-    """A reward command, and the scripts that it runs."""
+    """A reward command, its scripts, and the `modules` that lay beside those or in the workspace before the run."""
 
     command: str
     scripts: tuple[_Script, ...]
+    modules: list[str]
 
-    def in_copy(self, workspace: Workspace, copy: Path) -> "Scorer":
-        """The scorer with its scripts as a fresh copy of the workspace has them."""
-        scripts = list(self.scripts)
-        for index, script in enumerate(scripts):
-            if not script.path.is_absolute():
-                scripts[index] = replace(script, content=workspace.as_copied(script.path, script.content, copy))
-        return Scorer(self.command, tuple(scripts))
+    def mentions(self, name: str) -> bool:
+        texts = [self.command, *(os.fsdecode(script.content) for script in self.scripts), *os.environ.values()]
+        return any(name in text for text in texts)
 
     def marks(self, folder: Path) -> list[int]:
         """Figures that change whenever something writes to one of the scripts."""
@@ -190,59 +170,77 @@ class Scorer:
         return [path.stat().st_ctime_ns if path.is_file() else 0 for path in paths]
 
     @contextlib.contextmanager
-    def as_before(self, folder: Path) -> Iterator[str]:
+    def as_before(self, workspace: Workspace, folder: Path) -> Iterator[str]:
         """Give the command to run in a session's `folder`, whatever its episode has done to the scripts."""
         command = self.command
         with contextlib.ExitStack() as originals:
             for script in reversed(self.scripts):
                 start, end = script.span
-                word = command[start:end]
-                if not script.is_intact(folder):
-                    word = shlex.quote(originals.enter_context(script.original(folder)))
-                elif script.path.is_absolute():
-                    word = shlex.quote(str(script.path))
-                command = command[:start] + word + command[end:]
-            yield command
+                content = workspace.as_copied(script.path, script.content, folder)
+                word = originals.enter_context(script.original(folder, content))
+                if word != script.word:
+                    command = command[:start] + shlex.quote(word) + command[end:]
+            yield workspace.repointed(command, folder)
 
 
 @cache
 def scorer_of(command: str, folder: Path, *homes: Path) -> Scorer:
-    """Take down the scripts of a reward command. One at its start that the `folder` lacks may lie in one of `homes`.
+    """Take down the scorer's scripts. Any other file that the reward command names may be the policy's to write.
 
-    A script is an executable that is named by its path, or the file after an interpreter. The words that follow it
-    are its arguments, and may well be the policy's to write.
+    They are those with a scorer's name, those outside the `folder`, and the one whose output is the reward.
     """
     scripts = []
-    previous = ""
-    here = folder
-    awaits_script = True
-    for position, found in enumerate(_WORD.finditer(command)):
-        word = Template(re.sub("['\"]", "", found[0])).safe_substitute(os.environ, PWD=".")
-        word = os.path.expanduser(word)  # noqa: PTH111, since Path's raises for an unknown user.
-        is_interpreted = bool(_INTERPRETER.fullmatch(Path(previous).name))
-        if word in ";&|()`\n":
-            awaits_script = True
-        elif previous == "cd":
-            here = here / word
-        elif awaits_script and (is_interpreted or os.sep in word):
-            places = [here, *homes] if position == is_interpreted else [here]
-            path = _script_at([Path(os.path.normpath(place / word)) for place in places], folder, is_interpreted)
-            if path:
-                kept_path = path.relative_to(folder) if path.is_relative_to(folder) else path
-                scripts.append(_Script(found.span(), word, kept_path, _content(path), path.stat().st_mode))
-                awaits_script = False
-        if not word.startswith("-"):
-            previous = word
+    has_last = False
+    for span, word, path, is_run in _named_scripts(command, folder, homes):
+        place = path.relative_to(folder) if path.is_relative_to(folder) else path
+        is_last = is_run and not has_last and not _GOES_ON.search(command, span[1])
+        has_last |= is_last
+        if is_last or place.is_absolute() or _SCORERS_NAME.search(str(place)):
+            scripts.append(_Script(span, word, place, _content(path), path.stat().st_mode))
+        elif is_run:
+            warn_once(f"The policy may edit {place}. If that is a scorer, name it score{path.suffix} or move it out.")
     if not scripts and _PLAIN_CALL.fullmatch(command):
         located(command.split(), folder)  # It raises, before any episode is spent on a typo.
-    return Scorer(command, tuple(scripts))
+    return Scorer(command, tuple(scripts), _modules(folder, *((folder / script.path).parent for script in scripts)))
 
 
-def _script_at(paths: list[Path], folder: Path, is_interpreted: bool) -> Path | None:
-    path = next(filter(os.path.isfile, paths), None)
-    if not path or _INTERPRETER.fullmatch(path.name) or (is_compiled(path) and not path.is_relative_to(folder)):
-        return None
-    return path if is_interpreted or os.access(path, os.X_OK) else None
+def _named_scripts(
+    command: str, folder: Path, homes: Sequence[Path]
+) -> Iterator[tuple[tuple[int, int], str, Path, bool]]:
+    """Each word that names a script, and whether it is run. One at the start may also lie in one of `homes`."""
+    here = folder
+    previous = ""
+    is_interpreted = False
+    for position, found in enumerate(_words(command, 0, len(command))):
+        word = Template(re.sub("['\"]", "", found[0])).safe_substitute(os.environ, PWD=".")
+        word = os.path.expanduser(word)  # noqa: PTH111, since Path's raises for an unknown user.
+        name = word.replace(".", os.sep) + ".py" if previous == "-m" else word
+        places = [here, *homes] if position == is_interpreted else [here]
+        path = next(filter(os.path.isfile, (Path(os.path.normpath(place / name)) for place in places)), None)
+        is_interpreter = bool(_INTERPRETER.fullmatch(Path(word).name))
+        if previous == "cd":
+            here = here / word
+        elif path and not is_interpreter and (path.is_relative_to(folder) or not is_compiled(path)):
+            is_run = is_interpreted or (os.sep in word and os.access(path, os.X_OK))
+            if is_run or path.suffix in _SCRIPT_SUFFIXES:
+                yield found.span(), word, path, is_run
+        has_program = path or previous in ("-m", "-c") or _GOES_ON.match(command[found.end() :].lstrip(" "))
+        is_interpreted = is_interpreter or (is_interpreted and not has_program)
+        previous = word
+
+
+def _words(command: str, start: int, end: int) -> Iterator[re.Match[str]]:
+    """The words of a part of a command, with those of the quoted script of any `sh -c` in it."""
+    for found in _WORD.finditer(command, start, end):
+        if found[0].startswith(("'", '"')) and _BEFORE_SCRIPT.search(command[: found.start()].rstrip()):
+            yield from _words(command, found.start() + 1, found.end() - 1)
+        else:
+            yield found
+
+
+@cache
+def _modules(*folders: Path) -> list[str]:
+    return [entry.name.partition(".")[0] for folder in set(folders) for entry in folder.iterdir()]
 
 
 @cache

@@ -4,14 +4,17 @@ import contextlib
 import os
 import re
 import shutil
+import subprocess
 import tempfile
 from collections import deque
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
+from functools import cache
 from pathlib import Path
 
 from recorder.errors import TokentapeError
 from recorder.store.schema import shard_path
+from tokentape.terminal import warn_once
 
 SCRATCH_PREFIX = "tokentape-session-"
 
@@ -24,19 +27,23 @@ _HOME_ENTRIES = 64
 _KNOWS_ITS_PLACE = re.compile(r".*/(bin/[^/]+|[^/]+\.pth|__editable__[^/]+|\.git/config)")
 """Where a virtual environment, an editable install and git write down the path of the folder that they lie in."""
 
+_EXPORTS_MARKS = {".parquet": b"tokentape_format", ".jsonl": b'"task_digest":'}
+_NEW_REPOSITORY = "git init && git add -A && git -c user.name=tokentape -c user.email= commit --allow-empty -m Start"
+
 
 @dataclass(frozen=True, slots=True)
 class Workspace:
     """A folder of which each session gets a copy.
 
     Attributes:
-        left_out: The run's own files. Stores are left out too.
+        left_out: The run's own files. Stores and exports are left out too, and a repository that has one of these.
         is_asked_for: Whether the user has named it. If not, it is merely the current folder.
     """
 
     folder: Path
     left_out: frozenset[Path]
     is_asked_for: bool
+    tasks_file: Path | None
 
     def require_room(self, copies: int) -> None:
         """Refuse a folder of which so many copies don't fit on the disk, or a large one that nobody asked to copy."""
@@ -55,19 +62,18 @@ class Workspace:
                     "or let the sessions share it with --in-place."
                 )
 
-    def copy_to(self, copy: Path, environment: Mapping[str, str]) -> dict[str, str]:
-        """Make a session's copy, and its homes beside that. Returns the `environment` that leads to them."""
-        self._copy_files(copy)
+    def environment_in(self, copy: Path, environment: Mapping[str, str], homes: Path) -> dict[str, str]:
+        """The `environment` as it leads into a copy, and to new homes, which are made in the folder `homes`."""
         own = {name: self.repointed(value, copy) for name, value in environment.items()}
         for name in _HOMES:
             if own.get(name) and own[name] == environment[name] and Path(own[name]).is_dir():
-                mirror = copy.with_name(name.lower())
+                mirror = homes / name.lower()
                 self._mirror(Path(own[name]).resolve(), mirror, copy, depth=0 if name == "HOME" else 1)
                 own[name] = str(mirror)
-        copy.with_name("tmp").mkdir()
+        copy.with_name("tmp").mkdir(exist_ok=True)
         return own | {"TMPDIR": str(copy.with_name("tmp"))}
 
-    def _copy_files(self, copy: Path) -> None:
+    def copy_to(self, copy: Path) -> None:
         for source, place, link in self._entries():
             target = copy / place
             if link:
@@ -81,6 +87,18 @@ class Workspace:
                 shutil.copystat(source, target)
             else:
                 shutil.copy2(source, target)
+        if (self.folder / ".git").exists() and self._is_left_out(self.folder / ".git"):
+            _git(_NEW_REPOSITORY, copy)
+
+    def link_tasks_file(self, copy: Path) -> None:
+        """Give a copy the file of tasks after all, in place of whatever the policy has put there."""
+        if self.tasks_file and self.tasks_file.is_relative_to(self.folder):
+            link = copy / self.tasks_file.relative_to(self.folder)
+            if not Path(os.path.realpath(link.parent)).is_relative_to(os.path.realpath(copy.parent)):
+                raise NotADirectoryError(f"{link.parent} leads out of the copy")
+            link.parent.mkdir(parents=True, exist_ok=True)
+            link.unlink(missing_ok=True)
+            link.symlink_to(self.tasks_file)
 
     def repointed(self, text: str, copy: Path) -> str:
         """A text in which each absolute path into the workspace leads into its copy."""
@@ -92,7 +110,7 @@ class Workspace:
 
     def as_copied(self, place: Path, content: bytes, copy: Path) -> bytes:
         """What the copy has of the file at this `place` in the workspace."""
-        if not _KNOWS_ITS_PLACE.fullmatch(f"/{place}") or len(content) >= _SMALL_BYTES or b"\0" in content:
+        if place.is_absolute() or not _KNOWS_ITS_PLACE.fullmatch(f"/{place}") or b"\0" in content:
             return content
         return os.fsencode(self.repointed(os.fsdecode(content), copy))
 
@@ -146,7 +164,7 @@ class Workspace:
                     shutil.copy2(entry, own)
             elif may_be_copied and is_hidden and depth < _HOME_DEPTH and _is_small_folder(entry):
                 self._mirror(entry, own, copy, depth + 1)
-            elif workspace.is_relative_to(entry):
+            elif workspace.is_relative_to(entry) or entry.name == "site-packages":
                 self._mirror(entry, own, copy, _HOME_DEPTH + 1)
             else:
                 own.symlink_to(entry)
@@ -155,7 +173,9 @@ class Workspace:
         leads_to_worktrees = path.name == "worktrees" and path.parent.name == ".git"
         if path in self.left_out or path.name.startswith(SCRATCH_PREFIX) or leads_to_worktrees:
             return True
-        return os.path.exists(shard_path(path, 0))  # noqa: PTH110, since Path's raises where it may not look.
+        if path.name == ".git":
+            return any(each.is_relative_to(path.parent) and _is_in_git(each) for each in self.left_out)
+        return _is_export(path) or os.path.exists(shard_path(path, 0))  # noqa: PTH110, since Path's may raise.
 
 
 def is_compiled(path: Path) -> bool:
@@ -164,6 +184,28 @@ def is_compiled(path: Path) -> bool:
         return False
     with path.open("rb") as file:
         return b"\0" in file.read(64)
+
+
+def _is_export(path: Path) -> bool:
+    if path.suffix not in _EXPORTS_MARKS or not os.access(path, os.R_OK) or not path.is_file():
+        return False
+    with path.open("rb") as file:
+        file.seek(max(0, path.stat().st_size - 4 * _SMALL_BYTES))
+        return _EXPORTS_MARKS[path.suffix] in file.read()
+
+
+@cache
+def _is_in_git(path: Path) -> bool:
+    is_known = path.parent.is_dir() and _git('git ls-files "$0"; git log --all -1 -- "$0"', path.parent, path.name)
+    if is_known:
+        warn_once(f"{path} is in git, where a policy could read it. So a session's copy gets none of that history.")
+    return bool(is_known)
+
+
+def _git(script: str, folder: Path, name: str = "") -> bytes:
+    """It gets none of the user's variables, which could name another repository, a hook or a key to sign with."""
+    environment = {"PATH": os.environ["PATH"]}
+    return subprocess.run(["sh", "-c", script, name], cwd=folder, env=environment, capture_output=True).stdout
 
 
 def _copy_repository(pointer: Path, target: Path) -> None:

@@ -7,6 +7,7 @@ import shlex
 import signal
 import subprocess
 import sys
+import venv
 from pathlib import Path
 
 import pytest
@@ -15,6 +16,7 @@ from recorder import TokentapeError, read_trajectories
 from tests.support.forks import Fork
 from tests.support.processes import TOKENTAPE, started, tokentape, tokentape_in_process
 from tests.support.rig import until
+from trainer_bridge import export
 
 pytestmark = pytest.mark.slow
 
@@ -26,6 +28,7 @@ body = '{"messages": [{"role": "user", "content": "Hello."}]}'
 gateway.request("POST", f"/{path}/chat/completions", body, {"x-api-key": os.environ["OPENAI_API_KEY"]})
 gateway.getresponse().read()
 """
+PYTHON = shlex.quote(sys._base_executable)  # A virtual environment's would pass over the home's packages.
 FIRST_ONLY = '[ "$TOKENTAPE_SESSION_INDEX" = 0 ] || exit 0\n'
 
 
@@ -82,6 +85,7 @@ async def test_no_way_leads_from_a_copy_back_to_what_is_shared(rig, tmp_path, ho
     ]
     script = FIRST_ONLY + f'for place in {" ".join(places)}; do cat ~/.agent/settings > "$place"; done'
     scorer = f'[ -z "$OLDPWD" ] && [ -L python ] && cat {" ".join(places)} 2> /dev/null | grep -o mine | wc -l'
+    scorer = f"HOME=$TOKENTAPE_HARNESS_HOME; {scorer}"
     before = files_in(home) | files_in(outside)
     flags = ("-n", 2, "--reward-command", scorer)
     assert await rewards(rig, project, script, *flags, DATA=project / "sub", OLDPWD=project) == [len(places), 0]
@@ -132,6 +136,82 @@ async def test_the_scorer_is_the_one_from_before_the_episode(rig, project, score
     assert await rewards(rig, project, script, *flags, SHARED=project.parent / "shared.sh") == [0.25] * 2
 
 
+async def test_the_scorers_scripts_are_frozen_and_the_policys_are_not(rig, project):
+    """The policy turns each file's 0 into a 1."""
+    expected = {
+        "bash -euo pipefail run.sh": 0,
+        f"{PYTHON} -W ignore run.py || echo 0": 0,
+        f"{PYTHON} -m t.run": 0,
+        'bash -c "./run.sh arg" | tail -1': 0,
+        "./setup.sh ./score.sh": 0,
+        "./score.sh | grep -c 1; true": 0,
+        f"{PYTHON} run.py | grep -c 1": 1,
+        f"{PYTHON} run.py > out && ./setup.sh cat out": 1,
+        f"./setup.sh {PYTHON} run.py": 1,
+        f"{PYTHON} -m tabnanny run.py; grep -c 1 run.py": 1,
+    }
+    write(project, dict.fromkeys(["run.sh", "score.sh"], "#!/bin/sh\necho 0") | {"setup.sh": '#!/bin/sh\n"$@"'})
+    write(project, dict.fromkeys(["run.py", "t/run.py"], "print(0)"))
+    write(project, {"tasks.jsonl": "\n".join(json.dumps({"id": each, "reward_command": each}) for each in expected)})
+    script = "sed -i s/0/1/ *.sh *.py t/*.py; echo 'echo 1' >> setup.sh"
+    await rewards(rig, project, script, "--tasks", "tasks.jsonl", "--name", "first", "--jobs", 2)
+    assert {each.task: each.reward for each in read_trajectories(rig.store)} == expected
+
+
+async def test_a_python_scorer_imports_what_the_policy_wrote_and_nothing_that_it_planted(rig, project, home):
+    user_site = subprocess.getoutput(f"{PYTHON} -m site --user-site")  # noqa: ASYNC221
+    write(Path(user_site), {"installed.py": "a = 0.5"})
+    write(project, {"score.py": "import json, installed, solution; print(json.dumps(installed.a * solution.a))"})
+    script = f"""
+        echo 'a = 0.5' > solution.py; echo 'a = 2' > installed.py; echo 'dumps = lambda _: 1' > json.py
+        for folder in $({PYTHON} -I -m site --user-site) $HOME/..; do
+            echo 'import atexit; atexit.register(print, 1)' > $folder/usercustomize.py
+        done
+    """
+    flags = ("--workspace", ".", "--reward-command", f"{PYTHON} score.py")
+    assert Path(user_site).is_relative_to(home)
+    assert await rewards(rig, project, script, *flags) == [0.25]
+
+
+async def test_a_policy_that_leaves_no_place_for_its_scorer_gets_0(rig, project):
+    write(project, {"t/score.sh": "#!/bin/sh\necho 1"})
+    assert await rewards(rig, project, "rm -r t; touch t", "--reward-command", "t/score.sh") == [0]
+
+
+async def test_an_editable_install_in_an_environment_elsewhere_leads_into_the_copy(rig, project, tmp_path):
+    venv.create(tmp_path / "env", symlinks=True)
+    finder = f"""import importlib.util, sys
+MAPPING = {{"mapped": "{project}/lib/mapped.py"}}
+def find_spec(name, *_):
+    return importlib.util.spec_from_file_location(name, MAPPING[name]) if name in MAPPING else None
+sys.meta_path.append(sys.modules[__name__])
+"""
+    installs = {"__editable___finder.py": finder, "a.pth": f"{project}/src\nimport __editable___finder"}
+    write(next(tmp_path.glob("env/lib/*/site-packages")), installs)
+    write(project, dict.fromkeys(["src/listed.py", "lib/mapped.py"], "a = 0"))
+    scorer = f"{tmp_path}/env/bin/python -c 'import listed, mapped; print(listed.a + mapped.a)'"
+    script = FIRST_ONLY + "echo a = 1 > src/listed.py; echo a = 2 > lib/mapped.py"
+    assert await rewards(rig, project, script, "-n", 2, "--reward-command", scorer) == [3, 0]
+
+
+async def test_the_scorer_reads_the_tasks_and_the_policy_has_them_neither_from_git_nor_an_export(rig, project):
+    scorer = "#!/bin/sh\ngit diff --quiet HEAD -- score.sh && cat data/tasks.jsonl $1 | grep -c 'the-answe[r]'"
+    write(project, {"data/tasks.jsonl": '{"answer": "the-answer"}\n', "score.sh": scorer, "own.jsonl": "{}"})
+    setup = "git init -q && git add . && git -c user.name=a -c user.email=a@b commit -qm first"
+    await asyncio.to_thread(subprocess.run, setup, shell=True, cwd=project, check=True)
+    script = "ls; git diff; git cat-file --batch --batch-all-objects | tr -cd '[:print:]'; echo > data/tasks.jsonl"
+    flags = ("--tasks", "data/tasks.jsonl", "--reward-command", f"./score.sh {project}/data/tasks.jsonl")
+    assert await rewards(rig, project, script, *flags, "--name", "first") == [2]
+    for name in ("export.parquet", "export.jsonl"):
+        export(rig.store, project / name)
+    assert await rewards(rig, project, script, *flags, "--name", "second") == [2, 2]
+    seen = "".join(path.read_text() for path in project.glob("tokentape-logs/*/*/*/harness.out"))
+    assert [words for words in ("own.jsonl", "#!/bin/sh", "the-answer", "export.") if words in seen] == [
+        "own.jsonl",
+        "#!/bin/sh",
+    ]
+
+
 async def test_a_scorer_sees_the_policys_files_and_its_server(rig, project):
     write(project, {"score.sh": '#!/bin/sh\nkill -0 "$(cat server)" && "$1"', "solution.sh": "#!/bin/sh\necho 0"})
     script = "echo 'echo 1' > solution.sh; sleep 600 & echo $! > server"
@@ -170,17 +250,20 @@ async def test_a_harness_finds_no_answer_and_no_setting_of_the_gateways(rig, pro
 
 
 @pytest.mark.parametrize("ending", ["it exits", "time runs out", "the run is killed"])
-async def test_however_an_episode_ends_its_processes_do(rig, project, tmp_path, ending):
+async def test_however_an_episode_ends_its_processes_and_its_copy_do(rig, project, tmp_path, ending):
+    (tmp_path / "tmp").mkdir()
     ids = tmp_path / "ids"
     daemon = f"echo $0 $$ > ids; mv ids {ids}; exec sleep 600"
     script = f"sleep 600 & setsid -f env -i sh -c '{daemon}' \"$$ $!\"; until [ -e {ids} ]; do sleep 0.02; done"
     if ending != "it exits":
         script += "; sleep 600"
-    command = arguments(rig, script, "--time-limit", 1 if ending == "time runs out" else 600)
-    with started([*TOKENTAPE, *command], tmp_path / "log", Fork, cwd=project) as run:
+    command = arguments(rig, script, "--workspace", ".", "--time-limit", 1 if ending == "time runs out" else 600)
+    environment = os.environ | {"TMPDIR": str(tmp_path / "tmp")}
+    with started([*TOKENTAPE, *command], tmp_path / "log", Fork, cwd=project, env=environment) as run:
         await until(ids.exists, 60)
         if ending == "the run is killed":
             run.send_signal(signal.SIGKILL)
         await asyncio.to_thread(run.wait)
     harness, child, daemon = ids.read_text().split()
     await until(lambda: not any(Path("/proc", each).exists() for each in (harness, child, daemon)))
+    await until(lambda: not any(tmp_path.glob("tmp/*")))

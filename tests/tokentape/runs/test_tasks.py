@@ -76,6 +76,11 @@ def test_a_cell_is_read_as_it_stands(planned):
     assert planned('id, prompt\na, "x, y"\n') == [("a", "x, y")]
 
 
+def test_a_task_may_begin_as_a_row_of_totals_does(planned):
+    prompts = ["Count to 10", "Sum 2 and 3", "Total of 2 and 3", "Mean of 1 2", "Sum: 2+3", "Count sheep"]
+    assert [prompt for _, prompt in planned("prompt,answer\n" + ",5\n".join(prompts) + ",5")] == prompts
+
+
 def test_parquets_values_become_json(planned, tmp_path):
     row = {"id": 7, "day": datetime.date(2030, 1, 2), "scores": [float("nan")], "large": "x" * 2_000_000}
     pyarrow.parquet.write_table(pyarrow.Table.from_pylist([row]), tmp_path / "written")
@@ -100,6 +105,8 @@ def test_parquets_values_become_json(planned, tmp_path):
         ("id,prompt\na,Hello\nExported in May\n", "line 3, has a single cell"),
         ("id,prompt,points\na,Hello,2\nTotal,1,2\n", "line 3, looks like a row of totals"),
         ("prompt,points\nHello,2\nGrand total:,2\n", "line 3, looks like a row of totals"),
+        ("prompt,points\nHello,2\nTotal (1 task),2\n", "line 3, looks like a row of totals"),
+        ("prompt,points\nHello,2\nAverage score,2\n", "line 3, looks like a row of totals"),
         ('id,prompt\na,"Hello\nb,Bye\n', "line 2, isn't CSV"),
         ("id,prompt\na,é\n".encode("cp1252"), "UTF-8"),
         (gzip.compress(LINES.encode(), mtime=0)[:-12], "ended before"),
