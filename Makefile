@@ -110,8 +110,8 @@ fuzz: install
 
 .venv/.done: pyproject.toml requirements/dev.txt requirements/material.txt
 	$(PYTHON) -m venv .venv
-	$(BIN)/pip install --quiet -r requirements/dev.txt
-	$(BIN)/pip install --quiet --no-deps -r requirements/material.txt -e .
+	$(BIN)/pip install --quiet -r requirements/dev.txt -e .
+	$(BIN)/pip install --quiet --no-deps -r requirements/material.txt
 	touch $@
 
 # llama.cpp's collection of chat templates, which comes with the source of its Python bindings. Nothing is compiled.
