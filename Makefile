@@ -75,7 +75,7 @@ test-lowest: install .venvs/lowest/.done .venvs/lowest-extras/.done
 	.venvs/lowest/bin/pytest -n 3 --fast --ignore tests/surface --ignore tests/test_docs.py --ignore tests/engines --ignore tests/templates
 	.venvs/lowest/bin/pytest -n 3 tests/gateway/server/test_connections.py tests/recorder tests/tokentape/test_run.py
 	.venvs/lowest-extras/bin/pytest tests/gateway/*/test_embedded*.py tests/trainer_bridge/audit tests/tokentape/test_cli.py
-	HF_HUB_OFFLINE=1 $(OFFLINE) .venvs/lowest-extras/bin/pytest -m ray tests/gateway/replicas
+	HF_HUB_OFFLINE=1 $(OFFLINE) .venvs/lowest-extras/bin/pytest -m ray tests/gateway/workers
 
 test-ray: .venvs/seaweedfs/.done .venvs/azurite/.done
 test-ray test-browser: test-%: install
@@ -90,6 +90,7 @@ bench: install
 SEED ?= 0
 chaos: install
 	$(BIN)/python -m tests.chaos --seed $(SEED) $(ARGS)
+	$(BIN)/python -m tests.chaos_workers --seed $(SEED)
 	$(BIN)/python -m tests.simulation --seed $(SEED)
 	$(BIN)/python -m tests.simulation --seed $(SEED) --workers --episodes 1
 	$(BIN)/python -m tests.simulation.outage

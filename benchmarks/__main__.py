@@ -17,6 +17,7 @@ NAMES = (
     "exports",
     "pages",
     "feeds",
+    "finishes",
     "archive",
     "images",
     "growth",

@@ -1,4 +1,4 @@
-"""What an archive of 100,000 sessions costs to ship and to read, in CPU time, and what its backlog costs a turn."""
+"""What an archive of 100,000 sessions costs to ship and to read, in CPU time."""
 
 import asyncio
 import itertools
@@ -11,16 +11,14 @@ from pathlib import Path
 import httpx
 
 from recorder import read_trajectories
-from recorder.store import backlog, connections, rows
 from recorder.store.writer import ShardWriter
 from recorder.tally import Tally
 from tests.support.archives import add, files_of, ship
-from tests.support.records import record, turn
+from tests.support.records import turn
 from tokentape.viewer import running_viewer
 
 SESSIONS = 100_000
 SESSIONS_A_FILE = 80
-TURNS_TIMED = 5_000
 
 
 @contextmanager
@@ -28,23 +26,6 @@ def timed(name):
     started = time.process_time()
     yield
     print(f"Archive, {name}: {time.process_time() - started:.2f} s of CPU")
-
-
-def commit_microseconds(path, has_backlog):
-    """The store's work for one turn, which is all that shipping adds to."""
-    connections.create(path)
-    session = record("s")
-    turns = [turn(f"t{number}", None, range(100), range(100)) for number in range(TURNS_TIMED)]
-    with closing(connections.connect_for_writing(path)) as db:
-        with db:
-            rows.insert_session(db, session)
-            if has_backlog:
-                backlog.begin(db, "receipt")
-        started = time.process_time()
-        for each in turns:
-            with db:
-                rows.update_session(db, session, [each], {})
-    return (time.process_time() - started) / TURNS_TIMED * 1e6
 
 
 async def fill(store, archive):
@@ -70,9 +51,6 @@ async def fill(store, archive):
 async def main():
     with tempfile.TemporaryDirectory() as name:
         store, archive = Path(name, "tape"), Path(name, "archive")
-        for has_backlog in False, True:
-            fastest = min(commit_microseconds(Path(name, f"{has_backlog}-{n}"), has_backlog) for n in range(3))
-            print(f"A turn's commit, {'with' if has_backlog else 'without'} an archive: {fastest:.0f} µs of CPU")
         seconds = await fill(store, archive)
         print(
             f"Archive, shipping {len(files_of(archive)):,} files: {seconds / SESSIONS * 1000:.2f} ms of CPU a session"

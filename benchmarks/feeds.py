@@ -12,9 +12,8 @@ from msgspec.structs import replace
 
 from benchmarks.stage import Server, stage
 from recorder.store.writer import ShardWriter
-from recorder.tally import Tally
+from recorder.tally import Tally, VersionRange
 from recorder.terms import Outcome
-from recorder.versions import VersionRange
 from tests.support.models import qwen3_folder
 from tests.support.processes import gateway_process
 from tests.support.records import record
@@ -55,6 +54,7 @@ async def main():
                 flags = ("--model", qwen3_folder(), "--engine", on.engine.url)
                 async with gateway_process(Path(folder), *flags, start=subprocess.Popen) as (url, process):
                     passed = await on.json(f"{url}/feeds/trainer/take", {"count": sessions // GROUP_SIZE - COUNT})
+                    await asyncio.sleep(sessions / 4000)  # A new coordinator writes each group's place to its shard.
                     for place, after in {"start": None, "end": passed["position"]}.items():
                         cost = await measure(on, Server(url, process.pid), after)
                         print(f"A take of {COUNT} groups at the {place} of a store of {sessions:,} sessions: {cost}")

@@ -163,15 +163,15 @@ class SessionBusy(GatewayError):
 
 
 class Overloaded(GatewayError):
-    """The gateway as a whole has no room for another session."""
+    """The gateway as a whole has no room for another session, or for another held request."""
 
     status = 503
     code = "overloaded"
     reason = Reason.OVERLOADED
 
 
-class ReplicaUnavailable(GatewayError):
-    """The front got no usable answer from one of its replicas."""
+class WorkerUnavailable(GatewayError):
+    """The coordinator got no usable answer from one of its workers."""
 
     status = 503
     code = "replica_unavailable"

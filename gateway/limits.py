@@ -45,11 +45,8 @@ SESSION_REQUESTS = 256
 SESSION_BODIES_BYTES = 80 << 20
 SESSION_UNREAD_BYTES = 64 << 20
 
-BODIES_BYTES = 2 * SESSION_BODIES_BYTES
+BODIES_BYTES = 192 << 20
 """The budget that all bodies share. Whatever one session holds, there is room beside it for the largest body."""
-
-SMALL_BODIES_RESERVE_BYTES = 32 << 20
-"""Kept for small bodies beyond that budget, so that they pass however many large ones wait."""
 
 TINY_BODY_BYTES = 256 << 10
 """The server reads this much of a body before anyone asks for it, so making such a body wait would save nothing."""
@@ -61,6 +58,9 @@ BYTES_A_TOKEN = 8
 """More than the text of a token takes on average, even in JSON."""
 
 TOO_DEEP = f"The JSON is nested more than {NESTING} levels deep."
+
+CONTROL_CONNECTIONS = 32
+"""Those that held requests can't take, so that a trainer can always end the hold."""
 
 _OWN_FILES = 128  # For the store, the event loop, logs and probes.
 _CHUNK_BYTES = 1 << 17

@@ -280,6 +280,7 @@ class Finish(Scoring):
     and gives up its group. With `retry`, a session that ends as aborted leaves its place in the group to the next one.
     `agent_ended_first` says whether the agent had ended before the gateway last went away, should it have done so.
     `out_of_time` says that the limit was reached on the session's own clock, so that no hold can be to blame.
+    `timed_out` says that the agent's error was a timeout of its own, of which its SDK knew nothing.
     """
 
     outcome: Literal["completed", "truncated", "aborted"] | None = None
@@ -290,6 +291,7 @@ class Finish(Scoring):
     retry: bool = False
     agent_ended_first: bool | None = None
     out_of_time: bool = False
+    timed_out: bool = False
 
 
 def explain(problems: Iterable[Mapping[str, Any]]) -> str:

@@ -94,8 +94,8 @@ class GatewaySettings:
         str | None, Flag("Without --admin-key: a header, such as X-Session-ID, that picks the session under /v1.")
     ] = None
 
-    workers: Annotated[int, Flag("How many replicas serve turns, on the ports after --port.", least=1)] = 1
-    ray: Annotated[bool, Flag("Run the replicas as actors on the running Ray cluster.")] = False
+    workers: Annotated[int, Flag("How many processes serve turns, on the ports after --port.", least=1)] = 1
+    ray: Annotated[bool, Flag("Run the workers as actors on the running Ray cluster.")] = False
 
     session_defaults: Annotated[
         dict[str, Any], Flag("Settings for sessions that don't give them, as in POST /sessions.")
@@ -134,11 +134,8 @@ class GatewaySettings:
     ] = None
     seed: Annotated[int | None, Flag("Embedded engine: the seed of its sampler.")] = None
 
-    is_replica: bool = False
-    """Set by the front for the gateways that it starts. Users can't set it."""
-
     @property
-    def has_replicas(self) -> bool:
+    def has_workers(self) -> bool:
         """Whether this is a front, which starts other gateways to serve the turns."""
         return self.workers > 1 or self.ray
 
@@ -173,7 +170,7 @@ class GatewaySettings:
         check_admin_key(self.host, self.admin_key)
         self._check_session_header()
         self._check_engines()
-        self._check_replicas()
+        self._check_workers()
         self._check_session_defaults()
 
     def _check_ranges(self) -> None:
@@ -189,7 +186,7 @@ class GatewaySettings:
             raise InvalidFlag("--session-header has to be the name of a header, such as X-Session-ID.")
         if self.admin_key:
             raise SetupError("With --admin-key only a session's key picks it, so --session-header can't be given too.")
-        if self.has_replicas:
+        if self.has_workers:
             raise SetupError("--session-header needs one gateway. With --workers or --ray, each has its own address.")
 
     def _check_engines(self) -> None:
@@ -205,16 +202,16 @@ class GatewaySettings:
         if self.engines and (self.device or self.dtype or self.seed is not None):
             raise SetupError("--device, --dtype and --seed are for the embedded engine, which --engine replaces.")
 
-    def _check_replicas(self) -> None:
-        if not self.has_replicas:
+    def _check_workers(self) -> None:
+        if not self.has_workers:
             return
         if not self.engines:
-            raise SetupError("--workers above 1, or --ray, needs an --engine. Replicas can't share the embedded one.")
+            raise SetupError("--workers above 1, or --ray, needs an --engine. Workers can't share the embedded one.")
         if not self.advertise or "{replica}" in self.advertise:
             return
-        # A bare host will do for local replicas, which differ only in their ports.
+        # A bare host will do for local workers, which differ only in their ports.
         if self.ray or "://" in self.advertise:
-            raise SetupError("Each replica has an address of its own, so --advertise needs a URL with {replica} in it.")
+            raise SetupError("Each worker has an address of its own, so --advertise needs a URL with {replica} in it.")
 
     def _check_session_defaults(self) -> None:
         from gateway.options import NewSession

@@ -1,6 +1,6 @@
 """How a trajectory is sent: as JSON, or as safetensors with the arrays packed and the rest in the header."""
 
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import fields
 from typing import Any
 
@@ -9,7 +9,7 @@ import numpy as np
 import orjson
 from numpy.typing import NDArray
 
-from recorder.trajectory import PlacedTurn, Stream, Trajectory
+from recorder.trajectory import SESSION_FIELDS, PlacedTurn, Stream, Trajectory, each_stream
 
 SAFETENSORS = "application/x-safetensors"
 
@@ -18,6 +18,7 @@ _TURN_FIELDS = (
     *("started_at", "finished_at", "held_seconds", "engine_seconds"),
 )
 _DTYPES = {"float64": "F64", "int32": "I32", "int16": "I16", "uint8": "U8"}
+_STREAMS_HELD = 2  # Safetensors takes five passes over the streams. More than these are derived anew for each.
 _IMAGES = "images."
 _HEADER_LENGTH_BYTES = 8  # Safetensors begins with the length of its JSON header.
 
@@ -38,16 +39,16 @@ def stream_fields(stream: Stream) -> dict[str, Any]:
 
 
 def trajectory_json(trajectory: Trajectory) -> bytes:
-    """Encode a trajectory as the JSON that `docs/data.md` shows. It names images, and doesn't hold their bytes."""
-    return b"".join(json_pieces(trajectory, trajectory.streams))
+    """Encode a trajectory as JSON. It names images, and doesn't hold their bytes."""
+    return b"".join(json_pieces(trajectory))
 
 
-def json_pieces(outline: Trajectory, streams: Iterable[Stream]) -> Iterator[bytes]:
-    """Encode a trajectory as JSON piece by piece, so that only one of its `streams` is in memory at a time."""
-    yield encode_json(_session_fields(outline)).removesuffix(b"}") + b',"streams":['
-    yield from _json_items(map(stream_fields, streams))
+def json_pieces(trajectory: Trajectory) -> Iterator[bytes]:
+    """Encode a trajectory as the JSON that `docs/data.md` shows, with only one of its streams in memory at a time."""
+    yield encode_json(_session_fields(trajectory)).removesuffix(b"}") + b',"streams":['
+    yield from _json_items(map(stream_fields, each_stream(trajectory)))
     yield b'],"turns":['
-    yield from _json_items(_turn_fields(turn) | {"messages": turn.messages} for turn in outline.turns)
+    yield from _json_items(_turn_fields(turn) | {"messages": turn.messages} for turn in trajectory.turns)
     yield b"]}"
 
 
@@ -58,18 +59,22 @@ def _json_items(items: Iterable[object]) -> Iterator[bytes]:
         separator = b","
 
 
-def safetensors_pieces(outline: Trajectory, streams: Callable[[], Iterable[Stream]]) -> Iterator[bytes]:
-    """Encode a trajectory as safetensors piece by piece, which the library can't. `streams` is called several times.
+def safetensors_pieces(trajectory: Trajectory) -> Iterator[bytes]:
+    """Encode a trajectory as safetensors piece by piece, which the library can't.
 
     The arrays are named like `streams.0.token_ids`, each image's file is `images.<digest>`, and the rest is metadata.
     Turns come without their messages, since readers limit the size of the header. The arrays with the widest numbers
     come first, so that each is aligned.
     """
-    layout = [(name, array.dtype, array.shape, array.nbytes) for name, array in _arrays(outline, streams())]
+
+    def streams() -> Iterable[Stream]:
+        return each_stream(trajectory) if len(trajectory.tree.leaves()) > _STREAMS_HELD else trajectory.streams
+
+    layout = [(name, array.dtype, array.shape, array.nbytes) for name, array in _arrays(trajectory, streams())]
     widths = sorted({dtype.itemsize for _, dtype, _, _ in layout}, reverse=True)
-    document = _session_fields(outline)
+    document = _session_fields(trajectory)
     document["streams"] = [_without_arrays(stream) for stream in streams()]
-    document["turns"] = list(map(_turn_fields, outline.turns))
+    document["turns"] = list(map(_turn_fields, trajectory.turns))
 
     header: dict[str, Any] = {"__metadata__": {"trajectory": encode_json(document).decode()}}
     offset = 0
@@ -81,17 +86,17 @@ def safetensors_pieces(outline: Trajectory, streams: Callable[[], Iterable[Strea
     yield len(encoded).to_bytes(_HEADER_LENGTH_BYTES, "little") + encoded
 
     for width in widths:
-        for _, array in _arrays(outline, streams()):
+        for _, array in _arrays(trajectory, streams()):
             if array.itemsize == width:
                 yield array.tobytes()
 
 
-def _arrays(outline: Trajectory, streams: Iterable[Stream]) -> Iterator[tuple[str, NDArray[Any]]]:
+def _arrays(trajectory: Trajectory, streams: Iterable[Stream]) -> Iterator[tuple[str, NDArray[Any]]]:
     for index, stream in enumerate(streams):
         for name, value in stream_fields(stream).items():
             if isinstance(value, np.ndarray):
                 yield f"streams.{index}.{name}", value
-    for digest, data in outline.image_bytes.items():
+    for digest, data in trajectory.image_bytes.items():
         yield _IMAGES + digest, np.frombuffer(data, np.uint8)
 
 
@@ -100,8 +105,7 @@ def _without_arrays(stream: Stream) -> dict[str, Any]:
 
 
 def _session_fields(trajectory: Trajectory) -> dict[str, Any]:
-    names = [field.name for field in fields(trajectory) if field.name not in ("streams", "turns", "image_bytes")]
-    return {name: getattr(trajectory, name) for name in names}
+    return {name: getattr(trajectory, name) for name in SESSION_FIELDS}
 
 
 def _turn_fields(turn: PlacedTurn) -> dict[str, Any]:

@@ -14,7 +14,3 @@ class StoreError(TokentapeError):
 
 class DamagedStore(StoreError):
     """Part of the store isn't as it was written."""
-
-
-class GroupConflict(TokentapeError):
-    """A write contradicts a session's group, which is full, was declared otherwise, or is already in the log."""

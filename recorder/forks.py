@@ -3,9 +3,10 @@
 from collections import Counter
 from collections.abc import Sequence
 from enum import StrEnum, auto
-from typing import Any, Protocol
 
 from msgspec import Struct
+
+from recorder.turn import Turn
 
 COST_WORTH_A_WARNING = 1.5
 
@@ -59,27 +60,7 @@ class ForkTally(Struct, frozen=True):
         return self.stream_tokens / max(1, self.stream_tokens - self.repeated_tokens)
 
 
-class LinkedTurn(Protocol):
-    """What is read of a turn here. The turns of a tree and those of a trajectory both fit."""
-
-    @property
-    def id(self) -> str:
-        """The id by which its children name it."""
-
-    @property
-    def parent(self) -> str | None:
-        """The id of the turn that it follows."""
-
-    @property
-    def end(self) -> int:
-        """The position after its last id."""
-
-    @property
-    def provenance(self) -> dict[str, Any]:
-        """Where and how it was sampled."""
-
-
-def tally_forks(turns: Sequence[LinkedTurn]) -> ForkTally:
+def tally_forks(turns: Sequence[Turn]) -> ForkTally:
     """Sum up the forks of a session, given its trained turns."""
     parents = {turn.parent for turn in turns}
     forks = [turn.provenance["fork"] for turn in turns if "fork" in turn.provenance]

@@ -32,7 +32,7 @@ def verdict(evidence: Evidence, finish: Finish) -> tuple[Outcome, str | None]:
     """The outcome and its reason, from the first row that fits."""
     requests = latest(evidence.requests)
     fault = _ending(requests, _FAULTS, _ALL_BUT_STRAYS)
-    gave_up_in_a_hold = _ending(requests, [Reason.HANG_UP_WHILE_HELD], _ALL_BUT_STRAYS)
+    gave_up_in_a_hold = _ending(requests, [Reason.HANG_UP_WHILE_HELD], _ALL_BUT_STRAYS - {Kind.CLAIMED})
     helper_failed = _ending(requests, list(Reason), [Kind.HELPER])
     limit = _ending(requests, _LIMITS, [Kind.MAIN, Kind.UNREAD])
     flaw = next((request.flaw for request in reversed(requests) if request.flaw), None)

@@ -25,6 +25,7 @@ class Kind(StrEnum):
         SUBAGENT: A sub-agent's.
         SIDE_CALL: Another of the harness's, as for a title.
         HELPER: A judge's or a simulated user's.
+        CLAIMED: A stray one that comes while a tool runs, and says that it is a sub-agent's. Only its fault counts.
         STRAY: It shows no knowledge of the session, so the policy may have sent it, with a key that it found.
         UNREAD: It ended before its body could say.
     """
@@ -34,6 +35,7 @@ class Kind(StrEnum):
     SUBAGENT = auto()
     SIDE_CALL = auto()
     HELPER = auto()
+    CLAIMED = auto()
     STRAY = auto()
     UNREAD = auto()
 

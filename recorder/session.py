@@ -5,6 +5,7 @@ from typing import Any
 from msgspec import Struct
 
 from recorder.requests import ClockMarks, Evidence
+from recorder.run import LogPlace
 from recorder.tally import Tally
 from recorder.terms import GroupState, Outcome, Split
 
@@ -14,9 +15,11 @@ class SessionRecord(Struct, frozen=True, kw_only=True):
 
     id: str
     group: str | None = None
+    group_id: str = ""
+    """Tells its group from others that have had the same name."""
     group_size: int | None = None
     group_state: GroupState | None = None
-    """A copy of the group's, which the store keeps current from when the session has ended."""
+    """A copy of the group's, which the coordinator keeps current from when the session has ended."""
     task: str | None = None
     split: Split = Split.TRAIN
     model: str
@@ -47,6 +50,10 @@ class SessionRecord(Struct, frozen=True, kw_only=True):
     """It was aborted, and its place in its group was kept for another session."""
     is_abandoned: bool = False
     """It was aborted, or left without its reward, because its owner was interrupted, died or let it expire."""
+    rolled_back: bool = False
+    """It has a trained token of weights that the trainer has since discarded."""
+    logged: LogPlace | None = None
+    """Where its group stands in the log that feeds read."""
     finished_at: float | None = None
     tally: Tally | None = None
     """The totals of its turns, or None while the session is open."""
@@ -54,3 +61,12 @@ class SessionRecord(Struct, frozen=True, kw_only=True):
     def is_closed_to(self, caller: str | None) -> bool:
         """Whether a caller without the admin key has to be kept out, since it may be the session's own policy."""
         return self.outcome is Outcome.OPEN and self.owner not in (None, caller)
+
+
+class Mark(Struct, frozen=True):
+    """What the coordinator has found out about a finished session, for its shard to keep."""
+
+    session_id: str
+    group_state: GroupState | None
+    rolled_back: bool
+    logged: LogPlace | None

@@ -1,9 +1,42 @@
 """A few figures that sum up a session's turns. They are stored at its finish, so that an overview reads no tokens."""
 
+from collections import Counter
+from collections.abc import Collection, Iterable, Sequence
+
 from msgspec import Struct
 
-from recorder.forks import ForkTally
-from recorder.versions import VersionRange
+from recorder.forks import ForkTally, tally_forks
+from recorder.tree import Tree
+from recorder.turn import Turn, version_number
+
+
+class VersionRange(Struct, frozen=True):
+    """The lowest and the highest version that may have sampled some tokens, as numbers on which a lag is measured."""
+
+    oldest: int
+    newest: int
+
+    @staticmethod
+    def of(turn: Turn) -> "VersionRange | None":
+        """By a turn's own labels if those are integers, or else by the version that stood announced, if that is one."""
+        own = {label for span in turn.versions for label in (span.oldest, span.newest)}
+        for labels in (own, {turn.provenance.get("announced")}):
+            numbers = [number for number in map(version_number, labels) if number is not None]
+            if labels and len(numbers) == len(labels):
+                return VersionRange(min(numbers), max(numbers))
+        return None
+
+    @staticmethod
+    def spanning(ranges: "Iterable[VersionRange | None]") -> "VersionRange | None":
+        """The range that covers several. None if there is none, or if one of them is unknown."""
+        known = []
+        for each in ranges:
+            if each is None:
+                return None
+            known.append(each)
+        if not known:
+            return None
+        return VersionRange(min(each.oldest for each in known), max(each.newest for each in known))
 
 
 class Tally(Struct, frozen=True):
@@ -21,3 +54,32 @@ class Tally(Struct, frozen=True):
     cached_tokens: int = 0
     uncached_tokens: int = 0
     """With `cached_tokens`, these are the prompts of the turns whose engine said what it had in its prefix cache."""
+    first_sampled: tuple[tuple[int, float], ...] = ()
+    """Each version that is the newest of some trained turn, and when the first such turn began."""
+
+
+def tally_of(tree: Tree, untrained: Collection[str], leaves: Sequence[Turn] | None = None) -> Tally:
+    """Sum up a session's turns, or only those on the way to some `leaves`. `untrained` have been given mask 0."""
+    leaves = tree.leaves() if leaves is None else leaves
+    in_streams = tree.trained_before(leaves)
+    policy_turns = [turn for turn in in_streams if not turn.is_helpers]
+    masked_out = set(untrained)
+    trained = [turn for turn in policy_turns if turn.id not in masked_out]
+    ranges = list(map(VersionRange.of, trained))
+    first_sampled: dict[int, float] = {}
+    for turn, versions in zip(trained, ranges, strict=True):
+        if versions:
+            first_sampled.setdefault(versions.newest, turn.created_at)
+    return Tally(
+        turns=len(in_streams),
+        streams=sum(not leaf.is_helpers for leaf in leaves),
+        trained_tokens=sum(len(turn.token_ids) for turn in trained),
+        longest_stream=max((turn.end for turn in policy_turns), default=0),
+        finish_reasons=dict(Counter(str(turn.finish_reason) for turn in policy_turns)),
+        versions=tuple(dict.fromkeys(span.oldest for turn in trained for span in turn.versions)),
+        version_range=VersionRange.spanning(ranges),
+        forks=tally_forks(policy_turns),
+        cached_tokens=sum(turn.cached_tokens or 0 for turn in policy_turns),
+        uncached_tokens=sum(turn.start - turn.cached_tokens for turn in policy_turns if turn.cached_tokens is not None),
+        first_sampled=tuple(first_sampled.items()),
+    )

@@ -4,9 +4,10 @@ Masks are never stored. They are derived here, for whichever streams were chosen
 trained in the first stream that holds it, unless it is a helper's or the caller has marked it as untrained.
 """
 
-from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
-from dataclasses import dataclass, field, replace
-from typing import Any, NamedTuple
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, field, fields, replace
+from functools import cached_property
+from typing import Any
 
 import numpy as np
 from msgspec import structs
@@ -16,6 +17,7 @@ from recorder.chat_form import ChatMessage, chat_message
 from recorder.extras import ExtraArrays, join_routed_experts, join_sampler_extras
 from recorder.images import ImageBytes, PlacedImage
 from recorder.session import SessionRecord
+from recorder.tally import Tally, tally_of
 from recorder.terms import FinishReason, GroupState, Origin, Outcome, Purpose, Split
 from recorder.tree import Tree, path_ids, path_images, shown_messages
 from recorder.turn import LOGPROB, Logprobs, TokenIds, Turn, VersionSpan
@@ -113,8 +115,6 @@ class Trajectory:
         sampling: Its sampling values, such as `temperature`.
         options: Its other options, as `POST /sessions` takes them.
         metadata: The caller's own data about the session.
-        streams: Its training rows, oldest first. A turn that several streams share is trained in the first of them.
-        turns: Its replies, oldest first, including those that never reached the harness.
         counters: How often each event happened, such as `sampling_overridden`. `docs/data.md` lists them.
         task: What the groups of one task share, over epochs and checkpoints, if the caller named it.
         split: `train`, or `eval` for a session that only measures the policy.
@@ -126,6 +126,8 @@ class Trajectory:
         untrained: The ids of the turns that the caller has taken out of the loss.
         created_at: When it was created, in seconds since the epoch.
         finished_at: When it was finished, if it has been.
+        group_id: Tells its group from others that have had the same name.
+        rolled_back: Whether it has a trained token of weights that the trainer has since discarded.
         image_bytes: The PNG or JPEG file of each of its images, by digest. The engine was given these very bytes.
     """
 
@@ -137,9 +139,8 @@ class Trajectory:
     sampling: dict[str, Any]
     options: dict[str, Any]
     metadata: dict[str, Any]
-    streams: tuple[Stream, ...]
-    turns: tuple[PlacedTurn, ...]
     counters: dict[str, int]
+    _derived: "_Derived" = field(repr=False)
     task: str | None = None
     split: Split = Split.TRAIN
     group_size: int | None = None
@@ -148,9 +149,26 @@ class Trajectory:
     rewards: dict[str, float] = field(default_factory=dict)
     turn_rewards: dict[str, float] = field(default_factory=dict)
     untrained: tuple[str, ...] = ()
-    created_at: float | None = None
+    created_at: float = 0.0
     finished_at: float | None = None
+    group_id: str = ""
+    rolled_back: bool = False
     image_bytes: ImageBytes = field(default_factory=dict, repr=False)
+
+    @property
+    def streams(self) -> tuple[Stream, ...]:
+        """Its training rows, oldest first. A turn that several streams share is trained in the first of them."""
+        return self._derived.streams
+
+    @property
+    def turns(self) -> tuple[PlacedTurn, ...]:
+        """Its replies, oldest first, including those that never reached the harness."""
+        return self._derived.turns
+
+    @property
+    def tree(self) -> Tree:
+        """Its turns as they were recorded, from which the streams are derived when they are first asked for."""
+        return self._derived.tree
 
     def select(self, keep: Callable[[Stream], bool]) -> "Trajectory":
         """Make a copy that has only some of the streams.
@@ -163,12 +181,8 @@ class Trajectory:
         Args:
             keep: Is called with each stream, and says whether the copy has it.
         """
-        kept = [
-            _UnmaskedStream(stream.token_ids, stream.origin, stream.purpose, stream.turn_ids, stream.images)
-            for stream in self.streams
-            if keep(stream)
-        ]
-        return replace(self, streams=tuple(_mask_once(kept, self.turns, self.untrained)))
+        leaves = [self.tree[stream.turn_ids[-1]] for stream in self.streams if keep(stream)]
+        return _with_leaves(self, leaves)
 
     def messages(self, stream: Stream | None = None) -> list[ChatMessage]:
         """Give a stream's conversation as the model read and wrote it, in the shape of Chat Completions.
@@ -193,60 +207,65 @@ def final_stream(session: Trajectory) -> Stream | None:
 
 def without_idle_streams(session: Trajectory) -> Trajectory:
     """A session without the streams that train nothing, such as a helper's. No trainer is given those."""
-    kept = tuple(stream for stream in session.streams if stream.loss_mask.any())
-    return session if len(kept) == len(session.streams) else replace(session, streams=kept)
+    return session.select(lambda stream: bool(stream.loss_mask.any()))
 
 
-class _UnmaskedStream(NamedTuple):
-    """The fields of a stream that don't depend on which other streams there are."""
-
-    token_ids: TokenIds
-    origin: Origin
-    purpose: Purpose
-    turn_ids: tuple[str, ...]
-    images: tuple[PlacedImage, ...]
+def build_trajectory(record: SessionRecord, tree: Tree, image_bytes: ImageBytes | None = None) -> Trajectory:
+    """A session's trajectory, which has a stream for each leaf of its tree."""
+    shared = {name: getattr(record, name) for name in SESSION_FIELDS}
+    return Trajectory(**shared, _derived=_Derived(tree, tree.leaves(), record.untrained), image_bytes=image_bytes or {})
 
 
-def build_trajectory(record: SessionRecord, tree: Tree) -> Trajectory:
-    """Derive a session's trajectory, which has a stream for each leaf of its tree.
-
-    Its `image_bytes` are left empty, since a tree holds only digests. `Snapshot.trajectory` fills them in.
-    """
-    outline = outline_of(record, tree)
-    return replace(outline, streams=tuple(derive_streams(outline, tree)))
+def record_of(session: Trajectory) -> SessionRecord:
+    """A session without its tokens. Its tally is of the streams that it has, which may be a selection."""
+    shared = {name: getattr(session, name) for name in SESSION_FIELDS}
+    return SessionRecord(**shared, model="", expires_at=0, tally=session._derived.tally)
 
 
-def derive_streams(outline: Trajectory, tree: Tree) -> Iterator[Stream]:
-    """Yield a session's streams one at a time. Together they can be a thousand times the size of its turns."""
-    unmasked = (_stream_to(leaf, tree) for leaf in tree.leaves())
-    return _mask_once(unmasked, outline.turns, outline.untrained)
+def each_stream(session: Trajectory) -> Iterator[Stream]:
+    """Derive a session's streams one at a time. Together they can be a thousand times the size of its turns."""
+    return session._derived.each_stream()
 
 
-def outline_of(record: SessionRecord, tree: Tree) -> Trajectory:
-    """A session's trajectory without its streams."""
-    return Trajectory(
-        id=record.id,
-        group=record.group,
-        outcome=record.outcome,
-        reason=record.reason,
-        reward=record.reward,
-        sampling=record.sampling,
-        options=record.options,
-        metadata=record.metadata,
-        streams=(),
-        turns=tuple(_place(turn, tree) for turn in tree.sampled()),
-        counters=record.counters,
-        task=record.task,
-        split=record.split,
-        group_size=record.group_size,
-        group_state=record.group_state,
-        retried=record.retried,
-        rewards=record.rewards,
-        turn_rewards=record.turn_rewards,
-        untrained=record.untrained,
-        created_at=record.created_at,
-        finished_at=record.finished_at,
-    )
+SESSION_FIELDS = [each.name for each in fields(Trajectory) if each.name in SessionRecord.__struct_fields__]
+"""What a trajectory has of its session's record."""
+
+
+def _with_leaves(session: Trajectory, leaves: list[Turn]) -> Trajectory:
+    if leaves == session._derived.leaves:
+        return session
+    return replace(session, _derived=replace(session._derived, leaves=leaves))
+
+
+@dataclass(frozen=True, eq=False)
+class _Derived:
+    """What follows from a tree for the streams that end in these leaves. Copies of a trajectory share it."""
+
+    tree: Tree
+    leaves: list[Turn]
+    untrained: tuple[str, ...]
+
+    @cached_property
+    def tally(self) -> Tally:
+        return tally_of(self.tree, self.untrained, self.leaves)
+
+    @cached_property
+    def turns(self) -> tuple[PlacedTurn, ...]:
+        return tuple(_place(turn, self.tree) for turn in self.tree.sampled())
+
+    @cached_property
+    def streams(self) -> tuple[Stream, ...]:
+        return tuple(self.each_stream())
+
+    def each_stream(self) -> Iterator[Stream]:
+        """Each turn is trained in the first stream that holds it."""
+        masked_out = set(self.untrained)
+        for leaf in self.leaves:
+            path = self.tree.path(leaf)
+            held = [turn for turn in path if not turn.is_inherited]
+            trained = [turn for turn in held if turn.id not in masked_out and not turn.is_helpers]
+            masked_out.update(turn.id for turn in held)
+            yield _stream(path, held, trained, self.tree.purpose_of(leaf))
 
 
 def _place(turn: Turn, tree: Tree) -> PlacedTurn:
@@ -271,47 +290,25 @@ def _place(turn: Turn, tree: Tree) -> PlacedTurn:
     )
 
 
-def _stream_to(leaf: Turn, tree: Tree) -> _UnmaskedStream:
-    path = tree.path(leaf)
-    latest_origin = next(turn.origin for turn in reversed(path) if turn.origin)
-    turn_ids = tuple(turn.id for turn in path if not turn.is_inherited)
-    return _UnmaskedStream(path_ids(path), latest_origin, tree.purpose_of(leaf), turn_ids, path_images(path))
-
-
-def _mask_once(
-    streams: Iterable[_UnmaskedStream], turns: Sequence[PlacedTurn], untrained: Collection[str]
-) -> Iterator[Stream]:
-    """Mask the streams so that each turn is trained in the first one that holds it."""
-    by_id = {turn.id: turn for turn in turns}
-    masked_out = set(untrained)
-    for stream in streams:
-        if stream.purpose is Purpose.HELPER:
-            masked_out.update(stream.turn_ids)
-        held = [by_id[turn_id] for turn_id in stream.turn_ids]
-        trained = [turn for turn in held if turn.id not in masked_out]
-        masked_out.update(stream.turn_ids)
-        yield _masked(stream, held, trained)
-
-
-def _masked(stream: _UnmaskedStream, held: Sequence[PlacedTurn], trained: Sequence[PlacedTurn]) -> Stream:
-    length = len(stream.token_ids)
-    loss_mask = np.zeros(length, np.uint8)
-    logprobs = np.zeros(length, LOGPROB)
+def _stream(path: Sequence[Turn], held: Sequence[Turn], trained: Sequence[Turn], purpose: Purpose) -> Stream:
+    token_ids = path_ids(path)
+    loss_mask = np.zeros(len(token_ids), np.uint8)
+    logprobs = np.zeros(len(token_ids), LOGPROB)
     versions: list[VersionSpan] = []
     for turn in trained:
         loss_mask[turn.start : turn.end] = 1
         logprobs[turn.start : turn.end] = turn.logprobs
-        versions += turn.versions
-    extras = join_routed_experts(length, [(turn.end, turn.replay) for turn in held])
-    extras |= join_sampler_extras(length, [(turn.start, turn.replay) for turn in trained])
+        versions += (span.shifted(turn.start) for span in turn.versions)
+    extras = join_routed_experts(len(token_ids), [(turn.end, turn.extras) for turn in held])
+    extras |= join_sampler_extras(len(token_ids), [(turn.start, turn.extras) for turn in trained])
     return Stream(
-        token_ids=stream.token_ids,
+        token_ids=token_ids,
         loss_mask=loss_mask,
         logprobs=logprobs,
         versions=tuple(versions),
-        origin=stream.origin,
-        purpose=stream.purpose,
-        turn_ids=stream.turn_ids,
+        origin=next(turn.origin for turn in reversed(path) if turn.origin),
+        purpose=purpose,
+        turn_ids=tuple(turn.id for turn in held),
         replay=extras,
-        images=stream.images,
+        images=path_images(path),
     )

@@ -88,6 +88,16 @@ class Tree:
         """The sampled turns that belong in a stream, oldest first."""
         return [turn for turn in self.sampled() if self.is_trained(turn)]
 
+    def trained_before(self, leaves: Iterable[Turn]) -> list[Turn]:
+        """The sampled turns of the streams that end in these leaves, oldest first."""
+        held: set[str] = set()
+        for leaf in leaves:
+            turn: Turn | None = leaf
+            while turn and turn.id not in held:
+                held.add(turn.id)
+                turn = self._turns[turn.parent] if turn.parent else None
+        return [turn for turn in self.trained() if turn.id in held]
+
     def leaves(self) -> list[Turn]:
         """The last turn of each stream, oldest first.
 

@@ -4,7 +4,6 @@ The gateway decodes none of it, and the checksums are verified on arrival. The m
 gateway and a Recorder that differ in that can tell.
 """
 
-from dataclasses import replace
 from typing import Any
 
 import msgspec
@@ -54,4 +53,4 @@ def unpack_turns(packed: bytes) -> Trajectory:
             raise ValueError("it hasn't the images that its turns name")
     except (ValueError, KeyError, TypeError) as error:
         raise DamagedStore(f"A session from the gateway's store is damaged: {error}.") from error
-    return replace(build_trajectory(record, tree), image_bytes=sent.image_bytes)
+    return build_trajectory(record, tree, sent.image_bytes)

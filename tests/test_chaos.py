@@ -18,8 +18,8 @@ async def test_a_short_chaos_run_loses_nothing(tmp_path, monkeypatch):
         > 0
     )
 
-    def without_the_last_turn(record, tree):
-        return build_trajectory(record, Tree(list(tree)[:-1], tree.delivered))
+    def without_the_last_turn(record, tree, images):
+        return build_trajectory(record, Tree(list(tree)[:-1], tree.delivered), images)
 
     monkeypatch.setattr("recorder.store.reader.build_trajectory", without_the_last_turn)
     with pytest.raises(AssertionError, match="not one stream"):

@@ -13,9 +13,11 @@ _WHY = {
     "no_reward": "finished without a reward",
     "no_stream": "with nothing but side calls",
     "open": "still open",
-    "held_back": "held back, because another member of the group is still open or hasn't begun",
+    "held_back": "held back, because another member of the group is open, hasn't begun or awaits its reward",
     "incomplete": "in groups that were given up",
     "too_small": "in groups below --min-group-size",
+    "rolled_back": "in groups that were sampled by weights which the trainer has discarded",
+    "future_version": "in groups with a version above the current one",
     "unknown_version": "in groups whose lag can't be measured",
     "stale": "in groups with a stale member",
     "no_spread": "in groups whose rewards are all equal",
@@ -23,7 +25,7 @@ _WHY = {
     "other_split": "of the other --split",
 }
 _REMEDIES = {
-    "held_back": "Held back {groups} with members to come. Export again when they have ended. If they never will, "
+    "held_back": "Held back {groups} with members or rewards to come. Export again when they have. If they never will, "
     "--incomplete writes the groups in which none is open.",
     "incomplete": "Left out {groups} whose producer was interrupted, died or stopped adding to it. Sample those tasks "
     "again. --incomplete writes the survivors, which tend to be the quick episodes.",

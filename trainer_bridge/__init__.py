@@ -3,6 +3,7 @@
 Each trainer has a module of its own, which is the only one to import that trainer.
 """
 
+from recorder.groups import Exclusion
 from trainer_bridge.client.blocking import BlockingRecorder
 from trainer_bridge.client.blocking_feed import BlockingFeed
 from trainer_bridge.client.control import ControlError
@@ -15,7 +16,7 @@ from trainer_bridge.client.recorder import Recorder
 from trainer_bridge.client.runner import collect_groups, supply_feed
 from trainer_bridge.exports.export import ExportSummary, export
 from trainer_bridge.exports.filter import Filter
-from trainer_bridge.groups import Exclusion, Group, Member, grpo_groups
+from trainer_bridge.groups import Group, Member, grpo_groups
 from trainer_bridge.reports.comparison import Comparison, compare_runs
 from trainer_bridge.reports.evaluation import TaskScore, task_scores
 from trainer_bridge.reports.health import alarms, report

@@ -11,7 +11,6 @@ import msgspec
 from numpy.typing import NDArray
 
 from gateway.backends.http import EngineHttp
-from gateway.backends.prompts import PromptJson, PromptWriter
 from gateway.backends.routers import Router, list_workers
 from gateway.errors import EngineRefused
 from gateway.images.runs import PromptImages
@@ -197,7 +196,6 @@ class Server(Backend):
         self.doubted: dict[str, str] = {}
         self.repeats_itself = False
         self._http = http
-        self._prompts = PromptWriter()
         self._most_stop_strings = 0
         self._scoring_salt = secrets.token_hex(8)
         """Scoring mustn't read what older weights have left in a cache either."""
@@ -233,14 +231,9 @@ class Server(Backend):
         """How many engines serve at this address now."""
         return len(await list_workers(self._http)) if self.router else 1
 
-    def _ids_to_send(self, job: Job) -> PromptJson:
-        """The prompt as JSON. The server expands each image's placeholder itself."""
-        prompt = job.images.fold(job.prompt) if job.images else job.prompt
-        return self._prompts.json(job.session_id, prompt)
-
-    def release(self, session_id: str) -> None:
-        """Forget the session's last prompt."""
-        self._prompts.release(session_id)
+    def _ids_to_send(self, job: Job) -> TokenIds:
+        """The server expands each image's placeholder itself."""
+        return job.images.fold(job.prompt) if job.images else job.prompt
 
     async def close(self) -> None:
         """Close the connections to the server, which goes on running."""

@@ -15,7 +15,6 @@ from gateway.backends.base import EngineInfo, Generation, Job, OnTokens, Server,
 from gateway.backends.evidence import check_echo
 from gateway.backends.http import EngineHttp, NoSuchRoute, failure, stream_failure
 from gateway.backends.images import all_data_urls, blaming_too_many_images, with_bans
-from gateway.backends.prompts import PromptJson
 from gateway.backends.routers import Router
 from gateway.errors import BadEvidence, EngineUnavailable
 from gateway.images.runs import PromptImages
@@ -323,7 +322,7 @@ def _salted(salt: str | None) -> dict[str, Any]:
     return {"cache_salt": salt, "extra_key": salt}
 
 
-def _body(job: Job, prompt: PromptJson, stream: bool) -> dict[str, Any]:
+def _body(job: Job, prompt: TokenIds, stream: bool) -> dict[str, Any]:
     # SGLang aborts by id prefix and remembers aborted ids, so each call has a new one of the same length.
     body: dict[str, Any] = {
         "rid": secrets.token_hex(16),

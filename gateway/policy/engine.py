@@ -45,6 +45,8 @@ class Answer(NamedTuple):
     """Some token may have been sampled from keys and values that other weights computed."""
     missed_an_update: bool
     """The weights changed before the call's first token, unheard of, and it read what was cached under the old salt."""
+    announced: str | None = None
+    """The version that stood announced when the call began."""
 
 
 class Engine:

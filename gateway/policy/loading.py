@@ -1,42 +1,34 @@
 """From a gateway's settings to a policy: loads the model's text, checks its template, and adds the engines."""
 
 import asyncio
-import contextlib
 import logging
 import resource
 from collections.abc import Mapping
-from functools import partial
 
 from gateway.backends.base import Backend
-from gateway.backends.connect import connect
 from gateway.backends.embedded import require_local_extra
 from gateway.errors import SetupError
 from gateway.policy.policy import EMBEDDED, Policy
-from gateway.settings import GatewaySettings, engine_url
+from gateway.settings import GatewaySettings
 from gateway.templates.checks import PLAIN_CHAT, check_template
 from gateway.templates.files import load_model_files
 from gateway.templates.model import ChatModel
-from gateway.templates.prepared import prepared_path
 
 log = logging.getLogger("tokentape")
 
-_FIRST_TRY_SECONDS = 10.0
-
 
 async def load_policy(settings: GatewaySettings, own_engines: Mapping[str, Backend] | None = None) -> Policy:
-    """The policy that `settings` describe. `own_engines` are backends that have no address, by their names."""
+    """The policy that `settings` describe, with the engines of this process. The coordinator gives it the servers.
+
+    `own_engines` are backends that have no address, by their names.
+    """
     own_engines = own_engines or {}
     runs_the_model = not (settings.engines or own_engines)
     if runs_the_model:
         require_local_extra("With no --engine, the gateway runs the model itself, and")
     model = await asyncio.to_thread(_load_model, settings, runs_the_model)
     policy = Policy(model, settings.context_length, settings.engine_patience, _most_calls(settings))
-    if settings.is_replica:  # Its front gives it the engines and the version, and then resumes it.
-        await policy.pool.pause()
-        return policy
-
     try:
-        await _expect_servers(policy, settings)
         for name, own in own_engines.items():
             await policy.add_engine(name, own, settings.labels)
         if runs_the_model:
@@ -48,16 +40,6 @@ async def load_policy(settings: GatewaySettings, own_engines: Mapping[str, Backe
     return policy
 
 
-async def _expect_servers(policy: Policy, settings: GatewaySettings) -> None:
-    """Servers that are up join now, and one that can't be used stops the start. The others join once they are up."""
-    first_tries = []
-    for url in settings.engines:
-        reach = partial(connect, url, settings.backend, settings.engine_timeout, settings.engine_key)
-        first_tries.append(policy.expect_engine(engine_url(url), reach, settings.labels))
-    with contextlib.suppress(TimeoutError):
-        await asyncio.wait_for(asyncio.gather(*first_tries), _FIRST_TRY_SECONDS)
-
-
 def _most_calls(settings: GatewaySettings) -> int:
     """Each call takes a socket, and so does the request that waits for it. The last third is for everything else."""
     open_files, _ = resource.getrlimit(resource.RLIMIT_NOFILE)
@@ -67,11 +49,8 @@ def _most_calls(settings: GatewaySettings) -> int:
 
 
 def _load_model(settings: GatewaySettings, runs_the_model: bool) -> ChatModel:
-    files = load_model_files(settings.model, settings.chat_template)
-    if runs_the_model:  # Beside a forward pass, encoding costs too little to be worth a slower start.
-        model = ChatModel(files, settings.family)
-    else:
-        model = ChatModel(files, settings.family, prepared_path(settings.store, files))
+    model = ChatModel(load_model_files(settings.model, settings.chat_template), settings.family)
+    if not runs_the_model:  # Beside a forward pass, encoding costs too little to be worth a slower start.
         model.vocabulary.speed_up()
     for finding in check_template(model):
         if finding.status != "failed":

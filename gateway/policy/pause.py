@@ -2,7 +2,6 @@
 
 import asyncio
 import contextlib
-import secrets
 from collections.abc import AsyncIterator
 
 from gateway.policy.holds import Holds
@@ -15,8 +14,8 @@ class Gate:
     def __init__(self) -> None:
         self.version: str | None = None
         """The last one announced."""
-        self.salt = secrets.token_hex(12)
-        """It is random, since labels come round again: after a rollback, and in the next run on the same engines."""
+        self.salt = ""
+        """What the cache's salt is made from."""
         self.running = 0
         self.holds = Holds()
         self._resumes = 0
@@ -45,20 +44,10 @@ class Gate:
         resumes = self._resumes
         with contextlib.suppress(TimeoutError):
             async with asyncio.timeout(seconds):
-                while self.running and self._resumes == resumes:
+                while self.running and self.paused and self._resumes == resumes:
                     await self._changed.wait()
         if self.paused and self._resumes == resumes:
             self._weights_may_change = True
-
-    def announce(self, version: str | None, salt: str | None = None) -> None:
-        """Record the label of the new weights, which with None stays as it is. A front gives its replicas its `salt`.
-
-        Only the label that stands already says that the weights are the same.
-        """
-        if version is None or version != self.version:
-            self.salt = secrets.token_hex(12)
-        self.salt = salt or self.salt
-        self.version = version or self.version
 
     def open(self) -> float:
         """Let the held calls go on. Gives the length of the pause that this ends, or 0 if there was none."""

@@ -2,7 +2,7 @@
 
 import asyncio
 import logging
-from collections.abc import Awaitable, Callable, Mapping
+from collections.abc import Awaitable, Callable, Iterable, Mapping
 from typing import Any
 
 from gateway.backends.base import Backend
@@ -45,6 +45,7 @@ class Policy:
         self.slots = Slots(most_calls)
         self._own_context_length = context_length or model.files.context_length
         self._expected: dict[str, asyncio.Task[None]] = {}
+        self._first_tries: dict[str, asyncio.Future[Exception | None]] = {}
         self._absences: dict[str, str] = {}
 
     @property
@@ -122,15 +123,18 @@ class Policy:
         )
         return engine
 
-    def expect_engine(self, name: str, connect: Connect, labels: Mapping[str, str]) -> asyncio.Future[None]:
-        """Keep trying to add an engine, in the background, until it is up.
+    def expect_engine(self, name: str, connect: Connect, labels: Mapping[str, str]) -> None:
+        """Keep trying to add an engine, in the background, until it is up."""
+        if name not in self.pool.engines and name not in self._expected:
+            self._first_tries[name] = first_try = asyncio.get_running_loop().create_future()
+            self._absences[name] = f"The engine at {name} hasn't answered yet."
+            self._expected[name] = asyncio.create_task(self._add_once_up(name, connect, labels, first_try))
 
-        The future ends with the first try. It fails if the engine is there and can't be used, as with a wrong key.
-        """
-        first_try = asyncio.get_running_loop().create_future()
-        self._absences[name] = f"The engine at {name} hasn't answered yet."
-        self._expected[name] = asyncio.create_task(self._add_once_up(name, connect, labels, first_try))
-        return first_try
+    async def first_tries(self, names: Iterable[str]) -> None:
+        """Wait until these engines have been tried once. Raises if one is there and can't be used."""
+        for name in self._first_tries.keys() & names:
+            if error := await asyncio.shield(self._first_tries[name]):
+                raise error
 
     def remove_engine(self, name: str) -> None:
         """Take an engine out of the pool, or stop waiting for it."""
@@ -157,7 +161,7 @@ class Policy:
         await self.pool.close()
 
     async def _add_once_up(
-        self, name: str, connect: Connect, labels: Mapping[str, str], first_try: asyncio.Future[None]
+        self, name: str, connect: Connect, labels: Mapping[str, str], first_try: asyncio.Future[Exception | None]
     ) -> None:
         while name not in self.pool.engines:
             try:
@@ -166,10 +170,10 @@ class Policy:
                     engine.warn_if_unversioned()
             except Exception as error:  # Whatever answers at that address, the tries have to go on.
                 if not (first_try.done() or isinstance(error, EngineUnavailable)):
-                    first_try.set_exception(error)
+                    first_try.set_result(error)
                 elif str(error) != self._absences[name]:
                     log.warning("%s Turns are held until an engine is up.", f"{str(error).rstrip('.')}.")
-                self._absences[name] = str(error)
+                    self._absences[name] = str(error)
             if not first_try.done():
                 first_try.set_result(None)
             if name not in self.pool.engines:

@@ -1,7 +1,6 @@
 """Several engines as one. A session stays on one for its prefix cache, and moves when that one fails.
 
-The pool owns the pause, and holds calls through an outage: a time in which none of its engines can serve. Pause,
-resume and finish take effect in the order in which they arrive.
+The pool holds calls through a pause, and through an outage: a time in which none of its engines can serve.
 """
 
 import asyncio
@@ -9,7 +8,7 @@ import contextlib
 import random
 import secrets
 import time
-from collections.abc import Awaitable, Callable, Collection
+from collections.abc import Collection
 from dataclasses import replace
 
 from gateway.backends.base import Generation, Job, OnTokens, Server
@@ -18,7 +17,6 @@ from gateway.policy.engine import Answer, Engine
 from gateway.policy.homes import Cache, Homes, Membership
 from gateway.policy.pause import Gate
 from gateway.policy.probes import is_stalled
-from gateway.policy.saved_state import SavedState
 from gateway.policy.versions import Bracket, is_unlabelled, name_unlabelled_spans, real_label
 from gateway.policy.watch import Watch
 from gateway.templates.model import ChatModel
@@ -28,8 +26,6 @@ _LINGER_SECONDS = 2.0
 _VERSION_QUERY_SECONDS = 2.0
 _RELEASE_SECONDS_A_CALL = 0.005
 _LONGEST_RELEASE_SECONDS = 5.0
-
-Save = Callable[[SavedState], Awaitable[None]]
 
 
 class Pool:
@@ -45,8 +41,6 @@ class Pool:
         self._gate = Gate()
         self.holds = self._gate.holds
         self.holds.change(Cause.OUTAGE)
-        self._in_order = asyncio.Lock()
-        self._save: Save | None = None
         self._watches: dict[Engine, Watch] = {}
         self._homes = Homes()
         self._leaving: dict[Engine, asyncio.Task[None]] = {}
@@ -76,40 +70,32 @@ class Pool:
         """How many engine calls are under way."""
         return self._gate.running
 
-    async def restore(self, state: SavedState, save: Save) -> None:
-        """Go on from the state that an earlier gateway saved, and `save` each change from now on."""
-        if state.paused:
-            if state.version:
-                self._gate.announce(state.version)
-            self.checks_weights = state.check
-            await self.pause()
-        elif state.version or state.check:
-            await self.resume(state.version, state.check)
-        self._save = save
+    def pause(self, checks_weights: bool) -> None:
+        """Hold new engine calls."""
+        self.checks_weights = checks_weights
+        self._gate.close()
+        self.health_changed()
 
-    async def pause(self, drain_seconds: float | None = 0) -> None:
-        """Hold new engine calls, and wait for the running ones: that long, or without limit for None."""
-        async with self._in_order:
-            self._gate.close()
-            self.health_changed()
-            await self._save_state(paused=True)
-        if drain_seconds != 0:  # Calls on an engine that is down would never end, so they are repeated later.
+    async def drain(self, seconds: float | None) -> None:
+        """In a pause, wait for the running calls: that long, or without limit for None."""
+        if (
+            seconds != 0 and self.is_paused
+        ):  # Calls on an engine that is down would never end, so they are repeated later.
             for engine in self._watches:
                 if engine.is_down:
                     engine.cut_calls(0)
-        await self._gate.drain(drain_seconds)
+        await self._gate.drain(seconds)
 
-    async def resume(self, version: str | None, check: bool, salt: str | None = None) -> None:
-        """Announce a version and let the held calls go on. With `check`, each engine's weights are tried first."""
-        async with self._in_order:
-            self._gate.announce(version, salt)
-            self.checks_weights = check
+    async def resume(self, version: str | None, check: bool, salt: str) -> None:
+        """Let the held calls go on, under a version and its salt. With `check`, the weights are tried first."""
+        self._gate.version = version
+        self._gate.salt = salt
+        self.checks_weights = check
+        try:
             if check:
                 await asyncio.gather(*(self._watches[engine].check_weights() for engine in self.engines.values()))
-            try:
-                await self._save_state(paused=False)
-            finally:
-                self._open_gate()
+        finally:
+            self._open_gate()
         if version:
             await asyncio.gather(*(self._compare_version(engine, version) for engine in self.engines.values()))
 
@@ -117,15 +103,6 @@ class Pool:
         with contextlib.suppress(TimeoutError):
             if await asyncio.wait_for(engine.ask_version(), _VERSION_QUERY_SECONDS):
                 engine.warn_if_contradicted(announced)
-
-    async def wait_for_earlier_changes(self) -> None:
-        """Return once every pause and resume that has already arrived has taken effect."""
-        async with self._in_order:
-            pass
-
-    async def _save_state(self, paused: bool) -> None:
-        if self._save:
-            await self._save(SavedState(paused, self._gate.version, self.checks_weights))
 
     def _open_gate(self) -> None:
         pause_seconds = self._gate.open()
@@ -303,7 +280,8 @@ class Pool:
             engine.warn_if_contradicted(announced)
         generation = await self._labelled(generation, answer.bracket, announced)
         spans_an_update = generation.straddles and isinstance(engine.backend, Server)
-        return answer._replace(generation=generation, has_stale_cache=answer.has_stale_cache or spans_an_update)
+        has_stale_cache = answer.has_stale_cache or spans_an_update
+        return answer._replace(generation=generation, has_stale_cache=has_stale_cache, announced=announced)
 
     async def _labelled(self, generation: Generation, own: Bracket | None, announced: str | None) -> Generation:
         """Announced versions stand in wherever the engine gives no label. `announced` stood when the call began."""

@@ -2,10 +2,12 @@
 
 import asyncio
 import time
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import NoReturn
 
-from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, generate_latest
+from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, Metric, generate_latest
+from prometheus_client.parser import text_string_to_metric_families
+from prometheus_client.registry import Collector
 
 from recorder.session import SessionRecord
 from recorder.terms import Event, FinishReason, Origin, Reason
@@ -55,10 +57,6 @@ class Metrics:
         self.open_sessions = Gauge("tokentape_open_sessions", "Open sessions in memory.", registry=registry)
         self.running_turns = Gauge("tokentape_running_turns", "Requests in flight.", registry=registry)
         self.paused = Gauge("tokentape_paused", "1 while engine calls are held.", registry=registry)
-        self.feed_backlog = Gauge(
-            "tokentape_feed_backlog", "Complete groups that a feed hasn't committed.", ["feed"], registry=registry
-        )
-        self.skipped_groups = counter("feed_skipped_groups", "Groups that a feed's takes passed over.", "feed", "why")
 
     def committed(self, turn: Turn) -> None:
         """Count a turn that was written to the store, and its tokens."""
@@ -88,6 +86,46 @@ class Metrics:
             due = time.monotonic() + _LAG_PROBE_SECONDS
             await asyncio.sleep(_LAG_PROBE_SECONDS)
             self._lag.observe(max(0.0, time.monotonic() - due))
+
+
+class FeedMetrics:
+    """The coordinator's metrics. `backlogs` gives each feed's."""
+
+    def __init__(self, backlogs: Callable[[], Mapping[str, int]]) -> None:
+        self._registry = registry = CollectorRegistry()
+        self._backlogs = backlogs
+        self._backlog = Gauge(
+            "tokentape_feed_backlog", "Complete groups that a feed hasn't committed.", ["feed"], registry=registry
+        )
+        self.skipped_groups = Counter(
+            "tokentape_feed_skipped_groups",
+            "Groups that a feed's takes passed over.",
+            ["feed", "why"],
+            registry=registry,
+        )
+
+    def text(self) -> bytes:
+        """Their values, in Prometheus's text format."""
+        self._backlog.clear()
+        for feed, backlog in self._backlogs().items():
+            self._backlog.labels(feed).set(backlog)
+        return generate_latest(self._registry)
+
+
+def labelled_by_worker(texts: Mapping[int, bytes]) -> bytes:
+    """The metrics of several workers in one text, with each one's number as the label `replica`."""
+    families: dict[str, Metric] = {}
+    for number, text in texts.items():
+        for family in text_string_to_metric_families(text.decode()):
+            merged = families.setdefault(family.name, Metric(family.name, family.documentation, family.type))
+            for sample in family.samples:
+                merged.add_sample(sample.name, sample.labels | {"replica": str(number)}, sample.value)
+
+    class Merged(Collector):
+        def collect(self) -> list[Metric]:
+            return list(families.values())
+
+    return generate_latest(Merged())
 
 
 def bounded_reason(record: SessionRecord) -> str:

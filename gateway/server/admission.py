@@ -1,11 +1,12 @@
-"""Lets a session's request in unless that session has too many in flight. Nobody is refused for the others' sake."""
+"""Lets a session's request in unless that session has too many in flight, or a hold has used up the connections."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 
 from gateway import limits
-from gateway.errors import SessionBusy
+from gateway.errors import Overloaded, SessionBusy
+from gateway.policy.holds import Holds
 from gateway.server.budget import BodyBudget, Claim, Share
 from recorder.requests import Wait
 
@@ -23,7 +24,8 @@ class _InFlight:
 class Admission:
     """Counts the requests in flight. Each session has limits of its own, so that no agent can crowd the others out."""
 
-    def __init__(self, budget: BodyBudget) -> None:
+    def __init__(self, budget: BodyBudget, holds: Holds) -> None:
+        self._holds = holds
         self.running = 0
         self._budget = budget
         self._by_session: dict[str, _InFlight] = {}
@@ -37,6 +39,8 @@ class Admission:
         own = self._by_session.get(session_id) or _InFlight()
         if own.places >= _FEW_REQUESTS and own.places >= self._most_for_a_session():
             raise SessionBusy(f"This session has too many requests in flight ({own.places}). Wait for some to end.")
+        if self._holds.cause and self.running >= limits.most_connections() - limits.CONTROL_CONNECTIONS:
+            raise Overloaded("The gateway is holding as many requests as its limit on open files allows (ulimit -Hn).")
         places = 1 + head_bytes // limits.LARGE_HEAD_BYTES
         self._by_session[session_id] = own
         self.running += 1

@@ -1,4 +1,4 @@
-"""Puts a policy, a store and the routes together, and serves them."""
+"""Puts a coordinator, a worker or both together with their routes, and serves them."""
 
 import asyncio
 import contextlib
@@ -8,34 +8,33 @@ from importlib.metadata import version
 
 from fastapi import APIRouter, Depends, FastAPI, Request, Response
 from fastapi.exceptions import RequestValidationError
-from prometheus_client import CONTENT_TYPE_LATEST
 from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect
-from starlette.types import ASGIApp
+from starlette.routing import Route
 
 from gateway.apis.wire import openai_error
+from gateway.control import remote
+from gateway.control.coordinator import Coordinator
+from gateway.control.links import Link
+from gateway.control.tables import Tables, run_path
+from gateway.control.worker import Worker
 from gateway.errors import GatewayError, InvalidRequest, NotFound
-from gateway.feeds.feeds import Feeds, current_version
-from gateway.feeds.shard_log import ShardLog
 from gateway.options import explain
 from gateway.policy.loading import load_policy
 from gateway.policy.policy import Policy
 from gateway.server import access
-from gateway.server.branch_routes import branch_routes
 from gateway.server.budget import BodyBudget
-from gateway.server.continuity import carried_over
+from gateway.server.connection import mark_admitted
+from gateway.server.control_routes import control_routes
 from gateway.server.delivery import error_response, json_response
-from gateway.server.feed_routes import feed_routes, log_routes
 from gateway.server.health_routes import health_routes
 from gateway.server.listening import address, bind, serving
 from gateway.server.model_routes import ModelRoutes
-from gateway.server.policy_routes import policy_routes
-from gateway.server.session_routes import session_routes
-from gateway.server.shard_choice import open_writer, warn_of_other_shards
+from gateway.server.shard_choice import left_over_shards, open_left_over, open_writer, warn_of_other_shards
 from gateway.sessions.registry import SessionRegistry
-from gateway.sessions.sweeper import sweep_forever
 from gateway.settings import GatewaySettings
-from recorder.errors import StoreError, TokentapeError
+from recorder.errors import TokentapeError
+from recorder.store.writer import ShardWriter
 
 Extension = Callable[[FastAPI], object]
 """Adds routes from a package above this one."""
@@ -64,44 +63,6 @@ def control_app(
     return app
 
 
-def create_app(
-    policy: Policy, sessions: SessionRegistry, settings: GatewaySettings, extend: Extension | None = None
-) -> ASGIApp:
-    """All the routes of one gateway: the harness's, the trainer's, and those that `extend` adds."""
-    log = ShardLog(sessions, policy.pool.holds)
-    watching = APIRouter()
-
-    @watching.get("/metrics")
-    async def metrics() -> Response:
-        with contextlib.suppress(StoreError):  # The other metrics are needed most when the store is in trouble.
-            await log.update_metrics()
-        return Response(sessions.metrics.text(), media_type=CONTENT_TYPE_LATEST)
-
-    async def why_unhealthy() -> str | None:
-        return None if policy.pool.has_had_an_engine else policy.why_not_serving
-
-    async def why_not_ready() -> str | None:
-        return sessions.store.problem or policy.why_not_serving
-
-    routers = [session_routes(sessions, policy, settings.advertise), policy_routes(policy, settings), watching]
-    if settings.is_replica:
-        routers += [log_routes(log), branch_routes(sessions)]
-    else:
-        routers.append(feed_routes(_own_feeds(log, policy), settings.session_defaults))
-    app = control_app(settings.admin_key, routers, extend, health_routes(why_unhealthy, why_not_ready))
-    app.state.model = policy.model
-    app.state.why_not_ready = why_not_ready
-    app.state.body_budget = BodyBudget(settings.max_body_mib << 20)
-    return ModelRoutes(policy, sessions, settings, app.state.body_budget).in_front_of(app)
-
-
-def _own_feeds(log: ShardLog, policy: Policy) -> Feeds:
-    async def version() -> int | None:
-        return current_version(policy.pool.version, [engine.version for engine in policy.pool.engines.values()])
-
-    return Feeds([log], lambda _: log, version, lambda: policy.pool.holds.is_stopping)
-
-
 async def _error_response(http: Request, cause: Exception) -> Response:
     if isinstance(cause, HTTPException):
         error: GatewayError = NotFound(f"There is no route {http.method} {http.url.path}.")
@@ -118,39 +79,120 @@ async def running_gateway(
     policy: Policy | None = None,
     *,
     extend: Extension | None = None,
-    listener: socket.socket | None = None,
     is_new_run: bool = False,
+    on_coordinator: Callable[[Coordinator], object] = lambda _: None,
 ) -> AsyncIterator[str]:
-    """Serve on the running event loop for as long as the block lasts. Gives the gateway's address.
+    """Serve a coordinator and its one worker on the running event loop, while the block lasts. Gives the address.
 
     Args:
         settings: What to serve, where, and into which store.
         policy: One that is already loaded. It stays the caller's to close.
         extend: Adds routes, such as the viewer's.
-        listener: A socket that is already bound, in place of the settings' host and port.
         is_new_run: It continues no earlier gateway: any free shard will do, and no saved pause or version holds.
+        on_coordinator: Is given the coordinator, for a program that loads weights without HTTP.
     """
     async with contextlib.AsyncExitStack() as stack:
-        listener = stack.enter_context(listener or bind(settings.host, settings.port))
+        listener = stack.enter_context(bind(settings.host, settings.port))
         if policy is None:
             policy = await load_policy(settings)
             stack.push_async_callback(policy.close)
         store = await open_writer(settings, is_new_run)
+        worker = await stack.enter_async_context(_keeping(store, policy, settings))
+        tables = Tables(run_path(settings.store, store.number), settings.take_over)
+        stack.push_async_callback(tables.close)
+        run = await stack.enter_async_context(coordinating(tables, [Link(store.number, worker)], settings, is_new_run))
+        worker.sessions.admitting = run.sessions.admitting_unasked
+        on_coordinator(run)
+        app = coordinators_app(run, settings, extend)
+        app.state.model = policy.model
+        await stack.enter_async_context(_serving_turns(worker, app, listener, settings))
+        stack.callback(run.feeds.stop)
+        yield address(listener, settings.host)
+
+
+@contextlib.asynccontextmanager
+async def running_worker(
+    settings: GatewaySettings, token: str, listener: socket.socket | None = None
+) -> AsyncIterator[tuple[str, Worker]]:
+    """Serve a worker for a coordinator in another process, which shows `token`. It is paused until it has orders."""
+    async with contextlib.AsyncExitStack() as stack:
+        listener = stack.enter_context(listener or bind(settings.host, settings.port))
+        policy = await load_policy(settings)
+        stack.push_async_callback(policy.close)
+        policy.pool.pause(checks_weights=False)
+        worker = await stack.enter_async_context(_keeping(await open_writer(settings, False), policy, settings))
+
+        async def answer_coordinator(http: Request) -> Response:
+            remote.require_token(http.headers.get(remote.TOKEN_HEADER, ""), token)
+            mark_admitted(http.scope)
+            status, body = await remote.answer(worker, http.path_params["method"], await http.body())
+            return Response(body, status)
+
+        async def why_unhealthy() -> str | None:
+            return (await worker.status()).why_unhealthy
+
+        async def why_not_ready() -> str | None:
+            return (await worker.status()).why_not_ready
+
+        app = control_app(settings.admin_key, [], None, health_routes(why_unhealthy, why_not_ready))
+        app.router.routes.insert(0, Route("/worker/{method}", answer_coordinator, methods=["POST"]))
+        await stack.enter_async_context(_serving_turns(worker, app, listener, settings))
+        yield address(listener, settings.host), worker
+
+
+@contextlib.asynccontextmanager
+async def coordinating(
+    tables: Tables, links: list[Link], settings: GatewaySettings, is_new_run: bool
+) -> AsyncIterator[Coordinator]:
+    """Run a coordinator over these workers. It keeps the shards of the run's earlier ones, if they lie here."""
+    async with contextlib.AsyncExitStack() as stack:
+        for number in left_over_shards(settings, tables, served=[link.shard for link in links]):
+            if store := open_left_over(settings, number):
+                worker = await stack.enter_async_context(_keeping(store, None, settings))
+                links = [*links, Link(number, worker, serves_turns=False)]
+        warn_of_other_shards(settings.store, served=[link.shard for link in links])
+        run = Coordinator(tables, links, settings)
+        await stack.enter_async_context(run.running(settings, is_new_run))
+        yield run
+
+
+def coordinators_app(run: Coordinator, settings: GatewaySettings, extend: Extension | None) -> FastAPI:
+    """The control routes, the health routes, and those that `extend` adds."""
+    health = health_routes(run.policy.why_unhealthy, run.policy.why_not_ready)
+    app = control_app(settings.admin_key, control_routes(run, settings), extend, health)
+    app.state.why_not_ready = run.policy.why_not_ready
+    return app
+
+
+@contextlib.asynccontextmanager
+async def _keeping(store: ShardWriter, policy: Policy | None, settings: GatewaySettings) -> AsyncIterator[Worker]:
+    """Keep a shard's sessions, its clock and its archive going while the block lasts, and then close the shard."""
+    async with contextlib.AsyncExitStack() as stack:
         stack.push_async_callback(store.close)
-        if not settings.is_replica:
-            warn_of_other_shards(settings.store, served=[store.number])
-        policy.pool.stagger(store.number)
-        store.keep_model(policy.model.digest, policy.model.kept_files())
-        await stack.enter_async_context(carried_over(policy.pool, store, settings, restores_pause=not is_new_run))
+        if policy:
+            policy.pool.stagger(store.number)
+            store.keep_model(policy.model.digest, policy.model.kept_files())
         sessions = SessionRegistry(store, policy, settings)
-        for chore in (sweep_forever(sessions, policy.pool.holds), sessions.metrics.watch_the_loop()):
+        stack.push_async_callback(sessions.beat)
+        for chore in (sessions.keep_up(), sessions.metrics.watch_the_loop()):
             stack.callback(asyncio.create_task(chore).cancel)
         if settings.archive:
             from gateway.server.shipper import shipping  # It brings pyarrow, which no other gateway needs.
 
             await stack.enter_async_context(shipping(settings.archive, store, sessions.metrics))
-        app = create_app(policy, sessions, settings, extend)
-        await stack.enter_async_context(serving(app, listener, settings.drain_timeout))
-        stack.callback(store.announce_stop)
-        stack.callback(policy.pool.holds.stop)
-        yield address(listener, settings.host)
+        yield Worker(sessions, policy, settings)
+
+
+@contextlib.asynccontextmanager
+async def _serving_turns(
+    worker: Worker, app: FastAPI, listener: socket.socket, settings: GatewaySettings
+) -> AsyncIterator[None]:
+    """Serve the model routes in front of an app's."""
+    app.state.body_budget = BodyBudget(settings.max_body_mib << 20)
+    routes = ModelRoutes(worker.policy, worker.sessions, settings, app.state.body_budget)
+    async with serving(routes.in_front_of(app), listener, settings.drain_timeout):
+        try:
+            yield
+        finally:
+            worker.sessions.holds.stop()
+            worker.sessions.store.announce_stop()

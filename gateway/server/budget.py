@@ -43,7 +43,6 @@ class BodyBudget:
         self.session_limit = limits.SESSION_BODIES_BYTES + more
         self.limit = limits.BODIES_BYTES + 2 * more
         self.held = 0
-        self.held_by_small_bodies = 0
         self._waiting: dict[Claim, asyncio.Event] = {}
 
     @contextlib.contextmanager
@@ -54,12 +53,6 @@ class BodyBudget:
             yield claim
         finally:
             claim.keep(0, 0)
-
-    def add(self, size: int, is_small: bool) -> None:
-        """Count `size` more bytes of a body, or fewer if it is negative."""
-        self.held += size
-        if is_small:
-            self.held_by_small_bodies += size
 
     async def wait_until_it_fits(self, claim: "Claim") -> None:
         """Queue a claim. Each one that is woken wakes the next, so that one release doesn't wake thousands."""
@@ -92,7 +85,6 @@ class Claim:
         self._size = 0
         self._held = 0
         self._shared = 0
-        self._is_small = False
         self.is_oversized = False
         """Whether more is kept of its body than a prompt could account for."""
 
@@ -112,8 +104,7 @@ class Claim:
         """Wait for room, and then hold `held` bytes of a body that will come to `size` at most."""
         self._size = size
         await self.wait_for_room()
-        shared = held if size > limits.TINY_BODY_BYTES else 0
-        self._hold(held, shared, is_small=size <= limits.SMALL_BODY_BYTES)
+        self._hold(held, shared=held if size > limits.TINY_BODY_BYTES else 0)
 
     async def wait_for_room(self) -> None:
         """Wait until the rest of the body fits. If it has all arrived, that is until nothing is overdrawn."""
@@ -128,7 +119,7 @@ class Claim:
         """
         self.is_oversized = shared > 0
         room_in_share = self._budget.session_limit - self._share.shared + self._shared
-        self._hold(held, max(0, min(shared, room_in_share)), is_small=False)
+        self._hold(held, max(0, min(shared, room_in_share)))
         self._budget.wake_next()
 
     def _is_crowded_out(self) -> bool:
@@ -137,18 +128,10 @@ class Claim:
         return not self._fits_beside(self._budget.held - own_others)
 
     def _fits_beside(self, held: int) -> bool:
-        if self._size <= limits.TINY_BODY_BYTES:
-            return True
-        rest = self._size - self._shared
-        if held + rest <= self._budget.limit:
-            return True
-        is_small = self._size <= limits.SMALL_BODY_BYTES
-        return is_small and self._budget.held_by_small_bodies + rest <= limits.SMALL_BODIES_RESERVE_BYTES
+        return self._size <= limits.TINY_BODY_BYTES or held + self._size - self._shared <= self._budget.limit
 
-    def _hold(self, held: int, shared: int, is_small: bool) -> None:
-        self._budget.add(-self._shared, self._is_small)
-        self._budget.add(shared, is_small)
+    def _hold(self, held: int, shared: int) -> None:
+        self._budget.held += shared - self._shared
         self._share.add(held - self._held, shared - self._shared)
         self._held = held
         self._shared = shared
-        self._is_small = is_small

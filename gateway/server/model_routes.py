@@ -63,7 +63,7 @@ class ModelRoutes:
         self._sessions = sessions
         self._settings = settings
         self._intake = Intake(policy, budget.largest_body)
-        self._admission = Admission(budget)
+        self._admission = Admission(budget, sessions.holds)
         self._started_at = datetime.now(UTC).replace(microsecond=0)
         sessions.metrics.running_turns.set_function(lambda: self._admission.running)
 

@@ -8,6 +8,7 @@ import time
 from collections.abc import Collection
 from pathlib import Path
 
+from gateway.control.tables import Tables
 from gateway.settings import GatewaySettings
 from recorder.errors import StoreError
 from recorder.store import claims, roster, schema
@@ -83,8 +84,8 @@ def _take_any(settings: GatewaySettings, address: str | None) -> ShardWriter:
                 return _take(settings, number, address)
 
 
-async def _take_once_free(settings: GatewaySettings, number: int, address: str | None) -> ShardWriter:
-    path = schema.shard_path(settings.store, number)
+async def wait_until_free(path: Path) -> None:
+    """Give the writer of a shard or of a run's database a moment to end, or long enough to drain if it is stopping."""
     began = time.monotonic()
     patience = GRACE_SECONDS
     with schema.explained("read", path):
@@ -93,7 +94,36 @@ async def _take_once_free(settings: GatewaySettings, number: int, address: str |
                 log.warning("Waiting for the gateway that is stopping on %s to finish its running turns.", path)
                 patience = STOP_SECONDS
             await asyncio.sleep(_POLL_SECONDS)
+
+
+async def _take_once_free(settings: GatewaySettings, number: int, address: str | None) -> ShardWriter:
+    await wait_until_free(schema.shard_path(settings.store, number))
     return _take(settings, number, address)
+
+
+def left_over_shards(settings: GatewaySettings, tables: Tables, served: list[int]) -> list[int]:
+    """The store's shards that workers of this run have had, besides the `served` ones.
+
+    A coordinator that has met none yet knows them by their ports, which follow its own.
+    """
+    known = {number for (number,) in tables.read("SELECT number FROM shards")}
+    left_over = []
+    for number in roster.shard_numbers(settings.store):
+        own_port = f":{settings.port + 1 + number - served[0]}"
+        last_address = roster.last_address(schema.shard_path(settings.store, number)) or ""
+        is_the_runs = number in known if known else settings.port and last_address.endswith(own_port)
+        if is_the_runs and number not in served:
+            left_over.append(number)
+    return left_over
+
+
+def open_left_over(settings: GatewaySettings, number: int) -> ShardWriter | None:
+    """Take a shard whose worker is no longer run. None if another gateway has it."""
+    try:
+        return _take(settings, number, roster.last_address(schema.shard_path(settings.store, number)))
+    except ShardTaken as error:
+        log.warning("%s Feeds skip the groups that are in it.", error)
+        return None
 
 
 def _take(settings: GatewaySettings, number: int | None, address: str | None) -> ShardWriter:
@@ -117,15 +147,14 @@ def warn_of_other_shards(store: Path, served: Collection[int]) -> None:
         if count:
             log.warning(
                 "%s has open sessions (%d) and no gateway here, so they can't go on or be finished. To serve them, "
-                "start again with --workers %d, or start another gateway with --shard %d. They were served at %s.",
+                "start another gateway with --shard %d. They were served at %s.",
                 path,
                 count,
-                numbers[-1] + 1,
                 number,
                 roster.last_address(path) or "a port that was chosen freely",
             )
 
 
 def _count_open(path: Path) -> int:
-    with open_shard(path) as shard:
+    with open_shard(path, migrates=False) as shard:
         return shard.count_open()

@@ -18,7 +18,7 @@ from gateway.runtime.threads import LoopThread
 from recorder.archive.files import BadLocation
 from recorder.archive.writer import ArchiveWriter
 from recorder.errors import StoreError
-from recorder.store import backlog
+from recorder.store import outbox
 from recorder.store.writer import ShardWriter
 from recorder.uris import shown
 
@@ -75,7 +75,7 @@ class _Shipper:
             raise SetupError(f"--archive: {error}") from None
         except StoreError as error:
             self._note_failure(error)
-        if not await self._store.read(lambda shard: backlog.is_kept(shard.select)):
+        if not (await self._store.read(outbox.shipping)).receipt:
             await self._begin_backlog()
         self._chores = [asyncio.create_task(self._ship_until_stopped()), asyncio.create_task(self._watch_the_backlog())]
 
@@ -86,7 +86,7 @@ class _Shipper:
             async with asyncio.timeout(STOP_PATIENCE_SECONDS) as self._file_deadline:
                 await self._chores[0]
         with contextlib.suppress(StoreError):
-            sessions, _ = await self._store.read(lambda shard: backlog.size(shard.select))
+            sessions, _ = await self._store.read(partial(outbox.backlog, with_open=True))
             if sessions:
                 log.error(
                     "Sessions that are not in the archive %s: %d. They are kept in %s, and are shipped when a gateway "
@@ -115,14 +115,14 @@ class _Shipper:
     async def _round(self, is_last: bool) -> None:
         try:
             if is_last:
-                await self._store.transact(backlog.add_open_sessions)
+                await self._store.transact(outbox.ship_open_sessions_again)
             await self._ship(everything=is_last)
         except Exception as error:  # Whatever it is, the next round has to try again.
             self._note_failure(error)
 
     async def _ship(self, everything: bool) -> None:
         """Ship what is due now. What becomes due meanwhile waits for the next round, or files would be tiny."""
-        is_any_due = await self._store.read(lambda shard: backlog.due(shard.select, everything, most=1))
+        is_any_due = await self._store.read(partial(outbox.due, everything=everything, most=1))
         if self._has_checked_receipt and not is_any_due:
             return
         writer = await self._connect()
@@ -145,8 +145,8 @@ class _Shipper:
     async def _check_receipt(self, writer: ArchiveWriter) -> None:
         """Start again from the first session if this archive is new to the shard, or has been emptied."""
         if not self._new_receipt:
-            state = await self._store.read(lambda shard: backlog.shipping(shard.select))
-            if not await self._on_thread(partial(writer.has_receipt, state.receipt)):
+            state = await self._store.read(outbox.shipping)
+            if not await self._on_thread(partial(writer.has_receipt, state.receipt or "")):
                 await self._begin_backlog()
         if self._new_receipt:
             await self._on_thread(partial(writer.leave_receipt, self._new_receipt))
@@ -155,7 +155,7 @@ class _Shipper:
 
     async def _begin_backlog(self) -> None:
         receipt = uuid.uuid4().hex
-        await self._store.transact(partial(backlog.begin, receipt=receipt))
+        await self._store.transact(partial(outbox.begin_shipping, receipt=receipt))
         self._new_receipt = receipt
 
     async def _on_thread(self, work: Callable[[], T]) -> T:
@@ -182,7 +182,7 @@ class _Shipper:
         """This is apart from the shipping, so that the backlog shows while an upload hangs."""
         while True:
             with contextlib.suppress(StoreError):
-                sessions, seconds = await self._store.read(lambda shard: backlog.size(shard.select))
+                sessions, seconds = await self._store.read(outbox.backlog)
                 self._metrics.archive_backlog.set(sessions)
                 self._metrics.archive_backlog_age.set(seconds)
             await asyncio.sleep(ROUND_SECONDS)

@@ -12,6 +12,7 @@ from gateway.sessions.matching import Match
 from gateway.sessions.signals import TurnNames
 from recorder.images import PlacedImage
 from recorder.messages import Message, Tool
+from recorder.session import SessionRecord
 from recorder.store.reader import Snapshot
 from recorder.terms import BESIDE_THE_CONVERSATION, FinishReason, Origin
 from recorder.tree import Tree
@@ -39,7 +40,7 @@ class _Step(Struct):
 
 
 class Excerpt(Struct):
-    """The path to one turn of a session, in a form that can be sent to another replica."""
+    """The path to one turn of a session, in a form that can be sent to another worker."""
 
     model: str
     template_args: dict[str, Any]
@@ -47,11 +48,8 @@ class Excerpt(Struct):
     image_bytes: dict[str, bytes]
 
 
-def read_excerpt(shard: Snapshot, start: StartFrom) -> Excerpt | None:
-    """Read the path that `start` names. None means that the shard doesn't have the session."""
-    source = shard.session(start.session)
-    if source is None:
-        return None
+def read_excerpt(shard: Snapshot, source: SessionRecord, start: StartFrom) -> Excerpt:
+    """Read the path that `start` names in the session `source`."""
     tree = shard.tree(source)
     last, *other_choices = TurnNames(source.id, tree).find(start.turn, "start_from")
     if other_choices:

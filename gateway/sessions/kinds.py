@@ -19,10 +19,10 @@ def kind_of(tree: Tree, request: Request, match: Match, purpose: Purpose) -> Kin
     """A header proves nothing, since the policy may have found its key and can send any."""
     if purpose is Purpose.HELPER or replays_a_reply(tree, match) or _opens_the_conversation(tree, match):
         return Kind.COMPACTION if request.is_compaction else Kind(purpose)
-    last_reply = next((turn.reply.text.strip() for turn in reversed(tree) if not turn.is_helpers), "")
-    if last_reply and any(last_reply in message.text for message in match.new):
+    last = next((turn.reply for turn in reversed(tree) if not turn.is_helpers), None)
+    if last and last.text.strip() and any(last.text.strip() in message.text for message in match.new):
         return Kind.SIDE_CALL
-    return Kind.STRAY
+    return Kind.CLAIMED if last and last.calls and request.purpose is Purpose.SUBAGENT else Kind.STRAY
 
 
 def _opens_the_conversation(tree: Tree, match: Match) -> bool:

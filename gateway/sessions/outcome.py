@@ -13,15 +13,15 @@ from recorder.messages import Call, Tool
 from recorder.outcomes import verdict
 from recorder.requests import Evidence, Kind, RequestRecord
 from recorder.session import SessionRecord
-from recorder.tallying import tally_of_tree
-from recorder.terms import Outcome, Purpose, Reason
+from recorder.tally import tally_of
+from recorder.terms import GroupState, Outcome, Purpose, Reason
 from recorder.tree import Tree
 
 
 def judge(record: SessionRecord, finish: Finish, tree: Tree) -> SessionRecord:
     """An open session's record, finished. The gateway and every reader of a store judge by this."""
     record = with_signals(record, finish, tree)
-    tally = tally_of_tree(tree, record.untrained)
+    tally = tally_of(tree, record.untrained)
     requests = tuple(_with_its_calls(request, tree, finish) for request in record.evidence.requests)
     evidence = replace(record.evidence, requests=requests)
     outcome, reason = verdict(evidence, finish)
@@ -31,16 +31,16 @@ def judge(record: SessionRecord, finish: Finish, tree: Tree) -> SessionRecord:
         outcome = Outcome.ABORTED
         reason = Reason.NO_TRAINED_TOKENS
     is_aborted = outcome is Outcome.ABORTED
-    return replace(
+    record = replace(
         record,
         outcome=outcome,
         reason=reason,
         reward=finish.reward,
         finished_at=time.time(),
         tally=tally,
-        is_abandoned=is_aborted and finish.interrupted,
         retried=is_aborted and finish.retry and not finish.interrupted,
     )
+    return _abandoned(record) if is_aborted and finish.interrupted else record
 
 
 def unattended(evidence: Evidence) -> Finish:
@@ -60,10 +60,15 @@ def amend(record: SessionRecord, finish: Finish, tree: Tree) -> SessionRecord:
         record = replace(record, reward=finish.reward)
     if finish.interrupted and record.reward is None and record.outcome is not Outcome.ABORTED:
         # Its reward will never come, as after a time limit. The others of its group would be the quick ones.
-        record = replace(record, is_abandoned=True)
+        record = _abandoned(record)
     if finish.reason and record.reason in (None, Reason.AGENT_FAILED):
         record = replace(record, reason=finish.reason)
     return with_signals(record, finish, tree)
+
+
+def _abandoned(record: SessionRecord) -> SessionRecord:
+    """That gives up its group, which a reader has to see even before the coordinator has."""
+    return replace(record, is_abandoned=True, group_state=GroupState.INCOMPLETE if record.group_size else None)
 
 
 def _refuse_change(record: SessionRecord, name: str, standing: object, given: object) -> None:
@@ -77,6 +82,8 @@ def _with_its_calls(request: RequestRecord, tree: Tree, finish: Finish) -> Reque
     if request.kind is Kind.MAIN and not turns:  # The reply before it is still the last.
         turns = [turn for turn in tree.trained() if tree.purpose_of(turn) is Purpose.MAIN][-1:]
     request = replace(request, made_a_call=any(turn.reply.calls for turn in turns))
+    if finish.timed_out and request.kind is Kind.MAIN and request.ending is Reason.HANG_UP:
+        return replace(request, flaw=Reason.HANG_UP)
     if finish.agent_failed and request.turns and request.kind is not Kind.HELPER and not request.flaw:
         tools = {tool.name: tool for tool in tree.path(turns[0])[0].context.tools}
         if any(_breaks(call, tools[call.name]) for turn in turns for call in turn.reply.calls if call.name in tools):
@@ -90,7 +97,10 @@ def _breaks(call: Call, tool: Tool) -> bool:
 
     # The policy's text must set off no regular expression, and the empty registry lets no reference be fetched.
     unchecked = dict.fromkeys(["pattern", "patternProperties"], lambda *_: ())
-    validator = validators.extend(Draft202012Validator, unchecked)(tool.parameters or {}, registry=Registry())
+    schema = tool.parameters or {}
+    if "properties" in schema:  # A harness passes the arguments on to a function, which takes no others.
+        schema = {"unevaluatedProperties": False} | schema
+    validator = validators.extend(Draft202012Validator, unchecked)(schema, registry=Registry())
     with suppress(Exception):  # Harnesses send all kinds of schemas. One that can't be used forbids nothing.
         return not validator.is_valid(msgspec.json.decode(call.arguments))
     return False

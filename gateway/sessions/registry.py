@@ -7,95 +7,92 @@ they are asked for. Whatever may load, add or remove a session holds the lock of
 import asyncio
 import hashlib
 import hmac
+import logging
 import re
 import secrets
 import time
-from collections.abc import Mapping
-from typing import Any
+from collections.abc import Callable
+from contextlib import AbstractAsyncContextManager, nullcontext
+from typing import Any, NamedTuple, NoReturn
 from weakref import WeakValueDictionary
 
-from gateway.errors import Conflict, Forbidden, InvalidRequest, ModelChanged, NotFound, Overloaded, Unauthorized
-from gateway.options import SESSION_ID, Finish, NewSession, SessionOptions, StartFrom
+from gateway.errors import Conflict, InvalidRequest, ModelChanged, NotFound, Overloaded, Unauthorized
+from gateway.options import SESSION_ID, Finish, NewSession, SessionOptions
+from gateway.policy.holds import Holds
 from gateway.policy.policy import Policy
-from gateway.runtime.changes import Changes
 from gateway.runtime.metrics import Metrics
-from gateway.sessions.branches import Excerpt, inherited_tree, read_excerpt
+from gateway.sessions.branches import Excerpt, inherited_tree
 from gateway.sessions.open_session import OpenSession
 from gateway.sessions.outcome import unattended
-from gateway.sessions.owners import Owners
 from gateway.sessions.signals import with_signals
 from gateway.settings import GatewaySettings
-from recorder.errors import GroupConflict, StoreError
+from recorder.errors import StoreError
 from recorder.images import ImageBytes
 from recorder.outcomes import last_fault
-from recorder.requests import ClockMarks
+from recorder.requests import Cause, ClockMarks
 from recorder.session import SessionRecord
 from recorder.store.reader import Snapshot
 from recorder.store.writer import ShardWriter
 from recorder.terms import GroupState, Outcome, Reason
 from recorder.tree import Tree
 
+log = logging.getLogger("tokentape")
+
+SWEEP_SECONDS = 1.0
+BEAT_SECONDS = 2.0
+
 _CHOSEN_BY_THE_CALLER = ("group", "task", "split", "sampling", "metadata")
 _WRONG_KEY = "This key doesn't open this session. Use the api_key that creating the session gave."
 
+Check = Callable[[SessionRecord], None]
+"""Raises if the caller may not do this to a session."""
+
+
+class Admitted(NamedTuple):
+    """What the coordinator has settled for a new session."""
+
+    id: str
+    group_id: str = ""
+    group_size: int | None = None
+
 
 class SessionRegistry:
-    """Every session of one shard."""
+    """Every session of one shard. Without a `policy` they can be read and ended, and get no turns."""
 
-    def __init__(self, store: ShardWriter, policy: Policy, settings: GatewaySettings) -> None:
-        policy.model.check_arguments(settings.session_defaults.get("template_args", {}))
-        policy.check_sampling(NewSession.over(settings.session_defaults, {}).sampling)
+    def __init__(self, store: ShardWriter, policy: Policy | None, settings: GatewaySettings) -> None:
         self.store = store
         self.metrics = Metrics()
-        self.owners = Owners(self._is_reachable)
-        self.group_changes = Changes()
-        """Announced after each write that may have completed a group, or given one up."""
+        self.holds = policy.pool.holds if policy else Holds()
+        self.holds.carry_over(store.held_seconds_at_start)
+        self.admitting: Callable[[str, NewSession], AbstractAsyncContextManager[Admitted]] = _admitting_any
+        """Is entered around the opening of a session that nobody has created."""
         self._policy = policy
-        self._model = policy.model
-        self._pool = policy.pool
+        self._model = policy.model.digest if policy else ""
         self._defaults = settings.session_defaults
-        self._is_replica = settings.is_replica
-        self.is_keyless = not settings.admin_key
-        """Any local program may call, and a request with an unknown id or key opens a session."""
+        self._opens_on_demand = not settings.admin_key
+        """A request with an unknown id or key opens a session."""
         self._most_open = settings.max_open_sessions
         self._open: dict[str, OpenSession] = {}
         self._ids_by_key: dict[str | None, str] = {}
         self._locks: WeakValueDictionary[str, asyncio.Lock] = WeakValueDictionary()
         self.metrics.open_sessions.set_function(lambda: len(self._open))
-        self.metrics.paused.set_function(lambda: self._pool.is_paused)
+        self.metrics.paused.set_function(lambda: self.holds.cause is Cause.PAUSE)
 
     async def create(
-        self, given: Mapping[str, Any], owner: str | None = None, excerpt: Excerpt | None = None
-    ) -> tuple[str, str]:
-        """Create a session, and give its id and key.
-
-        Args:
-            given: The body of `POST /sessions`.
-            owner: The client's name, if it sends heartbeats.
-            excerpt: What `start_from` names, if another replica has that session.
-        """
-        new = NewSession.over(self._defaults, given)
-        if given.get("group_size") and not new.group:
-            raise InvalidRequest("group_size needs a group: the name that the group's sessions share.")
-        self.owners.hear_from(owner)
-        self._model.check_arguments(new.template_args)
-        self._policy.check_sampling(new.sampling)
+        self, new: NewSession, admitted: Admitted, owner: str | None, excerpt: Excerpt | None, check: Check
+    ) -> str:
+        """Create a session, and give its key. `excerpt` is what `start_from` names. `check` guards one that exists."""
         key = f"tt-{secrets.token_urlsafe(24)}"
-        record = self._record(new.id or secrets.token_hex(12), new, _hash(key), owner)
+        record = self._record(new, admitted, _hash(key), owner)
         async with self._lock(record.id):
-            existing = await self._find(record.id) if new.id else None
-            if existing:
-                await self.require_owner(record.id, owner)
+            if existing := await self._find(record.id):
+                check(existing.record)
                 await self._reissue_key(existing, record)
-            elif new.start_from:
-                excerpt = excerpt or await self.excerpt(new.start_from, owner)
-                if not excerpt:
-                    name = new.start_from.session
-                    raise InvalidRequest(f"start_from names the session {name!r}, which this gateway doesn't have.")
-                await self._add(record, inherited_tree(excerpt, new, self._model.digest), excerpt.image_bytes)
+            elif excerpt:
+                await self._add(record, inherited_tree(excerpt, new, self._model), excerpt.image_bytes)
             else:
                 await self._add(record)
-        return record.id, key
+        return key
 
     async def for_harness(self, session_id: str | None, key: str, *, checks_key: bool = True) -> OpenSession:
         """The open session that a model route is called for. Without an id, the key picks it."""
@@ -105,30 +102,30 @@ class SessionRegistry:
         if not session:
             async with self._lock(session_id):
                 session = await self._find(session_id)
-                if not session and self.is_keyless:
+                if not session and self._opens_on_demand:
                     return await self._open_unasked(session_id)
         if not session or (checks_key and not self._accepts_key(session, key_hash)):
             raise Unauthorized(_WRONG_KEY)
         session.require_open()
-        if session.record.model != self._model.digest:
+        if session.record.model != self._model:
             session.requests.add_failure(Reason.MODEL_CHANGED)
             session.save_soon()
             raise ModelChanged(f"Session {session.id} began under another tokenizer or template. Create a new one.")
         return session
 
-    async def finish(self, session_id: str, finish: Finish) -> SessionRecord:
-        """Stop a session's requests and judge it. Gives its record, with the verdict."""
-        await self._pool.wait_for_earlier_changes()
-        if running := self._open.get(session_id):
-            with_signals(running.record, finish, running.tree)  # A finish that is refused must stop no request.
+    async def finish(
+        self, session_id: str, finish: Finish, check: Callable[[SessionRecord, SessionRecord], None]
+    ) -> SessionRecord:
+        """Stop a session's requests and judge it. `check` is first shown its record without and with the signals."""
+        if running := self._open.get(session_id):  # A finish that is refused must stop no request.
+            check(running.record, with_signals(running.record, finish, running.tree))
             running.requests.interrupt(finish.out_of_time)
         async with self._lock(session_id):
             session = await self._get(session_id, needs_turns=finish.names_turns)
+            if session is not running:
+                check(session.record, with_signals(session.record, finish, session.tree))
             session.requests.interruption = self._interruption_of(session)
-            try:
-                return await session.finish(finish)
-            except GroupConflict as conflict:
-                raise Conflict(str(conflict)) from None
+            return await session.finish(finish)
 
     async def clock(self, session_id: str) -> dict[str, Any]:
         """The clock that a session's time limit goes by, and whether the gateway has gone away under the session.
@@ -143,21 +140,34 @@ class SessionRegistry:
             "last_fault": last_fault(session.requests.evidence),
         }
 
-    async def options(self, session_id: str) -> SessionOptions:
-        """What a session was created with, and the gateway's defaults for the rest."""
-        async with self._lock(session_id):
-            return (await self._get(session_id)).options
-
-    async def delete(self, session_id: str) -> None:
+    async def delete(self, session_id: str, check: Check) -> None:
         """Finish a session and remove it from the store."""
         async with self._lock(session_id):
             session = await self._get(session_id)
+            check(session.record)
             await session.finish(Finish.model_validate({"interrupted": True}))
             await self.store.delete(session_id)
-            self.group_changes.announce()
 
-    async def expire(self, session_id: str) -> None:
-        """Finish a session if it has idled past its timeout."""
+    async def keep_up(self) -> NoReturn:
+        """Keep ending the sessions that idle, and saving the held time, until cancelled."""
+        last_beat = time.monotonic()
+        while True:
+            await asyncio.sleep(SWEEP_SECONDS)
+            if time.monotonic() - last_beat >= BEAT_SECONDS:
+                last_beat = time.monotonic()
+                await self.beat()
+            try:
+                for record in await self.store.read(lambda shard: shard.expired(time.time())):
+                    if record.expires_at + self.holds.seconds() - record.clock.held_at_last_use <= time.time():
+                        await self._expire(record.id)
+            except StoreError as error:
+                log.error("An idle session can't be ended. %s", error)
+
+    async def beat(self) -> None:
+        """Save the held time, from which the next gateway on this shard goes on."""
+        await self.store.beat(self.holds.seconds())
+
+    async def _expire(self, session_id: str) -> None:
         async with self._lock(session_id):
             session = await self._find(session_id)
             if not session or not session.has_expired:
@@ -176,43 +186,20 @@ class SessionRegistry:
                 session.count(Reason.OWNER_LOST)
                 await session.abandon(Reason.OWNER_LOST)
 
-    async def excerpt(self, start: StartFrom, caller: str | None) -> Excerpt | None:
-        """The path that a `start_from` names, if this shard has its session."""
-        await self.require_owner(start.session, caller)
-        return await self.store.read(lambda shard: read_excerpt(shard, start))
-
-    async def require_owner(self, session_id: str, caller: str | None) -> None:
-        """Refuse a control call about an open session from anyone but its owner, unless the admin key guards it."""
-        if not self.is_keyless:
-            return
-        session = self._open.get(session_id)
-        record = session.record if session else await self.store.read(lambda shard: shard.session(session_id))
-        if record and record.is_closed_to(caller):
-            raise Forbidden(
-                f"Session {session_id} is open, and only the client that created it may read or end it. "
-                "Wait for its finish, or start the gateway with --admin-key and send that key."
-            )
-
     def _interruption_of(self, session: OpenSession) -> Reason | None:
         """The store would show a stop only after the restart, although no further request can arrive."""
-        return session.requests.interruption or (Reason.GATEWAY_STOPPED if self._pool.holds.is_stopping else None)
-
-    def _is_reachable(self) -> bool:
-        """Whether heartbeats can arrive. A replica's come through its front, which first gives it its engines."""
-        awaits_front = self._is_replica and not self._pool.has_had_an_engine
-        return not (awaits_front or self._pool.holds.is_stopping)
+        return session.requests.interruption or (Reason.GATEWAY_STOPPED if self.holds.is_stopping else None)
 
     def _accepts_key(self, session: OpenSession, key_hash: str) -> bool:
-        if session.record.implicit and self.is_keyless:
+        if session.record.implicit and self._opens_on_demand:
             return True
         return hmac.compare_digest(session.record.key_hash or "", key_hash)
 
     def _forget(self, session: OpenSession) -> None:
-        self._pool.release(session.id)
+        if self._policy:
+            self._policy.pool.release(session.id)
         self._open.pop(session.id, None)
         self._ids_by_key.pop(session.record.key_hash, None)
-        if session.record.group:
-            self.group_changes.announce()
 
     async def _reissue_key(self, session: OpenSession, new: SessionRecord) -> None:
         """A create whose answer was lost can be sent again."""
@@ -240,7 +227,9 @@ class SessionRegistry:
     async def _open_unasked(self, session_id: str) -> OpenSession:
         if not re.fullmatch(SESSION_ID, session_id):
             raise InvalidRequest("A session id is a letter or digit, then up to 127 of those or of '.', '_' and '-'.")
-        return await self._add(self._record(session_id, NewSession.over(self._defaults, {}), key_hash=None))
+        new = NewSession.over(self._defaults, {})
+        async with self.admitting(session_id, new) as admitted:
+            return await self._add(self._record(new, admitted, key_hash=None))
 
     async def _add(
         self, record: SessionRecord, inherited: Tree | None = None, images: ImageBytes | None = None
@@ -253,10 +242,6 @@ class SessionRegistry:
         except StoreError:
             self._forget(session)
             raise
-        except GroupConflict as conflict:
-            self._forget(session)
-            refusal = InvalidRequest if record.implicit else Conflict  # A harness would retry a conflict.
-            raise refusal(str(conflict)) from None
         return session
 
     async def _get(self, session_id: str, needs_turns: bool = False) -> OpenSession:
@@ -279,7 +264,7 @@ class SessionRegistry:
         return self._keep(record, tree) if record else None
 
     def _keep(self, record: SessionRecord, tree: Tree) -> OpenSession:
-        session = OpenSession(record, tree, self.store, self._pool.holds, self.metrics, self._forget)
+        session = OpenSession(record, tree, self.store, self.holds, self.metrics, self._forget)
         if session.is_open:
             self._open[session.id] = session
             self._ids_by_key[session.record.key_hash] = session.id
@@ -289,17 +274,19 @@ class SessionRegistry:
         return self._locks.setdefault(session_id, asyncio.Lock())
 
     def _record(
-        self, session_id: str, new: NewSession, key_hash: str | None, owner: str | None = None
+        self, new: NewSession, admitted: Admitted, key_hash: str | None, owner: str | None = None
     ) -> SessionRecord:
         now = time.time()
+        size = admitted.group_size or (new.group_size if new.group else None)
         return SessionRecord(
-            id=session_id,
+            id=admitted.id,
             group=new.group,
-            group_size=new.group_size if new.group else None,
-            group_state=GroupState.FILLING if new.group and new.group_size else None,
+            group_id=admitted.group_id,
+            group_size=size,
+            group_state=GroupState.FILLING if size else None,
             task=new.task,
             split=new.split,
-            model=self._model.digest,
+            model=self._model,
             created_at=now,
             implicit=key_hash is None,
             sampling=new.sampling.recorded(),
@@ -308,8 +295,12 @@ class SessionRegistry:
             key_hash=key_hash,
             owner=owner,
             expires_at=now + new.idle_timeout,
-            clock=ClockMarks(held_at_last_use=self._pool.holds.seconds()),
+            clock=ClockMarks(held_at_last_use=self.holds.seconds()),
         )
+
+
+def _admitting_any(session_id: str, _: NewSession) -> AbstractAsyncContextManager[Admitted]:
+    return nullcontext(Admitted(session_id))
 
 
 def no_such_session(session_id: str) -> NotFound:

@@ -7,7 +7,7 @@ from msgspec.structs import replace
 from gateway.errors import Conflict, InvalidRequest
 from gateway.options import Signals
 from recorder.session import SessionRecord
-from recorder.tallying import tally_of_tree
+from recorder.tally import tally_of
 from recorder.tree import Tree
 from recorder.turn import Turn
 
@@ -57,7 +57,7 @@ def with_signals(record: SessionRecord, signals: Signals, tree: Tree, *, replace
 
     tally = record.tally
     if tally and len(untrained) > len(record.untrained):
-        tally = tally_of_tree(tree, untrained)
+        tally = tally_of(tree, untrained)
     return replace(
         record,
         rewards=record.rewards | signals.rewards,

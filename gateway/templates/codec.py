@@ -4,7 +4,7 @@ fastokens is about 45 times faster than tokenizers, and is used for a vocabulary
 """
 
 import logging
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from functools import lru_cache
 from typing import Any
 
@@ -27,15 +27,10 @@ _AWKWARD = (
 
 
 class Codec:
-    """Encodes and decodes with a `tokenizers.Tokenizer`, which `load` gives. It is the reference for `FastCodec`."""
+    """Encodes and decodes with a `tokenizers.Tokenizer`. It is the reference for `FastCodec`."""
 
-    def __init__(self, load: Callable[[], Any]) -> None:
-        self._load = load
-
-    @property
-    def tokenizer(self) -> Any:
-        """The `tokenizers.Tokenizer`."""
-        return self._load()
+    def __init__(self, tokenizer: Any) -> None:
+        self.tokenizer = tokenizer
 
     def encode(self, text: str) -> TokenIds:
         """Get the ids of `text`, with no special tokens added around them."""
@@ -75,13 +70,13 @@ def encode_in_pieces(codec: Codec, text: str) -> TokenIds:
 
 
 class FastCodec(Codec):
-    """Encodes and decodes with fastokens, given the JSON of the tokenizer that `load` gives."""
+    """Encodes and decodes with fastokens."""
 
-    def __init__(self, load: Callable[[], Any], tokenizer_json: str) -> None:
+    def __init__(self, tokenizer: Any) -> None:
         import fastokens
 
-        super().__init__(load)
-        self._fast = fastokens.Tokenizer.from_json_str(tokenizer_json)
+        super().__init__(tokenizer)
+        self._fast = fastokens.Tokenizer.from_json_str(tokenizer.to_str())
 
     def encode(self, text: str) -> TokenIds:
         """Get the ids of `text`. Text that is beyond fastokens goes to tokenizers."""
@@ -95,10 +90,11 @@ class FastCodec(Codec):
         return str(self._fast.decode(ids, skip_special_tokens=False))
 
 
-def fastest(plain: Codec, tokenizer_json: str, samples: Sequence[str]) -> Codec:
-    """Return a `FastCodec` if it agrees with `plain` on `samples` and on some awkward texts, or else `plain`."""
+def fastest(tokenizer: Any, samples: Sequence[str]) -> Codec:
+    """Return a `FastCodec` if it agrees with the tokenizer on `samples` and on some awkward texts."""
+    plain = Codec(tokenizer)
     try:
-        fast = FastCodec(lambda: plain.tokenizer, tokenizer_json)
+        fast = FastCodec(tokenizer)
         if _agree(fast, plain, ("", *_AWKWARD, *samples)):
             return fast
         problem = "it disagrees on this vocabulary"

@@ -3,7 +3,6 @@
 import hashlib
 import json
 from collections.abc import Mapping, Sequence
-from pathlib import Path
 from typing import Any
 
 from gateway.errors import InvalidRequest, SetupError
@@ -30,12 +29,11 @@ class ChatModel:
         files: What was read from the model's folder.
         family: A family's name, or `module:attribute`. By default the family is recognised from the template,
             or else worked out from what the template writes.
-        prepared_path: As for `Vocabulary`.
     """
 
-    def __init__(self, files: ModelFiles, family: str | None = None, prepared_path: Path | None = None) -> None:
+    def __init__(self, files: ModelFiles, family: str | None = None) -> None:
         self.files = files
-        self.vocabulary = Vocabulary(files, prepared_path)
+        self.vocabulary = Vocabulary(files)
         self._adopt(find_family(files.template, family))
         self.is_family_detected = family is None and self.family in (UNKNOWN, UNKNOWN_THINKING)
         if self.is_family_detected:

@@ -1,7 +1,7 @@
 """Runs a chat template as transformers would, without importing it. A template is untrusted code."""
 
 import json
-from collections.abc import Mapping, MutableMapping
+from collections.abc import Mapping
 from datetime import datetime
 from functools import cached_property
 from typing import Any, NoReturn
@@ -71,43 +71,8 @@ def _namespace(*args: Any, **kwargs: Any) -> utils.Namespace:
     return utils.Namespace(attributes)
 
 
-class _Sandbox(sandbox.ImmutableSandboxedEnvironment):
-    """Jinja's sandbox, with shortcuts that halve the time of a rendering, most of which goes to attribute lookups.
-
-    Each shortcut has to give the answer that Jinja's own method would. test_sandbox.py compares the two.
-    """
-
-    def getattr(self, obj: Any, attribute: str) -> Any:
-        """Look up `obj.attribute` for a template."""
-        # As in `message.role`. Jinja would first try the attribute, and catch the error.
-        if type(obj) is dict and attribute not in _DICT_ATTRIBUTES:
-            if attribute in obj:
-                return obj[attribute]
-            return self.undefined(obj=obj, name=attribute)
-        # As in `loop.first`. Jinja wraps some methods, but hands a number on as it is.
-        if (type(obj), attribute) in _SAFE_ATTRIBUTES:
-            value = getattr(obj, attribute, None)
-            if type(value) in (bool, int):
-                return value
-        return super().getattr(obj, attribute)
-
-    def is_safe_attribute(self, obj: Any, attr: str, value: Any) -> bool:
-        """Remember which attributes Jinja allows. Its verdict depends only on the object's type and the name."""
-        key = (type(obj), attr)
-        if key in _SAFE_ATTRIBUTES:
-            return True
-        is_safe = super().is_safe_attribute(obj, attr, value)
-        if is_safe:
-            _SAFE_ATTRIBUTES.add(key)
-        return is_safe
-
-    def make_globals(self, d: MutableMapping[str, Any] | None) -> MutableMapping[str, Any]:
-        """Give a template its globals as a plain dict, which each rendering copies faster than Jinja's ChainMap."""
-        return dict(super().make_globals(d))
-
-
-_DICT_ATTRIBUTES = frozenset(dir(dict))
-_SAFE_ATTRIBUTES: set[tuple[type, str]] = set()
-_ENVIRONMENT = _Sandbox(trim_blocks=True, lstrip_blocks=True, extensions=[ext.loopcontrols, _GenerationTag])
+_ENVIRONMENT = sandbox.ImmutableSandboxedEnvironment(
+    trim_blocks=True, lstrip_blocks=True, extensions=[ext.loopcontrols, _GenerationTag]
+)
 _ENVIRONMENT.filters["tojson"] = _tojson
 _ENVIRONMENT.globals.update(raise_exception=_raise_exception, dict=_dict, namespace=_namespace)

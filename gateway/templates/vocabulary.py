@@ -9,18 +9,14 @@ import bisect
 import re
 import secrets
 from collections.abc import Iterable, Sequence
-from functools import cache, partial
-from pathlib import Path
 from typing import Any
 
 import msgspec
-from msgspec import structs
 from tokenizers import AddedToken, Tokenizer, normalizers
 
 from gateway.errors import SetupError
-from gateway.templates.codec import Codec, FastCodec, encode_in_pieces, fastest
+from gateway.templates.codec import Codec, encode_in_pieces, fastest
 from gateway.templates.files import ModelFiles
-from gateway.templates.prepared import Prepared, load_prepared, save_prepared
 from recorder.turn import TokenIds
 
 _MARK = secrets.token_hex(8)  # Letters and digits, so that no template filter changes it.
@@ -29,37 +25,23 @@ _MARK = secrets.token_hex(8)  # Letters and digits, so that no template filter c
 class Vocabulary:
     """A model's tokenizer, with guards for text that must not form control tokens.
 
-    Args:
-        files: What was read from the model's folder.
-        prepared_path: Where `speed_up` keeps its result. If that is there already, the vocabulary starts out fast.
-
     Attributes:
+        tokenizer: The `tokenizers.Tokenizer`.
         added: The ids of the added tokens, by their text. Control tokens are among these.
         size: How many ids the model has embeddings for.
     """
 
-    def __init__(self, files: ModelFiles, prepared_path: Path | None = None) -> None:
-        load = cache(partial(_load_tokenizer, files))
-        self._prepared_path = prepared_path
-        prepared = load_prepared(prepared_path) if prepared_path else None
-        if prepared:
-            self.codec: Codec = FastCodec(load, prepared.tokenizer_json.replace(prepared.mark, _MARK))
-        else:
-            self.codec = Codec(load)
-            prepared = _described(load())
-        self._description = structs.replace(prepared, tokenizer_json="")
-        self.added = prepared.added
-        self.size = files.vocabulary_size or prepared.size
-        special = prepared.special | {*files.special_tokens.values()}
+    def __init__(self, files: ModelFiles) -> None:
+        self.tokenizer = _load_tokenizer(files)
+        self.codec = Codec(self.tokenizer)
+        added = self.tokenizer.get_added_tokens_decoder()
+        self.added: dict[str, int] = {token.content: token_id for token_id, token in added.items()}
+        self.size: int = files.vocabulary_size or self.tokenizer.get_vocab_size()
+        special = {token.content for token in added.values() if token.special} | {*files.special_tokens.values()}
         special |= {token for token, token_id in self.added.items() if token_id >= self.size}  # No model can read them.
         special |= {*getattr(files.vision, "reserved", ())}  # Not every tokenizer flags its image placeholders.
         self._special = _first_characters(special & self.added.keys())
         self._any_added = _first_characters(self.added)
-
-    @property
-    def tokenizer(self) -> Any:
-        """The `tokenizers.Tokenizer`. A vocabulary that started out fast loads it at its first use."""
-        return self.codec.tokenizer
 
     def guard(self, text: str) -> str:
         """Keep the tokens that are flagged special from forming in `text`."""
@@ -71,13 +53,8 @@ class Vocabulary:
 
     def speed_up(self) -> None:
         """Switch to fastokens, if it agrees on this vocabulary. Finding that out takes a second or two."""
-        if isinstance(self.codec, FastCodec):
-            return
-        tokenizer_json = self.tokenizer.to_str()
         sample = "".join(f"{token}{token} a \n{token}\n " for token in self.added)
-        self.codec = fastest(self.codec, tokenizer_json, [sample, self.guard(sample), self.guard_all(sample)])
-        if self._prepared_path and isinstance(self.codec, FastCodec):
-            save_prepared(self._prepared_path, structs.replace(self._description, tokenizer_json=tokenizer_json))
+        self.codec = fastest(self.tokenizer, [sample, self.guard(sample), self.guard_all(sample)])
 
     def encode(self, text: str) -> TokenIds:
         """Get the ids of `text`. Any added token in it that wasn't guarded becomes that token."""
@@ -117,18 +94,6 @@ def _first_characters(tokens: Iterable[str]) -> re.Pattern[str]:
             rests.setdefault(token[0], []).append(re.escape(token[1:]))
     alternatives = [f"{re.escape(first)}(?={'|'.join(rest)})" for first, rest in rests.items()]
     return re.compile("|".join(alternatives) or "(?!)")  # The latter matches nothing.
-
-
-def _described(tokenizer: Any) -> Prepared:
-    """A tokenizer's added tokens and its size, as yet without its JSON."""
-    added = tokenizer.get_added_tokens_decoder()
-    return Prepared(
-        tokenizer_json="",
-        mark=_MARK,
-        added={token.content: token_id for token_id, token in added.items()},
-        special={token.content for token in added.values() if token.special},
-        size=tokenizer.get_vocab_size(),
-    )
 
 
 def _load_tokenizer(files: ModelFiles) -> Any:

@@ -15,7 +15,7 @@ from gateway.turn.parse import ParsedReply
 from gateway.turn.prompt import Prompt
 from recorder.extras import pack_extras
 from recorder.requests import engine_and_held_seconds, within
-from recorder.turn import Turn, TurnTimes, pack_ids, pack_logprobs
+from recorder.turn import Turn, TurnTimes, pack_ids, pack_logprobs, version_number
 
 
 def new_turn(holds: Holds, attempt: Attempt, prompt: Prompt, job: Job, draft: Draft, parsed: ParsedReply) -> Turn:
@@ -64,6 +64,9 @@ def _provenance(prompt: Prompt, job: Job, draft: Draft) -> dict[str, Any]:
         provenance["cache_salt"] = draft.cache_salt
     if draft.has_stale_cache:
         provenance["stale_cache"] = True
+    numbers = [version_number(label) for span in draft.versions for label in (span.oldest, span.newest)]
+    if None in numbers and version_number(draft.announced) is not None:
+        provenance["announced"] = draft.announced
     if prompt.prefill:
         provenance["prefill"] = str(prompt.prefill)
     if prompt.template_args:

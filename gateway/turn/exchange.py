@@ -64,7 +64,7 @@ class Exchange:
         self.record.waits = attempt.waits
         attempt.add_waiter()
         purpose = self._classify(match)
-        goes_on = not (self._is_retry or self.record.kind is Kind.STRAY)
+        goes_on = not (self._is_retry or self.record.kind in (Kind.STRAY, Kind.CLAIMED))
         self._session.mark_replayed(match, purpose if goes_on else None)
 
     def join_as_retry(self, attempt: Attempt, match: Match) -> None:

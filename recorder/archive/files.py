@@ -19,6 +19,8 @@ from recorder.uris import is_uri, shown
 SESSIONS = "sessions"
 MODELS = "models"
 RECEIPTS = "receipts"
+SHIPPED = "shipped"
+"""Has an empty file for each in `SESSIONS`, so that one which goes missing is noticed."""
 
 _CHUNK_BYTES = 8 << 20
 _OBJECT_STORES = ("s3", "gcs")  # An object appears there only once its upload is complete.

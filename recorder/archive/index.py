@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 
 from recorder.archive import schema
 from recorder.archive.parts import Place
-from recorder.store import connections
+from recorder.store import connections, rows
 
 _PLACES = """
     CREATE TABLE places (
@@ -53,7 +53,7 @@ class Index:
         """The rebuilt shards, in the order in which their store lists them."""
         return [path for origin in sorted(self._shards) for path in self._shards[origin]]
 
-    def add(self, place: Place, values: Mapping[str, Any]) -> None:
+    def add(self, place: Place, values: rows.Columns) -> None:
         """Take in one row of the archive, unless a newer revision of its session is here. `commit` makes it show."""
         for image in values["images"] or ():  # Other rows may rely on them, even if this one is outdated.
             self.images[image["digest"]] = place
@@ -61,13 +61,14 @@ class Index:
         known = self._newest.get(key)
         if known and known.revision >= values["revision"]:
             return
+        record = None if values["deleted"] else schema.read_record(values)
         if known and known.shard:
             self._connect(known.shard).execute("DELETE FROM sessions WHERE id = ?", (values["id"],))
         shard = None
-        if not values["deleted"]:
+        if record:
             shard = self._shard_with_room(values)
             db = self._connect(shard)
-            schema.restore_record(db, values)
+            rows.insert_session(db, record, values["number"])
             db.execute("INSERT INTO places VALUES (?, ?, ?, ?)", (values["id"], *place))
         self._newest[key] = _Newest(values["revision"], shard)
 

@@ -6,19 +6,20 @@ import threading
 import time
 from collections.abc import Iterable, Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import ExitStack, closing, contextmanager
+from contextlib import ExitStack, contextmanager
 from pathlib import Path, PurePosixPath
 
 from recorder.archive import schema
-from recorder.archive.files import MODELS, RECEIPTS, SESSIONS, ArchiveFiles
+from recorder.archive.files import MODELS, RECEIPTS, SESSIONS, SHIPPED, ArchiveFiles
 from recorder.archive.index import Index
 from recorder.archive.parts import Parts, Place
 from recorder.errors import DamagedStore, StoreError
 from recorder.files import atomic_write
 from recorder.session import SessionRecord
 from recorder.store.connections import connect_for_reading
-from recorder.store.reader import OnDamage, Snapshot, Store
-from recorder.store.schema import damaged, explained
+from recorder.store.reader import OnDamage, Snapshot, Store, report
+from recorder.store.rows import read_image
+from recorder.store.schema import damaged, decoding, explained
 from recorder.tree import Tree
 
 FRESH_SECONDS = 10.0
@@ -51,11 +52,10 @@ class ArchiveReader:
             with self._lock, explained("keep the index of an archive in", self._scratch):
                 if time.monotonic() - self._listed_at >= FRESH_SECONDS:
                     self._catch_up(on_damage)
-                workbench = stack.enter_context(closing(schema.empty_shard()))
                 for path in self._index.paths():
                     db = connect_for_reading(path, is_used_elsewhere=False, is_damaged=False)
                     stack.callback(db.close)
-                    shards.append(_ArchivedShard(db, path, self._parts, self._index.images, workbench))
+                    shards.append(_ArchivedShard(db, path, self._parts, self._index.images))
             yield Store(shards)
 
     def model_folder(self, digest: str) -> Path:
@@ -70,7 +70,11 @@ class ArchiveReader:
         return folder
 
     def _catch_up(self, on_damage: OnDamage | None) -> None:
+        shipped = [f"{SESSIONS}/{PurePosixPath(name).name}.parquet" for name in self._files.names_in(SHIPPED)]
         names = [name for name in self._files.names_in(SESSIONS) if name.endswith(".parquet")]
+        for name in sorted(set(shipped) - set(names)):
+            cause = f"it is missing. Put it back, or give it up by removing {SHIPPED}/{PurePosixPath(name).stem}"
+            report(damaged(Path(name), cause), on_damage)
         if not names and not self._files.names_in(RECEIPTS):
             raise StoreError(f"There is no archive at {self._files.name}. Name what `tokentape serve --archive` got.")
         new = [name for name in names if name not in self._indexed]
@@ -86,48 +90,38 @@ class ArchiveReader:
         downloads = {name: pool.submit(self._parts.records, name) for name in names}
         for name, download in downloads.items():
             try:
-                records = download.result()
+                for place, values in download.result():
+                    with decoding(Path(name)):
+                        self._index.add(place, values)
             except DamagedStore as damage:
-                if not on_damage:
-                    raise
-                on_damage(damage)
-                continue
-            for place, values in records:
-                self._index.add(place, values)
-            self._indexed.add(name)
+                report(damage, on_damage)
+            else:
+                self._indexed.add(name)
 
 
 class _ArchivedShard(Snapshot):
-    """A rebuilt shard. Turns and images are put on the `workbench`, an empty shard, for as long as they are read."""
+    """A rebuilt shard, whose turns and images are read from the archive's files."""
 
-    def __init__(
-        self,
-        db: sqlite3.Connection,
-        path: Path,
-        parts: Parts,
-        images: Mapping[str, Place],
-        workbench: sqlite3.Connection,
-    ) -> None:
+    def __init__(self, db: sqlite3.Connection, path: Path, parts: Parts, images: Mapping[str, Place]) -> None:
         super().__init__(db, path, has_crashed=False)
         self._parts = parts
         self._images = images
-        self._workbench = workbench
 
     def tree(self, record: SessionRecord) -> Tree:
-        place = self._place_of(record.id)
-        with self._at_the_workbench(place) as shard:
-            schema.restore_turns(self._workbench, record.id, self._parts.row(place, schema.NESTED_TABLES))
-            return shard.tree(record)
+        (row,) = self.select("SELECT file, row_group, row FROM places WHERE session = ?", record.id)
+        place = Place(*row)
+        with decoding(Path(place.file)):
+            return schema.read_tree(record, self._parts.row(place, schema.TREE_COLUMNS))
 
     def image_bytes(self, digests: Iterable[str]) -> dict[str, bytes]:
-        files: dict[str, bytes] = {}
+        files = {}
         for digest in sorted(digests):
             if digest not in self._images:
                 raise damaged(Path(SESSIONS), f"the image {digest} is missing")
             place = self._images[digest]
-            with self._at_the_workbench(place) as shard:
-                schema.restore_image(self._workbench, digest, self._parts.row(place, ["images"]))
-                files |= shard.image_bytes([digest])
+            (images,) = self._parts.row(place, ["images"])["images"]
+            with decoding(Path(place.file)):
+                files[digest] = read_image(next(each.as_py() for each in images if each["digest"].as_py() == digest))
         return files
 
     def image(self, session_id: str, digest: str) -> bytes | None:
@@ -135,15 +129,3 @@ class _ArchivedShard(Snapshot):
         if record and digest in self.tree(record).image_digests():
             return self.image_bytes([digest])[digest]
         return None
-
-    def _place_of(self, session_id: str) -> Place:
-        (row,) = self.select("SELECT file, row_group, row FROM places WHERE session = ?", session_id)
-        return Place(*row)
-
-    @contextmanager
-    def _at_the_workbench(self, place: Place) -> Iterator[Snapshot]:
-        """The snapshot bears the name of the archive's file, so that damage is blamed on that."""
-        try:
-            yield Snapshot(self._workbench, Path(place.file), has_crashed=False)
-        finally:
-            self._workbench.rollback()

@@ -1,21 +1,21 @@
-"""An archive's Parquet schema: one row for each session, which holds that session's rows of every table in the store.
+"""An archive's Parquet schema, which users query: one row for each session, with its turns. It outlasts the store's.
 
-The schema is derived from the store's, so whatever is added there is archived too. Values are copied as they are,
-checksums included, and only the store's own code ever decodes them.
+Its columns are those of the store's rows that it names, checksums included, so one decoder reads both.
 """
 
 import sqlite3
-from collections.abc import Container, Mapping
-from contextlib import closing
-from pathlib import Path
+from collections.abc import Container
 from typing import Any
 
 import numpy as np
 import pyarrow as pa
 
 from recorder.errors import StoreError
-from recorder.store.backlog import Select
-from recorder.store.migration import migrate
+from recorder.session import SessionRecord
+from recorder.store import rows
+from recorder.store.migration import with_request_records
+from recorder.store.reader import Snapshot
+from recorder.tree import Tree
 from recorder.turn import LOGPROB, TOKEN_ID
 
 ARCHIVE_VERSION = 1
@@ -23,66 +23,73 @@ ARCHIVE_VERSION = 1
 
 VERSION_KEY = b"tokentape.archive"
 
-_SHIPMENT_COLUMNS = [
-    pa.field("shard", pa.string()),
-    pa.field("shard_id", pa.string()),
-    pa.field("revision", pa.int64()),
-    pa.field("deleted", pa.bool_()),
-]
-_TYPES = {"TEXT": pa.string(), "INTEGER": pa.int64(), "REAL": pa.float64(), "BLOB": pa.binary()}
+_TEXT, _INTEGER, _REAL, _FLAG = pa.string(), pa.int64(), pa.float64(), pa.bool_()
 _ARRAYS: dict[str, np.dtype[Any]] = {"token_ids": TOKEN_ID, "logprobs": LOGPROB}
-_FLAGS = ("implicit", "delivered")
-_ONE_ROW_A_SESSION = ("sessions", "settings")
 
-
-def empty_shard() -> sqlite3.Connection:
-    """A shard in memory, with every table of the current format."""
-    db = sqlite3.connect(":memory:")
-    migrate(db, Path(":memory:"))
-    db.row_factory = sqlite3.Row
-    return db
-
-
-def _fields_by_table() -> dict[str, list[pa.Field]]:
-    """The columns of `sessions` and of each table that belongs to a session, without the one that says to which."""
-    belonging = """
-        SELECT name FROM sqlite_master, pragma_foreign_key_list(name) AS link
-        WHERE type = 'table' AND link."table" = 'sessions' AND link."from" = 'session'
-    """
-    fields = {}
-    with closing(empty_shard()) as db:
-        for table in ["sessions", *(row["name"] for row in db.execute(belonging))]:
-            columns = db.execute("SELECT name, type FROM pragma_table_info(?) WHERE name != 'session'", (table,))
-            fields[table] = [pa.field(name, _type_of(name, declared)) for name, declared in columns]
-    return fields
-
-
-def _type_of(column: str, declared: str) -> pa.DataType:
-    if column in _ARRAYS:
-        return pa.list_(pa.from_numpy_dtype(_ARRAYS[column]))
-    if column in _FLAGS:
-        return pa.bool_()
-    return _TYPES[declared]
-
-
-_FIELDS = _fields_by_table()
-
-NESTED_TABLES = [table for table in _FIELDS if table not in _ONE_ROW_A_SESSION]
-"""The tables of which a session has several rows. Each is one column, a list of structs."""
+_RECORD = {
+    "shard": _TEXT,
+    "shard_id": _TEXT,
+    "revision": _INTEGER,
+    "deleted": _FLAG,
+    "number": _INTEGER,
+    "id": _TEXT,
+    "group": _TEXT,
+    "model": _TEXT,
+    "created_at": _REAL,
+    "implicit": _FLAG,
+    "key_hash": _TEXT,
+    "expires_at": _REAL,
+    "evidence": _TEXT,
+    "outcome": _TEXT,
+    "reason": _TEXT,
+    "reward": _REAL,
+    "finished_at": _REAL,
+    "counters": _TEXT,
+    "tally": _TEXT,
+    "checksum": _INTEGER,
+    "clock": _TEXT,
+    "additions": _TEXT,
+    "sampling": _TEXT,
+    "options": _TEXT,
+    "metadata": _TEXT,
+}
+_CONTEXT = {
+    "id": _TEXT,
+    "token_ids": pa.list_(pa.int32()),
+    "messages": _TEXT,
+    "tools": _TEXT,
+    "checksum": _INTEGER,
+    "rewritten": _TEXT,
+    "images": _TEXT,
+}
+_TURN = {
+    "number": _INTEGER,
+    "id": _TEXT,
+    "parent": _TEXT,
+    "context": _TEXT,
+    "start": _INTEGER,
+    "token_ids": pa.list_(pa.int32()),
+    "logprobs": pa.list_(_REAL),
+    "details": _TEXT,
+    "replay": pa.binary(),
+    "checksum": _INTEGER,
+}
+_LISTS = {
+    "contexts": _CONTEXT,
+    "turns": _TURN,
+    "deliveries": {"turn": _TEXT, "delivered": _FLAG},
+    "image_uses": {"digest": _TEXT},
+    "images": {"digest": _TEXT, "bytes": pa.binary()},
+}
 
 SCHEMA = pa.schema(
-    [
-        *_SHIPMENT_COLUMNS,
-        *_FIELDS["sessions"],
-        *_FIELDS["settings"],
-        *(pa.field(table, pa.list_(pa.struct(_FIELDS[table]))) for table in NESTED_TABLES),
-        pa.field("images", pa.list_(pa.struct([("digest", pa.string()), ("bytes", pa.binary())]))),
-    ],
+    _RECORD | {name: pa.list_(pa.struct(fields)) for name, fields in _LISTS.items()},
     metadata={VERSION_KEY: str(ARCHIVE_VERSION)},
 )
 
-RECORD_COLUMNS = [name for name in SCHEMA.names if name not in (*NESTED_TABLES, "images")]
+RECORD_COLUMNS = list(_RECORD)
 """The columns that describe a session. They are small, since they hold no turn."""
+TREE_COLUMNS = ["contexts", "turns", "deliveries"]
 
 
 def check_version(schema: pa.Schema, file_name: str) -> None:
@@ -97,72 +104,53 @@ def check_version(schema: pa.Schema, file_name: str) -> None:
         )
 
 
-def session_values(select: Select, number: int, packed_images: Container[str]) -> dict[str, Any]:
+def session_values(shard: Snapshot, number: int, packed_images: Container[str]) -> rows.Columns:
     """Gather the store's rows of the session with this number, as the values of one row of the archive.
 
     The images whose digests are in `packed_images` are left out, since an earlier row of the file has them.
     """
-    (session,) = select("SELECT * FROM sessions JOIN settings ON session = id WHERE number = ?", number)
+    (session,) = shard.select("SELECT * FROM sessions JOIN settings ON session = id WHERE number = ?", number)
     values = _unpacked(session)
-    for table in NESTED_TABLES:
-        rows = select(f'SELECT * FROM "{table}" WHERE session = ?', session["id"])
-        values[table] = [_unpacked(row) for row in rows]
+    for table in (*TREE_COLUMNS, "image_uses"):
+        values[table] = list(map(_unpacked, shard.select(f"SELECT * FROM {table} WHERE session = ?", session["id"])))
     values["turns"].sort(key=lambda turn: turn["number"])
     values["images"] = []
     for use in values["image_uses"]:
         if use["digest"] not in packed_images:
-            values["images"] += map(dict, select("SELECT * FROM images WHERE digest = ?", use["digest"]))
+            values["images"] += map(dict, shard.select("SELECT * FROM images WHERE digest = ?", use["digest"]))
     return values
 
 
-def _unpacked(row: sqlite3.Row) -> dict[str, Any]:
+def _unpacked(row: sqlite3.Row) -> rows.Columns:
     values = dict(row)
     for name, value in values.items():
         if name in _ARRAYS:
             values[name] = np.frombuffer(value, _ARRAYS[name])
-        elif name in _FLAGS:
+        elif name in ("implicit", "delivered"):
             values[name] = bool(value)
     return values
 
 
-def restore_record(db: sqlite3.Connection, values: Mapping[str, Any]) -> None:
-    """Write a session into a shard without its turns, given the `RECORD_COLUMNS` of its row."""
-    _insert(db, "sessions", _known_to("sessions", values))
-    _insert(db, "settings", _known_to("settings", values) | {"session": values["id"]})
+def read_record(values: rows.Columns) -> SessionRecord:
+    """Decode the `RECORD_COLUMNS` of a row. Raises ValueError if it is damaged."""
+    evidence, clock = with_request_records(values["evidence"], values["clock"])
+    return rows.read_session(values | {"evidence": evidence, "clock": clock})
 
 
-def restore_turns(db: sqlite3.Connection, session_id: str, row: pa.Table) -> None:
-    """Write the rest of a session into a shard, given the `NESTED_TABLES` of its one row."""
-    for table in row.column_names:
-        structs = row[table][0].values
-        columns = {field.name: _packed(field.name, structs.field(field.name)) for field in structs.type}
-        for index in range(len(structs)):
-            values = {name: column[index] for name, column in columns.items()}
-            _insert(db, table, _known_to(table, values) | {"session": session_id})
+def read_tree(record: SessionRecord, row: pa.Table) -> Tree:
+    """Decode the `TREE_COLUMNS` of a session's one row. Raises ValueError if it is damaged."""
+    contexts, turns, deliveries = (_rows_in(row[name][0].values, record.id) for name in TREE_COLUMNS)
+    return rows.read_tree(record, contexts, turns, {each["turn"]: each["delivered"] for each in deliveries})
 
 
-def restore_image(db: sqlite3.Connection, digest: str, row: pa.Table) -> None:
-    """Write an image into a shard, given the column `images` of the one row that holds it."""
-    for image in row["images"][0]:
-        if image["digest"].as_py() == digest:
-            _insert(db, "images", image.as_py())
+def _rows_in(structs: pa.StructArray, session_id: str) -> list[rows.Columns]:
+    columns = {field.name: _packed(field.name, structs.field(field.name)) for field in structs.type}
+    return [
+        dict(zip(columns, values, strict=True), session=session_id) for values in zip(*columns.values(), strict=True)
+    ]
 
 
 def _packed(name: str, column: pa.Array) -> list[Any]:
     if name in _ARRAYS:
         return [array.values.to_numpy().astype(_ARRAYS[name]).tobytes() for array in column]
     return list(column.to_pylist())
-
-
-_COLUMN_NAMES = {table: [field.name for field in fields] for table, fields in _FIELDS.items()}
-
-
-def _known_to(table: str, values: Mapping[str, Any]) -> dict[str, Any]:
-    """A column that an older file lacks takes its default, and one that a newer file adds is passed over."""
-    return {name: values[name] for name in _COLUMN_NAMES[table] if name in values}
-
-
-def _insert(db: sqlite3.Connection, table: str, values: Mapping[str, Any]) -> None:
-    names = ", ".join(f'"{name}"' for name in values)
-    placeholders = ", ".join("?" * len(values))
-    db.execute(f'INSERT INTO "{table}" ({names}) VALUES ({placeholders})', list(values.values()))

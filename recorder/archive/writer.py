@@ -14,9 +14,9 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from recorder.archive import schema
-from recorder.archive.files import MODELS, RECEIPTS, SESSIONS, ArchiveFiles
+from recorder.archive.files import MODELS, RECEIPTS, SESSIONS, SHIPPED, ArchiveFiles
 from recorder.errors import DamagedStore
-from recorder.store import backlog
+from recorder.store import outbox
 from recorder.store.reader import Snapshot, open_own_shard
 from recorder.store.schema import model_folder
 
@@ -41,7 +41,7 @@ class Shipment:
 
     def mark_shipped(self, db: sqlite3.Connection) -> None:
         """Take the sessions out of the shard's backlog, in the caller's transaction."""
-        backlog.mark_shipped(db, self.numbers, self.last_change, self.revision)
+        outbox.mark_shipped(db, self.numbers, self.last_change, self.revision)
 
 
 class ArchiveWriter:
@@ -64,14 +64,14 @@ class ArchiveWriter:
         self._files.put(f"{RECEIPTS}/{receipt}", io.BytesIO(f"{self._shard.name}\n".encode()))
 
     def ship(self, everything: bool) -> Shipment | None:
-        """Ship one file of the groups that are due, as `backlog.due` picks them. Gives None if there is none."""
+        """Ship one file of the groups that are due, as `outbox.due` picks them. Gives None if there is none."""
         with self._files.explained("pack a file for"), tempfile.TemporaryFile() as file:
             with open_own_shard(self._shard) as snapshot:
-                state = backlog.shipping(snapshot.select)
+                state = outbox.shipping(snapshot)
                 # By the clock, revisions keep growing even if the shard goes back in time, as after a power loss.
                 revision = max(state.revision + 1, time.time_ns() // 1000)
-                last_change = backlog.last_change(snapshot.select)
-                stamp = {"shard": self._shard.stem, "shard_id": state.shard_id, "revision": revision}
+                last_change = outbox.last_change(snapshot)
+                stamp = {"shard": self._shard.stem, "shard_id": snapshot.id, "revision": revision}
                 with closing(_Packer(file, stamp)) as packer:
                     self._pack_due(snapshot, everything, packer)
             if not packer.numbers:
@@ -79,11 +79,12 @@ class ArchiveWriter:
             for digest in packer.models - self._shipped_models:
                 self._ship_model(digest)
             file.seek(0)
-            self._files.put(f"{SESSIONS}/{revision}-{state.shard_id}.parquet", file)
+            self._files.put(f"{SESSIONS}/{revision}-{snapshot.id}.parquet", file)
+            self._files.put(f"{SHIPPED}/{revision}-{snapshot.id}", io.BytesIO())
         return Shipment(packer.numbers, last_change, revision, packer.is_full)
 
     def _pack_due(self, snapshot: Snapshot, everything: bool, packer: "_Packer") -> None:
-        for members in backlog.due(snapshot.select, everything, _FULL_FILE_SESSIONS + len(self._damaged)):
+        for members in outbox.due(snapshot, everything, _FULL_FILE_SESSIONS + len(self._damaged)):
             if packer.is_full:
                 return
             for number in members:
@@ -95,10 +96,10 @@ class ArchiveWriter:
         if number in self._damaged:
             return None
         try:
-            if deletion := backlog.deletion(snapshot.select, number):
+            if deletion := outbox.deletion(snapshot, number):
                 values = dict(deletion, deleted=True)
             else:
-                values = dict(schema.session_values(snapshot.select, number, packer.images), deleted=False)
+                values = dict(schema.session_values(snapshot, number, packer.images), deleted=False)
             return pa.array([values | packer.stamp], _ROW)
         except (DamagedStore, ValueError, TypeError) as error:
             log.error("Session number %d of %s is damaged, and can't be archived. %s", number, self._shard, error)

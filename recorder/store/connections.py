@@ -57,14 +57,13 @@ def log_files(path: Path) -> tuple[Path, Path]:
     return real.with_name(f"{real.name}-wal"), real.with_name(f"{real.name}-shm")
 
 
-def connect_for_writing(path: Path, fsync: bool = False) -> sqlite3.Connection:
-    """Connect to a shard without becoming its writer. With `fsync`, each commit survives power loss."""
+def connect_for_writing(path: Path) -> sqlite3.Connection:
+    """Connect to a shard without becoming its writer. Each commit is on the disk when it returns."""
     db = sqlite3.connect(path, timeout=_BUSY_SECONDS, check_same_thread=False)
-    synchronous = "FULL" if fsync else "NORMAL"
     try:
         db.executescript(
             f"PRAGMA journal_mode = WAL; PRAGMA journal_size_limit = {_WAL_BYTES_KEPT}; PRAGMA foreign_keys = ON;"
-            f"PRAGMA synchronous = {synchronous};"
+            "PRAGMA synchronous = FULL;"
         )
     except BaseException:
         db.close()

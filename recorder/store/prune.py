@@ -7,16 +7,18 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from recorder.errors import StoreError
-from recorder.store import backlog, claims, connections, roster, schema
-from recorder.store.elsewhere import fits_elsewhere, moved_elsewhere
-from recorder.store.groups import note_pruned
+from recorder.run import RunState
+from recorder.store import claims, connections, outbox, roster, schema
 from recorder.store.locks import writers_kept_out
 from recorder.store.migration import migrate
-from recorder.store.prune_choice import OldGroup, PruneChoice
-from recorder.store.reader import open_store
+from recorder.store.reader import StoredSession, open_store
 from recorder.store.reserve import Reserve
+from recorder.terms import GroupState, Split
 
 _MOST_PAGES_AT_A_TIME = 2048
+
+_Group = list[tuple[Path, str]]
+"""The shard and the id of each member."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -54,22 +56,54 @@ def prune(
         committed: Remove only the groups that every feed has committed.
         uncommitted: Remove also the groups that some feed hasn't committed.
     """
-    choice = PruneChoice(finished_before, unshipped, committed, uncommitted)
+    groups: list[_Group] = []
+    kept_unshipped = 0
+    owed_to_feeds: Counter[str] = Counter()
     with open_store(store) as opened:
-        paths = [shard.path for shard in opened.shards]
+        runs = {shard.path: shard.run() for shard in opened.shards}
         for members in opened.groups():
-            choice.consider(members)
-    sessions = sum(len(group.members) for group in choice.groups)
+            if not _is_old(members, finished_before):
+                continue
+            owed_to, is_committed = _progress(members, runs)
+            owed_to_feeds.update(owed_to)
+            if (owed_to and not uncommitted) or (committed and not is_committed):
+                continue
+            if not unshipped and any(any(each.shard.select(outbox.IS_UNSHIPPED, each.record.id)) for each in members):
+                kept_unshipped += len(members)
+            else:
+                groups.append([(member.shard.path, member.record.id) for member in members])
+    sessions = sum(map(len, groups))
     if dry_run:
-        return Pruned(sessions, 0, choice.kept_unshipped, choice.owed_to_feeds)
+        return Pruned(sessions, 0, kept_unshipped, owed_to_feeds)
+
     with schema.explained("prune", store), ExitStack() as stack:
-        for path in paths:
+        for path in runs:
             stack.callback(claims.claim(path, "pruner", take_over).unlink, missing_ok=True)
+        paths = sorted({path for group in groups for path, _ in group})
         shards = {path: stack.enter_context(closing(_Shard(path, unshipped))) for path in paths}
-        _remove_with_little_room(store, shards, choice.groups)
+        _remove(store, shards, groups)
         spared = sum(len(shard.spared) for shard in shards.values())
         bytes_freed = sum(shard.bytes_freed for shard in shards.values())
-        return Pruned(sessions - spared, bytes_freed, choice.kept_unshipped + spared, choice.owed_to_feeds)
+        return Pruned(sessions - spared, bytes_freed, kept_unshipped + spared, owed_to_feeds)
+
+
+def _is_old(members: list[StoredSession], finished_before: float) -> bool:
+    """A group that was scored late is as young as its entry, so that the log is pruned from its start."""
+    times = [member.record.finished_at for member in members]
+    times += [member.record.logged.at for member in members if member.record.logged]
+    return all(time is not None and time < finished_before for time in times)
+
+
+def _progress(members: list[StoredSession], runs: dict[Path, RunState]) -> tuple[set[str], bool]:
+    """The feeds that haven't committed a group, and whether there are feeds and each of them has."""
+    records = [member.record for member in members]
+    is_given_up = any(record.group_state is GroupState.INCOMPLETE for record in records)
+    if is_given_up or not records[0].group_size or records[0].split is not Split.TRAIN:
+        return set(), False
+    place = next((record.logged for record in records if record.logged), None)
+    own_runs = [runs[path] for path in {member.shard.path for member in members}]
+    owed_to = {feed for run in own_runs for feed in run.owed_to(place)}
+    return owed_to, not owed_to and any(run.feeds for run in own_runs)
 
 
 class _Shard:
@@ -92,17 +126,27 @@ class _Shard:
             self._db = connections.connect_for_writing(self.path)
             stack.callback(self._db.close)
             # Some builds overwrite what is deleted, which takes as much room in the log as it frees.
-            self._db.executescript("PRAGMA secure_delete = FAST")
+            self._db.executescript("PRAGMA secure_delete = FAST; PRAGMA synchronous = NORMAL")
             self._checkpoint()
+        if schema.format_of(self._db, self.path) < schema.FORMAT_VERSION:
+            with writers_kept_out(self.path) as has_no_writer:
+                if not has_no_writer:
+                    raise StoreError(f"An earlier release is writing to {self.path}. Stop it, or prune with that one.")
+                migrate(self._db, self.path)
 
-    def delete(self, group: str | None, session_ids: list[str]) -> None:
+    def delete(self, session_ids: list[str]) -> None:
+        """The archive keeps its copy, and the coordinator finds in the outbox that they are gone."""
         with self._reserve.turn(), self._db:
-            select = backlog.select_on(self._db)
-            if not self._removes_unshipped and any(backlog.has_session(select, each) for each in session_ids):
+            self._db.execute("BEGIN IMMEDIATE")
+            is_unshipped = any(self._db.execute(outbox.IS_UNSHIPPED, (each,)).fetchone() for each in session_ids)
+            if is_unshipped and not self._removes_unshipped:
                 self.spared.update(session_ids)
-            else:
-                backlog.delete_unnoted(self._db, session_ids)
-                note_pruned(self._db, group)
+                return
+            for session_id in session_ids:
+                numbers = self._db.execute(
+                    "DELETE FROM sessions WHERE id = ? RETURNING number", (session_id,)
+                ).fetchall()
+                self._db.executemany("UPDATE outbox SET gone = 'pruned', is_shipped = TRUE WHERE number = ?", numbers)
 
     def give_back_space(self) -> None:
         """Shrink the file by its free pages, in steps that are as large as the room allows."""
@@ -121,12 +165,9 @@ class _Shard:
         with self._reserve.turn():
             self._checkpoint()
 
-    def finish(self, migrates: bool) -> None:
-        """Give back the space of the free pages and of the log. A shard that has a writer is never migrated."""
+    def finish(self) -> None:
+        """Give back the space of the free pages and of the log."""
         self.give_back_space()
-        with writers_kept_out(self.path) as has_no_writer:
-            if migrates and has_no_writer:  # A gateway of an earlier release goes on writing its own format.
-                migrate(self._db, self.path)
         with self._reserve.turn():
             self._checkpoint("TRUNCATE")
 
@@ -158,29 +199,7 @@ class _Shard:
         return int(self._db.execute(f"PRAGMA {text}").fetchall()[0][0])
 
 
-def _remove_with_little_room(store: Path, shards: dict[Path, _Shard], groups: list[OldGroup]) -> None:
-    """Delete groups where they lie. If the disk is too full for that, try again with the idle shards on another.
-
-    The second try migrates nothing, since a shard that gains tables may no longer fit where it came from.
-    """
-    if _try_to_remove(shards, groups, migrates=True):
-        return
-    with ExitStack() as stack:
-        for path in shards:
-            has_no_writer = stack.enter_context(writers_kept_out(path))
-            if has_no_writer and fits_elsewhere(path):
-                stack.enter_context(moved_elsewhere(path))
-        if _try_to_remove(shards, groups, migrates=False):
-            return
-    raise StoreError(
-        f"Can't prune {store}: its disk is too full even for that. Free a few megabytes there, or stop the gateways "
-        "and set TMPDIR to a folder on another disk that outlasts this job and has room for a shard twice over. "
-        "Then prune again."
-    )
-
-
-def _try_to_remove(shards: dict[Path, _Shard], groups: list[OldGroup], migrates: bool) -> bool:
-    """Delete groups and give their space back. Returns False if the disk was too full to finish."""
+def _remove(store: Path, shards: dict[Path, _Shard], groups: list[_Group]) -> None:
     try:
         with ExitStack() as stack:
             for shard in shards.values():
@@ -188,23 +207,24 @@ def _try_to_remove(shards: dict[Path, _Shard], groups: list[OldGroup], migrates:
             for group in groups:
                 _remove_group(shards, group)
             for shard in shards.values():
-                shard.finish(migrates)
+                shard.finish()
     except sqlite3.OperationalError as error:
         if not schema.is_full(error):
             raise
-        return False
-    return True
+        raise StoreError(
+            f"Can't prune {store}: its disk is too full even for that. Free a few megabytes there, and prune again."
+        ) from error
 
 
-def _remove_group(shards: dict[Path, _Shard], group: OldGroup) -> None:
+def _remove_group(shards: dict[Path, _Shard], group: _Group) -> None:
     """The shards of one group commit one after the other."""
-    for path in sorted({path for path, _ in group.members}):
-        session_ids = [session_id for home, session_id in group.members if home == path]
+    for path in sorted({path for path, _ in group}):
+        session_ids = [session_id for home, session_id in group if home == path]
         try:
-            shards[path].delete(group.name, session_ids)
+            shards[path].delete(session_ids)
         except sqlite3.OperationalError as error:
             if not schema.is_full(error):
                 raise
             for shard in shards.values():
                 shard.give_back_space()
-            shards[path].delete(group.name, session_ids)
+            shards[path].delete(session_ids)

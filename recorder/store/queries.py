@@ -10,6 +10,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
+from recorder.run import Log, RunState
 from recorder.session import SessionRecord
 from recorder.store.reader import Snapshot, Store
 from recorder.terms import GroupState, Outcome, Split
@@ -20,12 +21,8 @@ ANYTHING = "…"
 SplitTotals = dict[Split, Counter[str]]
 
 _LONGEST_SEARCH = 1000
-_VERSION = "json_extract(tally, '$.versions[0]')"
-_TASK = "json_extract(sessions.additions, '$.task')"
-_SPLIT = "coalesce(json_extract(sessions.additions, '$.split'), 'train')"
-_GROUP_STATE = "json_extract(sessions.additions, '$.group_state')"
 _HAS_OPEN_MEMBER = 'hex("group") IN (SELECT value FROM json_each(?1))'  # It takes `_open_groups`.
-_IS_WHOLE = f"coalesce({_GROUP_STATE}, 'complete') = 'complete' AND NOT {_HAS_OPEN_MEMBER}"
+_IS_WHOLE = f"coalesce(group_state, 'complete') = 'complete' AND NOT {_HAS_OPEN_MEMBER}"
 _REWARD = f"CASE WHEN {_IS_WHOLE} THEN reward END"  # The members that have ended first are the quick ones.
 _TIME_IF_NO_VERSION = "CASE WHEN NOT coalesce(json_array_length(tally, '$.versions'), 0) THEN created_at END"
 
@@ -45,6 +42,7 @@ class Search:
     task: str = ""
     split: str = ""
     state: str = ""
+    group: str = ""
 
     @property
     def picks_sessions(self) -> bool:
@@ -57,13 +55,14 @@ class Search:
         text = self.text.strip()
         reason = self.reason.strip()
         tests = {
-            f"printf('%s %s %s %s', \"group\", id, {_TASK}, reason) GLOB ?": text and _containing(text),
+            "printf('%s %s %s %s', \"group\", id, task, reason) GLOB ?": text and _containing(text),
             "outcome = ?": self.outcome,
             "reason GLOB ?": reason and _containing(reason),
-            f"({_VERSION} = ? OR {_sampled_nothing_during(store, version)})": version,
-            f"{_TASK} = ?": self.task,
-            f"{_SPLIT} = ?": self.split,
-            f"{_GROUP_STATE} = ?": self.state,
+            f"(version = ? OR {_sampled_nothing_during(store, version)})": version,
+            "task = ?": self.task,
+            "split = ?": self.split,
+            "group_state = ?": self.state,
+            '"group" = ?': self.group,
         }
         given = {test: value for test, value in tests.items() if value}
         where = " AND ".join(given) or "TRUE"
@@ -83,7 +82,7 @@ def _sampled_nothing_during(store: Store, version: str) -> str:
     if not version:
         return "FALSE"
     query = f"""
-        SELECT {_VERSION} AS version, min(created_at) AS since FROM sessions
+        SELECT version, min(created_at) AS since FROM sessions
         WHERE outcome != 'open' AND {_TIME_IF_NO_VERSION} IS NULL GROUP BY 1
     """
     began = _beginnings(_select_from_all(store, query))
@@ -102,6 +101,12 @@ def _beginnings(rows: Iterable[sqlite3.Row]) -> dict[str | None, float]:
     return began
 
 
+def page(shard: Snapshot, search: Search, after: str, limit: int) -> list[SessionRecord]:
+    """Up to `limit` of a shard's sessions that match a search and whose ids follow `after`, in that order."""
+    conditions, values = search.conditions(Store([shard]))
+    return list(shard.sessions(f"WHERE {conditions} AND id > ? ORDER BY id LIMIT ?", *values, after, limit))
+
+
 def members_of(store: Store, group: str) -> list[SessionRecord]:
     """A group's sessions from all shards, oldest first."""
     return _members_where(store, group, "TRUE", ())
@@ -111,7 +116,7 @@ def _members_where(store: Store, group: str, conditions: str, values: Sequence[s
     clauses = f'WHERE "group" = ? AND {conditions}'
     found: list[SessionRecord] = []
     for shard in store.shards:
-        found += shard.sessions(_for_format(shard, clauses), group, *values)
+        found += shard.sessions(clauses, group, *values)
     return sorted(found, key=lambda record: record.created_at)
 
 
@@ -122,7 +127,7 @@ def newest_groups(store: Store, search: Search, before: float) -> Iterator[Found
     """
     conditions, values = search.conditions(store)
     clauses = f"WHERE created_at < ? AND {conditions} ORDER BY number DESC"
-    per_shard = (shard.sessions(_for_format(shard, clauses), before, *values) for shard in store.shards)
+    per_shard = (shard.sessions(clauses, before, *values) for shard in store.shards)
     seen = set()
     for record in heapq.merge(*per_shard, key=lambda record: -record.created_at):
         if record.group is None:
@@ -147,7 +152,7 @@ def totals_by_version(store: Store) -> dict[str | None, SplitTotals]:
     named reward `rewarded:NAME` and `reward:NAME`. Those of rewards also leave out groups that aren't whole.
     """
     sessions = f"""
-        SELECT {_VERSION} AS version, {_TIME_IF_NO_VERSION} AS time, {_SPLIT} AS split, outcome,
+        SELECT version, {_TIME_IF_NO_VERSION} AS time, split, outcome,
             count(*) AS sessions, min(created_at) AS since, count({_REWARD}) AS rewarded, total({_REWARD}) AS reward,
             total(json_extract(tally, '$.longest_stream')) AS length,
             total(json_extract(tally, '$.trained_tokens')) AS trained_tokens
@@ -156,7 +161,7 @@ def totals_by_version(store: Store) -> dict[str | None, SplitTotals]:
     # Without the LIMIT, SQLite flattens the two queries and parses a session's JSON again for each of its rewards.
     named_rewards = f"""
         SELECT version, time, split, key, count(*) AS rewarded, total(value) AS reward FROM (
-            SELECT {_VERSION} AS version, {_TIME_IF_NO_VERSION} AS time, {_SPLIT} AS split,
+            SELECT version, {_TIME_IF_NO_VERSION} AS time, split,
                 json_extract(sessions.additions, '$.rewards') AS rewards
             FROM sessions WHERE instr(sessions.additions, '"rewards":{{"') AND outcome IN ('completed', 'truncated')
                 AND {_IS_WHOLE}
@@ -184,7 +189,7 @@ def totals_by_version(store: Store) -> dict[str | None, SplitTotals]:
 def totals_by_task(store: Store) -> dict[str, SplitTotals]:
     """For each task and split, count the `sessions` and each outcome, and sum up `rewarded` and `reward`."""
     query = f"""
-        SELECT {_TASK} AS task, {_SPLIT} AS split, outcome,
+        SELECT task, split, outcome,
             count(*) AS sessions, count({_REWARD}) AS rewarded, total({_REWARD}) AS reward
         FROM sessions WHERE task IS NOT NULL GROUP BY 1, 2, 3
     """
@@ -213,15 +218,30 @@ def _add(total: Counter[str], row: sqlite3.Row, *sums: str) -> None:
 
 def unwhole_groups(store: Store) -> dict[GroupState, int]:
     """Count the groups that were given up, and those that are still filling."""
-    query = f"""
-        SELECT DISTINCT {_GROUP_STATE}, "group" FROM sessions
-        WHERE instr(sessions.additions, '"incomplete"') OR instr(sessions.additions, '"filling"')
-    """
+    query = """SELECT DISTINCT group_state, "group" FROM sessions WHERE group_state IN ('incomplete', 'filling')"""
     names: dict[str, set[str]] = defaultdict(set)
     for state, name in _select_from_all(store, query):
         names[state].add(name)
     given_up = names[GroupState.INCOMPLETE]  # Its open members still say that it is filling.
     return {GroupState.INCOMPLETE: len(given_up), GroupState.FILLING: len(names[GroupState.FILLING] - given_up)}
+
+
+def feeds(store: Store) -> list[tuple[str, int, int, int | None]]:
+    """Each feed's name, its backlog, that and the groups which have begun and aren't logged yet, and its `ahead`."""
+    run = store.run()
+    if not run.feeds:
+        return []
+    newest = "SELECT json_extract(logged, '$[0]'), max(json_extract(logged, '$[1]')) FROM sessions WHERE logged NOTNULL"
+    for log, last in _select_from_all(store, f"{newest} GROUP BY 1"):
+        run = run.merged(RunState(logs={log: Log(last=last)}))
+    unlogged = """
+        SELECT "group", max(group_state = 'incomplete') FROM sessions
+        WHERE group_state NOTNULL AND split = 'train' AND logged IS NULL GROUP BY 1
+    """
+    to_come = len({name for name, is_given_up in _select_from_all(store, unlogged) if not is_given_up})
+    return [
+        (name, run.backlog(feed), run.backlog(feed) + to_come, feed.ahead) for name, feed in sorted(run.feeds.items())
+    ]
 
 
 def abort_reasons(store: Store) -> Counter[str]:
@@ -249,12 +269,7 @@ def _counted(store: Store, query: str) -> Counter[str]:
 
 def _select_from_all(store: Store, query: str, *values: object) -> Iterator[sqlite3.Row]:
     for shard in store.shards:
-        yield from shard.select(_for_format(shard, query), *values)
-
-
-def _for_format(shard: Snapshot, query: str) -> str:
-    """Format 1 lacks the column `additions`, so there every added field has its default."""
-    return query.replace("sessions.additions", "'{}'") if shard.format == 1 else query
+        yield from shard.select(query, *values)
 
 
 def _containing(text: str) -> str:

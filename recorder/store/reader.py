@@ -1,6 +1,6 @@
 """Reading a store, also while gateways write to it. Each open shard is one unchanging snapshot."""
 
-import dataclasses
+import functools
 import heapq
 import itertools
 import sqlite3
@@ -8,23 +8,30 @@ import time
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack, closing, contextmanager
 from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
+from tempfile import TemporaryDirectory
 
+import msgspec
 from msgspec.structs import replace
 
 from recorder.errors import DamagedStore, StoreError
+from recorder.run import RunState
 from recorder.session import SessionRecord
 from recorder.store import claims, roster, rows, schema
-from recorder.store.connections import connect_for_reading
+from recorder.store.connections import connect_for_reading, log_files
 from recorder.store.locks import writers_kept_out
-from recorder.terms import Outcome, Reason, Split
+from recorder.store.migration import migrate
+from recorder.terms import GroupState, Outcome, Reason
 from recorder.trajectory import Trajectory, build_trajectory
 from recorder.tree import Tree
 
 OnDamage = Callable[[DamagedStore], None]
 
 _SILENT_WRITER_SECONDS = 60
-_COLUMNS_IN_FORMAT_1 = f"*, {schema.EVIDENCE_IN_FORMAT_1} AS evidence, '{{}}' AS clock, '{{}}' AS additions"
+
+_migrated_copies: dict[Path, tuple[object, TemporaryDirectory[str]]] = {}
+"""For each shard of an earlier format that has been read: how its files stood, and the folder with its copy."""
 
 
 class Snapshot:
@@ -37,12 +44,28 @@ class Snapshot:
     def __init__(self, db: sqlite3.Connection, path: Path, has_crashed: bool) -> None:
         self._db = db
         self.path = path
-        self.format = schema.format_of(db, path)
         self._has_crashed = has_crashed
+
+    @cached_property
+    def id(self) -> str:
+        """Tells the shard from every other, including one that takes its name after it is lost."""
+        return str(next(self.select("SELECT shard_id FROM shipping"))[0])
+
+    def run(self) -> RunState:
+        """The shard's copy of its run's state."""
+        with schema.decoding(self.path):
+            return msgspec.json.decode(next(self.select("SELECT state FROM run"))[0], type=RunState)
 
     def session(self, session_id: str) -> SessionRecord | None:
         """The session with this id, if the shard has it."""
         return next(self.sessions("WHERE id = ?", session_id), None)
+
+    def outline(self, session_id: str) -> SessionRecord | None:
+        """A session with only what its group depends on: without its settings, its evidence or its counters."""
+        with schema.decoding(self.path):
+            for row in self.select("SELECT * FROM sessions WHERE id = ?", session_id):
+                return rows.read_session(dict(row, evidence=None, counters=None, key_hash=None))
+        return None
 
     def session_with_key(self, key_hash: str) -> SessionRecord | None:
         """The session whose API key has this hash, if the shard has it."""
@@ -54,28 +77,7 @@ class Snapshot:
 
     def by_group(self) -> Iterator[SessionRecord]:
         """Every session, ordered by its group's name and then by age."""
-        return self.sessions('ORDER BY "group", number')
-
-    def page(
-        self,
-        group: str | None,
-        outcome: Outcome | None,
-        after: str | None,
-        limit: int,
-        task: str | None = None,
-        split: Split | None = None,
-    ) -> list[SessionRecord]:
-        """Up to `limit` sessions whose ids follow `after`, in that order. A filter that is None matches all."""
-        filters = {
-            '"group" = ?': group,
-            "outcome = ?": outcome,
-            "json_extract(additions, '$.task') = ?": task,
-            "coalesce(json_extract(additions, '$.split'), 'train') = ?": split,
-            "id > ?": after,
-        }
-        given = {test: value for test, value in filters.items() if value is not None}
-        where = " AND ".join(given) or "TRUE"
-        return list(self.sessions(f"WHERE {where} ORDER BY id LIMIT ?", *given.values(), limit))
+        return self.sessions('ORDER BY "group", group_id, number')
 
     def count(self) -> int:
         """How many sessions the shard has, open or finished."""
@@ -88,7 +90,7 @@ class Snapshot:
     def tree(self, record: SessionRecord) -> Tree:
         """Read a session's turns, and check them against their checksums and the session's tally."""
         contexts, turns, delivered = self.turn_rows(record.id)
-        with self._decoding():
+        with schema.decoding(self.path):
             return rows.read_tree(record, contexts, turns, delivered)
 
     def turn_rows(self, session_id: str) -> tuple[list[rows.Columns], list[rows.Columns], dict[str, bool]]:
@@ -102,12 +104,12 @@ class Snapshot:
     def trajectory(self, record: SessionRecord) -> Trajectory:
         """Read a session's turns and images, and derive its streams."""
         tree = self.tree(record)
-        return dataclasses.replace(build_trajectory(record, tree), image_bytes=self.image_bytes(tree.image_digests()))
+        return build_trajectory(record, tree, self.image_bytes(tree.image_digests()))
 
     def image_bytes(self, digests: Iterable[str]) -> dict[str, bytes]:
         """Read the files of images that the shard's turns name, and check them against their digests."""
         files = {}
-        with self._decoding():
+        with schema.decoding(self.path):
             for digest in sorted(digests):
                 row = next(self.select("SELECT * FROM images WHERE digest = ?", digest), None)
                 if row is None:
@@ -117,30 +119,20 @@ class Snapshot:
 
     def image(self, session_id: str, digest: str) -> bytes | None:
         """The file of the image with this digest, if that session has such an image."""
-        has_images = any(self.select("SELECT name FROM sqlite_master WHERE name = 'image_uses'"))
         query = "SELECT * FROM image_uses WHERE session = ? AND digest = ?"
-        if has_images and any(self.select(query, session_id, digest)):
+        if any(self.select(query, session_id, digest)):
             return self.image_bytes([digest])[digest]
         return None
 
     def sessions(self, clauses: str, *values: object) -> Iterator[SessionRecord]:
         """The sessions that some SQL clauses pick, such as `WHERE id = ?`. `values` fill the placeholders."""
-        columns = _COLUMNS_IN_FORMAT_1 if self.format == 1 else "*"
-        query = f"SELECT {columns} FROM sessions LEFT JOIN settings ON session = id {clauses}"
-        with self._decoding():
+        query = f"SELECT * FROM sessions LEFT JOIN settings ON session = id {clauses}"
+        with schema.decoding(self.path):
             for record in map(rows.read_session, self.select(query, *values)):
                 if self._has_crashed and record.outcome is Outcome.OPEN:
                     yield replace(record, evidence=replace(record.evidence, interruption=Reason.GATEWAY_CRASHED))
                 else:
                     yield record
-
-    @contextmanager
-    def _decoding(self) -> Iterator[None]:
-        """Report a row that can't be decoded as damage to the shard."""
-        try:
-            yield
-        except (ValueError, KeyError, TypeError) as error:
-            raise schema.damaged(self.path, error) from error
 
     def select(self, query: str, *values: object) -> Iterator[sqlite3.Row]:
         """Run any query, with `values` for its placeholders."""
@@ -175,30 +167,71 @@ class _Salvage(Snapshot):
 
 
 @contextmanager
-def open_shard(path: Path, on_damage: OnDamage | None = None) -> Iterator[Snapshot]:
-    """Open a snapshot of one shard. With `on_damage`, a damaged session is reported to it and skipped."""
+def open_shard(path: Path, on_damage: OnDamage | None = None, *, migrates: bool = True) -> Iterator[Snapshot]:
+    """Open a snapshot of one shard. With `on_damage`, a damaged session is reported to it and skipped.
+
+    One of an earlier format is read from a migrated copy. Without `migrates`, its sessions can only be counted.
+    """
     with ExitStack() as stack:
         with schema.explained("read", path):
             roster.require_present(path)
             is_used_elsewhere = claims.other_host(path) is not None
+            acknowledged = roster.acknowledged_commits(path)
+            has_log = log_files(path)[0].exists()
+            files = _state_of_files(path)
             with writers_kept_out(path) as has_no_writer:
                 db = stack.enter_context(closing(connect_for_reading(path, is_used_elsewhere, bool(on_damage))))
-            if not schema.format_of(db, path):
+            version = schema.format_of(db, path)
+            if not version:
                 raise roster.lost(path, "it has no tables")
             has_crashed = has_no_writer and _was_left_running(db, is_used_elsewhere)
+            if version == schema.FORMAT_VERSION:
+                (commits,) = db.execute("SELECT commits FROM writer").fetchone()
+                if commits < (acknowledged or 0) or (has_crashed and not has_log and acknowledged is None):
+                    report(roster.behind(path), on_damage)
+            elif migrates:
+                db = stack.enter_context(closing(connect_for_reading(_migrated_copy(db, path, files), False, False)))
             snapshot = _Salvage(db, path, has_crashed, on_damage) if on_damage else Snapshot(db, path, has_crashed)
         yield snapshot
 
 
 @contextmanager
 def open_own_shard(path: Path) -> Iterator[Snapshot]:
-    """Open a snapshot for the shard's own writer, which needn't find out whether it has one."""
+    """Open a snapshot for a gateway that serves the shard, which needn't find out whether it has a writer."""
     with ExitStack() as stack:
         with schema.explained("read", path):
             roster.require_present(path)
             db = stack.enter_context(closing(connect_for_reading(path, is_used_elsewhere=False, is_damaged=False)))
             snapshot = Snapshot(db, path, has_crashed=False)
         yield snapshot
+
+
+def _state_of_files(shard: Path) -> object:
+    stats = [file.stat() for file in (shard, log_files(shard)[0]) if file.exists()]
+    return [(stat.st_ino, stat.st_size, stat.st_mtime_ns) for stat in stats if stat.st_size]
+
+
+def _migrated_copy(db: sqlite3.Connection, shard: Path, files: object) -> Path:
+    """A viewer opens its store for each page, so the copy is kept for as long as the shard stays as it is."""
+    state, folder = _migrated_copies.get(shard, (None, None))
+    if not folder or state != files:
+        folder = TemporaryDirectory(prefix="tokentape-")
+        with (
+            schema.explained(f"make a copy in {folder.name} (TMPDIR) of an earlier release's shard,", shard),
+            closing(sqlite3.connect(Path(folder.name, shard.name))) as copy,
+        ):
+            db.backup(copy)
+            copy.execute("PRAGMA journal_mode = OFF")
+            migrate(copy, shard)
+        _migrated_copies[shard] = files, folder
+    return Path(folder.name, shard.name)
+
+
+def report(damage: DamagedStore, on_damage: OnDamage | None) -> None:
+    """Tell `on_damage` of some damage, or without one raise it."""
+    if not on_damage:
+        raise damage
+    on_damage(damage)
 
 
 def _was_left_running(db: sqlite3.Connection, is_used_elsewhere: bool) -> bool:
@@ -243,12 +276,28 @@ class Store:
         """Each group's members, from all shards. A session without a group comes alone."""
         per_shard = [_stored_by_group(shard) for shard in self.shards]
         merged = heapq.merge(*per_shard, key=lambda session: _group_order(session.record))
-        for name, members in itertools.groupby(merged, key=lambda session: session.record.group):
-            if name is None:
-                for member in members:
-                    yield [member]
+        for (has_group, *_), members in itertools.groupby(merged, key=lambda session: _group_order(session.record)):
+            if has_group:
+                yield _as_found(list(members))
             else:
-                yield list(members)
+                yield from ([member] for member in members)
+
+    def run(self) -> RunState:
+        """The run's state, as far as the shards' copies have it."""
+        return functools.reduce(RunState.merged, (shard.run() for shard in self.shards), RunState())
+
+
+def _as_found(members: list[StoredSession]) -> list[StoredSession]:
+    """A group was complete when it was marked so. Its members may since have been lost, or may be in another place."""
+    size = members[0].record.group_size or 0
+    if sum(not member.record.retried for member in members) >= size:
+        return members
+    return [
+        StoredSession(replace(member.record, group_state=GroupState.FILLING), member.shard)
+        if member.record.group_state is GroupState.COMPLETE
+        else member
+        for member in members
+    ]
 
 
 @contextmanager
@@ -266,9 +315,7 @@ def open_store(folder: Path, on_damage: OnDamage | None = None) -> Iterator[Stor
             try:
                 shards.append(stack.enter_context(open_shard(path, on_damage)))
             except DamagedStore as damage:
-                if not on_damage:
-                    raise
-                on_damage(damage)
+                report(damage, on_damage)
         yield Store(shards)
 
 
@@ -276,6 +323,6 @@ def _stored_by_group(shard: Snapshot) -> Iterator[StoredSession]:
     return (StoredSession(record, shard) for record in shard.by_group())
 
 
-def _group_order(record: SessionRecord) -> tuple[bool, str]:
+def _group_order(record: SessionRecord) -> tuple[bool, str, str]:
     """Sort as SQLite does, with the sessions that have no group first."""
-    return record.group is not None, record.group or ""
+    return record.group is not None, record.group or "", record.group_id

@@ -1,10 +1,11 @@
-"""Which shards a store ought to have, so that one that has been lost is noticed.
+"""Which shards a store ought to have, and how many commits each, so that whatever has been lost is noticed.
 
 Each shard has an entry such as `shards/000`, made after the shard itself. It holds the address of the last gateway
 there. One file for each shard lets several writers, and stores that are copied into one folder, keep all the entries.
 """
 
 import re
+from contextlib import suppress
 from pathlib import Path
 
 from recorder.errors import DamagedStore
@@ -21,7 +22,7 @@ def shard_numbers(store: Path) -> list[int]:
     names = [path.name for path in store.glob("shard-*.sqlite*")]
     if _folder(store).is_dir():
         names += [f"shard-{path.name}.sqlite" for path in _folder(store).iterdir()]
-    else:  # Format 1 had no entries, but each of its writers left a lock file.
+    else:  # Each writer leaves a lock file too.
         names += lock_names
     matches = (_OWN_NAME.fullmatch(name) for name in names)
     return sorted({int(match[1]) for match in matches if match})
@@ -78,6 +79,27 @@ def lost(shard: Path, cause: str) -> DamagedStore:
     return DamagedStore(
         f"{schema.damaged(shard, cause)} Put the shard back, or give it up by removing {shard.with_suffix('.*')} and "
         f"{_entry(shard)}."
+    )
+
+
+def commits_file(shard: Path) -> Path:
+    """Where a shard's writer notes how many commits it has acknowledged. SQLite can't tell a log that is cut short."""
+    return shard.with_suffix(".commits")
+
+
+def acknowledged_commits(shard: Path) -> int | None:
+    """How many commits the shard has to have. None if that isn't noted."""
+    with suppress(FileNotFoundError):
+        return int.from_bytes(commits_file(shard).read_bytes()[:8], "little")
+    return None
+
+
+def behind(shard: Path) -> DamagedStore:
+    """Make the error for a shard that lacks its newest commits."""
+    cause = f"its newest commits were in {shard.name}-wal, which is missing, cut short or changed"
+    return DamagedStore(
+        f"{schema.damaged(shard, cause)} Copy the store again, with that file, or give those commits up by making "
+        f"{commits_file(shard)} an empty file."
     )
 
 

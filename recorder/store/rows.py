@@ -15,7 +15,7 @@ import safetensors.numpy
 
 from recorder.images import ImageBytes, PlacedImage, digest_of
 from recorder.messages import Message, Tool
-from recorder.session import SessionRecord
+from recorder.session import Mark, SessionRecord
 from recorder.terms import FinishReason, Origin, Reason
 from recorder.tree import Tree
 from recorder.turn import LOGPROB, TOKEN_ID, Context, RequestMark, Turn, TurnTimes, VersionSpan
@@ -23,26 +23,26 @@ from recorder.turn import LOGPROB, TOKEN_ID, Context, RequestMark, Turn, TurnTim
 Columns = dict[str, Any]
 """One row's values, by the name of their column."""
 
-_INSERT_SESSION = """
-    INSERT INTO sessions (
-        id, "group", model, created_at, implicit, key_hash,
-        expires_at, evidence, clock, outcome, reason, reward, finished_at, counters, tally, additions, checksum
-    ) VALUES (?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?)
+_CHANGING_COLUMNS = (
+    *("expires_at", "evidence", "clock", "outcome", "reason", "reward", "finished_at", "counters", "tally"),
+    *("additions", "checksum", "owner", "group_state", "version"),
+)
+_FIXED_COLUMNS = ("id", '"group"', "model", "created_at", "implicit", "key_hash", "group_id", "task", "split")
+_INSERT_SESSION = f"""
+    INSERT INTO sessions (number, {", ".join(_FIXED_COLUMNS + _CHANGING_COLUMNS)})
+    VALUES (?{", ?" * len(_FIXED_COLUMNS + _CHANGING_COLUMNS)})
 """
-_UPDATE_SESSION = """
-    UPDATE sessions SET
-        expires_at = ?, evidence = ?, clock = ?, outcome = ?, reason = ?, reward = ?, finished_at = ?,
-        counters = ?, tally = ?, additions = ?, checksum = ?
-    WHERE id = ?
-"""
+_UPDATE_SESSION = f"UPDATE sessions SET {' = ?, '.join(_CHANGING_COLUMNS)} = ? WHERE id = ?"
+_CHECKED_OF_A_TURN = ("session", "id", "parent", "context", "start", "token_ids", "logprobs", "details", "replay")
 _UPDATE_METADATA = "UPDATE settings SET metadata = :metadata WHERE session = :id AND metadata != :metadata"
 _INSERT_CONTEXT = "INSERT OR IGNORE INTO contexts VALUES (?, ?, ?, ?, ?, ?, ?, ?)"
-_JSON_COLUMNS = ("sampling", "options", "metadata", "counters", "tally", "evidence", "clock")
+_JSON_COLUMNS = ("sampling", "options", "metadata", "counters", "tally", "evidence", "clock", "logged")
 _PLAIN_COLUMNS = (
     *("id", "group", "model", "created_at", "implicit", "key_hash"),
     *("expires_at", "outcome", "reason", "reward", "finished_at"),
 )
-# A field of a session that has no column is kept in the JSON object `additions`, and older rows read as its default.
+# The other fields are in the JSON object `additions`, which the checksum covers, and older rows read as their default.
+# Those that queries filter on are written to columns too.
 _ADDED_FIELDS = [name for name in SessionRecord.__struct_fields__ if name not in _JSON_COLUMNS + _PLAIN_COLUMNS]
 
 
@@ -63,10 +63,10 @@ class _Details(msgspec.Struct):
     times: TurnTimes = TurnTimes()
 
 
-def insert_session(db: sqlite3.Connection, record: SessionRecord) -> None:
-    """Write the rows of a new session, in the caller's transaction."""
+def insert_session(db: sqlite3.Connection, record: SessionRecord, number: int | None = None) -> None:
+    """Write the rows of a new session, in the caller's transaction. By default it gets the next `number`."""
     identity = (record.id, record.group, record.model, record.created_at, record.implicit, record.key_hash)
-    db.execute(_INSERT_SESSION, (*identity, *_state(record)))
+    db.execute(_INSERT_SESSION, (number, *identity, record.group_id, record.task, record.split, *_state(record)))
     db.execute(
         "INSERT INTO settings VALUES (?, ?, ?, ?)",
         (record.id, _json(record.sampling), _json(record.options), _json(record.metadata)),
@@ -102,6 +102,20 @@ def rekey_session(db: sqlite3.Connection, record: SessionRecord) -> None:
     """Write a session's state and the hash of its new key, in the caller's transaction."""
     db.execute(_UPDATE_SESSION, (*_state(record), record.id))
     db.execute("UPDATE sessions SET key_hash = ? WHERE id = ?", (record.key_hash, record.id))
+
+
+def mark_sessions(db: sqlite3.Connection, marks: Sequence[Mark]) -> None:
+    """Write a coordinator's marks on those of these sessions that the shard has, in the caller's transaction."""
+    cursor = db.cursor()
+    cursor.row_factory = sqlite3.Row
+    for mark in marks:
+        row = cursor.execute("SELECT * FROM sessions WHERE id = ? AND outcome != 'open'", (mark.session_id,)).fetchone()
+        if not row:
+            continue
+        record = msgspec.structs.replace(read_session(row), group_state=mark.group_state, rolled_back=mark.rolled_back)
+        db.execute(_UPDATE_SESSION, (*_state(record), record.id))
+        if mark.logged:
+            db.execute("UPDATE sessions SET logged = ? WHERE id = ?", (_json(mark.logged), record.id))
 
 
 def context_row(session_id: str, context: Context) -> tuple[object, ...]:
@@ -144,30 +158,15 @@ def turn_row(session_id: str, turn: Turn) -> tuple[object, ...]:
     )
 
 
-def read_session(row: sqlite3.Row) -> SessionRecord:
-    """Decode a row of `sessions` joined with its `settings`. Raises ValueError if it is damaged."""
+def read_session(row: sqlite3.Row | Columns) -> SessionRecord:
+    """Decode a row of `sessions`, with or without its `settings`. Raises ValueError if it is damaged."""
     columns = dict(row)
-    for name in _JSON_COLUMNS:
-        columns[name] = msgspec.json.decode(columns[name])
-    columns |= msgspec.json.decode(row["additions"], type=dict)
-    if "requests" not in columns["evidence"]:
-        columns |= _with_request_records(columns["evidence"], columns["clock"])
-    record = msgspec.convert(columns, SessionRecord, strict=False)
-    _verify(_checked_fields(record, row["additions"]), row)
+    fields = {name: columns[name] for name in _PLAIN_COLUMNS}
+    fields |= {name: msgspec.json.decode(columns[name]) for name in _JSON_COLUMNS if columns.get(name)}
+    fields |= msgspec.json.decode(columns["additions"], type=dict)
+    record = msgspec.convert(fields, SessionRecord, strict=False)
+    _verify(_checked_fields(record, columns["additions"]), columns)
     return record
-
-
-def _with_request_records(evidence: Columns, clock: Columns) -> Columns:
-    """Up to 0.2.0 the evidence held only the latest endings, and the clock three sums."""
-    endings = {"main": evidence.get("last_request"), "side_call": evidence.get("side_call")}
-    requests = [{"kind": kind, "ending": ending} for kind, ending in endings.items()]
-    requests.append({"kind": "stray", "flaw": evidence.get("refusal")})
-    held = clock.get("held_at_last_use", 0)
-    uncharged = held - clock.get("held_at_start", 0) + clock.get("excused_seconds", 0)
-    return {
-        "evidence": evidence | {"requests": [each | {"started_at": 0, "ended_at": 0} for each in requests]},
-        "clock": {"uncharged_seconds": uncharged, "held_at_last_use": held},
-    }
 
 
 def read_tree(
@@ -183,8 +182,8 @@ def read_tree(
 
 def read_context(row: Columns) -> Context:
     """Decode a row of `contexts`. Raises ValueError if it is damaged."""
-    rewritten = row.get("rewritten") or ""  # Older shards lack these two columns.
-    images = row.get("images") or ""
+    rewritten = row["rewritten"] or ""
+    images = row["images"] or ""
     _verify((row["session"], row["id"], row["token_ids"], row["messages"], row["tools"], rewritten, images), row)
     return Context(
         id=row["id"],
@@ -196,7 +195,7 @@ def read_context(row: Columns) -> Context:
     )
 
 
-def read_image(row: sqlite3.Row) -> bytes:
+def read_image(row: sqlite3.Row | Columns) -> bytes:
     """The file in a row of `images`. Raises ValueError if it is damaged."""
     data: bytes = row["bytes"]
     if digest_of(data) != row["digest"]:
@@ -206,7 +205,7 @@ def read_image(row: sqlite3.Row) -> bytes:
 
 def read_turn(row: Columns, contexts: Mapping[str, Context]) -> Turn:
     """Decode a row of `turns`, given the session's contexts by id. Raises ValueError if it is damaged."""
-    _verify(list(row.values())[1:-1], row)
+    _verify([row[name] for name in _CHECKED_OF_A_TURN], row)
     details = msgspec.json.decode(row["details"], type=_Details)
     return Turn(
         id=row["id"],
@@ -221,7 +220,7 @@ def read_turn(row: Columns, contexts: Mapping[str, Context]) -> Turn:
 
 
 def _state(record: SessionRecord) -> tuple[object, ...]:
-    """The values of the columns that change during a session, in the order that both statements have them."""
+    """The values of the columns that change during a session, in their order."""
     additions = _json({name: getattr(record, name) for name in _ADDED_FIELDS})
     return (
         record.expires_at,
@@ -235,6 +234,9 @@ def _state(record: SessionRecord) -> tuple[object, ...]:
         _json(record.tally),
         additions,
         _checksum(_checked_fields(record, additions)),
+        record.owner,
+        record.group_state,
+        record.tally.versions[0] if record.tally and record.tally.versions else None,
     )
 
 
@@ -244,7 +246,7 @@ def _checked_fields(record: SessionRecord, additions: str) -> tuple[object, ...]
     if reward is not None:
         reward += 0.0  # This gives what SQLite will give back: a float, and never a negative zero.
     if additions == "{}":
-        additions = ""  # So a checksum that was made in format 1 still holds.
+        additions = ""  # So a checksum that was made before there were any still holds.
     return record.id, record.group, record.outcome, reward, additions
 
 

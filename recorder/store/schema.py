@@ -7,7 +7,7 @@ from pathlib import Path
 
 from recorder.errors import DamagedStore, StoreError
 
-FORMAT_VERSION = 2
+FORMAT_VERSION = 3
 
 MAKE_ROOM = "Make room on its disk, as `tokentape prune` does."
 _WANT_OF_ROOM = (sqlite3.SQLITE_FULL, sqlite3.SQLITE_IOERR_SHMSIZE, sqlite3.SQLITE_IOERR_WRITE)
@@ -17,7 +17,8 @@ TABLES = """
 CREATE TABLE IF NOT EXISTS writer (
     running INTEGER NOT NULL,
     held_seconds REAL NOT NULL DEFAULT 0,
-    saved_at REAL
+    saved_at REAL,
+    commits INTEGER NOT NULL DEFAULT 0
 );
 INSERT INTO writer (running) SELECT 0 WHERE NOT EXISTS (SELECT * FROM writer);
 
@@ -39,9 +40,19 @@ CREATE TABLE IF NOT EXISTS sessions (
     tally TEXT NOT NULL,
     checksum INTEGER NOT NULL,
     clock TEXT NOT NULL DEFAULT '{}',
-    additions TEXT NOT NULL DEFAULT '{}'
+    additions TEXT NOT NULL DEFAULT '{}',
+    group_id TEXT NOT NULL DEFAULT '',
+    task TEXT,
+    split TEXT NOT NULL DEFAULT 'train',
+    environment TEXT,
+    policy TEXT NOT NULL DEFAULT 'default',
+    owner TEXT,
+    group_state TEXT,
+    version TEXT,
+    logged TEXT
 );
-CREATE INDEX IF NOT EXISTS sessions_by_group ON sessions ("group");
+CREATE INDEX IF NOT EXISTS sessions_by_group ON sessions ("group", group_id);
+CREATE INDEX IF NOT EXISTS sessions_by_task ON sessions (task) WHERE task NOTNULL;
 CREATE INDEX IF NOT EXISTS open_sessions ON sessions (expires_at) WHERE outcome = 'open';
 
 CREATE TABLE IF NOT EXISTS settings (
@@ -85,44 +96,27 @@ CREATE TABLE IF NOT EXISTS deliveries (
     PRIMARY KEY (session, turn)
 ) WITHOUT ROWID;
 
-CREATE TABLE IF NOT EXISTS groups (
-    name TEXT PRIMARY KEY,
-    size INTEGER NOT NULL,
-    split TEXT NOT NULL,
-    state TEXT NOT NULL DEFAULT 'filling',
-    places INTEGER NOT NULL DEFAULT 0,
-    open_members INTEGER NOT NULL DEFAULT 0,
-    is_logged INTEGER NOT NULL DEFAULT 0,
-    stalls_at REAL,
-    owner TEXT
+CREATE TABLE IF NOT EXISTS outbox (
+    change INTEGER PRIMARY KEY AUTOINCREMENT,
+    number INTEGER NOT NULL UNIQUE,
+    session TEXT NOT NULL,
+    "group" TEXT,
+    created_at REAL NOT NULL,
+    since REAL NOT NULL,
+    gone TEXT,
+    is_shipped INTEGER NOT NULL DEFAULT FALSE
 );
-CREATE INDEX IF NOT EXISTS awaited_groups ON groups (stalls_at, split) WHERE stalls_at IS NOT NULL;
+CREATE INDEX IF NOT EXISTS waiting_to_ship ON outbox (change) WHERE NOT is_shipped;
 
-CREATE TABLE IF NOT EXISTS group_log (
-    number INTEGER PRIMARY KEY AUTOINCREMENT,
-    name TEXT UNIQUE,
-    logged_at REAL NOT NULL,
-    entry TEXT,
-    checksum INTEGER NOT NULL
+CREATE TABLE IF NOT EXISTS shipping (
+    shard_id TEXT NOT NULL,
+    receipt TEXT,
+    revision INTEGER NOT NULL
 );
+INSERT INTO shipping SELECT lower(hex(randomblob(16))), NULL, 0 WHERE NOT EXISTS (SELECT * FROM shipping);
 
-CREATE TABLE IF NOT EXISTS log_marks (
-    id TEXT NOT NULL,
-    pruned INTEGER NOT NULL DEFAULT 0
-);
-INSERT INTO log_marks (id) SELECT lower(hex(randomblob(6))) WHERE NOT EXISTS (SELECT * FROM log_marks);
-
-CREATE TABLE IF NOT EXISTS feeds (
-    name TEXT PRIMARY KEY,
-    committed INTEGER,
-    ahead INTEGER
-);
-
-CREATE TABLE IF NOT EXISTS passed_over (
-    feed TEXT NOT NULL,
-    number INTEGER NOT NULL,
-    PRIMARY KEY (feed, number)
-) WITHOUT ROWID;
+CREATE TABLE IF NOT EXISTS run (state TEXT NOT NULL);
+INSERT INTO run SELECT '{}' WHERE NOT EXISTS (SELECT * FROM run);
 
 CREATE TABLE IF NOT EXISTS images (
     digest TEXT PRIMARY KEY,
@@ -137,23 +131,25 @@ CREATE TABLE IF NOT EXISTS image_uses (
 CREATE INDEX IF NOT EXISTS uses_by_image ON image_uses (digest);
 """
 
-# Sessions share an image, which goes with the last of them.
-FORGET_UNUSED_IMAGES = """
-CREATE TRIGGER IF NOT EXISTS forget_unused_images AFTER DELETE ON image_uses
-WHEN NOT EXISTS (SELECT * FROM image_uses WHERE digest = old.digest)
-BEGIN
-    DELETE FROM images WHERE digest = old.digest;
-END
+_NOTE = """
+    INSERT OR REPLACE INTO outbox (number, session, "group", created_at, since, gone) VALUES (
+        {0}.number, {0}.id, {0}."group", {0}.created_at, (julianday('now') - julianday('1970-01-01')) * 86400, {1}
+    );
 """
-
-# Format 1 has the column `last_request` where later ones have `evidence`. This expression makes one from the other.
-EVIDENCE_IN_FORMAT_1 = """
-    CASE
-        WHEN last_request IS NULL THEN '{}'
-        WHEN last_request = 'gateway_crashed' THEN json_object('interruption', last_request)
-        ELSE json_object('last_request', last_request)
-    END
-"""
+TRIGGERS = (
+    f"CREATE TRIGGER IF NOT EXISTS note_new AFTER INSERT ON sessions BEGIN {_NOTE.format('new', 'NULL')} END",
+    f"""
+    CREATE TRIGGER IF NOT EXISTS note_changed AFTER UPDATE ON sessions
+    WHEN new.outcome != 'open' OR new.owner IS NOT old.owner BEGIN {_NOTE.format("new", "NULL")} END
+    """,
+    f"CREATE TRIGGER IF NOT EXISTS note_gone AFTER DELETE ON sessions BEGIN {_NOTE.format('old', repr('deleted'))} END",
+    # Sessions share an image, which goes with the last of them.
+    """
+    CREATE TRIGGER IF NOT EXISTS forget_unused_images AFTER DELETE ON image_uses
+    WHEN NOT EXISTS (SELECT * FROM image_uses WHERE digest = old.digest)
+    BEGIN DELETE FROM images WHERE digest = old.digest; END
+    """,
+)
 
 
 def shard_path(store: Path, number: int) -> Path:
@@ -196,6 +192,15 @@ def explained(action: str, path: Path) -> Iterator[None]:
         raise StoreError(f"Can't {action} {path}: {error}.") from error
 
 
+@contextmanager
+def decoding(path: Path) -> Iterator[None]:
+    """Report a row that can't be decoded as damage to its file."""
+    try:
+        yield
+    except (ValueError, KeyError, TypeError) as error:
+        raise damaged(path, error) from error
+
+
 def is_full(error: sqlite3.Error) -> bool:
     """Whether SQLite failed for want of room. It reports a used-up quota only as a write that failed."""
     return getattr(error, "sqlite_errorcode", None) in _WANT_OF_ROOM
@@ -212,7 +217,8 @@ def _is_damage(error: Exception) -> bool:
 
 
 def damaged(path: Path, cause: object) -> DamagedStore:
-    """Make the error for a damaged shard, which says how to save what is left."""
-    return DamagedStore(
-        f"{path} is damaged: {str(cause)[:200]}. `tokentape export --skip-damaged` exports what is intact."
-    )
+    """Make the error for a damaged file of a store or an archive, which says how to save what is left."""
+    remedy = "`tokentape export --skip-damaged` exports what is intact."
+    if path.suffix == ".db":
+        remedy = "Remove it, and the next gateway makes it anew from the shards."
+    return DamagedStore(f"{path} is damaged: {str(cause)[:200]}. {remedy}")

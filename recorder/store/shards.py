@@ -32,7 +32,7 @@ def take_shard(store: Path, wanted: int | None, take_over: bool, held: ExitStack
             check_shards(store)
         roster.begin(store)
         number = wanted or 0
-        while not _try_to_take(schema.shard_path(store, number), take_over, held):
+        while not try_to_take(schema.shard_path(store, number), take_over, held):
             if wanted is not None:
                 path = schema.shard_path(store, number)
                 raise ShardTaken(f"Another gateway is writing to {path}. Stop it, or choose another --shard.")
@@ -40,7 +40,8 @@ def take_shard(store: Path, wanted: int | None, take_over: bool, held: ExitStack
     return number
 
 
-def _try_to_take(path: Path, take_over: bool, held: ExitStack) -> bool:
+def try_to_take(path: Path, take_over: bool, held: ExitStack) -> bool:
+    """Become the one writer of a file until `held` is closed. Returns False if this host has another."""
     if not take_over:
         claims.refuse_other_hosts(path)  # This comes first, since a lock that does cross hosts wouldn't name the host.
     lock = lock_for_writing(path)
@@ -54,17 +55,19 @@ def _try_to_take(path: Path, take_over: bool, held: ExitStack) -> bool:
 def check_shards(store: Path) -> None:
     """Raise StoreError if any shard is in a newer format, or is lost. Either may be the one that was meant."""
     for path in roster.shard_paths(store):
-        with open_shard(path):
+        with open_shard(path, migrates=False):
             pass
 
 
-def open_for_writing(path: Path, fsync: bool) -> sqlite3.Connection:
+def open_for_writing(path: Path) -> sqlite3.Connection:
     """Connect to a shard that the caller has taken. It is made if it is new, and brought up to the current format."""
     if path not in roster.shard_paths(path.parent):
         connections.create(path)
-    with open_shard(path):  # A shard that is lost, or in a newer format, is refused before anything is written.
+    with open_shard(
+        path, migrates=False
+    ):  # A shard that is lost, or in a newer format, is refused before anything is written.
         pass
-    db = connections.connect_for_writing(path, fsync)
+    db = connections.connect_for_writing(path)
     try:
         migrate(db, path)
     except BaseException:
@@ -85,4 +88,5 @@ def begin_writing(db: sqlite3.Connection) -> float:
         if saved_at is not None:
             held_seconds += max(0.0, now - saved_at)
         db.execute("UPDATE writer SET running = 1, held_seconds = ?, saved_at = ?", (held_seconds, now))
+    db.execute("PRAGMA wal_checkpoint(PASSIVE)")  # So even a copy without the log shows that it needs one.
     return float(held_seconds)

@@ -2,10 +2,11 @@
 
 Writes run on one thread, off the event loop, in the order in which they were called, and those that are waiting share
 a transaction. A write is queued by the call itself, and cancelling its awaiter doesn't withdraw it. Once it has been
-awaited it survives `kill -9`, and with `fsync` power loss.
+awaited it survives `kill -9`. If it was synced it survives power loss too, as do all that came before it.
 """
 
 import asyncio
+import os
 import shutil
 import sqlite3
 import time
@@ -16,11 +17,14 @@ from functools import partial
 from pathlib import Path
 from typing import BinaryIO, TypeVar
 
+import msgspec
+
 from recorder.errors import DamagedStore, StoreError
 from recorder.files import atomic_write
 from recorder.images import ImageBytes
-from recorder.session import SessionRecord
-from recorder.store import claims, groups, roster, rows, schema
+from recorder.run import RunState
+from recorder.session import Mark, SessionRecord
+from recorder.store import claims, roster, rows, schema
 from recorder.store.locks import lock_as_stopping, unlock
 from recorder.store.reader import Snapshot, open_own_shard
 from recorder.store.reserve import Reserve
@@ -41,7 +45,7 @@ class ShardWriter:
     Args:
         store: The store's folder, which is made if it is missing.
         shard: The number of the shard to take. By default it is the first that no other writer holds.
-        fsync: Whether each write has to survive power loss too.
+        fsync: Whether each turn is synced. A finish always is.
         take_over: Take the shard even if another host left it open.
         address: The fixed address of the gateway, by which it will find this shard again.
     """
@@ -63,7 +67,7 @@ class ShardWriter:
                 self._reserve = held.enter_context(closing(Reserve(self.path)))
                 held.callback(self._reserve.fill)
                 with self._reserve.turn():
-                    self._db = open_for_writing(self.path, fsync)
+                    self._db = open_for_writing(self.path)
                     held.callback(self._db.close)
                     self.last_address = roster.last_address(self.path)
                     """The fixed address of the gateway that had the shard before, if it had one."""
@@ -71,6 +75,8 @@ class ShardWriter:
                     self.held_seconds_at_start = begin_writing(self._db)
                     """The held seconds that the last writer saved, plus the time since."""
                     self._reserve.fill()
+                    self._commits_file = os.open(roster.commits_file(self.path), os.O_CREAT | os.O_WRONLY, 0o666)
+                    held.callback(os.close, self._commits_file)
             self._held = held.pop_all()
         self._claim = claims.own_claim(self.path, "writer")
         self._pruner = claims.own_claim(self.path, "pruner")
@@ -79,7 +85,10 @@ class ShardWriter:
         self.problem: str | None = None
         """Why the shard can't be written to, as the last beat found. None if it can."""
         self._thread = ThreadPoolExecutor(1, thread_name_prefix="tokentape-store")
+        self._syncs_turns = fsync
         self._waiting: _Batch = {}
+        self._must_sync = False
+        self._is_syncing = True
         self._unsaved: dict[str, SessionRecord] = {}
         """The states that nobody awaited, until they or later ones are written. The close tries them once more."""
         self._is_writing = False
@@ -98,8 +107,14 @@ class ShardWriter:
     def create(
         self, record: SessionRecord, inherited: Sequence[Turn] = (), images: ImageBytes | None = None
     ) -> asyncio.Future[None]:
-        """Write a new session, with the turns that it starts from. It fails with GroupConflict if its group refuses."""
-        return self._write(partial(groups.insert_member, record=record, inherited=inherited, images=images))
+        """Write a new session, with the turns that it starts from."""
+
+        def write(db: sqlite3.Connection) -> None:
+            rows.insert_session(db, record)
+            if inherited:
+                rows.update_session(db, record, inherited, {}, images)
+
+        return self._write(write, sync=self._syncs_turns)
 
     def save(
         self,
@@ -116,8 +131,8 @@ class ShardWriter:
         waits a moment for another write, whose transaction it can share.
         """
         deliveries = dict(delivered or {})  # A copy, since the caller's may change before the thread reads it.
-        write = partial(groups.update_member, record=record, turns=turns, delivered=deliveries, images=images)
-        done = self._write(write, hurry)
+        write = partial(rows.update_session, record=record, turns=turns, delivered=deliveries, images=images)
+        done = self._write(write, hurry, sync=hurry and (self._syncs_turns or record.finished_at is not None))
         if not hurry:
             self._unsaved[record.id] = record
         elif record.id not in self._unsaved:
@@ -164,11 +179,19 @@ class ShardWriter:
 
     def delete(self, session_id: str) -> asyncio.Future[None]:
         """Remove a session that has ended, and all its turns."""
-        return self._write(partial(groups.delete_member, session_id=session_id))
+        return self.transact(_statement("DELETE FROM sessions WHERE id = ?", session_id))
+
+    def mark(self, marks: Sequence[Mark]) -> asyncio.Future[None]:
+        """Write what the coordinator has found out about finished sessions."""
+        return self.transact(partial(rows.mark_sessions, marks=marks))
+
+    def keep_run(self, run: RunState) -> asyncio.Future[None]:
+        """Replace the shard's copy of the run's state."""
+        return self.transact(_statement("UPDATE run SET state = ?", msgspec.json.encode(run).decode()))
 
     def transact(self, write: _Write) -> asyncio.Future[None]:
-        """Run one of this package's functions that write, such as `groups.close`, in a transaction."""
-        return self._write(write)
+        """Run a function that writes in a transaction, and sync that."""
+        return self._write(write, sync=True)
 
     async def read(self, query: Callable[[Snapshot], T]) -> T:
         """Run `query` on a snapshot that holds every write called so far. It doesn't hold up later writes."""
@@ -195,7 +218,7 @@ class ShardWriter:
         try:
             with suppress(StoreError):
                 await self._write(lambda _: None)  # Once this is through, `_unsaved` holds only what has failed.
-            await self._write(partial(self._mark_as_closed, list(self._unsaved.values())))
+            await self.transact(partial(self._mark_as_closed, list(self._unsaved.values())))
         finally:
             await asyncio.wrap_future(self._thread.submit(self._held.close))
             self._thread.shutdown()
@@ -214,10 +237,11 @@ class ShardWriter:
             rows.update_session(db, record, (), {})
         db.execute("UPDATE writer SET running = 0")
 
-    def _write(self, write: _Write, hurry: bool = True) -> asyncio.Future[None]:
+    def _write(self, write: _Write, hurry: bool = True, sync: bool = False) -> asyncio.Future[None]:
         loop = asyncio.get_running_loop()
         done = loop.create_future()
         self._waiting[done] = write
+        self._must_sync |= sync
         if hurry:
             loop.call_soon(self._begin)  # The other writes of this round of the loop then share the transaction.
         elif not self._timer:
@@ -234,27 +258,37 @@ class ShardWriter:
         batch = self._waiting
         self._waiting = {}
         self._is_writing = True
-        self._thread.submit(self._run, batch, asyncio.get_running_loop())
+        sync, self._must_sync = self._must_sync, False
+        self._thread.submit(self._run, batch, sync, asyncio.get_running_loop())
 
-    def _run(self, batch: _Batch, loop: asyncio.AbstractEventLoop) -> None:
+    def _run(self, batch: _Batch, sync: bool, loop: asyncio.AbstractEventLoop) -> None:
         """Write a batch, on the thread. If it fails, each write is tried alone, so that one can't fail the others."""
         errors: list[Exception | None] = [None] * len(batch)
-        if self._transact(batch.values()) is not None:
-            errors = [self._transact([write]) for write in batch.values()]
+        if self._transact(batch.values(), sync) is not None:
+            errors = [self._transact([write], sync) for write in batch.values()]
         loop.call_soon_threadsafe(self._settle, batch, errors)
         if self._reserve.missing_bytes() and not (self._is_closing or self._pruner.exists()):
             self._reserve.fill()
 
-    def _transact(self, writes: Iterable[_Write]) -> Exception | None:
+    def _transact(self, writes: Iterable[_Write], sync: bool) -> Exception | None:
         """Run writes in one transaction, and return the error if it failed."""
         if self._loss:
             return self._loss
         try:
-            with schema.explained("write to", self.path), self._reserve.turn(), self._db:
-                for write in writes:
-                    write(self._db)
+            with schema.explained("write to", self.path), self._reserve.turn():
+                if sync != self._is_syncing:
+                    self._db.execute(f"PRAGMA synchronous = {'FULL' if sync else 'NORMAL'}")
+                    self._is_syncing = sync
+                with self._db:
+                    for write in writes:
+                        write(self._db)
+                    if sync:
+                        ((commits,),) = self._db.execute("UPDATE writer SET commits = commits + 1 RETURNING commits")
         except Exception as error:
             return error
+        if sync:
+            with suppress(OSError):
+                os.pwrite(self._commits_file, commits.to_bytes(8, "little"), 0)
         return None
 
     def _settle(self, batch: Iterable[asyncio.Future[None]], errors: list[Exception | None]) -> None:

@@ -12,7 +12,9 @@ import msgspec
 
 from gateway.backends.base import Backend, EngineInfo, Generation
 from gateway.policy.policy import Policy
-from gateway.server.app import create_app
+from gateway.server.app import control_app
+from gateway.server.budget import BodyBudget
+from gateway.server.model_routes import ModelRoutes
 from gateway.sessions.registry import SessionRegistry
 from gateway.settings import GatewaySettings
 from gateway.templates.families import FAMILIES
@@ -154,7 +156,8 @@ class Api:
         atexit.register(scratch.cleanup)
         await policy.add_engine("instant", engine(model))
         settings = GatewaySettings(model="m", session_defaults={"allow": ["grammars", "penalties", "logit_bias"]})
-        self.app = create_app(policy, SessionRegistry(ShardWriter(Path(scratch.name)), policy, settings), settings)
+        sessions = SessionRegistry(ShardWriter(Path(scratch.name)), policy, settings)
+        self.app = ModelRoutes(policy, sessions, settings, BodyBudget()).in_front_of(control_app(None, [], None))
 
     def run(self, body):
         self.count += 1

@@ -9,7 +9,6 @@ from recorder import StoreError, read_trajectories
 from recorder.encoding import safetensors_pieces, trajectory_json
 from recorder.images import Image, PlacedImage, digest_of
 from recorder.messages import Message
-from recorder.store.reader import open_shard
 from recorder.store.writer import ShardWriter
 from recorder.terms import Origin
 from tests.support.records import record, turn, with_image
@@ -50,7 +49,7 @@ def test_images_and_their_files_survive_the_store_the_wire_and_a_selection(shard
     assert [stream.images for stream in stored.streams] == [BOTH[:1], BOTH]
     selected = stored.select(lambda stream: stream.origin == "changed_message")
     assert (selected.streams[0].images, selected.image_bytes) == (BOTH, FILES)
-    sent = safetensors.numpy.load(b"".join(safetensors_pieces(stored, lambda: stored.streams)))
+    sent = safetensors.numpy.load(b"".join(safetensors_pieces(stored)))
     assert {digest: sent[f"images.{digest}"].tobytes() for digest in FILES} == FILES
     shown = json.loads(trajectory_json(stored))
     assert shown["streams"][0]["images"] == [{"digest": digest_of(PNG), "start": 0, "end": 2, "width": 4, "height": 3}]
@@ -83,12 +82,6 @@ def test_a_changed_or_lost_image_is_damage(shard, damage):
     run(shard, damage)
     with pytest.raises(StoreError, match="is damaged"):
         list(read_trajectories(shard.parent))
-
-
-def test_a_shard_from_before_images_has_none(shard):
-    run(shard, "DROP TABLE image_uses")
-    with open_shard(shard) as snapshot:
-        assert snapshot.image("a", digest_of(PNG)) is None
 
 
 async def test_the_route_serves_a_sessions_own_images_only(shard):

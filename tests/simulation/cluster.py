@@ -114,7 +114,7 @@ class GatewayTask:
     def send(self, number):
         self._is_stopped.set()
         if number == signal.SIGKILL:
-            self._store._transact = lambda _: None
+            self._store._transact = lambda *_: None
             for connection in list(self._connections):
                 connection.drop()
 

@@ -8,7 +8,7 @@ import pyarrow.parquet as pq
 from recorder import read_trajectories
 from recorder.archive.writer import ArchiveWriter
 from recorder.encoding import safetensors_pieces
-from recorder.store import backlog
+from recorder.store import outbox
 from recorder.terms import Outcome
 from tests.support.models import ROOT
 from tests.support.records import record, turn
@@ -31,8 +31,8 @@ async def delete(writer, name):
 
 async def ship(writer, archive, everything=False):
     """Ship all that is due, as a gateway does. Gives the number of files."""
-    if not await writer.read(lambda shard: backlog.is_kept(shard.select)):
-        await writer.transact(lambda db: backlog.begin(db, "receipt"))
+    if not (await writer.read(outbox.shipping)).receipt:
+        await writer.transact(lambda db: outbox.begin_shipping(db, "receipt"))
     shipper, files = ArchiveWriter(writer.path, os.fspath(archive)), 0
     while shipment := shipper.ship(everything):
         await writer.transact(shipment.mark_shipped)
@@ -49,7 +49,7 @@ def ids_by_file(archive):
 
 
 def everything_in(source):
-    return [b"".join(safetensors_pieces(each, lambda each=each: each.streams)) for each in read_trajectories(source)]
+    return [b"".join(safetensors_pieces(each)) for each in read_trajectories(source)]
 
 
 def exports_of(source, folder, **options):

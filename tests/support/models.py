@@ -182,7 +182,7 @@ def random_folder():
 _vocabularies = {}
 
 
-def _shared_vocabulary(files, _prepared_path):
+def _shared_vocabulary(files):
     """Each caller gets a shallow copy, so that `speed_up` on one model changes no other."""
     key = files.tokenizer_json, json.dumps(files.tokenizer_config), files.vocabulary_size
     if key not in _vocabularies:

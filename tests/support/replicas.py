@@ -14,11 +14,15 @@ from trainer_bridge import collect_groups, export
 
 
 def kill_the_writer_of(shard):
+    writer_of(shard).kill()
+
+
+def writer_of(shard):
     """It is looked for among this test's own descendants."""
     for child in psutil.Process().children(recursive=True):
         with contextlib.suppress(psutil.NoSuchProcess):
             if str(shard.with_suffix(".lock")) in [file.path for file in child.open_files()]:
-                return child.kill()
+                return child
     raise AssertionError(f"nothing writes to {shard}")
 
 

@@ -37,6 +37,9 @@ def export(
     incomplete: Annotated[
         bool, Option("--incomplete", help="Also write groups that were given up, or are short of their size.")
     ] = False,
+    rolled_back: Annotated[
+        bool, Option("--rolled-back", help="Also the groups of weights that the trainer has discarded.")
+    ] = False,
     reward_function: Annotated[
         str | None, Option(help="module:function, from a trajectory to the reward that it is trained on.")
     ] = None,
@@ -81,6 +84,7 @@ def export(
             max_lag=max_lag,
             min_group_size=min_group_size,
             incomplete=incomplete,
+            rolled_back=rolled_back,
             reward_function=resolve(reward_function, "--reward-function") if reward_function else None,
             estimator=estimator,
             final_only=final_only,

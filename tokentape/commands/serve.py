@@ -18,15 +18,13 @@ def serve(**flags: Any) -> None:
     """Run the gateway. Every flag can also be set as TOKENTAPE_<FLAG>, such as TOKENTAPE_ADMIN_KEY."""
     settings = GatewaySettings.from_flags(flags)
 
-    from gateway.replicas.front import running_front
+    from gateway.launch import running_server
     from gateway.runtime.process import serve_until_signalled
-    from gateway.server.app import running_gateway
     from tokentape.viewer import mount_viewer
 
     logs.configure(settings.log_format)
     viewer = partial(mount_viewer, store=settings.store, admin_key=settings.admin_key)
-    server = running_front(settings, viewer) if settings.has_replicas else running_gateway(settings, extend=viewer)
-    serve_until_signalled(server, partial(_announce, settings.store))
+    serve_until_signalled(running_server(settings, viewer), partial(_announce, settings.store))
 
 
 def _announce(store: Path, url: str) -> None:

@@ -88,7 +88,7 @@ class Run:
     """What to sample of each task. `tokentape run --help` describes the fields.
 
     A task's row and its scorer's metadata may hold its answer, and an episode may be able to read the finished
-    sessions. So they are recorded only when the task has its group, and nobody is left to play it.
+    sessions. So they are recorded only when nobody is left to play the task, just before its group can reach a feed.
 
     Attributes:
         own_store: The store, if the run has started the gateway itself.
@@ -103,7 +103,9 @@ class Run:
     options: Json
     own_store: Path | None
     _finished: int = 0
-    _scorers_metadata: dict[str, Json] = field(default_factory=dict)
+    _unrecorded: dict[str, Json] = field(default_factory=dict)
+    """For each session, the metadata that is still kept from it."""
+    _endings: dict[str, asyncio.Future[Trajectory]] = field(default_factory=dict)
 
     async def sample_group(self, task: Task) -> bool:
         """Sample one group, with a line for each session, and tell whether any survived."""
@@ -144,27 +146,43 @@ class Run:
 
     def _plan(self, group: str, task: Task, options: Json) -> Plan:
         options = options | {"limit_reward": 0 if task.is_scored else None}
-        return Plan(group, [partial(self._member, index) for index in range(self.group_size)], task, options)
+        member = partial(self._member, {})
+        return Plan(group, [partial(member, index) for index in range(self.group_size)], task, options)
 
-    async def _member(self, index: int, session: Session, task: Task) -> Score:
+    async def _member(self, played: dict[int, str], index: int, session: Session, task: Task) -> Score:
+        """`played` has the latest session of each of the group's members that has got this far."""
         score = await task.play(session, index)
-        if isinstance(score, dict) and isinstance(metadata := score.pop("metadata", None), dict):
-            self._scorers_metadata[session.id] = metadata
+        printed = score.pop("metadata", None) if isinstance(score, dict) else None
+        self._unrecorded[session.id] = _without_own(task.metadata | (printed if isinstance(printed, dict) else {}))
+        others = [self._endings[each] for number, each in played.items() if number != index]
+        played[index] = session.id
+        self._endings[session.id] = asyncio.get_running_loop().create_future()
+        if len(played) == self.group_size and not any(each.retried for each in await asyncio.gather(*others)):
+            for other in others:
+                await self._add_metadata(other.result().id, self._unrecorded[other.result().id])
+                self._unrecorded[other.result().id] = {}
+            session.metadata |= self._unrecorded[session.id]
+            self._unrecorded[session.id] = session.metadata  # One field that is refused takes all the others with it.
         return score
 
-    async def _play(self, plans: Iterable[Plan], on_session: Callable[[Trajectory], object]) -> None:
+    async def _play(self, plans: Iterable[Plan], show: Callable[[Trajectory], object]) -> None:
+        def on_session(session: Trajectory) -> None:
+            show(session)
+            if session.id in self._endings:
+                self._endings[session.id].set_result(session)
+
         failures = FailuresInARow(self.max_failures, _why_aborted)
-        await Runner(self.recorder, self.jobs, self.retries, failures, on_session=on_session).run(
-            plans, self._end_group
-        )
+        runner = Runner(self.recorder, self.jobs, self.retries, failures, on_session=on_session)
+        await runner.run(plans, self._end_group)
 
     async def _end_group(self, plan: Plan, sessions: list[Trajectory]) -> None:
         is_finished = sessions[0].group_state is GroupState.COMPLETE and not all(map(_why_aborted, sessions))
         self._finished += is_finished
         for session in sessions:
-            metadata = plan.task.metadata | self._scorers_metadata.pop(session.id, {})
-            if is_finished and metadata:
-                await self._add_metadata(session.id, {name: metadata[name] for name in metadata if name not in _OWN})
+            self._endings.pop(session.id, None)
+            metadata = self._unrecorded.pop(session.id, _without_own(plan.task.metadata))
+            if is_finished and session.metadata | metadata != session.metadata:
+                await self._add_metadata(session.id, metadata)
 
     async def _add_metadata(self, session_id: str, metadata: Json) -> None:
         try:
@@ -229,6 +247,10 @@ class Run:
         console.print("Next:" if self.own_store else "Next, with the gateway's folder as STORE:")
         console.print(f"  tokentape report {store} --run {self.name} --pass-at {pass_at} --by-task")
         console.print(f"  tokentape export {store} --group '{self.name}/*'{split} -o {self.name}.parquet")
+
+
+def _without_own(metadata: Json) -> Json:
+    return {name: value for name, value in metadata.items() if name not in _OWN}
 
 
 def _why_aborted(session: Trajectory) -> str | None:

@@ -5,10 +5,8 @@ from contextlib import suppress
 import anyio.from_thread
 from fastapi import FastAPI
 
-from gateway.policy.saved_state import load_state
 from recorder.errors import StoreError
 from recorder.sources import Source, StoreFolder
-from recorder.store.roster import shard_numbers
 
 
 def notice_for(app: FastAPI, source: Source) -> str | None:
@@ -18,6 +16,8 @@ def notice_for(app: FastAPI, source: Source) -> str | None:
         return cause
     if isinstance(source, StoreFolder):
         with suppress(StoreError):  # A gateway reports such damage, and it needn't keep anyone from reading.
-            if any(load_state(source.folder, number).paused for number in shard_numbers(source.folder)):
+            with source.open() as store:
+                is_paused = store.run().policy.paused
+            if is_paused:
                 return "The gateway of this store was paused, and hasn't been resumed."
     return None

@@ -8,7 +8,7 @@ from itertools import islice
 from typing import Any, NamedTuple
 
 from recorder.session import SessionRecord
-from recorder.store import group_log, queries
+from recorder.store import queries
 from recorder.store.queries import SplitTotals
 from recorder.store.reader import Store
 from recorder.terms import Outcome, Split
@@ -46,7 +46,7 @@ def facts(store: Store) -> dict[str, Any]:
         "alarms": alarms(figures),
         "evaluation": _newest_evaluation(by_version),
         "unwhole": queries.unwhole_groups(store),
-        "feeds": _feeds(store),
+        "feeds": [_Feed(*figures) for figures in queries.feeds(store)],
         "charts": _charts(by_version),
         "aborted": causes.total(),
         "aborts": causes.most_common(_MOST_CAUSES),
@@ -65,21 +65,6 @@ def _newest_evaluation(by_version: dict[str | None, SplitTotals]) -> dict[str, A
         if total["rewarded"]:
             return {"version": version, "sessions": total["rewarded"], "mean": total["reward"] / total["rewarded"]}
     return None
-
-
-def _feeds(store: Store) -> list[_Feed]:
-    """An archive has no feeds, and neither has a shard that only the first release wrote to."""
-    shards = [shard for shard in store.shards if group_log.is_kept(shard.select)]
-    names: set[str] = set()
-    for shard in shards:
-        names.update(group_log.backlogs(shard))
-    feeds = []
-    for name in sorted(names):
-        marks = [group_log.marks(shard, name) for shard in shards]
-        backlog = sum(each.last - max(each.committed or 0, each.pruned) for each in marks)
-        begun = backlog + sum(each.unlogged for each in marks)
-        feeds.append(_Feed(name, backlog, begun, next((each.ahead for each in marks if each.ahead), None)))
-    return feeds
 
 
 def _causes(reasons: Counter[str]) -> Counter[str]:

@@ -7,6 +7,7 @@ from functools import cached_property
 from gateway.errors import NotFound
 from gateway.sessions.matching import same_tools
 from gateway.sessions.registry import no_such_session
+from recorder.groups import Exclusion
 from recorder.session import SessionRecord
 from recorder.store.queries import members_of
 from recorder.store.reader import Store, StoredSession
@@ -15,7 +16,7 @@ from recorder.trajectory import Stream, build_trajectory
 from recorder.tree import Tree
 from recorder.turn import Turn
 from tokentape.viewer.forks import are_instructed_alike
-from trainer_bridge.groups import Exclusion, Standing, assess_group
+from trainer_bridge.groups import Standing, standings_in
 
 TRAINED = "trained"
 LAST_TURN = "last"
@@ -27,6 +28,8 @@ _WHY_LEFT_OUT = {
     Exclusion.OPEN: "still open",
     Exclusion.HELD_BACK: "waits for the rest of its group",
     Exclusion.INCOMPLETE: "its group is incomplete",
+    Exclusion.ROLLED_BACK: "its weights were rolled back",
+    Exclusion.NO_STREAM: "isolated: no stream",
 }
 
 
@@ -38,22 +41,22 @@ def find(store: Store, session_id: str) -> StoredSession:
     return max(found, key=lambda each: each.record.created_at)
 
 
-def standings_of(members: Sequence[SessionRecord]) -> list[Standing[SessionRecord]]:
+def standings_of(members: Sequence[SessionRecord]) -> list[Standing]:
     """Each member's place in its group. As in an export, evaluation sessions are compared only with each other."""
     standings = []
-    for split in Split:
-        standings += assess_group([member for member in members if member.split is split]).standings()
+    for key in {(member.split, member.group_id) for member in members}:
+        standings += standings_in([member for member in members if (member.split, member.group_id) == key])
     return sorted(standings, key=lambda standing: standing.session.created_at)
 
 
-def standings_around(store: Store, record: SessionRecord) -> tuple[Standing[SessionRecord], list[SessionRecord]]:
+def standings_around(store: Store, record: SessionRecord) -> tuple[Standing, list[SessionRecord]]:
     """A session's place in its group, and all of that group."""
     members = [record] if record.group is None else members_of(store, record.group)
     own = [each for each in standings_of(members) if each.session.id == record.id]
     return own[-1], members
 
 
-def why_no_advantage(standing: Standing[SessionRecord]) -> str | None:
+def why_no_advantage(standing: Standing) -> str | None:
     """What is said in place of a session's advantage, if no trainer gets one."""
     if standing.exclusion:
         return _WHY_LEFT_OUT[standing.exclusion]

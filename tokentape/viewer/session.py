@@ -10,7 +10,7 @@ from fastapi import Query
 
 from gateway.errors import NotFound
 from gateway.templates.stored import Vocabularies
-from recorder.session import SessionRecord
+from recorder.groups import Exclusion
 from recorder.store.reader import Store
 from recorder.terms import Outcome
 from recorder.trajectory import Stream
@@ -19,7 +19,7 @@ from tokentape.figures import telling_apart
 from tokentape.viewer.forks import difference
 from tokentape.viewer.reading import LAST_TURN, Reading, find, standings_around
 from tokentape.viewer.tokens import tokens_of
-from trainer_bridge.groups import Exclusion, Standing
+from trainer_bridge.groups import Standing
 
 TOKENS_A_PAGE = 4000
 
@@ -108,7 +108,7 @@ def facts(store: Store, session_id: str, view: View, notice: str | None, vocabul
     }
 
 
-def _stamp(standing: Standing[SessionRecord], notice: str | None) -> str:
+def _stamp(standing: Standing, notice: str | None) -> str:
     state = (standing.session.outcome, standing.session.expires_at, standing.exclusion, standing.advantage, notice)
     return hashlib.blake2b(repr(state).encode(), digest_size=8).hexdigest()
 

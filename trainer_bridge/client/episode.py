@@ -26,7 +26,7 @@ PolicyErrors = Iterable[type[BaseException] | str]
 _FRAMEWORKS_ERRORS = {
     *("MaxTurnsExceeded", "ModelBehaviorError", "ModelRefusalError"),  # openai-agents
     *("GraphRecursionError", "ModelCallLimitExceededError", "ToolCallLimitExceededError"),  # LangGraph and LangChain
-    *("StructuredOutputError", "OutputParserException"),  # LangChain
+    "StructuredOutputError",  # LangChain
     *("UsageLimitExceeded", "ToolRetriesExceeded", "OutputRetriesExceeded"),  # pydantic-ai
     *("LimitsExceeded", "InstanceCallLimitExceededError", "InstanceCostLimitExceededError"),  # (mini-)SWE-agent
     "AgentMaxStepsError",  # smolagents
@@ -98,7 +98,7 @@ class Session:
         """Say that the agent's own work is over, and only its scoring is left. This returns at once.
 
         If the gateway restarts from now on, the episode still counts. Otherwise a restart after the last request
-        aborts it, since the agent may have swallowed a failed request.
+        aborts it, since the agent may have swallowed a failed request. The scoring gets a whole time limit of its own.
         """
         if episode := _episodes.get(self.api_key):
             episode.has_agent_ended = True
@@ -145,6 +145,7 @@ class Episode:
         self._is_in_block = False
         self._inner_limit: str | None = None
         self._watching: asyncio.Task[None] | None = None
+        self._on_time_limit: Callable[[], object] = lambda: None
         self._is_out_of_time = False
         self._clock_failure: TokentapeError | None = None
         self._failure: str | None = None
@@ -159,7 +160,8 @@ class Episode:
         self._session.context_length = created.get("context_length")
         _episodes[self._session.api_key] = self
         if self._time_limit is not None:
-            self._watching = asyncio.create_task(self._watch(self._time_limit, on_time_limit))
+            self._on_time_limit = on_time_limit
+            self._watching = asyncio.create_task(self._watch())
         return self._session
 
     @contextlib.contextmanager
@@ -196,11 +198,16 @@ class Episode:
         The agent's requests fail from now on, which is all that can stop a blocking agent. Its reward comes later.
         """
         self._is_out_of_time = True
-        await self._finish({"hit_limit": True, "out_of_time": True, "reason": TIME_LIMIT})
+        out_of_time = {"hit_limit": True, "out_of_time": True, "reason": TIME_LIMIT}
+        reason = self._session._abort_reason
+        await self._finish(out_of_time if reason is None else {"outcome": "aborted", "reason": reason})
 
     async def note_agents_end(self) -> None:
         """Do what `Session.agent_ended` does, and return once the gateway has answered."""
         self.has_agent_ended = True
+        if self._watching and not self._is_out_of_time and self._session.api_key in _episodes:
+            self._watching.cancel()
+            self._watching = asyncio.create_task(self._watch())
         self._agent_ended_first = await self._control.is_uninterrupted(self._session.id)
 
     def leave_to_gateway(self, failure: str) -> None:
@@ -240,6 +247,8 @@ class Episode:
     async def _end(self, error: BaseException | None) -> bool:
         limit = self._limit_behind(error)
         try:
+            if limit in _FRAMEWORKS_ERRORS and await self._has_ended_on_a_helper():
+                limit = None
             if error and not limit:
                 limit = await self._report_failure(error)
             if limit or not error:
@@ -270,6 +279,10 @@ class Episode:
             return self._inner_limit  # It skipped the code that would have set the reward.
         return None
 
+    async def _has_ended_on_a_helper(self) -> bool:
+        turns = (await self._control.trajectory(self._session.id)).tree
+        return next((turn.is_helpers for turn in reversed(turns)), False)
+
     def _has_outer_run_out(self) -> bool:
         outer = self._outer
         return bool(outer and outer._is_in_block and (outer._is_out_of_time or outer._has_outer_run_out()))
@@ -297,7 +310,8 @@ class Episode:
             has_reason = str(error) and not self._is_out_of_time
             await self._finish({"interrupted": True, "reason": reason if has_reason else None}, is_brief=True)
             return None
-        finished = await self._finish({"agent_failed": True, "reason": reason})
+        failure = {"agent_failed": True, "timed_out": isinstance(error, TimeoutError), "reason": reason}
+        finished = await self._finish(failure)
         if finished["outcome"] != Outcome.TRUNCATED:
             return None
         limit = str(finished["reason"])
@@ -346,13 +360,13 @@ class Episode:
                     log.error("Session %s is scored without its %s. %s", self._session.id, name, refusal)
         await self._finish(verdict)
 
-    async def _watch(self, seconds: float, on_time_limit: Callable[[], object]) -> None:
+    async def _watch(self) -> None:
         try:
-            await self._wait_for(seconds)
+            await self._wait_for(self._time_limit or 0)
             await self.run_out_of_time()
         except TokentapeError as failure:
             self._clock_failure = failure  # The agent is stopped all the same, since nothing else would bound it.
-        on_time_limit()
+        self._on_time_limit()
 
     async def _wait_for(self, seconds: float) -> None:
         try:

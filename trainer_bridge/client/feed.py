@@ -53,7 +53,6 @@ class Feed:
         self._control = control
         self._path = f"/feeds/{quote(name, safe='')}"
         self._after = after
-        self._is_known = False
         self._taking = asyncio.Lock()
 
     async def take(
@@ -111,7 +110,6 @@ class Feed:
         """Have the gateway forget the feed's position and limit. The groups stay."""
         await self._control.json(self._path, method="DELETE")
         self._after = None
-        self._is_known = False
 
     async def _fetch(self, asked: Json, deadline: float) -> tuple[Json, list[Trajectory]]:
         """A group may be deleted, or lost with its node, before it is downloaded. Another take then leaves it out."""
@@ -126,9 +124,6 @@ class Feed:
                     raise
 
     async def _wait_for(self, asked: Json, deadline: float) -> Json:
-        if not self._is_known:  # From here on a prune spares what the feed hasn't committed.
-            await self._control.json(self._path, {}, method="PUT")
-            self._is_known = True
         while True:
             wait = min(max(0.0, deadline - time.monotonic()), LONG_POLL_SECONDS)
             taken = await self._control.json(f"{self._path}/take", asked | {"after": self._after, "wait": wait})

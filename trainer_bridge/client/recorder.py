@@ -208,7 +208,7 @@ class Recorder:
         """
         if not isinstance(source, Mapping):
             await self._control.json("/policy/weights", {"path": os.fspath(source), "version": version})
-        elif self._gateway and not self._gateway.has_replicas:
+        elif self._gateway and not self._gateway.has_workers:
             await asyncio.wrap_future(self._gateway.load_weights(source, str(version)))
         else:
             raise TokentapeError(

@@ -17,13 +17,14 @@ from rich.progress import Progress
 
 from gateway.options import Scoring
 from recorder.errors import TokentapeError
+from recorder.groups import GroupRules, own_exclusion
 from recorder.terms import GroupState, Outcome
-from recorder.trajectory import Trajectory
+from recorder.trajectory import Trajectory, record_of
 from trainer_bridge.client.control import NotFound
 from trainer_bridge.client.episode import Session, episode_of
 from trainer_bridge.client.recorder import Recorder
 from trainer_bridge.client.tasks import cancel_and_wait, gather_or_cancel
-from trainer_bridge.groups import Group, exclusion_of, grpo_groups
+from trainer_bridge.groups import Group, group_of
 
 log = logging.getLogger("tokentape")
 
@@ -80,7 +81,7 @@ def why_left_out(session: Trajectory) -> str | None:
     """Say why a finished session doesn't count in its group. None means that it does."""
     if session.outcome is Outcome.ABORTED:
         return session.reason or "aborted"
-    exclusion = exclusion_of(session)
+    exclusion = own_exclusion(record_of(session))
     return exclusion and exclusion.replace("_", " ")
 
 
@@ -283,7 +284,7 @@ async def collect_groups(
     groups: dict[str, Group] = {}
 
     async def keep(plan: Plan, sessions: list[Trajectory]) -> None:
-        (groups[plan.name],) = grpo_groups(sessions)
+        groups[plan.name] = group_of(sessions, GroupRules(awaits_rewards=False))
 
     with Progress(console=Console(stderr=True), disable=not progress, transient=True) as bar:
         counter = bar.add_task("Sessions", total=len(plans) * group_size)

@@ -12,6 +12,8 @@ from typing import Any, BinaryIO, NamedTuple
 from recorder.advantages import Estimator
 from recorder.encoding import encode_json
 from recorder.errors import DamagedStore, TokentapeError
+from recorder.groups import Exclusion
+from recorder.images import ImageBytes
 from recorder.sources import source_at
 from recorder.store.reader import OnDamage, Store, StoredSession
 from recorder.terms import Purpose
@@ -24,13 +26,15 @@ from trainer_bridge.exports.formats import FORMATS, SESSIONS, check_options, ses
 from trainer_bridge.exports.formats.source import RowSource
 from trainer_bridge.exports.late_rewards import regrouped, rewarded
 from trainer_bridge.exports.rewards_file import LateReward, read_rewards
-from trainer_bridge.groups import Exclusion, Group, Member, RewardFunction, grpo_groups
+from trainer_bridge.groups import Group, Member, RewardFunction, grpo_groups
 
 _OF_A_WHOLE_GROUP = {
     Exclusion.HELD_BACK,
     Exclusion.INCOMPLETE,
     Exclusion.TOO_SMALL,
+    Exclusion.ROLLED_BACK,
     Exclusion.STALE,
+    Exclusion.FUTURE_VERSION,
     Exclusion.UNKNOWN_VERSION,
 }
 
@@ -80,6 +84,7 @@ def export(
     max_lag: int | None = None,
     min_group_size: int = 0,
     incomplete: bool = False,
+    rolled_back: bool = False,
     reward_function: RewardFunction | None = None,
     estimator: Estimator = "grpo",
     final_only: bool = False,
@@ -105,7 +110,8 @@ def export(
         current_version: The version of the trainer's weights. Give it together with `max_lag`.
         max_lag: How many versions a session may be behind before its whole group is left out.
         min_group_size: For groups that declared no size, how many sessions have to count for any to be written.
-        incomplete: Whether to write what has ended of the groups that were given up, or are short of their size.
+        incomplete: Whether to write what has ended of the groups that were given up, or lack members or rewards.
+        rolled_back: Whether to write the groups that were sampled by weights which the trainer has discarded.
         reward_function: Gives the reward that a session is trained on, as for `grpo_groups`.
         estimator: `grpo` or `leave_one_out`, as for `grpo_groups`.
         final_only: Whether to write only the conversation that reached the end, of each session.
@@ -132,6 +138,7 @@ def export(
         max_lag=max_lag,
         min_group_size=min_group_size,
         incomplete=incomplete,
+        rolled_back=rolled_back,
         reward_function=reward_function,
         estimator=estimator,
     )
@@ -164,7 +171,6 @@ def export(
 
 class _Loaded(NamedTuple):
     session: Trajectory
-    tree: Tree
     model_digest: str
 
 
@@ -200,11 +206,10 @@ class _Exporter:
         if not loaded:
             return
         (group,) = self.make_groups(each.session for each in loaded)
-        # Shards don't compare ids, so two members may share one. They share no turn.
-        by_first_turn = {each.session.turns[0].id: each for each in loaded if each.session.turns}
+        by_tree = {each.session.tree: each for each in loaded}  # Gateways don't compare ids, so two may share one.
 
         def origin_of(member: Member) -> _Loaded:
-            return by_first_turn[member.trajectory.turns[0].id]
+            return by_tree[member.trajectory.tree]
 
         if self.format == SESSIONS:
             yield from self._rows_of_sessions(group, origin_of)
@@ -219,7 +224,6 @@ class _Exporter:
         source = RowSource(
             session=member.trajectory,
             advantage=member.advantage,
-            tree=loaded.tree,
             decode=self.annotations.decoder(loaded.model_digest),
             keeps_reasoning=self.keeps_reasoning,
             teacher_logprobs=self.annotations.teacher_logprobs(member.trajectory, loaded.model_digest),
@@ -263,15 +267,14 @@ class _Exporter:
                     raise
                 self.on_damage(damage)
             else:
-                session = replace(self._trajectory(stored, tree), image_bytes=image_bytes)
-                loaded.append(_Loaded(session, tree, stored.record.model))
+                loaded.append(_Loaded(self._trajectory(stored, tree, image_bytes), stored.record.model))
         return loaded
 
-    def _trajectory(self, stored: StoredSession, tree: Tree) -> Trajectory:
+    def _trajectory(self, stored: StoredSession, tree: Tree, image_bytes: ImageBytes) -> Trajectory:
         record = rewarded(stored.record, tree, self.rewards.get(stored.record.id))
         if stored.record.reward not in (None, record.reward):
             self.summary.rewards_replaced += 1
-        whole = build_trajectory(record, tree)
+        whole = build_trajectory(record, tree, image_bytes)
         if self.side_calls:
             return whole
         kept = whole.select(lambda stream: stream.purpose is not Purpose.SIDE_CALL)
@@ -315,7 +318,7 @@ class _Exporter:
 
 def _with_every_stream(member: Member, loaded: _Loaded) -> Trajectory:
     """A member lacks the streams that train nothing, and the one that reached the end may be among them."""
-    return replace(member.trajectory, streams=loaded.session.streams)
+    return replace(loaded.session, reward=member.trajectory.reward)
 
 
 def _writer(output: str, format: str) -> Callable[[Iterable[dict[str, Any]], BinaryIO], None]:

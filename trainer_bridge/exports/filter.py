@@ -7,9 +7,10 @@ from fnmatch import fnmatchcase
 
 from recorder.advantages import lacks_spread
 from recorder.errors import TokentapeError
+from recorder.groups import Exclusion
 from recorder.terms import Outcome, Split
 from recorder.trajectory import Trajectory
-from trainer_bridge.groups import Exclusion, Group, Member
+from trainer_bridge.groups import Group, Member
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)

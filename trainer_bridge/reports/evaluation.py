@@ -6,9 +6,10 @@ from dataclasses import dataclass
 from statistics import fmean
 
 from recorder.errors import TokentapeError
+from recorder.groups import exclusions_of
+from recorder.session import SessionRecord
 from recorder.terms import Outcome
-from trainer_bridge.groups import assess_group
-from trainer_bridge.reports.selection import EVERYTHING, AnySession, Selection, Sessions, selected_groups
+from trainer_bridge.reports.selection import EVERYTHING, Selection, Sessions, selected_groups
 
 
 @dataclass(slots=True)
@@ -55,9 +56,9 @@ class Scoreboard:
         self._pass_reward = pass_reward
         self.by_task: dict[str, TaskScore] = {}
 
-    def add_group(self, group: Sequence[AnySession]) -> None:
+    def add_group(self, group: Sequence[SessionRecord]) -> None:
         """Count one group's sessions. Those of a group that isn't whole would be the quick ones, and are left out."""
-        for session, exclusion in zip(group, assess_group(group).exclusions, strict=True):
+        for session, exclusion in zip(group, exclusions_of(group), strict=True):
             task = session.task or session.group or session.id
             score = self.by_task.setdefault(task, TaskScore(task))
             if session.outcome is Outcome.ABORTED:

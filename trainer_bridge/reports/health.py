@@ -6,14 +6,13 @@ from dataclasses import dataclass, field
 
 from recorder.advantages import lacks_spread
 from recorder.forks import COST_WORTH_A_WARNING, Change
+from recorder.groups import exclusions_of
 from recorder.session import SessionRecord
 from recorder.tally import Tally
 from recorder.terms import Event, FinishReason, Outcome, Reason
-from recorder.trajectory import Trajectory
 from recorder.turn import version_number
-from trainer_bridge.groups import assess_group
 from trainer_bridge.reports.evaluation import Scoreboard, check_pass_at
-from trainer_bridge.reports.selection import EVERYTHING, Selection, Sessions, selected_groups, tally_of_session
+from trainer_bridge.reports.selection import EVERYTHING, Selection, Sessions, selected_groups
 from trainer_bridge.reports.trend import Trend
 
 _TURN_SHARES = {
@@ -104,9 +103,7 @@ def _fork_alarm(figures: Mapping[str, float]) -> str:
     )
 
 
-def figures_of(
-    groups: Iterable[Sequence[Trajectory | SessionRecord]], current_version: int | None = None
-) -> dict[str, float]:
+def figures_of(groups: Iterable[Sequence[SessionRecord]], current_version: int | None = None) -> dict[str, float]:
     """Compute the figures of `report` for sessions that are already sorted into groups."""
     totals = _Totals()
     for group in groups:
@@ -145,12 +142,11 @@ class _Totals:
     finish_reasons: Counter[str] = field(default_factory=Counter)
     lags: Counter[int] = field(default_factory=Counter)
 
-    def add_group(self, group: Sequence[Trajectory | SessionRecord], current_version: int | None) -> None:
-        assessment = assess_group(group)
-        for session, exclusion in zip(group, assessment.exclusions, strict=True):
-            if not exclusion:
-                self._add_named_rewards(session.rewards)
-        rewards = assessment.rewards
+    def add_group(self, group: Sequence[SessionRecord], current_version: int | None) -> None:
+        counting = [session for session, exclusion in zip(group, exclusions_of(group), strict=True) if not exclusion]
+        for session in counting:
+            self._add_named_rewards(session.rewards)
+        rewards = [session.reward or 0.0 for session in counting]
         self.counted += len(rewards)
         self.reward += sum(rewards)
         if rewards:
@@ -161,7 +157,7 @@ class _Totals:
         for session in group:
             self.outcomes[session.outcome] += 1
             if session.outcome in (Outcome.COMPLETED, Outcome.TRUNCATED):
-                tally = tally_of_session(session)
+                tally = session.tally or Tally()
                 self._add_session(session, tally)
                 tallies.append(tally)
         self.lags.update(_lags(tallies, current_version))
@@ -172,19 +168,19 @@ class _Totals:
             self.named_reward_sums[name] += reward
             self.named_reward_counts[name] += 1
 
-    def _add_finished(self, finished: Sequence[Trajectory | SessionRecord]) -> None:
+    def _add_finished(self, finished: Sequence[SessionRecord]) -> None:
         aborted = [session for session in finished if session.outcome is Outcome.ABORTED]
         refused = [session for session in finished if any(map(session.counters.get, _REFUSALS))]
         self.refused += len(refused)
         # The whole group has one version, since a session that was aborted before it sampled has none of its own.
         numbers = []
         for session in finished:
-            numbers += _version_numbers(tally_of_session(session))
+            numbers += _version_numbers(session.tally or Tally())
         if numbers:
             self.aborted_trend.add_group(min(numbers), len(aborted), len(finished))
             self.refused_trend.add_group(min(numbers), len(refused), len(finished))
 
-    def _add_session(self, session: Trajectory | SessionRecord, tally: Tally) -> None:
+    def _add_session(self, session: SessionRecord, tally: Tally) -> None:
         if session.reward is None:
             self.unrewarded += 1
         self.turns += tally.turns

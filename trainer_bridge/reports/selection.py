@@ -7,16 +7,12 @@ from dataclasses import dataclass
 from recorder.errors import TokentapeError
 from recorder.session import SessionRecord
 from recorder.sources import open_source
-from recorder.tally import Tally
-from recorder.tallying import tally_of_trajectory
 from recorder.terms import Split
-from recorder.trajectory import Trajectory
+from recorder.trajectory import Trajectory, record_of
 from trainer_bridge.groups import by_group
 
 Sessions = str | os.PathLike[str] | Iterable[Trajectory]
 """A store's folder, an archive's path or URI, or trajectories."""
-
-AnySession = Trajectory | SessionRecord
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -50,24 +46,24 @@ def run_of(group: str | None) -> str | None:
     return run if slash else None
 
 
-def selected_groups(sessions: Sessions, only: Selection) -> Iterator[list[AnySession]]:
+def selected_groups(sessions: Sessions, only: Selection) -> Iterator[list[SessionRecord]]:
     """The picked sessions of each group that has any. A store is read a group at a time, and without its tokens."""
     for group in groups_in(sessions):
         if picked := picked_from(group, only):
             yield picked
 
 
-def groups_in(sessions: Sessions) -> Iterator[Sequence[AnySession]]:
+def groups_in(sessions: Sessions) -> Iterator[Sequence[SessionRecord]]:
     """All the sessions of each group."""
     if not isinstance(sessions, str | os.PathLike):
-        yield from by_group(sessions)
+        yield from (list(map(record_of, group)) for group in by_group(sessions))
         return
     with open_source(sessions) as store:
         for members in store.groups():
             yield [member.record for member in members]
 
 
-def picked_from(group: Sequence[AnySession], only: Selection) -> list[AnySession]:
+def picked_from(group: Sequence[SessionRecord], only: Selection) -> list[SessionRecord]:
     """Those of one group's sessions that a selection picks."""
     if only.run not in (None, run_of(group[0].group)):
         return []
@@ -76,15 +72,8 @@ def picked_from(group: Sequence[AnySession], only: Selection) -> list[AnySession
     return [session for session in group if only.task in (None, session.task) and only.split in (None, session.split)]
 
 
-def tally_of_session(session: AnySession) -> Tally:
-    """The totals of a session's turns. An open one in a store has none yet."""
-    if isinstance(session, SessionRecord):
-        return session.tally or Tally()
-    return tally_of_trajectory(session)
-
-
-def _first_version(group: Sequence[AnySession]) -> str | None:
-    for session in sorted(group, key=lambda session: session.created_at or 0):
-        if versions := tally_of_session(session).versions:
-            return versions[0]
+def _first_version(group: Sequence[SessionRecord]) -> str | None:
+    for session in sorted(group, key=lambda session: session.created_at):
+        if session.tally and session.tally.versions:
+            return session.tally.versions[0]
     return None

@@ -33,7 +33,6 @@ def budget(monkeypatch):
     monkeypatch.setattr(limits, "BODY_BYTES", LARGEST)
     monkeypatch.setattr(limits, "SESSION_BODIES_BYTES", 1280 * KIB)
     monkeypatch.setattr(limits, "BODIES_BYTES", 2560 * KIB)
-    monkeypatch.setattr(limits, "SMALL_BODIES_RESERVE_BYTES", 512 * KIB)
     made = BodyBudget(LARGEST)
     monkeypatch.setattr(app, "BodyBudget", lambda *_: made)
     return made
@@ -112,7 +111,7 @@ async def test_bodies_in_any_order_all_arrive_within_the_budget(budget, seed):
             while arrived < size:
                 arrived = min(size, arrived + chance.randint(1, 100 * KIB))
                 await claim.grow(arrived, assumed)
-                assert budget.held <= limits.BODIES_BYTES + limits.SMALL_BODIES_RESERVE_BYTES
+                assert budget.held <= limits.BODIES_BYTES
                 assert share.held <= limits.SESSION_BODIES_BYTES
                 await asyncio.sleep(0)
 
@@ -125,7 +124,7 @@ async def test_bodies_in_any_order_all_arrive_within_the_budget(budget, seed):
     async with asyncio.timeout(20):
         endings = await asyncio.gather(*tasks, return_exceptions=True)
     assert not [ending for ending in endings if isinstance(ending, Exception)]
-    assert (budget.held, budget.held_by_small_bodies, shares) == (0, 0, [Share()] * 6)
+    assert (budget.held, shares) == (0, [Share()] * 6)
 
 
 @pytest.mark.parametrize("how", ["plain", "chunked", "gzip"])
@@ -133,7 +132,7 @@ async def test_a_large_body_waits_for_the_budget_and_gets_no_408_for_that(rig, c
     stalled = await fill(rig, connect, budget)
     monkeypatch.setattr(limits, "BODY_SECONDS", 0.5)
     waiting = asyncio.create_task(send(await rig.session(), padded(LARGEST), how))
-    assert await send(await rig.session(), padded(ORDINARY)) == 200
+    assert await send(await rig.session(), padded(KIB)) == 200
     await asyncio.sleep(0.7)
     assert not waiting.done()
     stalled[0].hang_up()
@@ -204,7 +203,7 @@ async def test_what_a_turn_keeps_beyond_its_prompt_stays_in_the_budget(rig):
         turns.append(asyncio.create_task(send(agent, body)))
         await until_in_flight(rig, len(turns))
     await until(lambda: not rig.engine.script)
-    assert await send(await rig.session(), padded(ORDINARY)) == 200
+    assert await send(await rig.session(), padded(KIB)) == 200
     assert len(rig.engine.log) == 5 + 2 + 1
     gate.set()
     assert await asyncio.gather(*turns) == [200] * 5

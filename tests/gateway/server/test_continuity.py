@@ -48,8 +48,8 @@ async def test_an_embedded_gateway_begins_a_new_run_unless_it_names_its_shard(st
 
 async def test_a_damaged_record_of_the_pause_is_named(tmp_path):
     await paused_at_version_8(tmp_path)
-    (tmp_path / "policy-000.json").write_text("")
-    with pytest.raises(StoreError, match=r"policy-000\.json is damaged"):
+    (tmp_path / "run-000.db").write_text("nonsense" * 100)
+    with pytest.raises(StoreError, match=r"run-000\.db is damaged.*Remove it"):
         async with quick_rig(tmp_path):
             pass
 

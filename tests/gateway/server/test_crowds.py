@@ -212,6 +212,22 @@ async def test_more_sessions_than_sockets_wait_and_are_all_served(tmp_path):
         assert await finish_all(1e30) == {200}
 
 
+async def test_a_pause_that_holds_more_requests_than_there_are_files_can_be_ended_and_scores_none_of_them(tmp_path):
+    async with crowded_gateway(tmp_path, model=tiny, open_files=1024) as crowd:
+        assert await crowd.at_once("held", 600, padded(0)) == {200: 600}
+        await crowd.rig.control("/policy/pause")
+        more = body(messages=[*HELLO, assistant("Done."), user("More.")])
+        turns = [crowd.turn(f"held-{number}", more) for number in range(600)]
+        await until(lambda: sum(turn.done() for turn in turns) >= 600 - 523, seconds=60)
+        with wires() as connect:
+            trainer = await connect(crowd.rig.url)
+            trainer.begin("/policy/resume", 0)
+            assert await trainer.status() == 200
+        statuses = await asyncio.gather(*turns)
+        assert Counter(statuses) == {200: 523, 503: 77}
+        assert await crowd.outcome(f"held-{statuses.index(503)}") == "aborted"
+
+
 async def test_sessions_meet_their_limit_on_forks_side_by_side(tmp_path):
     async def fork_to_the_limit(crowd, name):
         for n in (*[128] * 7, limits.SESSION_FORKS + 1 - 7 * 128):

@@ -71,8 +71,8 @@ async def test_finished_sessions_ship_by_themselves_and_the_rest_at_the_stop(gat
         await unfinished.chat([user("Hello.")])
         await (await rig.session(id="waiting", group="late")).finish()
         await record_a_group(rig)
-        await until(lambda: {each for ids in ids_by_file(archive) for each in ids} == {"forked", "plain", "lost"})
-    assert ids_by_file(archive)[-1] == ["open", "waiting"]
+        await until(lambda: {each for ids in ids_by_file(archive) for each in ids} >= {"forked", "plain", "lost"})
+    assert ids_by_file(archive)[-1] == ["open"]
     assert_equal_to_its_store(archive, rig.store, tmp_path)
     (tmp_path / "rewards.csv").write_text("session_id,reward\nopen,3\n")
     assert_equal_to_its_store(archive, rig.store, tmp_path, rewards=tmp_path / "rewards.csv")

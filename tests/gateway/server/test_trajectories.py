@@ -27,7 +27,7 @@ async def fetch(agent, accept):
 
 
 async def test_the_recorders_form_has_a_shared_prompt_once_and_no_key(rig, agent, monkeypatch):
-    monkeypatch.setattr("gateway.server.trajectories._CHUNK_BYTES", 10_000)
+    monkeypatch.setattr("gateway.server.control_routes._CHUNK_BYTES", 10_000)
     packed = await fetch(agent, TURNS_FORM)
     assert len(packed) < 3 * (4 + len("word ")) * 2000
     assert b'"key_hash":null' in packed
@@ -49,7 +49,7 @@ async def test_safetensors_that_are_streamed_are_aligned_and_hold_what_json_does
 
 
 async def test_a_recorder_says_so_if_the_gateway_has_another_form(rig, agent, monkeypatch):
-    monkeypatch.setattr("gateway.server.trajectories.TURNS_FORM", "application/x-tokentape-turns")
+    monkeypatch.setattr("gateway.server.control_routes.TURNS_FORM", "application/x-tokentape-turns")
     async with Recorder.connect(rig.url) as recorder:
         with pytest.raises(ControlError, match="another release"):
             await recorder.trajectory(agent.id)

@@ -268,6 +268,22 @@ async def test_an_agent_that_fails_on_a_call_that_its_schema_forbids_is_scored(r
     assert await agent.verdict(**FAILED) == (outcome, reason)
 
 
+async def test_an_agent_that_fails_on_an_argument_that_no_schema_declares_is_scored(rig, agent):
+    rig.engine.say(call(arguments='{"cmd": "ls", "force": true}'))
+    await agent.chat(HELLO, tools=TOOLS)
+    assert await agent.verdict(**FAILED) == ("truncated", "malformed_call")
+
+
+@pytest.mark.parametrize(("reply", "outcome"), [(call(), "aborted"), ("Done.", "completed")], ids=["call", "answer"])
+async def test_a_new_subagents_fault_counts_only_while_a_tool_runs(rig, agent, reply, outcome):
+    rig.engine.say(reply)
+    await agent.chat(HELLO, tools=TOOLS)
+    for _ in range(4):
+        rig.engine.then("Broken", status=500)
+    answer = await agent.post(messages=[user("Find it.")], headers={"X-Tokentape-Purpose": "subagent"})
+    assert (answer.status_code >= 500, (await agent.verdict())[0]) == (True, outcome)
+
+
 @pytest.mark.parametrize(
     ("ended_by", "verdict"),
     [

@@ -20,7 +20,7 @@ PIECES = st.text() | st.sampled_from([" ", "\n", "\r\n", "'s", "<|im_end|>", "<t
 @given(pieces=st.lists(PIECES, max_size=8), ids=st.lists(st.integers(0, 300) | st.integers(0, 151_935)))
 def test_fastokens_agrees_with_tokenizers(pieces, ids):
     vocabulary, text = qwen3().vocabulary, "".join(pieces)
-    plain = Codec(lambda: vocabulary.tokenizer)
+    plain = Codec(vocabulary.tokenizer)
     assert type(vocabulary.codec) is FastCodec
     for each in (text, vocabulary.guard_all(text)):
         assert vocabulary.encode(each).tolist() == plain.encode(each).tolist()
@@ -28,10 +28,10 @@ def test_fastokens_agrees_with_tokenizers(pieces, ids):
 
 
 def test_a_fast_codec_that_disagrees_is_not_used(monkeypatch):
-    monkeypatch.setattr(FastCodec, "__init__", lambda self, load, _: Codec.__init__(self, load))
+    monkeypatch.setattr(FastCodec, "__init__", Codec.__init__)
     monkeypatch.setattr(FastCodec, "decode", Codec.decode)
     monkeypatch.setattr(FastCodec, "encode", lambda self, text: Codec.encode(self, text.replace("\r", "")))
-    assert type(fastest(Codec(lambda: qwen3().vocabulary.tokenizer), "", [])) is Codec
+    assert type(fastest(qwen3().vocabulary.tokenizer, [])) is Codec
 
 
 @pytest.mark.parametrize("reminder", ["", "{% if tools %}{{ tools[0].function.name }}{% endif %}"])

@@ -2,8 +2,6 @@
 
 import shutil
 import sqlite3
-import subprocess
-import sys
 from contextlib import AsyncExitStack, closing
 
 import pyarrow.parquet as pq
@@ -14,7 +12,7 @@ from recorder.archive import schema
 from recorder.archive.writer import ArchiveWriter
 from recorder.images import digest_of
 from recorder.sources import open_source, source_at
-from recorder.store import backlog, claims
+from recorder.store import claims, outbox
 from recorder.store.prune import prune
 from recorder.store.writer import ShardWriter
 from recorder.terms import Outcome
@@ -66,18 +64,15 @@ async def test_several_shards_export_in_their_stores_order_with_every_bit(open_w
     assert everything_in(archive.as_uri()) == everything_in(archive)
 
 
-async def test_a_group_waits_for_its_open_members_but_not_for_ever(writer, archive, monkeypatch):
+async def test_a_group_without_a_size_is_shipped_with_its_open_members_which_hold_it_back(writer, archive, tmp_path):
     await add(writer, "quick", group="g")
     await add(writer, "slow", group="g", outcome=Outcome.OPEN)
-    await add(writer, "early", group="endless")
-    await add(writer, "never", group="endless", outcome=Outcome.OPEN)
-    await add(writer, "alone")
+    await add(writer, "alone", outcome=Outcome.OPEN)
     await ship(writer, archive)
-    await writer.save(record("slow", group="g", outcome=Outcome.COMPLETED))
+    assert export(archive, tmp_path / "rows.jsonl").sessions == 0
+    await writer.save(record("slow", group="g", outcome=Outcome.COMPLETED, reward=0.0))
     await ship(writer, archive)
-    monkeypatch.setattr(backlog, "GROUP_PATIENCE_SECONDS", -1)
-    await ship(writer, archive)
-    assert ids_by_file(archive) == [["alone"], ["quick", "slow"], ["early"]]
+    assert ids_by_file(archive) == [["quick", "slow"], ["slow"]]
 
 
 async def test_a_full_file_ends_between_groups(writer, archive, tmp_path, monkeypatch):
@@ -102,8 +97,11 @@ async def test_a_later_change_ships_a_revision_and_leaves_the_old_file_alone(wri
     await ship(writer, archive)
     assert (ids_by_file(archive), first.read_bytes()) == ([["a", "b", "c"], ["a", "b"]], before)
     assert rewards_in(archive) == [("a", 0.5), ("c", 1.0)]
-    first.rename(first.with_name("z.parquet"))  # It is now read last.
+    shutil.copy(first, first.with_name("z.parquet"))  # This is read last.
     assert rewards_in(archive) == [("a", 0.5), ("c", 1.0)]
+    first.unlink()
+    with pytest.raises(StoreError, match=f"{first.name} is damaged: it is missing"):
+        rewards_in(archive)
 
 
 async def test_a_crash_before_the_mark_ships_again_and_a_change_during_the_upload_is_not_lost(writer, archive):
@@ -160,6 +158,7 @@ async def test_prune_keeps_a_group_that_changes_after_it_was_listed(writer, arch
     def change_and_claim(*arguments):
         with closing(sqlite3.connect(writer.path)) as db, db:
             db.execute("UPDATE settings SET metadata = '{\"late\": 1}'")
+            db.execute("UPDATE sessions SET counters = counters")
         return claim(*arguments)
 
     monkeypatch.setattr(claims, "claim", change_and_claim)
@@ -233,7 +232,7 @@ async def test_damage_in_the_store_holds_up_no_other_session_and_is_never_made_g
     await writer.transact(lambda db: db.execute("UPDATE turns SET token_ids = x'00000000' WHERE session = 'b'"))
     await ship(writer, archive)
     assert (ids_by_file(archive), caplog.text.count("can't be archived")) == ([["b", "c"]], 1)
-    assert await writer.read(lambda shard: backlog.has_session(shard.select, "a"))
+    assert await writer.read(lambda shard: any(shard.select(outbox.IS_UNSHIPPED, "a")))
     with pytest.raises(StoreError, match="doesn't match its checksum"):
         everything_in(archive)
 
@@ -242,7 +241,7 @@ async def test_added_columns_are_passed_over_and_a_newer_version_is_refused(writ
     await add(writer, "a")
     await ship(writer, archive)
     (path,) = files_of(archive)
-    table = pq.read_table(path).append_column("later", [[1]]).drop_columns(["clock"])
+    table = pq.read_table(path).append_column("later", [[1]])
     pq.write_table(table, path)
     assert everything_in(archive) == everything_in(writer.store)
     pq.write_table(table.replace_schema_metadata({schema.VERSION_KEY: "2"}), path)
@@ -263,42 +262,17 @@ def test_a_place_that_is_no_archive_is_named_without_its_secrets(location, cause
     assert "secret" not in str(raised.value)
 
 
-def test_every_table_of_the_store_is_archived_or_known_not_to_be():
-    with closing(schema.empty_shard()) as db:
-        tables = {name for (name,) in db.execute("SELECT name FROM sqlite_master WHERE type = 'table'")}
-    left_behind = {"writer", "sqlite_sequence", "groups", "group_log", "log_marks", "feeds", "passed_over"}
-    assert tables - left_behind == {"sessions", "settings", *schema.NESTED_TABLES, "images"}
-
-
-@pytest.mark.slow
-def test_a_column_or_a_table_that_the_store_gains_is_carried_with_no_further_change(tmp_path):
-    program = """
-import asyncio, pathlib
-from recorder.store import schema
-schema.TABLES = schema.TABLES.replace("delivered INTEGER NOT NULL,", "delivered INTEGER NOT NULL, at REAL,")
-schema.TABLES += "; CREATE TABLE IF NOT EXISTS notes (session TEXT REFERENCES sessions (id), text TEXT)"
-from recorder.store.writer import ShardWriter
-from tests.support.archives import add, files_of, pq, ship
-
-async def main(folder):
-    writer = ShardWriter(folder / "tape")
-    await add(writer, "a")
-    await writer.transact(lambda db: db.execute("INSERT INTO notes VALUES ('a', 'new')"))
-    await writer.transact(lambda db: db.execute("INSERT INTO deliveries VALUES ('a', 't', 1, 2.5)"))
-    await ship(writer, folder / "archive")
-    (row,) = pq.read_table(files_of(folder / "archive")).to_pylist()
-    print(row["notes"], row["deliveries"][0]["at"])
-
-asyncio.run(main(pathlib.Path(input())))
-"""
-    printed = subprocess.check_output([sys.executable, "-c", program], input=str(tmp_path), text=True, cwd=ROOT)
-    assert printed == "[{'text': 'new'}] 2.5\n"
+async def test_every_table_of_the_store_is_archived_or_known_not_to_be(writer):
+    tables = await writer.read(lambda shard: list(shard.select("SELECT name FROM sqlite_master WHERE type = 'table'")))
+    flattened = {"sessions", "settings"}
+    left_behind = {"writer", "sqlite_sequence", "outbox", "shipping", "run"}
+    assert {name for (name,) in tables} - set(schema.SCHEMA.names) == flattened | left_behind
 
 
 async def test_a_shard_of_the_first_format_is_shipped_whole(open_writer, archive, tmp_path):
     store = shutil.copytree(ROOT / "tests/stores/format-1/tape", tmp_path / "old")
     writer = open_writer(store)
     await ship(writer, archive)
-    await writer.transact(backlog.add_open_sessions)
+    await writer.transact(outbox.ship_open_sessions_again)
     await ship(writer, archive, everything=True)
     assert_equal_to_its_store(archive, store, tmp_path)

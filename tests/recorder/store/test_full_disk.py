@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import os
 import shutil
 import sqlite3
 import tempfile
@@ -48,13 +49,8 @@ def assert_exports_and_prunes(disk, sessions=96):
     assert kept == {f"s{number}": number + 1 for number in range(sessions) if number // 4 % 4 == 0}
     assert shutil.disk_usage(disk).free > sessions * 20_000
     for shard in (disk / "tape").glob("*.sqlite"):
-        assert not shard.is_symlink()
         with contextlib.closing(sqlite3.connect(shard)) as db:
             assert db.execute("PRAGMA integrity_check").fetchall() == [("ok",)]
-
-
-def without_another_disk():
-    pytest.MonkeyPatch().setattr("recorder.store.prune.fits_elsewhere", lambda _: False)
 
 
 async def crashed_copy(disk, writers):
@@ -68,20 +64,17 @@ async def crashed_copy(disk, writers):
 
 
 async def after_a_clean_stop(disk):
-    without_another_disk()
     for writer in await written(disk):
         await writer.close()
     assert_exports_and_prunes(disk)
 
 
 async def after_a_crash(disk):
-    without_another_disk()
     await crashed_copy(disk, await written(disk))
     assert_exports_and_prunes(disk)
 
 
 async def after_a_stop_on_the_full_disk(disk):
-    without_another_disk()
     writers = await written(disk)
     fill(disk)
     for writer in writers:
@@ -128,24 +121,28 @@ async def that_its_own_writer_filled(disk):
     assert {f"s{number}" for number in range(0, count, 16)} <= {each.id for each in read_trajectories(disk / "tape")}
 
 
+def assert_prunes_once_there_is_a_little_room(disk, finished_before):
+    sessions = read_trajectories(disk / "tape")
+    young = [each.id for each in sessions if each.outcome is Outcome.OPEN or each.finished_at >= finished_before]
+    filler = fill(disk)
+    with pytest.raises(StoreError, match="Free a few megabytes"):
+        prune(disk / "tape", finished_before)
+    os.truncate(filler, filler.stat().st_size - (6 << 20))
+    prune(disk / "tape", finished_before)
+    assert [each.id for each in read_trajectories(disk / "tape")] == young
+
+
 async def without_a_reserve(disk):
     await crashed_copy(disk, await written(disk))
     for path in [*(disk / "tape").glob("reserve-*"), *(disk / "tape").glob("*-shm")]:
         path.unlink()
-    assert_exports_and_prunes(disk)
+    assert_prunes_once_there_is_a_little_room(disk, NEW)
 
 
 async def in_format_1(disk):
     shutil.copytree(Path(__file__).parents[2] / "stores/format-1/tape", disk / "tape")
-    fill(disk)
-    assert len(list(read_trajectories(disk / "tape"))) == 5
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(tempfile, "tempdir", str(disk))
-        with pytest.raises(StoreError, match=r"too full.*TMPDIR"):
-            prune(disk / "tape", 1e12)
-    assert prune(disk / "tape", 1e12).sessions == 4
+    assert_prunes_once_there_is_a_little_room(disk, 1e12)
     assert [each.id for each in read_trajectories(disk / "tape")] == ["open"]
-    assert not (disk / "tape/shard-000.sqlite").is_symlink()
 
 
 @pytest.mark.parametrize(

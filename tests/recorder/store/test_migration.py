@@ -1,4 +1,4 @@
-"""A store in format 1 reads the same before, during and after its migration."""
+"""A store in an earlier format reads the same before, during and after its migration."""
 
 import asyncio
 import shutil
@@ -11,11 +11,12 @@ from pathlib import Path
 
 import pytest
 
-from recorder import read_trajectories
+from recorder import StoreError, read_trajectories
 from recorder.encoding import trajectory_json
 from recorder.store.locks import lock_for_writing, unlock
 from recorder.store.prune import prune
 from recorder.store.reader import open_shard
+from recorder.store.schema import FORMAT_VERSION
 from recorder.store.writer import ShardWriter
 from recorder.terms import Reason
 
@@ -69,7 +70,7 @@ def format_and_evidence(shard):
     with open_shard(shard) as snapshot:
         evidence = snapshot.session("open").evidence
         endings = {"last_request": evidence.requests[0].ending, "interruption": evidence.interruption}
-        return snapshot.format, {name: reason for name, reason in endings.items() if reason}
+        return run_sql(shard, "PRAGMA user_version")[0][0], {name: reason for name, reason in endings.items() if reason}
 
 
 @pytest.mark.parametrize(
@@ -87,7 +88,7 @@ async def test_a_reader_leaves_format_1_alone_and_a_writer_migrates_it(shard, la
     assert format_and_evidence(shard) == (1, before)
     assert shard.read_bytes() == content
     await ShardWriter(shard.parent).close()
-    assert format_and_evidence(shard) == (2, after)
+    assert format_and_evidence(shard) == (FORMAT_VERSION, after)
     assert recorded(shard) == trajectories
 
 
@@ -99,7 +100,7 @@ async def test_a_migrated_shard_has_the_columns_of_a_new_one(shard, tmp_path):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("statement", ["RENAME COLUMN", "COMMIT"])
+@pytest.mark.parametrize("statement", ["RENAME COLUMN", "INSERT INTO outbox", "COMMIT"])
 async def test_a_migration_that_is_killed_halfway_loses_nothing_and_is_done_again(shard, statement):
     add_open_sessions(shard, 500)
     run_sql(shard, "UPDATE sessions SET last_request = 'loop' WHERE outcome = 'open'")
@@ -110,14 +111,20 @@ async def test_a_migration_that_is_killed_halfway_loses_nothing_and_is_done_agai
     assert format_and_evidence(shard) == (1, {"last_request": "loop"})
     assert recorded(shard) == trajectories
     await ShardWriter(shard.parent).close()
-    assert format_and_evidence(shard) == (2, {"last_request": "loop", "interruption": "gateway_stopped"})
+    assert format_and_evidence(shard) == (FORMAT_VERSION, {"last_request": "loop", "interruption": "gateway_stopped"})
     assert recorded(shard) == trajectories
 
 
-def test_pruning_migrates_a_shard_unless_an_earlier_release_is_writing_to_it(shard):
+def test_a_prune_that_removes_nothing_changes_nothing(shard):
+    before = {path: path.read_bytes() for path in shard.parent.glob("*.sqlite")}
+    assert prune(shard.parent, finished_before=0).sessions == 0
+    assert {path: path.read_bytes() for path in shard.parent.glob("*.sqlite")} == before
+
+
+def test_a_prune_migrates_a_shard_unless_an_earlier_release_is_writing_to_it(shard):
     lock = lock_for_writing(shard)
-    prune(shard.parent, finished_before=0)
-    assert format_and_evidence(shard) == (1, {})
+    with pytest.raises(StoreError, match="An earlier release is writing"):
+        prune(shard.parent, finished_before=1e12)
     unlock(lock)
-    prune(shard.parent, finished_before=0)
-    assert format_and_evidence(shard) == (2, {})
+    assert prune(shard.parent, finished_before=1e12).sessions == 4
+    assert format_and_evidence(shard) == (FORMAT_VERSION, {})

@@ -139,6 +139,17 @@ async def test_a_stop_while_a_timed_out_session_is_scored_leaves_no_group_of_the
     assert whole_groups(rig.store) == [("a", 2)]
 
 
+async def test_a_group_has_its_row_by_the_time_that_a_feed_gives_it(rig, tmp_path):
+    scorer = ("--reward-command", """echo '{"reward": 1, "metadata": {"by": "me"}}'""")
+    arguments = dataset(tmp_path, [{"id": "a", "answer": 4}], "--url", rig.url, "-n", 3, "--jobs", 2, *scorer)
+    running = asyncio.create_task(run(tmp_path, arguments))
+    async with Recorder.connect(rig.url) as recorder:
+        (group,) = (await recorder.feed("trainer").take(1)).groups
+    seen = [member.trajectory.metadata for member in group.members]
+    assert [(each.get("answer"), each.get("by")) for each in seen] == [(4, "me")] * 3
+    assert (await running).returncode == 0
+
+
 async def test_a_run_is_not_resumed_over_an_edited_row(rig, tmp_path):
     flags = ("--url", rig.url, "--reward-command", "echo 1")
     await run(tmp_path, dataset(tmp_path, [{"id": "a", "answer": 1}], *flags))

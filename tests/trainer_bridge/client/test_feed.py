@@ -4,7 +4,7 @@ import time
 
 import pytest
 
-from gateway.sessions import sweeper
+from gateway.control.coordinator import Coordinator
 from recorder import TokentapeError
 from tests.support import agents
 from tests.support.rig import quick_rig, until, user
@@ -110,8 +110,8 @@ async def test_a_producer_that_is_cancelled_or_stops_short_leaves_incomplete_gro
 
 @pytest.mark.slow
 async def test_the_sessions_of_a_silent_recorder_are_aborted_and_those_of_a_busy_one_are_not(rig, monkeypatch):
-    monkeypatch.setattr("gateway.sessions.owners.SILENCE_SECONDS", 1.0)
-    monkeypatch.setattr("gateway.sessions.sweeper.SWEEP_SECONDS", 0.05)
+    monkeypatch.setattr("gateway.control.owners.SILENCE_SECONDS", 1.0)
+    monkeypatch.setattr("gateway.control.coordinator.SWEEP_SECONDS", 0.05)
     monkeypatch.setattr("trainer_bridge.client.heartbeat.BEAT_SECONDS", 0.1)
     owner = {"X-Tokentape-Owner": "dead"}
 
@@ -242,8 +242,8 @@ async def test_a_take_passes_over_a_group_that_is_lost_before_its_download(rig, 
 
 @pytest.fixture
 def _impatient(monkeypatch):
-    monkeypatch.setattr("gateway.sessions.owners.SILENCE_SECONDS", 0.2)
-    monkeypatch.setattr("gateway.sessions.sweeper.SWEEP_SECONDS", 0.05)
+    monkeypatch.setattr("gateway.control.owners.SILENCE_SECONDS", 0.2)
+    monkeypatch.setattr("gateway.control.coordinator.SWEEP_SECONDS", 0.05)
 
 
 @pytest.mark.slow
@@ -260,15 +260,15 @@ async def test_the_sessions_of_a_recorder_that_dies_in_a_pause_are_aborted(rig):
 
 @pytest.mark.usefixtures("_impatient")
 async def test_a_recorder_that_wakes_just_as_it_is_given_up_keeps_its_new_session(rig, monkeypatch):
-    owner, has_swept, end_owned = {"X-Tokentape-Owner": "idle"}, asyncio.Event(), sweeper._end_owned
+    owner, has_swept, end_owned = {"X-Tokentape-Owner": "idle"}, asyncio.Event(), Coordinator._end_owned
 
     async def after_a_create(*arguments):
         await rig.http.post("/sessions", json={"id": "new"}, headers=owner)
         await end_owned(*arguments)
-        monkeypatch.setattr("gateway.sessions.owners.SILENCE_SECONDS", 60.0)
+        monkeypatch.setattr("gateway.control.owners.SILENCE_SECONDS", 60.0)
         has_swept.set()
 
-    monkeypatch.setattr(sweeper, "_end_owned", after_a_create)
+    monkeypatch.setattr(Coordinator, "_end_owned", after_a_create)
     await rig.http.post("/owners/idle/heartbeat")
     await has_swept.wait()
     assert (await rig.http.get("/sessions/new", headers=owner)).json()["outcome"] == "open"

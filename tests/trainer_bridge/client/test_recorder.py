@@ -80,6 +80,45 @@ async def test_a_frameworks_limit_is_the_policys_until_the_agent_has_ended(recor
     assert (ending(session), ending(judged)[0]) == (("truncated", "OwnLimit", 0), "aborted")
 
 
+async def test_a_framework_that_gives_up_on_a_judge_aborts(rig, recorder):
+    with pytest.raises(GraphRecursionError):
+        async with recorder.session(policy_models=["policy"]) as session:
+            client = rig.closing(openai.AsyncOpenAI(base_url=session.base_url, api_key=session.api_key))
+            for model in ("policy", "judge"):
+                await client.chat.completions.create(model=model, messages=[user(model)])
+            raise GraphRecursionError
+    assert ending(session)[0] == "aborted"
+
+
+async def test_an_abort_stands_although_the_time_then_runs_out(recorder):
+    async with recorder.session(time_limit=0.3) as session:
+        await ask(session, HELLO)
+        session.abort("the sandbox died")
+        await asyncio.Event().wait()
+    assert ending(session)[:2] == ("aborted", "the sandbox died")
+
+
+@pytest.mark.slow
+async def test_scoring_has_a_time_limit_of_its_own(recorder):
+    async with recorder.session(time_limit=2) as session:
+        await ask(session, HELLO)
+        await asyncio.sleep(1.1)
+        session.agent_ended()
+        await asyncio.sleep(1.1)
+        session.reward = 1
+    assert ending(session) == ("completed", None, 1)
+
+
+async def test_an_agents_own_timeout_on_a_slow_reply_truncates(rig, recorder):
+    async with recorder.session() as session:
+        client = rig.closing(openai.AsyncOpenAI(base_url=session.base_url, api_key=session.api_key))
+        await client.chat.completions.create(model="m", messages=[HELLO])
+        rig.engine.say("Late.", gate=asyncio.Event())
+        history = [HELLO, {"role": "assistant", "content": "Done."}, user("More.")]
+        await asyncio.wait_for(client.chat.completions.create(model="m", messages=history), 0.5)
+    assert ending(session) == ("truncated", "hang_up", 0)
+
+
 async def test_a_context_overflow_through_the_real_sdk_truncates(rig, recorder):
     async with recorder.session(max_stream_tokens=100) as session:
         client = rig.closing(openai.AsyncOpenAI(base_url=session.base_url, api_key=session.api_key))

@@ -1,10 +1,11 @@
 import random
-from dataclasses import replace
 
 import pytest
 
 from recorder.terms import Outcome
-from tests.support.records import trajectory
+from recorder.trajectory import build_trajectory
+from recorder.tree import Tree
+from tests.support.records import record, trajectory
 from tests.support.rig import user
 from trainer_bridge import alarms, report
 from trainer_bridge.reports.trend import Trend
@@ -67,7 +68,7 @@ def test_the_rise_is_the_one_worked_out_by_hand_and_counts_sessions_that_never_s
         for number in range(100):
             member = trajectory(1, f"{version}-{number // 50}", versions=(str(version),))
             if number % 50 < 4 * version:
-                member = replace(member, outcome=Outcome.ABORTED, turns=(), streams=())
+                member = build_trajectory(record("s", group=member.group, outcome=Outcome.ABORTED), Tree())
             sessions.append(member)
     figures = report(sessions)
     assert (figures["rise_in_aborted_share"], figures["rise_in_refused_share"]) == (pytest.approx(0.32), 0)

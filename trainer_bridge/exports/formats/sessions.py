@@ -2,15 +2,15 @@
 
 from typing import Any
 
-from recorder.tallying import tally_of_trajectory
-from recorder.trajectory import Trajectory
+from recorder.groups import Exclusion
+from recorder.trajectory import Trajectory, record_of
 from trainer_bridge.exports.formats.streams import session_fields
-from trainer_bridge.groups import Exclusion
 
 
 def row(session: Trajectory, advantage: float | None, left_out: Exclusion | None) -> dict[str, Any]:
     """Describe a session, which has either an `advantage` or a reason to be `left_out` of training."""
-    tally = tally_of_trajectory(session)
+    tally = record_of(session).tally
+    assert tally
     return session_fields(session, advantage) | {
         "left_out": left_out,
         "group_size": session.group_size,

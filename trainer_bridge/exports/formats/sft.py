@@ -79,7 +79,7 @@ def _conversation(source: RowSource, stream: Stream) -> Iterator[tuple[Message, 
 def _has_hidden_flaw(source: RowSource) -> bool:
     """Version 0.1.0 counted a session's bad calls, and didn't record which replies made them."""
     is_counted = any(event in source.session.counters for event in (Event.MALFORMED_CALL, Event.UNKNOWN_TOOL))
-    return is_counted and not any(turn.flaw for turn in source.tree)
+    return is_counted and not any(turn.flaw for turn in source.session.tree)
 
 
 def _tools(source: RowSource, stream: Stream) -> list[dict[str, Any]]:

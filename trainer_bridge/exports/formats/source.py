@@ -4,7 +4,6 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 from recorder.trajectory import Stream, Trajectory
-from recorder.tree import Tree
 from recorder.turn import Logprobs, TokenIds, Turn
 
 
@@ -15,7 +14,6 @@ class RowSource:
     Attributes:
         session: The session, with only the streams that get rows.
         advantage: Its advantage.
-        tree: Its turns, for a format that needs their messages.
         decode: Turns ids into text, if text was asked for.
         keeps_reasoning: Whether messages are to have their reasoning.
         teacher_logprobs: A teacher's logprobs for each of the session's streams, if those were asked for.
@@ -23,11 +21,10 @@ class RowSource:
 
     session: Trajectory
     advantage: float
-    tree: Tree
     decode: Callable[[TokenIds], str] | None
     keeps_reasoning: bool
     teacher_logprobs: Sequence[Logprobs] | None
 
     def path(self, stream: Stream) -> list[Turn]:
         """The turns of one of the session's streams, after any that it was started from."""
-        return self.tree.path(self.tree[stream.turn_ids[-1]])
+        return self.session.tree.path(self.session.tree[stream.turn_ids[-1]])

@@ -1,0 +1,210 @@
+"""What the control routes take and give. `docs/http.md` and `docs/asynchronous.md` describe each field."""
+
+from typing import Any
+
+from pydantic import BaseModel, Field, field_validator
+
+from gateway import limits
+from gateway.options import IDLE_TIMEOUT, SESSION_ID, StrictModel
+from recorder.groups import Exclusion
+from recorder.terms import GroupState, Outcome, Split
+
+
+class Take(StrictModel):
+    """Asks for the next `count` groups, and waits up to `wait` seconds for that many."""
+
+    count: int = Field(strict=True, ge=1, le=limits.TAKEN_GROUPS)
+    after: str | None = None
+    wait: float = Field(0, ge=0)
+    max_lag: int | None = Field(None, ge=0)
+    current_version: int | None = None
+    needs_spread: bool = False
+
+
+class TakenMember(BaseModel):
+    """A session that counts in its group."""
+
+    session_id: str
+    reward: float
+    advantage: float
+
+
+class TakenGroup(BaseModel):
+    """A complete group. `aborted` has the ids of the members that don't count."""
+
+    name: str
+    members: list[TakenMember]
+    aborted: list[str]
+
+
+class Taken(BaseModel):
+    """The groups of a take, how many it skipped on the way, and the position after them all."""
+
+    groups: list[TakenGroup]
+    skipped: dict[Exclusion, int]
+    position: str
+
+
+class Commit(StrictModel):
+    """Moves a feed to a `position` that a take gave."""
+
+    position: str
+
+
+class FeedSettings(StrictModel):
+    """With `ahead`, producers wait while that many groups are begun and not committed. Null lifts the limit."""
+
+    ahead: int | None = Field(None, strict=True, ge=1, le=1 << 31)
+
+
+class FeedState(BaseModel):
+    """A feed's committed position. `backlog` groups are logged after it, and `begun` counts those to come as well."""
+
+    name: str
+    position: str
+    backlog: int
+    begun: int
+    ahead: int | None
+
+
+class GroupName(StrictModel):
+    """Names a group, which may be any text and so is no part of a route's path."""
+
+    name: str = Field(min_length=1, max_length=1024)
+
+
+class NewGroup(GroupName):
+    """Declares a group before its first session. With a `feed`, waits up to `wait` seconds for room in that."""
+
+    size: int = Field(strict=True, ge=1, le=limits.GROUP_SIZE)
+    split: Split = Split.TRAIN
+    idle_timeout: float = Field(IDLE_TIMEOUT, gt=0)
+    feed: str | None = Field(None, pattern=SESSION_ID)
+    wait: float = Field(0, ge=0)
+
+
+class Begun(BaseModel):
+    """Whether the group was begun. If not, its feed had no room in time, and the call can be made again."""
+
+    begun: bool
+
+
+class Created(BaseModel):
+    """A new session. Give the agent its `base_url` and `api_key`."""
+
+    id: str
+    base_url: str
+    api_key: str
+    context_length: int | None = None
+    """For a harness that has to be told: the model's, or a lower `max_stream_tokens`. None if neither is known."""
+
+
+class Finished(BaseModel):
+    """A session's verdict."""
+
+    id: str
+    outcome: Outcome
+    reason: str | None
+    reward: float | None
+
+
+class Clock(BaseModel):
+    """The time since a session's creation that its time limit isn't charged for, and whether that is growing now."""
+
+    uncharged_seconds: float
+    is_stopped: bool
+    is_interrupted: bool
+    """The gateway has gone away since the session's last request, or is stopping."""
+    last_fault: str | None
+
+
+class Listed(Finished):
+    """A session without its turns."""
+
+    group: str | None
+    created_at: float
+    metadata: dict[str, Any]
+    counters: dict[str, int]
+    task: str | None
+    split: Split
+    group_size: int | None
+    group_state: GroupState | None
+    rewards: dict[str, float]
+
+
+class SessionPage(BaseModel):
+    """Sessions in the order of their ids. Pass `next` as `after` to get the following page."""
+
+    sessions: list[Listed]
+    next: str | None
+
+
+class Paging(BaseModel):
+    """Which sessions to list."""
+
+    group: str | None = None
+    outcome: Outcome | None = None
+    task: str | None = None
+    split: Split | None = None
+    after: str | None = None
+    limit: int = Field(100, ge=1, le=1000)
+
+
+class Pause(StrictModel):
+    """Holds new engine calls. With `wait`, the answer comes once the running ones end, or after `timeout` seconds."""
+
+    wait: bool = False
+    timeout: float | None = Field(None, ge=0)
+
+
+class _Versioned(StrictModel):
+    @field_validator("version", mode="before", check_fields=False)
+    @classmethod
+    def _a_step_number_is_a_label(cls, version: object) -> object:
+        return str(version) if type(version) is int else version
+
+
+class Resume(_Versioned):
+    """Lets held calls go on under a new `version`. With `check`, each engine's weights are tried first."""
+
+    version: str | None = Field(None, min_length=1, max_length=256)
+    check: bool = False
+
+
+class Weights(_Versioned):
+    """A folder of weights for the embedded engine, and their label."""
+
+    path: str
+    version: str = Field(min_length=1, max_length=256)
+
+
+class NewEngine(StrictModel):
+    """An engine that joins the pool."""
+
+    url: str
+    backend: str | None = None
+    api_key: str | None = None
+    labels: dict[str, str] = {}
+
+
+class EngineState(BaseModel):
+    """An engine's health and load, and the `version` that it last said its weights were."""
+
+    url: str
+    problem: str | None
+    barred: bool
+    sessions: int
+    running: int
+    provenance: dict[str, Any]
+    version: str | None = None
+
+
+class PolicyAnswer(BaseModel):
+    """The pause, the announced version and the engines. `failed` names those that failed the checks."""
+
+    paused: bool
+    paused_seconds: float
+    running: int
+    version: str | None
+    failed: dict[str, str | None]
+    engines: list[EngineState]

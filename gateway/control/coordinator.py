@@ -1,0 +1,100 @@
+"""Puts the coordinator's parts together, and ends what has been left: what a lost owner had open, and idle groups."""
+
+import asyncio
+import contextlib
+import logging
+import time
+from collections.abc import AsyncIterator
+from functools import partial
+from typing import NoReturn
+
+from gateway.control import groups
+from gateway.control.feeds import Feeds
+from gateway.control.links import Link
+from gateway.control.owners import LONGEST_STEP_SECONDS, Owners
+from gateway.control.policy import PolicyControl
+from gateway.control.sessions import Sessions
+from gateway.control.tables import Tables
+from gateway.settings import GatewaySettings
+from recorder.errors import TokentapeError
+
+log = logging.getLogger("tokentape")
+
+SWEEP_SECONDS = 1.0
+
+_IDLE_GROUPS = """
+    SELECT number, idle_timeout, (SELECT count(*) FROM sessions WHERE "group" = groups.number) FROM groups
+    WHERE is_awaited AND NOT EXISTS (SELECT * FROM sessions WHERE "group" = groups.number AND is_open = TRUE)
+"""
+
+
+class Coordinator:
+    """The one owner of a run's groups, feeds, owners and policy. `links` are its workers."""
+
+    def __init__(self, tables: Tables, links: list[Link], settings: GatewaySettings) -> None:
+        self.policy = PolicyControl(tables, links)
+        self.links = self.policy.links
+        self.sessions = Sessions(tables, self.policy, settings)
+        self.feeds = Feeds(tables, self.policy, self.sessions)
+        self.owners = Owners(lambda: not self.feeds.is_stopping)
+        self._tables = tables
+        self._idle_seconds: dict[tuple[int, int], float] = {}
+        """For each group that has no open member, with how many it has had."""
+
+    @contextlib.asynccontextmanager
+    async def running(self, settings: GatewaySettings, is_new_run: bool) -> AsyncIterator[None]:
+        """Take over the run, and keep it going while the block lasts. Owners and groups get their full time anew."""
+        await self.links.meet()
+        await self.policy.start(settings, is_new_run)
+        await self.links.catch_up_with_all()
+        owned = "SELECT owner FROM sessions WHERE is_open UNION SELECT owner FROM groups WHERE is_awaited"
+        for (owner,) in self._tables.read(owned):
+            self.owners.hear_from(owner)
+        chores = list(map(asyncio.create_task, [self._sweep_forever(), *map(self.links.keep_in_step, self.links.all)]))
+        try:
+            yield
+        finally:
+            for chore in chores:
+                chore.cancel()
+            await asyncio.gather(*chores, return_exceptions=True)
+            self.links.close()
+
+    async def _sweep_forever(self) -> NoReturn:
+        while True:
+            began = time.monotonic()
+            await asyncio.sleep(SWEEP_SECONDS)
+            try:
+                await self._end_idle_groups(min(time.monotonic() - began, LONGEST_STEP_SECONDS))
+                for owner in self.owners.lost():
+                    await self._end_owned(owner)
+            except TokentapeError as error:
+                log.error("An idle session or group can't be ended. %s", error)
+
+    async def _end_idle_groups(self, seconds: float) -> None:
+        """Time in which no turn can be served doesn't count."""
+        rows = self._tables.read(_IDLE_GROUPS)
+        if rows and await self.policy.is_holding():
+            seconds = 0.0
+        before = self._idle_seconds
+        self._idle_seconds = {(number, had): before.get((number, had), -seconds) + seconds for number, _, had in rows}
+        if overdue := [(number, had) for number, timeout, had in rows if self._idle_seconds[number, had] >= timeout]:
+            await self.links.catch_up_with_all()  # A member may have joined just now.
+            for number, _, had in self._tables.read(_IDLE_GROUPS):
+                if (number, had) in overdue:
+                    await self._tables.write(partial(groups.stall, number=number))
+            self.links.changes.announce()
+
+    async def _end_owned(self, owner: str) -> None:
+        await self.links.catch_up_with_all()
+        if not self.owners.is_lost(owner):  # It was only idle, and has come back meanwhile.
+            return
+        sessions = self._tables.read("SELECT id, shard FROM sessions WHERE is_open AND owner = ?", owner)
+        links = {session_id: self.links.of_shard(shard) for session_id, shard in sessions}
+        reachable = {session_id: link for session_id, link in links.items() if link and link.is_up}
+        if reachable:
+            log.warning("A client has stopped sending heartbeats. Its open sessions are aborted: %d.", len(reachable))
+        await asyncio.gather(*(link.worker.abandon(session_id) for session_id, link in reachable.items()))
+        for (name,) in self._tables.read("SELECT name FROM groups WHERE is_awaited AND owner = ?", owner):
+            await self.sessions.close_group(name)
+        if len(reachable) == len(sessions):
+            self.owners.forget(owner)

@@ -1,0 +1,291 @@
+"""What follows from the shards' reports: which groups are complete, which are given up, and their order in the log.
+
+Every function here runs in a transaction. A report may come twice, or late, without harm.
+"""
+
+import heapq
+import secrets
+import sqlite3
+import time
+from collections import defaultdict
+from collections.abc import Callable, Collection, Iterable, Mapping
+from typing import NamedTuple
+
+import msgspec
+from msgspec.structs import replace
+
+from gateway.control.tables import Transaction
+from gateway.errors import Conflict
+from gateway.options import IDLE_TIMEOUT
+from recorder.groups import Exclusion, group_exclusion, was_rolled_back
+from recorder.run import Log, LogPlace, Rollback
+from recorder.session import Mark, SessionRecord
+from recorder.store.outbox import Change, Report
+from recorder.terms import GroupState, Outcome, Split
+
+NEWEST_NAMED = "SELECT * FROM groups WHERE name = ? ORDER BY number DESC LIMIT 1"
+MEMBERS = 'SELECT * FROM sessions WHERE "group" = ?'
+MARKS = """
+    SELECT sessions.id, state, rolled_back, log, entries.number, at FROM sessions
+    LEFT JOIN groups ON groups.number = sessions."group" LEFT JOIN entries USING ("group")
+"""
+
+record_in: Callable[[str], SessionRecord] = msgspec.json.Decoder(SessionRecord).decode
+
+
+class Declaration(NamedTuple):
+    """A group as `POST /groups`, or the first of its sessions, describes it."""
+
+    name: str
+    size: int | None
+    split: Split
+    idle_timeout: float = IDLE_TIMEOUT
+    owner: str | None = None
+
+
+def require_agreement(group: sqlite3.Row, asked: Declaration) -> None:
+    """Raise Conflict if a group isn't as a later declaration or session takes it to be."""
+    name, size = group["name"], group["size"]
+    if asked.size and not size:
+        raise Conflict(f"The group {name!r} has sessions that declared no group_size. Choose another name.")
+    if asked.size and asked.size != size:
+        raise Conflict(f"The group {name!r} has the group_size {size}, which can't become {asked.size}.")
+    if size and asked.split != group["split"]:
+        raise Conflict(f"The group {name!r} is of the split {group['split']}, and can't take one of {asked.split}.")
+
+
+def mark_in(row: sqlite3.Row) -> Mark:
+    """The mark that a session ought to have, given its row of the query `MARKS`."""
+    session_id, state, rolled_back, *place = row
+    return Mark(session_id, state and GroupState(state), bool(rolled_back), LogPlace(*place) if place[0] else None)
+
+
+def declare(db: Transaction, asked: Declaration) -> None:
+    """Begin a group, unless one has its name.
+
+    One without a size may span gateways that don't know of each other, so they have to give it the same id.
+    """
+    if db.execute(NEWEST_NAMED, (asked.name,)).fetchone():
+        return
+    (uses,) = db.execute("SELECT uses FROM used_names WHERE name = ?", (asked.name,)).fetchone() or ("",)
+    _insert(db, asked, f"{int(time.time()):x}{secrets.token_hex(4)}" if asked.size else str(uses))
+
+
+def close(db: Transaction, number: int) -> None:
+    """Take it that no more sessions will join a group. If it still has a free place, it is incomplete."""
+    if db.execute("SELECT 1 FROM groups WHERE number = ? AND places < size", (number,)).fetchone():
+        _give_up(db, number)
+    db.execute("UPDATE groups SET owner = NULL WHERE number = ?", (number,))
+    forget_if_empty(db, number)
+
+
+def stall(db: Transaction, number: int) -> None:
+    """Stop waiting for a group. One that lacks only rewards holds no producer back, and is logged if they do come."""
+    db.execute("UPDATE groups SET is_awaited = FALSE WHERE number = ?", (number,))
+    close(db, number)
+
+
+def forget_if_empty(db: Transaction, number: int) -> None:
+    """Free the name of a group that has no sessions."""
+    db.execute(
+        'DELETE FROM groups WHERE number = ?1 AND NOT EXISTS (SELECT * FROM sessions WHERE "group" = ?1)', (number,)
+    )
+
+
+def roll_back(db: Transaction, to: int) -> None:
+    """Discard the versions above one."""
+    policy = replace(db.run.policy, rollbacks=(*db.run.policy.rollbacks, Rollback(time.time(), to)))
+    db.announce(policy=policy)
+    later = (
+        "SELECT record FROM sessions WHERE NOT rolled_back AND json_extract(record, '$.tally.version_range.newest') > ?"
+    )
+    for record in [record_in(text) for (text,) in db.execute(later, (float(to),))]:
+        if was_rolled_back(record, policy):
+            db.execute("UPDATE sessions SET rolled_back = TRUE, needs_mark = TRUE WHERE id = ?", (record.id,))
+
+
+def give_up_unserved(db: Transaction, served: Collection[str]) -> None:
+    """Stop waiting for the open sessions of all shards but those with these ids."""
+    for row in db.execute('SELECT id, shard, "group" FROM sessions WHERE is_open').fetchall():
+        if row["shard"] not in served:
+            db.execute("UPDATE sessions SET is_open = FALSE WHERE id = ?", (row["id"],))
+            _give_up(db, row["group"])
+
+
+def take_in(db: Transaction, reports: Mapping[int, Report]) -> None:
+    """Bring the tables up to date with the reports of the shards that have these numbers."""
+    for report in reports.values():
+        if report.run:
+            db.run = db.run.merged(report.run)
+    touched: dict[int | None, None] = {}
+    logged_before: dict[LogPlace, int | None] = {}
+    for number, report in reports.items():
+        for change in [*_undone(db, report), *report.changes]:
+            group = _apply(db, report.shard_id, change)
+            touched[group] = None
+            if change.record and change.record.logged:
+                logged_before[change.record.logged] = group
+        db.execute("INSERT OR REPLACE INTO shards VALUES (?, ?, ?)", (report.shard_id, number, report.last_change))
+    _take_over_entries(db, logged_before)
+    for group in filter(None, touched):
+        _advance(db, group)
+    for report in reports.values():
+        for change in report.changes:
+            if change.record and change.record.outcome is not Outcome.OPEN:
+                _compare_mark(db, change.record)
+
+
+def _undone(db: Transaction, report: Report) -> list[Change]:
+    """A shard that has been put back from an older copy no longer has what it reported since."""
+    if not db.execute(
+        "SELECT 1 FROM shards WHERE id = ? AND seen > ?", (report.shard_id, report.last_change)
+    ).fetchone():
+        return []
+    kept = {change.session_id for change in report.changes}
+    known = db.execute("SELECT id FROM sessions WHERE shard = ?", (report.shard_id,))
+    return [Change(session_id, None, "deleted") for (session_id,) in known if session_id not in kept]
+
+
+def _apply(db: Transaction, shard_id: str, change: Change) -> int | None:
+    """Take in one session as it now stands, and give the number of its group."""
+    known = db.execute("SELECT * FROM sessions WHERE id = ?", (change.session_id,)).fetchone()
+    if known and known["shard"] != shard_id:  # Its creation was never answered, and was repeated on another worker.
+        return None
+    took_a_place = bool(known) and not record_in(known["record"]).retried
+    record = change.record
+    if not record:
+        if known:
+            _remove(db, known, took_a_place, is_pruned=change.gone == "pruned")
+        _free_name(db, change.group)
+        return None
+
+    group = known["group"] if known else _group_of(db, record)
+    rolled_back = record.rolled_back or (known and known["rolled_back"]) or was_rolled_back(record, db.run.policy)
+    values = (
+        record.outcome is Outcome.OPEN,
+        record.owner,
+        rolled_back,
+        msgspec.json.encode(record).decode(),
+        record.id,
+    )
+    if known:
+        db.execute("UPDATE sessions SET is_open = ?, owner = ?, rolled_back = ?, record = ? WHERE id = ?", values)
+    else:
+        columns = 'is_open, owner, rolled_back, record, id, shard, "group", needs_mark'
+        db.execute(f"INSERT INTO sessions ({columns}) VALUES (?, ?, ?, ?, ?, ?, ?, FALSE)", (*values, shard_id, group))
+    if group and (more_places := (not record.retried) - took_a_place):
+        db.execute("UPDATE groups SET places = places + ? WHERE number = ?", (more_places, group))
+    if record.is_abandoned or record.group_state is GroupState.INCOMPLETE:
+        _give_up(db, group)
+    return group
+
+
+def _group_of(db: Transaction, record: SessionRecord) -> int | None:
+    if not record.group:
+        return None
+    found = db.execute(
+        "SELECT number FROM groups WHERE name = ? AND id = ?", (record.group, record.group_id)
+    ).fetchone()
+    return (
+        found[0] if found else _insert(db, Declaration(record.group, record.group_size, record.split), record.group_id)
+    )
+
+
+def _insert(db: Transaction, asked: Declaration, group_id: str) -> int | None:
+    columns = "name, size, split, idle_timeout, owner, id, state, is_awaited"
+    values = (*asked, group_id, asked.size and GroupState.FILLING, bool(asked.size))
+    return db.execute(f"INSERT INTO groups ({columns}) VALUES (?, ?, ?, ?, ?, ?, ?, ?)", values).lastrowid
+
+
+def _remove(db: Transaction, session: sqlite3.Row, took_a_place: bool, is_pruned: bool) -> None:
+    """Its group is no longer whole, unless its place was kept for another. Its number in the log stays taken."""
+    group = session["group"]
+    db.execute("DELETE FROM sessions WHERE id = ?", (session["id"],))
+    if not group:
+        return
+    if is_pruned:
+        for log, number in db.execute('SELECT log, number FROM entries WHERE "group" = ?', (group,)).fetchall():
+            _extend(db, log, Log(pruned=number, last=number))
+            db.execute(
+                'DELETE FROM entries WHERE log = ?1 AND (number = ?2 OR number < ?2 AND "group" ISNULL)', (log, number)
+            )
+    if is_pruned or took_a_place:
+        _give_up(db, group)
+        db.execute('UPDATE entries SET "group" = NULL WHERE "group" = ?', (group,))
+    forget_if_empty(db, group)
+
+
+def _free_name(db: Transaction, name: str | None) -> None:
+    """Once a group has lost its last session, the next of its name gets another id. It may never have reported one."""
+    for group in db.execute("SELECT number FROM groups WHERE name = ? AND size ISNULL", (name,)).fetchall():
+        forget_if_empty(db, group["number"])
+    if name and not db.execute(NEWEST_NAMED, (name,)).fetchone():
+        db.execute("INSERT INTO used_names VALUES (?, 1) ON CONFLICT DO UPDATE SET uses = uses + 1", (name,))
+
+
+def _advance(db: Transaction, number: int) -> None:
+    """Mark a group as complete once all its members have ended, and log it once none awaits its reward."""
+    has_ended = """
+        SELECT state, split FROM groups WHERE number = ?1 AND places >= size AND state != 'incomplete'
+        AND NOT EXISTS (SELECT * FROM sessions WHERE "group" = ?1 AND is_open = TRUE)
+    """
+    for state, split in db.execute(has_ended, (number,)).fetchall():
+        if state == GroupState.FILLING:
+            _set_state(db, number, GroupState.COMPLETE)
+        if split == Split.TRAIN and not db.execute('SELECT 1 FROM entries WHERE "group" = ?', (number,)).fetchone():
+            members = [record_in(row["record"]) for row in db.execute(MEMBERS, (number,))]
+            if group_exclusion(members) is Exclusion.HELD_BACK:
+                return
+            _enter(db, LogPlace(db.log, db.run.logs[db.log].last + 1, time.time()), number)
+        db.execute("UPDATE groups SET is_awaited = FALSE, owner = NULL WHERE number = ? AND is_awaited", (number,))
+
+
+def _take_over_entries(db: Transaction, logged_before: Mapping[LogPlace, int | None]) -> None:
+    """Enter the groups that others have logged under their old numbers, so that positions keep their meaning."""
+    by_log: dict[str, dict[int, tuple[LogPlace, int | None]]] = defaultdict(dict)
+    for place, group in logged_before.items():
+        if not db.execute('SELECT 1 FROM entries WHERE "group" = ?', (group,)).fetchone():
+            _extend(db, place.log, Log(last=place.number))
+            by_log[place.log][place.number] = place, group
+
+    def new_entries(log: str) -> Iterable[tuple[LogPlace, int | None]]:
+        """A number whose group is gone gets an empty entry."""
+        (entered,) = db.execute("SELECT coalesce(max(number), 0) FROM entries WHERE log = ?", (log,)).fetchone()
+        missing = range(max(entered, db.run.logs[log].pruned) + 1, db.run.logs[log].last + 1)
+        numbers = sorted({*missing, *by_log[log]})
+        return [by_log[log].get(number, (LogPlace(log, number, 0), None)) for number in numbers]
+
+    for place, group in heapq.merge(*map(new_entries, db.run.logs), key=lambda entry: entry[0].at):
+        _enter(db, place, group)
+
+
+def _enter(db: Transaction, place: LogPlace, group: int | None) -> None:
+    entry = 'INSERT INTO entries (log, number, at, "group") VALUES (?, ?, ?, ?)'
+    filling_an_empty_one = 'ON CONFLICT (log, number) DO UPDATE SET "group" = excluded."group" WHERE "group" ISNULL'
+    db.execute(f"{entry} {filling_an_empty_one}", (place.log, place.number, place.at, group))
+    db.execute('UPDATE sessions SET needs_mark = TRUE WHERE "group" = ? AND NOT is_open', (group,))
+    _extend(db, place.log, Log(last=place.number))
+
+
+def _extend(db: Transaction, name: str, at_least: Log) -> None:
+    db.run = replace(db.run, logs=db.run.logs | {name: at_least.with_all_of(db.run.logs.get(name, Log()))})
+
+
+def _give_up(db: Transaction, number: int | None) -> None:
+    if db.execute("SELECT 1 FROM groups WHERE number = ? AND state != 'incomplete'", (number,)).fetchone():
+        _set_state(db, number, GroupState.INCOMPLETE)
+        db.execute("UPDATE groups SET is_awaited = FALSE, owner = NULL WHERE number = ?", (number,))
+
+
+def _set_state(db: Transaction, number: int | None, state: GroupState) -> None:
+    """Members that are open get the mark when they end, since until then their worker owns their rows."""
+    db.execute("UPDATE groups SET state = ? WHERE number = ?", (state, number))
+    db.execute('UPDATE sessions SET needs_mark = TRUE WHERE "group" = ? AND NOT is_open', (number,))
+
+
+def _compare_mark(db: Transaction, record: SessionRecord) -> None:
+    """A session needs its mark until its shard reports that it has it."""
+    for row in db.execute(f"{MARKS} WHERE sessions.id = ?", (record.id,)).fetchall():
+        right = mark_in(row)
+        has = Mark(record.id, record.group_state, record.rolled_back, right.logged and record.logged)
+        db.execute("UPDATE sessions SET needs_mark = ?1 WHERE id = ?2 AND needs_mark != ?1", (has != right, record.id))

@@ -1,0 +1,241 @@
+"""A worker as its coordinator sees it: one shard's sessions, and the policy that samples their turns.
+
+Each public method can be called from another process, so its arguments and its result are plain data. A turn calls
+nothing here, and so goes on while the coordinator is away.
+"""
+
+import asyncio
+import contextlib
+from functools import partial
+from typing import Any
+
+from msgspec import Struct
+
+from gateway.backends.base import Backend
+from gateway.backends.connect import connect
+from gateway.control.calls import Clock, EngineState, Finished
+from gateway.errors import Conflict, Forbidden, InvalidRequest, NotFound, SetupError
+from gateway.options import Finish, NewSession, StartFrom
+from gateway.policy.engine import Engine
+from gateway.policy.policy import Policy
+from gateway.sessions.branches import Excerpt, read_excerpt
+from gateway.sessions.registry import Admitted, SessionRegistry, no_such_session
+from gateway.settings import GatewaySettings, engine_url
+from recorder.errors import StoreError
+from recorder.run import EngineAddress, RunState
+from recorder.session import Mark, SessionRecord
+from recorder.store import outbox, queries
+from recorder.store.reader import Snapshot
+from recorder.terms import Outcome
+from recorder.turns_form import pack_turns
+
+_FIRST_TRY_SECONDS = 10.0
+
+
+class Orders(Struct, frozen=True):
+    """All that a worker has to know of its run.
+
+    Attributes:
+        run: The saved state. Of two orders, those that were saved later hold.
+        salt: What the cache's salt is made from.
+        engine_keys: The keys of the engines that have their own.
+    """
+
+    run: RunState
+    salt: str
+    engine_keys: dict[str, str]
+
+
+class Status(Struct):
+    """How a worker's engines stand, and why it can't serve turns, if it can't."""
+
+    running: int
+    engines: list[EngineState]
+    why_unhealthy: str | None
+    why_not_ready: str | None
+
+
+class Worker:
+    """Serves a coordinator's calls. Without a `policy` it only keeps a shard that no longer gets sessions."""
+
+    def __init__(self, sessions: SessionRegistry, policy: Policy | None, settings: GatewaySettings) -> None:
+        self.sessions = sessions
+        self._policy = policy
+        self._store = sessions.store
+        self._settings = settings
+        self._orders: Orders | None = None
+        self._following = asyncio.Lock()
+
+    @property
+    def policy(self) -> Policy:
+        """The model and its engines."""
+        assert self._policy
+        return self._policy
+
+    # Sessions. `caller` is the name under which a client sends heartbeats.
+
+    async def create(
+        self, given: dict[str, Any], admitted: Admitted, caller: str | None, excerpt: Excerpt | None
+    ) -> tuple[str, int | None]:
+        """Create a session from the body of `POST /sessions`, with its id. Gives its key, and its context's length."""
+        new = NewSession.over(self._settings.session_defaults, given)
+        self._check(new)
+        key = await self.sessions.create(new, admitted, caller, excerpt, partial(self._require_owner, caller=caller))
+        return key, min(filter(None, [self.policy.context_length, new.max_stream_tokens]), default=None)
+
+    async def finish(self, session_id: str, finish: Finish, caller: str | None, is_offered: bool) -> Finished:
+        """Judge a session. If its group `is_offered` to the feeds, what they train of it can't change."""
+
+        def check(record: SessionRecord, amended: SessionRecord) -> None:
+            self._require_owner(record, caller)
+            is_changed = (record.untrained, record.turn_rewards) != (amended.untrained, amended.turn_rewards)
+            if is_changed and is_offered and record.outcome is not Outcome.ABORTED:
+                raise Conflict(
+                    f"The group {record.group!r} has been offered to the feeds, so untrained and turn_rewards of "
+                    f"session {record.id} can't change. Send them before the group's last reward, or with it."
+                )
+
+        return Finished.model_validate(await self.sessions.finish(session_id, finish, check), from_attributes=True)
+
+    async def abandon(self, session_id: str) -> None:
+        """Abort a session, if it is still open, because its owner has died."""
+        await self.sessions.abort_for_lost_owner(session_id)
+
+    async def delete(self, session_id: str, caller: str | None) -> None:
+        """Finish a session and remove it from the store."""
+        await self.sessions.delete(session_id, partial(self._require_owner, caller=caller))
+
+    async def packed(self, session_id: str, caller: str | None) -> bytes:
+        """A session's rows, as `pack_turns` gives them."""
+        return await self._store.read(lambda shard: pack_turns(shard, self._readable(shard, session_id, caller)))
+
+    async def image(self, session_id: str, digest: str, caller: str | None) -> bytes:
+        """The file of one of a session's images."""
+        data = await self._store.read(lambda shard: shard.image(self._readable(shard, session_id, caller).id, digest))
+        if data is None:
+            raise NotFound(f"There is no image {digest!r} in a session {session_id!r}.")
+        return data
+
+    async def excerpt(self, start: StartFrom, caller: str | None) -> Excerpt:
+        """The path that a `start_from` names."""
+        return await self._store.read(
+            lambda shard: read_excerpt(shard, self._readable(shard, start.session, caller), start)
+        )
+
+    async def clock(self, session_id: str) -> Clock:
+        """The clock that a session's time limit goes by."""
+        return Clock.model_validate(await self.sessions.clock(session_id))
+
+    async def page(self, search: queries.Search, after: str, limit: int) -> list[SessionRecord]:
+        """Up to `limit` sessions whose ids follow `after`, in that order."""
+        return await self._store.read(lambda shard: queries.page(shard, search, after, limit))
+
+    # The run
+
+    async def report(self, seen: dict[str, int], with_run: bool) -> outbox.Report:
+        """What has changed in the shard. A worker that has had no orders yet says so by sending its copy of the run."""
+        return await self._store.read(lambda shard: outbox.report(shard, seen, with_run or not self._orders))
+
+    async def mark(self, marks: list[Mark]) -> None:
+        """Keep what the coordinator has found out about finished sessions."""
+        await self._store.mark(marks)
+
+    async def follow(self, orders: Orders) -> None:
+        """Take on the run's pause, version and engines, unless later orders have come, and keep a copy of its state."""
+        async with self._following:
+            last = self._orders
+            if last and last.run.saved_at >= orders.run.saved_at:
+                return
+            if self._policy:
+                self._follow_engines(orders, last)
+                wanted = orders.run.policy
+                if wanted.paused:
+                    self.policy.pool.pause(wanted.check)
+                elif not last or last.run.policy.resumed_at != wanted.resumed_at:
+                    await self.policy.pool.resume(wanted.version, wanted.check, orders.salt)
+            self._orders = orders
+            keeping = self._store.keep_run(orders.run)
+        with contextlib.suppress(StoreError):  # A full disk mustn't undo a pause.
+            await keeping
+
+    async def wait_for_engines(self) -> None:
+        """Give the engines that are up a moment to join, at the start. Raises SetupError if one can't be used."""
+        with contextlib.suppress(TimeoutError):
+            await asyncio.wait_for(self.policy.first_tries(map(engine_url, self._settings.engines)), _FIRST_TRY_SECONDS)
+        self._check(NewSession.over(self._settings.session_defaults, {}))
+
+    async def drain(self, seconds: float | None) -> None:
+        """In a pause, wait for the running engine calls: that long, or without limit for None."""
+        await self.policy.pool.drain(seconds)
+
+    async def add_engine(self, address: EngineAddress, key: str | None) -> None:
+        """Let an engine join now, or raise why it can't."""
+        try:
+            backend = await self._connect(address, key)
+            await self.policy.add_engine(address.url, backend, self._settings.labels | address.labels)
+        except SetupError as error:
+            raise InvalidRequest(str(error)) from None
+
+    async def remove_engine(self, name: str) -> None:
+        """Take an engine out that no orders name."""
+        self.policy.remove_engine(name)
+
+    async def load_weights(self, path: str, version: str) -> None:
+        """Give the embedded engine a folder of weights."""
+        await self.policy.load_weights(path, version)
+
+    async def status(self) -> Status:
+        """How the engines stand."""
+        policy = self.policy
+        engines = list(map(_engine_state, policy.pool.engines.values()))
+        why_unhealthy = None if policy.pool.has_had_an_engine else policy.why_not_serving
+        return Status(policy.pool.running_calls, engines, why_unhealthy, self._store.problem or policy.why_not_serving)
+
+    async def metrics(self) -> bytes:
+        """Its metrics, in Prometheus's text format."""
+        return self.sessions.metrics.text()
+
+    def _follow_engines(self, orders: Orders, last: Orders | None) -> None:
+        wanted = orders.run.policy.engines
+        for name in (last.run.policy.engines.keys() if last else set()) - wanted.keys():
+            with contextlib.suppress(NotFound):
+                self.policy.remove_engine(name)
+        for name, address in wanted.items():
+            reach = partial(self._connect, address, orders.engine_keys.get(name))
+            self.policy.expect_engine(name, reach, self._settings.labels | address.labels)
+
+    async def _connect(self, address: EngineAddress, key: str | None) -> Backend:
+        settings = self._settings
+        kind = address.backend or settings.backend
+        return await connect(address.url, kind, settings.engine_timeout, key or settings.engine_key)
+
+    def _check(self, new: NewSession) -> None:
+        self.policy.model.check_arguments(new.template_args)
+        self.policy.check_sampling(new.sampling)
+
+    def _readable(self, shard: Snapshot, session_id: str, caller: str | None) -> SessionRecord:
+        record = shard.session(session_id)
+        if not record:
+            raise no_such_session(session_id)
+        self._require_owner(record, caller)
+        return record
+
+    def _require_owner(self, record: SessionRecord, caller: str | None) -> None:
+        """Without an admin key, the session's own policy may be the caller."""
+        if not self._settings.admin_key and record.is_closed_to(caller):
+            raise Forbidden(
+                f"Session {record.id} is open, and only the client that created it may read or end it. "
+                "Wait for its finish, or start the gateway with --admin-key and send that key."
+            )
+
+
+def _engine_state(engine: Engine) -> EngineState:
+    return EngineState(
+        url=engine.name,
+        problem=engine.problem,
+        barred=engine.barred,
+        sessions=len(engine.sessions),
+        running=engine.running,
+        provenance=engine.provenance(),
+        version=engine.version,
+    )

@@ -1,0 +1,206 @@
+"""The routes with which a trainer runs its sessions, its feeds and its policy. They are the coordinator's."""
+
+import asyncio
+from collections.abc import Iterator
+from typing import Annotated
+from urllib.parse import urlsplit
+
+from fastapi import APIRouter, Header, Path, Query, Request, Response
+from fastapi.responses import StreamingResponse
+from msgspec.structs import replace
+from prometheus_client import CONTENT_TYPE_LATEST
+
+from gateway.control import calls
+from gateway.control.coordinator import Coordinator
+from gateway.control.links import Link
+from gateway.options import SESSION_ID, Finish, NewSession
+from gateway.runtime.metrics import labelled_by_worker
+from gateway.server.bodies import body_of, json_object, takes
+from gateway.settings import GatewaySettings
+from recorder.encoding import SAFETENSORS, json_pieces, safetensors_pieces
+from recorder.images import media_type
+from recorder.store.queries import Search
+from recorder.turns_form import TURNS_FORM, unpack_turns
+
+_CHUNK_BYTES = 1 << 20
+
+_Name = Annotated[str, Path(pattern=SESSION_ID)]
+_Owner = Annotated[str | None, Header(alias="X-Tokentape-Owner", pattern=SESSION_ID)]
+"""The name under which the caller sends heartbeats. What it leaves open is aborted once they stop."""
+
+
+def control_routes(run: Coordinator, settings: GatewaySettings) -> list[APIRouter]:
+    """Every route that needs the admin key."""
+    return [_session_routes(run, settings), _feed_routes(run, settings), _policy_routes(run)]
+
+
+def _session_routes(run: Coordinator, settings: GatewaySettings) -> APIRouter:
+    router = APIRouter()
+    sessions = run.sessions
+
+    @router.post("/sessions", status_code=201, openapi_extra=takes(NewSession))
+    async def create_session(http: Request, owner: _Owner = None) -> calls.Created:
+        run.owners.hear_from(owner)
+        session_id, link, key, context_length = await sessions.create(await json_object(http), owner)
+        base_url = (
+            f"{_address_for_agents(link, run.links.serving.index(link), http, settings)}/sessions/{session_id}/v1"
+        )
+        return calls.Created(id=session_id, base_url=base_url, api_key=key, context_length=context_length)
+
+    @router.post("/sessions/{session_id}/finish", openapi_extra=takes(Finish))
+    async def finish_session(session_id: str, http: Request, owner: _Owner = None) -> calls.Finished:
+        return await sessions.finish(session_id, await body_of(http, Finish), owner)
+
+    @router.get("/sessions/{session_id}")
+    async def get_trajectory(session_id: str, http: Request, owner: _Owner = None) -> Response:
+        packed = await sessions.packed(session_id, owner)
+        accepted = http.headers.get("accept", "")
+        if TURNS_FORM in [kind.strip() for kind in accepted.split(",")]:
+            return Response(packed, media_type=TURNS_FORM)
+        trajectory = await asyncio.to_thread(unpack_turns, packed)
+        if "safetensors" in accepted:
+            return StreamingResponse(_in_chunks(safetensors_pieces(trajectory)), media_type=SAFETENSORS)
+        return StreamingResponse(_in_chunks(json_pieces(trajectory)), media_type="application/json")
+
+    @router.get("/sessions/{session_id}/images/{digest}", response_class=Response)
+    async def get_image(session_id: str, digest: str, owner: _Owner = None) -> Response:
+        data = await (await sessions.link_of(session_id)).worker.image(session_id, digest, owner)
+        return Response(data, media_type=media_type(data))
+
+    @router.get("/sessions/{session_id}/clock")
+    async def get_clock(session_id: str) -> calls.Clock:
+        return await (await sessions.link_of(session_id)).worker.clock(session_id)
+
+    @router.get("/sessions")
+    async def list_sessions(asked: Annotated[calls.Paging, Query()], owner: _Owner = None) -> calls.SessionPage:
+        search = Search(**asked.model_dump(exclude={"after", "limit"}, exclude_none=True))
+        found = await sessions.page(search, asked.after or "", asked.limit + 1)
+        if not settings.admin_key:
+            found = [replace(record, metadata={}) if record.is_closed_to(owner) else record for record in found]
+        listed = [calls.Listed.model_validate(record, from_attributes=True) for record in found[: asked.limit]]
+        return calls.SessionPage(sessions=listed, next=listed[-1].id if len(found) > asked.limit else None)
+
+    @router.delete("/sessions/{session_id}", status_code=204)
+    async def delete_session(session_id: str, owner: _Owner = None) -> None:
+        await sessions.delete(session_id, owner)
+
+    @router.post("/owners/{owner}/heartbeat", status_code=204)
+    async def heartbeat(owner: _Name) -> None:
+        run.owners.hear_from(owner)
+
+    return router
+
+
+def _feed_routes(run: Coordinator, settings: GatewaySettings) -> APIRouter:
+    router = APIRouter()
+    feeds = run.feeds
+    usual = NewSession.over(settings.session_defaults, {})
+    group_defaults = {"split": usual.split, "idle_timeout": usual.idle_timeout}
+
+    @router.post("/feeds/{name}/take", openapi_extra=takes(calls.Take))
+    async def take(name: _Name, http: Request) -> calls.Taken:
+        return await feeds.take(name, await body_of(http, calls.Take), http.is_disconnected)
+
+    @router.post("/feeds/{name}/commit", openapi_extra=takes(calls.Commit))
+    async def commit(name: _Name, http: Request) -> calls.FeedState:
+        return await feeds.commit(name, (await body_of(http, calls.Commit)).position)
+
+    @router.put("/feeds/{name}", openapi_extra=takes(calls.FeedSettings))
+    async def configure_feed(name: _Name, http: Request) -> calls.FeedState:
+        return await feeds.configure(name, await body_of(http, calls.FeedSettings))
+
+    @router.get("/feeds/{name}")
+    async def get_feed(name: _Name) -> calls.FeedState:
+        return await feeds.state(name)
+
+    @router.delete("/feeds/{name}")
+    async def delete_feed(name: _Name) -> calls.FeedState:
+        return await feeds.delete(name)
+
+    @router.post("/groups", openapi_extra=takes(calls.NewGroup))
+    async def begin_group(http: Request, owner: _Owner = None) -> calls.Begun:
+        given = await body_of(http, calls.NewGroup)
+        new = given.model_copy(update=group_defaults | given.model_dump(exclude_unset=True))
+        has_begun = await feeds.begin_group(new, owner, http.is_disconnected)
+        run.owners.hear_from(owner)
+        return calls.Begun(begun=has_begun)
+
+    @router.post("/groups/close", status_code=204, openapi_extra=takes(calls.GroupName))
+    async def close_group(http: Request) -> None:
+        await run.sessions.close_group((await body_of(http, calls.GroupName)).name)
+
+    return router
+
+
+def _policy_routes(run: Coordinator) -> APIRouter:
+    router = APIRouter()
+    policy = run.policy
+
+    @router.get("/policy")
+    async def state() -> calls.PolicyAnswer:
+        return await policy.state()
+
+    @router.post("/policy/pause", openapi_extra=takes(calls.Pause))
+    async def pause(http: Request) -> calls.PolicyAnswer:
+        asked = await body_of(http, calls.Pause)
+        await policy.pause(asked.timeout if asked.wait else 0)
+        return await policy.state()
+
+    @router.post("/policy/resume", openapi_extra=takes(calls.Resume))
+    async def resume(http: Request) -> calls.PolicyAnswer:
+        asked = await body_of(http, calls.Resume)
+        await policy.resume(asked.version, asked.check)
+        return await policy.state()
+
+    @router.post("/policy/weights", openapi_extra=takes(calls.Weights))
+    async def load_weights(http: Request) -> calls.PolicyAnswer:
+        asked = await body_of(http, calls.Weights)
+        await run.links.serving[0].worker.load_weights(asked.path, asked.version)
+        await policy.note_weights(asked.version)
+        return await policy.state()
+
+    @router.post("/engines", status_code=201, openapi_extra=takes(calls.NewEngine))
+    async def add_engine(http: Request) -> calls.EngineState:
+        return await policy.add_engine(await body_of(http, calls.NewEngine))
+
+    @router.delete("/engines", status_code=204)
+    async def remove_engine(url: str) -> None:
+        await policy.remove_engine(url)
+
+    @router.get("/metrics")
+    async def metrics() -> Response:
+        """With workers, theirs have the label `replica`. One that is slow to answer is left out."""
+        serving = run.links.serving
+        answers = await run.links.ask_those_up(lambda link: link.worker.metrics(), serving)
+        texts = {serving.index(link): text for link, text in answers.items()}
+        text = await asyncio.to_thread(labelled_by_worker, texts) if serving[0].url else texts.get(0, b"")
+        return Response(text + run.feeds.metrics.text(), media_type=CONTENT_TYPE_LATEST)
+
+    return router
+
+
+def _address_for_agents(link: Link, number: int, http: Request, settings: GatewaySettings) -> str:
+    """An advertised URL; or else the worker's port, at the advertised host or at the one that the trainer called."""
+    if settings.advertise and "://" in settings.advertise:
+        return settings.advertise.replace("{replica}", str(number)).rstrip("/")
+    if link.url and settings.ray:
+        return link.url()
+    if not (link.url or settings.advertise):
+        return str(http.base_url).rstrip("/")
+    called = http.url.hostname or ""
+    host = settings.advertise or (f"[{called}]" if ":" in called else called)
+    return f"http://{host}:{urlsplit(link.url()).port if link.url else http.scope['server'][1]}"
+
+
+def _in_chunks(pieces: Iterator[bytes]) -> Iterator[bytes]:
+    """Each chunk is made in a thread, so small pieces are put together."""
+    held = []
+    size = 0
+    for piece in pieces:
+        held.append(piece)
+        size += len(piece)
+        if size >= _CHUNK_BYTES:
+            yield b"".join(held)
+            held = []
+            size = 0
+    yield b"".join(held)

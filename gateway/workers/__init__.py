@@ -1,0 +1,1 @@
+"""Workers in processes of their own: on this machine, or on Ray."""

@@ -1,0 +1,112 @@
+"""A coordinator with workers in other processes. It has the control routes, and no turn passes through it."""
+
+import asyncio
+import contextlib
+import functools
+from collections.abc import AsyncIterator
+from dataclasses import replace
+from importlib.util import find_spec
+from typing import Protocol
+
+import aiohttp
+
+from gateway.control.links import Link
+from gateway.control.remote import remote_worker
+from gateway.control.tables import Tables, run_path
+from gateway.errors import NotFound, SetupError
+from gateway.server.app import Extension, coordinating, coordinators_app
+from gateway.server.listening import address, bind, serving
+from gateway.server.shard_choice import wait_until_free
+from gateway.settings import GatewaySettings
+from gateway.workers.local import LocalWorker, dismiss_orphans
+from recorder.store import schema
+
+
+class Supervised(Protocol):
+    """A worker that is kept running, as a local process or as a Ray actor."""
+
+    token: str
+
+    async def start(self) -> None:
+        """Start it, and raise if that fails. If it dies later, it is restarted on the same shard and port."""
+
+    def url(self) -> str:
+        """Where the coordinator reaches it. That may change when it is restarted."""
+
+    async def stop(self) -> None:
+        """Let it finish its running turns and end, even if `start` failed."""
+
+
+@contextlib.asynccontextmanager
+async def running_front(
+    settings: GatewaySettings,
+    extend: Extension | None = None,
+    *,
+    is_new_run: bool = False,
+    workers_outlive_it: bool = True,
+) -> AsyncIterator[str]:
+    """Start the workers, serve their coordinator on the running event loop, and give its address.
+
+    `extend` may add routes to its app, as the viewer does. If it `is_new_run`, no saved pause or version holds.
+    """
+    async with contextlib.AsyncExitStack() as stack:
+        listener = stack.enter_context(bind(settings.host, settings.port))
+        path = run_path(settings.store, settings.shard or 0)
+        await wait_until_free(path)
+        tables = Tables(path, settings.take_over)
+        stack.push_async_callback(tables.close)
+        timeout = aiohttp.ClientTimeout(sock_connect=10)
+        http = aiohttp.ClientSession(connector=aiohttp.TCPConnector(limit=0), timeout=timeout)
+        stack.push_async_callback(http.close)
+
+        workers = await _supervised(settings, tables, http, workers_outlive_it)
+        await dismiss_orphans(settings.store, path, but=() if settings.ray else workers)
+        # The workers begin to stop together with the front, so that a gateway which starts next waits for them.
+        stopping = functools.cache(lambda: asyncio.gather(*(worker.stop() for worker in workers.values())))
+        stack.push_async_callback(stopping)
+        for failure in await asyncio.gather(*(worker.start() for worker in workers.values()), return_exceptions=True):
+            if failure:
+                raise failure
+        links = [
+            Link(shard, remote_worker(http, each.url, each.token, f"Worker {number}"), url=each.url)
+            for number, (shard, each) in enumerate(workers.items())
+        ]
+        for link in links:
+            link.path = None if settings.ray else schema.shard_path(settings.store, link.shard)
+        run = await stack.enter_async_context(coordinating(tables, links, settings, is_new_run))
+        app = coordinators_app(run, settings, extend)
+        for route in ("/v1/{rest:path}", "/sessions/{session_id}/v1/{rest:path}"):
+            app.add_api_route(route, _no_turns_here, methods=["GET", "POST"], include_in_schema=False)
+        await stack.enter_async_context(serving(app, listener, settings.drain_timeout))
+        stack.callback(stopping)
+        stack.callback(run.feeds.stop)
+        stack.callback(tables.announce_stop)
+        yield address(listener, settings.host)
+
+
+async def _supervised(
+    settings: GatewaySettings, tables: Tables, http: aiohttp.ClientSession, outlives_us: bool
+) -> dict[int, Supervised]:
+    """The workers, by their shards. On Ray, a shard on another node keeps its worker although it gets no sessions."""
+    first = settings.shard or 0
+    shards = list(range(first, first + settings.workers))
+    if not settings.ray:
+        return {each: LocalWorker(_settings_for(settings, each), tables.path, http, outlives_us) for each in shards}
+    if not find_spec("ray"):
+        raise SetupError("--ray needs Ray: pip install 'tokentape[ray]'")
+    from gateway.workers.on_ray import RayWorker, nodes_for
+
+    known = [number for (number,) in tables.read("SELECT DISTINCT number FROM shards WHERE number > ?", shards[-1])]
+    shards += [number for number in sorted(known) if not schema.shard_path(settings.store, number).exists()]
+    nodes = await asyncio.to_thread(nodes_for, settings)
+    return {each: RayWorker(_settings_for(settings, each), each - first, nodes) for each in shards}
+
+
+def _settings_for(settings: GatewaySettings, shard: int) -> GatewaySettings:
+    """A worker has a port of its own. With a front on any free port, that is any free one too."""
+    port = settings.port and settings.port + 1 + shard - (settings.shard or 0)
+    return replace(settings, port=port, shard=shard, workers=1, ray=False, advertise=None)
+
+
+async def _no_turns_here() -> None:
+    raise NotFound("This gateway has several workers. Create a session with POST /sessions, and call its base_url.")

@@ -1,0 +1,211 @@
+"""A worker as a process on this machine.
+
+The coordinator holds its listening socket open, so a request that arrives during a restart only has to wait. A worker
+that has outlived a killed coordinator is adopted by the next, if that would start just such a one.
+"""
+
+import asyncio
+import contextlib
+import hashlib
+import logging
+import os
+import pickle
+import secrets
+import signal
+import socket
+import sys
+from asyncio.subprocess import PIPE, Process
+from collections.abc import Collection
+from dataclasses import astuple
+from importlib.metadata import version
+from pathlib import Path
+from urllib.parse import urlsplit
+
+import aiohttp
+import msgspec
+
+from gateway.control.remote import remote_worker
+from gateway.errors import SetupError, WorkerUnavailable
+from gateway.server.listening import address, bind
+from gateway.settings import GatewaySettings
+from recorder.store import schema
+from recorder.store.locks import has_writer
+
+log = logging.getLogger("tokentape")
+
+READY = "ready"
+"""The line that a worker prints once it serves. Any other line says why it can't."""
+
+_RESTART_SECONDS = 2.0
+_POLL_SECONDS = 0.1
+_DISMISSAL_SECONDS = 5.0
+_WORKER = """
+import gc, sys
+gc.set_threshold(20_000)  # This makes the imports faster.
+sys.path[:] = sys.argv[1:]
+from gateway.workers.process import main
+main()
+"""
+
+
+class Card(msgspec.Struct, frozen=True):
+    """What a running worker leaves beside its shard, for the next coordinator. Removing the file dismisses it."""
+
+    pid: int
+    url: str
+    token: str
+    settings_digest: str
+    run: str
+    """The name of its coordinator's database."""
+
+
+def card_path(store: Path, shard: int) -> Path:
+    """Where the worker on a shard leaves its card."""
+    return schema.shard_path(store, shard).with_suffix(".worker")
+
+
+def digest_of(settings: GatewaySettings) -> str:
+    """Equal for two workers that would do the same."""
+    template = settings.chat_template and settings.chat_template.read_bytes()
+    return hashlib.sha256(repr((version("tokentape"), Path.cwd(), astuple(settings), template)).encode()).hexdigest()
+
+
+async def dismiss_orphans(store: Path, run: Path | None = None, but: Collection[int] = ()) -> None:
+    """End the workers whose coordinator has died, or is the caller with its `run`, `but` for those on some shards."""
+    kept = [card_path(store, shard) for shard in but]
+    dismissed = []
+    for path in store.glob("shard-*.worker"):  # noqa: ASYNC240
+        card = _read_card(path)
+        if card and path not in kept and (store / card.run == run or not has_writer(store / card.run)):
+            dismissed.append(_dismiss(path))
+    await asyncio.gather(*dismissed)
+
+
+class LocalWorker:
+    """Runs one worker, and restarts it if it ends.
+
+    Args:
+        settings: The worker's own.
+        run: The database of its coordinator, whose lock shows that there is one.
+        http: For asking whether a worker that is there already answers.
+        outlives_us: Whether it goes on serving its open sessions if the coordinator is killed.
+    """
+
+    def __init__(self, settings: GatewaySettings, run: Path, http: aiohttp.ClientSession, outlives_us: bool) -> None:
+        self.token = secrets.token_hex(16)
+        self._settings = settings
+        self._run = run
+        self._http = http
+        self._outlives_us = outlives_us
+        self._shard = schema.shard_path(settings.store, settings.shard or 0)
+        self._listener: socket.socket | None = None
+        self._process: Process | None = None
+        self._adopted: Card | None = None
+        self._keeper: asyncio.Task[None] | None = None
+
+    async def start(self) -> None:
+        """Adopt the worker that is there, or start one and wait until it serves. Raises SetupError if it can't."""
+        self._adopted = await self._fitting_orphan()
+        if self._adopted:
+            self.token = self._adopted.token
+            log.info("The worker on %s has outlived its coordinator, and goes on.", self._shard)
+        elif problem := await self._launch():
+            raise SetupError(problem)
+        self._keeper = asyncio.create_task(self._keep_running())
+
+    def url(self) -> str:
+        """The address of its socket."""
+        if self._adopted:
+            return self._adopted.url
+        assert self._listener
+        return address(self._listener, self._settings.host)
+
+    async def stop(self) -> None:
+        """Send it SIGTERM, and wait while it finishes its running turns."""
+        if self._keeper:
+            self._keeper.cancel()
+        with contextlib.suppress(ProcessLookupError):
+            if self._process:
+                self._process.terminate()
+            elif self._adopted and has_writer(self._shard):
+                os.kill(self._adopted.pid, signal.SIGTERM)
+        if self._listener:
+            self._listener.close()
+        if self._process or self._adopted:
+            await self._ended()
+
+    async def _fitting_orphan(self) -> Card | None:
+        path = self._shard.with_suffix(".worker")
+        card = _read_card(path)
+        if not card or (card.run != self._run.name and has_writer(self._run.with_name(card.run))):
+            return None
+        if self._outlives_us and (card.run, card.settings_digest) == (self._run.name, digest_of(self._settings)):
+            with contextlib.suppress(WorkerUnavailable, TimeoutError):
+                worker = remote_worker(self._http, lambda: card.url, card.token, "The worker")
+                await asyncio.wait_for(worker.status(), _DISMISSAL_SECONDS)
+                return card
+        await _dismiss(path)
+        return None
+
+    async def _launch(self) -> str | None:
+        """Start the worker's process. Returns None once it serves, or else why it didn't start."""
+        if not self._listener:
+            port = urlsplit(self._adopted.url).port if self._adopted else self._settings.port
+            self._listener = bind(self._settings.host, port or 0)
+        self._adopted = None
+        descriptor = self._listener.fileno()
+        self._process = process = await asyncio.create_subprocess_exec(
+            sys.executable, "-c", _WORKER, *_module_path(), stdin=PIPE, stdout=PIPE, pass_fds=[descriptor]
+        )
+        assert process.stdin and process.stdout
+        # The settings hold keys, so they don't go on the command line.
+        process.stdin.write(pickle.dumps((self._settings, self.token, self._run, self._outlives_us, descriptor)))
+        answer = (await process.stdout.readline()).decode().strip()
+        if answer == READY:
+            return None
+        return answer or f"The worker on {self._shard} ended while it was starting."
+
+    async def _ended(self) -> str:
+        if self._process:
+            return f"ended with status {await self._process.wait()}"
+        while has_writer(self._shard):  # noqa: ASYNC110
+            await asyncio.sleep(_POLL_SECONDS)
+        return "ended"
+
+    async def _keep_running(self) -> None:
+        while True:
+            log.error("The worker on %s %s. It is restarted.", self._shard, await self._ended())
+            while problem := await self._launch_again():
+                log.error("The worker on %s can't start. %s", self._shard, problem)
+                await asyncio.sleep(_RESTART_SECONDS)
+
+    async def _launch_again(self) -> str | None:
+        try:
+            return await self._launch()
+        except SetupError as error:  # An adopted one may hold its port for a moment longer than its shard.
+            return str(error)
+
+
+def _read_card(path: Path) -> Card | None:
+    with contextlib.suppress(OSError, ValueError):
+        return msgspec.json.decode(path.read_bytes(), type=Card)
+    return None
+
+
+async def _dismiss(card: Path) -> None:
+    card.unlink(missing_ok=True)  # noqa: ASYNC240
+    with contextlib.suppress(TimeoutError):
+        async with asyncio.timeout(_DISMISSAL_SECONDS):
+            while has_writer(card):  # noqa: ASYNC110
+                await asyncio.sleep(_POLL_SECONDS)
+
+
+def _module_path() -> list[str]:
+    """Where a worker looks for modules: where this process does, and last in the working folder, as for `--family`.
+
+    A user's `recorder.py` there would otherwise hide our package, unless that folder is where our packages lie.
+    """
+    here = Path.cwd()
+    if here == Path(__file__).parents[2]:
+        return [str(here), *map(str, sys.path)]
+    return [*(str(entry) for entry in sys.path if Path(entry).absolute() != here), str(here)]

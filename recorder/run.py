@@ -1,0 +1,103 @@
+"""What belongs to a run and not to any session: its feeds, their log of complete groups, and its policy.
+
+The coordinator owns this state. Each shard keeps a copy, from which a prune knows what the feeds still need, and from
+which a new coordinator goes on if the last one's disk is lost.
+"""
+
+from msgspec import Struct, structs
+
+Position = dict[str, int]
+"""For each log, by its id, the number of the last entry that has been dealt with.
+
+A run writes one log. Only one that began under 0.2.0, or under a coordinator that was lost, has earlier ones besides.
+"""
+
+
+class LogPlace(Struct, frozen=True, array_like=True):
+    """Where and when a complete group was logged."""
+
+    log: str
+    number: int
+    at: float
+
+
+class Log(Struct, frozen=True):
+    """How far a log reaches. Its entries are numbered from 1, without gaps."""
+
+    pruned: int = 0
+    last: int = 0
+
+    def with_all_of(self, other: "Log") -> "Log":
+        """What two accounts of one log amount to. Both marks only grow."""
+        return Log(max(self.pruned, other.pruned), max(self.last, other.last))
+
+
+class Feed(Struct, frozen=True):
+    """A feed's committed position, and how many groups may be begun and not committed."""
+
+    position: Position = {}
+    ahead: int | None = None
+
+
+class Rollback(Struct, frozen=True):
+    """A trainer went back `to` a version. The later ones that had sampled by then are discarded."""
+
+    at: float
+    to: int
+
+
+class EngineAddress(Struct, frozen=True, omit_defaults=True):
+    """How to reach an engine of the pool. Its key is never stored."""
+
+    url: str
+    backend: str | None = None
+    labels: dict[str, str] = {}
+
+
+class PolicyState(Struct, frozen=True, kw_only=True):
+    """What the trainer has told the gateway."""
+
+    paused: bool = False
+    version: str | None = None
+    check: bool = False
+    """The last resume asked for the engines' weights to be checked."""
+    resumed_at: float = 0.0
+    changed_at: float = 0.0
+    """When the weights may last have changed."""
+    engines: dict[str, EngineAddress] = {}
+    flagged_engines: tuple[str, ...] | None = None
+    """Those that the gateway was started with. Started with others, it takes them in place of `engines`."""
+    step: int | None = None
+    """The last version that was an integer, whether it was announced or loaded."""
+    since: float = 0.0
+    """When the run began. A rollback discards nothing of an earlier run in the same store."""
+    rollbacks: tuple[Rollback, ...] = ()
+
+
+class RunState(Struct, frozen=True, kw_only=True):
+    """The state of one run, as it was at `saved_at`."""
+
+    saved_at: float = 0.0
+    logs: dict[str, Log] = {}
+    feeds: dict[str, Feed] = {}
+    policy: PolicyState = PolicyState()
+
+    def backlog(self, feed: Feed) -> int:
+        """How many logged groups a feed hasn't committed."""
+        return sum(max(0, log.last - max(feed.position.get(name, 0), log.pruned)) for name, log in self.logs.items())
+
+    def owed_to(self, place: LogPlace | None) -> list[str]:
+        """The feeds that haven't committed the group at a place, or one that has yet to be logged."""
+        positions = {name: feed.position for name, feed in self.feeds.items()}
+        return [name for name, seen in positions.items() if not place or seen.get(place.log, 0) < place.number]
+
+    def merged(self, other: "RunState") -> "RunState":
+        """The newer of two states, with all that only the older can know: where its feeds stand in logs of its own."""
+        older, newer = sorted((other, self), key=lambda state: state.saved_at)
+        logs = newer.logs | {name: log.with_all_of(newer.logs.get(name, log)) for name, log in older.logs.items()}
+        feeds = dict(newer.feeds)
+        if older.logs.keys() - newer.logs.keys():
+            for name, feed in older.feeds.items():
+                known_feed = feeds.get(name, feed)
+                feeds[name] = Feed(feed.position | known_feed.position, known_feed.ahead)
+        return structs.replace(newer, logs=logs, feeds=feeds)

@@ -1,0 +1,128 @@
+"""A shard's outbox: one row for each session, which moves to the end whenever the session begins, ends or changes.
+
+Triggers keep it, in the transaction of the change itself, so neither a crash nor a new way to change a session can get
+past it. The coordinator reads on from the last change that it has seen. The archive takes what isn't marked as shipped.
+"""
+
+import json
+import sqlite3
+import time
+from collections.abc import Iterable
+from dataclasses import dataclass
+from typing import Literal
+
+from msgspec import Struct
+
+from recorder.errors import DamagedStore
+from recorder.run import RunState
+from recorder.session import SessionRecord
+from recorder.store.reader import Snapshot
+
+# A group with a size ships once its state is settled. One without may never be, and is held back by its open members.
+_DUE = """
+    SELECT json_group_array(number) FROM outbox LEFT JOIN sessions USING (number)
+    WHERE NOT is_shipped AND (
+        ? OR gone NOTNULL OR (group_state IS NOT 'filling' AND (outcome != 'open' OR outbox."group" NOTNULL))
+    )
+    GROUP BY outbox."group", CASE WHEN outbox."group" IS NULL THEN number END ORDER BY min(change) LIMIT ?
+"""
+
+
+class Change(Struct):
+    """A session as it now stands, without its settings, or else how it has `gone`."""
+
+    session_id: str
+    record: SessionRecord | None
+    gone: Literal["deleted", "pruned"] | None
+    group: str | None = None
+
+
+class Report(Struct):
+    """What a shard tells its coordinator. `run` is its copy of the run's state, if that was asked for."""
+
+    shard_id: str
+    changes: list[Change]
+    last_change: int
+    run: RunState | None
+
+
+@dataclass(frozen=True, slots=True)
+class Shipping:
+    """How a shard stands with its archive."""
+
+    receipt: str | None
+    """The name of a file that the archive has if it is the one to which the marks refer. None if there was none."""
+    revision: int
+    """The revision of the last file that was shipped."""
+
+
+def report(shard: Snapshot, seen: dict[str, int], with_run: bool) -> Report:
+    """The changes since the one that has been `seen` of the shard, by its id."""
+    last = last_change(shard)
+    after = seen.get(shard.id, 0)
+    changes = []
+    query = 'SELECT session, gone, "group" FROM outbox WHERE change > ? ORDER BY change'
+    for session_id, gone, group in shard.select(query, after if after <= last else 0):
+        try:
+            changes.append(Change(session_id, None if gone else shard.outline(session_id), gone, group))
+        except DamagedStore:  # It can't be trained, and mustn't hold up the others.
+            changes.append(Change(session_id, None, "deleted"))
+    return Report(shard.id, changes, last, shard.run() if with_run else None)
+
+
+def last_change(shard: Snapshot) -> int:
+    """The number of the newest change, or 0."""
+    (row,) = shard.select("SELECT coalesce(max(seq), 0) FROM sqlite_sequence WHERE name = 'outbox'")
+    return int(row[0])
+
+
+def begin_shipping(db: sqlite3.Connection, receipt: str) -> None:
+    """Mark everything as unshipped, for an archive that has nothing of this shard."""
+    db.execute("UPDATE shipping SET receipt = ?", (receipt,))
+    db.execute("UPDATE outbox SET is_shipped = FALSE WHERE is_shipped AND gone IS NULL")
+
+
+def ship_open_sessions_again(db: sqlite3.Connection) -> None:
+    """Their turns move nothing in the outbox."""
+    open_ones = "SELECT number FROM sessions WHERE outcome = 'open'"
+    db.execute(f"UPDATE outbox SET is_shipped = FALSE WHERE number IN ({open_ones})")
+
+
+def mark_shipped(db: sqlite3.Connection, numbers: Iterable[int], last_change: int, revision: int) -> None:
+    """Mark sessions as shipped, unless they have changed since `last_change`, during the upload."""
+    rows = [(number, last_change) for number in numbers]
+    db.executemany("UPDATE outbox SET is_shipped = TRUE WHERE number = ? AND change <= ?", rows)
+    db.execute("UPDATE shipping SET revision = ?", (revision,))
+
+
+def shipping(shard: Snapshot) -> Shipping:
+    """How a shard stands with its archive."""
+    (row,) = shard.select("SELECT receipt, revision FROM shipping")
+    return Shipping(*row)
+
+
+def due(shard: Snapshot, everything: bool, most: int) -> list[list[int]]:
+    """The numbers of the sessions to ship, as a list for each of at `most` so many groups, oldest first."""
+    return [sorted(json.loads(row[0])) for row in shard.select(_DUE, everything, most)]
+
+
+def deletion(shard: Snapshot, number: int) -> sqlite3.Row | None:
+    """The `id`, `number`, `group` and `created_at` of a session, if it has been deleted."""
+    query = """SELECT session AS id, number, "group", created_at FROM outbox WHERE number = ? AND gone NOTNULL"""
+    return next(shard.select(query, number), None)
+
+
+def backlog(shard: Snapshot, with_open: bool = False) -> tuple[int, float]:
+    """How many sessions are waiting to be shipped, and for how many seconds the oldest has been."""
+    query = """
+        SELECT count(*), min(since) FROM outbox LEFT JOIN sessions USING (number)
+        WHERE NOT is_shipped AND (? OR outcome IS NOT 'open')
+    """
+    ((sessions, since),) = shard.select(query, with_open)
+    return sessions, max(0.0, time.time() - since) if sessions else 0.0
+
+
+IS_UNSHIPPED = """
+    SELECT 1 FROM sessions JOIN outbox USING (number), shipping WHERE id = ? AND NOT is_shipped AND receipt NOTNULL
+"""
+"""Gives a row if the shard has an archive, and that lacks the session with this id or its latest change."""
