@@ -98,7 +98,7 @@ async def main():
     async with stage() as on, on.script("relay", on.engine.url) as relay:
         for api, stream in product((Chat, Responses, Messages), (False, True)):
             print(f"{api.__name__}{', streamed' * stream}:", (await measured(on, relay, text, api, stream)).summary())
-        print("Chat, --fsync:", (await measured(on, relay, text, flags=["--fsync"])).summary())
+        print("Chat, --no-fsync:", (await measured(on, relay, text, flags=["--no-fsync"])).summary())
         print("Chat, after a side call:", (await measured(on, relay, text, side_call=True)).summary())
         print("Messages, with a moving cache marker:", (await measured(on, relay, text, MovingMarker)).summary())
         long_text = texts(LONG_TURNS, 2)

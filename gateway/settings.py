@@ -79,7 +79,7 @@ class GatewaySettings:
     take_over: Annotated[
         bool, Flag("Take a shard that another host left open. Be sure that its gateway there has ended.")
     ] = False
-    fsync: Annotated[bool, Flag("Make each turn survive power loss too, before its reply.")] = False
+    fsync: Annotated[bool, Flag("Make each turn survive power loss too, before its reply.")] = True
     archive: Annotated[
         str | None, Flag("Copy finished sessions, as Parquet, to this folder or URI, such as s3://bucket/run.")
     ] = field(default=None, repr=False)

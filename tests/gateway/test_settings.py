@@ -53,11 +53,17 @@ def test_serve_without_flags_has_the_defaults_of_the_settings():
     assert GatewaySettings.from_flags(flags) == GatewaySettings(model="m")
 
 
+@pytest.mark.parametrize(("given", "syncs"), [([], True), (["--fsync"], True), (["--no-fsync"], False)])
+def test_turns_are_synced_unless_that_is_turned_off(given, syncs):
+    flags = SERVE.make_context("serve", ["--model", "m", *given]).params
+    assert GatewaySettings.from_flags(flags).fsync is syncs
+
+
 def test_serve_and_an_embedded_gateway_read_the_environment_alike(monkeypatch):
-    given = {"MODEL": "m", "ENGINE": "http://a http://b", "FSYNC": "1", "PORT": "9", "LABELS": '{"a": "b"}'}
+    given = {"MODEL": "m", "ENGINE": "http://a http://b", "FSYNC": "0", "PORT": "9", "LABELS": '{"a": "b"}'}
     for name, text in given.items():
         monkeypatch.setenv(f"TOKENTAPE_{name}", text)
-    expected = GatewaySettings(model="m", engines=("http://a", "http://b"), fsync=True, port=9, labels={"a": "b"})
+    expected = GatewaySettings(model="m", engines=("http://a", "http://b"), fsync=False, port=9, labels={"a": "b"})
     assert GatewaySettings.from_flags(flags_from_environment()) == expected
     assert GatewaySettings.from_flags(SERVE.make_context("serve", []).params) == expected
 

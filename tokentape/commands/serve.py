@@ -47,7 +47,8 @@ def _parameter(setting: Setting, default: Any) -> Parameter:
     help_text = setting.flag.help
     if setting.flag.range:
         help_text += f" Range: {setting.flag.range}."
-    option = Option(setting.spelling, help=help_text, metavar=metavar)
+    spelling = f"{setting.spelling}/--no-{setting.spelling[2:]}" if default is True else setting.spelling
+    option = Option(spelling, help=help_text, metavar=metavar)
     return Parameter(setting.name, Parameter.KEYWORD_ONLY, default=default, annotation=Annotated[kind, option])
 
 

@@ -134,7 +134,7 @@ async def test_a_crashed_store_that_is_copied_without_its_log_is_an_error(rig, t
             pass
 
 
-async def test_a_finish_a_commit_and_a_pause_are_synced_before_they_are_answered(tmp_path, monkeypatch):
+async def test_a_turn_a_finish_a_commit_and_a_pause_are_synced_before_they_are_answered(tmp_path, monkeypatch):
     """SQLite syncs a commit if its connection's `synchronous` is FULL, which is 2."""
     commits, connect = [], sqlite3.connect
 
@@ -157,7 +157,7 @@ async def test_a_finish_a_commit_and_a_pause_are_synced_before_they_are_answered
     monkeypatch.setattr(sqlite3, "connect", watched)
     async with quick_rig(tmp_path) as rig:
         agent = await rig.session(group="g", group_size=1)
-        await agent.chat([user("Hello.")])
+        assert await synced_by(agent.chat([user("Hello.")])) == {".sqlite"}
         assert await synced_by(agent.finish(reward=1)) == {".sqlite", ".db"}
         position = (await take(rig))["position"]
         assert ".db" in await synced_by(rig.control("/feeds/trainer/commit", position=position))

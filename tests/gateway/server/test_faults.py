@@ -66,7 +66,7 @@ async def test_on_a_slow_store_the_turn_is_there_when_its_last_event_arrives(rig
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("flags", [(), ("--fsync",)])
+@pytest.mark.parametrize("flags", [(), ("--no-fsync",)])
 async def test_a_kill_at_the_last_event_loses_nothing(served, flags):
     rig, process = await served(*flags)
     assert await last_event(await rig.session())
