@@ -147,6 +147,7 @@ class Episode:
         self._watching: asyncio.Task[None] | None = None
         self._on_time_limit: Callable[[], object] = lambda: None
         self._is_out_of_time = False
+        self._aborted_in_time = False
         self._clock_failure: TokentapeError | None = None
         self._failure: str | None = None
         self.has_agent_ended = False
@@ -199,8 +200,8 @@ class Episode:
         """
         self._is_out_of_time = True
         out_of_time = {"hit_limit": True, "out_of_time": True, "reason": TIME_LIMIT}
-        reason = self._session._abort_reason
-        await self._finish(out_of_time if reason is None else {"outcome": "aborted", "reason": reason})
+        self._aborted_in_time = self._session._abort_reason is not None
+        await self._finish(self._verdict(TIME_LIMIT) if self._aborted_in_time else out_of_time)
 
     async def note_agents_end(self) -> None:
         """Do what `Session.agent_ended` does, and return once the gateway has answered."""
@@ -322,7 +323,7 @@ class Episode:
 
     def _verdict(self, limit: str | None) -> Json:
         session = self._session
-        if session._abort_reason is not None and not limit:
+        if session._abort_reason is not None and (self._aborted_in_time or not limit):
             return {"outcome": "aborted", "reason": session._abort_reason}
         verdict: Json = {"agent_failed": True, "reason": self._failure}
         if limit or self._failure is None:

@@ -254,8 +254,8 @@ async def test_nothing_that_a_helper_meets_is_the_policys(rig, asked, status):
     [
         ('{"command": "ls"}', SCHEMA, "truncated"),
         ('{"cmd": "ls", "n": [1]}', SCHEMA, "truncated"),
-        ('{"cmd": "ls", "all": true}', SCHEMA | {"additionalProperties": False}, "truncated"),
-        ('{"cmd": "ls", "all": true}', SCHEMA, "aborted"),
+        ('{"cmd": "ls", "all": true}', SCHEMA, "truncated"),
+        ('{"cmd": "ls", "all": true}', SCHEMA | {"additionalProperties": True}, "aborted"),
         (json.dumps({"cmd": "a" * 40 + "!"}), {"properties": {"cmd": {"pattern": "^(a+)+$"}}}, "aborted"),
         ('{"cmd": "ls"}', {"$ref": "missing.json"}, "aborted"),
         ('{"cmd": "ls"}', {"type": "dict"}, "aborted"),
@@ -266,12 +266,6 @@ async def test_an_agent_that_fails_on_a_call_that_its_schema_forbids_is_scored(r
     await agent.chat(HELLO, tools=[{"type": "function", "function": {"name": "bash", "parameters": schema}}])
     reason = "malformed_call" if outcome == "truncated" else FAILED["reason"]
     assert await agent.verdict(**FAILED) == (outcome, reason)
-
-
-async def test_an_agent_that_fails_on_an_argument_that_no_schema_declares_is_scored(rig, agent):
-    rig.engine.say(call(arguments='{"cmd": "ls", "force": true}'))
-    await agent.chat(HELLO, tools=TOOLS)
-    assert await agent.verdict(**FAILED) == ("truncated", "malformed_call")
 
 
 @pytest.mark.parametrize(("reply", "outcome"), [(call(), "aborted"), ("Done.", "completed")], ids=["call", "answer"])
