@@ -65,8 +65,8 @@ async def test_the_export_command_says_what_it_left_out_and_why(store, tmp_path)
         "  1 finished without a reward",
         "  1 held back, because another member of the group is open, hasn't begun or awaits its reward",
         "  1 still open",
-        "Held back 1 group with members to come. Export again when they have ended. If they never will, --incomplete "
-        "writes the groups in which none is open.",
+        "Held back 1 group with members or rewards to come. Export again when they have. If they never will, "
+        "--incomplete writes the groups in which none is open.",
     ]
 
 
