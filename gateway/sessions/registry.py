@@ -83,9 +83,10 @@ class SessionRegistry:
     ) -> str:
         """Create a session, and give its key. `excerpt` is what `start_from` names. `check` guards one that exists."""
         key = f"tt-{secrets.token_urlsafe(24)}"
-        record = self._record(new, admitted, _hash(key), owner)
-        async with self._lock(record.id):
-            if existing := await self._find(record.id):
+        async with self._lock(admitted.id):
+            existing = await self._find(admitted.id)
+            record = self._record(new, admitted, _hash(key), owner)  # After the wait, so rows are in order of age.
+            if existing:
                 check(existing.record)
                 await self._reissue_key(existing, record)
             elif excerpt:

@@ -1,3 +1,5 @@
+import asyncio
+
 import pytest
 
 from recorder import read_trajectories
@@ -116,3 +118,12 @@ async def test_the_least_size_applies_only_to_groups_that_declared_none(rig, tmp
         await member(rig, name, None)
     summary = export(rig.store, tmp_path / "rows.jsonl", min_group_size=2)
     assert (summary.groups, summary.sessions, summary.groups_left_out) == (2, 3, {"too_small": 1})
+
+
+async def test_a_feed_gives_members_that_joined_at_once_in_the_order_that_the_store_has(rig):
+    agents = await asyncio.gather(*(rig.session(group="g", group_size=32) for _ in range(32)))
+    for agent in agents:
+        await agent.chat([user("Hello.")])
+        await agent.finish(reward=1)
+    (group,) = (await take(rig))["groups"]
+    assert [each["session_id"] for each in group["members"]] == [each.id for each in read_trajectories(rig.store)]
