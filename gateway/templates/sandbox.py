@@ -23,9 +23,10 @@ class Template:
     def __init__(self, source: str, special_tokens: Mapping[str, str]) -> None:
         self.source = source
         try:
-            self._compiled = _ENVIRONMENT.from_string(source, globals=dict(special_tokens))
+            code = _ENVIRONMENT.compile(source)
         except jinja2.TemplateSyntaxError as error:
             raise SetupError(f"The chat template has an error on line {error.lineno}: {error.message}") from error
+        self._compiled = jinja2.Template.from_code(_ENVIRONMENT, code, {**_ENVIRONMENT.globals, **special_tokens})
 
     @cached_property
     def variables(self) -> set[str]:
