@@ -8,17 +8,18 @@ Some harnesses also rewrite the last few items each time, to move a cache marker
 """
 
 import json
+import secrets
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from functools import cache
 from typing import Any, Generic, NamedTuple, TypeVar
 
 import msgspec
+import xxhash
 from msgspec import Struct, structs
 
 from gateway import limits
 from gateway.errors import InvalidRequest
-from gateway.runtime.prefix import Prefix
 from recorder.messages import Message
 from recorder.tree import Tree
 
@@ -32,6 +33,23 @@ Its last argument is the body, of which it may read any field but the history.
 
 _SEARCHED_BYTES = 256  # A history is found in its body by this much of its start.
 _REWRITTEN_ITEMS = 4
+
+
+_SEED = secrets.randbits(64)  # The hash isn't cryptographic, so it at least differs in each process.
+
+
+class Prefix:
+    """Stands for some bytes, by their `size` and a hash of 128 bits."""
+
+    __slots__ = ("_digest", "size")
+
+    def __init__(self, data: memoryview) -> None:
+        self.size = len(data)
+        self._digest = xxhash.xxh3_128_digest(data, _SEED)
+
+    def begins(self, data: memoryview) -> bool:
+        """Whether `data` starts with these bytes."""
+        return xxhash.xxh3_128_digest(data[: self.size], _SEED) == self._digest
 
 
 @dataclass(frozen=True, slots=True)

@@ -1,31 +1,35 @@
-"""Translates OpenAI's Responses API, and writes the events that stream a response."""
+"""Translates OpenAI's Responses API. A response and its events have every field that Open Responses requires."""
 
 import itertools
+import time
+from collections.abc import Mapping, Sequence
 from functools import partial
 
 import msgspec
 
 from gateway.apis import wire
 from gateway.apis.reader import BodyReader
-from gateway.apis.responses_input import Body, translate
-from gateway.apis.responses_items import COMPACTION_TRIGGER, to_messages
-from gateway.apis.responses_output import (
-    compacted_response,
-    empty_response,
-    text_item,
-    text_item_id,
-    text_part,
-    whole_response,
+from gateway.apis.responses_calls import call_item
+from gateway.apis.responses_input import (
+    COMPACTION_TRIGGER,
+    ID_PREFIX,
+    SUMMARY_PREFIX,
+    Body,
+    Format,
+    to_messages,
+    translate,
 )
 from gateway.apis.wire import Json
 from gateway.errors import GatewayError
 from gateway.options import PLAIN
-from gateway.request import Reply, ReplyHeader
+from gateway.request import Reply, ReplyHeader, summary_in
 from gateway.templates.parsers.base import Delta
+from recorder.messages import Tool, ToolForm
+from recorder.terms import FinishReason
 
 
 class Responses:
-    """The `Translation` of one request to `/responses`. Its sides are in `responses_input` and `responses_output`."""
+    """The `Translation` of one request to `/responses`."""
 
     def __init__(self, body: bytes, reader: BodyReader) -> None:
         decoded = reader.read(body, Body, "input", partial(to_messages, tree=reader.tree))
@@ -53,8 +57,8 @@ class Responses:
     def whole(self, header: ReplyHeader, reply: Reply) -> Json:
         """Build the body of a reply that isn't streamed."""
         if self._compacts:
-            return compacted_response(header, self._sent, reply)
-        return whole_response(header, self._sent, reply, self.request.tool_forms)
+            return _compacted_response(header, self._sent, reply)
+        return _whole_response(header, self._sent, reply, self.request.tool_forms)
 
     def opening(self, header: ReplyHeader, prompt_tokens: int) -> bytes:
         """Begin the stream with a response that has no output yet."""
@@ -93,13 +97,13 @@ class Responses:
         return self._event("failed", response=self._response("failed") | {"error": details})
 
     def _response(self, status: str) -> Json:
-        return empty_response(self._header, self._sent, status)
+        return _empty_response(self._header, self._sent, status)
 
     def _begin_text(self, kind: str) -> bytes:
         self._open_kind = kind
         self._pieces = []
-        added = self._item_event("added", text_item(self._header, kind, None))
-        return added + self._event("content_part.added", **self._place(kind), part=text_part(kind, ""))
+        added = self._item_event("added", _text_item(self._header, kind, None))
+        return added + self._event("content_part.added", **self._place(kind), part=_text_part(kind, ""))
 
     def _end_text(self) -> bytes:
         kind = self._open_kind
@@ -109,8 +113,8 @@ class Responses:
         text = "".join(self._pieces)
         return (
             self._text_event(kind, "done", text=text)
-            + self._event("content_part.done", **self._place(kind), part=text_part(kind, text))
-            + self._item_event("done", text_item(self._header, kind, text))
+            + self._event("content_part.done", **self._place(kind), part=_text_part(kind, text))
+            + self._item_event("done", _text_item(self._header, kind, text))
         )
 
     def _call_events(self, item: Json) -> bytes:
@@ -138,7 +142,7 @@ class Responses:
 
     def _place(self, kind: str) -> Json:
         """The fields by which an event points at the text that is being streamed."""
-        return {"item_id": text_item_id(self._header, kind), "output_index": self._finished_items, "content_index": 0}
+        return {"item_id": _text_item_id(self._header, kind), "output_index": self._finished_items, "content_index": 0}
 
     def _event(self, kind: str, /, **fields: object) -> bytes:
         return wire.event({"type": f"response.{kind}", "sequence_number": next(self._sequence), **fields}, named=True)
@@ -158,3 +162,132 @@ class Compact(Responses):
         kept = [{"type": "message", "role": "system", "content": [{"type": "input_text", "text": t}]} for t in texts]
         fields = {name: response[name] for name in ("id", "created_at", "usage")}
         return fields | {"object": "response.compaction", "output": kept + response["output"]}
+
+
+def _empty_response(header: ReplyHeader, sent: Body, status: str) -> Json:
+    """Build a response that has no output yet. It states the sampling that is used, not what was asked for."""
+    return {
+        "id": ID_PREFIX + header.id,
+        "object": "response",
+        "created_at": header.created_at,
+        "completed_at": None,
+        "model": header.model,
+        "status": status,
+        "output": [],
+        "usage": None,
+        "error": None,
+        "incomplete_details": None,
+        "temperature": header.sampling.temperature,
+        "top_p": header.sampling.top_p,
+        "frequency_penalty": header.sampling.frequency_penalty,
+        "presence_penalty": header.sampling.presence_penalty,
+        "instructions": sent.instructions,
+        "previous_response_id": sent.previous_response_id,
+        "max_output_tokens": sent.max_output_tokens,
+        "tool_choice": sent.tool_choice or "auto",
+        "tools": [_with_required_fields(tool) for tool in sent.tools or ()],
+        "text": {"format": _format(sent.text.format if sent.text else None)},
+        "metadata": sent.metadata or {},
+        "prompt_cache_key": sent.prompt_cache_key,
+        "safety_identifier": sent.safety_identifier,
+        "store": sent.store is not False,
+        "background": False,
+        "max_tool_calls": None,
+        "parallel_tool_calls": True,
+        "reasoning": None,
+        "service_tier": "default",
+        "top_logprobs": 0,
+        "truncation": "disabled",
+    }
+
+
+def _whole_response(header: ReplyHeader, sent: Body, reply: Reply, forms: Mapping[str, ToolForm]) -> Json:
+    """Build the response for a finished reply. `forms` are those of the request's tools."""
+    choice = reply.choices[0]
+    message = choice.message
+    output = []
+    if message.reasoning:
+        output.append(_text_item(header, "reasoning", message.reasoning))
+    if message.text or (choice.sampled_tokens and not (message.reasoning or message.calls)):
+        output.append(_text_item(header, "text", message.text))
+    output += [call_item(call, call.form or forms.get(call.name)) for call in message.calls]
+    response = _completed(header, sent, reply, output)
+    if choice.finish_reason is FinishReason.STOP or not choice.sampled_tokens:
+        return response
+    return response | {
+        "status": "incomplete",
+        "completed_at": None,
+        "incomplete_details": {"reason": "max_output_tokens"},
+    }
+
+
+def _compacted_response(header: ReplyHeader, sent: Body, reply: Reply) -> Json:
+    """Build the response whose one item holds a summary. It is complete even if that was cut, or Codex would exit."""
+    content = SUMMARY_PREFIX + summary_in(reply.choices[0].message)
+    return _completed(
+        header, sent, reply, [{"type": "compaction", "id": f"cmp_{header.id}", "encrypted_content": content}]
+    )
+
+
+def _completed(header: ReplyHeader, sent: Body, reply: Reply, output: list[Json]) -> Json:
+    choice = reply.choices[0]
+    usage = {
+        "input_tokens": reply.prompt_tokens,
+        "input_tokens_details": {"cached_tokens": reply.cached_tokens, "cache_write_tokens": 0},
+        "output_tokens": choice.sampled_tokens,
+        "output_tokens_details": {"reasoning_tokens": choice.reasoning_tokens},
+        "total_tokens": reply.prompt_tokens + choice.sampled_tokens,
+    }
+    result = {"output": output, "usage": usage, "completed_at": int(time.time())}
+    return _empty_response(header, sent, "completed") | result
+
+
+def recorded_response(header: ReplyHeader, reply: Reply, instructions: str | None, tools: Sequence[Tool]) -> Json:
+    """Build the response for a reply from its record, which keeps the tools as the model saw them and no end time."""
+    functions = [
+        {"type": "function", "name": tool.name, "description": tool.description, "parameters": tool.parameters}
+        for tool in tools
+    ]
+    response = _whole_response(header, Body(instructions=instructions, tools=functions), reply, {})
+    if response["completed_at"]:
+        response["completed_at"] = header.created_at
+    return response
+
+
+def _text_item(header: ReplyHeader, kind: str, text: str | None) -> Json:
+    """Build a reasoning or message item. With None for its text, it is the empty item that a stream announces."""
+    item = {"id": _text_item_id(header, kind), "content": [] if text is None else [_text_part(kind, text)]}
+    if kind == "reasoning":
+        return item | {"type": "reasoning", "summary": []}
+    return item | {"type": "message", "role": "assistant", "status": "in_progress" if text is None else "completed"}
+
+
+def _text_item_id(header: ReplyHeader, kind: str) -> str:
+    """Get the id of a reply's reasoning or message item, by which a later request can refer to it."""
+    prefix = "rs" if kind == "reasoning" else "msg"
+    return f"{prefix}_{header.id}"
+
+
+def _text_part(kind: str, text: str) -> Json:
+    """Build the one part of a reasoning or message item."""
+    if kind == "reasoning":
+        return {"type": "reasoning_text", "text": text}
+    return {"type": "output_text", "text": text, "annotations": [], "logprobs": []}
+
+
+def _with_required_fields(tool: Json) -> Json:
+    if tool.get("type", "function") != "function":
+        return tool
+    return {"type": "function", "description": None, "parameters": None, "strict": False} | tool
+
+
+def _format(sent: Format | None) -> Json:
+    if sent is None or sent.type != "json_schema":
+        return {"type": sent.type if sent else "text"}
+    return {
+        "type": sent.type,
+        "name": sent.name or "response",
+        "description": sent.description,
+        "schema": sent.schema or {},
+        "strict": bool(sent.strict),
+    }

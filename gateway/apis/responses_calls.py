@@ -6,7 +6,7 @@ import msgspec
 from msgspec import Struct
 
 from gateway.apis import custom_tools
-from gateway.apis.responses_computer import computer_call_fields
+from gateway.apis.responses_tools import computer_call_fields
 from gateway.apis.wire import Json
 from recorder.messages import Call, ToolForm
 

@@ -1,10 +1,11 @@
 """Talks to vLLM in token ids, through `/inference/v1/generate`, or `/v1/completions` where that route is off."""
 
+import asyncio
 import io
 import logging
 import re
 import secrets
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 from contextlib import aclosing
 from typing import Any, Literal
 
@@ -17,9 +18,9 @@ from gateway.backends.evidence import SENTINEL, check_echo
 from gateway.backends.http import EngineHttp, NoSuchRoute, stream_failure
 from gateway.backends.images import blaming_too_many_images, with_bans
 from gateway.backends.routers import Router
-from gateway.backends.vllm_images import SentImages, whole_parts
 from gateway.errors import BadEvidence, CallFailed, EngineError, EngineRefused, SetupError
 from gateway.images.runs import PromptImages
+from recorder.images import data_url
 from recorder.turn import TokenIds, VersionSpan
 
 log = logging.getLogger("tokentape")
@@ -32,6 +33,7 @@ _GRAMMAR_IS_DEFERRED = (
     "This vLLM doesn't hold a reply to a grammar from its first token. Start it with its tokenizer and without "
     "--reasoning-parser, since Tokentape reads the reasoning itself. Or use vLLM 0.32 or later with --enable-scale-out."
 )
+_MOST_NAMES = 50_000
 
 
 class _Scored(msgspec.Struct):
@@ -156,7 +158,7 @@ class VLLM(Server):
         if images:
             route = self._route_for_images()
             body = {"token_ids": images.fold(token_ids), "sampling_params": params}
-            body |= _image_fields(await whole_parts(images, self._scoring_salt))
+            body |= _image_fields(await _whole_parts(images, self._scoring_salt))
         body["model"] = adapter or self.model
         (answer,) = [event async for event in self._http.post(route, body, _Event)]
         if images and answer.prompt_token_ids is not None:
@@ -248,7 +250,7 @@ class VLLM(Server):
             except EngineRefused:  # Its cache may have lost an image, or be switched off.
                 if all("url" in part for part in parts):
                     raise
-            return await self._sample_with_images(job, on_tokens, await whole_parts(job.images, job.cache_salt))
+            return await self._sample_with_images(job, on_tokens, await _whole_parts(job.images, job.cache_salt))
 
     async def _sample_with_images(
         self, job: Job, on_tokens: OnTokens | None, parts: list[dict[str, Any]]
@@ -388,3 +390,51 @@ def _routes(choice: _Choice) -> NDArray[Any] | None:
     except Exception as error:  # A header that lies brings out many kinds, up to MemoryError.
         raise BadEvidence(f"The engine's routed experts can't be read: {error}") from error
     return routes
+
+
+class SentImages:
+    """The images that one server has been sent, and probably still has. It trusts a name over any bytes."""
+
+    def __init__(self) -> None:
+        self._names: dict[str, None] = {}
+
+    async def parts(self, images: PromptImages, salt: str | None) -> list[dict[str, Any]]:
+        """The `content_parts` of a call. Every image is listed, and those that the server has come without bytes."""
+        # vLLM keeps an image's embedding under its name through a weight update. So the name has the cache's salt.
+        names = {image.digest: f"{image.digest}@{salt}" for image in images.placed}
+        urls = await _data_urls(images, [digest for digest, name in names.items() if name not in self._names])
+        parts = []
+        for image in images.placed:
+            part: dict[str, Any] = {"type": "image_url", "uuid": names[image.digest]}
+            if image.digest in urls:
+                part["url"] = urls[image.digest]
+            parts.append(part)
+        return parts
+
+    def remember(self, parts: list[dict[str, Any]]) -> None:
+        """Record that the server has served a call with these parts."""
+        self._names |= dict.fromkeys(part["uuid"] for part in parts)
+        if len(self._names) > _MOST_NAMES:
+            self._names = dict.fromkeys(list(self._names)[-_MOST_NAMES // 2 :])
+
+    def forget(self, parts: list[dict[str, Any]]) -> None:
+        """Have the bytes of these parts sent again."""
+        for part in parts:
+            self._names.pop(part["uuid"], None)
+
+
+async def _whole_parts(images: PromptImages, salt: str | None) -> list[dict[str, Any]]:
+    """The `content_parts` of a call that relies on no cache."""
+    return await SentImages().parts(images, salt)
+
+
+async def _data_urls(images: PromptImages, digests: Collection[str]) -> dict[str, msgspec.Raw]:
+    """The JSON of a `data:` URL for each of these images, by digest."""
+    if not digests:
+        return {}
+    files = await images.read(digests)
+
+    def encode() -> dict[str, msgspec.Raw]:
+        return {digest: msgspec.Raw(f'"{data_url(data)}"') for digest, data in files.items()}
+
+    return await asyncio.to_thread(encode)

@@ -9,7 +9,7 @@ from collections.abc import Collection, Iterable
 from weakref import WeakValueDictionary
 
 from gateway import limits
-from gateway.images.notes import Note
+from gateway.images.sent import Note
 from recorder.images import Image, ImageBytes, ImageFile
 from recorder.store.writer import ShardWriter
 from recorder.turn import Turn

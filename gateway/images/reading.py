@@ -12,9 +12,8 @@ from gateway.errors import ContextOverflow, TooLarge
 from gateway.images.album import Album
 from gateway.images.decoding import UnusableImage, decode_image, stated_size
 from gateway.images.families import UnservedVision
-from gateway.images.notes import NO_VISION, Note, start_of_news, with_parts
 from gateway.images.runs import ImageRuns
-from gateway.images.sent import Attachment, ImageJson
+from gateway.images.sent import NO_VISION, Attachment, ImageJson, Note, start_of_news, with_parts
 from gateway.request import Request
 from recorder.images import Image, ImageFile
 from recorder.messages import Role

@@ -3,7 +3,7 @@
 import asyncio
 import contextlib
 import socket
-from collections.abc import AsyncIterator, Callable, Iterable
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterable
 from importlib.metadata import version
 
 from fastapi import APIRouter, Depends, FastAPI, Request, Response
@@ -27,7 +27,6 @@ from gateway.server.budget import BodyBudget
 from gateway.server.connection import mark_admitted
 from gateway.server.control_routes import control_routes
 from gateway.server.delivery import error_response, json_response
-from gateway.server.health_routes import health_routes
 from gateway.server.listening import address, bind, serving
 from gateway.server.model_routes import ModelRoutes
 from gateway.server.shard_choice import left_over_shards, open_left_over, open_writer, warn_of_other_shards
@@ -38,6 +37,10 @@ from recorder.store.writer import ShardWriter
 
 Extension = Callable[[FastAPI], object]
 """Adds routes from a package above this one."""
+
+
+Problem = Callable[[], Awaitable[str | None]]
+"""Gives the cause of a bad answer, or None for a good one."""
 
 
 def control_app(
@@ -54,7 +57,7 @@ def control_app(
 
     for router in routers:
         app.include_router(router, dependencies=[Depends(require_admin)])
-    app.include_router(health or health_routes())
+    app.include_router(health or _health_routes())
 
     for kind in (TokentapeError, ClientDisconnect, RequestValidationError, HTTPException):
         app.add_exception_handler(kind, _error_response)
@@ -134,7 +137,7 @@ async def running_worker(
         async def why_not_ready() -> str | None:
             return (await worker.status()).why_not_ready
 
-        app = control_app(settings.admin_key, [], None, health_routes(why_unhealthy, why_not_ready))
+        app = control_app(settings.admin_key, [], None, _health_routes(why_unhealthy, why_not_ready))
         app.router.routes.insert(0, Route("/worker/{method}", answer_coordinator, methods=["POST"]))
         await stack.enter_async_context(_serving_turns(worker, app, listener, settings))
         yield address(listener, settings.host), worker
@@ -158,7 +161,7 @@ async def coordinating(
 
 def coordinators_app(run: Coordinator, settings: GatewaySettings, extend: Extension | None) -> FastAPI:
     """The control routes, the health routes, and those that `extend` adds."""
-    health = health_routes(run.policy.why_unhealthy, run.policy.why_not_ready)
+    health = _health_routes(run.policy.why_unhealthy, run.policy.why_not_ready)
     app = control_app(settings.admin_key, control_routes(run, settings), extend, health)
     app.state.why_not_ready = run.policy.why_not_ready
     return app
@@ -196,3 +199,35 @@ async def _serving_turns(
         finally:
             worker.sessions.holds.stop()
             worker.sessions.store.announce_stop()
+
+
+async def _no_problem() -> None:
+    """For a server that has no engine to wait for."""
+
+
+def _health_routes(why_unhealthy: Problem = _no_problem, why_not_ready: Problem = _no_problem) -> APIRouter:
+    """`/live`, `/health` and `/ready`."""
+    router = APIRouter()
+
+    @router.get("/live", response_model=dict[str, str])
+    async def live() -> Response:
+        """200 whenever the process answers, also while it holds calls. Use it for a container's probes."""
+        return _status(None)
+
+    @router.get("/health", response_model=dict[str, str])
+    async def health() -> Response:
+        """200 from when turns can first be served, whatever happens later."""
+        return _status(await why_unhealthy())
+
+    @router.get("/ready", response_model=dict[str, str])
+    async def ready() -> Response:
+        """200 if a turn can be served now, and otherwise 503 with the cause."""
+        return _status(await why_not_ready())
+
+    return router
+
+
+def _status(cause: str | None) -> Response:
+    if cause:
+        return json_response({"status": "unavailable", "cause": cause}, 503)
+    return json_response({"status": "ok"})

@@ -2,20 +2,26 @@
 
 import asyncio
 from collections.abc import Iterator
-from typing import Annotated
+from functools import cache
+from typing import Annotated, Any, TypeVar
 from urllib.parse import urlsplit
 
+import msgspec
 from fastapi import APIRouter, Header, Path, Query, Request, Response
 from fastapi.responses import StreamingResponse
 from msgspec.structs import replace
 from prometheus_client import CONTENT_TYPE_LATEST
+from pydantic import BaseModel, ValidationError
+from pydantic_core import from_json
 
+from gateway import limits
 from gateway.control import calls
 from gateway.control.coordinator import Coordinator
 from gateway.control.links import Link
-from gateway.options import SESSION_ID, Finish, NewSession
+from gateway.errors import InvalidRequest
+from gateway.options import SESSION_ID, Finish, NewSession, explain
 from gateway.runtime.metrics import labelled_by_worker
-from gateway.server.bodies import body_of, json_object, takes
+from gateway.server.budget import read_bytes
 from gateway.settings import GatewaySettings
 from recorder.encoding import SAFETENSORS, json_pieces, safetensors_pieces
 from recorder.images import media_type
@@ -29,6 +35,9 @@ _Owner = Annotated[str | None, Header(alias="X-Tokentape-Owner", pattern=SESSION
 """The name under which the caller sends heartbeats. What it leaves open is aborted once they stop."""
 
 
+Body = TypeVar("Body", bound=BaseModel)
+
+
 def control_routes(run: Coordinator, settings: GatewaySettings) -> list[APIRouter]:
     """Every route that needs the admin key."""
     return [_session_routes(run, settings), _feed_routes(run, settings), _policy_routes(run)]
@@ -38,18 +47,18 @@ def _session_routes(run: Coordinator, settings: GatewaySettings) -> APIRouter:
     router = APIRouter()
     sessions = run.sessions
 
-    @router.post("/sessions", status_code=201, openapi_extra=takes(NewSession))
+    @router.post("/sessions", status_code=201, openapi_extra=_takes(NewSession))
     async def create_session(http: Request, owner: _Owner = None) -> calls.Created:
         run.owners.hear_from(owner)
-        session_id, link, key, context_length = await sessions.create(await json_object(http), owner)
+        session_id, link, key, context_length = await sessions.create(await _json_object(http), owner)
         base_url = (
             f"{_address_for_agents(link, run.links.serving.index(link), http, settings)}/sessions/{session_id}/v1"
         )
         return calls.Created(id=session_id, base_url=base_url, api_key=key, context_length=context_length)
 
-    @router.post("/sessions/{session_id}/finish", openapi_extra=takes(Finish))
+    @router.post("/sessions/{session_id}/finish", openapi_extra=_takes(Finish))
     async def finish_session(session_id: str, http: Request, owner: _Owner = None) -> calls.Finished:
-        return await sessions.finish(session_id, await body_of(http, Finish), owner)
+        return await sessions.finish(session_id, await _body_of(http, Finish), owner)
 
     @router.get("/sessions/{session_id}")
     async def get_trajectory(session_id: str, http: Request, owner: _Owner = None) -> Response:
@@ -97,17 +106,17 @@ def _feed_routes(run: Coordinator, settings: GatewaySettings) -> APIRouter:
     usual = NewSession.over(settings.session_defaults, {})
     group_defaults = {"split": usual.split, "idle_timeout": usual.idle_timeout}
 
-    @router.post("/feeds/{name}/take", openapi_extra=takes(calls.Take))
+    @router.post("/feeds/{name}/take", openapi_extra=_takes(calls.Take))
     async def take(name: _Name, http: Request) -> calls.Taken:
-        return await feeds.take(name, await body_of(http, calls.Take), http.is_disconnected)
+        return await feeds.take(name, await _body_of(http, calls.Take), http.is_disconnected)
 
-    @router.post("/feeds/{name}/commit", openapi_extra=takes(calls.Commit))
+    @router.post("/feeds/{name}/commit", openapi_extra=_takes(calls.Commit))
     async def commit(name: _Name, http: Request) -> calls.FeedState:
-        return await feeds.commit(name, (await body_of(http, calls.Commit)).position)
+        return await feeds.commit(name, (await _body_of(http, calls.Commit)).position)
 
-    @router.put("/feeds/{name}", openapi_extra=takes(calls.FeedSettings))
+    @router.put("/feeds/{name}", openapi_extra=_takes(calls.FeedSettings))
     async def configure_feed(name: _Name, http: Request) -> calls.FeedState:
-        return await feeds.configure(name, await body_of(http, calls.FeedSettings))
+        return await feeds.configure(name, await _body_of(http, calls.FeedSettings))
 
     @router.get("/feeds/{name}")
     async def get_feed(name: _Name) -> calls.FeedState:
@@ -117,17 +126,17 @@ def _feed_routes(run: Coordinator, settings: GatewaySettings) -> APIRouter:
     async def delete_feed(name: _Name) -> calls.FeedState:
         return await feeds.delete(name)
 
-    @router.post("/groups", openapi_extra=takes(calls.NewGroup))
+    @router.post("/groups", openapi_extra=_takes(calls.NewGroup))
     async def begin_group(http: Request, owner: _Owner = None) -> calls.Begun:
-        given = await body_of(http, calls.NewGroup)
+        given = await _body_of(http, calls.NewGroup)
         new = given.model_copy(update=group_defaults | given.model_dump(exclude_unset=True))
         has_begun = await feeds.begin_group(new, owner, http.is_disconnected)
         run.owners.hear_from(owner)
         return calls.Begun(begun=has_begun)
 
-    @router.post("/groups/close", status_code=204, openapi_extra=takes(calls.GroupName))
+    @router.post("/groups/close", status_code=204, openapi_extra=_takes(calls.GroupName))
     async def close_group(http: Request) -> None:
-        await run.sessions.close_group((await body_of(http, calls.GroupName)).name)
+        await run.sessions.close_group((await _body_of(http, calls.GroupName)).name)
 
     return router
 
@@ -140,28 +149,28 @@ def _policy_routes(run: Coordinator) -> APIRouter:
     async def state() -> calls.PolicyAnswer:
         return await policy.state()
 
-    @router.post("/policy/pause", openapi_extra=takes(calls.Pause))
+    @router.post("/policy/pause", openapi_extra=_takes(calls.Pause))
     async def pause(http: Request) -> calls.PolicyAnswer:
-        asked = await body_of(http, calls.Pause)
+        asked = await _body_of(http, calls.Pause)
         await policy.pause(asked.timeout if asked.wait else 0)
         return await policy.state()
 
-    @router.post("/policy/resume", openapi_extra=takes(calls.Resume))
+    @router.post("/policy/resume", openapi_extra=_takes(calls.Resume))
     async def resume(http: Request) -> calls.PolicyAnswer:
-        asked = await body_of(http, calls.Resume)
+        asked = await _body_of(http, calls.Resume)
         await policy.resume(asked.version, asked.check)
         return await policy.state()
 
-    @router.post("/policy/weights", openapi_extra=takes(calls.Weights))
+    @router.post("/policy/weights", openapi_extra=_takes(calls.Weights))
     async def load_weights(http: Request) -> calls.PolicyAnswer:
-        asked = await body_of(http, calls.Weights)
+        asked = await _body_of(http, calls.Weights)
         await run.links.serving[0].worker.load_weights(asked.path, asked.version)
         await policy.note_weights(asked.version)
         return await policy.state()
 
-    @router.post("/engines", status_code=201, openapi_extra=takes(calls.NewEngine))
+    @router.post("/engines", status_code=201, openapi_extra=_takes(calls.NewEngine))
     async def add_engine(http: Request) -> calls.EngineState:
-        return await policy.add_engine(await body_of(http, calls.NewEngine))
+        return await policy.add_engine(await _body_of(http, calls.NewEngine))
 
     @router.delete("/engines", status_code=204)
     async def remove_engine(url: str) -> None:
@@ -204,3 +213,46 @@ def _in_chunks(pieces: Iterator[bytes]) -> Iterator[bytes]:
             held = []
             size = 0
     yield b"".join(held)
+
+
+async def _body_of(http: Request, shape: type[Body]) -> Body:
+    """The request's body as `shape`, or an error that names each field which doesn't fit."""
+    try:
+        # This parser takes NaN, which Python's json writes. Each field of the shape decides what that means.
+        return shape.model_validate(from_json(await _read(http)))
+    except ValidationError as error:
+        raise InvalidRequest(explain(error.errors())) from None
+    except ValueError as error:
+        raise InvalidRequest(f"The body has to be a JSON object: {error}.") from None
+
+
+async def _json_object(http: Request) -> dict[str, Any]:
+    """The request's body as a JSON object. It may be missing, and needs no Content-Type."""
+    try:
+        return msgspec.json.decode(await _read(http), type=dict[str, Any])
+    except ValueError as error:
+        raise InvalidRequest(f"The body has to be a JSON object, with finite numbers only: {error}.") from None
+
+
+async def _read(http: Request) -> bytes:
+    body = await read_bytes(http.app.state.body_budget, http, limits.CONTROL_BODY_BYTES)
+    limits.check_shape(body)
+    return body or b"{}"
+
+
+@cache
+def _takes(body: type[BaseModel]) -> dict[str, Any]:
+    """Describe for OpenAPI a body that the route reads itself. OpenAPI has no local definitions, so they go inline."""
+    schema = body.model_json_schema()
+    definitions = schema.pop("$defs", {})
+
+    def inline(node: Any) -> Any:
+        if isinstance(node, list):
+            return [inline(item) for item in node]
+        if not isinstance(node, dict):
+            return node
+        if "$ref" in node:
+            node = definitions[node["$ref"].removeprefix("#/$defs/")]
+        return {key: inline(value) for key, value in node.items()}
+
+    return {"requestBody": {"content": {"application/json": {"schema": inline(schema)}}}}

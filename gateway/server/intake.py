@@ -11,16 +11,15 @@ from starlette.requests import Request
 from gateway import limits
 from gateway.apis.reader import BodyReader
 from gateway.apis.wire import Translation
-from gateway.images.notes import task_length
 from gateway.images.reading import ImageReader, has_attachments
+from gateway.images.sent import task_length
 from gateway.policy.policy import Policy
 from gateway.runtime.pacing import Pacer
-from gateway.server.budget import Claim
+from gateway.server.budget import Claim, read_within, require_caller
 from gateway.server.hints import with_hints
-from gateway.server.passed_over import PassedOver
-from gateway.server.uploads import read_within, require_caller
 from gateway.sessions.open_session import OpenSession
 from gateway.turn.images import roles_with_images
+from gateway.turn.overrides import PassedOver
 from recorder.requests import Kind, RequestRecord
 
 _BYTES_A_VALUE = 64  # About what Python needs for an object, besides its content.

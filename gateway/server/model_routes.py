@@ -16,9 +16,8 @@ from starlette.types import ASGIApp, Receive, Scope, Send
 
 from gateway.apis.chat import ChatCompletions
 from gateway.apis.messages import CountedMessages, Messages
-from gateway.apis.responses import Compact, Responses
+from gateway.apis.responses import Compact, Responses, recorded_response
 from gateway.apis.responses_input import ID_PREFIX
-from gateway.apis.responses_output import recorded_response
 from gateway.apis.wire import Json, Translation
 from gateway.errors import GatewayError, InvalidRequest, NotFound, NoWebSocket
 from gateway.policy.policy import Policy

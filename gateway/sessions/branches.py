@@ -9,7 +9,7 @@ from gateway.errors import InvalidRequest
 from gateway.options import NewSession, StartFrom
 from gateway.request import Request
 from gateway.sessions.matching import Match
-from gateway.sessions.signals import TurnNames
+from gateway.sessions.outcome import TurnNames
 from recorder.images import PlacedImage
 from recorder.messages import Message, Tool
 from recorder.session import SessionRecord

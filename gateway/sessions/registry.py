@@ -23,8 +23,7 @@ from gateway.policy.policy import Policy
 from gateway.runtime.metrics import Metrics
 from gateway.sessions.branches import Excerpt, inherited_tree
 from gateway.sessions.open_session import OpenSession
-from gateway.sessions.outcome import unattended
-from gateway.sessions.signals import with_signals
+from gateway.sessions.outcome import unattended, with_signals
 from gateway.settings import GatewaySettings
 from recorder.errors import StoreError
 from recorder.images import ImageBytes

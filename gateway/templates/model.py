@@ -2,24 +2,36 @@
 
 import hashlib
 import json
+import logging
 from collections.abc import Mapping, Sequence
+from importlib import resources
 from typing import Any
 
 from gateway.errors import InvalidRequest, SetupError
 from gateway.images.runs import image_runs
-from gateway.templates.detection import detect_family
-from gateway.templates.families import UNKNOWN, UNKNOWN_THINKING, find_family
+from gateway.templates.families import UNKNOWN, UNKNOWN_THINKING, detect_family, find_family
 from gateway.templates.family import Family
-from gateway.templates.files import ModelFiles
+from gateway.templates.files import ModelFiles, load_model_files
 from gateway.templates.inputs import OWN_VARIABLES, TemplateCaller, TemplateInputs
-from gateway.templates.mending import servable_template
 from gateway.templates.parsers.base import Parser
 from gateway.templates.renderer import Renderer
+from gateway.templates.sandbox import Template
 from gateway.templates.vocabulary import Vocabulary
 from recorder.messages import Message, Schemas
+from recorder.sources import Source
 from recorder.turn import TokenIds
 
 _GENERATION_PROMPT_TOKENS = 32  # Enough to hold an opening reasoning tag and the whitespace after it.
+log = logging.getLogger("tokentape")
+
+# Some of Kimi K2's templates number the calls themselves and queue the numbers in a list. No sandbox lets a template
+# change a list, that of transformers included. They are made to print the ids that the model gave its calls instead.
+_KIMI_QUEUE = "tool_response_queue.ids.append(formatted_id)"
+_KIMI_MENDS = {
+    _KIMI_QUEUE: "none",
+    "{{ formatted_id }}": "{{ tool_call['id'] }}",
+    "{{ tool_call_id }}": "{{ message['tool_call_id'] }}",
+}
 
 
 class ChatModel:
@@ -92,7 +104,7 @@ class ChatModel:
     def _adopt(self, family: Family) -> None:
         """Set up everything that depends on the family."""
         self.family = family
-        self.template = servable_template(self.files, family)
+        self.template = _servable_template(self.files, family)
         call_label = family.calls.label if family.calls else ""
         self.caller = TemplateCaller(self.template, self.vocabulary, call_label)
         self.stop_ids = self._find_stop_ids()
@@ -115,3 +127,37 @@ class ChatModel:
         _, _, after_reply = text.partition(reply.text)
         first_id = self.vocabulary.encode(after_reply.lstrip())[:1]
         return [token for token, token_id in self.vocabulary.added.items() if token_id in first_id]
+
+
+def _servable_template(files: ModelFiles, family: Family) -> Template:
+    """Compile the model's template, mended if it can't render calls, and with tools added if it ignores them."""
+    source = files.template
+    if _KIMI_QUEUE in source:
+        log.info("The chat template of %s can't render calls in a sandbox, so Tokentape mends it.", files.name)
+        for fault, mend in _KIMI_MENDS.items():
+            source = source.replace(fault, mend)
+    own = Template(source, files.special_tokens)
+    if not family.tool_template:
+        return own
+    preamble = resources.files("gateway.templates").joinpath(family.tool_template).read_text("utf-8")
+    if "tools" in own.variables & Template(preamble, {}).variables:  # Both would describe them.
+        return own
+    log.info(
+        "The chat template of %s ignores tools or their calls, so Tokentape's own tool template adds them.", files.name
+    )
+    return Template(preamble + source, files.special_tokens)
+
+
+class Vocabularies(dict[str, Vocabulary]):
+    """The vocabularies of a store's sessions, by digest. Each is loaded from the store's copy on first use."""
+
+    def __init__(self, source: Source) -> None:
+        self._source = source
+
+    def adopt(self, served: ChatModel | None) -> None:
+        """Use the vocabulary that a gateway has already loaded, since loading it again would hold up every thread."""
+        if served:
+            self[served.digest] = served.vocabulary
+
+    def __missing__(self, digest: str) -> Vocabulary:
+        return self.setdefault(digest, Vocabulary(load_model_files(str(self._source.model_folder(digest)))))

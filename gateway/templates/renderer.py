@@ -8,21 +8,23 @@ text that the template writes between one reply and the next. In ChatML, after a
 """
 
 import dataclasses
+import hashlib
 import re
 import secrets
 from collections import Counter
 from collections.abc import Collection, Sequence
 from datetime import datetime
 from functools import partial
+from typing import NamedTuple
 
+import msgspec
 from msgspec.structs import replace
 
 from gateway.errors import InvalidRequest
 from gateway.templates import fitting
-from gateway.templates.fitting import GO_ON, Rewrite, labelled
+from gateway.templates.fitting import GO_ON, Rewrite, has_words, labelled
 from gateway.templates.inputs import TRIAL_TOOL, TemplateCaller, TemplateInputs
-from gateway.templates.shapes import digest_of, outline_of, sample_of, shape_of
-from recorder.messages import Call, Message, Tool
+from recorder.messages import Call, Message, Role, Tool
 from recorder.terms import Event
 
 # Texts that no message holds, by which a stub's reply and its reasoning are found in the rendering.
@@ -32,6 +34,7 @@ _PROMPT_END_CHARACTERS = 8
 _SKETCH_CHARACTERS = 80
 _SKETCH_MESSAGES = 16
 _SHAPES_REMEMBERED = 20_000
+_TAG = re.compile(r"<[^<>\s]{1,40}>")
 
 
 class Renderer:
@@ -96,7 +99,7 @@ class Renderer:
         Most turns of an agent differ only in their wording, so a shape that has passed isn't rendered again.
         """
         sketch = _sketch(history)
-        shape = shape_of(sketch, messages, inputs)
+        shape = _shape_of(sketch, messages, inputs)
         if shape in self._steady_shapes:
             return False
         conversation = labelled(sketch, (), Counter()) + labelled(messages, history, Counter())
@@ -150,7 +153,7 @@ class Renderer:
 
     def _rewrites_for(self, messages: Sequence[Message], inputs: TemplateInputs) -> list[Rewrite]:
         """The rewrites after which the template drops none of `messages`. They are found once for each outline."""
-        key = digest_of((outline_of(messages), bool(inputs.tools), inputs.arguments))
+        key = _digest_of((_outline_of(messages), bool(inputs.tools), inputs.arguments))
         rewrites = self._rewrites.get(key)
         if rewrites is None:
             rewrites = []
@@ -174,11 +177,11 @@ class Renderer:
 
         It is tried on made-up words, since real ones may be trimmed or escaped, or be found in its own text.
         """
-        sample, words = sample_of(outline_of(messages))
+        sample, words = _sample_of(_outline_of(messages))
         inputs = _with_trial_tool(inputs)
         text = self._caller.render(sample, inputs)
         if _is_for_a_seam(messages):
-            _, stub_words = sample_of(outline_of(messages[:2]))
+            _, stub_words = _sample_of(_outline_of(messages[:2]))
             text = self._from_closer(text, stub_words[-1])
             words = words[len(stub_words) :]
         elif inputs.tools and self.describes_tools and TRIAL_TOOL.name not in text:
@@ -279,3 +282,76 @@ def _shortened(message: Message) -> Message:
     reasoning = message.reasoning[:_SKETCH_CHARACTERS]
     calls = tuple(replace(call, arguments="{}") for call in message.calls)
     return replace(message, text=text, reasoning=reasoning, calls=calls)
+
+
+class Outlined(NamedTuple):
+    """One message of an outline. Calls are numbered by their ids.
+
+    An *outline* has a conversation's roles, which of its texts are blank, and which result answers which call. It
+    decides whether a template drops a message. The *shape* of a turn has more, for the drift check: everything that the
+    template is given, except for the words of replies and tool results and the spelling of call ids. Of those words it
+    keeps what templates look at: whether there are any, and their tags, such as `</think>`. What users and system
+    prompts say is kept as it is, since switches such as `/no_think` are written there.
+    """
+
+    kind: str
+    role: Role
+    has_text: bool
+    has_reasoning: bool
+    calls: list[int]
+    answers: int
+
+
+def _outline_of(messages: Sequence[Message]) -> list[Outlined]:
+    """Get a conversation's outline."""
+    numbers = {"": 0}
+    outline = []
+    for message in messages:
+        calls = [numbers.setdefault(call.id, len(numbers)) for call in message.calls]
+        answers = numbers.setdefault(message.call_id, len(numbers))
+        kind = type(message).__name__
+        outline.append(Outlined(kind, message.role, has_words(message.text), bool(message.reasoning), calls, answers))
+    return outline
+
+
+def _sample_of(outline: Sequence[Outlined]) -> tuple[list[Message], list[str]]:
+    """Make up a conversation with this outline. Gives it, and in order a word for each of its texts and calls."""
+    words: list[str] = []
+
+    def word() -> str:
+        words.append(f"w{len(words)}w")
+        return words[-1]
+
+    messages = []
+    for each in outline:
+        text = word() if each.has_text else ""
+        calls = tuple(Call(f"c{number:08}", "f", f'{{"k": "{word()}"}}') for number in each.calls)
+        call_id = f"c{each.answers:08}" if each.answers else ""
+        messages.append(Message(each.role, text, "Hm." if each.has_reasoning else "", calls, call_id))
+    return messages, words
+
+
+def _shape_of(history: Sequence[Message], messages: Sequence[Message], inputs: TemplateInputs) -> bytes:
+    """Get a digest of the shape of a turn, in which `messages` follow `history`."""
+    parts: list[object] = [inputs.tools, inputs.arguments, len(history)]
+    place_of_call: dict[str, int] = {}
+    for message in (*history, *messages):
+        if message.role in ("system", "user"):
+            parts.append(message)
+            continue
+        answered = place_of_call.get(message.call_id)
+        parts.append((message.role, _tags(message.text), _tags(message.reasoning), answered, len(message.images)))
+        for call in message.calls:
+            place_of_call[call.id] = len(parts)
+            parts.append((call.name, bool(call.label)))
+    return _digest_of(parts)
+
+
+def _digest_of(parts: object) -> bytes:
+    """Get a short key for an outline or a shape."""
+    return hashlib.blake2b(msgspec.json.encode(parts), digest_size=16).digest()
+
+
+def _tags(text: str) -> str | list[str]:
+    """A blank text as it is, and of any other only the tags."""
+    return _TAG.findall(text) if has_words(text) else text

@@ -20,14 +20,13 @@ from gateway.sessions.open_session import OpenSession
 from gateway.templates.inputs import TemplateInputs
 from gateway.turn.check import check_draft, check_prompt
 from gateway.turn.commit import new_turn
+from gateway.turn.draft import StopStrings
 from gateway.turn.generate import generate_drafts
-from gateway.turn.history import whole_conversation
 from gateway.turn.images import would_misplace_an_image
 from gateway.turn.job import plan_job
 from gateway.turn.parse import parse_reply
 from gateway.turn.prompt import Prompt, new_root, recorded_root, splice
-from gateway.turn.seams import Seam
-from gateway.turn.stops import StopStrings
+from gateway.turn.seams import Seam, whole_conversation
 from recorder.messages import Message
 from recorder.terms import Origin
 from recorder.turn import Turn

@@ -1,14 +1,19 @@
 """What the engine is asked for: the prompt's ids, the room after them, and what to record."""
 
+from typing import Any
+
 from gateway.backends.base import Extras, Job
 from gateway.options import Sampling, SessionOptions
 from gateway.policy.policy import Policy
 from gateway.request import Request
 from gateway.sessions.open_session import OpenSession
-from gateway.turn.grammar import grammar_for
+from gateway.templates.model import ChatModel
 from gateway.turn.images import prompt_images
 from gateway.turn.prompt import Prompt
 from recorder.tree import path_ids
+from recorder.turn import TokenIds
+
+Rule = dict[str, Any]
 
 
 def plan_job(policy: Policy, session: OpenSession, request: Request, sampling: Sampling, prompt: Prompt) -> Job:
@@ -52,3 +57,45 @@ def _extras(options: SessionOptions, prompt: Prompt) -> Extras:
         parent = prompt.parent
         experts_from = parent.end - 1 if parent and not parent.is_inherited else 0
     return Extras(experts_from, options.kept_tokens, options.top_logprobs, options.top_p_sets)
+
+
+def grammar_for(request: Request, model: ChatModel, context: TokenIds) -> Rule | None:
+    """The grammar that the request asks for, if any. The model may reason freely first.
+
+    `context` is the prompt, which may already have opened the reasoning, or closed it, as when thinking is off.
+    """
+    if request.schema is None and request.tool_choice != "required":
+        return None
+    after_reasoning, before_text = model.family.before_answer
+
+    answers = []
+    if request.schemas and model.family.calls:
+        answers.append(model.family.calls.grammar(request.schemas))
+    if request.tool_choice != "required":
+        answers.append(_after(before_text, {"type": "json_schema", "json_schema": request.schema}))
+
+    parts = []
+    if model.family.reasoning and not model.closes_reasoning(context):
+        begin, end = model.family.reasoning
+        parts.append(_reasoning(begin, end + after_reasoning, is_open=model.opens_reasoning(context)))
+    parts.append({"type": "or", "elements": answers})
+    return {"type": "structural_tag", "format": _sequence(*parts)}
+
+
+def _reasoning(begin: str, end: str, is_open: bool) -> Rule:
+    """Reasoning that the prompt opened has to be closed. Otherwise the model may leave it out."""
+    thought = {"type": "tag", "begin": "" if is_open else begin, "content": {"type": "any_text"}, "end": end}
+    reasoning = _sequence(thought, {"type": "regex", "pattern": r"\n{0,2}"})
+    if is_open:
+        return reasoning
+    return {"type": "optional", "content": reasoning}
+
+
+def _after(text: str, content: Rule) -> Rule:
+    if not text:
+        return content
+    return _sequence({"type": "const_string", "value": text}, content)
+
+
+def _sequence(*elements: Rule) -> Rule:
+    return {"type": "sequence", "elements": list(elements)}

@@ -5,13 +5,15 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import partial
 
+from msgspec.structs import replace
+
+from gateway.sessions.matching import Match
 from gateway.templates.inputs import TemplateInputs
 from gateway.templates.model import ChatModel
 from gateway.templates.parsers.base import unfinished
-from gateway.turn.history import whole_history
-from gateway.turn.prefill import Prefill, prefill_of, render_prefilled
+from gateway.turn.prefill import Prefill, joined, prefill_of, render_prefilled
 from recorder.messages import Message
-from recorder.terms import Event
+from recorder.terms import Event, FinishReason
 from recorder.tree import shown_messages
 from recorder.turn import TokenIds, Turn
 
@@ -85,7 +87,7 @@ class Seam:
 
     def _text(self, inputs: TemplateInputs, events: Counter[str]) -> str:
         if any(turn.stop_string or "prefill" in turn.provenance for turn in self.path[-_TURNS_IN_A_SKETCH:]):
-            history = whole_history(self.model, self.path, as_shown=True)
+            history = _whole_history(self.model, self.path, as_shown=True)
         else:
             history = shown_messages(self.path)
         render = partial(self._render, history, inputs, events)
@@ -166,3 +168,44 @@ class Seam:
 def _without_overlap(whitespace: str, added: str) -> str:
     """Take off the start of `added` whatever it repeats of the `whitespace` that was sampled."""
     return "" if whitespace.endswith(added) else added[unfinished(whitespace, added) :]
+
+
+def _whole_history(model: ChatModel, path: Sequence[Turn], *, as_shown: bool) -> list[Message]:
+    """The messages along a path, as the model read them or else as the harness replays them.
+
+    A reply has its prefill, the stop string that cut it, and whatever the harness added to it.
+    """
+    history: list[Message] = []
+    was_cut = False
+    for turn in path:
+        context = turn.context.shown if as_shown else turn.context.replayed
+        if was_cut and context and context[0].role == "assistant":
+            history[-1] = joined(model, history[-1], context[0])
+            context = context[1:]
+        history += context
+        reply = _with_stop_string(turn)
+        if "prefill" in turn.provenance:
+            reply = joined(model, history.pop(), reply)
+        history.append(reply)
+        was_cut = bool(turn.stop_string) or (turn.finish_reason is not FinishReason.STOP and not reply.calls)
+    return history
+
+
+def whole_conversation(model: ChatModel, match: Match, *, as_shown: bool = False) -> list[Message]:
+    """The history that a request continues, and then its new messages."""
+    history = _whole_history(model, match.path, as_shown=as_shown)
+    new = match.new
+    if match.extends_reply:
+        history[-1] = joined(model, history[-1], new[0])
+        new = new[1:]
+    is_in_pieces = len(match.conversation) > 1 and match.conversation[-2].role == "assistant"
+    if match.prefill and not (new or is_in_pieces):  # Only the harness's own text says if the reasoning has ended.
+        history[-1] = match.prefill
+    return [*history, *new]
+
+
+def _with_stop_string(turn: Turn) -> Message:
+    reply = turn.reply
+    if not turn.stop_string or reply.calls or (reply.reasoning and not reply.text):
+        return reply
+    return replace(reply, text=reply.text + turn.stop_string)

@@ -10,7 +10,7 @@ from gateway.sessions.open_session import OpenSession
 from gateway.turn.check import check_draft, check_prompt
 from gateway.turn.commit import new_turn
 from gateway.turn.compaction import Compactor
-from gateway.turn.draft import Draft
+from gateway.turn.draft import Draft, StopStrings
 from gateway.turn.edits import render_or_fork
 from gateway.turn.exchange import Exchange
 from gateway.turn.generate import generate_drafts
@@ -21,7 +21,6 @@ from gateway.turn.overrides import as_served, resolve_sampling
 from gateway.turn.parse import count_missing_call, parse_reply
 from gateway.turn.prefill import parser_after
 from gateway.turn.reply import build_reply
-from gateway.turn.stops import StopStrings
 
 
 async def take_turn(policy: Policy, session: OpenSession, exchange: Exchange) -> Reply:

@@ -13,8 +13,8 @@ from unittest import mock
 import aiohttp
 
 from gateway.server import shard_choice
-from gateway.server.acceptor import Acceptor
 from gateway.server.app import running_gateway
+from gateway.server.listening import Acceptor
 from gateway.settings import GatewaySettings
 from tests.support.models import chat_model, tiny_folder
 from tests.support.processes import TOKENTAPE, free_port, started

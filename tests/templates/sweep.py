@@ -9,8 +9,7 @@ from collections import Counter
 from dataclasses import dataclass
 from pathlib import Path
 
-from gateway.templates.checks import PLAIN_CHAT, Finding, check_template
-from gateway.templates.comparison import compare_with_transformers
+from gateway.templates.checks import PLAIN_CHAT, Finding, check_template, compare_with_transformers
 from gateway.templates.files import load_model_files
 from gateway.templates.model import ChatModel
 from recorder.errors import TokentapeError

@@ -28,8 +28,7 @@ def check(
     chat_template: Annotated[Path | None, Option(help="A Jinja file to use instead of the model's template.")] = None,
 ) -> None:
     """Check a model, and its engine, before spending GPU hours on them. Exits 1 if anything fails."""
-    from gateway.templates.checks import check_template
-    from gateway.templates.comparison import compare_with_transformers
+    from gateway.templates.checks import check_template, compare_with_transformers
     from gateway.templates.files import load_model_files
     from gateway.templates.model import ChatModel
 
@@ -69,7 +68,7 @@ async def _engine_findings(
 ) -> tuple[list["Finding"], list["Fact"]]:
     from gateway.backends.connect import connect
     from gateway.errors import SetupError
-    from gateway.policy.preflight import check_engine
+    from gateway.policy.deployment import check_engine
     from gateway.templates.checks import Finding
 
     try:

@@ -12,7 +12,7 @@ from msgspec.structs import replace
 
 from gateway.errors import NotFound
 from gateway.options import explain
-from gateway.templates.stored import Vocabularies
+from gateway.templates.model import Vocabularies
 from recorder.errors import TokentapeError
 from recorder.sources import Source
 from recorder.store.queries import Search

@@ -9,7 +9,7 @@ from urllib.parse import urlencode
 from fastapi import Query
 
 from gateway.errors import NotFound
-from gateway.templates.stored import Vocabularies
+from gateway.templates.model import Vocabularies
 from recorder.groups import Exclusion
 from recorder.store.reader import Store
 from recorder.terms import Outcome

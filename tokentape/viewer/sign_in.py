@@ -10,8 +10,7 @@ from fastapi.responses import RedirectResponse
 from gateway import limits
 from gateway.errors import Unauthorized
 from gateway.server.access import require_admin
-from gateway.server.budget import BodyBudget
-from gateway.server.uploads import read_bytes
+from gateway.server.budget import BodyBudget, read_bytes
 from tokentape.viewer.rendering import page
 
 

@@ -15,8 +15,7 @@ from gateway.images.runs import PromptImages, reading_from
 from gateway.options import Sampling
 from gateway.policy.description import require_vocabulary
 from gateway.settings import ENGINE_TIMEOUT
-from gateway.templates.files import ModelFiles, load_weight_facts
-from gateway.templates.tokenizer_files import load_tokenizer_files
+from gateway.templates.files import ModelFiles, load_tokenizer_files, load_weight_facts
 from gateway.templates.vocabulary import Vocabulary
 from recorder.errors import TokentapeError
 from recorder.images import ImageBytes

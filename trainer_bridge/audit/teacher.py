@@ -9,7 +9,7 @@ import numpy as np
 from tokenizers import Tokenizer
 
 from gateway.options import PLAIN
-from gateway.templates.tokenizer_files import load_tokenizer_files
+from gateway.templates.files import load_tokenizer_files
 from recorder.errors import TokentapeError
 from recorder.trajectory import Stream, Trajectory
 from recorder.turn import Logprobs

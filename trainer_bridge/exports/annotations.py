@@ -5,7 +5,7 @@ from contextlib import ExitStack
 from dataclasses import dataclass, field
 from functools import partial
 
-from gateway.templates.stored import Vocabularies
+from gateway.templates.model import Vocabularies
 from recorder.sources import Source
 from recorder.trajectory import Trajectory
 from recorder.turn import Logprobs, TokenIds

@@ -6,8 +6,7 @@ from collections.abc import Iterator, Mapping
 from msgspec.structs import replace
 
 from gateway.errors import InvalidRequest
-from gateway.sessions.outcome import judge, unattended
-from gateway.sessions.signals import with_signals
+from gateway.sessions.outcome import judge, unattended, with_signals
 from recorder.errors import TokentapeError
 from recorder.session import SessionRecord
 from recorder.store.reader import Store, StoredSession

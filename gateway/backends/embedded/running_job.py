@@ -6,8 +6,8 @@ from typing import Any, Literal
 import torch
 
 from gateway.backends.base import Generation, Job
-from gateway.backends.embedded.logits import after_penalties, after_temperature, after_top_p
 from gateway.backends.embedded.pixels import ModelPrompt
+from gateway.backends.embedded.weights import after_penalties, after_temperature, after_top_p
 from gateway.errors import EngineError
 from gateway.templates.vocabulary import Vocabulary
 from recorder.turn import VersionSpan

@@ -11,7 +11,7 @@ from starlette.requests import Request
 from starlette.responses import Response
 
 from gateway import limits
-from gateway.server import acceptor
+from gateway.server import listening
 from gateway.server.connection import Connection, mark_admitted
 from gateway.server.listening import address, bind, serving
 from tests.support.rig import until
@@ -61,7 +61,7 @@ async def site():
 @pytest.fixture
 def room_for_four(monkeypatch):
     monkeypatch.setattr(limits, "most_connections", lambda: 4)
-    monkeypatch.setattr(acceptor, "IDLE_SECONDS", 0.1)
+    monkeypatch.setattr(listening, "IDLE_SECONDS", 0.1)
 
 
 async def test_a_connection_serves_one_request_after_another_and_leaves_signals_alone(site):
@@ -178,7 +178,7 @@ async def test_idle_connections_give_way_and_admitted_ones_do_not(site, sent):
 @pytest.mark.usefixtures("room_for_four")
 async def test_connections_that_are_slow_to_send_anything_take_no_room_and_are_not_closed(site):
     silent = [await site.connect() for _ in range(8)]
-    await asyncio.sleep(3 * acceptor.IDLE_SECONDS)
+    await asyncio.sleep(3 * listening.IDLE_SECONDS)
     for wire in silent:
         wire.begin("/", 0)
         assert await wire.status() == 200
@@ -186,7 +186,7 @@ async def test_connections_that_are_slow_to_send_anything_take_no_room_and_are_n
 
 @pytest.mark.usefixtures("room_for_four")
 async def test_callers_wait_for_a_connection_while_all_are_in_use(site, caplog, monkeypatch):
-    monkeypatch.setattr(acceptor, "IDLE_SECONDS", 600)
+    monkeypatch.setattr(listening, "IDLE_SECONDS", 600)
     callers = [await site.connect() for _ in range(8)]
     for wire in callers:
         wire.begin("/admit/wait", 0)

@@ -10,7 +10,7 @@ from gateway.errors import SetupError
 from gateway.templates.checks import check_template
 from gateway.templates.families import FAMILIES
 from gateway.templates.files import load_model_files
-from gateway.turn.grammar import grammar_for
+from gateway.turn.job import grammar_for
 from tests.support.families import CASES, DEEPSEEK_R1, ONE_OF_EACH, stand_in
 from tests.support.models import model_from, qwen3_folder, template_path
 from tests.support.oracle import PAST, SYSTEM, calling, neutral, our_opening, result, their_ids

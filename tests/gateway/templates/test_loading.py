@@ -9,7 +9,7 @@ from tokenizers import Tokenizer
 from transformers import AutoTokenizer
 
 from gateway.errors import SetupError
-from gateway.templates.comparison import compare_with_transformers
+from gateway.templates.checks import compare_with_transformers
 from gateway.templates.files import load_model_files
 from gateway.templates.inputs import TemplateInputs
 from gateway.templates.model import ChatModel
@@ -110,7 +110,7 @@ def test_a_vocabulary_without_a_tokenizer_json_is_converted(tmp_path, monkeypatc
     assert compare_with_transformers(model).status == "ok"
     assert model.files.special_tokens == AutoTokenizer.from_pretrained(folder).special_tokens_map
 
-    monkeypatch.setattr("gateway.templates.tokenizer_files.find_spec", lambda _: None)
+    monkeypatch.setattr("gateway.templates.files.find_spec", lambda _: None)
     with pytest.raises(SetupError, match="Install transformers"):
         load_model_files(folder)
 

@@ -7,8 +7,8 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from gateway.templates.codec import Codec, FastCodec, fastest
 from gateway.templates.inputs import TemplateInputs
+from gateway.templates.vocabulary import Codec, FastCodec, fastest
 from recorder.messages import Call, Message, Tool
 from tests.support.models import chat_model, qwen3, qwen3_folder
 
