@@ -9,8 +9,7 @@ from benchmarks.engine import assert_exact
 from benchmarks.stage import stage
 from benchmarks.turns import TURNS, Chat, texts, through_gateway
 from benchmarks.workload import pieces
-from recorder.encoding import SAFETENSORS, trajectory_json
-from recorder.turns_form import TURNS_FORM
+from recorder.encoding import SAFETENSORS, TURNS_FORM, trajectory_json
 
 FORMS = {"the Recorder's form": TURNS_FORM, "safetensors": SAFETENSORS, "JSON": "application/json"}
 

@@ -18,7 +18,7 @@ from pydantic import (
 
 from gateway import limits
 from gateway.errors import InvalidRequest
-from recorder.advantages import LARGEST_REWARD
+from recorder.groups import LARGEST_REWARD
 from recorder.terms import Split
 
 SESSION_ID = r"^[A-Za-z0-9][A-Za-z0-9._-]{0,127}$"

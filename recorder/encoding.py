@@ -1,4 +1,4 @@
-"""How a trajectory is sent: as JSON, or as safetensors with the arrays packed and the rest in the header."""
+"""How a session is sent: as JSON, as safetensors with the arrays packed, or to a Recorder as its rows of the store."""
 
 from collections.abc import Iterable, Iterator
 from dataclasses import fields
@@ -7,9 +7,16 @@ from typing import Any
 import msgspec
 import numpy as np
 import orjson
+from msgspec import structs
 from numpy.typing import NDArray
 
-from recorder.trajectory import SESSION_FIELDS, PlacedTurn, Stream, Trajectory, each_stream
+from recorder.errors import DamagedStore
+from recorder.images import digest_of
+from recorder.requests import Evidence
+from recorder.session import SessionRecord
+from recorder.store import rows
+from recorder.store.reader import Snapshot
+from recorder.trajectory import SESSION_FIELDS, PlacedTurn, Stream, Trajectory, build_trajectory, each_stream
 
 SAFETENSORS = "application/x-safetensors"
 
@@ -21,6 +28,8 @@ _DTYPES = {"float64": "F64", "int32": "I32", "int16": "I16", "uint8": "U8"}
 _STREAMS_HELD = 2  # Safetensors takes five passes over the streams. More than these are derived anew for each.
 _IMAGES = "images."
 _HEADER_LENGTH_BYTES = 8  # Safetensors begins with the length of its JSON header.
+TURNS_FORM = "application/x-tokentape-turns-2"
+_SIGNATURE = TURNS_FORM.encode()
 
 
 def _array_json(array: NDArray[Any]) -> msgspec.Raw:
@@ -110,3 +119,42 @@ def _session_fields(trajectory: Trajectory) -> dict[str, Any]:
 
 def _turn_fields(turn: PlacedTurn) -> dict[str, Any]:
     return {name: getattr(turn, name) for name in _TURN_FIELDS}
+
+
+class _Packed(msgspec.Struct):
+    record: bytes
+    """It is JSON, since metadata may hold integers that are too long for MessagePack."""
+    contexts: list[dict[str, Any]]
+    turns: list[dict[str, Any]]
+    delivered: dict[str, bool]
+    image_bytes: dict[str, bytes]
+
+
+def pack_turns(shard: Snapshot, record: SessionRecord) -> bytes:
+    """Encode a session as a Recorder fetches it: its rows of the store, each turn once. The receiver derives streams.
+
+    The gateway decodes none of it, and the checksums are verified on arrival. The media type names the store's format,
+    so a gateway and a Recorder that differ in that can tell.
+    """
+    contexts, turns, delivered = shard.turn_rows(record.id)
+    digests = [digest for (digest,) in shard.select("SELECT digest FROM image_uses WHERE session = ?", record.id)]
+    public = msgspec.json.encode(structs.replace(record, key_hash=None, owner=None, evidence=Evidence()))
+    return _SIGNATURE + msgspec.msgpack.encode(_Packed(public, contexts, turns, delivered, shard.image_bytes(digests)))
+
+
+def is_in_turns_form(answer: bytes) -> bool:
+    """Tell what `pack_turns` wrote from what another release of the gateway sends."""
+    return answer.startswith(_SIGNATURE)
+
+
+def unpack_turns(packed: bytes) -> Trajectory:
+    """Decode what `pack_turns` wrote. Raises DamagedStore if it isn't what the gateway once committed."""
+    try:
+        sent = msgspec.msgpack.decode(packed.removeprefix(_SIGNATURE), type=_Packed)
+        record = msgspec.json.decode(sent.record, type=SessionRecord)
+        tree = rows.read_tree(record, sent.contexts, sent.turns, sent.delivered)
+        if tree.image_digests() != set(map(digest_of, sent.image_bytes.values())):
+            raise ValueError("it hasn't the images that its turns name")
+    except (ValueError, KeyError, TypeError) as error:
+        raise DamagedStore(f"A session from the gateway's store is damaged: {error}.") from error
+    return build_trajectory(record, tree, sent.image_bytes)

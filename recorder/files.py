@@ -1,6 +1,7 @@
-"""Writing a file that readers see whole or not at all."""
+"""Files: writing one that readers see whole or not at all, and naming one by a path or a URI."""
 
 import os
+import re
 import uuid
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -24,3 +25,17 @@ def atomic_write(path: Path) -> Iterator[BinaryIO]:
         unfinished.replace(path)
     finally:
         unfinished.unlink(missing_ok=True)
+
+
+def is_uri(location: str) -> bool:
+    """Whether a location names a file system, as `s3://bucket/run` does."""
+    return "://" in location
+
+
+def shown(location: str | os.PathLike[str]) -> str:
+    """Name a location for a message, without the credentials and options that a URI may hold."""
+    location = os.fspath(location)
+    if not is_uri(location):
+        return location
+    without_options = location.partition("?")[0]
+    return re.sub(r"(?<=://).*@", "", without_options)

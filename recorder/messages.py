@@ -1,6 +1,6 @@
-"""A conversation, in the one shape that every API is translated to."""
+"""A conversation: in the one shape that every API is translated to, and as trajectories and exports give it."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any, Literal
 
 from msgspec import Struct
@@ -11,6 +11,9 @@ Role = Literal["system", "user", "assistant", "tool"]
 
 Schemas = Mapping[str, dict[str, Any] | None]
 """The tools that a reply may call: the JSON schema of each one's arguments, by its name."""
+
+
+ChatMessage = dict[str, Any]
 
 
 class ToolForm(Struct, frozen=True, omit_defaults=True, gc=False):
@@ -72,3 +75,26 @@ class Tool(Struct, frozen=True, omit_defaults=True):
     name: str
     description: str | None = None
     parameters: dict[str, Any] | None = None
+
+
+def _image_by_digest(image: Image) -> dict[str, Any]:
+    return {"type": "image", "digest": image.digest}
+
+
+def chat_message(message: Message, image_part: Callable[[Image], dict[str, Any]] = _image_by_digest) -> ChatMessage:
+    """Put a message into that shape, with any reasoning as `reasoning_content`. `image_part` gives an image's part."""
+    fields: ChatMessage = {"role": message.role, "content": message.text}
+    if message.images:
+        fields["content"] = [
+            {"type": "text", "text": part} if isinstance(part, str) else image_part(part) for part in message.parts()
+        ]
+    if message.reasoning:
+        fields["reasoning_content"] = message.reasoning
+    if message.calls:
+        fields["tool_calls"] = [
+            {"id": call.id, "type": "function", "function": {"name": call.name, "arguments": call.arguments}}
+            for call in message.calls
+        ]
+    if message.role == "tool":
+        fields["tool_call_id"] = message.call_id
+    return fields

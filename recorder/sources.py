@@ -8,10 +8,10 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Protocol
 
+from recorder.files import is_uri
 from recorder.store import roster, schema
 from recorder.store.reader import OnDamage, Store, open_store
 from recorder.trajectory import Trajectory
-from recorder.uris import is_uri
 
 
 class Source(Protocol):

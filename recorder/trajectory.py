@@ -13,9 +13,9 @@ import numpy as np
 from msgspec import structs
 from numpy.typing import NDArray
 
-from recorder.chat_form import ChatMessage, chat_message
 from recorder.extras import ExtraArrays, join_routed_experts, join_sampler_extras
 from recorder.images import ImageBytes, PlacedImage
+from recorder.messages import ChatMessage, chat_message
 from recorder.session import SessionRecord
 from recorder.tally import Tally, tally_of
 from recorder.terms import FinishReason, GroupState, Origin, Outcome, Purpose, Split

@@ -1,5 +1,6 @@
-"""What the commands print with."""
+"""What the commands print with, and read their flags with."""
 
+import re
 import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -7,6 +8,8 @@ from functools import cache
 
 from rich.console import Console
 from rich.progress import MofNCompleteColumn, Progress
+
+from gateway.errors import InvalidFlag
 
 console = Console(markup=False, highlight=False, emoji=False, soft_wrap=True)  # Names and replies are not markup.
 
@@ -37,3 +40,13 @@ def counted(count: int, noun: str) -> str:
     if count == 1:
         return f"1 {noun}"
     return f"{count:,} {noun}s"
+
+
+def whole_numbers(text: str | None, option: str) -> list[int]:
+    """Parse a list such as `1,4`, in order and without repeats. `option` names the flag in the error."""
+    if text is None:
+        return []
+    parts = text.replace(",", " ").split()
+    if not parts or not all(re.fullmatch(r"[1-9][0-9]{0,8}", part) for part in parts):
+        raise InvalidFlag(f"{option} takes whole numbers from 1 with commas between them, and not {text!r}.")
+    return sorted(set(map(int, parts)))

@@ -4,21 +4,17 @@ Each trainer has a module of its own, which is the only one to import that train
 """
 
 from recorder.groups import Exclusion
-from trainer_bridge.client.blocking import BlockingRecorder
-from trainer_bridge.client.blocking_feed import BlockingFeed
-from trainer_bridge.client.control import ControlError
+from trainer_bridge.client.blocking import BlockingFeed, BlockingRecorder
+from trainer_bridge.client.control import ControlError, ListedSession
 from trainer_bridge.client.episode import Session
 from trainer_bridge.client.factory import recorder_from_env
-from trainer_bridge.client.feed import Feed, FeedBatch
-from trainer_bridge.client.listing import ListedSession
-from trainer_bridge.client.open_group import OpenGroup
+from trainer_bridge.client.feed import Feed, FeedBatch, OpenGroup
 from trainer_bridge.client.recorder import Recorder
 from trainer_bridge.client.runner import collect_groups, supply_feed
 from trainer_bridge.exports.export import ExportSummary, export
 from trainer_bridge.exports.filter import Filter
 from trainer_bridge.groups import Group, Member, grpo_groups
-from trainer_bridge.reports.comparison import Comparison, compare_runs
-from trainer_bridge.reports.evaluation import TaskScore, task_scores
+from trainer_bridge.reports.evaluation import Comparison, TaskScore, compare_runs, task_scores
 from trainer_bridge.reports.health import alarms, report
 from trainer_bridge.reports.off_policy import Slice, off_policy_report
 from trainer_bridge.reports.selection import Selection

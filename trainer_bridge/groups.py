@@ -4,9 +4,8 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import get_args
 
-from recorder.advantages import LARGEST_REWARD, Estimator, advantages
 from recorder.errors import TokentapeError
-from recorder.groups import USUAL_RULES, Exclusion, GroupRules, exclusions_of
+from recorder.groups import LARGEST_REWARD, USUAL_RULES, Estimator, Exclusion, GroupRules, advantages, exclusions_of
 from recorder.session import SessionRecord
 from recorder.tally import VersionRange
 from recorder.terms import Outcome

@@ -17,11 +17,11 @@ from functools import partial
 from statistics import mean
 from typing import Any
 
-from recorder.advantages import advantages, lacks_spread
 from recorder.errors import TokentapeError
+from recorder.groups import advantages, lacks_spread
 from recorder.terms import Outcome
 from recorder.trajectory import Trajectory
-from trainer_bridge.adapters import episodes, miles_drivers, miles_flags, miles_logs, miles_teacher
+from trainer_bridge.adapters import episodes, miles_drivers, miles_flags, miles_teacher
 from trainer_bridge.adapters.miles_flags import flag
 from trainer_bridge.adapters.miles_samples import (
     Peers,
@@ -30,6 +30,7 @@ from trainer_bridge.adapters.miles_samples import (
     counts,
     filled_sample,
     is_placeholder,
+    log_named_rewards,
     module_of,
     peers_of,
     placeholder_row,
@@ -126,9 +127,9 @@ def log_rewards(rollout_id: int, args: Any, samples: Any, *_: Any) -> bool:
     """
     if isinstance(samples, dict):
         by_prefix = {f"eval/{dataset}": result.get("samples") or [] for dataset, result in samples.items()}
-        miles_logs.log_named_rewards(args, rollout_id, "eval/step", by_prefix)
+        log_named_rewards(args, rollout_id, "eval/step", by_prefix)
     else:
-        miles_logs.log_named_rewards(args, rollout_id, "rollout/step", {"rollout": samples})
+        log_named_rewards(args, rollout_id, "rollout/step", {"rollout": samples})
     return False
 
 

@@ -22,9 +22,16 @@ from recorder.errors import TokentapeError
 from recorder.terms import Outcome
 from recorder.turn import version_number
 from trainer_bridge import verl_estimator
-from trainer_bridge.adapters import episodes, verl_config, verl_images, verl_rewards, verl_worker
+from trainer_bridge.adapters import episodes, verl_config, verl_worker
 from trainer_bridge.adapters.rows import Played, Row, placeholder, rows_of, summary_of, task_of, why_no_rows
 from trainer_bridge.adapters.verl_backend import VerlServers, calls_ended
+from trainer_bridge.adapters.verl_worker import (
+    check_images_can_be_trained,
+    check_names,
+    filtered_figure,
+    image_fields,
+    named_rewards,
+)
 from trainer_bridge.client.factory import loop_recorder
 from trainer_bridge.client.names import resolve
 from trainer_bridge.client.recorder import Recorder
@@ -204,7 +211,7 @@ class AgentLoop:
     async def _play(self, sampling_params: dict[str, Any], sample: dict[str, Any], peer_count: int) -> Played:
         started = time.monotonic()
         verl_config.check_config(self._config, self._is_v1, verl_estimator.NAME)
-        verl_rewards.check_names(self._reward_names)
+        check_names(self._reward_names)
         agent = resolve(self._agent_name, "The agent loop's `agent`")
         largest_group = max(self._rollout.n, self._rollout.val_kwargs.n)
         max_failures = failure_limit(self._max_failures, largest_group)
@@ -225,7 +232,7 @@ class AgentLoop:
         only_one = self._largest_stream_only or not self._is_v1
         rows = rows_of(session, only_one=only_one, longest_prompt=self._rollout.prompt_length)
         if any(row.images for row in rows):
-            verl_images.check_images_can_be_trained(self._config, self._processor)
+            check_images_can_be_trained(self._config, self._processor)
         return Played(session, rows, time.monotonic() - started)
 
     def _declared_size(self, peer_count: int) -> int | None:
@@ -268,11 +275,11 @@ class AgentLoop:
             "tokentape_truncated": float(played.session.outcome is Outcome.TRUNCATED),
             "tokentape_streams_left_out": float(summary["streams_left_out"]),
         }
-        named = verl_rewards.named_rewards(stands_for, self._reward_names, self._is_v1)
+        named = named_rewards(stands_for, self._reward_names, self._is_v1)
         figures = named | shares
         metric = verl_config.filter_metric(self._config)
         if metric and figures.get(metric) is None and not self._is_validation:
-            figures[metric] = verl_rewards.filtered_figure(metric, stands_for, reward)
+            figures[metric] = filtered_figure(metric, stands_for, reward)
         return AgentLoopOutput(
             prompt_ids=row.prompt_ids,
             response_ids=row.response_ids,
@@ -288,7 +295,7 @@ class AgentLoop:
                 "reward_extra_info": figures,
                 "tokentape": summary,
             },
-            **verl_images.image_fields(row, self._processor),
+            **image_fields(row, self._processor),
         )
 
 

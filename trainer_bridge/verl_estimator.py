@@ -10,8 +10,8 @@ from typing import Any
 import torch
 from verl.trainer.ppo.core_algos import register_adv_est
 
-from recorder.advantages import advantages
 from recorder.errors import TokentapeError
+from recorder.groups import advantages
 from trainer_bridge.adapters import verl_hooks
 
 NAME = "tokentape_grpo"

@@ -20,9 +20,8 @@ from gateway.control.sessions import Sessions
 from gateway.control.tables import Tables, Transaction
 from gateway.errors import InvalidRequest, PositionPruned
 from gateway.runtime.metrics import FeedMetrics
-from recorder.advantages import advantages, lacks_spread
 from recorder.errors import StoreError
-from recorder.groups import Exclusion, GroupRules, group_exclusion, own_exclusion
+from recorder.groups import Exclusion, GroupRules, advantages, group_exclusion, lacks_spread, own_exclusion
 from recorder.run import Feed, Position, RunState
 from recorder.tally import VersionRange
 from recorder.terms import GroupState, Split

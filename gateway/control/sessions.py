@@ -21,11 +21,11 @@ from gateway.errors import Conflict, InvalidRequest, NotFound, SessionFinished, 
 from gateway.options import Finish, NewSession
 from gateway.sessions.registry import Admitted, no_such_session
 from gateway.settings import GatewaySettings
+from recorder.encoding import pack_turns
 from recorder.errors import TokentapeError
 from recorder.session import SessionRecord
 from recorder.store.queries import Search
 from recorder.store.reader import open_own_shard
-from recorder.turns_form import pack_turns
 
 _FIND = """
     SELECT shard, is_open, size, place FROM sessions

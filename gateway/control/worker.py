@@ -21,13 +21,13 @@ from gateway.policy.policy import Policy
 from gateway.sessions.branches import Excerpt, read_excerpt
 from gateway.sessions.registry import Admitted, SessionRegistry, no_such_session
 from gateway.settings import GatewaySettings, engine_url
+from recorder.encoding import pack_turns
 from recorder.errors import StoreError
 from recorder.run import EngineAddress, RunState
 from recorder.session import Mark, SessionRecord
 from recorder.store import outbox, queries
 from recorder.store.reader import Snapshot
 from recorder.terms import Outcome
-from recorder.turns_form import pack_turns
 
 _FIRST_TRY_SECONDS = 10.0
 

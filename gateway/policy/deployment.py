@@ -10,11 +10,20 @@ from gateway.backends.context import measure_limits
 from gateway.errors import EngineError, GatewayError, SetupError
 from gateway.images.families import UnservedVision
 from gateway.options import PLAIN
-from gateway.policy import features
 from gateway.policy.description import require_vocabulary
 from gateway.policy.engine import Engine
-from gateway.policy.features import PROBE_TEXT
 from gateway.policy.policy import Policy
+from gateway.policy.probes import (
+    PROBE_TEXT,
+    obeys_cache_salt,
+    obeys_grammars,
+    obeys_logit_bias,
+    one_token_job,
+    sample_probe,
+    sends_kept_sets,
+    sends_routed_experts,
+    sends_top_logprobs,
+)
 from gateway.policy.versions import UNLABELLED, last_label, real_label
 from gateway.templates.checks import Finding
 from gateway.templates.inputs import TemplateInputs
@@ -43,7 +52,7 @@ class _Feature:
 _FEATURES = (
     _Feature(
         "grammars",
-        features.obeys_grammars,
+        obeys_grammars,
         "structural_tag",
         {
             "sglang": "start SGLang with --grammar-backend xgrammar, and with its tokenizer",
@@ -52,13 +61,13 @@ _FEATURES = (
     ),
     _Feature(
         "logit bias",
-        features.obeys_logit_bias,
+        obeys_logit_bias,
         "logit_bias",
         {"sglang": "see the engine's log", "vllm": "turn off speculative decoding"},
     ),
     _Feature(
         "routed experts",
-        features.sends_routed_experts,
+        sends_routed_experts,
         "return_routed_experts",
         {
             "sglang": "serve a mixture-of-experts model with --enable-return-routed-experts",
@@ -67,13 +76,13 @@ _FEATURES = (
     ),
     _Feature(
         "kept sets",
-        features.sends_kept_sets,
+        sends_kept_sets,
         "return_sampling_mask",
         {"sglang": "use SGLang 0.5.16 or later", "vllm": "start a recent vLLM with --return-sampling-mask"},
     ),
     _Feature(
         "top logprobs",
-        features.sends_top_logprobs,
+        sends_top_logprobs,
         "top_logprobs_num",
         {"sglang": "see the engine's log", "vllm": "use vLLM 0.24 or later"},
     ),
@@ -128,7 +137,7 @@ async def _front(engine: Engine) -> Fact:
 async def _versions(engine: Engine, model: ChatModel) -> Fact:
     topic = "versions"
     try:
-        answer = await features.sample_probe(engine.backend, features.one_token_job(model))
+        answer = await sample_probe(engine.backend, one_token_job(model))
     except EngineError as error:
         return Fact(topic, f"unknown. {error}", "See the engine's log.")
     label = last_label(answer) or await engine.ask_version()
@@ -157,7 +166,7 @@ async def _cache_salt(engine: Engine, policy: Policy) -> Fact:
         cause = f"{engine.router.name} drops cache_salt"
         return Fact(topic, f"no: {cause}", f"{flush}, or give --engine the address of each engine instead.")
     try:
-        is_obeyed = await features.obeys_cache_salt(engine.backend, policy.model, policy.longest_prompt)
+        is_obeyed = await obeys_cache_salt(engine.backend, policy.model, policy.longest_prompt)
     except EngineError as error:
         return Fact(topic, f"unknown. {error}", "See the engine's log.")
     if is_obeyed is None:

@@ -18,8 +18,15 @@ from gateway.backends.images import ImagesRefused
 from gateway.errors import BadEvidence, CallFailed, EngineError, EngineUnavailable, SetupError
 from gateway.images.decoding import as_png
 from gateway.images.runs import ImageRuns, reading_from
-from gateway.policy import features
-from gateway.policy.features import PROBE_TEXT, is_outage, one_token_job, sample_probe
+from gateway.policy.probes import (
+    PROBE_TEXT,
+    find_unsupported,
+    is_outage,
+    one_token_job,
+    passes,
+    repeats_itself,
+    sample_probe,
+)
 from gateway.policy.versions import ask_label, last_label
 from gateway.templates.inputs import TemplateInputs
 from gateway.templates.model import ChatModel
@@ -160,8 +167,8 @@ async def describe(backend: Backend, model: ChatModel, known_limits: ContextLimi
     if isinstance(backend, Server):
         version = await _version(backend, model)
         if info.kind == "sglang" and not backend.repeats_itself:
-            backend.repeats_itself = await features.passes(features.repeats_itself(backend, model))
-        backend.unsupported |= await features.find_unsupported(backend, model, info.kind)
+            backend.repeats_itself = await passes(repeats_itself(backend, model))
+        backend.unsupported |= await find_unsupported(backend, model, info.kind)
         limits = limits or (known_limits if backend.router else None) or await _measured_limits(backend, info, model)
     return Description(info, limits, version, ImageProbe(backend, model, info.kind))
 

@@ -22,7 +22,7 @@ from gateway.errors import (
 )
 from gateway.options import PLAIN, Sampling
 from gateway.policy.description import Description, describe
-from gateway.policy.features import one_token_job, sample_probe
+from gateway.policy.probes import one_token_job, sample_probe
 from gateway.policy.repeats import SingleFile
 from gateway.policy.versions import Bracket, Weights, ask_label, cache_salt, last_label, real_label
 from gateway.templates.model import ChatModel

@@ -23,10 +23,9 @@ from gateway.options import SESSION_ID, Finish, NewSession, explain
 from gateway.runtime.metrics import labelled_by_worker
 from gateway.server.budget import read_bytes
 from gateway.settings import GatewaySettings
-from recorder.encoding import SAFETENSORS, json_pieces, safetensors_pieces
+from recorder.encoding import SAFETENSORS, TURNS_FORM, json_pieces, safetensors_pieces, unpack_turns
 from recorder.images import media_type
 from recorder.store.queries import Search
-from recorder.turns_form import TURNS_FORM, unpack_turns
 
 _CHUNK_BYTES = 1 << 20
 

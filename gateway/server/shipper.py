@@ -18,9 +18,9 @@ from gateway.runtime.threads import LoopThread
 from recorder.archive.files import BadLocation
 from recorder.archive.writer import ArchiveWriter
 from recorder.errors import StoreError
+from recorder.files import shown
 from recorder.store import outbox
 from recorder.store.writer import ShardWriter
-from recorder.uris import shown
 
 log = logging.getLogger("tokentape")
 

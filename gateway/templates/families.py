@@ -6,14 +6,13 @@ from dataclasses import replace
 
 from gateway.errors import InvalidRequest, SetupError
 from gateway.templates.family import Family, Tags
-from gateway.templates.inputs import TemplateInputs
+from gateway.templates.inputs import Template, TemplateInputs
 from gateway.templates.parsers import json_calls, layouts, parameter_calls, python_calls
 from gateway.templates.parsers.gemma_calls import GEMMA
 from gateway.templates.parsers.nested_calls import MINIMAX_M3
 from gateway.templates.parsers.tagged import BareParser, TaggedParser
 from gateway.templates.renderer import Renderer
 from gateway.templates.round_trip import THOUGHT, TOOL, misread_answer, misread_call, reasoned_answers
-from gateway.templates.sandbox import Template
 
 CALL_SYNTAXES = {
     "hermes": json_calls.HERMES,

@@ -12,10 +12,9 @@ from gateway.images.runs import image_runs
 from gateway.templates.families import UNKNOWN, UNKNOWN_THINKING, detect_family, find_family
 from gateway.templates.family import Family
 from gateway.templates.files import ModelFiles, load_model_files
-from gateway.templates.inputs import OWN_VARIABLES, TemplateCaller, TemplateInputs
+from gateway.templates.inputs import OWN_VARIABLES, Template, TemplateCaller, TemplateInputs
 from gateway.templates.parsers.base import Parser
 from gateway.templates.renderer import Renderer
-from gateway.templates.sandbox import Template
 from gateway.templates.vocabulary import Vocabulary
 from recorder.messages import Message, Schemas
 from recorder.sources import Source

@@ -285,14 +285,7 @@ def _shortened(message: Message) -> Message:
 
 
 class Outlined(NamedTuple):
-    """One message of an outline. Calls are numbered by their ids.
-
-    An *outline* has a conversation's roles, which of its texts are blank, and which result answers which call. It
-    decides whether a template drops a message. The *shape* of a turn has more, for the drift check: everything that the
-    template is given, except for the words of replies and tool results and the spelling of call ids. Of those words it
-    keeps what templates look at: whether there are any, and their tags, such as `</think>`. What users and system
-    prompts say is kept as it is, since switches such as `/no_think` are written there.
-    """
+    """One message of an outline. Calls are numbered by their ids."""
 
     kind: str
     role: Role
@@ -303,7 +296,7 @@ class Outlined(NamedTuple):
 
 
 def _outline_of(messages: Sequence[Message]) -> list[Outlined]:
-    """Get a conversation's outline."""
+    """Get what decides whether a template drops a message: the roles, the blank texts, and which call each answers."""
     numbers = {"": 0}
     outline = []
     for message in messages:
@@ -332,7 +325,12 @@ def _sample_of(outline: Sequence[Outlined]) -> tuple[list[Message], list[str]]:
 
 
 def _shape_of(history: Sequence[Message], messages: Sequence[Message], inputs: TemplateInputs) -> bytes:
-    """Get a digest of the shape of a turn, in which `messages` follow `history`."""
+    """Get a digest of the shape of a turn, in which `messages` follow `history`. Templates treat a shape alike.
+
+    The shape is everything that the template is given, except for the words of replies and tool results and the
+    spelling of call ids. Of those words it keeps what templates look at: whether there are any, and their tags, such as
+    `</think>`. What users and system prompts say is kept as it is, since a switch such as `/no_think` is written there.
+    """
     parts: list[object] = [inputs.tools, inputs.arguments, len(history)]
     place_of_call: dict[str, int] = {}
     for message in (*history, *messages):

@@ -1,21 +1,124 @@
-"""A reply as the store keeps it: a turn, with the evidence of where and how it was sampled.
+"""From a draft to the turn that the store keeps: checked, parsed, and with the evidence of how it was sampled.
 
-This module only builds the turn. `OpenSession.commit_attempt` writes it.
+This module only builds the turn, from calls that have been through `backends.evidence`.
+`OpenSession.commit_attempt` writes it.
 """
 
 import secrets
 import time
+from dataclasses import dataclass
 from typing import Any
 
+from msgspec.structs import replace
+
+from gateway import limits
+from gateway.backends import evidence
 from gateway.backends.base import Job
+from gateway.errors import BadEvidence, SessionFinished
 from gateway.policy.holds import Holds
+from gateway.policy.repetition import is_repetitive
+from gateway.request import Request
 from gateway.sessions.attempts import Attempt
+from gateway.sessions.open_session import OpenSession
+from gateway.templates.model import ChatModel
+from gateway.templates.parsers.base import Parser
+from gateway.templates.unoffered import has_foreign_call, has_stray_call
 from gateway.turn.draft import Draft
-from gateway.turn.parse import ParsedReply
 from gateway.turn.prompt import Prompt
 from recorder.extras import pack_extras
+from recorder.messages import Message
 from recorder.requests import engine_and_held_seconds, within
+from recorder.terms import Event, Reason
 from recorder.turn import Turn, TurnTimes, pack_ids, pack_logprobs, version_number
+
+
+@dataclass(frozen=True, slots=True)
+class ParsedReply:
+    """A reply as a message, with the kind of bad call that it holds, if any."""
+
+    message: Message
+    flaw: Reason | None
+
+
+def parse_reply(model: ChatModel, session: OpenSession, parser: Parser, text: str, request: Request) -> ParsedReply:
+    """The reasoning, answer and calls in `text`. Each call gets an id that is never issued again."""
+    schemas = request.schemas
+    parser.feed(text)
+    parsed = parser.finish()
+
+    flaw = None
+    for call in parsed.calls:
+        if call.name not in schemas:
+            session.count(Event.UNKNOWN_TOOL)
+            flaw = Reason.UNKNOWN_TOOL
+    malformed = parsed.malformed_calls
+    if has_foreign_call(model.family, parsed, schemas):
+        session.count(Event.FOREIGN_CALL)
+        flaw = Reason.MALFORMED_CALL
+    elif not malformed and has_stray_call(parsed, schemas):
+        malformed = 1
+    if malformed:
+        session.count(Event.MALFORMED_CALL, malformed)
+        flaw = Reason.MALFORMED_CALL
+
+    calls = []
+    for call in parsed.calls[: request.most_calls]:
+        calls.append(replace(call, id=f"call_{secrets.token_hex(12)}", form=request.tool_forms.get(call.name)))
+    return ParsedReply(Message("assistant", parsed.text, parsed.reasoning, tuple(calls)), flaw)
+
+
+def count_missing_call(session: OpenSession, asked: Request, reply: Message) -> None:
+    """Count a reply that calls none of the tools which the harness meant to force, when no grammar made it."""
+    if asked.tool_choice != "required" or session.options.forced_tools != "auto":
+        return
+    if asked.schemas.keys().isdisjoint(call.name for call in reply.calls):
+        session.count(Event.FORCED_TOOL_NOT_CALLED)
+
+
+async def check_prompt(session: OpenSession, attempt: Attempt, prompt: Prompt, replies: int = 1) -> None:
+    """Refuse a prompt if the session has no room for its replies.
+
+    If the prompt isn't the template's, a session that asked for that is aborted.
+    """
+    limits.check_unread_text(session.tree, prompt.context)
+    session.attempts.reserve_turns(attempt, session.tree, prompt.parent, replies)
+    if prompt.drifts and session.options_for(attempt.mark.purpose).on_drift == "abort":
+        attempt.make_unstoppable()  # Aborting the session stops every attempt that can be stopped.
+        await session.abort(Reason.TEMPLATE_DRIFT)
+        raise SessionFinished(
+            f"Session {session.id} is aborted: the splice and the chat template disagree on this turn. "
+            "Run tokentape check on the model."
+        )
+
+
+def check_draft(session: OpenSession, job: Job, draft: Draft) -> None:
+    """Refuse a reply that lacks what the session asked for, and count what is doubtful in one that is kept."""
+    _check_routed_experts(session, job, draft)
+    draft.engine.warn_if_unsuited(job.sampling)
+    if draft.straddles:
+        session.count(Event.VERSION_UNCERTAIN)
+    if is_repetitive(draft.token_ids):
+        session.count(Event.REPETITION)
+
+
+def _check_routed_experts(session: OpenSession, job: Job, draft: Draft) -> None:
+    """Routes that stop coming leave a gap. If none ever came, the engine is ignoring the request for them."""
+    first_position = job.extras.experts_from
+    if first_position is None:
+        return
+    earlier = next((turn.extras["routed_experts"] for turn in session.tree if "routed_experts" in turn.extras), None)
+    if earlier is not None and draft.experts is not None:
+        evidence.check_same_layers(earlier, draft.experts)
+    tokens_read = len(job.prompt) + len(draft.token_ids) - 1
+    if first_position + draft.routed_positions >= tokens_read:
+        return
+    has_had_routes = draft.routed_positions or earlier is not None
+    if not has_had_routes:
+        raise BadEvidence(
+            "The session asks for routed_experts, and the engine sent none. It needs a mixture-of-experts "
+            "model, and a server needs --enable-return-routed-experts."
+        )
+    session.count(Event.ROUTED_EXPERTS_MISSING)
 
 
 def new_turn(holds: Holds, attempt: Attempt, prompt: Prompt, job: Job, draft: Draft, parsed: ParsedReply) -> Turn:

@@ -18,13 +18,11 @@ from gateway.sessions.attempts import Attempt
 from gateway.sessions.matching import Match
 from gateway.sessions.open_session import OpenSession
 from gateway.templates.inputs import TemplateInputs
-from gateway.turn.check import check_draft, check_prompt
-from gateway.turn.commit import new_turn
+from gateway.turn.commit import check_draft, check_prompt, new_turn, parse_reply
 from gateway.turn.draft import StopStrings
 from gateway.turn.generate import generate_drafts
 from gateway.turn.images import would_misplace_an_image
 from gateway.turn.job import plan_job
-from gateway.turn.parse import parse_reply
 from gateway.turn.prompt import Prompt, new_root, recorded_root, splice
 from gateway.turn.seams import Seam, whole_conversation
 from recorder.messages import Message

@@ -14,7 +14,7 @@ from gateway.sessions.attempts import Attempt
 from gateway.sessions.kinds import kind_of
 from gateway.sessions.matching import Match, find_match
 from gateway.sessions.open_session import OpenSession
-from gateway.turn.live import OnDelta
+from gateway.turn.draft import OnDelta
 from recorder.errors import TokentapeError
 from recorder.outcomes import REFUSALS
 from recorder.requests import Cause, Kind, RequestRecord, seconds_of, was_held, within

@@ -17,8 +17,7 @@ from gateway.policy.policy import Policy
 from gateway.policy.repetition import TOKENS_BETWEEN_CHECKS, is_looping
 from gateway.sessions.attempts import Attempt
 from gateway.sessions.open_session import OpenSession
-from gateway.turn.draft import Draft, StopStrings
-from gateway.turn.live import LiveText
+from gateway.turn.draft import Draft, LiveText, StopStrings
 from gateway.turn.retries import Retries
 from recorder.requests import Cause, Wait, within
 from recorder.terms import Event, FinishReason, Purpose

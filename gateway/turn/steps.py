@@ -7,18 +7,15 @@ from gateway.policy.policy import Policy
 from gateway.request import Reply
 from gateway.sessions.branches import require_replayed_start
 from gateway.sessions.open_session import OpenSession
-from gateway.turn.check import check_draft, check_prompt
-from gateway.turn.commit import new_turn
+from gateway.turn.commit import check_draft, check_prompt, count_missing_call, new_turn, parse_reply
 from gateway.turn.compaction import Compactor
-from gateway.turn.draft import Draft, StopStrings
+from gateway.turn.draft import Draft, StopStrings, live_text_for
 from gateway.turn.edits import render_or_fork
 from gateway.turn.exchange import Exchange
 from gateway.turn.generate import generate_drafts
 from gateway.turn.images import leave_images_out
 from gateway.turn.job import plan_job
-from gateway.turn.live import live_text_for
 from gateway.turn.overrides import as_served, resolve_sampling
-from gateway.turn.parse import count_missing_call, parse_reply
 from gateway.turn.prefill import parser_after
 from gateway.turn.reply import build_reply
 

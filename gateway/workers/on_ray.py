@@ -19,7 +19,7 @@ from gateway.server.app import running_worker
 from gateway.server.listening import bind
 from gateway.settings import GatewaySettings, is_loopback
 from recorder.errors import TokentapeError
-from recorder.uris import is_uri
+from recorder.files import is_uri
 
 _LOOK_SECONDS = 0.5
 

@@ -13,8 +13,7 @@ import pyarrow as pa
 from pyarrow import fs
 
 from recorder.errors import StoreError
-from recorder.files import atomic_write
-from recorder.uris import is_uri, shown
+from recorder.files import atomic_write, is_uri, shown
 
 SESSIONS = "sessions"
 MODELS = "models"

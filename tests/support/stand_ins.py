@@ -13,8 +13,8 @@ from functools import cache
 from gateway.errors import InvalidRequest
 from gateway.templates.families import find_family
 from gateway.templates.files import ModelFiles
+from gateway.templates.inputs import Template
 from gateway.templates.model import ChatModel
-from gateway.templates.sandbox import Template
 from tests.support.models import QWEN_SPLIT, add_tokens, byte_level_tokenizer
 
 MARKER = re.compile(r"\]<\]\w+\[>\[|<[|｜/]?[A-Za-z_][\w▁|｜:]*>|\[/?[A-Z_]{4,}\]|\[e~\[|\]~!?b[\[\]]|<\|\"\|>")

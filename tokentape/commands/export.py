@@ -57,7 +57,7 @@ def export(
 ) -> None:
     """Write a training row for each stream, with its advantage in its group."""
     import trainer_bridge
-    from recorder.uris import shown
+    from recorder.files import shown
     from tokentape.summaries import show_export
     from trainer_bridge.client.names import resolve
 

@@ -12,9 +12,8 @@ from typer import Argument, BadParameter, Option
 
 from gateway.runtime.logs import printable
 from recorder.errors import TokentapeError
-from tokentape.commands.number_lists import whole_numbers
 from tokentape.figures import shown
-from tokentape.terminal import console, progress_bar
+from tokentape.terminal import console, progress_bar, whole_numbers
 
 if TYPE_CHECKING:
     from trainer_bridge import Selection, Slice
@@ -46,7 +45,7 @@ def report(
     """Say how a run is going: rewards, pass@k, outcomes, what is cut off or repeats, and how far it is off policy."""
     import trainer_bridge
     from recorder.terms import Outcome
-    from tokentape import evaluation_tables
+    from tokentape.summaries import show_comparisons, show_tasks, task_row
     from trainer_bridge.audit import audit
     from trainer_bridge.reports.logprobs_file import differences_from
     from trainer_bridge.reports.off_policy import Differences
@@ -83,16 +82,16 @@ def report(
     if as_json:
         found = {"figures": figures, "off_policy": list(map(asdict, slices)), "alarms": alarms}
         if by_task:
-            found["tasks"] = [evaluation_tables.task_row(score, ks) for score in scores]
+            found["tasks"] = [task_row(score, ks) for score in scores]
         if baseline:
             found["comparison"] = list(map(asdict, comparisons))
         print(json.dumps(found, indent=1))
         return
     if scores:
-        evaluation_tables.show_tasks(scores, ks)
+        show_tasks(scores, ks)
     _show_report(figures, slices, alarms)
     if comparisons:
-        evaluation_tables.show_comparisons(comparisons)
+        show_comparisons(comparisons)
 
 
 def _baseline(only: "Selection", run: str | None, version: str | None) -> "Selection | None":

@@ -11,7 +11,7 @@ from typer import Argument, Context, Exit, Option
 
 from gateway.errors import InvalidFlag
 from gateway.settings import HOST, PORT, STORE, json_object
-from tokentape.commands.number_lists import whole_numbers
+from tokentape.terminal import whole_numbers
 
 _LOGS = Path("tokentape-logs")
 _LEAST_REWARD_SECONDS = 10

@@ -7,26 +7,37 @@ import logging
 import secrets
 import shlex
 import signal
+from collections import Counter
 from collections.abc import AsyncIterator, Awaitable, Callable, Iterable, Iterator
 from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
 
+from rich.console import Console
+from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeRemainingColumn
+
+from gateway.runtime.logs import printable
 from gateway.settings import flags_from_environment
 from recorder.errors import TokentapeError
 from recorder.session import SessionRecord
 from recorder.store.reader import open_store
 from recorder.terms import GroupState, Outcome
 from recorder.trajectory import Trajectory
-from tokentape.runs.progress import RunProgress, described
+from tokentape.figures import shown
 from tokentape.runs.tasks import Dataset, Task
 from tokentape.terminal import console, counted, warn_once
-from trainer_bridge.client.control import Control, ControlError, Json, Unacceptable
+from trainer_bridge.client.control import (
+    TIME_LIMIT,
+    Control,
+    ControlError,
+    Json,
+    ListedSession,
+    Unacceptable,
+    each_session,
+)
 from trainer_bridge.client.episode import Session
-from trainer_bridge.client.listing import ListedSession, each_session
 from trainer_bridge.client.recorder import Recorder, control_of
 from trainer_bridge.client.runner import FailuresInARow, Plan, Runner, Score, why_left_out
-from trainer_bridge.client.time_limit import TIME_LIMIT
 from trainer_bridge.reports.selection import run_of
 
 _CONTROL_TIMEOUT = 60
@@ -35,6 +46,71 @@ _OWN = ("exit_status", "log_folder", "task_digest")
 """What the run itself records of a session, which a field of the same name doesn't replace."""
 
 _PAGE_SIZE = 200  # A session's metadata is its task's row, which may be large.
+
+
+_LOSSES_SHOWN = 10
+_REASONS_SHOWN = 5
+
+
+def described(session: Trajectory) -> str:
+    """A line on how a session ended."""
+    line = f"Session {session.id}: {session.outcome}"
+    if session.reason:
+        line += f" ({printable(session.reason)})"
+    if session.reward is None:
+        return f"{line}, no reward"
+    return f"{line}, reward {session.reward:g}"
+
+
+class RunProgress:
+    """Counts what this start of a run has sampled, of so many `sessions`. It keeps none, so it doesn't grow."""
+
+    def __init__(self, sessions: int, finished_before: int) -> None:
+        self._outcomes: Counter[Outcome] = Counter()
+        self._rewarded = 0
+        self._reward_sum = 0.0
+        self._losses: Counter[str] = Counter()
+        self.bar = Progress(
+            BarColumn(),
+            MofNCompleteColumn(),
+            TextColumn("sessions, {task.description}"),
+            TimeRemainingColumn(),
+            console=Console(stderr=True, markup=False, highlight=False, emoji=False, soft_wrap=True),
+            refresh_per_second=2,
+        )
+        self._line = self.bar.add_task(self._figures(), total=sessions, completed=finished_before)
+
+    def add_session(self, session: Trajectory) -> None:
+        """Count a session. One that is retried doesn't move the bar."""
+        self._outcomes[session.outcome] += 1
+        if session.outcome is Outcome.ABORTED:
+            self._add_loss(session)
+        elif session.reward is not None:
+            self._rewarded += 1
+            self._reward_sum += session.reward
+        self.bar.update(self._line, description=self._figures(), advance=0 if session.retried else 1)
+
+    def show_summary(self) -> None:
+        """Print what was sampled, and why sessions were lost."""
+        if self._outcomes:
+            sessions = counted(self._outcomes.total(), "session")
+            truncated = self._outcomes[Outcome.TRUNCATED]
+            console.print(f"Sampled {sessions}: {self._figures()}, {truncated:,} truncated.")
+        for reason, times in self._losses.most_common(_REASONS_SHOWN):
+            console.print(f"  {times:,} lost: {printable(reason)}")
+
+    def _add_loss(self, session: Trajectory) -> None:
+        self._losses[(session.reason or "with no reason given")[:200]] += 1
+        losses = self._losses.total()
+        if losses <= _LOSSES_SHOWN:
+            log_folder = session.metadata.get("log_folder")
+            self.bar.console.print(f"{described(session)}. See {log_folder}" if log_folder else described(session))
+        if losses == _LOSSES_SHOWN:
+            self.bar.console.print("Further losses are only counted.")
+
+    def _figures(self) -> str:
+        mean = self._reward_sum / self._rewarded if self._rewarded else None
+        return f"mean reward {shown('reward', mean)}, {self._outcomes[Outcome.ABORTED]:,} aborted"
 
 
 def runs_recorder(

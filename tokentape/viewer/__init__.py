@@ -13,8 +13,7 @@ from gateway.server.app import control_app
 from gateway.server.listening import address, bind, serving
 from gateway.settings import check_admin_key
 from recorder.sources import Source, StoreFolder, source_at
-from tokentape.viewer.routes import page_routes
-from tokentape.viewer.sign_in import PageGuard
+from tokentape.viewer.routes import PageGuard, page_routes
 
 _DRAIN_SECONDS = 1
 

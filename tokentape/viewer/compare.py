@@ -13,8 +13,7 @@ from recorder.store.reader import Store
 from recorder.terms import Outcome
 from recorder.turn import Turn
 from tokentape.figures import telling_apart
-from tokentape.viewer.diffs import Piece, text_difference
-from tokentape.viewer.forks import visible_text
+from tokentape.viewer.forks import Piece, text_difference, visible_text
 from tokentape.viewer.reading import Reading, find, standings_of
 
 _MOST_COLUMNS = 8

@@ -1,28 +1,70 @@
-"""The pages' addresses. Each is built on a thread, from a snapshot of the store."""
+"""The pages' addresses, and who may see them. Each is built on a thread, from a snapshot of the store."""
 
+import hmac
 import math
+import secrets
 from collections.abc import Callable, Coroutine
+from contextlib import suppress
 from typing import Annotated, Any
+from urllib.parse import parse_qsl
 
-from fastapi import APIRouter, Depends, Query, Request, Response
+import anyio.from_thread
+from fastapi import APIRouter, Depends, FastAPI, Query, Request, Response
 from fastapi.exceptions import RequestValidationError
 from fastapi.responses import PlainTextResponse, RedirectResponse
 from fastapi.routing import APIRoute
 from msgspec.structs import replace
 
-from gateway.errors import NotFound
+from gateway import limits
+from gateway.errors import NotFound, Unauthorized
 from gateway.options import explain
+from gateway.server.access import require_admin
+from gateway.server.budget import BodyBudget, read_bytes
 from gateway.templates.model import Vocabularies
-from recorder.errors import TokentapeError
-from recorder.sources import Source
+from recorder.errors import StoreError, TokentapeError
+from recorder.sources import Source, StoreFolder
 from recorder.store.queries import Search
 from recorder.store.reader import Store
-from tokentape.viewer import compare, groups, overview, session, tasks
-from tokentape.viewer.notices import notice_for
+from tokentape.viewer import compare, groups, overview, session
+from tokentape.viewer.groups import Order, task_listing
 from tokentape.viewer.rendering import image_file, page
-from tokentape.viewer.sign_in import PageGuard
 
 Position = Annotated[int, Query(ge=0)]
+
+
+class PageGuard:
+    """Lets a visitor see the pages with the admin key, or with the cookie that signing in gives."""
+
+    def __init__(self, admin_key: str | None) -> None:
+        self.has_key = bool(admin_key)
+        self._admin_key = admin_key
+        self._cookie_name = f"tokentape-{secrets.token_hex(3)}"  # Servers on one host share a browser's cookies.
+        self._cookie_value = secrets.token_urlsafe(32)
+
+    def turn_away(self, http: Request) -> Response | None:
+        """The sign-in page, for a visitor who may not see what they asked for. None lets them through."""
+        cookie = http.cookies.get(self._cookie_name, "")
+        if hmac.compare_digest(cookie.encode(), self._cookie_value.encode()):
+            return None
+        try:
+            require_admin(http.headers, self._admin_key)
+        except Unauthorized:
+            wanted = f"{http.url.path}?{http.url.query}".rstrip("?")
+            return page("sign_in", 401, wanted=wanted, has_failed=False)
+        return None
+
+    async def sign_in(self, http: Request) -> Response:
+        """Check the key in the sign-in form. If it is right, set the cookie and go on to the page that was wanted."""
+        body = await read_bytes(BodyBudget(), http, limits.SIGN_IN_BODY_BYTES)  # Too small to need the shared budget.
+        form = dict(parse_qsl(body.decode(errors="replace")))
+        wanted = form.get("wanted", "")
+        if not wanted.startswith("/ui"):
+            wanted = "/ui"  # So that the form can't send a visitor to another site.
+        if not (self._admin_key and hmac.compare_digest(form.get("key", "").encode(), self._admin_key.encode())):
+            return page("sign_in", 401, wanted=wanted, has_failed=True)
+        response = RedirectResponse(wanted, 303)
+        response.set_cookie(self._cookie_name, self._cookie_value, path="/ui", httponly=True, samesite="lax")
+        return response
 
 
 class _PageRoute(APIRoute):
@@ -57,15 +99,15 @@ def page_routes(source: Source, guard: PageGuard) -> APIRouter:
             return page("error", 500, message=str(error))
 
     def show(http: Request, name: str, facts: Callable[[Store], dict[str, Any]]) -> Response:
-        return answer(http, lambda store: page(name, notice=notice_for(http.app, source), **facts(store)))
+        return answer(http, lambda store: page(name, notice=_notice_for(http.app, source), **facts(store)))
 
     @router.get("")
     def overview_page(http: Request) -> Response:
         return show(http, "overview", overview.facts)
 
     @router.get("/tasks")
-    def tasks_page(http: Request, order: tasks.Order = "name", start: Position = 0) -> Response:
-        return show(http, "tasks", lambda store: tasks.listing(store, order, start))
+    def tasks_page(http: Request, order: Order = "name", start: Position = 0) -> Response:
+        return show(http, "tasks", lambda store: task_listing(store, order, start))
 
     @router.get("/groups")
     def groups_page(http: Request, search: Annotated[Search, Depends()], before: float = math.inf) -> Response:
@@ -89,7 +131,7 @@ def page_routes(source: Source, guard: PageGuard) -> APIRouter:
     def session_page(http: Request, session_id: str, view: Annotated[session.View, Depends()]) -> Response:
         def respond(store: Store) -> Response:
             vocabularies.adopt(http.app.state.model)
-            notice = notice_for(http.app, source)
+            notice = _notice_for(http.app, source)
             facts = session.facts(store, session_id, view, notice, vocabularies)
             if not guard.has_key and facts["record"].is_closed_to(None):  # Its policy may be the visitor.
                 facts["record"] = replace(facts["record"], metadata={})
@@ -104,7 +146,7 @@ def page_routes(source: Source, guard: PageGuard) -> APIRouter:
     @router.get("/sessions/{session_id}/stamp")
     def stamp(http: Request, session_id: str) -> Response:
         def respond(store: Store) -> Response:
-            text = session.stamp(store, session_id, notice_for(http.app, source))
+            text = session.stamp(store, session_id, _notice_for(http.app, source))
             return PlainTextResponse(text, headers={"Cache-Control": "no-store"})
 
         return answer(http, respond)
@@ -116,3 +158,17 @@ def page_routes(source: Source, guard: PageGuard) -> APIRouter:
         return page("error", 404, message=f"There is no page {http.url.path}.")
 
     return router
+
+
+def _notice_for(app: FastAPI, source: Source) -> str | None:
+    """Ask the gateway that serves the page, from a page's thread. Without one, only a store's saved pause is known."""
+    if app.state.why_not_ready:
+        cause: str | None = anyio.from_thread.run(app.state.why_not_ready)
+        return cause
+    if isinstance(source, StoreFolder):
+        with suppress(StoreError):  # A gateway reports such damage, and it needn't keep anyone from reading.
+            with source.open() as store:
+                is_paused = store.run().policy.paused
+            if is_paused:
+                return "The gateway of this store was paused, and hasn't been resumed."
+    return None

@@ -1,10 +1,24 @@
 """What an agent loop has to learn from verl, or tell it, beyond the arguments and the result of `run`."""
 
 import inspect
+import statistics
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import ray
+from verl.workers.rollout.utils import get_vision_placeholder_token_ids
+
+from recorder.errors import TokentapeError
+from recorder.terms import Outcome
+from trainer_bridge.adapters import episodes
+from trainer_bridge.adapters.images import decoded
+from trainer_bridge.adapters.rows import Played, Row, means_by_name
+
+_UNLISTED_NAMES = (
+    "verl's legacy trainer needs the same figures of every session, so named rewards reach it only if they are listed. "
+    "Set `reward_names` beside `agent` in the agent loop's YAML file."
+)
 
 
 @dataclass(frozen=True, slots=True)
@@ -56,3 +70,72 @@ async def _tag(key: str, partition: str, tag: dict[str, object]) -> None:
     import transfer_queue  # The legacy trainer runs without it.
 
     await transfer_queue.async_kv_put(key=key, partition_id=partition, tag=tag)
+
+
+def check_images_can_be_trained(config: Any, processor: Any) -> None:
+    """Raise if verl's worker would build no pixels, or other pixels than the engine's."""
+    if processor is None:
+        raise TokentapeError(
+            "A session has images, but verl has no processor for this model and would train without their pixels. "
+            "It loads those of the Qwen models, if torchvision is installed. Its log says why it failed to."
+        )
+    if config.data.get("mm_processor_kwargs"):
+        raise TokentapeError(
+            "A session has images, and data.mm_processor_kwargs would size them otherwise than the gateway counts. "
+            "Leave it out, and set the limits in the model's preprocessor_config.json."
+        )
+
+
+def image_fields(row: Row, processor: Any) -> dict[str, Any]:
+    """The fields of an `AgentLoopOutput` that concern images. All rows of a model get the same ones, as V1 needs."""
+    if processor is None:
+        return {}
+    fields: dict[str, Any] = {"multi_modal_data": {}, "mm_processor_kwargs": {}}
+    if row.images:
+        fields["multi_modal_data"] = {"images": decoded(row.images)}
+    if _spells_a_placeholder(row, processor):
+        # The worker passes the decoded row to the processor, which would look for an image behind those words and
+        # raise. It keeps only the pixels, which don't depend on the text.
+        fields["mm_processor_kwargs"] = {"text": [""]}
+    return fields
+
+
+def _spells_a_placeholder(row: Row, processor: Any) -> bool:
+    tokenizer = processor.tokenizer
+    placeholder_ids = get_vision_placeholder_token_ids(processor)
+    other_ids = [token_id for token_id in row.prompt_ids + row.response_ids if token_id not in placeholder_ids]
+    text = tokenizer.decode(other_ids, skip_special_tokens=True)
+    return any(placeholder in text for placeholder in tokenizer.convert_ids_to_tokens(placeholder_ids))
+
+
+def check_names(names: Any) -> None:
+    """Raise unless the YAML file's `reward_names` is absent, or a list of names."""
+    is_list = isinstance(names, Sequence) and not isinstance(names, str)
+    if names is not None and not (is_list and all(isinstance(name, str) for name in names)):
+        raise TokentapeError(f"reward_names has to be a list of names, such as [acc, format], and is {names!r}.")
+
+
+def named_rewards(sessions: Sequence[Played], names: Sequence[str] | None, is_v1: bool) -> dict[str, float | None]:
+    """The mean over `sessions` of each of the listed `names`, or None if all lack it. Without a list, V1 gets all."""
+    given = means_by_name(each.session.rewards for each in sessions)
+    if "acc" in given:  # verl takes a session that counts and lacks this one for a wrong answer.
+        given["acc"] = statistics.mean(each.session.rewards.get("acc", 0.0) for each in sessions)
+    if names is None and given and not is_v1:
+        episodes.warn_once(_UNLISTED_NAMES)
+    if names is None:
+        names = list(given) if is_v1 else []
+    # verl keeps its own figure under `reward`, and would mix a second one into it.
+    return {"named_reward" if name == "reward" else name: given.get(name) for name in names}
+
+
+def filtered_figure(metric: str, sessions: Sequence[Played], reward: float) -> float:
+    """The named reward that groups are filtered on. A session may lack it, as one does that ran out of time."""
+    given = means_by_name(each.session.rewards for each in sessions)
+    if metric in given:
+        return given[metric]
+    if any(each.session.outcome is Outcome.COMPLETED for each in sessions):
+        episodes.warn_once(
+            f"algorithm.filter_groups.metric is {metric!r}, and the agent gave a session no reward of that name. "
+            "Such sessions are filtered by their `reward`."
+        )
+    return reward

@@ -2,6 +2,6 @@
 
 from trainer_bridge.audit.compare import audit
 from trainer_bridge.audit.result import Audit
-from trainer_bridge.audit.teacher import Teacher, load_teacher
+from trainer_bridge.audit.scorers import Teacher, load_teacher
 
 __all__ = ["Audit", "Teacher", "audit", "load_teacher"]

@@ -13,10 +13,10 @@ from gateway.backends.base import Convention
 from gateway.options import Sampling
 from gateway.templates.files import load_expert_shape, load_weight_facts
 from recorder.errors import TokentapeError
+from recorder.files import shown
 from recorder.sources import source_at
 from recorder.trajectory import PlacedTurn, Stream, Trajectory
 from recorder.turn import Logprobs
-from recorder.uris import shown
 from trainer_bridge.audit.ids import IdChecker
 from trainer_bridge.audit.result import LOOSE_TOLERANCE, TOLERANCES, Audit, IdCheck, Worst
 from trainer_bridge.audit.scorers import Scorer, open_scorer

@@ -1,22 +1,96 @@
-"""The Recorder's twin for callers without an event loop."""
+"""The twins of the Recorder and of its feeds, for callers without an event loop."""
 
+import math
 import os
 from collections.abc import Iterator, Mapping
 from contextlib import AbstractContextManager, contextmanager
 from typing import TYPE_CHECKING, Any, Self
 
 from gateway.runtime.threads import LoopThread
+from recorder.groups import Estimator
 from recorder.trajectory import Trajectory
-from trainer_bridge.client import open_group
-from trainer_bridge.client.blocking_feed import BlockingFeed
-from trainer_bridge.client.control import ClockKind, with_clock
+from trainer_bridge.client.control import ClockKind, ListedSession, with_clock
 from trainer_bridge.client.episode import Episode, PolicyErrors, Session
-from trainer_bridge.client.listing import ListedSession
-from trainer_bridge.client.open_group import OpenGroup
+from trainer_bridge.client.feed import Feed, FeedBatch, OpenGroup, begin, close
 from trainer_bridge.client.recorder import Recorder, control_of
+from trainer_bridge.groups import RewardFunction
 
 if TYPE_CHECKING:
     from gateway.backends.base import Backend
+
+
+class BlockingFeed:
+    """A `Feed` whose methods block. `BlockingRecorder.feed` gives one.
+
+    Attributes:
+        name: The name under which the gateway keeps the committed position.
+    """
+
+    def __init__(self, feed: Feed, thread: LoopThread) -> None:
+        self.name = feed.name
+        self._feed = feed
+        self._thread = thread
+
+    def take(
+        self,
+        count: int,
+        *,
+        wait: float = math.inf,
+        max_lag: int | None = None,
+        current_version: int | None = None,
+        needs_spread: bool = False,
+        scale: bool = True,
+        reward_function: RewardFunction | None = None,
+        estimator: Estimator = "grpo",
+    ) -> FeedBatch[None]:
+        """Wait for the next `count` groups, and download them.
+
+        Args:
+            count: How many groups the batch is to have.
+            wait: The seconds after which a batch with fewer groups, or none, will do.
+            max_lag: How many versions a group's oldest token may be behind. Other groups are skipped.
+            current_version: The version that the lag is measured from. By default it is the one last announced.
+            needs_spread: Whether to skip groups whose rewards are all equal, which give no gradient.
+            scale: Whether advantages are divided by the standard deviation of the group's rewards.
+            reward_function: As for `grpo_groups`. `needs_spread` still goes by the recorded rewards.
+            estimator: `grpo` or `leave_one_out`, as for `grpo_groups`.
+        """
+        taking = self._feed.take(
+            count,
+            wait=wait,
+            max_lag=max_lag,
+            current_version=current_version,
+            needs_spread=needs_spread,
+            scale=scale,
+            reward_function=reward_function,
+            estimator=estimator,
+        )
+        batch = self._thread.run(taking)
+        return FeedBatch(batch.groups, batch.skipped, batch.position, self.commit)
+
+    def commit(self, position: str) -> None:
+        """Make a position the feed's. The groups before it no longer hold producers back, and may be pruned.
+
+        Args:
+            position: That of a batch. It may be earlier than the committed one.
+        """
+        self._thread.run(self._feed.commit(position))
+
+    def set_ahead(self, groups: int | None) -> None:
+        """Set how far producers may run ahead of the trainer. The gateway keeps the limit.
+
+        Args:
+            groups: Producers that name this feed wait while so many groups are begun and not committed. None lifts it.
+        """
+        self._thread.run(self._feed.set_ahead(groups))
+
+    def state(self) -> dict[str, Any]:
+        """Return the feed's state, as `GET /feeds/{name}` gives it: its `position`, `backlog`, `begun` and `ahead`."""
+        return self._thread.run(self._feed.state())
+
+    def delete(self) -> None:
+        """Have the gateway forget the feed's position and limit. The groups stay."""
+        self._thread.run(self._feed.delete())
 
 
 class BlockingRecorder:
@@ -114,13 +188,13 @@ class BlockingRecorder:
         """
         control = control_of(self._recorder)
         group: OpenGroup[AbstractContextManager[Session]] = OpenGroup(name, size, options, self.session)
-        self._thread.run(open_group.begin(control, group, feed))
+        self._thread.run(begin(control, group, feed))
         try:
             yield group
         except BaseException as error:
-            self._thread.run(open_group.close(control, group, error))
+            self._thread.run(close(control, group, error))
             raise
-        self._thread.run(open_group.close(control, group, None))
+        self._thread.run(close(control, group, None))
 
     def feed(self, name: str, *, after: str | None = None) -> BlockingFeed:
         """Get a handle on a feed of complete groups. Nothing is sent to the gateway until its first call.

@@ -4,19 +4,22 @@ import asyncio
 import contextlib
 import logging
 import secrets
+import threading
+import time
 from collections import defaultdict
-from collections.abc import AsyncIterator, Mapping
+from collections.abc import AsyncIterator, Hashable, Mapping
+from dataclasses import dataclass, field
 from typing import Any, Literal, NamedTuple
-from urllib.parse import quote
+from urllib.parse import quote, urlencode
 
 import httpx
 import msgspec
 
 from gateway.settings import check_key
+from recorder.encoding import TURNS_FORM, is_in_turns_form, unpack_turns
 from recorder.errors import DamagedStore, TokentapeError
+from recorder.terms import GroupState, Outcome, Split
 from recorder.trajectory import Trajectory
-from recorder.turns_form import TURNS_FORM, is_in_turns_form, unpack_turns
-from trainer_bridge.client.heartbeat import Heartbeat
 
 log = logging.getLogger("tokentape")
 
@@ -38,6 +41,19 @@ _ANSWER_SECONDS = 30.0
 
 _AWAY_STATUSES = (502, 503, 504)
 """What a proxy or a front answers while the gateway behind it is away."""
+
+
+BEAT_SECONDS = 10.0
+
+
+TIME_LIMIT = "time_limit"
+"""The reason with which a session that ran out of time is finished."""
+
+_STOPPED_SECONDS = 1.0
+"""The least time between two readings of a clock that is stopped."""
+
+
+_PAGE_SIZE = 1000
 
 
 class ControlError(TokentapeError):
@@ -251,3 +267,110 @@ def _error_message(response: httpx.Response) -> str:
         return str(response.json()["error"]["message"])
     except (ValueError, KeyError, TypeError):
         return response.text[:200]
+
+
+class Heartbeat:
+    """Beats from a thread of its own, since a training step may block the event loop for minutes.
+
+    Args:
+        url: The gateway's address.
+        headers: Those that its control routes need.
+    """
+
+    def __init__(self, url: str, headers: Mapping[str, str]) -> None:
+        self.owner = secrets.token_hex(12)
+        """The name under which the gateway knows this client."""
+        self._route = f"{url}/owners/{self.owner}/heartbeat"
+        self._headers = headers
+        self._lock = threading.Lock()
+        self._open: set[Hashable] = set()
+        self._thread: threading.Thread | None = None
+
+    def keep_alive(self, thing: Hashable) -> None:
+        """Beat until this session or group has been let go."""
+        with self._lock:
+            self._open.add(thing)
+            if not (self._thread and self._thread.is_alive()):  # A fork has the thread's object, but not the thread.
+                self._thread = threading.Thread(target=self._beat, name="tokentape-heartbeat", daemon=True)
+                self._thread.start()
+
+    def let_go(self, thing: Hashable) -> None:
+        """Stop beating for this session or group."""
+        with self._lock:
+            self._open.discard(thing)
+
+    def stop(self) -> None:
+        """Let everything go."""
+        with self._lock:
+            self._open.clear()
+
+    def _beat(self) -> None:
+        time.sleep(BEAT_SECONDS)
+        while self._is_needed():
+            with contextlib.suppress(httpx.HTTPError):  # A gateway that is away doesn't count the silence.
+                httpx.post(self._route, headers=self._headers, timeout=10, trust_env=False)
+            time.sleep(BEAT_SECONDS)
+
+    def _is_needed(self) -> bool:
+        with self._lock:
+            if not self._open:
+                self._thread = None
+            return bool(self._open)
+
+
+async def wait_for_time_limit(control: Control, session_id: str, seconds: float) -> None:
+    """Return when a session has been charged `seconds` from now on. The gateway says which time isn't charged.
+
+    Stopping the agent and finishing the session are left to the caller. A gateway that is gone for longer than a
+    restart takes raises `ControlError`.
+    """
+    seconds_left = seconds
+    clock = await control.clock(session_id)
+    while seconds_left > 0:
+        earlier = clock
+        began = time.monotonic()
+        await asyncio.sleep(max(seconds_left, _STOPPED_SECONDS) if clock.is_stopped else seconds_left)
+        slept = time.monotonic() - began
+        clock = await control.clock(session_id)
+        uncharged = clock.uncharged_seconds - earlier.uncharged_seconds
+        # The wait for the gateway's answer is never charged, even if the gateway doesn't know that it was away.
+        seconds_left -= min(slept, time.monotonic() - began - uncharged)
+
+
+@dataclass(frozen=True, slots=True)
+class ListedSession:
+    """A session without its turns. `created_at` is in seconds since the epoch, and `Trajectory` describes the rest."""
+
+    id: str
+    group: str | None
+    outcome: Outcome
+    reason: str | None
+    reward: float | None
+    created_at: float
+    metadata: dict[str, Any]
+    counters: dict[str, int]
+    task: str | None = None
+    split: Split = Split.TRAIN
+    group_size: int | None = None
+    group_state: GroupState | None = None
+    rewards: dict[str, float] = field(default_factory=dict)
+
+
+async def list_sessions(control: Control, filters: Mapping[str, str | None]) -> list[ListedSession]:
+    """Every session that fits the `filters` of `GET /sessions`, oldest first. A filter that is None matches all."""
+    sessions = [session async for session in each_session(control, filters, _PAGE_SIZE)]
+    return sorted(sessions, key=lambda session: session.created_at)
+
+
+async def each_session(
+    control: Control, filters: Mapping[str, str | None], page_size: int
+) -> AsyncIterator[ListedSession]:
+    """The same sessions in the order of their ids, with one page of them in memory at a time."""
+    query = {name: value for name, value in filters.items() if value is not None}
+    while True:
+        page = await control.json(f"/sessions?{urlencode({**query, 'limit': page_size})}")
+        for session in msgspec.convert(page["sessions"], list[ListedSession]):
+            yield session
+        if page["next"] is None:
+            return
+        query["after"] = page["next"]

@@ -9,14 +9,13 @@ from contextvars import ContextVar
 from dataclasses import dataclass, field
 from typing import Any, TypeGuard
 
-from recorder.advantages import LARGEST_REWARD
 from recorder.errors import TokentapeError
+from recorder.groups import LARGEST_REWARD
 from recorder.terms import Outcome
 from recorder.trajectory import Trajectory
-from trainer_bridge.client.control import Control, Json, NotFound, Unacceptable
+from trainer_bridge.client.control import TIME_LIMIT, Control, Json, NotFound, Unacceptable, wait_for_time_limit
 from trainer_bridge.client.names import resolve
 from trainer_bridge.client.tasks import cancel_and_wait
-from trainer_bridge.client.time_limit import TIME_LIMIT, wait_for_time_limit
 
 log = logging.getLogger("tokentape")
 

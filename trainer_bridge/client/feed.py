@@ -1,14 +1,18 @@
-"""A trainer's handle on a feed: the next complete groups, and the position to save with a checkpoint."""
+"""Groups on their way to a trainer: begun by a producer when their feed has room, and taken from it once complete."""
 
 import asyncio
+import logging
 import math
+import secrets
 import time
-from collections.abc import Callable, Coroutine
+from collections.abc import Callable, Coroutine, Mapping
 from dataclasses import dataclass, field
 from typing import Any, Generic, TypeVar
 from urllib.parse import quote
 
-from recorder.advantages import Estimator
+from recorder.errors import TokentapeError
+from recorder.groups import Estimator
+from recorder.terms import Split
 from recorder.trajectory import Trajectory
 from trainer_bridge.client.control import LONG_POLL_SECONDS, Control, Json, NotFound
 from trainer_bridge.client.tasks import gather_or_cancel
@@ -17,6 +21,11 @@ from trainer_bridge.groups import Group, RewardFunction, grpo_groups
 Committing = TypeVar("Committing")
 
 _DOWNLOADS_AT_ONCE = 16
+log = logging.getLogger("tokentape")
+
+SessionBlock = TypeVar("SessionBlock")
+
+_SHARED_WITH_SESSIONS = ("split", "idle_timeout")
 
 
 @dataclass(frozen=True, slots=True)
@@ -142,3 +151,58 @@ class Feed:
             session_ids += [member["session_id"] for member in group["members"]]
             session_ids += group["aborted"]
         return await gather_or_cancel(map(download, session_ids))
+
+
+class OpenGroup(Generic[SessionBlock]):
+    """A group of a declared size, whose sessions are being sampled. `Recorder.group` gives one.
+
+    Attributes:
+        name: The group's name in the store, in exports and in feeds.
+        size: How many members it has to get.
+    """
+
+    def __init__(
+        self, name: str | None, size: int, options: Mapping[str, Any], open_session: Callable[..., SessionBlock]
+    ) -> None:
+        self.name = secrets.token_hex(8) if name is None else name
+        self.size = size
+        self._options = options
+        self._open_session = open_session
+
+    def session(self, **options: Any) -> SessionBlock:
+        """Open one member's session, as the recorder's own `session` does.
+
+        Args:
+            **options: Arguments of `Recorder.session`, in addition to the group's or in their place.
+        """
+        return self._open_session(self.name, group_size=self.size, **{**self._options, **options})
+
+
+async def begin(control: Control, group: OpenGroup[Any], feed: str | None) -> None:
+    """Declare a group, as soon as its feed has room. Those of one feed are begun in the order of their arrival."""
+    if feed is None or group._options.get("split") == Split.EVAL:
+        await _declare(control, group, feed)
+    else:
+        async with control.entrances[feed]:
+            await _declare(control, group, feed)
+
+
+async def _declare(control: Control, group: OpenGroup[Any], feed: str | None) -> None:
+    shared = {name: group._options[name] for name in _SHARED_WITH_SESSIONS if name in group._options}
+    try:
+        await control.begin_group({"name": group.name, "size": group.size, "feed": feed, **shared})
+    except TokentapeError:
+        raise
+    except BaseException as interruption:  # The gateway may have begun it in the same moment.
+        await close(control, group, interruption)
+        raise
+
+
+async def close(control: Control, group: OpenGroup[Any], error: BaseException | None) -> None:
+    """Tell the gateway that no more sessions will join. A failure to do so doesn't hide the producer's own `error`."""
+    try:
+        await control.close_group(group.name, is_brief=error is not None)
+    except TokentapeError as failure:
+        if error is None:
+            raise
+        log.error("The group %r couldn't be closed. %s", group.name, failure)

@@ -9,12 +9,9 @@ from typing import TYPE_CHECKING, Any, Self
 
 from recorder.errors import TokentapeError
 from recorder.trajectory import Trajectory
-from trainer_bridge.client import open_group
-from trainer_bridge.client.control import ClockKind, Control, with_clock
+from trainer_bridge.client.control import ClockKind, Control, ListedSession, list_sessions, with_clock
 from trainer_bridge.client.episode import Episode, PolicyErrors, Session
-from trainer_bridge.client.feed import Feed
-from trainer_bridge.client.listing import ListedSession, list_sessions
-from trainer_bridge.client.open_group import OpenGroup
+from trainer_bridge.client.feed import Feed, OpenGroup, begin, close
 
 if TYPE_CHECKING:
     from gateway.backends.base import Backend
@@ -139,13 +136,13 @@ class Recorder:
             **options: Arguments of `session` for every member, such as `task`, `split` and `sampling`.
         """
         group: OpenGroup[AbstractAsyncContextManager[Session]] = OpenGroup(name, size, options, self.session)
-        await open_group.begin(self._control, group, feed)
+        await begin(self._control, group, feed)
         try:
             yield group
         except BaseException as error:
-            await open_group.close(self._control, group, error)
+            await close(self._control, group, error)
             raise
-        await open_group.close(self._control, group, None)
+        await close(self._control, group, None)
 
     def feed(self, name: str, *, after: str | None = None) -> Feed:
         """Get a handle on a feed of complete groups. Nothing is sent to the gateway until its first call.

@@ -10,8 +10,7 @@ import pyarrow as pa
 from pyarrow import fs
 
 from recorder.errors import TokentapeError
-from recorder.files import atomic_write
-from recorder.uris import is_uri, shown
+from recorder.files import atomic_write, is_uri, shown
 
 _CHUNK_BYTES = 8 << 20
 

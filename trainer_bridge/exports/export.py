@@ -9,23 +9,21 @@ from functools import partial
 from pathlib import Path
 from typing import Any, BinaryIO, NamedTuple
 
-from recorder.advantages import Estimator
 from recorder.encoding import encode_json
 from recorder.errors import DamagedStore, TokentapeError
-from recorder.groups import Exclusion
+from recorder.files import shown
+from recorder.groups import Estimator, Exclusion
 from recorder.images import ImageBytes
 from recorder.sources import source_at
 from recorder.store.reader import OnDamage, Store, StoredSession
 from recorder.terms import Purpose
 from recorder.trajectory import Trajectory, build_trajectory, final_stream, without_idle_streams
 from recorder.tree import Tree
-from recorder.uris import shown
-from trainer_bridge.exports.annotations import Annotations
 from trainer_bridge.exports.filter import Filter, exclusion_by, picks_group, picks_session
-from trainer_bridge.exports.formats import FORMATS, SESSIONS, check_options, sessions
-from trainer_bridge.exports.formats.source import RowSource
-from trainer_bridge.exports.late_rewards import regrouped, rewarded
-from trainer_bridge.exports.rewards_file import LateReward, read_rewards
+from trainer_bridge.exports.formats import FORMATS, SESSIONS, check_options
+from trainer_bridge.exports.formats.source import Annotations, RowSource
+from trainer_bridge.exports.formats.streams import session_row
+from trainer_bridge.exports.late_rewards import LateReward, read_rewards, regrouped, rewarded
 from trainer_bridge.groups import Group, Member, RewardFunction, grpo_groups
 
 _OF_A_WHOLE_GROUP = {
@@ -233,18 +231,20 @@ class _Exporter:
     def _rows_of_sessions(self, group: Group, origin_of: Callable[[Member], _Loaded]) -> list[dict[str, Any]]:
         rows = []
         for member in self._filtered(group):
-            rows.append(sessions.row(_with_every_stream(member, origin_of(member)), member.advantage, None))
+            rows.append(session_row(_with_every_stream(member, origin_of(member)), member.advantage, None))
         for session, exclusion in group.left_out:
             if picks_session(self.only, session):
-                rows.append(sessions.row(session, None, exclusion))
+                rows.append(session_row(session, None, exclusion))
             else:
                 self.summary.left_out[Exclusion.FILTERED] += 1
         if rows:
             self.summary.groups += 1
         self.summary.sessions += len(rows)
         self.summary.rows += len(rows)
-        self.summary.trained_tokens += sum(row["trained_tokens"] for row in rows if not row["left_out"])
-        return sorted(rows, key=lambda row: row["created_at"])
+        self.summary.trained_tokens += sum(
+            session_row["trained_tokens"] for session_row in rows if not session_row["left_out"]
+        )
+        return sorted(rows, key=lambda session_row: session_row["created_at"])
 
     def _of_the_split(self, members: list[StoredSession]) -> list[StoredSession]:
         kept = []
@@ -335,4 +335,4 @@ def _writer(output: str, format: str) -> Callable[[Iterable[dict[str, Any]], Bin
 
 
 def _write_jsonl(rows: Iterable[dict[str, Any]], file: BinaryIO) -> None:
-    file.writelines(encode_json(row) + b"\n" for row in rows)
+    file.writelines(encode_json(session_row) + b"\n" for session_row in rows)

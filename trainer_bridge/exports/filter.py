@@ -5,9 +5,8 @@ from collections.abc import Collection
 from dataclasses import dataclass
 from fnmatch import fnmatchcase
 
-from recorder.advantages import lacks_spread
 from recorder.errors import TokentapeError
-from recorder.groups import Exclusion
+from recorder.groups import Exclusion, lacks_spread
 from recorder.terms import Outcome, Split
 from recorder.trajectory import Trajectory
 from trainer_bridge.groups import Group, Member

@@ -1,15 +1,22 @@
-"""How each task went, and the pass@k over all of them."""
+"""How each task went, the pass@k over all of them, and whether one run did better than another."""
 
 import math
-from collections.abc import Collection, Iterable, Sequence
+from collections.abc import Callable, Collection, Iterable, Sequence
 from dataclasses import dataclass
-from statistics import fmean
+from functools import partial
+from operator import attrgetter
+from statistics import fmean, stdev
+
+import numpy as np
 
 from recorder.errors import TokentapeError
 from recorder.groups import exclusions_of
 from recorder.session import SessionRecord
 from recorder.terms import Outcome
-from trainer_bridge.reports.selection import EVERYTHING, Selection, Sessions, selected_groups
+from trainer_bridge.reports.selection import EVERYTHING, Selection, Sessions, groups_in, picked_from, selected_groups
+
+_CONFIDENCE = 0.95
+_STEPS = 200_000
 
 
 @dataclass(slots=True)
@@ -100,3 +107,84 @@ def check_pass_at(pass_at: Collection[int]) -> None:
     """Refuse anything but a collection of whole numbers from 1."""
     if not isinstance(pass_at, Collection) or not all(isinstance(k, int) and k >= 1 for k in pass_at):
         raise TokentapeError(f"pass_at takes whole numbers from 1, such as [1, 4], and not {pass_at!r}.")
+
+
+@dataclass(frozen=True, slots=True)
+class Comparison:
+    """One figure in two runs, as a mean over the tasks that have it in both.
+
+    Attributes:
+        figure: `reward_mean`, or a name such as `pass_at_4`.
+        tasks: How many tasks that is.
+        value: The figure in the run that is judged.
+        baseline: The figure in the other.
+        difference: The first less the second.
+        interval: The 95% confidence interval of the difference, from Student's t on the tasks' own differences. It is
+            None for a single task.
+    """
+
+    figure: str
+    tasks: int
+    value: float
+    baseline: float
+    difference: float
+    interval: tuple[float, float] | None
+
+
+def compare_runs(
+    sessions: Sessions, only: Selection, baseline: Selection, *, pass_at: Collection[int] = (), pass_reward: float = 1.0
+) -> list[Comparison]:
+    """Compare the mean reward and each pass@k of two runs, task by task. A figure with no common task is left out.
+
+    Args:
+        sessions: A store's folder, an archive's path or URI, or trajectories.
+        only: The run to judge, such as `Selection(run="tuned")`.
+        baseline: What to hold it against: another run, or another version.
+        pass_at: The values of k.
+        pass_reward: The lowest reward that is a pass.
+    """
+    check_pass_at(pass_at)
+    ours = Scoreboard(pass_reward)
+    theirs = Scoreboard(pass_reward)
+    for group in groups_in(sessions):
+        ours.add_group(picked_from(group, only))
+        theirs.add_group(picked_from(group, baseline))
+
+    measures: dict[str, Callable[[TaskScore], float | None]] = {"reward_mean": attrgetter("reward_mean")}
+    for k in pass_at:
+        measures[f"pass_at_{k}"] = partial(TaskScore.pass_at, k=k)
+    common = sorted(ours.by_task.keys() & theirs.by_task.keys())
+    comparisons = []
+    for figure, measure in measures.items():
+        pairs = []
+        for task in common:
+            our_value = measure(ours.by_task[task])
+            their_value = measure(theirs.by_task[task])
+            if our_value is not None and their_value is not None:
+                pairs.append((our_value, their_value))
+        if pairs:
+            comparisons.append(_compared(figure, pairs))
+    return comparisons
+
+
+def _compared(figure: str, pairs: list[tuple[float, float]]) -> Comparison:
+    differences = [ours - theirs for ours, theirs in pairs]
+    difference = fmean(differences)
+    interval = None
+    if len(pairs) > 1:
+        margin = _critical_t(len(pairs) - 1) * stdev(differences) / math.sqrt(len(pairs))
+        interval = (difference - margin, difference + margin)
+    values, baselines = zip(*pairs, strict=True)
+    return Comparison(figure, len(pairs), fmean(values), fmean(baselines), difference, interval)
+
+
+def _critical_t(freedom: int) -> float:
+    """The two-sided critical value of Student's t, without a dependency on SciPy.
+
+    With t = sqrt(freedom) * tan(angle), the angle's density is proportional to cos(angle) ** (freedom - 1).
+    """
+    edges = np.linspace(0, math.pi / 2, _STEPS + 1)
+    middles = (edges[:-1] + edges[1:]) / 2
+    mass = np.cumsum(np.cos(middles) ** (freedom - 1))
+    angle = np.interp(_CONFIDENCE * mass[-1], mass, edges[1:])
+    return math.sqrt(freedom) * math.tan(angle)

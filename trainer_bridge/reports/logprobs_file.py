@@ -9,10 +9,10 @@ import numpy as np
 import pyarrow.parquet as pq
 
 from recorder.errors import TokentapeError
+from recorder.files import shown
 from recorder.sources import open_source
 from recorder.store.reader import Store
 from recorder.trajectory import Stream, Trajectory
-from recorder.uris import shown
 from trainer_bridge.reports.off_policy import Differences
 
 

@@ -16,9 +16,16 @@ import torch
 import transformers
 
 from gateway.backends.base import Backend, EngineInfo, Generation, Job, OnTokens
-from gateway.backends.embedded.batch import PrefixCache, Routing, RunningBatch, cache_key, cache_width
+from gateway.backends.embedded.batch import (
+    PrefixCache,
+    Report,
+    Routing,
+    RunningBatch,
+    RunningJob,
+    cache_key,
+    cache_width,
+)
 from gateway.backends.embedded.pixels import ImageProcessor, ModelPrompt
-from gateway.backends.embedded.running_job import Report, RunningJob
 from gateway.backends.embedded.weights import fitting_weights
 from gateway.errors import EngineError, EngineRefused, SetupError
 from gateway.templates.model import ChatModel

@@ -7,8 +7,7 @@ from contextlib import closing
 import pytest
 import safetensors.numpy
 
-from recorder.encoding import SAFETENSORS, trajectory_json
-from recorder.turns_form import TURNS_FORM
+from recorder.encoding import SAFETENSORS, TURNS_FORM, trajectory_json
 from tests.support.rig import user
 from trainer_bridge import ControlError, Recorder
 

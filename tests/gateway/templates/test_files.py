@@ -5,8 +5,8 @@ import pytest
 
 from gateway.errors import InvalidRequest, SetupError
 from gateway.templates.files import load_model_files
+from gateway.templates.inputs import Template
 from gateway.templates.model import ChatModel
-from gateway.templates.sandbox import Template
 
 
 def folder_with(tmp_path, **files):

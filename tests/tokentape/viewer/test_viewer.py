@@ -20,7 +20,7 @@ from tests.support.rig import TOOLS, call, results, user
 from tests.support.stores import record_a_group
 from tokentape.figures import telling_apart
 from tokentape.viewer import running_viewer
-from tokentape.viewer.charts import Chart
+from tokentape.viewer.overview import Chart
 
 HELLO = user("Hello.")
 

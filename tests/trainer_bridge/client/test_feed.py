@@ -75,7 +75,7 @@ async def test_a_supply_of_groups_in_which_nothing_counts_stops_with_the_cause(r
 
 
 async def test_each_task_gets_its_label_and_metadata_and_sessions_are_found_by_them(recorder, monkeypatch):
-    monkeypatch.setattr("trainer_bridge.client.listing._PAGE_SIZE", 1)
+    monkeypatch.setattr("trainer_bridge.client.control._PAGE_SIZE", 1)
     agent = agent_with({"a&b": [1], "c": [0]})
     labels = {"task": str.upper, "metadata": lambda task: {"row": task}}
     await collect_groups(recorder, agent, ["a&b", "c"], group_size=2, **labels)
@@ -112,7 +112,7 @@ async def test_a_producer_that_is_cancelled_or_stops_short_leaves_incomplete_gro
 async def test_the_sessions_of_a_silent_recorder_are_aborted_and_those_of_a_busy_one_are_not(rig, monkeypatch):
     monkeypatch.setattr("gateway.control.owners.SILENCE_SECONDS", 1.0)
     monkeypatch.setattr("gateway.control.coordinator.SWEEP_SECONDS", 0.05)
-    monkeypatch.setattr("trainer_bridge.client.heartbeat.BEAT_SECONDS", 0.1)
+    monkeypatch.setattr("trainer_bridge.client.control.BEAT_SECONDS", 0.1)
     owner = {"X-Tokentape-Owner": "dead"}
 
     async def with_a_blocked_loop():

@@ -8,7 +8,7 @@ from recorder.tree import Tree
 from tests.support.records import record, trajectory
 from tests.support.rig import user
 from trainer_bridge import alarms, report
-from trainer_bridge.reports.trend import Trend
+from trainer_bridge.reports.health import Trend
 
 GROUP_SIZE = 8
 

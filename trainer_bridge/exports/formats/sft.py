@@ -9,9 +9,8 @@ from typing import Any
 
 import msgspec
 
-from recorder.chat_form import ChatMessage, chat_message
 from recorder.images import Image, data_url
-from recorder.messages import Call, Message, Tool
+from recorder.messages import Call, ChatMessage, Message, Tool, chat_message
 from recorder.terms import Event
 from recorder.trajectory import Stream
 from trainer_bridge.exports.formats.source import RowSource

@@ -1,10 +1,11 @@
-"""The default format, in which a row has a stream's own fields and those of its session."""
+"""The default format, with a row for each stream, and that with a row for each session, which is only for reading."""
 
 from collections.abc import Iterator
 from typing import Any
 
 from recorder.encoding import stream_fields
-from recorder.trajectory import PlacedTurn, Stream, Trajectory
+from recorder.groups import Exclusion
+from recorder.trajectory import PlacedTurn, Stream, Trajectory, record_of
 from trainer_bridge.exports.formats.source import RowSource
 
 
@@ -54,3 +55,22 @@ def _turn_fields(source: RowSource, stream: Stream, turn: PlacedTurn) -> dict[st
     if source.decode:
         fields["text"] = source.decode(stream.token_ids[turn.start : turn.end])
     return fields
+
+
+def session_row(session: Trajectory, advantage: float | None, left_out: Exclusion | None) -> dict[str, Any]:
+    """Describe a session, which has either an `advantage` or a reason to be `left_out` of training."""
+    tally = record_of(session).tally
+    assert tally
+    return session_fields(session, advantage) | {
+        "left_out": left_out,
+        "group_size": session.group_size,
+        "group_state": session.group_state,
+        "turns": tally.turns,
+        "streams": tally.streams,
+        "trained_tokens": tally.trained_tokens,
+        "longest_stream": tally.longest_stream,
+        "versions": tally.versions,
+        "counters": session.counters,
+        "created_at": session.created_at,
+        "finished_at": session.finished_at,
+    }
