@@ -128,9 +128,11 @@ def _lag_rows(counting: Sequence[SessionRecord], allowed: VersionRange | None) -
 
 def was_rolled_back(session: SessionRecord, policy: PolicyState) -> bool:
     """Whether a finished session has a trained token of weights that one of the policy's rollbacks discarded."""
-    if not (session.tally and session.tally.version_range):
+    if not session.tally:
         return False
-    sampled = session.tally.first_sampled or ((session.tally.version_range.newest, session.created_at),)
+    sampled = session.tally.first_sampled
+    if not sampled and session.tally.version_range:  # An earlier release noted no times.
+        sampled = ((session.tally.version_range.newest, session.created_at),)
     return any(
         version > rollback.to and policy.since <= time < rollback.at
         for version, time in sampled

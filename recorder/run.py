@@ -91,6 +91,10 @@ class RunState(Struct, frozen=True, kw_only=True):
         positions = {name: feed.position for name, feed in self.feeds.items()}
         return [name for name, seen in positions.items() if not place or seen.get(place.log, 0) < place.number]
 
+    def with_log(self, name: str, at_least: Log) -> "RunState":
+        """The state in which a log reaches at least so far."""
+        return structs.replace(self, logs=self.logs | {name: at_least.with_all_of(self.logs.get(name, Log()))})
+
     def merged(self, other: "RunState") -> "RunState":
         """The newer of two states, with all that only the older can know: where its feeds stand in logs of its own."""
         older, newer = sorted((other, self), key=lambda state: state.saved_at)

@@ -307,7 +307,7 @@ class Feeds:
                 "The position lies beyond the end of this store's log, so it is from another copy of the store, "
                 "or the store has lost its newest commits."
             )
-        return position
+        return {self._tables.log: 0} | position  # One that is older than this log has seen nothing of it.
 
     def _require_unpruned(self, name: str, position: Position) -> None:
         if any(position.get(each, log.pruned) < log.pruned for each, log in self._tables.run.logs.items()):

@@ -96,9 +96,8 @@ def roll_back(db: Transaction, to: int) -> None:
     """Discard the versions above one."""
     policy = replace(db.run.policy, rollbacks=(*db.run.policy.rollbacks, Rollback(time.time(), to)))
     db.announce(policy=policy)
-    later = (
-        "SELECT record FROM sessions WHERE NOT rolled_back AND json_extract(record, '$.tally.version_range.newest') > ?"
-    )
+    may_be_later = "coalesce(json_extract(record, '$.tally.version_range.newest') > ?, TRUE)"
+    later = f"SELECT record FROM sessions WHERE NOT rolled_back AND {may_be_later}"
     for record in [record_in(text) for (text,) in db.execute(later, (float(to),))]:
         if was_rolled_back(record, policy):
             db.execute("UPDATE sessions SET rolled_back = TRUE, needs_mark = TRUE WHERE id = ?", (record.id,))
@@ -156,7 +155,8 @@ def _apply(db: Transaction, shard_id: str, change: Change) -> int | None:
     if not record:
         if known:
             _remove(db, known, took_a_place, is_pruned=change.gone == "pruned")
-        _free_name(db, change.group)
+        if change.gone == "pruned":
+            _free_name(db, change.group)
         return None
 
     group = known["group"] if known else _group_of(db, record)
@@ -205,7 +205,7 @@ def _remove(db: Transaction, session: sqlite3.Row, took_a_place: bool, is_pruned
         return
     if is_pruned:
         for log, number in db.execute('SELECT log, number FROM entries WHERE "group" = ?', (group,)).fetchall():
-            _extend(db, log, Log(pruned=number, last=number))
+            db.run = db.run.with_log(log, Log(pruned=number, last=number))
             db.execute(
                 'DELETE FROM entries WHERE log = ?1 AND (number = ?2 OR number < ?2 AND "group" ISNULL)', (log, number)
             )
@@ -216,7 +216,7 @@ def _remove(db: Transaction, session: sqlite3.Row, took_a_place: bool, is_pruned
 
 
 def _free_name(db: Transaction, name: str | None) -> None:
-    """Once a group has lost its last session, the next of its name gets another id. It may never have reported one."""
+    """Once a prune has taken all of a group, the next of its name gets another id. It may never have reported any."""
     for group in db.execute("SELECT number FROM groups WHERE name = ? AND size ISNULL", (name,)).fetchall():
         forget_if_empty(db, group["number"])
     if name and not db.execute(NEWEST_NAMED, (name,)).fetchone():
@@ -245,11 +245,12 @@ def _take_over_entries(db: Transaction, logged_before: Mapping[LogPlace, int | N
     by_log: dict[str, dict[int, tuple[LogPlace, int | None]]] = defaultdict(dict)
     for place, group in logged_before.items():
         if not db.execute('SELECT 1 FROM entries WHERE "group" = ?', (group,)).fetchone():
-            _extend(db, place.log, Log(last=place.number))
-            by_log[place.log][place.number] = place, group
+            db.run = db.run.with_log(place.log, Log(last=place.number))
+            if _is_kept_up(db, group):
+                by_log[place.log][place.number] = place, group
 
     def new_entries(log: str) -> Iterable[tuple[LogPlace, int | None]]:
-        """A number whose group is gone gets an empty entry."""
+        """A number whose group is gone, or has lost a member, gets an empty entry."""
         (entered,) = db.execute("SELECT coalesce(max(number), 0) FROM entries WHERE log = ?", (log,)).fetchone()
         missing = range(max(entered, db.run.logs[log].pruned) + 1, db.run.logs[log].last + 1)
         numbers = sorted({*missing, *by_log[log]})
@@ -264,15 +265,15 @@ def _enter(db: Transaction, place: LogPlace, group: int | None) -> None:
     filling_an_empty_one = 'ON CONFLICT (log, number) DO UPDATE SET "group" = excluded."group" WHERE "group" ISNULL'
     db.execute(f"{entry} {filling_an_empty_one}", (place.log, place.number, place.at, group))
     db.execute('UPDATE sessions SET needs_mark = TRUE WHERE "group" = ? AND NOT is_open', (group,))
-    _extend(db, place.log, Log(last=place.number))
+    db.run = db.run.with_log(place.log, Log(last=place.number))
 
 
-def _extend(db: Transaction, name: str, at_least: Log) -> None:
-    db.run = replace(db.run, logs=db.run.logs | {name: at_least.with_all_of(db.run.logs.get(name, Log()))})
+def _is_kept_up(db: Transaction, number: int | None) -> bool:
+    return bool(db.execute("SELECT 1 FROM groups WHERE number = ? AND state != 'incomplete'", (number,)).fetchone())
 
 
 def _give_up(db: Transaction, number: int | None) -> None:
-    if db.execute("SELECT 1 FROM groups WHERE number = ? AND state != 'incomplete'", (number,)).fetchone():
+    if _is_kept_up(db, number):
         _set_state(db, number, GroupState.INCOMPLETE)
         db.execute("UPDATE groups SET is_awaited = FALSE, owner = NULL WHERE number = ?", (number,))
 

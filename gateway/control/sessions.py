@@ -27,9 +27,10 @@ from recorder.session import SessionRecord
 from recorder.store.queries import Search
 from recorder.store.reader import open_own_shard
 
-_FIND = """
-    SELECT shard, is_open, size, place FROM sessions
-    LEFT JOIN groups ON groups.number = sessions."group" LEFT JOIN entries USING ("group") WHERE sessions.id = ?
+_FIND = 'SELECT shard, is_open, "group", place FROM sessions LEFT JOIN entries USING ("group") WHERE id = ?'
+_MAY_BE_PRUNED = """
+    SELECT 1 FROM groups WHERE name = ? AND EXISTS (SELECT * FROM sessions WHERE "group" = groups.number)
+    AND NOT EXISTS (SELECT * FROM sessions WHERE "group" = groups.number AND is_open = TRUE)
 """
 
 
@@ -38,7 +39,7 @@ class _Whereabouts(NamedTuple):
 
     link: Link
     is_open: bool
-    has_sized_group: bool
+    group: int | None
     is_offered: bool = False
 
 
@@ -95,11 +96,11 @@ class Sessions:
             raise InvalidRequest(str(conflict)) from None  # A harness would retry a conflict.
 
     async def finish(self, session_id: str, finish: Finish, caller: str | None) -> Finished:
-        """Finish a session. If its group has a size, what follows for that is known when this returns."""
+        """Finish a session. What follows for its group is known when this returns."""
         found = await self._find(session_id)
         await self._policy.wait_for_earlier_changes(found.link)
         finished = await found.link.worker.finish(session_id, finish, caller, found.is_offered)
-        if found.has_sized_group or self._policy.saved.rollbacks:
+        if found.group or self._policy.saved.rollbacks:
             await self._try_to_catch_up(found.link)
         return finished
 
@@ -127,11 +128,12 @@ class Sessions:
 
     async def declare(self, asked: Declaration) -> sqlite3.Row:
         """Begin a group, unless it has been, and give its row. Raises Conflict if this contradicts what is known."""
-        try:
-            return await self._declare(asked)
-        except Conflict:
-            await self._links.catch_up_with_all()  # The group may have been pruned just now.
-            return await self._declare(asked)
+        if self._tables.read(_MAY_BE_PRUNED, asked.name):
+            await self._links.catch_up_with_all()
+        while not (found := self._tables.read(groups.NEWEST_NAMED, asked.name)):
+            await self._tables.write(partial(groups.declare, asked=asked))
+        groups.require_agreement(found[0], asked)
+        return found[0]
 
     async def close_group(self, name: str) -> None:
         """Take it that no more sessions will join a group."""
@@ -142,12 +144,6 @@ class Sessions:
                 await self._tables.write(partial(groups.close, number=group["number"]))
                 self._links.changes.announce()
                 await self._links.catch_up_with_all()
-
-    async def _declare(self, asked: Declaration) -> sqlite3.Row:
-        while not (found := self._tables.read(groups.NEWEST_NAMED, asked.name)):
-            await self._tables.write(partial(groups.declare, asked=asked))
-        groups.require_agreement(found[0], asked)
-        return found[0]
 
     @contextlib.asynccontextmanager
     async def _admitting(self, session_id: str, new: NewSession) -> AsyncIterator[tuple[Link, Admitted]]:
@@ -222,11 +218,11 @@ class Sessions:
             del self._unreported_of_group[group]
 
     def _look_up(self, session_id: str) -> _Whereabouts | None:
-        for shard_id, is_open, size, place in self._tables.read(_FIND, session_id):
+        for shard_id, is_open, group, place in self._tables.read(_FIND, session_id):
             link = self._links.of_shard(shard_id)
-            return _Whereabouts(link, is_open, bool(size), bool(place)) if link else None
+            return _Whereabouts(link, is_open, group, bool(place)) if link else None
         unreported = self._unreported.get(session_id)
-        return unreported and _Whereabouts(unreported.link, True, bool(unreported.admitted.group_size))
+        return unreported and _Whereabouts(unreported.link, True, unreported.group)
 
     async def _find(self, session_id: str) -> _Whereabouts:
         if not (found := self._look_up(session_id)):

@@ -29,7 +29,13 @@ from gateway.server.control_routes import control_routes
 from gateway.server.delivery import error_response, json_response
 from gateway.server.listening import address, bind, serving
 from gateway.server.model_routes import ModelRoutes
-from gateway.server.shard_choice import left_over_shards, open_left_over, open_writer, warn_of_other_shards
+from gateway.server.shard_choice import (
+    open_left_over,
+    open_writer,
+    shards_of_run,
+    wait_until_free,
+    warn_of_other_shards,
+)
 from gateway.sessions.registry import SessionRegistry
 from gateway.settings import GatewaySettings
 from recorder.errors import TokentapeError
@@ -101,9 +107,13 @@ async def running_gateway(
             stack.push_async_callback(policy.close)
         store = await open_writer(settings, is_new_run)
         worker = await stack.enter_async_context(_keeping(store, policy, settings))
-        tables = Tables(run_path(settings.store, store.number), settings.take_over)
+        path = run_path(settings.store, store.number)
+        await wait_until_free(path)
+        tables = Tables(path, settings.take_over)
         stack.push_async_callback(tables.close)
-        run = await stack.enter_async_context(coordinating(tables, [Link(store.number, worker)], settings, is_new_run))
+        shards = shards_of_run(settings, tables, store.number, store.last_address)
+        links = [Link(store.number, worker)]
+        run = await stack.enter_async_context(coordinating(tables, links, shards, settings, is_new_run))
         worker.sessions.admitting = run.sessions.admitting_unasked
         on_coordinator(run)
         app = coordinators_app(run, settings, extend)
@@ -145,12 +155,12 @@ async def running_worker(
 
 @contextlib.asynccontextmanager
 async def coordinating(
-    tables: Tables, links: list[Link], settings: GatewaySettings, is_new_run: bool
+    tables: Tables, links: list[Link], shards: list[int], settings: GatewaySettings, is_new_run: bool
 ) -> AsyncIterator[Coordinator]:
-    """Run a coordinator over these workers. It keeps the shards of the run's earlier ones, if they lie here."""
+    """Run a coordinator over these workers. It keeps those of the run's `shards` that none of them has."""
     async with contextlib.AsyncExitStack() as stack:
-        for number in left_over_shards(settings, tables, served=[link.shard for link in links]):
-            if store := open_left_over(settings, number):
+        for number in sorted(set(shards) - {link.shard for link in links}):
+            if store := await open_left_over(settings, number):
                 worker = await stack.enter_async_context(_keeping(store, None, settings))
                 links = [*links, Link(number, worker, serves_turns=False)]
         warn_of_other_shards(settings.store, served=[link.shard for link in links])

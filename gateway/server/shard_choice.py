@@ -8,7 +8,7 @@ import time
 from collections.abc import Collection
 from pathlib import Path
 
-from gateway.control.tables import Tables
+from gateway.control.tables import Tables, run_path
 from gateway.settings import GatewaySettings
 from recorder.errors import StoreError
 from recorder.store import claims, roster, schema
@@ -57,8 +57,12 @@ async def _take_own(settings: GatewaySettings, address: str | None) -> ShardWrit
     with schema.explained("read", store):
         number = roster.last_shard_at(store, address) if address else None
         if number is None:
-            stopping = (each for each in roster.shard_numbers(store) if is_stopping(schema.shard_path(store, each)))
-            number = next(stopping, None)
+            stopping = (
+                each
+                for each in roster.shard_numbers(store)
+                if is_stopping(run_path(store, each)) or is_stopping(schema.shard_path(store, each))
+            )
+            number = next(stopping, None)  # So it is a run's first shard, whichever of its workers is the slowest.
     if number is not None:
         return await _take_once_free(settings, number, address)
     writer = _take(settings, None, address)
@@ -101,26 +105,41 @@ async def _take_once_free(settings: GatewaySettings, number: int, address: str |
     return _take(settings, number, address)
 
 
-def left_over_shards(settings: GatewaySettings, tables: Tables, served: list[int]) -> list[int]:
-    """The store's shards that workers of this run have had, besides the `served` ones.
+def shards_of_run(settings: GatewaySettings, tables: Tables, first: int, first_address: str | None) -> list[int]:
+    """The store's shards that workers of this run have had. Its `first` was last served at `first_address`.
 
-    A coordinator that has met none yet knows them by their ports, which follow its own.
+    A coordinator that has met none yet takes those that follow, up to the next run's, and whose ports did too. Each
+    worker has the port after the last one's, and a gateway that served alone had the port before the first worker's.
     """
-    known = {number for (number,) in tables.read("SELECT number FROM shards")}
-    left_over = []
-    for number in roster.shard_numbers(settings.store):
-        own_port = f":{settings.port + 1 + number - served[0]}"
-        last_address = roster.last_address(schema.shard_path(settings.store, number)) or ""
-        is_the_runs = number in known if known else settings.port and last_address.endswith(own_port)
-        if is_the_runs and number not in served:
-            left_over.append(number)
-    return left_over
+    store = settings.store
+    numbers = roster.shard_numbers(store)
+    if known := {number for (number,) in tables.read("SELECT number FROM shards")}:
+        return [number for number in numbers if number in known]
+    first_port = _port_in(first_address)
+    found = []
+    for number in range(first + 1, max(numbers, default=0) + 1):
+        path = schema.shard_path(store, number)
+        port = _port_in(roster.last_address(path))
+        if not first_port:
+            follows = not port and settings.shard is None
+        else:
+            follows = port - first_port - (number - first) in ((1,) if first_port == settings.port else (0, 1))
+        if run_path(store, number).exists():
+            break
+        if follows and number in numbers and (is_stopping(path) or not has_writer(path)):
+            found.append(number)
+    return found
 
 
-def open_left_over(settings: GatewaySettings, number: int) -> ShardWriter | None:
+def _port_in(address: str | None) -> int:
+    port = (address or "").rpartition(":")[2]
+    return int(port) if port.isdecimal() else 0
+
+
+async def open_left_over(settings: GatewaySettings, number: int) -> ShardWriter | None:
     """Take a shard whose worker is no longer run. None if another gateway has it."""
     try:
-        return _take(settings, number, roster.last_address(schema.shard_path(settings.store, number)))
+        return await _take_once_free(settings, number, roster.last_address(schema.shard_path(settings.store, number)))
     except ShardTaken as error:
         log.warning("%s Feeds skip the groups that are in it.", error)
         return None

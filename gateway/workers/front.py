@@ -16,10 +16,10 @@ from gateway.control.tables import Tables, run_path
 from gateway.errors import NotFound, SetupError
 from gateway.server.app import Extension, coordinating, coordinators_app
 from gateway.server.listening import address, bind, serving
-from gateway.server.shard_choice import wait_until_free
+from gateway.server.shard_choice import shards_of_run, wait_until_free
 from gateway.settings import GatewaySettings
 from gateway.workers.local import LocalWorker, dismiss_orphans
-from recorder.store import schema
+from recorder.store import roster, schema
 
 
 class Supervised(Protocol):
@@ -51,7 +51,8 @@ async def running_front(
     """
     async with contextlib.AsyncExitStack() as stack:
         listener = stack.enter_context(bind(settings.host, settings.port))
-        path = run_path(settings.store, settings.shard or 0)
+        first = settings.shard or 0
+        path = run_path(settings.store, first)
         await wait_until_free(path)
         tables = Tables(path, settings.take_over)
         stack.push_async_callback(tables.close)
@@ -61,6 +62,7 @@ async def running_front(
 
         workers = await _supervised(settings, tables, http, workers_outlive_it)
         await dismiss_orphans(settings.store, path, but=() if settings.ray else workers)
+        shards = shards_of_run(settings, tables, first, roster.last_address(schema.shard_path(settings.store, first)))
         # The workers begin to stop together with the front, so that a gateway which starts next waits for them.
         stopping = functools.cache(lambda: asyncio.gather(*(worker.stop() for worker in workers.values())))
         stack.push_async_callback(stopping)
@@ -73,7 +75,7 @@ async def running_front(
         ]
         for link in links:
             link.path = None if settings.ray else schema.shard_path(settings.store, link.shard)
-        run = await stack.enter_async_context(coordinating(tables, links, settings, is_new_run))
+        run = await stack.enter_async_context(coordinating(tables, links, shards, settings, is_new_run))
         app = coordinators_app(run, settings, extend)
         for route in ("/v1/{rest:path}", "/sessions/{session_id}/v1/{rest:path}"):
             app.add_api_route(route, _no_turns_here, methods=["GET", "POST"], include_in_schema=False)

@@ -98,6 +98,7 @@ class LocalWorker:
         self._http = http
         self._outlives_us = outlives_us
         self._shard = schema.shard_path(settings.store, settings.shard or 0)
+        self._url = ""
         self._listener: socket.socket | None = None
         self._process: Process | None = None
         self._adopted: Card | None = None
@@ -107,7 +108,7 @@ class LocalWorker:
         """Adopt the worker that is there, or start one and wait until it serves. Raises SetupError if it can't."""
         self._adopted = await self._fitting_orphan()
         if self._adopted:
-            self.token = self._adopted.token
+            self.token, self._url = self._adopted.token, self._adopted.url
             log.info("The worker on %s has outlived its coordinator, and goes on.", self._shard)
         elif problem := await self._launch():
             raise SetupError(problem)
@@ -115,10 +116,7 @@ class LocalWorker:
 
     def url(self) -> str:
         """The address of its socket."""
-        if self._adopted:
-            return self._adopted.url
-        assert self._listener
-        return address(self._listener, self._settings.host)
+        return self._url
 
     async def stop(self) -> None:
         """Send it SIGTERM, and wait while it finishes its running turns."""
@@ -150,8 +148,11 @@ class LocalWorker:
     async def _launch(self) -> str | None:
         """Start the worker's process. Returns None once it serves, or else why it didn't start."""
         if not self._listener:
-            port = urlsplit(self._adopted.url).port if self._adopted else self._settings.port
-            self._listener = bind(self._settings.host, port or 0)
+            try:
+                self._listener = bind(self._settings.host, urlsplit(self._url).port or self._settings.port)
+            except SetupError as error:  # An adopted one may hold its port for a moment longer than its shard.
+                return str(error)
+            self._url = address(self._listener, self._settings.host)
         self._adopted = None
         descriptor = self._listener.fileno()
         self._process = process = await asyncio.create_subprocess_exec(
@@ -175,15 +176,9 @@ class LocalWorker:
     async def _keep_running(self) -> None:
         while True:
             log.error("The worker on %s %s. It is restarted.", self._shard, await self._ended())
-            while problem := await self._launch_again():
+            while problem := await self._launch():
                 log.error("The worker on %s can't start. %s", self._shard, problem)
                 await asyncio.sleep(_RESTART_SECONDS)
-
-    async def _launch_again(self) -> str | None:
-        try:
-            return await self._launch()
-        except SetupError as error:  # An adopted one may hold its port for a moment longer than its shard.
-            return str(error)
 
 
 def _read_card(path: Path) -> Card | None:

@@ -102,6 +102,8 @@ class ArchiveReader:
 class _ArchivedShard(Snapshot):
     """A rebuilt shard, whose turns and images are read from the archive's files."""
 
+    keeps_pruned_groups = True
+
     def __init__(self, db: sqlite3.Connection, path: Path, parts: Parts, images: Mapping[str, Place]) -> None:
         super().__init__(db, path, has_crashed=False)
         self._parts = parts

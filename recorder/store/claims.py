@@ -23,6 +23,11 @@ def own_claim(shard: Path, role: Role) -> Path:
     return shard.with_name(f"{shard.stem}.{role}@{quote(socket.gethostname(), safe='')}")
 
 
+def has_writers_claim(shard: Path) -> bool:
+    """Whether a writer on any host has opened the shard, and hasn't closed it."""
+    return any(shard.parent.glob(f"{shard.stem}.writer@*"))
+
+
 def other_host(shard: Path) -> str | None:
     """The name of another host that may be using the shard, if there is one."""
     return next(map(_host_of, _claims_of_others(shard)), None)

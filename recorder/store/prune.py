@@ -6,8 +6,10 @@ from contextlib import ExitStack, closing
 from dataclasses import dataclass
 from pathlib import Path
 
+import msgspec
+
 from recorder.errors import StoreError
-from recorder.run import RunState
+from recorder.run import Log, LogPlace, RunState
 from recorder.store import claims, connections, outbox, roster, schema
 from recorder.store.locks import writers_kept_out
 from recorder.store.migration import migrate
@@ -16,6 +18,7 @@ from recorder.store.reserve import Reserve
 from recorder.terms import GroupState, Split
 
 _MOST_PAGES_AT_A_TIME = 2048
+_DELETE = "DELETE FROM sessions WHERE id = ? RETURNING number, logged, group_state"
 
 _Group = list[tuple[Path, str]]
 """The shard and the id of each member."""
@@ -60,7 +63,7 @@ def prune(
     kept_unshipped = 0
     owed_to_feeds: Counter[str] = Counter()
     with open_store(store) as opened:
-        runs = {shard.path: shard.run() for shard in opened.shards}
+        runs = opened.runs()
         for members in opened.groups():
             if not _is_old(members, finished_before):
                 continue
@@ -121,6 +124,7 @@ class _Shard:
     def connect(self, stack: ExitStack) -> None:
         """Spend the reserve on emptying the log, whose space can then be used again. `stack` disconnects."""
         roster.require_present(self.path)
+        roster.commits_file(self.path).touch()  # Without it, the log of a crashed writer would be missed from now on.
         with self._reserve.turn():
             self._reserve.spend()
             self._db = connections.connect_for_writing(self.path)
@@ -143,10 +147,16 @@ class _Shard:
                 self.spared.update(session_ids)
                 return
             for session_id in session_ids:
-                numbers = self._db.execute(
-                    "DELETE FROM sessions WHERE id = ? RETURNING number", (session_id,)
-                ).fetchall()
-                self._db.executemany("UPDATE outbox SET gone = 'pruned', is_shipped = TRUE WHERE number = ?", numbers)
+                for number, logged, state in self._db.execute(_DELETE, (session_id,)).fetchall():
+                    self._db.execute("UPDATE outbox SET gone = 'pruned', is_shipped = TRUE WHERE number = ?", (number,))
+                    if logged and state != GroupState.INCOMPLETE:
+                        self._note_pruned(msgspec.json.decode(logged, type=LogPlace))
+
+    def _note_pruned(self, place: LogPlace) -> None:
+        """This is for a coordinator that has never seen the group."""
+        run = msgspec.json.decode(self._db.execute("SELECT state FROM run").fetchone()[0], type=RunState)
+        run = run.with_log(place.log, Log(pruned=place.number, last=place.number))
+        self._db.execute("UPDATE run SET state = ?", (msgspec.json.encode(run).decode(),))
 
     def give_back_space(self) -> None:
         """Shrink the file by its free pages, in steps that are as large as the room allows."""

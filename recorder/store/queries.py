@@ -10,7 +10,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from recorder.run import Log, RunState
+from recorder.run import Log
 from recorder.session import SessionRecord
 from recorder.store.reader import Snapshot, Store
 from recorder.terms import GroupState, Outcome, Split
@@ -233,7 +233,7 @@ def feeds(store: Store) -> list[tuple[str, int, int, int | None]]:
         return []
     newest = "SELECT json_extract(logged, '$[0]'), max(json_extract(logged, '$[1]')) FROM sessions WHERE logged NOTNULL"
     for log, last in _select_from_all(store, f"{newest} GROUP BY 1"):
-        run = run.merged(RunState(logs={log: Log(last=last)}))
+        run = run.with_log(log, Log(last=last))
     unlogged = """
         SELECT "group", max(group_state = 'incomplete') FROM sessions
         WHERE group_state NOTNULL AND split = 'train' AND logged IS NULL GROUP BY 1

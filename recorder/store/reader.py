@@ -5,8 +5,9 @@ import heapq
 import itertools
 import sqlite3
 import time
+from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import ExitStack, closing, contextmanager
+from contextlib import ExitStack, closing, contextmanager, suppress
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
@@ -16,7 +17,8 @@ import msgspec
 from msgspec.structs import replace
 
 from recorder.errors import DamagedStore, StoreError
-from recorder.run import RunState
+from recorder.groups import was_rolled_back
+from recorder.run import PolicyState, RunState
 from recorder.session import SessionRecord
 from recorder.store import claims, roster, rows, schema
 from recorder.store.connections import connect_for_reading, log_files
@@ -40,6 +42,8 @@ class Snapshot:
     If its last writer `has_crashed`, its open sessions read as interrupted by that, just as they will once a gateway
     has taken the shard again.
     """
+
+    keeps_pruned_groups = False
 
     def __init__(self, db: sqlite3.Connection, path: Path, has_crashed: bool) -> None:
         self._db = db
@@ -156,6 +160,11 @@ class _Salvage(Snapshot):
             except DamagedStore as damage:
                 on_damage(damage)
 
+    def run(self) -> RunState:
+        with suppress(DamagedStore):
+            return super().run()
+        return RunState()
+
     def session(self, session_id: str) -> SessionRecord | None:
         return self._intact.get(session_id)
 
@@ -177,19 +186,22 @@ def open_shard(path: Path, on_damage: OnDamage | None = None, *, migrates: bool 
             roster.require_present(path)
             is_used_elsewhere = claims.other_host(path) is not None
             acknowledged = roster.acknowledged_commits(path)
-            has_log = log_files(path)[0].exists()
-            files = _state_of_files(path)
             with writers_kept_out(path) as has_no_writer:
+                files = _state_of_files(path)
+                is_claimed = claims.has_writers_claim(path)
                 db = stack.enter_context(closing(connect_for_reading(path, is_used_elsewhere, bool(on_damage))))
             version = schema.format_of(db, path)
             if not version:
                 raise roster.lost(path, "it has no tables")
             has_crashed = has_no_writer and _was_left_running(db, is_used_elsewhere)
-            if version == schema.FORMAT_VERSION:
-                (commits,) = db.execute("SELECT commits FROM writer").fetchone()
-                if commits < (acknowledged or 0) or (has_crashed and not has_log and acknowledged is None):
-                    report(roster.behind(path), on_damage)
-            elif migrates:
+            is_current = version == schema.FORMAT_VERSION
+            if acknowledged is None:  # A writer that didn't close the shard has left a log.
+                is_behind = has_no_writer and (is_claimed or (is_current and has_crashed)) and len(files) == 1
+            else:
+                is_behind = is_current and db.execute("SELECT commits FROM writer").fetchone()[0] < acknowledged
+            if is_behind:
+                report(roster.behind(path), on_damage)
+            if migrates and not is_current:
                 db = stack.enter_context(closing(connect_for_reading(_migrated_copy(db, path, files), False, False)))
             snapshot = _Salvage(db, path, has_crashed, on_damage) if on_damage else Snapshot(db, path, has_crashed)
         yield snapshot
@@ -206,7 +218,8 @@ def open_own_shard(path: Path) -> Iterator[Snapshot]:
         yield snapshot
 
 
-def _state_of_files(shard: Path) -> object:
+def _state_of_files(shard: Path) -> list[object]:
+    """That of the shard, and that of its log unless it is missing or empty."""
     stats = [file.stat() for file in (shard, log_files(shard)[0]) if file.exists()]
     return [(stat.st_ino, stat.st_size, stat.st_mtime_ns) for stat in stats if stat.st_size]
 
@@ -274,30 +287,41 @@ class Store:
 
     def groups(self) -> Iterator[list[StoredSession]]:
         """Each group's members, from all shards. A session without a group comes alone."""
-        per_shard = [_stored_by_group(shard) for shard in self.shards]
+        runs = self.runs()
+        per_shard = [_stored_by_group(shard, runs[shard.path].policy) for shard in self.shards]
         merged = heapq.merge(*per_shard, key=lambda session: _group_order(session.record))
-        for (has_group, *_), members in itertools.groupby(merged, key=lambda session: _group_order(session.record)):
-            if has_group:
-                yield _as_found(list(members))
-            else:
-                yield from ([member] for member in members)
+        for name, sessions in itertools.groupby(merged, key=lambda session: session.record.group):
+            if name is None:
+                yield from ([session] for session in sessions)
+                continue
+            by_id = defaultdict(list)
+            for session in sessions:  # Gateways that share a group without a size may each have given it another id.
+                has_own_id = session.record.group_size or session.shard.keeps_pruned_groups
+                by_id[session.record.group_id if has_own_id else ""].append(session)
+            yield from (list(_as_found(members)) for members in by_id.values())
 
     def run(self) -> RunState:
         """The run's state, as far as the shards' copies have it."""
         return functools.reduce(RunState.merged, (shard.run() for shard in self.shards), RunState())
 
+    def runs(self) -> dict[Path, RunState]:
+        """The state of each shard's run, from all its shards, since a worker that is away misses the changes."""
+        runs = {shard.path: shard.run() for shard in self.shards}
+        for path, other in itertools.product(runs, runs.values()):
+            if runs[path].logs.keys() & other.logs.keys():
+                runs[path] = runs[path].merged(other)
+        return runs
 
-def _as_found(members: list[StoredSession]) -> list[StoredSession]:
+
+def _as_found(members: list[StoredSession]) -> Iterator[StoredSession]:
     """A group was complete when it was marked so. Its members may since have been lost, or may be in another place."""
-    size = members[0].record.group_size or 0
-    if sum(not member.record.retried for member in members) >= size:
-        return members
-    return [
-        StoredSession(replace(member.record, group_state=GroupState.FILLING), member.shard)
-        if member.record.group_state is GroupState.COMPLETE
-        else member
-        for member in members
-    ]
+    first = members[0].record
+    lacks_members = sum(not member.record.retried for member in members) < (first.group_size or 0)
+    for member in members:
+        record = replace(member.record, group_id=first.group_id)
+        if lacks_members and record.group_state is GroupState.COMPLETE:
+            record = replace(record, group_state=GroupState.FILLING)
+        yield StoredSession(record, member.shard)
 
 
 @contextmanager
@@ -319,8 +343,9 @@ def open_store(folder: Path, on_damage: OnDamage | None = None) -> Iterator[Stor
         yield Store(shards)
 
 
-def _stored_by_group(shard: Snapshot) -> Iterator[StoredSession]:
-    return (StoredSession(record, shard) for record in shard.by_group())
+def _stored_by_group(shard: Snapshot, policy: PolicyState) -> Iterator[StoredSession]:
+    for record in shard.by_group():
+        yield StoredSession(replace(record, rolled_back=True) if was_rolled_back(record, policy) else record, shard)
 
 
 def _group_order(record: SessionRecord) -> tuple[bool, str, str]:

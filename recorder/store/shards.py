@@ -1,5 +1,6 @@
 """Becoming a shard's writer: locking it against this host's other gateways, and claiming it against other hosts."""
 
+import itertools
 import sqlite3
 import time
 from contextlib import ExitStack
@@ -28,16 +29,14 @@ def take_shard(store: Path, wanted: int | None, take_over: bool, held: ExitStack
     Returns its number. Raises ShardTaken if it isn't free, or if another host has it and `take_over` isn't given.
     """
     with schema.explained("write to", store):
-        if wanted is None:
-            check_shards(store)
+        check_shards(store, wanted)
         roster.begin(store)
-        number = wanted or 0
-        while not try_to_take(schema.shard_path(store, number), take_over, held):
-            if wanted is not None:
-                path = schema.shard_path(store, number)
-                raise ShardTaken(f"Another gateway is writing to {path}. Stop it, or choose another --shard.")
-            number += 1
-    return number
+        for number in itertools.count() if wanted is None else [wanted]:
+            path = schema.shard_path(store, number)
+            roster.commits_file(path).touch()  # Without it, a claim that is left over would speak of a lost log.
+            if try_to_take(path, take_over, held):
+                return number
+    raise ShardTaken(f"Another gateway is writing to {path}. Stop it, or choose another --shard.")
 
 
 def try_to_take(path: Path, take_over: bool, held: ExitStack) -> bool:
@@ -52,21 +51,18 @@ def try_to_take(path: Path, take_over: bool, held: ExitStack) -> bool:
     return True
 
 
-def check_shards(store: Path) -> None:
-    """Raise StoreError if any shard is in a newer format, or is lost. Either may be the one that was meant."""
+def check_shards(store: Path, wanted: int | None = None) -> None:
+    """Raise StoreError if the `wanted` shard is in a newer format, or is lost. For None, any may be the one meant."""
     for path in roster.shard_paths(store):
-        with open_shard(path, migrates=False):
-            pass
+        if wanted is None or path == schema.shard_path(store, wanted):
+            with open_shard(path, migrates=False):
+                pass
 
 
 def open_for_writing(path: Path) -> sqlite3.Connection:
     """Connect to a shard that the caller has taken. It is made if it is new, and brought up to the current format."""
     if path not in roster.shard_paths(path.parent):
         connections.create(path)
-    with open_shard(
-        path, migrates=False
-    ):  # A shard that is lost, or in a newer format, is refused before anything is written.
-        pass
     db = connections.connect_for_writing(path)
     try:
         migrate(db, path)

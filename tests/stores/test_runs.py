@@ -1,15 +1,21 @@
 """A whole run of a release, as `write_run` recorded it, gives the same exports and verdicts, and goes on."""
 
 import json
+import shutil
+import socket
 import tarfile
+import time
 from pathlib import Path
 
 import pyarrow.parquet as pq
 import pytest
 
+from recorder import StoreError, read_trajectories
+from recorder.store.prune import prune
 from tests.stores.test_formats import like, lines
 from tests.stores.write_run import MORE, SOURCES, answers, clocks, serving, write_exports
 from tests.support.groups import names, take, whole_group
+from tests.support.rig import quick_rig
 from trainer_bridge import export
 
 AFTER_A_CLEAN_STOP = {
@@ -90,6 +96,24 @@ def test_every_export_is_what_the_release_wrote(kept, source, tmp_path):
 def test_late_rewards_give_open_sessions_the_verdicts_that_the_release_gave(kept, source, expected):
     verdicts = late_verdicts(kept, source)
     assert {name: verdicts[name] for name in expected} == expected
+
+
+def test_a_crashed_store_is_an_error_without_its_log_and_stays_readable_after_a_prune(kept):
+    store = kept / "crashed"
+    (store / f"shard-001.writer@{socket.gethostname()}").touch()  # The fixture leaves out what names a machine.
+    copy = shutil.copytree(store, kept / "copy", ignore=shutil.ignore_patterns("*-wal"))
+    for _ in range(2):  # The first reading leaves an empty log.
+        with pytest.raises(StoreError, match=r"shard-001\.sqlite-wal"):
+            list(read_trajectories(copy))
+    before = len(list(read_trajectories(store)))
+    removed = prune(store, time.time(), unshipped=True, uncommitted=True).sessions
+    assert 0 < removed == before - len(list(read_trajectories(store)))
+
+
+async def test_one_gateway_on_another_port_feeds_what_two_workers_recorded(kept, saved):
+    async with quick_rig(kept / "tape") as rig:
+        taken = await take(rig, after=saved["positions"]["held"])
+    assert names(taken) == names(saved["answers"]["trainer, after the position that it holds"])
 
 
 @pytest.mark.slow

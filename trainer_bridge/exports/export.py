@@ -271,7 +271,7 @@ class _Exporter:
         return loaded
 
     def _trajectory(self, stored: StoredSession, tree: Tree, image_bytes: ImageBytes) -> Trajectory:
-        record = rewarded(stored.record, tree, self.rewards.get(stored.record.id))
+        record = rewarded(stored, tree, self.rewards.get(stored.record.id))
         if stored.record.reward not in (None, record.reward):
             self.summary.rewards_replaced += 1
         whole = build_trajectory(record, tree, image_bytes)

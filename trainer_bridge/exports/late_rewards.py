@@ -16,6 +16,7 @@ from gateway.errors import InvalidRequest
 from gateway.options import Scoring, Signals, explain
 from gateway.sessions.outcome import judge, unattended, with_signals
 from recorder.errors import TokentapeError
+from recorder.groups import was_rolled_back
 from recorder.session import SessionRecord
 from recorder.store.reader import Store, StoredSession
 from recorder.terms import Outcome
@@ -160,12 +161,16 @@ def regrouped(store: Store, rewards: Mapping[str, LateReward]) -> Iterator[list[
     for members in store.groups():
         first = members[0].record
         if first.id not in moved_ids:  # One that moves had no group, and so comes alone.
-            yield members + joining.pop(first.group, [])
+            joined = joining.pop(first.group, [])
+            yield members + [
+                StoredSession(replace(each.record, group_id=first.group_id), each.shard) for each in joined
+            ]
     yield from joining.values()
 
 
-def rewarded(record: SessionRecord, tree: Tree, late: LateReward | None) -> SessionRecord:
+def rewarded(stored: StoredSession, tree: Tree, late: LateReward | None) -> SessionRecord:
     """Give a session its `late` reward, if it has one. An open session is finished by it, under the ordinary rule."""
+    record = stored.record
     if late is None:
         return record
     try:
@@ -174,6 +179,7 @@ def rewarded(record: SessionRecord, tree: Tree, late: LateReward | None) -> Sess
         raise TokentapeError(f"{late.place} can't be used: {error}") from None
     if record.outcome is Outcome.OPEN:
         record = judge(record, unattended(record.evidence), tree)
+        record = replace(record, rolled_back=was_rolled_back(record, stored.shard.run().policy))
     if late.scoring.reward is None:
         return record
     return replace(record, reward=late.scoring.reward)

@@ -1,6 +1,7 @@
 """Feeds, exports and the archive agree on a run, through rollbacks, prunes and the loss of files."""
 
 import asyncio
+import json
 import shutil
 import sqlite3
 import time
@@ -52,6 +53,24 @@ async def test_a_discarded_version_stays_discarded_when_its_number_comes_round_a
     assert counting(tmp_path) == ["again", "kept", "new"]
 
 
+async def test_a_rollback_finds_a_session_that_began_unlabelled_and_one_that_is_scored_from_a_file(rig, tmp_path):
+    rig.engine.version = "default"
+    early = await rig.session(group="early", group_size=1)
+    reply = await early.chat([user("Hello.")])
+    await sample(rig, 6, "plain")
+    await early.chat([user("Hello."), reply, user("More.")])
+    await early.finish(reward=1)
+    unfinished = await rig.session(group="unfinished")
+    await unfinished.chat([user("Hello.")])
+    await sample(rig, 5, "kept")
+    assert names(await take(rig)) == ["kept"]
+
+    joining = await member(rig, None, None)
+    late = [{"session_id": unfinished.id, "reward": 1}, {"session_id": joining.id, "reward": 1, "group": "kept"}]
+    (tmp_path / "late.jsonl").write_text("\n".join(map(json.dumps, late)))
+    assert exported(rig.store, tmp_path, rewards=tmp_path / "late.jsonl") == (1, {"rolled_back": 3})
+
+
 async def test_a_version_above_the_current_one_counts_nowhere(rig, tmp_path):
     await sample(rig, 5, "now")
     await sample(rig, 6, "later")
@@ -88,6 +107,48 @@ async def test_a_prune_spares_what_a_feed_has_taken_and_not_committed(rig):
     assert prune(rig.store, time.time()).sessions == 0
     await rig.control("/feeds/trainer/commit", position=taken["position"])
     assert prune(rig.store, time.time()).sessions == 2
+
+
+async def test_pruning_what_is_left_of_a_group_that_lost_a_member_costs_a_feed_nothing(rig):
+    await rig.control("/feeds/trainer/commit", position=(await take(rig))["position"])
+    _, (deleted, _), _ = [await whole_group(rig, name) for name in "abc"]
+    await rig.http.delete(f"/sessions/{deleted.id}")
+    await take(rig)
+    assert prune(rig.store, time.time()).sessions == 1
+    assert names(await take(rig)) == ["a", "c"]
+
+
+async def test_a_position_before_pruned_groups_is_refused_by_a_coordinator_that_never_saw_them(tmp_path):
+    async with quick_rig(tmp_path) as rig:
+        positions = [(await take(rig))["position"]]
+        await whole_group(rig, "a")
+        positions.append((await take(rig))["position"])
+    for path in tmp_path.glob("run-*"):
+        path.unlink()
+    for position in positions:  # The second is at the end of the lost coordinator's log, and doesn't name the next.
+        assert prune(tmp_path, time.time(), uncommitted=True).sessions == 2
+        async with quick_rig(tmp_path) as rig:
+            assert (await refusal(rig, "/feeds/trainer/take", count=1, after=position))[0] == 410
+            await whole_group(rig, "b")
+
+
+@pytest.mark.parametrize("size", [2, None])
+async def test_a_name_that_is_used_again_the_moment_after_a_prune_is_another_group(rig, size):
+    sessions = []
+    for _ in range(3):
+        await member(rig, "g", size)
+        sessions += read_trajectories(rig.store)
+        assert prune(rig.store, time.time()).sessions == 1
+    assert len(grpo_groups(sessions)) == 3
+
+
+async def test_gateways_share_a_group_without_a_size_although_only_one_has_had_its_name_before(tmp_path):
+    async with quick_rig(tmp_path) as first, quick_rig(tmp_path) as second:
+        await member(first, "g", None)
+        assert prune(tmp_path, time.time()).sessions == 1
+        await member(first, "g", None, 1)
+        await member(second, "g", None, 0)
+    assert (exported(tmp_path, tmp_path), counting(tmp_path)) == ((1, {}), ["g"])
 
 
 @pytest.mark.slow

@@ -3,12 +3,14 @@
 import asyncio
 import os
 import signal
+import time
 from contextlib import AsyncExitStack
 from pathlib import Path
 
 import httpx
 import pytest
 
+from recorder.store.prune import prune
 from tests.support.archives import ids_by_file
 from tests.support.engine import ScriptedEngine
 from tests.support.groups import names, take
@@ -131,6 +133,34 @@ async def test_the_number_of_workers_never_changes_what_a_feed_gives(rig):
             assert names(await take(rig)) == fed
     groups = [f"{name}-{number}" for name in ("0", "1", "2", "across") for number in range(4)]
     assert sorted(fed) == groups
+
+
+async def test_one_gateway_takes_over_the_whole_run_while_its_second_worker_is_still_draining(rig):
+    async with serving(rig, workers=2) as (_, front):
+        for name in "ad":
+            await play(rig, name, 1)
+        rig.engine.say("Late.", gate=(gate := asyncio.Event()))
+        turn = start_turn(rig, await rig.control("/sessions", id="a"))
+        await until(lambda: not rig.engine.script)
+        front.terminate()
+        await until(lambda: not list(rig.store.glob("shard-000.writer@*")))
+        log = rig.store.with_name("gateway.log")
+        waiting = asyncio.create_task(until(lambda: "Waiting for the gateway" in log.read_text(), seconds=90))
+        waiting.add_done_callback(lambda _: gate.set())
+        async with serving(rig, workers=1):
+            assert ((await turn).status_code, names(await take(rig))) == (200, ["a", "d"])
+        assert "Traceback" not in log.read_text()
+
+
+async def test_a_prune_and_an_export_know_what_a_frozen_worker_has_missed(rig, tmp_path):
+    async with serving(rig, workers=2):
+        await rig.control("/policy/resume", version=6)
+        for name in "ad":
+            await play(rig, name, 1)
+        writer_of(rig.store / "shard-001.sqlite").send_signal(signal.SIGSTOP)
+        await asyncio.gather(take(rig), rig.control("/policy/resume", version=5))
+        assert prune(rig.store, time.time(), dry_run=True).uncommitted == {"trainer": 2}
+        assert export(rig.store, tmp_path / "rows.jsonl").groups_left_out == {"rolled_back": 2}
 
 
 @pytest.mark.parametrize("number", [signal.SIGKILL, signal.SIGSTOP], ids=["killed", "frozen"])
