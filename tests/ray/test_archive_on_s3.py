@@ -97,7 +97,7 @@ async def agent(session, task):
     return random.Random(session.id).random()
 
 
-async def test_a_node_is_lost_with_its_disk_and_what_was_shipped_exports_as_before(s3, model, engine, tmp_path):
+async def test_a_node_is_lost_with_its_disk_and_the_archive_and_the_feed_go_on_without_it(s3, model, engine, tmp_path):
     store = tmp_path / "tape"
     flags = {"engine": engine.url, "store": store, "archive": ARCHIVE, "workers": 2, "ray": True}
     with cluster_of(nodes=2) as cluster:
@@ -106,7 +106,8 @@ async def test_a_node_is_lost_with_its_disk_and_what_was_shipped_exports_as_befo
             recorded = everything_in(store)
 
             async def is_all_shipped():
-                return await asyncio.to_thread(everything_in, ARCHIVE) == recorded
+                with contextlib.suppress(StoreError):  # There is no archive until the first upload has ended.
+                    return await asyncio.to_thread(everything_in, ARCHIVE) == recorded
 
             await until(is_all_shipped, seconds=60)
             before = exports_of(store, tmp_path)
@@ -114,6 +115,7 @@ async def test_a_node_is_lost_with_its_disk_and_what_was_shipped_exports_as_befo
 
             (node,) = cluster.worker_nodes
             remove_with_its_disk(cluster, node, store)
+            taking = asyncio.create_task(recorder.feed("trainer").take(16))
             assert exports_of(ARCHIVE, tmp_path) == before
 
             async def is_ready():
@@ -122,8 +124,16 @@ async def test_a_node_is_lost_with_its_disk_and_what_was_shipped_exports_as_befo
                     return is_back and (await http.get(f"{recorder.url}/ready")).is_success
 
             await until(is_ready, seconds=240)
-            assert 0 < len(everything_in(store)) < 64
-            await collect_groups(recorder, agent, list("ABCDEFGHIJKLMNOP"), group_size=4, progress=False)
+            kept = {session.group for session in read_trajectories(store)}
+            assert 0 < len(kept) < 16
+            late = await collect_groups(recorder, agent, list("ABCDEFGHIJKLMNOP"), group_size=4, progress=False)
+
+            batch = await taking
+            rest = await recorder.feed("trainer", after=batch.position).take(16, wait=0)
+            fed = batch.groups + rest.groups
+            assert sorted(group.name for group in fed) == sorted([*kept, *(group.name for group in late)])
+            assert {len(group.members) for group in fed} == {4}
+            assert batch.skipped == {"incomplete": 16 - len(kept)}
 
     again = exports_of(ARCHIVE, tmp_path, only=Filter(groups=[group.name for group in early]))
     assert [rows for rows, _ in again.values()] == [rows for rows, _ in before.values()]

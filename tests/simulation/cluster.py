@@ -55,11 +55,11 @@ class Fault(Span):
     """The part of it in which no turn can have been served. On a busy machine its edges are seen late."""
     is_restart: bool = False
     is_of_processes: bool = False
-    """It takes them a moment to die, and workers may be back before their front."""
+    """It takes them a moment to die, and workers may be back before their coordinator."""
     moves_ports: bool = False
     """The sessions that were open can't go on, since their address now leads nowhere."""
     port: int | None = None
-    """The one worker that it struck, if it spared the others."""
+    """The one process that it struck, if it spared the others."""
 
 
 class GatewayProcess:
@@ -71,9 +71,20 @@ class GatewayProcess:
         command += ["--store", cluster.folder / "tape", "--port", cluster.port, "--workers", cluster.workers]
         self._log = cluster.folder / "gateway.log"
         self._process = cluster.stack.enter_context(started(command, self._log))
+        self.groups = [self._process.pid]
+        """Its process group, and those of the workers that it has adopted."""
 
     def send(self, number):
-        os.kill(self._process.pid, number)
+        """Workers outlive a coordinator that is killed alone, so a kill goes to them all."""
+        if number != signal.SIGKILL:
+            self._process.send_signal(number)
+            return
+        for group in self.groups:
+            with contextlib.suppress(ProcessLookupError):
+                os.killpg(group, number)
+
+    def kill_the_coordinator(self):
+        self._process.kill()
 
     async def wait(self):
         await asyncio.to_thread(self._process.wait)
@@ -183,7 +194,7 @@ class Cluster:
                 self._gateway = self._new_gateway(self)
                 fault.certain.end()
                 last_refusal = await self._until("/live")
-                if self.workers == 1:  # Workers may serve before their front does.
+                if self.workers == 1:  # Workers may serve before their coordinator does.
                     fault.certain.ended = last_refusal
                 await asyncio.sleep(1 if engine_too else 0)
             if in_a_pause:
@@ -193,6 +204,15 @@ class Cluster:
         async with self._fault("kill -9", is_restart=True, port=self.port + 2):
             await asyncio.to_thread(kill_the_writer_of, self.folder / "tape" / "shard-001.sqlite")
             await asyncio.sleep(0.2)
+
+    async def kill_the_coordinator(self):
+        """No harness calls its port, so this may cost no episode."""
+        async with self._fault("kill -9", is_restart=True, port=self.port):
+            old = self._gateway
+            old.kill_the_coordinator()
+            await old.wait()
+            self._gateway = self._new_gateway(self)
+            self._gateway.groups += old.groups
 
     @contextlib.asynccontextmanager
     async def _fault(self, name, **facts):

@@ -101,7 +101,7 @@ def each_fault(cluster, chance):
 
 def faults_of_workers(cluster, chance):
     """A change to two workers, and then most kinds."""
-    faults = [*_restarts(cluster), cluster.kill_a_worker, partial(cluster.pause, 7)]
+    faults = [*_restarts(cluster), cluster.kill_a_worker, cluster.kill_the_coordinator, partial(cluster.pause, 7)]
     faults += [partial(cluster.outage, "refused", 4), partial(cluster.outage, "frozen", 11)]
     return [partial(cluster.restart, SIGTERM, workers=2), *chance.sample(faults, len(faults))]
 
