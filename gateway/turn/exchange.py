@@ -193,12 +193,14 @@ class Exchange:
         may_be_paused_unsaid = self._session.options.clock == "agent" and seconds > 2 * LONG_SILENCE_SECONDS
         if may_be_paused_unsaid:
             record.waits += within(pool.holds.silences_since(record.started_at), record.started_at, record.ended_at)
+        left_before_its_timeout = seconds < (self.request.timeout or 0) / 2  # As when its sandbox is killed.
+        if self.request.timeout and not left_before_its_timeout:
+            has_hung_up = True  # The finish comes on another connection, and may overtake the hang-up.
         if was_held(record, has_hung_up):
             record.ending = self._held_ending
             return None
 
         record.ending = Reason.HANG_UP
-        left_before_its_timeout = seconds < (self.request.timeout or 0) / 2  # As when its sandbox is killed.
         if self._is_policys_work and has_hung_up and not left_before_its_timeout:
             record.flaw = Reason.HANG_UP
         if self._is_policys_work and any(wait.cause is Cause.OWN_QUEUE for wait in record.waits):

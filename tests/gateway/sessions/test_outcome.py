@@ -301,6 +301,14 @@ async def test_an_agent_that_fails_in_a_slow_reply_is_scored_if_it_gave_up_on_it
     await asyncio.gather(request, return_exceptions=True)
 
 
+async def test_a_finish_that_overtakes_the_hang_up_of_a_request_that_has_timed_out_changes_nothing(rig, agent, history):
+    rig.engine.say("Never seen.", gate=asyncio.Event())
+    request = asyncio.create_task(agent.post(messages=history, headers={"x-stainless-read-timeout": "0.001"}))
+    await until(lambda: len(rig.engine.log) == 2)
+    assert await agent.verdict(**FAILED) == ("truncated", "hang_up")
+    await request
+
+
 async def test_a_stray_request_excuses_nothing_that_happens_after_the_conversation_went_on(agent, history):
     await hang_up_in_a_pause(agent, STRAY)
     await agent.chat(history, max_tokens=1)
