@@ -108,27 +108,33 @@ async def _take_once_free(settings: GatewaySettings, number: int, address: str |
 def shards_of_run(settings: GatewaySettings, tables: Tables, first: int, first_address: str | None) -> list[int]:
     """The store's shards that workers of this run have had. Its `first` was last served at `first_address`.
 
-    A coordinator that has met none yet takes those that follow, up to the next run's, and whose ports did too. Each
-    worker has the port after the last one's, and a gateway that served alone had the port before the first worker's.
+    A coordinator that has met none yet knows them by their copies of the run's state. An earlier release's have none
+    in common, and are known by their ports: each worker had the next, and a gateway that served alone the one before.
     """
     store = settings.store
     numbers = roster.shard_numbers(store)
     if known := {number for (number,) in tables.read("SELECT number FROM shards")}:
         return [number for number in numbers if number in known]
-    first_port = _port_in(first_address)
+    first_logs, first_port = _logs_in(schema.shard_path(store, first)), _port_in(first_address)
     found = []
-    for number in range(first + 1, max(numbers, default=0) + 1):
+    for number in [each for each in numbers if each > first]:
+        if run_path(store, number).exists():  # From here on they are another run's.
+            break
         path = schema.shard_path(store, number)
         port = _port_in(roster.last_address(path))
-        if not first_port:
-            follows = not port and settings.shard is None
-        else:
+        if first_port:
             follows = port - first_port - (number - first) in ((1,) if first_port == settings.port else (0, 1))
-        if run_path(store, number).exists():
-            break
-        if follows and number in numbers and (is_stopping(path) or not has_writer(path)):
+        else:
+            follows = not port and settings.shard is None
+        if (follows or first_logs & _logs_in(path)) and (is_stopping(path) or not has_writer(path)):
             found.append(number)
     return found
+
+
+def _logs_in(path: Path) -> set[str]:
+    with contextlib.suppress(StoreError), open_shard(path, migrates=False) as shard:
+        return set(shard.run().logs)
+    return set()
 
 
 def _port_in(address: str | None) -> int:

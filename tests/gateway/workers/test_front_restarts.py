@@ -151,6 +151,12 @@ async def test_one_gateway_takes_over_the_whole_run_while_its_second_worker_is_s
             assert ((await turn).status_code, names(await take(rig))) == (200, ["a", "d"])
         assert "Traceback" not in log.read_text()
 
+    for path in rig.store.glob("run-*"):  # Neither the coordinator's database nor the ports now say whose a shard is.
+        path.unlink()
+    (rig.store / "shards" / "001").write_text("127.0.0.1:1")
+    async with serving(rig, workers=1):
+        assert names(await take(rig)) == ["a", "d"]
+
 
 async def test_a_prune_and_an_export_know_what_a_frozen_worker_has_missed(rig, tmp_path):
     async with serving(rig, workers=2):
