@@ -6,7 +6,6 @@ import logging
 import time
 from collections.abc import AsyncIterator
 from functools import partial
-from typing import NoReturn
 
 from gateway.control import groups
 from gateway.control.feeds import Feeds
@@ -36,7 +35,7 @@ class Coordinator:
         self.links = self.policy.links
         self.sessions = Sessions(tables, self.policy, settings)
         self.feeds = Feeds(tables, self.policy, self.sessions)
-        self.owners = Owners(lambda: not self.feeds.is_stopping)
+        self.owners = Owners()
         self._tables = tables
         self._idle_seconds: dict[tuple[int, int], float] = {}
         """For each group that has no open member, with how many it has had."""
@@ -50,7 +49,7 @@ class Coordinator:
         owned = "SELECT owner FROM sessions WHERE is_open UNION SELECT owner FROM groups WHERE is_awaited"
         for (owner,) in self._tables.read(owned):
             self.owners.hear_from(owner)
-        chores = list(map(asyncio.create_task, [self._sweep_forever(), *map(self.links.keep_in_step, self.links.all)]))
+        chores = list(map(asyncio.create_task, [self._sweep(), *map(self.links.keep_in_step, self.links.all)]))
         try:
             yield
         finally:
@@ -59,8 +58,8 @@ class Coordinator:
             await asyncio.gather(*chores, return_exceptions=True)
             self.links.close()
 
-    async def _sweep_forever(self) -> NoReturn:
-        while True:
+    async def _sweep(self) -> None:
+        while not self.feeds.is_stopping:  # From then on no heartbeat and no member can arrive.
             began = time.monotonic()
             await asyncio.sleep(SWEEP_SECONDS)
             try:

@@ -115,7 +115,8 @@ def take_in(db: Transaction, reports: Mapping[int, Report]) -> None:
     """Bring the tables up to date with the reports of the shards that have these numbers."""
     for report in reports.values():
         if report.run:
-            db.run = db.run.merged(report.run)
+            is_another_runs = db.run.saved_at and db.run.logs.keys().isdisjoint(report.run.logs)
+            db.run = db.run.merged(replace(report.run, policy=db.run.policy) if is_another_runs else report.run)
     touched: dict[int | None, None] = {}
     logged_before: dict[LogPlace, int | None] = {}
     for number, report in reports.items():

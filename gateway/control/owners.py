@@ -1,7 +1,6 @@
 """Which clients are alive, as their heartbeats show."""
 
 import time
-from collections.abc import Callable
 
 SILENCE_SECONDS = 60.0
 """How long an owner may be silent. A Recorder beats every ten seconds."""
@@ -10,13 +9,9 @@ LONGEST_STEP_SECONDS = 5.0
 
 
 class Owners:
-    """How long each owner has been silent.
+    """How long each owner has been silent. Time in which the gateway was frozen or down doesn't count."""
 
-    Time in which no heartbeat could arrive doesn't count: the gateway was frozen or down, or not `is_reachable`.
-    """
-
-    def __init__(self, is_reachable: Callable[[], bool]) -> None:
-        self._is_reachable = is_reachable
+    def __init__(self) -> None:
         self._silences: dict[str, float] = {}
         self._looked_at = time.monotonic()
 
@@ -30,8 +25,7 @@ class Owners:
         now = time.monotonic()
         step = min(now - self._looked_at, LONGEST_STEP_SECONDS)
         self._looked_at = now
-        if self._is_reachable():
-            self._silences = {owner: silence + step for owner, silence in self._silences.items()}
+        self._silences = {owner: silence + step for owner, silence in self._silences.items()}
         return list(filter(self.is_lost, self._silences))
 
     def is_lost(self, owner: str) -> bool:

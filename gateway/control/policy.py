@@ -108,7 +108,7 @@ class PolicyControl:
         workers = [link.worker for link in self.links.serving if link.is_up]
         self._joining.add(name)
         try:
-            await _all_to_the_end(worker.add_engine(address, new.api_key) for worker in workers)
+            await all_to_the_end(worker.add_engine(address, new.api_key) for worker in workers)
             if new.api_key:
                 self._engine_keys[name] = new.api_key
             async with self._in_order:
@@ -128,7 +128,7 @@ class PolicyControl:
         """Take an engine out of the pool, for good."""
         name = engine_url(url)
         if name not in self.saved.engines:  # It may be one of the program's that the gateway runs in.
-            await _all_to_the_end(link.worker.remove_engine(name) for link in self.links.serving if link.is_up)
+            await all_to_the_end(link.worker.remove_engine(name) for link in self.links.serving if link.is_up)
             return
         async with self._in_order:
             await self._change(engines={each: address for each, address in self.saved.engines.items() if each != name})
@@ -222,7 +222,7 @@ def _merged(views: list[EngineState]) -> EngineState:
     return worst.model_copy(update=load)
 
 
-async def _all_to_the_end(calls: Iterable[Awaitable[None]]) -> None:
+async def all_to_the_end(calls: Iterable[Awaitable[None]]) -> None:
     """Run calls at once, and raise a failure only when all have ended, so that none lands after it is undone."""
     for result in await asyncio.gather(*calls, return_exceptions=True):
         if result:

@@ -11,6 +11,7 @@ from typing import Protocol
 import aiohttp
 
 from gateway.control.links import Link
+from gateway.control.policy import all_to_the_end
 from gateway.control.remote import remote_worker
 from gateway.control.tables import Tables, run_path
 from gateway.errors import NotFound, SetupError
@@ -66,9 +67,7 @@ async def running_front(
         # The workers begin to stop together with the front, so that a gateway which starts next waits for them.
         stopping = functools.cache(lambda: asyncio.gather(*(worker.stop() for worker in workers.values())))
         stack.push_async_callback(stopping)
-        for failure in await asyncio.gather(*(worker.start() for worker in workers.values()), return_exceptions=True):
-            if failure:
-                raise failure
+        await all_to_the_end(worker.start() for worker in workers.values())
         links = [
             Link(shard, remote_worker(http, each.url, each.token, f"Worker {number}"), url=each.url)
             for number, (shard, each) in enumerate(workers.items())

@@ -59,11 +59,6 @@ class Card(msgspec.Struct, frozen=True):
     """The name of its coordinator's database."""
 
 
-def card_path(store: Path, shard: int) -> Path:
-    """Where the worker on a shard leaves its card."""
-    return schema.shard_path(store, shard).with_suffix(".worker")
-
-
 def digest_of(settings: GatewaySettings) -> str:
     """Equal for two workers that would do the same."""
     template = settings.chat_template and settings.chat_template.read_bytes()
@@ -72,7 +67,7 @@ def digest_of(settings: GatewaySettings) -> str:
 
 async def dismiss_orphans(store: Path, run: Path | None = None, but: Collection[int] = ()) -> None:
     """End the workers whose coordinator has died, or is the caller with its `run`, `but` for those on some shards."""
-    kept = [card_path(store, shard) for shard in but]
+    kept = [schema.shard_path(store, shard).with_suffix(".worker") for shard in but]
     dismissed = []
     for path in store.glob("shard-*.worker"):  # noqa: ASYNC240
         card = _read_card(path)

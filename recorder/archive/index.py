@@ -4,7 +4,6 @@ import itertools
 import sqlite3
 from collections import defaultdict
 from collections.abc import Mapping
-from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -19,15 +18,7 @@ _PLACES = """
 """
 
 
-class _Origin(NamedTuple):
-    """A shard that was shipped. These sort as a store's shards do, on which the order of an export depends."""
-
-    name: str
-    shard_id: str
-
-
-@dataclass(frozen=True, slots=True)
-class _Newest:
+class _Newest(NamedTuple):
     revision: int
     shard: Path | None
     """The rebuilt shard that has the session, or None if it was deleted."""
@@ -45,7 +36,8 @@ class Index:
         """A row that holds each image, by its digest. This only grows, so snapshots can share it."""
         self._folder = folder
         self._serial = itertools.count()
-        self._shards: dict[_Origin, list[Path]] = defaultdict(list)
+        self._shards: dict[tuple[str, str], list[Path]] = defaultdict(list)
+        """By the name and the id of the shard that was shipped, which sort as a store's shards do."""
         self._newest: dict[tuple[str, str, float], _Newest] = {}
         self._connections: dict[Path, sqlite3.Connection] = {}
 
@@ -80,7 +72,7 @@ class Index:
             db.close()
 
     def _shard_with_room(self, values: Mapping[str, Any]) -> Path:
-        shards = self._shards[_Origin(values["shard"], values["shard_id"])]
+        shards = self._shards[values["shard"], values["shard_id"]]
         taken = "SELECT 1 FROM sessions WHERE id = ? OR number = ?"
         for path in shards:
             if not self._connect(path).execute(taken, (values["id"], values["number"])).fetchone():

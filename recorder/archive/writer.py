@@ -40,8 +40,10 @@ class Shipment:
     """More may be due than the file could take."""
 
     def mark_shipped(self, db: sqlite3.Connection) -> None:
-        """Take the sessions out of the shard's backlog, in the caller's transaction."""
-        outbox.mark_shipped(db, self.numbers, self.last_change, self.revision)
+        """Take the sessions out of the shard's backlog, in the caller's transaction, unless they have changed since."""
+        rows = [(number, self.last_change) for number in self.numbers]
+        db.executemany("UPDATE outbox SET is_shipped = TRUE WHERE number = ? AND change <= ?", rows)
+        db.execute("UPDATE shipping SET revision = ?", (self.revision,))
 
 
 class ArchiveWriter:

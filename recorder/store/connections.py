@@ -10,6 +10,7 @@ from recorder.store.migration import migrate
 
 _BUSY_SECONDS = 60  # Pruning writes to a shard too, a little at a time.
 _WAL_BYTES_KEPT = 64 << 20
+_WITHOUT_INDEX = "mode=ro&vfs=unix-none"
 
 
 def connect_for_reading(path: Path, is_used_elsewhere: bool, is_damaged: bool) -> sqlite3.Connection:
@@ -32,15 +33,17 @@ def _touching_nothing(path: Path) -> str:
     log, index = log_files(path)
     if not log.exists():
         return "immutable=1"
-    if not index.exists():  # So it has no writer, and SQLite can't read the log without this file.
-        return "mode=ro"
-    return "mode=ro&readonly_shm=1"
+    if index.exists():
+        return "mode=ro&readonly_shm=1"
+    return "mode=ro" if os.access(path.parent, os.W_OK) else _WITHOUT_INDEX  # It has no writer.
 
 
 def _begin_reading(path: Path, options: str, is_damaged: bool) -> sqlite3.Connection:
     db = sqlite3.connect(f"{path.absolute().as_uri()}?{options}", uri=True, isolation_level=None)
     try:
         db.row_factory = sqlite3.Row
+        if options == _WITHOUT_INDEX:  # Only in this mode does SQLite read a log without making a file for its index.
+            db.execute("PRAGMA locking_mode = EXCLUSIVE")
         if is_damaged:
             db.execute("PRAGMA writable_schema = ON")  # Without it, SQLite refuses a file that has lost its end.
         db.execute("BEGIN")

@@ -7,7 +7,7 @@ shared for a moment, to learn that there is no writer. A writer that meets only 
 import fcntl
 import time
 from collections.abc import Iterator
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import contextmanager
 from pathlib import Path
 from typing import BinaryIO
 
@@ -30,9 +30,17 @@ def unlock(file: BinaryIO) -> None:
         fcntl.flock(file, fcntl.LOCK_UN)
 
 
-def writers_kept_out(shard: Path) -> AbstractContextManager[bool]:
-    """Tell whether a shard has no writer on this host. If it has none, none starts until the block has ended."""
-    return _kept_free(shard.with_suffix(".lock"))
+@contextmanager
+def writers_kept_out(shard: Path, lock: str = ".lock") -> Iterator[bool]:
+    """Tell whether no writer on this host has a shard's `lock`. If so, none takes it until the block has ended."""
+    if not shard.with_suffix(lock).exists():
+        yield True
+        return
+    file = shard.with_suffix(lock).open("rb")
+    try:
+        yield _try_lock(file, fcntl.LOCK_SH)
+    finally:
+        unlock(file)
 
 
 def has_writer(shard: Path) -> bool:
@@ -43,7 +51,7 @@ def has_writer(shard: Path) -> bool:
 
 def is_stopping(shard: Path) -> bool:
     """Whether a shard's writer is only finishing what it has begun."""
-    with _kept_free(shard.with_suffix(".stopping")) as is_free:
+    with writers_kept_out(shard, ".stopping") as is_free:
         return not is_free
 
 
@@ -56,18 +64,6 @@ def _lock(path: Path) -> BinaryIO | None:
         fcntl.flock(file, fcntl.LOCK_UN)
         time.sleep(_RETRY_SECONDS)
     return file
-
-
-@contextmanager
-def _kept_free(path: Path) -> Iterator[bool]:
-    if not path.exists():
-        yield True
-        return
-    file = path.open("rb")
-    try:
-        yield _try_lock(file, fcntl.LOCK_SH)
-    finally:
-        unlock(file)
 
 
 def _try_lock(file: BinaryIO, kind: int) -> bool:

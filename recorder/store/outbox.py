@@ -7,7 +7,6 @@ past it. The coordinator reads on from the last change that it has seen. The arc
 import json
 import sqlite3
 import time
-from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Literal
 
@@ -86,13 +85,6 @@ def ship_open_sessions_again(db: sqlite3.Connection) -> None:
     """Their turns move nothing in the outbox."""
     open_ones = "SELECT number FROM sessions WHERE outcome = 'open'"
     db.execute(f"UPDATE outbox SET is_shipped = FALSE WHERE number IN ({open_ones})")
-
-
-def mark_shipped(db: sqlite3.Connection, numbers: Iterable[int], last_change: int, revision: int) -> None:
-    """Mark sessions as shipped, unless they have changed since `last_change`, during the upload."""
-    rows = [(number, last_change) for number in numbers]
-    db.executemany("UPDATE outbox SET is_shipped = TRUE WHERE number = ? AND change <= ?", rows)
-    db.execute("UPDATE shipping SET revision = ?", (revision,))
 
 
 def shipping(shard: Snapshot) -> Shipping:

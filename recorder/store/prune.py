@@ -158,8 +158,8 @@ class _Shard:
         run = run.with_log(place.log, Log(pruned=place.number, last=place.number))
         self._db.execute("UPDATE run SET state = ?", (msgspec.json.encode(run).decode(),))
 
-    def give_back_space(self) -> None:
-        """Shrink the file by its free pages, in steps that are as large as the room allows."""
+    def give_back_space(self, checkpoint: str = "RESTART") -> None:
+        """Shrink the file by its free pages, in steps that are as large as the room allows, and then empty the log."""
         step = _MOST_PAGES_AT_A_TIME
         pages_left = self._pragma("freelist_count")
         while pages_left > 0:
@@ -173,13 +173,7 @@ class _Shard:
                 pages_left -= step
                 step = min(2 * step, _MOST_PAGES_AT_A_TIME)
         with self._reserve.turn():
-            self._checkpoint()
-
-    def finish(self) -> None:
-        """Give back the space of the free pages and of the log."""
-        self.give_back_space()
-        with self._reserve.turn():
-            self._checkpoint("TRUNCATE")
+            self._checkpoint(checkpoint)
 
     def close(self) -> None:
         self._reserve.fill()
@@ -217,7 +211,7 @@ def _remove(store: Path, shards: dict[Path, _Shard], groups: list[_Group]) -> No
             for group in groups:
                 _remove_group(shards, group)
             for shard in shards.values():
-                shard.finish()
+                shard.give_back_space("TRUNCATE")
     except sqlite3.OperationalError as error:
         if not schema.is_full(error):
             raise

@@ -107,12 +107,8 @@ def page(shard: Snapshot, search: Search, after: str, limit: int) -> list[Sessio
     return list(shard.sessions(f"WHERE {conditions} AND id > ? ORDER BY id LIMIT ?", *values, after, limit))
 
 
-def members_of(store: Store, group: str) -> list[SessionRecord]:
-    """A group's sessions from all shards, oldest first."""
-    return _members_where(store, group, "TRUE", ())
-
-
-def _members_where(store: Store, group: str, conditions: str, values: Sequence[str]) -> list[SessionRecord]:
+def members_of(store: Store, group: str, conditions: str = "TRUE", values: Sequence[str] = ()) -> list[SessionRecord]:
+    """A group's sessions from all shards, or those that meet a search's `conditions`, oldest first."""
     clauses = f'WHERE "group" = ? AND {conditions}'
     found: list[SessionRecord] = []
     for shard in store.shards:
@@ -134,7 +130,7 @@ def newest_groups(store: Store, search: Search, before: float) -> Iterator[Found
             yield FoundGroup(record.created_at, [record], [record])
         elif record.group not in seen:
             seen.add(record.group)
-            matches = _members_where(store, record.group, conditions, values)
+            matches = members_of(store, record.group, conditions, values)
             if matches[-1].created_at < before:  # Or else the group was on an earlier page.
                 yield FoundGroup(record.created_at, members_of(store, record.group), matches)
 

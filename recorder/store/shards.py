@@ -3,7 +3,7 @@
 import itertools
 import sqlite3
 import time
-from contextlib import ExitStack
+from contextlib import ExitStack, closing
 from pathlib import Path
 
 from recorder.store import claims, connections, roster, schema
@@ -59,16 +59,12 @@ def check_shards(store: Path, wanted: int | None = None) -> None:
                 pass
 
 
-def open_for_writing(path: Path) -> sqlite3.Connection:
-    """Connect to a shard that the caller has taken. It is made if it is new, and brought up to the current format."""
+def open_for_writing(path: Path, held: ExitStack) -> sqlite3.Connection:
+    """Connect to a shard that is `held`. It is made if it is new, and brought up to the current format."""
     if path not in roster.shard_paths(path.parent):
         connections.create(path)
-    db = connections.connect_for_writing(path)
-    try:
-        migrate(db, path)
-    except BaseException:
-        db.close()
-        raise
+    db = held.enter_context(closing(connections.connect_for_writing(path)))
+    migrate(db, path)
     return db
 
 

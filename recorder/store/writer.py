@@ -67,8 +67,7 @@ class ShardWriter:
                 self._reserve = held.enter_context(closing(Reserve(self.path)))
                 held.callback(self._reserve.fill)
                 with self._reserve.turn():
-                    self._db = open_for_writing(self.path)
-                    held.callback(self._db.close)
+                    self._db = open_for_writing(self.path, held)
                     self.last_address = roster.last_address(self.path)
                     """The fixed address of the gateway that had the shard before, if it had one."""
                     roster.enter(self.path, address)

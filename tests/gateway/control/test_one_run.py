@@ -4,6 +4,7 @@ import asyncio
 import json
 import shutil
 import sqlite3
+import subprocess
 import time
 
 import pytest
@@ -223,6 +224,19 @@ async def test_a_turn_a_finish_a_commit_and_a_pause_are_synced_before_they_are_a
         position = (await take(rig))["position"]
         assert ".db" in await synced_by(rig.control("/feeds/trainer/commit", position=position))
         assert ".db" in await synced_by(rig.control("/policy/pause"))
+
+
+async def read_from_a_read_only_disk(disk):
+    async with running_rig(disk.parent / "tape", tiny()) as rig:
+        await whole_group(rig, "g")
+        copy = shutil.copytree(rig.store, disk / "copy", ignore=shutil.ignore_patterns("*-shm", "reserve-*"))
+    await asyncio.to_thread(subprocess.run, ["mount", "-o", "remount,bind,ro", disk], check=True)
+    assert counting(copy) == ["g"]
+
+
+@pytest.mark.slow
+def test_a_crashed_store_that_is_copied_with_only_its_log_is_read_on_a_read_only_disk(tmp_path):
+    run_on_small_disk(read_from_a_read_only_disk, tmp_path, megabytes=32)
 
 
 async def pause_on_a_full_disk(disk):

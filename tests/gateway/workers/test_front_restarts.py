@@ -14,10 +14,10 @@ from recorder.store.prune import prune
 from tests.support.archives import ids_by_file
 from tests.support.engine import ScriptedEngine
 from tests.support.groups import names, take
-from tests.support.models import chat_model, tiny_folder
+from tests.support.models import chat_model, tiny, tiny_folder
 from tests.support.processes import TOKENTAPE, free_port, gateway_process, started
 from tests.support.replicas import writer_of
-from tests.support.rig import Rig, until, user
+from tests.support.rig import Rig, running_rig, until, user
 from trainer_bridge import export
 
 pytestmark = pytest.mark.slow
@@ -156,6 +156,14 @@ async def test_one_gateway_takes_over_the_whole_run_while_its_second_worker_is_s
     (rig.store / "shards" / "001").write_text("127.0.0.1:1")
     async with serving(rig, workers=1):
         assert names(await take(rig)) == ["a", "d"]
+
+
+async def test_a_worker_that_gets_another_gateways_shard_leaves_the_runs_version_alone(rig):
+    async with running_rig(rig.store, tiny()) as first, running_rig(rig.store, tiny()) as second:
+        await first.control("/policy/resume", version=50)
+        await second.control("/policy/resume", version=2)
+    async with serving(rig, workers=2):
+        assert (await rig.http.get("/policy")).json()["version"] == "50"
 
 
 async def test_a_prune_and_an_export_know_what_a_frozen_worker_has_missed(rig, tmp_path):
