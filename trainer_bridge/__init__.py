@@ -12,12 +12,11 @@ from trainer_bridge.client.feed import Feed, FeedBatch, OpenGroup
 from trainer_bridge.client.recorder import Recorder
 from trainer_bridge.client.runner import collect_groups, supply_feed
 from trainer_bridge.exports.export import ExportSummary, export
-from trainer_bridge.exports.filter import Filter
 from trainer_bridge.groups import Group, Member, grpo_groups
 from trainer_bridge.reports.evaluation import Comparison, TaskScore, compare_runs, task_scores
 from trainer_bridge.reports.health import alarms, report
 from trainer_bridge.reports.off_policy import Slice, off_policy_report
-from trainer_bridge.reports.selection import Selection
+from trainer_bridge.selection import Filter, Selection
 
 __all__ = [
     "BlockingFeed",

@@ -10,7 +10,7 @@ from typing import Any, Literal
 from gateway.errors import InvalidRequest
 from gateway.templates.inputs import TemplateInputs
 from gateway.templates.model import ChatModel
-from gateway.templates.round_trip import OPENING, TOOL, calling, misread_answer, misread_call, write_reply
+from gateway.templates.round_trip import OPENING, TOOL, calling, misread_answer, misread_call
 from gateway.templates.vocabulary import unguarded
 from recorder.messages import Message, Tool
 from recorder.terms import Event
@@ -154,11 +154,6 @@ def _check_call(model: ChatModel, inputs: TemplateInputs) -> str:
     if problem := misread_call(model.family, model.renderer, inputs):
         raise Mismatch(problem)
     return "the name, the types and the whitespace survive"
-
-
-def reply_text(model: ChatModel, reply: Message, inputs: TemplateInputs) -> str:
-    """Get the text that the template writes for a reply with calls, between the prompt and the seam after it."""
-    return write_reply(model.renderer, reply, inputs).text
 
 
 def compare_with_transformers(model: ChatModel, template_file: Path | None = None) -> Finding:

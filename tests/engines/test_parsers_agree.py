@@ -6,9 +6,9 @@ from pathlib import Path
 
 import pytest
 
-from gateway.templates.checks import prints_whole, reply_text
+from gateway.templates.checks import prints_whole
 from gateway.templates.inputs import TemplateInputs
-from gateway.templates.round_trip import calling
+from gateway.templates.round_trip import calling, write_reply
 from recorder.messages import Call, Message, Tool
 from recorder.turn import pack_ids
 from tests.engines.conftest import OFFLINE, SGLANG
@@ -95,7 +95,7 @@ def sampled(name, text, calls):
     """The reply as the template writes it. Reasoning that the history opens, and the prompt doesn't, gets its tag."""
     model = model_of(name)
     made = tuple(Call(f"call0000{n}", TOOL.name, json.dumps(each)) for n, each in enumerate(calls))
-    written = reply_text(model, Message("assistant", text, "I think so.", made), TemplateInputs((TOOL,)))
+    written = write_reply(model.renderer, Message("assistant", text, "I think so.", made), TemplateInputs((TOOL,))).text
     if written.startswith("I think so.") and not opens_reasoning(model):
         return f"{model.family.reasoning[0]}\n{written}"
     if not opens_reasoning(model):  # DeepSeek V3.2's prompt has this tag already.

@@ -8,8 +8,8 @@ import json
 from dataclasses import dataclass
 from functools import cache
 
-from gateway.templates.checks import reply_text
 from gateway.templates.inputs import TemplateInputs
+from gateway.templates.round_trip import write_reply
 from recorder.messages import Call, Message, Tool
 from tests.support import models
 from tests.support.models import add_tokens, built, byte_level_tokenizer, material, template_path, write_model
@@ -104,7 +104,9 @@ class Case:
         """A reply as the model would sample it: the template's own spelling of it, without the stop token."""
         tool = tool or Tool("bash", "Run a command.", SCHEMA)
         calls = tuple(Call(f"call0000{n}", tool.name, json.dumps(each)) for n, each in enumerate(arguments))
-        return reply_text(self.model, Message("assistant", text, reasoning, calls), TemplateInputs((tool,)))
+        return write_reply(
+            self.model.renderer, Message("assistant", text, reasoning, calls), TemplateInputs((tool,))
+        ).text
 
 
 def cases(templates, *facts, **more):

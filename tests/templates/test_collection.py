@@ -4,8 +4,8 @@ import json
 
 import pytest
 
-from gateway.templates.checks import reply_text
 from gateway.templates.inputs import TemplateInputs
+from gateway.templates.round_trip import write_reply
 from recorder.messages import Call, Message, Tool
 from tests.support.any_request import assert_reads_its_own_values, assert_serves_any_request
 from tests.support.conversation import assert_continues_replies, assert_serves_an_agent
@@ -70,7 +70,7 @@ def test_the_spellings_in_the_parsers_tests_are_the_templates_own():
             continue
         label = "functions.bash:0" if family == "kimi-k2" else "call00000"
         call = Call("call00000", "bash", json.dumps({"cmd": "ls", "n": 3}), label)
-        written = reply_text(model, Message("assistant", calls=(call,)), inputs)
+        written = write_reply(model.renderer, Message("assistant", calls=(call,)), inputs).text
         spelling = written_call(family).removeprefix("<|message_model|>")  # Inkling's prompt ends with that.
         if "".join(spelling.split()) in "".join(written.split()):
             confirmed.add(family)

@@ -104,7 +104,7 @@ def _baseline(only: "Selection", run: str | None, version: str | None) -> "Selec
 
 
 def _runs_in(store: str) -> str:
-    from trainer_bridge.reports.selection import groups_in, run_of
+    from trainer_bridge.selection import groups_in, run_of
 
     runs = sorted({run for group in groups_in(store) if (run := run_of(group[0].group))})
     if not runs:

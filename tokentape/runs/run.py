@@ -38,7 +38,7 @@ from trainer_bridge.client.control import (
 from trainer_bridge.client.episode import Session
 from trainer_bridge.client.recorder import Recorder, control_of
 from trainer_bridge.client.runner import FailuresInARow, Plan, Runner, Score, why_left_out
-from trainer_bridge.reports.selection import run_of
+from trainer_bridge.selection import run_of
 
 _CONTROL_TIMEOUT = 60
 _ID_IN_GROUP_NAME = 200

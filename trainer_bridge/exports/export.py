@@ -12,19 +12,19 @@ from typing import Any, BinaryIO, NamedTuple
 from recorder.encoding import encode_json
 from recorder.errors import DamagedStore, TokentapeError
 from recorder.files import shown
-from recorder.groups import Estimator, Exclusion
+from recorder.groups import Estimator, Exclusion, lacks_spread
 from recorder.images import ImageBytes
 from recorder.sources import source_at
 from recorder.store.reader import OnDamage, Store, StoredSession
-from recorder.terms import Purpose
+from recorder.terms import Purpose, Split
 from recorder.trajectory import Trajectory, build_trajectory, final_stream, without_idle_streams
 from recorder.tree import Tree
-from trainer_bridge.exports.filter import Filter, exclusion_by, picks_group, picks_session
 from trainer_bridge.exports.formats import FORMATS, SESSIONS, check_options
 from trainer_bridge.exports.formats.source import Annotations, RowSource
 from trainer_bridge.exports.formats.streams import session_row
 from trainer_bridge.exports.late_rewards import LateReward, read_rewards, regrouped, rewarded
 from trainer_bridge.groups import Group, Member, RewardFunction, grpo_groups
+from trainer_bridge.selection import EVERYTHING, Filter, picks_group, picks_session
 
 _OF_A_WHOLE_GROUP = {
     Exclusion.HELD_BACK,
@@ -152,7 +152,7 @@ def export(
         exporter = _Exporter(
             format=format,
             rewards=late_rewards,
-            only=only or Filter(),
+            only=only or EVERYTHING,
             side_calls=side_calls,
             final_only=final_only,
             keeps_reasoning=reasoning,
@@ -197,7 +197,7 @@ class _Exporter:
                 on_progress(done, total)
 
     def _rows_of_group(self, stored: list[StoredSession]) -> Iterator[dict[str, Any]]:
-        if not picks_group(self.only, stored[0].record.group):
+        if not picks_group(self.only, [each.record for each in stored]):
             self.summary.left_out[Exclusion.FILTERED] += len(stored)
             return
         loaded = self._load(self._of_the_split(stored))
@@ -205,18 +205,16 @@ class _Exporter:
             return
         (group,) = self.make_groups(each.session for each in loaded)
         by_tree = {each.session.tree: each for each in loaded}  # Gateways don't compare ids, so two may share one.
-
-        def origin_of(member: Member) -> _Loaded:
-            return by_tree[member.trajectory.tree]
-
         if self.format == SESSIONS:
-            yield from self._rows_of_sessions(group, origin_of)
+            yield from self._rows_of_sessions(group, by_tree)
             return
         self._count_left_out(group)
-        members = [self._with_chosen_streams(member, origin_of(member)) for member in self._filtered(group)]
+        members = [
+            self._with_chosen_streams(member, by_tree[member.trajectory.tree]) for member in self._filtered(group)
+        ]
         self._count_written(members)
         for member in members:
-            yield from self._rows_of_member(member, origin_of(member))
+            yield from self._rows_of_member(member, by_tree[member.trajectory.tree])
 
     def _rows_of_member(self, member: Member, loaded: _Loaded) -> Iterable[dict[str, Any]]:
         source = RowSource(
@@ -228,10 +226,12 @@ class _Exporter:
         )
         return FORMATS[self.format](source)
 
-    def _rows_of_sessions(self, group: Group, origin_of: Callable[[Member], _Loaded]) -> list[dict[str, Any]]:
+    def _rows_of_sessions(self, group: Group, by_tree: Mapping[Tree, _Loaded]) -> list[dict[str, Any]]:
         rows = []
         for member in self._filtered(group):
-            rows.append(session_row(_with_every_stream(member, origin_of(member)), member.advantage, None))
+            rows.append(
+                session_row(_with_every_stream(member, by_tree[member.trajectory.tree]), member.advantage, None)
+            )
         for session, exclusion in group.left_out:
             if picks_session(self.only, session):
                 rows.append(session_row(session, None, exclusion))
@@ -247,12 +247,8 @@ class _Exporter:
         return sorted(rows, key=lambda session_row: session_row["created_at"])
 
     def _of_the_split(self, members: list[StoredSession]) -> list[StoredSession]:
-        kept = []
-        for stored in members:
-            if stored.record.split == self.only.split:
-                kept.append(stored)
-            else:
-                self.summary.left_out[Exclusion.OTHER_SPLIT] += 1
+        kept = [stored for stored in members if stored.record.split == (self.only.split or Split.TRAIN)]
+        self.summary.left_out += Counter({Exclusion.OTHER_SPLIT: len(members) - len(kept)})
         return kept
 
     def _load(self, members: list[StoredSession]) -> list[_Loaded]:
@@ -290,13 +286,10 @@ class _Exporter:
         return replace(member, trajectory=without_idle_streams(chosen))
 
     def _filtered(self, group: Group) -> list[Member]:
-        kept = []
-        for member in group.members:
-            exclusion = exclusion_by(self.only, member, group)
-            if exclusion:
-                self.summary.left_out[exclusion] += 1
-            else:
-                kept.append(member)
+        has_no_spread = self.only.needs_spread and lacks_spread(member.trajectory.reward for member in group.members)
+        kept = [] if has_no_spread else [each for each in group.members if picks_session(self.only, each.trajectory)]
+        why = Exclusion.NO_SPREAD if has_no_spread else Exclusion.FILTERED
+        self.summary.left_out += Counter({why: len(group.members) - len(kept)})
         return kept
 
     def _count_left_out(self, group: Group) -> None:

@@ -13,7 +13,7 @@ from recorder.errors import TokentapeError
 from recorder.groups import exclusions_of
 from recorder.session import SessionRecord
 from recorder.terms import Outcome
-from trainer_bridge.reports.selection import EVERYTHING, Selection, Sessions, groups_in, picked_from, selected_groups
+from trainer_bridge.selection import EVERYTHING, Selection, Sessions, groups_in, picked_from, selected_groups
 
 _CONFIDENCE = 0.95
 _STEPS = 200_000

@@ -12,7 +12,7 @@ from recorder.tally import COST_WORTH_A_WARNING, Change, Tally
 from recorder.terms import Event, FinishReason, Outcome, Reason
 from recorder.turn import version_number
 from trainer_bridge.reports.evaluation import Scoreboard, check_pass_at
-from trainer_bridge.reports.selection import EVERYTHING, Selection, Sessions, selected_groups
+from trainer_bridge.selection import EVERYTHING, Selection, Sessions, selected_groups
 
 _TURN_SHARES = {
     "repeating_share": Event.REPETITION,

@@ -8,7 +8,7 @@ import pytest
 from recorder import TokentapeError, read_trajectories
 from tests.support.processes import tokentape
 from tests.support.rig import user
-from trainer_bridge import Filter, Recorder, export
+from trainer_bridge import Filter, Recorder, export, report
 
 MEMBERS = [("train", 1), ("train", 0), ("eval", 5), ("eval", 5)]
 
@@ -70,3 +70,20 @@ async def test_an_unknown_split_and_a_repeated_create_with_other_labels_are_refu
         assert (await rig.http.post("/sessions", json={"id": "s", **other})).status_code == 409
     with pytest.raises(TokentapeError, match="train or eval"):
         Filter(split="test")
+
+
+@pytest.mark.parametrize(
+    ("fields", "picked"),
+    [
+        ({"task": "<b>t17"}, 2),
+        ({"task": "another"}, 0),
+        ({"run": "another"}, 0),
+        ({"groups": ["g*"], "min_reward": 1}, 1),
+        ({"needs_spread": True}, 2),
+        ({"needs_spread": True, "split": "eval"}, 0),
+    ],
+)
+async def test_an_export_and_a_report_pick_the_same_sessions(store, tmp_path, fields, picked):
+    only = Filter(**{"split": "train"} | fields)
+    assert export(store, tmp_path / "rows.jsonl", only=only).sessions == picked
+    assert report(store, only=only)["sessions_completed"] == picked

@@ -1,0 +1,114 @@
+"""Which sessions an export writes, and a report is about."""
+
+import math
+import os
+from collections.abc import Collection, Iterable, Iterator, Sequence
+from dataclasses import dataclass
+from fnmatch import fnmatchcase
+
+from recorder.errors import TokentapeError
+from recorder.groups import lacks_spread, own_exclusion
+from recorder.session import SessionRecord
+from recorder.sources import open_source
+from recorder.terms import Outcome, Split
+from recorder.trajectory import Trajectory, record_of
+from trainer_bridge.groups import by_group
+
+Sessions = str | os.PathLike[str] | Iterable[Trajectory]
+"""A store's folder, an archive's path or URI, or trajectories."""
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Selection:
+    """Picks sessions. By default a field matches all. An export computes advantages first, so no baseline moves.
+
+    Args:
+        groups: The names of groups, or patterns with `*` and `?`. A session without a group fits none.
+        run: The `--name` of a `tokentape run`. A run's groups are those whose names begin with its own and a slash.
+        version: The version under which a group began to sample. It goes by the group, since a session that was
+            aborted before it sampled has none of its own.
+        needs_spread: Whether to leave out a group whose rewards are all equal, which gives no gradient.
+        split: `train` or `eval`. An export has one, by default `train`, and the other's are no members of its groups.
+        task: The sessions' `task`.
+        outcome: `completed` or `truncated`.
+        min_reward: The lowest reward. A session without one fits only if neither bound is given.
+        max_reward: The highest reward.
+    """
+
+    groups: Collection[str] = ()
+    run: str | None = None
+    version: str | int | None = None
+    needs_spread: bool = False
+    split: str | None = None
+    task: str | None = None
+    outcome: str | None = None
+    min_reward: float = -math.inf
+    max_reward: float = math.inf
+
+    def __post_init__(self) -> None:
+        if self.outcome not in (None, Outcome.COMPLETED, Outcome.TRUNCATED):
+            raise TokentapeError(f"Only completed and truncated sessions are exported, so {self.outcome!r} picks none.")
+        if self.split not in (None, *Split):
+            raise TokentapeError(f"A split is train or eval, and not {self.split!r}.")
+        if isinstance(self.groups, str):
+            raise TokentapeError(f"`groups` is a list of names, such as [{self.groups!r}].")
+
+
+Filter = Selection
+EVERYTHING = Selection()
+
+
+def picks_group(only: Selection, group: Sequence[SessionRecord]) -> bool:
+    """Whether a group's name and version fit."""
+    name = group[0].group
+    patterns = [pattern.replace("[", "[[]") for pattern in only.groups]  # A bracket stands for itself.
+    if patterns and (name is None or not any(fnmatchcase(name, pattern) for pattern in patterns)):
+        return False
+    return only.run in (None, run_of(name)) and (only.version is None or str(only.version) == _first_version(group))
+
+
+def picks_session(only: Selection, session: SessionRecord | Trajectory) -> bool:
+    """Whether a session's task, outcome and reward fit."""
+    if only.task not in (None, session.task) or only.outcome not in (None, session.outcome):
+        return False
+    if session.reward is None:
+        return (only.min_reward, only.max_reward) == (-math.inf, math.inf)
+    return only.min_reward <= session.reward <= only.max_reward
+
+
+def run_of(group: str | None) -> str | None:
+    """The name of the run that a group belongs to, if it belongs to any."""
+    run, slash, _ = (group or "").partition("/")
+    return run if slash else None
+
+
+def selected_groups(sessions: Sessions, only: Selection) -> Iterator[list[SessionRecord]]:
+    """The picked sessions of each group that has any. A store is read a group at a time, and without its tokens."""
+    for group in groups_in(sessions):
+        if picked := picked_from(group, only):
+            yield picked
+
+
+def groups_in(sessions: Sessions) -> Iterator[Sequence[SessionRecord]]:
+    """All the sessions of each group."""
+    if not isinstance(sessions, str | os.PathLike):
+        yield from (list(map(record_of, group)) for group in by_group(sessions))
+        return
+    with open_source(sessions) as store:
+        for members in store.groups():
+            yield [member.record for member in members]
+
+
+def picked_from(group: Sequence[SessionRecord], only: Selection) -> list[SessionRecord]:
+    """Those of one group's sessions that a selection picks."""
+    members = [session for session in group if only.split in (None, session.split)]
+    if only.needs_spread and lacks_spread(session.reward for session in members if not own_exclusion(session)):
+        return []
+    return [session for session in members if picks_session(only, session)] if picks_group(only, group) else []
+
+
+def _first_version(group: Sequence[SessionRecord]) -> str | None:
+    for session in sorted(group, key=lambda session: session.created_at):
+        if session.tally and session.tally.versions:
+            return session.tally.versions[0]
+    return None
