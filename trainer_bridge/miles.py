@@ -21,12 +21,14 @@ from recorder.errors import TokentapeError
 from recorder.groups import advantages, lacks_spread
 from recorder.terms import Outcome
 from recorder.trajectory import Trajectory
-from trainer_bridge.adapters import episodes, miles_drivers, miles_flags, miles_teacher
+from trainer_bridge.adapters import episodes, miles_drivers, miles_flags
 from trainer_bridge.adapters.miles_flags import flag
 from trainer_bridge.adapters.miles_samples import (
     Peers,
     Reward,
     add_pixels,
+    add_teacher_logprobs,
+    check_teachers,
     counts,
     filled_sample,
     is_placeholder,
@@ -176,7 +178,7 @@ class _Call:
             if row.images and not self.is_evaluation:
                 await asyncio.to_thread(add_pixels, sample, row, self.state and self.state.processor)
         if self._needs_teacher:
-            await gather_or_cancel([miles_teacher.add_teacher_logprobs(self.args, sample) for sample in samples])
+            await gather_or_cancel([add_teacher_logprobs(self.args, sample) for sample in samples])
         return samples
 
     async def _play(self, peers: Peers) -> Trajectory:
@@ -200,7 +202,7 @@ class _Call:
         agent = resolve(config["agent"], "tokentape.agent")
         max_failures = failure_limit(config.get("max_failures_in_a_row"), _largest_group(args))
         if miles_flags.has_sglang_teacher(args) and self.state:
-            await miles_teacher.check_teachers(args, self.state.tokenizer)
+            await check_teachers(args, self.state.tokenizer)
         recorder = await loop_recorder(partial(_start_gateway, args), miles_flags.router_url(args))
         return await episodes.play(recorder, agent, task, options, max_failures)
 

@@ -3,6 +3,8 @@
 GRPOTrainer(model, rollout_func=rollout_func(agent), reward_funcs=reward_func, ...)
 """
 
+import hashlib
+import json
 import math
 import os
 import secrets
@@ -11,13 +13,18 @@ from dataclasses import replace
 from functools import partial
 from typing import Any
 
+import numpy as np
+from PIL.Image import Image, fromarray
+from transformers.image_transforms import convert_to_rgb
+
 from gateway.options import PLAIN
 from gateway.policy.policy import EMBEDDED
 from gateway.runtime.threads import LoopThread
 from recorder.errors import TokentapeError
 from recorder.trajectory import Trajectory
-from trainer_bridge.adapters import episodes, trl_prompts
-from trainer_bridge.adapters.rows import Row, placeholder, rows_of, summary_of, why_no_rows
+from trainer_bridge.adapters import episodes
+from trainer_bridge.adapters.images import decoded, text_of
+from trainer_bridge.adapters.rows import Row, placeholder, rows_of, summary_of, task_of, why_no_rows
 from trainer_bridge.client.factory import loop_recorder
 from trainer_bridge.client.recorder import Recorder
 from trainer_bridge.client.runner import Agent, commonest_cause, failure_limit
@@ -71,7 +78,7 @@ class _Rollouts:
         self._session_options = dict(session_options)
         self._max_failures = max_failures
         self._thread = LoopThread("tokentape-trl")
-        self._tasks: trl_prompts.Tasks | None = None
+        self._tasks: Tasks | None = None
         self._loaded_step: int | None = None
         self._any_has_counted = False
 
@@ -111,7 +118,7 @@ class _Rollouts:
         group_size = trainer.num_generations_eval if is_evaluation else trainer.num_generations
         largest_group = max(trainer.num_generations, trainer.num_generations_eval)
         max_failures = failure_limit(self._max_failures, largest_group)
-        self._tasks = self._tasks or trl_prompts.Tasks(trainer)
+        self._tasks = self._tasks or Tasks(trainer)
         tasks = [self._tasks.task(prompt) for prompt in prompts]
         has_whole_groups = len(prompts) % group_size == 0  # Otherwise TRL has divided some among its processes.
         declared_size = group_size if has_whole_groups else None
@@ -137,13 +144,13 @@ def _batch(sessions: list[Trajectory], prompts: list[Any], trainer: Any) -> dict
     rows = []
     rewards = []
     summaries = []
-    has_images = any(map(trl_prompts.images_of, prompts))
+    has_images = any(map(_images_of, prompts))
     for session, prompt in zip(sessions, prompts, strict=True):
-        trl_ids = trl_prompts.rendered_by_trl(prompt, trainer) if has_images else None
+        trl_ids = _rendered_by_trl(prompt, trainer) if has_images else None
         trained = rows_of(session, only_one=True)
         summaries.append(summary_of(session, trained))
         if trained:
-            trl_prompts.check_images(trained[0], prompt, trl_ids)
+            _check_images(trained[0], prompt, trl_ids)
             rows.append(trained[0])
             rewards.append(session.reward)
         else:
@@ -238,3 +245,127 @@ def _check_engines(trainer: Any, engines: list[dict[str, Any]]) -> None:
             "wrongly. Start vLLM with --logprobs-mode processed_logprobs, or set "
             "vllm_importance_sampling_correction=False."
         )
+
+
+class Tasks:
+    """Makes the task of each prompt. TRL passes on the prompt alone, so the other columns of its row are looked up."""
+
+    def __init__(self, trainer: Any) -> None:
+        self._columns_by_prompt: dict[str, dict[str, Any]] = {}
+        for dataset in _finite_datasets(trainer):
+            for row in dataset:
+                self._add(dict(row))
+
+    def task(self, prompt: Any) -> dict[str, Any]:
+        """The agent's task for one of the prompts that TRL passed to `rollout_func`."""
+        columns = dict(self._columns_by_prompt.get(_key(prompt, _images_of(prompt)), {}))
+        label = columns.pop("label", None)
+        return task_of(_without_transparency(prompt), label, columns)
+
+    def _add(self, columns: dict[str, Any]) -> None:
+        prompt = columns.pop("prompt")
+        images = _take_images(columns)
+        if _images_of(prompt) and not images:
+            raise TokentapeError("TRL trains without an image that is inside a prompt. Move it to a column `images`.")
+        key = _key(prompt, images)
+        if self._columns_by_prompt.setdefault(key, columns) != columns:
+            raise TokentapeError(f"Two different rows have the prompt {key[:200]}. Make the prompts differ.")
+
+
+def _images_of(prompt: Any) -> list[Image]:
+    """The images that TRL has put into a prompt, in their order."""
+    images = []
+    for message in prompt:
+        for part in _parts(message):
+            if part.get("image") is not None:
+                images.append(part["image"])
+    return images
+
+
+def _rendered_by_trl(prompt: Any, trainer: Any) -> list[int]:
+    """The ids of a prompt as TRL renders it for a batch with images."""
+    (ids,) = trainer.processing_class.apply_chat_template(
+        [prompt], add_generation_prompt=True, tokenize=True, **trainer.chat_template_kwargs
+    )
+    return list(ids)
+
+
+def _check_images(row: Row, prompt: Any, trl_ids: list[int] | None) -> None:
+    """Raise unless TRL would give `row` the pixels that it was sampled with, at their positions.
+
+    `rollout_func` can't return images. TRL takes the pixels from the dataset's column, and their positions from its own
+    rendering of the prompt. So a row has to begin with exactly that rendering, and hold no other image.
+
+    `trl_ids` is TRL's rendering of the prompt, or None in a batch without images.
+    """
+    if list(map(_pixel_digest, decoded(row.images))) != list(map(_pixel_digest, _images_of(prompt))):
+        raise TokentapeError(
+            "TRL trains on the images of the dataset's row and no others, and a session's images aren't those. "
+            "Send the prompt's images unchanged, and add none. For images from tools, use verl, Miles or slime."
+        )
+    if trl_ids is not None and row.prompt_ids != trl_ids:
+        raise TokentapeError(
+            "TRL places images by its own rendering of the prompt, and a session began with other tokens. Send "
+            "task['prompt'] as the first request, with no further message and no tools."
+        )
+
+
+def _without_transparency(prompt: Any) -> Any:
+    """A prompt whose images the gateway keeps as they are, and TRL's processor would turn into the same pixels."""
+    if not _images_of(prompt):
+        return prompt
+    messages = []
+    for message in prompt:
+        parts = [dict(part) for part in _parts(message)]
+        for part in parts:
+            if part.get("image") is not None:
+                part["image"] = _as_trained(part["image"])
+        messages.append({**message, "content": parts or message.get("content")})
+    return messages
+
+
+def _as_trained(image: Image) -> Image:
+    """Some releases of transformers drop an alpha channel and others flatten it onto white, so theirs is asked."""
+    if image.mode == "RGB" and not image.has_transparency_data:
+        return image
+    return fromarray(np.asarray(convert_to_rgb(image)))
+
+
+def _parts(message: Any) -> list[dict[str, Any]]:
+    """The parts of a message. A prompt that is a text has characters in the place of messages, and they have none."""
+    if isinstance(message, dict) and isinstance(message.get("content"), list):
+        return list(message["content"])
+    return []
+
+
+def _take_images(columns: dict[str, Any]) -> list[Image]:
+    """Remove a row's images from its columns, and return them."""
+    images = columns.pop("images", None)
+    image = columns.pop("image", None)
+    if images:
+        return list(images)
+    return [] if image is None else [image]
+
+
+def _key(prompt: Any, images: list[Image]) -> str:
+    """What is the same in a dataset's row and in the prompt that TRL makes of it, which may have its text in parts."""
+    if isinstance(prompt, str):
+        return json.dumps(prompt)
+    messages = [{**message, "content": text_of(message)} for message in prompt]
+    return json.dumps([*messages, *map(_pixel_digest, images)], sort_keys=True)
+
+
+def _pixel_digest(image: Image) -> str:
+    if not isinstance(image, Image):
+        raise TokentapeError(f"An image in the dataset is a {type(image).__name__}. Cast its column to datasets.Image.")
+    return f"{image.width}x{image.height} {hashlib.sha256(_as_trained(image).tobytes()).hexdigest()}"
+
+
+def _finite_datasets(trainer: Any) -> list[Any]:
+    """An iterable dataset is passed over, since it may never end."""
+    datasets = [trainer.train_dataset]
+    if isinstance(trainer.eval_dataset, dict):
+        datasets += trainer.eval_dataset.values()
+    else:
+        datasets.append(trainer.eval_dataset)
+    return [dataset for dataset in datasets if hasattr(dataset, "__len__")]

@@ -9,7 +9,6 @@ import msgspec
 
 from gateway.apis import wire
 from gateway.apis.reader import BodyReader
-from gateway.apis.responses_calls import call_item
 from gateway.apis.responses_input import (
     COMPACTION_TRIGGER,
     ID_PREFIX,
@@ -19,6 +18,7 @@ from gateway.apis.responses_input import (
     to_messages,
     translate,
 )
+from gateway.apis.responses_tools import call_item
 from gateway.apis.wire import Json
 from gateway.errors import GatewayError
 from gateway.options import PLAIN

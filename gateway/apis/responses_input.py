@@ -11,8 +11,16 @@ from msgspec.structs import replace
 from gateway import limits
 from gateway.apis import custom_tools, wire
 from gateway.apis.reader import DecodedBody
-from gateway.apis.responses_calls import ShellResult, call_id_of
-from gateway.apis.responses_tools import NAME, SentTool, ToolName, ToolOffer, ToolUpdate, full_name
+from gateway.apis.responses_tools import (
+    NAME,
+    SentTool,
+    ShellResult,
+    ToolName,
+    ToolOffer,
+    ToolUpdate,
+    call_id_of,
+    full_name,
+)
 from gateway.apis.wire import Json
 from gateway.errors import InvalidRequest
 from gateway.request import Request, ToolChoice, handover

@@ -8,10 +8,12 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from itertools import islice
 from string import Template
+from typing import Any
 
 import msgspec
 import xxhash
 from msgspec import structs
+from msgspec.structs import replace
 
 from gateway.errors import GatewayError, InvalidRequest
 from recorder.images import Image
@@ -21,6 +23,7 @@ from recorder.tree import Tree
 
 _SEED = secrets.randbits(64)  # The hash isn't cryptographic, so it at least differs in each process.
 NO_VISION = "[An image is left out here, because you can't see images.]"
+_MARK = f"i{secrets.token_hex(8)}"  # No harness can know it.
 
 
 class ImageJson:
@@ -125,3 +128,25 @@ def start_of_news(messages: Sequence[Message]) -> int:
         if messages[index].role == "assistant":
             return index + 1
     return 0
+
+
+def with_marks(message: Message) -> Message:
+    """The message with a mark in its text at each image. It can then be labelled, wrapped or joined like any text."""
+    text = "".join(part if isinstance(part, str) else _MARK for part in message.parts())
+    return replace(message, text=text, images=())
+
+
+def has_marks(text: str) -> bool:
+    """Whether a message's text has the mark of an image."""
+    return _MARK in text
+
+
+def template_parts(text: str) -> list[dict[str, Any]]:
+    """A message's text as the list of parts that a vision model's template takes, with an image at each mark."""
+    parts: list[dict[str, Any]] = []
+    for index, piece in enumerate(text.split(_MARK)):
+        if index:
+            parts.append({"type": "image"})
+        if piece:
+            parts.append({"type": "text", "text": piece})
+    return parts or [{"type": "text", "text": ""}]

@@ -32,7 +32,7 @@ from gateway.server.intake import Intake
 from gateway.sessions.open_session import OpenSession
 from gateway.sessions.registry import SessionRegistry
 from gateway.settings import GatewaySettings
-from gateway.turn.edits import render_or_fork
+from gateway.turn.compaction import render_or_fork
 from gateway.turn.reply import empty_reply, recorded_reply
 from recorder.errors import StoreError
 from recorder.requests import Kind, RequestRecord

@@ -16,7 +16,7 @@ from typing import Any
 from msgspec import structs
 
 from gateway.errors import SessionFinished
-from gateway.images.album import Album
+from gateway.images.reading import Album
 from gateway.options import Finish, Sampling, SessionOptions
 from gateway.policy.holds import Holds
 from gateway.request import Request

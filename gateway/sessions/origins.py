@@ -2,8 +2,7 @@
 
 from dataclasses import dataclass, replace
 
-from gateway.sessions.index import Agreement, index_of
-from gateway.sessions.matching import same_tools
+from gateway.sessions.matching import Agreement, index_of, same_tools
 from gateway.sessions.replay import Replay
 from recorder.tally import COST_WORTH_A_WARNING, Change, tally_forks
 from recorder.terms import Origin

@@ -7,7 +7,7 @@ from dataclasses import replace
 from gateway.errors import InvalidRequest, SetupError
 from gateway.templates.family import Family, Tags
 from gateway.templates.inputs import Template, TemplateInputs
-from gateway.templates.parsers import json_calls, layouts, parameter_calls, python_calls
+from gateway.templates.parsers import blocks, json_calls, parameter_calls, python_calls
 from gateway.templates.parsers.gemma_calls import GEMMA
 from gateway.templates.parsers.nested_calls import MINIMAX_M3
 from gateway.templates.parsers.tagged import BareParser, TaggedParser
@@ -56,7 +56,7 @@ FAMILIES = [
         reasoning=("<|channel|>analysis<|message|>", "<|end|>"),
         calls=json_calls.HARMONY,
         before_answer=("<|start|>assistant", "<|channel|>final<|message|>"),
-        parser=layouts.HARMONY,
+        parser=blocks.HARMONY,
     ),
     Family(
         name="glm",
@@ -106,7 +106,7 @@ FAMILIES = [
         reasoning=("<|open|>think<|sep|>", "<|close|>think<|sep|>"),
         calls=parameter_calls.KIMI_K3,
         before_answer=("<|open|>response<|sep|>", ""),
-        parser=layouts.KIMI_K3,
+        parser=blocks.KIMI_K3,
     ),
     Family(
         name="inkling",
@@ -115,7 +115,7 @@ FAMILIES = [
         reasoning=("<|content_thinking|>", "<|end_message|>"),
         calls=json_calls.INKLING,
         before_answer=("<|message_model|>", "<|content_text|>"),
-        parser=layouts.INKLING,
+        parser=blocks.INKLING,
     ),
     Family(
         name="inkling-2",  # Its prompts stop short of the token that opens the model's first message.
@@ -124,7 +124,7 @@ FAMILIES = [
         reasoning=("<|message_model|><|content_thinking|>", "<|end_message|>"),
         calls=json_calls.INKLING_2,
         before_answer=("", "<|message_model|><|content_text|>"),
-        parser=layouts.INKLING,
+        parser=blocks.INKLING,
     ),
     Family(
         name="gemma4",
@@ -170,7 +170,7 @@ FAMILIES = [
         reasoning=(" to=self<|message|>", "<|eom|>"),
         calls=parameter_calls.MUSE,
         before_answer=("<|start|>assistant", " to=user<|message|>"),
-        parser=layouts.MUSE,
+        parser=blocks.MUSE,
     ),
     Family(
         name="solar-open",
@@ -180,14 +180,14 @@ FAMILIES = [
         reasoning=("<|think|>", "<|end|>"),
         calls=json_calls.SOLAR,
         before_answer=("<|begin|>assistant", "<|content|>"),
-        parser=layouts.SOLAR,
+        parser=blocks.SOLAR,
     ),
     Family(
         name="cohere",  # Its templates number a result by all the calls before it, which a splice can't do.
         signs=("<|START_THINKING|>", "<|END_OF_TURN_TOKEN|>"),
         stop_tokens=("<|END_OF_TURN_TOKEN|>",),
         reasoning=("<|START_THINKING|>", "<|END_THINKING|>"),
-        parser=layouts.COHERE,
+        parser=blocks.COHERE,
     ),
     Family(
         name="hunyuan-3",

@@ -11,6 +11,7 @@ from dataclasses import dataclass, replace
 
 from msgspec import structs
 
+from gateway.errors import ContextOverflow
 from gateway.options import Compaction
 from gateway.policy.policy import Policy
 from gateway.request import Request, handover, summary_in
@@ -22,14 +23,15 @@ from gateway.turn.commit import check_draft, check_prompt, new_turn, parse_reply
 from gateway.turn.draft import StopStrings
 from gateway.turn.generate import generate_drafts
 from gateway.turn.images import would_misplace_an_image
-from gateway.turn.job import plan_job
-from gateway.turn.prompt import Prompt, new_root, recorded_root, splice
+from gateway.turn.job import longest_stream, plan_job
+from gateway.turn.prompt import Prompt, new_root, recorded_root, render_prompt, splice
 from gateway.turn.seams import Seam, whole_conversation
 from recorder.messages import Message
-from recorder.terms import Origin
+from recorder.terms import Event, Origin
 from recorder.turn import Turn
 
 _SHORTEST_SUMMARY = 16
+_SHARE_FOR_A_REPLY = 8
 
 
 @dataclass(frozen=True, slots=True)
@@ -134,3 +136,33 @@ def _handed_over(conversation: Sequence[Message], summary: str, steps: int) -> l
         cut = starts[max(0, len(starts) - steps)]
     system = [message for message in conversation[:cut] if message.role == "system"]
     return [*system, handover(summary), *conversation[cut:]]
+
+
+async def render_or_fork(
+    policy: Policy, session: OpenSession, match: Match, inputs: TemplateInputs
+) -> tuple[Match, Prompt]:
+    """The prompt for a request, and the match that it follows.
+
+    A match that ignores an edit gives way to the fork once its stream is full, since the harness's own history may be
+    much shorter. A session with the `compaction` option makes room in that way instead.
+    """
+    prompt = await render_prompt(policy, session, match, inputs)
+    if match.fork is None:
+        return match, prompt
+    if not (session.options.compaction or _leaves_room(policy, session, prompt)):
+        try:
+            forked = await render_prompt(policy, session, match.fork, inputs)
+        except ContextOverflow:
+            forked = prompt
+        if forked.length < prompt.length:
+            return match.fork, forked
+    events = prompt.events.copy()
+    events[Event.EDIT_IGNORED] += 1
+    return match, replace(prompt, events=events)
+
+
+def _leaves_room(policy: Policy, session: OpenSession, prompt: Prompt) -> bool:
+    """Whether there is room for a reply of the session's `max_tokens`, or else for an eighth of the longest stream."""
+    longest = min(policy.context_length, longest_stream(session.options, prompt) or policy.context_length)
+    share = longest // _SHARE_FOR_A_REPLY
+    return prompt.length + min(session.sampling.max_tokens or share, share) <= longest

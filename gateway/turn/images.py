@@ -13,7 +13,7 @@ import numpy as np
 from gateway.backends.http import NoSuchRoute
 from gateway.backends.images import ImagesRefused
 from gateway.errors import EngineError, EngineRefused, InvalidRequest, ModelChanged
-from gateway.images.album import Album
+from gateway.images.reading import Album
 from gateway.images.runs import ImageRuns, PromptImages
 from gateway.images.sent import NO_VISION, start_of_news, task_length, with_parts
 from gateway.policy.policy import Policy

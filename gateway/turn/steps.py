@@ -8,9 +8,8 @@ from gateway.request import Reply
 from gateway.sessions.branches import require_replayed_start
 from gateway.sessions.open_session import OpenSession
 from gateway.turn.commit import check_draft, check_prompt, count_missing_call, new_turn, parse_reply
-from gateway.turn.compaction import Compactor
+from gateway.turn.compaction import Compactor, render_or_fork
 from gateway.turn.draft import Draft, StopStrings, live_text_for
-from gateway.turn.edits import render_or_fork
 from gateway.turn.exchange import Exchange
 from gateway.turn.generate import generate_drafts
 from gateway.turn.images import leave_images_out

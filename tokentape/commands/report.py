@@ -47,8 +47,7 @@ def report(
     from recorder.terms import Outcome
     from tokentape.summaries import show_comparisons, show_tasks, task_row
     from trainer_bridge.audit import audit
-    from trainer_bridge.reports.logprobs_file import differences_from
-    from trainer_bridge.reports.off_policy import Differences
+    from trainer_bridge.reports.off_policy import Differences, differences_from
 
     if (logprobs and model) or (engine and not model):
         raise BadParameter("give --logprobs, or else --model with or without --engine")

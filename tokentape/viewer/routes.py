@@ -1,17 +1,20 @@
 """The pages' addresses, and who may see them. Each is built on a thread, from a snapshot of the store."""
 
 import hmac
+import json
 import math
 import secrets
 from collections.abc import Callable, Coroutine
 from contextlib import suppress
+from datetime import datetime
 from typing import Annotated, Any
 from urllib.parse import parse_qsl
 
 import anyio.from_thread
+import jinja2
 from fastapi import APIRouter, Depends, FastAPI, Query, Request, Response
 from fastapi.exceptions import RequestValidationError
-from fastapi.responses import PlainTextResponse, RedirectResponse
+from fastapi.responses import HTMLResponse, PlainTextResponse, RedirectResponse
 from fastapi.routing import APIRoute
 from msgspec.structs import replace
 
@@ -22,14 +25,37 @@ from gateway.server.access import require_admin
 from gateway.server.budget import BodyBudget, read_bytes
 from gateway.templates.model import Vocabularies
 from recorder.errors import StoreError, TokentapeError
+from recorder.images import media_type
 from recorder.sources import Source, StoreFolder
 from recorder.store.queries import Search
 from recorder.store.reader import Store
+from tokentape.figures import shown, telling_apart
 from tokentape.viewer import compare, groups, overview, session
 from tokentape.viewer.groups import Order, task_listing
-from tokentape.viewer.rendering import image_file, page
+from tokentape.viewer.reading import why_no_advantage
 
 Position = Annotated[int, Query(ge=0)]
+_HEADERS = {
+    "Content-Security-Policy": (
+        "default-src 'none'; script-src 'self'; style-src 'self'; img-src 'self' data:; "
+        "connect-src 'self'; form-action 'self'; base-uri 'none'; frame-ancestors 'none'"
+    ),
+    "Cache-Control": "no-store",
+}
+# An image is named by its digest, so an open page that refreshes itself needn't fetch it again.
+_IMAGE_HEADERS = {"Cache-Control": "private, max-age=3600", "X-Content-Type-Options": "nosniff"}
+
+_TEMPLATES = jinja2.Environment(
+    loader=jinja2.PackageLoader("tokentape.viewer"),
+    autoescape=True,
+    undefined=jinja2.StrictUndefined,
+    trim_blocks=True,
+    lstrip_blocks=True,
+)
+_TEMPLATES.globals |= {"notice": None, "telling_apart": telling_apart, "why_no_advantage": why_no_advantage}
+_TEMPLATES.filters["json"] = lambda value: json.dumps(value, indent=1, ensure_ascii=False)  # Escaped like any text.
+_TEMPLATES.filters["figure"] = lambda value, name="": shown(name, value)
+_TEMPLATES.filters["moment"] = lambda seconds: f"{datetime.fromtimestamp(seconds):%Y-%m-%d %H:%M:%S}"
 
 
 class PageGuard:
@@ -141,7 +167,7 @@ def page_routes(source: Source, guard: PageGuard) -> APIRouter:
 
     @router.get("/sessions/{session_id}/images/{digest}")
     def image(http: Request, session_id: str, digest: str) -> Response:
-        return answer(http, lambda store: image_file(session.image(store, session_id, digest)))
+        return answer(http, lambda store: _image_file(session.image(store, session_id, digest)))
 
     @router.get("/sessions/{session_id}/stamp")
     def stamp(http: Request, session_id: str) -> Response:
@@ -172,3 +198,13 @@ def _notice_for(app: FastAPI, source: Source) -> str | None:
             if is_paused:
                 return "The gateway of this store was paused, and hasn't been resumed."
     return None
+
+
+def page(name: str, status: int = 200, /, **facts: Any) -> HTMLResponse:
+    """Render the template `<name>.html` as a response, with `facts` as its variables."""
+    return HTMLResponse(_TEMPLATES.get_template(f"{name}.html").render(facts), status, _HEADERS)
+
+
+def _image_file(file: bytes) -> Response:
+    """A stored image as a response."""
+    return Response(file, headers=_IMAGE_HEADERS, media_type=media_type(file))

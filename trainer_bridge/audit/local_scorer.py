@@ -13,8 +13,14 @@ from torch.overrides import TorchFunctionMode
 from transformers import DynamicCache
 
 from gateway.backends.base import Convention
-from gateway.backends.embedded.pixels import ImageProcessor, ModelPrompt
-from gateway.backends.embedded.weights import after_temperature, after_top_p, forward, load_network
+from gateway.backends.embedded.weights import (
+    ImageProcessor,
+    ModelPrompt,
+    after_temperature,
+    after_top_p,
+    forward,
+    load_network,
+)
 from gateway.images.families import VISION_FAMILIES
 from gateway.options import Sampling
 from recorder.errors import TokentapeError

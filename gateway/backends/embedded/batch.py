@@ -11,8 +11,7 @@ from torch.nn.functional import pad
 from transformers import DynamicCache
 
 from gateway.backends.base import Generation, Job
-from gateway.backends.embedded.pixels import ModelPrompt
-from gateway.backends.embedded.weights import after_penalties, after_temperature, after_top_p, forward
+from gateway.backends.embedded.weights import ModelPrompt, after_penalties, after_temperature, after_top_p, forward
 from gateway.errors import EngineError
 from gateway.templates.vocabulary import Vocabulary
 from recorder.images import PlacedImage

@@ -25,8 +25,7 @@ from gateway.backends.embedded.batch import (
     cache_key,
     cache_width,
 )
-from gateway.backends.embedded.pixels import ImageProcessor, ModelPrompt
-from gateway.backends.embedded.weights import fitting_weights
+from gateway.backends.embedded.weights import ImageProcessor, ModelPrompt, fitting_weights
 from gateway.errors import EngineError, EngineRefused, SetupError
 from gateway.templates.model import ChatModel
 

@@ -99,7 +99,7 @@ def test_a_teacher_with_another_vocabulary_is_refused_before_anything_is_sampled
 
 
 def test_a_teacher_that_isnt_running_stops_the_run_before_anything_is_sampled(trainer, engine, monkeypatch):
-    monkeypatch.setattr("trainer_bridge.adapters.miles_teacher._SECONDS_BEFORE_RETRIES", [0.01])
+    monkeypatch.setattr("trainer_bridge.adapters.miles_samples._SECONDS_BEFORE_RETRIES", [0.01])
     with socket.socket() as shut:
         shut.bind(("127.0.0.1", 0))
         flags = f"--use-opd --opd-type sglang --rm-url http://127.0.0.1:{shut.getsockname()[1]}/generate"
