@@ -11,8 +11,8 @@ from pathlib import Path
 import httpx
 
 from recorder import read_trajectories
+from recorder.session import Tally
 from recorder.store.writer import ShardWriter
-from recorder.tally import Tally
 from tests.support.archives import add, files_of, ship
 from tests.support.records import turn
 from tokentape.viewer import running_viewer

@@ -11,8 +11,8 @@ from pathlib import Path
 from msgspec.structs import replace
 
 from benchmarks.stage import Server, stage
+from recorder.session import Tally, VersionRange
 from recorder.store.writer import ShardWriter
-from recorder.tally import Tally, VersionRange
 from recorder.terms import Outcome
 from tests.support.models import qwen3_folder
 from tests.support.processes import gateway_process

@@ -6,8 +6,8 @@ import time
 
 from benchmarks.stage import stage
 from benchmarks.turns import texts, through_gateway
+from recorder.session import Tally
 from recorder.store.writer import ShardWriter
-from recorder.tally import Tally
 from recorder.terms import Outcome, Split
 from tests.support.records import record
 

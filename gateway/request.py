@@ -7,8 +7,7 @@ from typing import Any, Literal
 from gateway import limits
 from gateway.errors import InvalidRequest
 from gateway.options import SUMMARY_PROMPT, Sampling
-from recorder.images import ImageFile
-from recorder.messages import Message, Schemas, Tool, ToolForm
+from recorder.messages import ImageFile, Message, Schemas, Tool, ToolForm
 from recorder.terms import FinishReason, Purpose
 
 ToolChoice = Literal["auto", "none", "required"]

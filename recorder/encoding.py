@@ -11,7 +11,7 @@ from msgspec import structs
 from numpy.typing import NDArray
 
 from recorder.errors import DamagedStore
-from recorder.images import digest_of
+from recorder.messages import digest_of
 from recorder.requests import Evidence
 from recorder.session import SessionRecord
 from recorder.store import rows

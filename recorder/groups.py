@@ -7,8 +7,7 @@ from enum import StrEnum, auto
 from typing import Literal
 
 from recorder.run import PolicyState
-from recorder.session import SessionRecord
-from recorder.tally import VersionRange
+from recorder.session import SessionRecord, VersionRange
 from recorder.terms import GroupState, Outcome, Split
 
 EPSILON = 1e-6

@@ -1,13 +1,154 @@
-"""All that is recorded of a session apart from its turns."""
+"""All that is recorded of a session apart from its turns, with their totals, so that an overview reads no tokens."""
 
+from collections import Counter
+from collections.abc import Collection, Iterable, Sequence
+from enum import StrEnum, auto
 from typing import Any
 
 from msgspec import Struct
 
 from recorder.requests import ClockMarks, Evidence
 from recorder.run import LogPlace
-from recorder.tally import Tally
 from recorder.terms import GroupState, Outcome, Split
+from recorder.tree import Tree
+from recorder.turn import Turn, version_number
+
+COST_WORTH_A_WARNING = 1.5
+
+_IGNORE_EDITS = 'The session option on_edit: "ignore" keeps one stream, for as long as that fits the context.'
+
+
+class Change(StrEnum):
+    """What a harness changed, so that a request forked. The turn's provenance has it under `fork`."""
+
+    SYSTEM_MESSAGE = auto()
+    USER_MESSAGE = auto()
+    TOOL_RESULT = auto()
+    REPLY = auto()
+    TOOLS = auto()
+
+    @property
+    def subject(self) -> str:
+        """What changes, as the object of a sentence."""
+        return _SUBJECTS[self]
+
+    @property
+    def remedy(self) -> str:
+        """A sentence that says what would prevent such forks."""
+        return _REMEDIES.get(self, _IGNORE_EDITS)
+
+
+_SUBJECTS = {
+    Change.SYSTEM_MESSAGE: "a system message",
+    Change.USER_MESSAGE: "an earlier message of the user's",
+    Change.TOOL_RESULT: "earlier tool results",
+    Change.REPLY: "or dropping the model's replies",
+    Change.TOOLS: "the set of tools",
+}
+_REMEDIES = {
+    Change.REPLY: "No option prevents that, not even on_edit: the harness has to replay each reply as it was given.",
+    Change.TOOLS: "Not even on_edit prevents that: offer the same tools each time, or mark late ones defer_loading.",
+}
+
+
+class ForkTally(Struct, frozen=True):
+    """The tokens of a session's streams, and how many of those are there only because of edits."""
+
+    stream_tokens: int = 0
+    repeated_tokens: int = 0
+    changes: dict[str, int] = {}
+    """How many forks each kind of change caused."""
+
+    @property
+    def cost(self) -> float:
+        """The factor by which edits multiplied the tokens that a trainer reads."""
+        return self.stream_tokens / max(1, self.stream_tokens - self.repeated_tokens)
+
+
+def tally_forks(turns: Sequence[Turn]) -> ForkTally:
+    """Sum up the forks of a session, given its trained turns."""
+    parents = {turn.parent for turn in turns}
+    forks = [turn.provenance["fork"] for turn in turns if "fork" in turn.provenance]
+    return ForkTally(
+        stream_tokens=sum(turn.end for turn in turns if turn.id not in parents),
+        repeated_tokens=sum(fork["repeated_tokens"] for fork in forks),
+        changes=dict(Counter(fork["changed"] for fork in forks)),
+    )
+
+
+class VersionRange(Struct, frozen=True):
+    """The lowest and the highest version that may have sampled some tokens, as numbers on which a lag is measured."""
+
+    oldest: int
+    newest: int
+
+    @staticmethod
+    def of(turn: Turn) -> "VersionRange | None":
+        """By a turn's own labels if those are integers, or else by the version that stood announced, if that is one."""
+        own = {label for span in turn.versions for label in (span.oldest, span.newest)}
+        for labels in (own, {turn.provenance.get("announced")}):
+            numbers = [number for number in map(version_number, labels) if number is not None]
+            if labels and len(numbers) == len(labels):
+                return VersionRange(min(numbers), max(numbers))
+        return None
+
+    @staticmethod
+    def spanning(ranges: "Iterable[VersionRange | None]") -> "VersionRange | None":
+        """The range that covers several. None if there is none, or if one of them is unknown."""
+        known = []
+        for each in ranges:
+            if each is None:
+                return None
+            known.append(each)
+        if not known:
+            return None
+        return VersionRange(min(each.oldest for each in known), max(each.newest for each in known))
+
+
+class Tally(Struct, frozen=True):
+    """The totals of a session. `turns` counts all that are in a stream, and the other figures only the policy's."""
+
+    turns: int = 0
+    streams: int = 0
+    trained_tokens: int = 0
+    longest_stream: int = 0
+    finish_reasons: dict[str, int] = {}
+    versions: tuple[str | None, ...] = ()
+    """Each version once, in order of appearance. A token that lies between two versions counts as the older one."""
+    version_range: VersionRange | None = None
+    forks: ForkTally = ForkTally()
+    cached_tokens: int = 0
+    uncached_tokens: int = 0
+    """With `cached_tokens`, these are the prompts of the turns whose engine said what it had in its prefix cache."""
+    first_sampled: tuple[tuple[int, float], ...] = ()
+    """Each version that is the newest of some trained turn, and when the first such turn began."""
+
+
+def tally_of(tree: Tree, untrained: Collection[str], leaves: Sequence[Turn] | None = None) -> Tally:
+    """Sum up a session's turns, or only those on the way to some `leaves`. `untrained` have been given mask 0."""
+    leaves = tree.leaves() if leaves is None else leaves
+    in_streams = tree.trained_before(leaves)
+    policy_turns = [turn for turn in in_streams if not turn.is_helpers]
+    masked_out = set(untrained)
+    trained = [turn for turn in policy_turns if turn.id not in masked_out]
+    ranges = list(map(VersionRange.of, trained))
+    first_sampled: dict[int, float] = {}
+    for turn, versions in zip(trained, ranges, strict=True):
+        if versions:
+            first_sampled.setdefault(versions.newest, turn.created_at)
+    return Tally(
+        turns=len(in_streams),
+        streams=sum(not leaf.is_helpers for leaf in leaves),
+        trained_tokens=sum(len(turn.token_ids) for turn in trained),
+        longest_stream=max((turn.end for turn in policy_turns), default=0),
+        finish_reasons=dict(Counter(str(turn.finish_reason) for turn in policy_turns)),
+        versions=tuple(dict.fromkeys(span.oldest for turn in trained for span in turn.versions)),
+        version_range=VersionRange.spanning(ranges),
+        forks=tally_forks(policy_turns),
+        cached_tokens=sum(turn.cached_tokens or 0 for turn in policy_turns),
+        uncached_tokens=sum(turn.start - turn.cached_tokens for turn in policy_turns if turn.cached_tokens is not None),
+        first_sampled=tuple(first_sampled.items()),
+    )
 
 
 class SessionRecord(Struct, frozen=True, kw_only=True):

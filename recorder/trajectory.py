@@ -13,14 +13,20 @@ import numpy as np
 from msgspec import structs
 from numpy.typing import NDArray
 
-from recorder.extras import ExtraArrays, join_routed_experts, join_sampler_extras
-from recorder.images import ImageBytes, PlacedImage
-from recorder.messages import ChatMessage, chat_message
-from recorder.session import SessionRecord
-from recorder.tally import Tally, tally_of
+from recorder.messages import ChatMessage, ImageBytes, PlacedImage, chat_message
+from recorder.session import SessionRecord, Tally, tally_of
 from recorder.terms import FinishReason, GroupState, Origin, Outcome, Purpose, Split
 from recorder.tree import Tree, path_ids, path_images, shown_messages
-from recorder.turn import LOGPROB, Logprobs, TokenIds, Turn, VersionSpan
+from recorder.turn import (
+    LOGPROB,
+    ExtraArrays,
+    Logprobs,
+    TokenIds,
+    Turn,
+    VersionSpan,
+    join_routed_experts,
+    join_sampler_extras,
+)
 
 
 @dataclass(frozen=True, slots=True, eq=False)

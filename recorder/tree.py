@@ -5,8 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from recorder.images import PlacedImage
-from recorder.messages import Message, Tool
+from recorder.messages import Message, PlacedImage, Tool
 from recorder.terms import Purpose
 from recorder.turn import TOKEN_ID, TokenIds, Turn
 

@@ -7,9 +7,8 @@ from recorder.groups import Exclusion
 from trainer_bridge.client.blocking import BlockingFeed, BlockingRecorder
 from trainer_bridge.client.control import ControlError, ListedSession
 from trainer_bridge.client.episode import Session
-from trainer_bridge.client.factory import recorder_from_env
 from trainer_bridge.client.feed import Feed, FeedBatch, OpenGroup
-from trainer_bridge.client.recorder import Recorder
+from trainer_bridge.client.recorder import Recorder, recorder_from_env
 from trainer_bridge.client.runner import collect_groups, supply_feed
 from trainer_bridge.exports.export import ExportSummary, export
 from trainer_bridge.groups import Group, Member, grpo_groups

@@ -6,8 +6,7 @@ from typing import get_args
 
 from recorder.errors import TokentapeError
 from recorder.groups import LARGEST_REWARD, USUAL_RULES, Estimator, Exclusion, GroupRules, advantages, exclusions_of
-from recorder.session import SessionRecord
-from recorder.tally import VersionRange
+from recorder.session import SessionRecord, VersionRange
 from recorder.terms import Outcome
 from recorder.trajectory import Stream, Trajectory, record_of, without_idle_streams
 

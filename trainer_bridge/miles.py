@@ -41,9 +41,8 @@ from trainer_bridge.adapters.miles_samples import (
     trainer_of,
 )
 from trainer_bridge.adapters.rows import Row, rows_of, summary_of, task_of
-from trainer_bridge.client.factory import loop_recorder
 from trainer_bridge.client.names import resolve
-from trainer_bridge.client.recorder import Recorder
+from trainer_bridge.client.recorder import Recorder, loop_recorder
 from trainer_bridge.client.runner import commonest_cause, failure_limit
 from trainer_bridge.client.tasks import gather_or_cancel
 

@@ -9,7 +9,7 @@ from torch.nn.utils.rnn import pad_sequence
 
 from recorder.errors import TokentapeError
 from recorder.trajectory import Stream
-from trainer_bridge.adapters.images import decoded
+from trainer_bridge.adapters.rows import decoded
 from trainer_bridge.groups import Group, Member, trained_streams
 
 __all__ = ["Batch", "batches"]

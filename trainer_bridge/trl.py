@@ -23,10 +23,8 @@ from gateway.runtime.threads import LoopThread
 from recorder.errors import TokentapeError
 from recorder.trajectory import Trajectory
 from trainer_bridge.adapters import episodes
-from trainer_bridge.adapters.images import decoded, text_of
-from trainer_bridge.adapters.rows import Row, placeholder, rows_of, summary_of, task_of, why_no_rows
-from trainer_bridge.client.factory import loop_recorder
-from trainer_bridge.client.recorder import Recorder
+from trainer_bridge.adapters.rows import Row, decoded, placeholder, rows_of, summary_of, task_of, text_of, why_no_rows
+from trainer_bridge.client.recorder import Recorder, loop_recorder
 from trainer_bridge.client.runner import Agent, commonest_cause, failure_limit
 from trainer_bridge.client.tasks import gather_or_cancel
 

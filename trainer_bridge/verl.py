@@ -32,9 +32,8 @@ from trainer_bridge.adapters.verl_worker import (
     image_fields,
     named_rewards,
 )
-from trainer_bridge.client.factory import loop_recorder
 from trainer_bridge.client.names import resolve
-from trainer_bridge.client.recorder import Recorder
+from trainer_bridge.client.recorder import Recorder, loop_recorder
 from trainer_bridge.client.runner import failure_limit
 from trainer_bridge.client.tasks import gather_or_cancel
 

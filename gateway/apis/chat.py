@@ -5,8 +5,9 @@ from typing import Annotated, Literal
 
 from msgspec import Meta, Struct
 
-from gateway.apis import custom_tools, wire
+from gateway.apis import wire
 from gateway.apis.reader import BodyReader
+from gateway.apis.vendor_tools import custom_arguments, custom_input, custom_parameters
 from gateway.apis.wire import Json
 from gateway.errors import GatewayError, InvalidRequest
 from gateway.request import Choice, Reply, ReplyHeader, Request, ToolChoice
@@ -263,7 +264,7 @@ def _call(sent: _ToolCall) -> Call:
     if sent.function:
         return Call(sent.id, sent.function.name, wire.arguments_text(sent.function.arguments))
     if sent.custom:
-        return Call(sent.id, sent.custom.name, custom_tools.arguments_of(sent.custom.input))
+        return Call(sent.id, sent.custom.name, custom_arguments(sent.custom.input))
     raise InvalidRequest("A tool call needs its `function`, with the name and the arguments.")
 
 
@@ -272,7 +273,7 @@ def _tool(sent: _Tool) -> Tool:
         return Tool(sent.function.name, sent.function.description, sent.function.parameters)
     if sent.type == "custom" and sent.custom:
         grammar = (sent.custom.format and sent.custom.format.grammar) or _Grammar()
-        parameters = custom_tools.parameters(grammar.syntax, grammar.definition)
+        parameters = custom_parameters(grammar.syntax, grammar.definition)
         return Tool(sent.custom.name, sent.custom.description, parameters)
     raise InvalidRequest(
         'A tool has to be {"type": "function", "function": {"name": ...}} in Chat Completions, or the same with custom.'
@@ -332,7 +333,7 @@ def _message_json(message: Message) -> Json:
 
 def _call_json(call: Call) -> Json:
     if call.form and call.form.kind == "custom":
-        custom = {"name": call.name, "input": custom_tools.input_of(call.arguments)}
+        custom = {"name": call.name, "input": custom_input(call.arguments)}
         return {"id": call.id, "type": "custom", "custom": custom}
     return {"id": call.id, "type": "function", "function": {"name": call.name, "arguments": call.arguments}}
 

@@ -9,7 +9,7 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from gateway import limits
-from gateway.apis import custom_tools, wire
+from gateway.apis import wire
 from gateway.apis.reader import DecodedBody
 from gateway.apis.responses_tools import (
     NAME,
@@ -21,6 +21,7 @@ from gateway.apis.responses_tools import (
     call_id_of,
     full_name,
 )
+from gateway.apis.vendor_tools import custom_arguments
 from gateway.apis.wire import Json
 from gateway.errors import InvalidRequest
 from gateway.request import Request, ToolChoice, handover
@@ -254,7 +255,7 @@ def _call(item: Item) -> Call | None:
         case Item(type="function_call", call_id=str(call_id), name=str(name)):
             return Call(call_id, full_name(item.namespace, name), wire.arguments_text(item.arguments))
         case Item(type="custom_tool_call", call_id=str(call_id), name=str(name)):
-            return Call(call_id, full_name(item.namespace, name), custom_tools.arguments_of(item.input))
+            return Call(call_id, full_name(item.namespace, name), custom_arguments(item.input))
         case Item(type="shell_call" | "local_shell_call" as kind, call_id=str(call_id)):
             return Call(call_id, kind.removesuffix("_call"), wire.json_text(item.action))
         case Item(type="apply_patch_call", call_id=str(call_id)):

@@ -8,8 +8,7 @@ from typing import Any, Literal
 import msgspec
 from msgspec import Struct
 
-from gateway.apis import custom_tools
-from gateway.apis.vendor_tools import OPENAI_TOOLS
+from gateway.apis.vendor_tools import OPENAI_TOOLS, custom_input, custom_parameters
 from gateway.apis.wire import Json
 from gateway.errors import InvalidRequest
 from recorder.messages import Call, Tool, ToolForm
@@ -155,7 +154,7 @@ class ToolOffer:
         parameters = tool.parameters
         if tool.type == "custom":
             grammar = tool.format or _Grammar()
-            parameters = custom_tools.parameters(grammar.syntax, grammar.definition)
+            parameters = custom_parameters(grammar.syntax, grammar.definition)
         name = full_name(namespace, tool.name)
         functions = self.deferred if is_deferred else self.shown
         functions[name] = Tool(name, tool.description, parameters)
@@ -324,7 +323,7 @@ def _fields(call: Call, form: ToolForm) -> Json:
     if form.namespace:
         name = {"name": call.name.removeprefix(f"{form.namespace}__"), "namespace": form.namespace}
     if form.kind == "custom":
-        return {"type": "custom_tool_call", **name, "input": custom_tools.input_of(call.arguments)}
+        return {"type": "custom_tool_call", **name, "input": custom_input(call.arguments)}
     return {"type": "function_call", **name, "arguments": call.arguments}
 
 

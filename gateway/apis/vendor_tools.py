@@ -7,8 +7,12 @@ prompt, so a change to one makes open sessions fork.
 
 from dataclasses import dataclass
 
+import msgspec
+
 from gateway.apis.wire import Json
 from recorder.messages import Tool
+
+_INPUT = "input"
 
 
 @dataclass(frozen=True, slots=True)
@@ -155,3 +159,26 @@ def anthropic_tool(kind: str, name: str, display: Display) -> Tool | None:
             purpose = f"Use the mouse and keyboard of a screen of {display.width} by {display.height} pixels."
             return Tool(name, purpose, _FIRST_COMPUTER if date == "20241022" else _COMPUTER)
     return None
+
+
+def custom_parameters(syntax: str = "", definition: str = "") -> Json:
+    """OpenAI's custom tools take free text. The model sees each as a function with this one string argument.
+
+    A grammar is shown to the model, and isn't enforced.
+    """
+    description = "The tool's whole input."
+    if syntax:
+        description += f" It must follow this {syntax} grammar:\n{definition}"
+    argument = {"type": "string", "description": description}
+    return {"type": "object", "properties": {_INPUT: argument}, "required": [_INPUT]}
+
+
+def custom_arguments(text: str) -> str:
+    """Write a custom tool's input as the arguments of a function."""
+    return msgspec.json.encode({_INPUT: text}).decode()
+
+
+def custom_input(arguments: str) -> str:
+    """Get a custom tool's input. If the model didn't use the one argument, the tool gets what it did write."""
+    text = msgspec.json.decode(arguments).get(_INPUT)
+    return text if isinstance(text, str) else arguments

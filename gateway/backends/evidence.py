@@ -9,8 +9,7 @@ from numpy.typing import NDArray
 
 from gateway.backends.base import Generation, Job
 from gateway.errors import BadEvidence
-from recorder.extras import MISSING
-from recorder.turn import TokenIds, VersionSpan
+from recorder.turn import MISSING, TokenIds, VersionSpan
 
 SENTINEL = -9999.0  # vLLM writes this for NaN and for minus infinity.
 _ROUNDING = 1e-4  # Rounding can put the logprob of a near-certain token slightly above zero.

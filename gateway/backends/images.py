@@ -9,7 +9,7 @@ from contextlib import contextmanager
 from gateway.backends.http import LongJson
 from gateway.errors import EngineError, EngineRefused
 from gateway.images.runs import PromptImages
-from recorder.images import media_type
+from recorder.messages import media_type
 
 _BAN = -100.0  # The strongest bias that both engines take.
 _TOO_MANY = re.compile(r"(?:At most|Image count \d+ exceeds limit) (\d+)(?: image| per request)")

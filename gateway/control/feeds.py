@@ -23,7 +23,7 @@ from gateway.runtime.metrics import FeedMetrics
 from recorder.errors import StoreError
 from recorder.groups import Exclusion, GroupRules, advantages, group_exclusion, lacks_spread, own_exclusion
 from recorder.run import Feed, Position, RunState
-from recorder.tally import VersionRange
+from recorder.session import VersionRange
 from recorder.terms import GroupState, Split
 
 HasLeft = Callable[[], Awaitable[bool]]

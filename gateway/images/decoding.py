@@ -15,7 +15,7 @@ from PIL.ExifTags import Base as ExifTag
 
 from gateway import limits
 from gateway.images.sent import ImageJson
-from recorder.images import ImageFile, digest_of
+from recorder.messages import ImageFile, digest_of
 
 _FORMATS = ("PNG", "JPEG", "WEBP", "GIF", "BMP")
 _INLINE_ONLY = "Send it as base64, since the gateway fetches no URL and opens no path or file id."

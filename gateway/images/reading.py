@@ -15,8 +15,7 @@ from gateway.images.families import UnservedVision
 from gateway.images.runs import ImageRuns
 from gateway.images.sent import NO_VISION, Attachment, ImageJson, Note, start_of_news, with_parts
 from gateway.request import Request
-from recorder.images import Image, ImageBytes, ImageFile
-from recorder.messages import Role
+from recorder.messages import Image, ImageBytes, ImageFile, Role
 from recorder.store.writer import ShardWriter
 from recorder.terms import Event
 from recorder.turn import Turn

@@ -8,7 +8,7 @@ import numpy as np
 
 from gateway.errors import GatewayError, InvalidRequest
 from gateway.images.families import UnservedVision, Vision
-from recorder.images import Image, ImageBytes, PlacedImage
+from recorder.messages import Image, ImageBytes, PlacedImage
 from recorder.turn import TOKEN_ID, Context, TokenIds, pack_ids
 
 ReadImages = Callable[[Collection[str]], Awaitable[ImageBytes]]

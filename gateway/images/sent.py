@@ -16,8 +16,7 @@ from msgspec import structs
 from msgspec.structs import replace
 
 from gateway.errors import GatewayError, InvalidRequest
-from recorder.images import Image
-from recorder.messages import Message, Role
+from recorder.messages import Image, Message, Role
 from recorder.terms import Event
 from recorder.tree import Tree
 

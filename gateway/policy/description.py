@@ -31,8 +31,7 @@ from gateway.policy.versions import ask_label, last_label
 from gateway.templates.inputs import TemplateInputs
 from gateway.templates.model import ChatModel
 from gateway.templates.vocabulary import Vocabulary
-from recorder.images import Image
-from recorder.messages import Message
+from recorder.messages import Image, Message
 
 log = logging.getLogger("tokentape")
 

@@ -24,7 +24,7 @@ from gateway.runtime.metrics import labelled_by_worker
 from gateway.server.budget import read_bytes
 from gateway.settings import GatewaySettings
 from recorder.encoding import SAFETENSORS, TURNS_FORM, json_pieces, safetensors_pieces, unpack_turns
-from recorder.images import media_type
+from recorder.messages import media_type
 from recorder.store.queries import Search
 
 _CHUNK_BYTES = 1 << 20

@@ -10,8 +10,7 @@ from gateway.options import NewSession, StartFrom
 from gateway.request import Request
 from gateway.sessions.matching import Match
 from gateway.sessions.outcome import TurnNames
-from recorder.images import PlacedImage
-from recorder.messages import Message, Tool
+from recorder.messages import Message, PlacedImage, Tool
 from recorder.session import SessionRecord
 from recorder.store.reader import Snapshot
 from recorder.terms import BESIDE_THE_CONVERSATION, FinishReason, Origin

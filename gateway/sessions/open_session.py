@@ -29,7 +29,7 @@ from gateway.sessions.origins import fork_warning, with_origin
 from gateway.sessions.requests import Requests
 from gateway.sessions.wording import same_call
 from gateway.templates.inputs import TemplateInputs
-from recorder.images import ImageBytes
+from recorder.messages import ImageBytes
 from recorder.session import SessionRecord
 from recorder.store.writer import ShardWriter
 from recorder.terms import Event, Origin, Outcome, Purpose, Reason

@@ -4,7 +4,7 @@ from dataclasses import dataclass, replace
 
 from gateway.sessions.matching import Agreement, index_of, same_tools
 from gateway.sessions.replay import Replay
-from recorder.tally import COST_WORTH_A_WARNING, Change, tally_forks
+from recorder.session import COST_WORTH_A_WARNING, Change, tally_forks
 from recorder.terms import Origin
 from recorder.tree import Tree, path_messages
 from recorder.turn import Context, Turn

@@ -12,8 +12,7 @@ from gateway.options import Finish, Signals
 from recorder.messages import Call, Tool
 from recorder.outcomes import verdict
 from recorder.requests import Evidence, Kind, RequestRecord
-from recorder.session import SessionRecord
-from recorder.tally import tally_of
+from recorder.session import SessionRecord, tally_of
 from recorder.terms import GroupState, Outcome, Purpose, Reason
 from recorder.tree import Tree
 from recorder.turn import Turn

@@ -26,7 +26,7 @@ from gateway.sessions.open_session import OpenSession
 from gateway.sessions.outcome import unattended, with_signals
 from gateway.settings import GatewaySettings
 from recorder.errors import StoreError
-from recorder.images import ImageBytes
+from recorder.messages import ImageBytes
 from recorder.outcomes import last_fault
 from recorder.requests import Cause, ClockMarks
 from recorder.session import SessionRecord

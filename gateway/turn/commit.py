@@ -25,11 +25,10 @@ from gateway.templates.parsers.base import Parser
 from gateway.templates.unoffered import has_foreign_call, has_stray_call
 from gateway.turn.draft import Draft
 from gateway.turn.prompt import Prompt
-from recorder.extras import pack_extras
 from recorder.messages import Message
 from recorder.requests import engine_and_held_seconds, within
 from recorder.terms import Event, Reason
-from recorder.turn import Turn, TurnTimes, pack_ids, pack_logprobs, version_number
+from recorder.turn import Turn, TurnTimes, pack_extras, pack_ids, pack_logprobs, version_number
 
 
 @dataclass(frozen=True, slots=True)

@@ -17,9 +17,8 @@ from gateway.sessions.open_session import OpenSession
 from gateway.templates.model import ChatModel
 from gateway.templates.parsers.base import Delta, Parser, unfinished
 from gateway.turn.prefill import Prefill
-from recorder.extras import MISSING
 from recorder.terms import FinishReason
-from recorder.turn import VersionSpan, digest_of_ids, pack_ids
+from recorder.turn import MISSING, VersionSpan, digest_of_ids, pack_ids
 
 OnDelta = Callable[[Delta], None]
 

@@ -20,8 +20,7 @@ from gateway.policy.policy import Policy
 from gateway.sessions.open_session import OpenSession
 from gateway.templates.inputs import WITH_A_TOOL
 from gateway.templates.model import ChatModel
-from recorder.images import Image
-from recorder.messages import Call, Message, Role
+from recorder.messages import Call, Image, Message, Role
 from recorder.terms import Event
 from recorder.tree import path_images
 from recorder.turn import Context, Turn

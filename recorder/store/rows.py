@@ -13,8 +13,7 @@ import msgspec
 import numpy as np
 import safetensors.numpy
 
-from recorder.images import ImageBytes, PlacedImage, digest_of
-from recorder.messages import Message, Tool
+from recorder.messages import ImageBytes, Message, PlacedImage, Tool, digest_of
 from recorder.session import Mark, SessionRecord
 from recorder.terms import FinishReason, Origin, Reason
 from recorder.tree import Tree

@@ -21,7 +21,7 @@ import msgspec
 
 from recorder.errors import DamagedStore, StoreError
 from recorder.files import atomic_write
-from recorder.images import ImageBytes
+from recorder.messages import ImageBytes
 from recorder.run import RunState
 from recorder.session import Mark, SessionRecord
 from recorder.store import claims, roster, rows, schema

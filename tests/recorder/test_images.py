@@ -7,8 +7,7 @@ import safetensors.numpy
 
 from recorder import StoreError, read_trajectories
 from recorder.encoding import safetensors_pieces, trajectory_json
-from recorder.images import Image, PlacedImage, digest_of
-from recorder.messages import Message
+from recorder.messages import Image, Message, PlacedImage, digest_of
 from recorder.store.writer import ShardWriter
 from recorder.terms import Origin
 from tests.support.records import record, turn, with_image

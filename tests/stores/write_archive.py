@@ -10,7 +10,7 @@ import numpy as np
 from recorder import read_trajectories
 from recorder.archive.schema import ARCHIVE_VERSION
 from recorder.encoding import trajectory_json
-from recorder.images import digest_of
+from recorder.messages import digest_of
 from recorder.store.writer import ShardWriter
 from tests.stores.write import tiny_model
 from tests.support.archives import add

@@ -3,7 +3,7 @@
 import asyncio
 import shutil
 
-from recorder.images import digest_of
+from recorder.messages import digest_of
 from tests.support.rig import user
 from tests.support.stores import change
 from tests.support.vision import picture, showing

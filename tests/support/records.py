@@ -4,8 +4,7 @@ from dataclasses import replace
 
 from msgspec.structs import replace as replace_fields
 
-from recorder.images import Image, PlacedImage, digest_of
-from recorder.messages import Call, Message, Tool
+from recorder.messages import Call, Image, Message, PlacedImage, Tool, digest_of
 from recorder.session import SessionRecord
 from recorder.terms import FinishReason, Origin, Outcome
 from recorder.trajectory import build_trajectory

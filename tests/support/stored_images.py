@@ -5,8 +5,7 @@ from dataclasses import replace
 
 import PIL.Image
 
-from recorder.images import Image, PlacedImage, digest_of
-from recorder.messages import Message
+from recorder.messages import Image, Message, PlacedImage, digest_of
 from recorder.store.writer import ShardWriter
 from recorder.terms import Origin, Outcome
 from tests.support.records import record, turn

@@ -10,7 +10,7 @@ import numpy as np
 import PIL.Image
 from huggingface_hub import hf_hub_download
 
-from recorder.images import data_url, digest_of
+from recorder.messages import data_url, digest_of
 from tests.support.models import built, chat_model, template_path, tiny_folder
 
 SMOLVLM = "HuggingFaceTB/SmolVLM-256M-Instruct"

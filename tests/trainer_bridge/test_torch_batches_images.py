@@ -3,7 +3,7 @@
 import pytest
 
 from recorder import TokentapeError
-from recorder.images import data_url
+from recorder.messages import data_url
 from tests.support.agents import ask
 from tests.support.vision import encoded, random_qwen_folder
 from trainer_bridge import Recorder, collect_groups

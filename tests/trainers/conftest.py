@@ -5,7 +5,7 @@ import pytest
 from tests.support.engine import ScriptedEngine
 from tests.support.models import chat_model, smol_folder
 from tests.support.processes import require_loopback_only
-from trainer_bridge.client import factory
+from trainer_bridge.client.recorder import _BY_LOOP
 
 
 @pytest.fixture(autouse=True)
@@ -14,7 +14,7 @@ async def _own_store(tmp_path, monkeypatch):
     monkeypatch.setenv("TOKENTAPE_STORE", str(tmp_path / "tape"))
     monkeypatch.setenv("HF_HUB_DISABLE_TELEMETRY", "1")
     yield
-    for made in factory._BY_LOOP.pop(asyncio.get_running_loop(), {}).values():
+    for made in _BY_LOOP.pop(asyncio.get_running_loop(), {}).values():
         await (await made).close()
 
 

@@ -4,7 +4,7 @@ import numpy as np
 import PIL.Image
 import torch
 
-from recorder.images import data_url
+from recorder.messages import data_url
 from tests.support.agents import ask
 from tests.support.vision import encoded
 

@@ -28,7 +28,7 @@ from tests.support.vision import random_qwen_folder
 from tests.trainers.signals import talk
 from tests.trainers.tiny_model import write_tiny_model
 from trainer_bridge import Recorder, collect_groups, export, grpo_groups
-from trainer_bridge.adapters.images import decoded
+from trainer_bridge.adapters.rows import decoded
 from trainer_bridge.groups import trained_streams
 from trainer_bridge.tinker import datums
 

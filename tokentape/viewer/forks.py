@@ -12,8 +12,7 @@ from typing import Literal, NamedTuple
 import msgspec
 
 from gateway.sessions.matching import same_message, same_tools
-from recorder.images import Image
-from recorder.messages import Call, Message, Tool
+from recorder.messages import Call, Image, Message, Tool
 from recorder.terms import Origin, Purpose
 from recorder.tree import Tree, path_messages
 from recorder.turn import Turn

@@ -25,7 +25,7 @@ from gateway.server.access import require_admin
 from gateway.server.budget import BodyBudget, read_bytes
 from gateway.templates.model import Vocabularies
 from recorder.errors import StoreError, TokentapeError
-from recorder.images import media_type
+from recorder.messages import media_type
 from recorder.sources import Source, StoreFolder
 from recorder.store.queries import Search
 from recorder.store.reader import Store

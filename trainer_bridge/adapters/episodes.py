@@ -16,8 +16,7 @@ from gateway.settings import STORE
 from recorder.errors import TokentapeError
 from recorder.terms import Split
 from recorder.trajectory import Trajectory
-from trainer_bridge.adapters.images import text_of
-from trainer_bridge.adapters.rows import why_no_rows
+from trainer_bridge.adapters.rows import text_of, why_no_rows
 from trainer_bridge.client.recorder import Recorder
 from trainer_bridge.client.runner import Agent, FailuresInARow, run_agent
 

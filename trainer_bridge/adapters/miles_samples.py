@@ -18,9 +18,8 @@ import numpy as np
 from gateway.templates.files import load_expert_shape
 from recorder.errors import TokentapeError
 from trainer_bridge.adapters import episodes
-from trainer_bridge.adapters.images import decoded
 from trainer_bridge.adapters.miles_flags import NO_TEACHER_FOR_IMAGES, flag, teacher_urls
-from trainer_bridge.adapters.rows import Row, means_by_name, placeholder
+from trainer_bridge.adapters.rows import Row, decoded, means_by_name, placeholder
 
 Reward = float | dict[str, float]
 """A sample's reward, which is a dict if the trainer was given `--reward-key`."""

@@ -10,7 +10,7 @@ from gateway.backends.base import Backend, Convention, EngineInfo, Generation, J
 from gateway.backends.images import with_bans
 from gateway.errors import EngineRefused, EngineUnavailable
 from recorder.turn import VersionSpan
-from trainer_bridge.adapters.images import decoded
+from trainer_bridge.adapters.rows import decoded
 
 _VLLM_MODES: dict[str, Convention] = {"processed_logprobs": "after_top_p", "raw_logprobs": "raw"}
 _RESERVED_TOKENS = {"sglang": 6}

@@ -12,8 +12,7 @@ from verl.workers.rollout.utils import get_vision_placeholder_token_ids
 from recorder.errors import TokentapeError
 from recorder.terms import Outcome
 from trainer_bridge.adapters import episodes
-from trainer_bridge.adapters.images import decoded
-from trainer_bridge.adapters.rows import Played, Row, means_by_name
+from trainer_bridge.adapters.rows import Played, Row, decoded, means_by_name
 
 _UNLISTED_NAMES = (
     "verl's legacy trainer needs the same figures of every session, so named rewards reach it only if they are listed. "

@@ -24,10 +24,9 @@ from gateway.backends.embedded.weights import (
 from gateway.images.families import VISION_FAMILIES
 from gateway.options import Sampling
 from recorder.errors import TokentapeError
-from recorder.extras import MISSING
-from recorder.images import ImageBytes
+from recorder.messages import ImageBytes
 from recorder.trajectory import Stream
-from recorder.turn import Logprobs
+from recorder.turn import MISSING, Logprobs
 
 _CHUNK = 512  # Logits are as wide as the vocabulary, so only this many positions are held at once.
 

@@ -20,7 +20,7 @@ from gateway.settings import ENGINE_TIMEOUT
 from gateway.templates.files import ModelFiles, load_tokenizer_files, load_weight_facts
 from gateway.templates.vocabulary import Vocabulary
 from recorder.errors import TokentapeError
-from recorder.images import ImageBytes
+from recorder.messages import ImageBytes
 from recorder.trajectory import Stream, Trajectory
 from recorder.turn import Logprobs, pack_ids
 

@@ -13,7 +13,7 @@ from recorder.encoding import encode_json
 from recorder.errors import DamagedStore, TokentapeError
 from recorder.files import shown
 from recorder.groups import Estimator, Exclusion, lacks_spread
-from recorder.images import ImageBytes
+from recorder.messages import ImageBytes
 from recorder.sources import source_at
 from recorder.store.reader import OnDamage, Store, StoredSession
 from recorder.terms import Purpose, Split

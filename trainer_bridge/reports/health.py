@@ -7,8 +7,7 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from recorder.groups import exclusions_of, lacks_spread
-from recorder.session import SessionRecord
-from recorder.tally import COST_WORTH_A_WARNING, Change, Tally
+from recorder.session import COST_WORTH_A_WARNING, Change, SessionRecord, Tally
 from recorder.terms import Event, FinishReason, Outcome, Reason
 from recorder.turn import version_number
 from trainer_bridge.reports.evaluation import Scoreboard, check_pass_at

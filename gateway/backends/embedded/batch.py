@@ -14,7 +14,7 @@ from gateway.backends.base import Generation, Job
 from gateway.backends.embedded.weights import ModelPrompt, after_penalties, after_temperature, after_top_p, forward
 from gateway.errors import EngineError
 from gateway.templates.vocabulary import Vocabulary
-from recorder.images import PlacedImage
+from recorder.messages import PlacedImage
 from recorder.turn import VersionSpan
 
 KV = list[tuple[torch.Tensor, torch.Tensor]]

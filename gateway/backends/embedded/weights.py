@@ -15,7 +15,7 @@ import transformers
 from gateway.errors import InvalidRequest, SetupError
 from gateway.images.families import VISION_FAMILIES
 from gateway.options import Sampling
-from recorder.images import PlacedImage
+from recorder.messages import PlacedImage
 from recorder.turn import TokenIds
 
 DTYPES = {"float32": torch.float32, "bfloat16": torch.bfloat16, "float16": torch.float16}

@@ -26,7 +26,7 @@ def test_a_prompt_that_is_read_in_pieces_gives_the_logits_of_one_plain_forward_p
     from transformers import AutoImageProcessor, DynamicCache
 
     from gateway.backends.embedded.weights import ImageProcessor, ModelPrompt, forward, load_network
-    from recorder.images import Image
+    from recorder.messages import Image
     from tests.support.models import chat_model
 
     folder = str(random_qwen_folder(kind))

@@ -10,7 +10,7 @@ import PIL.Image
 import PIL.ImageFile
 import pytest
 
-from recorder.images import digest_of
+from recorder.messages import digest_of
 from tests.support.models import model_from, template_path, tiny
 from tests.support.rig import SCHEMA, TOOLS, assistant, call, user
 from tests.support.vision import Refusal, encoded, image_part, picture, seeing_model, showing

@@ -14,7 +14,7 @@ from gateway.apis.messages import Messages
 from gateway.apis.responses import Responses
 from gateway.images import reading
 from gateway.images.families import find_vision
-from recorder.images import ImageFile, data_url, digest_of
+from recorder.messages import ImageFile, data_url, digest_of
 from tests.support.engine import Step
 from tests.support.models import chat_model, model_from, template_path, tiny_folder
 from tests.support.rig import SCHEMA, TOOLS, assistant, call, user

@@ -4,7 +4,7 @@ import pytest
 from gateway.backends.connect import connect
 from gateway.policy.deployment import check_engine
 from recorder import read_trajectories
-from recorder.images import digest_of
+from recorder.messages import digest_of
 from tests.support.rig import Agent, assistant, quick_rig, user
 from tests.support.vision import picture, seeing_model, showing
 

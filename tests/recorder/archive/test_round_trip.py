@@ -10,7 +10,7 @@ import pytest
 from recorder import StoreError, read_trajectories
 from recorder.archive import schema
 from recorder.archive.writer import ArchiveWriter
-from recorder.images import digest_of
+from recorder.messages import digest_of
 from recorder.sources import open_source, source_at
 from recorder.store import claims, outbox
 from recorder.store.prune import prune

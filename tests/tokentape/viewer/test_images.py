@@ -4,7 +4,7 @@ import re
 
 import httpx
 
-from recorder.images import digest_of
+from recorder.messages import digest_of
 from tests.support.models import qwen3
 from tests.support.stored_images import BLUE, GREEN, RED, store_with_images
 from tokentape.viewer.session import TOKENS_A_PAGE

@@ -9,8 +9,8 @@ from contextlib import closing
 import httpx
 import pytest
 
+from recorder.session import Tally
 from recorder.store.writer import ShardWriter
-from recorder.tally import Tally
 from recorder.terms import Outcome
 from tests.support.models import ROOT
 from tests.support.pages import words

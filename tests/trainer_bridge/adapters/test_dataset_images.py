@@ -7,7 +7,7 @@ import PIL.Image
 import pytest
 
 from recorder import TokentapeError
-from recorder.images import data_url
+from recorder.messages import data_url
 from tests.support.stored_images import BLUE, RED
 from trainer_bridge.adapters.episodes import labels
 from trainer_bridge.adapters.rows import task_of

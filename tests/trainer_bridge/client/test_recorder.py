@@ -15,7 +15,7 @@ from tests.support.agents import ask
 from tests.support.models import tiny, tiny_folder
 from tests.support.rig import TOOLS, assistant, user
 from trainer_bridge import BlockingRecorder, ControlError, Recorder, recorder_from_env
-from trainer_bridge.client.factory import loop_recorder
+from trainer_bridge.client.recorder import loop_recorder
 
 HELLO = user("Hello.")
 

@@ -9,7 +9,7 @@ import pyarrow.parquet as pq
 import pytest
 
 from recorder import StoreError
-from recorder.images import data_url, digest_of
+from recorder.messages import data_url, digest_of
 from tests.support.stored_images import BLUE, GREEN, RED, store_with_images
 from trainer_bridge import export
 

@@ -21,7 +21,7 @@ import yaml
 from tests.support import agents
 from tests.support.models import smol_folder
 from trainer_bridge.adapters import miles_samples
-from trainer_bridge.client import factory
+from trainer_bridge.client.recorder import _BY_LOOP
 
 MODEL = """--num-layers 30 --hidden-size 576 --ffn-hidden-size 1536 --num-attention-heads 9 --group-query-attention
     --num-query-groups 3 --norm-epsilon 1e-5 --rotary-base 100000 --vocab-size 49152 --position-embedding-type rope"""
@@ -146,8 +146,8 @@ def trainer_in(name, folder, router_port):
 
 def close_gateways_of_ended_loops():
     """slime's asynchronous worker has an event loop of its own."""
-    for loop in [loop for loop in factory._BY_LOOP if loop.is_closed()]:
-        for made in factory._BY_LOOP.pop(loop).values():
+    for loop in [loop for loop in _BY_LOOP if loop.is_closed()]:
+        for made in _BY_LOOP.pop(loop).values():
             if not made.cancelled():
                 made.result()._gateway.close()
 
@@ -157,6 +157,6 @@ async def end_everything():
     for task in others:
         task.cancel()
     await asyncio.gather(*others, return_exceptions=True)
-    for made in factory._BY_LOOP.pop(asyncio.get_running_loop(), {}).values():
+    for made in _BY_LOOP.pop(asyncio.get_running_loop(), {}).values():
         if not made.cancelled():
             await made.result().close()

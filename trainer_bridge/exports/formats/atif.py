@@ -4,8 +4,7 @@ from collections.abc import Iterator
 from importlib.metadata import version
 from typing import Any
 
-from recorder.images import ImageBytes, data_url, media_type
-from recorder.messages import Call, Message
+from recorder.messages import Call, ImageBytes, Message, data_url, media_type
 from recorder.trajectory import Stream
 from recorder.turn import Turn
 from trainer_bridge.exports.formats.sft import arguments_of, tool_definition

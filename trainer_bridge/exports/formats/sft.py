@@ -9,8 +9,7 @@ from typing import Any
 
 import msgspec
 
-from recorder.images import Image, data_url
-from recorder.messages import Call, ChatMessage, Message, Tool, chat_message
+from recorder.messages import Call, ChatMessage, Image, Message, Tool, chat_message, data_url
 from recorder.terms import Event
 from recorder.trajectory import Stream
 from trainer_bridge.exports.formats.source import RowSource

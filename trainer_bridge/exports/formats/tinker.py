@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from recorder.images import ImageBytes, media_type
+from recorder.messages import ImageBytes, media_type
 from recorder.trajectory import Stream
 from trainer_bridge.exports.formats.source import RowSource
 
