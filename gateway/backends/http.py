@@ -12,7 +12,7 @@ import aiohttp
 import msgspec
 
 from gateway.errors import BadEvidence, CallFailed, EngineError, EngineRefused, EngineUnavailable
-from gateway.runtime.pacing import Pacer
+from gateway.runtime.pacing import Pacer, let_others_catch_up
 from gateway.settings import ENGINE_TIMEOUT, engine_url
 from recorder.encoding import encode_json
 
@@ -100,7 +100,10 @@ class EngineHttp:
         headers = dict.fromkeys(_STICKY_HEADERS, routing_key) if routing_key else {}
         if rank is not None:
             headers["X-data-parallel-rank"] = str(rank)
-        async with self._call("POST", path, _payload(body, headers), self._timeout, headers) as response:
+        await let_others_catch_up()
+        payload = _payload(body, headers)
+        await let_others_catch_up()
+        async with self._call("POST", path, payload, self._timeout, headers) as response:
             if not body.get("stream"):
                 answer = await response.read()
                 await self._pacer.make_way()

@@ -1,4 +1,4 @@
-"""Keeps a burst of turns from holding up the event loop.
+"""Keeps a burst of turns from holding up the event loop, and makes it cheaper.
 
 In each round, the loop runs everything that is ready before it looks at its sockets again.
 """
@@ -7,6 +7,14 @@ import asyncio
 import time
 
 _SLICE_SECONDS = 0.008
+
+
+async def let_others_catch_up() -> None:
+    """Call this between two steps of a turn, so that the turns of one round take each step one after another.
+
+    A whole turn's code and data don't fit in a core's cache, and those of one step do.
+    """
+    await asyncio.sleep(0)
 
 
 class Pacer:

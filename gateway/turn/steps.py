@@ -5,6 +5,7 @@ from functools import partial
 from gateway.errors import EngineError
 from gateway.policy.policy import Policy
 from gateway.request import Reply
+from gateway.runtime.pacing import let_others_catch_up
 from gateway.sessions.branches import require_replayed_start
 from gateway.sessions.open_session import OpenSession
 from gateway.turn.commit import check_draft, check_prompt, count_missing_call, new_turn, parse_reply
@@ -44,7 +45,9 @@ async def take_turn(policy: Policy, session: OpenSession, exchange: Exchange) ->
         while not drafts:
             # 2. Render: encode only the new messages, behind the ids that were recorded. If they leave too little
             # room, compaction first takes a turn of its own. A prompt that can't be served is refused here.
+            await let_others_catch_up()
             match, prompt = await render_or_fork(policy, session, match, inputs)
+            await let_others_catch_up()
             live = None
             try:
                 prompt = await Compactor(policy, session, attempt, match, inputs).make_room(prompt)
@@ -63,6 +66,7 @@ async def take_turn(policy: Policy, session: OpenSession, exchange: Exchange) ->
                 leave_images_out(session, prompt.path, prompt.context, failure)
         session.count_all(prompt.events)
 
+        await let_others_catch_up()
         turns = []
         for draft in drafts:
             # 4. Check: the reply has to come with all that the session asked to have recorded.
