@@ -108,25 +108,23 @@ async def _take_once_free(settings: GatewaySettings, number: int, address: str |
 def shards_of_run(settings: GatewaySettings, tables: Tables, first: int, first_address: str | None) -> list[int]:
     """The store's shards that workers of this run have had. Its `first` was last served at `first_address`.
 
-    A coordinator that has met none yet knows them by their copies of the run's state. An earlier release's have none
-    in common, and are known by their ports: each worker had the next, and a gateway that served alone the one before.
+    Those that the `tables` have lost show by their copies of the run's state. An earlier release's have no such thing
+    in common, and show by their ports: each worker had the next, and a gateway that served alone the one before.
     """
     store = settings.store
     numbers = roster.shard_numbers(store)
-    if known := {number for (number,) in tables.read("SELECT number FROM shards")}:
-        return [number for number in numbers if number in known]
+    known = {number for (number,) in tables.read("SELECT number FROM shards")}
     first_logs, first_port = _logs_in(schema.shard_path(store, first)), _port_in(first_address)
-    found = []
-    for number in [each for each in numbers if each > first]:
+    found = [number for number in numbers if number in known]
+    for number in [each for each in numbers if each > first and each not in known]:
         if run_path(store, number).exists():  # From here on they are another run's.
             break
         path = schema.shard_path(store, number)
         port = _port_in(roster.last_address(path))
-        if first_port:
-            follows = port - first_port - (number - first) in ((1,) if first_port == settings.port else (0, 1))
-        else:
-            follows = not port and settings.shard is None
-        if (follows or first_logs & _logs_in(path)) and (is_stopping(path) or not has_writer(path)):
+        gaps = (1,) if first_port == settings.port else (0, 1)
+        follows = port - first_port - (number - first) in gaps if first_port else not port and settings.shard is None
+        is_the_runs = (follows and not known) or first_logs & _logs_in(path)
+        if is_the_runs and (is_stopping(path) or not has_writer(path)):
             found.append(number)
     return found
 

@@ -10,6 +10,7 @@ from pathlib import Path
 import httpx
 import pytest
 
+from recorder.store.locks import has_writer
 from recorder.store.prune import prune
 from tests.support.archives import ids_by_file
 from tests.support.engine import ScriptedEngine
@@ -151,9 +152,15 @@ async def test_one_gateway_takes_over_the_whole_run_while_its_second_worker_is_s
             assert ((await turn).status_code, names(await take(rig))) == (200, ["a", "d"])
         assert "Traceback" not in log.read_text()
 
-    for path in rig.store.glob("run-*"):  # Neither the coordinator's database nor the ports now say whose a shard is.
-        path.unlink()
-    (rig.store / "shards" / "001").write_text("127.0.0.1:1")
+
+async def test_a_coordinators_database_that_has_lost_its_log_finds_the_shards_of_its_workers_again(rig):
+    async with running_rig(rig.store, tiny()):
+        pass
+    async with serving(rig, workers=2):
+        for name in "ad":
+            await play(rig, name, 1)
+    await until(lambda: not any(map(has_writer, rig.store.glob("*.sqlite"))))
+    (rig.store / "run-000.db-wal").unlink()
     async with serving(rig, workers=1):
         assert names(await take(rig)) == ["a", "d"]
 
