@@ -152,7 +152,7 @@ def _with_largest_stream_only(session: Trajectory) -> Trajectory:
         return sum(trainable[turn_id] for turn_id in stream.turn_ids)
 
     largest = max(_streams_to_give(session), key=trainable_tokens)
-    return session.select(lambda stream: stream is largest)
+    return session.select(lambda stream: stream.turn_ids == largest.turn_ids)
 
 
 def _row(stream: Stream, session: Trajectory, longest_prompt: int | None) -> Row:

@@ -65,6 +65,16 @@ async def test_a_trainer_that_takes_one_row_gets_the_largest_stream_with_its_sha
     assert (len(row.prompt_ids), summary_of(member.trajectory, rows)["streams_left_out"]) == (4, 2)
 
 
+async def test_a_trainer_that_takes_one_row_gets_it_although_another_stream_trains_nothing(rig, agent):
+    await agent.chat([user("Hello.")])
+    await agent.chat([user("An aside.")])
+    async with Recorder.connect(rig.url) as recorder:
+        _, aside = (await recorder.trajectory(agent.id)).turns
+        await agent.finish(reward=1, untrained=[aside.id])
+        (row,) = rows_of(await recorder.trajectory(agent.id), only_one=True)
+    assert row.prompt_ids + row.response_ids == rig.engine.log[0].prompt + rig.engine.log[0].ids
+
+
 @pytest.mark.slow
 async def test_half_batches_sum_to_the_gradient_of_the_whole(rig, collect):
     import torch
