@@ -162,13 +162,8 @@ def _apply(db: Transaction, shard_id: str, change: Change) -> int | None:
 
     group = known["group"] if known else _group_of(db, record)
     rolled_back = record.rolled_back or (known and known["rolled_back"]) or was_rolled_back(record, db.run.policy)
-    values = (
-        record.outcome is Outcome.OPEN,
-        record.owner,
-        rolled_back,
-        msgspec.json.encode(record).decode(),
-        record.id,
-    )
+    encoded = msgspec.json.encode(record).decode()
+    values = (record.outcome is Outcome.OPEN, record.owner, rolled_back, encoded, record.id)
     if known:
         db.execute("UPDATE sessions SET is_open = ?, owner = ?, rolled_back = ?, record = ? WHERE id = ?", values)
     else:

@@ -39,6 +39,7 @@ class Index:
         self._shards: dict[tuple[str, str], list[Path]] = defaultdict(list)
         """By the name and the id of the shard that was shipped, which sort as a store's shards do."""
         self._newest: dict[tuple[str, str, float], _Newest] = {}
+        self._new_runs: dict[tuple[str, str], bytes] = {}
         self._connections: dict[Path, sqlite3.Connection] = {}
 
     def paths(self) -> list[Path]:
@@ -49,6 +50,8 @@ class Index:
         """Take in one row of the archive, unless a newer revision of its session is here. `commit` makes it show."""
         for image in values["images"] or ():  # Other rows may rely on them, even if this one is outdated.
             self.images[image["digest"]] = place
+        if values["run"]:
+            self._new_runs[values["shard"], values["shard_id"]] = values["run"]
         key = (values["shard_id"], values["id"], values["created_at"])
         known = self._newest.get(key)
         if known and known.revision >= values["revision"]:
@@ -66,6 +69,10 @@ class Index:
 
     def commit(self) -> None:
         """Let the snapshots that are opened from now on see what has been added."""
+        while self._new_runs:
+            origin, state = self._new_runs.popitem()
+            for path in self._shards[origin]:
+                self._connect(path).execute("UPDATE run SET state = ?", (state,))
         while self._connections:
             _, db = self._connections.popitem()
             db.commit()

@@ -38,7 +38,7 @@ class Parts:
         self._lock = threading.Lock()
 
     def records(self, name: str) -> list[tuple[Place, dict[str, Any]]]:
-        """The place and the `RECORD_COLUMNS` of each row in a file, and its `images` without their bytes."""
+        """The place and the `RECORD_COLUMNS` of each row in a file, its `images` without bytes, and the `run`."""
         return self._read(name, partial(_records, name))
 
     def row(self, place: Place, columns: list[str]) -> pa.Table:
@@ -84,4 +84,5 @@ def _records(name: str, file: pq.ParquetFile) -> list[tuple[Place, dict[str, Any
     for number in range(file.num_row_groups):
         places += [Place(name, number, row) for row in range(file.metadata.row_group(number).num_rows)]
     records = file.read([*schema.RECORD_COLUMNS, _IMAGE_DIGESTS], use_threads=False).to_pylist()
-    return list(zip(places, records, strict=True))
+    run = {"run": file.schema_arrow.metadata.get(schema.RUN_KEY)}
+    return [(place, record | run) for place, record in zip(places, records, strict=True)]

@@ -22,6 +22,8 @@ ARCHIVE_VERSION = 1
 """It changes only if a reader of the last version would misread the files. Columns are added within a version."""
 
 VERSION_KEY = b"tokentape.archive"
+RUN_KEY = b"tokentape.run"
+"""A file's metadata has the run's rollbacks so far, since a session that was pruned before one gets no new revision."""
 
 _TEXT, _INTEGER, _REAL, _FLAG = pa.string(), pa.int64(), pa.float64(), pa.bool_()
 _ARRAYS: dict[str, np.dtype[Any]] = {"token_ids": TOKEN_ID, "logprobs": LOGPROB}

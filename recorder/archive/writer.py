@@ -10,12 +10,14 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, BinaryIO
 
+import msgspec
 import pyarrow as pa
 import pyarrow.parquet as pq
 
 from recorder.archive import schema
 from recorder.archive.files import MODELS, RECEIPTS, SESSIONS, SHIPPED, ArchiveFiles
 from recorder.errors import DamagedStore
+from recorder.run import PolicyState, RunState
 from recorder.store import outbox
 from recorder.store.reader import Snapshot, open_own_shard
 from recorder.store.schema import model_folder
@@ -74,7 +76,7 @@ class ArchiveWriter:
                 revision = max(state.revision + 1, time.time_ns() // 1000)
                 last_change = outbox.last_change(snapshot)
                 stamp = {"shard": self._shard.stem, "shard_id": snapshot.id, "revision": revision}
-                with closing(_Packer(file, stamp)) as packer:
+                with closing(_Packer(file, stamp, snapshot.run())) as packer:
                     self._pack_due(snapshot, everything, packer)
             if not packer.numbers:
                 return None
@@ -120,7 +122,9 @@ class ArchiveWriter:
 class _Packer:
     """Writes sessions to a Parquet file, a row group at a time, so that a file needn't fit in memory."""
 
-    def __init__(self, file: BinaryIO, stamp: dict[str, Any]) -> None:
+    def __init__(self, file: BinaryIO, stamp: dict[str, Any], run: RunState) -> None:
+        policy = PolicyState(since=run.policy.since, rollbacks=run.policy.rollbacks)
+        state = msgspec.json.encode(RunState(saved_at=run.saved_at, logs=run.logs, policy=policy))
         self.stamp = stamp
         self.numbers: list[int] = []
         self.models: set[str] = set()
@@ -130,7 +134,7 @@ class _Packer:
         self._written_bytes = 0
         self._writer = pq.ParquetWriter(
             file,
-            schema.SCHEMA,
+            schema.SCHEMA.with_metadata(schema.SCHEMA.metadata | {schema.RUN_KEY: state}),
             compression="zstd",
             use_dictionary=False,
             write_statistics=_COLUMNS_WITH_STATISTICS,

@@ -167,6 +167,16 @@ async def test_a_name_that_is_used_again_after_a_prune_is_another_group_in_the_a
         exported(archive, tmp_path)
 
 
+@pytest.mark.slow
+async def test_the_archive_leaves_out_a_group_that_was_pruned_before_its_version_was_discarded(tmp_path):
+    store, archive = tmp_path / "tape", tmp_path / "archive"
+    for version in (6, 5):
+        async with quick_rig(store, archive=str(archive)) as rig:
+            await sample(rig, version, f"at-{version}")
+        assert prune(store, time.time()).sessions == 2
+    assert (exported(archive, tmp_path), counting(archive)) == ((1, {"rolled_back": 1}), ["at-5"])
+
+
 async def test_the_coordinators_database_is_made_anew_from_the_shards(tmp_path):
     async with quick_rig(tmp_path) as rig:
         for name in "abc":
