@@ -13,9 +13,7 @@ Role = Literal["system", "user", "assistant", "tool"]
 Schemas = Mapping[str, dict[str, Any] | None]
 """The tools that a reply may call: the JSON schema of each one's arguments, by its name."""
 
-
 ChatMessage = dict[str, Any]
-
 
 ImageBytes = Mapping[str, bytes]
 """The PNG or JPEG file of each image, by its digest."""

@@ -30,7 +30,6 @@ from trainer_bridge.client.tasks import gather_or_cancel
 
 __all__ = ["reward_func", "rollout_func"]
 
-
 _SAMPLING_SETTINGS = ("temperature", "top_p", "top_k", "min_p", "repetition_penalty")
 
 

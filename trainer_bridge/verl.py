@@ -22,15 +22,22 @@ from recorder.errors import TokentapeError
 from recorder.terms import Outcome
 from recorder.turn import version_number
 from trainer_bridge import verl_estimator
-from trainer_bridge.adapters import episodes, verl_config, verl_worker
+from trainer_bridge.adapters import episodes, verl_worker
 from trainer_bridge.adapters.rows import Played, Row, placeholder, rows_of, summary_of, task_of, why_no_rows
 from trainer_bridge.adapters.verl_backend import VerlServers, calls_ended
 from trainer_bridge.adapters.verl_worker import (
+    check_config,
     check_images_can_be_trained,
     check_names,
+    filter_metric,
     filtered_figure,
     image_fields,
+    is_fully_async,
+    is_synchronous,
     named_rewards,
+    node_count,
+    plain_dict,
+    session_options,
 )
 from trainer_bridge.client.names import resolve
 from trainer_bridge.client.recorder import Recorder, loop_recorder
@@ -120,7 +127,7 @@ class AgentLoop:
     @property
     def _trains_fully_async(self) -> bool:
         """Whether the sample's whole group is in this worker, under a uid that is a mere count of the run's prompts."""
-        return verl_config.is_fully_async(self._config) and not self._is_validation
+        return is_fully_async(self._config) and not self._is_validation
 
     async def run(self, sampling_params: dict[str, Any], **row: Any) -> Any:
         """Play one episode. The V1 trainer gets a list with an output for each stream, and the legacy trainer one.
@@ -209,7 +216,7 @@ class AgentLoop:
 
     async def _play(self, sampling_params: dict[str, Any], sample: dict[str, Any], peer_count: int) -> Played:
         started = time.monotonic()
-        verl_config.check_config(self._config, self._is_v1, verl_estimator.NAME)
+        check_config(self._config, self._is_v1, verl_estimator.NAME)
         check_names(self._reward_names)
         agent = resolve(self._agent_name, "The agent loop's `agent`")
         largest_group = max(self._rollout.n, self._rollout.val_kwargs.n)
@@ -217,8 +224,8 @@ class AgentLoop:
 
         reward_model = sample.get("reward_model") or {}
         task = task_of(sample["raw_prompt"], reward_model.get("ground_truth"), sample.get("extra_info"))
-        from_verl = verl_config.session_options(self._config) | episodes.labels(task, self._is_validation)
-        from_user = verl_config.plain_dict(self._session_options)
+        from_verl = session_options(self._config) | episodes.labels(task, self._is_validation)
+        from_user = plain_dict(self._session_options)
         if "uid" in sample:
             group = f"{episodes.RUN_ID}-{sample['uid']}" if self._trains_fully_async else sample["uid"]
             from_verl |= episodes.group_options(group, self._declared_size(peer_count), from_user)
@@ -240,7 +247,7 @@ class AgentLoop:
         verl tells no loop the size. A dataset may set its own, and a subclass that waits may enter late. So it is
         certain only if as many have entered together as the configuration says.
         """
-        is_played_once_by_v1 = self._is_v1 and (self._is_validation or verl_config.is_synchronous(self._config))
+        is_played_once_by_v1 = self._is_v1 and (self._is_validation or is_synchronous(self._config))
         if not (is_played_once_by_v1 or self._trains_fully_async):
             return None
         configured = self._rollout.val_kwargs.n if self._is_validation else self._rollout.n
@@ -252,7 +259,7 @@ class AgentLoop:
         model = self._tokenizer.name_or_path
         servers = VerlServers(self._server_manager, loop, self._rollout, model)
         from_verl = episodes.only_those_set({"model": model, "context_length": self._rollout.get("max_model_len")})
-        flags = episodes.with_nodes_store(flags, verl_config.node_count(self._config))
+        flags = episodes.with_nodes_store(flags, node_count(self._config))
         return Recorder.embedded(own_engines={"verl": servers}, **(from_verl | flags))
 
     def _placeholder(self) -> Row:
@@ -276,7 +283,7 @@ class AgentLoop:
         }
         named = named_rewards(stands_for, self._reward_names, self._is_v1)
         figures = named | shares
-        metric = verl_config.filter_metric(self._config)
+        metric = filter_metric(self._config)
         if metric and figures.get(metric) is None and not self._is_validation:
             figures[metric] = filtered_figure(metric, stands_for, reward)
         return AgentLoopOutput(

@@ -15,7 +15,7 @@ from verl.trainer.ppo.core_algos import register_adv_est
 
 from recorder.errors import TokentapeError
 from recorder.groups import advantages
-from trainer_bridge.adapters.verl_config import is_fully_async
+from trainer_bridge.adapters.verl_worker import is_fully_async
 
 NAME = "tokentape_grpo"
 _MODULE = "trainer_bridge.verl"

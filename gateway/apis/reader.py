@@ -34,7 +34,6 @@ Its last argument is the body, of which it may read any field but the history.
 _SEARCHED_BYTES = 256  # A history is found in its body by this much of its start.
 _REWRITTEN_ITEMS = 4
 
-
 _SEED = secrets.randbits(64)  # The hash isn't cryptographic, so it at least differs in each process.
 
 

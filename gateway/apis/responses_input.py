@@ -32,7 +32,6 @@ ID_PREFIX = "resp_"
 
 _WITHOUT_EFFECT = ("metadata", "prompt_cache_key", "prompt_cache_options", "safety_identifier", "store")
 
-
 CONFIGURATION_UPDATE = "configuration_update"
 COMPACTION_TRIGGER = "compaction_trigger"
 SUMMARY_PREFIX = "summary:"

@@ -40,7 +40,6 @@ _NOISE = 0.2  # Between two runs in bfloat16.
 _SAMPLE_TEXT = "The quick brown fox, 1234567890 times:\n    def café(日本語): return '🦜'\n"
 _ADDED_TOKENS_IN_A_SAMPLE = 128
 
-
 ImageCheck = Literal["echo", "length", "none"]
 """What of an engine's expanded prompt can be compared with ours: every id, their number, or nothing."""
 

@@ -22,11 +22,11 @@ from gateway.errors import GatewayError, InvalidRequest, NotFound
 from gateway.options import explain
 from gateway.policy.loading import load_policy
 from gateway.policy.policy import Policy
-from gateway.server import access
 from gateway.server.budget import BodyBudget
 from gateway.server.connection import mark_admitted
 from gateway.server.control_routes import control_routes
 from gateway.server.delivery import error_response, json_response
+from gateway.server.headers import require_admin
 from gateway.server.listening import address, bind, serving
 from gateway.server.model_routes import ModelRoutes
 from gateway.server.shard_choice import (
@@ -44,7 +44,6 @@ from recorder.store.writer import ShardWriter
 Extension = Callable[[FastAPI], object]
 """Adds routes from a package above this one."""
 
-
 Problem = Callable[[], Awaitable[str | None]]
 """Gives the cause of a bad answer, or None for a good one."""
 
@@ -58,11 +57,11 @@ def control_app(
     app.state.why_not_ready = None
     app.state.body_budget = BodyBudget()
 
-    async def require_admin(http: Request) -> None:
-        access.require_admin(http.headers, admin_key)
+    async def admins_only(http: Request) -> None:
+        require_admin(http.headers, admin_key)
 
     for router in routers:
-        app.include_router(router, dependencies=[Depends(require_admin)])
+        app.include_router(router, dependencies=[Depends(admins_only)])
     app.include_router(health or _health_routes())
 
     for kind in (TokentapeError, ClientDisconnect, RequestValidationError, HTTPException):

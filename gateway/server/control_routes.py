@@ -33,7 +33,6 @@ _Name = Annotated[str, Path(pattern=SESSION_ID)]
 _Owner = Annotated[str | None, Header(alias="X-Tokentape-Owner", pattern=SESSION_ID)]
 """The name under which the caller sends heartbeats. What it leaves open is aborted once they stop."""
 
-
 Body = TypeVar("Body", bound=BaseModel)
 
 

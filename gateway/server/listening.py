@@ -20,7 +20,6 @@ _IDLE_CONNECTION_SECONDS = 120  # Longer than clients keep theirs, so none is cl
 _SILENT_CONNECTION_SECONDS = 30
 _BACKLOG = 65_535  # The system lowers this to its own maximum.
 
-
 log = logging.getLogger("tokentape")
 
 IDLE_SECONDS = 2.0

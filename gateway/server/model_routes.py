@@ -1,39 +1,47 @@
-"""The routes that a harness calls."""
+"""The routes that a harness calls, and the way of an admitted request from its socket to its translation."""
 
+import asyncio
 import secrets
 import time
-from collections.abc import Awaitable, Callable
-from contextlib import ExitStack
+from collections.abc import Awaitable, Callable, Iterator
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from datetime import UTC, datetime
 from functools import partial
+from weakref import WeakKeyDictionary
 
+import msgspec
 from fastapi import FastAPI
 from starlette.requests import ClientDisconnect, Request
 from starlette.responses import Response
 from starlette.routing import Route, Router
 from starlette.types import ASGIApp, Receive, Scope, Send
 
+from gateway import limits
 from gateway.apis.chat import ChatCompletions
 from gateway.apis.messages import CountedMessages, Messages
+from gateway.apis.reader import BodyReader
 from gateway.apis.responses import Compact, Responses, recorded_response
 from gateway.apis.responses_input import ID_PREFIX
 from gateway.apis.wire import Json, Translation
 from gateway.errors import GatewayError, InvalidRequest, NotFound, NoWebSocket
+from gateway.images.reading import ImageReader, has_attachments
+from gateway.images.sent import task_length
 from gateway.policy.policy import Policy
 from gateway.request import ReplyHeader
-from gateway.server import access
+from gateway.runtime.pacing import Pacer
 from gateway.server.admission import Admission
-from gateway.server.budget import BodyBudget
+from gateway.server.budget import BodyBudget, Claim, read_within, require_caller
 from gateway.server.connection import head_bytes, mark_admitted
 from gateway.server.delivery import Delivery, arriving, error_response, json_response
-from gateway.server.hints import purpose_of
-from gateway.server.intake import Intake
+from gateway.server.headers import presented_key, purpose_of, require_local_program, with_hints
 from gateway.sessions.open_session import OpenSession
 from gateway.sessions.registry import SessionRegistry
 from gateway.settings import GatewaySettings
 from gateway.turn.compaction import render_or_fork
-from gateway.turn.reply import empty_reply, recorded_reply
+from gateway.turn.images import roles_with_images
+from gateway.turn.overrides import PassedOver
+from gateway.turn.steps import empty_reply, recorded_reply
 from recorder.errors import StoreError
 from recorder.requests import Kind, RequestRecord
 from recorder.terms import Purpose
@@ -50,6 +58,7 @@ APIS: dict[str, type[Translation]] = {
 _PREFIXES = ("/sessions/{session_id}/v1", "/v1", "/sessions/{session_id}/v1/v1")
 
 _Serve = Callable[[type[Translation], OpenSession, Request, ExitStack], Awaitable[ASGIApp]]
+_BYTES_A_VALUE = 64  # About what Python needs for an object, besides its content.
 
 
 class ModelRoutes:
@@ -170,7 +179,7 @@ class ModelRoutes:
         if self._settings.admin_key:
             await self._session_of(http)
         else:  # Looking a session up would open it.
-            access.require_local_program(http.headers)
+            require_local_program(http.headers)
         since = self._started_at
         length = self._policy.context_length
         for_openai = {"id": name, "object": "model", "created": int(since.timestamp()), "owned_by": "tokentape"}
@@ -180,8 +189,8 @@ class ModelRoutes:
     async def _session_of(self, http: Request) -> OpenSession:
         """The session that the address names, or else the session header, or else the key."""
         if not self._settings.admin_key:
-            access.require_local_program(http.headers)
-        key = access.presented_key(http.headers)
+            require_local_program(http.headers)
+        key = presented_key(http.headers)
         session_id = http.path_params.get("session_id")
         header = self._settings.session_header
         if header and not session_id and http.headers.get(header):  # A framework with one base URL has one key too.
@@ -207,3 +216,80 @@ class _Raw:
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         await self.answer(Request(scope, receive), send)
+
+
+class Intake:
+    """Reads and decodes the bodies of model routes."""
+
+    def __init__(self, policy: Policy, largest_body: int) -> None:
+        self._policy = policy
+        self._largest_body = largest_body
+        self._readers: WeakKeyDictionary[OpenSession, BodyReader] = WeakKeyDictionary()
+        self._passed_over = PassedOver(policy.model)
+        self._images = ImageReader(policy.model.images, roles_with_images(policy.model))
+        self._pacer = Pacer()
+
+    async def read(
+        self, api: type[Translation], session: OpenSession, http: Request, claim: Claim, record: RequestRecord
+    ) -> Translation:
+        """Translate a request. Its body is let go, and from then on `claim` holds only what the translation keeps."""
+        body = await read_within(claim, http, self._largest_body)
+        if session.model_names.is_helpers(body):
+            record.kind = Kind.HELPER
+        if record.waits:
+            await require_caller(http)
+        if len(body) > limits.SMALL_BODY_BYTES:
+            await asyncio.to_thread(limits.check_shape, body, limits.BODY_NESTING)
+        await self._pacer.make_way()
+
+        # Decoding can multiply a body. Nothing is awaited between this wait and `keep`, so one at most overdraws.
+        await claim.wait_for_room()
+        if session not in self._readers:
+            self._readers[session] = BodyReader(session.tree)
+        translation = api(body, self._readers[session])
+        translation.request = session.model_names.label(with_hints(translation.request, http.headers))
+        translation.request = self._passed_over.settle(translation.request, session.options.template_args)
+        if has_attachments(translation.request):
+            await self._read_images(translation, session, claim, len(body))
+            return translation
+        if claim.session_bytes <= limits.SMALL_BODY_BYTES:
+            claim.keep(len(body), shared=0)
+            return translation
+        del body
+        kept = _weight(translation)
+        claim.keep(kept, shared=kept - self._ordinary_bytes(session))
+        return translation
+
+    async def _read_images(self, translation: Translation, session: OpenSession, claim: Claim, body_bytes: int) -> None:
+        """The body is held while its images are read. Afterwards only the files of the new ones are."""
+        del self._readers[session]  # It would keep the body, images and all, until the session's next request.
+        weight = _weight(translation)
+        claim.keep(weight + body_bytes, shared=weight + body_bytes)
+        request = translation.request
+        in_the_task = 0 if request.continues else task_length(session.tree, request.messages)
+        translation.request = await self._images.read(request, session.album, in_the_task, self._policy.context_length)
+        kept = weight + sum(len(file.data) for file in translation.request.new_images)
+        claim.keep(kept, shared=kept - self._ordinary_bytes(session))
+
+    @contextmanager
+    def tidying_up(self, session: OpenSession, claim: Claim) -> Iterator[None]:
+        """Answer a request in this block. It is remembered, to speed up the next, only if it was an ordinary turn."""
+        turns_before = len(session.tree)
+        try:
+            yield
+        finally:
+            if claim.is_oversized:
+                session.forget_last_match()
+            if claim.is_oversized or len(session.tree) == turns_before:
+                self._readers.pop(session, None)
+
+    def _ordinary_bytes(self, session: OpenSession) -> int:
+        """The most that a prompt which fits could account for. After a compaction, a harness replays more than fits."""
+        recorded = sum(len(turn.context.token_ids) + len(turn.token_ids) for turn in session.tree)
+        return max(limits.SMALL_BODY_BYTES, limits.BYTES_A_TOKEN * (self._policy.context_length + recorded))
+
+
+def _weight(translation: Translation) -> int:
+    """About how much memory a translation holds. Whatever it has that isn't data is small, and is left out."""
+    kept = msgspec.json.encode(vars(translation), enc_hook=lambda _: None)
+    return len(kept) + _BYTES_A_VALUE * limits.count_values(kept)

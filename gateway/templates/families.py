@@ -293,7 +293,6 @@ FAMILIES = [
 ]
 """The known families. A template belongs to the first one that recognises it."""
 
-
 _TAG = r"(<[^<>\s]+>|\[[^\[\]\s]+\])"
 _AROUND_THOUGHT = re.compile(rf"{_TAG}\s*{re.escape(THOUGHT)}\s*{_TAG}")
 

@@ -16,7 +16,7 @@ from gateway.request import Request
 from gateway.sessions.open_session import OpenSession
 from gateway.templates.model import ChatModel
 from gateway.templates.parsers.base import Delta, Parser, unfinished
-from gateway.turn.prefill import Prefill
+from gateway.turn.seams import Prefill
 from recorder.terms import FinishReason
 from recorder.turn import MISSING, VersionSpan, digest_of_ids, pack_ids
 

@@ -18,8 +18,7 @@ from gateway.sessions.replay import in_call_order
 from gateway.templates.inputs import TemplateInputs
 from gateway.templates.model import ChatModel
 from gateway.turn.images import shows_too_much, with_image_runs, within_the_engines_means, would_misplace_an_image
-from gateway.turn.prefill import Prefill, prefill_of, render_prefilled
-from gateway.turn.seams import Seam, whole_conversation
+from gateway.turn.seams import Prefill, Seam, prefill_of, render_prefilled, whole_conversation
 from recorder.messages import Message, Tool
 from recorder.terms import Event, Origin
 from recorder.tree import shown_messages

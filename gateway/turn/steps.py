@@ -1,13 +1,15 @@
 """The turn: everything that happens between a harness's request and its reply."""
 
+from collections.abc import Sequence
 from functools import partial
 
 from gateway.errors import EngineError
 from gateway.policy.policy import Policy
-from gateway.request import Reply
+from gateway.request import Choice, Reply, Request
 from gateway.runtime.pacing import let_others_catch_up
 from gateway.sessions.branches import require_replayed_start
 from gateway.sessions.open_session import OpenSession
+from gateway.templates.model import ChatModel
 from gateway.turn.commit import check_draft, check_prompt, count_missing_call, new_turn, parse_reply
 from gateway.turn.compaction import Compactor, render_or_fork
 from gateway.turn.draft import Draft, StopStrings, live_text_for
@@ -16,8 +18,11 @@ from gateway.turn.generate import generate_drafts
 from gateway.turn.images import leave_images_out
 from gateway.turn.job import plan_job
 from gateway.turn.overrides import as_served, resolve_sampling
-from gateway.turn.prefill import parser_after
-from gateway.turn.reply import build_reply
+from gateway.turn.seams import parser_after
+from recorder.messages import Message
+from recorder.terms import FinishReason
+from recorder.tree import Tree, path_ids
+from recorder.turn import Turn
 
 
 async def take_turn(policy: Policy, session: OpenSession, exchange: Exchange) -> Reply:
@@ -33,7 +38,7 @@ async def take_turn(policy: Policy, session: OpenSession, exchange: Exchange) ->
     require_replayed_start(session.tree, request, match)
     if earlier := session.attempts.retried_by(request, match):
         exchange.join_as_retry(earlier, match)
-        return build_reply(model, session.tree, request, await earlier.result())
+        return _build_reply(model, session.tree, request, await earlier.result())
 
     sampling = resolve_sampling(model, session, request)
     with session.attempts.running(request, match, exchange.record) as attempt:
@@ -82,4 +87,41 @@ async def take_turn(policy: Policy, session: OpenSession, exchange: Exchange) ->
         await session.commit_attempt(attempt, match, prompt.parent, turns)
 
     # 7. Reply: the API that was called puts this into its own shape.
-    return build_reply(model, session.tree, request, attempt.turns)
+    return _build_reply(model, session.tree, request, attempt.turns)
+
+
+def _build_reply(model: ChatModel, tree: Tree, request: Request, turns: Sequence[Turn]) -> Reply:
+    """The reply to `request`, with a choice for each of the turns that answer it."""
+    first = turns[0]
+    prompt_ids = None
+    if request.token_ids:
+        prompt_ids = path_ids(tree.path(first))[: first.start].tolist()
+    choices = tuple(_choice(model, turn, request.logprobs, request.token_ids) for turn in turns)
+    return Reply(first.start, first.cached_tokens or 0, choices, prompt_ids)
+
+
+def empty_reply(prompt_tokens: int) -> Reply:
+    """The reply to a request that only announces its prompt."""
+    return Reply(prompt_tokens, 0, (Choice(Message("assistant"), FinishReason.LENGTH, None, 0, 0, None, None),), None)
+
+
+def recorded_reply(model: ChatModel, turn: Turn) -> Reply:
+    """The reply that a turn gave, for a harness that asks for it again by its id."""
+    return Reply(turn.start, turn.cached_tokens or 0, (_choice(model, turn),), None)
+
+
+def _choice(model: ChatModel, turn: Turn, with_logprobs: bool = False, with_ids: bool = False) -> Choice:
+    token_ids = turn.token_ids.tolist()
+
+    reasoning_tokens = 0
+    if turn.reply.reasoning and model.family.reasoning:
+        _, end_of_reasoning = model.family.reasoning
+        reasoning_tokens = model.vocabulary.count_through(token_ids, end_of_reasoning)
+
+    logprobs = None
+    if with_logprobs:
+        texts = (model.vocabulary.decode([token_id]) for token_id in token_ids)
+        logprobs = list(zip(texts, turn.logprobs.tolist(), strict=True))
+
+    ids = token_ids if with_ids else None
+    return Choice(turn.reply, turn.finish_reason, turn.stop_string, len(token_ids), reasoning_tokens, logprobs, ids)

@@ -47,7 +47,6 @@ _OWN = ("exit_status", "log_folder", "task_digest")
 
 _PAGE_SIZE = 200  # A session's metadata is its task's row, which may be large.
 
-
 _LOSSES_SHOWN = 10
 _REASONS_SHOWN = 5
 

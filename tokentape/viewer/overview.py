@@ -27,7 +27,6 @@ _FINISHED = (Outcome.COMPLETED, Outcome.TRUNCATED, Outcome.ABORTED)
 _WORD = re.compile(r"\btmp\w{8}\b|[^\W_]+")
 _RANDOM_NAME = re.compile(r"tmp\w{8}|[a-f]{8,}")  # One of Python's temporary files, or hex that has no digit.
 
-
 # The edges of the plot, in the units of the SVG.
 _LEFT = 52
 _RIGHT = 470

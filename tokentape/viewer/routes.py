@@ -21,8 +21,8 @@ from msgspec.structs import replace
 from gateway import limits
 from gateway.errors import NotFound, Unauthorized
 from gateway.options import explain
-from gateway.server.access import require_admin
 from gateway.server.budget import BodyBudget, read_bytes
+from gateway.server.headers import require_admin
 from gateway.templates.model import Vocabularies
 from recorder.errors import StoreError, TokentapeError
 from recorder.messages import media_type
@@ -30,8 +30,7 @@ from recorder.sources import Source, StoreFolder
 from recorder.store.queries import Search
 from recorder.store.reader import Store
 from tokentape.figures import shown, telling_apart
-from tokentape.viewer import compare, groups, overview, session
-from tokentape.viewer.groups import Order, task_listing
+from tokentape.viewer import groups, overview, session
 from tokentape.viewer.reading import why_no_advantage
 
 Position = Annotated[int, Query(ge=0)]
@@ -132,8 +131,8 @@ def page_routes(source: Source, guard: PageGuard) -> APIRouter:
         return show(http, "overview", overview.facts)
 
     @router.get("/tasks")
-    def tasks_page(http: Request, order: Order = "name", start: Position = 0) -> Response:
-        return show(http, "tasks", lambda store: task_listing(store, order, start))
+    def tasks_page(http: Request, order: groups.Order = "name", start: Position = 0) -> Response:
+        return show(http, "tasks", lambda store: groups.task_listing(store, order, start))
 
     @router.get("/groups")
     def groups_page(http: Request, search: Annotated[Search, Depends()], before: float = math.inf) -> Response:
@@ -147,7 +146,7 @@ def page_routes(source: Source, guard: PageGuard) -> APIRouter:
     def compare_page(
         http: Request, group: str, session: Annotated[list[str] | None, Query()] = None, start: Position = 0
     ) -> Response:
-        return show(http, "compare", lambda store: compare.facts(store, group, session or [], start))
+        return show(http, "compare", lambda store: groups.side_by_side(store, group, session or [], start))
 
     @router.get("/sessions")
     def sessions_page(http: Request) -> Response:

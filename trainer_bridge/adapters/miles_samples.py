@@ -24,7 +24,6 @@ from trainer_bridge.adapters.rows import Row, decoded, means_by_name, placeholde
 Reward = float | dict[str, float]
 """A sample's reward, which is a dict if the trainer was given `--reward-key`."""
 
-
 log = logging.getLogger("tokentape")
 
 _MODULES = {
@@ -32,7 +31,6 @@ _MODULES = {
     "slime": ("slime.observability.logging_utils", "slime.observability.metric_utils"),
 }
 """Where each trainer has its `log`, and its `compute_rollout_step`."""
-
 
 _SECONDS_BEFORE_RETRIES = (1, 4, 15)
 _PROBE = "Whether 1,024 zebras understood def parse_header(self): or naïve 数据"

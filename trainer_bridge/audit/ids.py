@@ -19,8 +19,7 @@ from gateway.images.runs import ImageRuns
 from gateway.templates.files import load_model_files
 from gateway.templates.inputs import TemplateInputs
 from gateway.templates.model import ChatModel
-from gateway.turn.prefill import Prefill, render_prefilled
-from gateway.turn.seams import Seam
+from gateway.turn.seams import Prefill, Seam, render_prefilled
 from recorder.errors import TokentapeError
 from recorder.messages import Message
 from recorder.session import SessionRecord

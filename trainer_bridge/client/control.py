@@ -42,16 +42,13 @@ _ANSWER_SECONDS = 30.0
 _AWAY_STATUSES = (502, 503, 504)
 """What a proxy or a front answers while the gateway behind it is away."""
 
-
 BEAT_SECONDS = 10.0
-
 
 TIME_LIMIT = "time_limit"
 """The reason with which a session that ran out of time is finished."""
 
 _STOPPED_SECONDS = 1.0
 """The least time between two readings of a clock that is stopped."""
-
 
 _PAGE_SIZE = 1000
 

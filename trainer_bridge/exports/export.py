@@ -241,10 +241,8 @@ class _Exporter:
             self.summary.groups += 1
         self.summary.sessions += len(rows)
         self.summary.rows += len(rows)
-        self.summary.trained_tokens += sum(
-            session_row["trained_tokens"] for session_row in rows if not session_row["left_out"]
-        )
-        return sorted(rows, key=lambda session_row: session_row["created_at"])
+        self.summary.trained_tokens += sum(row["trained_tokens"] for row in rows if not row["left_out"])
+        return sorted(rows, key=lambda row: row["created_at"])
 
     def _of_the_split(self, members: list[StoredSession]) -> list[StoredSession]:
         kept = [stored for stored in members if stored.record.split == (self.only.split or Split.TRAIN)]
@@ -328,4 +326,4 @@ def _writer(output: str, format: str) -> Callable[[Iterable[dict[str, Any]], Bin
 
 
 def _write_jsonl(rows: Iterable[dict[str, Any]], file: BinaryIO) -> None:
-    file.writelines(encode_json(session_row) + b"\n" for session_row in rows)
+    file.writelines(encode_json(row) + b"\n" for row in rows)

@@ -48,7 +48,6 @@ _ALARMS = {
 }
 """For each figure, the value above which it calls for a look, and what is said then."""
 
-
 _FEWEST_VERSIONS = 4
 _MOST_SPANS = 12
 _STANDARD_ERRORS = 3.5

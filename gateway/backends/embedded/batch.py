@@ -25,7 +25,6 @@ CacheKey = NDArray[np.int64]
 
 _PREFILL_CHUNK = 1024
 
-
 Report = int | Generation | EngineError
 """What the engine's thread tells a job's caller: each new id, and at last the result or an error."""
 
