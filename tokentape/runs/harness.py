@@ -11,8 +11,7 @@ from collections.abc import Collection
 from dataclasses import dataclass
 from pathlib import Path
 
-from tokentape.runs.processes import Child, echo, running_child, scratch_folder, unlisted_file
-from tokentape.runs.programs import Scorer
+from tokentape.runs.programs import Child, Scorer, echo, running_child, scratch_folder, unlisted_file
 from tokentape.runs.workspace import SCRATCH_PREFIX, Workspace
 from tokentape.terminal import warn_once
 from trainer_bridge.adapters.harness_settings import claude_code_variables
