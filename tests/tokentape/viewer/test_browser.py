@@ -33,7 +33,7 @@ async def page(rig):
         page, errors = await browser.new_page(base_url=rig.url, bypass_csp=True), []
         page.on("pageerror", lambda error: errors.append(error))
         await page.goto("/ui")
-        await page.keyboard.type("k\n")
+        await page.locator("input:focus").press_sequentially("k\n")
         await page.get_by_role("heading", name="Overview").wait_for()
         yield page
         assert not errors
