@@ -7,6 +7,8 @@ import uvloop
 
 NAMES = (
     "turns",
+    "scheduling.table",
+    "scheduling.cost",
     "prefill",
     "long_replies",
     "fetching",

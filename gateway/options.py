@@ -198,6 +198,7 @@ class NewSession(SessionOptions):
     split: Split = Split.TRAIN
     sampling: Sampling = PLAIN
     metadata: dict[str, JsonValue] = {}
+    wait_for_room: bool = False
 
     @model_validator(mode="after")
     def _sampling_suits_the_options(self) -> Self:

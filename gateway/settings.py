@@ -12,7 +12,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from functools import lru_cache
 from pathlib import Path
-from typing import Annotated, Any, Self, get_args, get_origin, get_type_hints
+from typing import Annotated, Any, Literal, Self, get_args, get_origin, get_type_hints
 
 from gateway.errors import InvalidFlag, InvalidRequest, SetupError
 from gateway.runtime.logs import LogFormat
@@ -23,6 +23,7 @@ PORT = 8400
 ENGINE_TIMEOUT = 3600.0
 ENGINE_PATIENCE = 600.0
 MAX_RUNNING_TURNS = 10_000
+LONGEST_HOLD = 240.0  # Harnesses that state no timeout give up after 300 seconds, or later.
 
 _HEADER_NAME = r"[A-Za-z0-9_-]+"
 
@@ -118,6 +119,14 @@ class GatewaySettings:
     engine_patience: Annotated[
         float, Flag("Seconds that a call is held while no engine can serve, not counting pauses.", least=0)
     ] = ENGINE_PATIENCE
+
+    scheduler: Annotated[
+        Literal["on", "off"], Flag("on: sessions wait for room in the engines' caches. off: none does.")
+    ] = "on"
+    kv_tokens: Annotated[
+        int | None, Flag("The tokens that one engine's KV cache holds. By default the engine is asked.", least=1)
+    ] = None
+    longest_hold: Annotated[float, Flag("Seconds that a request may wait for room in a cache.", least=0)] = LONGEST_HOLD
 
     keep_alive: Annotated[
         float, Flag("Seconds before a waiting stream's status line, and between its keep-alives.", least=0)

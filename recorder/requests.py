@@ -47,7 +47,8 @@ class Cause(StrEnum):
         ENGINE: An engine is working on it.
         OWN_QUEUE: Its own session has as much in flight as one may.
         RETRY: A healthy engine failed or aborted its call, which is made again.
-        QUEUE: Other sessions have the room that it needs.
+        QUEUE: Other sessions have the slot or the memory that it needs.
+        CACHE: The scheduler holds it until a prefix cache has room for its session.
         PAUSE: The trainer has paused the gateway.
         OUTAGE: No engine can serve, its call was lost on one that went away, or the gateway itself is away.
         SILENCE: No call came back for anyone, as when a trainer pauses its engines without telling the gateway.
@@ -57,12 +58,13 @@ class Cause(StrEnum):
     OWN_QUEUE = auto()
     RETRY = auto()
     QUEUE = auto()
+    CACHE = auto()
     PAUSE = auto()
     OUTAGE = auto()
     SILENCE = auto()
 
 
-HOLDS = (Cause.QUEUE, Cause.PAUSE, Cause.OUTAGE)
+HOLDS = (Cause.QUEUE, Cause.CACHE, Cause.PAUSE, Cause.OUTAGE)
 """The waits that are certainly not the policy's doing. No time limit is charged for them."""
 
 
@@ -162,5 +164,7 @@ def was_held(request: RequestRecord, has_hung_up: bool) -> bool:
         if wait.cause is Cause.RETRY or (wait.cause in HOLDS and wait.end >= request.ended_at):
             return True
     # A time limit is given held time back, but a harness's own timeout isn't.
+    seconds = request.ended_at - request.started_at
     held_seconds = seconds_of(request.waits, *HOLDS, Cause.SILENCE)
-    return has_hung_up and held_seconds > (request.ended_at - request.started_at) / 2
+    # The scheduler takes no more than half of a timeout, and mustn't lower a score with that.
+    return has_hung_up and (held_seconds > seconds / 2 or seconds_of(request.waits, Cause.CACHE) > seconds / 20)

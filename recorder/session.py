@@ -122,6 +122,10 @@ class Tally(Struct, frozen=True):
     """With `cached_tokens`, these are the prompts of the turns whose engine said what it had in its prefix cache."""
     first_sampled: tuple[tuple[int, float], ...] = ()
     """Each version that is the newest of some trained turn, and when the first such turn began."""
+    reread_tokens: int = 0
+    """Of the uncached ones, those that an engine had read before, for the turn's parent."""
+    longest_hold: float = 0.0
+    """The most seconds for which a turn was kept waiting."""
 
 
 def tally_of(tree: Tree, untrained: Collection[str], leaves: Sequence[Turn] | None = None) -> Tally:
@@ -148,7 +152,15 @@ def tally_of(tree: Tree, untrained: Collection[str], leaves: Sequence[Turn] | No
         cached_tokens=sum(turn.cached_tokens or 0 for turn in policy_turns),
         uncached_tokens=sum(turn.start - turn.cached_tokens for turn in policy_turns if turn.cached_tokens is not None),
         first_sampled=tuple(first_sampled.items()),
+        reread_tokens=sum(_reread_tokens(tree, turn) for turn in policy_turns),
+        longest_hold=max((turn.times.held_seconds or 0.0 for turn in policy_turns), default=0.0),
     )
+
+
+def _reread_tokens(tree: Tree, turn: Turn) -> int:
+    if turn.parent is None or turn.cached_tokens is None:
+        return 0
+    return max(0, tree[turn.parent].start - turn.cached_tokens)
 
 
 class SessionRecord(Struct, frozen=True, kw_only=True):

@@ -135,6 +135,7 @@ class Event(StrEnum):
     REQUEST_REFUSED = auto()
     REQUEST_RETRIED = auto()
     REPLY_UNDELIVERED = auto()
+    WAITED_FOR_CACHE = auto()
     ENGINE_RETRIED = auto()
     GENERATION_RESUMED = auto()
     GENERATION_RESTARTED = auto()

@@ -26,6 +26,7 @@ from trainer_bridge.adapters import episodes, verl_worker
 from trainer_bridge.adapters.rows import Played, Row, placeholder, rows_of, summary_of, task_of, why_no_rows
 from trainer_bridge.adapters.verl_backend import VerlServers, calls_ended
 from trainer_bridge.adapters.verl_worker import (
+    caches_for_each_worker,
     check_config,
     check_images_can_be_trained,
     check_names,
@@ -257,7 +258,7 @@ class AgentLoop:
         if self._config.actor_rollout_ref.model.get("custom_chat_template") and "chat_template" not in flags:
             raise TokentapeError("Save model.custom_chat_template to a file, and set TOKENTAPE_CHAT_TEMPLATE to it.")
         model = self._tokenizer.name_or_path
-        servers = VerlServers(self._server_manager, loop, self._rollout, model)
+        servers = VerlServers(self._server_manager, loop, self._rollout, model, caches_for_each_worker(self._config))
         from_verl = episodes.only_those_set({"model": model, "context_length": self._rollout.get("max_model_len")})
         flags = episodes.with_nodes_store(flags, node_count(self._config))
         return Recorder.embedded(own_engines={"verl": servers}, **(from_verl | flags))

@@ -122,6 +122,10 @@ class EngineInfo:
     """How its weights are quantized, if they are."""
     data_parallel_ranks: int = 1
     """Among how many prefix caches a job's `rank` can choose."""
+    cache_tokens: int | None = None
+    """How many tokens each of its prefix caches holds. With None, the scheduler goes by `Generation.cached_tokens`."""
+    pooled_caches: float = 1
+    """How many of them an engine has among which a job can't choose, or this gateway's part of those."""
     longest_live_call: int | None = None
     """If a stream's cost grows faster than its length: how many tokens to ask for at once under live delivery."""
 
@@ -257,6 +261,11 @@ def _stopping_at(job: Job, stop: tuple[str, ...]) -> Job:
     if stop == job.sampling.stop:
         return job
     return replace(job, sampling=job.sampling.model_copy(update={"stop": stop}))
+
+
+def count_in(stated: object) -> int | None:
+    """The number that a server states, as JSON or as a metric's label. None if that is no number above 0."""
+    return int(str(stated)) or None if str(stated).isdecimal() else None
 
 
 def is_older(release: object, than: tuple[int, ...]) -> bool:

@@ -11,7 +11,7 @@ import msgspec
 import numpy as np
 from numpy.typing import NDArray
 
-from gateway.backends.base import EngineInfo, Generation, Job, OnTokens, Server, is_older
+from gateway.backends.base import EngineInfo, Generation, Job, OnTokens, Server, count_in, is_older
 from gateway.backends.evidence import check_echo
 from gateway.backends.http import EngineHttp, NoSuchRoute, failure, stream_failure
 from gateway.backends.images import all_data_urls, blaming_too_many_images, with_bans
@@ -107,6 +107,8 @@ class SGLang(Server):
             quantization=server.get("quantization"),
             reserved_tokens=reserved_tokens,
             data_parallel_ranks=1 if self.router else ranks,
+            cache_tokens=None if server.get("disable_radix_cache") else count_in(server.get("max_total_num_tokens")),
+            pooled_caches=ranks if self.router else 1,
             longest_live_call=_longest_live_call(server),
         )
 

@@ -13,7 +13,7 @@ import msgspec
 import numpy as np
 from numpy.typing import NDArray
 
-from gateway.backends.base import EngineInfo, Generation, Job, OnTokens, Server, is_older
+from gateway.backends.base import EngineInfo, Generation, Job, OnTokens, Server, count_in, is_older
 from gateway.backends.evidence import SENTINEL, check_echo
 from gateway.backends.http import EngineHttp, NoSuchRoute, stream_failure
 from gateway.backends.images import blaming_too_many_images, with_bans
@@ -29,6 +29,7 @@ _GENERATE = "/inference/v1/generate"
 _MOST_LOGPROBS = 20  # The default of --max-logprobs.
 _MOST_STOP_STRINGS = 4  # The default of VLLM_MAX_STOP_STRINGS.
 _RANK_IN_METRICS = re.compile(r'^vllm:num_requests_running\{.*?engine="(\d+)"', re.MULTILINE)
+_CACHE_IN_METRICS = re.compile(r"^vllm:cache_config_info\{.*", re.MULTILINE)
 _GRAMMAR_IS_DEFERRED = (
     "This vLLM doesn't hold a reply to a grammar from its first token. Start it with its tokenizer and without "
     "--reasoning-parser, since Tokentape reads the reasoning itself. Or use vLLM 0.32 or later with --enable-scale-out."
@@ -116,6 +117,8 @@ class VLLM(Server):
         self._streams_experts = not is_older(version, (0, 32))  # Those lose them whenever two chunks are merged.
         takes_reasoning_ended = self._route == _GENERATE and not is_older(version, (0, 32))
         self.doubted = {"grammars": _GRAMMAR_IS_DEFERRED} if version and not takes_reasoning_ended else {}
+        metrics = await self._http.text("/metrics")
+        ranks = _count_ranks(metrics, config.get("parallel_config", {}))
         return EngineInfo(
             kind="vllm",
             version=version,
@@ -123,15 +126,10 @@ class VLLM(Server):
             dtype=model_config.get("dtype", "").removeprefix("torch.") or None,
             context_length=models[0].get("max_model_len"),
             quantization=model_config.get("quantization"),
-            data_parallel_ranks=1 if self.router else await self._count_ranks(config.get("parallel_config", {})),
+            data_parallel_ranks=1 if self.router else ranks,
+            cache_tokens=_cache_tokens(metrics),
+            pooled_caches=ranks if self.router else 1,
         )
-
-    async def _count_ranks(self, parallel: dict[str, Any]) -> int:
-        """The data-parallel ranks that this address serves. Each has metrics of its own, unless those are off."""
-        if ranks := set(_RANK_IN_METRICS.findall(await self._http.text("/metrics"))):
-            return len(ranks)
-        is_local = parallel.get("data_parallel_external_lb") or parallel.get("data_parallel_hybrid_lb")
-        return parallel.get("data_parallel_size_local" if is_local else "data_parallel_size") or 1
 
     async def _generate(self, job: Job, on_tokens: OnTokens | None) -> Generation:
         if job.extras.experts_from is not None and not self._streams_experts:
@@ -328,6 +326,24 @@ class _Progress:
             prompt_ids=self._echo if self._job.images else None,
             cached_tokens=details.cached_tokens if details else None,
         )
+
+
+def _count_ranks(metrics: str, parallel: dict[str, Any]) -> int:
+    """The data-parallel ranks that an address serves. Each has metrics of its own, unless those are off."""
+    if ranks := set(_RANK_IN_METRICS.findall(metrics)):
+        return len(ranks)
+    is_local = parallel.get("data_parallel_external_lb") or parallel.get("data_parallel_hybrid_lb")
+    return parallel.get("data_parallel_size_local" if is_local else "data_parallel_size") or 1
+
+
+def _cache_tokens(metrics: str) -> int | None:
+    """Older releases state only the blocks, which is too much for a hybrid model. The replies correct that."""
+    line = _CACHE_IN_METRICS.search(metrics)
+    labels = dict(re.findall(r'(\w+)="([^"]*)"', line[0] if line else ""))
+    if labels.get("enable_prefix_caching") == "False":
+        return None
+    in_blocks = (count_in(labels.get("num_gpu_blocks")) or 0) * (count_in(labels.get("block_size")) or 0)
+    return count_in(labels.get("kv_cache_size_tokens")) or in_blocks or None
 
 
 def _image_fields(parts: list[dict[str, Any]]) -> dict[str, Any]:

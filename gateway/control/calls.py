@@ -97,6 +97,26 @@ class Created(BaseModel):
     api_key: str
     context_length: int | None = None
     """For a harness that has to be told: the model's, or a lower `max_stream_tokens`. None if neither is known."""
+    is_waiting: bool = False
+    """It was created with `wait_for_room`, and there is none yet. Start its agent once `/waiting` no longer has it."""
+
+
+class Waiting(BaseModel):
+    """The ids of the sessions whose agents are not to be started yet."""
+
+    sessions: list[str]
+
+
+class Tasks(StrictModel):
+    """The names of some tasks."""
+
+    tasks: list[str]
+
+
+class TaskLengths(BaseModel):
+    """For each of them that the store has finished sessions of: roughly how many seconds an episode takes."""
+
+    seconds: dict[str, float]
 
 
 class Finished(BaseModel):

@@ -4,12 +4,13 @@ import asyncio
 import contextlib
 import logging
 import time
-from collections.abc import AsyncIterator
+from collections import defaultdict
+from collections.abc import AsyncIterator, Awaitable
 from functools import partial
 
 from gateway.control import groups
 from gateway.control.feeds import Feeds
-from gateway.control.links import Link
+from gateway.control.links import ROUND_SECONDS, Link
 from gateway.control.owners import LONGEST_STEP_SECONDS, Owners
 from gateway.control.policy import PolicyControl
 from gateway.control.sessions import Sessions
@@ -50,6 +51,7 @@ class Coordinator:
         for (owner,) in self._tables.read(owned):
             self.owners.hear_from(owner)
         chores = list(map(asyncio.create_task, [self._sweep(), *map(self.links.keep_in_step, self.links.all)]))
+        chores.append(asyncio.create_task(self._share_caches()))
         try:
             yield
         finally:
@@ -57,6 +59,23 @@ class Coordinator:
                 chore.cancel()
             await asyncio.gather(*chores, return_exceptions=True)
             self.links.close()
+
+    async def _share_caches(self) -> None:
+        """Keep telling each worker what the others want of each cache. One that is away wants nothing."""
+        demands: dict[Link, dict[str, float]] = {}
+        totals: defaultdict[str, float] = defaultdict(float)
+
+        def share(link: Link) -> Awaitable[dict[str, float]]:
+            own = demands.get(link, {})
+            return link.worker.share_caches({name: total - own.get(name, 0) for name, total in totals.items()})
+
+        while len(self.links.serving) > 1:
+            demands = await self.links.ask_those_up(share, self.links.serving)
+            totals.clear()
+            for of_worker in demands.values():
+                for name, tokens in of_worker.items():
+                    totals[name] += tokens
+            await asyncio.sleep(ROUND_SECONDS)
 
     async def _sweep(self) -> None:
         while not self.feeds.is_stopping:  # From then on no heartbeat and no member can arrive.

@@ -16,7 +16,7 @@ from gateway.control.links import Link, Links
 from gateway.control.tables import Tables, Transaction
 from gateway.control.worker import Orders, Status
 from gateway.errors import Conflict, WorkerUnavailable
-from gateway.policy.holds import Holds
+from gateway.scheduler.holds import Holds
 from gateway.settings import GatewaySettings, engine_url
 from recorder.requests import Cause
 from recorder.run import EngineAddress, PolicyState

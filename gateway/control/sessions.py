@@ -7,12 +7,12 @@ import secrets
 import sqlite3
 import zlib
 from collections.abc import AsyncIterator
-from functools import partial
+from functools import lru_cache, partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from gateway.control import groups
-from gateway.control.calls import Finished
+from gateway.control.calls import Created, Finished
 from gateway.control.groups import Declaration
 from gateway.control.links import Link
 from gateway.control.policy import PolicyControl
@@ -61,9 +61,10 @@ class Sessions:
         self._settings = settings
         self._unreported: dict[str, _Unreported] = {}
         self._unreported_of_group: dict[int | None, set[str]] = {}
+        self._length_for_group = lru_cache(1024)(lambda task, _: asyncio.ensure_future(self.task_lengths([task])))
 
-    async def create(self, given: dict[str, Any], caller: str | None) -> tuple[str, Link, str, int | None]:
-        """Create a session from the body of `POST /sessions`. Gives its id, its worker, its key and its context."""
+    async def create(self, given: dict[str, Any], caller: str | None) -> tuple[Link, Created]:
+        """Create a session from the body of `POST /sessions`, and give its worker too."""
         new = NewSession.over(self._settings.session_defaults, given)
         if given.get("group_size") and not new.group:
             raise InvalidRequest("group_size needs a group: the name that the group's sessions share.")
@@ -76,11 +77,24 @@ class Sessions:
                 raise InvalidRequest(
                     f"start_from names the session {start.session!r}, which this gateway doesn't have."
                 ) from None
+        seconds = 0.0
+        if new.wait_for_room and new.task:
+            seconds = (await asyncio.shield(self._length_for_group(new.task, new.group or session_id))).get(new.task, 0)
         async with self._admitting(session_id, new) as (link, admitted):
             if not link.serves_turns:
                 raise Conflict(f"Session {session_id} exists. Choose another id.")
-            key, context_length = await link.worker.create(given | {"id": session_id}, admitted, caller, excerpt)
-        return session_id, link, key, context_length
+            admitted = admitted._replace(expected_seconds=seconds)
+            return link, await link.worker.create(given | {"id": session_id}, admitted, caller, excerpt)
+
+    async def waiting(self) -> list[str]:
+        """The sessions that wait for room. Those of a worker that is away are left to wait in their requests."""
+        answers = await self._links.ask_those_up(lambda link: link.worker.waiting(), self._links.serving)
+        return [session_id for answer in answers.values() for session_id in answer]
+
+    async def task_lengths(self, tasks: list[str]) -> dict[str, float]:
+        """Roughly how many seconds these tasks take. Where shards differ, it is the longest."""
+        answers = await self._links.ask_those_up(lambda link: link.worker.task_lengths(tasks), self._links.all)
+        return dict(sorted((each for answer in answers.values() for each in answer.items()), key=lambda each: each[1]))
 
     @contextlib.asynccontextmanager
     async def admitting_unasked(self, session_id: str, new: NewSession) -> AsyncIterator[Admitted]:

@@ -13,11 +13,12 @@ from msgspec import Struct
 
 from gateway.backends.base import Backend
 from gateway.backends.connect import connect
-from gateway.control.calls import Clock, EngineState, Finished
+from gateway.control.calls import Clock, Created, EngineState, Finished
 from gateway.errors import Conflict, Forbidden, InvalidRequest, NotFound, SetupError
 from gateway.options import Finish, NewSession, StartFrom
 from gateway.policy.engine import Engine
 from gateway.policy.policy import Policy
+from gateway.scheduler.scheduler import expected_seconds
 from gateway.sessions.branches import Excerpt, read_excerpt
 from gateway.sessions.registry import Admitted, SessionRegistry, no_such_session
 from gateway.settings import GatewaySettings, engine_url
@@ -76,12 +77,23 @@ class Worker:
 
     async def create(
         self, given: dict[str, Any], admitted: Admitted, caller: str | None, excerpt: Excerpt | None
-    ) -> tuple[str, int | None]:
-        """Create a session from the body of `POST /sessions`, with its id. Gives its key, and its context's length."""
+    ) -> Created:
+        """Create a session from the body of `POST /sessions`, with its id. The coordinator fills in the address."""
         new = NewSession.over(self._settings.session_defaults, given)
         self._check(new)
         key = await self.sessions.create(new, admitted, caller, excerpt, partial(self._require_owner, caller=caller))
-        return key, min(filter(None, [self.policy.context_length, new.max_stream_tokens]), default=None)
+        length = min(filter(None, [self.policy.context_length, new.max_stream_tokens]), default=None)
+        is_waiting = self.sessions.is_waiting(admitted.id)
+        return Created(id=admitted.id, base_url="", api_key=key, context_length=length, is_waiting=is_waiting)
+
+    async def waiting(self) -> list[str]:
+        """The sessions that wait for room before they start."""
+        return self.sessions.waiting()
+
+    async def task_lengths(self, tasks: list[str]) -> dict[str, float]:
+        """Roughly how many seconds these tasks take, by their latest sessions in this shard."""
+        found = await self._store.read(lambda shard: queries.task_lengths(shard, tasks))
+        return {task: expected_seconds(turns, tokens) for task, turns, tokens in found}
 
     async def finish(self, session_id: str, finish: Finish, caller: str | None, is_offered: bool) -> Finished:
         """Judge a session. If its group `is_offered` to the feeds, what they train of it can't change."""
@@ -157,6 +169,10 @@ class Worker:
             keeping = self._store.keep_run(orders.run)
         with contextlib.suppress(StoreError):  # A full disk mustn't undo a pause.
             await keeping
+
+    async def share_caches(self, others: dict[str, float]) -> dict[str, float]:
+        """Take the part of each cache that the other workers' demands leave, and give this one's own."""
+        return self.policy.scheduler.admission.share_with(others)
 
     async def wait_for_engines(self) -> None:
         """Give the engines that are up a moment to join, at the start. Raises SetupError if one can't be used."""

@@ -111,6 +111,7 @@ async def describe_deployment(engine: Engine, policy: Policy) -> list[Fact]:
         await _front(engine),
         await _versions(engine, model),
         await _cache_salt(engine, policy),
+        _cache_size(engine),
         Fact("logprobs", f"{engine.info.logprobs}: {meaning}", remedy),
     ]
     facts += [await _try_feature(feature, engine, model) for feature in _FEATURES]
@@ -176,6 +177,15 @@ async def _cache_salt(engine: Engine, policy: Policy) -> Fact:
     return Fact(topic, "no: the engine passes it over", f"{flush}. SGLang heeds the salt from 0.5.11 on.")
 
 
+def _cache_size(engine: Engine) -> Fact:
+    topic = "KV cache"
+    if tokens := engine.info.cache_tokens:
+        return Fact(
+            topic, f"{engine.count * engine.info.pooled_caches * engine.info.data_parallel_ranks} of {tokens:,} tokens"
+        )
+    return Fact(topic, "not stated, so the scheduler goes by the cached tokens in the replies, or by --kv-tokens")
+
+
 async def _images(engine: Engine, model: ChatModel) -> Fact:
     topic = "images"
     if isinstance(model.images, UnservedVision):
@@ -215,7 +225,7 @@ async def check_engine(model: ChatModel, server: Server) -> tuple[list[Finding],
     try:
         engine = await policy.add_engine(server.url, server)
         context = await _check_context(policy, engine)
-        turn = await _check_turn(policy)
+        turn = await _check_turn(policy, engine)
         return [vocabulary, context, turn], await describe_deployment(engine, policy)
     finally:
         await policy.close()
@@ -245,18 +255,19 @@ async def _check_vocabulary(model: ChatModel, server: Server) -> Finding:
     return Finding(check, "skipped", "The engine tokenizes no text. It may have been started without its tokenizer.")
 
 
-async def _check_turn(policy: Policy) -> Finding:
+async def _check_turn(policy: Policy, engine: Engine) -> Finding:
     check = "one real turn"
     model = policy.model
     try:
         prompt = model.vocabulary.encode(model.renderer.opening(OPENING, TemplateInputs(), Counter()))
         job = Job("check", prompt, PLAIN, min(16, policy.room_after(len(prompt))), model.stop_ids)
-        engine, generation, *_ = await policy.pool.generate(job, None, [])
+        generation = (await engine.generate(job, None, "")).generation
         evidence.check(generation, job, model.vocabulary.size)
         spans = list(evidence.version_spans(generation))
     except GatewayError as error:
         return Finding(check, "failed", f"{error} See the engine's log, and docs/engines.md for its flags.")
     if not spans:
         return Finding(check, "failed", "The engine finished without sampling a token. See its log.")
-    facts = f"{len(generation.token_ids)} tokens, logprobs {engine.info.logprobs}, version {spans[0].version}"
+    version = spans[0].version or engine.version
+    facts = f"{len(generation.token_ids)} tokens, logprobs {engine.info.logprobs}, version {version}"
     return Finding(check, "ok", f"{facts}: {model.text_of(generation.token_ids)!r}")

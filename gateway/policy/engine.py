@@ -23,8 +23,9 @@ from gateway.errors import (
 from gateway.options import PLAIN, Sampling
 from gateway.policy.description import Description, describe
 from gateway.policy.probes import one_token_job, sample_probe
-from gateway.policy.repeats import SingleFile
 from gateway.policy.versions import Bracket, Weights, ask_label, cache_salt, last_label, real_label
+from gateway.scheduler.ledger import Cache
+from gateway.scheduler.scheduler import Scheduling
 from gateway.templates.model import ChatModel
 from recorder.requests import Cause, Wait
 
@@ -64,7 +65,8 @@ class Engine:
         self._weights = Weights(description.version)
         self._model = model
         self.image_probe = description.image_probe
-        self.repeats = SingleFile()
+        self.count = 1
+        """How many engines it stands for, if it is a router."""
         self.labels = labels
         self.sessions: set[str] = set()
         self.problem: str | None = None
@@ -86,11 +88,21 @@ class Engine:
         self._last_announced = ""
         self._looking: asyncio.Task[None] | None = None
         self._warnings: set[str] = set()
+        self._caches: list[Cache] = []
+        self._caches_of: object = None
 
     @classmethod
     async def start(cls, name: str, backend: Backend, model: ChatModel, labels: dict[str, str]) -> Self:
         """Ask a backend what it is, and find out what its logprobs mean if it doesn't say."""
-        return cls(name, backend, model, await describe(backend, model), labels)
+        engine = cls(name, backend, model, await describe(backend, model), labels)
+        await engine.count_again()
+        return engine
+
+    async def count_again(self) -> None:
+        """Engines may join a router at any time, and each brings a cache."""
+        if isinstance(self.backend, Server):
+            with contextlib.suppress(EngineError):
+                self.count = await self.backend.count_engines() or self.count
 
     async def describe_again(self) -> None:
         """Ask a server that was away what it is now, since it may have been restarted with other settings."""
@@ -123,11 +135,17 @@ class Engine:
         """Whether it fails its probes. One that is only barred still answers the calls that it has."""
         return self._is_down
 
-    @property
-    def ranks(self) -> Sequence[int | None]:
-        """The data-parallel ranks that a call can be sent to. An engine with no such choice has the one rank None."""
-        count = self.info.data_parallel_ranks
-        return range(count) if count > 1 else [None]
+    def caches(self, settings: Scheduling) -> list[Cache]:
+        """The ledgers of the prefix caches that a call can be sent to. They begin anew if those change."""
+        info = self.info
+        pooled = info.pooled_caches * self.count
+        if self._caches_of != (shape := (info.data_parallel_ranks, info.cache_tokens, pooled)):
+            self._caches_of = shape
+            tokens = settings.kv_tokens or info.cache_tokens
+            size = tokens and round(tokens * pooled)
+            ranks = range(info.data_parallel_ranks) if info.data_parallel_ranks > 1 else [None]
+            self._caches = [Cache(self.name, rank, size) for rank in ranks]
+        return self._caches
 
     def adopt(self, session_id: str) -> None:
         """Become the engine that a session's calls go to."""

@@ -9,6 +9,7 @@ from gateway.backends.base import Backend
 from gateway.backends.embedded import require_local_extra
 from gateway.errors import SetupError
 from gateway.policy.policy import EMBEDDED, Policy
+from gateway.scheduler.scheduler import Scheduling
 from gateway.settings import GatewaySettings
 from gateway.templates.checks import PLAIN_CHAT, check_template
 from gateway.templates.files import load_model_files
@@ -27,7 +28,7 @@ async def load_policy(settings: GatewaySettings, own_engines: Mapping[str, Backe
     if runs_the_model:
         require_local_extra("With no --engine, the gateway runs the model itself, and")
     model = await asyncio.to_thread(_load_model, settings, runs_the_model)
-    policy = Policy(model, settings.context_length, settings.engine_patience, _most_calls(settings))
+    policy = Policy(model, settings.context_length, scheduling_of(settings))
     try:
         for name, own in own_engines.items():
             await policy.add_engine(name, own, settings.labels)
@@ -38,6 +39,17 @@ async def load_policy(settings: GatewaySettings, own_engines: Mapping[str, Backe
         await policy.close()
         raise
     return policy
+
+
+def scheduling_of(settings: GatewaySettings) -> Scheduling:
+    """The scheduler's part of the settings."""
+    return Scheduling(
+        is_on=settings.scheduler == "on",
+        kv_tokens=settings.kv_tokens,
+        longest_hold=settings.longest_hold,
+        patience=settings.engine_patience,
+        most_calls=_most_calls(settings),
+    )
 
 
 def _most_calls(settings: GatewaySettings) -> int:

@@ -11,8 +11,7 @@ from gateway.options import Sampling
 from gateway.policy import watch
 from gateway.policy.engine import Engine
 from gateway.policy.pool import Pool
-from gateway.policy.slots import Slots
-from gateway.settings import ENGINE_PATIENCE, MAX_RUNNING_TURNS
+from gateway.scheduler.scheduler import Scheduling
 from gateway.templates.model import ChatModel
 
 log = logging.getLogger("tokentape")
@@ -29,20 +28,15 @@ class Policy:
     Args:
         model: The tokenizer, the template and the family.
         context_length: What to take in place of the model's own.
-        patience: How many seconds a call is held while no engine can serve.
-        most_calls: How many engine calls may be in flight.
+        scheduling: How its calls are held.
     """
 
     def __init__(
-        self,
-        model: ChatModel,
-        context_length: int | None = None,
-        patience: float = ENGINE_PATIENCE,
-        most_calls: int = MAX_RUNNING_TURNS,
+        self, model: ChatModel, context_length: int | None = None, scheduling: Scheduling | None = None
     ) -> None:
         self.model = model
-        self.pool = Pool(model, patience)
-        self.slots = Slots(most_calls)
+        self.pool = Pool(model, scheduling or Scheduling())
+        self.scheduler = self.pool.scheduler
         self._own_context_length = context_length or model.files.context_length
         self._expected: dict[str, asyncio.Task[None]] = {}
         self._first_tries: dict[str, asyncio.Future[Exception | None]] = {}
@@ -101,9 +95,9 @@ class Policy:
 
     async def require_engine(self) -> None:
         """Wait for an engine if the pool is empty, since the context length is unknown until one joins."""
-        deadline = self.pool.unpaused_time() + self.pool.patience
+        deadline = self.scheduler.unpaused_time() + self.pool.patience
         while not self.pool.engines:
-            await self.pool.wait_until_serving(deadline)
+            await self.scheduler.wait_until_serving(deadline)
 
     async def add_engine(self, name: str, backend: Backend, labels: Mapping[str, str] | None = None) -> Engine:
         """Start a backend and let it take calls. It is the policy's from here on, and is closed if it can't be used."""

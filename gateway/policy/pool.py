@@ -1,51 +1,45 @@
-"""Several engines as one. A session stays on one for its prefix cache, and moves when that one fails.
-
-The pool holds calls through a pause, and through an outage: a time in which none of its engines can serve.
-"""
+"""Several engines as one: which can serve, which weights they have, and a call to one of them."""
 
 import asyncio
 import contextlib
-import random
 import secrets
 import time
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
 from dataclasses import replace
 
 from gateway.backends.base import Generation, Job, OnTokens, Server
-from gateway.errors import Conflict, EngineUnavailable, NotFound, OutOfPatience
+from gateway.errors import Conflict, EngineUnavailable, NotFound
 from gateway.policy.engine import Answer, Engine
-from gateway.policy.homes import Cache, Homes, Membership
-from gateway.policy.pause import Gate
 from gateway.policy.probes import is_stalled
 from gateway.policy.versions import Bracket, is_unlabelled, name_unlabelled_spans, real_label
 from gateway.policy.watch import Watch
+from gateway.scheduler.admission import Ticket
+from gateway.scheduler.ledger import Cache
+from gateway.scheduler.scheduler import Scheduler, Scheduling
 from gateway.templates.model import ChatModel
-from recorder.requests import Cause
 
 _LINGER_SECONDS = 2.0
 _VERSION_QUERY_SECONDS = 2.0
-_RELEASE_SECONDS_A_CALL = 0.005
-_LONGEST_RELEASE_SECONDS = 5.0
 
 
 class Pool:
     """The engines that sample the policy, by name. A call waits up to `patience` seconds for one that can serve."""
 
-    def __init__(self, model: ChatModel, patience: float) -> None:
+    def __init__(self, model: ChatModel, scheduling: Scheduling) -> None:
         self.engines: dict[str, Engine] = {}
-        self.patience = patience
+        self.patience = scheduling.patience
         self.checks_weights = False
         """The last resume asked for checks, so an engine that joins or returns has to pass them too."""
         self.has_had_an_engine = False
         self._model = model
-        self._gate = Gate()
+        self.scheduler = Scheduler(scheduling, self.usable_caches, lambda: self.outage)
+        self._gate = self.scheduler.gate
         self.holds = self._gate.holds
-        self.holds.change(Cause.OUTAGE)
         self._watches: dict[Engine, Watch] = {}
-        self._homes = Homes()
+        self._last_engines: dict[str, Engine] = {}
+        self._first_choice = 0.0
+        """How far along the list of caches the search for the least load begins, from 0 to 1."""
         self._leaving: dict[Engine, asyncio.Task[None]] = {}
-        self._is_serving = asyncio.Event()
-        self._held_calls = 0
         self._uses_labels = False
 
     # The pause
@@ -137,12 +131,27 @@ class Pool:
         self.health_changed()
 
     def stagger(self, shard: int) -> None:
-        """Prefer other engines than the gateways of the other shards do, where loads are equal."""
-        self._homes.stagger(shard)
+        """Begin at a cache of this gateway's own. It sees only its own load, so all would fill the first ones.
+
+        Reversing the number's bits gives 0, 1/2, 1/4, 3/4 and so on, which are well spread for any count of gateways.
+        """
+        bits = f"{shard:b}"
+        self._first_choice = int(bits[::-1], 2) / (1 << len(bits))
+
+    def usable_caches(self, failed_on: Sequence[Engine] = ()) -> list[Cache]:
+        """Those of the healthy engines, on which a call has failed least often."""
+        healthy = [engine for engine in self.engines.values() if not engine.problem]
+        fewest_failures = min(map(failed_on.count, healthy), default=0)
+        best = [engine for engine in healthy if failed_on.count(engine) == fewest_failures]
+        caches = [cache for engine in best for cache in engine.caches(self.scheduler.settings)]
+        first = int(self._first_choice * len(caches))
+        return caches[first:] + caches[:first]
 
     def release(self, session_id: str) -> None:
-        """Forget which engine a session is on."""
-        self._homes.release(session_id)
+        """Forget a session that has ended."""
+        self.scheduler.admission.release(session_id)
+        if engine := self._last_engines.pop(session_id, None):
+            engine.release(session_id)
 
     async def close(self) -> None:
         """Stop watching the engines, and close their backends."""
@@ -177,7 +186,7 @@ class Pool:
 
     def has_calls(self) -> bool:
         """Whether any call is held or running. If none is, a trainer may have taken the weights off the GPUs."""
-        return bool(self._held_calls) or any(engine.running for engine in self._watches)
+        return bool(self.scheduler.held_calls) or any(engine.running for engine in self._watches)
 
     def uses_labels(self) -> bool:
         """Whether any engine has ever given its weights a label."""
@@ -185,44 +194,9 @@ class Pool:
         return self._uses_labels
 
     def health_changed(self) -> None:
-        """Hold or release the calls, and the sessions' clocks with them, as the pause and the engines now demand."""
-        if self._gate.paused:
-            self._is_serving.clear()
-        elif self.has_healthy_engine():
-            self.holds.change(None)
-            self._is_serving.set()
-        else:
-            since = max((engine.problem_since for engine in self.engines.values()), default=time.monotonic())
-            self.holds.change(Cause.OUTAGE, time.monotonic() - since)
-            self._is_serving.clear()
-
-    def unpaused_time(self) -> float:
-        """The reading of a clock that stands still during pauses. Patience is measured on it."""
-        return time.monotonic() - self._gate.paused_seconds
-
-    async def wait_until_serving(self, deadline: float) -> None:
-        """Wait out a pause, and an outage until the unpaused time `deadline`."""
-        met_an_outage = False
-        self._held_calls += 1
-        try:
-            while not self._is_serving.is_set():
-                await self._gate.wait_until_open()
-                if outage := self.outage:
-                    met_an_outage = True
-                    await self._wait_for_an_engine(outage, deadline)
-            if met_an_outage:  # An engine that has just come back isn't met by every held call at once.
-                spread = min(self._held_calls * _RELEASE_SECONDS_A_CALL, _LONGEST_RELEASE_SECONDS)
-                await asyncio.sleep(random.uniform(0, spread))
-        finally:
-            self._held_calls -= 1
-
-    async def _wait_for_an_engine(self, outage: str, deadline: float) -> None:
-        seconds_left = deadline - self.unpaused_time()
-        if seconds_left <= 0:
-            raise OutOfPatience.of(outage, self.patience)
-        with contextlib.suppress(TimeoutError):
-            async with asyncio.timeout(seconds_left):
-                await self._is_serving.wait()
+        """Tell the scheduler what the pause and the engines now demand."""
+        since = max((engine.problem_since for engine in self.engines.values()), default=time.monotonic())
+        self.scheduler.engines_changed(None if self.has_healthy_engine() else time.monotonic() - since)
 
     async def diagnose(self, engine: Engine) -> None:
         """Wait until it is known whether an engine on which a call has failed is down."""
@@ -247,9 +221,9 @@ class Pool:
     async def generate(
         self,
         job: Job,
+        ticket: Ticket,
         on_tokens: OnTokens | None,
         failed_on: list[Engine],
-        membership: Membership | None = None,
         stays_on: Engine | None = None,
     ) -> Answer:
         """Make one engine call, and label its tokens with their versions.
@@ -258,11 +232,10 @@ class Pool:
         `stays_on` has begun a reply that no other engine could take over. It finishes that even if it is leaving.
         """
         async with self._gate.passage():
-            cache, routing_key = self._choose(job.session_id, membership, failed_on, stays_on)
-            engine = cache.engine
+            engine, cache = self._place(job.session_id, ticket, failed_on, stays_on)
             is_one_of_several = len(self.engines) > 1 or cache.rank is not None or engine.router
             seed = secrets.randbits(63) if is_one_of_several else None  # A seed slows some samplers.
-            job = replace(job, routing_key=routing_key, rank=cache.rank, seed=seed)
+            job = replace(job, routing_key=ticket.seat.routing_key, rank=cache.rank, seed=seed)
             announced = self._gate.version
             try:
                 await self._watches[engine].require_proven()
@@ -292,24 +265,19 @@ class Pool:
             return Bracket(announced, await self._gate.settled_version()).label(generation)
         return name_unlabelled_spans(generation, announced)
 
-    def _choose(
-        self, session_id: str, membership: Membership | None, failed_on: list[Engine], stays_on: Engine | None
-    ) -> tuple[Cache, str]:
-        """Where a call goes, and its routing key."""
-        home = self._homes.of(session_id)
+    def _place(
+        self, session_id: str, ticket: Ticket, failed_on: list[Engine], stays_on: Engine | None
+    ) -> tuple[Engine, Cache]:
         if stays_on in self._watches and not (stays_on.problem or stays_on in failed_on):
-            if home and home.cache.engine is stays_on:
-                return home.cache, home.routing_key
-            return Cache(stays_on, None), session_id  # Another call has moved the session.
-        if home:
-            engine, rank = home.cache
-            is_gone = engine in self._leaving or rank not in engine.ranks
-            if not (is_gone or engine.problem or engine in failed_on):
-                return home.cache, home.routing_key
+            return stays_on, self.scheduler.admission.place(ticket, stays_on.caches(self.scheduler.settings))
         if outage := self.outage:
             raise EngineUnavailable(outage)
-        healthy = [engine for engine in self.engines.values() if not engine.problem]
-        fewest_failures = min(map(failed_on.count, healthy))
-        best = [engine for engine in healthy if failed_on.count(engine) == fewest_failures]
-        home = self._homes.place(session_id, membership, best)
-        return home.cache, home.routing_key
+        cache = self.scheduler.admission.place(ticket, self.usable_caches(failed_on))
+        engine = self.engines[cache.engine]
+        last = self._last_engines.get(session_id)
+        if last is not engine:
+            if last:
+                last.release(session_id)
+            engine.adopt(session_id)
+            self._last_engines[session_id] = engine
+        return engine, cache

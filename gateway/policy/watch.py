@@ -13,8 +13,8 @@ from typing import Protocol
 
 from gateway.errors import EngineError, EngineUnavailable, SetupError
 from gateway.policy.engine import Engine
-from gateway.policy.pause import Gate
 from gateway.policy.probes import check_answers, check_weights, ping, reach
+from gateway.scheduler.pause import Gate
 from gateway.templates.model import ChatModel
 
 log = logging.getLogger("tokentape")
@@ -130,6 +130,8 @@ class Watch:
                 await self._reach()
             elif self._engine.silent_seconds >= SILENCE_SECONDS:
                 await asyncio.shield(self.is_frozen())
+            if not self._engine.problem:
+                await self._engine.count_again()
 
     async def _watch_until_back(self) -> None:
         delay = RECHECK_SECONDS / 16

@@ -36,6 +36,7 @@ class Metrics:
         self._sampled = counter("sampled_tokens", "Tokens sampled in those turns.")
         self._prompt = counter("prompt_tokens", "Tokens in their prompts, history included.")
         self._cached = counter("cached_prompt_tokens", "Of those, the ones that an engine had in its prefix cache.")
+        self.reread_tokens = counter("reread_tokens", "Tokens of histories that an engine had evicted, and read again.")
         events = counter("events", "What trajectories count: endings, forks, overrides, retries, refusals.", "event")
         forks = [f"fork_{origin}" for origin in Origin]
         self._events = {name: events.labels(name) for name in (*Event, *Reason, *forks)}
@@ -57,6 +58,18 @@ class Metrics:
         self.open_sessions = Gauge("tokentape_open_sessions", "Open sessions in memory.", registry=registry)
         self.running_turns = Gauge("tokentape_running_turns", "Requests in flight.", registry=registry)
         self.paused = Gauge("tokentape_paused", "1 while engine calls are held.", registry=registry)
+        self.cache_room = Gauge("tokentape_cache_room_tokens", "KV cache that it counts on.", registry=registry)
+        self.cache_kept = Gauge("tokentape_cache_kept_tokens", "Of that, what sessions keep.", registry=registry)
+        self.waiting_sessions = Gauge("tokentape_waiting_sessions", "Sessions that wait for room.", registry=registry)
+        self.longest_hold = Gauge(
+            "tokentape_longest_hold_seconds", "The longest that a request has.", registry=registry
+        )
+        self._longest_hold = 0.0
+        self.longest_hold.set_function(lambda: self._longest_hold)
+
+    def held(self, seconds: float) -> None:
+        """Take note of a request that has waited for room."""
+        self._longest_hold = max(self._longest_hold, seconds)
 
     def committed(self, turn: Turn) -> None:
         """Count a turn that was written to the store, and its tokens."""

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 
 from gateway import limits
 from gateway.errors import Overloaded, SessionBusy
-from gateway.policy.holds import Holds
+from gateway.scheduler.holds import Holds
 from gateway.server.budget import BodyBudget, Claim, Share
 from recorder.requests import Wait
 

@@ -48,11 +48,17 @@ def _session_routes(run: Coordinator, settings: GatewaySettings) -> APIRouter:
     @router.post("/sessions", status_code=201, openapi_extra=_takes(NewSession))
     async def create_session(http: Request, owner: _Owner = None) -> calls.Created:
         run.owners.hear_from(owner)
-        session_id, link, key, context_length = await sessions.create(await _json_object(http), owner)
-        base_url = (
-            f"{_address_for_agents(link, run.links.serving.index(link), http, settings)}/sessions/{session_id}/v1"
-        )
-        return calls.Created(id=session_id, base_url=base_url, api_key=key, context_length=context_length)
+        link, created = await sessions.create(await _json_object(http), owner)
+        address = _address_for_agents(link, run.links.serving.index(link), http, settings)
+        return created.model_copy(update={"base_url": f"{address}/sessions/{created.id}/v1"})
+
+    @router.get("/waiting")
+    async def list_waiting() -> calls.Waiting:
+        return calls.Waiting(sessions=await sessions.waiting())
+
+    @router.post("/tasks/lengths", openapi_extra=_takes(calls.Tasks))
+    async def task_lengths(http: Request) -> calls.TaskLengths:
+        return calls.TaskLengths(seconds=await sessions.task_lengths((await _body_of(http, calls.Tasks)).tasks))
 
     @router.post("/sessions/{session_id}/finish", openapi_extra=_takes(Finish))
     async def finish_session(session_id: str, http: Request, owner: _Owner = None) -> calls.Finished:

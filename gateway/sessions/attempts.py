@@ -15,7 +15,7 @@ from gateway import limits
 from gateway.errors import InvalidRequest, SessionBusy
 from gateway.request import Request
 from gateway.sessions.matching import Match
-from recorder.requests import Cause, RequestRecord, Wait, waiting
+from recorder.requests import Cause, Kind, RequestRecord, Wait, waiting
 from recorder.tree import Tree
 from recorder.turn import RequestMark, Turn
 
@@ -29,6 +29,10 @@ class Attempt:
         self.turn_started_at = created_at
         self.waits: list[Wait] = []
         """The requests that wait for it share these."""
+        self.request = RequestRecord(Kind.UNREAD, created_at)
+        """That of the request which began it."""
+        self.timeout: float | None = None
+        """After how many seconds its harness says that it will give up."""
         self.turns: tuple[Turn, ...] = ()
         """Empty until they are committed."""
         self.prompt_length = 0
@@ -145,6 +149,8 @@ class Attempts:
         attempt = Attempt(mark, time.time())
         attempt.turn_started_at = record.started_at
         attempt.waits = record.waits
+        attempt.request = record
+        attempt.timeout = request.timeout
         self._add(attempt)
         self._in_flight[attempt] = request.n
         try:

@@ -18,9 +18,9 @@ from msgspec import structs
 from gateway.errors import SessionFinished
 from gateway.images.reading import Album
 from gateway.options import Finish, Sampling, SessionOptions
-from gateway.policy.holds import Holds
 from gateway.request import Request
 from gateway.runtime.metrics import Metrics, bounded_reason
+from gateway.scheduler.holds import Holds
 from gateway.sessions import outcome
 from gateway.sessions.attempts import Attempt, Attempts
 from gateway.sessions.kinds import ModelNames
@@ -72,6 +72,8 @@ class OpenSession:
         self.metrics = metrics
         self.log = logging.LoggerAdapter(logging.getLogger("tokentape"), {"session": record.id})
         self.model_names = ModelNames(self.options.policy_models, self.log)
+        self.start: asyncio.Future[None] | None = None
+        """If it was created to wait for room: what is done when its agent may be started."""
         self._store = store
         self._on_finish = on_finish
         self._lock = asyncio.Lock()
@@ -102,7 +104,24 @@ class OpenSession:
     def has_expired(self) -> bool:
         """Whether it has idled past its timeout. Time in which the gateway was held or down doesn't count."""
         expires_at = self.record.expires_at + self._holds.seconds() - self.record.clock.held_at_last_use
-        return self.is_open and not self.requests.running and expires_at <= time.time()
+        return self.is_open and not (self.requests.running or self.waits_to_start) and expires_at <= time.time()
+
+    @property
+    def waits_to_start(self) -> bool:
+        """Whether the scheduler has yet to find room for it."""
+        return bool(self.start and not self.start.done())
+
+    def wait_to_start(self, start: asyncio.Future[None]) -> None:
+        """Count as waiting until `start` is done. Only then does its idle time begin."""
+        self.start = start
+        if self.waits_to_start:
+            self.count(Event.WAITED_FOR_CACHE)
+            start.add_done_callback(lambda _: self.save_soon())
+
+    def note_wait_for_cache(self, seconds: float) -> None:
+        """Count a request that the scheduler has held."""
+        self.count(Event.WAITED_FOR_CACHE)
+        self.metrics.held(seconds)
 
     def require_open(self) -> None:
         """Raise the error that a harness gets from a finished session."""

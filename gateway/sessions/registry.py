@@ -18,9 +18,9 @@ from weakref import WeakValueDictionary
 
 from gateway.errors import Conflict, InvalidRequest, ModelChanged, NotFound, Overloaded, Unauthorized
 from gateway.options import SESSION_ID, Finish, NewSession, SessionOptions
-from gateway.policy.holds import Holds
 from gateway.policy.policy import Policy
 from gateway.runtime.metrics import Metrics
+from gateway.scheduler.holds import Holds
 from gateway.sessions.branches import Excerpt, inherited_tree
 from gateway.sessions.open_session import OpenSession
 from gateway.sessions.outcome import unattended, with_signals
@@ -53,6 +53,7 @@ class Admitted(NamedTuple):
     id: str
     group_id: str = ""
     group_size: int | None = None
+    expected_seconds: float = 0.0
 
 
 class SessionRegistry:
@@ -76,6 +77,11 @@ class SessionRegistry:
         self._locks: WeakValueDictionary[str, asyncio.Lock] = WeakValueDictionary()
         self.metrics.open_sessions.set_function(lambda: len(self._open))
         self.metrics.paused.set_function(lambda: self.holds.cause is Cause.PAUSE)
+        if policy:
+            caches = policy.pool.usable_caches
+            self.metrics.cache_room.set_function(lambda: sum(cache.room for cache in caches()))
+            self.metrics.cache_kept.set_function(lambda: sum(cache.kept_tokens for cache in caches()))
+            self.metrics.waiting_sessions.set_function(lambda: policy.scheduler.admission.waiting_sessions)
 
     async def create(
         self, new: NewSession, admitted: Admitted, owner: str | None, excerpt: Excerpt | None, check: Check
@@ -92,7 +98,19 @@ class SessionRegistry:
                 await self._add(record, inherited_tree(excerpt, new, self._model), excerpt.image_bytes)
             else:
                 await self._add(record)
+            if new.wait_for_room and self._policy and (session := self._open.get(record.id)):
+                admission = self._policy.scheduler.admission
+                seat = admission.seat(record.id, record.group, admitted.expected_seconds)
+                session.wait_to_start(admission.ask_to_start(seat))
         return key
+
+    def is_waiting(self, session_id: str) -> bool:
+        """Whether a session's agent is not to be started yet."""
+        return session_id in self._open and self._open[session_id].waits_to_start
+
+    def waiting(self) -> list[str]:
+        """The ids of all such sessions."""
+        return [session.id for session in self._open.values() if session.waits_to_start]
 
     async def for_harness(self, session_id: str | None, key: str, *, checks_key: bool = True) -> OpenSession:
         """The open session that a model route is called for. Without an id, the key picks it."""

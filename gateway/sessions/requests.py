@@ -8,7 +8,7 @@ from collections.abc import Callable
 from typing import NamedTuple, Protocol
 
 from gateway.options import SessionOptions
-from gateway.policy.holds import Holds
+from gateway.scheduler.holds import Holds
 from recorder.outcomes import latest
 from recorder.requests import ClockMarks, Evidence, Kind, RequestRecord, seconds_of, uncharged_waits, within
 from recorder.session import SessionRecord

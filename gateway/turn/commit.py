@@ -15,9 +15,9 @@ from gateway import limits
 from gateway.backends import evidence
 from gateway.backends.base import Job
 from gateway.errors import BadEvidence, SessionFinished
-from gateway.policy.holds import Holds
 from gateway.policy.repetition import is_repetitive
 from gateway.request import Request
+from gateway.scheduler.holds import Holds
 from gateway.sessions.attempts import Attempt
 from gateway.sessions.open_session import OpenSession
 from gateway.templates.model import ChatModel

@@ -12,9 +12,9 @@ from gateway.backends import evidence
 from gateway.backends.base import Generation, Job
 from gateway.errors import BadEvidence, ContextOverflow, EngineRefused, EngineUnavailable, InvalidRequest, Unsupported
 from gateway.policy.engine import Answer, Engine
-from gateway.policy.homes import Membership
 from gateway.policy.policy import Policy
 from gateway.policy.repetition import TOKENS_BETWEEN_CHECKS, is_looping
+from gateway.scheduler.admission import Ticket
 from gateway.sessions.attempts import Attempt
 from gateway.sessions.open_session import OpenSession
 from gateway.turn.draft import Draft, LiveText, StopStrings
@@ -76,8 +76,18 @@ class _Drafter:
         self._delays: Counter[Event] = Counter()
 
     async def run(self) -> Draft:
+        scheduler, attempt = self._policy.scheduler, self._attempt
+        seat = scheduler.admission.seat(self._session.id, self._session.record.group)
+        async with scheduler.room_for(
+            seat, self._job.prompt, attempt.request, attempt.waits, attempt.timeout
+        ) as ticket:
+            if ticket.timer:
+                self._session.note_wait_for_cache(time.time() - attempt.turn_started_at)
+            return await self._sample(ticket)
+
+    async def _sample(self, ticket: Ticket) -> Draft:
         while True:
-            call, answer = await self._call_patiently()
+            call, answer = await self._call_patiently(ticket)
             engine, generation = answer.engine, answer.generation
             if self._must_ask_again(answer):
                 self._count_delay(Event.VERSION_RESAMPLED)
@@ -191,18 +201,18 @@ class _Drafter:
             raise EngineUnavailable(cause)
         self._count_delay(event)
 
-    async def _call_patiently(self) -> tuple[Job, Answer]:
+    async def _call_patiently(self, ticket: Ticket) -> tuple[Job, Answer]:
         """Make the next call, and repeat it until it succeeds or there is no hope. Gives the call and its answer."""
         retries = Retries(self._policy.pool)
         attempt = self._attempt
         while True:
             await retries.wait_for_an_engine(attempt.waits)
             async with retries.turn(attempt.waits):
-                async with self._policy.slots.holding(self._session.id, attempt.waits):
+                async with self._policy.scheduler.slots.holding(self._session.id, attempt.waits):
                     call = self._next_call()
                     try:
                         with attempt.waiting(Cause.ENGINE) as called:
-                            return call, await self._call(call, retries.failed_on)
+                            return call, await self._call(call, ticket, retries.failed_on)
                     except EngineUnavailable as error:
                         fault = error.with_traceback(None)
                 called.cause = Cause.RETRY
@@ -215,14 +225,12 @@ class _Drafter:
             with attempt.waiting(plan.cause):
                 await asyncio.sleep(plan.delay)
 
-    async def _call(self, call: Job, failed_on: list[Engine]) -> Answer:
+    async def _call(self, call: Job, ticket: Ticket, failed_on: list[Engine]) -> Answer:
         on_tokens = self._live.feed if self._live else None
-        record = self._session.record
-        membership = Membership(record.group, record.group_size) if record.group else None
         stays_on = self._draft.engine if self._live and self._draft and self._sampled else None
         began_at = time.time()
         try:
-            answer = await self._policy.pool.generate(call, on_tokens, failed_on, membership, stays_on)
+            answer = await self._policy.pool.generate(call, ticket, on_tokens, failed_on, stays_on)
         except (EngineRefused, Unsupported) as refusal:
             _blame_the_request(call, self._attempt.mark.purpose, refusal)
             raise
@@ -232,6 +240,11 @@ class _Drafter:
         evidence.check(generation, call, self._policy.model.vocabulary.size)
         if generation.ending != "abort" and not generation.token_ids:
             raise BadEvidence("The engine finished without sampling a token.")
+        tokens = len(call.prompt) + len(generation.token_ids)
+        read_again = self._policy.scheduler.admission.note_answer(
+            ticket, tokens, generation.cached_tokens, answer.cache_salt, time.time() - began_at
+        )
+        self._session.metrics.reread_tokens.inc(read_again)
         return answer
 
     def _rewind_live_text(self) -> bool:

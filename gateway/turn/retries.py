@@ -32,6 +32,7 @@ class Retries:
     def __init__(self, pool: Pool) -> None:
         self.failed_on: list[Engine] = []
         self._pool = pool
+        self._scheduler = pool.scheduler
         self._own_delays = list(RETRY_DELAYS)
         self._backoff = FIRST_BACKOFF_SECONDS
         self._deadline: float | None = None
@@ -43,15 +44,15 @@ class Retries:
             self._start_patience()
         if pool.outage or pool.is_paused:
             with waiting(waits, Cause.PAUSE if pool.is_paused else Cause.OUTAGE):
-                await pool.wait_until_serving(self._deadline or pool.unpaused_time() + pool.patience)
-        self._began_at = pool.unpaused_time()
+                await self._scheduler.wait_until_serving(self._deadline)
+        self._began_at = self._scheduler.unpaused_time()
         self._paused_before = pool.paused_seconds
         self._failures_before = len(self.failed_on)
 
     def turn(self, waits: list[Wait]) -> AbstractAsyncContextManager[None]:
         """The block for the next try and its diagnosis. Calls that failed behind a router enter it one at a time."""
         if self.failed_on and self.failed_on[-1].router:
-            return self.failed_on[-1].repeats.turn(waits)
+            return self._scheduler.single_file.turn(waits)
         return nullcontext()
 
     async def after(self, fault: EngineUnavailable) -> Retry:
@@ -60,7 +61,9 @@ class Retries:
         if isinstance(fault, OutOfPatience):
             raise fault
         if self._deadline is not None and len(self.failed_on) <= _TRIES_THAT_MAY_BE_LONG:
-            self._deadline += pool.unpaused_time() - self._began_at  # The time that it spent sampling wasn't a wait.
+            self._deadline += (
+                self._scheduler.unpaused_time() - self._began_at
+            )  # The time that it spent sampling wasn't a wait.
         reached_no_engine = len(self.failed_on) == self._failures_before
         met_a_pause = pool.paused_seconds > self._paused_before  # An engine that is being updated may well refuse.
         if reached_no_engine or met_a_pause or pool.has_healthy_engine(besides=self.failed_on):
@@ -72,7 +75,7 @@ class Retries:
             await pool.diagnose(engine)
             if not (engine.problem or pool.is_paused):
                 return self._one_of_a_few(fault)
-        seconds_left = deadline - pool.unpaused_time()
+        seconds_left = deadline - self._scheduler.unpaused_time()
         if seconds_left <= 0:
             raise OutOfPatience.of(fault, pool.patience)
         delay = random.uniform(self._backoff / 2, self._backoff)
@@ -86,5 +89,5 @@ class Retries:
 
     def _start_patience(self) -> float:
         if self._deadline is None:
-            self._deadline = self._pool.unpaused_time() + self._pool.patience
+            self._deadline = self._scheduler.unpaused_time() + self._pool.patience
         return self._deadline

@@ -107,6 +107,17 @@ def page(shard: Snapshot, search: Search, after: str, limit: int) -> list[Sessio
     return list(shard.sessions(f"WHERE {conditions} AND id > ? ORDER BY id LIMIT ?", *values, after, limit))
 
 
+def task_lengths(shard: Snapshot, tasks: Iterable[str]) -> list[tuple[str, float, float]]:
+    """For each task that has any: the mean turns and trained tokens of its latest sessions that were scored."""
+    query = """
+        SELECT task, avg(json_extract(tally, '$.turns')), avg(json_extract(tally, '$.trained_tokens')) FROM (
+            SELECT task, tally FROM sessions WHERE task = ? AND outcome IN ('completed', 'truncated')
+            ORDER BY number DESC LIMIT 16
+        ) GROUP BY task
+    """
+    return [(name, turns or 0, tokens or 0) for task in tasks for name, turns, tokens in shard.select(query, task)]
+
+
 def members_of(store: Store, group: str, conditions: str = "TRUE", values: Sequence[str] = ()) -> list[SessionRecord]:
     """A group's sessions from all shards, or those that meet a search's `conditions`, oldest first."""
     clauses = f'WHERE "group" = ? AND {conditions}'

@@ -103,6 +103,34 @@ async def test_a_real_harnesss_episode_is_one_exact_stream(start, tmp_path, name
     assert ("slow2" in slow and "quick2" in quick) or ("ran sleep" in slow and "ran echo quick" in quick)
 
 
+@pytest.mark.parametrize("recipe", [RECIPES["codex"], RECIPES["claude-code"], library("openai", "chat")])
+async def test_harnesses_that_wait_in_their_requests_all_finish_under_eight_times_the_cache(start, tmp_path, recipe):
+    cache, turns = 6000, 4
+    rig = await start(kv_tokens=cache)
+
+    def improvise(prompt):
+        asyncio.get_running_loop().call_later(4, (sampled := asyncio.Event()).set)
+        goes_on = "<tools>" in prompt and prompt.count("Once more.") < turns - 1
+        reply = "Once more." + odd_call(recipe, "seq 1000 1500") if goes_on else FINAL
+        return Step(f"{reply}<|im_end|>", gate=sampled)
+
+    rig.engine.improvise = improvise
+    work, environment = await prepared(recipe, tmp_path)
+    flags = ["--url", rig.url, "-n", 8, "--jobs", 8, "--time-limit", 90, "--session", '{"wait_for_room": false}']
+    flags += ["--reward-command", f"grep -c '{FINAL}' \"$TOKENTAPE_OUTPUT\""]
+    command = ("run", *flags, "--", "sh", "-c", recipe.command)
+    await asyncio.to_thread(tokentape, *command, env=environment, cwd=work, start=subprocess.Popen)
+
+    trajectories = await rig.trajectories()
+    assert [(each["outcome"], each["reward"] >= 1) for each in trajectories] == [("completed", True)] * 8
+    holds = [turn["held_seconds"] for each in trajectories for turn in each["turns"]]
+    own_tokens = sum(each["turns"][-1]["end"] - each["turns"][0]["start"] for each in trajectories)
+    print(f"{own_tokens / cache:.1f} times the cache, and a longest hold of {max(holds):.0f} s")
+    assert own_tokens >= 8 * cache
+    assert max(holds) > 25
+    await rig.check()
+
+
 async def test_opencode_started_without_a_shell_works_in_its_own_copy_and_home(rig, tmp_path):
     recipe = RECIPES["opencode"]
     work, environment = await prepared(recipe, tmp_path)

@@ -1,6 +1,7 @@
 """The three real routers, in front of a stand-in for each release of SGLang and vLLM."""
 
 import asyncio
+import math
 
 import pytest
 
@@ -12,7 +13,7 @@ from tests.support.families import CASES
 from tests.support.models import qwen3_folder
 from tests.support.processes import gateway_process, tokentape
 from tests.support.releases import SGLANGS, VLLMS
-from tests.support.rig import TOOLS, call, until, user
+from tests.support.rig import TOOLS, call, metric, until, user
 from tests.support.scenarios import HELLO, preflight
 from tests.support.stacks import ROUTERS
 from trainer_bridge.audit import audit
@@ -45,6 +46,13 @@ async def test_each_release_is_served_behind_each_router(stacks, router, release
     assert "failed" not in {finding.status for finding in findings.values()}
     assert int(findings["context length"].detail.split()[0]) == rig.policy.context_length
     assert f"{router}, before 1 of {release.kind}" in facts["in front"].found
+
+
+@pytest.mark.parametrize(("router", "release"), USUAL_STACKS, ids=str)
+async def test_the_caches_behind_a_router_count_together_unless_it_hides_their_size(stacks, router, release):
+    engines = [await stacks.engine(release) for _ in range(2)]
+    rig = await stacks.gateway(engines[0], await stacks.router(router, *engines))
+    assert await metric(rig, "cache_room_tokens") == (math.inf if router == "sglang-router" else 2 << 20)
 
 
 @pytest.mark.parametrize("router", ROUTERS)

@@ -4,10 +4,11 @@ from dataclasses import dataclass
 from enum import Enum
 
 from tests.simulation import parts
-from tests.simulation.cluster import Span
+from tests.simulation.cluster import CROWD, Span
 
 EDGE_SECONDS = 1
 """The gateway takes a moment to learn of an engine's fault."""
+HELD = "Solves its task, after a wait for room in a cache"
 
 
 class Right(Enum):
@@ -39,6 +40,10 @@ def cause_of(episode, cluster):
         cause = Cause(Right.ABORTED, parts.BROKEN_SANDBOX)
     else:
         cause = Cause(Right.SCORED, episode.part.cause)
+    if _has_met_only_a_crowd(episode, faults) and episode.part.cause == parts.SOLVES:
+        cause = Cause(Right.SCORED, HELD)
+        if episode.has_timed_out or harness.failure:
+            cause = Cause(Right.NEVER, "A wait for room in a cache ends an episode")
     if cause.right is not Right.SCORED:
         return cause
     restarts = [fault for fault in faults if fault.is_restart]
@@ -59,6 +64,11 @@ def cause_of(episode, cluster):
     if any(fault.certain.overlap(Span(episode.ended, episode.finishing.ended)) for fault in restarts):
         return Cause(Right.SCORED, "Ends by its own doing, and the gateway restarts while it is scored")
     return cause
+
+
+def _has_met_only_a_crowd(episode, faults):
+    met = {fault.name for fault in faults if fault.touches(Span(episode.created.began, episode.finishing.ended))}
+    return met == {CROWD} and any(wait.seconds > EDGE_SECONDS for wait in episode.harness.waits)
 
 
 def _was_ended_by_a_500(episode, engine):

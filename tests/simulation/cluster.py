@@ -19,11 +19,15 @@ from gateway.settings import GatewaySettings
 from tests.support.models import chat_model, tiny_folder
 from tests.support.processes import TOKENTAPE, free_port, started
 from tests.support.replicas import kill_the_writer_of
+from tests.support.rig import user
 from trainer_bridge import Recorder
 
 ADMIN_KEY = "admin"
 PATIENCE = 14
 SETTINGS = {"admin_key": ADMIN_KEY, "engine_patience": PATIENCE, "drain_timeout": 3, "max_running_turns": 200}
+SETTINGS |= {"kv_tokens": 100_000, "longest_hold": 5}
+CROWD = "a cache that others have filled"
+CROWD_SIZE = 40
 START_SECONDS = 2
 
 
@@ -175,6 +179,23 @@ class Cluster:
             fault.certain = Span()
             await asyncio.sleep(seconds)
             fault.certain.end()
+
+    async def crowd(self, seconds):
+        """Other sessions' endless replies take all the room. No part of it is certain, since turns are only held."""
+
+        async def fill(number):
+            async with self._trainer.session() as session:
+                body = {"messages": [user(f"{number} " + "word " * 3000 + "[[endless]]")]}
+                headers = {"x-api-key": session.api_key, "x-stainless-read-timeout": "0.1"}
+                with contextlib.suppress(TimeoutError):
+                    async with asyncio.timeout(seconds):
+                        answer = await self.http.post(
+                            f"{session.base_url}/chat/completions", json=body, headers=headers
+                        )
+                        raise AssertionError(await answer.text())
+
+        async with self._fault(CROWD):
+            await asyncio.gather(*map(fill, range(CROWD_SIZE)))
 
     async def restart(self, number, *, engine_too=False, in_a_pause=False, at_once=False, workers=None):
         """Send the signal `number` and start another gateway. With `at_once`, the old one may still be draining."""

@@ -95,6 +95,7 @@ def each_fault(cluster, chance):
         partial(cluster.outage, "frozen", 11),
         partial(cluster.pause, 1),
         partial(cluster.pause, 7),
+        partial(cluster.crowd, 9),
     ]
     return chance.sample(faults, len(faults))
 
@@ -102,7 +103,7 @@ def each_fault(cluster, chance):
 def faults_of_workers(cluster, chance):
     """A change to two workers, and then most kinds."""
     faults = [*_restarts(cluster), cluster.kill_a_worker, cluster.kill_the_coordinator, partial(cluster.pause, 7)]
-    faults += [partial(cluster.outage, "refused", 4), partial(cluster.outage, "frozen", 11)]
+    faults += [partial(cluster.outage, "refused", 4), partial(cluster.outage, "frozen", 11), partial(cluster.crowd, 9)]
     return [partial(cluster.restart, SIGTERM, workers=2), *chance.sample(faults, len(faults))]
 
 

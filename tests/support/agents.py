@@ -19,7 +19,7 @@ def forget_parts():
 
 
 async def ask(session, *messages):
-    async with httpx.AsyncClient(trust_env=False, verify=False, timeout=120) as http:
+    async with httpx.AsyncClient(trust_env=False, verify=False, timeout=300) as http:
         headers = {"Authorization": f"Bearer {session.api_key}"}
         response = await http.post(f"{session.base_url}/chat/completions", json={"messages": messages}, headers=headers)
     if response.is_error:

@@ -183,6 +183,7 @@ class SGLangRelease(_ReleasedEngine):
 
     async def _info(self, _):
         info = {"model_path": "scripted", "served_model_name": "scripted", "dtype": "auto", "dp_size": 1, "tp_size": 1}
+        info |= {"max_total_num_tokens": self.cache_tokens}
         info |= {"skip_tokenizer_init": not self.has_tokenizer} | self.server_arguments
         return web.json_response(info | {"version": self.release.version, "max_req_input_len": self._prompt_limit})
 
@@ -276,6 +277,8 @@ class VLLMRelease(_ReleasedEngine):
         lines = [
             f'vllm:num_requests_running{{engine="{rank}",model_name="scripted"}} 0.0' for rank in range(self.ranks)
         ]
+        cache = 'block_size="16",enable_prefix_caching="True",num_gpu_blocks="65536"'
+        lines += [f'vllm:cache_config_info{{{cache},engine="{rank}"}} 1.0' for rank in range(self.ranks)]
         return web.Response(text="\n".join(["# TYPE vllm:num_requests_running gauge", *lines]))
 
     def _routes(self):

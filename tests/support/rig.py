@@ -2,6 +2,7 @@
 
 import asyncio
 import json
+import re
 from contextlib import AsyncExitStack, asynccontextmanager
 from functools import cached_property, partial
 
@@ -11,6 +12,7 @@ import openai
 
 from gateway.backends.connect import connect
 from gateway.images.runs import ImageRuns
+from gateway.policy.loading import scheduling_of
 from gateway.policy.policy import Policy
 from gateway.server.app import running_gateway
 from gateway.settings import GatewaySettings
@@ -50,6 +52,10 @@ async def until(condition, seconds=20):
     async with asyncio.timeout(seconds):
         while not (await found if asyncio.iscoroutine(found := condition()) else found):  # noqa: ASYNC110
             await asyncio.sleep(0.01)
+
+
+async def metric(rig, name):
+    return float(re.search(rf"^tokentape_{name} (\S+)", (await rig.http.get("/metrics")).text, re.MULTILINE)[1])
 
 
 class Agent:
@@ -170,7 +176,7 @@ async def running_rig(store, model=None, kind="sglang", engine_context=200_000, 
         engine.stack = await stack.enter_async_context(AsyncExitStack())
         await engine.stack.enter_async_context(engine.serving())
         config = GatewaySettings(model=model.files.name, store=store, port=0, **({"engine_timeout": 60} | settings))
-        policy = Policy(model, patience=config.engine_patience, most_calls=config.max_running_turns)
+        policy = Policy(model, scheduling=scheduling_of(config))
         stack.push_async_callback(policy.close)
         await policy.add_engine(engine.url, await connect(engine.url, None, config.engine_timeout))
         rig = Rig(stack, engine, store, model)

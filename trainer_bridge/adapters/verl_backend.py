@@ -45,15 +45,19 @@ class VerlServers(Backend):
         loop: The worker's event loop, to which the manager belongs.
         rollout: The `actor_rollout_ref.rollout` part of verl's configuration.
         model: The model's name, for the provenance.
+        caches: This gateway's part of the servers' KV caches, by which `kv_tokens` is multiplied.
     """
 
     takes_images = True
 
-    def __init__(self, server_manager: Any, loop: asyncio.AbstractEventLoop, rollout: Any, model: str) -> None:
+    def __init__(
+        self, server_manager: Any, loop: asyncio.AbstractEventLoop, rollout: Any, model: str, caches: float = 1
+    ) -> None:
         self._manager = server_manager
         self._loop = loop
         self._rollout = rollout
         self._model = model
+        self._caches = caches
 
     async def start(self) -> EngineInfo:
         """Describe the servers from verl's configuration, since they can't be asked."""
@@ -67,6 +71,7 @@ class VerlServers(Backend):
             reserved_tokens=_RESERVED_TOKENS.get(rollout.name, 1),
             logprobs=_convention(rollout),
             quantization=rollout.get("quantization"),
+            pooled_caches=self._caches,
         )
 
     async def generate(self, job: Job, on_tokens: OnTokens | None = None) -> Generation:

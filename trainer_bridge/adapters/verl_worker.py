@@ -82,6 +82,16 @@ def node_count(config: Any) -> int:
     return int(_select(config, "trainer.nnodes") or 1) + int(_select(config, "actor_rollout_ref.rollout.nnodes") or 0)
 
 
+def caches_for_each_worker(config: Any) -> float:
+    """The KV caches of verl's servers, divided by its agent loop's workers, which get equal parts of a batch."""
+    rollout = config.actor_rollout_ref.rollout
+    owner = "actor_rollout_ref.rollout" if rollout.get("nnodes") else "trainer"
+    gpus = int(_select(config, f"{owner}.nnodes") or 1) * int(_select(config, f"{owner}.n_gpus_per_node") or 1)
+    gpus_a_cache = (rollout.get("tensor_model_parallel_size") or 1) * (rollout.get("pipeline_model_parallel_size") or 1)
+    workers = int(_select(config, "actor_rollout_ref.rollout.agent.num_workers") or 1)
+    return max(1, int(gpus // gpus_a_cache)) / workers
+
+
 def plain_dict(config: Any) -> dict[str, Any]:
     """A part of verl's configuration without OmegaConf's containers, which can't be sent as JSON."""
     return dict(OmegaConf.to_object(OmegaConf.create(config or {})))

@@ -36,6 +36,8 @@ LONG_POLL_SECONDS = 50.0
 _BRIEF_RETRIES = 10
 """How many of those fit in 30 seconds. No more are spent on a fault that doesn't look like a restart."""
 
+_WAITING_POLL_SECONDS = 0.2
+_TASKS_IN_A_CALL = 500
 _TIDYING_SECONDS = 5.0
 _ANSWER_SECONDS = 30.0
 
@@ -94,6 +96,8 @@ class Control:
         self._heartbeat = Heartbeat(self.url, headers)
         self.entrances: defaultdict[str, asyncio.Lock] = defaultdict(asyncio.Lock)
         """By feed, the lock of the one call that waits for its room. Hundreds would take every connection."""
+        self._waiting: dict[str, asyncio.Future[None]] = {}
+        self._polling: asyncio.Task[None] | None = None
         self._http = httpx.AsyncClient(
             headers=headers | {"X-Tokentape-Owner": self._heartbeat.owner},
             timeout=httpx.Timeout(timeout, connect=10),
@@ -107,13 +111,32 @@ class Control:
         creating = asyncio.create_task(self.json("/sessions", {"id": secrets.token_hex(12), **options}))
         try:
             created = await asyncio.shield(creating)
+            self._heartbeat.keep_alive(created.get("id"))
+            if created.get("is_waiting"):
+                await self._wait_for_room(created["id"])
         except asyncio.CancelledError:
             async with _tidying_up():
-                unwanted = await creating
-                await self.json(f"/sessions/{unwanted['id']}/finish", {"interrupted": True})
+                await self.finish_session((await creating)["id"], {"interrupted": True})
             raise
-        self._heartbeat.keep_alive(created.get("id"))
         return created
+
+    async def _wait_for_room(self, session_id: str) -> None:
+        """One poll serves all that wait, since thousands of open calls would take every connection."""
+        self._waiting[session_id] = asyncio.get_running_loop().create_future()
+        if not self._polling or self._polling.done():
+            self._polling = asyncio.create_task(self._poll_for_room())
+        await self._waiting[session_id]
+
+    async def _poll_for_room(self) -> None:
+        while self._waiting:
+            await asyncio.sleep(_WAITING_POLL_SECONDS)
+            admitted = list(self._waiting)
+            with contextlib.suppress(ControlError):  # If the gateway is gone, each session's next call says so.
+                still_waiting = set((await self.json("/waiting"))["sessions"])
+                admitted = [session_id for session_id in admitted if session_id not in still_waiting]
+            for waiter in map(self._waiting.pop, admitted):
+                if not waiter.done():
+                    waiter.set_result(None)
 
     async def finish_session(self, session_id: str, verdict: Json, *, is_brief: bool = False) -> Json:
         """End a session with the caller's `verdict`, and return the outcome that the gateway settled on.
@@ -168,6 +191,15 @@ class Control:
         except DamagedStore as damage:  # Callers get the same error as when the gateway finds the damage.
             raise ControlError(str(damage)) from damage
 
+    async def task_lengths(self, tasks: list[str]) -> Json:
+        """Ask roughly how many seconds each of these tasks has taken, of those that have been played."""
+        seconds: Json = {}
+        for start in range(0, len(tasks), _TASKS_IN_A_CALL):
+            seconds |= (await self.json("/tasks/lengths", {"tasks": tasks[start : start + _TASKS_IN_A_CALL]}))[
+                "seconds"
+            ]
+        return seconds
+
     async def policy(self) -> Json:
         """Ask for the policy's state: its version, its engines, and how long it has been paused."""
         return await self.json("/policy")
@@ -185,6 +217,8 @@ class Control:
     async def close(self) -> None:
         """Drop the connections. The gateway goes on, and soon aborts the sessions that this has left open."""
         self._heartbeat.stop()
+        if self._polling:
+            self._polling.cancel()
         await self._http.aclose()
 
     async def _fetch(

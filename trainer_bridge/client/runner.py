@@ -45,11 +45,12 @@ class SessionLost(NotFound):
 async def run_agent(recorder: Recorder, agent: Agent, task: Any, /, **options: Any) -> Trajectory:
     """Play one task in a session of its own, and return the trajectory. `options` go to `Recorder.session`.
 
-    What the agent raises is logged, and costs only that session. A gateway that refuses or is gone raises here.
+    The agent is started once a cache has room for it. What it raises is logged, and costs only that session.
+    A gateway that refuses or is gone raises here.
     """
     episode = None
     try:
-        async with recorder.session(**options) as session:
+        async with recorder.session(**{"wait_for_room": True, **options}) as session:
             episode = episode_of(session)
             give_score(session, await agent(session, task))
     except Exception:
@@ -185,6 +186,12 @@ class Runner:
             raise TokentapeError("concurrency has to be at least 1, and retries at least 0.")
         self._slots = asyncio.Semaphore(self.concurrency)
 
+    async def longest_first(self, plans: Sequence[Plan]) -> list[Plan]:
+        """Order plans by what the store has of their tasks, so that no long episode begins last and ends alone."""
+        tasks = [task for plan in plans if isinstance(task := plan.options.get("task"), str)]
+        seconds = await self.recorder._control.task_lengths(tasks) if len(tasks) > 1 else {}
+        return sorted(plans, key=lambda plan: -seconds.get(str(plan.options.get("task")), 0))
+
     async def run(
         self, plans: Iterable[Plan], on_group: Callable[[Plan, list[Trajectory]], Awaitable[None]] | None = None
     ) -> None:
@@ -291,7 +298,7 @@ async def collect_groups(
         runner = Runner(
             recorder, concurrency, retries, on_session=lambda ended: bar.advance(counter, not ended.retried)
         )
-        await runner.run(plans, keep)
+        await runner.run(await runner.longest_first(plans), keep)
     return [groups[plan.name] for plan in plans]
 
 

@@ -219,6 +219,9 @@ class _Totals:
     trained_tokens: int = 0
     cached_tokens: int = 0
     uncached_tokens: int = 0
+    reread_tokens: int = 0
+    waited: int = 0
+    longest_hold: float = 0
     stream_tokens: int = 0
     repeated_tokens: int = 0
     forks: Counter[str] = field(default_factory=Counter)
@@ -272,6 +275,9 @@ class _Totals:
         self.trained_tokens += tally.trained_tokens
         self.cached_tokens += tally.cached_tokens
         self.uncached_tokens += tally.uncached_tokens
+        self.reread_tokens += tally.reread_tokens
+        self.waited += Event.WAITED_FOR_CACHE in session.counters
+        self.longest_hold = max(self.longest_hold, tally.longest_hold)
         self.stream_tokens += tally.forks.stream_tokens
         self.repeated_tokens += tally.forks.repeated_tokens
         self.forks.update(tally.forks.changes)
@@ -292,6 +298,8 @@ class _Totals:
         for name, (part, whole) in self._ratios().items():
             if whole:
                 figures[name] = part / whole
+        if self.turns:
+            figures["longest_hold_seconds"] = self.longest_hold
         if self.lags:
             figures["version_lag_max"] = max(self.lags)
         for name, trend in (("aborted", self.aborted_trend), ("refused", self.refused_trend)):
@@ -322,6 +330,8 @@ class _Totals:
             "turns_per_session": (self.turns, not_aborted),
             "trained_tokens_per_session": (self.trained_tokens, not_aborted),
             "cache_hit_share": (self.cached_tokens, self.cached_tokens + self.uncached_tokens),
+            "reread_share": (self.reread_tokens, self.uncached_tokens),
+            "waited_share": (self.waited, not_aborted),
             "version_lag_mean": (sum(self.lags.elements()), self.lags.total()),
         }
 

@@ -90,7 +90,7 @@ async def test_a_pause_that_the_gateway_is_not_told_of_excuses_a_hang_up_on_the_
     stacks, monkeypatch, clock, engine, verdict
 ):
     for name in (
-        "policy.holds.LONG_SILENCE_SECONDS",
+        "scheduler.holds.LONG_SILENCE_SECONDS",
         "turn.exchange.LONG_SILENCE_SECONDS",
         "policy.probes.PING_SECONDS",
     ):

@@ -1,79 +1,52 @@
 """A group's members share a prefix cache, as long as the load stays balanced."""
 
-import math
 import random
+import re
 from collections import Counter
 from dataclasses import replace
-from types import SimpleNamespace
 
+import httpx
 import pytest
 
-from gateway.policy.homes import Homes, Membership
-from tests.support.releases import SGLANGS
-from tests.support.rig import user
-from trainer_bridge import report
+from tests.support.agents import ask
+from tests.support.engine import ScriptedEngine
+from tests.support.models import chat_model, tiny_folder
+from tests.support.processes import gateway_process
+from tests.support.releases import SGLANGS, VLLMS
+from tests.support.rig import metric, until, user
+from trainer_bridge import Recorder, report
 
 HELLO = [user("Hello.")]
 
 
-class IdleEngine(SimpleNamespace):
-    __eq__, __hash__ = object.__eq__, object.__hash__
-    running = 0
-
-    def adopt(self, session_id):
-        pass
-
-    release = adopt
-
-
-def place(groups, size, is_declared, is_shuffled, ranks=(None,)):
-    """Gives the party of each session, with its group."""
-    engines = [IdleEngine(ranks=ranks) for _ in range(4 // len(ranks))]
-    members = [(str(group), f"{group}.{member}") for group in range(groups) for member in range(size)]
+async def place(rig, groups, size, is_shuffled):
+    """Gives each session's group, engine and routing key."""
+    for _ in range(3):
+        await rig.another_engine()
+    members = [str(group) for group in range(groups) for _ in range(size)]
     if is_shuffled:
         random.Random(0).shuffle(members)
-    homes = Homes()
-    return [(group, homes.place(id, Membership(group, size * is_declared), engines)) for group, id in members]
+    placed = []
+    for group in members:
+        agent = await rig.session(group=group)
+        await agent.chat([user(f"Task {group}.")])
+        placed.append((group, *await agent.engines(), rig.engine.log[-1].headers["X-Session-ID"]))
+    return placed
 
 
-@pytest.mark.parametrize("ranks", [(None,), range(4)])
+@pytest.mark.slow
 @pytest.mark.parametrize("is_shuffled", [False, True])
-@pytest.mark.parametrize(("groups", "size", "is_declared"), [(8, 8, 0), (8, 8, 1), (80, 8, 0), (8, 16, 1), (16, 3, 0)])
-def test_each_prompt_is_read_once_and_no_cache_has_much_more_than_its_share(
-    groups, size, is_declared, is_shuffled, ranks
-):
-    placed = place(groups, size, is_declared, is_shuffled, ranks)
-    assert len({(group, party.cache) for group, party in placed}) == groups
-    assert len({party.routing_key for _, party in placed}) == groups
-    assert max(Counter(party.cache for _, party in placed).values()) <= 1.5 * len(placed) / 4
+@pytest.mark.parametrize(("groups", "size"), [(8, 8), (4, 16), (16, 3)])
+async def test_each_prompt_is_read_once_and_no_cache_has_much_more_than_its_share(rig, groups, size, is_shuffled):
+    placed = await place(rig, groups, size, is_shuffled)
+    assert len(set(placed)) == groups
+    assert max(Counter(engine for _, engine, _ in placed).values()) <= 1.5 * len(placed) / 4
 
 
-@pytest.mark.parametrize("is_declared", [False, True])
-@pytest.mark.parametrize("size", [32, 64, 640])
-def test_one_very_large_group_spreads_over_engines_and_over_a_routers_keys(size, is_declared):
-    placed = place(1, size, is_declared, is_shuffled=False)
-    assert max(Counter(party.cache for _, party in placed).values()) <= 1.5 * size / 4
-    assert len({party.routing_key for _, party in placed}) == size // 8
-
-
-def test_a_member_follows_those_that_have_ended_and_an_idle_party_is_no_load():
-    homes, engines = Homes(), [IdleEngine(ranks=[None]) for _ in range(2)]
-    homes.place("alone", None, engines)
-    first = homes.place("a", Membership("g", 8), engines)
-    homes.release("a")
-    assert homes.place("other", None, engines).cache == first.cache
-    homes.release("alone")
-    assert homes.place("b", Membership("g", 8), engines).cache == first.cache
-
-
-@pytest.mark.parametrize(("gateways", "engines", "groups_each"), [(4, 4, 1), (4, 16, 4), (8, 8, 3), (3, 8, 2)])
-def test_gateways_that_share_engines_do_not_all_fill_the_first_ones(gateways, engines, groups_each):
-    shared, groups_on = [IdleEngine(ranks=[None]) for _ in range(engines)], Counter()
-    for shard in range(gateways):
-        homes = Homes()
-        homes.stagger(shard)
-        groups_on.update(homes.place(str(n), Membership(str(n), 8), shared).cache for n in range(groups_each))
-    assert max(groups_on.values()) == math.ceil(gateways * groups_each / engines)
+@pytest.mark.slow
+async def test_one_very_large_group_spreads_over_engines_and_over_a_routers_keys(rig):
+    _, engines, keys = zip(*await place(rig, 1, 64, is_shuffled=False), strict=True)
+    assert list(Counter(engines).values()) == list(Counter(keys).values()) == [16] * 4
 
 
 async def test_the_gateway_of_the_second_shard_begins_with_the_second_engine(start):
@@ -138,3 +111,33 @@ async def test_cached_tokens_reach_each_apis_usage_the_record_the_report_and_the
     assert [turn["cached_tokens"] for turn in (await agent.trajectory())["turns"]] == [None, 4, 4, 4]
     assert report(rig.store)["cache_hit_share"] == 4 / chat.usage.prompt_tokens
     assert "tokentape_cached_prompt_tokens_total 12.0" in (await rig.http.get("/metrics")).text
+
+
+@pytest.mark.parametrize("release", [SGLANGS[-1], VLLMS[-1]], ids=str)
+async def test_each_ranks_cache_is_as_large_as_the_engine_says(stacks, release):
+    engine = await stacks.engine(release)
+    engine.server_arguments, engine.ranks = {"dp_size": 2}, 2
+    rig = await stacks.gateway(engine)
+    assert await metric(rig, "cache_room_tokens") == 2 << 20
+
+
+@pytest.mark.slow
+async def test_workers_divide_a_cache_by_what_each_needs(tmp_path):
+    async def rooms():
+        text = (await http.get("/metrics")).text
+        return sorted(map(float, re.findall(r"^tokentape_cache_room_tokens\S* (\S+)", text, re.MULTILINE)))
+
+    async def one_has_most():
+        least, most = await rooms()
+        return most > 90_000 and least + most == pytest.approx(100_000, rel=0.01)
+
+    flags = ("--model", tiny_folder(), "--workers", 2, "--kv-tokens", 100_000)
+    async with (
+        ScriptedEngine(chat_model(tiny_folder()).vocabulary).serving() as engine,
+        gateway_process(tmp_path, *flags, "--engine", engine.url) as (url, _),
+        httpx.AsyncClient(base_url=url, trust_env=False) as http,
+        Recorder.connect(url) as recorder,
+        recorder.session() as session,
+    ):
+        await ask(session, user("word " * 5000))
+        await until(one_has_most)

@@ -4,7 +4,7 @@ import asyncio
 import contextlib
 from collections.abc import AsyncIterator
 
-from gateway.policy.holds import Holds
+from gateway.scheduler.holds import Holds
 from recorder.requests import Cause
 
 

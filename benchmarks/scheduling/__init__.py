@@ -1,0 +1,1 @@
+"""What the scheduler gains: on simulated engines, and through HTTP on those or on real ones."""

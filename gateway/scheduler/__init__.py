@@ -1,0 +1,1 @@
+"""Every wait before an engine call, and where the call goes."""

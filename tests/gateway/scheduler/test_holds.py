@@ -1,0 +1,201 @@
+"""Sessions wait for room in a cache. No hold costs an episode, and no way of ending leaves room taken."""
+
+import asyncio
+
+import pytest
+
+from tests.support.agents import ask
+from tests.support.engine import Step
+from tests.support.rig import metric, until, user
+from trainer_bridge import Recorder, collect_groups, report
+
+CACHE = 1000
+
+
+def filling(name):
+    """A prompt that leaves no room for another like it."""
+    return [user(f"{name} " + "word " * 700)]
+
+
+async def are_waiting(rig, count):
+    return await metric(rig, "waiting_sessions") == count
+
+
+async def occupy(rig):
+    """Gives a session whose reply takes the whole cache, that reply, and what lets it end."""
+    first, ends = await rig.session(), asyncio.Event()
+    rig.engine.then("Done.<|im_end|>", gate=ends)
+    reply = asyncio.create_task(first.post(messages=filling("first")))
+    await until(lambda: rig.engine.log)
+    return first, reply, ends
+
+
+@pytest.fixture
+async def rig(start):
+    return await start(kv_tokens=CACHE)
+
+
+async def test_a_session_waits_for_room_and_is_not_charged_for_it(rig):
+    first, reply, ends = await occupy(rig)
+    second = await rig.session()
+    held = asyncio.create_task(second.chat(filling("second")))
+    await until(lambda: are_waiting(rig, 1))
+    assert (len(rig.engine.log), await metric(rig, "cache_room_tokens")) == (1, CACHE)
+    assert 700 < await metric(rig, "cache_kept_tokens") < CACHE
+
+    ends.set()
+    await asyncio.gather(reply, held)
+    (turn,) = (await second.trajectory())["turns"]
+    assert await second.uncharged() == pytest.approx(turn["held_seconds"], abs=1e-3)
+    assert await metric(rig, "longest_hold_seconds") >= turn["held_seconds"] > 0
+    assert [await each.verdict() for each in (first, second)] == [("completed", None)] * 2
+    figures = report(rig.store)
+    assert (figures["waited_share"], figures["longest_hold_seconds"]) == (0.5, turn["held_seconds"])
+    assert await metric(rig, "cache_kept_tokens") == 0
+
+
+async def test_with_the_scheduler_off_nobody_waits(start):
+    rig = await start(kv_tokens=CACHE, scheduler="off")
+    _, reply, ends = await occupy(rig)
+    second = await rig.session(wait_for_room=True)
+    await second.chat(filling("second"))
+    assert await second.counters() == {}
+    ends.set()
+    await reply
+
+
+async def test_members_that_share_a_prompt_need_room_for_it_once(start):
+    rig = await start(kv_tokens=2 * CACHE)
+    ends = asyncio.Event()
+    rig.engine.improvise = lambda _: Step(gate=ends)
+    members = [await rig.session(group="g") for _ in range(4)]
+    replies = asyncio.gather(*(member.chat(filling("task")) for member in members))
+    await until(lambda: len(rig.engine.log) == 4)
+    ends.set()
+    await replies
+
+
+@pytest.mark.parametrize(
+    ("settings", "headers"), [({"longest_hold": 0.05}, {}), ({}, {"x-stainless-read-timeout": "0.1"})]
+)
+async def test_a_hold_ends_in_time(start, settings, headers):
+    rig = await start(kv_tokens=CACHE, **settings)
+    _, reply, ends = await occupy(rig)
+    second = await rig.session()
+    assert (await second.post(messages=filling("second"), headers=headers)).status_code == 200
+    assert await second.counters() == {"waited_for_cache": 1}
+    ends.set()
+    await reply
+
+
+async def test_a_harness_that_gives_up_in_a_hold_is_not_scored_and_keeps_no_place(rig):
+    _, reply, ends = await occupy(rig)
+    second = await rig.session()
+    held = asyncio.create_task(second.chat(filling("second")))
+    await until(lambda: are_waiting(rig, 1))
+    held.cancel()
+    await until(lambda: are_waiting(rig, 0))
+    assert await second.verdict() == ("aborted", "hang_up_while_held")
+    ends.set()
+    await reply
+
+
+@pytest.mark.parametrize("ending", ["never finishes", "dies", "is finished", "is deleted", "pause", "outage"])
+async def test_whatever_becomes_of_those_ahead_the_next_gets_its_turn(rig, ending):
+    first, reply, ends = await occupy(rig)
+    second = await rig.session()
+    held = asyncio.create_task(second.chat(filling("second")))
+    await until(lambda: are_waiting(rig, 1))
+    match ending:
+        case "dies":
+            reply.cancel()
+        case "is finished":
+            await first.finish()
+        case "is deleted":
+            await rig.http.delete(f"/sessions/{first.id}")
+        case "pause":
+            await rig.control("/policy/pause")
+            ends.set()
+            await reply
+            await rig.control("/policy/resume", version="2")
+        case "outage":
+            rig.engine.failing_with = 503
+            ends.set()
+            await until(lambda: rig.policy.pool.outage)
+            rig.engine.failing_with = None
+        case _:
+            ends.set()
+    await asyncio.wait_for(held, 20)
+    ends.set()
+    await asyncio.wait([reply])
+    assert await second.verdict() == ("completed", None)
+    await rig.http.delete(f"/sessions/{first.id}")
+    assert (await metric(rig, "cache_kept_tokens"), await metric(rig, "waiting_sessions")) == (0, 0)
+
+
+async def test_a_runner_waits_before_its_agent_starts_and_a_plain_session_does_not(rig):
+    _, reply, ends = await occupy(rig)
+    begun = []
+
+    async def agent(session, task):
+        begun.append(task)
+        await ask(session, user("Hello."))
+        return 1
+
+    async with Recorder.connect(rig.url) as recorder:
+        options = {"time_limit": 0.5, "idle_timeout": 0.5}
+        playing = asyncio.create_task(collect_groups(recorder, agent, ["a"], group_size=2, progress=False, **options))
+        await until(lambda: are_waiting(rig, 2))
+        async with recorder.session():
+            await asyncio.sleep(1.6)  # Longer than both limits, and than the gateway takes to notice.
+        assert not begun
+        ends.set()
+        await reply
+        (group,) = await playing
+    assert [member.trajectory.outcome for member in group.members] == ["completed"] * 2
+
+
+async def test_a_runner_that_is_cancelled_leaves_nobody_waiting(rig):
+    _, reply, ends = await occupy(rig)
+    async with Recorder.connect(rig.url) as recorder:
+        playing = asyncio.create_task(collect_groups(recorder, None, ["a"], group_size=2, progress=False))
+        await until(lambda: are_waiting(rig, 2))
+        playing.cancel()
+        await asyncio.wait([playing])
+    assert (await rig.http.get("/waiting")).json() == {"sessions": []}
+    ends.set()
+    await reply
+
+
+async def test_tasks_that_were_long_are_started_first(rig):
+    begun = []
+
+    async def agent(session, task):
+        begun.append(task)
+        for _ in range(int(task)):
+            await ask(session, user(f"Hello {len(rig.engine.log)}."))
+        return 1
+
+    async with Recorder.connect(rig.url) as recorder:
+        for _ in range(2):
+            await collect_groups(recorder, agent, "132", group_size=1, concurrency=1, progress=False, task=str)
+    assert begun == list("132" + "321")
+
+    rig.engine.log.clear()
+    first, reply, _ = await occupy(rig)
+    waiting = {task: await rig.session(task=task, wait_for_room=True) for task in "132"}
+    await first.finish()
+    await reply
+    still_waiting = (await rig.http.get("/waiting")).json()["sessions"]
+    assert waiting["3"].id not in still_waiting
+
+
+async def test_what_an_engine_reads_again_is_counted(start):
+    rig = await start()
+    agent, messages = await rig.session(), filling("first")
+    rig.engine.cached_tokens = 0
+    await agent.chat([*messages, await agent.chat(messages), user("Again.")])
+    await agent.finish(reward=1)
+    first, second = (len(call.prompt) for call in rig.engine.log)
+    assert report(rig.store)["reread_share"] == first / (first + second)
+    assert await metric(rig, "reread_tokens_total") == first
