@@ -226,8 +226,8 @@ class Cache:
     # What the replies show
 
     def must_have_evicted(self, history: History) -> bool:
-        """Whether more than all its room has been written since a history's last use."""
-        return self._written - history.written_at_last_use > self._most_room
+        """Whether twice its room has been written since a history's last use. Some of that may have been cached."""
+        return self._written - history.written_at_last_use > 2 * self._most_room
 
     def note_hit(self, history: History, wants_more_room: bool) -> None:
         """A kept history was found. While none is missing, there may be more room than was counted on."""

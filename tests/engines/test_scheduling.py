@@ -28,10 +28,10 @@ async def agent(session, _):
 
 async def tokens_read_again(store, url, scheduler):
     async with real_rig(store, engines=[url], scheduler=scheduler) as rig, Recorder.connect(rig.url) as recorder:
+        assert await metric(rig, "cache_room_tokens") == CACHE
         began, options = time.monotonic(), {"sampling": {"max_tokens": 4}, "progress": False}
         (group,) = await collect_groups(recorder, agent, [None], group_size=SESSIONS, **options)
         assert [len(member.trajectory.turns) for member in group.members] == [TURNS] * SESSIONS
-        assert await metric(rig, "cache_room_tokens") <= CACHE
         tokens = await metric(rig, "reread_tokens_total")
         print(f"Scheduler {scheduler}: {time.monotonic() - began:.0f} s, {tokens:,.0f} tokens read again")
         return tokens
