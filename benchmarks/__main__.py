@@ -19,6 +19,7 @@ NAMES = (
     "exports",
     "pages",
     "feeds",
+    "slow_groups",
     "finishes",
     "archive",
     "images",

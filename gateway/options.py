@@ -282,6 +282,7 @@ class Finish(Scoring):
     `agent_ended_first` says whether the agent had ended before the gateway last went away, should it have done so.
     `out_of_time` says that the limit was reached on the session's own clock, so that no hold can be to blame.
     `timed_out` says that the agent's error was a timeout of its own, of which its SDK knew nothing.
+    With `only_scores`, a session that is still open is left so, and the call is refused.
     """
 
     outcome: Literal["completed", "truncated", "aborted"] | None = None
@@ -293,6 +294,7 @@ class Finish(Scoring):
     agent_ended_first: bool | None = None
     out_of_time: bool = False
     timed_out: bool = False
+    only_scores: bool = False
 
 
 def explain(problems: Iterable[Mapping[str, Any]]) -> str:

@@ -4,6 +4,8 @@ The coordinator owns this state. Each shard keeps a copy, from which a prune kno
 which a new coordinator goes on if the last one's disk is lost.
 """
 
+from collections.abc import Iterable
+
 from msgspec import Struct, structs
 
 Position = dict[str, int]
@@ -11,6 +13,9 @@ Position = dict[str, int]
 
 A run writes one log. Only one that began under 0.2.0, or under a coordinator that was lost, has earlier ones besides.
 """
+
+LogEntry = tuple[str, int]
+"""A log's id, and a number in it."""
 
 
 class LogPlace(Struct, frozen=True, array_like=True):
@@ -37,6 +42,21 @@ class Feed(Struct, frozen=True):
 
     position: Position = {}
     ahead: int | None = None
+    beyond: frozenset[LogEntry] = frozenset()
+    """The entries after the position that have been dealt with too, out of the log's order."""
+
+    def has_seen(self, log: str, number: int) -> bool:
+        """Whether an entry has been dealt with."""
+        return number <= self.position.get(log, 0) or (log, number) in self.beyond
+
+    def after(self, entries: Iterable[LogEntry]) -> "Feed":
+        """The feed once it has dealt with more entries. Its position has to name their logs."""
+        position, beyond = dict(self.position), {*self.beyond, *entries}
+        for log in position:
+            while (log, position[log] + 1) in beyond:
+                position[log] += 1
+                beyond.remove((log, position[log]))
+        return Feed(position, self.ahead, frozenset(beyond))
 
 
 class Rollback(Struct, frozen=True):
@@ -84,7 +104,8 @@ class RunState(Struct, frozen=True, kw_only=True):
 
     def backlog(self, feed: Feed) -> int:
         """How many logged groups a feed hasn't committed."""
-        return sum(max(0, log.last - max(feed.position.get(name, 0), log.pruned)) for name, log in self.logs.items())
+        logged = sum(max(0, log.last - max(feed.position.get(name, 0), log.pruned)) for name, log in self.logs.items())
+        return logged - len(feed.beyond)
 
     def owed_to(self, place: LogPlace | None) -> list[str]:
         """The feeds that haven't committed the group at a place, or one that has yet to be logged."""
@@ -103,5 +124,5 @@ class RunState(Struct, frozen=True, kw_only=True):
         if older.logs.keys() - newer.logs.keys():
             for name, feed in older.feeds.items():
                 known_feed = feeds.get(name, feed)
-                feeds[name] = Feed(feed.position | known_feed.position, known_feed.ahead)
+                feeds[name] = structs.replace(known_feed, position=feed.position | known_feed.position)
         return structs.replace(newer, logs=logs, feeds=feeds)

@@ -7,7 +7,7 @@ from recorder.groups import Exclusion
 from trainer_bridge.client.blocking import BlockingFeed, BlockingRecorder
 from trainer_bridge.client.control import ControlError, ListedSession
 from trainer_bridge.client.episode import Session
-from trainer_bridge.client.feed import Feed, FeedBatch, OpenGroup
+from trainer_bridge.client.feed import Feed, FeedBatch, OpenGroup, SkippedGroup
 from trainer_bridge.client.recorder import Recorder, recorder_from_env
 from trainer_bridge.client.runner import collect_groups, supply_feed
 from trainer_bridge.exports.export import ExportSummary, export
@@ -34,6 +34,7 @@ __all__ = [
     "Recorder",
     "Selection",
     "Session",
+    "SkippedGroup",
     "Slice",
     "TaskScore",
     "alarms",

@@ -1,6 +1,6 @@
 """What the control routes take and give. `docs/http.md` and `docs/asynchronous.md` describe each field."""
 
-from typing import Any
+from typing import Any, Literal
 
 from pydantic import BaseModel, Field, field_validator
 
@@ -19,6 +19,7 @@ class Take(StrictModel):
     max_lag: int | None = Field(None, ge=0)
     current_version: int | None = None
     needs_spread: bool = False
+    on_stale: Literal["wait", "skip"] = "wait"
 
 
 class TakenMember(BaseModel):
@@ -37,11 +38,21 @@ class TakenGroup(BaseModel):
     aborted: list[str]
 
 
+class SkippedGroup(BaseModel):
+    """A group that a take passed over. One that has lost its sessions has no name."""
+
+    name: str | None
+    task: str | None
+    cause: Exclusion
+    mean_reward: float | None
+
+
 class Taken(BaseModel):
-    """The groups of a take, how many it skipped on the way, and the position after them all."""
+    """The groups of a take, those that it skipped on the way, and the position after them all."""
 
     groups: list[TakenGroup]
     skipped: dict[Exclusion, int]
+    skipped_groups: list[SkippedGroup]
     position: str
 
 

@@ -2,9 +2,12 @@
 
 import asyncio
 import contextlib
+import itertools
+import math
 import re
+import statistics
 import time
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Awaitable, Callable, Iterator
 from dataclasses import dataclass, field
 from weakref import WeakValueDictionary
@@ -13,8 +16,9 @@ import msgspec
 from msgspec.structs import replace
 
 from gateway.control import groups
-from gateway.control.calls import FeedSettings, FeedState, NewGroup, Take, Taken, TakenGroup, TakenMember
+from gateway.control.calls import FeedSettings, FeedState, NewGroup, SkippedGroup, Take, Taken, TakenGroup, TakenMember
 from gateway.control.groups import Declaration
+from gateway.control.pacing import Candidate, Pace
 from gateway.control.policy import PolicyControl
 from gateway.control.sessions import Sessions
 from gateway.control.tables import Tables, Transaction
@@ -22,16 +26,21 @@ from gateway.errors import InvalidRequest, PositionPruned
 from gateway.runtime.metrics import FeedMetrics
 from recorder.errors import StoreError
 from recorder.groups import Exclusion, GroupRules, advantages, group_exclusion, lacks_spread, own_exclusion
-from recorder.run import Feed, Position, RunState
+from recorder.run import Feed, LogEntry, RunState
 from recorder.session import VersionRange
 from recorder.terms import GroupState, Split
 
 HasLeft = Callable[[], Awaitable[bool]]
 """Tells whether the caller has hung up."""
 
-_PART = re.compile(r"([0-9a-f]{12})-([0-9]{1,18})")
+_PART = re.compile(r"([0-9a-f]{12})([-_])([0-9]{1,18})")
+"""In a position's text, `-` stands for all of a log up to a number, and `_` for that one entry."""
 _ENTRIES_AT_ONCE = 64
+_STEPS_IN_VIEW = 2
+"""Groups are sorted by urgency in stretches of the log, each this many times what paced producers may have begun."""
 _LONGEST_WAIT_SECONDS = 1.0
+_SECONDS_FOR_LATE_REWARDS = 300.0
+"""How long a take waits for the rewards of a group that its producer has left. They may never come."""
 _NO_INTEGER_VERSION = (
     "max_lag needs versions that are integers, and {}. Announce each step's number with POST /policy/resume, "
     "or label the engine's weights with it."
@@ -44,10 +53,11 @@ class _Scan:
 
     rules: GroupRules
     rollbacks: int
-    position: Position
-    groups: list[TakenGroup] = field(default_factory=list)
-    skipped: dict[int, Exclusion] = field(default_factory=dict)
-    """By each entry's place."""
+    passed: Feed
+    """Where it began, with the entries that it has skipped since."""
+    offers: dict[LogEntry, TakenGroup] = field(default_factory=dict)
+    chosen: list[LogEntry] = field(default_factory=list)
+    skipped: dict[LogEntry, SkippedGroup] = field(default_factory=dict)
 
 
 class Feeds:
@@ -61,8 +71,8 @@ class Feeds:
         self._links = policy.links
         self._sessions = sessions
         self._entrances: WeakValueDictionary[str, asyncio.Lock] = WeakValueDictionary()
-        self._unfilled_takes: Counter[str] = Counter()
-        self._skips_counted_through: dict[str, int] = {}
+        self._paces: defaultdict[str, Pace] = defaultdict(Pace)
+        self._counted_skips: defaultdict[str, set[LogEntry]] = defaultdict(set)
 
     def stop(self) -> None:
         """End every wait, since the gateway is stopping. The callers ask again."""
@@ -73,31 +83,44 @@ class Feeds:
         """Give the next groups, or as many as there are when the wait is over. It moves no position."""
         deadline = time.monotonic() + asked.wait
         await self._links.catch_up_with_all()
-        start = self._feed(name).position if asked.after is None else self._read_position(asked.after)
+        start = self._completed(self._feed(name) if asked.after is None else self._read_position(asked.after))
         if name not in self._tables.run.feeds:  # From here on a prune spares what the feed hasn't committed.
             with contextlib.suppress(StoreError):  # A take works on a full disk.
                 await self._save(name, lambda feed: feed)
+        pace = self._paces[name]
         scan = None
-        has_waited = False
-        with contextlib.ExitStack() as lifted:
+        try:
             while True:
                 change = self._links.changes.next()
                 scan = await self._scan_on(scan, name, start, asked)
-                if len(scan.groups) == asked.count or not await self._may_wait(deadline, has_left):
+                pace.is_filled = len(scan.chosen) == asked.count
+                if pace.is_filled or not await self._may_wait(deadline, has_left):
                     break
-                if not has_waited:
-                    has_waited = True
-                    lifted.enter_context(self._lifting_limit(name))
+                if (pace.wanted, pace.dealt_with) != (asked.count, scan.passed):
+                    pace.wanted, pace.dealt_with = asked.count, scan.passed
+                    self._links.changes.announce()
                 await _wait_for(change, deadline)
+        finally:
+            pace.wanted = 0
+        end = scan.passed.after(scan.chosen)
+        pace.dealt_with = end if pace.is_filled else scan.passed  # The caller may ask for the same groups again.
+        pace.note_given(len(scan.chosen))
+        self._links.changes.announce()
         await self._note_skips(name, scan.skipped, frees_room=not asked.wait)
-        return Taken(groups=scan.groups, skipped=Counter(scan.skipped.values()), position=self._text_of(scan.position))
+        return Taken(
+            groups=[scan.offers[entry] for entry in scan.chosen],
+            skipped=Counter(group.cause for group in scan.skipped.values()),
+            skipped_groups=list(scan.skipped.values()),
+            position=self._text_of(end),
+        )
 
     async def commit(self, name: str, text: str) -> FeedState:
         """Move a feed to a position, which may be an earlier one."""
         await self._links.catch_up_with_all()
-        position = self._read_position(text)
-        self._require_unpruned(name, position)
-        await self._save(name, lambda feed: replace(feed, position=position))
+        committed = self._read_position(text)
+        self._require_unpruned(name, committed)
+        await self._save(name, lambda feed: replace(committed, ahead=feed.ahead))
+        self._counted_skips[name] = {entry for entry in self._counted_skips[name] if not committed.has_seen(*entry)}
         return self._state(name)
 
     async def configure(self, name: str, settings: FeedSettings) -> FeedState:
@@ -108,7 +131,8 @@ class Feeds:
     async def delete(self, name: str) -> FeedState:
         """Forget a feed's position and limit."""
         await self._save(name, lambda _: None)
-        self._skips_counted_through.pop(name, None)
+        self._paces.pop(name, None)
+        self._counted_skips.pop(name, None)
         return await self.state(name)
 
     async def state(self, name: str) -> FeedState:
@@ -137,25 +161,39 @@ class Feeds:
 
     # Takes
 
-    async def _scan_on(self, scan: _Scan | None, name: str, start: Position, asked: Take) -> _Scan:
+    async def _scan_on(self, scan: _Scan | None, name: str, start: Feed, asked: Take) -> _Scan:
         """Read on in the log. A take that waits begins again when the version changes."""
         rules = await self._rules(asked)
         rollbacks = len(self._policy.saved.rollbacks)
         if not scan or (scan.rules, scan.rollbacks) != (rules, rollbacks):
-            scan = _Scan(rules, rollbacks, dict(start))
-        self._require_unpruned(name, scan.position)
-        for place, log, number, group in self._entries_after(dict(scan.position)):
-            found = self._offer(group, rules, asked.needs_spread) if len(scan.groups) < asked.count else None
-            if found is None:
+            scan = _Scan(rules, rollbacks, start)
+        self._require_unpruned(name, scan.passed)
+        pace = self._paces[name]
+        pace.lag = None
+        candidates = self._logged_after(scan.passed)
+        if rules.versions and asked.on_stale == "wait":
+            pace.note_take(self._text_of(start), asked.count, rules.versions)
+            candidates = self._by_urgency(candidates, pace, rules.versions)
+
+        scan.chosen = []
+        kept_places = 0
+        for number, (_, group, entry) in enumerate(candidates, 1):
+            if not entry:
+                kept_places += 1
+            elif not (found := scan.offers.get(entry) or self._offer(group, rules, asked.needs_spread)):
                 break
-            if isinstance(found, TakenGroup):
-                scan.groups.append(found)
+            elif isinstance(found, TakenGroup):
+                scan.offers[entry] = found
+                scan.chosen.append(entry)
             else:
-                scan.skipped[place] = found
-            scan.position[log] = number
-            if place % _ENTRIES_AT_ONCE == 0:
+                scan.skipped[entry] = found
+            if len(scan.chosen) + kept_places == asked.count:
+                break
+            if number % _ENTRIES_AT_ONCE == 0:
                 await asyncio.sleep(0)
-        has_no_lag = not scan.groups and Exclusion.UNKNOWN_VERSION in scan.skipped.values()
+        scan.passed = start.after(scan.skipped)
+        causes = {group.cause for group in scan.skipped.values()}
+        has_no_lag = not scan.chosen and Exclusion.UNKNOWN_VERSION in causes
         if has_no_lag and await self._policy.current_version() is None:
             raise InvalidRequest(_NO_INTEGER_VERSION.format("the groups that are being sampled have none"))
         return scan
@@ -168,36 +206,64 @@ class Feeds:
             raise InvalidRequest(_NO_INTEGER_VERSION.format("neither the policy nor current_version has one"))
         return GroupRules(versions=VersionRange(current - asked.max_lag, current))
 
-    def _entries_after(self, position: Position) -> Iterator[tuple[int, str, int, int | None]]:
-        seen = self._completed(position)
+    def _logged_after(self, passed: Feed) -> Iterator[Candidate]:
         first = "SELECT place FROM entries WHERE log = ? AND number > ? ORDER BY number LIMIT 1"
-        places = [row["place"] for log, number in seen.items() for row in self._tables.read(first, log, number)]
-        query = (
-            f'SELECT place, log, number, "group" FROM entries WHERE place >= ? ORDER BY place LIMIT {_ENTRIES_AT_ONCE}'
-        )
+        places = [row["place"] for part in passed.position.items() for row in self._tables.read(first, *part)]
+        query = f"""
+            SELECT place, log, entries.number, "group", version FROM entries
+            LEFT JOIN groups ON groups.number = "group" WHERE place >= ? ORDER BY place LIMIT {_ENTRIES_AT_ONCE}
+        """
         place = min(places, default=None)
         while place is not None and (rows := self._tables.read(query, place)):
-            yield from (tuple(row) for row in rows if row["number"] > seen.get(row["log"], 0))
+            for _, log, number, group, version in rows:
+                if not passed.has_seen(log, number):
+                    yield Candidate(-math.inf if version is None else version, group or 0, (log, number))
             place = rows[-1]["place"] + 1
 
-    def _offer(self, group: int | None, rules: GroupRules, needs_spread: bool) -> TakenGroup | Exclusion | None:
-        """A logged group, or the reason to skip it. None if it has to wait for a worker on another machine."""
+    def _by_urgency(self, logged: Iterator[Candidate], pace: Pace, allowed: VersionRange) -> Iterator[Candidate]:
+        """The running groups are read first, so that one which is logged just now is met twice rather than never."""
+        running = {group: Candidate(version, group, None) for group, version in self._running(allowed)}
+        stretch = _ENTRIES_AT_ONCE + _STEPS_IN_VIEW * (round(pace.later_room(allowed.newest)) + pace.step)
+        while (candidates := list(itertools.islice(logged, stretch))) or running:
+            for candidate in candidates:
+                running.pop(candidate.group, None)
+            yield from pace.in_turn([*candidates, *running.values()])
+            running = {}
+
+    def _running(self, allowed: VersionRange | None) -> list[tuple[int, float]]:
+        """The begun groups that can still be within the `allowed` versions, each with the one that it began under."""
+        oldest, newest = (float(allowed.oldest), float(allowed.newest)) if allowed else (-math.inf, math.inf)
+        query = """
+            SELECT number, coalesce(version, ?1) AS began FROM groups
+            WHERE is_awaited AND split = 'train' AND began BETWEEN ?1 AND ?2 AND (
+                state = 'filling' OR owner NOTNULL
+                OR (SELECT max(json_extract(record, '$.finished_at')) FROM sessions WHERE "group" = groups.number) > ?3
+            )
+        """
+        rows = self._tables.read(query, oldest, newest, time.time() - _SECONDS_FOR_LATE_REWARDS)
+        return [(group, version) for group, version in rows]
+
+    def _offer(self, group: int, rules: GroupRules, needs_spread: bool) -> TakenGroup | SkippedGroup | None:
+        """A logged group, to be given or skipped. None if it has to wait for a worker on another machine."""
         rows = self._tables.read(groups.MEMBERS, group)
         links = [self._links.of_shard(row["shard"]) for row in rows]
-        if not (rows and all(links)):
-            return Exclusion.INCOMPLETE
         members = [
             replace(groups.record_in(row["record"]), rolled_back=row["rolled_back"], group_state=GroupState.FILLING)
             for row in rows
         ]
         members.sort(key=lambda member: member.created_at)
         rewards = {member.id: member.reward or 0.0 for member in members if not own_exclusion(member)}
-        if exclusion := group_exclusion(members, rules):
-            return Exclusion.INCOMPLETE if exclusion is Exclusion.HELD_BACK else exclusion
-        if not rewards:
-            return Exclusion.ABORTED
-        if needs_spread and lacks_spread(rewards.values()):
-            return Exclusion.NO_SPREAD
+        table: list[tuple[object, Exclusion | None]] = [
+            (not (rows and all(links)), Exclusion.INCOMPLETE),
+            ((exclusion := group_exclusion(members, rules)) is Exclusion.HELD_BACK, Exclusion.INCOMPLETE),
+            (exclusion, exclusion),
+            (not rewards, Exclusion.ABORTED),
+            (needs_spread and lacks_spread(rewards.values()), Exclusion.NO_SPREAD),
+        ]
+        if cause := next((cause for fits, cause in table if fits), None):
+            name, task = (members[0].group, members[0].task) if members else (None, None)
+            mean_reward = statistics.fmean(rewards.values()) if rewards else None
+            return SkippedGroup(name=name, task=task, cause=cause, mean_reward=mean_reward)
         if not all(link and (link.is_up or link.path) for link in links):
             return None
         counting = [
@@ -207,17 +273,15 @@ class Feeds:
         aborted = [member.id for member in members if member.id not in rewards and not member.retried]
         return TakenGroup(name=members[0].group or "", members=counting, aborted=aborted)
 
-    async def _note_skips(self, name: str, skipped: dict[int, Exclusion], frees_room: bool) -> None:
+    async def _note_skips(self, name: str, skipped: dict[LogEntry, SkippedGroup], frees_room: bool) -> None:
         """An entry counts once, however many takes skip it. A trainer that only polls would deadlock on those."""
-        counted_through = self._skips_counted_through.get(name, 0)
-        for place, exclusion in skipped.items():
-            if place > counted_through:
-                self.metrics.skipped_groups.labels(name, exclusion).inc()
-        self._skips_counted_through[name] = max([counted_through, *skipped])
+        for entry in skipped.keys() - self._counted_skips[name]:
+            self.metrics.skipped_groups.labels(name, skipped[entry].cause).inc()
+        self._counted_skips[name].update(skipped)
 
         def pass_over(db: Transaction) -> None:
-            for place in skipped:
-                db.execute("INSERT OR IGNORE INTO passed_over VALUES (?, ?)", (name, place))
+            for entry in skipped:
+                db.execute("INSERT OR IGNORE INTO passed_over VALUES (?, ?, ?)", (name, *entry))
 
         if skipped and frees_room and self._feed(name).ahead:
             with contextlib.suppress(StoreError):  # On a full disk no group could begin anyway.
@@ -229,31 +293,26 @@ class Feeds:
     async def _wait_for_room(self, name: str, deadline: float, has_left: HasLeft) -> bool:
         while True:
             change = self._links.changes.next()
-            ahead = self._feed(name).ahead
-            if (
-                ahead is None
-                or name in self._unfilled_takes
-                or self._state(name).begun - self._passed_over(name) < ahead
-            ):
+            if await self._has_room(name):
                 return True
             if not await self._may_wait(deadline, has_left):
                 return False
             await _wait_for(change, deadline)
 
-    def _passed_over(self, name: str) -> int:
-        seen = self._completed(self._feed(name).position)
-        rows = self._tables.read("SELECT log, number FROM passed_over JOIN entries USING (place) WHERE feed = ?", name)
-        return sum(number > seen[log] for log, number in rows)
-
-    @contextlib.contextmanager
-    def _lifting_limit(self, name: str) -> Iterator[None]:
-        """Groups that a take skips stay uncommitted, so without this both sides would wait for each other."""
-        self._unfilled_takes[name] += 1
-        self._links.changes.announce()
-        try:
-            yield
-        finally:
-            self._unfilled_takes -= Counter([name])
+    async def _has_room(self, name: str) -> bool:
+        """A take that waits is never starved. What it has skipped stays uncommitted, and so doesn't count meanwhile."""
+        feed, pace = self._feed(name), self._paces.get(name, Pace())
+        current = None if pace.lag is None else await self._policy.current_version()
+        allowed = None if pace.lag is None or current is None else VersionRange(current - pace.lag, current)
+        untaken = len(self._running(allowed)) + self._tables.run.backlog(pace.dealt_with)
+        if untaken < pace.wanted:
+            return True
+        if untaken >= pace.most_untaken(current):
+            return False
+        if feed.ahead is None or (pace.wanted and untaken < feed.ahead):
+            return True
+        skipped = self._tables.read("SELECT log, number FROM passed_over WHERE feed = ?", name)
+        return self._state(name).begun - sum(not feed.has_seen(*entry) for entry in skipped) < feed.ahead
 
     async def _may_wait(self, deadline: float, has_left: HasLeft) -> bool:
         return time.monotonic() < deadline and not self.is_stopping and not await has_left()
@@ -269,7 +328,7 @@ class Feeds:
         query = "SELECT state, (SELECT count(*) FROM groups WHERE is_awaited AND split = 'train') FROM run"
         ((state, to_come),) = self._tables.read(query)
         backlog = msgspec.json.decode(state, type=RunState).backlog(feed)
-        position = self._text_of(feed.position)
+        position = self._text_of(feed)
         return FeedState(name=name, position=position, backlog=backlog, begun=backlog + to_come, ahead=feed.ahead)
 
     async def _save(self, name: str, change: Callable[[Feed], Feed | None]) -> None:
@@ -278,39 +337,41 @@ class Feeds:
             feed = change(db.run.feeds.get(name, Feed()))
             if feed != db.run.feeds.get(name):
                 db.announce(feeds=others | {name: feed} if feed else others)
-            passed = "SELECT place, log, number FROM passed_over LEFT JOIN entries USING (place) WHERE feed = ?"
-            for place, log, number in db.execute(passed, (name,)).fetchall():
-                if not (feed and log) or number <= feed.position.get(log, 0):
-                    db.execute("DELETE FROM passed_over WHERE feed = ? AND place = ?", (name, place))
+            for entry in db.execute("SELECT log, number FROM passed_over WHERE feed = ?", (name,)).fetchall():
+                if not feed or feed.has_seen(*entry):
+                    db.execute("DELETE FROM passed_over WHERE feed = ? AND log = ? AND number = ?", (name, *entry))
 
         await self._tables.write(write)
         self._links.changes.announce()
         await self._links.ask_those_up(self._links.follow, self._links.all)
 
-    def _completed(self, position: Position) -> Position:
+    def _completed(self, feed: Feed) -> Feed:
         """In a log that a position doesn't name, it stands before the oldest entry."""
-        return {name: log.pruned for name, log in self._tables.run.logs.items()} | position
+        return replace(feed, position={name: log.pruned for name, log in self._tables.run.logs.items()} | feed.position)
 
-    def _text_of(self, position: Position) -> str:
-        return ".".join(f"{log}-{number}" for log, number in sorted(self._completed(position).items()))
+    def _text_of(self, feed: Feed) -> str:
+        parts = [f"{log}-{number}" for log, number in sorted(self._completed(feed).position.items())]
+        return ".".join(parts + [f"{log}_{number}" for log, number in sorted(feed.beyond)])
 
-    def _read_position(self, text: str) -> Position:
+    def _read_position(self, text: str) -> Feed:
         parts = [_PART.fullmatch(part) for part in text.split(".")]
         if not all(parts):
             raise InvalidRequest(f"{text[:80]!r} isn't a position. Use one that a take gave, unchanged.")
-        position = {part[1]: int(part[2]) for part in parts if part}
+        position = {part[1]: int(part[3]) for part in parts if part and part[2] == "-"}
+        beyond = frozenset((part[1], int(part[3])) for part in parts if part and part[2] == "_")
         logs = self._tables.run.logs
         if position.keys().isdisjoint(logs):
             raise InvalidRequest("The position is from another store. Leave it out to start from the committed one.")
-        if position.get(self._tables.log, 0) > logs[self._tables.log].last:
+        if any(log == self._tables.log and number > logs[log].last for log, number in [*position.items(), *beyond]):
             raise InvalidRequest(
                 "The position lies beyond the end of this store's log, so it is from another copy of the store, "
                 "or the store has lost its newest commits."
             )
-        return {self._tables.log: 0} | position  # One that is older than this log has seen nothing of it.
+        # One that is older than this log has seen nothing of it.
+        return Feed({self._tables.log: 0} | position, beyond=beyond)
 
-    def _require_unpruned(self, name: str, position: Position) -> None:
-        if any(position.get(each, log.pruned) < log.pruned for each, log in self._tables.run.logs.items()):
+    def _require_unpruned(self, name: str, feed: Feed) -> None:
+        if any(feed.position.get(each, log.pruned) < log.pruned for each, log in self._tables.run.logs.items()):
             raise PositionPruned(
                 "Groups that follow the position have been pruned. To go on with those that are left, "
                 f"DELETE /feeds/{name}, and take without a position."

@@ -41,6 +41,7 @@ class Declaration(NamedTuple):
     split: Split
     idle_timeout: float = IDLE_TIMEOUT
     owner: str | None = None
+    version: float | None = None
 
 
 def require_agreement(group: sqlite3.Row, asked: Declaration) -> None:
@@ -188,9 +189,9 @@ def _group_of(db: Transaction, record: SessionRecord) -> int | None:
 
 
 def _insert(db: Transaction, asked: Declaration, group_id: str) -> int | None:
-    columns = "name, size, split, idle_timeout, owner, id, state, is_awaited"
+    columns = "name, size, split, idle_timeout, owner, version, id, state, is_awaited"
     values = (*asked, group_id, asked.size and GroupState.FILLING, bool(asked.size))
-    return db.execute(f"INSERT INTO groups ({columns}) VALUES (?, ?, ?, ?, ?, ?, ?, ?)", values).lastrowid
+    return db.execute(f"INSERT INTO groups ({columns}) VALUES (?, ?, ?, ?, ?, ?, ?, ?, ?)", values).lastrowid
 
 
 def _remove(db: Transaction, session: sqlite3.Row, took_a_place: bool, is_pruned: bool) -> None:
@@ -261,6 +262,8 @@ def _enter(db: Transaction, place: LogPlace, group: int | None) -> None:
     filling_an_empty_one = 'ON CONFLICT (log, number) DO UPDATE SET "group" = excluded."group" WHERE "group" ISNULL'
     db.execute(f"{entry} {filling_an_empty_one}", (place.log, place.number, place.at, group))
     db.execute('UPDATE sessions SET needs_mark = TRUE WHERE "group" = ? AND NOT is_open', (group,))
+    oldest = "SELECT min(json_extract(record, '$.tally.version_range.oldest')) FROM sessions WHERE \"group\" = ?1"
+    db.execute(f"UPDATE groups SET version = ({oldest}) WHERE number = ?1", (group,))
     db.run = db.run.with_log(place.log, Log(last=place.number))
 
 

@@ -145,7 +145,9 @@ class Sessions:
         if self._tables.read(_MAY_BE_PRUNED, asked.name):
             await self._links.catch_up_with_all()
         while not (found := self._tables.read(groups.NEWEST_NAMED, asked.name)):
-            await self._tables.write(partial(groups.declare, asked=asked))
+            version = await self._policy.current_version() if asked.size else None
+            begun = asked._replace(version=None if version is None else float(version))
+            await self._tables.write(partial(groups.declare, asked=begun))
         groups.require_agreement(found[0], asked)
         return found[0]
 

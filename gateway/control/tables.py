@@ -42,6 +42,7 @@ CREATE TABLE IF NOT EXISTS groups (
     is_awaited INTEGER NOT NULL,
     idle_timeout REAL NOT NULL,
     owner TEXT,
+    version REAL,
     UNIQUE (name, id)
 );
 CREATE INDEX IF NOT EXISTS awaited_groups ON groups (split) WHERE is_awaited;
@@ -71,7 +72,7 @@ CREATE TABLE IF NOT EXISTS entries (
     UNIQUE (log, number)
 );
 
-CREATE TABLE IF NOT EXISTS passed_over (feed TEXT NOT NULL, place INTEGER NOT NULL, PRIMARY KEY (feed, place));
+CREATE TABLE IF NOT EXISTS passed_over (feed TEXT, log TEXT, number INTEGER, PRIMARY KEY (feed, log, number));
 """
 
 

@@ -100,6 +100,8 @@ class Worker:
 
         def check(record: SessionRecord, amended: SessionRecord) -> None:
             self._require_owner(record, caller)
+            if finish.only_scores and record.outcome is Outcome.OPEN:
+                raise Conflict(f"Session {record.id} is still open. Score it once it has been finished.")
             is_changed = (record.untrained, record.turn_rewards) != (amended.untrained, amended.turn_rewards)
             if is_changed and is_offered and record.outcome is not Outcome.ABORTED:
                 raise Conflict(

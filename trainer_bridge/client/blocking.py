@@ -11,7 +11,7 @@ from recorder.groups import Estimator
 from recorder.trajectory import Trajectory
 from trainer_bridge.client.control import ClockKind, ListedSession, with_clock
 from trainer_bridge.client.episode import Episode, PolicyErrors, Session
-from trainer_bridge.client.feed import Feed, FeedBatch, OpenGroup, begin, close
+from trainer_bridge.client.feed import Feed, FeedBatch, OnStale, OpenGroup, begin, close
 from trainer_bridge.client.recorder import Recorder, control_of
 from trainer_bridge.groups import RewardFunction
 
@@ -37,6 +37,7 @@ class BlockingFeed:
         *,
         wait: float = math.inf,
         max_lag: int | None = None,
+        on_stale: OnStale = "wait",
         current_version: int | None = None,
         needs_spread: bool = False,
         scale: bool = True,
@@ -49,6 +50,8 @@ class BlockingFeed:
             count: How many groups the batch is to have.
             wait: The seconds after which a batch with fewer groups, or none, will do.
             max_lag: How many versions a group's oldest token may be behind. Other groups are skipped.
+            on_stale: With `wait`, a begun group is waited for before it would go stale, and the producers are paced.
+                `skip` gives groups as they end, and so loses the slow ones.
             current_version: The version that the lag is measured from. By default it is the one last announced.
             needs_spread: Whether to skip groups whose rewards are all equal, which give no gradient.
             scale: Whether advantages are divided by the standard deviation of the group's rewards.
@@ -59,6 +62,7 @@ class BlockingFeed:
             count,
             wait=wait,
             max_lag=max_lag,
+            on_stale=on_stale,
             current_version=current_version,
             needs_spread=needs_spread,
             scale=scale,
@@ -66,7 +70,7 @@ class BlockingFeed:
             estimator=estimator,
         )
         batch = self._thread.run(taking)
-        return FeedBatch(batch.groups, batch.skipped, batch.position, self.commit)
+        return FeedBatch(batch.groups, batch.skipped, batch.position, self.commit, batch.skipped_groups)
 
     def commit(self, position: str) -> None:
         """Make a position the feed's. The groups before it no longer hold producers back, and may be pruned.
@@ -226,6 +230,16 @@ class BlockingRecorder:
             session_id: The session's id.
         """
         return self._thread.run(self._recorder.trajectory(session_id))
+
+    def score(self, session_id: str, reward: float | None = None, **signals: Any) -> None:
+        """Score a session that has been finished, from any process. A reward that it has already can't be changed.
+
+        Args:
+            session_id: The session's id.
+            reward: Its score.
+            **signals: `rewards`, `turn_rewards`, `untrained` or `metadata`, as a `Session` has them.
+        """
+        self._thread.run(self._recorder.score(session_id, reward, **signals))
 
     def policy(self) -> dict[str, Any]:
         """Return the policy's state, as `GET /policy` gives it: its `version`, its `engines`, whether it's `paused`."""

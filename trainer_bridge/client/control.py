@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import logging
+import math
 import secrets
 import threading
 import time
@@ -152,6 +153,13 @@ class Control:
             raise
         finally:
             self._heartbeat.let_go(session_id)
+
+    async def score(self, session_id: str, score: Json) -> None:
+        """Give a finished session its reward and signals."""
+        plain = score | {"reward": None if score.get("reward") is None else float(score["reward"])}
+        if not math.isfinite(plain["reward"] or 0):  # It would be sent as null.
+            raise Unacceptable(f"The reward {plain['reward']} of session {session_id} can't be trained.")
+        await self.json(f"/sessions/{quote(session_id, safe='')}/finish", plain | {"only_scores": True})
 
     async def begin_group(self, new: Json) -> None:
         """Declare a group with the fields of `POST /groups`, and wait for as long as its feed has no room."""

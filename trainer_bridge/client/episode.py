@@ -70,6 +70,15 @@ class Session:
     context_length: int | None = None
     _abort_reason: str | None = field(default=None, init=False, repr=False)
     _limit: str | None = field(default=None, init=False, repr=False)
+    _is_sent: bool = field(default=False, init=False, repr=False)
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if name in ("reward", "rewards", "turn_rewards", "untrained") and getattr(self, "_is_sent", False):
+            raise TokentapeError(
+                f"Session {self.id} was finished when its block ended, so its {name} would be lost. "
+                "Set it inside the block, or call recorder.score(session.id, reward=...)."
+            )
+        object.__setattr__(self, name, value)
 
     @property
     def trajectory(self) -> Trajectory:
@@ -254,7 +263,7 @@ class Episode:
             if limit or not error:
                 await self._score(self._verdict(limit))
             self._session._trajectory = await self._control.trajectory(self._session.id)
-            self.is_downloaded = True
+            self._session._is_sent = self.is_downloaded = True
         except Exception as failure:
             self.is_lost = isinstance(failure, NotFound)
             if error is None or _is_absorbed(error, limit):

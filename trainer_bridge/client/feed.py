@@ -7,7 +7,7 @@ import secrets
 import time
 from collections.abc import Callable, Coroutine, Mapping
 from dataclasses import dataclass, field
-from typing import Any, Generic, TypeVar
+from typing import Any, Generic, Literal, TypeVar
 from urllib.parse import quote
 
 from recorder.errors import TokentapeError
@@ -19,6 +19,7 @@ from trainer_bridge.client.tasks import gather_or_cancel
 from trainer_bridge.groups import Group, RewardFunction, grpo_groups
 
 Committing = TypeVar("Committing")
+OnStale = Literal["wait", "skip"]
 
 _DOWNLOADS_AT_ONCE = 16
 log = logging.getLogger("tokentape")
@@ -29,6 +30,23 @@ _SHARED_WITH_SESSIONS = ("split", "idle_timeout")
 
 
 @dataclass(frozen=True, slots=True)
+class SkippedGroup:
+    """A group that a take passed over.
+
+    Attributes:
+        name: The group's. It is None if all of its sessions are gone.
+        task: That of its sessions.
+        cause: Why it was skipped, such as `stale`.
+        mean_reward: Of its members that count, if any does.
+    """
+
+    name: str | None
+    task: str | None
+    cause: str
+    mean_reward: float | None
+
+
+@dataclass(frozen=True, slots=True)
 class FeedBatch(Generic[Committing]):
     """What one take gave.
 
@@ -36,12 +54,14 @@ class FeedBatch(Generic[Committing]):
         groups: The complete groups, oldest first, with their trajectories and advantages.
         skipped: How many groups were passed over on the way, by the reason, such as `stale`.
         position: The place after them all. Save it with the checkpoint, and resume with it as `after`.
+        skipped_groups: Each of the groups that were passed over.
     """
 
     groups: list[Group]
     skipped: dict[str, int]
     position: str
     _commit: Callable[[str], Committing] = field(repr=False)
+    skipped_groups: list[SkippedGroup] = field(default_factory=list)
 
     def commit(self) -> Committing:
         """Make this batch's position the feed's, once it is trained and saved. With a `Recorder`, await it."""
@@ -70,6 +90,7 @@ class Feed:
         *,
         wait: float = math.inf,
         max_lag: int | None = None,
+        on_stale: OnStale = "wait",
         current_version: int | None = None,
         needs_spread: bool = False,
         scale: bool = True,
@@ -82,6 +103,8 @@ class Feed:
             count: How many groups the batch is to have.
             wait: The seconds after which a batch with fewer groups, or none, will do.
             max_lag: How many versions a group's oldest token may be behind. Other groups are skipped.
+            on_stale: With `wait`, a begun group is waited for before it would go stale, and the producers are paced.
+                `skip` gives groups as they end, and so loses the slow ones.
             current_version: The version that the lag is measured from. By default it is the one last announced.
             needs_spread: Whether to skip groups whose rewards are all equal, which give no gradient.
             scale: Whether advantages are divided by the standard deviation of the group's rewards.
@@ -90,10 +113,11 @@ class Feed:
         """
         asked = {"count": count, "max_lag": max_lag, "current_version": current_version, "needs_spread": needs_spread}
         async with self._taking:
-            taken, sessions = await self._fetch(asked, time.monotonic() + wait)
+            taken, sessions = await self._fetch(asked | {"on_stale": on_stale}, time.monotonic() + wait)
             groups = grpo_groups(sessions, scale=scale, reward_function=reward_function, estimator=estimator)
             self._after = taken["position"]
-        return FeedBatch(groups, taken["skipped"], taken["position"], self.commit)
+        skipped = [SkippedGroup(**each) for each in taken["skipped_groups"]]
+        return FeedBatch(groups, taken["skipped"], taken["position"], self.commit, skipped)
 
     async def commit(self, position: str) -> None:
         """Make a position the feed's. The groups before it no longer hold producers back, and may be pruned.

@@ -178,6 +178,16 @@ class Recorder:
         """
         return await self._control.trajectory(session_id)
 
+    async def score(self, session_id: str, reward: float | None = None, **signals: Any) -> None:
+        """Score a session that has been finished, from any process. A reward that it has already can't be changed.
+
+        Args:
+            session_id: The session's id.
+            reward: Its score.
+            **signals: `rewards`, `turn_rewards`, `untrained` or `metadata`, as a `Session` has them.
+        """
+        await self._control.score(session_id, {"reward": reward, **signals})
+
     async def policy(self) -> dict[str, Any]:
         """Return the policy's state, as `GET /policy` gives it: its `version`, its `engines`, whether it's `paused`."""
         return await self._control.policy()

@@ -17,12 +17,12 @@ from rich.progress import Progress
 
 from gateway.options import Scoring
 from recorder.errors import TokentapeError
-from recorder.groups import GroupRules, own_exclusion
+from recorder.groups import Exclusion, GroupRules, own_exclusion
 from recorder.terms import GroupState, Outcome
 from recorder.trajectory import Trajectory, record_of
 from trainer_bridge.client.control import NotFound
 from trainer_bridge.client.episode import Session, episode_of
-from trainer_bridge.client.recorder import Recorder
+from trainer_bridge.client.recorder import Recorder, control_of
 from trainer_bridge.client.tasks import cancel_and_wait, gather_or_cancel
 from trainer_bridge.groups import Group, group_of
 
@@ -32,6 +32,12 @@ Score = float | Mapping[str, Any] | None
 
 Agent = Callable[[Session, Any], Awaitable[Score]]
 """Plays a task in a session. It returns the reward or a mapping with its parts, or else sets them on the session."""
+
+Scorer = Callable[[list[Trajectory], Any], Awaitable[Sequence[Score]]]
+"""Is given a group's sessions that weren't aborted, and their task. It returns a score for each."""
+
+SCORING_DELAYS = (1.0, 5.0, 25.0)
+"""The waits before each further try of a scorer that has failed."""
 
 _PER_TASK = ("task", "metadata")
 _FEWEST_FAILURES = 32
@@ -78,11 +84,13 @@ def give_score(session: Session, score: Score) -> None:
             session.abort(mistake)
 
 
-def why_left_out(session: Trajectory) -> str | None:
+def why_left_out(session: Trajectory, awaits_score: bool = False) -> str | None:
     """Say why a finished session doesn't count in its group. None means that it does."""
     if session.outcome is Outcome.ABORTED:
         return session.reason or "aborted"
     exclusion = own_exclusion(record_of(session))
+    if awaits_score and exclusion is Exclusion.NO_REWARD:
+        return None
     return exclusion and exclusion.replace("_", " ")
 
 
@@ -171,6 +179,7 @@ class Runner:
         failures: What stops the run when members keep failing. Without it, every group is played.
         feed: The feed for whose room each group waits. A lost session then ends only its group, and not the run.
         on_session: Is told of each session that has ended.
+        score: Gives each group its rewards, once its episodes have ended.
     """
 
     recorder: Recorder
@@ -179,7 +188,9 @@ class Runner:
     failures: FailuresInARow | None = None
     feed: str | None = None
     on_session: Callable[[Trajectory], object] = lambda _: None
+    score: Scorer | None = None
     _slots: asyncio.Semaphore = field(init=False)
+    _unscored_in_a_row: int = field(default=0, init=False)
 
     def __post_init__(self) -> None:
         if self.concurrency < 1 or self.retries < 0:
@@ -189,7 +200,7 @@ class Runner:
     async def longest_first(self, plans: Sequence[Plan]) -> list[Plan]:
         """Order plans by what the store has of their tasks, so that no long episode begins last and ends alone."""
         tasks = [task for plan in plans if isinstance(task := plan.options.get("task"), str)]
-        seconds = await self.recorder._control.task_lengths(tasks) if len(tasks) > 1 else {}
+        seconds = await control_of(self.recorder).task_lengths(tasks) if len(tasks) > 1 else {}
         return sorted(plans, key=lambda plan: -seconds.get(str(plan.options.get("task")), 0))
 
     async def run(
@@ -225,6 +236,10 @@ class Runner:
         """All of a group's sessions, member by member, with the state in which the group ended."""
         size = waiting = len(plan.agents)
         options = {**plan.options, "group": plan.name, "group_size": size}
+        agents = plan.agents
+        if self.score:  # A reward of their own would let the group reach the feeds unscored.
+            options["limit_reward"] = None
+            agents = [partial(_leaving_reward_to_scorer, agent) for agent in agents]
         tries: list[list[Trajectory]] = [[] for _ in plan.agents]
 
         async def play_member(agent: Agent, own_tries: list[Trajectory]) -> None:
@@ -237,12 +252,33 @@ class Runner:
                 await (self.failures.count(play) if self.failures else play())
 
         async with self.recorder.group(size, name=plan.name, feed=self.feed, **plan.options):
-            await gather_or_cancel(map(play_member, plan.agents, tries))
-        sessions = [session for own_tries in tries for session in own_tries]
+            await gather_or_cancel(map(play_member, agents, tries))
+            sessions = [session for own_tries in tries for session in own_tries]
+            if self.score:
+                sessions = await self._scored(self.score, plan, sessions)
         # The early ones were downloaded while the group was still filling.
         is_incomplete = any(session.group_state is GroupState.INCOMPLETE for session in sessions)
         state = GroupState.INCOMPLETE if is_incomplete else GroupState.COMPLETE
         return [replace(session, group_state=state) for session in sessions]
+
+    async def _scored(self, score: Scorer, plan: Plan, sessions: list[Trajectory]) -> list[Trajectory]:
+        """Store a group's scores, and give its sessions anew. A group whose scoring fails for good is given up."""
+        control = control_of(self.recorder)
+        survivors = [session for session in sessions if session.outcome is not Outcome.ABORTED]
+        try:
+            for session, fields in zip(survivors, await _scores_of(score, survivors, plan.task), strict=True):
+                await control.score(session.id, fields)
+            self._unscored_in_a_row = 0
+        except BaseException as failure:
+            for session in survivors:
+                await control.finish_session(session.id, {"interrupted": True}, is_brief=True)
+            if not isinstance(failure, Exception):
+                raise
+            log.exception("The group %s is given up, because it couldn't be scored.", plan.name)
+            self._unscored_in_a_row += 1
+            if self.failures and self._unscored_in_a_row >= _FAILED_GROUPS:
+                raise TokentapeError(f"{_FAILED_GROUPS} groups in a row couldn't be scored: {failure!r}") from failure
+        return await gather_or_cancel(control.trajectory(session.id) for session in sessions)
 
     async def _play_with_retries(
         self, agent: Agent, task: Any, options: Mapping[str, Any], tries: list[Trajectory]
@@ -251,6 +287,37 @@ class Runner:
             tries.append(await run_agent(self.recorder, agent, task, retry=len(tries) < self.retries, **options))
             self.on_session(tries[-1])
         return tries[-1]
+
+
+async def _leaving_reward_to_scorer(agent: Agent, session: Session, task: Any) -> None:
+    """Play, and keep the agent's own reward as the named reward `agent`, for the scorer to build on."""
+    try:
+        give_score(session, await agent(session, task))
+    finally:
+        if session.reward is not None:
+            session.rewards = {"agent": session.reward, **session.rewards}
+        session.reward = None
+
+
+async def _scores_of(score: Scorer, sessions: list[Trajectory], task: Any) -> list[dict[str, Any]]:
+    """All are checked before any is stored, since a reward that stands can't be changed by another try."""
+
+    async def try_once() -> list[dict[str, Any]]:
+        scores = await score(list(sessions), task) if sessions else []
+        fields: list[dict[str, Any]] = [
+            dict(each) if isinstance(each, Mapping) else {"reward": each} for each in scores
+        ]
+        if len(fields) != len(sessions) or any(each.get("reward") is None for each in fields):
+            raise TokentapeError(f"score has to give a reward for each of {len(sessions)} sessions: {scores!r}.")
+        return [Scoring.as_written(each | {"reward": float(each["reward"])}).model_dump() for each in fields]
+
+    for delay in SCORING_DELAYS:
+        try:
+            return await try_once()
+        except Exception as failure:
+            log.warning("Scoring failed, and is tried again in %g seconds: %r", delay, failure)
+            await asyncio.sleep(delay)
+    return await try_once()
 
 
 async def _reap(running: set[asyncio.Task[None]], *others: asyncio.Future[None]) -> None:
@@ -270,6 +337,7 @@ async def collect_groups(
     concurrency: int = 64,
     retries: int = 0,
     progress: bool = True,
+    score: Scorer | None = None,
     **session: Any,
 ) -> list[Group]:
     """Run an agent several times on each task, and return one group for each task, in their order.
@@ -284,6 +352,8 @@ async def collect_groups(
         concurrency: How many agents may run at once.
         retries: How many more times a member is sampled while its sessions are aborted.
         progress: Whether to show a progress bar on standard error.
+        score: An async function of a group's trajectories and its task, which returns a reward for each. It runs once
+            the episodes have ended, and is tried again if it fails. The agent's own reward is then `rewards["agent"]`.
         **session: Arguments for `Recorder.session`, such as `time_limit` and `sampling`. `task` and `metadata` may be
             functions, which are called with each task.
     """
@@ -296,7 +366,11 @@ async def collect_groups(
     with Progress(console=Console(stderr=True), disable=not progress, transient=True) as bar:
         counter = bar.add_task("Sessions", total=len(plans) * group_size)
         runner = Runner(
-            recorder, concurrency, retries, on_session=lambda ended: bar.advance(counter, not ended.retried)
+            recorder,
+            concurrency,
+            retries,
+            on_session=lambda ended: bar.advance(counter, not ended.retried),
+            score=score,
         )
         await runner.run(await runner.longest_first(plans), keep)
     return [groups[plan.name] for plan in plans]
@@ -312,6 +386,7 @@ async def supply_feed(
     concurrency: int = 64,
     retries: int = 0,
     max_failures_in_a_row: int | None = None,
+    score: Scorer | None = None,
     **session: Any,
 ) -> None:
     """Sample a group for each task, no faster than a feed's `ahead` allows, and return when the tasks run out.
@@ -329,10 +404,15 @@ async def supply_feed(
         concurrency: How many agents may run at once.
         retries: How many more times a member is sampled while its sessions are aborted.
         max_failures_in_a_row: How many that takes. By default, twice `concurrency` more than under a trainer.
+        score: Scores each group, as for `collect_groups`.
         **session: Arguments for `Recorder.session`, as for `collect_groups`.
     """
-    failures = FailuresInARow(failure_limit(max_failures_in_a_row, group_size, concurrency), why_left_out)
-    await Runner(recorder, concurrency, retries, failures, feed).run(_plans(agent, tasks, group_size, session))
+    failures = FailuresInARow(
+        failure_limit(max_failures_in_a_row, group_size, concurrency), partial(why_left_out, awaits_score=bool(score))
+    )
+    await Runner(recorder, concurrency, retries, failures, feed, score=score).run(
+        _plans(agent, tasks, group_size, session)
+    )
 
 
 def _plans(agent: Agent, tasks: Iterable[Any], group_size: int, options: Mapping[str, Any]) -> Iterator[Plan]:

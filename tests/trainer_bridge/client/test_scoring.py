@@ -1,0 +1,83 @@
+"""Rewards that are given after the episodes have ended."""
+
+import asyncio
+import itertools
+
+import numpy as np
+import pytest
+
+from recorder import TokentapeError
+from tests.support.agents import ask
+from tests.support.rig import until, user
+from trainer_bridge import Recorder, collect_groups, report, supply_feed
+
+
+@pytest.fixture
+async def recorder(rig, monkeypatch):
+    monkeypatch.setattr("trainer_bridge.client.runner.SCORING_DELAYS", (0, 0, 0))
+    async with Recorder.connect(rig.url) as connected:
+        yield connected
+
+
+async def agent(session, task):
+    await ask(session, user("Hello."))
+    return 1
+
+
+async def test_a_finished_session_is_scored_by_another_client_and_not_through_its_handle(rig, recorder):
+    async with Recorder.connect(rig.url) as scorer:
+        async with recorder.group(1) as group, group.session() as session:
+            await agent(session, None)
+            with pytest.raises(TokentapeError, match="still open"):
+                await recorder.score(session.id, reward=1)
+        with pytest.raises(TokentapeError, match=r"recorder\.score"):
+            session.reward = 1
+        with pytest.raises(TokentapeError, match="can't be trained"):
+            await scorer.score(session.id, reward=float("nan"))
+        await scorer.score(session.id, reward=np.float32(0.5), rewards={"style": 1})
+    (group,) = (await recorder.feed("trainer").take(1, wait=0)).groups
+    assert (group.members[0].trajectory.reward, group.members[0].trajectory.rewards) == (0.5, {"style": 1})
+
+
+async def test_a_groups_scores_are_retried_stored_and_filtered_on(rig, recorder):
+    parts, mistakes = iter(["solves", "idles", "breaks"]), iter([[1], [1, None], [1, float("nan")]])
+
+    async def member(session, task):
+        part = next(parts)
+        await agent(session, task)
+        await asyncio.sleep(60 if part == "idles" else 0)
+        return 1 if part == "solves" else 1 / 0
+
+    async def score(trajectories, task):
+        assert (await recorder.feed("trainer").state())["backlog"] == 0
+        return next(mistakes, [{"reward": 0.25 + each.rewards.get("agent", 0) / 2} for each in trajectories])
+
+    await supply_feed(recorder, member, ["a"], feed="trainer", group_size=3, concurrency=1, time_limit=1, score=score)
+    (group,) = (await recorder.feed("trainer").take(1, wait=0, needs_spread=True)).groups
+    assert [member.trajectory.reward for member in group.members] == [0.75, 0.25]
+    assert report(rig.store)["reward_mean"] == 0.5
+
+
+async def test_a_group_whose_scoring_fails_for_good_is_given_up_and_never_scored_0(recorder):
+    async def score(trajectories, task):
+        return [1 / task] * len(trajectories)
+
+    failed, scored = await collect_groups(recorder, agent, [0, 2], group_size=2, progress=False, score=score)
+    assert [(each.reward, each.group_state) for each, _ in failed.left_out] == [(None, "incomplete")] * 2
+    assert [member.trajectory.reward for member in scored.members] == [0.5, 0.5]
+    with pytest.raises(TokentapeError, match=r"in a row couldn't be scored.*ZeroDivision"):
+        await supply_feed(recorder, agent, itertools.repeat(0), feed="f", group_size=1, concurrency=1, score=score)
+
+
+async def test_a_run_that_is_cancelled_while_it_scores_gives_its_group_up(recorder):
+    scoring = []
+
+    async def score(trajectories, task):
+        scoring.append(task)
+        await asyncio.Event().wait()
+
+    playing = asyncio.create_task(supply_feed(recorder, agent, ["a"], feed="trainer", group_size=2, score=score))
+    await until(lambda: scoring)
+    playing.cancel()
+    await asyncio.wait([playing])
+    assert (await recorder.feed("trainer").state())["begun"] == 0
