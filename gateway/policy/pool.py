@@ -139,8 +139,8 @@ class Pool:
         self._first_choice = int(bits[::-1], 2) / (1 << len(bits))
 
     def usable_caches(self, failed_on: Sequence[Engine] = ()) -> list[Cache]:
-        """Those of the healthy engines, on which a call has failed least often."""
-        healthy = [engine for engine in self.engines.values() if not engine.problem]
+        """Those of the healthy engines, on which a call has failed least often. An outage changes nobody's room."""
+        healthy = [engine for engine in self.engines.values() if not engine.problem] or [*self.engines.values()]
         fewest_failures = min(map(failed_on.count, healthy), default=0)
         best = [engine for engine in healthy if failed_on.count(engine) == fewest_failures]
         caches = [cache for engine in best for cache in engine.caches(self.scheduler.settings)]

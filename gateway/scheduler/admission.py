@@ -33,6 +33,7 @@ _SLOW_TOOLS = 0.6
 """Tools are slow if sessions spend more than this share of their time in them."""
 _GROWTH_RESERVED = 0.4
 """Sessions don't all reach their full length at once, so a start needs room for only this much of what all will add."""
+_LULL_IN_CALLS = 0.15
 _LONG_IDLE_IN_CALLS = 2.0
 _LONG_IDLE_IN_GAPS = 3.0
 
@@ -199,6 +200,8 @@ class Admission:
             ticket.timer.cancel()
         history.has_call = False
         if history.cache and history.is_running:
+            if not self._is_underused(history.cache):
+                history.cache.was_busy_at = time.monotonic()
             history.cache.end_call(history, time.monotonic())
             self._shed(history.cache)
             self._serve(history.cache)
@@ -271,11 +274,11 @@ class Admission:
         while self._line:
             ticket = self._line[0][-1]
             if not ticket.granted.done():
-                if changed and not (self._has_room(changed, ticket) or self._is_underused(changed)):
+                if changed and not (self._has_room(changed, ticket) or self._needs_work(changed)):
                     break
                 usable = self._usable()
                 caches = [cache for cache in usable if self._has_room(cache, ticket)]
-                caches = caches or [cache for cache in usable if self._is_underused(cache)]
+                caches = caches or [cache for cache in usable if self._needs_work(cache)]
                 if usable and not caches:
                     break
                 self._grant(ticket, self._choose(ticket.seat, caches) if caches else None)
@@ -329,6 +332,13 @@ class Admission:
     def _is_underused(self, cache: Cache) -> bool:
         busy = cache.running_tokens + len(cache.starting) * self._first_tokens.value
         return busy < (_UNDERUSED_BELOW + _AND_FOR_SLOW_TOOLS * self._share_in_tools) * cache.plausible_room
+
+    def _needs_work(self, cache: Cache) -> bool:
+        """Calls that were sampled in one batch end together. With quick tools, the lull that follows says nothing."""
+        has_quick_tools = self._share_in_tools < _LULL_IN_CALLS
+        was_just_busy = time.monotonic() - cache.was_busy_at < _LULL_IN_CALLS * self._call_seconds.value
+        is_in_a_lull = has_quick_tools and was_just_busy and cache.longest_idle
+        return not is_in_a_lull and self._is_underused(cache)
 
     def _shed(self, cache: Cache) -> None:
         """Give up what the engine has had to evict, and then, if the rest is still too much, the smallest sessions."""

@@ -108,6 +108,7 @@ class Cache:
         """What several histories share counts once."""
         self.running_tokens = 0
         """The histories of the running calls, each in full, since each step of the engine reads them so."""
+        self.was_busy_at = -math.inf
         self.sessions = 0
         self.starting: OrderedDict[Hashable, float] = OrderedDict()
         """The sessions that were let in and have yet to make a call, each with the time."""

@@ -21,6 +21,7 @@ def test_the_simulated_engine_takes_as_long_as_the_real_one_did(workload, cap, s
     ("workload", "setup", "least_gain"),
     [
         pytest.param(LONG, {}, 1.8, id="long"),
+        pytest.param(replace(LONG, sampled=exactly(10), tool_seconds=exactly(0.05)), {}, 3, id="in step"),
         pytest.param(LONG, {"knows_size": False}, 1.6, id="hidden size"),
         pytest.param(replace(LONG, gateways=2), {}, 1.5, id="two gateways"),
         pytest.param(replace(LONG, tool_seconds=lognormal(0.4, 1.7)), {}, 1.3, id="heavy tail"),
