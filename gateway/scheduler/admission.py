@@ -4,7 +4,7 @@ When more histories are in use than a cache holds, each is evicted during its to
 again. So only as many sessions go on as fit. The rules are few:
 
 1. A session that has room never waits.
-2. The others wait in one line: calls before starts, and the oldest group first.
+2. The others wait in one line, the oldest group first.
 3. The first in line goes when a cache has room for it to grow, or when an engine has too little to do.
 4. When the sessions outgrow a cache, the smallest loses its room. So does one that has been idle for unusually long.
 5. A call that has waited as long as it may is let through, and gets no room.
@@ -14,6 +14,7 @@ import asyncio
 import hashlib
 import heapq
 import itertools
+import math
 import time
 from collections import Counter, OrderedDict
 from collections.abc import Callable, Hashable, Mapping, Sequence
@@ -68,13 +69,19 @@ class _Group:
 
 @dataclass(eq=False, slots=True)
 class Seat:
-    """An open session. A router is asked to send the calls with one `routing_key` to one engine."""
+    """An open session.
+
+    Attributes:
+        routing_key: A router is asked to send the calls with one such key to one engine.
+        gave_up_after: How many seconds its harness had waited when it last hung up in a hold.
+    """
 
     group: _Group
     routing_key: str
     cache: Cache | None = None
     histories: list[History] = field(default_factory=list)
     start: "Ticket | None" = None
+    gave_up_after: float = math.inf
 
 
 class _Expected(Enum):
@@ -111,7 +118,7 @@ class Admission:
         self._is_on = is_on
         self._seats: dict[str, Seat] = {}
         self._groups: OrderedDict[str, _Group] = OrderedDict()
-        self._line: list[tuple[bool, float, int, Ticket]] = []
+        self._line: list[tuple[float, bool, int, Ticket]] = []
         self._arrivals = itertools.count()
         self._tick: asyncio.TimerHandle | None = None
         self._first_tokens = _Mean(8192)
@@ -161,7 +168,9 @@ class Admission:
             self._grant(ticket, seat.cache)
         else:
             self._queue(ticket)
-        if not ticket.granted.done():
+        if longest_hold <= 0:
+            self._let_through(ticket)
+        elif not ticket.granted.done():
             ticket.timer = loop.call_later(longest_hold, self._let_through, ticket)
         return ticket
 
@@ -263,10 +272,9 @@ class Admission:
     def _queue(self, ticket: Ticket) -> None:
         """With slow tools all go in turn, since the youngest would otherwise be left to run alone at the end."""
         is_start = ticket.history is None
-        order = (is_start, ticket.seat.group.priority)
-        if self._share_in_tools > _SLOW_TOOLS:
-            order = (False, ticket.seat.group.priority if is_start else time.monotonic())
-        heapq.heappush(self._line, (*order, next(self._arrivals), ticket))
+        goes_in_turn = not is_start and self._share_in_tools > _SLOW_TOOLS
+        since = time.monotonic() if goes_in_turn else ticket.seat.group.priority
+        heapq.heappush(self._line, (since, is_start, next(self._arrivals), ticket))
         self._serve()
 
     def _serve(self, changed: Cache | None = None) -> None:

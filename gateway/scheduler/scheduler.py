@@ -69,10 +69,7 @@ class Scheduler:
         self, seat: Seat, prompt: TokenIds, request: RequestRecord, waits: list[Wait], gives_up_after: float | None
     ) -> AsyncIterator[Ticket]:
         """Wait for room in a cache, and sample a reply in the block. A harness may state when it gives up."""
-        longest_hold = self.settings.longest_hold
-        if gives_up_after and gives_up_after > 0:
-            longest_hold = min(longest_hold, _SHARE_OF_A_TIMEOUT * gives_up_after)
-        seconds_left = request.started_at + longest_hold - time.time()
+        seconds_left = request.started_at + self._longest_hold(seat, request.kind, gives_up_after) - time.time()
         ticket = self.admission.ask_to_call(seat, prompt, request.kind is Kind.MAIN, seconds_left)
         try:
             if not ticket.granted.done():
@@ -80,7 +77,16 @@ class Scheduler:
                     await ticket.granted
             yield ticket
         finally:
+            if ticket.granted.cancelled():
+                seat.gave_up_after = time.time() - request.started_at
             self.admission.leave(ticket)
+
+    def _longest_hold(self, seat: Seat, kind: Kind, gives_up_after: float | None) -> float:
+        """A stray may be the policy's or a new sub-agent's, so its wait could be neither given back nor charged."""
+        if kind in (Kind.STRAY, Kind.CLAIMED):
+            return 0
+        timeout = gives_up_after if gives_up_after and gives_up_after > 0 else seat.gave_up_after
+        return min(self.settings.longest_hold, _SHARE_OF_A_TIMEOUT * timeout)
 
     def engines_changed(self, outage_seconds: float | None) -> None:
         """Hold or release the calls, and the sessions' clocks with them. An outage has gone on for so many seconds."""

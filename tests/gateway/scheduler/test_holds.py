@@ -199,3 +199,46 @@ async def test_what_an_engine_reads_again_is_counted(start):
     first, second = (len(call.prompt) for call in rig.engine.log)
     assert report(rig.store)["reread_share"] == first / (first + second)
     assert await metric(rig, "reread_tokens_total") == first
+
+
+async def has_lost_its_room(rig):
+    """Gives a session that has had a reply, its conversation, and what ends the reply that has taken its room."""
+    agent, messages = await rig.session(), filling("own")
+    messages.append(await agent.chat(messages))
+    rig.engine.log.clear()
+    _, reply, ends = await occupy(rig)
+    return agent, messages, reply, ends
+
+
+async def test_a_policy_that_has_found_its_key_cannot_stop_its_clock_in_the_line(rig):
+    agent, _, reply, ends = await has_lost_its_room(rig)
+    await asyncio.wait_for(agent.chat(filling("stray")), 5)
+    assert await agent.uncharged() == 0
+    ends.set()
+    await reply
+
+
+async def test_a_harness_that_states_no_timeout_gives_up_only_once(rig):
+    agent, messages, reply, ends = await has_lost_its_room(rig)
+    held = asyncio.create_task(agent.chat([*messages, user("Go on.")]))
+    await until(lambda: are_waiting(rig, 1))
+    held.cancel()
+    await until(lambda: are_waiting(rig, 0))
+    await asyncio.wait_for(agent.chat([*messages, user("Go on.")]), 5)
+    assert await agent.verdict() == ("completed", None)
+    ends.set()
+    await reply
+
+
+async def test_an_agent_that_waits_to_start_is_not_overtaken_by_later_sessions(rig):
+    first, reply, ends = await occupy(rig)
+    await rig.session(wait_for_room=True)
+    rig.engine.then("Done.<|im_end|>", gate=ends)
+    later = asyncio.create_task((await rig.session()).chat(filling("later")))
+    await until(lambda: are_waiting(rig, 2))
+    await first.finish()
+    await until(lambda: are_waiting(rig, 1))
+    assert (await rig.http.get("/waiting")).json() == {"sessions": []}
+    ends.set()
+    later.cancel()
+    await asyncio.wait([reply, later])
