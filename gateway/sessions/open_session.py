@@ -36,6 +36,8 @@ from recorder.terms import Event, Origin, Outcome, Purpose, Reason
 from recorder.tree import Tree
 from recorder.turn import Turn
 
+_FRESH_SHARE = 0.9
+
 
 class OpenSession:
     """The gateway's side of a session.
@@ -117,6 +119,11 @@ class OpenSession:
         if self.waits_to_start:
             self.count(Event.WAITED_FOR_CACHE)
             start.add_done_callback(lambda _: self.save_soon())
+
+    def renew_if_waiting(self) -> None:
+        """Keep the store's copy far from its expiry, since the next gateway won't know that it was waiting."""
+        if self.waits_to_start and self.record.expires_at - time.time() < _FRESH_SHARE * self.options.idle_timeout:
+            self.save_soon()
 
     def note_wait_for_cache(self, seconds: float) -> None:
         """Count a request that the scheduler has held."""

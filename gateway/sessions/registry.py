@@ -174,6 +174,8 @@ class SessionRegistry:
             if time.monotonic() - last_beat >= BEAT_SECONDS:
                 last_beat = time.monotonic()
                 await self.beat()
+            for session in self._open.values():
+                session.renew_if_waiting()
             try:
                 for record in await self.store.read(lambda shard: shard.expired(time.time())):
                     if record.expires_at + self.holds.seconds() - record.clock.held_at_last_use <= time.time():

@@ -227,6 +227,9 @@ class Control:
         self._heartbeat.stop()
         if self._polling:
             self._polling.cancel()
+        for waiter in self._waiting.values():
+            if not waiter.done():
+                waiter.set_exception(ControlError("The Recorder was closed while a session waited for room."))
         await self._http.aclose()
 
     async def _fetch(

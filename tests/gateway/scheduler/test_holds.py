@@ -4,10 +4,11 @@ import asyncio
 
 import pytest
 
+from recorder.store.reader import open_store
 from tests.support.agents import ask
 from tests.support.engine import Step
 from tests.support.rig import metric, until, user
-from trainer_bridge import Recorder, collect_groups, report
+from trainer_bridge import ControlError, Recorder, collect_groups, report
 
 CACHE = 1000
 
@@ -149,6 +150,10 @@ async def test_a_runner_waits_before_its_agent_starts_and_a_plain_session_does_n
         async with recorder.session():
             await asyncio.sleep(1.6)  # Longer than both limits, and than the gateway takes to notice.
         assert not begun
+        with open_store(rig.store) as store:  # The next gateway would go by this.
+            for waiting in (await rig.http.get("/waiting")).json()["sessions"]:
+                record = store.sessions_named(waiting)[0].record
+                assert record.expires_at > record.created_at + 0.6
         ends.set()
         await reply
         (group,) = await playing
@@ -163,6 +168,17 @@ async def test_a_runner_that_is_cancelled_leaves_nobody_waiting(rig):
         playing.cancel()
         await asyncio.wait([playing])
     assert (await rig.http.get("/waiting")).json() == {"sessions": []}
+    ends.set()
+    await reply
+
+
+async def test_closing_a_recorder_ends_its_waits(rig):
+    _, reply, ends = await occupy(rig)
+    async with Recorder.connect(rig.url) as recorder:
+        opening = asyncio.create_task(recorder.session(wait_for_room=True).__aenter__())
+        await until(lambda: recorder._control._waiting)
+    with pytest.raises(ControlError, match="closed"):
+        await asyncio.wait_for(opening, 5)
     ends.set()
     await reply
 
