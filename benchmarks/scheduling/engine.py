@@ -63,6 +63,11 @@ class SimulatedEngine:
         """Like the real gauge, it counts what idle sessions have cached as free."""
         return 1 - (self._free + len(self._evictable)) * BLOCK / self.tokens
 
+    def flush(self):
+        """Forget all that no running call uses."""
+        self._free += len(self._evictable)
+        self._evictable.clear()
+
     async def sample(self, prompt, reply, salt=""):
         """Takes as long as sampling `reply` does. Gives how much of the prompt was cached."""
         ids = np.concatenate([prompt, reply]).astype(np.int32)

@@ -33,6 +33,8 @@ class Setup:
     """Whether the same gateways have played the same tasks before. Only the second time is measured."""
     scattered: float = 0
     """The share of calls that find nothing cached, whatever the load."""
+    flushed_at: tuple[float, ...] = ()
+    """When the engines lose their caches, of which no gateway is told."""
 
 
 @dataclass(frozen=True)
@@ -85,6 +87,8 @@ class _Rollout:
         self.system = self.new_ids(workload.system_prompt)
         prompts = [np.append(self.system, self.new_ids(workload.task_prompt)) for _ in range(workload.groups)]
         updating = asyncio.create_task(self.keep_updating())
+        for seconds, engine in itertools.product(self.setup.flushed_at, self.engines):
+            asyncio.get_running_loop().call_later(seconds, engine.flush)
         async with asyncio.TaskGroup() as tasks:
             for each in episodes:
                 tasks.create_task(self.episode(str(next(self.serial)), each, prompts[each.group]))
@@ -118,6 +122,8 @@ class _Rollout:
         ids = first_prompt
         for turn in turns:
             ids = np.append(first_prompt if turn.compacts else ids, self.new_ids(turn.added))
+            if self.workload.rewrites_history:
+                ids = np.append(self.system, self.new_ids(len(ids) - len(self.system)))
             reply = self.new_ids(turn.sampled)
             await self.call(gateway, seat, ids, reply, is_main)
             ids = np.append(ids, reply)

@@ -66,6 +66,8 @@ class Workload:
     subagents: float = 0
     """The share of tool calls that run one."""
     compactions: float = 0
+    rewrites_history: bool = False
+    """Whether the harness changes all after the system prompt at every turn, so that none of it is read again."""
     context_length: int = 200_000
 
     engines: int = 1

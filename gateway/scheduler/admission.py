@@ -32,6 +32,8 @@ _AND_FOR_SLOW_TOOLS = 0.25
 """That share rises by this much, times the share of their time that sessions spend in tools."""
 _SLOW_TOOLS = 0.6
 """Tools are slow if sessions spend more than this share of their time in them."""
+_LITTLE_REUSE = 0.3
+"""If harnesses rewrite their histories and keep less of them than this, room for the idle ones gains nothing."""
 _GROWTH_RESERVED = 0.4
 """Sessions don't all reach their full length at once, so a start needs room for only this much of what all will add."""
 _LULL_IN_CALLS = 0.15
@@ -125,6 +127,7 @@ class Admission:
         self._final_tokens = _Mean(0)
         self._call_seconds = _Mean(2.5)
         self._gap_seconds = _Mean(0)
+        self._reused_share = _Mean(1)
 
     @property
     def waiting_sessions(self) -> int:
@@ -160,6 +163,8 @@ class Admission:
         self._end_start(seat)
         has_room = any(history.is_kept for history in seat.histories)
         ticket = self._ticket(seat, prompt, loop.create_future())
+        if is_main and (ticket.read_before or len(seat.histories) > 1):
+            self._reused_share.add(1 if ticket.read_before else seat.histories[0].share_kept_in(seat.histories[-1]))
         for other in [each for each in seat.histories if not each.has_call]:
             if is_main or len(seat.histories) > _MOST_HISTORIES:  # Its sub-agents have ended, and so has an old branch.
                 seat.histories.remove(other)
@@ -339,6 +344,8 @@ class Admission:
 
     def _is_underused(self, cache: Cache) -> bool:
         busy = cache.running_tokens + len(cache.starting) * self._first_tokens.value
+        if self._reused_share.value < _LITTLE_REUSE:
+            return True
         return busy < (_UNDERUSED_BELOW + _AND_FOR_SLOW_TOOLS * self._share_in_tools) * cache.plausible_room
 
     def _needs_work(self, cache: Cache) -> bool:

@@ -76,6 +76,11 @@ class History:
         """Whether a prompt begins with the last one, and is longer."""
         return len(prompt) > self.prompt_length and _hash(prompt[: self.prompt_length]) == self.prompt_hash
 
+    def share_kept_in(self, other: "History") -> float:
+        """How much of this one another conversation begins with, as far as their first prompts show."""
+        same = sum(ours == theirs for ours, theirs in zip(self.blocks, other.blocks, strict=False))
+        return min(1, (same + 1) * BLOCK / self.tokens)
+
     def note_prompt(self, prompt: TokenIds) -> None:
         """Remember the prompt of a call, by which the next is recognised."""
         self.prompt_length = len(prompt)
@@ -122,6 +127,7 @@ class Cache:
         self._dropped_tokens = 0
         self._written = 0
         self._miss_share = 0.0
+        self._missing_since = -math.inf
         self._has_had_a_hit = False
         self._is_overloaded = False
         """Most replies have been misses, and since then they have never been few."""
@@ -254,10 +260,16 @@ class Cache:
 
         Room needn't be the cause: a router may scatter some calls, or all. So some misses cut it only a little. If most
         stay missing however little is kept, misses are passed over for a while, lest the engine be left idle.
+        A flush or a restart loses each history once, so a stated size stands until those used since are missing too.
         """
         if history.idle_since < self._cut_at or not self._has_had_a_hit or now < self._doubted_until:
             return
+        if self._miss_share < _FEW_MISSES:
+            self._missing_since = now
         self._miss_share += (1 - self._miss_share) / _REPLIES_IN_VIEW
+        should_fit = self.used_tokens < _DEEP_CUT * self.room < math.inf
+        if should_fit and history.idle_since < self._missing_since:
+            return
         if self._miss_share > (_SOME_MISSES if self._is_overloaded else _MOSTLY_MISSES):
             self._is_overloaded = True
             self._least_room = max(self._least_room, _LEAST_SHARE * min(self.room, self.used_tokens))

@@ -10,6 +10,7 @@ from benchmarks.scheduling.workloads import MEASURED, Workload, between, exactly
 pytestmark = pytest.mark.slow
 
 LONG = Workload(groups=4, turns=exactly(24), added=between(300, 2000))
+ROOMY = Workload(groups=8, turns=exactly(14), tool_seconds=exponential(3), cache=1_000_000)
 
 
 @pytest.mark.parametrize(("workload", "cap", "seconds"), MEASURED)
@@ -30,6 +31,8 @@ def test_the_simulated_engine_takes_as_long_as_the_real_one_did(workload, cap, s
         pytest.param(Workload(groups=3), {}, 0.98, id="fits"),
         pytest.param(Workload(groups=3, start_seconds=60), {}, 0.98, id="fits, slow starts"),
         pytest.param(LONG, {"scattered": 0.5}, 0.9, id="a router that scatters"),
+        pytest.param(ROOMY, {"flushed_at": (12, 40)}, 0.98, id="fits, and is flushed"),
+        pytest.param(Workload(groups=8, rewrites_history=True, tool_seconds=exponential(8)), {}, 0.98, id="rewritten"),
     ],
 )
 def test_it_gains_where_histories_outgrow_the_cache_and_loses_little_elsewhere(workload, setup, least_gain):
