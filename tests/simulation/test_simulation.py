@@ -67,7 +67,7 @@ def judged_again(store, episodes, verdict):
     """What the rule `verdict` makes of the evidence that the gateway kept, and the finishes that it was sent."""
     finishes = {episode.trajectory.id: Finish.model_validate(episode.finish) for episode in episodes}
     with open_store(store) as opened, mock.patch("gateway.sessions.outcome.verdict", verdict):
-        stored = [member for group in opened.groups() for member in group]
+        stored = [member for group in opened.groups() for member in group if member.record.id in finishes]
         return {s.record.id: judge(s.record, finishes[s.record.id], s.shard.tree(s.record)).outcome for s in stored}
 
 
