@@ -5,6 +5,7 @@ from contextlib import AsyncExitStack
 
 import pytest
 from hypothesis import HealthCheck, settings
+from hypothesis.internal.conjecture import providers
 
 # Some containers switch the cache of bytecode off. Each process that a test starts would then compile our sources.
 os.environ.pop("PYTHONDONTWRITEBYTECODE", None)
@@ -18,6 +19,8 @@ settings.register_profile(
     "seeded", derandomize=True, deadline=None, database=None, suppress_health_check=list(HealthCheck)
 )
 settings.load_profile("seeded")
+# Hypothesis also draws the constants of whichever modules are imported, which depends on the order of the tests.
+providers._get_local_constants = providers.Constants
 
 
 def pytest_addoption(parser):

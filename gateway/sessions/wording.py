@@ -161,6 +161,9 @@ def _joinings(pieces: Sequence[Message]) -> Iterator[Message]:
     yield Message("assistant", "\n".join(piece.text for piece in pieces), reasoning)
     texts = [piece.text for piece in pieces if not _is_placeholder(piece.text)]
     yield Message("assistant", "\n".join(texts), reasoning)
+    # A piece of the reply's own text, such as a lone bracket, may look like filler too.
+    texts = [piece.text for piece in pieces if not (piece.calls and _is_placeholder(piece.text))]
+    yield Message("assistant", "\n".join(texts), reasoning)
 
 
 def _after_tagged_reasoning(reasoning: str, text: str) -> str | None:

@@ -1,6 +1,7 @@
 """Any repackaging of any history continues its stream, and any real edit forks. These run on the matcher alone."""
 
 import json
+from random import Random
 
 import pytest
 from hypothesis import given, settings
@@ -164,6 +165,19 @@ def play(random, steps):
 @given(STEPS, st.randoms(use_true_random=True))
 def test_random_repackagings_of_a_random_history_are_one_stream(steps, random):
     assert len(play(random, steps).leaves()) == 1
+
+
+def test_a_piece_of_a_reply_that_looks_like_filler_counts_beside_real_filler():
+    step = {"reasoning": "", "text": "Word (so) end", "calls": 2, "is_cut": False}
+    tree = play(Random(0), [step | {"answers": ["a"] * 3}])
+    messages = [*as_users(Random(0), ["The task.", "Its details."]), *map(assistant, ["Word ", "(", "so) end"])]
+    for call in sampled(0, step).calls:
+        messages.append(
+            assistant("(empty)") | {"tool_calls": [{"id": call.id, "function": {"name": "a", "arguments": "{}"}}]}
+        )
+        messages.append({"role": "tool", "tool_call_id": call.id, "content": "a"})
+    request = ChatCompletions(json.dumps({"messages": messages, "tools": TOOLS}).encode(), BodyReader()).request
+    assert find_match(tree, request).path
 
 
 @pytest.mark.slow

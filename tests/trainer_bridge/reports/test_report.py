@@ -35,6 +35,7 @@ async def test_the_figures_of_a_store_and_of_its_trajectories_are_those_worked_o
         "turns_per_session": 7 / 5, "version_lag_mean": 17 / 5, "version_lag_max": 7, "refused_share": 0,
         "trained_tokens_per_session": sum(len(rig.engine.log[n].ids) for n in (0, 1, 2, 3, 5, 6, 7)) / 5,
         "forks_changing_reply": 1, "fork_cost": stream_tokens / (stream_tokens - forked_prompt),
+        "waited_share": 0, "longest_hold_seconds": 0,
     })  # fmt: skip
     assert len(alarms(figures)) == 5
     assert json.loads(tokentape("report", rig.store, "--json").stdout)["figures"]["version_lag_max"] == 0
