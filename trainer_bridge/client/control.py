@@ -154,12 +154,12 @@ class Control:
         finally:
             self._heartbeat.let_go(session_id)
 
-    async def score(self, session_id: str, score: Json) -> None:
+    async def score(self, session_id: str, reward: float | None, signals: Json) -> None:
         """Give a finished session its reward and signals."""
-        plain = score | {"reward": None if score.get("reward") is None else float(score["reward"])}
-        if not math.isfinite(plain["reward"] or 0):  # It would be sent as null.
-            raise Unacceptable(f"The reward {plain['reward']} of session {session_id} can't be trained.")
-        await self.json(f"/sessions/{quote(session_id, safe='')}/finish", plain | {"only_scores": True})
+        if not math.isfinite(reward or 0):  # It would be sent as null.
+            raise Unacceptable(f"The reward {reward} of session {session_id} can't be trained.")
+        score = signals | {"reward": None if reward is None else float(reward), "only_scores": True}
+        await self.json(f"/sessions/{quote(session_id, safe='')}/finish", score)
 
     async def begin_group(self, new: Json) -> None:
         """Declare a group with the fields of `POST /groups`, and wait for as long as its feed has no room."""

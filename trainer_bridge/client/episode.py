@@ -4,11 +4,12 @@ import asyncio
 import contextlib
 import logging
 import math
-from collections.abc import Callable, Coroutine, Iterable, Iterator, Mapping
+from collections.abc import Awaitable, Callable, Coroutine, Iterable, Iterator, Mapping
 from contextvars import ContextVar
 from dataclasses import dataclass, field
 from typing import Any, TypeGuard
 
+from gateway.options import Signals
 from recorder.errors import TokentapeError
 from recorder.groups import LARGEST_REWARD
 from recorder.terms import Outcome
@@ -261,7 +262,9 @@ class Episode:
             if error and not limit:
                 limit = await self._report_failure(error)
             if limit or not error:
-                await self._score(self._verdict(limit))
+                verdict = self._verdict(limit)
+                signals = {name: getattr(self._session, name) for name in Signals.model_fields}
+                await send_score(self._control, self._session.id, lambda some: self._finish(verdict | some), signals)
             self._session._trajectory = await self._control.trajectory(self._session.id)
             self._session._is_sent = self.is_downloaded = True
         except Exception as failure:
@@ -337,37 +340,13 @@ class Episode:
         if limit or self._failure is None:
             limit = limit or session._limit
             verdict = {"hit_limit": bool(limit), "reason": limit}
-        if _is_reward(session.reward):
+        if is_reward(session.reward):
             return verdict | {"reward": float(session.reward)}
         if session.reward is not None:
             log.error("Session %s has the reward %r, which can't be trained.", session.id, session.reward)
             if not limit:
                 return {"outcome": "aborted", "reason": "the reward is not a finite number"}
         return verdict | {"reward": self._limit_reward if limit else None}
-
-    async def _score(self, verdict: Json) -> None:
-        """Finish the session, with as many of its optional signals as the gateway takes.
-
-        They depend on what the policy did, and often quote it. It mustn't escape its reward by spoiling one.
-        """
-        signals = _signals(self._session)
-        with contextlib.suppress(Unacceptable):
-            await self._finish(verdict | signals)
-            return
-        trajectory = await self._control.trajectory(self._session.id)
-        known = {name for turn in trajectory.turns for name in (turn.id, turn.reply_id)}
-        if unknown := {*signals["untrained"], *signals["turn_rewards"]} - known:
-            log.error("Session %s has no turn %s, and is scored without that signal.", self._session.id, min(unknown))
-        signals["untrained"] = [turn for turn in signals["untrained"] if turn in known]
-        signals["turn_rewards"] = {turn: reward for turn, reward in signals["turn_rewards"].items() if turn in known}
-        for name in ("metadata", "rewards", "turn_rewards", "untrained"):
-            try:
-                await self._finish(verdict | signals)
-                return
-            except Unacceptable as refusal:
-                if signals.pop(name):
-                    log.error("Session %s is scored without its %s. %s", self._session.id, name, refusal)
-        await self._finish(verdict)
 
     async def _watch(self) -> None:
         try:
@@ -393,15 +372,43 @@ def _as_reason(text: str) -> str:
     return text.encode(errors="backslashreplace").decode()[:_LONGEST_REASON]
 
 
-def _signals(session: Session) -> Json:
-    untrained = session.untrained
+async def send_score(
+    control: Control, session_id: str, send: Callable[[Json], Awaitable[object]], given: Mapping[str, Any]
+) -> None:
+    """Call `send`, which gives a session its reward, with as many of the `given` signals as the gateway takes.
+
+    They depend on what the policy did, and often quote it. It mustn't escape its reward by spoiling one.
+    """
+    signals = plain_signals(given)
+    with contextlib.suppress(Unacceptable):
+        await send(signals)
+        return
+    trajectory = await control.trajectory(session_id)
+    known = {name for turn in trajectory.turns for name in (turn.id, turn.reply_id)}
+    if unknown := {*signals["untrained"], *signals["turn_rewards"]} - known:
+        log.error("Session %s has no turn %s, and is scored without that signal.", session_id, min(unknown))
+    signals["untrained"] = [turn for turn in signals["untrained"] if turn in known]
+    signals["turn_rewards"] = {turn: reward for turn, reward in signals["turn_rewards"].items() if turn in known}
+    for name in ("metadata", "rewards", "turn_rewards", "untrained"):
+        try:
+            await send(signals)
+            return
+        except Unacceptable as refusal:
+            if signals.pop(name):
+                log.error("Session %s is scored without its %s. %s", session_id, name, refusal)
+    await send({})
+
+
+def plain_signals(given: Mapping[str, Any]) -> Json:
+    """The four signals, as the gateway takes them."""
+    untrained = given.get("untrained")
     if isinstance(untrained, str) or not isinstance(untrained, Iterable):
         untrained = [untrained]
     return {
-        "rewards": _numbers(session.rewards),
-        "turn_rewards": _numbers(session.turn_rewards),
+        "rewards": _numbers(given.get("rewards")),
+        "turn_rewards": _numbers(given.get("turn_rewards")),
         "untrained": [turn for turn in untrained if isinstance(turn, str)],
-        "metadata": session.metadata,
+        "metadata": given.get("metadata"),
     }
 
 
@@ -409,7 +416,7 @@ def _numbers(rewards: object) -> dict[str, float]:
     """Those that are rewards, with plain numbers in place of booleans and of numpy's or torch's scalars."""
     if not isinstance(rewards, Mapping):
         return {}
-    return {str(name): float(reward) for name, reward in rewards.items() if _is_reward(reward)}
+    return {str(name): float(reward) for name, reward in rewards.items() if is_reward(reward)}
 
 
 def _is_interruption(error: BaseException | None) -> bool:
@@ -433,11 +440,12 @@ def _exception_classes(policy_errors: PolicyErrors) -> tuple[type[BaseException]
 
 
 def _require_finite(name: str, value: float | None) -> None:
-    if value is not None and not _is_reward(value):
+    if value is not None and not is_reward(value):
         raise TokentapeError(f"{name} has to be a finite number, and is {value!r}.")
 
 
-def _is_reward(value: Any) -> TypeGuard[float]:
+def is_reward(value: Any) -> TypeGuard[float]:
+    """Whether a value is a number that can be trained."""
     try:
         return math.fabs(value) <= LARGEST_REWARD
     except (TypeError, ValueError, OverflowError):

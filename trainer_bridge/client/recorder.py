@@ -12,7 +12,7 @@ from gateway.errors import SetupError
 from recorder.errors import TokentapeError
 from recorder.trajectory import Trajectory
 from trainer_bridge.client.control import ClockKind, Control, ListedSession, list_sessions, with_clock
-from trainer_bridge.client.episode import Episode, PolicyErrors, Session
+from trainer_bridge.client.episode import Episode, PolicyErrors, Session, plain_signals
 from trainer_bridge.client.feed import Feed, OpenGroup, begin, close
 from trainer_bridge.client.names import resolve
 
@@ -186,7 +186,7 @@ class Recorder:
             reward: Its score.
             **signals: `rewards`, `turn_rewards`, `untrained` or `metadata`, as a `Session` has them.
         """
-        await self._control.score(session_id, {"reward": reward, **signals})
+        await self._control.score(session_id, reward, signals | plain_signals(signals))
 
     async def policy(self) -> dict[str, Any]:
         """Return the policy's state, as `GET /policy` gives it: its `version`, its `engines`, whether it's `paused`."""

@@ -4,6 +4,7 @@
 """
 
 import asyncio
+import contextlib
 import logging
 import secrets
 from collections import Counter
@@ -21,7 +22,7 @@ from recorder.groups import Exclusion, GroupRules, own_exclusion
 from recorder.terms import GroupState, Outcome
 from recorder.trajectory import Trajectory, record_of
 from trainer_bridge.client.control import NotFound
-from trainer_bridge.client.episode import Session, episode_of
+from trainer_bridge.client.episode import Session, episode_of, is_reward, send_score
 from trainer_bridge.client.recorder import Recorder, control_of
 from trainer_bridge.client.tasks import cancel_and_wait, gather_or_cancel
 from trainer_bridge.groups import Group, group_of
@@ -33,7 +34,7 @@ Score = float | Mapping[str, Any] | None
 Agent = Callable[[Session, Any], Awaitable[Score]]
 """Plays a task in a session. It returns the reward or a mapping with its parts, or else sets them on the session."""
 
-Scorer = Callable[[list[Trajectory], Any], Awaitable[Sequence[Score]]]
+Scorer = Callable[[Sequence[Trajectory], Any], Awaitable[Sequence[Score]]]
 """Is given a group's sessions that weren't aborted, and their task. It returns a score for each."""
 
 SCORING_DELAYS = (1.0, 5.0, 25.0)
@@ -255,7 +256,10 @@ class Runner:
             await gather_or_cancel(map(play_member, agents, tries))
             sessions = [session for own_tries in tries for session in own_tries]
             if self.score:
-                sessions = await self._scored(self.score, plan, sessions)
+                try:
+                    sessions = await self._scored(self.score, plan, sessions)
+                except NotFound as loss:
+                    raise SessionLost(f"A session was deleted, or lost with its node. {loss}") from loss
         # The early ones were downloaded while the group was still filling.
         is_incomplete = any(session.group_state is GroupState.INCOMPLETE for session in sessions)
         state = GroupState.INCOMPLETE if is_incomplete else GroupState.COMPLETE
@@ -267,11 +271,12 @@ class Runner:
         survivors = [session for session in sessions if session.outcome is not Outcome.ABORTED]
         try:
             for session, fields in zip(survivors, await _scores_of(score, survivors, plan.task), strict=True):
-                await control.score(session.id, fields)
+                await send_score(control, session.id, partial(control.score, session.id, fields["reward"]), fields)
             self._unscored_in_a_row = 0
         except BaseException as failure:
             for session in survivors:
-                await control.finish_session(session.id, {"interrupted": True}, is_brief=True)
+                with contextlib.suppress(TokentapeError):  # That mustn't hide the failure, or a cancellation.
+                    await control.finish_session(session.id, {"interrupted": True}, is_brief=True)
             if not isinstance(failure, Exception):
                 raise
             log.exception("The group %s is given up, because it couldn't be scored.", plan.name)
@@ -294,22 +299,24 @@ async def _leaving_reward_to_scorer(agent: Agent, session: Session, task: Any) -
     try:
         give_score(session, await agent(session, task))
     finally:
-        if session.reward is not None:
+        if is_reward(session.reward):  # A broken one stays, and aborts the session.
             session.rewards = {"agent": session.reward, **session.rewards}
-        session.reward = None
+            session.reward = None
 
 
 async def _scores_of(score: Scorer, sessions: list[Trajectory], task: Any) -> list[dict[str, Any]]:
     """All are checked before any is stored, since a reward that stands can't be changed by another try."""
 
     async def try_once() -> list[dict[str, Any]]:
-        scores = await score(list(sessions), task) if sessions else []
+        scores = await score(tuple(sessions), task) if sessions else []  # The scores go by this order, so it is fixed.
         fields: list[dict[str, Any]] = [
             dict(each) if isinstance(each, Mapping) else {"reward": each} for each in scores
         ]
-        if len(fields) != len(sessions) or any(each.get("reward") is None for each in fields):
+        if len(fields) != len(sessions) or not all(is_reward(each.get("reward")) for each in fields):
             raise TokentapeError(f"score has to give a reward for each of {len(sessions)} sessions: {scores!r}.")
-        return [Scoring.as_written(each | {"reward": float(each["reward"])}).model_dump() for each in fields]
+        if unknown := [name for each in fields for name in each if name not in Scoring.model_fields]:
+            raise TokentapeError(f"The score has {unknown[0]!r}, and its fields are {', '.join(Scoring.model_fields)}.")
+        return fields
 
     for delay in SCORING_DELAYS:
         try:

@@ -1,7 +1,9 @@
 """Rewards that are given after the episodes have ended."""
 
 import asyncio
+import copy
 import itertools
+import pickle
 
 import numpy as np
 import pytest
@@ -30,11 +32,12 @@ async def test_a_finished_session_is_scored_by_another_client_and_not_through_it
             await agent(session, None)
             with pytest.raises(TokentapeError, match="still open"):
                 await recorder.score(session.id, reward=1)
-        with pytest.raises(TokentapeError, match=r"recorder\.score"):
-            session.reward = 1
+        for handle in (session, copy.deepcopy(session), pickle.loads(pickle.dumps(session))):
+            with pytest.raises(TokentapeError, match=r"recorder\.score"):
+                handle.reward = 1
         with pytest.raises(TokentapeError, match="can't be trained"):
             await scorer.score(session.id, reward=float("nan"))
-        await scorer.score(session.id, reward=np.float32(0.5), rewards={"style": 1})
+        await scorer.score(session.id, reward=np.float32(0.5), rewards={"style": np.float32(1), "none": None})
     (group,) = (await recorder.feed("trainer").take(1, wait=0)).groups
     assert (group.members[0].trajectory.reward, group.members[0].trajectory.rewards) == (0.5, {"style": 1})
 
@@ -81,3 +84,54 @@ async def test_a_run_that_is_cancelled_while_it_scores_gives_its_group_up(record
     playing.cancel()
     await asyncio.wait([playing])
     assert (await recorder.feed("trainer").state())["begun"] == 0
+
+
+async def test_a_broken_reward_aborts_its_session_and_is_not_scored_as_a_missing_one(recorder):
+    rewards = iter([1, float("nan")])
+
+    async def member(session, task):
+        return await agent(session, task) * next(rewards)
+
+    async def score(trajectories, task):
+        return [each.rewards.get("agent", 0) for each in trajectories]
+
+    (group,) = await collect_groups(recorder, member, ["a"], group_size=2, progress=False, score=score)
+    assert [each.trajectory.reward for each in group.members] == [1]
+
+
+@pytest.mark.parametrize(
+    "signals",
+    [{"untrained": ["no such turn"]}, {"rewards": {"style": float("nan")}}, {"rewards": {"style": np.bool_(True)}}],
+    ids=str,
+)
+async def test_no_signal_of_a_scorer_costs_the_reward(recorder, signals):
+    async def score(trajectories, task):
+        return [{"reward": 0.5, **signals}]
+
+    (group,) = await collect_groups(recorder, agent, ["a"], group_size=1, progress=False, score=score)
+    assert [each.trajectory.reward for each in group.members] == [0.5]
+
+
+async def test_a_scorer_that_sorts_its_trajectories_gives_no_session_the_reward_of_another(recorder):
+    rewards = itertools.count()
+
+    async def member(session, task):
+        return await agent(session, task) * next(rewards)
+
+    async def score(trajectories, task):
+        trajectories.reverse()
+        return [each.rewards["agent"] for each in trajectories]
+
+    await collect_groups(recorder, member, ["a"], group_size=2, concurrency=1, progress=False, score=score)
+    assert [each.reward for each in await recorder.sessions()] == [None, None]
+
+
+async def test_a_supply_goes_on_when_a_session_is_lost_while_it_is_scored(rig, recorder):
+    async def score(trajectories, task):
+        if task == "lost":
+            await rig.http.delete(f"/sessions/{trajectories[0].id}")
+        return [1, 0]
+
+    await supply_feed(recorder, agent, ["lost", "kept"], feed="trainer", group_size=2, score=score, task=str)
+    (group,) = (await recorder.feed("trainer").take(2, wait=0)).groups
+    assert group.members[0].trajectory.task == "kept"
