@@ -105,7 +105,8 @@ class RunState(Struct, frozen=True, kw_only=True):
     def backlog(self, feed: Feed) -> int:
         """How many logged groups a feed hasn't committed."""
         logged = sum(max(0, log.last - max(feed.position.get(name, 0), log.pruned)) for name, log in self.logs.items())
-        return logged - len(feed.beyond)
+        kept = [log for log, number in feed.beyond if log in self.logs and number > self.logs[log].pruned]
+        return logged - len(kept)
 
     def owed_to(self, place: LogPlace | None) -> list[str]:
         """The feeds that haven't committed the group at a place, or one that has yet to be logged."""
@@ -124,5 +125,6 @@ class RunState(Struct, frozen=True, kw_only=True):
         if older.logs.keys() - newer.logs.keys():
             for name, feed in older.feeds.items():
                 known_feed = feeds.get(name, feed)
-                feeds[name] = structs.replace(known_feed, position=feed.position | known_feed.position)
+                beyond = known_feed.beyond | {entry for entry in feed.beyond if entry[0] not in known_feed.position}
+                feeds[name] = Feed(feed.position | known_feed.position, known_feed.ahead, beyond)
         return structs.replace(newer, logs=logs, feeds=feeds)

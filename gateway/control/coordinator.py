@@ -21,9 +21,12 @@ from recorder.errors import TokentapeError
 log = logging.getLogger("tokentape")
 
 SWEEP_SECONDS = 1.0
+_DESERTED_SECONDS = 300.0
+"""How long takes wait for the next member or reward of a group that no producer holds open. It may never come."""
 
 _IDLE_GROUPS = """
-    SELECT number, idle_timeout, (SELECT count(*) FROM sessions WHERE "group" = groups.number) FROM groups
+    SELECT number, idle_timeout, (SELECT count(*) FROM sessions WHERE "group" = groups.number),
+        owner ISNULL AND split = 'train' FROM groups
     WHERE is_awaited AND NOT EXISTS (SELECT * FROM sessions WHERE "group" = groups.number AND is_open = TRUE)
 """
 
@@ -94,10 +97,14 @@ class Coordinator:
         if rows and await self.policy.is_holding():
             seconds = 0.0
         before = self._idle_seconds
-        self._idle_seconds = {(number, had): before.get((number, had), -seconds) + seconds for number, _, had in rows}
-        if overdue := [(number, had) for number, timeout, had in rows if self._idle_seconds[number, had] >= timeout]:
+        idle = {(number, had): before.get((number, had), -seconds) + seconds for number, _, had, _ in rows}
+        self._idle_seconds = idle
+        self.feeds.deserted = {
+            number for number, _, had, is_left in rows if is_left and idle[number, had] >= _DESERTED_SECONDS
+        }
+        if overdue := [(number, had) for number, timeout, had, _ in rows if idle[number, had] >= timeout]:
             await self.links.catch_up_with_all()  # A member may have joined just now.
-            for number, _, had in self._tables.read(_IDLE_GROUPS):
+            for number, _, had, _ in self._tables.read(_IDLE_GROUPS):
                 if (number, had) in overdue:
                     await self._tables.write(partial(groups.stall, number=number))
             self.links.changes.announce()

@@ -2,7 +2,7 @@
 
 import asyncio
 import contextlib
-import itertools
+import heapq
 import math
 import re
 import statistics
@@ -36,11 +36,9 @@ HasLeft = Callable[[], Awaitable[bool]]
 _PART = re.compile(r"([0-9a-f]{12})([-_])([0-9]{1,18})")
 """In a position's text, `-` stands for all of a log up to a number, and `_` for that one entry."""
 _ENTRIES_AT_ONCE = 64
-_STEPS_IN_VIEW = 2
-"""Groups are sorted by urgency in stretches of the log, each this many times what paced producers may have begun."""
+_BY_PLACE = "place"
+_BY_URGENCY = 'version, "group"'
 _LONGEST_WAIT_SECONDS = 1.0
-_SECONDS_FOR_LATE_REWARDS = 300.0
-"""How long a take waits for the rewards of a group that its producer has left. They may never come."""
 _NO_INTEGER_VERSION = (
     "max_lag needs versions that are integers, and {}. Announce each step's number with POST /policy/resume, "
     "or label the engine's weights with it."
@@ -61,10 +59,15 @@ class _Scan:
 
 
 class Feeds:
-    """Every feed of a run."""
+    """Every feed of a run.
+
+    Attributes:
+        deserted: The begun training groups that nobody seems to work on any more. No take waits for them.
+    """
 
     def __init__(self, tables: Tables, policy: PolicyControl, sessions: Sessions) -> None:
         self.is_stopping = False
+        self.deserted: set[int] = set()
         self.metrics = FeedMetrics(lambda: {name: tables.run.backlog(feed) for name, feed in tables.run.feeds.items()})
         self._tables = tables
         self._policy = policy
@@ -169,11 +172,14 @@ class Feeds:
             scan = _Scan(rules, rollbacks, start)
         self._require_unpruned(name, scan.passed)
         pace = self._paces[name]
-        pace.lag = None
-        candidates = self._logged_after(scan.passed)
         if rules.versions and asked.on_stale == "wait":
             pace.note_take(self._text_of(start), asked.count, rules.versions)
-            candidates = self._by_urgency(candidates, pace, rules.versions)
+            running = self._running(pace, pace.version)  # First, so that one logged just now is met twice, not never.
+            logged = self._logged_after(scan.passed, _BY_URGENCY)
+            candidates = pace.in_turn(heapq.merge(logged, running, key=lambda each: each[:2]))
+        else:
+            pace.lag = None
+            candidates = self._logged_after(scan.passed, _BY_PLACE)
 
         scan.chosen = []
         kept_places = 0
@@ -206,42 +212,39 @@ class Feeds:
             raise InvalidRequest(_NO_INTEGER_VERSION.format("neither the policy nor current_version has one"))
         return GroupRules(versions=VersionRange(current - asked.max_lag, current))
 
-    def _logged_after(self, passed: Feed) -> Iterator[Candidate]:
+    def _logged_after(self, passed: Feed, order: str) -> Iterator[Candidate]:
+        """Most takes need few entries, so few are read at first. Each reading is longer, and begins at the start."""
         first = "SELECT place FROM entries WHERE log = ? AND number > ? ORDER BY number LIMIT 1"
         places = [row["place"] for part in passed.position.items() for row in self._tables.read(first, *part)]
         query = f"""
-            SELECT place, log, entries.number, "group", version FROM entries
-            LEFT JOIN groups ON groups.number = "group" WHERE place >= ? ORDER BY place LIMIT {_ENTRIES_AT_ONCE}
+            SELECT log, entries.number, "group", version FROM entries
+            LEFT JOIN groups ON groups.number = "group" WHERE place >= ? ORDER BY {order} LIMIT ?
         """
-        place = min(places, default=None)
-        while place is not None and (rows := self._tables.read(query, place)):
-            for _, log, number, group, version in rows:
-                if not passed.has_seen(log, number):
+        met: set[LogEntry] = set()
+        limit = _ENTRIES_AT_ONCE + len(passed.beyond)
+        while places:
+            rows = self._tables.read(query, min(places), limit)
+            for log, number, group, version in rows:
+                if not passed.has_seen(log, number) and (log, number) not in met:
+                    met.add((log, number))
                     yield Candidate(-math.inf if version is None else version, group or 0, (log, number))
-            place = rows[-1]["place"] + 1
+            if len(rows) < limit:
+                return
+            limit *= 8
 
-    def _by_urgency(self, logged: Iterator[Candidate], pace: Pace, allowed: VersionRange) -> Iterator[Candidate]:
-        """The running groups are read first, so that one which is logged just now is met twice rather than never."""
-        running = {group: Candidate(version, group, None) for group, version in self._running(allowed)}
-        stretch = _ENTRIES_AT_ONCE + _STEPS_IN_VIEW * (round(pace.later_room(allowed.newest)) + pace.step)
-        while (candidates := list(itertools.islice(logged, stretch))) or running:
-            for candidate in candidates:
-                running.pop(candidate.group, None)
-            yield from pace.in_turn([*candidates, *running.values()])
-            running = {}
-
-    def _running(self, allowed: VersionRange | None) -> list[tuple[int, float]]:
-        """The begun groups that can still be within the `allowed` versions, each with the one that it began under."""
-        oldest, newest = (float(allowed.oldest), float(allowed.newest)) if allowed else (-math.inf, math.inf)
+    def _running(self, pace: Pace, current: int | None) -> list[Candidate]:
+        """The begun groups that a feed can still give, by urgency."""
+        oldest, newest = -math.inf, math.inf
+        if pace.lag is not None and current is not None:
+            oldest, newest = float(current - pace.lag), float(current)
+            if self._policy.saved.step is None:  # Engines show a new label only after some groups have begun under it.
+                oldest -= pace.stride
         query = """
-            SELECT number, coalesce(version, ?1) AS began FROM groups
-            WHERE is_awaited AND split = 'train' AND began BETWEEN ?1 AND ?2 AND (
-                state = 'filling' OR owner NOTNULL
-                OR (SELECT max(json_extract(record, '$.finished_at')) FROM sessions WHERE "group" = groups.number) > ?3
-            )
+            SELECT coalesce(version, ?1) AS began, number FROM groups
+            WHERE is_awaited AND split = 'train' AND began BETWEEN ?1 AND ?2 ORDER BY began, +number
         """
-        rows = self._tables.read(query, oldest, newest, time.time() - _SECONDS_FOR_LATE_REWARDS)
-        return [(group, version) for group, version in rows]
+        rows = self._tables.read(query, oldest, newest)
+        return [Candidate(version, group, None) for version, group in rows if group not in self.deserted]
 
     def _offer(self, group: int, rules: GroupRules, needs_spread: bool) -> TakenGroup | SkippedGroup | None:
         """A logged group, to be given or skipped. None if it has to wait for a worker on another machine."""
@@ -303,8 +306,9 @@ class Feeds:
         """A take that waits is never starved. What it has skipped stays uncommitted, and so doesn't count meanwhile."""
         feed, pace = self._feed(name), self._paces.get(name, Pace())
         current = None if pace.lag is None else await self._policy.current_version()
-        allowed = None if pace.lag is None or current is None else VersionRange(current - pace.lag, current)
-        untaken = len(self._running(allowed)) + self._tables.run.backlog(pace.dealt_with)
+        if self._policy.saved.step is None and current is not None and pace.version is not None:
+            current = max(current, pace.version)  # An idle engine's label may be an old one.
+        untaken = len(self._running(pace, current)) + self._tables.run.backlog(pace.dealt_with)
         if untaken < pace.wanted:
             return True
         if untaken >= pace.most_untaken(current):
@@ -312,7 +316,9 @@ class Feeds:
         if feed.ahead is None or (pace.wanted and untaken < feed.ahead):
             return True
         skipped = self._tables.read("SELECT log, number FROM passed_over WHERE feed = ?", name)
-        return self._state(name).begun - sum(not feed.has_seen(*entry) for entry in skipped) < feed.ahead
+        begun = self._state(name).begun - sum(not feed.has_seen(*entry) for entry in skipped)
+        is_starved = name in self._paces and not pace.is_filled
+        return begun - (len(self.deserted) if is_starved else 0) < feed.ahead
 
     async def _may_wait(self, deadline: float, has_left: HasLeft) -> bool:
         return time.monotonic() < deadline and not self.is_stopping and not await has_left()

@@ -94,7 +94,7 @@ def forget_if_empty(db: Transaction, number: int) -> None:
 
 
 def roll_back(db: Transaction, to: int) -> None:
-    """Discard the versions above one."""
+    """Discard the versions above one. A group that is left without a version is the first that a take looks at."""
     policy = replace(db.run.policy, rollbacks=(*db.run.policy.rollbacks, Rollback(time.time(), to)))
     db.announce(policy=policy)
     may_be_later = "coalesce(json_extract(record, '$.tally.version_range.newest') > ?, TRUE)"
@@ -102,6 +102,8 @@ def roll_back(db: Transaction, to: int) -> None:
     for record in [record_in(text) for (text,) in db.execute(later, (float(to),))]:
         if was_rolled_back(record, policy):
             db.execute("UPDATE sessions SET rolled_back = TRUE, needs_mark = TRUE WHERE id = ?", (record.id,))
+    discarded = 'SELECT "group" FROM entries JOIN sessions USING ("group") WHERE rolled_back'
+    db.execute(f"UPDATE groups SET version = NULL WHERE version > ? AND number IN ({discarded})", (float(to),))
 
 
 def give_up_unserved(db: Transaction, served: Collection[str]) -> None:
@@ -262,7 +264,10 @@ def _enter(db: Transaction, place: LogPlace, group: int | None) -> None:
     filling_an_empty_one = 'ON CONFLICT (log, number) DO UPDATE SET "group" = excluded."group" WHERE "group" ISNULL'
     db.execute(f"{entry} {filling_an_empty_one}", (place.log, place.number, place.at, group))
     db.execute('UPDATE sessions SET needs_mark = TRUE WHERE "group" = ? AND NOT is_open', (group,))
-    oldest = "SELECT min(json_extract(record, '$.tally.version_range.oldest')) FROM sessions WHERE \"group\" = ?1"
+    oldest = """
+        SELECT min(json_extract(record, '$.tally.version_range.oldest')) FROM sessions WHERE "group" = ?1
+        GROUP BY "group" HAVING NOT max(rolled_back)
+    """
     db.execute(f"UPDATE groups SET version = ({oldest}) WHERE number = ?1", (group,))
     db.run = db.run.with_log(place.log, Log(last=place.number))
 

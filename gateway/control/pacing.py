@@ -48,12 +48,14 @@ class Pace:
     _start: str = ""
     _given: dict[str, int] = field(default_factory=dict)
     """Under this version, the groups of the take that began at each position. One that is repeated so counts once."""
+    _given_earlier: int = 0
+    """How many of them the takes before the latest have got."""
     _last_step: int = 0
 
     @property
     def step(self) -> int:
         """How many groups are trained under one version."""
-        return max(self._last_step, sum(self._given.values()) - self._given.get(self._start, 0) + self._asked)
+        return max(self._last_step, self._given_earlier + self._asked)
 
     def note_take(self, start: str, count: int, allowed: VersionRange) -> None:
         """Take note of a take that begins at the position `start`, and waits for groups that would go stale."""
@@ -63,6 +65,7 @@ class Pace:
             self._given.clear()
         self.version, self.lag = allowed.newest, allowed.newest - allowed.oldest
         self._start, self._asked = start, count
+        self._given_earlier = sum(self._given.values()) - self._given.get(start, 0)
 
     def note_given(self, count: int) -> None:
         """Take note of how many groups that take has got."""
@@ -77,13 +80,16 @@ class Pace:
         """How many groups may be begun and not taken, when the policy has the `current` version."""
         if self.lag is None or self.version is None:
             return float("inf")
-        is_being_trained = self.is_filled and current is not None and current <= self.version
-        return self.later_room(self.version) + (0 if is_being_trained else self.step)
+        if current is not None and current > self.version:  # The next step is about to take.
+            return self.later_room(self.version) + self.step
+        # A trainer may take the next step's batch early, while new groups still begin under the version before.
+        later = self.later_room(self.version if current is None else current)
+        return later + (0 if self.is_filled and current is not None else self.step - self._given_earlier)
 
     def in_turn(self, candidates: Iterable[Candidate]) -> Iterator[Candidate]:
-        """The candidates by urgency, less the running ones that can be left to later steps."""
+        """The candidates, which come by urgency, less the running ones that can be left to later steps."""
         left_for_later = 0
-        for candidate in sorted(candidates, key=lambda each: each[:2]):
+        for candidate in candidates:
             if not candidate.entry and left_for_later < self.later_room(candidate.version):
                 left_for_later += 1
             else:

@@ -1,12 +1,19 @@
 """Under a limit on the lag, no group is lost for being slow."""
 
+import asyncio
+import secrets
+import sys
+
 import pytest
 
 from benchmarks.slow_groups import train
 from tests.support import virtual_time
+from tests.support.engine import ScriptedEngine
 from tests.support.groups import member, names, take, whole_group
 from tests.support.models import chat_model, tiny_folder
+from tests.support.processes import gateway_process
 from tests.support.rig import quick_rig, running_rig
+from trainer_bridge import Recorder
 
 
 async def announce(rig, version):
@@ -34,6 +41,59 @@ async def test_a_running_group_keeps_its_place_and_a_position_holds_what_was_tak
         assert rest["position"].endswith("-4")
 
 
+async def room(rig):
+    """How many groups the feed's producers are let begin now."""
+    for count in range(20):
+        if not (await rig.control("/groups", name=secrets.token_hex(4), size=1, feed="trainer"))["begun"]:
+            return count
+    return None
+
+
+async def test_a_step_of_several_takes_lets_no_more_begin_than_the_steps_can_take(rig):
+    await announce(rig, 1)
+    await member(rig, "a", 1)
+    await take(rig, 1, max_lag=1, after=(await take(rig, 1, max_lag=1))["position"])
+    assert await room(rig) == 1 + 2
+
+
+async def test_a_batch_that_is_taken_a_step_early_lets_none_begin_that_would_be_stale(rig):
+    await announce(rig, 1)
+    await take(rig, 2, max_lag=1, current_version=2)
+    assert await room(rig) == 2
+
+
+async def test_a_group_that_began_before_its_engines_new_label_was_seen_keeps_its_place(rig):
+    rig.engine.version = "1"
+    await member(rig, "old", 1)
+    rig.engine.version = "2"
+    await member(rig, "slow", 2)
+    await member(rig, "quick", 1)
+    assert names(await take(rig, 1, max_lag=0)) == []
+    await member(rig, "slow", 2)
+    assert names(await take(rig, 1, max_lag=0)) == ["slow"]
+
+
+async def test_a_slow_group_is_found_behind_any_number_of_quick_ones(rig):
+    await announce(rig, 1)
+    await member(rig, "slow", 2)
+    for number in range(70):
+        await member(rig, f"quick {number}", 1)
+    await member(rig, "slow", 2)
+    assert names(await take(rig, 1, max_lag=0)) == names(await take(rig, 1, max_lag=sys.maxsize)) == ["slow"]
+    assert len(names(await take(rig, max_lag=0))) == 71
+
+
+async def test_discarded_groups_leave_no_gap_in_the_position_until_their_version_comes_round(rig):
+    await announce(rig, 100)
+    await member(rig, "logged", 1)
+    await member(rig, "running", 2)
+    await announce(rig, 1)
+    await member(rig, "running", 2, outcome="aborted")
+    await member(rig, "new", 1)
+    taken = await take(rig, 1, max_lag=1)
+    assert (names(taken), taken["skipped"], taken["position"][-2:]) == (["new"], {"rolled_back": 2}, "-3")
+
+
 async def test_a_skipped_group_is_named_with_its_task_and_reward(rig):
     await whole_group(rig, "old", task="sums")
     await announce(rig, 5)
@@ -55,12 +115,45 @@ def test_a_quarter_of_what_is_trained_is_slow_if_a_quarter_of_the_tasks_are(tmp_
 
 
 @pytest.mark.slow
-def test_a_reward_that_never_comes_holds_a_take_up_for_five_minutes(tmp_path):
+@pytest.mark.parametrize(("size", "reward"), [(1, None), (2, 1)], ids=["reward", "member"])
+def test_a_reward_or_a_member_that_never_comes_holds_a_take_up_for_five_minutes(tmp_path, size, reward):
     async def wait_for_the_take():
         async with running_rig(tmp_path, chat_model(tiny_folder())) as rig:
             await announce(rig, 1)
-            await member(rig, "unscored", 1, reward=None)
+            await member(rig, "deserted", size, reward)
             await whole_group(rig, "scored")
             return [names(await take(rig, 1, max_lag=0, wait=110)) for _ in range(3)]
 
     assert virtual_time.run(wait_for_the_take()) == [[], [], ["scored"]]
+
+
+@pytest.mark.slow
+def test_a_group_whose_scorer_has_died_does_not_starve_a_trainer_that_polls(tmp_path):
+    async def poll():
+        async with running_rig(tmp_path, chat_model(tiny_folder())) as rig:
+            await rig.http.put("/feeds/trainer", json={"ahead": 1})
+            await member(rig, "unscored", 1, reward=None)
+            await asyncio.sleep(310)
+            before_the_take = await room(rig)
+            await take(rig, 1)
+            return before_the_take, await room(rig)
+
+    assert virtual_time.run(poll()) == (0, 1)
+
+
+@pytest.mark.slow
+async def test_what_was_committed_out_of_order_stays_so_when_two_runs_are_joined(tmp_path):
+    async with quick_rig(tmp_path / "tape", shard=1) as rig:
+        await announce(rig, 1)
+        await member(rig, "slow", 2)
+        await member(rig, "quick", 1)
+        await member(rig, "slow", 2)
+        await rig.control("/feeds/trainer/commit", position=(await take(rig, 1, max_lag=1))["position"])
+    async with quick_rig(tmp_path / "tape", shard=0) as rig:
+        await take(rig)
+    async with (
+        ScriptedEngine(chat_model(tiny_folder()).vocabulary).serving() as engine,
+        gateway_process(tmp_path, "--model", tiny_folder(), "--engine", engine.url, "--workers", 2) as (url, _),
+        Recorder.connect(url) as recorder,
+    ):
+        assert [group.name for group in (await recorder.feed("trainer").take(2, wait=0)).groups] == ["quick"]
