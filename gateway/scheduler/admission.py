@@ -41,6 +41,7 @@ _LONG_IDLE_IN_CALLS = 2.0
 _LONG_IDLE_IN_GAPS = 3.0
 
 _TICK_SECONDS = 0.25
+_USUAL_GROUP = 8
 _MEMBERS_TOGETHER = 16
 _TOLERATED_LOAD = 1.25
 _REMEMBERED_GROUPS = 10_000
@@ -60,13 +61,14 @@ class _Mean:
         self.value += (value - self.value) / min(self.count, _VALUES_IN_A_MEAN)
 
 
-@dataclass(slots=True)
+@dataclass(eq=False, slots=True)
 class _Group:
     """Its members begin with the same prompt, so a cache that serves them all reads that once."""
 
     priority: float
     members: int = 0
     cache: Cache | None = None
+    is_named: bool = False
 
 
 @dataclass(eq=False, slots=True)
@@ -138,7 +140,7 @@ class Admission:
         """A session's seat. A new group counts as older by the time that it should take, so as not to end last."""
         if seat := self._seats.get(session_id):
             return seat
-        group = _Group(time.monotonic() - expected_seconds)
+        group = _Group(time.monotonic() - expected_seconds, is_named=bool(group_name))
         routing_key = session_id
         if group_name:
             group = self._groups.setdefault(group_name, group)
@@ -231,7 +233,7 @@ class Admission:
         for history in seat.histories:
             history.drop()
         if seat.cache:
-            seat.cache.sessions -= 1
+            _count(seat, -1)
             self._serve(seat.cache)
 
     def share_with(self, others: Mapping[str, float]) -> dict[str, float]:
@@ -391,7 +393,12 @@ class Admission:
             fewest = min(cache.sessions for cache in caches)
             if shared.sessions < _TOLERATED_LOAD * fewest + _MEMBERS_TOGETHER:
                 return shared
-        return min(caches, key=lambda cache: (self._load(cache), cache.sessions))
+        return min(caches, key=self._coming_load)
+
+    def _coming_load(self, cache: Cache) -> tuple[float, int]:
+        """Members arrive in any order, so a group counts as whole from its first one."""
+        sessions = max(cache.sessions, _USUAL_GROUP * len(cache.groups))
+        return self._load(cache) + (sessions - cache.sessions) * self._first_tokens.value, sessions
 
     def _grant(self, ticket: Ticket, cache: Cache | None, gets_room: bool = True) -> None:
         """Without a `cache`, the call goes on to wait for an engine, and is placed when there is one."""
@@ -402,10 +409,9 @@ class Admission:
     def _put(self, ticket: Ticket, cache: Cache, gets_room: bool = True) -> None:
         seat, history = ticket.seat, ticket.history
         if seat.cache is not cache:
-            if seat.cache:
-                seat.cache.sessions -= 1
-            cache.sessions += 1
+            _count(seat, -1)
             seat.cache = seat.group.cache = cache
+            _count(seat, 1)
         if not history:
             cache.starting[seat] = time.monotonic()
             return
@@ -419,3 +425,12 @@ class Admission:
         if not gets_room:
             history.drop()
         self._shed(cache)
+
+
+def _count(seat: Seat, change: int) -> None:
+    """Add a session to those of its cache, or take it away."""
+    if cache := seat.cache:
+        cache.sessions += change
+        cache.groups[seat.group] += change * seat.group.is_named
+        if not cache.groups[seat.group]:
+            del cache.groups[seat.group]

@@ -115,6 +115,7 @@ class Cache:
         """The histories of the running calls, each in full, since each step of the engine reads them so."""
         self.was_busy_at = -math.inf
         self.sessions = 0
+        self.groups: Counter[Hashable] = Counter()
         self.starting: OrderedDict[Hashable, float] = OrderedDict()
         """The sessions that were let in and have yet to make a call, each with the time."""
         self._share = 1.0

@@ -40,7 +40,7 @@ async def place(rig, groups, size, is_shuffled):
 async def test_each_prompt_is_read_once_and_no_cache_has_much_more_than_its_share(rig, groups, size, is_shuffled):
     placed = await place(rig, groups, size, is_shuffled)
     assert len(set(placed)) == groups
-    assert max(Counter(engine for _, engine, _ in placed).values()) <= 1.5 * len(placed) / 4
+    assert max(Counter(engine for _, engine, _ in placed).values()) <= 1.25 * len(placed) / 4
 
 
 @pytest.mark.slow
