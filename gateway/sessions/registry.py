@@ -208,7 +208,8 @@ class SessionRegistry:
 
     def _interruption_of(self, session: OpenSession) -> Reason | None:
         """The store would show a stop only after the restart, although no further request can arrive."""
-        return session.requests.interruption or (Reason.GATEWAY_STOPPED if self.holds.is_stopping else None)
+        earlier = None if session.requests.is_going_on else session.requests.interruption
+        return earlier or (Reason.GATEWAY_STOPPED if self.holds.is_stopping else None)
 
     def _accepts_key(self, session: OpenSession, key_hash: str) -> bool:
         if session.record.implicit and self._opens_on_demand:

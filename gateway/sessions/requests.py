@@ -67,6 +67,11 @@ class Requests:
         ended = [record for record in self._records if record.ended_at < math.inf]
         return Evidence(tuple(latest(ended)), self.interruption)
 
+    @property
+    def is_going_on(self) -> bool:
+        """Whether a request is running whose end will show that the session has got over an interruption."""
+        return any(request.record.kind in _GOING_ON for request in self.running)
+
     def clock(self, until: float | None = None) -> ClockReading:
         """Read the session's clock, as of now or of a recent moment."""
         until = until or time.time()

@@ -149,3 +149,22 @@ async def test_a_wait_that_a_crash_cut_stays_given_back(tmp_path):
         await request
     async with quick_rig(tmp_path / "as a kill leaves it") as agent.rig:
         assert await agent.uncharged() >= before
+
+
+async def test_a_request_that_is_running_shows_that_its_session_has_got_over_a_restart(tmp_path):
+    """An agent that has given up on it may say that it has ended before the gateway learns of the hang-up."""
+
+    async def is_interrupted():
+        return (await rig.http.get(f"/sessions/{agent.id}/clock")).json()["is_interrupted"]
+
+    async with quick_rig(tmp_path) as rig:
+        agent = await rig.session()
+    async with quick_rig(tmp_path) as agent.rig:
+        rig = agent.rig
+        assert await is_interrupted()
+        rig.engine.then(gate=(ends := asyncio.Event()))
+        reply = asyncio.create_task(agent.chat([user("Hello.")]))
+        await until(lambda: rig.engine.log)
+        assert not await is_interrupted()
+        ends.set()
+        await reply
