@@ -82,6 +82,7 @@ class Sessions:
             seconds = (await asyncio.shield(self._length_for_group(new.task, new.group or session_id))).get(new.task, 0)
         async with self._admitting(session_id, new) as (link, admitted):
             if not link.serves_turns:
+                await link.worker.make_way(session_id, caller)
                 raise Conflict(f"Session {session_id} exists. Choose another id.")
             admitted = admitted._replace(expected_seconds=seconds)
             return link, await link.worker.create(given | {"id": session_id}, admitted, caller, excerpt)

@@ -115,6 +115,10 @@ class Worker:
         """Abort a session, if it is still open, because its owner has died."""
         await self.sessions.abort_for_lost_owner(session_id)
 
+    async def make_way(self, session_id: str, caller: str | None) -> None:
+        """Abort a session whose create is repeated, on a shard that no longer serves turns."""
+        await self.sessions.make_way(session_id, caller)
+
     async def delete(self, session_id: str, caller: str | None) -> None:
         """Finish a session and remove it from the store."""
         await self.sessions.delete(session_id, partial(self._require_owner, caller=caller))

@@ -206,6 +206,14 @@ class SessionRegistry:
                 session.count(Reason.OWNER_LOST)
                 await session.abandon(Reason.OWNER_LOST)
 
+    async def make_way(self, session_id: str, owner: str | None) -> None:
+        """Abort a session that its owner never got to use, and that can get no turns here. Its place is kept."""
+        async with self._lock(session_id):
+            session = await self._find(session_id)
+            if session and session.is_unused and owner and session.record.owner == owner:
+                aborted = {"outcome": "aborted", "reason": Reason.GATEWAY_STOPPED, "retry": True}
+                await session.finish(Finish.model_validate(aborted))
+
     def _interruption_of(self, session: OpenSession) -> Reason | None:
         """The store would show a stop only after the restart, although no further request can arrive."""
         earlier = None if session.requests.is_going_on else session.requests.interruption

@@ -108,8 +108,7 @@ class Control:
 
     async def create_session(self, options: Mapping[str, Any]) -> Json:
         """Open a session with the options of `POST /sessions`, and return its `id`, `base_url` and `api_key`."""
-        # The id is chosen here, so that a create whose answer was lost makes no second session.
-        creating = asyncio.create_task(self.json("/sessions", {"id": secrets.token_hex(12), **options}))
+        creating = asyncio.create_task(self._create(options))
         try:
             created = await asyncio.shield(creating)
             self._heartbeat.keep_alive(created.get("id"))
@@ -120,6 +119,17 @@ class Control:
                 await self.finish_session((await creating)["id"], {"interrupted": True})
             raise
         return created
+
+    async def _create(self, options: Mapping[str, Any]) -> Json:
+        """The id is chosen here, so that a create whose answer was lost makes no second session."""
+        session_id = secrets.token_hex(12)
+        try:
+            return await self.json("/sessions", {"id": session_id, **options})
+        except ControlError as refusal:
+            if session_id not in str(refusal):
+                raise
+        # The first one was made by a worker that is gone, and has given its place in its group up.
+        return await self.json("/sessions", {"id": secrets.token_hex(12), **options})
 
     async def _wait_for_room(self, session_id: str) -> None:
         """One poll serves all that wait, since thousands of open calls would take every connection."""

@@ -6,12 +6,14 @@ import signal
 import time
 from contextlib import AsyncExitStack
 from pathlib import Path
+from types import SimpleNamespace
 
 import httpx
 import pytest
 
 from recorder.store.locks import has_writer
 from recorder.store.prune import prune
+from tests.support.agents import ask
 from tests.support.archives import ids_by_file
 from tests.support.engine import ScriptedEngine
 from tests.support.groups import names, take
@@ -19,7 +21,8 @@ from tests.support.models import chat_model, tiny, tiny_folder
 from tests.support.processes import TOKENTAPE, free_port, gateway_process, started
 from tests.support.replicas import writer_of
 from tests.support.rig import Rig, running_rig, until, user
-from trainer_bridge import export
+from trainer_bridge import Recorder, export
+from trainer_bridge.client.recorder import control_of
 
 pytestmark = pytest.mark.slow
 
@@ -90,6 +93,20 @@ async def test_after_a_crash_and_a_restart_with_fewer_workers_every_session_can_
         os.killpg(front.pid, signal.SIGKILL)
     async with serving(rig, workers=1):
         assert [(await rig.control(f"/sessions/{name}/finish"))["outcome"] for name in "ad"] == ["aborted"] * 2
+
+
+async def test_a_create_whose_answer_was_lost_goes_through_although_its_worker_is_gone(rig, monkeypatch):
+    async with Recorder.connect(rig.url, "k") as recorder:
+        ids = iter(["lost", "anew"])
+        async with serving(rig, workers=2):
+            await control_of(recorder).json("/sessions", {"id": "lost", "group": "a", "group_size": 1})
+        monkeypatch.setattr("trainer_bridge.client.control.secrets", SimpleNamespace(token_hex=lambda _: next(ids)))
+        async with serving(rig, workers=1):
+            async with recorder.session("a", group_size=1) as session:
+                await ask(session, user("Hello."))
+                session.reward = 1
+            (group,) = (await recorder.feed("trainer").take(1, wait=0)).groups
+    assert [member.trajectory.id for member in group.members] == ["anew"]
 
 
 async def test_a_front_starts_while_its_engine_is_down_and_in_a_folder_with_a_recorder_py(rig, tmp_path):
