@@ -177,8 +177,12 @@ async def test_a_thousand_abandoned_sessions_expire_with_their_keys_and_leave_me
 
     await until(expired, 60)
     assert (await agents[0].post(messages=HELLO)).status_code == 410
-    gc.collect()
-    assert not [each for each in gc.get_objects() if type(each) is OpenSession and each.record.group == "abandoned"]
+
+    def are_all_gone():
+        gc.collect()
+        return not [each for each in gc.get_objects() if type(each) is OpenSession and each.record.group == "abandoned"]
+
+    await until(are_all_gone)  # The last to expire is listed a moment before it is let go.
 
 
 @pytest.mark.parametrize("fields", [{}, {"stream": True}, {"n": 2}, {"n": 0}], ids=["whole", "live", "two", "refused"])
