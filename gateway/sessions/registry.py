@@ -174,14 +174,17 @@ class SessionRegistry:
             if time.monotonic() - last_beat >= BEAT_SECONDS:
                 last_beat = time.monotonic()
                 await self.beat()
-            for session in self._open.values():
-                session.renew_if_waiting()
+            self._renew_the_waiting()
             try:
                 for record in await self.store.read(lambda shard: shard.expired(time.time())):
                     if record.expires_at + self.holds.seconds() - record.clock.held_at_last_use <= time.time():
                         await self._expire(record.id)
             except StoreError as error:
                 log.error("An idle session can't be ended. %s", error)
+
+    def _renew_the_waiting(self) -> None:
+        for session in self._open.values():
+            session.renew_if_waiting()
 
     async def beat(self) -> None:
         """Save the held time, from which the next gateway on this shard goes on."""
