@@ -102,7 +102,7 @@ def test_check_accepts_the_engines_own_model_and_no_other(server):
     own, other = (tokentape("check", "--model", f, "--engine", server[1]) for f in (smol_folder(), qwen3_folder()))
     assert (own.returncode, "skipped" in own.stdout) == (0, False), own.stdout
     print(own.stdout)
-    assert (other.returncode, "encodes text otherwise" in other.stdout) == (1, True), other.stdout
+    assert (other.returncode, "another vocabulary" in other.stdout) == (1, True), other.stdout
 
 
 async def test_the_audit_can_score_on_the_engine_itself(server, rig):
