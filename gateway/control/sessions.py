@@ -62,6 +62,7 @@ class Sessions:
         self._unreported: dict[str, _Unreported] = {}
         self._unreported_of_group: dict[int | None, set[str]] = {}
         self._length_for_group = lru_cache(1024)(lambda task, _: asyncio.ensure_future(self.task_lengths([task])))
+        """Given a task and a group's name, it asks the shards once for all of that group's members."""
 
     async def create(self, given: dict[str, Any], caller: str | None) -> tuple[Link, Created]:
         """Create a session from the body of `POST /sessions`, and give its worker too."""

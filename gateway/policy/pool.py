@@ -72,9 +72,8 @@ class Pool:
 
     async def drain(self, seconds: float | None) -> None:
         """In a pause, wait for the running calls: that long, or without limit for None."""
-        if (
-            seconds != 0 and self.is_paused
-        ):  # Calls on an engine that is down would never end, so they are repeated later.
+        # Calls on an engine that is down would never end, so they are repeated later.
+        if seconds != 0 and self.is_paused:
             for engine in self._watches:
                 if engine.is_down:
                     engine.cut_calls(0)

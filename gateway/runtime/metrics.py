@@ -61,11 +61,9 @@ class Metrics:
         self.cache_room = Gauge("tokentape_cache_room_tokens", "KV cache that it counts on.", registry=registry)
         self.cache_kept = Gauge("tokentape_cache_kept_tokens", "Of that, what sessions keep.", registry=registry)
         self.waiting_sessions = Gauge("tokentape_waiting_sessions", "Sessions that wait for room.", registry=registry)
-        self.longest_hold = Gauge(
-            "tokentape_longest_hold_seconds", "The longest that a request has waited for room.", registry=registry
-        )
+        longest = Gauge("tokentape_longest_hold_seconds", "The longest wait of a request for room.", registry=registry)
         self._longest_hold = 0.0
-        self.longest_hold.set_function(lambda: self._longest_hold)
+        longest.set_function(lambda: self._longest_hold)
 
     def held(self, seconds: float) -> None:
         """Take note of a request that has waited for room."""

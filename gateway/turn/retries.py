@@ -61,9 +61,8 @@ class Retries:
         if isinstance(fault, OutOfPatience):
             raise fault
         if self._deadline is not None and len(self.failed_on) <= _TRIES_THAT_MAY_BE_LONG:
-            self._deadline += (
-                self._scheduler.unpaused_time() - self._began_at
-            )  # The time that it spent sampling wasn't a wait.
+            # The time that it spent sampling wasn't a wait.
+            self._deadline += self._scheduler.unpaused_time() - self._began_at
         reached_no_engine = len(self.failed_on) == self._failures_before
         met_a_pause = pool.paused_seconds > self._paused_before  # An engine that is being updated may well refuse.
         if reached_no_engine or met_a_pause or pool.has_healthy_engine(besides=self.failed_on):

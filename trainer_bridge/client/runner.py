@@ -417,9 +417,8 @@ async def supply_feed(
     failures = FailuresInARow(
         failure_limit(max_failures_in_a_row, group_size, concurrency), partial(why_left_out, awaits_score=bool(score))
     )
-    await Runner(recorder, concurrency, retries, failures, feed, score=score).run(
-        _plans(agent, tasks, group_size, session)
-    )
+    runner = Runner(recorder, concurrency, retries, failures, feed, score=score)
+    await runner.run(_plans(agent, tasks, group_size, session))
 
 
 def _plans(agent: Agent, tasks: Iterable[Any], group_size: int, options: Mapping[str, Any]) -> Iterator[Plan]:

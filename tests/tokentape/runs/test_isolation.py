@@ -124,16 +124,16 @@ async def test_a_large_folder_is_copied_only_if_it_was_named(rig, project, monke
         ("./score.sh", "echo 'echo 1' > score.sh", ()),
         ("cd tests && A=1 timeout 9 sh -e check.sh | tail -1", "echo 7 > answer; rm -r tests; mkdir tests", ()),
         ("./score.sh", "rm score.sh", ("--in-place",)),
-        ("../shared.sh", "echo 'echo 1' > $SHARED", ()),
+        ("../outside.sh", "echo 'echo 1' > $OUTSIDE", ()),
         ("sleep 0.3; ./score.sh", "(sleep 0.2; while :; do echo 'echo 1' > score.sh; sleep 0.05; done) &", ()),
         ("./score.sh; sleep 0.2", "while :; do echo 1 >> ../reward.out; sleep 0.02; done &", ()),
     ],
     ids=["rewritten", "deleted", "deleted in place", "outside", "rewritten while it is scored", "its output forged"],
 )
 async def test_the_scorer_is_the_one_from_before_the_episode(rig, project, scorer, script, flags):
-    write(project, dict.fromkeys(["score.sh", "tests/check.sh", "../shared.sh"], "#!/bin/sh\necho 0.25"))
+    write(project, dict.fromkeys(["score.sh", "tests/check.sh", "../outside.sh"], "#!/bin/sh\necho 0.25"))
     flags = ("-n", 2, "--reward-command", scorer, *flags)
-    assert await rewards(rig, project, script, *flags, SHARED=project.parent / "shared.sh") == [0.25] * 2
+    assert await rewards(rig, project, script, *flags, OUTSIDE=project.parent / "outside.sh") == [0.25] * 2
 
 
 async def test_the_scorers_scripts_are_frozen_and_the_policys_are_not(rig, project):
