@@ -195,6 +195,7 @@ class NewSession(SessionOptions):
     group: str | None = Field(None, min_length=1, max_length=1024)
     group_size: int | None = Field(None, strict=True, ge=1, le=limits.GROUP_SIZE)
     task: str | None = Field(None, min_length=1, max_length=1024)
+    environment: _Name | None = None
     split: Split = Split.TRAIN
     sampling: Sampling = PLAIN
     metadata: dict[str, JsonValue] = {}

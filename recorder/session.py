@@ -174,6 +174,7 @@ class SessionRecord(Struct, frozen=True, kw_only=True):
     group_state: GroupState | None = None
     """A copy of the group's, which the coordinator keeps current from when the session has ended."""
     task: str | None = None
+    environment: str | None = None
     split: Split = Split.TRAIN
     model: str
     """The digest that names the session's tokenizer and template in the store."""

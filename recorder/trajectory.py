@@ -123,6 +123,7 @@ class Trajectory:
         metadata: The caller's own data about the session.
         counters: How often each event happened, such as `sampling_overridden`. `docs/data.md` lists them.
         task: What the groups of one task share, over epochs and checkpoints, if the caller named it.
+        environment: The source of tasks that it was drawn from, if the caller named one.
         split: `train`, or `eval` for a session that only measures the policy.
         group_size: How many members its group was declared to have, if it was.
         group_state: For such a group, how it stood when this was read: `filling`, `complete` or `incomplete`.
@@ -160,6 +161,7 @@ class Trajectory:
     group_id: str = ""
     rolled_back: bool = False
     image_bytes: ImageBytes = field(default_factory=dict, repr=False)
+    environment: str | None = None
 
     @property
     def streams(self) -> tuple[Stream, ...]:

@@ -157,6 +157,7 @@ class Listed(Finished):
     metadata: dict[str, Any]
     counters: dict[str, int]
     task: str | None
+    environment: str | None
     split: Split
     group_size: int | None
     group_state: GroupState | None

@@ -40,7 +40,7 @@ log = logging.getLogger("tokentape")
 SWEEP_SECONDS = 1.0
 BEAT_SECONDS = 2.0
 
-_CHOSEN_BY_THE_CALLER = ("group", "task", "split", "sampling", "metadata")
+_CHOSEN_BY_THE_CALLER = ("group", "task", "environment", "split", "sampling", "metadata")
 _WRONG_KEY = "This key doesn't open this session. Use the api_key that creating the session gave."
 
 Check = Callable[[SessionRecord], None]
@@ -317,6 +317,7 @@ class SessionRegistry:
             group_size=size,
             group_state=GroupState.FILLING if size else None,
             task=new.task,
+            environment=new.environment,
             split=new.split,
             model=self._model,
             created_at=now,

@@ -26,7 +26,8 @@ _CHANGING_COLUMNS = (
     *("expires_at", "evidence", "clock", "outcome", "reason", "reward", "finished_at", "counters", "tally"),
     *("additions", "checksum", "owner", "group_state", "version"),
 )
-_FIXED_COLUMNS = ("id", '"group"', "model", "created_at", "implicit", "key_hash", "group_id", "task", "split")
+_LABELS = ("group_id", "task", "environment", "split")
+_FIXED_COLUMNS = ("id", '"group"', "model", "created_at", "implicit", "key_hash", *_LABELS)
 _INSERT_SESSION = f"""
     INSERT INTO sessions (number, {", ".join(_FIXED_COLUMNS + _CHANGING_COLUMNS)})
     VALUES (?{", ?" * len(_FIXED_COLUMNS + _CHANGING_COLUMNS)})
@@ -65,7 +66,8 @@ class _Details(msgspec.Struct):
 def insert_session(db: sqlite3.Connection, record: SessionRecord, number: int | None = None) -> None:
     """Write the rows of a new session, in the caller's transaction. By default it gets the next `number`."""
     identity = (record.id, record.group, record.model, record.created_at, record.implicit, record.key_hash)
-    db.execute(_INSERT_SESSION, (number, *identity, record.group_id, record.task, record.split, *_state(record)))
+    labels = [getattr(record, name) for name in _LABELS]
+    db.execute(_INSERT_SESSION, (number, *identity, *labels, *_state(record)))
     db.execute(
         "INSERT INTO settings VALUES (?, ?, ?, ?)",
         (record.id, _json(record.sampling), _json(record.options), _json(record.metadata)),

@@ -406,6 +406,7 @@ class ListedSession:
     group_size: int | None = None
     group_state: GroupState | None = None
     rewards: dict[str, float] = field(default_factory=dict)
+    environment: str | None = None
 
 
 async def list_sessions(control: Control, filters: Mapping[str, str | None]) -> list[ListedSession]:

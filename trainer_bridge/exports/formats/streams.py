@@ -37,6 +37,7 @@ def session_fields(session: Trajectory, advantage: float | None) -> dict[str, An
         "metadata": session.metadata,
         "task": session.task,
         "split": session.split,
+        "environment": session.environment,
         "rewards": session.rewards,
         "turn_rewards": session.turn_rewards,
         "untrained": session.untrained,
