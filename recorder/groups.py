@@ -125,6 +125,14 @@ def _lag_rows(counting: Sequence[SessionRecord], allowed: VersionRange | None) -
     ]
 
 
+def first_version(members: Iterable[SessionRecord]) -> str | None:
+    """The version under which a group began to sample."""
+    for session in sorted(members, key=lambda session: session.created_at):
+        if session.tally and session.tally.versions:
+            return session.tally.versions[0]
+    return None
+
+
 def was_rolled_back(session: SessionRecord, policy: PolicyState) -> bool:
     """Whether a finished session has a trained token of weights that one of the policy's rollbacks discarded."""
     if not session.tally:

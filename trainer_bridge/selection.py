@@ -1,4 +1,4 @@
-"""Which sessions an export writes, and a report is about."""
+"""The one filter: which sessions an export writes, a report is about, a search looks in and the viewer lists."""
 
 import math
 import os
@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from fnmatch import fnmatchcase
 
 from recorder.errors import TokentapeError
-from recorder.groups import lacks_spread, own_exclusion
+from recorder.groups import first_version, lacks_spread, own_exclusion
 from recorder.session import SessionRecord
 from recorder.sources import open_source
 from recorder.terms import Outcome, Split
@@ -16,6 +16,9 @@ from trainer_bridge.groups import by_group
 
 Sessions = str | os.PathLike[str] | Iterable[Trajectory]
 """A store's folder, an archive's path or URI, or trajectories."""
+
+ANYTHING = "…"
+NO_REASON = "no reason given"
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -30,7 +33,10 @@ class Selection:
         needs_spread: Whether to leave out a group whose rewards are all equal, which gives no gradient.
         split: `train` or `eval`. An export has one, by default `train`, and the other's are no members of its groups.
         task: The sessions' `task`.
-        outcome: `completed` or `truncated`.
+        outcome: `completed`, `truncated`, `aborted` or `open`. An export has only the first two.
+        reason: Any part of the sessions' `reason`, in any letter case. `…` stands for any text, and `no reason given`
+            picks those that have none.
+        group_state: `filling`, `complete` or `incomplete`.
         min_reward: The lowest reward. A session without one fits only if neither bound is given.
         max_reward: The highest reward.
     """
@@ -42,12 +48,14 @@ class Selection:
     split: str | None = None
     task: str | None = None
     outcome: str | None = None
+    reason: str | None = None
+    group_state: str | None = None
     min_reward: float = -math.inf
     max_reward: float = math.inf
 
     def __post_init__(self) -> None:
-        if self.outcome not in (None, Outcome.COMPLETED, Outcome.TRUNCATED):
-            raise TokentapeError(f"Only completed and truncated sessions are exported, so {self.outcome!r} picks none.")
+        if self.outcome not in (None, *Outcome):
+            raise TokentapeError(f"An outcome is one of {', '.join(Outcome)}, and not {self.outcome!r}.")
         if self.split not in (None, *Split):
             raise TokentapeError(f"A split is train or eval, and not {self.split!r}.")
         if isinstance(self.groups, str):
@@ -64,16 +72,34 @@ def picks_group(only: Selection, group: Sequence[SessionRecord]) -> bool:
     patterns = [pattern.replace("[", "[[]") for pattern in only.groups]  # A bracket stands for itself.
     if patterns and (name is None or not any(fnmatchcase(name, pattern) for pattern in patterns)):
         return False
-    return only.run in (None, run_of(name)) and (only.version is None or str(only.version) == _first_version(group))
+    return only.run in (None, run_of(name)) and (only.version is None or str(only.version) == first_version(group))
 
 
 def picks_session(only: Selection, session: SessionRecord | Trajectory) -> bool:
-    """Whether a session's task, outcome and reward fit."""
+    """Whether a session's own fields fit."""
+    if only.group_state not in (None, session.group_state) or not _has_reason(session.reason, only.reason):
+        return False
     if only.task not in (None, session.task) or only.outcome not in (None, session.outcome):
         return False
     if session.reward is None:
         return (only.min_reward, only.max_reward) == (-math.inf, math.inf)
     return only.min_reward <= session.reward <= only.max_reward
+
+
+def _has_reason(reason: str | None, wanted: str | None) -> bool:
+    rest = ((reason or "").strip() or NO_REASON).casefold()
+    for part in filter(None, (wanted or "").strip().casefold().split(ANYTHING)):
+        _, found, rest = rest.partition(part)
+        if not found:
+            return False
+    return True
+
+
+def columns_of(only: Selection) -> dict[str, object]:
+    """Columns that some member of each picked group has, so that a store can pass over the other groups."""
+    if only.version is not None:  # The member that has it needn't be one that is picked.
+        return {"version": str(only.version)}
+    return {name: getattr(only, name) for name in ("split", "task", "outcome", "group_state")}
 
 
 def run_of(group: str | None) -> str | None:
@@ -105,10 +131,3 @@ def picked_from(group: Sequence[SessionRecord], only: Selection) -> list[Session
     if only.needs_spread and lacks_spread(session.reward for session in members if not own_exclusion(session)):
         return []
     return [session for session in members if picks_session(only, session)] if picks_group(only, group) else []
-
-
-def _first_version(group: Sequence[SessionRecord]) -> str | None:
-    for session in sorted(group, key=lambda session: session.created_at):
-        if session.tally and session.tally.versions:
-            return session.tally.versions[0]
-    return None

@@ -24,7 +24,6 @@ from gateway.settings import GatewaySettings
 from recorder.encoding import pack_turns
 from recorder.errors import TokentapeError
 from recorder.session import SessionRecord
-from recorder.store.queries import Search
 from recorder.store.reader import open_own_shard
 
 _FIND = 'SELECT shard, is_open, "group", place FROM sessions LEFT JOIN entries USING ("group") WHERE id = ?'
@@ -133,9 +132,9 @@ class Sessions:
             return await asyncio.to_thread(_read_packed, link.path, session_id)
         return await link.worker.packed(session_id, caller)
 
-    async def page(self, search: Search, after: str, limit: int) -> list[SessionRecord]:
+    async def page(self, columns: dict[str, str | None], after: str, limit: int) -> list[SessionRecord]:
         """Up to `limit` sessions whose ids follow `after`, in that order."""
-        pages = await asyncio.gather(*(link.worker.page(search, after, limit) for link in self._links.all))
+        pages = await asyncio.gather(*(link.worker.page(columns, after, limit) for link in self._links.all))
         return sorted((record for page in pages for record in page), key=lambda record: record.id)[:limit]
 
     async def link_of(self, session_id: str) -> Link:

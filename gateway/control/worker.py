@@ -144,9 +144,9 @@ class Worker:
         """The clock that a session's time limit goes by."""
         return Clock.model_validate(await self.sessions.clock(session_id))
 
-    async def page(self, search: queries.Search, after: str, limit: int) -> list[SessionRecord]:
+    async def page(self, columns: dict[str, str | None], after: str, limit: int) -> list[SessionRecord]:
         """Up to `limit` sessions whose ids follow `after`, in that order."""
-        return await self._store.read(lambda shard: queries.page(shard, search, after, limit))
+        return await self._store.read(lambda shard: queries.page(shard, columns, after, limit))
 
     # The run
 

@@ -25,7 +25,6 @@ from gateway.server.budget import read_bytes
 from gateway.settings import GatewaySettings
 from recorder.encoding import SAFETENSORS, TURNS_FORM, json_pieces, safetensors_pieces, unpack_turns
 from recorder.messages import media_type
-from recorder.store.queries import Search
 
 _CHUNK_BYTES = 1 << 20
 
@@ -86,8 +85,7 @@ def _session_routes(run: Coordinator, settings: GatewaySettings) -> APIRouter:
 
     @router.get("/sessions")
     async def list_sessions(asked: Annotated[calls.Paging, Query()], owner: _Owner = None) -> calls.SessionPage:
-        search = Search(**asked.model_dump(exclude={"after", "limit"}, exclude_none=True))
-        found = await sessions.page(search, asked.after or "", asked.limit + 1)
+        found = await sessions.page(asked.model_dump(exclude={"after", "limit"}), asked.after or "", asked.limit + 1)
         if not settings.admin_key:
             found = [replace(record, metadata={}) if record.is_closed_to(owner) else record for record in found]
         listed = [calls.Listed.model_validate(record, from_attributes=True) for record in found[: asked.limit]]

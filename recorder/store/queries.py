@@ -2,95 +2,24 @@
 
 import bisect
 import heapq
+import itertools
 import json
+import math
 import sqlite3
-import sys
 from collections import Counter, defaultdict
-from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import dataclass
-from typing import NamedTuple
+from collections.abc import Iterable, Iterator, Mapping
 
 from recorder.run import Log
 from recorder.session import SessionRecord
 from recorder.store.reader import Snapshot, Store
 from recorder.terms import GroupState, Outcome, Split
 
-ANYTHING = "…"
-"""In a search, this stands for any text."""
-
 SplitTotals = dict[Split, Counter[str]]
 
-_LONGEST_SEARCH = 1000
 _HAS_OPEN_MEMBER = 'hex("group") IN (SELECT value FROM json_each(?1))'  # It takes `_open_groups`.
 _IS_WHOLE = f"coalesce(group_state, 'complete') = 'complete' AND NOT {_HAS_OPEN_MEMBER}"
 _REWARD = f"CASE WHEN {_IS_WHOLE} THEN reward END"  # The members that have ended first are the quick ones.
 _TIME_IF_NO_VERSION = "CASE WHEN NOT coalesce(json_array_length(tally, '$.versions'), 0) THEN created_at END"
-
-
-@dataclass(frozen=True, slots=True)
-class Search:
-    """A filter on sessions, in which a blank field matches all.
-
-    `text` is looked for in the group's name and the session's id, task and reason, and `reason` in the last of these.
-    Both match any part, in any letter case. `version` is a session's first version, and `state` that of its group.
-    """
-
-    text: str = ""
-    outcome: str = ""
-    reason: str = ""
-    version: str = ""
-    task: str = ""
-    split: str = ""
-    state: str = ""
-    group: str = ""
-
-    @property
-    def picks_sessions(self) -> bool:
-        """Whether it may match some of a group's members and not others."""
-        return bool((self.text + self.outcome + self.reason + self.version).strip())
-
-    def conditions(self, store: Store) -> tuple[str, list[str]]:
-        """The filter as an SQL condition, and the values for its placeholders."""
-        version = self.version.strip()
-        text = self.text.strip()
-        reason = self.reason.strip()
-        tests = {
-            "printf('%s %s %s %s', \"group\", id, task, reason) GLOB ?": text and _containing(text),
-            "outcome = ?": self.outcome,
-            "reason GLOB ?": reason and _containing(reason),
-            f"(version = ? OR {_sampled_nothing_during(store, version)})": version,
-            "task = ?": self.task,
-            "split = ?": self.split,
-            "group_state = ?": self.state,
-            '"group" = ?': self.group,
-        }
-        given = {test: value for test, value in tests.items() if value}
-        where = " AND ".join(given) or "TRUE"
-        return where, list(given.values())
-
-
-class FoundGroup(NamedTuple):
-    """A group's members, those of them that match a search, and when the newest of those was created."""
-
-    time: float
-    members: list[SessionRecord]
-    matches: list[SessionRecord]
-
-
-def _sampled_nothing_during(store: Store, version: str) -> str:
-    """The SQL condition for the sessions that have no version, and that `totals_by_version` counts under this one."""
-    if not version:
-        return "FALSE"
-    query = f"""
-        SELECT version, min(created_at) AS since FROM sessions
-        WHERE outcome != 'open' AND {_TIME_IF_NO_VERSION} IS NULL GROUP BY 1
-    """
-    began = _beginnings(_select_from_all(store, query))
-    if version not in began:
-        return "FALSE"
-    bounds = [-sys.float_info.max, *list(began.values())[1:], sys.float_info.max]
-    index = list(began).index(version)
-    return f"({_TIME_IF_NO_VERSION} >= {bounds[index]!r} AND created_at < {bounds[index + 1]!r})"
 
 
 def _beginnings(rows: Iterable[sqlite3.Row]) -> dict[str | None, float]:
@@ -101,9 +30,15 @@ def _beginnings(rows: Iterable[sqlite3.Row]) -> dict[str | None, float]:
     return began
 
 
-def page(shard: Snapshot, search: Search, after: str, limit: int) -> list[SessionRecord]:
-    """Up to `limit` of a shard's sessions that match a search and whose ids follow `after`, in that order."""
-    conditions, values = search.conditions(Store([shard]))
+def having(columns: Mapping[str, object]) -> tuple[str, list[object]]:
+    """The SQL condition that columns of `sessions` have these values, and what fills its placeholders. None is any."""
+    given = {name: value for name, value in columns.items() if value is not None}
+    return " AND ".join(f'sessions."{name}" = ?' for name in given) or "TRUE", list(given.values())
+
+
+def page(shard: Snapshot, columns: Mapping[str, object], after: str, limit: int) -> list[SessionRecord]:
+    """Up to `limit` of a shard's sessions that have some `columns` and whose ids follow `after`, in that order."""
+    conditions, values = having(columns)
     return list(shard.sessions(f"WHERE {conditions} AND id > ? ORDER BY id LIMIT ?", *values, after, limit))
 
 
@@ -118,32 +53,36 @@ def task_lengths(shard: Snapshot, tasks: Iterable[str]) -> list[tuple[str, float
     return [(name, turns or 0, tokens or 0) for task in tasks for name, turns, tokens in shard.select(query, task)]
 
 
-def members_of(store: Store, group: str, conditions: str = "TRUE", values: Sequence[str] = ()) -> list[SessionRecord]:
-    """A group's sessions from all shards, or those that meet a search's `conditions`, oldest first."""
-    clauses = f'WHERE "group" = ? AND {conditions}'
-    found: list[SessionRecord] = []
-    for shard in store.shards:
-        found += shard.sessions(clauses, group, *values)
+def members_of(store: Store, group: str) -> list[SessionRecord]:
+    """A group's sessions from all shards, oldest first."""
+    found = [record for shard in store.shards for record in shard.sessions('WHERE "group" = ?', group)]
     return sorted(found, key=lambda record: record.created_at)
 
 
-def newest_groups(store: Store, search: Search, before: float) -> Iterator[FoundGroup]:
-    """List the groups in which a member matches the search, newest first.
+def group_around(store: Store, record: SessionRecord) -> list[SessionRecord]:
+    """All of a session's group. One without a group stands alone."""
+    return [record] if record.group is None else members_of(store, record.group)
+
+
+def newest_groups(
+    store: Store, columns: Mapping[str, object], before: float = math.inf
+) -> Iterator[tuple[float, list[SessionRecord]]]:
+    """The groups with a member that has some `columns`, each with the time of its newest such member, newest first.
 
     Only groups whose time is earlier than `before` are listed, so one page's last time is the `before` of the next.
     """
-    conditions, values = search.conditions(store)
-    clauses = f"WHERE created_at < ? AND {conditions} ORDER BY number DESC"
-    per_shard = (shard.sessions(clauses, before, *values) for shard in store.shards)
+    conditions, values = having(columns)
+    query = f"""
+        SELECT created_at, "group", id FROM sessions WHERE {conditions} ORDER BY number DESC
+    """
+    rows = [zip(shard.select(query, *values), itertools.repeat(shard)) for shard in store.shards]
     seen = set()
-    for record in heapq.merge(*per_shard, key=lambda record: -record.created_at):
-        if record.group is None:
-            yield FoundGroup(record.created_at, [record], [record])
-        elif record.group not in seen:
-            seen.add(record.group)
-            matches = members_of(store, record.group, conditions, values)
-            if matches[-1].created_at < before:  # Or else the group was on an earlier page.
-                yield FoundGroup(record.created_at, members_of(store, record.group), matches)
+    for (time, group, session_id), shard in heapq.merge(*rows, key=lambda each: -each[0]["created_at"]):
+        if time < before and group is None:
+            yield time, list(shard.sessions("WHERE id = ?", session_id))
+        elif time < before and group not in seen:
+            yield time, members_of(store, group)
+        seen.add(group)
 
 
 def no_totals() -> SplitTotals:
@@ -277,17 +216,3 @@ def _counted(store: Store, query: str) -> Counter[str]:
 def _select_from_all(store: Store, query: str, *values: object) -> Iterator[sqlite3.Row]:
     for shard in store.shards:
         yield from shard.select(query, *values)
-
-
-def _containing(text: str) -> str:
-    """A GLOB pattern for any text that contains this one. SQLite's LIKE ignores the case of ASCII letters only."""
-    pattern = ""
-    for character in text[:_LONGEST_SEARCH]:
-        cases = {case for case in (character, character.lower(), character.upper()) if len(case) == 1}
-        if character == ANYTHING:
-            pattern += "*"
-        elif len(cases) > 1 or character in "*?[":
-            pattern += f"[{''.join(sorted(cases))}]"
-        else:
-            pattern += character
-    return f"*{pattern}*"

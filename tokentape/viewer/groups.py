@@ -3,8 +3,8 @@
 import math
 from collections import Counter
 from collections.abc import Sequence
-from dataclasses import asdict, dataclass
-from itertools import islice, zip_longest
+from dataclasses import dataclass
+from itertools import zip_longest
 from statistics import fmean
 from typing import Any, Literal
 
@@ -12,13 +12,14 @@ from gateway.errors import NotFound
 from recorder.groups import lacks_spread
 from recorder.messages import Message
 from recorder.session import SessionRecord
-from recorder.store.queries import Search, members_of, newest_groups, totals_by_task
+from recorder.store.queries import members_of, newest_groups, totals_by_task
 from recorder.store.reader import Store
 from recorder.terms import GroupState, Outcome, Split
 from recorder.turn import Turn
 from tokentape.figures import telling_apart
 from tokentape.viewer.forks import Piece, text_difference, visible_text
 from tokentape.viewer.reading import Reading, find, standings_of
+from trainer_bridge.selection import Selection, columns_of, picked_from
 
 _GROUPS_A_PAGE = 40
 _MEMBERS_A_PAGE = 200
@@ -32,17 +33,15 @@ _ROWS_A_PAGE = 60
 _OPENING_ROWS = 10
 
 
-def listing(store: Store, search: Search, before: float) -> dict[str, Any]:
-    """Gather what the list page shows: the newest groups that fit `search` and began `before` that Unix time."""
-    # One more than a page is read, to learn whether there is a next page.
-    found = list(islice(newest_groups(store, search, before), _GROUPS_A_PAGE + 1))
-    shown = found[:_GROUPS_A_PAGE]
-    next_page_query: dict[str, Any] | None = None
-    if len(found) > len(shown):
-        next_page_query = {name: value for name, value in asdict(search).items() if value}
-        next_page_query["before"] = shown[-1].time
-    groups = [_summary(each.members) | {"matches": each.matches if search.picks_sessions else []} for each in shown]
-    return {"search": search, "groups": groups, "older": next_page_query}
+def listing(store: Store, only: Selection, before: float) -> dict[str, Any]:
+    """Gather what the list page shows: the newest groups that have a picked member and began `before` a Unix time."""
+    groups: list[dict[str, Any]] = []
+    for time, members in newest_groups(store, columns_of(only), before):
+        if picked := picked_from(members, only):
+            if len(groups) == _GROUPS_A_PAGE:
+                return {"groups": groups, "older": groups[-1]["time"]}
+            groups.append(_summary(members) | {"time": time, "matches": picked if only.outcome or only.reason else []})
+    return {"groups": groups, "older": None}
 
 
 def one(store: Store, name: str, start: int) -> dict[str, Any]:

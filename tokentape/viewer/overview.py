@@ -17,6 +17,7 @@ from recorder.terms import Outcome, Split
 from recorder.turn import version_number
 from tokentape.figures import shown, telling_apart
 from trainer_bridge.reports.health import alarms, figures_of
+from trainer_bridge.selection import ANYTHING, Selection, picked_from
 
 _LATEST_GROUPS = 200
 _MOST_POINTS = 60
@@ -159,8 +160,8 @@ def facts(store: Store) -> dict[str, Any]:
 
 
 def _latest_groups(store: Store) -> list[list[SessionRecord]]:
-    groups = queries.newest_groups(store, queries.Search(split=Split.TRAIN), before=math.inf)
-    return [group.matches for group in islice(groups, _LATEST_GROUPS)]
+    groups = islice(queries.newest_groups(store, {"split": Split.TRAIN}), _LATEST_GROUPS)
+    return [picked_from(members, Selection(split=Split.TRAIN)) for _, members in groups]
 
 
 def _newest_evaluation(by_version: dict[str | None, SplitTotals]) -> dict[str, Any] | None:
@@ -195,7 +196,7 @@ def _telling_line(reason: str) -> str:
 def _blank_if_an_id(word: re.Match[str]) -> str:
     if word[0].isalpha() and not _RANDOM_NAME.fullmatch(word[0]):
         return word[0]
-    return queries.ANYTHING
+    return ANYTHING
 
 
 def _charts(by_version: dict[str | None, SplitTotals]) -> list[Chart]:

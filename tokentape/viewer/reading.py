@@ -9,7 +9,7 @@ from gateway.sessions.matching import same_tools
 from gateway.sessions.registry import no_such_session
 from recorder.groups import Exclusion
 from recorder.session import SessionRecord
-from recorder.store.queries import members_of
+from recorder.store.queries import group_around
 from recorder.store.reader import Store, StoredSession
 from recorder.terms import GroupState, Origin, Outcome, Purpose, Split
 from recorder.trajectory import Stream, build_trajectory
@@ -51,7 +51,7 @@ def standings_of(members: Sequence[SessionRecord]) -> list[Standing]:
 
 def standings_around(store: Store, record: SessionRecord) -> tuple[Standing, list[SessionRecord]]:
     """A session's place in its group, and all of that group."""
-    members = [record] if record.group is None else members_of(store, record.group)
+    members = group_around(store, record)
     own = [each for each in standings_of(members) if each.session.id == record.id]
     return own[-1], members
 

@@ -6,6 +6,7 @@ import math
 import secrets
 from collections.abc import Callable, Coroutine
 from contextlib import suppress
+from dataclasses import fields
 from datetime import datetime
 from typing import Annotated, Any
 from urllib.parse import parse_qsl
@@ -27,11 +28,11 @@ from gateway.templates.model import Vocabularies
 from recorder.errors import StoreError, TokentapeError
 from recorder.messages import media_type
 from recorder.sources import Source, StoreFolder
-from recorder.store.queries import Search
 from recorder.store.reader import Store
 from tokentape.figures import shown, telling_apart
 from tokentape.viewer import groups, overview, session
 from tokentape.viewer.reading import why_no_advantage
+from trainer_bridge.selection import Selection
 
 Position = Annotated[int, Query(ge=0)]
 _HEADERS = {
@@ -121,7 +122,7 @@ def page_routes(source: Source, guard: PageGuard) -> APIRouter:
         except NotFound as error:
             return page("error", 404, message=str(error))
         except TokentapeError as error:
-            return page("error", 500, message=str(error))
+            return page("error", 500 if isinstance(error, StoreError) else 400, message=str(error))
 
     def show(http: Request, name: str, facts: Callable[[Store], dict[str, Any]]) -> Response:
         return answer(http, lambda store: page(name, notice=_notice_for(http.app, source), **facts(store)))
@@ -135,8 +136,9 @@ def page_routes(source: Source, guard: PageGuard) -> APIRouter:
         return show(http, "tasks", lambda store: groups.task_listing(store, order, start))
 
     @router.get("/groups")
-    def groups_page(http: Request, search: Annotated[Search, Depends()], before: float = math.inf) -> Response:
-        return show(http, "groups", lambda store: groups.listing(store, search, before))
+    def groups_page(http: Request, before: float = math.inf) -> Response:
+        asked = _asked(http)
+        return show(http, "groups", lambda store: groups.listing(store, _selection(asked), before) | {"asked": asked})
 
     @router.get("/group")
     def group_page(http: Request, name: str, start: Position = 0) -> Response:
@@ -183,6 +185,17 @@ def page_routes(source: Source, guard: PageGuard) -> APIRouter:
         return page("error", 404, message=f"There is no page {http.url.path}.")
 
     return router
+
+
+def _asked(http: Request) -> dict[str, str]:
+    """The parameters of an address, without those that a form left blank."""
+    return {name: value for name, value in http.query_params.items() if value.strip()}
+
+
+def _selection(asked: dict[str, Any]) -> Selection:
+    """The filter in an address. Its parameters are the fields of a `Selection` that take text."""
+    names = {each.name for each in fields(Selection) if each.default is None}
+    return Selection(**{name: value for name, value in asked.items() if name in names})
 
 
 def _notice_for(app: FastAPI, source: Source) -> str | None:

@@ -16,7 +16,7 @@ from recorder.groups import Estimator, Exclusion, lacks_spread
 from recorder.messages import ImageBytes
 from recorder.sources import source_at
 from recorder.store.reader import OnDamage, Store, StoredSession
-from recorder.terms import Purpose, Split
+from recorder.terms import Outcome, Purpose, Split
 from recorder.trajectory import Trajectory, build_trajectory, final_stream, without_idle_streams
 from recorder.tree import Tree
 from trainer_bridge.exports.formats import FORMATS, SESSIONS, check_options
@@ -141,6 +141,8 @@ def export(
         estimator=estimator,
     )
     make_groups([])  # A mistake in the arguments shows even if the store is empty.
+    if only and only.outcome in (Outcome.OPEN, Outcome.ABORTED):
+        raise TokentapeError(f"Only completed and truncated sessions are exported, so {only.outcome!r} picks none.")
     late_rewards = read_rewards(Path(rewards)) if rewards else {}
     summary = ExportSummary()
 

@@ -63,8 +63,7 @@ async def test_paging_shows_each_group_once_over_several_shards_without_a_gatewa
 
         assert await names("") == [f"g{n % 99}" for n in range(299, 200, -1)]
         assert await names("?outcome=aborted") == ["g7"]
-        assert await names("?text=G97+") == ["g97"]
-        assert await names("?text=%27+OR+1") == []
+        assert await names("?task=%27+OR+1") == []
         assert (await http.get(f"{url}/ui", headers={"Host": "evil.invalid"})).status_code == 403
     for writer in writers:
         await writer.close()
@@ -153,9 +152,6 @@ async def test_sessions_that_sampled_nothing_are_drawn_at_their_time_and_counted
         assert "Aborts 31 in all TimeoutError: sandbox sb-… 30 exit status 3 1" in words(page)
         link = html.unescape(re.search(r'href="([^"]*)">TimeoutError', page.text)[1])
         assert len(re.findall("<mark>t", (await http.get(url + link)).text)) == 30
-        for version, found in ((3, 0), (4, 31), (5, 0)):
-            page = await http.get(f"{url}/ui/groups", params={"version": version, "outcome": "aborted"})
-            assert page.text.count("aborted marked") == found
 
 
 async def test_aborts_are_told_apart_by_their_exception_and_not_by_random_names(rig):
@@ -168,9 +164,9 @@ async def test_aborts_are_told_apart_by_their_exception_and_not_by_random_names(
 
 
 @pytest.mark.parametrize(
-    "query", [{"text": "ÉTÉ-[2] "}, {"text": " SB-17"}, {"reason": "timeouterror: sandbox "}, {"text": "LoSt"}]
+    "query", [{"reason": " SB-17"}, {"reason": "timeouterror: …is "}, {"outcome": "aborted", "version": 1, "task": ""}]
 )
-async def test_a_search_takes_any_case_spacing_and_part_and_marks_the_session(rig, query):
+async def test_a_filter_takes_any_case_spacing_and_part_of_a_reason_and_marks_the_session(rig, query):
     await play(rig, "fine", group="g")
     ending = {"outcome": "aborted", "reason": "TimeoutError: sandbox sb-17 is gone"}
     await play(rig, "lost", ending, group="g", task="été-[2]")
@@ -247,7 +243,7 @@ async def test_evaluation_tasks_feeds_and_unwhole_groups_are_shown_apart_from_tr
     assert re.search("Mean reward .* train 0.25 .* eval 9 .* Reward: style .* train 2 .* eval 4", overview)
     assert "t 0.25 5 1 9 1 0" in words(await rig.http.get("/ui/tasks?order=eval"))
     for query, names in (
-        ("state=incomplete", ["given-up"]),
+        ("group_state=incomplete", ["given-up"]),
         ("task=t", ["given-up", "waiting", "g2", "g"]),
         ("split=eval", ["g2"]),
     ):
