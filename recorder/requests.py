@@ -158,6 +158,12 @@ def engine_and_held_seconds(waits: Sequence[Wait]) -> tuple[float, float]:
     return engine_seconds, max(0.0, seconds_of(waits) - engine_seconds)
 
 
+def longest_hold(waits: Sequence[Wait]) -> Cause | None:
+    """What kept a turn with these waits from an engine the longest. None if nothing did for a millisecond."""
+    seconds = {cause: seconds_of(waits, cause) for cause in {wait.cause for wait in waits} - {Cause.ENGINE}}
+    return max((cause for cause in seconds if seconds[cause] >= 0.001), key=seconds.__getitem__, default=None)
+
+
 def was_held(request: RequestRecord, has_hung_up: bool) -> bool:
     """Whether the wait in which a request was given up, by its harness or by a finish, wasn't the policy's doing."""
     for wait in request.waits:

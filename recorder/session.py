@@ -1,5 +1,6 @@
 """All that is recorded of a session apart from its turns, with their totals, so that an overview reads no tokens."""
 
+import math
 from collections import Counter
 from collections.abc import Collection, Iterable, Sequence
 from enum import StrEnum, auto
@@ -7,9 +8,10 @@ from typing import Any
 
 from msgspec import Struct
 
-from recorder.requests import ClockMarks, Evidence
+from recorder.requests import Cause, ClockMarks, Evidence
 from recorder.run import LogPlace
 from recorder.terms import GroupState, Outcome, Split
+from recorder.timeline import REST_OF_GROUP, Activity, Stretch, spent_in, stretches_of_turns
 from recorder.tree import Tree
 from recorder.turn import Turn, version_number
 
@@ -123,9 +125,13 @@ class Tally(Struct, frozen=True):
     first_sampled: tuple[tuple[int, float], ...] = ()
     """Each version that is the newest of some trained turn, and when the first such turn began."""
     reread_tokens: int = 0
-    """Of the uncached ones, those that an engine had read before, for the turn's parent."""
+    """Of the uncached ones, those that the same weights had read before, for the turn's parent."""
     longest_hold: float = 0.0
     """The most seconds for which a turn was kept waiting."""
+    turns_span: tuple[float, float] | None = None
+    """When the first turn was asked for, and when the last was whole. Earlier releases noted no times."""
+    spent: dict[str, float] = {}
+    """Where the time between the two went."""
 
 
 def tally_of(tree: Tree, untrained: Collection[str], leaves: Sequence[Turn] | None = None) -> Tally:
@@ -140,6 +146,9 @@ def tally_of(tree: Tree, untrained: Collection[str], leaves: Sequence[Turn] | No
     for turn, versions in zip(trained, ranges, strict=True):
         if versions:
             first_sampled.setdefault(versions.newest, turn.created_at)
+    prompts = [turn for turn in tree.sampled() if turn.cached_tokens is not None and not turn.is_helpers]
+    cached_tokens = sum(turn.cached_tokens or 0 for turn in prompts)
+    stretches = list(stretches_of_turns(tree))
     return Tally(
         turns=len(in_streams),
         streams=sum(not leaf.is_helpers for leaf in leaves),
@@ -149,18 +158,25 @@ def tally_of(tree: Tree, untrained: Collection[str], leaves: Sequence[Turn] | No
         versions=tuple(dict.fromkeys(span.oldest for turn in trained for span in turn.versions)),
         version_range=VersionRange.spanning(ranges),
         forks=tally_forks(policy_turns),
-        cached_tokens=sum(turn.cached_tokens or 0 for turn in policy_turns),
-        uncached_tokens=sum(turn.start - turn.cached_tokens for turn in policy_turns if turn.cached_tokens is not None),
+        cached_tokens=cached_tokens,
+        uncached_tokens=sum(turn.start for turn in prompts) - cached_tokens,
         first_sampled=tuple(first_sampled.items()),
-        reread_tokens=sum(_reread_tokens(tree, turn) for turn in policy_turns),
+        reread_tokens=sum(reread_tokens(tree, turn) for turn in prompts),
         longest_hold=max((turn.times.held_seconds or 0.0 for turn in policy_turns), default=0.0),
+        turns_span=(stretches[0].start, stretches[-1].end) if stretches else None,
+        spent={name: round(seconds, 6) for name, seconds in spent_in(stretches).items()},
     )
 
 
-def _reread_tokens(tree: Tree, turn: Turn) -> int:
-    if turn.parent is None or turn.cached_tokens is None:
+def reread_tokens(tree: Tree, turn: Turn) -> int:
+    """How much of its parent's prompt an engine had evicted, and read again. New weights read it for the first time."""
+    if turn.parent is None or turn.cached_tokens is None or turn.is_helpers:
         return 0
-    return max(0, tree[turn.parent].start - turn.cached_tokens)
+    parent = tree[turn.parent]
+    labels = {label for span in (*parent.versions[-1:], *turn.versions[:1]) for label in (span.oldest, span.newest)}
+    if parent.is_inherited or len(labels) > 1 or parent.provenance.get("announced") != turn.provenance.get("announced"):
+        return 0
+    return max(0, parent.start - turn.cached_tokens)
 
 
 class SessionRecord(Struct, frozen=True, kw_only=True):
@@ -208,13 +224,51 @@ class SessionRecord(Struct, frozen=True, kw_only=True):
     """It has a trained token of weights that the trainer has since discarded."""
     logged: LogPlace | None = None
     """Where its group stands in the log that feeds read."""
+    admitted_at: float | None = None
+    """When its agent was let start, if it had to wait for room."""
     finished_at: float | None = None
+    scored_at: float | None = None
+    """When it got its reward, if that came after its finish."""
     tally: Tally | None = None
     """The totals of its turns, or None while the session is open."""
 
     def is_closed_to(self, caller: str | None) -> bool:
         """Whether a caller without the admin key has to be kept out, since it may be the session's own policy."""
         return self.outcome is Outcome.OPEN and self.owner not in (None, caller)
+
+
+def timeline_of(session: SessionRecord, tree: Tree, group: Sequence[SessionRecord] = ()) -> list[Stretch]:
+    """A session's time, from its creation to its reward. Its `group` tells a wait for the others from its scoring."""
+    turns = list(stretches_of_turns(tree))
+    if not turns:
+        return []
+    return sorted([*turns, *_around_turns(session, turns[0].start, turns[-1].end, group)], key=lambda each: each.start)
+
+
+def spent_by(session: SessionRecord, group: Sequence[SessionRecord] = ()) -> dict[str, float]:
+    """The sums of a finished session's timeline, for which no turn has to be read."""
+    if not (session.tally and session.tally.turns_span):
+        return {}
+    spent = dict(session.tally.spent)
+    for name, seconds in spent_in(_around_turns(session, *session.tally.turns_span, group)).items():
+        spent[name] = spent.get(name, 0.0) + seconds
+    return spent
+
+
+def _around_turns(session: SessionRecord, first: float, last: float, group: Sequence[SessionRecord]) -> list[Stretch]:
+    admitted = min(session.admitted_at or session.created_at, first)
+    finished = max(session.finished_at or last, last)
+    scored = max(session.scored_at or finished, finished)
+    all_finished = max([finished, *(member.finished_at or math.inf for member in group)])
+    scoring_began = all_finished if all_finished <= scored else finished
+    stretches = [
+        Stretch(session.created_at, admitted, Activity.HOLD, Cause.CACHE),
+        Stretch(admitted, first, Activity.SETUP),
+        Stretch(last, finished, Activity.SCORER),
+        Stretch(finished, scoring_began, Activity.HOLD, REST_OF_GROUP),
+        Stretch(scoring_began, scored, Activity.SCORER),
+    ]
+    return [stretch for stretch in stretches if stretch.end > stretch.start]
 
 
 class Mark(Struct, frozen=True):

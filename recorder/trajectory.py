@@ -14,8 +14,9 @@ from msgspec import structs
 from numpy.typing import NDArray
 
 from recorder.messages import ChatMessage, ImageBytes, PlacedImage, chat_message
-from recorder.session import SessionRecord, Tally, tally_of
+from recorder.session import SessionRecord, Tally, tally_of, timeline_of
 from recorder.terms import FinishReason, GroupState, Origin, Outcome, Purpose, Split
+from recorder.timeline import Stretch
 from recorder.tree import Tree, path_ids, path_images, shown_messages
 from recorder.turn import (
     LOGPROB,
@@ -132,7 +133,9 @@ class Trajectory:
         turn_rewards: Rewards for single turns, by the turn's id. They change no advantage.
         untrained: The ids of the turns that the caller has taken out of the loss.
         created_at: When it was created, in seconds since the epoch.
+        admitted_at: When its agent was let start, if it had to wait for room in a cache.
         finished_at: When it was finished, if it has been.
+        scored_at: When it got its reward, if that came after its finish.
         group_id: Tells its group from others that have had the same name.
         rolled_back: Whether it has a trained token of weights that the trainer has since discarded.
         image_bytes: The PNG or JPEG file of each of its images, by digest. The engine was given these very bytes.
@@ -161,6 +164,8 @@ class Trajectory:
     group_id: str = ""
     rolled_back: bool = False
     image_bytes: ImageBytes = field(default_factory=dict, repr=False)
+    admitted_at: float | None = None
+    scored_at: float | None = None
     environment: str | None = None
 
     @property
@@ -172,6 +177,11 @@ class Trajectory:
     def turns(self) -> tuple[PlacedTurn, ...]:
         """Its replies, oldest first, including those that never reached the harness."""
         return self._derived.turns
+
+    @property
+    def timeline(self) -> list[Stretch]:
+        """Where its time went, from its creation to its reward: to setup, engines, holds, tools and the scorer."""
+        return timeline_of(record_of(self), self.tree)
 
     @property
     def tree(self) -> Tree:

@@ -12,6 +12,7 @@ from msgspec import Struct, structs
 from numpy.typing import NDArray
 
 from recorder.messages import Message, PlacedImage, Tool
+from recorder.requests import Cause
 from recorder.terms import FinishReason, Origin, Purpose, Reason
 
 TokenIds = NDArray[np.int32]
@@ -182,6 +183,8 @@ class Turn:
     ids_digest: str | None = None
     """Of the prompt that the engine was sent and the ids that it returned, taken at the call. The audit checks it."""
     times: TurnTimes = field(default_factory=TurnTimes)
+    held_for: Cause | None = None
+    """What kept it from an engine the longest, if anything did."""
 
     @property
     def end(self) -> int:

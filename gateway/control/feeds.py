@@ -22,6 +22,7 @@ from gateway.control.pacing import Candidate, Pace
 from gateway.control.policy import PolicyControl
 from gateway.control.sessions import Sessions
 from gateway.control.tables import Tables, Transaction
+from gateway.control.takes import Takes
 from gateway.errors import InvalidRequest, PositionPruned
 from gateway.runtime.metrics import FeedMetrics
 from recorder.errors import StoreError
@@ -55,6 +56,7 @@ class _Scan:
     """Where it began, with the entries that it has skipped since."""
     offers: dict[LogEntry, TakenGroup] = field(default_factory=dict)
     chosen: list[LogEntry] = field(default_factory=list)
+    kept_places: list[int] = field(default_factory=list)
     skipped: dict[LogEntry, SkippedGroup] = field(default_factory=dict)
 
 
@@ -73,6 +75,7 @@ class Feeds:
         self._policy = policy
         self._links = policy.links
         self._sessions = sessions
+        self._takes = Takes(tables, policy.links)
         self._entrances: WeakValueDictionary[str, asyncio.Lock] = WeakValueDictionary()
         self._paces: defaultdict[str, Pace] = defaultdict(Pace)
         self._counted_skips: defaultdict[str, set[LogEntry]] = defaultdict(set)
@@ -92,10 +95,12 @@ class Feeds:
                 await self._save(name, lambda feed: feed)
         pace = self._paces[name]
         scan = None
+        asking = self._takes.begin(name, self._text_of(start))
         try:
             while True:
                 change = self._links.changes.next()
                 scan = await self._scan_on(scan, name, start, asked)
+                asking.kept_places.update(scan.kept_places)
                 pace.is_filled = len(scan.chosen) == asked.count
                 if pace.is_filled or not await self._may_wait(deadline, has_left):
                     break
@@ -110,6 +115,9 @@ class Feeds:
         pace.note_given(len(scan.chosen))
         self._links.changes.announce()
         await self._note_skips(name, scan.skipped, frees_room=not asked.wait)
+        fates = dict.fromkeys(scan.chosen) | {entry: group.cause for entry, group in scan.skipped.items()}
+        version = scan.rules.versions.newest if scan.rules.versions else self._policy.saved.step
+        await self._takes.end(name, asking, fates, asked.count, version)
         return Taken(
             groups=[scan.offers[entry] for entry in scan.chosen],
             skipped=Counter(group.cause for group in scan.skipped.values()),
@@ -182,10 +190,10 @@ class Feeds:
             candidates = self._logged_after(scan.passed, _BY_PLACE)
 
         scan.chosen = []
-        kept_places = 0
+        scan.kept_places = []
         for number, (_, group, entry) in enumerate(candidates, 1):
             if not entry:
-                kept_places += 1
+                scan.kept_places.append(group)
             elif not (found := scan.offers.get(entry) or self._offer(group, rules, asked.needs_spread)):
                 break
             elif isinstance(found, TakenGroup):
@@ -193,7 +201,7 @@ class Feeds:
                 scan.chosen.append(entry)
             else:
                 scan.skipped[entry] = found
-            if len(scan.chosen) + kept_places == asked.count:
+            if len(scan.chosen) + len(scan.kept_places) == asked.count:
                 break
             if number % _ENTRIES_AT_ONCE == 0:
                 await asyncio.sleep(0)

@@ -26,8 +26,9 @@ from recorder.encoding import pack_turns
 from recorder.errors import StoreError
 from recorder.run import EngineAddress, RunState
 from recorder.session import Mark, SessionRecord
-from recorder.store import outbox, queries
+from recorder.store import outbox, queries, takes
 from recorder.store.reader import Snapshot
+from recorder.takes import TakeRecord
 from recorder.terms import Outcome
 
 _FIRST_TRY_SECONDS = 10.0
@@ -157,6 +158,10 @@ class Worker:
     async def mark(self, marks: list[Mark]) -> None:
         """Keep what the coordinator has found out about finished sessions."""
         await self._store.mark(marks)
+
+    async def keep_takes(self, records: list[TakeRecord]) -> None:
+        """Keep the record of some takes."""
+        await self._store.transact(partial(takes.keep, takes=records))
 
     async def follow(self, orders: Orders) -> None:
         """Take on the run's pause, version and engines, unless later orders have come, and keep a copy of its state."""

@@ -36,7 +36,7 @@ class Metrics:
         self._sampled = counter("sampled_tokens", "Tokens sampled in those turns.")
         self._prompt = counter("prompt_tokens", "Tokens in their prompts, history included.")
         self._cached = counter("cached_prompt_tokens", "Of those, the ones that an engine had in its prefix cache.")
-        self.reread_tokens = counter("reread_tokens", "Tokens of histories that an engine had evicted, and read again.")
+        self._reread = counter("reread_tokens", "Tokens of histories that an engine had evicted, and read again.")
         events = counter("events", "What trajectories count: endings, forks, overrides, retries, refusals.", "event")
         forks = [f"fork_{origin}" for origin in Origin]
         self._events = {name: events.labels(name) for name in (*Event, *Reason, *forks)}
@@ -69,12 +69,13 @@ class Metrics:
         """Take note of a request that has waited for room."""
         self._longest_hold = max(self._longest_hold, seconds)
 
-    def committed(self, turn: Turn) -> None:
+    def committed(self, turn: Turn, reread_tokens: int) -> None:
         """Count a turn that was written to the store, and its tokens."""
         self._turns[turn.finish_reason].inc()
         self._sampled.inc(len(turn.token_ids))
         self._prompt.inc(turn.start)
         self._cached.inc(turn.cached_tokens or 0)
+        self._reread.inc(reread_tokens)
 
     def counted(self, before: Mapping[str, int], now: Mapping[str, int]) -> None:
         """Count the events by which a session's counters have grown from `before` to `now`."""

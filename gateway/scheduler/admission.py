@@ -193,19 +193,16 @@ class Admission:
         self._put(ticket, cache)
         return cache
 
-    def note_answer(self, ticket: Ticket, tokens: int, cached: int | None, salt: str, seconds: float) -> int:
-        """Take in a call, after which its history has so many `tokens`. Gives how many the engine had to read again."""
+    def note_answer(self, ticket: Ticket, tokens: int, cached: int | None, salt: str, seconds: float) -> None:
+        """Take in a call, after which its history has so many `tokens`."""
         history = ticket.history
         assert history and history.cache
-        read_again = 0
         if cached is not None and salt == history.salt:
-            read_again = max(0, ticket.read_before - cached)
-            self._correct(history.cache, history, ticket, read_again)
+            self._correct(history.cache, history, ticket, cached)
         ticket.read_before = 0
         history.salt = salt
         history.cache.resize(history, tokens)
         self._call_seconds.add(seconds)
-        return read_again
 
     def leave(self, ticket: Ticket) -> None:
         """End a reply, or its wait."""
@@ -369,12 +366,12 @@ class Admission:
             for history in [each for each in cache.kept if each.session is smallest]:
                 history.drop()
 
-    def _correct(self, cache: Cache, history: History, ticket: Ticket, read_again: int) -> None:
+    def _correct(self, cache: Cache, history: History, ticket: Ticket, cached: int) -> None:
         """A first prompt may be in the cache for another session's sake, so only the tokens after it are evidence."""
         own_tokens = ticket.read_before - len(history.blocks) * BLOCK
         if own_tokens < 2 * BLOCK:
             return
-        is_hit = read_again < own_tokens / 2
+        is_hit = ticket.read_before - cached < own_tokens / 2
         if ticket.expected is _Expected.HIT and is_hit:
             cache.note_hit(history, wants_more_room=bool(self._line))
         elif ticket.expected is _Expected.HIT:

@@ -19,7 +19,7 @@ from recorder.archive.files import BadLocation
 from recorder.archive.writer import ArchiveWriter
 from recorder.errors import StoreError
 from recorder.files import shown
-from recorder.store import outbox
+from recorder.store import outbox, takes
 from recorder.store.writer import ShardWriter
 
 log = logging.getLogger("tokentape")
@@ -122,7 +122,7 @@ class _Shipper:
 
     async def _ship(self, everything: bool) -> None:
         """Ship what is due now. What becomes due meanwhile waits for the next round, or files would be tiny."""
-        is_any_due = await self._store.read(partial(outbox.due, everything=everything, most=1))
+        is_any_due = await self._store.read(lambda shard: outbox.due(shard, everything, 1) or takes.unshipped(shard, 1))
         if self._has_checked_receipt and not is_any_due:
             return
         writer = await self._connect()
@@ -132,6 +132,10 @@ class _Shipper:
             if self._file_deadline:
                 self._file_deadline.reschedule(asyncio.get_running_loop().time() + STOP_PATIENCE_SECONDS)
             if not shipment.was_full:
+                break
+        while last_take := await self._on_thread(writer.ship_takes):
+            await self._store.transact(partial(takes.mark_shipped, last_change=last_take))
+            if not everything:
                 break
         if self._is_failing:
             self._is_failing = False

@@ -30,7 +30,7 @@ from gateway.sessions.requests import Requests
 from gateway.sessions.wording import same_call
 from gateway.templates.inputs import TemplateInputs
 from recorder.messages import ImageBytes
-from recorder.session import SessionRecord
+from recorder.session import SessionRecord, reread_tokens
 from recorder.store.writer import ShardWriter
 from recorder.terms import Event, Origin, Outcome, Purpose, Reason
 from recorder.tree import Tree
@@ -118,7 +118,12 @@ class OpenSession:
         self.start = start
         if self.waits_to_start:
             self.count(Event.WAITED_FOR_CACHE)
-            start.add_done_callback(lambda _: self.save_soon())
+            start.add_done_callback(self._note_start)
+
+    def _note_start(self, _: object) -> None:
+        if self.is_open:
+            self._change(admitted_at=time.time())
+            self.save_soon()
 
     def renew_if_waiting(self) -> None:
         """Keep the store's copy far from its expiry, since the next gateway won't know that it was waiting."""
@@ -218,7 +223,7 @@ class OpenSession:
             committed = tuple(map(_without_extras, turns))
             for turn in committed:
                 self.tree.add(turn)
-                self.metrics.committed(turn)
+                self.metrics.committed(turn, reread_tokens(self.tree, turn))
         self._warn_of_forks(committed[0])
         return committed
 

@@ -56,8 +56,8 @@ def amend(record: SessionRecord, finish: Finish, tree: Tree) -> SessionRecord:
     if record.reason not in tuple(Reason):
         _refuse_change(record, "reason", record.reason, finish.reason)
 
-    if record.reward is None:
-        record = replace(record, reward=finish.reward)
+    if record.reward is None and finish.reward is not None:
+        record = replace(record, reward=finish.reward, scored_at=time.time())
     if finish.interrupted and record.reward is None and record.outcome is not Outcome.ABORTED:
         # Its reward will never come, as after a time limit. The others of its group would be the quick ones.
         record = _abandoned(record)

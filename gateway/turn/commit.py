@@ -26,7 +26,7 @@ from gateway.templates.unoffered import has_foreign_call, has_stray_call
 from gateway.turn.draft import Draft
 from gateway.turn.prompt import Prompt
 from recorder.messages import Message
-from recorder.requests import engine_and_held_seconds, within
+from recorder.requests import engine_and_held_seconds, longest_hold, within
 from recorder.terms import Event, Reason
 from recorder.turn import Turn, TurnTimes, pack_extras, pack_ids, pack_logprobs, version_number
 
@@ -145,6 +145,7 @@ def new_turn(holds: Holds, attempt: Attempt, prompt: Prompt, job: Job, draft: Dr
         cached_tokens=draft.cached_tokens,
         ids_digest=draft.ids_digest,
         times=TurnTimes(started_at, finished_at, held_seconds, engine_seconds),
+        held_for=longest_hold(waits),
     )
 
 

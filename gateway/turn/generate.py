@@ -241,10 +241,9 @@ class _Drafter:
         if generation.ending != "abort" and not generation.token_ids:
             raise BadEvidence("The engine finished without sampling a token.")
         tokens = len(call.prompt) + len(generation.token_ids)
-        read_again = self._policy.scheduler.admission.note_answer(
+        self._policy.scheduler.admission.note_answer(
             ticket, tokens, generation.cached_tokens, answer.cache_salt, time.time() - began_at
         )
-        self._session.metrics.reread_tokens.inc(read_again)
         return answer
 
     def _rewind_live_text(self) -> bool:

@@ -17,6 +17,7 @@ from recorder.files import atomic_write, is_uri, shown
 
 SESSIONS = "sessions"
 MODELS = "models"
+TAKES = "takes"
 RECEIPTS = "receipts"
 SHIPPED = "shipped"
 """Has an empty file for each in `SESSIONS`, so that one which goes missing is noticed."""

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 from recorder.archive import schema
 from recorder.archive.parts import Place
-from recorder.store import connections, rows
+from recorder.store import connections, rows, takes
 
 _PLACES = """
     CREATE TABLE places (
@@ -45,6 +45,11 @@ class Index:
     def paths(self) -> list[Path]:
         """The rebuilt shards, in the order in which their store lists them."""
         return [path for origin in sorted(self._shards) for path in self._shards[origin]]
+
+    def add_takes(self, lines: bytes) -> None:
+        """Take in a file of takes. They get a shard of their own, since their sessions may never have been shipped."""
+        (path,) = self._shards["takes", ""] or [self._new_shard(self._shards["takes", ""])]
+        takes.keep(self._connect(path), map(takes.decode, lines.splitlines()))
 
     def add(self, place: Place, values: rows.Columns) -> None:
         """Take in one row of the archive, unless a newer revision of its session is here. `commit` makes it show."""
@@ -84,6 +89,9 @@ class Index:
         for path in shards:
             if not self._connect(path).execute(taken, (values["id"], values["number"])).fetchone():
                 return path
+        return self._new_shard(shards)
+
+    def _new_shard(self, shards: list[Path]) -> Path:
         path = self._folder / f"index-{next(self._serial)}.sqlite"
         connections.create(path)
         self._connect(path).execute(_PLACES)

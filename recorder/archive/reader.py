@@ -8,9 +8,10 @@ from collections.abc import Iterable, Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, contextmanager
 from pathlib import Path, PurePosixPath
+from typing import Any
 
 from recorder.archive import schema
-from recorder.archive.files import MODELS, RECEIPTS, SESSIONS, SHIPPED, ArchiveFiles
+from recorder.archive.files import MODELS, RECEIPTS, SESSIONS, SHIPPED, TAKES, ArchiveFiles
 from recorder.archive.index import Index
 from recorder.archive.parts import Parts, Place
 from recorder.errors import DamagedStore, StoreError
@@ -77,7 +78,7 @@ class ArchiveReader:
             report(damaged(Path(name), cause), on_damage)
         if not names and not self._files.names_in(RECEIPTS):
             raise StoreError(f"There is no archive at {self._files.name}. Name what `tokentape serve --archive` got.")
-        new = [name for name in names if name not in self._indexed]
+        new = [name for name in names + self._files.names_in(TAKES) if name not in self._indexed]
         try:
             with ThreadPoolExecutor(_FILES_AT_ONCE) as pool:
                 for start in range(0, len(new), _FILES_AT_ONCE):
@@ -87,12 +88,18 @@ class ArchiveReader:
         self._listed_at = time.monotonic()
 
     def _add_files(self, names: list[str], pool: ThreadPoolExecutor, on_damage: OnDamage | None) -> None:
-        downloads = {name: pool.submit(self._parts.records, name) for name in names}
-        for name, download in downloads.items():
+        def fetch(name: str) -> bytes | list[tuple[Place, dict[str, Any]]]:
+            return self._files.read(name) if name.startswith(TAKES) else self._parts.records(name)
+
+        for name, download in [(name, pool.submit(fetch, name)) for name in names]:
             try:
-                for place, values in download.result():
-                    with decoding(Path(name)):
-                        self._index.add(place, values)
+                content = download.result()
+                with decoding(Path(name)):
+                    if isinstance(content, bytes):
+                        self._index.add_takes(content)
+                    else:
+                        for place, values in content:
+                            self._index.add(place, values)
             except DamagedStore as damage:
                 report(damage, on_damage)
             else:

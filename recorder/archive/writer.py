@@ -15,16 +15,17 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from recorder.archive import schema
-from recorder.archive.files import MODELS, RECEIPTS, SESSIONS, SHIPPED, ArchiveFiles
+from recorder.archive.files import MODELS, RECEIPTS, SESSIONS, SHIPPED, TAKES, ArchiveFiles
 from recorder.errors import DamagedStore
 from recorder.run import PolicyState, RunState
-from recorder.store import outbox
+from recorder.store import outbox, takes
 from recorder.store.reader import Snapshot, open_own_shard
 from recorder.store.schema import model_folder
 
 log = logging.getLogger("tokentape")
 
 _FULL_FILE_SESSIONS = 5000
+_FULL_FILE_TAKES = 1000
 _FULL_FILE_BYTES = 64 << 20
 _FULL_ROW_GROUP_BYTES = 1 << 20  # A reader decodes a whole row group to get one session's turns.
 _COLUMNS_WITH_STATISTICS = ["id", "group", "revision", "created_at", "finished_at", "outcome", "reward"]
@@ -86,6 +87,15 @@ class ArchiveWriter:
             self._files.put(f"{SESSIONS}/{revision}-{snapshot.id}.parquet", file)
             self._files.put(f"{SHIPPED}/{revision}-{snapshot.id}", io.BytesIO())
         return Shipment(packer.numbers, last_change, revision, packer.is_full)
+
+    def ship_takes(self) -> int | None:
+        """Ship one file of the takes that the archive lacks, and give the last change in it. None if there is none."""
+        with open_own_shard(self._shard) as snapshot:
+            due = takes.unshipped(snapshot, _FULL_FILE_TAKES)
+            name = f"{TAKES}/{time.time_ns() // 1000}-{snapshot.id}.jsonl"
+        if due:
+            self._files.put(name, io.BytesIO("".join(f"{take}\n" for take in due.values()).encode()))
+        return max(due, default=None)
 
     def _pack_due(self, snapshot: Snapshot, everything: bool, packer: "_Packer") -> None:
         for members in outbox.due(snapshot, everything, _FULL_FILE_SESSIONS + len(self._damaged)):

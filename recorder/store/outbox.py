@@ -79,6 +79,7 @@ def begin_shipping(db: sqlite3.Connection, receipt: str) -> None:
     """Mark everything as unshipped, for an archive that has nothing of this shard."""
     db.execute("UPDATE shipping SET receipt = ?", (receipt,))
     db.execute("UPDATE outbox SET is_shipped = FALSE WHERE is_shipped AND gone IS NULL")
+    db.execute("UPDATE takes SET is_shipped = FALSE")
 
 
 def ship_open_sessions_again(db: sqlite3.Connection) -> None:

@@ -14,6 +14,7 @@ import numpy as np
 import safetensors.numpy
 
 from recorder.messages import ImageBytes, Message, PlacedImage, Tool, digest_of
+from recorder.requests import Cause
 from recorder.session import Mark, SessionRecord
 from recorder.terms import FinishReason, Origin, Reason
 from recorder.tree import Tree
@@ -61,6 +62,7 @@ class _Details(msgspec.Struct):
     cached_tokens: int | None = None
     ids_digest: str | None = None
     times: TurnTimes = TurnTimes()
+    held_for: Cause | None = None
 
 
 def insert_session(db: sqlite3.Connection, record: SessionRecord, number: int | None = None) -> None:
@@ -142,6 +144,7 @@ def turn_row(session_id: str, turn: Turn) -> tuple[object, ...]:
         cached_tokens=turn.cached_tokens,
         ids_digest=turn.ids_digest,
         times=turn.times,
+        held_for=turn.held_for,
     )
     encoded = _json(details)
     msgspec.json.decode(encoded, type=_Details)  # A turn that couldn't be read back would spoil its whole session.

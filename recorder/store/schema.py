@@ -118,6 +118,17 @@ INSERT INTO shipping SELECT lower(hex(randomblob(16))), NULL, 0 WHERE NOT EXISTS
 CREATE TABLE IF NOT EXISTS run (state TEXT NOT NULL);
 INSERT INTO run SELECT '{}' WHERE NOT EXISTS (SELECT * FROM run);
 
+CREATE TABLE IF NOT EXISTS takes (
+    change INTEGER PRIMARY KEY AUTOINCREMENT,
+    feed TEXT NOT NULL,
+    began_at REAL NOT NULL,
+    ended_at REAL NOT NULL,
+    record TEXT NOT NULL,
+    is_shipped INTEGER NOT NULL DEFAULT FALSE,
+    UNIQUE (feed, began_at)
+);
+CREATE INDEX IF NOT EXISTS unshipped_takes ON takes (change) WHERE NOT is_shipped;
+
 CREATE TABLE IF NOT EXISTS images (
     digest TEXT PRIMARY KEY,
     bytes BLOB NOT NULL

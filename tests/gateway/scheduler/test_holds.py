@@ -206,15 +206,16 @@ async def test_tasks_that_were_long_are_started_first(rig):
     assert waiting["3"].id not in still_waiting
 
 
-async def test_what_an_engine_reads_again_is_counted(start):
+async def test_what_an_engine_reads_again_is_counted_once_and_not_after_an_update(start):
     rig = await start()
     agent, messages = await rig.session(), filling("first")
     rig.engine.cached_tokens = 0
-    await agent.chat([*messages, await agent.chat(messages), user("Again.")])
+    for rig.engine.version in "112":
+        messages += [await agent.chat(messages), user("Again.")]
     await agent.finish(reward=1)
-    first, second = (len(call.prompt) for call in rig.engine.log)
-    assert report(rig.store)["reread_share"] == first / (first + second)
-    assert await metric(rig, "reread_tokens_total") == first
+    prompts = [len(call.prompt) for call in rig.engine.log]
+    assert report(rig.store)["reread_share"] == prompts[0] / sum(prompts)
+    assert await metric(rig, "reread_tokens_total") == prompts[0]
 
 
 async def has_lost_its_room(rig):

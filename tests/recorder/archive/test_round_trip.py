@@ -264,9 +264,9 @@ def test_a_place_that_is_no_archive_is_named_without_its_secrets(location, cause
 
 async def test_every_table_of_the_store_is_archived_or_known_not_to_be(writer):
     tables = await writer.read(lambda shard: list(shard.select("SELECT name FROM sqlite_master WHERE type = 'table'")))
-    flattened = {"sessions", "settings"}
+    shipped_otherwise = {"sessions", "settings", "takes"}
     left_behind = {"writer", "sqlite_sequence", "outbox", "shipping", "run"}
-    assert {name for (name,) in tables} - set(schema.SCHEMA.names) == flattened | left_behind
+    assert {name for (name,) in tables} - set(schema.SCHEMA.names) == shipped_otherwise | left_behind
 
 
 async def test_a_shard_of_the_first_format_is_shipped_whole(open_writer, archive, tmp_path):

@@ -1,0 +1,77 @@
+"""The record of a feed's takes."""
+
+import asyncio
+import sqlite3
+import time
+
+from recorder.sources import open_source
+from recorder.store import takes as stored_takes
+from recorder.store.prune import prune
+from tests.support.groups import member, names, take, whole_group
+from tests.support.rig import quick_rig
+
+
+def takes(location):
+    with open_source(location) as store:
+        return stored_takes.takes_in(store)
+
+
+def named(groups):
+    return [group.name for group in groups]
+
+
+async def announce(rig, version):
+    rig.engine.version = str(version)
+    await rig.control("/policy/resume", version=version)
+
+
+async def test_a_take_is_kept_through_a_prune_and_reaches_the_archive(tmp_path):
+    store, archive = tmp_path / "tape", tmp_path / "archive"
+    async with quick_rig(store, archive=str(archive)) as rig:
+        await announce(rig, 1)
+        await whole_group(rig, "old", task="sums", environment="maths")
+        await announce(rig, 3)
+        await member(rig, "slow", 2)
+        await announce(rig, 4)
+        await whole_group(rig, "quick")
+        await whole_group(rig, "spare")
+        assert names(await take(rig, 2, max_lag=1)) == ["quick"]
+        taking = asyncio.create_task(take(rig, 2, max_lag=1, wait=30))
+        last = await member(rig, "slow", 2)
+        await rig.control("/feeds/trainer/commit", position=(await taking)["position"])
+
+    (record,) = takes(store)
+    assert (record.feed, record.version, named(record.given)) == ("trainer", 4, ["slow", "quick"])
+    (old,), (slow,) = record.skipped, record.waited_for
+    assert (old.name, old.task, old.environment, old.skipped, old.mean_reward) == ("old", "sums", "maths", "stale", 0.5)
+    assert (slow.name, slow.kept_a_place, slow.last_session, record.waited_in_vain) == ("slow", True, last.id, ())
+    assert slow.began_at < record.began_at < slow.ready_at < record.ended_at
+    assert prune(store, time.time(), uncommitted=True).sessions == 8
+    assert takes(store) == takes(archive) == [record]
+
+
+async def test_repeats_and_polls_are_one_take(rig):
+    for _ in range(3):
+        await take(rig, 2)
+    assert takes(rig.store) == []
+    await whole_group(rig, "a")
+    position = (await take(rig, 2))["position"]
+    await take(rig, 1, after=position)
+    await whole_group(rig, "b")
+    for _ in range(3):
+        await take(rig, 1, after=position)
+    (record,) = takes(rig.store)
+    assert (record.count, named(record.given), named(record.waited_for)) == (2, ["a", "b"], ["b", "a"])
+
+
+async def test_a_take_that_could_not_be_written_goes_with_the_next(rig, monkeypatch):
+    def on_a_full_disk(*_, **__):
+        raise sqlite3.OperationalError("database or disk is full")
+
+    await whole_group(rig, "a")
+    with monkeypatch.context() as patch:
+        patch.setattr(stored_takes, "keep", on_a_full_disk)
+        position = (await take(rig, 1))["position"]
+    assert takes(rig.store) == []
+    await take(rig, 1, after=position)
+    assert [named(record.given) for record in takes(rig.store)] == [["a"]]
