@@ -19,7 +19,7 @@ from pydantic import (
 from gateway import limits
 from gateway.errors import InvalidRequest
 from recorder.groups import LARGEST_REWARD
-from recorder.terms import Split
+from recorder.terms import DEFAULT_POLICY, Split
 
 SESSION_ID = r"^[A-Za-z0-9][A-Za-z0-9._-]{0,127}$"
 IDLE_TIMEOUT = 6 * 3600.0
@@ -41,6 +41,7 @@ _StopString = Annotated[str, Field(min_length=1, max_length=limits.STOP_STRING_C
 _TokenId = Annotated[int, Field(ge=0)]
 Reward = Annotated[float, Field(strict=True, ge=-LARGEST_REWARD, le=LARGEST_REWARD)]
 _Name = Annotated[str, Field(min_length=1, max_length=256)]
+PolicyName = Annotated[str, Field(pattern=SESSION_ID)]
 _Bias = Annotated[float, Field(ge=-100, le=100)]
 
 
@@ -196,6 +197,7 @@ class NewSession(SessionOptions):
     group_size: int | None = Field(None, strict=True, ge=1, le=limits.GROUP_SIZE)
     task: str | None = Field(None, min_length=1, max_length=1024)
     environment: _Name | None = None
+    policy: PolicyName = DEFAULT_POLICY
     split: Split = Split.TRAIN
     sampling: Sampling = PLAIN
     metadata: dict[str, JsonValue] = {}

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from enum import StrEnum, auto
 from typing import Literal
 
-from recorder.run import PolicyState
+from recorder.run import RunState
 from recorder.session import SessionRecord, VersionRange
 from recorder.terms import GroupState, Outcome, Split
 
@@ -133,10 +133,11 @@ def first_version(members: Iterable[SessionRecord]) -> str | None:
     return None
 
 
-def was_rolled_back(session: SessionRecord, policy: PolicyState) -> bool:
-    """Whether a finished session has a trained token of weights that one of the policy's rollbacks discarded."""
+def was_rolled_back(session: SessionRecord, run: RunState) -> bool:
+    """Whether a finished session has a trained token of weights that one of its policy's rollbacks discarded."""
     if not session.tally:
         return False
+    policy = run.policy_named(session.policy)
     sampled = session.tally.first_sampled
     if not sampled and session.tally.version_range:  # An earlier release noted no times.
         sampled = ((session.tally.version_range.newest, session.created_at),)

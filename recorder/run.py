@@ -1,4 +1,4 @@
-"""What belongs to a run and not to any session: its feeds, their log of complete groups, and its policy.
+"""What belongs to a run and not to any session: its feeds, their logs of complete groups, and its policies.
 
 The coordinator owns this state. Each shard keeps a copy, from which a prune knows what the feeds still need, and from
 which a new coordinator goes on if the last one's disk is lost.
@@ -8,10 +8,12 @@ from collections.abc import Iterable
 
 from msgspec import Struct, structs
 
+from recorder.terms import DEFAULT_POLICY
+
 Position = dict[str, int]
 """For each log, by its id, the number of the last entry that has been dealt with.
 
-A run writes one log. Only one that began under 0.2.0, or under a coordinator that was lost, has earlier ones besides.
+A run writes one log for each policy. One that began under 0.2.0, or under a lost coordinator, has earlier ones too.
 """
 
 LogEntry = tuple[str, int]
@@ -31,10 +33,11 @@ class Log(Struct, frozen=True):
 
     pruned: int = 0
     last: int = 0
+    policy: str = DEFAULT_POLICY
 
     def with_all_of(self, other: "Log") -> "Log":
         """What two accounts of one log amount to. Both marks only grow."""
-        return Log(max(self.pruned, other.pruned), max(self.last, other.last))
+        return Log(max(self.pruned, other.pruned), max(self.last, other.last), self.policy)
 
 
 class Feed(Struct, frozen=True):
@@ -44,6 +47,7 @@ class Feed(Struct, frozen=True):
     ahead: int | None = None
     beyond: frozenset[LogEntry] = frozenset()
     """The entries after the position that have been dealt with too, out of the log's order."""
+    policy: str = DEFAULT_POLICY
 
     def has_seen(self, log: str, number: int) -> bool:
         """Whether an entry has been dealt with."""
@@ -56,7 +60,7 @@ class Feed(Struct, frozen=True):
             while (log, position[log] + 1) in beyond:
                 position[log] += 1
                 beyond.remove((log, position[log]))
-        return Feed(position, self.ahead, frozenset(beyond))
+        return structs.replace(self, position=position, beyond=frozenset(beyond))
 
 
 class Rollback(Struct, frozen=True):
@@ -75,7 +79,7 @@ class EngineAddress(Struct, frozen=True, omit_defaults=True):
 
 
 class PolicyState(Struct, frozen=True, kw_only=True):
-    """What the trainer has told the gateway."""
+    """What a policy's trainer has told the gateway."""
 
     paused: bool = False
     version: str | None = None
@@ -87,6 +91,8 @@ class PolicyState(Struct, frozen=True, kw_only=True):
     engines: dict[str, EngineAddress] = {}
     flagged_engines: tuple[str, ...] | None = None
     """Those that the gateway was started with. Started with others, it takes them in place of `engines`."""
+    has_own_engines: bool = False
+    """A named policy that has been given an engine never goes back to those of the default one."""
     step: int | None = None
     """The last version that was an integer, whether it was announced or loaded."""
     since: float = 0.0
@@ -101,21 +107,40 @@ class RunState(Struct, frozen=True, kw_only=True):
     logs: dict[str, Log] = {}
     feeds: dict[str, Feed] = {}
     policy: PolicyState = PolicyState()
+    """The default one."""
+    named: dict[str, PolicyState] = {}
+    """The others, as far as anything has been said of them."""
+
+    @property
+    def policies(self) -> dict[str, PolicyState]:
+        """The default policy and the others, by name."""
+        return {DEFAULT_POLICY: self.policy} | self.named
+
+    def policy_named(self, name: str) -> PolicyState:
+        """A policy needs no declaration, so any name has a state."""
+        if name == DEFAULT_POLICY:
+            return self.policy
+        return self.named.get(name) or PolicyState(since=self.policy.since)
+
+    def logs_of(self, policy: str) -> dict[str, Log]:
+        """The logs that the feeds of one policy read."""
+        return {name: log for name, log in self.logs.items() if log.policy == policy}
 
     def backlog(self, feed: Feed) -> int:
         """How many logged groups a feed hasn't committed."""
-        logged = sum(max(0, log.last - max(feed.position.get(name, 0), log.pruned)) for name, log in self.logs.items())
-        kept = [log for log, number in feed.beyond if log in self.logs and number > self.logs[log].pruned]
+        logs = self.logs_of(feed.policy)
+        logged = sum(max(0, log.last - max(feed.position.get(name, 0), log.pruned)) for name, log in logs.items())
+        kept = [log for log, number in feed.beyond if log in logs and number > logs[log].pruned]
         return logged - len(kept)
 
-    def owed_to(self, place: LogPlace | None) -> list[str]:
-        """The feeds that haven't committed the group at a place, or one that has yet to be logged."""
-        positions = {name: feed.position for name, feed in self.feeds.items()}
+    def owed_to(self, policy: str, place: LogPlace | None) -> list[str]:
+        """A policy's feeds that haven't committed the group at a place, or one that has yet to be logged."""
+        positions = {name: feed.position for name, feed in self.feeds.items() if feed.policy == policy}
         return [name for name, seen in positions.items() if not place or seen.get(place.log, 0) < place.number]
 
     def with_log(self, name: str, at_least: Log) -> "RunState":
         """The state in which a log reaches at least so far."""
-        return structs.replace(self, logs=self.logs | {name: at_least.with_all_of(self.logs.get(name, Log()))})
+        return structs.replace(self, logs=self.logs | {name: self.logs.get(name, at_least).with_all_of(at_least)})
 
     def merged(self, other: "RunState") -> "RunState":
         """The newer of two states, with all that only the older can know: where its feeds stand in logs of its own."""
@@ -126,5 +151,5 @@ class RunState(Struct, frozen=True, kw_only=True):
             for name, feed in older.feeds.items():
                 known_feed = feeds.get(name, feed)
                 beyond = known_feed.beyond | {entry for entry in feed.beyond if entry[0] not in known_feed.position}
-                feeds[name] = Feed(feed.position | known_feed.position, known_feed.ahead, beyond)
+                feeds[name] = structs.replace(known_feed, position=feed.position | known_feed.position, beyond=beyond)
         return structs.replace(newer, logs=logs, feeds=feeds)

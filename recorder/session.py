@@ -10,7 +10,7 @@ from msgspec import Struct
 
 from recorder.requests import Cause, ClockMarks, Evidence
 from recorder.run import LogPlace
-from recorder.terms import GroupState, Outcome, Split
+from recorder.terms import DEFAULT_POLICY, GroupState, Outcome, Split
 from recorder.timeline import REST_OF_GROUP, Activity, Stretch, spent_in, stretches_of_turns
 from recorder.tree import Tree
 from recorder.turn import Turn, version_number
@@ -191,6 +191,7 @@ class SessionRecord(Struct, frozen=True, kw_only=True):
     """A copy of the group's, which the coordinator keeps current from when the session has ended."""
     task: str | None = None
     environment: str | None = None
+    policy: str = DEFAULT_POLICY
     split: Split = Split.TRAIN
     model: str
     """The digest that names the session's tokenizer and template in the store."""

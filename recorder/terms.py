@@ -2,6 +2,9 @@
 
 from enum import StrEnum, auto
 
+DEFAULT_POLICY = "default"
+"""The policy of the sessions, feeds and engines that name none."""
+
 
 class Outcome(StrEnum):
     """How a session ended, if it has. Each member equals its name in lower case.

@@ -15,7 +15,7 @@ from numpy.typing import NDArray
 
 from recorder.messages import ChatMessage, ImageBytes, PlacedImage, chat_message
 from recorder.session import SessionRecord, Tally, tally_of, timeline_of
-from recorder.terms import FinishReason, GroupState, Origin, Outcome, Purpose, Split
+from recorder.terms import DEFAULT_POLICY, FinishReason, GroupState, Origin, Outcome, Purpose, Split
 from recorder.timeline import Stretch
 from recorder.tree import Tree, path_ids, path_images, shown_messages
 from recorder.turn import (
@@ -125,6 +125,7 @@ class Trajectory:
         counters: How often each event happened, such as `sampling_overridden`. `docs/data.md` lists them.
         task: What the groups of one task share, over epochs and checkpoints, if the caller named it.
         environment: The source of tasks that it was drawn from, if the caller named one.
+        policy: The name of the policy that sampled it.
         split: `train`, or `eval` for a session that only measures the policy.
         group_size: How many members its group was declared to have, if it was.
         group_state: For such a group, how it stood when this was read: `filling`, `complete` or `incomplete`.
@@ -167,6 +168,7 @@ class Trajectory:
     admitted_at: float | None = None
     scored_at: float | None = None
     environment: str | None = None
+    policy: str = DEFAULT_POLICY
 
     @property
     def streams(self) -> tuple[Stream, ...]:

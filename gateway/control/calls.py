@@ -5,9 +5,9 @@ from typing import Any, Literal
 from pydantic import BaseModel, Field, field_validator
 
 from gateway import limits
-from gateway.options import IDLE_TIMEOUT, SESSION_ID, StrictModel
+from gateway.options import IDLE_TIMEOUT, SESSION_ID, PolicyName, StrictModel
 from recorder.groups import Exclusion
-from recorder.terms import GroupState, Outcome, Split
+from recorder.terms import DEFAULT_POLICY, GroupState, Outcome, Split
 
 
 class Take(StrictModel):
@@ -66,6 +66,7 @@ class FeedSettings(StrictModel):
     """With `ahead`, producers wait while that many groups are begun and not committed. Null lifts the limit."""
 
     ahead: int | None = Field(None, strict=True, ge=1, le=1 << 31)
+    policy: PolicyName = DEFAULT_POLICY
 
 
 class FeedState(BaseModel):
@@ -76,6 +77,7 @@ class FeedState(BaseModel):
     backlog: int
     begun: int
     ahead: int | None
+    policy: str
 
 
 class GroupName(StrictModel):
@@ -88,6 +90,7 @@ class NewGroup(GroupName):
     """Declares a group before its first session. With a `feed`, waits up to `wait` seconds for room in that."""
 
     size: int = Field(strict=True, ge=1, le=limits.GROUP_SIZE)
+    policy: PolicyName = DEFAULT_POLICY
     split: Split = Split.TRAIN
     idle_timeout: float = Field(IDLE_TIMEOUT, gt=0)
     feed: str | None = Field(None, pattern=SESSION_ID)
@@ -158,6 +161,7 @@ class Listed(Finished):
     counters: dict[str, int]
     task: str | None
     environment: str | None
+    policy: str
     split: Split
     group_size: int | None
     group_state: GroupState | None
@@ -185,6 +189,7 @@ class Paging(BaseModel):
 class Pause(StrictModel):
     """Holds new engine calls. With `wait`, the answer comes once the running ones end, or after `timeout` seconds."""
 
+    policy: PolicyName = DEFAULT_POLICY
     wait: bool = False
     timeout: float | None = Field(None, ge=0)
 
@@ -201,6 +206,7 @@ class Resume(_Versioned):
 
     version: str | None = Field(None, min_length=1, max_length=256)
     check: bool = False
+    policy: PolicyName = DEFAULT_POLICY
 
 
 class Weights(_Versioned):
@@ -211,12 +217,13 @@ class Weights(_Versioned):
 
 
 class NewEngine(StrictModel):
-    """An engine that joins the pool."""
+    """An engine that joins a policy's pool."""
 
     url: str
     backend: str | None = None
     api_key: str | None = None
     labels: dict[str, str] = {}
+    policy: PolicyName = DEFAULT_POLICY
 
 
 class EngineState(BaseModel):
@@ -228,12 +235,14 @@ class EngineState(BaseModel):
     sessions: int
     running: int
     provenance: dict[str, Any]
+    policy: str
     version: str | None = None
 
 
 class PolicyAnswer(BaseModel):
-    """The pause, the announced version and the engines. `failed` names those that failed the checks."""
+    """A policy's pause, its announced version and the engines that sample it. `failed` failed the checks."""
 
+    policy: str
     paused: bool
     paused_seconds: float
     running: int

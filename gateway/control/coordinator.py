@@ -26,7 +26,7 @@ _DESERTED_SECONDS = 300.0
 
 _IDLE_GROUPS = """
     SELECT number, idle_timeout, (SELECT count(*) FROM sessions WHERE "group" = groups.number),
-        owner ISNULL AND split = 'train' FROM groups
+        owner ISNULL AND split = 'train', policy FROM groups
     WHERE is_awaited AND NOT EXISTS (SELECT * FROM sessions WHERE "group" = groups.number AND is_open = TRUE)
 """
 
@@ -92,19 +92,21 @@ class Coordinator:
                 log.error("An idle session or group can't be ended. %s", error)
 
     async def _end_idle_groups(self, seconds: float) -> None:
-        """Time in which no turn can be served doesn't count."""
+        """Time in which no turn of a group's policy can be served doesn't count."""
         rows = self._tables.read(_IDLE_GROUPS)
-        if rows and await self.policy.is_holding():
-            seconds = 0.0
+        policies = {row["policy"] for row in rows}
+        passed = {name: 0.0 if await self.policy.is_holding(name) else seconds for name in policies}
         before = self._idle_seconds
-        idle = {(number, had): before.get((number, had), -seconds) + seconds for number, _, had, _ in rows}
+        idle = {
+            (number, had): before.get((number, had), -passed[name]) + passed[name] for number, _, had, _, name in rows
+        }
         self._idle_seconds = idle
         self.feeds.deserted = {
-            number for number, _, had, is_left in rows if is_left and idle[number, had] >= _DESERTED_SECONDS
+            number for number, _, had, is_left, _ in rows if is_left and idle[number, had] >= _DESERTED_SECONDS
         }
-        if overdue := [(number, had) for number, timeout, had, _ in rows if idle[number, had] >= timeout]:
+        if overdue := [(number, had) for number, timeout, had, *_ in rows if idle[number, had] >= timeout]:
             await self.links.catch_up_with_all()  # A member may have joined just now.
-            for number, _, had, _ in self._tables.read(_IDLE_GROUPS):
+            for number, _, had, *_ in self._tables.read(_IDLE_GROUPS):
                 if (number, had) in overdue:
                     await self._tables.write(partial(groups.stall, number=number))
             self.links.changes.announce()

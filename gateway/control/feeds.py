@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import heapq
+import json
 import math
 import re
 import statistics
@@ -21,13 +22,13 @@ from gateway.control.groups import Declaration
 from gateway.control.pacing import Candidate, Pace
 from gateway.control.policy import PolicyControl
 from gateway.control.sessions import Sessions
-from gateway.control.tables import Tables, Transaction
+from gateway.control.tables import Tables, Transaction, log_of
 from gateway.control.takes import Takes
-from gateway.errors import InvalidRequest, PositionPruned
+from gateway.errors import Conflict, InvalidRequest, PositionPruned
 from gateway.runtime.metrics import FeedMetrics
 from recorder.errors import StoreError
 from recorder.groups import Exclusion, GroupRules, advantages, group_exclusion, lacks_spread, own_exclusion
-from recorder.run import Feed, LogEntry, RunState
+from recorder.run import Feed, Log, LogEntry, RunState
 from recorder.session import VersionRange
 from recorder.terms import GroupState, Split
 
@@ -89,7 +90,7 @@ class Feeds:
         """Give the next groups, or as many as there are when the wait is over. It moves no position."""
         deadline = time.monotonic() + asked.wait
         await self._links.catch_up_with_all()
-        start = self._completed(self._feed(name) if asked.after is None else self._read_position(asked.after))
+        start = self._completed(self._feed(name) if asked.after is None else self._read_position(name, asked.after))
         if name not in self._tables.run.feeds:  # From here on a prune spares what the feed hasn't committed.
             with contextlib.suppress(StoreError):  # A take works on a full disk.
                 await self._save(name, lambda feed: feed)
@@ -116,7 +117,7 @@ class Feeds:
         self._links.changes.announce()
         await self._note_skips(name, scan.skipped, frees_room=not asked.wait)
         fates = dict.fromkeys(scan.chosen) | {entry: group.cause for entry, group in scan.skipped.items()}
-        version = scan.rules.versions.newest if scan.rules.versions else self._policy.saved.step
+        version = scan.rules.versions.newest if scan.rules.versions else self._policy.saved(start.policy).step
         await self._takes.end(name, asking, fates, asked.count, version)
         return Taken(
             groups=[scan.offers[entry] for entry in scan.chosen],
@@ -128,14 +129,19 @@ class Feeds:
     async def commit(self, name: str, text: str) -> FeedState:
         """Move a feed to a position, which may be an earlier one."""
         await self._links.catch_up_with_all()
-        committed = self._read_position(text)
+        committed = self._read_position(name, text)
         self._require_unpruned(name, committed)
         await self._save(name, lambda feed: replace(committed, ahead=feed.ahead))
         self._counted_skips[name] = {entry for entry in self._counted_skips[name] if not committed.has_seen(*entry)}
         return self._state(name)
 
     async def configure(self, name: str, settings: FeedSettings) -> FeedState:
-        """Make a feed known, so that a prune spares its backlog, and set its limit if one is given."""
+        """Make a feed known, so that a prune spares its backlog, and set its limit and its policy if they are given."""
+        known = self._feed(name)
+        if "policy" in settings.model_fields_set and settings.policy != known.policy:
+            if known.position:
+                raise Conflict(f"The feed {name} follows the policy {known.policy}. Use another name, or delete it.")
+            self._paces.pop(name, None)
         await self._save(name, lambda feed: replace(feed, **settings.model_dump(exclude_unset=True)))
         return await self.state(name)
 
@@ -159,6 +165,11 @@ class Feeds:
         deadline = time.monotonic() + new.wait
         async with contextlib.AsyncExitStack() as stack:
             if new.feed and new.split is Split.TRAIN and not self._tables.read(groups.NEWEST_NAMED, new.name):
+                if (feed := self._tables.run.feeds.get(new.feed)) and feed.policy != new.policy:
+                    raise Conflict(
+                        f"The feed {new.feed} follows the policy {feed.policy}, and would never get a group of "
+                        f"{new.policy}. Give the producer and the feed the same policy."
+                    )
                 entrance = self._entrances.setdefault(new.feed, asyncio.Lock())
                 try:
                     await asyncio.wait_for(entrance.acquire(), max(1.0, new.wait))
@@ -167,22 +178,25 @@ class Feeds:
                 stack.callback(entrance.release)
                 if not await self._wait_for_room(new.feed, deadline, has_left) or await has_left():
                     return False
-            await self._sessions.declare(Declaration(new.name, new.size, new.split, new.idle_timeout, owner))
+            await self._sessions.declare(
+                Declaration(new.name, new.size, new.split, new.policy, new.idle_timeout, owner)
+            )
         return True
 
     # Takes
 
     async def _scan_on(self, scan: _Scan | None, name: str, start: Feed, asked: Take) -> _Scan:
         """Read on in the log. A take that waits begins again when the version changes."""
-        rules = await self._rules(asked)
-        rollbacks = len(self._policy.saved.rollbacks)
+        rules = await self._rules(start.policy, asked)
+        rollbacks = len(self._policy.saved(start.policy).rollbacks)
         if not scan or (scan.rules, scan.rollbacks) != (rules, rollbacks):
             scan = _Scan(rules, rollbacks, start)
         self._require_unpruned(name, scan.passed)
         pace = self._paces[name]
         if rules.versions and asked.on_stale == "wait":
             pace.note_take(self._text_of(start), asked.count, rules.versions)
-            running = self._running(pace, pace.version)  # First, so that one logged just now is met twice, not never.
+            # These come first, so that one which is logged just now is met twice, not never.
+            running = self._running(start.policy, pace, pace.version)
             logged = self._logged_after(scan.passed, _BY_URGENCY)
             candidates = pace.in_turn(heapq.merge(logged, running, key=lambda each: each[:2]))
         else:
@@ -208,14 +222,16 @@ class Feeds:
         scan.passed = start.after(scan.skipped)
         causes = {group.cause for group in scan.skipped.values()}
         has_no_lag = not scan.chosen and Exclusion.UNKNOWN_VERSION in causes
-        if has_no_lag and await self._policy.current_version() is None:
+        if has_no_lag and await self._policy.current_version(start.policy) is None:
             raise InvalidRequest(_NO_INTEGER_VERSION.format("the groups that are being sampled have none"))
         return scan
 
-    async def _rules(self, asked: Take) -> GroupRules:
+    async def _rules(self, policy: str, asked: Take) -> GroupRules:
         if asked.max_lag is None:
             return GroupRules()
-        current = asked.current_version if asked.current_version is not None else await self._policy.current_version()
+        current = asked.current_version
+        if current is None:
+            current = await self._policy.current_version(policy)
         if current is None:
             raise InvalidRequest(_NO_INTEGER_VERSION.format("neither the policy nor current_version has one"))
         return GroupRules(versions=VersionRange(current - asked.max_lag, current))
@@ -226,12 +242,13 @@ class Feeds:
         places = [row["place"] for part in passed.position.items() for row in self._tables.read(first, *part)]
         query = f"""
             SELECT log, entries.number, "group", version FROM entries
-            LEFT JOIN groups ON groups.number = "group" WHERE place >= ? ORDER BY {order} LIMIT ?
+            LEFT JOIN groups ON groups.number = "group"
+            WHERE place >= ? AND log IN (SELECT value FROM json_each(?)) ORDER BY {order} LIMIT ?
         """
         met: set[LogEntry] = set()
         limit = _ENTRIES_AT_ONCE + len(passed.beyond)
         while places:
-            rows = self._tables.read(query, min(places), limit)
+            rows = self._tables.read(query, min(places), json.dumps(list(passed.position)), limit)
             for log, number, group, version in rows:
                 if not passed.has_seen(log, number) and (log, number) not in met:
                     met.add((log, number))
@@ -240,18 +257,18 @@ class Feeds:
                 return
             limit *= 8
 
-    def _running(self, pace: Pace, current: int | None) -> list[Candidate]:
+    def _running(self, policy: str, pace: Pace, current: int | None) -> list[Candidate]:
         """The begun groups that a feed can still give, by urgency."""
         oldest, newest = -math.inf, math.inf
         if pace.lag is not None and current is not None:
             oldest, newest = float(current - pace.lag), float(current)
-            if self._policy.saved.step is None:  # Engines show a new label only after some groups have begun under it.
+            if self._policy.saved(policy).step is None:  # Engines show a new label only after groups began under it.
                 oldest -= pace.stride
         query = """
             SELECT coalesce(version, ?1) AS began, number FROM groups
-            WHERE is_awaited AND split = 'train' AND began BETWEEN ?1 AND ?2 ORDER BY began, +number
+            WHERE is_awaited AND split = 'train' AND policy = ?3 AND began BETWEEN ?1 AND ?2 ORDER BY began, +number
         """
-        rows = self._tables.read(query, oldest, newest)
+        rows = self._tables.read(query, oldest, newest, policy)
         return [Candidate(version, group, None) for version, group in rows if group not in self.deserted]
 
     def _offer(self, group: int, rules: GroupRules, needs_spread: bool) -> TakenGroup | SkippedGroup | None:
@@ -313,10 +330,11 @@ class Feeds:
     async def _has_room(self, name: str) -> bool:
         """A take that waits is never starved. What it has skipped stays uncommitted, and so doesn't count meanwhile."""
         feed, pace = self._feed(name), self._paces.get(name, Pace())
-        current = None if pace.lag is None else await self._policy.current_version()
-        if self._policy.saved.step is None and current is not None and pace.version is not None:
+        current = None if pace.lag is None else await self._policy.current_version(feed.policy)
+        if self._policy.saved(feed.policy).step is None and current is not None and pace.version is not None:
             current = max(current, pace.version)  # An idle engine's label may be an old one.
-        untaken = len(self._running(pace, current)) + self._tables.run.backlog(pace.dealt_with)
+        untaken = len(self._running(feed.policy, pace, current))
+        untaken += self._tables.run.backlog(replace(pace.dealt_with, policy=feed.policy))
         if untaken < pace.wanted:
             return True
         if untaken >= pace.most_untaken(current):
@@ -326,7 +344,10 @@ class Feeds:
         skipped = self._tables.read("SELECT log, number FROM passed_over WHERE feed = ?", name)
         begun = self._state(name).begun - sum(not feed.has_seen(*entry) for entry in skipped)
         is_starved = name in self._paces and not pace.is_filled
-        return begun - (len(self.deserted) if is_starved else 0) < feed.ahead
+        awaited = "SELECT number FROM groups WHERE is_awaited AND policy = ?"
+        if is_starved and self.deserted:
+            begun -= sum(number in self.deserted for (number,) in self._tables.read(awaited, feed.policy))
+        return begun < feed.ahead
 
     async def _may_wait(self, deadline: float, has_left: HasLeft) -> bool:
         return time.monotonic() < deadline and not self.is_stopping and not await has_left()
@@ -339,11 +360,15 @@ class Feeds:
     def _state(self, name: str) -> FeedState:
         """Both counts are read at one moment, since a group leaves the one as it enters the other."""
         feed = self._feed(name)
-        query = "SELECT state, (SELECT count(*) FROM groups WHERE is_awaited AND split = 'train') FROM run"
-        ((state, to_come),) = self._tables.read(query)
+        query = (
+            "SELECT state, (SELECT count(*) FROM groups WHERE is_awaited AND split = 'train' AND policy = ?) FROM run"
+        )
+        ((state, to_come),) = self._tables.read(query, feed.policy)
         backlog = msgspec.json.decode(state, type=RunState).backlog(feed)
         position = self._text_of(feed)
-        return FeedState(name=name, position=position, backlog=backlog, begun=backlog + to_come, ahead=feed.ahead)
+        return FeedState(
+            name=name, position=position, backlog=backlog, begun=backlog + to_come, ahead=feed.ahead, policy=feed.policy
+        )
 
     async def _save(self, name: str, change: Callable[[Feed], Feed | None]) -> None:
         def write(db: Transaction) -> None:
@@ -359,30 +384,39 @@ class Feeds:
         self._links.changes.announce()
         await self._links.ask_those_up(self._links.follow, self._links.all)
 
+    def _logs(self, policy: str) -> dict[str, Log]:
+        """The one that is being written is there even before its first entry."""
+        return {log_of(policy, self._tables.log): Log()} | self._tables.run.logs_of(policy)
+
     def _completed(self, feed: Feed) -> Feed:
         """In a log that a position doesn't name, it stands before the oldest entry."""
-        return replace(feed, position={name: log.pruned for name, log in self._tables.run.logs.items()} | feed.position)
+        return replace(
+            feed, position={name: log.pruned for name, log in self._logs(feed.policy).items()} | feed.position
+        )
 
     def _text_of(self, feed: Feed) -> str:
         parts = [f"{log}-{number}" for log, number in sorted(self._completed(feed).position.items())]
         return ".".join(parts + [f"{log}_{number}" for log, number in sorted(feed.beyond)])
 
-    def _read_position(self, text: str) -> Feed:
+    def _read_position(self, name: str, text: str) -> Feed:
         parts = [_PART.fullmatch(part) for part in text.split(".")]
         if not all(parts):
             raise InvalidRequest(f"{text[:80]!r} isn't a position. Use one that a take gave, unchanged.")
         position = {part[1]: int(part[3]) for part in parts if part and part[2] == "-"}
         beyond = frozenset((part[1], int(part[3])) for part in parts if part and part[2] == "_")
-        logs = self._tables.run.logs
+        policy = self._feed(name).policy
+        logs, newest = self._logs(policy), log_of(policy, self._tables.log)
         if position.keys().isdisjoint(logs):
-            raise InvalidRequest("The position is from another store. Leave it out to start from the committed one.")
-        if any(log == self._tables.log and number > logs[log].last for log, number in [*position.items(), *beyond]):
+            raise InvalidRequest(
+                "The position is from another store or policy. Leave it out to start from the committed one."
+            )
+        if any(log == newest and number > logs[log].last for log, number in [*position.items(), *beyond]):
             raise InvalidRequest(
                 "The position lies beyond the end of this store's log, so it is from another copy of the store, "
                 "or the store has lost its newest commits."
             )
         # One that is older than this log has seen nothing of it.
-        return Feed({self._tables.log: 0} | position, beyond=beyond)
+        return Feed({newest: 0} | position, beyond=beyond, policy=policy)
 
     def _require_unpruned(self, name: str, feed: Feed) -> None:
         if any(feed.position.get(each, log.pruned) < log.pruned for each, log in self._tables.run.logs.items()):

@@ -14,7 +14,7 @@ from typing import NamedTuple
 import msgspec
 from msgspec.structs import replace
 
-from gateway.control.tables import Transaction
+from gateway.control.tables import Transaction, log_of
 from gateway.errors import Conflict
 from gateway.options import IDLE_TIMEOUT
 from recorder.groups import Exclusion, group_exclusion, was_rolled_back
@@ -39,6 +39,7 @@ class Declaration(NamedTuple):
     name: str
     size: int | None
     split: Split
+    policy: str
     idle_timeout: float = IDLE_TIMEOUT
     owner: str | None = None
     version: float | None = None
@@ -53,6 +54,8 @@ def require_agreement(group: sqlite3.Row, asked: Declaration) -> None:
         raise Conflict(f"The group {name!r} has the group_size {size}, which can't become {asked.size}.")
     if size and asked.split != group["split"]:
         raise Conflict(f"The group {name!r} is of the split {group['split']}, and can't take one of {asked.split}.")
+    if asked.policy != group["policy"]:
+        raise Conflict(f"The group {name!r} is of the policy {group['policy']}. Give each policy's group its own name.")
 
 
 def mark_in(row: sqlite3.Row) -> Mark:
@@ -93,14 +96,14 @@ def forget_if_empty(db: Transaction, number: int) -> None:
     )
 
 
-def roll_back(db: Transaction, to: int) -> None:
-    """Discard the versions above one. A group that is left without a version is the first that a take looks at."""
-    policy = replace(db.run.policy, rollbacks=(*db.run.policy.rollbacks, Rollback(time.time(), to)))
-    db.announce(policy=policy)
+def roll_back(db: Transaction, name: str, to: int) -> None:
+    """Discard a policy's versions above one. A group that is left without a version is the first that a take sees."""
+    policy = db.run.policy_named(name)
+    db.announce_policy(name, replace(policy, rollbacks=(*policy.rollbacks, Rollback(time.time(), to))))
     may_be_later = "coalesce(json_extract(record, '$.tally.version_range.newest') > ?, TRUE)"
     later = f"SELECT record FROM sessions WHERE NOT rolled_back AND {may_be_later}"
     for record in [record_in(text) for (text,) in db.execute(later, (float(to),))]:
-        if was_rolled_back(record, policy):
+        if was_rolled_back(record, db.run):
             db.execute("UPDATE sessions SET rolled_back = TRUE, needs_mark = TRUE WHERE id = ?", (record.id,))
     discarded = 'SELECT "group" FROM entries JOIN sessions USING ("group") WHERE rolled_back'
     db.execute(f"UPDATE groups SET version = NULL WHERE version > ? AND number IN ({discarded})", (float(to),))
@@ -119,7 +122,8 @@ def take_in(db: Transaction, reports: Mapping[int, Report]) -> None:
     for report in reports.values():
         if report.run:
             is_another_runs = db.run.saved_at and db.run.logs.keys().isdisjoint(report.run.logs)
-            db.run = db.run.merged(replace(report.run, policy=db.run.policy) if is_another_runs else report.run)
+            with_our_policies = replace(report.run, policy=db.run.policy, named=db.run.named)
+            db.run = db.run.merged(with_our_policies if is_another_runs else report.run)
     touched: dict[int | None, None] = {}
     logged_before: dict[LogPlace, int | None] = {}
     for number, report in reports.items():
@@ -128,6 +132,8 @@ def take_in(db: Transaction, reports: Mapping[int, Report]) -> None:
             touched[group] = None
             if change.record and change.record.logged:
                 logged_before[change.record.logged] = group
+                if change.record.logged.log not in db.run.logs:
+                    db.run = db.run.with_log(change.record.logged.log, Log(policy=change.record.policy))
         db.execute("INSERT OR REPLACE INTO shards VALUES (?, ?, ?)", (report.shard_id, number, report.last_change))
     _take_over_entries(db, logged_before)
     for group in filter(None, touched):
@@ -164,7 +170,7 @@ def _apply(db: Transaction, shard_id: str, change: Change) -> int | None:
         return None
 
     group = known["group"] if known else _group_of(db, record)
-    rolled_back = record.rolled_back or (known and known["rolled_back"]) or was_rolled_back(record, db.run.policy)
+    rolled_back = record.rolled_back or (known and known["rolled_back"]) or was_rolled_back(record, db.run)
     encoded = msgspec.json.encode(record).decode()
     values = (record.outcome is Outcome.OPEN, record.owner, rolled_back, encoded, record.id)
     if known:
@@ -185,15 +191,14 @@ def _group_of(db: Transaction, record: SessionRecord) -> int | None:
     found = db.execute(
         "SELECT number FROM groups WHERE name = ? AND id = ?", (record.group, record.group_id)
     ).fetchone()
-    return (
-        found[0] if found else _insert(db, Declaration(record.group, record.group_size, record.split), record.group_id)
-    )
+    asked = Declaration(record.group, record.group_size, record.split, record.policy)
+    return found[0] if found else _insert(db, asked, record.group_id)
 
 
 def _insert(db: Transaction, asked: Declaration, group_id: str) -> int | None:
-    columns = "name, size, split, idle_timeout, owner, version, id, state, is_awaited"
+    columns = "name, size, split, policy, idle_timeout, owner, version, id, state, is_awaited"
     values = (*asked, group_id, asked.size and GroupState.FILLING, bool(asked.size))
-    return db.execute(f"INSERT INTO groups ({columns}) VALUES (?, ?, ?, ?, ?, ?, ?, ?, ?)", values).lastrowid
+    return db.execute(f"INSERT INTO groups ({columns}) VALUES (?, ?, ?, ?, ?, ?, ?, ?, ?, ?)", values).lastrowid
 
 
 def _remove(db: Transaction, session: sqlite3.Row, took_a_place: bool, is_pruned: bool) -> None:
@@ -225,17 +230,19 @@ def _free_name(db: Transaction, name: str | None) -> None:
 def _advance(db: Transaction, number: int) -> None:
     """Mark a group as complete once all its members have ended, and log it once none awaits its reward."""
     has_ended = """
-        SELECT state, split FROM groups WHERE number = ?1 AND places >= size AND state != 'incomplete'
+        SELECT state, split, policy FROM groups WHERE number = ?1 AND places >= size AND state != 'incomplete'
         AND NOT EXISTS (SELECT * FROM sessions WHERE "group" = ?1 AND is_open = TRUE)
     """
-    for state, split in db.execute(has_ended, (number,)).fetchall():
+    for state, split, policy in db.execute(has_ended, (number,)).fetchall():
         if state == GroupState.FILLING:
             _set_state(db, number, GroupState.COMPLETE)
         if split == Split.TRAIN and not db.execute('SELECT 1 FROM entries WHERE "group" = ?', (number,)).fetchone():
             members = [record_in(row["record"]) for row in db.execute(MEMBERS, (number,))]
             if group_exclusion(members) is Exclusion.HELD_BACK:
                 return
-            _enter(db, LogPlace(db.log, db.run.logs[db.log].last + 1, time.time()), number)
+            log = log_of(policy, db.log)
+            db.run = db.run.with_log(log, Log(policy=policy))
+            _enter(db, LogPlace(log, db.run.logs[log].last + 1, time.time()), number)
         db.execute("UPDATE groups SET is_awaited = FALSE, owner = NULL WHERE number = ? AND is_awaited", (number,))
 
 

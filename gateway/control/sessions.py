@@ -115,7 +115,7 @@ class Sessions:
         found = await self._find(session_id)
         await self._policy.wait_for_earlier_changes(found.link)
         finished = await found.link.worker.finish(session_id, finish, caller, found.is_offered)
-        if found.group or self._policy.saved.rollbacks:
+        if found.group or self._policy.has_rolled_back:
             await self._try_to_catch_up(found.link)
         return finished
 
@@ -146,7 +146,7 @@ class Sessions:
         if self._tables.read(_MAY_BE_PRUNED, asked.name):
             await self._links.catch_up_with_all()
         while not (found := self._tables.read(groups.NEWEST_NAMED, asked.name)):
-            version = await self._policy.current_version() if asked.size else None
+            version = await self._policy.current_version(asked.policy) if asked.size else None
             begun = asked._replace(version=None if version is None else float(version))
             await self._tables.write(partial(groups.declare, asked=begun))
         groups.require_agreement(found[0], asked)
@@ -201,7 +201,7 @@ class Sessions:
     async def _group_with_room(self, new: NewSession) -> sqlite3.Row | None:
         if not new.group:
             return None
-        asked = Declaration(new.group, new.group_size, new.split, new.idle_timeout)
+        asked = Declaration(new.group, new.group_size, new.split, new.policy, new.idle_timeout)
         group = await self.declare(asked)
         if self._is_full(group):
             await self._links.catch_up_with_all()

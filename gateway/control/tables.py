@@ -5,6 +5,7 @@ event loop. Writes run on a thread of their own, and are on the disk when they r
 """
 
 import asyncio
+import hashlib
 import secrets
 import sqlite3
 import time
@@ -17,12 +18,13 @@ from typing import TypeVar
 import msgspec
 from msgspec.structs import replace
 
-from recorder.run import Log, RunState
+from recorder.run import Log, PolicyState, RunState
 from recorder.store import schema
 from recorder.store.claims import ShardTaken
 from recorder.store.connections import connect_for_writing
 from recorder.store.locks import lock_as_stopping, unlock
 from recorder.store.shards import try_to_take
+from recorder.terms import DEFAULT_POLICY
 
 T = TypeVar("T")
 
@@ -37,6 +39,7 @@ CREATE TABLE IF NOT EXISTS groups (
     id TEXT NOT NULL,
     size INTEGER,
     split TEXT NOT NULL,
+    policy TEXT NOT NULL,
     state TEXT,
     places INTEGER NOT NULL DEFAULT 0,
     is_awaited INTEGER NOT NULL,
@@ -81,19 +84,33 @@ def run_path(store: Path, first_shard: int) -> Path:
     return store / f"run-{first_shard:03}.db"
 
 
+def log_of(policy: str, default_log: str) -> str:
+    """The id of the log to which a coordinator adds a policy's groups, given that of the default policy's."""
+    if policy == DEFAULT_POLICY:
+        return default_log
+    return hashlib.blake2b(f"{default_log} {policy}".encode(), digest_size=6).hexdigest()
+
+
 class Transaction:
     """One write. What is left in `run` is saved with it."""
 
     def __init__(self, db: sqlite3.Connection, log: str, run: RunState) -> None:
         self.execute = db.execute
         self.log = log
-        """The id of the log to which this coordinator adds."""
+        """The id of the log to which this coordinator adds the default policy's groups."""
         self.run = run
 
     def announce(self, **changes: object) -> None:
         """Change the run's state in a way that the workers have to be told of."""
         saved_at = max(time.time(), self.run.saved_at + 1e-6)
         self.run = replace(self.run, saved_at=saved_at, **changes)
+
+    def announce_policy(self, name: str, state: PolicyState) -> None:
+        """Change one policy's state."""
+        if name == DEFAULT_POLICY:
+            self.announce(policy=state)
+        else:
+            self.announce(named=self.run.named | {name: state})
 
 
 class Tables:

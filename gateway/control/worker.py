@@ -24,12 +24,12 @@ from gateway.sessions.registry import Admitted, SessionRegistry, no_such_session
 from gateway.settings import GatewaySettings, engine_url
 from recorder.encoding import pack_turns
 from recorder.errors import StoreError
-from recorder.run import EngineAddress, RunState
+from recorder.run import EngineAddress, PolicyState, RunState
 from recorder.session import Mark, SessionRecord
 from recorder.store import outbox, queries, takes
 from recorder.store.reader import Snapshot
 from recorder.takes import TakeRecord
-from recorder.terms import Outcome
+from recorder.terms import DEFAULT_POLICY, Outcome
 
 _FIRST_TRY_SECONDS = 10.0
 
@@ -70,7 +70,7 @@ class Worker:
 
     @property
     def policy(self) -> Policy:
-        """The model and its engines."""
+        """The default policy, which gives the others."""
         assert self._policy
         return self._policy
 
@@ -81,9 +81,9 @@ class Worker:
     ) -> Created:
         """Create a session from the body of `POST /sessions`, with its id. The coordinator fills in the address."""
         new = NewSession.over(self._settings.session_defaults, given)
-        self._check(new)
+        policy = self._checked_policy(new)
         key = await self.sessions.create(new, admitted, caller, excerpt, partial(self._require_owner, caller=caller))
-        length = min(filter(None, [self.policy.context_length, new.max_stream_tokens]), default=None)
+        length = min(filter(None, [policy.context_length, new.max_stream_tokens]), default=None)
         is_waiting = self.sessions.is_waiting(admitted.id)
         return Created(id=admitted.id, base_url="", api_key=key, context_length=length, is_waiting=is_waiting)
 
@@ -164,18 +164,16 @@ class Worker:
         await self._store.transact(partial(takes.keep, takes=records))
 
     async def follow(self, orders: Orders) -> None:
-        """Take on the run's pause, version and engines, unless later orders have come, and keep a copy of its state."""
+        """Take on the pauses, versions and engines, unless later orders have come, and keep a copy of its state."""
         async with self._following:
             last = self._orders
             if last and last.run.saved_at >= orders.run.saved_at:
                 return
             if self._policy:
-                self._follow_engines(orders, last)
-                wanted = orders.run.policy
-                if wanted.paused:
-                    self.policy.pool.pause(wanted.check)
-                elif not last or last.run.policy.resumed_at != wanted.resumed_at:
-                    await self.policy.pool.resume(wanted.version, wanted.check, orders.salt)
+                policies = {name: self.policy.named(name) for name in [*orders.run.policies, *self.policy.others]}
+                self.policy.holds_newcomers = False
+                for name, policy in policies.items():
+                    await self._follow_policy(name, policy, orders, last.run.policy_named(name) if last else None)
             self._orders = orders
             keeping = self._store.keep_run(orders.run)
         with contextlib.suppress(StoreError):  # A full disk mustn't undo a pause.
@@ -183,62 +181,74 @@ class Worker:
 
     async def share_caches(self, others: dict[str, float]) -> dict[str, float]:
         """Take the part of each cache that the other workers' demands leave, and give this one's own."""
-        return self.policy.scheduler.admission.share_with(others)
+        shares = [policy.own_pool.admission.share_with(others) for policy in self.policy.with_others()]
+        return {cache: demand for share in shares for cache, demand in share.items()}
 
     async def wait_for_engines(self) -> None:
         """Give the engines that are up a moment to join, at the start. Raises SetupError if one can't be used."""
         with contextlib.suppress(TimeoutError):
             await asyncio.wait_for(self.policy.first_tries(map(engine_url, self._settings.engines)), _FIRST_TRY_SECONDS)
-        self._check(NewSession.over(self._settings.session_defaults, {}))
+        self._checked_policy(NewSession.over(self._settings.session_defaults, {}))
 
-    async def drain(self, seconds: float | None) -> None:
+    async def drain(self, policy: str, seconds: float | None) -> None:
         """In a pause, wait for the running engine calls: that long, or without limit for None."""
-        await self.policy.pool.drain(seconds)
+        await self.policy.named(policy).drain(seconds)
 
-    async def add_engine(self, address: EngineAddress, key: str | None) -> None:
+    async def add_engine(self, policy: str, address: EngineAddress, key: str | None) -> None:
         """Let an engine join now, or raise why it can't."""
         try:
             backend = await self._connect(address, key)
-            await self.policy.add_engine(address.url, backend, self._settings.labels | address.labels)
+            await self.policy.named(policy).add_engine(address.url, backend, self._settings.labels | address.labels)
         except SetupError as error:
             raise InvalidRequest(str(error)) from None
 
-    async def remove_engine(self, name: str) -> None:
+    async def remove_engine(self, policy: str, name: str) -> None:
         """Take an engine out that no orders name."""
-        self.policy.remove_engine(name)
+        self.policy.named(policy).remove_engine(name)
 
     async def load_weights(self, path: str, version: str) -> None:
         """Give the embedded engine a folder of weights."""
         await self.policy.load_weights(path, version)
 
-    async def status(self) -> Status:
-        """How the engines stand."""
-        policy = self.policy
-        engines = list(map(_engine_state, policy.pool.engines.values()))
+    async def status(self, name: str = DEFAULT_POLICY) -> Status:
+        """How a policy's engines stand."""
+        policy = self.policy.named(name)
+        owner = name if policy.pool is policy.own_pool else DEFAULT_POLICY
+        engines = [_engine_state(engine, owner) for engine in policy.pool.engines.values()]
         why_unhealthy = None if policy.pool.has_had_an_engine else policy.why_not_serving
-        return Status(policy.pool.running_calls, engines, why_unhealthy, self._store.problem or policy.why_not_serving)
+        return Status(policy.gate.running, engines, why_unhealthy, self._store.problem or policy.why_not_serving)
 
     async def metrics(self) -> bytes:
         """Its metrics, in Prometheus's text format."""
         return self.sessions.metrics.text()
 
-    def _follow_engines(self, orders: Orders, last: Orders | None) -> None:
-        wanted = orders.run.policy.engines
-        for name in (last.run.policy.engines.keys() if last else set()) - wanted.keys():
+    async def _follow_policy(self, name: str, policy: Policy, orders: Orders, last: PolicyState | None) -> None:
+        wanted = orders.run.policy_named(name)
+        if wanted == last:
+            return
+        if wanted.has_own_engines:
+            policy.keep_to_own_engines()
+        for url in (last.engines.keys() if last else set()) - wanted.engines.keys():
             with contextlib.suppress(NotFound):
-                self.policy.remove_engine(name)
-        for name, address in wanted.items():
-            reach = partial(self._connect, address, orders.engine_keys.get(name))
-            self.policy.expect_engine(name, reach, self._settings.labels | address.labels)
+                policy.remove_engine(url)
+        for url, address in wanted.engines.items():
+            reach = partial(self._connect, address, orders.engine_keys.get(url))
+            policy.expect_engine(url, reach, self._settings.labels | address.labels)
+        if wanted.paused:
+            policy.pause(wanted.check)
+        elif not last or last.resumed_at != wanted.resumed_at:
+            await policy.resume(wanted.version, wanted.check, f"{orders.salt} {name} {wanted.changed_at}")
 
     async def _connect(self, address: EngineAddress, key: str | None) -> Backend:
         settings = self._settings
         kind = address.backend or settings.backend
         return await connect(address.url, kind, settings.engine_timeout, key or settings.engine_key)
 
-    def _check(self, new: NewSession) -> None:
-        self.policy.model.check_arguments(new.template_args)
-        self.policy.check_sampling(new.sampling)
+    def _checked_policy(self, new: NewSession) -> Policy:
+        policy = self.policy.named(new.policy)
+        policy.model.check_arguments(new.template_args)
+        policy.check_sampling(new.sampling)
+        return policy
 
     def _readable(self, shard: Snapshot, session_id: str, caller: str | None) -> SessionRecord:
         record = shard.session(session_id)
@@ -256,7 +266,7 @@ class Worker:
             )
 
 
-def _engine_state(engine: Engine) -> EngineState:
+def _engine_state(engine: Engine, policy: str) -> EngineState:
     return EngineState(
         url=engine.name,
         problem=engine.problem,
@@ -265,4 +275,5 @@ def _engine_state(engine: Engine) -> EngineState:
         running=engine.running,
         provenance=engine.provenance(),
         version=engine.version,
+        policy=policy,
     )

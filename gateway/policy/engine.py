@@ -203,8 +203,8 @@ class Engine:
             "logprobs": info.logprobs,
         }
 
-    async def generate(self, job: Job, on_tokens: OnTokens | None, announced: str) -> Answer:
-        """Sample once. Unless the job has a salt of its own, it gets one from the `announced` salt and our label."""
+    async def generate(self, job: Job, on_tokens: OnTokens | None, announced: str, borrowers: str = "") -> Answer:
+        """Sample once. A job without a salt gets one from our label, our policy's salt and that of one that borrows."""
         if problem := self.why_unsupported(job.sampling, bool(job.grammar)):
             raise Unsupported(problem)
         if not self._calls:
@@ -213,7 +213,7 @@ class Engine:
         try:
             async with call:
                 self._calls[call] = job.session_id
-                answer = await self._generate(job, on_tokens and partial(self._hear, on_tokens), announced)
+                answer = await self._generate(job, on_tokens and partial(self._hear, on_tokens), announced, borrowers)
         except TimeoutError:
             cause = f"The engine {self.name} went silent on the call. {self.problem or ''}".strip()
             if self._cut_after and call.expired():
@@ -239,11 +239,11 @@ class Engine:
                 return problem
         return None
 
-    async def _generate(self, job: Job, on_tokens: OnTokens | None, announced: str) -> Answer:
+    async def _generate(self, job: Job, on_tokens: OnTokens | None, announced: str, borrowers: str) -> Answer:
         if job.images:
             await self.image_probe.require()
         before = await self._label_before_a_call(announced)
-        current_salt = cache_salt(announced, self._weights)
+        current_salt = cache_salt(announced + borrowers, self._weights)
         salt = job.cache_salt or current_salt
         generation = await self._generate_within_limits(replace(job, cache_salt=salt), on_tokens)
         self._has_aborted |= generation.ending == "abort"

@@ -1,18 +1,23 @@
-"""The model and the engines that sample it."""
+"""A policy: the model, its pause and its version, and the engines that sample it."""
 
 import asyncio
 import logging
 from collections.abc import Awaitable, Callable, Iterable, Mapping
 from typing import Any
 
-from gateway.backends.base import Backend
+from gateway.backends.base import Backend, Job, OnTokens, Server
 from gateway.errors import ContextOverflow, EngineUnavailable, InvalidRequest, SetupError
 from gateway.options import Sampling
 from gateway.policy import watch
-from gateway.policy.engine import Engine
+from gateway.policy.engine import Answer, Engine
 from gateway.policy.pool import Pool
-from gateway.scheduler.scheduler import Scheduling
+from gateway.policy.versions import Bracket, is_unlabelled, name_unlabelled_spans
+from gateway.scheduler.admission import Ticket
+from gateway.scheduler.pause import Gate
+from gateway.scheduler.scheduler import Scheduler, Scheduling
+from gateway.scheduler.slots import Slots
 from gateway.templates.model import ChatModel
+from recorder.terms import DEFAULT_POLICY
 
 log = logging.getLogger("tokentape")
 
@@ -23,24 +28,127 @@ Connect = Callable[[], Awaitable[Backend]]
 
 
 class Policy:
-    """A model's text, the pool of its engines, and the context that they leave for a stream.
+    """A model's text, with the pause and the version of some weights, and the engines that sample them.
+
+    The one that a gateway loads is the default policy, and gives the others by `named`. Those borrow its engines until
+    they `keep_to_own_engines`.
 
     Args:
         model: The tokenizer, the template and the family.
         context_length: What to take in place of the model's own.
         scheduling: How its calls are held.
+        lender: The default policy, unless this is it.
+
+    Attributes:
+        pool: The engines that sample it: `own_pool`, or the lender's.
+        others: The named policies that have been asked for.
+        holds_newcomers: Whether those begin paused, because no coordinator has said yet how they stand.
     """
 
     def __init__(
-        self, model: ChatModel, context_length: int | None = None, scheduling: Scheduling | None = None
+        self,
+        model: ChatModel,
+        context_length: int | None = None,
+        scheduling: Scheduling | None = None,
+        lender: "Policy | None" = None,
     ) -> None:
+        scheduling = scheduling or Scheduling()
         self.model = model
-        self.pool = Pool(model, scheduling or Scheduling())
-        self.scheduler = self.pool.scheduler
+        self.gate = Gate()
+        self.holds = self.gate.holds
+        self.own_pool = Pool(model, scheduling, self.gate)
+        self.pool: Pool = lender.pool if lender else self.own_pool
+        self.others: dict[str, Policy] = {}
+        self.holds_newcomers = False
+        slots = lender.scheduler.slots if lender else Slots(scheduling.most_calls)
+        self.scheduler: Scheduler = Scheduler(
+            scheduling, self.gate, slots, self.pool.admission, lambda: self.pool.outage
+        )
+        self._lender = lender
         self._own_context_length = context_length or model.files.context_length
         self._expected: dict[str, asyncio.Task[None]] = {}
         self._first_tries: dict[str, asyncio.Future[Exception | None]] = {}
         self._absences: dict[str, str] = {}
+        self.pool.schedulers.add(self.scheduler)
+        self.pool.health_changed()
+
+    def named(self, name: str) -> "Policy":
+        """This default policy, or another that shares its model."""
+        if name == DEFAULT_POLICY:
+            return self
+        if name not in self.others:
+            other = self.others[name] = Policy(self.model, self._own_context_length, self.scheduler.settings, self)
+            other.holds.go_on_from(self.holds)
+            other.gate.salt = name
+            other.own_pool.first_choice = self.pool.first_choice
+            if self.holds_newcomers:
+                other.pause(checks_weights=False)
+        return self.others[name]
+
+    def with_others(self) -> list["Policy"]:
+        """This default policy and the named ones."""
+        return [self, *self.others.values()]
+
+    def keep_to_own_engines(self) -> None:
+        """Stop borrowing. The calls that are being held go to its own engines too."""
+        self.pool.schedulers.remove(self.scheduler)
+        self.pool = self.own_pool
+        self.scheduler.admission = self.pool.admission
+        self.pool.schedulers.add(self.scheduler)
+        self.pool.health_changed()
+
+    def release(self, session_id: str) -> None:
+        """Forget a session that has ended."""
+        self.own_pool.release(session_id)
+        if self._lender:
+            self._lender.release(session_id)
+
+    # The pause and the version
+
+    def pause(self, checks_weights: bool) -> None:
+        """Hold new engine calls."""
+        self.own_pool.checks_weights = checks_weights
+        self.gate.close()
+        self.pool.health_changed()
+
+    async def drain(self, seconds: float | None) -> None:
+        """In a pause, wait for the running calls: that long, or without limit for None."""
+        if seconds != 0 and self.gate.paused:
+            self.pool.cut_calls_that_are_stuck()
+        await self.gate.drain(seconds)
+
+    async def resume(self, version: str | None, check: bool, salt: str) -> None:
+        """Let the held calls go on, under a version and its salt. With `check`, the weights are tried first."""
+        self.gate.version = version
+        self.gate.salt = salt
+        await self.own_pool.resume(check)
+        self.pool.health_changed()
+
+    async def generate(
+        self, job: Job, ticket: Ticket, on_tokens: OnTokens | None, failed_on: list[Engine], stays_on: Engine | None
+    ) -> Answer:
+        """Make one call, as `Pool.generate` does, and label its tokens with their versions.
+
+        Announced versions stand in wherever the engine gives no label. A borrowed engine's labels are another policy's.
+        """
+        async with self.gate.passage():
+            announced = self.gate.version
+            borrows = self.pool is not self.own_pool
+            salt = self.gate.salt if borrows else ""
+            answer = await self.pool.generate(job, ticket, on_tokens, failed_on, stays_on, salt)
+        generation, own = answer.generation, answer.bracket
+        if borrows or (not own and announced and is_unlabelled(generation)):
+            own = Bracket(None, None)
+        if own:
+            bracket = Bracket(own.before or announced, own.after or await self.gate.settled_version())
+            generation = bracket.label(generation)
+        else:
+            generation = name_unlabelled_spans(generation, announced)
+        spans_an_update = generation.straddles and isinstance(answer.engine.backend, Server)
+        has_stale_cache = answer.has_stale_cache or spans_an_update
+        return answer._replace(generation=generation, has_stale_cache=has_stale_cache, announced=announced)
+
+    # The engines, and the context that they leave for a stream
 
     @property
     def context_length(self) -> int:
@@ -70,7 +178,7 @@ class Policy:
         """Why turns are being held. None if they aren't."""
         if outage := self.pool.outage:
             return " ".join([outage, *self._absences.values()])
-        if self.pool.is_paused:
+        if self.gate.paused:
             return "The gateway is paused, until POST /policy/resume."
         return None
 
@@ -106,7 +214,7 @@ class Policy:
             info = engine.info
             if not (self._own_context_length or engine.limits):
                 raise SetupError("Neither the model nor the engine states a context length. Give --context-length.")
-            await self.pool.add(engine)
+            await self.own_pool.add(engine)
         except BaseException:
             await backend.close()
             raise
@@ -119,7 +227,7 @@ class Policy:
 
     def expect_engine(self, name: str, connect: Connect, labels: Mapping[str, str]) -> None:
         """Keep trying to add an engine, in the background, until it is up."""
-        if name not in self.pool.engines and name not in self._expected:
+        if name not in self.own_pool.engines and name not in self._expected:
             self._first_tries[name] = first_try = asyncio.get_running_loop().create_future()
             self._absences[name] = f"The engine at {name} hasn't answered yet."
             self._expected[name] = asyncio.create_task(self._add_once_up(name, connect, labels, first_try))
@@ -135,9 +243,9 @@ class Policy:
         if name in self._expected:
             self._expected.pop(name).cancel()
             del self._absences[name]
-            if name not in self.pool.engines:
+            if name not in self.own_pool.engines:
                 return
-        self.pool.remove(name)
+        self.own_pool.remove(name)
 
     async def load_weights(self, source: str | Mapping[str, Any], version: str) -> None:
         """Give the embedded engine new weights, as a folder or a state dict, under the label `version`."""
@@ -152,7 +260,9 @@ class Policy:
         for task in self._expected.values():
             task.cancel()
         await asyncio.gather(*self._expected.values(), return_exceptions=True)
-        await self.pool.close()
+        await self.own_pool.close()
+        for other in self.others.values():
+            await other.close()
 
     async def _add_once_up(
         self, name: str, connect: Connect, labels: Mapping[str, str], first_try: asyncio.Future[Exception | None]
@@ -160,7 +270,7 @@ class Policy:
         while name not in self.pool.engines:
             try:
                 engine = await self.add_engine(name, await connect(), labels)
-                if not self.pool.version:
+                if not self.gate.version:
                     engine.warn_if_unversioned()
             except Exception as error:  # Whatever answers at that address, the tries have to go on.
                 if not (first_try.done() or isinstance(error, EngineUnavailable)):

@@ -7,15 +7,17 @@ import time
 from collections.abc import Collection, Sequence
 from dataclasses import replace
 
-from gateway.backends.base import Generation, Job, OnTokens, Server
+from gateway.backends.base import Job, OnTokens
 from gateway.errors import Conflict, EngineUnavailable, NotFound
 from gateway.policy.engine import Answer, Engine
 from gateway.policy.probes import is_stalled
-from gateway.policy.versions import Bracket, is_unlabelled, name_unlabelled_spans, real_label
+from gateway.policy.versions import real_label
 from gateway.policy.watch import Watch
-from gateway.scheduler.admission import Ticket
+from gateway.scheduler.admission import Admission, Ticket
 from gateway.scheduler.ledger import Cache
+from gateway.scheduler.pause import Gate
 from gateway.scheduler.scheduler import Scheduler, Scheduling
+from gateway.scheduler.slots import SingleFile
 from gateway.templates.model import ChatModel
 
 _LINGER_SECONDS = 2.0
@@ -23,73 +25,49 @@ _VERSION_QUERY_SECONDS = 2.0
 
 
 class Pool:
-    """The engines that sample the policy, by name. A call waits up to `patience` seconds for one that can serve."""
+    """One policy's engines, by name. Its `gate` says when their weights change. Other policies may borrow them.
 
-    def __init__(self, model: ChatModel, scheduling: Scheduling) -> None:
+    A call waits up to `patience` seconds for an engine that can serve.
+    """
+
+    def __init__(self, model: ChatModel, scheduling: Scheduling, gate: Gate) -> None:
         self.engines: dict[str, Engine] = {}
         self.patience = scheduling.patience
         self.checks_weights = False
         """The last resume asked for checks, so an engine that joins or returns has to pass them too."""
         self.has_had_an_engine = False
+        self.admission = Admission(self.usable_caches, scheduling.is_on)
+        self.single_file = SingleFile()
+        self.schedulers: set[Scheduler] = set()
+        """Those of the policies that it serves."""
+        self.gate = gate
+        self.holds = gate.holds
         self._model = model
-        self.scheduler = Scheduler(scheduling, self.usable_caches, lambda: self.outage)
-        self._gate = self.scheduler.gate
-        self.holds = self._gate.holds
+        self._scheduling = scheduling
         self._watches: dict[Engine, Watch] = {}
         self._last_engines: dict[str, Engine] = {}
-        self._first_choice = 0.0
+        self.first_choice = 0.0
         """How far along the list of caches the search for the least load begins, from 0 to 1."""
         self._leaving: dict[Engine, asyncio.Task[None]] = {}
         self._uses_labels = False
 
-    # The pause
+    # Weight updates
 
-    @property
-    def is_paused(self) -> bool:
-        """Whether a trainer has asked for new engine calls to be held."""
-        return self._gate.paused
+    def cut_calls_that_are_stuck(self) -> None:
+        """Calls on an engine that is down would never end, so they are repeated later."""
+        for engine in self._watches:
+            if engine.is_down:
+                engine.cut_calls(0)
 
-    @property
-    def paused_seconds(self) -> float:
-        """All the time spent paused since the start."""
-        return self._gate.paused_seconds
-
-    @property
-    def version(self) -> str | None:
-        """The version that a resume last announced."""
-        return self._gate.version
-
-    @property
-    def running_calls(self) -> int:
-        """How many engine calls are under way."""
-        return self._gate.running
-
-    def pause(self, checks_weights: bool) -> None:
-        """Hold new engine calls."""
-        self.checks_weights = checks_weights
-        self._gate.close()
-        self.health_changed()
-
-    async def drain(self, seconds: float | None) -> None:
-        """In a pause, wait for the running calls: that long, or without limit for None."""
-        # Calls on an engine that is down would never end, so they are repeated later.
-        if seconds != 0 and self.is_paused:
-            for engine in self._watches:
-                if engine.is_down:
-                    engine.cut_calls(0)
-        await self._gate.drain(seconds)
-
-    async def resume(self, version: str | None, check: bool, salt: str) -> None:
-        """Let the held calls go on, under a version and its salt. With `check`, the weights are tried first."""
-        self._gate.version = version
-        self._gate.salt = salt
+    async def resume(self, check: bool) -> None:
+        """Open the gate after an update. With `check`, the weights are tried first."""
         self.checks_weights = check
         try:
             if check:
                 await asyncio.gather(*(self._watches[engine].check_weights() for engine in self.engines.values()))
         finally:
             self._open_gate()
-        if version:
+        if version := self.gate.version:
             await asyncio.gather(*(self._compare_version(engine, version) for engine in self.engines.values()))
 
     async def _compare_version(self, engine: Engine, announced: str) -> None:
@@ -98,7 +76,7 @@ class Pool:
                 engine.warn_if_contradicted(announced)
 
     def _open_gate(self) -> None:
-        pause_seconds = self._gate.open()
+        pause_seconds = self.gate.open()
         self.health_changed()
         for engine, watch in self._watches.items():
             engine.forgive_silence(pause_seconds)
@@ -108,7 +86,7 @@ class Pool:
 
     async def add(self, engine: Engine) -> None:
         """Let an engine take calls."""
-        watch = Watch(engine, self._model, self._gate, self)
+        watch = Watch(engine, self._model, self.gate, self)
         if self.checks_weights:
             await watch.check_weights()
         if engine.name in self.engines:
@@ -135,20 +113,20 @@ class Pool:
         Reversing the number's bits gives 0, 1/2, 1/4, 3/4 and so on, which are well spread for any count of gateways.
         """
         bits = f"{shard:b}"
-        self._first_choice = int(bits[::-1], 2) / (1 << len(bits))
+        self.first_choice = int(bits[::-1], 2) / (1 << len(bits))
 
     def usable_caches(self, failed_on: Sequence[Engine] = ()) -> list[Cache]:
         """Those of the healthy engines, on which a call has failed least often. An outage changes nobody's room."""
         healthy = [engine for engine in self.engines.values() if not engine.problem] or [*self.engines.values()]
         fewest_failures = min(map(failed_on.count, healthy), default=0)
         best = [engine for engine in healthy if failed_on.count(engine) == fewest_failures]
-        caches = [cache for engine in best for cache in engine.caches(self.scheduler.settings)]
-        first = int(self._first_choice * len(caches))
+        caches = [cache for engine in best for cache in engine.caches(self._scheduling)]
+        first = int(self.first_choice * len(caches))
         return caches[first:] + caches[:first]
 
     def release(self, session_id: str) -> None:
         """Forget a session that has ended."""
-        self.scheduler.admission.release(session_id)
+        self.admission.release(session_id)
         if engine := self._last_engines.pop(session_id, None):
             engine.release(session_id)
 
@@ -185,7 +163,7 @@ class Pool:
 
     def has_calls(self) -> bool:
         """Whether any call is held or running. If none is, a trainer may have taken the weights off the GPUs."""
-        return bool(self.scheduler.held_calls) or any(engine.running for engine in self._watches)
+        return any(each.held_calls for each in self.schedulers) or any(engine.running for engine in self._watches)
 
     def uses_labels(self) -> bool:
         """Whether any engine has ever given its weights a label."""
@@ -193,9 +171,10 @@ class Pool:
         return self._uses_labels
 
     def health_changed(self) -> None:
-        """Tell the scheduler what the pause and the engines now demand."""
+        """Tell the schedulers what the pauses and the engines now demand."""
         since = max((engine.problem_since for engine in self.engines.values()), default=time.monotonic())
-        self.scheduler.engines_changed(None if self.has_healthy_engine() else time.monotonic() - since)
+        for scheduler in self.schedulers:
+            scheduler.engines_changed(None if self.has_healthy_engine() else time.monotonic() - since)
 
     async def diagnose(self, engine: Engine) -> None:
         """Wait until it is known whether an engine on which a call has failed is down."""
@@ -223,55 +202,42 @@ class Pool:
         ticket: Ticket,
         on_tokens: OnTokens | None,
         failed_on: list[Engine],
-        stays_on: Engine | None = None,
+        stays_on: Engine | None,
+        borrowers_salt: str,
     ) -> Answer:
-        """Make one engine call, and label its tokens with their versions.
+        """Make one engine call.
 
         The engines in `failed_on` are avoided. If this call fails too, its engine is added to them.
         `stays_on` has begun a reply that no other engine could take over. It finishes that even if it is leaving.
         """
-        async with self._gate.passage():
-            engine, cache = self._place(job.session_id, ticket, failed_on, stays_on)
-            is_one_of_several = len(self.engines) > 1 or cache.rank is not None or engine.router
-            seed = secrets.randbits(63) if is_one_of_several else None  # A seed slows some samplers.
-            job = replace(job, routing_key=ticket.seat.routing_key, rank=cache.rank, seed=seed)
-            announced = self._gate.version
-            try:
-                await self._watches[engine].require_proven()
-                answer = await engine.generate(job, on_tokens, self._gate.salt)
-            except EngineUnavailable:
-                failed_on.append(engine)
-                if watch := self._watches.get(engine):
-                    watch.diagnose()
-                raise
+        engine, cache = self._place(job.session_id, ticket, failed_on, stays_on)
+        is_one_of_several = len(self.engines) > 1 or cache.rank is not None or engine.router
+        seed = secrets.randbits(63) if is_one_of_several else None  # A seed slows some samplers.
+        job = replace(job, routing_key=ticket.seat.routing_key, rank=cache.rank, seed=seed)
+        announced = self.gate.version
+        try:
+            await self._watches[engine].require_proven()
+            answer = await engine.generate(job, on_tokens, self.gate.salt, borrowers_salt)
+        except EngineUnavailable:
+            failed_on.append(engine)
+            if watch := self._watches.get(engine):
+                watch.diagnose()
+            raise
         self.holds.call_returned()
         if watch := self._watches.get(engine):
             watch.call_returned()
-        generation = answer.generation
-        if generation.token_ids and announced == self._gate.version and not self._gate.paused:
+        if answer.generation.token_ids and announced == self.gate.version and not self.gate.paused:
             engine.warn_if_contradicted(announced)
-        generation = await self._labelled(generation, answer.bracket, announced)
-        spans_an_update = generation.straddles and isinstance(engine.backend, Server)
-        has_stale_cache = answer.has_stale_cache or spans_an_update
-        return answer._replace(generation=generation, has_stale_cache=has_stale_cache, announced=announced)
-
-    async def _labelled(self, generation: Generation, own: Bracket | None, announced: str | None) -> Generation:
-        """Announced versions stand in wherever the engine gives no label. `announced` stood when the call began."""
-        if own:
-            bracket = Bracket(own.before or announced, own.after or await self._gate.settled_version())
-            return bracket.label(generation)
-        if announced and is_unlabelled(generation):
-            return Bracket(announced, await self._gate.settled_version()).label(generation)
-        return name_unlabelled_spans(generation, announced)
+        return answer
 
     def _place(
         self, session_id: str, ticket: Ticket, failed_on: list[Engine], stays_on: Engine | None
     ) -> tuple[Engine, Cache]:
         if stays_on in self._watches and not (stays_on.problem or stays_on in failed_on):
-            return stays_on, self.scheduler.admission.place(ticket, stays_on.caches(self.scheduler.settings))
+            return stays_on, self.admission.place(ticket, stays_on.caches(self._scheduling))
         if outage := self.outage:
             raise EngineUnavailable(outage)
-        cache = self.scheduler.admission.place(ticket, self.usable_caches(failed_on))
+        cache = self.admission.place(ticket, self.usable_caches(failed_on))
         engine = self.engines[cache.engine]
         last = self._last_engines.get(session_id)
         if last is not engine:

@@ -1,4 +1,4 @@
-"""The waits that all of a gateway's requests share."""
+"""The waits that all of a policy's requests share."""
 
 import math
 import time
@@ -15,7 +15,7 @@ _MOST_KEPT = 100_000
 
 
 class Holds:
-    """When the gateway served nobody, and why: for a pause or for an outage, and never for both at once."""
+    """When a policy served nobody, and why: for a pause or for an outage, and never for both at once."""
 
     def __init__(self) -> None:
         self.cause: Cause | None = None
@@ -56,6 +56,12 @@ class Holds:
     def carry_over(self, seconds: float) -> None:
         """Go on from the total of an earlier gateway on the same shard, which includes the time between the two."""
         self._ended_seconds[Cause.OUTAGE] += seconds - self.seconds()
+
+    def go_on_from(self, other: "Holds") -> None:
+        """Begin with another policy's total, so that only the difference between the two has to be saved."""
+        self.carry_over(other.seconds())
+        if other.is_stopping:
+            self.stop()
 
     def seconds(self, cause: Cause | None = None) -> float:
         """All the time that has been held so far: for one `cause`, or for any."""

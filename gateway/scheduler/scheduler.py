@@ -4,14 +4,13 @@ import asyncio
 import contextlib
 import random
 import time
-from collections.abc import AsyncIterator, Callable, Sequence
+from collections.abc import AsyncIterator, Callable
 from dataclasses import dataclass
 
 from gateway.errors import OutOfPatience
 from gateway.scheduler.admission import Admission, Seat, Ticket
-from gateway.scheduler.ledger import Cache
 from gateway.scheduler.pause import Gate
-from gateway.scheduler.slots import SingleFile, Slots
+from gateway.scheduler.slots import Slots
 from gateway.settings import ENGINE_PATIENCE, LONGEST_HOLD, MAX_RUNNING_TURNS
 from recorder.requests import Cause, Kind, RequestRecord, Wait, waiting
 from recorder.turn import TokenIds
@@ -48,21 +47,27 @@ def expected_seconds(turns: float, sampled_tokens: float) -> float:
 
 
 class Scheduler:
-    """Holds a gateway's calls. `usable` gives the caches that can serve, and `outage` says why there are none."""
+    """Holds one policy's calls.
+
+    Args:
+        settings: The gateway's.
+        gate: The policy's pause.
+        slots: The gateway's, which all policies share.
+        admission: That of the engines which serve the policy.
+        outage: Says why none of those can serve.
+    """
 
     def __init__(
-        self, settings: Scheduling, usable: Callable[[], Sequence[Cache]], outage: Callable[[], str | None]
+        self, settings: Scheduling, gate: Gate, slots: Slots, admission: Admission, outage: Callable[[], str | None]
     ) -> None:
         self.settings = settings
-        self.gate = Gate()
-        self.admission = Admission(usable, settings.is_on)
-        self.single_file = SingleFile()
-        self.slots = Slots(settings.most_calls)
+        self.gate = gate
+        self.slots = slots
+        self.admission = admission
         self.held_calls = 0
         """How many wait for the end of a pause or an outage."""
         self._outage = outage
         self._is_serving = asyncio.Event()
-        self.gate.holds.change(Cause.OUTAGE)
 
     @contextlib.asynccontextmanager
     async def room_for(
@@ -70,7 +75,8 @@ class Scheduler:
     ) -> AsyncIterator[Ticket]:
         """Wait for room in a cache, and sample a reply in the block. A harness may state when it gives up."""
         seconds_left = request.started_at + self._longest_hold(seat, request.kind, gives_up_after) - time.time()
-        ticket = self.admission.ask_to_call(seat, prompt, request.kind is Kind.MAIN, seconds_left)
+        admission = self.admission
+        ticket = admission.ask_to_call(seat, prompt, request.kind is Kind.MAIN, seconds_left)
         try:
             if not ticket.granted.done():
                 with waiting(waits, Cause.CACHE):
@@ -79,7 +85,7 @@ class Scheduler:
         finally:
             if ticket.granted.cancelled():
                 seat.gave_up_after = time.time() - request.started_at
-            self.admission.leave(ticket)
+            admission.leave(ticket)
 
     def _longest_hold(self, seat: Seat, kind: Kind, gives_up_after: float | None) -> float:
         """A stray may be the policy's or a new sub-agent's, so its wait could be neither given back nor charged."""

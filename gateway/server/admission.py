@@ -6,7 +6,6 @@ from dataclasses import dataclass, field
 
 from gateway import limits
 from gateway.errors import Overloaded, SessionBusy
-from gateway.scheduler.holds import Holds
 from gateway.server.budget import BodyBudget, Claim, Share
 from recorder.requests import Wait
 
@@ -24,14 +23,13 @@ class _InFlight:
 class Admission:
     """Counts the requests in flight. Each session has limits of its own, so that no agent can crowd the others out."""
 
-    def __init__(self, budget: BodyBudget, holds: Holds) -> None:
-        self._holds = holds
+    def __init__(self, budget: BodyBudget) -> None:
         self.running = 0
         self._budget = budget
         self._by_session: dict[str, _InFlight] = {}
 
     @contextmanager
-    def place(self, session_id: str, head_bytes: int, waits: list[Wait]) -> Iterator[Claim]:
+    def place(self, session_id: str, head_bytes: int, waits: list[Wait], is_held: bool) -> Iterator[Claim]:
         """Hold a place for one request of a session, and give the claim in which its body is to be counted.
 
         A request with a large head takes the places of several, since its connection keeps the head to the end.
@@ -39,7 +37,7 @@ class Admission:
         own = self._by_session.get(session_id) or _InFlight()
         if own.places >= _FEW_REQUESTS and own.places >= self._most_for_a_session():
             raise SessionBusy(f"This session has too many requests in flight ({own.places}). Wait for some to end.")
-        if self._holds.cause and self.running >= limits.most_connections() - limits.CONTROL_CONNECTIONS:
+        if is_held and self.running >= limits.most_connections() - limits.CONTROL_CONNECTIONS:
             raise Overloaded("The gateway is holding as many requests as its limit on open files allows (ulimit -Hn).")
         places = 1 + head_bytes // limits.LARGE_HEAD_BYTES
         self._by_session[session_id] = own

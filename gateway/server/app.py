@@ -131,7 +131,8 @@ async def running_worker(
         listener = stack.enter_context(listener or bind(settings.host, settings.port))
         policy = await load_policy(settings)
         stack.push_async_callback(policy.close)
-        policy.pool.pause(checks_weights=False)
+        policy.pause(checks_weights=False)
+        policy.holds_newcomers = True
         worker = await stack.enter_async_context(_keeping(await open_writer(settings, False), policy, settings))
 
         async def answer_coordinator(http: Request) -> Response:
@@ -206,7 +207,8 @@ async def _serving_turns(
         try:
             yield
         finally:
-            worker.sessions.holds.stop()
+            for policy in worker.policy.with_others():
+                policy.holds.stop()
             worker.sessions.store.announce_stop()
 
 

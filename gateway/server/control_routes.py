@@ -25,6 +25,7 @@ from gateway.server.budget import read_bytes
 from gateway.settings import GatewaySettings
 from recorder.encoding import SAFETENSORS, TURNS_FORM, json_pieces, safetensors_pieces, unpack_turns
 from recorder.messages import media_type
+from recorder.terms import DEFAULT_POLICY
 
 _CHUNK_BYTES = 1 << 20
 
@@ -106,7 +107,7 @@ def _feed_routes(run: Coordinator, settings: GatewaySettings) -> APIRouter:
     router = APIRouter()
     feeds = run.feeds
     usual = NewSession.over(settings.session_defaults, {})
-    group_defaults = {"split": usual.split, "idle_timeout": usual.idle_timeout}
+    group_defaults = {"policy": usual.policy, "split": usual.split, "idle_timeout": usual.idle_timeout}
 
     @router.post("/feeds/{name}/take", openapi_extra=_takes(calls.Take))
     async def take(name: _Name, http: Request) -> calls.Taken:
@@ -148,20 +149,22 @@ def _policy_routes(run: Coordinator) -> APIRouter:
     policy = run.policy
 
     @router.get("/policy")
-    async def state() -> calls.PolicyAnswer:
-        return await policy.state()
+    async def state(
+        name: Annotated[str, Query(alias="policy", pattern=SESSION_ID)] = DEFAULT_POLICY,
+    ) -> calls.PolicyAnswer:
+        return await policy.state(name)
 
     @router.post("/policy/pause", openapi_extra=_takes(calls.Pause))
     async def pause(http: Request) -> calls.PolicyAnswer:
         asked = await _body_of(http, calls.Pause)
-        await policy.pause(asked.timeout if asked.wait else 0)
-        return await policy.state()
+        await policy.pause(asked.policy, asked.timeout if asked.wait else 0)
+        return await policy.state(asked.policy)
 
     @router.post("/policy/resume", openapi_extra=_takes(calls.Resume))
     async def resume(http: Request) -> calls.PolicyAnswer:
         asked = await _body_of(http, calls.Resume)
-        await policy.resume(asked.version, asked.check)
-        return await policy.state()
+        await policy.resume(asked.policy, asked.version, asked.check)
+        return await policy.state(asked.policy)
 
     @router.post("/policy/weights", openapi_extra=_takes(calls.Weights))
     async def load_weights(http: Request) -> calls.PolicyAnswer:

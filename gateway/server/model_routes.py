@@ -71,7 +71,7 @@ class ModelRoutes:
         self._sessions = sessions
         self._settings = settings
         self._intake = Intake(policy, budget.largest_body)
-        self._admission = Admission(budget, sessions.holds)
+        self._admission = Admission(budget)
         self._started_at = datetime.now(UTC).replace(microsecond=0)
         sessions.metrics.running_turns.set_function(lambda: self._admission.running)
 
@@ -108,19 +108,21 @@ class ModelRoutes:
         """Admit a request for as long as `admitted` lasts, and translate its body."""
         if purpose_of(http.headers) is Purpose.SIDE_CALL:
             record.kind = Kind.SIDE_CALL
-        place = self._admission.place(session.id, head_bytes(http.scope["headers"]), record.waits)
+        is_held = bool(self._policy_of(session).holds.cause)
+        place = self._admission.place(session.id, head_bytes(http.scope["headers"]), record.waits, is_held)
         claim = admitted.enter_context(place)
         admitted.enter_context(self._intake.tidying_up(session, claim))
         return await self._intake.read(api, session, http, claim, record)
 
     async def _turn(self, api: type[Translation], session: OpenSession, http: Request, admitted: ExitStack) -> ASGIApp:
-        async with arriving(self._policy, session) as exchange:
+        policy = self._policy_of(session)
+        async with arriving(policy, session) as exchange:
             translation = await self._read(api, session, http, admitted, exchange.record)
             session.require_open()
         if translation.request.is_prewarm:
             exchange.discard()
             return await self._prewarm(session, translation)
-        return Delivery(self._policy, session, exchange, translation, self._settings.keep_alive)
+        return Delivery(policy, session, exchange, translation, self._settings.keep_alive)
 
     async def _count_tokens(
         self, api: type[Translation], session: OpenSession, http: Request, admitted: ExitStack
@@ -142,10 +144,10 @@ class ModelRoutes:
         return Response(events, media_type="text/event-stream")
 
     async def _prompt_length(self, session: OpenSession, translation: Translation) -> int:
-        request = translation.request
-        await self._policy.require_engine()
+        request, policy = translation.request, self._policy_of(session)
+        await policy.require_engine()
         match = session.match(request)
-        _, prompt = await render_or_fork(self._policy, session, match, session.template_inputs(request))
+        _, prompt = await render_or_fork(policy, session, match, session.template_inputs(request))
         return prompt.length
 
     async def _recorded_response(
@@ -176,15 +178,19 @@ class ModelRoutes:
 
     async def _describe_model(self, http: Request, name: str) -> Json:
         """One object that the clients of OpenAI, Anthropic and vLLM can all read."""
+        policy = self._policy
         if self._settings.admin_key:
-            await self._session_of(http)
+            policy = self._policy_of(await self._session_of(http))
         else:  # Looking a session up would open it.
             require_local_program(http.headers)
         since = self._started_at
-        length = self._policy.context_length
+        length = policy.context_length
         for_openai = {"id": name, "object": "model", "created": int(since.timestamp()), "owned_by": "tokentape"}
         for_anthropic = {"type": "model", "display_name": name, "created_at": since.isoformat(), "lifecycle": "active"}
         return for_openai | for_anthropic | {"max_input_tokens": length, "max_model_len": length}
+
+    def _policy_of(self, session: OpenSession) -> Policy:
+        return self._policy.named(session.record.policy)
 
     async def _session_of(self, http: Request) -> OpenSession:
         """The session that the address names, or else the session header, or else the key."""

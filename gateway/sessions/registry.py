@@ -19,6 +19,7 @@ from weakref import WeakValueDictionary
 from gateway.errors import Conflict, InvalidRequest, ModelChanged, NotFound, Overloaded, Unauthorized
 from gateway.options import SESSION_ID, Finish, NewSession, SessionOptions
 from gateway.policy.policy import Policy
+from gateway.policy.pool import Pool
 from gateway.runtime.metrics import Metrics
 from gateway.scheduler.holds import Holds
 from gateway.sessions.branches import Excerpt, inherited_tree
@@ -40,7 +41,7 @@ log = logging.getLogger("tokentape")
 SWEEP_SECONDS = 1.0
 BEAT_SECONDS = 2.0
 
-_CHOSEN_BY_THE_CALLER = ("group", "task", "environment", "split", "sampling", "metadata")
+_CHOSEN_BY_THE_CALLER = ("group", "task", "environment", "policy", "split", "sampling", "metadata")
 _WRONG_KEY = "This key doesn't open this session. Use the api_key that creating the session gave."
 
 Check = Callable[[SessionRecord], None]
@@ -62,7 +63,8 @@ class SessionRegistry:
     def __init__(self, store: ShardWriter, policy: Policy | None, settings: GatewaySettings) -> None:
         self.store = store
         self.metrics = Metrics()
-        self.holds = policy.pool.holds if policy else Holds()
+        self.holds = policy.holds if policy else Holds()
+        """The default policy's."""
         self.holds.carry_over(store.held_seconds_at_start)
         self.admitting: Callable[[str, NewSession], AbstractAsyncContextManager[Admitted]] = _admitting_any
         """Is entered around the opening of a session that nobody has created."""
@@ -78,10 +80,17 @@ class SessionRegistry:
         self.metrics.open_sessions.set_function(lambda: len(self._open))
         self.metrics.paused.set_function(lambda: self.holds.cause is Cause.PAUSE)
         if policy:
-            caches = policy.pool.usable_caches
-            self.metrics.cache_room.set_function(lambda: sum(cache.room for cache in caches()))
-            self.metrics.cache_kept.set_function(lambda: sum(cache.kept_tokens for cache in caches()))
-            self.metrics.waiting_sessions.set_function(lambda: policy.scheduler.admission.waiting_sessions)
+            for name, seconds in store.held_longer_at_start.items():
+                policy.named(name).holds.carry_over(store.held_seconds_at_start + seconds)
+
+            def total(of_pool: Callable[[Pool], float]) -> Callable[[], float]:
+                return lambda: sum(of_pool(each.own_pool) for each in policy.with_others())
+
+            self.metrics.cache_room.set_function(total(lambda pool: sum(each.room for each in pool.usable_caches())))
+            self.metrics.cache_kept.set_function(
+                total(lambda pool: sum(each.kept_tokens for each in pool.usable_caches()))
+            )
+            self.metrics.waiting_sessions.set_function(total(lambda pool: pool.admission.waiting_sessions))
 
     async def create(
         self, new: NewSession, admitted: Admitted, owner: str | None, excerpt: Excerpt | None, check: Check
@@ -99,7 +108,7 @@ class SessionRegistry:
             else:
                 await self._add(record)
             if new.wait_for_room and self._policy and (session := self._open.get(record.id)):
-                admission = self._policy.scheduler.admission
+                admission = self._policy.named(record.policy).scheduler.admission
                 seat = admission.seat(record.id, record.group, admitted.expected_seconds)
                 session.wait_to_start(admission.ask_to_start(seat))
         return key
@@ -177,7 +186,8 @@ class SessionRegistry:
             self._renew_the_waiting()
             try:
                 for record in await self.store.read(lambda shard: shard.expired(time.time())):
-                    if record.expires_at + self.holds.seconds() - record.clock.held_at_last_use <= time.time():
+                    held_seconds = self._holds_of(record.policy).seconds() - record.clock.held_at_last_use
+                    if record.expires_at + held_seconds <= time.time():
                         await self._expire(record.id)
             except StoreError as error:
                 log.error("An idle session can't be ended. %s", error)
@@ -188,7 +198,12 @@ class SessionRegistry:
 
     async def beat(self) -> None:
         """Save the held time, from which the next gateway on this shard goes on."""
-        await self.store.beat(self.holds.seconds())
+        seconds = self.holds.seconds()
+        others = self._policy.others if self._policy else {}
+        await self.store.beat(seconds, [(name, other.holds.seconds() - seconds) for name, other in others.items()])
+
+    def _holds_of(self, policy: str) -> Holds:
+        return self._policy.named(policy).holds if self._policy else self.holds
 
     async def _expire(self, session_id: str) -> None:
         async with self._lock(session_id):
@@ -229,7 +244,7 @@ class SessionRegistry:
 
     def _forget(self, session: OpenSession) -> None:
         if self._policy:
-            self._policy.pool.release(session.id)
+            self._policy.named(session.record.policy).release(session.id)
         self._open.pop(session.id, None)
         self._ids_by_key.pop(session.record.key_hash, None)
 
@@ -296,7 +311,7 @@ class SessionRegistry:
         return self._keep(record, tree) if record else None
 
     def _keep(self, record: SessionRecord, tree: Tree) -> OpenSession:
-        session = OpenSession(record, tree, self.store, self.holds, self.metrics, self._forget)
+        session = OpenSession(record, tree, self.store, self._holds_of(record.policy), self.metrics, self._forget)
         if session.is_open:
             self._open[session.id] = session
             self._ids_by_key[session.record.key_hash] = session.id
@@ -318,6 +333,7 @@ class SessionRegistry:
             group_state=GroupState.FILLING if size else None,
             task=new.task,
             environment=new.environment,
+            policy=new.policy,
             split=new.split,
             model=self._model,
             created_at=now,
@@ -328,7 +344,7 @@ class SessionRegistry:
             key_hash=key_hash,
             owner=owner,
             expires_at=now + new.idle_timeout,
-            clock=ClockMarks(held_at_last_use=self.holds.seconds()),
+            clock=ClockMarks(held_at_last_use=self._holds_of(new.policy).seconds()),
         )
 
 

@@ -147,7 +147,7 @@ class Exchange:
         record.ended_at = time.time()
         waits = record.waits
         if self._turn:
-            waits = waits + self._policy.pool.holds.since(record.started_at)
+            waits = waits + self._policy.holds.since(record.started_at)
         record.waits = within(waits, record.started_at, record.ended_at)
         if self._turn and not self._attempt:
             with contextlib.suppress(GatewayError):  # Unless it is matched, a stray would pass for the harness's.

@@ -77,6 +77,11 @@ class _Drafter:
 
     async def run(self) -> Draft:
         scheduler, attempt = self._policy.scheduler, self._attempt
+        if (
+            scheduler.gate.paused and len(self._policy.pool.schedulers) > 1
+        ):  # Another policy can use the room meanwhile.
+            with attempt.waiting(Cause.PAUSE):
+                await scheduler.gate.wait_until_open()
         seat = scheduler.admission.seat(self._session.id, self._session.record.group)
         async with scheduler.room_for(
             seat, self._job.prompt, attempt.request, attempt.waits, attempt.timeout
@@ -203,7 +208,7 @@ class _Drafter:
 
     async def _call_patiently(self, ticket: Ticket) -> tuple[Job, Answer]:
         """Make the next call, and repeat it until it succeeds or there is no hope. Gives the call and its answer."""
-        retries = Retries(self._policy.pool)
+        retries = Retries(self._policy)
         attempt = self._attempt
         while True:
             await retries.wait_for_an_engine(attempt.waits)
@@ -230,7 +235,7 @@ class _Drafter:
         stays_on = self._draft.engine if self._live and self._draft and self._sampled else None
         began_at = time.time()
         try:
-            answer = await self._policy.pool.generate(call, ticket, on_tokens, failed_on, stays_on)
+            answer = await self._policy.generate(call, ticket, on_tokens, failed_on, stays_on)
         except (EngineRefused, Unsupported) as refusal:
             _blame_the_request(call, self._attempt.mark.purpose, refusal)
             raise

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 from gateway.errors import CallFailed, EngineUnavailable, OutOfPatience
 from gateway.policy.engine import Engine
-from gateway.policy.pool import Pool
+from gateway.policy.policy import Policy
 from recorder.requests import Cause, Wait, waiting
 
 RETRY_DELAYS = (0.1, 0.5, 2.0)
@@ -29,42 +29,42 @@ class Retry:
 class Retries:
     """The tries at one engine call. Patience runs from the first fault or outage that the call meets."""
 
-    def __init__(self, pool: Pool) -> None:
+    def __init__(self, policy: Policy) -> None:
         self.failed_on: list[Engine] = []
-        self._pool = pool
-        self._scheduler = pool.scheduler
+        self._policy = policy
+        self._scheduler = policy.scheduler
         self._own_delays = list(RETRY_DELAYS)
         self._backoff = FIRST_BACKOFF_SECONDS
         self._deadline: float | None = None
 
     async def wait_for_an_engine(self, waits: list[Wait]) -> None:
         """Hold the call through a pause or an outage. Then the next try begins."""
-        pool = self._pool
+        pool, gate = self._policy.pool, self._policy.gate
         if pool.outage:
             self._start_patience()
-        if pool.outage or pool.is_paused:
-            with waiting(waits, Cause.PAUSE if pool.is_paused else Cause.OUTAGE):
+        if pool.outage or gate.paused:
+            with waiting(waits, Cause.PAUSE if gate.paused else Cause.OUTAGE):
                 await self._scheduler.wait_until_serving(self._deadline)
         self._began_at = self._scheduler.unpaused_time()
-        self._paused_before = pool.paused_seconds
+        self._paused_before = gate.paused_seconds
         self._failures_before = len(self.failed_on)
 
     def turn(self, waits: list[Wait]) -> AbstractAsyncContextManager[None]:
         """The block for the next try and its diagnosis. Calls that failed behind a router enter it one at a time."""
         if self.failed_on and self.failed_on[-1].router:
-            return self._scheduler.single_file.turn(waits)
+            return self._policy.pool.single_file.turn(waits)
         return nullcontext()
 
     async def after(self, fault: EngineUnavailable) -> Retry:
         """Plan the next try after the latest failed, or raise if there is to be none."""
-        pool = self._pool
+        pool, gate = self._policy.pool, self._policy.gate
         if isinstance(fault, OutOfPatience):
             raise fault
         if self._deadline is not None and len(self.failed_on) <= _TRIES_THAT_MAY_BE_LONG:
             # The time that it spent sampling wasn't a wait.
             self._deadline += self._scheduler.unpaused_time() - self._began_at
         reached_no_engine = len(self.failed_on) == self._failures_before
-        met_a_pause = pool.paused_seconds > self._paused_before  # An engine that is being updated may well refuse.
+        met_a_pause = gate.paused_seconds > self._paused_before  # An engine that is being updated may well refuse.
         if reached_no_engine or met_a_pause or pool.has_healthy_engine(besides=self.failed_on):
             return Retry(0)
 
@@ -72,7 +72,7 @@ class Retries:
         if isinstance(fault, CallFailed):
             engine = self.failed_on[-1]
             await pool.diagnose(engine)
-            if not (engine.problem or pool.is_paused):
+            if not (engine.problem or pool.gate.paused):
                 return self._one_of_a_few(fault)
         seconds_left = deadline - self._scheduler.unpaused_time()
         if seconds_left <= 0:
@@ -88,5 +88,5 @@ class Retries:
 
     def _start_patience(self) -> float:
         if self._deadline is None:
-            self._deadline = self._scheduler.unpaused_time() + self._pool.patience
+            self._deadline = self._scheduler.unpaused_time() + self._policy.pool.patience
         return self._deadline

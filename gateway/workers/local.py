@@ -30,6 +30,7 @@ from gateway.server.listening import address, bind
 from gateway.settings import GatewaySettings
 from recorder.store import schema
 from recorder.store.locks import has_writer
+from recorder.terms import DEFAULT_POLICY
 
 log = logging.getLogger("tokentape")
 
@@ -135,7 +136,7 @@ class LocalWorker:
         if self._outlives_us and (card.run, card.settings_digest) == (self._run.name, digest_of(self._settings)):
             with contextlib.suppress(WorkerUnavailable, TimeoutError):
                 worker = remote_worker(self._http, lambda: card.url, card.token, "The worker")
-                await asyncio.wait_for(worker.status(), _DISMISSAL_SECONDS)
+                await asyncio.wait_for(worker.status(DEFAULT_POLICY), _DISMISSAL_SECONDS)
                 return card
         await _dismiss(path)
         return None

@@ -21,6 +21,7 @@ from recorder.run import PolicyState, RunState
 from recorder.store import outbox, takes
 from recorder.store.reader import Snapshot, open_own_shard
 from recorder.store.schema import model_folder
+from recorder.terms import DEFAULT_POLICY
 
 log = logging.getLogger("tokentape")
 
@@ -133,8 +134,9 @@ class _Packer:
     """Writes sessions to a Parquet file, a row group at a time, so that a file needn't fit in memory."""
 
     def __init__(self, file: BinaryIO, stamp: dict[str, Any], run: RunState) -> None:
-        policy = PolicyState(since=run.policy.since, rollbacks=run.policy.rollbacks)
-        state = msgspec.json.encode(RunState(saved_at=run.saved_at, logs=run.logs, policy=policy))
+        named = {name: PolicyState(since=each.since, rollbacks=each.rollbacks) for name, each in run.policies.items()}
+        default = named.pop(DEFAULT_POLICY)
+        state = msgspec.json.encode(RunState(saved_at=run.saved_at, logs=run.logs, policy=default, named=named))
         self.stamp = stamp
         self.numbers: list[int] = []
         self.models: set[str] = set()

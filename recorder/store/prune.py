@@ -105,8 +105,9 @@ def _progress(members: list[StoredSession], runs: dict[Path, RunState]) -> tuple
         return set(), False
     place = next((record.logged for record in records if record.logged), None)
     own_runs = [runs[path] for path in {member.shard.path for member in members}]
-    owed_to = {feed for run in own_runs for feed in run.owed_to(place)}
-    return owed_to, not owed_to and any(run.feeds for run in own_runs)
+    policy = records[0].policy
+    owed_to = {feed for run in own_runs for feed in run.owed_to(policy, place)}
+    return owed_to, not owed_to and any(run.owed_to(policy, None) for run in own_runs)
 
 
 class _Shard:

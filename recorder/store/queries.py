@@ -177,16 +177,21 @@ def feeds(store: Store) -> list[tuple[str, int, int, int | None]]:
     run = store.run()
     if not run.feeds:
         return []
-    newest = "SELECT json_extract(logged, '$[0]'), max(json_extract(logged, '$[1]')) FROM sessions WHERE logged NOTNULL"
-    for log, last in _select_from_all(store, f"{newest} GROUP BY 1"):
-        run = run.with_log(log, Log(last=last))
+    newest = """
+        SELECT json_extract(logged, '$[0]'), max(json_extract(logged, '$[1]')), policy FROM sessions
+        WHERE logged NOTNULL GROUP BY 1
+    """
+    for log, last, policy in _select_from_all(store, newest):
+        run = run.with_log(log, Log(last=last, policy=policy))
     unlogged = """
-        SELECT "group", max(group_state = 'incomplete') FROM sessions
+        SELECT "group", policy, max(group_state = 'incomplete') FROM sessions
         WHERE group_state NOTNULL AND split = 'train' AND logged IS NULL GROUP BY 1
     """
-    to_come = len({name for name, is_given_up in _select_from_all(store, unlogged) if not is_given_up})
+    policies = {name: policy for name, policy, is_given_up in _select_from_all(store, unlogged) if not is_given_up}
+    to_come = Counter(policies.values())
     return [
-        (name, run.backlog(feed), run.backlog(feed) + to_come, feed.ahead) for name, feed in sorted(run.feeds.items())
+        (name, run.backlog(feed), run.backlog(feed) + to_come[feed.policy], feed.ahead)
+        for name, feed in sorted(run.feeds.items())
     ]
 
 

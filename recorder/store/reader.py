@@ -18,7 +18,7 @@ from msgspec.structs import replace
 
 from recorder.errors import DamagedStore, StoreError
 from recorder.groups import was_rolled_back
-from recorder.run import PolicyState, RunState
+from recorder.run import RunState
 from recorder.session import SessionRecord
 from recorder.store import claims, roster, rows, schema
 from recorder.store.connections import connect_for_reading, log_files
@@ -288,7 +288,7 @@ class Store:
     def groups(self) -> Iterator[list[StoredSession]]:
         """Each group's members, from all shards. A session without a group comes alone."""
         runs = self.runs()
-        per_shard = [_stored_by_group(shard, runs[shard.path].policy) for shard in self.shards]
+        per_shard = [_stored_by_group(shard, runs[shard.path]) for shard in self.shards]
         merged = heapq.merge(*per_shard, key=lambda session: _group_order(session.record))
         for name, sessions in itertools.groupby(merged, key=lambda session: session.record.group):
             if name is None:
@@ -343,9 +343,9 @@ def open_store(folder: Path, on_damage: OnDamage | None = None) -> Iterator[Stor
         yield Store(shards)
 
 
-def _stored_by_group(shard: Snapshot, policy: PolicyState) -> Iterator[StoredSession]:
+def _stored_by_group(shard: Snapshot, run: RunState) -> Iterator[StoredSession]:
     for record in shard.by_group():
-        yield StoredSession(replace(record, rolled_back=True) if was_rolled_back(record, policy) else record, shard)
+        yield StoredSession(replace(record, rolled_back=True) if was_rolled_back(record, run) else record, shard)
 
 
 def _group_order(record: SessionRecord) -> tuple[bool, str, str]:

@@ -27,7 +27,7 @@ _CHANGING_COLUMNS = (
     *("expires_at", "evidence", "clock", "outcome", "reason", "reward", "finished_at", "counters", "tally"),
     *("additions", "checksum", "owner", "group_state", "version"),
 )
-_LABELS = ("group_id", "task", "environment", "split")
+_LABELS = ("group_id", "task", "environment", "policy", "split")
 _FIXED_COLUMNS = ("id", '"group"', "model", "created_at", "implicit", "key_hash", *_LABELS)
 _INSERT_SESSION = f"""
     INSERT INTO sessions (number, {", ".join(_FIXED_COLUMNS + _CHANGING_COLUMNS)})

@@ -73,6 +73,8 @@ class ShardWriter:
                     roster.enter(self.path, address)
                     self.held_seconds_at_start = begin_writing(self._db)
                     """The held seconds that the last writer saved, plus the time since."""
+                    self.held_longer_at_start = dict[str, float](self._db.execute("SELECT * FROM held_longer"))
+                    """For each named policy, by how many seconds its own total exceeded that."""
                     self._reserve.fill()
                     self._commits_file = os.open(roster.commits_file(self.path), os.O_CREAT | os.O_WRONLY, 0o666)
                     held.callback(os.close, self._commits_file)
@@ -148,10 +150,15 @@ class ShardWriter:
         """Write a session's state, with the hash of its new API key."""
         return self._write(partial(rows.rekey_session, record=record))
 
-    def beat(self, held_seconds: float) -> asyncio.Future[None]:
+    def beat(self, held_seconds: float, held_longer: Iterable[tuple[str, float]] = ()) -> asyncio.Future[None]:
         """Save the gateway's held seconds, and bring `problem` up to date. A failure shows there and isn't raised."""
-        saved = self._write(_statement("UPDATE writer SET held_seconds = ?, saved_at = ?", held_seconds, time.time()))
-        return asyncio.ensure_future(self._look_for_problem(saved))
+        now = time.time()
+
+        def save(db: sqlite3.Connection) -> None:
+            db.execute("UPDATE writer SET held_seconds = ?, saved_at = ?", (held_seconds, now))
+            db.executemany("INSERT OR REPLACE INTO held_longer VALUES (?, ?)", held_longer)
+
+        return asyncio.ensure_future(self._look_for_problem(self._write(save)))
 
     async def _look_for_problem(self, saved: asyncio.Future[None]) -> None:
         results = await asyncio.gather(asyncio.to_thread(self._check_surroundings), saved, return_exceptions=True)

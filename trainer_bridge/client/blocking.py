@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any, Self
 
 from gateway.runtime.threads import LoopThread
 from recorder.groups import Estimator
+from recorder.terms import DEFAULT_POLICY
 from recorder.trajectory import Trajectory
 from trainer_bridge.client.control import ClockKind, ListedSession, with_clock
 from trainer_bridge.client.episode import Episode, PolicyErrors, Session
@@ -200,15 +201,16 @@ class BlockingRecorder:
             raise
         self._thread.run(close(control, group, None))
 
-    def feed(self, name: str, *, after: str | None = None) -> BlockingFeed:
+    def feed(self, name: str, *, after: str | None = None, policy: str | None = None) -> BlockingFeed:
         """Get a handle on a feed of complete groups. Nothing is sent to the gateway until its first call.
 
         Args:
             name: A letter or digit, then up to 127 of those or `._-`. Feeds of different names don't affect each other.
             after: The position of the last batch that was trained, as a checkpoint has it. By default the feed goes on
                 from its committed position, and a new one starts with the oldest group.
+            policy: The one whose groups the feed gives. By default it stays as it is, and a new feed follows `default`.
         """
-        return BlockingFeed(self._recorder.feed(name, after=after), self._thread)
+        return BlockingFeed(self._recorder.feed(name, after=after, policy=policy), self._thread)
 
     def sessions(
         self, *, group: str | None = None, task: str | None = None, split: str | None = None, outcome: str | None = None
@@ -241,26 +243,34 @@ class BlockingRecorder:
         """
         self._thread.run(self._recorder.score(session_id, reward, **signals))
 
-    def policy(self) -> dict[str, Any]:
-        """Return the policy's state, as `GET /policy` gives it: its `version`, its `engines`, whether it's `paused`."""
-        return self._thread.run(self._recorder.policy())
+    def policy(self, name: str = DEFAULT_POLICY) -> dict[str, Any]:
+        """Return a policy's state, as `GET /policy` gives it: its `version`, its `engines`, whether it's `paused`.
 
-    def pause(self, *, wait: bool = False) -> dict[str, Any]:
+        Args:
+            name: The policy's.
+        """
+        return self._thread.run(self._recorder.policy(name))
+
+    def pause(self, *, wait: bool = False, policy: str = DEFAULT_POLICY) -> dict[str, Any]:
         """Hold new engine calls for a weight update, and return the policy's state.
 
         Args:
             wait: Whether to return only once the calls that are running have ended.
+            policy: The one to hold. The others go on.
         """
-        return self._thread.run(self._recorder.pause(wait=wait))
+        return self._thread.run(self._recorder.pause(wait=wait, policy=policy))
 
-    def resume(self, version: str | int | None = None, *, check: bool = False) -> dict[str, Any]:
+    def resume(
+        self, version: str | int | None = None, *, check: bool = False, policy: str = DEFAULT_POLICY
+    ) -> dict[str, Any]:
         """Let engine calls go on after a weight update, and return the policy's state.
 
         Args:
             version: The label of the new weights, which later tokens are recorded with.
             check: Whether to test the engines first. The state's `failed` names those that didn't pass.
+            policy: The one whose weights these are.
         """
-        return self._thread.run(self._recorder.resume(version, check=check))
+        return self._thread.run(self._recorder.resume(version, check=check, policy=policy))
 
     def load_weights(self, source: str | os.PathLike[str] | Mapping[str, Any], version: str | int) -> None:
         """Give the embedded engine new weights.

@@ -19,7 +19,7 @@ import msgspec
 from gateway.settings import check_key
 from recorder.encoding import TURNS_FORM, is_in_turns_form, unpack_turns
 from recorder.errors import DamagedStore, TokentapeError
-from recorder.terms import GroupState, Outcome, Split
+from recorder.terms import DEFAULT_POLICY, GroupState, Outcome, Split
 from recorder.trajectory import Trajectory
 
 log = logging.getLogger("tokentape")
@@ -218,9 +218,9 @@ class Control:
             ]
         return seconds
 
-    async def policy(self) -> Json:
-        """Ask for the policy's state: its version, its engines, and how long it has been paused."""
-        return await self.json("/policy")
+    async def policy(self, name: str = DEFAULT_POLICY) -> Json:
+        """Ask for a policy's state: its version, its engines, and how long it has been paused."""
+        return await self.json(f"/policy?{urlencode({'policy': name})}")
 
     async def json(
         self, path: str, body: Json | None = None, *, method: str | None = None, is_brief: bool = False
@@ -407,6 +407,7 @@ class ListedSession:
     group_state: GroupState | None = None
     rewards: dict[str, float] = field(default_factory=dict)
     environment: str | None = None
+    policy: str = DEFAULT_POLICY
 
 
 async def list_sessions(control: Control, filters: Mapping[str, str | None]) -> list[ListedSession]:

@@ -26,7 +26,7 @@ log = logging.getLogger("tokentape")
 
 SessionBlock = TypeVar("SessionBlock")
 
-_SHARED_WITH_SESSIONS = ("split", "idle_timeout")
+_SHARED_WITH_SESSIONS = ("policy", "split", "idle_timeout")
 
 
 @dataclass(frozen=True, slots=True)
@@ -77,11 +77,13 @@ class Feed:
         name: The name under which the gateway keeps the committed position.
     """
 
-    def __init__(self, control: Control, name: str, after: str | None) -> None:
+    def __init__(self, control: Control, name: str, after: str | None, policy: str | None) -> None:
         self.name = name
         self._control = control
         self._path = f"/feeds/{quote(name, safe='')}"
         self._after = after
+        self._settings = {"policy": policy} if policy else {}
+        self._has_told_policy = False
         self._taking = asyncio.Lock()
 
     async def take(
@@ -125,7 +127,7 @@ class Feed:
         Args:
             position: That of a batch. It may be earlier than the committed one.
         """
-        await self._control.json(f"{self._path}/commit", {"position": position})
+        await self._call("/commit", {"position": position})
 
     async def set_ahead(self, groups: int | None) -> None:
         """Set how far producers may run ahead of the trainer. The gateway keeps the limit.
@@ -133,16 +135,23 @@ class Feed:
         Args:
             groups: Producers that name this feed wait while so many groups are begun and not committed. None lifts it.
         """
-        await self._control.json(self._path, {"ahead": groups}, method="PUT")
+        await self._control.json(self._path, {"ahead": groups, **self._settings}, method="PUT")
 
     async def state(self) -> dict[str, Any]:
         """Return the feed's state, as `GET /feeds/{name}` gives it: its `position`, `backlog`, `begun` and `ahead`."""
-        return await self._control.json(self._path)
+        return await self._call("")
 
     async def delete(self) -> None:
         """Have the gateway forget the feed's position and limit. The groups stay."""
         await self._control.json(self._path, method="DELETE")
         self._after = None
+        self._has_told_policy = False
+
+    async def _call(self, route: str, body: Json | None = None) -> Json:
+        if self._settings and not self._has_told_policy:
+            await self._control.json(self._path, self._settings, method="PUT")
+            self._has_told_policy = True
+        return await self._control.json(self._path + route, body)
 
     async def _fetch(self, asked: Json, deadline: float) -> tuple[Json, list[Trajectory]]:
         """A group may be deleted, or lost with its node, before it is downloaded. Another take then leaves it out."""
@@ -159,7 +168,7 @@ class Feed:
     async def _wait_for(self, asked: Json, deadline: float) -> Json:
         while True:
             wait = min(max(0.0, deadline - time.monotonic()), LONG_POLL_SECONDS)
-            taken = await self._control.json(f"{self._path}/take", asked | {"after": self._after, "wait": wait})
+            taken = await self._call("/take", asked | {"after": self._after, "wait": wait})
             if len(taken["groups"]) == asked["count"] or time.monotonic() >= deadline:
                 return taken
 

@@ -10,6 +10,7 @@ from weakref import WeakKeyDictionary
 
 from gateway.errors import SetupError
 from recorder.errors import TokentapeError
+from recorder.terms import DEFAULT_POLICY
 from recorder.trajectory import Trajectory
 from trainer_bridge.client.control import ClockKind, Control, ListedSession, list_sessions, with_clock
 from trainer_bridge.client.episode import Episode, PolicyErrors, Session, plain_signals
@@ -147,15 +148,16 @@ class Recorder:
             raise
         await close(self._control, group, None)
 
-    def feed(self, name: str, *, after: str | None = None) -> Feed:
+    def feed(self, name: str, *, after: str | None = None, policy: str | None = None) -> Feed:
         """Get a handle on a feed of complete groups. Nothing is sent to the gateway until its first call.
 
         Args:
             name: A letter or digit, then up to 127 of those or `._-`. Feeds of different names don't affect each other.
             after: The position of the last batch that was trained, as a checkpoint has it. By default the feed goes on
                 from its committed position, and a new one starts with the oldest group.
+            policy: The one whose groups the feed gives. By default it stays as it is, and a new feed follows `default`.
         """
-        return Feed(self._control, name, after)
+        return Feed(self._control, name, after, policy)
 
     async def sessions(
         self, *, group: str | None = None, task: str | None = None, split: str | None = None, outcome: str | None = None
@@ -188,26 +190,34 @@ class Recorder:
         """
         await self._control.score(session_id, reward, signals | plain_signals(signals))
 
-    async def policy(self) -> dict[str, Any]:
-        """Return the policy's state, as `GET /policy` gives it: its `version`, its `engines`, whether it's `paused`."""
-        return await self._control.policy()
+    async def policy(self, name: str = DEFAULT_POLICY) -> dict[str, Any]:
+        """Return a policy's state, as `GET /policy` gives it: its `version`, its `engines`, whether it's `paused`.
 
-    async def pause(self, *, wait: bool = False) -> dict[str, Any]:
+        Args:
+            name: The policy's.
+        """
+        return await self._control.policy(name)
+
+    async def pause(self, *, wait: bool = False, policy: str = DEFAULT_POLICY) -> dict[str, Any]:
         """Hold new engine calls for a weight update, and return the policy's state.
 
         Args:
             wait: Whether to return only once the calls that are running have ended.
+            policy: The one to hold. The others go on.
         """
-        return await self._control.json("/policy/pause", {"wait": wait})
+        return await self._control.json("/policy/pause", {"wait": wait, "policy": policy})
 
-    async def resume(self, version: str | int | None = None, *, check: bool = False) -> dict[str, Any]:
+    async def resume(
+        self, version: str | int | None = None, *, check: bool = False, policy: str = DEFAULT_POLICY
+    ) -> dict[str, Any]:
         """Let engine calls go on after a weight update, and return the policy's state.
 
         Args:
             version: The label of the new weights, which later tokens are recorded with.
             check: Whether to test the engines first. The state's `failed` names those that didn't pass.
+            policy: The one whose weights these are.
         """
-        return await self._control.json("/policy/resume", {"version": version, "check": check})
+        return await self._control.json("/policy/resume", {"version": version, "check": check, "policy": policy})
 
     async def load_weights(self, source: str | os.PathLike[str] | Mapping[str, Any], version: str | int) -> None:
         """Give the embedded engine new weights.

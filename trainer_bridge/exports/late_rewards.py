@@ -179,7 +179,7 @@ def rewarded(stored: StoredSession, tree: Tree, late: LateReward | None) -> Sess
         raise TokentapeError(f"{late.place} can't be used: {error}") from None
     if record.outcome is Outcome.OPEN:
         record = judge(record, unattended(record.evidence), tree)
-        record = replace(record, rolled_back=was_rolled_back(record, stored.shard.run().policy))
+        record = replace(record, rolled_back=was_rolled_back(record, stored.shard.run()))
     if late.scoring.reward is None:
         return record
     return replace(record, reward=late.scoring.reward)

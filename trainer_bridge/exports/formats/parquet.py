@@ -53,7 +53,7 @@ _VERDICT = [
     ("sampling", pa.string()),
     ("metadata", pa.string()),
 ]
-_LABELS = [("task", pa.string()), ("split", pa.string()), ("environment", pa.string())]
+_LABELS = [("task", pa.string()), ("split", pa.string()), ("environment", pa.string()), ("policy", pa.string())]
 _SIGNALS = [("rewards", pa.string()), ("turn_rewards", pa.string()), ("untrained", pa.list_(pa.string()))]
 _SESSIONS = pa.schema(
     [

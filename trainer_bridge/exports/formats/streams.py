@@ -38,6 +38,7 @@ def session_fields(session: Trajectory, advantage: float | None) -> dict[str, An
         "task": session.task,
         "split": session.split,
         "environment": session.environment,
+        "policy": session.policy,
         "rewards": session.rewards,
         "turn_rewards": session.turn_rewards,
         "untrained": session.untrained,
