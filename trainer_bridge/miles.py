@@ -160,15 +160,15 @@ class _Call:
 
     async def _samples(self) -> list[Any]:
         peers = peers_of(self.given, miles_flags.router_url(self.args), self.is_evaluation)
-        session = await miles_drivers.unless_trainer_aborts(self.state, asyncio.create_task(self._play(peers)))
-        if session is None:
+        played = await miles_drivers.unless_trainer_aborts(self.state, asyncio.create_task(self._play(peers)))
+        if played is None:
             return self._left_out(peers, {"outcome": "aborted", "reason": miles_drivers.STOPPED_BY_TRAINER})
-        rows = rows_of(session, only_one=self.is_evaluation or bool(self._why_one_sample))
+        session, rows = played
         summary = summary_of(session, rows)
         if not rows or session.reward is None:
             return self._left_out(peers, summary)
 
-        self._warn_of_losses(summary, rows)
+        self._warn_of_missing_sets(rows)
         reward = shaped_reward(self.args, session.reward, session.rewards)
         peers.add_reward(self.given.index, reward)
         status = "TRUNCATED" if session.outcome is Outcome.TRUNCATED else "COMPLETED"
@@ -180,7 +180,7 @@ class _Call:
             await gather_or_cancel([add_teacher_logprobs(self.args, sample) for sample in samples])
         return samples
 
-    async def _play(self, peers: Peers) -> Trajectory:
+    async def _play(self, peers: Peers) -> tuple[Trajectory, list[Row]]:
         args = self.args
         given = self.given
         config = args.tokentape
@@ -203,7 +203,13 @@ class _Call:
         if miles_flags.has_sglang_teacher(args) and self.state:
             await check_teachers(args, self.state.tokenizer)
         recorder = await loop_recorder(partial(_start_gateway, args), miles_flags.router_url(args))
-        return await episodes.play(recorder, agent, task, options, max_failures)
+        session = await episodes.play(recorder, agent, task, options, max_failures)
+        wants_one = self.is_evaluation or config.get("largest_stream_only")
+        rows = rows_of(session, only_one=bool(wants_one or self._why_one_sample))
+        if self._why_one_sample and not wants_one:
+            remedy = "Do without that, and every stream is trained"
+            episodes.limit_lost_streams(recorder, session, rows, self._why_one_sample, remedy)
+        return session, rows
 
     def _group_options(self, peers: Peers, from_user: dict[str, Any]) -> dict[str, Any]:
         """A driver may play a group again, or a part of it. Those sessions get another name, and no size."""
@@ -253,11 +259,7 @@ class _Call:
             sample.rollout_id = rollout_id_of(self.given)
         return sample
 
-    def _warn_of_losses(self, summary: dict[str, Any], rows: list[Row]) -> None:
-        if summary["streams_left_out"] and not self.is_evaluation:
-            episodes.warn_once(
-                f"Only the largest stream of each session is trained, because of {self._why_one_sample}."
-            )
+    def _warn_of_missing_sets(self, rows: list[Row]) -> None:
         if (
             miles_flags.asks_for_top_p_sets(self.sampling_params)
             and any(rows[0].response_mask)

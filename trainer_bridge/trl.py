@@ -3,6 +3,7 @@
 GRPOTrainer(model, rollout_func=rollout_func(agent), reward_funcs=reward_func, ...)
 """
 
+import copy
 import hashlib
 import json
 import math
@@ -34,17 +35,21 @@ _SAMPLING_SETTINGS = ("temperature", "top_p", "top_k", "min_p", "repetition_pena
 
 
 def rollout_func(
-    agent: Agent, *, max_failures_in_a_row: int | None = None, **session: Any
+    agent: Agent, *, max_failures_in_a_row: int | None = None, largest_stream_only: bool = False, **session: Any
 ) -> Callable[[list[Any], Any], dict[str, Any]]:
     """Make the `rollout_func` of a `GRPOTrainer`, which runs an agent once for each prompt.
+
+    Every stream of a session is trained, with the session's advantage, and no optimizer step is added. Only in a
+    batch with images is the largest one all that TRL can take.
 
     Args:
         agent: An async function of a session and a task, which returns the reward.
         max_failures_in_a_row: How many of a process's sessions in a row, by being left out, stop the run. By default,
             those of 8 groups and at least 32.
+        largest_stream_only: Whether to train only a session's stream with the most trainable tokens.
         **session: Arguments for `Recorder.session`, such as `time_limit`.
     """
-    return _Rollouts(agent, session, max_failures_in_a_row)
+    return _Rollouts(agent, session, max_failures_in_a_row, largest_stream_only)
 
 
 def reward_func(
@@ -70,10 +75,14 @@ def reward_func(
 class _Rollouts:
     """TRL calls this without an event loop, so the Recorder and the agents run on a thread of their own."""
 
-    def __init__(self, agent: Agent, session_options: Mapping[str, Any], max_failures: int | None) -> None:
+    def __init__(
+        self, agent: Agent, session_options: Mapping[str, Any], max_failures: int | None, only_one: bool
+    ) -> None:
         self._agent = agent
         self._session_options = dict(session_options)
         self._max_failures = max_failures
+        self._only_one = only_one
+        self._further: _FurtherStreams | None = None
         self._thread = LoopThread("tokentape-trl")
         self._tasks: Tasks | None = None
         self._loaded_step: int | None = None
@@ -81,14 +90,45 @@ class _Rollouts:
 
     def __call__(self, prompts: list[Any], trainer: Any) -> dict[str, Any]:
         """Play a batch. TRL has already repeated each prompt, and put the copies that make a group side by side."""
+        if not self._further or self._further.trainer is not trainer:
+            self._further = _FurtherStreams(trainer)
+        if self._further.offered:
+            return self._further.offered
         _check_settings(trainer, self._options(trainer.args, {}))
-        batch_id = _begin_batch()
+        batch_id = _from_each_process(secrets.token_hex(6))[0]  # This waits for the first, which updates vLLM.
         recorder = self._thread.run(loop_recorder(partial(_start_gateway, trainer)))
         if self._loaded_step != trainer.state.global_step:
             self._update_weights(recorder, trainer)
         sessions = self._thread.run(self._play(recorder, prompts, trainer, batch_id))
         self._refuse_hopeless_start(sessions, trainer)
-        return _batch(sessions, prompts, trainer)
+        first, *further = self._batches(recorder, sessions, prompts, trainer)
+        if trainer.model.training:
+            self._further.prepare(prompts, further)
+        return first
+
+    def _batches(
+        self, recorder: Recorder, sessions: list[Trajectory], prompts: list[Any], trainer: Any
+    ) -> list[dict[str, Any]]:
+        """TRL's columns for each session's longest stream, then for each one's second, and so on."""
+        has_images = any(_from_each_process(any(map(_images_of, prompts))))
+        wants_one = self._only_one or not trainer.model.training
+        rows = [rows_of(session, only_one=wants_one or has_images) for session in sessions]
+        padded = []
+        depth = max(1, *_from_each_process(max(map(len, rows))))
+        for session, prompt, own in zip(sessions, prompts, rows, strict=True):
+            trl_ids = _rendered_by_trl(prompt, trainer) if has_images else None
+            for row in own:
+                _check_images(row, prompt, trl_ids)
+            if has_images and not wants_one:
+                cause = "the images, which TRL places by its own rendering of the prompt"
+                episodes.limit_lost_streams(recorder, session, own, cause, "Use verl, Miles or slime")
+            own.sort(key=lambda row: -len(row.response_ids))
+            padded.append(own + [_placeholder(trl_ids, trainer)] * (depth - len(own)))
+        about_sessions = {
+            "tokentape_reward": [session.reward if own else None for session, own in zip(sessions, rows, strict=True)],
+            "tokentape": list(map(summary_of, sessions, rows)),
+        }
+        return [_columns(batch) | about_sessions for batch in zip(*padded, strict=True)]
 
     def _refuse_hopeless_start(self, sessions: list[Trajectory], trainer: Any) -> None:
         """Stop a run whose first batch is all left out. Later that may be one broken task, since batches are small."""
@@ -136,30 +176,61 @@ class _Rollouts:
         return episodes.trainers_options(episodes.only_those_set(from_trl) | labels, self._session_options, sampling)
 
 
-def _batch(sessions: list[Trajectory], prompts: list[Any], trainer: Any) -> dict[str, Any]:
-    """One row for each session, as TRL's columns. A session that doesn't count gets a placeholder and no reward."""
-    rows = []
-    rewards = []
-    summaries = []
-    has_images = any(map(_images_of, prompts))
-    for session, prompt in zip(sessions, prompts, strict=True):
-        trl_ids = _rendered_by_trl(prompt, trainer) if has_images else None
-        trained = rows_of(session, only_one=True)
-        summaries.append(summary_of(session, trained))
-        if trained:
-            _check_images(trained[0], prompt, trl_ids)
-            rows.append(trained[0])
-            rewards.append(session.reward)
-        else:
-            rows.append(_placeholder(trl_ids, trainer))
-            rewards.append(None)
+class _FurtherStreams:
+    """Trains the streams that follow each session's first, although TRL takes one row for each prompt.
+
+    TRL prepares every session's second stream as one more batch, with the same rewards and so the same advantages,
+    and then every third. Their micro-batches are trained together with those of the first streams, one at a time.
+    """
+
+    def __init__(self, trainer: Any) -> None:
+        self.trainer = trainer
+        self.offered: dict[str, Any] | None = None
+        """The columns that `rollout_func` has to give, while TRL prepares one of these batches."""
+        self._batches: list[list[dict[str, Any]]] = []
+        self._trls_loss = trainer.compute_loss
+        trainer.compute_loss = self._loss
+
+    def prepare(self, prompts: list[Any], batches: list[dict[str, Any]]) -> None:
+        """Have TRL turn batches into micro-batches, without logging their sessions again."""
+        trainer = self.trainer
+        self._batches = []
+        kept = {name: vars(trainer)[name] for name in ("_metrics", "_logs", "_buffered_inputs")}
+        for self.offered in batches:
+            trainer._metrics, trainer._logs = copy.deepcopy((trainer._metrics, trainer._logs))
+            try:
+                trainer._prepare_inputs([{"prompt": prompt} for prompt in prompts])
+                self._batches.append(trainer._buffered_inputs)
+            finally:
+                self.offered = None
+                vars(trainer).update(kept)
+
+    def _loss(self, model: Any, inputs: dict[str, Any], *args: Any, **kwargs: Any) -> Any:
+        trainer = self.trainer
+        further = [batch[trainer._step % len(batch)] for batch in self._batches if model.training]
+        tokens = {"num_items_in_batch": sum(each["num_items_in_batch"] for each in [inputs, *further])}
+        losses = []
+        for each in further:
+            if any(_from_each_process(bool((each["completion_mask"] * each["tool_mask"]).any()))):
+                loss = self._trls_loss(model, each | tokens, *args, **kwargs)
+                self._backward(loss)
+                losses.append(loss.detach())
+        return sum(losses, self._trls_loss(model, inputs | tokens, *args, **kwargs))
+
+    def _backward(self, loss: Any) -> None:
+        """As the trainer's own, except that DeepSpeed mustn't take its optimizer step yet."""
+        accelerator = self.trainer.accelerator
+        is_last, accelerator.sync_gradients = accelerator.sync_gradients, False
+        accelerator.backward(loss, **({"scale_wrt_gas": False} if self.trainer.is_deepspeed_enabled else {}))
+        accelerator.sync_gradients = is_last
+
+
+def _columns(rows: Sequence[Row]) -> dict[str, Any]:
     return {
         "prompt_ids": [row.prompt_ids for row in rows],
         "completion_ids": [row.response_ids for row in rows],
         "logprobs": [row.logprobs for row in rows],
         "env_mask": [row.response_mask for row in rows],
-        "tokentape_reward": rewards,
-        "tokentape": summaries,
     }
 
 
@@ -177,11 +248,10 @@ def _start_gateway(trainer: Any, flags: dict[str, Any]) -> Recorder:
     return Recorder.embedded(**({"model": trainer.model.name_or_path} | flags))
 
 
-def _begin_batch() -> str:
-    """Wait for the first process, which may still be updating vLLM, and give its name for the batch."""
+def _from_each_process(own: Any) -> list[Any]:
     from accelerate.utils import gather_object
 
-    return str(gather_object([secrets.token_hex(6)])[0])
+    return list(gather_object([own]))
 
 
 def _served_adapter(trainer: Any) -> str | None:

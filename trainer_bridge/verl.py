@@ -90,8 +90,8 @@ class AgentLoop:
         session: From the YAML file: arguments for `Recorder.session`, such as `time_limit`.
         max_failures_in_a_row: From the YAML file: how many of a worker's sessions in a row, by being left out, stop the
             run. By default, those of 8 groups and at least 32.
-        largest_stream_only: From the YAML file: whether the V1 trainer gets only a session's stream with the most
-            trainable tokens, so that further rows add no optimizer step.
+        largest_stream_only: From the YAML file: whether to train only a session's stream with the most trainable
+            tokens. Under V1 no further row then adds an optimizer step, and the legacy trainer isn't stopped.
         processor: The processor of a vision model, which verl passes.
         reward_names: From the YAML file: the named rewards that verl gets. By default the V1 trainer gets all, and the
             legacy trainer none.
@@ -238,6 +238,9 @@ class AgentLoop:
         await calls_ended(session.id)
         only_one = self._largest_stream_only or not self._is_v1
         rows = rows_of(session, only_one=only_one, longest_prompt=self._rollout.prompt_length)
+        if not (self._is_v1 or self._largest_stream_only or self._is_validation):
+            remedy = "Use the V1 trainer, which takes every stream (trainer.use_v1=true)"
+            episodes.limit_lost_streams(recorder, session, rows, "verl's legacy trainer", remedy)
         if any(row.images for row in rows):
             check_images_can_be_trained(self._config, self._processor)
         return Played(session, rows, time.monotonic() - started)

@@ -2,6 +2,8 @@
 
 import asyncio
 import signal
+import subprocess
+import sys
 import threading
 from collections import Counter
 
@@ -13,8 +15,10 @@ from trl import GRPOConfig, GRPOTrainer
 from recorder import TokentapeError, read_trajectories
 from tests.support import agents
 from tests.support.models import smol_folder
+from tests.support.processes import free_port
 from tests.trainers.signals import WITH_HELPERS, assert_only_last_replies_are_trained, masking_agent, naming_agent
 from tests.trainers.tiny_model import write_tiny_model
+from tests.trainers.trl_gradient import first_gradient, gradient_of_every_stream
 from trainer_bridge.trl import reward_func, rollout_func
 
 # An agent that raised after one of these replies, which are cut short, would be scored. So the sandbox never comes.
@@ -68,13 +72,32 @@ def test_two_steps_isolate_the_aborted_and_sample_the_new_weights(tmp_path):
     run = trainer(tmp_path, reward_func, model=smol_folder())
     run.seen, before = [], run.model.model.norm.weight.clone()
     run.train()
-    assert [advantages for advantages, _ in run.seen] == [sorted(agents.MIXED[1]), agents.EQUAL[1]]
+    assert [advantages for advantages, _ in run.seen] == [[0.577], [0.577], sorted(agents.MIXED[1]), agents.EQUAL[1]]
     assert max(gap for _, gap in run.seen) < 1e-3
     assert not torch.equal(before, run.model.model.norm.weight)
     sessions = [session for session in read_trajectories(tmp_path / "tape") if session.outcome != "aborted"]
     assert len(sessions) == 6
     assert len({(session.group, session.streams[0].versions[0].version) for session in sessions}) == 2
     assert {session.streams[0].versions[0].version for session in sessions} == {"0", "1"}
+
+
+@pytest.mark.parametrize("settings", [{}, {"beta": 0.1, "num_iterations": 2}])
+def test_the_gradient_is_that_of_every_stream(tmp_path, settings):
+    write_tiny_model(tmp_path / "model")
+    gradient, logged = first_gradient(tmp_path, gradient_accumulation_steps=4, **settings)
+    assert sorted(len(session.streams) for session in read_trajectories(tmp_path / "tape")) == [0, 1, 1, 1, 1, 2, 3, 4]
+    torch.testing.assert_close(gradient, gradient_of_every_stream(tmp_path), rtol=1e-3, atol=1e-5)
+    assert logged["reward"] == pytest.approx(3 / 7)
+    assert logged["completions/mean_length"] > 10  # Those of the further batches' placeholders would be 0.
+
+
+@pytest.mark.slow
+def test_two_processes_with_different_numbers_of_streams_agree_on_the_gradient(tmp_path):
+    write_tiny_model(tmp_path / "model")
+    launch = ["torch.distributed.run", "--nproc-per-node=2", "--master-addr=127.0.0.1", f"--master-port={free_port()}"]
+    subprocess.run([sys.executable, "-m", *launch, "-m", "tests.trainers.trl_gradient", tmp_path], check=True)
+    gradient = torch.load(tmp_path / "gradient")
+    torch.testing.assert_close(gradient, gradient_of_every_stream(tmp_path), rtol=1e-3, atol=1e-5)
 
 
 def test_an_interrupt_cancels_the_agents_that_are_playing(tmp_path):

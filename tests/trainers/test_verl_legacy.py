@@ -64,6 +64,14 @@ async def test_an_aborted_session_is_a_placeholder_outside_the_group(engine, tmp
     ] * 4
 
 
+async def test_losing_many_streams_stops_the_run_unless_that_is_asked_for(engine, tmp_path):
+    server, label = Server(engine.url), "1*4 0*4 1*4 0*4"
+    batch = await step(server, verl_config(tmp_path, *LEGACY, largest_stream_only=True), label)
+    assert batch.non_tensor_batch["tokentape_streams_left_out"].tolist() == [3] * 4
+    with pytest.raises(TokentapeError, match=r"lost 60% of their trainable tokens.*trainer\.use_v1=true"):
+        await step(server, verl_config(tmp_path, *LEGACY), label)
+
+
 async def test_plain_grpo_would_be_biased_and_is_refused(engine, tmp_path):
     batch = await step(Server(engine.url), verl_config(tmp_path, *LEGACY), agents.MIXED[0])
     assert advantages(compute_advantage(batch, "grpo")) == [(0, -1.414), (1, 0.707), (1, 0.707)]

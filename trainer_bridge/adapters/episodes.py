@@ -16,7 +16,7 @@ from gateway.settings import STORE
 from recorder.errors import TokentapeError
 from recorder.terms import Split
 from recorder.trajectory import Trajectory
-from trainer_bridge.adapters.rows import text_of, why_no_rows
+from trainer_bridge.adapters.rows import Row, text_of, why_no_rows
 from trainer_bridge.client.recorder import Recorder
 from trainer_bridge.client.runner import Agent, FailuresInARow, run_agent
 
@@ -32,7 +32,11 @@ _NEUTRAL_PENALTIES = {"repetition_penalty": 1, "frequency_penalty": 0, "presence
 # These shape an engine's answer and not what it samples. The gateway always gets logprobs, and decodes for itself.
 _OUTPUT_ONLY = ("logprobs", "skip_special_tokens", "no_stop_trim", "spaces_between_special_tokens")
 
+_LARGEST_LOSS = 0.1
+_FEWEST_SESSIONS = 16  # So that one session with a sub-agent, at the very start, doesn't stop the run.
+
 _FAILURES: WeakKeyDictionary[Recorder, FailuresInARow] = WeakKeyDictionary()
+_LOSSES: WeakKeyDictionary[Recorder, dict[str, float]] = WeakKeyDictionary()
 
 
 async def play(
@@ -45,6 +49,32 @@ async def play(
     failures = _FAILURES.setdefault(recorder, FailuresInARow(max_failures, why_no_rows))
     failures.limit = max_failures
     return await failures.count(partial(run_agent, recorder, agent, task, **options))
+
+
+def limit_lost_streams(recorder: Recorder, session: Trajectory, rows: list[Row], cause: str, remedy: str) -> None:
+    """Stop a run whose trainer takes one row of each session, once that loses a tenth of the trainable tokens.
+
+    Args:
+        recorder: Stands for the run.
+        session: A finished session.
+        rows: What the trainer is given of it.
+        cause: The trainer or the setting that takes no more.
+        remedy: How to train every stream, as a sentence without its full stop.
+    """
+    trainable = sum(int(stream.loss_mask.sum()) for stream in session.streams)
+    if not (rows and trainable):
+        return
+    so_far = _LOSSES.setdefault(recorder, {"sessions": 0, "lost": 0})
+    so_far["sessions"] += 1
+    so_far["lost"] += 1 - sum(rows[0].response_mask) / trainable
+    problem = f"Only the largest stream of each session is trained, because of {cause}."
+    if so_far["lost"] > _LARGEST_LOSS * max(so_far["sessions"], _FEWEST_SESSIONS):
+        raise TokentapeError(
+            f"{problem} That has lost {so_far['lost'] / so_far['sessions']:.0%} of their trainable tokens, so the run "
+            f"is stopped. {remedy}. To accept the loss, set largest_stream_only."
+        )
+    if so_far["lost"]:
+        warn_once(f"{problem} The run stops if that loses over {_LARGEST_LOSS:.0%} of the trainable tokens. {remedy}.")
 
 
 def trainers_options(

@@ -7,10 +7,10 @@ fully asynchronous one.
 import asyncio
 import copy
 import threading
-from typing import Any, NoReturn
+from typing import Any, NoReturn, TypeVar
 from weakref import WeakKeyDictionary
 
-from recorder.trajectory import Trajectory
+T = TypeVar("T")
 
 STOPPED_BY_TRAINER = "the trainer stopped it"
 
@@ -55,8 +55,8 @@ def sample_that_raises(given: Any, error: Exception) -> Any:
     return sample
 
 
-async def unless_trainer_aborts(state: Any, playing: asyncio.Task[Trajectory]) -> Trajectory | None:
-    """The episode's session, or None if the trainer gave up on it first.
+async def unless_trainer_aborts(state: Any, playing: asyncio.Task[T]) -> T | None:
+    """What an episode gives, or None if the trainer gave up on it first.
 
     Once it has enough groups, the trainer sets `state.aborted`, aborts its engines' calls and waits for the episodes.
     The gateway would resume those calls, so the agent has to be cancelled.

@@ -11,7 +11,7 @@ from trainer_bridge.adapters.episodes import only_those_set
 NO_TEACHER_FOR_IMAGES = "Use --opd-type megatron: an sglang teacher can't be shown a session's images."
 
 _MILES_ADAPTER = "miles_lora"
-_CONFIG_KEYS = {"agent", "session", "max_failures_in_a_row"}
+_CONFIG_KEYS = {"agent", "session", "max_failures_in_a_row", "largest_stream_only"}
 _SLIMES_TOP_P = {"return_top_p_token_ids": True}
 _OWN_ENGINE_VARIABLES = ("TOKENTAPE_RECORDER", "TOKENTAPE_URL", "TOKENTAPE_ENGINE")
 
@@ -56,8 +56,8 @@ def check_flags(args: Any) -> None:
     config = flag(args, "tokentape")
     if not isinstance(config, Mapping) or "agent" not in config or config.keys() - _CONFIG_KEYS:
         problems.append(
-            "The file of --custom-config-path needs `tokentape:` with `agent` and, at most, `session` and "
-            "`max_failures_in_a_row`."
+            "The file of --custom-config-path needs `tokentape:` with `agent` and, at most, `session`, "
+            "`max_failures_in_a_row` and `largest_stream_only`."
         )
     if problems:
         raise TokentapeError(" ".join(problems))

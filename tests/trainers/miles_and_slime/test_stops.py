@@ -61,6 +61,18 @@ def test_a_mistake_in_the_set_up_stops_every_driver(trainer, name, engine, is_as
     assert engine.log == []
 
 
+FORKING = ["1*4 0*4 1*4 0*4"] * 2
+
+
+def test_losing_many_streams_stops_the_run(trainer):
+    with pytest.raises(STOPS, match=r"static micro-batches.*lost 60% of their trainable tokens"):
+        trainer.start(FORKING, "--micro-batch-size 2").step()
+
+
+def test_the_loss_of_streams_can_be_accepted(trainer):
+    assert len(trainer.start(FORKING, "--micro-batch-size 2", largest_stream_only=True).step().rows) == 8
+
+
 def test_an_estimator_whose_normalisation_is_unknown_is_refused(trainer, engine):
     trainer.parse([SPREAD, SPREAD]).advantage_estimator = "newer"  # As from a later release's parser.
     with pytest.raises(STOPS, match="--advantage-estimator newer"):
