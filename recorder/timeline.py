@@ -97,3 +97,20 @@ def by_activity(spent: Spent) -> dict[Activity, float]:
     seconds = {activity: spent.get(activity, 0.0) for activity in Activity}
     seconds[Activity.HOLD] = sum(spent.get(cause, 0.0) for cause in {*Cause, REST_OF_GROUP} - {Cause.ENGINE})
     return seconds
+
+
+def duration(seconds: float) -> str:
+    """A length of time as a reader is shown it, such as `40 ms`, `2.5 s` or `12 min`."""
+    units = [("h", 3600, 7200), ("min", 60, 120), ("s", 1, 1), ("ms", 0.001, -math.inf)]
+    unit, count = next((unit, seconds / size) for unit, size, least in units if seconds >= least)
+    return f"{count:.{int(count < 9.95 and unit != 'ms')}f} {unit}"
+
+
+def in_words(spent: Spent) -> str:
+    """The activities that took a hundredth of the time or more, the longest first. Each hold has its cause."""
+    noticed = sorted(
+        (name for name in spent if spent[name] >= sum(spent.values()) / 100), key=lambda name: -spent[name]
+    )
+    return ", ".join(
+        f"{name if name in tuple(Activity) else f'hold ({name})'} {duration(spent[name])}" for name in noticed
+    )

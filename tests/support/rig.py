@@ -175,7 +175,7 @@ async def running_rig(store, model=None, kind="sglang", engine_context=200_000, 
             engine.eyes = Eyes(model)
         engine.stack = await stack.enter_async_context(AsyncExitStack())
         await engine.stack.enter_async_context(engine.serving())
-        config = GatewaySettings(model=model.files.name, store=store, port=0, **({"engine_timeout": 60} | settings))
+        config = GatewaySettings(model=model.files.name, store=store, **({"port": 0, "engine_timeout": 60} | settings))
         policy = Policy(model, scheduling=scheduling_of(config))
         stack.push_async_callback(policy.close)
         await policy.add_engine(engine.url, await connect(engine.url, None, config.engine_timeout))

@@ -26,6 +26,7 @@ _MOST_COMPARED = 12_000  # Words or lines. A comparison keeps the square of this
 _MARGIN_CHARACTERS = 120
 _CHANGED_CHARACTERS = 400
 _MOST_PIECES = 120
+_NO_ACCIDENT_CHARACTERS = 40
 _WORD = re.compile(r"\w+|\s+|.")
 _LINE = re.compile(r".*\n|.+")
 
@@ -114,7 +115,11 @@ def _compare(old: str, new: str) -> list[Piece]:
     for unit in (_WORD, _LINE):
         head, before, after, tail = _without_shared_ends(unit.findall(old), unit.findall(new))
         if max(len(before), len(after)) <= _MOST_COMPARED:
-            return [Piece("span", head), *_pieces(before, after), Piece("span", tail)]
+            pieces = _pieces(before, after)
+            is_replaced = len(pieces) == 2 and before and after and max(len(old), len(new)) > _NO_ACCIDENT_CHARACTERS
+            if is_replaced and len(head + tail) < min(len(old) / 4, len(new) / 4, _NO_ACCIDENT_CHARACTERS):
+                return [Piece("del", old), Piece("ins", new)]
+            return [Piece("span", head), *pieces, Piece("span", tail)]
     too_long = Piece("span", "(too long to compare more closely) ")
     return [
         Piece("span", head),
@@ -137,13 +142,23 @@ def _shared_length(old: list[str], new: list[str]) -> int:
     return sum(1 for _ in takewhile(bool, map(eq, old, new)))
 
 
-def _pieces(before: list[str], after: list[str]) -> Iterator[Piece]:
+def _pieces(before: list[str], after: list[str]) -> list[Piece]:
+    """Unrelated texts share words by accident. So a short match between two longer changes counts as part of them."""
+    pieces: list[Piece] = []
     for run in runs(before, after):
+        old, new = "".join(before[run.old]), "".join(after[run.new])
         if run.is_equal:
-            yield Piece("span", "".join(before[run.old]))
-        else:
-            yield Piece("del", "".join(before[run.old]))
-            yield Piece("ins", "".join(after[run.new]))
+            pieces.append(Piece("span", old))
+            continue
+        while pieces:
+            (_, earlier_old), (_, earlier_new), (_, match) = pieces[-3:]
+            shorter_change = min(max(len(earlier_old), len(earlier_new)), max(len(old), len(new)))
+            if len(match) > min(shorter_change, _NO_ACCIDENT_CHARACTERS):
+                break
+            old, new = earlier_old + match + old, earlier_new + match + new
+            del pieces[-3:]
+        pieces += [Piece("del", old), Piece("ins", new)]
+    return pieces
 
 
 def _shortened(piece: Piece, is_first: bool, is_last: bool) -> Piece:

@@ -120,6 +120,12 @@ class Reading:
         stream = self.stream_through(turn) if turn else self._ranked_streams[-1]
         return self.tree.path(self.last_turn(stream) if stream else turn), stream
 
+    def main_turns(self) -> list[Turn]:
+        """Every delivered turn of the main conversation, oldest first, through all its forks and compactions."""
+        main = [stream for stream in self.streams if self._ranks[stream] == self._ranks[self._ranked_streams[-1]]]
+        ids = {turn.id for stream in main for turn in self.tree.path(self.last_turn(stream))}
+        return [turn for turn in self.tree if turn.id in ids]
+
     def fate(self, turn: Turn, stream: Stream | None) -> str:
         """`trained`, or why this stream doesn't train the turn."""
         if mark := self.mark(turn):
@@ -160,7 +166,12 @@ class Reading:
 
     @cached_property
     def _ranked_streams(self) -> list[Stream]:
-        """The streams, with the newest of the main conversation last.
+        """The streams, with the newest of the main conversation last."""
+        return sorted(self.streams, key=self._ranks.__getitem__)
+
+    @cached_property
+    def _ranks(self) -> dict[Stream, tuple[bool, bool, bool]]:
+        """Those of the main conversation's streams are the highest.
 
         A sub-agent that its harness doesn't label shows as a new conversation, whose tools or system prompt aren't the
         first one's.
@@ -174,7 +185,7 @@ class Reading:
             goes_on = root.origin is not Origin.NEW_CONVERSATION or (first is not None and _is_same_agent(first, root))
             return stream.purpose is not Purpose.HELPER, stream.purpose is Purpose.MAIN, goes_on
 
-        return sorted(self.streams, key=rank)
+        return {stream: rank(stream) for stream in self.streams}
 
 
 def _is_same_agent(root: Turn, other: Turn) -> bool:

@@ -1,13 +1,14 @@
 """The pages' addresses, and who may see them. Each is built on a thread, from a snapshot of the store."""
 
+import hashlib
 import hmac
 import json
 import math
-import secrets
 from collections.abc import Callable, Coroutine
 from contextlib import suppress
 from dataclasses import fields
 from datetime import datetime
+from functools import cached_property
 from typing import Annotated, Any
 from urllib.parse import parse_qsl
 
@@ -29,8 +30,9 @@ from recorder.errors import StoreError, TokentapeError
 from recorder.messages import media_type
 from recorder.sources import Source, StoreFolder
 from recorder.store.reader import Store
+from recorder.timeline import duration
 from tokentape.figures import shown, telling_apart
-from tokentape.viewer import groups, overview, session
+from tokentape.viewer import compare, groups, overview, session
 from tokentape.viewer.reading import why_no_advantage
 from trainer_bridge.selection import Selection
 
@@ -55,6 +57,7 @@ _TEMPLATES = jinja2.Environment(
 _TEMPLATES.globals |= {"notice": None, "telling_apart": telling_apart, "why_no_advantage": why_no_advantage}
 _TEMPLATES.filters["json"] = lambda value: json.dumps(value, indent=1, ensure_ascii=False)  # Escaped like any text.
 _TEMPLATES.filters["figure"] = lambda value, name="": shown(name, value)
+_TEMPLATES.filters["duration"] = duration
 _TEMPLATES.filters["moment"] = lambda seconds: f"{datetime.fromtimestamp(seconds):%Y-%m-%d %H:%M:%S}"
 
 
@@ -64,13 +67,21 @@ class PageGuard:
     def __init__(self, admin_key: str | None) -> None:
         self.has_key = bool(admin_key)
         self._admin_key = admin_key
-        self._cookie_name = f"tokentape-{secrets.token_hex(3)}"  # Servers on one host share a browser's cookies.
-        self._cookie_value = secrets.token_urlsafe(32)
+
+    @cached_property
+    def _cookie(self) -> tuple[str, str]:
+        """Its name and its value. Both follow from the key, so that a restart signs nobody out.
+
+        Servers on one host share a browser's cookies, so the hash is one that makes guessing the key from it slow.
+        """
+        digest = hashlib.scrypt((self._admin_key or "").encode(), salt=b"tokentape viewer", n=2**14, r=8, p=1).hex()
+        return f"tokentape-{digest[:6]}", digest[6:]
 
     def turn_away(self, http: Request) -> Response | None:
         """The sign-in page, for a visitor who may not see what they asked for. None lets them through."""
-        cookie = http.cookies.get(self._cookie_name, "")
-        if hmac.compare_digest(cookie.encode(), self._cookie_value.encode()):
+        if self.has_key and hmac.compare_digest(
+            http.cookies.get(self._cookie[0], "").encode(), self._cookie[1].encode()
+        ):
             return None
         try:
             require_admin(http.headers, self._admin_key)
@@ -89,7 +100,7 @@ class PageGuard:
         if not (self._admin_key and hmac.compare_digest(form.get("key", "").encode(), self._admin_key.encode())):
             return page("sign_in", 401, wanted=wanted, has_failed=True)
         response = RedirectResponse(wanted, 303)
-        response.set_cookie(self._cookie_name, self._cookie_value, path="/ui", httponly=True, samesite="lax")
+        response.set_cookie(*self._cookie, path="/ui", httponly=True, samesite="lax")
         return response
 
 
@@ -148,7 +159,7 @@ def page_routes(source: Source, guard: PageGuard) -> APIRouter:
     def compare_page(
         http: Request, group: str, session: Annotated[list[str] | None, Query()] = None, start: Position = 0
     ) -> Response:
-        return show(http, "compare", lambda store: groups.side_by_side(store, group, session or [], start))
+        return show(http, "compare", lambda store: compare.side_by_side(store, group, session or [], start))
 
     @router.get("/sessions")
     def sessions_page(http: Request) -> Response:

@@ -15,8 +15,10 @@ from gateway.errors import NotFound
 from gateway.templates.model import Vocabularies
 from gateway.templates.vocabulary import Vocabulary
 from recorder.groups import Exclusion
+from recorder.session import timeline_of
 from recorder.store.reader import Store
 from recorder.terms import Outcome
+from recorder.timeline import by_activity, spent_in
 from recorder.trajectory import Stream
 from recorder.tree import path_ids, path_images
 from recorder.turn import TokenIds, Turn
@@ -100,7 +102,10 @@ def facts(store: Store, session_id: str, view: View, notice: str | None, vocabul
     end = min(start + TOKENS_A_PAGE, path[-1].end)
     shown = _turns_around(path, start, end)
     fates = {turn.id: reading.fate(turn, stream) for turn in path}
+    timeline = timeline_of(record, reading.tree, members)
     return about | {
+        "timeline": timeline,
+        "spent": by_activity(spent_in(timeline)),
         "stream": stream,
         "chosen": path[-1] if is_following else chosen,
         "nodes": list(_nodes(reading, view, path, stream)),
@@ -144,6 +149,8 @@ class _Node:
 
     turn: Turn
     indent: int
+    branch: tuple[int, int] | None
+    """If its parent has several children: which of how many it is."""
     is_on_the_path: bool
     link: str
 
@@ -151,16 +158,16 @@ class _Node:
 def _nodes(reading: Reading, view: View, path: list[Turn], stream: Stream | None) -> Iterator[_Node]:
     """List the tree depth first. It is indented only where turns have siblings, so a plain episode is a plain list."""
     on_the_path = set(path)
-    waiting = [(root, 0) for root in reversed(reading.tree.children(None))]
+    waiting: list[tuple[Turn, int, tuple[int, int] | None]]
+    waiting = [(root, 0, None) for root in reversed(reading.tree.children(None))]
     while waiting:
-        turn, indent = waiting.pop()
+        turn, indent, branch = waiting.pop()
         would_leave_the_stream = turn in on_the_path and reading.stream_through(turn) is not stream
         link = view.link(turn=turn.id, via=path[-1].id if would_leave_the_stream else "")
-        yield _Node(turn, indent, turn in on_the_path, link)
+        yield _Node(turn, indent, branch, turn in on_the_path, link)
         children = reading.tree.children(turn)
-        if len(children) > 1:
-            indent += 1
-        waiting += [(child, indent) for child in reversed(children)]
+        for number, child in reversed(list(enumerate(children, 1))):
+            waiting.append((child, indent + 1, (number, len(children))) if len(children) > 1 else (child, indent, None))
 
 
 class Token(NamedTuple):

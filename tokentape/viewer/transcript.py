@@ -1,11 +1,14 @@
 """A session in the terminal. What others wrote is indented and has its control characters spelled out."""
 
 import json
+from collections import defaultdict
 from datetime import datetime
 
 from gateway.runtime.logs import printable
 from recorder.messages import Message
+from recorder.session import timeline_of
 from recorder.store.reader import Store
+from recorder.timeline import in_words, spent_in, stretches_of_turns
 from recorder.trajectory import Stream
 from recorder.turn import Turn
 from tokentape.terminal import console, counted
@@ -31,22 +34,29 @@ def print_session(store: Store, session_id: str, turn_name: str | None) -> None:
     _print_streams(reading, stream)
     if not path:
         console.print("\nNothing was sampled in this session.")
+    stretches = defaultdict(list)
+    for stretch in stretches_of_turns(reading.tree):
+        stretches[stretch.turn].append(stretch)
     for turn in path:
         _print_turn(reading, turn, stream)
+        if stretches[turn.id]:
+            _indented(f"(time) {in_words(spent_in(stretches[turn.id]))}", style="dim")
 
 
 def _facts(store: Store, reading: Reading) -> dict[str, object]:
     record = reading.record
-    standing, _ = standings_around(store, record)
+    standing, members = standings_around(store, record)
     return {
         "group": record.group,
         "task": record.task,
+        "env": record.environment,
         "split": record.split,
         "branch of": record.options.get("start_from"),
         "reward": record.reward,
         "rewards": record.rewards,
         "advantage": why_no_advantage(standing) or f"{standing.advantage:+.4g}",
         "started": f"{datetime.fromtimestamp(record.created_at):%Y-%m-%d %H:%M:%S}",
+        "time": in_words(spent_in(timeline_of(record, reading.tree, members))) or None,
         "sampling": record.sampling,
         "settings": record.options,
         "counters": record.counters,

@@ -1,12 +1,12 @@
 """The viewer in headless Chromium."""
 
 import shutil
-from urllib.parse import urlencode
+from urllib.parse import urlencode, urlsplit
 
 import pytest
 
 from tests.support.processes import require_loopback_only
-from tests.support.rig import TOOLS, call, results, user
+from tests.support.rig import TOOLS, call, quick_rig, results, user
 from tests.support.stores import record_a_group
 
 pytestmark = pytest.mark.browser
@@ -205,6 +205,37 @@ async def test_a_reader_who_scrolls_back_in_a_live_session_is_left_there_even_by
     assert await reply(page, 20).bounding_box() == pytest.approx(before, abs=1)
     await page.get_by_role("link", name="follow the newest").click()
     assert await reply(page, 81).evaluate(IS_IN_VIEW)
+
+
+@pytest.mark.parametrize("selected", ["#conversation .trained .text >> nth=-2", "#tokens .m >> nth=-4"])
+async def test_selected_text_stays_selected_while_turns_arrive(rig, page, selected):
+    episode = LongEpisode(await rig.session())
+    await episode.play(30)
+    await page.goto(f"/ui/sessions/{episode.agent.id}")
+    await page.locator(selected).select_text()
+    text = await page.evaluate("getSelection().toString()")
+    for turns in (31, 70):
+        await episode.play(turns - episode.steps)
+        await page.get_by_role("link", name=f"turn {turns}").wait_for()
+        assert await page.evaluate("getSelection().toString()") == text != ""
+
+
+async def test_a_follower_is_told_of_a_stop_and_goes_on_after_the_restart_without_signing_in(page, tmp_path):
+    async with quick_rig(tmp_path / "other", admin_key="other") as first:
+        episode = LongEpisode(await first.session())
+        await episode.play(30)
+        await page.goto(f"{first.url}/ui/sessions/{episode.agent.id}")
+        await page.locator("input:focus").press_sequentially("other\n")
+        await page.get_by_text("following").wait_for()
+    await page.get_by_text("The server doesn't answer").wait_for()
+    assert not await page.get_by_text("following").is_visible()
+    assert await reply(page, 30).evaluate(IS_IN_VIEW)
+
+    async with quick_rig(tmp_path / "other", admin_key="other", port=urlsplit(first.url).port) as episode.agent.rig:
+        await page.get_by_text("following").wait_for()
+        await episode.play(3)
+        assert await reply(page, 33).evaluate(IS_IN_VIEW)
+        assert not await page.get_by_role("status").filter(has_text="answer").count()
 
 
 async def test_a_chosen_turn_is_kept_through_new_turns_reload_back_and_sign_in(rig, page):

@@ -61,6 +61,36 @@ async def test_text_that_is_put_around_a_long_result_deletes_nothing(agent, befo
     assert [(tag, text.strip()) for tag, text in pieces] == [(tag, text.strip()) for tag, text in inserted]
 
 
+@pytest.mark.parametrize(
+    "new",
+    [
+        "[The output of the tool was cleared.]",
+        "Traceback (most recent call last):\n  in row 3 of the file\nKeyError: the output has no such row\n",
+    ],
+)
+async def test_a_result_that_is_replaced_whole_is_shown_as_old_and_new(agent, new):
+    old = LONG[:300].strip() + "\n"
+    history = await steps(agent, [old, "ok"])
+    history[2] = history[2] | {"content": new}
+    await agent.chat(history, tools=TOOLS)
+    assert await explanation(agent) == (["changed the tool message"], [("del", old.strip()), ("ins", new.strip())])
+
+
+def test_edits_that_lie_apart_stay_apart():
+    pieces = text_difference("It is 12:00 on Monday, in /tmp/a.", "It is 12:01 on Monday, in /tmp/b.")
+    assert [text for tag, text in pieces if tag != "span"] == ["00", "01", "a", "b"]
+
+
+async def test_sibling_branches_are_told_apart_in_the_tree(rig, agent):
+    history = await steps(agent, ["ok"])
+    for result in ("one", "other"):
+        branch = [*history[:2], history[2] | {"content": result}]
+        await agent.chat([*branch, await agent.chat(branch, tools=TOOLS), HELLO], tools=TOOLS)
+    tree = words(await rig.http.get(f"/ui/sessions/{agent.id}")).partition(" Turns ")[2].partition("Conversation")[0]
+    lines = re.findall(r"branch \d of 2|turn \d", tree)
+    assert lines == ["turn 1", "branch 1 of 2", "turn 2", "turn 3", "branch 2 of 2", "turn 4", "turn 5"]
+
+
 async def test_a_dropped_step_is_called_that_and_repackaging_is_no_change(agent):
     history = await steps(agent, ["ok"] * 4)
     del history[3:5]

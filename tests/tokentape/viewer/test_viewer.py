@@ -294,7 +294,27 @@ async def test_members_stay_level_side_by_side_when_their_harness_forks(rig):
             history += [await agent.chat([system, *history]), user("Go on.")]
         await agent.finish(reward=reward)
     text = words(await rig.http.get("/ui/compare?group=g"))
-    assert re.search("which is message 5.* Right. assistant Left. .* turn 3 Done. .* As in the first column.$", text)
+    assert re.search(
+        "which is message 5.* turn 2 Right. .* turn 2 Left. .* turn 3 Done. .* As in the first column.$", text
+    )
+
+
+@pytest.mark.parametrize("by_the_gateway", [False, True])
+async def test_members_that_are_compacted_to_one_summary_part_where_they_differed(start, by_the_gateway):
+    rig = await start(engine_context=1000)
+    for name, second in (("worse", "Left."), ("better", "Right.")):
+        rules = {"compaction": {"threshold": 500, "keep_steps": 0}} if by_the_gateway else {}
+        agent, history = await rig.session(id=name, group="g", **rules), [HELLO]
+        rig.engine.say("First.", second, "The gist.", "Done.")
+        for result in ("Go on.", " word" * 500):
+            history += [await agent.chat(history), user(result)]
+        if not by_the_gateway:
+            history = [user((await agent.chat([*history, user("Sum up.")]))["content"])]
+        assert (await agent.chat(history))["content"] == "Done."
+        assert len(await agent.origins()) == 2
+        await agent.finish(reward=int(name == "better"))
+    text = words(await rig.http.get("/ui/compare?group=g"))
+    assert re.search("which is message 4.* turn 2 Right. .* turn 2 Left. .* Done.", text)
 
 
 async def test_an_unlabelled_sub_agent_with_the_same_tools_is_neither_the_main_stream_nor_an_edit(rig, agent):

@@ -26,7 +26,7 @@ addEventListener("keydown", (event) => {
 // The address
 
 function withParameter(address, name, value) {
-  const changed = new URL(address);
+  const changed = new URL(address, location.href);
   if (value === null) changed.searchParams.delete(name);
   else changed.searchParams.set(name, value);
   return changed;
@@ -41,7 +41,7 @@ function showColour(colour) {
   const value = colour === "mask" ? null : colour;
   setInTheAddress("colour", value);
   for (const link of all(".session a[href^='?']")) {
-    link.setAttribute("href", withParameter(link.href, "colour", value).search);
+    link.setAttribute("href", withParameter(link.getAttribute("href"), "colour", value).search);
   }
 }
 
@@ -54,6 +54,7 @@ addEventListener("change", (event) => {
 const offsetIn = (pane, element) => element.getBoundingClientRect().top - pane.getBoundingClientRect().top;
 const isAtItsEnd = (pane) => pane.scrollTop + pane.clientHeight > pane.scrollHeight - 8;
 const isFollowing = () => Boolean(one("[data-following]"));
+const isSelecting = () => !getSelection().isCollapsed;
 
 function scrollPane(pane, element, offset) {
   if (pane && element) pane.scrollTop += offsetIn(pane, element) - offset;
@@ -61,7 +62,7 @@ function scrollPane(pane, element, offset) {
 
 function placeIn(pane) {
   if (pane.id === "turns" && isFollowing() && isInView(pane, one("#turns .chosen"))) return { follows: true };
-  if (pane.matches("#conversation, #tokens") && isFollowing() && isAtItsEnd(pane)) return { follows: true };
+  if (pane.matches("#conversation, #tokens") && isFollowing() && isAtItsEnd(pane) && !isSelecting()) return { follows: true };
   const top = pane.getBoundingClientRect().top;
   const held = [...pane.querySelectorAll(":scope > [id], li[id]")];
   const element = held.find((each) => each.getBoundingClientRect().bottom > top);
@@ -124,7 +125,7 @@ function arrive() {
 
 // Following
 
-// While the reader has scrolled back, the stream and the stretch that are shown stay, even if the session forks.
+// While the reader has scrolled back or selected text, the stream and the stretch that are shown stay, even past a fork.
 function holdStill() {
   setInTheAddress("at", byId("tokens").dataset.start);
   setInTheAddress("via", byId("tokens").dataset.lastTurn);
@@ -136,29 +137,80 @@ function letGo() {
   if (byId("purpose").textContent === "main") setInTheAddress("via", null);
 }
 
+// Makes a node like its fresh copy. What hasn't changed is left alone, so that selected text stays selected.
+function patch(old, fresh) {
+  if (old.isEqualNode(fresh)) return;
+  if (!(old instanceof Element)) return old.replaceWith(fresh);
+  for (const name of new Set([...old.getAttributeNames(), ...fresh.getAttributeNames()])) {
+    if (name === "open") continue;
+    if (fresh.hasAttribute(name)) old.setAttribute(name, fresh.getAttribute(name));
+    else old.removeAttribute(name);
+  }
+  let here = old.firstChild;
+  const step = () => {
+    const passed = here;
+    here = here.nextSibling;
+    return passed;
+  };
+  const dropUntil = (kept) => {
+    while (here !== kept) step().remove();
+  };
+  for (const node of [...fresh.childNodes]) {
+    if (node.id && byId(node.id)?.parentNode === old) dropUntil(byId(node.id));
+    if (here?.nodeName === node.nodeName && here.id === node.id) patch(step(), node);
+    else old.insertBefore(node, here);
+  }
+  dropUntil(null);
+}
+
+class Offline extends Error {}
+
+async function fetchText(address) {
+  try {
+    const response = await fetch(address, { signal: AbortSignal.timeout(10000) });
+    if (response.ok) return await response.text();
+    if (response.status === 401) throw new Offline("You are signed out. Load the page again to sign in.");
+    if (response.status === 404) throw new Offline("This session is no longer in the store.");
+    throw new Offline(`The server answers ${response.status}. This page goes on when that is over.`);
+  } catch (error) {
+    throw error instanceof Offline ? error : new Offline("The server doesn't answer. This page goes on when it is back.");
+  }
+}
+
 async function refresh() {
-  const text = async (address) => (await fetch(address)).text();
-  if (document.hidden || (await text(`${location.pathname}/stamp`)) === one("[data-stamp]").dataset.stamp) return;
+  if ((await fetchText(`${location.pathname}/stamp`)) === one("[data-stamp]").dataset.stamp) return;
   if (isFollowing() && byId("tokens")) {
-    if (all("#conversation, #tokens").every(isAtItsEnd)) letGo();
+    if (all("#conversation, #tokens").every(isAtItsEnd) && !isSelecting()) letGo();
     else holdStill();
   }
-  const fresh = new DOMParser().parseFromString(await text(location.href), "text/html");
-  if (!fresh.querySelector(".session")) return location.reload();
+  const fresh = new DOMParser().parseFromString(await fetchText(location.href), "text/html");
   const place = currentPlace();
   const colour = one("[name=colour]:checked")?.value;
-  one("main").replaceWith(fresh.querySelector("main"));
+  patch(one("main"), fresh.querySelector("main"));
   if (colour) showColour(colour);
+  returnTo(place);
+}
+
+// The notice makes the panes shorter, which must not look as if the reader had scrolled back.
+function showOffline(text) {
+  if (byId("offline")?.textContent === text) return;
+  const place = currentPlace();
+  byId("offline")?.remove();
+  const notice = { id: "offline", className: "notice", role: "status", textContent: text };
+  if (text) one("main").prepend(Object.assign(document.createElement("p"), notice));
   returnTo(place);
 }
 
 async function keepFresh() {
   while (one("[data-stamp]")) {
     await new Promise((resolve) => setTimeout(resolve, 1500));
+    if (document.hidden) continue;
     try {
       await refresh();
+      showOffline(undefined);
     } catch (error) {
-      if (!(error instanceof TypeError)) throw error;  // That is what fetch throws while the gateway restarts.
+      if (!(error instanceof Offline)) throw error;
+      showOffline(error.message);
     }
   }
 }
