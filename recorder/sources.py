@@ -2,7 +2,7 @@
 
 import os
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Hashable, Iterator
 from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass
 from pathlib import Path
@@ -14,7 +14,7 @@ from recorder.store.reader import OnDamage, Store, open_store
 from recorder.trajectory import Trajectory
 
 
-class Source(Protocol):
+class Source(Hashable, Protocol):
     """A store or an archive, of which any thread can open a snapshot."""
 
     def open(self, on_damage: OnDamage | None = None) -> AbstractContextManager[Store]:

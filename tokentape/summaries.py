@@ -1,6 +1,6 @@
-"""What an audit, an export and an evaluation found, as the commands and the demo print it."""
+"""What an audit, an export and a report found, as the commands and the demo print it."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -8,11 +8,15 @@ from rich import box
 from rich.table import Table
 
 from gateway.runtime.logs import printable
-from tokentape.figures import shown
+from recorder.figures import Figures, Summary
+from recorder.terms import Split
+from tokentape.figures import HEADLINES, shown
 from tokentape.terminal import console, counted
 from trainer_bridge import Comparison, ExportSummary, TaskScore
 from trainer_bridge.audit import Audit
 from trainer_bridge.audit.result import IdCheck
+
+_COLUMNS_A_TABLE = 4
 
 _WHY = {
     "aborted": "aborted",
@@ -123,14 +127,52 @@ def task_row(score: TaskScore, pass_at: Sequence[int]) -> dict[str, Any]:
     return row | {"aborted": score.aborted, "left_out": score.left_out}
 
 
+def show_summary(summary: Summary, by: str | None) -> None:
+    """Print a run's figures: all of them for the whole and for the parts `by` something, and a few for other parts."""
+    columns = {"Training" if summary.split is Split.TRAIN else "Evaluation": summary.whole}
+    _show_columns("Figure", columns | ({"Newest versions": summary.recent} if summary.recent else {}))
+    for kind, parts in summary.parts.items():
+        if kind != by:
+            _show_rows(kind.capitalize(), list(parts.items()), HEADLINES)
+            continue
+        pairs = list(parts.items())
+        for start in range(0, len(pairs), _COLUMNS_A_TABLE):
+            _show_columns(f"By {by}", dict(pairs[start : start + _COLUMNS_A_TABLE]))
+    if summary.evaluations:
+        rows = [
+            (f"{each.name} at {each.version_text}{' (running)' * each.is_running}", each.figures)
+            for each in summary.evaluations
+        ]
+        pass_at = dict.fromkeys(name for _, figures in rows for name in figures if name.startswith("pass_at_"))
+        _show_rows("Evaluation", rows, ["reward_mean", *pass_at, "tasks", "sessions_aborted"])
+
+
+def _show_columns(heading: str, columns: Mapping[str, Figures]) -> None:
+    table = _table([printable(heading), *map(printable, columns)])
+    for name in dict.fromkeys(name for figures in columns.values() for name in figures):
+        table.add_row(printable(name).replace("_", " "), *(shown(name, each.get(name)) for each in columns.values()))
+    console.print(table)
+
+
+def _show_rows(heading: str, rows: Sequence[tuple[str, Figures]], names: Sequence[str]) -> None:
+    table = _table([heading, *(_heading(name) for name in names)])
+    for part, figures in rows:
+        table.add_row(printable(part), *(shown(name, figures.get(name)) for name in names))
+    console.print(table)
+
+
 def show_tasks(scores: Sequence[TaskScore], pass_at: Sequence[int]) -> None:
-    """Print a line for each task."""
-    names = list(task_row(scores[0], pass_at))
-    table = _table([name.replace("_", " ").capitalize() for name in names])
+    """Print a line for each task, which ends in its solved counts under its first and its latest versions."""
+    names = list(task_row(TaskScore(""), pass_at))
+    table = _table([*(_heading(name) for name in names), "By version"])
     for score in scores:
         row = task_row(score, pass_at)
-        table.add_row(printable(row.pop("task")), *(shown(name, value) for name, value in row.items()))
-    console.print(table)
+        counts = [f"{version}:{passed}/{scored}" for version, (passed, scored) in score.by_version.items()]
+        history = " ".join(counts if len(counts) <= _COLUMNS_A_TABLE else [counts[0], "…", *counts[-3:]])
+        table.add_row(
+            printable(row.pop("task")), *(shown(name, value) for name, value in row.items()), printable(history)
+        )
+    console.print(table if scores else "No task fits.")
 
 
 def show_comparisons(comparisons: Sequence[Comparison]) -> None:
@@ -151,9 +193,14 @@ def show_comparisons(comparisons: Sequence[Comparison]) -> None:
     console.print(table)
 
 
+def _heading(name: str) -> str:
+    """A figure's name in two lines, which leaves the room to the names of the rows."""
+    return name.capitalize().replace("_", "\n", 1).replace("_", " ")
+
+
 def _table(headings: list[str]) -> Table:
-    table = Table(*headings, box=box.SIMPLE_HEAD)
-    table.columns[0].overflow = "fold"
-    for column in table.columns[1:]:
-        column.justify = "right"
+    table = Table(*headings, box=box.SIMPLE_HEAD, pad_edge=False, collapse_padding=True)
+    for position, column in enumerate(table.columns):
+        column.overflow = "fold"
+        column.justify = "right" if position else "left"
     return table

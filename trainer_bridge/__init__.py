@@ -3,6 +3,7 @@
 Each trainer has a module of its own, which is the only one to import that trainer.
 """
 
+from recorder.evaluations import TaskScore
 from recorder.groups import Exclusion
 from trainer_bridge.client.blocking import BlockingFeed, BlockingRecorder
 from trainer_bridge.client.control import ControlError, ListedSession
@@ -12,7 +13,7 @@ from trainer_bridge.client.recorder import Recorder, recorder_from_env
 from trainer_bridge.client.runner import collect_groups, supply_feed
 from trainer_bridge.exports.export import ExportSummary, export
 from trainer_bridge.groups import Group, Member, grpo_groups
-from trainer_bridge.reports.evaluation import Comparison, TaskScore, compare_runs, task_scores
+from trainer_bridge.reports.evaluation import Comparison, compare_runs, task_scores
 from trainer_bridge.reports.health import alarms, report
 from trainer_bridge.reports.off_policy import Slice, off_policy_report
 from trainer_bridge.selection import Filter, Selection

@@ -11,14 +11,16 @@ from recorder.groups import first_version, lacks_spread, own_exclusion
 from recorder.session import SessionRecord
 from recorder.sources import open_source
 from recorder.terms import Outcome, Split
+from recorder.totals import ANYTHING
 from recorder.trajectory import Trajectory, record_of
-from trainer_bridge.groups import by_group
+from trainer_bridge.groups import Group, by_group
 
-Sessions = str | os.PathLike[str] | Iterable[Trajectory]
-"""A store's folder, an archive's path or URI, or trajectories."""
+Sessions = str | os.PathLike[str] | Iterable[Trajectory | Group]
+"""A store's folder, an archive's path or URI, trajectories, or groups of them."""
 
-ANYTHING = "…"
 NO_REASON = "no reason given"
+
+_COLUMNS = ("task", "environment", "policy", "outcome", "group_state")
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -33,6 +35,8 @@ class Selection:
         needs_spread: Whether to leave out a group whose rewards are all equal, which gives no gradient.
         split: `train` or `eval`. An export has one, by default `train`, and the other's are no members of its groups.
         task: The sessions' `task`.
+        environment: Their `environment`.
+        policy: Their `policy`.
         outcome: `completed`, `truncated`, `aborted` or `open`. An export has only the first two.
         reason: Any part of the sessions' `reason`, in any letter case. `…` stands for any text, and `no reason given`
             picks those that have none.
@@ -47,6 +51,8 @@ class Selection:
     needs_spread: bool = False
     split: str | None = None
     task: str | None = None
+    environment: str | None = None
+    policy: str | None = None
     outcome: str | None = None
     reason: str | None = None
     group_state: str | None = None
@@ -77,9 +83,9 @@ def picks_group(only: Selection, group: Sequence[SessionRecord]) -> bool:
 
 def picks_session(only: Selection, session: SessionRecord | Trajectory) -> bool:
     """Whether a session's own fields fit."""
-    if only.group_state not in (None, session.group_state) or not _has_reason(session.reason, only.reason):
+    if any(getattr(only, name) not in (None, getattr(session, name)) for name in _COLUMNS):
         return False
-    if only.task not in (None, session.task) or only.outcome not in (None, session.outcome):
+    if not _has_reason(session.reason, only.reason):
         return False
     if session.reward is None:
         return (only.min_reward, only.max_reward) == (-math.inf, math.inf)
@@ -99,7 +105,7 @@ def columns_of(only: Selection) -> dict[str, object]:
     """Columns that some member of each picked group has, so that a store can pass over the other groups."""
     if only.version is not None:  # The member that has it needn't be one that is picked.
         return {"version": str(only.version)}
-    return {name: getattr(only, name) for name in ("split", "task", "outcome", "group_state")}
+    return {name: getattr(only, name) for name in ("split", *_COLUMNS)}
 
 
 def run_of(group: str | None) -> str | None:
@@ -118,11 +124,20 @@ def selected_groups(sessions: Sessions, only: Selection) -> Iterator[list[Sessio
 def groups_in(sessions: Sessions) -> Iterator[Sequence[SessionRecord]]:
     """All the sessions of each group."""
     if not isinstance(sessions, str | os.PathLike):
-        yield from (list(map(record_of, group)) for group in by_group(sessions))
+        yield from (list(map(record_of, group)) for group in by_group(_trajectories_in(sessions)))
         return
     with open_source(sessions) as store:
         for members in store.groups():
             yield [member.record for member in members]
+
+
+def _trajectories_in(sessions: Iterable[Trajectory | Group]) -> Iterator[Trajectory]:
+    for each in sessions:
+        if isinstance(each, Group):
+            yield from (member.trajectory for member in each.members)
+            yield from (trajectory for trajectory, _ in each.left_out)
+        else:
+            yield each
 
 
 def picked_from(group: Sequence[SessionRecord], only: Selection) -> list[SessionRecord]:

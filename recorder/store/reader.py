@@ -29,6 +29,7 @@ from recorder.trajectory import Trajectory, build_trajectory
 from recorder.tree import Tree
 
 OnDamage = Callable[[DamagedStore], None]
+_Read = Callable[["Snapshot"], Iterable[SessionRecord]]
 
 _SILENT_WRITER_SECONDS = 60
 
@@ -70,6 +71,11 @@ class Snapshot:
             for row in self.select("SELECT * FROM sessions WHERE id = ?", session_id):
                 return rows.read_session(dict(row, evidence=None, counters=None, key_hash=None))
         return None
+
+    def outlines(self, clauses: str, *values: object) -> Iterator[SessionRecord]:
+        """As `sessions`, but quicker, and without their settings or their evidence."""
+        with schema.decoding(self.path):
+            yield from map(rows.read_outline, self.select(f"SELECT {rows.OUTLINE} FROM sessions {clauses}", *values))
 
     def session_with_key(self, key_hash: str) -> SessionRecord | None:
         """The session whose API key has this hash, if the shard has it."""
@@ -285,10 +291,13 @@ class Store:
                 found.append(StoredSession(record, shard))
         return found
 
-    def groups(self) -> Iterator[list[StoredSession]]:
-        """Each group's members, from all shards. A session without a group comes alone."""
+    def groups(self, read: _Read = lambda shard: shard.by_group()) -> Iterator[list[StoredSession]]:
+        """Each group's members, from all shards. A session without a group comes alone.
+
+        `read` may give only some of a shard's groups, in the order of `by_group`.
+        """
         runs = self.runs()
-        per_shard = [_stored_by_group(shard, runs[shard.path]) for shard in self.shards]
+        per_shard = [_stored_by_group(shard, read, runs[shard.path]) for shard in self.shards]
         merged = heapq.merge(*per_shard, key=lambda session: _group_order(session.record))
         for name, sessions in itertools.groupby(merged, key=lambda session: session.record.group):
             if name is None:
@@ -343,8 +352,8 @@ def open_store(folder: Path, on_damage: OnDamage | None = None) -> Iterator[Stor
         yield Store(shards)
 
 
-def _stored_by_group(shard: Snapshot, run: RunState) -> Iterator[StoredSession]:
-    for record in shard.by_group():
+def _stored_by_group(shard: Snapshot, read: _Read, run: RunState) -> Iterator[StoredSession]:
+    for record in read(shard):
         yield StoredSession(replace(record, rolled_back=True) if was_rolled_back(record, run) else record, shard)
 
 

@@ -16,7 +16,7 @@ import safetensors.numpy
 from recorder.messages import ImageBytes, Message, PlacedImage, Tool, digest_of
 from recorder.requests import Cause
 from recorder.session import Mark, SessionRecord
-from recorder.terms import FinishReason, Origin, Reason
+from recorder.terms import FinishReason, Origin, Outcome, Reason
 from recorder.tree import Tree
 from recorder.turn import LOGPROB, TOKEN_ID, Context, RequestMark, Turn, TurnTimes, VersionSpan
 
@@ -45,6 +45,13 @@ _PLAIN_COLUMNS = (
 # The other fields are in the JSON object `additions`, which the checksum covers, and older rows read as their default.
 # Those that queries filter on are written to columns too.
 _ADDED_FIELDS = [name for name in SessionRecord.__struct_fields__ if name not in _JSON_COLUMNS + _PLAIN_COLUMNS]
+
+OUTLINE = """
+    id, "group", created_at, outcome, reason, reward, finished_at, additions,
+    '{"id":"","model":"","created_at":0,"expires_at":0,"counters":' || counters || ',"tally":' || tally
+    || ',"logged":' || coalesce(logged, 'null') || iif(additions = '{}', '', ',') || substr(additions, 2), checksum
+"""
+_RECORDS = msgspec.json.Decoder(SessionRecord)
 
 
 class _Details(msgspec.Struct):
@@ -170,6 +177,17 @@ def read_session(row: sqlite3.Row | Columns) -> SessionRecord:
     fields |= msgspec.json.decode(columns["additions"], type=dict)
     record = msgspec.convert(fields, SessionRecord, strict=False)
     _verify(_checked_fields(record, columns["additions"]), columns)
+    return record
+
+
+def read_outline(row: sqlite3.Row) -> SessionRecord:
+    """Decode the columns `OUTLINE`, in one pass of the decoder. Raises ValueError if they are damaged."""
+    session_id, group, created_at, outcome, reason, reward, finished_at, additions, text, _ = row
+    fields = {"id": session_id, "group": group, "created_at": created_at, "finished_at": finished_at}
+    record = msgspec.structs.replace(
+        _RECORDS.decode(text), **fields, outcome=Outcome(outcome), reason=reason, reward=reward
+    )
+    _verify(_checked_fields(record, additions), row)
     return record
 
 

@@ -12,7 +12,6 @@ from typer import Argument, BadParameter, Option
 
 from gateway.runtime.logs import printable
 from recorder.errors import TokentapeError
-from tokentape.figures import shown
 from tokentape.terminal import console, progress_bar, whole_numbers
 
 if TYPE_CHECKING:
@@ -33,37 +32,49 @@ def report(
     engine_key: Annotated[str | None, Option(envvar="TOKENTAPE_ENGINE_KEY", help="The engine's API key.")] = None,
     clip: Annotated[float, Option(min=1, help="The ratio at which importance sampling is truncated.")] = 2.0,
     run: Annotated[str | None, Option(help="Only the sessions of the run with this --name.")] = None,
-    split: Annotated[str | None, Option(help="Only the train, or only the eval, sessions.")] = None,
+    split: Annotated[str | None, Option(help="train or eval. By default: train, with evaluation beside it.")] = None,
+    environment: Annotated[str | None, Option(help="Only the sessions of this environment.")] = None,
+    policy: Annotated[str | None, Option(help="Only the sessions of this policy.")] = None,
     task: Annotated[str | None, Option(help="Only the sessions of this task.")] = None,
     version: Annotated[str | None, Option(help="Only the groups that began under this version.")] = None,
     pass_at: Annotated[str | None, Option(metavar="K,...", help="Add the pass@k for each k, as in 1,4.")] = None,
     pass_reward: Annotated[float, Option(help="The lowest reward that is a pass.")] = 1.0,
-    by_task: Annotated[bool, Option("--by-task", help="Add a table with a line for each task.")] = False,
+    by: Annotated[
+        str | None, Option(help="Split every figure: by environment, policy, version, task or metadata.KEY.")
+    ] = None,
+    by_task: Annotated[bool, Option("--by-task", help="Add each task's solved counts, over the versions.")] = False,
+    solved: Annotated[
+        str | None, Option(help="As --by-task, for those that are never, always or newly solved.")
+    ] = None,
     against: Annotated[str | None, Option(help="With --run: compare with this run, on their common tasks.")] = None,
     against_version: Annotated[str | None, Option(help="With --version: compare with this version.")] = None,
 ) -> None:
     """Say how a run is going: rewards, pass@k, outcomes, what is cut off or repeats, and how far it is off policy."""
     import trainer_bridge
+    from recorder.figures import Measure
     from recorder.terms import Outcome
-    from tokentape.summaries import show_comparisons, show_tasks, task_row
+    from tokentape.summaries import show_comparisons, show_summary, show_tasks, task_row
     from trainer_bridge.audit import audit
+    from trainer_bridge.reports.health import summary_of
     from trainer_bridge.reports.off_policy import Differences, differences_from
 
     if (logprobs and model) or (engine and not model):
         raise BadParameter("give --logprobs, or else --model with or without --engine")
-    only = trainer_bridge.Selection(run=run, split=split, task=task, version=version)
+    only = trainer_bridge.Selection(
+        run=run, split=split, environment=environment, policy=policy, task=task, version=version
+    )
     is_filtered = only != trainer_bridge.Selection()
     if is_filtered and (logprobs or model):
         raise BadParameter("the off-policy report covers the whole store, and takes no filter")
     baseline = _baseline(only, against, against_version)
     ks = whole_numbers(pass_at, "--pass-at")
 
-    figures = trainer_bridge.report(
-        store, current_version=current_version, only=only, pass_at=ks, pass_reward=pass_reward
-    )
+    summary = summary_of(store, only, Measure(current_version=current_version, pass_at=ks, pass_reward=pass_reward), by)
+    figures = summary.flat()
     if is_filtered and not any(figures[f"sessions_{outcome}"] for outcome in Outcome):
         raise TokentapeError(f"No session in {store} fits the filters. {_runs_in(store)}")
-    scores = trainer_bridge.task_scores(store, only=only, pass_reward=pass_reward) if by_task else []
+    by_task = by_task or solved is not None
+    scores = trainer_bridge.task_scores(store, only=only, pass_reward=pass_reward, solved=solved) if by_task else []
     comparisons = []
     if baseline:
         comparisons = trainer_bridge.compare_runs(store, only, baseline, pass_at=ks, pass_reward=pass_reward)
@@ -79,16 +90,22 @@ def report(
         if each.stands_out:
             alarms.append(f"The {each.by} {each.value} is further off policy than the rest.")
     if as_json:
-        found = {"figures": figures, "off_policy": list(map(asdict, slices)), "alarms": alarms}
+        found: dict[str, object] = {"figures": figures, "off_policy": list(map(asdict, slices)), "alarms": alarms}
+        found |= {"split": summary.split, "evaluations": list(map(asdict, summary.evaluations))}
+        if by:
+            found["by"] = summary.parts[by]
         if by_task:
-            found["tasks"] = [task_row(score, ks) for score in scores]
+            found["tasks"] = [
+                task_row(score, ks) | {"solved": score.solved, "by_version": score.by_version} for score in scores
+            ]
         if baseline:
             found["comparison"] = list(map(asdict, comparisons))
         print(json.dumps(found, indent=1))
         return
-    if scores:
+    show_summary(summary, by)
+    if by_task:
         show_tasks(scores, ks)
-    _show_report(figures, slices, alarms)
+    _show_verdict(figures, slices, alarms)
     if comparisons:
         show_comparisons(comparisons)
 
@@ -111,16 +128,11 @@ def _runs_in(store: str) -> str:
     return f"Its runs include: {printable(', '.join(runs[:20]))}."
 
 
-def _show_report(figures: Mapping[str, float | None], slices: "list[Slice]", alarms: list[str]) -> None:
-    table = Table("Figure", "Value", box=box.SIMPLE_HEAD)
-    table.columns[1].justify = "right"
-    for name, value in figures.items():
-        table.add_row(printable(name).replace("_", " "), shown(name, value))
-    console.print(table)
+def _show_verdict(figures: Mapping[str, float | None], slices: "list[Slice]", alarms: list[str]) -> None:
     if slices:
         _show_slices(slices)
     for alarm in alarms:
-        console.print(alarm, style="bold red")
+        console.print(printable(alarm), style="bold red")
     if not alarms:
         has_ended_sessions = "truncated_share" in figures
         console.print("No figure is alarming." if has_ended_sessions else "No session has ended yet.")

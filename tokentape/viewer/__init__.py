@@ -12,7 +12,9 @@ from fastapi.staticfiles import StaticFiles
 from gateway.server.app import control_app
 from gateway.server.listening import address, bind, serving
 from gateway.settings import check_admin_key
+from recorder.errors import StoreError
 from recorder.sources import Source, StoreFolder, source_at
+from recorder.totals import running_curves
 from tokentape.viewer.routes import PageGuard, page_routes
 
 _DRAIN_SECONDS = 1
@@ -38,6 +40,8 @@ async def running_viewer(store: str | Path, host: str, port: int, admin_key: str
     with source_at(store) as source:
         with source.open():  # A place that holds no store is refused now, not at the first page.
             pass
+        with contextlib.suppress(StoreError):  # The overview will tell of damage, and the other pages may be whole.
+            running_curves(source).now()
         app = control_app(admin_key, [], partial(_mount, source=source, admin_key=admin_key))
         with bind(host, port) as listener:
             async with serving(app, listener, _DRAIN_SECONDS):

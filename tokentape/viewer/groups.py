@@ -1,14 +1,13 @@
-"""The lists of tasks and of groups, and one group: its members with their advantages."""
+"""The list of groups, and one group: its members with their advantages."""
 
-import math
 from collections import Counter
 from statistics import fmean
-from typing import Any, Literal
+from typing import Any
 
 from gateway.errors import NotFound
 from recorder.groups import lacks_spread
 from recorder.session import SessionRecord
-from recorder.store.queries import members_of, newest_groups, totals_by_task
+from recorder.store.queries import members_of, newest_groups
 from recorder.store.reader import Store
 from recorder.terms import GroupState, Split
 from tokentape.figures import telling_apart
@@ -18,9 +17,6 @@ from trainer_bridge.selection import Selection, columns_of, picked_from
 _GROUPS_A_PAGE = 40
 _MEMBERS_A_PAGE = 200
 _MOST_NAMED_REWARDS = 8
-Order = Literal["name", "train", "eval"]
-
-_TASKS_A_PAGE = 100
 
 
 def listing(store: Store, only: Selection, before: float) -> dict[str, Any]:
@@ -73,29 +69,3 @@ def _summary(members: list[SessionRecord]) -> dict[str, Any]:
         "lacks_spread": lacks_spread(rewards),
         "versions": [version or "none" for version in dict.fromkeys(versions)],
     }
-
-
-def task_listing(store: Store, order: Order, start: int) -> dict[str, Any]:
-    """Gather what the page shows: the tasks from position `start` on, by name or by the lowest reward in a split."""
-    totals = totals_by_task(store)
-    names = sorted(totals)
-    if order != "name":
-        split = Split(order)
-        names.sort(key=lambda name: _mean(totals[name][split], math.inf))
-    rows = []
-    means = []
-    for name in names[start : start + _TASKS_A_PAGE]:
-        cells = [(split, totals[name][split], _mean(totals[name][split], None)) for split in Split]
-        means += [mean for _, _, mean in cells]
-        rows.append((name, cells))
-    return {
-        "tasks": rows,
-        "count": len(names),
-        "order": order,
-        "written": telling_apart(means),
-        "next_start": start + _TASKS_A_PAGE if start + _TASKS_A_PAGE < len(names) else None,
-    }
-
-
-def _mean(total: Counter[str], default: Any) -> Any:
-    return total["reward"] / total["rewarded"] if total["rewarded"] else default

@@ -1,32 +1,29 @@
-"""The overview: the run by version, its feeds, why sessions abort and fork, and the health of the latest groups."""
+"""The pages of figures: the overview, the figures of each part of a run, and its tasks."""
 
 import math
-import re
-from collections import Counter, defaultdict
+from collections import Counter
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
-from itertools import islice
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple
 
-from recorder.session import SessionRecord
+from recorder.evaluations import Evaluation, TaskScore
+from recorder.figures import UNNAMED, Figures, Measure, Summary, alarms_in, described
 from recorder.store import queries
-from recorder.store.queries import SplitTotals
 from recorder.store.reader import Store
 from recorder.terms import Outcome, Split
-from recorder.turn import version_number
-from tokentape.figures import shown, telling_apart
-from trainer_bridge.reports.health import alarms, figures_of
-from trainer_bridge.selection import ANYTHING, Selection, picked_from
+from recorder.totals import Curves, Totals
+from tokentape.figures import HEADLINES, shown, telling_apart
 
-_LATEST_GROUPS = 200
+Order = Literal["name", "train", "eval"]
+
+_ROWS_A_PAGE = 100
 _MOST_POINTS = 60
+_MOST_COUNTS = 6
+_MOST_SERIES = 6
 _MOST_CAUSES = 10
 _MOST_NAMED_REWARDS = 8
-_CAUSE_CHARACTERS = 120
 _FINISHED = (Outcome.COMPLETED, Outcome.TRUNCATED, Outcome.ABORTED)
-_WORD = re.compile(r"\btmp\w{8}\b|[^\W_]+")
-_RANDOM_NAME = re.compile(r"tmp\w{8}|[a-f]{8,}")  # One of Python's temporary files, or hex that has no digit.
 
 # The edges of the plot, in the units of the SVG.
 _LEFT = 52
@@ -131,139 +128,148 @@ def _round_step(least: float) -> float:
     return next(factor * power for factor in (1, 2, 5, 10) if factor * power >= least)
 
 
-class _Feed(NamedTuple):
-    name: str
-    backlog: int
-    begun: int
-    ahead: int | None
+class Axis:
+    """A run's versions as the columns of its charts. Neighbouring ones share a column when there are many."""
+
+    def __init__(self, curves: Curves, most: int = _MOST_POINTS) -> None:
+        versions = list(curves.parts("version"))
+        named = [version for version in versions if version is not None]
+        each = max(1, math.ceil(len(named) / most))
+        spans: list[Sequence[str | None]] = [[None]] if None in versions else []
+        spans += [named[start : start + each] for start in range(0, len(named), each)]
+        self.labels = [f"{span[0]}–{span[-1]}" if len(span) > 1 else span[0] or "none" for span in spans]
+        self.column_of = {version: column for column, span in enumerate(spans) for version in span}
+
+    def points(self, cells: Curves) -> list[Figures]:
+        """The figures of some cells in each column."""
+        columns = cells.apart(lambda cell: self.column_of[cell.version])
+        return [Measure().of_totals(columns[n].total()) if n in columns else {} for n in range(len(self.labels))]
+
+    def evaluated(self, evaluations: Sequence[Evaluation]) -> dict[str, list[Figures]]:
+        """By the name of its series, each column's newest evaluation. One that spans versions is drawn under none."""
+        series: dict[str, list[Figures]] = {}
+        has_several = len({each.name for each in evaluations}) > 1
+        for each in evaluations:
+            points = series.setdefault(f"eval {each.name}" if has_several else "eval", [{} for _ in self.labels])
+            version = each.versions[0] if each.versions else None
+            if len(each.versions) <= 1 and version in self.column_of:
+                points[self.column_of[version]] = each.figures
+        return series
+
+    def chart(self, title: str, figure: str, points: Mapping[str, Sequence[Figures]]) -> Chart:
+        """A line for each series that has the figure."""
+        series = {name: [point.get(figure) for point in each] for name, each in points.items()}
+        series = {name: values for name, values in series.items() if values != [None] * len(values)}
+        return Chart(title, self.labels, series, unit="share" if figure.endswith("share") else "")
+
+    def points_by(self, cells: Curves, by: str) -> dict[str, list[Figures]]:
+        """The points of the largest parts."""
+        parts = cells.parts(by)
+        sizes = Counter({name: sum(totals["reward.n"] for totals in part.values()) for name, part in parts.items()})
+        largest = dict(sizes.most_common(_MOST_SERIES))
+        return {name or UNNAMED: self.points(part) for name, part in parts.items() if name in largest}
 
 
-def facts(store: Store) -> dict[str, Any]:
-    """Gather what the overview's template shows."""
-    by_version = queries.totals_by_version(store)
-    latest = _latest_groups(store)
-    figures = figures_of(latest)
-    causes = _causes(queries.abort_reasons(store))
+def facts(store: Store, curves: Curves) -> dict[str, Any]:
+    """Gather what the overview shows of a store, or of the part of it that `curves` has."""
+    summary = Summary.of(curves, Measure())
+    figures = summary.flat()
+    _, cells = described(curves)
+    total = curves.total()
+    causes = Counter({total.wordings[cause]: count for cause, count in total.each("cause").items()})
+    axis = Axis(curves)
+    by_part = {f"Mean reward by {by}": axis.points_by(cells, by) for by in summary.parts}
     return {
-        "sessions": store.count(),
-        "latest": len(latest),
+        "sessions": sum(total[outcome] for outcome in Outcome),
+        "summary": summary,
         "figures": figures,
-        "alarms": alarms(figures),
-        "evaluation": _newest_evaluation(by_version),
-        "unwhole": queries.unwhole_groups(store),
-        "feeds": [_Feed(*figures) for figures in queries.feeds(store)],
-        "charts": _charts(by_version),
-        "aborted": causes.total(),
+        "headlines": HEADLINES,
+        "alarms": alarms_in(figures),
+        "unwhole": {state: total[f"groups_{state}"] for state in ("incomplete", "filling")},
+        "feeds": queries.feeds(store),
+        "charts": [axis.chart(title, "reward_mean", points) for title, points in by_part.items()]
+        + _charts(axis, curves.where(split=Split.TRAIN), summary.evaluations, total),
+        "aborted": total[Outcome.ABORTED],
         "aborts": causes.most_common(_MOST_CAUSES),
-        "forks": queries.fork_origins(store).most_common(),
+        "forks": Counter(total.each("fork")).most_common(),
     }
 
 
-def _latest_groups(store: Store) -> list[list[SessionRecord]]:
-    groups = islice(queries.newest_groups(store, {"split": Split.TRAIN}), _LATEST_GROUPS)
-    return [picked_from(members, Selection(split=Split.TRAIN)) for _, members in groups]
-
-
-def _newest_evaluation(by_version: dict[str | None, SplitTotals]) -> dict[str, Any] | None:
-    for version in sorted(by_version, key=_version_order)[::-1]:
-        total = by_version[version][Split.EVAL]
-        if total["rewarded"]:
-            return {"version": version, "sessions": total["rewarded"], "mean": total["reward"] / total["rewarded"]}
-    return None
-
-
-def _causes(reasons: Counter[str]) -> Counter[str]:
-    """Count reasons as one cause if they differ only in numbers and ids. Each cause works as a search for them."""
-    alike: dict[str, Counter[str]] = defaultdict(Counter)
-    for reason, count in reasons.items():
-        line = _telling_line(reason)
-        pattern = _WORD.sub(_blank_if_an_id, line)[:_CAUSE_CHARACTERS]
-        alike[pattern][line[:_CAUSE_CHARACTERS]] += count
-    causes: Counter[str] = Counter()
-    for pattern, wordings in alike.items():
-        causes[pattern if len(wordings) > 1 else next(iter(wordings))] += wordings.total()
-    return causes
-
-
-def _telling_line(reason: str) -> str:
-    """A reason's first line or, if that begins a traceback, the line with the exception."""
-    first, *others = reason.strip().split("\n")
-    if not first.rstrip().endswith("(most recent call last):"):
-        return first
-    return next((line for line in others if line[:1].strip()), first)
-
-
-def _blank_if_an_id(word: re.Match[str]) -> str:
-    if word[0].isalpha() and not _RANDOM_NAME.fullmatch(word[0]):
-        return word[0]
-    return ANYTHING
-
-
-def _charts(by_version: dict[str | None, SplitTotals]) -> list[Chart]:
-    labels, points = _points(by_version)
-    training = [point[Split.TRAIN] for point in points]
-
-    def means(total: str, count: str) -> dict[str, list[float | None]]:
-        series = {str(split): _ratios([point[split] for point in points], total, count) for split in Split}
-        return {split: values for split, values in series.items() if values != [None] * len(values)}
-
-    outcomes: dict[str, list[int]] = {}
-    for outcome in _FINISHED:
-        outcomes[outcome] = [total[outcome] for total in training]
-    trained = (Outcome.COMPLETED, Outcome.TRUNCATED)
+def _charts(axis: Axis, training: Curves, evaluations: Sequence[Evaluation], total: Totals) -> list[Chart]:
+    points = axis.points(training)
+    splits = {"train": points, **axis.evaluated(evaluations)}
+    outcomes = {str(outcome): [point.get(f"sessions_{outcome}", 0) for point in points] for outcome in _FINISHED}
     lengths = {
-        "longest stream": _ratios(training, "length", *trained),
-        "trained": _ratios(training, "trained_tokens", *trained),
+        "longest stream": [point.get("longest_stream_mean") for point in points],
+        "trained": [point.get("trained_tokens_per_session") for point in points],
     }
-    charts = [
-        Chart("Mean reward", labels, means("reward", "rewarded")),
-        Chart("Outcomes", labels, outcomes, stacked=True),
-        Chart("Tokens a session", labels, lengths),
-        Chart("Truncated share", labels, {"truncated": _ratios(training, Outcome.TRUNCATED, *trained)}, unit="share"),
+    named = sorted(name for name, _ in Counter(total.each("rewarded")).most_common(_MOST_NAMED_REWARDS))
+    return [
+        axis.chart("Mean reward", "reward_mean", splits),
+        Chart("Outcomes", axis.labels, outcomes, stacked=True),
+        Chart("Tokens a session", axis.labels, lengths),
+        axis.chart("Truncated share", "truncated_share", {"truncated": points}),
+        *(axis.chart(f"Reward: {name}", f"reward_{name}_mean", splits) for name in named),
     ]
-    for name in _commonest_named_rewards(points):
-        charts.append(Chart(f"Reward: {name}", labels, means(f"reward:{name}", f"rewarded:{name}")))
-    return charts
 
 
-def _commonest_named_rewards(points: list[SplitTotals]) -> list[str]:
-    names: Counter[str] = Counter()
-    for point in points:
-        for key, count in (point[Split.TRAIN] + point[Split.EVAL]).items():
-            if key.startswith("rewarded:"):
-                names[key.removeprefix("rewarded:")] += count
-    return sorted(name for name, _ in names.most_common(_MOST_NAMED_REWARDS))
+def figures_by(curves: Curves, by: str, figure: str, start: int) -> dict[str, Any]:
+    """Gather every figure of each part from position `start` on, and draw one `figure` of the largest parts."""
+    split, cells = described(curves)
+    parts = list(cells.parts(by).items())
+    rows = {name: Measure().of(part) for name, part in parts[start : start + _ROWS_A_PAGE]}
+    found = dict.fromkeys(name for figures in rows.values() for name in figures)
+    axis = Axis(cells)
+    points = {"all": axis.points(cells)} if by == "version" else axis.points_by(cells, by)
+    return {
+        "by": by,
+        "split": split,
+        "count": len(parts),
+        "rows": rows,
+        "names": [name for name in dict.fromkeys([*HEADLINES, *found]) if name in found],
+        "figure": figure,
+        "chart": axis.chart(figure.replace("_", " ").capitalize(), figure, points),
+        "next_start": _next_start(start, len(parts)),
+    }
 
 
-def _ratios(totals: Sequence[Counter[str]], part: str, *whole: str) -> list[float | None]:
-    ratios = []
-    for total in totals:
-        divisor = sum(total[name] for name in whole)
-        ratios.append(total[part] / divisor if divisor else None)
-    return ratios
+def tasks(curves: Curves, order: Order, solved: str | None, pass_reward: float, start: int) -> dict[str, Any]:
+    """Gather the tasks from position `start` on, by name or by the lowest reward in a split."""
+    measure = Measure(pass_reward=pass_reward)
+    split, cells = described(curves)
+    scores = {each: {score.task: score for score in measure.tasks(curves.where(split=each))} for each in Split}
+    if solved:
+        names = [score.task for score in measure.tasks(cells, solved)]
+    else:
+        names = sorted({name for each in scores.values() for name in each})
+    if order != "name":
+        means = {name: score.reward_mean for name, score in scores[Split(order)].items() if score.scored}
+        names.sort(key=lambda name: means.get(name, math.inf) or 0)
+    axis = Axis(cells, _MOST_COUNTS)
+    rows = {}
+    for name in names[start : start + _ROWS_A_PAGE]:
+        rows[name] = {each: scores[each].get(name, TaskScore(name)) for each in Split}
+    return {
+        "split": split,
+        "tasks": rows,
+        "labels": axis.labels,
+        "counts": {name: _solved_counts(row[split], axis) for name, row in rows.items()},
+        "count": len(names),
+        "kinds": Counter(score.solved for score in scores[split].values()),
+        "order": order,
+        "pass_reward": pass_reward,
+        "written": telling_apart(score.reward_mean for row in rows.values() for score in row.values()),
+        "next_start": _next_start(start, len(names)),
+    }
 
 
-def _points(by_version: dict[str | None, SplitTotals]) -> tuple[list[str], list[SplitTotals]]:
-    """The label and the totals of each point on the charts. Neighbouring versions share one when there are many."""
-    numbered = sorted((version for version in by_version if version is not None), key=_version_order)
-    versions_a_point = max(1, math.ceil(len(numbered) / _MOST_POINTS))
-    spans: list[Sequence[str | None]] = [[None]] if None in by_version else []
-    spans += [numbered[start : start + versions_a_point] for start in range(0, len(numbered), versions_a_point)]
-    labels = []
-    points = []
-    for span in spans:
-        point = queries.no_totals()
-        for version in span:
-            for split in Split:
-                point[split].update(by_version[version][split])
-        labels.append(f"{span[0]}–{span[-1]}" if len(span) > 1 else span[0] or "none")
-        points.append(point)
-    return labels, points
+def _solved_counts(score: TaskScore, axis: Axis) -> list[list[int]]:
+    counts = [[0, 0] for _ in axis.labels]
+    for version, (passed, scored) in score.by_version.items():
+        counts[axis.column_of[version]][0] += passed
+        counts[axis.column_of[version]][1] += scored
+    return counts
 
 
-def _version_order(version: str | None) -> float:
-    """Put numbered versions in order, and any others after them. No version at all comes first."""
-    if version is None:
-        return -math.inf
-    number = version_number(version)
-    return math.inf if number is None else number
+def _next_start(start: int, count: int) -> int | None:
+    return start + _ROWS_A_PAGE if start + _ROWS_A_PAGE < count else None

@@ -31,12 +31,14 @@ from recorder.messages import media_type
 from recorder.sources import Source, StoreFolder
 from recorder.store.reader import Store
 from recorder.timeline import duration
+from recorder.totals import Curves, running_curves
 from tokentape.figures import shown, telling_apart
 from tokentape.viewer import compare, groups, overview, session
 from tokentape.viewer.reading import why_no_advantage
 from trainer_bridge.selection import Selection
 
 Position = Annotated[int, Query(ge=0)]
+_FromCurves = Callable[[Store, Curves], dict[str, Any]]
 _HEADERS = {
     "Content-Security-Policy": (
         "default-src 'none'; script-src 'self'; style-src 'self'; img-src 'self' data:; "
@@ -138,13 +140,32 @@ def page_routes(source: Source, guard: PageGuard) -> APIRouter:
     def show(http: Request, name: str, facts: Callable[[Store], dict[str, Any]]) -> Response:
         return answer(http, lambda store: page(name, notice=_notice_for(http.app, source), **facts(store)))
 
+    def show_figures(http: Request, name: str, facts: _FromCurves, by: str | None = None) -> Response:
+        """The address may narrow the figures to one environment or policy."""
+        asked = _asked(http)
+        scope = {field: asked[field] for field in ("environment", "policy") if field in asked}
+
+        def gather(store: Store) -> dict[str, Any]:
+            curves = running_curves(source, by, tasks=name == "tasks").now().where(**scope)
+            return facts(store, curves) | {"asked": asked, "scope": scope}
+
+        return show(http, name, gather)
+
     @router.get("")
     def overview_page(http: Request) -> Response:
-        return show(http, "overview", overview.facts)
+        return show_figures(http, "overview", overview.facts)
+
+    @router.get("/figures")
+    def figures_page(
+        http: Request, by: str = "environment", figure: str = "reward_mean", start: Position = 0
+    ) -> Response:
+        return show_figures(http, "figures", lambda _, curves: overview.figures_by(curves, by, figure, start), by)
 
     @router.get("/tasks")
-    def tasks_page(http: Request, order: groups.Order = "name", start: Position = 0) -> Response:
-        return show(http, "tasks", lambda store: groups.task_listing(store, order, start))
+    def tasks_page(
+        http: Request, order: overview.Order = "name", solved: str = "", pass_reward: float = 1, start: Position = 0
+    ) -> Response:
+        return show_figures(http, "tasks", lambda _, curves: overview.tasks(curves, order, solved, pass_reward, start))
 
     @router.get("/groups")
     def groups_page(http: Request, before: float = math.inf) -> Response:

@@ -1,7 +1,7 @@
-"""How each task went, the pass@k over all of them, and whether one run did better than another."""
+"""How each task went, and whether one run did better than another."""
 
 import math
-from collections.abc import Callable, Collection, Iterable, Sequence
+from collections.abc import Callable, Collection
 from dataclasses import dataclass
 from functools import partial
 from operator import attrgetter
@@ -9,104 +9,28 @@ from statistics import fmean, stdev
 
 import numpy as np
 
-from recorder.errors import TokentapeError
-from recorder.groups import exclusions_of
-from recorder.session import SessionRecord
-from recorder.terms import Outcome
-from trainer_bridge.selection import EVERYTHING, Selection, Sessions, groups_in, picked_from, selected_groups
+from recorder.evaluations import TaskScore
+from recorder.figures import Measure, described
+from trainer_bridge.reports.health import curves_of, readable_again
+from trainer_bridge.selection import EVERYTHING, Selection, Sessions
 
 _CONFIDENCE = 0.95
 _STEPS = 200_000
 
 
-@dataclass(slots=True)
-class TaskScore:
-    """What became of one task's sessions.
-
-    Attributes:
-        task: Their `task`. For sessions that have none, it is their group's name, or else the session's id.
-        scored: How many count: those that have a reward, aren't aborted, and are in a whole group.
-        passed: How many of those have the passing reward, or more.
-        reward_sum: The sum of their rewards.
-        aborted: How many are aborted. They are neither passes nor failures.
-        left_out: How many others don't count, because they are open, lack a reward or are in a group that isn't whole.
-    """
-
-    task: str
-    scored: int = 0
-    passed: int = 0
-    reward_sum: float = 0.0
-    aborted: int = 0
-    left_out: int = 0
-
-    @property
-    def reward_mean(self) -> float | None:
-        """The mean reward of the sessions that count, if any does."""
-        return self.reward_sum / self.scored if self.scored else None
-
-    def pass_at(self, k: int) -> float | None:
-        """The chance that `k` sessions, drawn from those that count, include a pass. None if fewer than `k` count.
-
-        This is the unbiased estimate of pass@k. With 1 pass among 4 sessions, pass@2 is 1 - C(3, 2) / C(4, 2) = 0.5.
-        """
-        if self.scored < k:
-            return None
-        return 1 - math.comb(self.scored - self.passed, k) / math.comb(self.scored, k)
-
-
-class Scoreboard:
-    """Adds up groups by their task."""
-
-    def __init__(self, pass_reward: float) -> None:
-        if not math.isfinite(pass_reward):
-            raise TokentapeError(f"The reward of a pass has to be a finite number, and is {pass_reward}.")
-        self._pass_reward = pass_reward
-        self.by_task: dict[str, TaskScore] = {}
-
-    def add_group(self, group: Sequence[SessionRecord]) -> None:
-        """Count one group's sessions. Those of a group that isn't whole would be the quick ones, and are left out."""
-        for session, exclusion in zip(group, exclusions_of(group), strict=True):
-            task = session.task or session.group or session.id
-            score = self.by_task.setdefault(task, TaskScore(task))
-            if session.outcome is Outcome.ABORTED:
-                score.aborted += 1
-            elif exclusion or session.reward is None:
-                score.left_out += 1
-            else:
-                score.scored += 1
-                score.reward_sum += session.reward
-                if session.reward >= self._pass_reward:
-                    score.passed += 1
-
-    def figures(self, pass_at: Iterable[int]) -> dict[str, float]:
-        """Each pass@k as a mean over the tasks in which `k` sessions count, and how many tasks are short of that."""
-        figures: dict[str, float] = {"tasks": len(self.by_task)}
-        for k in pass_at:
-            chances = [chance for score in self.by_task.values() if (chance := score.pass_at(k)) is not None]
-            if chances:
-                figures[f"pass_at_{k}"] = fmean(chances)
-            figures[f"tasks_short_of_{k}"] = len(self.by_task) - len(chances)
-        return figures
-
-
-def task_scores(sessions: Sessions, *, only: Selection = EVERYTHING, pass_reward: float = 1.0) -> list[TaskScore]:
-    """Give the score of each task, in the order of their names.
+def task_scores(
+    sessions: Sessions, *, only: Selection = EVERYTHING, pass_reward: float = 1.0, solved: str | None = None
+) -> list[TaskScore]:
+    """Give the score of each task, in the order of their names. As in `report`, they are of training if there is any.
 
     Args:
         sessions: A store's folder, an archive's path or URI, or trajectories.
-        only: Which sessions to look at. A task's sessions are pooled, whichever run or version they are from.
+        only: Which sessions to look at. A task's sessions are pooled, whichever run they are from.
         pass_reward: The lowest reward that is a pass.
+        solved: Only the tasks that are `never`, `always` or `newly` solved. Of the last, the newest come first.
     """
-    board = Scoreboard(pass_reward)
-    for group in selected_groups(sessions, only):
-        board.add_group(group)
-    return sorted(board.by_task.values(), key=lambda score: score.task)
-
-
-def check_pass_at(pass_at: Collection[int]) -> None:
-    """Refuse anything but a collection of whole numbers from 1."""
-    if not isinstance(pass_at, Collection) or not all(isinstance(k, int) and k >= 1 for k in pass_at):
-        raise TokentapeError(f"pass_at takes whole numbers from 1, such as [1, 4], and not {pass_at!r}.")
+    _, cells = described(curves_of(sessions, only, by=None, tasks=True))
+    return Measure(pass_reward=pass_reward).tasks(cells, solved)
 
 
 @dataclass(frozen=True, slots=True)
@@ -143,23 +67,21 @@ def compare_runs(
         pass_at: The values of k.
         pass_reward: The lowest reward that is a pass.
     """
-    check_pass_at(pass_at)
-    ours = Scoreboard(pass_reward)
-    theirs = Scoreboard(pass_reward)
-    for group in groups_in(sessions):
-        ours.add_group(picked_from(group, only))
-        theirs.add_group(picked_from(group, baseline))
-
+    measure = Measure(pass_at=pass_at, pass_reward=pass_reward)
+    sessions = readable_again(sessions)
+    split, cells = described(curves_of(sessions, only, by=None, tasks=True))
+    others = curves_of(sessions, baseline, by=None, tasks=True).where(split=baseline.split or split)
+    ours, theirs = ({score.task: score for score in measure.tasks(each)} for each in (cells, others))
     measures: dict[str, Callable[[TaskScore], float | None]] = {"reward_mean": attrgetter("reward_mean")}
     for k in pass_at:
         measures[f"pass_at_{k}"] = partial(TaskScore.pass_at, k=k)
-    common = sorted(ours.by_task.keys() & theirs.by_task.keys())
+    common = sorted(ours.keys() & theirs.keys())
     comparisons = []
-    for figure, measure in measures.items():
+    for figure, value_of in measures.items():
         pairs = []
         for task in common:
-            our_value = measure(ours.by_task[task])
-            their_value = measure(theirs.by_task[task])
+            our_value = value_of(ours[task])
+            their_value = value_of(theirs[task])
             if our_value is not None and their_value is not None:
                 pairs.append((our_value, their_value))
         if pairs:

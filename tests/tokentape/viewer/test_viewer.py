@@ -35,6 +35,14 @@ async def test_a_group_shows_advantages_and_who_is_isolated(rig):
     assert all(each in overview for each in ("version 1: train 0.5", "no sandbox 1", "changed_message 1", "33% of"))
 
 
+async def test_a_group_has_three_decimals_and_no_trained_tokens_for_a_member_without_a_reward(rig):
+    for name, reward in (("a", 12.3456), ("b", 12.3456), ("c", 0), ("d", None)):
+        await play(rig, name, {"reward": reward}, group="g")
+    text = words(await rig.http.get("/ui/group?name=g"))
+    assert "b completed 12.346 +0.577 1 1 3 1 c completed 0 -1.155 1 1 3 1" in text
+    assert "d completed – isolated: no reward 1 1 – 1" in text
+
+
 async def test_tokens_spell_the_stream_with_their_own_figures(rig, agent):
     rig.engine.say("A 🦜.")
     await agent.chat([HELLO])
@@ -127,7 +135,8 @@ async def test_rewards_that_differ_are_written_differently_on_every_page(rig):
     ("values", "written"),
     [
         ([1.004, 1.001, 0.9996], ["1.004", "1.001", "0.9996"]),
-        ([25_000.25, 25_000.5, -0.0, None], ["25,000.2", "25,000.5", "0", "–"]),
+        ([25_000.25, 25_000.5, -0.0, None], ["25,000.25", "25,000.5", "0", "–"]),
+        ([12.3456, -1.1547, 0.57736], ["12.346", "-1.155", "0.5774"]),
         ([0.1 + 0.2, 0.3, 0.7], ["0.3", "0.3", "0.7"]),
         ([1e30, 1e-30, 2 / 3, 2 / 3], ["1e+30", "1e-30", "0.6667", "0.6667"]),
     ],
@@ -235,13 +244,13 @@ async def test_evaluation_tasks_feeds_and_unwhole_groups_are_shown_apart_from_tr
     overview = words(await rig.http.get("/ui"))
     for expected in (
         "mean reward 0.25 ",
-        "Mean reward in evaluation 1 session at version 1 9 ",
+        "none 1 9 @1 1 1 1 0",
         "Groups that are incomplete 1 Groups that are filling 1",
         "trainer 1 2 7",
     ):
         assert expected in overview
     assert re.search("Mean reward .* train 0.25 .* eval 9 .* Reward: style .* train 2 .* eval 4", overview)
-    assert "t 0.25 5 1 9 1 0" in words(await rig.http.get("/ui/tasks?order=eval"))
+    assert "t 0 of 2 0.25 1 1 of 1 9 0" in words(await rig.http.get("/ui/tasks?order=eval"))
     for query, names in (
         ("group_state=incomplete", ["given-up"]),
         ("task=t", ["given-up", "waiting", "g2", "g"]),
@@ -350,7 +359,7 @@ async def test_mean_rewards_wait_for_the_open_members_of_a_group_without_a_size(
     await quick.finish(reward=9, rewards={"style": 9})
     await alone.finish(reward=3, rewards={"style": 1})
     assert re.search("mean reward 3 .* Reward: style .* train 1 ", words(await rig.http.get("/ui")))
-    assert " t 3 " in words(await rig.http.get("/ui/tasks"))
+    assert " t 1 of 1 3 " in words(await rig.http.get("/ui/tasks"))
     await slow.finish(reward=0, rewards={"style": 5})
     assert re.search("mean reward 4 .* Reward: style .* train 5 ", words(await rig.http.get("/ui")))
-    assert " t 4 " in words(await rig.http.get("/ui/tasks"))
+    assert " t 2 of 3 4 " in words(await rig.http.get("/ui/tasks"))

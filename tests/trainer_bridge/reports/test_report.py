@@ -24,7 +24,8 @@ async def test_the_figures_of_a_store_and_of_its_trajectories_are_those_worked_o
         await agent.chat(HELLO, tools=TOOLS)
         if finish is not None:
             await agent.finish(**finish)
-    stream_tokens = sum(len(call.prompt) + len(call.ids) for call in (rig.engine.log[n] for n in (1, 2, 3, 5, 6, 7)))
+    lengths = [len(call.prompt) + len(call.ids) for call in rig.engine.log]
+    stream_tokens = sum(lengths[n] for n in (1, 2, 3, 5, 6, 7))
     forked_prompt = len(rig.engine.log[2].prompt)
     figures = report(rig.store, current_version=8)
     assert figures == report(read_trajectories(rig.store), current_version=8) == pytest.approx({
@@ -36,6 +37,7 @@ async def test_the_figures_of_a_store_and_of_its_trajectories_are_those_worked_o
         "trained_tokens_per_session": sum(len(rig.engine.log[n].ids) for n in (0, 1, 2, 3, 5, 6, 7)) / 5,
         "forks_changing_reply": 1, "fork_cost": stream_tokens / (stream_tokens - forked_prompt),
         "waited_share": 0, "longest_hold_seconds": 0,
+        "longest_stream_mean": (max(lengths[1:3]) + sum(lengths[n] for n in (3, 5, 6, 7))) / 5,
     })  # fmt: skip
     assert len(alarms(figures)) == 5
     assert json.loads(tokentape("report", rig.store, "--json").stdout)["figures"]["version_lag_max"] == 0

@@ -1,26 +1,46 @@
 import random
+from functools import cache
 
 import pytest
 
+from recorder.figures import Measure
+from recorder.session import Tally
 from recorder.terms import Outcome
+from recorder.totals import Curves
 from recorder.trajectory import build_trajectory
 from recorder.tree import Tree
 from tests.support.records import record, trajectory
 from tests.support.rig import user
 from trainer_bridge import alarms, report
-from trainer_bridge.reports.health import Trend
 
 GROUP_SIZE = 8
 
 
-def rise(shares, seed, groups=8, together=False):
+@cache
+def group_of(version, affected, outcome):
+    """Some members have this outcome and a reward of 0, and the others have completed with 1."""
+    tally = Tally(streams=1, versions=(str(version),))
+    endings = [(outcome, 0)] * affected + [(Outcome.COMPLETED, 1)] * (GROUP_SIZE - affected)
+    return Curves.of([[record("s", outcome=outcome, reward=reward, tally=tally) for outcome, reward in endings]])
+
+
+def figures_of(shares, seed, outcome, groups=8, together=False):
     """`shares` has each version's chance. With `together`, a group is affected as a whole or not at all."""
-    chance, trend = random.Random(seed), Trend()
+    chance, curves = random.Random(seed), Curves()
     for version, share in enumerate(shares):
         for _ in range(groups):
             draws = [chance.random()] * GROUP_SIZE if together else [chance.random() for _ in range(GROUP_SIZE)]
-            trend.add_group(version, sum(draw < share for draw in draws), GROUP_SIZE)
-    return trend.rise()
+            curves.merge(group_of(version, sum(draw < share for draw in draws), outcome).items())
+    return Measure().of(curves)
+
+
+def rise(shares, seed, **options):
+    return figures_of(shares, seed, Outcome.ABORTED, **options)["rise_in_aborted_share"]
+
+
+def fell_at(rewards, seed, **options):
+    shares = [1 - reward for reward in rewards]
+    return figures_of(shares, seed, Outcome.COMPLETED, **options).get("reward_fell_at_version")
 
 
 def climbs(figures):
@@ -31,7 +51,7 @@ def climbs(figures):
 @pytest.mark.parametrize("versions", [4, 10, 40])
 @pytest.mark.parametrize("share", [0.02, 0.3])
 def test_a_steady_share_hardly_ever_rises(share, versions, together):
-    assert sum(rise([share] * versions, seed, together=together) > 0 for seed in range(200)) <= 2
+    assert sum(rise([share] * versions, seed, together=together) > 0 for seed in range(100)) <= 1
 
 
 @pytest.mark.parametrize(("versions", "spoiled"), [(6, 1), (12, 2), (36, 5)])
@@ -60,6 +80,26 @@ def test_a_long_outage_that_is_over_is_no_rise():
 )
 def test_a_climb_is_nearly_always_seen(shares):
     assert sum(rise(shares, seed) > 0.02 for seed in range(100)) >= 90
+
+
+@pytest.mark.parametrize("together", [False, True])
+@pytest.mark.parametrize("rewards", [[0.1] * 20, [0.5] * 20, [0.9] * 20, [n / 20 for n in range(20)]])
+def test_a_reward_that_is_steady_or_climbs_hardly_ever_falls(rewards, together):
+    assert sum(fell_at(rewards, seed, groups=4, together=together) is not None for seed in range(100)) <= 1
+
+
+@pytest.mark.parametrize(
+    ("rewards", "version"),
+    [
+        ([0.5] * 8 + [0] * 4, 8),
+        ([n / 50 for n in range(40)] + [0.1], 40),
+        ([0.6] * 3 + [0.1] * 20, 3),
+        ([0.5] * 8 + [0] * 3 + [0.5], None),
+    ],
+    ids=["a scorer that broke", "back to where it began, in the newest version", "long ago", "mended since"],
+)
+def test_a_fall_of_the_reward_is_found_at_its_version(rewards, version):
+    assert sum(fell_at(rewards, seed) == version for seed in range(20)) >= 19
 
 
 def test_the_rise_is_the_one_worked_out_by_hand_and_counts_sessions_that_never_sampled():

@@ -1,0 +1,255 @@
+"""A run's figures and alarms, which follow from its totals. The report, the viewer and the metrics all show these.
+
+A figure of a part of the run has that part before its name: `environment/math/reward_mean`, `policy/critic/groups`,
+`recent/repeating_share`, `eval/math/pass_at_4`.
+"""
+
+import math
+from collections import defaultdict
+from collections.abc import Collection, Iterator, Mapping
+from dataclasses import dataclass
+from operator import attrgetter
+from typing import NamedTuple, get_args
+
+from recorder import trends
+from recorder.errors import TokentapeError
+from recorder.evaluations import Evaluation, Solved, TaskScore, evaluations_in, pass_figures, task_scores_of
+from recorder.session import COST_WORTH_A_WARNING, Change
+from recorder.terms import Event, FinishReason, Outcome, Split
+from recorder.totals import Curves, Totals, version_order
+
+Figures = dict[str, float]
+
+UNNAMED = "none"
+"""The part of the sessions that have no environment, no task or no such key."""
+
+RECENT_GROUPS = 200
+_ALWAYS_APART = ("environment", "policy")
+_MOST_PARTS_AN_ALARM = 3
+
+_ALARMS = {
+    "fall_in_reward_mean": (
+        0,
+        "The mean reward has fallen by {:.3g} from version {reward_fell_at_version:.0f} on. "
+        "Read the newest sessions: a scorer or a tool may have broken, or the policy collapsed.",
+    ),
+    "aborted_share": (
+        0.1,
+        "{:.0%} of finished sessions are aborted. If the policy can cause that, it escapes its score.",
+    ),
+    "rise_in_aborted_share": (
+        0.02,
+        "The aborted share has climbed with the version, by {:.0%} of sessions. "
+        "Read the newest aborted ones: the policy may have found a way to escape its score.",
+    ),
+    "rise_in_refused_share": (
+        0.02,
+        "The share with refused requests has climbed with the version, by {:.0%} of sessions. "
+        "Read the newest of them: the policy may be using its key to look for a way out.",
+    ),
+    "unrewarded_share": (0.1, "{:.0%} of finished sessions have no reward, and train nothing."),
+    "rise_in_unrewarded_share": (
+        0.02,
+        "The share without a reward has climbed with the version, by {:.0%} of sessions. The scorer may be failing.",
+    ),
+    "truncated_share": (0.2, "{:.0%} of sessions ran into a limit, so the reward may mostly measure length."),
+    "repeating_share": (0.05, "{:.0%} of turns repeat themselves. Read some: the policy may be collapsing."),
+    "malformed_share": (0.05, "{:.0%} of turns have a malformed tool call. Check the family and max_tokens."),
+    "drifting_share": (0, "On {:.2%} of turns the splice and the chat template disagree. Run tokentape check."),
+    "streams_per_session": (2, "A session has {:.1f} streams on average, so the harness keeps changing its history."),
+    "no_spread_share": (0.5, "{:.0%} of groups have no spread in their rewards, and give no gradient."),
+    "version_lag_max": (4, "Some sessions are {:.0f} versions behind, which is far off policy."),
+    "fork_cost": (
+        COST_WORTH_A_WARNING,
+        "Forks multiply the tokens that a trainer reads by {:.1f}. "
+        "The harness keeps changing {change.subject}. {change.remedy}",
+    ),
+    "versions_spanned": (
+        1,
+        "It was sampled by {:.0f} versions, and so measures none of them. Hold the update until it has ended.",
+    ),
+}
+"""For each figure, the value above which it calls for a look, and what is said then."""
+
+_PLACES = {
+    "environment": "In the environment {}: ",
+    "policy": "For the policy {}: ",
+    "recent": "In the newest versions: ",
+    "eval": "In the newest evaluation of {}: ",
+}
+
+
+class Alarm(NamedTuple):
+    """A figure that calls for a look: in the whole run, or in the `part` of it that is of this `kind`."""
+
+    sentence: str
+    figure: str
+    kind: str = ""
+    part: str = ""
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Measure:
+    """How totals are turned into figures. `trainer_bridge.report` describes each field."""
+
+    current_version: int | None = None
+    pass_at: Collection[int] = ()
+    pass_reward: float = 1.0
+
+    def __post_init__(self) -> None:
+        if not isinstance(self.pass_at, Collection) or not all(isinstance(k, int) and k >= 1 for k in self.pass_at):
+            raise TokentapeError(f"pass_at takes whole numbers from 1, such as [1, 4], and not {self.pass_at!r}.")
+        if not math.isfinite(self.pass_reward):
+            raise TokentapeError(f"The reward of a pass has to be a finite number, and is {self.pass_reward}.")
+
+    def of_totals(self, totals: Totals) -> Figures:
+        """The figures of some sessions. A mean or a share of nothing is left out."""
+        figures = {f"sessions_{outcome}": totals[outcome] for outcome in Outcome}
+        figures["groups"] = totals["reward.groups"]
+        figures |= {f"turns_ending_{reason}": totals[f"ending:{reason}"] for reason in FinishReason}
+        figures |= {f"forks_changing_{change}": count for change, count in totals.each("change").items()}
+        figures |= totals.mean_rewards()
+        figures |= {name: part / whole for name, (part, whole) in _ratios(totals).items() if whole}
+        if totals["turns"]:
+            figures["longest_hold_seconds"] = totals.peaks["hold"]
+        if versioned := totals["versioned"]:
+            lag, largest = totals["lag"], totals.peaks["lag"]
+            if self.current_version is not None:
+                lag = self.current_version * versioned - totals["oldest"]
+                largest = self.current_version + totals.peaks["-oldest"]
+            figures |= {"version_lag_mean": lag / versioned, "version_lag_max": largest}
+        if self.pass_at:
+            figures |= pass_figures(task_scores_of([(None, totals)], self.pass_reward), self.pass_at)
+        return figures
+
+    def of(self, curves: Curves) -> Figures:
+        """The figures of some cells, with their trends. Each policy has its own versions, and the worst is given."""
+        figures = self.of_totals(curves.total())
+        for policy in curves.parts("policy").values():
+            found = trends.figures_of({version: part.values() for version, part in policy.parts("version").items()})
+            if found.get("fall_in_reward_mean", 0) < figures.get("fall_in_reward_mean", 0):
+                found.pop("reward_fell_at_version", None)
+            else:
+                figures.pop("reward_fell_at_version", None)
+            figures |= {name: max(value, figures.get(name, value)) for name, value in found.items()}
+        return figures
+
+    def tasks(self, curves: Curves, solved: str | None = None) -> list[TaskScore]:
+        """Score each task over the versions, or those that are so `solved`. The most newly solved come first."""
+        if solved not in (None, *get_args(Solved)):
+            raise TokentapeError(f"A task is never, always or newly solved, and not {solved!r}.")
+        parts = ((version, totals) for version, part in curves.parts("version").items() for totals in part.values())
+        scores = [score for score in task_scores_of(parts, self.pass_reward) if solved in (None, score.solved)]
+        if solved == "newly":
+            scores.sort(key=lambda score: -version_order(score.first_solved))
+        return scores
+
+    def by(self, curves: Curves, by: str) -> dict[str, Figures]:
+        """The figures of each environment, policy or version, or else of each label."""
+        return {name or UNNAMED: self.of(part) for name, part in curves.parts(by).items()}
+
+
+def _ratios(totals: Totals) -> dict[str, tuple[float, float]]:
+    """Each mean and share, as its numerator and its denominator."""
+    played = totals[Outcome.COMPLETED] + totals[Outcome.TRUNCATED]
+    finished = played + totals[Outcome.ABORTED]
+    return {
+        "aborted_share": (totals[Outcome.ABORTED], finished),
+        "refused_share": (totals["refused"], finished),
+        "unrewarded_share": (totals["unrewarded"], finished),
+        "truncated_share": (totals[Outcome.TRUNCATED], played),
+        "repeating_share": (totals[Event.REPETITION], totals["turns"]),
+        "malformed_share": (totals[Event.MALFORMED_CALL], totals["turns"]),
+        "drifting_share": (totals[Event.TEMPLATE_DRIFT], totals["turns"]),
+        "no_spread_share": (totals["groups_without_spread"], totals["reward.groups"]),
+        "streams_per_session": (totals["streams"], played),
+        "fork_cost": (totals["stream_tokens"], totals["stream_tokens"] - totals["repeated_tokens"]),
+        "turns_per_session": (totals["turns"], played),
+        "trained_tokens_per_session": (totals["trained_tokens"], played),
+        "longest_stream_mean": (totals["longest_stream"], played),
+        "cache_hit_share": (totals["cached_tokens"], totals["cached_tokens"] + totals["uncached_tokens"]),
+        "reread_share": (totals["reread_tokens"], totals["uncached_tokens"]),
+        "waited_share": (totals[Event.WAITED_FOR_CACHE], played),
+    }
+
+
+def described(curves: Curves) -> tuple[Split, Curves]:
+    """The split that figures describe, with its cells: training, unless there is only evaluation."""
+    splits = curves.apart(attrgetter("split"))
+    split = Split.EVAL if splits.keys() == {Split.EVAL} else Split.TRAIN
+    return split, splits.get(split, Curves())
+
+
+@dataclass(frozen=True, slots=True)
+class Summary:
+    """All that is said of a run.
+
+    Attributes:
+        split: What `whole` and `parts` describe.
+        whole: The figures of all its sessions.
+        parts: By `environment` and by `policy` if there are several, the figures of each.
+        recent: Those of the newest versions, in a run that is long enough to hide them.
+        evaluations: The oldest first.
+    """
+
+    split: Split
+    whole: Figures
+    parts: dict[str, dict[str, Figures]]
+    recent: Figures
+    evaluations: list[Evaluation]
+
+    @classmethod
+    def of(cls, curves: Curves, measure: Measure, version: str | None = None) -> "Summary":
+        """Sum up a run, or the groups that began under one `version`. An evaluation is shown whole even then."""
+        evaluations = evaluations_in(curves, measure.pass_at, measure.pass_reward, version)
+        split, cells = described(curves if version is None else curves.of_version(version))
+        apart = [by for by in _ALWAYS_APART if len(cells.apart(attrgetter(by))) > 1]
+        newest = _newest_versions(cells)
+        recent = measure.of_totals(Totals.of(newest)) if len(newest) < len(cells) else {}
+        return cls(split, measure.of(cells), {by: measure.by(cells, by) for by in apart}, recent, evaluations)
+
+    def flat(self) -> Figures:
+        """Every figure under one name. Of each environment's evaluations it has the newest that has ended."""
+        parts = {f"{by}/{name}": figures for by, each in self.parts.items() for name, figures in each.items()}
+        parts["recent"] = self.recent
+        parts |= {f"eval/{each.name}": each.figures for each in self.evaluations if not each.is_running}
+        return self.whole | {f"{part}/{name}": value for part in parts for name, value in parts[part].items()}
+
+
+def _newest_versions(curves: Curves) -> list[Totals]:
+    """The cells of as many of each policy's newest versions as hold `RECENT_GROUPS`."""
+    newest: list[Totals] = []
+    for policy in curves.parts("policy").values():
+        groups = 0.0
+        for cells in reversed(policy.parts("version").values()):
+            if groups < RECENT_GROUPS:
+                newest += cells.values()
+                groups += sum(totals["aborted.groups"] for totals in cells.values())
+    return newest
+
+
+def alarms_in(figures: Mapping[str, float]) -> list[Alarm]:
+    """What calls for a look among `Summary.flat`. A part is named unless the whole and all its like are as bad."""
+    parts: dict[str, dict[str, Figures]] = defaultdict(lambda: defaultdict(dict))
+    for key, value in figures.items():
+        place, _, name = key.rpartition("/")
+        kind, _, part = place.partition("/")
+        parts[kind][part][name] = value
+    return [alarm for name in _ALARMS for alarm in _alarms_of(name, parts)]
+
+
+def _alarms_of(name: str, parts: Mapping[str, Mapping[str, Figures]]) -> Iterator[Alarm]:
+    limit, sentence = _ALARMS[name]
+    is_everywhere = False
+    for kind in ("", *_PLACES):
+        known = {part: figures for part, figures in parts.get(kind, {}).items() if name in figures}
+        over = sorted((part for part in known if known[part][name] > limit), key=lambda part: -known[part][name])
+        if not kind:
+            is_everywhere = bool(over)
+        elif is_everywhere and len(over) == len(known):
+            continue
+        for part in over[:_MOST_PARTS_AN_ALARM]:
+            figures = known[part]
+            change = max(Change, key=lambda each: figures.get(f"forks_changing_{each}", 0))
+            said = sentence.format(figures[name], change=change, **figures)
+            yield Alarm(_PLACES.get(kind, "").format(part) + said, name, kind, part)
