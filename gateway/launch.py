@@ -14,6 +14,7 @@ from gateway.server.app import Extension, running_gateway
 from gateway.settings import GatewaySettings
 from gateway.workers.front import running_front
 from gateway.workers.local import dismiss_orphans
+from recorder.terms import DEFAULT_POLICY
 
 
 @contextlib.asynccontextmanager
@@ -52,6 +53,7 @@ class BackgroundGateway:
 
         async def load() -> None:
             assert self._run
+            await self._run.evaluations.finish_first(DEFAULT_POLICY, _never)
             await self._run.links.serving[0].worker.policy.load_weights(source, version)
             await self._run.policy.note_weights(version)
 
@@ -80,3 +82,7 @@ class BackgroundGateway:
                 yield url
         finally:
             await policy.close()
+
+
+async def _never() -> bool:
+    return False

@@ -179,6 +179,13 @@ def reread_tokens(tree: Tree, turn: Turn) -> int:
     return max(0, parent.start - turn.cached_tokens)
 
 
+class Draw(Struct, frozen=True, array_like=True):
+    """For which feed a session's task was drawn, and in which epoch. That of an evaluation is the version it names."""
+
+    feed: str
+    epoch: int
+
+
 class SessionRecord(Struct, frozen=True, kw_only=True):
     """How a session was set up and how it stands, as the store keeps it. Times are in seconds since the epoch."""
 
@@ -192,6 +199,7 @@ class SessionRecord(Struct, frozen=True, kw_only=True):
     task: str | None = None
     environment: str | None = None
     policy: str = DEFAULT_POLICY
+    draw: Draw | None = None
     split: Split = Split.TRAIN
     model: str
     """The digest that names the session's tokenizer and template in the store."""

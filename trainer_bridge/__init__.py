@@ -7,10 +7,11 @@ from recorder.evaluations import TaskScore
 from recorder.groups import Exclusion
 from trainer_bridge.client.blocking import BlockingFeed, BlockingRecorder
 from trainer_bridge.client.control import ControlError, ListedSession
+from trainer_bridge.client.environments import Environment, TaskHistory, learnable
 from trainer_bridge.client.episode import Session
 from trainer_bridge.client.feed import Feed, FeedBatch, OpenGroup, SkippedGroup
 from trainer_bridge.client.recorder import Recorder, recorder_from_env
-from trainer_bridge.client.runner import collect_groups, supply_feed
+from trainer_bridge.client.rollouts import collect_groups, supply_feed
 from trainer_bridge.exports.export import ExportSummary, export
 from trainer_bridge.groups import Group, Member, grpo_groups
 from trainer_bridge.reports.evaluation import Comparison, compare_runs, task_scores
@@ -23,6 +24,7 @@ __all__ = [
     "BlockingRecorder",
     "Comparison",
     "ControlError",
+    "Environment",
     "Exclusion",
     "ExportSummary",
     "Feed",
@@ -37,12 +39,14 @@ __all__ = [
     "Session",
     "SkippedGroup",
     "Slice",
+    "TaskHistory",
     "TaskScore",
     "alarms",
     "collect_groups",
     "compare_runs",
     "export",
     "grpo_groups",
+    "learnable",
     "off_policy_report",
     "recorder_from_env",
     "report",

@@ -1,17 +1,24 @@
 """What the control routes take and give. `docs/http.md` and `docs/asynchronous.md` describe each field."""
 
-from typing import Any, Literal
+from typing import Annotated, Any, Literal, Self
 
-from pydantic import BaseModel, Field, field_validator
+from pydantic import BaseModel, Field, field_validator, model_validator
 
 from gateway import limits
 from gateway.options import IDLE_TIMEOUT, SESSION_ID, PolicyName, StrictModel
 from recorder.groups import Exclusion
 from recorder.terms import DEFAULT_POLICY, GroupState, Outcome, Split
 
+_Environment = Annotated[str, Field(min_length=1, max_length=256)]
+_Draw = tuple[Annotated[str, Field(min_length=1, max_length=1024)], Annotated[int, Field(gt=-(1 << 63), lt=1 << 63)]]
+"""A task's name, and an epoch."""
+
 
 class Take(StrictModel):
-    """Asks for the next `count` groups, and waits up to `wait` seconds for that many."""
+    """Asks for the next `count` groups, and waits up to `wait` seconds for that many.
+
+    A trainer that computes rewards of its own names in `without_spread` the groups that are to be skipped for theirs.
+    """
 
     count: int = Field(strict=True, ge=1, le=limits.TAKEN_GROUPS)
     after: str | None = None
@@ -19,6 +26,7 @@ class Take(StrictModel):
     max_lag: int | None = Field(None, ge=0)
     current_version: int | None = None
     needs_spread: bool = False
+    without_spread: frozenset[str] = frozenset()
     on_stale: Literal["wait", "skip"] = "wait"
 
 
@@ -87,7 +95,10 @@ class GroupName(StrictModel):
 
 
 class NewGroup(GroupName):
-    """Declares a group before its first session. With a `feed`, waits up to `wait` seconds for room in that."""
+    """Declares a group before its first session. With a `feed`, waits up to `wait` seconds for room in that.
+
+    With `draws` of an `environment`, the group plays the first of them that is free, and isn't begun if none is.
+    """
 
     size: int = Field(strict=True, ge=1, le=limits.GROUP_SIZE)
     policy: PolicyName = DEFAULT_POLICY
@@ -95,12 +106,80 @@ class NewGroup(GroupName):
     idle_timeout: float = Field(IDLE_TIMEOUT, gt=0)
     feed: str | None = Field(None, pattern=SESSION_ID)
     wait: float = Field(0, ge=0)
+    environment: _Environment | None = None
+    draws: list[_Draw] = Field([], max_length=limits.OFFERED_DRAWS)
+
+    @model_validator(mode="after")
+    def _draws_have_their_source(self) -> Self:
+        if self.draws and not (self.feed and self.environment):
+            raise ValueError("draws need a feed and an environment")
+        return self
 
 
 class Begun(BaseModel):
-    """Whether the group was begun. If not, its feed had no room in time, and the call can be made again."""
+    """Whether the group was begun, and for which draw. If its feed had no room in time, the call can be made again."""
 
     begun: bool
+    had_room: bool = True
+    draw: _Draw | None = None
+    version: int | None = None
+    """The one that is being served, if there were draws. No draw of an evaluation of another is dealt."""
+
+
+class Survey(StrictModel):
+    """Asks which of an environment's `draws` are free, and which draws of the feed's were lost `after_loss`."""
+
+    environment: _Environment | None = None
+    draws: list[_Draw] = Field([], max_length=limits.OFFERED_DRAWS)
+    with_history: bool = False
+    after_loss: int | None = Field(None, ge=0, lt=1 << 63)
+
+
+class FreeDraw(BaseModel):
+    """A draw that no group holds. `history` has the rewards of its task's latest groups, oldest first."""
+
+    task: str
+    epoch: int
+    history: list[list[float]]
+
+
+class Loss(BaseModel):
+    """A draw whose group its feed will never give."""
+
+    environment: str | None
+    task: str | None
+    epoch: int
+    lost_to: Exclusion
+
+
+class Surveyed(BaseModel):
+    """Pass `last_loss` as the next `after_loss`. Given no draws, it names the environments that have groups open."""
+
+    free: list[FreeDraw]
+    losses: list[Loss]
+    last_loss: int
+    being_played: list[str]
+
+
+class Schedule(StrictModel):
+    """Has updates wait for an evaluation of each version that `every` divides. Null ends that.
+
+    It says which version the producer has `finished`, and waits up to `wait` seconds for the next.
+    """
+
+    environment: _Environment
+    every: int | None = Field(strict=True, ge=1, le=1 << 31)
+    policy: str = Field(DEFAULT_POLICY, pattern=SESSION_ID)
+    adapter: str | None = None
+    finished: int | None = None
+    wait: float = Field(0, ge=0)
+
+
+class Due(BaseModel):
+    """The version to evaluate now, if there is one, and what keeps its weights in place meanwhile."""
+
+    version: int | None = None
+    pinned_by: Literal["holding the update", "an adapter", "engines of its own"] | None = None
 
 
 class Created(BaseModel):

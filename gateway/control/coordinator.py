@@ -9,6 +9,7 @@ from collections.abc import AsyncIterator, Awaitable
 from functools import partial
 
 from gateway.control import groups
+from gateway.control.evaluations import Evaluations
 from gateway.control.feeds import Feeds
 from gateway.control.links import ROUND_SECONDS, Link
 from gateway.control.owners import LONGEST_STEP_SECONDS, Owners
@@ -39,6 +40,7 @@ class Coordinator:
         self.links = self.policy.links
         self.sessions = Sessions(tables, self.policy, settings)
         self.feeds = Feeds(tables, self.policy, self.sessions)
+        self.evaluations = Evaluations(tables, self.policy, self.feeds)
         self.owners = Owners()
         self._tables = tables
         self._idle_seconds: dict[tuple[int, int], float] = {}
@@ -122,6 +124,6 @@ class Coordinator:
             log.warning("A client has stopped sending heartbeats. Its open sessions are aborted: %d.", len(reachable))
         await asyncio.gather(*(link.worker.abandon(session_id) for session_id, link in reachable.items()))
         for (name,) in self._tables.read("SELECT name FROM groups WHERE is_awaited AND owner = ?", owner):
-            await self.sessions.close_group(name)
+            await self.sessions.close_group(name, is_owner_lost=True)
         if len(reachable) == len(sessions):
             self.owners.forget(owner)

@@ -11,13 +11,26 @@ import time
 from collections import Counter, defaultdict
 from collections.abc import Awaitable, Callable, Iterator
 from dataclasses import dataclass, field
+from functools import partial
 from weakref import WeakValueDictionary
 
 import msgspec
 from msgspec.structs import replace
 
-from gateway.control import groups
-from gateway.control.calls import FeedSettings, FeedState, NewGroup, SkippedGroup, Take, Taken, TakenGroup, TakenMember
+from gateway.control import draws, groups
+from gateway.control.calls import (
+    Begun,
+    FeedSettings,
+    FeedState,
+    NewGroup,
+    SkippedGroup,
+    Survey,
+    Surveyed,
+    Take,
+    Taken,
+    TakenGroup,
+    TakenMember,
+)
 from gateway.control.groups import Declaration
 from gateway.control.pacing import Candidate, Pace
 from gateway.control.policy import PolicyControl
@@ -96,6 +109,7 @@ class Feeds:
                 await self._save(name, lambda feed: feed)
         pace = self._paces[name]
         scan = None
+        favoured: set[int] = set()
         asking = self._takes.begin(name, self._text_of(start))
         try:
             while True:
@@ -103,12 +117,15 @@ class Feeds:
                 scan = await self._scan_on(scan, name, start, asked)
                 asking.kept_places.update(scan.kept_places)
                 pace.is_filled = len(scan.chosen) == asked.count
-                if pace.is_filled or not await self._may_wait(deadline, has_left):
+                if pace.is_filled or time.monotonic() >= deadline:
                     break
+                self._favour(set(scan.kept_places) - favoured)
+                favoured.update(scan.kept_places)
                 if (pace.wanted, pace.dealt_with) != (asked.count, scan.passed):
                     pace.wanted, pace.dealt_with = asked.count, scan.passed
                     self._links.changes.announce()
-                await _wait_for(change, deadline)
+                if not await self.wait(change, deadline, has_left):
+                    break
         finally:
             pace.wanted = 0
         end = scan.passed.after(scan.chosen)
@@ -157,12 +174,10 @@ class Feeds:
         await self._links.catch_up_with_all()
         return self._state(name)
 
-    async def begin_group(self, new: NewGroup, owner: str | None, has_left: HasLeft) -> bool:
-        """Declare a group once its feed has room for it. Returns False if there was none in time.
-
-        The producers of one feed are let in one at a time, in the order of their arrival.
-        """
+    async def begin_group(self, new: NewGroup, owner: str | None, has_left: HasLeft) -> Begun:
+        """Declare a group once its feed has room for it. Its producers are let in one at a time, as they arrived."""
         deadline = time.monotonic() + new.wait
+        asked = Declaration(new.name, new.size, new.split, new.policy, new.idle_timeout, owner)
         async with contextlib.AsyncExitStack() as stack:
             if new.feed and new.split is Split.TRAIN and not self._tables.read(groups.NEWEST_NAMED, new.name):
                 if (feed := self._tables.run.feeds.get(new.feed)) and feed.policy != new.policy:
@@ -174,13 +189,30 @@ class Feeds:
                 try:
                     await asyncio.wait_for(entrance.acquire(), max(1.0, new.wait))
                 except TimeoutError:
-                    return False
+                    return Begun(begun=False, had_room=False)
                 stack.callback(entrance.release)
                 if not await self._wait_for_room(new.feed, deadline, has_left) or await has_left():
-                    return False
-            await self._sessions.declare(
-                Declaration(new.name, new.size, new.split, new.policy, new.idle_timeout, owner)
-            )
+                    return Begun(begun=False, had_room=False)
+            if not (new.draws and new.feed and new.environment):
+                await self._sessions.declare(asked)
+                return Begun(begun=True)
+            version = await self._policy.current_version(new.policy)
+            offered = [draw for draw in new.draws if new.split is Split.TRAIN or draw[1] == version]
+            asked = asked._replace(version=None if version is None else float(version))
+            declare = partial(groups.declare_drawn, feed=new.feed, environment=new.environment, offered=offered)
+            draw = await self._tables.write(partial(declare, asked=asked))
+            return Begun(begun=bool(draw), draw=draw, version=version)
+
+    def survey(self, name: str, asked: Survey) -> Surveyed:
+        """Tell a producer where it stands in its tasks."""
+        return draws.survey(self._tables, name, asked)
+
+    async def wait(self, change: asyncio.Event, deadline: float, has_left: HasLeft) -> bool:
+        """Wait for a change, unless the wait is over. An engine's new version sets no event, so a second will do."""
+        if time.monotonic() >= deadline or self.is_stopping or await has_left():
+            return False
+        with contextlib.suppress(TimeoutError):
+            await asyncio.wait_for(change.wait(), min(deadline - time.monotonic(), _LONGEST_WAIT_SECONDS))
         return True
 
     # Takes
@@ -205,16 +237,19 @@ class Feeds:
 
         scan.chosen = []
         scan.kept_places = []
+        lost: dict[int, Exclusion] = {}
         for number, (_, group, entry) in enumerate(candidates, 1):
             if not entry:
                 scan.kept_places.append(group)
-            elif not (found := scan.offers.get(entry) or self._offer(group, rules, asked.needs_spread)):
+            elif not (found := scan.offers.get(entry) or self._offer(name, group, rules, asked)):
                 break
             elif isinstance(found, TakenGroup):
                 scan.offers[entry] = found
                 scan.chosen.append(entry)
             else:
                 scan.skipped[entry] = found
+                if found.cause is not Exclusion.NO_SPREAD:
+                    lost[group] = found.cause
             if len(scan.chosen) + len(scan.kept_places) == asked.count:
                 break
             if number % _ENTRIES_AT_ONCE == 0:
@@ -224,7 +259,28 @@ class Feeds:
         has_no_lag = not scan.chosen and Exclusion.UNKNOWN_VERSION in causes
         if has_no_lag and await self._policy.current_version(start.policy) is None:
             raise InvalidRequest(_NO_INTEGER_VERSION.format("the groups that are being sampled have none"))
+        await self._free_draws(name, lost)
         return scan
+
+    def _favour(self, awaited: set[int]) -> None:
+        """Have the schedulers serve first the groups that a take is waiting for."""
+        names = [
+            row[0] for each in awaited for row in self._tables.read("SELECT name FROM groups WHERE number = ?", each)
+        ]
+        for link in self._links.serving if names else ():
+            self._links.in_the_background(link.worker.favour(names))
+
+    async def _free_draws(self, name: str, lost: dict[int, Exclusion]) -> None:
+        """The tasks of the groups that a feed has skipped are to be played again."""
+
+        def lose(db: Transaction) -> None:
+            for group in holders:
+                draws.lose(db, group, lost[group])
+
+        holders = [group for group in lost if self._tables.read(f"{draws.OF_GROUP} AND feed = ?", group, name)]
+        if holders:
+            with contextlib.suppress(StoreError):  # A take works on a full disk.
+                await self._tables.write(lose)
 
     async def _rules(self, policy: str, asked: Take) -> GroupRules:
         if asked.max_lag is None:
@@ -271,7 +327,7 @@ class Feeds:
         rows = self._tables.read(query, oldest, newest, policy)
         return [Candidate(version, group, None) for version, group in rows if group not in self.deserted]
 
-    def _offer(self, group: int, rules: GroupRules, needs_spread: bool) -> TakenGroup | SkippedGroup | None:
+    def _offer(self, feed: str, group: int, rules: GroupRules, asked: Take) -> TakenGroup | SkippedGroup | None:
         """A logged group, to be given or skipped. None if it has to wait for a worker on another machine."""
         rows = self._tables.read(groups.MEMBERS, group)
         links = [self._links.of_shard(row["shard"]) for row in rows]
@@ -281,15 +337,18 @@ class Feeds:
         ]
         members.sort(key=lambda member: member.created_at)
         rewards = {member.id: member.reward or 0.0 for member in members if not own_exclusion(member)}
+        name, task = (members[0].group, members[0].task) if members else (None, None)
+        losses = self._tables.read(f"{draws.OF_GROUP} AND feed = ? AND lost_to NOTNULL", group, feed)
         table: list[tuple[object, Exclusion | None]] = [
+            *((True, Exclusion(draw["lost_to"])) for draw in losses),  # Another group stands for its task.
             (not (rows and all(links)), Exclusion.INCOMPLETE),
             ((exclusion := group_exclusion(members, rules)) is Exclusion.HELD_BACK, Exclusion.INCOMPLETE),
             (exclusion, exclusion),
             (not rewards, Exclusion.ABORTED),
-            (needs_spread and lacks_spread(rewards.values()), Exclusion.NO_SPREAD),
+            (asked.needs_spread and lacks_spread(rewards.values()), Exclusion.NO_SPREAD),
+            (name in asked.without_spread, Exclusion.NO_SPREAD),
         ]
         if cause := next((cause for fits, cause in table if fits), None):
-            name, task = (members[0].group, members[0].task) if members else (None, None)
             mean_reward = statistics.fmean(rewards.values()) if rewards else None
             return SkippedGroup(name=name, task=task, cause=cause, mean_reward=mean_reward)
         if not all(link and (link.is_up or link.path) for link in links):
@@ -299,7 +358,7 @@ class Feeds:
             for (session_id, reward), advantage in zip(rewards.items(), advantages([*rewards.values()]), strict=True)
         ]
         aborted = [member.id for member in members if member.id not in rewards and not member.retried]
-        return TakenGroup(name=members[0].group or "", members=counting, aborted=aborted)
+        return TakenGroup(name=name or "", members=counting, aborted=aborted)
 
     async def _note_skips(self, name: str, skipped: dict[LogEntry, SkippedGroup], frees_room: bool) -> None:
         """An entry counts once, however many takes skip it. A trainer that only polls would deadlock on those."""
@@ -323,9 +382,8 @@ class Feeds:
             change = self._links.changes.next()
             if await self._has_room(name):
                 return True
-            if not await self._may_wait(deadline, has_left):
+            if not await self.wait(change, deadline, has_left):
                 return False
-            await _wait_for(change, deadline)
 
     async def _has_room(self, name: str) -> bool:
         """A take that waits is never starved. What it has skipped stays uncommitted, and so doesn't count meanwhile."""
@@ -348,9 +406,6 @@ class Feeds:
         if is_starved and self.deserted:
             begun -= sum(number in self.deserted for (number,) in self._tables.read(awaited, feed.policy))
         return begun < feed.ahead
-
-    async def _may_wait(self, deadline: float, has_left: HasLeft) -> bool:
-        return time.monotonic() < deadline and not self.is_stopping and not await has_left()
 
     # Positions
 
@@ -424,9 +479,3 @@ class Feeds:
                 "Groups that follow the position have been pruned. To go on with those that are left, "
                 f"DELETE /feeds/{name}, and take without a position."
             )
-
-
-async def _wait_for(change: asyncio.Event, deadline: float) -> None:
-    """A caller that has left, or an engine's new version, sets no event. So this waits for a second at most."""
-    with contextlib.suppress(TimeoutError):
-        await asyncio.wait_for(change.wait(), min(deadline - time.monotonic(), _LONGEST_WAIT_SECONDS))

@@ -8,18 +8,19 @@ import secrets
 import sqlite3
 import time
 from collections import defaultdict
-from collections.abc import Callable, Collection, Iterable, Mapping
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from typing import NamedTuple
 
 import msgspec
 from msgspec.structs import replace
 
+from gateway.control import draws
 from gateway.control.tables import Transaction, log_of
 from gateway.errors import Conflict
 from gateway.options import IDLE_TIMEOUT
 from recorder.groups import Exclusion, group_exclusion, was_rolled_back
 from recorder.run import Log, LogPlace, Rollback
-from recorder.session import Mark, SessionRecord
+from recorder.session import Draw, Mark, SessionRecord
 from recorder.store.outbox import Change, Report
 from recorder.terms import GroupState, Outcome, Split
 
@@ -72,12 +73,37 @@ def declare(db: Transaction, asked: Declaration) -> None:
     if db.execute(NEWEST_NAMED, (asked.name,)).fetchone():
         return
     (uses,) = db.execute("SELECT uses FROM used_names WHERE name = ?", (asked.name,)).fetchone() or ("",)
-    _insert(db, asked, f"{int(time.time()):x}{secrets.token_hex(4)}" if asked.size else str(uses))
+    _insert(db, asked, _new_id() if asked.size else str(uses))
 
 
-def close(db: Transaction, number: int) -> None:
-    """Take it that no more sessions will join a group. If it still has a free place, it is incomplete."""
-    if db.execute("SELECT 1 FROM groups WHERE number = ? AND places < size", (number,)).fetchone():
+def declare_drawn(
+    db: Transaction, asked: Declaration, feed: str, environment: str, offered: Sequence[tuple[str, int]]
+) -> tuple[str, int] | None:
+    """Begin a group for the first of some draws that is free, and give that. A repeat gets the same one."""
+    if group := db.execute(NEWEST_NAMED, (asked.name,)).fetchone():
+        held = db.execute(draws.OF_GROUP, (group["number"],)).fetchone()
+        if not held:
+            raise Conflict(f"The group {asked.name!r} was begun without a draw. Choose another name.")
+        return held["task"], held["epoch"]
+    if free := draws.first_free(db, feed, environment, offered):
+        task, epoch = free
+        draws.hold(db, _insert(db, asked, _new_id()), environment, task, Draw(feed, epoch))
+    return free
+
+
+def _new_id() -> str:
+    """A later group's sorts after an earlier one's."""
+    seconds, milliseconds = divmod(int(time.time() * 1000), 1000)
+    return f"{seconds:x}{milliseconds:03x}{secrets.token_hex(3)}"
+
+
+def close(db: Transaction, number: int, is_deserted: bool = False) -> None:
+    """Take it that no more sessions will join a group. If it still has a free place, it is incomplete.
+
+    So is one that `is_deserted` while it awaits its rewards, if another group can be played for its draw.
+    """
+    has_free_place = db.execute("SELECT 1 FROM groups WHERE number = ? AND places < size", (number,)).fetchone()
+    if has_free_place or (is_deserted and db.execute(f"{draws.OF_GROUP} AND rewards ISNULL", (number,)).fetchone()):
         _give_up(db, number)
     db.execute("UPDATE groups SET owner = NULL WHERE number = ?", (number,))
     forget_if_empty(db, number)
@@ -86,7 +112,7 @@ def close(db: Transaction, number: int) -> None:
 def stall(db: Transaction, number: int) -> None:
     """Stop waiting for a group. One that lacks only rewards holds no producer back, and is logged if they do come."""
     db.execute("UPDATE groups SET is_awaited = FALSE WHERE number = ?", (number,))
-    close(db, number)
+    close(db, number, is_deserted=True)
 
 
 def forget_if_empty(db: Transaction, number: int) -> None:
@@ -105,6 +131,7 @@ def roll_back(db: Transaction, name: str, to: int) -> None:
     for record in [record_in(text) for (text,) in db.execute(later, (float(to),))]:
         if was_rolled_back(record, db.run):
             db.execute("UPDATE sessions SET rolled_back = TRUE, needs_mark = TRUE WHERE id = ?", (record.id,))
+    draws.roll_back(db, name, to)
     discarded = 'SELECT "group" FROM entries JOIN sessions USING ("group") WHERE rolled_back'
     db.execute(f"UPDATE groups SET version = NULL WHERE version > ? AND number IN ({discarded})", (float(to),))
 
@@ -191,8 +218,12 @@ def _group_of(db: Transaction, record: SessionRecord) -> int | None:
     found = db.execute(
         "SELECT number FROM groups WHERE name = ? AND id = ?", (record.group, record.group_id)
     ).fetchone()
-    asked = Declaration(record.group, record.group_size, record.split, record.policy)
-    return found[0] if found else _insert(db, asked, record.group_id)
+    if found:
+        return int(found[0])
+    number = _insert(db, Declaration(record.group, record.group_size, record.split, record.policy), record.group_id)
+    if record.draw:
+        draws.hold(db, number, record.environment, record.task, record.draw)
+    return number
 
 
 def _insert(db: Transaction, asked: Declaration, group_id: str) -> int | None:
@@ -230,16 +261,20 @@ def _free_name(db: Transaction, name: str | None) -> None:
 def _advance(db: Transaction, number: int) -> None:
     """Mark a group as complete once all its members have ended, and log it once none awaits its reward."""
     has_ended = """
-        SELECT state, split, policy FROM groups WHERE number = ?1 AND places >= size AND state != 'incomplete'
+        SELECT state, split, policy, is_awaited FROM groups
+        WHERE number = ?1 AND places >= size AND state != 'incomplete'
         AND NOT EXISTS (SELECT * FROM sessions WHERE "group" = ?1 AND is_open = TRUE)
     """
-    for state, split, policy in db.execute(has_ended, (number,)).fetchall():
+    for state, split, policy, is_awaited in db.execute(has_ended, (number,)).fetchall():
         if state == GroupState.FILLING:
             _set_state(db, number, GroupState.COMPLETE)
-        if split == Split.TRAIN and not db.execute('SELECT 1 FROM entries WHERE "group" = ?', (number,)).fetchone():
+        is_logged = db.execute('SELECT 1 FROM entries WHERE "group" = ?', (number,)).fetchone()
+        if is_awaited or not is_logged:
             members = [record_in(row["record"]) for row in db.execute(MEMBERS, (number,))]
-            if group_exclusion(members) is Exclusion.HELD_BACK:
+            if not is_logged and group_exclusion(members) is Exclusion.HELD_BACK:
                 return
+            draws.settle(db, number, members)
+        if split == Split.TRAIN and not is_logged:
             log = log_of(policy, db.log)
             db.run = db.run.with_log(log, Log(policy=policy))
             _enter(db, LogPlace(log, db.run.logs[log].last + 1, time.time()), number)
@@ -286,6 +321,7 @@ def _is_kept_up(db: Transaction, number: int | None) -> bool:
 def _give_up(db: Transaction, number: int | None) -> None:
     if _is_kept_up(db, number):
         _set_state(db, number, GroupState.INCOMPLETE)
+        draws.give_back(db, number)
         db.execute("UPDATE groups SET is_awaited = FALSE, owner = NULL WHERE number = ?", (number,))
 
 

@@ -11,7 +11,7 @@ from functools import lru_cache, partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from gateway.control import groups
+from gateway.control import draws, groups
 from gateway.control.calls import Created, Finished
 from gateway.control.groups import Declaration
 from gateway.control.links import Link
@@ -23,7 +23,7 @@ from gateway.sessions.registry import Admitted, no_such_session
 from gateway.settings import GatewaySettings
 from recorder.encoding import pack_turns
 from recorder.errors import TokentapeError
-from recorder.session import SessionRecord
+from recorder.session import Draw, SessionRecord
 from recorder.store.reader import open_own_shard
 
 _FIND = 'SELECT shard, is_open, "group", place FROM sessions LEFT JOIN entries USING ("group") WHERE id = ?'
@@ -152,13 +152,13 @@ class Sessions:
         groups.require_agreement(found[0], asked)
         return found[0]
 
-    async def close_group(self, name: str) -> None:
+    async def close_group(self, name: str, is_owner_lost: bool = False) -> None:
         """Take it that no more sessions will join a group."""
         for group in self._tables.read(groups.NEWEST_NAMED, name):
             waiting_for = {self._unreported[each].link for each in self._unreported_of_group.get(group["number"], ())}
             await asyncio.gather(*map(self._links.catch_up, waiting_for))
             if group["is_awaited"]:
-                await self._tables.write(partial(groups.close, number=group["number"]))
+                await self._tables.write(partial(groups.close, number=group["number"], is_deserted=is_owner_lost))
                 self._links.changes.announce()
                 await self._links.catch_up_with_all()
 
@@ -183,6 +183,8 @@ class Sessions:
 
         admitted = Admitted(session_id, group["id"], group["size"]) if group else Admitted(session_id)
         number = group["number"] if group else None
+        for draw in self._tables.read(draws.OF_GROUP, number):
+            admitted = admitted._replace(draw=Draw(draw["feed"], draw["epoch"]))
         link = self._place(new.group if admitted.group_size else session_id)
         self._unreported[session_id] = _Unreported(link, admitted, number)
         self._unreported_of_group.setdefault(number, set()).add(session_id)

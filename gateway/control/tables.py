@@ -75,6 +75,29 @@ CREATE TABLE IF NOT EXISTS entries (
     UNIQUE (log, number)
 );
 
+CREATE TABLE IF NOT EXISTS draws (
+    "group" INTEGER PRIMARY KEY,
+    group_id TEXT NOT NULL,
+    split TEXT NOT NULL,
+    policy TEXT NOT NULL,
+    feed TEXT NOT NULL,
+    environment TEXT,
+    task TEXT,
+    epoch INTEGER NOT NULL,
+    lost_to TEXT,
+    loss INTEGER UNIQUE,
+    rewards TEXT
+);
+CREATE UNIQUE INDEX IF NOT EXISTS held_draws ON draws (feed, environment, task, epoch) WHERE lost_to ISNULL;
+
+CREATE TABLE IF NOT EXISTS schedules (
+    feed TEXT,
+    environment TEXT,
+    policy TEXT NOT NULL,
+    every INTEGER NOT NULL,
+    PRIMARY KEY (feed, environment)
+);
+
 CREATE TABLE IF NOT EXISTS passed_over (feed TEXT, log TEXT, number INTEGER, PRIMARY KEY (feed, log, number));
 """
 

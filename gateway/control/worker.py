@@ -184,6 +184,10 @@ class Worker:
         shares = [policy.own_pool.admission.share_with(others) for policy in self.policy.with_others()]
         return {cache: demand for share in shares for cache, demand in share.items()}
 
+    async def favour(self, group_names: list[str]) -> None:
+        """Serve these groups before others, since a trainer is waiting for them."""
+        self.policy.scheduler.admission.favour(group_names)
+
     async def wait_for_engines(self) -> None:
         """Give the engines that are up a moment to join, at the start. Raises SetupError if one can't be used."""
         with contextlib.suppress(TimeoutError):

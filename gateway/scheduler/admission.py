@@ -4,7 +4,7 @@ When more histories are in use than a cache holds, each is evicted during its to
 again. So only as many sessions go on as fit. The rules are few:
 
 1. A session that has room never waits.
-2. The others wait in one line, the oldest group first.
+2. The others wait in one line, the oldest group first. Those that a trainer is waiting for go before all.
 3. The first in line goes when a cache has room for it to grow, or when an engine has too little to do.
 4. When the sessions outgrow a cache, the smallest loses its room. So does one that has been idle for unusually long.
 5. A call that has waited as long as it may is let through, and gets no room.
@@ -17,9 +17,10 @@ import itertools
 import math
 import time
 from collections import Counter, OrderedDict
-from collections.abc import Callable, Hashable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from enum import Enum, auto
+from typing import Any
 
 from gateway.scheduler.ledger import BLOCK, Cache, History
 from recorder.turn import TokenIds
@@ -69,6 +70,7 @@ class _Group:
     members: int = 0
     cache: Cache | None = None
     is_named: bool = False
+    is_awaited: bool = False
 
 
 @dataclass(eq=False, slots=True)
@@ -122,7 +124,7 @@ class Admission:
         self._is_on = is_on
         self._seats: dict[str, Seat] = {}
         self._groups: OrderedDict[str, _Group] = OrderedDict()
-        self._line: list[tuple[float, bool, int, Ticket]] = []
+        self._line: list[tuple[bool, float, bool, int, Ticket]] = []
         self._arrivals = itertools.count()
         self._tick: asyncio.TimerHandle | None = None
         self._first_tokens = _Mean(8192)
@@ -151,6 +153,14 @@ class Admission:
         group.members += 1
         self._seats[session_id] = Seat(group, routing_key)
         return self._seats[session_id]
+
+    def favour(self, group_names: Iterable[str]) -> None:
+        """Put the groups that a trainer is waiting for at the head of the line, and take their room last."""
+        for name in group_names:
+            if group := self._groups.get(name):
+                group.is_awaited = True
+        self._line = sorted((not place[-1].seat.group.is_awaited, *place[1:]) for place in self._line)
+        self._serve()
 
     def ask_to_start(self, seat: Seat) -> asyncio.Future[None]:
         """Queue a session whose agent hasn't been started. The future is cancelled if the session ends first."""
@@ -278,7 +288,7 @@ class Admission:
         is_start = ticket.history is None
         goes_in_turn = not is_start and self._share_in_tools > _SLOW_TOOLS
         since = time.monotonic() if goes_in_turn else ticket.seat.group.priority
-        heapq.heappush(self._line, (since, is_start, next(self._arrivals), ticket))
+        heapq.heappush(self._line, (not ticket.seat.group.is_awaited, since, is_start, next(self._arrivals), ticket))
         self._serve()
 
     def _serve(self, changed: Cache | None = None) -> None:
@@ -359,10 +369,10 @@ class Admission:
         while cache.used_tokens > cache.room and (history := cache.longest_idle):
             history.drop()
         while self._is_on and cache.kept_tokens > _HOLD_ABOVE * cache.room and not self._is_underused(cache):
-            sizes: Counter[Hashable] = Counter()
+            sizes: Counter[Any] = Counter()
             for history in cache.kept:
                 sizes[history.session] += history.tokens
-            smallest = min(sizes, key=sizes.__getitem__)
+            smallest = min(sizes, key=lambda seat: (seat.group.is_awaited, sizes[seat]))
             for history in [each for each in cache.kept if each.session is smallest]:
                 history.drop()
 

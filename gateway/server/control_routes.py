@@ -108,6 +108,7 @@ def _feed_routes(run: Coordinator, settings: GatewaySettings) -> APIRouter:
     feeds = run.feeds
     usual = NewSession.over(settings.session_defaults, {})
     group_defaults = {"policy": usual.policy, "split": usual.split, "idle_timeout": usual.idle_timeout}
+    schedule_defaults = {"policy": usual.policy, "adapter": usual.adapter}
 
     @router.post("/feeds/{name}/take", openapi_extra=_takes(calls.Take))
     async def take(name: _Name, http: Request) -> calls.Taken:
@@ -133,9 +134,19 @@ def _feed_routes(run: Coordinator, settings: GatewaySettings) -> APIRouter:
     async def begin_group(http: Request, owner: _Owner = None) -> calls.Begun:
         given = await _body_of(http, calls.NewGroup)
         new = given.model_copy(update=group_defaults | given.model_dump(exclude_unset=True))
-        has_begun = await feeds.begin_group(new, owner, http.is_disconnected)
+        begun = await feeds.begin_group(new, owner, http.is_disconnected)
         run.owners.hear_from(owner)
-        return calls.Begun(begun=has_begun)
+        return begun
+
+    @router.post("/feeds/{name}/draws", openapi_extra=_takes(calls.Survey))
+    async def survey_draws(name: _Name, http: Request) -> calls.Surveyed:
+        return feeds.survey(name, await _body_of(http, calls.Survey))
+
+    @router.post("/feeds/{name}/evaluations", openapi_extra=_takes(calls.Schedule))
+    async def next_evaluation(name: _Name, http: Request, owner: _Owner = None) -> calls.Due:
+        given = await _body_of(http, calls.Schedule)
+        asked = given.model_copy(update=schedule_defaults | given.model_dump(exclude_unset=True))
+        return await run.evaluations.next_due(name, asked, owner, http.is_disconnected)
 
     @router.post("/groups/close", status_code=204, openapi_extra=_takes(calls.GroupName))
     async def close_group(http: Request) -> None:
@@ -157,6 +168,7 @@ def _policy_routes(run: Coordinator) -> APIRouter:
     @router.post("/policy/pause", openapi_extra=_takes(calls.Pause))
     async def pause(http: Request) -> calls.PolicyAnswer:
         asked = await _body_of(http, calls.Pause)
+        await run.evaluations.finish_first(asked.policy, http.is_disconnected)
         await policy.pause(asked.policy, asked.timeout if asked.wait else 0)
         return await policy.state(asked.policy)
 
@@ -169,6 +181,7 @@ def _policy_routes(run: Coordinator) -> APIRouter:
     @router.post("/policy/weights", openapi_extra=_takes(calls.Weights))
     async def load_weights(http: Request) -> calls.PolicyAnswer:
         asked = await _body_of(http, calls.Weights)
+        await run.evaluations.finish_first(DEFAULT_POLICY, http.is_disconnected)
         await run.links.serving[0].worker.load_weights(asked.path, asked.version)
         await policy.note_weights(asked.version)
         return await policy.state()

@@ -30,7 +30,7 @@ from recorder.errors import StoreError
 from recorder.messages import ImageBytes
 from recorder.outcomes import last_fault
 from recorder.requests import Cause, ClockMarks
-from recorder.session import SessionRecord
+from recorder.session import Draw, SessionRecord
 from recorder.store.reader import Snapshot
 from recorder.store.writer import ShardWriter
 from recorder.terms import GroupState, Outcome, Reason
@@ -55,6 +55,7 @@ class Admitted(NamedTuple):
     group_id: str = ""
     group_size: int | None = None
     expected_seconds: float = 0.0
+    draw: Draw | None = None
 
 
 class SessionRegistry:
@@ -334,6 +335,7 @@ class SessionRegistry:
             task=new.task,
             environment=new.environment,
             policy=new.policy,
+            draw=admitted.draw,
             split=new.split,
             model=self._model,
             created_at=now,

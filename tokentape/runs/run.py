@@ -9,7 +9,7 @@ import shlex
 import signal
 from collections import Counter
 from collections.abc import AsyncIterator, Awaitable, Callable, Iterable, Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import partial
 from pathlib import Path
 
@@ -38,6 +38,7 @@ from trainer_bridge.client.control import (
 from trainer_bridge.client.episode import Session
 from trainer_bridge.client.recorder import Recorder, control_of
 from trainer_bridge.client.runner import FailuresInARow, Plan, Runner, Score, why_left_out
+from trainer_bridge.client.tasks import each_of
 from trainer_bridge.selection import run_of
 
 _CONTROL_TIMEOUT = 60
@@ -247,8 +248,8 @@ class Run:
                 self._endings[session.id].set_result(session)
 
         failures = FailuresInARow(self.max_failures, _why_aborted)
-        runner = Runner(self.recorder, self.jobs, self.retries, failures, on_session=on_session)
-        await runner.run(plans, self._end_group)
+        runner = Runner(self.recorder, self.jobs, self.retries, on_session)
+        await runner.run(each_of(replace(plan, failures=failures) for plan in plans), self._end_group)
 
     async def _end_group(self, plan: Plan, sessions: list[Trajectory]) -> None:
         is_finished = sessions[0].group_state is GroupState.COMPLETE and not all(map(_why_aborted, sessions))

@@ -56,7 +56,7 @@ class BlockingFeed:
             current_version: The version that the lag is measured from. By default it is the one last announced.
             needs_spread: Whether to skip groups whose rewards are all equal, which give no gradient.
             scale: Whether advantages are divided by the standard deviation of the group's rewards.
-            reward_function: As for `grpo_groups`. `needs_spread` still goes by the recorded rewards.
+            reward_function: As for `grpo_groups`. What it gives is stored as the named reward `trained`.
             estimator: `grpo` or `leave_one_out`, as for `grpo_groups`.
         """
         taking = self._feed.take(
@@ -193,13 +193,13 @@ class BlockingRecorder:
         """
         control = control_of(self._recorder)
         group: OpenGroup[AbstractContextManager[Session]] = OpenGroup(name, size, options, self.session)
-        self._thread.run(begin(control, group, feed))
+        self._thread.run(begin(control, {"name": group.name, "size": size}, feed, options))
         try:
             yield group
         except BaseException as error:
-            self._thread.run(close(control, group, error))
+            self._thread.run(close(control, group.name, error))
             raise
-        self._thread.run(close(control, group, None))
+        self._thread.run(close(control, group.name, None))
 
     def feed(self, name: str, *, after: str | None = None, policy: str | None = None) -> BlockingFeed:
         """Get a handle on a feed of complete groups. Nothing is sent to the gateway until its first call.

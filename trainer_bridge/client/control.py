@@ -171,13 +171,13 @@ class Control:
         score = signals | {"reward": None if reward is None else float(reward), "only_scores": True}
         await self.json(f"/sessions/{quote(session_id, safe='')}/finish", score)
 
-    async def begin_group(self, new: Json) -> None:
-        """Declare a group with the fields of `POST /groups`, and wait for as long as its feed has no room."""
-        has_begun = False
-        while not has_begun:
-            answer = await self.json("/groups", new | {"wait": LONG_POLL_SECONDS})
-            has_begun = answer["begun"]
-        self._heartbeat.keep_alive(("group", new["name"]))
+    async def begin_group(self, new: Json) -> Json:
+        """Call `POST /groups`, for as long as the group's feed has no room, and give the answer."""
+        while not (answer := await self.json("/groups", new | {"wait": LONG_POLL_SECONDS}))["had_room"]:
+            pass
+        if answer["begun"]:
+            self._heartbeat.keep_alive(("group", new["name"]))
+        return answer
 
     async def close_group(self, name: str, *, is_brief: bool = False) -> None:
         """Say that no more sessions will join a group. `is_brief` is as for `finish_session`."""

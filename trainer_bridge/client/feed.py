@@ -1,6 +1,7 @@
 """Groups on their way to a trainer: begun by a producer when their feed has room, and taken from it once complete."""
 
 import asyncio
+import contextlib
 import logging
 import math
 import secrets
@@ -11,10 +12,10 @@ from typing import Any, Generic, Literal, TypeVar
 from urllib.parse import quote
 
 from recorder.errors import TokentapeError
-from recorder.groups import Estimator
+from recorder.groups import Estimator, lacks_spread
 from recorder.terms import Split
 from recorder.trajectory import Trajectory
-from trainer_bridge.client.control import LONG_POLL_SECONDS, Control, Json, NotFound
+from trainer_bridge.client.control import LONG_POLL_SECONDS, Control, ControlError, Json, NotFound
 from trainer_bridge.client.tasks import gather_or_cancel
 from trainer_bridge.groups import Group, RewardFunction, grpo_groups
 
@@ -110,13 +111,23 @@ class Feed:
             current_version: The version that the lag is measured from. By default it is the one last announced.
             needs_spread: Whether to skip groups whose rewards are all equal, which give no gradient.
             scale: Whether advantages are divided by the standard deviation of the group's rewards.
-            reward_function: As for `grpo_groups`. `needs_spread` still goes by the recorded rewards.
+            reward_function: As for `grpo_groups`. What it gives is stored as the named reward `trained`.
             estimator: `grpo` or `leave_one_out`, as for `grpo_groups`.
         """
-        asked = {"count": count, "max_lag": max_lag, "current_version": current_version, "needs_spread": needs_spread}
+        asked: Json = {"count": count, "max_lag": max_lag, "current_version": current_version, "on_stale": on_stale}
+        asked |= {"needs_spread": needs_spread and not reward_function, "without_spread": []}
+        deadline = time.monotonic() + wait
+        known: dict[str, Trajectory] = {}
         async with self._taking:
-            taken, sessions = await self._fetch(asked | {"on_stale": on_stale}, time.monotonic() + wait)
-            groups = grpo_groups(sessions, scale=scale, reward_function=reward_function, estimator=estimator)
+            while True:
+                taken, sessions = await self._fetch(asked, deadline, known)
+                groups = grpo_groups(sessions, scale=scale, reward_function=reward_function, estimator=estimator)
+                flat = [group.name for group in groups if needs_spread and reward_function and _lacks_spread(group)]
+                if not flat:
+                    break
+                asked["without_spread"] += flat
+            if reward_function:
+                await self._store_rewards(groups)
             self._after = taken["position"]
         skipped = [SkippedGroup(**each) for each in taken["skipped_groups"]]
         return FeedBatch(groups, taken["skipped"], taken["position"], self.commit, skipped)
@@ -153,12 +164,12 @@ class Feed:
             self._has_told_policy = True
         return await self._control.json(self._path + route, body)
 
-    async def _fetch(self, asked: Json, deadline: float) -> tuple[Json, list[Trajectory]]:
+    async def _fetch(self, asked: Json, deadline: float, known: dict[str, Trajectory]) -> tuple[Json, list[Trajectory]]:
         """A group may be deleted, or lost with its node, before it is downloaded. Another take then leaves it out."""
         taken = await self._wait_for(asked, deadline)
         while True:
             try:
-                return taken, await self._download(taken["groups"])
+                return taken, await self._download(taken["groups"], known)
             except NotFound:
                 failed = taken
                 taken = await self._wait_for(asked, deadline)
@@ -172,18 +183,39 @@ class Feed:
             if len(taken["groups"]) == asked["count"] or time.monotonic() >= deadline:
                 return taken
 
-    async def _download(self, groups: list[Json]) -> list[Trajectory]:
+    async def _download(self, groups: list[Json], known: dict[str, Trajectory]) -> list[Trajectory]:
         slots = asyncio.Semaphore(_DOWNLOADS_AT_ONCE)
 
         async def download(session_id: str) -> Trajectory:
-            async with slots:
-                return await self._control.trajectory(session_id)
+            if session_id not in known:
+                async with slots:
+                    known[session_id] = await self._control.trajectory(session_id)
+            return known[session_id]
 
         session_ids = []
         for group in groups:
             session_ids += [member["session_id"] for member in group["members"]]
             session_ids += group["aborted"]
         return await gather_or_cancel(map(download, session_ids))
+
+    async def _store_rewards(self, groups: list[Group]) -> None:
+        """The first that a session was trained on stays. A take works without that, as on a full disk."""
+        slots = asyncio.Semaphore(_DOWNLOADS_AT_ONCE)
+
+        async def store(session: Trajectory) -> None:
+            score = {"rewards": {"trained": session.reward}, "only_scores": True}
+            async with slots:
+                await self._control.json(f"/sessions/{session.id}/finish", score, is_brief=True)
+
+        sessions = [member.trajectory for group in groups for member in group.members]
+        try:
+            await gather_or_cancel(store(session) for session in sessions if "trained" not in session.rewards)
+        except ControlError as failure:
+            log.error("The rewards that this batch trains on can't be stored. %s", failure)
+
+
+def _lacks_spread(group: Group) -> bool:
+    return not group.members or lacks_spread(member.trajectory.reward for member in group.members)
 
 
 class OpenGroup(Generic[SessionBlock]):
@@ -211,31 +243,28 @@ class OpenGroup(Generic[SessionBlock]):
         return self._open_session(self.name, group_size=self.size, **{**self._options, **options})
 
 
-async def begin(control: Control, group: OpenGroup[Any], feed: str | None) -> None:
-    """Declare a group, as soon as its feed has room. Those of one feed are begun in the order of their arrival."""
-    if feed is None or group._options.get("split") == Split.EVAL:
-        await _declare(control, group, feed)
-    else:
-        async with control.entrances[feed]:
-            await _declare(control, group, feed)
+async def begin(control: Control, new: Json, feed: str | None, options: Mapping[str, Any]) -> Json:
+    """Declare a group, as soon as its feed has room. Those of one feed are begun in the order of their arrival.
+
+    `new` has fields of `POST /groups`, and `options` those of its sessions. Gives that route's answer.
+    """
+    shared = {name: options[name] for name in _SHARED_WITH_SESSIONS if name in options}
+    is_training = options.get("split") != Split.EVAL
+    async with control.entrances[feed] if feed and is_training else contextlib.nullcontext():
+        try:
+            return await control.begin_group({**new, "feed": feed, **shared})
+        except TokentapeError:
+            raise
+        except BaseException as interruption:  # The gateway may have begun it in the same moment.
+            await close(control, new["name"], interruption)
+            raise
 
 
-async def _declare(control: Control, group: OpenGroup[Any], feed: str | None) -> None:
-    shared = {name: group._options[name] for name in _SHARED_WITH_SESSIONS if name in group._options}
-    try:
-        await control.begin_group({"name": group.name, "size": group.size, "feed": feed, **shared})
-    except TokentapeError:
-        raise
-    except BaseException as interruption:  # The gateway may have begun it in the same moment.
-        await close(control, group, interruption)
-        raise
-
-
-async def close(control: Control, group: OpenGroup[Any], error: BaseException | None) -> None:
+async def close(control: Control, name: str, error: BaseException | None) -> None:
     """Tell the gateway that no more sessions will join. A failure to do so doesn't hide the producer's own `error`."""
     try:
-        await control.close_group(group.name, is_brief=error is not None)
+        await control.close_group(name, is_brief=error is not None)
     except TokentapeError as failure:
         if error is None:
             raise
-        log.error("The group %r couldn't be closed. %s", group.name, failure)
+        log.error("The group %r couldn't be closed. %s", name, failure)

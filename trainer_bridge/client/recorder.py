@@ -140,13 +140,13 @@ class Recorder:
             **options: Arguments of `session` for every member, such as `task`, `split` and `sampling`.
         """
         group: OpenGroup[AbstractAsyncContextManager[Session]] = OpenGroup(name, size, options, self.session)
-        await begin(self._control, group, feed)
+        await begin(self._control, {"name": group.name, "size": size}, feed, options)
         try:
             yield group
         except BaseException as error:
-            await close(self._control, group, error)
+            await close(self._control, group.name, error)
             raise
-        await close(self._control, group, None)
+        await close(self._control, group.name, None)
 
     def feed(self, name: str, *, after: str | None = None, policy: str | None = None) -> Feed:
         """Get a handle on a feed of complete groups. Nothing is sent to the gateway until its first call.

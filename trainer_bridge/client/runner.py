@@ -6,26 +6,21 @@
 import asyncio
 import contextlib
 import logging
-import secrets
 from collections import Counter
-from collections.abc import Awaitable, Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import AsyncIterator, Awaitable, Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any
 
-from rich.console import Console
-from rich.progress import Progress
-
 from gateway.options import Scoring
 from recorder.errors import TokentapeError
-from recorder.groups import Exclusion, GroupRules, own_exclusion
+from recorder.groups import Exclusion, own_exclusion
 from recorder.terms import GroupState, Outcome
 from recorder.trajectory import Trajectory, record_of
 from trainer_bridge.client.control import NotFound
 from trainer_bridge.client.episode import Session, episode_of, is_reward, send_score
 from trainer_bridge.client.recorder import Recorder, control_of
 from trainer_bridge.client.tasks import cancel_and_wait, gather_or_cancel
-from trainer_bridge.groups import Group, group_of
 
 log = logging.getLogger("tokentape")
 
@@ -40,7 +35,6 @@ Scorer = Callable[[Sequence[Trajectory], Any], Awaitable[Sequence[Score]]]
 SCORING_DELAYS = (1.0, 5.0, 25.0)
 """The waits before each further try of a scorer that has failed."""
 
-_PER_TASK = ("task", "metadata")
 _FEWEST_FAILURES = 32
 _FAILED_GROUPS = 8
 
@@ -108,6 +102,7 @@ class FailuresInARow:
         self._begun = 0
         self._causes: dict[int, str] = {}
         self._verdict: str | None = None
+        self._unscored_groups = 0
 
     async def count(self, play: Callable[[], Awaitable[Trajectory]]) -> Trajectory:
         """Play a session and return it, unless the run is over."""
@@ -123,6 +118,12 @@ class FailuresInARow:
         if cause := self._cause_of(session):
             self._add(number, cause)
         return session
+
+    def note_scoring(self, failure: Exception | None) -> None:
+        """Count a group whose scorer has failed for good, or begin that count anew."""
+        self._unscored_groups = self._unscored_groups + 1 if failure else 0
+        if self._unscored_groups >= _FAILED_GROUPS:
+            raise TokentapeError(f"{_FAILED_GROUPS} groups in a row couldn't be scored: {failure!r}") from failure
 
     def _add(self, number: int, cause: str) -> None:
         self._causes[number] = cause
@@ -161,12 +162,25 @@ def commonest_cause(causes: list[str]) -> str:
 
 @dataclass(frozen=True, slots=True)
 class Plan:
-    """One group to play: its `name`, an agent for each member, their `task`, and arguments of `Recorder.session`."""
+    """One group to play.
+
+    Attributes:
+        name: The group's.
+        agents: One for each member.
+        task: What they are given.
+        options: Arguments of `Recorder.session`.
+        score: Gives the group its rewards, once its episodes have ended.
+        failures: What stops the run when members keep failing. Without it, every group is played.
+        feed: The feed for whose room it waits.
+    """
 
     name: str
     agents: Sequence[Agent]
     task: Any
     options: Mapping[str, Any]
+    score: Scorer | None = None
+    failures: FailuresInARow | None = None
+    feed: str | None = None
 
 
 @dataclass(slots=True)
@@ -177,21 +191,14 @@ class Runner:
         recorder: Where the sessions are opened.
         concurrency: How many agents may run at once.
         retries: How many more times a member is played while its sessions are aborted.
-        failures: What stops the run when members keep failing. Without it, every group is played.
-        feed: The feed for whose room each group waits. A lost session then ends only its group, and not the run.
         on_session: Is told of each session that has ended.
-        score: Gives each group its rewards, once its episodes have ended.
     """
 
     recorder: Recorder
     concurrency: int
     retries: int
-    failures: FailuresInARow | None = None
-    feed: str | None = None
     on_session: Callable[[Trajectory], object] = lambda _: None
-    score: Scorer | None = None
     _slots: asyncio.Semaphore = field(init=False)
-    _unscored_in_a_row: int = field(default=0, init=False)
 
     def __post_init__(self) -> None:
         if self.concurrency < 1 or self.retries < 0:
@@ -205,16 +212,26 @@ class Runner:
         return sorted(plans, key=lambda plan: -seconds.get(str(plan.options.get("task")), 0))
 
     async def run(
-        self, plans: Iterable[Plan], on_group: Callable[[Plan, list[Trajectory]], Awaitable[None]] | None = None
+        self, plans: AsyncIterator[Plan], on_group: Callable[[Plan, list[Trajectory]], Awaitable[None]] | None = None
     ) -> None:
-        """Play each plan, and give `on_group` its sessions. The next is drawn when all members of one have started."""
-        running: set[asyncio.Task[None]] = set()
+        """Play each plan, and give `on_group` its sessions. The next is drawn when all members of one have started.
+
+        If nobody waits for each group's sessions, one that is lost ends only its group, and not the run.
+        """
+        running: set[asyncio.Task[Any]] = set()
+
+        async def next_plan() -> Plan | None:
+            drawing = asyncio.ensure_future(anext(plans, None))
+            running.add(drawing)
+            while not drawing.done():
+                await _reap(running)
+            return drawing.result()
 
         async def play(plan: Plan, started: asyncio.Future[None]) -> None:
             try:
                 sessions = await self._play_group(plan, started)
             except SessionLost as loss:
-                if not self.feed:
+                if on_group:
                     raise
                 log.warning("%s Its group is given up.", loss)
                 started.cancel()  # Its other members never will.
@@ -223,7 +240,7 @@ class Runner:
                     await on_group(plan, sessions)
 
         try:
-            for plan in plans:
+            while plan := await next_plan():
                 started = asyncio.get_running_loop().create_future()
                 running.add(asyncio.create_task(play(plan, started)))
                 while not started.done():
@@ -238,7 +255,7 @@ class Runner:
         size = waiting = len(plan.agents)
         options = {**plan.options, "group": plan.name, "group_size": size}
         agents = plan.agents
-        if self.score:  # A reward of their own would let the group reach the feeds unscored.
+        if plan.score:  # A reward of their own would let the group reach the feeds unscored.
             options["limit_reward"] = None
             agents = [partial(_leaving_reward_to_scorer, agent) for agent in agents]
         tries: list[list[Trajectory]] = [[] for _ in plan.agents]
@@ -250,14 +267,14 @@ class Runner:
                 if not waiting:
                     started.set_result(None)
                 play = partial(self._play_with_retries, agent, plan.task, options, own_tries)
-                await (self.failures.count(play) if self.failures else play())
+                await (plan.failures.count(play) if plan.failures else play())
 
-        async with self.recorder.group(size, name=plan.name, feed=self.feed, **plan.options):
+        async with self.recorder.group(size, name=plan.name, feed=plan.feed, **plan.options):
             await gather_or_cancel(map(play_member, agents, tries))
             sessions = [session for own_tries in tries for session in own_tries]
-            if self.score:
+            if plan.score:
                 try:
-                    sessions = await self._scored(self.score, plan, sessions)
+                    sessions = await self._scored(plan.score, plan, sessions)
                 except NotFound as loss:
                     raise SessionLost(f"A session was deleted, or lost with its node. {loss}") from loss
         # The early ones were downloaded while the group was still filling.
@@ -272,7 +289,6 @@ class Runner:
         try:
             for session, fields in zip(survivors, await _scores_of(score, survivors, plan.task), strict=True):
                 await send_score(control, session.id, partial(control.score, session.id, fields["reward"]), fields)
-            self._unscored_in_a_row = 0
         except BaseException as failure:
             for session in survivors:
                 with contextlib.suppress(TokentapeError):  # That mustn't hide the failure, or a cancellation.
@@ -280,9 +296,11 @@ class Runner:
             if not isinstance(failure, Exception):
                 raise
             log.exception("The group %s is given up, because it couldn't be scored.", plan.name)
-            self._unscored_in_a_row += 1
-            if self.failures and self._unscored_in_a_row >= _FAILED_GROUPS:
-                raise TokentapeError(f"{_FAILED_GROUPS} groups in a row couldn't be scored: {failure!r}") from failure
+            if plan.failures:
+                plan.failures.note_scoring(failure)
+        else:
+            if plan.failures:
+                plan.failures.note_scoring(None)
         return await gather_or_cancel(control.trajectory(session.id) for session in sessions)
 
     async def _play_with_retries(
@@ -327,104 +345,9 @@ async def _scores_of(score: Scorer, sessions: list[Trajectory], task: Any) -> li
     return await try_once()
 
 
-async def _reap(running: set[asyncio.Task[None]], *others: asyncio.Future[None]) -> None:
+async def _reap(running: set[asyncio.Task[Any]], *others: asyncio.Future[None]) -> None:
     """Wait until a task or one of `others` is done. Drop the tasks that are, and raise if one failed."""
     await asyncio.wait([*running, *others], return_when=asyncio.FIRST_COMPLETED)
     for task in [task for task in running if task.done()]:
         running.remove(task)
         task.result()
-
-
-async def collect_groups(
-    recorder: Recorder,
-    agent: Agent,
-    tasks: Iterable[Any],
-    *,
-    group_size: int,
-    concurrency: int = 64,
-    retries: int = 0,
-    progress: bool = True,
-    score: Scorer | None = None,
-    **session: Any,
-) -> list[Group]:
-    """Run an agent several times on each task, and return one group for each task, in their order.
-
-    An agent that raises costs only its own session, which is aborted and left out of its group.
-
-    Args:
-        recorder: Where the sessions are opened.
-        agent: An async function of a session and a task, which returns the reward.
-        tasks: Anything that the agent understands. Each is passed to it as it is.
-        group_size: How many sessions each task gets.
-        concurrency: How many agents may run at once.
-        retries: How many more times a member is sampled while its sessions are aborted.
-        progress: Whether to show a progress bar on standard error.
-        score: An async function of a group's trajectories and its task, which returns a reward for each. It runs once
-            the episodes have ended, and is tried again if it fails. The agent's own reward is then `rewards["agent"]`.
-        **session: Arguments for `Recorder.session`, such as `time_limit` and `sampling`. `task` and `metadata` may be
-            functions, which are called with each task.
-    """
-    plans = list(_plans(agent, tasks, group_size, session))
-    groups: dict[str, Group] = {}
-
-    async def keep(plan: Plan, sessions: list[Trajectory]) -> None:
-        groups[plan.name] = group_of(sessions, GroupRules(awaits_rewards=False))
-
-    with Progress(console=Console(stderr=True), disable=not progress, transient=True) as bar:
-        counter = bar.add_task("Sessions", total=len(plans) * group_size)
-        runner = Runner(
-            recorder,
-            concurrency,
-            retries,
-            on_session=lambda ended: bar.advance(counter, not ended.retried),
-            score=score,
-        )
-        await runner.run(await runner.longest_first(plans), keep)
-    return [groups[plan.name] for plan in plans]
-
-
-async def supply_feed(
-    recorder: Recorder,
-    agent: Agent,
-    tasks: Iterable[Any],
-    *,
-    feed: str,
-    group_size: int,
-    concurrency: int = 64,
-    retries: int = 0,
-    max_failures_in_a_row: int | None = None,
-    score: Scorer | None = None,
-    **session: Any,
-) -> None:
-    """Sample a group for each task, no faster than a feed's `ahead` allows, and return when the tasks run out.
-
-    At most one task is drawn before it can be started, and no group is kept, so `tasks` may be endless. A group that
-    is lost with its node is passed over. It raises if many sessions in a row are lost or don't count, since the
-    trainer would otherwise wait for ever.
-
-    Args:
-        recorder: Where the sessions are opened.
-        agent: An async function of a session and a task, which returns the reward.
-        tasks: Anything that the agent understands. Each is passed to it as it is.
-        feed: The name of the feed to wait for. Every feed gets the groups.
-        group_size: How many sessions each task gets.
-        concurrency: How many agents may run at once.
-        retries: How many more times a member is sampled while its sessions are aborted.
-        max_failures_in_a_row: How many that takes. By default, twice `concurrency` more than under a trainer.
-        score: Scores each group, as for `collect_groups`.
-        **session: Arguments for `Recorder.session`, as for `collect_groups`.
-    """
-    failures = FailuresInARow(
-        failure_limit(max_failures_in_a_row, group_size, concurrency), partial(why_left_out, awaits_score=bool(score))
-    )
-    runner = Runner(recorder, concurrency, retries, failures, feed, score=score)
-    await runner.run(_plans(agent, tasks, group_size, session))
-
-
-def _plans(agent: Agent, tasks: Iterable[Any], group_size: int, options: Mapping[str, Any]) -> Iterator[Plan]:
-    if group_size < 1:
-        raise TokentapeError("group_size has to be at least 1.")
-    run_id = secrets.token_hex(6)
-    for number, task in enumerate(tasks):
-        own = {name: options[name](task) for name in _PER_TASK if callable(options.get(name))}
-        yield Plan(f"{run_id}-{number}", [agent] * group_size, task, {**options, **own})

@@ -1,7 +1,7 @@
 """Running coroutines together, so that none outlives the failure of another."""
 
 import asyncio
-from collections.abc import Collection, Coroutine, Iterable
+from collections.abc import AsyncIterable, AsyncIterator, Collection, Coroutine, Iterable
 from typing import Any, TypeVar
 
 T = TypeVar("T")
@@ -23,3 +23,13 @@ async def cancel_and_wait(tasks: Collection[asyncio.Task[Any]]) -> None:
         if not task.cancelling():
             task.cancel()
     await asyncio.gather(*tasks, return_exceptions=True)
+
+
+async def each_of(items: Iterable[T] | AsyncIterable[T]) -> AsyncIterator[T]:
+    """Read an iterable of either kind in one way."""
+    if isinstance(items, AsyncIterable):
+        async for item in items:
+            yield item
+    else:
+        for item in items:
+            yield item

@@ -55,6 +55,19 @@ async def test_a_session_waits_for_room_and_is_not_charged_for_it(rig):
     assert await metric(rig, "cache_kept_tokens") == 0
 
 
+async def test_a_group_that_a_take_is_waiting_for_goes_first(rig):
+    rig.engine.version = "1"
+    await rig.control("/policy/resume", version=1)
+    _, reply, ends = await occupy(rig)
+    older, awaited = await rig.session(), await rig.session(group="awaited", group_size=1)
+    held = [asyncio.create_task(each.chat(filling(name))) for each, name in [(older, "older"), (awaited, "awaited")]]
+    await until(lambda: are_waiting(rig, 2))
+    await rig.control("/feeds/trainer/take", count=1, max_lag=0, wait=0.1)
+    ends.set()
+    await asyncio.gather(reply, *held)
+    assert "awaited" in rig.engine.prompt_text(1)
+
+
 async def test_with_the_scheduler_off_nobody_waits(start):
     rig = await start(kv_tokens=CACHE, scheduler="off")
     _, reply, ends = await occupy(rig)
@@ -163,7 +176,7 @@ async def test_a_runner_waits_before_its_agent_starts_and_a_plain_session_does_n
 async def test_a_runner_that_is_cancelled_leaves_nobody_waiting(rig):
     _, reply, ends = await occupy(rig)
     async with Recorder.connect(rig.url) as recorder:
-        playing = asyncio.create_task(collect_groups(recorder, None, ["a"], group_size=2, progress=False))
+        playing = asyncio.create_task(collect_groups(recorder, ask, ["a"], group_size=2, progress=False))
         await until(lambda: are_waiting(rig, 2))
         playing.cancel()
         await asyncio.wait([playing])

@@ -1,0 +1,104 @@
+"""The producers' place in their tasks: which task of which epoch each group plays, so that each is trained once.
+
+A draw is a task in one epoch. A group holds it from its start, and no other can have it meanwhile. If the group is
+lost to its feed, the draw is free again, and that feed never gives the group. An evaluation's epoch is its version.
+"""
+
+import json
+from collections.abc import Sequence
+
+from gateway.control.calls import FreeDraw, Loss, Survey, Surveyed
+from gateway.control.tables import Tables, Transaction
+from recorder.groups import Exclusion, own_exclusion
+from recorder.session import Draw, SessionRecord, VersionRange
+from recorder.terms import Split
+
+HISTORY_GROUPS = 16
+_LOSSES_AT_ONCE = 1000
+
+OF_GROUP = 'SELECT * FROM draws WHERE "group" = ?'
+_HELD = "FROM draws WHERE feed = ? AND environment = ? AND task = ? AND lost_to ISNULL"
+_HOLDER = f'SELECT "group", group_id {_HELD} AND epoch = ?'
+_HISTORY = f"SELECT rewards {_HELD} AND epoch < ? AND rewards NOTNULL ORDER BY epoch DESC LIMIT {HISTORY_GROUPS}"
+_BEING_PLAYED = """
+    SELECT DISTINCT environment FROM groups CROSS JOIN draws ON "group" = number
+    WHERE is_awaited AND owner NOTNULL AND feed = ?
+"""
+
+
+def survey(tables: Tables, feed: str, asked: Survey) -> Surveyed:
+    """Which of some draws are free, and which others have become so since the producer last asked."""
+    being_played = [] if asked.draws else environments_being_played(tables, feed)  # First, since one may be lost now.
+    free = []
+    for task, epoch in asked.draws:
+        key = (feed, asked.environment, task, epoch)
+        if not tables.read(_HOLDER, *key):
+            earlier = tables.read(_HISTORY, *key) if asked.with_history else []
+            free.append(FreeDraw(task=task, epoch=epoch, history=[json.loads(row[0]) for row in reversed(earlier)]))
+    last_loss = asked.after_loss
+    if last_loss is None:
+        ((last_loss,),) = tables.read("SELECT coalesce(max(loss), 0) FROM draws")
+    query = f"SELECT * FROM draws WHERE loss > ? AND +feed = ? ORDER BY loss LIMIT {_LOSSES_AT_ONCE}"
+    rows = tables.read(query, last_loss, feed)
+    return Surveyed(
+        free=free,
+        losses=[Loss.model_validate(dict(row)) for row in rows],
+        last_loss=rows[-1]["loss"] if rows else last_loss,
+        being_played=being_played,
+    )
+
+
+def environments_being_played(tables: Tables, feed: str) -> list[str]:
+    """Those of which a producer has a group open."""
+    return [environment for (environment,) in tables.read(_BEING_PLAYED, feed)]
+
+
+def first_free(
+    db: Transaction, feed: str, environment: str, draws: Sequence[tuple[str, int]]
+) -> tuple[str, int] | None:
+    """The first of some draws that no group holds."""
+    return next((draw for draw in draws if not db.execute(_HOLDER, (feed, environment, *draw)).fetchone()), None)
+
+
+def hold(db: Transaction, group: int | None, environment: str | None, task: str | None, draw: Draw) -> None:
+    """Give a group its draw. Tables that are filled anew from the shards may meet several, and keep the latest."""
+    group_id, split, policy = db.execute("SELECT id, split, policy FROM groups WHERE number = ?", (group,)).fetchone()
+    key = (draw.feed, environment, task, draw.epoch)
+    rival = db.execute(_HOLDER, key).fetchone()
+    is_replaced = rival and rival["group_id"] > group_id
+    if rival and not is_replaced:
+        lose(db, rival["group"], Exclusion.INCOMPLETE)
+    values = (group, group_id, split, policy, *key, Exclusion.INCOMPLETE if is_replaced else None)
+    db.execute("INSERT INTO draws VALUES (?, ?, ?, ?, ?, ?, ?, ?, ?, NULL, NULL)", values)
+
+
+def settle(db: Transaction, group: int, members: Sequence[SessionRecord]) -> None:
+    """Add a complete group to its task's history. It is lost if no member counts, or it evaluated other weights."""
+    for draw in db.execute(OF_GROUP, (group,)).fetchall():
+        counting = [member for member in members if not own_exclusion(member)]
+        rewards = json.dumps([member.reward for member in counting])
+        db.execute('UPDATE draws SET rewards = ? WHERE "group" = ?', (rewards, group))
+        versions = VersionRange.spanning(member.tally.version_range for member in counting if member.tally)
+        if not counting:
+            lose(db, group, Exclusion.ABORTED)
+        elif draw["split"] == Split.EVAL and versions and versions != VersionRange(draw["epoch"], draw["epoch"]):
+            lose(db, group, Exclusion.STALE if versions.oldest < draw["epoch"] else Exclusion.FUTURE_VERSION)
+
+
+def lose(db: Transaction, group: int | None, cause: Exclusion) -> None:
+    """Free a group's draw, if it holds one."""
+    number = "SELECT coalesce(max(loss), 0) + 1 FROM draws"
+    db.execute(f'UPDATE draws SET lost_to = ?, loss = ({number}) WHERE "group" = ? AND lost_to ISNULL', (cause, group))
+
+
+def give_back(db: Transaction, group: int | None) -> None:
+    """Free the draw of a group that won't be completed. One that was, and is pruned now, keeps it."""
+    if db.execute(f"{OF_GROUP} AND rewards ISNULL", (group,)).fetchone():
+        lose(db, group, Exclusion.INCOMPLETE)
+
+
+def roll_back(db: Transaction, policy: str, to: int) -> None:
+    """Free the evaluations of the versions that a policy has discarded. Its feeds free the rest, as they skip them."""
+    discarded = "SELECT * FROM draws WHERE split = 'eval' AND policy = ? AND epoch > ?"
+    for draw in db.execute(discarded, (policy, float(to))).fetchall():
+        lose(db, draw["group"], Exclusion.ROLLED_BACK)

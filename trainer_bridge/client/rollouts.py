@@ -1,0 +1,225 @@
+"""The rollout side of a run: `collect_groups` for one batch, and `supply_feed` for all that a trainer takes."""
+
+import asyncio
+import contextlib
+import copy
+import secrets
+from collections import Counter
+from collections.abc import AsyncGenerator, Iterable, Mapping
+from dataclasses import replace
+from functools import partial
+from typing import Any
+
+from rich.console import Console
+from rich.progress import Progress
+
+from recorder.errors import TokentapeError
+from recorder.groups import GroupRules
+from recorder.terms import Split
+from recorder.trajectory import Trajectory
+from trainer_bridge.client.draws import Cursor, Dealer, Schedule
+from trainer_bridge.client.environments import Environment, Tasks, name_of, settings_for
+from trainer_bridge.client.feed import close
+from trainer_bridge.client.recorder import Recorder, control_of
+from trainer_bridge.client.runner import Agent, FailuresInARow, Plan, Runner, Scorer, failure_limit, why_left_out
+from trainer_bridge.client.tasks import cancel_and_wait, each_of
+from trainer_bridge.groups import Group, group_of
+
+Environments = Environment | Iterable[Environment]
+
+
+async def collect_groups(
+    recorder: Recorder,
+    agent: Agent | Environments,
+    tasks: Tasks | None = None,
+    *,
+    group_size: int | None = None,
+    concurrency: int = 64,
+    retries: int = 0,
+    progress: bool = True,
+    score: Scorer | None = None,
+    **session: Any,
+) -> list[Group]:
+    """Run an agent several times on each task, and return one group for each task, in their order.
+
+    An agent that raises costs only its own session, which is aborted and left out of its group.
+
+    Args:
+        recorder: Where the sessions are opened.
+        agent: An async function of a session and a task, which returns the reward. In place of it and `tasks`, give
+            one or several `Environment`s. The arguments below are then the defaults for their settings.
+        tasks: Anything that the agent understands. Each is passed to it as it is.
+        group_size: How many sessions each task gets.
+        concurrency: How many agents may run at once.
+        retries: How many more times a member is sampled while its sessions are aborted.
+        progress: Whether to show a progress bar on standard error.
+        score: An async function of a group's trajectories and its task, which returns a reward for each. It runs once
+            the episodes have ended, and is tried again if it fails. The agent's own reward is then `rewards["agent"]`.
+        **session: Arguments for `Recorder.session`, such as `time_limit` and `sampling`. `task` and `metadata` may be
+            functions, which are called with each task.
+    """
+    if callable(agent):
+        plans = [plan async for plan in _plans(agent, tasks, group_size, session, score)]
+    else:
+        plans = []
+        for environment in _completed(agent, tasks, group_size, score, session):
+            if environment.curriculum or environment.every or environment.epochs != 1:
+                raise TokentapeError(f"{environment.name!r} has epochs, a curriculum or `every`. Use supply_feed.")
+            plans += [_plan(secrets.token_hex(8), environment, task) async for task in each_of(environment.tasks)]
+    groups: dict[str, Group] = {}
+
+    async def keep(plan: Plan, sessions: list[Trajectory]) -> None:
+        groups[plan.name] = group_of(sessions, GroupRules(awaits_rewards=False))
+
+    with Progress(console=Console(stderr=True), disable=not progress, transient=True) as bar:
+        counter = bar.add_task("Sessions", total=sum(len(plan.agents) for plan in plans))
+        runner = Runner(recorder, concurrency, retries, on_session=lambda end: bar.advance(counter, not end.retried))
+        await runner.run(each_of(await runner.longest_first(plans)), keep)
+    return [groups[plan.name] for plan in plans]
+
+
+async def supply_feed(
+    recorder: Recorder,
+    agent: Agent | Environments,
+    tasks: Tasks | None = None,
+    *,
+    feed: str,
+    group_size: int | None = None,
+    concurrency: int = 64,
+    retries: int = 0,
+    max_failures_in_a_row: int | None = None,
+    score: Scorer | None = None,
+    **session: Any,
+) -> None:
+    """Sample a group for each task, no faster than a feed allows, and return when the training tasks run out.
+
+    Given `Environment`s, it draws from them by weight, goes on from their saved place, and plays again a task whose
+    group the feed has lost. With a scheduled evaluation among them, it runs until it is cancelled. A bare agent and
+    its tasks have no name to save a place under, so each call plays all of those.
+
+    No group is kept, so the tasks may be endless. It raises if many sessions of one environment in a row are lost or
+    don't count, since the trainer would otherwise wait for ever, or go on without that environment.
+
+    Args:
+        recorder: Where the sessions are opened.
+        agent: One or several `Environment`s, or an agent, as for `collect_groups`.
+        tasks: That agent's tasks.
+        feed: The name of the feed to wait for. Every feed gets the groups.
+        group_size: How many sessions each task gets.
+        concurrency: How many agents may run at once.
+        retries: How many more times a member is sampled while its sessions are aborted.
+        max_failures_in_a_row: How many that takes. By default, twice `concurrency` more than under a trainer.
+        score: Scores each group, as for `collect_groups`.
+        **session: Arguments for `Recorder.session`, as for `collect_groups`.
+    """
+
+    def failures_for(size: int | None, scorer: Scorer | None) -> FailuresInARow:
+        limit = failure_limit(max_failures_in_a_row, size or 1, concurrency)
+        return FailuresInARow(limit, partial(why_left_out, awaits_score=bool(scorer)))
+
+    runner = Runner(recorder, concurrency, retries)
+    if callable(agent):
+        await runner.run(_plans(agent, tasks, group_size, session, score, failures_for(group_size, score), feed))
+        return
+    environments = _completed(agent, tasks, group_size, score, session)
+    failures = {each.name: failures_for(each.group_size, each.score) for each in environments}
+    await _Producer(runner, feed, failures).run(environments)
+
+
+class _Producer:
+    """Plays environments for a feed: those for training by their weights, and each evaluation when it is due."""
+
+    def __init__(self, runner: Runner, feed: str, failures: Mapping[str, FailuresInARow]) -> None:
+        self._runner = runner
+        self._control = control_of(runner.recorder)
+        self._feed = feed
+        self._failures = failures
+
+    async def run(self, environments: list[Environment]) -> None:
+        training = [each for each in environments if each.session.get("split") != Split.EVAL]
+        schedules = {each: Schedule(self._control, self._feed, each) for each in environments if each.every}
+        if unscheduled := [each.name for each in environments if each not in training and not each.every]:
+            raise TokentapeError(f"The evaluation {unscheduled[0]!r} needs `every`, or else collect_groups.")
+        work: list[asyncio.Task[Any]] = []
+        try:
+            for schedule in schedules.values():  # Before the trainer gets a group, and so before its next update.
+                await schedule.keep()
+            work += [asyncio.create_task(self._evaluate(*each)) for each in schedules.items()]
+            work.append(asyncio.create_task(self._play(list(map(Cursor, training)), {})))
+            await asyncio.gather(*work)
+        finally:
+            await cancel_and_wait(work)
+            await asyncio.gather(*(schedule.end() for schedule in schedules.values()))
+
+    async def _evaluate(self, environment: Environment, schedule: Schedule) -> None:
+        finished = None
+        while True:
+            due = await schedule.next_due(finished)
+            is_whole = await self._play([Cursor(environment, due["version"])], {"pinned_by": due["pinned_by"]})
+            finished = due["version"] if is_whole else None
+
+    async def _play(self, cursors: list[Cursor], metadata: Mapping[str, Any]) -> bool:
+        """Gives whether it has come to the end of the tasks. `metadata` is added to each session's."""
+        dealer = Dealer(self._control, self._feed, cursors)
+        async with contextlib.aclosing(self._dealt_plans(dealer, metadata)) as plans:
+            await self._runner.run(plans)
+        return not dealer.is_outdated
+
+    async def _dealt_plans(self, dealer: Dealer, metadata: Mapping[str, Any]) -> AsyncGenerator[Plan, None]:
+        async with contextlib.aclosing(dealer.groups()) as groups:
+            async for name, environment, task in groups:
+                try:
+                    plan = _plan(name, environment, task, self._failures[environment.name])
+                    noted = {"metadata": {**plan.options.get("metadata", {}), **metadata}} if metadata else {}
+                    yield replace(plan, options={**plan.options, **noted})
+                except BaseException as error:  # The runner may not have got to it.
+                    await close(self._control, name, error)
+                    raise
+
+
+def _completed(
+    given: Environments, tasks: Tasks | None, group_size: int | None, score: Scorer | None, session: Mapping[str, Any]
+) -> list[Environment]:
+    """Copies of some environments, with a runner's arguments for what they leave out."""
+    listed = list(given) if isinstance(given, Iterable) else [given]
+    if tasks is not None or not listed or not all(isinstance(each, Environment) for each in listed):
+        raise TokentapeError("Give either an agent function and its tasks, or one or several Environments.")
+    name, times = Counter(each.name for each in listed).most_common(1)[0]
+    if times > 1:
+        raise TokentapeError(f"{times} environments have the name {name!r}. Give each its own.")
+    environments = list(map(copy.copy, listed))
+    for environment in environments:
+        environment.group_size = _checked(environment.group_size or group_size)
+        environment.score = environment.score or score
+        environment.session = {**session, **environment.session, "environment": environment.name}
+    return environments
+
+
+def _plan(name: str, environment: Environment, task: Any, failures: FailuresInARow | None = None) -> Plan:
+    options = settings_for(task, environment.session) | {"task": name_of(task, environment.session)}
+    agents = [environment.agent] * _checked(environment.group_size)
+    return Plan(name, agents, task, options, environment.score, failures)
+
+
+async def _plans(
+    agent: Agent,
+    tasks: Tasks | None,
+    group_size: int | None,
+    session: Mapping[str, Any],
+    score: Scorer | None,
+    failures: FailuresInARow | None = None,
+    feed: str | None = None,
+) -> AsyncGenerator[Plan, None]:
+    if tasks is None:
+        raise TokentapeError("An agent needs its tasks, as the next argument.")
+    agents = [agent] * _checked(group_size)
+    run_id, number = secrets.token_hex(6), 0
+    async for task in each_of(tasks):
+        yield Plan(f"{run_id}-{number}", agents, task, settings_for(task, session), score, failures, feed)
+        number += 1
+
+
+def _checked(group_size: int | None) -> int:
+    if not group_size or group_size < 1:
+        raise TokentapeError("group_size has to be at least 1.")
+    return group_size
