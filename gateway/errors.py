@@ -177,6 +177,20 @@ class WorkerUnavailable(GatewayError):
     code = "replica_unavailable"
 
 
+class HelperFailed(GatewayError):
+    """A helper's own server gave no reply."""
+
+    status: ClassVar[int] = 502
+    code = "helper_failed"
+    reason = Reason.HELPER_FAILED
+
+
+class HelperRefused(HelperFailed):
+    """It found fault with the request, so a retry is of no use."""
+
+    status = 400
+
+
 class EngineError(GatewayError):
     """An engine failed to sample a reply."""
 

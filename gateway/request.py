@@ -62,7 +62,9 @@ class Request:
     """The files that the store doesn't have yet. They stay in memory for as long as a request holds them."""
 
     model: str | None = None
-    """The name that the harness asked for. It picks no model, and only tells a helper from the policy."""
+    """The name that the harness asked for. It only tells a helper from the policy."""
+    helper: str | None = None
+    """That name, if it is a `--helper`, whose own server is to answer."""
     id_prefix: str | None = None
     """What the harness's API puts before the id of a reply."""
     purpose: Purpose | None = None

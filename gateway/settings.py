@@ -26,6 +26,17 @@ MAX_RUNNING_TURNS = 10_000
 LONGEST_HOLD = 240.0  # Harnesses that state no timeout give up after 300 seconds, or later.
 
 _HEADER_NAME = r"[A-Za-z0-9_-]+"
+_HELPER_KEY = "TOKENTAPE_HELPER_KEY_"
+
+
+def helper_key_variable(name: str) -> str:
+    """The environment variable that holds a helper's key."""
+    return _HELPER_KEY + re.sub("[^A-Z0-9]", "_", name.upper())
+
+
+def helper_keys_from_environment() -> dict[str, str]:
+    """Every helper's key, by the name of its variable."""
+    return {name: key for name, key in os.environ.items() if name.startswith(_HELPER_KEY)}
 
 
 @dataclass(frozen=True, slots=True)
@@ -72,6 +83,15 @@ class GatewaySettings:
         Flag("The URL of SGLang or vLLM; repeat it for a pool. By default: the embedded engine.", name="engine"),
     ] = ()
     backend: Annotated[str | None, Flag("sglang or vllm. By default the engine is asked.")] = None
+    helpers: Annotated[
+        tuple[str, ...],
+        Flag(
+            "NAME=URL: an OpenAI-compatible server that answers for the model NAME, which is never trained. "
+            "Repeatable. Its key is read from TOKENTAPE_HELPER_KEY_<NAME>.",
+            name="helper",
+        ),
+    ] = ()
+    helper_keys: dict[str, str] = field(default_factory=helper_keys_from_environment, repr=False)
 
     store: Annotated[Path, Flag("The folder to record into.")] = STORE
     shard: Annotated[
@@ -148,6 +168,11 @@ class GatewaySettings:
         """Whether this is a front, which starts other gateways to serve the turns."""
         return self.workers > 1 or self.ray
 
+    @property
+    def helper_urls(self) -> dict[str, str]:
+        """The address of each helper, by the name of its model."""
+        return dict(helper.split("=", 1) for helper in self.helpers)
+
     @classmethod
     def from_flags(cls, flags: Mapping[str, Any]) -> Self:
         """Make settings from what a user gave on the command line, in the environment or to `Recorder.embedded`.
@@ -179,6 +204,7 @@ class GatewaySettings:
         check_admin_key(self.host, self.admin_key)
         self._check_session_header()
         self._check_engines()
+        self._check_helpers()
         self._check_workers()
         self._check_session_defaults()
 
@@ -210,6 +236,20 @@ class GatewaySettings:
             raise SetupError("--backend says what kind of server --engine is. Give both, or neither.")
         if self.engines and (self.device or self.dtype or self.seed is not None):
             raise SetupError("--device, --dtype and --seed are for the embedded engine, which --engine replaces.")
+
+    def _check_helpers(self) -> None:
+        """No error repeats an address, which may hold a key."""
+        if not all(re.fullmatch(r"[^=\s]+=https?://[^@?#\s]+", helper) for helper in self.helpers):
+            raise InvalidFlag(
+                "--helper is NAME=URL, such as judge=http://127.0.0.1:8001/v1, with no password or query. "
+                f"Its key goes into {_HELPER_KEY}<NAME>."
+            )
+        if len(self.helper_urls) < len(self.helpers):
+            raise SetupError("Two --helper have the same name.")
+        if self.model in self.helper_urls:
+            raise SetupError(f"The --helper {self.model} would answer for the policy too. Serve it under another name.")
+        for name, key in self.helper_keys.items():
+            check_key(key, name)
 
     def _check_workers(self) -> None:
         if not self.has_workers:
@@ -267,6 +307,8 @@ class Setting:
             return json_object(value, self.spelling)
         if self.is_repeatable and isinstance(value, str):
             return value.split()
+        if self.is_repeatable and isinstance(value, Mapping):
+            return [f"{name}={each}" for name, each in value.items()]
         if self.is_repeatable and value is None:
             return ()
         if self.type == str | None and isinstance(value, os.PathLike):

@@ -51,6 +51,7 @@ class Cause(StrEnum):
         CACHE: The scheduler holds it until a prefix cache has room for its session.
         PAUSE: The trainer has paused the gateway.
         OUTAGE: No engine can serve, its call was lost on one that went away, or the gateway itself is away.
+        HELPER: A helper's own server is working on it.
         SILENCE: No call came back for anyone, as when a trainer pauses its engines without telling the gateway.
     """
 
@@ -61,10 +62,11 @@ class Cause(StrEnum):
     CACHE = auto()
     PAUSE = auto()
     OUTAGE = auto()
+    HELPER = auto()
     SILENCE = auto()
 
 
-HOLDS = (Cause.QUEUE, Cause.CACHE, Cause.PAUSE, Cause.OUTAGE)
+HOLDS = (Cause.QUEUE, Cause.CACHE, Cause.PAUSE, Cause.OUTAGE, Cause.HELPER)
 """The waits that are certainly not the policy's doing. No time limit is charged for them."""
 
 

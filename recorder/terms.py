@@ -58,6 +58,7 @@ class Reason(StrEnum):
 
     HANG_UP_WHILE_HELD = auto()
     ENGINE_FAILED = auto()
+    HELPER_FAILED = auto()
     BAD_EVIDENCE = auto()
     GATEWAY_FAILED = auto()
     GATEWAY_CRASHED = auto()

@@ -64,8 +64,8 @@ class Tree:
         return self._children.get(parent.id if parent else None, ())
 
     def roots(self, of_helpers: bool) -> list[Turn]:
-        """The roots of the helpers' streams, or of the policy's. No stream has turns of both."""
-        return [root for root in self.children(None) if root.is_helpers == of_helpers]
+        """The roots with ids of the helpers' streams, or of the policy's. No stream has turns of both."""
+        return [root for root in self.children(None) if root.is_helpers == of_helpers and not root.helper]
 
     def path(self, leaf: Turn | None) -> list[Turn]:
         """The turns from a root down to `leaf`."""

@@ -197,6 +197,11 @@ class Turn:
         return self.request.purpose is Purpose.HELPER
 
     @property
+    def helper(self) -> str | None:
+        """The `--helper` whose own server answered, if one did. Such a turn has its text, and no ids."""
+        return self.provenance.get("helper")
+
+    @property
     def is_inherited(self) -> bool:
         """Whether it is a copy from the session that this one was started from. Here it is only context."""
         return "inherited_from" in self.provenance

@@ -203,7 +203,7 @@ async def _serving_turns(
     """Serve the model routes in front of an app's."""
     app.state.body_budget = BodyBudget(settings.max_body_mib << 20)
     routes = ModelRoutes(worker.policy, worker.sessions, settings, app.state.body_budget)
-    async with serving(routes.in_front_of(app), listener, settings.drain_timeout):
+    async with contextlib.aclosing(routes.helpers), serving(routes.in_front_of(app), listener, settings.drain_timeout):
         try:
             yield
         finally:

@@ -1,8 +1,9 @@
 """Sends a turn's reply, whole or as events, and finds out whether the harness was still there to get it."""
 
 import asyncio
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Callable, Coroutine
 from contextlib import asynccontextmanager
+from typing import Any
 
 import msgspec
 from starlette.requests import ClientDisconnect
@@ -16,8 +17,9 @@ from gateway.request import Reply
 from gateway.sessions.open_session import OpenSession
 from gateway.templates.parsers.base import Delta
 from gateway.turn.exchange import Exchange
-from gateway.turn.steps import take_turn
 from recorder.terms import Reason
+
+TakeTurn = Callable[[OpenSession, Exchange], Coroutine[Any, Any, Reply]]
 
 _EVENT_STREAM = [(b"content-type", b"text/event-stream"), (b"cache-control", b"no-cache")]
 
@@ -65,9 +67,9 @@ class Delivery:
     """
 
     def __init__(
-        self, policy: Policy, session: OpenSession, exchange: Exchange, api: Translation, keep_alive: float
+        self, take_turn: TakeTurn, session: OpenSession, exchange: Exchange, api: Translation, keep_alive: float
     ) -> None:
-        self._policy = policy
+        self._take_turn = take_turn
         self._session = session
         self._api = api
         self._keep_alive = keep_alive if api.request.stream else None
@@ -80,7 +82,7 @@ class Delivery:
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         exchange = self._exchange
         del self._exchange  # It is about to refer back to this, and a circle would keep the request in memory.
-        turn = exchange.start(self._api.request, self._on_delta, take_turn(self._policy, self._session, exchange))
+        turn = exchange.start(self._api.request, self._on_delta, self._take_turn(self._session, exchange))
         hang_up = asyncio.create_task(_hang_up(receive))
         try:
             await self._stream_until_done(exchange, turn, hang_up, send)

@@ -5,7 +5,7 @@ import secrets
 import time
 from collections.abc import Awaitable, Callable, Iterator
 from contextlib import ExitStack, contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from datetime import UTC, datetime
 from functools import partial
 from weakref import WeakKeyDictionary
@@ -39,9 +39,10 @@ from gateway.sessions.open_session import OpenSession
 from gateway.sessions.registry import SessionRegistry
 from gateway.settings import GatewaySettings
 from gateway.turn.compaction import render_or_fork
+from gateway.turn.helpers import Helpers
 from gateway.turn.images import roles_with_images
 from gateway.turn.overrides import PassedOver
-from gateway.turn.steps import empty_reply, recorded_reply
+from gateway.turn.steps import empty_reply, recorded_reply, take_turn
 from recorder.errors import StoreError
 from recorder.requests import Kind, RequestRecord
 from recorder.terms import Purpose
@@ -70,7 +71,8 @@ class ModelRoutes:
         self._policy = policy
         self._sessions = sessions
         self._settings = settings
-        self._intake = Intake(policy, budget.largest_body)
+        self.helpers = Helpers(settings)
+        self._intake = Intake(policy, self.helpers, budget.largest_body)
         self._admission = Admission(budget)
         self._started_at = datetime.now(UTC).replace(microsecond=0)
         sessions.metrics.running_turns.set_function(lambda: self._admission.running)
@@ -122,7 +124,8 @@ class ModelRoutes:
         if translation.request.is_prewarm:
             exchange.discard()
             return await self._prewarm(session, translation)
-        return Delivery(policy, session, exchange, translation, self._settings.keep_alive)
+        answer = self.helpers.take_turn if translation.request.helper else partial(take_turn, policy)
+        return Delivery(answer, session, exchange, translation, self._settings.keep_alive)
 
     async def _count_tokens(
         self, api: type[Translation], session: OpenSession, http: Request, admitted: ExitStack
@@ -144,7 +147,7 @@ class ModelRoutes:
         return Response(events, media_type="text/event-stream")
 
     async def _prompt_length(self, session: OpenSession, translation: Translation) -> int:
-        request, policy = translation.request, self._policy_of(session)
+        request, policy = replace(translation.request, helper=None), self._policy_of(session)
         await policy.require_engine()
         match = session.match(request)
         _, prompt = await render_or_fork(policy, session, match, session.template_inputs(request))
@@ -227,7 +230,8 @@ class _Raw:
 class Intake:
     """Reads and decodes the bodies of model routes."""
 
-    def __init__(self, policy: Policy, largest_body: int) -> None:
+    def __init__(self, policy: Policy, helpers: Helpers, largest_body: int) -> None:
+        self._helpers = helpers
         self._policy = policy
         self._largest_body = largest_body
         self._readers: WeakKeyDictionary[OpenSession, BodyReader] = WeakKeyDictionary()
@@ -240,7 +244,7 @@ class Intake:
     ) -> Translation:
         """Translate a request. Its body is let go, and from then on `claim` holds only what the translation keeps."""
         body = await read_within(claim, http, self._largest_body)
-        if session.model_names.is_helpers(body):
+        if session.model_names.is_helpers(body, self._helpers.urls):
             record.kind = Kind.HELPER
         if record.waits:
             await require_caller(http)
@@ -253,8 +257,11 @@ class Intake:
         if session not in self._readers:
             self._readers[session] = BodyReader(session.tree)
         translation = api(body, self._readers[session])
-        translation.request = session.model_names.label(with_hints(translation.request, http.headers))
-        translation.request = self._passed_over.settle(translation.request, session.options.template_args)
+        translation.request = session.model_names.label(
+            self._helpers.label(with_hints(translation.request, http.headers))
+        )
+        if not translation.request.helper:
+            translation.request = self._passed_over.settle(translation.request, session.options.template_args)
         if has_attachments(translation.request):
             await self._read_images(translation, session, claim, len(body))
             return translation

@@ -202,5 +202,5 @@ def _digest(request: Request, match: Match) -> str:
     if request.prefilled or request.template_args:  # Without these, it is the digest that earlier releases recorded.
         wishes += [request.prefilled, request.template_args]
     if request.is_helpers:
-        wishes.append(request.purpose)
+        wishes.append(request.helper or request.purpose)
     return hashlib.blake2b(msgspec.json.encode((history, match.new, wishes)), digest_size=12).hexdigest()

@@ -1,6 +1,7 @@
 """Whose request it is: a helper's by its `model`, the harness's by what it knows of the session, or else a stray."""
 
 import logging
+from collections.abc import Collection
 from contextlib import suppress
 from dataclasses import replace
 
@@ -46,17 +47,20 @@ class ModelNames:
 
     def label(self, request: Request) -> Request:
         """The request, with the purpose `helper` if it isn't for the policy."""
+        if request.helper:
+            return request
         if self._policy_models is None:
             self._warn_of_several(request.model)
         elif request.model not in self._policy_models:
             return replace(request, purpose=Purpose.HELPER, is_compaction=False)
         return request
 
-    def is_helpers(self, body: bytes) -> bool:
+    def is_helpers(self, body: bytes, helpers: Collection[str]) -> bool:
         """Whether a body names a helper's model. This can be told of one that is invalid in other ways."""
-        if self._policy_models is not None:
+        if helpers or self._policy_models:
             with suppress(ValueError, RecursionError):
-                return msgspec.json.decode(body, type=_Named).model not in self._policy_models
+                name = msgspec.json.decode(body, type=_Named).model
+                return name in helpers or name not in (self._policy_models or [name])
         return False
 
     def _warn_of_several(self, name: str | None) -> None:

@@ -259,7 +259,8 @@ def same_tools(recorded: Sequence[Tool], offered: Sequence[Tool]) -> bool:
 
 def _may_begin(request: Request, root: Turn) -> bool:
     """Whether a request may continue a root's streams: it has to come from the same side, and offer the same tools."""
-    return root.is_helpers == request.is_helpers and same_tools(root.context.tools, request.tools)
+    is_same_side = (root.is_helpers, root.helper) == (request.is_helpers, request.helper)
+    return is_same_side and same_tools(root.context.tools, request.tools)
 
 
 def _conversation(tree: Tree, request: Request) -> tuple[Message, ...]:

@@ -77,7 +77,7 @@ class Exchange:
     def header(self) -> ReplyHeader:
         """What a stream's first event says of the reply. It is known once the request has been matched."""
         assert self._attempt
-        name = self._policy.model.files.name
+        name = self.request.helper or self._policy.model.files.name
         return ReplyHeader(self._attempt.mark.id, name, int(self._attempt.created_at), self._session.sampling)
 
     @property

@@ -10,7 +10,7 @@ from typing import Annotated, Any, Literal
 from typer import Argument, Context, Exit, Option
 
 from gateway.errors import InvalidFlag
-from gateway.settings import HOST, PORT, STORE, json_object
+from gateway.settings import HOST, PORT, STORE, helper_keys_from_environment, json_object
 from tokentape.terminal import whole_numbers
 
 _LOGS = Path("tokentape-logs")
@@ -29,6 +29,7 @@ _NEEDS = {
     "harbor_config": ("harbor",),
     "harbor_reward": ("harbor",),
     "engine": ("model",),
+    "helper": ("model",),
     "store": ("model",),
 }
 """For each flag, those of which one has to be given with it."""
@@ -99,6 +100,9 @@ def run(
     engine: Annotated[
         list[str] | None, Option(help="With --model: SGLang or vLLM. Repeatable. By default: the embedded engine.")
     ] = None,
+    helper: Annotated[
+        list[str] | None, Option(metavar="NAME=URL", help="With --model: a judge's or a user's own server. Repeatable.")
+    ] = None,
     store: Annotated[Path, Option(envvar="TOKENTAPE_STORE", help="With --model: the folder to record into.")] = STORE,
 ) -> None:
     """Run and score a harness in a group of sessions, or in a group for each task of a dataset.
@@ -131,7 +135,9 @@ def run(
         ),
         is_in_place=in_place or not (workspace or tasks or n > 1),
         abort_on_exit=whole_numbers(abort_on_exit, "--abort-on-exit"),
-        keys=list(filter(None, [admin_key, os.environ.get("TOKENTAPE_ENGINE_KEY")])),
+        keys=list(
+            filter(None, [admin_key, os.environ.get("TOKENTAPE_ENGINE_KEY"), *helper_keys_from_environment().values()])
+        ),
         log_folder=log_folder if name else None,
     )
     with ExitStack() as stack:
@@ -145,7 +151,7 @@ def run(
         if name:
             stack.enter_context(sole_run(log_folder))
         plan = Run(
-            recorder=runs_recorder(url, admin_key, model, engine, store),
+            recorder=runs_recorder(url, admin_key, model=model, engine=engine, helper=helper, store=store),
             name=name or group,
             group_size=n,
             jobs=jobs,

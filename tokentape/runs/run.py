@@ -12,6 +12,7 @@ from collections.abc import AsyncIterator, Awaitable, Callable, Iterable, Iterat
 from dataclasses import dataclass, field, replace
 from functools import partial
 from pathlib import Path
+from typing import Any
 
 from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeRemainingColumn
@@ -113,13 +114,11 @@ class RunProgress:
         return f"mean reward {shown('reward', mean)}, {self._outcomes[Outcome.ABORTED]:,} aborted"
 
 
-def runs_recorder(
-    url: str, admin_key: str | None, model: str | None, engines: list[str] | None, store: Path
-) -> Recorder:
-    """The gateway at `url` or, if there is a `model`, one that the run starts. The arguments are the run's flags."""
-    if not model:
+def runs_recorder(url: str, admin_key: str | None, **given: Any) -> Recorder:
+    """The gateway at `url` or, if a `model` is given, one that the run starts. The arguments are the run's flags."""
+    if not given["model"]:
         return Recorder(Control(url, admin_key, timeout=_CONTROL_TIMEOUT, waits_for_start=False))
-    given: Json = {"model": model, "store": store, "engine": engines, "admin_key": admin_key}
+    given["admin_key"] = admin_key
     flags = flags_from_environment() | {name: flag for name, flag in given.items() if flag}
     recorder = Recorder.embedded(**flags)
     logging.getLogger("tokentape").setLevel(logging.WARNING)  # It would log a line for each session.

@@ -57,6 +57,8 @@ class IdChecker:
     def add_session(self, record: SessionRecord, tree: Tree) -> None:
         """Check every turn that was sampled in a session, whether or not it is trained."""
         for turn in tree.sampled():
+            if turn.helper:
+                continue
             path = tree.path(turn)
             self._counts["turns"] += 1
             problems = [self._against_the_template(record, path), self._against_the_digest(path)]
