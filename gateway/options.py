@@ -286,6 +286,7 @@ class Finish(Scoring):
     `out_of_time` says that the limit was reached on the session's own clock, so that no hold can be to blame.
     `timed_out` says that the agent's error was a timeout of its own, of which its SDK knew nothing.
     With `only_scores`, a session that is still open is left so, and the call is refused.
+    With `dry_run`, its requests are ended and its verdict is given, but it stays open.
     """
 
     outcome: Literal["completed", "truncated", "aborted"] | None = None
@@ -298,6 +299,7 @@ class Finish(Scoring):
     out_of_time: bool = False
     timed_out: bool = False
     only_scores: bool = False
+    dry_run: bool = False
 
 
 def explain(problems: Iterable[Mapping[str, Any]]) -> str:

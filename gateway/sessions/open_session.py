@@ -297,6 +297,9 @@ class OpenSession:
                 self.record = outcome.judge(structs.replace(before, evidence=evidence), finish, self.tree)
             else:
                 self.record = outcome.amend(before, finish, self.tree)
+            if finish.dry_run:
+                judged, self.record = self.record, before
+                return judged
             try:
                 # Deliveries are written again, in case the disk was full when they were first recorded.
                 await self._save(deliveries=self.tree.delivered)

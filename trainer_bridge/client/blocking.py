@@ -3,7 +3,7 @@
 import math
 import os
 from collections.abc import Iterator, Mapping
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from typing import TYPE_CHECKING, Any, Self
 
 from gateway.runtime.threads import LoopThread
@@ -11,7 +11,7 @@ from recorder.groups import Estimator
 from recorder.terms import DEFAULT_POLICY
 from recorder.trajectory import Trajectory
 from trainer_bridge.client.control import ClockKind, ListedSession, with_clock
-from trainer_bridge.client.episode import Episode, PolicyErrors, Session
+from trainer_bridge.client.episode import Episode, OtherPolicies, PolicyErrors, Session, other_settings
 from trainer_bridge.client.feed import Feed, FeedBatch, OnStale, OpenGroup, begin, close
 from trainer_bridge.client.recorder import Recorder, control_of
 from trainer_bridge.groups import RewardFunction
@@ -147,6 +147,7 @@ class BlockingRecorder:
         limit_reward: float | None = 0.0,
         policy_errors: PolicyErrors = (),
         retry: bool = False,
+        other_policies: OtherPolicies = (),
         **options: Any,
     ) -> Iterator[Session]:
         """Open a session for one episode. It ends with the block, by the rules of `Recorder.session`.
@@ -161,10 +162,13 @@ class BlockingRecorder:
             policy_errors: Exceptions that are the policy's fault, as classes or as names like `builtins:KeyError`.
             retry: Whether you will open another session if this one is aborted. Its place in a group of a declared
                 size is then kept, and `session.trajectory.retried` is true.
+            other_policies: Names of further policies that play in the episode, each in a session that
+                `session.of_policy` gives. Or, for each name, the settings in which its session differs, such as
+                `adapter` and `limit_reward`, and a `feed` to wait for. Its group is named `GROUP/POLICY`.
             **options: The fields of `POST /sessions`, such as `sampling` and `metadata`.
         """
         control = control_of(self._recorder)
-        options = with_clock({"group": group, **options}, clock)
+        options = with_clock({"group": group, "other_policies": other_policies, **options}, clock)
         episode = Episode(control, options, time_limit, limit_reward, policy_errors, retry)
         session = self._thread.run(episode.open())
         try:
@@ -188,14 +192,17 @@ class BlockingRecorder:
             size: How many members the group will have.
             name: Its name, which no other group in the store may have. By default it is random.
             feed: The name of a feed. Wait before beginning, while that feed's `ahead` groups are begun and not
-                committed. Every feed gets the group, whichever is named.
+                committed. Every feed of its policy gets the group, whichever is named.
             **options: Arguments of `session` for every member, such as `task`, `split` and `sampling`.
         """
         control = control_of(self._recorder)
         group: OpenGroup[AbstractContextManager[Session]] = OpenGroup(name, size, options, self.session)
         self._thread.run(begin(control, {"name": group.name, "size": size}, feed, options))
         try:
-            yield group
+            with ExitStack() as others:
+                for settings in other_settings({**options, "group": group.name}).values():
+                    others.enter_context(self.group(size, name=settings.pop("group"), **settings))
+                yield group
         except BaseException as error:
             self._thread.run(close(control, group.name, error))
             raise

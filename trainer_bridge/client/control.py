@@ -186,10 +186,11 @@ class Control:
         finally:
             self._heartbeat.let_go(("group", name))
 
-    async def clock(self, session_id: str) -> ClockReading:
-        """Ask how much time a session isn't charged for."""
-        clock = await self.json(f"/sessions/{session_id}/clock")
-        return ClockReading(clock["uncharged_seconds"], clock["is_stopped"], clock.get("last_fault"))
+    async def clock(self, *session_ids: str) -> ClockReading:
+        """Ask how much time an episode isn't charged for. What each of its sessions is spared adds up."""
+        clocks = [await self.json(f"/sessions/{session_id}/clock") for session_id in session_ids]
+        seconds = sum(clock["uncharged_seconds"] for clock in clocks)
+        return ClockReading(seconds, any(clock["is_stopped"] for clock in clocks), clocks[0].get("last_fault"))
 
     async def is_uninterrupted(self, session_id: str) -> bool:
         """Ask, just once, whether the gateway has been there ever since a session's last request."""
@@ -370,23 +371,23 @@ class Heartbeat:
             return bool(self._open)
 
 
-async def wait_for_time_limit(control: Control, session_id: str, seconds: float) -> None:
-    """Return when a session has been charged `seconds` from now on. The gateway says which time isn't charged.
+async def wait_for_time_limit(control: Control, session_id: str, seconds: float, *other_ids: str) -> None:
+    """Return when an episode has been charged `seconds` from now on. The gateway says which time isn't charged.
 
     Stopping the agent and finishing the session are left to the caller. A gateway that is gone for longer than a
     restart takes raises `ControlError`.
     """
     seconds_left = seconds
-    clock = await control.clock(session_id)
+    clock = await control.clock(session_id, *other_ids)
     while seconds_left > 0:
         earlier = clock
         began = time.monotonic()
         await asyncio.sleep(max(seconds_left, _STOPPED_SECONDS) if clock.is_stopped else seconds_left)
         slept = time.monotonic() - began
-        clock = await control.clock(session_id)
+        clock = await control.clock(session_id, *other_ids)
         uncharged = clock.uncharged_seconds - earlier.uncharged_seconds
         # The wait for the gateway's answer is never charged, even if the gateway doesn't know that it was away.
-        seconds_left -= min(slept, time.monotonic() - began - uncharged)
+        seconds_left -= min(slept, max(0.0, time.monotonic() - began - uncharged))
 
 
 @dataclass(frozen=True, slots=True)

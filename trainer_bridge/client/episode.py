@@ -4,15 +4,17 @@ import asyncio
 import contextlib
 import logging
 import math
+import secrets
 from collections.abc import Awaitable, Callable, Coroutine, Iterable, Iterator, Mapping
 from contextvars import ContextVar
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any, TypeGuard
 
 from gateway.options import Signals
 from recorder.errors import TokentapeError
 from recorder.groups import LARGEST_REWARD
-from recorder.terms import Outcome
+from recorder.terms import DEFAULT_POLICY, Outcome, Reason
 from recorder.trajectory import Trajectory
 from trainer_bridge.client.control import TIME_LIMIT, Control, Json, NotFound, Unacceptable, wait_for_time_limit
 from trainer_bridge.client.names import resolve
@@ -34,6 +36,11 @@ _FRAMEWORKS_ERRORS = {
 """The classes with which frameworks give up on a policy. They are known by name, so that none has to be imported."""
 
 _LONGEST_REASON = 200
+_NOT_INHERITED = ("id", "adapter", "start_from", "wait_for_room", "other_policies")
+_SAYS_HOW_IT_ENDED = ("agent_failed", "timed_out", "out_of_time", "agent_ended_first")
+
+OtherPolicies = Iterable[str] | Mapping[str, Mapping[str, Any]]
+"""The names of the policies that an episode spans besides its own, or for each name its settings."""
 
 _episodes: dict[str, "Episode"] = {}
 """Each open session's episode, by its key. A Session holds only data, so that it can go to another process."""
@@ -71,6 +78,7 @@ class Session:
     context_length: int | None = None
     _abort_reason: str | None = field(default=None, init=False, repr=False)
     _limit: str | None = field(default=None, init=False, repr=False)
+    _by_policy: "dict[str, Session]" = field(default_factory=dict, init=False, repr=False, compare=False)
     _is_sent: bool = field(default=False, init=False, repr=False)
 
     def __setattr__(self, name: str, value: Any) -> None:
@@ -87,6 +95,16 @@ class Session:
         if self._trajectory is None:
             raise TokentapeError(f"Session {self.id} has no trajectory yet. It arrives when the `with` block ends.")
         return self._trajectory
+
+    def of_policy(self, name: str) -> "Session":
+        """The episode's session of one of its `other_policies`. Give it to that policy's agent, and set its `reward`.
+
+        Args:
+            name: The policy's.
+        """
+        if name not in self._by_policy:
+            raise TokentapeError(f"The episode has no session of the policy {name!r}. List it in other_policies.")
+        return self._by_policy[name]
 
     def abort(self, reason: str) -> None:
         """Say that something failed which isn't the policy's doing, such as a sandbox or a verifier. Then return.
@@ -119,12 +137,27 @@ def episode_of(session: Session) -> "Episode":
     return _episodes[session.api_key]
 
 
+def other_settings(options: Mapping[str, Any]) -> dict[str, Json]:
+    """For each of an episode's `other_policies`, the arguments of its session, and perhaps the `feed` of its group."""
+    given = options.get("other_policies") or {}
+    if not isinstance(given, Mapping):
+        given = {name: {} for name in ([given] if isinstance(given, str) else given)}
+    if (own := options.get("policy", DEFAULT_POLICY)) in given:
+        raise TokentapeError(f"other_policies has {own}, which is the session's own policy.")
+    shared = {name: value for name, value in options.items() if name not in _NOT_INHERITED}
+    group = options.get("group")
+    return {
+        name: {**shared, **own, "policy": name, "group": group and f"{group}/{name}"} for name, own in given.items()
+    }
+
+
 class Episode:
-    """Takes one session from its creation to its trajectory. `Recorder.session` describes the arguments.
+    """Takes a session from its creation to its trajectory. `Recorder.session` describes the arguments.
 
     They may come from a trainer's YAML, so they are checked here, before an episode is spent on a mistake.
 
     A session that is opened inside another's block is part of the same episode, so a limit that ends one ends both.
+    Those of its `other_policies` are opened and finished with it, and share its clock and its aborts too.
 
     Attributes:
         is_lost: The gateway no longer had the session when it was to be finished or downloaded.
@@ -145,7 +178,10 @@ class Episode:
         self.is_lost = False
         self.is_downloaded = False
         self._control = control
-        self._options = options
+        self._options = {name: value for name, value in options.items() if name != "other_policies"}
+        self._other_settings = other_settings(options)
+        self._others: dict[str, Session] = {}
+        self._are_others_open = True
         self._time_limit = time_limit
         self._limit_reward = limit_reward
         self._policy_errors = _exception_classes(policy_errors)
@@ -164,15 +200,42 @@ class Episode:
 
     async def open(self, on_time_limit: Callable[[], object] = lambda: None) -> Session:
         """Create the session and start its clock. `on_time_limit` is called to interrupt an agent that runs out."""
-        created = await self._control.create_session(self._options)
         self.loop = asyncio.get_running_loop()
-        self._session = Session(created["id"], created["base_url"], created["api_key"])
-        self._session.context_length = created.get("context_length")
-        _episodes[self._session.api_key] = self
+        shared = {"episode": secrets.token_hex(12)} if self._other_settings else {}
+        self._session = await self._create(self._options, shared)
+        try:
+            for name, settings in self._other_settings.items():
+                self._others[name] = await self._create(settings, shared, left_out=("feed", "limit_reward"))
+        except BaseException:
+            with contextlib.suppress(TokentapeError):
+                await self._finish({"interrupted": True}, is_brief=True)
+            raise
+        for session in self._sessions:
+            session._by_policy = (
+                {self._options.get("policy", DEFAULT_POLICY): self._session, **self._others} if shared else {}
+            )
+            _episodes[session.api_key] = self
         if self._time_limit is not None:
             self._on_time_limit = on_time_limit
             self._watching = asyncio.create_task(self._watch())
         return self._session
+
+    @property
+    def _sessions(self) -> list[Session]:
+        return [self._session, *self._others.values()]
+
+    @property
+    def _abort_reason(self) -> str | None:
+        return next((each._abort_reason for each in self._sessions if each._abort_reason is not None), None)
+
+    async def _create(self, settings: Json, metadata: Json, left_out: Iterable[str] = ()) -> Session:
+        options = {name: value for name, value in settings.items() if name not in left_out}
+        if metadata:
+            options["metadata"] = {**options.get("metadata", {}), **metadata}
+        created = await self._control.create_session(options)
+        return Session(
+            created["id"], created["base_url"], created["api_key"], context_length=created.get("context_length")
+        )
 
     @contextlib.contextmanager
     def block(self) -> Iterator[None]:
@@ -209,7 +272,7 @@ class Episode:
         """
         self._is_out_of_time = True
         out_of_time = {"hit_limit": True, "out_of_time": True, "reason": TIME_LIMIT}
-        self._aborted_in_time = self._session._abort_reason is not None
+        self._aborted_in_time = self._abort_reason is not None
         await self._finish(self._verdict(TIME_LIMIT) if self._aborted_in_time else out_of_time)
 
     async def note_agents_end(self) -> None:
@@ -218,7 +281,7 @@ class Episode:
         if self._watching and not self._is_out_of_time and self._session.api_key in _episodes:
             self._watching.cancel()
             self._watching = asyncio.create_task(self._watch())
-        self._agent_ended_first = await self._control.is_uninterrupted(self._session.id)
+        self._agent_ended_first = all([await self._control.is_uninterrupted(each.id) for each in self._sessions])
 
     def leave_to_gateway(self, failure: str) -> None:
         """Say that the agent failed, without raising. It counts only if the gateway saw the policy bring that about."""
@@ -237,7 +300,8 @@ class Episode:
 
         Returns True if the error only meant that the policy ran into a limit, so that it is to go no further.
         """
-        _episodes.pop(self._session.api_key, None)
+        for session in self._sessions:
+            _episodes.pop(session.api_key, None)
         if self._watching:
             self._watching.cancel()
         if self._clock_failure and not _is_interruption(error):
@@ -263,10 +327,14 @@ class Episode:
                 limit = await self._report_failure(error)
             if limit or not error:
                 verdict = self._verdict(limit)
-                signals = {name: getattr(self._session, name) for name in Signals.model_fields}
+                signals = _signals_of(self._session)
                 await send_score(self._control, self._session.id, lambda some: self._finish(verdict | some), signals)
-            self._session._trajectory = await self._control.trajectory(self._session.id)
-            self._session._is_sent = self.is_downloaded = True
+                for name, other in self._others.items():
+                    await self._score_other(name, other, is_limited=bool(limit or other._limit or self._session._limit))
+            for session in self._sessions:
+                session._trajectory = await self._control.trajectory(session.id)
+                session._is_sent = True
+            self.is_downloaded = True
         except Exception as failure:
             self.is_lost = isinstance(failure, NotFound)
             if error is None or _is_absorbed(error, limit):
@@ -287,7 +355,7 @@ class Episode:
             return TIME_LIMIT
         if error:
             return self._policy_error_behind(error)
-        if self._session.reward is None and self._session._abort_reason is None:
+        if self._session.reward is None and self._abort_reason is None:
             return self._inner_limit  # It skipped the code that would have set the reward.
         return None
 
@@ -334,18 +402,19 @@ class Episode:
 
     def _verdict(self, limit: str | None) -> Json:
         session = self._session
-        if session._abort_reason is not None and (self._aborted_in_time or not limit):
-            return {"outcome": "aborted", "reason": session._abort_reason}
+        if self._abort_reason is not None and (self._aborted_in_time or not limit):
+            return {"outcome": "aborted", "reason": self._abort_reason}
         verdict: Json = {"agent_failed": True, "reason": self._failure}
         if limit or self._failure is None:
             limit = limit or session._limit
             verdict = {"hit_limit": bool(limit), "reason": limit}
+        for each in self._sessions:
+            if each.reward is not None and not is_reward(each.reward):
+                log.error("Session %s has the reward %r, which can't be trained.", each.id, each.reward)
+                if not limit:
+                    return {"outcome": "aborted", "reason": "the reward is not a finite number"}
         if is_reward(session.reward):
             return verdict | {"reward": float(session.reward)}
-        if session.reward is not None:
-            log.error("Session %s has the reward %r, which can't be trained.", session.id, session.reward)
-            if not limit:
-                return {"outcome": "aborted", "reason": "the reward is not a finite number"}
         return verdict | {"reward": self._limit_reward if limit else None}
 
     async def _watch(self) -> None:
@@ -358,14 +427,63 @@ class Episode:
 
     async def _wait_for(self, seconds: float) -> None:
         try:
-            await wait_for_time_limit(self._control, self._session.id, seconds)
+            await wait_for_time_limit(
+                self._control, self._session.id, seconds, *(each.id for each in self._others.values())
+            )
         except TokentapeError as failure:
             self._clock_failure = failure  # That is no time limit, so it isn't scored, whatever the agent makes of it.
             raise
 
     async def _finish(self, verdict: Json, *, is_brief: bool = False) -> Json:
         verdict = verdict | {"retry": self._retry, "agent_ended_first": self._agent_ended_first}
-        return await self._control.finish_session(self._session.id, verdict, is_brief=is_brief)
+        if self._others and self._are_others_open and not (verdict.get("outcome") or verdict.get("interrupted")):
+            verdict = await self._with_what_others_met(verdict)
+        finished = await self._control.finish_session(self._session.id, verdict, is_brief=is_brief)
+        if self._are_others_open or verdict.get("interrupted"):
+            self._are_others_open = False
+            for other in self._others.values():
+                await self._control.finish_session(other.id, _following(verdict, finished, other), is_brief=is_brief)
+        return finished
+
+    async def _with_what_others_met(self, verdict: Json) -> Json:
+        """A fault that any session met aborts them all. Any policy's flaw may explain why the agent failed.
+
+        A policy that was never asked aborts only its own session, or the others would escape their scores.
+        """
+        asked = {name: verdict[name] for name in _SAYS_HOW_IT_ENDED if name in verdict} | {"dry_run": True}
+        judged = [await self._control.json(f"/sessions/{each.id}/finish", asked) for each in self._others.values()]
+        for each in judged:
+            if each["outcome"] == Outcome.ABORTED and each["reason"] not in (
+                Reason.NO_TRAINED_TOKENS,
+                Reason.AGENT_FAILED,
+            ):
+                return verdict | {"outcome": "aborted", "reason": each["reason"]}
+        for each in judged:
+            if each["outcome"] == Outcome.TRUNCATED and verdict.get("agent_failed"):
+                return verdict | {"agent_failed": False, "hit_limit": True, "reason": each["reason"]}
+        return verdict
+
+    async def _score_other(self, name: str, session: Session, is_limited: bool) -> None:
+        limit_reward = self._other_settings[name].get("limit_reward", self._limit_reward or 0.0)
+        reward = session.reward if is_reward(session.reward) else limit_reward if is_limited else None
+        await send_score(
+            self._control, session.id, partial(self._control.score, session.id, reward), _signals_of(session)
+        )
+
+
+def _following(verdict: Json, finished: Json, other: Session) -> Json:
+    """The finish of another policy's session, once the episode's own has been `finished` with `verdict`."""
+    if verdict.get("interrupted"):
+        return {"interrupted": True}
+    if finished["outcome"] == Outcome.ABORTED:
+        return {"outcome": "aborted", "reason": finished["reason"], "retry": verdict["retry"]}
+    is_ended_early = verdict.get("hit_limit") or verdict.get("agent_failed")
+    limit = finished["reason"] if is_ended_early else other._limit
+    return {"hit_limit": bool(limit), "reason": limit, "agent_ended_first": verdict["agent_ended_first"]}
+
+
+def _signals_of(session: Session) -> Json:
+    return {name: getattr(session, name) for name in Signals.model_fields}
 
 
 def _as_reason(text: str) -> str:

@@ -4,7 +4,7 @@ import asyncio
 import os
 import secrets
 from collections.abc import AsyncIterator, Callable, Hashable, Mapping
-from contextlib import AbstractAsyncContextManager, asynccontextmanager
+from contextlib import AbstractAsyncContextManager, AsyncExitStack, asynccontextmanager
 from typing import TYPE_CHECKING, Any, Self
 from weakref import WeakKeyDictionary
 
@@ -13,7 +13,7 @@ from recorder.errors import TokentapeError
 from recorder.terms import DEFAULT_POLICY
 from recorder.trajectory import Trajectory
 from trainer_bridge.client.control import ClockKind, Control, ListedSession, list_sessions, with_clock
-from trainer_bridge.client.episode import Episode, PolicyErrors, Session, plain_signals
+from trainer_bridge.client.episode import Episode, OtherPolicies, PolicyErrors, Session, other_settings, plain_signals
 from trainer_bridge.client.feed import Feed, OpenGroup, begin, close
 from trainer_bridge.client.names import resolve
 
@@ -88,6 +88,7 @@ class Recorder:
         limit_reward: float | None = 0.0,
         policy_errors: PolicyErrors = (),
         retry: bool = False,
+        other_policies: OtherPolicies = (),
         **options: Any,
     ) -> AsyncIterator[Session]:
         """Open a session for one episode. When the block ends, it is finished and its trajectory arrives.
@@ -108,9 +109,12 @@ class Recorder:
             policy_errors: Exceptions that are the policy's fault, as classes or as names like `builtins:KeyError`.
             retry: Whether you will open another session if this one is aborted. Its place in a group of a declared
                 size is then kept, and `session.trajectory.retried` is true.
+            other_policies: Names of further policies that play in the episode, each in a session that
+                `session.of_policy` gives. Or, for each name, the settings in which its session differs, such as
+                `adapter` and `limit_reward`, and a `feed` to wait for. Its group is named `GROUP/POLICY`.
             **options: The fields of `POST /sessions`, such as `sampling` and `metadata`.
         """
-        options = with_clock({"group": group, **options}, clock)
+        options = with_clock({"group": group, "other_policies": other_policies, **options}, clock)
         episode = Episode(self._control, options, time_limit, limit_reward, policy_errors, retry)
         deadline = asyncio.timeout(None)
         session = await episode.open(on_time_limit=lambda: deadline.reschedule(0))
@@ -136,13 +140,16 @@ class Recorder:
             size: How many members the group will have.
             name: Its name, which no other group in the store may have. By default it is random.
             feed: The name of a feed. Wait before beginning, while that feed's `ahead` groups are begun and not
-                committed. Every feed gets the group, whichever is named.
+                committed. Every feed of its policy gets the group, whichever is named.
             **options: Arguments of `session` for every member, such as `task`, `split` and `sampling`.
         """
         group: OpenGroup[AbstractAsyncContextManager[Session]] = OpenGroup(name, size, options, self.session)
         await begin(self._control, {"name": group.name, "size": size}, feed, options)
         try:
-            yield group
+            async with AsyncExitStack() as others:
+                for settings in other_settings({**options, "group": group.name}).values():
+                    await others.enter_async_context(self.group(size, name=settings.pop("group"), **settings))
+                yield group
         except BaseException as error:
             await close(self._control, group.name, error)
             raise
