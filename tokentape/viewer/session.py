@@ -138,6 +138,8 @@ def _first_token(path: list[Turn], chosen: Turn | None, at: int | None, is_follo
 
 def _turns_around(path: list[Turn], start: int, end: int) -> slice:
     """The turns that a page of tokens touches, and some on either side."""
+    if path[-1].helper:  # It has no tokens.
+        return slice(0, len(path))
     first = next(index for index, turn in enumerate(path) if turn.end > start)
     last = next(index for index, turn in enumerate(path) if turn.end >= end)
     return slice(max(0, first - _TURNS_AROUND), last + _TURNS_AROUND)
