@@ -5,12 +5,9 @@ Harnesses retry 409 and 5xx, so a model route uses those only for what a retry c
 
 from typing import ClassVar
 
+from recorder.errors import SetupError as SetupError
 from recorder.errors import TokentapeError
 from recorder.terms import Reason
-
-
-class SetupError(TokentapeError):
-    """The model, the engine or a setting doesn't let the gateway start."""
 
 
 class InvalidFlag(SetupError):

@@ -9,12 +9,12 @@ from gateway.backends.base import Backend
 from gateway.control.coordinator import Coordinator
 from gateway.policy.loading import load_policy
 from gateway.runtime.process import raise_the_file_limit
-from gateway.runtime.threads import ServerThread
 from gateway.server.app import Extension, running_gateway
 from gateway.settings import GatewaySettings
 from gateway.workers.front import running_front
 from gateway.workers.local import dismiss_orphans
 from recorder.terms import DEFAULT_POLICY
+from recorder.threads import ServerThread
 
 
 @contextlib.asynccontextmanager

@@ -4,21 +4,17 @@ import hashlib
 from collections.abc import Iterable, Mapping
 from typing import Annotated, Any, Literal, Self, get_args
 
-import msgspec
 from pydantic import (
-    BaseModel,
-    ConfigDict,
     Field,
     JsonValue,
     ValidationError,
-    ValidationInfo,
     field_validator,
     model_validator,
 )
 
 from gateway import limits
 from gateway.errors import InvalidRequest
-from recorder.groups import LARGEST_REWARD
+from recorder.scoring import Name, Scoring, StrictModel
 from recorder.terms import DEFAULT_POLICY, Split
 
 SESSION_ID = r"^[A-Za-z0-9][A-Za-z0-9._-]{0,127}$"
@@ -39,16 +35,8 @@ _ALSO_FOR_HELPERS = {"adapter", "delivery", "loop_guard", "max_resumes", "templa
 
 _StopString = Annotated[str, Field(min_length=1, max_length=limits.STOP_STRING_CHARACTERS)]
 _TokenId = Annotated[int, Field(ge=0)]
-Reward = Annotated[float, Field(strict=True, ge=-LARGEST_REWARD, le=LARGEST_REWARD)]
-_Name = Annotated[str, Field(min_length=1, max_length=256)]
 PolicyName = Annotated[str, Field(pattern=SESSION_ID)]
 _Bias = Annotated[float, Field(ge=-100, le=100)]
-
-
-class StrictModel(BaseModel):
-    """The base of the control routes' bodies. A misspelled field is refused, not ignored."""
-
-    model_config = ConfigDict(extra="forbid", frozen=True, allow_inf_nan=False)
 
 
 class Sampling(StrictModel):
@@ -142,7 +130,7 @@ class StartFrom(StrictModel):
     """The turn of another session from which a new one goes on. `turn` is its id, or the id of its reply."""
 
     session: str = Field(pattern=SESSION_ID)
-    turn: _Name
+    turn: Name
 
 
 class SessionOptions(StrictModel):
@@ -196,7 +184,7 @@ class NewSession(SessionOptions):
     group: str | None = Field(None, min_length=1, max_length=1024)
     group_size: int | None = Field(None, strict=True, ge=1, le=limits.GROUP_SIZE)
     task: str | None = Field(None, min_length=1, max_length=1024)
-    environment: _Name | None = None
+    environment: Name | None = None
     policy: PolicyName = DEFAULT_POLICY
     split: Split = Split.TRAIN
     sampling: Sampling = PLAIN
@@ -228,52 +216,6 @@ class NewSession(SessionOptions):
             return cls.model_validate(merged)
         except ValidationError as error:
             raise InvalidRequest(explain(error.errors())) from None
-
-
-class Signals(StrictModel):
-    """What is said of an episode besides its verdict. A turn is named by its id, or by the id of its reply."""
-
-    rewards: dict[_Name, Reward] = Field({}, max_length=limits.NAMED_REWARDS)
-    turn_rewards: dict[str, Reward] = {}
-    untrained: tuple[str, ...] = ()
-    metadata: dict[str, JsonValue] = {}
-
-    @field_validator("rewards", "turn_rewards", "untrained", "metadata", mode="before")
-    @classmethod
-    def _without_missing_values(cls, given: Any, about: ValidationInfo) -> Any:
-        """NaN and null, as 0/0 gives when the policy did nothing, mean that there is no value. They cost no reward."""
-        plain = msgspec.json.decode(msgspec.json.encode(given))  # What isn't finite becomes null.
-        if plain is None:
-            return () if about.field_name == "untrained" else {}
-        if isinstance(plain, list):
-            return [turn for turn in plain if turn is not None]
-        if isinstance(plain, dict) and about.field_name != "metadata":
-            return {name: reward for name, reward in plain.items() if reward is not None}
-        return plain
-
-    @property
-    def names_turns(self) -> bool:
-        """Whether the session's turns are needed to make sense of these."""
-        return bool(self.turn_rewards or self.untrained)
-
-
-class Scoring(Signals):
-    """The one reward that is trained, with the other signals. A rewards file gives this."""
-
-    reward: Reward | None = None
-
-    @classmethod
-    def as_written(cls, fields: Mapping[str, Any]) -> Self:
-        """Validate what a scorer has written, in which `true` is 1 and `false` is 0."""
-        plain = {**fields, "reward": _truth_as_number(fields.get("reward"))}
-        for name in ("rewards", "turn_rewards"):
-            if isinstance(parts := fields.get(name), dict):
-                plain[name] = {key: _truth_as_number(value) for key, value in parts.items()}
-        return cls.model_validate(plain)
-
-
-def _truth_as_number(value: Any) -> Any:
-    return float(value) if isinstance(value, bool) else value
 
 
 class Finish(Scoring):

@@ -16,6 +16,7 @@ from typing import Annotated, Any, Literal, Self, get_args, get_origin, get_type
 
 from gateway.errors import InvalidFlag, InvalidRequest, SetupError
 from gateway.runtime.logs import LogFormat
+from recorder.errors import check_key
 
 STORE = Path("tape")
 HOST = "127.0.0.1"
@@ -360,12 +361,6 @@ def check_engine_address(url: str) -> None:
         raise SetupError(f"The engine's address must start with http:// or https://, and {url!r} doesn't.")
     if "@" in url:
         raise SetupError("An engine's address is recorded, so it can't hold a password. Give --engine-key.")
-
-
-def check_key(key: str | None, name: str) -> None:
-    """Refuse a key that no header can carry, as when it was saved with a newline. The error doesn't repeat it."""
-    if key and not key.isprintable():
-        raise SetupError(f"{name} has a line break or another control character.")
 
 
 def check_admin_key(host: str, admin_key: str | None) -> None:

@@ -10,6 +10,9 @@ from msgspec import Struct, structs
 
 from recorder.terms import DEFAULT_POLICY
 
+OFFERED_DRAWS = 200
+"""The most draws of tasks that a producer offers the coordinator in one call."""
+
 Position = dict[str, int]
 """For each log, by its id, the number of the last entry that has been dealt with.
 

@@ -3,8 +3,11 @@
 Each trainer has a module of its own, which is the only one to import that trainer.
 """
 
+from typing import TYPE_CHECKING
+
 from recorder.evaluations import TaskScore
 from recorder.groups import Exclusion
+from recorder.lazy import importing_on_use
 from trainer_bridge.client.blocking import BlockingFeed, BlockingRecorder
 from trainer_bridge.client.control import ControlError, ListedSession
 from trainer_bridge.client.environments import Environment, TaskHistory, learnable
@@ -12,12 +15,18 @@ from trainer_bridge.client.episode import Session
 from trainer_bridge.client.feed import Feed, FeedBatch, OpenGroup, SkippedGroup
 from trainer_bridge.client.recorder import Recorder, recorder_from_env
 from trainer_bridge.client.rollouts import collect_groups, supply_feed
-from trainer_bridge.exports.export import ExportSummary, export
 from trainer_bridge.groups import Group, Member, grpo_groups
 from trainer_bridge.reports.evaluation import Comparison, compare_runs, task_scores
 from trainer_bridge.reports.health import alarms, report
 from trainer_bridge.reports.off_policy import Slice, off_policy_report
 from trainer_bridge.selection import Filter, Selection
+
+if TYPE_CHECKING:
+    from trainer_bridge.exports.export import ExportSummary, export
+else:  # Exports bring the gateway's templates and engines, which a trainer's process does without.
+    __getattr__ = importing_on_use(
+        __name__, dict.fromkeys(["ExportSummary", "export"], "trainer_bridge.exports.export")
+    )
 
 __all__ = [
     "BlockingFeed",

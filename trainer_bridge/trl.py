@@ -20,8 +20,8 @@ from transformers.image_transforms import convert_to_rgb
 
 from gateway.options import PLAIN
 from gateway.policy.policy import EMBEDDED
-from gateway.runtime.threads import LoopThread
 from recorder.errors import TokentapeError
+from recorder.threads import LoopThread
 from recorder.trajectory import Trajectory
 from trainer_bridge.adapters import episodes
 from trainer_bridge.adapters.rows import Row, decoded, placeholder, rows_of, summary_of, task_of, text_of, why_no_rows

@@ -8,7 +8,8 @@ from gateway.backends.routers import Router, find_router, list_workers
 from gateway.backends.sglang import SGLang
 from gateway.backends.vllm import VLLM
 from gateway.errors import SetupError
-from gateway.settings import check_engine_address, check_key
+from gateway.settings import check_engine_address
+from recorder.errors import check_key
 
 BACKENDS: dict[str, Callable[[EngineHttp, Router | None], Server]] = {"sglang": SGLang, "vllm": VLLM}
 

@@ -5,8 +5,10 @@ from typing import Annotated, Any, Literal, Self
 from pydantic import BaseModel, Field, field_validator, model_validator
 
 from gateway import limits
-from gateway.options import IDLE_TIMEOUT, SESSION_ID, PolicyName, StrictModel
+from gateway.options import IDLE_TIMEOUT, SESSION_ID, PolicyName
 from recorder.groups import Exclusion
+from recorder.run import OFFERED_DRAWS
+from recorder.scoring import StrictModel
 from recorder.terms import DEFAULT_POLICY, GroupState, Outcome, Split
 
 _Environment = Annotated[str, Field(min_length=1, max_length=256)]
@@ -107,7 +109,7 @@ class NewGroup(GroupName):
     feed: str | None = Field(None, pattern=SESSION_ID)
     wait: float = Field(0, ge=0)
     environment: _Environment | None = None
-    draws: list[_Draw] = Field([], max_length=limits.OFFERED_DRAWS)
+    draws: list[_Draw] = Field([], max_length=OFFERED_DRAWS)
 
     @model_validator(mode="after")
     def _draws_have_their_source(self) -> Self:
@@ -130,7 +132,7 @@ class Survey(StrictModel):
     """Asks which of an environment's `draws` are free, and which draws of the feed's were lost `after_loss`."""
 
     environment: _Environment | None = None
-    draws: list[_Draw] = Field([], max_length=limits.OFFERED_DRAWS)
+    draws: list[_Draw] = Field([], max_length=OFFERED_DRAWS)
     with_history: bool = False
     after_loss: int | None = Field(None, ge=0, lt=1 << 63)
 

@@ -14,13 +14,13 @@ from typing import NoReturn, TypeVar
 
 from gateway.errors import SetupError
 from gateway.runtime.metrics import Metrics
-from gateway.runtime.threads import LoopThread
 from recorder.archive.files import BadLocation
 from recorder.archive.writer import ArchiveWriter
 from recorder.errors import StoreError
 from recorder.files import shown
 from recorder.store import outbox, takes
 from recorder.store.writer import ShardWriter
+from recorder.threads import LoopThread
 
 log = logging.getLogger("tokentape")
 

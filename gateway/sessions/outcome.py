@@ -8,10 +8,11 @@ import msgspec
 from msgspec.structs import replace
 
 from gateway.errors import Conflict, InvalidRequest
-from gateway.options import Finish, Signals
+from gateway.options import Finish
 from recorder.messages import Call, Tool
 from recorder.outcomes import verdict
 from recorder.requests import Evidence, Kind, RequestRecord
+from recorder.scoring import Signals
 from recorder.session import SessionRecord, tally_of
 from recorder.terms import GroupState, Outcome, Purpose, Reason
 from recorder.tree import Tree

@@ -14,12 +14,12 @@ from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 from gateway.errors import SetupError
 from gateway.runtime import logs
 from gateway.runtime.process import raise_the_file_limit
-from gateway.runtime.threads import ServerThread
 from gateway.server.app import running_worker
 from gateway.server.listening import bind
 from gateway.settings import GatewaySettings, is_loopback
 from recorder.errors import TokentapeError
 from recorder.files import is_uri
+from recorder.threads import ServerThread
 
 _LOOK_SECONDS = 0.5
 

@@ -63,9 +63,16 @@ def test_a_mistaken_serve_flag_gives_one_line_of_error(tmp_path, flags, cause):
 
 
 @pytest.mark.slow
-def test_the_help_imports_neither_the_server_nor_its_libraries():
-    listing = "import sys, tokentape.cli; print(*sys.modules)"
+@pytest.mark.parametrize(
+    ("module", "unneeded"),
+    [
+        ("tokentape.cli", {"numpy", "pydantic", "tokenizers", "gateway.templates", "recorder.store"}),
+        ("trainer_bridge", {"gateway", "aiohttp", "tokenizers", "jinja2", "pyarrow"}),
+    ],
+)
+def test_neither_the_help_nor_the_recorder_imports_the_server_or_its_libraries(module, unneeded):
+    listing = f"import sys, {module}; print(*sys.modules)"
     imported = subprocess.run(
         [sys.executable, "-c", listing], check=True, capture_output=True, text=True
     ).stdout.split()
-    assert not {"numpy", "pydantic", "tokenizers", "gateway.templates", "recorder.store"} & set(imported)
+    assert not unneeded & set(imported)

@@ -15,7 +15,7 @@ from datasets import Dataset
 from peft import LoraConfig
 from trl import GRPOConfig, GRPOTrainer
 
-from gateway.runtime.threads import ServerThread
+from recorder.threads import ServerThread
 from tests.support.models import chat_model
 from tests.support.releases import Release, VLLMRelease
 from tests.trainers.signals import complete

@@ -6,9 +6,9 @@ from collections.abc import Iterator, Mapping
 from contextlib import AbstractContextManager, ExitStack, contextmanager
 from typing import TYPE_CHECKING, Any, Self
 
-from gateway.runtime.threads import LoopThread
 from recorder.groups import Estimator
 from recorder.terms import DEFAULT_POLICY
+from recorder.threads import LoopThread
 from recorder.trajectory import Trajectory
 from trainer_bridge.client.control import ClockKind, ListedSession, with_clock
 from trainer_bridge.client.episode import Episode, OtherPolicies, PolicyErrors, Session, other_settings

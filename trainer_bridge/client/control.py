@@ -16,9 +16,8 @@ from urllib.parse import quote, urlencode
 import httpx
 import msgspec
 
-from gateway.settings import check_key
 from recorder.encoding import TURNS_FORM, is_in_turns_form, unpack_turns
-from recorder.errors import DamagedStore, TokentapeError
+from recorder.errors import DamagedStore, TokentapeError, check_key
 from recorder.terms import DEFAULT_POLICY, GroupState, Outcome, Split
 from recorder.trajectory import Trajectory
 

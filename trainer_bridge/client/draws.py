@@ -16,9 +16,9 @@ from collections.abc import AsyncGenerator, AsyncIterable, AsyncIterator, Sequen
 from typing import Any
 from urllib.parse import quote
 
-from gateway.limits import OFFERED_DRAWS
 from recorder.errors import TokentapeError
 from recorder.groups import Exclusion
+from recorder.run import OFFERED_DRAWS
 from trainer_bridge.client.control import LONG_POLL_SECONDS, Control, Json
 from trainer_bridge.client.environments import Environment, TaskHistory, is_one_pass, name_of
 from trainer_bridge.client.feed import begin

@@ -11,9 +11,9 @@ from dataclasses import dataclass, field
 from functools import partial
 from typing import Any, TypeGuard
 
-from gateway.options import Signals
 from recorder.errors import TokentapeError
 from recorder.groups import LARGEST_REWARD
+from recorder.scoring import Signals
 from recorder.terms import DEFAULT_POLICY, Outcome, Reason
 from recorder.trajectory import Trajectory
 from trainer_bridge.client.control import TIME_LIMIT, Control, Json, NotFound, Unacceptable, wait_for_time_limit

@@ -8,8 +8,7 @@ from contextlib import AbstractAsyncContextManager, AsyncExitStack, asynccontext
 from typing import TYPE_CHECKING, Any, Self
 from weakref import WeakKeyDictionary
 
-from gateway.errors import SetupError
-from recorder.errors import TokentapeError
+from recorder.errors import SetupError, TokentapeError
 from recorder.terms import DEFAULT_POLICY
 from recorder.trajectory import Trajectory
 from trainer_bridge.client.control import ClockKind, Control, ListedSession, list_sessions, with_clock

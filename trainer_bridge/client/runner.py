@@ -12,9 +12,9 @@ from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any
 
-from gateway.options import Scoring
 from recorder.errors import TokentapeError
 from recorder.groups import Exclusion, own_exclusion
+from recorder.scoring import Scoring
 from recorder.terms import GroupState, Outcome
 from recorder.trajectory import Trajectory, record_of
 from trainer_bridge.client.control import NotFound

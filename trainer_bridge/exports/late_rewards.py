@@ -13,10 +13,11 @@ from msgspec.structs import replace
 from pydantic import ValidationError
 
 from gateway.errors import InvalidRequest
-from gateway.options import Scoring, Signals, explain
+from gateway.options import explain
 from gateway.sessions.outcome import judge, unattended, with_signals
 from recorder.errors import TokentapeError
 from recorder.groups import was_rolled_back
+from recorder.scoring import Scoring, Signals
 from recorder.session import SessionRecord
 from recorder.store.reader import Store, StoredSession
 from recorder.terms import Outcome

@@ -6,7 +6,7 @@ from urllib.parse import urlsplit
 
 from aiohttp import web
 
-from gateway.runtime.threads import ServerThread
+from recorder.threads import ServerThread
 from tests.support.engine import Step
 from tests.support.models import chat_model, smol_folder
 from tests.support.releases import Release, SGLangRelease
