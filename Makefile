@@ -52,7 +52,7 @@ test-harbor: install .venvs/harbor/.done .venvs/npm/.done
 TRAINERS := HF_HUB_OFFLINE=1 OMP_NUM_THREADS=1 $(WITH_TORCHVISION) $(OFFLINE)
 test-trainers: install .venvs/verl/.done .venvs/megatron/.done .venvs/torchvision/.done .venvs/routers/.done .venvs/trl/.done
 	$(BIN)/python -m tests.support.models
-	$(TRAINERS) .venvs/verl/bin/pytest tests/trainers/test_verl*.py $(ARGS)
+	$(TRAINERS) .venvs/verl/bin/pytest tests/trainers/test_verl*.py tests/trainers/test_dashboards.py $(ARGS)
 	$(TRAINERS) .venvs/verl/bin/pytest -rs tests/trainers/miles_and_slime $(ARGS)
 	$(TRAINERS) .venvs/trl/bin/pytest tests/trainers/test_trl*.py tests/trainers/test_readers.py $(ARGS)
 
@@ -78,6 +78,7 @@ test-lowest: install .venvs/lowest/.done .venvs/lowest-extras/.done
 	HF_HUB_OFFLINE=1 $(OFFLINE) .venvs/lowest-extras/bin/pytest -m ray tests/gateway/workers
 
 test-ray: .venvs/seaweedfs/.done .venvs/azurite/.done
+test-browser: .venvs/npm/.done
 test-ray test-browser: test-%: install
 	$(BIN)/pip install --quiet -r requirements/$*.txt
 	$(BIN)/python -m tests.support.models

@@ -163,6 +163,7 @@ class Totals(Struct):
         """Add a session to its task. Without a `task`, its group stands for that."""
         attempts = self._attempts(session.task or session.group or session.id)
         self.add("without_task", not session.task)
+        self.add("scheduled", session.draw is not None)
         if counts:
             attempts.rewards.append(session.reward or 0.0)
         elif session.outcome is Outcome.ABORTED:

@@ -1,18 +1,26 @@
-"""What a gateway tells Prometheus. Every label's values come from a fixed list, or are the names of feeds."""
+"""What a gateway tells Prometheus. Every label's values come from a fixed list, or name a feed or a part of the run."""
 
 import asyncio
+import re
 import time
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
+from pathlib import Path
 from typing import NoReturn
 
 from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, Metric, generate_latest
 from prometheus_client.parser import text_string_to_metric_families
 from prometheus_client.registry import Collector
 
+from recorder.errors import StoreError
+from recorder.figures import Measure, Summary, alarms_in
 from recorder.session import SessionRecord
+from recorder.sources import StoreFolder
 from recorder.terms import Event, FinishReason, Origin, Reason
+from recorder.totals import running_curves
 from recorder.turn import Turn
 
+_NAMED_REWARD = re.compile(r"(^|/)reward_.+_mean$", re.DOTALL)
 _LAG_PROBE_SECONDS = 0.05
 _SHORT_BUCKETS = (0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 1, 5)
 _LONG_BUCKETS = (0.1, 0.25, 1, 2.5, 5, 10, 25, 60, 150, 600)
@@ -122,6 +130,23 @@ class FeedMetrics:
         for feed, backlog in self._backlogs().items():
             self._backlog.labels(feed).set(backlog)
         return generate_latest(self._registry)
+
+
+def figures_text(store: Path) -> bytes:
+    """The report's figures and alarms, without the named rewards. A store that can't be read has none."""
+    registry = CollectorRegistry()
+    labels = ["figure", "part"]
+    values = Gauge("tokentape_figure", "A figure of the report, of the whole run or a part.", labels, registry=registry)
+    raised = Gauge("tokentape_alarm", "1 for each figure that calls for a look.", labels, registry=registry)
+    with suppress(StoreError):
+        figures = Summary.of(running_curves(StoreFolder(store)).now(), Measure()).flat()
+        for key, value in figures.items():
+            part, _, name = key.rpartition("/")
+            if not _NAMED_REWARD.search(key):
+                values.labels(name, part).set(value)
+        for alarm in alarms_in(figures):
+            raised.labels(alarm.figure, "/".join(filter(None, [alarm.kind, alarm.part]))).set(1)
+    return generate_latest(registry)
 
 
 def labelled_by_worker(texts: Mapping[int, bytes]) -> bytes:

@@ -20,7 +20,7 @@ from gateway.control.coordinator import Coordinator
 from gateway.control.links import Link
 from gateway.errors import InvalidRequest
 from gateway.options import SESSION_ID, Finish, NewSession, explain
-from gateway.runtime.metrics import labelled_by_worker
+from gateway.runtime.metrics import figures_text, labelled_by_worker
 from gateway.server.budget import read_bytes
 from gateway.settings import GatewaySettings
 from recorder.encoding import SAFETENSORS, TURNS_FORM, json_pieces, safetensors_pieces, unpack_turns
@@ -38,7 +38,7 @@ Body = TypeVar("Body", bound=BaseModel)
 
 def control_routes(run: Coordinator, settings: GatewaySettings) -> list[APIRouter]:
     """Every route that needs the admin key."""
-    return [_session_routes(run, settings), _feed_routes(run, settings), _policy_routes(run)]
+    return [_session_routes(run, settings), _feed_routes(run, settings), _policy_routes(run, settings)]
 
 
 def _session_routes(run: Coordinator, settings: GatewaySettings) -> APIRouter:
@@ -155,7 +155,7 @@ def _feed_routes(run: Coordinator, settings: GatewaySettings) -> APIRouter:
     return router
 
 
-def _policy_routes(run: Coordinator) -> APIRouter:
+def _policy_routes(run: Coordinator, settings: GatewaySettings) -> APIRouter:
     router = APIRouter()
     policy = run.policy
 
@@ -201,7 +201,8 @@ def _policy_routes(run: Coordinator) -> APIRouter:
         answers = await run.links.ask_those_up(lambda link: link.worker.metrics(), serving)
         texts = {serving.index(link): text for link, text in answers.items()}
         text = await asyncio.to_thread(labelled_by_worker, texts) if serving[0].url else texts.get(0, b"")
-        return Response(text + run.feeds.metrics.text(), media_type=CONTENT_TYPE_LATEST)
+        figures = await asyncio.to_thread(figures_text, settings.store)
+        return Response(text + run.feeds.metrics.text() + figures, media_type=CONTENT_TYPE_LATEST)
 
     return router
 

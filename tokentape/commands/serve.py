@@ -28,7 +28,10 @@ def serve(**flags: Any) -> None:
 
 
 def _announce(store: Path, url: str) -> None:
+    from tokentape.viewer import keep_figures_ready
+
     log.info("Listening on %s and recording into %s. See /ui.", url, store)
+    keep_figures_ready(store)
 
 
 def _parameter(setting: Setting, default: Any) -> Parameter:

@@ -1,6 +1,8 @@
 """The pages under /ui. They only read the store, so they serve a running gateway and a store on its own alike."""
 
 import contextlib
+import threading
+import time
 from collections.abc import AsyncIterator
 from functools import partial
 from pathlib import Path
@@ -18,11 +20,24 @@ from recorder.totals import running_curves
 from tokentape.viewer.routes import PageGuard, page_routes
 
 _DRAIN_SECONDS = 1
+_FOLLOWING_SECONDS = 10
 
 
 def mount_viewer(app: FastAPI, store: Path, admin_key: str | None) -> None:
     """Add the pages for a store to an app. With an `admin_key`, a visitor has to sign in with it."""
     _mount(app, StoreFolder(store), admin_key)
+
+
+def keep_figures_ready(store: Path) -> None:
+    """Add up a gateway's new sessions on a thread for as long as the process lasts, so that no page waits for that."""
+
+    def follow() -> None:
+        while True:
+            with contextlib.suppress(StoreError):  # A page will tell of it.
+                running_curves(StoreFolder(store)).now()
+            time.sleep(_FOLLOWING_SECONDS)
+
+    threading.Thread(target=follow, name="tokentape-figures", daemon=True).start()
 
 
 def _mount(app: FastAPI, source: Source, admin_key: str | None) -> None:

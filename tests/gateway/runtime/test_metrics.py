@@ -5,8 +5,10 @@ import pytest
 from prometheus_client.parser import text_string_to_metric_families
 
 from gateway.runtime.logs import _OneLine
+from tests.support.groups import member, whole_group
 from tests.support.rig import until, user
 from tests.support.stores import record_a_group
+from trainer_bridge import report
 
 
 async def test_metrics_count_what_the_engine_and_the_trajectories_do_under_bounded_labels(start):
@@ -40,6 +42,23 @@ async def test_metrics_count_what_the_engine_and_the_trajectories_do_under_bound
     }
     assert {key: found[key] for key in expected} == expected
     assert (await rig.http.get("/metrics", headers={"Authorization": ""})).status_code == 401
+
+
+async def test_metrics_have_the_reports_figures_and_alarms(rig):
+    await whole_group(rig, "a", (1, 0), environment="code")
+    await whole_group(rig, "b", (0, 0), environment="math")
+    await member(rig, "c", 1, settings={"environment": "math"}, rewards={"any/name": 1})
+    families = {
+        each.name: each.samples for each in text_string_to_metric_families((await rig.http.get("/metrics")).text)
+    }
+    found = {
+        f"{each.labels['part']}/{each.labels['figure']}".lstrip("/"): each.value
+        for each in families["tokentape_figure"]
+    }
+    assert found == {name: value for name, value in report(rig.store).items() if "any/name" not in name}
+    assert [each.labels for each in families["tokentape_alarm"]] == [
+        {"figure": "no_spread_share", "part": part} for part in ("", "environment/math")
+    ]
 
 
 @pytest.mark.parametrize("form", ["text", "json"])
