@@ -26,6 +26,7 @@ async def fill(store):
                 "reward": float(chance.random() < 0.2 + version / 200),
                 "tally": tally,
                 "task": f"task {number // 8 % 5000}",
+                "environment": f"environment {number // 8 % 5}",
                 "split": Split.EVAL if number % 1000 < 80 else Split.TRAIN,
                 "rewards": {"tests": chance.random(), "style": chance.random()},
                 "reason": f"TimeoutError: sandbox sb-{number}" if outcome is Outcome.ABORTED else None,
@@ -40,7 +41,10 @@ async def main():
         await fill(gateway.store)
         (long,) = (await through_gateway(on, gateway, texts(160, 1))).sessions
         pages = {
+            "the overview, with all sessions still to add up": "",
             "the overview": "",
+            "the figures by environment": "/figures",
+            "the tasks, for the first time": "/tasks",
             "the newest groups": "/groups",
             "the oldest groups": "/groups?before=400",
             "a filter that few groups pass": "/groups?version=0&outcome=aborted",

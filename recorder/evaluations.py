@@ -1,7 +1,6 @@
 """How each task went, over versions; the pass@k over tasks; and a run's evaluations, each with what sampled it."""
 
 import math
-from collections import defaultdict
 from collections.abc import Collection, Iterable, Sequence
 from dataclasses import dataclass, field
 from operator import attrgetter
@@ -13,6 +12,7 @@ from recorder.totals import Curves, Totals, version_order
 from recorder.turn import version_number
 
 Solved = Literal["never", "always", "newly"]
+State = Literal["ended", "running", "rolled back"]
 
 
 @dataclass(slots=True)
@@ -26,6 +26,7 @@ class TaskScore:
         reward_sum: The sum of their rewards.
         aborted: How many are aborted. They are neither passes nor failures.
         left_out: How many others don't count, because they are open, lack a reward or are in a group that isn't whole.
+        environment: Their `environment`. Tasks of one name in two environments are two tasks.
         by_version: How many passed and how many were scored under each version that has any, the oldest first.
     """
 
@@ -35,6 +36,7 @@ class TaskScore:
     reward_sum: float = 0.0
     aborted: int = 0
     left_out: int = 0
+    environment: str | None = None
     by_version: dict[str | None, tuple[int, int]] = field(default_factory=dict, compare=False)
 
     @property
@@ -66,11 +68,12 @@ class TaskScore:
 
 
 def task_scores_of(parts: Iterable[tuple[str | None, Totals]], pass_reward: float) -> list[TaskScore]:
-    """Score each task in some totals, each of which comes with its version. The scores are in the order of names."""
-    scores: dict[str, TaskScore] = {}
+    """Score each task in some totals, each of which comes with its version. They are sorted by environment and name."""
+    scores: dict[tuple[str, str], TaskScore] = {}
     for version, totals in parts:
-        for task, attempts in totals.tasks.items():
-            score = scores.get(task) or scores.setdefault(task, TaskScore(task))
+        for (environment, task), attempts in totals.tasks.items():
+            key = (environment or "", task)
+            score = scores.get(key) or scores.setdefault(key, TaskScore(task, environment=environment))
             passed = sum(reward >= pass_reward for reward in attempts.rewards)
             score.scored += len(attempts.rewards)
             score.passed += passed
@@ -80,7 +83,7 @@ def task_scores_of(parts: Iterable[tuple[str | None, Totals]], pass_reward: floa
             if attempts.rewards:
                 earlier = score.by_version.get(version, (0, 0))
                 score.by_version[version] = (earlier[0] + passed, earlier[1] + len(attempts.rewards))
-    return [scores[task] for task in sorted(scores)]
+    return [scores[key] for key in sorted(scores)]
 
 
 def pass_figures(scores: Sequence[TaskScore], pass_at: Iterable[int]) -> dict[str, float]:
@@ -102,7 +105,7 @@ class Evaluation:
         environment: Its sessions' environment, if they have one.
         policy: Their policy.
         versions: Those that sampled it, the oldest first. It measures a version only if there is just one.
-        is_running: Some of its groups have yet to end.
+        state: `ended`; `running`, while some of its groups haven't; or `rolled back`, if its weights were discarded.
         figures: Its `reward_mean`, its `tasks`, and their pass@1 and pass@k, where k is a task's usual number of
             sessions. It has a `version` if that is one integer.
     """
@@ -110,7 +113,7 @@ class Evaluation:
     environment: str | None
     policy: str
     versions: tuple[str, ...]
-    is_running: bool
+    state: State
     figures: dict[str, float]
 
     @property
@@ -143,31 +146,28 @@ def evaluations_in(
     curves: Curves, pass_at: Collection[int], pass_reward: float, version: str | None = None
 ) -> list[Evaluation]:
     """A run's evaluations, or those in which one `version` had a part. Each environment's oldest comes first."""
-    passes: dict[tuple[str | None, str], list[_Pass]] = defaultdict(list)
-    key = attrgetter("environment", "policy")
-    for source, cells in curves.where(split=Split.EVAL).apart(key).items():
-        for part in cells.parts("version").values():
-            versions = {each for cell in part for each in cell.sampled_by}
-            passes[source].append(_Pass(sorted(versions, key=version_order), part.total()))
+    sources = curves.where(split=Split.EVAL).apart(attrgetter("environment", "policy", "is_rolled_back"))
     evaluations = []
-    for source in sorted(passes, key=str):
-        for each in _joined(passes[source]):
+    for (environment, policy, is_rolled_back), cells in sources.items():
+        for each in _passes(cells):
             if version is None or version in each.versions:
-                is_running = bool(each.totals[Outcome.OPEN] or each.totals["groups_filling"])
+                is_running = each.totals[Outcome.OPEN] or each.totals["groups_filling"]
+                state: State = "rolled back" if is_rolled_back else "running" if is_running else "ended"
                 figures = _figures_of(each, pass_at, pass_reward)
-                evaluations.append(Evaluation(*source, tuple(each.versions), is_running, figures))
-    return evaluations
+                evaluations.append(Evaluation(environment, policy, tuple(each.versions), state, figures))
+    return sorted(evaluations, key=lambda each: (each.name, version_order(next(iter(each.versions), None))))
 
 
-def _joined(passes: Sequence[_Pass]) -> list[_Pass]:
-    joined: list[_Pass] = []
-    for each in passes:
-        if joined and joined[-1].goes_on_in(each):
-            joined[-1].versions = sorted({*joined[-1].versions, *each.versions}, key=version_order)
-            joined[-1].totals.merge(each.totals)
+def _passes(cells: Curves) -> list[_Pass]:
+    passes: list[_Pass] = []
+    for part in cells.parts("version").values():
+        each = _Pass(sorted({version for cell in part for version in cell.sampled_by}, key=version_order), part.total())
+        if passes and passes[-1].goes_on_in(each):
+            passes[-1].versions = sorted({*passes[-1].versions, *each.versions}, key=version_order)
+            passes[-1].totals.merge(each.totals)
         else:
-            joined.append(each)
-    return joined
+            passes.append(each)
+    return passes
 
 
 def _figures_of(evaluation: _Pass, pass_at: Collection[int], pass_reward: float) -> dict[str, float]:

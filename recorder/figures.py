@@ -212,7 +212,7 @@ class Summary:
         """Every figure under one name. Of each environment's evaluations it has the newest that has ended."""
         parts = {f"{by}/{name}": figures for by, each in self.parts.items() for name, figures in each.items()}
         parts["recent"] = self.recent
-        parts |= {f"eval/{each.name}": each.figures for each in self.evaluations if not each.is_running}
+        parts |= {f"eval/{each.name}": each.figures for each in self.evaluations if each.state == "ended"}
         return self.whole | {f"{part}/{name}": value for part in parts for name, value in parts[part].items()}
 
 

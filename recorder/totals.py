@@ -56,6 +56,8 @@ class Cell(NamedTuple):
     """The one under which their groups began to sample."""
     sampled_by: tuple[str, ...] = ()
     """For evaluation: every version that had a part in their groups, oldest first."""
+    is_rolled_back: bool = False
+    """For evaluation: those weights have been discarded, so their version may since have named others."""
     unsampled_at: float | None = None
     """For a group that has sampled nothing, and so has no version of its own: when it began."""
     label: str | None = None
@@ -77,7 +79,8 @@ class Totals(Struct):
     """A sum for each of several things is named `kind:thing`."""
     peaks: dict[str, int | float] = {}
     """The largest of some values. The smallest is kept as the largest of their negatives, under `-name`."""
-    tasks: dict[str, Attempts] = {}
+    tasks: dict[tuple[str | None, str], Attempts] = {}
+    """By environment and task, since each environment has its own names for its tasks."""
     wordings: dict[str, str] = {}
     """For each cause of aborts: the reason as it was given, or the cause itself if the reasons differ."""
 
@@ -161,7 +164,7 @@ class Totals(Struct):
 
     def add_attempt(self, session: SessionRecord, counts: bool) -> None:
         """Add a session to its task. Without a `task`, its group stands for that."""
-        attempts = self._attempts(session.task or session.group or session.id)
+        attempts = self._attempts((session.environment, session.task or session.group or session.id))
         self.add("without_task", not session.task)
         self.add("scheduled", session.draw is not None)
         if counts:
@@ -171,7 +174,7 @@ class Totals(Struct):
         else:
             attempts.left_out += 1
 
-    def _attempts(self, task: str) -> Attempts:
+    def _attempts(self, task: tuple[str | None, str]) -> Attempts:
         return self.tasks.get(task) or self.tasks.setdefault(task, Attempts())
 
     def _add_moments(self, name: str, amount: float, sessions: int) -> None:
@@ -316,19 +319,22 @@ class Curves(dict[Cell, Totals]):
             tallies = [session.tally for session in members if session.tally and session.tally.versions]
             version = first_version(members)
             sampled_by = _sampled_by(tallies) if split is Split.EVAL else ()
+            is_rolled_back = split is Split.EVAL and any(session.rolled_back for session in members)
             unsampled_at = None if tallies else min(session.created_at for session in members)
             parts = defaultdict(list)
             for session, exclusion in zip(members, exclusions_of(members), strict=True):
                 parts[session.policy, session.environment, label_of and label_of(session)].append((session, exclusion))
             for (policy, environment, label), part in parts.items():
-                totals = self[Cell(split, policy, environment, version, sampled_by, unsampled_at, label)]
+                totals = self[
+                    Cell(split, policy, environment, version, sampled_by, is_rolled_back, unsampled_at, label)
+                ]
                 totals.add_group([each for each, _ in part], [each for each, exclusion in part if not exclusion])
                 if tasks or split is Split.EVAL:
                     for session, exclusion in part:
                         totals.add_attempt(session, counts=not exclusion)
 
     def merge(self, cells: Iterable[tuple[Cell, Totals]]) -> None:
-        """Add other cells to these. msgspec can store them, as a `list[tuple[Cell, Totals]]`."""
+        """Add other cells to these."""
         for cell, totals in cells:
             self[cell].merge(totals)
 

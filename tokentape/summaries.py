@@ -17,6 +17,7 @@ from trainer_bridge.audit import Audit
 from trainer_bridge.audit.result import IdCheck
 
 _COLUMNS_A_TABLE = 4
+_STATES = {"ended": "", "running": " (running)", "rolled back": " (rolled back)"}
 
 _WHY = {
     "aborted": "aborted",
@@ -140,8 +141,7 @@ def show_summary(summary: Summary, by: str | None) -> None:
             _show_columns(f"By {by}", dict(pairs[start : start + _COLUMNS_A_TABLE]))
     if summary.evaluations:
         rows = [
-            (f"{each.name} at {each.version_text}{' (running)' * each.is_running}", each.figures)
-            for each in summary.evaluations
+            (f"{each.name} at {each.version_text}{_STATES[each.state]}", each.figures) for each in summary.evaluations
         ]
         pass_at = dict.fromkeys(name for _, figures in rows for name in figures if name.startswith("pass_at_"))
         _show_rows("Evaluation", rows, ["reward_mean", *pass_at, "tasks", "sessions_aborted"])
@@ -167,11 +167,10 @@ def show_tasks(scores: Sequence[TaskScore], pass_at: Sequence[int]) -> None:
     table = _table([*(_heading(name) for name in names), "By version"])
     for score in scores:
         row = task_row(score, pass_at)
+        task = "/".join(filter(None, [score.environment, row.pop("task")]))
         counts = [f"{version}:{passed}/{scored}" for version, (passed, scored) in score.by_version.items()]
         history = " ".join(counts if len(counts) <= _COLUMNS_A_TABLE else [counts[0], "…", *counts[-3:]])
-        table.add_row(
-            printable(row.pop("task")), *(shown(name, value) for name, value in row.items()), printable(history)
-        )
+        table.add_row(printable(task), *(shown(name, value) for name, value in row.items()), printable(history))
     console.print(table if scores else "No task fits.")
 
 

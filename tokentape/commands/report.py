@@ -96,7 +96,9 @@ def report(
             found["by"] = summary.parts[by]
         if by_task:
             found["tasks"] = [
-                task_row(score, ks) | {"solved": score.solved, "by_version": score.by_version} for score in scores
+                task_row(score, ks)
+                | {"environment": score.environment, "solved": score.solved, "by_version": score.by_version}
+                for score in scores
             ]
         if baseline:
             found["comparison"] = list(map(asdict, comparisons))

@@ -152,7 +152,7 @@ class Axis:
         for each in evaluations:
             points = series.setdefault(f"eval {each.name}" if has_several else "eval", [{} for _ in self.labels])
             version = each.versions[0] if each.versions else None
-            if len(each.versions) <= 1 and version in self.column_of:
+            if len(each.versions) <= 1 and each.state != "rolled back" and version in self.column_of:
                 points[self.column_of[version]] = each.figures
         return series
 
@@ -237,9 +237,9 @@ def tasks(curves: Curves, order: Order, solved: str | None, pass_reward: float, 
     """Gather the tasks from position `start` on, by name or by the lowest reward in a split."""
     measure = Measure(pass_reward=pass_reward)
     split, cells = described(curves)
-    scores = {each: {score.task: score for score in measure.tasks(curves.where(split=each))} for each in Split}
+    scores = {each: {_key(score): score for score in measure.tasks(curves.where(split=each))} for each in Split}
     if solved:
-        names = [score.task for score in measure.tasks(cells, solved)]
+        names = list(map(_key, measure.tasks(cells, solved)))
     else:
         names = sorted({name for each in scores.values() for name in each})
     if order != "name":
@@ -248,7 +248,7 @@ def tasks(curves: Curves, order: Order, solved: str | None, pass_reward: float, 
     axis = Axis(cells, _MOST_COUNTS)
     rows = {}
     for name in names[start : start + _ROWS_A_PAGE]:
-        rows[name] = {each: scores[each].get(name, TaskScore(name)) for each in Split}
+        rows[name] = {each: scores[each].get(name, TaskScore("")) for each in Split}
     return {
         "split": split,
         "tasks": rows,
@@ -258,9 +258,13 @@ def tasks(curves: Curves, order: Order, solved: str | None, pass_reward: float, 
         "kinds": Counter(score.solved for score in scores[split].values()),
         "order": order,
         "pass_reward": pass_reward,
-        "written": telling_apart(score.reward_mean for row in rows.values() for score in row.values()),
+        "written": telling_apart((score.reward_mean for row in rows.values() for score in row.values()), least=3),
         "next_start": _next_start(start, len(names)),
     }
+
+
+def _key(score: TaskScore) -> tuple[str, str]:
+    return score.environment or "", score.task
 
 
 def _solved_counts(score: TaskScore, axis: Axis) -> list[list[int]]:

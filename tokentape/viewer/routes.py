@@ -141,9 +141,9 @@ def page_routes(source: Source, guard: PageGuard) -> APIRouter:
         return answer(http, lambda store: page(name, notice=_notice_for(http.app, source), **facts(store)))
 
     def show_figures(http: Request, name: str, facts: _FromCurves, by: str | None = None) -> Response:
-        """The address may narrow the figures to one environment or policy."""
+        """The address may narrow the figures to one environment, policy or split."""
         asked = _asked(http)
-        scope = {field: asked[field] for field in ("environment", "policy") if field in asked}
+        scope = {field: asked[field] for field in ("environment", "policy", "split") if field in asked}
 
         def gather(store: Store) -> dict[str, Any]:
             curves = running_curves(source, by, tasks=name == "tasks").now().where(**scope)

@@ -71,11 +71,15 @@ def compare_runs(
     sessions = readable_again(sessions)
     split, cells = described(curves_of(sessions, only, by=None, tasks=True))
     others = curves_of(sessions, baseline, by=None, tasks=True).where(split=baseline.split or split)
-    ours, theirs = ({score.task: score for score in measure.tasks(each)} for each in (cells, others))
+    has_several = any(len(each.parts("environment")) > 1 for each in (cells, others))
+    ours, theirs = (
+        {(score.environment if has_several else None, score.task): score for score in measure.tasks(each)}
+        for each in (cells, others)
+    )
     measures: dict[str, Callable[[TaskScore], float | None]] = {"reward_mean": attrgetter("reward_mean")}
     for k in pass_at:
         measures[f"pass_at_{k}"] = partial(TaskScore.pass_at, k=k)
-    common = sorted(ours.keys() & theirs.keys())
+    common = [task for task in ours if task in theirs]
     comparisons = []
     for figure, value_of in measures.items():
         pairs = []

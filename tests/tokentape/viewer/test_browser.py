@@ -42,7 +42,7 @@ async def page(rig):
 async def test_from_the_overview_to_a_group_to_a_token(rig, page):
     await record_a_group(rig)
     await page.reload()
-    for link in ("latest 1 group", "g", "forked", "turn 3"):
+    for link in ("all its groups", "g", "forked", "turn 3"):
         await page.get_by_role("link", name=link, exact=True).press("Enter")
     await page.locator("#turns .chosen", has_text="turn 3").wait_for()
     assert [await page.inner_text(f".fork {tag}") for tag in ("del", "ins")] == ["a.txt", "nothing"]
@@ -66,7 +66,9 @@ async def test_from_the_overview_to_a_group_to_a_token(rig, page):
 async def test_markup_stays_text_on_every_page(rig, page):
     rig.engine.version = MARKUP
     rig.engine.say(MARKUP + call(MARKUP))
-    agent, lost = [await rig.session(group=MARKUP, task=MARKUP, metadata={MARKUP: MARKUP}) for _ in range(2)]
+    agent, lost = [
+        await rig.session(group=MARKUP, task=MARKUP, environment=MARKUP, metadata={MARKUP: MARKUP}) for _ in range(2)
+    ]
     reply = await agent.chat([user(MARKUP)], tools=TOOLS)
     for result in ("plain", MARKUP):
         await agent.chat([user(MARKUP), reply, *results(reply, result)], tools=TOOLS)
@@ -86,7 +88,14 @@ async def test_markup_stays_text_on_every_page(rig, page):
         assert "<img src=x" in await page.inner_text("main")
     assert (await page.inner_text("[aria-label=Conversation]")).count(MARKUP) >= 3
     both = urlencode({"group": MARKUP, "session": [agent.id, lost.id]}, doseq=True)
-    for address in ("tasks", f"compare?{both}", f"groups?{urlencode({'text': MARKUP, 'task': MARKUP})}"):
+    for address in (
+        "tasks",
+        "figures?by=task",
+        "figures",
+        f"figures?{urlencode({'by': 'metadata.' + MARKUP})}",
+        f"compare?{both}",
+        f"groups?{urlencode({'text': MARKUP, 'task': MARKUP})}",
+    ):
         await page.goto(f"/ui/{address}")
         assert await is_inert()
         assert "<img src=x" in await page.inner_text("main")
@@ -295,7 +304,16 @@ async def test_no_page_overflows_or_breaks_a_word_on_a_phone(rig, page):
         }
         return broken;
     }"""
-    for path in ("", "/tasks", "/groups", "/group?name=g", "/compare?group=g", "/sessions/forked", "/sessions/lost"):
+    for path in (
+        "",
+        "/figures",
+        "/tasks",
+        "/groups",
+        "/group?name=g",
+        "/compare?group=g",
+        "/sessions/forked",
+        "/sessions/lost",
+    ):
         await page.goto(f"/ui{path}")
         assert (await page.evaluate("document.documentElement.scrollWidth"), await page.evaluate(broken_words)) == (
             390,

@@ -10,6 +10,7 @@ from contextlib import asynccontextmanager
 
 import httpx
 import pytest
+from msgspec.structs import replace
 
 from recorder import TokentapeError, read_trajectories
 from recorder.run import PolicyState, Rollback, RunState
@@ -213,6 +214,35 @@ async def test_an_evaluation_is_of_one_environment_and_is_a_versions_only_if_no_
         page = await http.get("/ui")
     assert set(re.findall(r"version (\d+): eval math", page.text)) == {"50", "51"}
     assert "math 100 to 102 0.25" in words(page)
+
+
+async def test_an_evaluation_of_discarded_weights_is_not_pooled_with_that_of_their_successor(tmp_path):
+    discarded = evaluation(10, "ab", rewards=(0, 0), rolled_back=True)
+    renamed = [replace(each, id=f"old-{each.id}", group=f"old-{each.group}") for each in discarded]
+    await write(tmp_path, [*renamed, *evaluation(10, "ab", rewards=(1, 1))])
+    found = reported(tmp_path)
+    states = {each["state"]: each["figures"]["reward_mean"] for each in found["evaluations"]}
+    assert (states, found["figures"]["eval/math/reward_mean"]) == ({"ended": 1, "rolled back": 0}, 1)
+
+
+async def test_tasks_of_one_name_in_two_environments_are_two_tasks(tmp_path):
+    await write(
+        tmp_path, [session(name, 1, reward, task="0", environment=name) for name, reward in (("a", 1), ("b", 0))]
+    )
+    assert [(each.environment, each.solved) for each in task_scores(tmp_path)] == [("a", "always"), ("b", "never")]
+    assert report(tmp_path, pass_at=[1])["tasks"] == 2
+    async with viewer(tmp_path) as http:
+        assert "0 b 0 of 1" in words(await http.get("/ui/tasks?solved=never"))
+
+
+async def test_the_link_for_aborts_without_a_reason_lists_only_those(tmp_path):
+    reasons = {"silent": None, "blank": " ", "loud": "no sandbox"}
+    await write(tmp_path, [session(name, 1, outcome=Outcome.ABORTED, reason=each) for name, each in reasons.items()])
+    async with viewer(tmp_path) as http:
+        overview = await http.get("/ui")
+        listed = await http.get(link(overview, "no reason given"))
+    assert "no reason given 2" in words(overview)
+    assert set(re.findall(r"<mark>(\w+)", listed.text)) == {"silent", "blank"}
 
 
 async def test_each_policy_has_its_own_versions_and_alarms(tmp_path):
