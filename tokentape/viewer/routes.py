@@ -30,6 +30,7 @@ from recorder.errors import StoreError, TokentapeError
 from recorder.messages import media_type
 from recorder.sources import Source, StoreFolder
 from recorder.store.reader import Store
+from recorder.terms import Split
 from recorder.timeline import duration
 from recorder.totals import Curves, running_curves
 from tokentape.figures import shown, telling_apart
@@ -141,9 +142,9 @@ def page_routes(source: Source, guard: PageGuard) -> APIRouter:
         return answer(http, lambda store: page(name, notice=_notice_for(http.app, source), **facts(store)))
 
     def show_figures(http: Request, name: str, facts: _FromCurves, by: str | None = None) -> Response:
-        """The address may narrow the figures to one environment, policy or split."""
+        """The address may narrow the figures to one environment or policy."""
         asked = _asked(http)
-        scope = {field: asked[field] for field in ("environment", "policy", "split") if field in asked}
+        scope = {field: asked[field] for field in ("environment", "policy") if field in asked}
 
         def gather(store: Store) -> dict[str, Any]:
             curves = running_curves(source, by, tasks=name == "tasks").now().where(**scope)
@@ -163,9 +164,17 @@ def page_routes(source: Source, guard: PageGuard) -> APIRouter:
 
     @router.get("/tasks")
     def tasks_page(
-        http: Request, order: overview.Order = "name", solved: str = "", pass_reward: float = 1, start: Position = 0
+        http: Request,
+        order: overview.Order = "name",
+        solved: str | None = None,
+        split: Split | None = None,
+        pass_reward: float = 1,
+        start: Position = 0,
     ) -> Response:
-        return show_figures(http, "tasks", lambda _, curves: overview.tasks(curves, order, solved, pass_reward, start))
+        def facts(_: Store, curves: Curves) -> dict[str, Any]:
+            return overview.tasks(curves.where(split=split) if split else curves, order, solved, pass_reward, start)
+
+        return show_figures(http, "tasks", facts)
 
     @router.get("/groups")
     def groups_page(http: Request, before: float = math.inf) -> Response:

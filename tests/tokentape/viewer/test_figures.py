@@ -212,6 +212,7 @@ async def test_an_evaluation_is_of_one_environment_and_is_a_versions_only_if_no_
     assert all(each in printed for each in (spanning, "math at 100 to 102"))
     async with viewer(tmp_path) as http:
         page = await http.get("/ui")
+        assert "Tasks 2, by name" in words(await http.get("/ui/tasks?split=eval&solved=always"))
     assert set(re.findall(r"version (\d+): eval math", page.text)) == {"50", "51"}
     assert "math 100 to 102 0.25" in words(page)
 

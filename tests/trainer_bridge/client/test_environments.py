@@ -18,7 +18,7 @@ from tests.support.agents import ask
 from tests.support.engine import ScriptedEngine
 from tests.support.models import chat_model, tiny_folder
 from tests.support.rig import quick_rig, running_rig, user
-from trainer_bridge import Environment, Recorder, TaskHistory, collect_groups, learnable, supply_feed
+from trainer_bridge import Environment, Recorder, TaskHistory, collect_groups, learnable, report, supply_feed
 from trainer_bridge.client.tasks import cancel_and_wait
 
 TASKS = [f"task {number}" for number in range(12)]
@@ -310,6 +310,12 @@ def test_an_evaluation_has_the_weights_that_it_names_through_a_kill_and_a_rollba
                 await run.kill(producer)
                 run.start(*environments, concurrency=2)
         assert await evaluations(run.recorder) == {version: list("xxyyzz") for version in "024"}
+        figures = report(run.rig.store)
+        assert [figures[f"eval/held-out/{name}"] for name in ("version", "sessions_scored", "tasks_short_of_2")] == [
+            4,
+            6,
+            0,
+        ]
 
     simulate(tmp_path, play)
 
