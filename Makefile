@@ -54,7 +54,7 @@ test-trainers: install .venvs/verl/.done .venvs/megatron/.done .venvs/torchvisio
 	$(BIN)/python -m tests.support.models
 	$(TRAINERS) .venvs/verl/bin/pytest tests/trainers/test_verl*.py tests/trainers/test_dashboards.py $(ARGS)
 	$(TRAINERS) .venvs/verl/bin/pytest -rs tests/trainers/miles_and_slime $(ARGS)
-	$(TRAINERS) .venvs/trl/bin/pytest tests/trainers/test_trl*.py tests/trainers/test_readers.py $(ARGS)
+	$(TRAINERS) .venvs/trl/bin/pytest tests/trainers/test_t*.py tests/trainers/test_readers.py $(ARGS)
 
 # The quick tests of test-trainers and test-harbor. Their three environments run side by side.
 test-adapters: install .venvs/verl/.done .venvs/trl/.done .venvs/torchvision/.done .venvs/harbor/.done
@@ -65,7 +65,7 @@ test-adapters: install .venvs/verl/.done .venvs/trl/.done .venvs/torchvision/.do
 quick-verl:
 	$(TRAINERS) .venvs/verl/bin/pytest --fast tests/trainers/test_verl*.py
 quick-trl:
-	$(TRAINERS) .venvs/trl/bin/pytest --fast tests/trainers/test_trl*.py tests/trainers/test_readers.py
+	$(TRAINERS) .venvs/trl/bin/pytest --fast tests/trainers/test_t*.py tests/trainers/test_readers.py
 quick-harbor:
 	$(OFFLINE) $(BIN)/pytest -m "harbor and quick" tests/harbor
 

@@ -21,6 +21,8 @@ from recorder.errors import check_key
 STORE = Path("tape")
 HOST = "127.0.0.1"
 PORT = 8400
+TINKER = "tinker:"
+TINKER_WEIGHTS = "tinker://"
 ENGINE_TIMEOUT = 3600.0
 ENGINE_PATIENCE = 600.0
 MAX_RUNNING_TURNS = 10_000
@@ -81,7 +83,7 @@ class GatewaySettings:
     model: Annotated[str, Flag("A Hugging Face name or a folder, for the tokenizer and chat template.")]
     engines: Annotated[
         tuple[str, ...],
-        Flag("The URL of SGLang or vLLM; repeat it for a pool. By default: the embedded engine.", name="engine"),
+        Flag("SGLang's or vLLM's URL, or tinker:MODEL; repeat it for a pool. By default: embedded.", name="engine"),
     ] = ()
     backend: Annotated[str | None, Flag("sglang or vllm. By default the engine is asked.")] = None
     helpers: Annotated[
@@ -357,8 +359,8 @@ def engine_url(url: str) -> str:
 
 def check_engine_address(url: str) -> None:
     """Refuse an address that can't be called, or that can't be recorded."""
-    if not url.startswith(("http://", "https://")):
-        raise SetupError(f"The engine's address must start with http:// or https://, and {url!r} doesn't.")
+    if not url.startswith(("http://", "https://", TINKER)):
+        raise SetupError(f"The engine's address must start with http:// or https://, or be tinker:MODEL: {url!r}.")
     if "@" in url:
         raise SetupError("An engine's address is recorded, so it can't hold a password. Give --engine-key.")
 

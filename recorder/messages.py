@@ -2,7 +2,7 @@
 
 import base64
 import hashlib
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any, Literal
 
@@ -162,3 +162,24 @@ def chat_message(message: Message, image_part: Callable[[Image], dict[str, Any]]
     if message.role == "tool":
         fields["tool_call_id"] = message.call_id
     return fields
+
+
+def tinker_chunks(token_ids: list[int], images: Iterable[PlacedImage], files: ImageBytes) -> list[dict[str, Any]]:
+    """Ids as the JSON of the chunks of Tinker's `ModelInput`, with each image's file in the place of its run."""
+    pieces: list[dict[str, Any]] = []
+    position = 0
+    for image in images:
+        file = files[image.digest]
+        if position < image.start:
+            pieces.append({"type": "encoded_text", "tokens": token_ids[position : image.start]})
+        pieces.append(
+            {
+                "type": "image",
+                "data": base64.b64encode(file).decode(),
+                "format": media_type(file).removeprefix("image/"),
+                "expected_tokens": image.end - image.start,
+            }
+        )
+        position = image.end
+    pieces.append({"type": "encoded_text", "tokens": token_ids[position:]})
+    return pieces

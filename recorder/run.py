@@ -86,6 +86,8 @@ class PolicyState(Struct, frozen=True, kw_only=True):
 
     paused: bool = False
     version: str | None = None
+    adapter: str | None = None
+    """The LoRA adapter that holds that version's weights, if the engines' own don't."""
     check: bool = False
     """The last resume asked for the engines' weights to be checked."""
     resumed_at: float = 0.0

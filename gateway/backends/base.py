@@ -192,22 +192,47 @@ class Server(Backend):
 
     takes_images = True
 
-    def __init__(self, http: EngineHttp, router: Router | None = None) -> None:
-        self.url = http.url
+    def __init__(self, url: str, router: Router | None = None) -> None:
+        self.url = url
         self.router = router
         self.model = ""
         self.unsupported: dict[str, str] = {}
         self.doubted: dict[str, str] = {}
         self.repeats_itself = False
-        self._http = http
-        self._most_stop_strings = 0
-        self._scoring_salt = secrets.token_hex(8)
-        """Scoring mustn't read what older weights have left in a cache either."""
 
     @property
     def doubtful_fields(self) -> frozenset[str]:
         """The fields of a call that the router's own release drops."""
         return frozenset()
+
+    async def count_engines(self) -> int:
+        """How many engines serve at this address now."""
+        return 1
+
+    @abstractmethod
+    async def tokenize(self, text: str) -> list[int]:
+        """The ids that the server's own tokenizer gives a text. Raises `EngineRefused` if it has no way to say."""
+
+    @abstractmethod
+    async def reach(self) -> None:
+        """Ask something that needs no weights. Raise `EngineUnavailable`, or hang, if the server isn't there."""
+
+    @abstractmethod
+    async def score(
+        self, token_ids: TokenIds, start: int, adapter: str | None, images: PromptImages | None = None
+    ) -> list[float]:
+        """The raw logprob of each id from position `start` on, given those before it and the `images` among them."""
+
+
+class HttpServer(Server):
+    """A server that the gateway calls over HTTP itself."""
+
+    def __init__(self, http: EngineHttp, router: Router | None = None) -> None:
+        super().__init__(http.url, router)
+        self._http = http
+        self._most_stop_strings = 0
+        self._scoring_salt = secrets.token_hex(8)
+        """Scoring mustn't read what older weights have left in a cache either."""
 
     async def generate(self, job: Job, on_tokens: OnTokens | None = None) -> Generation:
         """Sample once. Stop strings past the server's limit are withheld, and the gateway finds them afterwards."""
@@ -226,13 +251,11 @@ class Server(Backend):
         """Sample one reply. The call is streamed only if there is an `on_tokens` to pass new ids to."""
 
     async def tokenize(self, text: str) -> list[int]:
-        """The ids that the server's own tokenizer gives a text. Raises `EngineRefused` if it has no way to say."""
         body = {"model": self.model, "prompt": text, "add_special_tokens": False}
         (answer,) = [event async for event in self._http.post("/tokenize", body, _Tokens)]
         return answer.tokens
 
     async def count_engines(self) -> int:
-        """How many engines serve at this address now."""
         return len(await list_workers(self._http)) if self.router else 1
 
     def _ids_to_send(self, job: Job) -> TokenIds:
@@ -244,17 +267,10 @@ class Server(Backend):
         await self._http.close()
 
     async def reach(self) -> None:
-        """Call a route that needs no weights. Raise `EngineUnavailable`, or hang, if the server isn't there."""
         if await self.count_engines() > 1:  # The router would ask only one of them, which says nothing of the rest.
             return
         is_passed_on = not self.router or self.router.passes_every_route
         await self._http.get("/v1/models" if is_passed_on else "/get_model_info")
-
-    @abstractmethod
-    async def score(
-        self, token_ids: TokenIds, start: int, adapter: str | None, images: PromptImages | None = None
-    ) -> list[float]:
-        """The raw logprob of each id from position `start` on, given those before it and the `images` among them."""
 
 
 def _stopping_at(job: Job, stop: tuple[str, ...]) -> Job:

@@ -6,9 +6,10 @@ from gateway.backends.base import Server
 from gateway.backends.http import EngineHttp
 from gateway.backends.routers import Router, find_router, list_workers
 from gateway.backends.sglang import SGLang
+from gateway.backends.tinker import Tinker
 from gateway.backends.vllm import VLLM
 from gateway.errors import SetupError
-from gateway.settings import check_engine_address
+from gateway.settings import TINKER, check_engine_address
 from recorder.errors import check_key
 
 BACKENDS: dict[str, Callable[[EngineHttp, Router | None], Server]] = {"sglang": SGLang, "vllm": VLLM}
@@ -18,6 +19,8 @@ async def connect(url: str, kind: str | None, longest_silence: float, key: str |
     """The backend for the server or router at `url`. Without a `kind` from `BACKENDS`, it is asked what it is."""
     check_engine_address(url)
     check_key(key, "The engine's API key")
+    if url.startswith(TINKER):
+        return Tinker(url, longest_silence, key)
     http = EngineHttp(url, longest_silence, key)
     try:
         models = (await http.get("/v1/models")).get("data")

@@ -11,7 +11,7 @@ import msgspec
 import numpy as np
 from numpy.typing import NDArray
 
-from gateway.backends.base import EngineInfo, Generation, Job, OnTokens, Server, count_in, is_older
+from gateway.backends.base import EngineInfo, Generation, HttpServer, Job, OnTokens, count_in, is_older
 from gateway.backends.evidence import check_echo
 from gateway.backends.http import EngineHttp, NoSuchRoute, failure, stream_failure
 from gateway.backends.images import all_data_urls, blaming_too_many_images, with_bans
@@ -72,7 +72,7 @@ class _Event(msgspec.Struct):
         return echo
 
 
-class SGLang(Server):
+class SGLang(HttpServer):
     """The backend for one SGLang server, or for a router in front of several."""
 
     def __init__(self, http: EngineHttp, router: Router | None = None) -> None:

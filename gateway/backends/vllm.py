@@ -13,7 +13,7 @@ import msgspec
 import numpy as np
 from numpy.typing import NDArray
 
-from gateway.backends.base import EngineInfo, Generation, Job, OnTokens, Server, count_in, is_older
+from gateway.backends.base import EngineInfo, Generation, HttpServer, Job, OnTokens, count_in, is_older
 from gateway.backends.evidence import SENTINEL, check_echo
 from gateway.backends.http import EngineHttp, NoSuchRoute, stream_failure
 from gateway.backends.images import blaming_too_many_images, with_bans
@@ -85,7 +85,7 @@ class _Event(msgspec.Struct):
 _ENDINGS: dict[str, Literal["stop", "length", "abort"]] = {"stop": "stop", "length": "length", "abort": "abort"}
 
 
-class VLLM(Server):
+class VLLM(HttpServer):
     """The backend for one vLLM server, or for a router in front of several."""
 
     def __init__(self, http: EngineHttp, router: Router | None = None) -> None:

@@ -286,6 +286,7 @@ class Resume(_Versioned):
     """Lets held calls go on under a new `version`. With `check`, each engine's weights are tried first."""
 
     version: str | None = Field(None, min_length=1, max_length=256)
+    adapter: str | None = Field(None, min_length=1, max_length=1024)
     check: bool = False
     policy: PolicyName = DEFAULT_POLICY
 

@@ -87,14 +87,18 @@ class PolicyControl:
             self._pauses[name].change(Cause.PAUSE)
         await asyncio.gather(*map(pause_and_drain, self.links.serving))
 
-    async def resume(self, name: str, version: str | None, check: bool) -> None:
+    async def resume(self, name: str, version: str | None, check: bool, adapter: str | None = None) -> None:
         """Announce a version, and let the held calls go on. With `check`, each engine's weights are tried first."""
         if check and name != DEFAULT_POLICY and not self.saved(name).has_own_engines:
             raise InvalidRequest(f"check tries a policy's own engines, and {name} has none. Resume it without check.")
+        if adapter and not version:
+            raise InvalidRequest("An adapter is announced together with its version. Give both.")
 
         def announce(db: Transaction) -> None:
             _note_step(db, name, version)
             policy = replace(db.run.policy_named(name), paused=False, check=check, resumed_at=time.time())
+            if adapter or version not in (None, policy.version):
+                policy = replace(policy, adapter=adapter)
             if version is None or version != policy.version:  # Only that says that the weights are the same.
                 policy = replace(policy, version=version or policy.version, changed_at=time.time())
             db.announce_policy(name, policy)

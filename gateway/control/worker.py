@@ -241,7 +241,9 @@ class Worker:
         if wanted.paused:
             policy.pause(wanted.check)
         elif not last or last.resumed_at != wanted.resumed_at:
-            await policy.resume(wanted.version, wanted.check, f"{orders.salt} {name} {wanted.changed_at}")
+            await policy.resume(
+                wanted.version, wanted.check, f"{orders.salt} {name} {wanted.changed_at}", wanted.adapter
+            )
 
     async def _connect(self, address: EngineAddress, key: str | None) -> Backend:
         settings = self._settings

@@ -211,7 +211,8 @@ async def _try_feature(feature: _Feature, engine: Engine, model: ChatModel) -> F
             f"no: {engine.router.name} drops {feature.sglang_field}",
             "If you need this, give --engine the address of each engine instead.",
         )
-    return Fact(feature.topic, f"no. {cause}", f"If you need this, {feature.needs[engine.info.kind]}.")
+    remedy = feature.needs.get(engine.info.kind, "use SGLang or vLLM")
+    return Fact(feature.topic, f"no. {cause}", f"If you need this, {remedy}.")
 
 
 async def check_engine(model: ChatModel, server: Server) -> tuple[list[Finding], list[Fact]]:

@@ -48,6 +48,7 @@ class Answer(NamedTuple):
     """The weights changed before the call's first token, unheard of, and it read what was cached under the old salt."""
     announced: str | None = None
     """The version that stood announced when the call began."""
+    adapter: str | None = None
 
 
 class Engine:

@@ -3,6 +3,7 @@
 import asyncio
 import logging
 from collections.abc import Awaitable, Callable, Iterable, Mapping
+from dataclasses import replace
 from typing import Any
 
 from gateway.backends.base import Backend, Job, OnTokens, Server
@@ -117,9 +118,12 @@ class Policy:
             self.pool.cut_calls_that_are_stuck()
         await self.gate.drain(seconds)
 
-    async def resume(self, version: str | None, check: bool, salt: str) -> None:
+    async def resume(self, version: str | None, check: bool, salt: str, adapter: str | None = None) -> None:
         """Let the held calls go on, under a version and its salt. With `check`, the weights are tried first."""
         self.gate.version = version
+        self.gate.adapter = adapter
+        if adapter:
+            self.gate.adapters[adapter] = version
         self.gate.salt = salt
         await self.own_pool.resume(check)
         self.pool.health_changed()
@@ -130,23 +134,28 @@ class Policy:
         """Make one call, as `Pool.generate` does, and label its tokens with their versions.
 
         Announced versions stand in wherever the engine gives no label. A borrowed engine's labels are another policy's.
+        An adapter that was announced keeps its version, whatever is announced after it.
         """
         async with self.gate.passage():
-            announced = self.gate.version
+            adapter = job.adapter or self.gate.adapter
+            job = replace(job, adapter=adapter)
+            announced = self.gate.adapters.get(adapter, self.gate.version)
             borrows = self.pool is not self.own_pool
             salt = self.gate.salt if borrows else ""
             answer = await self.pool.generate(job, ticket, on_tokens, failed_on, stays_on, salt)
         generation, own = answer.generation, answer.bracket
-        if borrows or (not own and announced and is_unlabelled(generation)):
+        if borrows or adapter in self.gate.adapters or (not own and announced and is_unlabelled(generation)):
             own = Bracket(None, None)
         if own:
-            bracket = Bracket(own.before or announced, own.after or await self.gate.settled_version())
-            generation = bracket.label(generation)
+            after = own.after or self.gate.adapters.get(adapter, await self.gate.settled_version())
+            generation = Bracket(own.before or announced, after).label(generation)
         else:
             generation = name_unlabelled_spans(generation, announced)
         spans_an_update = generation.straddles and isinstance(answer.engine.backend, Server)
         has_stale_cache = answer.has_stale_cache or spans_an_update
-        return answer._replace(generation=generation, has_stale_cache=has_stale_cache, announced=announced)
+        return answer._replace(
+            generation=generation, has_stale_cache=has_stale_cache, announced=announced, adapter=adapter
+        )
 
     # The engines, and the context that they leave for a stream
 
@@ -251,7 +260,9 @@ class Policy:
         """Give the embedded engine new weights, as a folder or a state dict, under the label `version`."""
         engine = self.pool.engines.get(EMBEDDED)
         if not engine or not hasattr(engine.backend, "load_weights"):
-            raise InvalidRequest("Only the embedded engine takes weights from the gateway. Update a server directly.")
+            raise InvalidRequest(
+                "Only the embedded engine takes weights from the gateway. Update a server directly, or give resume an adapter."
+            )
         await engine.backend.load_weights(source, version)
         await engine.ask_version()
 

@@ -67,7 +67,7 @@ class Pool:
                 await asyncio.gather(*(self._watches[engine].check_weights() for engine in self.engines.values()))
         finally:
             self._open_gate()
-        if version := self.gate.version:
+        if (version := self.gate.version) and not self.gate.adapter:
             await asyncio.gather(*(self._compare_version(engine, version) for engine in self.engines.values()))
 
     async def _compare_version(self, engine: Engine, announced: str) -> None:
@@ -226,7 +226,8 @@ class Pool:
         self.holds.call_returned()
         if watch := self._watches.get(engine):
             watch.call_returned()
-        if answer.generation.token_ids and announced == self.gate.version and not self.gate.paused:
+        is_settled = announced == self.gate.version and not (self.gate.paused or self.gate.adapter)
+        if answer.generation.token_ids and is_settled:
             engine.warn_if_contradicted(announced)
         return answer
 

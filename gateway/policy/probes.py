@@ -92,14 +92,16 @@ async def is_stalled(backend: Backend, model: ChatModel) -> bool:
     return False
 
 
-async def check_weights(backend: Backend, model: ChatModel, version: str | None, needs_label: bool) -> str | None:
+async def check_weights(
+    backend: Backend, model: ChatModel, version: str | None, needs_label: bool, adapter: str | None = None
+) -> str | None:
     """What is wrong with the engine's weights, which should be `version`. An engine that doesn't answer raises.
 
     With `needs_label`, the trainer labels the weights that it loads, so an engine without a label has missed them.
     """
     text = model.renderer.opening([QUESTION], TemplateInputs(), Counter())
     try:
-        answer = await _sample(backend, model, text, max_tokens=32)
+        answer = await _sample(backend, model, text, max_tokens=32, adapter=adapter)
     except BadEvidence as error:
         return str(error)
 
@@ -112,8 +114,10 @@ async def check_weights(backend: Backend, model: ChatModel, version: str | None,
     return None
 
 
-async def _sample(backend: Backend, model: ChatModel, text: str, max_tokens: int) -> Generation:
-    job = Job("probe", model.vocabulary.encode(text), _GREEDY, max_tokens, model.stop_ids)
+async def _sample(
+    backend: Backend, model: ChatModel, text: str, max_tokens: int, adapter: str | None = None
+) -> Generation:
+    job = Job("probe", model.vocabulary.encode(text), _GREEDY, max_tokens, model.stop_ids, adapter=adapter)
     generation = await sample_probe(backend, job)
     evidence.check(generation, job, model.vocabulary.size)
     return generation

@@ -100,9 +100,10 @@ class Watch:
 
     async def check_weights(self) -> None:
         """Try the engine's weights, and bar it from traffic unless they pass."""
-        version = self._gate.version if self._pool.checks_weights else None
+        adapter = self._gate.adapter
+        version = self._gate.version if self._pool.checks_weights and not adapter else None
         try:
-            problem = await check_weights(self._engine.backend, self._model, version, self._pool.uses_labels())
+            problem = await check_weights(self._engine.backend, self._model, version, self._pool.uses_labels(), adapter)
         except EngineError as error:  # An engine that can't be checked is unproven.
             problem = str(error)
         self._set_health(problem, barred=bool(problem))

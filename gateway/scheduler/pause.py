@@ -14,6 +14,10 @@ class Gate:
     def __init__(self) -> None:
         self.version: str | None = None
         """The last one announced."""
+        self.adapter: str | None = None
+        """The LoRA adapter that was announced with it."""
+        self.adapters: dict[str | None, str | None] = {}
+        """The version of each adapter that has been announced."""
         self.salt = ""
         """What the cache's salt is made from."""
         self.running = 0

@@ -175,7 +175,7 @@ def _policy_routes(run: Coordinator, settings: GatewaySettings) -> APIRouter:
     @router.post("/policy/resume", openapi_extra=_takes(calls.Resume))
     async def resume(http: Request) -> calls.PolicyAnswer:
         asked = await _body_of(http, calls.Resume)
-        await policy.resume(asked.policy, asked.version, asked.check)
+        await policy.resume(asked.policy, asked.version, asked.check, asked.adapter)
         return await policy.state(asked.policy)
 
     @router.post("/policy/weights", openapi_extra=_takes(calls.Weights))

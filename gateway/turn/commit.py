@@ -151,7 +151,7 @@ def new_turn(holds: Holds, attempt: Attempt, prompt: Prompt, job: Job, draft: Dr
 
 def _provenance(prompt: Prompt, job: Job, draft: Draft) -> dict[str, Any]:
     provenance = draft.engine.provenance()
-    provenance["adapter"] = job.adapter
+    provenance["adapter"] = draft.adapter
     provenance["sampling"] = job.sampling.digest()
     if job.extras.top_p_sets and any(draft.kept):
         provenance["logprobs"] = "after_top_p"  # An engine that sends these sets normalises its logprobs over them.

@@ -95,6 +95,7 @@ class Draft:
     """That of the first call."""
     has_stale_cache: bool = False
     announced: str | None = None
+    adapter: str | None = None
     ids_digest: str | None = None
 
     @property
@@ -117,6 +118,7 @@ class Draft:
         known = len(self.token_ids)
         self.cache_salt = self.cache_salt or answer.cache_salt
         self.announced = self.announced or answer.announced
+        self.adapter = answer.adapter
         self.has_stale_cache |= answer.has_stale_cache and bool(generation.token_ids)
         if not self.token_ids and generation.cached_tokens is not None:
             self.cached_tokens = max(0, min(generation.cached_tokens, len(call.prompt) - 1))

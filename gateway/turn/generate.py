@@ -175,7 +175,9 @@ class _Drafter:
             extras = replace(extras, experts_from=extras.experts_from + self._draft.routed_positions)
         prompt = np.append(job.prompt, pack_ids(self._sampled))
         salt = self._draft.cache_salt if self._keeps_its_salt else None
-        return replace(job, prompt=prompt, max_tokens=max_tokens, extras=extras, cache_salt=salt)
+        return replace(
+            job, prompt=prompt, max_tokens=max_tokens, extras=extras, cache_salt=salt, adapter=self._draft.adapter
+        )
 
     def _is_looping(self, draft: Draft) -> bool:
         guard = self._options.loop_guard

@@ -42,6 +42,8 @@ class Row:
     kept_counts: Sequence[int] = ()
     kept_ids: Sequence[int] = ()
     images: Sequence[bytes] = ()
+    top: tuple[NDArray[Any], NDArray[Any]] | None = None
+    """The likeliest ids at each position of the response, padded with -1, and their logprobs."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -161,17 +163,19 @@ def _row(stream: Stream, session: Trajectory, longest_prompt: int | None) -> Row
         cut = next(turn.start for turn in session.turns if turn.id == stream.turn_ids[0])
     if longest_prompt:
         cut = min(cut, longest_prompt)
+    replay = stream.replay
     return Row(
         prompt_ids=stream.token_ids[:cut].tolist(),
         response_ids=stream.token_ids[cut:].tolist(),
         response_mask=stream.loss_mask[cut:].tolist(),
         logprobs=stream.logprobs[cut:].tolist(),
         versions=stream.versions,
-        routed_experts=stream.replay.get("routed_experts"),
+        routed_experts=replay.get("routed_experts"),
         turns=len(stream.turn_ids),
-        kept_counts=stream.replay.get("kept_counts", _EMPTY)[cut:].tolist(),
-        kept_ids=stream.replay.get("kept_ids", _EMPTY).tolist(),
+        kept_counts=replay.get("kept_counts", _EMPTY)[cut:].tolist(),
+        kept_ids=replay.get("kept_ids", _EMPTY).tolist(),
         images=[session.image_bytes[image.digest] for image in stream.images],
+        top=(replay["top_ids"][cut:], replay["top_logprobs"][cut:]) if "top_ids" in replay else None,
     )
 
 

@@ -4,6 +4,7 @@ import os
 from collections import Counter
 from collections.abc import Callable
 from dataclasses import replace
+from functools import cache
 from itertools import chain
 
 import numpy as np
@@ -153,7 +154,7 @@ class _Comparison:
         images = tuple(image for image in stream.images if image.end <= longest)
         readable = replace(stream, token_ids=stream.token_ids[:longest], loss_mask=chosen, images=images)
         sampling = Sampling.model_validate(session.sampling)
-        scores = scorer.rescore(readable, sampling, session.options.get("adapter"), session.image_bytes)
+        scores_under = cache(lambda adapter: scorer.rescore(readable, sampling, adapter, session.image_bytes))
 
         # 3. Compare turn by turn, since each turn has the convention and the dtype of its own engine.
         turns = {turn.id: turn for turn in session.turns}
@@ -163,9 +164,10 @@ class _Comparison:
             positions = turn.start + np.flatnonzero(chosen[turn.start : turn.end])
             if not positions.size:
                 continue
+            scores = scores_under(turn.provenance.get("adapter"))
             rescored = _under_turns_convention(scores, turn, positions, stream.logprobs)
             if rescored is None:
-                self._skipped[_why_skipped(turn, session)] += positions.size
+                self._skipped[_why_skipped(turn)] += positions.size
                 continue
             self._note_precision(scorer, stream, turn)
             self._compare(session, index, positions, rescored)
@@ -227,12 +229,12 @@ def _under_turns_convention(
     return candidates[int(distances.argmin())]
 
 
-def _why_skipped(turn: PlacedTurn, session: Trajectory) -> str:
+def _why_skipped(turn: PlacedTurn) -> str:
     if turn.provenance.get("shaped_by"):
         return "they were sampled under penalties, a logit bias or a grammar"
     if turn.provenance.get("stale_cache"):
         return "they were sampled from the cache of older weights"
-    if session.options.get("adapter"):
+    if turn.provenance.get("adapter"):
         return "an adapter sampled them, which only --engine can score, at temperature 1 with no cut"
     return "their logprobs include a temperature or a cut, which an engine doesn't score"
 

@@ -268,16 +268,22 @@ class BlockingRecorder:
         return self._thread.run(self._recorder.pause(wait=wait, policy=policy))
 
     def resume(
-        self, version: str | int | None = None, *, check: bool = False, policy: str = DEFAULT_POLICY
+        self,
+        version: str | int | None = None,
+        *,
+        adapter: str | None = None,
+        check: bool = False,
+        policy: str = DEFAULT_POLICY,
     ) -> dict[str, Any]:
         """Let engine calls go on after a weight update, and return the policy's state.
 
         Args:
             version: The label of the new weights, which later tokens are recorded with.
+            adapter: The LoRA adapter that holds them, or their `tinker://` path. It is sampled until the next version.
             check: Whether to test the engines first. The state's `failed` names those that didn't pass.
             policy: The one whose weights these are.
         """
-        return self._thread.run(self._recorder.resume(version, check=check, policy=policy))
+        return self._thread.run(self._recorder.resume(version, adapter=adapter, check=check, policy=policy))
 
     def load_weights(self, source: str | os.PathLike[str] | Mapping[str, Any], version: str | int) -> None:
         """Give the embedded engine new weights.

@@ -90,6 +90,7 @@ class Control:
     def __init__(self, url: str, admin_key: str | None, *, timeout: float = 3600, waits_for_start: bool = True) -> None:
         check_key(admin_key, "The admin key")
         self.url = url.rstrip("/")
+        self.admin_key = admin_key
         self._expects_gateway = waits_for_start
         self._has_answered = False
         headers = {"Authorization": f"Bearer {admin_key}"} if admin_key else {}

@@ -214,16 +214,23 @@ class Recorder:
         return await self._control.json("/policy/pause", {"wait": wait, "policy": policy})
 
     async def resume(
-        self, version: str | int | None = None, *, check: bool = False, policy: str = DEFAULT_POLICY
+        self,
+        version: str | int | None = None,
+        *,
+        adapter: str | None = None,
+        check: bool = False,
+        policy: str = DEFAULT_POLICY,
     ) -> dict[str, Any]:
         """Let engine calls go on after a weight update, and return the policy's state.
 
         Args:
             version: The label of the new weights, which later tokens are recorded with.
+            adapter: The LoRA adapter that holds them, or their `tinker://` path. It is sampled until the next version.
             check: Whether to test the engines first. The state's `failed` names those that didn't pass.
             policy: The one whose weights these are.
         """
-        return await self._control.json("/policy/resume", {"version": version, "check": check, "policy": policy})
+        asked = {"version": version, "adapter": adapter, "check": check, "policy": policy}
+        return await self._control.json("/policy/resume", asked)
 
     async def load_weights(self, source: str | os.PathLike[str] | Mapping[str, Any], version: str | int) -> None:
         """Give the embedded engine new weights.

@@ -30,6 +30,28 @@ async def begins(rig, name, policy):
     return (await rig.control("/groups", name=name, size=2, feed=policy, policy=policy))["begun"]
 
 
+async def test_an_announced_adapter_is_sampled_until_the_next_version_and_a_begun_reply_keeps_its_own(rig):
+    async def sampled(agent):
+        await agent.chat(HELLO)
+        return await agent.versions(), (await agent.trajectory())["turns"][-1]["provenance"]["adapter"]
+
+    await rig.control("/policy/resume", version=5, adapter="step-5")
+    rig.engine.then("Half", abort=True, gate=(slow := asyncio.Event()))
+    overtaken = asyncio.create_task(sampled(await rig.session()))
+    await until(lambda: rig.engine.log)
+    await rig.control("/policy/resume", version=6, adapter="step-6")
+    slow.set()
+    assert await overtaken == (["5"], "step-5")
+    await rig.control("/policy/resume")
+    assert await sampled(await rig.session()) == (["6"], "step-6")
+    assert await sampled(await rig.session(adapter="step-5")) == (["5"], "step-5")
+    await rig.control("/policy/resume", version=7)
+    assert await sampled(await rig.session()) == ([rig.engine.version], None)
+    assert [call.body.get("lora_path") for call in rig.engine.log] == ["step-5", "step-5", "step-6", "step-5", None]
+    assert (await rig.http.post("/policy/resume", json={"adapter": "step-8"})).status_code == 400
+    await rig.check()
+
+
 async def test_two_adapters_have_their_own_versions_and_salts(rig):
     async def sample(policy):
         agent = await rig.session(policy=policy, adapter=f"{policy}-lora")

@@ -1,13 +1,12 @@
 """Tinker's datum. Position i holds what is needed to predict token i + 1, and masking is by an advantage of 0."""
 
-import base64
 from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-from recorder.messages import ImageBytes, media_type
+from recorder.messages import ImageBytes, tinker_chunks
 from recorder.trajectory import Stream
 from trainer_bridge.exports.formats.source import RowSource
 
@@ -26,23 +25,7 @@ def rows(source: RowSource) -> Iterator[dict[str, Any]]:
 
 def chunks(stream: Stream, image_bytes: ImageBytes) -> list[dict[str, Any]]:
     """Give a datum's `model_input`: all ids but the last, with each image's file in the place of its run."""
-    pieces: list[dict[str, Any]] = []
-    position = 0
-    for image in stream.images:
-        if position < image.start:
-            pieces.append({"type": "encoded_text", "tokens": stream.token_ids[position : image.start].tolist()})
-        file = image_bytes[image.digest]
-        pieces.append(
-            {
-                "type": "image",
-                "data": base64.b64encode(file).decode(),
-                "format": media_type(file).removeprefix("image/"),
-                "expected_tokens": image.end - image.start,
-            }
-        )
-        position = image.end
-    pieces.append({"type": "encoded_text", "tokens": stream.token_ids[position:-1].tolist()})
-    return pieces
+    return tinker_chunks(stream.token_ids[:-1].tolist(), stream.images, image_bytes)
 
 
 def loss_inputs(stream: Stream, advantage: float, has_mask: bool) -> dict[str, NDArray[Any]]:
