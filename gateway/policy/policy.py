@@ -261,7 +261,7 @@ class Policy:
         engine = self.pool.engines.get(EMBEDDED)
         if not engine or not hasattr(engine.backend, "load_weights"):
             raise InvalidRequest(
-                "Only the embedded engine takes weights from the gateway. Update a server directly, or give resume an adapter."
+                "Only the embedded engine takes weights from the gateway. Update a server, or resume with an adapter."
             )
         await engine.backend.load_weights(source, version)
         await engine.ask_version()
