@@ -1,4 +1,24 @@
-"""How much a caller may send or hold. Each limit is far above what harnesses need. See `docs/operating.md`."""
+"""How much a caller may send or hold, on each worker. Each limit is far above what harnesses need.
+
+| What | Limit | Over it |
+|---|---|---|
+| A request's headers | 1 MiB, and 1,000 of them | 400 |
+| A body, before and after decompression | `--max-body-mib`, and 1 MiB on control routes | 413 |
+| The time that a body takes to arrive | 120 seconds, not counting a wait for memory | 408 |
+| JSON values in a body; messages; tools | 1,000,000; 20,000; 2,048 | 413 |
+| Nesting | 128 levels. A sampled call of over 500 is malformed | 400 |
+| Stop strings | 16, of 1,024 characters | 400 |
+| Images in a request | 1,000 of 2^25 pixels each; 2^30 pixels or 256 MiB of new ones | A note. In the task, 4xx |
+| Turns; forks in a session | 10,000; 1,000 | 400 |
+| Text that a session records and its template drops | 64 MiB, beyond 2 MB in each prompt | 400 |
+| Requests or replies in flight in a session | 256, or fewer when open files are short | 503 |
+| Engine calls in flight | `--max-running-turns`, and a third of the open files. One session gets half | It waits |
+| Bodies over 256 KiB in memory | 192 MiB, and 80 MiB for one session. Both grow with `--max-body-mib` | It waits |
+
+Each 503 has `Retry-After`. In a pause or an outage, the last 32 connections are kept for the trainer. A connection is
+closed if it leaves a large reply unread for 120 seconds, sends over 16 requests ahead of their answers, or is the
+oldest of over 128 that are in the middle of large headers.
+"""
 
 import resource
 from collections.abc import Iterator

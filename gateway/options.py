@@ -1,4 +1,4 @@
-"""What a trainer sets for a session. `docs/http.md` describes each field."""
+"""What a trainer sets for a session."""
 
 import hashlib
 from collections.abc import Iterable, Mapping
@@ -43,6 +43,13 @@ class Sampling(StrictModel):
     """How the session's replies are sampled. These values override those that the harness sends.
 
     The penalties and `logit_bias` have to be listed in the session's `allow`.
+
+    Attributes:
+        temperature: 0, or at least 0.01.
+        max_tokens: For each reply. By default it is the room that is left in the context.
+        stop: Strings that end a reply. The stream keeps the whole token in which one ends. One inside the reasoning
+            doesn't count, unless it holds the marker that ends the reasoning.
+        stop_token_ids: Ids that end a reply, besides the model's own. Such a token is trained, and its text stays.
     """
 
     temperature: float = Field(1.0, ge=0)
@@ -102,9 +109,15 @@ SUMMARY_PROMPT = (
 class Compaction(StrictModel):
     """Has the policy summarise its conversation when the context fills, and go on from the summary in a new stream.
 
-    It happens when a prompt would leave less than `threshold` tokens of room, by default a quarter of the context. The
-    summary may take `summary_tokens`, by default half the threshold. The last `keep_steps` replies, each with what
-    follows it, are kept as they are.
+    The summary is trained. The harness sees an ordinary reply, and keeps replaying its whole history. When nothing
+    fits, or no compaction is left, it gets the ordinary overflow error.
+
+    Attributes:
+        threshold: The room, in tokens, below which it compacts. By default a quarter of the context.
+        summary_tokens: The summary's limit, reasoning included. By default half the threshold.
+        keep_steps: How many of the last replies are kept, each with what follows it. Fewer if they would not fit.
+        max_compactions: In one session.
+        prompt: Asks for the summary. The first user message isn't kept, so this has to ask for the task too.
     """
 
     threshold: int | None = Field(None, ge=1)
@@ -115,10 +128,15 @@ class Compaction(StrictModel):
 
 
 class LoopGuard(StrictModel):
-    """Stops a reply that repeats itself.
+    """Stops a reply that ends in one short n-gram many times over, with the finish reason `loop`. It is trained.
 
-    A reply is a loop once it ends in an n-gram of up to `longest_ngram` tokens that occurs `repeats` times in a row,
-    over at least `min_tokens` tokens.
+    The reply is taken from the engine 256 tokens at a time, so keep its prefix cache on. Under a grammar or penalties a
+    reply can't be taken in parts, and is only labelled once it reaches its limit.
+
+    Attributes:
+        longest_ngram: In tokens.
+        repeats: How often the n-gram has to occur in a row.
+        min_tokens: How long the repetition has to be, so that a row of dashes isn't a loop.
     """
 
     longest_ngram: int = Field(32, ge=1, le=1024)
@@ -127,14 +145,51 @@ class LoopGuard(StrictModel):
 
 
 class StartFrom(StrictModel):
-    """The turn of another session from which a new one goes on. `turn` is its id, or the id of its reply."""
+    """The turn of another session from which a new one goes on. `turn` is its id, or the id of its reply.
+
+    The first request has to replay the conversation through that reply, with the same tools. Helpers and labelled side
+    calls may come before it. The source may be open or finished, and needs the same tokenizer, template and
+    `template_args`. The branch has its own copy of the context, with mask 0, so the source can be pruned.
+    """
 
     session: str = Field(pattern=SESSION_ID)
     turn: Name
 
 
 class SessionOptions(StrictModel):
-    """How the gateway treats a session's requests, and what it records besides ids and logprobs."""
+    """How the gateway treats a session's requests, and what it records besides ids and logprobs.
+
+    Attributes:
+        max_stream_tokens: The most tokens in a stream. It acts like the context length, but sets off no compaction.
+        max_response_tokens: The same, for what follows a stream's first prompt.
+        overrides: A harness's own sampling values are overridden and counted, or refused with a 400.
+        allow: Shaping whose effect on logprobs trainers don't reproduce. The harness may use what is allowed.
+        delivery: A streamed reply is sent once it is committed, since harnesses keep parts of a cut stream. `live`
+            streams reasoning and text as they are sampled, so an engine's fault after the first byte isn't retried.
+        idle_timeout: Seconds without a request before the session expires, not counting pauses, outages and restarts.
+        clock: No time limit is charged for pauses, outages, restarts or waits behind other sessions. With `agent`, nor
+            is it for any wait of the main conversation or a compaction, so a reward can't depend on the load.
+        template_args: Variables for the chat template, such as `enable_thinking`. One that it doesn't read is refused.
+        history: Earlier reasoning stays in the stream. With `template`, a new one begins where the template drops it.
+        on_drift: What follows when the template would render a turn otherwise, given the whole history.
+        on_edit: With `ignore`, a request that replays all of a stream's replies continues it whatever else has changed,
+            and the model goes on seeing what it first saw. It still forks for another purpose or set of tools, and once
+            the stream has no room for `max_tokens`, or for an eighth of the context if that is less.
+        forced_tools: A forced `tool_choice` is held to one call by a grammar, which needs `allow`. `auto` uses none.
+        compaction: Summarise and go on when the context fills. `{}` switches it on.
+        loop_guard: Stop a reply that repeats itself. `{}` switches it on.
+        on_version_change: `resample` samples a reply again, up to 8 times, if it may have two versions. That is
+            strictly on policy, and favours short replies when updates are frequent.
+        stale_cache: `keep` goes on from the KV cache of older weights, which saves a prefill at each update.
+        max_resumes: How often a reply that the engine aborts is resumed. 0 makes an abort fail the turn.
+        adapter: The name of a LoRA adapter that the engine has loaded.
+        routed_experts: Record the experts of each position, for routing replay.
+        kept_tokens: Record each token's sampling mask: the set that top-k and top-p left. It needs a `top_k`.
+        top_p_sets: The same with no `top_k`, from slime's build of SGLang. Other engines leave every set empty.
+        top_logprobs: Record so many of the likeliest tokens at each sampled position.
+        policy_models: The `model` names that mean the policy. A request for another is a helper's, and isn't trained.
+        start_from: Branch from a turn of another session.
+    """
 
     max_stream_tokens: int | None = Field(None, ge=2)
     max_response_tokens: int | None = Field(None, ge=1)
@@ -178,7 +233,21 @@ class SessionOptions(StrictModel):
 
 
 class NewSession(SessionOptions):
-    """A session to create. Every field is optional, and one that is left out comes from `--session-defaults`."""
+    """A session to create. Every field is optional, and one that is left out comes from `--session-defaults`.
+
+    Attributes:
+        id: By default it is random.
+        group: The name shared by the sessions whose rewards are compared.
+        group_size: How many members the group will have. It is offered only once all have ended. A session that gives
+            another size or split than its group has, or finds it full, gets a 409.
+        task: What the groups of one task share, over epochs and checkpoints.
+        environment: The source of its task, by which figures can be split.
+        policy: The name of the policy that samples it.
+        split: An `eval` session is reported and viewed, but enters no feed, and no export that doesn't ask for it.
+        sampling: How its replies are sampled.
+        metadata: Any JSON object. It is kept and exported.
+        wait_for_room: Queue it for room in a KV cache. If it `is_waiting`, start its agent once `/waiting` lacks it.
+    """
 
     id: str | None = Field(None, pattern=SESSION_ID)
     group: str | None = Field(None, min_length=1, max_length=1024)
@@ -221,14 +290,24 @@ class NewSession(SessionOptions):
 class Finish(Scoring):
     """How a session ended, and its reward. Every field is optional.
 
-    Without an `outcome`, the gateway judges it. Set `hit_limit` if the policy ran into a limit of yours, such as a time
-    limit, and `agent_failed` if the agent ended on an error. Set `interrupted` if you were, which aborts the session
-    and gives up its group. With `retry`, a session that ends as aborted leaves its place in the group to the next one.
-    `agent_ended_first` says whether the agent had ended before the gateway last went away, should it have done so.
-    `out_of_time` says that the limit was reached on the session's own clock, so that no hold can be to blame.
-    `timed_out` says that the agent's error was a timeout of its own, of which its SDK knew nothing.
-    With `only_scores`, a session that is still open is left so, and the call is refused.
-    With `dry_run`, its requests are ended and its verdict is given, but it stays open.
+    A finish can be repeated, and can add a missing reward, signal or reason. A contradiction is a 409, and so is a
+    change to `untrained` or `turn_rewards` once the group has been offered to the feeds.
+
+    Attributes:
+        outcome: Without it, the gateway judges.
+        reason: Any text. The gateway's own reason for an abort takes its place.
+        hit_limit: The policy ran into a limit of yours. The session is truncated, unless a fault aborts it.
+        agent_failed: The agent ended on an error. The session is aborted, unless the policy brought that about.
+        interrupted: You were interrupted. The session is aborted and its group given up. One that was finished before
+            keeps its outcome, and gives up its group only if it still awaits its reward.
+        retry: If the session ends as aborted, its place in its group is kept for the next one.
+        agent_ended_first: Whether the agent had ended before the gateway last went away, if it has. Send true if the
+            session's clock says `is_interrupted: false` as the agent ends. Left out, a crash aborts the session, and so
+            does a clean stop after a reply that made a call, or with `agent_failed` or `hit_limit`.
+        out_of_time: With `hit_limit`: it was reached on the session's own clock, so no hold can be to blame.
+        timed_out: With `agent_failed`: the error was the agent's own timeout, so a hang-up counts as a slow reply.
+        only_scores: A session that is still open is left so, and the call is a 409.
+        dry_run: Its requests are ended and its verdict is given, but it stays open.
     """
 
     outcome: Literal["completed", "truncated", "aborted"] | None = None

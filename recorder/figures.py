@@ -19,6 +19,29 @@ from recorder.terms import Event, FinishReason, Outcome, Split
 from recorder.totals import Curves, Totals, version_order
 
 Figures = dict[str, float]
+"""Figures by name. Rewards and groups are those that count. Turns are those of completed and truncated sessions.
+
+Keys:
+    sessions_<outcome>, groups, turns_ending_<finish reason>: Counts.
+    reward_mean, turns_per_session, trained_tokens_per_session, longest_stream_mean, streams_per_session: Means.
+    reward_<name>_mean: The mean of a named reward, over the sessions that have it.
+    aborted_share, unrewarded_share: Of finished sessions. The second are not aborted, and have no reward.
+    refused_share: Of those, the ones with a request that was invalid, or over a limit other than the context.
+    truncated_share, waited_share: Of the sessions that weren't aborted. The second waited for room in a cache.
+    no_spread_share: Of groups, those whose rewards are all equal.
+    repeating_share, malformed_share, drifting_share: Of turns: `repetition`, `malformed_call` and `template_drift`.
+    rise_in_aborted_share, rise_in_refused_share, rise_in_unrewarded_share: The share in the last third of the versions,
+        less that in the first. It takes four integer versions, and is 0 if chance could explain it.
+    fall_in_reward_mean, reward_fell_at_version: Likewise the steepest loss of a third of the mean reward or more.
+    cache_hit_share: The share of prompt tokens that came from a prefix cache, where the engine says.
+    reread_share: Of the others, those that an engine had evicted, and read again under the same weights.
+    longest_hold_seconds: The largest `held_seconds` of a turn, which includes pauses.
+    fork_cost: The factor by which edits multiply the tokens that a trainer reads.
+    forks_changing_<what>: Counts, for `system_message`, `user_message`, `tool_result`, `reply` and `tools`.
+    version_lag_mean, version_lag_max: From a session's oldest token to the current version, or its group's newest.
+    pass_at_<k>, tasks, tasks_short_of_<k>: The mean over tasks, without those that have fewer than k scored sessions.
+    versions_spanned: How many versions sampled an evaluation.
+"""
 
 UNNAMED = "none"
 """The part of the sessions that have no environment, no task or no such key."""

@@ -21,7 +21,16 @@ class StrictModel(BaseModel):
 
 
 class Signals(StrictModel):
-    """What is said of an episode besides its verdict. A turn is named by its id, or by the id of its reply."""
+    """What is said of an episode besides its verdict. A turn is named by its id, or by the id of its reply.
+
+    A value that is NaN, infinite or null is left out, and never costs the reward.
+
+    Attributes:
+        rewards: The parts of the reward, by name. They are reported and logged, and not trained.
+        turn_rewards: Rewards for single turns.
+        untrained: Turns that stay in their streams with mask 0. The session still counts in its group's baseline.
+        metadata: It is merged into the session's, key by key.
+    """
 
     rewards: dict[Name, Reward] = Field({}, max_length=_MOST_NAMED_REWARDS)
     turn_rewards: dict[str, Reward] = {}
@@ -51,6 +60,7 @@ class Scoring(Signals):
     """The one reward that is trained, with the other signals. A rewards file gives this."""
 
     reward: Reward | None = None
+    """The one number that is trained."""
 
     @classmethod
     def as_written(cls, fields: Mapping[str, Any]) -> Self:

@@ -42,7 +42,7 @@ class PlacedTurn:
         finish_reason: Why sampling ended: `stop`, `length` or `loop`.
         delivered: Whether the reply reached the harness. A turn that didn't is in no stream. None means that the
             gateway stopped between recording the reply and sending it, and such a turn is trained.
-        provenance: Where and how it was sampled. `docs/data.md` lists the keys.
+        provenance: Where and how it was sampled.
         logprobs: The logprob of each sampled token.
         versions: The weights that sampled it, by position in the stream.
         replay: The turn's own part of `Stream.replay`.
@@ -92,8 +92,7 @@ class Stream:
         origin: Why the stream began, such as `first` or `edited_reply`.
         purpose: Whose conversation it is: `main`, `subagent`, `side_call` or `helper`.
         turn_ids: The ids of its turns, from the first.
-        replay: The extras that the session asked for, by name: routed experts, kept sets and top logprobs.
-            `docs/data.md` gives their shapes.
+        replay: The extras that the session asked for, by name: routed experts, sampling masks and top logprobs.
         images: The images that the model saw, in their order, each with the positions of its run in `token_ids`.
             `Trajectory.image_bytes` has their files.
     """
@@ -122,7 +121,7 @@ class Trajectory:
         sampling: Its sampling values, such as `temperature`.
         options: Its other options, as `POST /sessions` takes them.
         metadata: The caller's own data about the session.
-        counters: How often each event happened, such as `sampling_overridden`. `docs/data.md` lists them.
+        counters: How often each event happened, such as `sampling_overridden`.
         task: What the groups of one task share, over epochs and checkpoints, if the caller named it.
         environment: The source of tasks that it was drawn from, if the caller named one.
         policy: The name of the policy that sampled it.

@@ -22,7 +22,40 @@ TOKEN_ID = np.dtype("<i4")
 LOGPROB = np.dtype("<f8")  # Engines send doubles, and a narrower type would round them.
 
 ExtraArrays = dict[str, NDArray[Any]]
-"""The arrays that some trainers need besides ids and logprobs: routed experts, kept sets and top logprobs."""
+"""The arrays that some trainers need besides ids and logprobs, indexed by position like a stream's `token_ids`.
+
+A turn fails if the engine sends none that were asked for. Experts that stop coming in mid-session leave a gap.
+
+Keys:
+    routed_experts: (length - 1, layers, k). The experts of each position. The last token was never read.
+    routed_experts_gaps: (gaps, 2). Half-open ranges for which the engine sent none. Their experts are -1.
+    kept_counts: (length). The size of each token's sampling mask, and 0 where the loss mask is.
+    kept_ids: (sum of the counts). Those sets, end to end.
+    top_ids, top_logprobs: (length, k). The likeliest tokens, and -1 and 0 where there are none.
+"""
+
+Provenance = dict[str, Any]
+"""Where and how a turn was sampled. The keys after `logprobs` are there only where they apply.
+
+Keys:
+    engine, engine_version, replica: The kind of engine, its release, and its address or `embedded`.
+    model, adapter, dtype, quantization: Null where the engine doesn't say.
+    labels: Your own, from `--labels` and `POST /engines`.
+    family: The model's, unless it was detected from the template's behaviour.
+    sampling: A digest that is equal for settings which give the same distribution.
+    logprobs: What they were taken from: `raw`, `after_temperature`, `after_top_p` or `unknown`.
+    image_check: What of a prompt with images was compared with the engine's: its `echo`, its `length`, or `none`.
+    fork: What the harness had `changed`, and the `repeated_tokens` that this cost.
+    rewritten_calls: The ids of the calls that its request was the first to replay with another name or arguments.
+    prefill: Whether a prefill ended in the `reasoning` or the `text`.
+    template_args: The session's, and the request's own.
+    stale_cache: Older weights may have computed part of its KV cache, so its logprobs match neither version exactly.
+    cache_salt: The one that it kept, under `stale_cache: "keep"`.
+    announced: The version that stood announced, by which its lag goes if its own isn't an integer.
+    shaped_by: Any penalties, logit bias or grammar.
+    template_drift, compaction_summary: True for a turn that drifted, and for a summary.
+    helper: The `--helper` whose own server answered. Such a turn has text, and no ids.
+"""
 
 MISSING = -1  # In place of an expert or a token id. Zero would be a real one.
 
@@ -173,7 +206,7 @@ class Turn:
     finish_reason: FinishReason
     stop_string: str | None
     reply: Message
-    provenance: dict[str, Any]
+    provenance: Provenance
     created_at: float
     extras: ExtraArrays = field(default_factory=dict)
     flaw: Reason | None = None
@@ -213,7 +246,6 @@ def pack_extras(
     """Pack what an engine reported for one turn into arrays, and leave out the kinds that it didn't report.
 
     A turn holds the extras of its own positions only. A stream's extras are indexed by position, like its ids.
-    `docs/data.md` gives each array's name and shape.
 
     Args:
         experts: The experts that each position was routed to, shaped (positions, layers, k).

@@ -54,6 +54,10 @@ async def generate(input: Any, sample: Any = None, sampling_params: Any = None, 
 
     An agent's failure costs only its session. Any other error stops the run, also under a driver that swallows it.
 
+    An aborted session gives an `ABORTED` placeholder, or under slime's fully asynchronous driver a `FAILED` one. It has
+    one masked token and the mean reward of the others, so it moves no logged mean reward. With `--reward-key reward`, a
+    sample's reward is a dict that has the named rewards too, of which `--eval-reward-key` can pick one.
+
     Args:
         input: From Miles, one object that holds everything, which Miles passes because the parameter has this name.
             From slime, the trainer's flags.

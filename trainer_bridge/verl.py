@@ -82,6 +82,14 @@ _RUNNING: dict[str, _Peers] = {}
 class AgentLoop:
     """Runs an agent on one of verl's samples, and returns the session as verl's rows. verl builds one for each sample.
 
+    Under V1, further streams are rows that are tagged as padding: they are trained, and enter no logged mean. A group
+    in which nothing counts fails, so that verl refills it. A lone survivor gets a masked twin, which makes its
+    advantage 0; with `use_kl_in_reward` its group fails instead. Where verl needs a row for an aborted session, a
+    masked one carries the mean reward of the others, and `tokentape_left_out` gives their share.
+
+    A version is verl's step. The named reward `acc` becomes its `val-core` metric, in which V1 takes a missing one for
+    0, and `reward` becomes `named_reward`. verl can't abort one call, so a session that is cut waits for its last.
+
     Args:
         trainer_config: verl's configuration, which verl passes.
         server_manager: verl's client for its rollout servers, which verl passes.

@@ -1,4 +1,10 @@
-"""Translates OpenAI's Chat Completions API."""
+"""Translates OpenAI's Chat Completions API.
+
+Honoured: `messages`, `tools`, `functions` (one call in a reply), `tool_choice` with `allowed_tools`, `response_format`,
+`max_tokens`, `max_completion_tokens`, `stream`, `stream_options`, `n`, `logprobs`, `stop`, `continue_final_message`,
+the `chat_template_kwargs` that the session hasn't set, and `return_token_ids`, which gives `prompt_token_ids` and
+`token_ids` as vLLM does. Passed over: any other, such as `reasoning_effort`, `parallel_tool_calls` and `top_logprobs`.
+"""
 
 from collections.abc import Sequence
 from typing import Annotated, Literal

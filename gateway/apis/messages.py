@@ -1,4 +1,10 @@
-"""Translates Anthropic's Messages API."""
+"""Translates Anthropic's Messages API.
+
+Honoured: `messages` with text documents and search results, `system`, `thread`, `tools`, `tool_addition`,
+`tool_removal`, `tool_choice`, `output_config.format`, `compaction`, `stream`, `stop_sequences`, and `max_tokens`, which
+samples nothing at 0. Passed over: any other, such as `thinking`, `metadata`, `context_management`, `cache_control` and
+`is_error`. In the usage, `input_tokens` leaves out the cached ones.
+"""
 
 from collections.abc import Iterator, Sequence
 from typing import Annotated, Any, Literal

@@ -1,4 +1,10 @@
-"""Translates OpenAI's Responses API. A response and its events have every field that Open Responses requires."""
+"""Translates OpenAI's Responses API. A response and its events have every field that Open Responses requires.
+
+Honoured: `input`, `item_reference`, `instructions`, `previous_response_id`, `configuration_update`,
+`compaction_trigger`, `tools`, `tool_choice`, `text.format`, `max_output_tokens`, `stream`, and
+`prompt_cache_options.prewarm`, which samples nothing. Refused: `conversation` and `prompt`. Passed over: any other,
+such as `reasoning`, `store`, `include`, `background` and `truncation`.
+"""
 
 import itertools
 import time

@@ -3,6 +3,9 @@
 A request names one by its type alone, because the vendor's models were trained on it. Any other model has to be told
 what it does. The arguments are those that the vendors' SDKs expect. The descriptions are part of a stream's first
 prompt, so a change to one makes open sessions fork.
+
+They are Anthropic's `bash_*`, `text_editor_*`, `memory_*` and `computer_*`, and OpenAI's `shell`, `local_shell`,
+`apply_patch`, `computer`, `computer_use_preview`, and `tool_search` with `execution: "client"`.
 """
 
 from dataclasses import dataclass

@@ -1,4 +1,8 @@
-"""Checks an engine's answer before any of it is recorded. An answer that fails raises `BadEvidence`."""
+"""Checks an engine's answer before any of it is recorded. An answer that fails raises `BadEvidence`.
+
+That is one with missing, miscounted, NaN, positive or sentinel logprobs; with ids outside the vocabulary, too many,
+none, or some after a stop token; with another prompt length than was sent; or with malformed versions or extras.
+"""
 
 import math
 import re

@@ -2,6 +2,17 @@
 
 A router parses each call into types of its own and writes it out again, so it silently drops any field that it doesn't
 know. It also answers some of an engine's routes itself, whatever state the engines are in.
+
+| | `sglang-router` 0.3.2 | `smg` 1.13.0 | `vllm-router` 0.1.17 |
+|---|---|---|---|
+| Carries token ids to vLLM | No | No | Yes, with every field |
+| To SGLang: grammars and logit bias | Dropped | Dropped | Dropped |
+| To SGLang: routed experts and sampling masks | Dropped | Passed on | Dropped |
+| To SGLang: top logprobs, images, the audit's scoring and the cache's salt | Passed on | Passed on | Dropped |
+
+Each call carries a sticky key as `X-SMG-Routing-Key`, `X-SGL-Routing-Key` and `X-Session-ID`, which the default policy,
+`cache_aware`, ignores. A router's breaker shuts an engine out for 60 seconds after 10 failed tries in a row, unless it
+has `--disable-circuit-breaker`. So the gateway repeats failed calls one at a time.
 """
 
 from dataclasses import dataclass

@@ -1,4 +1,10 @@
-"""Talks to SGLang through `/generate`, which takes token ids and returns ids with their logprobs."""
+"""Talks to SGLang through `/generate`, which takes token ids and returns ids with their logprobs.
+
+Release 1.0 gives each token's version, and 0.5 its label before the call and at the reply's end. A prompt has to leave
+6 or 7 tokens of the context free. Sampling masks need 0.5.16, the cache's salt 0.5.11, and grammars a server without
+`--skip-tokenizer-init`. 0.5.9 has no `repetition_penalty`, which goes unnoticed behind `sglang-router`. Without
+`--incremental-streaming-output`, a live reply is taken in calls of 1,024 tokens, and a pause can fall between two.
+"""
 
 import math
 import secrets

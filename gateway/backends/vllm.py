@@ -1,4 +1,13 @@
-"""Talks to vLLM in token ids, through `/inference/v1/generate`, or `/v1/completions` where that route is off."""
+"""Talks to vLLM in token ids, through `/inference/v1/generate`, or `/v1/completions` where that route is off.
+
+From 0.32 that route needs `--enable-scale-out` or `--tokens-only`, and gives each token's version. `/v1/completions`
+gives that from 0.35, and drops images. Up to 0.26 the version is the announced one. Up to 0.18 a reply comes in one
+piece, with no top logprobs or routed experts. Up to 0.32, speculative decoding rules out `min_p` and `logit_bias`.
+`--reasoning-parser` rules out grammars before 0.32, and on `/v1/completions`.
+
+Fresh servers all sample alike, so among several each call has a seed. The CPU build then needs
+`--no-enable-chunked-prefill`.
+"""
 
 import asyncio
 import io

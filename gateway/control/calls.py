@@ -1,4 +1,4 @@
-"""What the control routes take and give. `docs/http.md` and `docs/asynchronous.md` describe each field."""
+"""What the control routes take and give."""
 
 from typing import Annotated, Any, Literal, Self
 
@@ -17,9 +17,18 @@ _Draw = tuple[Annotated[str, Field(min_length=1, max_length=1024)], Annotated[in
 
 
 class Take(StrictModel):
-    """Asks for the next `count` groups, and waits up to `wait` seconds for that many.
+    """Asks for the next `count` groups, and waits up to `wait` seconds for that many. It moves no position.
 
-    A trainer that computes rewards of its own names in `without_spread` the groups that are to be skipped for theirs.
+    Attributes:
+        after: The position to go on from, by default the committed one. It is opaque: one that is malformed or from
+            another store is a 400, and one whose following groups were pruned is a 410.
+        max_lag: How many versions a group's oldest token may be behind. Without it, groups come as they end.
+        current_version: By default the one last announced, or else an engine's newest. If none is an integer, a take
+            with `max_lag` is a 400.
+        needs_spread: Skip the groups whose rewards are all equal.
+        without_spread: The names of more groups to skip as such, for a trainer that computes rewards of its own.
+        on_stale: `wait` keeps a place for a running group that would go stale, and paces the producers. Outside a
+            `recorder.group` block, a missing member or reward is awaited for five minutes.
     """
 
     count: int = Field(strict=True, ge=1, le=limits.TAKEN_GROUPS)
@@ -73,7 +82,10 @@ class Commit(StrictModel):
 
 
 class FeedSettings(StrictModel):
-    """With `ahead`, producers wait while that many groups are begun and not committed. Null lifts the limit."""
+    """With `ahead`, producers wait while that many groups are begun and not committed. Null lifts the limit.
+
+    Evaluation groups and incomplete ones don't count, nor do those that a take has skipped or stopped waiting for.
+    """
 
     ahead: int | None = Field(None, strict=True, ge=1, le=1 << 31)
     policy: PolicyName = DEFAULT_POLICY
@@ -283,7 +295,13 @@ class _Versioned(StrictModel):
 
 
 class Resume(_Versioned):
-    """Lets held calls go on under a new `version`. With `check`, each engine's weights are tried first."""
+    """Lets held calls go on under a new `version`. With `check`, each engine's weights are tried first.
+
+    Each is asked one fixed question, greedily. It has to report the announced version, unless no engine has ever had a
+    label, and give finite logprobs, and not nothing, a loop or noise (a mean logprob below -5). One that fails gets no
+    traffic, even if it is the last, and is tried again every 2 seconds. Until a resume without `check`, engines that
+    join or come back have to pass too.
+    """
 
     version: str | None = Field(None, min_length=1, max_length=256)
     adapter: str | None = Field(None, min_length=1, max_length=1024)
@@ -299,7 +317,7 @@ class Weights(_Versioned):
 
 
 class NewEngine(StrictModel):
-    """An engine that joins a policy's pool."""
+    """An engine that joins a policy's pool. Its `api_key` isn't stored: after a restart, `--engine-key` is used."""
 
     url: str
     backend: str | None = None

@@ -1,6 +1,9 @@
 """Turns an image that a harness sent into the file that is stored, and that the engine and the trainer both get.
 
 Engines and trainers disagree on transparency and on EXIF rotation. So a file is kept only if it has neither.
+
+Any other PNG, JPEG, WebP, GIF or BMP is turned upright, flattened onto white and encoded once as a PNG. Of an
+animation, the first frame is kept.
 """
 
 import base64

@@ -2,6 +2,10 @@
 
 An engine evicts what was used longest ago, and its own gauges count an idle session's tokens as free. So this keeps the
 idle ones in the same order. Tokens that nobody will read again still take room, until all that is older has been used.
+
+The replies' cached tokens correct the room: down when histories are missing, and up past the cache's size when evicted
+ones are found, as in an offload tier. If holding sessions cures no misses, those are passed over for half an hour.
+Workers divide a cache by what each needs, verl's evenly, and other gateways by the replies.
 """
 
 import math

@@ -47,6 +47,7 @@ def _session_routes(run: Coordinator, settings: GatewaySettings) -> APIRouter:
 
     @router.post("/sessions", status_code=201, openapi_extra=_takes(NewSession))
     async def create_session(http: Request, owner: _Owner = None) -> calls.Created:
+        """Create a session. The same call again, before any turn, issues a new key and starts the idle time anew."""
         run.owners.hear_from(owner)
         link, created = await sessions.create(await _json_object(http), owner)
         address = _address_for_agents(link, run.links.serving.index(link), http, settings)
@@ -54,18 +55,26 @@ def _session_routes(run: Coordinator, settings: GatewaySettings) -> APIRouter:
 
     @router.get("/waiting")
     async def list_waiting() -> calls.Waiting:
+        """List the sessions that still wait for room in a KV cache before their agents start."""
         return calls.Waiting(sessions=await sessions.waiting())
 
     @router.post("/tasks/lengths", openapi_extra=_takes(calls.Tasks))
     async def task_lengths(http: Request) -> calls.TaskLengths:
+        """Say how long these tasks have taken, so that a runner can begin the longest first."""
         return calls.TaskLengths(seconds=await sessions.task_lengths((await _body_of(http, calls.Tasks)).tasks))
 
     @router.post("/sessions/{session_id}/finish", openapi_extra=_takes(Finish))
     async def finish_session(session_id: str, http: Request, owner: _Owner = None) -> calls.Finished:
+        """End a session, or add to how it ended. Its running turns are stopped."""
         return await sessions.finish(session_id, await _body_of(http, Finish), owner)
 
     @router.get("/sessions/{session_id}")
     async def get_trajectory(session_id: str, http: Request, owner: _Owner = None) -> Response:
+        """Give a session's trajectory, open or finished, as JSON or for `Accept: application/x-safetensors`.
+
+        There the arrays are named like `streams.0.token_ids`, and each image's file `images.<digest>`. The rest is JSON
+        under the metadata key `trajectory`, without the turns' `messages`.
+        """
         packed = await sessions.packed(session_id, owner)
         accepted = http.headers.get("accept", "")
         if TURNS_FORM in [kind.strip() for kind in accepted.split(",")]:
@@ -77,15 +86,18 @@ def _session_routes(run: Coordinator, settings: GatewaySettings) -> APIRouter:
 
     @router.get("/sessions/{session_id}/images/{digest}", response_class=Response)
     async def get_image(session_id: str, digest: str, owner: _Owner = None) -> Response:
+        """Give the PNG or JPEG file of one of a session's images."""
         data = await (await sessions.link_of(session_id)).worker.image(session_id, digest, owner)
         return Response(data, media_type=media_type(data))
 
     @router.get("/sessions/{session_id}/clock")
     async def get_clock(session_id: str) -> calls.Clock:
+        """Give what a caller needs to keep a time limit."""
         return await (await sessions.link_of(session_id)).worker.clock(session_id)
 
     @router.get("/sessions")
     async def list_sessions(asked: Annotated[calls.Paging, Query()], owner: _Owner = None) -> calls.SessionPage:
+        """List the sessions of all this gateway's workers, without their turns."""
         found = await sessions.page(asked.model_dump(exclude={"after", "limit"}), asked.after or "", asked.limit + 1)
         if not settings.admin_key:
             found = [replace(record, metadata={}) if record.is_closed_to(owner) else record for record in found]
@@ -94,10 +106,12 @@ def _session_routes(run: Coordinator, settings: GatewaySettings) -> APIRouter:
 
     @router.delete("/sessions/{session_id}", status_code=204)
     async def delete_session(session_id: str, owner: _Owner = None) -> None:
+        """Delete a session. Its group is given up."""
         await sessions.delete(session_id, owner)
 
     @router.post("/owners/{owner}/heartbeat", status_code=204)
     async def heartbeat(owner: _Name) -> None:
+        """Keep open what was created with this name in `X-Tokentape-Owner`. A Recorder sends one every 10 seconds."""
         run.owners.hear_from(owner)
 
     return router
@@ -112,26 +126,32 @@ def _feed_routes(run: Coordinator, settings: GatewaySettings) -> APIRouter:
 
     @router.post("/feeds/{name}/take", openapi_extra=_takes(calls.Take))
     async def take(name: _Name, http: Request) -> calls.Taken:
+        """Take complete groups from a feed."""
         return await feeds.take(name, await _body_of(http, calls.Take), http.is_disconnected)
 
     @router.post("/feeds/{name}/commit", openapi_extra=_takes(calls.Commit))
     async def commit(name: _Name, http: Request) -> calls.FeedState:
+        """Move a feed's committed position, also backward."""
         return await feeds.commit(name, (await _body_of(http, calls.Commit)).position)
 
     @router.put("/feeds/{name}", openapi_extra=_takes(calls.FeedSettings))
     async def configure_feed(name: _Name, http: Request) -> calls.FeedState:
+        """Set a feed's back-pressure, or its policy."""
         return await feeds.configure(name, await _body_of(http, calls.FeedSettings))
 
     @router.get("/feeds/{name}")
     async def get_feed(name: _Name) -> calls.FeedState:
+        """Give a feed's state."""
         return await feeds.state(name)
 
     @router.delete("/feeds/{name}")
     async def delete_feed(name: _Name) -> calls.FeedState:
+        """Forget a feed. Its groups stay."""
         return await feeds.delete(name)
 
     @router.post("/groups", openapi_extra=_takes(calls.NewGroup))
     async def begin_group(http: Request, owner: _Owner = None) -> calls.Begun:
+        """Begin a group. One that waits for no feed needs no such call."""
         given = await _body_of(http, calls.NewGroup)
         new = given.model_copy(update=group_defaults | given.model_dump(exclude_unset=True))
         begun = await feeds.begin_group(new, owner, http.is_disconnected)
@@ -140,16 +160,19 @@ def _feed_routes(run: Coordinator, settings: GatewaySettings) -> APIRouter:
 
     @router.post("/feeds/{name}/draws", openapi_extra=_takes(calls.Survey))
     async def survey_draws(name: _Name, http: Request) -> calls.Surveyed:
+        """Tell `supply_feed` its place in an environment's tasks."""
         return feeds.survey(name, await _body_of(http, calls.Survey))
 
     @router.post("/feeds/{name}/evaluations", openapi_extra=_takes(calls.Schedule))
     async def next_evaluation(name: _Name, http: Request, owner: _Owner = None) -> calls.Due:
+        """Tell `supply_feed` which version to evaluate."""
         given = await _body_of(http, calls.Schedule)
         asked = given.model_copy(update=schedule_defaults | given.model_dump(exclude_unset=True))
         return await run.evaluations.next_due(name, asked, owner, http.is_disconnected)
 
     @router.post("/groups/close", status_code=204, openapi_extra=_takes(calls.GroupName))
     async def close_group(http: Request) -> None:
+        """Say that no more members will come. A group that still has a free place is given up."""
         await run.sessions.close_group((await _body_of(http, calls.GroupName)).name)
 
     return router
@@ -163,10 +186,12 @@ def _policy_routes(run: Coordinator, settings: GatewaySettings) -> APIRouter:
     async def state(
         name: Annotated[str, Query(alias="policy", pattern=SESSION_ID)] = DEFAULT_POLICY,
     ) -> calls.PolicyAnswer:
+        """Give a policy's state."""
         return await policy.state(name)
 
     @router.post("/policy/pause", openapi_extra=_takes(calls.Pause))
     async def pause(http: Request) -> calls.PolicyAnswer:
+        """Hold a policy's engine calls. Pause, resume and finish take effect in the order in which they arrive."""
         asked = await _body_of(http, calls.Pause)
         await run.evaluations.finish_first(asked.policy, http.is_disconnected)
         await policy.pause(asked.policy, asked.timeout if asked.wait else 0)
@@ -174,12 +199,14 @@ def _policy_routes(run: Coordinator, settings: GatewaySettings) -> APIRouter:
 
     @router.post("/policy/resume", openapi_extra=_takes(calls.Resume))
     async def resume(http: Request) -> calls.PolicyAnswer:
+        """End the pause. An integer version below the last is a rollback."""
         asked = await _body_of(http, calls.Resume)
         await policy.resume(asked.policy, asked.version, asked.check, asked.adapter)
         return await policy.state(asked.policy)
 
     @router.post("/policy/weights", openapi_extra=_takes(calls.Weights))
     async def load_weights(http: Request) -> calls.PolicyAnswer:
+        """Have the embedded engine load a folder. It drops its caches, and resumes the running replies."""
         asked = await _body_of(http, calls.Weights)
         await run.evaluations.finish_first(DEFAULT_POLICY, http.is_disconnected)
         await run.links.serving[0].worker.load_weights(asked.path, asked.version)
@@ -188,15 +215,17 @@ def _policy_routes(run: Coordinator, settings: GatewaySettings) -> APIRouter:
 
     @router.post("/engines", status_code=201, openapi_extra=_takes(calls.NewEngine))
     async def add_engine(http: Request) -> calls.EngineState:
+        """Add an engine. The pool outlasts a restart, unless the `--engine` flags have changed."""
         return await policy.add_engine(await _body_of(http, calls.NewEngine))
 
     @router.delete("/engines", status_code=204)
     async def remove_engine(url: str) -> None:
+        """Remove an engine. Its running calls finish."""
         await policy.remove_engine(url)
 
     @router.get("/metrics")
     async def metrics() -> Response:
-        """With workers, theirs have the label `replica`. One that is slow to answer is left out."""
+        """Give the metrics, for Prometheus. A worker's have the label `replica`, and a slow one's are left out."""
         serving = run.links.serving
         answers = await run.links.ask_those_up(lambda link: link.worker.metrics(), serving)
         texts = {serving.index(link): text for link, text in answers.items()}

@@ -1,4 +1,9 @@
-"""Which shard a starting gateway takes, and what its log says of the open sessions that it won't find there."""
+"""Which shard a starting gateway takes, and what its log says of the open sessions that it won't find there.
+
+It takes the one that `--shard` names, or else the one last served at its host and port, one whose gateway is stopping
+(waiting up to two minutes for it), or the first that is free. An embedded gateway takes a free one, and begins a new
+run with no saved pause or version, unless it is given its `shard`.
+"""
 
 import asyncio
 import contextlib

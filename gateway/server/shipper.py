@@ -2,6 +2,10 @@
 
 No turn or finish waits for any of this. The shard's backlog says what to ship, a thread of its own packs and uploads
 it, and only then is it taken out of the backlog. So after a crash a file is at worst shipped again, as a new revision.
+
+Every 3 seconds it ships the sessions that have finished, a sized group's together, and those that have changed. A clean
+stop ships the open ones too, and gives up at the first failure or after 60 seconds on one file. An archive that is new
+to a shard gets all of it. Feeds' positions aren't shipped.
 """
 
 import asyncio

@@ -1,4 +1,10 @@
-"""The work of answering a request, which its retries share."""
+"""The work of answering a request, which its retries share.
+
+A request with `x-stainless-retry-count` above 0, or with an `Idempotency-Key` seen before, gets the reply of the
+request that it repeats, or a new sample if that failed. Another request under that key is a 400. An unmarked repeat, or
+`n` above 1, is sampled as a sibling turn. A turn that was committed and not delivered isn't trained, until a retry
+claims it or a later request replays it.
+"""
 
 import asyncio
 import hashlib

@@ -1,4 +1,9 @@
-"""Whose request it is: a helper's by its `model`, the harness's by what it knows of the session, or else a stray."""
+"""Whose request it is: a helper's by its `model`, the harness's by what it knows of the session, or else a stray.
+
+A policy may find its key in its sandbox, and try to earn an abort with it. So a request is stray, whatever its headers
+say, unless it comes before the first reply, replays one of the session's replies, quotes the last one, or begins with
+the main conversation's first message. A stray neither aborts a session nor hides a fault, and is never held.
+"""
 
 import logging
 from collections.abc import Collection

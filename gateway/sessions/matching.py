@@ -1,4 +1,17 @@
-"""Finds the turn that a request continues, although harnesses alter the history that they replay."""
+"""Finds the turn that a request continues, although harnesses alter the history that they replay.
+
+A request continues the deepest turn whose history it replays. The model goes on seeing the ids that it sampled, and
+whatever only repackages the same words is forgiven:
+
+- Call ids that are changed, and a call that is rewritten under its id.
+- Reasoning that is dropped, cut short or moved into the text, or out of it.
+- Messages that are split or joined, outer whitespace, cache markers, and filler where a reply had no text.
+- Another order of the tools, or of the results of parallel calls, which are put in the order of the calls.
+- Text added to a reply that a stop string cut. It becomes context.
+
+Of equal replies, one that is replayed with its call ids and word for word wins, and then the latest. Any other change
+is an edit, and forks at the last turn that still matches.
+"""
 
 from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field, replace

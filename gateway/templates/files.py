@@ -1,4 +1,9 @@
-"""Reads a model's tokenizer, template and configuration, from a folder or the hub. It loads no weights or code."""
+"""Reads a model's tokenizer, template and configuration, from a folder or the hub. It loads no weights or code.
+
+It finds them as transformers does, and uses a `tool_use` template for requests with tools. Without a `tokenizer.json`
+it needs transformers, to convert `vocab.json` and `merges.txt`, `tokenizer.model` or `tekken.json`. Where a tokenizer's
+class would override that file's rules, the file wins and `check` says so; `save_pretrained` makes the two agree.
+"""
 
 import codecs
 import json

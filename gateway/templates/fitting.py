@@ -4,6 +4,9 @@ The APIs allow much that templates refuse or silently drop: a late system messag
 call. But every template that passes `check` prints one plain form, in which the user and the assistant take turns with
 text. Each of `_REWRITES` is a step towards that form and loses no word. `needed_rewrites` picks the steps that one
 template can't do without for one conversation, so most conversations take none. Tools have plainer forms too.
+
+The steps join messages in a row, add "Go on." or "Noted.", write "(empty)" or "(no result)", wrap system messages as
+the user's, split a reply by its calls, and last of all turn calls and results into text.
 """
 
 import json

@@ -1,4 +1,17 @@
-"""Decides what follows a failed engine call: another engine, a wait, one of a few more tries, or giving up."""
+"""Decides what follows a failed engine call: another engine, a wait, one of a few more tries, or giving up.
+
+| The engine | The gateway |
+|---|---|
+| Aborts a reply | Resumes from its last token. Under a grammar or penalties, or on another engine, it starts again |
+| Is out of reach, or answers 408, 429 or 502 to 504 | Tries the others, and holds the call for `--engine-patience` |
+| Answers 500, or is silent for `--engine-timeout` | Probes it. If it is healthy, tries three more times, then 503 |
+| Gives no call back for 3 seconds | Asks its health route. With no good answer in 3 more, it has been down since |
+| Answers another 4xx | Answers 502 at once, with the engine's words |
+| Refuses a call as too long | Lowers its limits to those that the refusal states |
+
+Calls on a frozen engine stay in case it thaws, for 20 seconds if another is healthy. One that passes its health route
+and samples nothing looks busy, and a step of over 3 seconds on SGLang looks like a short outage.
+"""
 
 import random
 from contextlib import AbstractAsyncContextManager, nullcontext

@@ -1,4 +1,12 @@
-"""The ids between a stream's last sampled token and its next reply, and that reply's start if the harness wrote one."""
+"""The ids between a stream's last sampled token and its next reply, and that reply's start if the harness wrote one.
+
+Such a prefill is a last message of the assistant's: always in Messages, and with `continue_final_message` in Chat
+Completions. It has mask 0, and can't hold calls or go with a grammar. A reply that was cut can be sent back whole as a
+prefill, with or without more text, and goes on in its stream.
+
+Each seam is also rendered after a shortened copy of the history, unless a similar one has passed. If the two disagree
+the template drifts, as the original DeepSeek-R1's does. Drift that depends on plain words can go unnoticed.
+"""
 
 import secrets
 from collections import Counter

@@ -88,6 +88,29 @@ SCHEMA = pa.schema(
     _RECORD | {name: pa.list_(pa.struct(fields)) for name, fields in _LISTS.items()},
     metadata={VERSION_KEY: str(ARCHIVE_VERSION)},
 )
+"""Within a version, columns, fields and keys may be added, and none is changed. Times are seconds since the epoch.
+
+A file's metadata has the version under `tokentape.archive`, and the run's rollbacks under `tokentape.run`.
+
+Columns:
+    shard, shard_id: The shard's name in its store, and what tells it from every other.
+    revision, deleted: Of a session's rows, the highest revision holds. A deleted one only identifies the session.
+    number: Its place in its shard, by creation. A turn's is its place by commit.
+    id, group, created_at, finished_at, outcome, reason, reward: As in a trajectory.
+    sampling, options, metadata, counters: Likewise, as JSON.
+    additions: JSON of every field without a column, such as `task`, `split`, `group_size` and `rolled_back`.
+    tally: JSON of its totals, such as `turns`, `streams`, `trained_tokens`, `finish_reasons` and `versions`.
+    model: The digest that names its folder in `models/`.
+    expires_at, evidence, clock: When it would have expired, and JSON of what its outcome and time limit follow from.
+    implicit, key_hash: Whether its first request opened it, and the SHA-256 of its key.
+    checksum: The store's, here and in the structs. Readers check these and Parquet's own.
+    contexts: What each request added: its `token_ids`, and as JSON the `messages` as they were sent, what was
+        `rewritten` in their place, where its `images` lie, and at the start of a stream its `tools`.
+    turns: The replies, oldest first. Each names its `parent` and its `context`, and has the `token_ids` and `logprobs`
+        that were sampled from `start` on, its extras as safetensors in `replay`, and all else as JSON in `details`.
+    deliveries: For the `turn` with that id, whether it was `delivered`.
+    image_uses, images: The `digest` of each of its images, and the `bytes` of those that no earlier row has.
+"""
 
 RECORD_COLUMNS = list(_RECORD)
 """The columns that describe a session. They are small, since they hold no turn."""

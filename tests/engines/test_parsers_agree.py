@@ -73,11 +73,11 @@ SGLANG_ALTERS = {
     ("MiniMax-M3", "outer whitespace"): {"code": "    return x"},
     ("poolside-Laguna-S-2.1", "outer whitespace"): {"code": "    return x "},
 }
-"""The arguments that SGLang reads otherwise than the template was given them. `docs/models.md` lists these too."""
+"""The arguments that SGLang reads otherwise than the template was given them."""
 
 
 def as_sglang_wants_it(text):
-    """Spellings that the templates use, which we read and SGLang doesn't. `docs/models.md` lists them."""
+    """Spellings that the templates use, which we read and SGLang doesn't."""
     recipient_first = "to=functions.edit<|channel|>commentary json"
     if recipient_first in text:
         return (

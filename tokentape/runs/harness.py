@@ -1,4 +1,9 @@
-"""A command as an agent function: it runs the harness in a folder of its own, and then the reward command there."""
+"""A command as an agent function: it runs the harness in a folder of its own, and then the reward command there.
+
+The reward command runs whatever the harness's exit status, since a policy can kill its own harness. A failed harness is
+aborted only if a stop, a crash, an engine's fault or a held wait explains it, or `--abort-on-exit` lists its status. If
+the reward command fails after the time limit, or the policy has left nothing to score, the reward is 0.
+"""
 
 import asyncio
 import contextlib

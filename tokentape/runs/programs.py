@@ -1,6 +1,15 @@
 """A task's two commands: the harness's, with a row's fields filled in, and the scorer's, as it was before the run.
 
 Each runs under `keeper.py`, so that nothing it starts outlives its block, or this process.
+
+`{field}` stays one argument, and becomes JSON if it isn't text. Case, spaces, `_` and `-` in its name don't matter,
+`{params.input[0].content}` reaches into a field, and `{{field}}` gives plain braces. One inside the script of `sh -c`
+or `su -c` is refused. Other programs that run their arguments as code, such as `ssh`, aren't known.
+
+A script that the reward command names is the scorer's if it lies outside the workspace, has a form of score, reward,
+grade, judge, check, test, verify or eval in its path, or is the one that prints the reward. The run names the others
+before it samples. A module that the policy adds, such as `json.py`, can't hide an installed one from the scorer. That
+takes a `sitecustomize` on `PYTHONPATH`, so add to that variable and don't replace it.
 """
 
 import asyncio

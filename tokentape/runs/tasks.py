@@ -1,4 +1,9 @@
-"""The tasks of a run: the rows of a file, each with the harness's command filled in from it, or Harbor's folders."""
+"""The tasks of a run: the rows of a file, each with the harness's command filled in from it, or Harbor's folders.
+
+A row's `id`, `task_id` or `instance_id` becomes its sessions' `task`, or else its digest does. Its `workspace`, which
+starts at the file's folder, and its `reward_command` take the place of those flags. Its other fields of up to 1 MiB
+become the sessions' metadata once the group has ended, since until then a session could read its answer there.
+"""
 
 import gzip
 import hashlib

@@ -1,4 +1,12 @@
-"""A session's own copies of its workspace and of the harness's home, from which nothing leads back to the originals."""
+"""A session's own copies of its workspace and of the harness's home, from which nothing leads back to the originals.
+
+Each absolute path into the folder leads into the copy: in both commands, in variables, in links and in editable
+installs. The copy lacks the tasks, the logs, stores and exports. If git has the tasks or the logs, the copy gets a new
+repository with one commit. A folder that the user hasn't named is refused above 1 GiB or 100,000 files.
+
+`HOME`, `TMPDIR`, `CODEX_HOME`, `CLAUDE_CONFIG_DIR` and XDG's folders are new. Small files in hidden folders are copied,
+three levels deep. The rest is linked and so shared, such as `.cache` and files that only the user may read.
+"""
 
 import contextlib
 import os

@@ -1,4 +1,16 @@
-"""What an audit found, and how much of a difference rounding can explain."""
+"""What an audit found, and how much of a difference rounding can explain.
+
+| Sampled in | Largest difference in logprob | Mean |
+|---|---|---|
+| float32 | 0.001 | 0.001 |
+| float16 | 0.25 | 0.02 |
+| bfloat16 | 1.0 | 0.1 |
+| Quantized weights; a mixture of experts in 16 bits, without `routed_experts` or with `--engine` | 8.0 | 0.5 |
+
+Turns under penalties, a logit bias or a grammar, or from a stale cache, are skipped. An engine scores on raw logits,
+and so skips those whose logprobs include a temperature or a cut, but it alone can score an adapter's. Under
+`after_top_p`, rounding can move a token across the cut and fail a true recording.
+"""
 
 from collections.abc import Mapping
 from dataclasses import dataclass

@@ -1,4 +1,9 @@
-"""A session from the trainer's side: opened, watched for its time limit, and finished by how its agent ended."""
+"""A session from the trainer's side: opened, watched for its time limit, and finished by how its agent ended.
+
+Frameworks' own limits truncate a session, by the name of their class or a base class, unless the agent has ended or the
+last reply was a helper's. Sessions that are opened one inside another are one episode: the outer one's time limit
+truncates both, and a limit that ends the inner one truncates the outer too, unless that still gets a reward.
+"""
 
 import asyncio
 import contextlib

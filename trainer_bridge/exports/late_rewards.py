@@ -1,4 +1,10 @@
-"""Rewards that were computed later: read from a table, never by guessing, and joined to a store that isn't changed."""
+"""Rewards that were computed later: read from a table, never by guessing, and joined to a store that isn't changed.
+
+A row has `session_id`, `reward`, a `group` if the session had none, and any other signals. In CSV, `untrained` lists
+ids, and the others hold JSON objects. Its reward replaces a recorded one. An open session that it names is judged as if
+finished, except that a clean stop aborts it only if that cut a request. A spreadsheet's title line, semicolons and
+decimal commas are read, and an ambiguous value such as `1,234` is an error.
+"""
 
 import json
 import math

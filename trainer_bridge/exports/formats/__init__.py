@@ -17,6 +17,21 @@ FORMATS: dict[str, RowMaker] = {
     "prompt_completion": sft.prompt_completion_rows,
     "atif": atif.rows,
 }
+"""Only `streams` and `sessions` can be Parquet, in which `rewards`, `turn_rewards`, `sampling` and `metadata` are JSON.
+
+Formats:
+    streams: A stream that trains something, with its session's fields, `session_id`, `advantage` and `image_files`. Its
+        `turns` have `id`, `start`, `end`, `trained`, `finish_reason` and `reward`. `--text` adds `text`, and
+        `--teacher` adds `teacher_logprobs`.
+    sessions: A session without its tokens, even an aborted or open one, with why it is `left_out`, and its totals.
+    tinker: A datum: `model_input`, and in `loss_fn_inputs` the `target_tokens`, `logprobs` and `advantages`, shifted by
+        one. A teacher adds `teacher_logprobs` and `mask`; take both out before `forward_backward`.
+    sft: OpenAI's fine-tuning line, with `messages` and `tools`. A reply's `weight` is 1 where the stream trains it,
+        unless it has a broken call or one to an unknown tool.
+    prompt_completion: One such reply, for TRL's `SFTTrainer`: `prompt`, `completion`, `tools`, `chat_template_kwargs`.
+    atif: A Harbor trajectory (ATIF 1.8), with the reward and versions under `extra`. Images are data URLs, so give
+        Harbor's validator `--no-validate-images`.
+"""
 SESSIONS = "sessions"
 
 _FORMATS_WITH = {"text": ["streams"], "reasoning": ["sft", "prompt_completion"], "teacher": ["streams", "tinker"]}
