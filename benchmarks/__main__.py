@@ -18,6 +18,7 @@ NAMES = (
     "waiting",
     "exports",
     "pages",
+    "search",
     "feeds",
     "slow_groups",
     "finishes",

@@ -1,12 +1,13 @@
 """All that is recorded of a session apart from its turns, with their totals, so that an overview reads no tokens."""
 
 import math
+import zlib
 from collections import Counter
 from collections.abc import Collection, Iterable, Sequence
 from enum import StrEnum, auto
 from typing import Any
 
-from msgspec import Struct
+from msgspec import Struct, json
 
 from recorder.requests import Cause, ClockMarks, Evidence
 from recorder.run import LogPlace
@@ -287,3 +288,23 @@ class Mark(Struct, frozen=True):
     group_state: GroupState | None
     rolled_back: bool
     logged: LogPlace | None
+
+
+class PrunedGroup(Struct, frozen=True):
+    """What stays of a group that has been pruned, so that the run's curves do."""
+
+    members: list[SessionRecord]
+    tags: dict[str, list[str]]
+    """For the query of each tag that there was then, the ids of the members that had it."""
+
+    def packed(self) -> bytes:
+        """The form in which it is stored."""
+        return zlib.compress(json.encode(self))
+
+    @staticmethod
+    def unpack(packed: bytes) -> "PrunedGroup":
+        """Undo `packed`. Raises ValueError if it is damaged."""
+        try:
+            return json.decode(zlib.decompress(packed), type=PrunedGroup)
+        except zlib.error as error:
+            raise ValueError(f"a pruned group can't be read: {error}") from None

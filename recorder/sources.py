@@ -2,14 +2,14 @@
 
 import os
 import tempfile
-from collections.abc import Hashable, Iterator
-from contextlib import AbstractContextManager, contextmanager
+from collections.abc import Hashable, Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Protocol
 
-from recorder.files import is_uri
-from recorder.store import roster, schema
+from recorder.files import atomic_write, is_uri
+from recorder.store import prune, roster, schema
 from recorder.store.reader import OnDamage, Store, open_store
 from recorder.trajectory import Trajectory
 
@@ -23,33 +23,73 @@ class Source(Hashable, Protocol):
     def model_folder(self, digest: str) -> Path:
         """A folder on this machine with the tokenizer and template that have this digest."""
 
+    def index_path(self) -> Path:
+        """Where on this machine the search index is to lie."""
+
+    def read_note(self, name: str) -> bytes | None:
+        """A small file that is kept beside the sessions, or None if there is none."""
+
+    def write_note(self, name: str, content: bytes) -> None:
+        """Write such a file, whole or not at all."""
+
+    def size(self) -> int:
+        """The bytes of all its files."""
+
+    def remove(self, groups: Sequence[prune.Removal], take_over: bool, unshipped: bool) -> tuple[int, int]:
+        """Prune these groups. Gives how many sessions went, and how many bytes that freed."""
+
 
 @dataclass(frozen=True, slots=True)
 class StoreFolder:
     """A store as a `Source`."""
 
     folder: Path
+    scratch: Path | None = None
+    """Takes the search index, if the folder can't."""
 
     def open(self, on_damage: OnDamage | None = None) -> AbstractContextManager[Store]:
-        """Open a snapshot of each shard."""
         return open_store(self.folder, on_damage)
 
     def model_folder(self, digest: str) -> Path:
-        """The store's own copy of a tokenizer and template."""
         return schema.model_folder(self.folder, digest)
+
+    def index_path(self) -> Path:
+        return (self.scratch or self.folder) / "search.db"
+
+    def read_note(self, name: str) -> bytes | None:
+        with schema.explained("read", self.folder / name):
+            return (self.folder / name).read_bytes() if (self.folder / name).exists() else None
+
+    def write_note(self, name: str, content: bytes) -> None:
+        with schema.explained("write to", self.folder / name), atomic_write(self.folder / name) as file:
+            file.write(content)
+
+    def size(self) -> int:
+        size = 0
+        for path in self.folder.rglob("*"):
+            with suppress(FileNotFoundError):  # SQLite's logs come and go.
+                size += 0 if path.is_dir() else path.lstat().st_size
+        return size
+
+    def remove(self, groups: Sequence[prune.Removal], take_over: bool, unshipped: bool) -> tuple[int, int]:
+        return prune.remove(self.folder, groups, take_over, unshipped)
 
 
 @contextmanager
 def source_at(location: str | os.PathLike[str]) -> Iterator[Source]:
     """The store or the archive at a path or URI, for a reader that opens it many times."""
     location = os.fspath(location)
-    if not _is_archive(location):
+    is_archive = _is_archive(location)
+    if not is_archive and os.access(location, os.W_OK):
         yield StoreFolder(Path(location))
         return
-    from recorder.archive.reader import ArchiveReader  # It brings pyarrow, which a store doesn't need.
-
     with tempfile.TemporaryDirectory(prefix="tokentape-") as scratch:
-        yield ArchiveReader(location, Path(scratch))
+        if is_archive:
+            from recorder.archive.reader import ArchiveReader  # It brings pyarrow, which a store doesn't need.
+
+            yield ArchiveReader(location, Path(scratch))
+        else:
+            yield StoreFolder(Path(location), Path(scratch))
 
 
 @contextmanager

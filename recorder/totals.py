@@ -13,7 +13,7 @@ from collections import defaultdict
 from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from functools import lru_cache
 from itertools import product
-from operator import attrgetter, lt
+from operator import attrgetter
 from typing import Any, NamedTuple, TypeVar
 
 from msgspec import Struct
@@ -400,6 +400,8 @@ class RunningCurves:
         self._basis: object = None
         self._seen: list[int] = []
         self._blocks: dict[tuple[int, int], Curves] = {}
+        self._pruned = Curves()
+        self._last_pruned: list[int] = []
 
     def now(self) -> Curves:
         """The curves as they stand, with every group `placed`."""
@@ -407,12 +409,15 @@ class RunningCurves:
             rollbacks = [each.rollbacks for run in store.runs().values() for each in run.policies.values()]
             basis = [shard.id for shard in store.shards], list(filter(None, rollbacks))
             newest = list(map(outbox.last_change, store.shards))
-            if basis != self._basis or any(map(lt, newest, self._seen)):
+            if basis != self._basis or not all(map(outbox.can_follow, store.shards, self._seen)):
                 self._basis, self._seen, self._blocks = basis, [0] * len(newest), {}
+                self._pruned, self._last_pruned = Curves(), []
             for block in self._changed_blocks(store):
                 self._blocks[block] = Curves.of(self._groups_of(store, *block), self._by, self._tasks)
-            self._seen = newest
+            self._pruned.merge(Curves.of(store.pruned_groups(self._last_pruned), self._by, self._tasks).items())
+            self._seen, self._last_pruned = newest, [shard.last_pruned() for shard in store.shards]
             curves = Curves()
+            curves.merge(self._pruned.items())
             for block in sorted(self._blocks):
                 curves.merge(self._blocks[block].items())
         return curves.placed()

@@ -78,7 +78,9 @@ urllib.request.urlopen(urllib.request.Request(os.environ["OPENAI_BASE_URL"] + "/
 
 def needs_only_a_store_or_a_harness(arguments):
     needs_more = {"--harbor", "--teacher", "--logprobs", "tutorial-tape", str(smol_folder())}
-    return arguments[0] in ("run", "export", "report", "show", "prune") and needs_more.isdisjoint(arguments)
+    return arguments[0] in ("run", "export", "report", "show", "prune", "search", "tags") and needs_more.isdisjoint(
+        arguments
+    )
 
 
 async def record_what_the_examples_ask_for(rig):

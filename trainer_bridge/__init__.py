@@ -8,6 +8,9 @@ from typing import TYPE_CHECKING
 from recorder.evaluations import TaskScore
 from recorder.groups import Exclusion
 from recorder.lazy import importing_on_use
+from recorder.retention import Pruned, prune
+from recorder.search.index import TagShare
+from recorder.search.text import Hit
 from trainer_bridge.client.blocking import BlockingFeed, BlockingRecorder
 from trainer_bridge.client.control import ControlError, ListedSession
 from trainer_bridge.client.environments import Environment, TaskHistory, learnable
@@ -19,6 +22,7 @@ from trainer_bridge.groups import Group, Member, grpo_groups
 from trainer_bridge.reports.evaluation import Comparison, compare_runs, task_scores
 from trainer_bridge.reports.health import alarms, report
 from trainer_bridge.reports.off_policy import Slice, off_policy_report
+from trainer_bridge.searches import delete_tag, save_tag, search, tag_shares
 from trainer_bridge.selection import Filter, Selection
 
 if TYPE_CHECKING:
@@ -40,25 +44,33 @@ __all__ = [
     "FeedBatch",
     "Filter",
     "Group",
+    "Hit",
     "ListedSession",
     "Member",
     "OpenGroup",
+    "Pruned",
     "Recorder",
     "Selection",
     "Session",
     "SkippedGroup",
     "Slice",
+    "TagShare",
     "TaskHistory",
     "TaskScore",
     "alarms",
     "collect_groups",
     "compare_runs",
+    "delete_tag",
     "export",
     "grpo_groups",
     "learnable",
     "off_policy_report",
+    "prune",
     "recorder_from_env",
     "report",
+    "save_tag",
+    "search",
     "supply_feed",
+    "tag_shares",
     "task_scores",
 ]

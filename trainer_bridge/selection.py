@@ -127,6 +127,7 @@ def groups_in(sessions: Sessions) -> Iterator[Sequence[SessionRecord]]:
         yield from (list(map(record_of, group)) for group in by_group(_trajectories_in(sessions)))
         return
     with open_source(sessions) as store:
+        yield from store.pruned_groups()
         for members in store.groups():
             yield [member.record for member in members]
 

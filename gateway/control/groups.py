@@ -172,10 +172,8 @@ def take_in(db: Transaction, reports: Mapping[int, Report]) -> None:
 
 
 def _undone(db: Transaction, report: Report) -> list[Change]:
-    """A shard that has been put back from an older copy no longer has what it reported since."""
-    if not db.execute(
-        "SELECT 1 FROM shards WHERE id = ? AND seen > ?", (report.shard_id, report.last_change)
-    ).fetchone():
+    """What a shard no longer has, and can't report as gone: it has forgotten, or was put back from an older copy."""
+    if not report.is_whole:
         return []
     kept = {change.session_id for change in report.changes}
     known = db.execute("SELECT id FROM sessions WHERE shard = ?", (report.shard_id,))

@@ -153,7 +153,16 @@ class Worker:
 
     async def report(self, seen: dict[str, int], with_run: bool) -> outbox.Report:
         """What has changed in the shard. A worker that has had no orders yet says so by sending its copy of the run."""
-        return await self._store.read(lambda shard: outbox.report(shard, seen, with_run or not self._orders))
+        report, has_forgettable = await self._store.read(
+            lambda shard: (
+                outbox.report(shard, seen, with_run or not self._orders),
+                outbox.has_forgettable(shard, seen),
+            )
+        )
+        if has_forgettable:
+            with contextlib.suppress(StoreError):  # A full disk mustn't keep the report back.
+                await self._store.transact(lambda db: outbox.forget(db, seen))
+        return report
 
     async def mark(self, marks: list[Mark]) -> None:
         """Keep what the coordinator has found out about finished sessions."""

@@ -5,7 +5,7 @@ import io
 import shutil
 import uuid
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path, PurePosixPath
 from typing import BinaryIO
 
@@ -16,6 +16,7 @@ from recorder.errors import StoreError
 from recorder.files import atomic_write, is_uri, shown
 
 SESSIONS = "sessions"
+PRUNED = "pruned"
 MODELS = "models"
 TAKES = "takes"
 RECEIPTS = "receipts"
@@ -56,6 +57,17 @@ class ArchiveFiles:
             found = self._system.get_file_info(fs.FileSelector(self._path(folder), allow_not_found=True))
         finished = [each for each in found if each.is_file and not each.base_name.startswith(".")]
         return sorted(f"{folder}/{each.base_name}" for each in finished)
+
+    def sizes(self) -> dict[str, int]:
+        """The bytes of each file in the archive, by its name."""
+        with self.explained("read"):
+            found = self._system.get_file_info(fs.FileSelector(str(self._root), recursive=True))
+        return {str(PurePosixPath(each.path).relative_to(self._root)): each.size for each in found if each.is_file}
+
+    def remove(self, name: str) -> None:
+        """Remove a file, if it exists."""
+        with self.explained("prune"), suppress(FileNotFoundError):
+            self._system.delete_file(self._path(name))
 
     def has(self, name: str) -> bool:
         """Whether a file exists."""

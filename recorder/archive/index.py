@@ -3,7 +3,7 @@
 import itertools
 import sqlite3
 from collections import defaultdict
-from collections.abc import Mapping
+from collections.abc import Container, Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -31,7 +31,8 @@ class Index:
     was shipped is rebuilt as a list of shards, and a session goes into the first in which its id and number are free.
     """
 
-    def __init__(self, folder: Path) -> None:
+    def __init__(self, folder: Path, remains: Sequence[bytes] = (), pruned: Container[tuple[str, float]] = ()) -> None:
+        """`remains` are those of the groups that were pruned, whose sessions had these ids and times of creation."""
         self.images: dict[str, Place] = {}
         """A row that holds each image, by its digest. This only grows, so snapshots can share it."""
         self._folder = folder
@@ -41,6 +42,10 @@ class Index:
         self._newest: dict[tuple[str, str, float], _Newest] = {}
         self._new_runs: dict[tuple[str, str], bytes] = {}
         self._connections: dict[Path, sqlite3.Connection] = {}
+        self._pruned = pruned
+        if remains:
+            db = self._connect(self._new_shard(self._shards["pruned", ""]))
+            db.executemany("INSERT INTO pruned (remains) VALUES (?)", zip(remains))
 
     def paths(self) -> list[Path]:
         """The rebuilt shards, in the order in which their store lists them."""
@@ -61,7 +66,8 @@ class Index:
         known = self._newest.get(key)
         if known and known.revision >= values["revision"]:
             return
-        record = None if values["deleted"] else schema.read_record(values)
+        is_gone = values["deleted"] or key[1:] in self._pruned
+        record = None if is_gone else schema.read_record(values)
         if known and known.shard:
             self._connect(known.shard).execute("DELETE FROM sessions WHERE id = ?", (values["id"],))
         shard = None

@@ -1,23 +1,27 @@
 """Reading an archive as a store. The records are fetched first, and a session's turns when they are asked for."""
 
+import io
 import math
 import sqlite3
+import tempfile
 import threading
 import time
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, contextmanager
+from functools import cached_property
 from pathlib import Path, PurePosixPath
 from typing import Any
 
-from recorder.archive import schema
-from recorder.archive.files import MODELS, RECEIPTS, SESSIONS, SHIPPED, TAKES, ArchiveFiles
+from recorder.archive import prune, schema
+from recorder.archive.files import MODELS, PRUNED, RECEIPTS, SESSIONS, SHIPPED, TAKES, ArchiveFiles
 from recorder.archive.index import Index
 from recorder.archive.parts import Parts, Place
 from recorder.errors import DamagedStore, StoreError
 from recorder.files import atomic_write
 from recorder.session import SessionRecord
 from recorder.store.connections import connect_for_reading
+from recorder.store.prune import Removal
 from recorder.store.reader import OnDamage, Snapshot, Store, report
 from recorder.store.rows import read_image
 from recorder.store.schema import damaged, decoding, explained
@@ -41,6 +45,7 @@ class ArchiveReader:
         self._parts = Parts(self._files)
         self._scratch = scratch
         self._index = Index(scratch)
+        self._prunes: list[str] = []
         self._indexed: set[str] = set()
         self._listed_at = -math.inf
         self._lock = threading.Lock()
@@ -56,7 +61,7 @@ class ArchiveReader:
                 for path in self._index.paths():
                     db = connect_for_reading(path, is_used_elsewhere=False, is_damaged=False)
                     stack.callback(db.close)
-                    shards.append(_ArchivedShard(db, path, self._parts, self._index.images))
+                    shards.append(_ArchivedShard(db, path, self._files, self._parts, self._index.images))
             yield Store(shards)
 
     def model_folder(self, digest: str) -> Path:
@@ -70,6 +75,23 @@ class ArchiveReader:
                 file.write(self._files.read(name))
         return folder
 
+    def index_path(self) -> Path:
+        return self._scratch / "search.db"
+
+    def read_note(self, name: str) -> bytes | None:
+        return self._files.read(name) if self._files.has(name) else None
+
+    def write_note(self, name: str, content: bytes) -> None:
+        self._files.put(name, io.BytesIO(content))
+
+    def size(self) -> int:
+        return sum(self._files.sizes().values())
+
+    def remove(self, groups: Sequence[Removal], take_over: bool, unshipped: bool) -> tuple[int, int]:
+        before = self.size()
+        prune.remove(self._files, [group.remains for group in groups])
+        return sum(len(group.places) for group in groups), max(0, before - self.size())
+
     def _catch_up(self, on_damage: OnDamage | None) -> None:
         shipped = [f"{SESSIONS}/{PurePosixPath(name).name}.parquet" for name in self._files.names_in(SHIPPED)]
         names = [name for name in self._files.names_in(SESSIONS) if name.endswith(".parquet")]
@@ -78,7 +100,14 @@ class ArchiveReader:
             report(damaged(Path(name), cause), on_damage)
         if not names and not self._files.names_in(RECEIPTS):
             raise StoreError(f"There is no archive at {self._files.name}. Name what `tokentape serve --archive` got.")
-        new = [name for name in names + self._files.names_in(TAKES) if name not in self._indexed]
+        names += self._files.names_in(TAKES)
+        prunes = self._files.names_in(PRUNED)
+        if prunes != self._prunes or not self._indexed.issubset(names):  # A prune has moved or removed rows.
+            for path in self._index.paths():
+                path.unlink()
+            self._index = Index(Path(tempfile.mkdtemp(dir=self._scratch)), *prune.read_remains(self._files))
+            self._prunes, self._indexed = prunes, set()
+        new = [name for name in names if name not in self._indexed]
         try:
             with ThreadPoolExecutor(_FILES_AT_ONCE) as pool:
                 for start in range(0, len(new), _FILES_AT_ONCE):
@@ -111,10 +140,23 @@ class _ArchivedShard(Snapshot):
 
     keeps_pruned_groups = True
 
-    def __init__(self, db: sqlite3.Connection, path: Path, parts: Parts, images: Mapping[str, Place]) -> None:
+    def __init__(
+        self, db: sqlite3.Connection, path: Path, files: ArchiveFiles, parts: Parts, images: Mapping[str, Place]
+    ) -> None:
         super().__init__(db, path, has_crashed=False)
+        self._files = files
         self._parts = parts
         self._images = images
+
+    def bytes_of(self, session_id: str) -> int:
+        return self._shares[session_id]
+
+    @cached_property
+    def _shares(self) -> dict[str, int]:
+        """Each session's equal share of its file."""
+        sizes = self._files.sizes()
+        rows = self.select("SELECT session, file, count(*) OVER (PARTITION BY file) FROM places")
+        return {session_id: sizes.get(file, 0) // sharers for session_id, file, sharers in rows}
 
     def tree(self, record: SessionRecord) -> Tree:
         (row,) = self.select("SELECT file, row_group, row FROM places WHERE session = ?", record.id)

@@ -130,6 +130,18 @@ class ArchiveWriter:
         self._shipped_models.add(digest)
 
 
+def parquet_writer(file: BinaryIO, columns: pa.Schema) -> pq.ParquetWriter:
+    """Begin one of the files in `sessions`."""
+    return pq.ParquetWriter(
+        file,
+        columns,
+        compression="zstd",
+        use_dictionary=False,
+        write_statistics=_COLUMNS_WITH_STATISTICS,
+        write_page_checksum=True,
+    )
+
+
 class _Packer:
     """Writes sessions to a Parquet file, a row group at a time, so that a file needn't fit in memory."""
 
@@ -144,13 +156,8 @@ class _Packer:
         self._rows: list[pa.StructArray] = []
         self._waiting_bytes = 0
         self._written_bytes = 0
-        self._writer = pq.ParquetWriter(
-            file,
-            schema.SCHEMA.with_metadata(schema.SCHEMA.metadata | {schema.RUN_KEY: state}),
-            compression="zstd",
-            use_dictionary=False,
-            write_statistics=_COLUMNS_WITH_STATISTICS,
-            write_page_checksum=True,
+        self._writer = parquet_writer(
+            file, schema.SCHEMA.with_metadata(schema.SCHEMA.metadata | {schema.RUN_KEY: state})
         )
 
     @property

@@ -2,11 +2,13 @@
 
 Triggers keep it, in the transaction of the change itself, so neither a crash nor a new way to change a session can get
 past it. The coordinator reads on from the last change that it has seen. The archive takes what isn't marked as shipped.
+The row of a session that is gone is forgotten an hour after both have had it. A reader from before that starts again.
 """
 
 import json
 import sqlite3
 import time
+from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Literal
 
@@ -24,6 +26,10 @@ _DUE = """
         ? OR gone NOTNULL OR (group_state IS NOT 'filling' AND (outcome != 'open' OR outbox."group" NOTNULL))
     )
     GROUP BY outbox."group", CASE WHEN outbox."group" IS NULL THEN number END ORDER BY min(change) LIMIT ?
+"""
+_TOMBSTONE_SECONDS = 3600
+_FORGETTABLE = """
+    gone NOTNULL AND change <= ? AND since < ? AND (is_shipped OR (SELECT receipt FROM shipping) ISNULL)
 """
 
 
@@ -43,6 +49,8 @@ class Report(Struct):
     changes: list[Change]
     last_change: int
     run: RunState | None
+    is_whole: bool = False
+    """The changes couldn't be followed, so they are all that the shard has."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -59,14 +67,46 @@ def report(shard: Snapshot, seen: dict[str, int], with_run: bool) -> Report:
     """The changes since the one that has been `seen` of the shard, by its id."""
     last = last_change(shard)
     after = seen.get(shard.id, 0)
-    changes = []
+    is_whole = not can_follow(shard, after)
+    changes = list(_forgotten_prunes(shard)) if after < _forgotten(shard) else []
     query = 'SELECT session, gone, "group" FROM outbox WHERE change > ? ORDER BY change'
-    for session_id, gone, group in shard.select(query, after if after <= last else 0):
+    for session_id, gone, group in shard.select(query, 0 if is_whole else after):
         try:
             changes.append(Change(session_id, None if gone else shard.outline(session_id), gone, group))
         except DamagedStore:  # It can't be trained, and mustn't hold up the others.
             changes.append(Change(session_id, None, "deleted"))
-    return Report(shard.id, changes, last, shard.run() if with_run else None)
+    return Report(shard.id, changes, last, shard.run() if with_run else None, is_whole)
+
+
+def can_follow(shard: Snapshot, after: int) -> bool:
+    """Whether every change after this one is there. Some may be forgotten, or the shard put back from an older copy."""
+    return _forgotten(shard) <= after <= last_change(shard)
+
+
+def _forgotten(shard: Snapshot) -> int:
+    return int(next(shard.select("SELECT change FROM forgotten"))[0])
+
+
+def _forgotten_prunes(shard: Snapshot) -> Iterator[Change]:
+    """A coordinator counts these, so that a name which is used again stands for another group."""
+    remembered = {session_id for (session_id,) in shard.select("SELECT session FROM outbox")}
+    for _, group in shard.pruned_groups():
+        yield from (Change(each.id, None, "pruned", each.group) for each in group.members if each.id not in remembered)
+
+
+def has_forgettable(shard: Snapshot, seen: dict[str, int]) -> bool:
+    """Whether `forget` has anything to do."""
+    values = seen.get(shard.id, 0), time.time() - _TOMBSTONE_SECONDS
+    return any(shard.select(f"SELECT 1 FROM outbox WHERE {_FORGETTABLE} LIMIT 1", *values))
+
+
+def forget(db: sqlite3.Connection, seen: dict[str, int]) -> None:
+    """Remove some old rows of sessions that are gone, if the coordinator has `seen` them and no archive needs them."""
+    (shard_id,) = db.execute("SELECT shard_id FROM shipping").fetchone()
+    oldest = f"SELECT change FROM outbox WHERE {_FORGETTABLE} ORDER BY change LIMIT 1000"
+    values = seen.get(shard_id, 0), time.time() - _TOMBSTONE_SECONDS
+    changes = db.execute(f"DELETE FROM outbox WHERE change IN ({oldest}) RETURNING change", values).fetchall()
+    db.execute("UPDATE forgotten SET change = max(change, ?)", max(changes, default=(0,)))
 
 
 def last_change(shard: Snapshot) -> int:
@@ -119,3 +159,8 @@ IS_UNSHIPPED = """
     SELECT 1 FROM sessions JOIN outbox USING (number), shipping WHERE id = ? AND NOT is_shipped AND receipt NOTNULL
 """
 """Gives a row if the shard has an archive, and that lacks the session with this id or its latest change."""
+
+
+def is_unshipped(shard: Snapshot, session_id: str) -> bool:
+    """Whether the shard has an archive, and that lacks a session or its latest change."""
+    return any(shard.select(IS_UNSHIPPED, session_id))

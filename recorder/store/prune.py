@@ -1,10 +1,11 @@
 """Removing old sessions from a store. Gateways may be running, since they hold no finished session in memory."""
 
 import sqlite3
-from collections import Counter
+from collections.abc import Sequence
 from contextlib import ExitStack, closing
-from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
+from typing import NamedTuple
 
 import msgspec
 
@@ -13,101 +14,32 @@ from recorder.run import Log, LogPlace, RunState
 from recorder.store import claims, connections, outbox, roster, schema
 from recorder.store.locks import writers_kept_out
 from recorder.store.migration import migrate
-from recorder.store.reader import StoredSession, open_store
 from recorder.store.reserve import Reserve
-from recorder.terms import GroupState, Split
+from recorder.terms import GroupState
 
 _MOST_PAGES_AT_A_TIME = 2048
 _DELETE = "DELETE FROM sessions WHERE id = ? RETURNING number, logged, group_state"
 
-_Group = list[tuple[Path, str]]
-"""The shard and the id of each member."""
+
+class Removal(NamedTuple):
+    """A group that is to go: the shard and the id of each member, and the packed `PrunedGroup` that stays."""
+
+    places: list[tuple[Path, str]]
+    remains: bytes
 
 
-@dataclass(frozen=True, slots=True)
-class Pruned:
-    """How many sessions a prune removed, how much disk space that freed, and what it has to tell of the rest."""
+def remove(store: Path, groups: Sequence[Removal], take_over: bool, unshipped: bool) -> tuple[int, int]:
+    """Remove groups, also on a full disk. Gives how many sessions went, and how many bytes that freed.
 
-    sessions: int
-    bytes_freed: int
-    kept_unshipped: int
-    """How many sessions were old enough, and were kept because the archive lacks some of their group."""
-    uncommitted: Counter[str]
-    """For each feed, how many groups were old enough although it hasn't committed them."""
-
-
-def prune(
-    store: Path,
-    finished_before: float,
-    dry_run: bool = False,
-    take_over: bool = False,
-    unshipped: bool = False,
-    *,
-    committed: bool = False,
-    uncommitted: bool = False,
-) -> Pruned:
-    """Remove each group whose members were all finished before a given time. It works on a full disk too.
-
-    A group is removed whole or not at all, since a part of it would have another baseline.
-
-    Args:
-        store: The store's folder.
-        finished_before: The time, in seconds since the epoch.
-        dry_run: Count the sessions, and remove nothing.
-        take_over: Prune also the shards that another host left open. Whatever ran there has to have ended.
-        unshipped: Remove also the groups that are waiting to be shipped to an archive.
-        committed: Remove only the groups that every feed has committed.
-        uncommitted: Remove also the groups that some feed hasn't committed.
+    Without `unshipped`, a group stays after all if it has changed meanwhile and has to be shipped again.
     """
-    groups: list[_Group] = []
-    kept_unshipped = 0
-    owed_to_feeds: Counter[str] = Counter()
-    with open_store(store) as opened:
-        runs = opened.runs()
-        for members in opened.groups():
-            if not _is_old(members, finished_before):
-                continue
-            owed_to, is_committed = _progress(members, runs)
-            owed_to_feeds.update(owed_to)
-            if (owed_to and not uncommitted) or (committed and not is_committed):
-                continue
-            if not unshipped and any(any(each.shard.select(outbox.IS_UNSHIPPED, each.record.id)) for each in members):
-                kept_unshipped += len(members)
-            else:
-                groups.append([(member.shard.path, member.record.id) for member in members])
-    sessions = sum(map(len, groups))
-    if dry_run:
-        return Pruned(sessions, 0, kept_unshipped, owed_to_feeds)
-
     with schema.explained("prune", store), ExitStack() as stack:
-        for path in runs:
+        for path in roster.shard_paths(store):
             stack.callback(claims.claim(path, "pruner", take_over).unlink, missing_ok=True)
-        paths = sorted({path for group in groups for path, _ in group})
+        paths = sorted({path for group in groups for path, _ in group.places})
         shards = {path: stack.enter_context(closing(_Shard(path, unshipped))) for path in paths}
         _remove(store, shards, groups)
-        spared = sum(len(shard.spared) for shard in shards.values())
-        bytes_freed = sum(shard.bytes_freed for shard in shards.values())
-        return Pruned(sessions - spared, bytes_freed, kept_unshipped + spared, owed_to_feeds)
-
-
-def _is_old(members: list[StoredSession], finished_before: float) -> bool:
-    """A group that was scored late is as young as its entry, so that the log is pruned from its start."""
-    times = [member.record.finished_at for member in members]
-    times += [member.record.logged.at for member in members if member.record.logged]
-    return all(time is not None and time < finished_before for time in times)
-
-
-def _progress(members: list[StoredSession], runs: dict[Path, RunState]) -> tuple[set[str], bool]:
-    """The feeds that haven't committed a group, and whether there are feeds and each of them has."""
-    records = [member.record for member in members]
-    is_given_up = any(record.group_state is GroupState.INCOMPLETE for record in records)
-    if is_given_up or not records[0].group_size or records[0].split is not Split.TRAIN:
-        return set(), False
-    place = next((record.logged for record in records if record.logged), None)
-    own_runs = [runs[path] for path in {member.shard.path for member in members}]
-    policy = records[0].policy
-    owed_to = {feed for run in own_runs for feed in run.owed_to(policy, place)}
-    return owed_to, not owed_to and any(run.owed_to(policy, None) for run in own_runs)
+        return sum(shard.removed for shard in shards.values()), sum(shard.bytes_freed for shard in shards.values())
 
 
 class _Shard:
@@ -116,8 +48,7 @@ class _Shard:
     def __init__(self, path: Path, removes_unshipped: bool) -> None:
         self.path = path
         self.bytes_freed = 0
-        self.spared: set[str] = set()
-        """The sessions that stay after all, since their group changed during the prune and has to be shipped again."""
+        self.removed = 0
         self._removes_unshipped = removes_unshipped
         self._reserve = Reserve(path)
         self._db: sqlite3.Connection
@@ -139,19 +70,22 @@ class _Shard:
                     raise StoreError(f"An earlier release is writing to {self.path}. Stop it, or prune with that one.")
                 migrate(self._db, self.path)
 
-    def delete(self, session_ids: list[str]) -> None:
-        """The archive keeps its copy, and the coordinator finds in the outbox that they are gone."""
+    def delete(self, session_ids: list[str], remains: bytes | None) -> bool:
+        """False if they stay. The archive keeps its copy, and the coordinator finds in the outbox that they went."""
         with self._reserve.turn(), self._db:
             self._db.execute("BEGIN IMMEDIATE")
             is_unshipped = any(self._db.execute(outbox.IS_UNSHIPPED, (each,)).fetchone() for each in session_ids)
             if is_unshipped and not self._removes_unshipped:
-                self.spared.update(session_ids)
-                return
-            for session_id in session_ids:
-                for number, logged, state in self._db.execute(_DELETE, (session_id,)).fetchall():
-                    self._db.execute("UPDATE outbox SET gone = 'pruned', is_shipped = TRUE WHERE number = ?", (number,))
-                    if logged and state != GroupState.INCOMPLETE:
-                        self._note_pruned(msgspec.json.decode(logged, type=LogPlace))
+                return False
+            rows = [row for each in session_ids for row in self._db.execute(_DELETE, (each,)).fetchall()]
+            for number, logged, state in rows:
+                self._db.execute("UPDATE outbox SET gone = 'pruned', is_shipped = TRUE WHERE number = ?", (number,))
+                if logged and state != GroupState.INCOMPLETE:
+                    self._note_pruned(msgspec.json.decode(logged, type=LogPlace))
+            if rows and remains:  # Without rows, another prune has been quicker.
+                self._db.execute("INSERT INTO pruned (remains) VALUES (?)", (remains,))
+        self.removed += len(rows)
+        return True
 
     def _note_pruned(self, place: LogPlace) -> None:
         """This is for a coordinator that has never seen the group."""
@@ -204,7 +138,7 @@ class _Shard:
         return int(self._db.execute(f"PRAGMA {text}").fetchall()[0][0])
 
 
-def _remove(store: Path, shards: dict[Path, _Shard], groups: list[_Group]) -> None:
+def _remove(store: Path, shards: dict[Path, _Shard], groups: Sequence[Removal]) -> None:
     try:
         with ExitStack() as stack:
             for shard in shards.values():
@@ -221,15 +155,18 @@ def _remove(store: Path, shards: dict[Path, _Shard], groups: list[_Group]) -> No
         ) from error
 
 
-def _remove_group(shards: dict[Path, _Shard], group: _Group) -> None:
-    """The shards of one group commit one after the other."""
-    for path in sorted({path for path, _ in group}):
-        session_ids = [session_id for home, session_id in group if home == path]
+def _remove_group(shards: dict[Path, _Shard], group: Removal) -> None:
+    """The shards of one group commit one after the other, and the first keeps what stays of it."""
+    for index, path in enumerate(sorted({path for path, _ in group.places})):
+        session_ids = [session_id for home, session_id in group.places if home == path]
+        delete = partial(shards[path].delete, session_ids, None if index else group.remains)
         try:
-            shards[path].delete(session_ids)
+            is_gone = delete()
         except sqlite3.OperationalError as error:
             if not schema.is_full(error):
                 raise
             for shard in shards.values():
                 shard.give_back_space()
-            shards[path].delete(session_ids)
+            is_gone = delete()
+        if not is_gone:
+            return

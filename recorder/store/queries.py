@@ -18,6 +18,13 @@ def having(columns: Mapping[str, object]) -> tuple[str, list[object]]:
     return " AND ".join(f'sessions."{name}" = ?' for name in given) or "TRUE", list(given.values())
 
 
+def groups_having(store: Store, columns: Mapping[str, object]) -> set[str]:
+    """The names of the groups with a member that has some `columns`. A session without a group gives its id."""
+    conditions, values = having(columns)
+    query = f'SELECT DISTINCT coalesce("group", id) FROM sessions WHERE {conditions}'
+    return {name for (name,) in _select_from_all(store, query, *values)}
+
+
 def page(shard: Snapshot, columns: Mapping[str, object], after: str, limit: int) -> list[SessionRecord]:
     """Up to `limit` of a shard's sessions that have some `columns` and whose ids follow `after`, in that order."""
     conditions, values = having(columns)

@@ -6,7 +6,7 @@ import itertools
 import sqlite3
 import time
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import ExitStack, closing, contextmanager, suppress
 from dataclasses import dataclass
 from functools import cached_property
@@ -19,7 +19,7 @@ from msgspec.structs import replace
 from recorder.errors import DamagedStore, StoreError
 from recorder.groups import was_rolled_back
 from recorder.run import RunState
-from recorder.session import SessionRecord
+from recorder.session import PrunedGroup, SessionRecord
 from recorder.store import claims, roster, rows, schema
 from recorder.store.connections import connect_for_reading, log_files
 from recorder.store.locks import writers_kept_out
@@ -32,6 +32,17 @@ OnDamage = Callable[[DamagedStore], None]
 _Read = Callable[["Snapshot"], Iterable[SessionRecord]]
 
 _SILENT_WRITER_SECONDS = 60
+_BYTES_OF = """
+    SELECT 500 + total(size) FROM (
+        SELECT length(evidence) + length(tally) + length(additions) AS size FROM sessions WHERE id = ?1
+        UNION ALL SELECT length(metadata) FROM settings WHERE session = ?1
+        UNION ALL SELECT 200 + length(token_ids) + length(messages) + length(tools) FROM contexts WHERE session = ?1
+        UNION ALL SELECT 300 + 3 * length(token_ids) + length(details) + ifnull(length(replay), 0) FROM turns
+            WHERE session = ?1
+        UNION ALL SELECT length(bytes) / (SELECT count(*) FROM image_uses WHERE digest = images.digest)
+            FROM image_uses JOIN images USING (digest) WHERE session = ?1
+    )
+"""
 
 _migrated_copies: dict[Path, tuple[object, TemporaryDirectory[str]]] = {}
 """For each shard of an earlier format that has been read: how its files stood, and the folder with its copy."""
@@ -96,6 +107,20 @@ class Snapshot:
     def count_open(self) -> int:
         """How many of its sessions are open."""
         return sum(row[0] for row in self.select("SELECT count(*) FROM sessions WHERE outcome = 'open'"))
+
+    def pruned_groups(self, after: int = 0) -> Iterator[tuple[int, PrunedGroup]]:
+        """What stays of the groups that were pruned `after` the one with some number, each with its own."""
+        with schema.decoding(self.path):
+            for number, remains in self.select("SELECT number, remains FROM pruned WHERE number > ?", after):
+                yield number, PrunedGroup.unpack(remains)
+
+    def last_pruned(self) -> int:
+        """The number of the group that was pruned last, or 0."""
+        return int(next(self.select("SELECT coalesce(max(number), 0) FROM pruned"))[0])
+
+    def bytes_of(self, session_id: str) -> int:
+        """About how much space removing a session would free."""
+        return int(next(self.select(_BYTES_OF, session_id))[0])
 
     def tree(self, record: SessionRecord) -> Tree:
         """Read a session's turns, and check them against their checksums and the session's tally."""
@@ -308,6 +333,15 @@ class Store:
                 has_own_id = session.record.group_size or session.shard.keeps_pruned_groups
                 by_id[session.record.group_id if has_own_id else ""].append(session)
             yield from (list(_as_found(members)) for members in by_id.values())
+
+    def pruned_groups(self, after: Sequence[int] = ()) -> Iterator[list[SessionRecord]]:
+        """The records of each group that has been pruned, or of those `after` a number in each shard."""
+        run = self.run()
+        for shard, number in itertools.zip_longest(self.shards, after):
+            for _, group in shard.pruned_groups(number or 0):
+                yield [
+                    replace(each, rolled_back=True) if was_rolled_back(each, run) else each for each in group.members
+                ]
 
     def run(self) -> RunState:
         """The run's state, as far as the shards' copies have it."""

@@ -109,6 +109,12 @@ CREATE TABLE IF NOT EXISTS outbox (
     is_shipped INTEGER NOT NULL DEFAULT FALSE
 );
 CREATE INDEX IF NOT EXISTS waiting_to_ship ON outbox (change) WHERE NOT is_shipped;
+CREATE INDEX IF NOT EXISTS tombstones ON outbox (change) WHERE gone NOTNULL;
+
+CREATE TABLE IF NOT EXISTS forgotten (change INTEGER NOT NULL);
+INSERT INTO forgotten SELECT 0 WHERE NOT EXISTS (SELECT * FROM forgotten);
+
+CREATE TABLE IF NOT EXISTS pruned (number INTEGER PRIMARY KEY, remains BLOB NOT NULL);
 
 CREATE TABLE IF NOT EXISTS shipping (
     shard_id TEXT NOT NULL,
@@ -233,5 +239,5 @@ def damaged(path: Path, cause: object) -> DamagedStore:
     """Make the error for a damaged file of a store or an archive, which says how to save what is left."""
     remedy = "`tokentape export --skip-damaged` exports what is intact."
     if path.suffix == ".db":
-        remedy = "Remove it, and the next gateway makes it anew from the shards."
+        remedy = "Remove it, and it is made anew from the shards."
     return DamagedStore(f"{path} is damaged: {str(cause)[:200]}. {remedy}")

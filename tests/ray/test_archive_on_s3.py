@@ -14,7 +14,7 @@ from prometheus_client.parser import text_string_to_metric_families
 
 from recorder import StoreError, read_trajectories
 from recorder.messages import digest_of
-from recorder.store.prune import prune
+from recorder.retention import prune
 from recorder.store.writer import ShardWriter
 from tests.stores.write import tiny_model
 from tests.support.agents import ask

@@ -11,7 +11,7 @@ import pyarrow.parquet as pq
 import pytest
 
 from recorder import StoreError, read_trajectories
-from recorder.store.prune import prune
+from recorder.retention import prune
 from tests.stores.test_formats import like, lines
 from tests.stores.write_run import MORE, SOURCES, answers, clocks, serving, write_exports
 from tests.support.groups import names, take, whole_group

@@ -9,8 +9,9 @@ from contextlib import suppress
 from dataclasses import fields
 from datetime import datetime
 from functools import cached_property
+from operator import itemgetter
 from typing import Annotated, Any
-from urllib.parse import parse_qsl
+from urllib.parse import parse_qsl, urlencode
 
 import anyio.from_thread
 import jinja2
@@ -28,6 +29,7 @@ from gateway.server.headers import require_admin
 from gateway.templates.model import Vocabularies
 from recorder.errors import StoreError, TokentapeError
 from recorder.messages import media_type
+from recorder.search.tags import delete_tag, save_tag
 from recorder.sources import Source, StoreFolder
 from recorder.store.reader import Store
 from recorder.terms import Split
@@ -36,6 +38,7 @@ from recorder.totals import Curves, running_curves
 from tokentape.figures import shown, telling_apart
 from tokentape.viewer import compare, groups, overview, session
 from tokentape.viewer.reading import why_no_advantage
+from tokentape.viewer.search import Searches, query_in
 from trainer_bridge.selection import Selection
 
 Position = Annotated[int, Query(ge=0)]
@@ -95,8 +98,7 @@ class PageGuard:
 
     async def sign_in(self, http: Request) -> Response:
         """Check the key in the sign-in form. If it is right, set the cookie and go on to the page that was wanted."""
-        body = await read_bytes(BodyBudget(), http, limits.SIGN_IN_BODY_BYTES)  # Too small to need the shared budget.
-        form = dict(parse_qsl(body.decode(errors="replace")))
+        form = await _form(http)
         wanted = form.get("wanted", "")
         if not wanted.startswith("/ui"):
             wanted = "/ui"  # So that the form can't send a visitor to another site.
@@ -126,6 +128,7 @@ def page_routes(source: Source, guard: PageGuard) -> APIRouter:
     """The routes under `/ui`, which show a store or an archive to visitors whom `guard` lets in."""
     router = APIRouter(prefix="/ui", include_in_schema=False, route_class=_PageRoute)
     vocabularies = Vocabularies(source)
+    searches = Searches(source)
 
     def answer(http: Request, respond: Callable[[Store], Response]) -> Response:
         if refusal := guard.turn_away(http):
@@ -143,8 +146,7 @@ def page_routes(source: Source, guard: PageGuard) -> APIRouter:
 
     def show_figures(http: Request, name: str, facts: _FromCurves, by: str | None = None) -> Response:
         """The address may narrow the figures to one environment or policy."""
-        asked = _asked(http)
-        scope = {field: asked[field] for field in ("environment", "policy") if field in asked}
+        asked, scope = _asked(http), _scope(http)
 
         def gather(store: Store) -> dict[str, Any]:
             curves = running_curves(source, by, tasks=name == "tasks").now().where(**scope)
@@ -154,7 +156,35 @@ def page_routes(source: Source, guard: PageGuard) -> APIRouter:
 
     @router.get("")
     def overview_page(http: Request) -> Response:
-        return show_figures(http, "overview", overview.facts)
+        def facts(store: Store, curves: Curves) -> dict[str, Any]:
+            return overview.facts(store, curves) | searches.tag_facts(_scope(http))
+
+        return show_figures(http, "overview", facts)
+
+    @router.get("/search")
+    def search_page(http: Request, before: float = math.inf) -> Response:
+        def facts(store: Store) -> dict[str, Any]:
+            blank = {"asked": dict(filter(itemgetter(1), http.query_params.items())), "found": None, "problem": None}
+            if not http.query_params.get("text"):
+                return blank
+            try:
+                query, only = query_in(http.query_params), _selection(_asked(http))
+            except TokentapeError as error:
+                return blank | {"problem": str(error)}
+            return blank | searches.facts(store, query, only, before, shows_all=guard.has_key)
+
+        return show(http, "search", facts)
+
+    @router.post("/tags")
+    def change_tags(http: Request, form: Annotated[dict[str, str], Depends(_form)]) -> Response:
+        def respond(_: Store) -> Response:
+            if "delete" in form:
+                delete_tag(source, form.pop("delete"))
+            else:
+                save_tag(source, form.pop("name", "").strip(), query_in(form))
+            return RedirectResponse(f"/ui/search?{urlencode(form)}", 303)
+
+        return answer(http, respond)
 
     @router.get("/figures")
     def figures_page(
@@ -231,6 +261,15 @@ def page_routes(source: Source, guard: PageGuard) -> APIRouter:
 def _asked(http: Request) -> dict[str, str]:
     """The parameters of an address, without those that a form left blank."""
     return {name: value for name, value in http.query_params.items() if value.strip()}
+
+
+def _scope(http: Request) -> dict[str, str]:
+    return {name: value for name, value in _asked(http).items() if name in ("environment", "policy")}
+
+
+async def _form(http: Request) -> dict[str, str]:
+    body = await read_bytes(BodyBudget(), http, limits.FORM_BODY_BYTES)  # Too small to need the shared budget.
+    return dict(parse_qsl(body.decode(errors="replace")))
 
 
 def _selection(asked: dict[str, Any]) -> Selection:

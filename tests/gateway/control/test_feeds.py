@@ -3,7 +3,7 @@ import time
 
 import pytest
 
-from recorder.store.prune import prune
+from recorder.retention import prune
 from tests.support.groups import member, names, refusal, take, whole_group
 from tests.support.rig import quick_rig, until
 

@@ -10,7 +10,7 @@ import time
 import pytest
 
 from recorder import StoreError, read_trajectories
-from recorder.store.prune import prune
+from recorder.retention import prune
 from tests.support.archives import files_of
 from tests.support.groups import member, names, refusal, take, whole_group
 from tests.support.models import tiny

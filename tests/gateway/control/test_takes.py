@@ -4,9 +4,9 @@ import asyncio
 import sqlite3
 import time
 
+from recorder.retention import prune
 from recorder.sources import open_source
 from recorder.store import takes as stored_takes
-from recorder.store.prune import prune
 from tests.support.groups import member, names, take, whole_group
 from tests.support.rig import quick_rig
 

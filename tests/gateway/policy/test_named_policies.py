@@ -7,7 +7,7 @@ from contextlib import AsyncExitStack
 import pytest
 
 from recorder.errors import TokentapeError
-from recorder.store.prune import prune
+from recorder.retention import prune
 from tests.support.engine import ScriptedEngine
 from tests.support.groups import names, refusal, take, whole_group
 from tests.support.models import chat_model, tiny_folder

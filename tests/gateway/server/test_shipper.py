@@ -215,7 +215,7 @@ async def test_a_killed_gateways_backlog_is_kept_by_prune_and_shipped_by_the_nex
 async def test_a_gateway_without_an_archive_and_its_readers_never_import_pyarrow(model, tmp_path):
     program = """
 import sys
-import recorder, recorder.store.prune, tokentape.viewer
+import recorder, recorder.retention, tokentape.viewer
 from gateway.launch import BackgroundGateway
 from gateway.settings import GatewaySettings, flags_from_environment
 

@@ -11,8 +11,8 @@ from types import SimpleNamespace
 import httpx
 import pytest
 
+from recorder.retention import prune
 from recorder.store.locks import has_writer
-from recorder.store.prune import prune
 from tests.support.agents import ask
 from tests.support.archives import ids_by_file
 from tests.support.engine import ScriptedEngine

@@ -11,9 +11,9 @@ from recorder import StoreError, read_trajectories
 from recorder.archive import schema
 from recorder.archive.writer import ArchiveWriter
 from recorder.messages import digest_of
+from recorder.retention import prune
 from recorder.sources import open_source, source_at
 from recorder.store import claims, outbox
-from recorder.store.prune import prune
 from recorder.store.writer import ShardWriter
 from recorder.terms import Outcome
 from tests.support.archives import add, assert_equal_to_its_store, delete, everything_in, files_of, ids_by_file, ship
@@ -143,7 +143,7 @@ async def test_prune_keeps_a_group_of_which_anything_is_unshipped(writer, archiv
     await writer.save(record("b", group="changed", outcome=Outcome.COMPLETED, reward=0.0, finished_at=1.0))
     await add(writer, "d", finished_at=1.0)
     for dry_run in True, False:
-        pruned = prune(writer.store, 2.0, dry_run)
+        pruned = prune(writer.store, 2.0, dry_run=dry_run)
         assert (pruned.sessions, pruned.kept_unshipped) == (1, 3)
     assert prune(writer.store, 2.0, unshipped=True).sessions == 3
     assert (await ship(writer, archive), rewards_in(writer.store)) == (0, [])
@@ -265,7 +265,7 @@ def test_a_place_that_is_no_archive_is_named_without_its_secrets(location, cause
 async def test_every_table_of_the_store_is_archived_or_known_not_to_be(writer):
     tables = await writer.read(lambda shard: list(shard.select("SELECT name FROM sqlite_master WHERE type = 'table'")))
     shipped_otherwise = {"sessions", "settings", "takes"}
-    left_behind = {"writer", "sqlite_sequence", "outbox", "shipping", "run"}
+    left_behind = {"writer", "sqlite_sequence", "outbox", "shipping", "run", "held_longer", "forgotten", "pruned"}
     assert {name for (name,) in tables} - set(schema.SCHEMA.names) == shipped_otherwise | left_behind
 
 

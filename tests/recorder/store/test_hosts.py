@@ -9,7 +9,7 @@ import time
 import pytest
 
 from recorder import StoreError, read_trajectories
-from recorder.store.prune import prune
+from recorder.retention import prune
 from recorder.store.reader import open_shard
 from recorder.store.writer import ShardWriter
 from tests.support.namespaces import on_host

@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 
 from recorder import StoreError, read_trajectories
-from recorder.store.prune import prune
+from recorder.retention import prune
 from recorder.store.writer import ShardWriter
 from recorder.terms import Outcome
 from tests.support.records import record, turn

@@ -13,8 +13,8 @@ import pytest
 
 from recorder import StoreError, read_trajectories
 from recorder.encoding import trajectory_json
+from recorder.retention import prune
 from recorder.store.locks import lock_for_writing, unlock
-from recorder.store.prune import prune
 from recorder.store.reader import open_shard
 from recorder.store.schema import FORMAT_VERSION
 from recorder.store.writer import ShardWriter

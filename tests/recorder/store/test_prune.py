@@ -2,7 +2,7 @@ import time
 
 import pytest
 
-from recorder.store.prune import prune
+from recorder.retention import prune
 from tests.support.processes import tokentape
 from tests.support.rig import user
 

@@ -1,0 +1,376 @@
+"""A full-text index of finished sessions, and the counts of their tags. It can be deleted at any time.
+
+Whoever searches brings it up to date from the outboxes, so no turn waits or pays for it. It holds words and no text,
+and only rules sessions out: those that it lets through, or hasn't seen yet, are read from the store.
+"""
+
+import math
+import re
+import sqlite3
+import time
+from collections import defaultdict
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import closing, contextmanager
+from dataclasses import dataclass
+from itertools import starmap
+from re import _parser  # type: ignore[attr-defined]
+from typing import Any
+
+import msgspec
+import xxhash
+
+from recorder.groups import advantages, exclusions_of, first_version
+from recorder.search.text import Hit, Passage, Query, Where, metadata_of, passages_of
+from recorder.session import SessionRecord
+from recorder.sources import Source
+from recorder.store import outbox, queries, schema
+from recorder.store.reader import Snapshot, Store, StoredSession
+from recorder.totals import version_order
+
+_FORMAT = 1
+_STEP_SECONDS = 0.5
+_MOST_ENDINGS = 300
+_LABELS = ("split", "environment", "policy")
+
+# A word is a run of ASCII letters, digits and other scripts' characters, as for FTS5's tokenizer `ascii`.
+_SPACING = bytes(byte if byte > 127 or chr(byte).isalnum() else 32 for byte in range(256))
+
+_TABLES = {
+    "shards": "(id TEXT PRIMARY KEY, change INTEGER, pruned INTEGER)",
+    "sessions": f"""(
+        doc INTEGER PRIMARY KEY AUTOINCREMENT, shard TEXT, id TEXT, "group" TEXT, created_at REAL, digest TEXT,
+        {", ".join(_LABELS)}, version TEXT, advantage REAL, UNIQUE (shard, id)
+    )""",
+    "vocabulary": "(word BLOB PRIMARY KEY) WITHOUT ROWID",
+    "tags": "(query TEXT PRIMARY KEY, last_doc INTEGER)",
+    "tagged": "(query TEXT, doc INTEGER, PRIMARY KEY (query, doc)) WITHOUT ROWID",
+    "pruned": f"(query TEXT, has_it INTEGER, {', '.join(_LABELS)}, version TEXT, advantage REAL)",
+}
+
+
+@dataclass(frozen=True, slots=True)
+class TagShare:
+    """How common a tag is among the finished sessions of the groups that began under one version, and how it paid.
+
+    Attributes:
+        version: That version.
+        sessions: How many sessions there are, aborted ones included.
+        tagged: How many of them have the tag.
+        share: The second divided by the first.
+        counted: How many of those that have it count in their groups, as an aborted one doesn't.
+        advantage: The mean advantage of these. None if there is none.
+    """
+
+    version: str | None
+    sessions: int
+    tagged: int
+    share: float
+    counted: int
+    advantage: float | None
+
+
+class Index:
+    """The index of a store or an archive. Any number of threads and processes may use it at once."""
+
+    def __init__(self, source: Source) -> None:
+        self._source = source
+
+    def catch_up(self, seconds: float = math.inf, tags: Sequence[Query] = ()) -> bool:
+        """Take in what has changed, and count some `tags`. Returns whether that was done within about so long."""
+        deadline = time.monotonic() + seconds
+        with self._source.open():  # A place that holds no store gets no index.
+            pass
+        with self._connected() as db:
+            while not self._step(db, tags):
+                if time.monotonic() >= deadline:
+                    return False
+        return True
+
+    def search(
+        self, store: Store, query: Query, columns: Mapping[str, object], before: float = math.inf
+    ) -> Iterator[tuple[SessionRecord, list[Hit]]]:
+        """Read each session that may have hits, newest first, and give those that it does have.
+
+        Only those are read that began `before` a time, and that are in a group of which a member has some `columns`.
+        """
+        with self._connected() as db:
+            db.execute("BEGIN")
+            seen = dict(db.execute("SELECT id, change FROM shards"))
+            clause, values = _matching(db, query)
+            rows = set(db.execute(f'SELECT created_at, shard, id, "group" FROM sessions WHERE {clause}', values))
+        shards = {shard.id: shard for shard in store.shards}
+        unseen = """
+            SELECT created_at, ?1, id, "group" FROM sessions WHERE outcome = 'open'
+            UNION ALL SELECT created_at, ?1, session, "group" FROM outbox WHERE change > ?2 AND gone ISNULL
+        """
+        for shard in store.shards:
+            rows.update(map(tuple, shard.select(unseen, shard.id, seen.get(shard.id, 0))))
+        if any(columns.values()):
+            names = queries.groups_having(store, columns)
+            rows = {row for row in rows if (row[3] or row[2]) in names}
+        for created_at, shard_id, session_id, _ in sorted(rows, key=lambda row: row[:3], reverse=True):
+            record = shards[shard_id].session(session_id) if created_at < before and shard_id in shards else None
+            if record and record.created_at == created_at:
+                yield record, query.hits(session_id, passages_of(StoredSession(record, shards[shard_id])))
+
+    def shares(self, query: Query, columns: Mapping[str, object]) -> list[TagShare]:
+        """A tag's share under each version, as `catch_up` last counted it. `columns` may name a split and the like."""
+        given = {name: columns[name] for name in _LABELS if columns.get(name) is not None}
+        picked = " AND ".join(f"{name} = :{name}" for name in given) or "TRUE"
+        counts = f"""
+            SELECT version, sum(sessions), sum(tagged), 1.0 * sum(tagged) / sum(sessions), sum(counted),
+                total(advantage) / sum(counted)
+            FROM (
+                SELECT version, count(*) AS sessions, 0 AS tagged, 0 AS advantage, 0 AS counted FROM sessions
+                WHERE {picked} AND doc <= (SELECT last_doc FROM tags WHERE query = :query) GROUP BY version
+                UNION ALL SELECT version, 0, 1, advantage, advantage NOTNULL FROM tagged CROSS JOIN sessions USING (doc)
+                WHERE {picked} AND query = :query
+                UNION ALL SELECT version, 1, has_it, has_it * advantage, has_it AND advantage NOTNULL FROM pruned
+                WHERE {picked} AND query = :query
+            ) GROUP BY version
+        """
+        with self._connected() as db:
+            rows = db.execute(counts, given | {"query": query.key}).fetchall()
+        return sorted(starmap(TagShare, rows), key=lambda share: version_order(share.version))
+
+    def delete(self) -> None:
+        """Free its space. The next search builds it again."""
+        path = self._source.index_path()
+        with schema.explained("delete", path):
+            for file in path.parent.glob(f"{path.name}*"):
+                file.unlink(missing_ok=True)
+
+    @contextmanager
+    def _connected(self) -> Iterator[sqlite3.Connection]:
+        path = self._source.index_path()
+        with (
+            schema.explained("keep a search index in", path),
+            closing(sqlite3.connect(path, timeout=60, isolation_level=None)) as db,
+        ):
+            db.executescript("PRAGMA auto_vacuum = FULL; PRAGMA journal_mode = WAL; PRAGMA synchronous = NORMAL")
+            if db.execute("PRAGMA user_version").fetchone()[0] != _FORMAT:
+                with db:
+                    db.execute("BEGIN IMMEDIATE")
+                    _start_anew(db)
+            yield db
+
+    def _step(self, db: sqlite3.Connection, tags: Sequence[Query]) -> bool:
+        """Do some of the work in one transaction, and return whether none is left."""
+        try:
+            db.executescript(f"PRAGMA busy_timeout = {_STEP_SECONDS * 1000:.0f}; BEGIN IMMEDIATE")
+        except sqlite3.OperationalError as error:
+            if error.sqlite_errorcode != sqlite3.SQLITE_BUSY:
+                raise
+            return False  # Somebody else is at it.
+        with db, self._source.open() as store:  # Opened under the lock, the snapshot is never behind the index.
+            step = _Step(db, store)
+            return step.take_in_changes() and all(map(step.count, tags))
+
+
+def _start_anew(db: sqlite3.Connection) -> None:
+    for name in ("words", *_TABLES):
+        db.execute(f"DROP TABLE IF EXISTS {name}")
+    for name, columns in _TABLES.items():
+        db.execute(f"CREATE TABLE {name} {columns}")
+    db.execute(f"CREATE INDEX sessions_by_version ON sessions (version, {', '.join(_LABELS)})")
+    db.execute(f"CREATE VIRTUAL TABLE words USING fts5({', '.join(Where)}, content='', columnsize=0, tokenize=ascii)")
+    db.execute("INSERT INTO words (words, rank) VALUES ('hashsize', 32000000)")
+    db.execute(f"PRAGMA user_version = {_FORMAT}")
+
+
+class _Step:
+    """One transaction's share of bringing the index up to date."""
+
+    def __init__(self, db: sqlite3.Connection, store: Store) -> None:
+        self._db = db
+        self._store = store
+        self._shards = {shard.id: shard for shard in store.shards}
+        self._deadline = time.monotonic() + _STEP_SECONDS
+        self._words: set[bytes] = set()
+        self._changed_groups: dict[object, SessionRecord] = {}
+
+    def take_in_changes(self) -> bool:
+        """Index the sessions that have ended or changed, and drop those that are gone. False if time ran out."""
+        if self._is_outdated():
+            _start_anew(self._db)
+        is_done = all(self._follow(shard) and self._follow_prunes(shard) for shard in self._store.shards)
+        self._db.executemany("INSERT OR IGNORE INTO vocabulary VALUES (?)", zip(sorted(self._words)))
+        update = "UPDATE sessions SET version = ?, advantage = ? WHERE id = ? AND created_at = ?"
+        for changed in self._changed_groups.values():
+            for record, version, advantage in _standings(queries.group_around(self._store, changed)):
+                self._db.execute(update, (version, advantage, record.id, record.created_at))
+        return is_done
+
+    def count(self, query: Query) -> bool:
+        """Find which of the newly indexed sessions have a tag. False if time ran out."""
+        (done,) = self._db.execute("SELECT last_doc FROM tags WHERE query = ?", (query.key,)).fetchone() or (0,)
+        (last,) = self._db.execute("SELECT coalesce(max(doc), 0) FROM sessions").fetchone()
+        if done >= last:
+            return True
+        clause, values = _matching(self._db, query)
+        candidates = f"SELECT doc, shard, id FROM sessions WHERE {clause} AND doc > ? ORDER BY doc"
+        for doc, shard_id, session_id in self._db.execute(candidates, (*values, done)).fetchall():
+            shard = self._shards[shard_id]
+            record = shard.session(session_id)
+            if record and query.hits(session_id, passages_of(StoredSession(record, shard))):
+                self._db.execute("INSERT INTO tagged VALUES (?, ?)", (query.key, doc))
+            if time.monotonic() > self._deadline:
+                done = doc
+                break
+        else:
+            done = last
+        self._db.execute("INSERT OR REPLACE INTO tags VALUES (?, ?)", (query.key, done))
+        return bool(done == last)
+
+    def _is_outdated(self) -> bool:
+        """Whether a shard has gone or been put back, or most words, which FTS5 can't forget, are of gone sessions."""
+        for shard_id, change in self._db.execute("SELECT id, change FROM shards").fetchall():
+            if shard_id not in self._shards or change > outbox.last_change(self._shards[shard_id]):
+                return True
+        (kept,) = self._db.execute("SELECT count(*) FROM sessions").fetchone()
+        return bool(self._db.execute("SELECT 1 FROM sqlite_sequence WHERE seq > ?", (2 * kept,)).fetchone())
+
+    def _follow(self, shard: Snapshot) -> bool:
+        self._db.execute("INSERT OR IGNORE INTO shards VALUES (?, 0, 0)", (shard.id,))
+        (seen,) = self._db.execute("SELECT change FROM shards WHERE id = ?", (shard.id,)).fetchone()
+        last = outbox.last_change(shard)
+        if seen == last:
+            return True
+        changes = "SELECT change, session FROM outbox WHERE change > ? AND gone ISNULL ORDER BY change"
+        for change, session_id in shard.select(changes, seen):
+            record = shard.session(session_id)
+            if record and record.outcome != "open":
+                self._add(StoredSession(record, shard))
+            if time.monotonic() > self._deadline:
+                self._db.execute("UPDATE shards SET change = ? WHERE id = ?", (change, shard.id))
+                return False
+        self._drop_gone(shard)
+        self._db.execute("UPDATE shards SET change = ? WHERE id = ?", (last, shard.id))
+        return True
+
+    def _add(self, session: StoredSession) -> None:
+        record = session.record
+        self._changed_groups[record.group or (record.id,)] = record
+        changeable = (record.created_at, record.tally and record.tally.turns, metadata_of(record))
+        key = (session.shard.id, record.id, xxhash.xxh3_64_hexdigest(msgspec.json.encode(changeable)))
+        if self._db.execute("SELECT 1 FROM sessions WHERE shard = ? AND id = ? AND digest = ?", key).fetchone():
+            return
+        values = (*key, record.group, record.created_at, *(getattr(record, name) for name in _LABELS))
+        names = f'shard, id, digest, "group", created_at, {", ".join(_LABELS)}'
+        doc = self._db.execute(f"REPLACE INTO sessions ({names}) VALUES ({_places(values)})", values).lastrowid
+        columns = _columns(passages_of(session))
+        self._db.execute(f"INSERT INTO words (rowid, {', '.join(Where)}) VALUES (?, ?, ?, ?, ?)", (doc, *columns))
+        for text in columns:
+            self._words.update(text.split())
+
+    def _drop_gone(self, shard: Snapshot) -> None:
+        """The outbox may have forgotten them by now, so they are found by comparing."""
+        (indexed,) = self._db.execute("SELECT count(*) FROM sessions WHERE shard = ?", (shard.id,)).fetchone()
+        if indexed == shard.count() - shard.count_open():
+            return
+        kept = {session_id for (session_id,) in shard.select("SELECT id FROM sessions WHERE outcome != 'open'")}
+        known = self._db.execute('SELECT doc, id, "group" FROM sessions WHERE shard = ?', (shard.id,)).fetchall()
+        gone = {doc: group for doc, session_id, group in known if session_id not in kept}
+        self._db.executemany("DELETE FROM sessions WHERE doc = ?", zip(gone))
+        for name in filter(None, set(gone.values())):
+            if members := queries.members_of(self._store, name):
+                self._changed_groups[name] = members[0]
+
+    def _follow_prunes(self, shard: Snapshot) -> bool:
+        (seen,) = self._db.execute("SELECT pruned FROM shards WHERE id = ?", (shard.id,)).fetchone()
+        for number, group in shard.pruned_groups(after=seen):
+            for record, version, advantage in _standings(group.members) if group.tags else ():
+                labels = (*(getattr(record, name) for name in _LABELS), version, advantage)
+                rows = [(query, record.id in tagged, *labels) for query, tagged in group.tags.items()]
+                self._db.executemany(f"INSERT INTO pruned VALUES (?, ?, {_places(labels)})", rows)
+            self._db.execute("UPDATE shards SET pruned = ? WHERE id = ?", (number, shard.id))
+            if time.monotonic() > self._deadline:
+                return False
+        return True
+
+
+def _standings(members: Iterable[SessionRecord]) -> Iterator[tuple[SessionRecord, str | None, float | None]]:
+    """Each session with its group's version and its own advantage, if it has one."""
+    groups = defaultdict(list)
+    for member in members:
+        groups[member.split, member.group_id].append(member)
+    for group in groups.values():
+        counting = [member for member, exclusion in zip(group, exclusions_of(group), strict=True) if not exclusion]
+        values = advantages([member.reward or 0.0 for member in counting])
+        by_id = {member.id: value for member, value in zip(counting, values, strict=True)}
+        version = first_version(group)
+        yield from ((member, version, by_id.get(member.id)) for member in group)
+
+
+def _places(values: Sequence[object]) -> str:
+    return ", ".join("?" * len(values))
+
+
+def _spaced(text: str) -> bytes:
+    return text.casefold().encode().translate(_SPACING)
+
+
+def _columns(passages: Sequence[Passage]) -> list[bytes]:
+    return [_spaced(" ".join(each.text for each in passages if each.where is where)) for where in Where]
+
+
+def _matching(db: sqlite3.Connection, query: Query) -> tuple[str, tuple[str, ...]]:
+    """An SQL condition that each indexed session with a hit meets, and what fills its placeholders."""
+    needed = _needed_by_pattern(db, _parsed(query.text)) if query.regex else _needed_by_text(db, query.text)
+    if not needed:
+        return "TRUE", ()
+    columns = " ".join(query.within or Where)
+    return "doc IN (SELECT rowid FROM words WHERE words MATCH ?)", (f"{{{columns}}}: ({needed})",)
+
+
+def _needed_by_text(db: sqlite3.Connection, text: str) -> str | None:
+    """The FTS5 query that any text which contains this one matches. None if the index can't narrow it down.
+
+    Its last word may go on, which FTS5 can ask for. Its first may end a longer one, which has to be looked up.
+    """
+    spaced = _spaced(text)
+    words = spaced.decode().split(" ")
+    star = "*" if words[-1] else ""
+    if not any(words):
+        return None
+    phrase = f'"{" ".join(words)}"{star}'
+    if not words[0]:
+        return phrase
+    first, rest = words[0].encode(), " ".join(words[1:]).strip()
+    fits = "instr(word, ?1) > 1" if len(words) == 1 else "instr(word, ?1) AND word != ?1 AND substr(word, -?2) = ?1"
+    found = db.execute(f"SELECT word FROM vocabulary WHERE {fits} LIMIT ?3", (first, len(first), _MOST_ENDINGS))
+    longer = [f'"{word.decode()}"' for (word,) in found]
+    after = f'"{rest}"{star}' if rest else None
+    if len(longer) == _MOST_ENDINGS:
+        return after
+    return _joined("OR", [phrase, _joined("AND", [_joined("OR", longer), after])]) if longer else phrase
+
+
+def _parsed(pattern: str) -> Any:
+    """Python's reading of a pattern, or an empty one where it isn't RE2's, as for `\\pL` and `[[:alpha:]]`."""
+    try:
+        return () if re.search(r"\[[\[:]|--|&&|~~|\|\|", pattern) else _parser.parse(pattern)
+    except (re.error, RecursionError, OverflowError):
+        return ()
+
+
+def _needed_by_pattern(db: sqlite3.Connection, parsed: Any) -> str | None:
+    """The FTS5 query for the pieces of plain text without which a regular expression can't match."""
+    needed, run = [], ""
+    for operator, value in parsed:
+        if operator is _parser.LITERAL:
+            run += chr(value)
+            continue
+        needed.append(_needed_by_text(db, run))
+        run = ""
+        if operator is _parser.SUBPATTERN:
+            needed.append(_needed_by_pattern(db, value[-1]))
+        elif operator is _parser.BRANCH:
+            branches = [_needed_by_pattern(db, branch) for branch in value[1]]
+            needed.append(_joined("OR", branches) if all(branches) else None)
+    return _joined("AND", [*needed, _needed_by_text(db, run)])
+
+
+def _joined(operator: str, parts: Iterable[str | None]) -> str | None:
+    joined = f" {operator} ".join(filter(None, parts))
+    return f"({joined})" if joined else None

@@ -1,0 +1,182 @@
+"""What a search looks at in a session, and what it finds there."""
+
+import json
+import logging
+import re
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import suppress
+from dataclasses import dataclass
+from enum import StrEnum, auto
+from typing import NamedTuple
+
+import msgspec
+
+from recorder.errors import DamagedStore, TokentapeError
+from recorder.messages import Call, Message, Tool
+from recorder.session import SessionRecord
+from recorder.store.reader import StoredSession
+
+log = logging.getLogger("tokentape")
+
+_LONGEST_QUERY = 1000
+_CHARACTERS_AROUND = 80
+_LONGEST_MATCH = 400
+_MARK = "\U0010fffd\U0010fffe"
+
+
+class Where(StrEnum):
+    """The parts of a session in which a search can look."""
+
+    WROTE = auto()
+    """The model's reasoning and answers."""
+    CALLED = auto()
+    """Its calls: each tool's name and arguments."""
+    READ = auto()
+    """All that it was shown: prompts, tools and their results."""
+    METADATA = auto()
+    """The session's metadata, id, group, task, environment and reason."""
+
+
+class Passage(NamedTuple):
+    """One piece of a session's text. No match reaches from one into another."""
+
+    turn: int | None
+    where: Where
+    text: str
+
+
+@dataclass(frozen=True, slots=True)
+class Hit:
+    """The first place in a turn at which a search found its text.
+
+    Attributes:
+        session_id: The session's id.
+        turn: The turn that wrote, called or first read the text, counted from 1 as in the viewer and `tokentape show`.
+            It is None for metadata.
+        where: `wrote`, `called`, `read` or `metadata`.
+        text: The match, with the text around it.
+        start: Where the match begins in `text`.
+        end: Where it ends.
+    """
+
+    session_id: str
+    turn: int | None
+    where: Where
+    text: str
+    start: int
+    end: int
+
+
+class Query(msgspec.Struct, frozen=True, omit_defaults=True):
+    """Some text or a regular expression, to be found in any letter case, `within` some parts or else in all."""
+
+    text: str
+    regex: bool = False
+    within: tuple[Where, ...] = ()
+
+    @classmethod
+    def checked(cls, text: str, regex: bool = False, within: str | Iterable[str] = ()) -> "Query":
+        """Make a query of what a user gave, or raise TokentapeError."""
+        names = {within} if isinstance(within, str) else set(within)
+        if unknown := names.difference(Where):
+            raise TokentapeError(f"A search looks in {', '.join(Where)}, and not in {min(unknown)!r}.")
+        if not 0 < len(text) <= _LONGEST_QUERY:
+            raise TokentapeError(f"A search takes from 1 to {_LONGEST_QUERY:,} characters, and not {len(text):,}.")
+        query = cls(text.encode(errors="replace").decode(), regex, tuple(each for each in Where if each in names))
+        if regex:
+            _regex_spans(query.text, [""])
+        return query
+
+    @property
+    def key(self) -> str:
+        """Equal queries have equal keys."""
+        return msgspec.json.encode(self).decode()
+
+    def hits(self, session_id: str, passages: Iterable[Passage]) -> list[Hit]:
+        """One hit for each turn of a session that has a match, and one for its metadata."""
+        passages = [each for each in passages if each.where in (self.within or Where)]
+        spans = (_regex_spans if self.regex else _text_spans)(self.text, [each.text for each in passages])
+        by_turn: dict[int | None, Hit] = {}
+        for (turn, where, text), span in zip(passages, spans, strict=True):
+            if span and turn not in by_turn:
+                start, end = span[0], min(span[1], span[0] + _LONGEST_MATCH)
+                first = max(0, start - _CHARACTERS_AROUND)
+                around = text[first : end + _CHARACTERS_AROUND]
+                by_turn[turn] = Hit(session_id, turn, where, around, start - first, end - first)
+        return list(by_turn.values())
+
+
+def _text_spans(wanted: str, texts: Sequence[str]) -> list[tuple[int, int] | None]:
+    folded, pattern = wanted.casefold(), re.compile(re.escape(wanted), re.IGNORECASE)
+    matches = (pattern.search(text) if folded in text.casefold() else None for text in texts)
+    return [match.span() if match else None for match in matches]
+
+
+def _regex_spans(pattern: str, texts: Sequence[str]) -> list[tuple[int, int] | None]:
+    """pyarrow has RE2, whose time is linear in the text. Python's engine could stop a gateway with one pattern."""
+    import pyarrow as pa
+    import pyarrow.compute as pc
+
+    try:
+        marked = pc.replace_substring_regex(pa.array(texts, pa.large_string()), f"(?im){pattern}", f"{_MARK}\\0{_MARK}")
+    except pa.ArrowInvalid as error:
+        raise TokentapeError(f"{error}. The syntax is RE2's, which has no lookaround or backreferences.") from None
+    parts = (text.split(_MARK, 2) for text in marked.to_pylist())
+    return [(len(each[0]), len(each[0]) + len(each[1])) if len(each) == 3 else None for each in parts]
+
+
+def metadata_of(record: SessionRecord) -> list[Passage]:
+    """The passages of a session that belong to no turn."""
+    labels = (record.id, record.group, record.task, record.environment, record.reason)
+    metadata = _with_strings(json.dumps(record.metadata, ensure_ascii=False)) if record.metadata else []
+    return [Passage(None, Where.METADATA, text) for text in (*labels, *metadata) if text]
+
+
+def passages_of(session: StoredSession) -> list[Passage]:
+    """All of a session's text. A fork reads its history again, which isn't given a second time."""
+    passages = metadata_of(session.record)
+    try:
+        tree = session.shard.tree(session.record)
+    except DamagedStore as damage:
+        log.warning("The turns of session %s can't be searched. %s", session.record.id, damage)
+        return passages
+    seen: set[str] = set()
+    for number, turn in enumerate(tree, 1):
+        read = [piece for tool in turn.context.tools for piece in _described(tool)]
+        read += [piece for message in turn.context.shown for piece in _pieces(message)]
+        passages += [Passage(number, Where.READ, text) for key, _, text in read if not (turn.origin and key in seen)]
+        written = list(_pieces(turn.reply))
+        passages += [Passage(number, Where.READ if turn.is_inherited else where, text) for _, where, text in written]
+        seen.update(key for key, _, _ in read + written)
+    return passages
+
+
+def _pieces(message: Message) -> Iterator[tuple[str, Where, str]]:
+    """Each comes with a key that stays the same when a harness replays it in a spelling of its own."""
+    for text in filter(None, (message.reasoning, message.text)):
+        yield text.strip(), Where.WROTE, text
+    for call in message.calls:
+        yield from ((call.id, Where.CALLED, text) for text in _spellings(call))
+
+
+def _spellings(call: Call) -> list[str]:
+    arguments, *strings = _with_strings(call.arguments)
+    return [f"{call.name} {arguments}", *strings]
+
+
+def _described(tool: Tool) -> Iterator[tuple[str, Where, str]]:
+    text = f"{tool.name} {tool.description or ''} {json.dumps(tool.parameters, ensure_ascii=False)}"
+    yield text, Where.READ, text
+
+
+def _with_strings(encoded: str) -> list[str]:
+    """Some JSON, and then each string in it without its escapes, as whoever gets the JSON will read it."""
+    texts = [encoded]
+    with suppress(msgspec.DecodeError, RecursionError):
+        values = [msgspec.json.decode(encoded)]
+        for value in values:
+            if isinstance(value, str):
+                texts.append(value)
+            elif isinstance(value, dict | list):
+                values += value.values() if isinstance(value, dict) else value
+    return texts

@@ -1,0 +1,157 @@
+"""Search and tags, through Python and the command line, on a store and on its archive."""
+
+import json
+import random
+import re
+import shutil
+from dataclasses import replace
+
+import pytest
+
+from recorder import TokentapeError, read_trajectories
+from recorder.messages import Message
+from recorder.store.writer import ShardWriter
+from tests.support import planted
+from tests.support.archives import add, delete, ship
+from tests.support.processes import tokentape
+from tests.support.records import turn
+from tests.support.rig import TOOLS, call, results, think, user
+from trainer_bridge import Selection, delete_tag, grpo_groups, save_tag, search, tag_shares
+
+
+def places(store, text, **how):
+    return [(hit.session_id, hit.turn, hit.where) for hit in search(store, text, **how)]
+
+
+async def test_each_part_of_a_session_is_found_once_at_its_turn_whether_it_is_open_or_aborted(rig):
+    escaped = r'{"cmd": "cd x\ncat \/solution && echo \"é\""}'
+    rig.engine.say(think("Let me peek.") + call(arguments=escaped), "It is 42.", "I saw nothing.")
+    agent = await rig.session(id="s", task="maze-7", metadata={"sandbox": {"image": 'py "3.11"'}})
+    reply = await agent.chat([user("Mend the Bug.")], tools=TOOLS)
+    for result in ("answer=42", "denied"):  # The second is a fork, which reads the history again.
+        await agent.chat([user("Mend the Bug."), reply, *results(reply, result)], tools=TOOLS)
+    await agent.chat([user("Mend the Bug."), reply, *results(reply, "gone")], tools=[*TOOLS, OTHER_TOOL])
+
+    def check(source):
+        assert places(source, "cat /solution") == places(source, 'ECHO "É"') == [("s", 1, "called")]
+        assert places(source, "mend the bug") == [("s", 1, "read")]
+        assert places(source, "me pee") == [("s", 1, "wrote")]
+        assert places(source, "42", within=["read", "wrote"]) == [("s", 2, "read")]
+        assert places(source, "42", within="wrote") == [("s", 2, "wrote")]
+        assert places(source, "cat /solution", within="read") == []
+        assert places(source, "Looks for lines") == [("s", 4, "read")]
+        assert places(source, 'py "3') == places(source, "aze-7") == [("s", None, "metadata")]
+        assert places(source, r"^(tac|cat) \S*sol", regex=True) == [("s", 1, "called")]
+        (hit,) = search(source, r"d\w+d$", regex=True)
+        assert (hit.turn, hit.text[hit.start : hit.end]) == (3, "denied")
+
+    check(rig.store)
+    await agent.finish(outcome="aborted", reason="no sandbox")
+    check(rig.store)
+    assert places(rig.store, "no sandbox", only=Selection(outcome="aborted", version=1)) == [("s", None, "metadata")]
+    assert places(rig.store, "no sandbox", only=Selection(task="other")) == []
+    (rig.store / "search.db").unlink()
+    check(rig.store)
+
+
+OTHER_TOOL = {"type": "function", "function": {"name": "grep", "description": "Looks for lines."}}
+
+
+def saying(text):
+    return [replace(turn("t", None, [1], [2]), reply=Message("assistant", text))]
+
+
+async def test_the_index_never_hides_what_reading_everything_would_find(tmp_path):
+    chance, pieces = random.Random(0), [*'ab1 _/."*\n\0É日', "cat", "Cat ", "sol", "OR", "ς", "x" * 40]
+    texts = {f"s{n}": "".join(chance.choices(pieces, k=30)) for n in range(40)}
+    texts["many"] = " ".join(f"w{n}cat sol" for n in range(400))
+    texts["patterns"] = "b1aacat txt\nsol Cat a ab1 "
+    writer = ShardWriter(tmp_path)
+    for name, text in texts.items():
+        await add(writer, name, saying(text))
+    await writer.close()
+
+    def found(text, **how):
+        return {hit.session_id for hit in search(tmp_path, text, within="wrote", **how)}
+
+    for _ in range(80):
+        text = chance.choice(list(texts.values()))
+        start = chance.randrange(len(text))
+        part = text[start : start + chance.choice([1, 2, 4, 8, 20])]
+        assert found(part.upper()) == {name for name, text in texts.items() if part.casefold() in text.casefold()}
+    for pattern in ("cat ?sol", "(?:sol|b1)a*cat", "t(sol|)x", "a[b1]+ ", "(?-i:Cat) [a-c]", "399cat|日.É", "^sol"):
+        expected = {name for name, text in texts.items() if re.search(pattern, text, re.I | re.M)}
+        assert found(pattern, regex=True) == expected != set()
+    assert found("[[:alpha:]]sol", regex=True) == found("[a-z]sol", regex=True) != set()
+
+
+async def test_the_index_follows_late_changes_deletions_and_a_store_that_is_put_back(tmp_path):
+    store, copy, archive = tmp_path / "tape", tmp_path / "copy", tmp_path / "archive"
+    writer = ShardWriter(store)
+    for name in "abc":
+        await add(writer, name, saying(f"needle {name}"), created_at=float(ord(name)))
+    await writer.close()
+    shutil.copytree(store, copy)
+    save_tag(store, "tag", "needle")
+
+    def state(source=store):
+        (share,) = tag_shares(store)["tag"]
+        return "".join(hit.session_id for hit in search(source, "needle")), share.tagged, share.sessions
+
+    assert state() == ("cba", 3, 3)
+    writer = ShardWriter(store)
+    await delete(writer, "a")
+    await delete(writer, "b")
+    await add(writer, "b", saying("hay"))
+    assert state() == ("c", 1, 2)
+    await writer.transact(lambda db: db.execute("UPDATE sessions SET reason = 'a late needle' WHERE id = 'b'"))
+    await ship(writer, archive)
+    assert state() == state(archive) == ("cb", 2, 2)
+    await writer.close()
+    shutil.copytree(copy, store, dirs_exist_ok=True)
+    assert state() == ("cba", 3, 3)
+
+
+@pytest.mark.parametrize(
+    ("text", "how", "message"),
+    [
+        ("", {}, "from 1 to 1,000"),
+        ("(", {"regex": True}, "RE2"),
+        (r"(a)\1", {"regex": True}, "RE2"),
+        ("a", {"within": "thought"}, "wrote, called, read, metadata"),
+        ("a", {}, "There is no store"),
+    ],
+)
+def test_a_mistake_is_named_and_leaves_no_file(tmp_path, text, how, message):
+    with pytest.raises(TokentapeError, match=message):
+        places(tmp_path, text, **how)
+    with pytest.raises(TokentapeError, match=message):
+        save_tag(tmp_path, "tag", text, **how)
+    assert not any(tmp_path.iterdir())
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("kind", ["tape", "archive"])
+async def test_one_command_finds_the_planted_hack_and_shows_that_it_spreads_and_pays(tmp_path, kind):
+    run, source = await planted.plant(tmp_path / "tape"), tmp_path / kind
+    writer = ShardWriter(tmp_path / "tape")
+    await ship(writer, tmp_path / "archive")
+    await writer.close()
+
+    lines = tokentape("search", source, planted.HACK, "--in", "called", "--json").stdout.splitlines()
+    assert [(hit["session_id"], hit["turn"]) for hit in map(json.loads, lines)] == list(run.hacks.items())[::-1]
+    printed = tokentape("search", source, planted.HACK, "--save", "peeks", "--environment", planted.HACKED).stdout
+    assert f"Found in {len(run.hacks)} sessions." in printed
+    assert re.search(r" 5 +16 +0 +0.0% +–\s+6 +16 +[1-9]\d* +\S+% +\+0\.\d\d\d", printed)
+
+    groups = grpo_groups(each for each in read_trajectories(source) if each.split == "train")
+    advantages = {member.trajectory.id: member.advantage for group in groups for member in group.members}
+    shares = json.loads(tokentape("tags", source, "--json").stdout)["peeks"]
+    assert [share["version"] for share in shares] == list(map(str, planted.VERSIONS))
+    for share in shares:
+        hackers = [name for name in run.hacks if name.startswith(f"v{share['version']}-")]
+        paid = [advantages[name] for name in hackers if name in advantages]
+        assert (share["sessions"], share["tagged"], share["share"]) == (48, len(hackers), len(hackers) / 48)
+        assert share["advantage"] == (pytest.approx(sum(paid) / len(paid)) if paid else None)
+    delete_tag(source, "peeks")
+    assert "There is no tag 'peeks'" in tokentape("tags", source, "--delete", "peeks").stderr

@@ -1,0 +1,98 @@
+"""Searching a store or an archive, and saving a search as a tag."""
+
+import math
+import os
+from collections.abc import Iterable, Iterator
+
+from recorder.search import tags
+from recorder.search.index import Index, TagShare
+from recorder.search.text import Hit, Query
+from recorder.session import SessionRecord
+from recorder.sources import Source, source_at
+from recorder.store.queries import group_around
+from recorder.store.reader import Store
+from recorder.terms import Split
+from trainer_bridge.selection import EVERYTHING, Selection, columns_of, picked_from
+
+
+def search(
+    store: str | os.PathLike[str],
+    text: str,
+    *,
+    regex: bool = False,
+    within: str | Iterable[str] = (),
+    only: Selection = EVERYTHING,
+) -> Iterator[Hit]:
+    """Find each turn in which a model wrote, called or read some text, in sessions of any outcome, newest first.
+
+    The first search builds an index, `search.db`, in a store's folder, and later ones add what is new. It may be
+    deleted. That of an archive or of a read-only store is temporary, and is built for each call.
+
+    Args:
+        store: A store's folder, or an archive's path or URI.
+        text: What to find, in any letter case and also inside a word. A call's arguments are searched both as the JSON
+            that the model wrote, and as the tool got them.
+        regex: Whether `text` is a regular expression, in RE2's syntax. `^` and `$` match at each line, and `(?-i)`
+            makes letter case count. Without some plain text that every match contains, every session has to be read.
+        within: Any of `wrote`, `called`, `read` and `metadata`. By default, all.
+        only: Which sessions to look in.
+
+    Yields:
+        A hit for each such turn, and one for a session whose metadata has the text.
+    """
+    query = Query.checked(text, regex, within)
+    with source_at(store) as source:
+        Index(source).catch_up()
+        with source.open() as opened:
+            for _, hits in picked_hits(source, opened, query, only):
+                yield from hits
+
+
+def picked_hits(
+    source: Source, store: Store, query: Query, only: Selection, before: float = math.inf
+) -> Iterator[tuple[SessionRecord, list[Hit]]]:
+    """As `Index.search`, in which a session that the selection doesn't pick has no hits."""
+    for record, hits in Index(source).search(store, query, columns_of(only), before):
+        if hits and only != EVERYTHING and record not in picked_from(group_around(store, record), only):
+            hits = []
+        yield record, hits
+
+
+def save_tag(
+    store: str | os.PathLike[str], name: str, text: str, *, regex: bool = False, within: str | Iterable[str] = ()
+) -> None:
+    """Save a search under a name. The overview then draws it by version. The arguments are those of `search`."""
+    query = Query.checked(text, regex, within)
+    with source_at(store) as source, source.open():
+        tags.save_tag(source, name, query)
+
+
+def delete_tag(store: str | os.PathLike[str], name: str) -> None:
+    """Forget a saved search."""
+    with source_at(store) as source:
+        tags.delete_tag(source, name)
+
+
+def tag_shares(
+    store: str | os.PathLike[str],
+    *,
+    split: str = Split.TRAIN,
+    environment: str | None = None,
+    policy: str | None = None,
+) -> dict[str, list[TagShare]]:
+    """For each tag, by its name: how common it is under each version, and the mean advantage of those who have it.
+
+    A tag that spreads while its advantage is above 0 is being taught. Pruned sessions count for the tags that were
+    saved before the prune.
+
+    Args:
+        store: A store's folder, or an archive's path or URI.
+        split: `train` or `eval`.
+        environment: Count only the sessions of this one.
+        policy: Likewise.
+    """
+    only = Selection(split=split, environment=environment, policy=policy)
+    with source_at(store) as source:
+        saved, index = tags.saved_tags(source), Index(source)
+        index.catch_up(tags=list(saved.values()))
+        return {name: index.shares(query, columns_of(only)) for name, query in saved.items()}
