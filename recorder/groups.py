@@ -1,20 +1,28 @@
 """Who counts in a group, and with what advantage. Feeds, exports, reports and the viewer all ask here."""
 
 import statistics
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from enum import StrEnum, auto
+from functools import cache
 from typing import Literal
 
 from recorder.run import RunState
 from recorder.session import SessionRecord, VersionRange
 from recorder.terms import GroupState, Outcome, Split
+from recorder.tree import Tree
 
 EPSILON = 1e-6
 LARGEST_REWARD = 1e30
 """Its square is still finite."""
 
-Estimator = Literal["grpo", "leave_one_out"]
+Estimator = Literal["grpo", "leave_one_out", "reward_to_go"]
+
+Returns = list[dict[str, float]]
+"""For each request of a session, in order, what each of its choices and all that followed earned, by the turn's id.
+
+A last entry, for the end of the session, has only its reward.
+"""
 
 
 class Exclusion(StrEnum):
@@ -161,6 +169,41 @@ def advantages(rewards: Sequence[float], scale: bool = True, estimator: Estimato
         return [(reward - mean) * len(rewards) / (len(rewards) - 1) for reward in rewards]
     divisor = statistics.stdev(rewards) + EPSILON if scale else 1
     return [(reward - mean) / divisor for reward in rewards]
+
+
+def returns_of(tree: Tree, reward: float, turn_rewards: Mapping[str, float]) -> Returns:
+    """Each turn's reward to go: its own reward, those of all later requests in any stream, and the session's.
+
+    The choices of one request are alternatives, so none gets another's reward, and earlier turns get their mean.
+    """
+    requests: dict[str, list[str]] = {}
+    for turn in tree.trained():
+        requests.setdefault(turn.request.id, []).append(turn.id)
+    returns = [{"end": reward}]
+    later = reward
+    for choices in reversed(requests.values()):
+        earned = {turn: later + turn_rewards.get(turn, 0.0) for turn in choices}
+        later = statistics.mean(earned.values())
+        if not tree[choices[0]].is_helpers:
+            returns.append(earned)
+    return returns[::-1]
+
+
+def turn_advantages(group: Sequence[Returns], scale: bool = True) -> list[dict[str, float]]:
+    """Compare each turn's reward to go with the other members' at the same request, counted from the first.
+
+    A member that has ended by then is compared by its reward alone. So without turn rewards this is GRPO.
+    """
+    compared = cache(lambda column: advantages(column, scale))
+    means = [[statistics.mean(request.values()) for request in returns] for returns in group]
+    by_member: list[dict[str, float]] = [{} for _ in group]
+    for member, returns in enumerate(group):
+        for number, request in enumerate(returns[:-1]):
+            column = [each[min(number, len(each) - 1)] for each in means]
+            for turn, earned in request.items():
+                column[member] = earned
+                by_member[member][turn] = compared(tuple(column))[member]
+    return by_member
 
 
 def lacks_spread(rewards: Iterable[float | None]) -> bool:

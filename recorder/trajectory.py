@@ -130,7 +130,7 @@ class Trajectory:
         group_state: For such a group, how it stood when this was read: `filling`, `complete` or `incomplete`.
         retried: Whether it was aborted, and its place in the group was kept for another session.
         rewards: The parts of its reward, by name. They are reported, and only `reward` is trained.
-        turn_rewards: Rewards for single turns, by the turn's id. They change no advantage.
+        turn_rewards: Rewards for single turns, by the turn's id. The estimator `reward_to_go` trains on them.
         untrained: The ids of the turns that the caller has taken out of the loss.
         created_at: When it was created, in seconds since the epoch.
         admitted_at: When its agent was let start, if it had to wait for room in a cache.

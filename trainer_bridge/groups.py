@@ -1,11 +1,25 @@
 """GRPO groups, in which a session counts once and an aborted one not at all. `recorder.groups` says who counts."""
 
-from collections.abc import Callable, Iterable, Iterator, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from statistics import mean
 from typing import get_args
 
+import numpy as np
+from numpy.typing import NDArray
+
 from recorder.errors import TokentapeError
-from recorder.groups import LARGEST_REWARD, USUAL_RULES, Estimator, Exclusion, GroupRules, advantages, exclusions_of
+from recorder.groups import (
+    LARGEST_REWARD,
+    USUAL_RULES,
+    Estimator,
+    Exclusion,
+    GroupRules,
+    advantages,
+    exclusions_of,
+    returns_of,
+    turn_advantages,
+)
 from recorder.session import SessionRecord, VersionRange
 from recorder.terms import Outcome
 from recorder.trajectory import Stream, Trajectory, record_of, without_idle_streams
@@ -20,11 +34,22 @@ class Member:
 
     Attributes:
         trajectory: What was recorded of it, without any stream that trains nothing.
-        advantage: How its reward compares with those of the other members. Each of its streams carries this.
+        advantage: How its reward compares with those of the other members. Under `reward_to_go`, all that it earned.
+        turn_advantages: Under `reward_to_go`, the advantage of each turn, by its id. Otherwise it is empty, and each
+            turn has the session's.
     """
 
     trajectory: Trajectory
     advantage: float
+    turn_advantages: Mapping[str, float] = field(default_factory=dict)
+
+    def advantages(self, stream: Stream) -> NDArray[np.float64]:
+        """The advantage of each token of one of its streams, laid out like `logprobs`: 0 wherever the mask is."""
+        advantages = np.full(len(stream.token_ids), self.advantage)
+        for turn_id in self.turn_advantages.keys() & stream.turn_ids:
+            turn = self.trajectory.tree[turn_id]
+            advantages[turn.start : turn.end] = self.turn_advantages[turn_id]
+        return np.where(stream.loss_mask, advantages, 0.0)
 
 
 @dataclass(frozen=True, slots=True)
@@ -80,7 +105,9 @@ def grpo_groups(
         rolled_back: Whether a group has members although weights that the trainer has discarded sampled it.
         reward_function: Is called with each session that ended and wasn't aborted, whether or not it has a reward.
             What it returns is the `reward` of the group's copy of that session. None leaves the session out.
-        estimator: `grpo`, or `leave_one_out` for each reward less the mean of the others, which is never scaled.
+        estimator: `grpo`; `leave_one_out` (RLOO), for each reward less the mean of the others, never scaled; or
+            `reward_to_go`, which gives each turn an advantage of its own, from the reward and the `turn_rewards` of
+            that turn and all later ones.
     """
     if estimator not in get_args(Estimator):
         raise TokentapeError(f"There is no estimator {estimator!r}. Choose from: {', '.join(get_args(Estimator))}.")
@@ -108,7 +135,15 @@ def group_of(
             members.append(Member(without_idle_streams(session), standing.advantage))
         if standing.exclusion:
             left_out.append((session, standing.exclusion))
+    if estimator == "reward_to_go":
+        members = _with_credit_by_turn([member.trajectory for member in members], scale)
     return Group(sessions[0].group, tuple(members), tuple(left_out))
+
+
+def _with_credit_by_turn(sessions: list[Trajectory], scale: bool) -> list[Member]:
+    returns = [returns_of(session.tree, session.reward or 0.0, session.turn_rewards) for session in sessions]
+    totals = [mean(each[0].values()) for each in returns]
+    return list(map(Member, sessions, advantages(totals, scale), turn_advantages(returns, scale)))
 
 
 def standings_in(
@@ -127,6 +162,11 @@ def by_group(trajectories: Iterable[Trajectory]) -> list[list[Trajectory]]:
         key = position if trajectory.group is None else (trajectory.group, trajectory.group_id)
         groups.setdefault(key, []).append(trajectory)
     return list(groups.values())
+
+
+def has_gradient(group: Group) -> bool:
+    """Whether any session or turn of a group has an advantage. This is what `needs_spread` asks for."""
+    return any(member.advantage or any(member.turn_advantages.values()) for member in group.members)
 
 
 def trained_streams(groups: Iterable[Group]) -> Iterator[tuple[Stream, Member]]:

@@ -25,7 +25,7 @@ def datums(groups: Iterable[Group], *, mask: bool = False) -> list[tinker.Datum]
 
 
 def _datum(stream: Stream, member: Member, has_mask: bool) -> tinker.Datum:
-    arrays = loss_inputs(stream, member.advantage, has_mask)
+    arrays = loss_inputs(stream, member, has_mask)
     return tinker.Datum(
         model_input=tinker.ModelInput.model_validate({"chunks": chunks(stream, member.trajectory.image_bytes)}),
         loss_fn_inputs={name: tinker.TensorData.from_numpy(array) for name, array in arrays.items()},

@@ -43,7 +43,9 @@ def export(
     reward_function: Annotated[
         str | None, Option(help="module:function, from a trajectory to the reward that it is trained on.")
     ] = None,
-    estimator: Annotated[Literal["grpo", "leave_one_out"], Option(help="How rewards become advantages.")] = "grpo",
+    estimator: Annotated[
+        Literal["grpo", "leave_one_out", "reward_to_go"], Option(help="How rewards become advantages.")
+    ] = "grpo",
     final_only: Annotated[bool, Option("--final-only", help="Only the conversation that reached the end.")] = False,
     text: Annotated[bool, Option("--text", help="Give streams and their turns as text too.")] = False,
     reasoning: Annotated[bool, Option("--reasoning", help="Keep reasoning in sft and prompt_completion.")] = False,

@@ -89,6 +89,11 @@ def trainers_options(
         from_user: The user's own arguments, which win over those.
         sampling: The trainer's sampling parameters, which win over all.
     """
+    if "estimator" in from_user:
+        raise TokentapeError(
+            f"The estimator {from_user['estimator']} is no setting of a session. TRL and Miles compute their own "
+            "advantages, one for each row. verl and slime can take reward_to_go: see docs/signals.md."
+        )
     return with_trainers_sampling({"clock": "agent", **from_trainer, **from_user}, sampling)
 
 

@@ -57,7 +57,7 @@ class BlockingFeed:
             needs_spread: Whether to skip groups whose rewards are all equal, which give no gradient.
             scale: Whether advantages are divided by the standard deviation of the group's rewards.
             reward_function: As for `grpo_groups`. What it gives is stored as the named reward `trained`.
-            estimator: `grpo` or `leave_one_out`, as for `grpo_groups`.
+            estimator: `grpo`, `leave_one_out` or `reward_to_go`, as for `grpo_groups`.
         """
         taking = self._feed.take(
             count,

@@ -12,12 +12,12 @@ from typing import Any, Generic, Literal, TypeVar
 from urllib.parse import quote
 
 from recorder.errors import TokentapeError
-from recorder.groups import Estimator, lacks_spread
+from recorder.groups import Estimator
 from recorder.terms import Split
 from recorder.trajectory import Trajectory
 from trainer_bridge.client.control import LONG_POLL_SECONDS, Control, ControlError, Json, NotFound
 from trainer_bridge.client.tasks import gather_or_cancel
-from trainer_bridge.groups import Group, RewardFunction, grpo_groups
+from trainer_bridge.groups import Group, RewardFunction, grpo_groups, has_gradient
 
 Committing = TypeVar("Committing")
 OnStale = Literal["wait", "skip"]
@@ -112,17 +112,18 @@ class Feed:
             needs_spread: Whether to skip groups whose rewards are all equal, which give no gradient.
             scale: Whether advantages are divided by the standard deviation of the group's rewards.
             reward_function: As for `grpo_groups`. What it gives is stored as the named reward `trained`.
-            estimator: `grpo` or `leave_one_out`, as for `grpo_groups`.
+            estimator: `grpo`, `leave_one_out` or `reward_to_go`, as for `grpo_groups`.
         """
         asked: Json = {"count": count, "max_lag": max_lag, "current_version": current_version, "on_stale": on_stale}
-        asked |= {"needs_spread": needs_spread and not reward_function, "without_spread": []}
+        spread_is_ours = needs_spread and (reward_function or estimator == "reward_to_go")  # The gateway can't tell.
+        asked |= {"needs_spread": needs_spread and not spread_is_ours, "without_spread": []}
         deadline = time.monotonic() + wait
         known: dict[str, Trajectory] = {}
         async with self._taking:
             while True:
                 taken, sessions = await self._fetch(asked, deadline, known)
                 groups = grpo_groups(sessions, scale=scale, reward_function=reward_function, estimator=estimator)
-                flat = [group.name for group in groups if needs_spread and reward_function and _lacks_spread(group)]
+                flat = [group.name for group in groups if spread_is_ours and not has_gradient(group)]
                 if not flat:
                     break
                 asked["without_spread"] += flat
@@ -212,10 +213,6 @@ class Feed:
             await gather_or_cancel(store(session) for session in sessions if "trained" not in session.rewards)
         except ControlError as failure:
             log.error("The rewards that this batch trains on can't be stored. %s", failure)
-
-
-def _lacks_spread(group: Group) -> bool:
-    return not group.members or lacks_spread(member.trajectory.reward for member in group.members)
 
 
 class OpenGroup(Generic[SessionBlock]):

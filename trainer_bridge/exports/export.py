@@ -12,7 +12,7 @@ from typing import Any, BinaryIO, NamedTuple
 from recorder.encoding import encode_json
 from recorder.errors import DamagedStore, TokentapeError
 from recorder.files import shown
-from recorder.groups import Estimator, Exclusion, lacks_spread
+from recorder.groups import Estimator, Exclusion
 from recorder.messages import ImageBytes
 from recorder.sources import source_at
 from recorder.store.reader import OnDamage, Store, StoredSession
@@ -23,7 +23,7 @@ from trainer_bridge.exports.formats import FORMATS, SESSIONS, check_options
 from trainer_bridge.exports.formats.source import Annotations, RowSource
 from trainer_bridge.exports.formats.streams import session_row
 from trainer_bridge.exports.late_rewards import LateReward, read_rewards, regrouped, rewarded
-from trainer_bridge.groups import Group, Member, RewardFunction, grpo_groups
+from trainer_bridge.groups import Group, Member, RewardFunction, grpo_groups, has_gradient
 from trainer_bridge.selection import EVERYTHING, Filter, picks_group, picks_session
 
 _OF_A_WHOLE_GROUP = {
@@ -111,7 +111,7 @@ def export(
         incomplete: Whether to write what has ended of the groups that were given up, or lack members or rewards.
         rolled_back: Whether to write the groups that were sampled by weights which the trainer has discarded.
         reward_function: Gives the reward that a session is trained on, as for `grpo_groups`.
-        estimator: `grpo` or `leave_one_out`, as for `grpo_groups`.
+        estimator: `grpo`, `leave_one_out` or `reward_to_go`, as for `grpo_groups`.
         final_only: Whether to write only the conversation that reached the end, of each session.
         text: Whether `streams` rows and their turns are to have their text.
         reasoning: Whether `sft` and `prompt_completion` rows keep the replies' reasoning.
@@ -220,8 +220,7 @@ class _Exporter:
 
     def _rows_of_member(self, member: Member, loaded: _Loaded) -> Iterable[dict[str, Any]]:
         source = RowSource(
-            session=member.trajectory,
-            advantage=member.advantage,
+            member=member,
             decode=self.annotations.decoder(loaded.model_digest),
             keeps_reasoning=self.keeps_reasoning,
             teacher_logprobs=self.annotations.teacher_logprobs(member.trajectory, loaded.model_digest),
@@ -286,7 +285,7 @@ class _Exporter:
         return replace(member, trajectory=without_idle_streams(chosen))
 
     def _filtered(self, group: Group) -> list[Member]:
-        has_no_spread = self.only.needs_spread and lacks_spread(member.trajectory.reward for member in group.members)
+        has_no_spread = self.only.needs_spread and not has_gradient(group)
         kept = [] if has_no_spread else [each for each in group.members if picks_session(self.only, each.trajectory)]
         why = Exclusion.NO_SPREAD if has_no_spread else Exclusion.FILTERED
         self.summary.left_out += Counter({why: len(group.members) - len(kept)})

@@ -10,6 +10,7 @@ from recorder.turn import Turn
 from trainer_bridge.exports.formats.sft import arguments_of, tool_definition
 from trainer_bridge.exports.formats.source import RowSource
 from trainer_bridge.exports.formats.streams import session_fields
+from trainer_bridge.groups import Member
 
 Step = dict[str, Any]
 
@@ -25,7 +26,7 @@ def rows(source: RowSource) -> Iterator[dict[str, Any]]:
         for turn in path:
             for message in turn.context.shown:
                 _add_message(steps, message, session.image_bytes)
-            steps.append(_agents_step(turn.reply) | _evidence(turn, stream))
+            steps.append(_agents_step(turn.reply) | _evidence(turn, stream, source.member))
         tools = list(map(tool_definition, path[0].context.tools))
         yield {
             "schema_version": "ATIF-v1.8",
@@ -33,7 +34,8 @@ def rows(source: RowSource) -> Iterator[dict[str, Any]]:
             "trajectory_id": f"{session.id}-{number}",
             "agent": _AGENT | {"model_name": path[-1].provenance.get("model"), "tool_definitions": tools},
             "steps": [{"step_id": step_id} | step for step_id, step in enumerate(steps, 1)],
-            "extra": session_fields(session, source.advantage) | {"origin": stream.origin, "purpose": stream.purpose},
+            "extra": session_fields(session, source.member.advantage)
+            | {"origin": stream.origin, "purpose": stream.purpose},
         }
 
 
@@ -77,7 +79,7 @@ def _tool_call(call: Call) -> dict[str, Any]:
     return {"tool_call_id": call.id, "function_name": call.name, "arguments": arguments_of(call)}
 
 
-def _evidence(turn: Turn, stream: Stream) -> Step:
+def _evidence(turn: Turn, stream: Stream, member: Member) -> Step:
     """The ids and logprobs of a reply that this stream trains. Any other reply stays copied context."""
     if not stream.loss_mask[turn.start]:
         return {}
@@ -88,5 +90,7 @@ def _evidence(turn: Turn, stream: Stream) -> Step:
         "completion_token_ids": turn.token_ids,
         "logprobs": turn.logprobs,
     }
-    extra = {"versions": turn.versions, "finish_reason": turn.finish_reason, "provenance": turn.provenance}
+    extra: Step = {"versions": turn.versions, "finish_reason": turn.finish_reason, "provenance": turn.provenance}
+    if member.turn_advantages:
+        extra["advantage"] = member.turn_advantages[turn.id]
     return {"is_copied_context": False, "metrics": metrics, "extra": extra}

@@ -94,6 +94,7 @@ _STREAMS = pa.schema(
         ("turns", pa.list_(_TURN)),
         ("text", pa.string()),
         ("teacher_logprobs", pa.list_(pa.float64())),
+        ("advantages", pa.list_(pa.float64())),
     ],
     metadata={"tokentape_format": "1", "huggingface": encode_json(_FEATURES)},
 )

@@ -10,6 +10,7 @@ from recorder.sources import Source
 from recorder.trajectory import Stream, Trajectory
 from recorder.turn import Logprobs, TokenIds, Turn
 from trainer_bridge.audit.scorers import Teacher, load_teacher, require_vocabulary_of
+from trainer_bridge.groups import Member
 
 
 @dataclass(frozen=True, slots=True)
@@ -17,18 +18,21 @@ class RowSource:
     """A session that counts, and what the export was asked to add to its rows.
 
     Attributes:
-        session: The session, with only the streams that get rows.
-        advantage: Its advantage.
+        member: The session, with only the streams that get rows, and its advantages.
         decode: Turns ids into text, if text was asked for.
         keeps_reasoning: Whether messages are to have their reasoning.
         teacher_logprobs: A teacher's logprobs for each of the session's streams, if those were asked for.
     """
 
-    session: Trajectory
-    advantage: float
+    member: Member
     decode: Callable[[TokenIds], str] | None
     keeps_reasoning: bool
     teacher_logprobs: Sequence[Logprobs] | None
+
+    @property
+    def session(self) -> Trajectory:
+        """The member's trajectory."""
+        return self.member.trajectory
 
     def path(self, stream: Stream) -> list[Turn]:
         """The turns of one of the session's streams, after any that it was started from."""

@@ -14,7 +14,9 @@ def rows(source: RowSource) -> Iterator[dict[str, Any]]:
     session = source.session
     turns = {turn.id: turn for turn in session.turns}
     for index, stream in enumerate(session.streams):
-        row = session_fields(session, source.advantage) | stream_fields(stream)
+        row = session_fields(session, source.member.advantage) | stream_fields(stream)
+        if source.member.turn_advantages:
+            row["advantages"] = source.member.advantages(stream)
         row["image_files"] = [session.image_bytes[image.digest] for image in stream.images]
         row["turns"] = [_turn_fields(source, stream, turns[turn_id]) for turn_id in stream.turn_ids]
         if source.decode:

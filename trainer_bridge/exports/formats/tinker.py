@@ -9,12 +9,13 @@ from numpy.typing import NDArray
 from recorder.messages import ImageBytes, tinker_chunks
 from recorder.trajectory import Stream
 from trainer_bridge.exports.formats.source import RowSource
+from trainer_bridge.groups import Member
 
 
 def rows(source: RowSource) -> Iterator[dict[str, Any]]:
     """Yield each stream as the JSON form of a datum. A teacher's logprobs come with a mask."""
     for index, stream in enumerate(source.session.streams):
-        arrays = loss_inputs(stream, source.advantage, has_mask=bool(source.teacher_logprobs))
+        arrays = loss_inputs(stream, source.member, has_mask=bool(source.teacher_logprobs))
         if source.teacher_logprobs:
             arrays["teacher_logprobs"] = source.teacher_logprobs[index][1:].astype(np.float32)
         yield {
@@ -28,7 +29,7 @@ def chunks(stream: Stream, image_bytes: ImageBytes) -> list[dict[str, Any]]:
     return tinker_chunks(stream.token_ids[:-1].tolist(), stream.images, image_bytes)
 
 
-def loss_inputs(stream: Stream, advantage: float, has_mask: bool) -> dict[str, NDArray[Any]]:
+def loss_inputs(stream: Stream, member: Member, has_mask: bool) -> dict[str, NDArray[Any]]:
     """Give a datum's `loss_fn_inputs`, which are shifted by one against the stream. In an image, targets are 0."""
     targets = stream.token_ids.astype(np.int64)
     for image in stream.images:
@@ -36,7 +37,7 @@ def loss_inputs(stream: Stream, advantage: float, has_mask: bool) -> dict[str, N
     arrays: dict[str, NDArray[Any]] = {
         "target_tokens": targets[1:],
         "logprobs": stream.logprobs[1:].astype(np.float32),
-        "advantages": np.where(stream.loss_mask[1:], advantage, 0).astype(np.float32),
+        "advantages": member.advantages(stream)[1:].astype(np.float32),
     }
     if has_mask:
         arrays["mask"] = stream.loss_mask[1:].astype(np.float32)
