@@ -19,7 +19,7 @@ from password import HELD_OUT_WORDS, SAMPLING, TRAINING_WORDS, agent
 from transformers import AutoModelForCausalLM
 
 from trainer_bridge import Recorder, collect_groups, grpo_groups
-from trainer_bridge.torch_batches import batches
+from trainer_bridge.torch_batches import batches, logprobs_of
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 TASKS_A_STEP, GROUP_SIZE, TRAINED_LAYERS = 4, 8, 10
@@ -45,14 +45,10 @@ def optimizer_for(network):
 def learn(network, optimizer, groups):
     """One policy-gradient step. Gives the largest gap between the trainer's logprobs and the recorded ones."""
     gap = 0.0
-    for batch in batches(groups, rows=16):
-        trained = batch.loss_mask[:, 1:]
-        hidden = network.model(batch.input_ids[:, :-1], batch.attention_mask[:, :-1]).last_hidden_state
-        logits = network.lm_head(hidden[trained])
-        logprobs = logits.log_softmax(-1).gather(-1, batch.input_ids[:, 1:][trained][:, None])[:, 0]
-        recorded, advantages, weights = (x[:, 1:][trained] for x in (batch.logprobs, batch.advantages, batch.weights))
-        (-weights * advantages * (logprobs - recorded).exp()).sum().backward()
-        gap = max(gap, float((logprobs.detach() - recorded).abs().max()))
+    for batch in batches(groups, max_tokens=1024, layout="tree", skip_zero_advantage=True):
+        log_ratio = logprobs_of(network, batch) - batch.logprobs
+        (-batch.weights * batch.advantages * log_ratio.exp()).sum().backward()
+        gap = max(gap, float(log_ratio.detach().abs().max()))
     torch.nn.utils.clip_grad_norm_(network.parameters(), 1.0)
     optimizer.step()
     optimizer.zero_grad()

@@ -1,104 +1,333 @@
-"""Groups as padded torch tensors, for a training loop of your own."""
+"""Groups as torch tensors, and a transformers model's logprobs for them, for a training loop of your own.
 
-from collections.abc import Iterable, Iterator
-from dataclasses import dataclass, field
-from typing import Any
+for batch in batches(groups, max_tokens=32_768, layout="tree", device=model.device):
+    ratio = (logprobs_of(model, batch) - batch.logprobs).exp()
+    (-batch.weights * batch.advantages * ratio).sum().backward()
+"""
 
+from collections import Counter
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import dataclass
+from functools import cache
+from typing import Any, Literal, NamedTuple, get_args
+
+import numpy as np
 import torch
+from numpy.typing import NDArray
+from torch import Tensor
+from torch.nn.attention.flex_attention import BlockMask, create_block_mask
 from torch.nn.utils.rnn import pad_sequence
+from torch.utils.checkpoint import checkpoint
 
 from recorder.errors import TokentapeError
 from recorder.trajectory import Stream
 from trainer_bridge.adapters.rows import decoded
 from trainer_bridge.groups import Group, Member, trained_streams
+from trainer_bridge.layouts import Layout, paths_and_ends, plan
 
-__all__ = ["Batch", "batches"]
+__all__ = ["Batch", "batches", "logprobs_of"]
+
+Average = Literal["tokens", "sessions", "groups"]
+
+_FULL, _SLIDING = "full_attention", "sliding_attention"
+_LONGEST_DENSE = 4096
+_CHUNK = 1024  # Logits are as wide as the vocabulary, so only this many are held in float32 at once.
 
 
 @dataclass(frozen=True, slots=True)
 class Batch:
-    """The tensors for one forward pass. Each is shaped (rows, length), padded on the right and not shifted.
+    """The tensors for one forward pass, and for its loss.
+
+    What the model reads is shaped (streams, length) if the layout is `padded`, and (1, tokens) otherwise. What the loss
+    reads, from `loss_mask` to `parents`, has a row for each stream and is padded on the right. Under `padded` it lines
+    up with `input_ids`, unshifted. Otherwise a row holds only its stream's trained tokens.
 
     Attributes:
-        input_ids: The streams' token ids.
-        attention_mask: 1 at a token, and 0 at padding.
+        layout: `padded`, `packed` or `tree`.
+        input_ids: The token ids that the model reads.
+        attention_mask: Under `padded`, 1 at a token and 0 at padding. Otherwise None: see `mask_function`.
+        position_ids: Each token's position in its stream.
+        ends: Unless `padded`, the index after each token's last descendant. Query q sees key k if `k <= q < ends[k]`.
+        boundaries: Unless `padded`, where each stream's own tokens begin, and the last ones end. Under `packed` these
+            are FlashAttention's `cu_seqlens`.
+        image_inputs: Further keyword arguments for the model, such as `pixel_values`. Without images it is empty.
         loss_mask: True at each token that is trained.
         logprobs: What the engine gave each trained token when it sampled it, and 0 elsewhere.
-        advantages: The session's advantage at each trained token, and 0 elsewhere.
+        advantages: Each trained token's advantage, and 0 elsewhere.
         weights: Each token's share of the loss. `(weights * per_token_loss).sum()`, added up over all the batches, is
-            the mean over every trained token, so the gradient is the same however the rows are divided.
-        image_inputs: Further keyword arguments for the model, such as `pixel_values`, in the shapes that it takes.
-            It is empty if no row has an image.
+            the step's mean, so the gradient is the same however the streams are divided and laid out.
+        targets: Each trained token's id.
+        parents: For each trained token, the index in the flattened `input_ids` of the token whose logits predict it.
+            In a tree that isn't always the one before it.
     """
 
-    input_ids: torch.Tensor
-    attention_mask: torch.Tensor
-    loss_mask: torch.Tensor
-    logprobs: torch.Tensor
-    advantages: torch.Tensor
-    weights: torch.Tensor
-    image_inputs: dict[str, torch.Tensor] = field(default_factory=dict)
+    layout: Layout
+    input_ids: Tensor
+    attention_mask: Tensor | None
+    position_ids: Tensor
+    ends: Tensor | None
+    boundaries: Tensor | None
+    image_inputs: dict[str, Tensor]
+    loss_mask: Tensor
+    logprobs: Tensor
+    advantages: Tensor
+    weights: Tensor
+    targets: Tensor
+    parents: Tensor
+
+    def mask_function(self, window: int | None = None) -> Callable[[Any, Any, Tensor, Tensor], Tensor]:
+        """The mask of a packed batch or a tree, as FlexAttention's function of a batch, a head, a query and a key.
+
+        Args:
+            window: For a layer with a sliding window, how many positions of its own stream a token sees.
+        """
+        if self.ends is None:
+            raise TokentapeError("A padded batch has no mask function. Use its attention_mask.")
+        ends, positions = self.ends[0], self.position_ids[0]
+
+        def sees(_batch: Any, _head: Any, query: Tensor, key: Tensor) -> Tensor:
+            is_ancestor = (key <= query) & (query < ends[key])
+            return is_ancestor & (positions[query] - positions[key] < window) if window else is_ancestor
+
+        return sees
+
+
+class _Row(NamedTuple):
+    stream: Stream
+    member: Member
+    weight: float
+    shared: int = 0
 
 
 def batches(
-    groups: Iterable[Group], rows: int | None = None, pad_id: int = 0, image_processor: Any = None
+    groups: Iterable[Group],
+    rows: int | None = None,
+    pad_id: int = 0,
+    image_processor: Any = None,
+    *,
+    max_tokens: int | None = None,
+    layout: Layout = "padded",
+    average: Average = "tokens",
+    skip_zero_advantage: bool = False,
+    device: torch.device | str = "cpu",
 ) -> Iterator[Batch]:
-    """Yield the batches of one training step, with a row for each stream of each member.
+    """Yield the batches of one training step, which together hold each stream of each member once.
 
     Args:
         groups: What `grpo_groups` or `collect_groups` returned.
-        rows: The most rows in a batch. By default one batch holds them all.
+        rows: The most streams in a batch. Without this or `max_tokens`, one batch holds them all.
         pad_id: The token id that fills the ends of the shorter rows.
         image_processor: The model's, from `AutoImageProcessor.from_pretrained`. Streams with images need it.
+        max_tokens: The most tokens that the model reads in a batch, padding included. Streams are then sorted, to
+            waste few. One that is longer than this is never cut, and gets a batch of its own.
+        layout: `padded` has a row for each stream, `packed` puts them end to end, and `tree` also holds each prefix
+            that they share only once.
+        average: What counts equally in the loss: all trained `tokens`, or all `sessions` or `groups`, each of which is
+            the mean of its own tokens.
+        skip_zero_advantage: Whether to leave out the streams whose advantages are all 0. The others keep their weights,
+            so a policy gradient stays the same. A KL or entropy term doesn't.
+        device: Where the tensors go.
     """
-    all_rows = list(trained_streams(groups))
-    if not all_rows:
-        return
-    if image_processor is None and any(stream.images for stream, _ in all_rows):
+    all_rows = _weighted(groups, average)
+    if skip_zero_advantage:
+        all_rows = [row for row in all_rows if row.member.advantages(row.stream).any()]
+    if image_processor is None and any(row.stream.images for row in all_rows):
         raise TokentapeError(
             "These streams have images, and a model raises nothing when it is run without their pixels. Pass "
             "image_processor to batches, and **batch.image_inputs to the model."
         )
-    trained_tokens = sum(int(stream.loss_mask.sum()) for stream, _ in all_rows)
-    size = rows or len(all_rows)
-    for start in range(0, len(all_rows), size):
-        yield _batch(all_rows[start : start + size], trained_tokens, pad_id, image_processor)
+    for placed in plan([row.stream for row in all_rows], layout, max_tokens, rows):
+        chosen = [all_rows[each.number]._replace(shared=each.shared) for each in placed]
+        yield _batch(chosen, layout, pad_id, image_processor, device)
 
 
-def _batch(rows: list[tuple[Stream, Member]], trained_tokens: int, pad_id: int, image_processor: Any) -> Batch:
-    streams = [stream for stream, _ in rows]
-    advantages = torch.tensor([member.advantage for _, member in rows], dtype=torch.float32)
-    loss_mask = _padded([torch.tensor(stream.loss_mask, dtype=torch.bool) for stream in streams])
+def _weighted(groups: Iterable[Group], average: Average) -> list[_Row]:
+    """Every stream, with the weight of each of its trained tokens."""
+    if average not in get_args(Average):
+        raise TokentapeError(f"There is no average over {average!r}. Choose from: {', '.join(get_args(Average))}.")
+    found = []
+    tokens: Counter[object] = Counter()
+    for number, group in enumerate(groups):
+        for stream, member in trained_streams([group]):
+            unit = {"tokens": None, "sessions": (number, member.trajectory), "groups": number}[average]
+            tokens[unit] += int(stream.loss_mask.sum())
+            found.append((stream, member, unit))
+    return [_Row(stream, member, 1 / (len(tokens) * tokens[unit])) for stream, member, unit in found]
+
+
+def _batch(rows: list[_Row], layout: Layout, pad_id: int, image_processor: Any, device: torch.device | str) -> Batch:
+    streams = [row.stream for row in rows]
+    lengths = [len(stream.token_ids) for stream in streams]
+    is_padded = layout == "padded"
+
+    def padded(arrays: Iterable[NDArray[Any]], dtype: torch.dtype = torch.long, blank: int = 0) -> Tensor:
+        tensors = [torch.tensor(array, dtype=dtype) for array in arrays]
+        return pad_sequence(tensors, batch_first=True, padding_value=blank).to(device)
+
+    def for_model(arrays: Iterable[NDArray[Any]], blank: int = 0) -> Tensor:
+        own = [array[row.shared :] for array, row in zip(arrays, rows, strict=True)]
+        return padded(own if is_padded else [np.concatenate(own)], blank=blank)
+
+    def for_loss(arrays: Iterable[NDArray[Any]], dtype: torch.dtype = torch.long) -> Tensor:
+        trained = (array[stream.loss_mask == 1] for array, stream in zip(arrays, streams, strict=True))
+        return padded(arrays if is_padded else trained, dtype)
+
+    attention_mask = ends = boundaries = None
+    if is_padded:
+        paths = [np.arange(length) + number * max(lengths) for number, length in enumerate(lengths)]
+        attention_mask = for_model(map(np.ones, lengths))
+    else:
+        paths, subtree_ends = paths_and_ends(lengths, [row.shared for row in rows])
+        ends = padded([subtree_ends])
+        boundaries = padded([np.cumsum([0, *(len(row.stream.token_ids) - row.shared for row in rows)])], torch.int32)[0]
+
+    image_inputs = {name: tensor.to(device) for name, tensor in _pixels(rows, image_processor).items()}
+    if "image_grid_thw" in image_inputs:  # A model with such grids derives its positions from them and these marks.
+        image_inputs["mm_token_type_ids"] = for_model(map(_image_marks, streams))
     return Batch(
-        input_ids=_padded([torch.tensor(stream.token_ids, dtype=torch.long) for stream in streams], pad_id),
-        attention_mask=_padded([torch.ones(len(stream.token_ids), dtype=torch.long) for stream in streams]),
-        loss_mask=loss_mask,
-        logprobs=_padded([torch.tensor(stream.logprobs, dtype=torch.float32) for stream in streams]),
-        advantages=loss_mask * advantages[:, None],
-        weights=loss_mask / trained_tokens,
-        image_inputs=_image_inputs(rows, image_processor),
+        layout=layout,
+        input_ids=for_model((stream.token_ids for stream in streams), pad_id),
+        attention_mask=attention_mask,
+        position_ids=for_model(map(np.arange, lengths)),
+        ends=ends,
+        boundaries=boundaries,
+        image_inputs=image_inputs,
+        loss_mask=for_loss((stream.loss_mask for stream in streams), torch.bool),
+        logprobs=for_loss((stream.logprobs for stream in streams), torch.float32),
+        advantages=for_loss((row.member.advantages(row.stream) for row in rows), torch.float32),
+        weights=for_loss((row.stream.loss_mask * row.weight for row in rows), torch.float32),
+        targets=for_loss(stream.token_ids for stream in streams),
+        parents=for_loss(np.roll(path, 1) for path in paths),
     )
 
 
-def _image_inputs(rows: list[tuple[Stream, Member]], image_processor: Any) -> dict[str, torch.Tensor]:
-    """The pixels of all the rows' images. A model deals them out among its placeholders in order, row after row."""
+def _pixels(rows: list[_Row], image_processor: Any) -> dict[str, Tensor]:
+    """Those of each image that the batch holds. A model deals them out among its placeholders in order."""
     files = []
-    for stream, member in rows:
-        files += [member.trajectory.image_bytes[image.digest] for image in stream.images]
-    if not files:
-        return {}
-    inputs = dict(image_processor(images=[decoded(files)], return_tensors="pt"))
-    if "image_grid_thw" in inputs:  # A model with such grids derives its positions from them and from these marks.
-        inputs["mm_token_type_ids"] = _padded([_image_marks(stream) for stream, _ in rows])
-    return inputs
+    for stream, member, _, shared in rows:
+        files += [member.trajectory.image_bytes[image.digest] for image in stream.images if image.start >= shared]
+    return dict(image_processor(images=[decoded(files)], return_tensors="pt")) if files else {}
 
 
-def _image_marks(stream: Stream) -> torch.Tensor:
-    marks = torch.zeros(len(stream.token_ids), dtype=torch.long)
+def _image_marks(stream: Stream) -> NDArray[np.int64]:
+    marks = np.zeros(len(stream.token_ids), np.int64)
     for image in stream.images:
         marks[image.start : image.end] = 1
     return marks
 
 
-def _padded(rows: list[torch.Tensor], value: int = 0) -> torch.Tensor:
-    return pad_sequence(rows, batch_first=True, padding_value=value)
+def logprobs_of(model: Any, batch: Batch, temperature: float = 1.0) -> Tensor:
+    """Run a transformers model on a batch of any layout, and give its logprobs, laid out like `batch.logprobs`.
+
+    Logits are computed only where they predict a trained token. On a GPU, a long `packed` batch or `tree` goes through
+    FlexAttention, which the first call compiles. Elsewhere, and under `eager` attention, it gets a dense mask, which
+    costs the square of `max_tokens`.
+
+    Args:
+        model: A causal language model, with or without vision. It may be wrapped by PEFT or for distributed training.
+        batch: One of `batches`, on the model's device.
+        temperature: What the logits are divided by. Give the sampling's, if the engine's logprobs are after it.
+
+    Raises:
+        TokentapeError: If the batch isn't `padded`, and the model has layers that would mix its streams.
+    """
+    network = getattr(model, "module", model)
+    inputs: dict[str, Any] = {"input_ids": batch.input_ids, **batch.image_inputs}
+    if batch.layout != "padded":  # Padding is on the right, where no causal model sees it, and no mask is faster.
+        inputs |= {"attention_mask": _masks(network, batch), "position_ids": _positions(network, batch)}
+
+    parents = batch.parents[batch.loss_mask]
+    picking = network.get_output_embeddings().register_forward_pre_hook(
+        lambda _, given: given[0].flatten(0, 1)[parents][None]
+    )
+    with picking:
+        logits = model(**inputs, use_cache=False).logits.squeeze(0)
+    chunks = zip(logits.split(_CHUNK), batch.targets[batch.loss_mask].split(_CHUNK), strict=True)
+    trained = [checkpoint(_chosen, *chunk, temperature, use_reentrant=False) for chunk in chunks]
+    return torch.zeros_like(batch.logprobs).masked_scatter(batch.loss_mask, torch.cat(trained))
+
+
+def _chosen(logits: Tensor, targets: Tensor, temperature: float) -> Tensor:
+    """On the CPU, `log_softmax` loses a digit more than this in its sum over the vocabulary."""
+    tempered = logits.float() / temperature
+    return tempered.gather(-1, targets[:, None])[:, 0] - tempered.logsumexp(-1)
+
+
+def _masks(network: Any, batch: Batch) -> Any:
+    """The batch's mask, in the form that the model's attention takes. A model with two kinds of layer takes two."""
+    config = network.config.get_text_config()
+    window = getattr(config, "sliding_window", None)
+    kinds = set(getattr(config, "layer_types", None) or [_SLIDING if window else _FULL])
+    if others := _layers_without_masks(network, kinds):
+        raise TokentapeError(
+            f"{config.model_type} has layers that ignore a mask or the positions ({', '.join(others)}), and would mix "
+            f'the streams of a {batch.layout} batch. Use layout="padded".'
+        )
+    masks = {kind: _mask(network, config, batch, window if kind == _SLIDING else None) for kind in kinds}
+    return masks if len(masks) > 1 else masks[kinds.pop()]
+
+
+def _layers_without_masks(network: Any, kinds: set[str]) -> Sequence[str]:
+    """Recurrent and convolutional layers scan across siblings. Older attention takes no mask of ours, or has ALiBi."""
+    found = sorted(kinds - {_FULL, _SLIDING})
+    if not found and any(isinstance(module, torch.nn.Conv1d) for module in network.get_decoder().modules()):
+        found.append("convolutions")
+    if not found and (getattr(network, "_is_stateful", False) or not network._supports_attention_backend):
+        found.append("recurrence, or an attention of its own")
+    return found
+
+
+def _mask(network: Any, config: Any, batch: Batch, window: int | None) -> Any:
+    attention = config._attn_implementation
+    if attention not in ("sdpa", "eager", "flex_attention"):
+        raise TokentapeError(
+            f"{attention} takes no mask, which a {batch.layout} batch needs. Load the model without "
+            'attn_implementation, or use layout="padded".'
+        )
+    sees = batch.mask_function(window)
+    length, device = batch.input_ids.shape[1], batch.input_ids.device
+    can_flex = device.type == "cuda" and network._supports_flex_attn and not getattr(config, "attention_dropout", 0)
+    if attention == "flex_attention" or (attention == "sdpa" and can_flex and length > _LONGEST_DENSE):
+        return _set_up_flex_attention()(sees, None, None, length, length, device=device)
+    indices = torch.arange(length, device=device)
+    hidden = ~sees(None, None, indices[:, None], indices)[None, None]
+    return torch.zeros_like(hidden, dtype=network.dtype).masked_fill_(hidden, torch.finfo(network.dtype).min)
+
+
+@cache
+def _set_up_flex_attention() -> Any:
+    """Have transformers' `sdpa` hand a block mask, on which it would fail, to FlexAttention. Gives their maker.
+
+    Switching the model's attention for one call wouldn't do: checkpointed layers run again during `backward`.
+    """
+    from transformers import AttentionInterface
+
+    sdpa, flex = AttentionInterface()["sdpa"], AttentionInterface()["flex_attention"]
+
+    def either(
+        module: Any, query: Tensor, key: Tensor, value: Tensor, attention_mask: Any, *more: Any, **options: Any
+    ) -> Any:
+        attend = flex if isinstance(attention_mask, BlockMask) else sdpa
+        return attend(module, query, key, value, attention_mask, *more, **options)
+
+    AttentionInterface.register("sdpa", either)
+    return torch.compile(create_block_mask, dynamic=True)  # Otherwise it holds the dense mask.
+
+
+def _positions(network: Any, batch: Batch) -> Tensor:
+    """After an image, a Qwen model counts positions along three axes. It is asked for those of each stream."""
+    if "image_grid_thw" not in batch.image_inputs:
+        return batch.position_ids
+    assert batch.ends is not None
+    assert batch.boundaries is not None
+    rope_index = next(module for module in network.modules() if hasattr(module, "get_rope_index")).get_rope_index
+    marks, grids = batch.image_inputs["mm_token_type_ids"], batch.image_inputs["image_grid_thw"]
+    image_starts = marks[0].diff(prepend=marks.new_zeros(1)) == 1
+    indices = torch.arange(marks.shape[1], device=marks.device)
+    positions = batch.position_ids.repeat(3, 1, 1)
+    for end in batch.boundaries[1:].tolist():
+        path = (indices < end) & (end <= batch.ends[0])
+        positions[:, :, path], _ = rope_index(
+            batch.input_ids[:, path], mm_token_type_ids=marks[:, path], image_grid_thw=grids[path[image_starts]]
+        )
+    return positions

@@ -18,10 +18,12 @@ def forget_parts():
     _PLAYED.clear()
 
 
-async def ask(session, *messages):
+async def ask(session, *messages, **more):
     async with httpx.AsyncClient(trust_env=False, verify=False, timeout=300) as http:
         headers = {"Authorization": f"Bearer {session.api_key}"}
-        response = await http.post(f"{session.base_url}/chat/completions", json={"messages": messages}, headers=headers)
+        response = await http.post(
+            f"{session.base_url}/chat/completions", json={"messages": messages, **more}, headers=headers
+        )
     if response.is_error:
         raise RuntimeError(response.text)
     return response.json()["choices"][0]["message"]

@@ -1,0 +1,202 @@
+"""Batches in each layout, and what a model computes from them."""
+
+import random
+from dataclasses import replace
+
+import pytest
+
+from recorder import TokentapeError
+from recorder.messages import data_url
+from recorder.terms import Outcome
+from recorder.trajectory import build_trajectory
+from recorder.tree import Tree
+from tests.support.agents import ask
+from tests.support.models import SMOL
+from tests.support.records import record, turn
+from tests.support.vision import encoded, picture, random_qwen_folder, showing
+from trainer_bridge import Recorder, collect_groups, grpo_groups
+
+pytestmark = pytest.mark.slow
+LAYOUTS = ("padded", "packed", "tree")
+
+
+def tangled_groups(seed, rewards=((0, 1, 5), (2, 3))):
+    """Random trees of turns over three ids, so that streams agree by chance, also in what they train."""
+    chance = random.Random(seed)
+
+    def ids():
+        return chance.choices((1, 2, 3), (6, 1, 1), k=chance.randint(1, 4))
+
+    sessions = []
+    for group, of_members in enumerate(rewards):
+        for reward in of_members:
+            turns = []
+            for number in range(chance.randint(1, 5)):
+                made = turn(str(number), chance.choice([None, *turns]), ids(), ids())
+                turns.append(replace(made, logprobs=made.logprobs - 2))
+            finished = record(str(len(sessions)), group=str(group), reward=reward, outcome=Outcome.COMPLETED)
+            sessions.append(build_trajectory(finished, Tree(turns)))
+    return grpo_groups(sessions)
+
+
+def tiny(kind, attention="sdpa", **settings):
+    import torch
+    from transformers import AutoConfig, AutoModelForCausalLM
+
+    torch.manual_seed(0)
+    sizes = {"hidden_size": 32, "intermediate_size": 32, "num_attention_heads": 2, "num_key_value_heads": 1}
+    config = AutoConfig.for_model(kind, vocab_size=10, pad_token_id=0, num_hidden_layers=2, **sizes, **settings)
+    return AutoModelForCausalLM.from_config(config, attn_implementation=attention)
+
+
+async def test_each_layout_gives_a_real_model_the_gradient_of_separate_rows(tmp_path):
+    import torch
+    from transformers import AutoModelForCausalLM
+
+    from tests.support.gradients import branching_groups, differences
+
+    async with Recorder.embedded(SMOL, store=tmp_path / "tape", seed=0) as recorder:
+        groups = await branching_groups(recorder, lambda number: {"role": "user", "content": f"Say {number}."})
+    model = AutoModelForCausalLM.from_pretrained(SMOL, dtype=torch.float32)
+    assert max(differences(model, groups, max_tokens=200).values()) < 1e-5
+
+
+async def test_each_layout_gives_the_gradient_of_separate_rows_with_images_of_one_size(tmp_path):
+    from transformers import AutoImageProcessor, AutoModelForImageTextToText
+
+    from tests.support.gradients import branching_groups, differences
+
+    folder = random_qwen_folder("qwen3_vl")
+    async with Recorder.embedded(folder, store=tmp_path / "tape", seed=0) as recorder:
+        groups = await branching_groups(recorder, lambda number: showing("Look.", picture(number)))
+    model = AutoModelForImageTextToText.from_pretrained(folder)
+    assert max(differences(model, groups, AutoImageProcessor.from_pretrained(folder)).values()) < 1e-5
+
+
+@pytest.mark.parametrize(
+    ("kind", "attention", "settings"),
+    [
+        ("mistral", "sdpa", {"sliding_window": 3}),
+        ("gemma2", "eager", {"sliding_window": 3, "head_dim": 16, "final_logit_softcapping": 0.1}),
+        ("qwen3_moe", "sdpa", {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 16}),
+    ],
+)
+def test_windows_capped_logits_and_experts_keep_their_gradient_under_checkpointing(kind, attention, settings):
+    from tests.support.gradients import differences
+
+    model = tiny(kind, attention, **settings).train()
+    model.gradient_checkpointing_enable()
+    assert max(differences(model, tangled_groups(1), max_tokens=40).values()) < 1e-5
+
+
+@pytest.mark.parametrize(
+    ("kind", "settings"),
+    [
+        ("qwen3_next", {"layer_types": ["linear_attention", "full_attention"], "num_experts": 0}),
+        ("lfm2", {"layer_types": ["conv", "full_attention"]}),
+        ("mamba", {}),
+        ("bloom", {}),
+    ],
+)
+def test_a_model_whose_layers_ignore_masks_takes_only_padded_batches(kind, settings):
+    from trainer_bridge.torch_batches import batches, logprobs_of
+
+    model = tiny(kind, "eager", **settings)
+    padded, *others = (next(batches(tangled_groups(0), layout=layout)) for layout in LAYOUTS)
+    assert (logprobs_of(model, padded)[padded.loss_mask] < 0).all()
+    for batch in others:
+        with pytest.raises(TokentapeError, match=f'{kind} has layers that ignore a mask.*layout="padded"'):
+            logprobs_of(model, batch)
+
+
+@pytest.mark.parametrize("layout", LAYOUTS)
+def test_each_trained_token_comes_once_after_its_own_prefix_and_within_the_budget(layout):
+    import torch
+
+    from trainer_bridge.torch_batches import batches
+
+    for seed in range(30):
+        groups = tangled_groups(seed)
+        streams = [stream for group in groups for each in group.members for stream in each.trajectory.streams]
+        expected = [tuple(each.token_ids[: at + 1]) for each in streams for at in each.loss_mask.nonzero()[0]]
+        found = []
+        for batch in batches(groups, rows=4, max_tokens=8 + seed, layout=layout):
+            assert batch.input_ids.numel() <= 8 + seed or len(batch.loss_mask) == 1
+            assert len(batch.loss_mask) <= 4
+            ids = batch.input_ids.flatten()
+            for parent, target in zip(batch.parents[batch.loss_mask], batch.targets[batch.loss_mask], strict=True):
+                keys = torch.arange(parent - batch.position_ids.flatten()[parent], parent + 1)
+                if layout != "padded":
+                    keys = batch.mask_function()(0, 0, parent, torch.arange(len(ids)))
+                found.append((*ids[keys].tolist(), int(target)))
+        assert sorted(found) == sorted(expected)
+        if layout == "tree":
+            prefixes = {tuple(each.token_ids[: at + 1]) for each in streams for at in range(len(each.token_ids))}
+            assert next(batches(groups, layout="tree")).input_ids.numel() == len(prefixes)
+
+
+@pytest.mark.parametrize(("average", "shares"), [("sessions", [3 / 5, 2 / 5]), ("groups", [1 / 2, 1 / 2])])
+def test_weights_average_over_sessions_or_groups_and_outlast_streams_without_advantage(average, shares):
+    from trainer_bridge.torch_batches import batches
+
+    groups = tangled_groups(3, rewards=((0, 1, 5), (2, 2)))
+    (whole,) = batches(groups, average=average)
+    (fewer,) = batches(groups, average=average, skip_zero_advantage=True)
+    assert float(whole.weights[whole.advantages == 0].sum()) == pytest.approx(shares[1])
+    assert float(fewer.weights.sum()) == pytest.approx(shares[0])
+
+
+@pytest.mark.parametrize("mistake", [{"layout": "trie"}, {"average": "rows"}, {"max_tokens": 0}])
+def test_a_wrong_argument_is_named(mistake):
+    from trainer_bridge.torch_batches import batches
+
+    with pytest.raises(TokentapeError, match=next(iter(mistake))):
+        next(batches([], **mistake))
+
+
+async def test_a_forward_pass_on_a_batch_gives_the_recorded_logprobs(tmp_path):
+    import torch
+    from transformers import AutoImageProcessor, AutoModelForImageTextToText
+
+    from tests.trainers.seeing import logprobs_of, looking_agent, noise
+    from trainer_bridge.torch_batches import batches
+
+    async def agent(session, task):
+        if "label" in task:
+            return await looking_agent(session, task)
+        await ask(session, *task["prompt"])
+        return 0.0
+
+    folder = random_qwen_folder("qwen3_vl")
+    picture = {"type": "image_url", "image_url": {"url": data_url(encoded(noise(1)))}}
+    tasks = [
+        {"prompt": [{"role": "user", "content": "Only words."}]},
+        {"prompt": [{"role": "user", "content": [picture]}], "label": "And this?"},
+    ]
+    async with Recorder.embedded(folder, store=tmp_path / "tape") as recorder:
+        sampling = {"max_tokens": 6, "temperature": 0}
+        groups = await collect_groups(recorder, agent, tasks, group_size=2, sampling=sampling, progress=False)
+
+    with pytest.raises(TokentapeError, match="Pass image_processor to batches"):
+        next(batches(groups))
+    model = AutoModelForImageTextToText.from_pretrained(folder).eval()
+    made = list(batches(groups, rows=3, image_processor=AutoImageProcessor.from_pretrained(folder)))
+    assert [(len(batch.input_ids), len(batch.image_inputs["image_grid_thw"])) for batch in made] == [(3, 2), (1, 2)]
+    for batch in made:
+        with torch.no_grad():
+            logits = model(batch.input_ids, batch.attention_mask, **batch.image_inputs).logits
+        assert (logprobs_of(logits, batch.input_ids, 1) - batch.logprobs)[batch.loss_mask].abs().max() < 1e-3
+
+
+def test_on_a_gpu_long_batches_go_through_flex_attention_and_keep_their_gradient():
+    import torch
+
+    if not torch.cuda.is_available():
+        pytest.skip("It needs a GPU.")
+    from benchmarks.layouts import workload
+    from tests.support.gradients import differences
+
+    model = tiny("gemma2", sliding_window=500, head_dim=64, attn_logit_softcapping=None)
+    model.resize_token_embeddings(150_000, mean_resizing=False)
+    model.cuda().train().gradient_checkpointing_enable()
+    assert max(differences(model, workload("eliding", groups=1, size=2), max_tokens=20_000).values()) < 1e-5
