@@ -8,7 +8,7 @@ WITH_TORCHVISION := PYTHONPATH=$(CURDIR)/.venvs/torchvision
 # One worker more than two cores, since many tests wait for a timer or for another process.
 PARALLEL_PYTEST := OMP_NUM_THREADS=1 $(BIN)/pytest -n 3 --dist worksteal
 
-.PHONY: install demo test test-fast lint test-routers test-templates test-engines test-gpu test-harnesses test-harbor test-trainers test-adapters test-lowest test-ray test-browser chaos soak soak-dataset fuzz bench
+.PHONY: install demo test test-fast lint test-routers test-templates test-engines test-gpu test-harnesses test-harbor test-verifiers test-trainers test-adapters test-lowest test-ray test-browser chaos soak soak-dataset fuzz bench
 
 install: .venv/.done
 
@@ -48,6 +48,12 @@ test-harnesses: install .venvs/harnesses/.done .venvs/npm/.done
 
 test-harbor: install .venvs/harbor/.done .venvs/npm/.done
 	$(OFFLINE) $(BIN)/pytest -m harbor tests/harbor $(ARGS)
+
+# verifiers installs its harness with uv, under HOME, when it first runs it. That is done beforehand, with a network.
+VERIFIERS := HF_HOME=$${HF_HOME:-$$HOME/.cache/huggingface} HOME=$(CURDIR)/.venvs/verifiers/home PATH=$(CURDIR)/$(BIN):$$PATH
+test-verifiers: install .venvs/verifiers/.done
+	$(VERIFIERS) .venvs/verifiers/bin/python -m tests.verifiers_envs.install_harness
+	$(VERIFIERS) $(OFFLINE) .venvs/verifiers/bin/pytest tests/verifiers_envs $(ARGS)
 
 TRAINERS := HF_HUB_OFFLINE=1 OMP_NUM_THREADS=1 $(WITH_TORCHVISION) $(OFFLINE)
 test-trainers: install .venvs/verl/.done .venvs/megatron/.done .venvs/torchvision/.done .venvs/routers/.done .venvs/trl/.done
@@ -184,6 +190,12 @@ PYTHON312 ?= python3.12
 	rm -rf $(@D)
 	$(PYTHON312) -m venv --without-pip $(@D) || micromamba create --quiet --yes --prefix $(CURDIR)/$(@D) --channel conda-forge python=3.12
 	$(UV) pip install --python $(@D)/bin/python -r $<
+	touch $@
+
+.venvs/verifiers/.done: requirements/verifiers.txt requirements/pytest.txt pyproject.toml | .venv/.done
+	$(UV) venv --clear --python $(BIN)/python $(@D)
+	$(UV) pip install --python $(@D) -r $<
+	$(UV) pip install --python $(@D) --no-deps -r requirements/material.txt
 	touch $@
 
 .venvs/npm/.done: requirements/harnesses-npm.txt

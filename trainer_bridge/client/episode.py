@@ -165,6 +165,7 @@ class Episode:
     Those of its `other_policies` are opened and finished with it, and share its clock and its aborts too.
 
     Attributes:
+        options: The fields of `POST /sessions` that it was given.
         is_lost: The gateway no longer had the session when it was to be finished or downloaded.
         is_downloaded: The session was finished, and has its trajectory.
     """
@@ -183,7 +184,7 @@ class Episode:
         self.is_lost = False
         self.is_downloaded = False
         self._control = control
-        self._options = {name: value for name, value in options.items() if name != "other_policies"}
+        self.options = {name: value for name, value in options.items() if name != "other_policies"}
         self._other_settings = other_settings(options)
         self._others: dict[str, Session] = {}
         self._are_others_open = True
@@ -207,7 +208,7 @@ class Episode:
         """Create the session and start its clock. `on_time_limit` is called to interrupt an agent that runs out."""
         self.loop = asyncio.get_running_loop()
         shared = {"episode": secrets.token_hex(12)} if self._other_settings else {}
-        self._session = await self._create(self._options, shared)
+        self._session = await self._create(self.options, shared)
         try:
             for name, settings in self._other_settings.items():
                 self._others[name] = await self._create(settings, shared, left_out=("feed", "limit_reward"))
@@ -217,7 +218,7 @@ class Episode:
             raise
         for session in self._sessions:
             session._by_policy = (
-                {self._options.get("policy", DEFAULT_POLICY): self._session, **self._others} if shared else {}
+                {self.options.get("policy", DEFAULT_POLICY): self._session, **self._others} if shared else {}
             )
             _episodes[session.api_key] = self
         if self._time_limit is not None:
@@ -291,6 +292,10 @@ class Episode:
     def leave_to_gateway(self, failure: str) -> None:
         """Say that the agent failed, without raising. It counts only if the gateway saw the policy bring that about."""
         self._failure = _as_reason(failure)
+
+    async def uncharged_seconds(self) -> float:
+        """For how long the session's clock has stood still."""
+        return (await self._control.clock(self._session.id)).uncharged_seconds
 
     async def note_failed_exit(self, reason: str) -> None:
         """Say that the agent, a program, exited with an error. A policy can cause that, so alone it earns no abort."""
