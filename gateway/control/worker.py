@@ -223,7 +223,7 @@ class Worker:
         """Give the embedded engine a folder of weights."""
         await self.policy.load_weights(path, version)
 
-    async def status(self, name: str = DEFAULT_POLICY) -> Status:
+    async def status(self, name: str) -> Status:
         """How a policy's engines stand."""
         policy = self.policy.named(name)
         owner = name if policy.pool is policy.own_pool else DEFAULT_POLICY

@@ -40,6 +40,7 @@ from gateway.sessions.registry import SessionRegistry
 from gateway.settings import GatewaySettings
 from recorder.errors import TokentapeError
 from recorder.store.writer import ShardWriter
+from recorder.terms import DEFAULT_POLICY
 
 Extension = Callable[[FastAPI], object]
 """Adds routes from a package above this one."""
@@ -142,10 +143,10 @@ async def running_worker(
             return Response(body, status)
 
         async def why_unhealthy() -> str | None:
-            return (await worker.status()).why_unhealthy
+            return (await worker.status(DEFAULT_POLICY)).why_unhealthy
 
         async def why_not_ready() -> str | None:
-            return (await worker.status()).why_not_ready
+            return (await worker.status(DEFAULT_POLICY)).why_not_ready
 
         app = control_app(settings.admin_key, [], None, _health_routes(why_unhealthy, why_not_ready))
         app.router.routes.insert(0, Route("/worker/{method}", answer_coordinator, methods=["POST"]))

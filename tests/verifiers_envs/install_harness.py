@@ -9,7 +9,9 @@ from verifiers.v1.runtimes import SubprocessConfig, make_runtime
 async def main():
     runtime = make_runtime(SubprocessConfig())
     await runtime.start()
-    await runtime.prepare_uv_script(CHAT_PROGRAM_SOURCE)
+    _, script = await runtime.prepare_uv_script(CHAT_PROGRAM_SOURCE, activate=False)
+    locked = await runtime.run(["uv", "lock", "--no-config", "--script", script], {})  # Or each run asks the index.
+    assert locked.exit_code == 0, locked.stderr
     await runtime.stop()
 
 

@@ -85,19 +85,6 @@ async def test_an_engines_failure_aborts(rig):
     assert (session.outcome, session.reason) == ("aborted", "engine_failed")
 
 
-@pytest.mark.parametrize(("is_paused", "outcome"), [(False, "truncated"), (True, "aborted")])
-async def test_a_timeout_is_scored_unless_a_pause_used_it_up(rig, is_paused, outcome):
-    config = {"taskset": REVERSING["taskset"], "agent": ROLE | {"timeout": {"rollout": 25}}}
-    rig.engine.say('<tool_call>\n{"name": "none", "arguments": {}}\n</tool_call>')
-    rig.engine.improvise = lambda _: Step(gate=asyncio.Event())
-    playing = asyncio.create_task(play(rig, config, select={"limit": 1}))
-    await until(lambda: len(rig.engine.log) == 2, 60)
-    if is_paused:
-        await rig.recorder.pause()
-    (session,) = (await playing).values()
-    assert session.outcome == outcome
-
-
 async def test_a_simulated_user_is_never_trained(rig, monkeypatch):
     def reply(prompt):
         return ("###DONE###" if "epat" in prompt else "Reverse tape, please.") if "role-playing" in prompt else "epat"
@@ -155,6 +142,20 @@ async def test_openenv(rig, monkeypatch):
         found = sorted((each.reward, each.outcome, len(each.turns), len(each.streams)) for each in sessions.values())
         assert found == [(-0.5, "truncated", 2, 1), (0, "truncated", 1, 1), (0.75, "completed", 2, 1)]
         assert (await own_rewards(rig, monkeypatch, config, limit=2)).items() < rewards(sessions).items()
+
+
+@pytest.mark.parametrize(("is_paused", "outcome"), [(False, "truncated"), (True, "aborted")])
+async def test_a_timeout_is_scored_unless_a_pause_used_it_up(rig, is_paused, outcome):
+    rig.engine.say("1")
+    rig.engine.then(gate=asyncio.Event())
+    async with openenv_server() as url:
+        taskset = {"id": "openenv", "base_url": url, "resets": [{"seed": 2}]}
+        playing = asyncio.create_task(play(rig, {"taskset": taskset, "player": ROLE | {"timeout": {"rollout": 25}}}))
+        await until(lambda: len(rig.engine.log) == 2, 60)
+        if is_paused:
+            await rig.recorder.pause()
+        (session,) = (await playing).values()
+    assert session.outcome == outcome
 
 
 async def test_nemo_gym(rig, monkeypatch, tmp_path):
