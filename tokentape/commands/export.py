@@ -31,6 +31,7 @@ def export(
     max_lag: Annotated[int | None, Option(min=0, help="Leave out groups with a token more versions behind.")] = None,
     skip_damaged: Annotated[bool, Option("--skip-damaged", help="Export what is intact of a damaged store.")] = False,
     split: Annotated[str, Option(help="train, or eval for the evaluation sessions instead.")] = "train",
+    policy: Annotated[str | None, Option(help="Only the sessions of this policy.")] = None,
     min_group_size: Annotated[
         int, Option(min=0, help="Leave out groups that declared no size, and in which fewer sessions count.")
     ] = 0,
@@ -72,6 +73,7 @@ def export(
         max_reward=max_reward,
         needs_spread=needs_spread,
         split=split,
+        policy=policy,
     )
     with progress_bar("Exporting sessions") as advance:
         summary = trainer_bridge.export(

@@ -1,6 +1,7 @@
 """Each named policy has its own version, pause, salt, rollbacks and feeds, on borrowed engines or on its own."""
 
 import asyncio
+import json
 import time
 from contextlib import AsyncExitStack
 
@@ -11,7 +12,7 @@ from recorder.retention import prune
 from tests.support.engine import ScriptedEngine
 from tests.support.groups import names, refusal, take, whole_group
 from tests.support.models import chat_model, tiny_folder
-from tests.support.processes import free_port, gateway_process
+from tests.support.processes import free_port, gateway_process, tokentape_in_process
 from tests.support.rig import Rig, metric, quick_rig, until, user
 from trainer_bridge import Recorder, export
 
@@ -142,6 +143,11 @@ async def test_a_feed_counts_lag_rollbacks_and_room_for_its_own_policy(rig):
     assert (names(critics), critics["skipped"]) == (["critic-1"], {"rolled_back": 1})
     assert names(await take(rig)) == ["usual"]
     assert export(rig.store, rig.store / "rows.jsonl").groups == 4
+    flags = ("--policy", "solver", "-o", rig.store / "solver.jsonl")
+    assert (await asyncio.to_thread(tokentape_in_process, "export", rig.store, *flags)).exit_code == 0
+    assert [json.loads(row)["policy"] for row in (rig.store / "solver.jsonl").read_text().splitlines()] == [
+        "solver"
+    ] * 4
 
     assert "another store or policy" in (await refusal(rig, "/feeds/critic/commit", position=solvers["position"]))[1]
     committed = await rig.control("/feeds/solver/commit", position=solvers["position"])
