@@ -15,7 +15,10 @@ class InvalidFlag(SetupError):
 
 
 class GatewayError(TokentapeError):
-    """A request that wasn't served. Each subclass sets the HTTP status and the `error.code` of the response."""
+    """The gateway failed to serve a request.
+
+    Each subclass sets the HTTP status and the `error.code` of its response.
+    """
 
     status: ClassVar[int] = 500
     code: ClassVar[str] = "gateway_failed"
@@ -183,7 +186,7 @@ class HelperFailed(GatewayError):
 
 
 class HelperRefused(HelperFailed):
-    """It found fault with the request, so a retry is of no use."""
+    """A helper's own server found fault with the request, so a retry is of no use."""
 
     status = 400
 

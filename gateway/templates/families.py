@@ -291,7 +291,14 @@ FAMILIES = [
     UNKNOWN_THINKING,
     UNKNOWN,
 ]
-"""The known families. A template belongs to the first one that recognises it."""
+"""The known families. A template belongs to the first one that recognises it.
+
+A template gets the first family whose signs it has, or else `detected`, if its calls can be read, or `unknown`.
+
+Some serve other lines too: `qwen2.5` has Qwen3-VL and Qwen3-Instruct-2507, `qwen3.5` has Qwen3.6, 3.8 and Nemotron 3,
+`mistral` has Ministral 3 and Devstral, and `chatml` has SmolLM2. `lfm2-unescaped` takes a backslash as it is. XGrammar
+has no style for the arguments of those marked † in the reference, so a forced call is held only to its tool's name.
+"""
 
 _TAG = r"(<[^<>\s]+>|\[[^\[\]\s]+\])"
 _AROUND_THOUGHT = re.compile(rf"{_TAG}\s*{re.escape(THOUGHT)}\s*{_TAG}")

@@ -1,4 +1,15 @@
-"""An archive's files, wherever they lie. Each appears whole or not at all, and none is ever changed."""
+"""An archive's files, wherever they lie. Each appears whole or not at all, and none is ever changed.
+
+| Path | Holds |
+|---|---|
+| `sessions/<revision>-<shard_id>.parquet` | A row for each session: whole groups, to about 5,000 sessions or 64 MiB |
+| `models/<digest>/` | The tokenizer and template |
+| `takes/<time>-<shard_id>.jsonl` | A line for each take. Of those with one `feed` and `began_at`, the last holds |
+| `shipped/` | An empty mark for each file in `sessions/`, by which a missing one is noticed |
+| `receipts/` | A file for each shard, by which it knows an archive that it has shipped to |
+
+A gateway has to list, read and create files there, and except on S3 and GCS to rename, or copy and delete, them.
+"""
 
 import copy
 import io
