@@ -6,16 +6,20 @@ A figure of a part of the run has that part before its name: `environment/math/r
 
 import math
 from collections import defaultdict
-from collections.abc import Collection, Iterator, Mapping
-from dataclasses import dataclass
+from collections.abc import Collection, Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
 from operator import attrgetter
 from typing import NamedTuple, get_args
 
 from recorder import trends
+from recorder.bottleneck import Bottleneck, bottleneck_in
+from recorder.drawn import Drawn, drawn_in, flat_figures
 from recorder.errors import TokentapeError
 from recorder.evaluations import Evaluation, Solved, TaskScore, evaluations_in, pass_figures, task_scores_of
 from recorder.session import COST_WORTH_A_WARNING, Change
+from recorder.store.reader import Store
 from recorder.terms import Event, FinishReason, Outcome, Split
+from recorder.timeline import by_activity
 from recorder.totals import Curves, Totals, version_order
 
 Figures = dict[str, float]
@@ -55,6 +59,19 @@ _ALARMS = {
         0,
         "The mean reward has fallen by {:.3g} from version {reward_fell_at_version:.0f} on. "
         "Read the newest sessions: a scorer or a tool may have broken, or the policy collapsed.",
+    ),
+    "rise_in_tool_seconds": (
+        0,
+        "The tools have become slow: from version {tool_slowed_at_version:.0f} on they take {:.3g} s more a turn.",
+    ),
+    "rise_in_scorer_seconds": (
+        0,
+        "The scorer has become slow: from version {scorer_slowed_at_version:.0f} on it takes {:.3g} s more a session.",
+    ),
+    "shortfall_share": (
+        0.1,
+        "These are {drawn_share:.0%} of the groups that were drawn, and {trained_share:.0%} of those trained. "
+        'Read why groups were skipped. For stale ones, take with on_stale="wait".',
     ),
     "aborted_share": (
         0.1,
@@ -99,6 +116,9 @@ _PLACES = {
     "policy": "For the policy {}: ",
     "recent": "In the newest versions: ",
     "eval": "In the newest evaluation of {}: ",
+    "drawn_by_environment": "Training lacks groups of the environment {}. ",
+    "drawn_by_duration": "Training lacks groups of the {} by duration. ",
+    "drawn_by_tokens": "Training lacks groups of the {} by tokens. ",
 }
 
 
@@ -133,6 +153,9 @@ class Measure:
         figures |= {f"forks_changing_{change}": count for change, count in totals.each("change").items()}
         figures |= totals.mean_rewards()
         figures |= {name: part / whole for name, (part, whole) in _ratios(totals).items() if whole}
+        if timed := totals["scorer.n"]:
+            spent = by_activity(totals.each("spent"))
+            figures |= {f"{activity}_seconds_per_session": seconds / timed for activity, seconds in spent.items()}
         if totals["turns"]:
             figures["longest_hold_seconds"] = totals.peaks["hold"]
         if versioned := totals["versioned"]:
@@ -150,10 +173,8 @@ class Measure:
         figures = self.of_totals(curves.total())
         for policy in curves.parts("policy").values():
             found = trends.figures_of({version: part.values() for version, part in policy.parts("version").items()})
-            if found.get("fall_in_reward_mean", 0) < figures.get("fall_in_reward_mean", 0):
-                found.pop("reward_fell_at_version", None)
-            else:
-                figures.pop("reward_fell_at_version", None)
+            for change, version in trends.DATED.items():
+                (found if found.get(change, 0) < figures.get(change, 0) else figures).pop(version, None)
             figures |= {name: max(value, figures.get(name, value)) for name, value in found.items()}
         return figures
 
@@ -213,6 +234,8 @@ class Summary:
         parts: By `environment` and by `policy` if there are several, the figures of each.
         recent: Those of the newest versions, in a run that is long enough to hide them.
         evaluations: The oldest first.
+        drawn: What each feed has drawn and trained. This and the next are known only of a store or an archive.
+        bottleneck: What limits the run now.
     """
 
     split: Split
@@ -220,6 +243,8 @@ class Summary:
     parts: dict[str, dict[str, Figures]]
     recent: Figures
     evaluations: list[Evaluation]
+    drawn: Sequence[Drawn] = ()
+    bottleneck: Bottleneck | None = None
 
     @classmethod
     def of(cls, curves: Curves, measure: Measure, version: str | None = None) -> "Summary":
@@ -231,12 +256,18 @@ class Summary:
         recent = measure.of_totals(Totals.of(newest)) if len(newest) < len(cells) else {}
         return cls(split, measure.of(cells), {by: measure.by(cells, by) for by in apart}, recent, evaluations)
 
+    def with_takes(self, store: Store, environment: str | None = None, policy: str | None = None) -> "Summary":
+        """The same, with what follows from a store's takes and its newest groups."""
+        drawn, bottleneck = drawn_in(store, environment, policy), bottleneck_in(store, environment, policy)
+        return replace(self, drawn=drawn, bottleneck=bottleneck)
+
     def flat(self) -> Figures:
         """Every figure under one name. Of each environment's evaluations it has the newest that has ended."""
         parts = {f"{by}/{name}": figures for by, each in self.parts.items() for name, figures in each.items()}
         parts["recent"] = self.recent
         parts |= {f"eval/{each.name}": each.figures for each in self.evaluations if each.state == "ended"}
-        return self.whole | {f"{part}/{name}": value for part in parts for name, value in parts[part].items()}
+        whole = self.whole | dict(flat_figures(self.drawn))
+        return whole | {f"{part}/{name}": value for part in parts for name, value in parts[part].items()}
 
 
 def _newest_versions(curves: Curves) -> list[Totals]:

@@ -242,6 +242,11 @@ class SessionRecord(Struct, frozen=True, kw_only=True):
     tally: Tally | None = None
     """The totals of its turns, or None while the session is open."""
 
+    @property
+    def ended_at(self) -> float:
+        """When it had been finished and scored, as far as it has."""
+        return self.scored_at or self.finished_at or self.created_at
+
     def is_closed_to(self, caller: str | None) -> bool:
         """Whether a caller without the admin key has to be kept out, since it may be the session's own policy."""
         return self.outcome is Outcome.OPEN and self.owner not in (None, caller)
@@ -252,33 +257,41 @@ def timeline_of(session: SessionRecord, tree: Tree, group: Sequence[SessionRecor
     turns = list(stretches_of_turns(tree))
     if not turns:
         return []
-    return sorted([*turns, *_around_turns(session, turns[0].start, turns[-1].end, group)], key=lambda each: each.start)
+    around = _around_turns(session, turns[0].start, turns[-1].end, last_finish(group))
+    return sorted([*turns, *(Stretch(*each) for each in around if each[1] > each[0])], key=lambda each: each.start)
 
 
-def spent_by(session: SessionRecord, group: Sequence[SessionRecord] = ()) -> dict[str, float]:
+def last_finish(group: Iterable[SessionRecord]) -> float:
+    """When all of a group's sessions had been finished."""
+    return max((member.finished_at or math.inf for member in group), default=0.0)
+
+
+def spent_by(session: SessionRecord, group_finished_at: float = 0.0) -> dict[str, float]:
     """The sums of a finished session's timeline, for which no turn has to be read."""
     if not (session.tally and session.tally.turns_span):
         return {}
     spent = dict(session.tally.spent)
-    for name, seconds in spent_in(_around_turns(session, *session.tally.turns_span, group)).items():
-        spent[name] = spent.get(name, 0.0) + seconds
+    for start, end, activity, cause in _around_turns(session, *session.tally.turns_span, group_finished_at):
+        if end > start:
+            spent[cause or activity] = spent.get(cause or activity, 0.0) + end - start
     return spent
 
 
-def _around_turns(session: SessionRecord, first: float, last: float, group: Sequence[SessionRecord]) -> list[Stretch]:
+def _around_turns(
+    session: SessionRecord, first: float, last: float, group_finished_at: float
+) -> list[tuple[float, float, Activity, str | None]]:
+    """The stretches before the `first` request and after the `last` reply. Some have no length."""
     admitted = min(session.admitted_at or session.created_at, first)
     finished = max(session.finished_at or last, last)
-    scored = max(session.scored_at or finished, finished)
-    all_finished = max([finished, *(member.finished_at or math.inf for member in group)])
-    scoring_began = all_finished if all_finished <= scored else finished
-    stretches = [
-        Stretch(session.created_at, admitted, Activity.HOLD, Cause.CACHE),
-        Stretch(admitted, first, Activity.SETUP),
-        Stretch(last, finished, Activity.SCORER),
-        Stretch(finished, scoring_began, Activity.HOLD, REST_OF_GROUP),
-        Stretch(scoring_began, scored, Activity.SCORER),
+    scored = max(session.ended_at, finished)
+    scoring_began = group_finished_at if finished < group_finished_at <= scored else finished
+    return [
+        (session.created_at, admitted, Activity.HOLD, Cause.CACHE),
+        (admitted, first, Activity.SETUP, None),
+        (last, finished, Activity.SCORER, None),
+        (finished, scoring_began, Activity.HOLD, REST_OF_GROUP),
+        (scoring_began, scored, Activity.SCORER, None),
     ]
-    return [stretch for stretch in stretches if stretch.end > stretch.start]
 
 
 class Mark(Struct, frozen=True):

@@ -12,6 +12,8 @@ from msgspec.structs import replace
 from recorder.groups import Exclusion, own_exclusion
 from recorder.run import LogEntry
 from recorder.session import SessionRecord, spent_by
+from recorder.terms import DEFAULT_POLICY
+from recorder.timeline import duration, in_words
 
 
 class DrawnGroup(Struct, frozen=True, kw_only=True, omit_defaults=True):
@@ -50,12 +52,19 @@ class DrawnGroup(Struct, frozen=True, kw_only=True, omit_defaults=True):
         """How long it took."""
         return self.ready_at - self.began_at
 
+    @property
+    def title(self) -> str:
+        """Its name, with its environment and its task."""
+        about = ", ".join(filter(None, [self.environment, self.task and f"task {self.task}"]))
+        return (self.name or self.last_session or "a group that is gone") + (f" ({about})" if about else "")
+
 
 class TakeRecord(Struct, frozen=True, kw_only=True):
     """One take of a feed. A trainer's repeats, and its polls for one batch, count as one.
 
     Attributes:
-        feed: The feed's name.
+        feed: The feed's name. It is empty if the groups of a version stand for a take.
+        policy: The one that the feed follows.
         began_at: When the trainer first asked, in seconds since the epoch.
         ended_at: When it got the last of these groups.
         version: The policy's version then, if that was an integer.
@@ -65,6 +74,7 @@ class TakeRecord(Struct, frozen=True, kw_only=True):
     """
 
     feed: str
+    policy: str = DEFAULT_POLICY
     began_at: float
     ended_at: float
     version: int | None
@@ -95,6 +105,36 @@ class TakeRecord(Struct, frozen=True, kw_only=True):
             return self.ended_at - self.began_at
         return max((group.ready_at - self.began_at for group in self.waited_for), default=0.0)
 
+    @property
+    def summary(self) -> str:
+        """The take in a line."""
+        whose = (
+            f", feed {self.feed}" if self.feed else "" if self.policy == DEFAULT_POLICY else f", policy {self.policy}"
+        )
+        waited = f"waited {duration(self.waited_seconds)} for {len(self.waited_for) + len(self.waited_in_vain):,}"
+        counts = [
+            f"{len(self.given):,} given",
+            f"{len(self.skipped):,} skipped",
+            waited if self.waited_seconds else "no wait",
+        ]
+        return f"Version {'none' if self.version is None else self.version}{whose}: {', '.join(counts)}"
+
+    def why(self, group: DrawnGroup) -> str:
+        """Say in words why a group that this take waited for wasn't ready."""
+        late = group.began_at - self.began_at
+        last_began = group.ready_at - sum(group.spent.values()) - group.began_at
+        table = [
+            (True, f"It was ready after {duration(group.ready_at - self.began_at)}."),
+            (group.kept_a_place, "A place was kept for it, so that it wouldn't go stale."),
+            (late > group.seconds / 10, f"Its producer began it only after {duration(late)}."),
+            (
+                group.spent and last_began > group.seconds / 10,
+                f"Its last session began {duration(last_began)} after its first.",
+            ),
+            (group.spent, f"Its last session's time: {in_words(group.spent)}."),
+        ]
+        return " ".join(sentence for fits, sentence in table if fits)
+
 
 def drawn_group(members: Sequence[SessionRecord]) -> DrawnGroup:
     """Sum up the sessions of a group that has ended."""
@@ -110,7 +150,7 @@ def drawn_group(members: Sequence[SessionRecord]) -> DrawnGroup:
         mean_reward=statistics.fmean(rewards) if rewards else None,
         tokens=round(statistics.fmean(tokens or [0])),
         began_at=min(member.created_at for member in members),
-        ready_at=max(member.scored_at or member.finished_at or member.created_at for member in members),
+        ready_at=max(member.ended_at for member in members),
         last_session=last.id,
         spent={name: round(seconds, 3) for name, seconds in spent_by(last).items()},
     )

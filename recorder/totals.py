@@ -20,7 +20,7 @@ from msgspec import Struct
 
 from recorder.errors import TokentapeError
 from recorder.groups import exclusions_of, first_version, lacks_spread
-from recorder.session import SessionRecord, Tally, VersionRange
+from recorder.session import SessionRecord, Tally, VersionRange, last_finish, spent_by
 from recorder.sources import Source
 from recorder.store import outbox
 from recorder.store.reader import Snapshot, Store
@@ -161,6 +161,7 @@ class Totals(Struct):
                 self._add_moments(name, count, len(finished))
         self._add_rewards(counting)
         self._add_played(played)
+        self._add_times(played, last_finish(sessions))
 
     def add_attempt(self, session: SessionRecord, counts: bool) -> None:
         """Add a session to its task. Without a `task`, its group stands for that."""
@@ -219,6 +220,23 @@ class Totals(Struct):
                 elif name.startswith("fork_"):
                     self.add(f"fork:{name.removeprefix('fork_')}", count)
         self._add_lags([tally.versions for tally in tallies])
+
+    def _add_times(self, played: Sequence[SessionRecord], group_finished_at: float) -> None:
+        spent: defaultdict[str, float] = defaultdict(float)
+        sessions = turns = 0
+        for session in played:
+            if session.tally and session.tally.turns_span:
+                sessions, turns = sessions + 1, turns + session.tally.turns
+                for name, seconds in spent_by(session, group_finished_at).items():
+                    spent[name] += seconds
+        if sessions:
+            for name, seconds in spent.items():
+                self.add(f"spent:{name}", seconds)
+            self.add("spent", sum(spent.values()))
+            self._add_moments(
+                "tool", spent["tool"], turns
+            )  # A policy that learns to take more turns has no slow tools.
+            self._add_moments("scorer", spent["scorer"], sessions)
 
     def _add_lags(self, versions: Sequence[tuple[str | None, ...]]) -> None:
         """How far behind the newest in its group each session began. One without an integer version is passed over."""

@@ -1,4 +1,4 @@
-"""Whether a share has climbed with the version, or the reward has fallen, by more than chance explains."""
+"""Whether a share has climbed, the reward fallen, or tools or scorers slowed, by more than chance explains."""
 
 import math
 from collections.abc import Iterable, Mapping, Sequence
@@ -14,7 +14,16 @@ _ERRORS_OF_A_RISE = 3.5
 
 _ERRORS_OF_A_FALL = 4.5  # More, since every version is tried as the one at which it fell.
 _LEAST_FALL = 1 / 3
+_LEAST_SLOWING = 2
+_LEAST_SHARE_OF_TIME = 0.2
 _FEWEST_GROUPS_BEFORE, _FEWEST_GROUPS_AFTER = 8, 4
+
+DATED = {
+    "fall_in_reward_mean": "reward_fell_at_version",
+    "rise_in_tool_seconds": "tool_slowed_at_version",
+    "rise_in_scorer_seconds": "scorer_slowed_at_version",
+}
+"""The figures of a change, each with the figure of the version at which it happened."""
 
 
 class _Span(NamedTuple):
@@ -50,14 +59,19 @@ def figures_of(by_version: Mapping[str | None, Iterable[Totals]]) -> dict[str, f
     """The trends of one policy, whose versions are in order. They take four versions that are integers."""
     numbered = {n: list(cells) for version, cells in by_version.items() if (n := version_number(version)) is not None}
     figures: dict[str, float] = {}
-    for name in ("aborted", "refused", "unrewarded", "reward") if len(numbered) >= _FEWEST_VERSIONS else ():
+    for name in (
+        ("aborted", "refused", "unrewarded", "reward", "tool", "scorer") if len(numbered) >= _FEWEST_VERSIONS else ()
+    ):
         keys = [f"{name}.{field}" for field in _Span._fields]
         spans = {n: _Span(*(sum(each[key] for each in cells) for key in keys)) for n, cells in numbered.items()}
         spans = {n: span for n, span in spans.items() if span.n}
         if len(spans) < _FEWEST_VERSIONS:
             continue
         if name == "reward":
-            figures |= _fall(spans)
+            figures |= _dated("fall_in_reward_mean", *_fall(spans, _LEAST_FALL))
+        elif name in ("tool", "scorer"):
+            seconds = {n: sum(each["spent"] for each in numbered[n]) for n in spans}
+            figures |= _dated(f"rise_in_{name}_seconds", *_slowing(spans, seconds))
         else:
             figures[f"rise_in_{name}_share"] = _rise(list(spans.values()))
     return figures
@@ -88,10 +102,23 @@ def _calmer_half(spans: Sequence[_Span]) -> _Span:
     return _merged(sorted(spans, key=lambda span: span.mean)[: math.ceil(len(spans) / 2)])
 
 
-def _fall(by_version: Mapping[int, _Span]) -> dict[str, float]:
-    """The steepest fall of the mean reward, between the versions from some one on and a stretch before that one.
+def _dated(name: str, change: float, version: int) -> dict[str, float]:
+    return {name: change, DATED[name]: version} if change else {name: 0.0}
 
-    It is 0 if it is less than a third of the reward, if chance could explain it, or if it is over by the newest.
+
+def _slowing(by_version: Mapping[int, _Span], seconds: Mapping[int, float]) -> tuple[float, int]:
+    """The steepest rise in a mean time. It is 0 unless that has doubled, at a fifth of the sessions' `seconds`."""
+    negated = {version: span._replace(x=-span.x, xn=-span.xn) for version, span in by_version.items()}
+    rise, since = _fall(negated, _LEAST_SLOWING - 1)
+    slow = [version for version in by_version if version >= since]
+    is_costly = rise * sum(by_version[n].n for n in slow) > _LEAST_SHARE_OF_TIME * sum(seconds[n] for n in slow)
+    return (rise if is_costly else 0.0), since
+
+
+def _fall(by_version: Mapping[int, _Span], least_share: float) -> tuple[float, int]:
+    """The steepest fall of a mean, between the versions from some one on and a stretch before, and that version.
+
+    It is 0 if it is less than a share of the mean, if chance could explain it, or if it is over by the newest.
     """
     versions = list(by_version)
     running = list(accumulate(by_version.values(), lambda *pair: _merged(pair), initial=_Span()))
@@ -110,10 +137,8 @@ def _fall(by_version: Mapping[int, _Span]) -> dict[str, float]:
         # A few groups may agree by chance, so they are held to the spread of all.
         spread = (before.squares + after.squares) / (before.nn + after.nn)
         variance = max(spread * (before.nn / before.n**2 + after.nn / after.n**2), before.variance + after.variance)
-        least = max(_ERRORS_OF_A_FALL * math.sqrt(variance), _LEAST_FALL * abs(before.mean))
+        least = max(_ERRORS_OF_A_FALL * math.sqrt(variance), least_share * abs(before.mean))
         if fall > least and newest.mean < before.mean - fall / 2:
             falls.append((fall / math.sqrt(1 / before.n + 1 / after.n), fall, versions[cut]))
-    if not falls:
-        return {"fall_in_reward_mean": 0.0}
-    _, fall, version = max(falls)
-    return {"fall_in_reward_mean": fall, "reward_fell_at_version": version}
+    _, fall, version = max(falls, default=(0.0, 0.0, 0))
+    return fall, version

@@ -10,7 +10,7 @@ import typer
 from gateway.errors import InvalidFlag
 from gateway.runtime import logs
 from recorder.errors import TokentapeError
-from tokentape.commands import audit, check, demo, export, prune, report, run, search, serve, show, view
+from tokentape.commands import audit, check, demo, export, prune, report, run, search, serve, show, time, view
 
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False, rich_markup_mode=None)
 app.command(context_settings={"auto_envvar_prefix": "TOKENTAPE"})(serve.serve)
@@ -19,6 +19,7 @@ app.command()(check.check)
 app.command()(export.export)
 app.command()(audit.audit)
 app.command()(report.report)
+app.command()(time.time)
 app.command()(view.view)
 app.command()(show.show)
 app.command()(search.search)

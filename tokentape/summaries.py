@@ -1,5 +1,6 @@
 """What an audit, an export and a report found, as the commands and the demo print it."""
 
+from collections import Counter
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -8,8 +9,10 @@ from rich import box
 from rich.table import Table
 
 from gateway.runtime.logs import printable
+from recorder.drawn import Drawn
 from recorder.figures import Figures, Summary
 from recorder.terms import Split
+from recorder.timeline import duration
 from tokentape.figures import HEADLINES, shown
 from tokentape.terminal import console, counted
 from trainer_bridge import Comparison, ExportSummary, TaskScore
@@ -18,6 +21,7 @@ from trainer_bridge.audit.result import IdCheck
 
 _COLUMNS_A_TABLE = 4
 _STATES = {"ended": "", "running": " (running)", "rolled back": " (rolled back)"}
+_MOST_SKIPPED = 10
 
 _WHY = {
     "aborted": "aborted",
@@ -145,6 +149,23 @@ def show_summary(summary: Summary, by: str | None) -> None:
         ]
         pass_at = dict.fromkeys(name for _, figures in rows for name in figures if name.startswith("pass_at_"))
         _show_rows("Evaluation", rows, ["reward_mean", *pass_at, "tasks", "sessions_aborted"])
+    for feed in summary.drawn:
+        _show_drawn(feed)
+    if summary.bottleneck:
+        console.print(printable(summary.bottleneck.sentence))
+
+
+def _show_drawn(feed: Drawn) -> None:
+    causes = Counter(group.skipped for group in feed.skipped).most_common()
+    skipped = ", ".join(f"{count:,} {cause}" for cause, count in causes) or "none"
+    console.print(printable(f"The feed {feed.feed} gave {counted(feed.trained, 'group')}. Skipped: {skipped}."))
+    if rows := [(f"{by}: {part}", figures) for by, parts in feed.parts.items() for part, figures in parts.items()]:
+        _show_rows("Drawn and trained", rows, ["groups_drawn", "groups_trained", "drawn_share", "trained_share"])
+    for group in feed.skipped[:_MOST_SKIPPED]:
+        reward = shown("reward", group.mean_reward)
+        console.print(printable(f"  {group.title}: {group.skipped}, took {duration(group.seconds)}, reward {reward}"))
+    if len(feed.skipped) > _MOST_SKIPPED:
+        console.print("  These are the newest. --json names them all.")
 
 
 def _show_columns(heading: str, columns: Mapping[str, Figures]) -> None:

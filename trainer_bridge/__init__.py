@@ -5,12 +5,14 @@ Each trainer has a module of its own, which is the only one to import that train
 
 from typing import TYPE_CHECKING
 
+from recorder.bottleneck import Bottleneck
 from recorder.evaluations import TaskScore
 from recorder.groups import Exclusion
 from recorder.lazy import importing_on_use
 from recorder.retention import Pruned, prune
 from recorder.search.index import TagShare
 from recorder.search.text import Hit
+from recorder.takes import DrawnGroup, TakeRecord
 from trainer_bridge.client.blocking import BlockingFeed, BlockingRecorder
 from trainer_bridge.client.control import ControlError, ListedSession
 from trainer_bridge.client.environments import Environment, TaskHistory, learnable
@@ -22,6 +24,7 @@ from trainer_bridge.groups import Group, Member, grpo_groups
 from trainer_bridge.reports.evaluation import Comparison, compare_runs, task_scores
 from trainer_bridge.reports.health import alarms, report
 from trainer_bridge.reports.off_policy import Slice, off_policy_report
+from trainer_bridge.reports.time import bottleneck, steps
 from trainer_bridge.searches import delete_tag, save_tag, search, tag_shares
 from trainer_bridge.selection import Filter, Selection
 
@@ -35,8 +38,10 @@ else:  # Exports bring the gateway's templates and engines, which a trainer's pr
 __all__ = [
     "BlockingFeed",
     "BlockingRecorder",
+    "Bottleneck",
     "Comparison",
     "ControlError",
+    "DrawnGroup",
     "Environment",
     "Exclusion",
     "ExportSummary",
@@ -55,9 +60,11 @@ __all__ = [
     "SkippedGroup",
     "Slice",
     "TagShare",
+    "TakeRecord",
     "TaskHistory",
     "TaskScore",
     "alarms",
+    "bottleneck",
     "collect_groups",
     "compare_runs",
     "delete_tag",
@@ -70,6 +77,7 @@ __all__ = [
     "report",
     "save_tag",
     "search",
+    "steps",
     "supply_feed",
     "tag_shares",
     "task_scores",

@@ -28,6 +28,7 @@ class Asking:
         kept_places: The numbers of the running groups for which a place was kept.
     """
 
+    policy: str
     position: str
     began_at: float
     kept_places: set[int] = field(default_factory=set)
@@ -47,13 +48,13 @@ class Takes:
         self._unwritten: dict[tuple[str, float], TakeRecord] = {}
         """What no shard has taken yet, as on a full disk. It goes with the next take."""
 
-    def begin(self, feed: str, position: str) -> Asking:
+    def begin(self, feed: str, policy: str, position: str) -> Asking:
         """Take note of a call. It goes on with the last one if that began at the same position, and wasn't filled."""
         last = self._latest.get(feed)
         if not last or last.position != position:
-            self._latest[feed] = Asking(position, time.time())
+            self._latest[feed] = Asking(policy, position, time.time())
         elif last.was_filled:
-            self._latest[feed] = Asking(position, time.time(), fates=last.fates)
+            self._latest[feed] = Asking(policy, position, time.time(), fates=last.fates)
         return self._latest[feed]
 
     async def end(
@@ -84,6 +85,7 @@ class Takes:
         names = tuple(name for number in sorted(in_vain) for (name,) in self._tables.read(_NAME, number))
         return TakeRecord(
             feed=feed,
+            policy=asking.policy,
             began_at=asking.began_at,
             ended_at=ended_at,
             version=version,

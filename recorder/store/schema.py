@@ -55,6 +55,7 @@ CREATE TABLE IF NOT EXISTS sessions (
 );
 CREATE INDEX IF NOT EXISTS sessions_by_group ON sessions ("group", group_id);
 CREATE INDEX IF NOT EXISTS sessions_by_task ON sessions (task) WHERE task NOTNULL;
+CREATE INDEX IF NOT EXISTS given_up_sessions ON sessions (created_at) WHERE group_state = 'incomplete';
 CREATE INDEX IF NOT EXISTS open_sessions ON sessions (expires_at) WHERE outcome = 'open';
 
 CREATE TABLE IF NOT EXISTS settings (

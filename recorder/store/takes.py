@@ -1,5 +1,7 @@
 """The takes that a shard keeps for its run. A prune leaves them, and the archive gets a copy."""
 
+import heapq
+import math
 import sqlite3
 from collections.abc import Iterable, Iterator
 
@@ -23,15 +25,20 @@ def keep(db: sqlite3.Connection, takes: Iterable[TakeRecord]) -> None:
     db.executemany(_KEEP, rows)
 
 
-def takes_in(store: Store) -> list[TakeRecord]:
-    """Every take of every feed, oldest first."""
-    return in_order(take for shard in store.shards for take in _takes_of(shard))
+def takes_in(store: Store, groups: float = math.inf) -> list[TakeRecord]:
+    """The takes of every feed, oldest first: all, or as many of the newest as have so many `groups`."""
+    newest = []
+    for take in heapq.merge(*map(_newest_first, store.shards), key=lambda take: -take.ended_at):
+        newest.append(take)
+        if (groups := groups - len(take.groups)) <= 0:
+            break
+    return in_order(newest)
 
 
-def _takes_of(shard: Snapshot) -> Iterator[TakeRecord]:
+def _newest_first(shard: Snapshot) -> Iterator[TakeRecord]:
     if any(shard.select("SELECT 1 FROM sqlite_master WHERE name = 'takes'")):
         with schema.decoding(shard.path):
-            yield from (decode(record) for (record,) in shard.select("SELECT record FROM takes"))
+            yield from (decode(record) for (record,) in shard.select("SELECT record FROM takes ORDER BY change DESC"))
 
 
 def unshipped(shard: Snapshot, most: int) -> dict[int, str]:

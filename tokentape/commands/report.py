@@ -50,6 +50,8 @@ def report(
     against_version: Annotated[str | None, Option(help="With --version: compare with this version.")] = None,
 ) -> None:
     """Say how a run is going: rewards, pass@k, outcomes, what is cut off or repeats, and how far it is off policy."""
+    import msgspec
+
     import trainer_bridge
     from recorder.figures import Measure
     from recorder.terms import Outcome
@@ -92,6 +94,8 @@ def report(
     if as_json:
         found: dict[str, object] = {"figures": figures, "off_policy": list(map(asdict, slices)), "alarms": alarms}
         found |= {"split": summary.split, "evaluations": list(map(asdict, summary.evaluations))}
+        found["bottleneck"] = summary.bottleneck and asdict(summary.bottleneck)
+        found["skipped"] = {feed.feed: msgspec.to_builtins(feed.skipped) for feed in summary.drawn}
         if by:
             found["by"] = summary.parts[by]
         if by_task:

@@ -7,11 +7,14 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, Literal, NamedTuple
 
+from recorder.bottleneck import bottleneck_in, steps_in
+from recorder.drawn import NEWEST_GROUPS, drawn_in
 from recorder.evaluations import Evaluation, TaskScore
 from recorder.figures import UNNAMED, Figures, Measure, Summary, alarms_in, described
 from recorder.store import queries
 from recorder.store.reader import Store
 from recorder.terms import Outcome, Split
+from recorder.timeline import Activity
 from recorder.totals import Curves, Totals
 from tokentape.figures import HEADLINES, shown, telling_apart
 
@@ -20,6 +23,7 @@ Order = Literal["name", "train", "eval"]
 _ROWS_A_PAGE = 100
 _MOST_POINTS = 60
 _MOST_COUNTS = 6
+_MOST_STEPS = 12
 _MOST_SERIES = 6
 _MOST_CAUSES = 10
 _MOST_NAMED_REWARDS = 8
@@ -170,9 +174,9 @@ class Axis:
         return {name or UNNAMED: self.points(part) for name, part in parts.items() if name in largest}
 
 
-def facts(store: Store, curves: Curves) -> dict[str, Any]:
+def facts(store: Store, curves: Curves, scope: Mapping[str, str]) -> dict[str, Any]:
     """Gather what the overview shows of a store, or of the part of it that `curves` has."""
-    summary = Summary.of(curves, Measure())
+    summary = Summary.of(curves, Measure()).with_takes(store, **scope)
     figures = summary.flat()
     _, cells = described(curves)
     total = curves.total()
@@ -230,6 +234,26 @@ def figures_by(curves: Curves, by: str, figure: str, start: int) -> dict[str, An
         "figure": figure,
         "chart": axis.chart(figure.replace("_", " ").capitalize(), figure, points),
         "next_start": _next_start(start, len(parts)),
+    }
+
+
+def time(store: Store, curves: Curves, scope: Mapping[str, str], version: int | None) -> dict[str, Any]:
+    """Gather what limits a run, where each environment's time goes, and the newest steps or those of one version."""
+    if version is not None:
+        return {"version": version, "steps": steps_in(store, version, scope.get("policy"))[::-1][:_ROWS_A_PAGE]}
+    _, cells = described(curves)
+    axis = Axis(cells)
+    points = axis.points_by(cells, "environment")
+    names = {activity: f"{activity}_seconds_per_session" for activity in Activity}
+    parts = list(cells.parts("environment").items())[:_ROWS_A_PAGE]
+    return {
+        "version": None,
+        "bottleneck": bottleneck_in(store, **scope),
+        "rows": {name: Measure().of_totals(part.total()) for name, part in parts},
+        "names": list(names.values()),
+        "charts": [axis.chart(each.capitalize(), name, points) for each, name in names.items() if each != "setup"],
+        "feeds": drawn_in(store, **scope),
+        "steps": steps_in(store, None, scope.get("policy"), NEWEST_GROUPS)[::-1][:_MOST_STEPS],
     }
 
 

@@ -157,7 +157,7 @@ def page_routes(source: Source, guard: PageGuard) -> APIRouter:
     @router.get("")
     def overview_page(http: Request) -> Response:
         def facts(store: Store, curves: Curves) -> dict[str, Any]:
-            return overview.facts(store, curves) | searches.tag_facts(_scope(http))
+            return overview.facts(store, curves, _scope(http)) | searches.tag_facts(_scope(http))
 
         return show_figures(http, "overview", facts)
 
@@ -185,6 +185,10 @@ def page_routes(source: Source, guard: PageGuard) -> APIRouter:
             return RedirectResponse(f"/ui/search?{urlencode(form)}", 303)
 
         return answer(http, respond)
+
+    @router.get("/time")
+    def time_page(http: Request, version: int | None = None) -> Response:
+        return show_figures(http, "time", lambda store, curves: overview.time(store, curves, _scope(http), version))
 
     @router.get("/figures")
     def figures_page(

@@ -2,10 +2,13 @@
 
 import os
 from collections.abc import Collection, Mapping
+from contextlib import nullcontext
 from dataclasses import replace
+from typing import Any
 
 from recorder.figures import Measure, Summary, alarms_in, described
-from recorder.sources import source_at
+from recorder.sources import Source, source_at
+from recorder.terms import Split
 from recorder.totals import Curves, running_curves
 from trainer_bridge.selection import EVERYTHING, Selection, Sessions, selected_groups
 
@@ -53,12 +56,16 @@ def summary_of(sessions: Sessions, only: Selection, measure: Measure, by: str | 
     """What `report` gives, before it is made flat."""
     sessions = readable_again(sessions)
     version = None if only.version is None else str(only.version)
-    summary = Summary.of(
-        curves_of(sessions, replace(only, version=None), None, bool(measure.pass_at)), measure, version
-    )
-    if by:
-        _, cells = described(curves_of(sessions, only, by, bool(measure.pass_at)))
-        summary.parts[by] = measure.by(cells, by)
+    with source_at(sessions) if isinstance(sessions, str | os.PathLike) else nullcontext() as source:
+        curves = curves_of(sessions, replace(only, version=None), None, bool(measure.pass_at), source)
+        summary = Summary.of(curves, measure, version)
+        if by:
+            _, cells = described(curves_of(sessions, only, by, bool(measure.pass_at), source))
+            summary.parts[by] = measure.by(cells, by)
+        scope: dict[str, Any] = {"environment": only.environment, "policy": only.policy}
+        if source and only in (Selection(**scope), Selection(**scope, split=Split.TRAIN)):
+            with source.open() as store:
+                return summary.with_takes(store, **scope)
     return summary
 
 
@@ -67,11 +74,14 @@ def readable_again(sessions: Sessions) -> Sessions:
     return sessions if isinstance(sessions, str | os.PathLike) else list(sessions)
 
 
-def curves_of(sessions: Sessions, only: Selection, by: str | None, tasks: bool) -> Curves:
-    """The totals of the sessions that a selection picks. `by` and `tasks` are those of `Curves.add_group`."""
+def curves_of(sessions: Sessions, only: Selection, by: str | None, tasks: bool, opened: Source | None = None) -> Curves:
+    """The totals of the sessions that a selection picks. `by` and `tasks` are those of `Curves.add_group`.
+
+    `opened` is the sessions' source, if the caller has it, which spares an archive another download.
+    """
     values = {name: value for name in _CELL_FILTERS if (value := getattr(only, name)) is not None}
     if isinstance(sessions, str | os.PathLike) and only == Selection(**values, version=only.version):
-        with source_at(sessions) as source:
+        with nullcontext(opened) if opened else source_at(sessions) as source:
             curves = running_curves(source, by, tasks).now().where(**values)
     else:
         curves = Curves.of(selected_groups(sessions, replace(only, version=None)), by, tasks).placed()
