@@ -1,20 +1,14 @@
-"""Supplies the feed of `async_trainer.py` with groups of eight, for ever. Start as many as you like, anywhere."""
+"""Supplies the feed of `async_trainer.py`, and evaluates every fourth version. Start as many as you like, anywhere."""
 
 import asyncio
-import itertools
-import random
 
-from password import SAMPLING, TRAINING_WORDS, agent
+from password import HELD_OUT_WORDS, SAMPLING, TRAINING_WORDS, agent, echo
 
-from trainer_bridge import recorder_from_env, supply_feed
+from trainer_bridge import Environment, learnable, recorder_from_env, supply_feed
 
-
-async def produce():
-    words = (random.choice(TRAINING_WORDS.split()) for _ in itertools.count())
-    async with recorder_from_env() as recorder:
-        await supply_feed(
-            recorder, agent, words, feed="trainer", group_size=8, concurrency=16, retries=3, task=str, sampling=SAMPLING
-        )
-
-
-asyncio.run(produce())
+ENVIRONMENTS = [
+    Environment("password", agent, TRAINING_WORDS.split()[:8], weight=3, epochs=None, curriculum=learnable()),
+    Environment("echo", echo, TRAINING_WORDS.split(), epochs=None, curriculum=learnable()),
+    Environment("held-out", agent, HELD_OUT_WORDS.split(), split="eval", every=4, group_size=4),
+]
+asyncio.run(supply_feed(recorder_from_env(), ENVIRONMENTS, feed="trainer", group_size=8, retries=3, sampling=SAMPLING))

@@ -1,7 +1,6 @@
-"""Trains on the groups that `async_producer.py` supplies, at most one version behind. Run it again to resume."""
+"""Trains on what `async_producer.py` supplies. Run it again to resume. To go back, first remove later checkpoints."""
 
 import asyncio
-import shutil
 from pathlib import Path
 
 import torch
@@ -10,53 +9,33 @@ from transformers import AutoModelForCausalLM
 
 from trainer_bridge import recorder_from_env
 
-STEPS = 12
-FOLDER = Path("checkpoints").absolute()
-CHECKPOINT = FOLDER / "latest.pt"
+STEPS, FOLDER = 12, Path("checkpoints").absolute()
 
 
-def weights_of(step):
-    return FOLDER / str(step) if step else MODEL
-
-
-def save(run, network, optimizer):
-    """The feed's position is saved with the weights, in one rename, so a restart neither repeats nor skips a group."""
-    network.save_pretrained(weights_of(run["step"]))
-    torch.save(run | {"optimizer": optimizer.state_dict()}, FOLDER / "next.pt")
-    (FOLDER / "next.pt").replace(CHECKPOINT)
-    shutil.rmtree(FOLDER / str(run["step"] - 2), ignore_errors=True)
-
-
-async def publish(recorder, step):
-    """The embedded engine restarts with its gateway, and then has the first weights again."""
-    (engine,) = (await recorder.policy())["engines"]
-    if engine["version"] != str(step):
-        await recorder.load_weights(weights_of(step), step)
-
-
-async def train():
-    run = torch.load(CHECKPOINT) if CHECKPOINT.exists() else {"step": 0, "feed": None, "groups": []}
-    network = AutoModelForCausalLM.from_pretrained(weights_of(run["step"]), dtype=torch.float32)
+async def train(recorder):
+    first = max((int(saved.name) for saved in FOLDER.glob("[0-9]*")), default=0)
+    run = torch.load(FOLDER / f"{first}/run.pt") if first else {"feed": None, "groups": []}
+    network = AutoModelForCausalLM.from_pretrained(FOLDER / str(first) if first else MODEL, dtype=torch.float32)
     optimizer = optimizer_for(network)
     optimizer.load_state_dict(run.get("optimizer", optimizer.state_dict()))
+    feed = recorder.feed("trainer", after=run["feed"])
+    await feed.set_ahead(2 * TASKS_A_STEP)
+    for step in range(first, STEPS):
+        groups = []
+        while missing := TASKS_A_STEP - len(groups):
+            if (await recorder.policy())["engines"][0]["version"] != str(step):  # Also after the gateway's restart.
+                await recorder.load_weights(FOLDER / str(step) if step else MODEL, step)
+            batch = await feed.take(missing, wait=2, max_lag=1, current_version=step)
+            groups += batch.groups
+        learn(network, optimizer, groups)
+        run |= {"feed": batch.position, "groups": run["groups"] + [group.name for group in groups]}
+        network.save_pretrained(FOLDER / "next")
+        torch.save(run | {"optimizer": optimizer.state_dict()}, FOLDER / "next/run.pt")
+        saved = (FOLDER / "next").rename(FOLDER / str(step + 1))  # The weights and the position are saved as one.
+        await recorder.load_weights(saved, step + 1)
+        await batch.commit()  # Only now, so that the groups which this lets begin get the new weights.
+        print(f"step {step + 1}: reward {health(groups)['reward']:.2f}", flush=True)
+    await recorder.pause()  # This waits for the last evaluation.
 
-    async with recorder_from_env() as recorder:
-        feed = recorder.feed("trainer", after=run["feed"])
-        await feed.set_ahead(2 * TASKS_A_STEP)
-        while run["step"] < STEPS:
-            groups = []
-            while missing := TASKS_A_STEP - len(groups):
-                await publish(recorder, run["step"])
-                batch = await feed.take(missing, wait=5, max_lag=1, current_version=run["step"])
-                groups += batch.groups
-            learn(network, optimizer, groups)
-            run["step"] += 1
-            run["feed"] = batch.position
-            run["groups"] += [(group.name, len(group.members)) for group in groups]
-            save(run, network, optimizer)
-            await publish(recorder, run["step"])
-            await batch.commit()  # Only now, so that the groups which this lets begin get the new weights.
-            print(f"step {run['step']}: reward {health(groups)['reward']:.2f}", flush=True)
 
-
-asyncio.run(train())
+asyncio.run(train(recorder_from_env()))

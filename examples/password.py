@@ -1,4 +1,4 @@
-"""A task that a very small model can learn in ten steps: remember a word for a turn, and answer briefly."""
+"""Tasks that a very small model can learn in ten steps: remember a word for a turn, or repeat it, and be brief."""
 
 import re
 
@@ -17,10 +17,18 @@ HTTP = DefaultAsyncHttpxClient(trust_env=False)  # Shared, since making one take
 
 
 async def agent(session, word):
-    """The reward is 1 for saying the word again, in a reply that ends within the limit."""
+    return await play(session, word, [f"The password is {word}. Remember it.", "What is the password?"])
+
+
+async def echo(session, word):
+    return await play(session, word, [f"Repeat this word: {word}"])
+
+
+async def play(session, word, texts):
+    """The reward is 1 for saying the word again, in a last reply that ends within the limit."""
     client = AsyncOpenAI(base_url=session.base_url, api_key=session.api_key, http_client=HTTP)
     messages = [{"role": "system", "content": "Be brief."}]
-    for text in (f"The password is {word}. Remember it.", "What is the password?"):
+    for text in texts:
         messages.append({"role": "user", "content": text})
         reply = (await client.chat.completions.create(model="policy", messages=messages)).choices[0]
         messages.append({"role": "assistant", "content": reply.message.content})

@@ -1,32 +1,30 @@
-"""Runs the asynchronous training example, and kills its trainer, a producer and its gateway once each on the way."""
+"""Runs the asynchronous training example, and on the way kills each of its processes and rolls the trainer back."""
 
 import asyncio
 import os
+import shutil
 import sys
 import tempfile
-from collections import Counter
+from collections import Counter, defaultdict
 from contextlib import AsyncExitStack
 from pathlib import Path
 from statistics import fmean
 
 import torch
 
-from examples.password import HELD_OUT_WORDS, SAMPLING, agent
-from recorder import read_trajectories
+from examples.password import HELD_OUT_WORDS
+from recorder.groups import exclusions_of
+from recorder.store.reader import open_store
 from tests.support.models import ROOT, SMOL
 from tests.support.processes import free_port, gateway_process, started
 from tests.support.rig import until
-from trainer_bridge import Recorder, collect_groups
+from trainer_bridge import Recorder
 
 PATIENCE_SECONDS = 3600
+UNDER_WAY = 8
+"""The groups that the trainer's `ahead` lets begin after its last step."""
 LEAST_GAIN = 0.3
 """Over three standard errors of the difference between two means of 64 sessions."""
-
-
-async def held_out_reward(recorder):
-    words = HELD_OUT_WORDS.split()
-    groups = await collect_groups(recorder, agent, words, group_size=4, progress=False, split="eval", sampling=SAMPLING)
-    return fmean(member.trajectory.reward for group in groups for member in group.members)
 
 
 async def run(folder):
@@ -54,37 +52,50 @@ async def run(folder):
 
         gateway = await start_gateway()
         recorder = await stack.enter_async_context(Recorder.connect(url))
-        before = await held_out_reward(recorder)
         trainer, producer, other_producer = start("trainer"), start("producer"), start("producer")
         await kill_after(2, producer)
         producer = start("producer")
-        await kill_after(4, trainer)
+        await kill_after(6, trainer)
+        for saved in (folder / "checkpoints").glob("[4-9]"):
+            shutil.rmtree(saved)
         trainer = start("trainer")
-        await kill_after(7, gateway)
+        await kill_after(9, gateway)
         await start_gateway()
         assert await asyncio.to_thread(trainer.wait, PATIENCE_SECONDS) == 0, log.read_text()
         assert (producer.poll(), other_producer.poll()) == (None, None)
         print(*(line for line in log.read_text().splitlines() if line.startswith("step")), sep="\n")
-        after = await held_out_reward(recorder)
-        print(f"Held-out reward: {before:.2f} before, {after:.2f} after.")
     check(folder)
-    assert after >= before + LEAST_GAIN, "it didn't learn"
 
 
 def check(folder):
-    trained = torch.load(folder / "checkpoints/latest.pt")["groups"]
-    assert {size for _, size in trained} == {8}, "a group was trained with fewer members than its size"
-    steps = {name: number // 4 for number, (name, _) in enumerate(trained)}
-    assert len(steps) == len(trained), "a group was trained twice"
-    lags, endings = Counter(), Counter()
-    for session in read_trajectories(folder / "tape"):
-        if session.group in steps and not session.retried:
-            lags[steps[session.group] - min(int(span.oldest) for span in session.streams[0].versions)] += 1
-        if session.outcome == "aborted":
-            endings[session.reason, str(session.group_state)] += 1
+    names = torch.load(folder / "checkpoints/12/run.pt")["groups"]
+    steps = {name: number // 4 for number, name in enumerate(names)}
+    assert len(steps) == len(names) == 48, "a group was trained twice"
+    with open_store(folder / "tape") as store:
+        groups = [[member.record for member in members] for members in store.groups()]
+    lags, trained, left, evaluations = Counter(), Counter(), Counter(), defaultdict(list)
+    for members in groups:
+        first, counting = members[0], [each for each in members if not each.retried]
+        draw = (first.environment, first.task, first.draw.epoch)
+        if first.group in steps:
+            assert [each.outcome != "aborted" and not each.rolled_back for each in counting] == [True] * 8
+            lags.update(steps[first.group] - each.tally.version_range.oldest for each in counting)
+            trained[draw] += 1
+        elif first.split == "train":
+            left[draw] += 1
+        elif not any(exclusions_of(counting)) and not first.rolled_back:
+            if {each.tally.versions for each in counting} == {(str(first.draw.epoch),)}:
+                evaluations[first.draw.epoch] += counting
     assert set(lags) <= {0, 1}
-    print(f"{len(trained)} groups were trained, each once and whole. Sessions by lag: {dict(lags)}.")
-    print(f"Aborted sessions, by reason and their group's state: {dict(endings)}.")
+    assert set(trained.values()) == {1}, "a task was trained twice in an epoch"
+    assert len(left.keys() - trained.keys()) <= UNDER_WAY, "tasks were lost"
+    for version in (0, 4, 8, 12):
+        assert Counter(each.task for each in evaluations[version]) == dict.fromkeys(HELD_OUT_WORDS.split(), 4)
+    rewards = {version: fmean(each.reward for each in sessions) for version, sessions in sorted(evaluations.items())}
+    print(f"Groups trained, each task once in its epoch: {dict(Counter(draw[0] for draw in trained))}.")
+    print(f"{len(left.keys() & trained.keys())} of them took the place of a lost one. Sessions by lag: {dict(lags)}.")
+    print(f"Held-out reward by version: {rewards}.")
+    assert rewards[12] >= rewards[0] + LEAST_GAIN, "it didn't learn"
 
 
 if __name__ == "__main__":
