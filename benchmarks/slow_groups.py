@@ -1,7 +1,9 @@
-"""What is trained, and how busy agents are, when one task in four is slow. The gateway is real, the clock not."""
+"""What is trained, and how busy the engine is, when episodes vary 25-fold. The gateway is real, and the clock isn't."""
 
 import asyncio
 import itertools
+import logging
+import random
 import tempfile
 import time
 from collections import Counter
@@ -9,57 +11,101 @@ from concurrent.futures import ProcessPoolExecutor
 from dataclasses import dataclass, field
 from pathlib import Path
 
+import numpy as np
+
+from benchmarks.scheduling.engine import QWEN3_8B, SimulatedEngine
 from tests.support import virtual_time
 from tests.support.agents import ask
 from tests.support.models import chat_model, tiny_folder
 from tests.support.rig import running_rig, user
-from trainer_bridge import Recorder, supply_feed
+from trainer_bridge import Environment, Recorder, supply_feed
 from trainer_bridge.client.tasks import cancel_and_wait
 
-SECONDS = {"quick": 0.2, "slow": 5.0}
-BATCH = 8
+WEIGHTS = {"quick": 3, "slow": 1}
+
+
+class Tools:
+    """Episodes that only wait, for 0.2 or 5 seconds. Nothing limits how many run at once."""
+
+    batch, group_size = 8, 1
+
+    async def play(self, environment, task):
+        seconds = {"quick": 0.2, "slow": 5.0}[environment]
+        await asyncio.sleep(seconds)
+        return seconds
+
+
+class Sampling:
+    """Episodes that sample 200 to 1,000 tokens, or 1,000 to 5,000, from a simulated H100 with an 8B model."""
+
+    batch, group_size = 32, 4
+
+    def __init__(self):
+        self.engine = SimulatedEngine(400_000, QWEN3_8B)
+        self.serial = itertools.count()
+
+    async def play(self, environment, task):
+        number = random.Random(f"{environment} {task}")
+        tokens = int({"quick": 200, "slow": 1000}[environment] * 5 ** number.random())
+        await self.engine.sample(np.full(2000, number.getrandbits(30)), np.full(tokens, next(self.serial)))
+        return tokens
 
 
 @dataclass
 class Run:
     trained: list = field(default_factory=list)
-    """The name and the task of each group."""
+    """The name and the environment of each group."""
     lags: Counter = field(default_factory=Counter)
     skipped: list = field(default_factory=list)
-    agent_seconds: float = 0
+    work: float = 0
+    """Seconds of tools, or sampled tokens, whether or not they were trained."""
     seconds: float = 0
+    playing: int = 0
+    is_busy: list = field(default_factory=list)
+    """For each tenth of a second, whether any episode was running."""
+
+    async def watch(self):
+        while True:
+            await asyncio.sleep(0.1)
+            self.is_busy.append(self.playing > 0)
 
     @property
     def slow_share(self):
-        return sum(task == "slow" for _, task in self.trained) / len(self.trained)
+        return sum(environment == "slow" for _, environment in self.trained) / len(self.trained)
 
 
-async def train(store, steps, step_seconds, max_lag, commits_first=False, stride=1, **taking):
-    run = Run()
+async def train(store, steps, step_seconds, max_lag, load=Tools, commits_first=False, stride=1, **taking):
+    run, load = Run(), load()
 
-    async def agent(session, task):
-        await ask(session, user("Hello."))
-        await asyncio.sleep(SECONDS[task])
-        run.agent_seconds += SECONDS[task]
-        return 1
+    def environment(name):
+        async def agent(session, task):
+            await ask(session, user("Hello."))
+            run.playing += 1
+            work = await load.play(name, task)
+            run.playing -= 1
+            run.work += work
+            return 1
+
+        return Environment(name, agent, itertools.count(), weight=WEIGHTS[name], group_size=load.group_size)
 
     async with running_rig(store, chat_model(tiny_folder())) as rig, Recorder.connect(rig.url) as recorder:
         rig.engine.version = "0"
         await recorder.resume(0)
         feed, began = recorder.feed("trainer"), time.monotonic()
-        await feed.set_ahead((max_lag + 1) * BATCH)
-        tasks = itertools.cycle(["slow", "quick", "quick", "quick"])
-        supply = asyncio.create_task(supply_feed(recorder, agent, tasks, feed="trainer", group_size=1, task=str))
+        await feed.set_ahead((max_lag + 1) * load.batch)
+        supply = asyncio.create_task(supply_feed(recorder, map(environment, WEIGHTS), feed="trainer", concurrency=512))
+        watching = asyncio.create_task(run.watch())
         for version in range(0, steps * stride, stride):
             groups = []
-            while missing := BATCH - len(groups):
+            while missing := load.batch - len(groups):
                 batch = await feed.take(missing, max_lag=max_lag * stride, **taking)
                 groups += batch.groups
                 run.skipped += batch.skipped_groups
-                await asyncio.sleep(0.05 * (len(groups) < BATCH))
-            for session in (group.members[0].trajectory for group in groups):
-                run.trained.append((session.group, session.task))
-                run.lags[(version - int(session.streams[0].versions[0].version)) // stride] += 1
+                await asyncio.sleep(0.05 * (len(groups) < load.batch))
+            for group in groups:
+                sessions = [member.trajectory for member in group.members]
+                run.trained.append((group.name, sessions[0].environment))
+                run.lags.update((version - int(each.streams[0].versions[0].version)) // stride for each in sessions)
             if commits_first:
                 await batch.commit()
             await asyncio.sleep(step_seconds)
@@ -67,18 +113,21 @@ async def train(store, steps, step_seconds, max_lag, commits_first=False, stride
             await recorder.resume(version + stride)
             await batch.commit()
         run.seconds = time.monotonic() - began
-        await cancel_and_wait([supply])
+        await cancel_and_wait([supply, watching])
     return run
 
 
 def show():
-    for step_seconds, max_lag, on_stale in itertools.product((0.5, 2.5), (1, 2), ("skip", "wait")):
+    logging.disable(logging.WARNING)  # Under skip, each slow task is named as it is given up.
+    loads = [(Sampling, 20, 20), (Tools, 40, 2.5), (Tools, 40, 0.5)]
+    for (load, steps, step_seconds), max_lag, on_stale in itertools.product(loads, (2, 1), ("wait", "skip")):
         with tempfile.TemporaryDirectory() as folder:
-            run = virtual_time.run(train(Path(folder), 40, step_seconds, max_lag, on_stale=on_stale))
+            run = virtual_time.run(train(Path(folder), steps, step_seconds, max_lag, load, on_stale=on_stale))
         print(
-            f"Steps of {step_seconds} s, a lag of {max_lag}, {on_stale}: {run.slow_share:.1%} trained is slow,",
-            f"{len(run.skipped)} groups are skipped, the largest lag is {max(run.lags)},",
-            f"{run.agent_seconds / run.seconds:.1f} agents run at once, and a step takes {run.seconds / 40:.2f} s",
+            f"{load.__name__}, training for {step_seconds} s, a lag of {max_lag}, {on_stale}:",
+            f"{run.slow_share:.1%} trained is slow, {len(run.skipped)} groups are skipped,",
+            f"the largest lag is {max(run.lags)}, it is busy {np.mean(run.is_busy):.1%} of the time,",
+            f"{run.work / run.seconds:.1f} of work is done a second, and a step takes {run.seconds / steps:.2f} s",
             flush=True,
         )
 
