@@ -3,13 +3,19 @@
 import asyncio
 import copy
 import itertools
+import json
 import pickle
+import subprocess
+import sys
 
 import numpy as np
 import pytest
+from aiohttp import web
+from aiohttp.test_utils import TestServer
 
 from recorder import TokentapeError
 from tests.support.agents import ask
+from tests.support.models import ROOT
 from tests.support.rig import until, user
 from trainer_bridge import Recorder, collect_groups, report, supply_feed
 
@@ -135,3 +141,23 @@ async def test_a_supply_goes_on_when_a_session_is_lost_while_it_is_scored(rig, r
     await supply_feed(recorder, agent, ["lost", "kept"], feed="trainer", group_size=2, score=score, task=str)
     (group,) = (await recorder.feed("trainer").take(2, wait=0)).groups
     assert group.members[0].trajectory.task == "kept"
+
+
+@pytest.mark.slow
+async def test_the_example_of_a_judge_gives_each_member_its_own_rank(rig):
+    asked = itertools.count()
+
+    async def judge(request):
+        """It prefers long answers, and its first reply is no ranking."""
+        answers = json.loads((await request.json())["messages"][1]["content"])["answers"]
+        order = sorted(map(int, answers), key=lambda number: -len(answers[str(number)])) if next(asked) else [0, 0, 0]
+        return web.json_response({"choices": [{"message": {"content": json.dumps({"best_first": order})}}]})
+
+    app = web.Application()
+    app.router.add_post("/v1/chat/completions", judge)
+    rig.engine.say(*("x" * length + "<|im_end|>" for length in range(1, 7)))
+    async with TestServer(app) as server:
+        command = [sys.executable, ROOT / "examples/judge.py", rig.url, str(server.make_url("/v1")), "judge"]
+        printed = await asyncio.to_thread(subprocess.check_output, command)
+    groups = list(map(json.loads, printed.splitlines()))
+    assert [[group[answer] for answer in sorted(group)] for group in groups] == [[0, 0.5, 1]] * 2
