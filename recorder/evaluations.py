@@ -177,6 +177,6 @@ def _figures_of(evaluation: _Pass, pass_at: Collection[int], pass_reward: float)
     elif (number := version_number(evaluation.versions[0])) is not None:
         figures["version"] = number
     scores = task_scores_of([(None, totals)], pass_reward)
-    usual = mode(score.scored + score.aborted + score.left_out for score in scores)
+    usual = mode([score.scored + score.aborted + score.left_out for score in scores] or [1])
     counts = {"sessions_scored": totals["reward.n"], "sessions_aborted": totals[Outcome.ABORTED]}
     return figures | totals.mean_rewards() | pass_figures(scores, sorted({1, usual, *pass_at})) | counts

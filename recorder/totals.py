@@ -338,6 +338,9 @@ class Curves(dict[Cell, Totals]):
             version = first_version(members)
             sampled_by = _sampled_by(tallies) if split is Split.EVAL else ()
             is_rolled_back = split is Split.EVAL and any(session.rolled_back for session in members)
+            if draw := split is Split.EVAL and members[0].draw:  # If other weights had a part, it was given up.
+                version, sampled_by = str(draw.epoch), (str(draw.epoch),)
+            is_played_again = draw and members[0].group_state is GroupState.INCOMPLETE
             unsampled_at = None if tallies else min(session.created_at for session in members)
             parts = defaultdict(list)
             for session, exclusion in zip(members, exclusions_of(members), strict=True):
@@ -347,7 +350,7 @@ class Curves(dict[Cell, Totals]):
                     Cell(split, policy, environment, version, sampled_by, is_rolled_back, unsampled_at, label)
                 ]
                 totals.add_group([each for each, _ in part], [each for each, exclusion in part if not exclusion])
-                if tasks or split is Split.EVAL:
+                if (tasks or split is Split.EVAL) and not is_played_again:
                     for session, exclusion in part:
                         totals.add_attempt(session, counts=not exclusion)
 

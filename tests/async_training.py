@@ -83,9 +83,9 @@ def check(folder):
             trained[draw] += 1
         elif first.split == "train":
             left[draw] += 1
-        elif not any(exclusions_of(counting)) and not first.rolled_back:
-            if {each.tally.versions for each in counting} == {(str(first.draw.epoch),)}:
-                evaluations[first.draw.epoch] += counting
+        elif not any(exclusions_of(counting)):
+            assert {each.tally.versions for each in counting} == {(str(first.draw.epoch),)}
+            evaluations[first.draw.epoch] += counting
     assert set(lags) <= {0, 1}
     assert set(trained.values()) == {1}, "a task was trained twice in an epoch"
     assert len(left.keys() - trained.keys()) <= UNDER_WAY, "tasks were lost"

@@ -73,16 +73,18 @@ def hold(db: Transaction, group: int | None, environment: str | None, task: str 
 
 
 def settle(db: Transaction, group: int, members: Sequence[SessionRecord]) -> None:
-    """Add a complete group to its task's history. It is lost if no member counts, or it evaluated other weights."""
-    for draw in db.execute(OF_GROUP, (group,)).fetchall():
-        counting = [member for member in members if not own_exclusion(member)]
-        rewards = json.dumps([member.reward for member in counting])
-        db.execute('UPDATE draws SET rewards = ? WHERE "group" = ?', (rewards, group))
-        versions = VersionRange.spanning(member.tally.version_range for member in counting if member.tally)
-        if not counting:
-            lose(db, group, Exclusion.ABORTED)
-        elif draw["split"] == Split.EVAL and versions and versions != VersionRange(draw["epoch"], draw["epoch"]):
-            lose(db, group, Exclusion.STALE if versions.oldest < draw["epoch"] else Exclusion.FUTURE_VERSION)
+    """Add a complete group to its task's history. If none of its members counts, it is lost."""
+    rewards = [member.reward for member in members if not own_exclusion(member)]
+    db.execute('UPDATE draws SET rewards = ? WHERE "group" = ?', (json.dumps(rewards), group))
+    if not rewards:
+        lose(db, group, Exclusion.ABORTED)
+
+
+def evaluated_other_weights(session: SessionRecord) -> bool:
+    """Whether a session counts in an evaluation, although the version that this names didn't sample it."""
+    if not (session.draw and session.split is Split.EVAL and session.tally) or own_exclusion(session):
+        return False
+    return session.tally.version_range not in (None, VersionRange(session.draw.epoch, session.draw.epoch))
 
 
 def lose(db: Transaction, group: int | None, cause: Exclusion) -> None:
@@ -95,10 +97,3 @@ def give_back(db: Transaction, group: int | None) -> None:
     """Free the draw of a group that won't be completed. One that was, and is pruned now, keeps it."""
     if db.execute(f"{OF_GROUP} AND rewards ISNULL", (group,)).fetchone():
         lose(db, group, Exclusion.INCOMPLETE)
-
-
-def roll_back(db: Transaction, policy: str, to: int) -> None:
-    """Free the evaluations of the versions that a policy has discarded. Its feeds free the rest, as they skip them."""
-    discarded = "SELECT * FROM draws WHERE split = 'eval' AND policy = ? AND epoch > ?"
-    for draw in db.execute(discarded, (policy, float(to))).fetchall():
-        lose(db, draw["group"], Exclusion.ROLLED_BACK)

@@ -131,7 +131,10 @@ def roll_back(db: Transaction, name: str, to: int) -> None:
     for record in [record_in(text) for (text,) in db.execute(later, (float(to),))]:
         if was_rolled_back(record, db.run):
             db.execute("UPDATE sessions SET rolled_back = TRUE, needs_mark = TRUE WHERE id = ?", (record.id,))
-    draws.roll_back(db, name, to)
+    evaluations = "SELECT * FROM draws WHERE split = 'eval' AND policy = ? AND epoch > ?"
+    for draw in db.execute(evaluations, (name, float(to))).fetchall():  # The feeds free the other draws.
+        draws.lose(db, draw["group"], Exclusion.ROLLED_BACK)
+        _give_up(db, draw["group"])
     discarded = 'SELECT "group" FROM entries JOIN sessions USING ("group") WHERE rolled_back'
     db.execute(f"UPDATE groups SET version = NULL WHERE version > ? AND number IN ({discarded})", (float(to),))
 
@@ -270,6 +273,9 @@ def _advance(db: Transaction, number: int) -> None:
         if is_awaited or not is_logged:
             members = [record_in(row["record"]) for row in db.execute(MEMBERS, (number,))]
             if not is_logged and group_exclusion(members) is Exclusion.HELD_BACK:
+                return
+            if any(map(draws.evaluated_other_weights, members)):
+                _give_up(db, number)
                 return
             draws.settle(db, number, members)
         if split == Split.TRAIN and not is_logged:

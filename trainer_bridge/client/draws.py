@@ -164,6 +164,7 @@ class Dealer:
         self._turns = sorted((0.5 / cursor.environment.weight, name) for name, cursor in self._cursors.items())
         """Each environment that has draws left, by when its turn comes."""
         self._run_out: set[str] = set()
+        self._has_drawn: set[str] = set()
         self._owed: Counter[str] = Counter()
         """The groups that were lost. Those that stand in for them don't count toward their environment's share."""
         self._last_loss: int | None = None
@@ -202,6 +203,7 @@ class Dealer:
         if not answer["begun"]:
             self.is_outdated = cursor.version not in (None, answer["version"])
             return None
+        self._has_drawn.add(name)
         if self._owed[name]:
             self._owed[name] -= 1
         else:
@@ -217,7 +219,9 @@ class Dealer:
             return
         heapq.heappop(self._turns)
         self._run_out.add(name)
-        if self._turns:
+        if name not in self._has_drawn and cursor.version is None:
+            log.warning("The feed %s has had all tasks of %s. A new run needs a new store.", self._feed, name)
+        elif self._turns:
             log.warning("The environment %s has run out of tasks, so the others now have its share.", name)
 
     async def _survey(self, asked: Json) -> Json:
@@ -239,7 +243,9 @@ class Schedule:
     def __init__(self, control: Control, feed: str, environment: Environment) -> None:
         self._control = control
         self._route = _route(feed, "evaluations")
-        settings = {name: environment.session[name] for name in ("policy", "adapter") if name in environment.session}
+        settings: Json = {
+            name: environment.session[name] for name in ("policy", "adapter") if name in environment.session
+        }
         self._asked: Json = {"environment": environment.name, "every": environment.every, **settings}
 
     async def keep(self, finished: int | None = None, wait: float = 0) -> Json:

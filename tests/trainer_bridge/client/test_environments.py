@@ -288,7 +288,7 @@ async def evaluations(recorder):
     found = {}
     for listed in await recorder.sessions(split="eval"):
         session = await recorder.trajectory(listed.id)
-        if session.group_state == "complete" and not session.rolled_back:
+        if session.group_state == "complete":
             versions = {span.version for stream in session.streams for span in stream.versions}
             found.setdefault(",".join(sorted(versions)), []).append(session.task)
     return {versions: sorted(tasks) for versions, tasks in found.items()}
@@ -310,12 +310,22 @@ def test_an_evaluation_has_the_weights_that_it_names_through_a_kill_and_a_rollba
                 await run.kill(producer)
                 run.start(*environments, concurrency=2)
         assert await evaluations(run.recorder) == {version: list("xxyyzz") for version in "024"}
-        figures = report(run.rig.store)
-        assert [figures[f"eval/held-out/{name}"] for name in ("version", "sessions_scored", "tasks_short_of_2")] == [
-            4,
-            6,
-            0,
-        ]
+        figures = report(tmp_path)
+        names = ("version", "tasks", "sessions_scored", "tasks_short_of_2")
+        assert [figures[f"eval/held-out/{name}"] for name in names] == [4, 3, 6, 0]
+
+    simulate(tmp_path, play)
+
+
+def test_an_update_that_the_gateway_was_not_told_of_spoils_no_evaluation(tmp_path):
+    async def play(run):
+        run.start(Environment("held-out", taking(lambda: 3), ["x", "y"], split="eval", every=1), concurrency=1)
+        await asyncio.sleep(4.5)
+        run.rig.engine.version = "1"
+        await run.recorder.resume(1)
+        await asyncio.sleep(1)
+        await run.recorder.pause()
+        assert await evaluations(run.recorder) == {"0": ["x"], "1": ["x", "y"]}
 
     simulate(tmp_path, play)
 
