@@ -83,7 +83,7 @@ def check(folder):
             trained[draw] += 1
         elif first.split == "train":
             left[draw] += 1
-        elif not any(exclusions_of(counting)):
+        elif not any(exclusions_of(counting)) and not first.rolled_back:
             assert {each.tally.versions for each in counting} == {(str(first.draw.epoch),)}
             evaluations[first.draw.epoch] += counting
     assert set(lags) <= {0, 1}

@@ -134,7 +134,6 @@ def roll_back(db: Transaction, name: str, to: int) -> None:
     evaluations = "SELECT * FROM draws WHERE split = 'eval' AND policy = ? AND epoch > ?"
     for draw in db.execute(evaluations, (name, float(to))).fetchall():  # The feeds free the other draws.
         draws.lose(db, draw["group"], Exclusion.ROLLED_BACK)
-        _give_up(db, draw["group"])
     discarded = 'SELECT "group" FROM entries JOIN sessions USING ("group") WHERE rolled_back'
     db.execute(f"UPDATE groups SET version = NULL WHERE version > ? AND number IN ({discarded})", (float(to),))
 

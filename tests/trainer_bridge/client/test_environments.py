@@ -12,7 +12,7 @@ from pathlib import Path
 import pytest
 
 from recorder import TokentapeError
-from recorder.store.prune import prune
+from recorder.retention import prune
 from tests.support import virtual_time
 from tests.support.agents import ask
 from tests.support.engine import ScriptedEngine
@@ -288,7 +288,7 @@ async def evaluations(recorder):
     found = {}
     for listed in await recorder.sessions(split="eval"):
         session = await recorder.trajectory(listed.id)
-        if session.group_state == "complete":
+        if session.group_state == "complete" and not session.rolled_back:
             versions = {span.version for stream in session.streams for span in stream.versions}
             found.setdefault(",".join(sorted(versions)), []).append(session.task)
     return {versions: sorted(tasks) for versions, tasks in found.items()}
