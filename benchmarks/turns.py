@@ -105,7 +105,7 @@ async def main():
         for api, side_call in ((MovingMarker, False), (Chat, True), (Chat, False)):
             long = await measured(on, relay, long_text, api, side_call=side_call)
             name = f"{api.__name__}, after a side call," if side_call else api.__name__
-            last_small = bisect(long.body_bytes, SMALL_BODY_BYTES)  # Larger bodies are always decoded whole.
+            last_small = bisect(long.body_bytes, SMALL_BODY_BYTES)
             for end in sorted({last_small, LONG_TURNS}):
                 rounds = slice(end - 20, end)
                 size = f"{fmean(long.lengths[rounds]):,.0f} tokens and {fmean(long.body_bytes[rounds]) / 1e6:.1f} MB"

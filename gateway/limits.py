@@ -118,6 +118,15 @@ def check_shape(document: bytes, nesting: int | None = None) -> None:
             raise TooLarge.of(f"{JSON_VALUES:,} JSON values")
 
 
+def may_have_too_many_values(document: bytes) -> bool:
+    """A test for `check_shape` that is many times quicker, since it counts what is inside strings too."""
+    if len(document) <= SMALL_BODY_BYTES:
+        return False
+    data = np.frombuffer(document, np.uint8)
+    chunks = (data[start : start + _CHUNK_BYTES] for start in range(0, len(data), _CHUNK_BYTES))
+    return sum(int(np.count_nonzero(chunk == mark)) for chunk in chunks for mark in b",[{") > JSON_VALUES
+
+
 def count_values(document: bytes) -> int:
     """About how many values JSON has. Each one ends at a comma or a bracket."""
     return sum(len(marks) for marks in _brackets_and_commas(document))

@@ -125,7 +125,7 @@ class BodyReader:
         unsettled = min(self._unsettled_items, len(news.items) - 1)
         sent = news.known.sent
         messages = to_messages(news.items[: len(news.items) - unsettled], news.known.messages, sent)
-        if news.after_history and len(body) <= limits.SMALL_BODY_BYTES:
+        if news.after_history:
             self._settled = _settle(body, history, news, unsettled, messages)
         if unsettled:
             messages = to_messages(news.items[-unsettled:], messages, sent)

@@ -248,7 +248,7 @@ class Intake:
             record.kind = Kind.HELPER
         if record.waits:
             await require_caller(http)
-        if len(body) > limits.SMALL_BODY_BYTES:
+        if limits.may_have_too_many_values(body):
             await asyncio.to_thread(limits.check_shape, body, limits.BODY_NESTING)
         await self._pacer.make_way()
 
@@ -265,9 +265,12 @@ class Intake:
         if has_attachments(translation.request):
             await self._read_images(translation, session, claim, len(body))
             return translation
-        if claim.session_bytes <= limits.SMALL_BODY_BYTES:
+        excess = claim.session_bytes - limits.SMALL_BODY_BYTES
+        if excess <= 0 or excess <= _recorded_bytes(session):
             claim.keep(len(body), shared=0)
             return translation
+        if len(body) > limits.SMALL_BODY_BYTES:
+            del self._readers[session]  # It may hold on to the body, of which most may be padding.
         del body
         kept = _weight(translation)
         claim.keep(kept, shared=kept - self._ordinary_bytes(session))
@@ -298,8 +301,13 @@ class Intake:
 
     def _ordinary_bytes(self, session: OpenSession) -> int:
         """The most that a prompt which fits could account for. After a compaction, a harness replays more than fits."""
-        recorded = sum(len(turn.context.token_ids) + len(turn.token_ids) for turn in session.tree)
-        return max(limits.SMALL_BODY_BYTES, limits.BYTES_A_TOKEN * (self._policy.context_length + recorded))
+        fitting = limits.BYTES_A_TOKEN * self._policy.context_length
+        return max(limits.SMALL_BODY_BYTES, fitting + _recorded_bytes(session))
+
+
+def _recorded_bytes(session: OpenSession) -> int:
+    """The most that a replay of all of a session's turns could account for."""
+    return limits.BYTES_A_TOKEN * sum(len(turn.context.token_ids) + len(turn.token_ids) for turn in session.tree)
 
 
 def _weight(translation: Translation) -> int:

@@ -11,6 +11,7 @@ import tracemalloc
 import pytest
 
 from gateway import limits
+from gateway.apis import reader
 from gateway.server import app
 from gateway.server.budget import BodyBudget, Share
 from tests.support.engine import Step
@@ -373,6 +374,19 @@ async def test_a_session_keeps_nothing_of_what_a_served_body_had_in_excess(rig, 
     with tracing_without_collection():
         assert await send(agent, body, "chunked") == 200
         await until(lambda: tracemalloc.get_traced_memory()[0] < len(body) / 2, seconds=5)
+
+
+async def test_a_large_replay_that_its_turns_account_for_is_not_decoded_again(start, budget, monkeypatch):
+    rig = await start(engine_context=32_000)
+    agent = await rig.session()
+    messages = [user(" world" * 10_000)]
+    for turn in range(4):
+        if turn == 2:
+            monkeypatch.delattr(reader, "_decode")
+        reply = (await agent.post(messages=messages)).json()["choices"][0]["message"]
+        messages += [reply, user(" world" * 2000)]
+    assert len(json.dumps(messages[:-4])) > limits.SMALL_BODY_BYTES
+    await rig.check()
 
 
 async def test_text_that_the_template_drops_is_recorded_only_up_to_a_limit(rig, agent, monkeypatch):
