@@ -34,11 +34,12 @@ def serve_until_signalled(server: AbstractAsyncContextManager[str], on_ready: Ca
         on_ready: Is called with that address, on the event loop, once the server is up.
     """
     raise_the_file_limit()
+    gc.set_threshold(20_000)
+    gc.enable()
 
     async def serve() -> None:
         async with server as url:
             gc.freeze()  # What is loaded by now stays, and needn't be walked by each collection.
-            gc.set_threshold(20_000)
             _keep_large_blocks_off_the_heap()
             sys.setswitchinterval(0.001)  # The loop waits this long for the GIL, whenever a thread has it.
             stop = asyncio.Event()

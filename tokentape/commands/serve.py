@@ -1,5 +1,6 @@
 """`tokentape serve`, whose flags are the fields of `GatewaySettings`."""
 
+import gc
 import logging
 from functools import partial
 from inspect import Parameter, Signature, signature
@@ -18,6 +19,7 @@ def serve(**flags: Any) -> None:
     """Run the gateway. Every flag can also be set as TOKENTAPE_<FLAG>, such as TOKENTAPE_ADMIN_KEY."""
     settings = GatewaySettings.from_flags(flags)
 
+    gc.disable()  # Until it serves. Imports leave no garbage, and looking for it takes a fifth of their time.
     from gateway.launch import running_server
     from gateway.runtime.process import serve_until_signalled
     from tokentape.viewer import mount_viewer
