@@ -10,7 +10,7 @@ import math
 import os
 import secrets
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import replace
+from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any
 
@@ -21,21 +21,40 @@ from transformers.image_transforms import convert_to_rgb
 from gateway.options import PLAIN
 from gateway.policy.policy import EMBEDDED
 from recorder.errors import TokentapeError
+from recorder.groups import Estimator
+from recorder.terms import DEFAULT_POLICY
 from recorder.threads import LoopThread
 from recorder.trajectory import Trajectory
 from trainer_bridge.adapters import episodes
-from trainer_bridge.adapters.rows import Row, decoded, placeholder, rows_of, summary_of, task_of, text_of, why_no_rows
+from trainer_bridge.adapters.rows import (
+    Row,
+    decoded,
+    placeholder,
+    rows_of,
+    summary_of,
+    task_of,
+    text_of,
+    token_advantages,
+    why_no_rows,
+)
 from trainer_bridge.client.recorder import Recorder, loop_recorder
 from trainer_bridge.client.runner import Agent, commonest_cause, failure_limit
 from trainer_bridge.client.tasks import gather_or_cancel
+from trainer_bridge.groups import grpo_groups
 
 __all__ = ["reward_func", "rollout_func"]
 
+_ADVANTAGES = "tokentape_advantages"
 _SAMPLING_SETTINGS = ("temperature", "top_p", "top_k", "min_p", "repetition_penalty")
 
 
 def rollout_func(
-    agent: Agent, *, max_failures_in_a_row: int | None = None, largest_stream_only: bool = False, **session: Any
+    agent: Agent,
+    *,
+    estimator: Estimator | None = None,
+    max_failures_in_a_row: int | None = None,
+    largest_stream_only: bool = False,
+    **session: Any,
 ) -> Callable[[list[Any], Any], dict[str, Any]]:
     """Make the `rollout_func` of a `GRPOTrainer`, which runs an agent once for each prompt.
 
@@ -44,12 +63,14 @@ def rollout_func(
 
     Args:
         agent: An async function of a session and a task, which returns the reward.
+        estimator: One of `grpo_groups`, such as `reward_to_go`. By default TRL computes the advantages.
         max_failures_in_a_row: How many of a process's sessions in a row, by being left out, stop the run. By default,
             those of 8 groups and at least 32.
         largest_stream_only: Whether to train only a session's stream with the most trainable tokens.
         **session: Arguments for `Recorder.session`, such as `time_limit`.
     """
-    return _Rollouts(agent, session, max_failures_in_a_row, largest_stream_only)
+    grpo_groups([], estimator=estimator or "grpo")  # It refuses one that it doesn't know.
+    return _Rollouts(agent, session, max_failures_in_a_row, largest_stream_only, estimator)
 
 
 def reward_func(
@@ -72,21 +93,20 @@ def reward_func(
     return tokentape_reward
 
 
+@dataclass(eq=False)
 class _Rollouts:
     """TRL calls this without an event loop, so the Recorder and the agents run on a thread of their own."""
 
-    def __init__(
-        self, agent: Agent, session_options: Mapping[str, Any], max_failures: int | None, only_one: bool
-    ) -> None:
-        self._agent = agent
-        self._session_options = dict(session_options)
-        self._max_failures = max_failures
-        self._only_one = only_one
-        self._further: _FurtherStreams | None = None
-        self._thread = LoopThread("tokentape-trl")
-        self._tasks: Tasks | None = None
-        self._loaded_step: int | None = None
-        self._any_has_counted = False
+    _agent: Agent
+    _session_options: Mapping[str, Any]
+    _max_failures: int | None
+    _only_one: bool
+    _estimator: Estimator | None
+    _thread: LoopThread = field(default_factory=lambda: LoopThread("tokentape-trl"))
+    _further: "_FurtherStreams | None" = None
+    _tasks: "Tasks | None" = None
+    _loaded_step: int | None = None
+    _any_has_counted: bool = False
 
     def __call__(self, prompts: list[Any], trainer: Any) -> dict[str, Any]:
         """Play a batch. TRL has already repeated each prompt, and put the copies that make a group side by side."""
@@ -95,6 +115,8 @@ class _Rollouts:
         if self._further.offered:
             return self._further.offered
         _check_settings(trainer, self._options(trainer.args, {}))
+        if self._estimator and trainer.model.training:
+            _check_estimator(self._estimator, trainer, prompts)
         batch_id = _from_each_process(secrets.token_hex(6))[0]  # This waits for the first, which updates vLLM.
         recorder = self._thread.run(loop_recorder(partial(_start_gateway, trainer)))
         if self._loaded_step != trainer.state.global_step:
@@ -103,7 +125,7 @@ class _Rollouts:
         self._refuse_hopeless_start(sessions, trainer)
         first, *further = self._batches(recorder, sessions, prompts, trainer)
         if trainer.model.training:
-            self._further.prepare(prompts, further)
+            self._further.prepare(prompts, [first, *further] if self._estimator else further)
         return first
 
     def _batches(
@@ -128,7 +150,10 @@ class _Rollouts:
             "tokentape_reward": [session.reward if own else None for session, own in zip(sessions, rows, strict=True)],
             "tokentape": list(map(summary_of, sessions, rows)),
         }
-        return [_columns(batch) | about_sessions for batch in zip(*padded, strict=True)]
+        batches = [_columns(batch) | about_sessions for batch in zip(*padded, strict=True)]
+        if self._estimator and trainer.model.training:
+            _add_advantages(batches, list(zip(sessions, rows, strict=True)), self._estimator, trainer)
+        return batches
 
     def _refuse_hopeless_start(self, sessions: list[Trajectory], trainer: Any) -> None:
         """Stop a run whose first batch is all left out. Later that may be one broken task, since batches are small."""
@@ -141,13 +166,14 @@ class _Rollouts:
     def _update_weights(self, recorder: Recorder, trainer: Any) -> None:
         """Give the embedded engine the weights. TRL updates its own vLLM, for which only the version is announced."""
         step = trainer.state.global_step
-        engines = self._thread.run(recorder.policy())["engines"]
+        policy = self._session_options.get("policy", DEFAULT_POLICY)
+        engines = self._thread.run(recorder.policy(policy))["engines"]
         _check_engines(trainer, engines)
         if any(engine["url"] == EMBEDDED for engine in engines):
             weights = trainer.accelerator.get_state_dict(trainer.model)
             self._thread.run(recorder.load_weights(weights, step))
         else:
-            self._thread.run(recorder.resume(step))
+            self._thread.run(recorder.resume(step, policy=policy))
         self._loaded_step = step
 
     async def _play(self, recorder: Recorder, prompts: list[Any], trainer: Any, batch_id: str) -> list[Trajectory]:
@@ -181,6 +207,7 @@ class _FurtherStreams:
 
     TRL prepares every session's second stream as one more batch, with the same rewards and so the same advantages,
     and then every third. Their micro-batches are trained together with those of the first streams, one at a time.
+    An estimator's advantages can only be put into such a batch, so then the first streams are prepared here as well.
     """
 
     def __init__(self, trainer: Any) -> None:
@@ -189,12 +216,16 @@ class _FurtherStreams:
         """The columns that `rollout_func` has to give, while TRL prepares one of these batches."""
         self._batches: list[list[dict[str, Any]]] = []
         self._trls_loss = trainer.compute_loss
+        self._trls_scoring = trainer._generate_and_score_completions
+        self._has_first_streams = False
         trainer.compute_loss = self._loss
+        trainer._generate_and_score_completions = self._scored
 
     def prepare(self, prompts: list[Any], batches: list[dict[str, Any]]) -> None:
         """Have TRL turn batches into micro-batches, without logging their sessions again."""
         trainer = self.trainer
         self._batches = []
+        self._has_first_streams = any(_ADVANTAGES in batch for batch in batches)
         kept = {name: vars(trainer)[name] for name in ("_metrics", "_logs", "_buffered_inputs")}
         for self.offered in batches:
             trainer._metrics, trainer._logs = copy.deepcopy((trainer._metrics, trainer._logs))
@@ -205,17 +236,35 @@ class _FurtherStreams:
                 self.offered = None
                 vars(trainer).update(kept)
 
+    def _scored(self, inputs: Any) -> Any:
+        batch = self._trls_scoring(inputs)
+        if self.offered and _ADVANTAGES in self.offered:
+            batch["advantages"] = batch["advantages"].new_zeros(batch["completion_ids"].shape)
+            for padded, own in zip(batch["advantages"], self.offered[_ADVANTAGES], strict=True):
+                padded[: len(own)] = padded.new_tensor(own)
+        return batch
+
     def _loss(self, model: Any, inputs: dict[str, Any], *args: Any, **kwargs: Any) -> Any:
-        trainer = self.trainer
-        further = [batch[trainer._step % len(batch)] for batch in self._batches if model.training]
-        tokens = {"num_items_in_batch": sum(each["num_items_in_batch"] for each in [inputs, *further])}
-        losses = []
-        for each in further:
-            if any(_from_each_process(bool((each["completion_mask"] * each["tool_mask"]).any()))):
-                loss = self._trls_loss(model, each | tokens, *args, **kwargs)
+        parts = [batch[self.trainer._step % len(batch)] for batch in self._batches if model.training]
+        if not (parts and self._has_first_streams):
+            parts.insert(0, inputs)
+        tokens = sum(part["num_items_in_batch"] for part in parts)
+
+        def loss_of(part: dict[str, Any]) -> Any:
+            advantages = part["advantages"]
+            if advantages.ndim == 2:  # TRL has cut the padding off its other tensors.
+                advantages = advantages[:, : part["completion_ids"].shape[1]]
+            return self._trls_loss(
+                model, part | {"num_items_in_batch": tokens, "advantages": advantages}, *args, **kwargs
+            )
+
+        further_loss = 0
+        for part in parts[1:]:
+            if any(_from_each_process(bool((part["completion_mask"] * part["tool_mask"]).any()))):
+                loss = loss_of(part)
                 self._backward(loss)
-                losses.append(loss.detach())
-        return sum(losses, self._trls_loss(model, inputs | tokens, *args, **kwargs))
+                further_loss += loss.detach()
+        return loss_of(parts[0]) + further_loss
 
     def _backward(self, loss: Any) -> None:
         """As the trainer's own, except that DeepSpeed mustn't take its optimizer step yet."""
@@ -232,6 +281,17 @@ def _columns(rows: Sequence[Row]) -> dict[str, Any]:
         "logprobs": [row.logprobs for row in rows],
         "env_mask": [row.response_mask for row in rows],
     }
+
+
+def _add_advantages(
+    batches: list[dict[str, Any]], played: list[tuple[Trajectory, list[Row]]], estimator: Estimator, trainer: Any
+) -> None:
+    by_session = {}
+    for start in range(0, len(played), trainer.num_generations):
+        group = played[start : start + trainer.num_generations]
+        by_session.update(token_advantages(group, estimator, scale=trainer.scale_rewards != "none"))
+    for index, batch in enumerate(batches):
+        batch[_ADVANTAGES] = [by_session[session.id][index] if index < len(rows) else [] for session, rows in played]
 
 
 def _placeholder(trl_ids: list[int] | None, trainer: Any) -> Row:
@@ -293,6 +353,17 @@ def _check_settings(trainer: Any, options: Mapping[str, Any]) -> None:
             "Another reward function would score aborted sessions. Give reward_funcs=trainer_bridge.trl.reward_func "
             "alone, and add the other rewards up in the agent."
         )
+
+
+def _check_estimator(estimator: Estimator, trainer: Any, prompts: list[Any]) -> None:
+    """Raise if a process can't compute the advantages of its own share of a batch."""
+    if len(prompts) % trainer.num_generations:
+        raise TokentapeError(
+            f"The estimator {estimator} needs whole groups in each process. Make per_device_train_batch_size times "
+            "steps_per_generation a multiple of num_generations."
+        )
+    if trainer.scale_rewards == "batch" or any(_from_each_process(any(map(_images_of, prompts)))):
+        raise TokentapeError(f'With images or scale_rewards="batch", TRL can\'t take the estimator {estimator}.')
 
 
 def _check_engines(trainer: Any, engines: list[dict[str, Any]]) -> None:

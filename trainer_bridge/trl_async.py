@@ -4,10 +4,12 @@ AsyncGRPOTrainer(model, agent=agent, args=config, train_dataset=dataset).train()
 """
 
 import asyncio
+import math
 import pickle
+from collections import defaultdict
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
-from itertools import accumulate, pairwise
+from itertools import accumulate, compress, pairwise
 from typing import Any
 
 import numpy as np
@@ -16,14 +18,16 @@ from trl.trainer.async_grpo_trainer import AsyncRolloutLoop, Rollout, TurnRecord
 
 from gateway.policy.policy import EMBEDDED
 from recorder.errors import TokentapeError
+from recorder.groups import Estimator
 from recorder.terms import DEFAULT_POLICY, Outcome
 from recorder.threads import LoopThread
 from recorder.trajectory import Trajectory
 from trainer_bridge.adapters import episodes
-from trainer_bridge.adapters.rows import Row, rows_of, task_of
+from trainer_bridge.adapters.rows import Row, rows_of, task_of, token_advantages
 from trainer_bridge.client.recorder import Recorder, control_of, loop_recorder
 from trainer_bridge.client.runner import Agent, failure_limit
 from trainer_bridge.client.tasks import cancel_and_wait
+from trainer_bridge.groups import grpo_groups
 
 __all__ = ["AsyncGRPOTrainer"]
 
@@ -37,8 +41,19 @@ class _Orders:
     agent: Agent
     session: Mapping[str, Any]
     max_failures: int | None
+    estimator: Estimator | None
     url: str = ""
     admin_key: str | None = None
+
+
+class _ByToken(np.ndarray[Any, Any]):
+    """An advantage for each trained token of a sample. TRL's packer takes it as it is, and its logs show the mean."""
+
+    def __float__(self) -> float:
+        return float(np.asarray(self).mean())
+
+    def __format__(self, spec: str) -> str:
+        return format(float(self), spec)
 
 
 class _AgentLoop(AsyncRolloutLoop):  # type: ignore[misc]
@@ -48,6 +63,7 @@ class _AgentLoop(AsyncRolloutLoop):  # type: ignore[misc]
         super().__init__(**trls)
         self._orders = orders
         self._tasks: dict[int, dict[str, Any]] = {}
+        self._played: defaultdict[int, list[tuple[Trajectory, list[Row]]]] = defaultdict(list)
         self._any_has_counted = False
 
     async def setup(self) -> None:
@@ -76,8 +92,28 @@ class _AgentLoop(AsyncRolloutLoop):  # type: ignore[misc]
         return Rollout([], [], []) if playing.cancelled() else playing.result()
 
     async def _score_group(self, group: Any) -> Any:
+        """With an estimator, its advantages take the place of TRL's."""
         del self._tasks[group.group_id]
-        return await super()._score_group(group)
+        played = self._played.pop(group.group_id, [])
+        if not (self._orders.estimator and played):
+            return await super()._score_group(group)
+        by_session = await asyncio.to_thread(token_advantages, played, self._orders.estimator)
+        rows = {session.id: own for session, own in played}
+        in_order = [sequences[0].rollout_id for sequences in group.completions_sequences if sequences]
+        trained = [
+            value
+            for name in in_order
+            for row, values in zip(rows[name], by_session[name], strict=True)
+            for value in compress(values, row.response_mask)
+        ]
+        rewards = group.rollout_rewards
+        if any(trained) and len(set(rewards) - {None}) == 1:  # TRL would drop it, although its turns differ.
+            rewards[rewards.index(played[0][0].reward)] = math.nextafter(played[0][0].reward or 0.0, math.inf)
+        samples = await super()._score_group(group)
+        remaining = iter(trained)
+        for sample in samples:
+            sample.advantage = np.fromiter(remaining, np.float64, sample.completion_mask.sum()).view(_ByToken)
+        return samples
 
     async def _play(self, group_id: int) -> Rollout:
         task = self._tasks[group_id]
@@ -88,6 +124,7 @@ class _AgentLoop(AsyncRolloutLoop):  # type: ignore[misc]
         if not rows:
             return Rollout([], [], [], rollout_id=session.id)
         self._any_has_counted = True
+        self._played[group_id].append((session, rows))
         return await asyncio.to_thread(_rollout, session, rows, len(task["prompt"]))
 
     def _options(self, task: dict[str, Any], group_id: int) -> dict[str, Any]:
@@ -126,6 +163,7 @@ class AsyncGRPOTrainer(trl.AsyncGRPOTrainer):  # type: ignore[misc]
         agent: An async function of a session and a task, which returns the reward. TRL pickles it for its rollout
             process, so define it at the top of a module.
         session: Arguments for `Recorder.session`, such as `time_limit`.
+        estimator: One of `grpo_groups`, such as `reward_to_go`. By default TRL computes the advantages.
         max_failures_in_a_row: How many sessions in a row, by being left out, stop the run.
         **trls: TRL's other arguments, such as `args`, `train_dataset` and `peft_config`.
     """
@@ -138,12 +176,14 @@ class AsyncGRPOTrainer(trl.AsyncGRPOTrainer):  # type: ignore[misc]
         *,
         agent: Agent,
         session: Mapping[str, Any] | None = None,
+        estimator: Estimator | None = None,
         max_failures_in_a_row: int | None = None,
         **trls: Any,
     ) -> None:
         if given := [name for name in _TRLS_OWN_LOOP if trls.get(name)]:
             raise TokentapeError(f"Leave out {given[0]}. The agent runs its own tools, and adds up its rewards.")
-        self._orders = _Orders(agent, dict(session or {}), max_failures_in_a_row)
+        self._orders = _Orders(agent, dict(session or {}), max_failures_in_a_row, estimator)
+        grpo_groups([], estimator=estimator or "grpo")  # It refuses one that it doesn't know.
         self._policy = self._orders.session.get("policy", DEFAULT_POLICY)
         try:
             pickle.dumps(self._orders)
@@ -187,8 +227,8 @@ def _turn(row: Row) -> TurnRecord:
     """To TRL, a whole stream is one turn, with a mask."""
     kept = [list(row.kept_ids[start:end]) for start, end in pairwise(accumulate(row.kept_counts, initial=0))]
     top_ids = top_logprobs = None
-    if row.top:
-        top_ids, top_logprobs = row.top
+    if row.stream and "top_ids" in row.stream.replay:
+        top_ids, top_logprobs = (row.stream.replay[name][len(row.prompt_ids) :] for name in ("top_ids", "top_logprobs"))
         top_logprobs = np.where(top_ids < 0, -np.inf, top_logprobs).astype(np.float32)
     return TurnRecord(
         row.prompt_ids, row.response_ids, row.logprobs, row.response_mask, kept or None, top_ids, top_logprobs

@@ -16,6 +16,13 @@ async def naming_agent(session, task):
     return {"reward": reward, "rewards": named}
 
 
+async def crediting_agent(session, task):
+    """Every session gets the same reward. The part that it plays is the reward of its first turn, of two or more."""
+    part = await agents.agent(session, task)
+    first, _ = await talk(session, [{"role": "user", "content": "An aside."}], 2)
+    return {"reward": 1, "turn_rewards": {first["id"]: part}}
+
+
 async def complete(session, messages, model="policy"):
     async with httpx.AsyncClient(trust_env=False, verify=False, timeout=120) as http:
         headers = {"Authorization": f"Bearer {session.api_key}"}

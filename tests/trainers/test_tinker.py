@@ -13,10 +13,11 @@ from tests.support.models import ROOT
 from tests.support.processes import gateway_process, tokentape_in_process
 from tests.support.promises import assert_rows_exact
 from tests.support.rig import until, user
-from tests.trainers.signals import complete, talk
+from tests.trainers.signals import complete, crediting_agent, talk
 from tests.trainers.tinker_service import tinker_service
 from tests.trainers.tiny_model import write_tiny_model
-from trainer_bridge import Recorder, grpo_groups
+from trainer_bridge import Recorder, collect_groups, grpo_groups
+from trainer_bridge.tinker import datums
 
 SHORT = {"max_tokens": 5}
 
@@ -83,6 +84,16 @@ async def test_serve_keeps_the_weights_through_a_restart_and_gives_them_to_each_
         sessions = await asyncio.gather(*(played(recorder) for _ in range(4)))
     assert [versions(session) for session in sessions] == [[("7", path)]] * 4
     assert [call.path for call in service.log if call.params["max_tokens"] == 5] == [path] * 4
+
+
+async def test_a_datum_has_each_turns_own_advantage(service, tmp_path):
+    task = {"prompt": [user("Hello.")], "label": "1 0"}
+    async with embedded(service, tmp_path) as recorder:
+        (group,) = await collect_groups(recorder, crediting_agent, [task], group_size=2, sampling=SHORT)
+    batch = datums(grpo_groups([member.trajectory for member in group.members], estimator="reward_to_go"))
+    asides = [datum.loss_fn_inputs["advantages"].to_numpy() for datum in batch[1::2]]
+    assert sorted(round(float(each.sum() / (each != 0).sum()), 3) for each in asides) == [-0.707, 0.707]
+    assert not any(each[-1] for each in asides)  # Nothing is left to earn in the last turn.
 
 
 async def test_an_engine_may_be_a_checkpoint(service, tmp_path):
@@ -153,19 +164,19 @@ async def test_check_and_audit_go_through_the_service(service, tmp_path):
 
 HARNESS = """curl -s "$OPENAI_BASE_URL/chat/completions" -H "Authorization: Bearer $OPENAI_API_KEY" \
     -d '{"messages": [{"role": "user", "content": "Speak."}]}' > reply"""
-SCORER = """grep -qE '"content": ?"[a-zA-Z]' reply && echo 1 || echo 0"""
+SCORER = "grep -q choices reply && echo $((TOKENTAPE_SESSION_INDEX % 2))"
 
 
 @pytest.mark.slow
-def test_the_example_trains_a_command_toward_its_rewarded_replies(service, tmp_path, monkeypatch):
-    monkeypatch.setenv("TOKENTAPE_SESSION_DEFAULTS", '{"sampling": {"max_tokens": 2}}')
+def test_the_example_trains_a_command_toward_its_rewarded_replies(service, tmp_path):
     (tmp_path / "tasks.jsonl").write_text('{"id": "speak"}')
     (tmp_path / "repo").mkdir()
     own = ["--model", service.model_name, "--steps", "2", "--learning-rate", "0.0002"]
-    run = ["--tasks", "tasks.jsonl", "-n", "8", "--jobs", "4", "--workspace", "repo", "--reward-command", SCORER]
+    run = ["--tasks", "tasks.jsonl", "-n", "4", "--jobs", "4", "--workspace", "repo", "--reward-command", SCORER]
+    run += ["--session", '{"sampling": {"max_tokens": 2}}']
     command = [sys.executable, ROOT / "examples/train_on_tinker.py", *own, *run, "--", "sh", "-c", HARNESS]
     printed = subprocess.check_output(command, cwd=tmp_path, text=True)
-    assert len(re.findall(r"step \d: mean reward \S+ in 8 sessions", printed)) == 2
+    assert len(re.findall(r"step \d: mean reward \S+ in 4 sessions", printed)) == 2
     assert printed.split()[-1] in service.saved
     assert max(service.gaps) < 1e-3  # Each step was sampled from the very weights that it trained.
 

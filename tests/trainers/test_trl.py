@@ -16,7 +16,13 @@ from recorder import TokentapeError, read_trajectories
 from tests.support import agents
 from tests.support.models import smol_folder
 from tests.support.processes import free_port
-from tests.trainers.signals import WITH_HELPERS, assert_only_last_replies_are_trained, masking_agent, naming_agent
+from tests.trainers.signals import (
+    WITH_HELPERS,
+    assert_only_last_replies_are_trained,
+    crediting_agent,
+    masking_agent,
+    naming_agent,
+)
 from tests.trainers.tiny_model import write_tiny_model
 from tests.trainers.trl_gradient import first_gradient, gradient_of_every_stream
 from trainer_bridge.trl import reward_func, rollout_func
@@ -89,6 +95,21 @@ def test_the_gradient_is_that_of_every_stream(tmp_path, settings):
     torch.testing.assert_close(gradient, gradient_of_every_stream(tmp_path), rtol=1e-3, atol=1e-5)
     assert logged["reward"] == pytest.approx(3 / 7)
     assert logged["completions/mean_length"] > 10  # Those of the further batches' placeholders would be 0.
+
+
+def test_an_estimator_gives_each_turn_its_own_advantage(tmp_path):
+    write_tiny_model(tmp_path / "model")
+    gradient, _ = first_gradient(tmp_path, crediting_agent, "reward_to_go", gradient_accumulation_steps=4)
+    assert gradient.norm() > 0.1  # All the rewards are equal, so TRL's own advantages are 0.
+    torch.testing.assert_close(gradient, gradient_of_every_stream(tmp_path, "reward_to_go"), rtol=1e-3, atol=1e-5)
+
+
+def test_an_estimator_that_cant_be_served_is_refused_by_name(tmp_path):
+    write_tiny_model(tmp_path / "model")
+    with pytest.raises(TokentapeError, match="no estimator 'gae'"):
+        rollout_func(agents.agent, estimator="gae")
+    with pytest.raises(TokentapeError, match="can't take the estimator reward_to_go"):
+        first_gradient(tmp_path, estimator="reward_to_go", gradient_accumulation_steps=4, scale_rewards="batch")
 
 
 @pytest.mark.slow

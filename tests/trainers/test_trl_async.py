@@ -11,9 +11,10 @@ from recorder import TokentapeError, read_trajectories
 from recorder.threads import ServerThread
 from tests.support.models import chat_model
 from tests.support.promises import assert_rows_exact
-from tests.trainers.signals import naming_agent
+from tests.trainers.signals import crediting_agent, naming_agent
 from tests.trainers.tiny_model import write_tiny_model
 from tests.trainers.trl_async_on_cpu import KERNEL, SamplingServer, WeightTransfer, async_trainer
+from trainer_bridge import grpo_groups
 
 
 @pytest.fixture
@@ -81,6 +82,22 @@ def test_full_weights_are_labelled_and_each_version_has_a_cache_of_its_own(vllm,
         salts[call.body["cache_salt"]].add(span.oldest)
     assert len(salts) > 1
     assert {len(versions) for versions in salts.values()} == {1}
+
+
+@pytest.mark.slow
+def test_an_estimator_gives_each_turn_its_own_advantage_although_the_rewards_are_equal(vllm, tmp_path):
+    own = {"estimator": "reward_to_go"}
+    run = async_trainer(tmp_path, vllm.url, "1*2 0 1 -", agent=crediting_agent, own=own, log_completions=True)
+    run.train()
+    expected = Counter()
+    for group in grpo_groups(read_trajectories(tmp_path / "tape"), **own):
+        for member in group.members:
+            for stream in member.trajectory.streams:
+                expected[stream.token_ids.tobytes(), *member.advantages(stream)[stream.loss_mask == 1]] += 1
+    assert Counter((each.input_ids.astype(np.int32).tobytes(), *each.advantage) for each in run.samples) <= expected
+    assert any(len(set(sample.advantage)) > 1 for sample in run.samples)
+    first = run.state.log_history[0]
+    assert (first["reward"], first["grad_norm"] > 0) == (pytest.approx(1), True)
 
 
 @pytest.mark.slow

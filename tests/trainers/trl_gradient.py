@@ -24,7 +24,7 @@ class Gradients(TrainerCallback):
         self.last = torch.cat([weights.grad.flatten() for weights in model.parameters()])
 
 
-def first_gradient(folder, **settings):
+def first_gradient(folder, agent=agents.agent, estimator=None, **settings):
     """Also gives what TRL logged of that step."""
     config = GRPOConfig(
         folder / "output",
@@ -40,7 +40,7 @@ def first_gradient(folder, **settings):
         **settings,
     )
     rows = [{"prompt": [{"role": "user", "content": f"Task {n}."}], "label": label} for n, label in enumerate(LABELS)]
-    rollouts = rollout_func(agents.agent, sampling={"max_tokens": 8})
+    rollouts = rollout_func(agent, estimator=estimator, sampling={"max_tokens": 8})
     gradients = Gradients()
     model, dataset = str(folder / "model"), Dataset.from_list(rows)
     run = GRPOTrainer(model, reward_func, config, dataset, callbacks=[gradients], rollout_func=rollouts)
@@ -48,16 +48,16 @@ def first_gradient(folder, **settings):
     return gradients.last, run.state.log_history[0]
 
 
-def gradient_of_every_stream(folder):
+def gradient_of_every_stream(folder, estimator="grpo"):
     """Of the mean, over all trained tokens in the store, of advantage times logprob."""
     model = AutoModelForCausalLM.from_pretrained(folder / "model")
     total = tokens = 0
-    for group in grpo_groups(read_trajectories(folder / "tape")):
+    for group in grpo_groups(read_trajectories(folder / "tape"), estimator=estimator):
         for member in group.members:
             for stream in member.trajectory.streams:
                 ids, mask = torch.tensor(stream.token_ids).long(), torch.tensor(stream.loss_mask[1:])
                 logprobs = model(ids[None]).logits[0, :-1].log_softmax(-1).gather(-1, ids[1:, None])[:, 0]
-                total -= member.advantage * (logprobs * mask).sum()
+                total -= (torch.tensor(member.advantages(stream)[1:]) * logprobs).sum()
                 tokens += int(mask.sum())
     (total / tokens).backward()
     return torch.cat([weights.grad.flatten() for weights in model.parameters()])

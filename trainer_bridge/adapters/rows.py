@@ -15,10 +15,12 @@ import PIL.Image
 from numpy.typing import NDArray
 
 from recorder.errors import TokentapeError
+from recorder.groups import Estimator, GroupRules
 from recorder.terms import Purpose
 from recorder.trajectory import Stream, Trajectory, without_idle_streams
 from recorder.turn import VersionSpan
 from trainer_bridge.client.runner import why_left_out
+from trainer_bridge.groups import group_of
 
 _EMPTY = np.zeros(0, np.int32)
 _UNRECORDED_MEDIA = ("video", "audio")
@@ -42,8 +44,8 @@ class Row:
     kept_counts: Sequence[int] = ()
     kept_ids: Sequence[int] = ()
     images: Sequence[bytes] = ()
-    top: tuple[NDArray[Any], NDArray[Any]] | None = None
-    """The likeliest ids at each position of the response, padded with -1, and their logprobs."""
+    stream: Stream | None = None
+    """What it was cut from, unless it is a placeholder."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -88,6 +90,20 @@ def why_no_rows(session: Trajectory) -> str | None:
     if any(len(stream.replay.get("routed_experts_gaps", ())) for stream in streams):
         return "a gap in the routed experts"
     return None
+
+
+def token_advantages(
+    played: Iterable[tuple[Trajectory, list[Row]]], estimator: Estimator, scale: bool = True
+) -> dict[str, list[NDArray[np.float64]]]:
+    """For one group's sessions with their rows: by the session's id, the advantages of each row's response."""
+    counted = {session.id: (session, rows) for session, rows in played if rows}
+    sessions = [session for session, _ in counted.values()]
+    rules = GroupRules(takes_incomplete=True, takes_rolled_back=True)  # The trainer has judged that.
+    by_session = {}
+    for member in group_of(sessions, rules, scale, estimator).members if sessions else ():
+        session, rows = counted[member.trajectory.id]
+        by_session[session.id] = [member.advantages(row.stream)[len(row.prompt_ids) :] for row in rows if row.stream]
+    return by_session
 
 
 def placeholder(token_id: int, expert_shape: tuple[int, int] | None = None) -> Row:
@@ -163,19 +179,18 @@ def _row(stream: Stream, session: Trajectory, longest_prompt: int | None) -> Row
         cut = next(turn.start for turn in session.turns if turn.id == stream.turn_ids[0])
     if longest_prompt:
         cut = min(cut, longest_prompt)
-    replay = stream.replay
     return Row(
         prompt_ids=stream.token_ids[:cut].tolist(),
         response_ids=stream.token_ids[cut:].tolist(),
         response_mask=stream.loss_mask[cut:].tolist(),
         logprobs=stream.logprobs[cut:].tolist(),
         versions=stream.versions,
-        routed_experts=replay.get("routed_experts"),
+        routed_experts=stream.replay.get("routed_experts"),
         turns=len(stream.turn_ids),
-        kept_counts=replay.get("kept_counts", _EMPTY)[cut:].tolist(),
-        kept_ids=replay.get("kept_ids", _EMPTY).tolist(),
+        kept_counts=stream.replay.get("kept_counts", _EMPTY)[cut:].tolist(),
+        kept_ids=stream.replay.get("kept_ids", _EMPTY).tolist(),
         images=[session.image_bytes[image.digest] for image in stream.images],
-        top=(replay["top_ids"][cut:], replay["top_logprobs"][cut:]) if "top_ids" in replay else None,
+        stream=stream,
     )
 
 
