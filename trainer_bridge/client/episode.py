@@ -446,32 +446,36 @@ class Episode:
 
     async def _finish(self, verdict: Json, *, is_brief: bool = False) -> Json:
         verdict = verdict | {"retry": self._retry, "agent_ended_first": self._agent_ended_first}
+        for_others = None
         if self._others and self._are_others_open and not (verdict.get("outcome") or verdict.get("interrupted")):
-            verdict = await self._with_what_others_met(verdict)
+            verdict, for_others = await self._judged_together(verdict)
         finished = await self._control.finish_session(self._session.id, verdict, is_brief=is_brief)
+        finished = for_others or finished
         if self._are_others_open or verdict.get("interrupted"):
             self._are_others_open = False
             for other in self._others.values():
                 await self._control.finish_session(other.id, _following(verdict, finished, other), is_brief=is_brief)
         return finished
 
-    async def _with_what_others_met(self, verdict: Json) -> Json:
-        """A fault that any session met aborts them all. Any policy's flaw may explain why the agent failed.
+    async def _judged_together(self, verdict: Json) -> tuple[Json, Json | None]:
+        """The verdict for the first session, and how the episode ended if that session's outcome won't show it.
 
-        A policy that was never asked aborts only its own session, or the others would escape their scores.
+        A fault that any session met aborts them all. Any policy's flaw may explain why the agent failed. A policy that
+        was never asked aborts only its own session, or the others would escape their scores.
         """
         asked = {name: verdict[name] for name in _SAYS_HOW_IT_ENDED if name in verdict} | {"dry_run": True}
-        judged = [await self._control.json(f"/sessions/{each.id}/finish", asked) for each in self._others.values()]
-        for each in judged:
-            if each["outcome"] == Outcome.ABORTED and each["reason"] not in (
-                Reason.NO_TRAINED_TOKENS,
-                Reason.AGENT_FAILED,
-            ):
-                return verdict | {"outcome": "aborted", "reason": each["reason"]}
-        for each in judged:
-            if each["outcome"] == Outcome.TRUNCATED and verdict.get("agent_failed"):
-                return verdict | {"agent_failed": False, "hit_limit": True, "reason": each["reason"]}
-        return verdict
+        others = [await self._control.json(f"/sessions/{each.id}/finish", asked) for each in self._others.values()]
+        aborts = [each["reason"] for each in others if each["outcome"] == Outcome.ABORTED]
+        if faults := [reason for reason in aborts if reason not in (Reason.NO_TRAINED_TOKENS, Reason.AGENT_FAILED)]:
+            return verdict | {"outcome": "aborted", "reason": faults[0]}, None
+        flaws = [each["reason"] for each in others if each["outcome"] == Outcome.TRUNCATED]
+        if flaws and verdict.get("agent_failed"):
+            verdict = verdict | {"agent_failed": False, "hit_limit": True, "reason": flaws[0]}
+        first = await self._control.json(f"/sessions/{self._session.id}/finish", verdict | {"dry_run": True})
+        if first["reason"] != Reason.NO_TRAINED_TOKENS or len(aborts) == len(others):
+            return verdict, None
+        outcome = Outcome.TRUNCATED if verdict.get("hit_limit") else Outcome.COMPLETED
+        return verdict | {"retry": False}, {"outcome": outcome, "reason": verdict.get("reason")}
 
     async def _score_other(self, name: str, session: Session, is_limited: bool) -> None:
         limit_reward = self._other_settings[name].get("limit_reward", self._limit_reward or 0.0)

@@ -62,6 +62,15 @@ async def test_an_agent_that_fails_on_either_policys_cut_reply_is_scored(rig, re
     assert verdicts(session) == [("truncated", "max_tokens", 0), ("truncated", "max_tokens", -1)]
 
 
+@pytest.mark.parametrize(("asked", "unasked"), [("default", "critic"), ("critic", "default")])
+async def test_a_policy_does_not_escape_its_score_by_failing_before_the_other_is_asked(rig, recorder, asked, unasked):
+    async with recorder.session(other_policies=["critic"], retry=True) as session:
+        await ask(rig, session.of_policy(asked), max_tokens=1)
+        raise ValueError
+    flawed, idle = session.of_policy(asked).trajectory, session.of_policy(unasked).trajectory
+    assert (flawed.outcome, flawed.reward, idle.reason, idle.retried) == ("truncated", 0, "no_trained_tokens", False)
+
+
 async def test_the_time_limit_is_shared_and_spares_either_policys_pause(rig, recorder):
     async with recorder.session(other_policies=["critic"], time_limit=1) as session:
         await ask(rig, session)
