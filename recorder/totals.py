@@ -121,11 +121,12 @@ class Totals(Struct):
 
     def merge(self, other: "Totals") -> None:
         """Add other totals to these."""
-        sums = self.sums
+        sums, peaks = self.sums, self.peaks
         for name, amount in other.sums.items():
             sums[name] = sums.get(name, 0) + amount
         for name, value in other.peaks.items():
-            self.note(name, value)
+            if value > peaks.get(name, -math.inf):
+                peaks[name] = value
         for task, theirs in other.tasks.items():
             ours = self._attempts(task)
             ours.rewards += theirs.rewards
@@ -355,9 +356,9 @@ class Curves(dict[Cell, Totals]):
                         totals.add_attempt(session, counts=not exclusion)
 
     def merge(self, cells: Iterable[tuple[Cell, Totals]]) -> None:
-        """Add other cells to these."""
+        """Add other cells to these. No totals are changed, so curves can share them."""
         for cell, totals in cells:
-            self[cell].merge(totals)
+            self[cell] = Totals.of([self[cell], totals]) if cell in self else totals
 
     def where(self, **values: object) -> "Curves":
         """The cells with these values, as in `where(split="eval")`. They share their totals with these."""

@@ -2,8 +2,11 @@
 
 import math
 from collections.abc import Iterable, Mapping, Sequence
-from itertools import accumulate
-from typing import NamedTuple
+from itertools import compress, repeat
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
 
 from recorder.totals import Totals
 from recorder.turn import version_number
@@ -27,118 +30,118 @@ DATED = {
 
 
 class _Span(NamedTuple):
-    """Sums over the groups of some neighbouring versions. A group has `n` sessions, whose values add up to `x`."""
+    """Sums over the groups of some neighbouring versions. A group has `n` sessions, whose values add up to `x`.
 
-    groups: float = 0
-    n: float = 0
-    x: float = 0
-    nn: float = 0
-    xn: float = 0
-    xx: float = 0
+    Each field may also be an array, for many spans at once.
+    """
+
+    groups: Any
+    n: Any
+    x: Any
+    nn: Any
+    xn: Any
+    xx: Any
 
     @property
-    def mean(self) -> float:
+    def mean(self) -> Any:
         return self.x / self.n
 
     @property
-    def squares(self) -> float:
+    def squares(self) -> Any:
         """Of how far each group's sum lies from what the mean would give it."""
-        return max(0.0, self.xx - 2 * self.mean * self.xn + self.mean**2 * self.nn)
+        return np.maximum(0.0, self.xx - 2 * self.mean * self.xn + self.mean**2 * self.nn)
 
     @property
-    def variance(self) -> float:
+    def variance(self) -> Any:
         """Of the mean."""
         return self.squares / self.n**2
 
 
-def _merged(spans: Iterable[_Span]) -> _Span:
-    return _Span(*map(sum, zip(*spans, strict=True)))
+_Rows = NDArray[np.float64]
+"""A row for each version, the oldest first, with the fields of its `_Span`."""
+
+_TRENDS = ("aborted", "refused", "unrewarded", "reward", "tool", "scorer")
+_SUMS = [*(f"{name}.{field}" for name in _TRENDS for field in _Span._fields), "spent"]
+_NEGATED = _Span(groups=1, n=1, x=-1, nn=1, xn=-1, xx=1)
 
 
 def figures_of(by_version: Mapping[str | None, Iterable[Totals]]) -> dict[str, float]:
     """The trends of one policy, whose versions are in order. They take four versions that are integers."""
-    numbered = {n: list(cells) for version, cells in by_version.items() if (n := version_number(version)) is not None}
+    numbered = {n: cells for version, cells in by_version.items() if (n := version_number(version)) is not None}
+    if len(numbered) < _FEWEST_VERSIONS:
+        return {}
+    table = np.zeros((len(numbered), len(_SUMS)))
+    for row, cells in zip(table, numbered.values(), strict=True):
+        for totals in cells:
+            row += np.fromiter(map(totals.sums.get, _SUMS, repeat(0)), float)
     figures: dict[str, float] = {}
-    for name in (
-        ("aborted", "refused", "unrewarded", "reward", "tool", "scorer") if len(numbered) >= _FEWEST_VERSIONS else ()
-    ):
-        keys = [f"{name}.{field}" for field in _Span._fields]
-        spans = {n: _Span(*(sum(each[key] for each in cells) for key in keys)) for n, cells in numbered.items()}
-        spans = {n: span for n, span in spans.items() if span.n}
-        if len(spans) < _FEWEST_VERSIONS:
+    for name, columns in zip(_TRENDS, np.hsplit(table[:, :-1], len(_TRENDS)), strict=True):
+        is_known = _Span(*columns.T).n > 0
+        rows, versions = columns[is_known], list(compress(numbered, is_known))
+        if len(versions) < _FEWEST_VERSIONS:
             continue
         if name == "reward":
-            figures |= _dated("fall_in_reward_mean", *_fall(spans, _LEAST_FALL))
+            figures |= _dated("fall_in_reward_mean", versions, *_fall(rows, _LEAST_FALL))
         elif name in ("tool", "scorer"):
-            seconds = {n: sum(each["spent"] for each in numbered[n]) for n in spans}
-            figures |= _dated(f"rise_in_{name}_seconds", *_slowing(spans, seconds))
+            figures |= _dated(f"rise_in_{name}_seconds", versions, *_slowing(rows, seconds=table[is_known, -1]))
         else:
-            figures[f"rise_in_{name}_share"] = _rise(list(spans.values()))
+            figures[f"rise_in_{name}_share"] = _rise(rows)
     return figures
 
 
-def _rise(versions: Sequence[_Span]) -> float:
+def _rise(rows: _Rows) -> float:
     """The share in the last third of the versions, less that in the first third.
 
     It is 0 if the share fell, if chance could explain the rise, or if the rise is over by the newest versions. An
     outage spoils a few neighbouring versions and then passes, so each end of the run is judged by its calmer half.
     """
-    heaps: list[list[_Span]] = [[] for _ in range(min(len(versions), _MOST_SPANS))]
-    for position, version in enumerate(versions):
-        heaps[position * len(heaps) // len(versions)].append(version)
-    spans = list(map(_merged, heaps))
-    third = max(2, len(spans) // 3)
+    count = min(len(rows), _MOST_SPANS)
+    spans = np.add.reduceat(rows, [math.ceil(n * len(rows) / count) for n in range(count)])
+    third = max(2, count // 3)
     early, late = _calmer_half(spans[:third]), _calmer_half(spans[-third:])
-    rise = late.mean - early.mean
+    rise = float(late.mean - early.mean)
     # Sessions fail one by one, or as their groups did, whichever leaves more to chance.
-    pooled = _merged([early, late]).mean
+    pooled = (early.x + late.x) / (early.n + late.n)
     variance = max(pooled * (1 - pooled) * (1 / early.n + 1 / late.n), early.variance + late.variance)
-    if rise <= _ERRORS_OF_A_RISE * math.sqrt(variance) or spans[-1].mean < early.mean + rise / 2:
+    if rise <= _ERRORS_OF_A_RISE * math.sqrt(variance) or _Span(*spans[-1]).mean < early.mean + rise / 2:
         return 0.0
     return rise
 
 
-def _calmer_half(spans: Sequence[_Span]) -> _Span:
-    return _merged(sorted(spans, key=lambda span: span.mean)[: math.ceil(len(spans) / 2)])
+def _calmer_half(spans: _Rows) -> _Span:
+    calmest_first = spans[np.argsort(_Span(*spans.T).mean, kind="stable")]
+    return _Span(*calmest_first[: math.ceil(len(spans) / 2)].sum(axis=0))
 
 
-def _dated(name: str, change: float, version: int) -> dict[str, float]:
-    return {name: change, DATED[name]: version} if change else {name: 0.0}
+def _dated(name: str, versions: Sequence[int], change: float, row: int) -> dict[str, float]:
+    return {name: change, DATED[name]: versions[row]} if change else {name: 0.0}
 
 
-def _slowing(by_version: Mapping[int, _Span], seconds: Mapping[int, float]) -> tuple[float, int]:
+def _slowing(rows: _Rows, seconds: NDArray[np.float64]) -> tuple[float, int]:
     """The steepest rise in a mean time. It is 0 unless that has doubled, at a fifth of the sessions' `seconds`."""
-    negated = {version: span._replace(x=-span.x, xn=-span.xn) for version, span in by_version.items()}
-    rise, since = _fall(negated, _LEAST_SLOWING - 1)
-    slow = [version for version in by_version if version >= since]
-    is_costly = rise * sum(by_version[n].n for n in slow) > _LEAST_SHARE_OF_TIME * sum(seconds[n] for n in slow)
+    rise, since = _fall(rows * _NEGATED, _LEAST_SLOWING - 1)
+    is_costly = rise * _Span(*rows[since:].sum(axis=0)).n > _LEAST_SHARE_OF_TIME * seconds[since:].sum()
     return (rise if is_costly else 0.0), since
 
 
-def _fall(by_version: Mapping[int, _Span], least_share: float) -> tuple[float, int]:
-    """The steepest fall of a mean, between the versions from some one on and a stretch before, and that version.
+def _fall(rows: _Rows, least_share: float) -> tuple[float, int]:
+    """The steepest fall of a mean, between the rows from some one on and a stretch before, and the number of that row.
 
     It is 0 if it is less than a share of the mean, if chance could explain it, or if it is over by the newest.
     """
-    versions = list(by_version)
-    running = list(accumulate(by_version.values(), lambda *pair: _merged(pair), initial=_Span()))
-
-    def between(start: int, end: int) -> _Span:
-        return _Span(*(later - earlier for later, earlier in zip(running[end], running[max(0, start)], strict=True)))
-
-    end = len(versions)
-    newest = next((span for n in range(end)[::-1] if (span := between(n, end)).groups >= _FEWEST_GROUPS_AFTER), None)
-    falls = []
-    for cut in range(1, end):
-        before, after = between(cut - max(_FEWEST_GROUPS_BEFORE, 2 * (end - cut)), cut), between(cut, end)
-        if not newest or before.groups < _FEWEST_GROUPS_BEFORE or after.groups < _FEWEST_GROUPS_AFTER:
-            continue
-        fall = before.mean - after.mean
-        # A few groups may agree by chance, so they are held to the spread of all.
-        spread = (before.squares + after.squares) / (before.nn + after.nn)
-        variance = max(spread * (before.nn / before.n**2 + after.nn / after.n**2), before.variance + after.variance)
-        least = max(_ERRORS_OF_A_FALL * math.sqrt(variance), least_share * abs(before.mean))
-        if fall > least and newest.mean < before.mean - fall / 2:
-            falls.append((fall / math.sqrt(1 / before.n + 1 / after.n), fall, versions[cut]))
-    _, fall, version = max(falls, default=(0.0, 0.0, 0))
-    return fall, version
+    cuts = np.arange(1, len(rows))
+    starts = np.maximum(0, cuts - np.maximum(_FEWEST_GROUPS_BEFORE, 2 * (len(rows) - cuts)))
+    onward = np.cumsum(rows[::-1], axis=0)[::-1]
+    before, after = _Span(*(onward[starts] - onward[cuts]).T), _Span(*onward[cuts].T)
+    has_enough = (before.groups >= _FEWEST_GROUPS_BEFORE) & (after.groups >= _FEWEST_GROUPS_AFTER)
+    if not has_enough.any():
+        return 0.0, 0
+    newest_mean = after.mean[after.groups >= _FEWEST_GROUPS_AFTER][-1]
+    fall = before.mean - after.mean
+    # A few groups may agree by chance, so they are held to the spread of all.
+    spread = (before.squares + after.squares) / (before.nn + after.nn)
+    variance = np.maximum(spread * (before.nn / before.n**2 + after.nn / after.n**2), before.variance + after.variance)
+    least = np.maximum(_ERRORS_OF_A_FALL * np.sqrt(variance), least_share * np.abs(before.mean))
+    counts = has_enough & (fall > least) & (newest_mean < before.mean - fall / 2)
+    steepest = np.argmax(counts * fall / np.sqrt(1 / before.n + 1 / after.n))
+    return (float(fall[steepest]), int(cuts[steepest])) if counts.any() else (0.0, 0)

@@ -20,6 +20,7 @@ from trainer_bridge.audit import Audit
 from trainer_bridge.audit.result import IdCheck
 
 _COLUMNS_A_TABLE = 4
+_MOST_PARTS_IN_FULL = 100
 _STATES = {"ended": "", "running": " (running)", "rolled back": " (rolled back)"}
 _MOST_SKIPPED = 10
 
@@ -137,12 +138,14 @@ def show_summary(summary: Summary, by: str | None) -> None:
     columns = {"Training" if summary.split is Split.TRAIN else "Evaluation": summary.whole}
     _show_columns("Figure", columns | ({"Newest versions": summary.recent} if summary.recent else {}))
     for kind, parts in summary.parts.items():
-        if kind != by:
+        if kind != by or len(parts) > _MOST_PARTS_IN_FULL:
             _show_rows(kind.capitalize(), list(parts.items()), HEADLINES)
             continue
         pairs = list(parts.items())
         for start in range(0, len(pairs), _COLUMNS_A_TABLE):
             _show_columns(f"By {by}", dict(pairs[start : start + _COLUMNS_A_TABLE]))
+    if by and len(summary.parts[by]) > _MOST_PARTS_IN_FULL:
+        console.print("With so many parts, only --json has every figure of each.")
     if summary.evaluations:
         rows = [
             (f"{each.name} at {each.version_text}{_STATES[each.state]}", each.figures) for each in summary.evaluations

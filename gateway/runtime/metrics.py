@@ -5,6 +5,7 @@ import re
 import time
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
+from dataclasses import replace
 from pathlib import Path
 from typing import NoReturn
 
@@ -12,6 +13,7 @@ from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, Metr
 from prometheus_client.parser import text_string_to_metric_families
 from prometheus_client.registry import Collector
 
+from recorder.drawn import drawn_in
 from recorder.errors import StoreError
 from recorder.figures import Measure, Summary, alarms_in
 from recorder.session import SessionRecord
@@ -138,8 +140,9 @@ def figures_text(store: Path) -> bytes:
     labels = ["figure", "part"]
     values = Gauge("tokentape_figure", "A figure of the report, of the whole run or a part.", labels, registry=registry)
     raised = Gauge("tokentape_alarm", "1 for each figure that calls for a look.", labels, registry=registry)
-    with suppress(StoreError):
-        figures = Summary.of(running_curves(StoreFolder(store)).now(), Measure()).flat()
+    source = StoreFolder(store)
+    with suppress(StoreError), source.open() as opened:
+        figures = replace(Summary.of(running_curves(source).now(), Measure()), drawn=drawn_in(opened)).flat()
         for key, value in figures.items():
             part, _, name = key.rpartition("/")
             if not _NAMED_REWARD.search(key):

@@ -5,7 +5,7 @@ import pytest
 from prometheus_client.parser import text_string_to_metric_families
 
 from gateway.runtime.logs import _OneLine
-from tests.support.groups import member, whole_group
+from tests.support.groups import member, take, whole_group
 from tests.support.rig import until, user
 from tests.support.stores import record_a_group
 from trainer_bridge import report
@@ -48,6 +48,8 @@ async def test_metrics_have_the_reports_figures_and_alarms(rig):
     await whole_group(rig, "a", (1, 0), environment="code")
     await whole_group(rig, "b", (0, 0), environment="math")
     await member(rig, "c", 1, settings={"environment": "math"}, rewards={"any/name": 1})
+    await take(rig, 3)
+    await until(lambda: any(name.startswith("drawn_by") for name in report(rig.store)))
     families = {
         each.name: each.samples for each in text_string_to_metric_families((await rig.http.get("/metrics")).text)
     }
