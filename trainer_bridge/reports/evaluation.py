@@ -70,7 +70,8 @@ def compare_runs(
     measure = Measure(pass_at=pass_at, pass_reward=pass_reward)
     sessions = readable_again(sessions)
     split, cells = described(curves_of(sessions, only, by=None, tasks=True))
-    others = curves_of(sessions, baseline, by=None, tasks=True).where(split=baseline.split or split)
+    others = curves_of(sessions, baseline, by=None, tasks=True)
+    others = others.where(split=split) or others  # A run may be held against one that has only the other split.
     has_several = any(len(each.parts("environment")) > 1 for each in (cells, others))
     ours, theirs = (
         {(score.environment if has_several else None, score.task): score for score in measure.tasks(each)}
