@@ -48,7 +48,6 @@ async def main():
             "the newest groups": "/groups",
             "the oldest groups": "/groups?before=400",
             "a filter that few groups pass": "/groups?version=0&outcome=aborted",
-            "a search that finds nothing": "/groups?text=nothing",
             "the tasks": "/tasks?order=train",
             "a group": "/group?name=g5000",
             "a stream of 200,000 tokens": f"/sessions/{long['id']}?turn=last",

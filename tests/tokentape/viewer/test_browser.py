@@ -94,7 +94,7 @@ async def test_markup_stays_text_on_every_page(rig, page):
         "figures",
         f"figures?{urlencode({'by': 'metadata.' + MARKUP})}",
         f"compare?{both}",
-        f"groups?{urlencode({'text': MARKUP, 'task': MARKUP})}",
+        f"groups?{urlencode({'task': MARKUP})}",
     ):
         await page.goto(f"/ui/{address}")
         assert await is_inert()

@@ -1,5 +1,6 @@
 """What the pages say. test_browser.py has how they behave."""
 
+import asyncio
 import html
 import re
 import shutil
@@ -21,6 +22,7 @@ from tests.support.stores import record_a_group
 from tokentape.figures import telling_apart
 from tokentape.viewer import running_viewer
 from tokentape.viewer.overview import Chart
+from trainer_bridge import Recorder
 
 HELLO = user("Hello.")
 
@@ -86,11 +88,13 @@ async def test_the_pages_are_behind_the_admin_key_and_their_cookie_opens_nothing
             "/tasks",
             "/compare?group=g",
             "/groups",
+            "/search?text=a",
             "/group?name=g",
             f"/sessions/{agent.id}",
             f"/sessions/{agent.id}/stamp",
         ):
             assert (await http.get(f"/ui{path}", headers={"x-api-key": agent.key})).status_code == 401
+        assert (await http.post("/ui/tags", data={"name": "a", "text": "a"})).status_code == 401
         assert (await http.post("/ui/sign-in", data={"key": "wrong"})).status_code == 401
         signed_in = await http.post("/ui/sign-in", data={"key": "k", "wanted": "https://evil.invalid"})
         assert (signed_in.headers["location"], (await http.get("/ui")).status_code) == ("/ui", 200)
@@ -345,7 +349,7 @@ async def test_a_mistyped_address_gets_a_page(rig, path, status):
 async def test_every_page_shows_a_store_of_the_first_release(tmp_path):
     store = shutil.copytree(ROOT / "tests/stores/format-1/tape", tmp_path / "tape")
     async with running_viewer(store, "127.0.0.1", 0, None) as url, httpx.AsyncClient(trust_env=False) as http:
-        for path in ("", "/tasks", "/groups?text=FORK&split=train", "/compare?group=g", "/sessions/forked"):
+        for path in ("", "/tasks", "/search?text=FORK&split=train", "/compare?group=g", "/sessions/forked"):
             page = (await http.get(f"{url}/ui{path}")).raise_for_status()
             assert "forked" in page.text or path in ("", "/tasks")
 
@@ -363,3 +367,33 @@ async def test_mean_rewards_wait_for_the_open_members_of_a_group_without_a_size(
     await slow.finish(reward=0, rewards={"style": 5})
     assert re.search("mean reward 4 .* Reward: style .* train 5 ", words(await rig.http.get("/ui")))
     assert " t 2 of 3 4 " in words(await rig.http.get("/ui/tasks"))
+
+
+async def test_a_search_is_paged_narrowed_and_finds_the_same_while_the_index_is_behind(tmp_path, monkeypatch):
+    monkeypatch.setattr("recorder.search.index.Index.catch_up", lambda *_, **__: False)
+    writer = ShardWriter(tmp_path)
+    sessions = [record(f"s{n}", created_at=n // 4, task=f"needle {n % 2}", outcome=Outcome.ABORTED) for n in range(120)]
+    await asyncio.gather(*map(writer.create, sessions))
+    await writer.close()
+    async with running_viewer(tmp_path, "127.0.0.1", 0, None) as url, httpx.AsyncClient(trust_env=False) as http:
+
+        async def pages(query):
+            page = (await http.get(f"{url}/ui/search{html.unescape(query)}")).text
+            following = re.search(r'rel="next" href="(.*?)"', page)
+            return [re.findall(r">s(\d+)</a>", page), *(await pages(following[1]) if following else [])]
+
+        found = await pages("?text=NEEDLE")
+        assert (list(map(len, found)), len(set().union(*found))) == ([52, 52, 16], 120)
+        assert {int(n) % 2 for page in await pages("?text=needle&task=needle+1&outcome=") for n in page} == {1}
+        assert "is being built" in (await http.get(f"{url}/ui/search?text=a")).text
+        assert "RE2" in (await http.get(f"{url}/ui/search?text=(&regex=on")).text
+        form = {"name": "a", "text": "a"}
+        refused = await http.post(f"{url}/ui/tags", data=form, headers={"Origin": "https://evil.invalid"})
+        assert (refused.status_code, (tmp_path / "tags.json").exists()) == (403, False)
+
+
+async def test_without_an_admin_key_a_search_keeps_an_open_sessions_metadata_from_its_policy(rig):
+    async with Recorder.connect(rig.url) as recorder, recorder.session(metadata={"answer": "it is 42"}) as session:
+        assert "No session has it" in words(await rig.http.get("/ui/search?text=it+is"))
+        session.reward = 1
+    assert "42" in words(await rig.http.get("/ui/search?text=it+is"))
