@@ -1,11 +1,11 @@
 """Pruning a store or an archive: which groups go, and what stays of them. Each kind of place removes in its own way."""
 
-import heapq
 import os
 import time
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
+from operator import attrgetter
 from pathlib import Path
 
 import msgspec
@@ -35,7 +35,7 @@ class Pruned:
 
     Attributes:
         sessions: How many sessions it removed.
-        bytes_freed: How much space that freed.
+        bytes_freed: How much space that freed. A dry run estimates it only for a size.
         bytes_over: By how much the store or the archive is still larger than `max_size`.
         kept_unshipped: How many sessions were kept because the archive lacks some of their group.
         uncommitted: For each feed, how many groups were due although it hasn't committed them.
@@ -123,9 +123,10 @@ def _choose(source: Source, rules: _Rules, excess: int) -> tuple[list[Removal], 
     removals, pruned = [], Pruned()
     with source.open() as store:
         tags, runs = saved_tags(source).values(), store.runs()
-        for ended_at, members in _oldest_first(store, rules):
-            if ended_at >= rules.finished_before and pruned.bytes_freed >= excess:
+        for group in _oldest_first(store, rules):
+            if group.ended_at >= rules.finished_before and pruned.bytes_freed >= excess:
                 break
+            members = group.read()
             owed_to, is_committed = _progress(members, runs)
             pruned.uncommitted.update(owed_to)
             if (owed_to and not rules.uncommitted) or (rules.committed and not is_committed):
@@ -141,29 +142,40 @@ def _choose(source: Source, rules: _Rules, excess: int) -> tuple[list[Removal], 
     return removals, pruned
 
 
-def _oldest_first(store: Store, rules: _Rules) -> list[tuple[float, list[StoredSession]]]:
-    """The finished groups that aren't to be kept, each with the time at which it ended."""
+class _Finished:
+    """A finished group, without its records, since a long run's wouldn't all fit in memory."""
+
+    def __init__(self, members: Sequence[StoredSession]) -> None:
+        records = [member.record for member in members]
+        # A group that was scored late is as young as its entry, so that the log is pruned from its start.
+        self.ended_at = max(max(each.finished_at or 0, each.logged.at if each.logged else 0) for each in records)
+        self.lot = xxhash.xxh3_64_intdigest(min(each.id for each in records).encode())
+        self._group_id = records[0].group_id
+        self._members = [(each.shard, each.record.id, each.record.group_state) for each in members]
+
+    def read(self) -> list[StoredSession]:
+        """Its members, as `Store.groups` gave them."""
+        return [
+            StoredSession(replace(record, group_id=self._group_id, group_state=state), shard)
+            for shard, session_id, state in self._members
+            for record in shard.sessions("WHERE id = ?", session_id)
+        ]
+
+
+def _oldest_first(store: Store, rules: _Rules) -> list[_Finished]:
+    """The finished groups that aren't to be kept."""
     alike = defaultdict(list)
-    for members in store.groups(lambda shard: map(_outline, shard.by_group())):
+    for members in store.groups(lambda shard: shard.outlines('ORDER BY "group", group_id, number')):
         records = [member.record for member in members]
         if all(record.finished_at is not None for record in records):
             is_evaluation = any(record.split is Split.EVAL for record in records)
-            alike[is_evaluation, records[0].environment, records[0].policy, first_version(records)].append(members)
+            kind = is_evaluation, records[0].environment, records[0].policy, first_version(records)
+            alike[kind].append(_Finished(members))
     groups = []
     for (is_evaluation, *_), candidates in alike.items():
         kept = len(candidates) * rules.keep_evaluations if is_evaluation else rules.keep_per_version
-        groups += heapq.nlargest(len(candidates) - kept, candidates, key=_lot)
-    return sorted(((_ended_at(members), members) for members in groups), key=lambda each: each[0])
-
-
-def _lot(members: Sequence[StoredSession]) -> int:
-    return xxhash.xxh3_64_intdigest(min(member.record.id for member in members).encode())
-
-
-def _ended_at(members: Sequence[StoredSession]) -> float:
-    """A group that was scored late is as young as its entry, so that the log is pruned from its start."""
-    records = [member.record for member in members]
-    return max(max(record.finished_at or 0, record.logged.at if record.logged else 0) for record in records)
+        groups += sorted(candidates, key=attrgetter("lot"))[kept:]
+    return sorted(groups, key=attrgetter("ended_at"))
 
 
 def _progress(members: Sequence[StoredSession], runs: Mapping[Path, RunState]) -> tuple[set[str], bool]:
@@ -188,8 +200,8 @@ def _outline(record: SessionRecord) -> SessionRecord:
 def _remains(members: Sequence[StoredSession], tags: Iterable[Query]) -> PrunedGroup:
     tagged: dict[str, list[str]] = {query.key: [] for query in tags}
     for member in members if tagged else ():
-        whole = member.shard.session(member.record.id) or member.record
-        passages = passages_of(StoredSession(whole, member.shard))
+        passages = passages_of(member)
         for query in tags:
-            tagged[query.key] += [whole.id] if query.hits(whole.id, passages) else []
-    return PrunedGroup([member.record for member in members], tagged)
+            if query.hits(member.record.id, passages):
+                tagged[query.key].append(member.record.id)
+    return PrunedGroup([_outline(member.record) for member in members], tagged)

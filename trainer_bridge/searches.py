@@ -1,18 +1,23 @@
 """Searching a store or an archive, and saving a search as a tag."""
 
+import logging
 import math
 import os
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 
 from recorder.search import tags
 from recorder.search.index import Index, TagShare
 from recorder.search.text import Hit, Query
 from recorder.session import SessionRecord
-from recorder.sources import Source, source_at
+from recorder.sources import Source, StoreFolder, source_at
 from recorder.store.queries import group_around
 from recorder.store.reader import Store
 from recorder.terms import Split
 from trainer_bridge.selection import EVERYTHING, Selection, columns_of, picked_from
+
+log = logging.getLogger("tokentape")
+
+_SILENT_SECONDS = 5
 
 
 def search(
@@ -26,7 +31,8 @@ def search(
     """Find each turn in which a model wrote, called or read some text, in sessions of any outcome, newest first.
 
     The first search builds an index, `search.db`, in a store's folder, and later ones add what is new. It may be
-    deleted. That of an archive or of a read-only store is temporary, and is built for each call.
+    deleted. It keeps the words of pruned sessions until those are half of all. An archive or a read-only store is
+    read through.
 
     Args:
         store: A store's folder, or an archive's path or URI.
@@ -42,10 +48,17 @@ def search(
     """
     query = Query.checked(text, regex, within)
     with source_at(store) as source:
-        Index(source).catch_up()
+        if isinstance(source, StoreFolder) and not source.scratch:
+            _catch_up(Index(source))
         with source.open() as opened:
             for _, hits in picked_hits(source, opened, query, only):
                 yield from hits
+
+
+def _catch_up(index: Index, queries: Sequence[Query] = ()) -> None:
+    if not index.catch_up(_SILENT_SECONDS, queries):
+        log.warning("The search index is far behind, so this takes a while. The next search will be quick.")
+        index.catch_up(tags=queries)
 
 
 def picked_hits(
@@ -94,5 +107,5 @@ def tag_shares(
     only = Selection(split=split, environment=environment, policy=policy)
     with source_at(store) as source:
         saved, index = tags.saved_tags(source), Index(source)
-        index.catch_up(tags=list(saved.values()))
+        _catch_up(index, list(saved.values()))
         return {name: index.shares(query, columns_of(only)) for name, query in saved.items()}

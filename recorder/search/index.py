@@ -10,7 +10,7 @@ import sqlite3
 import time
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from contextlib import closing, contextmanager
+from contextlib import closing, contextmanager, suppress
 from dataclasses import dataclass
 from itertools import starmap
 from re import _parser  # type: ignore[attr-defined]
@@ -147,11 +147,14 @@ class Index:
             schema.explained("keep a search index in", path),
             closing(sqlite3.connect(path, timeout=60, isolation_level=None)) as db,
         ):
-            db.executescript("PRAGMA auto_vacuum = FULL; PRAGMA journal_mode = WAL; PRAGMA synchronous = NORMAL")
-            if db.execute("PRAGMA user_version").fetchone()[0] != _FORMAT:
+            db.execute("PRAGMA synchronous = NORMAL")
+            if not _has_tables(db):
                 with db:
-                    db.execute("BEGIN IMMEDIATE")
-                    _start_anew(db)
+                    db.executescript("PRAGMA auto_vacuum = FULL; BEGIN IMMEDIATE")
+                    if not _has_tables(db):  # Another may have been quicker.
+                        _start_anew(db)
+            with suppress(sqlite3.OperationalError):  # The switch doesn't wait for others, so a later one makes it.
+                db.execute("PRAGMA journal_mode = WAL")
             yield db
 
     def _step(self, db: sqlite3.Connection, tags: Sequence[Query]) -> bool:
@@ -165,6 +168,10 @@ class Index:
         with db, self._source.open() as store:  # Opened under the lock, the snapshot is never behind the index.
             step = _Step(db, store)
             return step.take_in_changes() and all(map(step.count, tags))
+
+
+def _has_tables(db: sqlite3.Connection) -> bool:
+    return bool(db.execute("PRAGMA user_version").fetchone()[0] == _FORMAT)
 
 
 def _start_anew(db: sqlite3.Connection) -> None:

@@ -29,7 +29,7 @@ from tests.support.rig import Rig, until, user
 from tests.support.seaweed import SECRET, confine_s3, running_s3, s3_uri
 from tests.support.stores import record_a_group
 from tokentape.viewer import running_viewer
-from trainer_bridge import Filter, Recorder, collect_groups
+from trainer_bridge import Filter, Recorder, collect_groups, report, save_tag, search, tag_shares
 
 pytestmark = [pytest.mark.ray, pytest.mark.timeout(600)]
 
@@ -207,3 +207,18 @@ def test_ray_data_reads_the_files_as_they_are():
     assert rows["revised"]["reward"] == 0.75
     logprobs = {name: [list(one["logprobs"]) for one in row["turns"]] for name, row in rows.items()}
     assert logprobs == {each.id: [list(one.logprobs) for one in each.turns] for each in read_trajectories(archive)}
+
+
+async def test_an_archive_on_s3_is_searched_tagged_and_pruned(s3, tmp_path):
+    writer = ShardWriter(tmp_path / "tape")
+    for names in ("a", "bc"):
+        for name in names:
+            await add(writer, name, finished_at=float(ord(name)), task=f"needle {name}")
+        await ship(writer, ARCHIVE)
+    await writer.close()
+    save_tag(ARCHIVE, "tag", "needle b")
+    before = report(ARCHIVE), tag_shares(ARCHIVE)
+    pruned = prune(ARCHIVE, ord("c"), max_size=10**9)
+    assert (pruned.sessions, pruned.bytes_freed > 0) == (2, True)
+    assert [hit.session_id for hit in search(ARCHIVE, "needle")] == ["c"]
+    assert (report(ARCHIVE), tag_shares(ARCHIVE)) == before

@@ -47,7 +47,8 @@ async def test_every_figure_and_tag_stays_whatever_is_pruned(tmp_path, kind, mon
         async def curves():
             reports = [report(source, by=by, pass_at=[1]) for by in ("version", "task", "metadata.difficulty")]
             reports.append(report(source, only=Selection(groups=["v1*"])))
-            pages = [(await http.get(f"{url}/ui{path}")).text for path in ("", "/tasks")]
+            overview, tasks = [(await http.get(f"{url}/ui{path}")).text for path in ("", "/tasks")]
+            pages = overview[overview.index("<h2>By environment") :], tasks  # Before that is what limits the run now.
             shares = [
                 (each.sessions, each.tagged, round(each.advantage or 0, 9)) for each in tag_shares(source)["peeks"]
             ]

@@ -1,5 +1,6 @@
 """Search and tags, through Python and the command line, on a store and on its archive."""
 
+import asyncio
 import json
 import random
 import re
@@ -110,6 +111,17 @@ async def test_the_index_follows_late_changes_deletions_and_a_store_that_is_put_
     await writer.close()
     shutil.copytree(copy, store, dirs_exist_ok=True)
     assert state() == ("cba", 3, 3)
+
+
+async def test_many_can_build_the_index_at_once_and_a_damaged_one_says_how_to_go_on(tmp_path):
+    writer = ShardWriter(tmp_path)
+    await add(writer, "s", saying("needle"))
+    await writer.close()
+    found = await asyncio.gather(*(asyncio.to_thread(places, tmp_path, "needle") for _ in range(6)))
+    assert found == [[("s", 1, "wrote")]] * 6
+    (tmp_path / "search.db").write_bytes(b"not a database" * 100)
+    with pytest.raises(TokentapeError, match=r"search\.db is damaged.* Remove it"):
+        places(tmp_path, "needle")
 
 
 @pytest.mark.parametrize(

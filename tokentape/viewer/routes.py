@@ -213,6 +213,8 @@ def page_routes(source: Source, guard: PageGuard) -> APIRouter:
     @router.get("/groups")
     def groups_page(http: Request, before: float = math.inf) -> Response:
         asked = _asked(http)
+        if "text" in asked:
+            return RedirectResponse(f"/ui/search?{http.url.query}")
         return show(http, "groups", lambda store: groups.listing(store, _selection(asked), before) | {"asked": asked})
 
     @router.get("/group")

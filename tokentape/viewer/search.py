@@ -21,7 +21,7 @@ from trainer_bridge.searches import picked_hits
 from trainer_bridge.selection import Selection
 
 _SESSIONS_A_PAGE = 50
-_INDEXING_SECONDS = 1
+_INDEXING_SECONDS = 5
 _READING_SECONDS = 5
 _MOST_LINES = 6
 
@@ -55,11 +55,15 @@ class Searches:
 
     def tag_facts(self, scope: Mapping[str, str]) -> dict[str, Any]:
         """Gather what the overview shows of the tags. Without any, no index is built."""
-        tags = saved_tags(self._source)
-        return self._tag_facts(tags, scope) if tags else {"tags": []}
+        try:
+            tags = saved_tags(self._source)
+            return self._tag_facts(tags, scope) if tags else {"tags": []}
+        except StoreError as error:  # The index needs room, and the overview is wanted most when there is none.
+            return {"tags": [], "tag_problem": str(error)}
 
     def _tag_facts(self, tags: Mapping[str, Query], scope: Mapping[str, str | None]) -> dict[str, Any]:
-        is_behind = not self._index.catch_up(_INDEXING_SECONDS, list(tags.values()))
+        seconds = 0 if self._finishing.locked() else _INDEXING_SECONDS
+        is_behind = not self._index.catch_up(seconds, list(tags.values()))
         if is_behind and self._finishing.acquire(blocking=False):
             threading.Thread(target=self._finish, args=[list(tags.values())], daemon=True).start()
         shares = {name: self._index.shares(query, {"split": Split.TRAIN, **scope}) for name, query in tags.items()}

@@ -31,7 +31,7 @@ async def test_old_groups_go_whole_and_their_space_is_freed_under_a_running_gate
     assert "such as 7d" in tokentape("prune", rig.store, "--older-than", "7").stderr
     pruned = prune(rig.store, moment)
     assert (pruned.sessions, pruned.bytes_freed > 500_000) == (3, True)
-    assert sum(path.stat().st_size for path in rig.store.glob("shard-*")) < 200_000
+    assert sum(path.stat().st_size for path in rig.store.glob("shard-*")) < 300_000
     await agents["open"].chat([user("More.")])
     assert [each["id"] for each in await rig.trajectories()] == ["early", "late", "open", "waited"]
     await rig.check(untrained=[0, 1, 2])

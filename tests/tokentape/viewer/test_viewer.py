@@ -387,6 +387,9 @@ async def test_a_search_is_paged_narrowed_and_finds_the_same_while_the_index_is_
         assert {int(n) % 2 for page in await pages("?text=needle&task=needle+1&outcome=") for n in page} == {1}
         assert "is being built" in (await http.get(f"{url}/ui/search?text=a")).text
         assert "RE2" in (await http.get(f"{url}/ui/search?text=(&regex=on")).text
+        (tmp_path / "tags.json").write_text("{")
+        assert "The tags can't be drawn. tags.json is damaged" in words(await http.get(f"{url}/ui"))
+        (tmp_path / "tags.json").unlink()
         form = {"name": "a", "text": "a"}
         refused = await http.post(f"{url}/ui/tags", data=form, headers={"Origin": "https://evil.invalid"})
         assert (refused.status_code, (tmp_path / "tags.json").exists()) == (403, False)
