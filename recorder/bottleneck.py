@@ -11,7 +11,7 @@ from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from itertools import islice
-from typing import Literal
+from typing import Literal, get_args
 
 from recorder.groups import first_version
 from recorder.requests import Cause
@@ -80,21 +80,20 @@ def bottleneck_in(store: Store, environment: str | None = None, policy: str | No
     groups = _newest_groups(store, {"environment": environment, "policy": policy})
     seconds: dict[Limit, defaultdict[str | None, float]] = defaultdict(lambda: defaultdict(float))
     for group in groups:
-        last = max(group, key=lambda member: member.finished_at or 0)
+        last = max(_played(group), key=lambda member: member.finished_at or 0)
         for limit, part in _charges(last):
             seconds[limit][last.environment] += part
     total = sum(sum(each.values()) for each in seconds.values())
     if not total:
         return None
-    idle = 0.0 if environment else _idle_share(groups)  # The other environments may have been running.
-    limits: tuple[Limit, ...] = ("cache", "engines", "tools", "scorer", "trainer")
-    shares = {limit: (1 - idle) * sum(seconds[limit].values()) / total for limit in limits}
-    shares["trainer"] += idle
-
     takes = [take for take in takes_in(store, _MOST_SESSIONS) if policy in (None, take.policy)]
     waiting = _waiting_share(takes, since=min(group[0].created_at for group in groups))
+    idle = 0.0 if environment else _idle_share(groups)  # The other environments may have been running.
+    of_trainer = 1 - waiting if waiting < _HARDLY_WAITS else idle
+    shares = {limit: (1 - of_trainer) * sum(seconds[limit].values()) / total for limit in get_args(Limit)}
+    shares["trainer"] += of_trainer
     if waiting < _HARDLY_WAITS:
-        return Bottleneck("trainer", None, shares, _SENTENCES["ready"].format(share=1 - waiting))
+        return Bottleneck("trainer", None, shares, _SENTENCES["ready"].format(share=of_trainer))
     limit = max(shares, key=shares.__getitem__)
     culprit = None
     if limit in ("tools", "scorer") and len({group[0].environment for group in groups}) > 1:
@@ -148,9 +147,13 @@ def _newest_groups(store: Store, columns: Mapping[str, object], version: str | N
     return [group for group in members.values() if _has_ended(group)]
 
 
+def _played(group: _Group) -> _Group:
+    return [member for member in group if member.outcome is not Outcome.ABORTED]
+
+
 def _has_ended(group: _Group) -> bool:
     """One that awaits its reward would show too little of its scorer."""
-    played = [member for member in group if member.outcome is not Outcome.ABORTED]
+    played = _played(group)
     awaits_reward = group[0].group_size and any(member.reward is None for member in played)
     return bool(played) and all(member.finished_at for member in played) and not awaits_reward
 

@@ -11,6 +11,7 @@ import time
 from contextlib import AsyncExitStack
 from dataclasses import dataclass, replace
 from pathlib import Path
+from unittest import mock
 
 import aiohttp
 from aiohttp.test_utils import TestServer
@@ -20,6 +21,7 @@ from benchmarks.scheduling.engine import QWEN3_4B, SimulatedEngine
 from benchmarks.scheduling.served import agent_for, text
 from benchmarks.scheduling.workloads import Workload, between, exactly, exponential
 from gateway.backends.connect import connect
+from gateway.control.owners import Owners
 from gateway.policy.loading import scheduling_of
 from gateway.policy.policy import Policy
 from gateway.server.app import running_gateway
@@ -129,7 +131,8 @@ async def train(store, run):
 
 
 def measure(run):
-    with tempfile.TemporaryDirectory() as folder:
+    # Heartbeats come from a thread, which can't keep up with this clock.
+    with tempfile.TemporaryDirectory() as folder, mock.patch.object(Owners, "lost", lambda _: []):
         return virtual_time.run(train(Path(folder), run)), bottleneck(folder)
 
 

@@ -92,6 +92,7 @@ async def test_markup_stays_text_on_every_page(rig, page):
         "tasks",
         "figures?by=task",
         "figures",
+        "time",
         f"figures?{urlencode({'by': 'metadata.' + MARKUP})}",
         f"compare?{both}",
         f"groups?{urlencode({'task': MARKUP})}",

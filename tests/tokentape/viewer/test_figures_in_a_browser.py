@@ -58,7 +58,7 @@ async def test_the_broken_scorer_is_three_clicks_away_and_each_page_fits_a_phone
             assert await page.evaluate("document.documentElement.scrollWidth") == 390, path
 
 
-async def play(rig, folder, harness, answers, **session):
+async def play(rig, folder, harness, answers, tool_command="ls", **session):
     """A group of two by a real harness, which runs a command and then gives the next of `answers`."""
     recipe, answers = RECIPES[harness], cycle(answers)
 
@@ -66,7 +66,7 @@ async def play(rig, folder, harness, answers, **session):
         if "<tools>" not in prompt:
             return Step("A title<|im_end|>")
         return Step(
-            f"{next(answers) if 'Let me look.' in prompt else 'Let me look.' + odd_call(recipe, 'ls')}<|im_end|>"
+            f"{next(answers) if 'Let me look.' in prompt else 'Let me look.' + odd_call(recipe, tool_command)}<|im_end|>"
         )
 
     rig.engine.improvise = improvise
