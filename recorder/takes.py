@@ -16,7 +16,7 @@ from recorder.terms import DEFAULT_POLICY
 from recorder.timeline import duration, in_words
 
 
-class DrawnGroup(Struct, frozen=True, kw_only=True, omit_defaults=True):
+class DrawnGroup(Struct, frozen=True, kw_only=True, omit_defaults=True, gc=False):
     """A group that a take gave or skipped. One whose sessions were gone has only its `entry` and its cause.
 
     Attributes:

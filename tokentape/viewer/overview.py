@@ -14,7 +14,7 @@ from recorder.figures import UNNAMED, Figures, Measure, Summary, alarms_in, desc
 from recorder.store import queries
 from recorder.store.reader import Store
 from recorder.terms import Outcome, Split
-from recorder.timeline import Activity
+from recorder.timeline import Activity, by_activity
 from recorder.totals import Curves, Totals
 from tokentape.figures import HEADLINES, shown, telling_apart
 
@@ -245,13 +245,15 @@ def time(store: Store, curves: Curves, scope: Mapping[str, str], version: int | 
     axis = Axis(cells)
     points = axis.points_by(cells, "environment")
     names = {activity: f"{activity}_seconds_per_session" for activity in Activity}
+    spent = by_activity(cells.total().each("spent"))
+    noticed = sum(spent.values()) / 200
     parts = list(cells.parts("environment").items())[:_ROWS_A_PAGE]
     return {
         "version": None,
         "bottleneck": bottleneck_in(store, **scope),
         "rows": {name: Measure().of_totals(part.total()) for name, part in parts},
         "names": list(names.values()),
-        "charts": [axis.chart(each.capitalize(), name, points) for each, name in names.items() if each != "setup"],
+        "charts": [axis.chart(each.capitalize(), names[each], points) for each in Activity if spent[each] > noticed],
         "feeds": drawn_in(store, **scope),
         "steps": steps_in(store, None, scope.get("policy"), NEWEST_GROUPS)[::-1][:_MOST_STEPS],
     }
