@@ -110,7 +110,7 @@ class Feeds:
         pace = self._paces[name]
         scan = None
         favoured: set[int] = set()
-        asking = self._takes.begin(name, start.policy, self._text_of(start))
+        asking = self._takes.begin(name, start.policy, self._text_of(start), bool(asked.without_spread))
         try:
             while True:
                 change = self._links.changes.next()

@@ -48,12 +48,12 @@ class Takes:
         self._unwritten: dict[tuple[str, float], TakeRecord] = {}
         """What no shard has taken yet, as on a full disk. It goes with the next take."""
 
-    def begin(self, feed: str, policy: str, position: str) -> Asking:
-        """Take note of a call. It goes on with the last one if that began at the same position, and wasn't filled."""
+    def begin(self, feed: str, policy: str, position: str, has_refused_some: bool) -> Asking:
+        """Take note of a call. It goes on with the last from its position, unless that gave all that was wanted."""
         last = self._latest.get(feed)
         if not last or last.position != position:
             self._latest[feed] = Asking(policy, position, time.time())
-        elif last.was_filled:
+        elif last.was_filled and not has_refused_some:
             self._latest[feed] = Asking(policy, position, time.time(), fates=last.fates)
         return self._latest[feed]
 

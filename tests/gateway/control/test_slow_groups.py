@@ -13,7 +13,7 @@ from tests.support.groups import member, names, take, whole_group
 from tests.support.models import chat_model, tiny_folder
 from tests.support.processes import gateway_process
 from tests.support.rig import quick_rig, running_rig
-from trainer_bridge import Recorder
+from trainer_bridge import Recorder, steps
 
 
 async def announce(rig, version):
@@ -157,3 +157,4 @@ async def test_what_was_committed_out_of_order_stays_so_when_two_runs_are_joined
         Recorder.connect(url) as recorder,
     ):
         assert [group.name for group in (await recorder.feed("trainer").take(2, wait=0)).groups] == ["quick"]
+    assert [group.name for group in steps(tmp_path / "tape")[-1].given] == ["quick"]

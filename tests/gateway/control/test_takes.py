@@ -5,15 +5,10 @@ import sqlite3
 import time
 
 from recorder.retention import prune
-from recorder.sources import open_source
 from recorder.store import takes as stored_takes
 from tests.support.groups import member, names, take, whole_group
 from tests.support.rig import quick_rig
-
-
-def takes(location):
-    with open_source(location) as store:
-        return stored_takes.takes_in(store)
+from trainer_bridge import Recorder, steps
 
 
 def named(groups):
@@ -40,28 +35,37 @@ async def test_a_take_is_kept_through_a_prune_and_reaches_the_archive(tmp_path):
         last = await member(rig, "slow", 2)
         await rig.control("/feeds/trainer/commit", position=(await taking)["position"])
 
-    (record,) = takes(store)
+    (record,) = steps(store)
     assert (record.feed, record.version, named(record.given)) == ("trainer", 4, ["slow", "quick"])
     (old,), (slow,) = record.skipped, record.waited_for
     assert (old.name, old.task, old.environment, old.skipped, old.mean_reward) == ("old", "sums", "maths", "stale", 0.5)
     assert (slow.name, slow.kept_a_place, slow.last_session, record.waited_in_vain) == ("slow", True, last.id, ())
     assert slow.began_at < record.began_at < slow.ready_at < record.ended_at
     assert prune(store, time.time(), uncommitted=True).sessions == 8
-    assert takes(store) == takes(archive) == [record]
+    assert steps(store) == steps(archive) == [record]
 
 
 async def test_repeats_and_polls_are_one_take(rig):
     for _ in range(3):
         await take(rig, 2)
-    assert takes(rig.store) == []
+    assert steps(rig.store) == []
     await whole_group(rig, "a")
     position = (await take(rig, 2))["position"]
     await take(rig, 1, after=position)
     await whole_group(rig, "b")
     for _ in range(3):
         await take(rig, 1, after=position)
-    (record,) = takes(rig.store)
+    (record,) = steps(rig.store)
     assert (record.count, named(record.given), named(record.waited_for)) == (2, ["a", "b"], ["b", "a"])
+
+
+async def test_groups_that_the_trainers_own_rewards_leave_without_spread_are_skipped_in_the_same_take(rig):
+    await whole_group(rig, "flat", (2.0, 3.0))
+    await whole_group(rig, "spread")
+    async with Recorder.connect(rig.url) as recorder:
+        await recorder.feed("trainer").take(1, needs_spread=True, reward_function=lambda each: min(1, each.reward))
+    (record,) = steps(rig.store)
+    assert (named(record.given), named(record.skipped)) == (["spread"], ["flat"])
 
 
 async def test_a_take_that_could_not_be_written_goes_with_the_next(rig, monkeypatch):
@@ -72,6 +76,6 @@ async def test_a_take_that_could_not_be_written_goes_with_the_next(rig, monkeypa
     with monkeypatch.context() as patch:
         patch.setattr(stored_takes, "keep", on_a_full_disk)
         position = (await take(rig, 1))["position"]
-    assert takes(rig.store) == []
+    assert not any(step.feed for step in steps(rig.store))
     await take(rig, 1, after=position)
-    assert [named(record.given) for record in takes(rig.store)] == [["a"]]
+    assert [named(record.given) for record in steps(rig.store)] == [["a"]]

@@ -65,9 +65,8 @@ async def play(rig, folder, harness, answers, tool_command="ls", **session):
     def improvise(prompt):
         if "<tools>" not in prompt:
             return Step("A title<|im_end|>")
-        return Step(
-            f"{next(answers) if 'Let me look.' in prompt else 'Let me look.' + odd_call(recipe, tool_command)}<|im_end|>"
-        )
+        text = next(answers) if "Let me look." in prompt else "Let me look." + odd_call(recipe, tool_command)
+        return Step(f"{text}<|im_end|>")
 
     rig.engine.improvise = improvise
     folder.mkdir()

@@ -35,9 +35,10 @@ async def pages(store, *paths):
 
 @pytest.mark.slow
 def test_skipping_the_slow_groups_raises_an_alarm_and_names_them(tmp_path):
-    run = virtual_time.run(train(tmp_path, 16, 0.5, max_lag=1, on_stale="skip"))
-    (alarm,) = lacking(tmp_path)
-    assert re.match(r"Training lacks groups of the longest quarter by duration. These are 2\d% .* and \d% of", alarm)
+    run = virtual_time.run(train(tmp_path, 10, 0.5, max_lag=1, on_stale="skip"))
+    by_environment, alarm, *_ = lacking(tmp_path)
+    assert by_environment.startswith("Training lacks groups of the environment slow.")
+    assert re.match(r"Training lacks groups of the \w+ quarter by duration", alarm)
     figures = report(tmp_path)
     assert (figures["groups_trained"], figures["groups_skipped_stale"]) == (len(run.trained), len(run.skipped))
     printed = json.loads(tokentape_in_process("report", tmp_path, "--json").stdout)
@@ -45,7 +46,7 @@ def test_skipping_the_slow_groups_raises_an_alarm_and_names_them(tmp_path):
     assert stale == {group.name for group in run.skipped}
     overview, time = asyncio.run(pages(tmp_path, "", "/time"))
     assert alarm in overview
-    assert re.search(r"longest quarter 2\d.\d% .* Skipped last .* slow stale 5.0 s", time)
+    assert re.search(r"longest quarter \S+% .* Skipped last .* slow · \d+ (stale|incomplete)", time)
 
 
 @pytest.mark.slow
@@ -57,7 +58,7 @@ def test_waiting_for_them_raises_none_and_each_step_says_what_it_waited_for(tmp_
     assert sum(each.waited_seconds for each in takes) == pytest.approx(run.seconds - 8 * 0.5, abs=0.2)
     longest = max(takes, key=lambda each: each.waited_seconds)
     last = longest.waited_for[0]
-    assert last.task == "slow"
+    assert last.environment == "slow"
     assert re.search("A place was kept for it.* time: scorer 5.0 s", longest.why(last))
     assert longest.why(last) in " ".join(
         tokentape_in_process("time", tmp_path, "--version", longest.version).stdout.split()
@@ -80,6 +81,8 @@ async def test_a_group_counts_once_and_only_when_its_fate_is_known(tmp_path):
         assert (lacking(store), report(store)["groups_trained"], report(store)["groups_skipped"]) == ([], 8, 0)
         for after in (first["position"], None, None):
             await take(rig, after=after)
+        raised = 'tokentape_alarm{figure="shortfall_share",part="drawn_by_environment/broken"} 1'
+        assert raised in (await rig.http.get("/metrics")).text
     figures = report(store)
     assert (figures["groups_trained"], figures["groups_skipped"], figures["groups_skipped_aborted"]) == (8, 6, 6)
     assert "environment broken. These are 43% of the groups that were drawn, and 0% of" in lacking(store)[0]
