@@ -39,7 +39,7 @@ _TABLES = {
     "shards": "(id TEXT PRIMARY KEY, change INTEGER, pruned INTEGER)",
     "sessions": f"""(
         doc INTEGER PRIMARY KEY AUTOINCREMENT, shard TEXT, id TEXT, "group" TEXT, created_at REAL, digest TEXT,
-        {", ".join(_LABELS)}, version TEXT, advantage REAL, UNIQUE (shard, id)
+        {", ".join(_LABELS)}, version TEXT, advantage REAL, UNIQUE (id, shard)
     )""",
     "vocabulary": "(word BLOB PRIMARY KEY) WITHOUT ROWID",
     "tags": "(query TEXT PRIMARY KEY, last_doc INTEGER)",
