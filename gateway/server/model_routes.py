@@ -244,24 +244,16 @@ class Intake:
     ) -> Translation:
         """Translate a request. Its body is let go, and from then on `claim` holds only what the translation keeps."""
         body = await read_within(claim, http, self._largest_body)
-        if session.model_names.is_helpers(body, self._helpers.urls):
+        try:
+            if record.waits:
+                await require_caller(http)
+            translation = await self._translate(api, session, http, claim, body)
+        except Exception:
+            if session.model_names.is_helpers(body, self._helpers.urls):
+                record.kind = Kind.HELPER
+            raise
+        if translation.request.is_helpers:
             record.kind = Kind.HELPER
-        if record.waits:
-            await require_caller(http)
-        if limits.may_have_too_many_values(body):
-            await asyncio.to_thread(limits.check_shape, body, limits.BODY_NESTING)
-        await self._pacer.make_way()
-
-        # Decoding can multiply a body. Nothing is awaited between this wait and `keep`, so one at most overdraws.
-        await claim.wait_for_room()
-        if session not in self._readers:
-            self._readers[session] = BodyReader(session.tree)
-        translation = api(body, self._readers[session])
-        translation.request = session.model_names.label(
-            self._helpers.label(with_hints(translation.request, http.headers))
-        )
-        if not translation.request.helper:
-            translation.request = self._passed_over.settle(translation.request, session.options.template_args)
         if has_attachments(translation.request):
             await self._read_images(translation, session, claim, len(body))
             return translation
@@ -274,6 +266,24 @@ class Intake:
         del body
         kept = _weight(translation)
         claim.keep(kept, shared=kept - self._ordinary_bytes(session))
+        return translation
+
+    async def _translate(
+        self, api: type[Translation], session: OpenSession, http: Request, claim: Claim, body: bytes
+    ) -> Translation:
+        if limits.may_have_too_many_values(body):
+            await asyncio.to_thread(limits.check_shape, body, limits.BODY_NESTING)
+        await self._pacer.make_way()
+
+        # Decoding can multiply a body. Nothing is awaited between this wait and `keep`, so one at most overdraws.
+        await claim.wait_for_room()
+        if session not in self._readers:
+            self._readers[session] = BodyReader(session.tree)
+        translation = api(body, self._readers[session])
+        request = session.model_names.label(self._helpers.label(with_hints(translation.request, http.headers)))
+        if not request.helper:
+            request = self._passed_over.settle(request, session.options.template_args)
+        translation.request = request
         return translation
 
     async def _read_images(self, translation: Translation, session: OpenSession, claim: Claim, body_bytes: int) -> None:
