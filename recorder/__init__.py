@@ -4,7 +4,7 @@ from typing import TYPE_CHECKING
 
 from recorder.errors import StoreError, TokentapeError
 from recorder.lazy import importing_on_use
-from recorder.terms import Outcome
+from recorder.terms import Outcome, TokenKind
 
 if TYPE_CHECKING:
     from recorder.sources import read_trajectories
@@ -15,4 +15,4 @@ else:
         {"read_trajectories": "recorder.sources", "Stream": "recorder.trajectory", "Trajectory": "recorder.trajectory"},
     )
 
-__all__ = ["Outcome", "StoreError", "Stream", "TokentapeError", "Trajectory", "read_trajectories"]
+__all__ = ["Outcome", "StoreError", "Stream", "TokenKind", "TokentapeError", "Trajectory", "read_trajectories"]

@@ -1,6 +1,6 @@
 """The names that a trajectory uses to explain itself."""
 
-from enum import StrEnum, auto
+from enum import IntEnum, StrEnum, auto
 
 DEFAULT_POLICY = "default"
 """The policy of the sessions, feeds and engines that name none."""
@@ -246,3 +246,27 @@ class Event(StrEnum):
     RESULTS_LABELLED = auto()
     SYSTEM_MESSAGE_WRAPPED = auto()
     PROMPT_REWRITTEN = auto()
+
+
+class TokenKind(IntEnum):
+    """What a token is part of, as `Stream.kinds` numbers it.
+
+    Attributes:
+        UNKNOWN: Its turn was recorded by 0.2.0 or before.
+        SYSTEM: The text of a system message.
+        USER: The text or an image of a user's message.
+        TOOL_RESULT: The text or an image of a tool's result.
+        TEMPLATE: What the chat template wrote around the messages, including its description of the tools.
+        REASONING: A reply's reasoning. A sampled token is never `TEMPLATE`, so the tags of a sampled part belong to it.
+        ANSWER: A reply's text. The stop token belongs to a reply's last part.
+        CALL: A reply's calls, from the first on.
+    """
+
+    UNKNOWN = 0
+    SYSTEM = 1
+    USER = 2
+    TOOL_RESULT = 3
+    TEMPLATE = 4
+    REASONING = 5
+    ANSWER = 6
+    CALL = 7

@@ -17,7 +17,7 @@ from recorder.messages import ChatMessage, ImageBytes, PlacedImage, chat_message
 from recorder.session import SessionRecord, Tally, tally_of, timeline_of
 from recorder.terms import DEFAULT_POLICY, FinishReason, GroupState, Origin, Outcome, Purpose, Split
 from recorder.timeline import Stretch
-from recorder.tree import Tree, path_ids, path_images, shown_messages
+from recorder.tree import Tree, path_ids, path_images, path_kinds, shown_messages
 from recorder.turn import (
     LOGPROB,
     ExtraArrays,
@@ -95,6 +95,7 @@ class Stream:
         replay: The extras that the session asked for, by name: routed experts, sampling masks and top logprobs.
         images: The images that the model saw, in their order, each with the positions of its run in `token_ids`.
             `Trajectory.image_bytes` has their files.
+        kinds: The `TokenKind` of each token, such as `TOOL_RESULT` or `REASONING`.
     """
 
     token_ids: TokenIds
@@ -106,6 +107,7 @@ class Stream:
     turn_ids: tuple[str, ...]
     replay: ExtraArrays
     images: tuple[PlacedImage, ...] = ()
+    kinds: NDArray[np.uint8] = field(default_factory=lambda: np.zeros(0, np.uint8))
 
 
 @dataclass(frozen=True, slots=True, eq=False)
@@ -330,4 +332,5 @@ def _stream(path: Sequence[Turn], held: Sequence[Turn], trained: Sequence[Turn],
         turn_ids=tuple(turn.id for turn in held),
         replay=extras,
         images=path_images(path),
+        kinds=path_kinds(path),
     )

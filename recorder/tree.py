@@ -4,9 +4,10 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 
 from recorder.messages import Message, PlacedImage, Tool
-from recorder.terms import Purpose
+from recorder.terms import Purpose, TokenKind
 from recorder.turn import TOKEN_ID, TokenIds, Turn
 
 
@@ -141,6 +142,15 @@ def path_ids(path: Iterable[Turn], *more: TokenIds) -> TokenIds:
         pieces.append(turn.token_ids)
     pieces += more
     return np.frombuffer(bytearray().join(pieces), TOKEN_ID)  # np.concatenate is slower for many pieces.
+
+
+def path_kinds(path: Iterable[Turn]) -> NDArray[np.uint8]:
+    """The kind of every id along a path."""
+    kinds = bytearray()
+    for turn in path:
+        for kind, count in turn.kinds or [(TokenKind.UNKNOWN, turn.end - len(kinds))]:
+            kinds += bytes([kind]) * count
+    return np.frombuffer(kinds, np.uint8)
 
 
 def path_images(path: Iterable[Turn]) -> tuple[PlacedImage, ...]:

@@ -57,6 +57,9 @@ Keys:
     helper: The `--helper` whose own server answered. Such a turn has text, and no ids.
 """
 
+KindRuns = tuple[tuple[int, int], ...]
+"""Each run of tokens as its `TokenKind` and its length."""
+
 MISSING = -1  # In place of an expert or a token id. Zero would be a real one.
 
 # The arrays that have a row for each sampled token, and what a stream holds at its other positions.
@@ -216,6 +219,8 @@ class Turn:
     ids_digest: str | None = None
     """Of the prompt that the engine was sent and the ids that it returned, taken at the call. The audit checks it."""
     times: TurnTimes = field(default_factory=TurnTimes)
+    kinds: KindRuns = ()
+    """Of its context's tokens and then its own. A turn of 0.2.0 or before has none."""
     held_for: Cause | None = None
     """What kept it from an engine the longest, if anything did."""
 

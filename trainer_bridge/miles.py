@@ -5,6 +5,7 @@
 --custom-config-path FILE        # tokentape: {agent: "my_module:agent", session: {time_limit: 600}}
 --dynamic-sampling-filter-path trainer_bridge.miles.check_reward_spread        # optional
 --custom-rollout-log-function-path trainer_bridge.miles.log_rewards            # optional
+--custom-advantage-function-path trainer_bridge.miles.reward_to_go             # optional, and only for slime
 """
 
 import asyncio
@@ -18,7 +19,7 @@ from statistics import mean
 from typing import Any
 
 from recorder.errors import TokentapeError
-from recorder.groups import advantages, lacks_spread
+from recorder.groups import advantages, lacks_spread, turn_advantages
 from recorder.terms import Outcome
 from recorder.trajectory import Trajectory
 from trainer_bridge.adapters import episodes, miles_drivers, miles_flags
@@ -40,13 +41,13 @@ from trainer_bridge.adapters.miles_samples import (
     shaped_reward,
     trainer_of,
 )
-from trainer_bridge.adapters.rows import Row, rows_of, summary_of, task_of
+from trainer_bridge.adapters.rows import Row, credit_of, credited, rows_of, summary_of, task_of
 from trainer_bridge.client.names import resolve
 from trainer_bridge.client.recorder import Recorder, loop_recorder
 from trainer_bridge.client.runner import commonest_cause, failure_limit
 from trainer_bridge.client.tasks import gather_or_cancel
 
-__all__ = ["check_reward_spread", "generate", "log_rewards", "post_process_rewards"]
+__all__ = ["check_reward_spread", "generate", "log_rewards", "post_process_rewards", "reward_to_go"]
 
 
 async def generate(input: Any, sample: Any = None, sampling_params: Any = None, evaluation: bool = False) -> Any:
@@ -73,7 +74,7 @@ async def generate(input: Any, sample: Any = None, sampling_params: Any = None, 
     return await _Call(input, state, sample, sampling_params, evaluation).answer()
 
 
-def post_process_rewards(args: Any, samples: list[Any]) -> tuple[list[float], list[float]]:
+def post_process_rewards(args: Any, samples: list[Any]) -> tuple[list[float], list[Any]]:
     """Normalise rewards within each group, so that a session counts once and an aborted one not at all.
 
     A step in which no session counts stops the run.
@@ -85,6 +86,7 @@ def post_process_rewards(args: Any, samples: list[Any]) -> tuple[list[float], li
     Returns:
         The raw and the normalised reward of each sample. Raw rewards are only logged. That of an aborted sample is the
         mean of the others in its group, and that of a session's further stream is the step's, so neither moves a mean.
+        Under `reward_to_go`, a normalised reward is a list, with the advantage of each token.
     """
     rewards_by_group: dict[int, dict[int, float]] = defaultdict(dict)
     for sample in filter(counts, samples):
@@ -93,12 +95,36 @@ def post_process_rewards(args: Any, samples: list[Any]) -> tuple[list[float], li
         causes = [_why_left_out(sample) for sample in samples]
         raise TokentapeError(f"No session of this step counts. {commonest_cause(causes)}")
 
+    if miles_flags.credits_turns(args):
+        credits = [sample.metadata["tokentape"]["credit"] if counts(sample) else None for sample in samples]
+        rows = [(each.group_index, credit, each.response_length) for each, credit in zip(samples, credits, strict=True)]
+        return _logged_rewards(samples, rewards_by_group), credited(rows, miles_flags.normalisation(args) == "scaled")
     normalised_by_group = {index: _normalised(args, rewards) for index, rewards in rewards_by_group.items()}
     normalised = []
     for sample in samples:
         group = normalised_by_group.get(sample.group_index, {})
         normalised.append(group.get(rollout_id_of(sample), 0.0))
     return _logged_rewards(samples, rewards_by_group), normalised
+
+
+def reward_to_go(args: Any, rollout_data: dict[str, Any]) -> None:
+    """Give each turn an advantage of its own, as `grpo_groups` does under this name. Miles has no such hook.
+
+    It is for slime's `--custom-advantage-function-path`, and hands on what `post_process_rewards` has computed.
+
+    Args:
+        args: The trainer's flags.
+        rollout_data: One rank's share of a step. Its `rewards` become each sample's mean advantage, which slime logs.
+    """
+    own_part = importlib.import_module("slime.backends.megatron_utils.cp_utils").slice_log_prob_with_cp
+    by_token = rollout_data["rewards"]
+    rollout_data["advantages"] = [
+        like.new_tensor(own_part(each, length, len(each)))
+        for each, length, like in zip(by_token, rollout_data["total_lengths"], rollout_data["kl"], strict=True)
+    ]
+    rollout_data["returns"] = list(rollout_data["advantages"])
+    masks = rollout_data["loss_masks"]
+    rollout_data["rewards"] = [sum(each) / max(1, int(mask.sum())) for each, mask in zip(by_token, masks, strict=True)]
 
 
 def check_reward_spread(args: Any, samples: list[Any], **_: Any) -> Any:
@@ -115,7 +141,11 @@ def check_reward_spread(args: Any, samples: list[Any], **_: Any) -> Any:
     verdict = importlib.import_module(f"{trainer_of(firsts[0])}.rollout.filter_hub.base_types").DynamicFilterOutput
     if not rewards:
         return verdict(keep=False, reason="all_aborted")
-    if lacks_spread(rewards):
+    has_spread = not lacks_spread(rewards)
+    if miles_flags.credits_turns(args):
+        returns = [sample.metadata["tokentape"]["credit"]["returns"] for sample in firsts if counts(sample)]
+        has_spread = any(any(each.values()) for each in turn_advantages(returns))
+    if not has_spread:
         return verdict(keep=False, reason=f"zero_std_{round(rewards[0], 1)}")
     return verdict(keep=True)
 
@@ -152,7 +182,7 @@ class _Call:
         """Play the episode, and give its samples in the shape that the driver takes."""
         in_async_worker = miles_drivers.in_slimes_async_worker()
         try:
-            miles_flags.check_flags(self.args)
+            miles_flags.check_flags(self.args, trainer_of(self.given))
             samples = await self._samples()
         except Exception as error:
             if in_async_worker:
@@ -178,6 +208,8 @@ class _Call:
         status = "TRUNCATED" if session.outcome is Outcome.TRUNCATED else "COMPLETED"
         samples = [self._sample(row, status, reward, summary) for row in rows]
         for sample, row in zip(samples, rows, strict=True):
+            if miles_flags.credits_turns(self.args):
+                sample.metadata["tokentape"] = summary | {"credit": credit_of(session, row)}
             if row.images and not self.is_evaluation:
                 await asyncio.to_thread(add_pixels, sample, row, self.state and self.state.processor)
         if self._needs_teacher:

@@ -2,14 +2,14 @@
 
 import math
 import os
-from collections.abc import Collection, Iterable, Iterator, Sequence
+from collections.abc import Collection, Generator, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from fnmatch import fnmatchcase
 
 from recorder.errors import TokentapeError
 from recorder.groups import first_version, lacks_spread, own_exclusion
 from recorder.session import SessionRecord
-from recorder.sources import open_source
+from recorder.sources import Source, open_source
 from recorder.terms import Outcome, Split
 from recorder.totals import ANYTHING
 from recorder.trajectory import Trajectory, record_of
@@ -130,6 +130,20 @@ def groups_in(sessions: Sessions) -> Iterator[Sequence[SessionRecord]]:
         yield from store.pruned_groups()
         for members in store.groups():
             yield [member.record for member in members]
+
+
+def trajectories_by_group(sessions: Sessions, only: Selection, opened: Source | None) -> Generator[list[Trajectory], None, None]:
+    """As `selected_groups`, with their tokens, in the order of the groups' names. `opened` is their source."""
+    if not isinstance(sessions, str | os.PathLike):
+        for group in sorted(by_group(_trajectories_in(sessions)), key=lambda group: group[0].group or ""):
+            if picked := {record.id for record in picked_from(list(map(record_of, group)), only)}:
+                yield [session for session in group if session.id in picked]
+        return
+    assert opened
+    with opened.open() as store:
+        for members in store.groups():
+            if picked := {record.id for record in picked_from([member.record for member in members], only)}:
+                yield [member.trajectory() for member in members if member.record.id in picked]
 
 
 def _trajectories_in(sessions: Iterable[Trajectory | Group]) -> Iterator[Trajectory]:

@@ -56,6 +56,7 @@ class Batch:
         advantages: Each trained token's advantage, and 0 elsewhere.
         weights: Each token's share of the loss. `(weights * per_token_loss).sum()`, added up over all the batches, is
             the step's mean, so the gradient is the same however the streams are divided and laid out.
+        kinds: Each trained token's `TokenKind`.
         targets: Each trained token's id.
         parents: For each trained token, the index in the flattened `input_ids` of the token whose logits predict it.
             In a tree that isn't always the one before it.
@@ -72,6 +73,7 @@ class Batch:
     logprobs: Tensor
     advantages: Tensor
     weights: Tensor
+    kinds: Tensor
     targets: Tensor
     parents: Tensor
 
@@ -196,6 +198,7 @@ def _batch(rows: list[_Row], layout: Layout, pad_id: int, image_processor: Any, 
         logprobs=for_loss((stream.logprobs for stream in streams), torch.float32),
         advantages=for_loss((row.member.advantages(row.stream) for row in rows), torch.float32),
         weights=for_loss((row.stream.loss_mask * row.weight for row in rows), torch.float32),
+        kinds=for_loss((stream.kinds for stream in streams), torch.uint8),
         targets=for_loss(stream.token_ids for stream in streams),
         parents=for_loss(np.roll(path, 1) for path in paths),
     )

@@ -23,7 +23,7 @@ from recorder.terms import Outcome
 from recorder.turn import version_number
 from trainer_bridge import verl_estimator
 from trainer_bridge.adapters import episodes, verl_worker
-from trainer_bridge.adapters.rows import Played, Row, placeholder, rows_of, summary_of, task_of, why_no_rows
+from trainer_bridge.adapters.rows import Played, Row, credit_of, placeholder, rows_of, summary_of, task_of, why_no_rows
 from trainer_bridge.adapters.verl_backend import VerlServers, calls_ended
 from trainer_bridge.adapters.verl_worker import (
     caches_for_each_worker,
@@ -116,7 +116,7 @@ class AgentLoop:
         largest_stream_only: bool = False,
         processor: Any = None,
         reward_names: Sequence[str] | None = None,
-        **_: Any,
+        **others: Any,
     ) -> None:
         # Nothing is checked before `run`, since the V1 trainer would swallow what is raised here.
         self._config = trainer_config.config
@@ -126,6 +126,7 @@ class AgentLoop:
         self._processor = processor
         self._agent_name = agent
         self._session_options = session
+        self._estimator = others.get("estimator")
         self._max_failures = max_failures_in_a_row
         self._largest_stream_only = largest_stream_only
         self._reward_names = reward_names
@@ -227,6 +228,7 @@ class AgentLoop:
         started = time.monotonic()
         check_config(self._config, self._is_v1, verl_estimator.NAME)
         check_names(self._reward_names)
+        episodes.refuse_estimator(self._estimator)
         agent = resolve(self._agent_name, "The agent loop's `agent`")
         largest_group = max(self._rollout.n, self._rollout.val_kwargs.n)
         max_failures = failure_limit(self._max_failures, largest_group)
@@ -298,6 +300,9 @@ class AgentLoop:
         metric = filter_metric(self._config)
         if metric and figures.get(metric) is None and not self._is_validation:
             figures[metric] = filtered_figure(metric, stands_for, reward)
+        credit = {}
+        if self._config.algorithm.adv_estimator == verl_worker.REWARD_TO_GO:
+            credit[verl_worker.CREDIT] = credit_of(played.session, row) if played.rows else None
         return AgentLoopOutput(
             prompt_ids=row.prompt_ids,
             response_ids=row.response_ids,
@@ -312,6 +317,7 @@ class AgentLoop:
                 "max_global_steps": max(steps, default=step),
                 "reward_extra_info": figures,
                 "tokentape": summary,
+                **credit,
             },
             **image_fields(row, self._processor),
         )

@@ -1,8 +1,9 @@
 """What Tokentape adds to each of verl's processes, which load this module through an entry point.
 
-It is the advantage estimator `tokentape_grpo`, and the hooks for what no agent loop can bring about.
+It is the estimators `tokentape_grpo` and `tokentape_reward_to_go`, and hooks for what no agent loop can do.
 """
 
+import inspect
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -15,9 +16,11 @@ from verl.trainer.ppo.core_algos import register_adv_est
 
 from recorder.errors import TokentapeError
 from recorder.groups import advantages
-from trainer_bridge.adapters.verl_worker import is_fully_async
+from trainer_bridge.adapters.rows import credited
+from trainer_bridge.adapters.verl_worker import CREDIT, REWARD_TO_GO, is_fully_async
 
 NAME = "tokentape_grpo"
+_NO_SESSION_COUNTS = "No session of this step counts. The log of verl's agent loop workers says why."
 _MODULE = "trainer_bridge.verl"
 _SINGLE_TURN = "single_turn_agent"
 _verls_single_turn = _agent_loop_registry[_SINGLE_TURN]
@@ -45,13 +48,45 @@ def tokentape_grpo(
         if is_trained:
             groups[index[row]].append(row)
     if not groups:
-        raise TokentapeError("No session of this step counts. The log of verl's agent loop workers says why.")
+        raise TokentapeError(_NO_SESSION_COUNTS)
     by_row = token_level_rewards.new_zeros(len(rewards))
     for rows in groups.values():
         group_rewards = [rewards[row] for row in rows]
         by_row[rows] = by_row.new_tensor(advantages(group_rewards, scale))
     by_token = by_row[:, None] * response_mask
     return by_token, by_token
+
+
+def tokentape_reward_to_go(
+    response_mask: torch.Tensor, index: Sequence[Any], config: Any = None, **_: Any
+) -> tuple[torch.Tensor, torch.Tensor]:
+    """Give each turn an advantage of its own, as `grpo_groups` does under `reward_to_go`. It serves both trainers.
+
+    Args:
+        response_mask: Shaped (rows, response length), with 1 at each trained token.
+        index: Each row's group.
+        config: verl's `algorithm` settings, of which `norm_adv_by_std_in_grpo` is followed.
+    """
+    rows = [(group, credit, response_mask.shape[1]) for group, credit in zip(index, _credits(), strict=True)]
+    if not any(credit for _, credit, _ in rows):
+        raise TokentapeError(_NO_SESSION_COUNTS)
+    scale = config is None or config.get("norm_adv_by_std_in_grpo", True)
+    by_token = torch.tensor(credited(rows, scale), device=response_mask.device) * response_mask
+    return by_token, by_token
+
+
+def _credits() -> list[Any]:
+    """What the loop put beside each row. verl hands an estimator none of that, so it is read from its callers."""
+    for caller in inspect.stack(context=0):
+        known = caller.frame.f_locals
+        if caller.function == "compute_advantage" and CREDIT in known["data"].non_tensor_batch:
+            return list(known["data"].non_tensor_batch[CREDIT])
+        if caller.function == "compute_advantage_for_multi_trajectories":
+            import transfer_queue  # The legacy trainer runs without it.
+
+            found = transfer_queue.kv_batch_get(known["batch_keys"], "train", ["extra_fields"])
+            return [getattr(each, "data", each).get(CREDIT) for each in found["extra_fields"]]
+    raise TokentapeError(f"The estimator {REWARD_TO_GO} needs the rows of Tokentape's agent loop.")
 
 
 def single_turn_or_default_loop(trainer_config: Any, **arguments: Any) -> Any:
@@ -96,5 +131,6 @@ def _is_tokentapes(loop: Mapping[str, Any]) -> bool:
 
 # This has to happen while verl is imported, before its trainers are. No hook changes a run without Tokentape's loop.
 register_adv_est(NAME)(tokentape_grpo)
+register_adv_est(REWARD_TO_GO)(tokentape_reward_to_go)
 _agent_loop_registry[_SINGLE_TURN] = {"_target_": f"{__name__}.single_turn_or_default_loop"}
 metric_utils.process_validation_metrics = validation_metrics

@@ -15,7 +15,7 @@ from recorder.session import SessionRecord
 from recorder.store.reader import Snapshot
 from recorder.terms import BESIDE_THE_CONVERSATION, FinishReason, Origin
 from recorder.tree import Tree
-from recorder.turn import LOGPROB, TOKEN_ID, Context, RequestMark, Turn
+from recorder.turn import LOGPROB, TOKEN_ID, Context, KindRuns, RequestMark, Turn
 
 _HOW_IT_WAS_RENDERED = ("prefill", "template_args")
 
@@ -36,6 +36,7 @@ class _Step(Struct):
     reply: Message
     provenance: dict[str, Any]
     created_at: float
+    kinds: KindRuns
 
 
 class Excerpt(Struct):
@@ -114,6 +115,7 @@ def _step(turn: Turn, source_id: str) -> _Step:
         reply=turn.reply,
         provenance=kept | {"inherited_from": source_id},
         created_at=turn.created_at,
+        kinds=turn.kinds,
     )
 
 
@@ -136,4 +138,5 @@ def _turn(step: _Step, parent: Turn | None) -> Turn:
         reply=step.reply,
         provenance=step.provenance,
         created_at=step.created_at,
+        kinds=step.kinds,
     )

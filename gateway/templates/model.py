@@ -13,6 +13,7 @@ from gateway.templates.families import UNKNOWN, UNKNOWN_THINKING, detect_family,
 from gateway.templates.family import Family
 from gateway.templates.files import ModelFiles, load_model_files
 from gateway.templates.inputs import OWN_VARIABLES, Template, TemplateCaller, TemplateInputs
+from gateway.templates.kinds import KindFinder
 from gateway.templates.parsers.base import Parser
 from gateway.templates.renderer import Renderer
 from gateway.templates.vocabulary import Vocabulary
@@ -50,6 +51,7 @@ class ChatModel:
         if self.is_family_detected:
             self._adopt(detect_family(self.family, self.template, self.renderer))
         self.images = image_runs(files.vision, self.vocabulary.added, self.vocabulary.encode)
+        self.kinds = KindFinder(self.vocabulary, self.family, self.stop_ids)
         self.digest = hashlib.sha256(b"\0".join(self.kept_files().values())).hexdigest()[:16]
 
     def kept_files(self) -> dict[str, bytes]:

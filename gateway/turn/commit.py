@@ -15,9 +15,9 @@ from gateway import limits
 from gateway.backends import evidence
 from gateway.backends.base import Job
 from gateway.errors import BadEvidence, SessionFinished
+from gateway.policy.policy import Policy
 from gateway.policy.repetition import is_repetitive
 from gateway.request import Request
-from gateway.scheduler.holds import Holds
 from gateway.sessions.attempts import Attempt
 from gateway.sessions.open_session import OpenSession
 from gateway.templates.model import ChatModel
@@ -120,11 +120,12 @@ def _check_routed_experts(session: OpenSession, job: Job, draft: Draft) -> None:
     session.count(Event.ROUTED_EXPERTS_MISSING)
 
 
-def new_turn(holds: Holds, attempt: Attempt, prompt: Prompt, job: Job, draft: Draft, parsed: ParsedReply) -> Turn:
+def new_turn(policy: Policy, attempt: Attempt, prompt: Prompt, job: Job, draft: Draft, parsed: ParsedReply) -> Turn:
     """The turn to commit for a draft, with what its text was parsed as."""
     started_at, finished_at = attempt.turn_started_at, time.time()
-    waits = within(attempt.waits + holds.since(started_at), started_at, finished_at)
+    waits = within(attempt.waits + policy.holds.since(started_at), started_at, finished_at)
     engine_seconds, held_seconds = engine_and_held_seconds(waits)
+    token_ids = pack_ids(draft.token_ids)
     return Turn(
         id=secrets.token_hex(6),
         parent=prompt.parent.id if prompt.parent else None,
@@ -132,7 +133,7 @@ def new_turn(holds: Holds, attempt: Attempt, prompt: Prompt, job: Job, draft: Dr
         request=attempt.mark,
         context=prompt.context,
         start=prompt.length,
-        token_ids=pack_ids(draft.token_ids),
+        token_ids=token_ids,
         logprobs=pack_logprobs(draft.logprobs),
         versions=tuple(draft.versions),
         finish_reason=draft.finish_reason,
@@ -146,6 +147,7 @@ def new_turn(holds: Holds, attempt: Attempt, prompt: Prompt, job: Job, draft: Dr
         ids_digest=draft.ids_digest,
         times=TurnTimes(started_at, finished_at, held_seconds, engine_seconds),
         held_for=longest_hold(waits),
+        kinds=policy.model.kinds.runs(prompt.context, prompt.length, token_ids, parsed.message),
     )
 
 

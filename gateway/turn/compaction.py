@@ -112,7 +112,7 @@ class Compactor:
         check_draft(session, job, draft)
         parser = self.policy.model.parser(job.prompt, request.schemas)
         parsed = parse_reply(self.policy.model, session, parser, draft.text(self.policy.model), request)
-        turn = _as_summary(new_turn(self.policy.holds, self.attempt, asking, job, draft, parsed))
+        turn = _as_summary(new_turn(self.policy, self.attempt, asking, job, draft, parsed))
         (committed,) = await asyncio.shield(session.commit(asking.parent, [turn], delivered=True))
         self.attempt.begin_another_turn()
         return committed

@@ -81,7 +81,7 @@ async def take_turn(policy: Policy, session: OpenSession, exchange: Exchange) ->
             # 5. Parse: read its text as reasoning, an answer and tool calls.
             parsed = parse_reply(model, session, new_parser(), draft.text(model), request)
             count_missing_call(session, exchange.request, parsed.message)
-            turns.append(new_turn(policy.holds, attempt, prompt, job, draft, parsed))
+            turns.append(new_turn(policy, attempt, prompt, job, draft, parsed))
 
         # 6. Commit: make the turns durable. From here on, a hang-up no longer stops the attempt.
         await session.commit_attempt(attempt, match, prompt.parent, turns)

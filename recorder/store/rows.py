@@ -18,7 +18,7 @@ from recorder.requests import Cause
 from recorder.session import Mark, SessionRecord
 from recorder.terms import FinishReason, Origin, Outcome, Reason
 from recorder.tree import Tree
-from recorder.turn import LOGPROB, TOKEN_ID, Context, RequestMark, Turn, TurnTimes, VersionSpan
+from recorder.turn import LOGPROB, TOKEN_ID, Context, KindRuns, RequestMark, Turn, TurnTimes, VersionSpan
 
 Columns = dict[str, Any]
 """One row's values, by the name of their column."""
@@ -69,6 +69,7 @@ class _Details(msgspec.Struct):
     cached_tokens: int | None = None
     ids_digest: str | None = None
     times: TurnTimes = TurnTimes()
+    kinds: KindRuns = ()
     held_for: Cause | None = None
 
 
@@ -151,6 +152,7 @@ def turn_row(session_id: str, turn: Turn) -> tuple[object, ...]:
         cached_tokens=turn.cached_tokens,
         ids_digest=turn.ids_digest,
         times=turn.times,
+        kinds=turn.kinds,
         held_for=turn.held_for,
     )
     encoded = _json(details)

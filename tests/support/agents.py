@@ -29,10 +29,15 @@ async def ask(session, *messages, **more):
     return response.json()["choices"][0]["message"]
 
 
-async def agent(session, task):
+def next_part(task):
     parts, key = task["label"].split(), (task["label"], task["prompt"][0]["content"])
     part = parts[_PLAYED[key] % len(parts)]
     _PLAYED[key] += 1
+    return part
+
+
+async def agent(session, task):
+    part = next_part(task)
     reward, _, streams = part.partition("*")
     if part == "-":
         raise ConnectionError("no sandbox")

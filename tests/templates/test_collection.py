@@ -1,12 +1,17 @@
 """llama.cpp's collection of chat templates: which pass `check`, and that none of those passes wrongly."""
 
 import json
+from collections import Counter
 
+import numpy as np
 import pytest
 
+from gateway.templates.fitting import GO_ON
 from gateway.templates.inputs import TemplateInputs
 from gateway.templates.round_trip import write_reply
+from recorder import TokenKind
 from recorder.messages import Call, Message, Tool
+from recorder.turn import Context
 from tests.support.any_request import assert_reads_its_own_values, assert_serves_any_request
 from tests.support.conversation import assert_continues_replies, assert_serves_an_agent
 from tests.support.families import COLLECTION
@@ -76,3 +81,22 @@ def test_the_spellings_in_the_parsers_tests_are_the_templates_own():
             confirmed.add(family)
     # These aren't in the collection. The test material has their templates.
     assert SPELLINGS.keys() - confirmed == {"deepseek-v4.1", "lfm2", "olmo3"}
+
+
+@pytest.mark.parametrize("name", SERVING)
+def test_a_template_that_passes_has_the_kind_of_each_part_found(name):
+    model = stand_in_model(COLLECTION / f"{name}.jinja")
+    inputs = TemplateInputs((Tool("bash", "Run a command.", SCHEMA),) if model.family.calls else ())
+    calls = (Call("call00001", "bash", '{"cmd": "whoami"}'),)
+    messages = [Message("system", "Be brief."), Message("user", "a"), Message("assistant", "Hello."), GO_ON]
+    words = {"SYSTEM": "Be brief.", "USER": f"a{GO_ON.text}", "ANSWER": "Hello."}
+    if inputs.tools:
+        messages += [Message("assistant", calls=calls), Message("tool", 'It is "café".\nBye', call_id="call00001")]
+        words |= {"CALL": "whoami", "TOOL_RESULT": "Bye"}
+    ids = model.vocabulary.encode(model.renderer.opening(messages, inputs, Counter()))
+    runs = model.kinds.runs(Context("c", ids, tuple(messages), inputs.tools), len(ids), ids[:0], Message("assistant"))
+    kinds = np.repeat(*zip(*runs, strict=True))
+    for kind, word in words.items():
+        text = model.vocabulary.decode(ids[kinds == TokenKind[kind]].tolist())
+        assert word in text if kind in ("CALL", "TOOL_RESULT") else word == text.strip(), (kind, text)
+        assert kind == "TOOL_RESULT" or "Bye" not in text

@@ -14,7 +14,7 @@ from tests.support.agents import ask
 from tests.support.models import SMOL
 from tests.support.records import record, turn
 from tests.support.vision import encoded, picture, random_qwen_folder, showing
-from trainer_bridge import Recorder, collect_groups, grpo_groups
+from trainer_bridge import Recorder, collect_groups, grpo_groups, report
 
 pytestmark = pytest.mark.slow
 LAYOUTS = ("padded", "packed", "tree")
@@ -144,6 +144,17 @@ def test_weights_average_over_sessions_or_groups_and_outlast_streams_without_adv
     (fewer,) = batches(groups, average=average, skip_zero_advantage=True)
     assert float(whole.weights[whole.advantages == 0].sum()) == pytest.approx(shares[1])
     assert float(fewer.weights.sum()) == pytest.approx(shares[0])
+
+
+def test_the_report_gives_the_tokens_that_each_layout_forwards_for_a_trained_one():
+    from trainer_bridge.torch_batches import batches
+
+    groups = tangled_groups(0)
+    figures = report(groups)
+    for layout in LAYOUTS:
+        made = [batch for group in groups for batch in batches([group], layout=layout)]
+        expected = sum(batch.input_ids.numel() for batch in made) / sum(int(batch.loss_mask.sum()) for batch in made)
+        assert figures[f"forwarded_per_trained_{layout}"] == pytest.approx(expected)
 
 
 @pytest.mark.parametrize("mistake", [{"layout": "trie"}, {"average": "rows"}, {"max_tokens": 0}])

@@ -1,5 +1,7 @@
 """Agents that give more than a number: named rewards, turns that aren't trained, and a helper."""
 
+from itertools import groupby
+
 import httpx
 
 from tests.support import agents
@@ -60,3 +62,31 @@ def assert_only_last_replies_are_trained(masks, sessions):
     sizes = [(session.metadata["length"], session.metadata["trained"]) for session in sessions]
     assert any(trained for _, trained in sizes)
     assert sorted(masks) == sorted([0] * (length - trained) + [1] * trained for length, trained in sizes)
+
+
+async def crediting_agent(session, task):
+    """Two turns in one stream, and one in another. Its part, such as `4,0,1`, has their rewards; `x` is an abort."""
+    part = agents.next_part(task)
+    completions = await talk(session, task["prompt"], 2) + await talk(session, [{"role": "user", "content": "Hm."}], 1)
+    if part == "x":
+        raise ConnectionError("no sandbox")
+    rewards = map(float, part.split(","))
+    return {
+        "reward": 1,
+        "turn_rewards": {each["id"]: reward for each, reward in zip(completions, rewards, strict=True)},
+    }
+
+
+CREDITED = "3,0,0 0,0,0 x 0,3,3"
+"""Its turns have 3, 0 and 0 to go; 0, 0 and 0; and 6, 6 and 3. The means are 3, 2 and 1."""
+VERLS_REWARD_TO_GO = "algorithm.adv_estimator=tokentape_reward_to_go", "algorithm.norm_adv_by_std_in_grpo=false"
+CREDITS = [[-3, -2], [-1], [-1], [0, -2], [2], [3, 4]]
+
+
+def by_turn(rows):
+    """Given the mask and the advantages of each row that trains anything, those of its turns, in a fixed order."""
+    found = []
+    for mask, advantages in rows:
+        runs = groupby(zip(map(int, mask), map(float, advantages), strict=True))
+        found.append([advantage for (is_trained, advantage), _ in runs if is_trained])
+    return sorted(filter(None, found))

@@ -20,6 +20,7 @@ from tests.support import agents
 from tests.support.models import chat_model, smol_folder
 from tests.support.promises import assert_rows_exact
 from tests.support.rig import until
+from tests.trainers import signals
 from tests.trainers.verl_setup import LEGACY, Server, dataset_row, tokenizer, verl_config
 from trainer_bridge import export
 from trainer_bridge.adapters.episodes import warn_once
@@ -62,6 +63,14 @@ async def test_an_aborted_session_is_a_placeholder_outside_the_group(engine, tmp
     assert [(each.group, each.metadata) for each in read_trajectories(tmp_path / "tape")] == [
         ("u", {"from": "yaml"})
     ] * 4
+
+
+async def test_reward_to_go_gives_each_turn_its_own_advantage(engine, tmp_path):
+    loop = {"agent": "tests.trainers.signals:crediting_agent", "largest_stream_only": True}
+    config = verl_config(tmp_path, *LEGACY, *signals.VERLS_REWARD_TO_GO, **loop)
+    tensors = (await step(Server(engine.url), config, signals.CREDITED)).batch
+    found = signals.by_turn(zip(tensors["response_mask"], tensors["advantages"], strict=True))
+    assert found == [each for each in signals.CREDITS if len(each) == 2]
 
 
 async def test_losing_many_streams_stops_the_run_unless_that_is_asked_for(engine, tmp_path):

@@ -2,12 +2,14 @@
 
 import asyncio
 from collections import Counter
+from types import SimpleNamespace
 
 import pytest
 
 from tests.support import agents
 from tests.support.local_ray import confine_ray
 from tests.support.promises import assert_rows_exact
+from tests.trainers import signals
 
 CASES = {
     "equal": agents.EQUAL,
@@ -28,7 +30,7 @@ def ray(tmp_path, monkeypatch):
     ray.shutdown()
 
 
-def submit(ray, engine_url, folder):
+def submit(ray, engine_url, folder, cases=CASES, agent="naming_agent", more=()):
     import transfer_queue
     from verl.trainer.ppo.v1.agent_loop_tq import AgentLoopManagerTQ
     from verl.utils import tensordict_utils
@@ -38,12 +40,12 @@ def submit(ray, engine_url, folder):
     from tests.trainers.verl_setup import DISTILLING, Server, Teacher, dataset_row, verl_config
 
     settings = "algorithm.adv_estimator=grpo", "transfer_queue.backend.SimpleStorage.num_data_storage_units=1"
-    config = verl_config(folder, *settings, *DISTILLING, agent="tests.trainers.signals:naming_agent")
+    config = verl_config(folder, *settings, *DISTILLING, *more, agent=f"tests.trainers.signals:{agent}")
     transfer_queue.init(config.transfer_queue)
     balancer = ray.remote(GlobalRequestLoadBalancer).remote(servers={"s": ray.remote(Server).remote(engine_url)})
     client = LLMServerClient(config, load_balancer_handle=balancer)
     manager = AgentLoopManagerTQ.create(config, client, teacher_client={"default": Teacher()})
-    rows = [dataset_row(label) | {"uid": uid, "index": 0} for uid, (label, _) in CASES.items()]
+    rows = [dataset_row(label) | {"uid": uid, "index": 0} for uid, (label, _) in cases.items()]
     columns = {name: [row[name] for row in rows] for name in rows[0]}
     manager.generate_sequences(tensordict_utils.get_tensordict(columns, {"global_steps": 4}))
     return config, manager
@@ -98,3 +100,23 @@ async def test_a_session_counts_once_and_an_aborted_one_not_at_all(ray, engine, 
         buffer.finished_keys["train"] = CASES.keys() - {"none"}
         without_spread, _ = await asyncio.to_thread(buffer._dapo_filtered_keys, "train")
         assert without_spread == {"equal", "lone", "same"}
+
+
+@pytest.mark.slow
+@pytest.mark.timeout(900)
+async def test_reward_to_go_gives_each_turn_of_each_stream_its_own_advantage(ray, engine, tmp_path):
+    import transfer_queue
+    from verl.trainer.ppo.v1.trainer_base import PPOTrainer
+
+    cases = {"u": (signals.CREDITED, None)}
+    settings = *signals.VERLS_REWARD_TO_GO, "algorithm.rollout_correction.bypass_mode=true"  # No actor has scored it.
+    config, _manager = await asyncio.to_thread(submit, ray, engine.url, tmp_path, cases, "crediting_agent", settings)
+    tags = {}
+    while tags.get("u", {}).get("status") not in ("finished", "failure"):
+        await asyncio.sleep(1)
+        tags = (await transfer_queue.async_kv_list()).get("train", {})
+    keys = sorted(tags.keys() - {"u"})
+    batch = transfer_queue.KVBatchMeta(keys=keys, tags=[tags[key] for key in keys], partition_id="train")
+    await asyncio.to_thread(PPOTrainer._compute_advantage, SimpleNamespace(config=config), batch, {})
+    data = await transfer_queue.async_kv_batch_get(keys, "train", ["response_mask", "advantages"])
+    assert signals.by_turn(zip(data["response_mask"], data["advantages"], strict=True)) == signals.CREDITS

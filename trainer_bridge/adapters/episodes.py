@@ -89,12 +89,19 @@ def trainers_options(
         from_user: The user's own arguments, which win over those.
         sampling: The trainer's sampling parameters, which win over all.
     """
-    if "estimator" in from_user:
-        raise TokentapeError(
-            f"The estimator {from_user['estimator']} is no setting of a session. TRL and Miles compute their own "
-            "advantages, one for each row. verl and slime can take reward_to_go: see docs/signals.md."
-        )
+    refuse_estimator(from_user.get("estimator"))
     return with_trainers_sampling({"clock": "agent", **from_trainer, **from_user}, sampling)
+
+
+def refuse_estimator(name: str | None) -> None:
+    """Raise if an estimator was named where the trainer would ignore it."""
+    if name:
+        raise TokentapeError(
+            f"The estimator {name} can't be set here, since the trainer computes the advantages. TRL and Miles have "
+            "one for each row, and can't take reward_to_go. Under verl, set "
+            "algorithm.adv_estimator=tokentape_reward_to_go; under slime, "
+            "--custom-advantage-function-path trainer_bridge.miles.reward_to_go"
+        )
 
 
 def with_trainers_sampling(options: Mapping[str, Any], params: Mapping[str, Any]) -> dict[str, Any]:

@@ -6,10 +6,11 @@ from collections.abc import Mapping
 from typing import Any
 
 from recorder.errors import TokentapeError
-from trainer_bridge.adapters.episodes import only_those_set
+from trainer_bridge.adapters.episodes import only_those_set, refuse_estimator
 
 NO_TEACHER_FOR_IMAGES = "Use --opd-type megatron: an sglang teacher can't be shown a session's images."
 
+_POST_PROCESS = "trainer_bridge.miles.post_process_rewards"
 _MILES_ADAPTER = "miles_lora"
 _CONFIG_KEYS = {"agent", "session", "max_failures_in_a_row", "largest_stream_only"}
 _SLIMES_TOP_P = {"return_top_p_token_ids": True}
@@ -47,13 +48,17 @@ def flag(args: Any, name: str) -> Any:
     return vars(args).get(name)
 
 
-def check_flags(args: Any) -> None:
+def check_flags(args: Any, trainer: str) -> None:
     """Raise, with every remedy, if the run would be biased, or would crash after a rollout or at an evaluation."""
     problems = [f"Leave out {_spelled(name)}: {why}." for name, why in _REFUSED_FLAGS.items() if flag(args, name)]
     problems += _reward_problems(args)
     problems += _teacher_problems(args)
     problems += _evaluation_problems(args)
     config = flag(args, "tokentape")
+    if isinstance(config, Mapping):
+        refuse_estimator(config.get("estimator"))
+    if credits_turns(args) and trainer != "slime":
+        refuse_estimator("reward_to_go")
     if not isinstance(config, Mapping) or "agent" not in config or config.keys() - _CONFIG_KEYS:
         problems.append(
             "The file of --custom-config-path needs `tokentape:` with `agent` and, at most, `session`, "
@@ -77,6 +82,11 @@ def normalisation(args: Any) -> str:
     if _NORMALISATIONS[estimator] == "scaled" and not args.grpo_std_normalization:
         return "centred"
     return _NORMALISATIONS[estimator]
+
+
+def credits_turns(args: Any) -> bool:
+    """Whether the estimator is `reward_to_go`."""
+    return bool(flag(args, "custom_advantage_function_path") == "trainer_bridge.miles.reward_to_go")
 
 
 def session_options(args: Any, is_evaluation: bool) -> dict[str, Any]:
@@ -178,6 +188,12 @@ def _reward_problems(args: Any) -> list[str]:
         problems.append(
             "The trainer would count an aborted session as a reward of 0. "
             "Add --custom-reward-post-process-path trainer_bridge.miles.post_process_rewards"
+        )
+    post_process = flag(args, "custom_reward_post_process_path")
+    if credits_turns(args) and (post_process != _POST_PROCESS or normalisation(args) == "raw"):
+        problems.append(
+            f"reward_to_go needs --custom-reward-post-process-path {_POST_PROCESS}, and rewards that are normalised, "
+            "as under --advantage-estimator grpo."
         )
     if flag(args, "eval_reward_key") and not flag(args, "reward_key"):
         problems.append("Leave out --eval-reward-key, or add --reward-key: the trainer's metrics need both.")

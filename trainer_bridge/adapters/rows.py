@@ -5,7 +5,7 @@ import io
 import os
 import statistics
 from collections import defaultdict
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Hashable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -15,7 +15,7 @@ import PIL.Image
 from numpy.typing import NDArray
 
 from recorder.errors import TokentapeError
-from recorder.groups import Estimator, GroupRules
+from recorder.groups import Estimator, GroupRules, Returns, returns_of, turn_advantages
 from recorder.terms import Purpose
 from recorder.trajectory import Stream, Trajectory, without_idle_streams
 from recorder.turn import VersionSpan
@@ -135,6 +135,39 @@ def summary_of(session: Trajectory, rows: list[Row]) -> dict[str, Any]:
         "counters": session.counters,
         "provenance": provenances,
     }
+
+
+def credit_of(session: Trajectory, row: Row) -> dict[str, Any]:
+    """What travels beside a row, so that its trainer can compute `reward_to_go` once it has the whole group."""
+    returns = returns_of(session.tree, session.reward or 0.0, session.turn_rewards)
+    assert row.stream
+    cut = len(row.prompt_ids)
+    turns = [session.tree[turn_id] for turn_id in row.stream.turn_ids]
+    spans = {turn.id: (turn.start - cut, turn.end - cut) for turn in turns if row.stream.loss_mask[turn.start]}
+    return {"session": session.id, "returns": returns, "spans": spans}
+
+
+def credited(rows: Sequence[tuple[Hashable, Mapping[str, Any] | None, int]], scale: bool) -> list[list[float]]:
+    """The advantage of each token under `reward_to_go`, given each row's group, credit and response's length.
+
+    A row without credit is a placeholder, and is no member of its group.
+    """
+    groups: dict[Hashable, dict[str, Returns]] = defaultdict(dict)
+    for group, credit, _ in rows:
+        if credit:
+            groups[group][credit["session"]] = credit["returns"]
+    by_turn = {
+        group: dict(zip(members, turn_advantages(list(members.values()), scale), strict=True))
+        for group, members in groups.items()
+    }
+    by_row = []
+    for group, credit, length in rows:
+        advantages = np.zeros(length)
+        if credit:
+            for turn, (start, end) in credit["spans"].items():
+                advantages[start:end] = by_turn[group][credit["session"]][turn]
+        by_row.append(advantages.tolist())
+    return by_row
 
 
 def means_by_name(rewards: Iterable[Mapping[str, float]]) -> dict[str, float]:

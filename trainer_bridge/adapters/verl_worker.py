@@ -16,6 +16,10 @@ from trainer_bridge.adapters import episodes
 from trainer_bridge.adapters.episodes import only_those_set
 from trainer_bridge.adapters.rows import Played, Row, decoded, means_by_name
 
+REWARD_TO_GO = "tokentape_reward_to_go"
+CREDIT = "tokentape_credit"
+"""The extra field of a row that this estimator reads."""
+
 _UNLISTED_NAMES = (
     "verl's legacy trainer needs the same figures of every session, so named rewards reach it only if they are listed. "
     "Set `reward_names` beside `agent` in the agent loop's YAML file."
@@ -32,7 +36,9 @@ def check_config(config: Any, is_v1: bool, legacy_estimator: str) -> None:
         needed = legacy_estimator
         bias = "counts an aborted session as a reward of 0"
     estimator = config.algorithm.adv_estimator
-    if estimator != needed:
+    if estimator == REWARD_TO_GO and config.algorithm.get("use_kl_in_reward"):
+        problems.append(f"{estimator} would ignore algorithm.use_kl_in_reward. Set actor.use_kl_loss in its place.")
+    if estimator not in (needed, REWARD_TO_GO):
         problems.append(f"Under this trainer, the estimator {estimator} {bias}. Set algorithm.adv_estimator={needed}.")
     if _select(config, "actor_rollout_ref.rollout.ignore_eos"):
         problems.append("A turn ends at its stop token. Set actor_rollout_ref.rollout.ignore_eos=False.")

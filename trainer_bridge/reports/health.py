@@ -2,16 +2,23 @@
 
 import os
 from collections.abc import Collection, Mapping
-from contextlib import nullcontext
+from contextlib import closing, nullcontext, suppress
 from dataclasses import replace
-from typing import Any
+from itertools import islice
+from typing import Any, get_args
 
-from recorder.figures import Measure, Summary, alarms_in, described
+from recorder.errors import DamagedStore
+from recorder.figures import Figures, Measure, Summary, alarms_in, described
 from recorder.sources import Source, source_at
 from recorder.terms import Split
 from recorder.totals import Curves, running_curves
-from trainer_bridge.selection import EVERYTHING, Selection, Sessions, selected_groups
+from recorder.trajectory import Stream
+from trainer_bridge.groups import grpo_groups, trained_streams
+from trainer_bridge.layouts import Layout, forwarded_tokens
+from trainer_bridge.selection import EVERYTHING, Selection, Sessions, selected_groups, trajectories_by_group
 
+_GROUPS_LAID_OUT = 8
+_GROUPS_LOOKED_AT = 64
 _CELL_FILTERS = ("split", "environment", "policy")
 
 
@@ -59,6 +66,7 @@ def summary_of(sessions: Sessions, only: Selection, measure: Measure, by: str | 
     with source_at(sessions) if isinstance(sessions, str | os.PathLike) else nullcontext() as source:
         curves = curves_of(sessions, replace(only, version=None), None, bool(measure.pass_at), source)
         summary = Summary.of(curves, measure, version)
+        summary.whole.update(_forwarded(sessions, only, source))
         if by:
             _, cells = described(curves_of(sessions, only, by, bool(measure.pass_at), source))
             summary.parts[by] = measure.by(cells, by)
@@ -67,6 +75,21 @@ def summary_of(sessions: Sessions, only: Selection, measure: Measure, by: str | 
             with source.open() as store:
                 return summary.with_takes(store, **scope)
     return summary
+
+
+def _forwarded(sessions: Sessions, only: Selection, opened: Source | None) -> Figures:
+    """The tokens that each layout forwards for one that is trained. It takes ids, so a few groups stand for all."""
+    sample: list[list[Stream]] = []
+    with closing(trajectories_by_group(sessions, replace(only, split=only.split or Split.TRAIN), opened)) as groups:
+        looked_at = islice(groups, _GROUPS_LOOKED_AT)
+        counting = filter(None, ([stream for stream, _ in trained_streams(grpo_groups(group))] for group in looked_at))
+        with suppress(DamagedStore):
+            sample += islice(counting, _GROUPS_LAID_OUT)
+    trained = sum(int(stream.loss_mask.sum()) for streams in sample for stream in streams)
+    return {
+        f"forwarded_per_trained_{layout}": sum(forwarded_tokens(streams, layout) for streams in sample) / trained
+        for layout in (get_args(Layout) if trained else ())
+    }
 
 
 def readable_again(sessions: Sessions) -> Sessions:

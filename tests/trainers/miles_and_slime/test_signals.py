@@ -3,10 +3,12 @@
 import socket
 
 import pytest
+import torch
 from aiohttp import web
 
 from recorder import TokentapeError
 from tests.support.models import chat_model, tiny_folder
+from tests.trainers import signals
 from tests.trainers.miles_and_slime.rollout_managers import PACKED
 from tests.trainers.miles_and_slime.routers import teachers_scores
 from tests.trainers.miles_and_slime.steps import ASYNC, MIXED, SPREAD, advantages, only_miles, only_slime
@@ -25,6 +27,29 @@ def test_each_named_reward_is_logged_over_the_sessions_that_count_and_have_it(tr
     assert (logged["rollout/rewards/lost"], logged["rollout/rewards/won"]) == pytest.approx((2 / 7, 1))
     assert (logged["eval/set/rewards/lost"], logged["eval/set"]) == pytest.approx((1 / 3, 2 / 3))
     assert "rollout/truncated_ratio" in logged
+
+
+@only_slime
+def test_reward_to_go_gives_each_turn_its_own_advantage_in_slimes_own_step(trainer):
+    flags = f"""{PACKED} --custom-advantage-function-path trainer_bridge.miles.reward_to_go
+        --disable-grpo-std-normalization --dynamic-sampling-filter-path trainer_bridge.miles.check_reward_spread"""
+    step = trainer.start([signals.CREDITED] * 2, flags, agent="tests.trainers.signals:crediting_agent").step()
+    loss = trainer.module("backends.megatron_utils.loss")
+    trainer.patch.setattr(loss.mpu, "is_pipeline_last_stage", lambda: True)
+    trainer.patch.setattr(loss.mpu, "get_context_parallel_world_size", lambda: 1)
+    rows = []
+    for shard in step.shards:
+        shard["total_lengths"] = list(map(len, shard["tokens"]))
+        loss.compute_advantages_and_returns(trainer.args, shard)
+        rows += zip(shard["loss_masks"], shard["advantages"], strict=True)
+        assert torch.tensor(shard["rewards"]).ndim == 1
+    assert signals.by_turn(rows) == sorted(signals.CREDITS * 2)
+
+
+@only_miles
+def test_miles_refuses_reward_to_go_by_name(trainer):
+    with pytest.raises((TokentapeError, RunStopped), match="Miles have one for each row, and can't take reward_to_go"):
+        trainer.start([MIXED, SPREAD], PACKED, estimator="reward_to_go").step()
 
 
 def keep_groups_that_lost(args, group, **_):

@@ -95,6 +95,7 @@ _STREAMS = pa.schema(
         ("text", pa.string()),
         ("teacher_logprobs", pa.list_(pa.float64())),
         ("advantages", pa.list_(pa.float64())),
+        ("kinds", pa.list_(pa.uint8())),
     ],
     metadata={"tokentape_format": "1", "huggingface": encode_json(_FEATURES)},
 )

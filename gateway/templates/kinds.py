@@ -1,0 +1,157 @@
+"""Tells what each token of a turn is part of, by finding its messages' texts among the bytes of its tokens.
+
+Nothing is rendered again, so this costs a turn little. A token that has any byte of a text counts as that text.
+"""
+
+import json
+import re
+import unicodedata
+from collections.abc import Iterator
+from contextlib import suppress
+
+import msgspec
+import numpy as np
+from tokenizers import decoders, pre_tokenizers
+
+from gateway.templates.family import Family
+from gateway.templates.vocabulary import Vocabulary
+from recorder.messages import Message
+from recorder.terms import TokenKind
+from recorder.turn import Context, KindRuns, TokenIds
+
+_OF_A_ROLE = {
+    "system": TokenKind.SYSTEM,
+    "user": TokenKind.USER,
+    "tool": TokenKind.TOOL_RESULT,
+    "assistant": TokenKind.ANSWER,
+}
+_SHORT = 24  # A text of fewer bytes may also be one of the template's own words.
+_MARKUP = 200  # The most bytes that a template writes between two parts of a conversation, apart from tools.
+_PREAMBLE = 2000
+_BEFORE_MARKUP = re.compile(rb'\s*(?:[<["]|\Z)')
+_BYTE_TOKEN = re.compile(r"<0x([0-9A-F]{2})>")
+
+# A byte-level vocabulary spells the printable bytes as themselves, and the others, in their order, from U+0100 on.
+_PRINTABLE = {ord(letter) for letter in pre_tokenizers.ByteLevel.alphabet()}
+_TO_BYTES = dict(enumerate((byte for byte in range(256) if byte not in _PRINTABLE), 256))
+
+
+class KindFinder:
+    """Finds the kinds of one model's tokens."""
+
+    def __init__(self, vocabulary: Vocabulary, family: Family, stop_ids: frozenset[int]) -> None:
+        self._tokenizer = vocabulary.tokenizer
+        self._is_byte_level = decoders.ByteLevel.__name__ in str(self._tokenizer.decoder)
+        self._added = set(vocabulary.added.values())
+        self._pieces = np.full(vocabulary.size, b"", object)
+        self._lengths = np.full(vocabulary.size, -1)
+        self._end_of_reasoning = family.reasoning[1].encode() if family.reasoning else b""
+        self._first_call = family.calls.first_marker.encode() if family.calls else b""
+        closers = [*filter(None, map(self._piece, stop_ids)), *(closer.encode() for closer in family.closers)]
+        self._closer = re.compile(b"|".join([*map(re.escape, closers), rb"\Z"]))
+
+    def runs(self, context: Context, start: int, sampled: TokenIds, reply: Message) -> KindRuns:
+        """The kinds of a context's tokens, and then of the reply that was sampled from position `start`."""
+        text, ends = self._spelled(context.token_ids)
+        kinds = np.full(len(ends), TokenKind.TEMPLATE, np.uint8)
+        offset = start - len(kinds)
+        for kind, first, last in self._spans(text, context, is_root=not offset):
+            if first < last:
+                kinds[ends.searchsorted(first, "right") : ends.searchsorted(last) + 1] = kind
+        roles = (message.role for message in context.shown for _ in message.images)
+        for image, role in zip(context.images, roles, strict=False):
+            kinds[image.start - offset : image.end - offset] = _OF_A_ROLE[role]
+        starts = np.flatnonzero(np.diff(kinds, prepend=0))
+        of_context = zip(kinds[starts].tolist(), np.diff(starts, append=len(kinds)).tolist(), strict=True)
+        return (*of_context, *self._of_reply(sampled, reply))
+
+    def _of_reply(self, sampled: TokenIds, reply: Message) -> KindRuns:
+        """A reply is reasoning, an answer and calls, in that order. Its tags belong to the part that they enclose."""
+        text, ends = self._spelled(sampled)
+        answer = _find(text, reply.reasoning, 0)[1]
+        closed = text.find(self._end_of_reasoning, answer) if self._end_of_reasoning else -1
+        if closed >= 0 and (reply.reasoning or not re.search(rb"\w", re.sub(rb"<.*?>|\[.*?\]", b"", text[:closed]))):
+            answer = closed + len(self._end_of_reasoning)
+        elif reply.reasoning and not (reply.text or reply.calls):
+            answer = len(text)
+        calls = len(text)
+        if reply.calls:
+            calls = max(answer, text.find(self._first_call, answer)) if reply.text.strip() else answer
+        cuts = [0, *(min(int(ends.searchsorted(at)) + 1, len(ends)) if at else 0 for at in (answer, calls)), len(ends)]
+        kinds = (TokenKind.REASONING, TokenKind.ANSWER, TokenKind.CALL)
+        return tuple((kind, count) for kind, count in zip(kinds, np.diff(cuts).tolist(), strict=True) if count)
+
+    def _spans(self, text: bytes, context: Context, is_root: bool) -> Iterator[tuple[TokenKind, int, int]]:
+        """Where each part of each message lies in `text`. A template keeps their order, but may drop reasoning."""
+        position = 0
+        preamble = _PREAMBLE + 2 * len(msgspec.json.encode(context.tools)) if is_root else 0
+        for message in context.shown:
+            reach = _MARKUP
+            if message.role == "user":  # The tools, or the template's own system prompt, come before the first.
+                reach, preamble = reach + preamble, 0
+            if message.reasoning:
+                nearby = text[position : position + _MARKUP + len(message.reasoning.encode(errors="replace"))]
+                first, last = _find(nearby, message.reasoning, 0)
+                yield TokenKind.REASONING, position + first, position + last
+                position += last
+            for part in message.parts():
+                if isinstance(part, str):
+                    first, position = _find(text, part, position, reach)
+                    yield _OF_A_ROLE[message.role], first, position
+            if message.calls and (name := text.find(message.calls[0].name.encode(), position)) >= 0:
+                marker = text.find(self._first_call, position, name) if self._first_call else -1
+                position = name
+                for call in message.calls[1:]:
+                    position = max(position, text.find(call.name.encode(), position + 1))
+                position = next(self._closer.finditer(text, position)).start()
+                yield TokenKind.CALL, name if marker < 0 else marker, position
+
+    def _spelled(self, token_ids: TokenIds) -> tuple[bytes, TokenIds]:
+        """The bytes of some tokens, and where each token ends in them. A token is spelled when it is first seen."""
+        token_ids = token_ids.clip(max=len(self._lengths) - 1)
+        for token_id in set(token_ids[self._lengths[token_ids] < 0].tolist()):
+            piece = self._pieces[token_id] = self._piece(token_id)
+            self._lengths[token_id] = len(piece)
+        return b"".join(self._pieces[token_ids].tolist()), self._lengths[token_ids].cumsum()
+
+    def _piece(self, token_id: int) -> bytes:
+        token: str = self._tokenizer.id_to_token(token_id) or ""
+        if token_id in self._added:
+            return token.encode()
+        if self._is_byte_level:
+            with suppress(UnicodeEncodeError):
+                return token.translate(_TO_BYTES).encode("latin-1")
+        byte = _BYTE_TOKEN.fullmatch(token)
+        return bytes.fromhex(byte[1]) if byte else token.replace("▁", " ").encode()
+
+
+def _find(text: bytes, part: str, position: int, reach: int = _MARKUP) -> tuple[int, int]:
+    """Where `part` first lies from `position` on, or an empty range there. It may have been normalised or escaped."""
+    for spelling in _spellings(part.strip()):
+        wanted = spelling.encode(errors="replace")
+        first = text.find(wanted, position)
+        if first < 0:
+            continue
+        if len(wanted) < _SHORT:
+            first = _likeliest(text, wanted, first, reach)
+        return first, first + len(wanted)
+    return position, position
+
+
+def _spellings(part: str) -> Iterator[str]:
+    if part:
+        yield part
+        part = unicodedata.normalize("NFC", part)
+        yield part
+        yield json.dumps(part, ensure_ascii=False)[1:-1]
+        yield json.dumps(part)[1:-1]
+
+
+def _likeliest(text: bytes, wanted: bytes, first: int, reach: int) -> int:
+    """A short text is rather where it stands alone, before markup, than inside a word or a tag of the template's."""
+    found = first
+    while 0 <= found < first + reach:
+        if not text[found - 1 : found].isalnum() and _BEFORE_MARKUP.match(text, found + len(wanted)):
+            return found
+        found = text.find(wanted, found + 1)
+    return first
