@@ -132,7 +132,9 @@ def groups_in(sessions: Sessions) -> Iterator[Sequence[SessionRecord]]:
             yield [member.record for member in members]
 
 
-def trajectories_by_group(sessions: Sessions, only: Selection, opened: Source | None) -> Generator[list[Trajectory], None, None]:
+def trajectories_by_group(
+    sessions: Sessions, only: Selection, opened: Source | None
+) -> Generator[list[Trajectory], None, None]:
     """As `selected_groups`, with their tokens, in the order of the groups' names. `opened` is their source."""
     if not isinstance(sessions, str | os.PathLike):
         for group in sorted(by_group(_trajectories_in(sessions)), key=lambda group: group[0].group or ""):

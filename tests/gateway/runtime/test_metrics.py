@@ -57,7 +57,8 @@ async def test_metrics_have_the_reports_figures_and_alarms(rig):
         f"{each.labels['part']}/{each.labels['figure']}".lstrip("/"): each.value
         for each in families["tokentape_figure"]
     }
-    assert found == {name: value for name, value in report(rig.store).items() if "any/name" not in name}
+    from_totals = {name: value for name, value in report(rig.store).items() if not name.startswith("forwarded")}
+    assert found == {name: value for name, value in from_totals.items() if "any/name" not in name}
     assert [each.labels for each in families["tokentape_alarm"]] == [
         {"figure": "no_spread_share", "part": part} for part in ("", "environment/math")
     ]
