@@ -97,9 +97,8 @@ def refuse_estimator(name: str | None) -> None:
     """Raise if an estimator was named where the trainer would ignore it."""
     if name:
         raise TokentapeError(
-            f"The estimator {name} can't be set here, since the trainer computes the advantages. TRL and Miles have "
-            "one for each row, and can't take reward_to_go. Under verl, set "
-            "algorithm.adv_estimator=tokentape_reward_to_go; under slime, "
+            f"The estimator {name} can't be set here. Miles has one advantage for each row, and can't take "
+            "reward_to_go. Under verl, set algorithm.adv_estimator=tokentape_reward_to_go; under slime, "
             "--custom-advantage-function-path trainer_bridge.miles.reward_to_go"
         )
 

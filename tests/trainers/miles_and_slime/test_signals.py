@@ -48,7 +48,9 @@ def test_reward_to_go_gives_each_turn_its_own_advantage_in_slimes_own_step(train
 
 @only_miles
 def test_miles_refuses_reward_to_go_by_name(trainer):
-    with pytest.raises((TokentapeError, RunStopped), match="Miles have one for each row, and can't take reward_to_go"):
+    with pytest.raises(
+        (TokentapeError, RunStopped), match="Miles has one advantage for each row, and can't take reward_to_go"
+    ):
         trainer.start([MIXED, SPREAD], PACKED, estimator="reward_to_go").step()
 
 
