@@ -64,7 +64,7 @@ def assert_only_last_replies_are_trained(masks, sessions):
     assert sorted(masks) == sorted([0] * (length - trained) + [1] * trained for length, trained in sizes)
 
 
-async def crediting_agent(session, task):
+async def three_turn_agent(session, task):
     """Two turns in one stream, and one in another. Its part, such as `4,0,1`, has their rewards; `x` is an abort."""
     part = agents.next_part(task)
     completions = await talk(session, task["prompt"], 2) + await talk(session, [{"role": "user", "content": "Hm."}], 1)

@@ -66,7 +66,7 @@ async def test_an_aborted_session_is_a_placeholder_outside_the_group(engine, tmp
 
 
 async def test_reward_to_go_gives_each_turn_its_own_advantage(engine, tmp_path):
-    loop = {"agent": "tests.trainers.signals:crediting_agent", "largest_stream_only": True}
+    loop = {"agent": "tests.trainers.signals:three_turn_agent", "largest_stream_only": True}
     config = verl_config(tmp_path, *LEGACY, *signals.VERLS_REWARD_TO_GO, **loop)
     tensors = (await step(Server(engine.url), config, signals.CREDITED)).batch
     found = signals.by_turn(zip(tensors["response_mask"], tensors["advantages"], strict=True))

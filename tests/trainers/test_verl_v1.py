@@ -110,7 +110,7 @@ async def test_reward_to_go_gives_each_turn_of_each_stream_its_own_advantage(ray
 
     cases = {"u": (signals.CREDITED, None)}
     settings = *signals.VERLS_REWARD_TO_GO, "algorithm.rollout_correction.bypass_mode=true"  # No actor has scored it.
-    config, _manager = await asyncio.to_thread(submit, ray, engine.url, tmp_path, cases, "crediting_agent", settings)
+    config, _manager = await asyncio.to_thread(submit, ray, engine.url, tmp_path, cases, "three_turn_agent", settings)
     tags = {}
     while tags.get("u", {}).get("status") not in ("finished", "failure"):
         await asyncio.sleep(1)

@@ -33,7 +33,7 @@ def test_each_named_reward_is_logged_over_the_sessions_that_count_and_have_it(tr
 def test_reward_to_go_gives_each_turn_its_own_advantage_in_slimes_own_step(trainer):
     flags = f"""{PACKED} --custom-advantage-function-path trainer_bridge.miles.reward_to_go
         --disable-grpo-std-normalization --dynamic-sampling-filter-path trainer_bridge.miles.check_reward_spread"""
-    step = trainer.start([signals.CREDITED] * 2, flags, agent="tests.trainers.signals:crediting_agent").step()
+    step = trainer.start([signals.CREDITED] * 2, flags, agent="tests.trainers.signals:three_turn_agent").step()
     loss = trainer.module("backends.megatron_utils.loss")
     trainer.patch.setattr(loss.mpu, "is_pipeline_last_stage", lambda: True)
     trainer.patch.setattr(loss.mpu, "get_context_parallel_world_size", lambda: 1)
