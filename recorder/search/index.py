@@ -30,6 +30,8 @@ from recorder.totals import version_order
 _FORMAT = 1
 _STEP_SECONDS = 0.5
 _MOST_ENDINGS = 300
+_MOST_SPELLINGS = 16
+_SPACES = list(map(repr, _parser.parse(r"\s\s+")))
 _LABELS = ("split", "environment", "policy")
 
 # A word is a run of ASCII letters, digits and other scripts' characters, as for FTS5's tokenizer `ascii`.
@@ -326,8 +328,8 @@ def _matching(db: sqlite3.Connection, query: Query) -> tuple[str, tuple[str, ...
     needed = _needed_by_pattern(db, _parsed(query.text)) if query.regex else _needed_by_text(db, query.text)
     if not needed:
         return "TRUE", ()
-    columns = " ".join(query.within or Where)
-    return "doc IN (SELECT rowid FROM words WHERE words MATCH ?)", (f"{{{columns}}}: ({needed})",)
+    in_one_part = " OR ".join(f"{where}: ({needed})" for where in query.within or Where)
+    return "doc IN (SELECT rowid FROM words WHERE words MATCH ?)", (in_one_part,)
 
 
 def _needed_by_text(db: sqlite3.Connection, text: str) -> str | None:
@@ -363,19 +365,42 @@ def _parsed(pattern: str) -> Any:
 
 def _needed_by_pattern(db: sqlite3.Connection, parsed: Any) -> str | None:
     """The FTS5 query for the pieces of plain text without which a regular expression can't match."""
-    needed, run = [], ""
+    needed, runs = [], [""]
     for operator, value in parsed:
-        if operator is _parser.LITERAL:
-            run += chr(value)
+        if texts := _continued(runs, operator, value):
+            runs = texts
             continue
-        needed.append(_needed_by_text(db, run))
-        run = ""
-        if operator is _parser.SUBPATTERN:
-            needed.append(_needed_by_pattern(db, value[-1]))
-        elif operator is _parser.BRANCH:
-            branches = [_needed_by_pattern(db, branch) for branch in value[1]]
-            needed.append(_joined("OR", branches) if all(branches) else None)
-    return _joined("AND", [*needed, _needed_by_text(db, run)])
+        needed.append(_either([_needed_by_text(db, run) for run in runs]))
+        runs = [""]
+        needed.append(_either([_needed_by_pattern(db, each) for each in _alternatives(operator, value)]))
+    return _joined("AND", [*needed, _either([_needed_by_text(db, run) for run in runs])])
+
+
+def _continued(texts: list[str], operator: Any, value: Any) -> list[str]:
+    """Each text with each continuation that one step of a pattern allows, if those are few. Any spaces stand as one."""
+    if operator is _parser.LITERAL:
+        return [text + chr(value) for text in texts]
+    if repr((operator, value)) in _SPACES:
+        return [f"{text} " for text in texts]
+    longer = []
+    for alternative in _alternatives(operator, value):
+        own = texts
+        for step in alternative:
+            own = _continued(own, *step)
+        if not own:
+            return []
+        longer += own
+    return longer if len(longer) <= _MOST_SPELLINGS else []
+
+
+def _alternatives(operator: Any, value: Any) -> Any:
+    if operator is _parser.SUBPATTERN:
+        return [value[-1]]
+    return value[1] if operator is _parser.BRANCH else []
+
+
+def _either(queries: Sequence[str | None]) -> str | None:
+    return _joined("OR", queries) if all(queries) else None
 
 
 def _joined(operator: str, parts: Iterable[str | None]) -> str | None:
