@@ -80,7 +80,17 @@ async def test_the_index_never_hides_what_reading_everything_would_find(tmp_path
         start = chance.randrange(len(text))
         part = text[start : start + chance.choice([1, 2, 4, 8, 20])]
         assert found(part.upper()) == {name for name, text in texts.items() if part.casefold() in text.casefold()}
-    for pattern in (r"t\s+(sol|cat\s)", r"\s(x|ca(t|r)|s.l)\s+c?", "cat ?sol", "(?:sol|b1)a*cat", "t(sol|)x", "a[b1]+ ", "(?-i:Cat) [a-c]", "399cat|日.É", "^sol"):
+    for pattern in (
+        r"t\s+(sol|cat\s)",
+        r"\s(x|ca(t|r)|s.l)\s+c?",
+        "cat ?sol",
+        "(?:sol|b1)a*cat",
+        "t(sol|)x",
+        "a[b1]+ ",
+        "(?-i:Cat) [a-c]",
+        "399cat|日.É",
+        "^sol",
+    ):
         expected = {name for name, text in texts.items() if re.search(pattern, text, re.I | re.M)}
         assert found(pattern, regex=True) == expected != set()
     assert found("[[:alpha:]]sol", regex=True) == found("[a-z]sol", regex=True) != set()
