@@ -101,6 +101,13 @@ def test_an_estimator_gives_each_turn_its_own_advantage_although_the_rewards_are
 
 
 @pytest.mark.slow
+def test_the_end_of_the_run_finishes_the_sessions_that_are_being_played(vllm, tmp_path):
+    async_trainer(tmp_path, vllm.url, "1 0", endless_task=1, max_steps=1, token_budget=512).train()
+    endless = [each.outcome for each in read_trajectories(tmp_path / "tape") if each.task.startswith("Task 1. ")]
+    assert endless == ["aborted"] * 4
+
+
+@pytest.mark.slow
 def test_an_agent_that_always_fails_stops_the_run_with_its_cause(vllm, tmp_path):
     with pytest.raises(RuntimeError) as raised:
         async_trainer(tmp_path, vllm.url, "-").train()

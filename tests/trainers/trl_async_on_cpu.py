@@ -123,7 +123,7 @@ class Watched(AsyncGRPOTrainer):
         return super().get_train_dataloader()
 
 
-def async_trainer(folder, url, label, *, agent=agents.agent, own=None, lora=True, **settings):
+def async_trainer(folder, url, label, *, agent=agents.agent, own=None, lora=True, endless_task=None, **settings):
     defaults = {"max_steps": 3, "max_completion_length": 6, "token_budget": 256, "learning_rate": 1e-3}
     config = AsyncGRPOConfig(
         folder / "output",
@@ -136,6 +136,8 @@ def async_trainer(folder, url, label, *, agent=agents.agent, own=None, lora=True
         **defaults | settings,
     )
     rows = [{"prompt": [{"role": "user", "content": f"Task {n}."}], "label": label} for n in range(64)]
+    if endless_task:
+        rows[endless_task]["label"] = "hang"
     lora = LoraConfig(target_modules=["q_proj", "v_proj"]) if lora else None
     model, dataset = str(folder / "model"), Dataset.from_list(rows)
     return Watched(model, agent=agent, args=config, train_dataset=dataset, peft_config=lora, **own or {})
