@@ -12,7 +12,8 @@ import secrets
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import partial
-from typing import Any
+from itertools import chain
+from typing import Any, Literal
 
 import numpy as np
 from PIL.Image import Image, fromarray
@@ -21,26 +22,25 @@ from transformers.image_transforms import convert_to_rgb
 from gateway.options import PLAIN
 from gateway.policy.policy import EMBEDDED
 from recorder.errors import TokentapeError
-from recorder.groups import Estimator
 from recorder.terms import DEFAULT_POLICY
 from recorder.threads import LoopThread
 from recorder.trajectory import Trajectory
 from trainer_bridge.adapters import episodes
 from trainer_bridge.adapters.rows import (
     Row,
+    credit_of,
+    credited,
     decoded,
     placeholder,
     rows_of,
     summary_of,
     task_of,
     text_of,
-    token_advantages,
     why_no_rows,
 )
 from trainer_bridge.client.recorder import Recorder, loop_recorder
 from trainer_bridge.client.runner import Agent, commonest_cause, failure_limit
 from trainer_bridge.client.tasks import gather_or_cancel
-from trainer_bridge.groups import grpo_groups
 
 __all__ = ["reward_func", "rollout_func"]
 
@@ -51,7 +51,7 @@ _SAMPLING_SETTINGS = ("temperature", "top_p", "top_k", "min_p", "repetition_pena
 def rollout_func(
     agent: Agent,
     *,
-    estimator: Estimator | None = None,
+    estimator: Literal["reward_to_go"] | None = None,
     max_failures_in_a_row: int | None = None,
     largest_stream_only: bool = False,
     **session: Any,
@@ -63,14 +63,13 @@ def rollout_func(
 
     Args:
         agent: An async function of a session and a task, which returns the reward.
-        estimator: One of `grpo_groups`, such as `reward_to_go`. By default TRL computes the advantages.
+        estimator: `reward_to_go` gives each turn an advantage of its own. By default TRL computes the advantages.
         max_failures_in_a_row: How many of a process's sessions in a row, by being left out, stop the run. By default,
             those of 8 groups and at least 32.
         largest_stream_only: Whether to train only a session's stream with the most trainable tokens.
         **session: Arguments for `Recorder.session`, such as `time_limit`.
     """
-    grpo_groups([], estimator=estimator or "grpo")  # It refuses one that it doesn't know.
-    return _Rollouts(agent, session, max_failures_in_a_row, largest_stream_only, estimator)
+    return _Rollouts(agent, session, max_failures_in_a_row, largest_stream_only, episodes.credits_turns(estimator))
 
 
 def reward_func(
@@ -101,7 +100,7 @@ class _Rollouts:
     _session_options: Mapping[str, Any]
     _max_failures: int | None
     _only_one: bool
-    _estimator: Estimator | None
+    _credits_turns: bool
     _thread: LoopThread = field(default_factory=lambda: LoopThread("tokentape-trl"))
     _further: "_FurtherStreams | None" = None
     _tasks: "Tasks | None" = None
@@ -115,24 +114,24 @@ class _Rollouts:
         if self._further.offered:
             return self._further.offered
         _check_settings(trainer, self._options(trainer.args, {}))
-        if self._estimator and trainer.model.training:
-            _check_estimator(self._estimator, trainer, prompts)
+        has_images = any(_from_each_process(any(map(_images_of, prompts))))
+        if self._credits_turns and (has_images or trainer.scale_rewards == "batch"):
+            raise TokentapeError('With images or scale_rewards="batch", TRL can\'t take the estimator reward_to_go.')
         batch_id = _from_each_process(secrets.token_hex(6))[0]  # This waits for the first, which updates vLLM.
         recorder = self._thread.run(loop_recorder(partial(_start_gateway, trainer)))
         if self._loaded_step != trainer.state.global_step:
             self._update_weights(recorder, trainer)
         sessions = self._thread.run(self._play(recorder, prompts, trainer, batch_id))
         self._refuse_hopeless_start(sessions, trainer)
-        first, *further = self._batches(recorder, sessions, prompts, trainer)
+        first, *further = self._batches(recorder, sessions, prompts, trainer, has_images)
         if trainer.model.training:
-            self._further.prepare(prompts, [first, *further] if self._estimator else further)
+            self._further.prepare(prompts, [first, *further] if self._credits_turns else further)
         return first
 
     def _batches(
-        self, recorder: Recorder, sessions: list[Trajectory], prompts: list[Any], trainer: Any
+        self, recorder: Recorder, sessions: list[Trajectory], prompts: list[Any], trainer: Any, has_images: bool
     ) -> list[dict[str, Any]]:
         """TRL's columns for each session's longest stream, then for each one's second, and so on."""
-        has_images = any(_from_each_process(any(map(_images_of, prompts))))
         wants_one = self._only_one or not trainer.model.training
         rows = [rows_of(session, only_one=wants_one or has_images) for session in sessions]
         padded = []
@@ -151,8 +150,8 @@ class _Rollouts:
             "tokentape": list(map(summary_of, sessions, rows)),
         }
         batches = [_columns(batch) | about_sessions for batch in zip(*padded, strict=True)]
-        if self._estimator and trainer.model.training:
-            _add_advantages(batches, list(zip(sessions, rows, strict=True)), self._estimator, trainer)
+        if self._credits_turns and trainer.model.training:
+            _add_advantages(batches, sessions, padded, trainer)
         return batches
 
     def _refuse_hopeless_start(self, sessions: list[Trajectory], trainer: Any) -> None:
@@ -284,14 +283,19 @@ def _columns(rows: Sequence[Row]) -> dict[str, Any]:
 
 
 def _add_advantages(
-    batches: list[dict[str, Any]], played: list[tuple[Trajectory, list[Row]]], estimator: Estimator, trainer: Any
+    batches: list[dict[str, Any]], sessions: list[Trajectory], rows: list[list[Row]], trainer: Any
 ) -> None:
-    by_session = {}
-    for start in range(0, len(played), trainer.num_generations):
-        group = played[start : start + trainer.num_generations]
-        by_session.update(token_advantages(group, estimator, scale=trainer.scale_rewards != "none"))
+    """Give each token its advantage under `reward_to_go`. Another process may have played a part of its group."""
+    rank = trainer.accelerator.process_index
+    own = [
+        (position // trainer.num_generations, row.stream and credit_of(session, row), len(row.response_ids))
+        for position, (session, its_rows) in enumerate(zip(sessions, rows, strict=True), rank * len(sessions))
+        for row in its_rows
+    ]
+    everyones = list(chain.from_iterable(_from_each_process(own)))
+    advantages = credited(everyones, scale=trainer.scale_rewards != "none")[rank * len(own) : (rank + 1) * len(own)]
     for index, batch in enumerate(batches):
-        batch[_ADVANTAGES] = [by_session[session.id][index] if index < len(rows) else [] for session, rows in played]
+        batch[_ADVANTAGES] = advantages[index :: len(batches)]
 
 
 def _placeholder(trl_ids: list[int] | None, trainer: Any) -> Row:
@@ -353,17 +357,6 @@ def _check_settings(trainer: Any, options: Mapping[str, Any]) -> None:
             "Another reward function would score aborted sessions. Give reward_funcs=trainer_bridge.trl.reward_func "
             "alone, and add the other rewards up in the agent."
         )
-
-
-def _check_estimator(estimator: Estimator, trainer: Any, prompts: list[Any]) -> None:
-    """Raise if a process can't compute the advantages of its own share of a batch."""
-    if len(prompts) % trainer.num_generations:
-        raise TokentapeError(
-            f"The estimator {estimator} needs whole groups in each process. Make per_device_train_batch_size times "
-            "steps_per_generation a multiple of num_generations."
-        )
-    if trainer.scale_rewards == "batch" or any(_from_each_process(any(map(_images_of, prompts)))):
-        raise TokentapeError(f'With images or scale_rewards="batch", TRL can\'t take the estimator {estimator}.')
 
 
 def _check_engines(trainer: Any, engines: list[dict[str, Any]]) -> None:

@@ -9,8 +9,8 @@ import pickle
 from collections import defaultdict
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
-from itertools import accumulate, compress, pairwise
-from typing import Any
+from itertools import accumulate, chain, compress, pairwise
+from typing import Any, Literal
 
 import numpy as np
 import trl
@@ -18,16 +18,14 @@ from trl.trainer.async_grpo_trainer import AsyncRolloutLoop, Rollout, TurnRecord
 
 from gateway.policy.policy import EMBEDDED
 from recorder.errors import TokentapeError
-from recorder.groups import Estimator
 from recorder.terms import DEFAULT_POLICY, Outcome
 from recorder.threads import LoopThread
 from recorder.trajectory import Trajectory
 from trainer_bridge.adapters import episodes
-from trainer_bridge.adapters.rows import Row, rows_of, task_of, token_advantages
+from trainer_bridge.adapters.rows import Row, credit_of, credited, rows_of, task_of
 from trainer_bridge.client.recorder import Recorder, control_of, loop_recorder
 from trainer_bridge.client.runner import Agent, failure_limit
 from trainer_bridge.client.tasks import cancel_and_wait
-from trainer_bridge.groups import grpo_groups
 
 __all__ = ["AsyncGRPOTrainer"]
 
@@ -41,7 +39,7 @@ class _Orders:
     agent: Agent
     session: Mapping[str, Any]
     max_failures: int | None
-    estimator: Estimator | None
+    credits_turns: bool
     url: str = ""
     admin_key: str | None = None
 
@@ -63,7 +61,8 @@ class _AgentLoop(AsyncRolloutLoop):  # type: ignore[misc]
         super().__init__(**trls)
         self._orders = orders
         self._tasks: dict[int, dict[str, Any]] = {}
-        self._played: defaultdict[int, list[tuple[Trajectory, list[Row]]]] = defaultdict(list)
+        self._played: defaultdict[int, dict[str, list[tuple[Row, dict[str, Any]]]]] = defaultdict(dict)
+        """Under `reward_to_go`: by group and session, each row with its credit."""
         self._any_has_counted = False
 
     async def setup(self) -> None:
@@ -92,23 +91,19 @@ class _AgentLoop(AsyncRolloutLoop):  # type: ignore[misc]
         return Rollout([], [], []) if playing.cancelled() else playing.result()
 
     async def _score_group(self, group: Any) -> Any:
-        """With an estimator, its advantages take the place of TRL's."""
+        """Under `reward_to_go`, its advantages take the place of TRL's."""
         del self._tasks[group.group_id]
-        played = self._played.pop(group.group_id, [])
-        if not (self._orders.estimator and played):
+        if not (played := self._played.pop(group.group_id, None)):
             return await super()._score_group(group)
-        by_session = await asyncio.to_thread(token_advantages, played, self._orders.estimator)
-        rows = {session.id: own for session, own in played}
-        in_order = [sequences[0].rollout_id for sequences in group.completions_sequences if sequences]
-        trained = [
-            value
-            for name in in_order
-            for row, values in zip(rows[name], by_session[name], strict=True)
-            for value in compress(values, row.response_mask)
+        rows = [
+            row for sequences in group.completions_sequences if sequences for row in played[sequences[0].rollout_id]
         ]
-        rewards = group.rollout_rewards
-        if any(trained) and len(set(rewards) - {None}) == 1:  # TRL would drop it, although its turns differ.
-            rewards[rewards.index(played[0][0].reward)] = math.nextafter(played[0][0].reward or 0.0, math.inf)
+        advantages = credited([(None, credit, len(row.response_ids)) for row, credit in rows], scale=True)
+        trained = list(compress(chain(*advantages), chain(*(row.response_mask for row, _ in rows))))
+        distinct = set(group.rollout_rewards) - {None}
+        if any(trained) and len(distinct) == 1:  # TRL would drop the group, although its turns differ.
+            (reward,) = distinct
+            group.rollout_rewards[group.rollout_rewards.index(reward)] = math.nextafter(reward, math.inf)
         samples = await super()._score_group(group)
         remaining = iter(trained)
         for sample in samples:
@@ -124,7 +119,8 @@ class _AgentLoop(AsyncRolloutLoop):  # type: ignore[misc]
         if not rows:
             return Rollout([], [], [], rollout_id=session.id)
         self._any_has_counted = True
-        self._played[group_id].append((session, rows))
+        if self._orders.credits_turns:
+            self._played[group_id][session.id] = [(row, credit_of(session, row)) for row in rows]
         return await asyncio.to_thread(_rollout, session, rows, len(task["prompt"]))
 
     def _options(self, task: dict[str, Any], group_id: int) -> dict[str, Any]:
@@ -163,7 +159,7 @@ class AsyncGRPOTrainer(trl.AsyncGRPOTrainer):  # type: ignore[misc]
         agent: An async function of a session and a task, which returns the reward. TRL pickles it for its rollout
             process, so define it at the top of a module.
         session: Arguments for `Recorder.session`, such as `time_limit`.
-        estimator: One of `grpo_groups`, such as `reward_to_go`. By default TRL computes the advantages.
+        estimator: `reward_to_go` gives each turn an advantage of its own. By default TRL computes the advantages.
         max_failures_in_a_row: How many sessions in a row, by being left out, stop the run.
         **trls: TRL's other arguments, such as `args`, `train_dataset` and `peft_config`.
     """
@@ -176,14 +172,13 @@ class AsyncGRPOTrainer(trl.AsyncGRPOTrainer):  # type: ignore[misc]
         *,
         agent: Agent,
         session: Mapping[str, Any] | None = None,
-        estimator: Estimator | None = None,
+        estimator: Literal["reward_to_go"] | None = None,
         max_failures_in_a_row: int | None = None,
         **trls: Any,
     ) -> None:
         if given := [name for name in _TRLS_OWN_LOOP if trls.get(name)]:
             raise TokentapeError(f"Leave out {given[0]}. The agent runs its own tools, and adds up its rewards.")
-        self._orders = _Orders(agent, dict(session or {}), max_failures_in_a_row, estimator)
-        grpo_groups([], estimator=estimator or "grpo")  # It refuses one that it doesn't know.
+        self._orders = _Orders(agent, dict(session or {}), max_failures_in_a_row, episodes.credits_turns(estimator))
         self._policy = self._orders.session.get("policy", DEFAULT_POLICY)
         try:
             pickle.dumps(self._orders)

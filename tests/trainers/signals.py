@@ -18,7 +18,7 @@ async def naming_agent(session, task):
     return {"reward": reward, "rewards": named}
 
 
-async def crediting_agent(session, task):
+async def turn_rewarding_agent(session, task):
     """Every session gets the same reward. The part that it plays is the reward of its first turn, of two or more."""
     part = await agents.agent(session, task)
     first, _ = await talk(session, [{"role": "user", "content": "An aside."}], 2)

@@ -13,7 +13,7 @@ from tests.support.models import ROOT
 from tests.support.processes import gateway_process, tokentape_in_process
 from tests.support.promises import assert_rows_exact
 from tests.support.rig import until, user
-from tests.trainers.signals import complete, crediting_agent, talk
+from tests.trainers.signals import complete, talk, turn_rewarding_agent
 from tests.trainers.tinker_service import tinker_service
 from tests.trainers.tiny_model import write_tiny_model
 from trainer_bridge import Recorder, collect_groups, grpo_groups
@@ -89,7 +89,7 @@ async def test_serve_keeps_the_weights_through_a_restart_and_gives_them_to_each_
 async def test_a_datum_has_each_turns_own_advantage(service, tmp_path):
     task = {"prompt": [user("Hello.")], "label": "1 0"}
     async with embedded(service, tmp_path) as recorder:
-        (group,) = await collect_groups(recorder, crediting_agent, [task], group_size=2, sampling=SHORT)
+        (group,) = await collect_groups(recorder, turn_rewarding_agent, [task], group_size=2, sampling=SHORT)
     batch = datums(grpo_groups([member.trajectory for member in group.members], estimator="reward_to_go"))
     asides = [datum.loss_fn_inputs["advantages"].to_numpy() for datum in batch[1::2]]
     assert sorted(round(float(each.sum() / (each != 0).sum()), 3) for each in asides) == [-0.707, 0.707]

@@ -19,9 +19,9 @@ from tests.support.processes import free_port
 from tests.trainers.signals import (
     WITH_HELPERS,
     assert_only_last_replies_are_trained,
-    crediting_agent,
     masking_agent,
     naming_agent,
+    turn_rewarding_agent,
 )
 from tests.trainers.tiny_model import write_tiny_model
 from tests.trainers.trl_gradient import first_gradient, gradient_of_every_stream
@@ -99,26 +99,27 @@ def test_the_gradient_is_that_of_every_stream(tmp_path, settings):
 
 def test_an_estimator_gives_each_turn_its_own_advantage(tmp_path):
     write_tiny_model(tmp_path / "model")
-    gradient, _ = first_gradient(tmp_path, crediting_agent, "reward_to_go", gradient_accumulation_steps=4)
+    gradient, _ = first_gradient(tmp_path, turn_rewarding_agent, "reward_to_go", gradient_accumulation_steps=4)
     assert gradient.norm() > 0.1  # All the rewards are equal, so TRL's own advantages are 0.
     torch.testing.assert_close(gradient, gradient_of_every_stream(tmp_path, "reward_to_go"), rtol=1e-3, atol=1e-5)
 
 
 def test_an_estimator_that_cant_be_served_is_refused_by_name(tmp_path):
     write_tiny_model(tmp_path / "model")
-    with pytest.raises(TokentapeError, match="no estimator 'gae'"):
+    with pytest.raises(TokentapeError, match="can't take the estimator gae"):
         rollout_func(agents.agent, estimator="gae")
     with pytest.raises(TokentapeError, match="can't take the estimator reward_to_go"):
         first_gradient(tmp_path, estimator="reward_to_go", gradient_accumulation_steps=4, scale_rewards="batch")
 
 
 @pytest.mark.slow
-def test_two_processes_with_different_numbers_of_streams_agree_on_the_gradient(tmp_path):
+def test_two_processes_that_share_a_group_with_different_numbers_of_streams_agree_on_the_gradient(tmp_path):
     write_tiny_model(tmp_path / "model")
     launch = ["torch.distributed.run", "--nproc-per-node=2", "--master-addr=127.0.0.1", f"--master-port={free_port()}"]
     subprocess.run([sys.executable, "-m", *launch, "-m", "tests.trainers.trl_gradient", tmp_path], check=True)
     gradient = torch.load(tmp_path / "gradient")
-    torch.testing.assert_close(gradient, gradient_of_every_stream(tmp_path), rtol=1e-3, atol=1e-5)
+    assert gradient.norm() > 0.1
+    torch.testing.assert_close(gradient, gradient_of_every_stream(tmp_path, "reward_to_go"), rtol=1e-3, atol=1e-5)
 
 
 def test_an_interrupt_cancels_the_agents_that_are_playing(tmp_path):

@@ -11,7 +11,7 @@ from recorder import TokentapeError, read_trajectories
 from recorder.threads import ServerThread
 from tests.support.models import chat_model
 from tests.support.promises import assert_rows_exact
-from tests.trainers.signals import crediting_agent, naming_agent
+from tests.trainers.signals import naming_agent, turn_rewarding_agent
 from tests.trainers.tiny_model import write_tiny_model
 from tests.trainers.trl_async_on_cpu import KERNEL, SamplingServer, WeightTransfer, async_trainer
 from trainer_bridge import grpo_groups
@@ -87,7 +87,7 @@ def test_full_weights_are_labelled_and_each_version_has_a_cache_of_its_own(vllm,
 @pytest.mark.slow
 def test_an_estimator_gives_each_turn_its_own_advantage_although_the_rewards_are_equal(vllm, tmp_path):
     own = {"estimator": "reward_to_go"}
-    run = async_trainer(tmp_path, vllm.url, "1*2 0 1 -", agent=crediting_agent, own=own, log_completions=True)
+    run = async_trainer(tmp_path, vllm.url, "1*2 0 1 -", agent=turn_rewarding_agent, own=own, log_completions=True)
     run.train()
     expected = Counter()
     for group in grpo_groups(read_trajectories(tmp_path / "tape"), **own):

@@ -3,6 +3,7 @@
 Run as a program, this is one process of two: `python -m tests.trainers.trl_gradient FOLDER`.
 """
 
+import os
 import sys
 from pathlib import Path
 
@@ -13,6 +14,7 @@ from trl import GRPOConfig, GRPOTrainer
 
 from recorder import read_trajectories
 from tests.support import agents
+from tests.trainers.signals import turn_rewarding_agent
 from trainer_bridge import grpo_groups
 from trainer_bridge.trl import reward_func, rollout_func
 
@@ -40,6 +42,8 @@ def first_gradient(folder, agent=agents.agent, estimator=None, **settings):
         **settings,
     )
     rows = [{"prompt": [{"role": "user", "content": f"Task {n}."}], "label": label} for n, label in enumerate(LABELS)]
+    rank = int(os.environ.get("RANK", 0))  # A second process goes on with the parts that the first doesn't play.
+    rows = [row | {"label": " ".join(row["label"].split()[2 * rank :])} for row in rows]
     rollouts = rollout_func(agent, estimator=estimator, sampling={"max_tokens": 8})
     gradients = Gradients()
     model, dataset = str(folder / "model"), Dataset.from_list(rows)
@@ -64,4 +68,7 @@ def gradient_of_every_stream(folder, estimator="grpo"):
 
 
 if __name__ == "__main__":
-    torch.save(first_gradient(Path(sys.argv[1]), gradient_accumulation_steps=2)[0], Path(sys.argv[1]) / "gradient")
+    folder = Path(sys.argv[1])  # Each process plays half of the one group.
+    torch.save(
+        first_gradient(folder, turn_rewarding_agent, "reward_to_go", shuffle_dataset=False)[0], folder / "gradient"
+    )

@@ -93,12 +93,20 @@ def trainers_options(
     return with_trainers_sampling({"clock": "agent", **from_trainer, **from_user}, sampling)
 
 
+def credits_turns(estimator: str | None) -> bool:
+    """Whether one of TRL's trainers has been asked for `reward_to_go`. No other estimator replaces TRL's own."""
+    if estimator not in (None, "reward_to_go"):
+        raise TokentapeError(f"TRL can't take the estimator {estimator}. Choose reward_to_go, or none for TRL's own.")
+    return bool(estimator)
+
+
 def refuse_estimator(name: str | None) -> None:
     """Raise if an estimator was named where the trainer would ignore it."""
     if name:
         raise TokentapeError(
             f"The estimator {name} can't be set here. Miles has one advantage for each row, and can't take "
-            "reward_to_go. Under verl, set algorithm.adv_estimator=tokentape_reward_to_go; under slime, "
+            "reward_to_go. Under TRL, give it beside the agent; under verl, set "
+            "algorithm.adv_estimator=tokentape_reward_to_go; under slime, "
             "--custom-advantage-function-path trainer_bridge.miles.reward_to_go"
         )
 

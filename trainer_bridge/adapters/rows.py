@@ -15,12 +15,11 @@ import PIL.Image
 from numpy.typing import NDArray
 
 from recorder.errors import TokentapeError
-from recorder.groups import Estimator, GroupRules, Returns, returns_of, turn_advantages
+from recorder.groups import Returns, returns_of, turn_advantages
 from recorder.terms import Purpose
 from recorder.trajectory import Stream, Trajectory, without_idle_streams
 from recorder.turn import VersionSpan
 from trainer_bridge.client.runner import why_left_out
-from trainer_bridge.groups import group_of
 
 _EMPTY = np.zeros(0, np.int32)
 _UNRECORDED_MEDIA = ("video", "audio")
@@ -90,20 +89,6 @@ def why_no_rows(session: Trajectory) -> str | None:
     if any(len(stream.replay.get("routed_experts_gaps", ())) for stream in streams):
         return "a gap in the routed experts"
     return None
-
-
-def token_advantages(
-    played: Iterable[tuple[Trajectory, list[Row]]], estimator: Estimator, scale: bool = True
-) -> dict[str, list[NDArray[np.float64]]]:
-    """For one group's sessions with their rows: by the session's id, the advantages of each row's response."""
-    counted = {session.id: (session, rows) for session, rows in played if rows}
-    sessions = [session for session, _ in counted.values()]
-    rules = GroupRules(takes_incomplete=True, takes_rolled_back=True)  # The trainer has judged that.
-    by_session = {}
-    for member in group_of(sessions, rules, scale, estimator).members if sessions else ():
-        session, rows = counted[member.trajectory.id]
-        by_session[session.id] = [member.advantages(row.stream)[len(row.prompt_ids) :] for row in rows if row.stream]
-    return by_session
 
 
 def placeholder(token_id: int, expert_shape: tuple[int, int] | None = None) -> Row:
