@@ -22,6 +22,7 @@ from verifiers.v1.configs.agent import agent_config_fields
 from verifiers.v1.configs.client import EvalClientConfig
 from verifiers.v1.configs.select import SelectConfig
 from verifiers.v1.interception.server import InterceptionServer
+from verifiers.v1.runtimes.subprocess import SubprocessRuntime
 from verifiers.v1.utils.loaders import load_environment, resolve_env_config
 
 from gateway.options import explain
@@ -179,4 +180,11 @@ def _client_of_a_session(server: Any, config: Any, kept_client: Any = Intercepti
     return _clients.get(config.api_key_var) or kept_client(server, config)
 
 
+def _without_our_keys(runtime: Any, env: Any, own_env: Any = SubprocessRuntime.process_env) -> Any:
+    """A harness on this machine inherits the other variables, and the policy could print the admin key."""
+    ours = [name for name in os.environ if name.startswith("TOKENTAPE_") and "API_KEY" not in name]
+    return dict.fromkeys((name for name in ours if "_KEY" in name), "") | own_env(runtime, env)
+
+
 InterceptionServer._client = _client_of_a_session
+SubprocessRuntime.process_env = _without_our_keys

@@ -14,6 +14,7 @@ from aiohttp.test_utils import TestServer
 from openenv.core.env_server import Action, Environment, Observation, State, create_fastapi_app
 from verifiers.v1.cli.eval.runner import run_eval
 from verifiers.v1.configs.cli.eval import EvalConfig
+from verifiers.v1.runtimes.subprocess import SubprocessConfig, SubprocessRuntime
 
 from recorder.errors import TokentapeError
 from tests.support.engine import Step
@@ -77,6 +78,13 @@ async def test_a_feed_gets_its_groups_and_a_broken_scorer_aborts(rig):
     assert len((await rig.recorder.feed("trainer").take(3, wait=0)).groups) == 2
     aborted = await rig.recorder.sessions(outcome="aborted")
     assert aborted and all("disk is gone" in each.reason and each.environment == "reversing" for each in aborted)
+
+
+async def test_a_harness_on_this_machine_inherits_no_key(monkeypatch):
+    for name in ("TOKENTAPE_ADMIN_KEY", "TOKENTAPE_ENGINE_KEY", "TOKENTAPE_HELPER_KEY_JUDGE"):
+        monkeypatch.setenv(name, "the-secret")
+    seen = (await SubprocessRuntime(SubprocessConfig()).run(["env"], {"OWN": "kept"})).stdout
+    assert ("OWN=kept" in seen, "the-secret" in seen) == (True, False)
 
 
 async def test_an_engines_failure_aborts(rig):
