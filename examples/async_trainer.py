@@ -20,6 +20,7 @@ async def train(recorder):
     optimizer.load_state_dict(run.get("optimizer", optimizer.state_dict()))
     feed = recorder.feed("trainer", after=run["feed"])
     await feed.set_ahead(2 * TASKS_A_STEP)
+    await recorder.resume()  # A run that has ended leaves it paused.
     for step in range(first, STEPS):
         groups = []
         while missing := TASKS_A_STEP - len(groups):
