@@ -154,6 +154,8 @@ class FreeDraw(BaseModel):
 
     task: str
     epoch: int
+    losses: int
+    """How many groups it has lost, rollbacks aside."""
     history: list[list[float]]
 
 
@@ -183,7 +185,9 @@ class Schedule(StrictModel):
 
     environment: _Environment
     every: int | None = Field(strict=True, ge=1, le=1 << 31)
-    policy: str = Field(DEFAULT_POLICY, pattern=SESSION_ID)
+    policy: PolicyName = DEFAULT_POLICY
+    other_policies: list[PolicyName] = []
+    """Those that play in its episodes too. Their updates wait as well."""
     adapter: str | None = None
     finished: int | None = None
     wait: float = Field(0, ge=0)

@@ -20,6 +20,10 @@ OF_GROUP = 'SELECT * FROM draws WHERE "group" = ?'
 _HELD = "FROM draws WHERE feed = ? AND environment = ? AND task = ? AND lost_to ISNULL"
 _HOLDER = f'SELECT "group", group_id {_HELD} AND epoch = ?'
 _HISTORY = f"SELECT rewards {_HELD} AND epoch < ? AND rewards NOTNULL ORDER BY epoch DESC LIMIT {HISTORY_GROUPS}"
+_LOSSES = """
+    SELECT count(*) FROM draws
+    WHERE feed = ? AND environment = ? AND task = ? AND epoch = ? AND lost_to != 'rolled_back'
+"""
 _BEING_PLAYED = """
     SELECT DISTINCT environment FROM groups CROSS JOIN draws ON "group" = number
     WHERE is_awaited AND owner NOTNULL AND feed = ?
@@ -27,17 +31,22 @@ _BEING_PLAYED = """
 
 
 def survey(tables: Tables, feed: str, asked: Survey) -> Surveyed:
-    """Which of some draws are free, and which others have become so since the producer last asked."""
-    being_played = [] if asked.draws else environments_being_played(tables, feed)  # First, since one may be lost now.
+    """Which of some draws are free, and which others have become so since the producer last asked.
+
+    A group may be lost between any two readings. In this order, the producer hears of that now or the next time.
+    """
+    being_played = [] if asked.draws else environments_being_played(tables, feed)
+    ((last_loss,),) = tables.read("SELECT coalesce(max(loss), 0) FROM draws")
+    if asked.after_loss is not None:
+        last_loss = min(last_loss, asked.after_loss)  # Tables that were filled anew count from 0.
     free = []
     for task, epoch in asked.draws:
         key = (feed, asked.environment, task, epoch)
         if not tables.read(_HOLDER, *key):
             earlier = tables.read(_HISTORY, *key) if asked.with_history else []
-            free.append(FreeDraw(task=task, epoch=epoch, history=[json.loads(row[0]) for row in reversed(earlier)]))
-    last_loss = asked.after_loss
-    if last_loss is None:
-        ((last_loss,),) = tables.read("SELECT coalesce(max(loss), 0) FROM draws")
+            history = [json.loads(rewards) for (rewards,) in reversed(earlier)]
+            ((losses,),) = tables.read(_LOSSES, *key)
+            free.append(FreeDraw(task=task, epoch=epoch, losses=losses, history=history))
     query = f"SELECT * FROM draws WHERE loss > ? AND +feed = ? ORDER BY loss LIMIT {_LOSSES_AT_ONCE}"
     rows = tables.read(query, last_loss, feed)
     return Surveyed(
@@ -91,6 +100,12 @@ def lose(db: Transaction, group: int | None, cause: Exclusion) -> None:
     """Free a group's draw, if it holds one."""
     number = "SELECT coalesce(max(loss), 0) + 1 FROM draws"
     db.execute(f'UPDATE draws SET lost_to = ?, loss = ({number}) WHERE "group" = ? AND lost_to ISNULL', (cause, group))
+
+
+def discard(db: Transaction, group: int | None, session: SessionRecord) -> None:
+    """Free the draw of a group with a member that was rolled back. By the next take, its producers may have ended."""
+    if not own_exclusion(session):
+        lose(db, group, Exclusion.ROLLED_BACK)
 
 
 def give_back(db: Transaction, group: int | None) -> None:

@@ -1,5 +1,6 @@
 """Evaluation on a schedule. An update waits until the version that it would replace has had its evaluations."""
 
+import json
 import logging
 import time
 from collections import defaultdict
@@ -53,7 +54,8 @@ class Evaluations:
         progress.heard_at = time.monotonic()
         if asked.finished is not None:
             progress.finished = (asked.finished, len(self._policy.saved(asked.policy).rollbacks))
-        await self._write("INSERT OR REPLACE INTO schedules VALUES (?, ?, ?, ?)", *key, asked.policy, asked.every)
+        schedule = (*key, asked.policy, asked.every, json.dumps([asked.policy, *asked.other_policies]))
+        await self._write("INSERT OR REPLACE INTO schedules VALUES (?, ?, ?, ?, ?)", *schedule)
         deadline = time.monotonic() + asked.wait
         while True:
             change = self._changes.next()
@@ -79,9 +81,10 @@ class Evaluations:
         """Under a policy of its own, an evaluation holds that one's updates, and not the trainer's."""
         if asked.policy == self._tables.run.feeds.get(feed, Feed()).policy:
             return Due(version=version, pinned_by="holding the update")
-        if asked.policy == DEFAULT_POLICY or self._policy.saved(asked.policy).has_own_engines:
+        policy = self._policy.saved(asked.policy)
+        if asked.policy == DEFAULT_POLICY or policy.has_own_engines:
             return Due(version=version, pinned_by="engines of its own")
-        if asked.adapter:
+        if asked.adapter or policy.adapter:
             return Due(version=version, pinned_by="an adapter")
         raise InvalidRequest(
             f"The evaluation {asked.environment!r} would sample whichever weights the trainer has loaded. "
@@ -90,9 +93,11 @@ class Evaluations:
 
     async def _unfinished(self, policy: str) -> set[str]:
         unfinished = set()
-        for feed, environment, _, every in self._tables.read("SELECT * FROM schedules WHERE policy = ?", policy):
+        for feed, environment, evaluated, every, held in self._tables.read("SELECT * FROM schedules"):
+            if policy not in json.loads(held) or self._policy.saved(policy).paused:
+                continue
             progress = self._progress[feed, environment]
-            if (version := await self._due(progress, policy, every)) is None:
+            if (version := await self._due(progress, evaluated, every)) is None:
                 continue
             if environment in draws.environments_being_played(self._tables, feed):
                 progress.heard_at = time.monotonic()

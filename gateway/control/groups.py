@@ -127,12 +127,13 @@ def roll_back(db: Transaction, name: str, to: int) -> None:
     policy = db.run.policy_named(name)
     db.announce_policy(name, replace(policy, rollbacks=(*policy.rollbacks, Rollback(time.time(), to))))
     may_be_later = "coalesce(json_extract(record, '$.tally.version_range.newest') > ?, TRUE)"
-    later = f"SELECT record FROM sessions WHERE NOT rolled_back AND {may_be_later}"
-    for record in [record_in(text) for (text,) in db.execute(later, (float(to),))]:
+    later = f'SELECT record, "group" FROM sessions WHERE NOT rolled_back AND {may_be_later}'
+    for record, group in [(record_in(text), group) for text, group in db.execute(later, (float(to),))]:
         if was_rolled_back(record, db.run):
             db.execute("UPDATE sessions SET rolled_back = TRUE, needs_mark = TRUE WHERE id = ?", (record.id,))
+            draws.discard(db, group, record)
     evaluations = "SELECT * FROM draws WHERE split = 'eval' AND policy = ? AND epoch > ?"
-    for draw in db.execute(evaluations, (name, float(to))).fetchall():  # The feeds free the other draws.
+    for draw in db.execute(evaluations, (name, float(to))).fetchall():  # Those that still run, too.
         draws.lose(db, draw["group"], Exclusion.ROLLED_BACK)
     discarded = 'SELECT "group" FROM entries JOIN sessions USING ("group") WHERE rolled_back'
     db.execute(f"UPDATE groups SET version = NULL WHERE version > ? AND number IN ({discarded})", (float(to),))
@@ -209,6 +210,8 @@ def _apply(db: Transaction, shard_id: str, change: Change) -> int | None:
         db.execute("UPDATE groups SET places = places + ? WHERE number = ?", (more_places, group))
     if record.is_abandoned or record.group_state is GroupState.INCOMPLETE:
         _give_up(db, group)
+    if rolled_back:
+        draws.discard(db, group, record)
     return group
 
 

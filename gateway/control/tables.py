@@ -89,12 +89,14 @@ CREATE TABLE IF NOT EXISTS draws (
     rewards TEXT
 );
 CREATE UNIQUE INDEX IF NOT EXISTS held_draws ON draws (feed, environment, task, epoch) WHERE lost_to ISNULL;
+CREATE INDEX IF NOT EXISTS lost_draws ON draws (feed, environment, task, epoch) WHERE lost_to NOTNULL;
 
 CREATE TABLE IF NOT EXISTS schedules (
     feed TEXT,
     environment TEXT,
     policy TEXT NOT NULL,
     every INTEGER NOT NULL,
+    held_policies TEXT NOT NULL,
     PRIMARY KEY (feed, environment)
 );
 

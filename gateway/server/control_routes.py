@@ -201,6 +201,8 @@ def _policy_routes(run: Coordinator, settings: GatewaySettings) -> APIRouter:
     async def resume(http: Request) -> calls.PolicyAnswer:
         """End the pause. An integer version below the last is a rollback."""
         asked = await _body_of(http, calls.Resume)
+        if asked.adapter:  # This is the update itself, and needs no pause.
+            await run.evaluations.finish_first(asked.policy, http.is_disconnected)
         await policy.resume(asked.policy, asked.version, asked.check, asked.adapter)
         return await policy.state(asked.policy)
 

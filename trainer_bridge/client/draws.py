@@ -11,9 +11,10 @@ import itertools
 import logging
 import random
 import secrets
+import time
 from collections import Counter, OrderedDict, deque
 from collections.abc import AsyncGenerator, AsyncIterable, AsyncIterator, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 from urllib.parse import quote
 
 from recorder.errors import TokentapeError
@@ -21,6 +22,7 @@ from recorder.groups import Exclusion
 from recorder.run import OFFERED_DRAWS
 from trainer_bridge.client.control import LONG_POLL_SECONDS, Control, Json
 from trainer_bridge.client.environments import Environment, TaskHistory, is_one_pass, name_of
+from trainer_bridge.client.episode import other_settings
 from trainer_bridge.client.feed import begin
 from trainer_bridge.client.tasks import cancel_and_wait, each_of
 
@@ -34,6 +36,17 @@ _REMEMBERED_TASKS = 4096
 _MOST_PASSED_OVER = 1_000_000
 _IDLE_SECONDS = 0.25
 _NEXT_TASK_SECONDS = 0.01
+_DRY_SECONDS = 60.0
+"""How long the other environments wait for one's next task, so that it keeps its share."""
+
+
+class Dealt(NamedTuple):
+    """A group that has been begun. A task's last try is expected to fail, and so says nothing of its environment."""
+
+    name: str
+    environment: Environment
+    task: Any
+    is_last_try: bool
 
 
 class Cursor:
@@ -44,14 +57,20 @@ class Cursor:
         self.version = version
         self.offered: dict[Draw, Any] = {}
         """The tasks of the draws that were free when it last asked."""
+        self.losses: Counter[Draw] = Counter()
         self._reach = 1
-        """How many draws it asks about at once. That grows while others turn out to have them."""
+        """How many draws it asks about at once. That grows while it finds none to play."""
         self._again: deque[Draw] = deque()
         self._recent: OrderedDict[Draw, Any] = OrderedDict()
-        self._losses: Counter[Draw] = Counter()
         self._passed_over = 0
         self._reading: asyncio.Task[tuple[Draw, Any] | None] | None = None
+        self._reading_since = 0.0
         self._rewind()
+
+    @property
+    def is_dry(self) -> bool:
+        """Whether its next task has been awaited for long."""
+        return bool(self._reading) and time.monotonic() - self._reading_since > _DRY_SECONDS
 
     async def read_on(self) -> dict[Draw, Any]:
         """The next few draws with their tasks, the lost ones first. Those that are slow to come are left out."""
@@ -74,12 +93,19 @@ class Cursor:
         return found
 
     def offer(self, read: dict[Draw, Any], free: list[Json]) -> None:
-        """Keep those of the draws that it has `read` which are `free`, and which the curriculum picks."""
+        """Keep those of the draws that it has `read` which are `free`, and which the curriculum picks.
+
+        One that was left out earlier gets one more try, since its fault may be mended, unless its task comes for ever.
+        """
+        if len(free) < len(read):
+            self._passed_over = 0
         for each in free:
             draw = (each["task"], each["epoch"])
-            if self._losses[draw] < _TRIES and self._is_picked(TaskHistory(*draw, each["history"])):
+            if each["losses"] >= _TRIES and draw not in self.losses:
+                self.losses[draw] = _TRIES if self.environment.epochs is None else _TRIES - 1
+            if self.losses[draw] < _TRIES and self._is_picked(TaskHistory(*draw, each["history"])):
                 self.offered[draw] = read[draw]
-        self._reach = max(1, self._reach // 2) if free or not read else min(2 * self._reach, OFFERED_DRAWS)
+        self._reach = max(1, self._reach // 2) if self.offered or not read else min(2 * self._reach, OFFERED_DRAWS)
 
     def note_answer(self, dealt: Draw | None) -> Any:
         """Drop the offered draws up to the one that was `dealt`, since others have those. Gives its task."""
@@ -95,8 +121,8 @@ class Cursor:
         name, epoch = draw
         if name not in self._epochs or (epoch >= self._epochs[name] if self.version is None else epoch != self.version):
             return False
-        self._losses[draw] += cause != Exclusion.ROLLED_BACK
-        if self._losses[draw] >= _TRIES:
+        self.losses[draw] += cause != Exclusion.ROLLED_BACK
+        if self.losses[draw] >= _TRIES:
             lost = f"The task {name} of {self.environment.name} was lost {_TRIES} times, last as {cause}"
             log.warning("%s. It is left out of this epoch.", lost)
             return False
@@ -132,7 +158,9 @@ class Cursor:
         """A task that is slow to come is left for the next call. Meanwhile lost draws can be played."""
         if not isinstance(self.environment.tasks, AsyncIterable):
             return await self._read()
-        reading = self._reading = self._reading or asyncio.create_task(self._read())
+        if not (reading := self._reading):
+            reading = self._reading = asyncio.create_task(self._read())
+            self._reading_since = time.monotonic()
         await asyncio.wait([reading], timeout=_IDLE_SECONDS if waits else _NEXT_TASK_SECONDS)
         if not reading.done():
             return None
@@ -161,18 +189,21 @@ class Dealer:
         self._control = control
         self._feed = feed
         self._cursors = {cursor.environment.name: cursor for cursor in cursors}
-        self._turns = sorted((0.5 / cursor.environment.weight, name) for name, cursor in self._cursors.items())
-        """Each environment that has draws left, by when its turn comes."""
+        die = random.Random()
+        self._turns = sorted((die.random() / each.environment.weight, name) for name, each in self._cursors.items())
+        """Each environment that has draws left, by when its turn comes. Producers in step would all pick the same."""
+        self._dry: set[str] = set()
         self._run_out: set[str] = set()
         self._has_drawn: set[str] = set()
+        self._begun: deque[tuple[str, Draw]] = deque(maxlen=_REMEMBERED_TASKS)
         self._owed: Counter[str] = Counter()
-        """The groups that were lost. Those that stand in for them don't count toward their environment's share."""
+        """The turns whose groups were lost. Every producer hears of a loss, and only its own get their turns back."""
         self._last_loss: int | None = None
         self.is_outdated = False
         """The version that it was to evaluate is no longer being served."""
 
-    async def groups(self) -> AsyncGenerator[tuple[str, Environment, Any], None]:
-        """Yield the name, the environment and the task of each group that it has begun. The caller has to close it.
+    async def groups(self) -> AsyncGenerator[Dealt, None]:
+        """Yield each group that it has begun. The caller has to close it.
 
         It ends once no draw is left and no producer is playing one, since that might yet be lost.
         """
@@ -189,7 +220,7 @@ class Dealer:
             for cursor in self._cursors.values():
                 await cursor.close()
 
-    async def _begin_next(self) -> tuple[str, Environment, Any] | None:
+    async def _begin_next(self) -> Dealt | None:
         turn, name = self._turns[0]
         cursor = self._cursors[name]
         environment = cursor.environment
@@ -199,20 +230,24 @@ class Dealer:
         group = secrets.token_hex(8)
         new = {"name": group, "size": environment.group_size, "environment": name, "draws": list(cursor.offered)}
         answer = await begin(self._control, new, self._feed, environment.session)
-        task = cursor.note_answer(answer["draw"] and tuple(answer["draw"]))
+        draw = answer["draw"] and tuple(answer["draw"])
+        task = cursor.note_answer(draw)
         if not answer["begun"]:
             self.is_outdated = cursor.version not in (None, answer["version"])
             return None
         self._has_drawn.add(name)
+        self._begun.append((name, draw))
         if self._owed[name]:
             self._owed[name] -= 1
         else:
             heapq.heapreplace(self._turns, (turn + 1 / environment.weight, name))
-        return group, environment, task
+        return Dealt(group, environment, task, is_last_try=cursor.losses[draw] == _TRIES - 1)
 
     async def _refill(self, cursor: Cursor) -> None:
         name = cursor.environment.name
         read = await cursor.read_on()
+        if cursor.is_dry and not read:
+            self._pass_turn(name)
         if read or not cursor.has_ended:
             asked = {"environment": name, "draws": list(read), "with_history": bool(cursor.environment.curriculum)}
             cursor.offer(read, (await self._survey(asked))["free"])
@@ -224,16 +259,26 @@ class Dealer:
         elif self._turns:
             log.warning("The environment %s has run out of tasks, so the others now have its share.", name)
 
+    def _pass_turn(self, name: str) -> None:
+        """Its tasks may come from the episodes of the others, which would then wait for ever."""
+        if name not in self._dry and len(self._turns) > 1:
+            self._dry.add(name)
+            log.warning("The environment %s has had no task for a minute, so the others have its share for now.", name)
+        others = [turn for turn, other in self._turns if not self._cursors[other].is_dry]
+        turn = min(others, default=self._turns[0][0])
+        heapq.heapreplace(self._turns, (turn + 1 / self._cursors[name].environment.weight, name))
+
     async def _survey(self, asked: Json) -> Json:
         answer = await self._control.json(_route(self._feed, "draws"), asked | {"after_loss": self._last_loss})
         self._last_loss = answer["last_loss"]
         for loss in answer["losses"]:
-            name = loss["environment"]
-            if name in self._cursors and self._cursors[name].note_loss((loss["task"], loss["epoch"]), loss["lost_to"]):
+            name, draw = loss["environment"], (loss["task"], loss["epoch"])
+            if (name, draw) in self._begun:
+                self._begun.remove((name, draw))
                 self._owed[name] += 1
-                if name in self._run_out:
-                    self._run_out.remove(name)
-                    heapq.heappush(self._turns, (self._turns[0][0] if self._turns else 0, name))
+            if name in self._cursors and self._cursors[name].note_loss(draw, loss["lost_to"]) and name in self._run_out:
+                self._run_out.remove(name)
+                heapq.heappush(self._turns, (self._turns[0][0] if self._turns else 0, name))
         return answer
 
 
@@ -246,6 +291,7 @@ class Schedule:
         settings: Json = {
             name: environment.session[name] for name in ("policy", "adapter") if name in environment.session
         }
+        settings["other_policies"] = list(other_settings(environment.session))
         self._asked: Json = {"environment": environment.name, "every": environment.every, **settings}
 
     async def keep(self, finished: int | None = None, wait: float = 0) -> Json:

@@ -60,19 +60,22 @@ class Environment:
     Under `supply_feed` the gateway saves the place in the tasks. Each is trained once in an epoch, through any crash
     and with any number of producers. It knows a task by its name: text or an integer is its own name, anything else
     is named by a digest of its JSON, and the setting `task` may be a function that gives a better one. A name that
-    comes again counts as that task's next epoch.
+    comes again counts as that task's next epoch. A task that is left out of an epoch, having been lost three times,
+    gets one more try from each later start, unless `epochs` is None.
 
     Args:
         name: What its sessions record as their `environment`, and what its place is saved under.
         agent: An async function of a session and a task, which returns the reward.
-        tasks: Anything that the agent understands, in an iterable that may be endless or asynchronous.
+        tasks: Anything that the agent understands, in an iterable that may be endless or asynchronous. The other
+            environments wait a minute for its next task, and then go on without it until that comes.
         weight: Its share of the groups that are drawn, against the weights of the others.
         group_size: How many sessions each task gets, which for an evaluation is the k of pass@k.
         score: Scores each of its groups, as for `collect_groups`.
         epochs: How many times to go through the tasks. None never stops.
         curriculum: A function of a `TaskHistory` that gives the chance of playing the task, such as `learnable()`.
         every: With `split="eval"`: play all the tasks under each version that this divides. The next update of its
-            policy waits until that is done.
+            policy, or of its `other_policies`, waits until that is done: a `pause`, `load_weights`, or a `resume` that
+            names an adapter. Under a `policy` of its own, it doesn't get the runner's `adapter`.
         **session: Arguments for `Recorder.session`. `task` and `metadata` may be functions of each task.
     """
 

@@ -4,7 +4,7 @@ import asyncio
 import contextlib
 import copy
 import secrets
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import AsyncGenerator, Iterable, Mapping
 from dataclasses import replace
 from functools import partial
@@ -15,7 +15,7 @@ from rich.progress import Progress
 
 from recorder.errors import TokentapeError
 from recorder.groups import GroupRules
-from recorder.terms import Split
+from recorder.terms import DEFAULT_POLICY, Split
 from recorder.trajectory import Trajectory
 from trainer_bridge.client.draws import Cursor, Dealer, Schedule
 from trainer_bridge.client.environments import Environment, Tasks, name_of, settings_for
@@ -106,7 +106,7 @@ async def supply_feed(
         tasks: That agent's tasks.
         feed: The name of the feed to wait for. Every feed gets the groups.
         group_size: How many sessions each task gets.
-        concurrency: How many agents may run at once.
+        concurrency: How many agents may run at once. An evaluation under a `policy` of its own gets as many more.
         retries: How many more times a member is sampled while its sessions are aborted.
         max_failures_in_a_row: How many that takes. By default, twice `concurrency` more than under a trainer.
         score: Scores each group, as for `collect_groups`.
@@ -130,7 +130,8 @@ class _Producer:
     """Plays environments for a feed: those for training by their weights, and each evaluation when it is due."""
 
     def __init__(self, runner: Runner, feed: str, failures: Mapping[str, FailuresInARow]) -> None:
-        self._runner = runner
+        self._runners: defaultdict[str, Runner] = defaultdict(lambda: replace(runner))
+        """By policy, since the agents of one that is paused keep their slots."""
         self._control = control_of(runner.recorder)
         self._feed = feed
         self._failures = failures
@@ -161,15 +162,16 @@ class _Producer:
     async def _play(self, cursors: list[Cursor], metadata: Mapping[str, Any]) -> bool:
         """Gives whether it has come to the end of the tasks. `metadata` is added to each session's."""
         dealer = Dealer(self._control, self._feed, cursors)
+        policy = next((cursor.environment.session.get("policy", DEFAULT_POLICY) for cursor in cursors), DEFAULT_POLICY)
         async with contextlib.aclosing(self._dealt_plans(dealer, metadata)) as plans:
-            await self._runner.run(plans)
+            await self._runners[policy].run(plans)
         return not dealer.is_outdated
 
     async def _dealt_plans(self, dealer: Dealer, metadata: Mapping[str, Any]) -> AsyncGenerator[Plan, None]:
         async with contextlib.aclosing(dealer.groups()) as groups:
-            async for name, environment, task in groups:
+            async for name, environment, task, is_last_try in groups:
                 try:
-                    plan = _plan(name, environment, task, self._failures[environment.name])
+                    plan = _plan(name, environment, task, None if is_last_try else self._failures[environment.name])
                     noted = {"metadata": {**plan.options.get("metadata", {}), **metadata}} if metadata else {}
                     yield replace(plan, options={**plan.options, **noted})
                 except BaseException as error:  # The runner may not have got to it.
@@ -191,7 +193,10 @@ def _completed(
     for environment in environments:
         environment.group_size = _checked(environment.group_size or group_size)
         environment.score = environment.score or score
-        environment.session = {**session, **environment.session, "environment": environment.name}
+        defaults = dict(session)
+        if environment.session.get("policy") not in (None, session.get("policy")) and environment.every:
+            defaults.pop("adapter", None)  # It holds the weights that are being trained.
+        environment.session = {**defaults, **environment.session, "environment": environment.name}
     return environments
 
 

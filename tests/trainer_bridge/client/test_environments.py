@@ -19,6 +19,7 @@ from tests.support.engine import ScriptedEngine
 from tests.support.models import chat_model, tiny_folder
 from tests.support.rig import quick_rig, running_rig, user
 from trainer_bridge import Environment, Recorder, TaskHistory, collect_groups, learnable, report, supply_feed
+from trainer_bridge.client.recorder import control_of
 from trainer_bridge.client.tasks import cancel_and_wait
 
 TASKS = [f"task {number}" for number in range(12)]
@@ -104,6 +105,63 @@ async def test_each_environment_has_its_share_and_its_own_settings(recorder):
     assert len(set(tasks_of(groups))) == 4
 
 
+def test_lost_groups_and_many_producers_leave_the_shares_as_they_are(tmp_path):
+    played = Counter()
+
+    async def flaky(session, task):
+        played[task] += 1
+        if task % 2 and played[task] == 1:
+            session.abort("its sandbox broke")
+        return await agent(session, task)
+
+    async def play(run):
+        feed = run.recorder.feed("trainer")
+        await feed.set_ahead(1)
+        for _ in range(3):
+            run.start(Environment("flaky", flaky, range(99)), Environment("sound", agent, range(99)), concurrency=1)
+        trained = Counter()
+        for _ in range(30):
+            batch = await feed.take(1)
+            trained[batch.groups[0].members[0].trajectory.environment] += 1
+            await batch.commit()
+        assert 12 <= trained["flaky"] <= 18
+
+    simulate(tmp_path, play)
+
+
+async def test_producers_do_not_all_begin_with_one_environment(recorder):
+    async def first_drawn():
+        drawn = []
+
+        def tasks(name):
+            drawn.append(name)
+            yield from ()
+
+        await supply_feed(recorder, [Environment(name, agent, tasks(name)) for name in "ab"], feed="f", group_size=1)
+        return drawn[0]
+
+    assert {await first_drawn() for _ in range(30)} == {"a", "b"}
+
+
+def test_an_environment_that_has_no_task_for_long_stops_no_other(tmp_path, caplog):
+    async def play(run):
+        proposed = asyncio.Queue()
+
+        async def propose(session, task):
+            proposed.put_nowait(task)
+            return await agent(session, task)
+
+        async def proposals():
+            while True:
+                yield await proposed.get()
+
+        run.start(Environment("solve", agent, proposals(), weight=9), Environment("propose", propose, ["x", "y"]))
+        assert sorted(tasks_of((await run.recorder.feed("trainer").take(4, wait=200)).groups)) == list("xxyy")
+        assert "solve has had no task" in caplog.text
+
+    simulate(tmp_path, play)
+
+
 async def test_collect_groups_plays_each_environments_tasks_in_order(recorder):
     @dataclass
     class Task:
@@ -144,6 +202,17 @@ def test_each_task_is_trained_once_in_an_epoch_through_kills_and_rollbacks(tmp_p
         await asyncio.gather(*producers)
         assert Counter(trained) == dict.fromkeys(TASKS, 2)
         assert (await run.recorder.feed("trainer", after=position).take(1, wait=0)).groups == []
+
+    simulate(tmp_path, play)
+
+
+def test_a_producer_that_starts_before_the_trainers_next_take_plays_what_was_rolled_back(tmp_path):
+    async def play(run):
+        await run.update(1)
+        await run.start(Environment("a", agent, ["x"]))
+        await run.update(0)
+        await run.start(Environment("a", agent, ["x"]))
+        assert tasks_of(await everything(run.recorder)) == ["x"]
 
     simulate(tmp_path, play)
 
@@ -223,6 +292,24 @@ async def test_a_broken_task_is_tried_three_times_and_a_broken_environment_stops
         await supply_feed(recorder, both, feed="trainer", group_size=1, concurrency=2, max_failures_in_a_row=4)
 
 
+async def test_tasks_that_were_left_out_get_one_try_from_a_new_producer_and_do_not_stop_it(recorder):
+    played, broken = Counter(), {"x", "y", "z"}
+
+    async def breaks(session, task):
+        played[task] += 1
+        return await agent(session, task) / (task not in broken)
+
+    async def supply(tasks, epochs=1, **limit):
+        environment = Environment("a", breaks, tasks, epochs=epochs, group_size=1)
+        await supply_feed(recorder, environment, feed="trainer", concurrency=1, **limit)
+
+    await supply(["x", "y", "z"])
+    broken.remove("z")
+    await supply(["x", "y", "z"], max_failures_in_a_row=2)
+    assert played == {"x": 4, "y": 4, "z": 4}
+    assert tasks_of(await everything(recorder)) == ["z"]
+
+
 @pytest.mark.parametrize(
     ("rewards", "chance"),
     [([], 1), ([[1, 1]], 1), ([[1, 1], [0.9, 1]], 0.1), ([[1, 0], [0, 0.1], [0, 0]], 0.1), ([[0, 0], [0, 1]], 1)],
@@ -245,6 +332,16 @@ async def test_a_curriculum_thins_out_settled_tasks_and_all_producers_agree_on_w
     assert all(2 < played[task] < 10 for task in ("always", "never"))
     await supply_feed(recorder, environment, feed="trainer")
     assert Counter(tasks_of(await everything(recorder))) == played
+
+
+async def test_tasks_that_a_curriculum_passes_over_cost_few_calls(recorder, monkeypatch):
+    control, calls = control_of(recorder), []
+    call = control.json
+    monkeypatch.setattr(control, "json", lambda *given, **named: calls.append(given) or call(*given, **named))
+    environment = Environment("a", agent, range(1000), group_size=1, curriculum=lambda history: history.task == "999")
+    await supply_feed(recorder, environment, feed="trainer")
+    assert len(calls) < 100
+    assert tasks_of(await everything(recorder)) == ["999"]
 
 
 def test_dynamic_sampling_fills_each_batch_and_unfinished_groups_are_carried_over_whole(tmp_path):
@@ -348,6 +445,50 @@ def test_an_evaluation_on_engines_of_its_own_holds_no_update_of_the_trainers(tmp
         await run.recorder.pause(policy="frozen")
         assert await evaluations(run.recorder) == {"5": ["x"]}
         assert (await run.recorder.trajectory(session.id)).metadata == {"pinned_by": "engines of its own"}
+
+    simulate(tmp_path, play)
+
+
+def test_announcing_an_adapter_needs_no_pause_and_waits_for_the_evaluation(tmp_path):
+    async def play(run):
+        run.start(Environment("held-out", taking(lambda: 3), ["x", "y"], split="eval", every=2), concurrency=1)
+        await asyncio.sleep(1)
+        await run.recorder.resume(1, adapter="step-1")
+        assert await evaluations(run.recorder) == {"0": ["x", "y"]}
+
+    simulate(tmp_path, play)
+
+
+def test_an_evaluation_of_its_own_policy_shares_no_adapter_or_pause_with_training(tmp_path):
+    held_out = Environment("held-out", taking(lambda: 3), ["x", "y"], split="eval", every=5, policy="frozen")
+
+    async def play(run):
+        await run.recorder.resume(5, adapter="step-5", policy="frozen")
+        await run.recorder.pause()
+        run.start(Environment("a", agent, TASKS), held_out, concurrency=1, adapter="moving")
+        await asyncio.sleep(1)
+        await asyncio.wait_for(run.recorder.pause(policy="frozen"), 60)
+        assert await evaluations(run.recorder) == {"5": ["x", "y"]}
+        assert {call.body["lora_path"] for call in run.rig.engine.log} == {"step-5"}
+
+    simulate(tmp_path, play)
+
+
+def test_an_evaluation_that_spans_policies_holds_the_updates_of_each(tmp_path):
+    async def both(session, task):
+        session.of_policy("critic").reward = await taking(lambda: 3)(session.of_policy("critic"), task)
+        return await agent(session, task)
+
+    async def play(run):
+        await run.recorder.resume(0, policy="critic")
+        run.start(Environment("held-out", both, ["x"], split="eval", every=1, other_policies=["critic"]))
+        await asyncio.sleep(1)
+        for policy in ("critic", "default"):
+            await asyncio.wait_for(run.recorder.pause(policy=policy), 60)
+        assert await evaluations(run.recorder) == {"0": ["x", "x"]}
+        await run.recorder.resume(1)
+        await asyncio.wait_for(run.recorder.pause(policy="critic"), 60)
+        await asyncio.wait_for(run.recorder.resume(1, adapter="step-1", policy="critic"), 60)
 
     simulate(tmp_path, play)
 
