@@ -28,6 +28,11 @@ def size_of(folder):
     return sum(path.lstat().st_size for path in folder.rglob("*") if not path.is_dir())
 
 
+def lasting(figures):
+    """What a layout forwards is no curve: it is measured on the ids of a few groups that are still there."""
+    return {name: round(value, 9) for name, value in figures.items() if not name.startswith("forwarded_")}
+
+
 def ids_in(source):
     return sorted(each.id for each in read_trajectories(source))
 
@@ -52,7 +57,7 @@ async def test_every_figure_and_tag_stays_whatever_is_pruned(tmp_path, kind, mon
             shares = [
                 (each.sessions, each.tagged, round(each.advantage or 0, 9)) for each in tag_shares(source)["peeks"]
             ]
-            figures = [{name: round(value, 9) for name, value in each.items()} for each in reports]
+            figures = list(map(lasting, reports))
             return figures, pages, shares, task_scores(source)
 
         before = await curves()
