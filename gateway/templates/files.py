@@ -15,8 +15,6 @@ from pathlib import Path
 from typing import Any
 
 import msgspec
-from huggingface_hub import hf_hub_download
-from huggingface_hub.errors import HfHubHTTPError, HFValidationError
 
 from gateway.errors import SetupError
 from gateway.images.families import UnservedVision, Vision, find_vision
@@ -300,14 +298,23 @@ def read_json(name: str, filename: str) -> dict[str, Any]:
         raise SetupError(f"{filename} of the model {name!r} is not a JSON object: {error}.") from error
 
 
+def _downloaded(name: str, filename: str) -> Path:
+    from huggingface_hub import errors, hf_hub_download  # A model in a folder starts sooner without it.
+
+    try:
+        return Path(hf_hub_download(name, filename))
+    except errors.HFValidationError:
+        raise FileNotFoundError(name) from None
+
+
 def _read_file(name: str, filename: str) -> bytes | None:
     """Read one of a model's files, or return None if it has no such file."""
     try:
-        path = Path(name, filename) if Path(name).is_dir() else Path(hf_hub_download(name, filename))
+        path = Path(name, filename) if Path(name).is_dir() else _downloaded(name, filename)
         return path.read_bytes()
-    except (FileNotFoundError, HFValidationError):
+    except FileNotFoundError:
         return None
-    except (HfHubHTTPError, OSError) as error:
+    except OSError as error:  # The hub's errors of HTTP are among these.
         response = getattr(error, "response", None)
         if getattr(response, "status_code", None) in (401, 403, 404):
             return None
