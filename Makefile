@@ -8,7 +8,7 @@ WITH_TORCHVISION := PYTHONPATH=$(CURDIR)/.venvs/torchvision
 # One worker more than two cores, since many tests wait for a timer or for another process.
 PARALLEL_PYTEST := OMP_NUM_THREADS=1 $(BIN)/pytest -n 3 --dist worksteal
 
-.PHONY: install demo test test-fast lint test-routers test-templates test-engines test-gpu test-harnesses test-harbor test-verifiers test-trainers test-adapters test-lowest test-ray test-browser chaos soak soak-dataset fuzz bench
+.PHONY: install demo test test-fast lint reference test-routers test-templates test-engines test-gpu test-harnesses test-harbor test-verifiers test-trainers test-adapters test-lowest test-ray test-browser chaos soak soak-dataset fuzz bench
 
 install: .venv/.done
 
@@ -26,6 +26,9 @@ lint: install
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
+
+reference: install
+	$(BIN)/python -m docs.generate_reference
 
 test-routers: install .venvs/routers/.done
 	$(OFFLINE) env $(PARALLEL_PYTEST) -m routers tests/routers $(ARGS)

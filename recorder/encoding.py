@@ -53,7 +53,7 @@ def trajectory_json(trajectory: Trajectory) -> bytes:
 
 
 def json_pieces(trajectory: Trajectory) -> Iterator[bytes]:
-    """Encode a trajectory as the JSON that `docs/data.md` shows, with only one of its streams in memory at a time."""
+    """Encode a trajectory as JSON, with only one of its streams in memory at a time."""
     yield encode_json(_session_fields(trajectory)).removesuffix(b"}") + b',"streams":['
     yield from _json_items(map(stream_fields, each_stream(trajectory)))
     yield b'],"turns":['

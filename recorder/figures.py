@@ -45,6 +45,15 @@ Keys:
     version_lag_mean, version_lag_max: From a session's oldest token to the current version, or its group's newest.
     pass_at_<k>, tasks, tasks_short_of_<k>: The mean over tasks, without those that have fewer than k scored sessions.
     versions_spanned: How many versions sampled an evaluation.
+    <activity>_seconds_per_session: Means of the sessions' timelines.
+    rise_in_tool_seconds, rise_in_scorer_seconds: By how much they have slowed, if their time has doubled and matters.
+    tool_slowed_at_version, scorer_slowed_at_version: From when.
+    groups_trained, groups_skipped, groups_skipped_<cause>: Each group once, by the last take that met it.
+    drawn_share, trained_share, shortfall_share: Under `drawn_by_environment/`, `drawn_by_duration/` and
+        `drawn_by_tokens/`, a part's shares of the newest 10,000 groups that were given, skipped or given up. Losses
+        to chance, `needs_spread`, a rollback or a killed producer are no shortfall.
+    forwarded_per_trained_<layout>: The tokens that a trainer forwards for each that it trains, in the first eight
+        groups by name, each as one batch. Only the report has them.
 """
 
 UNNAMED = "none"

@@ -1,7 +1,7 @@
 """The outcome rule: an episode is scored for what the policy did, and aborted for what happened to it.
 
 Both mistakes bias training. An outage that is scored 0 punishes a good policy, and a failure that escapes as an abort
-rewards a bad one. `docs/how-it-works.md` has the same table in words.
+rewards a bad one. `docs/concepts/outcomes.md` has the same table in words.
 """
 
 from collections.abc import Collection, Iterable, Sequence

@@ -55,6 +55,7 @@ Keys:
     shaped_by: Any penalties, logit bias or grammar.
     template_drift, compaction_summary: True for a turn that drifted, and for a summary.
     helper: The `--helper` whose own server answered. Such a turn has text, and no ids.
+    prompt_tokens, completion_tokens: That server's own counts.
 """
 
 KindRuns = tuple[tuple[int, int], ...]

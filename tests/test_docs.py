@@ -1,10 +1,10 @@
-"""The examples in today's docs and in the last release's run as they are written."""
+"""The recipes in today's docs and in the last release's run as they are written, and the reference is up to date."""
 
-import ast
 import asyncio
 import os
 import re
 import shlex
+import shutil
 import subprocess
 import sys
 from pathlib import Path
@@ -13,7 +13,7 @@ import pyarrow.parquet as pq
 import pytest
 from openai import AsyncOpenAI
 
-from recorder.terms import Event, Origin, Reason
+from docs import generate_reference
 from tests.support.groups import whole_group
 from tests.support.models import ROOT, SMOL, chat_model, smol_folder, tiny_folder
 from tests.support.processes import TOKENTAPE, free_port, started, tokentape, tokentape_in_process, wait_until_healthy
@@ -22,7 +22,7 @@ from tests.surface import RELEASE
 from tokentape.cli import app
 
 PACKAGES = ("gateway", "recorder", "tokentape", "trainer_bridge")
-PAGES = [ROOT / "README.md", ROOT / "CHANGELOG.md", *sorted((ROOT / "docs").glob("*.md"))]
+PAGES = [ROOT / "README.md", ROOT / "CHANGELOG.md", *sorted((ROOT / "docs").rglob("*.md"))]
 
 
 def blocks(page, language):
@@ -47,11 +47,12 @@ async def test_the_readmes_commands_and_every_python_example_run(tmp_path, monke
     url, log = f"http://127.0.0.1:{port}", tmp_path / "log"
     with started([*TOKENTAPE, *serve], log, cwd=tmp_path, env=os.environ | {"TOKENTAPE_PORT": str(port)}) as gateway:
         await wait_until_healthy(url, gateway, log)
+        shutil.copy(ROOT / "examples/calculator/agent.py", tmp_path)
         todays = ["\n".join(blocks(page, "python")) for page in PAGES]
         for program in dict.fromkeys(filter(None, [*RELEASE["programs"].values(), *todays])):
             local = program.replace(":8400", f":{port}").replace(SMOL, str(smol_folder()))
             subprocess.run([sys.executable, "-c", local], cwd=tmp_path, check=True)  # noqa: ASYNC221
-    (off_policy,) = [arguments for arguments in commands(ROOT / "docs/watching.md") if "--model" in arguments]
+    (off_policy,) = [arguments for arguments in commands(ROOT / "docs/guides/watching.md") if "--model" in arguments]
     monkeypatch.chdir(tmp_path)
     for arguments in [*others, *commands(ROOT / "docs/tutorial.md")[:2], off_policy]:
         done = await asyncio.to_thread(tokentape_in_process, *arguments)
@@ -78,9 +79,7 @@ urllib.request.urlopen(urllib.request.Request(os.environ["OPENAI_BASE_URL"] + "/
 
 def needs_only_a_store_or_a_harness(arguments):
     needs_more = {"--harbor", "--teacher", "--logprobs", "tutorial-tape", str(smol_folder())}
-    return arguments[0] in ("run", "export", "report", "show", "prune", "search", "tags") and needs_more.isdisjoint(
-        arguments
-    )
+    return arguments[0] not in ("serve", "audit", "view") and needs_more.isdisjoint(arguments)
 
 
 async def record_what_the_examples_ask_for(rig):
@@ -113,9 +112,9 @@ async def test_the_commands_that_need_only_a_store_or_a_harness_run(tmp_path):
 
     async with quick_rig(tmp_path / "tape", chat_model(tiny_folder()), archive=str(tmp_path / "archive")) as rig:
         await record_what_the_examples_ask_for(rig)
-        for arguments in (each for each in shown if each[0] == "run"):
+        for arguments in (each for each in shown if each[0] in ("run", "check")):
             await run(arguments)
-    for arguments in (each for each in shown if each[0] != "run"):
+    for arguments in (each for each in shown if each[0] not in ("run", "check")):
         await run(arguments)
     assert pq.read_table(tmp_path / "base.parquet")["reward"].to_pylist() == [1.0] * 4
 
@@ -125,7 +124,7 @@ async def test_the_example_of_an_engine_of_your_own_records_a_session(tmp_path, 
         return [5, min(stop_ids)], [-0.5, -0.25]
 
     monkeypatch.chdir(tmp_path)
-    (program,), names = blocks(ROOT / "docs/engines.md", "py"), {"sample": sample}
+    (program,), names = blocks(ROOT / "docs/guides/engines.md", "py"), {"sample": sample}
     await asyncio.to_thread(exec, program.replace("Qwen/Qwen3-8B", str(tiny_folder())), names)
     async with (
         names["recorder"] as recorder,
@@ -158,14 +157,19 @@ def test_every_link_leads_to_a_file_and_a_heading():
             )
 
 
-def test_the_python_reference_has_every_public_name():
-    reference = (ROOT / "docs/python.md").read_text()
-    for package in PACKAGES:
-        for file in (ROOT / package).rglob("*.py"):
-            for names in re.findall(r"^__all__ = (\[.*?\])", file.read_text(), re.DOTALL | re.MULTILINE):
-                assert [name for name in ast.literal_eval(names) if not re.search(rf"`{name}[`(]", reference)] == []
+def test_every_page_that_the_source_names_exists():
+    files = [file for package in (*PACKAGES, "examples") for file in (ROOT / package).rglob("*.py")]
+    named = {page for file in files for page in re.findall(r"docs/[\w/-]+\.md", file.read_text())}
+    assert [page for page in named if not (ROOT / page).exists()] == []
 
 
-def test_every_named_reason_is_explained():
-    text = "".join(page.read_text() for page in PAGES)
-    assert [name for name in (*Reason, *Event, *Origin) if f"`{name}`" not in text] == []
+@pytest.mark.parametrize("guide", sorted((ROOT / "docs/guides").glob("*.md")), ids=lambda guide: guide.stem)
+def test_a_guide_begins_with_a_recipe_that_is_run_here(guide):
+    opening = guide.read_text().partition("\n## ")[0]
+    assert "```python" in opening or any(map(needs_only_a_store_or_a_harness, commands_in(opening)))
+
+
+@pytest.mark.slow
+def test_the_reference_is_up_to_date():
+    outdated = [page.name for page, text in generate_reference.pages().items() if page.read_text() != text]
+    assert outdated == [], "Run `make reference`."

@@ -1,4 +1,4 @@
-# docs/miles.md has the flags that name this file.
+# docs/guides/trainers.md has the flags that name this file.
 tokentape:
   agent: examples.calculator.agent:agent
   session:

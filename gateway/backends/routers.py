@@ -7,7 +7,8 @@ know. It also answers some of an engine's routes itself, whatever state the engi
 |---|---|---|---|
 | Carries token ids to vLLM | No | No | Yes, with every field |
 | To SGLang: grammars and logit bias | Dropped | Dropped | Dropped |
-| To SGLang: routed experts and sampling masks | Dropped | Passed on | Dropped |
+| The health route that reaches an engine | `/get_model_info` | `/health_generate` | That, or vLLM's `/v1/models` |
+| To SGLang: routed experts, sampling masks, `custom_params` | Dropped | Passed on | Dropped |
 | To SGLang: top logprobs, images, the audit's scoring and the cache's salt | Passed on | Passed on | Dropped |
 
 Each call carries a sticky key as `X-SMG-Routing-Key`, `X-SGL-Routing-Key` and `X-Session-ID`, which the default policy,

@@ -4,6 +4,8 @@ Engines and trainers disagree on transparency and on EXIF rotation. So a file is
 
 Any other PNG, JPEG, WebP, GIF or BMP is turned upright, flattened onto white and encoded once as a PNG. Of an
 animation, the first frame is kept.
+
+It comes as `image_url`, `input_image`, an `image` block or a `computer_call_output`. `detail` has no effect.
 """
 
 import base64

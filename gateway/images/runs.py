@@ -1,7 +1,8 @@
 """An image in a prompt. A stream holds its whole run of ids, and an engine is sent one placeholder in its place.
 
 A placeholder with no image behind it can hang SGLang, and makes vLLM put the next image in its place. So once a stream
-has an image, placeholders are banned by a logit bias. SGLang's logprobs include that ban, and vLLM's raw ones don't.
+has an image, Qwen's `<|image_pad|>`, `<|video_pad|>`, `<|vision_start|>` and their like are banned by a logit bias.
+SGLang's logprobs include that ban, and vLLM's raw ones don't.
 """
 
 from collections.abc import Awaitable, Callable, Collection, Mapping, Sequence

@@ -266,7 +266,7 @@ async def _check_turn(policy: Policy, engine: Engine) -> Finding:
         evidence.check(generation, job, model.vocabulary.size)
         spans = list(evidence.version_spans(generation))
     except GatewayError as error:
-        return Finding(check, "failed", f"{error} See the engine's log, and docs/engines.md for its flags.")
+        return Finding(check, "failed", f"{error} See the engine's log, and docs/guides/engines.md for its flags.")
     if not spans:
         return Finding(check, "failed", "The engine finished without sampling a token. See its log.")
     version = spans[0].version or engine.version

@@ -134,7 +134,7 @@ class ImageProbe:
                 f"Or the router in front of it, {self._backend.router.name}, drops images. "
                 "Then give --engine the address of each engine instead."
             )
-        return " ".join([*sentences, "See docs/images.md."])
+        return " ".join([*sentences, "See docs/guides/models.md."])
 
 
 @dataclass(frozen=True, slots=True)

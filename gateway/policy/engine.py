@@ -375,5 +375,5 @@ class Engine:
             return
         self._warn_once(
             f"The logprobs of {self.name} are {convention}, so they may leave out {' and '.join(left_out)}. "
-            "The trainer has to compute its own the same way. See docs/engines.md."
+            "The trainer has to compute its own the same way. See docs/guides/engines.md."
         )

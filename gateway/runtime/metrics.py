@@ -50,7 +50,9 @@ class Metrics:
         events = counter("events", "What trajectories count: endings, forks, overrides, retries, refusals.", "event")
         forks = [f"fork_{origin}" for origin in Origin]
         self._events = {name: events.labels(name) for name in (*Event, *Reason, *forks)}
-        self._finished = counter("finished_sessions", "Sessions finished.", "outcome", "reason")
+        self._finished = counter(
+            "finished_sessions", "Sessions finished. A caller's reason is `callers`.", "outcome", "reason"
+        )
         self.archive_backlog = Gauge(
             "tokentape_archive_backlog_sessions", "Sessions that are waiting to be shipped.", registry=registry
         )

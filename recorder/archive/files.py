@@ -6,6 +6,7 @@
 | `models/<digest>/` | The tokenizer and template |
 | `takes/<time>-<shard_id>.jsonl` | A line for each take. Of those with one `feed` and `began_at`, the last holds |
 | `shipped/` | An empty mark for each file in `sessions/`, by which a missing one is noticed |
+| `pruned/`, `tags.json` | The records of what a prune removed, and the saved searches |
 | `receipts/` | A file for each shard, by which it knows an archive that it has shipped to |
 
 A gateway has to list, read and create files there, and except on S3 and GCS to rename, or copy and delete, them.

@@ -315,7 +315,7 @@ async def test_the_agent_function_fills_a_feed_from_tasks_in_the_trainers_shape(
 async def test_the_documented_producer_fills_a_feed_for_a_trainer_in_another_environment(rig, tmp_path):
     rig.engine.improvise = policy
     write_task(tmp_path / "tasks/passes", SOLVE)
-    (producer,) = re.findall(r"```py\n(.*?)```", (ROOT / "docs/datasets.md").read_text(), re.DOTALL)
+    producer, *_ = re.findall(r"```py\n(.*?)```", (ROOT / "docs/guides/datasets.md").read_text(), re.DOTALL)
     local = {"environment": ENVIRONMENT, "agent": AGENTS["terminus-2"]}
     producer = producer.replace('{"environment": {"type": "docker"}}', repr(local))
     await in_harbors_python(tmp_path, "-c", producer.replace("group_size=8", "group_size=2"), TOKENTAPE_URL=rig.url)

@@ -45,7 +45,7 @@ def test_within_a_version_columns_are_only_added():
 
 
 def test_every_column_is_on_the_archives_page():
-    page = (ROOT / "docs/archive.md").read_text()
+    page = (ROOT / "docs/reference/fields.md").read_text()
     assert [name for path in types_by_path(SCHEMA) for name in path if f"`{name}`" not in page] == []
 
 

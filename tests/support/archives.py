@@ -70,5 +70,5 @@ def assert_equal_to_its_store(archive, store, folder, **options):
 
 def documented(language):
     """The one example in this language on the archive's page."""
-    (block,) = re.findall(rf"^```{language}\n(.*?)^```", (ROOT / "docs/archive.md").read_text(), re.DOTALL | re.M)
+    (block,) = re.findall(rf"^```{language}\n(.*?)^```", (ROOT / "docs/operations.md").read_text(), re.DOTALL | re.M)
     return block

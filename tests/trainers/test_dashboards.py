@@ -22,7 +22,7 @@ async def figures(tmp_path, monkeypatch):
 
 
 def run_the_documented_line(word, **names):
-    (line,) = re.findall(rf"`([^`\n]*{re.escape(word)}[^`\n]*)`", (ROOT / "docs/watching.md").read_text())
+    (line,) = re.findall(rf"`([^`\n]*{re.escape(word)}[^`\n]*)`", (ROOT / "docs/guides/watching.md").read_text())
     exec(line, {"report": report, "step": 12, **names})
 
 

@@ -3,6 +3,8 @@
 The reward command runs whatever the harness's exit status, since a policy can kill its own harness. A failed harness is
 aborted only if a stop, a crash, an engine's fault or a held wait explains it, or `--abort-on-exit` lists its status. If
 the reward command fails after the time limit, or the policy has left nothing to score, the reward is 0.
+A session's metadata has the harness's `exit_status`, and with a dataset the `log_folder` that holds `harness.out`,
+`harness.err`, `reward.out` and `reward.err`.
 """
 
 import asyncio

@@ -206,7 +206,7 @@ async def test_an_engine_that_takes_no_images_serves_as_a_model_without_vision_d
     await harness.ask()
     assert rig.engine.prompt_text().count("[An image is left out here, because you can't see images.]") == 3
     assert (await agent.origins(), await agent.counters()) == (["first"], {"image_passed_over": 3})
-    assert caplog.text.count("See docs/images.md") == 1
+    assert caplog.text.count("See docs/guides/models.md") == 1
     await rig.check()
 
 

@@ -28,7 +28,7 @@ HELLO = [user("Hello.")]
 CONTEXT = 32_000
 MIB = 1 << 20
 MEMORY_CAP = 600 * MIB  # Above what the process had when it started.
-PEAK = 400 * MIB  # The bound that docs/operating.md states.
+PEAK = 400 * MIB  # The bound that docs/operations.md states.
 
 
 class Crowd:

@@ -22,8 +22,9 @@ FORMATS: dict[str, RowMaker] = {
 Formats:
     streams: A stream that trains something, with its session's fields, `session_id`, `advantage` and `image_files`. Its
         `turns` have `id`, `start`, `end`, `trained`, `finish_reason` and `reward`. `--text` adds `text`, and
-        `--teacher` adds `teacher_logprobs`.
-    sessions: A session without its tokens, even an aborted or open one, with why it is `left_out`, and its totals.
+        `--teacher` adds `teacher_logprobs`. Under `reward_to_go`, `advantages` has each token's.
+    sessions: A session without its tokens, even an aborted or open one, with why it is `left_out`, and its totals:
+        `turns`, `streams`, `trained_tokens`, `longest_stream`, `versions` and `counters`.
     tinker: A datum: `model_input`, and in `loss_fn_inputs` the `target_tokens`, `logprobs` and `advantages`, shifted by
         one. A teacher adds `teacher_logprobs` and `mask`; take both out before `forward_backward`.
     sft: OpenAI's fine-tuning line, with `messages` and `tools`. A reply's `weight` is 1 where the stream trains it,
