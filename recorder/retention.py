@@ -7,6 +7,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from operator import attrgetter
 from pathlib import Path
+from typing import Any
 
 import msgspec
 import xxhash
@@ -70,7 +71,8 @@ def prune(
     Args:
         store: A store's folder, or an archive's path or URI.
         finished_before: Remove the groups whose members had all been finished by then, in seconds since the epoch.
-        max_size: Go on removing until all the files there take at most so many bytes.
+        max_size: Go on removing until it takes at most so many bytes, SQLite's logs aside. While somebody reads a
+            store, its files may shrink only afterwards. A group that awaits members or rewards goes only by its age.
         keep_evaluations: Keep every group that has a session for evaluation.
         keep_per_version: Keep so many training groups of each version and environment. They are drawn by a hash, so
             the next prune keeps the same ones.
@@ -88,24 +90,27 @@ def prune(
         finished_before = time.time() if max_size is None else 0
     rules = _Rules(finished_before, keep_evaluations, keep_per_version, committed, uncommitted, unshipped)
     sessions = bytes_freed = 0
+    if max_size is not None and not dry_run:
+        with source_at(store) as source:
+            _, bytes_freed = source.remove([], take_over, unshipped)  # Or what a killed prune left would count again.
+            if source.size() > 2 * max_size:  # Most of the index's words are about to be outdated.
+                Index(source).delete()
     while True:  # Each round goes by estimates of the groups' sizes, and the next sees what it has come to.
         with source_at(store) as source:
-            excess = 0 if max_size is None else max(0, source.size() - max_size)
-            if (
-                max_size is not None and excess > max_size and not dry_run
-            ):  # Most of its words are about to be outdated.
-                Index(source).delete()
-                excess = max(0, source.size() - max_size)
-            removals, pruned = _choose(source, rules, excess)
+            removals, pruned = _choose(source, rules, _excess(source, max_size))
             if dry_run:
                 return pruned
             removed, freed = source.remove(removals, take_over, unshipped)
             pruned.kept_unshipped += pruned.sessions - removed
             pruned.sessions = sessions = sessions + removed
             pruned.bytes_freed = bytes_freed = bytes_freed + freed
-            pruned.bytes_over = 0 if max_size is None else max(0, source.size() - max_size)
+            pruned.bytes_over = _excess(source, max_size)
         if not (removed and pruned.bytes_over):
             return pruned
+
+
+def _excess(source: Source, max_size: int | None) -> int:
+    return 0 if max_size is None else max(0, source.size() - max_size)
 
 
 @dataclass(frozen=True, slots=True)
@@ -124,8 +129,11 @@ def _choose(source: Source, rules: _Rules, excess: int) -> tuple[list[Removal], 
     with source.open() as store:
         tags, runs = saved_tags(source).values(), store.runs()
         for group in _oldest_first(store, rules):
-            if group.ended_at >= rules.finished_before and pruned.bytes_freed >= excess:
-                break
+            if group.ended_at >= rules.finished_before:
+                if pruned.bytes_freed >= excess:
+                    break
+                if group.is_filling:
+                    continue
             members = group.read()
             owed_to, is_committed = _progress(members, runs)
             pruned.uncommitted.update(owed_to)
@@ -150,6 +158,7 @@ class _Finished:
         # A group that was scored late is as young as its entry, so that the log is pruned from its start.
         self.ended_at = max(max(each.finished_at or 0, each.logged.at if each.logged else 0) for each in records)
         self.lot = xxhash.xxh3_64_intdigest(min(each.id for each in records).encode())
+        self.is_filling = any(each.group_state is GroupState.FILLING for each in records)
         self._group_id = records[0].group_id
         self._members = [(each.shard, each.record.id, each.record.group_state) for each in members]
 
@@ -192,9 +201,18 @@ def _progress(members: Sequence[StoredSession], runs: Mapping[Path, RunState]) -
 
 def _outline(record: SessionRecord) -> SessionRecord:
     """A record with only what figures are made of."""
-    encoded = msgspec.json.encode
-    metadata = {key: value for key, value in record.metadata.items() if len(encoded(value)) <= _LONGEST_KEPT_METADATA}
+    metadata = _short_values(record.metadata)
     return replace(record, metadata=metadata, sampling={}, options={}, evidence=Evidence(), key_hash=None)
+
+
+def _short_values(metadata: Mapping[str, Any]) -> dict[str, Any]:
+    """Figures can go by a key at any depth."""
+    values = {key: _short_values(value) if isinstance(value, dict) else value for key, value in metadata.items()}
+    return {
+        key: value
+        for key, value in values.items()
+        if isinstance(value, dict) or len(msgspec.json.encode(value)) <= _LONGEST_KEPT_METADATA
+    }
 
 
 def _remains(members: Sequence[StoredSession], tags: Iterable[Query]) -> PrunedGroup:

@@ -3,7 +3,7 @@
 import os
 import tempfile
 from collections.abc import Hashable, Iterator, Sequence
-from contextlib import AbstractContextManager, contextmanager, suppress
+from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Protocol
@@ -33,10 +33,10 @@ class Source(Hashable, Protocol):
         """Write such a file, whole or not at all."""
 
     def size(self) -> int:
-        """The bytes of all its files."""
+        """The bytes of its files."""
 
     def remove(self, groups: Sequence[prune.Removal], take_over: bool, unshipped: bool) -> tuple[int, int]:
-        """Prune these groups. Gives how many sessions went, and how many bytes that freed."""
+        """Prune these groups, and finish any earlier prune. Gives how many sessions went, and the bytes freed."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -65,11 +65,7 @@ class StoreFolder:
             file.write(content)
 
     def size(self) -> int:
-        size = 0
-        for path in self.folder.rglob("*"):
-            with suppress(FileNotFoundError):  # SQLite's logs come and go.
-                size += 0 if path.is_dir() else path.lstat().st_size
-        return size
+        return prune.settled_size(self.folder)
 
     def remove(self, groups: Sequence[prune.Removal], take_over: bool, unshipped: bool) -> tuple[int, int]:
         return prune.remove(self.folder, groups, take_over, unshipped)

@@ -2,7 +2,7 @@
 
 import sqlite3
 from collections.abc import Sequence
-from contextlib import ExitStack, closing
+from contextlib import ExitStack, closing, suppress
 from functools import partial
 from pathlib import Path
 from typing import NamedTuple
@@ -14,7 +14,8 @@ from recorder.run import Log, LogPlace, RunState
 from recorder.store import claims, connections, outbox, roster, schema
 from recorder.store.locks import writers_kept_out
 from recorder.store.migration import migrate
-from recorder.store.reserve import Reserve
+from recorder.store.reader import open_shard
+from recorder.store.reserve import Reserve, reserve_file, wanted_bytes
 from recorder.terms import GroupState
 
 _MOST_PAGES_AT_A_TIME = 2048
@@ -36,10 +37,38 @@ def remove(store: Path, groups: Sequence[Removal], take_over: bool, unshipped: b
     with schema.explained("prune", store), ExitStack() as stack:
         for path in roster.shard_paths(store):
             stack.callback(claims.claim(path, "pruner", take_over).unlink, missing_ok=True)
-        paths = sorted({path for group in groups for path, _ in group.places})
-        shards = {path: stack.enter_context(closing(_Shard(path, unshipped))) for path in paths}
+        paths = {path for group in groups for path, _ in group.places}
+        paths.update(filter(_has_space_to_give, set(roster.shard_paths(store)) - paths))
+        shards = {path: stack.enter_context(closing(_Shard(path, unshipped))) for path in sorted(paths)}
         _remove(store, shards, groups)
         return sum(shard.removed for shard in shards.values()), sum(shard.bytes_freed for shard in shards.values())
+
+
+def settled_size(store: Path) -> int:
+    """The bytes that a store takes once its free pages are given back and its logs are empty.
+
+    Any reader puts that off, and the files then grow with each removal. So their sizes are nothing to prune by.
+    """
+    sizes = {}
+    for path in roster.shard_paths(store):
+        pages, free, page_size = _pragmas(path, "page_count", "freelist_count", "page_size")
+        sizes[path] = (pages - free) * page_size
+        sizes[reserve_file(path)] = wanted_bytes(sizes[path])
+    for path in (*store.glob("*"), *schema.model_folder(store, "").glob("*/*")):
+        with suppress(FileNotFoundError):  # SQLite's files come and go.
+            sizes.setdefault(path, 0 if path.is_dir() or path.name.endswith("-wal") else path.lstat().st_size)
+    return sum(sizes.values())
+
+
+def _has_space_to_give(path: Path) -> bool:
+    """A shard of an earlier release isn't migrated just for that."""
+    version, pages, free, page_size = _pragmas(path, "user_version", "page_count", "freelist_count", "page_size")
+    return version == schema.FORMAT_VERSION and path.stat().st_size > (pages - free) * page_size
+
+
+def _pragmas(path: Path, *names: str) -> list[int]:
+    with open_shard(path, migrates=False) as shard:
+        return [next(shard.select(f"PRAGMA {name}"))[0] for name in names]
 
 
 class _Shard:

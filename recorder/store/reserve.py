@@ -5,6 +5,7 @@ plus some room to work in. Pruning spends it, and so does a writer that closes i
 """
 
 import fcntl
+import math
 import os
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
@@ -22,7 +23,7 @@ class Reserve:
     def __init__(self, shard: Path) -> None:
         self._shard = shard
         self._log = shard.with_name(f"{shard.name}-wal")
-        self._file = shard.with_name(shard.stem.replace("shard", "reserve", 1)).open("ab", buffering=0)
+        self._file = reserve_file(shard).open("ab", buffering=0)
 
     @contextmanager
     def turn(self) -> Iterator[None]:
@@ -38,8 +39,7 @@ class Reserve:
 
     def missing_bytes(self) -> int:
         """How much smaller the reserve is than it should be."""
-        wanted = _LEAST_BYTES + _size(self._log) + _size(self._shard) // _SHARD_TO_WORKING_ROOM
-        return max(0, min(wanted, _MOST_BYTES) - os.fstat(self._file.fileno()).st_size)
+        return max(0, wanted_bytes(_size(self._shard), _size(self._log)) - os.fstat(self._file.fileno()).st_size)
 
     def fill(self) -> None:
         """Grow the reserve to its size, or as far as the disk allows."""
@@ -54,6 +54,17 @@ class Reserve:
     def close(self) -> None:
         """Close the file, which stays as large as it is."""
         self._file.close()
+
+
+def reserve_file(shard: Path) -> Path:
+    """Where a shard's reserve lies."""
+    return shard.with_name(shard.stem.replace("shard", "reserve", 1))
+
+
+def wanted_bytes(shard_bytes: int, log_bytes: int = 0) -> int:
+    """How large the reserve of a shard should be."""
+    wanted = min(_LEAST_BYTES + log_bytes + shard_bytes // _SHARD_TO_WORKING_ROOM, _MOST_BYTES)
+    return math.ceil(wanted / _STEP_BYTES) * _STEP_BYTES
 
 
 def _size(path: Path) -> int:

@@ -78,16 +78,21 @@ async def test_every_figure_and_tag_stays_whatever_is_pruned(tmp_path, kind, mon
     assert tag_shares(source)["too late"] == []
 
 
-@pytest.mark.parametrize("kind", KINDS)
-async def test_the_oldest_groups_go_until_it_fits_and_no_more(tmp_path, kind):
-    writer, source = ShardWriter(tmp_path / "tape"), tmp_path / kind
+async def twenty_sessions(folder):
+    writer = ShardWriter(folder / "tape")
     for number in range(20):  # Names sort the other way round.
         turns = [turn("t", None, [each * 257 for each in os.urandom(20_000)], [1])]
         await add(writer, f"s{number:02}", turns, group=f"g{9 - number // 2}", finished_at=1.0 + number)
         if number % 6 == 5:
-            await ship(writer, tmp_path / "archive")
-    await ship(writer, tmp_path / "archive")
+            await ship(writer, folder / "archive")
+    await ship(writer, folder / "archive")
     await writer.close()
+
+
+@pytest.mark.parametrize("kind", KINDS)
+async def test_the_oldest_groups_go_until_it_fits_and_no_more(tmp_path, kind):
+    await twenty_sessions(tmp_path)
+    source = tmp_path / kind
     each = 80_000 if kind == "tape" else size_of(source) // 20
     limit = size_of(source) - 7 * each
 
@@ -159,3 +164,43 @@ async def test_the_outbox_forgets_what_is_gone_and_a_coordinator_that_missed_it_
     async with quick_rig(store) as rig:
         await play(rig, "deleted", "g")
     assert len(grpo_groups(sessions)) == 3
+
+
+async def test_a_reader_that_keeps_the_space_from_being_freed_costs_no_more_groups(tmp_path):
+    await twenty_sessions(tmp_path)
+    store = tmp_path / "tape"
+    limit = size_of(store) - 4 * 80_000
+    with open_store(store) as reading:
+        assert reading.count() == 20
+        assert [prune(store, max_size=limit).sessions for _ in range(2)] in ([4, 0], [6, 0])
+    assert (prune(store, max_size=limit).sessions, size_of(store) <= limit) == (0, True)
+
+
+@pytest.mark.parametrize("kind", KINDS)
+async def test_a_prune_to_a_size_that_was_cut_short_is_finished_and_not_repeated(tmp_path, kind, monkeypatch):
+    await twenty_sessions(tmp_path)
+    source = tmp_path / kind
+    limit = size_of(source) - 5 * (80_000 if kind == "tape" else size_of(source) // 20)
+
+    def stop(*_):
+        if len(ids_in(source)) < 20:
+            raise KeyboardInterrupt
+
+    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
+        patch.setattr(files.ArchiveFiles, "remove", stop)
+        patch.setattr("recorder.store.prune._Shard.give_back_space", stop)
+        prune(source, max_size=limit)
+    assert prune(source, max_size=limit).sessions <= 2
+    assert size_of(source) <= limit
+
+
+async def test_a_size_takes_no_group_that_is_filling_and_a_key_beside_a_long_one_stays(rig):
+    metadata = {"problem": {"level": "hard", "text": "x" * 300}}
+    for group, size in (("filling", 2), ("whole", 1)):
+        agent = await rig.session(id=group, group=group, group_size=size, metadata=metadata)
+        await agent.chat([user("Hello.")])
+        await agent.finish(reward=1)
+    await until(lambda: any(each.group_state == "complete" for each in read_trajectories(rig.store)))
+    before = lasting(report(rig.store, by="metadata.problem.level"))
+    prune(rig.store, max_size=0)
+    assert (ids_in(rig.store), lasting(report(rig.store, by="metadata.problem.level"))) == (["filling"], before)
