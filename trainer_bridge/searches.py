@@ -40,7 +40,8 @@ def search(
             that the model wrote, and as the tool got them.
         regex: Whether `text` is a regular expression, in RE2's syntax. `^` and `$` match at each line, and `(?-i)`
             makes letter case count. Without some plain text that every match contains, every session has to be read.
-        within: Any of `wrote`, `called`, `read` and `metadata`. By default, all.
+        within: Any of `wrote`, `called`, `read`, `helper` (a judge's or a simulated user's turns) and `metadata`.
+            By default, all.
         only: Which sessions to look in.
 
     Yields:

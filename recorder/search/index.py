@@ -8,10 +8,10 @@ import math
 import re
 import sqlite3
 import time
-from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import closing, contextmanager, suppress
 from dataclasses import dataclass
+from functools import partial
 from itertools import starmap
 from re import _parser  # type: ignore[attr-defined]
 from typing import Any
@@ -19,7 +19,7 @@ from typing import Any
 import msgspec
 import xxhash
 
-from recorder.groups import advantages, exclusions_of, first_version
+from recorder.groups import GroupRules, advantages, exclusions_of, first_version
 from recorder.search.text import Hit, Passage, Query, Where, metadata_of, passages_of
 from recorder.session import SessionRecord
 from recorder.sources import Source
@@ -27,8 +27,9 @@ from recorder.store import outbox, queries, schema
 from recorder.store.reader import Snapshot, Store, StoredSession
 from recorder.totals import version_order
 
-_FORMAT = 1
+_FORMAT = 2
 _STEP_SECONDS = 0.5
+_GROUPS_AT_A_TIME = 500
 _MOST_ENDINGS = 300
 _MOST_SPELLINGS = 16
 _SPACES = list(map(repr, _parser.parse(r"\s\s+")))
@@ -38,7 +39,7 @@ _LABELS = ("split", "environment", "policy")
 _SPACING = bytes(byte if byte > 127 or chr(byte).isalnum() else 32 for byte in range(256))
 
 _TABLES = {
-    "shards": "(id TEXT PRIMARY KEY, change INTEGER, pruned INTEGER)",
+    "shards": "(id TEXT PRIMARY KEY, change INTEGER, since REAL, pruned INTEGER)",
     "sessions": f"""(
         doc INTEGER PRIMARY KEY AUTOINCREMENT, shard TEXT, id TEXT, "group" TEXT, created_at REAL, digest TEXT,
         {", ".join(_LABELS)}, version TEXT, advantage REAL, UNIQUE (id, shard)
@@ -196,7 +197,7 @@ class _Step:
         self._shards = {shard.id: shard for shard in store.shards}
         self._deadline = time.monotonic() + _STEP_SECONDS
         self._words: set[bytes] = set()
-        self._changed_groups: dict[object, SessionRecord] = {}
+        self._changed_groups: set[str | None] = set()
 
     def take_in_changes(self) -> bool:
         """Index the sessions that have ended or changed, and drop those that are gone. False if time ran out."""
@@ -204,10 +205,10 @@ class _Step:
             _start_anew(self._db)
         is_done = all(self._follow(shard) and self._follow_prunes(shard) for shard in self._store.shards)
         self._db.executemany("INSERT OR IGNORE INTO vocabulary VALUES (?)", zip(sorted(self._words)))
-        update = "UPDATE sessions SET version = ?, advantage = ? WHERE id = ? AND created_at = ?"
-        for changed in self._changed_groups.values():
-            for record, version, advantage in _standings(queries.group_around(self._store, changed)):
-                self._db.execute(update, (version, advantage, record.id, record.created_at))
+        names = list(filter(None, self._changed_groups))
+        for start in range(0, len(names), _GROUPS_AT_A_TIME):
+            for members in self._store.groups(partial(_members, names[start : start + _GROUPS_AT_A_TIME])):
+                self._note_standings([member.record for member in members])
         return is_done
 
     def count(self, query: Query) -> bool:
@@ -231,35 +232,49 @@ class _Step:
         self._db.execute("INSERT OR REPLACE INTO tags VALUES (?, ?)", (query.key, done))
         return bool(done == last)
 
+    def _note_standings(self, members: Sequence[SessionRecord]) -> None:
+        update = "UPDATE sessions SET version = ?, advantage = ? WHERE id = ? AND created_at = ?"
+        for record, version, advantage in _standings(members):
+            self._db.execute(update, (version, advantage, record.id, record.created_at))
+
     def _is_outdated(self) -> bool:
-        """Whether a shard has gone or been put back, or most words, which FTS5 can't forget, are of gone sessions."""
-        for shard_id, change in self._db.execute("SELECT id, change FROM shards").fetchall():
-            if shard_id not in self._shards or change > outbox.last_change(self._shards[shard_id]):
+        """Whether a shard has gone or been put back, or most words, which FTS5 can't forget, are of gone sessions.
+
+        A shard that was put back, or migrated anew, gives the numbers of changes that have been seen to later ones.
+        """
+        is_later = "SELECT 1 FROM outbox WHERE change <= ? AND since > ? AND gone ISNULL LIMIT 1"
+        for shard_id, change, since in self._db.execute("SELECT id, change, since FROM shards").fetchall():
+            shard = self._shards.get(shard_id)
+            if not shard or change > outbox.last_change(shard) or any(shard.select(is_later, change, since)):
                 return True
         (kept,) = self._db.execute("SELECT count(*) FROM sessions").fetchone()
         return bool(self._db.execute("SELECT 1 FROM sqlite_sequence WHERE seq > ?", (2 * kept,)).fetchone())
 
     def _follow(self, shard: Snapshot) -> bool:
-        self._db.execute("INSERT OR IGNORE INTO shards VALUES (?, 0, 0)", (shard.id,))
+        self._db.execute("INSERT OR IGNORE INTO shards VALUES (?, 0, 0, 0)", (shard.id,))
         (seen,) = self._db.execute("SELECT change FROM shards WHERE id = ?", (shard.id,)).fetchone()
         last = outbox.last_change(shard)
         if seen == last:
             return True
-        changes = "SELECT change, session FROM outbox WHERE change > ? AND gone ISNULL ORDER BY change"
-        for change, session_id in shard.select(changes, seen):
+        advance = "UPDATE shards SET change = ?, since = max(since, ?) WHERE id = ?"
+        changes = "SELECT change, since, session FROM outbox WHERE change > ? AND gone ISNULL ORDER BY change"
+        for change, since, session_id in shard.select(changes, seen):
             record = shard.session(session_id)
             if record and record.outcome != "open":
                 self._add(StoredSession(record, shard))
+                if record.group:
+                    self._changed_groups.add(record.group)
+                else:
+                    self._note_standings([record])
+            self._db.execute(advance, (change, since, shard.id))
             if time.monotonic() > self._deadline:
-                self._db.execute("UPDATE shards SET change = ? WHERE id = ?", (change, shard.id))
                 return False
         self._drop_gone(shard)
-        self._db.execute("UPDATE shards SET change = ? WHERE id = ?", (last, shard.id))
+        self._db.execute(advance, (last, 0, shard.id))
         return True
 
     def _add(self, session: StoredSession) -> None:
         record = session.record
-        self._changed_groups[record.group or (record.id,)] = record
         changeable = (record.created_at, record.tally and record.tally.turns, metadata_of(record))
         key = (session.shard.id, record.id, xxhash.xxh3_64_hexdigest(msgspec.json.encode(changeable)))
         if self._db.execute("SELECT 1 FROM sessions WHERE shard = ? AND id = ? AND digest = ?", key).fetchone():
@@ -268,7 +283,9 @@ class _Step:
         names = f'shard, id, digest, "group", created_at, {", ".join(_LABELS)}'
         doc = self._db.execute(f"REPLACE INTO sessions ({names}) VALUES ({_places(values)})", values).lastrowid
         columns = _columns(passages_of(session))
-        self._db.execute(f"INSERT INTO words (rowid, {', '.join(Where)}) VALUES (?, ?, ?, ?, ?)", (doc, *columns))
+        self._db.execute(
+            f"INSERT INTO words (rowid, {', '.join(Where)}) VALUES (?, {_places(columns)})", (doc, *columns)
+        )
         for text in columns:
             self._words.update(text.split())
 
@@ -281,9 +298,7 @@ class _Step:
         known = self._db.execute('SELECT doc, id, "group" FROM sessions WHERE shard = ?', (shard.id,)).fetchall()
         gone = {doc: group for doc, session_id, group in known if session_id not in kept}
         self._db.executemany("DELETE FROM sessions WHERE doc = ?", zip(gone))
-        for name in filter(None, set(gone.values())):
-            if members := queries.members_of(self._store, name):
-                self._changed_groups[name] = members[0]
+        self._changed_groups.update(gone.values())
 
     def _follow_prunes(self, shard: Snapshot) -> bool:
         (seen,) = self._db.execute("SELECT pruned FROM shards WHERE id = ?", (shard.id,)).fetchone()
@@ -298,13 +313,16 @@ class _Step:
         return True
 
 
-def _standings(members: Iterable[SessionRecord]) -> Iterator[tuple[SessionRecord, str | None, float | None]]:
-    """Each session with its group's version and its own advantage, if it has one."""
-    groups = defaultdict(list)
-    for member in members:
-        groups[member.split, member.group_id].append(member)
-    for group in groups.values():
-        counting = [member for member, exclusion in zip(group, exclusions_of(group), strict=True) if not exclusion]
+def _members(names: Sequence[str], shard: Snapshot) -> Iterator[SessionRecord]:
+    return shard.outlines(f'WHERE "group" IN ({_places(names)}) ORDER BY "group", group_id, number', *names)
+
+
+def _standings(members: Sequence[SessionRecord]) -> Iterator[tuple[SessionRecord, str | None, float | None]]:
+    """Each of a group's sessions with its version, and any advantage that it had before a later rollback."""
+    for split in {member.split for member in members}:
+        group = [member for member in members if member.split is split]
+        exclusions = exclusions_of(group, GroupRules(takes_rolled_back=True))
+        counting = [member for member, exclusion in zip(group, exclusions, strict=True) if not exclusion]
         values = advantages([member.reward or 0.0 for member in counting])
         by_id = {member.id: value for member, value in zip(counting, values, strict=True)}
         version = first_version(group)
@@ -345,7 +363,7 @@ def _needed_by_text(db: sqlite3.Connection, text: str) -> str | None:
     phrase = f'"{" ".join(words)}"{star}'
     if not words[0]:
         return phrase
-    first, rest = words[0].encode(), " ".join(words[1:]).strip()
+    first, rest = words[0].encode(), " ".join(filter(None, words[1:]))
     fits = "instr(word, ?1) > 1" if len(words) == 1 else "instr(word, ?1) AND word != ?1 AND substr(word, -?2) = ?1"
     found = db.execute(f"SELECT word FROM vocabulary WHERE {fits} LIMIT ?3", (first, len(first), _MOST_ENDINGS))
     longer = [f'"{word.decode()}"' for (word,) in found]

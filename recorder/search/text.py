@@ -2,11 +2,12 @@
 
 import json
 import logging
-import re
+from bisect import bisect_left
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from enum import StrEnum, auto
+from functools import partial
 from typing import NamedTuple
 
 import msgspec
@@ -33,6 +34,8 @@ class Where(StrEnum):
     """Its calls: each tool's name and arguments."""
     READ = auto()
     """All that it was shown: prompts, tools and their results."""
+    HELPER = auto()
+    """All that a judge or a simulated user read and wrote."""
     METADATA = auto()
     """The session's metadata, id, group, task, environment and reason."""
 
@@ -53,7 +56,7 @@ class Hit:
         session_id: The session's id.
         turn: The turn that wrote, called or first read the text, counted from 1 as in the viewer and `tokentape show`.
             It is None for metadata.
-        where: `wrote`, `called`, `read` or `metadata`.
+        where: `wrote`, `called`, `read`, `helper` or `metadata`.
         text: The match, with the text around it.
         start: Where the match begins in `text`.
         end: Where it ends.
@@ -107,9 +110,19 @@ class Query(msgspec.Struct, frozen=True, omit_defaults=True):
 
 
 def _text_spans(wanted: str, texts: Sequence[str]) -> list[tuple[int, int] | None]:
-    folded, pattern = wanted.casefold(), re.compile(re.escape(wanted), re.IGNORECASE)
-    matches = (pattern.search(text) if folded in text.casefold() else None for text in texts)
-    return [match.span() if match else None for match in matches]
+    return [_span_of(wanted.casefold(), text) for text in texts]
+
+
+def _span_of(wanted: str, text: str) -> tuple[int, int] | None:
+    folded = text.casefold()
+    start = folded.find(wanted)
+    if start < 0:
+        return None
+    if len(folded) == len(text):
+        return start, start + len(wanted)
+    # Some letters fold to several, as ß does.
+    place = partial(bisect_left, range(len(text)), key=lambda length: len(text[:length].casefold()))
+    return place(start + 1) - 1, place(start + len(wanted))
 
 
 def _regex_spans(pattern: str, texts: Sequence[str]) -> list[tuple[int, int] | None]:
@@ -121,7 +134,8 @@ def _regex_spans(pattern: str, texts: Sequence[str]) -> list[tuple[int, int] | N
         marked = pc.replace_substring_regex(pa.array(texts, pa.large_string()), f"(?im){pattern}", f"{_MARK}\\0{_MARK}")
     except pa.ArrowInvalid as error:
         raise TokentapeError(f"{error}. The syntax is RE2's, which has no lookaround or backreferences.") from None
-    parts = (text.split(_MARK, 2) for text in marked.to_pylist())
+    # `\C` can end a match inside a character.
+    parts = (text.decode(errors="ignore").split(_MARK, 2) for text in marked.cast(pa.large_binary()).to_pylist())
     return [(len(each[0]), len(each[0]) + len(each[1])) if len(each) == 3 else None for each in parts]
 
 
@@ -140,14 +154,16 @@ def passages_of(session: StoredSession) -> list[Passage]:
     except DamagedStore as damage:
         log.warning("The turns of session %s can't be searched. %s", session.record.id, damage)
         return passages
-    seen: set[str] = set()
+    seen: set[tuple[bool, str]] = set()
     for number, turn in enumerate(tree, 1):
+        is_helpers = turn.is_helpers
         read = [piece for tool in turn.context.tools for piece in _described(tool)]
         read += [piece for message in turn.context.shown for piece in _pieces(message)]
-        passages += [Passage(number, Where.READ, text) for key, _, text in read if not (turn.origin and key in seen)]
         written = list(_pieces(turn.reply))
-        passages += [Passage(number, Where.READ if turn.is_inherited else where, text) for _, where, text in written]
-        seen.update(key for key, _, _ in read + written)
+        new = [(Where.READ, text) for key, _, text in read if not (turn.origin and (is_helpers, key) in seen)]
+        new += [(Where.READ if turn.is_inherited else where, text) for _, where, text in written]
+        passages += [Passage(number, Where.HELPER if is_helpers else where, text) for where, text in new]
+        seen.update((is_helpers, key) for key, _, _ in read + written)
     return passages
 
 
@@ -177,6 +193,10 @@ def _with_strings(encoded: str) -> list[str]:
         for value in values:
             if isinstance(value, str):
                 texts.append(value)
-            elif isinstance(value, dict | list):
-                values += value.values() if isinstance(value, dict) else value
+            elif isinstance(value, dict):
+                values += value.values()
+            elif isinstance(value, list):
+                values += value
+                if value[1:] and all(isinstance(each, str) for each in value):  # Such as the words of a command.
+                    values.append(" ".join(value))
     return texts

@@ -17,7 +17,7 @@ from tests.support.archives import add, delete, ship
 from tests.support.processes import tokentape
 from tests.support.records import turn
 from tests.support.rig import TOOLS, call, results, think, user
-from trainer_bridge import Selection, delete_tag, grpo_groups, save_tag, search, tag_shares
+from trainer_bridge import Selection, delete_tag, grpo_groups, prune, save_tag, search, tag_shares
 
 
 def places(store, text, **how):
@@ -63,10 +63,11 @@ def saying(text):
 
 
 async def test_the_index_never_hides_what_reading_everything_would_find(tmp_path):
-    chance, pieces = random.Random(0), [*'ab1 _/."*\n\0É日', "cat", "Cat ", "sol", "OR", "ς", "x" * 40]
+    chance, pieces = random.Random(0), [*'ab1 _/."*\n\0É日', "cat", "Cat ", "sol", "OR", "ς", "ß", "x" * 40]
     texts = {f"s{n}": "".join(chance.choices(pieces, k=30)) for n in range(40)}
     texts["many"] = " ".join(f"w{n}cat sol" for n in range(400))
     texts["patterns"] = "b1aacat txt\nsol Cat a ab1 "
+    texts["spaces"] = "foo \u3000bar ßß Straße bé"
     writer = ShardWriter(tmp_path)
     for name, text in texts.items():
         await add(writer, name, saying(text))
@@ -80,6 +81,9 @@ async def test_the_index_never_hides_what_reading_everything_would_find(tmp_path
         start = chance.randrange(len(text))
         part = text[start : start + chance.choice([1, 2, 4, 8, 20])]
         assert found(part.upper()) == {name for name, text in texts.items() if part.casefold() in text.casefold()}
+    assert found("oo \u3000bar") == found("STRASSE") == found(r"b\C", regex=True) & {"spaces"} == {"spaces"}
+    (hit,) = search(tmp_path, "STRASSE")
+    assert hit.text[hit.start : hit.end] == "Straße"
     for pattern in (
         r"t\s+(sol|cat\s)",
         r"\s(x|ca(t|r)|s.l)\s+c?",
@@ -122,6 +126,30 @@ async def test_the_index_follows_late_changes_deletions_and_a_store_that_is_put_
     shutil.copytree(copy, store, dirs_exist_ok=True)
     assert state() == ("cba", 3, 3)
 
+    for name in "de":  # Each time it goes back, and then comes as far as the index has been.
+        shutil.copytree(copy, store, dirs_exist_ok=True)
+        writer = ShardWriter(store)
+        await add(writer, name, saying("needle"), created_at=200.0)
+        await writer.close()
+        assert state() == (f"{name}cba", 4, 4)
+
+
+async def test_a_command_that_is_a_list_of_words_is_found_as_a_line(rig):
+    rig.engine.say(call(arguments='{"cmd": ["cat", "/solution"]}'))
+    await (await rig.session(id="s")).chat([user("Go.")], tools=TOOLS)
+    assert places(rig.store, "cat /solution") == [("s", 1, "called")]
+
+
+async def test_a_group_without_a_size_is_one_group_on_two_gateways_before_and_after_a_prune(tmp_path):
+    writers = [ShardWriter(tmp_path, number) for number in (0, 1)]
+    for writer, text, reward in zip(writers, ("needle", "hay"), (1.0, 0.0), strict=True):
+        await add(writer, text, saying(text), group="g", group_id=text, reward=reward, finished_at=1.0)
+        await writer.close()
+    save_tag(tmp_path, "tag", "needle", within="wrote")
+    for _ in range(2):
+        assert tag_shares(tmp_path)["tag"][0].advantage == pytest.approx(0.707, abs=0.001)
+        prune(tmp_path, 2.0)
+
 
 async def test_many_can_build_the_index_at_once_and_a_damaged_one_says_how_to_go_on(tmp_path):
     writer = ShardWriter(tmp_path)
@@ -140,7 +168,7 @@ async def test_many_can_build_the_index_at_once_and_a_damaged_one_says_how_to_go
         ("", {}, "from 1 to 1,000"),
         ("(", {"regex": True}, "RE2"),
         (r"(a)\1", {"regex": True}, "RE2"),
-        ("a", {"within": "thought"}, "wrote, called, read, metadata"),
+        ("a", {"within": "thought"}, "wrote, called, read, helper, metadata"),
         ("a", {}, "There is no store"),
     ],
 )

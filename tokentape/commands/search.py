@@ -24,7 +24,7 @@ def search(
     regex: Annotated[bool, Option("--regex", help="TEXT is a regular expression, in RE2's syntax.")] = False,
     within: Annotated[
         list[str] | None,
-        Option("--in", metavar="PART", help="Only in wrote, called, read or metadata. May be repeated."),
+        Option("--in", metavar="PART", help="Only in wrote, called, read, helper or metadata. May be repeated."),
     ] = None,
     as_json: Annotated[bool, Option("--json", help="Print a line of JSON for each hit.")] = False,
     limit: Annotated[int | None, Option(min=0, help="Stop after so many hits.")] = None,

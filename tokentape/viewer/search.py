@@ -7,10 +7,10 @@ from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from typing import Any
 
-from recorder.errors import StoreError
+from recorder.errors import TokentapeError
 from recorder.search.index import Index, TagShare
 from recorder.search.tags import saved_tags
-from recorder.search.text import Hit, Query
+from recorder.search.text import Hit, Query, Where
 from recorder.session import SessionRecord
 from recorder.sources import Source
 from recorder.store.reader import Store
@@ -24,6 +24,7 @@ _SESSIONS_A_PAGE = 50
 _INDEXING_SECONDS = 5
 _READING_SECONDS = 5
 _MOST_LINES = 6
+_POLICYS_OWN = (Where.WROTE, Where.CALLED, Where.READ)
 
 
 class Searches:
@@ -37,7 +38,7 @@ class Searches:
     def facts(self, store: Store, query: Query, only: Selection, before: float, shows_all: bool) -> dict[str, Any]:
         """Gather the newest sessions with hits that began `before` a time, and the tags that stand for this search.
 
-        Without `shows_all` the visitor may be an open session's policy, from which its metadata is kept.
+        Without `shows_all` the visitor may be an open session's policy, from which its metadata and helpers are kept.
         """
         tags = {name: saved for name, saved in saved_tags(self._source).items() if saved == query}
         facts = self._tag_facts(tags, {"environment": only.environment, "policy": only.policy})
@@ -49,7 +50,7 @@ class Searches:
                 older = last
                 break
             last = record.created_at
-            if hits := [hit for hit in hits if hit.turn or shows_all or not record.is_closed_to(None)]:
+            if hits := [hit for hit in hits if hit.where in _POLICYS_OWN or shows_all or not record.is_closed_to(None)]:
                 found.append((record, hits))
         return facts | {"found": found, "older": older}
 
@@ -58,7 +59,7 @@ class Searches:
         try:
             tags = saved_tags(self._source)
             return self._tag_facts(tags, scope) if tags else {"tags": []}
-        except StoreError as error:  # The index needs room, and the overview is wanted most when there is none.
+        except TokentapeError as error:  # The index needs room, and the overview is wanted most when there is none.
             return {"tags": [], "tag_problem": str(error)}
 
     def _tag_facts(self, tags: Mapping[str, Query], scope: Mapping[str, str | None]) -> dict[str, Any]:
@@ -72,7 +73,7 @@ class Searches:
 
     def _finish(self, tags: Sequence[Query]) -> None:
         try:
-            with suppress(StoreError):  # The next page meets it too, and says so.
+            with suppress(TokentapeError):  # The next page meets it too, and says so.
                 self._index.catch_up(tags=tags)
         finally:
             self._finishing.release()
