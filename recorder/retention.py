@@ -92,7 +92,7 @@ def prune(
     sessions = bytes_freed = 0
     if max_size is not None and not dry_run:
         with source_at(store) as source:
-            _, bytes_freed = source.remove([], take_over, unshipped)  # Or what a killed prune left would count again.
+            sessions, bytes_freed = source.remove([], take_over, unshipped)  # Or what a killed prune left would count again.
             if source.size() > 2 * max_size:  # Most of the index's words are about to be outdated.
                 Index(source).delete()
     while True:  # Each round goes by estimates of the groups' sizes, and the next sees what it has come to.
@@ -101,7 +101,7 @@ def prune(
             if dry_run:
                 return pruned
             removed, freed = source.remove(removals, take_over, unshipped)
-            pruned.kept_unshipped += pruned.sessions - removed
+            pruned.kept_unshipped += max(0, pruned.sessions - removed)
             pruned.sessions = sessions = sessions + removed
             pruned.bytes_freed = bytes_freed = bytes_freed + freed
             pruned.bytes_over = _excess(source, max_size)

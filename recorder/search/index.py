@@ -32,6 +32,7 @@ _STEP_SECONDS = 0.5
 _GROUPS_AT_A_TIME = 500
 _MOST_ENDINGS = 300
 _MOST_SPELLINGS = 16
+_MOST_BRACKETS = 20  # FTS5 can't parse a query that is nested much deeper.
 _SPACES = list(map(repr, _parser.parse(r"\s\s+")))
 _LABELS = ("split", "environment", "policy")
 
@@ -375,9 +376,11 @@ def _needed_by_text(db: sqlite3.Connection, text: str) -> str | None:
 
 def _parsed(pattern: str) -> Any:
     """Python's reading of a pattern, or an empty one where it isn't RE2's, as for `\\pL` and `[[:alpha:]]`."""
+    if re.search(r"\[[\[:]|--|&&|~~|\|\|", pattern) or pattern.count("(") > _MOST_BRACKETS:
+        return ()
     try:
-        return () if re.search(r"\[[\[:]|--|&&|~~|\|\|", pattern) else _parser.parse(pattern)
-    except (re.error, RecursionError, OverflowError):
+        return _parser.parse(pattern)
+    except (re.error, OverflowError):
         return ()
 
 

@@ -1,7 +1,7 @@
 """Removing old sessions from a store. Gateways may be running, since they hold no finished session in memory."""
 
 import sqlite3
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, closing, suppress
 from functools import partial
 from pathlib import Path
@@ -14,7 +14,7 @@ from recorder.run import Log, LogPlace, RunState
 from recorder.store import claims, connections, outbox, roster, schema
 from recorder.store.locks import writers_kept_out
 from recorder.store.migration import migrate
-from recorder.store.reader import open_shard
+from recorder.store.reader import open_shard, open_store
 from recorder.store.reserve import Reserve, reserve_file, wanted_bytes
 from recorder.terms import GroupState
 
@@ -37,11 +37,25 @@ def remove(store: Path, groups: Sequence[Removal], take_over: bool, unshipped: b
     with schema.explained("prune", store), ExitStack() as stack:
         for path in roster.shard_paths(store):
             stack.callback(claims.claim(path, "pruner", take_over).unlink, missing_ok=True)
+        groups = [*_half_removed(store), *groups]
         paths = {path for group in groups for path, _ in group.places}
         paths.update(filter(_has_space_to_give, set(roster.shard_paths(store)) - paths))
         shards = {path: stack.enter_context(closing(_Shard(path, unshipped))) for path in sorted(paths)}
         _remove(store, shards, groups)
         return sum(shard.removed for shard in shards.values()), sum(shard.bytes_freed for shard in shards.values())
+
+
+def _half_removed(folder: Path) -> Iterator[Removal]:
+    """What a kill has left in other shards of the group that one pruned last. Its remains are written already."""
+    with open_store(folder) as store:
+        for members in store.pruned_groups([max(0, shard.last_pruned() - 1) for shard in store.shards]):
+            places = [
+                (found.shard.path, member.id)
+                for member in members
+                for found in store.sessions_named(member.id)
+                if found.record.created_at == member.created_at
+            ]
+            yield Removal(places, b"")
 
 
 def settled_size(store: Path) -> int:

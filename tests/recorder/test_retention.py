@@ -11,6 +11,7 @@ from recorder import read_trajectories
 from recorder.archive import files, reader
 from recorder.errors import StoreError
 from recorder.store import outbox
+from recorder.store.prune import _Shard
 from recorder.store.reader import open_store
 from recorder.store.writer import ShardWriter
 from tests.support import planted
@@ -188,7 +189,7 @@ async def test_a_prune_to_a_size_that_was_cut_short_is_finished_and_not_repeated
 
     with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
         patch.setattr(files.ArchiveFiles, "remove", stop)
-        patch.setattr("recorder.store.prune._Shard.give_back_space", stop)
+        patch.setattr(_Shard, "give_back_space", stop)
         prune(source, max_size=limit)
     assert prune(source, max_size=limit).sessions <= 2
     assert size_of(source) <= limit
@@ -204,3 +205,21 @@ async def test_a_size_takes_no_group_that_is_filling_and_a_key_beside_a_long_one
     before = lasting(report(rig.store, by="metadata.problem.level"))
     prune(rig.store, max_size=0)
     assert (ids_in(rig.store), lasting(report(rig.store, by="metadata.problem.level"))) == (["filling"], before)
+
+
+async def test_a_group_that_a_kill_left_half_pruned_in_two_shards_counts_once(tmp_path, monkeypatch):
+    for number in (0, 1):
+        writer = ShardWriter(tmp_path, number)
+        await add(writer, f"s{number}", group="g", finished_at=1.0)
+        await writer.close()
+
+    def stop_at_the_second(shard, *arguments, delete=_Shard.delete):
+        if len(ids_in(tmp_path)) == 1:
+            raise KeyboardInterrupt
+        return delete(shard, *arguments)
+
+    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
+        patch.setattr(_Shard, "delete", stop_at_the_second)
+        prune(tmp_path, 2.0)
+    prune(tmp_path, 2.0)
+    assert (ids_in(tmp_path), report(tmp_path)["sessions_completed"]) == ([], 2)

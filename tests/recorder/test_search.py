@@ -94,6 +94,7 @@ async def test_the_index_never_hides_what_reading_everything_would_find(tmp_path
         "(?-i:Cat) [a-c]",
         "399cat|日.É",
         "^sol",
+        "(xq.(yq|" * 70 + "c" + "))" * 70 + "|399cat",
     ):
         expected = {name for name, text in texts.items() if re.search(pattern, text, re.I | re.M)}
         assert found(pattern, regex=True) == expected != set()
