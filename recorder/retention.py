@@ -92,7 +92,9 @@ def prune(
     sessions = bytes_freed = 0
     if max_size is not None and not dry_run:
         with source_at(store) as source:
-            sessions, bytes_freed = source.remove([], take_over, unshipped)  # Or what a killed prune left would count again.
+            sessions, bytes_freed = source.remove(
+                [], take_over, unshipped
+            )  # Or what a killed prune left would count again.
             if source.size() > 2 * max_size:  # Most of the index's words are about to be outdated.
                 Index(source).delete()
     while True:  # Each round goes by estimates of the groups' sizes, and the next sees what it has come to.
