@@ -2,7 +2,7 @@
 
 A group is as slow as its last member, so the time of those members is shared out among the cache, the engines, the
 tools and the scorer. The trainer gets the pauses, and the time between two versions in which no session ran. It is
-also the limit whenever its takes find their groups ready.
+also the limit whenever its takes find groups that have been lying ready.
 """
 
 import heapq
@@ -10,7 +10,7 @@ import math
 from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
-from itertools import islice
+from itertools import islice, takewhile
 from typing import Literal, get_args
 
 from recorder.groups import first_version
@@ -20,7 +20,7 @@ from recorder.store.queries import having
 from recorder.store.reader import Store
 from recorder.store.takes import takes_in
 from recorder.takes import TakeRecord, drawn_group
-from recorder.terms import Outcome
+from recorder.terms import Outcome, Split
 from recorder.timeline import Activity
 from recorder.turn import version_number
 
@@ -32,6 +32,7 @@ _VERSIONS = 4
 _FEWEST_GROUPS = 16
 _TAKES = 5
 _HARDLY_WAITS = 0.1
+_ON_CUE = 0.02
 _PREFILLS_A_SAMPLED_TOKEN = 10
 """Roughly how many tokens an engine reads in the time that it takes to sample one, in a full batch."""
 
@@ -88,7 +89,7 @@ def bottleneck_in(store: Store, environment: str | None = None, policy: str | No
         return None
     takes = [take for take in takes_in(store, _MOST_SESSIONS) if policy in (None, take.policy)]
     waiting = _waiting_share(takes, since=min(group[0].created_at for group in groups))
-    idle = 0.0 if environment else _idle_share(groups)  # The other environments may have been running.
+    idle = 0.0 if environment else _idle_share(store, groups)  # The other environments may have been running.
     of_trainer = 1 - waiting if waiting < _HARDLY_WAITS else idle
     shares = {limit: (1 - of_trainer) * sum(seconds[limit].values()) / total for limit in get_args(Limit)}
     shares["trainer"] += of_trainer
@@ -168,11 +169,17 @@ def _charges(session: SessionRecord) -> Iterable[tuple[Limit, float]]:
             yield _LIMIT_BEHIND.get(name, "engines"), seconds
 
 
-def _idle_share(groups: Sequence[_Group]) -> float:
-    """The share of the time in which no group ran, and after which there were new weights."""
-    spans = sorted(
-        (group[0].created_at, max(member.ended_at for member in group), first_version(group) or "") for group in groups
-    )
+def _idle_share(store: Store, groups: Sequence[_Group]) -> float:
+    """The share of the time in which no group and no evaluation ran, and after which there were new weights."""
+    spans = [
+        (each[0].created_at, max(member.ended_at for member in each), first_version(each) or "") for each in groups
+    ]
+    since = min(spans)[0]
+    for shard in store.shards:
+        rows = shard.select("SELECT created_at, finished_at, version, split FROM sessions ORDER BY number DESC")
+        newest = takewhile(lambda row: row[0] >= since, rows)
+        spans += [(start, end, version or "") for start, end, version, split in newest if end and split == Split.EVAL]
+    spans.sort()
     began, busy_until, version = spans[0]
     idle = 0.0
     for start, end, later_version in spans:
@@ -191,5 +198,12 @@ def _waiting_share(takes: Sequence[TakeRecord], since: float) -> float:
         first, *later = [take for take in own if take.version in versions] if len(versions) > 1 else own[-_TAKES:]
         seconds = own[-1].ended_at - first.ended_at
         if seconds > 0 and own[-1].ended_at + seconds >= since:
-            shares.append(sum(take.waited_seconds for take in later) / seconds)
+            shares.append(sum(_waited(take, seconds / len(later)) for take in later) / seconds)
     return min(shares)
+
+
+def _waited(take: TakeRecord, step_seconds: float) -> float:
+    """A trainer that takes its groups just as they have ended has been waiting for them elsewhere."""
+    lay_ready = [take.began_at - group.ready_at for group in take.given]
+    is_on_cue = lay_ready and 0 <= min(lay_ready) < _ON_CUE * step_seconds
+    return min(step_seconds, max(group.seconds for group in take.given)) if is_on_cue else take.waited_seconds

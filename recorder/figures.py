@@ -11,7 +11,6 @@ from dataclasses import dataclass, replace
 from operator import attrgetter
 from typing import NamedTuple, get_args
 
-from recorder import trends
 from recorder.bottleneck import Bottleneck, bottleneck_in
 from recorder.drawn import Drawn, drawn_in, flat_figures
 from recorder.errors import TokentapeError
@@ -21,6 +20,7 @@ from recorder.store.reader import Store
 from recorder.terms import Event, FinishReason, Outcome, Split
 from recorder.timeline import by_activity
 from recorder.totals import Curves, Totals, version_order
+from recorder.trends import DATED, Trends
 
 Figures = dict[str, float]
 """Figures by name. Rewards and groups are those that count. Turns are those of completed and truncated sessions.
@@ -67,7 +67,7 @@ _ALARMS = {
     "fall_in_reward_mean": (
         0,
         "The mean reward has fallen by {:.3g} from version {reward_fell_at_version:.0f} on. "
-        "Read the newest sessions: a scorer or a tool may have broken, or the policy collapsed.",
+        "Unless the tasks are harder, a scorer or a tool has broken, or the policy has collapsed.",
     ),
     "rise_in_tool_seconds": (
         0,
@@ -178,14 +178,8 @@ class Measure:
         return figures
 
     def of(self, curves: Curves) -> Figures:
-        """The figures of some cells, with their trends. Each policy has its own versions, and the worst is given."""
-        figures = self.of_totals(curves.total())
-        for policy in curves.parts("policy").values():
-            found = trends.figures_of({version: part.values() for version, part in policy.parts("version").items()})
-            for change, version in trends.DATED.items():
-                (found if found.get(change, 0) < figures.get(change, 0) else figures).pop(version, None)
-            figures |= {name: max(value, figures.get(name, value)) for name, value in found.items()}
-        return figures
+        """The figures of some cells, with their trends."""
+        return self.of_totals(curves.total()) | Trends(curves).figures()
 
     def tasks(self, curves: Curves, solved: str | None = None) -> list[TaskScore]:
         """Score each task over the versions, or those that are so `solved`. The most newly solved come first."""
@@ -260,10 +254,18 @@ class Summary:
         """Sum up a run, or the groups that began under one `version`. An evaluation is shown whole even then."""
         evaluations = evaluations_in(curves, measure.pass_at, measure.pass_reward, version)
         split, cells = described(curves if version is None else curves.of_version(version))
-        apart = [by for by in _ALWAYS_APART if len(cells.apart(attrgetter(by))) > 1]
-        newest = _newest_versions(cells)
-        recent = measure.of_totals(Totals.of(newest)) if len(newest) < len(cells) else {}
-        return cls(split, measure.of(cells), {by: measure.by(cells, by) for by in apart}, recent, evaluations)
+        pooled, trends = cells.pooled({}), Trends(cells)
+
+        def figures(**values: object) -> Figures:
+            return measure.of_totals(pooled.where(**values).total()) | trends.figures(**values)
+
+        names = {by: pooled.parts(by).keys() for by in _ALWAYS_APART}
+        parts = {
+            by: {name or UNNAMED: figures(**{by: name}) for name in names[by]} for by in names if len(names[by]) > 1
+        }
+        newest = _newest_versions(cells.where(is_rolled_back=False))
+        recent = measure.of_totals(Totals.of(newest)) if 0 < len(newest) < len(cells) else {}
+        return cls(split, figures(), parts, recent, evaluations)
 
     def with_takes(self, store: Store, environment: str | None = None, policy: str | None = None) -> "Summary":
         """The same, with what follows from a store's takes and its newest groups."""
@@ -298,7 +300,10 @@ def alarms_in(figures: Mapping[str, float]) -> list[Alarm]:
         place, _, name = key.rpartition("/")
         kind, _, part = place.partition("/")
         parts[kind][part][name] = value
-    return [alarm for name in _ALARMS for alarm in _alarms_of(name, parts)]
+    found = [alarm for name in _ALARMS for alarm in _alarms_of(name, parts)]
+    # The whole has the change of its worst part, which needn't be said twice.
+    placed = {alarm.figure for alarm in found if alarm.kind and alarm.figure in DATED}
+    return [alarm for alarm in found if alarm.kind or alarm.figure not in placed]
 
 
 def _alarms_of(name: str, parts: Mapping[str, Mapping[str, Figures]]) -> Iterator[Alarm]:

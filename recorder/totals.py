@@ -8,9 +8,10 @@ import bisect
 import json
 import math
 import re
+import sys
 import threading
 from collections import defaultdict
-from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
 from functools import lru_cache
 from itertools import product
 from operator import attrgetter
@@ -57,7 +58,7 @@ class Cell(NamedTuple):
     sampled_by: tuple[str, ...] = ()
     """For evaluation: every version that had a part in their groups, oldest first."""
     is_rolled_back: bool = False
-    """For evaluation: those weights have been discarded, so their version may since have named others."""
+    """Those weights have been discarded, so their version may since have named others."""
     unsampled_at: float | None = None
     """For a group that has sampled nothing, and so has no version of its own: when it began."""
     label: str | None = None
@@ -81,6 +82,8 @@ class Totals(Struct):
     """The largest of some values. The smallest is kept as the largest of their negatives, under `-name`."""
     tasks: dict[tuple[str | None, str], Attempts] = {}
     """By environment and task, since each environment has its own names for its tasks."""
+    plays: list[tuple[str, float]] = []
+    """The task and the mean reward of each group that has both."""
     wordings: dict[str, str] = {}
     """For each cause of aborts: the reason as it was given, or the cause itself if the reasons differ."""
 
@@ -113,7 +116,7 @@ class Totals(Struct):
     def add(self, name: str, amount: float = 1) -> None:
         """Add to one sum."""
         if amount:
-            self.sums[name] = self.sums.get(name, 0) + amount
+            self.sums[sys.intern(str(name))] = self.sums.get(name, 0) + amount  # Thousands of cells share the names.
 
     def note(self, name: str, value: float) -> None:
         """Keep `value` if it is the largest so far."""
@@ -132,6 +135,7 @@ class Totals(Struct):
             ours.rewards += theirs.rewards
             ours.aborted += theirs.aborted
             ours.left_out += theirs.left_out
+        self.plays += other.plays
         for cause, wording in other.wordings.items():
             self._word(cause, wording)
 
@@ -195,6 +199,8 @@ class Totals(Struct):
         rewards = [session.reward or 0.0 for session in counting]
         self._add_moments("reward", sum(rewards), len(rewards))
         self.add("groups_without_spread", lacks_spread(rewards))
+        if task := counting[0].task:
+            self.plays.append((task, sum(rewards) / len(rewards)))
         for session in counting:
             for name, reward in session.rewards.items():
                 self.add(f"reward:{name}", reward)
@@ -234,9 +240,7 @@ class Totals(Struct):
             for name, seconds in spent.items():
                 self.add(f"spent:{name}", seconds)
             self.add("spent", sum(spent.values()))
-            self._add_moments(
-                "tool", spent["tool"], turns
-            )  # A policy that learns to take more turns has no slow tools.
+            self._add_moments("tool", spent["tool"], turns)  # By the turn, since a policy may learn to take more.
             self._add_moments("scorer", spent["scorer"], sessions)
 
     def _add_lags(self, versions: Sequence[tuple[str | None, ...]]) -> None:
@@ -275,6 +279,7 @@ def _blank_if_an_id(word: re.Match[str]) -> str:
     return word[0] if word[0].isalpha() and not _RANDOM_NAME.fullmatch(word[0]) else ANYTHING
 
 
+@lru_cache(1 << 14)
 def version_order(version: str | None) -> float:
     """A key that puts numbered versions in order, and any others after them. No version at all comes first."""
     if version is None:
@@ -338,11 +343,11 @@ class Curves(dict[Cell, Totals]):
             tallies = [session.tally for session in members if session.tally and session.tally.versions]
             version = first_version(members)
             sampled_by = _sampled_by(tallies) if split is Split.EVAL else ()
-            is_rolled_back = split is Split.EVAL and any(session.rolled_back for session in members)
+            is_rolled_back = any(session.rolled_back for session in members)
             if draw := split is Split.EVAL and members[0].draw:  # If other weights had a part, it was given up.
                 version, sampled_by = str(draw.epoch), (str(draw.epoch),)
             is_played_again = draw and members[0].group_state is GroupState.INCOMPLETE
-            unsampled_at = None if tallies else min(session.created_at for session in members)
+            unsampled_at = None if tallies or draw else min(session.created_at for session in members)
             parts = defaultdict(list)
             for session, exclusion in zip(members, exclusions_of(members), strict=True):
                 parts[session.policy, session.environment, label_of and label_of(session)].append((session, exclusion))
@@ -381,7 +386,7 @@ class Curves(dict[Cell, Totals]):
     def parts(self, by: str) -> "dict[str | None, Curves]":
         """The cells by one of `DIMENSIONS`, or else by their label, in order."""
         parts: dict[str | None, Curves] = self.apart(attrgetter(by if by in DIMENSIONS else "label"))
-        if by == "version":
+        if by == "version" and math.inf in map(version_order, parts):
             order = sorted(parts, key=lambda version: min(totals.began for totals in parts[version].values()))
         else:
             order = sorted(parts, key=lambda name: name or "")
@@ -391,11 +396,20 @@ class Curves(dict[Cell, Totals]):
         """The sum of all cells."""
         return Totals.of(self.values())
 
+    def pooled(self, versions: Mapping[str | None, str | None]) -> "Curves":
+        """Fewer cells with the same sums, each under the version that `versions` has in place of its own, or none."""
+        pooled = Curves()
+        for cell, totals in self.items():
+            pooled[Cell(cell.split, cell.policy, cell.environment, versions.get(cell.version))].merge(totals)
+        return pooled
+
     def placed(self) -> "Curves":
         """The same, with each group that has sampled nothing under the version that was the newest when it began."""
         beginnings: dict[str, dict[str | None, float]] = defaultdict(dict)
         placed = self.where(unsampled_at=None)
-        for cell, totals in sorted(placed.items(), key=lambda item: item[1].began):
+        if len(placed) == len(self):
+            return placed
+        for cell, totals in sorted(placed.where(is_rolled_back=False).items(), key=lambda item: item[1].began):
             beginnings[cell.policy].setdefault(cell.version, totals.began)
         lists = {policy: (list(began), list(began.values())) for policy, began in beginnings.items()}
         for cell, totals in self.items():

@@ -1,15 +1,17 @@
 """Whether a share has climbed, the reward fallen, or tools or scorers slowed, by more than chance explains."""
 
 import math
-from collections.abc import Iterable, Mapping, Sequence
-from itertools import compress, repeat
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from itertools import chain, product, repeat
+from operator import itemgetter
+from statistics import fmean
 from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
-from recorder.totals import Totals
-from recorder.turn import version_number
+from recorder.totals import Curves, Totals, version_order
 
 _FEWEST_VERSIONS = 4
 _MOST_SPANS = 12
@@ -60,33 +62,85 @@ class _Span(NamedTuple):
 _Rows = NDArray[np.float64]
 """A row for each version, the oldest first, with the fields of its `_Span`."""
 
-_TRENDS = ("aborted", "refused", "unrewarded", "reward", "tool", "scorer")
-_SUMS = [*(f"{name}.{field}" for name in _TRENDS for field in _Span._fields), "spent"]
+_SHARES = ("aborted", "refused", "unrewarded")
+_MEANS = (*_SHARES, "reward", "tool", "scorer")
+_SUMS = [*(f"{name}.{field}" for name in _MEANS for field in _Span._fields), "spent"]
 _NEGATED = _Span(groups=1, n=1, x=-1, nn=1, xn=-1, xx=1)
 
 
-def figures_of(by_version: Mapping[str | None, Iterable[Totals]]) -> dict[str, float]:
-    """The trends of one policy, whose versions are in order. They take four versions that are integers."""
-    numbered = {n: cells for version, cells in by_version.items() if (n := version_number(version)) is not None}
-    if len(numbered) < _FEWEST_VERSIONS:
-        return {}
-    table = np.zeros((len(numbered), len(_SUMS)))
-    for row, cells in zip(table, numbered.values(), strict=True):
-        for totals in cells:
-            row += np.fromiter(map(totals.sums.get, _SUMS, repeat(0)), float)
-    figures: dict[str, float] = {}
-    for name, columns in zip(_TRENDS, np.hsplit(table[:, :-1], len(_TRENDS)), strict=True):
-        is_known = _Span(*columns.T).n > 0
-        rows, versions = columns[is_known], list(compress(numbered, is_known))
-        if len(versions) < _FEWEST_VERSIONS:
-            continue
-        if name == "reward":
-            figures |= _dated("fall_in_reward_mean", versions, *_fall(rows, _LEAST_FALL))
-        elif name in ("tool", "scorer"):
-            figures |= _dated(f"rise_in_{name}_seconds", versions, *_slowing(rows, seconds=table[is_known, -1]))
-        else:
-            figures[f"rise_in_{name}_share"] = _rise(rows)
-    return figures
+class Trends:
+    """The trends of some cells. They take four integer versions, and leave out weights that were discarded."""
+
+    def __init__(self, curves: Curves) -> None:
+        cells = defaultdict(list)
+        for cell, totals in curves.items():
+            if not cell.is_rolled_back and math.isfinite(version := version_order(cell.version)):
+                cells[cell.policy, cell.environment].append((version, totals))
+        self._histories = [_History(*key, each) for key, each in cells.items()]
+
+    def figures(self, **values: object) -> dict[str, float]:
+        """Those of all the cells, or of one `policy` or `environment`. Of several policies the worst is given.
+
+        So it is of several environments' rewards and times, since a change in their mix would move a common mean.
+        """
+        histories = [each for each in self._histories if all(getattr(each, by) == values[by] for by in values)]
+        figures: dict[str, float] = {}
+        for policy, name in product({each.policy for each in histories}, _SHARES):
+            _, rows, _ = _by_version([each for each in histories if each.policy == policy], name)
+            if len(rows) >= _FEWEST_VERSIONS:
+                figures[f"rise_in_{name}_share"] = max(_rise(rows), figures.get(f"rise_in_{name}_share", 0.0))
+        for name, change, version in chain.from_iterable(each.changes for each in histories):
+            if change > figures.setdefault(name, 0.0):
+                figures |= {name: change, DATED[name]: int(version)}
+        return figures
+
+
+class _History:
+    """One policy in one environment. `table` has a row of `_SUMS` for each of its cells, in the order of `versions`."""
+
+    def __init__(self, policy: str, environment: str | None, cells: list[tuple[float, Totals]]) -> None:
+        self.policy = policy
+        self.environment = environment
+        versions, self._totals = zip(*sorted(cells, key=itemgetter(0)), strict=True)
+        self.versions = np.array(versions)
+        sums = chain.from_iterable(map(totals.sums.get, _SUMS, repeat(0)) for totals in self._totals)
+        self.table = np.fromiter(sums, float).reshape(-1, len(_SUMS))
+        self.changes = list(self._changes())
+
+    def _changes(self) -> Iterator[tuple[str, float, int]]:
+        versions, rows, _ = _by_version([self], "reward")
+        if len(rows) >= _FEWEST_VERSIONS:
+            fall, since = _fall(rows, _LEAST_FALL)
+            while fall and self._fall_by_choice_of_tasks(versions[0], versions[since]) > fall / 2:
+                versions, rows = versions[since:], rows[since:]  # A curriculum's doing, which may hide a later fall.
+                fall, since = _fall(rows, _LEAST_FALL)
+            yield "fall_in_reward_mean", fall, versions[since]
+        for name in ("tool", "scorer"):
+            versions, rows, seconds = _by_version([self], name)
+            if len(rows) >= _FEWEST_VERSIONS:
+                rise, since = _slowing(rows, seconds)
+                yield f"rise_in_{name}_seconds", rise, versions[since]
+
+    def _fall_by_choice_of_tasks(self, first: int, version: int) -> float:
+        """By how much the tasks played from `version` on had already scored less than those before, back to `first`."""
+        start, cut = np.searchsorted(self.versions, [first, version])
+        latest: dict[str, float] = {}
+        before = []
+        for number, totals in enumerate(self._totals[:cut]):
+            before += [latest[task] for task, _ in totals.plays if task in latest and number >= start]
+            latest.update(totals.plays)
+        after = [latest[task] for totals in self._totals[cut:] for task, _ in totals.plays if task in latest]
+        return fmean(before[-2 * max(len(after), _FEWEST_GROUPS_BEFORE) :]) - fmean(after) if before and after else 0.0
+
+
+def _by_version(histories: Sequence[_History], name: str) -> tuple[NDArray[Any], _Rows, NDArray[Any]]:
+    """The versions that have the mean of this name, their rows, and the seconds that their sessions took."""
+    columns = [_SUMS.index(f"{name}.{field}") for field in _Span._fields]
+    table = np.concatenate([each.table[:, [*columns, -1]] for each in histories])
+    is_known = table[:, 0] > 0
+    versions, row_of = np.unique(np.concatenate([each.versions for each in histories])[is_known], return_inverse=True)
+    *sums, seconds = (np.bincount(row_of, column) for column in table[is_known].T)
+    return versions, np.column_stack(sums), seconds
 
 
 def _rise(rows: _Rows) -> float:
@@ -111,10 +165,6 @@ def _rise(rows: _Rows) -> float:
 def _calmer_half(spans: _Rows) -> _Span:
     calmest_first = spans[np.argsort(_Span(*spans.T).mean, kind="stable")]
     return _Span(*calmest_first[: math.ceil(len(spans) / 2)].sum(axis=0))
-
-
-def _dated(name: str, versions: Sequence[int], change: float, row: int) -> dict[str, float]:
-    return {name: change, DATED[name]: versions[row]} if change else {name: 0.0}
 
 
 def _slowing(rows: _Rows, seconds: NDArray[np.float64]) -> tuple[float, int]:

@@ -142,6 +142,7 @@ class Axis:
         spans: list[Sequence[str | None]] = [[None]] if None in versions else []
         spans += [named[start : start + each] for start in range(0, len(named), each)]
         self.labels = [f"{span[0]}–{span[-1]}" if len(span) > 1 else span[0] or "none" for span in spans]
+        self.first_in_column = {version: span[0] for span in spans for version in span}
         self.column_of = {version: column for column, span in enumerate(spans) for version in span}
 
     def points(self, cells: Curves) -> list[Figures]:
@@ -178,10 +179,11 @@ def facts(store: Store, curves: Curves, scope: Mapping[str, str]) -> dict[str, A
     """Gather what the overview shows of a store, or of the part of it that `curves` has."""
     summary = Summary.of(curves, Measure()).with_takes(store, **scope)
     figures = summary.flat()
+    axis = Axis(curves)
+    curves = curves.pooled(axis.first_in_column)
     _, cells = described(curves)
     total = curves.total()
     causes = Counter({total.wordings[cause]: count for cause, count in total.each("cause").items()})
-    axis = Axis(curves)
     by_part = {f"Mean reward by {by}": axis.points_by(cells, by) for by in summary.parts}
     return {
         "sessions": sum(total[outcome] for outcome in Outcome),
@@ -243,6 +245,7 @@ def time(store: Store, curves: Curves, scope: Mapping[str, str], version: int | 
         return {"version": version, "steps": steps_in(store, version, scope.get("policy"))[::-1][:_ROWS_A_PAGE]}
     _, cells = described(curves)
     axis = Axis(cells)
+    cells = cells.pooled(axis.first_in_column)
     points = axis.points_by(cells, "environment")
     names = {activity: f"{activity}_seconds_per_session" for activity in Activity}
     spent = by_activity(cells.total().each("spent"))

@@ -4,6 +4,7 @@ import hashlib
 import hmac
 import json
 import math
+import time
 from collections.abc import Callable, Coroutine
 from contextlib import suppress
 from dataclasses import fields
@@ -43,6 +44,7 @@ from trainer_bridge.selection import Selection
 
 Position = Annotated[int, Query(ge=0)]
 _FromCurves = Callable[[Store, Curves], dict[str, Any]]
+_SIGN_IN_SECONDS = 7 * 86_400
 _HEADERS = {
     "Content-Security-Policy": (
         "default-src 'none'; script-src 'self'; style-src 'self'; img-src 'self' data:; "
@@ -75,19 +77,30 @@ class PageGuard:
         self._admin_key = admin_key
 
     @cached_property
-    def _cookie(self) -> tuple[str, str]:
-        """Its name and its value. Both follow from the key, so that a restart signs nobody out.
+    def _secret(self) -> bytes:
+        """It follows from the key, so that a restart signs nobody out.
 
         Servers on one host share a browser's cookies, so the hash is one that makes guessing the key from it slow.
         """
-        digest = hashlib.scrypt((self._admin_key or "").encode(), salt=b"tokentape viewer", n=2**14, r=8, p=1).hex()
-        return f"tokentape-{digest[:6]}", digest[6:]
+        return hashlib.scrypt((self._admin_key or "").encode(), salt=b"tokentape viewer", n=2**14, r=8, p=1)
+
+    @property
+    def _cookie_name(self) -> str:
+        return f"tokentape-{self._secret[:3].hex()}"
+
+    def _signed(self, moment: str) -> str:
+        return f"{moment}.{hmac.new(self._secret, moment.encode(), 'sha256').hexdigest()}"
+
+    def _is_signed_in(self, http: Request) -> bool:
+        """The cookie holds the time of signing in, so that one which has leaked doesn't work for ever."""
+        cookie = http.cookies.get(self._cookie_name, "")
+        moment = cookie.partition(".")[0]
+        is_ours = hmac.compare_digest(cookie.encode(), self._signed(moment).encode())
+        return is_ours and time.time() < int(moment) + _SIGN_IN_SECONDS
 
     def turn_away(self, http: Request) -> Response | None:
         """The sign-in page, for a visitor who may not see what they asked for. None lets them through."""
-        if self.has_key and hmac.compare_digest(
-            http.cookies.get(self._cookie[0], "").encode(), self._cookie[1].encode()
-        ):
+        if self.has_key and self._is_signed_in(http):
             return None
         try:
             require_admin(http.headers, self._admin_key)
@@ -105,7 +118,9 @@ class PageGuard:
         if not (self._admin_key and hmac.compare_digest(form.get("key", "").encode(), self._admin_key.encode())):
             return page("sign_in", 401, wanted=wanted, has_failed=True)
         response = RedirectResponse(wanted, 303)
-        response.set_cookie(*self._cookie, path="/ui", httponly=True, samesite="lax")
+        response.set_cookie(
+            self._cookie_name, self._signed(str(int(time.time()))), path="/ui", httponly=True, samesite="lax"
+        )
         return response
 
 

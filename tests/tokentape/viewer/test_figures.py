@@ -14,7 +14,7 @@ from msgspec.structs import replace
 
 from recorder import TokentapeError, read_trajectories
 from recorder.run import PolicyState, Rollback, RunState
-from recorder.session import Tally, VersionRange
+from recorder.session import Draw, Tally, VersionRange
 from recorder.store.writer import ShardWriter
 from recorder.terms import GroupState, Outcome, Split
 from tests.support import planted
@@ -88,7 +88,8 @@ async def assert_agreement(store, **scope):
     figures = report(store, only=Selection(**AFRESH, **scope))
     assert found["figures"] == pytest.approx(figures)
     listed = dict(rows_of(page[page.index("every-figure") :]))
-    assert listed == {name: shown(name, value) for name, value in found["figures"].items()}
+    of_totals = {name: value for name, value in found["figures"].items() if not name.startswith("forwarded_")}
+    assert listed == {name: shown(name, value) for name, value in of_totals.items()}
     said = [html.unescape(each) for each in re.findall('class="alarm"><span>(.*?)</span>', page)]
     assert said == found["alarms"] == alarms(figures)
     return said
@@ -134,7 +135,8 @@ async def test_each_part_has_the_figures_of_its_sessions_alone(run):
         ("metadata.absent", "none", lambda each: True),
     ]:
         figures, prefix = report(run / "tape", by=by), f"{by}/{value}/"
-        alone = {name: each for name, each in report(filter(fits, training)).items() if "/" not in name}
+        alone = report(filter(fits, training))
+        alone = {name: alone[name] for name in alone if not re.search("/|^forwarded_", name)}
         assert {
             name.removeprefix(prefix): figures[name] for name in figures if name.startswith(prefix)
         } == pytest.approx(alone)
@@ -224,6 +226,37 @@ async def test_an_evaluation_of_discarded_weights_is_not_pooled_with_that_of_the
     found = reported(tmp_path)
     states = {each["state"]: each["figures"]["reward_mean"] for each in found["evaluations"]}
     assert (states, found["figures"]["eval/math/reward_mean"]) == ({"ended": 1, "rolled back": 0}, 1)
+
+
+async def test_a_scheduled_evaluation_keeps_a_group_that_failed_before_it_sampled(tmp_path):
+    fields = {"split": Split.EVAL, "environment": "math", "draw": Draw("trainer", 10), "outcome": Outcome.ABORTED}
+    failed = record("failed", group="failed", task="c", created_at=9.5, **fields)
+    await write(tmp_path, [session("train", 9), failed, *evaluation(10, "ab", draw=fields["draw"])])
+    (found,) = reported(tmp_path)["evaluations"]
+    assert (found["figures"]["tasks"], found["figures"]["sessions_aborted"]) == (3, 1)
+
+
+@pytest.mark.parametrize("collapses_again", [False, True])
+async def test_after_a_rollback_the_newest_versions_are_those_that_followed_it(tmp_path, monkeypatch, collapses_again):
+    monkeypatch.setattr("recorder.figures.RECENT_GROUPS", 8)
+
+    def step(name, version, is_bad, **fields):
+        counters = {"repetition": 1} if is_bad else {}
+        return [session(f"{name}{version}-{n}", version, counters=counters, **fields) for n in range(8)]
+
+    first = [step("first", version, version == 49, rolled_back=version > 20) for version in range(50)]
+    again = [step("again", version, collapses_again and version == 23) for version in range(21, 24)]
+    await write(tmp_path, [each for sessions in first + again for each in sessions])
+    assert any("of turns repeat" in alarm for alarm in alarms(report(tmp_path))) == collapses_again
+
+
+async def test_a_harder_environment_that_joins_is_no_fall_of_the_reward(tmp_path):
+    await write(tmp_path, [
+        session(f"{name}-{version}-{n}", version, reward, environment=name)
+        for name, first, reward in (("easy", 0, 0.9), ("hard", 6, 0.1))
+        for version in range(first, 12) for n in range(8)
+    ])  # fmt: skip
+    assert report(tmp_path)["fall_in_reward_mean"] == 0
 
 
 async def test_tasks_of_one_name_in_two_environments_are_two_tasks(tmp_path):

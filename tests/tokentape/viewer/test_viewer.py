@@ -79,7 +79,7 @@ async def test_paging_shows_each_group_once_over_several_shards_without_a_gatewa
         await writer.close()
 
 
-async def test_the_pages_are_behind_the_admin_key_and_their_cookie_opens_nothing_else(start):
+async def test_the_pages_are_behind_the_admin_key_and_their_cookie_opens_nothing_else(start, monkeypatch):
     rig = await start(admin_key="k")
     agent = await rig.session()
     async with httpx.AsyncClient(base_url=rig.url, trust_env=False) as http:
@@ -100,6 +100,11 @@ async def test_the_pages_are_behind_the_admin_key_and_their_cookie_opens_nothing
         assert (signed_in.headers["location"], (await http.get("/ui")).status_code) == ("/ui", 200)
         cookie = {"Cookie": signed_in.headers["set-cookie"].partition(";")[0]}
         assert (await http.get("/sessions", headers=cookie)).status_code == 401
+        http.cookies.clear()
+        assert (await http.get("/ui", headers=cookie)).status_code == 200
+        assert (await http.get("/ui", headers={"Cookie": cookie["Cookie"].replace("=1", "=2")})).status_code == 401
+        monkeypatch.setattr("tokentape.viewer.routes._SIGN_IN_SECONDS", -1)
+        assert (await http.get("/ui", headers=cookie)).status_code == 401
 
 
 @pytest.mark.slow

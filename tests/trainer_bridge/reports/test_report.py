@@ -29,7 +29,8 @@ async def test_the_figures_of_a_store_and_of_its_trajectories_are_those_worked_o
     forked_prompt = len(rig.engine.log[2].prompt)
     figures = report(rig.store, current_version=8)
     assert figures == pytest.approx(report(read_trajectories(rig.store), current_version=8))
-    assert {name: figures[name] for name in figures if not name.endswith("_seconds_per_session")} == pytest.approx({
+    others = [name for name in figures if name.endswith("_seconds_per_session") or name.startswith("forwarded_")]
+    assert {name: figures[name] for name in figures if name not in others} == pytest.approx({
         "sessions_open": 1, "sessions_completed": 4, "sessions_truncated": 1, "sessions_aborted": 1, "groups": 2,
         "turns_ending_stop": 6, "turns_ending_length": 1, "turns_ending_loop": 0, "reward_mean": 1 / 4,
         "aborted_share": 1 / 6, "unrewarded_share": 1 / 6, "truncated_share": 1 / 5, "repeating_share": 1 / 7,

@@ -156,6 +156,33 @@ def test_the_sentence_names_what_limits_a_run(limit, run):
     assert (said.limit, said.sentence.startswith(f"The {limit} limit")) == (limit, True)
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize("between_steps", ["take", "evaluation"])
+def test_a_trainer_is_not_blamed_for_the_time_in_which_it_samples_itself(tmp_path, between_steps):
+    async def play(rig, name, seconds, **settings):
+        agent = await rig.session(group=name, group_size=1, **settings)
+        await asyncio.sleep(seconds)
+        await agent.chat([user("Hello.")])
+        await agent.finish(reward=1)
+
+    async def loop():
+        async with running_rig(tmp_path, chat_model(tiny_folder())) as rig:
+            position = None
+            for version in range(4):
+                rig.engine.version = str(version)
+                await rig.control("/policy/resume", version=version)
+                await play(rig, f"train-{version}", 10)
+                if between_steps == "take":
+                    position = (await take(rig, 1, after=position))["position"]
+                else:
+                    await play(rig, f"eval-{version}", 20, split="eval")
+                await asyncio.sleep(1)
+
+    virtual_time.run(loop())
+    found = bottleneck(tmp_path)
+    assert (found.limit, found.shares["trainer"] < 0.1) == ("tools", True), found
+
+
 async def test_the_environment_whose_tools_became_slow_is_found_by_one_command(tmp_path):
     await planted.plant(tmp_path)
     sentence = f"The tools of the environment {planted.SLOW} limit the run"

@@ -1,5 +1,6 @@
 import random
 from functools import cache
+from itertools import product
 
 import pytest
 
@@ -11,7 +12,7 @@ from recorder.trajectory import build_trajectory
 from recorder.tree import Tree
 from tests.support.records import record, trajectory
 from tests.support.rig import user
-from trainer_bridge import alarms, report
+from trainer_bridge import TaskHistory, alarms, learnable, report
 
 GROUP_SIZE = 8
 
@@ -100,6 +101,22 @@ def test_a_reward_that_is_steady_or_climbs_hardly_ever_falls(rewards, together):
 )
 def test_a_fall_of_the_reward_is_found_at_its_version(rewards, version):
     assert sum(fell_at(rewards, seed) == version for seed in range(20)) >= 19
+
+
+@pytest.mark.parametrize("epochs", [3, 6])
+@pytest.mark.parametrize("broken_versions", [0, 3])
+def test_a_curriculum_that_passes_over_solved_tasks_is_no_fall_and_hides_none(epochs, broken_versions):
+    chance, curriculum, histories, played = random.Random(0), learnable(), [[] for _ in range(200)], []
+    for epoch, (task, history) in product(range(epochs), enumerate(histories)):
+        if chance.random() < curriculum(TaskHistory(str(task), epoch, history)):
+            history.append([float(task % 10 < 7 or chance.random() < 0.3) for _ in range(GROUP_SIZE)])
+            played.append((task, history[-1]))
+    broken_from, curves = (len(played) - 1) // 16 + 1 - broken_versions, Curves()
+    for number, (task, rewards) in enumerate(played):
+        tally = Tally(streams=1, versions=(str(number // 16),))
+        fields = {"task": str(task), "outcome": Outcome.COMPLETED, "tally": tally}
+        curves.add_group([record("s", reward=each * (number // 16 < broken_from), **fields) for each in rewards])
+    assert Measure().of(curves).get("reward_fell_at_version") == (broken_from if broken_versions else None)
 
 
 def test_the_rise_is_the_one_worked_out_by_hand_and_counts_sessions_that_never_sampled():
