@@ -61,6 +61,7 @@ class Evaluations:
             change = self._changes.next()
             if (version := await self._due(progress, asked.policy, asked.every)) is not None:
                 return self._pinned(feed, asked, version)
+            await self._require_integer_version(asked)
             if not await self._feeds.wait(change, deadline, has_left):
                 return Due()
 
@@ -76,6 +77,14 @@ class Evaluations:
             announced |= unfinished
             if not await self._feeds.wait(change, float("inf"), has_left):
                 raise WorkerUnavailable("The gateway is stopping, and an evaluation still needs these weights.")
+
+    async def _require_integer_version(self, asked: Schedule) -> None:
+        label = self._policy.saved(asked.policy).version
+        if label and await self._policy.current_version(asked.policy) is None:
+            raise InvalidRequest(
+                f"The evaluation {asked.environment!r} would never be due, since the version {label!r} is no integer. "
+                "Announce each step's number with resume."
+            )
 
     def _pinned(self, feed: str, asked: Schedule, version: int) -> Due:
         """Under a policy of its own, an evaluation holds that one's updates, and not the trainer's."""

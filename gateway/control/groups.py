@@ -106,7 +106,8 @@ def close(db: Transaction, number: int, is_deserted: bool = False) -> None:
     if has_free_place or (is_deserted and db.execute(f"{draws.OF_GROUP} AND rewards ISNULL", (number,)).fetchone()):
         _give_up(db, number)
     db.execute("UPDATE groups SET owner = NULL WHERE number = ?", (number,))
-    forget_if_empty(db, number)
+    if not db.execute(draws.OF_GROUP, (number,)).fetchone():  # Late members would begin it anew, without its draw.
+        forget_if_empty(db, number)
 
 
 def stall(db: Transaction, number: int) -> None:

@@ -171,9 +171,12 @@ class PolicyControl:
         )
 
     async def current_version(self, name: str) -> int | None:
-        """The version that a lag is measured from: the announced one, or else the newest of its own engines."""
-        if (announced := version_number(self.saved(name).version)) is not None:
-            return announced
+        """The version that a lag is measured from: the announced one, or one that was loaded since.
+
+        Without an announcement it is the newest of the policy's own engines.
+        """
+        if version_number(self.saved(name).version) is not None:
+            return self.saved(name).step
         statuses = (await self._statuses(name)).values()
         labels = [engine.version for status in statuses for engine in status.engines if engine.policy == name]
         return max((number for number in map(version_number, labels) if number is not None), default=None)

@@ -155,7 +155,8 @@ def _feed_routes(run: Coordinator, settings: GatewaySettings) -> APIRouter:
         given = await _body_of(http, calls.NewGroup)
         new = given.model_copy(update=group_defaults | given.model_dump(exclude_unset=True))
         begun = await feeds.begin_group(new, owner, http.is_disconnected)
-        run.owners.hear_from(owner)
+        if begun.begun:  # Otherwise it may have died while it waited.
+            run.owners.hear_from(owner)
         return begun
 
     @router.post("/feeds/{name}/draws", openapi_extra=_takes(calls.Survey))

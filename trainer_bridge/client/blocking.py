@@ -53,7 +53,7 @@ class BlockingFeed:
             max_lag: How many versions a group's oldest token may be behind. Other groups are skipped.
             on_stale: With `wait`, a begun group is waited for before it would go stale, and the producers are paced.
                 `skip` gives groups as they end, and so loses the slow ones.
-            current_version: The version that the lag is measured from. By default it is the one last announced.
+            current_version: The version that the lag is measured from. By default the one last announced or loaded.
             needs_spread: Whether to skip groups whose rewards are all equal, which give no gradient.
             scale: Whether advantages are divided by the standard deviation of the group's rewards.
             reward_function: As for `grpo_groups`. What it gives is stored as the named reward `trained`.

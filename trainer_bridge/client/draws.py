@@ -157,18 +157,15 @@ class Cursor:
     async def _next(self, waits: bool) -> tuple[Draw, Any] | None:
         """A task that is slow to come is left for the next call. Meanwhile lost draws can be played."""
         if not isinstance(self.environment.tasks, AsyncIterable):
-            return await self._read()
+            return await anext(self._draws, None)
         if not (reading := self._reading):
-            reading = self._reading = asyncio.create_task(self._read())
+            reading = self._reading = asyncio.ensure_future(anext(self._draws, None))
             self._reading_since = time.monotonic()
         await asyncio.wait([reading], timeout=_IDLE_SECONDS if waits else _NEXT_TASK_SECONDS)
         if not reading.done():
             return None
         self._reading = None
         return reading.result()
-
-    async def _read(self) -> tuple[Draw, Any] | None:
-        return await anext(self._draws, None)
 
     def _is_picked(self, history: TaskHistory) -> bool:
         """All producers roll the same die for a draw. Otherwise each of them would give it another chance."""

@@ -110,7 +110,8 @@ class Recorder:
                 size is then kept, and `session.trajectory.retried` is true.
             other_policies: Names of further policies that play in the episode, each in a session that
                 `session.of_policy` gives. Or, for each name, the settings in which its session differs, such as
-                `adapter` and `limit_reward`, and a `feed` to wait for. Its group is named `GROUP/POLICY`.
+                `adapter` and `limit_reward`, and a `feed` to wait for, whose trainer mustn't wait for another
+                feed's take. Its group is named `GROUP/POLICY`.
             **options: The fields of `POST /sessions`, such as `sampling` and `metadata`.
         """
         options = with_clock({"group": group, "other_policies": other_policies, **options}, clock)

@@ -190,11 +190,13 @@ def _completed(
     if times > 1:
         raise TokentapeError(f"{times} environments have the name {name!r}. Give each its own.")
     environments = list(map(copy.copy, listed))
+    usual = session.get("policy")
+    trained = {each.session.get("policy", usual or DEFAULT_POLICY) for each in listed if not each.every}
     for environment in environments:
         environment.group_size = _checked(environment.group_size or group_size)
         environment.score = environment.score or score
         defaults = dict(session)
-        if environment.session.get("policy") not in (None, session.get("policy")) and environment.every:
+        if (trained or usual) and environment.session.get("policy") not in (None, usual, *trained):
             defaults.pop("adapter", None)  # It holds the weights that are being trained.
         environment.session = {**defaults, **environment.session, "environment": environment.name}
     return environments

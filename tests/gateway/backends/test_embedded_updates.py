@@ -15,11 +15,14 @@ from gateway.policy.loading import load_policy
 from gateway.server.app import running_gateway
 from gateway.settings import GatewaySettings
 from recorder import read_trajectories
+from tests.support.agents import ask
 from tests.support.models import RANDOM_SIZES, random_model
 from tests.support.processes import tokentape_in_process
 from tests.support.real import real_rig, three_turns
 from tests.support.rig import user
+from trainer_bridge import Environment, Recorder, supply_feed
 from trainer_bridge.audit import audit
+from trainer_bridge.client.tasks import cancel_and_wait
 
 pytestmark = pytest.mark.slow
 
@@ -56,6 +59,25 @@ async def test_each_token_passes_the_audit_under_its_own_weights_and_fails_under
     assert audit(store, new, version=1).passed
     assert audit(store, str(old), version="1").mean > 1
     assert "Pick that of these weights with --version" in tokentape_in_process("audit", store, "--model", new).stdout
+
+
+async def test_weights_that_are_loaded_after_an_announcement_are_evaluated(tmp_path):
+    async def agent(session, _):
+        await ask(session, user("Hello."))
+        return 1
+
+    weights = random_model(tmp_path / "model", 0).state_dict()
+    held_out = Environment("held-out", agent, ["x"], split="eval", every=2, group_size=1, sampling={"max_tokens": 2})
+    async with Recorder.embedded(tmp_path / "model", store=tmp_path / "tape") as recorder:
+        await recorder.resume(0)
+        training = Environment("a", agent, ["x"], group_size=1, sampling={"max_tokens": 2})
+        producer = asyncio.create_task(supply_feed(recorder, [training, held_out], feed="trainer"))
+        await recorder.feed("trainer").take(1)
+        for version in (1, 2, 3):
+            await recorder.load_weights(weights, version)
+        await cancel_and_wait([producer])
+    sessions = [each for each in read_trajectories(tmp_path / "tape") if each.split == "eval"]
+    assert sorted(each.turns[0].versions[0].version for each in sessions) == ["0", "2"]
 
 
 async def test_a_state_dict_is_taken_whole_or_not_at_all(tmp_path):

@@ -127,6 +127,19 @@ def test_a_reward_or_a_member_that_never_comes_holds_a_take_up_for_five_minutes(
     assert virtual_time.run(wait_for_the_take()) == [[], [], ["scored"]]
 
 
+def test_a_dead_producers_wait_for_room_does_not_keep_its_groups_alive(tmp_path):
+    async def begun_after_its_silence():
+        async with running_rig(tmp_path, chat_model(tiny_folder())) as rig:
+            await rig.http.put("/feeds/trainer", json={"ahead": 1})
+            for name in "ab":
+                new = {"name": name, "size": 1, "feed": "trainer", "wait": 50}
+                await rig.http.post("/groups", json=new, headers={"X-Tokentape-Owner": "dead"})
+            await asyncio.sleep(15)
+            return (await rig.http.get("/feeds/trainer")).json()["begun"]
+
+    assert virtual_time.run(begun_after_its_silence()) == 0
+
+
 @pytest.mark.slow
 def test_a_group_whose_scorer_has_died_does_not_starve_a_trainer_that_polls(tmp_path):
     async def poll():

@@ -217,6 +217,15 @@ def test_a_producer_that_starts_before_the_trainers_next_take_plays_what_was_rol
     simulate(tmp_path, play)
 
 
+def test_a_group_that_is_given_up_before_its_first_member_begins_is_not_trained_too(tmp_path):
+    async def play(run):
+        first = Environment("a", taking(lambda: 20), ["x"], weight=1e9)
+        await run.start(first, Environment("b", agent, ["y"], idle_timeout=5), concurrency=1)
+        assert tasks_of(await everything(run.recorder)) == ["x", "y"]
+
+    simulate(tmp_path, play)
+
+
 def test_a_group_whose_producer_dies_while_scoring_it_is_played_again(tmp_path):
     async def play(run):
         is_scoring = asyncio.Event()
@@ -474,6 +483,21 @@ def test_an_evaluation_of_its_own_policy_shares_no_adapter_or_pause_with_trainin
     simulate(tmp_path, play)
 
 
+async def test_an_evaluation_of_the_trained_policy_has_the_runners_adapter(rig, recorder):
+    await recorder.resume(0, policy="solver")
+    feed = recorder.feed("trainer", policy="solver")
+    await feed.set_ahead(1)
+    both = [
+        Environment("a", agent, ["x"], policy="solver"),
+        Environment("held-out", agent, ["x"], policy="solver", split="eval", every=1),
+    ]
+    supply = asyncio.create_task(supply_feed(recorder, both, feed="trainer", group_size=1, adapter="solver"))
+    await feed.take(1)
+    await recorder.pause(policy="solver")
+    await cancel_and_wait([supply])
+    assert [call.body["lora_path"] for call in rig.engine.log] == ["solver"] * 2
+
+
 def test_an_evaluation_that_spans_policies_holds_the_updates_of_each(tmp_path):
     async def both(session, task):
         session.of_policy("critic").reward = await taking(lambda: 3)(session.of_policy("critic"), task)
@@ -491,6 +515,14 @@ def test_an_evaluation_that_spans_policies_holds_the_updates_of_each(tmp_path):
         await asyncio.wait_for(run.recorder.resume(1, adapter="step-1", policy="critic"), 60)
 
     simulate(tmp_path, play)
+
+
+async def test_an_evaluation_that_no_version_would_be_due_for_is_refused(rig, recorder):
+    rig.engine.version = "step-10"
+    await recorder.resume("step-10")
+    held_out = Environment("held-out", agent, ["x"], split="eval", every=10, group_size=1)
+    with pytest.raises(TokentapeError, match="'step-10' is no integer"):
+        await asyncio.wait_for(supply_feed(recorder, held_out, feed="trainer"), 20)
 
 
 @pytest.mark.parametrize(("end", "least", "most"), [("cancel", 0, 1), ("kill", 300, 400)])
