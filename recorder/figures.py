@@ -250,16 +250,21 @@ class Summary:
     bottleneck: Bottleneck | None = None
 
     @classmethod
-    def of(cls, curves: Curves, measure: Measure, version: str | None = None) -> "Summary":
-        """Sum up a run, or the groups that began under one `version`. An evaluation is shown whole even then."""
+    def of(
+        cls, curves: Curves, measure: Measure, version: str | None = None, pooled: Curves | None = None
+    ) -> "Summary":
+        """Sum up a run, or the groups that began under one `version`. An evaluation is shown whole even then.
+
+        A caller that has `pooled` the cells which are summed up spares it that work.
+        """
         evaluations = evaluations_in(curves, measure.pass_at, measure.pass_reward, version)
         split, cells = described(curves if version is None else curves.of_version(version))
-        pooled, trends = cells.pooled({}), Trends(cells)
+        sums, trends = (pooled or cells).where(split=split).pooled({}), Trends(cells)
 
         def figures(**values: object) -> Figures:
-            return measure.of_totals(pooled.where(**values).total()) | trends.figures(**values)
+            return measure.of_totals(sums.where(**values).total()) | trends.figures(**values)
 
-        names = {by: pooled.parts(by).keys() for by in _ALWAYS_APART}
+        names = {by: sums.parts(by).keys() for by in _ALWAYS_APART}
         parts = {
             by: {name or UNNAMED: figures(**{by: name}) for name in names[by]} for by in names if len(names[by]) > 1
         }

@@ -150,7 +150,11 @@ class Totals(Struct):
         states = {session.group_state for session in sessions}
         # A member that is still open hasn't yet been told that its group was given up.
         self.add("groups_incomplete", GroupState.INCOMPLETE in states)
-        self.add("groups_filling", GroupState.FILLING in states and GroupState.INCOMPLETE not in states)
+        if GroupState.INCOMPLETE not in states:
+            self.add("groups_filling", GroupState.FILLING in states)
+            self.add("groups_to_log", any(session.group_state and not session.logged for session in sessions))
+        if logged := next(filter(None, (session.logged for session in sessions)), None):
+            self.note(f"logged:{logged.log}", logged.number)
 
         finished = [session for session in sessions if session.outcome is not Outcome.OPEN]
         played = [session for session in finished if session.outcome is not Outcome.ABORTED]

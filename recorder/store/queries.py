@@ -4,10 +4,8 @@ import heapq
 import itertools
 import math
 import sqlite3
-from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping
 
-from recorder.run import Log
 from recorder.session import SessionRecord
 from recorder.store.reader import Snapshot, Store
 
@@ -72,29 +70,6 @@ def newest_groups(
         elif time < before and group not in seen:
             yield time, members_of(store, group)
         seen.add(group)
-
-
-def feeds(store: Store) -> list[tuple[str, int, int, int | None]]:
-    """Each feed's name, its backlog, that and the groups which have begun and aren't logged yet, and its `ahead`."""
-    run = store.run()
-    if not run.feeds:
-        return []
-    newest = """
-        SELECT json_extract(logged, '$[0]'), max(json_extract(logged, '$[1]')), policy FROM sessions
-        WHERE logged NOTNULL GROUP BY 1
-    """
-    for log, last, policy in _select_from_all(store, newest):
-        run = run.with_log(log, Log(last=last, policy=policy))
-    unlogged = """
-        SELECT "group", policy, max(group_state = 'incomplete') FROM sessions
-        WHERE group_state NOTNULL AND split = 'train' AND logged IS NULL GROUP BY 1
-    """
-    policies = {name: policy for name, policy, is_given_up in _select_from_all(store, unlogged) if not is_given_up}
-    to_come = Counter(policies.values())
-    return [
-        (name, run.backlog(feed), run.backlog(feed) + to_come[feed.policy], feed.ahead)
-        for name, feed in sorted(run.feeds.items())
-    ]
 
 
 def _select_from_all(store: Store, query: str, *values: object) -> Iterator[sqlite3.Row]:

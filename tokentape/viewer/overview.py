@@ -11,7 +11,7 @@ from recorder.bottleneck import bottleneck_in, steps_in
 from recorder.drawn import NEWEST_GROUPS, drawn_in
 from recorder.evaluations import Evaluation, TaskScore
 from recorder.figures import UNNAMED, Figures, Measure, Summary, alarms_in, described
-from recorder.store import queries
+from recorder.run import Log, RunState
 from recorder.store.reader import Store
 from recorder.terms import Outcome, Split
 from recorder.timeline import Activity, by_activity
@@ -175,14 +175,15 @@ class Axis:
         return {name or UNNAMED: self.points(part) for name, part in parts.items() if name in largest}
 
 
-def facts(store: Store, curves: Curves, scope: Mapping[str, str]) -> dict[str, Any]:
-    """Gather what the overview shows of a store, or of the part of it that `curves` has."""
-    summary = Summary.of(curves, Measure()).with_takes(store, **scope)
-    figures = summary.flat()
+def facts(store: Store, whole: Curves, scope: Mapping[str, str]) -> dict[str, Any]:
+    """Gather what the overview shows of a store, or of the part of it that is in `scope`."""
+    curves = whole.where(**scope)
     axis = Axis(curves)
-    curves = curves.pooled(axis.first_in_column)
-    _, cells = described(curves)
-    total = curves.total()
+    pooled = curves.pooled(axis.first_in_column)
+    summary = Summary.of(curves, Measure(), pooled=pooled).with_takes(store, **scope)
+    figures = summary.flat()
+    _, cells = described(pooled)
+    total = pooled.total()
     causes = Counter({total.wordings[cause]: count for cause, count in total.each("cause").items()})
     by_part = {f"Mean reward by {by}": axis.points_by(cells, by) for by in summary.parts}
     return {
@@ -192,13 +193,26 @@ def facts(store: Store, curves: Curves, scope: Mapping[str, str]) -> dict[str, A
         "headlines": HEADLINES,
         "alarms": alarms_in(figures),
         "unwhole": {state: total[f"groups_{state}"] for state in ("incomplete", "filling")},
-        "feeds": queries.feeds(store),
+        "feeds": _feeds(store.run(), whole if scope else pooled),
         "charts": [axis.chart(title, "reward_mean", points) for title, points in by_part.items()]
-        + _charts(axis, curves.where(split=Split.TRAIN), summary.evaluations, total),
+        + _charts(axis, pooled.where(split=Split.TRAIN), summary.evaluations, total),
         "aborted": total[Outcome.ABORTED],
         "aborts": causes.most_common(_MOST_CAUSES),
         "forks": Counter(total.each("fork")).most_common(),
     }
+
+
+def _feeds(run: RunState, curves: Curves) -> list[tuple[str, int, float, int | None]]:
+    """Each feed's name, its backlog, that and the groups which have begun and aren't logged yet, and its `ahead`."""
+    totals = {policy: cells.total() for policy, cells in curves.where(split=Split.TRAIN).parts("policy").items()}
+    rows = []
+    for name, feed in sorted(run.feeds.items()):
+        total = totals.get(feed.policy, Totals())
+        for peak, last in total.peaks.items():  # The sessions may be ahead of the run's saved state.
+            if peak.startswith("logged:"):
+                run = run.with_log(peak.removeprefix("logged:"), Log(last=int(last), policy=feed.policy))
+        rows.append((name, run.backlog(feed), run.backlog(feed) + total["groups_to_log"], feed.ahead))
+    return rows
 
 
 def _charts(axis: Axis, training: Curves, evaluations: Sequence[Evaluation], total: Totals) -> list[Chart]:

@@ -171,10 +171,13 @@ def page_routes(source: Source, guard: PageGuard) -> APIRouter:
 
     @router.get("")
     def overview_page(http: Request) -> Response:
-        def facts(store: Store, curves: Curves) -> dict[str, Any]:
-            return overview.facts(store, curves, _scope(http)) | searches.tag_facts(_scope(http))
+        scope = _scope(http)
 
-        return show_figures(http, "overview", facts)
+        def facts(store: Store) -> dict[str, Any]:
+            found = overview.facts(store, running_curves(source).now(), scope)
+            return found | searches.tag_facts(scope) | {"scope": scope}
+
+        return show(http, "overview", facts)
 
     @router.get("/search")
     def search_page(http: Request, before: float = math.inf) -> Response:
