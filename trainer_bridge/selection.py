@@ -1,5 +1,6 @@
 """The one filter: which sessions an export writes, a report is about, a search looks in and the viewer lists."""
 
+import json
 import math
 import os
 from collections.abc import Collection, Generator, Iterable, Iterator, Sequence
@@ -10,6 +11,7 @@ from recorder.errors import TokentapeError
 from recorder.groups import first_version, lacks_spread, own_exclusion
 from recorder.session import SessionRecord
 from recorder.sources import Source, open_source
+from recorder.store.queries import groups_having
 from recorder.terms import Outcome, Split
 from recorder.totals import ANYTHING
 from recorder.trajectory import Trajectory, record_of
@@ -19,6 +21,7 @@ Sessions = str | os.PathLike[str] | Iterable[Trajectory | Group]
 """A store's folder, an archive's path or URI, trajectories, or groups of them."""
 
 NO_REASON = "no reason given"
+_AMONG = 'WHERE coalesce("group", id) IN (SELECT value FROM json_each(?)) ORDER BY "group", group_id, number'
 
 _COLUMNS = ("task", "environment", "policy", "outcome", "group_state")
 
@@ -143,7 +146,11 @@ def trajectories_by_group(
         return
     assert opened
     with opened.open() as store:
-        for members in store.groups():
+        groups = store.groups()
+        if only != Selection(split=only.split):  # The first group that fits may be far down.
+            names = json.dumps(list(groups_having(store, columns_of(only))))
+            groups = store.groups(lambda shard: shard.sessions(_AMONG, names))
+        for members in groups:
             if picked := {record.id for record in picked_from([member.record for member in members], only)}:
                 yield [member.trajectory() for member in members if member.record.id in picked]
 
