@@ -2,8 +2,8 @@
 
 Honoured: `messages` with text documents and search results, `system`, `thread`, `tools`, `tool_addition`,
 `tool_removal`, `tool_choice`, `output_config.format`, `compaction`, `stream`, `stop_sequences`, and `max_tokens`, which
-samples nothing at 0. Passed over: any other, such as `thinking`, `metadata`, `context_management`, `cache_control` and
-`is_error`. In the usage, `input_tokens` leaves out the cached ones.
+samples nothing at 0. Passed over: any other, such as `thinking`, `metadata`, `context_management`,
+`output_config.effort`, `cache_control` and `is_error`. In the usage, `input_tokens` leaves out the cached ones.
 """
 
 from collections.abc import Iterator, Sequence

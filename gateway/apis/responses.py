@@ -3,7 +3,8 @@
 Honoured: `input`, `item_reference`, `instructions`, `previous_response_id`, `configuration_update`,
 `compaction_trigger`, `tools`, `tool_choice`, `text.format`, `max_output_tokens`, `stream`, and
 `prompt_cache_options.prewarm`, which samples nothing. Refused: `conversation` and `prompt`. Passed over: any other,
-such as `reasoning`, `store`, `include`, `background` and `truncation`.
+such as `reasoning`, `store`, `include`, `background` and `truncation`. A stream's keep-alive is `response.in_progress`.
+A call whose arguments don't fit its tool's own item comes back as a `function_call`.
 """
 
 import itertools
