@@ -21,7 +21,7 @@ from gateway.options import IDLE_TIMEOUT
 from recorder.groups import Exclusion, group_exclusion, was_rolled_back
 from recorder.run import Log, LogPlace, Rollback
 from recorder.session import Draw, Mark, SessionRecord
-from recorder.store.outbox import Change, Report
+from recorder.store.outbox import Change, Played, Report
 from recorder.terms import GroupState, Outcome, Split
 
 NEWEST_NAMED = "SELECT * FROM groups WHERE name = ? ORDER BY number DESC LIMIT 1"
@@ -158,6 +158,9 @@ def take_in(db: Transaction, reports: Mapping[int, Report]) -> None:
     touched: dict[int | None, None] = {}
     logged_before: dict[LogPlace, int | None] = {}
     for number, report in reports.items():
+        is_known = db.execute("SELECT 1 FROM shards WHERE id = ?", (report.shard_id,)).fetchone()
+        for played in [] if is_known else report.played:
+            _hold_for_pruned(db, played)
         for change in [*_undone(db, report), *report.changes]:
             group = _apply(db, report.shard_id, change)
             touched[group] = None
@@ -173,6 +176,16 @@ def take_in(db: Transaction, reports: Mapping[int, Report]) -> None:
         for change in report.changes:
             if change.record and change.record.outcome is not Outcome.OPEN:
                 _compare_mark(db, change.record)
+
+
+def _hold_for_pruned(db: Transaction, played: Played) -> None:
+    """A draw goes by its group's number, so the group is made for a moment."""
+    record = played.member
+    assert record.draw
+    number = _insert(db, Declaration("", None, record.split, record.policy), record.group_id)
+    draws.hold(db, number, record.environment, record.task, record.draw)
+    db.execute('UPDATE draws SET rewards = ? WHERE "group" = ?', (msgspec.json.encode(played.rewards).decode(), number))
+    db.execute("DELETE FROM groups WHERE number = ?", (number,))
 
 
 def _undone(db: Transaction, report: Report) -> list[Change]:

@@ -15,9 +15,11 @@ from typing import Literal
 from msgspec import Struct
 
 from recorder.errors import DamagedStore
+from recorder.groups import own_exclusion
 from recorder.run import RunState
 from recorder.session import SessionRecord
-from recorder.store.reader import Snapshot
+from recorder.store.reader import Snapshot, Store
+from recorder.terms import GroupState
 
 # A group with a size ships once its state is settled. One without may never be, and is held back by its open members.
 _DUE = """
@@ -42,6 +44,13 @@ class Change(Struct):
     group: str | None = None
 
 
+class Played(Struct):
+    """A pruned group that had a draw: one of its members, and the rewards of those that count."""
+
+    member: SessionRecord
+    rewards: list[float | None]
+
+
 class Report(Struct):
     """What a shard tells its coordinator. `run` is its copy of the run's state, if that was asked for."""
 
@@ -51,6 +60,8 @@ class Report(Struct):
     run: RunState | None
     is_whole: bool = False
     """The changes couldn't be followed, so they are all that the shard has."""
+    played: list[Played] = []
+    """For a coordinator that is new to the shard, which would else deal those tasks again."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -75,7 +86,16 @@ def report(shard: Snapshot, seen: dict[str, int], with_run: bool) -> Report:
             changes.append(Change(session_id, None if gone else shard.outline(session_id), gone, group))
         except DamagedStore:  # It can't be trained, and mustn't hold up the others.
             changes.append(Change(session_id, None, "deleted"))
-    return Report(shard.id, changes, last, shard.run() if with_run else None, is_whole)
+    played = [] if shard.id in seen else list(_played(shard))
+    return Report(shard.id, changes, last, shard.run() if with_run else None, is_whole, played)
+
+
+def _played(shard: Snapshot) -> Iterator[Played]:
+    for members in Store([shard]).pruned_groups():
+        counting = [member for member in members if not own_exclusion(member)]
+        is_kept = all(each.group_state is GroupState.COMPLETE and not each.rolled_back for each in counting)
+        if counting and counting[0].draw and is_kept:
+            yield Played(counting[0], [member.reward for member in counting])
 
 
 def can_follow(shard: Snapshot, after: int) -> bool:

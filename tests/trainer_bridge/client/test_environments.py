@@ -258,7 +258,7 @@ async def test_a_skipped_group_stays_skipped_once_its_task_may_have_been_played_
     assert second.name != first.name
 
 
-@pytest.mark.parametrize("loss", ["nothing", "the sessions", "the coordinator's database"])
+@pytest.mark.parametrize("loss", ["nothing", "the sessions", "the coordinator's database", "both"])
 async def test_the_place_outlasts_the_gateway(tmp_path, loss):
     async def supply(tasks):
         async with quick_rig(tmp_path) as rig, Recorder.connect(rig.url) as recorder:
@@ -268,9 +268,9 @@ async def test_the_place_outlasts_the_gateway(tmp_path, loss):
             return sorted(tasks_of(batch.groups))
 
     assert await supply([1, 2]) == ["1", "2"]
-    if loss == "the sessions":
+    if loss in ("the sessions", "both"):
         assert prune(tmp_path, time.time()).sessions == 2
-    for path in tmp_path.glob("run-*.db*") if loss == "the coordinator's database" else []:
+    for path in tmp_path.glob("run-*.db*") if loss in ("the coordinator's database", "both") else []:
         path.unlink()
     assert await supply([3, 2, 1, 1]) == ["1", "3"]
 
