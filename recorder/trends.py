@@ -89,7 +89,7 @@ class Trends:
             _, rows, _ = _by_version([each for each in histories if each.policy == policy], name)
             if len(rows) >= _FEWEST_VERSIONS:
                 figures[f"rise_in_{name}_share"] = max(_rise(rows), figures.get(f"rise_in_{name}_share", 0.0))
-        for name, change, version in chain.from_iterable(each.changes for each in histories):
+        for name, change, version in sorted(chain.from_iterable(each.changes for each in histories)):
             if change > figures.setdefault(name, 0.0):
                 figures |= {name: change, DATED[name]: int(version)}
         return figures
