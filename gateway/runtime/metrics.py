@@ -5,7 +5,6 @@ import re
 import time
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
-from dataclasses import replace
 from pathlib import Path
 from typing import NoReturn
 
@@ -13,7 +12,6 @@ from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, Metr
 from prometheus_client.parser import text_string_to_metric_families
 from prometheus_client.registry import Collector
 
-from recorder.drawn import drawn_in
 from recorder.errors import StoreError
 from recorder.figures import Measure, Summary, alarms_in
 from recorder.session import SessionRecord
@@ -144,7 +142,7 @@ def figures_text(store: Path) -> bytes:
     raised = Gauge("tokentape_alarm", "1 for each figure that calls for a look.", labels, registry=registry)
     source = StoreFolder(store)
     with suppress(StoreError), source.open() as opened:
-        figures = replace(Summary.of(running_curves(source).now(), Measure()), drawn=drawn_in(opened)).flat()
+        figures = Summary.of(running_curves(source).now(), Measure()).with_takes(opened).flat()
         for key, value in figures.items():
             part, _, name = key.rpartition("/")
             if not _NAMED_REWARD.search(key):
