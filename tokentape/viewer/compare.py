@@ -52,7 +52,7 @@ class _Cell:
 _Row = Sequence[_Said | None]
 
 
-def side_by_side(store: Store, name: str, session_ids: Sequence[str], start: int) -> dict[str, Any]:
+def side_by_side(store: Store, name: str, session_ids: Sequence[str], start: int, shows_all: bool) -> dict[str, Any]:
     """Gather what the page shows. Without `session_ids` it compares the group's best and worst members."""
     members = members_of(store, name)
     standings = {standing.session.id: standing for standing in standings_of(members)}
@@ -61,7 +61,7 @@ def side_by_side(store: Store, name: str, session_ids: Sequence[str], start: int
     if strangers := [session_id for session_id in session_ids if session_id not in standings]:
         raise NotFound(f"The group {name!r} has no session {strangers[0]!r}.")
     chosen = list(dict.fromkeys(session_ids)) or _best_and_worst(members)
-    readings = [Reading.of(find(store, session_id)) for session_id in chosen[:_MOST_COLUMNS]]
+    readings = [Reading.of(find(store, session_id), shows_all) for session_id in chosen[:_MOST_COLUMNS]]
     steps = [_steps(reading) for reading in readings]
     rows = _rows(steps)
     # A harness writes paths and dates into its opening, so a difference there is shown apart.

@@ -4,6 +4,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
 
+from msgspec.structs import replace
+
 from gateway.errors import NotFound
 from gateway.sessions.matching import same_tools
 from gateway.sessions.registry import no_such_session
@@ -71,11 +73,17 @@ class Reading:
 
     record: SessionRecord
     tree: Tree
+    _whole: Tree
+    """With the turns that are kept from the reader, which have their numbers too."""
 
     @classmethod
-    def of(cls, stored: StoredSession) -> "Reading":
-        """Read a session's turns."""
-        return cls(stored.record, stored.shard.tree(stored.record))
+    def of(cls, stored: StoredSession, shows_all: bool = True) -> "Reading":
+        """Read a session's turns. Unless it `shows_all`, the reader may be its policy, and gets no answers from it."""
+        record, tree = stored.record, stored.shard.tree(stored.record)
+        if shows_all or not record.is_closed_to(None):
+            return cls(record, tree, tree)
+        own_turns = Tree((turn for turn in tree if not turn.is_helpers), tree.delivered)
+        return cls(replace(record, metadata={}), own_turns, tree)
 
     @cached_property
     def streams(self) -> tuple[Stream, ...]:
@@ -91,7 +99,7 @@ class Reading:
 
     def number(self, turn: Turn) -> int:
         """What a reader calls a turn: its place in the session, counted from 1."""
-        return self.tree.number(turn) + 1
+        return self._whole.number(turn) + 1
 
     def turn_named(self, name: str) -> Turn:
         """The turn with this id, reply id or number. Raises NotFound if there is none."""

@@ -20,7 +20,6 @@ from fastapi import APIRouter, Depends, FastAPI, Query, Request, Response
 from fastapi.exceptions import RequestValidationError
 from fastapi.responses import HTMLResponse, PlainTextResponse, RedirectResponse
 from fastapi.routing import APIRoute
-from msgspec.structs import replace
 
 from gateway import limits
 from gateway.errors import NotFound, Unauthorized
@@ -243,7 +242,9 @@ def page_routes(source: Source, guard: PageGuard) -> APIRouter:
     def compare_page(
         http: Request, group: str, session: Annotated[list[str] | None, Query()] = None, start: Position = 0
     ) -> Response:
-        return show(http, "compare", lambda store: compare.side_by_side(store, group, session or [], start))
+        return show(
+            http, "compare", lambda store: compare.side_by_side(store, group, session or [], start, guard.has_key)
+        )
 
     @router.get("/sessions")
     def sessions_page(http: Request) -> Response:
@@ -254,9 +255,7 @@ def page_routes(source: Source, guard: PageGuard) -> APIRouter:
         def respond(store: Store) -> Response:
             vocabularies.adopt(http.app.state.model)
             notice = _notice_for(http.app, source)
-            facts = session.facts(store, session_id, view, notice, vocabularies)
-            if not guard.has_key and facts["record"].is_closed_to(None):  # Its policy may be the visitor.
-                facts["record"] = replace(facts["record"], metadata={})
+            facts = session.facts(store, session_id, view, notice, vocabularies, guard.has_key)
             return page("session", notice=notice, **facts)
 
         return answer(http, respond)

@@ -74,9 +74,11 @@ def stamp(store: Store, session_id: str, notice: str | None) -> str:
     return _stamp(standing, notice)
 
 
-def facts(store: Store, session_id: str, view: View, notice: str | None, vocabularies: Vocabularies) -> dict[str, Any]:
+def facts(
+    store: Store, session_id: str, view: View, notice: str | None, vocabularies: Vocabularies, shows_all: bool
+) -> dict[str, Any]:
     """Gather what a session's template shows."""
-    reading = Reading.of(find(store, session_id))
+    reading = Reading.of(find(store, session_id), shows_all)
     record = reading.record
     standing, members = standings_around(store, record)
     names_no_place = not view.turn and view.at is None

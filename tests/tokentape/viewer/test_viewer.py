@@ -400,14 +400,20 @@ async def test_a_search_is_paged_narrowed_and_finds_the_same_while_the_index_is_
         assert (refused.status_code, (tmp_path / "tags.json").exists()) == (403, False)
 
 
-async def test_without_an_admin_key_a_search_keeps_an_open_sessions_metadata_and_helpers_from_its_policy(rig):
+async def test_without_an_admin_key_the_pages_keep_an_open_sessions_metadata_and_helpers_from_its_policy(rig):
     settings = {"metadata": {"answer": "it is 42"}, "policy_models": ["policy"]}
     async with Recorder.connect(rig.url) as recorder, recorder.session(**settings) as session:
         request = {"model": "judge", "messages": [user("Say whether it is 42.")]}
         key = {"Authorization": f"Bearer {session.api_key}"}
         (await rig.http.post(f"{session.base_url}/chat/completions", json=request, headers=key)).raise_for_status()
         assert "No session has it" in words(await rig.http.get("/ui/search?text=it+is+4"))
+        own = {"model": "policy", "messages": [user("Hello.")]}
+        (await rig.http.post(f"{session.base_url}/chat/completions", json=own, headers=key)).raise_for_status()
+        for place, status in {"": 200, "?turn=1": 404, "?turn=2": 200}.items():
+            page = await rig.http.get(f"/ui/sessions/{session.id}{place}")
+            assert (page.status_code, "is 42" in words(page)) == (status, False)
         session.reward = 1
+    assert "whether it is 42" in words(await rig.http.get(f"/ui/sessions/{session.id}?turn=1"))
     assert "No session has it" in words(await rig.http.get("/ui/search?text=whether&in=read,wrote"))
     assert "turn 1 helper" in words(await rig.http.get("/ui/search?text=whether"))
     assert "42" in words(await rig.http.get("/ui/search?text=it+is"))
