@@ -75,7 +75,7 @@ _FEATURES = (
         },
     ),
     _Feature(
-        "kept sets",
+        "sampling masks",
         sends_kept_sets,
         "return_sampling_mask",
         {"sglang": "use SGLang 0.5.16 or later", "vllm": "start a recent vLLM with --return-sampling-mask"},

@@ -26,7 +26,7 @@ USUAL_STACKS = [("sglang-router", PINNED), ("smg", PINNED), ("vllm-router", VLLM
 SHORT_BREAKER = ("--cb-timeout-duration-secs", 3)
 GETS_THROUGH_TO_SGLANG = {
     "sglang-router": {"top logprobs"},
-    "smg": {"top logprobs", "routed experts", "kept sets"},
+    "smg": {"top logprobs", "routed experts", "sampling masks"},
     "vllm-router": set(),
 }
 
@@ -68,7 +68,7 @@ async def test_what_a_router_drops_on_the_way_to_sglang_is_refused_in_its_name(s
         response = await agent.post(messages=HELLO, **wish)
         assert (response.status_code, f"{router}, drops" in response.text, engine.log) == (400, True, []), response.text
 
-    extras = {"top logprobs": {"top_logprobs": 2}, "kept sets": {"kept_tokens": True}}
+    extras = {"top logprobs": {"top_logprobs": 2}, "sampling masks": {"kept_tokens": True}}
     if router != "smg":  # The stand-in's routes don't fit this model, which has no experts.
         extras["routed experts"] = {"routed_experts": True}
     for topic, options in extras.items():

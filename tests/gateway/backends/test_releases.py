@@ -154,7 +154,7 @@ async def test_the_preflight_says_what_each_release_can_do(stacks, release):
     if release.kind == "sglang" or release.since("0.24"):
         expected.add("top logprobs")
     if release.kind == "sglang" and release.since("0.5.16"):
-        expected.add("kept sets")
+        expected.add("sampling masks")
     assert {topic for topic, fact in facts.items() if fact.found == "yes"} == expected
     assert all(fact.remedy for fact in facts.values() if fact.found.startswith("no."))
 
