@@ -28,8 +28,9 @@ from gateway.server.control_routes import control_routes
 from gateway.server.model_routes import APIS
 from gateway.settings import GatewaySettings
 from gateway.templates.families import FAMILIES
-from recorder import figures, requests, terms
+from recorder import requests, terms
 from recorder.archive.schema import ARCHIVE_VERSION, SCHEMA
+from recorder.figures import summary as figures
 from recorder.groups import Exclusion
 from tokentape.cli import app
 
@@ -47,7 +48,11 @@ RULES = {
     "Prefills and drift": ["gateway.turn.seams"],
     "Templates": ["gateway.templates.files", "gateway.templates.fitting", "gateway.templates.vocabulary"],
     "Parsing": ["gateway.templates.parsers", "gateway.templates.parsers.call_tags"],
-    "Images": ["gateway.images.decoding", "gateway.images.runs", "gateway.images.families:VISION_FAMILIES"],
+    "Images": [
+        "gateway.templates.images.decoding",
+        "gateway.templates.images.runs",
+        "gateway.templates.images.families:VISION_FAMILIES",
+    ],
     "Scheduling": ["gateway.scheduler.admission", "gateway.scheduler.ledger"],
     "SGLang": ["gateway.backends.sglang"],
     "vLLM": ["gateway.backends.vllm"],
@@ -57,7 +62,7 @@ RULES = {
     "Task files": ["tokentape.runs.tasks"],
     "Workspaces": ["tokentape.runs.workspace"],
     "Commands and scorers": ["tokentape.runs.harness", "tokentape.runs.programs"],
-    "Rewards files": ["trainer_bridge.exports.late_rewards"],
+    "Rewards files": ["trainer_bridge.offline.exports.late_rewards"],
     "Shards": ["gateway.server.shard_choice"],
     "Shipping": ["gateway.server.shipper"],
 }
@@ -354,8 +359,8 @@ def fields() -> Iterator[str]:
     for title, place in (
         ("Provenance", "recorder.turn:Provenance"),
         ("Extras", "recorder.turn:ExtraArrays"),
-        ("Export formats", "trainer_bridge.exports.formats:FORMATS"),
-        ("Figures", "recorder.figures:Figures"),
+        ("Export formats", "trainer_bridge.offline.exports.formats:FORMATS"),
+        ("Figures", "recorder.figures.summary:Figures"),
     ):
         yield f"## {title}"
         yield stated_by(place)

@@ -9,8 +9,8 @@ from rich import box
 from rich.table import Table
 
 from gateway.runtime.logs import printable
-from recorder.drawn import Drawn
-from recorder.figures import Figures, Summary
+from recorder.figures.drawn import Drawn
+from recorder.figures.summary import Figures, Summary
 from recorder.terms import Split
 from recorder.timeline import duration
 from tokentape.figures import HEADLINES, shown

@@ -5,8 +5,8 @@ Each trainer has a module of its own, which is the only one to import that train
 
 from typing import TYPE_CHECKING
 
-from recorder.bottleneck import Bottleneck
-from recorder.evaluations import TaskScore
+from recorder.figures.bottleneck import Bottleneck
+from recorder.figures.evaluations import TaskScore
 from recorder.groups import Exclusion
 from recorder.lazy import importing_on_use
 from recorder.retention import Pruned, prune
@@ -21,18 +21,17 @@ from trainer_bridge.client.feed import Feed, FeedBatch, OpenGroup, SkippedGroup
 from trainer_bridge.client.recorder import Recorder, recorder_from_env
 from trainer_bridge.client.rollouts import collect_groups, supply_feed
 from trainer_bridge.groups import Group, Member, grpo_groups
-from trainer_bridge.reports.evaluation import Comparison, compare_runs, task_scores
-from trainer_bridge.reports.health import alarms, report
-from trainer_bridge.reports.off_policy import Slice, off_policy_report
-from trainer_bridge.reports.time import bottleneck, steps
-from trainer_bridge.searches import delete_tag, save_tag, search, tag_shares
+from trainer_bridge.offline.evaluation import Comparison, compare_runs, task_scores
+from trainer_bridge.offline.off_policy import Slice, off_policy_report
+from trainer_bridge.offline.report import alarms, bottleneck, report, steps
+from trainer_bridge.offline.searches import delete_tag, save_tag, search, tag_shares
 from trainer_bridge.selection import Filter, Selection
 
 if TYPE_CHECKING:
-    from trainer_bridge.exports.export import ExportSummary, export
+    from trainer_bridge.offline.exports.export import ExportSummary, export
 else:  # Exports bring the gateway's templates and engines, which a trainer's process does without.
     __getattr__ = importing_on_use(
-        __name__, dict.fromkeys(["ExportSummary", "export"], "trainer_bridge.exports.export")
+        __name__, dict.fromkeys(["ExportSummary", "export"], "trainer_bridge.offline.exports.export")
     )
 
 __all__ = [

@@ -8,12 +8,12 @@ from dataclasses import dataclass
 from fnmatch import fnmatchcase
 
 from recorder.errors import TokentapeError
+from recorder.figures.totals import ANYTHING
 from recorder.groups import first_version, lacks_spread, own_exclusion
 from recorder.session import SessionRecord
 from recorder.sources import Source, open_source
 from recorder.store.queries import groups_having
 from recorder.terms import Outcome, Split
-from recorder.totals import ANYTHING
 from recorder.trajectory import Trajectory, record_of
 from trainer_bridge.groups import Group, by_group
 

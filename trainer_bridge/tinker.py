@@ -5,8 +5,8 @@ from collections.abc import Iterable
 import tinker
 
 from recorder.trajectory import Stream
-from trainer_bridge.exports.formats.tinker import chunks, loss_inputs
 from trainer_bridge.groups import Group, Member, trained_streams
+from trainer_bridge.offline.exports.formats.tinker import chunks, loss_inputs
 
 __all__ = ["datums"]
 

@@ -18,8 +18,8 @@ from gateway.apis.reader import BodyReader, DecodedBody
 from gateway.apis.vendor_tools import Display, anthropic_tool
 from gateway.apis.wire import Json
 from gateway.errors import GatewayError, InvalidRequest
-from gateway.images.sent import Attachment, ImageJson, attachment, message_of
 from gateway.request import Choice, Reply, ReplyHeader, Request, ToolChoice, handover, summary_in
+from gateway.templates.images.sent import Attachment, ImageJson, attachment, message_of
 from gateway.templates.parsers.base import Delta
 from recorder.messages import Call, Message, Tool, ToolForm
 from recorder.terms import FinishReason

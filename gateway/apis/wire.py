@@ -9,8 +9,8 @@ from msgspec import Meta, Struct
 from gateway import limits
 from gateway.apis.reader import BodyReader
 from gateway.errors import GatewayError, InvalidRequest
-from gateway.images.sent import Attachment, ImageJson, attachment, message_of
 from gateway.request import Reply, ReplyHeader, Request
+from gateway.templates.images.sent import Attachment, ImageJson, attachment, message_of
 from gateway.templates.parsers.base import Delta
 from recorder.messages import Message, Role, Tool
 

@@ -5,8 +5,8 @@ To sample from an engine of your own, subclass `Backend` and give it to `Recorde
 
 from gateway.backends.base import Backend, EngineInfo, Extras, Generation, Job, OnTokens
 from gateway.errors import EngineRefused, EngineUnavailable
-from gateway.images.runs import PromptImages
 from gateway.options import Sampling
+from gateway.templates.images.runs import PromptImages
 from recorder.turn import VersionSpan
 
 __all__ = [

@@ -13,8 +13,8 @@ from numpy.typing import NDArray
 from gateway.backends.http import EngineHttp
 from gateway.backends.routers import Router, list_workers
 from gateway.errors import EngineRefused
-from gateway.images.runs import PromptImages
 from gateway.options import Sampling
+from gateway.templates.images.runs import PromptImages
 from recorder.turn import TokenIds, VersionSpan
 
 Convention = Literal["raw", "after_temperature", "after_top_p", "unknown"]

@@ -8,7 +8,7 @@ from contextlib import contextmanager
 
 from gateway.backends.http import LongJson
 from gateway.errors import EngineError, EngineRefused
-from gateway.images.runs import PromptImages
+from gateway.templates.images.runs import PromptImages
 from recorder.messages import media_type
 
 _BAN = -100.0  # The strongest bias that both engines take.

@@ -23,7 +23,7 @@ from gateway.backends.http import EngineHttp, NoSuchRoute, failure, stream_failu
 from gateway.backends.images import all_data_urls, blaming_too_many_images, with_bans
 from gateway.backends.routers import Router
 from gateway.errors import BadEvidence, EngineUnavailable
-from gateway.images.runs import PromptImages
+from gateway.templates.images.runs import PromptImages
 from recorder.turn import TokenIds, VersionSpan
 
 _RESERVED_TOKENS = 6  # SGLang refuses a prompt that comes closer than this to its context length.

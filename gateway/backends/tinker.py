@@ -13,9 +13,9 @@ from typing import Any
 from gateway.backends.base import EngineInfo, Generation, Job, OnTokens, Server
 from gateway.backends.http import failure
 from gateway.errors import BadEvidence, CallFailed, EngineError, EngineRefused, EngineUnavailable, SetupError
-from gateway.images.runs import PromptImages
 from gateway.options import SHAPING_OF
 from gateway.settings import TINKER, TINKER_WEIGHTS
+from gateway.templates.images.runs import PromptImages
 from recorder.messages import tinker_chunks
 from recorder.turn import TokenIds
 

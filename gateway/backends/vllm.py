@@ -28,7 +28,7 @@ from gateway.backends.http import EngineHttp, NoSuchRoute, stream_failure
 from gateway.backends.images import blaming_too_many_images, with_bans
 from gateway.backends.routers import Router
 from gateway.errors import BadEvidence, CallFailed, EngineError, EngineRefused, SetupError
-from gateway.images.runs import PromptImages
+from gateway.templates.images.runs import PromptImages
 from recorder.messages import data_url
 from recorder.turn import TokenIds, VersionSpan
 

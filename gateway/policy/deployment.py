@@ -8,7 +8,6 @@ from gateway.backends import evidence
 from gateway.backends.base import Backend, Convention, Job, Server
 from gateway.backends.context import measure_limits
 from gateway.errors import EngineError, GatewayError, SetupError
-from gateway.images.families import UnservedVision
 from gateway.options import PLAIN
 from gateway.policy.description import require_vocabulary
 from gateway.policy.engine import Engine
@@ -26,6 +25,7 @@ from gateway.policy.probes import (
 )
 from gateway.policy.versions import UNLABELLED, last_label, real_label
 from gateway.templates.checks import Finding
+from gateway.templates.images.families import UnservedVision
 from gateway.templates.inputs import TemplateInputs
 from gateway.templates.model import ChatModel
 from gateway.templates.round_trip import OPENING

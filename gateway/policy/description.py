@@ -16,8 +16,6 @@ from gateway.backends.context import ContextLimits, measure_limits
 from gateway.backends.evidence import is_label
 from gateway.backends.images import ImagesRefused
 from gateway.errors import BadEvidence, CallFailed, EngineError, EngineUnavailable, SetupError
-from gateway.images.decoding import as_png
-from gateway.images.runs import ImageRuns, reading_from
 from gateway.policy.probes import (
     PROBE_TEXT,
     find_unsupported,
@@ -28,6 +26,8 @@ from gateway.policy.probes import (
     sample_probe,
 )
 from gateway.policy.versions import ask_label, last_label
+from gateway.templates.images.decoding import as_png
+from gateway.templates.images.runs import ImageRuns, reading_from
 from gateway.templates.inputs import TemplateInputs
 from gateway.templates.model import ChatModel
 from gateway.templates.vocabulary import Vocabulary

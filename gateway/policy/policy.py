@@ -14,9 +14,8 @@ from gateway.policy.engine import Answer, Engine
 from gateway.policy.pool import Pool
 from gateway.policy.versions import Bracket, is_unlabelled, name_unlabelled_spans
 from gateway.scheduler.admission import Ticket
-from gateway.scheduler.pause import Gate
+from gateway.scheduler.holds import Gate, Slots
 from gateway.scheduler.scheduler import Scheduler, Scheduling
-from gateway.scheduler.slots import Slots
 from gateway.templates.model import ChatModel
 from recorder.terms import DEFAULT_POLICY
 

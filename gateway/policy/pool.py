@@ -14,10 +14,9 @@ from gateway.policy.probes import is_stalled
 from gateway.policy.versions import real_label
 from gateway.policy.watch import Watch
 from gateway.scheduler.admission import Admission, Ticket
+from gateway.scheduler.holds import Gate, SingleFile
 from gateway.scheduler.ledger import Cache
-from gateway.scheduler.pause import Gate
 from gateway.scheduler.scheduler import Scheduler, Scheduling
-from gateway.scheduler.slots import SingleFile
 from gateway.templates.model import ChatModel
 
 _LINGER_SECONDS = 2.0

@@ -14,7 +14,7 @@ from typing import Protocol
 from gateway.errors import EngineError, EngineUnavailable, SetupError
 from gateway.policy.engine import Engine
 from gateway.policy.probes import check_answers, check_weights, ping, reach
-from gateway.scheduler.pause import Gate
+from gateway.scheduler.holds import Gate
 from gateway.templates.model import ChatModel
 
 log = logging.getLogger("tokentape")

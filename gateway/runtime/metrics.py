@@ -13,11 +13,11 @@ from prometheus_client.parser import text_string_to_metric_families
 from prometheus_client.registry import Collector
 
 from recorder.errors import StoreError
-from recorder.figures import Measure, Summary, alarms_in
+from recorder.figures.summary import Measure, Summary, alarms_in
+from recorder.figures.totals import running_curves
 from recorder.session import SessionRecord
 from recorder.sources import StoreFolder
 from recorder.terms import Event, FinishReason, Origin, Reason
-from recorder.totals import running_curves
 from recorder.turn import Turn
 
 _NAMED_REWARD = re.compile(r"(^|/)reward_.+_mean$", re.DOTALL)

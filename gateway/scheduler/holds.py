@@ -1,12 +1,16 @@
-"""The waits that all of a policy's requests share."""
+"""What holds a call besides the cache: a pause, an outage, and the limits on how many calls go at once."""
 
+import asyncio
+import contextlib
 import math
 import time
 from collections import defaultdict, deque
-from collections.abc import Iterable
+from collections.abc import AsyncIterator, Iterable
+from contextlib import asynccontextmanager, nullcontext
 from itertools import takewhile
+from weakref import WeakValueDictionary
 
-from recorder.requests import Cause, Wait
+from recorder.requests import Cause, Wait, waiting
 
 LONG_SILENCE_SECONDS = 5.0
 """The shortest time without a returning call that can be put down to a pause which the gateway wasn't told of."""
@@ -93,3 +97,164 @@ class Holds:
 
 def _since(newest_first: Iterable[Wait], moment: float) -> list[Wait]:
     return list(takewhile(lambda wait: wait.end > moment, newest_first))
+
+
+class Gate:
+    """The pause, the version that was last announced, and the engine calls that are running."""
+
+    def __init__(self) -> None:
+        self.version: str | None = None
+        """The last one announced."""
+        self.adapter: str | None = None
+        """The LoRA adapter that was announced with it."""
+        self.adapters: dict[str | None, str | None] = {}
+        """The version of each adapter that has been announced."""
+        self.salt = ""
+        """What the cache's salt is made from."""
+        self.running = 0
+        self.holds = Holds()
+        self._resumes = 0
+        self._weights_may_change = False
+        self._changed = asyncio.Event()
+
+    @property
+    def paused(self) -> bool:
+        """Whether new engine calls are held."""
+        return self.holds.cause is Cause.PAUSE
+
+    @property
+    def paused_seconds(self) -> float:
+        """All the time spent paused since the start."""
+        return self.holds.seconds(Cause.PAUSE)
+
+    def close(self) -> None:
+        """Hold new engine calls from now on."""
+        self.holds.change(Cause.PAUSE)
+
+    async def drain(self, seconds: float | None) -> None:
+        """Wait for the running calls to end: that long, or without limit for None. A resume ends the wait.
+
+        Once this returns, the trainer may change the weights.
+        """
+        resumes = self._resumes
+        with contextlib.suppress(TimeoutError):
+            async with asyncio.timeout(seconds):
+                while self.running and self.paused and self._resumes == resumes:
+                    await self._changed.wait()
+        if self.paused and self._resumes == resumes:
+            self._weights_may_change = True
+
+    def open(self) -> float:
+        """Let the held calls go on. Gives the length of the pause that this ends, or 0 if there was none."""
+        pause_seconds = 0.0
+        if self.paused:
+            pause_seconds = self.holds.change(None)
+            self._resumes += 1
+        self._weights_may_change = False
+        self._wake()
+        return pause_seconds
+
+    async def wait_until_open(self) -> None:
+        """Wait out a pause."""
+        while self.paused:
+            await self._changed.wait()
+
+    @contextlib.asynccontextmanager
+    async def passage(self) -> AsyncIterator[None]:
+        """Wait out a pause, and then count the block as a running engine call."""
+        await self.wait_until_open()
+        self.running += 1
+        try:
+            yield
+        finally:
+            self.running -= 1
+            self._wake()
+
+    async def settled_version(self) -> str | None:
+        """The announced version. During an update the weights may be ahead of it, so this waits for the resume."""
+        while self._weights_may_change:
+            await self._changed.wait()
+        return self.version
+
+    def _wake(self) -> None:
+        self._changed.set()
+        self._changed.clear()
+
+
+LONGEST_TURN_SECONDS = 3.0
+"""A call that hasn't failed by then is being sampled, and the next needn't wait for its end."""
+LONGEST_ROUND_SECONDS = 20.0
+"""However many calls an outage has failed, all of them are under way again in about this time."""
+
+
+class _Share:
+    def __init__(self, most_calls: int) -> None:
+        self.allowance = asyncio.Semaphore(most_calls)
+        self.place_in_queue = asyncio.Lock()
+
+
+class Slots:
+    """Lets `size` calls run at once, and the rest wait. No call is refused.
+
+    A session holds half of the slots at most, and has one place in the queue however many of its calls wait. So a
+    flood delays mainly the session that sent it.
+    """
+
+    def __init__(self, size: int) -> None:
+        self._free = asyncio.Semaphore(size)
+        self._most_for_one = max(1, size // 2)
+        self._shares: WeakValueDictionary[str, _Share] = WeakValueDictionary()
+
+    @asynccontextmanager
+    async def holding(self, session_id: str, waits: list[Wait]) -> AsyncIterator[None]:
+        """Hold a slot during the block. A wait for it is added to `waits`."""
+        share = self._shares.get(session_id)
+        if share is None:
+            share = _Share(self._most_for_one)
+            self._shares[session_id] = share
+        with waiting(waits, Cause.OWN_QUEUE) if share.allowance.locked() else nullcontext():
+            await share.allowance.acquire()
+        try:
+            with waiting(waits, Cause.QUEUE) if self._free.locked() else nullcontext():
+                async with share.place_in_queue:
+                    await self._free.acquire()
+            try:
+                yield
+            finally:
+                self._free.release()
+        finally:
+            share.allowance.release()
+
+
+class SingleFile:
+    """The line in which calls wait that have failed behind a router, so that they don't open its circuit breaker.
+
+    A router tries a failing call five times, and shuts an engine out for a minute after ten failures with no success
+    between them. Two calls that can only fail, repeated side by side, would so keep everyone else from being served. In
+    single file, each failure is followed by the gateway's own probe, whose success starts the router's count afresh.
+    """
+
+    def __init__(self) -> None:
+        self._lock = asyncio.Lock()
+        self._waiting = 0
+        self._most_waiting = 0
+
+    @asynccontextmanager
+    async def turn(self, waits: list[Wait]) -> AsyncIterator[None]:
+        """Wait behind the earlier calls. The next then waits until the block ends, or has had its share of time."""
+        self._waiting += 1
+        self._most_waiting = max(self._most_waiting, self._waiting)
+        try:
+            with waiting(waits, Cause.QUEUE):
+                await self._lock.acquire()
+        finally:
+            self._waiting -= 1
+        seconds = min(LONGEST_TURN_SECONDS, LONGEST_ROUND_SECONDS / self._most_waiting)
+        if not self._waiting:
+            self._most_waiting = 1
+        share = asyncio.create_task(asyncio.sleep(seconds))
+        share.add_done_callback(lambda _: self._lock.release())
+        try:
+            yield
+        finally:
+            share.cancel()

@@ -9,8 +9,7 @@ from dataclasses import dataclass
 
 from gateway.errors import OutOfPatience
 from gateway.scheduler.admission import Admission, Seat, Ticket
-from gateway.scheduler.pause import Gate
-from gateway.scheduler.slots import Slots
+from gateway.scheduler.holds import Gate, Slots
 from gateway.settings import ENGINE_PATIENCE, LONGEST_HOLD, MAX_RUNNING_TURNS
 from recorder.requests import Cause, Kind, RequestRecord, Wait, waiting
 from recorder.turn import TokenIds

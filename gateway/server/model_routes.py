@@ -25,8 +25,6 @@ from gateway.apis.responses import Compact, Responses, recorded_response
 from gateway.apis.responses_input import ID_PREFIX
 from gateway.apis.wire import Json, Translation
 from gateway.errors import GatewayError, InvalidRequest, NotFound, NoWebSocket
-from gateway.images.reading import ImageReader, has_attachments
-from gateway.images.sent import task_length
 from gateway.policy.policy import Policy
 from gateway.request import ReplyHeader
 from gateway.runtime.pacing import Pacer
@@ -38,6 +36,8 @@ from gateway.server.headers import presented_key, purpose_of, require_local_prog
 from gateway.sessions.open_session import OpenSession
 from gateway.sessions.registry import SessionRegistry
 from gateway.settings import GatewaySettings
+from gateway.templates.images.reading import ImageReader, has_attachments
+from gateway.templates.images.sent import task_length
 from gateway.turn.compaction import render_or_fork
 from gateway.turn.helpers import Helpers
 from gateway.turn.images import roles_with_images

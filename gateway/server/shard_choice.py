@@ -16,9 +16,8 @@ from pathlib import Path
 from gateway.control.tables import Tables, run_path
 from gateway.settings import GatewaySettings
 from recorder.errors import StoreError
-from recorder.store import claims, roster, schema
-from recorder.store.claims import ShardTaken
-from recorder.store.locks import has_writer, is_stopping
+from recorder.store import locks, roster, schema
+from recorder.store.locks import ShardTaken, has_writer, is_stopping
 from recorder.store.reader import open_shard
 from recorder.store.shards import check_shards
 from recorder.store.writer import ShardWriter
@@ -170,7 +169,7 @@ def warn_of_other_shards(store: Path, served: Collection[int]) -> None:
         except StoreError as error:
             log.warning("%s", error)
             continue
-        if host := claims.other_host(path):
+        if host := locks.other_host(path):
             log.warning("%s is in use on the host %s. If that has ended, --take-over frees it.", path, host)
         if count:
             log.warning(

@@ -16,7 +16,6 @@ from typing import Any
 from msgspec import structs
 
 from gateway.errors import SessionFinished
-from gateway.images.reading import Album
 from gateway.options import Finish, Sampling, SessionOptions
 from gateway.request import Request
 from gateway.runtime.metrics import Metrics, bounded_reason
@@ -28,6 +27,7 @@ from gateway.sessions.matching import Match, find_match
 from gateway.sessions.origins import fork_warning, with_origin
 from gateway.sessions.requests import Requests
 from gateway.sessions.wording import same_call
+from gateway.templates.images.reading import Album
 from gateway.templates.inputs import TemplateInputs
 from recorder.messages import ImageBytes
 from recorder.session import SessionRecord, reread_tokens

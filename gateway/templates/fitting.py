@@ -17,7 +17,7 @@ from typing import Any
 
 from msgspec.structs import replace
 
-from gateway.images.sent import with_marks
+from gateway.templates.images.sent import with_marks
 from gateway.templates.vocabulary import hide_tags
 from recorder.messages import Call, Message, Tool
 from recorder.terms import Event

@@ -14,7 +14,7 @@ from jinja2 import ext, meta, nodes, parser, sandbox, utils
 
 from gateway import limits
 from gateway.errors import GatewayError, InvalidRequest, SetupError
-from gateway.images.sent import has_marks, template_parts
+from gateway.templates.images.sent import has_marks, template_parts
 from gateway.templates.vocabulary import Vocabulary
 from recorder.messages import Call, Message, Tool
 

@@ -8,10 +8,10 @@ from importlib import resources
 from typing import Any
 
 from gateway.errors import InvalidRequest, SetupError
-from gateway.images.runs import image_runs
 from gateway.templates.families import UNKNOWN, UNKNOWN_THINKING, detect_family, find_family
 from gateway.templates.family import Family
 from gateway.templates.files import ModelFiles, load_model_files
+from gateway.templates.images.runs import image_runs
 from gateway.templates.inputs import OWN_VARIABLES, Template, TemplateCaller, TemplateInputs
 from gateway.templates.kinds import KindFinder
 from gateway.templates.parsers.base import Parser

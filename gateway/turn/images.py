@@ -13,11 +13,11 @@ import numpy as np
 from gateway.backends.http import NoSuchRoute
 from gateway.backends.images import ImagesRefused
 from gateway.errors import EngineError, EngineRefused, InvalidRequest, ModelChanged
-from gateway.images.reading import Album
-from gateway.images.runs import ImageRuns, PromptImages
-from gateway.images.sent import NO_VISION, start_of_news, task_length, with_parts
 from gateway.policy.policy import Policy
 from gateway.sessions.open_session import OpenSession
+from gateway.templates.images.reading import Album
+from gateway.templates.images.runs import ImageRuns, PromptImages
+from gateway.templates.images.sent import NO_VISION, start_of_news, task_length, with_parts
 from gateway.templates.inputs import WITH_A_TOOL
 from gateway.templates.model import ChatModel
 from recorder.messages import Call, Image, Message, Role

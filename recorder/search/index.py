@@ -19,13 +19,13 @@ from typing import Any
 import msgspec
 import xxhash
 
+from recorder.figures.totals import version_order
 from recorder.groups import GroupRules, advantages, exclusions_of, first_version
 from recorder.search.text import Hit, Passage, Query, Where, metadata_of, passages_of
 from recorder.session import SessionRecord
 from recorder.sources import Source
 from recorder.store import outbox, queries, schema
 from recorder.store.reader import Snapshot, Store, StoredSession
-from recorder.totals import version_order
 
 _FORMAT = 2
 _STEP_SECONDS = 0.5

@@ -1,15 +1,23 @@
-"""A shard's lock files, which show whether its writer is alive on this host, and whether it is about to stop.
+"""Who is using a shard: lock files show that on this host, and claims show it to the others.
 
 The writer holds a lock exclusively, and the operating system releases it however the writer ends. A reader holds it
 shared for a moment, to learn that there is no writer. A writer that meets only readers waits for them.
+
+Locks and SQLite's shared memory may not cross hosts, but a file's name does. A claim is an empty file beside the shard,
+such as `shard-000.writer@node-7`, so it can be made on a full disk. Whoever ends cleanly removes its own. One that is
+left over binds other hosts only, since on its own host the lock tells more.
 """
 
 import fcntl
+import socket
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import BinaryIO
+from typing import BinaryIO, Literal
+from urllib.parse import quote, unquote
+
+from recorder.errors import StoreError
 
 _RETRY_SECONDS = 0.005
 
@@ -72,3 +80,62 @@ def _try_lock(file: BinaryIO, kind: int) -> bool:
     except BlockingIOError:
         return False
     return True
+
+
+Role = Literal["writer", "pruner"]
+
+
+class ShardTaken(StoreError):
+    """Another gateway or another host has the shard."""
+
+
+def own_claim(shard: Path, role: Role) -> Path:
+    """The file with which this host claims a shard, whether or not it exists."""
+    return shard.with_name(f"{shard.stem}.{role}@{quote(socket.gethostname(), safe='')}")
+
+
+def has_writers_claim(shard: Path) -> bool:
+    """Whether a writer on any host has opened the shard, and hasn't closed it."""
+    return any(shard.parent.glob(f"{shard.stem}.writer@*"))
+
+
+def other_host(shard: Path) -> str | None:
+    """The name of another host that may be using the shard, if there is one."""
+    return next(map(_host_of, _claims_of_others(shard)), None)
+
+
+def refuse_other_hosts(shard: Path) -> None:
+    """Raise ShardTaken if another host may be using the shard."""
+    if host := other_host(shard):
+        raise ShardTaken(
+            f"{shard} was opened on the host {host} and hasn't been closed, so it may still be in use there. "
+            f"Using it from {socket.gethostname()} too would lose turns. Run this on {host}, or give --take-over if "
+            "you are sure that what ran there has ended."
+        )
+
+
+def claim(shard: Path, role: Role, take_over: bool) -> Path:
+    """Claim a shard for this host until the returned file is removed. `take_over` ends the claims of other hosts.
+
+    The claim is made before the others are looked for, so of two hosts that come at once, at most one gets the shard.
+    """
+    own = own_claim(shard, role)
+    own.touch()
+    if take_over:
+        for path in _claims_of_others(shard):
+            path.unlink(missing_ok=True)
+    try:
+        refuse_other_hosts(shard)
+    except ShardTaken:
+        own.unlink(missing_ok=True)
+        raise
+    return own
+
+
+def _claims_of_others(shard: Path) -> list[Path]:
+    this_host = socket.gethostname()
+    return [path for path in shard.parent.glob(f"{shard.stem}.*@*") if _host_of(path) != this_host]
+
+
+def _host_of(claim_file: Path) -> str:
+    return unquote(claim_file.name.partition("@")[2])

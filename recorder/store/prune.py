@@ -11,7 +11,7 @@ import msgspec
 
 from recorder.errors import StoreError
 from recorder.run import Log, LogPlace, RunState
-from recorder.store import claims, connections, outbox, roster, schema
+from recorder.store import connections, locks, outbox, roster, schema
 from recorder.store.locks import writers_kept_out
 from recorder.store.migration import migrate
 from recorder.store.reader import open_shard, open_store
@@ -36,7 +36,7 @@ def remove(store: Path, groups: Sequence[Removal], take_over: bool, unshipped: b
     """
     with schema.explained("prune", store), ExitStack() as stack:
         for path in roster.shard_paths(store):
-            stack.callback(claims.claim(path, "pruner", take_over).unlink, missing_ok=True)
+            stack.callback(locks.claim(path, "pruner", take_over).unlink, missing_ok=True)
         groups = [*_half_removed(store), *groups]
         paths = {path for group in groups for path, _ in group.places}
         paths.update(filter(_has_space_to_give, set(roster.shard_paths(store)) - paths))

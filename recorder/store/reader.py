@@ -20,7 +20,7 @@ from recorder.errors import DamagedStore, StoreError
 from recorder.groups import was_rolled_back
 from recorder.run import RunState
 from recorder.session import PrunedGroup, SessionRecord
-from recorder.store import claims, roster, rows, schema
+from recorder.store import locks, roster, rows, schema
 from recorder.store.connections import connect_for_reading, log_files
 from recorder.store.locks import writers_kept_out
 from recorder.store.migration import migrate
@@ -215,11 +215,11 @@ def open_shard(path: Path, on_damage: OnDamage | None = None, *, migrates: bool 
     with ExitStack() as stack:
         with schema.explained("read", path):
             roster.require_present(path)
-            is_used_elsewhere = claims.other_host(path) is not None
+            is_used_elsewhere = locks.other_host(path) is not None
             acknowledged = roster.acknowledged_commits(path)
             with writers_kept_out(path) as has_no_writer:
                 files = _state_of_files(path)
-                is_claimed = claims.has_writers_claim(path)
+                is_claimed = locks.has_writers_claim(path)
                 db = stack.enter_context(closing(connect_for_reading(path, is_used_elsewhere, bool(on_damage))))
             version = schema.format_of(db, path)
             if not version:

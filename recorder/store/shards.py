@@ -6,9 +6,8 @@ import time
 from contextlib import ExitStack, closing
 from pathlib import Path
 
-from recorder.store import claims, connections, roster, schema
-from recorder.store.claims import ShardTaken
-from recorder.store.locks import lock_for_writing, unlock
+from recorder.store import connections, locks, roster, schema
+from recorder.store.locks import ShardTaken, lock_for_writing, unlock
 from recorder.store.migration import migrate
 from recorder.store.reader import open_shard
 
@@ -42,12 +41,12 @@ def take_shard(store: Path, wanted: int | None, take_over: bool, held: ExitStack
 def try_to_take(path: Path, take_over: bool, held: ExitStack) -> bool:
     """Become the one writer of a file until `held` is closed. Returns False if this host has another."""
     if not take_over:
-        claims.refuse_other_hosts(path)  # This comes first, since a lock that does cross hosts wouldn't name the host.
+        locks.refuse_other_hosts(path)  # This comes first, since a lock that does cross hosts wouldn't name the host.
     lock = lock_for_writing(path)
     if not lock:
         return False
     held.callback(unlock, lock)
-    held.callback(claims.claim(path, "writer", take_over).unlink, missing_ok=True)
+    held.callback(locks.claim(path, "writer", take_over).unlink, missing_ok=True)
     return True
 
 

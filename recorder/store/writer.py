@@ -24,7 +24,7 @@ from recorder.files import atomic_write
 from recorder.messages import ImageBytes
 from recorder.run import RunState
 from recorder.session import Mark, SessionRecord
-from recorder.store import claims, roster, rows, schema
+from recorder.store import locks, roster, rows, schema
 from recorder.store.locks import lock_as_stopping, unlock
 from recorder.store.reader import Snapshot, open_own_shard
 from recorder.store.reserve import Reserve
@@ -79,8 +79,8 @@ class ShardWriter:
                     self._commits_file = os.open(roster.commits_file(self.path), os.O_CREAT | os.O_WRONLY, 0o666)
                     held.callback(os.close, self._commits_file)
             self._held = held.pop_all()
-        self._claim = claims.own_claim(self.path, "writer")
-        self._pruner = claims.own_claim(self.path, "pruner")
+        self._claim = locks.own_claim(self.path, "writer")
+        self._pruner = locks.own_claim(self.path, "pruner")
         self._loss: StoreError | None = None
         self._stopping: BinaryIO | None = None
         self.problem: str | None = None
@@ -179,7 +179,7 @@ class ShardWriter:
             roster.require_present(self.path)
         except DamagedStore as damage:
             return damage
-        if not self._claim.exists() and (host := claims.other_host(self.path)):
+        if not self._claim.exists() and (host := locks.other_host(self.path)):
             return StoreError(f"Can't write to {self.path}: the host {host} has taken it over. Stop this gateway.")
         return None
 

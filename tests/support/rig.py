@@ -11,11 +11,11 @@ import httpx
 import openai
 
 from gateway.backends.connect import connect
-from gateway.images.runs import ImageRuns
 from gateway.policy.loading import scheduling_of
 from gateway.policy.policy import Policy
 from gateway.server.app import running_gateway
 from gateway.settings import GatewaySettings
+from gateway.templates.images.runs import ImageRuns
 from tests.support.engine import ScriptedEngine
 from tests.support.models import link_tokenizer, qwen3
 from tests.support.promises import assert_exact_and_once

@@ -53,12 +53,12 @@ def report(
     import msgspec
 
     import trainer_bridge
-    from recorder.figures import Measure
+    from recorder.figures.summary import Measure
     from recorder.terms import Outcome
     from tokentape.summaries import show_comparisons, show_summary, show_tasks, task_row
     from trainer_bridge.audit import audit
-    from trainer_bridge.reports.health import summary_of
-    from trainer_bridge.reports.off_policy import Differences, differences_from
+    from trainer_bridge.offline.off_policy import Differences, differences_from
+    from trainer_bridge.offline.report import summary_of
 
     if (logprobs and model) or (engine and not model):
         raise BadParameter("give --logprobs, or else --model with or without --engine")

@@ -26,8 +26,8 @@ def time(
     """Say what limits a run now, and which groups its newest steps waited for, and why."""
     import msgspec
 
-    from recorder.bottleneck import bottleneck_in, steps_in
     from recorder.errors import TokentapeError
+    from recorder.figures.bottleneck import bottleneck_in, steps_in
     from recorder.sources import open_source
 
     with open_source(store) as opened:

@@ -15,8 +15,8 @@ from gateway.server.app import control_app
 from gateway.server.listening import address, bind, serving
 from gateway.settings import check_admin_key
 from recorder.errors import StoreError
+from recorder.figures.totals import running_curves
 from recorder.sources import Source, StoreFolder, source_at
-from recorder.totals import running_curves
 from tokentape.viewer.routes import PageGuard, page_routes
 
 _DRAIN_SECONDS = 1

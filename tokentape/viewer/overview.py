@@ -7,15 +7,15 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, Literal, NamedTuple
 
-from recorder.bottleneck import bottleneck_in, steps_in
-from recorder.drawn import NEWEST_GROUPS, drawn_in
-from recorder.evaluations import Evaluation, TaskScore
-from recorder.figures import UNNAMED, Figures, Measure, Summary, alarms_in, described
+from recorder.figures.bottleneck import bottleneck_in, steps_in
+from recorder.figures.drawn import NEWEST_GROUPS, drawn_in
+from recorder.figures.evaluations import Evaluation, TaskScore
+from recorder.figures.summary import UNNAMED, Figures, Measure, Summary, alarms_in, described
+from recorder.figures.totals import Curves, Totals
 from recorder.run import Log, RunState
 from recorder.store.reader import Store
 from recorder.terms import Outcome, Split
 from recorder.timeline import Activity, by_activity
-from recorder.totals import Curves, Totals
 from tokentape.figures import HEADLINES, shown, telling_apart
 
 Order = Literal["name", "train", "eval"]

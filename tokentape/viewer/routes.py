@@ -28,13 +28,13 @@ from gateway.server.budget import BodyBudget, read_bytes
 from gateway.server.headers import require_admin
 from gateway.templates.model import Vocabularies
 from recorder.errors import StoreError, TokentapeError
+from recorder.figures.totals import Curves, running_curves
 from recorder.messages import media_type
 from recorder.search.tags import delete_tag, save_tag
 from recorder.sources import Source, StoreFolder
 from recorder.store.reader import Store
 from recorder.terms import Split
 from recorder.timeline import duration
-from recorder.totals import Curves, running_curves
 from tokentape.figures import shown, telling_apart
 from tokentape.viewer import compare, groups, overview, session
 from tokentape.viewer.reading import why_no_advantage

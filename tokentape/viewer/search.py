@@ -8,6 +8,7 @@ from contextlib import suppress
 from typing import Any
 
 from recorder.errors import TokentapeError
+from recorder.figures.totals import running_curves
 from recorder.search.index import Index, TagShare
 from recorder.search.tags import saved_tags
 from recorder.search.text import Hit, Query, Where
@@ -15,9 +16,8 @@ from recorder.session import SessionRecord
 from recorder.sources import Source
 from recorder.store.reader import Store
 from recorder.terms import Split
-from recorder.totals import running_curves
 from tokentape.viewer.overview import Axis, Chart
-from trainer_bridge.searches import picked_hits
+from trainer_bridge.offline.searches import picked_hits
 from trainer_bridge.selection import Selection
 
 _SESSIONS_A_PAGE = 50

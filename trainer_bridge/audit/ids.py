@@ -15,8 +15,8 @@ from itertools import product
 import numpy as np
 
 from gateway.errors import InvalidRequest, SetupError
-from gateway.images.runs import ImageRuns
 from gateway.templates.files import load_model_files
+from gateway.templates.images.runs import ImageRuns
 from gateway.templates.inputs import TemplateInputs
 from gateway.templates.model import ChatModel
 from gateway.turn.seams import Prefill, Seam, render_prefilled

@@ -21,8 +21,8 @@ from gateway.backends.embedded.weights import (
     forward,
     load_network,
 )
-from gateway.images.families import VISION_FAMILIES
 from gateway.options import Sampling
+from gateway.templates.images.families import VISION_FAMILIES
 from recorder.errors import TokentapeError
 from recorder.messages import ImageBytes
 from recorder.trajectory import Stream

@@ -13,8 +13,8 @@ import torch
 import transformers
 
 from gateway.errors import InvalidRequest, SetupError
-from gateway.images.families import VISION_FAMILIES
 from gateway.options import Sampling
+from gateway.templates.images.families import VISION_FAMILIES
 from recorder.messages import PlacedImage
 from recorder.turn import TokenIds
 

@@ -12,8 +12,8 @@ from gateway import limits
 from gateway.apis.chat import ChatCompletions
 from gateway.apis.messages import Messages
 from gateway.apis.responses import Responses
-from gateway.images import reading
-from gateway.images.families import find_vision
+from gateway.templates.images import reading
+from gateway.templates.images.families import find_vision
 from recorder.messages import ImageFile, data_url, digest_of
 from tests.support.engine import Step
 from tests.support.models import chat_model, model_from, template_path, tiny_folder

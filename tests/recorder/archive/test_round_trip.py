@@ -13,7 +13,7 @@ from recorder.archive.writer import ArchiveWriter
 from recorder.messages import digest_of
 from recorder.retention import prune
 from recorder.sources import open_source, source_at
-from recorder.store import claims, outbox
+from recorder.store import locks, outbox
 from recorder.store.writer import ShardWriter
 from recorder.terms import Outcome
 from tests.support.archives import add, assert_equal_to_its_store, delete, everything_in, files_of, ids_by_file, ship
@@ -153,7 +153,7 @@ async def test_prune_keeps_a_group_of_which_anything_is_unshipped(writer, archiv
 async def test_prune_keeps_a_group_that_changes_after_it_was_listed(writer, archive, monkeypatch):
     await add(writer, "a", finished_at=1.0)
     await ship(writer, archive)
-    claim = claims.claim
+    claim = locks.claim
 
     def change_and_claim(*arguments):
         with closing(sqlite3.connect(writer.path)) as db, db:
@@ -161,7 +161,7 @@ async def test_prune_keeps_a_group_that_changes_after_it_was_listed(writer, arch
             db.execute("UPDATE sessions SET counters = counters")
         return claim(*arguments)
 
-    monkeypatch.setattr(claims, "claim", change_and_claim)
+    monkeypatch.setattr(locks, "claim", change_and_claim)
     pruned = prune(writer.store, 2.0)
     assert (pruned.sessions, pruned.kept_unshipped) == (0, 1)
     await ship(writer, archive)

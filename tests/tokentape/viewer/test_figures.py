@@ -238,7 +238,7 @@ async def test_a_scheduled_evaluation_keeps_a_group_that_failed_before_it_sample
 
 @pytest.mark.parametrize("collapses_again", [False, True])
 async def test_after_a_rollback_the_newest_versions_are_those_that_followed_it(tmp_path, monkeypatch, collapses_again):
-    monkeypatch.setattr("recorder.figures.RECENT_GROUPS", 8)
+    monkeypatch.setattr("recorder.figures.summary.RECENT_GROUPS", 8)
 
     def step(name, version, is_bad, **fields):
         counters = {"repetition": 1} if is_bad else {}
@@ -296,7 +296,7 @@ async def test_the_metadata_of_an_open_session_is_on_no_page_of_figures(rig):
 
 @pytest.mark.slow
 async def test_figures_that_are_kept_follow_every_change_over_several_shards(tmp_path, monkeypatch):
-    monkeypatch.setattr("recorder.totals._BLOCK", 5)
+    monkeypatch.setattr("recorder.figures.totals._BLOCK", 5)
     store, chance, homes = tmp_path / "tape", random.Random(0), {}
     writers = [ShardWriter(store), ShardWriter(store)]
 

@@ -4,10 +4,10 @@ from itertools import product
 
 import pytest
 
-from recorder.figures import Measure
+from recorder.figures.summary import Measure
+from recorder.figures.totals import Curves
 from recorder.session import Tally
 from recorder.terms import Outcome
-from recorder.totals import Curves
 from recorder.trajectory import build_trajectory
 from recorder.tree import Tree
 from tests.support.records import record, trajectory

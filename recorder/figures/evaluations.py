@@ -7,8 +7,8 @@ from operator import attrgetter
 from statistics import fmean, mode
 from typing import Literal
 
+from recorder.figures.totals import Curves, Totals, version_order
 from recorder.terms import DEFAULT_POLICY, Outcome, Split
-from recorder.totals import Curves, Totals, version_order
 from recorder.turn import version_number
 
 Solved = Literal["never", "always", "newly"]

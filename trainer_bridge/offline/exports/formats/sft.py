@@ -12,7 +12,7 @@ import msgspec
 from recorder.messages import Call, ChatMessage, Image, Message, Tool, chat_message, data_url
 from recorder.terms import Event
 from recorder.trajectory import Stream
-from trainer_bridge.exports.formats.source import RowSource
+from trainer_bridge.offline.exports.formats.source import RowSource
 
 
 def rows(source: RowSource) -> Iterator[dict[str, Any]]:

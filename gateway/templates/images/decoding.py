@@ -19,7 +19,7 @@ import PIL.ImageOps
 from PIL.ExifTags import Base as ExifTag
 
 from gateway import limits
-from gateway.images.sent import ImageJson
+from gateway.templates.images.sent import ImageJson
 from recorder.messages import ImageFile, digest_of
 
 _FORMATS = ("PNG", "JPEG", "WEBP", "GIF", "BMP")

@@ -8,8 +8,8 @@ from numpy.typing import NDArray
 
 from recorder.messages import ImageBytes, tinker_chunks
 from recorder.trajectory import Stream
-from trainer_bridge.exports.formats.source import RowSource
 from trainer_bridge.groups import Member
+from trainer_bridge.offline.exports.formats.source import RowSource
 
 
 def rows(source: RowSource) -> Iterator[dict[str, Any]]:

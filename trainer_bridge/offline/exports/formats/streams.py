@@ -6,7 +6,7 @@ from typing import Any
 from recorder.encoding import stream_fields
 from recorder.groups import Exclusion
 from recorder.trajectory import PlacedTurn, Stream, Trajectory, record_of
-from trainer_bridge.exports.formats.source import RowSource
+from trainer_bridge.offline.exports.formats.source import RowSource
 
 
 def rows(source: RowSource) -> Iterator[dict[str, Any]]:

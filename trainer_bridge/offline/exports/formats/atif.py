@@ -7,10 +7,10 @@ from typing import Any
 from recorder.messages import Call, ImageBytes, Message, data_url, media_type
 from recorder.trajectory import Stream
 from recorder.turn import Turn
-from trainer_bridge.exports.formats.sft import arguments_of, tool_definition
-from trainer_bridge.exports.formats.source import RowSource
-from trainer_bridge.exports.formats.streams import session_fields
 from trainer_bridge.groups import Member
+from trainer_bridge.offline.exports.formats.sft import arguments_of, tool_definition
+from trainer_bridge.offline.exports.formats.source import RowSource
+from trainer_bridge.offline.exports.formats.streams import session_fields
 
 Step = dict[str, Any]
 

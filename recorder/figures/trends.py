@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from recorder.totals import Curves, Totals, version_order
+from recorder.figures.totals import Curves, Totals, version_order
 
 _FEWEST_VERSIONS = 4
 _MOST_SPANS = 12

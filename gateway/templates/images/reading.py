@@ -10,11 +10,11 @@ from weakref import WeakValueDictionary
 
 from gateway import limits
 from gateway.errors import ContextOverflow, TooLarge
-from gateway.images.decoding import UnusableImage, decode_image, stated_size
-from gateway.images.families import UnservedVision
-from gateway.images.runs import ImageRuns
-from gateway.images.sent import NO_VISION, Attachment, ImageJson, Note, start_of_news, with_parts
 from gateway.request import Request
+from gateway.templates.images.decoding import UnusableImage, decode_image, stated_size
+from gateway.templates.images.families import UnservedVision
+from gateway.templates.images.runs import ImageRuns
+from gateway.templates.images.sent import NO_VISION, Attachment, ImageJson, Note, start_of_news, with_parts
 from recorder.messages import Image, ImageBytes, ImageFile, Role
 from recorder.store.writer import ShardWriter
 from recorder.terms import Event

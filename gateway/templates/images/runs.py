@@ -12,7 +12,7 @@ from functools import lru_cache
 import numpy as np
 
 from gateway.errors import GatewayError, InvalidRequest
-from gateway.images.families import UnservedVision, Vision
+from gateway.templates.images.families import UnservedVision, Vision
 from recorder.messages import Image, ImageBytes, PlacedImage
 from recorder.turn import TOKEN_ID, Context, TokenIds, pack_ids
 

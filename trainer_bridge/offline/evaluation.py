@@ -9,9 +9,9 @@ from statistics import fmean, stdev
 
 import numpy as np
 
-from recorder.evaluations import TaskScore
-from recorder.figures import Measure, described
-from trainer_bridge.reports.health import curves_of, readable_again
+from recorder.figures.evaluations import TaskScore
+from recorder.figures.summary import Measure, described
+from trainer_bridge.offline.report import curves_of, readable_again
 from trainer_bridge.selection import EVERYTHING, Selection, Sessions
 
 _CONFIDENCE = 0.95

@@ -4,8 +4,8 @@ from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
 from recorder.errors import TokentapeError
-from trainer_bridge.exports.formats import atif, sft, streams, tinker
-from trainer_bridge.exports.formats.source import RowSource
+from trainer_bridge.offline.exports.formats import atif, sft, streams, tinker
+from trainer_bridge.offline.exports.formats.source import RowSource
 
 RowMaker = Callable[[RowSource], Iterable[dict[str, Any]]]
 """Makes the rows of a session that counts."""

@@ -1,4 +1,4 @@
-"""Whether a run is healthy, in figures that a trainer can log at each step, and in words."""
+"""How a run is going: figures that a trainer can log at each step, alarms, and where the time goes."""
 
 import os
 from collections.abc import Collection, Mapping
@@ -8,10 +8,12 @@ from itertools import islice
 from typing import Any, get_args
 
 from recorder.errors import DamagedStore
-from recorder.figures import Figures, Measure, Summary, alarms_in, described
-from recorder.sources import Source, source_at
+from recorder.figures.bottleneck import Bottleneck, bottleneck_in, steps_in
+from recorder.figures.summary import Figures, Measure, Summary, alarms_in, described
+from recorder.figures.totals import Curves, running_curves
+from recorder.sources import Source, open_source, source_at
+from recorder.takes import TakeRecord
 from recorder.terms import Split
-from recorder.totals import Curves, running_curves
 from recorder.trajectory import Stream
 from trainer_bridge.groups import grpo_groups, trained_streams
 from trainer_bridge.layouts import Layout, forwarded_tokens
@@ -109,3 +111,31 @@ def curves_of(sessions: Sessions, only: Selection, by: str | None, tasks: bool, 
     else:
         curves = Curves.of(selected_groups(sessions, replace(only, version=None)), by, tasks).placed()
     return curves if only.version is None else curves.of_version(str(only.version))
+
+
+def bottleneck(
+    store: str | os.PathLike[str], *, environment: str | None = None, policy: str | None = None
+) -> Bottleneck | None:
+    """Name what limits a run now, and what would help. It is None until a training group has ended.
+
+    Args:
+        store: A store's folder, or an archive's path or URI.
+        environment: Look only at the groups of this environment.
+        policy: Look only at the groups and the feeds of this policy.
+    """
+    with open_source(store) as opened:
+        return bottleneck_in(opened, environment, policy)
+
+
+def steps(store: str | os.PathLike[str], *, version: int | None = None, policy: str | None = None) -> list[TakeRecord]:
+    """List the takes of a run's feeds, oldest first, each with the groups that it gave, skipped and waited for.
+
+    In a run without a feed, the groups of each of the newest versions stand for a take.
+
+    Args:
+        store: A store's folder, or an archive's path or URI.
+        version: List only the takes under this version.
+        policy: List only those of this policy.
+    """
+    with open_source(store) as opened:
+        return steps_in(opened, version, policy)

@@ -1,7 +1,7 @@
 """The one place where sessions are added up. The report, the viewer and the metrics all begin from these totals.
 
 Totals can be merged, and are kept apart by split, policy, environment and version, so any part of a run is a sum of
-some cells. A new figure is a sum in `Totals` and a line in `recorder.figures`.
+some cells. A new figure is a sum in `Totals` and a line in `recorder.figures.summary`.
 """
 
 import bisect

@@ -11,16 +11,16 @@ from dataclasses import dataclass, replace
 from operator import attrgetter
 from typing import NamedTuple, get_args
 
-from recorder.bottleneck import Bottleneck, bottleneck_in
-from recorder.drawn import Drawn, drawn_in, flat_figures
 from recorder.errors import TokentapeError
-from recorder.evaluations import Evaluation, Solved, TaskScore, evaluations_in, pass_figures, task_scores_of
+from recorder.figures.bottleneck import Bottleneck, bottleneck_in
+from recorder.figures.drawn import Drawn, drawn_in, flat_figures
+from recorder.figures.evaluations import Evaluation, Solved, TaskScore, evaluations_in, pass_figures, task_scores_of
+from recorder.figures.totals import Curves, Totals, version_order
+from recorder.figures.trends import DATED, Trends
 from recorder.session import COST_WORTH_A_WARNING, Change
 from recorder.store.reader import Store
 from recorder.terms import Event, FinishReason, Outcome, Split
 from recorder.timeline import by_activity
-from recorder.totals import Curves, Totals, version_order
-from recorder.trends import DATED, Trends
 
 Figures = dict[str, float]
 """Figures by name. Rewards and groups are those that count. Turns are those of completed and truncated sessions.

@@ -5,7 +5,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, ClassVar, Protocol, Self
 
-from gateway.images.decoding import UnusableImage
+from gateway.templates.images.decoding import UnusableImage
 
 Json = dict[str, Any]
 

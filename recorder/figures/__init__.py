@@ -1,0 +1,1 @@
+"""A run's figures and alarms, which the report, the viewer and the metrics all take from here."""
