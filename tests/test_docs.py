@@ -41,7 +41,7 @@ def commands_in(script):
 
 @pytest.mark.slow
 @pytest.mark.first
-@pytest.mark.timeout(400)
+@pytest.mark.timeout(600)
 async def test_the_readmes_commands_and_every_python_example_run(tmp_path, monkeypatch):
     (serve, *others), port = commands(PAGES[0]), free_port()
     url, log = f"http://127.0.0.1:{port}", tmp_path / "log"

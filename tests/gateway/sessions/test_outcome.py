@@ -408,7 +408,7 @@ async def test_a_request_that_the_finish_overtakes_before_its_match_is_known_for
         arrived.set()
         await asyncio.Event().wait()
 
-    monkeypatch.setattr("gateway.server.delivery.take_turn", never_begin)
+    monkeypatch.setattr("gateway.server.model_routes.take_turn", never_begin)
     await rig.control("/policy/pause")
     asking = asyncio.create_task(agent.post(messages=[user("Stray.")] if is_stray else history))
     await arrived.wait()
