@@ -6,10 +6,12 @@ for batch in batches(groups, max_tokens=32_768, layout="tree", device=model.devi
 """
 
 from collections import Counter
-from collections.abc import Callable, Iterable, Iterator, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import ExitStack
+from dataclasses import dataclass, replace
 from functools import cache
 from typing import Any, Literal, NamedTuple, get_args
+from weakref import WeakSet
 
 import numpy as np
 import torch
@@ -19,8 +21,9 @@ from torch.nn.attention.flex_attention import BlockMask, create_block_mask
 from torch.nn.utils.rnn import pad_sequence
 from torch.utils.checkpoint import checkpoint
 
+from gateway.options import PLAIN
 from recorder.errors import TokentapeError
-from recorder.trajectory import Stream
+from recorder.trajectory import Stream, Trajectory
 from trainer_bridge.adapters.rows import decoded
 from trainer_bridge.groups import Group, Member, trained_streams
 from trainer_bridge.layouts import Layout, paths_and_ends, plan
@@ -32,6 +35,8 @@ Average = Literal["tokens", "sessions", "groups"]
 _FULL, _SLIDING = "full_attention", "sliding_attention"
 _LONGEST_DENSE = 4096
 _CHUNK = 1024  # Logits are as wide as the vocabulary, so only this many are held in float32 at once.
+_TOLERANCE = 0.3  # In bfloat16, rounding gives SmolLM2 and SmolVLM 0.05.
+_KEEP_STREAMS_APART: WeakSet[Any] = WeakSet()
 
 
 @dataclass(frozen=True, slots=True)
@@ -39,8 +44,8 @@ class Batch:
     """The tensors for one forward pass, and for its loss.
 
     What the model reads is shaped (streams, length) if the layout is `padded`, and (1, tokens) otherwise. What the loss
-    reads, from `loss_mask` to `parents`, has a row for each stream and is padded on the right. Under `padded` it lines
-    up with `input_ids`, unshifted. Otherwise a row holds only its stream's trained tokens.
+    reads, from `loss_mask` to `kept_counts`, has a row for each stream and is padded on the right. Under `padded` it
+    lines up with `input_ids`, unshifted. Otherwise a row holds only its stream's trained tokens.
 
     Attributes:
         layout: `padded`, `packed` or `tree`.
@@ -60,6 +65,10 @@ class Batch:
         targets: Each trained token's id.
         parents: For each trained token, the index in the flattened `input_ids` of the token whose logits predict it.
             In a tree that isn't always the one before it.
+        temperatures: What each trained token's logits were divided by for `logprobs`. Under `raw` logprobs it is 1.
+        kept_counts: The size of the kept set (sampling mask) over which each trained token's logprob was normalised.
+            It is 0 for the whole vocabulary, and -1 for a set that wasn't recorded.
+        kept_ids: Those sets, end to end.
     """
 
     layout: Layout
@@ -76,6 +85,9 @@ class Batch:
     kinds: Tensor
     targets: Tensor
     parents: Tensor
+    temperatures: Tensor
+    kept_counts: Tensor
+    kept_ids: Tensor
 
     def mask_function(self, window: int | None = None) -> Callable[[Any, Any, Tensor, Tensor], Tensor]:
         """The mask of a packed batch or a tree, as FlexAttention's function of a batch, a head, a query and a key.
@@ -186,6 +198,9 @@ def _batch(rows: list[_Row], layout: Layout, pad_id: int, image_processor: Any, 
     image_inputs = {name: tensor.to(device) for name, tensor in _pixels(rows, image_processor).items()}
     if "image_grid_thw" in image_inputs:  # A model with such grids derives its positions from them and these marks.
         image_inputs["mm_token_type_ids"] = for_model(map(_image_marks, streams))
+    temperatures, kept_counts, kept_ids = zip(
+        *(_sampler(row.stream, row.member.trajectory) for row in rows), strict=True
+    )
     return Batch(
         layout=layout,
         input_ids=for_model((stream.token_ids for stream in streams), pad_id),
@@ -201,7 +216,26 @@ def _batch(rows: list[_Row], layout: Layout, pad_id: int, image_processor: Any, 
         kinds=for_loss((stream.kinds for stream in streams), torch.uint8),
         targets=for_loss(stream.token_ids for stream in streams),
         parents=for_loss(np.roll(path, 1) for path in paths),
+        temperatures=for_loss(temperatures, torch.float32),
+        kept_counts=for_loss(kept_counts),
+        kept_ids=padded([np.concatenate(kept_ids)])[0],
     )
+
+
+def _sampler(stream: Stream, session: Trajectory) -> tuple[NDArray[Any], NDArray[Any], NDArray[Any]]:
+    """The temperatures, kept counts and kept ids that went into a stream's logprobs. Engines differ in that."""
+    sampling = PLAIN.model_copy(update=session.sampling)
+    temperatures, counts = np.ones(len(stream.token_ids)), np.zeros(len(stream.token_ids), np.int64)
+    ids = [counts[:0]]
+    for turn in (session.tree[turn_id] for turn_id in stream.turn_ids):
+        convention = turn.provenance.get("logprobs")
+        if convention == "raw" or not stream.loss_mask[turn.start : turn.end].any():
+            continue
+        temperatures[turn.start : turn.end] = sampling.temperature or 1
+        if convention == "after_top_p":
+            counts[turn.start : turn.end] = turn.extras.get("kept_counts", -1 if sampling.cuts else 0)
+            ids.append(turn.extras.get("kept_ids", counts[:0]))
+    return temperatures, counts, np.concatenate(ids)
 
 
 def _pixels(rows: list[_Row], image_processor: Any) -> dict[str, Tensor]:
@@ -219,8 +253,11 @@ def _image_marks(stream: Stream) -> NDArray[np.int64]:
     return marks
 
 
-def logprobs_of(model: Any, batch: Batch, temperature: float = 1.0) -> Tensor:
+def logprobs_of(model: Any, batch: Batch) -> Tensor:
     """Run a transformers model on a batch of any layout, and give its logprobs, laid out like `batch.logprobs`.
+
+    They are taken as the engine took its own, at the batch's temperatures and over its kept sets. So the weights that
+    sampled a token give it a ratio of 1, unless a grammar, a penalty or a bias shaped it.
 
     Logits are computed only where they predict a trained token. On a GPU, a long `packed` batch or `tree` goes through
     FlexAttention, which the first call compiles. Elsewhere, and under `eager` attention, it gets a dense mask, which
@@ -229,14 +266,21 @@ def logprobs_of(model: Any, batch: Batch, temperature: float = 1.0) -> Tensor:
     Args:
         model: A causal language model, with or without vision. It may be wrapped by PEFT or for distributed training.
         batch: One of `batches`, on the model's device.
-        temperature: What the logits are divided by. Give the sampling's, if the engine's logprobs are after it.
 
     Raises:
-        TokentapeError: If the batch isn't `padded`, and the model has layers that would mix its streams.
+        TokentapeError: If the batch isn't `padded` and the model would mix its streams, which a small tree shows on
+            first use. Or if the engine's logprobs are over kept sets that weren't recorded.
     """
+    counts = batch.kept_counts[batch.loss_mask].split(_CHUNK)
+    if (batch.kept_counts < 0).any():
+        raise TokentapeError(
+            "The engine's logprobs are normalised over what top_k, top_p or min_p left, which wasn't recorded, so each "
+            "ratio would be too small. Give the sessions kept_tokens=True and a top_k, or sample without a cut."
+        )
     network = getattr(model, "module", model)
     inputs: dict[str, Any] = {"input_ids": batch.input_ids, **batch.image_inputs}
     if batch.layout != "padded":  # Padding is on the right, where no causal model sees it, and no mask is faster.
+        _refuse_if_it_mixes(model, network, batch)
         inputs |= {"attention_mask": _masks(network, batch), "position_ids": _positions(network, batch)}
 
     parents = batch.parents[batch.loss_mask]
@@ -245,48 +289,85 @@ def logprobs_of(model: Any, batch: Batch, temperature: float = 1.0) -> Tensor:
     )
     with picking:
         logits = model(**inputs, use_cache=False).logits.squeeze(0)
-    chunks = zip(logits.split(_CHUNK), batch.targets[batch.loss_mask].split(_CHUNK), strict=True)
-    trained = [checkpoint(_chosen, *chunk, temperature, use_reentrant=False) for chunk in chunks]
+    targets, temperatures = (each[batch.loss_mask].split(_CHUNK) for each in (batch.targets, batch.temperatures))
+    kept_ids = batch.kept_ids.split([int(each.sum()) for each in counts])
+    chunks = zip(logits.split(_CHUNK), targets, temperatures, counts, kept_ids, strict=True)
+    trained = [checkpoint(_chosen, *chunk, use_reentrant=False) for chunk in chunks]
     return torch.zeros_like(batch.logprobs).masked_scatter(batch.loss_mask, torch.cat(trained))
 
 
-def _chosen(logits: Tensor, targets: Tensor, temperature: float) -> Tensor:
+def _chosen(logits: Tensor, targets: Tensor, temperatures: Tensor, kept_counts: Tensor, kept_ids: Tensor) -> Tensor:
     """On the CPU, `log_softmax` loses a digit more than this in its sum over the vocabulary."""
-    tempered = logits.float() / temperature
-    return tempered.gather(-1, targets[:, None])[:, 0] - tempered.logsumexp(-1)
+    tempered = kept = logits.float() / temperatures[:, None]
+    if len(kept_ids):
+        is_cut = (kept_counts > 0)[:, None].repeat(1, logits.shape[1])
+        is_cut[torch.repeat_interleave(kept_counts), kept_ids] = False
+        kept = tempered.masked_fill(is_cut, -torch.inf)
+    return tempered.gather(-1, targets[:, None])[:, 0] - kept.logsumexp(-1)
+
+
+def _refuse_if_it_mixes(model: Any, network: Any, batch: Batch) -> None:
+    """Recurrent and convolutional layers scan across siblings. Some attention has its own mask or positions."""
+    if network in _KEEP_STREAMS_APART:
+        return
+    config = network.config.get_text_config()
+    if config._attn_implementation not in ("sdpa", "eager", "flex_attention"):
+        raise TokentapeError(
+            f"{config._attn_implementation} takes no mask, which a {batch.layout} batch needs. Load the model without "
+            'attn_implementation, or use layout="padded".'
+        )
+    refusal = TokentapeError(
+        f"{config.model_type} has layers that ignore a mask or the positions, and would mix the streams of a "
+        f'{batch.layout} batch. Use layout="padded".'
+    )
+    is_causal = all(getattr(module, "is_causal", True) for module in network.get_decoder().modules())
+    if _layer_kinds(config) - {_FULL, _SLIDING} or not (is_causal and network._supports_attention_backend):
+        raise refusal
+    with ExitStack() as restoring:
+        for module in model.modules():
+            restoring.callback(setattr, module, "training", module.training)
+        if _SLIDING in _layer_kinds(config):  # Some models name a window that they don't apply.
+            restoring.callback(setattr, config, "sliding_window", config.sliding_window)
+            config.sliding_window = 4
+        if not _reads_a_tree_as_rows(model.eval(), network, batch):
+            raise refusal
+    _KEEP_STREAMS_APART.add(network)
+
+
+@torch.no_grad()
+def _reads_a_tree_as_rows(model: Any, network: Any, batch: Batch) -> bool:
+    """Try a small tree. Its logits have to be far nearer to those of separate rows than without its mask they are."""
+    device, stem, branches, length = batch.input_ids.device, 4, 6, 4
+    paths, ends = paths_and_ends([stem + length] * branches, [0] + [stem] * (branches - 1))
+    rows = torch.tensor(np.stack(paths), device=device)
+    vocabulary = min(1000, network.config.get_text_config().vocab_size)  # An image's placeholder comes later.
+    ids = torch.tensor(np.random.default_rng(0).integers(1, vocabulary, (1, len(ends))), device=device)
+    positions = torch.cat([torch.arange(stem), torch.arange(stem, stem + length).repeat(branches)]).to(device)[None]
+    tree = replace(batch, input_ids=ids, position_ids=positions, ends=torch.tensor(ends, device=device)[None])
+
+    def logits(input_ids: Tensor, **inputs: Any) -> Any:
+        return model(input_ids=input_ids, **inputs, use_cache=False).logits.float().log_softmax(-1)
+
+    apart = logits(ids[0, rows])[:, stem:]
+    masked = logits(ids, attention_mask=_masks(network, tree), position_ids=positions)
+    error, mixing = ((each[0, rows[:, stem:]] - apart).norm() for each in (masked, logits(ids)))
+    return bool(error <= mixing * _TOLERANCE)
+
+
+def _layer_kinds(config: Any) -> set[str]:
+    return set(getattr(config, "layer_types", None) or [_SLIDING if getattr(config, "sliding_window", None) else _FULL])
 
 
 def _masks(network: Any, batch: Batch) -> Any:
     """The batch's mask, in the form that the model's attention takes. A model with two kinds of layer takes two."""
     config = network.config.get_text_config()
-    window = getattr(config, "sliding_window", None)
-    kinds = set(getattr(config, "layer_types", None) or [_SLIDING if window else _FULL])
-    if others := _layers_without_masks(network, kinds):
-        raise TokentapeError(
-            f"{config.model_type} has layers that ignore a mask or the positions ({', '.join(others)}), and would mix "
-            f'the streams of a {batch.layout} batch. Use layout="padded".'
-        )
-    masks = {kind: _mask(network, config, batch, window if kind == _SLIDING else None) for kind in kinds}
+    kinds = _layer_kinds(config)
+    masks = {kind: _mask(network, config, batch, config.sliding_window if kind == _SLIDING else None) for kind in kinds}
     return masks if len(masks) > 1 else masks[kinds.pop()]
-
-
-def _layers_without_masks(network: Any, kinds: set[str]) -> Sequence[str]:
-    """Recurrent and convolutional layers scan across siblings. Older attention takes no mask of ours, or has ALiBi."""
-    found = sorted(kinds - {_FULL, _SLIDING})
-    if not found and any(isinstance(module, torch.nn.Conv1d) for module in network.get_decoder().modules()):
-        found.append("convolutions")
-    if not found and (getattr(network, "_is_stateful", False) or not network._supports_attention_backend):
-        found.append("recurrence, or an attention of its own")
-    return found
 
 
 def _mask(network: Any, config: Any, batch: Batch, window: int | None) -> Any:
     attention = config._attn_implementation
-    if attention not in ("sdpa", "eager", "flex_attention"):
-        raise TokentapeError(
-            f"{attention} takes no mask, which a {batch.layout} batch needs. Load the model without "
-            'attn_implementation, or use layout="padded".'
-        )
     sees = batch.mask_function(window)
     length, device = batch.input_ids.shape[1], batch.input_ids.device
     can_flex = device.type == "cuda" and network._supports_flex_attn and not getattr(config, "attention_dropout", 0)
