@@ -55,7 +55,7 @@ class KindFinder:
         text, ends = self._spelled(context.token_ids)
         kinds = np.full(len(ends), TokenKind.TEMPLATE, np.uint8)
         offset = start - len(kinds)
-        for kind, first, last in self._spans(text, context, is_root=not offset):
+        for kind, first, last in self._spans(text, ends, context, is_root=not offset):
             if first < last:
                 kinds[ends.searchsorted(first, "right") : ends.searchsorted(last) + 1] = kind
         roles = (message.role for message in context.shown for _ in message.images)
@@ -81,14 +81,19 @@ class KindFinder:
         kinds = (TokenKind.REASONING, TokenKind.ANSWER, TokenKind.CALL)
         return tuple((kind, count) for kind, count in zip(kinds, np.diff(cuts).tolist(), strict=True) if count)
 
-    def _spans(self, text: bytes, context: Context, is_root: bool) -> Iterator[tuple[TokenKind, int, int]]:
+    def _spans(
+        self, text: bytes, ends: TokenIds, context: Context, is_root: bool
+    ) -> Iterator[tuple[TokenKind, int, int]]:
         """Where each part of each message lies in `text`. A template keeps their order, but may drop reasoning."""
         position = 0
         preamble = _PREAMBLE + 2 * len(msgspec.json.encode(context.tools)) if is_root else 0
         for message in context.shown:
             reach = _MARKUP
-            if message.role == "user":  # The tools, or the template's own system prompt, come before the first.
+            if message.role == "user" and preamble:  # The tools, or the template's own system prompt, come before it.
                 reach, preamble = reach + preamble, 0
+                controls = ends[:-1][np.isin(context.token_ids[1:], list(self._added))]
+                opening = next((part for part in message.parts() if isinstance(part, str)), "")
+                position = _before_a_control_token(text, opening, position, reach, controls)
             if message.reasoning:
                 nearby = text[position : position + _MARKUP + len(message.reasoning.encode(errors="replace"))]
                 first, last = _find(nearby, message.reasoning, 0)
@@ -136,6 +141,16 @@ def _find(text: bytes, part: str, position: int, reach: int = _MARKUP) -> tuple[
             first = _likeliest(text, wanted, first, reach)
         return first, first + len(wanted)
     return position, position
+
+
+def _before_a_control_token(text: bytes, part: str, position: int, reach: int, controls: TokenIds) -> int:
+    """Where `part` begins, if a control token ends it, or else `position`. A tool's description may quote it."""
+    for wanted in filter(None, (part.encode(errors="replace"), part.strip().encode(errors="replace"))):
+        for end in controls[controls <= position + reach + len(wanted)].tolist():
+            first = end - len(wanted)
+            if text.endswith(wanted, position, end) and not text[first - 1 : first].isalnum():
+                return int(first)
+    return position
 
 
 def _spellings(part: str) -> Iterator[str]:

@@ -17,6 +17,14 @@ def texts(rig, stream):
     return [(kind.lower(), text.strip()) for kind, text in found if kind != "TEMPLATE"]
 
 
+async def test_a_task_that_a_tool_quotes_is_found_in_the_users_message(rig):
+    agent = await rig.session()
+    await agent.chat([user(TOOLS[0]["function"]["description"])], tools=TOOLS)
+    ((stream,),) = (session.streams for session in read_trajectories(rig.store))
+    start = stream.kinds.tolist().index(TokenKind.USER)
+    assert rig.model.vocabulary.decode(stream.token_ids[:start]).endswith("<|im_start|>user\n")
+
+
 async def test_each_token_has_its_kind_in_a_stream_a_fork_a_branch_and_the_exports(rig, tmp_path):
     tool_call = call()
     rig.engine.say(think("Hm, 数据.") + "Looking." + tool_call, "Done.", "Again.", "More.")
