@@ -95,8 +95,10 @@ class _AgentLoop(AsyncRolloutLoop):  # type: ignore[misc]
         del self._tasks[group.group_id]
         if not (played := self._played.pop(group.group_id, None)):
             return await super()._score_group(group)
+        places = {each[0].rollout_id: place for place, each in enumerate(group.completions_sequences) if each}
+        # A member that trains nothing has no samples, and still counts in the baseline.
         rows = [
-            row for sequences in group.completions_sequences if sequences for row in played[sequences[0].rollout_id]
+            row for session in sorted(played, key=lambda session: places.get(session, 0)) for row in played[session]
         ]
         advantages = credited([(None, credit, len(row.response_ids)) for row, credit in rows], scale=True)
         trained = list(compress(chain(*advantages), chain(*(row.response_mask for row, _ in rows))))

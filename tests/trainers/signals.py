@@ -25,6 +25,13 @@ async def turn_rewarding_agent(session, task):
     return {"reward": 1, "turn_rewards": {first["id"]: part}}
 
 
+async def partly_untrained_agent(session, task):
+    """Its part is the reward of its first turn. With the part 9, nothing of it is trained."""
+    part = float(agents.next_part(task))
+    turns = [each["id"] for each in await talk(session, task["prompt"], 2)]
+    return {"reward": 1, "turn_rewards": {turns[0]: part}, "untrained": turns if part == 9 else []}
+
+
 async def complete(session, messages, model="policy"):
     async with httpx.AsyncClient(trust_env=False, verify=False, timeout=120) as http:
         headers = {"Authorization": f"Bearer {session.api_key}"}

@@ -11,7 +11,7 @@ from recorder import TokentapeError, read_trajectories
 from recorder.threads import ServerThread
 from tests.support.models import chat_model
 from tests.support.promises import assert_rows_exact
-from tests.trainers.signals import naming_agent, turn_rewarding_agent
+from tests.trainers.signals import naming_agent, partly_untrained_agent, turn_rewarding_agent
 from tests.trainers.tiny_model import write_tiny_model
 from tests.trainers.trl_async_on_cpu import KERNEL, SamplingServer, WeightTransfer, async_trainer
 from trainer_bridge import grpo_groups
@@ -98,6 +98,14 @@ def test_an_estimator_gives_each_turn_its_own_advantage_although_the_rewards_are
     assert any(len(set(sample.advantage)) > 1 for sample in run.samples)
     first = run.state.log_history[0]
     assert (first["reward"], first["grad_norm"] > 0) == (pytest.approx(1), True)
+
+
+@pytest.mark.slow
+def test_a_member_that_trains_nothing_counts_in_the_estimators_baseline(vllm, tmp_path):
+    own = {"estimator": "reward_to_go"}
+    run = async_trainer(tmp_path, vllm.url, "1 1 1 9", agent=partly_untrained_agent, own=own, max_steps=1)
+    run.train()
+    assert {(round(sample.advantage[0], 3), sample.advantage[-1]) for sample in run.samples} == {(-0.5, 0)}
 
 
 @pytest.mark.slow

@@ -76,6 +76,17 @@ def test_trls_own_logprobs_match_on_a_prompts_images_beside_an_abort(tmp_path):
     assert not torch.equal(before, run.model.lm_head.weight)
 
 
+async def agent_with_two_streams(session, task):
+    await ask(session, *task["prompt"], n=2)
+    return 1.0
+
+
+def test_a_run_with_images_stops_once_it_has_lost_a_tenth_of_its_tokens_with_the_further_streams(tmp_path):
+    rows = [{"prompt": QUESTION, "image": noise(1)}] * 2
+    with pytest.raises(TokentapeError, match=r"because of the images.*lost 50%.*Use verl.*largest_stream_only"):
+        trainer(tmp_path, agent_with_two_streams, rows).train()
+
+
 async def agent_with_a_system_prompt(session, task):
     await ask(session, {"role": "system", "content": "Be brief."}, *task["prompt"])
     return 1.0
