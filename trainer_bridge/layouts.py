@@ -51,13 +51,11 @@ def plan(streams: Sequence[Stream], layout: Layout, max_tokens: int | None, rows
     return _padded(longest_first if max_tokens else range(len(lengths)), lengths, budget, rows)
 
 
-def forwarded_tokens(streams: Sequence[Stream], layout: Layout, max_tokens: int | None = None) -> int:
-    """How many tokens the model reads to train these streams, padding included."""
-    total = 0
-    for batch in plan(streams, layout, max_tokens, None):
-        lengths = [len(streams[each.number].token_ids) - each.shared for each in batch]
-        total += max(lengths) * len(lengths) if layout == "padded" else sum(lengths)
-    return total
+def forwarded_tokens(streams: Sequence[Stream], layout: Layout) -> int:
+    """How many tokens the model reads to train these streams as one batch, padding included."""
+    (batch,) = plan(streams, layout, None, None)
+    lengths = [len(streams[each.number].token_ids) - each.shared for each in batch]
+    return max(lengths) * len(lengths) if layout == "padded" else sum(lengths)
 
 
 def _padded(order: Iterable[int], lengths: list[int], budget: int, rows: int) -> list[list[Placed]]:

@@ -1,18 +1,19 @@
 """The one filter: which sessions an export writes, a report is about, a search looks in and the viewer lists."""
 
-import json
 import math
 import os
-from collections.abc import Collection, Generator, Iterable, Iterator, Sequence
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from fnmatch import fnmatchcase
+from itertools import islice
 
 from recorder.errors import TokentapeError
 from recorder.figures.totals import ANYTHING
-from recorder.groups import first_version, lacks_spread, own_exclusion
+from recorder.groups import exclusions_of, first_version, lacks_spread, own_exclusion
 from recorder.session import SessionRecord
-from recorder.sources import Source, open_source
-from recorder.store.queries import groups_having
+from recorder.sources import open_source
+from recorder.store.queries import newest_groups
+from recorder.store.reader import Store
 from recorder.terms import Outcome, Split
 from recorder.trajectory import Trajectory, record_of
 from trainer_bridge.groups import Group, by_group
@@ -21,8 +22,7 @@ Sessions = str | os.PathLike[str] | Iterable[Trajectory | Group]
 """A store's folder, an archive's path or URI, trajectories, or groups of them."""
 
 NO_REASON = "no reason given"
-_AMONG = 'WHERE coalesce("group", id) IN (SELECT value FROM json_each(?)) ORDER BY "group", group_id, number'
-
+_GROUPS_LOOKED_AT = 1024  # The newest are still being played.
 _COLUMNS = ("task", "environment", "policy", "outcome", "group_state")
 
 
@@ -135,24 +135,18 @@ def groups_in(sessions: Sessions) -> Iterator[Sequence[SessionRecord]]:
             yield [member.record for member in members]
 
 
-def trajectories_by_group(
-    sessions: Sessions, only: Selection, opened: Source | None
-) -> Generator[list[Trajectory], None, None]:
-    """As `selected_groups`, with their tokens, in the order of the groups' names. `opened` is their source."""
-    if not isinstance(sessions, str | os.PathLike):
-        for group in sorted(by_group(_trajectories_in(sessions)), key=lambda group: group[0].group or ""):
-            if picked := {record.id for record in picked_from(list(map(record_of, group)), only)}:
-                yield [session for session in group if session.id in picked]
+def newest_trainable(sessions: Store | Iterable[Trajectory | Group], only: Selection) -> Iterator[list[Trajectory]]:
+    """The picked sessions of the newest groups, with their tokens. A store's are read only if the group has members."""
+    if not isinstance(sessions, Store):
+        groups = by_group(_trajectories_in(sessions))
+        for group in sorted(groups, key=lambda group: -max(session.created_at for session in group)):
+            picked = {record.id for record in picked_from(list(map(record_of, group)), only)}
+            yield [session for session in group if session.id in picked]
         return
-    assert opened
-    with opened.open() as store:
-        groups = store.groups()
-        if only != Selection(split=only.split):  # The first group that fits may be far down.
-            names = json.dumps(list(groups_having(store, columns_of(only))))
-            groups = store.groups(lambda shard: shard.sessions(_AMONG, names))
-        for members in groups:
-            if picked := {record.id for record in picked_from([member.record for member in members], only)}:
-                yield [member.trajectory() for member in members if member.record.id in picked]
+    found = (picked_from(members, only) for _, members in newest_groups(sessions, columns_of(only)))
+    for records in islice(filter(None, found), _GROUPS_LOOKED_AT):
+        if not all(exclusions_of(records)):
+            yield [stored.trajectory() for record in records for stored in sessions.sessions_named(record.id)]
 
 
 def _trajectories_in(sessions: Iterable[Trajectory | Group]) -> Iterator[Trajectory]:

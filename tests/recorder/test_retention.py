@@ -1,6 +1,7 @@
 """Pruning to a size and with a sample, of a store and of an archive. The run's curves stay."""
 
 import os
+import re
 import time
 from collections import Counter
 
@@ -54,6 +55,7 @@ async def test_every_figure_and_tag_stays_whatever_is_pruned(tmp_path, kind, mon
             reports = [report(source, by=by, pass_at=[1]) for by in ("version", "task", "metadata.difficulty")]
             reports.append(report(source, only=Selection(groups=["v1*"])))
             overview, tasks = [(await http.get(f"{url}/ui{path}")).text for path in ("", "/tasks")]
+            overview = re.sub(r"<tr><td[^>]*>forwarded_.*?</tr>", "", overview)
             pages = overview[overview.index("<h2>By environment") :], tasks  # Before that is what limits the run now.
             shares = [
                 (each.sessions, each.tagged, round(each.advantage or 0, 9)) for each in tag_shares(source)["peeks"]

@@ -3,9 +3,10 @@
 import random
 from dataclasses import replace
 
+import numpy as np
 import pytest
 
-from recorder import TokentapeError
+from recorder import TokentapeError, read_trajectories
 from recorder.messages import data_url
 from recorder.terms import Outcome
 from recorder.trajectory import build_trajectory
@@ -13,6 +14,7 @@ from recorder.tree import Tree
 from tests.support.agents import ask
 from tests.support.models import SMOL
 from tests.support.records import record, turn
+from tests.support.rig import user
 from tests.support.vision import encoded, picture, random_qwen_folder, showing
 from trainer_bridge import Recorder, collect_groups, grpo_groups, report
 
@@ -96,17 +98,75 @@ def test_windows_capped_logits_and_experts_keep_their_gradient_under_checkpointi
         ("lfm2", {"layer_types": ["conv", "full_attention"]}),
         ("mamba", {}),
         ("bloom", {}),
+        ("bert", {}),
+        ("roberta", {"is_decoder": True}),  # It counts its positions from 2.
+        ("moshi", {"ffn_dim": 32}),  # It names a window, and applies none.
     ],
 )
 def test_a_model_whose_layers_ignore_masks_takes_only_padded_batches(kind, settings):
     from trainer_bridge.torch_batches import batches, logprobs_of
 
-    model = tiny(kind, "eager", **settings)
+    model = tiny(kind, "eager", **settings).train()
+    config = model.config.to_dict()
     padded, *others = (next(batches(tangled_groups(0), layout=layout)) for layout in LAYOUTS)
     assert (logprobs_of(model, padded)[padded.loss_mask] < 0).all()
     for batch in others:
         with pytest.raises(TokentapeError, match=f'{kind} has layers that ignore a mask.*layout="padded"'):
             logprobs_of(model, batch)
+    assert (model.training, model.config.to_dict()) == (True, config)
+
+
+def test_a_model_in_bfloat16_with_dropout_is_not_taken_for_one_that_mixes():
+    from trainer_bridge.torch_batches import batches, logprobs_of
+
+    model = tiny("mistral", attention_dropout=0.5).bfloat16().train()
+    batch = next(batches(tangled_groups(0), layout="tree"))
+    assert (logprobs_of(model, batch)[batch.loss_mask] < 0).all()
+    assert (all(module.training for module in model.modules()), model.config.sliding_window) == (True, 4096)
+
+
+def sampled_by(model, convention, temperature, top_k, records_sets=True):
+    """A group with two turns a session, whose logprobs are those that an engine of some convention gives."""
+    import torch
+
+    sessions = []
+    for reward in (0, 1):
+        ids, turns = [], []
+        for number in range(2):
+            ids += [1 + reward, 3]
+            sampled, logprobs, kept = [], [], []
+            for rank in range(3):
+                logits = model(torch.tensor([ids + sampled])).logits[0, -1].detach()
+                top = (logits / (1 if convention == "raw" else temperature)).topk(10)
+                logprobs.append(float(top.values[: top_k if convention == "after_top_p" else 10].log_softmax(0)[rank]))
+                sampled.append(int(top.indices[rank]))
+                kept += top.indices[:top_k].tolist()
+            ids += sampled
+            extras = {"kept_counts": np.full(3, top_k), "kept_ids": np.array(kept)} if records_sets else {}
+            made = turn(str(number), turns[-1] if turns else None, [1 + reward, 3], sampled, logprobs)
+            turns.append(replace(made, provenance={"logprobs": convention}, extras=extras))
+        fields = {"sampling": {"temperature": temperature, "top_k": top_k}, "untrained": ("0",) * reward}
+        finished = record(str(reward), group="g", reward=reward, outcome=Outcome.COMPLETED, **fields)
+        sessions.append(build_trajectory(finished, Tree(turns)))
+    return grpo_groups(sessions)
+
+
+@pytest.mark.parametrize("layout", LAYOUTS)
+def test_the_weights_that_sampled_give_a_ratio_of_1_at_any_temperature_and_cut(layout):
+    from trainer_bridge.torch_batches import batches, logprobs_of
+
+    model = tiny("llama", initializer_range=0.2)
+    groups = sampled_by(model, "raw", 0.5, 3) + sampled_by(model, "after_temperature", 0.7, 3)
+    groups += sampled_by(model, "after_top_p", 0.6, 3) + sampled_by(model, "after_top_p", 1.5, 5)
+    (batch,) = batches(groups, layout=layout)
+    logprobs = logprobs_of(model, batch)
+    assert (logprobs - batch.logprobs).abs().max() < 1e-4
+    logprobs.sum().backward()
+    assert model.lm_head.weight.grad.isfinite().all()
+
+    (batch,) = batches(sampled_by(model, "after_top_p", 1, 3, records_sets=False), layout=layout)
+    with pytest.raises(TokentapeError, match="kept_tokens=True"):
+        logprobs_of(model, batch)
 
 
 @pytest.mark.parametrize("layout", LAYOUTS)
@@ -155,6 +215,18 @@ def test_the_report_gives_the_tokens_that_each_layout_forwards_for_a_trained_one
         made = [batch for group in groups for batch in batches([group], layout=layout)]
         expected = sum(batch.input_ids.numel() for batch in made) / sum(int(batch.loss_mask.sum()) for batch in made)
         assert figures[f"forwarded_per_trained_{layout}"] == pytest.approx(expected)
+
+
+async def test_a_stores_layout_figures_are_of_its_newest_groups_that_count(rig):
+    for number in range(10):
+        agent = await rig.session(group=f"g{number}")
+        await agent.chat([user("Hello. " * (1 if number else 100))])
+        if number < 9:
+            await agent.finish(reward=1)
+    (session,) = (each for each in read_trajectories(rig.store) if each.group == "g0")
+    newest = [each for each in read_trajectories(rig.store) if each.group not in ("g0", "g9")]
+    found, expected, oldest = (report(each)["forwarded_per_trained_tree"] for each in (rig.store, newest, [session]))
+    assert found == expected < oldest
 
 
 @pytest.mark.parametrize("mistake", [{"layout": "trie"}, {"average": "rows"}, {"max_tokens": 0}])

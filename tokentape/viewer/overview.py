@@ -17,6 +17,8 @@ from recorder.store.reader import Store
 from recorder.terms import Outcome, Split
 from recorder.timeline import Activity, by_activity
 from tokentape.figures import HEADLINES, shown, telling_apart
+from trainer_bridge.offline.report import forwarded
+from trainer_bridge.selection import Selection
 
 Order = Literal["name", "train", "eval"]
 
@@ -181,6 +183,7 @@ def facts(store: Store, whole: Curves, scope: Mapping[str, str]) -> dict[str, An
     axis = Axis(curves)
     pooled = curves.pooled(axis.first_in_column)
     summary = Summary.of(curves, Measure(), pooled=pooled).with_takes(store, **scope)
+    summary.whole.update(forwarded(store, Selection(environment=scope.get("environment"), policy=scope.get("policy"))))
     figures = summary.flat()
     _, cells = described(pooled)
     total = pooled.total()

@@ -1,26 +1,26 @@
 """How a run is going: figures that a trainer can log at each step, alarms, and where the time goes."""
 
 import os
-from collections.abc import Collection, Mapping
-from contextlib import closing, nullcontext, suppress
+from collections.abc import Collection, Iterable, Mapping
+from contextlib import nullcontext, suppress
 from dataclasses import replace
 from itertools import islice
-from typing import Any, get_args
+from typing import Any, cast, get_args
 
 from recorder.errors import DamagedStore
 from recorder.figures.bottleneck import Bottleneck, bottleneck_in, steps_in
 from recorder.figures.summary import Figures, Measure, Summary, alarms_in, described
 from recorder.figures.totals import Curves, running_curves
 from recorder.sources import Source, open_source, source_at
+from recorder.store.reader import Store
 from recorder.takes import TakeRecord
 from recorder.terms import Split
-from recorder.trajectory import Stream
-from trainer_bridge.groups import grpo_groups, trained_streams
+from recorder.trajectory import Stream, Trajectory
+from trainer_bridge.groups import Group, grpo_groups, trained_streams
 from trainer_bridge.layouts import Layout, forwarded_tokens
-from trainer_bridge.selection import EVERYTHING, Selection, Sessions, selected_groups, trajectories_by_group
+from trainer_bridge.selection import EVERYTHING, Selection, Sessions, newest_trainable, selected_groups
 
 _GROUPS_LAID_OUT = 8
-_GROUPS_LOOKED_AT = 64
 _CELL_FILTERS = ("split", "environment", "policy")
 
 
@@ -68,25 +68,23 @@ def summary_of(sessions: Sessions, only: Selection, measure: Measure, by: str | 
     with source_at(sessions) if isinstance(sessions, str | os.PathLike) else nullcontext() as source:
         curves = curves_of(sessions, replace(only, version=None), None, bool(measure.pass_at), source)
         summary = Summary.of(curves, measure, version)
-        summary.whole.update(_forwarded(sessions, only, source))
         if by:
             _, cells = described(curves_of(sessions, only, by, bool(measure.pass_at), source))
             summary.parts[by] = measure.by(cells, by)
         scope: dict[str, Any] = {"environment": only.environment, "policy": only.policy}
-        if source and only in (Selection(**scope), Selection(**scope, split=Split.TRAIN)):
-            with source.open() as store:
-                return summary.with_takes(store, **scope)
-    return summary
+        with source.open() if source else nullcontext() as store:
+            summary.whole.update(forwarded(store or cast("list[Any]", sessions), only))
+            is_whole = only in (Selection(**scope), Selection(**scope, split=Split.TRAIN))
+            return summary.with_takes(store, **scope) if store and is_whole else summary
 
 
-def _forwarded(sessions: Sessions, only: Selection, opened: Source | None) -> Figures:
+def forwarded(sessions: Store | Iterable[Trajectory | Group], only: Selection) -> Figures:
     """The tokens that each layout forwards for one that is trained. It takes ids, so a few groups stand for all."""
     sample: list[list[Stream]] = []
-    with closing(trajectories_by_group(sessions, replace(only, split=only.split or Split.TRAIN), opened)) as groups:
-        looked_at = islice(groups, _GROUPS_LOOKED_AT)
-        counting = filter(None, ([stream for stream, _ in trained_streams(grpo_groups(group))] for group in looked_at))
-        with suppress(DamagedStore):
-            sample += islice(counting, _GROUPS_LAID_OUT)
+    groups = newest_trainable(sessions, replace(only, split=only.split or Split.TRAIN))
+    counting = filter(None, ([stream for stream, _ in trained_streams(grpo_groups(group))] for group in groups))
+    with suppress(DamagedStore):
+        sample += islice(counting, _GROUPS_LAID_OUT)
     trained = sum(int(stream.loss_mask.sum()) for streams in sample for stream in streams)
     return {
         f"forwarded_per_trained_{layout}": sum(forwarded_tokens(streams, layout) for streams in sample) / trained

@@ -88,8 +88,7 @@ async def assert_agreement(store, **scope):
     figures = report(store, only=Selection(**AFRESH, **scope))
     assert found["figures"] == pytest.approx(figures)
     listed = dict(rows_of(page[page.index("every-figure") :]))
-    of_totals = {name: value for name, value in found["figures"].items() if not name.startswith("forwarded_")}
-    assert listed == {name: shown(name, value) for name, value in of_totals.items()}
+    assert listed == {name: shown(name, value) for name, value in found["figures"].items()}
     said = [html.unescape(each) for each in re.findall('class="alarm"><span>(.*?)</span>', page)]
     assert said == found["alarms"] == alarms(figures)
     return said
