@@ -2,6 +2,7 @@
 
 import random
 from dataclasses import replace
+from functools import partial
 
 import numpy as np
 import pytest
@@ -51,12 +52,14 @@ def tiny(kind, attention="sdpa", **settings):
     return AutoModelForCausalLM.from_config(config, attn_implementation=attention)
 
 
-async def test_each_layout_gives_a_real_model_the_gradient_of_separate_rows(tmp_path):
+async def test_each_layout_gives_a_real_model_the_gradient_of_separate_rows(tmp_path, request):
     import torch
     from transformers import AutoModelForCausalLM
 
     from tests.support.gradients import branching_groups, differences
 
+    request.addfinalizer(partial(torch.set_num_threads, torch.get_num_threads()))
+    torch.set_num_threads(1)  # On two, even padded rows differ by 2e-5.
     async with Recorder.embedded(SMOL, store=tmp_path / "tape", seed=0) as recorder:
         groups = await branching_groups(recorder, lambda number: {"role": "user", "content": f"Say {number}."})
     model = AutoModelForCausalLM.from_pretrained(SMOL, dtype=torch.float32)
