@@ -88,6 +88,8 @@ class PolicyState(Struct, frozen=True, kw_only=True):
     version: str | None = None
     adapter: str | None = None
     """The LoRA adapter that holds that version's weights, if the engines' own don't."""
+    adapters: dict[str, str] = {}
+    """The version of each of the latest adapters that were announced, oldest first."""
     check: bool = False
     """The last resume asked for the engines' weights to be checked."""
     resumed_at: float = 0.0

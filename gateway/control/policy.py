@@ -18,13 +18,15 @@ from gateway.control.tables import Tables, Transaction
 from gateway.control.worker import Orders, Status
 from gateway.errors import Conflict, InvalidRequest, WorkerUnavailable
 from gateway.scheduler.holds import Holds
-from gateway.settings import GatewaySettings, engine_url
+from gateway.settings import TINKER, GatewaySettings, engine_url
 from recorder.requests import Cause
 from recorder.run import EngineAddress, PolicyState, RunState
 from recorder.terms import DEFAULT_POLICY
 from recorder.turn import version_number
 
 log = logging.getLogger("tokentape")
+
+_ADAPTERS_KEPT = 64
 
 
 class PolicyControl:
@@ -93,12 +95,23 @@ class PolicyControl:
             raise InvalidRequest(f"check tries a policy's own engines, and {name} has none. Resume it without check.")
         if adapter and not version:
             raise InvalidRequest("An adapter is announced together with its version. Give both.")
+        saved = self.saved(name)
+        engines = saved.engines if saved.has_own_engines else self.saved(DEFAULT_POLICY).engines
+        is_an_update = saved.version and version not in (None, saved.version)
+        if is_an_update and not adapter and any(url.startswith(TINKER) for url in engines):
+            raise InvalidRequest(
+                f"Tinker would go on sampling its first weights, as version {version}. "
+                "Give as `adapter` the path that save_weights_for_sampler returned."
+            )
 
         def announce(db: Transaction) -> None:
             _note_step(db, name, version)
             policy = replace(db.run.policy_named(name), paused=False, check=check, resumed_at=time.time())
             if adapter or version not in (None, policy.version):
                 policy = replace(policy, adapter=adapter)
+            if adapter and version:
+                earlier = [each for each in policy.adapters.items() if each[0] != adapter]
+                policy = replace(policy, adapters=dict([*earlier, (adapter, version)][-_ADAPTERS_KEPT:]))
             if version is None or version != policy.version:  # Only that says that the weights are the same.
                 policy = replace(policy, version=version or policy.version, changed_at=time.time())
             db.announce_policy(name, policy)

@@ -247,6 +247,7 @@ class Worker:
         for url, address in wanted.engines.items():
             reach = partial(self._connect, address, orders.engine_keys.get(url))
             policy.expect_engine(url, reach, self._settings.labels | address.labels)
+        policy.gate.adapters.update(wanted.adapters.items())
         if wanted.paused:
             policy.pause(wanted.check)
         elif not last or last.resumed_at != wanted.resumed_at:

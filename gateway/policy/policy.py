@@ -121,8 +121,6 @@ class Policy:
         """Let the held calls go on, under a version and its salt. With `check`, the weights are tried first."""
         self.gate.version = version
         self.gate.adapter = adapter
-        if adapter:
-            self.gate.adapters[adapter] = version
         self.gate.salt = salt
         await self.own_pool.resume(check)
         self.pool.health_changed()

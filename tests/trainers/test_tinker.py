@@ -63,6 +63,8 @@ async def test_each_turn_has_the_version_of_its_own_weights_even_if_an_update_ov
         service.loop.call_soon_threadsafe(service.answering.clear)
         playing = asyncio.create_task(played(recorder, 2))
         await until(lambda: service.log[-1].path == old)
+        with pytest.raises(TokentapeError, match="save_weights_for_sampler"):
+            await recorder.resume(2)
         await recorder.resume(2, adapter=new)
         service.loop.call_soon_threadsafe(service.answering.set)
         session = await playing

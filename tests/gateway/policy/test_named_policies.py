@@ -53,6 +53,16 @@ async def test_an_announced_adapter_is_sampled_until_the_next_version_and_a_begu
     await rig.check()
 
 
+async def test_an_earlier_adapter_keeps_its_version_through_a_restart(tmp_path):
+    async with quick_rig(tmp_path) as rig:
+        for step in (5, 6):
+            await rig.control("/policy/resume", version=step, adapter=f"step-{step}")
+    async with quick_rig(tmp_path) as rig:
+        agent = await rig.session(adapter="step-5")
+        await agent.chat(HELLO)
+        assert await agent.versions() == ["5"]
+
+
 async def test_two_adapters_have_their_own_versions_and_salts(rig):
     async def sample(policy):
         agent = await rig.session(policy=policy, adapter=f"{policy}-lora")
