@@ -8,6 +8,7 @@ import re
 import unicodedata
 from collections.abc import Iterator
 from contextlib import suppress
+from itertools import pairwise
 
 import msgspec
 import numpy as np
@@ -43,8 +44,9 @@ class KindFinder:
         self._tokenizer = vocabulary.tokenizer
         self._is_byte_level = decoders.ByteLevel.__name__ in str(self._tokenizer.decoder)
         self._added = set(vocabulary.added.values())
-        self._pieces = np.full(vocabulary.size, b"", object)
-        self._lengths = np.full(vocabulary.size, -1)
+        self._pieces = bytearray()
+        self._places = np.full((vocabulary.size, 2), -1, np.int32)
+        """For each token that has been seen, where its bytes end in `_pieces`, and how many they are."""
         self._end_of_reasoning = family.reasoning[1].encode() if family.reasoning else b""
         self._first_call = family.calls.first_marker.encode() if family.calls else b""
         closers = [*filter(None, map(self._piece, stop_ids)), *(closer.encode() for closer in family.closers)]
@@ -61,8 +63,9 @@ class KindFinder:
         roles = (message.role for message in context.shown for _ in message.images)
         for image, role in zip(context.images, roles, strict=False):
             kinds[image.start - offset : image.end - offset] = _OF_A_ROLE[role]
-        starts = np.flatnonzero(np.diff(kinds, prepend=0))
-        of_context = zip(kinds[starts].tolist(), np.diff(starts, append=len(kinds)).tolist(), strict=True)
+        changes = (kinds[1:] != kinds[:-1]).nonzero()[0] + 1
+        cuts = [0, *changes.tolist(), len(kinds)]
+        of_context = [(int(kinds[first]), last - first) for first, last in pairwise(cuts) if first < last]
         return (*of_context, *self._of_reply(sampled, reply))
 
     def _of_reply(self, sampled: TokenIds, reply: Message) -> KindRuns:
@@ -79,7 +82,8 @@ class KindFinder:
             calls = max(answer, text.find(self._first_call, answer)) if reply.text.strip() else answer
         cuts = [0, *(min(int(ends.searchsorted(at)) + 1, len(ends)) if at else 0 for at in (answer, calls)), len(ends)]
         kinds = (TokenKind.REASONING, TokenKind.ANSWER, TokenKind.CALL)
-        return tuple((kind, count) for kind, count in zip(kinds, np.diff(cuts).tolist(), strict=True) if count)
+        counts = (last - first for first, last in pairwise(cuts))
+        return tuple((kind, count) for kind, count in zip(kinds, counts, strict=True) if count)
 
     def _spans(
         self, text: bytes, ends: TokenIds, context: Context, is_root: bool
@@ -113,11 +117,18 @@ class KindFinder:
 
     def _spelled(self, token_ids: TokenIds) -> tuple[bytes, TokenIds]:
         """The bytes of some tokens, and where each token ends in them. A token is spelled when it is first seen."""
-        token_ids = token_ids.clip(max=len(self._lengths) - 1)
-        for token_id in set(token_ids[self._lengths[token_ids] < 0].tolist()):
-            piece = self._pieces[token_id] = self._piece(token_id)
-            self._lengths[token_id] = len(piece)
-        return b"".join(self._pieces[token_ids].tolist()), self._lengths[token_ids].cumsum()
+        places = self._places.take(token_ids, axis=0, mode="clip")
+        if unseen := token_ids[places[:, 1] < 0].tolist():
+            for token_id in {min(each, len(self._places) - 1) for each in unseen}:
+                piece = self._piece(token_id)
+                self._pieces += piece
+                self._places[token_id] = len(self._pieces), len(piece)
+            return self._spelled(token_ids)
+        lengths = places[:, 1]
+        ends = lengths.cumsum()
+        positions = (places[:, 0] - ends).repeat(lengths)
+        positions += np.arange(len(positions))
+        return np.frombuffer(self._pieces, np.uint8).take(positions).tobytes(), ends
 
     def _piece(self, token_id: int) -> bytes:
         token: str = self._tokenizer.id_to_token(token_id) or ""
