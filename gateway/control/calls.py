@@ -154,8 +154,8 @@ class FreeDraw(BaseModel):
 
     task: str
     epoch: int
-    losses: int
-    """How many groups it has lost, rollbacks aside."""
+    losses: list[Exclusion]
+    """Why each of its earlier groups was lost."""
     history: list[list[float]]
 
 

@@ -20,10 +20,7 @@ OF_GROUP = 'SELECT * FROM draws WHERE "group" = ?'
 _HELD = "FROM draws WHERE feed = ? AND environment = ? AND task = ? AND lost_to ISNULL"
 _HOLDER = f'SELECT "group", group_id {_HELD} AND epoch = ?'
 _HISTORY = f"SELECT rewards {_HELD} AND epoch < ? AND rewards NOTNULL ORDER BY epoch DESC LIMIT {HISTORY_GROUPS}"
-_LOSSES = """
-    SELECT count(*) FROM draws
-    WHERE feed = ? AND environment = ? AND task = ? AND epoch = ? AND lost_to != 'rolled_back'
-"""
+_LOSSES = "SELECT lost_to FROM draws WHERE feed = ? AND environment = ? AND task = ? AND epoch = ?"
 _BEING_PLAYED = """
     SELECT DISTINCT environment FROM groups CROSS JOIN draws ON "group" = number
     WHERE is_awaited AND owner NOTNULL AND feed = ?
@@ -45,7 +42,7 @@ def survey(tables: Tables, feed: str, asked: Survey) -> Surveyed:
         if not tables.read(_HOLDER, *key):
             earlier = tables.read(_HISTORY, *key) if asked.with_history else []
             history = [json.loads(rewards) for (rewards,) in reversed(earlier)]
-            ((losses,),) = tables.read(_LOSSES, *key)
+            losses = [cause for (cause,) in tables.read(_LOSSES, *key) if cause]
             free.append(FreeDraw(task=task, epoch=epoch, losses=losses, history=history))
     query = f"SELECT * FROM draws WHERE loss > ? AND +feed = ? ORDER BY loss LIMIT {_LOSSES_AT_ONCE}"
     rows = tables.read(query, last_loss, feed)

@@ -93,7 +93,7 @@ class Cursor:
         return found
 
     def offer(self, read: dict[Draw, Any], free: list[Json]) -> None:
-        """Keep those of the draws that it has `read` which are `free`, and which the curriculum picks.
+        """Keep those of the draws that it has `read` which are `free`, and which the curriculum picks or once did.
 
         One that was left out earlier gets one more try, since its fault may be mended, unless its task comes for ever.
         """
@@ -101,9 +101,10 @@ class Cursor:
             self._passed_over = 0
         for each in free:
             draw = (each["task"], each["epoch"])
-            if each["losses"] >= _TRIES and draw not in self.losses:
+            tries = sum(cause != Exclusion.ROLLED_BACK for cause in each["losses"])
+            if tries >= _TRIES and draw not in self.losses:
                 self.losses[draw] = _TRIES if self.environment.epochs is None else _TRIES - 1
-            if self.losses[draw] < _TRIES and self._is_picked(TaskHistory(*draw, each["history"])):
+            if self.losses[draw] < _TRIES and (each["losses"] or self._is_picked(TaskHistory(*draw, each["history"]))):
                 self.offered[draw] = read[draw]
         self._reach = max(1, self._reach // 2) if self.offered or not read else min(2 * self._reach, OFFERED_DRAWS)
 

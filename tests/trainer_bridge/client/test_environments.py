@@ -353,6 +353,18 @@ async def test_tasks_that_a_curriculum_passes_over_cost_few_calls(recorder, monk
     assert tasks_of(await everything(recorder)) == ["999"]
 
 
+async def test_a_task_that_a_curriculum_has_picked_is_played_again_whatever_it_says_by_then(rig, recorder):
+    chances = iter([1])
+    environment = Environment("a", agent, ["x"], group_size=1, curriculum=lambda _: next(chances, 0))
+    rig.engine.version = "1"
+    await recorder.resume(1)
+    await supply_feed(recorder, environment, feed="trainer")
+    rig.engine.version = "0"
+    await recorder.resume(0)
+    await supply_feed(recorder, environment, feed="trainer")
+    assert tasks_of(await everything(recorder)) == ["x"]
+
+
 def test_dynamic_sampling_fills_each_batch_and_unfinished_groups_are_carried_over_whole(tmp_path):
     members = Counter()
 
