@@ -29,6 +29,7 @@ _OF_A_ROLE = {
 _SHORT = 24  # A text of fewer bytes may also be one of the template's own words.
 _MARKUP = 200  # The most bytes that a template writes between two parts of a conversation, apart from tools.
 _PREAMBLE = 2000
+_AT_ONCE = 2048  # Tokens. Gathering their bytes takes sixteen times as much memory as those.
 _BEFORE_MARKUP = re.compile(rb'\s*(?:[<["]|\Z)')
 _BYTE_TOKEN = re.compile(r"<0x([0-9A-F]{2})>")
 
@@ -124,11 +125,14 @@ class KindFinder:
                 self._pieces += piece
                 self._places[token_id] = len(self._pieces), len(piece)
             return self._spelled(token_ids)
+        parts = (self._gathered(places[first : first + _AT_ONCE]) for first in range(0, len(places), _AT_ONCE))
+        return b"".join(parts), places[:, 1].cumsum()
+
+    def _gathered(self, places: TokenIds) -> bytes:
         lengths = places[:, 1]
-        ends = lengths.cumsum()
-        positions = (places[:, 0] - ends).repeat(lengths)
+        positions = (places[:, 0] - lengths.cumsum()).repeat(lengths)
         positions += np.arange(len(positions))
-        return np.frombuffer(self._pieces, np.uint8).take(positions).tobytes(), ends
+        return bytes(np.frombuffer(self._pieces, np.uint8).take(positions))
 
     def _piece(self, token_id: int) -> bytes:
         token: str = self._tokenizer.id_to_token(token_id) or ""
