@@ -20,9 +20,8 @@ from prometheus_client.parser import text_string_to_metric_families
 from typer import Context
 from typer.main import get_command
 
-from gateway import errors, options
+from gateway import errors, metrics, options
 from gateway.control import calls
-from gateway.runtime import metrics
 from gateway.server.app import _health_routes
 from gateway.server.control_routes import control_routes
 from gateway.server.model_routes import APIS
@@ -57,7 +56,7 @@ RULES = {
     "SGLang": ["gateway.backends.sglang"],
     "vLLM": ["gateway.backends.vllm"],
     "Routers": ["gateway.backends.routers"],
-    "Engine faults": ["gateway.turn.retries", "gateway.policy.watch", "gateway.backends.evidence"],
+    "Engine faults": ["gateway.turn.retries", "gateway.backends.watch", "gateway.backends.evidence"],
     "The audit": ["trainer_bridge.audit.ids", "trainer_bridge.audit.result"],
     "Task files": ["tokentape.runs.tasks"],
     "Workspaces": ["tokentape.runs.workspace"],

@@ -7,9 +7,9 @@ from typing import Any, Self
 
 from gateway.backends.base import Backend
 from gateway.control.coordinator import Coordinator
-from gateway.policy.loading import load_policy
-from gateway.runtime.process import raise_the_file_limit
+from gateway.process import raise_the_file_limit
 from gateway.server.app import Extension, running_gateway
+from gateway.server.loading import load_policy
 from gateway.settings import GatewaySettings
 from gateway.workers.front import running_front
 from gateway.workers.local import dismiss_orphans

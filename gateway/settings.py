@@ -15,7 +15,7 @@ from pathlib import Path
 from typing import Annotated, Any, Literal, Self, get_args, get_origin, get_type_hints
 
 from gateway.errors import InvalidFlag, InvalidRequest, SetupError
-from gateway.runtime.logs import LogFormat
+from gateway.logs import LogFormat
 from recorder.errors import check_key
 
 STORE = Path("tape")

@@ -70,7 +70,7 @@ def _shortcuts():
 def _quick_retries(monkeypatch):
     monkeypatch.setattr("gateway.turn.retries.RETRY_DELAYS", (0.01, 0.01, 0.01))
     monkeypatch.setattr("gateway.turn.retries.FIRST_BACKOFF_SECONDS", 0.01)
-    monkeypatch.setattr("gateway.policy.watch.RECHECK_SECONDS", 0.05)
+    monkeypatch.setattr("gateway.backends.watch.RECHECK_SECONDS", 0.05)
 
 
 @pytest.fixture

@@ -7,8 +7,8 @@ from typing import Annotated
 
 import typer
 
+from gateway import logs
 from gateway.errors import InvalidFlag
-from gateway.runtime import logs
 from recorder.errors import TokentapeError
 from tokentape.commands import audit, check, demo, export, prune, report, run, search, serve, show, time, view
 

@@ -8,7 +8,7 @@ from typing import Any
 from rich import box
 from rich.table import Table
 
-from gateway.runtime.logs import printable
+from gateway.logs import printable
 from recorder.figures.drawn import Drawn
 from recorder.figures.summary import Figures, Summary
 from recorder.terms import Split

@@ -12,7 +12,7 @@ import aiohttp
 import msgspec
 
 from gateway.errors import BadEvidence, CallFailed, EngineError, EngineRefused, EngineUnavailable
-from gateway.runtime.pacing import Pacer, let_others_catch_up
+from gateway.process import Pacer, let_others_catch_up
 from gateway.settings import ENGINE_TIMEOUT, engine_url
 from recorder.encoding import encode_json
 

@@ -38,7 +38,7 @@ from gateway.control.sessions import Sessions
 from gateway.control.tables import Tables, Transaction, log_of
 from gateway.control.takes import Takes
 from gateway.errors import Conflict, InvalidRequest, PositionPruned
-from gateway.runtime.metrics import FeedMetrics
+from gateway.metrics import FeedMetrics
 from recorder.errors import StoreError
 from recorder.groups import Exclusion, GroupRules, advantages, group_exclusion, lacks_spread, own_exclusion
 from recorder.run import Feed, Log, LogEntry, RunState

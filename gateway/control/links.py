@@ -12,7 +12,7 @@ from gateway.control import groups
 from gateway.control.tables import Tables, Transaction
 from gateway.control.worker import Orders, Worker
 from gateway.errors import WorkerUnavailable
-from gateway.runtime.changes import Changes
+from gateway.process import Changes
 from recorder.errors import TokentapeError
 from recorder.store.outbox import Report
 

@@ -13,10 +13,10 @@ from msgspec import Struct
 
 from gateway.backends.base import Backend
 from gateway.backends.connect import connect
+from gateway.backends.engine import Engine
 from gateway.control.calls import Clock, Created, EngineState, Finished
 from gateway.errors import Conflict, Forbidden, InvalidRequest, NotFound, SetupError
 from gateway.options import Finish, NewSession, StartFrom
-from gateway.policy.engine import Engine
 from gateway.policy.policy import Policy
 from gateway.scheduler.scheduler import expected_seconds
 from gateway.sessions.branches import Excerpt, read_excerpt

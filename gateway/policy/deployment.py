@@ -7,12 +7,9 @@ from dataclasses import dataclass
 from gateway.backends import evidence
 from gateway.backends.base import Backend, Convention, Job, Server
 from gateway.backends.context import measure_limits
-from gateway.errors import EngineError, GatewayError, SetupError
-from gateway.options import PLAIN
-from gateway.policy.description import require_vocabulary
-from gateway.policy.engine import Engine
-from gateway.policy.policy import Policy
-from gateway.policy.probes import (
+from gateway.backends.description import require_vocabulary
+from gateway.backends.engine import Engine
+from gateway.backends.probes import (
     PROBE_TEXT,
     obeys_cache_salt,
     obeys_grammars,
@@ -23,7 +20,10 @@ from gateway.policy.probes import (
     sends_routed_experts,
     sends_top_logprobs,
 )
-from gateway.policy.versions import UNLABELLED, last_label, real_label
+from gateway.backends.versions import UNLABELLED, last_label, real_label
+from gateway.errors import EngineError, GatewayError, SetupError
+from gateway.options import PLAIN
+from gateway.policy.policy import Policy
 from gateway.templates.checks import Finding
 from gateway.templates.images.families import UnservedVision
 from gateway.templates.inputs import TemplateInputs

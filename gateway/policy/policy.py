@@ -6,13 +6,13 @@ from collections.abc import Awaitable, Callable, Iterable, Mapping
 from dataclasses import replace
 from typing import Any
 
+from gateway.backends import watch
 from gateway.backends.base import Backend, Job, OnTokens, Server
+from gateway.backends.engine import Answer, Engine
+from gateway.backends.versions import Bracket, is_unlabelled, name_unlabelled_spans
 from gateway.errors import ContextOverflow, EngineUnavailable, InvalidRequest, SetupError
 from gateway.options import Sampling
-from gateway.policy import watch
-from gateway.policy.engine import Answer, Engine
 from gateway.policy.pool import Pool
-from gateway.policy.versions import Bracket, is_unlabelled, name_unlabelled_spans
 from gateway.scheduler.admission import Ticket
 from gateway.scheduler.holds import Gate, Slots
 from gateway.scheduler.scheduler import Scheduler, Scheduling

@@ -8,11 +8,11 @@ from collections.abc import Collection, Sequence
 from dataclasses import replace
 
 from gateway.backends.base import Job, OnTokens
+from gateway.backends.engine import Answer, Engine
+from gateway.backends.probes import is_stalled
+from gateway.backends.versions import real_label
+from gateway.backends.watch import Watch
 from gateway.errors import Conflict, EngineUnavailable, NotFound
-from gateway.policy.engine import Answer, Engine
-from gateway.policy.probes import is_stalled
-from gateway.policy.versions import real_label
-from gateway.policy.watch import Watch
 from gateway.scheduler.admission import Admission, Ticket
 from gateway.scheduler.holds import Gate, SingleFile
 from gateway.scheduler.ledger import Cache
@@ -49,6 +49,7 @@ class Pool:
         """How far along the list of caches the search for the least load begins, from 0 to 1."""
         self._leaving: dict[Engine, asyncio.Task[None]] = {}
         self._uses_labels = False
+        self._caches: dict[Engine, tuple[object, list[Cache]]] = {}
 
     # Weight updates
 
@@ -119,9 +120,21 @@ class Pool:
         healthy = [engine for engine in self.engines.values() if not engine.problem] or [*self.engines.values()]
         fewest_failures = min(map(failed_on.count, healthy), default=0)
         best = [engine for engine in healthy if failed_on.count(engine) == fewest_failures]
-        caches = [cache for engine in best for cache in engine.caches(self._scheduling)]
+        caches = [cache for engine in best for cache in self.caches_of(engine)]
         first = int(self.first_choice * len(caches))
         return caches[first:] + caches[:first]
+
+    def caches_of(self, engine: Engine) -> list[Cache]:
+        """The ledgers of an engine's prefix caches. They begin anew if the number or the size of those changes."""
+        info = engine.info
+        pooled = info.pooled_caches * engine.count
+        shape = (info.data_parallel_ranks, info.cache_tokens, pooled)
+        if engine not in self._caches or self._caches[engine][0] != shape:
+            tokens = self._scheduling.kv_tokens or info.cache_tokens
+            size = tokens and round(tokens * pooled)
+            ranks = range(info.data_parallel_ranks) if info.data_parallel_ranks > 1 else [None]
+            self._caches[engine] = shape, [Cache(engine.name, rank, size) for rank in ranks]
+        return self._caches[engine][1]
 
     def release(self, session_id: str) -> None:
         """Forget a session that has ended."""
@@ -143,6 +156,7 @@ class Pool:
         while engine.running:  # noqa: ASYNC110
             await asyncio.sleep(_LINGER_SECONDS)
         self._watches.pop(engine).stop()
+        self._caches.pop(engine, None)
         await engine.backend.close()
         del self._leaving[engine]
 
@@ -234,7 +248,7 @@ class Pool:
         self, session_id: str, ticket: Ticket, failed_on: list[Engine], stays_on: Engine | None
     ) -> tuple[Engine, Cache]:
         if stays_on in self._watches and not (stays_on.problem or stays_on in failed_on):
-            return stays_on, self.admission.place(ticket, stays_on.caches(self._scheduling))
+            return stays_on, self.admission.place(ticket, self.caches_of(stays_on))
         if outage := self.outage:
             raise EngineUnavailable(outage)
         cache = self.admission.place(ticket, self.usable_caches(failed_on))

@@ -20,7 +20,6 @@ from gateway.control.tables import Tables, run_path
 from gateway.control.worker import Worker
 from gateway.errors import GatewayError, InvalidRequest, NotFound
 from gateway.options import explain
-from gateway.policy.loading import load_policy
 from gateway.policy.policy import Policy
 from gateway.server.budget import BodyBudget
 from gateway.server.connection import mark_admitted
@@ -28,6 +27,7 @@ from gateway.server.control_routes import control_routes
 from gateway.server.delivery import error_response, json_response
 from gateway.server.headers import require_admin
 from gateway.server.listening import address, bind, serving
+from gateway.server.loading import load_policy
 from gateway.server.model_routes import ModelRoutes
 from gateway.server.shard_choice import (
     open_left_over,

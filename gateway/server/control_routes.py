@@ -19,8 +19,8 @@ from gateway.control import calls
 from gateway.control.coordinator import Coordinator
 from gateway.control.links import Link
 from gateway.errors import InvalidRequest
+from gateway.metrics import figures_text, labelled_by_worker
 from gateway.options import SESSION_ID, Finish, NewSession, explain
-from gateway.runtime.metrics import figures_text, labelled_by_worker
 from gateway.server.budget import read_bytes
 from gateway.settings import GatewaySettings
 from recorder.encoding import SAFETENSORS, TURNS_FORM, json_pieces, safetensors_pieces, unpack_turns

@@ -17,7 +17,7 @@ from functools import partial
 from typing import NoReturn, TypeVar
 
 from gateway.errors import SetupError
-from gateway.runtime.metrics import Metrics
+from gateway.metrics import Metrics
 from recorder.archive.files import BadLocation
 from recorder.archive.writer import ArchiveWriter
 from recorder.errors import StoreError

@@ -16,9 +16,9 @@ from typing import Any
 from msgspec import structs
 
 from gateway.errors import SessionFinished
+from gateway.metrics import Metrics, bounded_reason
 from gateway.options import Finish, Sampling, SessionOptions
 from gateway.request import Request
-from gateway.runtime.metrics import Metrics, bounded_reason
 from gateway.scheduler.holds import Holds
 from gateway.sessions import outcome
 from gateway.sessions.attempts import Attempt, Attempts

@@ -17,10 +17,10 @@ from typing import Any, NamedTuple, NoReturn
 from weakref import WeakValueDictionary
 
 from gateway.errors import Conflict, InvalidRequest, ModelChanged, NotFound, Overloaded, Unauthorized
+from gateway.metrics import Metrics
 from gateway.options import SESSION_ID, Finish, NewSession, SessionOptions
 from gateway.policy.policy import Policy
 from gateway.policy.pool import Pool
-from gateway.runtime.metrics import Metrics
 from gateway.scheduler.holds import Holds
 from gateway.sessions.branches import Excerpt, inherited_tree
 from gateway.sessions.open_session import OpenSession

@@ -14,9 +14,9 @@ from msgspec.structs import replace
 from gateway import limits
 from gateway.backends import evidence
 from gateway.backends.base import Job
+from gateway.backends.evidence import is_repetitive
 from gateway.errors import BadEvidence, SessionFinished
 from gateway.policy.policy import Policy
-from gateway.policy.repetition import is_repetitive
 from gateway.request import Request
 from gateway.sessions.attempts import Attempt
 from gateway.sessions.open_session import OpenSession

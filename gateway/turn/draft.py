@@ -11,7 +11,7 @@ from tokenizers.decoders import DecodeStream
 
 from gateway.backends import evidence
 from gateway.backends.base import Generation, Job
-from gateway.policy.engine import Answer, Engine
+from gateway.backends.engine import Answer, Engine
 from gateway.request import Request
 from gateway.sessions.open_session import OpenSession
 from gateway.templates.model import ChatModel

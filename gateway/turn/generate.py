@@ -10,10 +10,10 @@ import numpy as np
 
 from gateway.backends import evidence
 from gateway.backends.base import Generation, Job
+from gateway.backends.engine import Answer, Engine
+from gateway.backends.evidence import TOKENS_BETWEEN_CHECKS, is_looping
 from gateway.errors import BadEvidence, ContextOverflow, EngineRefused, EngineUnavailable, InvalidRequest, Unsupported
-from gateway.policy.engine import Answer, Engine
 from gateway.policy.policy import Policy
-from gateway.policy.repetition import TOKENS_BETWEEN_CHECKS, is_looping
 from gateway.scheduler.admission import Ticket
 from gateway.sessions.attempts import Attempt
 from gateway.sessions.open_session import OpenSession

@@ -17,8 +17,8 @@ import random
 from contextlib import AbstractAsyncContextManager, nullcontext
 from dataclasses import dataclass
 
+from gateway.backends.engine import Engine
 from gateway.errors import CallFailed, EngineUnavailable, OutOfPatience
-from gateway.policy.engine import Engine
 from gateway.policy.policy import Policy
 from recorder.requests import Cause, Wait, waiting
 

@@ -11,9 +11,9 @@ from typing import Any
 import ray
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
+from gateway import logs
 from gateway.errors import SetupError
-from gateway.runtime import logs
-from gateway.runtime.process import raise_the_file_limit
+from gateway.process import raise_the_file_limit
 from gateway.server.app import running_worker
 from gateway.server.listening import bind
 from gateway.settings import GatewaySettings, is_loopback

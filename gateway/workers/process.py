@@ -14,9 +14,9 @@ from pathlib import Path
 
 import msgspec
 
+from gateway import logs
 from gateway.control.worker import Worker
-from gateway.runtime import logs
-from gateway.runtime.process import serve_until_signalled
+from gateway.process import serve_until_signalled
 from gateway.server.app import running_worker
 from gateway.settings import GatewaySettings
 from gateway.workers.local import READY, Card, digest_of

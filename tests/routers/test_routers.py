@@ -191,8 +191,8 @@ async def test_another_vocabulary_is_found_behind_each_router(stacks, router):
 
 @pytest.mark.parametrize(("router", "release"), USUAL_STACKS, ids=str)
 async def test_a_frozen_engine_is_noticed_though_its_router_says_that_all_is_well(stacks, router, release, monkeypatch):
-    monkeypatch.setattr("gateway.policy.watch.SILENCE_SECONDS", 0.2)
-    monkeypatch.setattr("gateway.policy.probes.PING_SECONDS", 1.0)
+    monkeypatch.setattr("gateway.backends.watch.SILENCE_SECONDS", 0.2)
+    monkeypatch.setattr("gateway.backends.probes.PING_SECONDS", 1.0)
     engine = await stacks.engine(release)
     rig = await stacks.gateway(engine, await stacks.router(router, engine))
     agent = await rig.session()

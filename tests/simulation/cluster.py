@@ -119,7 +119,7 @@ class GatewayTask:
         place = {"store": cluster.folder / "tape", "port": cluster.port, "engines": [cluster.engine.url]}
         async with contextlib.AsyncExitStack() as life:
             with (
-                mock.patch("gateway.policy.loading._load_model", lambda *_: chat_model(tiny_folder())),
+                mock.patch("gateway.server.loading._load_model", lambda *_: chat_model(tiny_folder())),
                 mock.patch("gateway.server.app.open_writer", open_writer),
                 mock.patch("gateway.server.listening.Acceptor", acceptor),
             ):

@@ -12,7 +12,7 @@ from dataclasses import dataclass, field
 import numpy as np
 from aiohttp import web
 
-from gateway.policy.probes import PROBE_TEXT
+from gateway.backends.probes import PROBE_TEXT
 from tests.support.vision import Refusal
 
 KINDS = ("sglang", "vllm", "vllm-completions")

@@ -13,7 +13,7 @@ from itertools import takewhile
 import numpy as np
 from aiohttp import web
 
-from gateway.policy.probes import PROBE_TEXT
+from gateway.backends.probes import PROBE_TEXT
 from tests.support.engine import Call, ScriptedEngine, Step
 
 BLOCK = 16

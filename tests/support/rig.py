@@ -11,9 +11,9 @@ import httpx
 import openai
 
 from gateway.backends.connect import connect
-from gateway.policy.loading import scheduling_of
 from gateway.policy.policy import Policy
 from gateway.server.app import running_gateway
+from gateway.server.loading import scheduling_of
 from gateway.settings import GatewaySettings
 from gateway.templates.images.runs import ImageRuns
 from tests.support.engine import ScriptedEngine

@@ -11,7 +11,7 @@ from peft import LoraConfig, PeftModel
 from transformers import AutoModelForCausalLM
 from trl import AsyncGRPOConfig
 
-from gateway.policy.probes import PROBE_TEXT
+from gateway.backends.probes import PROBE_TEXT
 from tests.support import agents
 from tests.support.engine import Call
 from tests.trainers.trl_on_vllm import LoraServer

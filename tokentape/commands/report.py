@@ -10,7 +10,7 @@ from rich import box
 from rich.table import Table
 from typer import Argument, BadParameter, Option
 
-from gateway.runtime.logs import printable
+from gateway.logs import printable
 from recorder.errors import TokentapeError
 from tokentape.terminal import console, progress_bar, whole_numbers
 

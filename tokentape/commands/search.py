@@ -9,7 +9,7 @@ from rich import box
 from rich.table import Table
 from typer import Argument, Option
 
-from gateway.runtime.logs import printable
+from gateway.logs import printable
 from tokentape.terminal import console, counted
 
 if TYPE_CHECKING:

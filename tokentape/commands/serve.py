@@ -9,7 +9,7 @@ from typing import Annotated, Any, Literal, get_origin
 
 from typer import Option
 
-from gateway.runtime import logs
+from gateway import logs
 from gateway.settings import SETTINGS, GatewaySettings, Setting
 
 log = logging.getLogger("tokentape")
@@ -21,7 +21,7 @@ def serve(**flags: Any) -> None:
 
     gc.disable()  # Until it serves. Imports leave no garbage, and looking for it takes a fifth of their time.
     from gateway.launch import running_server
-    from gateway.runtime.process import serve_until_signalled
+    from gateway.process import serve_until_signalled
     from tokentape.viewer import mount_viewer
 
     logs.configure(settings.log_format)

@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING, Annotated
 
 from typer import Argument, Option
 
-from gateway.runtime.logs import printable
+from gateway.logs import printable
 from tokentape.terminal import console
 
 if TYPE_CHECKING:

@@ -14,7 +14,7 @@ def view(
     admin_key: Annotated[str | None, Option(envvar="TOKENTAPE_ADMIN_KEY", help="The key to sign in with.")] = None,
 ) -> None:
     """Browse a store: its groups, its conversations, and each stream token by token. No model is needed."""
-    from gateway.runtime.process import serve_until_signalled
+    from gateway.process import serve_until_signalled
     from tokentape.viewer import running_viewer
 
     serve_until_signalled(running_viewer(store, host, port, admin_key), lambda url: console.print(f"Open {url}/ui"))

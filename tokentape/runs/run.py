@@ -17,7 +17,7 @@ from typing import Any
 from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeRemainingColumn
 
-from gateway.runtime.logs import printable
+from gateway.logs import printable
 from gateway.settings import flags_from_environment
 from recorder.errors import TokentapeError
 from recorder.session import SessionRecord

@@ -4,7 +4,7 @@ import json
 from collections import defaultdict
 from datetime import datetime
 
-from gateway.runtime.logs import printable
+from gateway.logs import printable
 from recorder.messages import Message
 from recorder.session import timeline_of
 from recorder.store.reader import Store

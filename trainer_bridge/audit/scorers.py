@@ -12,9 +12,9 @@ from tokenizers import Tokenizer
 from gateway.backends.base import Convention
 from gateway.backends.connect import connect
 from gateway.backends.context import ContextLimits, measure_limits
+from gateway.backends.description import require_vocabulary
 from gateway.backends.embedded import require_local_extra
 from gateway.options import PLAIN, Sampling
-from gateway.policy.description import require_vocabulary
 from gateway.settings import ENGINE_TIMEOUT
 from gateway.templates.files import ModelFiles, load_tokenizer_files, load_weight_facts
 from gateway.templates.images.runs import PromptImages, reading_from

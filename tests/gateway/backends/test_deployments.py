@@ -189,8 +189,8 @@ async def test_an_engine_that_has_lost_its_label_fails_the_check(stacks):
 
 
 async def test_an_idle_engine_that_was_slow_to_answer_is_not_made_to_sample(stacks, monkeypatch):
-    monkeypatch.setattr("gateway.policy.watch.SILENCE_SECONDS", 0.05)
-    monkeypatch.setattr("gateway.policy.probes.PING_SECONDS", 0.5)
+    monkeypatch.setattr("gateway.backends.watch.SILENCE_SECONDS", 0.05)
+    monkeypatch.setattr("gateway.backends.probes.PING_SECONDS", 0.5)
     rig = await started_with(stacks, PINNED)
     engine = rig.engine
 

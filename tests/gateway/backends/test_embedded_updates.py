@@ -11,8 +11,8 @@ from transformers import Qwen3MoeConfig
 
 from gateway.backends.embedded.engine import EmbeddedEngine
 from gateway.errors import InvalidRequest
-from gateway.policy.loading import load_policy
 from gateway.server.app import running_gateway
+from gateway.server.loading import load_policy
 from gateway.settings import GatewaySettings
 from recorder import read_trajectories
 from tests.support.agents import ask

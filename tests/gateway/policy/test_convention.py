@@ -1,8 +1,8 @@
 import pytest
 
 from gateway.backends.base import Generation
+from gateway.backends.description import probe_convention
 from gateway.errors import EngineUnavailable
-from gateway.policy.description import probe_convention
 from tests.support.models import tiny
 
 

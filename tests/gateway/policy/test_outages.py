@@ -8,8 +8,8 @@ import httpx
 import pytest
 
 from gateway.backends import http
-from gateway.policy.loading import load_policy
 from gateway.server.app import running_gateway
+from gateway.server.loading import load_policy
 from gateway.settings import GatewaySettings
 from recorder import TokentapeError
 from tests.support.engine import ScriptedEngine, Step
@@ -25,9 +25,9 @@ SIDE = {"X-Tokentape-Purpose": "side_call"}
 
 @pytest.fixture
 def quick_probes(monkeypatch):
-    monkeypatch.setattr("gateway.policy.watch.SILENCE_SECONDS", 0.1)
-    monkeypatch.setattr("gateway.policy.watch.MOVE_SECONDS", 0.3)
-    monkeypatch.setattr("gateway.policy.probes.PING_SECONDS", 0.5)
+    monkeypatch.setattr("gateway.backends.watch.SILENCE_SECONDS", 0.1)
+    monkeypatch.setattr("gateway.backends.watch.MOVE_SECONDS", 0.3)
+    monkeypatch.setattr("gateway.backends.probes.PING_SECONDS", 0.5)
 
 
 async def statuses(rig):
@@ -173,7 +173,7 @@ async def test_a_long_reply_from_an_engine_that_answers_its_probes_is_charged(qu
 
 @pytest.mark.parametrize("ended_by", ["time limit", "hang-up"])
 async def test_an_episode_that_ends_in_a_freeze_not_yet_noticed_is_aborted(rig, agent, monkeypatch, ended_by):
-    monkeypatch.setattr("gateway.policy.probes.PING_SECONDS", 0.3)
+    monkeypatch.setattr("gateway.backends.probes.PING_SECONDS", 0.3)
     history = await going_on(agent)
     before = rig.engine.requests
     rig.engine.thawed.clear()
@@ -197,7 +197,7 @@ async def test_a_call_on_a_frozen_engine_moves_to_another_and_the_lost_time_is_g
 
 
 async def started_on(stack, url, store, monkeypatch):
-    monkeypatch.setattr("gateway.policy.loading._load_model", lambda *_: qwen3())
+    monkeypatch.setattr("gateway.server.loading._load_model", lambda *_: qwen3())
     settings = GatewaySettings(model="m", engines=(url,), store=store, port=0)
     policy = await load_policy(settings)
     stack.push_async_callback(policy.close)
@@ -237,7 +237,7 @@ async def test_connections_to_an_engine_are_kept_alive(start, monkeypatch):
 
 
 async def test_a_freeze_of_one_engine_of_two_is_given_back_to_the_sessions_on_it(quick_probes, rig, agent, monkeypatch):
-    monkeypatch.setattr("gateway.policy.watch.MOVE_SECONDS", 60)
+    monkeypatch.setattr("gateway.backends.watch.MOVE_SECONDS", 60)
     history = await going_on(agent)
     await rig.another_engine()
     main = await frozen_under(rig, agent.chat(history))
@@ -250,7 +250,7 @@ async def test_a_freeze_of_one_engine_of_two_is_given_back_to_the_sessions_on_it
 async def test_a_call_left_on_a_frozen_engine_is_excused_although_its_session_has_moved(
     quick_probes, rig, agent, monkeypatch
 ):
-    monkeypatch.setattr("gateway.policy.watch.MOVE_SECONDS", 60)
+    monkeypatch.setattr("gateway.backends.watch.MOVE_SECONDS", 60)
     history = await going_on(agent)
     await rig.another_engine()
     main = await frozen_under(rig, agent.post(messages=history))

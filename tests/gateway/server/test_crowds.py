@@ -14,7 +14,7 @@ import aiohttp
 import pytest
 
 from gateway import limits
-from gateway.runtime.process import raise_the_file_limit
+from gateway.process import raise_the_file_limit
 from tests.gateway.server.test_limits import GZIP, body, padded, tool_nested, tools, values
 from tests.support.engine import ScriptedEngine, Step
 from tests.support.models import qwen3, tiny

@@ -1,7 +1,7 @@
 import pytest
 
+from gateway.backends.evidence import is_looping
 from gateway.options import LoopGuard
-from gateway.policy.repetition import is_looping
 from tests.support.rig import user
 
 HELLO = [user("Hello.")]

@@ -4,7 +4,7 @@ from types import SimpleNamespace
 
 import pytest
 
-from gateway.runtime import process
+from gateway import process
 from tests.support.rig import until
 
 

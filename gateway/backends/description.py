@@ -15,8 +15,7 @@ from gateway.backends.base import Backend, Convention, EngineInfo, Generation, J
 from gateway.backends.context import ContextLimits, measure_limits
 from gateway.backends.evidence import is_label
 from gateway.backends.images import ImagesRefused
-from gateway.errors import BadEvidence, CallFailed, EngineError, EngineUnavailable, SetupError
-from gateway.policy.probes import (
+from gateway.backends.probes import (
     PROBE_TEXT,
     find_unsupported,
     is_outage,
@@ -25,7 +24,8 @@ from gateway.policy.probes import (
     repeats_itself,
     sample_probe,
 )
-from gateway.policy.versions import ask_label, last_label
+from gateway.backends.versions import ask_label, last_label
+from gateway.errors import BadEvidence, CallFailed, EngineError, EngineUnavailable, SetupError
 from gateway.templates.images.decoding import as_png
 from gateway.templates.images.runs import ImageRuns, reading_from
 from gateway.templates.inputs import TemplateInputs

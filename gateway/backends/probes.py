@@ -12,10 +12,10 @@ import numpy as np
 
 from gateway.backends import evidence
 from gateway.backends.base import Backend, Extras, Generation, Job, Server
+from gateway.backends.evidence import is_looping
+from gateway.backends.versions import ask_label, last_label, real_label
 from gateway.errors import BadEvidence, CallFailed, EngineError, EngineUnavailable
 from gateway.options import PLAIN, LoopGuard
-from gateway.policy.repetition import is_looping
-from gateway.policy.versions import ask_label, last_label, real_label
 from gateway.templates.inputs import TemplateInputs
 from gateway.templates.model import ChatModel
 from recorder.messages import Message

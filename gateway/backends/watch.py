@@ -11,10 +11,9 @@ import logging
 import time
 from typing import Protocol
 
+from gateway.backends.engine import Engine
+from gateway.backends.probes import check_answers, check_weights, ping, reach
 from gateway.errors import EngineError, EngineUnavailable, SetupError
-from gateway.policy.engine import Engine
-from gateway.policy.probes import check_answers, check_weights, ping, reach
-from gateway.scheduler.holds import Gate
 from gateway.templates.model import ChatModel
 
 log = logging.getLogger("tokentape")
@@ -25,6 +24,24 @@ SILENCE_SECONDS = 3.0
 """How long calls may be outstanding, with none coming back, before the engine is asked whether it is alive."""
 MOVE_SECONDS = 20.0
 """How long calls stay on an engine that is down and silent, if another could take them."""
+
+
+class Gate(Protocol):
+    """What a watch needs to know of a policy's updates."""
+
+    version: str | None
+    adapter: str | None
+
+    @property
+    def paused(self) -> bool:
+        """Whether new engine calls are held."""
+
+    @property
+    def paused_seconds(self) -> float:
+        """All the time spent paused since the start."""
+
+    def passage(self) -> contextlib.AbstractAsyncContextManager[object]:
+        """Wait until calls may be made, and count as one that is running."""
 
 
 class Watcher(Protocol):

@@ -11,7 +11,10 @@ from typing import Any, NamedTuple, Self
 
 from gateway.backends.base import Backend, Generation, Job, OnTokens, Server
 from gateway.backends.context import learn_limits
+from gateway.backends.description import Description, describe
 from gateway.backends.evidence import is_label
+from gateway.backends.probes import one_token_job, sample_probe
+from gateway.backends.versions import Bracket, Weights, ask_label, cache_salt, last_label, real_label
 from gateway.errors import (
     ContextOverflow,
     EngineError,
@@ -21,11 +24,6 @@ from gateway.errors import (
     Unsupported,
 )
 from gateway.options import PLAIN, Sampling
-from gateway.policy.description import Description, describe
-from gateway.policy.probes import one_token_job, sample_probe
-from gateway.policy.versions import Bracket, Weights, ask_label, cache_salt, last_label, real_label
-from gateway.scheduler.ledger import Cache
-from gateway.scheduler.scheduler import Scheduling
 from gateway.templates.model import ChatModel
 from recorder.requests import Cause, Wait
 
@@ -89,8 +87,6 @@ class Engine:
         self._last_announced = ""
         self._looking: asyncio.Task[None] | None = None
         self._warnings: set[str] = set()
-        self._caches: list[Cache] = []
-        self._caches_of: object = None
 
     @classmethod
     async def start(cls, name: str, backend: Backend, model: ChatModel, labels: dict[str, str]) -> Self:
@@ -135,18 +131,6 @@ class Engine:
     def is_down(self) -> bool:
         """Whether it fails its probes. One that is only barred still answers the calls that it has."""
         return self._is_down
-
-    def caches(self, settings: Scheduling) -> list[Cache]:
-        """The ledgers of the prefix caches that a call can be sent to. They begin anew if those change."""
-        info = self.info
-        pooled = info.pooled_caches * self.count
-        if self._caches_of != (shape := (info.data_parallel_ranks, info.cache_tokens, pooled)):
-            self._caches_of = shape
-            tokens = settings.kv_tokens or info.cache_tokens
-            size = tokens and round(tokens * pooled)
-            ranks = range(info.data_parallel_ranks) if info.data_parallel_ranks > 1 else [None]
-            self._caches = [Cache(self.name, rank, size) for rank in ranks]
-        return self._caches
 
     def adopt(self, session_id: str) -> None:
         """Become the engine that a session's calls go to."""

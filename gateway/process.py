@@ -1,4 +1,4 @@
-"""Runs a server as the whole of a process."""
+"""A server's process and its event loop: signals, memory, and how tasks take turns and wake one another."""
 
 import asyncio
 import contextlib
@@ -95,3 +95,62 @@ async def _wait_until_quiet_for(seconds: float) -> None:
         await asyncio.sleep(seconds)
         if time.process_time() - before < seconds * _BUSY_CPU_SHARE:
             return
+
+
+_SLICE_SECONDS = 0.008
+
+
+async def let_others_catch_up() -> None:
+    """Call this between two steps of a turn, so that the turns of one round take each step one after another.
+
+    A whole turn's code and data don't fit in a core's cache, and those of one step do.
+    """
+    await asyncio.sleep(0)
+
+
+class Pacer:
+    """Spreads work that arrives together over several rounds of the event loop, in order of arrival."""
+
+    def __init__(self) -> None:
+        self._queue = asyncio.Lock()
+        self._queued = 0
+        self._slice_began: float | None = None
+
+    async def make_way(self) -> None:
+        """Call this before a stretch of CPU work. It waits for the next round if this one has already run long."""
+        if not self._queued and self._has_time_left():
+            return
+        self._queued += 1
+        try:
+            async with self._queue:
+                if not self._has_time_left():
+                    await asyncio.sleep(0)
+        finally:
+            self._queued -= 1
+
+    def _has_time_left(self) -> bool:
+        """Whether this round's slice has time left. The first call in a round begins the slice."""
+        if self._slice_began is None:
+            self._slice_began = time.monotonic()
+            asyncio.get_running_loop().call_soon(self._end_slice)
+            return True
+        return time.monotonic() - self._slice_began <= _SLICE_SECONDS
+
+    def _end_slice(self) -> None:
+        self._slice_began = None
+
+
+class Changes:
+    """Ask for the `next` change before you read the state, so that none can fall between the reading and the wait."""
+
+    def __init__(self) -> None:
+        self._next = asyncio.Event()
+
+    def next(self) -> asyncio.Event:
+        """An event that the first change from now on sets."""
+        return self._next
+
+    def announce(self) -> None:
+        """Tell the waiters that the state may have changed."""
+        self._next.set()
+        self._next = asyncio.Event()

@@ -4,7 +4,7 @@ import logging
 import pytest
 from prometheus_client.parser import text_string_to_metric_families
 
-from gateway.runtime.logs import _OneLine
+from gateway.logs import _OneLine
 from tests.support.groups import member, take, whole_group
 from tests.support.rig import until, user
 from tests.support.stores import record_a_group

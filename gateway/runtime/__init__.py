@@ -1,1 +1,0 @@
-"""What any long-running server needs: logs, metrics, pacing, threads and signals."""
