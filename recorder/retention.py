@@ -18,8 +18,7 @@ from recorder.groups import first_version
 from recorder.requests import Evidence
 from recorder.run import RunState
 from recorder.search.index import Index
-from recorder.search.tags import saved_tags
-from recorder.search.text import Query, passages_of
+from recorder.search.text import Query, passages_of, saved_tags
 from recorder.session import PrunedGroup, SessionRecord
 from recorder.sources import Source, source_at
 from recorder.store import outbox

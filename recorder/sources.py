@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Protocol
 
 from recorder.files import atomic_write, is_uri
-from recorder.store import prune, roster, schema
+from recorder.store import prune, schema, shard_files
 from recorder.store.reader import OnDamage, Store, open_store
 from recorder.trajectory import Trajectory
 
@@ -100,7 +100,7 @@ def _is_archive(location: str) -> bool:
         return True
     folder = Path(location)
     has_archive_folders = (folder / "sessions").is_dir() or (folder / "receipts").is_dir()
-    return has_archive_folders and not roster.shard_paths(folder)
+    return has_archive_folders and not shard_files.shard_paths(folder)
 
 
 def read_trajectories(store: str | os.PathLike[str]) -> Iterator[Trajectory]:

@@ -20,9 +20,8 @@ from msgspec.structs import replace
 
 from recorder.run import Log, PolicyState, RunState
 from recorder.store import schema
-from recorder.store.connections import connect_for_writing
-from recorder.store.locks import ShardTaken, lock_as_stopping, unlock
-from recorder.store.shards import try_to_take
+from recorder.store.locks import ShardTaken, lock_as_stopping, try_to_take, unlock
+from recorder.store.shard_files import connect_for_writing
 from recorder.terms import DEFAULT_POLICY
 
 T = TypeVar("T")

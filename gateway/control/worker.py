@@ -26,7 +26,7 @@ from recorder.encoding import pack_turns
 from recorder.errors import StoreError
 from recorder.run import EngineAddress, PolicyState, RunState
 from recorder.session import Mark, SessionRecord
-from recorder.store import outbox, queries, takes
+from recorder.store import outbox, queries
 from recorder.store.reader import Snapshot
 from recorder.takes import TakeRecord
 from recorder.terms import DEFAULT_POLICY, Outcome
@@ -170,7 +170,7 @@ class Worker:
 
     async def keep_takes(self, records: list[TakeRecord]) -> None:
         """Keep the record of some takes."""
-        await self._store.transact(partial(takes.keep, takes=records))
+        await self._store.transact(partial(queries.keep_takes, takes=records))
 
     async def follow(self, orders: Orders) -> None:
         """Take on the pauses, versions and engines, unless later orders have come, and keep a copy of its state."""

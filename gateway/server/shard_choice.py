@@ -16,10 +16,9 @@ from pathlib import Path
 from gateway.control.tables import Tables, run_path
 from gateway.settings import GatewaySettings
 from recorder.errors import StoreError
-from recorder.store import locks, roster, schema
+from recorder.store import locks, schema, shard_files
 from recorder.store.locks import ShardTaken, has_writer, is_stopping
-from recorder.store.reader import open_shard
-from recorder.store.shards import check_shards
+from recorder.store.reader import check_shards, open_shard
 from recorder.store.writer import ShardWriter
 
 log = logging.getLogger("tokentape")
@@ -59,18 +58,18 @@ async def _take_own(settings: GatewaySettings, address: str | None) -> ShardWrit
     store = settings.store
     check_shards(store)
     with schema.explained("read", store):
-        number = roster.last_shard_at(store, address) if address else None
+        number = shard_files.last_shard_at(store, address) if address else None
         if number is None:
             stopping = (
                 each
-                for each in roster.shard_numbers(store)
+                for each in shard_files.shard_numbers(store)
                 if is_stopping(run_path(store, each)) or is_stopping(schema.shard_path(store, each))
             )
             number = next(stopping, None)  # So it is a run's first shard, whichever of its workers is the slowest.
     if number is not None:
         return await _take_once_free(settings, number, address)
     writer = _take(settings, None, address)
-    others = [path for path in roster.shard_paths(store) if path != writer.path and has_writer(path)]
+    others = [path for path in shard_files.shard_paths(store) if path != writer.path and has_writer(path)]
     if others:
         log.warning(
             "This gateway records into %s, and doesn't know the sessions in %s, which other gateways are serving. If "
@@ -87,7 +86,7 @@ def _take_any(settings: GatewaySettings, address: str | None) -> ShardWriter:
     while True:
         number = next(numbers)
         # A server may only be restarting, and then needs its sessions, its pause and its version.
-        if roster.last_address(schema.shard_path(settings.store, number)) in (None, address):
+        if shard_files.last_address(schema.shard_path(settings.store, number)) in (None, address):
             with contextlib.suppress(ShardTaken):
                 return _take(settings, number, address)
 
@@ -116,7 +115,7 @@ def shards_of_run(settings: GatewaySettings, tables: Tables, first: int, first_a
     in common, and show by their ports: each worker had the next, and a gateway that served alone the one before.
     """
     store = settings.store
-    numbers = roster.shard_numbers(store)
+    numbers = shard_files.shard_numbers(store)
     known = {number for (number,) in tables.read("SELECT number FROM shards")}
     first_logs, first_port = _logs_in(schema.shard_path(store, first)), _port_in(first_address)
     found = [number for number in numbers if number in known]
@@ -124,7 +123,7 @@ def shards_of_run(settings: GatewaySettings, tables: Tables, first: int, first_a
         if run_path(store, number).exists():  # From here on they are another run's.
             break
         path = schema.shard_path(store, number)
-        port = _port_in(roster.last_address(path))
+        port = _port_in(shard_files.last_address(path))
         gaps = (1,) if first_port == settings.port else (0, 1)
         follows = port - first_port - (number - first) in gaps if first_port else not port and settings.shard is None
         is_the_runs = (follows and not known) or first_logs & _logs_in(path)
@@ -147,7 +146,9 @@ def _port_in(address: str | None) -> int:
 async def open_left_over(settings: GatewaySettings, number: int) -> ShardWriter | None:
     """Take a shard whose worker is no longer run. None if another gateway has it."""
     try:
-        return await _take_once_free(settings, number, roster.last_address(schema.shard_path(settings.store, number)))
+        return await _take_once_free(
+            settings, number, shard_files.last_address(schema.shard_path(settings.store, number))
+        )
     except ShardTaken as error:
         log.warning("%s Feeds skip the groups that are in it.", error)
         return None
@@ -159,7 +160,7 @@ def _take(settings: GatewaySettings, number: int | None, address: str | None) ->
 
 def warn_of_other_shards(store: Path, served: Collection[int]) -> None:
     """Log each shard, besides the `served` ones, that is lost or has open sessions and no gateway on this host."""
-    numbers = roster.shard_numbers(store)
+    numbers = shard_files.shard_numbers(store)
     for number in numbers:
         path = schema.shard_path(store, number)
         if number in served or has_writer(path):
@@ -178,7 +179,7 @@ def warn_of_other_shards(store: Path, served: Collection[int]) -> None:
                 path,
                 count,
                 number,
-                roster.last_address(path) or "a port that was chosen freely",
+                shard_files.last_address(path) or "a port that was chosen freely",
             )
 
 

@@ -22,7 +22,7 @@ from recorder.archive.files import BadLocation
 from recorder.archive.writer import ArchiveWriter
 from recorder.errors import StoreError
 from recorder.files import shown
-from recorder.store import outbox, takes
+from recorder.store import outbox
 from recorder.store.writer import ShardWriter
 from recorder.threads import LoopThread
 
@@ -126,7 +126,9 @@ class _Shipper:
 
     async def _ship(self, everything: bool) -> None:
         """Ship what is due now. What becomes due meanwhile waits for the next round, or files would be tiny."""
-        is_any_due = await self._store.read(lambda shard: outbox.due(shard, everything, 1) or takes.unshipped(shard, 1))
+        is_any_due = await self._store.read(
+            lambda shard: outbox.due(shard, everything, 1) or outbox.unshipped_takes(shard, 1)
+        )
         if self._has_checked_receipt and not is_any_due:
             return
         writer = await self._connect()
@@ -138,7 +140,7 @@ class _Shipper:
             if not shipment.was_full:
                 break
         while last_take := await self._on_thread(writer.ship_takes):
-            await self._store.transact(partial(takes.mark_shipped, last_change=last_take))
+            await self._store.transact(partial(outbox.mark_takes_shipped, last_change=last_take))
             if not everything:
                 break
         if self._is_failing:

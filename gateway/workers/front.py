@@ -20,7 +20,7 @@ from gateway.server.listening import address, bind, serving
 from gateway.server.shard_choice import shards_of_run, wait_until_free
 from gateway.settings import GatewaySettings
 from gateway.workers.local import LocalWorker, dismiss_orphans
-from recorder.store import roster, schema
+from recorder.store import schema, shard_files
 
 
 class Supervised(Protocol):
@@ -63,7 +63,9 @@ async def running_front(
 
         workers = await _supervised(settings, tables, http, workers_outlive_it)
         await dismiss_orphans(settings.store, path, but=() if settings.ray else workers)
-        shards = shards_of_run(settings, tables, first, roster.last_address(schema.shard_path(settings.store, first)))
+        shards = shards_of_run(
+            settings, tables, first, shard_files.last_address(schema.shard_path(settings.store, first))
+        )
         # The workers begin to stop together with the front, so that a gateway which starts next waits for them.
         stopping = functools.cache(lambda: asyncio.gather(*(worker.stop() for worker in workers.values())))
         stack.push_async_callback(stopping)

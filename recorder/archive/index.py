@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 from recorder.archive import schema
 from recorder.archive.parts import Place
-from recorder.store import connections, rows, takes
+from recorder.store import queries, rows, shard_files
 
 _PLACES = """
     CREATE TABLE places (
@@ -54,7 +54,7 @@ class Index:
     def add_takes(self, lines: bytes) -> None:
         """Take in a file of takes. They get a shard of their own, since their sessions may never have been shipped."""
         (path,) = self._shards["takes", ""] or [self._new_shard(self._shards["takes", ""])]
-        takes.keep(self._connect(path), map(takes.decode, lines.splitlines()))
+        queries.keep_takes(self._connect(path), map(queries.decode_take, lines.splitlines()))
 
     def add(self, place: Place, values: rows.Columns) -> None:
         """Take in one row of the archive, unless a newer revision of its session is here. `commit` makes it show."""
@@ -99,13 +99,13 @@ class Index:
 
     def _new_shard(self, shards: list[Path]) -> Path:
         path = self._folder / f"index-{next(self._serial)}.sqlite"
-        connections.create(path)
+        shard_files.create(path)
         self._connect(path).execute(_PLACES)
         shards.append(path)
         return path
 
     def _connect(self, path: Path) -> sqlite3.Connection:
         if path not in self._connections:
-            self._connections[path] = connections.connect_for_writing(path)
+            self._connections[path] = shard_files.connect_for_writing(path)
             self._connections[path].execute("PRAGMA synchronous = OFF")
         return self._connections[path]

@@ -20,11 +20,11 @@ from recorder.archive.parts import Parts, Place
 from recorder.errors import DamagedStore, StoreError
 from recorder.files import atomic_write
 from recorder.session import SessionRecord
-from recorder.store.connections import connect_for_reading
 from recorder.store.prune import Removal
 from recorder.store.reader import OnDamage, Snapshot, Store, report
 from recorder.store.rows import read_image
 from recorder.store.schema import damaged, decoding, explained
+from recorder.store.shard_files import connect_for_reading
 from recorder.tree import Tree
 
 FRESH_SECONDS = 10.0

@@ -18,7 +18,7 @@ from recorder.archive import schema
 from recorder.archive.files import MODELS, RECEIPTS, SESSIONS, SHIPPED, TAKES, ArchiveFiles
 from recorder.errors import DamagedStore
 from recorder.run import PolicyState, RunState
-from recorder.store import outbox, takes
+from recorder.store import outbox
 from recorder.store.reader import Snapshot, open_own_shard
 from recorder.store.schema import model_folder
 from recorder.terms import DEFAULT_POLICY
@@ -92,7 +92,7 @@ class ArchiveWriter:
     def ship_takes(self) -> int | None:
         """Ship one file of the takes that the archive lacks, and give the last change in it. None if there is none."""
         with open_own_shard(self._shard) as snapshot:
-            due = takes.unshipped(snapshot, _FULL_FILE_TAKES)
+            due = outbox.unshipped_takes(snapshot, _FULL_FILE_TAKES)
             name = f"{TAKES}/{time.time_ns() // 1000}-{snapshot.id}.jsonl"
         if due:
             self._files.put(name, io.BytesIO("".join(f"{take}\n" for take in due.values()).encode()))

@@ -16,9 +16,8 @@ from typing import Literal, get_args
 from recorder.groups import first_version
 from recorder.requests import Cause
 from recorder.session import SessionRecord, spent_by
-from recorder.store.queries import having
+from recorder.store.queries import having, takes_in
 from recorder.store.reader import Store
-from recorder.store.takes import takes_in
 from recorder.takes import TakeRecord, drawn_group
 from recorder.terms import Outcome, Split
 from recorder.timeline import Activity

@@ -14,8 +14,8 @@ from msgspec.structs import replace
 
 from recorder.groups import Exclusion
 from recorder.session import SessionRecord
+from recorder.store.queries import takes_in
 from recorder.store.reader import Store
-from recorder.store.takes import takes_in
 from recorder.takes import DrawnGroup, TakeRecord, drawn_group
 from recorder.terms import Outcome, Reason
 

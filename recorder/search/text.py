@@ -1,9 +1,10 @@
-"""What a search looks at in a session, and what it finds there."""
+"""What a search looks at in a session, and what it finds there. A saved search is a tag."""
 
 import json
 import logging
+import re
 from bisect import bisect_left
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from enum import StrEnum, auto
@@ -12,9 +13,10 @@ from typing import NamedTuple
 
 import msgspec
 
-from recorder.errors import DamagedStore, TokentapeError
+from recorder.errors import DamagedStore, StoreError, TokentapeError
 from recorder.messages import Call, Message, Tool
 from recorder.session import SessionRecord
+from recorder.sources import Source
 from recorder.store.reader import StoredSession
 
 log = logging.getLogger("tokentape")
@@ -200,3 +202,37 @@ def _with_strings(encoded: str) -> list[str]:
                 if value[1:] and all(isinstance(each, str) for each in value):  # Such as the words of a command.
                     values.append(" ".join(value))
     return texts
+
+
+_FILE = "tags.json"
+_MOST_TAGS = 32
+
+
+def saved_tags(source: Source) -> dict[str, Query]:
+    """Each tag's query, by its name."""
+    try:
+        return msgspec.json.decode(source.read_note(_FILE) or b"{}", type=dict[str, Query])
+    except msgspec.DecodeError as error:
+        raise StoreError(f"{_FILE} is damaged: {error}. Mend it, or remove it and save the tags again.") from None
+
+
+def save_tag(source: Source, name: str, query: Query) -> None:
+    """Save a search under a name, in place of any other of that name."""
+    if not re.fullmatch(r"\S(.{0,58}\S)?", name) or not name.isprintable():
+        raise TokentapeError(f"A tag's name has 1 to 60 printable characters, and no space at its ends: {name[:80]!r}.")
+    tags = saved_tags(source) | {name: query}
+    if len(tags) > _MOST_TAGS:
+        raise TokentapeError(f"There can be {_MOST_TAGS} tags. Delete one first.")
+    _write(source, tags)
+
+
+def delete_tag(source: Source, name: str) -> None:
+    """Forget a saved search."""
+    tags = saved_tags(source)
+    if not tags.pop(name, None):
+        raise TokentapeError(f"There is no tag {name!r}. The tags are: {', '.join(tags) or 'none'}.")
+    _write(source, tags)
+
+
+def _write(source: Source, tags: Mapping[str, Query]) -> None:
+    source.write_note(_FILE, msgspec.json.format(msgspec.json.encode(tags)))

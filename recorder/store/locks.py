@@ -9,10 +9,12 @@ left over binds other hosts only, since on its own host the lock tells more.
 """
 
 import fcntl
+import math
+import os
 import socket
 import time
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 from typing import BinaryIO, Literal
 from urllib.parse import quote, unquote
@@ -139,3 +141,83 @@ def _claims_of_others(shard: Path) -> list[Path]:
 
 def _host_of(claim_file: Path) -> str:
     return unquote(claim_file.name.partition("@")[2])
+
+
+def try_to_take(path: Path, take_over: bool, held: ExitStack) -> bool:
+    """Become the one writer of a file until `held` is closed. Returns False if this host has another."""
+    if not take_over:
+        refuse_other_hosts(path)  # This comes first, since a lock that does cross hosts wouldn't name the host.
+    lock = lock_for_writing(path)
+    if not lock:
+        return False
+    held.callback(unlock, lock)
+    held.callback(claim(path, "writer", take_over).unlink, missing_ok=True)
+    return True
+
+
+_STEP_BYTES = 64 << 10
+_LEAST_BYTES = 256 << 10
+_MOST_BYTES = 64 << 20
+_SHARD_TO_WORKING_ROOM = 16
+
+
+class Reserve:
+    """Disk space that is set aside beside a shard, since SQLite needs room even to delete. Close it after use.
+
+    It is as large as the write-ahead log, which has to be copied into the shard before its space can be reused, plus
+    some room to work in. Pruning spends it, and so does a writer that closes its shard. Its file is also the lock by
+    which those two take turns.
+    """
+
+    def __init__(self, shard: Path) -> None:
+        self._shard = shard
+        self._log = shard.with_name(f"{shard.name}-wal")
+        self._file = reserve_file(shard).open("ab", buffering=0)
+
+    @contextmanager
+    def turn(self) -> Iterator[None]:
+        """Keep the shard's other users from writing while the block lasts.
+
+        SQLite before 3.51.3 can lose a commit that one process makes just as another begins a checkpoint.
+        """
+        fcntl.flock(self._file, fcntl.LOCK_EX)
+        try:
+            yield
+        finally:
+            fcntl.flock(self._file, fcntl.LOCK_UN)
+
+    def missing_bytes(self) -> int:
+        """How much smaller the reserve is than it should be."""
+        return max(0, wanted_bytes(_size(self._shard), _size(self._log)) - os.fstat(self._file.fileno()).st_size)
+
+    def fill(self) -> None:
+        """Grow the reserve to its size, or as far as the disk allows."""
+        with suppress(OSError):
+            for _ in range(0, self.missing_bytes(), _STEP_BYTES):
+                self._file.write(os.urandom(_STEP_BYTES))  # Zeros take no space on a disk that compresses.
+
+    def spend(self) -> None:
+        """Give the space back to the disk."""
+        self._file.truncate(0)
+
+    def close(self) -> None:
+        """Close the file, which stays as large as it is."""
+        self._file.close()
+
+
+def reserve_file(shard: Path) -> Path:
+    """Where a shard's reserve lies."""
+    return shard.with_name(shard.stem.replace("shard", "reserve", 1))
+
+
+def wanted_bytes(shard_bytes: int, log_bytes: int = 0) -> int:
+    """How large the reserve of a shard should be."""
+    wanted = min(_LEAST_BYTES + log_bytes + shard_bytes // _SHARD_TO_WORKING_ROOM, _MOST_BYTES)
+    return math.ceil(wanted / _STEP_BYTES) * _STEP_BYTES
+
+
+def _size(path: Path) -> int:
+    try:
+        return path.stat().st_size
+    except FileNotFoundError:
+        return 0

@@ -184,3 +184,14 @@ IS_UNSHIPPED = """
 def is_unshipped(shard: Snapshot, session_id: str) -> bool:
     """Whether the shard has an archive, and that lacks a session or its latest change."""
     return any(shard.select(IS_UNSHIPPED, session_id))
+
+
+def unshipped_takes(shard: Snapshot, most: int) -> dict[int, str]:
+    """The JSON of the oldest takes that the archive lacks, by the number of their change."""
+    query = "SELECT change, record FROM takes WHERE NOT is_shipped ORDER BY change LIMIT ?"
+    return dict(map(tuple, shard.select(query, most)))
+
+
+def mark_takes_shipped(db: sqlite3.Connection, last_change: int) -> None:
+    """Take note that the archive has the takes up to a change, in the caller's transaction."""
+    db.execute("UPDATE takes SET is_shipped = TRUE WHERE NOT is_shipped AND change <= ?", (last_change,))

@@ -11,11 +11,10 @@ import msgspec
 
 from recorder.errors import StoreError
 from recorder.run import Log, LogPlace, RunState
-from recorder.store import connections, locks, outbox, roster, schema
-from recorder.store.locks import writers_kept_out
+from recorder.store import locks, outbox, schema, shard_files
+from recorder.store.locks import Reserve, reserve_file, wanted_bytes, writers_kept_out
 from recorder.store.migration import migrate
 from recorder.store.reader import open_shard, open_store
-from recorder.store.reserve import Reserve, reserve_file, wanted_bytes
 from recorder.terms import GroupState
 
 _MOST_PAGES_AT_A_TIME = 2048
@@ -35,11 +34,11 @@ def remove(store: Path, groups: Sequence[Removal], take_over: bool, unshipped: b
     Without `unshipped`, a group stays after all if it has changed meanwhile and has to be shipped again.
     """
     with schema.explained("prune", store), ExitStack() as stack:
-        for path in roster.shard_paths(store):
+        for path in shard_files.shard_paths(store):
             stack.callback(locks.claim(path, "pruner", take_over).unlink, missing_ok=True)
         groups = [*_half_removed(store), *groups]
         paths = {path for group in groups for path, _ in group.places}
-        paths.update(filter(_has_space_to_give, set(roster.shard_paths(store)) - paths))
+        paths.update(filter(_has_space_to_give, set(shard_files.shard_paths(store)) - paths))
         shards = {path: stack.enter_context(closing(_Shard(path, unshipped))) for path in sorted(paths)}
         _remove(store, shards, groups)
         return sum(shard.removed for shard in shards.values()), sum(shard.bytes_freed for shard in shards.values())
@@ -64,7 +63,7 @@ def settled_size(store: Path) -> int:
     Any reader puts that off, and the files then grow with each removal. So their sizes are nothing to prune by.
     """
     sizes = {}
-    for path in roster.shard_paths(store):
+    for path in shard_files.shard_paths(store):
         pages, free, page_size = _pragmas(path, "page_count", "freelist_count", "page_size")
         sizes[path] = (pages - free) * page_size
         sizes[reserve_file(path)] = wanted_bytes(sizes[path])
@@ -98,11 +97,13 @@ class _Shard:
 
     def connect(self, stack: ExitStack) -> None:
         """Spend the reserve on emptying the log, whose space can then be used again. `stack` disconnects."""
-        roster.require_present(self.path)
-        roster.commits_file(self.path).touch()  # Without it, the log of a crashed writer would be missed from now on.
+        shard_files.require_present(self.path)
+        shard_files.commits_file(
+            self.path
+        ).touch()  # Without it, the log of a crashed writer would be missed from now on.
         with self._reserve.turn():
             self._reserve.spend()
-            self._db = connections.connect_for_writing(self.path)
+            self._db = shard_files.connect_for_writing(self.path)
             stack.callback(self._db.close)
             # Some builds overwrite what is deleted, which takes as much room in the log as it frees.
             self._db.executescript("PRAGMA secure_delete = FAST; PRAGMA synchronous = NORMAL")

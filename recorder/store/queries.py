@@ -1,4 +1,4 @@
-"""Questions about many sessions at once. They read no tokens, and SQLite does the counting."""
+"""Questions about many sessions at once, and a run's takes. They read no tokens, and SQLite does the counting."""
 
 import heapq
 import itertools
@@ -6,8 +6,12 @@ import math
 import sqlite3
 from collections.abc import Iterable, Iterator, Mapping
 
+import msgspec
+
 from recorder.session import SessionRecord
+from recorder.store import schema
 from recorder.store.reader import Snapshot, Store
+from recorder.takes import TakeRecord, in_order
 
 
 def having(columns: Mapping[str, object]) -> tuple[str, list[object]]:
@@ -75,3 +79,35 @@ def newest_groups(
 def _select_from_all(store: Store, query: str, *values: object) -> Iterator[sqlite3.Row]:
     for shard in store.shards:
         yield from shard.select(query, *values)
+
+
+decode_take = msgspec.json.Decoder(TakeRecord).decode
+
+_KEEP_TAKE = """
+    INSERT OR REPLACE INTO takes (feed, began_at, ended_at, record) SELECT ?1, ?2, ?3, ?4
+    WHERE NOT EXISTS (SELECT * FROM takes WHERE feed = ?1 AND began_at = ?2 AND ended_at >= ?3)
+"""
+
+
+def keep_takes(db: sqlite3.Connection, takes: Iterable[TakeRecord]) -> None:
+    """Write takes, in the caller's transaction. Each replaces an earlier state of itself."""
+    rows = [(take.feed, take.began_at, take.ended_at, msgspec.json.encode(take).decode()) for take in takes]
+    db.executemany(_KEEP_TAKE, rows)
+
+
+def takes_in(store: Store, groups: float = math.inf) -> list[TakeRecord]:
+    """The takes of every feed, oldest first: all, or as many of the newest as have so many `groups`."""
+    newest = []
+    for take in heapq.merge(*map(_newest_first, store.shards), key=lambda take: -take.ended_at):
+        newest.append(take)
+        if (groups := groups - len(take.groups)) <= 0:
+            break
+    return in_order(newest)
+
+
+def _newest_first(shard: Snapshot) -> Iterator[TakeRecord]:
+    if any(shard.select("SELECT 1 FROM sqlite_master WHERE name = 'takes'")):
+        with schema.decoding(shard.path):
+            yield from (
+                decode_take(record) for (record,) in shard.select("SELECT record FROM takes ORDER BY change DESC")
+            )

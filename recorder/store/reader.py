@@ -20,10 +20,10 @@ from recorder.errors import DamagedStore, StoreError
 from recorder.groups import was_rolled_back
 from recorder.run import RunState
 from recorder.session import PrunedGroup, SessionRecord
-from recorder.store import locks, roster, rows, schema
-from recorder.store.connections import connect_for_reading, log_files
+from recorder.store import locks, rows, schema, shard_files
 from recorder.store.locks import writers_kept_out
 from recorder.store.migration import migrate
+from recorder.store.shard_files import connect_for_reading, log_files
 from recorder.terms import GroupState, Outcome, Reason
 from recorder.trajectory import Trajectory, build_trajectory
 from recorder.tree import Tree
@@ -214,16 +214,16 @@ def open_shard(path: Path, on_damage: OnDamage | None = None, *, migrates: bool 
     """
     with ExitStack() as stack:
         with schema.explained("read", path):
-            roster.require_present(path)
+            shard_files.require_present(path)
             is_used_elsewhere = locks.other_host(path) is not None
-            acknowledged = roster.acknowledged_commits(path)
+            acknowledged = shard_files.acknowledged_commits(path)
             with writers_kept_out(path) as has_no_writer:
                 files = _state_of_files(path)
                 is_claimed = locks.has_writers_claim(path)
                 db = stack.enter_context(closing(connect_for_reading(path, is_used_elsewhere, bool(on_damage))))
             version = schema.format_of(db, path)
             if not version:
-                raise roster.lost(path, "it has no tables")
+                raise shard_files.lost(path, "it has no tables")
             has_crashed = has_no_writer and _was_left_running(db, is_used_elsewhere)
             is_current = version == schema.FORMAT_VERSION
             if acknowledged is None:  # A writer that didn't close the shard has left a log.
@@ -231,7 +231,7 @@ def open_shard(path: Path, on_damage: OnDamage | None = None, *, migrates: bool 
             else:
                 is_behind = is_current and db.execute("SELECT commits FROM writer").fetchone()[0] < acknowledged
             if is_behind:
-                report(roster.behind(path), on_damage)
+                report(shard_files.behind(path), on_damage)
             if migrates and not is_current:
                 db = stack.enter_context(closing(connect_for_reading(_migrated_copy(db, path, files), False, False)))
             snapshot = _Salvage(db, path, has_crashed, on_damage) if on_damage else Snapshot(db, path, has_crashed)
@@ -243,7 +243,7 @@ def open_own_shard(path: Path) -> Iterator[Snapshot]:
     """Open a snapshot for a gateway that serves the shard, which needn't find out whether it has a writer."""
     with ExitStack() as stack:
         with schema.explained("read", path):
-            roster.require_present(path)
+            shard_files.require_present(path)
             db = stack.enter_context(closing(connect_for_reading(path, is_used_elsewhere=False, is_damaged=False)))
             snapshot = Snapshot(db, path, has_crashed=False)
         yield snapshot
@@ -373,7 +373,7 @@ def open_store(folder: Path, on_damage: OnDamage | None = None) -> Iterator[Stor
 
     With `on_damage`, a shard or a session that can't be listed is reported to it and skipped.
     """
-    paths = roster.shard_paths(folder)
+    paths = shard_files.shard_paths(folder)
     if not paths:
         raise StoreError(f"There is no store at {folder}. Name the folder that `tokentape serve --store` wrote.")
     with ExitStack() as stack:
@@ -394,3 +394,11 @@ def _stored_by_group(shard: Snapshot, read: _Read, run: RunState) -> Iterator[St
 def _group_order(record: SessionRecord) -> tuple[bool, str, str]:
     """Sort as SQLite does, with the sessions that have no group first."""
     return record.group is not None, record.group or "", record.group_id
+
+
+def check_shards(store: Path, wanted: int | None = None) -> None:
+    """Raise StoreError if the `wanted` shard is in a newer format, or is lost. For None, any may be the one meant."""
+    for path in shard_files.shard_paths(store):
+        if wanted is None or path == schema.shard_path(store, wanted):
+            with open_shard(path, migrates=False):
+                pass

@@ -6,6 +6,7 @@ awaited it survives `kill -9`. If it was synced it survives power loss too, as d
 """
 
 import asyncio
+import itertools
 import os
 import shutil
 import sqlite3
@@ -24,11 +25,10 @@ from recorder.files import atomic_write
 from recorder.messages import ImageBytes
 from recorder.run import RunState
 from recorder.session import Mark, SessionRecord
-from recorder.store import locks, roster, rows, schema
-from recorder.store.locks import lock_as_stopping, unlock
-from recorder.store.reader import Snapshot, open_own_shard
-from recorder.store.reserve import Reserve
-from recorder.store.shards import begin_writing, open_for_writing, take_shard
+from recorder.store import locks, rows, schema, shard_files
+from recorder.store.locks import Reserve, lock_as_stopping, unlock
+from recorder.store.migration import migrate
+from recorder.store.reader import Snapshot, check_shards, open_own_shard
 from recorder.turn import Turn
 
 T = TypeVar("T")
@@ -37,6 +37,16 @@ _Batch = dict[asyncio.Future[None], _Write]
 
 _UNHURRIED_SECONDS = 0.01
 _LEAST_FREE_BYTES = 256 << 10
+
+# A writer that is still marked as running never closed the shard.
+_MARK_INTERRUPTION = """
+    UPDATE sessions SET evidence = json_set(
+        evidence,
+        '$.interruption',
+        (SELECT CASE WHEN running THEN 'gateway_crashed' ELSE 'gateway_stopped' END FROM writer)
+    )
+    WHERE outcome = 'open' AND json_extract(evidence, '$.interruption') IS NOT 'gateway_crashed'
+"""
 
 
 class ShardWriter:
@@ -61,22 +71,22 @@ class ShardWriter:
     ) -> None:
         self.store = store
         with ExitStack() as held:
-            self.number = take_shard(store, shard, take_over, held)
+            self.number = _take_shard(store, shard, take_over, held)
             self.path = schema.shard_path(store, self.number)
             with schema.explained("write to", self.path):
                 self._reserve = held.enter_context(closing(Reserve(self.path)))
                 held.callback(self._reserve.fill)
                 with self._reserve.turn():
-                    self._db = open_for_writing(self.path, held)
-                    self.last_address = roster.last_address(self.path)
+                    self._db = _open_for_writing(self.path, held)
+                    self.last_address = shard_files.last_address(self.path)
                     """The fixed address of the gateway that had the shard before, if it had one."""
-                    roster.enter(self.path, address)
-                    self.held_seconds_at_start = begin_writing(self._db)
+                    shard_files.enter(self.path, address)
+                    self.held_seconds_at_start = _begin_writing(self._db)
                     """The held seconds that the last writer saved, plus the time since."""
                     self.held_longer_at_start = dict[str, float](self._db.execute("SELECT * FROM held_longer"))
                     """For each named policy, by how many seconds its own total exceeded that."""
                     self._reserve.fill()
-                    self._commits_file = os.open(roster.commits_file(self.path), os.O_CREAT | os.O_WRONLY, 0o666)
+                    self._commits_file = os.open(shard_files.commits_file(self.path), os.O_CREAT | os.O_WRONLY, 0o666)
                     held.callback(os.close, self._commits_file)
             self._held = held.pop_all()
         self._claim = locks.own_claim(self.path, "writer")
@@ -176,7 +186,7 @@ class ShardWriter:
     def _find_loss(self) -> StoreError | None:
         """The error that every write gets once the shard is no longer this writer's, or None while it is."""
         try:
-            roster.require_present(self.path)
+            shard_files.require_present(self.path)
         except DamagedStore as damage:
             return damage
         if not self._claim.exists() and (host := locks.other_host(self.path)):
@@ -312,3 +322,44 @@ class ShardWriter:
 
 def _statement(sql: str, *values: object) -> _Write:
     return lambda db: db.execute(sql, values)
+
+
+def _take_shard(store: Path, wanted: int | None, take_over: bool, held: ExitStack) -> int:
+    """Take the `wanted` shard, or for None the first that is free on this host, until `held` is closed.
+
+    Returns its number. Raises ShardTaken if it isn't free, or if another host has it and `take_over` isn't given.
+    """
+    with schema.explained("write to", store):
+        check_shards(store, wanted)
+        shard_files.begin(store)
+        for number in itertools.count() if wanted is None else [wanted]:
+            path = schema.shard_path(store, number)
+            shard_files.commits_file(path).touch()  # Without it, a claim that is left over would speak of a lost log.
+            if locks.try_to_take(path, take_over, held):
+                return number
+    raise locks.ShardTaken(f"Another gateway is writing to {path}. Stop it, or choose another --shard.")
+
+
+def _open_for_writing(path: Path, held: ExitStack) -> sqlite3.Connection:
+    """Connect to a shard that is `held`. It is made if it is new, and brought up to the current format."""
+    if path not in shard_files.shard_paths(path.parent):
+        shard_files.create(path)
+    db = held.enter_context(closing(shard_files.connect_for_writing(path)))
+    migrate(db, path)
+    return db
+
+
+def _begin_writing(db: sqlite3.Connection) -> float:
+    """Mark a shard as having a writer, and note on each open session how the last one ended.
+
+    Returns the held seconds that were last saved, plus the time since.
+    """
+    with db:
+        db.execute(_MARK_INTERRUPTION)
+        held_seconds, saved_at = db.execute("SELECT held_seconds, saved_at FROM writer").fetchone()
+        now = time.time()
+        if saved_at is not None:
+            held_seconds += max(0.0, now - saved_at)
+        db.execute("UPDATE writer SET running = 1, held_seconds = ?, saved_at = ?", (held_seconds, now))
+    db.execute("PRAGMA wal_checkpoint(PASSIVE)")  # So even a copy without the log shows that it needs one.
+    return float(held_seconds)

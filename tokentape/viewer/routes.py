@@ -30,7 +30,7 @@ from gateway.templates.model import Vocabularies
 from recorder.errors import StoreError, TokentapeError
 from recorder.figures.totals import Curves, running_curves
 from recorder.messages import media_type
-from recorder.search.tags import delete_tag, save_tag
+from recorder.search.text import delete_tag, save_tag
 from recorder.sources import Source, StoreFolder
 from recorder.store.reader import Store
 from recorder.terms import Split

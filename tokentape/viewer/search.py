@@ -10,8 +10,7 @@ from typing import Any
 from recorder.errors import TokentapeError
 from recorder.figures.totals import running_curves
 from recorder.search.index import Index, TagShare
-from recorder.search.tags import saved_tags
-from recorder.search.text import Hit, Query, Where
+from recorder.search.text import Hit, Query, Where, saved_tags
 from recorder.session import SessionRecord
 from recorder.sources import Source
 from recorder.store.reader import Store

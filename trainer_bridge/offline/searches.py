@@ -5,7 +5,7 @@ import math
 import os
 from collections.abc import Iterable, Iterator, Sequence
 
-from recorder.search import tags
+from recorder.search import text as searched
 from recorder.search.index import Index, TagShare
 from recorder.search.text import Hit, Query
 from recorder.session import SessionRecord
@@ -78,13 +78,13 @@ def save_tag(
     """Save a search under a name. The overview then draws it by version. The arguments are those of `search`."""
     query = Query.checked(text, regex, within)
     with source_at(store) as source, source.open():
-        tags.save_tag(source, name, query)
+        searched.save_tag(source, name, query)
 
 
 def delete_tag(store: str | os.PathLike[str], name: str) -> None:
     """Forget a saved search."""
     with source_at(store) as source:
-        tags.delete_tag(source, name)
+        searched.delete_tag(source, name)
 
 
 def tag_shares(
@@ -107,6 +107,6 @@ def tag_shares(
     """
     only = Selection(split=split, environment=environment, policy=policy)
     with source_at(store) as source:
-        saved, index = tags.saved_tags(source), Index(source)
+        saved, index = searched.saved_tags(source), Index(source)
         _catch_up(index, list(saved.values()))
         return {name: index.shares(query, columns_of(only)) for name, query in saved.items()}

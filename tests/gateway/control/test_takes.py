@@ -5,7 +5,7 @@ import sqlite3
 import time
 
 from recorder.retention import prune
-from recorder.store import takes as stored_takes
+from recorder.store import queries
 from tests.support.groups import member, names, take, whole_group
 from tests.support.rig import quick_rig
 from trainer_bridge import Recorder, steps
@@ -74,7 +74,7 @@ async def test_a_take_that_could_not_be_written_goes_with_the_next(rig, monkeypa
 
     await whole_group(rig, "a")
     with monkeypatch.context() as patch:
-        patch.setattr(stored_takes, "keep", on_a_full_disk)
+        patch.setattr(queries, "keep_takes", on_a_full_disk)
         position = (await take(rig, 1))["position"]
     assert not any(step.feed for step in steps(rig.store))
     await take(rig, 1, after=position)
