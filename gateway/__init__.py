@@ -8,9 +8,8 @@ from typing import TYPE_CHECKING
 from recorder.lazy import importing_on_use
 
 if TYPE_CHECKING:
-    from gateway.templates.families import CALL_SYNTAXES, register_family
-    from gateway.templates.family import Family
-    from gateway.templates.parsers.calls import CallSyntax
+    from gateway.templates.families import CALL_SYNTAXES, Family, register_family
+    from gateway.templates.parsers.base import CallSyntax
     from recorder.messages import Call
 else:
     __getattr__ = importing_on_use(
@@ -18,8 +17,8 @@ else:
         {
             "CALL_SYNTAXES": "gateway.templates.families",
             "register_family": "gateway.templates.families",
-            "Family": "gateway.templates.family",
-            "CallSyntax": "gateway.templates.parsers.calls",
+            "Family": "gateway.templates.families",
+            "CallSyntax": "gateway.templates.parsers.base",
             "Call": "recorder.messages",
         },
     )

@@ -26,7 +26,7 @@ from gateway.backends.probes import (
 )
 from gateway.backends.versions import ask_label, last_label
 from gateway.errors import BadEvidence, CallFailed, EngineError, EngineUnavailable, SetupError
-from gateway.templates.images.decoding import as_png
+from gateway.templates.images.reading import as_png
 from gateway.templates.images.runs import ImageRuns, reading_from
 from gateway.templates.inputs import TemplateInputs
 from gateway.templates.model import ChatModel

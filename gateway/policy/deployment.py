@@ -25,7 +25,7 @@ from gateway.errors import EngineError, GatewayError, SetupError
 from gateway.options import PLAIN
 from gateway.policy.policy import Policy
 from gateway.templates.checks import Finding
-from gateway.templates.images.families import UnservedVision
+from gateway.templates.images.runs import UnservedVision
 from gateway.templates.inputs import TemplateInputs
 from gateway.templates.model import ChatModel
 from gateway.templates.round_trip import OPENING

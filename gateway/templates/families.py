@@ -1,25 +1,65 @@
-"""The known model families, how a template is matched to one, and what is worked out of a template that fits none."""
+"""Model families: the few facts about a line of models that its chat template doesn't state."""
 
 import pkgutil
 import re
-from dataclasses import replace
+from collections.abc import Callable
+from dataclasses import dataclass
 
-from gateway.errors import InvalidRequest, SetupError
-from gateway.templates.family import Family, Tags
-from gateway.templates.inputs import Template, TemplateInputs
-from gateway.templates.parsers import blocks, json_calls, parameter_calls, python_calls
-from gateway.templates.parsers.gemma_calls import GEMMA
-from gateway.templates.parsers.nested_calls import MINIMAX_M3
-from gateway.templates.parsers.tagged import BareParser, TaggedParser
-from gateway.templates.renderer import Renderer
-from gateway.templates.round_trip import THOUGHT, TOOL, misread_answer, misread_call, reasoned_answers
+from gateway.errors import SetupError
+from gateway.templates.parsers import blocks, json_calls, python_calls
+from gateway.templates.parsers import tag_calls as tag_calls
+from gateway.templates.parsers.base import BareParser, CallSyntax, Parsed, Parser, TaggedParser
+from recorder.messages import Schemas
+
+Tags = tuple[str, str]
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Family:
+    """What the gateway needs to know about a line of models, beyond what their chat template says.
+
+    Pass one to `register_family`, or name it on the command line as `--family my_module:MINE`.
+
+        MINE = Family(name="mine", signs=("<|my_turn|>",), calls=CALL_SYNTAXES["hermes"])
+
+    Args:
+        name: What `--family` and messages call the family.
+        signs: Texts by which its chat template is recognised. The template has to contain all of them.
+        unless: Texts that rule a template out, even if it has all the signs.
+        stop_tokens: The tokens with which the model ends its turn. By default, it is the token that the template
+            writes after a reply. The end-of-sequence tokens that the model's files name always count too.
+        closers: Other tokens that the template may write straight after a reply, but that don't end sampling.
+        reasoning: The tags that open and close the model's reasoning, such as `("<think>", "</think>")`.
+            None means that it doesn't reason.
+        calls: How the model writes tool calls: a value of `CALL_SYNTAXES`, or a `CallSyntax` of your own.
+            With None, requests that offer tools are refused.
+        tool_template: The name of a Jinja file in `gateway.templates` that describes tools to the model, or
+            writes their calls. It is put in front of a chat template that doesn't.
+        before_answer: Two texts that a grammar has to include when it forces a call or a JSON answer. The first
+            follows the end of the reasoning, and the second goes before a JSON answer.
+        parser: Makes the parser for one reply. It is called with `reasoning`, `calls`, the schemas of the tools
+            on offer, and whether the prompt has already opened the reasoning. The default reads reasoning between
+            tags, then text, then calls.
+    """
+
+    name: str
+    signs: tuple[str, ...]
+    unless: tuple[str, ...] = ()
+    stop_tokens: tuple[str, ...] = ()
+    closers: tuple[str, ...] = ()
+    reasoning: Tags | None = None
+    calls: CallSyntax | None = None
+    tool_template: str | None = None
+    before_answer: Tags = ("", "")
+    parser: Callable[[Tags | None, CallSyntax | None, Schemas, bool], Parser] = TaggedParser
+
 
 CALL_SYNTAXES = {
     "hermes": json_calls.HERMES,
-    "qwen_xml": parameter_calls.QWEN_XML,
-    "glm": parameter_calls.GLM,
+    "qwen_xml": tag_calls.QWEN_XML,
+    "glm": tag_calls.GLM,
     "deepseek": json_calls.DEEPSEEK,
-    "dsml": parameter_calls.DSML,
+    "dsml": tag_calls.DSML,
     "kimi": json_calls.KIMI,
     "lfm2": python_calls.LFM2,
     "olmo": python_calls.OLMO,
@@ -64,28 +104,28 @@ FAMILIES = [
         stop_tokens=("<|user|>", "<|observation|>", "<|endoftext|>"),
         closers=("<|system|>", "<|assistant|>"),
         reasoning=_THINK,
-        calls=parameter_calls.GLM,
+        calls=tag_calls.GLM,
     ),
     Family(
         name="deepseek-v4.1",
         signs=("<｜DSML｜ calls>",),
         stop_tokens=_DEEPSEEK_END,
         reasoning=_THINK,
-        calls=parameter_calls.DSML,
+        calls=tag_calls.DSML,
     ),
     Family(
         name="deepseek-v4",
         signs=("｜DSML｜", "tool_calls>"),
         stop_tokens=_DEEPSEEK_END,
         reasoning=_THINK,
-        calls=parameter_calls.DSML_V4,
+        calls=tag_calls.DSML_V4,
     ),
     Family(
         name="deepseek-v3.2",
         signs=("｜DSML｜", "function_calls>"),
         stop_tokens=_DEEPSEEK_END,
         reasoning=_THINK,
-        calls=parameter_calls.DSML_V3_2,
+        calls=tag_calls.DSML_V3_2,
     ),
     Family(
         name="deepseek-v3.1",
@@ -104,7 +144,7 @@ FAMILIES = [
         signs=("<|open|>", "<|end_of_msg|>"),
         stop_tokens=("<|end_of_msg|>",),
         reasoning=("<|open|>think<|sep|>", "<|close|>think<|sep|>"),
-        calls=parameter_calls.KIMI_K3,
+        calls=tag_calls.KIMI_K3,
         before_answer=("<|open|>response<|sep|>", ""),
         parser=blocks.KIMI_K3,
     ),
@@ -131,7 +171,7 @@ FAMILIES = [
         signs=("<|turn>", "<|tool_call>"),
         stop_tokens=("<turn|>", "<|tool_response>"),
         reasoning=("<|channel>thought", "<channel|>"),
-        calls=GEMMA,
+        calls=json_calls.GEMMA,
     ),
     Family(name="mistral-small-3.2", signs=("[CALL_ID]",), reasoning=_MISTRAL_THINK, calls=json_calls.MISTRAL_WITH_IDS),
     Family(name="mistral", signs=("[TOOL_CALLS]", "[ARGS]"), reasoning=_MISTRAL_THINK, calls=json_calls.MISTRAL),
@@ -141,14 +181,14 @@ FAMILIES = [
         signs=("]<]minimax[>[",),
         stop_tokens=("[e~[",),
         reasoning=("<mm:think>", "</mm:think>"),
-        calls=MINIMAX_M3,
+        calls=tag_calls.MINIMAX_M3,
     ),
     Family(
         name="minimax-m2",
         signs=("<minimax:tool_call>",),
         stop_tokens=("[e~[",),
         reasoning=_THINK,
-        calls=parameter_calls.MINIMAX_M2,
+        calls=tag_calls.MINIMAX_M2,
     ),
     Family(
         name="minimax-m1",
@@ -161,14 +201,14 @@ FAMILIES = [
         signs=("<seed:tool_call>",),
         stop_tokens=("<seed:eos>",),
         reasoning=("<seed:think>", "</seed:think>"),
-        calls=parameter_calls.SEED,
+        calls=tag_calls.SEED,
     ),
     Family(
         name="muse",
         signs=("<atem:invoke",),
         stop_tokens=("<|eot|>",),
         reasoning=(" to=self<|message|>", "<|eom|>"),
-        calls=parameter_calls.MUSE,
+        calls=tag_calls.MUSE,
         before_answer=("<|start|>assistant", " to=user<|message|>"),
         parser=blocks.MUSE,
     ),
@@ -193,7 +233,7 @@ FAMILIES = [
         name="hunyuan-3",
         signs=("<｜hy_eos", ":opensource"),
         reasoning=("<think:opensource>", "</think:opensource>"),
-        calls=parameter_calls.HUNYUAN,
+        calls=tag_calls.HUNYUAN,
     ),
     Family(
         name="apriel",
@@ -210,7 +250,7 @@ FAMILIES = [
         signs=("<|im_start|>", "<param name="),
         stop_tokens=_CHATML,
         reasoning=_THINK,
-        calls=parameter_calls.MINICPM,
+        calls=tag_calls.MINICPM,
     ),
     Family(
         name="functionary-3.1",
@@ -259,11 +299,9 @@ FAMILIES = [
         signs=("<|im_start|>", "<function=", "</think>"),
         stop_tokens=_CHATML,
         reasoning=_THINK,
-        calls=parameter_calls.QWEN_XML,
+        calls=tag_calls.QWEN_XML,
     ),
-    Family(
-        name="qwen3-coder", signs=("<|im_start|>", "<function="), stop_tokens=_CHATML, calls=parameter_calls.QWEN_XML
-    ),
+    Family(name="qwen3-coder", signs=("<|im_start|>", "<function="), stop_tokens=_CHATML, calls=tag_calls.QWEN_XML),
     Family(
         name="qwen3",
         signs=("<|im_start|>", "<tool_call>", "</think>"),
@@ -299,9 +337,6 @@ Some serve other lines too: `qwen2.5` has Qwen3-VL and Qwen3-Instruct-2507, `qwe
 `mistral` has Ministral 3 and Devstral, and `chatml` has SmolLM2. `lfm2-unescaped` takes a backslash as it is. XGrammar
 has no style for the arguments of those marked † in the reference, so a forced call is held only to its tool's name.
 """
-
-_TAG = r"(<[^<>\s]+>|\[[^\[\]\s]+\])"
-_AROUND_THOUGHT = re.compile(rf"{_TAG}\s*{re.escape(THOUGHT)}\s*{_TAG}")
 
 
 def register_family(family: Family) -> None:
@@ -343,46 +378,67 @@ def _imported(name: str) -> Family:
     return family
 
 
-def detect_family(unknown: Family, template: Template, renderer: Renderer) -> Family:
-    """Add to `unknown` the reasoning tags and the call syntax that read back what the template itself writes."""
-    family = unknown
-    if tags := _reasoning_tags(unknown, template, renderer):
-        family = replace(unknown, name=UNKNOWN_THINKING.name, reasoning=tags)
-    inputs = TemplateInputs((TOOL,))
-    try:
-        for candidate in _with_each_syntax(family):
-            if not misread_call(candidate, renderer, inputs):
-                return candidate
-    except InvalidRequest:
-        pass  # The template fails on tools.
-    return family
+# Pieces of the known syntaxes that prose has no use for. A call keeps one of them when it loses its opening tag.
+_CALL_MARKUP = re.compile(
+    "|".join(
+        (
+            r"<function=[\w.-]++>",
+            r"<parameter=[\w.-]++>",
+            r'<[^<>"\n]{0,16}(?:invoke|function|parameter|param) name="[\w.-]++">',
+            r"</arg_key(?::\w++)?>\s*+<arg_value",
+            r"</tool_call>",
+            r"\}</function>",
+            r"<tool_call\|>",
+            r"<\|tool_call(?:_argument_begin|:args)\|>",
+            r"<\|(?:open|close)\|>call",
+            r"<｜tool▁sep｜>",
+            r"\[ARGS\]\{",
+            r"\)\]<\|tool_call_end\|>",
+            r"\)\s*+</function_calls>",
+            r"to=functions\.\w",
+        )
+    )
+)
+
+# An answer may well be JSON with these fields, so it counts only if it names a tool on offer.
+_JSON_CALL = re.compile(r'"(?:name|tool_name)"\s*+:\s*+"([^"\n]{1,256})"\s*+,\s*+"(?:arguments|parameters|args)"')
+_NAME_AFTER_ARGUMENTS = re.compile(r'\}\s*+,\s*+"name"\s*+:\s*+"([^"\n]{1,256})"\s*+\}')
+_PYTHON_CALL = re.compile(r"^\[([\w.-]{1,256})\(\w++=", re.MULTILINE)
 
 
-def _reasoning_tags(unknown: Family, template: Template, renderer: Renderer) -> Tags | None:
-    known = [family.reasoning for family in FAMILIES if family.reasoning and family.parser is TaggedParser]
-    inputs = TemplateInputs()
-    showing = [written for written in reasoned_answers(renderer, inputs) if THOUGHT in written.text]
-    if not showing:  # Many templates print no reasoning, and name its closing tag only to cut it off.
-        return next((tags for tags in known if tags[1] in template.source), None)
-    around = _AROUND_THOUGHT.search(showing[0].before + showing[0].text)
-    own = [(around[1], around[2])] if around else []
-    for tags in dict.fromkeys(known + own):
-        if not misread_answer(replace(unknown, reasoning=tags), renderer, inputs):
-            return tags
-    return None
-
-
-def _with_each_syntax(family: Family) -> list[Family]:
-    """A syntax that needs a parser of its own is tried with that parser, and the reasoning tags that go with it."""
-    candidates = []
-    for known in FAMILIES:
-        if not known.calls:
+def has_foreign_call(family: Family, parsed: Parsed, schemas: Schemas) -> bool:
+    """Tell whether the reply's text holds a whole call in the syntax of a family other than `family`."""
+    if not (schemas and parsed.text):
+        return False
+    for other in FAMILIES:
+        syntax = other.calls
+        if not syntax or syntax.opener not in parsed.text:
             continue
-        candidate = replace(family, name="detected", calls=known.calls)
-        if known.parser is not TaggedParser:
-            candidate = replace(
-                candidate, parser=known.parser, reasoning=known.reasoning, before_answer=known.before_answer
-            )
-        if candidate.reasoning or not family.reasoning:
-            candidates.append(candidate)
-    return list(dict.fromkeys(candidates))
+        if family.calls and syntax.pattern == family.calls.pattern:
+            continue
+        calls, _, _ = syntax.find(parsed.text, schemas)
+        if calls:
+            return True
+    return False
+
+
+def has_stray_call(parsed: Parsed, schemas: Schemas) -> bool:
+    """Tell whether the reply holds a call that no parser would notice, such as one without its opening tag.
+
+    A call in the reasoning counts only if the reply makes none, since models often draft a call before they make it.
+    """
+    if not schemas:
+        return False
+    if _looks_like_call(parsed.text, schemas):
+        return True
+    return not parsed.calls and _looks_like_call(parsed.reasoning, schemas)
+
+
+def _looks_like_call(text: str, schemas: Schemas) -> bool:
+    """Tell whether `text` holds the markup of a call, or calls one of the tools in `schemas` as JSON or Python."""
+    if _CALL_MARKUP.search(text):
+        return True
+    names = _JSON_CALL.findall(text) + _PYTHON_CALL.findall(text)
+    if '"arguments"' in text:
+        names += _NAME_AFTER_ARGUMENTS.findall(text)
+    return any(name in schemas for name in names)

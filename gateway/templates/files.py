@@ -17,7 +17,7 @@ from typing import Any
 import msgspec
 
 from gateway.errors import SetupError
-from gateway.templates.images.families import UnservedVision, Vision, find_vision
+from gateway.templates.images.runs import UnservedVision, Vision, find_vision
 
 # In the order in which they are read: a later file replaces an earlier one of the same name.
 _TEMPLATE_FILES = (

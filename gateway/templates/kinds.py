@@ -14,7 +14,7 @@ import msgspec
 import numpy as np
 from tokenizers import decoders, pre_tokenizers
 
-from gateway.templates.family import Family
+from gateway.templates.families import Family
 from gateway.templates.vocabulary import Vocabulary
 from recorder.messages import Message
 from recorder.terms import TokenKind

@@ -8,14 +8,14 @@ from importlib import resources
 from typing import Any
 
 from gateway.errors import InvalidRequest, SetupError
-from gateway.templates.families import UNKNOWN, UNKNOWN_THINKING, detect_family, find_family
-from gateway.templates.family import Family
+from gateway.templates.families import UNKNOWN, UNKNOWN_THINKING, Family, find_family
 from gateway.templates.files import ModelFiles, load_model_files
 from gateway.templates.images.runs import image_runs
 from gateway.templates.inputs import OWN_VARIABLES, Template, TemplateCaller, TemplateInputs
 from gateway.templates.kinds import KindFinder
 from gateway.templates.parsers.base import Parser
 from gateway.templates.renderer import Renderer
+from gateway.templates.round_trip import detect_family
 from gateway.templates.vocabulary import Vocabulary
 from recorder.messages import Message, Schemas
 from recorder.sources import Source

@@ -1,5 +1,6 @@
-"""Has a template write made-up replies, and tells whether a family's parser reads them back."""
+"""Has a template write made-up replies, to test a family's parser on them, or to find the parser that reads them."""
 
+import dataclasses
 import json
 import re
 from collections import Counter
@@ -9,10 +10,10 @@ from dataclasses import dataclass
 from msgspec.structs import replace
 
 from gateway.errors import InvalidRequest
-from gateway.templates.family import Family
+from gateway.templates.families import FAMILIES, UNKNOWN_THINKING, Family, Tags
 from gateway.templates.fitting import Unfinished
-from gateway.templates.inputs import TemplateInputs
-from gateway.templates.parsers.base import Parsed
+from gateway.templates.inputs import Template, TemplateInputs
+from gateway.templates.parsers.base import Parsed, TaggedParser
 from gateway.templates.renderer import Renderer
 from gateway.templates.vocabulary import unguarded
 from recorder.messages import Call, Message, Tool
@@ -23,6 +24,8 @@ TOOL = Tool("write_note", "Writes a note.", _PARAMETERS | {"required": ["text"]}
 OPENING = (Message("system", "Keep it short."), Message("user", "Take a note, café 日本."))
 THOUGHT = "Zero notes exist yet."
 _ANSWER = "Quite so."
+_TAG = r"(<[^<>\s]+>|\[[^\[\]\s]+\])"
+_AROUND_THOUGHT = re.compile(rf"{_TAG}\s*{re.escape(THOUGHT)}\s*{_TAG}")
 _THINKING_ON = {"enable_thinking": True, "thinking": True}  # Some templates print no reasoning without one of these.
 
 
@@ -118,3 +121,48 @@ def _shared_start(first: str, second: str) -> str:
         if not second.startswith(character, index):
             return first[:index]
     return first
+
+
+def detect_family(unknown: Family, template: Template, renderer: Renderer) -> Family:
+    """Add to `unknown` the reasoning tags and the call syntax that read back what the template itself writes."""
+    family = unknown
+    if tags := _reasoning_tags(unknown, template, renderer):
+        family = dataclasses.replace(unknown, name=UNKNOWN_THINKING.name, reasoning=tags)
+    inputs = TemplateInputs((TOOL,))
+    try:
+        for candidate in _with_each_syntax(family):
+            if not misread_call(candidate, renderer, inputs):
+                return candidate
+    except InvalidRequest:
+        pass  # The template fails on tools.
+    return family
+
+
+def _reasoning_tags(unknown: Family, template: Template, renderer: Renderer) -> Tags | None:
+    known = [family.reasoning for family in FAMILIES if family.reasoning and family.parser is TaggedParser]
+    inputs = TemplateInputs()
+    showing = [written for written in reasoned_answers(renderer, inputs) if THOUGHT in written.text]
+    if not showing:  # Many templates print no reasoning, and name its closing tag only to cut it off.
+        return next((tags for tags in known if tags[1] in template.source), None)
+    around = _AROUND_THOUGHT.search(showing[0].before + showing[0].text)
+    own = [(around[1], around[2])] if around else []
+    for tags in dict.fromkeys(known + own):
+        if not misread_answer(dataclasses.replace(unknown, reasoning=tags), renderer, inputs):
+            return tags
+    return None
+
+
+def _with_each_syntax(family: Family) -> list[Family]:
+    """A syntax that needs a parser of its own is tried with that parser, and the reasoning tags that go with it."""
+    candidates = []
+    for known in FAMILIES:
+        if not known.calls:
+            continue
+        candidate = dataclasses.replace(family, name="detected", calls=known.calls)
+        if known.parser is not TaggedParser:
+            candidate = dataclasses.replace(
+                candidate, parser=known.parser, reasoning=known.reasoning, before_answer=known.before_answer
+            )
+        if candidate.reasoning or not family.reasoning:
+            candidates.append(candidate)
+    return list(dict.fromkeys(candidates))

@@ -20,9 +20,9 @@ from gateway.policy.policy import Policy
 from gateway.request import Request
 from gateway.sessions.attempts import Attempt
 from gateway.sessions.open_session import OpenSession
+from gateway.templates.families import has_foreign_call, has_stray_call
 from gateway.templates.model import ChatModel
 from gateway.templates.parsers.base import Parser
-from gateway.templates.unoffered import has_foreign_call, has_stray_call
 from gateway.turn.draft import Draft
 from gateway.turn.prompt import Prompt
 from recorder.messages import Message

@@ -11,9 +11,9 @@ import msgspec
 import PIL.Image
 
 from gateway.backends.base import Generation
-from gateway.templates.images.decoding import UnusableImage, decode_image
-from gateway.templates.images.families import Cells, Tiles
-from gateway.templates.images.sent import ImageJson
+from gateway.templates.images.reading import decode_image
+from gateway.templates.images.runs import Cells, Tiles
+from gateway.templates.images.sent import ImageJson, UnusableImage
 from recorder.messages import data_url
 from tests.fuzz.targets import Api, InstantEngine
 from tests.support.vision import encoded, image_part, picture, seeing_model

@@ -22,7 +22,7 @@ from gateway.backends.embedded.weights import (
     load_network,
 )
 from gateway.options import Sampling
-from gateway.templates.images.families import VISION_FAMILIES
+from gateway.templates.images.runs import VISION_FAMILIES
 from recorder.errors import TokentapeError
 from recorder.messages import ImageBytes
 from recorder.trajectory import Stream

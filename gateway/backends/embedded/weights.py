@@ -14,7 +14,7 @@ import transformers
 
 from gateway.errors import InvalidRequest, SetupError
 from gateway.options import Sampling
-from gateway.templates.images.families import VISION_FAMILIES
+from gateway.templates.images.runs import VISION_FAMILIES
 from recorder.messages import PlacedImage
 from recorder.turn import TokenIds
 

@@ -25,6 +25,20 @@ NO_VISION = "[An image is left out here, because you can't see images.]"
 _MARK = f"i{secrets.token_hex(8)}"  # No harness can know it.
 
 
+class UnusableImage(Exception):
+    """An image can't be shown to the model.
+
+    Args:
+        fault: Completes a sentence about the image, such as "is corrupt". The model may read it.
+        remedy: What more the harness's author needs to know.
+    """
+
+    def __init__(self, fault: str, remedy: str = "") -> None:
+        super().__init__(fault)
+        self.fault = fault
+        self.remedy = remedy
+
+
 class ImageJson:
     """The JSON that holds one image, as a view of the request's body.
 

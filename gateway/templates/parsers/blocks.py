@@ -8,8 +8,7 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Literal
 
-from gateway.templates.parsers.base import Delta, Parsed, unfinished
-from gateway.templates.parsers.calls import CallSyntax
+from gateway.templates.parsers.base import CallSyntax, Delta, Parsed, unfinished
 from recorder.messages import Call, Schemas
 
 Kind = Literal["reasoning", "text", "calls"]

@@ -11,7 +11,7 @@ from dataclasses import dataclass, replace
 import msgspec
 
 from gateway.templates.parsers.argument_types import ValueSchema, json_of_literal, python_string
-from gateway.templates.parsers.calls import CallSyntax
+from gateway.templates.parsers.base import CallSyntax
 from recorder.messages import Call, Schemas
 
 _NAME = r"[^\s<>()\[\]{},='\"]++"

@@ -5,7 +5,7 @@ import random
 import PIL.Image
 import pytest
 
-from gateway.templates.images.families import UnservedVision, find_vision
+from gateway.templates.images.runs import UnservedVision, find_vision
 from tests.support.vision import QWENS
 
 pytestmark = pytest.mark.slow

@@ -13,7 +13,7 @@ from gateway.apis.chat import ChatCompletions
 from gateway.apis.messages import Messages
 from gateway.apis.responses import Responses
 from gateway.templates.images import reading
-from gateway.templates.images.families import find_vision
+from gateway.templates.images.runs import find_vision
 from recorder.messages import ImageFile, data_url, digest_of
 from tests.support.engine import Step
 from tests.support.models import chat_model, model_from, template_path, tiny_folder

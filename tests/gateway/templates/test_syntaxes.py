@@ -5,8 +5,7 @@ import re
 
 import pytest
 
-from gateway.templates.families import FAMILIES
-from gateway.templates.unoffered import has_foreign_call, has_stray_call
+from gateway.templates.families import FAMILIES, has_foreign_call, has_stray_call
 from tests.support import replies
 from tests.support.replies import BY_NAME, M3, SPELLINGS, written_call, written_reply
 from tests.support.rig import SCHEMA, TOOLS, user
