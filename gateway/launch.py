@@ -9,10 +9,10 @@ from gateway.backends.base import Backend
 from gateway.control.coordinator import Coordinator
 from gateway.process import raise_the_file_limit
 from gateway.server.app import Extension, running_gateway
+from gateway.server.coordinator import running_front
 from gateway.server.loading import load_policy
+from gateway.server.local_workers import dismiss_orphans
 from gateway.settings import GatewaySettings
-from gateway.workers.front import running_front
-from gateway.workers.local import dismiss_orphans
 from recorder.terms import DEFAULT_POLICY
 from recorder.threads import ServerThread
 

@@ -20,7 +20,7 @@ from PIL.Image import Image, fromarray
 from transformers.image_transforms import convert_to_rgb
 
 from gateway.options import PLAIN
-from gateway.policy.policy import EMBEDDED
+from gateway.scheduler.policy import EMBEDDED
 from recorder.errors import TokentapeError
 from recorder.terms import DEFAULT_POLICY
 from recorder.threads import LoopThread

@@ -16,7 +16,7 @@ import numpy as np
 import trl
 from trl.trainer.async_grpo_trainer import AsyncRolloutLoop, Rollout, TurnRecord
 
-from gateway.policy.policy import EMBEDDED
+from gateway.scheduler.policy import EMBEDDED
 from recorder.errors import TokentapeError
 from recorder.terms import DEFAULT_POLICY, Outcome
 from recorder.threads import LoopThread

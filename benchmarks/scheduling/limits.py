@@ -22,7 +22,7 @@ from benchmarks.scheduling.served import agent_for, text
 from benchmarks.scheduling.workloads import Workload, between, exactly, exponential
 from gateway.backends.connect import connect
 from gateway.control.owners import Owners
-from gateway.policy.policy import Policy
+from gateway.scheduler.policy import Policy
 from gateway.server.app import running_gateway
 from gateway.server.loading import scheduling_of
 from gateway.settings import GatewaySettings

@@ -17,7 +17,7 @@ from gateway.backends.engine import Engine
 from gateway.control.calls import Clock, Created, EngineState, Finished
 from gateway.errors import Conflict, Forbidden, InvalidRequest, NotFound, SetupError
 from gateway.options import Finish, NewSession, StartFrom
-from gateway.policy.policy import Policy
+from gateway.scheduler.policy import Policy
 from gateway.scheduler.scheduler import expected_seconds
 from gateway.sessions.branches import Excerpt, read_excerpt
 from gateway.sessions.registry import Admitted, SessionRegistry, no_such_session

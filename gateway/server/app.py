@@ -20,7 +20,7 @@ from gateway.control.tables import Tables, run_path
 from gateway.control.worker import Worker
 from gateway.errors import GatewayError, InvalidRequest, NotFound
 from gateway.options import explain
-from gateway.policy.policy import Policy
+from gateway.scheduler.policy import Policy
 from gateway.server.budget import BodyBudget
 from gateway.server.connection import mark_admitted
 from gateway.server.control_routes import control_routes

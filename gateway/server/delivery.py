@@ -12,8 +12,8 @@ from starlette.types import Receive, Scope, Send
 
 from gateway.apis.wire import Json, Translation
 from gateway.errors import GatewayError, SessionFinished
-from gateway.policy.policy import Policy
 from gateway.request import Reply
+from gateway.scheduler.policy import Policy
 from gateway.sessions.open_session import OpenSession
 from gateway.templates.parsers.base import Delta
 from gateway.turn.exchange import Exchange

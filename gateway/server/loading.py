@@ -8,7 +8,7 @@ from collections.abc import Mapping
 from gateway.backends.base import Backend
 from gateway.backends.embedded import require_local_extra
 from gateway.errors import SetupError
-from gateway.policy.policy import EMBEDDED, Policy
+from gateway.scheduler.policy import EMBEDDED, Policy
 from gateway.scheduler.scheduler import Scheduling
 from gateway.settings import GatewaySettings
 from gateway.templates.checks import PLAIN_CHAT, check_template

@@ -25,9 +25,9 @@ from gateway.apis.responses import Compact, Responses, recorded_response
 from gateway.apis.responses_input import ID_PREFIX
 from gateway.apis.wire import Json, Translation
 from gateway.errors import GatewayError, InvalidRequest, NotFound, NoWebSocket
-from gateway.policy.policy import Policy
 from gateway.process import Pacer
 from gateway.request import ReplyHeader
+from gateway.scheduler.policy import Policy
 from gateway.server.admission import Admission
 from gateway.server.budget import BodyBudget, Claim, read_within, require_caller
 from gateway.server.connection import head_bytes, mark_admitted

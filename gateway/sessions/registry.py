@@ -19,9 +19,9 @@ from weakref import WeakValueDictionary
 from gateway.errors import Conflict, InvalidRequest, ModelChanged, NotFound, Overloaded, Unauthorized
 from gateway.metrics import Metrics
 from gateway.options import SESSION_ID, Finish, NewSession, SessionOptions
-from gateway.policy.policy import Policy
-from gateway.policy.pool import Pool
 from gateway.scheduler.holds import Holds
+from gateway.scheduler.policy import Policy
+from gateway.scheduler.pool import Pool
 from gateway.sessions.branches import Excerpt, inherited_tree
 from gateway.sessions.open_session import OpenSession
 from gateway.sessions.outcome import unattended, with_signals

@@ -16,8 +16,8 @@ from gateway.backends import evidence
 from gateway.backends.base import Job
 from gateway.backends.evidence import is_repetitive
 from gateway.errors import BadEvidence, SessionFinished
-from gateway.policy.policy import Policy
 from gateway.request import Request
+from gateway.scheduler.policy import Policy
 from gateway.sessions.attempts import Attempt
 from gateway.sessions.open_session import OpenSession
 from gateway.templates.families import has_foreign_call, has_stray_call

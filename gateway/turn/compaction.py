@@ -13,8 +13,8 @@ from msgspec import structs
 
 from gateway.errors import ContextOverflow
 from gateway.options import Compaction
-from gateway.policy.policy import Policy
 from gateway.request import Request, handover, summary_in
+from gateway.scheduler.policy import Policy
 from gateway.sessions.attempts import Attempt
 from gateway.sessions.matching import Match
 from gateway.sessions.open_session import OpenSession

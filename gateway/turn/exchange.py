@@ -7,9 +7,9 @@ from collections.abc import Coroutine
 from typing import Any
 
 from gateway.errors import GatewayError, SessionFinished
-from gateway.policy.policy import Policy
 from gateway.request import Reply, ReplyHeader, Request
 from gateway.scheduler.holds import LONG_SILENCE_SECONDS
+from gateway.scheduler.policy import Policy
 from gateway.sessions.attempts import Attempt
 from gateway.sessions.kinds import kind_of
 from gateway.sessions.matching import Match, find_match

@@ -13,8 +13,8 @@ from gateway.backends.base import Generation, Job
 from gateway.backends.engine import Answer, Engine
 from gateway.backends.evidence import TOKENS_BETWEEN_CHECKS, is_looping
 from gateway.errors import BadEvidence, ContextOverflow, EngineRefused, EngineUnavailable, InvalidRequest, Unsupported
-from gateway.policy.policy import Policy
 from gateway.scheduler.admission import Ticket
+from gateway.scheduler.policy import Policy
 from gateway.sessions.attempts import Attempt
 from gateway.sessions.open_session import OpenSession
 from gateway.turn.draft import Draft, LiveText, StopStrings

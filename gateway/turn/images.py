@@ -13,7 +13,7 @@ import numpy as np
 from gateway.backends.http import NoSuchRoute
 from gateway.backends.images import ImagesRefused
 from gateway.errors import EngineError, EngineRefused, InvalidRequest, ModelChanged
-from gateway.policy.policy import Policy
+from gateway.scheduler.policy import Policy
 from gateway.sessions.open_session import OpenSession
 from gateway.templates.images.reading import Album
 from gateway.templates.images.runs import ImageRuns, PromptImages

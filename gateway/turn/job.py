@@ -4,8 +4,8 @@ from typing import Any
 
 from gateway.backends.base import Extras, Job
 from gateway.options import Sampling, SessionOptions
-from gateway.policy.policy import Policy
 from gateway.request import Request
+from gateway.scheduler.policy import Policy
 from gateway.sessions.open_session import OpenSession
 from gateway.templates.model import ChatModel
 from gateway.turn.images import prompt_images

@@ -11,7 +11,7 @@ from typing import Any
 import msgspec
 
 from gateway.errors import ContextOverflow, InvalidRequest
-from gateway.policy.policy import Policy
+from gateway.scheduler.policy import Policy
 from gateway.sessions.matching import Match, same_tools
 from gateway.sessions.open_session import OpenSession
 from gateway.sessions.replay import in_call_order

@@ -19,7 +19,7 @@ from dataclasses import dataclass
 
 from gateway.backends.engine import Engine
 from gateway.errors import CallFailed, EngineUnavailable, OutOfPatience
-from gateway.policy.policy import Policy
+from gateway.scheduler.policy import Policy
 from recorder.requests import Cause, Wait, waiting
 
 RETRY_DELAYS = (0.1, 0.5, 2.0)

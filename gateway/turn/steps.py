@@ -4,9 +4,9 @@ from collections.abc import Sequence
 from functools import partial
 
 from gateway.errors import EngineError
-from gateway.policy.policy import Policy
 from gateway.process import let_others_catch_up
 from gateway.request import Choice, Reply, Request
+from gateway.scheduler.policy import Policy
 from gateway.sessions.branches import require_replayed_start
 from gateway.sessions.open_session import OpenSession
 from gateway.templates.model import ChatModel

@@ -11,7 +11,7 @@ from pathlib import Path
 import msgspec
 
 from gateway.backends.base import Backend, EngineInfo, Generation
-from gateway.policy.policy import Policy
+from gateway.scheduler.policy import Policy
 from gateway.server.app import control_app
 from gateway.server.budget import BodyBudget
 from gateway.server.model_routes import ModelRoutes

@@ -11,7 +11,7 @@ import httpx
 import openai
 
 from gateway.backends.connect import connect
-from gateway.policy.policy import Policy
+from gateway.scheduler.policy import Policy
 from gateway.server.app import running_gateway
 from gateway.server.loading import scheduling_of
 from gateway.settings import GatewaySettings

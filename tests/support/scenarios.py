@@ -3,7 +3,7 @@
 import asyncio
 
 from gateway.backends.connect import connect
-from gateway.policy.deployment import check_engine
+from gateway.check import check_engine
 from tests.support.models import qwen3
 from tests.support.rig import until, user
 

@@ -7,7 +7,7 @@ from contextlib import AsyncExitStack, asynccontextmanager
 import httpx
 
 from gateway.backends.connect import connect
-from gateway.policy.policy import Policy
+from gateway.scheduler.policy import Policy
 from gateway.server.app import running_gateway
 from gateway.settings import GatewaySettings
 from tests.support.models import ROOT, link_tokenizer, qwen3

@@ -11,7 +11,7 @@ from recorder.errors import TokentapeError
 from tokentape.terminal import console
 
 if TYPE_CHECKING:
-    from gateway.policy.deployment import Fact
+    from gateway.check import Fact
     from gateway.templates.checks import Finding
     from gateway.templates.model import ChatModel
 
@@ -67,8 +67,8 @@ async def _engine_findings(
     model: "ChatModel", url: str, kind: str | None, key: str | None
 ) -> tuple[list["Finding"], list["Fact"]]:
     from gateway.backends.connect import connect
+    from gateway.check import check_engine
     from gateway.errors import SetupError
-    from gateway.policy.deployment import check_engine
     from gateway.templates.checks import Finding
 
     try:

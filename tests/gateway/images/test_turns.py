@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 
 from gateway.backends.connect import connect
-from gateway.policy.deployment import check_engine
+from gateway.check import check_engine
 from recorder import read_trajectories
 from recorder.messages import digest_of
 from tests.support.rig import Agent, assistant, quick_rig, user

@@ -12,9 +12,9 @@ from gateway.backends.engine import Answer, Engine
 from gateway.backends.versions import Bracket, is_unlabelled, name_unlabelled_spans
 from gateway.errors import ContextOverflow, EngineUnavailable, InvalidRequest, SetupError
 from gateway.options import Sampling
-from gateway.policy.pool import Pool
 from gateway.scheduler.admission import Ticket
 from gateway.scheduler.holds import Gate, Slots
+from gateway.scheduler.pool import Pool
 from gateway.scheduler.scheduler import Scheduler, Scheduling
 from gateway.templates.model import ChatModel
 from recorder.terms import DEFAULT_POLICY

@@ -17,9 +17,9 @@ from gateway.control.tables import Tables, run_path
 from gateway.errors import NotFound, SetupError
 from gateway.server.app import Extension, coordinating, coordinators_app
 from gateway.server.listening import address, bind, serving
+from gateway.server.local_workers import LocalWorker, dismiss_orphans
 from gateway.server.shard_choice import shards_of_run, wait_until_free
 from gateway.settings import GatewaySettings
-from gateway.workers.local import LocalWorker, dismiss_orphans
 from recorder.store import schema, shard_files
 
 
@@ -97,7 +97,7 @@ async def _supervised(
         return {each: LocalWorker(_settings_for(settings, each), tables.path, http, outlives_us) for each in shards}
     if not find_spec("ray"):
         raise SetupError("--ray needs Ray: pip install 'tokentape[ray]'")
-    from gateway.workers.on_ray import RayWorker, nodes_for
+    from gateway.server.ray_workers import RayWorker, nodes_for
 
     known = [number for (number,) in tables.read("SELECT DISTINCT number FROM shards WHERE number > ?", shards[-1])]
     shards += [number for number in sorted(known) if not schema.shard_path(settings.store, number).exists()]

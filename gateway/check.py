@@ -23,7 +23,7 @@ from gateway.backends.probes import (
 from gateway.backends.versions import UNLABELLED, last_label, real_label
 from gateway.errors import EngineError, GatewayError, SetupError
 from gateway.options import PLAIN
-from gateway.policy.policy import Policy
+from gateway.scheduler.policy import Policy
 from gateway.templates.checks import Finding
 from gateway.templates.images.runs import UnservedVision
 from gateway.templates.inputs import TemplateInputs
