@@ -57,11 +57,11 @@ RULES = {
     "vLLM": ["gateway.backends.vllm"],
     "Routers": ["gateway.backends.routers"],
     "Engine faults": ["gateway.turn.retries", "gateway.backends.watch", "gateway.backends.evidence"],
-    "The audit": ["trainer_bridge.audit.ids", "trainer_bridge.audit.result"],
+    "The audit": ["trainer_bridge.audit.ids", "trainer_bridge.audit.compare"],
     "Task files": ["tokentape.runs.tasks"],
     "Workspaces": ["tokentape.runs.workspace"],
     "Commands and scorers": ["tokentape.runs.harness", "tokentape.runs.programs"],
-    "Rewards files": ["trainer_bridge.offline.exports.late_rewards"],
+    "Rewards files": ["trainer_bridge.offline.late_rewards"],
     "Shards": ["gateway.server.shard_choice"],
     "Shipping": ["gateway.server.shipper"],
 }
@@ -358,7 +358,7 @@ def fields() -> Iterator[str]:
     for title, place in (
         ("Provenance", "recorder.turn:Provenance"),
         ("Extras", "recorder.turn:ExtraArrays"),
-        ("Export formats", "trainer_bridge.offline.exports.formats:FORMATS"),
+        ("Export formats", "trainer_bridge.offline.formats:FORMATS"),
         ("Figures", "recorder.figures.summary:Figures"),
     ):
         yield f"## {title}"

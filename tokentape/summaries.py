@@ -17,7 +17,7 @@ from tokentape.figures import HEADLINES, shown
 from tokentape.terminal import console, counted
 from trainer_bridge import Comparison, ExportSummary, TaskScore
 from trainer_bridge.audit import Audit
-from trainer_bridge.audit.result import IdCheck
+from trainer_bridge.audit.ids import IdCheck
 
 _COLUMNS_A_TABLE = 4
 _MOST_PARTS_IN_FULL = 100

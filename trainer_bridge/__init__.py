@@ -21,17 +21,16 @@ from trainer_bridge.client.feed import Feed, FeedBatch, OpenGroup, SkippedGroup
 from trainer_bridge.client.recorder import Recorder, recorder_from_env
 from trainer_bridge.client.rollouts import collect_groups, supply_feed
 from trainer_bridge.groups import Group, Member, grpo_groups
-from trainer_bridge.offline.evaluation import Comparison, compare_runs, task_scores
 from trainer_bridge.offline.off_policy import Slice, off_policy_report
-from trainer_bridge.offline.report import alarms, bottleneck, report, steps
+from trainer_bridge.offline.report import Comparison, alarms, bottleneck, compare_runs, report, steps, task_scores
 from trainer_bridge.offline.searches import delete_tag, save_tag, search, tag_shares
 from trainer_bridge.selection import Filter, Selection
 
 if TYPE_CHECKING:
-    from trainer_bridge.offline.exports.export import ExportSummary, export
+    from trainer_bridge.offline.export import ExportSummary, export
 else:  # Exports bring the gateway's templates and engines, which a trainer's process does without.
     __getattr__ = importing_on_use(
-        __name__, dict.fromkeys(["ExportSummary", "export"], "trainer_bridge.offline.exports.export")
+        __name__, dict.fromkeys(["ExportSummary", "export"], "trainer_bridge.offline.export")
     )
 
 __all__ = [

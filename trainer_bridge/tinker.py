@@ -6,7 +6,7 @@ import tinker
 
 from recorder.trajectory import Stream
 from trainer_bridge.groups import Group, Member, trained_streams
-from trainer_bridge.offline.exports.formats.tinker import chunks, loss_inputs
+from trainer_bridge.offline.formats import chunks, loss_inputs
 
 __all__ = ["datums"]
 

@@ -13,7 +13,7 @@ from recorder.terms import Outcome
 from tests.support.models import ROOT
 from tests.support.records import record, turn
 from trainer_bridge import export
-from trainer_bridge.offline.exports.formats import FORMATS
+from trainer_bridge.offline.formats import FORMATS
 
 EXPORTS = [("streams", "parquet"), *((name, "jsonl") for name in FORMATS)]
 

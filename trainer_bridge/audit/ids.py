@@ -8,6 +8,7 @@ finds any that changed between the engine and the trainer.
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
+from dataclasses import dataclass
 from datetime import UTC, datetime, timedelta
 from functools import partial
 from itertools import product
@@ -26,10 +27,44 @@ from recorder.session import SessionRecord
 from recorder.sources import Source
 from recorder.tree import Tree, path_ids
 from recorder.turn import TokenIds, Turn, digest_of_ids
-from trainer_bridge.audit.result import IdCheck, WrongTurn
 
 _TIME_ZONES = [timedelta(minutes=minutes) for minutes in range(-12 * 60, 14 * 60 + 1, 15)]
 _SHOWN_TOKENS = 4
+
+
+@dataclass(frozen=True, slots=True)
+class WrongTurn:
+    """A turn whose ids aren't what they should be.
+
+    Attributes:
+        session_id: The session that holds it.
+        turn_id: Its id.
+        problem: What is wrong, in a sentence.
+    """
+
+    session_id: str
+    turn_id: str
+    problem: str
+
+
+@dataclass(frozen=True, slots=True)
+class IdCheck:
+    """What the audit found of the ids themselves, which takes no weights and is exact in any dtype.
+
+    Attributes:
+        turns: How many turns the store has.
+        rendered: For how many of them the context was compared with what the chat template renders.
+        digested: For how many the ids were compared with the digest of those that the engine read and sampled.
+            Turns that Tokentape 0.2 or earlier recorded have none.
+        wrong: How many failed either comparison.
+        first_wrong: The first of those.
+    """
+
+    turns: int
+    rendered: int
+    digested: int
+    wrong: int
+    first_wrong: WrongTurn | None
 
 
 class IdChecker:

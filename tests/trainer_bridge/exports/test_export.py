@@ -39,7 +39,7 @@ async def store(rig):
 
 
 async def test_parquet_and_jsonl_hold_the_same_exact_rows(rig, store, tmp_path, monkeypatch):
-    monkeypatch.setattr("trainer_bridge.offline.exports.formats.parquet._ROW_GROUP_BYTES", 2300)
+    monkeypatch.setattr("trainer_bridge.offline.output._ROW_GROUP_BYTES", 2300)
     export(store, tmp_path / "rows.jsonl")
     export(store, tmp_path / "new" / "rows.parquet")
     rows = [json.loads(line) for line in (tmp_path / "rows.jsonl").read_text().splitlines()]

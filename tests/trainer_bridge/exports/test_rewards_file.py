@@ -6,7 +6,7 @@ from recorder import TokentapeError
 from tests.support.processes import tokentape
 from tests.support.rig import user
 from trainer_bridge import export
-from trainer_bridge.offline.exports.late_rewards import read_rewards
+from trainer_bridge.offline.late_rewards import read_rewards
 
 
 def read(tmp_path, content):

@@ -9,7 +9,7 @@ from recorder import TokentapeError, read_trajectories
 from tests.support.processes import tokentape_in_process
 from tests.support.rig import user
 from trainer_bridge import Selection, TaskScore, compare_runs, report, task_scores
-from trainer_bridge.offline.evaluation import _critical_t
+from trainer_bridge.offline.report import _critical_t
 
 ABORT = {"outcome": "aborted", "reward": 0}
 INTERRUPT = {"interrupted": True}

@@ -20,10 +20,8 @@ from recorder.terms import Outcome, Purpose, Split
 from recorder.trajectory import Trajectory, build_trajectory, final_stream, without_idle_streams
 from recorder.tree import Tree
 from trainer_bridge.groups import Group, Member, RewardFunction, grpo_groups, has_gradient
-from trainer_bridge.offline.exports.formats import FORMATS, SESSIONS, check_options
-from trainer_bridge.offline.exports.formats.source import Annotations, RowSource
-from trainer_bridge.offline.exports.formats.streams import session_row
-from trainer_bridge.offline.exports.late_rewards import LateReward, read_rewards, regrouped, rewarded
+from trainer_bridge.offline.formats import FORMATS, SESSIONS, Annotations, RowSource, check_options, session_row
+from trainer_bridge.offline.late_rewards import LateReward, read_rewards, regrouped, rewarded
 from trainer_bridge.selection import EVERYTHING, Filter, picks_group, picks_session
 
 _OF_A_WHOLE_GROUP = {
@@ -121,7 +119,9 @@ def export(
         skip_damaged: Whether to pass over what can't be read, and count it in the summary, instead of raising.
         on_progress: Is called after each group with how many sessions are done, and how many there are.
     """
-    from trainer_bridge.offline.exports import destination  # It brings pyarrow, and every gateway imports this package.
+    from trainer_bridge.offline import (
+        output as destination,
+    )  # It brings pyarrow, and every gateway imports this package.
 
     output = os.fspath(output)
     teacher = os.fspath(teacher) if teacher else None
@@ -314,8 +314,8 @@ def _with_every_stream(member: Member, loaded: _Loaded) -> Trajectory:
 
 
 def _writer(output: str, format: str) -> Callable[[Iterable[dict[str, Any]], BinaryIO], None]:
-    from trainer_bridge.offline.exports import destination
-    from trainer_bridge.offline.exports.formats.parquet import write_sessions, write_streams
+    from trainer_bridge.offline import output as destination
+    from trainer_bridge.offline.output import write_sessions, write_streams
 
     writers = {".jsonl": _write_jsonl}
     if parquet_writer := {"streams": write_streams, SESSIONS: write_sessions}.get(format):

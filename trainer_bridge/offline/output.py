@@ -1,7 +1,10 @@
-"""Rows of streams or of sessions as Parquet. They are taken one at a time, and few are held."""
+"""Writes an export's rows as Parquet or JSON Lines, to a path or any URI that pyarrow has a file system for."""
 
 import math
+import tempfile
 from collections.abc import Iterable, Iterator
+from contextlib import AbstractContextManager, contextmanager
+from pathlib import Path, PurePath
 from typing import Any, BinaryIO
 
 import msgspec
@@ -9,8 +12,50 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 from numpy.typing import NDArray
+from pyarrow import fs
 
 from recorder.encoding import encode_json
+from recorder.errors import TokentapeError
+from recorder.files import atomic_write, is_uri, shown
+
+_CHUNK_BYTES = 8 << 20
+
+
+def suffix(output: str) -> str:
+    """Give the ending of a destination's file name in lower case, such as `.jsonl`."""
+    return PurePath(shown(output)).suffix.lower()
+
+
+@contextmanager
+def replacing(output: str) -> Iterator[BinaryIO]:
+    """Open a file that takes the place of `output` when the block ends. After an error, `output` is as it was."""
+    try:
+        with _staged(output) as file:
+            yield file
+    except (OSError, pa.ArrowInvalid) as error:
+        cause = getattr(error, "strerror", None) or str(error).replace(output, shown(output))
+        raise TokentapeError(f"Can't write {shown(output)}: {cause}.") from None
+
+
+def _staged(output: str) -> AbstractContextManager[BinaryIO]:
+    if not is_uri(output):
+        return atomic_write(Path(output))
+    system, path = fs.FileSystem.from_uri(output)
+    if system.type_name == "local":
+        return atomic_write(Path(path))
+    return _uploaded(system, path)
+
+
+@contextmanager
+def _uploaded(system: fs.FileSystem, path: str) -> Iterator[BinaryIO]:
+    """Closing an upload completes it, even after an error, so the export is made on this machine first."""
+    with tempfile.TemporaryFile() as file:
+        yield file
+        file.seek(0)
+        with system.open_output_stream(path, compression=None) as target:
+            while chunk := file.read(_CHUNK_BYTES):
+                target.write(chunk)
+
 
 Fields = dict[str, Any]
 
