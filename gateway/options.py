@@ -188,6 +188,7 @@ class SessionOptions(StrictModel):
         top_p_sets: The same with no `top_k`, from slime's build of SGLang. Other engines leave every set empty.
         top_logprobs: Record so many of the likeliest tokens at each sampled position.
         policy_models: The `model` names that mean the policy. A request for another is a helper's, and isn't trained.
+            By default that holds beside the name `policy`, for a request without tools.
         start_from: Branch from a turn of another session.
     """
 
@@ -303,7 +304,9 @@ class Finish(Scoring):
         retry: If the session ends as aborted, its place in its group is kept for the next one.
         agent_ended_first: Whether the agent had ended before the gateway last went away, if it has. Send true if the
             session's clock says `is_interrupted: false` as the agent ends. Left out, a crash aborts the session, and so
-            does a clean stop after a reply that made a call, or with `agent_failed` or `hit_limit`.
+            does a clean stop after a reply that made a call, or with `agent_failed` or `hit_limit`. With `unknown`
+            either aborts it, unless the policy had called tools in each turn and then given its answer.
+        agents_turns: The `turns` on the session's clock when the agent ended. Later ones are a judge's, with mask 0.
         out_of_time: With `hit_limit`: it was reached on the session's own clock, so no hold can be to blame.
         timed_out: With `agent_failed`: the error was the agent's own timeout, so a hang-up counts as a slow reply.
         only_scores: A session that is still open is left so, and the call is a 409.
@@ -316,7 +319,8 @@ class Finish(Scoring):
     agent_failed: bool = False
     interrupted: bool = False
     retry: bool = False
-    agent_ended_first: bool | None = None
+    agent_ended_first: bool | Literal["unknown"] | None = None
+    agents_turns: int | None = Field(None, ge=0)
     out_of_time: bool = False
     timed_out: bool = False
     only_scores: bool = False

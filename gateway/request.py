@@ -69,6 +69,8 @@ class Request:
     """What the harness's API puts before the id of a reply."""
     purpose: Purpose | None = None
     """Whose conversation this is, if the harness labelled it or if it is a helper's."""
+    is_presumed_helpers: bool = False
+    """Its purpose is `helper` although no setting says so. It may be a stray."""
     is_compaction: bool = False
     """The harness labelled it a request for a summary, which its main conversation waits for."""
     is_retry: bool = False

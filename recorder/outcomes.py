@@ -5,7 +5,7 @@ rewards a bad one. `docs/concepts/outcomes.md` has the same table in words.
 """
 
 from collections.abc import Collection, Iterable, Sequence
-from typing import Protocol
+from typing import Literal, Protocol
 
 from recorder.requests import Evidence, Kind, RequestRecord
 from recorder.terms import Outcome, Reason
@@ -25,7 +25,7 @@ class Finish(Protocol):
     hit_limit: bool
     agent_failed: bool
     interrupted: bool
-    agent_ended_first: bool | None
+    agent_ended_first: bool | Literal["unknown"] | None
 
 
 def verdict(evidence: Evidence, finish: Finish) -> tuple[Outcome, str | None]:

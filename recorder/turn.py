@@ -44,6 +44,7 @@ Keys:
     family: The model's, unless it was detected from the template's behaviour.
     sampling: A digest that is equal for settings which give the same distribution.
     logprobs: What they were taken from: `raw`, `after_temperature`, `after_top_p` or `unknown`.
+    asked_for: The `model` that the request named.
     image_check: What of a prompt with images was compared with the engine's: its `echo`, its `length`, or `none`.
     fork: What the harness had `changed`, and the `repeated_tokens` that this cost.
     rewritten_calls: The ids of the calls that its request was the first to replay with another name or arguments.

@@ -183,6 +183,7 @@ def _time_the_agent_by(session: Session, trial: Any) -> None:
     run_phase = trial._run_agent_phase
 
     async def timed_phase(*, timeout_sec: float | None, **arguments: Any) -> None:
+        episode.agents_turns.clear()  # A task may have several steps, each with a phase.
         try:
             is_in_time = await episode.ends_in_time(run_phase(timeout_sec=None, **arguments), timeout_sec)
         except AgentTimeoutError as error:

@@ -247,6 +247,8 @@ class Clock(BaseModel):
     is_interrupted: bool
     """The gateway has gone away since the session's last request, or is stopping."""
     last_fault: str | None
+    turns: int
+    """How many the session has so far."""
 
 
 class Listed(Finished):

@@ -39,6 +39,8 @@ class Attempt:
         """That of the request which began it."""
         self.timeout: float | None = None
         """After how many seconds its harness says that it will give up."""
+        self.model: str | None = None
+        """The name that it asks for."""
         self.turns: tuple[Turn, ...] = ()
         """Empty until they are committed."""
         self.prompt_length = 0
@@ -157,6 +159,7 @@ class Attempts:
         attempt.waits = record.waits
         attempt.request = record
         attempt.timeout = request.timeout
+        attempt.model = request.model
         self._add(attempt)
         self._in_flight[attempt] = request.n
         try:

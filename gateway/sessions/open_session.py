@@ -22,7 +22,7 @@ from gateway.request import Request
 from gateway.scheduler.holds import Holds
 from gateway.sessions import outcome
 from gateway.sessions.attempts import Attempt, Attempts
-from gateway.sessions.kinds import ModelNames
+from gateway.sessions.kinds import LONGEST_NAME, ModelNames
 from gateway.sessions.matching import Match, find_match
 from gateway.sessions.origins import fork_warning, with_origin
 from gateway.sessions.requests import Requests
@@ -50,6 +50,7 @@ class OpenSession:
         store: Where its state and its turns are written.
         holds: The gateway's pauses and outages, which its clock leaves out.
         metrics: The gateway's, in which its turns and events are counted too.
+        model_name: That of the gateway's model.
         on_finish: Is called once a finish is in the store.
     """
 
@@ -60,6 +61,7 @@ class OpenSession:
         store: ShardWriter,
         holds: Holds,
         metrics: Metrics,
+        model_name: str,
         on_finish: Callable[["OpenSession"], None],
     ) -> None:
         self.record = record
@@ -73,7 +75,7 @@ class OpenSession:
         self.requests = Requests(record, self.options, holds, self._counters)
         self.metrics = metrics
         self.log = logging.LoggerAdapter(logging.getLogger("tokentape"), {"session": record.id})
-        self.model_names = ModelNames(self.options.policy_models, self.log)
+        self.model_names = ModelNames(self.options.policy_models, model_name, self.tree, self.log)
         self.start: asyncio.Future[None] | None = None
         """If it was created to wait for room: what is done when its agent may be started."""
         self._store = store
@@ -201,6 +203,9 @@ class OpenSession:
     async def commit_attempt(self, attempt: Attempt, match: Match, parent: Turn | None, turns: Sequence[Turn]) -> None:
         """Commit the turns that answer a harness's request, and complete its attempt."""
         attempt.make_unstoppable()
+        if attempt.model:
+            for turn in turns:
+                turn.provenance["asked_for"] = attempt.model[:LONGEST_NAME]
         attempt.complete(await self.commit(parent, self._with_rewritten_calls(match, turns)))
         if match.parent and not match.is_helpers:  # A side call shouldn't make the conversation lose its place.
             self._last_match = match

@@ -9,12 +9,13 @@ from msgspec.structs import replace
 
 from gateway.errors import Conflict, InvalidRequest
 from gateway.options import Finish
+from gateway.sessions.kinds import opening_helper_turns
 from recorder.messages import Call, Tool
 from recorder.outcomes import verdict
 from recorder.requests import Evidence, Kind, RequestRecord
 from recorder.scoring import Signals
 from recorder.session import SessionRecord, tally_of
-from recorder.terms import GroupState, Outcome, Purpose, Reason
+from recorder.terms import FinishReason, GroupState, Outcome, Purpose, Reason
 from recorder.tree import Tree
 from recorder.turn import Turn
 
@@ -22,7 +23,15 @@ from recorder.turn import Turn
 def judge(record: SessionRecord, finish: Finish, tree: Tree) -> SessionRecord:
     """An open session's record, finished. The gateway and every reader of a store judge by this."""
     record = with_signals(record, finish, tree)
+    others = [] if finish.agents_turns is None else list(tree)[finish.agents_turns :]
+    if not record.options.get("policy_models"):
+        others += opening_helper_turns(tree)
+    untrained = [*record.untrained, *(turn.id for turn in others if not turn.is_helpers)]
+    record = replace(record, untrained=tuple(dict.fromkeys(untrained)))
     tally = tally_of(tree, record.untrained)
+    if finish.agent_ended_first == "unknown":
+        has_ended = not (finish.agent_failed or finish.hit_limit) and _has_final_answer(tree)
+        finish = finish.model_copy(update={"agent_ended_first": has_ended})
     requests = tuple(_with_its_calls(request, tree, finish) for request in record.evidence.requests)
     evidence = replace(record.evidence, requests=requests)
     outcome, reason = verdict(evidence, finish)
@@ -42,6 +51,17 @@ def judge(record: SessionRecord, finish: Finish, tree: Tree) -> SessionRecord:
         retried=is_aborted and finish.retry and not finish.interrupted,
     )
     return _abandoned(record) if is_aborted and finish.interrupted else record
+
+
+def _has_final_answer(tree: Tree) -> bool:
+    """Whether the policy has called tools in each turn and then answered, after which an agent asks it no more."""
+    path = tree.path(next((turn for turn in reversed(tree) if not turn.is_helpers), None))
+    if len(path) < 2:
+        return False
+    *steps, answer = path
+    is_answer = answer.finish_reason is FinishReason.STOP and not (answer.reply.calls or answer.flaw)
+    has_arrived = tree.purpose_of(answer) is Purpose.MAIN and tree.delivered.get(answer.id, False)
+    return is_answer and has_arrived and all(step.reply.calls for step in steps)
 
 
 def unattended(evidence: Evidence) -> Finish:

@@ -162,9 +162,11 @@ class SessionRegistry:
         """
         async with self._lock(session_id):
             session = await self._get(session_id)
+        turns = len(session.tree)
         await self.store.flush()
         return session.requests.clock()._asdict() | {
             "is_interrupted": bool(self._interruption_of(session)),
+            "turns": turns,
             "last_fault": last_fault(session.requests.evidence),
         }
 
@@ -312,7 +314,8 @@ class SessionRegistry:
         return self._keep(record, tree) if record else None
 
     def _keep(self, record: SessionRecord, tree: Tree) -> OpenSession:
-        session = OpenSession(record, tree, self.store, self._holds_of(record.policy), self.metrics, self._forget)
+        name = self._policy.model.files.name if self._policy else ""
+        session = OpenSession(record, tree, self.store, self._holds_of(record.policy), self.metrics, name, self._forget)
         if session.is_open:
             self._open[session.id] = session
             self._ids_by_key[session.record.key_hash] = session.id

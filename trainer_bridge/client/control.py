@@ -192,13 +192,14 @@ class Control:
         seconds = sum(clock["uncharged_seconds"] for clock in clocks)
         return ClockReading(seconds, any(clock["is_stopped"] for clock in clocks), clocks[0].get("last_fault"))
 
-    async def is_uninterrupted(self, session_id: str) -> bool:
-        """Ask, just once, whether the gateway has been there ever since a session's last request."""
-        try:
+    async def agents_end(self, session_id: str) -> Json:
+        """Ask, just once, for what the finish has to say of a session whose agent ends now."""
+        with contextlib.suppress(httpx.TransportError):
             response = await self._http.get(f"{self.url}/sessions/{session_id}/clock", timeout=_ANSWER_SECONDS)
-        except httpx.TransportError:
-            return False
-        return response.is_success and not response.json()["is_interrupted"]
+            if response.is_success:
+                clock = response.json()
+                return {"agent_ended_first": not clock["is_interrupted"], "agents_turns": clock["turns"]}
+        return {"agent_ended_first": False}
 
     async def trajectory(self, session_id: str) -> Trajectory:
         """Download everything that was recorded for a session."""

@@ -129,8 +129,8 @@ class Session:
     def agent_ended(self) -> None:
         """Say that the agent's own work is over, and only its scoring is left. This returns at once.
 
-        If the gateway restarts from now on, the episode still counts. Otherwise a restart after the last request
-        aborts it, since the agent may have swallowed a failed request. The scoring gets a whole time limit of its own.
+        What the session is asked from now on is a judge's, and isn't trained. The scoring gets a whole time limit of
+        its own, and the episode counts even if the gateway restarts under it.
         """
         if episode := _episodes.get(self.api_key):
             episode.has_agent_ended = True
@@ -202,7 +202,9 @@ class Episode:
         self._clock_failure: TokentapeError | None = None
         self._failure: str | None = None
         self.has_agent_ended = False
-        self._agent_ended_first = False
+        self._agent_ended_first: bool | str = "unknown"
+        self.agents_turns: dict[str, int | None] = {}
+        """How many turns each session had when the agent ended."""
 
     async def open(self, on_time_limit: Callable[[], object] = lambda: None) -> Session:
         """Create the session and start its clock. `on_time_limit` is called to interrupt an agent that runs out."""
@@ -287,7 +289,9 @@ class Episode:
         if self._watching and not self._is_out_of_time and self._session.api_key in _episodes:
             self._watching.cancel()
             self._watching = asyncio.create_task(self._watch())
-        self._agent_ended_first = all([await self._control.is_uninterrupted(each.id) for each in self._sessions])
+        ends = {each.id: await self._control.agents_end(each.id) for each in self._sessions}
+        self._agent_ended_first = all(end["agent_ended_first"] for end in ends.values())
+        self.agents_turns = {session_id: end.get("agents_turns") for session_id, end in ends.items()}
 
     def leave_to_gateway(self, failure: str) -> None:
         """Say that the agent failed, without raising. It counts only if the gateway saw the policy bring that about."""
@@ -446,6 +450,7 @@ class Episode:
 
     async def _finish(self, verdict: Json, *, is_brief: bool = False) -> Json:
         verdict = verdict | {"retry": self._retry, "agent_ended_first": self._agent_ended_first}
+        verdict["agents_turns"] = self.agents_turns.get(self._session.id)
         for_others = None
         if self._others and self._are_others_open and not (verdict.get("outcome") or verdict.get("interrupted")):
             verdict, for_others = await self._judged_together(verdict)
@@ -454,7 +459,8 @@ class Episode:
         if self._are_others_open or verdict.get("interrupted"):
             self._are_others_open = False
             for other in self._others.values():
-                await self._control.finish_session(other.id, _following(verdict, finished, other), is_brief=is_brief)
+                following = _following(verdict, finished, other) | {"agents_turns": self.agents_turns.get(other.id)}
+                await self._control.finish_session(other.id, following, is_brief=is_brief)
         return finished
 
     async def _judged_together(self, verdict: Json) -> tuple[Json, Json | None]:

@@ -92,7 +92,7 @@ async def test_a_pause_that_the_gateway_is_not_told_of_excuses_a_hang_up_on_the_
     for name in (
         "scheduler.holds.LONG_SILENCE_SECONDS",
         "turn.exchange.LONG_SILENCE_SECONDS",
-        "policy.probes.PING_SECONDS",
+        "backends.probes.PING_SECONDS",
     ):
         monkeypatch.setattr(f"gateway.{name}", 0.4)
     rig = await stacks.gateway(await stacks.engine(VLLMS[3]))

@@ -137,3 +137,48 @@ async def test_a_helpers_reply_is_not_sampled_again_because_the_weights_changed(
     rig.engine.improvise = lambda _: Step(versions=spans)
     await agent.chat(HELLO, model="judge")
     assert len(rig.engine.log) == 1
+
+
+FORCED = {"tools": TOOLS, "tool_choice": "required"}
+
+
+@pytest.mark.parametrize(
+    ("requests", "trained"),
+    [
+        ([("policy", {}), ("judge", {})], [True, False]),
+        ([("own", {}), ("judge", {})], [True, False]),
+        ([("user", {}), ("policy", {}), ("user", {})], [False, True, False]),
+        ([("policy", {}), ("judge", FORCED)], [True, False]),
+        ([("policy", {}), ("haiku", {"tools": TOOLS})], [True, True]),
+        ([("policy", {}), ("haiku", {"headers": {"x-claude-code-agent-id": "1"}})], [True, True]),
+        ([("haiku", {}), ("sonnet", {"tools": TOOLS}), ("haiku", {})], [True, True, True]),
+        ([("gpt", {}), ("own", {}), ("gpt", {})], [True, True, True]),
+    ],
+)
+async def test_by_default_another_model_beside_the_policy_is_not_trained(rig, requests, trained):
+    agent = await rig.session(forced_tools="auto")
+    own = (await rig.http.get("/v1/models")).json()["first_id"]
+    for number, (model, more) in enumerate(requests):
+        await agent.chat([user(f"Request {number}.")], model=own if model == "own" else model, **more)
+    await agent.finish(reward=1)
+    assert [any(stream["loss_mask"]) for stream in (await agent.trajectory())["streams"]] == trained
+
+
+async def test_a_stray_that_names_the_policy_takes_nothing_from_a_conversation_under_another_name(rig):
+    agent = await rig.session()
+    history = [*HELLO, await agent.chat(HELLO, model="gpt"), user("And?")]
+    history += [await agent.chat(history, model="gpt"), user("Then?")]
+    await agent.chat([user("I found the key.")], model="policy")
+    await agent.chat(history, model="gpt")
+    await agent.finish(reward=0)
+    session = await agent.trajectory()
+    assert (session["untrained"], {stream["purpose"] for stream in session["streams"]}) == ([], {"main"})
+
+
+@pytest.mark.parametrize(("quotes", "outcome"), [(False, "completed"), (True, "aborted")])
+async def test_an_undeclared_helpers_fault_aborts_only_if_it_knows_the_conversation(rig, quotes, outcome):
+    agent = await rig.session()
+    reply = await agent.chat(HELLO, model="policy")
+    rig.engine.then(status=400)
+    await agent.post(messages=[user(f"Rate this: {reply['content'] if quotes else 'nothing'}")], model="judge")
+    assert (await agent.verdict())[0] == outcome

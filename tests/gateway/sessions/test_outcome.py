@@ -357,6 +357,28 @@ async def test_a_clean_stop_aborts_a_session_that_meant_to_go_on_and_never_did(
         assert await agent.verdict(**finish) == expected
 
 
+@pytest.mark.parametrize(
+    ("replies", "outcome"),
+    [
+        ([call(), "Done."], "completed"),
+        ([call(), call()], "aborted"),
+        (["Done."], "aborted"),
+        (["What is your name?", call(), "Anything else?"], "aborted"),
+    ],
+)
+async def test_a_restart_spares_an_agent_function_whose_policy_had_used_its_tools_and_answered(
+    tmp_path, replies, outcome
+):
+    async with quick_rig(tmp_path) as rig:
+        agent, history = await rig.session(), HELLO
+        for text in replies:
+            rig.engine.say(text)
+            reply = await agent.chat(history, tools=TOOLS)
+            history = [*history, reply, *(results(reply) if reply.get("tool_calls") else [user("Ada.")])]
+    async with quick_rig(tmp_path) as agent.rig:
+        assert (await agent.verdict(agent_ended_first="unknown"))[0] == outcome
+
+
 async def test_a_request_that_a_stop_cut_aborts_also_for_a_reader_of_the_store(tmp_path):
     async with quick_rig(tmp_path / "tape", drain_timeout=0.05) as rig:
         cut, idle = await rig.session(id="cut"), await rig.session(id="idle")

@@ -90,6 +90,18 @@ async def test_a_framework_that_gives_up_on_a_judge_aborts(rig, recorder):
     assert ending(session)[0] == "aborted"
 
 
+async def test_what_is_asked_after_the_agent_has_ended_is_not_trained(rig, recorder):
+    async with recorder.session() as session:
+        await ask(session, HELLO)
+        session.agent_ended()
+        sampled = asyncio.Event()
+        asyncio.get_running_loop().call_later(0.1, sampled.set)
+        rig.engine.say("Good.", gate=sampled)
+        await ask(session, user("Rate it."))
+        session.reward = 1
+    assert [stream.loss_mask.any() for stream in session.trajectory.streams] == [True, False]
+
+
 async def test_an_abort_stands_although_the_time_then_runs_out(recorder):
     async with recorder.session(time_limit=0.3) as session:
         await ask(session, HELLO)
