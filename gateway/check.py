@@ -6,8 +6,7 @@ from dataclasses import dataclass
 
 from gateway.backends import evidence
 from gateway.backends.base import Backend, Convention, Job, Server
-from gateway.backends.context import measure_limits
-from gateway.backends.description import require_vocabulary
+from gateway.backends.description import measure_limits, require_vocabulary
 from gateway.backends.engine import Engine
 from gateway.backends.probes import (
     PROBE_TEXT,

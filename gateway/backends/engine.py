@@ -10,8 +10,7 @@ from functools import partial
 from typing import Any, NamedTuple, Self
 
 from gateway.backends.base import Backend, Generation, Job, OnTokens, Server
-from gateway.backends.context import learn_limits
-from gateway.backends.description import Description, describe
+from gateway.backends.description import Description, describe, learn_limits
 from gateway.backends.evidence import is_label
 from gateway.backends.probes import one_token_job, sample_probe
 from gateway.backends.versions import Bracket, Weights, ask_label, cache_salt, last_label, real_label

@@ -23,8 +23,7 @@ from msgspec import structs
 
 from gateway.errors import InvalidRequest
 from gateway.request import Request
-from gateway.sessions.replay import Replay, in_call_order, run_at
-from gateway.sessions.wording import bare_id, same_id
+from gateway.sessions.replay import Replay, bare_id, in_call_order, run_at, same_id
 from recorder.messages import Call, Message, Tool
 from recorder.terms import FinishReason, Purpose
 from recorder.tree import Tree, path_messages

@@ -21,12 +21,11 @@ from gateway.options import Finish, Sampling, SessionOptions
 from gateway.request import Request
 from gateway.scheduler.holds import Holds
 from gateway.sessions import outcome
-from gateway.sessions.attempts import Attempt, Attempts
+from gateway.sessions.attempts import Attempt, Attempts, Requests
 from gateway.sessions.kinds import LONGEST_NAME, ModelNames
 from gateway.sessions.matching import Match, find_match
 from gateway.sessions.origins import fork_warning, with_origin
-from gateway.sessions.requests import Requests
-from gateway.sessions.wording import same_call
+from gateway.sessions.replay import same_call
 from gateway.templates.images.reading import Album
 from gateway.templates.inputs import TemplateInputs
 from recorder.messages import ImageBytes

@@ -11,8 +11,7 @@ from tokenizers import Tokenizer
 
 from gateway.backends.base import Convention
 from gateway.backends.connect import connect
-from gateway.backends.context import ContextLimits, measure_limits
-from gateway.backends.description import require_vocabulary
+from gateway.backends.description import ContextLimits, measure_limits, require_vocabulary
 from gateway.backends.embedded import require_local_extra
 from gateway.options import PLAIN, Sampling
 from gateway.settings import ENGINE_TIMEOUT
