@@ -18,7 +18,7 @@ from tests.support.models import qwen3_folder
 from tests.support.processes import gateway_process
 from tests.support.records import record
 from trainer_bridge import Environment, Recorder, learnable
-from trainer_bridge.client.draws import Cursor, Dealer
+from trainer_bridge.client.environments import Cursor, Dealer
 from trainer_bridge.client.recorder import control_of
 
 GROUP_SIZE, COUNT, TAKES = 8, 32, 200

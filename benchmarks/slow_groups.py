@@ -14,12 +14,12 @@ from pathlib import Path
 import numpy as np
 
 from benchmarks.scheduling.engine import QWEN3_8B, SimulatedEngine
+from recorder.threads import cancel_and_wait
 from tests.support import virtual_time
 from tests.support.agents import ask
 from tests.support.models import chat_model, tiny_folder
 from tests.support.rig import running_rig, user
 from trainer_bridge import Environment, Recorder, supply_feed
-from trainer_bridge.client.tasks import cancel_and_wait
 
 WEIGHTS = {"quick": 3, "slow": 1}
 

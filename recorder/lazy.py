@@ -1,7 +1,11 @@
-"""Lets a package offer names without importing them, so that a command which needs none of them starts quickly."""
+"""Late imports: of a package's names when they are first used, and of what a setting names, such as an agent."""
 
+import pkgutil
 from collections.abc import Callable, Mapping
 from importlib import import_module
+from typing import Any
+
+from recorder.errors import TokentapeError
 
 
 def importing_on_use(package: str, modules: Mapping[str, str]) -> Callable[[str], object]:
@@ -13,3 +17,11 @@ def importing_on_use(package: str, modules: Mapping[str, str]) -> Callable[[str]
         return getattr(import_module(modules[name]), name)
 
     return find
+
+
+def resolve(name: str, source: str) -> Any:
+    """Import the object called `module:attribute` or `module.attribute`. `source` tells an error where it was named."""
+    try:
+        return pkgutil.resolve_name(name)
+    except (ImportError, AttributeError, ValueError) as error:
+        raise TokentapeError(f"{source} names {name!r}, which can't be imported: {error}.") from error

@@ -20,7 +20,9 @@ from typing import Any
 
 from recorder.errors import TokentapeError
 from recorder.groups import advantages, lacks_spread, turn_advantages
+from recorder.lazy import resolve
 from recorder.terms import Outcome
+from recorder.threads import gather_or_cancel
 from recorder.trajectory import Trajectory
 from trainer_bridge.adapters import episodes, miles_drivers, miles_flags
 from trainer_bridge.adapters.miles_flags import flag
@@ -42,10 +44,8 @@ from trainer_bridge.adapters.miles_samples import (
     trainer_of,
 )
 from trainer_bridge.adapters.rows import Row, credit_of, credited, rows_of, summary_of, task_of
-from trainer_bridge.client.names import resolve
 from trainer_bridge.client.recorder import Recorder, loop_recorder
 from trainer_bridge.client.runner import commonest_cause, failure_limit
-from trainer_bridge.client.tasks import gather_or_cancel
 
 __all__ = ["check_reward_spread", "generate", "log_rewards", "post_process_rewards", "reward_to_go"]
 

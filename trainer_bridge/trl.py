@@ -23,7 +23,7 @@ from gateway.options import PLAIN
 from gateway.scheduler.policy import EMBEDDED
 from recorder.errors import TokentapeError
 from recorder.terms import DEFAULT_POLICY
-from recorder.threads import LoopThread
+from recorder.threads import LoopThread, gather_or_cancel
 from recorder.trajectory import Trajectory
 from trainer_bridge.adapters import episodes
 from trainer_bridge.adapters.rows import (
@@ -40,7 +40,6 @@ from trainer_bridge.adapters.rows import (
 )
 from trainer_bridge.client.recorder import Recorder, loop_recorder
 from trainer_bridge.client.runner import Agent, commonest_cause, failure_limit
-from trainer_bridge.client.tasks import gather_or_cancel
 
 __all__ = ["reward_func", "rollout_func"]
 

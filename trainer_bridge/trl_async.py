@@ -19,13 +19,12 @@ from trl.trainer.async_grpo_trainer import AsyncRolloutLoop, Rollout, TurnRecord
 from gateway.scheduler.policy import EMBEDDED
 from recorder.errors import TokentapeError
 from recorder.terms import DEFAULT_POLICY, Outcome
-from recorder.threads import LoopThread
+from recorder.threads import LoopThread, cancel_and_wait
 from recorder.trajectory import Trajectory
 from trainer_bridge.adapters import episodes
 from trainer_bridge.adapters.rows import Row, credit_of, credited, rows_of, task_of
 from trainer_bridge.client.recorder import Recorder, control_of, loop_recorder
 from trainer_bridge.client.runner import Agent, failure_limit
-from trainer_bridge.client.tasks import cancel_and_wait
 
 __all__ = ["AsyncGRPOTrainer"]
 

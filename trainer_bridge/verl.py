@@ -19,7 +19,9 @@ from verl.experimental.agent_loop.agent_loop import AgentLoopMetrics, AgentLoopO
 
 from gateway.templates.files import load_expert_shape
 from recorder.errors import TokentapeError
+from recorder.lazy import resolve
 from recorder.terms import Outcome
+from recorder.threads import gather_or_cancel
 from recorder.turn import version_number
 from trainer_bridge import verl_estimator
 from trainer_bridge.adapters import episodes, verl_worker
@@ -40,10 +42,8 @@ from trainer_bridge.adapters.verl_worker import (
     plain_dict,
     session_options,
 )
-from trainer_bridge.client.names import resolve
 from trainer_bridge.client.recorder import Recorder, loop_recorder
 from trainer_bridge.client.runner import failure_limit
-from trainer_bridge.client.tasks import gather_or_cancel
 
 __all__ = ["AgentLoop"]
 

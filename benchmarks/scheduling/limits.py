@@ -26,10 +26,10 @@ from gateway.scheduler.policy import Policy
 from gateway.server.app import running_gateway
 from gateway.server.loading import scheduling_of
 from gateway.settings import GatewaySettings
+from recorder.threads import cancel_and_wait
 from tests.support import virtual_time
 from tests.support.models import link_tokenizer, qwen3
 from trainer_bridge import Recorder, bottleneck, collect_groups, supply_feed
-from trainer_bridge.client.tasks import cancel_and_wait
 
 SCALE = 8
 """Each token stands for so many, which spares the real gateway's CPU and changes no time."""

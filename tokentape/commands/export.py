@@ -61,8 +61,8 @@ def export(
     """Write a training row for each stream, with its advantage in its group."""
     import trainer_bridge
     from recorder.files import shown
+    from recorder.lazy import resolve
     from tokentape.summaries import show_export
-    from trainer_bridge.client.names import resolve
 
     if reward_function:
         sys.path.append(str(Path.cwd()))  # An installed command doesn't look for modules where it was started.

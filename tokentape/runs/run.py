@@ -23,6 +23,7 @@ from recorder.errors import TokentapeError
 from recorder.session import SessionRecord
 from recorder.store.reader import open_store
 from recorder.terms import GroupState, Outcome
+from recorder.threads import each_of
 from recorder.trajectory import Trajectory
 from tokentape.figures import shown
 from tokentape.runs.tasks import Dataset, Task
@@ -39,7 +40,6 @@ from trainer_bridge.client.control import (
 from trainer_bridge.client.episode import Session
 from trainer_bridge.client.recorder import Recorder, control_of
 from trainer_bridge.client.runner import FailuresInARow, Plan, Runner, Score, why_left_out
-from trainer_bridge.client.tasks import each_of
 from trainer_bridge.selection import run_of
 
 _CONTROL_TIMEOUT = 60

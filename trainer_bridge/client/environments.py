@@ -1,16 +1,45 @@
-"""Environments: sources of tasks, each with its agent and settings, and the curriculum that thins their tasks out."""
+"""Environments, and a producer's way through their tasks. A draw is a task in one epoch, and is dealt once.
 
+Every producer reads all the tasks from the start, and passes over the draws that some group holds already. So it
+needs no memory of its own to go on after a crash, and the tasks may be reordered, added to or split up meanwhile.
+"""
+
+import asyncio
+import contextlib
 import hashlib
+import heapq
+import itertools
+import logging
 import math
-from collections.abc import AsyncIterable, AsyncIterator, Callable, Iterable, Iterator, Mapping, Sequence
+import random
+import secrets
+import time
+from collections import Counter, OrderedDict, deque
+from collections.abc import (
+    AsyncGenerator,
+    AsyncIterable,
+    AsyncIterator,
+    Callable,
+    Iterable,
+    Iterator,
+    Mapping,
+    Sequence,
+)
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
+from urllib.parse import quote
 
 import msgspec
 from pydantic_core import to_jsonable_python
 
 from recorder.errors import TokentapeError
+from recorder.groups import Exclusion
+from recorder.run import OFFERED_DRAWS
 from recorder.terms import Split
+from recorder.threads import cancel_and_wait, each_of
+from trainer_bridge.client.control import LONG_POLL_SECONDS, Control, Json
+from trainer_bridge.client.episode import other_settings
+from trainer_bridge.client.feed import begin
 from trainer_bridge.client.runner import Agent, Scorer
 
 Tasks = Iterable[Any] | AsyncIterable[Any]
@@ -158,3 +187,290 @@ def name_of(task: Any, session: Mapping[str, Any]) -> str:
             f"A task has no JSON to name it by: {error}. Set `task` to a function that does."
         ) from None
     return f"#{hashlib.blake2b(encoded, digest_size=8).hexdigest()}"
+
+
+log = logging.getLogger("tokentape")
+
+Draw = tuple[str, int]
+"""A task's name, and an epoch."""
+
+_TRIES = 3
+_REMEMBERED_TASKS = 4096
+_MOST_PASSED_OVER = 1_000_000
+_IDLE_SECONDS = 0.25
+_NEXT_TASK_SECONDS = 0.01
+_DRY_SECONDS = 60.0
+"""How long the other environments wait for one's next task, so that it keeps its share."""
+
+
+class Dealt(NamedTuple):
+    """A group that has been begun. A task's last try is expected to fail, and so says nothing of its environment."""
+
+    name: str
+    environment: Environment
+    task: Any
+    is_last_try: bool
+
+
+class Cursor:
+    """One producer's place in one environment. With a `version`, it is in that version's evaluation."""
+
+    def __init__(self, environment: Environment, version: int | None = None) -> None:
+        self.environment = environment
+        self.version = version
+        self.offered: dict[Draw, Any] = {}
+        """The tasks of the draws that were free when it last asked."""
+        self.losses: Counter[Draw] = Counter()
+        self._reach = 1
+        """How many draws it asks about at once. That grows while it finds none to play."""
+        self._again: deque[Draw] = deque()
+        self._recent: OrderedDict[Draw, Any] = OrderedDict()
+        self._passed_over = 0
+        self._reading: asyncio.Task[tuple[Draw, Any] | None] | None = None
+        self._reading_since = 0.0
+        self._rewind()
+
+    @property
+    def is_dry(self) -> bool:
+        """Whether its next task has been awaited for long."""
+        return bool(self._reading) and time.monotonic() - self._reading_since > _DRY_SECONDS
+
+    async def read_on(self) -> dict[Draw, Any]:
+        """The next few draws with their tasks, the lost ones first. Those that are slow to come are left out."""
+        found: dict[Draw, Any] = {}
+        while self._again and len(found) < OFFERED_DRAWS:
+            draw = self._again.popleft()
+            if draw in self._recent:
+                found[draw] = self._recent[draw]
+            elif is_one_pass(self.environment.tasks):
+                log.warning("The task %s was lost long after it was read, and is left to the next start.", draw[0])
+            else:
+                await self.close()
+                self._again.clear()
+                self._rewind()
+        while len(found) < self._reach and (read := await self._next(waits=not found)):
+            draw, task = read
+            found[draw] = self._recent[draw] = task
+            if len(self._recent) > _REMEMBERED_TASKS:
+                self._recent.popitem(last=False)
+        return found
+
+    def offer(self, read: dict[Draw, Any], free: list[Json]) -> None:
+        """Keep those of the draws that it has `read` which are `free`, and which the curriculum picks or once did.
+
+        One that was left out earlier gets one more try, since its fault may be mended, unless its task comes for ever.
+        """
+        if len(free) < len(read):
+            self._passed_over = 0
+        for each in free:
+            draw = (each["task"], each["epoch"])
+            tries = sum(cause != Exclusion.ROLLED_BACK for cause in each["losses"])
+            if tries >= _TRIES and draw not in self.losses:
+                self.losses[draw] = _TRIES if self.environment.epochs is None else _TRIES - 1
+            if self.losses[draw] < _TRIES and (each["losses"] or self._is_picked(TaskHistory(*draw, each["history"]))):
+                self.offered[draw] = read[draw]
+        self._reach = max(1, self._reach // 2) if self.offered or not read else min(2 * self._reach, OFFERED_DRAWS)
+
+    def note_answer(self, dealt: Draw | None) -> Any:
+        """Drop the offered draws up to the one that was `dealt`, since others have those. Gives its task."""
+        for draw in list(self.offered):
+            task = self.offered.pop(draw)
+            if draw == dealt:
+                return task
+        self._reach = min(4 * self._reach, OFFERED_DRAWS)
+        return None
+
+    def note_loss(self, draw: Draw, cause: str) -> bool:
+        """Take note that a draw is free again. Gives whether this producer has passed it, and so goes back for it."""
+        name, epoch = draw
+        if name not in self._epochs or (epoch >= self._epochs[name] if self.version is None else epoch != self.version):
+            return False
+        self.losses[draw] += cause != Exclusion.ROLLED_BACK
+        if self.losses[draw] >= _TRIES:
+            lost = f"The task {name} of {self.environment.name} was lost {_TRIES} times, last as {cause}"
+            log.warning("%s. It is left out of this epoch.", lost)
+            return False
+        self._again.append(draw)
+        return True
+
+    async def close(self) -> None:
+        """Stop waiting for a task."""
+        if self._reading:
+            await cancel_and_wait([self._reading])
+            self._reading = None
+
+    def _rewind(self) -> None:
+        self._epochs: Counter[str] = Counter()
+        self._draws = self._all_draws()
+        self.has_ended = False
+
+    async def _all_draws(self) -> AsyncIterator[tuple[Draw, Any]]:
+        environment = self.environment
+        for _ in itertools.count() if environment.epochs is None else range(environment.epochs):
+            name = None
+            async for task in each_of(environment.tasks):
+                name = name_of(task, environment.session)
+                self._epochs[name] += 1
+                if self.version is not None and self._epochs[name] > 1:
+                    raise TokentapeError(f"The evaluation {environment.name!r} has two tasks of the name {name!r}.")
+                yield (name, self._epochs[name] - 1 if self.version is None else self.version), task
+            if name is None:
+                break
+        self.has_ended = True
+
+    async def _next(self, waits: bool) -> tuple[Draw, Any] | None:
+        """A task that is slow to come is left for the next call. Meanwhile lost draws can be played."""
+        if not isinstance(self.environment.tasks, AsyncIterable):
+            return await anext(self._draws, None)
+        if not (reading := self._reading):
+            reading = self._reading = asyncio.ensure_future(anext(self._draws, None))
+            self._reading_since = time.monotonic()
+        await asyncio.wait([reading], timeout=_IDLE_SECONDS if waits else _NEXT_TASK_SECONDS)
+        if not reading.done():
+            return None
+        self._reading = None
+        return reading.result()
+
+    def _is_picked(self, history: TaskHistory) -> bool:
+        """All producers roll the same die for a draw. Otherwise each of them would give it another chance."""
+        name, curriculum = self.environment.name, self.environment.curriculum
+        if not curriculum:
+            return True
+        is_picked = random.Random(f"{name} {history.task} {history.epoch}").random() < curriculum(history)
+        self._passed_over = 0 if is_picked else self._passed_over + 1
+        if self._passed_over > _MOST_PASSED_OVER:
+            raise TokentapeError(f"The curriculum of {name!r} has passed over {_MOST_PASSED_OVER:,} tasks in a row.")
+        return is_picked
+
+
+class Dealer:
+    """Begins groups for a feed, from several cursors by their weights, and plays again what the feed loses."""
+
+    def __init__(self, control: Control, feed: str, cursors: Sequence[Cursor]) -> None:
+        self._control = control
+        self._feed = feed
+        self._cursors = {cursor.environment.name: cursor for cursor in cursors}
+        die = random.Random()
+        self._turns = sorted((die.random() / each.environment.weight, name) for name, each in self._cursors.items())
+        """Each environment that has draws left, by when its turn comes. Producers in step would all pick the same."""
+        self._dry: set[str] = set()
+        self._run_out: set[str] = set()
+        self._has_drawn: set[str] = set()
+        self._begun: deque[tuple[str, Draw]] = deque(maxlen=_REMEMBERED_TASKS)
+        self._owed: Counter[str] = Counter()
+        """The turns whose groups were lost. Every producer hears of a loss, and only its own get their turns back."""
+        self._last_loss: int | None = None
+        self.is_outdated = False
+        """The version that it was to evaluate is no longer being served."""
+
+    async def groups(self) -> AsyncGenerator[Dealt, None]:
+        """Yield each group that it has begun. The caller has to close it.
+
+        It ends once no draw is left and no producer is playing one, since that might yet be lost.
+        """
+        try:
+            while not self.is_outdated:
+                if not self._turns:
+                    being_played = (await self._survey({}))["being_played"]
+                    if not self._turns and self._cursors.keys().isdisjoint(being_played):
+                        return
+                    await asyncio.sleep(0 if self._turns else _IDLE_SECONDS)
+                elif begun := await self._begin_next():
+                    yield begun
+        finally:
+            for cursor in self._cursors.values():
+                await cursor.close()
+
+    async def _begin_next(self) -> Dealt | None:
+        turn, name = self._turns[0]
+        cursor = self._cursors[name]
+        environment = cursor.environment
+        if not cursor.offered:
+            await self._refill(cursor)
+            return None
+        group = secrets.token_hex(8)
+        new = {"name": group, "size": environment.group_size, "environment": name, "draws": list(cursor.offered)}
+        answer = await begin(self._control, new, self._feed, environment.session)
+        draw = answer["draw"] and tuple(answer["draw"])
+        task = cursor.note_answer(draw)
+        if not answer["begun"]:
+            self.is_outdated = cursor.version not in (None, answer["version"])
+            return None
+        self._has_drawn.add(name)
+        self._begun.append((name, draw))
+        if self._owed[name]:
+            self._owed[name] -= 1
+        else:
+            heapq.heapreplace(self._turns, (turn + 1 / environment.weight, name))
+        return Dealt(group, environment, task, is_last_try=cursor.losses[draw] == _TRIES - 1)
+
+    async def _refill(self, cursor: Cursor) -> None:
+        name = cursor.environment.name
+        read = await cursor.read_on()
+        if cursor.is_dry and not read:
+            self._pass_turn(name)
+        if read or not cursor.has_ended:
+            asked = {"environment": name, "draws": list(read), "with_history": bool(cursor.environment.curriculum)}
+            cursor.offer(read, (await self._survey(asked))["free"])
+            return
+        heapq.heappop(self._turns)
+        self._run_out.add(name)
+        if name not in self._has_drawn and cursor.version is None:
+            log.warning("The feed %s has had all tasks of %s. A new run needs a new store.", self._feed, name)
+        elif self._turns:
+            log.warning("The environment %s has run out of tasks, so the others now have its share.", name)
+
+    def _pass_turn(self, name: str) -> None:
+        """Its tasks may come from the episodes of the others, which would then wait for ever."""
+        if name not in self._dry and len(self._turns) > 1:
+            self._dry.add(name)
+            log.warning("The environment %s has had no task for a minute, so the others have its share for now.", name)
+        others = [turn for turn, other in self._turns if not self._cursors[other].is_dry]
+        turn = min(others, default=self._turns[0][0])
+        heapq.heapreplace(self._turns, (turn + 1 / self._cursors[name].environment.weight, name))
+
+    async def _survey(self, asked: Json) -> Json:
+        answer = await self._control.json(_route(self._feed, "draws"), asked | {"after_loss": self._last_loss})
+        self._last_loss = answer["last_loss"]
+        for loss in answer["losses"]:
+            name, draw = loss["environment"], (loss["task"], loss["epoch"])
+            if (name, draw) in self._begun:
+                self._begun.remove((name, draw))
+                self._owed[name] += 1
+            if name in self._cursors and self._cursors[name].note_loss(draw, loss["lost_to"]) and name in self._run_out:
+                self._run_out.remove(name)
+                heapq.heappush(self._turns, (self._turns[0][0] if self._turns else 0, name))
+        return answer
+
+
+class Schedule:
+    """Tells a producer when an evaluation is due. From `keep` until `end`, updates wait for it."""
+
+    def __init__(self, control: Control, feed: str, environment: Environment) -> None:
+        self._control = control
+        self._route = _route(feed, "evaluations")
+        settings: Json = {
+            name: environment.session[name] for name in ("policy", "adapter") if name in environment.session
+        }
+        settings["other_policies"] = list(other_settings(environment.session))
+        self._asked: Json = {"environment": environment.name, "every": environment.every, **settings}
+
+    async def keep(self, finished: int | None = None, wait: float = 0) -> Json:
+        """Say which version has just been evaluated, if any. Gives the `version` that is due, if any."""
+        return await self._control.json(self._route, self._asked | {"finished": finished, "wait": wait})
+
+    async def next_due(self, finished: int | None) -> Json:
+        """Wait until a `version` is due. The answer also says what it is `pinned_by`."""
+        due = await self.keep(finished)
+        while due["version"] is None:
+            due = await self.keep(wait=LONG_POLL_SECONDS)
+        return due
+
+    async def end(self) -> None:
+        """Let updates go on. If the gateway can't be told, it stops waiting by itself."""
+        with contextlib.suppress(TokentapeError):
+            await self._control.json(self._route, self._asked | {"every": None}, is_brief=True)
+
+
+def _route(feed: str, name: str) -> str:
+    return f"/feeds/{quote(feed, safe='')}/{name}"

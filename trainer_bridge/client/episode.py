@@ -18,12 +18,12 @@ from typing import Any, TypeGuard
 
 from recorder.errors import TokentapeError
 from recorder.groups import LARGEST_REWARD
+from recorder.lazy import resolve
 from recorder.scoring import Signals
 from recorder.terms import DEFAULT_POLICY, Outcome, Reason
+from recorder.threads import cancel_and_wait
 from recorder.trajectory import Trajectory
 from trainer_bridge.client.control import TIME_LIMIT, Control, Json, NotFound, Unacceptable, wait_for_time_limit
-from trainer_bridge.client.names import resolve
-from trainer_bridge.client.tasks import cancel_and_wait
 
 log = logging.getLogger("tokentape")
 

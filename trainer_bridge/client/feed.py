@@ -14,9 +14,9 @@ from urllib.parse import quote
 from recorder.errors import TokentapeError
 from recorder.groups import Estimator
 from recorder.terms import Split
+from recorder.threads import gather_or_cancel
 from recorder.trajectory import Trajectory
 from trainer_bridge.client.control import LONG_POLL_SECONDS, Control, ControlError, Json, NotFound
-from trainer_bridge.client.tasks import gather_or_cancel
 from trainer_bridge.groups import Group, RewardFunction, grpo_groups, has_gradient
 
 Committing = TypeVar("Committing")

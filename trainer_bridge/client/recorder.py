@@ -9,12 +9,12 @@ from typing import TYPE_CHECKING, Any, Self
 from weakref import WeakKeyDictionary
 
 from recorder.errors import SetupError, TokentapeError
+from recorder.lazy import resolve
 from recorder.terms import DEFAULT_POLICY
 from recorder.trajectory import Trajectory
 from trainer_bridge.client.control import ClockKind, Control, ListedSession, list_sessions, with_clock
 from trainer_bridge.client.episode import Episode, OtherPolicies, PolicyErrors, Session, other_settings, plain_signals
 from trainer_bridge.client.feed import Feed, OpenGroup, begin, close
-from trainer_bridge.client.names import resolve
 
 if TYPE_CHECKING:
     from gateway.backends.base import Backend

@@ -16,13 +16,12 @@ from rich.progress import Progress
 from recorder.errors import TokentapeError
 from recorder.groups import GroupRules
 from recorder.terms import DEFAULT_POLICY, Split
+from recorder.threads import cancel_and_wait, each_of
 from recorder.trajectory import Trajectory
-from trainer_bridge.client.draws import Cursor, Dealer, Schedule
-from trainer_bridge.client.environments import Environment, Tasks, name_of, settings_for
+from trainer_bridge.client.environments import Cursor, Dealer, Environment, Schedule, Tasks, name_of, settings_for
 from trainer_bridge.client.feed import close
 from trainer_bridge.client.recorder import Recorder, control_of
 from trainer_bridge.client.runner import Agent, FailuresInARow, Plan, Runner, Scorer, failure_limit, why_left_out
-from trainer_bridge.client.tasks import cancel_and_wait, each_of
 from trainer_bridge.groups import Group, group_of
 
 Environments = Environment | Iterable[Environment]

@@ -16,11 +16,11 @@ from recorder.errors import TokentapeError
 from recorder.groups import Exclusion, own_exclusion
 from recorder.scoring import Scoring
 from recorder.terms import GroupState, Outcome
+from recorder.threads import cancel_and_wait, gather_or_cancel
 from recorder.trajectory import Trajectory, record_of
 from trainer_bridge.client.control import NotFound
 from trainer_bridge.client.episode import Session, episode_of, is_reward, send_score
 from trainer_bridge.client.recorder import Recorder, control_of
-from trainer_bridge.client.tasks import cancel_and_wait, gather_or_cancel
 
 log = logging.getLogger("tokentape")
 

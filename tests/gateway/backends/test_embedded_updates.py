@@ -15,6 +15,7 @@ from gateway.server.app import running_gateway
 from gateway.server.loading import load_policy
 from gateway.settings import GatewaySettings
 from recorder import read_trajectories
+from recorder.threads import cancel_and_wait
 from tests.support.agents import ask
 from tests.support.models import RANDOM_SIZES, random_model
 from tests.support.processes import tokentape_in_process
@@ -22,7 +23,6 @@ from tests.support.real import real_rig, three_turns
 from tests.support.rig import user
 from trainer_bridge import Environment, Recorder, supply_feed
 from trainer_bridge.audit import audit
-from trainer_bridge.client.tasks import cancel_and_wait
 
 pytestmark = pytest.mark.slow
 

@@ -13,6 +13,7 @@ import pytest
 
 from recorder import TokentapeError
 from recorder.retention import prune
+from recorder.threads import cancel_and_wait
 from tests.support import virtual_time
 from tests.support.agents import ask
 from tests.support.engine import ScriptedEngine
@@ -20,7 +21,6 @@ from tests.support.models import chat_model, tiny_folder
 from tests.support.rig import quick_rig, running_rig, user
 from trainer_bridge import Environment, Recorder, TaskHistory, collect_groups, learnable, report, supply_feed
 from trainer_bridge.client.recorder import control_of
-from trainer_bridge.client.tasks import cancel_and_wait
 
 TASKS = [f"task {number}" for number in range(12)]
 

@@ -6,12 +6,12 @@ import pytest
 
 from gateway.control.coordinator import Coordinator
 from recorder import TokentapeError
+from recorder.threads import cancel_and_wait
 from tests.support import agents
 from tests.support.rig import quick_rig, until, user
 from trainer_bridge import BlockingRecorder, Recorder, collect_groups, grpo_groups, supply_feed
 from trainer_bridge.client.control import Control
 from trainer_bridge.client.recorder import control_of
-from trainer_bridge.client.tasks import cancel_and_wait
 
 
 @pytest.fixture
