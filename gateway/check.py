@@ -23,6 +23,7 @@ from gateway.backends.versions import UNLABELLED, last_label, real_label
 from gateway.errors import EngineError, GatewayError, SetupError
 from gateway.options import PLAIN
 from gateway.scheduler.policy import Policy
+from gateway.settings import GatewaySettings
 from gateway.templates.checks import Finding
 from gateway.templates.images.runs import UnservedVision
 from gateway.templates.inputs import TemplateInputs
@@ -221,7 +222,7 @@ async def check_engine(model: ChatModel, server: Server) -> tuple[list[Finding],
     if vocabulary.status == "failed":
         return [vocabulary, Finding("one real turn", "skipped", "Not with another vocabulary.")], []
 
-    policy = Policy(model)
+    policy = Policy(model, GatewaySettings(model=model.files.name))
     try:
         engine = await policy.add_engine(server.url, server)
         context = await _check_context(policy, engine)

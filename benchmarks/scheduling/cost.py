@@ -23,7 +23,7 @@ def microseconds(sessions, engines, overload):
         for number in [each for each in taken if each not in tickets]:
             group = number // 8
             prompt = ids[group : group + FIRST + taken[number] * ADDED]
-            tickets[number] = admission.ask_to_call(admission.seat(str(number), str(group)), prompt, True, 3600)
+            tickets[number] = admission.ask_to_call(admission.session(str(number), str(group)), prompt, True, 3600)
         running = [number for number, ticket in tickets.items() if ticket.granted.done()]
         for number in chance.sample(running, max(1, len(running) // 2)):
             ticket = tickets.pop(number)

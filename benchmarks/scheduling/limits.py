@@ -24,7 +24,6 @@ from gateway.backends.connect import connect
 from gateway.control.owners import Owners
 from gateway.scheduler.policy import Policy
 from gateway.server.app import running_gateway
-from gateway.server.loading import scheduling_of
 from gateway.settings import GatewaySettings
 from recorder.threads import cancel_and_wait
 from tests.support import virtual_time
@@ -100,7 +99,7 @@ async def train(store, run):
     async with AsyncExitStack() as stack:
         link_tokenizer(store, qwen3())
         settings = GatewaySettings(model=qwen3().files.name, store=store, port=0, scheduler=run.scheduler, fsync=False)
-        policy = Policy(qwen3(), scheduling=scheduling_of(settings))
+        policy = Policy(qwen3(), settings)
         stack.push_async_callback(policy.close)
         for _ in range(run.engines):
             engine = SimulatedEngine(run.cache // SCALE // run.engines, RATES)

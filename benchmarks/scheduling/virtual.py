@@ -9,9 +9,8 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from gateway.scheduler.admission import Admission
+from gateway.scheduler.admission import Admission, expected_seconds
 from gateway.scheduler.ledger import Cache
-from gateway.scheduler.scheduler import expected_seconds
 from gateway.settings import LONGEST_HOLD
 from tests.support import virtual_time
 
@@ -111,31 +110,31 @@ class _Rollout:
     async def episode(self, session_id, episode, prompt):
         gateway = self.gateways[episode.group % len(self.gateways)]
         async with self.slots:
-            seat = gateway.seat(session_id, f"{self.step}.{episode.group}", self.expected.get(episode.group, 0))
+            session = gateway.session(session_id, f"{self.step}.{episode.group}", self.expected.get(episode.group, 0))
             if self.setup.waits_to_start:
-                await gateway.ask_to_start(seat)
+                await gateway.ask_to_start(session)
             await asyncio.sleep(self.workload.start_seconds)
-            await self.converse(gateway, seat, prompt, episode.turns, is_main=True)
+            await self.converse(gateway, session, prompt, episode.turns, is_main=True)
             gateway.release(session_id)
 
-    async def converse(self, gateway, seat, first_prompt, turns, is_main):
+    async def converse(self, gateway, session, first_prompt, turns, is_main):
         ids = first_prompt
         for turn in turns:
             ids = np.append(first_prompt if turn.compacts else ids, self.new_ids(turn.added))
             if self.workload.rewrites_history:
                 ids = np.append(self.system, self.new_ids(len(ids) - len(self.system)))
             reply = self.new_ids(turn.sampled)
-            await self.call(gateway, seat, ids, reply, is_main)
+            await self.call(gateway, session, ids, reply, is_main)
             ids = np.append(ids, reply)
             if turn.subagent:
                 prompt = np.append(self.system, self.new_ids(SUBAGENTS_PROMPT))
-                await self.converse(gateway, seat, prompt, turn.subagent, is_main=False)
+                await self.converse(gateway, session, prompt, turn.subagent, is_main=False)
             elif turn is not turns[-1]:
                 await asyncio.sleep(turn.tool_seconds)
 
-    async def call(self, gateway, seat, prompt, reply, is_main):
+    async def call(self, gateway, session, prompt, reply, is_main):
         asked = time.monotonic()
-        ticket = gateway.ask_to_call(seat, prompt, is_main, self.setup.longest_hold)
+        ticket = gateway.ask_to_call(session, prompt, is_main, self.setup.longest_hold)
         await ticket.granted
         self.longest_hold = max(self.longest_hold, time.monotonic() - asked)
         await self.serving.wait()

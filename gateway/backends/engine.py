@@ -131,10 +131,6 @@ class Engine:
         """Whether it fails its probes. One that is only barred still answers the calls that it has."""
         return self._is_down
 
-    def adopt(self, session_id: str) -> None:
-        """Become the engine that a session's calls go to."""
-        self.sessions.add(session_id)
-
     def release(self, session_id: str) -> None:
         """Forget a session that has finished or moved."""
         self.sessions.discard(session_id)

@@ -17,8 +17,8 @@ from gateway.backends.engine import Engine
 from gateway.control.calls import Clock, Created, EngineState, Finished
 from gateway.errors import Conflict, Forbidden, InvalidRequest, NotFound, SetupError
 from gateway.options import Finish, NewSession, StartFrom
+from gateway.scheduler.admission import expected_seconds
 from gateway.scheduler.policy import Policy
-from gateway.scheduler.scheduler import expected_seconds
 from gateway.sessions.branches import Excerpt, read_excerpt
 from gateway.sessions.registry import Admitted, SessionRegistry, no_such_session
 from gateway.settings import GatewaySettings, engine_url
@@ -195,7 +195,8 @@ class Worker:
 
     async def favour(self, group_names: list[str]) -> None:
         """Serve these groups before others, since a trainer is waiting for them."""
-        self.policy.scheduler.admission.favour(group_names)
+        for policy in self.policy.with_others():
+            policy.own_pool.admission.favour(group_names)
 
     async def wait_for_engines(self) -> None:
         """Give the engines that are up a moment to join, at the start. Raises SetupError if one can't be used."""

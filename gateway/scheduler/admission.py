@@ -48,6 +48,13 @@ _TOLERATED_LOAD = 1.25
 _REMEMBERED_GROUPS = 10_000
 _MOST_HISTORIES = 64
 _VALUES_IN_A_MEAN = 100
+_SECONDS_A_TURN = 1.0
+_SECONDS_A_TOKEN = 0.02
+
+
+def expected_seconds(turns: float, sampled_tokens: float) -> float:
+    """Roughly how long such an episode takes. Its recorded time won't do, since that depends on the load it met."""
+    return _SECONDS_A_TURN * turns + _SECONDS_A_TOKEN * sampled_tokens
 
 
 class _Mean:
@@ -74,8 +81,8 @@ class _Group:
 
 
 @dataclass(eq=False, slots=True)
-class Seat:
-    """An open session.
+class LiveSession:
+    """An open session, and the cache that it keeps to.
 
     Attributes:
         routing_key: A router is asked to send the calls with one such key to one engine.
@@ -105,7 +112,7 @@ class Ticket:
         read_before: The length of the conversation's last prompt, which an engine has read already.
     """
 
-    seat: Seat
+    session: LiveSession
     history: History | None
     granted: asyncio.Future[None]
     read_before: int = 0
@@ -122,7 +129,7 @@ class Admission:
     def __init__(self, usable: Callable[[], Sequence[Cache]], is_on: bool = True) -> None:
         self._usable = usable
         self._is_on = is_on
-        self._seats: dict[str, Seat] = {}
+        self._sessions: dict[str, LiveSession] = {}
         self._groups: OrderedDict[str, _Group] = OrderedDict()
         self._line: list[tuple[bool, float, bool, int, Ticket]] = []
         self._arrivals = itertools.count()
@@ -136,13 +143,13 @@ class Admission:
     @property
     def waiting_sessions(self) -> int:
         """How many are in the line."""
-        return len({ticket.seat for *_, ticket in self._line if not ticket.granted.done()})
+        return len({ticket.session for *_, ticket in self._line if not ticket.granted.done()})
 
-    def seat(self, session_id: str, group_name: str | None, expected_seconds: float = 0.0) -> Seat:
-        """A session's seat. A new group counts as older by the time that it should take, so as not to end last."""
-        if seat := self._seats.get(session_id):
-            return seat
-        group = _Group(time.monotonic() - expected_seconds, is_named=bool(group_name))
+    def session(self, session_id: str, group_name: str | None, seconds: float = 0.0) -> LiveSession:
+        """Find or add a session. A new group counts as older by the `seconds` that it takes, so as not to end last."""
+        if session := self._sessions.get(session_id):
+            return session
+        group = _Group(time.monotonic() - seconds, is_named=bool(group_name))
         routing_key = session_id
         if group_name:
             group = self._groups.setdefault(group_name, group)
@@ -151,38 +158,42 @@ class Admission:
             digest = hashlib.blake2b(group_name.encode(), digest_size=12).hexdigest()  # A name may not suit a header.
             routing_key = f"{digest}-{group.members // _MEMBERS_TOGETHER}"
         group.members += 1
-        self._seats[session_id] = Seat(group, routing_key)
-        return self._seats[session_id]
+        self._sessions[session_id] = LiveSession(group, routing_key)
+        return self._sessions[session_id]
 
     def favour(self, group_names: Iterable[str]) -> None:
         """Put the groups that a trainer is waiting for at the head of the line, and take their room last."""
         for name in group_names:
             if group := self._groups.get(name):
                 group.is_awaited = True
-        self._line = sorted((not place[-1].seat.group.is_awaited, *place[1:]) for place in self._line)
+        self._line = sorted((not place[-1].session.group.is_awaited, *place[1:]) for place in self._line)
         self._serve()
 
-    def ask_to_start(self, seat: Seat) -> asyncio.Future[None]:
+    def ask_to_start(self, session: LiveSession) -> asyncio.Future[None]:
         """Queue a session whose agent hasn't been started. The future is cancelled if the session ends first."""
-        if not seat.start:
-            seat.start = Ticket(seat, None, asyncio.get_running_loop().create_future())
-            self._queue(seat.start)
-        return seat.start.granted
+        if not session.start:
+            session.start = Ticket(session, None, asyncio.get_running_loop().create_future())
+            self._queue(session.start)
+        return session.start.granted
 
-    def ask_to_call(self, seat: Seat, prompt: TokenIds, is_main: bool, longest_hold: float) -> Ticket:
+    def ask_to_call(self, session: LiveSession, prompt: TokenIds, is_main: bool, longest_hold: float) -> Ticket:
         """Queue a reply, for so many seconds at most. Whatever then happens, its ticket has to be given to `leave`."""
         loop = asyncio.get_running_loop()
-        self._end_start(seat)
-        has_room = any(history.is_kept for history in seat.histories)
-        ticket = self._ticket(seat, prompt, loop.create_future())
-        if is_main and (ticket.read_before or len(seat.histories) > 1):
-            self._reused_share.add(1 if ticket.read_before else seat.histories[0].share_kept_in(seat.histories[-1]))
-        for other in [each for each in seat.histories if not each.has_call]:
-            if is_main or len(seat.histories) > _MOST_HISTORIES:  # Its sub-agents have ended, and so has an old branch.
-                seat.histories.remove(other)
+        self._end_start(session)
+        has_room = any(history.is_kept for history in session.histories)
+        ticket = self._ticket(session, prompt, loop.create_future())
+        if is_main and (ticket.read_before or len(session.histories) > 1):
+            self._reused_share.add(
+                1 if ticket.read_before else session.histories[0].share_kept_in(session.histories[-1])
+            )
+        for other in [each for each in session.histories if not each.has_call]:
+            if (
+                is_main or len(session.histories) > _MOST_HISTORIES
+            ):  # Its sub-agents have ended, and so has an old branch.
+                session.histories.remove(other)
                 other.drop()
         if has_room:
-            self._grant(ticket, seat.cache)
+            self._grant(ticket, session.cache)
         else:
             self._queue(ticket)
         if longest_hold <= 0:
@@ -199,7 +210,7 @@ class Admission:
             if history.cache in caches:
                 return history.cache
             history.cache.end_call(history, time.monotonic())
-        cache = self._choose(ticket.seat, caches)
+        cache = self._choose(ticket.session, caches)
         self._put(ticket, cache)
         return cache
 
@@ -231,17 +242,17 @@ class Admission:
 
     def release(self, session_id: str) -> None:
         """Give the room of a session that has ended to the next."""
-        seat = self._seats.pop(session_id, None)
-        if not seat:
+        session = self._sessions.pop(session_id, None)
+        if not session:
             return
-        self._end_start(seat)
-        if seat.histories:
-            self._final_tokens.add(max(history.own_tokens for history in seat.histories))
-        for history in seat.histories:
+        self._end_start(session)
+        if session.histories:
+            self._final_tokens.add(max(history.own_tokens for history in session.histories))
+        for history in session.histories:
             history.drop()
-        if seat.cache:
-            _count(seat, -1)
-            self._serve(seat.cache)
+        if session.cache:
+            _count(session, -1)
+            self._serve(session.cache)
 
     def share_with(self, others: Mapping[str, float]) -> dict[str, float]:
         """Divide each cache by demand, given how many tokens the other workers want of it. Gives this one's demands."""
@@ -257,9 +268,9 @@ class Admission:
 
     # Arriving
 
-    def _ticket(self, seat: Seat, prompt: TokenIds, granted: asyncio.Future[None]) -> Ticket:
-        ticket = Ticket(seat, None, granted)
-        extended = (each for each in reversed(seat.histories) if not each.has_call and each.is_extended_by(prompt))
+    def _ticket(self, session: LiveSession, prompt: TokenIds, granted: asyncio.Future[None]) -> Ticket:
+        ticket = Ticket(session, None, granted)
+        extended = (each for each in reversed(session.histories) if not each.has_call and each.is_extended_by(prompt))
         history = next(extended, None)
         if history and history.cache:
             ticket.read_before = history.prompt_length
@@ -268,18 +279,18 @@ class Admission:
             self._gap_seconds.add(time.monotonic() - history.idle_since)
             history.cache.resize(history, len(prompt))
         else:
-            history = History.beginning_with(prompt, seat)
-            seat.histories.append(history)
+            history = History.beginning_with(prompt, session)
+            session.histories.append(history)
         history.note_prompt(prompt)
         history.has_call = True
         ticket.history = history
         return ticket
 
-    def _end_start(self, seat: Seat) -> None:
-        if seat.start:
-            seat.start.granted.cancel()
-        if seat.cache:
-            seat.cache.starting.pop(seat, None)
+    def _end_start(self, session: LiveSession) -> None:
+        if session.start:
+            session.start.granted.cancel()
+        if session.cache:
+            session.cache.starting.pop(session, None)
 
     # The line
 
@@ -287,8 +298,8 @@ class Admission:
         """With slow tools all go in turn, since the youngest would otherwise be left to run alone at the end."""
         is_start = ticket.history is None
         goes_in_turn = not is_start and self._share_in_tools > _SLOW_TOOLS
-        since = time.monotonic() if goes_in_turn else ticket.seat.group.priority
-        heapq.heappush(self._line, (not ticket.seat.group.is_awaited, since, is_start, next(self._arrivals), ticket))
+        since = time.monotonic() if goes_in_turn else ticket.session.group.priority
+        heapq.heappush(self._line, (not ticket.session.group.is_awaited, since, is_start, next(self._arrivals), ticket))
         self._serve()
 
     def _serve(self, changed: Cache | None = None) -> None:
@@ -303,7 +314,7 @@ class Admission:
                 caches = caches or [cache for cache in usable if self._needs_work(cache)]
                 if usable and not caches:
                     break
-                self._grant(ticket, self._choose(ticket.seat, caches) if caches else None)
+                self._grant(ticket, self._choose(ticket.session, caches) if caches else None)
             heapq.heappop(self._line)
         if self._line and not self._tick:
             self._tick = asyncio.get_running_loop().call_later(_TICK_SECONDS, self._look_again)
@@ -325,7 +336,7 @@ class Admission:
     def _let_through(self, ticket: Ticket) -> None:
         if not ticket.granted.done():
             usable = self._usable()
-            self._grant(ticket, self._choose(ticket.seat, usable) if usable else None, gets_room=False)
+            self._grant(ticket, self._choose(ticket.session, usable) if usable else None, gets_room=False)
 
     # Room
 
@@ -372,7 +383,7 @@ class Admission:
             sizes: Counter[Any] = Counter()
             for history in cache.kept:
                 sizes[history.session] += history.tokens
-            smallest = min(sizes, key=lambda seat: (seat.group.is_awaited, sizes[seat]))
+            smallest = min(sizes, key=lambda session: (session.group.is_awaited, sizes[session]))
             for history in [each for each in cache.kept if each.session is smallest]:
                 history.drop()
 
@@ -391,11 +402,11 @@ class Admission:
 
     # Placing
 
-    def _choose(self, seat: Seat, caches: Sequence[Cache]) -> Cache:
+    def _choose(self, session: LiveSession, caches: Sequence[Cache]) -> Cache:
         """Where the session has been; or with its group, unless that is much the busier; or where there is least."""
-        if seat.cache and seat.cache in caches:
-            return seat.cache
-        shared = seat.group.cache
+        if session.cache and session.cache in caches:
+            return session.cache
+        shared = session.group.cache
         if shared and shared in caches:
             fewest = min(cache.sessions for cache in caches)
             if shared.sessions < _TOLERATED_LOAD * fewest + _MEMBERS_TOGETHER:
@@ -414,17 +425,17 @@ class Admission:
             self._put(ticket, cache, gets_room)
 
     def _put(self, ticket: Ticket, cache: Cache, gets_room: bool = True) -> None:
-        seat, history = ticket.seat, ticket.history
-        if seat.cache is not cache:
-            _count(seat, -1)
-            seat.cache = seat.group.cache = cache
-            _count(seat, 1)
+        session, history = ticket.session, ticket.history
+        if session.cache is not cache:
+            _count(session, -1)
+            session.cache = session.group.cache = cache
+            _count(session, 1)
         if not history:
-            cache.starting[seat] = time.monotonic()
+            cache.starting[session] = time.monotonic()
             return
         if history.cache is not cache:
             ticket.expected = _Expected.EITHER
-            if not history.cache and len(seat.histories) == 1:
+            if not history.cache and len(session.histories) == 1:
                 self._first_tokens.add(cache.tokens_to_add(history))
         elif not history.is_kept and cache.must_have_evicted(history):
             ticket.expected = _Expected.MISS
@@ -434,10 +445,10 @@ class Admission:
         self._shed(cache)
 
 
-def _count(seat: Seat, change: int) -> None:
+def _count(session: LiveSession, change: int) -> None:
     """Add a session to those of its cache, or take it away."""
-    if cache := seat.cache:
+    if cache := session.cache:
         cache.sessions += change
-        cache.groups[seat.group] += change * seat.group.is_named
-        if not cache.groups[seat.group]:
-            del cache.groups[seat.group]
+        cache.groups[session.group] += change * session.group.is_named
+        if not cache.groups[session.group]:
+            del cache.groups[session.group]

@@ -1,8 +1,16 @@
-"""What holds a call besides the cache: a pause, an outage, and the limits on how many calls go at once."""
+"""Every wait before an engine call, in the order in which a reply meets them.
+
+1. `room_for`: room in a prefix cache, once for the whole reply. `admission.py` says who gets it.
+2. `Gate`: the end of a pause or an outage. `Holds` is the record of those.
+3. `SingleFile`: its turn, if the call has failed behind a router.
+4. `Slots`: one of the calls that may be in flight.
+"""
 
 import asyncio
 import contextlib
 import math
+import random
+import resource
 import time
 from collections import defaultdict, deque
 from collections.abc import AsyncIterator, Iterable
@@ -10,12 +18,50 @@ from contextlib import asynccontextmanager, nullcontext
 from itertools import takewhile
 from weakref import WeakValueDictionary
 
-from recorder.requests import Cause, Wait, waiting
+from gateway.errors import OutOfPatience
+from gateway.scheduler.admission import Admission, LiveSession, Ticket
+from recorder.requests import Cause, Kind, RequestRecord, Wait, waiting
+from recorder.turn import TokenIds
 
 LONG_SILENCE_SECONDS = 5.0
 """The shortest time without a returning call that can be put down to a pause which the gateway wasn't told of."""
+LONGEST_TURN_SECONDS = 3.0
+"""A call that hasn't failed by then is being sampled, and the next needn't wait for its end."""
+LONGEST_ROUND_SECONDS = 20.0
+"""However many calls an outage has failed, all of them are under way again in about this time."""
 
 _MOST_KEPT = 100_000
+_SHARE_OF_A_TIMEOUT = 0.5
+_RELEASE_SECONDS_A_CALL = 0.005
+_LONGEST_RELEASE_SECONDS = 5.0
+
+
+@asynccontextmanager
+async def room_for(
+    admission: Admission,
+    session: LiveSession,
+    prompt: TokenIds,
+    request: RequestRecord,
+    waits: list[Wait],
+    stated_timeout: float | None,
+    longest_hold: float,
+) -> AsyncIterator[Ticket]:
+    """Wait for room in a cache, and sample a reply in the block. The wait ends before the harness would give up."""
+    timeout = stated_timeout if stated_timeout and stated_timeout > 0 else session.gave_up_after
+    seconds = min(longest_hold, _SHARE_OF_A_TIMEOUT * timeout)
+    if request.kind in (Kind.STRAY, Kind.CLAIMED):
+        seconds = 0  # It may be the policy's or a new sub-agent's, so its wait could be neither given back nor charged.
+    seconds_left = request.started_at + seconds - time.time()
+    ticket = admission.ask_to_call(session, prompt, request.kind is Kind.MAIN, seconds_left)
+    try:
+        if not ticket.granted.done():
+            with waiting(waits, Cause.CACHE):
+                await ticket.granted
+        yield ticket
+    finally:
+        if ticket.granted.cancelled():
+            session.gave_up_after = time.time() - request.started_at
+        admission.leave(ticket)
 
 
 class Holds:
@@ -61,12 +107,6 @@ class Holds:
         """Go on from the total of an earlier gateway on the same shard, which includes the time between the two."""
         self._ended_seconds[Cause.OUTAGE] += seconds - self.seconds()
 
-    def go_on_from(self, other: "Holds") -> None:
-        """Begin with another policy's total, so that only the difference between the two has to be saved."""
-        self.carry_over(other.seconds())
-        if other.is_stopping:
-            self.stop()
-
     def seconds(self, cause: Cause | None = None) -> float:
         """All the time that has been held so far: for one `cause`, or for any."""
         seconds = self._ended_seconds[cause] if cause else sum(self._ended_seconds.values())
@@ -100,19 +140,28 @@ def _since(newest_first: Iterable[Wait], moment: float) -> list[Wait]:
 
 
 class Gate:
-    """The pause, the version that was last announced, and the engine calls that are running."""
+    """Holds one policy's calls through a pause, and through an outage for up to `patience` seconds.
 
-    def __init__(self) -> None:
+    Attributes:
+        version: The last one announced.
+        adapter: The LoRA adapter that was announced with it.
+        adapters: The version of each adapter that has been announced.
+        salt: What the cache's salt is made from.
+        running: How many engine calls have passed, and not ended.
+        held: How many wait for the end of a pause or an outage.
+    """
+
+    def __init__(self, patience: float) -> None:
+        self.patience = patience
         self.version: str | None = None
-        """The last one announced."""
         self.adapter: str | None = None
-        """The LoRA adapter that was announced with it."""
         self.adapters: dict[str | None, str | None] = {}
-        """The version of each adapter that has been announced."""
         self.salt = ""
-        """What the cache's salt is made from."""
         self.running = 0
+        self.held = 0
         self.holds = Holds()
+        self._outage: str | None = None
+        self._outage_began_at = 0.0
         self._resumes = 0
         self._weights_may_change = False
         self._changed = asyncio.Event()
@@ -127,9 +176,9 @@ class Gate:
         """All the time spent paused since the start."""
         return self.holds.seconds(Cause.PAUSE)
 
-    def close(self) -> None:
-        """Hold new engine calls from now on."""
-        self.holds.change(Cause.PAUSE)
+    def unpaused_time(self) -> float:
+        """The reading of a clock that stands still during pauses. Patience is measured on it."""
+        return time.monotonic() - self.paused_seconds
 
     async def drain(self, seconds: float | None) -> None:
         """Wait for the running calls to end: that long, or without limit for None. A resume ends the wait.
@@ -151,15 +200,43 @@ class Gate:
             pause_seconds = self.holds.change(None)
             self._resumes += 1
         self._weights_may_change = False
-        self._wake()
+        self.note_outage(self._outage, self._outage_began_at)
         return pause_seconds
+
+    def note_outage(self, outage: str | None, began_at: float) -> None:
+        """Hold the calls and the sessions' clocks, because no engine can serve. With None, release them."""
+        self._outage, self._outage_began_at = outage, began_at
+        if not self.paused:
+            self.holds.change(Cause.OUTAGE if outage else None, time.monotonic() - began_at if outage else 0.0)
+            self._wake()
 
     async def wait_until_open(self) -> None:
         """Wait out a pause."""
         while self.paused:
             await self._changed.wait()
 
-    @contextlib.asynccontextmanager
+    async def wait_until_serving(self, deadline: float | None = None) -> None:
+        """Wait out a pause, and an outage until the unpaused time `deadline`, or else for as long as patience lasts."""
+        deadline = deadline or self.unpaused_time() + self.patience
+        met_an_outage = False
+        self.held += 1
+        try:
+            await self.wait_until_open()
+            while self._outage:
+                met_an_outage = True
+                if self.unpaused_time() >= deadline:
+                    raise OutOfPatience.of(self._outage, self.patience)
+                with contextlib.suppress(TimeoutError):
+                    async with asyncio.timeout(deadline - self.unpaused_time()):
+                        await self._changed.wait()
+                await self.wait_until_open()
+            if met_an_outage:  # An engine that has just come back isn't met by every held call at once.
+                spread = min(self.held * _RELEASE_SECONDS_A_CALL, _LONGEST_RELEASE_SECONDS)
+                await asyncio.sleep(random.uniform(0, spread))
+        finally:
+            self.held -= 1
+
+    @asynccontextmanager
     async def passage(self) -> AsyncIterator[None]:
         """Wait out a pause, and then count the block as a running engine call."""
         await self.wait_until_open()
@@ -168,7 +245,8 @@ class Gate:
             yield
         finally:
             self.running -= 1
-            self._wake()
+            if self.paused and not self.running:
+                self._wake()
 
     async def settled_version(self) -> str | None:
         """The announced version. During an update the weights may be ahead of it, so this waits for the resume."""
@@ -179,12 +257,6 @@ class Gate:
     def _wake(self) -> None:
         self._changed.set()
         self._changed.clear()
-
-
-LONGEST_TURN_SECONDS = 3.0
-"""A call that hasn't failed by then is being sampled, and the next needn't wait for its end."""
-LONGEST_ROUND_SECONDS = 20.0
-"""However many calls an outage has failed, all of them are under way again in about this time."""
 
 
 class _Share:
@@ -201,6 +273,10 @@ class Slots:
     """
 
     def __init__(self, size: int) -> None:
+        open_files, _ = resource.getrlimit(resource.RLIMIT_NOFILE)
+        if open_files != resource.RLIM_INFINITY:
+            # Each call takes a socket, and so does the request that waits for it. A third is left for all else.
+            size = min(size, open_files // 3)
         self._free = asyncio.Semaphore(size)
         self._most_for_one = max(1, size // 2)
         self._shares: WeakValueDictionary[str, _Share] = WeakValueDictionary()
@@ -208,10 +284,7 @@ class Slots:
     @asynccontextmanager
     async def holding(self, session_id: str, waits: list[Wait]) -> AsyncIterator[None]:
         """Hold a slot during the block. A wait for it is added to `waits`."""
-        share = self._shares.get(session_id)
-        if share is None:
-            share = _Share(self._most_for_one)
-            self._shares[session_id] = share
+        share = self._shares.get(session_id) or self._shares.setdefault(session_id, _Share(self._most_for_one))
         with waiting(waits, Cause.OWN_QUEUE) if share.allowance.locked() else nullcontext():
             await share.allowance.acquire()
         try:

@@ -3,7 +3,7 @@
 import asyncio
 import logging
 from collections.abc import Awaitable, Callable, Iterable, Mapping
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from typing import Any
 
 from gateway.backends import watch
@@ -15,8 +15,9 @@ from gateway.options import Sampling
 from gateway.scheduler.admission import Ticket
 from gateway.scheduler.holds import Gate, Slots
 from gateway.scheduler.pool import Pool
-from gateway.scheduler.scheduler import Scheduler, Scheduling
+from gateway.settings import GatewaySettings
 from gateway.templates.model import ChatModel
+from recorder.requests import Cause
 from recorder.terms import DEFAULT_POLICY
 
 log = logging.getLogger("tokentape")
@@ -27,49 +28,42 @@ EMBEDDED = "embedded"
 Connect = Callable[[], Awaitable[Backend]]
 
 
+@dataclass(slots=True)
+class _Expected:
+    """An engine that isn't up yet. `first_try` gives its error, if it is there and can't be used."""
+
+    tries: asyncio.Task[None]
+    first_try: asyncio.Future[Exception | None]
+    why_absent: str
+
+
 class Policy:
     """A model's text, with the pause and the version of some weights, and the engines that sample them.
 
-    The one that a gateway loads is the default policy, and gives the others by `named`. Those borrow its engines until
-    they `keep_to_own_engines`.
-
-    Args:
-        model: The tokenizer, the template and the family.
-        context_length: What to take in place of the model's own.
-        scheduling: How its calls are held.
-        lender: The default policy, unless this is it.
+    The one that a gateway loads is the default policy, and gives the others by `named`. It is their `lender`: they
+    borrow its engines until they `keep_to_own_engines`.
 
     Attributes:
         pool: The engines that sample it: `own_pool`, or the lender's.
+        slots: The gateway's, which all policies share.
         others: The named policies that have been asked for.
         holds_newcomers: Whether those begin paused, because no coordinator has said yet how they stand.
     """
 
-    def __init__(
-        self,
-        model: ChatModel,
-        context_length: int | None = None,
-        scheduling: Scheduling | None = None,
-        lender: "Policy | None" = None,
-    ) -> None:
-        scheduling = scheduling or Scheduling()
+    def __init__(self, model: ChatModel, settings: GatewaySettings, lender: "Policy | None" = None) -> None:
         self.model = model
-        self.gate = Gate()
+        self.settings = settings
+        self.gate = Gate(settings.engine_patience)
         self.holds = self.gate.holds
-        self.own_pool = Pool(model, scheduling, self.gate)
+        self.own_pool = Pool(model, settings, self.gate)
         self.pool: Pool = lender.pool if lender else self.own_pool
+        self.slots: Slots = lender.slots if lender else Slots(settings.max_running_turns)
         self.others: dict[str, Policy] = {}
         self.holds_newcomers = False
-        slots = lender.scheduler.slots if lender else Slots(scheduling.most_calls)
-        self.scheduler: Scheduler = Scheduler(
-            scheduling, self.gate, slots, self.pool.admission, lambda: self.pool.outage
-        )
         self._lender = lender
-        self._own_context_length = context_length or model.files.context_length
-        self._expected: dict[str, asyncio.Task[None]] = {}
-        self._first_tries: dict[str, asyncio.Future[Exception | None]] = {}
-        self._absences: dict[str, str] = {}
-        self.pool.schedulers.add(self.scheduler)
+        self._own_context_length = settings.context_length or model.files.context_length
+        self._expected: dict[str, _Expected] = {}
+        self.pool.gates.add(self.gate)
         self.pool.health_changed()
 
     def named(self, name: str) -> "Policy":
@@ -77,10 +71,12 @@ class Policy:
         if name == DEFAULT_POLICY:
             return self
         if name not in self.others:
-            other = self.others[name] = Policy(self.model, self._own_context_length, self.scheduler.settings, self)
-            other.holds.go_on_from(self.holds)
+            other = self.others[name] = Policy(self.model, self.settings, self)
+            other.holds.carry_over(self.holds.seconds())  # So only the difference between the two has to be saved.
             other.gate.salt = name
             other.own_pool.first_choice = self.pool.first_choice
+            if self.holds.is_stopping:
+                other.holds.stop()
             if self.holds_newcomers:
                 other.pause(checks_weights=False)
         return self.others[name]
@@ -91,10 +87,9 @@ class Policy:
 
     def keep_to_own_engines(self) -> None:
         """Stop borrowing. The calls that are being held go to its own engines too."""
-        self.pool.schedulers.remove(self.scheduler)
+        self.pool.gates.remove(self.gate)
         self.pool = self.own_pool
-        self.scheduler.admission = self.pool.admission
-        self.pool.schedulers.add(self.scheduler)
+        self.pool.gates.add(self.gate)
         self.pool.health_changed()
 
     def release(self, session_id: str) -> None:
@@ -108,8 +103,7 @@ class Policy:
     def pause(self, checks_weights: bool) -> None:
         """Hold new engine calls."""
         self.own_pool.checks_weights = checks_weights
-        self.gate.close()
-        self.pool.health_changed()
+        self.holds.change(Cause.PAUSE)
 
     async def drain(self, seconds: float | None) -> None:
         """In a pause, wait for the running calls: that long, or without limit for None."""
@@ -123,7 +117,6 @@ class Policy:
         self.gate.adapter = adapter
         self.gate.salt = salt
         await self.own_pool.resume(check)
-        self.pool.health_changed()
 
     async def generate(
         self, job: Job, ticket: Ticket, on_tokens: OnTokens | None, failed_on: list[Engine], stays_on: Engine | None
@@ -183,7 +176,7 @@ class Policy:
     def why_not_serving(self) -> str | None:
         """Why turns are being held. None if they aren't."""
         if outage := self.pool.outage:
-            return " ".join([outage, *self._absences.values()])
+            return " ".join([outage, *(each.why_absent for each in self._expected.values())])
         if self.gate.paused:
             return "The gateway is paused, until POST /policy/resume."
         return None
@@ -209,9 +202,9 @@ class Policy:
 
     async def require_engine(self) -> None:
         """Wait for an engine if the pool is empty, since the context length is unknown until one joins."""
-        deadline = self.scheduler.unpaused_time() + self.pool.patience
+        deadline = self.gate.unpaused_time() + self.gate.patience
         while not self.pool.engines:
-            await self.scheduler.wait_until_serving(deadline)
+            await self.gate.wait_until_serving(deadline)
 
     async def add_engine(self, name: str, backend: Backend, labels: Mapping[str, str] | None = None) -> Engine:
         """Start a backend and let it take calls. It is the policy's from here on, and is closed if it can't be used."""
@@ -234,21 +227,19 @@ class Policy:
     def expect_engine(self, name: str, connect: Connect, labels: Mapping[str, str]) -> None:
         """Keep trying to add an engine, in the background, until it is up."""
         if name not in self.own_pool.engines and name not in self._expected:
-            self._first_tries[name] = first_try = asyncio.get_running_loop().create_future()
-            self._absences[name] = f"The engine at {name} hasn't answered yet."
-            self._expected[name] = asyncio.create_task(self._add_once_up(name, connect, labels, first_try))
+            tries = asyncio.create_task(self._add_once_up(name, connect, labels))
+            self._expected[name] = _Expected(tries, asyncio.Future(), f"The engine at {name} hasn't answered yet.")
 
     async def first_tries(self, names: Iterable[str]) -> None:
         """Wait until these engines have been tried once. Raises if one is there and can't be used."""
-        for name in self._first_tries.keys() & names:
-            if error := await asyncio.shield(self._first_tries[name]):
+        for first_try in [self._expected[name].first_try for name in names if name in self._expected]:
+            if error := await asyncio.shield(first_try):
                 raise error
 
     def remove_engine(self, name: str) -> None:
         """Take an engine out of the pool, or stop waiting for it."""
         if name in self._expected:
-            self._expected.pop(name).cancel()
-            del self._absences[name]
+            self._expected.pop(name).tries.cancel()
             if name not in self.own_pool.engines:
                 return
         self.own_pool.remove(name)
@@ -265,16 +256,17 @@ class Policy:
 
     async def close(self) -> None:
         """Stop waiting for engines, and close those that are there."""
-        for task in self._expected.values():
+        tries = [each.tries for each in self._expected.values()]
+        for task in tries:
             task.cancel()
-        await asyncio.gather(*self._expected.values(), return_exceptions=True)
+        await asyncio.gather(*tries, return_exceptions=True)
         await self.own_pool.close()
         for other in self.others.values():
             await other.close()
 
-    async def _add_once_up(
-        self, name: str, connect: Connect, labels: Mapping[str, str], first_try: asyncio.Future[Exception | None]
-    ) -> None:
+    async def _add_once_up(self, name: str, connect: Connect, labels: Mapping[str, str]) -> None:
+        expected = self._expected[name]
+        first_try = expected.first_try
         while name not in self.pool.engines:
             try:
                 engine = await self.add_engine(name, await connect(), labels)
@@ -283,12 +275,11 @@ class Policy:
             except Exception as error:  # Whatever answers at that address, the tries have to go on.
                 if not (first_try.done() or isinstance(error, EngineUnavailable)):
                     first_try.set_result(error)
-                elif str(error) != self._absences[name]:
+                elif str(error) != expected.why_absent:
                     log.warning("%s Turns are held until an engine is up.", f"{str(error).rstrip('.')}.")
-                    self._absences[name] = str(error)
+                    expected.why_absent = str(error)
             if not first_try.done():
                 first_try.set_result(None)
             if name not in self.pool.engines:
                 await asyncio.sleep(watch.RECHECK_SECONDS)
         del self._expected[name]
-        del self._absences[name]

@@ -16,7 +16,7 @@ from gateway.errors import Conflict, EngineUnavailable, NotFound
 from gateway.scheduler.admission import Admission, Ticket
 from gateway.scheduler.holds import Gate, SingleFile
 from gateway.scheduler.ledger import Cache
-from gateway.scheduler.scheduler import Scheduler, Scheduling
+from gateway.settings import GatewaySettings
 from gateway.templates.model import ChatModel
 
 _LINGER_SECONDS = 2.0
@@ -26,30 +26,29 @@ _VERSION_QUERY_SECONDS = 2.0
 class Pool:
     """One policy's engines, by name. Its `gate` says when their weights change. Other policies may borrow them.
 
-    A call waits up to `patience` seconds for an engine that can serve.
+    Attributes:
+        gates: Those of the policies that it serves.
+        checks_weights: The last resume asked for checks, so an engine that joins or returns has to pass them too.
+        first_choice: How far along the list of caches the search for the least load begins, from 0 to 1.
     """
 
-    def __init__(self, model: ChatModel, scheduling: Scheduling, gate: Gate) -> None:
+    def __init__(self, model: ChatModel, settings: GatewaySettings, gate: Gate) -> None:
         self.engines: dict[str, Engine] = {}
-        self.patience = scheduling.patience
-        self.checks_weights = False
-        """The last resume asked for checks, so an engine that joins or returns has to pass them too."""
-        self.has_had_an_engine = False
-        self.admission = Admission(self.usable_caches, scheduling.is_on)
-        self.single_file = SingleFile()
-        self.schedulers: set[Scheduler] = set()
-        """Those of the policies that it serves."""
         self.gate = gate
+        self.gates: set[Gate] = set()
         self.holds = gate.holds
-        self._model = model
-        self._scheduling = scheduling
-        self._watches: dict[Engine, Watch] = {}
-        self._last_engines: dict[str, Engine] = {}
+        self.patience = gate.patience
+        self.admission = Admission(self.usable_caches, settings.scheduler == "on")
+        self.single_file = SingleFile()
+        self.checks_weights = False
+        self.has_had_an_engine = False
         self.first_choice = 0.0
-        """How far along the list of caches the search for the least load begins, from 0 to 1."""
+        self._model = model
+        self._kv_tokens = settings.kv_tokens
+        self._watches: dict[Engine, Watch] = {}
+        self._caches: dict[Engine, tuple[object, list[Cache]]] = {}
         self._leaving: dict[Engine, asyncio.Task[None]] = {}
         self._uses_labels = False
-        self._caches: dict[Engine, tuple[object, list[Cache]]] = {}
 
     # Weight updates
 
@@ -66,7 +65,10 @@ class Pool:
             if check:
                 await asyncio.gather(*(self._watches[engine].check_weights() for engine in self.engines.values()))
         finally:
-            self._open_gate()
+            pause_seconds = self.gate.open()
+            for engine, watch in self._watches.items():
+                engine.forgive_silence(pause_seconds)
+                watch.look_again()
         if (version := self.gate.version) and not self.gate.adapter:
             await asyncio.gather(*(self._compare_version(engine, version) for engine in self.engines.values()))
 
@@ -74,13 +76,6 @@ class Pool:
         with contextlib.suppress(TimeoutError):
             if await asyncio.wait_for(engine.ask_version(), _VERSION_QUERY_SECONDS):
                 engine.warn_if_contradicted(announced)
-
-    def _open_gate(self) -> None:
-        pause_seconds = self.gate.open()
-        self.health_changed()
-        for engine, watch in self._watches.items():
-            engine.forgive_silence(pause_seconds)
-            watch.look_again()
 
     # The engines
 
@@ -130,7 +125,7 @@ class Pool:
         pooled = info.pooled_caches * engine.count
         shape = (info.data_parallel_ranks, info.cache_tokens, pooled)
         if engine not in self._caches or self._caches[engine][0] != shape:
-            tokens = self._scheduling.kv_tokens or info.cache_tokens
+            tokens = self._kv_tokens or info.cache_tokens
             size = tokens and round(tokens * pooled)
             ranks = range(info.data_parallel_ranks) if info.data_parallel_ranks > 1 else [None]
             self._caches[engine] = shape, [Cache(engine.name, rank, size) for rank in ranks]
@@ -139,8 +134,12 @@ class Pool:
     def release(self, session_id: str) -> None:
         """Forget a session that has ended."""
         self.admission.release(session_id)
-        if engine := self._last_engines.pop(session_id, None):
-            engine.release(session_id)
+        self._leave_engine(session_id)
+
+    def _leave_engine(self, session_id: str) -> None:
+        for engine in self._watches:
+            if session_id in engine.sessions:
+                engine.release(session_id)
 
     async def close(self) -> None:
         """Stop watching the engines, and close their backends."""
@@ -176,7 +175,7 @@ class Pool:
 
     def has_calls(self) -> bool:
         """Whether any call is held or running. If none is, a trainer may have taken the weights off the GPUs."""
-        return any(each.held_calls for each in self.schedulers) or any(engine.running for engine in self._watches)
+        return any(gate.held for gate in self.gates) or any(engine.running for engine in self._watches)
 
     def uses_labels(self) -> bool:
         """Whether any engine has ever given its weights a label."""
@@ -184,10 +183,10 @@ class Pool:
         return self._uses_labels
 
     def health_changed(self) -> None:
-        """Tell the schedulers what the pauses and the engines now demand."""
+        """Tell the policies whether an engine can serve."""
         since = max((engine.problem_since for engine in self.engines.values()), default=time.monotonic())
-        for scheduler in self.schedulers:
-            scheduler.engines_changed(None if self.has_healthy_engine() else time.monotonic() - since)
+        for gate in self.gates:
+            gate.note_outage(self.outage, since)
 
     async def diagnose(self, engine: Engine) -> None:
         """Wait until it is known whether an engine on which a call has failed is down."""
@@ -226,7 +225,7 @@ class Pool:
         engine, cache = self._place(job.session_id, ticket, failed_on, stays_on)
         is_one_of_several = len(self.engines) > 1 or cache.rank is not None or engine.router
         seed = secrets.randbits(63) if is_one_of_several else None  # A seed slows some samplers.
-        job = replace(job, routing_key=ticket.seat.routing_key, rank=cache.rank, seed=seed)
+        job = replace(job, routing_key=ticket.session.routing_key, rank=cache.rank, seed=seed)
         announced = self.gate.version
         try:
             await self._watches[engine].require_proven()
@@ -253,10 +252,7 @@ class Pool:
             raise EngineUnavailable(outage)
         cache = self.admission.place(ticket, self.usable_caches(failed_on))
         engine = self.engines[cache.engine]
-        last = self._last_engines.get(session_id)
-        if last is not engine:
-            if last:
-                last.release(session_id)
-            engine.adopt(session_id)
-            self._last_engines[session_id] = engine
+        if session_id not in engine.sessions:
+            self._leave_engine(session_id)
+            engine.sessions.add(session_id)
         return engine, cache

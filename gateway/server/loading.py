@@ -2,14 +2,12 @@
 
 import asyncio
 import logging
-import resource
 from collections.abc import Mapping
 
 from gateway.backends.base import Backend
 from gateway.backends.embedded import require_local_extra
 from gateway.errors import SetupError
 from gateway.scheduler.policy import EMBEDDED, Policy
-from gateway.scheduler.scheduler import Scheduling
 from gateway.settings import GatewaySettings
 from gateway.templates.checks import PLAIN_CHAT, check_template
 from gateway.templates.files import load_model_files
@@ -28,7 +26,7 @@ async def load_policy(settings: GatewaySettings, own_engines: Mapping[str, Backe
     if runs_the_model:
         require_local_extra("With no --engine, the gateway runs the model itself, and")
     model = await asyncio.to_thread(_load_model, settings, runs_the_model)
-    policy = Policy(model, settings.context_length, scheduling_of(settings))
+    policy = Policy(model, settings)
     try:
         for name, own in own_engines.items():
             await policy.add_engine(name, own, settings.labels)
@@ -39,25 +37,6 @@ async def load_policy(settings: GatewaySettings, own_engines: Mapping[str, Backe
         await policy.close()
         raise
     return policy
-
-
-def scheduling_of(settings: GatewaySettings) -> Scheduling:
-    """The scheduler's part of the settings."""
-    return Scheduling(
-        is_on=settings.scheduler == "on",
-        kv_tokens=settings.kv_tokens,
-        longest_hold=settings.longest_hold,
-        patience=settings.engine_patience,
-        most_calls=_most_calls(settings),
-    )
-
-
-def _most_calls(settings: GatewaySettings) -> int:
-    """Each call takes a socket, and so does the request that waits for it. The last third is for everything else."""
-    open_files, _ = resource.getrlimit(resource.RLIMIT_NOFILE)
-    if open_files == resource.RLIM_INFINITY:
-        return settings.max_running_turns
-    return min(settings.max_running_turns, open_files // 3)
 
 
 def _load_model(settings: GatewaySettings, runs_the_model: bool) -> ChatModel:

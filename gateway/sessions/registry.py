@@ -109,9 +109,9 @@ class SessionRegistry:
             else:
                 await self._add(record)
             if new.wait_for_room and self._policy and (session := self._open.get(record.id)):
-                admission = self._policy.named(record.policy).scheduler.admission
-                seat = admission.seat(record.id, record.group, admitted.expected_seconds)
-                session.wait_to_start(admission.ask_to_start(seat))
+                admission = self._policy.named(record.policy).pool.admission
+                live = admission.session(record.id, record.group, admitted.expected_seconds)
+                session.wait_to_start(admission.ask_to_start(live))
         return key
 
     def is_waiting(self, session_id: str) -> bool:

@@ -14,6 +14,7 @@ from gateway.backends.engine import Answer, Engine
 from gateway.backends.evidence import TOKENS_BETWEEN_CHECKS, is_looping
 from gateway.errors import BadEvidence, ContextOverflow, EngineRefused, EngineUnavailable, InvalidRequest, Unsupported
 from gateway.scheduler.admission import Ticket
+from gateway.scheduler.holds import room_for
 from gateway.scheduler.policy import Policy
 from gateway.sessions.attempts import Attempt
 from gateway.sessions.open_session import OpenSession
@@ -76,15 +77,15 @@ class _Drafter:
         self._delays: Counter[Event] = Counter()
 
     async def run(self) -> Draft:
-        scheduler, attempt = self._policy.scheduler, self._attempt
-        if (
-            scheduler.gate.paused and len(self._policy.pool.schedulers) > 1
-        ):  # Another policy can use the room meanwhile.
+        policy, attempt = self._policy, self._attempt
+        if policy.gate.paused and len(policy.pool.gates) > 1:  # Another policy can use the room meanwhile.
             with attempt.waiting(Cause.PAUSE):
-                await scheduler.gate.wait_until_open()
-        seat = scheduler.admission.seat(self._session.id, self._session.record.group)
-        async with scheduler.room_for(
-            seat, self._job.prompt, attempt.request, attempt.waits, attempt.timeout
+                await policy.gate.wait_until_open()
+        admission = policy.pool.admission
+        session = admission.session(self._session.id, self._session.record.group)
+        request, longest_hold = attempt.request, policy.settings.longest_hold
+        async with room_for(
+            admission, session, self._job.prompt, request, attempt.waits, attempt.timeout, longest_hold
         ) as ticket:
             if ticket.timer:
                 self._session.note_wait_for_cache(time.time() - attempt.turn_started_at)
@@ -215,7 +216,7 @@ class _Drafter:
         while True:
             await retries.wait_for_an_engine(attempt.waits)
             async with retries.turn(attempt.waits):
-                async with self._policy.scheduler.slots.holding(self._session.id, attempt.waits):
+                async with self._policy.slots.holding(self._session.id, attempt.waits):
                     call = self._next_call()
                     try:
                         with attempt.waiting(Cause.ENGINE) as called:
@@ -248,7 +249,7 @@ class _Drafter:
         if generation.ending != "abort" and not generation.token_ids:
             raise BadEvidence("The engine finished without sampling a token.")
         tokens = len(call.prompt) + len(generation.token_ids)
-        self._policy.scheduler.admission.note_answer(
+        self._policy.pool.admission.note_answer(
             ticket, tokens, generation.cached_tokens, answer.cache_salt, time.time() - began_at
         )
         return answer

@@ -45,7 +45,7 @@ class Retries:
     def __init__(self, policy: Policy) -> None:
         self.failed_on: list[Engine] = []
         self._policy = policy
-        self._scheduler = policy.scheduler
+        self._gate = policy.gate
         self._own_delays = list(RETRY_DELAYS)
         self._backoff = FIRST_BACKOFF_SECONDS
         self._deadline: float | None = None
@@ -57,8 +57,8 @@ class Retries:
             self._start_patience()
         if pool.outage or gate.paused:
             with waiting(waits, Cause.PAUSE if gate.paused else Cause.OUTAGE):
-                await self._scheduler.wait_until_serving(self._deadline)
-        self._began_at = self._scheduler.unpaused_time()
+                await self._gate.wait_until_serving(self._deadline)
+        self._began_at = self._gate.unpaused_time()
         self._paused_before = gate.paused_seconds
         self._failures_before = len(self.failed_on)
 
@@ -75,7 +75,7 @@ class Retries:
             raise fault
         if self._deadline is not None and len(self.failed_on) <= _TRIES_THAT_MAY_BE_LONG:
             # The time that it spent sampling wasn't a wait.
-            self._deadline += self._scheduler.unpaused_time() - self._began_at
+            self._deadline += self._gate.unpaused_time() - self._began_at
         reached_no_engine = len(self.failed_on) == self._failures_before
         met_a_pause = gate.paused_seconds > self._paused_before  # An engine that is being updated may well refuse.
         if reached_no_engine or met_a_pause or pool.has_healthy_engine(besides=self.failed_on):
@@ -87,7 +87,7 @@ class Retries:
             await pool.diagnose(engine)
             if not (engine.problem or pool.gate.paused):
                 return self._one_of_a_few(fault)
-        seconds_left = deadline - self._scheduler.unpaused_time()
+        seconds_left = deadline - self._gate.unpaused_time()
         if seconds_left <= 0:
             raise OutOfPatience.of(fault, pool.patience)
         delay = random.uniform(self._backoff / 2, self._backoff)
@@ -101,5 +101,5 @@ class Retries:
 
     def _start_patience(self) -> float:
         if self._deadline is None:
-            self._deadline = self._scheduler.unpaused_time() + self._policy.pool.patience
+            self._deadline = self._gate.unpaused_time() + self._policy.pool.patience
         return self._deadline

@@ -152,10 +152,10 @@ class Api:
         self.loop.run_until_complete(self.start(model or qwen3(), engine))
 
     async def start(self, model, engine):
-        scratch, policy = tempfile.TemporaryDirectory(), Policy(model)
+        settings = GatewaySettings(model="m", session_defaults={"allow": ["grammars", "penalties", "logit_bias"]})
+        scratch, policy = tempfile.TemporaryDirectory(), Policy(model, settings)
         atexit.register(scratch.cleanup)
         await policy.add_engine("instant", engine(model))
-        settings = GatewaySettings(model="m", session_defaults={"allow": ["grammars", "penalties", "logit_bias"]})
         sessions = SessionRegistry(ShardWriter(Path(scratch.name)), policy, settings)
         self.app = ModelRoutes(policy, sessions, settings, BodyBudget()).in_front_of(control_app(None, [], None))
 

@@ -13,7 +13,6 @@ import openai
 from gateway.backends.connect import connect
 from gateway.scheduler.policy import Policy
 from gateway.server.app import running_gateway
-from gateway.server.loading import scheduling_of
 from gateway.settings import GatewaySettings
 from gateway.templates.images.runs import ImageRuns
 from tests.support.engine import ScriptedEngine
@@ -176,7 +175,7 @@ async def running_rig(store, model=None, kind="sglang", engine_context=200_000, 
         engine.stack = await stack.enter_async_context(AsyncExitStack())
         await engine.stack.enter_async_context(engine.serving())
         config = GatewaySettings(model=model.files.name, store=store, **({"port": 0, "engine_timeout": 60} | settings))
-        policy = Policy(model, scheduling=scheduling_of(config))
+        policy = Policy(model, config)
         stack.push_async_callback(policy.close)
         await policy.add_engine(engine.url, await connect(engine.url, None, config.engine_timeout))
         rig = Rig(stack, engine, store, model)

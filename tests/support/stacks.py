@@ -62,10 +62,10 @@ class Stacks:
         """A rig for a model of 128k, in front of `url` or else of the engine itself."""
         model, store, url = model or qwen3(), self._folder / "tape", url or engine.url
         link_tokenizer(store, model)
-        policy = Policy(model, MODELS_CONTEXT)
+        settings = GatewaySettings(model=model.files.name, store=store, port=0, context_length=MODELS_CONTEXT)
+        policy = Policy(model, settings)
         self._stack.push_async_callback(policy.close)
         await policy.add_engine(url, await connect(url, None, 60))
-        settings = GatewaySettings(model=model.files.name, store=store, port=0)
         rig = Rig(self._stack, engine, store, model)
         rig.attach(await self._stack.enter_async_context(running_gateway(settings, policy)))
         rig.policy = policy

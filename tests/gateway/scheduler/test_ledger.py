@@ -56,17 +56,17 @@ class Chaos:
     async def session(self, name):
         chance = self.chance
         await self.sleep()
-        seat = self.admission.seat(name, chance.choice([None, "a", "b"]))
+        session = self.admission.session(name, chance.choice([None, "a", "b"]))
         try:
             if chance.random() < 0.5:
-                await self.admission.ask_to_start(seat)
+                await self.admission.ask_to_start(session)
             prompt = np.zeros(chance.choice([10, 1000]), np.int32)
             for _ in range(8):
                 kept = len(prompt) if chance.random() < 0.8 else chance.randrange(len(prompt))
                 prompt = np.append(prompt[:kept], np.full(chance.randrange(1, 2000), chance.randrange(99), np.int32))
                 async with asyncio.TaskGroup() as choices:
                     for _ in range(chance.choice([1, 1, 3])):
-                        call = choices.create_task(self.call(seat, prompt, is_main=chance.random() < 0.7))
+                        call = choices.create_task(self.call(session, prompt, is_main=chance.random() < 0.7))
                     if chance.random() < 0.2:
                         await self.sleep()
                         call.cancel()
@@ -74,8 +74,8 @@ class Chaos:
         finally:
             self.admission.release(name)
 
-    async def call(self, seat, prompt, is_main):
-        ticket = self.admission.ask_to_call(seat, prompt, is_main, LONGEST_HOLD)
+    async def call(self, session, prompt, is_main):
+        ticket = self.admission.ask_to_call(session, prompt, is_main, LONGEST_HOLD)
         self.running[ticket] = None
         try:
             await asyncio.wait_for(ticket.granted, LONGEST_HOLD + 1)
