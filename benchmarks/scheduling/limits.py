@@ -21,7 +21,7 @@ from benchmarks.scheduling.engine import QWEN3_4B, SimulatedEngine
 from benchmarks.scheduling.served import agent_for, text
 from benchmarks.scheduling.workloads import Workload, between, exactly, exponential
 from gateway.backends.connect import connect
-from gateway.control.owners import Owners
+from gateway.control.coordinator import Owners
 from gateway.scheduler.policy import Policy
 from gateway.server.app import running_gateway
 from gateway.settings import GatewaySettings

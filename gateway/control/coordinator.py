@@ -12,7 +12,6 @@ from gateway.control import groups
 from gateway.control.evaluations import Evaluations
 from gateway.control.feeds import Feeds
 from gateway.control.links import ROUND_SECONDS, Link
-from gateway.control.owners import LONGEST_STEP_SECONDS, Owners
 from gateway.control.policy import PolicyControl
 from gateway.control.sessions import Sessions
 from gateway.control.tables import Tables
@@ -22,6 +21,10 @@ from recorder.errors import TokentapeError
 log = logging.getLogger("tokentape")
 
 SWEEP_SECONDS = 1.0
+SILENCE_SECONDS = 60.0
+"""How long an owner may be silent. A Recorder beats every ten seconds."""
+_LONGEST_STEP_SECONDS = 5.0
+"""Of a longer time between two sweeps, the rest doesn't count: the gateway was frozen."""
 _DESERTED_SECONDS = 300.0
 """How long takes wait for the next member or reward of a group that no producer holds open. It may never come."""
 
@@ -30,6 +33,36 @@ _IDLE_GROUPS = """
         owner ISNULL AND split = 'train', policy FROM groups
     WHERE is_awaited AND NOT EXISTS (SELECT * FROM sessions WHERE "group" = groups.number AND is_open = TRUE)
 """
+
+
+class Owners:
+    """How long each owner has been silent. Time in which the gateway was frozen or down doesn't count."""
+
+    def __init__(self) -> None:
+        self._silences: dict[str, float] = {}
+        self._looked_at = time.monotonic()
+
+    def hear_from(self, owner: str | None) -> None:
+        """Start an owner's silence anew. The next look adds all the time since the last, so that is taken off."""
+        if owner:
+            self._silences[owner] = -min(time.monotonic() - self._looked_at, _LONGEST_STEP_SECONDS)
+
+    def lost(self) -> list[str]:
+        """The owners that have been silent for too long. Call this about once a second."""
+        now = time.monotonic()
+        step = min(now - self._looked_at, _LONGEST_STEP_SECONDS)
+        self._looked_at = now
+        self._silences = {owner: silence + step for owner, silence in self._silences.items()}
+        return list(filter(self.is_lost, self._silences))
+
+    def is_lost(self, owner: str) -> bool:
+        """Whether an owner that was found lost still hasn't been heard from."""
+        return self._silences[owner] > SILENCE_SECONDS
+
+    def forget(self, owner: str) -> None:
+        """Stop watching an owner, unless it has been heard from since it was found lost."""
+        if self.is_lost(owner):
+            del self._silences[owner]
 
 
 class Coordinator:
@@ -87,7 +120,7 @@ class Coordinator:
             began = time.monotonic()
             await asyncio.sleep(SWEEP_SECONDS)
             try:
-                await self._end_idle_groups(min(time.monotonic() - began, LONGEST_STEP_SECONDS))
+                await self._end_idle_groups(min(time.monotonic() - began, _LONGEST_STEP_SECONDS))
                 for owner in self.owners.lost():
                     await self._end_owned(owner)
             except TokentapeError as error:

@@ -13,11 +13,10 @@ from starlette.requests import ClientDisconnect
 from starlette.routing import Route
 
 from gateway.apis.wire import openai_error
-from gateway.control import remote
 from gateway.control.coordinator import Coordinator
 from gateway.control.links import Link
 from gateway.control.tables import Tables, run_path
-from gateway.control.worker import Worker
+from gateway.control.worker import TOKEN_HEADER, Worker, answer_remote_call, require_token
 from gateway.errors import GatewayError, InvalidRequest, NotFound
 from gateway.options import explain
 from gateway.scheduler.policy import Policy
@@ -137,9 +136,9 @@ async def running_worker(
         worker = await stack.enter_async_context(_keeping(await open_writer(settings, False), policy, settings))
 
         async def answer_coordinator(http: Request) -> Response:
-            remote.require_token(http.headers.get(remote.TOKEN_HEADER, ""), token)
+            require_token(http.headers.get(TOKEN_HEADER, ""), token)
             mark_admitted(http.scope)
-            status, body = await remote.answer(worker, http.path_params["method"], await http.body())
+            status, body = await answer_remote_call(worker, http.path_params["method"], await http.body())
             return Response(body, status)
 
         async def why_unhealthy() -> str | None:

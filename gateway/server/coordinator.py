@@ -12,8 +12,8 @@ import aiohttp
 
 from gateway.control.links import Link
 from gateway.control.policy import all_to_the_end
-from gateway.control.remote import remote_worker
 from gateway.control.tables import Tables, run_path
+from gateway.control.worker import remote_worker
 from gateway.errors import NotFound, SetupError
 from gateway.server.app import Extension, coordinating, coordinators_app
 from gateway.server.listening import address, bind, serving

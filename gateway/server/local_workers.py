@@ -27,8 +27,7 @@ import aiohttp
 import msgspec
 
 from gateway import logs
-from gateway.control.remote import remote_worker
-from gateway.control.worker import Worker
+from gateway.control.worker import Worker, remote_worker
 from gateway.errors import SetupError, WorkerUnavailable
 from gateway.process import serve_until_signalled
 from gateway.server.app import running_worker

@@ -110,7 +110,7 @@ async def test_a_producer_that_is_cancelled_or_stops_short_leaves_incomplete_gro
 
 @pytest.mark.slow
 async def test_the_sessions_of_a_silent_recorder_are_aborted_and_those_of_a_busy_one_are_not(rig, monkeypatch):
-    monkeypatch.setattr("gateway.control.owners.SILENCE_SECONDS", 1.0)
+    monkeypatch.setattr("gateway.control.coordinator.SILENCE_SECONDS", 1.0)
     monkeypatch.setattr("gateway.control.coordinator.SWEEP_SECONDS", 0.05)
     monkeypatch.setattr("trainer_bridge.client.control.BEAT_SECONDS", 0.1)
     owner = {"X-Tokentape-Owner": "dead"}
@@ -242,7 +242,7 @@ async def test_a_take_passes_over_a_group_that_is_lost_before_its_download(rig, 
 
 @pytest.fixture
 def _impatient(monkeypatch):
-    monkeypatch.setattr("gateway.control.owners.SILENCE_SECONDS", 0.2)
+    monkeypatch.setattr("gateway.control.coordinator.SILENCE_SECONDS", 0.2)
     monkeypatch.setattr("gateway.control.coordinator.SWEEP_SECONDS", 0.05)
 
 
@@ -265,7 +265,7 @@ async def test_a_recorder_that_wakes_just_as_it_is_given_up_keeps_its_new_sessio
     async def after_a_create(*arguments):
         await rig.http.post("/sessions", json={"id": "new"}, headers=owner)
         await end_owned(*arguments)
-        monkeypatch.setattr("gateway.control.owners.SILENCE_SECONDS", 60.0)
+        monkeypatch.setattr("gateway.control.coordinator.SILENCE_SECONDS", 60.0)
         has_swept.set()
 
     monkeypatch.setattr(Coordinator, "_end_owned", after_a_create)
