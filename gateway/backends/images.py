@@ -1,10 +1,11 @@
 """What the backends of servers share in sending images."""
 
-import base64
 import math
 import re
 from collections.abc import Iterator
 from contextlib import contextmanager
+
+import pybase64
 
 from gateway.backends.http import LongJson
 from gateway.errors import EngineError, EngineRefused
@@ -30,7 +31,7 @@ async def all_data_urls(images: PromptImages) -> LongJson:
 
     def pieces() -> Iterator[bytes]:
         for start, file in zip(starts, files, strict=True):
-            yield b'%s%s"' % (start, base64.b64encode(file))
+            yield b'%s%s"' % (start, pybase64.b64encode(file))
         yield b"]"
 
     sizes = [len(start) + 4 * math.ceil(len(file) / 3) + len('"') for start, file in zip(starts, files, strict=True)]

@@ -293,7 +293,7 @@ class Intake:
         claim.keep(weight + body_bytes, shared=weight + body_bytes)
         request = translation.request
         in_the_task = 0 if request.continues else task_length(session.tree, request.messages)
-        translation.request = await self._images.read(request, session.album, in_the_task, self._policy.context_length)
+        translation.request = await self._images.read(request, session.images, in_the_task, self._policy.context_length)
         kept = weight + sum(len(file.data) for file in translation.request.new_images)
         claim.keep(kept, shared=kept - self._ordinary_bytes(session))
 

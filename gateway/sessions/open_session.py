@@ -26,7 +26,7 @@ from gateway.sessions.kinds import LONGEST_NAME, ModelNames
 from gateway.sessions.matching import Match, find_match
 from gateway.sessions.origins import fork_warning, with_origin
 from gateway.sessions.replay import same_call
-from gateway.templates.images.reading import Album
+from gateway.templates.images.reading import SessionImages
 from gateway.templates.inputs import TemplateInputs
 from recorder.messages import ImageBytes
 from recorder.session import SessionRecord, reread_tokens
@@ -68,7 +68,7 @@ class OpenSession:
         self.sampling = Sampling.model_validate(record.sampling)
         self.options = SessionOptions.model_validate(record.options)
         self.attempts = Attempts(self.tree.sampled())
-        self.album = Album(store, self.tree.image_digests())
+        self.images = SessionImages(store, self.tree.image_digests())
         self._holds = holds
         self._counters = Counter(record.counters)
         self.requests = Requests(record, self.options, holds, self._counters)
@@ -222,7 +222,7 @@ class OpenSession:
             turns = self._with_origins(parent, turns)
             deliveries = {turn.id: True for turn in turns if delivered}
             await self._save(turns, deliveries)
-            self.album.mark_saved(turns)
+            self.images.mark_saved(turns)
             self.tree.record_deliveries(deliveries)
             committed = tuple(map(_without_extras, turns))
             for turn in committed:
@@ -329,7 +329,7 @@ class OpenSession:
         self, turns: Sequence[Turn] = (), deliveries: Mapping[str, bool] | None = None, hurry: bool = True
     ) -> asyncio.Future[None]:
         self._update_record()
-        return self._store.save(self.record, turns, deliveries, images=self.album.files_of(turns), hurry=hurry)
+        return self._store.save(self.record, turns, deliveries, images=self.images.files_of(turns), hurry=hurry)
 
     def _update_record(self) -> None:
         """Bring the record up to date for a write. Each write also starts the idle time anew."""

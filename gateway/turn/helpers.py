@@ -147,7 +147,7 @@ class Helpers:
 
 async def _body(session: OpenSession, request: Request, messages: Sequence[Message], url: str) -> dict[str, Any]:
     """The request in the Chat Completions API. It isn't streamed, since a reply is recorded before it is sent."""
-    files = await session.album.read({image.digest for message in messages for image in message.images})
+    files = await session.images.read({image.digest for message in messages for image in message.images})
 
     def image_part(image: Image) -> dict[str, Any]:
         return {"type": "image_url", "image_url": {"url": data_url(files[image.digest])}}

@@ -15,7 +15,7 @@ from gateway.backends.images import ImagesRefused
 from gateway.errors import EngineError, EngineRefused, InvalidRequest, ModelChanged
 from gateway.scheduler.policy import Policy
 from gateway.sessions.open_session import OpenSession
-from gateway.templates.images.reading import Album
+from gateway.templates.images.reading import SessionImages
 from gateway.templates.images.runs import ImageRuns, PromptImages
 from gateway.templates.images.sent import NO_VISION, start_of_news, task_length, with_parts
 from gateway.templates.inputs import WITH_A_TOOL
@@ -47,34 +47,34 @@ def roles_with_images(model: ChatModel) -> list[Role]:
 
 
 def within_the_engines_means(
-    album: Album, path: Sequence[Turn], messages: Sequence[Message], events: Counter[str]
+    images: SessionImages, path: Sequence[Turn], messages: Sequence[Message], events: Counter[str]
 ) -> tuple[Message, ...]:
     """The messages that follow `path`, with a note for each image that the engine wouldn't take."""
     if not any(message.images for message in messages):
         return tuple(messages)
-    room = album.most_shown - len(path_images(path))
+    room = images.most_shown - len(path_images(path))
     news = start_of_news(messages)
     shown = []
     for index, message in enumerate(messages):
         parts: list[Image | str] = []
         for image in message.images:
-            if room > 0 and image.digest not in album.refused:
+            if room > 0 and image.digest not in images.refused:
                 room -= 1
                 parts.append(image)
             else:
                 events[Event.IMAGE_PASSED_OVER] += index >= news
-                parts.append(_NOT_TAKEN if album.most_shown else NO_VISION)
+                parts.append(_NOT_TAKEN if images.most_shown else NO_VISION)
         shown.append(message if tuple(parts) == message.images else with_parts(message, parts))
     return tuple(shown)
 
 
 def shows_too_much(session: OpenSession, turn: Turn) -> bool:
     """Whether a recorded turn's context has an image that the engine has since refused."""
-    album = session.album
+    images = session.images
     if not turn.context.images:
         return False
-    is_refused = any(image.digest in album.refused for image in turn.context.images)
-    return is_refused or len(path_images(session.tree.path(turn))) > album.most_shown
+    is_refused = any(image.digest in images.refused for image in turn.context.images)
+    return is_refused or len(path_images(session.tree.path(turn))) > images.most_shown
 
 
 def leave_images_out(session: OpenSession, path: Sequence[Turn], context: Context, failure: EngineError) -> None:
@@ -82,7 +82,7 @@ def leave_images_out(session: OpenSession, path: Sequence[Turn], context: Contex
 
     The images of earlier turns have been read, and those of the task are never left out.
     """
-    album = session.album
+    images = session.images
     task = 0 if path else task_length(session.tree, context.shown)
     in_the_task = sum(len(message.images) for message in context.shown[:task])
     in_the_path = len(path_images(path))
@@ -94,12 +94,12 @@ def leave_images_out(session: OpenSession, path: Sequence[Turn], context: Contex
             raise InvalidRequest(str(failure))
         if not in_the_path + in_the_task <= failure.most < in_the_path + len(context.images):
             raise failure
-        album.most_shown = failure.most
+        images.most_shown = failure.most
     elif suspects and isinstance(failure, EngineRefused) and not isinstance(failure, NoSuchRoute):
-        if not suspects <= album.suspected:
-            album.suspected |= suspects
+        if not suspects <= images.suspected:
+            images.suspected |= suspects
             return
-        album.refused |= suspects  # If they aren't the cause, the next try is refused too.
+        images.refused |= suspects  # If they aren't the cause, the next try is refused too.
     else:
         raise failure
     session.log.warning("The model reads a note in place of an image. %s", failure)
@@ -125,12 +125,12 @@ def would_misplace_an_image(model: ChatModel, path: Sequence[Turn], new: Sequenc
 
 def prompt_images(policy: Policy, session: OpenSession, path: Sequence[Turn], context: Context) -> PromptImages | None:
     """The images of the prompt that is `path` and then `context`, or None if it has none."""
-    if not (policy.model.images or session.album.has_stored_any):  # This spares a text model the walk along the path.
+    if not (policy.model.images or session.images.has_stored_any):  # This spares a text model the walk along the path.
         return None
     placed = path_images(path) + context.images
     if not placed:
         return None
-    return _runs(policy.model).in_prompt(placed, session.album.read)
+    return _runs(policy.model).in_prompt(placed, session.images.read)
 
 
 def _runs(model: ChatModel) -> ImageRuns:

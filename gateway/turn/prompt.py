@@ -100,7 +100,7 @@ async def new_root(
     """The opening of a stream, in which the model is shown `messages` in place of the request's conversation."""
     events: Counter[str] = Counter()
     model = policy.model
-    shown = within_the_engines_means(session.album, (), messages, events)
+    shown = within_the_engines_means(session.images, (), messages, events)
     is_prefilled = match.is_prefilled and shown[-1].role == "assistant"
     prefill = prefill_of(model, shown[-1]) if is_prefilled else None
 
@@ -130,7 +130,7 @@ async def splice(policy: Policy, session: OpenSession, seam: Seam, inputs: Templ
                 events[Event.TEMPLATE_DRIFT] += 1
             return Prompt(path, sibling.context, None, events, prefill, inputs.arguments)
 
-    seam = replace(seam, new=within_the_engines_means(session.album, path, new, events))
+    seam = replace(seam, new=within_the_engines_means(session.images, path, new, events))
     inputs = policy.model.renderer.for_seam(new, replace(inputs, tools=path[0].context.tools))
     token_ids = await _rendered(policy, new, inputs.tools, lambda: seam.ids(inputs, partial(_encode, policy), events))
     context = Context(secrets.token_hex(6), token_ids, new, rewritten=None if seam.new == new else seam.new)

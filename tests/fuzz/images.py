@@ -98,6 +98,7 @@ class ImageFiles:
         except UnusableImage:
             return
         with PIL.Image.open(io.BytesIO(file.data)) as stored:
+            stored.load()
             assert (stored.mode, stored.size) == ("RGB", (file.width, file.height))
         assert decoded(file.data) == file
 

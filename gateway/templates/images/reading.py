@@ -11,11 +11,13 @@ It comes as `image_url`, `input_image`, an `image` block or a `computer_call_out
 import asyncio
 import base64
 import io
+import re
 from collections import Counter
 from collections.abc import Collection, Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
+from itertools import chain
 from operator import attrgetter
 from weakref import WeakValueDictionary
 
@@ -23,6 +25,7 @@ import msgspec
 import PIL.Image
 import PIL.ImageOps
 from PIL.ExifTags import Base as ExifTag
+from zlib_ng import zlib_ng
 
 from gateway import limits
 from gateway.errors import ContextOverflow, TooLarge
@@ -44,6 +47,20 @@ from recorder.turn import Turn
 
 _FORMATS = ("PNG", "JPEG", "WEBP", "GIF", "BMP")
 _INLINE_ONLY = "Send it as base64, since the gateway fetches no URL and opens no path or file id."
+_PNG_SIGNATURE_BYTES = 8
+_RGB_IN_ROWS = bytes([8, 2, 0, 0, 0])  # How a PNG's header ends if it has 8 bits a colour, no alpha and no interlacing.
+_PLAIN_CHUNKS = re.compile(rb"IHDR(?:pHYs|sRGB|gAMA|cHRM|iCCP|sBIT)*+(?:IDAT)++IEND")
+_ROW_FILTERS = 5
+_DECODERS = ThreadPoolExecutor(2, thread_name_prefix="tokentape-images")  # Each may hold hundreds of megabytes.
+
+_LONGEST_KIND = 40
+_ONE_TOO_MANY = Note.of(f"comes after {limits.IMAGES:,} others, which is the limit", error=TooLarge)
+_OVER_THE_BUDGET = Note.of(
+    "comes with too many other large images",
+    f"A request's new images may have {limits.NEW_IMAGES_PIXELS:,} pixels and {limits.NEW_IMAGES_BYTES >> 20} MiB.",
+    TooLarge,
+)
+_MOST_FINGERPRINTS = 10 * limits.IMAGES
 
 
 class _ImageUrl(msgspec.Struct):
@@ -58,13 +75,14 @@ def stated_size(source: ImageJson) -> tuple[int, int]:
 
 
 def decode_image(source: ImageJson) -> ImageFile:
-    """Decode an image whole, which proves it sound, and give the file to record. Raises `UnusableImage`."""
+    """Read an image to its end, which proves it sound, and give the file to record. Raises `UnusableImage`."""
     data = _file_in(source)
     with _opened(data) as image:
-        image.load()
-        if _is_plain(image):
-            return ImageFile(data, digest_of(data), image.width, image.height)
-        return as_png(_on_white(PIL.ImageOps.exif_transpose(image)))
+        if not _is_sound_plain_png(data, *image.size):
+            image.load()
+            if not _is_plain(image):
+                return as_png(_on_white(PIL.ImageOps.exif_transpose(image)))
+        return ImageFile(data, digest_of(data), image.width, image.height)
 
 
 def as_png(image: PIL.Image.Image) -> ImageFile:
@@ -117,6 +135,36 @@ def _is_plain(image: PIL.Image.Image) -> bool:
     )
 
 
+def _is_sound_plain_png(data: bytes, width: int, height: int) -> bool:
+    """Whether a file is the usual screenshot, and would decode. Pillow has to judge any other.
+
+    Such a PNG can fail only by its compression or by a row's unknown filter. Undoing the filters, which takes nine
+    tenths of a decoder's time, can't fail, and so is left out.
+    """
+    if not (data.startswith(b"\x89PNG") and data[24:29] == _RGB_IN_ROWS):
+        return False
+    kinds = bytearray()
+    packed = bytearray()
+    position = _PNG_SIGNATURE_BYTES
+    while position < len(data):  # A chunk is a length, a kind, its content and a checksum.
+        start = position + 8
+        end = start + int.from_bytes(data[position : position + 4])
+        kinds += data[position + 4 : start]
+        if kinds.endswith(b"IDAT"):
+            packed += data[start:end]
+        position = end + 4
+    if position != len(data) or not _PLAIN_CHUNKS.fullmatch(kinds):
+        return False
+
+    row_bytes = 1 + 3 * width
+    inflater = zlib_ng.decompressobj()  # Pillow's own library, and six times as fast here as Python's zlib.
+    try:
+        rows = inflater.decompress(packed, row_bytes * height + 1)
+    except zlib_ng.error:
+        return False
+    return inflater.eof and len(rows) == row_bytes * height and max(rows[::row_bytes]) < _ROW_FILTERS
+
+
 def _on_white(image: PIL.Image.Image) -> PIL.Image.Image:
     if image.mode.startswith("I;16"):  # Converting would clip these shades of grey, and not scale them.
         image = image.point(lambda shade: shade / 257)
@@ -126,19 +174,7 @@ def _on_white(image: PIL.Image.Image) -> PIL.Image.Image:
     return flat
 
 
-_DECODERS = ThreadPoolExecutor(2, thread_name_prefix="tokentape-images")  # Each may hold hundreds of megabytes.
-
-_LONGEST_KIND = 40
-_ONE_TOO_MANY = Note.of(f"comes after {limits.IMAGES:,} others, which is the limit", error=TooLarge)
-_OVER_THE_BUDGET = Note.of(
-    "comes with too many other large images",
-    f"A request's new images may have {limits.NEW_IMAGES_PIXELS:,} pixels and {limits.NEW_IMAGES_BYTES >> 20} MiB.",
-    TooLarge,
-)
-_MOST_FINGERPRINTS = 10 * limits.IMAGES
-
-
-class Album:
+class SessionImages:
     """Knows which images a session has stored, and where the bytes of the others are.
 
     A file is in memory only from its decoding until its turn is committed, and only while its request holds it. From
@@ -249,13 +285,13 @@ class ImageReader:
         self._runs = runs
         self._roles = roles
 
-    async def read(self, request: Request, album: Album, task_length: int, context_length: int) -> Request:
+    async def read(self, request: Request, images: SessionImages, task_length: int, context_length: int) -> Request:
         """The request with an `Image` or a note for each attachment. Raises if one in the task can't be shown."""
-        readings = await asyncio.to_thread(self._survey, request, album)
+        readings = await asyncio.to_thread(self._survey, request, images)
         news = start_of_news(request.messages)
-        _refuse_an_overflow(readings, album, news, context_length)
+        _refuse_an_overflow(readings, images, news, context_length)
 
-        decoder = _Decoder(album)
+        decoder = _Decoder(images)
         messages = list(request.messages)
         notes: Counter[str] = Counter()
         for index, of_message in readings.items():
@@ -268,26 +304,31 @@ class ImageReader:
                 if index < task_length:
                     raise found.refusal(len(parts) + 1, f"message {index + 1} ({messages[index].role})")
                 if isinstance(reading, _Unread):
-                    album.remember(reading.fingerprint, found)
+                    images.remember(reading.fingerprint, found)
                 notes[found.event] += index >= news
                 parts.append(found.text)
             messages[index] = with_parts(messages[index], parts)
         return replace(request, messages=tuple(messages), new_images=tuple(decoder.new_files.values()), notes=notes)
 
-    def _survey(self, request: Request, album: Album) -> dict[int, list[_Reading]]:
+    def _survey(self, request: Request, images: SessionImages) -> dict[int, list[_Reading]]:
         """All that is known of the attachments before any is decoded, by the index of their message."""
         readings: dict[int, list[_Reading]] = {}
-        images = 0
+        count = 0
         for index, message in enumerate(request.messages):
             for sent in message.images:
                 assert isinstance(sent, Attachment)
-                images += sent.source is not None
-                readings.setdefault(index, []).append(self._look_at(sent, message.role, images, album))
+                count += sent.source is not None
+                readings.setdefault(index, []).append(self._look_at(sent, message.role, count, images))
         return readings
 
-    def _look_at(self, sent: Attachment, role: Role, number: int, album: Album) -> _Reading:
+    def _look_at(self, sent: Attachment, role: Role, number: int, images: SessionImages) -> _Reading:
         if sent.source is None:
-            return _not_an_image(sent.kind[:_LONGEST_KIND])
+            kind = sent.kind[:_LONGEST_KIND]
+            return Note(
+                f"[A part of type {kind!r} is left out here, because you can't be shown such content.]",
+                f"Content of type {kind!r} isn't supported, and $message has some. Send text, or inline images.",
+                event=Event.ATTACHMENT_PASSED_OVER,
+            )
         if not isinstance(self._runs, ImageRuns):
             reason = self._runs.reason if self._runs else "The model can't see images, and $message has one."
             return Note(NO_VISION, reason)
@@ -297,22 +338,22 @@ class ImageReader:
         if number > limits.IMAGES:
             return _ONE_TOO_MANY
         fingerprint = sent.source.fingerprint()
-        if known := album.find(fingerprint):
+        if known := images.find(fingerprint):
             return known
         vision = self._runs.vision
         try:
             width, height = stated_size(sent.source)
             tokens = vision.run(width, height).count(vision.placeholder)
         except UnusableImage as error:
-            return Note.of(error.fault, error.remedy)
+            return error.note
         return _Unread(sent.source, fingerprint, width * height, tokens)
 
 
 class _Decoder:
     """Decodes the new images of one request, within the limits on what one request may have decoded."""
 
-    def __init__(self, album: Album) -> None:
-        self._album = album
+    def __init__(self, images: SessionImages) -> None:
+        self._images = images
         self.new_files: dict[str, ImageFile] = {}
         """The files that the store doesn't have yet, by digest."""
         self._pixels = 0
@@ -320,7 +361,7 @@ class _Decoder:
 
     async def read(self, reading: _Reading) -> Image | Note:
         if isinstance(reading, _Unread):
-            reading = self._album.find(reading.fingerprint) or await self._decode(reading)
+            reading = self._images.find(reading.fingerprint) or await self._decode(reading)
         if isinstance(reading, ImageFile):
             self.new_files[reading.digest] = reading
             return Image(reading.digest, reading.width, reading.height)
@@ -333,31 +374,23 @@ class _Decoder:
         try:
             file = await asyncio.get_running_loop().run_in_executor(_DECODERS, decode_image, unread.source)
         except UnusableImage as error:
-            return Note.of(error.fault, error.remedy)
+            return error.note
         self._bytes += len(file.data)
         if self._bytes > limits.NEW_IMAGES_BYTES:
             return _OVER_THE_BUDGET
-        return self._album.add(unread.fingerprint, file)
+        return self._images.add(unread.fingerprint, file)
 
 
-def _refuse_an_overflow(readings: dict[int, list[_Reading]], album: Album, news: int, context_length: int) -> None:
+def _refuse_an_overflow(
+    readings: dict[int, list[_Reading]], images: SessionImages, news: int, context_length: int
+) -> None:
     """Refuse new images that overflow the context by themselves, since a small file can take a second to decode.
 
     After a restart, those before the last reply may only seem new, and the model may no longer be shown them.
     """
-    first = news if album.has_stored_any else 0
-    counts = []
-    for index, of_message in readings.items():
-        if index >= first:
-            counts += [reading.tokens for reading in of_message if isinstance(reading, _Unread)]
-    tokens = sum(counts[: album.most_shown])
+    first = news if images.has_stored_any else 0
+    later = chain.from_iterable(of_message for index, of_message in readings.items() if index >= first)
+    counts = [reading.tokens for reading in later if isinstance(reading, _Unread)]
+    tokens = sum(counts[: images.most_shown])
     if 0 < context_length < tokens:
         raise ContextOverflow.of(tokens, context_length)
-
-
-def _not_an_image(kind: str) -> Note:
-    return Note(
-        f"[A part of type {kind!r} is left out here, because you can't be shown such content.]",
-        f"Content of type {kind!r} isn't supported, and $message has some. Send text, or inline images.",
-        event=Event.ATTACHMENT_PASSED_OVER,
-    )

@@ -12,7 +12,6 @@ from typing import Any
 
 import msgspec
 import xxhash
-from msgspec import structs
 from msgspec.structs import replace
 
 from gateway.errors import GatewayError, InvalidRequest
@@ -23,20 +22,6 @@ from recorder.tree import Tree
 _SEED = secrets.randbits(64)  # The hash isn't cryptographic, so it at least differs in each process.
 NO_VISION = "[An image is left out here, because you can't see images.]"
 _MARK = f"i{secrets.token_hex(8)}"  # No harness can know it.
-
-
-class UnusableImage(Exception):
-    """An image can't be shown to the model.
-
-    Args:
-        fault: Completes a sentence about the image, such as "is corrupt". The model may read it.
-        remedy: What more the harness's author needs to know.
-    """
-
-    def __init__(self, fault: str, remedy: str = "") -> None:
-        super().__init__(fault)
-        self.fault = fault
-        self.remedy = remedy
 
 
 class ImageJson:
@@ -79,7 +64,7 @@ def message_of(role: Role, parts: Iterable[str | Image], call_id: str = "") -> M
     follows_text = False
     for part in parts:
         if isinstance(part, Image):
-            images.append(structs.replace(part, offset=length))
+            images.append(replace(part, offset=length))
             follows_text = False
         elif part:
             pieces.append(f"\n{part}" if follows_text else part)
@@ -106,13 +91,21 @@ class Note:
 
     @classmethod
     def of(cls, fault: str, remedy: str = "", error: type[GatewayError] = InvalidRequest) -> "Note":
-        """Make the note for an image with some `fault`, such as "is corrupt"."""
+        """Make the note for an image with some `fault`, such as "is corrupt". Only the harness is told the `remedy`."""
         complaint = f"Image $number of $message {fault}. {remedy}"
         return cls(f"[An image is left out here, because it {fault}.]", complaint.strip(), error)
 
     def refusal(self, number: int, message: str) -> GatewayError:
         """Make the error for a task that has the attachment, as the one of this `number` in the named `message`."""
         return self.error(Template(self.complaint).safe_substitute(number=number, message=message))
+
+
+class UnusableImage(Exception):
+    """An image can't be shown to the model. It takes the arguments of `Note.of`."""
+
+    def __init__(self, fault: str, remedy: str = "") -> None:
+        super().__init__(fault)
+        self.note = Note.of(fault, remedy)
 
 
 def with_parts(message: Message, images: Iterable[Image | str]) -> Message:

@@ -3,6 +3,7 @@ import gc
 import io
 import json
 import sys
+import zlib
 from dataclasses import replace
 
 import PIL.Image
@@ -143,6 +144,34 @@ async def test_an_unusable_image_is_a_400_that_names_its_message_and_reaches_no_
     in_system = await agent.post(messages=[showing(FIRST) | {"role": "system"}, user("Hello.")])
     assert (in_system.status_code, "in user messages and tool results" in in_system.text) == (400, True)
     assert rig.engine.requests == calls_before
+
+
+def png_of(packed, after=()):
+    """A file of 8 by 8 pixels in RGB, whose chunks have the right checksums whatever they hold."""
+    chunks = [b"IDAT" + packed[:9], b"IDAT" + packed[9:], *after, b"IEND"]
+    framed = ((len(chunk) - 4).to_bytes(4) + chunk + zlib.crc32(chunk).to_bytes(4) for chunk in chunks)
+    return picture(0, 8, 8)[:33] + b"".join(framed)
+
+
+async def test_a_png_whose_checksums_are_right_is_still_read_to_its_end(rig, agent):
+    row = b"\x04" + bytes(range(24))
+    sound = zlib.compress(row * 8)
+    broken = {
+        "an unknown filter in the last row": zlib.compress(row * 7 + b"\x05" + row[1:]),
+        "half a row too few": zlib.compress(row * 7 + row[:12]),
+        "a stream that is cut": sound[:-12],
+        "an unknown kind of block": sound[:2] + b"\x07" + sound[3:],
+    }
+    for fault, packed in broken.items():
+        answer = await agent.post(messages=[showing(png_of(packed))])
+        assert (answer.status_code, "is corrupt" in answer.text) == (400, True), fault
+
+    exif = PIL.Image.Exif()
+    exif[0x0112] = 6
+    plain, turned_by_its_end = png_of(sound), png_of(sound, [b"eXIf" + exif.tobytes()[6:]])
+    await agent.chat([showing(plain, turned_by_its_end)])
+    kept, changed = rig.engine.log[-1].images
+    assert (kept, changed == digest_of(turned_by_its_end)) == (digest_of(plain), False)
 
 
 @pytest.mark.parametrize("limit", ["IMAGES", "NEW_IMAGES_PIXELS", "NEW_IMAGES_BYTES"])
