@@ -1,4 +1,4 @@
-"""Running coroutines: together, so that none outlives another's failure, or on an event loop with a thread of its own."""
+"""Running coroutines: together, so that none outlives a failure, or on an event loop with a thread of its own."""
 
 import asyncio
 import contextlib
