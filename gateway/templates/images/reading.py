@@ -160,7 +160,7 @@ def _is_sound_plain_png(data: bytes, width: int, height: int) -> bool:
     inflater = zlib_ng.decompressobj()  # Pillow's own library, and six times as fast here as Python's zlib.
     try:
         rows = inflater.decompress(packed, row_bytes * height + 1)
-    except zlib_ng.error:
+    except zlib_ng.error:  # type: ignore[misc]  # Its stubs declare an instance.
         return False
     return inflater.eof and len(rows) == row_bytes * height and max(rows[::row_bytes]) < _ROW_FILTERS
 
