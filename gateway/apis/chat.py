@@ -13,9 +13,9 @@ from msgspec import Meta, Struct
 
 from gateway.apis import wire
 from gateway.apis.reader import BodyReader
-from gateway.apis.vendor_tools import custom_arguments, custom_input, custom_parameters
+from gateway.apis.vendor_tools import Grammar, custom_arguments, custom_input, custom_parameters
 from gateway.apis.wire import Json
-from gateway.errors import GatewayError, InvalidRequest
+from gateway.errors import InvalidRequest
 from gateway.request import Choice, Reply, ReplyHeader, Request, ToolChoice
 from gateway.templates.parsers.base import Delta
 from recorder.messages import Call, Message, Tool, ToolForm
@@ -50,13 +50,8 @@ class _Message(Struct):
     function_call: _Invocation | None = None
 
 
-class _Grammar(Struct):
-    syntax: str = ""
-    definition: str = ""
-
-
 class _CustomFormat(Struct):
-    grammar: _Grammar | None = None
+    grammar: Grammar | None = None
 
 
 class _Function(Struct):
@@ -124,8 +119,8 @@ class _Body(Struct):
     logit_bias: dict[int, Annotated[float, Meta(ge=-100, le=100)]] | None = None
 
 
-class ChatCompletions:
-    """The `Translation` of one request to `/chat/completions`."""
+class ChatCompletions(wire.Translation):
+    """One request to `/chat/completions`."""
 
     def __init__(self, body: bytes, reader: BodyReader) -> None:
         decoded = reader.read(body, _Body, "messages", _to_messages)
@@ -159,13 +154,7 @@ class ChatCompletions:
         self._sends_usage = bool(sent.stream_options and sent.stream_options.include_usage)
         self._head: Json = {}
 
-    @staticmethod
-    def error(error: GatewayError) -> Json:
-        """Build the body of an error response."""
-        return wire.openai_error(error)
-
     def whole(self, header: ReplyHeader, reply: Reply) -> Json:
-        """Build the body of a reply that isn't streamed."""
         choices = [
             {"index": index, "message": self._message_json(choice.message), **self._ending(choice)}
             for index, choice in enumerate(reply.choices)
@@ -179,12 +168,7 @@ class ChatCompletions:
             return b""
         return self._chunk(0, {"role": "assistant"})
 
-    def keep_alive(self) -> bytes:
-        """Write a comment line, which clients skip."""
-        return b": keep-alive\n\n"
-
     def delta(self, delta: Delta) -> bytes:
-        """Write a chunk with more of the first choice's reasoning or text."""
         if self.request.token_ids:
             return b""
         field = "content" if delta.kind == "text" else "reasoning_content"
@@ -195,7 +179,7 @@ class ChatCompletions:
         chunks = []
         if self.request.token_ids:
             role = {"index": 0, "delta": {"role": "assistant"}, "finish_reason": None}
-            chunks.append(wire.event(self._head | {"choices": [role]} | _prompt_ids(reply), named=False))
+            chunks.append(wire.event(self._head | {"choices": [role]} | _prompt_ids(reply)))
         for index, choice in enumerate(reply.choices):
             message = self._message_json(choice.message)
             calls = message.pop("tool_calls", ())
@@ -213,28 +197,32 @@ class ChatCompletions:
                 chunks.append(self._chunk(index, {"function_call": function_call}))
             chunks.append(self._chunk(index, {}, self._ending(choice)))
         if self._sends_usage:
-            chunks.append(wire.event(self._head | {"choices": [], "usage": _usage(reply)}, named=False))
+            chunks.append(wire.event(self._head | {"choices": [], "usage": _usage(reply)}))
         return b"".join([*chunks, b"data: [DONE]\n\n"])
 
-    def failure(self, error: GatewayError) -> bytes:
-        """End the stream with an error event."""
-        return wire.event(self.error(error), named=False)
-
     def _message_json(self, message: Message) -> Json:
-        fields = _message_json(message)
-        if self._is_legacy and message.calls:
-            fields["function_call"] = fields.pop("tool_calls")[0]["function"]
-        return fields
+        fields: Json = {"role": "assistant", "content": message.text}
+        if message.reasoning:
+            fields["reasoning_content"] = message.reasoning
+        if not message.calls:
+            return fields
+        calls = [_call_json(call) for call in message.calls]
+        called = {"function_call": calls[0]["function"]} if self._is_legacy else {"tool_calls": calls}
+        return fields | {"content": message.text or None} | called
 
     def _ending(self, choice: Choice) -> Json:
-        ending = _ending(choice)
-        if self._is_legacy and ending["finish_reason"] == "tool_calls":
-            ending["finish_reason"] = "function_call"
-        return ending
+        if choice.finish_reason is not FinishReason.STOP:
+            finish_reason = "length"
+        elif choice.message.calls:
+            finish_reason = "function_call" if self._is_legacy else "tool_calls"
+        else:
+            finish_reason = "stop"
+        logprobs = choice.logprobs and {"content": [_scored(*token) for token in choice.logprobs], "refusal": None}
+        return {"logprobs": logprobs, "finish_reason": finish_reason} | wire.without_none(token_ids=choice.token_ids)
 
     def _chunk(self, index: int, delta: Json, ending: Json | None = None) -> bytes:
         choice = {"index": index, "delta": delta, **(ending or {"finish_reason": None})}
-        return wire.event(self._head | {"choices": [choice]}, named=False)
+        return wire.event(self._head | {"choices": [choice]})
 
 
 def _to_messages(items: list[_Message], earlier: Sequence[Message], _: _Body) -> tuple[Message, ...]:
@@ -246,12 +234,12 @@ def _message(sent: _Message, number: int) -> Message:
     if sent.role == "assistant":
         return _reply(sent, number)
     if sent.role == "function":
-        return wire.message_with_attachments("tool", sent.content, f"function_{number - 1}")
+        return wire.message("tool", sent.content, f"function_{number - 1}")
     if sent.role == "tool":
         if not sent.tool_call_id:
             raise InvalidRequest("A tool message needs the tool_call_id of the call that it answers.")
-        return wire.message_with_attachments("tool", sent.content, sent.tool_call_id)
-    return wire.message_with_attachments("user" if sent.role == "user" else "system", sent.content)
+        return wire.message("tool", sent.content, sent.tool_call_id)
+    return wire.message("user" if sent.role == "user" else "system", sent.content)
 
 
 def _reply(sent: _Message, number: int) -> Message:
@@ -278,8 +266,7 @@ def _tool(sent: _Tool) -> Tool:
     if sent.type == "function" and sent.function:
         return Tool(sent.function.name, sent.function.description, sent.function.parameters)
     if sent.type == "custom" and sent.custom:
-        grammar = (sent.custom.format and sent.custom.format.grammar) or _Grammar()
-        parameters = custom_parameters(grammar.syntax, grammar.definition)
+        parameters = custom_parameters(sent.custom.format.grammar if sent.custom.format else None)
         return Tool(sent.custom.name, sent.custom.description, parameters)
     raise InvalidRequest(
         'A tool has to be {"type": "function", "function": {"name": ...}} in Chat Completions, or the same with custom.'
@@ -300,7 +287,7 @@ def _tool_choice(sent: _Body) -> tuple[ToolChoice, tuple[str, ...] | None]:
 
 
 def _sampling(sent: _Body) -> Json:
-    return wire.without_none(
+    return wire.sampling(
         temperature=sent.temperature,
         top_p=sent.top_p,
         min_p=sent.min_p,
@@ -308,9 +295,9 @@ def _sampling(sent: _Body) -> Json:
         frequency_penalty=sent.frequency_penalty,
         presence_penalty=sent.presence_penalty,
         repetition_penalty=sent.repetition_penalty,
-        top_k=-1 if sent.top_k == 0 else sent.top_k,
+        top_k=sent.top_k,
         max_tokens=sent.max_completion_tokens or sent.max_tokens,
-        stop=wire.stop_strings(sent.stop),
+        stop=sent.stop,
         logit_bias=sent.logit_bias,
     )
 
@@ -318,23 +305,11 @@ def _sampling(sent: _Body) -> Json:
 def _schema(sent: _Format | None) -> Json | None:
     if sent is None or sent.type == "text":
         return None
-    if sent.json_schema and sent.json_schema.schema:
-        return sent.json_schema.schema
-    return wire.ANY_OBJECT
+    return (sent.json_schema or _Schema()).schema or wire.ANY_OBJECT
 
 
 def _head(header: ReplyHeader, kind: str) -> Json:
     return {"id": _ID_PREFIX + header.id, "object": kind, "created": header.created_at, "model": header.model}
-
-
-def _message_json(message: Message) -> Json:
-    fields: Json = {"role": "assistant", "content": message.text}
-    if message.reasoning:
-        fields["reasoning_content"] = message.reasoning
-    if message.calls:
-        fields["content"] = message.text or None
-        fields["tool_calls"] = [_call_json(call) for call in message.calls]
-    return fields
 
 
 def _call_json(call: Call) -> Json:
@@ -346,17 +321,6 @@ def _call_json(call: Call) -> Json:
 
 def _prompt_ids(reply: Reply) -> Json:
     return wire.without_none(prompt_token_ids=reply.prompt_token_ids)
-
-
-def _ending(choice: Choice) -> Json:
-    if choice.finish_reason is not FinishReason.STOP:
-        finish_reason = "length"
-    elif choice.message.calls:
-        finish_reason = "tool_calls"
-    else:
-        finish_reason = "stop"
-    logprobs = choice.logprobs and {"content": [_scored(*token) for token in choice.logprobs], "refusal": None}
-    return {"logprobs": logprobs, "finish_reason": finish_reason} | wire.without_none(token_ids=choice.token_ids)
 
 
 def _scored(text: str, logprob: float) -> Json:

@@ -15,7 +15,7 @@ from msgspec import Meta, Struct
 from gateway import limits
 from gateway.apis import wire
 from gateway.apis.reader import BodyReader, DecodedBody
-from gateway.apis.vendor_tools import Display, anthropic_tool
+from gateway.apis.vendor_tools import anthropic_tool
 from gateway.apis.wire import Json
 from gateway.errors import GatewayError, InvalidRequest
 from gateway.request import Choice, Reply, ReplyHeader, Request, ToolChoice, handover, summary_in
@@ -26,7 +26,7 @@ from recorder.terms import FinishReason
 
 _COMPACTED = {"stop_reason": "compaction", "stop_sequence": None}
 _ERROR_TYPES = {401: "authentication_error", 403: "permission_error", 404: "not_found_error", 413: "request_too_large"}
-ID_PREFIX = "msg_"
+_ID_PREFIX = "msg_"
 _BILLING_LINE = "x-anthropic-billing-header:"  # Claude Code sends it as a system block. It isn't meant for a model.
 _FUNCTION_TYPES = (None, "custom")  # A tool of any other type is one of Anthropic's own, and comes with no schema.
 _HOSTED_ENDINGS = ("_use", "_result", "_error", "_listing", "_state")  # Of the types of hosted tools' blocks.
@@ -85,9 +85,6 @@ class _Block(Struct, omit_defaults=True):
     tool_references: Any = None
 
 
-_Content = str | list[_Block] | _Block | None
-
-
 class _Message(Struct):
     role: Literal["system", "user", "assistant"]
     content: str | list[_Block] | None = None
@@ -114,9 +111,7 @@ class _Compaction(Struct):
     instructions: str | None = None
 
 
-class Body(Struct):
-    """The fields of a request that the gateway uses."""
-
+class _Body(Struct):
     messages: list[_Message]
     model: str | None = None
     system: str | list[_Block] | None = None
@@ -146,7 +141,7 @@ class _Offer(Struct):
 class _DeferredTools:
     """Shows the model a deferred tool where the messages refer to it."""
 
-    def __init__(self, sent: Body) -> None:
+    def __init__(self, sent: _Body) -> None:
         self._tools = {tool.name: tool for tool in sent.tools or () if tool.defer_loading}
         self._texts: dict[str, str] = {}
         self._characters = 0
@@ -160,8 +155,7 @@ class _DeferredTools:
         return self._texts[name]
 
 
-def translate(decoded: DecodedBody[Body]) -> Request:
-    """Make the neutral request."""
+def _translate(decoded: DecodedBody[_Body]) -> Request:
     sent = decoded.sent
     added, removed = _changed_tools(sent)
     offer = _offer(sent.tools or [], added)
@@ -170,19 +164,19 @@ def translate(decoded: DecodedBody[Body]) -> Request:
     output_format = sent.output_format or (sent.output_config and sent.output_config.format)
     request = Request(
         model=sent.model,
-        id_prefix=ID_PREFIX,
+        id_prefix=_ID_PREFIX,
         messages=decoded.messages,
         instructions=_system(sent),
-        continues=previous.removeprefix("msg_") if previous else None,
+        continues=previous.removeprefix(_ID_PREFIX) if previous else None,
         tools=tuple(offer.shown),
         deferred_tools=tuple(offer.deferred),
         tool_forms=offer.forms,
-        sampling=wire.without_none(
+        sampling=wire.sampling(
             max_tokens=sent.max_tokens or None,
-            stop=wire.stop_strings(sent.stop_sequences),
+            stop=sent.stop_sequences,
             temperature=sent.temperature,
             top_p=sent.top_p,
-            top_k=-1 if sent.top_k == 0 else sent.top_k,
+            top_k=sent.top_k,
         ),
         tool_choice=_TOOL_CHOICES[choice.type],
         chosen_tools=(choice.name,) if choice.type == "tool" and choice.name else None,
@@ -196,7 +190,7 @@ def translate(decoded: DecodedBody[Body]) -> Request:
     return request.without_tools(removed)
 
 
-def _changed_tools(sent: Body) -> tuple[list[_Tool], set[str]]:
+def _changed_tools(sent: _Body) -> tuple[list[_Tool], set[str]]:
     """The tools that the messages define, and the names of those that they leave withdrawn."""
     added = {}
     removed = set()
@@ -235,8 +229,8 @@ def _offer(tools: list[_Tool], added: list[_Tool]) -> _Offer:
 def _function(tool: _Tool) -> Tool | None:
     """The tool as the model sees it, or None if the model can't be offered it."""
     if tool.type not in _FUNCTION_TYPES:
-        display = Display(tool.display_width_px, tool.display_height_px)
-        return anthropic_tool(str(tool.type), tool.name, display) if tool.name else None
+        screen = (tool.display_width_px, tool.display_height_px)
+        return anthropic_tool(str(tool.type), tool.name, *screen) if tool.name else None
     if not tool.name:
         raise InvalidRequest("A tool needs a `name`.")
     if tool.input_examples:
@@ -245,15 +239,14 @@ def _function(tool: _Tool) -> Tool | None:
     return Tool(tool.name, tool.description, tool.input_schema)
 
 
-def _system(sent: Body) -> str:
+def _system(sent: _Body) -> str:
     if not isinstance(sent.system, list):
         return sent.system or ""
     blocks = [block for block in sent.system if not block.text.startswith(_BILLING_LINE)]
     return wire.only_text(_parts(blocks, _DeferredTools(sent)))
 
 
-def to_messages(items: list[_Message], earlier: Sequence[Message], sent: Body) -> tuple[Message, ...]:
-    """Translate messages, and return them added to the `earlier` ones."""
+def _to_messages(items: list[_Message], earlier: Sequence[Message], sent: _Body) -> tuple[Message, ...]:
     tools = _DeferredTools(sent)
     messages = list(earlier)
     for item in items:
@@ -304,7 +297,9 @@ def _results_and_text(
         yield message_of(role, _parts(others, tools))
 
 
-def _parts(content: _Content, tools: _DeferredTools, depth: int = 0) -> Iterator[str | Attachment]:
+def _parts(
+    content: str | list[_Block] | _Block | None, tools: _DeferredTools, depth: int = 0
+) -> Iterator[str | Attachment]:
     if depth > limits.NESTING:
         raise InvalidRequest(limits.TOO_DEEP)
     if content is None or isinstance(content, str):
@@ -352,14 +347,14 @@ def _document_text(source: _Source) -> str:
         raise InvalidRequest(f"Invalid `data` in a document: {error}.") from None
 
 
-class Messages:
-    """The `Translation` of one request to `/messages`. The request's side is in `messages_input`."""
+class Messages(wire.Translation):
+    """One request to `/messages`."""
 
     _may_compact = True
 
     def __init__(self, body: bytes, reader: BodyReader) -> None:
-        decoded = reader.read(body, Body, "messages", to_messages)
-        self.request = translate(decoded)
+        decoded = reader.read(body, _Body, "messages", _to_messages)
+        self.request = _translate(decoded)
         compaction = decoded.sent.compaction if self._may_compact else None
         self._compacts = compaction is not None
         if compaction:
@@ -371,13 +366,11 @@ class Messages:
 
     @staticmethod
     def error(error: GatewayError) -> Json:
-        """Build the body of an error response."""
         general_kind = "api_error" if error.status >= 500 else "invalid_request_error"
         kind = _ERROR_TYPES.get(error.status, general_kind)
         return {"type": "error", "error": {"type": kind, "message": str(error), "code": error.code}}
 
     def whole(self, header: ReplyHeader, reply: Reply) -> Json:
-        """Build the body of a reply that isn't streamed."""
         message = reply.choices[0].message
         if self._compacts:
             block = {"type": "compaction", "content": summary_in(message), "signature": header.id}
@@ -398,7 +391,6 @@ class Messages:
         return _event("message_start", message=message)
 
     def keep_alive(self) -> bytes:
-        """Write a `ping` event."""
         return _event("ping")
 
     def delta(self, delta: Delta) -> bytes:
@@ -427,10 +419,6 @@ class Messages:
         ending = _event("message_delta", delta=_COMPACTED if self._compacts else _ending(choice), usage=_usage(reply))
         return b"".join([*events, self._stop_block(), ending, _event("message_stop")])
 
-    def failure(self, error: GatewayError) -> bytes:
-        """End the stream with an error event."""
-        return wire.event(self.error(error), named=True)
-
     def _start_block(self, block: Json) -> bytes:
         stop = self._stop_block()
         self._open_block = block["type"]
@@ -458,7 +446,7 @@ class CountedMessages(Messages):
 
 
 def _head(header: ReplyHeader) -> Json:
-    return {"id": ID_PREFIX + header.id, "type": "message", "role": "assistant", "model": header.model}
+    return {"id": _ID_PREFIX + header.id, "type": "message", "role": "assistant", "model": header.model}
 
 
 def _tool_use(call: Call, arguments: object) -> Json:
@@ -483,4 +471,4 @@ def _usage(reply: Reply) -> Json:
 
 
 def _event(kind: str, **fields: object) -> bytes:
-    return wire.event({"type": kind, **fields}, named=True)
+    return wire.event({"type": kind, **fields})

@@ -37,20 +37,6 @@ _REWRITTEN_ITEMS = 4
 _SEED = secrets.randbits(64)  # The hash isn't cryptographic, so it at least differs in each process.
 
 
-class Prefix:
-    """Stands for some bytes, by their `size` and a hash of 128 bits."""
-
-    __slots__ = ("_digest", "size")
-
-    def __init__(self, data: memoryview) -> None:
-        self.size = len(data)
-        self._digest = xxhash.xxh3_128_digest(data, _SEED)
-
-    def begins(self, data: memoryview) -> bool:
-        """Whether `data` starts with these bytes."""
-        return xxhash.xxh3_128_digest(data[: self.size], _SEED) == self._digest
-
-
 @dataclass(frozen=True, slots=True)
 class DecodedBody(Generic[Body]):
     """A request's body, with its history translated."""
@@ -67,7 +53,9 @@ class _Settled:
     """A body up to the last item of its history that the next body is expected to repeat, and what that meant."""
 
     decoded: DecodedBody[Any]
-    start: Prefix
+    size: int
+    digest: bytes
+    """The hash of the body's first `size` bytes."""
     after_history: bytes
     """The end of the body, from the bracket that closes its history."""
 
@@ -117,7 +105,8 @@ class BodyReader:
                 self._unsettled_items = _REWRITTEN_ITEMS
             body, sent, fields = _decode_leniently(body, shape, history)
             items = getattr(sent, history)
-            known = DecodedBody(sent, _unused(fields, shape), ())
+            unused = (name for name in fields.keys() - shape.__struct_fields__ if bytes(fields[name]) != b"null")
+            known = DecodedBody(sent, tuple(unused), ())
             if not (isinstance(items, list) and items):
                 return replace(known, messages=to_messages(items, (), sent))
             news = _News(known, items, fields[history], _from_closing_bracket(fields[history], body))
@@ -134,10 +123,10 @@ class BodyReader:
 
 def _news_since(last: _Settled, body: bytes, shape: type[Body], history: str) -> _News | None:
     """The items by which `body` goes on from the last one. None if it is anything else."""
-    cut = last.start.size
+    cut = last.size
     if not isinstance(last.decoded.sent, shape):
         return None
-    if not (last.start.begins(memoryview(body)) and body.endswith(last.after_history, cut + 1)):
+    if not (body.endswith(last.after_history, cut + 1) and _digest_of(body, cut) == last.digest):
         return None
     between = body[cut : -len(last.after_history)].lstrip(b" \t\r\n")
     if not between.startswith(b","):
@@ -158,28 +147,20 @@ def _settle(body: bytes, history: str, news: _News, unsettled: int, messages: tu
     """What to remember of a body: all but its last `unsettled` items. `messages` are the translation of that."""
     items = getattr(news.known.sent, history)
     sent = structs.replace(news.known.sent, **{history: items[: len(items) - unsettled]})
-    end = _end_of_settled(body, len(body) - len(news.after_history), news.items_json, unsettled)
-    return _Settled(DecodedBody(sent, news.known.unused, messages), Prefix(memoryview(body)[:end]), news.after_history)
-
-
-def _end_of_settled(body: bytes, closing_bracket: int, items_json: bytes | msgspec.Raw, unsettled: int) -> int:
-    """The place in `body` of the comma before the last `unsettled` items, or for none that of the closing bracket."""
-    end = closing_bracket
+    end = len(body) - len(news.after_history)
     if unsettled:
-        for item in reversed(msgspec.json.decode(items_json, type=list[msgspec.Raw])[-unsettled:]):
-            # Only whitespace and a comma lie between items.
-            end = body.rindex(b",", 0, body.rindex(item, 0, end))
-    return end
+        for item in reversed(msgspec.json.decode(news.items_json, type=list[msgspec.Raw])[-unsettled:]):
+            end = body.rindex(b",", 0, body.rindex(item, 0, end))  # Only whitespace and a comma lie between items.
+    return _Settled(DecodedBody(sent, news.known.unused, messages), end, _digest_of(body, end), news.after_history)
+
+
+def _digest_of(body: bytes, size: int) -> bytes:
+    return xxhash.xxh3_128_digest(memoryview(body)[:size], _SEED)
 
 
 @cache
 def _decoder_of(shape: type[Struct], field: str) -> msgspec.json.Decoder[list[Any]]:
     return msgspec.json.Decoder(next(each.type for each in structs.fields(shape) if each.name == field))
-
-
-def _unused(fields: dict[str, msgspec.Raw], shape: type[Struct]) -> tuple[str, ...]:
-    unknown = fields.keys() - set(shape.__struct_fields__)
-    return tuple(name for name in unknown if bytes(fields[name]) != b"null")
 
 
 def _from_closing_bracket(history: msgspec.Raw, body: bytes) -> bytes:

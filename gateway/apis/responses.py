@@ -35,8 +35,8 @@ from recorder.messages import Tool, ToolForm
 from recorder.terms import FinishReason
 
 
-class Responses:
-    """The `Translation` of one request to `/responses`."""
+class Responses(wire.Translation):
+    """One request to `/responses`."""
 
     def __init__(self, body: bytes, reader: BodyReader) -> None:
         decoded = reader.read(body, Body, "input", partial(to_messages, tree=reader.tree))
@@ -56,15 +56,11 @@ class Responses:
     def _asks_for_compaction(sent: Body) -> bool:
         return isinstance(sent.input, list) and any(item.type == COMPACTION_TRIGGER for item in sent.input[-1:])
 
-    @staticmethod
-    def error(error: GatewayError) -> Json:
-        """Build the body of an error response."""
-        return wire.openai_error(error)
-
     def whole(self, header: ReplyHeader, reply: Reply) -> Json:
-        """Build the body of a reply that isn't streamed."""
         if self._compacts:
-            return _compacted_response(header, self._sent, reply)
+            content = SUMMARY_PREFIX + summary_in(reply.choices[0].message)
+            item = {"type": "compaction", "id": f"cmp_{header.id}", "encrypted_content": content}
+            return _completed(header, self._sent, reply, [item])  # Even if it was cut, or Codex would exit.
         return _whole_response(header, self._sent, reply, self.request.tool_forms)
 
     def opening(self, header: ReplyHeader, prompt_tokens: int) -> bytes:
@@ -78,11 +74,9 @@ class Responses:
 
     def delta(self, delta: Delta) -> bytes:
         """Add to the open reasoning or text item, after beginning one if the kind has changed."""
-        events = b""
         if self._compacts:
-            return events
-        if self._open_kind != delta.kind:
-            events = self._end_text() + self._begin_text(delta.kind)
+            return b""
+        events = b"" if self._open_kind == delta.kind else self._end_text() + self._begin_text(delta.kind)
         self._pieces.append(delta.text)
         return events + self._text_event(delta.kind, "delta", delta=delta.text)
 
@@ -99,7 +93,6 @@ class Responses:
         return b"".join([*events, self._event(response["status"], response=response)])
 
     def failure(self, error: GatewayError) -> bytes:
-        """End the stream with an error event."""
         details = {"code": "server_error" if error.status >= 500 else error.code, "message": str(error)}
         return self._event("failed", response=self._response("failed") | {"error": details})
 
@@ -152,11 +145,11 @@ class Responses:
         return {"item_id": _text_item_id(self._header, kind), "output_index": self._finished_items, "content_index": 0}
 
     def _event(self, kind: str, /, **fields: object) -> bytes:
-        return wire.event({"type": f"response.{kind}", "sequence_number": next(self._sequence), **fields}, named=True)
+        return wire.event({"type": f"response.{kind}", "sequence_number": next(self._sequence), **fields})
 
 
 class Compact(Responses):
-    """The `Translation` of one request to `/responses/compact`, whose output is the next request's whole input."""
+    """One request to `/responses/compact`, whose output is the next request's whole input."""
 
     @staticmethod
     def _asks_for_compaction(sent: Body) -> bool:
@@ -221,19 +214,8 @@ def _whole_response(header: ReplyHeader, sent: Body, reply: Reply, forms: Mappin
     response = _completed(header, sent, reply, output)
     if choice.finish_reason is FinishReason.STOP or not choice.sampled_tokens:
         return response
-    return response | {
-        "status": "incomplete",
-        "completed_at": None,
-        "incomplete_details": {"reason": "max_output_tokens"},
-    }
-
-
-def _compacted_response(header: ReplyHeader, sent: Body, reply: Reply) -> Json:
-    """Build the response whose one item holds a summary. It is complete even if that was cut, or Codex would exit."""
-    content = SUMMARY_PREFIX + summary_in(reply.choices[0].message)
-    return _completed(
-        header, sent, reply, [{"type": "compaction", "id": f"cmp_{header.id}", "encrypted_content": content}]
-    )
+    details = {"reason": "max_output_tokens"}
+    return response | {"status": "incomplete", "completed_at": None, "incomplete_details": details}
 
 
 def _completed(header: ReplyHeader, sent: Body, reply: Reply, output: list[Json]) -> Json:
@@ -276,7 +258,6 @@ def _text_item_id(header: ReplyHeader, kind: str) -> str:
 
 
 def _text_part(kind: str, text: str) -> Json:
-    """Build the one part of a reasoning or message item."""
     if kind == "reasoning":
         return {"type": "reasoning_text", "text": text}
     return {"type": "output_text", "text": text, "annotations": [], "logprobs": []}

@@ -3,18 +3,18 @@
 from collections import ChainMap
 from collections.abc import Iterable
 from dataclasses import dataclass, field
-from typing import Any, Literal
+from typing import Literal
 
 import msgspec
 from msgspec import Struct
+from msgspec.structs import asdict
 
-from gateway.apis.vendor_tools import OPENAI_TOOLS, custom_input, custom_parameters
-from gateway.apis.wire import Json
+from gateway.apis.vendor_tools import OPENAI_TOOLS, Grammar, custom_input, custom_parameters, openai_computer
+from gateway.apis.wire import Json, join_parts, without_none
 from gateway.errors import InvalidRequest
 from recorder.messages import Call, Tool, ToolForm
 
-COMPUTER_TYPES = ("computer", "computer_use_preview")
-NAME = "computer"
+_COMPUTER_TYPES = ("computer", "computer_use_preview")
 _ID_PREFIXES = {
     "function": "fc",
     "custom": "ctc",
@@ -25,11 +25,6 @@ _ID_PREFIXES = {
     "computer": "cu",
     "computer_use_preview": "cu",
 }
-
-
-class _Grammar(Struct):
-    syntax: str = ""
-    definition: str = ""
 
 
 class _Environment(Struct):
@@ -43,7 +38,7 @@ class SentTool(Struct, omit_defaults=True):
     name: str = ""
     description: str | None = None
     parameters: Json | None = None
-    format: _Grammar | None = None
+    format: Grammar | None = None
     tools: "list[SentTool]" = []
     defer_loading: bool | None = None
     execution: str | None = None
@@ -58,7 +53,7 @@ class SentTool(Struct, omit_defaults=True):
             return self.execution != "client"
         if self.type == "shell" and isinstance(self.environment, _Environment):
             return self.environment.type != "local"
-        return self.type not in ("function", "custom", "namespace", *OPENAI_TOOLS, *COMPUTER_TYPES)
+        return self.type not in ("function", "custom", "namespace", *OPENAI_TOOLS, *_COMPUTER_TYPES)
 
 
 class ToolName(Struct):
@@ -115,8 +110,8 @@ class ToolOffer:
                 function = Tool(own.name, tool.description or own.description, tool.parameters or own.parameters)
                 self.shown[own.name] = function
                 self.forms[own.name] = ToolForm(tool.type)
-            elif tool.type in COMPUTER_TYPES:
-                function = _computer_tool(tool.display_width, tool.display_height)
+            elif tool.type in _COMPUTER_TYPES:
+                function = openai_computer(tool.display_width, tool.display_height)
                 self.shown[function.name] = function
                 self.forms[function.name] = ToolForm(tool.type)
             elif not tool.name:
@@ -151,10 +146,7 @@ class ToolOffer:
         return {name.shown_name: known[name.shown_name]} if name.shown_name in known else {}
 
     def _add_function(self, tool: SentTool, namespace: str, is_deferred: bool) -> None:
-        parameters = tool.parameters
-        if tool.type == "custom":
-            grammar = tool.format or _Grammar()
-            parameters = custom_parameters(grammar.syntax, grammar.definition)
+        parameters = custom_parameters(tool.format) if tool.type == "custom" else tool.parameters
         name = full_name(namespace, tool.name)
         functions = self.deferred if is_deferred else self.shown
         functions[name] = Tool(name, tool.description, parameters)
@@ -211,36 +203,6 @@ class _Screenshot(Struct, tag="screenshot"):
 
 _Action = _Click | _DoubleClick | _Move | _Scroll | _Drag | _Keypress | _Type | _Wait | _Screenshot
 
-_ACTIONS = ["screenshot", "click", "double_click", "move", "scroll", "drag", "keypress", "type", "wait"]
-_X_AND_Y = {
-    "x": {"type": "integer", "description": "The pixels from the left edge."},
-    "y": {"type": "integer", "description": "The pixels from the top edge."},
-}
-_ARGUMENTS = {
-    "type": {"type": "string", "enum": _ACTIONS},
-    **_X_AND_Y,
-    "button": {"type": "string", "enum": ["left", "right", "wheel", "back", "forward"]},
-    "scroll_x": {"type": "integer", "description": "For scroll: the pixels to the right."},
-    "scroll_y": {"type": "integer", "description": "For scroll: the pixels down."},
-    "path": {"type": "array", "items": {"type": "object", "properties": _X_AND_Y}, "description": "For drag."},
-    "keys": {"type": "array", "items": {"type": "string"}, "description": 'For keypress, such as ["CTRL", "S"].'},
-    "text": {"type": "string", "description": "For type."},
-}
-
-
-def _computer_tool(width: int, height: int) -> Tool:
-    """Describe the tool to the model. The screen's size is 0 by 0 if the harness didn't state it."""
-    screen = f"a screen of {width} by {height} pixels" if width and height else "a screen"
-    purpose = f"Use the mouse and keyboard of {screen}. The result is a screenshot."
-    return Tool(NAME, purpose, {"type": "object", "properties": _ARGUMENTS, "required": ["type"]})
-
-
-def computer_call_fields(arguments: str, kind: str) -> Json:
-    """The fields of the item for a call to a tool of the type `kind`. Raises ValidationError if it is no action."""
-    action = msgspec.to_builtins(msgspec.json.decode(arguments, type=_Action, strict=False))
-    actions = {"actions": [action]} if kind == "computer" else {"action": action}
-    return {"type": "computer_call", **actions, "pending_safety_checks": []}
-
 
 class _ShellAction(Struct):
     commands: list[str] | str
@@ -280,7 +242,7 @@ class ShellResult(Struct):
             lines.append("[The command timed out.]")
         elif self.outcome and self.outcome.exit_code:
             lines.append(f"[Exit code {self.outcome.exit_code}.]")
-        return "\n".join(filter(None, lines))
+        return join_parts(lines)
 
 
 def call_item(call: Call, form: ToolForm | None) -> Json:
@@ -312,11 +274,13 @@ def _fields(call: Call, form: ToolForm) -> Json:
             program = msgspec.json.decode(call.arguments, type=_LocalShellAction, strict=False)
             if isinstance(program.command, str):
                 program.command = ["bash", "-lc", program.command]
-            return {"type": "local_shell_call", "action": {"type": "exec", **_set_fields(program)}}
+            return {"type": "local_shell_call", "action": {"type": "exec", **without_none(**asdict(program))}}
         case "apply_patch":
             return {"type": "apply_patch_call", "operation": msgspec.json.decode(call.arguments, type=_Patch)}
         case "computer" | "computer_use_preview":
-            return computer_call_fields(call.arguments, form.kind)
+            action = msgspec.to_builtins(msgspec.json.decode(call.arguments, type=_Action, strict=False))
+            actions = {"actions": [action]} if form.kind == "computer" else {"action": action}
+            return {"type": "computer_call", **actions, "pending_safety_checks": []}
         case "tool_search":
             return {"type": "tool_search_call", "execution": "client", "arguments": msgspec.Raw(call.arguments)}
     name = {"name": call.name}
@@ -325,7 +289,3 @@ def _fields(call: Call, form: ToolForm) -> Json:
     if form.kind == "custom":
         return {"type": "custom_tool_call", **name, "input": custom_input(call.arguments)}
     return {"type": "function_call", **name, "arguments": call.arguments}
-
-
-def _set_fields(action: Struct) -> dict[str, Any]:
-    return {name: value for name, value in msgspec.structs.asdict(action).items() if value is not None}

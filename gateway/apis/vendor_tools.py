@@ -8,22 +8,17 @@ They are Anthropic's `bash_*`, `text_editor_*`, `memory_*` and `computer_*`, and
 `apply_patch`, `computer`, `computer_use_preview`, and `tool_search` with `execution: "client"`.
 """
 
-from dataclasses import dataclass
-
 import msgspec
 
 from gateway.apis.wire import Json
 from recorder.messages import Tool
 
-_INPUT = "input"
 
+class Grammar(msgspec.Struct):
+    """What the input of a custom tool has to follow."""
 
-@dataclass(frozen=True, slots=True)
-class Display:
-    """The screen that a computer tool controls, in pixels."""
-
-    width: int
-    height: int
+    syntax: str = ""
+    definition: str = ""
 
 
 def _object(required: list[str], **properties: Json) -> Json:
@@ -104,6 +99,19 @@ _COMPUTER = _object(
 
 _TIMEOUT = _integer("The milliseconds after which to give up.")
 
+_X_AND_Y = {"x": _integer("The pixels from the left edge."), "y": _integer("The pixels from the top edge.")}
+_OPENAI_COMPUTER = _object(
+    ["type"],
+    type=_one_of("screenshot", "click", "double_click", "move", "scroll", "drag", "keypress", "type", "wait"),
+    **_X_AND_Y,
+    button=_one_of("left", "right", "wheel", "back", "forward"),
+    scroll_x=_integer("For scroll: the pixels to the right."),
+    scroll_y=_integer("For scroll: the pixels down."),
+    path={"type": "array", "items": {"type": "object", "properties": _X_AND_Y}, "description": "For drag."},
+    keys=_list_of("string", 'For keypress, such as ["CTRL", "S"].'),
+    text=_string("For type."),
+)
+
 OPENAI_TOOLS = {
     "shell": Tool(
         "shell",
@@ -148,8 +156,17 @@ OPENAI_TOOLS = {
 """The tools of the Responses API that a harness runs, by their type, which is also the name that the model sees."""
 
 
-def anthropic_tool(kind: str, name: str, display: Display) -> Tool | None:
-    """Describe a tool of the Messages API by its type, such as `bash_20250124`. None if no harness runs that type."""
+def openai_computer(width: int, height: int) -> Tool:
+    """Describe either of OpenAI's computer tools. The screen's size is 0 by 0 if the harness didn't state it."""
+    screen = f"a screen of {width} by {height} pixels" if width and height else "a screen"
+    return Tool("computer", f"Use the mouse and keyboard of {screen}. The result is a screenshot.", _OPENAI_COMPUTER)
+
+
+def anthropic_tool(kind: str, name: str, width: int, height: int) -> Tool | None:
+    """Describe a tool of the Messages API by its type, such as `bash_20250124`. None if no harness runs that type.
+
+    `width` and `height` are those of the screen, if it controls one.
+    """
     line, _, date = kind.rpartition("_")
     match line:
         case "bash":
@@ -159,29 +176,28 @@ def anthropic_tool(kind: str, name: str, display: Display) -> Tool | None:
         case "memory":
             return Tool(name, "Read and keep notes that outlast this conversation, as files under /memories.", _MEMORY)
         case "computer":
-            purpose = f"Use the mouse and keyboard of a screen of {display.width} by {display.height} pixels."
+            purpose = f"Use the mouse and keyboard of a screen of {width} by {height} pixels."
             return Tool(name, purpose, _FIRST_COMPUTER if date == "20241022" else _COMPUTER)
     return None
 
 
-def custom_parameters(syntax: str = "", definition: str = "") -> Json:
+def custom_parameters(grammar: Grammar | None) -> Json:
     """OpenAI's custom tools take free text. The model sees each as a function with this one string argument.
 
     A grammar is shown to the model, and isn't enforced.
     """
     description = "The tool's whole input."
-    if syntax:
-        description += f" It must follow this {syntax} grammar:\n{definition}"
-    argument = {"type": "string", "description": description}
-    return {"type": "object", "properties": {_INPUT: argument}, "required": [_INPUT]}
+    if grammar and grammar.syntax:
+        description += f" It must follow this {grammar.syntax} grammar:\n{grammar.definition}"
+    return _object(["input"], input=_string(description))
 
 
 def custom_arguments(text: str) -> str:
     """Write a custom tool's input as the arguments of a function."""
-    return msgspec.json.encode({_INPUT: text}).decode()
+    return msgspec.json.encode({"input": text}).decode()
 
 
 def custom_input(arguments: str) -> str:
     """Get a custom tool's input. If the model didn't use the one argument, the tool gets what it did write."""
-    text = msgspec.json.decode(arguments).get(_INPUT)
+    text = msgspec.json.decode(arguments).get("input")
     return text if isinstance(text, str) else arguments

@@ -1,7 +1,8 @@
-"""What the APIs share: the protocol of a translation, common fields, and writing events."""
+"""What the APIs share: the base of a translation, common fields, and writing events."""
 
+from abc import ABC, abstractmethod
 from collections.abc import Iterable
-from typing import Annotated, Any, Protocol
+from typing import Annotated, Any, TypeVar
 
 import msgspec
 from msgspec import Meta, Struct
@@ -15,6 +16,7 @@ from gateway.templates.parsers.base import Delta
 from recorder.messages import Message, Role, Tool
 
 Json = dict[str, Any]
+T = TypeVar("T")
 
 Temperature = Annotated[float, Meta(ge=0, le=2)]
 Probability = Annotated[float, Meta(ge=0, le=1)]
@@ -30,7 +32,7 @@ _TEXT_PARTS = ("text", "input_text", "output_text", "reasoning_text", "refusal")
 _IMAGE_PARTS = ("image_url", "input_image", "computer_screenshot")
 
 
-class Translation(Protocol):
+class Translation(ABC):
     """Translates one request from an API's format, and its reply back into that format.
 
     A streamed reply is `opening`, then any number of `keep_alive` and `delta`, and then `closing` or `failure`.
@@ -39,36 +41,38 @@ class Translation(Protocol):
     request: Request
     """The server's intake replaces it with a copy that has the headers' hints and the images that it has read."""
 
+    @abstractmethod
     def __init__(self, body: bytes, reader: BodyReader) -> None:
         """Decode `body` into `request` with the session's `reader`, or raise `InvalidRequest`."""
 
     @staticmethod
     def error(error: GatewayError) -> Json:
         """Build the body of an error response."""
+        return openai_error(error)
 
+    @abstractmethod
     def whole(self, header: ReplyHeader, reply: Reply) -> Json:
         """Build the body of a reply that isn't streamed."""
 
+    @abstractmethod
     def opening(self, header: ReplyHeader, prompt_tokens: int) -> bytes:
         """Write the events that begin a stream, before any of the reply is known."""
 
     def keep_alive(self) -> bytes:
         """Write something that keeps the harness from timing out, and adds nothing to the reply."""
+        return b": keep-alive\n\n"
 
+    @abstractmethod
     def delta(self, delta: Delta) -> bytes:
         """Write more of the first choice. All of its reasoning comes before any of its text."""
 
+    @abstractmethod
     def closing(self, reply: Reply) -> bytes:
         """Write whatever the deltas didn't carry, and the stream's last event."""
 
     def failure(self, error: GatewayError) -> bytes:
         """End a stream with an error, when it is too late to send an error status."""
-
-
-class CacheOptions(Struct):
-    """The `prompt_cache_options` of either of OpenAI's APIs."""
-
-    prewarm: bool | None = None
+        return event(self.error(error))
 
 
 class Part(Struct, omit_defaults=True):
@@ -81,24 +85,22 @@ class Part(Struct, omit_defaults=True):
     image_url: msgspec.Raw = NO_JSON
 
 
-def message_with_attachments(role: Role, content: str | Iterable[Part] | None, call_id: str = "") -> Message:
-    """Make a message that isn't a reply. Its parts may be of any type."""
-    if content is None or isinstance(content, str):
-        return Message(role, content or "", call_id=call_id)
-    return message_of(role, map(_text_or_attachment, content), call_id)
-
-
 def _text_or_attachment(part: Part) -> str | Attachment:
     if part.type in _TEXT_PARTS:
         return part.text or part.refusal
     return attachment(part.type, ImageJson(part.image_url) if part.type in _IMAGE_PARTS else None)
 
 
+def message(role: Role, content: str | Iterable[Part] | None, call_id: str = "") -> Message:
+    """Make a message that isn't a reply. Its parts may be of any type."""
+    if isinstance(content, str):
+        return Message(role, content, call_id=call_id)
+    return message_of(role, map(_text_or_attachment, content or ()), call_id)
+
+
 def text_of(content: str | Iterable[Part] | None) -> str:
     """Get the text of a reply's content."""
-    if content is None or isinstance(content, str):
-        return content or ""
-    return only_text(map(_text_or_attachment, content))
+    return content if isinstance(content, str) else only_text(map(_text_or_attachment, content or ()))
 
 
 def only_text(parts: Iterable[str | Attachment]) -> str:
@@ -143,16 +145,23 @@ def without_none(**values: Any) -> Json:
     return {name: value for name, value in values.items() if value is not None}
 
 
-def stop_strings(stop: str | list[str] | None) -> tuple[str, ...] | None:
-    """Get a request's stop strings without the empty ones, or None if that leaves none."""
-    if isinstance(stop, str):
-        stop = [stop]
-    return tuple(string for string in stop or () if string) or None
+def sampling(*, top_k: int | None = None, stop: str | list[str] | None = None, **others: object) -> Json:
+    """Make a `Request.sampling` of the values that were sent. Empty stop strings are left out."""
+    strings = tuple(filter(None, [stop] if isinstance(stop, str) else stop or ()))
+    return without_none(**others, top_k=-1 if top_k == 0 else top_k, stop=strings or None)
 
 
-def event(data: Json, *, named: bool) -> bytes:
-    """Write one server-sent event. A `named` one also has an `event:` line, with the data's `type`."""
-    name = f"event: {data['type']}\n" if named else ""
+def converted(value: object, shape: type[T], name: str) -> T:
+    """Check a field that was decoded as plain JSON against its `shape`. An error calls it by this `name`."""
+    try:
+        return msgspec.convert(value, shape, from_attributes=True)
+    except msgspec.ValidationError as error:
+        raise InvalidRequest(f"Invalid {name}: {error}.") from None
+
+
+def event(data: Json) -> bytes:
+    """Write one server-sent event. If the data has a `type`, that is its name."""
+    name = f"event: {data['type']}\n" if "type" in data else ""
     return b"%sdata: %s\n\n" % (name.encode(), msgspec.json.encode(data))
 
 
