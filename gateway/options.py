@@ -4,13 +4,7 @@ import hashlib
 from collections.abc import Iterable, Mapping
 from typing import Annotated, Any, Literal, Self, get_args
 
-from pydantic import (
-    Field,
-    JsonValue,
-    ValidationError,
-    field_validator,
-    model_validator,
-)
+from pydantic import Field, JsonValue, ValidationError, field_validator, model_validator
 
 from gateway import limits
 from gateway.errors import InvalidRequest
@@ -52,16 +46,16 @@ class Sampling(StrictModel):
         stop_token_ids: Ids that end a reply, besides the model's own. Such a token is trained, and its text stays.
     """
 
-    temperature: float = Field(1.0, ge=0)
-    top_p: float = Field(1.0, gt=0, le=1)
-    top_k: int = Field(-1, ge=-1)
-    max_tokens: int | None = Field(None, ge=1)
-    min_p: float = Field(0.0, ge=0, le=1)
-    stop: tuple[_StopString, ...] = Field((), max_length=16)
-    stop_token_ids: tuple[_TokenId, ...] = Field((), max_length=256)
-    frequency_penalty: float = Field(0.0, ge=-2, le=2)
-    presence_penalty: float = Field(0.0, ge=-2, le=2)
-    repetition_penalty: float = Field(1.0, gt=0, le=2)
+    temperature: float = Field(default=1.0, ge=0)
+    top_p: float = Field(default=1.0, gt=0, le=1)
+    top_k: int = Field(default=-1, ge=-1)
+    max_tokens: int | None = Field(default=None, ge=1)
+    min_p: float = Field(default=0.0, ge=0, le=1)
+    stop: tuple[_StopString, ...] = Field(default=(), max_length=16)
+    stop_token_ids: tuple[_TokenId, ...] = Field(default=(), max_length=256)
+    frequency_penalty: float = Field(default=0.0, ge=-2, le=2)
+    presence_penalty: float = Field(default=0.0, ge=-2, le=2)
+    repetition_penalty: float = Field(default=1.0, gt=0, le=2)
     logit_bias: dict[_TokenId, _Bias] = {}
 
     @field_validator("temperature")
@@ -96,7 +90,7 @@ class Sampling(StrictModel):
         return {shaping for name, shaping in SHAPING_OF.items() if getattr(self, name) != getattr(PLAIN, name)}
 
 
-PLAIN = Sampling.model_validate({})
+PLAIN = Sampling()
 """Sampling from the model's own distribution, with every value at its default."""
 
 
@@ -120,11 +114,11 @@ class Compaction(StrictModel):
         prompt: Asks for the summary. The first user message isn't kept, so this has to ask for the task too.
     """
 
-    threshold: int | None = Field(None, ge=1)
-    summary_tokens: int | None = Field(None, ge=16)
-    keep_steps: int = Field(2, ge=0, le=32)
-    max_compactions: int = Field(8, ge=1)
-    prompt: str = Field(SUMMARY_PROMPT, min_length=1)
+    threshold: int | None = Field(default=None, ge=1)
+    summary_tokens: int | None = Field(default=None, ge=16)
+    keep_steps: int = Field(default=2, ge=0, le=32)
+    max_compactions: int = Field(default=8, ge=1)
+    prompt: str = Field(default=SUMMARY_PROMPT, min_length=1)
 
 
 class LoopGuard(StrictModel):
@@ -139,9 +133,9 @@ class LoopGuard(StrictModel):
         min_tokens: How long the repetition has to be, so that a row of dashes isn't a loop.
     """
 
-    longest_ngram: int = Field(32, ge=1, le=1024)
-    repeats: int = Field(16, ge=2)
-    min_tokens: int = Field(128, ge=2)
+    longest_ngram: int = Field(default=32, ge=1, le=1024)
+    repeats: int = Field(default=16, ge=2)
+    min_tokens: int = Field(default=128, ge=2)
 
 
 class StartFrom(StrictModel):
@@ -192,12 +186,12 @@ class SessionOptions(StrictModel):
         start_from: Branch from a turn of another session.
     """
 
-    max_stream_tokens: int | None = Field(None, ge=2)
-    max_response_tokens: int | None = Field(None, ge=1)
+    max_stream_tokens: int | None = Field(default=None, ge=2)
+    max_response_tokens: int | None = Field(default=None, ge=1)
     overrides: Literal["count", "refuse"] = "count"
     allow: tuple[Shaping, ...] = ()
     delivery: Literal["committed", "live"] = "committed"
-    idle_timeout: float = Field(IDLE_TIMEOUT, gt=0)
+    idle_timeout: float = Field(default=IDLE_TIMEOUT, gt=0)
     clock: Literal["wall", "agent"] = "wall"
     template_args: dict[str, JsonValue] = {}
     history: Literal["stream", "template"] = "stream"
@@ -208,13 +202,13 @@ class SessionOptions(StrictModel):
     loop_guard: LoopGuard | None = None
     on_version_change: Literal["keep", "resample"] = "keep"
     stale_cache: Literal["recompute", "keep"] = "recompute"
-    max_resumes: int = Field(32, ge=0)
-    adapter: str | None = Field(None, min_length=1)
+    max_resumes: int = Field(default=32, ge=0)
+    adapter: str | None = Field(default=None, min_length=1)
     routed_experts: bool = False
     kept_tokens: bool = False
     top_p_sets: bool = False
-    top_logprobs: int = Field(0, ge=0, le=256)
-    policy_models: tuple[str, ...] | None = Field(None, min_length=1, max_length=64)
+    top_logprobs: int = Field(default=0, ge=0, le=256)
+    policy_models: tuple[str, ...] | None = Field(default=None, min_length=1, max_length=64)
     start_from: StartFrom | None = None
 
     @model_validator(mode="after")
@@ -250,10 +244,10 @@ class NewSession(SessionOptions):
         wait_for_room: Queue it for room in a KV cache. If it `is_waiting`, start its agent once `/waiting` lacks it.
     """
 
-    id: str | None = Field(None, pattern=SESSION_ID)
-    group: str | None = Field(None, min_length=1, max_length=1024)
-    group_size: int | None = Field(None, strict=True, ge=1, le=limits.GROUP_SIZE)
-    task: str | None = Field(None, min_length=1, max_length=1024)
+    id: str | None = Field(default=None, pattern=SESSION_ID)
+    group: str | None = Field(default=None, min_length=1, max_length=1024)
+    group_size: int | None = Field(default=None, strict=True, ge=1, le=limits.GROUP_SIZE)
+    task: str | None = Field(default=None, min_length=1, max_length=1024)
     environment: Name | None = None
     policy: PolicyName = DEFAULT_POLICY
     split: Split = Split.TRAIN
@@ -314,13 +308,13 @@ class Finish(Scoring):
     """
 
     outcome: Literal["completed", "truncated", "aborted"] | None = None
-    reason: str | None = Field(None, max_length=4096)
+    reason: str | None = Field(default=None, max_length=4096)
     hit_limit: bool = False
     agent_failed: bool = False
     interrupted: bool = False
     retry: bool = False
     agent_ended_first: bool | Literal["unknown"] | None = None
-    agents_turns: int | None = Field(None, ge=0)
+    agents_turns: int | None = Field(default=None, ge=0)
     out_of_time: bool = False
     timed_out: bool = False
     only_scores: bool = False

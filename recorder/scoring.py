@@ -32,7 +32,7 @@ class Signals(StrictModel):
         metadata: It is merged into the session's, key by key.
     """
 
-    rewards: dict[Name, Reward] = Field({}, max_length=_MOST_NAMED_REWARDS)
+    rewards: dict[Name, Reward] = Field(default={}, max_length=_MOST_NAMED_REWARDS)
     turn_rewards: dict[str, Reward] = {}
     untrained: tuple[str, ...] = ()
     metadata: dict[str, JsonValue] = {}

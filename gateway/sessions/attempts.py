@@ -1,4 +1,4 @@
-"""The work of answering a request, which its retries share.
+"""A session's requests: the work of answering each, which its retries share, and the record that each leaves.
 
 A request with `x-stainless-retry-count` above 0, or with an `Idempotency-Key` seen before, gets the reply of the
 request that it repeats, or a new sample if that failed. Another request under that key is a 400. An unmarked repeat, or
@@ -14,8 +14,9 @@ import time
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import AbstractContextManager, contextmanager
+from dataclasses import dataclass, field
 from itertools import groupby
-from typing import Any, NamedTuple, Protocol
+from typing import Any, Protocol
 
 import msgspec
 
@@ -28,7 +29,6 @@ from gateway.sessions.matching import Match
 from recorder.outcomes import latest
 from recorder.requests import (
     Cause,
-    ClockMarks,
     Evidence,
     Kind,
     RequestRecord,
@@ -43,89 +43,52 @@ from recorder.terms import Event, Reason
 from recorder.tree import Tree
 from recorder.turn import RequestMark, Turn
 
+_GOING_ON = (Kind.MAIN, Kind.COMPACTION, Kind.SUBAGENT)
+_INVALID = (Reason.INVALID_REQUEST, Reason.SESSION_LIMIT)
 
+
+@dataclass(eq=False, slots=True)
 class Attempt:
     """One try at answering a request. It runs while anyone waits for it, and can't be stopped during its commit."""
 
-    def __init__(self, mark: RequestMark, created_at: float) -> None:
-        self.mark = mark
-        self.created_at = created_at
-        self.turn_started_at = created_at
-        self.waits: list[Wait] = []
-        """The requests that wait for it share these."""
-        self.request = RequestRecord(Kind.UNREAD, created_at)
-        """That of the request which began it."""
-        self.timeout: float | None = None
-        """After how many seconds its harness says that it will give up."""
-        self.model: str | None = None
-        """The name that it asks for."""
-        self.turns: tuple[Turn, ...] = ()
-        """Empty until they are committed."""
-        self.prompt_length = 0
-        self._waiters = 0
-        self._task: asyncio.Task[Any] | None = None
-        self._is_stoppable = True
-        self._is_stopped = False
-
-    @property
-    def is_stopped(self) -> bool:
-        """Whether it was cancelled, and so will never give a reply."""
-        return self._is_stopped
-
-    @property
-    def is_abandoned(self) -> bool:
-        """Whether every request that waited for it has gone."""
-        return not self._waiters
-
-    @contextmanager
-    def running(self) -> Iterator[None]:
-        """Make the current task the one that does the work, which `stop` cancels and `result` waits for."""
-        self._task = asyncio.current_task()
-        try:
-            yield
-        finally:
-            self._task = None
+    mark: RequestMark
+    created_at: float
+    request: RequestRecord
+    """That of the request which began it."""
+    waits: list[Wait] = field(default_factory=list)
+    """The requests that wait for it share these."""
+    turn_started_at: float = 0.0
+    """When the request arrived, or when the summary ended that had to be sampled first."""
+    timeout: float | None = None
+    """After how many seconds its harness says that it will give up."""
+    model: str | None = None
+    """The name that it asks for."""
+    turns: tuple[Turn, ...] = ()
+    """Empty until they are committed."""
+    prompt_length: int = 0
+    """For the streams that open before the reply is there."""
+    waiters: int = 0
+    """How many requests wait for the reply."""
+    task: asyncio.Task[Any] | None = None
+    """The one that does the work, while it does."""
+    is_stoppable: bool = True
+    is_stopped: bool = False
 
     async def result(self) -> tuple[Turn, ...]:
         """Wait for the committed turns. Cancelling this wait doesn't stop the attempt."""
-        if self._task:
-            await asyncio.shield(self._task)
+        if self.task:
+            await asyncio.shield(self.task)
         return self.turns
-
-    def add_waiter(self) -> None:
-        """Count one more request that waits for the reply."""
-        self._waiters += 1
-
-    def remove_waiter(self) -> None:
-        """Count one request less, whether it got the reply or hung up."""
-        self._waiters -= 1
-
-    def set_prompt_length(self, tokens: int) -> None:
-        """Make the prompt's length known to streams that open before the reply is there."""
-        self.prompt_length = tokens
 
     def waiting(self, cause: Cause) -> AbstractContextManager[Wait]:
         """Record the block as a wait for this cause."""
         return waiting(self.waits, cause)
 
-    def begin_another_turn(self) -> None:
-        """Leave the time so far to the turn that it has taken first, for a summary."""
-        self.turn_started_at = time.time()
-
-    def make_unstoppable(self) -> None:
-        """Let the attempt run to its end, because it is about to write to the store."""
-        self._is_stoppable = False
-
-    def complete(self, turns: tuple[Turn, ...]) -> None:
-        """Record the turns that were committed."""
-        self.turns = turns
-        self.prompt_length = turns[0].start
-
     def stop(self) -> None:
         """Cancel the work and the engine's call, unless it is too late for that."""
-        if self._task and self._is_stoppable:
-            self._is_stopped = True
-            self._task.cancel()
+        if self.task and self.is_stoppable:
+            self.is_stopped = True
+            self.task.cancel()
 
 
 class Attempts:
@@ -133,35 +96,37 @@ class Attempts:
 
     def __init__(self, turns: Iterable[Turn]) -> None:
         self._by_digest: dict[str, Attempt] = {}
-        self._by_key: dict[str, Attempt] = {}
+        self._by_key: dict[str | None, Attempt] = {}
         self._digest_of_key: dict[str, str] = {}
         """The request that each Idempotency-Key first came with, whether or not that was served."""
-        self._in_flight: dict[Attempt, int] = {}
-        """How many replies each running attempt is after."""
+        self._replies_in_flight = 0
         self._reserved: dict[Attempt, tuple[Turn | None, int]] = {}
-        """The parent and the number of the turns that each is about to add."""
+        """The parent and the number of the turns that each running attempt is about to add."""
         for mark, answers in groupby(turns, key=lambda turn: turn.request):
-            recorded = tuple(answers)
-            attempt = Attempt(mark, recorded[0].created_at)
-            attempt.complete(recorded)
-            self._add(attempt)
+            first, *_ = recorded = tuple(answers)
+            record = RequestRecord(Kind.UNREAD, first.created_at)
+            attempt = Attempt(mark, first.created_at, record, turns=recorded, prompt_length=first.start)
+            self._by_digest[mark.digest] = self._by_key[mark.idempotency_key] = attempt
 
     def retried_by(self, request: Request, match: Match) -> Attempt | None:
         """The attempt whose reply this request is owed, if it is a retry and that attempt hasn't failed."""
         attempt = None
-        if request.idempotency_key:
-            attempt = self._by_key.get(request.idempotency_key)
-            self._bind(request.idempotency_key, _digest(request, match), attempt)
+        if key := request.idempotency_key:
+            attempt = self._by_key.get(key)
+            digest = _digest(request, match)
+            first = attempt.mark.digest if attempt else self._digest_of_key.setdefault(key, digest)
+            if len(self._digest_of_key) > limits.SESSION_TURNS:  # Only the latest of those that failed are remembered.
+                del self._digest_of_key[next(iter(self._digest_of_key))]
+            if first != digest:
+                raise InvalidRequest("This Idempotency-Key came with a different request before. Send a new key.")
         elif request.is_retry:
             attempt = self._by_digest.get(_digest(request, match))
-        if attempt and not attempt.is_stopped:
-            return attempt
-        return None
+        return attempt if attempt and not attempt.is_stopped else None
 
     @contextmanager
     def running(self, request: Request, match: Match, record: RequestRecord) -> Iterator[Attempt]:
         """Begin a new attempt at a request. The block does its work, and retries can find it from now on."""
-        in_flight = sum(self._in_flight.values())
+        in_flight = self._replies_in_flight
         if in_flight and in_flight + request.n > limits.SESSION_REQUESTS:
             raise SessionBusy(f"A session may have {limits.SESSION_REQUESTS} replies in flight, and has {in_flight}.")
         mark = RequestMark(
@@ -172,23 +137,22 @@ class Attempts:
             had_instructions=bool(request.instructions),
             id_prefix=request.id_prefix,
         )
-        attempt = Attempt(mark, time.time())
-        attempt.turn_started_at = record.started_at
-        attempt.waits = record.waits
-        attempt.request = record
-        attempt.timeout = request.timeout
-        attempt.model = request.model
-        self._add(attempt)
-        self._in_flight[attempt] = request.n
+        attempt = Attempt(mark, time.time(), record, record.waits, record.started_at, request.timeout, request.model)
+        attempt.task = asyncio.current_task()
+        self._by_digest[mark.digest] = self._by_key[mark.idempotency_key] = attempt
+        self._replies_in_flight += request.n
         try:
-            with attempt.running():
-                yield attempt
+            yield attempt
         finally:
-            del self._in_flight[attempt]
+            self._replies_in_flight -= request.n
             self._reserved.pop(attempt, None)
+            attempt.task = None
             attempt.waits = []  # A retry that comes later has nothing to wait for.
-            if not attempt.turns:
-                self._forget(attempt)
+            if not attempt.turns:  # It is owed to nobody, and its retries are sampled anew.
+                if self._by_digest.get(mark.digest) is attempt:
+                    del self._by_digest[mark.digest]
+                if self._by_key.get(mark.idempotency_key) is attempt:
+                    del self._by_key[mark.idempotency_key]
 
     def reserve_turns(self, attempt: Attempt, tree: Tree, parent: Turn | None, count: int) -> None:
         """Keep room for `count` turns under `parent`. The session's limits count what is in flight too."""
@@ -198,27 +162,6 @@ class Attempts:
         extended = {parent for parent, _ in reserved.values() if not tree.children(parent)}
         limits.check_room_in(tree, turns, forks=turns - len(extended))
         self._reserved = reserved
-
-    def _bind(self, key: str, digest: str, attempt: Attempt | None) -> None:
-        """Refuse a key that came with another request. Only the latest of those that failed are remembered."""
-        first = attempt.mark.digest if attempt else self._digest_of_key.setdefault(key, digest)
-        if len(self._digest_of_key) > limits.SESSION_TURNS:
-            del self._digest_of_key[next(iter(self._digest_of_key))]
-        if first != digest:
-            raise InvalidRequest("This Idempotency-Key came with a different request before. Send a new key.")
-
-    def _forget(self, attempt: Attempt) -> None:
-        """An attempt that failed is owed to nobody, and its retries are sampled anew."""
-        mark = attempt.mark
-        if self._by_digest.get(mark.digest) is attempt:
-            del self._by_digest[mark.digest]
-        if mark.idempotency_key and self._by_key.get(mark.idempotency_key) is attempt:
-            del self._by_key[mark.idempotency_key]
-
-    def _add(self, attempt: Attempt) -> None:
-        self._by_digest[attempt.mark.digest] = attempt
-        if attempt.mark.idempotency_key:
-            self._by_key[attempt.mark.idempotency_key] = attempt
 
 
 def _digest(request: Request, match: Match) -> str:
@@ -233,10 +176,6 @@ def _digest(request: Request, match: Match) -> str:
     return hashlib.blake2b(msgspec.json.encode((history, match.new, wishes)), digest_size=12).hexdigest()
 
 
-_GOING_ON = (Kind.MAIN, Kind.COMPACTION, Kind.SUBAGENT)
-_INVALID = (Reason.INVALID_REQUEST, Reason.SESSION_LIMIT)
-
-
 class RunningRequest(Protocol):
     """A request that a session is serving."""
 
@@ -246,15 +185,8 @@ class RunningRequest(Protocol):
         """End the request because its session is being finished, by the caller or for the gateway's `fault`."""
 
 
-class ClockReading(NamedTuple):
-    """The time since a session's creation that its time limit isn't charged for, and whether that is growing now."""
-
-    uncharged_seconds: float
-    is_stopped: bool
-
-
 class Requests:
-    """Keeps the records of one session's requests, in the order of their arrival.
+    """The records of one session's requests, in the order of their arrival, and the clock that they stop.
 
     Args:
         stored: The session as it was created, or last written.
@@ -291,16 +223,13 @@ class Requests:
         """Whether a request is running whose end will show that the session has got over an interruption."""
         return any(request.record.kind in _GOING_ON for request in self.running)
 
-    def clock(self, until: float | None = None) -> ClockReading:
-        """Read the session's clock, as of now or of a recent moment."""
-        until = until or time.time()
+    def clock(self, until: float) -> tuple[float, bool]:
+        """For how long the time limit hadn't been charged by a recent moment, and whether that time is growing now."""
         waits = uncharged_waits(self._records, self._on_agents_clock) + self._holds.since(self._settled_at)
+        if not waits:
+            return self._settled_seconds, False
         seconds = self._settled_seconds + seconds_of(within(waits, self._settled_at, until))
-        return ClockReading(seconds, any(wait.end == math.inf for wait in waits))
-
-    def marks(self) -> ClockMarks:
-        """What the store has to keep of the clock."""
-        return ClockMarks(self.clock().uncharged_seconds, self._holds.seconds())
+        return seconds, any(wait.end == math.inf for wait in waits)
 
     def begin(self, request: RunningRequest) -> None:
         """Count a request as in flight."""
@@ -363,9 +292,7 @@ class Requests:
         for records in self._probes.values():
             uncertain += records
         until = max(self._settled_at, min((record.started_at for record in uncertain), default=time.time()))
-        self._settled_seconds = self.clock(until).uncharged_seconds
+        self._settled_seconds, _ = self.clock(until)
         self._settled_at = until
-        standing = set(map(id, self.evidence.requests))
-        recent = {id(record) for record in self._records if record.ended_at > until and record.waits}
-        needed = standing | recent | set(map(id, uncertain))
-        self._records = [record for record in self._records if id(record) in needed]
+        needed = set(map(id, (*self.evidence.requests, *uncertain)))
+        self._records = [each for each in self._records if id(each) in needed or (each.waits and each.ended_at > until)]

@@ -11,7 +11,6 @@ from collections import Counter
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import replace
 from datetime import datetime
-from typing import Any
 
 from msgspec import structs
 
@@ -28,14 +27,12 @@ from gateway.sessions.origins import fork_warning, with_origin
 from gateway.sessions.replay import same_call
 from gateway.templates.images.reading import SessionImages
 from gateway.templates.inputs import TemplateInputs
-from recorder.messages import ImageBytes
+from recorder.requests import ClockMarks
 from recorder.session import SessionRecord, reread_tokens
 from recorder.store.writer import ShardWriter
 from recorder.terms import Event, Origin, Outcome, Purpose, Reason
 from recorder.tree import Tree
 from recorder.turn import Turn
-
-_FRESH_SHARE = 0.9
 
 
 class OpenSession:
@@ -63,21 +60,22 @@ class OpenSession:
         model_name: str,
         on_finish: Callable[["OpenSession"], None],
     ) -> None:
+        self.id = record.id
         self.record = record
         self.tree = Tree(map(_without_extras, tree), tree.delivered)
         self.sampling = Sampling.model_validate(record.sampling)
         self.options = SessionOptions.model_validate(record.options)
         self.attempts = Attempts(self.tree.sampled())
         self.images = SessionImages(store, self.tree.image_digests())
-        self._holds = holds
         self._counters = Counter(record.counters)
         self.requests = Requests(record, self.options, holds, self._counters)
         self.metrics = metrics
         self.log = logging.LoggerAdapter(logging.getLogger("tokentape"), {"session": record.id})
         self.model_names = ModelNames(self.options.policy_models, model_name, self.tree, self.log)
-        self.start: asyncio.Future[None] | None = None
-        """If it was created to wait for room: what is done when its agent may be started."""
+        self.waits_to_start = False
+        """Whether the scheduler has yet to find room for it, before its agent is started."""
         self._store = store
+        self._holds = holds
         self._on_finish = on_finish
         self._lock = asyncio.Lock()
         self._unsaved_deliveries: dict[str, bool] = {}
@@ -89,11 +87,6 @@ class OpenSession:
         self._is_finishing = False
 
     @property
-    def id(self) -> str:
-        """What routes and the store know the session by."""
-        return self.record.id
-
-    @property
     def is_open(self) -> bool:
         """False once it has been finished."""
         return self.record.outcome is Outcome.OPEN
@@ -103,33 +96,19 @@ class OpenSession:
         """Whether it is open, and has neither a turn nor a request in flight."""
         return self.is_open and not (self.requests.running or self.tree.sampled())
 
-    @property
-    def has_expired(self) -> bool:
-        """Whether it has idled past its timeout. Time in which the gateway was held or down doesn't count."""
-        expires_at = self.record.expires_at + self._holds.seconds() - self.record.clock.held_at_last_use
-        return self.is_open and not (self.requests.running or self.waits_to_start) and expires_at <= time.time()
-
-    @property
-    def waits_to_start(self) -> bool:
-        """Whether the scheduler has yet to find room for it."""
-        return bool(self.start and not self.start.done())
-
     def wait_to_start(self, start: asyncio.Future[None]) -> None:
         """Count as waiting until `start` is done. Only then does its idle time begin."""
-        self.start = start
-        if self.waits_to_start:
+
+        def note_start(_: object) -> None:
+            self.waits_to_start = False
+            if self.is_open:
+                self.record = structs.replace(self.record, admitted_at=time.time())
+                self.save_soon()
+
+        if not start.done():
+            self.waits_to_start = True
             self.count(Event.WAITED_FOR_CACHE)
-            start.add_done_callback(self._note_start)
-
-    def _note_start(self, _: object) -> None:
-        if self.is_open:
-            self._change(admitted_at=time.time())
-            self.save_soon()
-
-    def renew_if_waiting(self) -> None:
-        """Keep the store's copy far from its expiry, since the next gateway won't know that it was waiting."""
-        if self.waits_to_start and self.record.expires_at - time.time() < _FRESH_SHARE * self.options.idle_timeout:
-            self.save_soon()
+            start.add_done_callback(note_start)
 
     def note_wait_for_cache(self, seconds: float) -> None:
         """Count a request that the scheduler has held."""
@@ -157,28 +136,20 @@ class OpenSession:
 
     def count(self, event: str, times: int = 1) -> None:
         """Add to one of the trajectory's counters. It reaches the store with the next write."""
-        self._counters[event] += times
+        if times:
+            self._counters[event] += times
 
     def count_all(self, events: Mapping[str, int]) -> None:
         """Add to several of the counters."""
-        self._counters.update(events)
-
-    async def create(self, images: ImageBytes | None) -> None:
-        """Write the session to the store for the first time, with the turns that it starts from and their `images`."""
-        await self._store.create(self.record, list(self.tree), images)
-
-    async def rekey(self, key_hash: str | None, owner: str | None) -> None:
-        """Replace the session's key and owner, and start its idle time anew."""
-        self._change(key_hash=key_hash, owner=owner)
-        self._update_record()
-        await self._store.rekey(self.record)
+        for event, times in events.items():
+            self.count(event, times)
 
     # Requests
 
     def match(self, request: Request) -> Match:
         """Find the recorded turn that a request continues."""
         self.require_open()
-        ignores_edits = self.options_for(request.purpose).on_edit == "ignore"
+        ignores_edits = self.options.on_edit == "ignore" and not request.is_helpers
         return find_match(self.tree, request, self._last_match, ignores_edits=ignores_edits)
 
     def forget_last_match(self) -> None:
@@ -197,43 +168,10 @@ class OpenSession:
         if self._unsaved_deliveries:
             self.save_soon()
 
-    # Turns
-
-    async def commit_attempt(self, attempt: Attempt, match: Match, parent: Turn | None, turns: Sequence[Turn]) -> None:
-        """Commit the turns that answer a harness's request, and complete its attempt."""
-        attempt.make_unstoppable()
-        if attempt.model:
-            for turn in turns:
-                turn.provenance["asked_for"] = attempt.model[:LONGEST_NAME]
-        attempt.complete(await self.commit(parent, self._with_rewritten_calls(match, turns)))
-        if match.parent and not match.is_helpers:  # A side call shouldn't make the conversation lose its place.
-            self._last_match = match
-        if attempt.is_abandoned:  # This is recorded at once, before a finish that waits for the lock can run.
-            self.mark_undelivered(attempt.turns)
-            self.save_soon()
-
-    async def commit(self, parent: Turn | None, turns: Sequence[Turn], *, delivered: bool = False) -> tuple[Turn, ...]:
-        """Make sibling turns durable, and give each its origin.
-
-        `delivered` is for a turn that the gateway asked for itself, and so already has.
-        """
-        async with self._lock:
-            self.require_open()
-            turns = self._with_origins(parent, turns)
-            deliveries = {turn.id: True for turn in turns if delivered}
-            await self._save(turns, deliveries)
-            self.images.mark_saved(turns)
-            self.tree.record_deliveries(deliveries)
-            committed = tuple(map(_without_extras, turns))
-            for turn in committed:
-                self.tree.add(turn)
-                self.metrics.committed(turn, reread_tokens(self.tree, turn))
-        self._warn_of_forks(committed[0])
-        return committed
-
     def mark_delivered(self, turns: Iterable[Turn]) -> None:
         """Record that these replies reached the harness."""
-        self._record_deliveries({turn.id: True for turn in turns if not self.tree.delivered.get(turn.id)})
+        delivered = self.tree.delivered
+        self._record_deliveries({turn.id: True for turn in turns if not delivered.get(turn.id)})
 
     def mark_undelivered(self, turns: Iterable[Turn]) -> None:
         """Record that the harness left before these replies. One that arrived once has arrived for good."""
@@ -246,42 +184,67 @@ class OpenSession:
             self.tree.record_deliveries(deliveries)
             self._unsaved_deliveries |= deliveries
 
-    def _with_rewritten_calls(self, match: Match, turns: Sequence[Turn]) -> Sequence[Turn]:
-        """Count each call that is replayed with another name or other arguments, in the first turn that follows."""
-        unseen = [pair for pair in match.replayed_calls if pair[0].id not in self._rewritten_calls]
-        ids = sorted(ours.id for ours, theirs in unseen if not same_call(ours, theirs))
-        if not ids:
-            return turns
-        self._rewritten_calls.update(ids)
-        self.count(Event.CALL_REWRITTEN, len(ids))
-        return [replace(turn, provenance=turn.provenance | {"rewritten_calls": ids}) for turn in turns]
+    # Turns
 
-    def _with_origins(self, parent: Turn | None, turns: Sequence[Turn]) -> list[Turn]:
-        first, *others = turns
-        placed = [with_origin(self.tree, parent, first)]
-        placed += [replace(turn, origin=Origin.RESAMPLED) for turn in others]
-        for turn in placed:
-            if turn.origin not in (None, Origin.FIRST) and not turn.is_helpers:
-                self.count(f"fork_{turn.origin}")
-        return placed
+    async def commit_attempt(self, attempt: Attempt, match: Match, parent: Turn | None, turns: Sequence[Turn]) -> None:
+        """Commit the turns that answer a harness's request, and complete its attempt."""
+        attempt.is_stoppable = False
+        rewritten_calls = self._newly_rewritten_calls(match)
+        for turn in turns:
+            if attempt.model:
+                turn.provenance["asked_for"] = attempt.model[:LONGEST_NAME]
+            if rewritten_calls:
+                turn.provenance["rewritten_calls"] = rewritten_calls
+        attempt.turns = await self.commit(parent, turns)
+        attempt.prompt_length = turns[0].start
+        if match.parent and not match.is_helpers:  # A side call shouldn't make the conversation lose its place.
+            self._last_match = match
+        if not attempt.waiters:  # This is recorded at once, before a finish that waits for the lock can run.
+            self.mark_undelivered(attempt.turns)
+            self.save_soon()
 
-    def _warn_of_forks(self, turn: Turn) -> None:
-        if self._has_warned_of_forks or turn.is_helpers:
-            return
-        if warning := fork_warning(self.tree, turn):
+    async def commit(self, parent: Turn | None, turns: Sequence[Turn], *, delivered: bool = False) -> tuple[Turn, ...]:
+        """Make sibling turns durable, and give each its origin.
+
+        `delivered` is for a turn that the gateway asked for itself, and so already has.
+        """
+        async with self._lock:
+            self.require_open()
+            first, *others = turns
+            turns = [
+                with_origin(self.tree, parent, first),
+                *(replace(each, origin=Origin.RESAMPLED) for each in others),
+            ]
+            for turn in turns:
+                if turn.origin not in (None, Origin.FIRST) and not turn.is_helpers:
+                    self.count(f"fork_{turn.origin}")
+            deliveries = {turn.id: True for turn in turns if delivered}
+            await self._store.save(self._updated_record(), turns, deliveries, images=self.images.files_of(turns))
+            self.images.mark_saved(turns)
+            self.tree.record_deliveries(deliveries)
+            committed = tuple(map(_without_extras, turns))
+            for turn in committed:
+                self.tree.add(turn)
+                self.metrics.committed(turn, reread_tokens(self.tree, turn))
+        if not self._has_warned_of_forks and (warning := fork_warning(self.tree, committed[0])):
             self._has_warned_of_forks = True
             self.log.warning("%s", warning)
+        return committed
+
+    def _newly_rewritten_calls(self, match: Match) -> list[str]:
+        """Count the calls that this request is the first to replay with another name or other arguments."""
+        unseen = [pair for pair in match.replayed_calls if pair[0].id not in self._rewritten_calls]
+        ids = sorted(ours.id for ours, theirs in unseen if not same_call(ours, theirs))
+        self._rewritten_calls.update(ids)
+        self.count(Event.CALL_REWRITTEN, len(ids))
+        return ids
 
     # The finish
 
     async def abort(self, reason: Reason) -> None:
         """Finish the session as aborted, for a reason of the gateway's own."""
         self.requests.interrupt(is_out_of_time=False, fault=reason)
-        await self.finish(Finish.model_validate({"outcome": "aborted", "reason": reason}))
-
-    async def abandon(self, reason: Reason) -> None:
-        """Finish the session as aborted because its owner has left it, which gives up its group."""
-        await self.finish(Finish.model_validate({"interrupted": True, "reason": reason}))
+        await self.finish(Finish(outcome="aborted", reason=reason))
 
     async def finish(self, finish: Finish) -> SessionRecord:
         """Judge the session, or amend the verdict of one that is finished."""
@@ -289,62 +252,62 @@ class OpenSession:
         try:
             self.requests.interrupt(finish.out_of_time)
             await self.requests.wait_for_probes()
-            return await self._judge_and_save(finish)
+            async with self._lock:
+                return await self._judge_and_save(finish)
         finally:
             self._is_finishing = False
 
     async def _judge_and_save(self, finish: Finish) -> SessionRecord:
-        async with self._lock:
-            before = self.record
-            if self.is_open:
-                evidence = self.requests.evidence
-                self.record = outcome.judge(structs.replace(before, evidence=evidence), finish, self.tree)
-            else:
-                self.record = outcome.amend(before, finish, self.tree)
-            if finish.dry_run:
-                judged, self.record = self.record, before
-                return judged
-            try:
-                # Deliveries are written again, in case the disk was full when they were first recorded.
-                await self._save(deliveries=self.tree.delivered)
-            except Exception:
-                self.record = before
-                raise
-            if before.outcome is Outcome.OPEN:
-                self.metrics.finished(self.record)
-                self.log.info("Finished as %s (reason: %s).", self.record.outcome, bounded_reason(self.record))
-            self._on_finish(self)
-            return self.record
+        before = self.record
+        if self.is_open:
+            judged = outcome.judge(structs.replace(before, evidence=self.requests.evidence), finish, self.tree)
+        else:
+            judged = outcome.amend(before, finish, self.tree)
+        if finish.dry_run:
+            return judged
+        self.record = judged
+        try:
+            # Deliveries are written again, in case the disk was full when they were first recorded.
+            await self._store.save(self._updated_record(), delivered=self.tree.delivered)
+        except Exception:
+            self.record = before
+            raise
+        if before.outcome is Outcome.OPEN:
+            self.metrics.finished(self.record)
+            self.log.info("Finished as %s (reason: %s).", self.record.outcome, bounded_reason(self.record))
+        self._on_finish(self)
+        return self.record
 
     # The store
+
+    async def rekey(self, key_hash: str | None, owner: str | None) -> None:
+        """Replace the session's key and owner, and start its idle time anew."""
+        self.record = structs.replace(self.record, key_hash=key_hash, owner=owner)
+        await self._store.rekey(self._updated_record())
 
     def save_soon(self) -> None:
         """Write the counters, endings and deliveries that have been recorded, without waiting for the disk."""
         if self.is_open:
-            deliveries = self._unsaved_deliveries
+            saving = self._store.save(self._updated_record(), delivered=self._unsaved_deliveries, hurry=False)
+            saving.add_done_callback(self._log_failure)
             self._unsaved_deliveries = {}
-            self._save(deliveries=deliveries, hurry=False).add_done_callback(self._log_failure)
 
-    def _save(
-        self, turns: Sequence[Turn] = (), deliveries: Mapping[str, bool] | None = None, hurry: bool = True
-    ) -> asyncio.Future[None]:
-        self._update_record()
-        return self._store.save(self.record, turns, deliveries, images=self.images.files_of(turns), hurry=hurry)
-
-    def _update_record(self) -> None:
+    def _updated_record(self) -> SessionRecord:
         """Bring the record up to date for a write. Each write also starts the idle time anew."""
-        counters = {str(name): count for name, count in sorted(self._counters.items()) if count}
-        self.metrics.counted(self.record.counters, counters)
-        if self.is_open:  # A finished session keeps the evidence on which it was judged.
-            self._change(evidence=self.requests.evidence)
-        self._change(
+        record, now = self.record, time.time()
+        counters = record.counters
+        if counters.items() != self._counters.items():
+            counters = {str(name): count for name, count in sorted(self._counters.items())}
+            self.metrics.counted(record.counters, counters)
+        uncharged_seconds, _ = self.requests.clock(now)
+        self.record = structs.replace(
+            record,
             counters=counters,
-            clock=self.requests.marks(),
-            expires_at=time.time() + self.options.idle_timeout,
+            evidence=self.requests.evidence if self.is_open else record.evidence,  # That on which it was judged.
+            clock=ClockMarks(uncharged_seconds, self._holds.seconds()),
+            expires_at=now + self.options.idle_timeout,
         )
-
-    def _change(self, **fields: Any) -> None:
-        self.record = structs.replace(self.record, **fields)
+        return self.record
 
     def _log_failure(self, write: asyncio.Future[None]) -> None:
         if not write.cancelled() and (error := write.exception()):

@@ -58,6 +58,8 @@ def with_origin(tree: Tree, parent: Turn | None, turn: Turn) -> Turn:
 
 def fork_warning(tree: Tree, turn: Turn) -> str | None:
     """What the log should say, now that `turn` has been added, if forks are multiplying the session's tokens."""
+    if turn.is_helpers:
+        return None
     if turn.origin is Origin.NEW_CONVERSATION:
         return _warning_of_roots(tree, turn)
     if "fork" not in turn.provenance:

@@ -1,7 +1,7 @@
 """Finishes a session's record: its verdict, by the rule in `recorder.outcomes`, and its other signals and metadata."""
 
 import time
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable
 from contextlib import suppress
 
 import msgspec
@@ -66,7 +66,7 @@ def _has_final_answer(tree: Tree) -> bool:
 
 def unattended(evidence: Evidence) -> Finish:
     """The finish of a session that nobody finishes. People record first, stop the gateway and score later."""
-    return Finish.model_validate({"agent_ended_first": evidence.interruption is not Reason.GATEWAY_CRASHED})
+    return Finish(agent_ended_first=evidence.interruption is not Reason.GATEWAY_CRASHED)
 
 
 def amend(record: SessionRecord, finish: Finish, tree: Tree) -> SessionRecord:
@@ -167,8 +167,15 @@ def with_signals(record: SessionRecord, signals: Signals, tree: Tree, *, replace
         for name in signals.untrained:
             untrained |= dict.fromkeys(turn.id for turn in names.find(name, "untrained"))
     if not replaces:
-        _refuse_changes(record, "reward", record.rewards, signals.rewards)
-        _refuse_changes(record, "reward for the turn", record.turn_rewards, turn_rewards)
+        for kind, old, new in (
+            ("reward", record.rewards, signals.rewards),
+            ("reward for the turn", record.turn_rewards, turn_rewards),
+        ):
+            for name, reward in new.items():
+                if (known := old.get(name, reward)) != reward:
+                    raise Conflict(
+                        f"Session {record.id} has the {kind} {name!r} of {known}, which can't become {reward}."
+                    )
 
     tally = record.tally
     if tally and len(untrained) > len(record.untrained):
@@ -181,9 +188,3 @@ def with_signals(record: SessionRecord, signals: Signals, tree: Tree, *, replace
         metadata=record.metadata | signals.metadata,
         tally=tally,
     )
-
-
-def _refuse_changes(record: SessionRecord, kind: str, old: Mapping[str, float], new: Mapping[str, float]) -> None:
-    for name, reward in new.items():
-        if old.get(name, reward) != reward:
-            raise Conflict(f"Session {record.id} has the {kind} {name!r} of {old[name]}, which can't become {reward}.")

@@ -41,6 +41,7 @@ log = logging.getLogger("tokentape")
 SWEEP_SECONDS = 1.0
 BEAT_SECONDS = 2.0
 
+_FRESH_SHARE = 0.9
 _CHOSEN_BY_THE_CALLER = ("group", "task", "environment", "policy", "split", "sampling", "metadata")
 _WRONG_KEY = "This key doesn't open this session. Use the api_key that creating the session gave."
 
@@ -107,7 +108,7 @@ class SessionRegistry:
             elif excerpt:
                 await self._add(record, inherited_tree(excerpt, new, self._model), excerpt.image_bytes)
             else:
-                await self._add(record)
+                await self._add(record, Tree())
             if new.wait_for_room and self._policy and (session := self._open.get(record.id)):
                 admission = self._policy.named(record.policy).pool.admission
                 live = admission.session(record.id, record.group, admitted.expected_seconds)
@@ -164,7 +165,10 @@ class SessionRegistry:
             session = await self._get(session_id)
         turns = len(session.tree)
         await self.store.flush()
-        return session.requests.clock()._asdict() | {
+        uncharged_seconds, is_stopped = session.requests.clock(time.time())
+        return {
+            "uncharged_seconds": uncharged_seconds,
+            "is_stopped": is_stopped,
             "is_interrupted": bool(self._interruption_of(session)),
             "turns": turns,
             "last_fault": last_fault(session.requests.evidence),
@@ -175,7 +179,7 @@ class SessionRegistry:
         async with self._lock(session_id):
             session = await self._get(session_id)
             check(session.record)
-            await session.finish(Finish.model_validate({"interrupted": True}))
+            await session.finish(Finish(interrupted=True))
             await self.store.delete(session_id)
 
     async def keep_up(self) -> NoReturn:
@@ -189,15 +193,17 @@ class SessionRegistry:
             self._renew_the_waiting()
             try:
                 for record in await self.store.read(lambda shard: shard.expired(time.time())):
-                    held_seconds = self._holds_of(record.policy).seconds() - record.clock.held_at_last_use
-                    if record.expires_at + held_seconds <= time.time():
+                    if self._is_past_its_timeout(record):
                         await self._expire(record.id)
             except StoreError as error:
                 log.error("An idle session can't be ended. %s", error)
 
     def _renew_the_waiting(self) -> None:
+        """Keep the store's copies far from their expiry, since the next gateway won't know that they were waiting."""
         for session in self._open.values():
-            session.renew_if_waiting()
+            fresh_until = session.record.expires_at - _FRESH_SHARE * session.options.idle_timeout
+            if session.waits_to_start and fresh_until < time.time():
+                session.save_soon()
 
     async def beat(self) -> None:
         """Save the held time, from which the next gateway on this shard goes on."""
@@ -208,16 +214,23 @@ class SessionRegistry:
     def _holds_of(self, policy: str) -> Holds:
         return self._policy.named(policy).holds if self._policy else self.holds
 
+    def _is_past_its_timeout(self, record: SessionRecord) -> bool:
+        """Time in which the gateway was held or down doesn't count."""
+        held_seconds = self._holds_of(record.policy).seconds() - record.clock.held_at_last_use
+        return record.expires_at + held_seconds <= time.time()
+
     async def _expire(self, session_id: str) -> None:
         async with self._lock(session_id):
             session = await self._find(session_id)
-            if not session or not session.has_expired:
+            if not (session and session.is_open and self._is_past_its_timeout(session.record)):
+                return
+            if session.requests.running or session.waits_to_start:
                 return
             session.count(Reason.EXPIRED)
             if session.record.implicit:  # Nobody finishes a session that nobody created, so this is its ordinary end.
                 await session.finish(unattended(session.requests.evidence))
             else:
-                await session.abandon(Reason.EXPIRED)
+                await session.finish(Finish(interrupted=True, reason=Reason.EXPIRED))
 
     async def abort_for_lost_owner(self, session_id: str) -> None:
         """Abort a session, if it is still open, because the client that created it has died."""
@@ -225,15 +238,14 @@ class SessionRegistry:
             session = await self._find(session_id)
             if session and session.is_open:
                 session.count(Reason.OWNER_LOST)
-                await session.abandon(Reason.OWNER_LOST)
+                await session.finish(Finish(interrupted=True, reason=Reason.OWNER_LOST))
 
     async def make_way(self, session_id: str, owner: str | None) -> None:
         """Abort a session that its owner never got to use, and that can get no turns here. Its place is kept."""
         async with self._lock(session_id):
             session = await self._find(session_id)
             if session and session.is_unused and owner and session.record.owner == owner:
-                aborted = {"outcome": "aborted", "reason": Reason.GATEWAY_STOPPED, "retry": True}
-                await session.finish(Finish.model_validate(aborted))
+                await session.finish(Finish(outcome="aborted", reason=Reason.GATEWAY_STOPPED, retry=True))
 
     def _interruption_of(self, session: OpenSession) -> Reason | None:
         """The store would show a stop only after the restart, although no further request can arrive."""
@@ -279,16 +291,14 @@ class SessionRegistry:
             raise InvalidRequest("A session id is a letter or digit, then up to 127 of those or of '.', '_' and '-'.")
         new = NewSession.over(self._defaults, {})
         async with self.admitting(session_id, new) as admitted:
-            return await self._add(self._record(new, admitted, key_hash=None))
+            return await self._add(self._record(new, admitted, key_hash=None), Tree())
 
-    async def _add(
-        self, record: SessionRecord, inherited: Tree | None = None, images: ImageBytes | None = None
-    ) -> OpenSession:
+    async def _add(self, record: SessionRecord, inherited: Tree, images: ImageBytes | None = None) -> OpenSession:
         if len(self._open) >= self._most_open:
             raise Overloaded(f"The gateway already has {self._most_open:,} open sessions (--max-open-sessions).")
-        session = self._keep(record, inherited or Tree())
+        session = self._keep(record, inherited)
         try:
-            await session.create(images)
+            await self.store.create(record, list(inherited), images)
         except StoreError:
             self._forget(session)
             raise

@@ -82,7 +82,7 @@ async def check_prompt(session: OpenSession, attempt: Attempt, prompt: Prompt, r
     limits.check_unread_text(session.tree, prompt.context)
     session.attempts.reserve_turns(attempt, session.tree, prompt.parent, replies)
     if prompt.drifts and session.options_for(attempt.mark.purpose).on_drift == "abort":
-        attempt.make_unstoppable()  # Aborting the session stops every attempt that can be stopped.
+        attempt.is_stoppable = False  # Aborting the session stops every attempt that can be stopped.
         await session.abort(Reason.TEMPLATE_DRIFT)
         raise SessionFinished(
             f"Session {session.id} is aborted: the splice and the chat template disagree on this turn. "

@@ -6,6 +6,7 @@ The summary is committed on its own, so a retry or a restart finds it and doesn'
 """
 
 import asyncio
+import time
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
@@ -114,7 +115,7 @@ class Compactor:
         parsed = parse_reply(self.policy.model, session, parser, draft.text(self.policy.model), request)
         turn = _as_summary(new_turn(self.policy, self.attempt, asking, job, draft, parsed))
         (committed,) = await asyncio.shield(session.commit(asking.parent, [turn], delivered=True))
-        self.attempt.begin_another_turn()
+        self.attempt.turn_started_at = time.time()
         return committed
 
     async def _new_stream(self, summary: str, steps: int) -> Prompt:

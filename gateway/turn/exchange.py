@@ -62,7 +62,7 @@ class Exchange:
         """Wait for `attempt` from now on, and record what the match shows about the request."""
         self._attempt = attempt
         self.record.waits = attempt.waits
-        attempt.add_waiter()
+        attempt.waiters += 1
         purpose = self._classify(match)
         goes_on = not (self._is_retry or self.record.kind in (Kind.STRAY, Kind.CLAIMED))
         self._session.mark_replayed(match, purpose if goes_on else None)
@@ -102,13 +102,13 @@ class Exchange:
             return
         attempt = self._attempt
         if attempt:
-            attempt.remove_waiter()
+            attempt.waiters -= 1
             if delivered:
                 session.mark_delivered(attempt.turns)
-            elif attempt.is_abandoned:
+            elif not attempt.waiters:
                 session.mark_undelivered(attempt.turns)
         self._end(delivered, ending, has_hung_up=True)
-        if attempt and attempt.is_abandoned and not delivered:
+        if attempt and not (attempt.waiters or delivered):
             attempt.stop()
         if self._turn and (not attempt or self._is_retry):
             self._turn.cancel()

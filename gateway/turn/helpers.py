@@ -111,7 +111,7 @@ class Helpers:
                 completion = await self._ask(request.helper, body)
             await session.commit_attempt(attempt, match, match.parent, _turns(request, match, attempt, completion))
         reply = _reply(attempt.turns)
-        attempt.set_prompt_length(reply.prompt_tokens)
+        attempt.prompt_length = reply.prompt_tokens
         return reply
 
     async def aclose(self) -> None:

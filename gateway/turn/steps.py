@@ -56,7 +56,7 @@ async def take_turn(policy: Policy, session: OpenSession, exchange: Exchange) ->
             live = None
             try:
                 prompt = await Compactor(policy, session, attempt, match, inputs).make_room(prompt)
-                attempt.set_prompt_length(prompt.length)
+                attempt.prompt_length = prompt.length
                 job = plan_job(policy, session, request, sampling, prompt)
                 await check_prompt(session, attempt, prompt, request.n)
 
