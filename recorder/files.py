@@ -1,12 +1,20 @@
-"""Files: writing one that readers see whole or not at all, and naming one by a path or a URI."""
+"""Files: writing one that readers see whole or not at all, naming one by a path or a URI, and caching."""
 
+import hashlib
 import os
 import re
+import shutil
+import socket
+import time
 import uuid
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
+from functools import cache
 from pathlib import Path
+from tempfile import TemporaryDirectory
 from typing import BinaryIO
+
+_CACHED_SECONDS = 14 * 86_400
 
 
 @contextmanager
@@ -39,3 +47,33 @@ def shown(location: str | os.PathLike[str]) -> str:
         return location
     without_options = location.partition("?")[0]
     return re.sub(r"(?<=://).*@", "", without_options)
+
+
+def cache_folder(location: str, *variant: str) -> Path:
+    """The folder in which this host keeps what it has derived from an archive or a read-only store.
+
+    The folders of other places are removed once they haven't been used for two weeks.
+    """
+    home = os.path.expanduser("~")  # noqa: PTH111 (pathlib raises for a user without a home)
+    caches = Path(os.environ.get("XDG_CACHE_HOME") or f"{home}/.cache")
+    root = Path(os.environ.get("TOKENTAPE_CACHE") or caches / "tokentape") / "indexes"
+    with suppress(OSError):
+        root.mkdir(0o700, parents=True, exist_ok=True)
+    if not os.access(root, os.W_OK):
+        root = Path(_cache_of_the_process().name)
+    # Hosts may share a home, and SQLite's locks don't reliably cross them.
+    key = socket.gethostname(), location if is_uri(location) else os.path.realpath(location), variant
+    own = root / hashlib.sha256(ascii(key).encode()).hexdigest()[:32]
+    with suppress(OSError):  # On a full disk, whoever writes there says so.
+        own.mkdir(exist_ok=True)
+        os.utime(own)
+    for folder in root.iterdir():
+        with suppress(OSError):  # Another process may be at it too.
+            if folder.stat().st_mtime < time.time() - _CACHED_SECONDS:
+                shutil.rmtree(folder)
+    return own
+
+
+@cache
+def _cache_of_the_process() -> TemporaryDirectory[str]:
+    return TemporaryDirectory(prefix="tokentape-")

@@ -3,7 +3,7 @@
 import os
 import time
 from collections import Counter, defaultdict
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 from operator import attrgetter
 from pathlib import Path
@@ -216,11 +216,7 @@ def _short_values(metadata: Mapping[str, Any]) -> dict[str, Any]:
     }
 
 
-def _remains(members: Sequence[StoredSession], tags: Iterable[Query]) -> PrunedGroup:
-    tagged: dict[str, list[str]] = {query.key: [] for query in tags}
-    for member in members if tagged else ():
-        passages = passages_of(member)
-        for query in tags:
-            if query.hits(member.record.id, passages):
-                tagged[query.key].append(member.record.id)
+def _remains(members: Sequence[StoredSession], tags: Collection[Query]) -> PrunedGroup:
+    texts = [(member.record.id, passages_of(member)) for member in members] if tags else []
+    tagged = {query.key: [hits[0].session_id for hits in query.hits(texts) if hits] for query in tags}
     return PrunedGroup([_outline(member.record) for member in members], tagged)

@@ -1,14 +1,13 @@
 """Reading from wherever sessions were recorded: a store's folder, or an archive."""
 
 import os
-import tempfile
 from collections.abc import Hashable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Protocol
 
-from recorder.files import atomic_write, is_uri
+from recorder.files import atomic_write, cache_folder, is_uri
 from recorder.store import prune, schema, shard_files
 from recorder.store.reader import OnDamage, Store, open_store
 from recorder.trajectory import Trajectory
@@ -44,8 +43,6 @@ class StoreFolder:
     """A store as a `Source`."""
 
     folder: Path
-    scratch: Path | None = None
-    """Takes the search index, if the folder can't."""
 
     def open(self, on_damage: OnDamage | None = None) -> AbstractContextManager[Store]:
         return open_store(self.folder, on_damage)
@@ -54,7 +51,8 @@ class StoreFolder:
         return schema.model_folder(self.folder, digest)
 
     def index_path(self) -> Path:
-        return (self.scratch or self.folder) / "search.db"
+        is_writable = os.access(self.folder, os.W_OK)
+        return (self.folder if is_writable else cache_folder(str(self.folder))) / "search.db"
 
     def read_note(self, name: str) -> bytes | None:
         with schema.explained("read", self.folder / name):
@@ -75,17 +73,12 @@ class StoreFolder:
 def source_at(location: str | os.PathLike[str]) -> Iterator[Source]:
     """The store or the archive at a path or URI, for a reader that opens it many times."""
     location = os.fspath(location)
-    is_archive = _is_archive(location)
-    if not is_archive and os.access(location, os.W_OK):
-        yield StoreFolder(Path(location))
-        return
-    with tempfile.TemporaryDirectory(prefix="tokentape-") as scratch:
-        if is_archive:
-            from recorder.archive.reader import ArchiveReader  # It brings pyarrow, which a store doesn't need.
+    if _is_archive(location):
+        from recorder.archive.reader import ArchiveReader  # It brings pyarrow, which a store doesn't need.
 
-            yield ArchiveReader(location, Path(scratch))
-        else:
-            yield StoreFolder(Path(location), Path(scratch))
+        yield ArchiveReader(location)
+    else:
+        yield StoreFolder(Path(location))
 
 
 @contextmanager

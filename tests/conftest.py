@@ -58,8 +58,9 @@ def pytest_collection():
 
 
 @pytest.fixture(autouse=True, scope="session")
-def _shortcuts():
+def _shortcuts(tmp_path_factory):
     with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("TOKENTAPE_CACHE", str(tmp_path_factory.mktemp("cache")))
         shortcuts.read_certificates_once(patch)
         shortcuts.build_validators_once(patch)
         shortcuts.stop_servers_promptly(patch)

@@ -35,6 +35,9 @@ RECEIPTS = "receipts"
 SHIPPED = "shipped"
 """Has an empty file for each in `SESSIONS`, so that one which goes missing is noticed."""
 
+Listing = dict[str, tuple[int | None, int | None]]
+"""The size and the time of some files, by name. They tell a file from another that has taken its place."""
+
 _CHUNK_BYTES = 8 << 20
 _OBJECT_STORES = ("s3", "gcs")  # An object appears there only once its upload is complete.
 _TRIAL = f"{RECEIPTS}/.trial"
@@ -63,12 +66,16 @@ class ArchiveFiles:
         self._system = system
         self._root = PurePosixPath(root)
 
-    def names_in(self, folder: str) -> list[str]:
-        """The names of the files in a folder, in order, without those that are still being written."""
+    def names_in(self, folder: str) -> Listing:
+        """The files in a folder, in order, without those that are still being written."""
         with self.explained("read"):
             found = self._system.get_file_info(fs.FileSelector(self._path(folder), allow_not_found=True))
         finished = [each for each in found if each.is_file and not each.base_name.startswith(".")]
-        return sorted(f"{folder}/{each.base_name}" for each in finished)
+        return dict(sorted((f"{folder}/{each.base_name}", (each.size, each.mtime_ns)) for each in finished))
+
+    def session_files(self) -> Listing:
+        """The Parquet files, oldest first."""
+        return {name: stamp for name, stamp in self.names_in(SESSIONS).items() if name.endswith(".parquet")}
 
     def sizes(self) -> dict[str, int]:
         """The bytes of each file in the archive, by its name."""

@@ -15,12 +15,10 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from recorder.archive.files import PRUNED, SESSIONS, SHIPPED, ArchiveFiles
+from recorder.archive.index import Identity
 from recorder.archive.writer import parquet_writer
 from recorder.session import PrunedGroup
 from recorder.store.schema import decoding
-
-Identity = tuple[str, float]
-"""A session's id, and when it was created."""
 
 _DELETION = ("shard", "shard_id", "revision", "number", "id", "group", "created_at")
 
@@ -40,7 +38,7 @@ def remove(files: ArchiveFiles, remains: Sequence[bytes]) -> None:
     if remains:
         files.put(f"{PRUNED}/{time.time_ns()}.msgpack", io.BytesIO(msgspec.msgpack.encode(remains)))
     _, pruned = read_remains(files)
-    names = [name for name in files.names_in(SESSIONS) if name.endswith(".parquet")]
+    names = files.session_files()
     # A shard's newest file stays even if it has no session left, since it knows of the run's rollbacks.
     newest = {_origin(name).partition("-")[2]: _origin(name) for name in names}.values()
     for name in names if pruned else ():

@@ -15,7 +15,6 @@ from recorder.session import SessionRecord
 from recorder.store import rows
 from recorder.store.migration import with_request_records
 from recorder.store.reader import Snapshot
-from recorder.tree import Tree
 from recorder.turn import LOGPROB, TOKEN_ID
 
 ARCHIVE_VERSION = 1
@@ -162,20 +161,25 @@ def read_record(values: rows.Columns) -> SessionRecord:
     return rows.read_session(values | {"evidence": evidence, "clock": clock})
 
 
-def read_tree(record: SessionRecord, row: pa.Table) -> Tree:
-    """Decode the `TREE_COLUMNS` of a session's one row. Raises ValueError if it is damaged."""
-    contexts, turns, deliveries = (_rows_in(row[name][0].values, record.id) for name in TREE_COLUMNS)
-    return rows.read_tree(record, contexts, turns, {each["turn"]: each["delivered"] for each in deliveries})
+class RowGroup:
+    """Some of the columns of lists, such as `turns`, of one row group. Arrow takes far longer to give single rows."""
 
+    def __init__(self, table: pa.Table) -> None:
+        self.size: int = table.get_total_buffer_size()
+        self._lists = {}
+        for name in table.column_names:
+            lists = table[name].combine_chunks()
+            fields = [field.name for field in lists.type.value_type]
+            structs = zip(*map(_packed, fields, lists.values.flatten()), strict=True)
+            self._lists[name] = fields, list(structs), lists.offsets.to_numpy().tolist()
 
-def _rows_in(structs: pa.StructArray, session_id: str) -> list[rows.Columns]:
-    columns = {field.name: _packed(field.name, structs.field(field.name)) for field in structs.type}
-    return [
-        dict(zip(columns, values, strict=True), session=session_id) for values in zip(*columns.values(), strict=True)
-    ]
+    def rows_of(self, name: str, row: int, session_id: str) -> list[rows.Columns]:
+        """One session's part of a column, as the store's table of that name had it."""
+        fields, structs, offsets = self._lists[name]
+        own = structs[offsets[row] : offsets[row + 1]]
+        return [dict(zip(fields, values, strict=True), session=session_id) for values in own]
 
 
 def _packed(name: str, column: pa.Array) -> list[Any]:
-    if name in _ARRAYS:
-        return [array.values.to_numpy().astype(_ARRAYS[name]).tobytes() for array in column]
-    return list(column.to_pylist())
+    values = column.to_numpy(zero_copy_only=False).tolist()
+    return [np.asarray(each, _ARRAYS[name]).tobytes() for each in values] if name in _ARRAYS else list(values)

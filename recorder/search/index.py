@@ -1,20 +1,22 @@
 """A full-text index of finished sessions, and the counts of their tags. It can be deleted at any time.
 
-Whoever searches brings it up to date from the outboxes, so no turn waits or pays for it. It holds words and no text,
-and only rules sessions out: those that it lets through, or hasn't seen yet, are read from the store.
+Whoever searches brings it up to date from the outboxes, so no turn waits or pays for it. Its words rule sessions out,
+and the others are searched in its compressed copy of their text. Those that it hasn't seen are read from the store.
 """
 
 import math
 import re
 import sqlite3
+import sys
 import time
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import closing, contextmanager, suppress
 from dataclasses import dataclass
 from functools import partial
 from itertools import starmap
+from pathlib import Path
 from re import _parser  # type: ignore[attr-defined]
-from typing import Any
+from typing import Any, NamedTuple, TypeVar
 
 import msgspec
 import xxhash
@@ -27,13 +29,22 @@ from recorder.sources import Source
 from recorder.store import outbox, queries, schema
 from recorder.store.reader import Snapshot, Store, StoredSession
 
-_FORMAT = 2
+if sys.version_info >= (3, 14):
+    from compression import zstd
+else:
+    import backports.zstd as zstd
+
+T = TypeVar("T")
+
+_FORMAT = 3
 _STEP_SECONDS = 0.5
 _GROUPS_AT_A_TIME = 500
+_SESSIONS_AT_A_TIME = 64
 _MOST_ENDINGS = 300
 _MOST_SPELLINGS = 16
 _MOST_BRACKETS = 20  # FTS5 can't parse a query that is nested much deeper.
 _SPACES = list(map(repr, _parser.parse(r"\s\s+")))
+_PASSAGES = msgspec.msgpack.Decoder(list[Passage])
 _LABELS = ("split", "environment", "policy")
 
 # A word is a run of ASCII letters, digits and other scripts' characters, as for FTS5's tokenizer `ascii`.
@@ -45,6 +56,7 @@ _TABLES = {
         doc INTEGER PRIMARY KEY AUTOINCREMENT, shard TEXT, id TEXT, "group" TEXT, created_at REAL, digest TEXT,
         {", ".join(_LABELS)}, version TEXT, advantage REAL, UNIQUE (id, shard)
     )""",
+    "texts": "(doc INTEGER PRIMARY KEY, passages BLOB)",
     "vocabulary": "(word BLOB PRIMARY KEY) WITHOUT ROWID",
     "tags": "(query TEXT PRIMARY KEY, last_doc INTEGER)",
     "tagged": "(query TEXT, doc INTEGER, PRIMARY KEY (query, doc)) WITHOUT ROWID",
@@ -73,6 +85,15 @@ class TagShare:
     advantage: float | None
 
 
+class _Candidate(NamedTuple):
+    created_at: float
+    shard_id: str
+    session_id: str
+    group: str | None
+    doc: int | None
+    """Its number in the index, unless it is open or has changed since it was indexed."""
+
+
 class Index:
     """The index of a store or an archive. Any number of threads and processes may use it at once."""
 
@@ -93,29 +114,33 @@ class Index:
     def search(
         self, store: Store, query: Query, columns: Mapping[str, object], before: float = math.inf
     ) -> Iterator[tuple[SessionRecord, list[Hit]]]:
-        """Read each session that may have hits, newest first, and give those that it does have.
+        """The sessions with hits, newest first. Now and then one without any shows how far the search has come.
 
-        Only those are read that began `before` a time, and that are in a group of which a member has some `columns`.
+        Only those are searched that began `before` a time, in a group of which a member has some `columns`.
         """
+        shards = {shard.id: shard for shard in store.shards}
+
+        def record_of(candidate: _Candidate) -> SessionRecord | None:
+            record = shards[candidate.shard_id].session(candidate.session_id)
+            return record if record and record.created_at == candidate.created_at else None
+
+        def passages(candidate: _Candidate) -> list[Passage]:
+            if candidate.doc is not None:
+                return _passages_in(db, candidate.doc)
+            record = record_of(candidate)
+            return passages_of(StoredSession(record, shards[candidate.shard_id])) if record else []
+
         with self._connected() as db:
             db.execute("BEGIN")
-            seen = dict(db.execute("SELECT id, change FROM shards"))
-            clause, values = _matching(db, query)
-            rows = set(db.execute(f'SELECT created_at, shard, id, "group" FROM sessions WHERE {clause}', values))
-        shards = {shard.id: shard for shard in store.shards}
-        unseen = """
-            SELECT created_at, ?1, id, "group" FROM sessions WHERE outcome = 'open'
-            UNION ALL SELECT created_at, ?1, session, "group" FROM outbox WHERE change > ?2 AND gone ISNULL
-        """
-        for shard in store.shards:
-            rows.update(map(tuple, shard.select(unseen, shard.id, seen.get(shard.id, 0))))
-        if any(columns.values()):
-            names = queries.groups_having(store, columns)
-            rows = {row for row in rows if (row[3] or row[2]) in names}
-        for created_at, shard_id, session_id, _ in sorted(rows, key=lambda row: row[:3], reverse=True):
-            record = shards[shard_id].session(session_id) if created_at < before and shard_id in shards else None
-            if record and record.created_at == created_at:
-                yield record, query.hits(session_id, passages_of(StoredSession(record, shards[shard_id])))
+            candidates = [each for each in _candidates(db, store, query) if each.created_at < before]
+            if any(columns.values()):
+                names = queries.groups_having(store, columns)
+                candidates = [each for each in candidates if (each.group or each.session_id) in names]
+            for batch in _batches(candidates, _SESSIONS_AT_A_TIME):
+                found = query.hits([(each.session_id, passages(each)) for each in batch])
+                for candidate, hits in zip(batch, found, strict=True):
+                    if (hits or candidate is batch[-1]) and (record := record_of(candidate)):
+                        yield record, hits
 
     def shares(self, query: Query, columns: Mapping[str, object]) -> list[TagShare]:
         """A tag's share under each version, as `catch_up` last counted it. `columns` may name a split and the like."""
@@ -152,6 +177,7 @@ class Index:
             closing(sqlite3.connect(path, timeout=60, isolation_level=None)) as db,
         ):
             db.execute("PRAGMA synchronous = NORMAL")
+            db.execute("PRAGMA temp_store = MEMORY")
             if not _has_tables(db):
                 with db:
                     db.executescript("PRAGMA auto_vacuum = FULL; BEGIN IMMEDIATE")
@@ -184,6 +210,7 @@ def _start_anew(db: sqlite3.Connection) -> None:
     for name, columns in _TABLES.items():
         db.execute(f"CREATE TABLE {name} {columns}")
     db.execute(f"CREATE INDEX sessions_by_version ON sessions (version, {', '.join(_LABELS)})")
+    db.execute("CREATE TRIGGER drop_text AFTER DELETE ON sessions BEGIN DELETE FROM texts WHERE doc = old.doc; END")
     db.execute(f"CREATE VIRTUAL TABLE words USING fts5({', '.join(Where)}, content='', columnsize=0, tokenize=ascii)")
     db.execute("INSERT INTO words (words, rank) VALUES ('hashsize', 32000000)")
     db.execute(f"PRAGMA user_version = {_FORMAT}")
@@ -206,9 +233,8 @@ class _Step:
             _start_anew(self._db)
         is_done = all(self._follow(shard) and self._follow_prunes(shard) for shard in self._store.shards)
         self._db.executemany("INSERT OR IGNORE INTO vocabulary VALUES (?)", zip(sorted(self._words)))
-        names = list(filter(None, self._changed_groups))
-        for start in range(0, len(names), _GROUPS_AT_A_TIME):
-            for members in self._store.groups(partial(_members, names[start : start + _GROUPS_AT_A_TIME])):
+        for names in _batches(list(filter(None, self._changed_groups)), _GROUPS_AT_A_TIME):
+            for members in self._store.groups(partial(_members, names)):
                 self._note_standings([member.record for member in members])
         return is_done
 
@@ -219,14 +245,13 @@ class _Step:
         if done >= last:
             return True
         clause, values = _matching(self._db, query)
-        candidates = f"SELECT doc, shard, id FROM sessions WHERE {clause} AND doc > ? ORDER BY doc"
-        for doc, shard_id, session_id in self._db.execute(candidates, (*values, done)).fetchall():
-            shard = self._shards[shard_id]
-            record = shard.session(session_id)
-            if record and query.hits(session_id, passages_of(StoredSession(record, shard))):
-                self._db.execute("INSERT INTO tagged VALUES (?, ?)", (query.key, doc))
+        candidates = f"SELECT doc, id FROM sessions WHERE {clause} AND doc > ? ORDER BY doc"
+        for batch in _batches(self._db.execute(candidates, (*values, done)).fetchall(), _SESSIONS_AT_A_TIME):
+            found = query.hits([(session_id, _passages_in(self._db, doc)) for doc, session_id in batch])
+            tagged = [(query.key, doc) for (doc, _), hits in zip(batch, found, strict=True) if hits]
+            self._db.executemany("INSERT INTO tagged VALUES (?, ?)", tagged)
             if time.monotonic() > self._deadline:
-                done = doc
+                done, _ = batch[-1]
                 break
         else:
             done = last
@@ -282,8 +307,11 @@ class _Step:
             return
         values = (*key, record.group, record.created_at, *(getattr(record, name) for name in _LABELS))
         names = f'shard, id, digest, "group", created_at, {", ".join(_LABELS)}'
-        doc = self._db.execute(f"REPLACE INTO sessions ({names}) VALUES ({_places(values)})", values).lastrowid
-        columns = _columns(passages_of(session))
+        self._db.execute("DELETE FROM sessions WHERE shard = ? AND id = ?", key[:2])
+        doc = self._db.execute(f"INSERT INTO sessions ({names}) VALUES ({_places(values)})", values).lastrowid
+        passages = passages_of(session)
+        self._db.execute("INSERT INTO texts VALUES (?, ?)", (doc, zstd.compress(msgspec.msgpack.encode(passages))))
+        columns = _columns(passages)
         self._db.execute(
             f"INSERT INTO words (rowid, {', '.join(Where)}) VALUES (?, {_places(columns)})", (doc, *columns)
         )
@@ -312,6 +340,34 @@ class _Step:
             if time.monotonic() > self._deadline:
                 return False
         return True
+
+
+def _candidates(db: sqlite3.Connection, store: Store, query: Query) -> list[_Candidate]:
+    """The sessions that the index can't rule out, newest first."""
+    clause, values = _matching(db, query)
+    rows = db.execute(f'SELECT created_at, shard, id, "group", doc FROM sessions WHERE {clause}', values).fetchall()
+    seen = dict(db.execute("SELECT id, change FROM shards"))
+    unseen = """
+        SELECT created_at, ?1, id, "group", NULL FROM sessions WHERE outcome = 'open'
+        UNION ALL SELECT created_at, ?1, session, "group", NULL FROM outbox WHERE change > ?2 AND gone ISNULL
+    """
+    for shard in store.shards:
+        rows += shard.select(unseen, shard.id, seen.get(shard.id, 0))
+    shard_ids = {shard.id for shard in store.shards}
+    latest = {each[:3]: each for each in starmap(_Candidate, rows) if each.shard_id in shard_ids}
+    return sorted(latest.values(), reverse=True)
+
+
+def _passages_in(db: sqlite3.Connection, doc: int) -> list[Passage]:
+    (packed,) = db.execute("SELECT passages FROM texts WHERE doc = ?", (doc,)).fetchone()
+    try:
+        return _PASSAGES.decode(zstd.decompress(packed))
+    except (zstd.ZstdError, ValueError) as error:
+        raise schema.damaged(Path("search.db"), error) from error
+
+
+def _batches(items: Sequence[T], size: int) -> Iterator[Sequence[T]]:
+    return (items[start : start + size] for start in range(0, len(items), size))
 
 
 def _members(names: Sequence[str], shard: Snapshot) -> Iterator[SessionRecord]:

@@ -9,7 +9,6 @@ from contextlib import suppress
 from dataclasses import dataclass
 from enum import StrEnum, auto
 from functools import partial
-from typing import NamedTuple
 
 import msgspec
 
@@ -42,7 +41,7 @@ class Where(StrEnum):
     """The session's metadata, id, group, task, environment and reason."""
 
 
-class Passage(NamedTuple):
+class Passage(msgspec.Struct, array_like=True, gc=False):
     """One piece of a session's text. No match reaches from one into another."""
 
     turn: int | None
@@ -97,22 +96,30 @@ class Query(msgspec.Struct, frozen=True, omit_defaults=True):
         """Equal queries have equal keys."""
         return msgspec.json.encode(self).decode()
 
-    def hits(self, session_id: str, passages: Iterable[Passage]) -> list[Hit]:
-        """One hit for each turn of a session that has a match, and one for its metadata."""
-        passages = [each for each in passages if each.where in (self.within or Where)]
-        spans = (_regex_spans if self.regex else _text_spans)(self.text, [each.text for each in passages])
-        by_turn: dict[int | None, Hit] = {}
-        for (turn, where, text), span in zip(passages, spans, strict=True):
-            if span and turn not in by_turn:
-                start, end = span[0], min(span[1], span[0] + _LONGEST_MATCH)
+    def hits(self, sessions: Sequence[tuple[str, Sequence[Passage]]]) -> list[list[Hit]]:
+        """For each session, given as its id and its passages: a hit for each turn with a match, and for its metadata.
+
+        A regular expression is compiled for each call, so many sessions at once take far less time.
+        """
+        within = set(self.within or Where)
+        searched = [(n, each) for n, (_, passages) in enumerate(sessions) for each in passages if each.where in within]
+        spans = (_regex_spans if self.regex else _text_spans)(self.text, [passage.text for _, passage in searched])
+        by_turn: list[dict[int | None, Hit]] = [{} for _ in sessions]
+        for index, (start, end) in spans.items():
+            n, passage = searched[index]
+            if passage.turn not in by_turn[n]:
+                end = min(end, start + _LONGEST_MATCH)
                 first = max(0, start - _CHARACTERS_AROUND)
-                around = text[first : end + _CHARACTERS_AROUND]
-                by_turn[turn] = Hit(session_id, turn, where, around, start - first, end - first)
-        return list(by_turn.values())
+                text = passage.text[first : end + _CHARACTERS_AROUND]
+                hit = Hit(sessions[n][0], passage.turn, passage.where, text, start - first, end - first)
+                by_turn[n][passage.turn] = hit
+        return [list(hits.values()) for hits in by_turn]
 
 
-def _text_spans(wanted: str, texts: Sequence[str]) -> list[tuple[int, int] | None]:
-    return [_span_of(wanted.casefold(), text) for text in texts]
+def _text_spans(wanted: str, texts: Sequence[str]) -> dict[int, tuple[int, int]]:
+    """Where the first match lies in each text that has one, by the text's index."""
+    wanted = wanted.casefold()
+    return {index: span for index, text in enumerate(texts) if (span := _span_of(wanted, text))}
 
 
 def _span_of(wanted: str, text: str) -> tuple[int, int] | None:
@@ -127,18 +134,22 @@ def _span_of(wanted: str, text: str) -> tuple[int, int] | None:
     return place(start + 1) - 1, place(start + len(wanted))
 
 
-def _regex_spans(pattern: str, texts: Sequence[str]) -> list[tuple[int, int] | None]:
+def _regex_spans(pattern: str, texts: Sequence[str]) -> dict[int, tuple[int, int]]:
     """pyarrow has RE2, whose time is linear in the text. Python's engine could stop a gateway with one pattern."""
     import pyarrow as pa
     import pyarrow.compute as pc
 
+    pattern, column = f"(?im){pattern}", pa.array(texts, pa.large_string())
     try:
-        marked = pc.replace_substring_regex(pa.array(texts, pa.large_string()), f"(?im){pattern}", f"{_MARK}\\0{_MARK}")
+        indices = pc.indices_nonzero(pc.match_substring_regex(column, pattern))
+        marked = pc.replace_substring_regex(column.take(indices), pattern, f"{_MARK}\\0{_MARK}")
     except pa.ArrowInvalid as error:
         raise TokentapeError(f"{error}. The syntax is RE2's, which has no lookaround or backreferences.") from None
-    # `\C` can end a match inside a character.
-    parts = (text.decode(errors="ignore").split(_MARK, 2) for text in marked.cast(pa.large_binary()).to_pylist())
-    return [(len(each[0]), len(each[0]) + len(each[1])) if len(each) == 3 else None for each in parts]
+    spans = {}
+    for index, text in zip(indices.to_pylist(), marked.cast(pa.large_binary()).to_pylist(), strict=True):
+        before, match, _ = text.decode(errors="ignore").split(_MARK, 2)  # `\C` can end a match inside a character.
+        spans[index] = len(before), len(before) + len(match)
+    return spans
 
 
 def metadata_of(record: SessionRecord) -> list[Passage]:

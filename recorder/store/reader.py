@@ -57,7 +57,7 @@ class Snapshot:
 
     keeps_pruned_groups = False
 
-    def __init__(self, db: sqlite3.Connection, path: Path, has_crashed: bool) -> None:
+    def __init__(self, db: sqlite3.Connection, path: Path, has_crashed: bool = False) -> None:
         self._db = db
         self.path = path
         self._has_crashed = has_crashed
@@ -233,7 +233,7 @@ def open_shard(path: Path, on_damage: OnDamage | None = None, *, migrates: bool 
             if is_behind:
                 report(shard_files.behind(path), on_damage)
             if migrates and not is_current:
-                db = stack.enter_context(closing(connect_for_reading(_migrated_copy(db, path, files), False, False)))
+                db = stack.enter_context(closing(connect_for_reading(_migrated_copy(db, path, files))))
             snapshot = _Salvage(db, path, has_crashed, on_damage) if on_damage else Snapshot(db, path, has_crashed)
         yield snapshot
 
@@ -244,9 +244,8 @@ def open_own_shard(path: Path) -> Iterator[Snapshot]:
     with ExitStack() as stack:
         with schema.explained("read", path):
             shard_files.require_present(path)
-            db = stack.enter_context(closing(connect_for_reading(path, is_used_elsewhere=False, is_damaged=False)))
-            snapshot = Snapshot(db, path, has_crashed=False)
-        yield snapshot
+            db = stack.enter_context(closing(connect_for_reading(path)))
+        yield Snapshot(db, path)
 
 
 def _state_of_files(shard: Path) -> list[object]:

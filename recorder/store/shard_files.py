@@ -120,7 +120,7 @@ _WAL_BYTES_KEPT = 64 << 20
 _WITHOUT_INDEX = "mode=ro&vfs=unix-none"
 
 
-def connect_for_reading(path: Path, is_used_elsewhere: bool, is_damaged: bool) -> sqlite3.Connection:
+def connect_for_reading(path: Path, is_used_elsewhere: bool = False, is_damaged: bool = False) -> sqlite3.Connection:
     """Connect to a shard, in a transaction that holds a snapshot of it.
 
     Even a reader writes to SQLite's index of the write-ahead log. It keeps the index in memory instead if the disk is

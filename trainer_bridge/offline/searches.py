@@ -9,7 +9,7 @@ from recorder.search import text as searched
 from recorder.search.index import Index, TagShare
 from recorder.search.text import Hit, Query
 from recorder.session import SessionRecord
-from recorder.sources import Source, StoreFolder, source_at
+from recorder.sources import Source, source_at
 from recorder.store.queries import group_around
 from recorder.store.reader import Store
 from recorder.terms import Split
@@ -49,8 +49,7 @@ def search(
     """
     query = Query.checked(text, regex, within)
     with source_at(store) as source:
-        if isinstance(source, StoreFolder) and not source.scratch:
-            _catch_up(Index(source))
+        _catch_up(Index(source))
         with source.open() as opened:
             for _, hits in picked_hits(source, opened, query, only):
                 yield from hits

@@ -78,7 +78,7 @@ async def test_a_group_without_a_size_is_shipped_with_its_open_members_which_hol
 async def test_a_full_file_ends_between_groups(writer, archive, tmp_path, monkeypatch):
     monkeypatch.setattr("recorder.archive.writer._FULL_FILE_SESSIONS", 2)
     monkeypatch.setattr("recorder.archive.writer._FULL_ROW_GROUP_BYTES", 1)
-    monkeypatch.setattr("recorder.archive.parts._CACHE_BYTES", 1)
+    monkeypatch.setattr("recorder.archive.reader._CACHE_BYTES", 1)
     for n in range(6):
         await add(writer, f"s{n}", [turn("t", None, [n], [n])], group=f"g{n % 2}")
     await ship(writer, archive)
