@@ -88,26 +88,25 @@ def prune(
     if finished_before is None:
         finished_before = time.time() if max_size is None else 0
     rules = _Rules(finished_before, keep_evaluations, keep_per_version, committed, uncommitted, unshipped)
-    sessions = bytes_freed = 0
-    if max_size is not None and not dry_run:
-        with source_at(store) as source:
-            sessions, bytes_freed = source.remove(
-                [], take_over, unshipped
-            )  # Or what a killed prune left would count again.
+    with source_at(store) as source:
+        if dry_run:
+            return _choose(source, rules, _excess(source, max_size))[1]
+        sessions = bytes_freed = 0
+        if max_size is not None:
+            sessions, bytes_freed = source.remove([], take_over, unshipped)  # A killed prune's would count again.
             if source.size() > 2 * max_size:  # Most of the index's words are about to be outdated.
                 Index(source).delete()
-    while True:  # Each round goes by estimates of the groups' sizes, and the next sees what it has come to.
-        with source_at(store) as source:
+        while True:  # Each round goes by estimates of the groups' sizes, and the next sees what it has come to.
             removals, pruned = _choose(source, rules, _excess(source, max_size))
-            if dry_run:
-                return pruned
             removed, freed = source.remove(removals, take_over, unshipped)
+            if removed:
+                Index(source).drop_gone()
             pruned.kept_unshipped += max(0, pruned.sessions - removed)
             pruned.sessions = sessions = sessions + removed
             pruned.bytes_freed = bytes_freed = bytes_freed + freed
             pruned.bytes_over = _excess(source, max_size)
-        if not (removed and pruned.bytes_over):
-            return pruned
+            if not (removed and pruned.bytes_over):
+                return pruned
 
 
 def _excess(source: Source, max_size: int | None) -> int:

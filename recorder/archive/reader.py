@@ -92,6 +92,7 @@ class ArchiveReader:
     def remove(self, groups: Sequence[Removal], take_over: bool, unshipped: bool) -> tuple[int, int]:
         before = self.size()
         prune.remove(self._files, [group.remains for group in groups])
+        self._listed_at = -math.inf
         return sum(len(group.places) for group in groups), max(0, before - self.size())
 
     @contextmanager

@@ -9,7 +9,7 @@ import re
 import sqlite3
 import sys
 import time
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import closing, contextmanager, suppress
 from dataclasses import dataclass
 from functools import partial
@@ -21,6 +21,7 @@ from typing import Any, NamedTuple, TypeVar
 import msgspec
 import xxhash
 
+from recorder.errors import StoreError
 from recorder.figures.totals import version_order
 from recorder.groups import GroupRules, advantages, exclusions_of, first_version
 from recorder.search.text import Hit, Passage, Query, Where, metadata_of, passages_of
@@ -106,7 +107,7 @@ class Index:
         with self._source.open():  # A place that holds no store gets no index.
             pass
         with self._connected() as db:
-            while not self._step(db, tags):
+            while not self._step(db, lambda step: step.take_in_changes() and all(map(step.count, tags))):
                 if time.monotonic() >= deadline:
                     return False
         return True
@@ -162,6 +163,12 @@ class Index:
             rows = db.execute(counts, given | {"query": query.key}).fetchall()
         return sorted(starmap(TagShare, rows), key=lambda share: version_order(share.version))
 
+    def drop_gone(self) -> None:
+        """Free the text of the sessions that are gone. If the index is in use or has no room, the next search does."""
+        if self._source.index_path().exists():
+            with suppress(StoreError), self._connected() as db:
+                self._step(db, _Step.drop_gone)
+
     def delete(self) -> None:
         """Free its space. The next search builds it again."""
         path = self._source.index_path()
@@ -187,7 +194,7 @@ class Index:
                 db.execute("PRAGMA journal_mode = WAL")
             yield db
 
-    def _step(self, db: sqlite3.Connection, tags: Sequence[Query]) -> bool:
+    def _step(self, db: sqlite3.Connection, work: Callable[["_Step"], bool]) -> bool:
         """Do some of the work in one transaction, and return whether none is left."""
         try:
             db.executescript(f"PRAGMA busy_timeout = {_STEP_SECONDS * 1000:.0f}; BEGIN IMMEDIATE")
@@ -196,8 +203,7 @@ class Index:
                 raise
             return False  # Somebody else is at it.
         with db, self._source.open() as store:  # Opened under the lock, the snapshot is never behind the index.
-            step = _Step(db, store)
-            return step.take_in_changes() and all(map(step.count, tags))
+            return work(_Step(db, store))
 
 
 def _has_tables(db: sqlite3.Connection) -> bool:
@@ -222,7 +228,6 @@ class _Step:
     def __init__(self, db: sqlite3.Connection, store: Store) -> None:
         self._db = db
         self._store = store
-        self._shards = {shard.id: shard for shard in store.shards}
         self._deadline = time.monotonic() + _STEP_SECONDS
         self._words: set[bytes] = set()
         self._changed_groups: set[str | None] = set()
@@ -233,10 +238,17 @@ class _Step:
             _start_anew(self._db)
         is_done = all(self._follow(shard) and self._follow_prunes(shard) for shard in self._store.shards)
         self._db.executemany("INSERT OR IGNORE INTO vocabulary VALUES (?)", zip(sorted(self._words)))
-        for names in _batches(list(filter(None, self._changed_groups)), _GROUPS_AT_A_TIME):
-            for members in self._store.groups(partial(_members, names)):
-                self._note_standings([member.record for member in members])
+        self._note_changed_groups()
         return is_done
+
+    def drop_gone(self) -> bool:
+        """Only drop the sessions that are gone."""
+        if self._is_outdated():
+            _start_anew(self._db)
+        for shard in self._store.shards:
+            self._drop_gone(shard)
+        self._note_changed_groups()
+        return True
 
     def count(self, query: Query) -> bool:
         """Find which of the newly indexed sessions have a tag. False if time ran out."""
@@ -258,6 +270,11 @@ class _Step:
         self._db.execute("INSERT OR REPLACE INTO tags VALUES (?, ?)", (query.key, done))
         return bool(done == last)
 
+    def _note_changed_groups(self) -> None:
+        for names in _batches(list(filter(None, self._changed_groups)), _GROUPS_AT_A_TIME):
+            for members in self._store.groups(partial(_members, names)):
+                self._note_standings([member.record for member in members])
+
     def _note_standings(self, members: Sequence[SessionRecord]) -> None:
         update = "UPDATE sessions SET version = ?, advantage = ? WHERE id = ? AND created_at = ?"
         for record, version, advantage in _standings(members):
@@ -269,8 +286,9 @@ class _Step:
         A shard that was put back, or migrated anew, gives the numbers of changes that have been seen to later ones.
         """
         is_later = "SELECT 1 FROM outbox WHERE change <= ? AND since > ? AND gone ISNULL LIMIT 1"
+        shards = {shard.id: shard for shard in self._store.shards}
         for shard_id, change, since in self._db.execute("SELECT id, change, since FROM shards").fetchall():
-            shard = self._shards.get(shard_id)
+            shard = shards.get(shard_id)
             if not shard or change > outbox.last_change(shard) or any(shard.select(is_later, change, since)):
                 return True
         (kept,) = self._db.execute("SELECT count(*) FROM sessions").fetchone()
@@ -295,7 +313,9 @@ class _Step:
             self._db.execute(advance, (change, since, shard.id))
             if time.monotonic() > self._deadline:
                 return False
-        self._drop_gone(shard)
+        (indexed,) = self._db.execute("SELECT count(*) FROM sessions WHERE shard = ?", (shard.id,)).fetchone()
+        if indexed != shard.count() - shard.count_open():
+            self._drop_gone(shard)
         self._db.execute(advance, (last, 0, shard.id))
         return True
 
@@ -320,9 +340,6 @@ class _Step:
 
     def _drop_gone(self, shard: Snapshot) -> None:
         """The outbox may have forgotten them by now, so they are found by comparing."""
-        (indexed,) = self._db.execute("SELECT count(*) FROM sessions WHERE shard = ?", (shard.id,)).fetchone()
-        if indexed == shard.count() - shard.count_open():
-            return
         kept = {session_id for (session_id,) in shard.select("SELECT id FROM sessions WHERE outcome != 'open'")}
         known = self._db.execute('SELECT doc, id, "group" FROM sessions WHERE shard = ?', (shard.id,)).fetchall()
         gone = {doc: group for doc, session_id, group in known if session_id not in kept}

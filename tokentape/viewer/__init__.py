@@ -25,7 +25,7 @@ _FOLLOWING_SECONDS = 10
 
 def mount_viewer(app: FastAPI, store: Path, admin_key: str | None) -> None:
     """Add the pages for a store to an app. With an `admin_key`, a visitor has to sign in with it."""
-    _mount(app, StoreFolder(store), admin_key)
+    _mount(app, StoreFolder(store), admin_key, is_beside_turns=True)
 
 
 def keep_figures_ready(store: Path) -> None:
@@ -40,12 +40,12 @@ def keep_figures_ready(store: Path) -> None:
     threading.Thread(target=follow, name="tokentape-figures", daemon=True).start()
 
 
-def _mount(app: FastAPI, source: Source, admin_key: str | None) -> None:
+def _mount(app: FastAPI, source: Source, admin_key: str | None, is_beside_turns: bool = False) -> None:
     guard = PageGuard(admin_key)
     app.mount("/ui/static", StaticFiles(packages=[(__name__, "static")]))
     app.add_api_route("/ui/sign-in", guard.sign_in, methods=["POST"], include_in_schema=False)
     app.add_api_route("/", lambda: RedirectResponse("/ui"), include_in_schema=False)
-    app.include_router(page_routes(source, guard))
+    app.include_router(page_routes(source, guard, is_beside_turns))
 
 
 @contextlib.asynccontextmanager

@@ -138,11 +138,11 @@ class _PageRoute(APIRoute):
         return handle_or_explain
 
 
-def page_routes(source: Source, guard: PageGuard) -> APIRouter:
+def page_routes(source: Source, guard: PageGuard, is_beside_turns: bool) -> APIRouter:
     """The routes under `/ui`, which show a store or an archive to visitors whom `guard` lets in."""
     router = APIRouter(prefix="/ui", include_in_schema=False, route_class=_PageRoute)
     vocabularies = Vocabularies(source)
-    searches = Searches(source)
+    searches = Searches(source, is_beside_turns)
 
     def answer(http: Request, respond: Callable[[Store], Response]) -> Response:
         if refusal := guard.turn_away(http):
@@ -188,7 +188,7 @@ def page_routes(source: Source, guard: PageGuard) -> APIRouter:
                 query, only = query_in(http.query_params), _selection(_asked(http))
             except TokentapeError as error:
                 return blank | {"problem": str(error)}
-            return blank | searches.facts(store, query, only, before, shows_all=guard.has_key)
+            return blank | searches.facts(query, only, before, shows_all=guard.has_key)
 
         return show(http, "search", facts)
 

@@ -3,9 +3,13 @@
 import threading
 import time
 from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
-from typing import Any
+from functools import partial
+from typing import Any, TypeVar
+
+import anyio.from_thread
+import anyio.to_process
 
 from recorder.errors import TokentapeError
 from recorder.figures.totals import running_curves
@@ -13,45 +17,42 @@ from recorder.search.index import Index, TagShare
 from recorder.search.text import Hit, Query, Where, saved_tags
 from recorder.session import SessionRecord
 from recorder.sources import Source
-from recorder.store.reader import Store
 from recorder.terms import Split
 from tokentape.viewer.overview import Axis, Chart
 from trainer_bridge.offline.searches import picked_hits
 from trainer_bridge.selection import Selection
 
+T = TypeVar("T")
+
+_MOST_PROCESSES = 2
 _SESSIONS_A_PAGE = 50
 _INDEXING_SECONDS = 5
 _READING_SECONDS = 5
 _MOST_LINES = 6
 _POLICYS_OWN = (Where.WROTE, Where.CALLED, Where.READ)
 
+_finishing = threading.Lock()
+
 
 class Searches:
-    """Searches a source for pages, none of which waits long. What the index lacks after that, a thread goes on with."""
+    """Searches a source for pages, none of which waits long.
 
-    def __init__(self, source: Source) -> None:
+    Beside a gateway's turns that is done in another process, since a thread would keep them waiting for the GIL.
+    """
+
+    def __init__(self, source: Source, is_beside_turns: bool) -> None:
         self._source = source
-        self._index = Index(source)
-        self._finishing = threading.Lock()
+        self._is_beside_turns = is_beside_turns
+        self._processes = anyio.CapacityLimiter(_MOST_PROCESSES)
 
-    def facts(self, store: Store, query: Query, only: Selection, before: float, shows_all: bool) -> dict[str, Any]:
+    def facts(self, query: Query, only: Selection, before: float, shows_all: bool) -> dict[str, Any]:
         """Gather the newest sessions with hits that began `before` a time, and the tags that stand for this search.
 
         Without `shows_all` the visitor may be an open session's policy, from which its metadata and helpers are kept.
         """
         tags = {name: saved for name, saved in saved_tags(self._source).items() if saved == query}
         facts = self._tag_facts(tags, {"environment": only.environment, "policy": only.policy})
-        deadline = time.monotonic() + _READING_SECONDS
-        found: list[tuple[SessionRecord, list[Hit]]] = []
-        older = last = None
-        for record, hits in picked_hits(self._source, store, query, only, before):
-            if record.created_at != last and (len(found) >= _SESSIONS_A_PAGE or time.monotonic() > deadline) and last:
-                older = last
-                break
-            last = record.created_at
-            if hits := [hit for hit in hits if hit.where in _POLICYS_OWN or shows_all or not record.is_closed_to(None)]:
-                found.append((record, hits))
-        return facts | {"found": found, "older": older}
+        return facts | self._run(partial(_page_of_hits, self._source, query, only, before, shows_all))
 
     def tag_facts(self, scope: Mapping[str, str]) -> dict[str, Any]:
         """Gather what the overview shows of the tags. Without any, no index is built."""
@@ -62,20 +63,17 @@ class Searches:
             return {"tags": [], "tag_problem": str(error)}
 
     def _tag_facts(self, tags: Mapping[str, Query], scope: Mapping[str, str | None]) -> dict[str, Any]:
-        seconds = 0 if self._finishing.locked() else _INDEXING_SECONDS
-        is_behind = not self._index.catch_up(seconds, list(tags.values()))
-        if is_behind and self._finishing.acquire(blocking=False):
-            threading.Thread(target=self._finish, args=[list(tags.values())], daemon=True).start()
-        shares = {name: self._index.shares(query, {"split": Split.TRAIN, **scope}) for name, query in tags.items()}
+        is_behind = not self._run(partial(_catch_up, self._source, list(tags.values())))
+        index = Index(self._source)
+        shares = {name: index.shares(query, {"split": Split.TRAIN, **scope}) for name, query in tags.items()}
         rows = [(name, _parameters(tags[name]), _pooled(each), each[-1:]) for name, each in shares.items()]
         return {"is_behind": is_behind, "tags": rows, "tag_charts": self._charts(shares, scope) if tags else []}
 
-    def _finish(self, tags: Sequence[Query]) -> None:
-        try:
-            with suppress(TokentapeError):  # The next page meets it too, and says so.
-                self._index.catch_up(tags=tags)
-        finally:
-            self._finishing.release()
+    def _run(self, work: Callable[[], T]) -> T:
+        """This is called on a page's thread."""
+        if self._is_beside_turns:
+            return anyio.from_thread.run(partial(anyio.to_process.run_sync, work, limiter=self._processes))
+        return work()
 
     def _charts(self, shares: Mapping[str, list[TagShare]], scope: Mapping[str, str | None]) -> list[Chart]:
         """A line for each of the commonest tags."""
@@ -95,6 +93,36 @@ class Searches:
 
         charts = [chart("Share of sessions", "share", "share"), chart("Their mean advantage", "advantage", "")]
         return charts if axis.labels else []
+
+
+def _catch_up(source: Source, tags: Sequence[Query]) -> bool:
+    """Whether the index is up to date within a few seconds. If it isn't, a thread goes on with it."""
+
+    def finish() -> None:
+        try:
+            with suppress(TokentapeError):  # The next page meets it too, and says so.
+                Index(source).catch_up(tags=tags)
+        finally:
+            _finishing.release()
+
+    is_done = Index(source).catch_up(0 if _finishing.locked() else _INDEXING_SECONDS, tags)
+    if not is_done and _finishing.acquire(blocking=False):
+        threading.Thread(target=finish, daemon=True).start()
+    return is_done
+
+
+def _page_of_hits(source: Source, query: Query, only: Selection, before: float, shows_all: bool) -> dict[str, Any]:
+    deadline = time.monotonic() + _READING_SECONDS
+    found: list[tuple[SessionRecord, list[Hit]]] = []
+    last = None
+    with source.open() as store:
+        for record, hits in picked_hits(source, store, query, only, before):
+            if record.created_at != last and (len(found) >= _SESSIONS_A_PAGE or time.monotonic() > deadline) and last:
+                return {"found": found, "older": last}
+            last = record.created_at
+            if hits := [hit for hit in hits if hit.where in _POLICYS_OWN or shows_all or not record.is_closed_to(None)]:
+                found.append((record, hits))
+    return {"found": found, "older": None}
 
 
 def _pooled(shares: Sequence[TagShare]) -> dict[str, float]:
