@@ -470,8 +470,8 @@ class Feeds:
                 "The position lies beyond the end of this store's log, so it is from another copy of the store, "
                 "or the store has lost its newest commits."
             )
-        # One that is older than this log has seen nothing of it.
-        return Feed({newest: 0} | position, beyond=beyond, policy=policy)
+        # A position has seen nothing of the logs that were begun after it.
+        return Feed(dict.fromkeys(logs, 0) | position, beyond=beyond, policy=policy)
 
     def _require_unpruned(self, name: str, feed: Feed) -> None:
         if any(feed.position.get(each, log.pruned) < log.pruned for each, log in self._tables.run.logs.items()):

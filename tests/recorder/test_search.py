@@ -135,6 +135,19 @@ async def test_the_index_follows_late_changes_deletions_and_a_store_that_is_put_
         assert state() == (f"{name}cba", 4, 4)
 
 
+async def test_a_prune_frees_the_text_that_the_index_holds(tmp_path):
+    writer = ShardWriter(tmp_path)
+    for number in range(4):
+        noise = "".join(random.Random(number).choices("+-*/", k=400_000))
+        await add(writer, f"s{number}", saying(f"needle {noise}"), finished_at=1.0 + number)
+    await writer.close()
+    assert len(places(tmp_path, "needle")) == 4
+    before = (tmp_path / "search.db").stat().st_size
+    assert prune(tmp_path, 1.5).sessions == 1
+    assert (tmp_path / "search.db").stat().st_size < before - 90_000
+    assert len(places(tmp_path, "n.+e", regex=True)) == 3
+
+
 async def test_a_command_that_is_a_list_of_words_is_found_as_a_line(rig):
     rig.engine.say(call(arguments='{"cmd": ["cat", "/solution"]}'))
     await (await rig.session(id="s")).chat([user("Go.")], tools=TOOLS)

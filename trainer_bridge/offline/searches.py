@@ -30,16 +30,16 @@ def search(
 ) -> Iterator[Hit]:
     """Find each turn in which a model wrote, called or read some text, in sessions of any outcome, newest first.
 
-    The first search builds an index, `search.db`, in a store's folder, and later ones add what is new. It may be
-    deleted. It keeps the words of pruned sessions until those are half of all. An archive or a read-only store is
-    read through.
+    The first search builds an index, `search.db`, and later ones add what is new. It may be deleted. It has a copy of
+    the sessions' text, and keeps the words of pruned sessions until those are half of all. It lies in a store's
+    folder, and for an archive or a read-only store in `~/.cache/tokentape`, or in `TOKENTAPE_CACHE`.
 
     Args:
         store: A store's folder, or an archive's path or URI.
         text: What to find, in any letter case and also inside a word. A call's arguments are searched both as the JSON
             that the model wrote, and as the tool got them.
         regex: Whether `text` is a regular expression, in RE2's syntax. `^` and `$` match at each line, and `(?-i)`
-            makes letter case count. Without some plain text that every match contains, every session has to be read.
+            makes letter case count. Without some plain text that every match contains, every session is scanned.
         within: Any of `wrote`, `called`, `read`, `helper` (a judge's or a simulated user's turns) and `metadata`.
             By default, all.
         only: Which sessions to look in.

@@ -119,6 +119,29 @@ async def test_pruning_what_is_left_of_a_group_that_lost_a_member_costs_a_feed_n
     assert names(await take(rig)) == ["a", "c"]
 
 
+@pytest.mark.parametrize("is_coordinator_lost_again", [False, True])
+async def test_going_back_to_a_checkpoint_whose_next_groups_were_pruned_is_refused(tmp_path, is_coordinator_lost_again):
+    def lose_the_coordinator():
+        for path in tmp_path.glob("run-*"):
+            path.unlink()
+
+    async with quick_rig(tmp_path) as rig:
+        await sample(rig, 1, "trained")
+        checkpoint = (await take(rig))["position"]
+    lose_the_coordinator()
+    async with quick_rig(tmp_path) as rig:
+        await sample(rig, 1, "needed")
+        await sample(rig, 2, "discarded")
+        await rig.control("/feeds/trainer/commit", position=(await take(rig, after=checkpoint))["position"])
+        assert prune(tmp_path, time.time()).sessions == 6
+    if is_coordinator_lost_again:
+        lose_the_coordinator()
+    async with quick_rig(tmp_path) as rig:
+        await sample(rig, 1, "new")
+        assert (await refusal(rig, "/feeds/trainer/take", count=1, after=checkpoint))[0] == 410
+        assert (await refusal(rig, "/feeds/trainer/commit", position=checkpoint))[0] == 410
+
+
 async def test_a_position_before_pruned_groups_is_refused_by_a_coordinator_that_never_saw_them(tmp_path):
     async with quick_rig(tmp_path) as rig:
         positions = [(await take(rig))["position"]]

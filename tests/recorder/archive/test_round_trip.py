@@ -1,5 +1,6 @@
 """What is shipped reads back as its store does."""
 
+import os
 import shutil
 import sqlite3
 from contextlib import AsyncExitStack, closing
@@ -19,7 +20,7 @@ from recorder.terms import Outcome
 from tests.support.archives import add, assert_equal_to_its_store, delete, everything_in, files_of, ids_by_file, ship
 from tests.support.models import ROOT
 from tests.support.records import record, turn, with_image
-from trainer_bridge import export
+from trainer_bridge import export, search
 
 PNG = b"\x89PNG one"
 
@@ -194,6 +195,44 @@ async def test_a_reader_that_stays_open_gets_new_files_and_its_snapshots_stay_as
         with source.open() as after:
             assert [each.trajectory().id for (each,) in after.groups()] == ["b"]
         assert [each.trajectory().id for (each,) in before.groups()] == ["a"]
+
+
+async def test_the_cache_spares_a_later_reader_the_old_files_and_never_outlives_what_it_was_made_of(
+    writer, open_writer, archive, tmp_path, monkeypatch
+):
+    def found():
+        return [hit.session_id for hit in search(archive, "needle")]
+
+    monkeypatch.setenv("TOKENTAPE_CACHE", str(tmp_path / "cache"))
+    await add(writer, "old needle")
+    await ship(writer, archive)
+    assert found() == ["old needle"]
+    (first,) = files_of(archive)
+    content, stat = first.read_bytes(), first.stat()
+    first.write_bytes(bytes(len(content)))  # Any reading of it would fail.
+    os.utime(first, ns=(stat.st_atime_ns, stat.st_mtime_ns))
+    await add(writer, "new needle", created_at=9e9)
+    await ship(writer, archive)
+    assert found() == ["new needle", "old needle"]
+    first.touch()
+    with pytest.raises(StoreError, match=f"{first.name} is damaged"):
+        found()
+    first.write_bytes(content)
+
+    for lost in ("catalog", "index-*.db", "search.db"):
+        assert found() == ["new needle", "old needle"]
+        next(tmp_path.glob(f"cache/*/*/{lost}")).unlink()
+    shutil.rmtree(archive)
+    other = open_writer(tmp_path / "another run")
+    await add(other, "other needle")
+    await ship(other, archive)
+    assert found() == ["other needle"]
+
+    (own,) = tmp_path.glob("cache/*/*")
+    os.utime(own, (0, 0))
+    assert rewards_in(shutil.copytree(archive, tmp_path / "copy")) and not own.exists()
+    monkeypatch.setenv("TOKENTAPE_CACHE", str(files_of(archive)[0]))  # No folder can be made there.
+    assert found() == ["other needle"]
 
 
 def cut_short(path):
