@@ -10,6 +10,7 @@ A call whose arguments don't fit its tool's own item comes back as a `function_c
 import itertools
 import time
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from functools import partial
 
 import msgspec
@@ -150,6 +151,10 @@ class Responses(wire.Translation):
 
 class Compact(Responses):
     """One request to `/responses/compact`, whose output is the next request's whole input."""
+
+    def __init__(self, body: bytes, reader: BodyReader) -> None:
+        super().__init__(body, reader)
+        self.request = replace(self.request, stream=False)  # This route has no events.
 
     @staticmethod
     def _asks_for_compaction(sent: Body) -> bool:

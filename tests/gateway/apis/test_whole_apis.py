@@ -150,7 +150,7 @@ async def assert_went_on_from_a_summary(rig, agent):
     await rig.check()
 
 
-@pytest.mark.parametrize("way", ["whole", "streamed", "route"])
+@pytest.mark.parametrize("way", ["whole", "streamed", "route", "route, asked to stream"])
 async def test_openais_compaction_is_a_side_call_whose_item_stands_for_the_history(rig, way):
     agent = await rig.session(delivery="live")
     request = {"model": "policy", "tools": [{"type": "function", **FUNCTION}]}
@@ -159,8 +159,8 @@ async def test_openais_compaction_is_a_side_call_whose_item_stands_for_the_histo
     (made,) = (await agent.openai.responses.create(input=[*rules, user("Look here.")], **request)).output
     result = {"type": "function_call_output", "call_id": made.call_id, "output": "ok"}
     history = [*rules, user("Look here."), made.model_dump(), result]
-    if way == "route":
-        kept = (await agent.post("/responses/compact", input=history)).json()["output"]
+    if way.startswith("route"):
+        kept = (await agent.post("/responses/compact", input=history, stream=way != "route")).json()["output"]
     else:
         history.append({"type": "compaction_trigger"})
         reply = await agent.openai.responses.create(input=history, stream=way == "streamed", **request)
