@@ -10,7 +10,7 @@ from typing import Any, Literal
 from gateway.errors import InvalidRequest
 from gateway.templates.inputs import TemplateInputs
 from gateway.templates.model import ChatModel
-from gateway.templates.round_trip import OPENING, TOOL, calling, misread_answer, misread_call
+from gateway.templates.round_trip import OPENING, TOOL, calling, misread_answer, misread_call, shared_length
 from gateway.templates.vocabulary import unguarded
 from recorder.messages import Message, Tool
 from recorder.terms import Event
@@ -30,7 +30,7 @@ class Finding:
     """What was seen. For a failure, it says what went wrong and what to do."""
 
 
-class Mismatch(Exception):
+class _Mismatch(Exception):
     """Raised by a check that fails. The message says what differed."""
 
 
@@ -52,15 +52,15 @@ def check_template(model: ChatModel) -> Iterator[Finding]:
         past = [*OPENING, Message("assistant", "Which note?"), Message("user", "Any note.")]
 
     def seam_after(check: str, reply: Message, *new: Message) -> Finding:
-        return attempt(check, lambda: _check_seam(model, inputs, [*past, reply], list(new)))
+        return _attempt(check, lambda: _check_seam(model, inputs, [*past, reply], list(new)))
 
     answer = Message("assistant", "It is noted.")
-    yield attempt("family", lambda: _check_family(model, inputs))
-    yield attempt("first prompt", lambda: _check_opening(model, inputs))
+    yield _attempt("family", lambda: _check_family(model, inputs))
+    yield _attempt("first prompt", lambda: _check_opening(model, inputs))
     yield seam_after("user turn", answer, Message("user", "Another one."))
     yield seam_after("cut turn", Message("assistant", "It is no"), Message("user", "Continue."))
     yield seam_after("late system message", answer, Message("system", "Time is short."), Message("user", "Finish up."))
-    yield attempt("odd requests", lambda: _check_odd_requests(model, inputs))
+    yield _attempt("odd requests", lambda: _check_odd_requests(model, inputs))
     if not model.family.calls:
         detail = "Its calls are in no syntax that Tokentape reads, so tools are refused. Give a --family that has one."
         yield Finding("tool calls", "failed", detail)
@@ -70,14 +70,14 @@ def check_template(model: ChatModel) -> Iterator[Finding]:
         yield seam_after("parallel results", calling(model.family, 1, 2), _result(1), _result(2))
     else:
         yield Finding("parallel results", "skipped", "This template has one call in a reply.")
-    yield attempt("call parsed back", lambda: _check_call(model, inputs))
+    yield _attempt("call parsed back", lambda: _check_call(model, inputs))
 
 
-def attempt(check: str, run: Callable[[], str]) -> Finding:
-    """Run the check named `check`. `run` returns the detail of a pass, and raises `Mismatch` on a failure."""
+def _attempt(check: str, run: Callable[[], str]) -> Finding:
+    """Run the check named `check`. `run` returns the detail of a pass, and raises `_Mismatch` on a failure."""
     try:
         return Finding(check, "ok", run())
-    except (Mismatch, InvalidRequest) as failure:
+    except (_Mismatch, InvalidRequest) as failure:
         return Finding(check, "failed", f"{str(failure).rstrip('.')}. {_ADVICE}")
 
 
@@ -101,7 +101,7 @@ def _check_opening(model: ChatModel, inputs: TemplateInputs) -> str:
     expected = [message.text for message in OPENING] + [tool.name for tool in inputs.tools]
     for wanted in expected:
         if wanted not in text:
-            raise Mismatch(f"{wanted!r} doesn't reach the model")
+            raise _Mismatch(f"{wanted!r} doesn't reach the model")
     covered = "every message and tool" if inputs.tools else "every message"
     return f"{len(token_ids)} tokens, with {covered}"
 
@@ -113,13 +113,15 @@ def _check_seam(model: ChatModel, inputs: TemplateInputs, history: list[Message]
     seam_ids = model.vocabulary.encode(seam).tolist()
     full_ids = model.vocabulary.encode(full).tolist()
     if full_ids[-len(seam_ids) :] != seam_ids:
-        raise Mismatch(f"The splice adds {unguarded(seam)!r}, and a full render ends {unguarded(full[-len(seam) :])!r}")
+        raise _Mismatch(
+            f"The splice adds {unguarded(seam)!r}, and a full render ends {unguarded(full[-len(seam) :])!r}"
+        )
     for message in new:
         if message.text not in seam:
-            raise Mismatch(f"The template drops or moves {message.text!r}")
+            raise _Mismatch(f"The template drops or moves {message.text!r}")
     before_seam = full[: -len(seam)]
     if history[-1].text not in before_seam[-_REPLY_END_CHARACTERS:]:
-        raise Mismatch("The seam doesn't begin where the reply ends")
+        raise _Mismatch("The seam doesn't begin where the reply ends")
     detail = f"{len(seam_ids)} tokens, equal to a full render"
     if events[Event.SYSTEM_MESSAGE_WRAPPED]:
         detail += ", sent as the user's since the template has no place for it"
@@ -136,13 +138,13 @@ def _check_odd_requests(model: ChatModel, inputs: TemplateInputs) -> str:
         seam = model.renderer.seam([*OPENING, Message("assistant", "It is noted.")], odd, offer, Counter())
         for message in odd:
             if message.text not in opening or message.text not in seam:
-                raise Mismatch(f"The template drops {message.text!r}")
+                raise _Mismatch(f"The template drops {message.text!r}")
     return "messages in any order, and tools with any schema, reach the model"
 
 
 def _check_family(model: ChatModel, inputs: TemplateInputs) -> str:
     if problem := misread_answer(model.family, model.renderer, inputs):
-        raise Mismatch(problem)
+        raise _Mismatch(problem)
     if not model.family.calls:
         return f"{model.family.name}: it serves plain chat only, since its way of calling tools is unknown"
     if not model.caller.describes_tools:
@@ -152,7 +154,7 @@ def _check_family(model: ChatModel, inputs: TemplateInputs) -> str:
 
 def _check_call(model: ChatModel, inputs: TemplateInputs) -> str:
     if problem := misread_call(model.family, model.renderer, inputs):
-        raise Mismatch(problem)
+        raise _Mismatch(problem)
     return "the name, the types and the whitespace survive"
 
 
@@ -176,10 +178,9 @@ def compare_with_transformers(model: ChatModel, template_file: Path | None = Non
     except Exception as error:  # It has many ways of not loading a tokenizer.
         cause = str(error).strip().partition("\n")[0]
         return Finding(_CHECK, "skipped", f"It can't render this model: {cause}")
-    for difference in differences:
-        if difference:
-            advice = "Save the tokenizer again with save_pretrained, and give that folder as --model."
-            return Finding(_CHECK, "failed", f"apply_chat_template gives other ids: {difference}. {advice}")
+    if difference := next(filter(None, differences), None):
+        advice = "Save the tokenizer again with save_pretrained, and give that folder as --model."
+        return Finding(_CHECK, "failed", f"apply_chat_template gives other ids: {difference}. {advice}")
     detail = "apply_chat_template gives the same first prompt"
     if is_extended:
         detail += " without tools. With tools it needs the template that the store keeps"
@@ -207,9 +208,7 @@ def _difference(model: ChatModel, tokenizer: Any, inputs: TemplateInputs) -> str
     theirs = tokenizer.apply_chat_template(variables.pop("messages"), return_dict=False, **variables)
     if ours == theirs:
         return None
-    same = next((at for at, (one, other) in enumerate(zip(ours, theirs, strict=False)) if one != other), None)
-    if same is None:
-        same = min(len(ours), len(theirs))
+    same = shared_length(ours, theirs)
     our_rest = model.vocabulary.decode(ours[same:])[:_CONTEXT_CHARACTERS]
     their_rest = tokenizer.decode(theirs[same:])[:_CONTEXT_CHARACTERS]
     return f"from token {same} on, its prompt has {their_rest!r} and ours {our_rest!r}"

@@ -4,6 +4,7 @@ import pkgutil
 import re
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 
 from gateway.errors import SetupError
 from gateway.templates.parsers import blocks, json_calls, python_calls
@@ -79,10 +80,11 @@ A template that no family recognises is also tried on the syntaxes of the other 
 """
 
 _THINK = ("<think>", "</think>")
-_CHATML = ("<|im_end|>", "<|endoftext|>")
-_DEEPSEEK_END = ("<｜end▁of▁sentence｜>",)
-_LLAMA_END = ("<|eot_id|>", "<|eom_id|>", "<|end_of_text|>")
 _MISTRAL_THINK = ("[THINK]", "[/THINK]")
+
+_chatml = partial(Family, stop_tokens=("<|im_end|>", "<|endoftext|>"))
+_deepseek = partial(Family, stop_tokens=("<｜end▁of▁sentence｜>",), reasoning=_THINK)
+_llama = partial(Family, stop_tokens=("<|eot_id|>", "<|eom_id|>", "<|end_of_text|>"))
 
 UNKNOWN = Family(name="unknown", signs=())
 UNKNOWN_THINKING = Family(name="unknown-thinking", signs=("think>",), reasoning=_THINK)
@@ -106,33 +108,13 @@ FAMILIES = [
         reasoning=_THINK,
         calls=tag_calls.GLM,
     ),
-    Family(
-        name="deepseek-v4.1",
-        signs=("<｜DSML｜ calls>",),
-        stop_tokens=_DEEPSEEK_END,
-        reasoning=_THINK,
-        calls=tag_calls.DSML,
-    ),
-    Family(
-        name="deepseek-v4",
-        signs=("｜DSML｜", "tool_calls>"),
-        stop_tokens=_DEEPSEEK_END,
-        reasoning=_THINK,
-        calls=tag_calls.DSML_V4,
-    ),
-    Family(
-        name="deepseek-v3.2",
-        signs=("｜DSML｜", "function_calls>"),
-        stop_tokens=_DEEPSEEK_END,
-        reasoning=_THINK,
-        calls=tag_calls.DSML_V3_2,
-    ),
-    Family(
+    _deepseek(name="deepseek-v4.1", signs=("<｜DSML｜ calls>",), calls=tag_calls.DSML),
+    _deepseek(name="deepseek-v4", signs=("｜DSML｜", "tool_calls>"), calls=tag_calls.DSML_V4),
+    _deepseek(name="deepseek-v3.2", signs=("｜DSML｜", "function_calls>"), calls=tag_calls.DSML_V3_2),
+    _deepseek(
         name="deepseek-v3.1",
         signs=("<｜tool▁calls▁begin｜>",),
         unless=("```json",),
-        stop_tokens=_DEEPSEEK_END,
-        reasoning=_THINK,
         calls=json_calls.DEEPSEEK,
         tool_template="deepseek_tools.jinja",
     ),
@@ -245,83 +227,44 @@ FAMILIES = [
         name="nemotron-nano-2", signs=("<SPECIAL_11>", "<TOOLCALL>"), reasoning=_THINK, calls=json_calls.NEMOTRON_LIST
     ),
     Family(name="gigachat-3.1", signs=("<|role_sep|>", "<|function_call|>"), calls=json_calls.GIGACHAT),
-    Family(
-        name="minicpm5",
-        signs=("<|im_start|>", "<param name="),
-        stop_tokens=_CHATML,
-        reasoning=_THINK,
-        calls=tag_calls.MINICPM,
-    ),
-    Family(
-        name="functionary-3.1",
-        signs=("<|start_header_id|>", "<function="),
-        stop_tokens=_LLAMA_END,
-        calls=json_calls.FUNCTIONARY,
-    ),
-    Family(
-        name="llama3",
-        signs=("<|start_header_id|>", "ipython"),
-        stop_tokens=_LLAMA_END,
-        calls=json_calls.LLAMA,
-        parser=BareParser,
-    ),
-    Family(
-        name="lfm2",
-        signs=("<|tool_call_start|>", "replace("),
-        stop_tokens=_CHATML,
-        reasoning=_THINK,
-        calls=python_calls.LFM2,
-    ),
-    Family(
+    _chatml(name="minicpm5", signs=("<|im_start|>", "<param name="), reasoning=_THINK, calls=tag_calls.MINICPM),
+    _llama(name="functionary-3.1", signs=("<|start_header_id|>", "<function="), calls=json_calls.FUNCTIONARY),
+    _llama(name="llama3", signs=("<|start_header_id|>", "ipython"), calls=json_calls.LLAMA, parser=BareParser),
+    _chatml(name="lfm2", signs=("<|tool_call_start|>", "replace("), reasoning=_THINK, calls=python_calls.LFM2),
+    _chatml(
         name="lfm2-unescaped",  # Its templates put a string between quotes as it is.
         signs=("<|tool_call_start|>", "format_arg_value"),
-        stop_tokens=_CHATML,
         reasoning=_THINK,
         calls=python_calls.LFM2_UNESCAPED,
     ),
-    Family(
+    _chatml(
         name="lfm2-early",
         signs=("<|im_start|>", "List of tools: "),
         unless=("tool_calls",),
-        stop_tokens=_CHATML,
         reasoning=_THINK,
         calls=python_calls.LFM2,
         tool_template="lfm2_calls.jinja",
     ),
-    Family(
-        name="olmo3",
-        signs=("<|im_start|>", "<function_calls>", "tool_calls"),
-        stop_tokens=_CHATML,
-        calls=python_calls.OLMO,
-    ),
-    Family(
+    _chatml(name="olmo3", signs=("<|im_start|>", "<function_calls>", "tool_calls"), calls=python_calls.OLMO),
+    _chatml(
         name="qwen3.5",  # Nemotron 3 has the same facts.
         signs=("<|im_start|>", "<function=", "</think>"),
-        stop_tokens=_CHATML,
         reasoning=_THINK,
         calls=tag_calls.QWEN_XML,
     ),
-    Family(name="qwen3-coder", signs=("<|im_start|>", "<function="), stop_tokens=_CHATML, calls=tag_calls.QWEN_XML),
-    Family(
-        name="qwen3",
-        signs=("<|im_start|>", "<tool_call>", "</think>"),
-        stop_tokens=_CHATML,
-        reasoning=_THINK,
-        calls=json_calls.HERMES,
-    ),
-    Family(name="qwen2.5", signs=("<|im_start|>", "<tool_call>"), stop_tokens=_CHATML, calls=json_calls.HERMES),
-    Family(
+    _chatml(name="qwen3-coder", signs=("<|im_start|>", "<function="), calls=tag_calls.QWEN_XML),
+    _chatml(name="qwen3", signs=("<|im_start|>", "<tool_call>", "</think>"), reasoning=_THINK, calls=json_calls.HERMES),
+    _chatml(name="qwen2.5", signs=("<|im_start|>", "<tool_call>"), calls=json_calls.HERMES),
+    _chatml(
         name="chatml",
         signs=("<|im_start|>", "<|im_end|>"),
         unless=("tools", "<think>", "<|im_sep|>"),
-        stop_tokens=_CHATML,
         calls=json_calls.HERMES,
         tool_template="chatml_tools.jinja",
     ),
-    Family(
+    _chatml(
         name="smollm3",
         signs=("<|im_start|>", "named SmolLM", "<think>"),
-        stop_tokens=_CHATML,
         reasoning=_THINK,
         calls=json_calls.HERMES,
         tool_template="chatml_tools.jinja",
@@ -363,9 +306,7 @@ def find_family(template: str, name: str | None = None) -> Family:
 
 
 def _recognises(family: Family, template: str) -> bool:
-    if any(sign in template for sign in family.unless):
-        return False
-    return all(sign in template for sign in family.signs)
+    return all(sign in template for sign in family.signs) and not any(sign in template for sign in family.unless)
 
 
 def _imported(name: str) -> Family:
@@ -378,26 +319,24 @@ def _imported(name: str) -> Family:
     return family
 
 
+# Calls that no parser has read
+
 # Pieces of the known syntaxes that prose has no use for. A call keeps one of them when it loses its opening tag.
 _CALL_MARKUP = re.compile(
-    "|".join(
-        (
-            r"<function=[\w.-]++>",
-            r"<parameter=[\w.-]++>",
-            r'<[^<>"\n]{0,16}(?:invoke|function|parameter|param) name="[\w.-]++">',
-            r"</arg_key(?::\w++)?>\s*+<arg_value",
-            r"</tool_call>",
-            r"\}</function>",
-            r"<tool_call\|>",
-            r"<\|tool_call(?:_argument_begin|:args)\|>",
-            r"<\|(?:open|close)\|>call",
-            r"<｜tool▁sep｜>",
-            r"\[ARGS\]\{",
-            r"\)\]<\|tool_call_end\|>",
-            r"\)\s*+</function_calls>",
-            r"to=functions\.\w",
-        )
-    )
+    r"<function=[\w.-]++>"
+    r"|<parameter=[\w.-]++>"
+    r'|<[^<>"\n]{0,16}(?:invoke|function|parameter|param) name="[\w.-]++">'
+    r"|</arg_key(?::\w++)?>\s*+<arg_value"
+    r"|</tool_call>"
+    r"|\}</function>"
+    r"|<tool_call\|>"
+    r"|<\|tool_call(?:_argument_begin|:args)\|>"
+    r"|<\|(?:open|close)\|>call"
+    r"|<｜tool▁sep｜>"
+    r"|\[ARGS\]\{"
+    r"|\)\]<\|tool_call_end\|>"
+    r"|\)\s*+</function_calls>"
+    r"|to=functions\.\w"
 )
 
 # An answer may well be JSON with these fields, so it counts only if it names a tool on offer.

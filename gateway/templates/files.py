@@ -39,7 +39,7 @@ class ModelFiles:
     name: str
     """The model's folder, or its name on the Hugging Face hub."""
     tokenizer_json: bytes
-    tokenizer_config: dict[str, Any]
+    tokenizer_config: Config
     template: str
     """The chat template's source."""
     eos_ids: frozenset[int]
@@ -54,7 +54,7 @@ class ModelFiles:
     @property
     def special_tokens(self) -> dict[str, str]:
         """`bos_token` and the like, which templates use as variables."""
-        return named_tokens(self.tokenizer_config)
+        return _named_tokens(self.tokenizer_config)
 
 
 def load_model_files(name: str, template: Path | None = None, tokenizer: str | None = None) -> ModelFiles:
@@ -65,7 +65,7 @@ def load_model_files(name: str, template: Path | None = None, tokenizer: str | N
     tokenizer = tokenizer or name
     tokenizer_json, tokenizer_config = load_tokenizer_files(tokenizer)
     config = _text_config(name)
-    eos = (config | read_json(name, "generation_config.json")).get("eos_token_id")
+    eos = (config | _read_json(name, "generation_config.json")).get("eos_token_id")
     if isinstance(eos, int):
         eos = [eos]
     return ModelFiles(
@@ -77,7 +77,7 @@ def load_model_files(name: str, template: Path | None = None, tokenizer: str | N
         context_length=_context_length(config),
         vocabulary_size=config.get("vocab_size"),
         expert_shape=load_expert_shape(name),
-        vision=find_vision(partial(read_json, name)),
+        vision=find_vision(partial(_read_json, name)),
     )
 
 
@@ -95,13 +95,13 @@ def load_weight_facts(name: str) -> tuple[str | None, int | None]:
     return config.get("dtype") or config.get("torch_dtype"), config.get("vocab_size")
 
 
-def _text_config(name: str) -> dict[str, Any]:
+def _text_config(name: str) -> Config:
     """config.json, with the language model's fields at the top even where a multimodal model nests them."""
-    config = read_json(name, "config.json")
+    config = _read_json(name, "config.json")
     return config | (config.get("text_config") or {})
 
 
-def _context_length(config: dict[str, Any]) -> int | None:
+def _context_length(config: Config) -> int | None:
     length: int | None = config.get("max_position_embeddings") or config.get("n_positions")
     rope = config.get("rope_scaling") or config.get("rope_parameters") or {}
     if length and rope.get("rope_type", rope.get("type")) == "yarn":
@@ -118,13 +118,15 @@ def _given_template(path: Path) -> str:
         raise SetupError(f"Can't read the chat template {path}: {error}.") from error
 
 
-def _load_chat_template(name: str, tokenizer_config: dict[str, Any]) -> str:
+def _load_chat_template(name: str, tokenizer_config: Config) -> str:
     """Get the source of the chat template of the model `name`.
 
     Files of their own come before the tokenizer's configuration, and a processor's template comes last. If the model
     has a `tool_use` template beside its default, the result is one template that picks between the two.
     """
-    templates = _from_own_files(name) or _by_name(name, tokenizer_config) or _from_processor(name)
+    templates = _from_own_files(name) or _by_name(name, tokenizer_config)
+    for filename in _PROCESSOR_FILES:
+        templates = templates or _by_name(name, _read_json(name, filename))
     default = templates.get("default")
     tool_use = templates.get("tool_use")
     if default and tool_use:
@@ -149,14 +151,7 @@ def _from_own_files(name: str) -> dict[str, str]:
     return templates
 
 
-def _from_processor(name: str) -> dict[str, str]:
-    for filename in _PROCESSOR_FILES:
-        if templates := _by_name(name, read_json(name, filename)):
-            return templates
-    return {}
-
-
-def _by_name(name: str, config: dict[str, Any]) -> dict[str, str]:
+def _by_name(name: str, config: Config) -> dict[str, str]:
     """Read a configuration's `chat_template`: one template, a list of named ones, or an object of them."""
     entry = config.get("chat_template") or {}
     if isinstance(entry, str):
@@ -179,7 +174,7 @@ def _either(with_tools: str, without_tools: str) -> str:
 
 def load_tokenizer_files(name: str) -> tuple[bytes, Config]:
     """Get the model's tokenizer.json and tokenizer_config.json, with what its other files say merged into them."""
-    config = read_json(name, "tokenizer_config.json")
+    config = _read_json(name, "tokenizer_config.json")
     tokenizer_json = _read_file(name, "tokenizer.json")
     if "fast_tokenizer_files" in config:  # These are for particular versions of transformers, so it has to choose.
         return _converted(name, config)
@@ -196,7 +191,7 @@ def load_tokenizer_files(name: str) -> tuple[bytes, Config]:
         raise SetupError(f"Can't load tokenizer.json of the model {name!r} with its configuration: {error}.") from error
 
 
-def named_tokens(config: Config) -> dict[str, str]:
+def _named_tokens(config: Config) -> dict[str, str]:
     """Get `bos_token` and the like from a tokenizer's configuration."""
     entries = {key: value for key, value in config.items() if key.endswith("_token")}
     for key in ("additional_special_tokens", "extra_special_tokens"):
@@ -220,13 +215,13 @@ def _merged(name: str, tokenizer_json: bytes, config: Config) -> tuple[bytes, Co
         config = config | _from_special_tokens_file(name)
         declared = _from_added_tokens_file(name, saved, config)
 
-    by_text = {token["content"]: token for token in declared.values()}
-    flagged = [token | _flags(by_text.get(token["content"], {})) for token in saved]
+    flags = {token["content"]: {flag: token[flag] for flag in _FLAGS if flag in token} for token in declared.values()}
+    flagged = [token | flags.get(token["content"], {}) for token in saved]
     if flagged != saved:
         tokenizer_json = msgspec.json.encode({**document, "added_tokens": flagged})
 
     # A token that is only named becomes an added one. The numbers give the order: the tokenizer assigns the ids.
-    known = {token["content"] for token in saved} | by_text.keys()
+    known = {token["content"] for token in saved} | flags.keys()
     last = max([token["id"] for token in saved] + [int(number) for number in declared], default=0)
     for number, text in enumerate((text for text in _special_tokens(config) if text not in known), last + 1):
         declared = declared | {str(number): {"content": text, "special": True}}
@@ -235,13 +230,9 @@ def _merged(name: str, tokenizer_json: bytes, config: Config) -> tuple[bytes, Co
     return tokenizer_json, config
 
 
-def _flags(token: Config) -> Config:
-    return {flag: token[flag] for flag in _FLAGS if flag in token}
-
-
 def _special_tokens(config: Config) -> list[str]:
     """Every token that the configuration names or lists as special, each once and in transformers' order."""
-    named = named_tokens(config)
+    named = _named_tokens(config)
     standard = [f"{role}_token" for role in ("bos", "eos", "unk", "sep", "pad", "cls", "mask")]
     texts = [named.get(key) for key in (*standard, *named)]
     listed = config.get("extra_special_tokens") or config.get("additional_special_tokens")
@@ -253,7 +244,7 @@ def _special_tokens(config: Config) -> list[str]:
 def _from_special_tokens_file(name: str) -> Config:
     """The entries of special_tokens_map.json, with each token as its text, which a configuration can hold too."""
     entries: Config = {}
-    for key, entry in read_json(name, "special_tokens_map.json").items():
+    for key, entry in _read_json(name, "special_tokens_map.json").items():
         if isinstance(entry, list):
             entries[key] = [_text(token) for token in entry]
         else:
@@ -263,13 +254,10 @@ def _from_special_tokens_file(name: str) -> Config:
 
 def _from_added_tokens_file(name: str, saved: list[Config], config: Config) -> dict[str, Config]:
     """The tokens of added_tokens.json that tokenizer.json lacks, in the form of `added_tokens_decoder`."""
-    in_tokenizer = {token["content"] for token in saved}
+    known = {token["content"] for token in saved}
     special = _special_tokens(config)
-    tokens = {}
-    for text, token_id in read_json(name, "added_tokens.json").items():
-        if text not in in_tokenizer:
-            tokens[str(token_id)] = {"content": text, "special": text in special}
-    return tokens
+    missing = {text: number for text, number in _read_json(name, "added_tokens.json").items() if text not in known}
+    return {str(number): {"content": text, "special": text in special} for text, number in missing.items()}
 
 
 def _converted(name: str, config: Config) -> tuple[bytes, Config]:
@@ -290,7 +278,7 @@ def _converted(name: str, config: Config) -> tuple[bytes, Config]:
     return tokenizer_json.encode(), kept | tokenizer.special_tokens_map
 
 
-def read_json(name: str, filename: str) -> dict[str, Any]:
+def _read_json(name: str, filename: str) -> Config:
     """Read one of a model's JSON files. One that it doesn't have counts as empty."""
     try:
         return dict(json.loads(_read_file(name, filename) or "{}"))

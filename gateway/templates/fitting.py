@@ -12,7 +12,8 @@ the user's, split a reply by its calls, and last of all turn calls and results i
 import json
 from collections import ChainMap, Counter, deque
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from itertools import groupby, takewhile
+from functools import partial
+from itertools import chain, groupby, takewhile
 from typing import Any
 
 from msgspec.structs import replace
@@ -94,30 +95,20 @@ def labelled(messages: Sequence[Message], history: Sequence[Message], events: Co
             events[Event.RESULTS_LABELLED] += 1
             if all_labels is None:
                 all_labels = _labels_by_arguments([*history, *messages])
-            labels = ChainMap(_labels_by_position(calls), all_labels)
+            by_position = {call.id: f"call {at} of {len(calls)}, {call.name}" for at, call in enumerate(calls, 1)}
+            labels = ChainMap(by_position, all_labels)
             group = [_with_label(result, labels) for result in group]
         done += group
     return done
 
 
-def _labels_by_position(calls: Sequence[Call]) -> dict[str, str]:
-    labels = {}
-    for number, call in enumerate(calls, 1):
-        labels[call.id] = f"call {number} of {len(calls)}, {call.name}"
-    return labels
-
-
 def _labels_by_arguments(messages: Sequence[Message]) -> dict[str, str]:
-    labels = {}
-    for message in messages:
-        for call in message.calls:
-            labels[call.id] = f"an earlier call, {call.name} {call.arguments[:200]}"
-    return labels
+    calls = chain.from_iterable(message.calls for message in messages)
+    return {call.id: f"an earlier call, {call.name} {call.arguments[:200]}" for call in calls}
 
 
 def _with_label(result: Message, labels: Mapping[str, str]) -> Message:
-    label = labels.get(result.call_id, result.call_id)
-    return replace(result, text=f"[Result of {label}]\n{result.text}")
+    return replace(result, text=f"[Result of {labels.get(result.call_id, result.call_id)}]\n{result.text}")
 
 
 # The rewrites
@@ -248,16 +239,13 @@ def asks_for_a_reply(last: Message) -> bool:
     return last.role in ("user", "tool") or isinstance(last, Unfinished)
 
 
-def _filler_between(role: str, next_role: str, filler: Message) -> Rewrite:
-    def rewrite(messages: Sequence[Message]) -> Iterator[Message]:
-        last_role = None
-        for message in messages:
-            if (last_role, message.role) == (role, next_role):
-                yield filler
-            yield message
-            last_role = message.role
-
-    return rewrite
+def _fill_between(role: str, next_role: str, filler: Message, messages: Sequence[Message]) -> Iterator[Message]:
+    last_role = None
+    for message in messages:
+        if (last_role, message.role) == (role, next_role):
+            yield filler
+        yield message
+        last_role = message.role
 
 
 def _join_users(messages: Sequence[Message]) -> Iterator[Message]:
@@ -292,8 +280,8 @@ _REWRITES: tuple[Rewrite, ...] = (
     _fill_blanks,
     _begin_with_user,
     _end_with_user,
-    _filler_between("tool", "user", _NOTED),
-    _filler_between("assistant", "assistant", GO_ON),
+    partial(_fill_between, "tool", "user", _NOTED),
+    partial(_fill_between, "assistant", "assistant", GO_ON),
     _join_users,
 )
 """In the order in which they are applied. None brings back what an earlier one has removed."""

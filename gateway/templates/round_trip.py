@@ -4,7 +4,7 @@ import dataclasses
 import json
 import re
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 from msgspec.structs import replace
@@ -22,10 +22,10 @@ _ARGUMENTS = {"text": '  if a < b:\n    print("é")\n', "count": 3}
 _PARAMETERS = {"type": "object", "properties": {"text": {"type": "string"}, "count": {"type": "integer"}}}
 TOOL = Tool("write_note", "Writes a note.", _PARAMETERS | {"required": ["text"]})
 OPENING = (Message("system", "Keep it short."), Message("user", "Take a note, café 日本."))
-THOUGHT = "Zero notes exist yet."
+_THOUGHT = "Zero notes exist yet."
 _ANSWER = "Quite so."
 _TAG = r"(<[^<>\s]+>|\[[^\[\]\s]+\])"
-_AROUND_THOUGHT = re.compile(rf"{_TAG}\s*{re.escape(THOUGHT)}\s*{_TAG}")
+_AROUND_THOUGHT = re.compile(rf"{_TAG}\s*{re.escape(_THOUGHT)}\s*{_TAG}")
 _THINKING_ON = {"enable_thinking": True, "thinking": True}  # Some templates print no reasoning without one of these.
 
 
@@ -50,9 +50,9 @@ class WrittenReply:
             return False
         opening_tag, closing_tag = family.reasoning
         if self.before.rstrip().endswith(opening_tag):
-            return closing_tag in self.text or THOUGHT in self.text
+            return closing_tag in self.text or _THOUGHT in self.text
         # A prompt may open the reasoning with a tag that the history leaves out.
-        return self.prompt.rstrip().endswith(opening_tag) and self.text.lstrip().startswith(THOUGHT)
+        return self.prompt.rstrip().endswith(opening_tag) and self.text.lstrip().startswith(_THOUGHT)
 
 
 def calling(family: Family, *numbers: int) -> Message:
@@ -76,14 +76,14 @@ def write_reply(renderer: Renderer, reply: Message, inputs: TemplateInputs) -> W
         end = len(full) - len(unguarded(renderer.seam([reply], results, inputs, Counter())))
     else:
         end = full.rfind(reply.text) + len(reply.text)
-    shared = _shared_start(prompt, full)
+    shared = prompt[: shared_length(prompt, full)]
     before = re.sub(r"<[^<>]*\Z", "", shared)  # The two may begin to differ in the middle of a tag.
     return WrittenReply(prompt, before, full[len(before) : end])
 
 
-def reasoned_answers(renderer: Renderer, inputs: TemplateInputs) -> Iterator[WrittenReply]:
+def _reasoned_answers(renderer: Renderer, inputs: TemplateInputs) -> Iterator[WrittenReply]:
     """Have the template write an answer that has reasoning, as it does by default and with thinking switched on."""
-    answer = Message("assistant", _ANSWER, THOUGHT)
+    answer = Message("assistant", _ANSWER, _THOUGHT)
     for arguments in ({}, _THINKING_ON):
         try:
             yield write_reply(renderer, answer, TemplateInputs(inputs.tools, arguments, inputs.now))
@@ -93,7 +93,7 @@ def reasoned_answers(renderer: Renderer, inputs: TemplateInputs) -> Iterator[Wri
 
 def misread_answer(family: Family, renderer: Renderer, inputs: TemplateInputs) -> str | None:
     """Say how `family` misreads an answer that the template wrote. None means that it reads it rightly."""
-    for written in reasoned_answers(renderer, inputs):
+    for written in _reasoned_answers(renderer, inputs):
         parsed = written.parse(family)
         if parsed.text.strip() != _ANSWER:
             return f"The template writes the answer {_ANSWER!r} as {written.text!r}, which is read as {parsed.text!r}"
@@ -102,7 +102,7 @@ def misread_answer(family: Family, renderer: Renderer, inputs: TemplateInputs) -
 
 def misread_call(family: Family, renderer: Renderer, inputs: TemplateInputs) -> str | None:
     """Say how `family` misreads a call that the template wrote after reasoning. None means that it reads it rightly."""
-    reply = replace(calling(family, 0), reasoning=THOUGHT)
+    reply = replace(calling(family, 0), reasoning=_THOUGHT)
     fitted = renderer.fitted([*OPENING, reply, Message("tool", "Done.", call_id=reply.calls[0].id)], inputs)
     if renderer.describes_tools and not any(message.calls for message in fitted):
         return "The template prints no calls, so it can't show how the model writes them"
@@ -116,11 +116,10 @@ def misread_call(family: Family, renderer: Renderer, inputs: TemplateInputs) -> 
     return None
 
 
-def _shared_start(first: str, second: str) -> str:
-    for index, character in enumerate(first):
-        if not second.startswith(character, index):
-            return first[:index]
-    return first
+def shared_length(first: Sequence[object], second: Sequence[object]) -> int:
+    """How many characters or ids the two begin with alike."""
+    differences = (at for at, (one, other) in enumerate(zip(first, second, strict=False)) if one != other)
+    return next(differences, min(len(first), len(second)))
 
 
 def detect_family(unknown: Family, template: Template, renderer: Renderer) -> Family:
@@ -141,7 +140,7 @@ def detect_family(unknown: Family, template: Template, renderer: Renderer) -> Fa
 def _reasoning_tags(unknown: Family, template: Template, renderer: Renderer) -> Tags | None:
     known = [family.reasoning for family in FAMILIES if family.reasoning and family.parser is TaggedParser]
     inputs = TemplateInputs()
-    showing = [written for written in reasoned_answers(renderer, inputs) if THOUGHT in written.text]
+    showing = [written for written in _reasoned_answers(renderer, inputs) if _THOUGHT in written.text]
     if not showing:  # Many templates print no reasoning, and name its closing tag only to cut it off.
         return next((tags for tags in known if tags[1] in template.source), None)
     around = _AROUND_THOUGHT.search(showing[0].before + showing[0].text)

@@ -19,7 +19,10 @@ from recorder.messages import Image, ImageBytes, PlacedImage
 from recorder.turn import TOKEN_ID, Context, TokenIds, pack_ids
 
 Json = dict[str, Any]
+ReadImages = Callable[[Collection[str]], Awaitable[ImageBytes]]
+"""Gives the files of the images with these digests."""
 
+_SIZES_REMEMBERED = 256
 _WIDEST_RATIO = 200
 _LONGEST_EDGE_BEFORE_TILING = 4096
 
@@ -164,12 +167,6 @@ def find_vision(read_json: Callable[[str], Json]) -> Vision | UnservedVision | N
     return VISION_FAMILIES[model_type](whole | own)
 
 
-ReadImages = Callable[[Collection[str]], Awaitable[ImageBytes]]
-"""Gives the files of the images with these digests."""
-
-_SIZES_REMEMBERED = 256
-
-
 @dataclass(frozen=True, slots=True, eq=False)
 class PromptImages:
     """The images in a job's prompt.
@@ -222,9 +219,7 @@ class ImageRuns:
 
     def expand(self, context: Context, start: int) -> Context:
         """Replace each placeholder in a context that has just been rendered. It begins at position `start`."""
-        images: list[Image] = []
-        for message in context.shown:
-            images += message.images
+        images = [image for message in context.shown for image in message.images]
         token_ids, placed = self.place(context.token_ids, images, start)
         return replace(context, token_ids=token_ids, images=placed)
 

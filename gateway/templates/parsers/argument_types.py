@@ -77,23 +77,15 @@ class ValueSchema:
         return [node["properties"] for node in self._nodes if isinstance(node.get("properties"), dict)]
 
 
-def typed(text: str, types: set[str]) -> object:
+def typed(text: str, types: set[str], *, prints_python: bool = False) -> object:
     """Read a value as JSON where `types` call for that. Text that is no value stays a string, for the tool to refuse.
 
-    Python's spelling is read too, unless the schema allows anything, so that it may well be meant as a string.
+    Python's spelling is read too. But if the schema allows anything, such text may well be meant as a string, and stays
+    one unless the template itself `prints_python`.
     """
-    return _typed(text, types, reads_python=bool(types))
-
-
-def typed_as_python(text: str, types: set[str]) -> object:
-    """Read a value as `typed` does, for a template that prints values as Python would, whatever the schema."""
-    return _typed(text, types, reads_python=True)
-
-
-def _typed(text: str, types: set[str], *, reads_python: bool) -> object:
     literal = text.strip()
     try:
-        if reads_python and (literal in _PYTHON_LITERALS or literal.startswith(("[", "{"))):
+        if (types or prints_python) and (literal in _PYTHON_LITERALS or literal.startswith(("[", "{"))):
             literal = json_of_literal(literal)
         kind = _JSON_TYPES.get(type(msgspec.json.decode(literal)))
     except (ValueError, RecursionError):

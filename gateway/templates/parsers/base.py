@@ -9,6 +9,8 @@ from gateway import limits
 from gateway.errors import GatewayError
 from recorder.messages import Call, Schemas
 
+_NO_ARGUMENTS = {"type": "object", "properties": {}, "additionalProperties": False}
+
 CallReader = Callable[[re.Match[str], Schemas], Call | list[Call] | None]
 """Makes the call, or calls, in the match of a `CallSyntax.pattern`. It returns None if they are malformed."""
 
@@ -97,14 +99,10 @@ class CallSyntax:
         after = self.spelling[1] + self.section[1]
         calls = []
         for name, schema in schemas.items():
-            arguments = self._arguments_grammar(schema)
+            in_style = {"type": "json_schema", "json_schema": schema or _NO_ARGUMENTS, "style": self.argument_style}
+            arguments = in_style if self.argument_style else {"type": "any_text"}
             calls.append({"type": "tag", "begin": before.replace("NAME", name), "content": arguments, "end": after})
         return {"type": "or", "elements": calls}
-
-    def _arguments_grammar(self, schema: dict[str, Any] | None) -> dict[str, Any]:
-        if not self.argument_style:
-            return {"type": "any_text"}
-        return {"type": "json_schema", "json_schema": schema or _NO_ARGUMENTS, "style": self.argument_style}
 
     def _without_markers(self, pieces: list[str]) -> list[str]:
         """Take the section's markers out of the text around calls, and drop the pieces that are then blank."""
@@ -122,9 +120,6 @@ def _replayable(read: Call | list[Call] | None) -> list[Call]:
     except GatewayError:
         return []
     return calls
-
-
-_NO_ARGUMENTS = {"type": "object", "properties": {}, "additionalProperties": False}
 
 
 @dataclass(frozen=True, slots=True)
@@ -160,7 +155,7 @@ class Parser(Protocol):
         """Return the whole reply, once its last piece has been fed."""
 
 
-class Passage:
+class _Passage:
     """Collects the text before a marker, such as `</think>`, from pieces that may cut the marker in two.
 
     Newlines just before the marker aren't part of the text. So trailing newlines, and anything that could be the
@@ -241,8 +236,8 @@ class TaggedParser:
         self._open, self._close = reasoning or ("", "")
         self._syntax = syntax if schemas else None
         self._schemas = schemas
-        self._reasoning = Passage(self._close, trim_start=True)
-        self._text = Passage(self._syntax.first_marker if self._syntax else None, trim_start=bool(reasoning))
+        self._reasoning = _Passage(self._close, trim_start=True)
+        self._text = _Passage(self._syntax.first_marker if self._syntax else None, trim_start=bool(reasoning))
         self._blank: list[str] = []
         """The whitespace that the reply starts with. It is text unless a reasoning tag follows."""
         self._undecided = ""
@@ -262,8 +257,10 @@ class TaggedParser:
 
     def finish(self) -> Parsed:
         """Return the whole reply. If none of its calls can be read, they stay in its text just as they were sampled."""
-        if self._step == self._in_reasoning:
-            return self._unclosed_reasoning()
+        if self._step == self._in_reasoning:  # A call inside reasoning that never ends isn't made, and is malformed.
+            reasoning = (self._reasoning.text + self._reasoning.held).rstrip("\n")
+            has_call = self._syntax is not None and self._syntax.first_marker in reasoning
+            return Parsed(reasoning, "", (), 1 if has_call else 0)
         if self._step == self._at_start:
             return Parsed("", "".join(self._blank).lstrip("\n") + self._undecided, (), 0)
         reasoning = self._reasoning.text
@@ -276,12 +273,6 @@ class TaggedParser:
             return Parsed(reasoning, verbatim, (), max(malformed, 1))
         text = "\n".join(piece for piece in (self._text.text, *between) if piece)
         return Parsed(reasoning, text, tuple(calls), malformed)
-
-    def _unclosed_reasoning(self) -> Parsed:
-        """A call inside reasoning that never ends isn't made, and counts as malformed."""
-        reasoning = (self._reasoning.text + self._reasoning.held).rstrip("\n")
-        has_call = self._syntax is not None and self._syntax.first_marker in reasoning
-        return Parsed(reasoning, "", (), 1 if has_call else 0)
 
     def _at_start(self, piece: str) -> list[Delta]:
         piece = self._undecided + piece

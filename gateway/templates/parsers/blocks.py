@@ -32,12 +32,14 @@ class Layout:
     kind: Callable[[str], Kind]
     speaker: str | None = None
 
-    def __call__(self, _tags: object, syntax: CallSyntax | None, schemas: Schemas, in_reasoning: bool) -> "BlockParser":
+    def __call__(
+        self, _tags: object, syntax: CallSyntax | None, schemas: Schemas, in_reasoning: bool
+    ) -> "_BlockParser":
         """Make the parser for one reply."""
-        return BlockParser(self, syntax, schemas, in_reasoning)
+        return _BlockParser(self, syntax, schemas, in_reasoning)
 
 
-class BlockParser:
+class _BlockParser:
     """Passes reasoning and text on as they come. Everything from the first call on is held back until the end."""
 
     def __init__(self, layout: Layout, syntax: CallSyntax | None, schemas: Schemas, in_reasoning: bool) -> None:
@@ -58,7 +60,6 @@ class BlockParser:
         self._malformed = 0
 
     def feed(self, text: str) -> list[Delta]:
-        """Take the next piece of the reply, and return the reasoning and text that have become certain."""
         self._held.append(text)
         self._deltas = []
         if self._kind != "calls":

@@ -29,7 +29,7 @@ def _unclosed_json(opener: str, bracket: str) -> str:
     return rf'(?P<json>(?:(?:{_STRING}|(?!{re.escape(opener)})[^"\\{bracket}])*+{bracket})++)'
 
 
-def json_call(name: str, arguments: str, label: str = "") -> Call | None:
+def _json_call(name: str, arguments: str, label: str = "") -> Call | None:
     """Make a call with an empty id, or return None if it has no name or its arguments aren't one JSON object."""
     try:
         msgspec.json.decode(arguments, type=dict)
@@ -44,7 +44,7 @@ def _name_inside(field: str) -> CallReader:
     def read(match: re.Match[str], _: Schemas) -> Call | None:
         try:
             call = msgspec.json.decode(match["json"], type=_NamedCall)
-            return json_call(call.name, bytes(getattr(call, field)).decode())
+            return _json_call(call.name, bytes(getattr(call, field)).decode())
         except (ValueError, RecursionError):
             return None
 
@@ -53,7 +53,7 @@ def _name_inside(field: str) -> CallReader:
 
 def _name_before(match: re.Match[str], _: Schemas) -> Call | None:
     """Read a call whose name stands before the JSON of its arguments."""
-    return json_call(match["name"], match["json"], match.groupdict().get("label") or "")
+    return _json_call(match["name"], match["json"], match.groupdict().get("label") or "")
 
 
 def _several(decode: Callable[[str], list[_NamedCall]]) -> CallReader:
@@ -67,7 +67,7 @@ def _several(decode: Callable[[str], list[_NamedCall]]) -> CallReader:
         calls = []
         for entry in entries:
             has_id = isinstance(entry.id, str) and re.fullmatch(_MISTRAL_ID, entry.id)
-            call = json_call(entry.name, bytes(entry.arguments).decode(), str(entry.id) if has_id else "")
+            call = _json_call(entry.name, bytes(entry.arguments).decode(), str(entry.id) if has_id else "")
             if not call:
                 return None
             calls.append(call)
@@ -219,7 +219,7 @@ _STRING_OR_WORD = re.compile(rf"{_QUOTE}(?P<string>{_INSIDE_STRING}){_QUOTE}|(?P
 
 
 def _read_gemma(call: re.Match[str], _: Schemas) -> Call | None:
-    return json_call(call["name"], _STRING_OR_WORD.sub(_as_json, call["arguments"]))
+    return _json_call(call["name"], _STRING_OR_WORD.sub(_as_json, call["arguments"]))
 
 
 def _as_json(found: re.Match[str]) -> str:

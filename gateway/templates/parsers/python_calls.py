@@ -6,7 +6,8 @@ Names and keys may be any that a schema has, such as `-n`, and values may be spe
 """
 
 import re
-from dataclasses import dataclass, replace
+from dataclasses import replace
+from functools import partial
 
 import msgspec
 
@@ -23,48 +24,43 @@ _STRING_OR_PUNCTUATION = re.compile(rf"{python_string()}|[()\[\]{{}},'\"]", re.D
 _QUOTE_BEFORE_MORE = re.compile(rf"['\"](?=\s*+(?:,\s*+(?P<key>{_KEY})=|\)\s*+(?:\Z|,\s*+(?P<name>{_NAME})\()))")
 
 
-@dataclass(frozen=True, slots=True)
-class _Reader:
-    """Reads the calls in the group `calls` of a match. If one of them is malformed, they all are.
+def _read(match: re.Match[str], schemas: Schemas, *, has_escapes: bool = True) -> list[Call] | None:
+    """Read the calls in the group `calls` of a match. If one of them is malformed, they all are.
 
-    Args:
-        has_escapes: Whether the template escapes a string's quotes and backslashes, or prints it as it is.
+    Without `has_escapes`, the template prints a string's quotes and backslashes as they are.
     """
+    text = match["calls"].rstrip()
+    calls = []
+    position = 0
+    try:
+        while position < len(text):
+            start = _expect(_CALL_START, text, position)
+            arguments, position = _arguments(text, start, schemas, has_escapes)
+            calls.append(Call("", start[1], msgspec.json.encode(arguments).decode()))
+            position = _expect(_COMMA, text, position).end()
+    except ValueError:
+        return None
+    return calls
 
-    has_escapes: bool
 
-    def __call__(self, match: re.Match[str], schemas: Schemas) -> list[Call] | None:
-        text = match["calls"].rstrip()
-        calls = []
-        position = 0
-        try:
-            while position < len(text):
-                start = _expect(_CALL_START, text, position)
-                arguments, position = self._arguments(text, start, schemas)
-                calls.append(Call("", start[1], msgspec.json.encode(arguments).decode()))
-                position = _expect(_COMMA, text, position).end()
-        except ValueError:
-            return None
-        return calls
-
-    def _arguments(self, text: str, call: re.Match[str], schemas: Schemas) -> tuple[dict[str, object], int]:
-        """The arguments of one call, and the position after its closing parenthesis."""
-        declared = ValueSchema(schemas.get(call[1])).keys
-        arguments: dict[str, object] = {}
-        position = call.end()
-        while not text.startswith(")", position):
-            start = _expect(_ARGUMENT_START, text, position)
-            key = start[1].rstrip()
-            if key in arguments:
-                raise ValueError("An argument is given twice.")
-            if self.has_escapes or not text.startswith(("'", '"'), start.end()):
-                end = _end_of_literal(text, start.end())
-                arguments[key] = msgspec.Raw(json_of_literal(text[start.end() : end]))
-            else:
-                end = _end_of_bare_string(text, start.end(), declared - arguments.keys() - {key}, schemas)
-                arguments[key] = text[start.end() + 1 : end - 1]
-            position = _expect(_COMMA, text, end).end()
-        return arguments, position + 1
+def _arguments(text: str, call: re.Match[str], schemas: Schemas, has_escapes: bool) -> tuple[dict[str, object], int]:
+    """The arguments of one call, and the position after its closing parenthesis."""
+    declared = ValueSchema(schemas.get(call[1])).keys
+    arguments: dict[str, object] = {}
+    position = call.end()
+    while not text.startswith(")", position):
+        start = _expect(_ARGUMENT_START, text, position)
+        key = start[1].rstrip()
+        if key in arguments:
+            raise ValueError("An argument is given twice.")
+        if has_escapes or not text.startswith(("'", '"'), start.end()):
+            end = _end_of_literal(text, start.end())
+            arguments[key] = msgspec.Raw(json_of_literal(text[start.end() : end]))
+        else:
+            end = _end_of_bare_string(text, start.end(), declared - arguments.keys() - {key}, schemas)
+            arguments[key] = text[start.end() + 1 : end - 1]
+        position = _expect(_COMMA, text, end).end()
+    return arguments, position + 1
 
 
 def _expect(pattern: re.Pattern[str], text: str, position: int) -> re.Match[str]:
@@ -112,7 +108,7 @@ _LFM_END = r"\]\s*+<\|tool_call_end\|>"
 LFM2 = CallSyntax(
     opener="<|tool_call_start|>",
     pattern=_between(_LFM_START, _LFM_END),
-    read=_Reader(has_escapes=True),
+    read=_read,
     spelling=("<|tool_call_start|>[NAME(", ")]<|tool_call_end|>"),
     argument_style="",
 )
@@ -120,13 +116,13 @@ LFM2 = CallSyntax(
 LFM2_UNESCAPED = replace(
     LFM2,
     pattern=re.compile(rf"{_LFM_START}(?P<calls>(?:(?!{_LFM_START}|{_LFM_END}).)*+){_LFM_END}", re.DOTALL),
-    read=_Reader(has_escapes=False),
+    read=partial(_read, has_escapes=False),
 )
 
 OLMO = CallSyntax(
     opener="<function_calls>",
     pattern=_between("<function_calls>", "</function_calls>"),
-    read=_Reader(has_escapes=True),
+    read=_read,
     spelling=("<function_calls>NAME(", ")</function_calls>"),
     argument_style="",
 )

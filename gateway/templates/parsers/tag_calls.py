@@ -7,16 +7,16 @@ So a tag is taken for a tag only where the call is well formed that way, and is 
 import re
 from collections.abc import Callable
 from dataclasses import dataclass, replace
-from functools import cached_property
+from functools import cached_property, partial
+from typing import Any
 
 import msgspec
 
-from gateway.templates.parsers.argument_types import ValueSchema, typed, typed_as_python
+from gateway.templates.parsers.argument_types import ValueSchema, typed
 from gateway.templates.parsers.base import CallSyntax
 from recorder.messages import Call, Schemas
 
-NAME = r"(?P<name>[^\s<>\"]++)"
-"""The pattern of a tool's name."""
+_NAME = r"(?P<name>[^\s<>\"]++)"
 
 _Argument = tuple[re.Match[str], str]
 """The tag that starts an argument, and the text of its value."""
@@ -27,7 +27,7 @@ class CallTags:
     """The four tags of such a syntax, as regular expressions.
 
     Args:
-        call_start: It holds `NAME`.
+        call_start: It holds `_NAME`.
         call_end: What follows the last argument.
         value_start: It has the group `key`. If the model says whether the value is a string, it also has the group
             `is_string`, which takes part in the match only for a string.
@@ -46,7 +46,7 @@ class CallTags:
 
         A match gives up where another call starts and isn't closed, so a broken call swallows no later one.
         """
-        value_start = without_groups(self.value_start)
+        value_start = _without_groups(self.value_start)
         # The tags that end a call are part of a value if a value is ended after them that was never started.
         stray_end = rf"(?:(?!{value_start}).)*?{self.value_end}\s*+(?:{self.call_end}|{value_start})"
         last_end = rf"{self.value_end}\s*+{self.call_end}(?!{stray_end})"
@@ -69,7 +69,7 @@ class CallTags:
 
     @property
     def _another_call(self) -> str:
-        return without_groups(rf"{self.call_start}\s*+(?={self.value_start}|{self.call_end})")
+        return _without_groups(rf"{self.call_start}\s*+(?={self.value_start}|{self.call_end})")
 
     @property
     def quoted_call(self) -> str:
@@ -126,7 +126,7 @@ class CallTags:
         return None
 
 
-def without_groups(pattern: str) -> str:
+def _without_groups(pattern: str) -> str:
     """Take the names off a pattern's groups, so that it can be used several times in another."""
     return re.sub(r"\(\?P<\w+>", "(?:", pattern)
 
@@ -142,22 +142,32 @@ def _allowed_types(start: re.Match[str], schema: ValueSchema) -> set[str]:
     return {"string"} if start["is_string"] else set()
 
 
+_typed_as_python = partial(typed, prints_python=True)
 _QUOTED_KEY = r'"(?P<key>[^"<>]++)"'
 
 
-def _syntax(
-    tags: CallTags, *, opener: str, spelling: tuple[str, str], style: str = "", section: tuple[str, str] = ("", "")
-) -> CallSyntax:
-    return CallSyntax(
-        opener=opener, pattern=tags.pattern(), read=tags.read, spelling=spelling, argument_style=style, section=section
+def _syntax(tags: CallTags, *, style: str = "", **facts: Any) -> CallSyntax:
+    return CallSyntax(pattern=tags.pattern(), read=tags.read, argument_style=style, **facts)
+
+
+def _function_and_parameters(tag: str, *, values_on_lines: bool) -> CallSyntax:
+    """Qwen's XML inside a `tag`. With `values_on_lines`, a newline at either end of a value is no part of it."""
+    tags = CallTags(
+        call_start=rf"<{tag}>\s*+<function={_NAME}>",
+        call_end=rf"</function>\s*+</{tag}>",
+        value_start=r"<parameter=(?P<key>[^<>\n]++)>" + (r"\n?+" if values_on_lines else ""),
+        value_end=(r"\n?" if values_on_lines else "") + "</parameter>",
+        convert=_typed_as_python,
     )
+    spelling = (f"<{tag}>\n<function=NAME>\n", f"\n</function>\n</{tag}>")
+    return _syntax(tags, opener=f"<{tag}>", spelling=spelling, style="qwen_xml")
 
 
 def _key_and_value_tags(suffix: str = "") -> CallTags:
     """GLM's tags. Hunyuan uses them with a `suffix` on the name of each."""
     call, key, value = (name + suffix for name in ("tool_call", "arg_key", "arg_value"))
     return CallTags(
-        call_start=f"<{call}>{NAME}",
+        call_start=f"<{call}>{_NAME}",
         call_end=f"</{call}>",
         value_start=rf"<{key}>(?P<key>[^<>]++)</{key}>\s*+<{value}>",
         value_end=f"</{value}>",
@@ -167,7 +177,7 @@ def _key_and_value_tags(suffix: str = "") -> CallTags:
 def _invoke_tags(prefix: str = "") -> CallTags:
     """The tags `invoke` and `parameter`, with a `prefix` on the name of each."""
     return CallTags(
-        call_start=f'<{prefix}invoke name="{NAME}">',
+        call_start=f'<{prefix}invoke name="{_NAME}">',
         call_end=f"</{prefix}invoke>",
         value_start=f"<{prefix}parameter name={_QUOTED_KEY}>",
         value_end=f"</{prefix}parameter>",
@@ -189,41 +199,20 @@ def _dsml(prefix: str, section: str, style: str) -> CallSyntax:
 def _out_of_cdata(text: str, types: set[str]) -> object:
     if text.startswith("<![CDATA["):
         text = text.removeprefix("<![CDATA[").removesuffix("]]>")
-    return typed_as_python(text, types)
+    return _typed_as_python(text, types)
 
 
-QWEN_XML = _syntax(
-    CallTags(
-        call_start=rf"<tool_call>\s*+<function={NAME}>",
-        call_end=r"</function>\s*+</tool_call>",
-        value_start=r"<parameter=(?P<key>[^<>\n]++)>\n?+",
-        value_end=r"\n?</parameter>",
-        convert=typed_as_python,
-    ),
-    opener="<tool_call>",
-    spelling=("<tool_call>\n<function=NAME>\n", "\n</function>\n</tool_call>"),
-    style="qwen_xml",
-)
-
-SEED = _syntax(
-    CallTags(
-        call_start=rf"<seed:tool_call>\s*+<function={NAME}>",
-        call_end=r"</function>\s*+</seed:tool_call>",
-        value_start=r"<parameter=(?P<key>[^<>\n]++)>",
-        value_end="</parameter>",
-        convert=typed_as_python,
-    ),
-    opener="<seed:tool_call>",
-    spelling=("<seed:tool_call>\n<function=NAME>\n", "\n</function>\n</seed:tool_call>"),
-    style="qwen_xml",
-)
+QWEN_XML = _function_and_parameters("tool_call", values_on_lines=True)
+SEED = _function_and_parameters("seed:tool_call", values_on_lines=False)
 
 GLM = _syntax(
     _key_and_value_tags(), opener="<tool_call>", spelling=("<tool_call>NAME", "</tool_call>"), style="glm_xml"
 )
 
 HUNYUAN = _syntax(
-    replace(_key_and_value_tags(suffix=":opensource"), call_start=f"<tool_call:opensource>{NAME}<tool_sep:opensource>"),
+    replace(
+        _key_and_value_tags(suffix=":opensource"), call_start=f"<tool_call:opensource>{_NAME}<tool_sep:opensource>"
+    ),
     opener="<tool_call:opensource>",
     spelling=("<tool_call:opensource>NAME<tool_sep:opensource>\n", "</tool_call:opensource>"),
     section=("<tool_calls:opensource>\n", "\n</tool_calls:opensource>"),
@@ -250,7 +239,7 @@ MUSE = _syntax(
 
 MINICPM = _syntax(
     CallTags(
-        call_start=f'<function name="{NAME}">',
+        call_start=f'<function name="{_NAME}">',
         call_end="</function>",
         value_start=f"<param name={_QUOTED_KEY}>",
         value_end="</param>",
@@ -262,7 +251,7 @@ MINICPM = _syntax(
 
 KIMI_K3 = _syntax(
     CallTags(
-        call_start=rf'<\|open\|>call tool="{NAME}" index="\d++"<\|sep\|>',
+        call_start=rf'<\|open\|>call tool="{_NAME}" index="\d++"<\|sep\|>',
         call_end=r"<\|close\|>call<\|sep\|>",
         value_start=rf'<\|open\|>argument key={_QUOTED_KEY} type="(?:(?P<is_string>string)|\w++)"<\|sep\|>',
         value_end=r"<\|close\|>argument<\|sep\|>",
@@ -280,7 +269,7 @@ _PREFIX = "]<]minimax[>["  # This token stands before every tag.
 _TAG = re.escape(_PREFIX) + "<"
 _KEY = r'(?!invoke[ >]|tool_call>)(?P<key>[^<>/"\n][^<>"\n]*+)'
 _TAGS = CallTags(
-    call_start=f'{_TAG}invoke name="{NAME}">',
+    call_start=f'{_TAG}invoke name="{_NAME}">',
     call_end=f"{_TAG}/invoke>",
     value_start=f"{_TAG}{_KEY}>",
     value_end=rf'{_TAG}/(?!invoke>|tool_call>)[^<>"\n]++>',
