@@ -8,7 +8,7 @@ from gateway.backends.routers import Router, find_router, list_workers
 from gateway.backends.sglang import SGLang
 from gateway.backends.tinker import Tinker
 from gateway.backends.vllm import VLLM
-from gateway.errors import SetupError
+from gateway.errors import InvalidRequest, SetupError
 from gateway.settings import TINKER, check_engine_address
 from recorder.errors import check_key
 
@@ -35,6 +35,15 @@ async def connect(url: str, kind: str | None, longest_silence: float, key: str |
         await http.close()
         raise
     return BACKENDS[kind](http, router)
+
+
+def require_changeable_weights(url: str, version: str) -> None:
+    """Refuse a new version without an adapter for an engine whose own weights are fixed. It needn't be up."""
+    if url.startswith(TINKER):
+        raise InvalidRequest(
+            f"Tinker would go on sampling its first weights, as version {version}. "
+            "Give as `adapter` the path that save_weights_for_sampler returned."
+        )
 
 
 async def _stated_kind(http: EngineHttp, owner: str | None, router: Router | None) -> str | None:

@@ -112,6 +112,8 @@ class NewGroup(GroupName):
     """Declares a group before its first session. With a `feed`, waits up to `wait` seconds for room in that.
 
     With `draws` of an `environment`, the group plays the first of them that is free, and isn't begun if none is.
+    `other_feeds` are those in which its episodes begin groups of other policies next. Once a take has been starved for
+    a minute because another of these feeds is full, that one's limits no longer hold it up.
     """
 
     size: int = Field(strict=True, ge=1, le=limits.GROUP_SIZE)
@@ -119,6 +121,7 @@ class NewGroup(GroupName):
     split: Split = Split.TRAIN
     idle_timeout: float = Field(IDLE_TIMEOUT, gt=0)
     feed: str | None = Field(None, pattern=SESSION_ID)
+    other_feeds: list[Annotated[str, Field(pattern=SESSION_ID)]] = Field([], max_length=64)
     wait: float = Field(0, ge=0)
     environment: _Environment | None = None
     draws: list[_Draw] = Field([], max_length=OFFERED_DRAWS)

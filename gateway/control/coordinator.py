@@ -11,7 +11,7 @@ from functools import partial
 from gateway.control import groups
 from gateway.control.evaluations import Evaluations
 from gateway.control.feeds import Feeds
-from gateway.control.links import ROUND_SECONDS, Link
+from gateway.control.links import ROUND_SECONDS, Link, Links
 from gateway.control.policy import PolicyControl
 from gateway.control.sessions import Sessions
 from gateway.control.tables import Tables
@@ -69,11 +69,11 @@ class Coordinator:
     """The one owner of a run's groups, feeds, owners and policy. `links` are its workers."""
 
     def __init__(self, tables: Tables, links: list[Link], settings: GatewaySettings) -> None:
-        self.policy = PolicyControl(tables, links)
-        self.links = self.policy.links
-        self.sessions = Sessions(tables, self.policy, settings)
-        self.feeds = Feeds(tables, self.policy, self.sessions)
-        self.evaluations = Evaluations(tables, self.policy, self.feeds)
+        self.links = Links(links, tables)
+        self.policy = PolicyControl(self.links)
+        self.sessions = Sessions(self.policy, settings)
+        self.feeds = Feeds(self.policy, self.sessions)
+        self.evaluations = Evaluations(self.policy)
         self.owners = Owners()
         self._tables = tables
         self._idle_seconds: dict[tuple[int, int], float] = {}
@@ -84,12 +84,14 @@ class Coordinator:
         """Take over the run, and keep it going while the block lasts. Owners and groups get their full time anew."""
         await self.links.meet()
         await self.policy.start(settings, is_new_run)
+        if not is_new_run:
+            self.feeds.restore_paces()
         await self.links.catch_up_with_all()
         owned = "SELECT owner FROM sessions WHERE is_open UNION SELECT owner FROM groups WHERE is_awaited"
         for (owner,) in self._tables.read(owned):
             self.owners.hear_from(owner)
-        chores = list(map(asyncio.create_task, [self._sweep(), *map(self.links.keep_in_step, self.links.all)]))
-        chores.append(asyncio.create_task(self._share_caches()))
+        work = [self._sweep(), self._share_caches(), *map(self.links.keep_in_step, self.links.all)]
+        chores = list(map(asyncio.create_task, work))
         try:
             yield
         finally:
@@ -116,7 +118,7 @@ class Coordinator:
             await asyncio.sleep(ROUND_SECONDS)
 
     async def _sweep(self) -> None:
-        while not self.feeds.is_stopping:  # From then on no heartbeat and no member can arrive.
+        while not self.links.is_stopping:  # From then on no heartbeat and no member can arrive.
             began = time.monotonic()
             await asyncio.sleep(SWEEP_SECONDS)
             try:

@@ -17,6 +17,7 @@ HISTORY_GROUPS = 16
 _LOSSES_AT_ONCE = 1000
 
 OF_GROUP = 'SELECT * FROM draws WHERE "group" = ?'
+OF_FEED = f"{OF_GROUP} AND feed = ?"
 _HELD = "FROM draws WHERE feed = ? AND environment = ? AND task = ? AND lost_to ISNULL"
 _HOLDER = f'SELECT "group", group_id {_HELD} AND epoch = ?'
 _HISTORY = f"SELECT rewards {_HELD} AND epoch < ? AND rewards NOTNULL ORDER BY epoch DESC LIMIT {HISTORY_GROUPS}"
@@ -63,25 +64,27 @@ def first_free(
     db: Transaction, feed: str, environment: str, draws: Sequence[tuple[str, int]]
 ) -> tuple[str, int] | None:
     """The first of some draws that no group holds."""
-    return next((draw for draw in draws if not db.execute(_HOLDER, (feed, environment, *draw)).fetchone()), None)
+    return next((draw for draw in draws if not db.execute(_HOLDER, feed, environment, *draw)), None)
 
 
 def hold(db: Transaction, group: int | None, environment: str | None, task: str | None, draw: Draw) -> None:
     """Give a group its draw. Tables that are filled anew from the shards may meet several, and keep the latest."""
-    group_id, split, policy = db.execute("SELECT id, split, policy FROM groups WHERE number = ?", (group,)).fetchone()
+    ((group_id, split, policy),) = db.execute("SELECT id, split, policy FROM groups WHERE number = ?", group)
     key = (draw.feed, environment, task, draw.epoch)
-    rival = db.execute(_HOLDER, key).fetchone()
-    is_replaced = rival and rival["group_id"] > group_id
-    if rival and not is_replaced:
-        lose(db, rival["group"], Exclusion.INCOMPLETE)
-    values = (group, group_id, split, policy, *key, Exclusion.INCOMPLETE if is_replaced else None)
-    db.execute("INSERT INTO draws VALUES (?, ?, ?, ?, ?, ?, ?, ?, ?, NULL, NULL)", values)
+    lost_to = None
+    for rival in db.execute(_HOLDER, *key):
+        if rival["group_id"] > group_id:
+            lost_to = Exclusion.INCOMPLETE
+        else:
+            lose(db, rival["group"], Exclusion.INCOMPLETE)
+    values = (group, group_id, split, policy, *key, lost_to)
+    db.execute("INSERT INTO draws VALUES (?, ?, ?, ?, ?, ?, ?, ?, ?, NULL, NULL)", *values)
 
 
 def settle(db: Transaction, group: int, members: Sequence[SessionRecord]) -> None:
     """Add a complete group to its task's history. If none of its members counts, it is lost."""
     rewards = [member.reward for member in members if not own_exclusion(member)]
-    db.execute('UPDATE draws SET rewards = ? WHERE "group" = ?', (json.dumps(rewards), group))
+    db.execute('UPDATE draws SET rewards = ? WHERE "group" = ?', json.dumps(rewards), group)
     if not rewards:
         lose(db, group, Exclusion.ABORTED)
 
@@ -96,7 +99,7 @@ def evaluated_other_weights(session: SessionRecord) -> bool:
 def lose(db: Transaction, group: int | None, cause: Exclusion) -> None:
     """Free a group's draw, if it holds one."""
     number = "SELECT coalesce(max(loss), 0) + 1 FROM draws"
-    db.execute(f'UPDATE draws SET lost_to = ?, loss = ({number}) WHERE "group" = ? AND lost_to ISNULL', (cause, group))
+    db.execute(f'UPDATE draws SET lost_to = ?, loss = ({number}) WHERE "group" = ? AND lost_to ISNULL', cause, group)
 
 
 def discard(db: Transaction, group: int | None, session: SessionRecord) -> None:
@@ -107,5 +110,5 @@ def discard(db: Transaction, group: int | None, session: SessionRecord) -> None:
 
 def give_back(db: Transaction, group: int | None) -> None:
     """Free the draw of a group that won't be completed. One that was, and is pruned now, keeps it."""
-    if db.execute(f"{OF_GROUP} AND rewards ISNULL", (group,)).fetchone():
+    if db.execute(f"{OF_GROUP} AND rewards ISNULL", group):
         lose(db, group, Exclusion.INCOMPLETE)

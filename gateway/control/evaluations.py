@@ -2,15 +2,15 @@
 
 import json
 import logging
+import math
 import time
 from collections import defaultdict
 from dataclasses import dataclass, field
 
 from gateway.control import draws
 from gateway.control.calls import Due, Schedule
-from gateway.control.feeds import Feeds, HasLeft
+from gateway.control.links import HasLeft
 from gateway.control.policy import PolicyControl
-from gateway.control.tables import Tables
 from gateway.errors import InvalidRequest, WorkerUnavailable
 from recorder.run import Feed
 from recorder.terms import DEFAULT_POLICY
@@ -34,11 +34,10 @@ class _Progress:
 class Evaluations:
     """The run's schedules, each under its feed and its environment."""
 
-    def __init__(self, tables: Tables, policy: PolicyControl, feeds: Feeds) -> None:
-        self._tables = tables
+    def __init__(self, policy: PolicyControl) -> None:
         self._policy = policy
-        self._feeds = feeds
-        self._changes = policy.links.changes
+        self._links = policy.links
+        self._tables = policy.links.tables
         self._progress: defaultdict[tuple[str, str], _Progress] = defaultdict(_Progress)
 
     async def next_due(self, feed: str, asked: Schedule, producer: str | None, has_left: HasLeft) -> Due:
@@ -56,35 +55,27 @@ class Evaluations:
             progress.finished = (asked.finished, len(self._policy.saved(asked.policy).rollbacks))
         schedule = (*key, asked.policy, asked.every, json.dumps([asked.policy, *asked.other_policies]))
         await self._write("INSERT OR REPLACE INTO schedules VALUES (?, ?, ?, ?, ?)", *schedule)
-        deadline = time.monotonic() + asked.wait
-        while True:
-            change = self._changes.next()
+        async for _ in self._links.each_change(time.monotonic() + asked.wait, has_left):
             if (version := await self._due(progress, asked.policy, asked.every)) is not None:
                 return self._pinned(feed, asked, version)
-            await self._require_integer_version(asked)
-            if not await self._feeds.wait(change, deadline, has_left):
-                return Due()
+            label = self._policy.saved(asked.policy).version
+            if label and await self._policy.current_version(asked.policy) is None:
+                raise InvalidRequest(
+                    f"The evaluation {asked.environment!r} would never be due, since the version {label!r} is no "
+                    "integer. Announce each step's number with resume."
+                )
+        return Due()
 
     async def finish_first(self, policy: str, has_left: HasLeft) -> None:
         """Return once no evaluation needs a policy's present weights. Call this before they change."""
         announced: set[str] = set()
-        while True:
-            change = self._changes.next()
+        async for _ in self._links.each_change(math.inf, has_left):
             if not (unfinished := await self._unfinished(policy)):
                 return
             for environment in unfinished - announced:
                 log.info("The update waits for the evaluation on %s.", environment)
             announced |= unfinished
-            if not await self._feeds.wait(change, float("inf"), has_left):
-                raise WorkerUnavailable("The gateway is stopping, and an evaluation still needs these weights.")
-
-    async def _require_integer_version(self, asked: Schedule) -> None:
-        label = self._policy.saved(asked.policy).version
-        if label and await self._policy.current_version(asked.policy) is None:
-            raise InvalidRequest(
-                f"The evaluation {asked.environment!r} would never be due, since the version {label!r} is no integer. "
-                "Announce each step's number with resume."
-            )
+        raise WorkerUnavailable("The gateway is stopping, and an evaluation still needs these weights.")
 
     def _pinned(self, feed: str, asked: Schedule, version: int) -> Due:
         """Under a policy of its own, an evaluation holds that one's updates, and not the trainer's."""
@@ -125,5 +116,5 @@ class Evaluations:
         return None if progress.finished == (version, len(policy.rollbacks)) else version
 
     async def _write(self, statement: str, *values: object) -> None:
-        await self._tables.write(lambda db: db.execute(statement, values))
-        self._changes.announce()
+        await self._tables.write(lambda db: db.execute(statement, *values))
+        self._links.changes.announce()

@@ -3,14 +3,11 @@
 import asyncio
 import contextlib
 import heapq
-import json
 import math
 import re
-import statistics
 import time
 from collections import Counter, defaultdict
-from collections.abc import Awaitable, Callable, Iterator
-from dataclasses import dataclass, field
+from collections.abc import Callable
 from functools import partial
 from weakref import WeakValueDictionary
 
@@ -18,60 +15,30 @@ import msgspec
 from msgspec.structs import replace
 
 from gateway.control import draws, groups
-from gateway.control.calls import (
-    Begun,
-    FeedSettings,
-    FeedState,
-    NewGroup,
-    SkippedGroup,
-    Survey,
-    Surveyed,
-    Take,
-    Taken,
-    TakenGroup,
-    TakenMember,
-)
+from gateway.control.calls import Begun, FeedSettings, FeedState, NewGroup, Survey, Surveyed, Take, Taken
 from gateway.control.groups import Declaration
-from gateway.control.pacing import Candidate, Pace
+from gateway.control.links import HasLeft, Link
 from gateway.control.policy import PolicyControl
 from gateway.control.sessions import Sessions
-from gateway.control.tables import Tables, Transaction, log_of
-from gateway.control.takes import Takes
+from gateway.control.tables import Transaction, log_of
+from gateway.control.takes import Asking, Candidate, Pace, Scan, logged_after, names_of
 from gateway.errors import Conflict, InvalidRequest, PositionPruned
 from gateway.metrics import FeedMetrics
 from recorder.errors import StoreError
-from recorder.groups import Exclusion, GroupRules, advantages, group_exclusion, lacks_spread, own_exclusion
+from recorder.groups import Exclusion, GroupRules
 from recorder.run import Feed, Log, LogEntry, RunState
 from recorder.session import VersionRange
-from recorder.terms import GroupState, Split
-
-HasLeft = Callable[[], Awaitable[bool]]
-"""Tells whether the caller has hung up."""
+from recorder.takes import TakeRecord
+from recorder.terms import Split
 
 _PART = re.compile(r"([0-9a-f]{12})([-_])([0-9]{1,18})")
 """In a position's text, `-` stands for all of a log up to a number, and `_` for that one entry."""
-_ENTRIES_AT_ONCE = 64
-_BY_PLACE = "place"
-_BY_URGENCY = 'version, "group"'
-_LONGEST_WAIT_SECONDS = 1.0
+_STARVED_SECONDS = 60.0
+"""How long a trainer waits for a partner's to make room, before they are taken to be one that takes unevenly."""
 _NO_INTEGER_VERSION = (
     "max_lag needs versions that are integers, and {}. Announce each step's number with POST /policy/resume, "
     "or label the engine's weights with it."
 )
-
-
-@dataclass(slots=True)
-class _Scan:
-    """What one take has found so far, by one set of rules."""
-
-    rules: GroupRules
-    rollbacks: int
-    passed: Feed
-    """Where it began, with the entries that it has skipped since."""
-    offers: dict[LogEntry, TakenGroup] = field(default_factory=dict)
-    chosen: list[LogEntry] = field(default_factory=list)
-    kept_places: list[int] = field(default_factory=list)
-    skipped: dict[LogEntry, SkippedGroup] = field(default_factory=dict)
 
 
 class Feeds:
@@ -81,22 +48,30 @@ class Feeds:
         deserted: The begun training groups that nobody seems to work on any more. No take waits for them.
     """
 
-    def __init__(self, tables: Tables, policy: PolicyControl, sessions: Sessions) -> None:
-        self.is_stopping = False
-        self.deserted: set[int] = set()
-        self.metrics = FeedMetrics(lambda: {name: tables.run.backlog(feed) for name, feed in tables.run.feeds.items()})
-        self._tables = tables
+    def __init__(self, policy: PolicyControl, sessions: Sessions) -> None:
         self._policy = policy
         self._links = policy.links
+        self._tables = tables = policy.links.tables
         self._sessions = sessions
-        self._takes = Takes(tables, policy.links)
+        self.deserted: set[int] = set()
+        self.metrics = FeedMetrics(lambda: {name: tables.run.backlog(feed) for name, feed in tables.run.feeds.items()})
         self._entrances: WeakValueDictionary[str, asyncio.Lock] = WeakValueDictionary()
-        self._paces: defaultdict[str, Pace] = defaultdict(Pace)
+        self._waiting_takes: set[str] = set()
+        self._askings: dict[str, Asking] = {}
         self._counted_skips: defaultdict[str, set[LogEntry]] = defaultdict(set)
+        self._unwritten: dict[tuple[str, float], TakeRecord] = {}
+        """What no shard has taken yet, as on a full disk. It goes with the next take."""
+        self._paces: defaultdict[str, Pace] = defaultdict(Pace)
+        self._paces_file = tables.path.with_suffix(".pace")
+
+    def restore_paces(self) -> None:
+        """Pace the producers as before the restart. Without that file, the next take shows the pace anew."""
+        with contextlib.suppress(OSError, ValueError):
+            self._paces.update(msgspec.json.decode(self._paces_file.read_bytes(), type=dict[str, Pace]))
 
     def stop(self) -> None:
         """End every wait, since the gateway is stopping. The callers ask again."""
-        self.is_stopping = True
+        self._links.is_stopping = True
         self._links.changes.announce()
 
     async def take(self, name: str, asked: Take, has_left: HasLeft) -> Taken:
@@ -108,36 +83,33 @@ class Feeds:
             with contextlib.suppress(StoreError):  # A take works on a full disk.
                 await self._save(name, lambda feed: feed)
         pace = self._paces[name]
+        asking = self._asking(name, self._text_of(start), asked)
         scan = None
-        favoured: set[int] = set()
-        asking = self._takes.begin(name, start.policy, self._text_of(start), bool(asked.without_spread))
         try:
-            while True:
-                change = self._links.changes.next()
+            async for _ in self._links.each_change(deadline, has_left):
                 scan = await self._scan_on(scan, name, start, asked)
+                self._favour(set(scan.kept_places) - asking.kept_places)
                 asking.kept_places.update(scan.kept_places)
-                pace.is_filled = len(scan.chosen) == asked.count
-                if pace.is_filled or time.monotonic() >= deadline:
+                if len(scan.chosen) == asked.count:
+                    pace.short_since = None
                     break
-                self._favour(set(scan.kept_places) - favoured)
-                favoured.update(scan.kept_places)
-                if (pace.wanted, pace.dealt_with) != (asked.count, scan.passed):
-                    pace.wanted, pace.dealt_with = asked.count, scan.passed
+                pace.short_since = pace.short_since or time.time()
+                if time.monotonic() < deadline and (name not in self._waiting_takes or pace.dealt_with != scan.passed):
+                    self._waiting_takes.add(name)
+                    pace.dealt_with = scan.passed
                     self._links.changes.announce()
-                if not await self.wait(change, deadline, has_left):
-                    break
         finally:
-            pace.wanted = 0
+            self._waiting_takes.discard(name)
+        assert scan
         end = scan.passed.after(scan.chosen)
-        pace.dealt_with = end if pace.is_filled else scan.passed  # The caller may ask for the same groups again.
-        pace.note_given(len(scan.chosen))
+        pace.dealt_with = scan.passed if pace.short_since else end  # The caller may ask for the same groups again.
+        pace.given[pace.start] = len(scan.chosen)
+        self._keep_paces()
         self._links.changes.announce()
-        await self._note_skips(name, scan.skipped, frees_room=not asked.wait)
-        fates = dict.fromkeys(scan.chosen) | {entry: group.cause for entry, group in scan.skipped.items()}
-        version = scan.rules.versions.newest if scan.rules.versions else self._policy.saved(start.policy).step
-        await self._takes.end(name, asking, fates, asked.count, version)
+        await self._note_skips(scan)
+        await self._record(asking, scan)
         return Taken(
-            groups=[scan.offers[entry] for entry in scan.chosen],
+            groups=[offer for entry in scan.chosen if (offer := scan.judged[entry].offer)],
             skipped=Counter(group.cause for group in scan.skipped.values()),
             skipped_groups=list(scan.skipped.values()),
             position=self._text_of(end),
@@ -159,6 +131,7 @@ class Feeds:
             if known.position:
                 raise Conflict(f"The feed {name} follows the policy {known.policy}. Use another name, or delete it.")
             self._paces.pop(name, None)
+            self._keep_paces()
         await self._save(name, lambda feed: replace(feed, **settings.model_dump(exclude_unset=True)))
         return await self.state(name)
 
@@ -166,6 +139,7 @@ class Feeds:
         """Forget a feed's position and limit."""
         await self._save(name, lambda _: None)
         self._paces.pop(name, None)
+        self._keep_paces()
         self._counted_skips.pop(name, None)
         return await self.state(name)
 
@@ -176,99 +150,67 @@ class Feeds:
 
     async def begin_group(self, new: NewGroup, owner: str | None, has_left: HasLeft) -> Begun:
         """Declare a group once its feed has room for it. Its producers are let in one at a time, as they arrived."""
+        if not new.feed or new.split is not Split.TRAIN or self._tables.read(groups.NEWEST_NAMED, new.name):
+            return await self._declare(new, owner)
+        if (feed := self._tables.run.feeds.get(new.feed)) and feed.policy != new.policy:
+            raise Conflict(
+                f"The feed {new.feed} follows the policy {feed.policy}, and would never get a group of "
+                f"{new.policy}. Give the producer and the feed the same policy."
+            )
+        together = {new.feed, *new.other_feeds}
+        for name in together:
+            self._paces[name].partners |= together - {name}
         deadline = time.monotonic() + new.wait
-        asked = Declaration(new.name, new.size, new.split, new.policy, new.idle_timeout, owner)
-        async with contextlib.AsyncExitStack() as stack:
-            if new.feed and new.split is Split.TRAIN and not self._tables.read(groups.NEWEST_NAMED, new.name):
-                if (feed := self._tables.run.feeds.get(new.feed)) and feed.policy != new.policy:
-                    raise Conflict(
-                        f"The feed {new.feed} follows the policy {feed.policy}, and would never get a group of "
-                        f"{new.policy}. Give the producer and the feed the same policy."
-                    )
-                entrance = self._entrances.setdefault(new.feed, asyncio.Lock())
-                try:
-                    await asyncio.wait_for(entrance.acquire(), max(1.0, new.wait))
-                except TimeoutError:
-                    return Begun(begun=False, had_room=False)
-                stack.callback(entrance.release)
-                if not await self._wait_for_room(new.feed, deadline, has_left) or await has_left():
-                    return Begun(begun=False, had_room=False)
-            if not (new.draws and new.feed and new.environment):
-                await self._sessions.declare(asked)
-                return Begun(begun=True)
-            version = await self._policy.current_version(new.policy)
-            offered = [draw for draw in new.draws if new.split is Split.TRAIN or draw[1] == version]
-            asked = asked._replace(version=None if version is None else float(version))
-            declare = partial(groups.declare_drawn, feed=new.feed, environment=new.environment, offered=offered)
-            draw = await self._tables.write(partial(declare, asked=asked))
-            return Begun(begun=bool(draw), draw=draw, version=version)
+        entrance = self._entrances.setdefault(new.feed, asyncio.Lock())
+        try:
+            await asyncio.wait_for(entrance.acquire(), max(1.0, new.wait))
+        except TimeoutError:
+            return Begun(begun=False, had_room=False)
+        try:
+            async for _ in self._links.each_change(deadline, has_left):
+                has_room = await self._has_room(new.feed) or await self._starves_a_partner(new.feed, new.other_feeds)
+                if has_room and not await has_left():
+                    return await self._declare(new, owner)
+            return Begun(begun=False, had_room=False)
+        finally:
+            entrance.release()
 
     def survey(self, name: str, asked: Survey) -> Surveyed:
         """Tell a producer where it stands in its tasks."""
         return draws.survey(self._tables, name, asked)
 
-    async def wait(self, change: asyncio.Event, deadline: float, has_left: HasLeft) -> bool:
-        """Wait for a change, unless the wait is over. An engine's new version sets no event, so a second will do."""
-        if time.monotonic() >= deadline or self.is_stopping or await has_left():
-            return False
-        with contextlib.suppress(TimeoutError):
-            await asyncio.wait_for(change.wait(), min(deadline - time.monotonic(), _LONGEST_WAIT_SECONDS))
-        return True
-
     # Takes
 
-    async def _scan_on(self, scan: _Scan | None, name: str, start: Feed, asked: Take) -> _Scan:
+    def _asking(self, name: str, position: str, asked: Take) -> Asking:
+        """A call goes on with the last from its position, unless that gave all that was wanted."""
+        last = self._askings.get(name)
+        if not last or last.position != position:
+            self._askings[name] = Asking(position)
+        elif not (self._paces[name].short_since or asked.without_spread):
+            self._askings[name] = Asking(position, last.fates)
+        return self._askings[name]
+
+    async def _scan_on(self, scan: Scan | None, name: str, start: Feed, asked: Take) -> Scan:
         """Read on in the log. A take that waits begins again when the version changes."""
         rules = await self._rules(start.policy, asked)
         rollbacks = len(self._policy.saved(start.policy).rollbacks)
         if not scan or (scan.rules, scan.rollbacks) != (rules, rollbacks):
-            scan = _Scan(rules, rollbacks, start)
+            scan = Scan(name, asked, rules, rollbacks, start)
         self._require_unpruned(name, scan.passed)
         pace = self._paces[name]
-        if rules.versions and asked.on_stale == "wait":
-            pace.note_take(self._text_of(start), asked.count, rules.versions)
-            # These come first, so that one which is logged just now is met twice, not never.
+        awaited = rules.versions if asked.on_stale == "wait" else None
+        pace.note_take(self._text_of(start), asked.count, awaited)
+        candidates = logged_after(self._tables, scan.passed, by_urgency=bool(awaited))
+        if awaited:
+            # These are read first, so that one which is logged just now is met twice, not never.
             running = self._running(start.policy, pace, pace.version)
-            logged = self._logged_after(scan.passed, _BY_URGENCY)
-            candidates = pace.in_turn(heapq.merge(logged, running, key=lambda each: each[:2]))
-        else:
-            pace.lag = None
-            candidates = self._logged_after(scan.passed, _BY_PLACE)
-
-        scan.chosen = []
-        scan.kept_places = []
-        lost: dict[int, Exclusion] = {}
-        for number, (_, group, entry) in enumerate(candidates, 1):
-            if not entry:
-                scan.kept_places.append(group)
-            elif not (found := scan.offers.get(entry) or self._offer(name, group, rules, asked)):
-                break
-            elif isinstance(found, TakenGroup):
-                scan.offers[entry] = found
-                scan.chosen.append(entry)
-            else:
-                scan.skipped[entry] = found
-                if found.cause is not Exclusion.NO_SPREAD:
-                    lost[group] = found.cause
-            if len(scan.chosen) + len(scan.kept_places) == asked.count:
-                break
-            if number % _ENTRIES_AT_ONCE == 0:
-                await asyncio.sleep(0)
-        scan.passed = start.after(scan.skipped)
-        causes = {group.cause for group in scan.skipped.values()}
-        has_no_lag = not scan.chosen and Exclusion.UNKNOWN_VERSION in causes
+            candidates = pace.in_turn(heapq.merge(candidates, running, key=lambda each: each[:2]))
+        lost = await scan.choose(candidates, self._links)
+        has_no_lag = not scan.chosen and any(each.cause is Exclusion.UNKNOWN_VERSION for each in scan.skipped.values())
         if has_no_lag and await self._policy.current_version(start.policy) is None:
             raise InvalidRequest(_NO_INTEGER_VERSION.format("the groups that are being sampled have none"))
         await self._free_draws(name, lost)
         return scan
-
-    def _favour(self, awaited: set[int]) -> None:
-        """Have the schedulers serve first the groups that a take is waiting for."""
-        names = [
-            row[0] for each in awaited for row in self._tables.read("SELECT name FROM groups WHERE number = ?", each)
-        ]
-        for link in self._links.serving if names else ():
-            self._links.in_the_background(link.worker.favour(names))
 
     async def _free_draws(self, name: str, lost: dict[int, Exclusion]) -> None:
         """The tasks of the groups that a feed has skipped are to be played again."""
@@ -277,8 +219,7 @@ class Feeds:
             for group in holders:
                 draws.lose(db, group, lost[group])
 
-        holders = [group for group in lost if self._tables.read(f"{draws.OF_GROUP} AND feed = ?", group, name)]
-        if holders:
+        if holders := [group for group in lost if self._tables.read(draws.OF_FEED, group, name)]:
             with contextlib.suppress(StoreError):  # A take works on a full disk.
                 await self._tables.write(lose)
 
@@ -292,28 +233,7 @@ class Feeds:
             raise InvalidRequest(_NO_INTEGER_VERSION.format("neither the policy nor current_version has one"))
         return GroupRules(versions=VersionRange(current - asked.max_lag, current))
 
-    def _logged_after(self, passed: Feed, order: str) -> Iterator[Candidate]:
-        """Most takes need few entries, so few are read at first. Each reading is longer, and begins at the start."""
-        first = "SELECT place FROM entries WHERE log = ? AND number > ? ORDER BY number LIMIT 1"
-        places = [row["place"] for part in passed.position.items() for row in self._tables.read(first, *part)]
-        query = f"""
-            SELECT log, entries.number, "group", version FROM entries
-            LEFT JOIN groups ON groups.number = "group"
-            WHERE place >= ? AND log IN (SELECT value FROM json_each(?)) ORDER BY {order} LIMIT ?
-        """
-        met: set[LogEntry] = set()
-        limit = _ENTRIES_AT_ONCE + len(passed.beyond)
-        while places:
-            rows = self._tables.read(query, min(places), json.dumps(list(passed.position)), limit)
-            for log, number, group, version in rows:
-                if not passed.has_seen(log, number) and (log, number) not in met:
-                    met.add((log, number))
-                    yield Candidate(-math.inf if version is None else version, group or 0, (log, number))
-            if len(rows) < limit:
-                return
-            limit *= 8
-
-    def _running(self, policy: str, pace: Pace, current: int | None) -> list[Candidate]:
+    def _running(self, policy: str, pace: Pace, current: int | None, least_members: int = 0) -> list[Candidate]:
         """The begun groups that a feed can still give, by urgency."""
         oldest, newest = -math.inf, math.inf
         if pace.lag is not None and current is not None:
@@ -321,91 +241,113 @@ class Feeds:
             if self._policy.saved(policy).step is None:  # Engines show a new label only after groups began under it.
                 oldest -= pace.stride
         query = """
-            SELECT coalesce(version, ?1) AS began, number FROM groups
-            WHERE is_awaited AND split = 'train' AND policy = ?3 AND began BETWEEN ?1 AND ?2 ORDER BY began, +number
+            SELECT coalesce(version, ?1) AS began, number FROM groups WHERE is_awaited AND split = 'train'
+            AND policy = ?3 AND began BETWEEN ?1 AND ?2 AND places >= ?4 ORDER BY began, +number
         """
-        rows = self._tables.read(query, oldest, newest, policy)
+        rows = self._tables.read(query, oldest, newest, policy, least_members)
         return [Candidate(version, group, None) for version, group in rows if group not in self.deserted]
 
-    def _offer(self, feed: str, group: int, rules: GroupRules, asked: Take) -> TakenGroup | SkippedGroup | None:
-        """A logged group, to be given or skipped. None if it has to wait for a worker on another machine."""
-        rows = self._tables.read(groups.MEMBERS, group)
-        links = [self._links.of_shard(row["shard"]) for row in rows]
-        members = [
-            replace(groups.record_in(row["record"]), rolled_back=row["rolled_back"], group_state=GroupState.FILLING)
-            for row in rows
-        ]
-        members.sort(key=lambda member: member.created_at)
-        rewards = {member.id: member.reward or 0.0 for member in members if not own_exclusion(member)}
-        name, task = (members[0].group, members[0].task) if members else (None, None)
-        losses = self._tables.read(f"{draws.OF_GROUP} AND feed = ? AND lost_to NOTNULL", group, feed)
-        table: list[tuple[object, Exclusion | None]] = [
-            *((True, Exclusion(draw["lost_to"])) for draw in losses),  # Another group stands for its task.
-            (not (rows and all(links)), Exclusion.INCOMPLETE),
-            ((exclusion := group_exclusion(members, rules)) is Exclusion.HELD_BACK, Exclusion.INCOMPLETE),
-            (exclusion, exclusion),
-            (not rewards, Exclusion.ABORTED),
-            (asked.needs_spread and lacks_spread(rewards.values()), Exclusion.NO_SPREAD),
-            (name in asked.without_spread, Exclusion.NO_SPREAD),
-        ]
-        if cause := next((cause for fits, cause in table if fits), None):
-            mean_reward = statistics.fmean(rewards.values()) if rewards else None
-            return SkippedGroup(name=name, task=task, cause=cause, mean_reward=mean_reward)
-        if not all(link and (link.is_up or link.path) for link in links):
-            return None
-        counting = [
-            TakenMember(session_id=session_id, reward=reward, advantage=advantage)
-            for (session_id, reward), advantage in zip(rewards.items(), advantages([*rewards.values()]), strict=True)
-        ]
-        aborted = [member.id for member in members if member.id not in rewards and not member.retried]
-        return TakenGroup(name=name or "", members=counting, aborted=aborted)
+    def _favour(self, awaited: set[int]) -> None:
+        """Have the schedulers serve first the groups that a take is waiting for."""
+        for link in self._links.serving if awaited else ():
+            self._links.in_the_background(link.worker.favour(list(names_of(self._tables, awaited))))
 
-    async def _note_skips(self, name: str, skipped: dict[LogEntry, SkippedGroup], frees_room: bool) -> None:
+    async def _note_skips(self, scan: Scan) -> None:
         """An entry counts once, however many takes skip it. A trainer that only polls would deadlock on those."""
-        for entry in skipped.keys() - self._counted_skips[name]:
-            self.metrics.skipped_groups.labels(name, skipped[entry].cause).inc()
-        self._counted_skips[name].update(skipped)
+        name = scan.feed
+        for entry in scan.skipped.keys() - self._counted_skips[name]:
+            self.metrics.skipped_groups.labels(name, scan.skipped[entry].cause).inc()
+        self._counted_skips[name].update(scan.skipped)
 
         def pass_over(db: Transaction) -> None:
-            for entry in skipped:
-                db.execute("INSERT OR IGNORE INTO passed_over VALUES (?, ?, ?)", (name, *entry))
+            for entry in scan.skipped:
+                db.execute("INSERT OR IGNORE INTO passed_over VALUES (?, ?, ?)", name, *entry)
 
-        if skipped and frees_room and self._feed(name).ahead:
+        if scan.skipped and not scan.asked.wait and self._feed(name).ahead:
             with contextlib.suppress(StoreError):  # On a full disk no group could begin anyway.
                 await self._tables.write(pass_over)
             self._links.changes.announce()
 
+    async def _record(self, asking: Asking, scan: Scan) -> None:
+        """Write a take's record to the first shard that will have it, where readers and the archive find it."""
+        version = scan.rules.versions.newest if scan.rules.versions else self._policy.saved(scan.passed.policy).step
+        if record := asking.record(scan, version, self._tables):
+            self._unwritten[record.feed, record.began_at] = record
+        records = dict(self._unwritten)
+
+        async def keep(link: Link) -> None:
+            await link.worker.keep_takes(list(records.values()))
+
+        for link in self._links.serving if records else ():
+            if await self._links.ask_those_up(keep, [link]):
+                self._unwritten = {key: each for key, each in self._unwritten.items() if each is not records.get(key)}
+                return
+
     # Back-pressure
 
-    async def _wait_for_room(self, name: str, deadline: float, has_left: HasLeft) -> bool:
-        while True:
-            change = self._links.changes.next()
-            if await self._has_room(name):
-                return True
-            if not await self.wait(change, deadline, has_left):
-                return False
+    async def _declare(self, new: NewGroup, owner: str | None) -> Begun:
+        asked = Declaration(new.name, new.size, new.split, new.policy, new.idle_timeout, owner)
+        if not (new.draws and new.feed and new.environment):
+            await self._sessions.declare(asked)
+            return Begun(begun=True)
+        asked = await self._sessions.under_current_version(asked)
+        offered = [draw for draw in new.draws if new.split is Split.TRAIN or draw[1] == asked.version]
+        draw = await self._tables.write(
+            partial(groups.declare_drawn, asked=asked, feed=new.feed, environment=new.environment, offered=offered)
+        )
+        return Begun(begun=bool(draw), draw=draw, version=asked.version)
 
     async def _has_room(self, name: str) -> bool:
         """A take that waits is never starved. What it has skipped stays uncommitted, and so doesn't count meanwhile."""
-        feed, pace = self._feed(name), self._paces.get(name, Pace())
-        current = None if pace.lag is None else await self._policy.current_version(feed.policy)
-        if self._policy.saved(feed.policy).step is None and current is not None and pace.version is not None:
-            current = max(current, pace.version)  # An idle engine's label may be an old one.
-        untaken = len(self._running(feed.policy, pace, current))
-        untaken += self._tables.run.backlog(replace(pace.dealt_with, policy=feed.policy))
-        if untaken < pace.wanted:
+        feed, pace = self._feed(name), self._paces[name]
+        is_waiting = name in self._waiting_takes
+        if not is_waiting and pace.lag is None and feed.ahead is None:
+            return True
+        current = await self._version_to_pace_by(name)
+        untaken = self._untaken(name, current)
+        if is_waiting and untaken < pace.asked:
             return True
         if untaken >= pace.most_untaken(current):
             return False
-        if feed.ahead is None or (pace.wanted and untaken < feed.ahead):
+        if feed.ahead is None or (is_waiting and untaken < feed.ahead):
             return True
         skipped = self._tables.read("SELECT log, number FROM passed_over WHERE feed = ?", name)
         begun = self._state(name).begun - sum(not feed.has_seen(*entry) for entry in skipped)
-        is_starved = name in self._paces and not pace.is_filled
         awaited = "SELECT number FROM groups WHERE is_awaited AND policy = ?"
-        if is_starved and self.deserted:
+        if pace.short_since and self.deserted:
             begun -= sum(number in self.deserted for (number,) in self._tables.read(awaited, feed.policy))
         return begun < feed.ahead
+
+    async def _starves_a_partner(self, name: str, later_feeds: list[str]) -> bool:
+        """An episode needs room in each of its policies' feeds. One trainer that waits at one can't make it in another.
+
+        An episode that is held here has begun its groups in all but the `later_feeds`, and those have no members yet.
+        """
+        pace = self._paces[name]
+        for partner in list(pace.partners):
+            theirs = self._paces[partner]
+            if theirs.short_since and (pace.is_overrun or time.time() - theirs.short_since > _STARVED_SECONDS):
+                current = await self._version_to_pace_by(partner)
+                if self._untaken(partner, current, least_members=0 if partner in later_feeds else 1) < theirs.asked:
+                    pace.is_overrun = True
+                    return True
+        return False
+
+    async def _version_to_pace_by(self, name: str) -> int | None:
+        policy, pace = self._feed(name).policy, self._paces[name]
+        current = None if pace.lag is None else await self._policy.current_version(policy)
+        if self._policy.saved(policy).step is None and current is not None and pace.version is not None:
+            return max(current, pace.version)  # An idle engine's label may be an old one.
+        return current
+
+    def _untaken(self, name: str, current: int | None, least_members: int = 0) -> int:
+        policy, pace = self._feed(name).policy, self._paces[name]
+        running = self._running(policy, pace, current, least_members)
+        return len(running) + self._tables.run.backlog(replace(pace.dealt_with, policy=policy))
+
+    def _keep_paces(self) -> None:
+        with contextlib.suppress(OSError):  # A take works on a full disk.
+            self._paces_file.write_bytes(msgspec.json.encode(dict(self._paces)))
 
     # Positions
 
@@ -431,9 +373,9 @@ class Feeds:
             feed = change(db.run.feeds.get(name, Feed()))
             if feed != db.run.feeds.get(name):
                 db.announce(feeds=others | {name: feed} if feed else others)
-            for entry in db.execute("SELECT log, number FROM passed_over WHERE feed = ?", (name,)).fetchall():
+            for entry in db.execute("SELECT log, number FROM passed_over WHERE feed = ?", name):
                 if not feed or feed.has_seen(*entry):
-                    db.execute("DELETE FROM passed_over WHERE feed = ? AND log = ? AND number = ?", (name, *entry))
+                    db.execute("DELETE FROM passed_over WHERE feed = ? AND log = ? AND number = ?", name, *entry)
 
         await self._tables.write(write)
         self._links.changes.announce()

@@ -1,8 +1,11 @@
 """The coordinator's contact with its workers: it reads their outboxes, and sends them its marks and its orders."""
 
 import asyncio
+import contextlib
 import logging
-from collections.abc import Awaitable, Callable, Iterable
+import secrets
+import time
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterable
 from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
@@ -19,12 +22,15 @@ from recorder.store.outbox import Report
 log = logging.getLogger("tokentape")
 
 T = TypeVar("T")
+HasLeft = Callable[[], Awaitable[bool]]
+"""Tells whether the caller has hung up."""
 
 ROUND_SECONDS = 0.25
 ANSWER_SECONDS = 2.0
 """How long a worker may take before the run goes on without it."""
 
 _MARKS_AT_ONCE = 2000
+_LONGEST_WAIT_SECONDS = 1.0
 
 
 @dataclass(eq=False)
@@ -55,15 +61,22 @@ class Link:
 
 
 class Links:
-    """Keeps the `tables` in step with the workers' shards, and the workers in step with the run's `orders`."""
+    """Keeps the `tables` in step with the workers' shards, and the workers in step with the run's orders.
 
-    def __init__(self, links: list[Link], tables: Tables, orders: Callable[[], Orders]) -> None:
+    Attributes:
+        changes: Announced after each write that may concern a feed.
+        engine_keys: Those of the engines that have their own. They aren't saved.
+    """
+
+    def __init__(self, links: list[Link], tables: Tables) -> None:
         self.all = links
         self.serving = [link for link in links if link.serves_turns]
+        self.tables = tables
         self.changes = Changes()
-        """Announced after each write that may concern a feed."""
-        self._tables = tables
-        self._orders = orders
+        self.is_stopping = False
+        self.engine_keys: dict[str, str] = {}
+        self._salt = secrets.token_hex(12)
+        """It is random, since labels come round again: after a rollback, and in the next run on the same engines."""
         self._seen: dict[str, int] = dict(map(tuple, tables.read("SELECT id, seen FROM shards")))
         self._errands: set[asyncio.Future[Any]] = set()
 
@@ -93,13 +106,13 @@ class Links:
                 callback()
             del link.after_next_report[:waiting]
             unmarked = f"{groups.MARKS} WHERE needs_mark AND shard = ? LIMIT {_MARKS_AT_ONCE}"
-            if rows := self._tables.read(unmarked, link.shard_id):
+            if rows := self.tables.read(unmarked, link.shard_id):
                 await link.worker.mark(list(map(groups.mark_in, rows)))
             link.readings_done = link.readings_begun
 
     async def follow(self, link: Link) -> None:
         """Return once a worker has followed the orders as they are now."""
-        orders = self._orders()
+        orders = Orders(self.tables.run, self._salt, self.engine_keys)
         if link.followed < orders.run.saved_at:
             await link.worker.follow(orders)
             link.followed = max(link.followed, orders.run.saved_at)
@@ -114,6 +127,16 @@ class Links:
     async def catch_up_with_all(self) -> None:
         """Take in what the workers that answer have by now."""
         await self.ask_those_up(self.catch_up, self.all)
+
+    async def each_change(self, deadline: float, has_left: HasLeft) -> AsyncIterator[None]:
+        """Yield now and after each change, until the wait is over. An engine's new version is none, so every second."""
+        while True:
+            change = self.changes.next()
+            yield
+            if time.monotonic() >= deadline or self.is_stopping or await has_left():
+                return
+            with contextlib.suppress(TimeoutError):
+                await asyncio.wait_for(change.wait(), min(deadline - time.monotonic(), _LONGEST_WAIT_SECONDS))
 
     async def keep_in_step(self, link: Link) -> NoReturn:
         """Keep reading one worker's outbox and sending it its orders, until cancelled. Each new problem is logged."""
@@ -149,7 +172,7 @@ class Links:
             if has_other_shards:
                 groups.give_up_unserved(db, served)
 
-        await self._tables.write(write)
+        await self.tables.write(write)
         for link, report in reports.items():
             link.shard_id = report.shard_id
             self._seen[report.shard_id] = report.last_change

@@ -3,7 +3,6 @@
 import asyncio
 import contextlib
 import logging
-import secrets
 import time
 from collections import defaultdict
 from collections.abc import Awaitable, Callable, Iterable
@@ -11,14 +10,15 @@ from typing import Any
 
 from msgspec.structs import replace
 
+from gateway.backends.connect import require_changeable_weights
 from gateway.control import groups
 from gateway.control.calls import EngineState, NewEngine, PolicyAnswer
 from gateway.control.links import Link, Links
-from gateway.control.tables import Tables, Transaction
-from gateway.control.worker import Orders, Status
+from gateway.control.tables import Transaction
+from gateway.control.worker import Status
 from gateway.errors import Conflict, InvalidRequest, WorkerUnavailable
 from gateway.scheduler.holds import Holds
-from gateway.settings import TINKER, GatewaySettings, engine_url
+from gateway.settings import GatewaySettings, engine_url
 from recorder.requests import Cause
 from recorder.run import EngineAddress, PolicyState, RunState
 from recorder.terms import DEFAULT_POLICY
@@ -32,12 +32,9 @@ _ADAPTERS_KEPT = 64
 class PolicyControl:
     """Changes the run's policies, and gives the workers their orders. Changes take effect in the order of arrival."""
 
-    def __init__(self, tables: Tables, links: list[Link]) -> None:
-        self.links = Links(links, tables, self._orders)
-        self._tables = tables
-        self._salt = secrets.token_hex(12)
-        """It is random, since labels come round again: after a rollback, and in the next run on the same engines."""
-        self._engine_keys: dict[str, str] = {}
+    def __init__(self, links: Links) -> None:
+        self.links = links
+        self._tables = links.tables
         self._pauses: defaultdict[str, Holds] = defaultdict(Holds)
         self._in_order = asyncio.Lock()
         self._joining: set[str] = set()
@@ -96,25 +93,21 @@ class PolicyControl:
         if adapter and not version:
             raise InvalidRequest("An adapter is announced together with its version. Give both.")
         saved = self.saved(name)
-        engines = saved.engines if saved.has_own_engines else self.saved(DEFAULT_POLICY).engines
-        is_an_update = saved.version and version not in (None, saved.version)
-        if is_an_update and not adapter and any(url.startswith(TINKER) for url in engines):
-            raise InvalidRequest(
-                f"Tinker would go on sampling its first weights, as version {version}. "
-                "Give as `adapter` the path that save_weights_for_sampler returned."
-            )
+        if saved.version and version and version != saved.version and not adapter:
+            for url in saved.engines if saved.has_own_engines else self.saved(DEFAULT_POLICY).engines:
+                require_changeable_weights(url, version)
 
         def announce(db: Transaction) -> None:
             _note_step(db, name, version)
-            policy = replace(db.run.policy_named(name), paused=False, check=check, resumed_at=time.time())
-            if adapter or version not in (None, policy.version):
-                policy = replace(policy, adapter=adapter)
-            if adapter and version:
-                earlier = [each for each in policy.adapters.items() if each[0] != adapter]
-                policy = replace(policy, adapters=dict([*earlier, (adapter, version)][-_ADAPTERS_KEPT:]))
-            if version is None or version != policy.version:  # Only that says that the weights are the same.
-                policy = replace(policy, version=version or policy.version, changed_at=time.time())
-            db.announce_policy(name, policy)
+            last = db.run.policy_named(name)
+            db.announce_policy(name, paused=False, check=check, resumed_at=time.time())
+            if adapter or version not in (None, last.version):
+                db.announce_policy(name, adapter=adapter)
+            if adapter:
+                earlier = [each for each in last.adapters.items() if each[0] != adapter]
+                db.announce_policy(name, adapters=dict([*earlier, (adapter, version)][-_ADAPTERS_KEPT:]))
+            if version is None or version != last.version:  # Only that says that the weights are the same.
+                db.announce_policy(name, version=version or last.version, changed_at=time.time())
 
         async with self._in_order:
             await self._tables.write(announce)
@@ -137,7 +130,7 @@ class PolicyControl:
         try:
             await all_to_the_end(worker.add_engine(new.policy, address, new.api_key) for worker in workers)
             if new.api_key:
-                self._engine_keys[name] = new.api_key
+                self.links.engine_keys[name] = new.api_key
             async with self._in_order:
                 engines = self.saved(new.policy).engines | {name: address}
                 await self._change(new.policy, engines=engines, has_own_engines=True)
@@ -208,9 +201,6 @@ class PolicyControl:
         """Whether no worker can serve a policy's turns now."""
         return all(status.why_not_ready for status in (await self._statuses(name)).values())
 
-    def _orders(self) -> Orders:
-        return Orders(self._tables.run, self._salt, self._engine_keys)
-
     async def _first_cause(self, cause_in: Callable[[Status], str | None]) -> str | None:
         statuses = await self._statuses(DEFAULT_POLICY)
         for number, link in enumerate(self.links.serving):
@@ -229,7 +219,7 @@ class PolicyControl:
         return next((name for name, policy in self._tables.run.policies.items() if url in policy.engines), None)
 
     async def _change(self, name: str, **changes: Any) -> None:
-        await self._tables.write(lambda db: db.announce_policy(name, replace(db.run.policy_named(name), **changes)))
+        await self._tables.write(lambda db: db.announce_policy(name, **changes))
 
     async def _tell_those_up(self) -> None:
         """Checks of the weights may take long, so a worker is waited for until it is found to be away."""
@@ -251,7 +241,7 @@ def _note_step(db: Transaction, name: str, version: str | None) -> None:
     if step is not None:
         if last is not None and step < last:
             groups.roll_back(db, name, step)
-        db.announce_policy(name, replace(db.run.policy_named(name), step=step))
+        db.announce_policy(name, step=step)
 
 
 def _merged(views: list[EngineState]) -> EngineState:

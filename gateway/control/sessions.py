@@ -16,7 +16,6 @@ from gateway.control.calls import Created, Finished
 from gateway.control.groups import Declaration
 from gateway.control.links import Link
 from gateway.control.policy import PolicyControl
-from gateway.control.tables import Tables
 from gateway.errors import Conflict, InvalidRequest, NotFound, SessionFinished, WorkerUnavailable
 from gateway.options import Finish, NewSession
 from gateway.sessions.registry import Admitted, no_such_session
@@ -53,8 +52,8 @@ class _Unreported(NamedTuple):
 class Sessions:
     """The run's sessions, on whichever worker."""
 
-    def __init__(self, tables: Tables, policy: PolicyControl, settings: GatewaySettings) -> None:
-        self._tables = tables
+    def __init__(self, policy: PolicyControl, settings: GatewaySettings) -> None:
+        self._tables = policy.links.tables
         self._policy = policy
         self._links = policy.links
         self._settings = settings
@@ -146,11 +145,13 @@ class Sessions:
         if self._tables.read(_MAY_BE_PRUNED, asked.name):
             await self._links.catch_up_with_all()
         while not (found := self._tables.read(groups.NEWEST_NAMED, asked.name)):
-            version = await self._policy.current_version(asked.policy) if asked.size else None
-            begun = asked._replace(version=None if version is None else float(version))
-            await self._tables.write(partial(groups.declare, asked=begun))
+            await self._tables.write(partial(groups.declare, asked=await self.under_current_version(asked)))
         groups.require_agreement(found[0], asked)
         return found[0]
+
+    async def under_current_version(self, asked: Declaration) -> Declaration:
+        """A group that is about to begin. Takes go by that version while they wait for it, if it has a size."""
+        return asked._replace(version=await self._policy.current_version(asked.policy)) if asked.size else asked
 
     async def close_group(self, name: str, is_owner_lost: bool = False) -> None:
         """Take it that no more sessions will join a group."""

@@ -18,7 +18,7 @@ from typing import TypeVar
 import msgspec
 from msgspec.structs import replace
 
-from recorder.run import Log, PolicyState, RunState
+from recorder.run import Log, RunState
 from recorder.store import schema
 from recorder.store.locks import ShardTaken, lock_as_stopping, try_to_take, unlock
 from recorder.store.shard_files import connect_for_writing
@@ -118,18 +118,23 @@ class Transaction:
     """One write. What is left in `run` is saved with it."""
 
     def __init__(self, db: sqlite3.Connection, log: str, run: RunState) -> None:
-        self.execute = db.execute
+        self._db = db
         self.log = log
         """The id of the log to which this coordinator adds the default policy's groups."""
         self.run = run
+
+    def execute(self, statement: str, *values: object) -> list[sqlite3.Row]:
+        """Run a statement, with `values` for its placeholders, and give its rows."""
+        return self._db.execute(statement, values).fetchall()
 
     def announce(self, **changes: object) -> None:
         """Change the run's state in a way that the workers have to be told of."""
         saved_at = max(time.time(), self.run.saved_at + 1e-6)
         self.run = replace(self.run, saved_at=saved_at, **changes)
 
-    def announce_policy(self, name: str, state: PolicyState) -> None:
+    def announce_policy(self, name: str, **changes: object) -> None:
         """Change one policy's state."""
+        state = replace(self.run.policy_named(name), **changes)
         if name == DEFAULT_POLICY:
             self.announce(policy=state)
         else:

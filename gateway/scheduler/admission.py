@@ -73,7 +73,7 @@ class _Mean:
 class _Group:
     """Its members begin with the same prompt, so a cache that serves them all reads that once."""
 
-    priority: float
+    priority: float = 0.0
     members: int = 0
     cache: Cache | None = None
     is_named: bool = False
@@ -149,12 +149,11 @@ class Admission:
         """Find or add a session. A new group counts as older by the `seconds` that it takes, so as not to end last."""
         if session := self._sessions.get(session_id):
             return session
-        group = _Group(time.monotonic() - seconds, is_named=bool(group_name))
+        group = self._group(group_name) if group_name else _Group()
+        if not group.members:
+            group.priority = time.monotonic() - seconds
         routing_key = session_id
         if group_name:
-            group = self._groups.setdefault(group_name, group)
-            if len(self._groups) > _REMEMBERED_GROUPS:
-                self._groups.popitem(last=False)
             digest = hashlib.blake2b(group_name.encode(), digest_size=12).hexdigest()  # A name may not suit a header.
             routing_key = f"{digest}-{group.members // _MEMBERS_TOGETHER}"
         group.members += 1
@@ -164,8 +163,7 @@ class Admission:
     def favour(self, group_names: Iterable[str]) -> None:
         """Put the groups that a trainer is waiting for at the head of the line, and take their room last."""
         for name in group_names:
-            if group := self._groups.get(name):
-                group.is_awaited = True
+            self._group(name).is_awaited = True
         self._line = sorted((not place[-1].session.group.is_awaited, *place[1:]) for place in self._line)
         self._serve()
 
@@ -267,6 +265,12 @@ class Admission:
         return demands
 
     # Arriving
+
+    def _group(self, name: str) -> _Group:
+        group = self._groups.setdefault(name, _Group(is_named=True))
+        if len(self._groups) > _REMEMBERED_GROUPS:
+            self._groups.popitem(last=False)
+        return group
 
     def _ticket(self, session: LiveSession, prompt: TokenIds, granted: asyncio.Future[None]) -> Ticket:
         ticket = Ticket(session, None, granted)

@@ -17,6 +17,7 @@ from recorder.terms import Split
 from recorder.threads import gather_or_cancel
 from recorder.trajectory import Trajectory
 from trainer_bridge.client.control import LONG_POLL_SECONDS, Control, ControlError, Json, NotFound
+from trainer_bridge.client.episode import other_settings
 from trainer_bridge.groups import Group, RewardFunction, grpo_groups, has_gradient
 
 Committing = TypeVar("Committing")
@@ -246,6 +247,7 @@ async def begin(control: Control, new: Json, feed: str | None, options: Mapping[
     `new` has fields of `POST /groups`, and `options` those of its sessions. Gives that route's answer.
     """
     shared = {name: options[name] for name in _SHARED_WITH_SESSIONS if name in options}
+    shared["other_feeds"] = [other["feed"] for other in other_settings(options).values() if other.get("feed")]
     is_training = options.get("split") != Split.EVAL
     async with control.entrances[feed] if feed and is_training else contextlib.nullcontext():
         try:

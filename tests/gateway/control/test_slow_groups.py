@@ -7,13 +7,15 @@ import sys
 import pytest
 
 from benchmarks.slow_groups import train
+from recorder.threads import cancel_and_wait
 from tests.support import virtual_time
+from tests.support.agents import ask
 from tests.support.engine import ScriptedEngine
 from tests.support.groups import member, names, take, whole_group
 from tests.support.models import chat_model, tiny_folder
 from tests.support.processes import gateway_process
-from tests.support.rig import quick_rig, running_rig
-from trainer_bridge import Recorder, steps
+from tests.support.rig import quick_rig, running_rig, user
+from trainer_bridge import Recorder, steps, supply_feed
 
 
 async def announce(rig, version):
@@ -54,6 +56,56 @@ async def test_a_step_of_several_takes_lets_no_more_begin_than_the_steps_can_tak
     await member(rig, "a", 1)
     await take(rig, 1, max_lag=1, after=(await take(rig, 1, max_lag=1))["position"])
     assert await room(rig) == 1 + 2
+
+
+async def test_producers_are_paced_after_a_restart_as_before_it(tmp_path):
+    async with quick_rig(tmp_path) as rig:
+        await announce(rig, 1)
+        for name in "ab":
+            await member(rig, name, 1)
+        await take(rig, 2, max_lag=1)
+    async with quick_rig(tmp_path) as rig:
+        assert await room(rig) == 2
+        await announce(rig, 2)
+        assert await room(rig) == 2
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("counts", "is_one_trainer"),
+    [({"solver": 5, "critic": 1}, True), ({"solver": 1, "critic": 5}, True), ({"solver": 1, "critic": 1}, False)],
+    ids=str,
+)
+def test_a_full_feed_holds_up_another_policys_trainer_and_never_its_own(tmp_path, counts, is_one_trainer):
+    async def agent(session, _):
+        for each in (session, session.of_policy("critic")):
+            await ask(each, user("Hello."))
+            each.reward = 1
+
+    async def train_on(recorder, *policies):
+        """Gives the most groups that were ever begun and not committed."""
+        feeds, begun = [recorder.feed(policy) for policy in policies], []
+        for _ in range(3):
+            batches = [await feed.take(counts[feed.name]) for feed in feeds]
+            await asyncio.sleep(5 if "critic" in policies else 0)
+            begun += [(await feed.state())["begun"] for feed in feeds]
+            for batch in batches:
+                await batch.commit()
+        return max(begun)
+
+    async def run():
+        async with running_rig(tmp_path, chat_model(tiny_folder())) as rig, Recorder.connect(rig.url) as recorder:
+            for policy in counts:
+                await recorder.feed(policy, policy=policy).set_ahead(1)
+            settings = {"policy": "solver", "feed": "solver", "other_policies": {"critic": {"feed": "critic"}}}
+            producer = asyncio.create_task(supply_feed(recorder, agent, range(99), group_size=1, **settings))
+            trainers = [counts] if is_one_trainer else [["solver"], ["critic"]]
+            async with asyncio.timeout(100):
+                begun = await asyncio.gather(*(train_on(recorder, *policies) for policies in trainers))
+            await cancel_and_wait([producer])
+            return max(begun)
+
+    assert virtual_time.run(run()) <= (17 if is_one_trainer else 1)
 
 
 async def test_a_batch_that_is_taken_a_step_early_lets_none_begin_that_would_be_stale(rig):

@@ -55,14 +55,18 @@ async def test_a_session_waits_for_room_and_is_not_charged_for_it(rig):
     assert await metric(rig, "cache_kept_tokens") == 0
 
 
-async def test_a_group_that_a_take_is_waiting_for_goes_first(rig):
+@pytest.mark.parametrize("asks_before_the_first_member", [False, True])
+async def test_a_group_that_a_take_is_waiting_for_goes_first(rig, asks_before_the_first_member):
     rig.engine.version = "1"
     await rig.control("/policy/resume", version=1)
     _, reply, ends = await occupy(rig)
+    if asks_before_the_first_member:
+        await rig.control("/groups", name="awaited", size=1)
+        await rig.control("/feeds/trainer/take", count=1, max_lag=0)
     older, awaited = await rig.session(), await rig.session(group="awaited", group_size=1)
     held = [asyncio.create_task(each.chat(filling(name))) for each, name in [(older, "older"), (awaited, "awaited")]]
     await until(lambda: are_waiting(rig, 2))
-    await rig.control("/feeds/trainer/take", count=1, max_lag=0, wait=0.1)
+    await rig.control("/feeds/trainer/take", count=1, max_lag=0, wait=0.05)
     ends.set()
     await asyncio.gather(reply, *held)
     assert "awaited" in rig.engine.prompt_text(1)
