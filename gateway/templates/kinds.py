@@ -6,9 +6,8 @@ Nothing is rendered again, so this costs a turn little. A token that has any byt
 import json
 import re
 import unicodedata
-from collections.abc import Iterator
-from contextlib import suppress
-from itertools import pairwise
+from bisect import bisect_left, bisect_right
+from collections.abc import Iterator, Sequence
 
 import msgspec
 import numpy as np
@@ -19,6 +18,9 @@ from gateway.templates.vocabulary import Vocabulary
 from recorder.messages import Message
 from recorder.terms import TokenKind
 from recorder.turn import Context, KindRuns, TokenIds
+
+_Starts = Sequence[int]
+"""Where each token begins among the bytes of a text, and then where the last one ends."""
 
 _OF_A_ROLE = {
     "system": TokenKind.SYSTEM,
@@ -31,6 +33,7 @@ _MARKUP = 200  # The most bytes that a template writes between two parts of a co
 _PREAMBLE = 2000
 _AT_ONCE = 2048  # Tokens. Gathering their bytes takes sixteen times as much memory as those.
 _BEFORE_MARKUP = re.compile(rb'\s*(?:[<["]|\Z)')
+_RUN = re.compile(b"|".join(re.escape(bytes([kind])) + b"+" for kind in TokenKind))
 _BYTE_TOKEN = re.compile(r"<0x([0-9A-F]{2})>")
 
 # A byte-level vocabulary spells the printable bytes as themselves, and the others, in their order, from U+0100 on.
@@ -46,8 +49,9 @@ class KindFinder:
         self._is_byte_level = decoders.ByteLevel.__name__ in str(self._tokenizer.decoder)
         self._added = set(vocabulary.added.values())
         self._pieces = bytearray()
-        self._places = np.full((vocabulary.size, 2), -1, np.int32)
-        """For each token that has been seen, where its bytes end in `_pieces`, and how many they are."""
+        self._places = np.zeros(vocabulary.size, np.int32)
+        self._lengths = np.full(vocabulary.size, -1, np.int16)
+        """For each token that has been seen, where its bytes begin in `_pieces`, and how many they are."""
         self._end_of_reasoning = family.reasoning[1].encode() if family.reasoning else b""
         self._first_call = family.calls.first_marker.encode() if family.calls else b""
         closers = [*filter(None, map(self._piece, stop_ids)), *(closer.encode() for closer in family.closers)]
@@ -55,23 +59,30 @@ class KindFinder:
 
     def runs(self, context: Context, start: int, sampled: TokenIds, reply: Message) -> KindRuns:
         """The kinds of a context's tokens, and then of the reply that was sampled from position `start`."""
-        text, ends = self._spelled(context.token_ids)
-        kinds = np.full(len(ends), TokenKind.TEMPLATE, np.uint8)
-        offset = start - len(kinds)
-        for kind, first, last in self._spans(text, ends, context, is_root=not offset):
-            if first < last:
-                kinds[ends.searchsorted(first, "right") : ends.searchsorted(last) + 1] = kind
-        roles = (message.role for message in context.shown for _ in message.images)
-        for image, role in zip(context.images, roles, strict=False):
-            kinds[image.start - offset : image.end - offset] = _OF_A_ROLE[role]
-        changes = (kinds[1:] != kinds[:-1]).nonzero()[0] + 1
-        cuts = [0, *changes.tolist(), len(kinds)]
-        of_context = [(int(kinds[first]), last - first) for first, last in pairwise(cuts) if first < last]
-        return (*of_context, *self._of_reply(sampled, reply))
+        count = len(context.token_ids)
+        text, starts = self._spelled(np.concatenate((context.token_ids, sampled)))
+        of_context = self._of_context(text[: starts[count]], starts[: count + 1], context, start - count)
+        return (*of_context, *self._of_reply(text, starts[count:], reply))
 
-    def _of_reply(self, sampled: TokenIds, reply: Message) -> KindRuns:
+    def _of_context(self, text: bytes, starts: _Starts, context: Context, offset: int) -> KindRuns:
+        """The context begins at position `offset` of its stream."""
+        kinds = bytearray([TokenKind.TEMPLATE]) * len(context.token_ids)
+
+        def mark(kind: TokenKind, first: int, end: int) -> None:
+            kinds[first:end] = bytes([kind]) * (end - first)
+
+        for kind, first, last in self._spans(text, starts, context, is_root=not offset):
+            if first < last:
+                mark(kind, bisect_right(starts, first) - 1, bisect_left(starts, last))
+        if context.images:
+            roles = (message.role for message in context.shown for _ in message.images)
+            for image, role in zip(context.images, roles, strict=False):
+                mark(_OF_A_ROLE[role], image.start - offset, image.end - offset)
+        return tuple((run[0], len(run)) for run in _RUN.findall(kinds))
+
+    def _of_reply(self, text: bytes, starts: _Starts, reply: Message) -> KindRuns:
         """A reply is reasoning, an answer and calls, in that order. Its tags belong to the part that they enclose."""
-        text, ends = self._spelled(sampled)
+        text = text[starts[0] :]
         answer = _find(text, reply.reasoning, 0)[1]
         closed = text.find(self._end_of_reasoning, answer) if self._end_of_reasoning else -1
         if closed >= 0 and (reply.reasoning or not re.search(rb"\w", re.sub(rb"<.*?>|\[.*?\]", b"", text[:closed]))):
@@ -81,13 +92,17 @@ class KindFinder:
         calls = len(text)
         if reply.calls:
             calls = max(answer, text.find(self._first_call, answer)) if reply.text.strip() else answer
-        cuts = [0, *(min(int(ends.searchsorted(at)) + 1, len(ends)) if at else 0 for at in (answer, calls)), len(ends)]
-        kinds = (TokenKind.REASONING, TokenKind.ANSWER, TokenKind.CALL)
-        counts = (last - first for first, last in pairwise(cuts))
-        return tuple((kind, count) for kind, count in zip(kinds, counts, strict=True) if count)
+        before_answer = bisect_left(starts, starts[0] + answer)
+        before_calls = bisect_left(starts, starts[0] + calls)
+        runs = (
+            (TokenKind.REASONING, before_answer),
+            (TokenKind.ANSWER, before_calls - before_answer),
+            (TokenKind.CALL, len(starts) - 1 - before_calls),
+        )
+        return tuple(run for run in runs if run[1])
 
     def _spans(
-        self, text: bytes, ends: TokenIds, context: Context, is_root: bool
+        self, text: bytes, starts: _Starts, context: Context, is_root: bool
     ) -> Iterator[tuple[TokenKind, int, int]]:
         """Where each part of each message lies in `text`. A template keeps their order, but may drop reasoning."""
         position = 0
@@ -96,7 +111,7 @@ class KindFinder:
             reach = _MARKUP
             if message.role == "user" and preamble:  # The tools, or the template's own system prompt, come before it.
                 reach, preamble = reach + preamble, 0
-                controls = ends[:-1][np.isin(context.token_ids[1:], list(self._added))]
+                controls = np.asarray(starts)[1:-1][np.isin(context.token_ids[1:], list(self._added))]
                 opening = next((part for part in message.parts() if isinstance(part, str)), "")
                 position = _before_a_control_token(text, opening, position, reach, controls)
             if message.reasoning:
@@ -116,31 +131,34 @@ class KindFinder:
                 position = next(self._closer.finditer(text, position)).start()
                 yield TokenKind.CALL, name if marker < 0 else marker, position
 
-    def _spelled(self, token_ids: TokenIds) -> tuple[bytes, TokenIds]:
-        """The bytes of some tokens, and where each token ends in them. A token is spelled when it is first seen."""
-        places = self._places.take(token_ids, axis=0, mode="clip")
-        if unseen := token_ids[places[:, 1] < 0].tolist():
-            for token_id in {min(each, len(self._places) - 1) for each in unseen}:
+    def _spelled(self, token_ids: TokenIds) -> tuple[bytes, _Starts]:
+        """The bytes of some tokens, and where each begins in them. A token is spelled when it is first seen."""
+        lengths = self._lengths.take(token_ids, mode="clip")
+        if unseen := token_ids[lengths < 0].tolist():
+            for token_id in {min(each, len(self._lengths) - 1) for each in unseen}:
                 piece = self._piece(token_id)
+                self._places[token_id], self._lengths[token_id] = len(self._pieces), len(piece)
                 self._pieces += piece
-                self._places[token_id] = len(self._pieces), len(piece)
-            return self._spelled(token_ids)
-        parts = (self._gathered(places[first : first + _AT_ONCE]) for first in range(0, len(places), _AT_ONCE))
-        return b"".join(parts), places[:, 1].cumsum()
-
-    def _gathered(self, places: TokenIds) -> bytes:
-        lengths = places[:, 1]
-        positions = (places[:, 0] - lengths.cumsum()).repeat(lengths)
-        positions += np.arange(len(positions))
-        return bytes(np.frombuffer(self._pieces, np.uint8).take(positions))
+            lengths = self._lengths.take(token_ids, mode="clip")
+        starts = np.zeros(len(lengths) + 1, np.int64)
+        lengths.cumsum(out=starts[1:])
+        shifts = self._places.take(token_ids, mode="clip") - starts[:-1]
+        text = bytearray()
+        for first in range(0, len(lengths), _AT_ONCE):
+            positions = shifts[first : first + _AT_ONCE].repeat(lengths[first : first + _AT_ONCE])
+            positions += np.arange(len(text), len(text) + len(positions))
+            text += np.frombuffer(self._pieces, np.uint8).take(positions).data
+        return bytes(text), starts.data
 
     def _piece(self, token_id: int) -> bytes:
         token: str = self._tokenizer.id_to_token(token_id) or ""
         if token_id in self._added:
             return token.encode()
         if self._is_byte_level:
-            with suppress(UnicodeEncodeError):
+            try:
                 return token.translate(_TO_BYTES).encode("latin-1")
+            except UnicodeEncodeError:
+                pass
         byte = _BYTE_TOKEN.fullmatch(token)
         return bytes.fromhex(byte[1]) if byte else token.replace("▁", " ").encode()
 
