@@ -7,6 +7,7 @@ awaited it survives `kill -9`. If it was synced it survives power loss too, as d
 
 import asyncio
 import itertools
+import math
 import os
 import shutil
 import sqlite3
@@ -35,7 +36,7 @@ T = TypeVar("T")
 _Write = Callable[[sqlite3.Connection], object]
 _Batch = dict[asyncio.Future[None], _Write]
 
-_UNHURRIED_SECONDS = 0.01
+_GATHERING_SECONDS = 0.01
 _LEAST_FREE_BYTES = 256 << 10
 
 # A writer that is still marked as running never closed the shard.
@@ -105,6 +106,8 @@ class ShardWriter:
         self._is_writing = False
         self._is_closing = False
         self._timer: asyncio.TimerHandle | None = None
+        self._last_turn = ("", -math.inf)
+        """Its session, and when it was saved."""
 
     def keep_model(self, digest: str, files: Mapping[str, bytes]) -> None:
         """Copy a tokenizer's and a template's files into the store, so that it can be read without the model."""
@@ -143,13 +146,21 @@ class ShardWriter:
         """
         deliveries = dict(delivered or {})  # A copy, since the caller's may change before the thread reads it.
         write = partial(rows.update_session, record=record, turns=turns, delivered=deliveries, images=images)
-        done = self._write(write, hurry, sync=hurry and (self._syncs_turns or record.finished_at is not None))
+        sync = hurry and (self._syncs_turns or record.finished_at is not None)
+        done = self._write(write, hurry and not (turns and self._follows_another_closely(record.id)), sync)
         if not hurry:
             self._unsaved[record.id] = record
         elif record.id not in self._unsaved:
             return done
         done.add_done_callback(partial(self._forget_if_saved, self._unsaved[record.id]))
         return done
+
+    def _follows_another_closely(self, session_id: str) -> bool:
+        """Whether a turn comes just after another session's. Then more are likely, and they can share a commit."""
+        last_session, last_at = self._last_turn
+        now = time.monotonic()
+        self._last_turn = session_id, now
+        return session_id != last_session and now - last_at < _GATHERING_SECONDS
 
     def _forget_if_saved(self, record: SessionRecord, done: asyncio.Future[None]) -> None:
         has_failed = not done.cancelled() and done.exception()  # Cancelling withdraws no write.
@@ -261,16 +272,16 @@ class ShardWriter:
         if hurry:
             loop.call_soon(self._begin)  # The other writes of this round of the loop then share the transaction.
         elif not self._timer:
-            self._timer = loop.call_later(_UNHURRIED_SECONDS, self._begin)
+            self._timer = loop.call_later(_GATHERING_SECONDS, self._begin)
         return done
 
     def _begin(self) -> None:
         """Hand the waiting writes to the thread as one batch, unless it is busy with another."""
-        if self._is_writing or not self._waiting:
-            return
         if self._timer:
             self._timer.cancel()
             self._timer = None
+        if self._is_writing or not self._waiting:
+            return
         batch = self._waiting
         self._waiting = {}
         self._is_writing = True
@@ -310,7 +321,8 @@ class ShardWriter:
     def _settle(self, batch: Iterable[asyncio.Future[None]], errors: list[Exception | None]) -> None:
         """Tell each awaiter how its write went, on the event loop, and start the next batch."""
         self._is_writing = False
-        asyncio.get_running_loop().call_soon(self._begin)
+        if not self._timer:
+            asyncio.get_running_loop().call_soon(self._begin)
         for done, error in zip(batch, errors, strict=True):
             if done.cancelled():
                 continue
