@@ -69,7 +69,7 @@ def _keep_large_blocks_off_the_heap() -> None:
     set_option = getattr(ctypes.CDLL(None), "mallopt", None)
     if set_option:
         set_option(_M_MMAP_THRESHOLD, 4 << 20)
-        set_option(_M_TRIM_THRESHOLD, 8 << 20)
+        set_option(_M_TRIM_THRESHOLD, 32 << 20)
 
 
 async def _give_freed_memory_back() -> None:
