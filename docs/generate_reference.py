@@ -56,7 +56,7 @@ RULES = {
     "SGLang": ["gateway.backends.sglang"],
     "vLLM": ["gateway.backends.vllm"],
     "Routers": ["gateway.backends.routers"],
-    "Engine faults": ["gateway.turn.retries", "gateway.backends.watch", "gateway.backends.evidence"],
+    "Engine faults": ["gateway.turn.generate", "gateway.backends.watch", "gateway.backends.evidence"],
     "The audit": ["trainer_bridge.audit.ids", "trainer_bridge.audit.compare"],
     "Task files": ["tokentape.runs.tasks"],
     "Workspaces": ["tokentape.runs.workspace"],

@@ -69,8 +69,8 @@ def _shortcuts(tmp_path_factory):
 
 @pytest.fixture(autouse=True)
 def _quick_retries(monkeypatch):
-    monkeypatch.setattr("gateway.turn.retries.RETRY_DELAYS", (0.01, 0.01, 0.01))
-    monkeypatch.setattr("gateway.turn.retries.FIRST_BACKOFF_SECONDS", 0.01)
+    monkeypatch.setattr("gateway.turn.generate.RETRY_DELAYS", (0.01, 0.01, 0.01))
+    monkeypatch.setattr("gateway.turn.generate.FIRST_BACKOFF_SECONDS", 0.01)
     monkeypatch.setattr("gateway.backends.watch.RECHECK_SECONDS", 0.05)
 
 

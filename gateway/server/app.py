@@ -20,12 +20,11 @@ from gateway.control.worker import TOKEN_HEADER, Worker, answer_remote_call, req
 from gateway.errors import GatewayError, InvalidRequest, NotFound
 from gateway.options import explain
 from gateway.scheduler.policy import Policy
-from gateway.server.budget import BodyBudget
-from gateway.server.connection import mark_admitted
+from gateway.server.admission import BodyBudget
+from gateway.server.connections import address, bind, mark_admitted, serving
 from gateway.server.control_routes import control_routes
 from gateway.server.delivery import error_response, json_response
 from gateway.server.headers import require_admin
-from gateway.server.listening import address, bind, serving
 from gateway.server.loading import load_policy
 from gateway.server.model_routes import ModelRoutes
 from gateway.server.shard_choice import (

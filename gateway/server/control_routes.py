@@ -21,7 +21,7 @@ from gateway.control.links import Link
 from gateway.errors import InvalidRequest
 from gateway.metrics import figures_text, labelled_by_worker
 from gateway.options import SESSION_ID, Finish, NewSession, explain
-from gateway.server.budget import read_bytes
+from gateway.server.intake import read_bytes
 from gateway.settings import GatewaySettings
 from recorder.encoding import SAFETENSORS, TURNS_FORM, json_pieces, safetensors_pieces, unpack_turns
 from recorder.messages import media_type

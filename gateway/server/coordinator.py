@@ -16,7 +16,7 @@ from gateway.control.tables import Tables, run_path
 from gateway.control.worker import remote_worker
 from gateway.errors import NotFound, SetupError
 from gateway.server.app import Extension, coordinating, coordinators_app
-from gateway.server.listening import address, bind, serving
+from gateway.server.connections import address, bind, serving
 from gateway.server.local_workers import LocalWorker, dismiss_orphans
 from gateway.server.shard_choice import shards_of_run, wait_until_free
 from gateway.settings import GatewaySettings

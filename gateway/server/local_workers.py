@@ -31,7 +31,7 @@ from gateway.control.worker import Worker, remote_worker
 from gateway.errors import SetupError, WorkerUnavailable
 from gateway.process import serve_until_signalled
 from gateway.server.app import running_worker
-from gateway.server.listening import address, bind
+from gateway.server.connections import address, bind
 from gateway.settings import GatewaySettings
 from recorder.errors import TokentapeError
 from recorder.store import schema

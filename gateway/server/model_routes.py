@@ -1,47 +1,37 @@
-"""The routes that a harness calls, and the way of an admitted request from its socket to its translation."""
+"""The routes that a harness calls."""
 
-import asyncio
 import secrets
 import time
-from collections.abc import Awaitable, Callable, Iterator
-from contextlib import ExitStack, contextmanager
+from collections.abc import Awaitable, Callable
+from contextlib import ExitStack
 from dataclasses import dataclass, replace
 from datetime import UTC, datetime
 from functools import partial
-from weakref import WeakKeyDictionary
 
-import msgspec
 from fastapi import FastAPI
 from starlette.requests import ClientDisconnect, Request
 from starlette.responses import Response
 from starlette.routing import Route, Router
 from starlette.types import ASGIApp, Receive, Scope, Send
 
-from gateway import limits
 from gateway.apis.chat import ChatCompletions
 from gateway.apis.messages import CountedMessages, Messages
-from gateway.apis.reader import BodyReader
 from gateway.apis.responses import Compact, Responses, recorded_response
 from gateway.apis.responses_input import ID_PREFIX
 from gateway.apis.wire import Json, Translation
 from gateway.errors import GatewayError, InvalidRequest, NotFound, NoWebSocket
-from gateway.process import Pacer
 from gateway.request import ReplyHeader
 from gateway.scheduler.policy import Policy
-from gateway.server.admission import Admission
-from gateway.server.budget import BodyBudget, Claim, read_within, require_caller
-from gateway.server.connection import head_bytes, mark_admitted
+from gateway.server.admission import Admission, BodyBudget
+from gateway.server.connections import head_bytes, mark_admitted
 from gateway.server.delivery import Delivery, arriving, error_response, json_response
-from gateway.server.headers import presented_key, purpose_of, require_local_program, with_hints
+from gateway.server.headers import presented_key, purpose_of, require_local_program
+from gateway.server.intake import Intake
 from gateway.sessions.open_session import OpenSession
 from gateway.sessions.registry import SessionRegistry
 from gateway.settings import GatewaySettings
-from gateway.templates.images.reading import ImageReader, has_attachments
-from gateway.templates.images.sent import task_length
 from gateway.turn.compaction import render_or_fork
 from gateway.turn.helpers import Helpers
-from gateway.turn.images import roles_with_images
-from gateway.turn.overrides import PassedOver
 from gateway.turn.steps import empty_reply, recorded_reply, take_turn
 from recorder.errors import StoreError
 from recorder.requests import Kind, RequestRecord
@@ -59,7 +49,6 @@ APIS: dict[str, type[Translation]] = {
 _PREFIXES = ("/sessions/{session_id}/v1", "/v1", "/sessions/{session_id}/v1/v1")
 
 _Serve = Callable[[type[Translation], OpenSession, Request, ExitStack], Awaitable[ASGIApp]]
-_BYTES_A_VALUE = 64  # About what Python needs for an object, besides its content.
 
 
 class ModelRoutes:
@@ -225,102 +214,3 @@ class _Raw:
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         await self.answer(Request(scope, receive), send)
-
-
-class Intake:
-    """Reads and decodes the bodies of model routes."""
-
-    def __init__(self, policy: Policy, helpers: Helpers, largest_body: int) -> None:
-        self._helpers = helpers
-        self._policy = policy
-        self._largest_body = largest_body
-        self._readers: WeakKeyDictionary[OpenSession, BodyReader] = WeakKeyDictionary()
-        self._passed_over = PassedOver(policy.model)
-        self._images = ImageReader(policy.model.images, roles_with_images(policy.model))
-        self._pacer = Pacer()
-
-    async def read(
-        self, api: type[Translation], session: OpenSession, http: Request, claim: Claim, record: RequestRecord
-    ) -> Translation:
-        """Translate a request. Its body is let go, and from then on `claim` holds only what the translation keeps."""
-        body = await read_within(claim, http, self._largest_body)
-        try:
-            if record.waits:
-                await require_caller(http)
-            translation = await self._translate(api, session, http, claim, body)
-        except Exception:
-            if session.model_names.is_helpers(body, self._helpers.urls):
-                record.kind = Kind.HELPER
-            raise
-        if translation.request.is_helpers:
-            record.kind = Kind.HELPER
-        if has_attachments(translation.request):
-            await self._read_images(translation, session, claim, len(body))
-            return translation
-        excess = claim.session_bytes - limits.SMALL_BODY_BYTES
-        if excess <= 0 or excess <= _recorded_bytes(session):
-            claim.keep(len(body), shared=0)
-            return translation
-        if len(body) > limits.SMALL_BODY_BYTES:
-            del self._readers[session]  # It may hold on to the body, of which most may be padding.
-        del body
-        kept = _weight(translation)
-        claim.keep(kept, shared=kept - self._ordinary_bytes(session))
-        return translation
-
-    async def _translate(
-        self, api: type[Translation], session: OpenSession, http: Request, claim: Claim, body: bytes
-    ) -> Translation:
-        if limits.may_have_too_many_values(body):
-            await asyncio.to_thread(limits.check_shape, body, limits.BODY_NESTING)
-        await self._pacer.make_way()
-
-        # Decoding can multiply a body. Nothing is awaited between this wait and `keep`, so one at most overdraws.
-        await claim.wait_for_room()
-        if session not in self._readers:
-            self._readers[session] = BodyReader(session.tree)
-        translation = api(body, self._readers[session])
-        request = session.model_names.label(self._helpers.label(with_hints(translation.request, http.headers)))
-        if not request.helper:
-            request = self._passed_over.settle(request, session.options.template_args)
-        translation.request = request
-        return translation
-
-    async def _read_images(self, translation: Translation, session: OpenSession, claim: Claim, body_bytes: int) -> None:
-        """The body is held while its images are read. Afterwards only the files of the new ones are."""
-        del self._readers[session]  # It would keep the body, images and all, until the session's next request.
-        weight = _weight(translation)
-        claim.keep(weight + body_bytes, shared=weight + body_bytes)
-        request = translation.request
-        in_the_task = 0 if request.continues else task_length(session.tree, request.messages)
-        translation.request = await self._images.read(request, session.images, in_the_task, self._policy.context_length)
-        kept = weight + sum(len(file.data) for file in translation.request.new_images)
-        claim.keep(kept, shared=kept - self._ordinary_bytes(session))
-
-    @contextmanager
-    def tidying_up(self, session: OpenSession, claim: Claim) -> Iterator[None]:
-        """Answer a request in this block. It is remembered, to speed up the next, only if it was an ordinary turn."""
-        turns_before = len(session.tree)
-        try:
-            yield
-        finally:
-            if claim.is_oversized:
-                session.forget_last_match()
-            if claim.is_oversized or len(session.tree) == turns_before:
-                self._readers.pop(session, None)
-
-    def _ordinary_bytes(self, session: OpenSession) -> int:
-        """The most that a prompt which fits could account for. After a compaction, a harness replays more than fits."""
-        fitting = limits.BYTES_A_TOKEN * self._policy.context_length
-        return max(limits.SMALL_BODY_BYTES, fitting + _recorded_bytes(session))
-
-
-def _recorded_bytes(session: OpenSession) -> int:
-    """The most that a replay of all of a session's turns could account for."""
-    return limits.BYTES_A_TOKEN * sum(len(turn.context.token_ids) + len(turn.token_ids) for turn in session.tree)
-
-
-def _weight(translation: Translation) -> int:
-    """About how much memory a translation holds. Whatever it has that isn't data is small, and is left out."""
-    kept = msgspec.json.encode(vars(translation), enc_hook=lambda _: None)
-    return len(kept) + _BYTES_A_VALUE * limits.count_values(kept)

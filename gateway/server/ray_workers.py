@@ -15,7 +15,7 @@ from gateway import logs
 from gateway.errors import SetupError
 from gateway.process import raise_the_file_limit
 from gateway.server.app import running_worker
-from gateway.server.listening import bind
+from gateway.server.connections import bind
 from gateway.settings import GatewaySettings, is_loopback
 from recorder.errors import TokentapeError
 from recorder.files import is_uri

@@ -21,7 +21,7 @@ from gateway.sessions.attempts import Attempt
 from gateway.sessions.matching import Match
 from gateway.sessions.open_session import OpenSession
 from gateway.settings import GatewaySettings, helper_key_variable
-from gateway.turn import retries
+from gateway.turn import generate
 from gateway.turn.exchange import Exchange
 from recorder.messages import Call, Image, Message, chat_message, data_url
 from recorder.requests import Cause
@@ -123,7 +123,7 @@ class Helpers:
         """A fault that may pass gets a few more tries."""
         path = urlsplit(self.urls[name]).path.rstrip("/")
         route = "/chat/completions" if path and not path.endswith("/v1") else "/v1/chat/completions"
-        delays = list(retries.RETRY_DELAYS)
+        delays = list(generate.RETRY_DELAYS)
         while True:
             try:
                 (completion,) = [each async for each in self._servers[name].post(route, body, _Completion)]

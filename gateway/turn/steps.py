@@ -16,8 +16,7 @@ from gateway.turn.draft import Draft, StopStrings, live_text_for
 from gateway.turn.exchange import Exchange
 from gateway.turn.generate import generate_drafts
 from gateway.turn.images import leave_images_out
-from gateway.turn.job import plan_job
-from gateway.turn.overrides import as_served, resolve_sampling
+from gateway.turn.job import as_served, plan_job, resolve_sampling
 from gateway.turn.seams import parser_after
 from recorder.messages import Message
 from recorder.terms import FinishReason

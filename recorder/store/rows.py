@@ -6,7 +6,7 @@ SQLite doesn't notice a changed byte inside a value, so everything that is train
 import sqlite3
 import zlib
 from collections.abc import Mapping, Sequence
-from operator import itemgetter
+from operator import attrgetter, itemgetter
 from typing import Any
 
 import msgspec
@@ -71,6 +71,9 @@ class _Details(msgspec.Struct):
     times: TurnTimes = TurnTimes()
     kinds: KindRuns = ()
     held_for: Cause | None = None
+
+
+_DETAILS_OF = attrgetter(*_Details.__struct_fields__)
 
 
 def insert_session(db: sqlite3.Connection, record: SessionRecord, number: int | None = None) -> None:
@@ -139,22 +142,7 @@ def context_row(session_id: str, context: Context) -> tuple[object, ...]:
 
 def turn_row(session_id: str, turn: Turn) -> tuple[object, ...]:
     """The values of a row of `turns`, in the order of its columns. SQLite supplies the first, `number`."""
-    details = _Details(
-        origin=turn.origin,
-        request=turn.request,
-        versions=turn.versions,
-        finish_reason=turn.finish_reason,
-        stop_string=turn.stop_string,
-        reply=turn.reply,
-        provenance=turn.provenance,
-        created_at=turn.created_at,
-        flaw=turn.flaw,
-        cached_tokens=turn.cached_tokens,
-        ids_digest=turn.ids_digest,
-        times=turn.times,
-        kinds=turn.kinds,
-        held_for=turn.held_for,
-    )
+    details = _Details(*_DETAILS_OF(turn))
     encoded = _json(details)
     msgspec.json.decode(encoded, type=_Details)  # A turn that couldn't be read back would spoil its whole session.
     extras = safetensors.numpy.save(turn.extras) if turn.extras else None

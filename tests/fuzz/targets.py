@@ -12,8 +12,8 @@ import msgspec
 
 from gateway.backends.base import Backend, EngineInfo, Generation
 from gateway.scheduler.policy import Policy
+from gateway.server.admission import BodyBudget
 from gateway.server.app import control_app
-from gateway.server.budget import BodyBudget
 from gateway.server.model_routes import ModelRoutes
 from gateway.sessions.registry import SessionRegistry
 from gateway.settings import GatewaySettings

@@ -14,7 +14,7 @@ import aiohttp
 
 from gateway.server import shard_choice
 from gateway.server.app import running_gateway
-from gateway.server.listening import Acceptor
+from gateway.server.connections import Acceptor
 from gateway.settings import GatewaySettings
 from tests.support.models import chat_model, tiny_folder
 from tests.support.processes import TOKENTAPE, free_port, started
@@ -121,7 +121,7 @@ class GatewayTask:
             with (
                 mock.patch("gateway.server.loading._load_model", lambda *_: chat_model(tiny_folder())),
                 mock.patch("gateway.server.app.open_writer", open_writer),
-                mock.patch("gateway.server.listening.Acceptor", acceptor),
+                mock.patch("gateway.server.connections.Acceptor", acceptor),
             ):
                 await life.enter_async_context(running_gateway(GatewaySettings(model="tiny", **place, **SETTINGS)))
             await self._is_stopped.wait()

@@ -12,7 +12,7 @@ from fastapi.responses import RedirectResponse
 from fastapi.staticfiles import StaticFiles
 
 from gateway.server.app import control_app
-from gateway.server.listening import address, bind, serving
+from gateway.server.connections import address, bind, serving
 from gateway.settings import check_admin_key
 from recorder.errors import StoreError
 from recorder.figures.totals import running_curves

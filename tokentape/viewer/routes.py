@@ -24,8 +24,9 @@ from fastapi.routing import APIRoute
 from gateway import limits
 from gateway.errors import NotFound, Unauthorized
 from gateway.options import explain
-from gateway.server.budget import BodyBudget, read_bytes
+from gateway.server.admission import BodyBudget
 from gateway.server.headers import require_admin
+from gateway.server.intake import read_bytes
 from gateway.templates.model import Vocabularies
 from recorder.errors import StoreError, TokentapeError
 from recorder.figures.totals import Curves, running_curves

@@ -7,13 +7,14 @@ import gzip
 import json
 import random
 import tracemalloc
+from contextlib import closing
 
 import pytest
 
 from gateway import limits
 from gateway.apis import reader
 from gateway.server import app
-from gateway.server.budget import BodyBudget, Share
+from gateway.server.admission import BodyBudget, Claim, Share
 from tests.support.engine import Step
 from tests.support.rig import assistant, call, results, until, user
 from tests.support.sockets import wires
@@ -107,7 +108,7 @@ async def test_bodies_in_any_order_all_arrive_within_the_budget(budget, seed):
     shares = [Share() for _ in range(6)]
 
     async def upload(share, size, assumed):
-        with budget.claim(share, []) as claim:
+        with closing(Claim(budget, share, [])) as claim:
             arrived = 0
             while arrived < size:
                 arrived = min(size, arrived + chance.randint(1, 100 * KIB))

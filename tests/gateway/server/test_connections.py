@@ -11,9 +11,8 @@ from starlette.requests import Request
 from starlette.responses import Response
 
 from gateway import limits
-from gateway.server import listening
-from gateway.server.connection import Connection, mark_admitted
-from gateway.server.listening import address, bind, serving
+from gateway.server import connections
+from gateway.server.connections import Connection, address, bind, mark_admitted, serving
 from tests.support.rig import until
 from tests.support.sockets import wires
 
@@ -61,7 +60,7 @@ async def site():
 @pytest.fixture
 def room_for_four(monkeypatch):
     monkeypatch.setattr(limits, "most_connections", lambda: 4)
-    monkeypatch.setattr(listening, "IDLE_SECONDS", 0.1)
+    monkeypatch.setattr(connections, "IDLE_SECONDS", 0.1)
 
 
 async def test_a_connection_serves_one_request_after_another_and_leaves_signals_alone(site):
@@ -131,7 +130,7 @@ async def test_a_refusal_reaches_a_caller_that_is_still_sending_and_then_ends_th
 
 
 async def test_a_refused_caller_that_sends_no_more_does_not_keep_its_connection(site, monkeypatch):
-    monkeypatch.setattr("gateway.server.connection._LINGER_SECONDS", 0.05)
+    monkeypatch.setattr("gateway.server.connections._LINGER_SECONDS", 0.05)
     wire = await site.connect()
     wire.begin("/refuse", 100)
     assert await wire.status() == 503
@@ -178,7 +177,7 @@ async def test_idle_connections_give_way_and_admitted_ones_do_not(site, sent):
 @pytest.mark.usefixtures("room_for_four")
 async def test_connections_that_are_slow_to_send_anything_take_no_room_and_are_not_closed(site):
     silent = [await site.connect() for _ in range(8)]
-    await asyncio.sleep(3 * listening.IDLE_SECONDS)
+    await asyncio.sleep(3 * connections.IDLE_SECONDS)
     for wire in silent:
         wire.begin("/", 0)
         assert await wire.status() == 200
@@ -186,7 +185,7 @@ async def test_connections_that_are_slow_to_send_anything_take_no_room_and_are_n
 
 @pytest.mark.usefixtures("room_for_four")
 async def test_callers_wait_for_a_connection_while_all_are_in_use(site, caplog, monkeypatch):
-    monkeypatch.setattr(listening, "IDLE_SECONDS", 600)
+    monkeypatch.setattr(connections, "IDLE_SECONDS", 600)
     callers = [await site.connect() for _ in range(8)]
     for wire in callers:
         wire.begin("/admit/wait", 0)

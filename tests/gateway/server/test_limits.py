@@ -15,7 +15,7 @@ from hypothesis import strategies as st
 
 from gateway import limits
 from gateway.errors import GatewayError
-from gateway.server.budget import zstd
+from gateway.server.intake import zstd
 from tests.support.engine import ScriptedEngine
 from tests.support.models import qwen3, qwen3_folder
 from tests.support.processes import gateway_process

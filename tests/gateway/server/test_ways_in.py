@@ -5,7 +5,7 @@ import json
 import pytest
 
 from gateway.errors import SetupError
-from gateway.server.budget import zstd
+from gateway.server.intake import zstd
 from gateway.settings import GatewaySettings
 from tests.support.rig import user
 
