@@ -55,7 +55,7 @@ RULES = {
     "Scheduling": ["gateway.scheduler.admission", "gateway.scheduler.ledger"],
     "SGLang": ["gateway.backends.sglang"],
     "vLLM": ["gateway.backends.vllm"],
-    "Routers": ["gateway.backends.routers"],
+    "Routers": ["gateway.backends.connect"],
     "Engine faults": ["gateway.turn.generate", "gateway.backends.watch", "gateway.backends.evidence"],
     "The audit": ["trainer_bridge.audit.ids", "trainer_bridge.audit.compare"],
     "Task files": ["tokentape.runs.tasks"],

@@ -11,7 +11,6 @@ import msgspec
 from numpy.typing import NDArray
 
 from gateway.backends.http import EngineHttp
-from gateway.backends.routers import Router, list_workers
 from gateway.errors import EngineRefused
 from gateway.options import Sampling
 from gateway.templates.images.runs import PromptImages
@@ -176,6 +175,42 @@ class Backend(ABC):
         return
 
 
+@dataclass(frozen=True, slots=True)
+class Router:
+    """One kind of router, as its makers release it."""
+
+    name: str
+    sglang_drops: frozenset[str]
+    """The fields of a call to SGLang that never arrive. A trainer's fork may pass some of them on."""
+    sglang_health_route: str = "/health_generate"
+    """The route that tells most about SGLang's health, of those that are passed on."""
+    retries_errors: bool = True
+    """Whether it repeats a call that the engine answered with a 500."""
+    passes_every_route: bool = False
+    """If not, SGLang is described only under its older `/get_` routes, and vLLM can't be sent token ids."""
+
+    def dropping(self, field: str, purpose: str) -> str:
+        """The error message for a call that can't do without `field`."""
+        return (
+            f"The router in front of the engine, {self.name}, drops the field {field}, so {purpose} can't be had "
+            "through it. Give --engine the address of each engine instead: the router lists them at /workers."
+        )
+
+    def without_token_route(self) -> str:
+        """The error message for an engine that this router can't carry token ids to."""
+        return (
+            f"The router in front of the engine, {self.name}, can send token ids only to SGLang, and this engine "
+            "isn't SGLang. Put vLLM behind vllm-router, or give --engine the address of each engine: the router lists "
+            "them at /workers."
+        )
+
+
+async def list_workers(http: EngineHttp) -> list[dict[str, Any]]:
+    """What a router says of each engine behind it."""
+    workers = (await http.get("/workers")).get("workers")
+    return workers if isinstance(workers, list) else []
+
+
 class _Tokens(msgspec.Struct):
     tokens: list[int]
 
@@ -187,6 +222,7 @@ class Server(Backend):
         model: Its own name for the model.
         unsupported: The settings that it would refuse or pass over, each with a message that gives the remedy.
         doubted: Those that join them unless a probe shows their effect, each with the message for that case.
+        doubtful_fields: The fields of a call that the router's own release drops, until an answer shows their effect.
         repeats_itself: Whether it samples the same tokens again for a call that has no seed of its own.
     """
 
@@ -198,12 +234,8 @@ class Server(Backend):
         self.model = ""
         self.unsupported: dict[str, str] = {}
         self.doubted: dict[str, str] = {}
+        self.doubtful_fields: frozenset[str] = frozenset()
         self.repeats_itself = False
-
-    @property
-    def doubtful_fields(self) -> frozenset[str]:
-        """The fields of a call that the router's own release drops."""
-        return frozenset()
 
     async def count_engines(self) -> int:
         """How many engines serve at this address now."""
@@ -257,10 +289,6 @@ class HttpServer(Server):
 
     async def count_engines(self) -> int:
         return len(await list_workers(self._http)) if self.router else 1
-
-    def _ids_to_send(self, job: Job) -> TokenIds:
-        """The server expands each image's placeholder itself."""
-        return job.images.fold(job.prompt) if job.images else job.prompt
 
     async def close(self) -> None:
         """Close the connections to the server, which goes on running."""

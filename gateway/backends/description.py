@@ -5,7 +5,7 @@ import contextlib
 import logging
 import re
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Awaitable, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, Literal, Self
 
@@ -18,15 +18,13 @@ from gateway.backends.evidence import is_label
 from gateway.backends.http import NoSuchRoute
 from gateway.backends.images import ImagesRefused
 from gateway.backends.probes import (
-    PROBE_TEXT,
-    find_unsupported,
-    is_outage,
+    in_time,
+    obeys_grammars,
+    obeys_logit_bias,
     one_token_job,
-    passes,
     repeats_itself,
     sample_probe,
 )
-from gateway.backends.versions import ask_label, last_label
 from gateway.errors import BadEvidence, CallFailed, EngineError, EngineRefused, EngineUnavailable, SetupError
 from gateway.options import PLAIN
 from gateway.templates.images.reading import as_png
@@ -36,6 +34,24 @@ from gateway.templates.model import ChatModel
 from gateway.templates.vocabulary import Vocabulary
 from recorder.messages import Image, Message
 from recorder.turn import TokenIds
+
+log = logging.getLogger("tokentape")
+
+_NOISE = 0.2  # Between two runs in bfloat16.
+_SAMPLE_TEXT = "The quick brown fox, 1234567890 times:\n    def café(日本語): return '🦜'\n"
+_ADDED_TOKENS_IN_A_SAMPLE = 128
+
+ImageCheck = Literal["echo", "length", "none"]
+"""What of an engine's expanded prompt can be compared with ours: every id, their number, or nothing."""
+
+_SIZE = (512, 128)  # A wide image has few tiles.
+_COLOURS = ("red", "blue")
+_QUESTION = "What is this <image>?"
+_SPELLED_BY_LETTER = "odd"
+_ADVICE = {
+    "sglang": "SGLang needs --mm-preprocess-cache-size-mb 1024, or it tokenizes a prompt with images again.",
+    "vllm": "vLLM needs --enable-scale-out, and a --limit-mm-per-prompt that allows images.",
+}
 
 _MORE_THAN_ANY_CONTEXT = 1 << 24
 _SGLANGS_MARGIN = 6  # Its limit on a prompt lies this far below what it can hold in all.
@@ -52,7 +68,11 @@ _COUNTED_PROMPT = re.compile(r"(?:The input \(|tokens: )(\d+) tokens")
 
 @dataclass(frozen=True, slots=True)
 class ContextLimits:
-    """The limits of one engine, in tokens."""
+    """The limits of one engine, in tokens: first as it describes itself, and then as its refusals show.
+
+    A description may be missing, since some routers pass none on. It may also be too generous, since SGLang counts its
+    draft tokens toward the context, and its releases differ by a token on what fits.
+    """
 
     length: int
     """The context length."""
@@ -124,26 +144,6 @@ async def measure_limits(backend: Backend, info: EngineInfo, prompt: TokenIds) -
         return None
     longest_prompt = min(limits.longest_prompt, limits.length - info.reserved_tokens)
     return ContextLimits(limits.length, longest_prompt, limits.longest_call)
-
-
-log = logging.getLogger("tokentape")
-
-_TIME_LIMIT = 60.0
-_NOISE = 0.2  # Between two runs in bfloat16.
-_SAMPLE_TEXT = "The quick brown fox, 1234567890 times:\n    def café(日本語): return '🦜'\n"
-_ADDED_TOKENS_IN_A_SAMPLE = 128
-
-ImageCheck = Literal["echo", "length", "none"]
-"""What of an engine's expanded prompt can be compared with ours: every id, their number, or nothing."""
-
-_SIZE = (512, 128)  # A wide image has few tiles.
-_COLOURS = ("red", "blue")
-_QUESTION = "What is this <image>?"
-_SPELLED_BY_LETTER = "odd"
-_ADVICE = {
-    "sglang": "SGLang needs --mm-preprocess-cache-size-mb 1024, or it tokenizes a prompt with images again.",
-    "vllm": "vLLM needs --enable-scale-out, and a --limit-mm-per-prompt that allows images.",
-}
 
 
 class ImageProbe:
@@ -230,38 +230,56 @@ class ImageProbe:
         return " ".join([*sentences, "See docs/guides/models.md."])
 
 
-@dataclass(frozen=True, slots=True)
-class Description:
-    """What is known of an engine before its first real call."""
-
-    info: EngineInfo
-    limits: ContextLimits | None
-    version: str | None
-    """The label that a server gives its weights."""
-    image_probe: ImageProbe
-    """It runs only when the engine is about to get its first image."""
-
-
-async def describe(backend: Backend, model: ChatModel, known_limits: ContextLimits | None = None) -> Description:
-    """Start a backend, and probe it for what it doesn't state. `known_limits` are from before it went away.
-
-    A router that is trying an engine again shuts it out at the first call that fails or is refused. So the probe that
-    has to be refused comes last, when the others have ended that trial, and behind a router it is made only once.
-    """
-    info = _as_text(await backend.start())
+async def describe(backend: Backend, model: ChatModel) -> EngineInfo:
+    """Start a backend, check its vocabulary, and find out what its logprobs mean if it doesn't say."""
+    info = await backend.start()
+    spelled: dict[
+        str, Any
+    ] = {}  # These go into each turn's provenance, and a server can describe itself with any JSON.
+    for name in ("kind", "model", "version", "dtype", "quantization"):
+        value = getattr(info, name)
+        if value is not None and not is_label(value):
+            spelled[name] = ascii(value)[:200]
     if isinstance(backend, Server):
         await require_vocabulary(backend, model.vocabulary)
-    if info.logprobs == "unknown":
-        info = replace(info, logprobs=await probe_convention(backend, model))
-    limits = ContextLimits.stated(info)
-    version = None
-    if isinstance(backend, Server):
-        version = await _version(backend, model)
-        if info.kind == "sglang" and not backend.repeats_itself:
-            backend.repeats_itself = await passes(repeats_itself(backend, model))
-        backend.unsupported |= await find_unsupported(backend, model, info.kind)
-        limits = limits or (known_limits if backend.router else None) or await _measured_limits(backend, info, model)
-    return Description(info, limits, version, ImageProbe(backend, model, info.kind))
+    logprobs = await probe_convention(backend, model) if info.logprobs == "unknown" else info.logprobs
+    return replace(info, logprobs=logprobs, **spelled)
+
+
+async def find_quirks(server: Server, model: ChatModel, kind: str) -> None:
+    """Try what a server may refuse or pass over, and whether it samples alike each time. Its attributes get the result.
+
+    A reply doesn't show whether a grammar or a bias shaped it, so each that is in doubt has to prove itself.
+    """
+    if kind == "sglang" and not server.repeats_itself:
+        server.repeats_itself = await _passes(repeats_itself(server, model))
+    for setting, probe in (("grammars", obeys_grammars), ("logit_bias", obeys_logit_bias)):
+        if setting in server.doubted and not await _passes(probe(server, model)):
+            server.unsupported[setting] = server.doubted[setting]
+    if kind == "vllm":
+        try:
+            await sample_probe(server, one_token_job(model, temperature=1.0, min_p=0.01, logit_bias={0: 1.0}))
+        except EngineError as error:
+            if _is_outage(error):
+                raise
+            if "speculative" in str(error):
+                message = f"{str(error).rstrip('.')}. Turn that off, or use a vLLM later than 0.32."
+                server.unsupported |= dict.fromkeys(("min_p", "logit_bias"), message)
+
+
+async def _passes(probe: Awaitable[bool]) -> bool:
+    """A probe's answer. An engine that refuses or fails the call doesn't pass, and only an outage is raised."""
+    try:
+        return await probe
+    except EngineError as error:
+        if _is_outage(error):
+            raise
+        return False
+
+
+def _is_outage(error: EngineError) -> bool:
+    """Whether an error says that the engine is away, and so nothing of what it can do."""
+    return isinstance(error, EngineUnavailable) and not isinstance(error, CallFailed)
 
 
 async def require_vocabulary(server: Server, vocabulary: Vocabulary) -> bool:
@@ -272,12 +290,9 @@ async def require_vocabulary(server: Server, vocabulary: Vocabulary) -> bool:
     added = [token for token, token_id in vocabulary.added.items() if token_id < vocabulary.size]
     text = _SAMPLE_TEXT + " a ".join(added[:_ADDED_TOKENS_IN_A_SAMPLE])
     try:
-        async with asyncio.timeout(_TIME_LIMIT):
-            theirs = await server.tokenize(text)
-    except TimeoutError:
-        raise EngineUnavailable(f"The engine didn't tokenize a text in {_TIME_LIMIT:g} seconds.") from None
+        theirs = await in_time(server.tokenize(text), "didn't tokenize a text")
     except EngineError as error:
-        if is_outage(error):
+        if _is_outage(error):
             raise
         return False
     # It may split or space words otherwise, begin with a token of its own, or read no control token in any text.
@@ -305,10 +320,10 @@ async def probe_convention(backend: Backend, model: ChatModel) -> Convention:
     Raw logprobs come out the same, those after temperature come out lower, and those after top-p come out 0.
     """
     try:
-        raw = await _first_logprob(backend, model)
-        hot = await _first_logprob(backend, model, temperature=2.0, top_p=1e-6)
+        jobs = [one_token_job(model), one_token_job(model, temperature=2.0, top_p=1e-6)]
+        raw, hot = [next(iter((await sample_probe(backend, job)).logprobs), None) for job in jobs]
     except EngineError as error:
-        if is_outage(error) and isinstance(backend, Server):  # It is asked again when it is up.
+        if _is_outage(error) and isinstance(backend, Server):  # It is asked again when it is up.
             raise
         log.warning("The engine's logprob convention is recorded as unknown. Its probe failed: %r", error)
         return "unknown"
@@ -321,35 +336,3 @@ async def probe_convention(backend: Backend, model: ChatModel) -> Convention:
             return "after_temperature"
     log.warning("The engine's logprob convention is recorded as unknown. Its probe gave %s, then %s.", raw, hot)
     return "unknown"
-
-
-async def _first_logprob(backend: Backend, model: ChatModel, **sampling: float) -> float | None:
-    generation = await sample_probe(backend, one_token_job(model, **sampling))
-    return next(iter(generation.logprobs), None)
-
-
-async def _measured_limits(server: Server, info: EngineInfo, model: ChatModel) -> ContextLimits | None:
-    try:
-        async with asyncio.timeout(_TIME_LIMIT):
-            return await measure_limits(server, info, model.vocabulary.encode(PROBE_TEXT))
-    except TimeoutError:
-        raise EngineUnavailable(f"The engine sampled nothing in {_TIME_LIMIT:g} seconds.") from None
-
-
-async def _version(server: Server, model: ChatModel) -> str | None:
-    """Some stacks give the label only with an answer."""
-    with contextlib.suppress(EngineError):
-        label = await ask_label(server) or last_label(await sample_probe(server, one_token_job(model)))
-        if is_label(label):
-            return label
-    return None
-
-
-def _as_text(info: EngineInfo) -> EngineInfo:
-    """Make what goes into each turn's provenance recordable, since a server can describe itself with any JSON."""
-    spelled: dict[str, Any] = {}
-    for name in ("kind", "model", "version", "dtype", "quantization"):
-        value = getattr(info, name)
-        if value is not None and not is_label(value):
-            spelled[name] = ascii(value)[:200]
-    return replace(info, **spelled)

@@ -9,10 +9,10 @@ from dataclasses import replace
 from functools import partial
 from typing import Any, NamedTuple, Self
 
-from gateway.backends.base import Backend, Generation, Job, OnTokens, Server
-from gateway.backends.description import Description, describe, learn_limits
+from gateway.backends.base import Backend, EngineInfo, Generation, Job, OnTokens, Server
+from gateway.backends.description import ContextLimits, ImageProbe, describe, find_quirks, learn_limits, measure_limits
 from gateway.backends.evidence import is_label
-from gateway.backends.probes import one_token_job, sample_probe
+from gateway.backends.probes import PROBE_TEXT, in_time, one_token_job, sample_probe
 from gateway.backends.versions import Bracket, Weights, ask_label, cache_salt, last_label, real_label
 from gateway.errors import (
     ContextOverflow,
@@ -51,35 +51,40 @@ class Answer(NamedTuple):
 class Engine:
     """A backend that has been started, with its load and its health. `name` is its address, if it has one."""
 
-    def __init__(
-        self, name: str, backend: Backend, model: ChatModel, description: Description, labels: dict[str, str]
-    ) -> None:
+    info: EngineInfo
+    image_probe: ImageProbe
+    """It runs only when the engine is about to get its first image."""
+
+    def __init__(self, name: str, backend: Backend, model: ChatModel, labels: dict[str, str]) -> None:
         self.name = name
         self.backend = backend
-        self.router = backend.router if isinstance(backend, Server) else None
-        self.info = description.info
-        self.limits = description.limits
+        self.server = backend if isinstance(backend, Server) else None
+        self.router = self.server.router if self.server else None
+        self.model = model
+        self.labels = labels
+        self.limits: ContextLimits | None = None
         """How many tokens it takes, as far as is known."""
-        self._weights = Weights(description.version)
-        self._model = model
-        self.image_probe = description.image_probe
         self.count = 1
         """How many engines it stands for, if it is a router."""
-        self.labels = labels
         self.sessions: set[str] = set()
+
+        # Its health, which a `Watch` keeps true.
         self.problem: str | None = None
         """Why it gets no new calls."""
         self.problem_since = 0.0
         """The monotonic time at which the problem began."""
-        self.barred = False
+        self.is_quarantined = False
         """Its weights failed the checks after an update."""
-        self._calls: dict[asyncio.Timeout, str] = {}
-        """What can cut each running call short, and the call's session."""
+        self.is_down = False
+        """It fails its probes. One that is only quarantined still answers the calls that it has."""
         self.last_outage = Wait(0, 0, Cause.OUTAGE)
         """The last one that is over."""
+
+        self._calls: dict[asyncio.Timeout, str] = {}
+        """What can cut each running call short, and the call's session."""
         self._silent_since = 0.0
-        self._is_down = False
         self._cut_after = 0.0
+        self._weights = Weights()
         self._gives_spans = False
         self._states_its_label = True
         self._has_aborted = False
@@ -89,27 +94,43 @@ class Engine:
 
     @classmethod
     async def start(cls, name: str, backend: Backend, model: ChatModel, labels: dict[str, str]) -> Self:
-        """Ask a backend what it is, and find out what its logprobs mean if it doesn't say."""
-        engine = cls(name, backend, model, await describe(backend, model), labels)
+        """Start a backend, and find out what it is."""
+        engine = cls(name, backend, model, labels)
+        await engine.describe()
         await engine.count_again()
         return engine
 
+    async def describe(self) -> None:
+        """Ask what it is, and probe for the rest. A server that was away may have been restarted with other settings.
+
+        A router that is trying an engine again shuts it out at the first call that fails or is refused. So the probe
+        that has to be refused comes last, when the others have ended that trial, and behind a router it is made once.
+        """
+        info = await describe(self.backend, self.model)
+        limits = ContextLimits.stated(info)
+        label = None
+        if server := self.server:
+            with contextlib.suppress(EngineError):  # Some stacks give the label only with an answer.
+                label = await ask_label(server) or last_label(await sample_probe(server, one_token_job(self.model)))
+            await find_quirks(server, self.model, info.kind)
+            if not limits and self.router:
+                limits = self.limits
+            if not limits:
+                prompt = self.model.vocabulary.encode(PROBE_TEXT)
+                limits = await in_time(measure_limits(server, info, prompt), "sampled nothing")
+        self.info = info
+        self.limits = limits
+        self.image_probe = ImageProbe(self.backend, self.model, info.kind)
+        self._states_its_label = True
+        label = label if is_label(label) else None
+        if label != self.version:
+            self._weights.replace(label)
+
     async def count_again(self) -> None:
         """Engines may join a router at any time, and each brings a cache."""
-        if isinstance(self.backend, Server):
+        if self.server:
             with contextlib.suppress(EngineError):
-                self.count = await self.backend.count_engines() or self.count
-
-    async def describe_again(self) -> None:
-        """Ask a server that was away what it is now, since it may have been restarted with other settings."""
-        if isinstance(self.backend, Server):
-            description = await describe(self.backend, self._model, self.limits)
-            self.info = description.info
-            self.limits = description.limits
-            self.image_probe = description.image_probe
-            self._states_its_label = True
-            if description.version != self.version:
-                self._weights.replace(description.version)
+                self.count = await self.server.count_engines() or self.count
 
     @property
     def version(self) -> str | None:
@@ -125,11 +146,6 @@ class Engine:
     def silent_seconds(self) -> float:
         """How long calls have been outstanding with no sign of life."""
         return time.monotonic() - self._silent_since if self._calls else 0.0
-
-    @property
-    def is_down(self) -> bool:
-        """Whether it fails its probes. One that is only barred still answers the calls that it has."""
-        return self._is_down
 
     def release(self, session_id: str) -> None:
         """Forget a session that has finished or moved."""
@@ -155,23 +171,10 @@ class Engine:
             if not call.expired():
                 call.reschedule(0)
 
-    def set_health(self, problem: str | None, *, barred: bool, since: float | None = None) -> None:
-        """Record what is wrong with the engine, or with None that nothing is.
-
-        `since` is given for an engine that has stopped answering, and is the monotonic time at which it did.
-        """
-        if problem and not self.problem:
-            self.problem_since = since or time.monotonic()
-        if self._is_down and not problem:
-            self.last_outage = Wait(time.time() - (time.monotonic() - self.problem_since), time.time(), Cause.OUTAGE)
-        self._is_down = bool(problem) and (self._is_down or since is not None)
-        self.problem = problem
-        self.barred = barred
-
     def provenance(self) -> dict[str, Any]:
         """The engine's part of a turn's provenance."""
         info = self.info
-        family = {} if self._model.is_family_detected else {"family": self._model.family.name}
+        family = {} if self.model.is_family_detected else {"family": self.model.family.name}
         return family | {
             "engine": info.kind,
             "engine_version": info.version,
@@ -212,7 +215,7 @@ class Engine:
 
     def why_unsupported(self, sampling: Sampling, has_grammar: bool = False) -> str | None:
         """Why it can't sample so, and what to do about it. None if it can."""
-        unsupported = self.backend.unsupported if isinstance(self.backend, Server) else {}
+        unsupported = self.server.unsupported if self.server else {}
         for setting, problem in unsupported.items():
             is_used = has_grammar if setting == "grammars" else getattr(sampling, setting) != getattr(PLAIN, setting)
             if is_used:
@@ -235,7 +238,7 @@ class Engine:
             self._gives_spans = bool(generation.versions)
             if not self._gives_spans:
                 bracket = Bracket(real_label(before), real_label(generation.final_version or await self.ask_version()))
-        if not isinstance(self.backend, Server):  # It looks after its own cache.
+        if not self.server:  # It looks after its own cache.
             return Answer(self, generation, bracket, salt, has_stale_cache=False, missed_an_update=False)
 
         labels = [span.version for span in generation.versions if span.end > span.start]
@@ -270,8 +273,8 @@ class Engine:
         """An abort suggests a pause for an update. A probe waits that out, and shows the new label."""
         try:
             with contextlib.suppress(EngineError):
-                if self._has_aborted and isinstance(self.backend, Server):
-                    self._note_version(last_label(await sample_probe(self.backend, one_token_job(self._model))))
+                if self._has_aborted and self.server:
+                    self._note_version(last_label(await sample_probe(self.backend, one_token_job(self.model))))
                 else:
                     label = await ask_label(self.backend)
                     self._states_its_label = label is not None
@@ -287,7 +290,10 @@ class Engine:
             try:
                 return await self.backend.generate(call, on_tokens)
             except EngineRefused as refusal:
-                self._learn_limits(refusal, call)
+                limits = learn_limits(self.limits, refusal, call)
+                if limits and limits != self.limits:
+                    log.info("A refusal shows that %s takes %d tokens in one call.", self.name, limits.longest_call)
+                    self.limits = limits
                 refused_tokens = call.max_tokens
                 call = self._fitted(job)
                 if call.max_tokens >= refused_tokens:
@@ -302,12 +308,6 @@ class Engine:
             raise ContextOverflow.of(len(job.prompt), self.limits.longest_prompt)
         room = self.limits.longest_call - len(job.prompt)
         return replace(job, max_tokens=room) if room < job.max_tokens else job
-
-    def _learn_limits(self, refusal: EngineRefused, call: Job) -> None:
-        limits = learn_limits(self.limits, refusal, call)
-        if limits and limits != self.limits:
-            log.info("A refusal shows that %s takes %d tokens in one call.", self.name, limits.longest_call)
-            self.limits = limits
 
     async def ask_version(self) -> str | None:
         """Ask for the label of the weights that it has now. None if it doesn't say."""

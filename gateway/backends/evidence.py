@@ -17,6 +17,11 @@ from gateway.options import LoopGuard
 from recorder.turn import MISSING, TokenIds, VersionSpan
 
 SENTINEL = -9999.0  # vLLM writes this for NaN and for minus infinity.
+TOKENS_BETWEEN_CHECKS = 256
+"""How many tokens are taken at once under a loop guard."""
+
+_SHORTEST_REPETITIVE = 32
+_TAIL = 512
 _ROUNDING = 1e-4  # Rounding can put the logprob of a near-certain token slightly above zero.
 _LONGEST_LABEL = 4096
 _MOST_ROUTES_A_TOKEN = 16_384  # Layers times experts for a token. The largest models have under a thousand.
@@ -147,7 +152,12 @@ def version_spans(generation: Generation) -> Iterator[VersionSpan]:
     total = len(generation.token_ids)
     covered = 0
     for span in generation.versions:
-        _check_labels(span)
+        labels = [] if span.version is None else [span.version]
+        for label in (*(span.between or ()), *labels):
+            if not is_label(label):
+                raise BadEvidence(
+                    f"The engine's version {label!a:.100} isn't text of up to {_LONGEST_LABEL:,} characters."
+                )
         if span.start == span.end:
             continue
         if not covered <= span.start < span.end <= total:
@@ -158,21 +168,6 @@ def version_spans(generation: Generation) -> Iterator[VersionSpan]:
         covered = span.end
     if covered < total:
         yield VersionSpan(None, covered, total)
-
-
-def _check_labels(span: VersionSpan) -> None:
-    labels = [*(span.between or ())]
-    if span.version is not None:
-        labels.append(span.version)
-    for label in labels:
-        if not is_label(label):
-            raise BadEvidence(f"The engine's version {label!a:.100} isn't text of up to {_LONGEST_LABEL:,} characters.")
-
-
-TOKENS_BETWEEN_CHECKS = 256
-
-_SHORTEST_REPETITIVE = 32
-_TAIL = 512
 
 
 def is_looping(token_ids: Sequence[int], guard: LoopGuard) -> bool:

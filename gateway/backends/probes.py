@@ -7,6 +7,7 @@ from collections import Counter
 from collections.abc import Awaitable
 from dataclasses import replace
 from statistics import fmean
+from typing import TypeVar
 
 import numpy as np
 
@@ -14,11 +15,13 @@ from gateway.backends import evidence
 from gateway.backends.base import Backend, Extras, Generation, Job, Server
 from gateway.backends.evidence import is_looping
 from gateway.backends.versions import ask_label, last_label, real_label
-from gateway.errors import BadEvidence, CallFailed, EngineError, EngineUnavailable
+from gateway.errors import BadEvidence, EngineError, EngineUnavailable
 from gateway.options import PLAIN, LoopGuard
 from gateway.templates.inputs import TemplateInputs
 from gateway.templates.model import ChatModel
 from recorder.messages import Message
+
+T = TypeVar("T")
 
 QUESTION = Message("user", "Say in one sentence what the sun is.")
 
@@ -34,27 +37,27 @@ _TOKENS_TO_CACHE = 1200  # More than a block of the cache, which has hundreds of
 _UNLIKELY_TEXT = "~"  # No model goes on from the probe's text with this, unless it is made to.
 
 
-async def ping(backend: Backend, model: ChatModel) -> None:
-    """Ask the engine whether it is alive, which a busy one answers too. Raises `EngineUnavailable` if it isn't."""
+async def in_time(probe: Awaitable[T], failure: str, seconds: float = _TIME_LIMIT) -> T:
+    """A probe's answer. An engine that takes too long over it is unavailable, and `failure` says what it didn't do."""
     try:
-        await _promptly(backend.ping())
+        async with asyncio.timeout(seconds):
+            return await probe
+    except TimeoutError:
+        raise EngineUnavailable(f"The engine {failure} in {seconds:g} seconds.") from None
+
+
+async def promptly(probe: Awaitable[None]) -> None:
+    """Wait for a probe that even a busy engine answers at once."""
+    await in_time(probe, "didn't answer a health probe", PING_SECONDS)
+
+
+async def ping(backend: Backend, model: ChatModel) -> None:
+    """Ask the engine whether it is alive. Raises `EngineUnavailable` if it isn't."""
+    try:
+        await promptly(backend.ping())
     except EngineUnavailable:
         if not await _another_engine_answers(backend, model):
             raise
-
-
-async def reach(backend: Backend) -> None:
-    """Raise `EngineUnavailable` if a server doesn't answer at all. This asks nothing of its GPU."""
-    if isinstance(backend, Server):
-        await _promptly(backend.reach())
-
-
-async def _promptly(probe: Awaitable[None]) -> None:
-    try:
-        async with asyncio.timeout(PING_SECONDS):
-            await probe
-    except TimeoutError:
-        raise EngineUnavailable(f"The engine didn't answer a health probe in {PING_SECONDS:g} seconds.") from None
 
 
 async def _another_engine_answers(backend: Backend, model: ChatModel) -> bool:
@@ -86,7 +89,7 @@ async def check_answers(backend: Backend, model: ChatModel) -> None:
 async def is_stalled(backend: Backend, model: ChatModel) -> bool:
     """Whether the engine fails to sample one token promptly."""
     try:
-        await _promptly(check_answers(backend, model))
+        await promptly(check_answers(backend, model))
     except EngineUnavailable:
         return True
     return False
@@ -141,11 +144,8 @@ def one_token_job(model: ChatModel, **sampling: object) -> Job:
 
 async def sample_probe(backend: Backend, job: Job) -> Generation:
     """Make a probe's call, which reads nothing that older weights have cached. It is unavailable if it is too slow."""
-    try:
-        async with asyncio.timeout(_TIME_LIMIT):
-            return await backend.generate(replace(job, cache_salt=job.cache_salt or secrets.token_hex(8)))
-    except TimeoutError:
-        raise EngineUnavailable(f"The engine didn't answer a probe in {_TIME_LIMIT:g} seconds.") from None
+    salted = replace(job, cache_salt=job.cache_salt or secrets.token_hex(8))
+    return await in_time(backend.generate(salted), "didn't answer a probe")
 
 
 async def obeys_grammars(backend: Backend, model: ChatModel) -> bool:
@@ -197,39 +197,3 @@ async def repeats_itself(backend: Backend, model: ChatModel) -> bool:
     job = one_token_job(model, temperature=100.0)
     first, second = [await sample_probe(backend, job) for _ in range(2)]
     return first.token_ids == second.token_ids
-
-
-async def find_unsupported(server: Server, model: ChatModel, kind: str) -> dict[str, str]:
-    """Try the settings that a server may refuse or pass over. Gives a message for each that fails, by its name.
-
-    A reply doesn't show whether a grammar or a bias shaped it, so each that is in doubt has to prove itself.
-    """
-    unsupported = {}
-    for setting, probe in (("grammars", obeys_grammars), ("logit_bias", obeys_logit_bias)):
-        if setting in server.doubted and not await passes(probe(server, model)):
-            unsupported[setting] = server.doubted[setting]
-    if kind == "vllm":
-        try:
-            await sample_probe(server, one_token_job(model, temperature=1.0, min_p=0.01, logit_bias={0: 1.0}))
-        except EngineError as error:
-            if is_outage(error):
-                raise
-            if "speculative" in str(error):
-                message = f"{str(error).rstrip('.')}. Turn that off, or use a vLLM later than 0.32."
-                unsupported |= dict.fromkeys(("min_p", "logit_bias"), message)
-    return unsupported
-
-
-async def passes(probe: Awaitable[bool]) -> bool:
-    """A probe's answer. An engine that refuses or fails the call doesn't pass, and only an outage is raised."""
-    try:
-        return await probe
-    except EngineError as error:
-        if is_outage(error):
-            raise
-        return False
-
-
-def is_outage(error: EngineError) -> bool:
-    """Whether an error says that the engine is away, and so nothing of what it can do."""
-    return isinstance(error, EngineUnavailable) and not isinstance(error, CallFailed)

@@ -9,7 +9,6 @@ Release 1.0 gives each token's version, and 0.5 its label before the call and at
 import math
 import secrets
 from contextlib import aclosing
-from dataclasses import replace
 from itertools import pairwise
 from typing import Any, Literal
 
@@ -17,11 +16,10 @@ import msgspec
 import numpy as np
 from numpy.typing import NDArray
 
-from gateway.backends.base import EngineInfo, Generation, HttpServer, Job, OnTokens, count_in, is_older
+from gateway.backends.base import EngineInfo, Generation, HttpServer, Job, OnTokens, Router, count_in, is_older
 from gateway.backends.evidence import check_echo
 from gateway.backends.http import EngineHttp, NoSuchRoute, failure, stream_failure
 from gateway.backends.images import all_data_urls, blaming_too_many_images, with_bans
-from gateway.backends.routers import Router
 from gateway.errors import BadEvidence, EngineUnavailable
 from gateway.templates.images.runs import PromptImages
 from recorder.turn import TokenIds, VersionSpan
@@ -83,13 +81,8 @@ class SGLang(HttpServer):
 
     def __init__(self, http: EngineHttp, router: Router | None = None) -> None:
         super().__init__(http, router)
-        self._doubtful_fields = router.sglang_drops if router else frozenset()
+        self.doubtful_fields = router.sglang_drops if router else frozenset()
         self._info_prefix = "/get_" if router and not router.passes_every_route else "/"
-
-    @property
-    def doubtful_fields(self) -> frozenset[str]:
-        """The fields that the router's own release drops, less those whose effect an answer has shown."""
-        return self._doubtful_fields
 
     async def start(self) -> EngineInfo:
         """Ask the server what it serves, and how long a prompt it takes."""
@@ -98,9 +91,7 @@ class SGLang(HttpServer):
         server = await self._server_info()
         dtype = server.get("dtype")
         release = server.get("version")
-        reserved_tokens = _RESERVED_TOKENS
-        if is_older(release, (1, 0)):  # Those releases refuse a prompt of just their stated limit.
-            reserved_tokens += 1
+        refuses_its_stated_limit = is_older(release, (1, 0))
         self.model = model.get("id", "unknown")
         self._note_abilities(server)
         ranks = (server.get("dp_size") or 1) * (server.get("attn_dp_size") or 1)
@@ -111,7 +102,7 @@ class SGLang(HttpServer):
             dtype=None if dtype == "auto" else dtype,
             context_length=_context_length(model, server),
             quantization=server.get("quantization"),
-            reserved_tokens=reserved_tokens,
+            reserved_tokens=_RESERVED_TOKENS + refuses_its_stated_limit,
             data_parallel_ranks=1 if self.router else ranks,
             cache_tokens=None if server.get("disable_radix_cache") else count_in(server.get("max_total_num_tokens")),
             pooled_caches=ranks if self.router else 1,
@@ -134,31 +125,56 @@ class SGLang(HttpServer):
             }
 
     async def _generate(self, job: Job, on_tokens: OnTokens | None) -> Generation:
-        body = _body(job, self._ids_to_send(job), stream=on_tokens is not None)
+        body = _body(job, stream=on_tokens is not None)
         if self.repeats_itself:  # Under --enable-deterministic-inference, all calls would share the seed 42.
             body["sampling_params"]["sampling_seed"] = secrets.randbits(31)
         if not job.images:
             return await self._call(job, body, on_tokens)
         with blaming_too_many_images():
-            return await self._call(job, body | await _image_fields(job.images), on_tokens)
+            return await self._call(job, body | await _image_fields(job.images, job.prompt), on_tokens)
 
     async def _call(self, job: Job, body: dict[str, Any], on_tokens: OnTokens | None) -> Generation:
-        progress = _Progress()
-        events = self._http.post("/generate", body, _Event, job.routing_key)
-        async with aclosing(events):
+        ids: list[int] = []
+        scored: list[_Scored] = []
+        top: list[list[_Scored] | None] = []
+        kept: list[list[int]] = []
+        async with aclosing(self._http.post("/generate", body, _Event, job.routing_key)) as events:
             async for event in events:
                 meta = _checked_meta(event)
-                known = len(progress.ids)
-                progress.add(event.output_ids, meta)
+                known, total = len(ids), meta.completion_tokens
+                _merge(ids, event.output_ids, total)
+                _merge(scored, meta.output_token_logprobs, total)
+                _merge(top, meta.output_top_logprobs, total)
+                _merge(kept, meta.output_token_sampling_mask, total)
                 if on_tokens:
-                    on_tokens(progress.ids[known:])
+                    on_tokens(ids[known:])
                 if meta.finish_reason:
-                    generation = progress.generation(meta, meta.finish_reason)
-                    self._check_extras_arrived(job, generation)
-                    if len(event.text) > len('""'):
-                        self._most_stop_strings = _MOST_STOP_STRINGS
-                    return replace(generation, prompt_ids=event.echo()) if job.images else generation
-        raise EngineUnavailable("The engine's answer ended before its generation did.")
+                    break
+            else:
+                raise EngineUnavailable("The engine's answer ended before its generation did.")
+        if len(ids) != total or ids != [token_id for _, token_id, _ in scored]:
+            raise BadEvidence(
+                f"The engine counted {total} tokens and sent {len(ids)} ids "
+                f"with {len(scored)} logprobs, which don't pair up."
+            )
+        generation = Generation(
+            token_ids=ids,
+            logprobs=[logprob for logprob, _, _ in scored],
+            ending=meta.finish_reason.type,
+            versions=meta.weight_versions or (),
+            final_version=None if meta.weight_version is None else str(meta.weight_version),
+            prompt_tokens=meta.prompt_tokens,
+            cached_tokens=meta.cached_tokens,
+            experts=_integers(meta.routed_experts) if meta.routed_experts else None,
+            kept=kept or _top_p_sets(meta),
+            top=[[(token_id, logprob) for logprob, token_id, _ in row or () if logprob is not None] for row in top],
+            prompt_ids=event.echo() if job.images else None,
+        )
+        if self.doubtful_fields and generation.ending != "abort":  # An abort may come without them.
+            self._check_extras_arrived(job, generation)
+        if len(event.text) > len('""'):
+            self._most_stop_strings = _MOST_STOP_STRINGS
+        return generation
 
     async def tokenize(self, text: str) -> list[int]:
         """Two of the routers don't pass /tokenize on. Behind those, the ids are read from a text's logprobs."""
@@ -187,7 +203,7 @@ class SGLang(HttpServer):
         body = {"input_ids": token_ids, "lora_path": adapter, **_scoring_from(start - 1), **_salted(self._scoring_salt)}
         expected = token_ids.copy()
         if images:
-            body |= {"input_ids": images.fold(token_ids), **await _image_fields(images)}
+            body |= await _image_fields(images, token_ids)
             expected[expected == images.placeholder] = 0  # That is how SGLang names an image's tokens here.
         (answer,) = [event async for event in self._http.post("/generate", body, _Event)]
         scored = (_checked_meta(answer).input_token_logprobs or [])[1:]
@@ -213,8 +229,6 @@ class SGLang(HttpServer):
             raise
 
     def _check_extras_arrived(self, job: Job, generation: Generation) -> None:
-        if generation.ending == "abort":  # An abort may come without them.
-            return
         if job.extras.experts_from is not None:
             has_experts = generation.experts is not None and generation.experts.size > 0
             self._check_arrived("return_routed_experts", "routed_experts", has_experts)
@@ -226,47 +240,9 @@ class SGLang(HttpServer):
     def _check_arrived(self, field: str, purpose: str, had_effect: bool) -> None:
         """Blame the router for a field that had no effect, unless it has been seen to pass that field on."""
         if had_effect:
-            self._doubtful_fields -= {field}
-        elif self.router and field in self._doubtful_fields:
+            self.doubtful_fields -= {field}
+        elif self.router and field in self.doubtful_fields:
             raise BadEvidence(self.router.dropping(field, purpose))
-
-
-class _Progress:
-    """Collects one generation from the events that carry it."""
-
-    def __init__(self) -> None:
-        self.ids: list[int] = []
-        self._scored: list[_Scored] = []
-        self._top: list[list[_Scored] | None] = []
-        self._kept: list[list[int]] = []
-
-    def add(self, ids: list[int], meta: _Meta) -> None:
-        """Take in whatever is new in one event."""
-        _merge(self.ids, ids, meta.completion_tokens)
-        _merge(self._scored, meta.output_token_logprobs or [], meta.completion_tokens)
-        _merge(self._top, meta.output_top_logprobs or [], meta.completion_tokens)
-        _merge(self._kept, meta.output_token_sampling_mask or [], meta.completion_tokens)
-
-    def generation(self, meta: _Meta, finish: _Finish) -> Generation:
-        """Put the result together, given the last event's `meta` and its reason for finishing."""
-        scored_ids = [token_id for _, token_id, _ in self._scored]
-        if scored_ids != self.ids or len(self.ids) != meta.completion_tokens:
-            raise BadEvidence(
-                f"The engine counted {meta.completion_tokens} tokens and sent {len(self.ids)} ids "
-                f"with {len(self._scored)} logprobs, which don't pair up."
-            )
-        return Generation(
-            token_ids=self.ids,
-            logprobs=[logprob for logprob, _, _ in self._scored],
-            ending=finish.type,
-            versions=meta.weight_versions or (),
-            final_version=None if meta.weight_version is None else str(meta.weight_version),
-            prompt_tokens=meta.prompt_tokens,
-            cached_tokens=meta.cached_tokens,
-            experts=_integers(meta.routed_experts) if meta.routed_experts else None,
-            kept=self._kept or _top_p_sets(meta),
-            top=[_top_pairs(row or []) for row in self._top],
-        )
 
 
 def _context_length(model: dict[str, Any], server: dict[str, Any]) -> int | None:
@@ -298,10 +274,6 @@ def _integers(packed: bytes) -> NDArray[np.int32]:
     return np.frombuffer(packed, "<i4", count=len(packed) // 4)
 
 
-def _top_pairs(row: list[_Scored]) -> list[tuple[int, float]]:
-    return [(token_id, logprob) for logprob, token_id, _ in row if logprob is not None]
-
-
 def _sampling_params(job: Job) -> dict[str, Any]:
     """Every field is sent, because the server would fill a missing one with a preference of its own."""
     params = job.sampling.model_dump(mode="json", exclude={"max_tokens"})
@@ -330,11 +302,11 @@ def _salted(salt: str | None) -> dict[str, Any]:
     return {"cache_salt": salt, "extra_key": salt}
 
 
-def _body(job: Job, prompt: TokenIds, stream: bool) -> dict[str, Any]:
+def _body(job: Job, stream: bool) -> dict[str, Any]:
     # SGLang aborts by id prefix and remembers aborted ids, so each call has a new one of the same length.
     body: dict[str, Any] = {
         "rid": secrets.token_hex(16),
-        "input_ids": prompt,
+        "input_ids": job.prompt,
         "sampling_params": _sampling_params(job),
         "stream": stream,
     }
@@ -356,9 +328,13 @@ def _body(job: Job, prompt: TokenIds, stream: bool) -> dict[str, Any]:
     return body | {name: value for name, value in optional.items() if value}
 
 
-async def _image_fields(images: PromptImages) -> dict[str, Any]:
-    """SGLang needs the bytes of every image in every call."""
-    return {"image_data": await all_data_urls(images), "return_prompt_token_ids": True}
+async def _image_fields(images: PromptImages, prompt: TokenIds) -> dict[str, Any]:
+    """SGLang expands each image's placeholder itself, and needs the bytes of every image in every call."""
+    return {
+        "input_ids": images.fold(prompt),
+        "image_data": await all_data_urls(images),
+        "return_prompt_token_ids": True,
+    }
 
 
 def _checked_meta(event: _Event) -> _Meta:
@@ -373,14 +349,15 @@ def _checked_meta(event: _Event) -> _Meta:
     return event.meta_info
 
 
-def _merge(so_far: list[Any], sent: list[Any], total: int) -> None:
+def _merge(so_far: list[Any], sent: list[Any] | None, total: int) -> None:
     """Add to `so_far` the part of `sent` that is new, given the `total` of tokens that the engine has counted.
 
     A server flag decides whether an event repeats the earlier ones, and an abort may repeat them regardless.
     But an event always ends at the running total, which tells where it starts.
     """
+    if not sent:
+        return
     start = total - len(sent)
-    if 0 <= start <= len(so_far) <= total:
-        so_far += sent[len(so_far) - start :]
-    elif sent:
+    if not 0 <= start <= len(so_far) <= total:
         raise BadEvidence(f"The engine counted {total} tokens when it sent {len(sent)} after {len(so_far)}.")
+    so_far += sent[len(so_far) - start :]

@@ -33,11 +33,11 @@ class Bracket:
 class Weights:
     """Tells each set of an engine's weights from the last, by its labels. A label may return, after a rollback."""
 
-    def __init__(self, label: str | None = None) -> None:
-        self.label = label
-        self.name = label or ""
+    def __init__(self) -> None:
+        self.label: str | None = None
+        self.name = ""
         """No two sets of weights have the same."""
-        self._changes_to: Counter[str] = Counter({self.name: 1})
+        self._changes_to = Counter({"": 1})
 
     def rename(self, label: str) -> None:
         """Take note of the label that the weights have now. The first to be heard needn't be a change."""

@@ -14,7 +14,7 @@ import io
 import logging
 import re
 import secrets
-from collections.abc import Collection, Iterable
+from collections.abc import Container, Mapping
 from contextlib import aclosing
 from typing import Any, Literal
 
@@ -22,11 +22,10 @@ import msgspec
 import numpy as np
 from numpy.typing import NDArray
 
-from gateway.backends.base import EngineInfo, Generation, HttpServer, Job, OnTokens, count_in, is_older
+from gateway.backends.base import EngineInfo, Generation, HttpServer, Job, OnTokens, Router, count_in, is_older
 from gateway.backends.evidence import SENTINEL, check_echo
 from gateway.backends.http import EngineHttp, NoSuchRoute, stream_failure
 from gateway.backends.images import blaming_too_many_images, with_bans
-from gateway.backends.routers import Router
 from gateway.errors import BadEvidence, CallFailed, EngineError, EngineRefused, SetupError
 from gateway.templates.images.runs import PromptImages
 from recorder.messages import data_url
@@ -44,6 +43,8 @@ _GRAMMAR_IS_DEFERRED = (
     "--reasoning-parser, since Tokentape reads the reasoning itself. Or use vLLM 0.32 or later with --enable-scale-out."
 )
 _MOST_NAMES = 50_000
+
+_Part = dict[str, Any]
 
 
 class _Scored(msgspec.Struct):
@@ -102,7 +103,8 @@ class VLLM(HttpServer):
         self._route = _GENERATE
         self._is_route_settled = False
         self._streams_experts = True
-        self._sent_images = SentImages()
+        self._sent_images: dict[str, None] = {}
+        """The names of the images that the server has been sent, and probably still has. The oldest come first."""
 
     async def start(self) -> EngineInfo:
         """Ask the server what it serves, and find out which of the two routes it has."""
@@ -165,7 +167,7 @@ class VLLM(HttpServer):
         if images:
             route = self._route_for_images()
             body = {"token_ids": images.fold(token_ids), "sampling_params": params}
-            body |= _image_fields(await _whole_parts(images, self._scoring_salt))
+            body |= {"content_parts": await _content_parts(images, self._scoring_salt), "return_token_ids": True}
         body["model"] = adapter or self.model
         (answer,) = [event async for event in self._http.post(route, body, _Event)]
         if images and answer.prompt_token_ids is not None:
@@ -196,21 +198,19 @@ class VLLM(HttpServer):
             raise EngineError("vLLM's token route is off, and /v1/completions drops images. Give --enable-scale-out.")
         return self._route
 
-    def _logprobs_to_ask_for(self, wanted: int) -> int:
-        """The token route is asked for one more. Up to 0.15 it reads 0 as none, and it counts the sampled token in."""
-        if self._route == _GENERATE and wanted < _MOST_LOGPROBS:
-            return wanted + 1
-        return wanted
-
     def _sampling_params(self, job: Job) -> dict[str, Any]:
         """Every field is sent, because the server would fill a missing one from the model's generation_config."""
         params = job.sampling.model_dump(mode="json", exclude={"max_tokens"})
+        # The token route is asked for one more. Up to 0.15 it reads 0 as none, and it counts the sampled token in.
+        logprobs = job.extras.top_logprobs
+        if self._route == _GENERATE and logprobs < _MOST_LOGPROBS:
+            logprobs += 1
         params |= {
             "max_tokens": job.max_tokens,
             "min_tokens": 0,
             "n": 1,
             "ignore_eos": False,
-            "logprobs": self._logprobs_to_ask_for(job.extras.top_logprobs),
+            "logprobs": logprobs,
             "routed_experts_prompt_start": job.extras.experts_from or 0,
             "stop_token_ids": sorted(job.stop_ids),
             "skip_special_tokens": False,
@@ -223,7 +223,7 @@ class VLLM(HttpServer):
         return params
 
     def _body(self, job: Job, stream: bool) -> dict[str, Any]:
-        prompt = self._ids_to_send(job)
+        prompt = job.images.fold(job.prompt) if job.images else job.prompt  # The server expands each placeholder.
         params = self._sampling_params(job)
         body: dict[str, Any] = {
             "model": job.adapter or self.model,
@@ -237,102 +237,77 @@ class VLLM(HttpServer):
             body["stream_options"] = {"include_usage": True}
         if self._route == _GENERATE:
             return body | {"token_ids": prompt, "sampling_params": params}
-        return {
-            **body,
-            **params,
-            "return_token_ids": True,
-            "return_tokens_as_token_ids": True,
-            "return_weight_versions": True,
-            "prompt": prompt,
-        }
+        asked = {"return_token_ids": True, "return_tokens_as_token_ids": True, "return_weight_versions": True}
+        return body | params | asked | {"prompt": prompt}
 
     async def _call(self, job: Job, on_tokens: OnTokens | None) -> Generation:
         if not job.images:
-            return await self._sample(job, on_tokens, {})
+            return await self._sample(job, on_tokens)
         self._route_for_images()
-        parts = await self._sent_images.parts(job.images, job.cache_salt)
+        parts = await _content_parts(job.images, job.cache_salt, self._sent_images)
         with blaming_too_many_images():
             try:
                 return await self._sample_with_images(job, on_tokens, parts)
             except EngineRefused:  # Its cache may have lost an image, or be switched off.
                 if all("url" in part for part in parts):
                     raise
-            return await self._sample_with_images(job, on_tokens, await _whole_parts(job.images, job.cache_salt))
+            return await self._sample_with_images(job, on_tokens, await _content_parts(job.images, job.cache_salt))
 
-    async def _sample_with_images(
-        self, job: Job, on_tokens: OnTokens | None, parts: list[dict[str, Any]]
-    ) -> Generation:
+    async def _sample_with_images(self, job: Job, on_tokens: OnTokens | None, parts: list[_Part]) -> Generation:
+        names = dict.fromkeys(part["uuid"] for part in parts)
         try:
-            generation = await self._sample(job, on_tokens, _image_fields(parts))
+            generation = await self._sample(job, on_tokens, content_parts=parts, return_token_ids=True)
         except EngineError:
-            self._sent_images.forget(parts)
+            for name in names:
+                self._sent_images.pop(name, None)
             raise
-        self._sent_images.remember(parts)
+        self._sent_images |= names
+        if len(self._sent_images) > _MOST_NAMES:
+            self._sent_images = dict.fromkeys(list(self._sent_images)[-_MOST_NAMES // 2 :])
         return generation
 
-    async def _sample(self, job: Job, on_tokens: OnTokens | None, image_fields: dict[str, Any]) -> Generation:
-        progress = _Progress(job)
-        body = self._body(job, on_tokens is not None) | image_fields
-        events = self._http.post(self._route, body, _Event, job.routing_key, job.rank)
-        async with aclosing(events):
+    async def _sample(self, job: Job, on_tokens: OnTokens | None, **more: object) -> Generation:
+        ids: list[int] = []
+        logprobs: list[float | None] = []
+        kept: list[list[int]] = []
+        top: list[list[tuple[int, float]]] = []
+        choice, usage, echo = _Choice(), None, None
+        body = self._body(job, on_tokens is not None) | more
+        async with aclosing(self._http.post(self._route, body, _Event, job.routing_key, job.rank)) as events:
             async for event in events:
                 if event.error:
                     raise stream_failure(event.error)
-                new_ids = progress.add(event)
+                known = len(ids)
+                usage = event.usage or usage
+                echo = event.prompt_token_ids or echo
+                for choice in event.choices:
+                    ids += choice.token_ids or []
+                    logprobs += _logprobs(choice)
+                    kept += choice.sampling_mask or []
+                    if job.extras.top_logprobs:
+                        top += _top(choice, job.extras.top_logprobs)
                 if on_tokens and event.choices:
-                    on_tokens(new_ids)
+                    on_tokens(ids[known:])
         self._is_route_settled = True
-        return progress.generation(was_streamed=on_tokens is not None)
 
-
-class _Progress:
-    """Collects the generation for `job` from the events that carry it."""
-
-    def __init__(self, job: Job) -> None:
-        self._job = job
-        self._ids: list[int] = []
-        self._logprobs: list[float | None] = []
-        self._kept: list[list[int]] = []
-        self._top: list[list[tuple[int, float]]] = []
-        self._last = _Choice()
-        self._usage: _Usage | None = None
-        self._echo: list[int] | None = None
-
-    def add(self, event: _Event) -> list[int]:
-        """Take in one event, and give the ids that it adds."""
-        known = len(self._ids)
-        self._usage = event.usage or self._usage
-        self._echo = event.prompt_token_ids or self._echo
-        for choice in event.choices:
-            self._last = choice
-            self._ids += choice.token_ids or []
-            self._logprobs += _logprobs(choice)
-            self._kept += choice.sampling_mask or []
-            if width := self._job.extras.top_logprobs:
-                self._top += _top(choice, width)
-        return self._ids[known:]
-
-    def generation(self, was_streamed: bool) -> Generation:
-        """Put the result together, after the last event."""
-        reason = self._last.finish_reason
-        if was_streamed and not reason:  # On 0.24, a stream that is aborted closes properly, but with no last chunk.
+        reason = choice.finish_reason
+        if on_tokens and not reason:  # On 0.24, a stream that is aborted closes properly, but with no last chunk.
             reason = "abort"
         if reason not in _ENDINGS:
             raise CallFailed(f"The engine's generation ended with the reason {reason!r}.")
-        usage = self._usage
-        if usage and usage.completion_tokens != len(self._ids):
-            raise BadEvidence(f"The engine counted {usage.completion_tokens} tokens and sent {len(self._ids)} ids.")
+        if usage and usage.completion_tokens != len(ids):
+            raise BadEvidence(f"The engine counted {usage.completion_tokens} tokens and sent {len(ids)} ids.")
         details = usage and usage.prompt_tokens_details
         return Generation(
-            token_ids=self._ids,
-            logprobs=self._logprobs,
+            token_ids=ids,
+            logprobs=logprobs,
             ending=_ENDINGS[reason],
-            versions=self._last.weight_versions or (),
-            prompt_tokens=usage.prompt_tokens if usage and self._ids else None,
-            experts=_routes(self._last),
-            kept=self._kept,
-            top=self._top,
-            prompt_ids=self._echo if self._job.images else None,
+            versions=choice.weight_versions or (),
+            prompt_tokens=usage.prompt_tokens if usage and ids else None,
+            experts=_routes(choice),
+            kept=kept,
+            top=top,
+            prompt_ids=echo if job.images else None,
             cached_tokens=details.cached_tokens if details else None,
         )
 
@@ -355,10 +330,6 @@ def _cache_tokens(metrics: str) -> int | None:
     return count_in(labels.get("kv_cache_size_tokens")) or in_blocks or None
 
 
-def _image_fields(parts: list[dict[str, Any]]) -> dict[str, Any]:
-    return {"content_parts": parts, "return_token_ids": True}
-
-
 def _logprobs(choice: _Choice) -> list[float | None]:
     """The sampled tokens' logprobs, which the token route puts in `content` and the other in `token_logprobs`."""
     if not choice.logprobs:
@@ -378,32 +349,27 @@ def _top(choice: _Choice, count: int) -> list[list[tuple[int, float]]]:
     rows = []
     for scored in choice.logprobs.content or ():
         others = scored.top_logprobs or []
-        by_id = {other.named_id: other.logprob for other in others}
-        if len(by_id) < len(others):
+        rows.append({other.named_id: other.logprob for other in others})
+        if len(rows[-1]) < len(others):
             raise BadEvidence("This vLLM names every likely token as the sampled one. top_logprobs needs vLLM 0.24.")
-        rows.append(_likeliest(by_id.items(), count))
     for by_name in choice.logprobs.top_logprobs or ():
-        by_id = {_named_id(name): logprob for name, logprob in (by_name or {}).items()}
-        rows.append(_likeliest(by_id.items(), count))
-    return rows
+        rows.append({_named_id(name): logprob for name, logprob in (by_name or {}).items()})
+    return [_likeliest(row, count) for row in rows]
 
 
-def _likeliest(candidates: Iterable[tuple[int | None, float | None]], count: int) -> list[tuple[int, float]]:
+def _likeliest(candidates: dict[int | None, float | None], count: int) -> list[tuple[int, float]]:
     """vLLM adds the sampled token to the likeliest ones, so there may be one more than was asked for."""
     usable = []
-    for token_id, logprob in candidates:
+    for token_id, logprob in candidates.items():
         if token_id is not None and logprob is not None and logprob > SENTINEL:
             usable.append((token_id, logprob))
-    usable.sort(key=lambda pair: pair[1], reverse=True)
-    return usable[:count]
+    return sorted(usable, key=lambda pair: pair[1], reverse=True)[:count]
 
 
 def _named_id(name: str) -> int | None:
     """The id of a token that is named "token_id:N"."""
     number = name.removeprefix("token_id:")
-    if number != name and number.isdecimal():
-        return int(number)
-    return None
+    return int(number) if number != name and number.isdecimal() else None
 
 
 def _routes(choice: _Choice) -> NDArray[Any] | None:
@@ -417,49 +383,17 @@ def _routes(choice: _Choice) -> NDArray[Any] | None:
     return routes
 
 
-class SentImages:
-    """The images that one server has been sent, and probably still has. It trusts a name over any bytes."""
+async def _content_parts(images: PromptImages, salt: str | None, sent: Container[str] = ()) -> list[_Part]:
+    """Every image is listed, and those that have been `sent` come without bytes. vLLM trusts a name over any bytes."""
+    # vLLM keeps an image's embedding under its name through a weight update. So the name has the cache's salt.
+    parts: dict[str, _Part] = {
+        image.digest: {"type": "image_url", "uuid": f"{image.digest}@{salt}"} for image in images.placed
+    }
 
-    def __init__(self) -> None:
-        self._names: dict[str, None] = {}
+    def add_urls(files: Mapping[str, bytes]) -> None:
+        for digest, data in files.items():
+            parts[digest]["url"] = msgspec.Raw(f'"{data_url(data)}"')
 
-    async def parts(self, images: PromptImages, salt: str | None) -> list[dict[str, Any]]:
-        """The `content_parts` of a call. Every image is listed, and those that the server has come without bytes."""
-        # vLLM keeps an image's embedding under its name through a weight update. So the name has the cache's salt.
-        names = {image.digest: f"{image.digest}@{salt}" for image in images.placed}
-        urls = await _data_urls(images, [digest for digest, name in names.items() if name not in self._names])
-        parts = []
-        for image in images.placed:
-            part: dict[str, Any] = {"type": "image_url", "uuid": names[image.digest]}
-            if image.digest in urls:
-                part["url"] = urls[image.digest]
-            parts.append(part)
-        return parts
-
-    def remember(self, parts: list[dict[str, Any]]) -> None:
-        """Record that the server has served a call with these parts."""
-        self._names |= dict.fromkeys(part["uuid"] for part in parts)
-        if len(self._names) > _MOST_NAMES:
-            self._names = dict.fromkeys(list(self._names)[-_MOST_NAMES // 2 :])
-
-    def forget(self, parts: list[dict[str, Any]]) -> None:
-        """Have the bytes of these parts sent again."""
-        for part in parts:
-            self._names.pop(part["uuid"], None)
-
-
-async def _whole_parts(images: PromptImages, salt: str | None) -> list[dict[str, Any]]:
-    """The `content_parts` of a call that relies on no cache."""
-    return await SentImages().parts(images, salt)
-
-
-async def _data_urls(images: PromptImages, digests: Collection[str]) -> dict[str, msgspec.Raw]:
-    """The JSON of a `data:` URL for each of these images, by digest."""
-    if not digests:
-        return {}
-    files = await images.read(digests)
-
-    def encode() -> dict[str, msgspec.Raw]:
-        return {digest: msgspec.Raw(f'"{data_url(data)}"') for digest, data in files.items()}
-
-    return await asyncio.to_thread(encode)
+    if unsent := [digest for digest, part in parts.items() if part["uuid"] not in sent]:
+        await asyncio.to_thread(add_urls, await images.read(unsent))
+    return [parts[image.digest] for image in images.placed]

@@ -9,14 +9,18 @@ import asyncio
 import contextlib
 import logging
 import time
-from typing import Protocol
+from collections.abc import Callable, Coroutine
+from typing import Any, Protocol, TypeVar
 
 from gateway.backends.engine import Engine
-from gateway.backends.probes import check_answers, check_weights, ping, reach
+from gateway.backends.probes import check_answers, check_weights, ping, promptly
 from gateway.errors import EngineError, EngineUnavailable, SetupError
 from gateway.templates.model import ChatModel
+from recorder.requests import Cause, Wait
 
 log = logging.getLogger("tokentape")
+
+T = TypeVar("T")
 
 RECHECK_SECONDS = 2.0
 """The longest time between two probes of an engine that is down."""
@@ -72,22 +76,19 @@ class Watch:
         self._gate = gate
         self._pool = pool
         self._look_again = asyncio.Event()
-        self._watching: asyncio.Task[None] | None = None
-        self._diagnosis: asyncio.Task[None] | None = None
-        self._pinging: asyncio.Task[bool] | None = None
-        self._proving: asyncio.Task[None] | None = None
+        self._tasks: dict[object, asyncio.Task[Any]] = {}
+        """The latest task of each method that runs in the background."""
         self._is_unproven = False
         """It came back while no call was waiting, and has yet to show that it can sample."""
 
     def start(self) -> None:
         """Watch in the background from now on."""
-        self._watching = asyncio.create_task(self._watch_forever())
+        self._shared(self._watch_forever)
 
     def stop(self) -> None:
         """Stop watching, and stop any probe that is under way."""
-        for task in (self._watching, self._diagnosis, self._pinging, self._proving):
-            if task:
-                task.cancel()
+        for task in self._tasks.values():
+            task.cancel()
 
     def look_again(self) -> None:
         """Probe an engine that is down now, without waiting for the next round."""
@@ -95,40 +96,39 @@ class Watch:
 
     def diagnose(self) -> asyncio.Task[None]:
         """Find out whether the engine is down, after a call failed. Calls that fail together share one probe."""
-        if self._diagnosis is None or self._diagnosis.done():
-            self._diagnosis = asyncio.create_task(self._diagnose())
-        return self._diagnosis
+        return self._shared(self._diagnose)
 
     def is_frozen(self) -> asyncio.Task[bool]:
         """Find out whether an engine that is silent has stopped answering, or is only busy."""
-        if self._pinging is None or self._pinging.done():
-            self._pinging = asyncio.create_task(self._ping())
-        return self._pinging
+        return self._shared(self._ping)
 
     async def require_proven(self) -> None:
         """Before a call: try an engine that hasn't sampled since it came back, and raise if it can't serve."""
-        if not self._is_unproven:
-            return
-        if self._proving is None or self._proving.done():
-            self._proving = asyncio.create_task(self._prove())
-        await asyncio.shield(self._proving)
-        if self._engine.problem:
-            raise EngineUnavailable(self._engine.problem)
+        if self._is_unproven:
+            await asyncio.shield(self._shared(self._prove))
+            if self._engine.problem:
+                raise EngineUnavailable(self._engine.problem)
 
     async def check_weights(self) -> None:
-        """Try the engine's weights, and bar it from traffic unless they pass."""
+        """Try the engine's weights, and quarantine it unless they pass."""
         adapter = self._gate.adapter
         version = self._gate.version if self._pool.checks_weights and not adapter else None
         try:
             problem = await check_weights(self._engine.backend, self._model, version, self._pool.uses_labels(), adapter)
         except EngineError as error:  # An engine that can't be checked is unproven.
             problem = str(error)
-        self._set_health(problem, barred=bool(problem))
+        self._set_health(problem, is_quarantined=bool(problem))
 
     def call_returned(self) -> None:
         """An engine that answers a real call is up, whatever a probe that queued behind such calls found."""
-        if self._engine.problem and not self._engine.barred:
+        if self._engine.problem and not self._engine.is_quarantined:
             self._set_health(None)
+
+    def _shared(self, method: Callable[[], Coroutine[Any, Any, T]]) -> asyncio.Task[T]:
+        """The task that is running a method, or else a new one."""
+        if method not in self._tasks or self._tasks[method].done():
+            self._tasks[method] = asyncio.create_task(method())
+        return self._tasks[method]
 
     async def _watch_forever(self) -> None:
         while True:
@@ -145,7 +145,9 @@ class Watch:
             if self._gate.paused or self._engine.problem:
                 continue
             if not self._engine.running:
-                await self._reach()
+                since = time.monotonic()
+                if (fault := await self._reach()) and not self._gate.paused:
+                    self._set_down(fault, since)
             elif self._engine.silent_seconds >= SILENCE_SECONDS:
                 await asyncio.shield(self.is_frozen())
             if not self._engine.problem:
@@ -165,14 +167,14 @@ class Watch:
                 await self._look_again.wait()
         self._look_again.clear()
 
-    async def _reach(self) -> None:
-        """An idle engine isn't made to sample, since a trainer may have taken its weights off the GPU."""
-        since = time.monotonic()
+    async def _reach(self) -> EngineUnavailable | None:
+        """Why a server doesn't answer at all. It isn't made to sample, since its weights may be off the GPU."""
         try:
-            await reach(self._engine.backend)
+            if self._engine.server:
+                await promptly(self._engine.server.reach())
         except EngineUnavailable as fault:
-            if not self._gate.paused:
-                self._set_down(fault, since)
+            return fault
+        return None
 
     async def _ping(self) -> bool:
         paused_before = self._gate.paused_seconds
@@ -200,11 +202,10 @@ class Watch:
         async with self._gate.passage():  # Weights that are being replaced prove nothing.
             if not self._engine.problem:
                 return
-            if self._pool.has_calls() or not self._engine.is_down:  # A trainer has asked for a barred one's checks.
+            # One that isn't down is quarantined, and so a trainer has asked for its checks.
+            if self._pool.has_calls() or not self._engine.is_down:
                 await self._prove()
-                return
-            with contextlib.suppress(EngineUnavailable):
-                await reach(self._engine.backend)
+            elif not await self._reach():
                 self._is_unproven = True
                 self._set_health(None)
 
@@ -215,12 +216,13 @@ class Watch:
         since = time.monotonic()
         try:
             await check_answers(engine.backend, self._model)
-            await engine.describe_again()
+            if engine.server:
+                await engine.describe()
         except (EngineError, SetupError) as error:
             if engine.problem or not was_down:  # Otherwise a real call has come back meanwhile.
-                self._set_health(str(error), barred=engine.barred, since=since)
+                self._set_down(error, since)
             return
-        if engine.barred or self._pool.checks_weights:
+        if engine.is_quarantined or self._pool.checks_weights:
             await self.check_weights()
         else:
             self._set_health(None)
@@ -237,13 +239,22 @@ class Watch:
         elif engine.silent_seconds > self._pool.patience:
             engine.cut_calls(self._pool.patience)
 
-    def _set_down(self, fault: EngineUnavailable, since: float) -> None:
-        self._set_health(str(fault), barred=self._engine.barred, since=since)
+    def _set_down(self, fault: Exception, since: float) -> None:
+        """Record that the engine stopped answering at a monotonic time."""
+        self._engine.is_down = True
+        self._set_health(str(fault), is_quarantined=self._engine.is_quarantined, since=since)
 
-    def _set_health(self, problem: str | None, *, barred: bool = False, since: float | None = None) -> None:
+    def _set_health(self, problem: str | None, *, is_quarantined: bool = False, since: float | None = None) -> None:
         engine = self._engine
         if bool(problem) != bool(engine.problem):
             log.warning("Engine %s: %s", engine.name, problem or "It is in use again.")
             self._look_again.set()
-        engine.set_health(problem, barred=barred, since=since)
+        if problem and not engine.problem:
+            engine.problem_since = since or time.monotonic()
+        if engine.is_down and not problem:
+            engine.is_down = False
+            seconds = time.monotonic() - engine.problem_since
+            engine.last_outage = Wait(time.time() - seconds, time.time(), Cause.OUTAGE)
+        engine.problem = problem
+        engine.is_quarantined = is_quarantined
         self._pool.health_changed()

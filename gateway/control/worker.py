@@ -304,7 +304,7 @@ def _engine_state(engine: Engine, policy: str) -> EngineState:
     return EngineState(
         url=engine.name,
         problem=engine.problem,
-        barred=engine.barred,
+        barred=engine.is_quarantined,
         sessions=len(engine.sessions),
         running=engine.running,
         provenance=engine.provenance(),
