@@ -1,5 +1,6 @@
 import gc
 import os
+import shutil
 import sys
 from contextlib import AsyncExitStack
 
@@ -14,6 +15,8 @@ sys.dont_write_bytecode = False
 pytest.register_assert_rewrite("tests.support")
 
 from tests.support import shortcuts  # noqa: E402
+
+MEMORY = "/dev/shm"
 
 settings.register_profile(
     "seeded", derandomize=True, deadline=None, database=None, suppress_health_check=list(HealthCheck)
@@ -30,6 +33,15 @@ def pytest_addoption(parser):
 def pytest_configure(config):
     if config.option.fast:  # A plain `-m "not slow"` would replace the expression that keeps the other tiers out.
         config.option.markexpr = f"({config.option.markexpr}) and not slow"
+    if _has_room_for_tests(MEMORY):  # A gateway syncs dozens of times as it starts and stops.
+        os.environ.setdefault("PYTEST_DEBUG_TEMPROOT", MEMORY)
+
+
+def _has_room_for_tests(folder):
+    """By default a container's has 64 MB, and runs no programs."""
+    if not os.access(folder, os.W_OK):
+        return False
+    return shutil.disk_usage(folder).free > 8 << 30 and not os.statvfs(folder).f_flag & os.ST_NOEXEC
 
 
 def pytest_ignore_collect(collection_path, config):

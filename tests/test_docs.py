@@ -5,7 +5,6 @@ import os
 import re
 import shlex
 import shutil
-import subprocess
 import sys
 from pathlib import Path
 
@@ -14,9 +13,10 @@ import pytest
 from openai import AsyncOpenAI
 
 from docs import generate_reference
+from tests.support.forks import TorchFork
 from tests.support.groups import whole_group
 from tests.support.models import ROOT, SMOL, chat_model, smol_folder, tiny_folder
-from tests.support.processes import TOKENTAPE, free_port, started, tokentape, tokentape_in_process, wait_until_healthy
+from tests.support.processes import TOKENTAPE, free_port, run_to_end, started, tokentape, wait_until_healthy
 from tests.support.rig import quick_rig, user
 from tests.surface import RELEASE
 from tokentape.cli import app
@@ -42,21 +42,22 @@ def commands_in(script):
 @pytest.mark.slow
 @pytest.mark.first
 @pytest.mark.timeout(600)
-async def test_the_readmes_commands_and_every_python_example_run(tmp_path, monkeypatch):
+async def test_the_readmes_commands_and_every_python_example_run(tmp_path):
     (serve, *others), port = commands(PAGES[0]), free_port()
     url, log = f"http://127.0.0.1:{port}", tmp_path / "log"
-    with started([*TOKENTAPE, *serve], log, cwd=tmp_path, env=os.environ | {"TOKENTAPE_PORT": str(port)}) as gateway:
+    variables = os.environ | {"TOKENTAPE_PORT": str(port)}
+    with started([*TOKENTAPE, *serve], log, TorchFork, cwd=tmp_path, env=variables) as gateway:
         await wait_until_healthy(url, gateway, log)
         shutil.copy(ROOT / "examples/calculator/agent.py", tmp_path)
         todays = ["\n".join(blocks(page, "python")) for page in PAGES]
         for program in dict.fromkeys(filter(None, [*RELEASE["programs"].values(), *todays])):
-            local = program.replace(":8400", f":{port}").replace(SMOL, str(smol_folder()))
-            subprocess.run([sys.executable, "-c", local], cwd=tmp_path, check=True)  # noqa: ASYNC221
+            (tmp_path / "example.py").write_text(program.replace(":8400", f":{port}").replace(SMOL, str(smol_folder())))
+            done = run_to_end([sys.executable, "example.py"], TorchFork, cwd=tmp_path)
+            assert done.returncode == 0, program + done.stderr
     (off_policy,) = [arguments for arguments in commands(ROOT / "docs/guides/watching.md") if "--model" in arguments]
-    monkeypatch.chdir(tmp_path)
     for arguments in [*others, *commands(ROOT / "docs/tutorial.md")[:2], off_policy]:
-        done = await asyncio.to_thread(tokentape_in_process, *arguments)
-        assert done.exit_code == 0, done.stderr
+        done = tokentape(*arguments, start=TorchFork, cwd=tmp_path)
+        assert done.returncode == 0, done.stderr
     assert "KL (k3)" in done.stdout
     assert (tmp_path / "groups.parquet").exists()
 

@@ -1,4 +1,4 @@
-"""The process behind `forks.Fork`. It ends when the socket for its orders closes."""
+"""The process behind `forks.Fork`. It is given a socket for its orders, with which it ends, and modules to import."""
 
 import gc
 import importlib
@@ -9,11 +9,6 @@ import socket
 import sys
 from multiprocessing.connection import Connection
 
-LIBRARIES = (
-    *("aiohttp", "fastapi", "httpx", "huggingface_hub.file_download", "jinja2.sandbox", "msgspec", "numpy"),
-    *("PIL.Image", "prometheus_client", "pyarrow.dataset", "pyarrow.parquet", "pydantic.v1", "rich.progress"),
-    *("tokenizers", "typer", "uvicorn.protocols.http.httptools_impl", "uvloop"),
-)
 
 
 def fork_for_each(orders):
@@ -38,7 +33,7 @@ def fork_and_watch(reports):
 
 def main():
     gc.disable()
-    for name in LIBRARIES:
+    for name in sys.argv[2:]:
         importlib.import_module(name)
     gc.freeze()
     gc.enable()
@@ -59,8 +54,12 @@ def main():
     os.environ.clear()
     os.environ.update(environment)
     sys.path.insert(0, str(folder))
-    sys.argv[1:] = arguments
-    runpy.run_module("tokentape", run_name="__main__", alter_sys=True)
+    if arguments[0] == "-m":
+        _, module, *sys.argv[1:] = arguments
+        runpy.run_module(module, run_name="__main__", alter_sys=True)
+    else:
+        sys.argv[:] = arguments
+        runpy.run_path(arguments[0], run_name="__main__")
 
 
 if __name__ == "__main__":

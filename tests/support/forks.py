@@ -1,8 +1,8 @@
-"""`python -m tokentape` as a fork of a process that has already imported the libraries, which take most of a start.
+"""Python as a fork of a process that has already done the imports, which take most of a start.
 
-A fork is a real process, with its own files, environment, signals and exit status, and it imports all of Tokentape's
-own modules itself. It won't do for a test of what is imported, of memory, or of the time that a start takes. All
-forks also share one seed for `hash()`, which a real restart would change.
+A fork is a real process, with its own files, environment, signals and exit status. It won't do for a test of what is
+imported, of memory, or of the time that a start takes. All forks also share one seed for `hash()`, and the marks that
+the gateway draws as it is imported, which a real restart would change.
 """
 
 import atexit
@@ -23,12 +23,18 @@ _starting_the_server = threading.Lock()
 
 
 class Fork:
-    """Stands in for `subprocess.Popen`, for a command that begins with `TOKENTAPE`. Its streams are open files."""
+    """Stands in for `subprocess.Popen`, for `python -m MODULE` or `python FILE`. Its streams are open files."""
+
+    # The package `tokentape` isn't among them, since it looks at the terminal as it is imported.
+    imported = (
+        *("aiohttp", "gateway.launch", "httpx", "huggingface_hub.file_download", "pyarrow.dataset", "pyarrow.parquet"),
+        *("PIL.Image", "pydantic.v1", "rich.progress", "trainer_bridge", "typer", "uvloop"),
+    )
 
     def __init__(self, command, *, stdin, stdout, stderr, cwd=".", env=os.environ, start_new_session=False):
-        assert tuple(command[:3]) == TOKENTAPE
+        assert command[0] == sys.executable
         with _starting_the_server:
-            orders, variables = _server()
+            orders, variables = _server(self.imported)
         assert _read_at_import(env) == variables, "A fork would ignore this environment. Pass start=subprocess.Popen."
         self.args = command
         self.returncode = None
@@ -36,7 +42,7 @@ class Fork:
         self._reports, far_end = Pipe()
         with far_end:
             socket.send_fds(orders, [b"!"], [file.fileno() for file in (far_end, stdin, stdout, stderr)])
-        self._reports.send((command[3:], Path(cwd).resolve(), dict(env), start_new_session))
+        self._reports.send((list(map(str, command[1:])), Path(cwd).resolve(), dict(env), start_new_session))
         self.pid = self._reports.recv()
 
     def poll(self):
@@ -61,17 +67,24 @@ class Fork:
         self.send_signal(signal.SIGKILL)
 
 
+class TorchFork(Fork):
+    """For a test that runs several programs on real weights."""
+
+    imported = (*Fork.imported, "openai", "transformers.models.llama.modeling_llama")
+
+
 def _read_at_import(environment):
     return {name: value for name, value in environment.items() if name.startswith(_READ_AT_IMPORT)}
 
 
 @cache
-def _server():
+def _server(imported):
     """Start the process that is forked. Gives the socket for its orders, and the variables that it has read."""
     orders, far_end = socket.socketpair()
     with far_end:
         program = Path(__file__).with_name("fork_server.py")
-        server = subprocess.Popen([sys.executable, "-P", program, str(far_end.fileno())], pass_fds=[far_end.fileno()])
+        command = [sys.executable, "-P", program, str(far_end.fileno()), *imported]
+        server = subprocess.Popen(command, pass_fds=[far_end.fileno()])
     atexit.register(server.wait)
     atexit.register(orders.close)
     return orders, _read_at_import(os.environ)

@@ -25,9 +25,12 @@ def free_port():
             return port
 
 
-def tokentape(*arguments, start=Fork, input="", timeout=None, **options):
-    """Run a command to its end. Gives its exit status and what it printed."""
-    command = [*TOKENTAPE, *map(str, arguments)]
+def tokentape(*arguments, **options):
+    return run_to_end([*TOKENTAPE, *map(str, arguments)], **options)
+
+
+def run_to_end(command, start=Fork, input="", timeout=None, **options):
+    """Gives a command's exit status and what it printed."""
     with TemporaryFile("w+") as stdin, TemporaryFile("w+") as stdout, TemporaryFile("w+") as stderr:
         stdin.write(input)
         stdin.seek(0)
