@@ -37,7 +37,8 @@ Keys:
     rise_in_aborted_share, rise_in_refused_share, rise_in_unrewarded_share: The share in the last third of the versions,
         less that in the first. It takes four integer versions, and is 0 if chance could explain it.
     fall_in_reward_mean, reward_fell_at_version: Likewise the steepest loss of a third of the mean reward or more, in
-        the worst environment. One that comes of drawing tasks which had already scored less doesn't count.
+        the worst environment. One that comes of a curriculum doesn't count: the same tasks score as they did, or a run
+        that was repeating its tasks has moved to new ones, which don't all score alike.
     cache_hit_share: The share of prompt tokens that came from a prefix cache, where the engine says.
     reread_share: Of the others, those that an engine had evicted, and read again under the same weights.
     longest_hold_seconds: The largest `held_seconds` of a turn, which includes pauses.

@@ -22,6 +22,7 @@ _LEAST_FALL = 1 / 3
 _LEAST_SLOWING = 2
 _LEAST_SHARE_OF_TIME = 0.2
 _FEWEST_GROUPS_BEFORE, _FEWEST_GROUPS_AFTER = 8, 4
+_LATELY_GROUPS = 32
 
 DATED = {
     "fall_in_reward_mean": "reward_fell_at_version",
@@ -110,10 +111,10 @@ class _History:
     def _changes(self) -> Iterator[tuple[str, float, int]]:
         versions, rows, _ = _by_version([self], "reward")
         if len(rows) >= _FEWEST_VERSIONS:
-            fall, since = _fall(rows, _LEAST_FALL)
-            while fall and self._fall_by_choice_of_tasks(versions[0], versions[since]) > fall / 2:
+            fall, start, since = _fall(rows, _LEAST_FALL)
+            while fall and self._comes_of_harder_tasks(fall, versions[start], versions[since]):
                 versions, rows = versions[since:], rows[since:]  # A curriculum's doing, which may hide a later fall.
-                fall, since = _fall(rows, _LEAST_FALL)
+                fall, start, since = _fall(rows, _LEAST_FALL)
             yield "fall_in_reward_mean", fall, versions[since]
         for name in ("tool", "scorer"):
             versions, rows, seconds = _by_version([self], name)
@@ -121,16 +122,29 @@ class _History:
                 rise, since = _slowing(rows, seconds)
                 yield f"rise_in_{name}_seconds", rise, versions[since]
 
-    def _fall_by_choice_of_tasks(self, first: int, version: int) -> float:
-        """By how much the tasks played from `version` on had already scored less than those before, back to `first`."""
-        start, cut = np.searchsorted(self.versions, [first, version])
-        latest: dict[str, float] = {}
-        before = []
-        for number, totals in enumerate(self._totals[:cut]):
-            before += [latest[task] for task, _ in totals.plays if task in latest and number >= start]
-            latest.update(totals.plays)
-        after = [latest[task] for totals in self._totals[cut:] for task, _ in totals.plays if task in latest]
-        return fmean(before[-2 * max(len(after), _FEWEST_GROUPS_BEFORE) :]) - fmean(after) if before and after else 0.0
+    def _comes_of_harder_tasks(self, fall: float, start: int, since: int) -> bool:
+        """Whether the choice of tasks explains a fall between the versions from `start` on and those from `since` on.
+
+        It does if the tasks that were played on both sides have kept their rewards, or if a run that was repeating its
+        tasks has moved on to new ones. A run that never repeats a task gives nothing to tell a harder one by.
+        """
+        first, cut = np.searchsorted(self.versions, [start, since])
+        earlier, before, after = (
+            [play for totals in part for play in totals.plays]
+            for part in (self._totals[:first], self._totals[first:cut], self._totals[cut:])
+        )
+        rewards = defaultdict(list)
+        for task, reward in before:
+            rewards[task].append(reward)
+        usual = dict(earlier) | {task: fmean(each) for task, each in rewards.items()}
+        losses = [usual[task] - reward for task, reward in after if task in usual]
+        if len(losses) >= _FEWEST_GROUPS_BEFORE or 2 * len(losses) > len(after):
+            return fmean(losses) < fall / 2
+        tasks = [task for task, _ in earlier + before]
+        new_of_late = set(tasks[-_LATELY_GROUPS:]) - set(tasks[:-_LATELY_GROUPS])
+        was_repeating = 2 * len(new_of_late) <= min(len(tasks), _LATELY_GROUPS)
+        is_flat = len({reward for task, reward in after if task not in usual}) < 2  # As from a scorer that has broken.
+        return was_repeating and not is_flat
 
 
 def _by_version(histories: Sequence[_History], name: str) -> tuple[NDArray[Any], _Rows, NDArray[Any]]:
@@ -169,13 +183,13 @@ def _calmer_half(spans: _Rows) -> _Span:
 
 def _slowing(rows: _Rows, seconds: NDArray[np.float64]) -> tuple[float, int]:
     """The steepest rise in a mean time. It is 0 unless that has doubled, at a fifth of the sessions' `seconds`."""
-    rise, since = _fall(rows * _NEGATED, _LEAST_SLOWING - 1)
+    rise, _, since = _fall(rows * _NEGATED, _LEAST_SLOWING - 1)
     is_costly = rise * _Span(*rows[since:].sum(axis=0)).n > _LEAST_SHARE_OF_TIME * seconds[since:].sum()
     return (rise if is_costly else 0.0), since
 
 
-def _fall(rows: _Rows, least_share: float) -> tuple[float, int]:
-    """The steepest fall of a mean, between the rows from some one on and a stretch before, and the number of that row.
+def _fall(rows: _Rows, least_share: float) -> tuple[float, int, int]:
+    """The steepest fall of a mean between a stretch of rows and all those after it, and where each of the two begins.
 
     It is 0 if it is less than a share of the mean, if chance could explain it, or if it is over by the newest.
     """
@@ -185,7 +199,7 @@ def _fall(rows: _Rows, least_share: float) -> tuple[float, int]:
     before, after = _Span(*(onward[starts] - onward[cuts]).T), _Span(*onward[cuts].T)
     has_enough = (before.groups >= _FEWEST_GROUPS_BEFORE) & (after.groups >= _FEWEST_GROUPS_AFTER)
     if not has_enough.any():
-        return 0.0, 0
+        return 0.0, 0, 0
     newest_mean = after.mean[after.groups >= _FEWEST_GROUPS_AFTER][-1]
     fall = before.mean - after.mean
     # A few groups may agree by chance, so they are held to the spread of all.
@@ -194,4 +208,4 @@ def _fall(rows: _Rows, least_share: float) -> tuple[float, int]:
     least = np.maximum(_ERRORS_OF_A_FALL * np.sqrt(variance), least_share * np.abs(before.mean))
     counts = has_enough & (fall > least) & (newest_mean < before.mean - fall / 2)
     steepest = np.argmax(counts * fall / np.sqrt(1 / before.n + 1 / after.n))
-    return (float(fall[steepest]), int(cuts[steepest])) if counts.any() else (0.0, 0)
+    return (float(fall[steepest]), int(starts[steepest]), int(cuts[steepest])) if counts.any() else (0.0, 0, 0)

@@ -10,7 +10,6 @@ import sys
 from multiprocessing.connection import Connection
 
 
-
 def fork_for_each(orders):
     """Returns only in a new process, with the descriptors of its socket and its three streams."""
     signal.signal(signal.SIGCHLD, signal.SIG_IGN)

@@ -119,6 +119,30 @@ def test_a_curriculum_that_passes_over_solved_tasks_is_no_fall_and_hides_none(ep
     assert Measure().of(curves).get("reward_fell_at_version") == (broken_from if broken_versions else None)
 
 
+@pytest.mark.parametrize(
+    ("stages", "version"),
+    [
+        ([("easy", 40, 0.8), ("hard", 40, 0.2)], None),
+        ([("easy", 8, 0.9), ("harder", 1000, 0.5), ("harder", 1000, 0.5)], None),
+        ([("easy", 40, 0.9), ("harder", 40, 0.5), ("hardest", 40, 0.15)], None),
+        ([("easy", 40, 0.9), ("hard", 40, 0.4), ("hard", 40, 0)], 16),
+        ([("easy", 40, 0.8), ("hard", 40, 0)], 8),
+        ([("same", 40, 0.8), ("same", 40, 0.2)], 8),
+        ([("endless", 1000, 0.8), ("endless", 1000, 0.2)], 8),
+    ],
+    ids=["new tasks", "endless new tasks", "twice", "then a break", "a break", "a collapse", "one in a single epoch"],
+)
+def test_a_move_to_new_and_harder_tasks_is_no_fall_and_hides_none(stages, version):
+    """A stage has a set of tasks, their number, and the chance of solving one. It lasts eight versions."""
+    chance, curves = random.Random(0), Curves()
+    for number in range(len(stages) * 8 * 16):
+        name, tasks, solved = stages[number // 16 // 8]
+        tally = Tally(streams=1, versions=(str(number // 16),))
+        fields = {"task": f"{name}-{number % tasks}", "outcome": Outcome.COMPLETED, "tally": tally}
+        curves.add_group([record("s", reward=float(chance.random() < solved), **fields) for _ in range(4)])
+    assert Measure().of(curves).get("reward_fell_at_version") == version
+
+
 def test_the_rise_is_the_one_worked_out_by_hand_and_counts_sessions_that_never_sampled():
     sessions = []
     for version in range(6):
