@@ -10,22 +10,22 @@ import typer
 from gateway import logs
 from gateway.errors import InvalidFlag
 from recorder.errors import TokentapeError
-from tokentape.commands import audit, check, demo, export, prune, report, run, search, serve, show, time, view
+from tokentape.commands import checks, data, run, servers, watching
 
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False, rich_markup_mode=None)
-app.command(context_settings={"auto_envvar_prefix": "TOKENTAPE"})(serve.serve)
+app.command(context_settings={"auto_envvar_prefix": "TOKENTAPE"})(servers.serve)
 app.command(context_settings={"allow_interspersed_args": False})(run.run)
-app.command()(check.check)
-app.command()(export.export)
-app.command()(audit.audit)
-app.command()(report.report)
-app.command()(time.time)
-app.command()(view.view)
-app.command()(show.show)
-app.command()(search.search)
-app.command()(search.tags)
-app.command()(prune.prune)
-app.command()(demo.demo)
+app.command()(checks.check)
+app.command()(data.export)
+app.command()(checks.audit)
+app.command()(watching.report)
+app.command()(watching.time)
+app.command()(servers.view)
+app.command()(watching.show)
+app.command()(watching.search)
+app.command()(watching.tags)
+app.command()(data.prune)
+app.command()(servers.demo)
 
 
 def _print_version(asked: bool) -> None:

@@ -1,24 +1,32 @@
-"""What an audit, an export and a report found, as the commands and the demo print it."""
+"""What the commands found, as they and the demo print it."""
+
+from __future__ import annotations
 
 from collections import Counter
 from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from rich import box
-from rich.table import Table
+from rich.table import Column, Table
 
 from gateway.logs import printable
 from recorder.figures.drawn import Drawn
+from recorder.figures.evaluations import TaskScore
 from recorder.figures.summary import Figures, Summary
 from recorder.terms import Split
 from recorder.timeline import duration
 from tokentape.figures import HEADLINES, shown
 from tokentape.terminal import console, counted
-from trainer_bridge import Comparison, ExportSummary, TaskScore
-from trainer_bridge.audit import Audit
-from trainer_bridge.audit.ids import IdCheck
 
+if TYPE_CHECKING:  # No command needs all of these, and some bring the gateway's libraries.
+    from gateway.check import Fact
+    from gateway.templates.checks import Finding
+    from recorder.takes import TakeRecord
+    from trainer_bridge import Comparison, ExportSummary, Pruned, Slice, TagShare
+    from trainer_bridge.audit import Audit
+
+_STYLES = {"ok": "", "skipped": "dim", "failed": "bold red"}
 _COLUMNS_A_TABLE = 4
 _MOST_PARTS_IN_FULL = 100
 _STATES = {"ended": "", "running": " (running)", "rolled back": " (rolled back)"}
@@ -50,9 +58,32 @@ _REMEDIES = {
 }
 
 
+def show_check(findings: Sequence[Finding], facts: Sequence[Fact]) -> None:
+    """Print each check, and then the facts of a deployment. Those fail none, since a run may not need what it lacks."""
+    table = Table(Column("Check", no_wrap=True), "Result", Column("Detail", overflow="fold"))
+    for finding in findings:
+        table.add_row(finding.check, finding.status, finding.detail, style=_STYLES[finding.status])
+    console.print(table)
+    table = Table(Column("Deployment", no_wrap=True), Column("Found, and what to do", overflow="fold"), box=None)
+    for fact in facts:
+        table.add_row(fact.topic, fact.found)
+        if fact.remedy:
+            table.add_row("", fact.remedy, style="yellow")
+    if facts:
+        console.print()
+        console.print(table)
+
+
 def show_audit(result: Audit) -> None:
     """Print what an audit has proved, what it couldn't, and whether it passed."""
-    _show_ids(result.ids)
+    ids = result.ids
+    console.print(f"Checked the ids of {counted(ids.turns, 'turn')}, of which {ids.wrong:,} failed:")
+    console.print(f"  {ids.rendered:,} against the chat template's rendering of their messages")
+    console.print(f"  {ids.digested:,} against the digest of what the engine read and sampled")
+    if ids.digested < ids.turns:
+        console.print("  The others have no digest. Only their logprobs speak for their sampled ids.")
+    if wrong := ids.first_wrong:
+        console.print(f"  first at session {wrong.session_id}, turn {wrong.turn_id}: {printable(wrong.problem)}")
     largest_limit, mean_limit = result.limits
     basis = f"for {result.dtype}" if result.tolerance is None else "as given"
     worst = result.worst
@@ -84,23 +115,19 @@ def show_audit(result: Audit) -> None:
         )
 
 
-def _show_ids(ids: IdCheck) -> None:
-    console.print(f"Checked the ids of {counted(ids.turns, 'turn')}, of which {ids.wrong:,} failed:")
-    console.print(f"  {ids.rendered:,} against the chat template's rendering of their messages")
-    console.print(f"  {ids.digested:,} against the digest of what the engine read and sampled")
-    if ids.digested < ids.turns:
-        console.print("  The others have no digest. Only their logprobs speak for their sampled ids.")
-    if wrong := ids.first_wrong:
-        console.print(f"  first at session {wrong.session_id}, turn {wrong.turn_id}: {printable(wrong.problem)}")
-
-
 def show_export(summary: ExportSummary, output: Path | str) -> None:
     """Print what an export wrote to `output`, and what it left out and why."""
     console.print(
         f"Wrote {counted(summary.rows, 'row')} to {output}: {counted(summary.trained_tokens, 'trained token')} "
         f"from {counted(summary.sessions, 'session')} in {counted(summary.groups, 'group')}."
     )
-    _show_sessions_left_out(summary)
+    ending = ":" if summary.left_out else "."
+    console.print(f"Left out {counted(summary.left_out.total(), 'session')}{ending}")
+    for why, count in summary.left_out.most_common():
+        console.print(f"  {count:,} {_WHY[why]}")
+        if why == "aborted":
+            for reason, times in summary.abort_reasons.most_common(10):
+                console.print(f"    {times:,} {printable(reason or 'with no reason given')}")
     for why, count in summary.groups_left_out.most_common():
         if why in _REMEDIES:
             console.print(_REMEDIES[why].format(groups=counted(count, "group")))
@@ -115,14 +142,29 @@ def show_export(summary: ExportSummary, output: Path | str) -> None:
             console.print(f"  {times:,} {without_advice}")
 
 
-def _show_sessions_left_out(summary: ExportSummary) -> None:
-    ending = ":" if summary.left_out else "."
-    console.print(f"Left out {counted(summary.left_out.total(), 'session')}{ending}")
-    for why, count in summary.left_out.most_common():
-        console.print(f"  {count:,} {_WHY[why]}")
-        if why == "aborted":
-            for reason, times in summary.abort_reasons.most_common(10):
-                console.print(f"    {times:,} {printable(reason or 'with no reason given')}")
+def show_prune(pruned: Pruned, dry_run: bool, uncommitted: bool) -> None:
+    """Print what a prune with these flags removed, and what it kept and why."""
+    sessions = counted(pruned.sessions, "session")
+    if dry_run:
+        console.print(f"Would remove {sessions}.")
+    else:
+        console.print(f"Removed {sessions}, and freed {pruned.bytes_freed / 1e6:,.1f} MB.")
+    if pruned.bytes_over:
+        console.print(
+            f"That leaves {pruned.bytes_over / 1e6:,.1f} MB too much: groups that are open or kept, the tokenizer, the "
+            "curves, and a store's reserve for a full disk."
+        )
+    if pruned.kept_unshipped:
+        console.print(
+            f"Kept {counted(pruned.kept_unshipped, 'session')} of groups that aren't in the archive yet. "
+            "A gateway with --archive ships them, and --unshipped removes them anyway."
+        )
+    for feed, count in sorted(pruned.uncommitted.items()):
+        groups = f"{counted(count, 'group')} that the feed {feed} hasn't committed"
+        if uncommitted:
+            console.print(f"That includes {groups}.")
+        else:
+            console.print(f"Kept {groups}. Delete the feed if it is done with, or use --older-than with --uncommitted.")
 
 
 def task_row(score: TaskScore, pass_at: Sequence[int]) -> dict[str, Any]:
@@ -198,6 +240,52 @@ def show_tasks(scores: Sequence[TaskScore], pass_at: Sequence[int]) -> None:
     console.print(table if scores else "No task fits.")
 
 
+def show_verdict(figures: Figures, slices: Sequence[Slice], alarms: Sequence[str]) -> None:
+    """Print how far each slice is off policy, and the alarms."""
+    headings = ("Count", "Ratio p1, p50, p99", "Clipped", "Difference: mean, signed, p99", "KL (k3)")
+    table = Table(Column("Tokens", overflow="fold"), *headings, box=box.SIMPLE_HEAD, pad_edge=False)
+    for each in slices:
+        table.add_row(
+            f"{each.by} {each.value}",
+            f"{each.tokens:,}",
+            f"{each.ratio_p01:.3f} {each.ratio_p50:.3f} {each.ratio_p99:.3f}",
+            f"{each.clipped_share:.1%}",
+            f"{each.difference_mean:.1e} {each.difference_signed_mean:+.1e} {each.difference_p99:.1e}",
+            f"{each.kl_k3:.1e}",
+            style="bold red" if each.stands_out else "",
+        )
+    if slices:
+        console.print(table)
+    for alarm in alarms:
+        console.print(printable(alarm), style="bold red")
+    if not alarms:
+        has_ended_sessions = "truncated_share" in figures
+        console.print("No figure is alarming." if has_ended_sessions else "No session has ended yet.")
+
+
+def show_step(step: TakeRecord, most: int | None) -> None:
+    """Print a take, with at `most` so many of the groups that it waited for, missed and skipped."""
+    console.print(printable(step.summary), style="bold")
+    for group in step.waited_for[:most]:
+        console.print(printable(f"  Waited for {group.title}. {step.why(group)}"))
+    for name in step.waited_in_vain[:most]:
+        console.print(printable(f"  Kept a place for {name}, and didn't get it."))
+    for group in step.skipped[:most]:
+        console.print(printable(f"  Skipped {group.title}: {group.skipped}."))
+    console.print()
+
+
+def show_tag(name: str, shares: Sequence[TagShare]) -> None:
+    """Print a line for each version."""
+    columns = [Column(heading, justify="right") for heading in ("Version", "Sessions", "Tagged", "Share", "Advantage")]
+    table = Table(*columns, title=name, box=box.SIMPLE_HEAD)
+    for each in shares:
+        advantage = "–" if each.advantage is None else f"{each.advantage:+.3f}"
+        counts = (f"{each.sessions:,}", f"{each.tagged:,}", f"{each.share:.1%}")
+        table.add_row(printable(each.version or "none"), *counts, advantage)
+    console.print(table)
+
+
 def show_comparisons(comparisons: Sequence[Comparison]) -> None:
     """Print each figure of the two runs, with the interval of their difference."""
     table = _table(["Compared", "Tasks", "This", "Baseline", "Difference", "95% interval"])
@@ -222,8 +310,5 @@ def _heading(name: str) -> str:
 
 
 def _table(headings: list[str]) -> Table:
-    table = Table(*headings, box=box.SIMPLE_HEAD, pad_edge=False, collapse_padding=True)
-    for position, column in enumerate(table.columns):
-        column.overflow = "fold"
-        column.justify = "right" if position else "left"
-    return table
+    columns = [Column(each, overflow="fold", justify="right" if n else "left") for n, each in enumerate(headings)]
+    return Table(*columns, box=box.SIMPLE_HEAD, pad_edge=False, collapse_padding=True)
