@@ -245,7 +245,7 @@ def show(
 ) -> None:
     """Print a session: how it ended, its streams, and its main conversation. No model is needed."""
     from recorder.sources import open_source
-    from tokentape.viewer.transcript import print_session
+    from tokentape.transcript import print_session
 
     with open_source(store) as opened:
         print_session(opened, session_id, turn)

@@ -1,98 +1,107 @@
-"""The search page, and the tags that it saves."""
+"""The search page, and the tags that it saves. No page waits long for the index."""
 
+import math
 import threading
 import time
 from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from functools import partial
-from typing import Any, TypeVar
+from typing import Annotated, TypeVar
+from urllib.parse import urlencode
 
 import anyio.from_thread
 import anyio.to_process
+from fastapi import Depends, Response
+from fastapi.responses import RedirectResponse
 
 from recorder.errors import TokentapeError
-from recorder.figures.totals import running_curves
 from recorder.search.index import Index, TagShare
-from recorder.search.text import Hit, Query, Where, saved_tags
+from recorder.search.text import Hit, Query, Where, delete_tag, save_tag, saved_tags
 from recorder.session import SessionRecord
 from recorder.sources import Source
 from recorder.terms import Split
-from tokentape.viewer.overview import Axis, Chart
+from tokentape.viewer.charts import MOST_SERIES, Axis, Chart
+from tokentape.viewer.pages import Variables, Visit, form_in
 from trainer_bridge.offline.searches import picked_hits
 from trainer_bridge.selection import Selection
 
 T = TypeVar("T")
 
-_MOST_PROCESSES = 2
+MOST_PROCESSES = 2
 _SESSIONS_A_PAGE = 50
 _INDEXING_SECONDS = 5
 _READING_SECONDS = 5
-_MOST_LINES = 6
 _POLICYS_OWN = (Where.WROTE, Where.CALLED, Where.READ)
 
 _finishing = threading.Lock()
 
 
-class Searches:
-    """Searches a source for pages, none of which waits long.
+def search(visit: Visit, before: float = math.inf) -> Variables:
+    """The newest sessions with hits that began `before` a time, and the tags that stand for this search."""
+    asked = {name: value for name, value in visit.http.query_params.items() if value}  # A space may be looked for.
+    blank = {"asked": asked, "found": None, "problem": None}
+    if "text" not in asked:
+        return blank
+    try:
+        query, only = _query_in(asked), visit.selection()
+    except TokentapeError as error:
+        return blank | {"problem": str(error)}
+    tags = _tags(visit, {name: saved for name, saved in saved_tags(visit.source).items() if saved == query})
+    return blank | tags | _run(visit, partial(_page_of_hits, visit.source, query, only, before, visit.shows_all))
 
-    Beside a gateway's turns that is done in another process, since a thread would keep them waiting for the GIL.
-    """
 
-    def __init__(self, source: Source, is_beside_turns: bool) -> None:
-        self._source = source
-        self._is_beside_turns = is_beside_turns
-        self._processes = anyio.CapacityLimiter(_MOST_PROCESSES)
+def change_tags(visit: Visit, form: Annotated[dict[str, str], Depends(form_in)]) -> Response:
+    """Save a search as a tag, or delete one, and go back to that search."""
+    if "delete" in form:
+        delete_tag(visit.source, form.pop("delete"))
+    else:
+        save_tag(visit.source, form.pop("name", "").strip(), _query_in(form))
+    return RedirectResponse(f"/ui/search?{urlencode(form)}", 303)
 
-    def facts(self, query: Query, only: Selection, before: float, shows_all: bool) -> dict[str, Any]:
-        """Gather the newest sessions with hits that began `before` a time, and the tags that stand for this search.
 
-        Without `shows_all` the visitor may be an open session's policy, from which its metadata and helpers are kept.
-        """
-        tags = {name: saved for name, saved in saved_tags(self._source).items() if saved == query}
-        facts = self._tag_facts(tags, {"environment": only.environment, "policy": only.policy})
-        return facts | self._run(partial(_page_of_hits, self._source, query, only, before, shows_all))
+def every_tag(visit: Visit) -> Variables:
+    """What the overview shows of the tags. Without any, no index is built."""
+    try:
+        tags = saved_tags(visit.source)
+        return _tags(visit, tags) if tags else {"tags": []}
+    except TokentapeError as error:  # The index needs room, and the overview is wanted most when there is none.
+        return {"tags": [], "tag_problem": str(error)}
 
-    def tag_facts(self, scope: Mapping[str, str]) -> dict[str, Any]:
-        """Gather what the overview shows of the tags. Without any, no index is built."""
-        try:
-            tags = saved_tags(self._source)
-            return self._tag_facts(tags, scope) if tags else {"tags": []}
-        except TokentapeError as error:  # The index needs room, and the overview is wanted most when there is none.
-            return {"tags": [], "tag_problem": str(error)}
 
-    def _tag_facts(self, tags: Mapping[str, Query], scope: Mapping[str, str | None]) -> dict[str, Any]:
-        is_behind = not self._run(partial(_catch_up, self._source, list(tags.values())))
-        index = Index(self._source)
-        shares = {name: index.shares(query, {"split": Split.TRAIN, **scope}) for name, query in tags.items()}
-        rows = [(name, _parameters(tags[name]), _pooled(each), each[-1:]) for name, each in shares.items()]
-        return {"is_behind": is_behind, "tags": rows, "tag_charts": self._charts(shares, scope) if tags else []}
+def _tags(visit: Visit, tags: Mapping[str, Query]) -> Variables:
+    is_behind = not _run(visit, partial(_catch_up, visit.source, list(tags.values())))
+    index = Index(visit.source)
+    shares = {name: index.shares(query, {"split": Split.TRAIN, **visit.scope}) for name, query in tags.items()}
+    rows = [(name, _parameters(tags[name]), _pooled(each), each[-1:]) for name, each in shares.items()]
+    return {"is_behind": is_behind, "tags": rows, "tag_charts": _charts(Axis(visit.curves()), shares) if tags else []}
 
-    def _run(self, work: Callable[[], T]) -> T:
-        """This is called on a page's thread."""
-        if self._is_beside_turns:
-            return anyio.from_thread.run(partial(anyio.to_process.run_sync, work, limiter=self._processes))
-        return work()
 
-    def _charts(self, shares: Mapping[str, list[TagShare]], scope: Mapping[str, str | None]) -> list[Chart]:
-        """A line for each of the commonest tags."""
-        axis = Axis(running_curves(self._source).now().where(**{name: value for name, value in scope.items() if value}))
-        sizes = Counter({name: sum(each.tagged for each in by_version) for name, by_version in shares.items()})
-        points = {}
-        for name, _ in sizes.most_common(_MOST_LINES):
-            columns: list[list[TagShare]] = [[] for _ in axis.labels]
-            for each in shares[name]:
-                if each.version in axis.column_of:
-                    columns[axis.column_of[each.version]].append(each)
-            points[name] = list(map(_pooled, columns))
+def _charts(axis: Axis, shares: Mapping[str, list[TagShare]]) -> list[Chart]:
+    """A line for each of the commonest tags."""
+    sizes = Counter({name: sum(each.tagged for each in by_version) for name, by_version in shares.items()})
+    points = {}
+    for name, _ in sizes.most_common(MOST_SERIES):
+        columns: list[list[TagShare]] = [[] for _ in axis.labels]
+        for each in shares[name]:
+            if each.version in axis.column_of:
+                columns[axis.column_of[each.version]].append(each)
+        points[name] = list(map(_pooled, columns))
 
-        def chart(title: str, figure: str, unit: str) -> Chart:
-            series = {name: [point.get(figure) for point in line] for name, line in points.items()}
-            return Chart(title, axis.labels, series, unit=unit)
+    def chart(title: str, figure: str, unit: str) -> Chart:
+        series = {name: [point.get(figure) for point in line] for name, line in points.items()}
+        return Chart(title, axis.labels, series, unit=unit)
 
-        charts = [chart("Share of sessions", "share", "share"), chart("Their mean advantage", "advantage", "")]
-        return charts if axis.labels else []
+    charts = [chart("Share of sessions", "share", "share"), chart("Their mean advantage", "advantage", "")]
+    return charts if axis.labels else []
+
+
+def _run(visit: Visit, work: Callable[[], T]) -> T:
+    """Beside a gateway's turns, work is done in another process, since a thread would keep them waiting for the GIL."""
+    state = visit.http.app.state
+    if state.why_not_ready:  # Only a gateway has that.
+        return anyio.from_thread.run(partial(anyio.to_process.run_sync, work, limiter=state.search_processes))
+    return work()
 
 
 def _catch_up(source: Source, tags: Sequence[Query]) -> bool:
@@ -111,7 +120,7 @@ def _catch_up(source: Source, tags: Sequence[Query]) -> bool:
     return is_done
 
 
-def _page_of_hits(source: Source, query: Query, only: Selection, before: float, shows_all: bool) -> dict[str, Any]:
+def _page_of_hits(source: Source, query: Query, only: Selection, before: float, shows_all: bool) -> Variables:
     deadline = time.monotonic() + _READING_SECONDS
     found: list[tuple[SessionRecord, list[Hit]]] = []
     last = None
@@ -135,8 +144,7 @@ def _pooled(shares: Sequence[TagShare]) -> dict[str, float]:
     return figures
 
 
-def query_in(parameters: Mapping[str, str]) -> Query:
-    """The search that an address or a form asks for."""
+def _query_in(parameters: Mapping[str, str]) -> Query:
     within = parameters.get("in", "").replace(",", " ").split()
     return Query.checked(parameters.get("text", ""), bool(parameters.get("regex")), within)
 

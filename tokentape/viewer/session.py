@@ -3,28 +3,29 @@
 import bisect
 import hashlib
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import asdict, dataclass
-from functools import partial
-from typing import Annotated, Any, Literal, NamedTuple
+from dataclasses import dataclass
+from typing import Annotated, Literal, NamedTuple
 from urllib.parse import urlencode
 
-from fastapi import Query
+from fastapi import Depends, Query, Response
+from fastapi.responses import PlainTextResponse
 from tokenizers.decoders import DecodeStream
 
 from gateway.errors import NotFound
 from gateway.templates.model import Vocabularies
 from gateway.templates.vocabulary import Vocabulary
 from recorder.groups import Exclusion
+from recorder.messages import media_type
 from recorder.session import timeline_of
-from recorder.store.reader import Store
 from recorder.terms import Outcome
 from recorder.timeline import by_activity, spent_in
 from recorder.trajectory import Stream
 from recorder.tree import path_ids, path_images
-from recorder.turn import TokenIds, Turn
+from recorder.turn import Turn
 from tokentape.figures import telling_apart
-from tokentape.viewer.forks import difference
-from tokentape.viewer.reading import LAST_TURN, TRAINED, Reading, find, standings_around
+from tokentape.forks import difference
+from tokentape.reading import LAST_TURN, TRAINED, Reading, find, standings_around
+from tokentape.viewer.pages import Variables, Visit
 from trainer_bridge.groups import Standing
 
 TOKENS_A_PAGE = 4000
@@ -35,6 +36,8 @@ _MAY_CHANGE = (Exclusion.OPEN, Exclusion.NO_REWARD, Exclusion.HELD_BACK)
 _SURPRISES = (0.1, 0.7, 2.3, 4.6)  # Minus the logs of 90%, 50%, 10% and 1%.
 _VERSION_COLOURS = 6
 _MOST_TOKENS_A_CHARACTER = 4  # A character has at most four bytes.
+# An image is named by its digest, so an open page that refreshes itself needn't fetch it again.
+_IMAGE_HEADERS = {"Cache-Control": "private, max-age=3600", "X-Content-Type-Options": "nosniff"}
 
 
 @dataclass(frozen=True, slots=True)
@@ -53,34 +56,33 @@ class View:
     at: Annotated[int | None, Query(ge=0)] = None
     colour: Literal["mask", "logprob", "version"] = "mask"
 
-    def link(self, **place: str | int) -> str:
+    def link(self, turn: str = "", via: str = "", at: int | str = "") -> str:
         """The address of another place in the session, with the same colouring."""
-        fields = asdict(View(colour=self.colour)) | place
-        defaults = asdict(View())
-        return "?" + urlencode({name: value for name, value in fields.items() if value != defaults[name]})
+        parameters = {"turn": turn, "via": via, "at": at, "colour": "" if self.colour == "mask" else self.colour}
+        return "?" + urlencode({name: value for name, value in parameters.items() if value != ""})
 
 
-def image(store: Store, session_id: str, digest: str) -> bytes:
-    """The file of one of a session's images. Raises NotFound if it has no such image."""
-    file = find(store, session_id).shard.image(session_id, digest)
+def image(visit: Visit, session_id: str, digest: str) -> Response:
+    """The file of one of a session's images."""
+    file = find(visit.store, session_id).shard.image(session_id, digest)
     if file is None:
         raise NotFound(f"The session {session_id!r} has no image {digest!r}.")
-    return file
+    return Response(file, headers=_IMAGE_HEADERS, media_type=media_type(file))
 
 
-def stamp(store: Store, session_id: str, notice: str | None) -> str:
+def stamp(visit: Visit, session_id: str) -> Response:
     """A text that changes whenever the session's page would. An open page polls it, to know when to load again."""
-    standing, _ = standings_around(store, find(store, session_id).record)
-    return _stamp(standing, notice)
+    standing, _ = standings_around(visit.store, find(visit.store, session_id).record)
+    return PlainTextResponse(_stamp(standing, visit.notice), headers={"Cache-Control": "no-store"})
 
 
-def facts(
-    store: Store, session_id: str, view: View, notice: str | None, vocabularies: Vocabularies, shows_all: bool
-) -> dict[str, Any]:
-    """Gather what a session's template shows."""
-    reading = Reading.of(find(store, session_id), shows_all)
+def session(visit: Visit, session_id: str, view: Annotated[View, Depends()]) -> Variables:
+    """A session, at the place that the `view` names."""
+    vocabularies: Vocabularies = visit.http.app.state.vocabularies
+    vocabularies.adopt(visit.http.app.state.model)
+    reading = Reading.of(find(visit.store, session_id), visit.shows_all)
     record = reading.record
-    standing, members = standings_around(store, record)
+    standing, members = standings_around(visit.store, record)
     names_no_place = not view.turn and view.at is None
     is_following = view.turn == LAST_TURN or (names_no_place and record.outcome is Outcome.OPEN)
     chosen = reading.turn_named(view.turn) if view.turn and not is_following else None
@@ -91,7 +93,7 @@ def facts(
         "reading": reading,
         "record": record,
         "view": view,
-        "stamp": _stamp(standing, notice) if standing.exclusion in _MAY_CHANGE else None,
+        "stamp": _stamp(standing, visit.notice) if standing.exclusion in _MAY_CHANGE else None,
         "standing": standing,
         "written": telling_apart(member.reward for member in members),
         "is_following": is_following,
@@ -147,8 +149,7 @@ def _turns_around(path: list[Turn], start: int, end: int) -> slice:
     return slice(max(0, first - _TURNS_AROUND), last + _TURNS_AROUND)
 
 
-@dataclass(frozen=True, slots=True)
-class _Node:
+class _Node(NamedTuple):
     """One line in the page's tree of turns."""
 
     turn: Turn
@@ -183,12 +184,6 @@ class Token(NamedTuple):
     figures: str
 
 
-class _Sampled(NamedTuple):
-    logprob: float
-    version: str
-    fate: str
-
-
 def _tokens_of(
     path: Sequence[Turn], fates: Mapping[str, str], start: int, end: int, vocabulary: Vocabulary
 ) -> Iterator[Token]:
@@ -198,58 +193,41 @@ def _tokens_of(
     `c` for a control token, `m` for a trained one, `u` for one that was sampled and isn't trained here, `p0` to `p4`
     for how unlikely it was, `v0` to `v5` for its version, and `i` for an image.
     """
-    describe = partial(_text_tokens, path_ids(path), _sampled(path, fates, start, end), _colours(path), vocabulary)
+    all_ids, control_ids = path_ids(path), set(vocabulary.added.values())
+    sampled = _sampled(path, fates, start, end)
+
+    def text_tokens(start: int, end: int) -> Iterator[Token]:
+        ids = all_ids[start:end].tolist()
+        for position, (token_id, text) in enumerate(zip(ids, _texts(ids, vocabulary), strict=True), start):
+            classes, figures = sampled.get(position, ("", "context"))
+            if token_id in control_ids and not text.isspace():
+                classes = f"c {classes}".strip()
+            yield Token(position, text.replace("\n", "↵\n") or "·", classes, f"#{position} · id {token_id} · {figures}")
+
     position = start
     for image in path_images(path):
         if image.end > start and image.start < end:
-            yield from describe(position, image.start)
+            yield from text_tokens(position, image.start)
             text = f"image {image.width}×{image.height} · {image.end - image.start:,} tokens"
             yield Token(image.start, text, "i", f"#{image.start} to #{image.end - 1} · SHA-256 {image.digest}")
             position = image.end
-    yield from describe(position, end)
+    yield from text_tokens(position, end)
 
 
-def _sampled(path: Sequence[Turn], fates: Mapping[str, str], start: int, end: int) -> dict[int, _Sampled]:
-    """By their position, the tokens that this session sampled. An inherited turn has no version spans."""
+def _sampled(path: Sequence[Turn], fates: Mapping[str, str], start: int, end: int) -> dict[int, tuple[str, str]]:
+    """The classes and figures of the tokens that this session sampled. An inherited turn has no version spans."""
+    colours: dict[str, int] = {}
     sampled = {}
     for turn in path:
+        fate = fates[turn.id]
         for span in turn.versions:
+            version = span.label or "unknown"
+            colour = colours.setdefault(version, len(colours) % _VERSION_COLOURS)
             for position in range(max(start, turn.start + span.start), min(end, turn.start + span.end)):
                 logprob = float(turn.logprobs[position - turn.start])
-                sampled[position] = _Sampled(logprob, span.label or "unknown", fates[turn.id])
+                classes = f"{'m' if fate == TRAINED else 'u'} p{bisect.bisect(_SURPRISES, -logprob)} v{colour}"
+                sampled[position] = classes, f"{fate} · logprob {logprob:.4g} · version {version}"
     return sampled
-
-
-def _colours(path: Sequence[Turn]) -> dict[str, int]:
-    colours: dict[str, int] = {}
-    for turn in path:
-        for span in turn.versions:
-            colours.setdefault(span.label or "unknown", len(colours) % _VERSION_COLOURS)
-    return colours
-
-
-def _text_tokens(
-    token_ids: TokenIds,
-    sampled: Mapping[int, _Sampled],
-    colours: Mapping[str, int],
-    vocabulary: Vocabulary,
-    start: int,
-    end: int,
-) -> Iterator[Token]:
-    control_ids = set(vocabulary.added.values())
-    ids = token_ids[start:end].tolist()
-    texts = _texts(ids, vocabulary)
-    for position, (token_id, text) in enumerate(zip(ids, texts, strict=True), start):
-        classes = []
-        if token_id in control_ids and not text.isspace():
-            classes.append("c")
-        figures = "context"
-        if own := sampled.get(position):
-            surprise = bisect.bisect(_SURPRISES, -own.logprob)
-            classes += ["m" if own.fate == TRAINED else "u", f"p{surprise}", f"v{colours[own.version]}"]
-            figures = f"{own.fate} · logprob {own.logprob:.4g} · version {own.version}"
-        visible_text = text.replace("\n", "↵\n") or "·"
-        yield Token(position, visible_text, " ".join(classes), f"#{position} · id {token_id} · {figures}")
 
 
 def _texts(ids: list[int], vocabulary: Vocabulary) -> Iterator[str]:

@@ -162,6 +162,12 @@ async def test_tasks_are_never_always_or_newly_solved_whatever_bonus_they_get(tm
     assert "0:0/1 1:0/1 2:0/1 3:1/1" in tokentape_in_process("report", tmp_path, "--solved", "newly").stdout
 
 
+async def test_a_long_table_has_a_line_for_each_task(tmp_path):
+    await write(tmp_path, [session(f"s{n}", 1, n % 2, task=f"task\n{n}") for n in range(300)])
+    lines = [line.split() for line in tokentape_in_process("report", tmp_path, "--by-task").stdout.splitlines()]
+    assert all([f"task\\n{n}", "1", f"{n % 2}", f"{n % 2}", "0", "0", f"1:{n % 2}/1"] in lines for n in range(300))
+
+
 @pytest.mark.slow
 async def test_aborts_that_climb_at_100_groups_a_step_and_a_late_collapse_are_alarms_on_the_overview(tmp_path):
     sessions = []

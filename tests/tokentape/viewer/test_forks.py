@@ -9,7 +9,7 @@ import pytest
 
 from tests.support.pages import words
 from tests.support.rig import TOOLS, assistant, call, results, user
-from tokentape.viewer.forks import runs, text_difference
+from tokentape.forks import runs, text_difference
 
 HELLO = user("Hello.")
 LONG = "".join(f"row {number % 7} of the output\n" for number in range(600))

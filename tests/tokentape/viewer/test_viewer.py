@@ -21,7 +21,7 @@ from tests.support.rig import TOOLS, call, results, user
 from tests.support.stores import record_a_group
 from tokentape.figures import telling_apart
 from tokentape.viewer import running_viewer
-from tokentape.viewer.overview import Chart
+from tokentape.viewer.charts import Chart
 from trainer_bridge import Recorder
 
 HELLO = user("Hello.")
@@ -103,7 +103,7 @@ async def test_the_pages_are_behind_the_admin_key_and_their_cookie_opens_nothing
         http.cookies.clear()
         assert (await http.get("/ui", headers=cookie)).status_code == 200
         assert (await http.get("/ui", headers={"Cookie": cookie["Cookie"].replace("=1", "=2")})).status_code == 401
-        monkeypatch.setattr("tokentape.viewer.routes._SIGN_IN_SECONDS", -1)
+        monkeypatch.setattr("tokentape.viewer.pages._SIGN_IN_SECONDS", -1)
         assert (await http.get("/ui", headers=cookie)).status_code == 401
 
 

@@ -4,7 +4,6 @@ import json
 import re
 from collections.abc import Hashable, Iterator, Sequence
 from contextlib import suppress
-from dataclasses import dataclass
 from itertools import islice, takewhile
 from operator import eq
 from typing import Literal, NamedTuple
@@ -50,23 +49,8 @@ def runs(old: Sequence[Hashable], new: Sequence[Hashable]) -> Iterator[Run]:
     """Cut two sequences into runs, in order, so that as much as possible is equal.
 
     difflib doesn't do that, so it reports deletions that never happened, and repetitive text takes it cubic time.
-    """
-    old_at = 0
-    new_at = 0
-    for old_start, new_start, length in [*_equal_stretches(old, new), (len(old), len(new), 0)]:
-        if (old_start, new_start) != (old_at, new_at):
-            yield Run(False, slice(old_at, old_start), slice(new_at, new_start))
-        old_at = old_start + length
-        new_at = new_start + length
-        if length:
-            yield Run(True, slice(old_start, old_at), slice(new_start, new_at))
-
-
-def _equal_stretches(old: Sequence[Hashable], new: Sequence[Hashable]) -> list[tuple[int, int, int]]:
-    """The two starts and the length of each stretch of a longest common subsequence.
-
-    This is the usual table, with each row held as an integer. Row `i` is for `old[i:]`, and its bit for a position of
-    `new` is 0 if the subsequence needs that position. Bits count from the end of `new`.
+    This is the usual table of a longest common subsequence, with each row held as an integer. Row `i` is for `old[i:]`,
+    and its bit for a position of `new` is 0 if the subsequence needs that position. Bits count from the end of `new`.
     """
     places: dict[Hashable, int] = {}
     for bit, item in enumerate(reversed(new)):
@@ -78,22 +62,22 @@ def _equal_stretches(old: Sequence[Hashable], new: Sequence[Hashable]) -> list[t
         rows.append(((rows[-1] + matches) | (rows[-1] - matches)) & ones)
     rows.reverse()
 
-    stretches = []
-    i = 0
-    j = 0
-    while i < len(old) and j < len(new):
-        length = 0
-        while i + length < len(old) and j + length < len(new) and old[i + length] == new[j + length]:
-            length += 1
-        if length:
-            stretches.append((i, j, length))
-            i += length
-            j += length
-        elif rows[i] >> (len(new) - 1 - j) & 1:
-            j += 1
-        else:
-            i += 1
-    return stretches
+    i = j = 0
+    while i < len(old) or j < len(new):
+        old_start, new_start = i, j
+        while i < len(old) and j < len(new) and old[i] == new[j]:
+            i, j = i + 1, j + 1
+        if i > old_start:
+            yield Run(True, slice(old_start, i), slice(new_start, j))
+            continue
+        while i < len(old) and j < len(new) and old[i] != new[j]:
+            if rows[i] >> (len(new) - 1 - j) & 1:
+                j += 1
+            else:
+                i += 1
+        if i == len(old) or j == len(new):
+            i, j = len(old), len(new)
+        yield Run(False, slice(old_start, i), slice(new_start, j))
 
 
 def text_difference(old: str, new: str) -> list[Piece]:
@@ -119,15 +103,11 @@ def _compare(old: str, new: str) -> list[Piece]:
             is_replaced = len(pieces) == 2 and before and after and max(len(old), len(new)) > _NO_ACCIDENT_CHARACTERS
             if is_replaced and len(head + tail) < min(len(old) / 4, len(new) / 4, _NO_ACCIDENT_CHARACTERS):
                 return [Piece("del", old), Piece("ins", new)]
-            return [Piece("span", head), *pieces, Piece("span", tail)]
-    too_long = Piece("span", "(too long to compare more closely) ")
-    return [
-        Piece("span", head),
-        too_long,
-        Piece("del", "".join(before)),
-        Piece("ins", "".join(after)),
-        Piece("span", tail),
-    ]
+            break
+    else:
+        too_long = Piece("span", "(too long to compare more closely) ")
+        pieces = [too_long, Piece("del", "".join(before)), Piece("ins", "".join(after))]
+    return [Piece("span", head), *pieces, Piece("span", tail)]
 
 
 def _without_shared_ends(old: list[str], new: list[str]) -> tuple[str, list[str], list[str], str]:
@@ -139,7 +119,7 @@ def _without_shared_ends(old: list[str], new: list[str]) -> tuple[str, list[str]
 
 
 def _shared_length(old: list[str], new: list[str]) -> int:
-    return sum(1 for _ in takewhile(bool, map(eq, old, new)))
+    return sum(takewhile(bool, map(eq, old, new)))
 
 
 def _pieces(before: list[str], after: list[str]) -> list[Piece]:
@@ -173,20 +153,15 @@ def _shortened(piece: Piece, is_first: bool, is_last: bool) -> Piece:
     return Piece(piece.tag, f"{head} … ({left_out:,} characters) … {tail}")
 
 
-@dataclass(frozen=True, slots=True)
-class Edit:
-    """One thing that differs. `what` says so in words, such as "changed the user message"."""
-
-    what: str
-    pieces: list[Piece]
+_Edit = tuple[str, str, str]
+"""One thing that differs: in words, such as "changed the user message", and as the old text and the new."""
 
 
-@dataclass(frozen=True, slots=True)
-class Difference:
+class Difference(NamedTuple):
     """How a turn's request differs from the conversation that went on from an `earlier` turn with the same parent."""
 
     earlier: Turn
-    changes: list[Edit]
+    changes: list[tuple[str, list[Piece]]]
     has_more: bool
 
 
@@ -205,8 +180,9 @@ def difference(tree: Tree, turn: Turn) -> Difference | None:
     if not comparable:
         return None
     earlier = max(comparable, key=lambda sibling: _agreement(sibling, turn))
-    changes = list(islice(_changes(tree, earlier, turn), _MOST_CHANGES + 1))
-    return Difference(earlier, changes[:_MOST_CHANGES], has_more=len(changes) > _MOST_CHANGES)
+    edits = _changes(tree, earlier, turn)
+    changes = [(what, text_difference(old, new)) for what, old, new in islice(edits, _MOST_CHANGES)]
+    return Difference(earlier, changes, has_more=any(edits))
 
 
 def visible_text(message: Message) -> str:
@@ -214,6 +190,11 @@ def visible_text(message: Message) -> str:
     calls = [f"{call.name} {_arguments(call)}" for call in message.calls]
     content = "".join(map(_part_as_text, message.parts())).strip()
     return "\n".join(filter(None, [content, *calls]))
+
+
+def identity(message: Message) -> tuple[str, str]:
+    """What a replay keeps of a message."""
+    return message.role, visible_text(message)
 
 
 def are_instructed_alike(root: Turn, other: Turn) -> bool:
@@ -240,11 +221,11 @@ def _agreement(old: Turn, new: Turn) -> tuple[int, bool]:
     return len(list(equal)), same_tools(old.context.tools, new.context.tools)
 
 
-def _changes(tree: Tree, earlier: Turn, turn: Turn) -> Iterator[Edit]:
+def _changes(tree: Tree, earlier: Turn, turn: Turn) -> Iterator[_Edit]:
     if not same_tools(earlier.context.tools, turn.context.tools):
-        yield _change("changed the tools", _tools_text(earlier.context.tools), _tools_text(turn.context.tools))
+        yield "changed the tools", _tools_text(earlier.context.tools), _tools_text(turn.context.tools)
     if turn.origin is Origin.RESAMPLED:
-        yield _change("sampled another reply", visible_text(earlier.reply), visible_text(turn.reply))
+        yield "sampled another reply", visible_text(earlier.reply), visible_text(turn.reply)
     elif turn.origin is Origin.NEW_CONVERSATION:  # It has no history, and so has dropped none.
         yield from _changed_messages(earlier.context.replayed, turn.context.replayed)
     elif turn.origin is not Origin.CHANGED_TOOLS:
@@ -259,9 +240,9 @@ def _continuation(tree: Tree, earlier: Turn, fork: Turn) -> list[Turn]:
     return turns
 
 
-def _changed_messages(old: Sequence[Message], new: Sequence[Message]) -> Iterator[Edit]:
+def _changed_messages(old: Sequence[Message], new: Sequence[Message]) -> Iterator[_Edit]:
     """Whole messages are lined up first, so that one which is dropped doesn't make its neighbours look edited."""
-    for run in runs(list(map(_identity, old)), list(map(_identity, new))):
+    for run in runs(list(map(identity, old)), list(map(identity, new))):
         before = old[run.old]
         after = new[run.new]
         is_in_the_middle = run.old.stop < len(old) or run.new.stop < len(new)
@@ -278,31 +259,27 @@ def _changed_messages(old: Sequence[Message], new: Sequence[Message]) -> Iterato
             yield from _replaced(before, after[:1])
 
 
-def _unseen_changes(before: Sequence[Message], after: Sequence[Message]) -> Iterator[Edit]:
+def _unseen_changes(before: Sequence[Message], after: Sequence[Message]) -> Iterator[_Edit]:
     """What differs between messages whose visible text is equal."""
     for old, new in zip(before, after, strict=True):
         if new.reasoning.strip() not in ("", old.reasoning.strip()):
-            yield _change("changed the reasoning", old.reasoning, new.reasoning)
+            yield "changed the reasoning", old.reasoning, new.reasoning
         elif old.role != "assistant" and old != new and not same_message(old, new):
             what = f"changed the whitespace around the {old.role} message"
-            yield _change(what, _with_visible_ends(old), _with_visible_ends(new))
+            yield what, _with_visible_ends(old), _with_visible_ends(new)
 
 
-def _replaced(before: Sequence[Message], after: Sequence[Message]) -> Iterator[Edit]:
+def _replaced(before: Sequence[Message], after: Sequence[Message]) -> Iterator[_Edit]:
     pairs = list(takewhile(lambda pair: pair[0].role == pair[1].role, zip(before, after, strict=False)))
     if len(before) > len(after) > 1:  # Which of them were edited and which dropped can't be told.
         pairs = []
     for old, new in pairs:
         if visible_text(old) != visible_text(new):
-            yield _change(f"changed the {new.role} message", visible_text(old), visible_text(new))
+            yield f"changed the {new.role} message", visible_text(old), visible_text(new)
     if dropped := before[len(pairs) :]:
-        yield _change(f"dropped {_counted(dropped)}", _transcript(dropped), "")
+        yield f"dropped {_counted(dropped)}", _transcript(dropped), ""
     if added := after[len(pairs) :]:
-        yield _change(f"added {_counted(added)}", "", _transcript(added))
-
-
-def _change(what: str, before: str, after: str) -> Edit:
-    return Edit(what, text_difference(before, after))
+        yield f"added {_counted(added)}", "", _transcript(added)
 
 
 def _replies_in(messages: Sequence[Message]) -> int:
@@ -322,10 +299,6 @@ def _counted(messages: Sequence[Message]) -> str:
 
 def _transcript(messages: Sequence[Message]) -> str:
     return "\n".join(f"[{message.role}] {visible_text(message)}" for message in messages)
-
-
-def _identity(message: Message) -> Hashable:
-    return message.role, visible_text(message)
 
 
 def _arguments(call: Call) -> str:

@@ -8,7 +8,6 @@ from msgspec.structs import replace
 
 from gateway.errors import NotFound
 from gateway.sessions.matching import same_tools
-from gateway.sessions.registry import no_such_session
 from recorder.groups import Exclusion
 from recorder.session import SessionRecord
 from recorder.store.queries import group_around
@@ -17,7 +16,7 @@ from recorder.terms import GroupState, Origin, Outcome, Purpose, Split
 from recorder.trajectory import Stream, build_trajectory
 from recorder.tree import Tree
 from recorder.turn import Turn
-from tokentape.viewer.forks import are_instructed_alike
+from tokentape.forks import are_instructed_alike
 from trainer_bridge.groups import Standing, standings_in
 
 TRAINED = "trained"
@@ -39,7 +38,7 @@ def find(store: Store, session_id: str) -> StoredSession:
     """The session with this id, or the newest if several shards have one. Raises NotFound if none does."""
     found = store.sessions_named(session_id)
     if not found:
-        raise no_such_session(session_id)
+        raise NotFound(f"There is no session {session_id!r}.")
     return max(found, key=lambda each: each.record.created_at)
 
 

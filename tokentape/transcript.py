@@ -11,9 +11,9 @@ from recorder.store.reader import Store
 from recorder.timeline import in_words, spent_in, stretches_of_turns
 from recorder.trajectory import Stream
 from recorder.turn import Turn
+from tokentape.forks import Difference, difference
+from tokentape.reading import LAST_TURN, Reading, find, standings_around, why_no_advantage
 from tokentape.terminal import console, counted
-from tokentape.viewer.forks import Difference, difference
-from tokentape.viewer.reading import LAST_TURN, Reading, find, standings_around, why_no_advantage
 
 _MARKS = {"span": "{}", "del": "[-{}-]", "ins": "{{+{}+}}"}
 
@@ -94,8 +94,8 @@ def _print_turn(reading: Reading, turn: Turn, stream: Stream | None) -> None:
 
 def _print_fork(reading: Reading, turn: Turn, fork: Difference) -> None:
     _heading(f"\nfork ({turn.origin}), against turn {reading.number(fork.earlier)}")
-    for change in fork.changes:
-        _indented(f"It {change.what}:\n" + "".join(_MARKS[piece.tag].format(piece.text) for piece in change.pieces))
+    for what, pieces in fork.changes:
+        _indented(f"It {what}:\n" + "".join(_MARKS[piece.tag].format(piece.text) for piece in pieces))
     if fork.has_more:
         _indented("More changes follow.")
 
