@@ -28,7 +28,7 @@ class _OneLine(logging.Formatter):
 
 def printable(text: str) -> str:
     """Spell out line breaks and control characters, so that a user's text can't forge a line or steer a terminal."""
-    return "".join(map(_printable_character, text))
+    return text if text.isprintable() else "".join(map(_printable_character, text))
 
 
 def _printable_character(character: str) -> str:

@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
+from operator import itemgetter
 
 from msgspec.structs import replace
 
@@ -113,8 +114,8 @@ class Reading:
 
     def first_own_turn(self, stream: Stream) -> Turn:
         """The turn with which a stream began, or left an older one."""
-        turns = [self.tree[turn_id] for turn_id in stream.turn_ids]
-        return next((turn for turn in reversed(turns) if turn.origin), turns[0])
+        turns = (self.tree[turn_id] for turn_id in reversed(stream.turn_ids))
+        return next((turn for turn in turns if turn.origin), self.tree[stream.turn_ids[0]])
 
     def stream_through(self, turn: Turn) -> Stream | None:
         """The stream in which a turn is best read. None if it is in no stream, as when it wasn't delivered."""
@@ -124,14 +125,13 @@ class Reading:
         """The turns to show around `turn`, and their stream. For None it is the main conversation, as it stands."""
         if turn is None and not self.streams:
             return self.tree.path(next(reversed(self.tree), None)), None
-        stream = self.stream_through(turn) if turn else self._ranked_streams[-1]
+        stream = self.stream_through(turn) if turn else next(reversed(self._ranks))
         return self.tree.path(self.last_turn(stream) if stream else turn), stream
 
     def main_turns(self) -> list[Turn]:
         """Every delivered turn of the main conversation, oldest first, through all its forks and compactions."""
-        main = [stream for stream in self.streams if self._ranks[stream] == self._ranks[self._ranked_streams[-1]]]
-        ids = {turn.id for stream in main for turn in self.tree.path(self.last_turn(stream))}
-        return [turn for turn in self.tree if turn.id in ids]
+        highest = max(self._ranks.values(), default=None)
+        return [turn for turn in self.tree if (stream := self.stream_through(turn)) and self._ranks[stream] == highest]
 
     def fate(self, turn: Turn, stream: Stream | None) -> str:
         """`trained`, or why this stream doesn't train the turn."""
@@ -165,34 +165,32 @@ class Reading:
 
     @cached_property
     def _best_streams(self) -> dict[str, Stream]:
-        best = {}
-        for stream in self._ranked_streams:
-            for turn in self.tree.path(self.last_turn(stream)):
-                best[turn.id] = stream
+        """For each turn, the one of the highest rank that holds it."""
+        best: dict[str, Stream] = {}
+        for stream in reversed(self._ranks):
+            turn_id: str | None = stream.turn_ids[-1]
+            while turn_id and turn_id not in best:
+                best[turn_id], turn_id = stream, self.tree[turn_id].parent
         return best
 
     @cached_property
-    def _ranked_streams(self) -> list[Stream]:
-        """The streams, with the newest of the main conversation last."""
-        return sorted(self.streams, key=self._ranks.__getitem__)
-
-    @cached_property
     def _ranks(self) -> dict[Stream, tuple[bool, bool, bool]]:
-        """Those of the main conversation's streams are the highest.
+        """The streams in the order of their ranks, so that the newest of the main conversation comes last.
 
         A sub-agent that its harness doesn't label shows as a new conversation, whose tools or system prompt aren't the
         first one's.
         """
-        roots = {stream: self.tree.path(self.last_turn(stream))[0] for stream in self.streams}
+        root_of: dict[str | None, Turn] = {}
+        for turn in self.tree:
+            root_of[turn.id] = root_of.get(turn.parent, turn)
+        roots = {stream: root_of[stream.turn_ids[-1]] for stream in self.streams}
         main_roots = [root for stream, root in roots.items() if stream.purpose is Purpose.MAIN]
         first = min(main_roots, key=self.number, default=None)
-
-        def rank(stream: Stream) -> tuple[bool, bool, bool]:
-            root = roots[stream]
+        ranks = {}
+        for stream, root in roots.items():
             goes_on = root.origin is not Origin.NEW_CONVERSATION or (first is not None and _is_same_agent(first, root))
-            return stream.purpose is not Purpose.HELPER, stream.purpose is Purpose.MAIN, goes_on
-
-        return {stream: rank(stream) for stream in self.streams}
+            ranks[stream] = stream.purpose is not Purpose.HELPER, stream.purpose is Purpose.MAIN, goes_on
+        return dict(sorted(ranks.items(), key=itemgetter(1)))
 
 
 def _is_same_agent(root: Turn, other: Turn) -> bool:

@@ -12,7 +12,6 @@ from rich.table import Column, Table
 
 from gateway.logs import printable
 from recorder.figures.drawn import Drawn
-from recorder.figures.evaluations import TaskScore
 from recorder.figures.summary import Figures, Summary
 from recorder.terms import Split
 from recorder.timeline import duration
@@ -23,7 +22,7 @@ if TYPE_CHECKING:  # No command needs all of these, and some bring the gateway's
     from gateway.check import Fact
     from gateway.templates.checks import Finding
     from recorder.takes import TakeRecord
-    from trainer_bridge import Comparison, ExportSummary, Pruned, Slice, TagShare
+    from trainer_bridge import Comparison, ExportSummary, Pruned, Slice, TagShare, TaskScore
     from trainer_bridge.audit import Audit
 
 _STYLES = {"ok": "", "skipped": "dim", "failed": "bold red"}
@@ -31,6 +30,8 @@ _COLUMNS_A_TABLE = 4
 _MOST_PARTS_IN_FULL = 100
 _STATES = {"ended": "", "running": " (running)", "rolled back": " (rolled back)"}
 _MOST_SKIPPED = 10
+_MOST_FITTED_ROWS = 200
+_WIDEST_PADDED = 80
 
 _WHY = {
     "aborted": "aborted",
@@ -214,30 +215,29 @@ def _show_drawn(feed: Drawn) -> None:
 
 
 def _show_columns(heading: str, columns: Mapping[str, Figures]) -> None:
-    table = _table([printable(heading), *map(printable, columns)])
-    for name in dict.fromkeys(name for figures in columns.values() for name in figures):
-        table.add_row(printable(name).replace("_", " "), *(shown(name, each.get(name)) for each in columns.values()))
-    console.print(table)
+    names = dict.fromkeys(name for figures in columns.values() for name in figures)
+    rows = [[name.replace("_", " "), *(shown(name, each.get(name)) for each in columns.values())] for name in names]
+    _show_table([printable(heading), *map(printable, columns)], rows)
 
 
-def _show_rows(heading: str, rows: Sequence[tuple[str, Figures]], names: Sequence[str]) -> None:
-    table = _table([heading, *(_heading(name) for name in names)])
-    for part, figures in rows:
-        table.add_row(printable(part), *(shown(name, figures.get(name)) for name in names))
-    console.print(table)
+def _show_rows(heading: str, parts: Sequence[tuple[str, Figures]], names: Sequence[str]) -> None:
+    rows = [[part, *(shown(name, figures.get(name)) for name in names)] for part, figures in parts]
+    _show_table([heading, *map(_heading, names)], rows)
 
 
 def show_tasks(scores: Sequence[TaskScore], pass_at: Sequence[int]) -> None:
     """Print a line for each task, which ends in its solved counts under its first and its latest versions."""
-    names = list(task_row(TaskScore(""), pass_at))
-    table = _table([*(_heading(name) for name in names), "By version"])
+    if not scores:
+        console.print("No task fits.")
+        return
+    rows = []
     for score in scores:
         row = task_row(score, pass_at)
         task = "/".join(filter(None, [score.environment, row.pop("task")]))
         counts = [f"{version}:{passed}/{scored}" for version, (passed, scored) in score.by_version.items()]
         history = " ".join(counts if len(counts) <= _COLUMNS_A_TABLE else [counts[0], "…", *counts[-3:]])
-        table.add_row(printable(task), *(shown(name, value) for name, value in row.items()), printable(history))
-    console.print(table if scores else "No task fits.")
+        rows.append([task, *(shown(name, value) for name, value in row.items()), history])
+    _show_table([*map(_heading, task_row(scores[0], pass_at)), "By version"], rows)
 
 
 def show_verdict(figures: Figures, slices: Sequence[Slice], alarms: Sequence[str]) -> None:
@@ -288,20 +288,12 @@ def show_tag(name: str, shares: Sequence[TagShare]) -> None:
 
 def show_comparisons(comparisons: Sequence[Comparison]) -> None:
     """Print each figure of the two runs, with the interval of their difference."""
-    table = _table(["Compared", "Tasks", "This", "Baseline", "Difference", "95% interval"])
+    rows = []
     for each in comparisons:
-        interval = "–"
-        if each.interval:
-            interval = "{:+.3g} to {:+.3g}".format(*each.interval)
-        table.add_row(
-            each.figure.replace("_", " "),
-            f"{each.tasks:,}",
-            shown(each.figure, each.value),
-            shown(each.figure, each.baseline),
-            f"{each.difference:+.3g}",
-            interval,
-        )
-    console.print(table)
+        sides = shown(each.figure, each.value), shown(each.figure, each.baseline)
+        interval = "{:+.3g} to {:+.3g}".format(*each.interval) if each.interval else "–"
+        rows.append([each.figure.replace("_", " "), f"{each.tasks:,}", *sides, f"{each.difference:+.3g}", interval])
+    _show_table(["Compared", "Tasks", "This", "Baseline", "Difference", "95% interval"], rows)
 
 
 def _heading(name: str) -> str:
@@ -309,6 +301,17 @@ def _heading(name: str) -> str:
     return name.capitalize().replace("_", "\n", 1).replace("_", " ")
 
 
-def _table(headings: list[str]) -> Table:
+def _show_table(headings: Sequence[str], rows: Sequence[Sequence[str]]) -> None:
+    """A long table isn't fitted to the terminal, which takes rich a millisecond a row. Each of its rows is a line."""
+    rows = [list(map(printable, row)) for row in rows]
+    if len(rows) > _MOST_FITTED_ROWS:
+        rows.insert(0, [each.replace("\n", " ") for each in headings])
+        first, *widths = (min(_WIDEST_PADDED, max(map(len, column))) for column in zip(*rows, strict=True))
+        for name, *cells in rows:
+            print(name.ljust(first), *map(str.rjust, cells, widths), sep="  ")
+        return
     columns = [Column(each, overflow="fold", justify="right" if n else "left") for n, each in enumerate(headings)]
-    return Table(*columns, box=box.SIMPLE_HEAD, pad_edge=False, collapse_padding=True)
+    table = Table(*columns, box=box.SIMPLE_HEAD, pad_edge=False, collapse_padding=True)
+    for row in rows:
+        table.add_row(*row)
+    console.print(table)

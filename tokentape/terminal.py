@@ -18,15 +18,8 @@ console = Console(markup=False, highlight=False, emoji=False, soft_wrap=True)  #
 def progress_bar(label: str) -> Iterator[Callable[[int, int], None]]:
     """Show a progress bar on stderr, and give the function that moves it: `advance(done, total)`."""
     with Progress(*Progress.get_default_columns(), MofNCompleteColumn(), console=Console(stderr=True)) as bar:
-        task = None
-
-        def advance(done: int, total: int) -> None:
-            nonlocal task
-            if task is None:
-                task = bar.add_task(label)
-            bar.update(task, completed=done, total=total)
-
-        yield advance
+        task = bar.add_task(label, visible=False)
+        yield lambda done, total: bar.update(task, completed=done, total=total, visible=True)
 
 
 @cache
@@ -37,9 +30,7 @@ def warn_once(message: str) -> None:
 
 def counted(count: int, noun: str) -> str:
     """Put a number before a noun, as in "1 row" or "1,200 rows"."""
-    if count == 1:
-        return f"1 {noun}"
-    return f"{count:,} {noun}s"
+    return f"1 {noun}" if count == 1 else f"{count:,} {noun}s"
 
 
 def whole_numbers(text: str | None, option: str) -> list[int]:

@@ -3,7 +3,7 @@
 import asyncio
 import re
 import sys
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Awaitable, Callable
 from contextlib import asynccontextmanager
 from pathlib import Path
 
@@ -13,25 +13,12 @@ from openai.types.chat import ChatCompletionMessageParam
 HIGHEST = 20
 GUESSES = 3
 
+Referee = Callable[[int], Awaitable[int]]
+"""Says by how much a guess is too high. The answer is negative if it is too low."""
+
 
 class RefereeCrashed(Exception):
     """The environment died, which is no fault of the policy's."""
-
-
-class Referee:
-    """The agent's link to the process that knows the secret number."""
-
-    def __init__(self, process: asyncio.subprocess.Process) -> None:
-        self._process = process
-
-    async def miss(self, guess: int) -> int:
-        """Ask by how much a guess is too high. The answer is negative if it is too low."""
-        assert self._process.stdin and self._process.stdout
-        self._process.stdin.write(b"%d\n" % guess)
-        answer = await self._process.stdout.readline()
-        if not answer:
-            raise RefereeCrashed(f"the referee died with status {await self._process.wait()}")
-        return int(answer)
 
 
 @asynccontextmanager
@@ -41,8 +28,16 @@ async def referee(secret: int, doomed: bool) -> AsyncIterator[Referee]:
     pipe = asyncio.subprocess.PIPE
     arguments = [str(secret), "--crash"] if doomed else [str(secret)]
     process = await asyncio.create_subprocess_exec(sys.executable, "-I", program, *arguments, stdin=pipe, stdout=pipe)
+
+    async def judge(guess: int) -> int:
+        assert process.stdin and process.stdout
+        process.stdin.write(b"%d\n" % guess)
+        if answer := await process.stdout.readline():
+            return int(answer)
+        raise RefereeCrashed(f"the referee died with status {await process.wait()}")
+
     try:
-        yield Referee(process)
+        yield judge
     finally:
         await process.communicate(b"")
 
@@ -59,7 +54,7 @@ async def play(client: AsyncOpenAI, judge: Referee) -> float:
         text = reply.choices[0].message.content or ""
         numbers = re.findall(r"\d{1,3}", text)
         guess = int(numbers[-1]) if numbers else -HIGHEST  # Having no number is as bad as the worst guess.
-        miss = await judge.miss(guess)
+        miss = await judge(guess)
         best = min(best, abs(miss))
         if miss == 0:
             break

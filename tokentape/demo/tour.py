@@ -37,7 +37,8 @@ async def tour(model: str, folder: Path) -> bool:
     groups = grpo_groups(read_trajectories(store))
 
     _heading("2. One session's stream. Highlighted tokens were sampled and are trained")
-    _show_stream(_stream_with_most_turns(groups), Vocabulary(load_model_files(model)))
+    streams = [stream for group in groups for member in group.members for stream in member.trajectory.streams]
+    _show_stream(max(streams, key=lambda stream: len(stream.turn_ids)), Vocabulary(load_model_files(model)))
 
     _heading("3. Groups. The episode whose environment crashed is in no mean and no loss")
     _show_groups(groups)
@@ -54,9 +55,7 @@ async def tour(model: str, folder: Path) -> bool:
 
 async def _play_all(url: str) -> None:
     async with httpx.AsyncClient(base_url=url, trust_env=False) as control:
-        episodes = []
-        for secret in SECRETS:
-            episodes += [_episode(control, secret, number) for number in range(1, GROUP_SIZE + 1)]
+        episodes = [_episode(control, secret, number) for secret in SECRETS for number in range(1, GROUP_SIZE + 1)]
         with progress_bar("Playing") as advance:
             advance(0, len(episodes))
             for done, episode in enumerate(asyncio.as_completed(episodes), 1):
@@ -84,14 +83,6 @@ async def _episode(control: httpx.AsyncClient, secret: int, number: int) -> None
 
 def _heading(text: str) -> None:
     console.print(f"\n{text}\n", style="bold")
-
-
-def _stream_with_most_turns(groups: list[Group]) -> Stream:
-    streams: list[Stream] = []
-    for group in groups:
-        for member in group.members:
-            streams += member.trajectory.streams
-    return max(streams, key=lambda stream: len(stream.turn_ids))
 
 
 def _show_stream(stream: Stream, vocabulary: Vocabulary) -> None:
