@@ -9,11 +9,10 @@ from pathlib import Path
 from typing import Any
 
 from anyio import CapacityLimiter
-from fastapi import APIRouter, FastAPI, Request, Response
+from fastapi import APIRouter, FastAPI
 from fastapi.responses import RedirectResponse
 from fastapi.staticfiles import StaticFiles
 
-from gateway.errors import NotFound
 from gateway.server.app import control_app
 from gateway.server.connections import address, bind, serving
 from gateway.settings import check_admin_key
