@@ -333,7 +333,7 @@ def _with_number(field: str, inside: dict[str, Definition]) -> str:
 
 
 def _signature(name: str, node: ast.FunctionDef | ast.AsyncFunctionDef) -> str:
-    arguments = re.sub(r"^(self|cls)(, |$)", "", ast.unparse(node.args))
+    arguments = re.sub(r"^(self|cls)(, /)?(, |$)", "", ast.unparse(node.args))
     returns = f" -> {ast.unparse(node.returns)}" if node.returns and node.name != "__init__" else ""
     return code(f"{'async ' * isinstance(node, ast.AsyncFunctionDef)}{name}({arguments}){returns}")
 

@@ -13,12 +13,11 @@ from recorder.retention import Pruned, prune
 from recorder.search.index import TagShare
 from recorder.search.text import Hit
 from recorder.takes import DrawnGroup, TakeRecord
-from trainer_bridge.client.blocking import BlockingFeed, BlockingRecorder
 from trainer_bridge.client.control import ControlError, ListedSession
 from trainer_bridge.client.environments import Environment, TaskHistory, learnable
 from trainer_bridge.client.episode import Session
-from trainer_bridge.client.feed import Feed, FeedBatch, OpenGroup, SkippedGroup
-from trainer_bridge.client.recorder import Recorder, recorder_from_env
+from trainer_bridge.client.feed import Feed, FeedBatch, SkippedGroup
+from trainer_bridge.client.recorder import BlockingFeed, BlockingRecorder, OpenGroup, Recorder, recorder_from_env
 from trainer_bridge.client.rollouts import collect_groups, supply_feed
 from trainer_bridge.groups import Group, Member, grpo_groups
 from trainer_bridge.offline.off_policy import Slice, off_policy_report

@@ -27,9 +27,8 @@ from verifiers.v1.utils.loaders import load_environment, resolve_env_config
 
 from gateway.options import explain
 from recorder.errors import TokentapeError
-from trainer_bridge.client.control import TIME_LIMIT
 from trainer_bridge.client.environments import Environment
-from trainer_bridge.client.episode import Session, episode_of
+from trainer_bridge.client.episode import TIME_LIMIT, Session, episode_of
 
 __all__ = ["POLICY_ERRORS", "verifiers_environment"]
 
@@ -135,7 +134,8 @@ async def _used_its_time(session: Session, trace: Any, policys: list[Any]) -> bo
     if trace.stop_condition != "agent_timeout" or not any(trace is each for each in policys):
         return False
     seconds: float = trace.timing.agent.end - trace.timing.agent.start
-    return await episode_of(session).uncharged_seconds() < _SHARE_OF_A_TIMEOUT * seconds
+    uncharged: float = (await episode_of(session).clock())["uncharged_seconds"]
+    return uncharged < _SHARE_OF_A_TIMEOUT * seconds
 
 
 def _named_rewards(traces: list[Any]) -> dict[str, float]:

@@ -3,31 +3,124 @@
 The reward command runs whatever the harness's exit status, since a policy can kill its own harness. A failed harness is
 aborted only if a stop, a crash, an engine's fault or a held wait explains it, or `--abort-on-exit` lists its status. If
 the reward command fails after the time limit, or the policy has left nothing to score, the reward is 0.
-A session's metadata has the harness's `exit_status`, and with a dataset the `log_folder` that holds `harness.out`,
-`harness.err`, `reward.out` and `reward.err`.
+
+Any other failure of the reward command is put to a control: the work of the group's best member so far, or else the
+untouched workspace. If it can't score that workspace either, the session waits for another member to be scored. A
+command that scores the control, and then fails on the session's work again, was broken by the policy, and the reward is
+0. Otherwise the session is aborted, as it always is for a status of `--abort-on-exit`, or in a folder that is shared.
+
+A session's metadata has the harness's `exit_status`, and with a dataset the `log_folder` that holds the `.out` and the
+`.err` of `harness`, `reward` and any `control`.
 """
 
 import asyncio
 import contextlib
 import errno
 import json
-import math
 import os
 import tempfile
-from collections.abc import Collection
+from collections.abc import AsyncIterator, Collection
 from dataclasses import dataclass
 from pathlib import Path
+from typing import IO, NamedTuple
 
-from tokentape.runs.programs import Child, Scorer, echo, running_child, scratch_folder, unlisted_file
-from tokentape.runs.workspace import SCRATCH_PREFIX, Workspace
+from tokentape.runs.programs import Child, Scorer, echo, running_child, scratch_folder, tar, unlisted_file
+from tokentape.runs.workspace import Workspace
 from tokentape.terminal import warn_once
 from trainer_bridge.adapters.harness_settings import claude_code_variables
 from trainer_bridge.client.control import Json
-from trainer_bridge.client.episode import Session, episode_of
+from trainer_bridge.client.episode import Session, episode_of, is_reward
 
 _SHELLS_SIGNAL_BASE = 128
 _MACHINES_FAULTS = (errno.EAGAIN, errno.ENOMEM, errno.EMFILE, errno.ENFILE, errno.ENOSPC, errno.EDQUOT, errno.EIO)
 _PYTHON_HOOK = Path(__file__).with_name("python_hook.py").read_text()
+
+
+@dataclass(slots=True)
+class _Work:
+    """What an episode leaves for the reward command: its `folder`, and its harness's `output`, `home` and `status`."""
+
+    scratch: Path
+    folder: Path
+    output: Path
+    home: str = ""
+    status: int | None = 0
+
+
+class _Scored(NamedTuple):
+    """The reward command's exit status, which is None if it ran out of time; and its score, or why there is none."""
+
+    status: int | None
+    score: Json | None = None
+    failure: str | None = None
+
+
+class Peers:
+    """The best work that a group's members have had scored, which shows whether their reward command is sound.
+
+    It is kept in a nameless archive, where no later member can come upon it.
+
+    Args:
+        size: How many members the group has.
+        slots: Those of the run's jobs. A member that waits for the others lends them its own. Without it, none waits.
+    """
+
+    def __init__(self, size: int, slots: asyncio.Semaphore | None) -> None:
+        self.best: tuple[float, _Work, IO[bytes]] | None = None
+        self._slots = slots
+        self._unended = set(range(size))
+        self._waiting: set[int] = set()
+        self._news = asyncio.Condition()
+
+    async def packed(self, index: int, reward: float, work: _Work) -> IO[bytes] | None:
+        """The archive of a member's work, if another member may need it as its control."""
+        if self._unended <= {index} or not self._is_best(reward):
+            return None
+        with contextlib.ExitStack() as on_failure, contextlib.suppress(OSError):
+            archive = on_failure.enter_context(tempfile.TemporaryFile())
+            if await tar("-c", work.scratch, archive):
+                on_failure.pop_all()
+                return archive
+        return None
+
+    async def note_end(self, index: int, scored: tuple[float, _Work, IO[bytes]] | None) -> None:
+        """Take note that a member is done, and its folder is gone."""
+        async with self._news:
+            self._unended.discard(index)
+            if scored and self._is_best(scored[0]):
+                scored, self.best = self.best, scored
+            if scored:
+                scored[2].close()
+            self._news.notify_all()
+
+    async def wait_for_others(self, index: int) -> None:
+        """Return once a member has been scored, or none is left that could be."""
+        if not self._slots:
+            return
+        self._slots.release()
+        async with self._news:
+            self._waiting.add(index)
+            self._news.notify_all()
+            await self._news.wait_for(lambda: self.best or self._unended <= self._waiting)
+        await self._slots.acquire()
+
+    @contextlib.asynccontextmanager
+    async def best_work(self) -> AsyncIterator[_Work]:
+        """Put the best work back where it was, for one member at a time."""
+        async with self._news:
+            assert self.best
+            _, work, archive = self.best
+            async with scratch_folder(work.scratch):
+                if not await tar("-xp", work.scratch, archive):
+                    raise OSError("the archive can't be unpacked")
+                yield work
+
+    def close(self) -> None:
+        if self.best:
+            self.best[2].close()
+
+    def _is_best(self, reward: float) -> bool:
+        return not self.best or reward > self.best[0]
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -52,31 +145,44 @@ class Harness:
     log_folder: Path | None = None
     row: Json | None = None
 
-    async def play(self, session: Session, index: int) -> Json | None:
+    async def play(self, session: Session, index: int, peers: Peers) -> Json | None:
         """Play member number `index` of a group, and return its score."""
+        scored = None
         try:
-            async with scratch_folder(SCRATCH_PREFIX) as scratch:
-                return await _Play(self, session, index, scratch).run()
+            async with scratch_folder() as scratch:
+                play = _Play(self, session, index, peers, scratch)
+                score = await play.run()
+                if play.reward is not None and not self.is_in_place:
+                    archive = await peers.packed(index, play.reward, play.work)
+                    scored = (play.reward, play.work, archive) if archive else None
+                return score
         except OSError as error:
             if "exit_status" in session.metadata and error.errno not in _MACHINES_FAULTS:
                 session.truncate(f"the harness left nothing that can be scored: {error}")
                 return {"reward": 0}
             session.abort(f"a program couldn't be started: {error}")
             return None
+        finally:
+            await peers.note_end(index, scored)
 
 
 class _Play:
-    """One run of a harness. Its `scratch` folder gets its copy of the workspace, and is removed afterwards."""
+    """One run of a harness. Its `scratch` folder gets its copy of the workspace, and is removed afterwards.
 
-    def __init__(self, harness: Harness, session: Session, index: int, scratch: Path) -> None:
+    Attributes:
+        reward: What the reward command has given for its `work`, if anything.
+    """
+
+    def __init__(self, harness: Harness, session: Session, index: int, peers: Peers, scratch: Path) -> None:
         self._harness = harness
         self._session = session
+        self._index = index
+        self._peers = peers
         self._episode = episode_of(session)
-        self._scratch = scratch
-        self._home = ""
-        self._folder = harness.workspace.folder if harness.is_in_place else scratch / "workspace"
         self._logs = harness.log_folder / session.id if harness.log_folder else scratch
-        self._output = self._logs / "harness.out"
+        folder = harness.workspace.folder if harness.is_in_place else scratch / "workspace"
+        self.work = _Work(scratch, folder, self._logs / "harness.out")
+        self.reward: float | None = None
         self._environment = {
             name: value
             for name, value in os.environ.items()
@@ -91,117 +197,165 @@ class _Play:
 
     async def run(self) -> Json | None:
         """The harness's descendants live on while it is scored, since a server that it started may be its answer."""
-        harness = self._harness
-        if not harness.is_in_place:
-            await asyncio.to_thread(harness.workspace.copy_to, self._folder)
-        environment = _pointed_at(self._session, await asyncio.to_thread(self._new_environment))
-        self._home = environment.get("HOME", "")
-        command = [harness.workspace.repointed(word, self._folder) for word in harness.command]
-        async with self._running("harness", command, environment, self._output) as child:
+        harness, work = self._harness, self.work
+        environment = _pointed_at(self._session, await asyncio.to_thread(self._prepare, work))
+        command = [harness.workspace.repointed(word, work.folder) for word in harness.command]
+        async with self._running("harness", command, work, environment, work.output) as child:
             await self._wait_for(child)
             await self._episode.note_agents_end()
-            status = self._session.metadata["exit_status"] = child.status
-            if status and _as_shells_report(status) in harness.abort_on_exit:
-                self._session.abort(_exit_reason(status))
+            work.status = self._session.metadata["exit_status"] = child.status
+            if work.status and self._is_fault(work.status):
+                self._session.abort(_exit_reason(work.status))
                 return None
-            if status:
-                await self._episode.note_failed_exit(_exit_reason(status))
+            if work.status:
+                await self._note_failed_exit(work.status)
             if not (scorer := harness.scorer):
                 return None
-            self._folder.mkdir(parents=True, exist_ok=True)  # The policy may have deleted it.
-            marks = scorer.marks(self._folder)
-            scored = await self._score(scorer, status)
-            if marks != scorer.marks(self._folder):  # Something that the policy left running is at them.
+            work.folder.mkdir(parents=True, exist_ok=True)  # The policy may have deleted it.
+            marks = scorer.marks(work.folder)
+            scored = await self._score(scorer, work)
+            if marks != scorer.marks(work.folder):  # Something that the policy left running is at them.
                 await child.kill()
-                scored = await self._score(scorer, status)
-        return self._score_in(*scored)
+                scored = await self._score(scorer, work)
+            if self._may_be_the_policys(scored) and await self._scores_a_control(scorer):
+                scored = await self._score(scorer, work)  # A fault that has passed meanwhile doesn't come again.
+                if self._may_be_the_policys(scored):
+                    warn_once(
+                        "Some sessions get 0, because the reward command fails on their work and not on other work."
+                    )
+                    self._session.truncate(f"{scored.failure}, on this session's work alone")
+                    return {"reward": 0}
+        return self._score_in(scored)
 
-    def _new_environment(self, scorer: Scorer | None = None) -> dict[str, str]:
+    def _is_fault(self, status: int) -> bool:
+        return _as_shells_report(status) in self._harness.abort_on_exit
+
+    def _may_be_the_policys(self, scored: _Scored) -> bool:
+        """Whether the reward command has failed, and the session's outcome depends on whose doing that was."""
+        is_settled = self.work.status is None or self._is_fault(scored.status or 0)
+        return bool(scored.failure) and not is_settled and not self._harness.is_in_place
+
+    async def _scores_a_control(self, scorer: Scorer) -> bool:
+        """Run the reward command on other work. Its variables still name this session, so only the work differs."""
+        with contextlib.suppress(OSError):
+            if not self._peers.best:
+                async with scratch_folder() as scratch:
+                    untouched = _Work(scratch, scratch / "workspace", scratch / "harness.out")
+                    await asyncio.to_thread(self._prepare, untouched)
+                    if (await self._score(scorer, untouched, "control")).score:
+                        return True
+                await self._peers.wait_for_others(self._index)
+            if self._peers.best:
+                async with self._peers.best_work() as best:
+                    return bool((await self._score(scorer, best, "control")).score)
+        return False
+
+    async def _note_failed_exit(self, status: int) -> None:
+        """A policy can make its harness fail, so alone that earns no abort."""
+        clock = await self._episode.clock()
+        if clock["last_fault"]:
+            self._episode.leave_to_gateway(clock["last_fault"])
+        elif clock["uncharged_seconds"] > 0:
+            self._session.truncate(_exit_reason(status))
+
+    def _prepare(self, work: _Work) -> dict[str, str]:
+        """Make the folder and the homes in which a harness begins, and give its variables."""
+        if not self._harness.is_in_place:
+            self._harness.workspace.copy_to(work.folder)
+        environment = self._new_environment(work)
+        work.home = environment.get("HOME", "")
+        return environment
+
+    def _new_environment(self, work: _Work, scorer: Scorer | None = None, sources_file: str = "") -> dict[str, str]:
         """The variables for one program, with homes and a `sitecustomize` that no program has had before."""
         workspace = self._harness.workspace
         self._logs.mkdir(parents=True, exist_ok=True)
-        self._scratch.mkdir(exist_ok=True)
-        own = Path(tempfile.mkdtemp(dir=self._scratch))
+        work.scratch.mkdir(exist_ok=True)
+        own = Path(tempfile.mkdtemp(dir=work.scratch))
         environment = self._environment
         if not self._harness.is_in_place:
-            environment = workspace.environment_in(self._folder, environment, own)
-        folders = [self._folder, *((self._folder / each.path).parent for each in scorer.scripts)] if scorer else []
+            environment = workspace.environment_in(work.folder, environment, own)
+        folders = [work.folder, *((work.folder / each.path).parent for each in scorer.scripts)] if scorer else []
         modules = scorer.modules if scorer else []
-        values = (str(workspace.folder), str(self._folder), list(map(os.path.realpath, folders)), modules)
+        values = (str(workspace.folder), str(work.folder), list(map(os.path.realpath, folders)), modules, sources_file)
         (own / "sitecustomize.py").write_text(f"{_PYTHON_HOOK}\ncustomize{values!a}")
         python_path = os.pathsep.join(filter(None, [str(own), environment.get("PYTHONPATH")]))
-        return environment | {"PYTHONPATH": python_path, "PWD": str(self._folder)}
+        return environment | {"PYTHONPATH": python_path, "PWD": str(work.folder)}
 
     def _running(
-        self, name: str, command: list[str], environment: dict[str, str], output: Path
+        self, name: str, command: list[str], work: _Work, environment: dict[str, str], output: Path
     ) -> contextlib.AbstractAsyncContextManager[Child]:
-        self._output.touch()
+        work.output.touch()
         errors = self._logs / f"{name}.err" if self._harness.log_folder else None
-        return running_child(command, self._folder, environment, output, errors)
+        return running_child(command, work.folder, environment, output, errors)
 
     async def _wait_for(self, child: Child) -> None:
         with contextlib.ExitStack() as stack:
             if not self._harness.log_folder:
-                stack.callback(asyncio.create_task(echo(self._output)).cancel)
+                stack.callback(asyncio.create_task(echo(self.work.output)).cancel)
             if not await self._episode.ends_in_time(child.wait(), self._harness.time_limit):
                 await self._episode.run_out_of_time()
                 await child.kill()
 
-    async def _score(self, scorer: Scorer, status: int | None) -> tuple[int | None, str]:
-        """Run the reward command, for its exit status and its output.
+    async def _score(self, scorer: Scorer, work: _Work, name: str = "reward") -> _Scored:
+        """Run the reward command. `name` is that of its logs.
 
         Its text and the row may hold the answer, and its output is the reward. So none lies where a policy would look.
         """
         workspace = self._harness.workspace
         if workspace.tasks_file and not self._harness.is_in_place and scorer.mentions(workspace.tasks_file.name):
-            workspace.link_tasks_file(self._folder)
-        environment = await asyncio.to_thread(self._new_environment, scorer) | {
-            "TOKENTAPE_OUTPUT": str(self._output),
-            "TOKENTAPE_HARNESS_HOME": self._home,
-            "TOKENTAPE_EXIT_STATUS": "" if status is None else str(status),
-        }
+            workspace.link_tasks_file(work.folder)
         with contextlib.ExitStack() as files:
-            command = files.enter_context(scorer.as_before(workspace, self._folder))
+            command = files.enter_context(scorer.as_before(workspace, work.folder))
+            sources = scorer.python_sources(work.folder)
+            sources_file = files.enter_context(unlisted_file(ascii(sources))) if sources else ""
+            environment = await asyncio.to_thread(self._new_environment, work, scorer, sources_file) | {
+                "TOKENTAPE_OUTPUT": str(work.output),
+                "TOKENTAPE_HARNESS_HOME": work.home,
+                "TOKENTAPE_EXIT_STATUS": "" if work.status is None else str(work.status),
+            }
             if self._harness.row:
                 environment["TOKENTAPE_TASK_FILE"] = files.enter_context(unlisted_file(json.dumps(self._harness.row)))
             script = files.enter_context(unlisted_file(command))
             output = Path(files.enter_context(unlisted_file("")))
-            async with self._running("reward", ["sh", script], environment, output) as child:
+            async with self._running(name, ["sh", script], work, environment, output) as child:
                 with contextlib.suppress(TimeoutError):
                     await asyncio.wait_for(child.wait(), self._harness.reward_time_limit)
             printed = await asyncio.to_thread(output.read_bytes)
-        with contextlib.suppress(OSError):
-            (self._logs / "reward.out").write_bytes(printed)
-        return child.status, printed.decode("utf-8-sig", errors="replace")
+        if self._harness.log_folder:
+            with contextlib.suppress(OSError):
+                (self._logs / f"{name}.out").write_bytes(printed)
+        return _scored(child.status, printed.decode("utf-8-sig", errors="replace"))
 
-    def _score_in(self, status: int | None, printed: str) -> Json | None:
-        """The reward command's last line is the reward, or an object with its parts. A failure is an abort."""
-        if status is None:  # The policy may have left tests that never end.
+    def _score_in(self, scored: _Scored) -> Json | None:
+        if scored.status is None:  # The policy may have left tests that never end.
             self._session.truncate("reward_time_limit")
             return {"reward": 0}
-        last_line = printed.strip().rpartition("\n")[2]
-        score = _parsed(last_line)
-        if status:
-            failure = f"the reward command exited with status {status}"
-        elif score is None:
-            failure = f"the reward command ended on {last_line[:80]!r}, which is no finite number or JSON object"
-        else:
-            if score.get("reward") is None:
-                warn_once("A reward command printed an object without a reward. Its session trains nothing.")
-            return score
-        self._session.abort(failure)
-        if self._session.metadata["exit_status"] is None:  # Its outcome was settled at the time limit.
-            warn_once(f"Some sessions ran out of time, and get 0 because {failure}.")
-        return None
+        if scored.failure:
+            self._session.abort(scored.failure)
+            if self.work.status is None:  # Its outcome was settled at the time limit.
+                warn_once(f"Some sessions ran out of time, and get 0 because {scored.failure}.")
+            return None
+        self.reward = (scored.score or {}).get("reward")
+        if self.reward is None:
+            warn_once("A reward command printed an object without a reward. Its session trains nothing.")
+        return scored.score
 
 
-def _parsed(line: str) -> Json | None:
+def _scored(status: int | None, printed: str) -> _Scored:
+    """The reward command's last line is the reward, or an object with its parts."""
+    if status is None:
+        return _Scored(None)
+    if status:
+        return _Scored(status, failure=f"the reward command exited with status {status}")
+    line = printed.strip().rpartition("\n")[2]
     with contextlib.suppress(ValueError, RecursionError):
-        if line.startswith("{"):
-            return dict(json.loads(line))
-        if math.isfinite(float(line)):
-            return {"reward": float(line)}
-    return None
+        score = json.loads(line) if line.startswith("{") else {"reward": float(line)}
+        if score.get("reward") is None or is_reward(score["reward"]):
+            return _Scored(status, score)
+    return _Scored(
+        status, failure=f"the reward command ended on {line[:80]!r}, which is no finite number or JSON object"
+    )
 
 
 def _as_shells_report(status: int) -> int:

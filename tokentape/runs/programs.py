@@ -7,11 +7,14 @@ Each runs under `keeper.py`, so that nothing it starts outlives its block, or th
 or `su -c` is refused. Other programs that run their arguments as code, such as `ssh`, aren't known.
 
 A script that the reward command names is the scorer's if it lies outside the workspace, has a form of score, reward,
-grade, judge, check, test, verify or eval in its path, or is the one that prints the reward. The run names the others
-before it samples. A module that the policy adds, such as `json.py`, can't hide an installed one from the scorer. That
-takes a `sitecustomize` on `PYTHONPATH`, so add to that variable and don't replace it.
+grade, judge, check, test, verify or eval in its path, or is the one that prints the reward. So is a script or a Python
+module that one of those names or imports, if it lies outside or has such a word, or helper, in its path. The run names
+the others before it samples.
+A module that the policy adds, such as `json.py`, can't hide an installed one from the scorer. Python's modules are
+guarded by a `sitecustomize` on `PYTHONPATH`, so add to that variable and don't replace it.
 """
 
+import ast
 import asyncio
 import contextlib
 import json
@@ -27,13 +30,14 @@ import tempfile
 from collections.abc import AsyncIterator, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cache
+from itertools import product
 from pathlib import Path
 from string import Template
 from subprocess import DEVNULL, PIPE
-from typing import Any
+from typing import IO, Any, NamedTuple
 
 from recorder.errors import TokentapeError
-from tokentape.runs.workspace import Workspace, is_compiled
+from tokentape.runs.workspace import SCRATCH_PREFIX, Workspace, is_compiled
 from tokentape.terminal import warn_once
 from trainer_bridge.tables import Row
 
@@ -54,6 +58,9 @@ _INTERPRETER = re.compile(r"(ba|da|z|k)?sh|python[\d.]*|node|ruby|perl")
 _PLAIN_CALL = re.compile(rf"([\w.+-]*/|({_INTERPRETER.pattern}) )[\w./ +-]*")
 _WORD = re.compile(r"""(?:"[^"]*"|'[^']*'|[^\s;&|()<>`"'])+""")
 _SCRIPT_SUFFIXES = (".sh", ".bash", ".py", ".js", ".mjs", ".ts", ".rb", ".pl")
+_SCRIPT_IN_TEXT = re.compile(
+    rf"(?<![\w./-])([\w./-]*/)?(?P<name>[\w.-]+({'|'.join(map(re.escape, _SCRIPT_SUFFIXES))}))\b"
+)
 _SCORERS_NAME = re.compile(
     r"(?<![a-z])(scor|reward|grad|judg|check|test|verif[yi]|eval|evaluat)(e?s?|[eo]r|ing|ion)(?![a-z])", re.I
 )
@@ -142,88 +149,162 @@ def located(command: Sequence[str], folder: Path) -> list[str]:
     return words
 
 
-@dataclass(frozen=True, slots=True)
-class _Script:
-    """A scorer's script as it was before the run. The `word` at `span` names it. Its `path` starts at the workspace."""
+class _Script(NamedTuple):
+    """A scorer's script as it was before the run. Its `path` starts at the workspace, unless it lies outside.
+
+    The `word` at `span` names it, in the reward command or in another script. It names the `inner` ones in turn.
+    """
 
     span: tuple[int, int]
     word: str
     path: Path
     content: bytes
     mode: int
-
-    @contextlib.contextmanager
-    def original(self, folder: Path, content: bytes) -> Iterator[str]:
-        """Give the word for the original. If the script has changed, that is put beside it, among its neighbours."""
-        path = folder / self.path
-        word = str(path) if self.path.is_absolute() else self.word
-        is_alike = path.is_file() and (path.stat().st_mode, path.stat().st_size) == (self.mode, len(content))
-        if is_alike and path.read_bytes() == content:
-            yield word
-            return
-        warn_once(f"{self.path} has changed since the run began. Sessions are scored by it as it was then.")
-        prefix = f"_{secrets.token_hex(4)}_"
-        name = path.name if word.endswith(path.name) else path.stem
-        beside = path.with_name(prefix + path.name)
-        beside.parent.mkdir(parents=True, exist_ok=True)
-        try:
-            beside.write_bytes(content)
-            beside.chmod(self.mode)
-            yield word.removesuffix(name) + prefix + name
-        finally:
-            beside.unlink(missing_ok=True)
+    inner: tuple["_Script", ...]
 
 
 @dataclass(frozen=True, slots=True)
 class Scorer:
-    """A reward command, its scripts, and the `modules` that lay beside those or in the workspace before the run."""
+    """A reward command, and its files as they were before the run.
+
+    Attributes:
+        scripts: Those that the command itself names.
+        files: The content of those, of the scripts that they name, and of the Python modules that they import.
+        modules: The names of all that lay beside its scripts, or in the workspace.
+    """
 
     command: str
     scripts: tuple[_Script, ...]
+    files: dict[Path, bytes]
     modules: list[str]
 
     def mentions(self, name: str) -> bool:
-        texts = [self.command, *(os.fsdecode(script.content) for script in self.scripts), *os.environ.values()]
+        texts = [self.command, *map(os.fsdecode, self.files.values()), *os.environ.values()]
         return any(name in text for text in texts)
 
+    def python_sources(self, folder: Path) -> dict[str, bytes]:
+        """Those of its files, each by the path under which an import would look for it."""
+        places = [place for place in self.files if place.suffix == ".py"]
+        return {f"{os.path.realpath((folder / place).parent)}/{place.name}": self.files[place] for place in places}
+
     def marks(self, folder: Path) -> list[int]:
-        """Figures that change whenever something writes to one of the scripts."""
-        paths = [folder / script.path for script in self.scripts]
+        """Figures that change whenever something writes to one of its files."""
+        paths = [folder / path for path in self.files]
         return [path.stat().st_ctime_ns if path.is_file() else 0 for path in paths]
 
     @contextlib.contextmanager
     def as_before(self, workspace: Workspace, folder: Path) -> Iterator[str]:
-        """Give the command to run in a session's `folder`, whatever its episode has done to the scripts."""
-        command = self.command
+        """Give the command to run in a session's `folder`, whatever its episode has done to the scripts.
+
+        The original of one that has changed is put beside it, among its neighbours, and is named in its place.
+        """
+
+        def with_originals(text: str, scripts: Sequence[_Script]) -> str:
+            for (start, end), word, place, content, mode, inner in reversed(scripts):
+                path = folder / place
+                content = os.fsencode(with_originals(os.fsdecode(content), inner))
+                content = workspace.as_copied(place, content, folder)
+                if not (_holds(path, content) and path.stat().st_mode == mode):
+                    prefix = f"_{secrets.token_hex(4)}_"
+                    name = path.name if word.endswith(path.name) else path.stem
+                    word = word.removesuffix(name) + prefix + name
+                    beside = path.with_name(prefix + path.name)
+                    beside.parent.mkdir(parents=True, exist_ok=True)
+                    originals.callback(beside.unlink, missing_ok=True)
+                    beside.write_bytes(content)
+                    beside.chmod(mode)
+                if word != text[start:end]:
+                    text = text[:start] + shlex.quote(word) + text[end:]
+            return text
+
+        for place, content in self.files.items():
+            if content and not _holds(folder / place, workspace.as_copied(place, content, folder)):
+                warn_once(f"{place} has changed since the run began. Sessions are scored by it as it was then.")
         with contextlib.ExitStack() as originals:
-            for script in reversed(self.scripts):
-                start, end = script.span
-                content = workspace.as_copied(script.path, script.content, folder)
-                word = originals.enter_context(script.original(folder, content))
-                if word != script.word:
-                    command = command[:start] + shlex.quote(word) + command[end:]
-            yield workspace.repointed(command, folder)
+            yield workspace.repointed(with_originals(self.command, self.scripts), folder)
+
+
+def _holds(path: Path, content: bytes) -> bool:
+    return path.is_file() and path.stat().st_size == len(content) and path.read_bytes() == content
 
 
 @cache
 def scorer_of(command: str, folder: Path, *homes: Path) -> Scorer:
-    """Take down the scorer's scripts. Any other file that the reward command names may be the policy's to write.
+    """Take down the scorer's files. Any other that the reward command leads to may be the policy's to write."""
+    files: dict[Path, bytes] = {}
 
-    They are those with a scorer's name, those outside the `folder`, and the one whose output is the reward.
-    """
+    def place_of(path: Path) -> Path:
+        return path.relative_to(folder) if path.is_relative_to(folder) else path
+
+    def is_helper(path: Path) -> bool:
+        return _is_scorers(place_of(path)) or "helper" in str(place_of(path))
+
+    def taken_down(span: tuple[int, int], word: str, path: Path, *callers: Path) -> _Script:
+        files[place_of(path)] = _content(path)
+        take_down_imports(path, path.parent)
+        inner = []
+        for found in _SCRIPT_IN_TEXT.finditer("" if is_compiled(path) else os.fsdecode(_content(path))):
+            # What looks absolute may follow a variable, as in "$HERE/grade.sh".
+            paths = [folder / found[0], path.parent / found[0].lstrip("/"), folder / found[0].lstrip("/")]
+            named = next((each for each in map(_normal, paths) if os.path.isfile(each) and is_helper(each)), None)  # noqa: PTH113
+            if named and named not in (*callers, path):
+                inner.append(taken_down(found.span("name"), found["name"], named, *callers, path))
+        return _Script(span, word, place_of(path), _content(path), path.stat().st_mode, tuple(inner))
+
+    def take_down_imports(path: Path, scripts_folder: Path) -> None:
+        for module in _imported(path, [scripts_folder, folder]):
+            if not is_helper(module):
+                _warn_of(place_of(module))
+            elif place_of(module) not in files:
+                files[place_of(module)] = _content(module)
+                if is_helper(module.parent) and not (module.parent / "__init__.py").exists():
+                    files[place_of(module.parent / "__init__.py")] = b""  # One that the policy adds would be run.
+                take_down_imports(module, scripts_folder)
+
     scripts = []
     has_last = False
     for span, word, path, is_run in _named_scripts(command, folder, homes):
-        place = path.relative_to(folder) if path.is_relative_to(folder) else path
         is_last = is_run and not has_last and not _GOES_ON.search(command, span[1])
         has_last |= is_last
-        if is_last or place.is_absolute() or _SCORERS_NAME.search(str(place)):
-            scripts.append(_Script(span, word, place, _content(path), path.stat().st_mode))
+        if is_last or _is_scorers(place_of(path)):
+            scripts.append(taken_down(span, word if path.is_relative_to(folder) else str(path), path))
         elif is_run:
-            warn_once(f"The policy may edit {place}. If that is a scorer, name it score{path.suffix} or move it out.")
+            _warn_of(place_of(path))
     if not scripts and _PLAIN_CALL.fullmatch(command):
         located(command.split(), folder)  # It raises, before any episode is spent on a typo.
-    return Scorer(command, tuple(scripts), _modules(folder, *((folder / script.path).parent for script in scripts)))
+    return Scorer(command, tuple(scripts), files, _modules(folder, *((folder / each.path).parent for each in scripts)))
+
+
+def _is_scorers(place: Path) -> bool:
+    return place.is_absolute() or bool(_SCORERS_NAME.search(str(place)))
+
+
+def _warn_of(place: Path) -> None:
+    warn_once(f"The policy may edit {place}. If that is a scorer, name it score{place.suffix} or move it out.")
+
+
+def _normal(path: Path) -> Path:
+    return Path(os.path.normpath(path))
+
+
+def _imported(script: Path, roots: Sequence[Path]) -> Iterator[Path]:
+    """The files under `roots` that a script imports, if it is Python."""
+    try:
+        tree = ast.parse(_content(script))
+    except (SyntaxError, ValueError):
+        return
+    for node in ast.walk(tree):
+        if isinstance(node, ast.Import):
+            names, starts = [alias.name for alias in node.names], roots
+        elif isinstance(node, ast.ImportFrom):
+            names = [f"{node.module or ''}.{alias.name}".strip(".") for alias in node.names]
+            starts = script.parents[node.level - 1 : node.level] if node.level else roots
+        else:
+            continue
+        for path, name in product(starts, names):
+            for part in name.split("."):
+                path /= part
+                yield from filter(Path.is_file, [path / "__init__.py", path.with_suffix(".py")])
 
 
 def _named_scripts(
@@ -238,7 +319,7 @@ def _named_scripts(
         word = os.path.expanduser(word)  # noqa: PTH111, since Path's raises for an unknown user.
         name = word.replace(".", os.sep) + ".py" if previous == "-m" else word
         places = [here, *homes] if position == is_interpreted else [here]
-        path = next(filter(os.path.isfile, (Path(os.path.normpath(place / name)) for place in places)), None)
+        path = next(filter(os.path.isfile, (_normal(place / name) for place in places)), None)
         is_interpreter = bool(_INTERPRETER.fullmatch(Path(word).name))
         if previous == "cd":
             here = here / word
@@ -331,16 +412,25 @@ async def running_child(
 
 
 @contextlib.asynccontextmanager
-async def scratch_folder(prefix: str) -> AsyncIterator[Path]:
-    """Give a new folder, which a process of its own removes when the block ends or this process dies."""
-    folder = tempfile.mkdtemp(prefix=prefix)
+async def scratch_folder(folder: Path | None = None) -> AsyncIterator[Path]:
+    """Make a folder, which a process of its own removes when the block ends or this process dies."""
+    folder = folder or Path(tempfile.gettempdir(), SCRATCH_PREFIX + secrets.token_hex(6))
+    folder.mkdir(0o700)
     remover = await asyncio.create_subprocess_exec(
         "sh", "-c", _REMOVER, folder, stdin=PIPE, stdout=DEVNULL, stderr=DEVNULL, start_new_session=True
     )
     try:
-        yield Path(folder)
+        yield folder
     finally:
         await remover.communicate(b"\n")
+
+
+async def tar(action: str, folder: Path, archive: IO[bytes]) -> bool:
+    """Pack a folder with the action `-c`, or unpack into one with `-xp`, and tell whether that worked."""
+    archive.seek(0)
+    words = ("tar", action, "-f", "-", "-C", folder, ".")
+    process = await asyncio.create_subprocess_exec(*words, stdin=archive, stdout=archive, stderr=DEVNULL)
+    return await process.wait() == 0
 
 
 @contextlib.contextmanager

@@ -9,8 +9,9 @@ import shlex
 import signal
 from collections import Counter
 from collections.abc import AsyncIterator, Awaitable, Callable, Iterable, Iterator
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from functools import partial
+from itertools import starmap
 from pathlib import Path
 from typing import Any
 
@@ -26,18 +27,11 @@ from recorder.terms import GroupState, Outcome
 from recorder.threads import each_of
 from recorder.trajectory import Trajectory
 from tokentape.figures import shown
+from tokentape.runs.harness import Peers
 from tokentape.runs.tasks import Dataset, Task
 from tokentape.terminal import console, counted, warn_once
-from trainer_bridge.client.control import (
-    TIME_LIMIT,
-    Control,
-    ControlError,
-    Json,
-    ListedSession,
-    Unacceptable,
-    each_session,
-)
-from trainer_bridge.client.episode import Session
+from trainer_bridge.client.control import Control, ControlError, Json, ListedSession, Unacceptable
+from trainer_bridge.client.episode import TIME_LIMIT, Session
 from trainer_bridge.client.recorder import Recorder, control_of
 from trainer_bridge.client.runner import FailuresInARow, Plan, Runner, Score, why_left_out
 from trainer_bridge.selection import run_of
@@ -46,8 +40,6 @@ _CONTROL_TIMEOUT = 60
 _ID_IN_GROUP_NAME = 200
 _OWN = ("exit_status", "log_folder", "task_digest")
 """What the run itself records of a session, which a field of the same name doesn't replace."""
-
-_PAGE_SIZE = 200  # A session's metadata is its task's row, which may be large.
 
 _LOSSES_SHOWN = 10
 _REASONS_SHOWN = 5
@@ -158,6 +150,15 @@ def sole_run(folder: Path) -> Iterator[None]:
         yield
 
 
+@dataclass(frozen=True, slots=True)
+class _Group:
+    """One task as it is being played. `played` has the latest session of each member that has been scored."""
+
+    task: Task
+    peers: Peers
+    played: dict[int, str] = field(default_factory=dict)
+
+
 @dataclass(slots=True, kw_only=True)
 class Run:
     """What to sample of each task. `tokentape run --help` describes the fields.
@@ -185,9 +186,9 @@ class Run:
     async def sample_group(self, task: Task) -> bool:
         """Sample one group, with a line for each session, and tell whether any survived."""
         group = f"{self.name}-{secrets.token_hex(4)}"
-        await control_of(self.recorder).policy()  # A wrong address is named before anything else is said.
+        await self.recorder.policy()  # A wrong address is named before anything else is said.
         console.print(f"Group {group}")
-        await self._play([self._plan(group, task, self.options)], lambda session: console.print(described(session)))
+        await self._play([(group, task)], lambda session: console.print(described(session)))
         return bool(self._finished)
 
     async def sample_dataset(self, dataset: Dataset, log_folder: Path) -> bool:
@@ -207,26 +208,19 @@ class Run:
         progress = RunProgress(tasks * self.group_size, self._finished * self.group_size)
         try:
             with progress.bar:
-                plans = (self._tasks_plan(task) for task in dataset() if task.id not in digests)
-                await self._play(plans, progress.add_session)
+                missing = (task for task in dataset() if task.id not in digests)
+                groups = (
+                    (f"{self.name}/{task.id[:_ID_IN_GROUP_NAME]}/{secrets.token_hex(4)}", task) for task in missing
+                )
+                await self._play(groups, progress.add_session)
         finally:
             progress.show_summary()
             self._show_next_steps(tasks, log_folder)
         return self._finished == tasks
 
-    def _tasks_plan(self, task: Task) -> Plan:
-        group = f"{self.name}/{task.id[:_ID_IN_GROUP_NAME]}/{secrets.token_hex(4)}"
-        metadata = self.options.get("metadata", {}) | {"task_digest": task.digest}
-        return self._plan(group, task, self.options | {"task": task.id, "metadata": metadata})
-
-    def _plan(self, group: str, task: Task, options: Json) -> Plan:
-        options = options | {"limit_reward": 0 if task.is_scored else None}
-        member = partial(self._member, {})
-        return Plan(group, [partial(member, index) for index in range(self.group_size)], task, options)
-
-    async def _member(self, played: dict[int, str], index: int, session: Session, task: Task) -> Score:
-        """`played` has the latest session of each of the group's members that has got this far."""
-        score = await task.play(session, index)
+    async def _member(self, index: int, session: Session, group: _Group) -> Score:
+        task, played = group.task, group.played
+        score = await task.play(session, index, group.peers)
         printed = score.pop("metadata", None) if isinstance(score, dict) else None
         self._unrecorded[session.id] = _without_own(task.metadata | (printed if isinstance(printed, dict) else {}))
         others = [self._endings[each] for number, each in played.items() if number != index]
@@ -240,22 +234,33 @@ class Run:
             self._unrecorded[session.id] = session.metadata  # One field that is refused takes all the others with it.
         return score
 
-    async def _play(self, plans: Iterable[Plan], show: Callable[[Trajectory], object]) -> None:
+    async def _play(self, groups: Iterable[tuple[str, Task]], show: Callable[[Trajectory], object]) -> None:
         def on_session(session: Trajectory) -> None:
             show(session)
             if session.id in self._endings:
                 self._endings[session.id].set_result(session)
 
+        def plan(name: str, task: Task) -> Plan:
+            options: Json = self.options | {"limit_reward": 0 if task.is_scored else None}
+            if task.id:
+                options |= {"task": task.id, "metadata": options.get("metadata", {}) | {"task_digest": task.digest}}
+            # Members that wait for each other would put off a stop that is due within their group.
+            peers = Peers(self.group_size, runner.slots if self.group_size <= self.max_failures else None)
+            agents = [partial(self._member, index) for index in range(self.group_size)]
+            return Plan(name, agents, _Group(task, peers), options, failures=failures)
+
         failures = FailuresInARow(self.max_failures, _why_aborted)
         runner = Runner(self.recorder, self.jobs, self.retries, on_session)
-        await runner.run(each_of(replace(plan, failures=failures) for plan in plans), self._end_group)
+        await runner.run(each_of(starmap(plan, groups)), self._end_group)
 
     async def _end_group(self, plan: Plan, sessions: list[Trajectory]) -> None:
+        group: _Group = plan.task
+        group.peers.close()
         is_finished = sessions[0].group_state is GroupState.COMPLETE and not all(map(_why_aborted, sessions))
         self._finished += is_finished
         for session in sessions:
             self._endings.pop(session.id, None)
-            metadata = self._unrecorded.pop(session.id, _without_own(plan.task.metadata))
+            metadata = self._unrecorded.pop(session.id, _without_own(group.task.metadata))
             if is_finished and session.metadata | metadata != session.metadata:
                 await self._add_metadata(session.id, metadata)
 
@@ -287,7 +292,7 @@ class Run:
 
     async def _recorded(self) -> AsyncIterator[SessionRecord | ListedSession]:
         if not self.own_store:
-            async for session in each_session(control_of(self.recorder), {}, _PAGE_SIZE):
+            async for session in control_of(self.recorder).sessions():
                 yield session
             return
         with open_store(self.own_store) as store:  # An earlier start may have had another shard of it.
@@ -298,12 +303,12 @@ class Run:
     async def _give_up_unfinished(self) -> None:
         """Give up the groups in which a killed start was still playing or scoring a session."""
         control = control_of(self.recorder)
-        async for session in each_session(control, {"outcome": Outcome.OPEN}, _PAGE_SIZE):
+        async for session in control.sessions(outcome=Outcome.OPEN):
             if run_of(session.group) == self.name:
                 # Without an admin key that is refused. The gateway then aborts it by itself, for its owner's silence.
                 with contextlib.suppress(ControlError):
                     await control.finish_session(session.id, {"interrupted": True, "reason": "the run was killed"})
-        async for session in each_session(control, {"outcome": Outcome.TRUNCATED}, _PAGE_SIZE):
+        async for session in control.sessions(outcome=Outcome.TRUNCATED):
             # A session is finished at its time limit, and gets its exit status with a second finish, after scoring.
             awaits_score = session.reason == TIME_LIMIT and "exit_status" not in session.metadata
             if run_of(session.group) == self.name and awaits_score and session.reward is None:

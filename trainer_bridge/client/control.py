@@ -6,11 +6,10 @@ import logging
 import math
 import secrets
 import threading
-import time
 from collections import defaultdict
 from collections.abc import AsyncIterator, Hashable, Mapping
 from dataclasses import dataclass, field
-from typing import Any, Literal, NamedTuple
+from typing import Any
 from urllib.parse import quote, urlencode
 
 import httpx
@@ -25,8 +24,6 @@ log = logging.getLogger("tokentape")
 
 Json = dict[str, Any]
 
-ClockKind = Literal["wall", "agent"]
-
 RETRY_DELAYS = (0.2, 0.8, 1.0, 1.0, 2.0, *[5.0] * 119)
 """Ten minutes in all, which outlasts a gateway's drain and a slow start."""
 
@@ -37,7 +34,6 @@ _BRIEF_RETRIES = 10
 """How many of those fit in 30 seconds. No more are spent on a fault that doesn't look like a restart."""
 
 _WAITING_POLL_SECONDS = 0.2
-_TASKS_IN_A_CALL = 500
 _TIDYING_SECONDS = 5.0
 _ANSWER_SECONDS = 30.0
 
@@ -46,13 +42,9 @@ _AWAY_STATUSES = (502, 503, 504)
 
 BEAT_SECONDS = 10.0
 
-TIME_LIMIT = "time_limit"
-"""The reason with which a session that ran out of time is finished."""
-
-_STOPPED_SECONDS = 1.0
-"""The least time between two readings of a clock that is stopped."""
-
-_PAGE_SIZE = 1000
+_SHARED_WITH_SESSIONS = ("policy", "split", "idle_timeout")
+_NOT_INHERITED = ("id", "adapter", "start_from", "wait_for_room", "other_policies")
+_PAGE_SIZE = 200  # A session's metadata may be large, as a task's row is.
 
 
 class ControlError(TokentapeError):
@@ -67,12 +59,25 @@ class NotFound(ControlError):
     """The gateway has no such session, or no such route."""
 
 
-class ClockReading(NamedTuple):
-    """A count of the seconds that a session's time limit isn't charged for, and whether it is growing right now."""
+@dataclass(frozen=True, slots=True)
+class ListedSession:
+    """A session without its turns. `created_at` is in seconds since the epoch, and `Trajectory` describes the rest."""
 
-    uncharged_seconds: float
-    is_stopped: bool
-    last_fault: str | None = None
+    id: str
+    group: str | None
+    outcome: Outcome
+    reason: str | None
+    reward: float | None
+    created_at: float
+    metadata: dict[str, Any]
+    counters: dict[str, int]
+    task: str | None = None
+    split: Split = Split.TRAIN
+    group_size: int | None = None
+    group_state: GroupState | None = None
+    rewards: dict[str, float] = field(default_factory=dict)
+    environment: str | None = None
+    policy: str = DEFAULT_POLICY
 
 
 class Control:
@@ -93,14 +98,18 @@ class Control:
         self.admin_key = admin_key
         self._expects_gateway = waits_for_start
         self._has_answered = False
-        headers = {"Authorization": f"Bearer {admin_key}"} if admin_key else {}
-        self._heartbeat = Heartbeat(self.url, headers)
-        self.entrances: defaultdict[str, asyncio.Lock] = defaultdict(asyncio.Lock)
+        self._owner = secrets.token_hex(12)
+        self._open: set[Hashable] = set()
+        """The sessions and groups that the gateway gives up unless it hears this owner's heartbeat."""
+        self._heart: threading.Thread | None = None
+        self._closed = threading.Event()
+        self._entrances: defaultdict[str, asyncio.Lock] = defaultdict(asyncio.Lock)
         """By feed, the lock of the one call that waits for its room. Hundreds would take every connection."""
         self._waiting: dict[str, asyncio.Future[None]] = {}
         self._polling: asyncio.Task[None] | None = None
+        authorization = {"Authorization": f"Bearer {admin_key}"} if admin_key else {}
         self._http = httpx.AsyncClient(
-            headers=headers | {"X-Tokentape-Owner": self._heartbeat.owner},
+            headers=authorization | {"X-Tokentape-Owner": self._owner},
             timeout=httpx.Timeout(timeout, connect=10),
             trust_env=False,
             verify=not self.url.startswith("http://"),  # Reading the trusted certificates takes 50 ms of CPU.
@@ -111,7 +120,7 @@ class Control:
         creating = asyncio.create_task(self._create(options))
         try:
             created = await asyncio.shield(creating)
-            self._heartbeat.keep_alive(created.get("id"))
+            self._keep_alive(created["id"])
             if created.get("is_waiting"):
                 await self._wait_for_room(created["id"])
         except asyncio.CancelledError:
@@ -162,21 +171,32 @@ class Control:
                 await finishing
             raise
         finally:
-            self._heartbeat.let_go(session_id)
+            self._open.discard(session_id)
 
-    async def score(self, session_id: str, reward: float | None, signals: Json) -> None:
+    async def score(self, session_id: str, reward: float | None, signals: Json, *, is_brief: bool = False) -> None:
         """Give a finished session its reward and signals."""
         if not math.isfinite(reward or 0):  # It would be sent as null.
             raise Unacceptable(f"The reward {reward} of session {session_id} can't be trained.")
         score = signals | {"reward": None if reward is None else float(reward), "only_scores": True}
-        await self.json(f"/sessions/{quote(session_id, safe='')}/finish", score)
+        await self.json(f"/sessions/{quote(session_id, safe='')}/finish", score, is_brief=is_brief)
 
-    async def begin_group(self, new: Json) -> Json:
-        """Call `POST /groups`, for as long as the group's feed has no room, and give the answer."""
-        while not (answer := await self.json("/groups", new | {"wait": LONG_POLL_SECONDS}))["had_room"]:
-            pass
+    async def begin_group(self, fields: Json, feed: str | None, options: Mapping[str, Any]) -> Json:
+        """Declare a group, as soon as its feed has room. Those of one feed are begun in the order of their arrival.
+
+        It has these `fields` of `POST /groups`, and its sessions will have the `options`. Gives that route's answer.
+        """
+        shared = {name: options[name] for name in _SHARED_WITH_SESSIONS if name in options}
+        shared["other_feeds"] = [other["feed"] for other in other_settings(options).values() if other.get("feed")]
+        new = {**fields, **shared, "feed": feed, "wait": LONG_POLL_SECONDS}
+        async with self._entrances[feed] if feed and options.get("split") != Split.EVAL else contextlib.nullcontext():
+            try:
+                while not (answer := await self.json("/groups", new))["had_room"]:
+                    pass
+            except asyncio.CancelledError:  # The gateway may have begun it in the same moment.
+                await self.give_up_group(new["name"])
+                raise
         if answer["begun"]:
-            self._heartbeat.keep_alive(("group", new["name"]))
+            self._keep_alive(("group", new["name"]))
         return answer
 
     async def close_group(self, name: str, *, is_brief: bool = False) -> None:
@@ -184,13 +204,14 @@ class Control:
         try:
             await self._fetch("/groups/close", {"name": name}, is_brief=is_brief)
         finally:
-            self._heartbeat.let_go(("group", name))
+            self._open.discard(("group", name))
 
-    async def clock(self, *session_ids: str) -> ClockReading:
-        """Ask how much time an episode isn't charged for. What each of its sessions is spared adds up."""
-        clocks = [await self.json(f"/sessions/{session_id}/clock") for session_id in session_ids]
-        seconds = sum(clock["uncharged_seconds"] for clock in clocks)
-        return ClockReading(seconds, any(clock["is_stopped"] for clock in clocks), clocks[0].get("last_fault"))
+    async def give_up_group(self, name: str) -> None:
+        """Close a group after an error, which a failure to do so mustn't hide."""
+        try:
+            await self.close_group(name, is_brief=True)
+        except TokentapeError as failure:
+            log.error("The group %r couldn't be closed. %s", name, failure)
 
     async def agents_end(self, session_id: str) -> Json:
         """Ask, just once, for what the finish has to say of a session whose agent ends now."""
@@ -211,18 +232,16 @@ class Control:
         except DamagedStore as damage:  # Callers get the same error as when the gateway finds the damage.
             raise ControlError(str(damage)) from damage
 
-    async def task_lengths(self, tasks: list[str]) -> Json:
-        """Ask roughly how many seconds each of these tasks has taken, of those that have been played."""
-        seconds: Json = {}
-        for start in range(0, len(tasks), _TASKS_IN_A_CALL):
-            seconds |= (await self.json("/tasks/lengths", {"tasks": tasks[start : start + _TASKS_IN_A_CALL]}))[
-                "seconds"
-            ]
-        return seconds
-
-    async def policy(self, name: str = DEFAULT_POLICY) -> Json:
-        """Ask for a policy's state: its version, its engines, and how long it has been paused."""
-        return await self.json(f"/policy?{urlencode({'policy': name})}")
+    async def sessions(self, **filters: str | None) -> AsyncIterator[ListedSession]:
+        """Each session that fits those `filters` of `GET /sessions` which aren't None, with one page in memory."""
+        query = {name: value for name, value in filters.items() if value is not None}
+        while True:
+            page = await self.json(f"/sessions?{urlencode({**query, 'limit': _PAGE_SIZE})}")
+            for session in msgspec.convert(page["sessions"], list[ListedSession]):
+                yield session
+            if page["next"] is None:
+                return
+            query["after"] = page["next"]
 
     async def json(
         self, path: str, body: Json | None = None, *, method: str | None = None, is_brief: bool = False
@@ -236,13 +255,27 @@ class Control:
 
     async def close(self) -> None:
         """Drop the connections. The gateway goes on, and soon aborts the sessions that this has left open."""
-        self._heartbeat.stop()
+        self._closed.set()
         if self._polling:
             self._polling.cancel()
         for waiter in self._waiting.values():
             if not waiter.done():
                 waiter.set_exception(ControlError("The Recorder was closed while a session waited for room."))
         await self._http.aclose()
+
+    def _keep_alive(self, thing: Hashable) -> None:
+        self._open.add(thing)
+        if not (self._heart and self._heart.is_alive()):  # A fork has the thread's object, but not the thread.
+            self._heart = threading.Thread(target=self._beat, name="tokentape-heartbeat", daemon=True)
+            self._heart.start()
+
+    def _beat(self) -> None:
+        """This has a thread of its own, since a training step may block the event loop for minutes."""
+        route = f"{self.url}/owners/{self._owner}/heartbeat"
+        while not self._closed.wait(BEAT_SECONDS):
+            if self._open:
+                with contextlib.suppress(httpx.HTTPError):  # A gateway that is away doesn't count the silence.
+                    httpx.post(route, headers=self._http.headers, timeout=10, trust_env=False)
 
     async def _fetch(
         self,
@@ -253,9 +286,11 @@ class Control:
         method: str | None = None,
         is_brief: bool = False,
     ) -> bytes:
-        if method is None:
-            method = "GET" if body is None else "POST"
-        content = _encoded(body)
+        method = method or ("GET" if body is None else "POST")
+        try:
+            content = None if body is None else msgspec.json.encode(body)
+        except (TypeError, UnicodeError) as error:
+            raise Unacceptable(f"A setting can't be sent as JSON: {error}.") from None
         # A restart is waited for only where a gateway has been seen. Any other address may just be wrong.
         outlasts_restart = self._has_answered and not is_brief
         for retries, delay in enumerate((0, *RETRY_DELAYS)):
@@ -292,11 +327,18 @@ class Control:
         raise ControlError(problem)
 
 
-def with_clock(options: Mapping[str, Any], clock: ClockKind | None) -> Json:
-    """Add `clock` to a session's options, unless it is left to the gateway."""
-    if clock is None:
-        return dict(options)
-    return {**options, "clock": clock}
+def other_settings(options: Mapping[str, Any]) -> dict[str, Json]:
+    """For each of an episode's `other_policies`, the arguments of its session, and perhaps the `feed` of its group."""
+    given = options.get("other_policies") or {}
+    if not isinstance(given, Mapping):
+        given = {name: {} for name in ([given] if isinstance(given, str) else given)}
+    if (own := options.get("policy", DEFAULT_POLICY)) in given:
+        raise TokentapeError(f"other_policies has {own}, which is the session's own policy.")
+    shared = {name: value for name, value in options.items() if name not in _NOT_INHERITED}
+    group = options.get("group")
+    return {
+        name: {**shared, **own, "policy": name, "group": group and f"{group}/{name}"} for name, own in given.items()
+    }
 
 
 @contextlib.asynccontextmanager
@@ -307,126 +349,8 @@ async def _tidying_up() -> AsyncIterator[None]:
             yield
 
 
-def _encoded(body: Json | None) -> bytes | None:
-    if body is None:
-        return None
-    try:
-        return msgspec.json.encode(body)
-    except (TypeError, UnicodeError) as error:
-        raise Unacceptable(f"A setting can't be sent as JSON: {error}.") from None
-
-
 def _error_message(response: httpx.Response) -> str:
     try:
         return str(response.json()["error"]["message"])
     except (ValueError, KeyError, TypeError):
         return response.text[:200]
-
-
-class Heartbeat:
-    """Beats from a thread of its own, since a training step may block the event loop for minutes.
-
-    Args:
-        url: The gateway's address.
-        headers: Those that its control routes need.
-    """
-
-    def __init__(self, url: str, headers: Mapping[str, str]) -> None:
-        self.owner = secrets.token_hex(12)
-        """The name under which the gateway knows this client."""
-        self._route = f"{url}/owners/{self.owner}/heartbeat"
-        self._headers = headers
-        self._lock = threading.Lock()
-        self._open: set[Hashable] = set()
-        self._thread: threading.Thread | None = None
-
-    def keep_alive(self, thing: Hashable) -> None:
-        """Beat until this session or group has been let go."""
-        with self._lock:
-            self._open.add(thing)
-            if not (self._thread and self._thread.is_alive()):  # A fork has the thread's object, but not the thread.
-                self._thread = threading.Thread(target=self._beat, name="tokentape-heartbeat", daemon=True)
-                self._thread.start()
-
-    def let_go(self, thing: Hashable) -> None:
-        """Stop beating for this session or group."""
-        with self._lock:
-            self._open.discard(thing)
-
-    def stop(self) -> None:
-        """Let everything go."""
-        with self._lock:
-            self._open.clear()
-
-    def _beat(self) -> None:
-        time.sleep(BEAT_SECONDS)
-        while self._is_needed():
-            with contextlib.suppress(httpx.HTTPError):  # A gateway that is away doesn't count the silence.
-                httpx.post(self._route, headers=self._headers, timeout=10, trust_env=False)
-            time.sleep(BEAT_SECONDS)
-
-    def _is_needed(self) -> bool:
-        with self._lock:
-            if not self._open:
-                self._thread = None
-            return bool(self._open)
-
-
-async def wait_for_time_limit(control: Control, session_id: str, seconds: float, *other_ids: str) -> None:
-    """Return when an episode has been charged `seconds` from now on. The gateway says which time isn't charged.
-
-    Stopping the agent and finishing the session are left to the caller. A gateway that is gone for longer than a
-    restart takes raises `ControlError`.
-    """
-    seconds_left = seconds
-    clock = await control.clock(session_id, *other_ids)
-    while seconds_left > 0:
-        earlier = clock
-        began = time.monotonic()
-        await asyncio.sleep(max(seconds_left, _STOPPED_SECONDS) if clock.is_stopped else seconds_left)
-        slept = time.monotonic() - began
-        clock = await control.clock(session_id, *other_ids)
-        uncharged = clock.uncharged_seconds - earlier.uncharged_seconds
-        # The wait for the gateway's answer is never charged, even if the gateway doesn't know that it was away.
-        seconds_left -= min(slept, max(0.0, time.monotonic() - began - uncharged))
-
-
-@dataclass(frozen=True, slots=True)
-class ListedSession:
-    """A session without its turns. `created_at` is in seconds since the epoch, and `Trajectory` describes the rest."""
-
-    id: str
-    group: str | None
-    outcome: Outcome
-    reason: str | None
-    reward: float | None
-    created_at: float
-    metadata: dict[str, Any]
-    counters: dict[str, int]
-    task: str | None = None
-    split: Split = Split.TRAIN
-    group_size: int | None = None
-    group_state: GroupState | None = None
-    rewards: dict[str, float] = field(default_factory=dict)
-    environment: str | None = None
-    policy: str = DEFAULT_POLICY
-
-
-async def list_sessions(control: Control, filters: Mapping[str, str | None]) -> list[ListedSession]:
-    """Every session that fits the `filters` of `GET /sessions`, oldest first. A filter that is None matches all."""
-    sessions = [session async for session in each_session(control, filters, _PAGE_SIZE)]
-    return sorted(sessions, key=lambda session: session.created_at)
-
-
-async def each_session(
-    control: Control, filters: Mapping[str, str | None], page_size: int
-) -> AsyncIterator[ListedSession]:
-    """The same sessions in the order of their ids, with one page of them in memory at a time."""
-    query = {name: value for name, value in filters.items() if value is not None}
-    while True:
-        page = await control.json(f"/sessions?{urlencode({**query, 'limit': page_size})}")
-        for session in msgspec.convert(page["sessions"], list[ListedSession]):
-            yield session
-        if page["next"] is None:
-            return
-        query["after"] = page["next"]

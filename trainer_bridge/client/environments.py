@@ -5,9 +5,7 @@ needs no memory of its own to go on after a crash, and the tasks may be reordere
 """
 
 import asyncio
-import contextlib
 import hashlib
-import heapq
 import itertools
 import logging
 import math
@@ -26,7 +24,7 @@ from collections.abc import (
     Sequence,
 )
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple
 from urllib.parse import quote
 
 import msgspec
@@ -37,14 +35,11 @@ from recorder.groups import Exclusion
 from recorder.run import OFFERED_DRAWS
 from recorder.terms import Split
 from recorder.threads import cancel_and_wait, each_of
-from trainer_bridge.client.control import LONG_POLL_SECONDS, Control, Json
-from trainer_bridge.client.episode import other_settings
-from trainer_bridge.client.feed import begin
+from trainer_bridge.client.control import Control, Json
 from trainer_bridge.client.runner import Agent, Scorer
 
 Tasks = Iterable[Any] | AsyncIterable[Any]
 
-_PER_TASK = ("task", "metadata")
 _LONGEST_OWN_NAME = 256
 
 
@@ -97,15 +92,16 @@ class Environment:
         agent: An async function of a session and a task, which returns the reward.
         tasks: Anything that the agent understands, in an iterable that may be endless or asynchronous. The other
             environments wait a minute for its next task, and then go on without it until that comes.
-        weight: Its share of the groups that are drawn, against the weights of the others.
+        weight: Its share of the groups that are drawn, against the weights of the others. None counts as 1.
         group_size: How many sessions each task gets, which for an evaluation is the k of pass@k.
         score: Scores each of its groups, as for `collect_groups`.
-        epochs: How many times to go through the tasks. None never stops.
+        epochs: How many times to go through the tasks. None never stops. `"auto"` is once, and in a mix that has any
+            `weight` as often again as keeps its share, until the others have been through theirs.
         curriculum: A function of a `TaskHistory` that gives the chance of playing the task, such as `learnable()`.
         every: With `split="eval"`: play all the tasks under each version that this divides. The next update of its
             policy, or of its `other_policies`, waits until that is done: a `pause`, `load_weights`, or a `resume` that
             names an adapter. Under a `policy` of its own, it doesn't get the runner's `adapter`.
-        **session: Arguments for `Recorder.session`. `task` and `metadata` may be functions of each task.
+        **session: Arguments for `Recorder.session`, and `score_time_limit`, as for `collect_groups`.
     """
 
     def __init__(
@@ -114,10 +110,10 @@ class Environment:
         agent: Agent,
         tasks: Tasks,
         *,
-        weight: float = 1.0,
+        weight: float | None = None,
         group_size: int | None = None,
         score: Scorer | None = None,
-        epochs: int | None = 1,
+        epochs: int | Literal["auto"] | None = "auto",
         curriculum: Curriculum | None = None,
         every: int | None = None,
         **session: Any,
@@ -138,23 +134,25 @@ class Environment:
     def _mistake(self) -> str | None:
         is_iterable = isinstance(self.tasks, Iterable | AsyncIterable) and not isinstance(self.tasks, str | Mapping)
         is_scheduled = self.every is not None
-        counts = [count for count in (self.group_size, self.epochs, self.every) if count is not None]
+        epochs = 1 if self.epochs == "auto" else self.epochs
+        weight = 1 if self.weight is None else self.weight
+        counts = [count for count in (self.group_size, epochs, self.every) if count is not None]
         table = [
             (not (isinstance(self.name, str) and self.name), "needs text as its name"),
             (not callable(self.agent), "needs an async function as its agent"),
             (not is_iterable, f"needs a list or another iterable of tasks, and has a {type(self.tasks).__name__}"),
-            (not (isinstance(self.weight, int | float) and 0 < self.weight < math.inf), "needs a weight above 0"),
+            (not (isinstance(weight, int | float) and 0 < weight < math.inf), "needs a weight above 0"),
             (
                 not all(isinstance(count, int) and count > 0 for count in counts),
                 "needs whole numbers of at least 1 as its group_size, epochs and every",
             ),
             (is_scheduled and self.session.get("split") != Split.EVAL, 'has `every`, which needs split="eval"'),
             (
-                self.session.get("split") == Split.EVAL and (self.curriculum or self.epochs != 1),
+                self.session.get("split") == Split.EVAL and (self.curriculum or epochs != 1),
                 "is an evaluation, which plays all its tasks once. Leave out epochs and curriculum",
             ),
             (
-                is_one_pass(self.tasks) and (is_scheduled or self.epochs != 1),
+                is_one_pass(self.tasks) and (is_scheduled or epochs != 1),
                 "goes through its tasks more than once, and an iterator can't be read again. Give a list",
             ),
         ]
@@ -164,11 +162,6 @@ class Environment:
 def is_one_pass(tasks: Tasks) -> bool:
     """Whether reading the tasks uses them up."""
     return isinstance(tasks, Iterator | AsyncIterator)
-
-
-def settings_for(task: Any, session: Mapping[str, Any]) -> dict[str, Any]:
-    """A task's arguments for `Recorder.session`, with those that are functions of it worked out."""
-    return {name: value(task) if name in _PER_TASK and callable(value) else value for name, value in session.items()}
 
 
 def name_of(task: Any, session: Mapping[str, Any]) -> str:
@@ -203,6 +196,13 @@ _DRY_SECONDS = 60.0
 """How long the other environments wait for one's next task, so that it keeps its share."""
 
 
+class Offer(NamedTuple):
+    """The task of a free draw, and how many of its groups the gateway has lost."""
+
+    task: Any
+    losses: int
+
+
 class Dealt(NamedTuple):
     """A group that has been begun. A task's last try is expected to fail, and so says nothing of its environment."""
 
@@ -218,9 +218,10 @@ class Cursor:
     def __init__(self, environment: Environment, version: int | None = None) -> None:
         self.environment = environment
         self.version = version
-        self.offered: dict[Draw, Any] = {}
-        """The tasks of the draws that were free when it last asked."""
-        self.losses: Counter[Draw] = Counter()
+        self.weight = environment.weight or 1
+        self.offered: dict[Draw, Offer] = {}
+        """The draws that were free when it last asked."""
+        self._seen_lost: set[Draw] = set()
         self._reach = 1
         """How many draws it asks about at once. That grows while it finds none to play."""
         self._again: deque[Draw] = deque()
@@ -234,6 +235,30 @@ class Cursor:
     def is_dry(self) -> bool:
         """Whether its next task has been awaited for long."""
         return bool(self._reading) and time.monotonic() - self._reading_since > _DRY_SECONDS
+
+    @property
+    def has_own_draws(self) -> bool:
+        """Whether it may have more to play in the epochs that it was given."""
+        return not self.is_repeating and (bool(self.offered) or not self.has_ended)
+
+    @property
+    def can_repeat(self) -> bool:
+        """Whether it may go through its tasks again, to keep its share of a mix."""
+        return self.environment.epochs == "auto" and bool(self._epochs) and not is_one_pass(self.environment.tasks)
+
+    def repeat(self) -> None:
+        """Begin a further epoch."""
+        self._draws = self._all_draws(1)
+        self.has_ended = False
+        self.is_repeating = True
+
+    async def stop_repeating(self) -> None:
+        """Read no further. What was lost is still played again."""
+        await self.close()
+        self._draws = self._all_draws(0)
+        self.offered = {draw: offer for draw, offer in self.offered.items() if offer.losses}
+        self.has_ended = True
+        self.is_repeating = False
 
     async def read_on(self) -> dict[Draw, Any]:
         """The next few draws with their tasks, the lost ones first. Those that are slow to come are left out."""
@@ -264,19 +289,22 @@ class Cursor:
             self._passed_over = 0
         for each in free:
             draw = (each["task"], each["epoch"])
-            tries = sum(cause != Exclusion.ROLLED_BACK for cause in each["losses"])
-            if tries >= _TRIES and draw not in self.losses:
-                self.losses[draw] = _TRIES if self.environment.epochs is None else _TRIES - 1
-            if self.losses[draw] < _TRIES and (each["losses"] or self._is_picked(TaskHistory(*draw, each["history"]))):
-                self.offered[draw] = read[draw]
+            causes = [cause for cause in each["losses"] if cause != Exclusion.ROLLED_BACK]
+            if len(causes) >= _TRIES and draw in self._seen_lost:
+                lost = f"The task {draw[0]} of {self.environment.name} was lost {_TRIES} times, last as {causes[-1]}"
+                log.warning("%s. It is left out of this epoch.", lost)
+            elif len(causes) >= _TRIES and self.environment.epochs is None:
+                continue
+            elif each["losses"] or self._is_picked(TaskHistory(*draw, each["history"])):
+                self.offered[draw] = Offer(read[draw], len(causes))
         self._reach = max(1, self._reach // 2) if self.offered or not read else min(2 * self._reach, OFFERED_DRAWS)
 
-    def note_answer(self, dealt: Draw | None) -> Any:
-        """Drop the offered draws up to the one that was `dealt`, since others have those. Gives its task."""
+    def take(self, dealt: Draw | None) -> Offer | None:
+        """Give the offer that was `dealt`, if any was. Those before it are dropped, since others have them."""
         for draw in list(self.offered):
-            task = self.offered.pop(draw)
+            offer = self.offered.pop(draw)
             if draw == dealt:
-                return task
+                return offer
         self._reach = min(4 * self._reach, OFFERED_DRAWS)
         return None
 
@@ -285,11 +313,8 @@ class Cursor:
         name, epoch = draw
         if name not in self._epochs or (epoch >= self._epochs[name] if self.version is None else epoch != self.version):
             return False
-        self.losses[draw] += cause != Exclusion.ROLLED_BACK
-        if self.losses[draw] >= _TRIES:
-            lost = f"The task {name} of {self.environment.name} was lost {_TRIES} times, last as {cause}"
-            log.warning("%s. It is left out of this epoch.", lost)
-            return False
+        if cause != Exclusion.ROLLED_BACK:
+            self._seen_lost.add(draw)
         self._again.append(draw)
         return True
 
@@ -301,12 +326,13 @@ class Cursor:
 
     def _rewind(self) -> None:
         self._epochs: Counter[str] = Counter()
-        self._draws = self._all_draws()
+        self._draws = self._all_draws(1 if self.environment.epochs == "auto" else self.environment.epochs)
         self.has_ended = False
+        self.is_repeating = False
 
-    async def _all_draws(self) -> AsyncIterator[tuple[Draw, Any]]:
+    async def _all_draws(self, epochs: int | None) -> AsyncIterator[tuple[Draw, Any]]:
         environment = self.environment
-        for _ in itertools.count() if environment.epochs is None else range(environment.epochs):
+        for _ in itertools.count() if epochs is None else range(epochs):
             name = None
             async for task in each_of(environment.tasks):
                 name = name_of(task, environment.session)
@@ -350,12 +376,12 @@ class Dealer:
         self._control = control
         self._feed = feed
         self._cursors = {cursor.environment.name: cursor for cursor in cursors}
+        self._is_weighted = any(cursor.environment.weight for cursor in cursors)
         die = random.Random()
-        self._turns = sorted((die.random() / each.environment.weight, name) for name, each in self._cursors.items())
-        """Each environment that has draws left, by when its turn comes. Producers in step would all pick the same."""
-        self._dry: set[str] = set()
-        self._run_out: set[str] = set()
-        self._has_drawn: set[str] = set()
+        self._turns = {cursor: die.random() / cursor.weight for cursor in cursors}
+        """When the turn comes of each that has draws left. Producers in step would all pick the same."""
+        self._warned_of: set[Cursor] = set()
+        self._has_drawn: set[Cursor] = set()
         self._begun: deque[tuple[str, Draw]] = deque(maxlen=_REMEMBERED_TASKS)
         self._owed: Counter[str] = Counter()
         """The turns whose groups were lost. Every producer hears of a loss, and only its own get their turns back."""
@@ -382,95 +408,68 @@ class Dealer:
                 await cursor.close()
 
     async def _begin_next(self) -> Dealt | None:
-        turn, name = self._turns[0]
-        cursor = self._cursors[name]
-        environment = cursor.environment
+        cursor = min(self._turns, key=self._turns.__getitem__)
+        environment, name = cursor.environment, cursor.environment.name
+        if cursor.is_repeating and not any(other.has_own_draws for other in self._turns):
+            await cursor.stop_repeating()
         if not cursor.offered:
             await self._refill(cursor)
             return None
         group = secrets.token_hex(8)
         new = {"name": group, "size": environment.group_size, "environment": name, "draws": list(cursor.offered)}
-        answer = await begin(self._control, new, self._feed, environment.session)
+        answer = await self._control.begin_group(new, self._feed, environment.session)
         draw = answer["draw"] and tuple(answer["draw"])
-        task = cursor.note_answer(draw)
-        if not answer["begun"]:
+        if not (offer := cursor.take(draw)):
             self.is_outdated = cursor.version not in (None, answer["version"])
             return None
-        self._has_drawn.add(name)
+        self._has_drawn.add(cursor)
         self._begun.append((name, draw))
         if self._owed[name]:
             self._owed[name] -= 1
         else:
-            heapq.heapreplace(self._turns, (turn + 1 / environment.weight, name))
-        return Dealt(group, environment, task, is_last_try=cursor.losses[draw] == _TRIES - 1)
+            self._turns[cursor] += 1 / cursor.weight
+        return Dealt(group, environment, offer.task, is_last_try=offer.losses >= _TRIES - 1)
 
     async def _refill(self, cursor: Cursor) -> None:
         name = cursor.environment.name
         read = await cursor.read_on()
         if cursor.is_dry and not read:
-            self._pass_turn(name)
+            self._pass_turn(cursor)
         if read or not cursor.has_ended:
             asked = {"environment": name, "draws": list(read), "with_history": bool(cursor.environment.curriculum)}
             cursor.offer(read, (await self._survey(asked))["free"])
             return
-        heapq.heappop(self._turns)
-        self._run_out.add(name)
-        if name not in self._has_drawn and cursor.version is None:
+        unfinished = [other for other in self._turns if other.has_own_draws]
+        if self._is_weighted and cursor.can_repeat and unfinished:
+            if any(other.offered or other.is_dry for other in unfinished):
+                cursor.repeat()
+            else:  # After a restart they may only seem unfinished, and then a repeat would be one too many.
+                await self._refill(unfinished[0])
+            return
+        del self._turns[cursor]
+        if cursor not in self._has_drawn and cursor.version is None:
             log.warning("The feed %s has had all tasks of %s. A new run needs a new store.", self._feed, name)
-        elif self._turns:
+        elif unfinished:
             log.warning("The environment %s has run out of tasks, so the others now have its share.", name)
 
-    def _pass_turn(self, name: str) -> None:
+    def _pass_turn(self, cursor: Cursor) -> None:
         """Its tasks may come from the episodes of the others, which would then wait for ever."""
-        if name not in self._dry and len(self._turns) > 1:
-            self._dry.add(name)
+        if cursor not in self._warned_of and len(self._turns) > 1:
+            self._warned_of.add(cursor)
+            name = cursor.environment.name
             log.warning("The environment %s has had no task for a minute, so the others have its share for now.", name)
-        others = [turn for turn, other in self._turns if not self._cursors[other].is_dry]
-        turn = min(others, default=self._turns[0][0])
-        heapq.heapreplace(self._turns, (turn + 1 / self._cursors[name].environment.weight, name))
+        others = [turn for other, turn in self._turns.items() if not other.is_dry]
+        self._turns[cursor] = min(others, default=self._turns[cursor]) + 1 / cursor.weight
 
     async def _survey(self, asked: Json) -> Json:
-        answer = await self._control.json(_route(self._feed, "draws"), asked | {"after_loss": self._last_loss})
+        route = f"/feeds/{quote(self._feed, safe='')}/draws"
+        answer = await self._control.json(route, asked | {"after_loss": self._last_loss})
         self._last_loss = answer["last_loss"]
         for loss in answer["losses"]:
             name, draw = loss["environment"], (loss["task"], loss["epoch"])
             if (name, draw) in self._begun:
                 self._begun.remove((name, draw))
                 self._owed[name] += 1
-            if name in self._cursors and self._cursors[name].note_loss(draw, loss["lost_to"]) and name in self._run_out:
-                self._run_out.remove(name)
-                heapq.heappush(self._turns, (self._turns[0][0] if self._turns else 0, name))
+            if (cursor := self._cursors.get(name)) and cursor.note_loss(draw, loss["lost_to"]):
+                self._turns.setdefault(cursor, min(self._turns.values(), default=0))
         return answer
-
-
-class Schedule:
-    """Tells a producer when an evaluation is due. From `keep` until `end`, updates wait for it."""
-
-    def __init__(self, control: Control, feed: str, environment: Environment) -> None:
-        self._control = control
-        self._route = _route(feed, "evaluations")
-        settings: Json = {
-            name: environment.session[name] for name in ("policy", "adapter") if name in environment.session
-        }
-        settings["other_policies"] = list(other_settings(environment.session))
-        self._asked: Json = {"environment": environment.name, "every": environment.every, **settings}
-
-    async def keep(self, finished: int | None = None, wait: float = 0) -> Json:
-        """Say which version has just been evaluated, if any. Gives the `version` that is due, if any."""
-        return await self._control.json(self._route, self._asked | {"finished": finished, "wait": wait})
-
-    async def next_due(self, finished: int | None) -> Json:
-        """Wait until a `version` is due. The answer also says what it is `pinned_by`."""
-        due = await self.keep(finished)
-        while due["version"] is None:
-            due = await self.keep(wait=LONG_POLL_SECONDS)
-        return due
-
-    async def end(self) -> None:
-        """Let updates go on. If the gateway can't be told, it stops waiting by itself."""
-        with contextlib.suppress(TokentapeError):
-            await self._control.json(self._route, self._asked | {"every": None}, is_brief=True)
-
-
-def _route(feed: str, name: str) -> str:
-    return f"/feeds/{quote(feed, safe='')}/{name}"

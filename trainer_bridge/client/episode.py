@@ -10,7 +10,8 @@ import contextlib
 import logging
 import math
 import secrets
-from collections.abc import Awaitable, Callable, Coroutine, Iterable, Iterator, Mapping
+import time
+from collections.abc import AsyncIterator, Awaitable, Callable, Coroutine, Iterable, Iterator, Mapping
 from contextvars import ContextVar
 from dataclasses import dataclass, field
 from functools import partial
@@ -23,7 +24,7 @@ from recorder.scoring import Signals
 from recorder.terms import DEFAULT_POLICY, Outcome, Reason
 from recorder.threads import cancel_and_wait
 from recorder.trajectory import Trajectory
-from trainer_bridge.client.control import TIME_LIMIT, Control, Json, NotFound, Unacceptable, wait_for_time_limit
+from trainer_bridge.client.control import Control, Json, NotFound, Unacceptable, other_settings
 
 log = logging.getLogger("tokentape")
 
@@ -40,8 +41,13 @@ _FRAMEWORKS_ERRORS = {
 }
 """The classes with which frameworks give up on a policy. They are known by name, so that none has to be imported."""
 
+TIME_LIMIT = "time_limit"
+"""The reason with which a session that ran out of time is finished."""
+
+_STOPPED_SECONDS = 1.0
+"""The least time between two readings of a clock that is stopped."""
+
 _LONGEST_REASON = 200
-_NOT_INHERITED = ("id", "adapter", "start_from", "wait_for_room", "other_policies")
 _SAYS_HOW_IT_ENDED = ("agent_failed", "timed_out", "out_of_time", "agent_ended_first")
 
 OtherPolicies = Iterable[str] | Mapping[str, Mapping[str, Any]]
@@ -75,19 +81,19 @@ class Session:
     base_url: str
     api_key: str = field(repr=False)
     reward: float | None = None
-    _trajectory: Trajectory | None = field(default=None, repr=False)
     rewards: dict[str, float] = field(default_factory=dict)
     turn_rewards: dict[str, float] = field(default_factory=dict)
     untrained: list[str] = field(default_factory=list)
     metadata: dict[str, Any] = field(default_factory=dict)
     context_length: int | None = None
+    _trajectory: Trajectory | None = field(default=None, init=False, repr=False)
     _abort_reason: str | None = field(default=None, init=False, repr=False)
     _limit: str | None = field(default=None, init=False, repr=False)
     _by_policy: "dict[str, Session]" = field(default_factory=dict, init=False, repr=False, compare=False)
-    _is_sent: bool = field(default=False, init=False, repr=False)
 
     def __setattr__(self, name: str, value: Any) -> None:
-        if name in ("reward", "rewards", "turn_rewards", "untrained") and getattr(self, "_is_sent", False):
+        is_finished = getattr(self, "_trajectory", None) is not None
+        if is_finished and name in ("reward", "rewards", "turn_rewards", "untrained"):
             raise TokentapeError(
                 f"Session {self.id} was finished when its block ended, so its {name} would be lost. "
                 "Set it inside the block, or call recorder.score(session.id, reward=...)."
@@ -142,20 +148,6 @@ def episode_of(session: Session) -> "Episode":
     return _episodes[session.api_key]
 
 
-def other_settings(options: Mapping[str, Any]) -> dict[str, Json]:
-    """For each of an episode's `other_policies`, the arguments of its session, and perhaps the `feed` of its group."""
-    given = options.get("other_policies") or {}
-    if not isinstance(given, Mapping):
-        given = {name: {} for name in ([given] if isinstance(given, str) else given)}
-    if (own := options.get("policy", DEFAULT_POLICY)) in given:
-        raise TokentapeError(f"other_policies has {own}, which is the session's own policy.")
-    shared = {name: value for name, value in options.items() if name not in _NOT_INHERITED}
-    group = options.get("group")
-    return {
-        name: {**shared, **own, "policy": name, "group": group and f"{group}/{name}"} for name, own in given.items()
-    }
-
-
 class Episode:
     """Takes a session from its creation to its trajectory. `Recorder.session` describes the arguments.
 
@@ -165,9 +157,8 @@ class Episode:
     Those of its `other_policies` are opened and finished with it, and share its clock and its aborts too.
 
     Attributes:
-        options: The fields of `POST /sessions` that it was given.
+        options: The fields of `POST /sessions` that it was given, and its `other_policies`.
         is_lost: The gateway no longer had the session when it was to be finished or downloaded.
-        is_downloaded: The session was finished, and has its trajectory.
     """
 
     def __init__(
@@ -179,12 +170,13 @@ class Episode:
         policy_errors: PolicyErrors,
         retry: bool,
     ) -> None:
-        _require_finite("time_limit", time_limit)
-        _require_finite("limit_reward", limit_reward)
+        for name, value in ("time_limit", time_limit), ("limit_reward", limit_reward):
+            if value is not None and not is_reward(value):
+                raise TokentapeError(f"{name} has to be a finite number, and is {value!r}.")
+        self.options = options
+        self.loop = asyncio.get_running_loop()
         self.is_lost = False
-        self.is_downloaded = False
         self._control = control
-        self.options = {name: value for name, value in options.items() if name != "other_policies"}
         self._other_settings = other_settings(options)
         self._others: dict[str, Session] = {}
         self._are_others_open = True
@@ -196,7 +188,7 @@ class Episode:
         self._is_in_block = False
         self._inner_limit: str | None = None
         self._watching: asyncio.Task[None] | None = None
-        self._on_time_limit: Callable[[], object] = lambda: None
+        self._deadline = asyncio.timeout(None)
         self._is_out_of_time = False
         self._aborted_in_time = False
         self._clock_failure: TokentapeError | None = None
@@ -206,27 +198,41 @@ class Episode:
         self.agents_turns: dict[str, int | None] = {}
         """How many turns each session had when the agent ended."""
 
-    async def open(self, on_time_limit: Callable[[], object] = lambda: None) -> Session:
-        """Create the session and start its clock. `on_time_limit` is called to interrupt an agent that runs out."""
-        self.loop = asyncio.get_running_loop()
+    @contextlib.asynccontextmanager
+    async def playing(self) -> AsyncIterator[Session]:
+        """Give the session for a block, which is cancelled at the time limit."""
+        await self._open()
+        try:
+            async with self._deadline:
+                with self.block():
+                    yield self._session
+        except BaseException as error:
+            if not await self._close(error):
+                raise
+        else:
+            await self._close(None)
+
+    async def _open(self) -> None:
         shared = {"episode": secrets.token_hex(12)} if self._other_settings else {}
         self._session = await self._create(self.options, shared)
         try:
             for name, settings in self._other_settings.items():
-                self._others[name] = await self._create(settings, shared, left_out=("feed", "limit_reward"))
+                self._others[name] = await self._create(_without(settings, "feed", "limit_reward"), shared)
         except BaseException:
             with contextlib.suppress(TokentapeError):
                 await self._finish({"interrupted": True}, is_brief=True)
             raise
         for session in self._sessions:
-            session._by_policy = (
-                {self.options.get("policy", DEFAULT_POLICY): self._session, **self._others} if shared else {}
-            )
             _episodes[session.api_key] = self
+            if self._others:
+                session._by_policy = {self.options.get("policy", DEFAULT_POLICY): self._session, **self._others}
         if self._time_limit is not None:
-            self._on_time_limit = on_time_limit
             self._watching = asyncio.create_task(self._watch())
-        return self._session
+
+    @property
+    def is_downloaded(self) -> bool:
+        """Whether the episode was finished, and has its trajectories."""
+        return all(session._trajectory is not None for session in self._sessions)
 
     @property
     def _sessions(self) -> list[Session]:
@@ -236,8 +242,8 @@ class Episode:
     def _abort_reason(self) -> str | None:
         return next((each._abort_reason for each in self._sessions if each._abort_reason is not None), None)
 
-    async def _create(self, settings: Json, metadata: Json, left_out: Iterable[str] = ()) -> Session:
-        options = {name: value for name, value in settings.items() if name not in left_out}
+    async def _create(self, settings: Mapping[str, Any], metadata: Json) -> Session:
+        options = _without(settings, "other_policies")
         if metadata:
             options["metadata"] = {**options.get("metadata", {}), **metadata}
         created = await self._control.create_session(options)
@@ -297,19 +303,11 @@ class Episode:
         """Say that the agent failed, without raising. It counts only if the gateway saw the policy bring that about."""
         self._failure = _as_reason(failure)
 
-    async def uncharged_seconds(self) -> float:
-        """For how long the session's clock has stood still."""
-        return (await self._control.clock(self._session.id)).uncharged_seconds
+    async def clock(self) -> Json:
+        """Read the first session's clock, as `GET /sessions/{id}/clock` gives it."""
+        return await self._control.json(f"/sessions/{self._session.id}/clock")
 
-    async def note_failed_exit(self, reason: str) -> None:
-        """Say that the agent, a program, exited with an error. A policy can cause that, so alone it earns no abort."""
-        clock = await self._control.clock(self._session.id)
-        if clock.last_fault:
-            self.leave_to_gateway(clock.last_fault)
-        elif clock.uncharged_seconds > 0:
-            self._session.truncate(reason)
-
-    async def close(self, error: BaseException | None) -> bool:
+    async def _close(self, error: BaseException | None) -> bool:
         """Finish the session and fetch its trajectory. `error` is what the agent raised, if anything.
 
         Returns True if the error only meant that the policy ran into a limit, so that it is to go no further.
@@ -347,8 +345,6 @@ class Episode:
                     await self._score_other(name, other, is_limited=bool(limit or other._limit or self._session._limit))
             for session in self._sessions:
                 session._trajectory = await self._control.trajectory(session.id)
-                session._is_sent = True
-            self.is_downloaded = True
         except Exception as failure:
             self.is_lost = isinstance(failure, NotFound)
             if error is None or _is_absorbed(error, limit):
@@ -437,16 +433,27 @@ class Episode:
             await self.run_out_of_time()
         except TokentapeError as failure:
             self._clock_failure = failure  # The agent is stopped all the same, since nothing else would bound it.
-        self._on_time_limit()
+        self._deadline.reschedule(0)
 
     async def _wait_for(self, seconds: float) -> None:
+        """Return when the episode has been charged `seconds` from now on. The gateway says which time isn't charged."""
+        uncharged, is_stopped = await self._read_clocks()
+        while seconds > 0:
+            earlier, began = uncharged, time.monotonic()
+            await asyncio.sleep(max(seconds, _STOPPED_SECONDS) if is_stopped else seconds)
+            slept = time.monotonic() - began
+            uncharged, is_stopped = await self._read_clocks()
+            # The wait for the gateway's answer is never charged, even if the gateway doesn't know that it was away.
+            seconds -= min(slept, max(0.0, time.monotonic() - began - (uncharged - earlier)))
+
+    async def _read_clocks(self) -> tuple[float, bool]:
+        """The seconds that the sessions are spared, which add up, and whether those are growing right now."""
         try:
-            await wait_for_time_limit(
-                self._control, self._session.id, seconds, *(each.id for each in self._others.values())
-            )
+            clocks = [await self._control.json(f"/sessions/{each.id}/clock") for each in self._sessions]
         except TokentapeError as failure:
             self._clock_failure = failure  # That is no time limit, so it isn't scored, whatever the agent makes of it.
             raise
+        return sum(clock["uncharged_seconds"] for clock in clocks), any(clock["is_stopped"] for clock in clocks)
 
     async def _finish(self, verdict: Json, *, is_brief: bool = False) -> Json:
         verdict = verdict | {"retry": self._retry, "agent_ended_first": self._agent_ended_first}
@@ -577,9 +584,8 @@ def _exception_classes(policy_errors: PolicyErrors) -> tuple[type[BaseException]
     return tuple(classes)
 
 
-def _require_finite(name: str, value: float | None) -> None:
-    if value is not None and not is_reward(value):
-        raise TokentapeError(f"{name} has to be a finite number, and is {value!r}.")
+def _without(settings: Mapping[str, Any], *names: str) -> Json:
+    return {name: value for name, value in settings.items() if name not in names}
 
 
 def is_reward(value: Any) -> TypeGuard[float]:

@@ -1,34 +1,25 @@
-"""Groups on their way to a trainer: begun by a producer when their feed has room, and taken from it once complete."""
+"""A trainer's end of a feed, the rollout queue from which it takes complete groups."""
 
 import asyncio
-import contextlib
 import logging
 import math
-import secrets
 import time
-from collections.abc import Callable, Coroutine, Mapping
+from collections.abc import Callable, Coroutine
 from dataclasses import dataclass, field
 from typing import Any, Generic, Literal, TypeVar
 from urllib.parse import quote
 
-from recorder.errors import TokentapeError
 from recorder.groups import Estimator
-from recorder.terms import Split
 from recorder.threads import gather_or_cancel
 from recorder.trajectory import Trajectory
 from trainer_bridge.client.control import LONG_POLL_SECONDS, Control, ControlError, Json, NotFound
-from trainer_bridge.client.episode import other_settings
 from trainer_bridge.groups import Group, RewardFunction, grpo_groups, has_gradient
 
 Committing = TypeVar("Committing")
 OnStale = Literal["wait", "skip"]
 
-_DOWNLOADS_AT_ONCE = 16
+_CALLS_AT_ONCE = 16
 log = logging.getLogger("tokentape")
-
-SessionBlock = TypeVar("SessionBlock")
-
-_SHARED_WITH_SESSIONS = ("policy", "split", "idle_timeout")
 
 
 @dataclass(frozen=True, slots=True)
@@ -87,6 +78,7 @@ class Feed:
         self._settings = {"policy": policy} if policy else {}
         self._has_told_policy = False
         self._taking = asyncio.Lock()
+        self._connections = asyncio.Semaphore(_CALLS_AT_ONCE)
 
     async def take(
         self,
@@ -186,11 +178,10 @@ class Feed:
                 return taken
 
     async def _download(self, groups: list[Json], known: dict[str, Trajectory]) -> list[Trajectory]:
-        slots = asyncio.Semaphore(_DOWNLOADS_AT_ONCE)
 
         async def download(session_id: str) -> Trajectory:
             if session_id not in known:
-                async with slots:
+                async with self._connections:
                     known[session_id] = await self._control.trajectory(session_id)
             return known[session_id]
 
@@ -202,68 +193,13 @@ class Feed:
 
     async def _store_rewards(self, groups: list[Group]) -> None:
         """The first that a session was trained on stays. A take works without that, as on a full disk."""
-        slots = asyncio.Semaphore(_DOWNLOADS_AT_ONCE)
 
         async def store(session: Trajectory) -> None:
-            score = {"rewards": {"trained": session.reward}, "only_scores": True}
-            async with slots:
-                await self._control.json(f"/sessions/{session.id}/finish", score, is_brief=True)
+            async with self._connections:
+                await self._control.score(session.id, None, {"rewards": {"trained": session.reward}}, is_brief=True)
 
         sessions = [member.trajectory for group in groups for member in group.members]
         try:
             await gather_or_cancel(store(session) for session in sessions if "trained" not in session.rewards)
         except ControlError as failure:
             log.error("The rewards that this batch trains on can't be stored. %s", failure)
-
-
-class OpenGroup(Generic[SessionBlock]):
-    """A group of a declared size, whose sessions are being sampled. `Recorder.group` gives one.
-
-    Attributes:
-        name: The group's name in the store, in exports and in feeds.
-        size: How many members it has to get.
-    """
-
-    def __init__(
-        self, name: str | None, size: int, options: Mapping[str, Any], open_session: Callable[..., SessionBlock]
-    ) -> None:
-        self.name = secrets.token_hex(8) if name is None else name
-        self.size = size
-        self._options = options
-        self._open_session = open_session
-
-    def session(self, **options: Any) -> SessionBlock:
-        """Open one member's session, as the recorder's own `session` does.
-
-        Args:
-            **options: Arguments of `Recorder.session`, in addition to the group's or in their place.
-        """
-        return self._open_session(self.name, group_size=self.size, **{**self._options, **options})
-
-
-async def begin(control: Control, new: Json, feed: str | None, options: Mapping[str, Any]) -> Json:
-    """Declare a group, as soon as its feed has room. Those of one feed are begun in the order of their arrival.
-
-    `new` has fields of `POST /groups`, and `options` those of its sessions. Gives that route's answer.
-    """
-    shared = {name: options[name] for name in _SHARED_WITH_SESSIONS if name in options}
-    shared["other_feeds"] = [other["feed"] for other in other_settings(options).values() if other.get("feed")]
-    is_training = options.get("split") != Split.EVAL
-    async with control.entrances[feed] if feed and is_training else contextlib.nullcontext():
-        try:
-            return await control.begin_group({**new, "feed": feed, **shared})
-        except TokentapeError:
-            raise
-        except BaseException as interruption:  # The gateway may have begun it in the same moment.
-            await close(control, new["name"], interruption)
-            raise
-
-
-async def close(control: Control, name: str, error: BaseException | None) -> None:
-    """Tell the gateway that no more sessions will join. A failure to do so doesn't hide the producer's own `error`."""
-    try:
-        await control.close_group(name, is_brief=error is not None)
-    except TokentapeError as failure:
-        if error is None:
-            raise
-        log.error("The group %r couldn't be closed. %s", name, failure)

@@ -1,24 +1,69 @@
 """The Recorder: a trainer's handle on a gateway, whether that runs elsewhere or in this process."""
 
 import asyncio
+import functools
 import os
 import secrets
-from collections.abc import AsyncIterator, Callable, Hashable, Mapping
-from contextlib import AbstractAsyncContextManager, AsyncExitStack, asynccontextmanager
-from typing import TYPE_CHECKING, Any, Self
+from collections.abc import AsyncIterator, Callable, Coroutine, Hashable, Iterator, Mapping
+from contextlib import (
+    AbstractAsyncContextManager,
+    AbstractContextManager,
+    AsyncExitStack,
+    ExitStack,
+    asynccontextmanager,
+    contextmanager,
+)
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, Any, Concatenate, Generic, Literal, ParamSpec, Self, TypeVar
+from urllib.parse import urlencode
 from weakref import WeakKeyDictionary
 
 from recorder.errors import SetupError, TokentapeError
 from recorder.lazy import resolve
 from recorder.terms import DEFAULT_POLICY
+from recorder.threads import LoopThread
 from recorder.trajectory import Trajectory
-from trainer_bridge.client.control import ClockKind, Control, ListedSession, list_sessions, with_clock
-from trainer_bridge.client.episode import Episode, OtherPolicies, PolicyErrors, Session, other_settings, plain_signals
-from trainer_bridge.client.feed import Feed, OpenGroup, begin, close
+from trainer_bridge.client.control import Control, ListedSession, other_settings
+from trainer_bridge.client.episode import (
+    Episode,
+    OtherPolicies,
+    PolicyErrors,
+    Session,
+    episode_of,
+    plain_signals,
+)
+from trainer_bridge.client.feed import Feed, FeedBatch
 
 if TYPE_CHECKING:
     from gateway.backends.base import Backend
     from gateway.launch import BackgroundGateway
+
+
+P = ParamSpec("P")
+T = TypeVar("T")
+
+
+@dataclass(frozen=True, slots=True)
+class OpenGroup(Generic[T]):
+    """A group of a declared size, whose sessions are being sampled. `Recorder.group` gives one.
+
+    Attributes:
+        name: The group's name in the store, in exports and in feeds.
+        size: How many members it has to get.
+    """
+
+    name: str
+    size: int
+    _options: Mapping[str, Any] = field(repr=False, compare=False)
+    _open_session: Callable[..., T] = field(repr=False)
+
+    def session(self, **options: Any) -> T:
+        """Open one member's session, as the recorder's own `session` does.
+
+        Args:
+            **options: Arguments of `Recorder.session`, in addition to the group's or in their place.
+        """
+        return self._open_session(self.name, group_size=self.size, **{**self._options, **options})
 
 
 class Recorder:
@@ -80,10 +125,11 @@ class Recorder:
     @asynccontextmanager
     async def session(
         self,
+        /,
         group: str | None = None,
         *,
         time_limit: float | None = None,
-        clock: ClockKind | None = None,
+        clock: Literal["wall", "agent"] | None = None,
         limit_reward: float | None = 0.0,
         policy_errors: PolicyErrors = (),
         retry: bool = False,
@@ -114,19 +160,11 @@ class Recorder:
                 feed's take. Its group is named `GROUP/POLICY`.
             **options: The fields of `POST /sessions`, such as `sampling` and `metadata`.
         """
-        options = with_clock({"group": group, "other_policies": other_policies, **options}, clock)
-        episode = Episode(self._control, options, time_limit, limit_reward, policy_errors, retry)
-        deadline = asyncio.timeout(None)
-        session = await episode.open(on_time_limit=lambda: deadline.reschedule(0))
-        try:
-            async with deadline:
-                with episode.block():
-                    yield session
-        except BaseException as error:
-            if not await episode.close(error):
-                raise
-        else:
-            await episode.close(None)
+        options |= {"group": group, "other_policies": other_policies}
+        if clock is not None:
+            options["clock"] = clock
+        async with Episode(self._control, options, time_limit, limit_reward, policy_errors, retry).playing() as session:
+            yield session
 
     @asynccontextmanager
     async def group(
@@ -143,17 +181,17 @@ class Recorder:
                 committed. Every feed of its policy gets the group, whichever is named.
             **options: Arguments of `session` for every member, such as `task`, `split` and `sampling`.
         """
-        group: OpenGroup[AbstractAsyncContextManager[Session]] = OpenGroup(name, size, options, self.session)
-        await begin(self._control, {"name": group.name, "size": size}, feed, options)
+        name = secrets.token_hex(8) if name is None else name
+        await self._control.begin_group({"name": name, "size": size}, feed, options)
         try:
             async with AsyncExitStack() as others:
-                for settings in other_settings({**options, "group": group.name}).values():
+                for settings in other_settings({**options, "group": name}).values():
                     await others.enter_async_context(self.group(size, name=settings.pop("group"), **settings))
-                yield group
-        except BaseException as error:
-            await close(self._control, group.name, error)
+                yield OpenGroup(name, size, options, self.session)
+        except BaseException:
+            await self._control.give_up_group(name)
             raise
-        await close(self._control, group.name, None)
+        await self._control.close_group(name)
 
     def feed(self, name: str, *, after: str | None = None, policy: str | None = None) -> Feed:
         """Get a handle on a feed of complete groups. Nothing is sent to the gateway until its first call.
@@ -177,7 +215,8 @@ class Recorder:
             split: Only those of `train`, or of `eval`.
             outcome: Only those that are `open`, `completed`, `truncated` or `aborted`.
         """
-        return await list_sessions(self._control, {"group": group, "task": task, "split": split, "outcome": outcome})
+        listed = self._control.sessions(group=group, task=task, split=split, outcome=outcome)
+        return sorted([session async for session in listed], key=lambda session: session.created_at)
 
     async def trajectory(self, session_id: str) -> Trajectory:
         """Download everything that has been recorded for one session, open or finished.
@@ -187,7 +226,7 @@ class Recorder:
         """
         return await self._control.trajectory(session_id)
 
-    async def score(self, session_id: str, reward: float | None = None, **signals: Any) -> None:
+    async def score(self, /, session_id: str, reward: float | None = None, **signals: Any) -> None:
         """Score a session that has been finished, from any process. A reward that it has already can't be changed.
 
         Args:
@@ -203,7 +242,7 @@ class Recorder:
         Args:
             name: The policy's.
         """
-        return await self._control.policy(name)
+        return await self._control.json(f"/policy?{urlencode({'policy': name})}")
 
     async def pause(self, *, wait: bool = False, policy: str = DEFAULT_POLICY) -> dict[str, Any]:
         """Hold new engine calls for a weight update, and return the policy's state.
@@ -260,6 +299,116 @@ class Recorder:
 
     async def __aexit__(self, *_: object) -> None:
         await self.close()
+
+
+def _blocking(method: Callable[Concatenate[Any, P], Coroutine[Any, Any, T]]) -> Callable[Concatenate[Any, P], T]:
+    """Make a method that runs this one of its `_twin`'s on its `_thread`, with the same arguments and docstring."""
+
+    @functools.wraps(method)
+    def blocking(self: Any, /, *given: P.args, **named: P.kwargs) -> T:
+        result: T = self._thread.run(getattr(self._twin, method.__name__)(*given, **named))
+        return result
+
+    return blocking
+
+
+def _with_arguments_of(
+    method: Callable[Concatenate[Any, P], object],
+) -> Callable[[Callable[..., T]], Callable[Concatenate[Any, P], T]]:
+    """Show type checkers and `help` the arguments of the method to which another passes all of its own."""
+    return functools.wraps(method, assigned=())
+
+
+class BlockingFeed:
+    """Every method of a `Feed`, blocking, and its `name`. `BlockingRecorder.feed` gives one."""
+
+    def __init__(self, feed: Feed, thread: LoopThread) -> None:
+        self.name = feed.name
+        self._twin = feed
+        self._thread = thread
+
+    @_with_arguments_of(Feed.take)
+    def take(self, count: int, **settings: Any) -> FeedBatch[None]:
+        """As `Feed.take`. The batch's `commit` blocks too."""
+        batch = self._thread.run(self._twin.take(count, **settings))
+        return FeedBatch(batch.groups, batch.skipped, batch.position, self.commit, batch.skipped_groups)
+
+    commit = _blocking(Feed.commit)
+    set_ahead = _blocking(Feed.set_ahead)
+    state = _blocking(Feed.state)
+    delete = _blocking(Feed.delete)
+
+
+class BlockingRecorder:
+    """Every method of a `Recorder`, blocking, for code that isn't async. Any number of threads can share one.
+
+    Args:
+        recorder: A Recorder that no event loop has used yet. It is run on a thread of its own, and closed with this.
+    """
+
+    def __init__(self, recorder: Recorder) -> None:
+        self._twin = recorder
+        self._thread = LoopThread("tokentape-recorder")
+
+    @classmethod
+    def connect(cls, url: str, admin_key: str | None = None) -> Self:
+        """As `Recorder.connect`."""
+        return cls(Recorder.connect(url, admin_key))
+
+    @classmethod
+    def embedded(cls, model: str | os.PathLike[str], **flags: Any) -> Self:
+        """As `Recorder.embedded`."""
+        return cls(Recorder.embedded(model, **flags))
+
+    @property
+    def url(self) -> str:
+        """As `Recorder.url`."""
+        return self._twin.url
+
+    @_with_arguments_of(Recorder.session)
+    @contextmanager
+    def session(self, group: str | None = None, **settings: Any) -> Iterator[Session]:
+        """As `Recorder.session`. Blocking code can't be cancelled, so from the `time_limit` on its requests fail."""
+        with self._entered(self._twin.session(group, **settings)) as session, episode_of(session).block():
+            yield session
+
+    @contextmanager
+    def group(
+        self, size: int, *, name: str | None = None, feed: str | None = None, **options: Any
+    ) -> Iterator[OpenGroup[AbstractContextManager[Session]]]:
+        """As `Recorder.group`."""
+        with self._entered(self._twin.group(size, name=name, feed=feed, **options)) as group:
+            yield OpenGroup(group.name, size, options, self.session)
+
+    def feed(self, name: str, *, after: str | None = None, policy: str | None = None) -> BlockingFeed:
+        """As `Recorder.feed`."""
+        return BlockingFeed(self._twin.feed(name, after=after, policy=policy), self._thread)
+
+    sessions = _blocking(Recorder.sessions)
+    trajectory = _blocking(Recorder.trajectory)
+    score = _blocking(Recorder.score)
+    policy = _blocking(Recorder.policy)
+    pause = _blocking(Recorder.pause)
+    resume = _blocking(Recorder.resume)
+    load_weights = _blocking(Recorder.load_weights)
+
+    def close(self) -> None:
+        """As `Recorder.close`."""
+        self._thread.run(self._twin.close())
+        self._thread.stop()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    @contextmanager
+    def _entered(self, block: AbstractAsyncContextManager[T]) -> Iterator[T]:
+        with ExitStack() as stack:
+            entered = self._thread.run(block.__aenter__())
+            stack.push(lambda *error: self._thread.run(block.__aexit__(*error)))
+            yield entered
 
 
 def control_of(recorder: Recorder) -> Control:

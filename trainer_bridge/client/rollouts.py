@@ -3,12 +3,14 @@
 import asyncio
 import contextlib
 import copy
+import itertools
 import secrets
 from collections import Counter, defaultdict
 from collections.abc import AsyncGenerator, Iterable, Mapping
 from dataclasses import replace
 from functools import partial
-from typing import Any
+from typing import Any, Never
+from urllib.parse import quote
 
 from rich.console import Console
 from rich.progress import Progress
@@ -16,15 +18,28 @@ from rich.progress import Progress
 from recorder.errors import TokentapeError
 from recorder.groups import GroupRules
 from recorder.terms import DEFAULT_POLICY, Split
-from recorder.threads import cancel_and_wait, each_of
+from recorder.threads import each_of, gather_or_cancel
 from recorder.trajectory import Trajectory
-from trainer_bridge.client.environments import Cursor, Dealer, Environment, Schedule, Tasks, name_of, settings_for
-from trainer_bridge.client.feed import close
+from trainer_bridge.client.control import LONG_POLL_SECONDS, Control, Json, other_settings
+from trainer_bridge.client.environments import Cursor, Dealer, Environment, Tasks, name_of
+from trainer_bridge.client.episode import is_reward
 from trainer_bridge.client.recorder import Recorder, control_of
-from trainer_bridge.client.runner import Agent, FailuresInARow, Plan, Runner, Scorer, failure_limit, why_left_out
+from trainer_bridge.client.runner import (
+    SCORE_TIME_LIMIT,
+    Agent,
+    FailuresInARow,
+    Plan,
+    Runner,
+    Scorer,
+    failure_limit,
+    why_left_out,
+)
 from trainer_bridge.groups import Group, group_of
 
 Environments = Environment | Iterable[Environment]
+
+_PER_TASK = ("task", "metadata")
+_TASKS_IN_A_CALL = 500
 
 
 async def collect_groups(
@@ -55,16 +70,19 @@ async def collect_groups(
         score: An async function of a group's trajectories and its task, which returns a reward for each. It runs once
             the episodes have ended, and is tried again if it fails. The agent's own reward is then `rewards["agent"]`.
         **session: Arguments for `Recorder.session`, such as `time_limit` and `sampling`. `task` and `metadata` may be
-            functions, which are called with each task.
+            functions, which are called with each task. `score_time_limit` has the seconds for each try of `score`: 900
+            by default, and None for no limit.
     """
     if callable(agent):
-        plans = [plan async for plan in _plans(agent, tasks, group_size, session, score)]
+        plans = [plan async for plan in _agents_plans(agent, tasks, group_size, score, session)]
     else:
         plans = []
         for environment in _completed(agent, tasks, group_size, score, session):
-            if environment.curriculum or environment.every or environment.epochs != 1:
+            if environment.curriculum or environment.every or environment.epochs not in (1, "auto"):
                 raise TokentapeError(f"{environment.name!r} has epochs, a curriculum or `every`. Use supply_feed.")
-            plans += [_plan(secrets.token_hex(8), environment, task) async for task in each_of(environment.tasks)]
+            plans += [
+                _environments_plan(secrets.token_hex(8), environment, task) async for task in each_of(environment.tasks)
+            ]
     groups: dict[str, Group] = {}
 
     async def keep(plan: Plan, sessions: list[Trajectory]) -> None:
@@ -73,7 +91,7 @@ async def collect_groups(
     with Progress(console=Console(stderr=True), disable=not progress, transient=True) as bar:
         counter = bar.add_task("Sessions", total=sum(len(plan.agents) for plan in plans))
         runner = Runner(recorder, concurrency, retries, on_session=lambda end: bar.advance(counter, not end.retried))
-        await runner.run(each_of(await runner.longest_first(plans)), keep)
+        await runner.run(each_of(await _longest_first(control_of(recorder), plans)), keep)
     return [groups[plan.name] for plan in plans]
 
 
@@ -118,7 +136,9 @@ async def supply_feed(
 
     runner = Runner(recorder, concurrency, retries)
     if callable(agent):
-        await runner.run(_plans(agent, tasks, group_size, session, score, failures_for(group_size, score), feed))
+        in_a_row = failures_for(group_size, score)
+        plans = _agents_plans(agent, tasks, group_size, score, session)
+        await runner.run(replace(plan, failures=in_a_row, feed=feed) async for plan in plans)
         return
     environments = _completed(agent, tasks, group_size, score, session)
     failures = {each.name: failures_for(each.group_size, each.score) for each in environments}
@@ -136,26 +156,34 @@ class _Producer:
         self._failures = failures
 
     async def run(self, environments: list[Environment]) -> None:
-        training = [each for each in environments if each.session.get("split") != Split.EVAL]
-        schedules = {each: Schedule(self._control, self._feed, each) for each in environments if each.every}
-        if unscheduled := [each.name for each in environments if each not in training and not each.every]:
+        evaluations = [each for each in environments if each.session.get("split") == Split.EVAL]
+        training = [Cursor(each) for each in environments if each not in evaluations]
+        if unscheduled := [each.name for each in evaluations if not each.every]:
             raise TokentapeError(f"The evaluation {unscheduled[0]!r} needs `every`, or else collect_groups.")
-        work: list[asyncio.Task[Any]] = []
         try:
-            for schedule in schedules.values():  # Before the trainer gets a group, and so before its next update.
-                await schedule.keep()
-            work += [asyncio.create_task(self._evaluate(*each)) for each in schedules.items()]
-            work.append(asyncio.create_task(self._play(list(map(Cursor, training)), {})))
-            await asyncio.gather(*work)
-        finally:
-            await cancel_and_wait(work)
-            await asyncio.gather(*(schedule.end() for schedule in schedules.values()))
+            for evaluation in evaluations:  # Before the trainer gets a group, and so before its next update.
+                await self._schedule(evaluation)
+            await gather_or_cancel([*map(self._evaluate, evaluations), self._play(training, {})])
+        finally:  # If the gateway can't be told, it stops waiting by itself.
+            endings = [self._schedule(evaluation, is_brief=True, every=None) for evaluation in evaluations]
+            await asyncio.gather(*endings, return_exceptions=True)
 
-    async def _evaluate(self, environment: Environment, schedule: Schedule) -> None:
+    async def _schedule(self, evaluation: Environment, is_brief: bool = False, **news: Any) -> Json:
+        """Have updates wait for an evaluation. The answer has the `version` that is due, if any is."""
+        settings: Json = {
+            name: evaluation.session[name] for name in ("policy", "adapter") if name in evaluation.session
+        }
+        settings["other_policies"] = list(other_settings(evaluation.session))
+        asked = {"environment": evaluation.name, "every": evaluation.every, **settings, **news}
+        return await self._control.json(f"/feeds/{quote(self._feed, safe='')}/evaluations", asked, is_brief=is_brief)
+
+    async def _evaluate(self, evaluation: Environment) -> Never:
         finished = None
         while True:
-            due = await schedule.next_due(finished)
-            is_whole = await self._play([Cursor(environment, due["version"])], {"pinned_by": due["pinned_by"]})
+            due = await self._schedule(evaluation, finished=finished)
+            while due["version"] is None:
+                due = await self._schedule(evaluation, wait=LONG_POLL_SECONDS)
+            is_whole = await self._play([Cursor(evaluation, due["version"])], {"pinned_by": due["pinned_by"]})
             finished = due["version"] if is_whole else None
 
     async def _play(self, cursors: list[Cursor], metadata: Mapping[str, Any]) -> bool:
@@ -170,12 +198,23 @@ class _Producer:
         async with contextlib.aclosing(dealer.groups()) as groups:
             async for name, environment, task, is_last_try in groups:
                 try:
-                    plan = _plan(name, environment, task, None if is_last_try else self._failures[environment.name])
+                    plan = _environments_plan(name, environment, task)
+                    failures = None if is_last_try else self._failures[environment.name]
                     noted = {"metadata": {**plan.options.get("metadata", {}), **metadata}} if metadata else {}
-                    yield replace(plan, options={**plan.options, **noted})
-                except BaseException as error:  # The runner may not have got to it.
-                    await close(self._control, name, error)
+                    yield replace(plan, options={**plan.options, **noted}, failures=failures)
+                except BaseException:  # The runner may not have got to it.
+                    await self._control.give_up_group(name)
                     raise
+
+
+async def _longest_first(control: Control, plans: list[Plan]) -> list[Plan]:
+    """Order plans by what the store has of their tasks, so that no long episode begins last and ends alone."""
+    tasks = [task for plan in plans if isinstance(task := plan.options.get("task"), str)]
+    seconds: dict[str, float] = {}
+    for start in range(0, len(tasks), _TASKS_IN_A_CALL):
+        lengths = await control.json("/tasks/lengths", {"tasks": tasks[start : start + _TASKS_IN_A_CALL]})
+        seconds |= lengths["seconds"]
+    return sorted(plans, key=lambda plan: -seconds.get(str(plan.options.get("task")), 0))
 
 
 def _completed(
@@ -201,28 +240,28 @@ def _completed(
     return environments
 
 
-def _plan(name: str, environment: Environment, task: Any, failures: FailuresInARow | None = None) -> Plan:
-    options = settings_for(task, environment.session) | {"task": name_of(task, environment.session)}
-    agents = [environment.agent] * _checked(environment.group_size)
-    return Plan(name, agents, task, options, environment.score, failures)
+def _environments_plan(name: str, environment: Environment, task: Any) -> Plan:
+    session = environment.session | {"task": name_of(task, environment.session)}
+    return _plan(name, [environment.agent] * _checked(environment.group_size), task, environment.score, session)
 
 
-async def _plans(
-    agent: Agent,
-    tasks: Tasks | None,
-    group_size: int | None,
-    session: Mapping[str, Any],
-    score: Scorer | None,
-    failures: FailuresInARow | None = None,
-    feed: str | None = None,
+async def _agents_plans(
+    agent: Agent, tasks: Tasks | None, group_size: int | None, score: Scorer | None, session: Json
 ) -> AsyncGenerator[Plan, None]:
     if tasks is None:
         raise TokentapeError("An agent needs its tasks, as the next argument.")
     agents = [agent] * _checked(group_size)
-    run_id, number = secrets.token_hex(6), 0
+    run_id, numbers = secrets.token_hex(6), itertools.count()
     async for task in each_of(tasks):
-        yield Plan(f"{run_id}-{number}", agents, task, settings_for(task, session), score, failures, feed)
-        number += 1
+        yield _plan(f"{run_id}-{next(numbers)}", agents, task, score, session)
+
+
+def _plan(name: str, agents: list[Agent], task: Any, score: Scorer | None, session: Json) -> Plan:
+    options = {key: value(task) if key in _PER_TASK and callable(value) else value for key, value in session.items()}
+    seconds = options.pop("score_time_limit", SCORE_TIME_LIMIT)
+    if seconds is not None and not (is_reward(seconds) and seconds > 0):
+        raise TokentapeError(f"score_time_limit has to be a number above 0, or None, and is {seconds!r}.")
+    return Plan(name, agents, task, options, score, seconds)
 
 
 def _checked(group_size: int | None) -> int:

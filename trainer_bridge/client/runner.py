@@ -35,6 +35,8 @@ Scorer = Callable[[Sequence[Trajectory], Any], Awaitable[Sequence[Score]]]
 SCORING_DELAYS = (1.0, 5.0, 25.0)
 """The waits before each further try of a scorer that has failed."""
 
+SCORE_TIME_LIMIT = 900.0
+
 _FEWEST_FAILURES = 32
 _FAILED_GROUPS = 8
 
@@ -68,15 +70,23 @@ async def run_agent(recorder: Recorder, agent: Agent, task: Any, /, **options: A
 
 def give_score(session: Session, score: Score) -> None:
     """Set on a session what its agent returned. What that leaves out stays as the agent has set it."""
-    fields = score if isinstance(score, Mapping) else {"reward": score}
+    fields = _fields_of(score)
     for name in Scoring.model_fields:
         if fields.get(name) is not None:
             setattr(session, name, fields[name])
-    if unknown := [name for name in fields if name not in Scoring.model_fields]:
-        mistake = f"The score has {unknown[0]!r}, and its fields are {', '.join(Scoring.model_fields)}"
+    if mistake := _unknown_field_in(fields):
         log.error("%s. Named rewards go under `rewards`. Session %s doesn't get it.", mistake, session.id)
         if session.reward is None:
             session.abort(mistake)
+
+
+def _fields_of(score: Score) -> Mapping[str, Any]:
+    return score if isinstance(score, Mapping) else {"reward": score}
+
+
+def _unknown_field_in(fields: Mapping[str, Any]) -> str | None:
+    unknown = [name for name in fields if name not in Scoring.model_fields]
+    return f"The score has {unknown[0]!r}, and its fields are {', '.join(Scoring.model_fields)}" if unknown else None
 
 
 def why_left_out(session: Trajectory, awaits_score: bool = False) -> str | None:
@@ -102,30 +112,26 @@ class FailuresInARow:
         self._begun = 0
         self._causes: dict[int, str] = {}
         self._verdict: str | None = None
-        self._unscored_groups = 0
 
-    async def count(self, play: Callable[[], Awaitable[Trajectory]]) -> Trajectory:
-        """Play a session and return it, unless the run is over."""
+    async def count(self, play: Callable[[], Awaitable[Trajectory]], numbers: list[int] | None = None) -> Trajectory:
+        """Play a session and return it, unless the run is over. Its number goes to `numbers`, for a later failure."""
         if self._verdict:
             raise TokentapeError(self._verdict)
         self._begun += 1
         number = self._begun
+        if numbers is not None:
+            numbers.append(number)
         try:
             session = await play()
         except SessionLost as loss:
-            self._add(number, str(loss))
+            self.add(number, str(loss))
             raise
         if cause := self._cause_of(session):
-            self._add(number, cause)
+            self.add(number, cause)
         return session
 
-    def note_scoring(self, failure: Exception | None) -> None:
-        """Count a group whose scorer has failed for good, or begin that count anew."""
-        self._unscored_groups = self._unscored_groups + 1 if failure else 0
-        if self._unscored_groups >= _FAILED_GROUPS:
-            raise TokentapeError(f"{_FAILED_GROUPS} groups in a row couldn't be scored: {failure!r}") from failure
-
-    def _add(self, number: int, cause: str) -> None:
+    def add(self, number: int, cause: str) -> None:
+        """Count the session of this number as failed, and raise if that ends the run."""
         self._causes[number] = cause
         first = number
         while first - 1 in self._causes:
@@ -170,6 +176,7 @@ class Plan:
         task: What they are given.
         options: Arguments of `Recorder.session`.
         score: Gives the group its rewards, once its episodes have ended.
+        score_time_limit: The seconds that each try of that may take.
         failures: What stops the run when members keep failing. Without it, every group is played.
         feed: The feed for whose room it waits.
     """
@@ -179,6 +186,7 @@ class Plan:
     task: Any
     options: Mapping[str, Any]
     score: Scorer | None = None
+    score_time_limit: float | None = SCORE_TIME_LIMIT
     failures: FailuresInARow | None = None
     feed: str | None = None
 
@@ -192,24 +200,19 @@ class Runner:
         concurrency: How many agents may run at once.
         retries: How many more times a member is played while its sessions are aborted.
         on_session: Is told of each session that has ended.
+        slots: Each agent holds one while it runs.
     """
 
     recorder: Recorder
     concurrency: int
     retries: int
     on_session: Callable[[Trajectory], object] = lambda _: None
-    _slots: asyncio.Semaphore = field(init=False)
+    slots: asyncio.Semaphore = field(init=False)
 
     def __post_init__(self) -> None:
         if self.concurrency < 1 or self.retries < 0:
             raise TokentapeError("concurrency has to be at least 1, and retries at least 0.")
-        self._slots = asyncio.Semaphore(self.concurrency)
-
-    async def longest_first(self, plans: Sequence[Plan]) -> list[Plan]:
-        """Order plans by what the store has of their tasks, so that no long episode begins last and ends alone."""
-        tasks = [task for plan in plans if isinstance(task := plan.options.get("task"), str)]
-        seconds = await control_of(self.recorder).task_lengths(tasks) if len(tasks) > 1 else {}
-        return sorted(plans, key=lambda plan: -seconds.get(str(plan.options.get("task")), 0))
+        self.slots = asyncio.Semaphore(self.concurrency)
 
     async def run(
         self, plans: AsyncIterator[Plan], on_group: Callable[[Plan, list[Trajectory]], Awaitable[None]] | None = None
@@ -258,36 +261,34 @@ class Runner:
         if plan.score:  # A reward of their own would let the group reach the feeds unscored.
             options["limit_reward"] = None
             agents = [partial(_leaving_reward_to_scorer, agent) for agent in agents]
-        tries: list[list[Trajectory]] = [[] for _ in plan.agents]
+        tries: list[list[Trajectory]] = [[] for _ in agents]
+        numbers: list[int] = []
 
         async def play_member(agent: Agent, own_tries: list[Trajectory]) -> None:
             nonlocal waiting
-            async with self._slots:
+            async with self.slots:
                 waiting -= 1
                 if not waiting:
                     started.set_result(None)
                 play = partial(self._play_with_retries, agent, plan.task, options, own_tries)
-                await (plan.failures.count(play) if plan.failures else play())
+                await (plan.failures.count(play, numbers) if plan.failures else play())
 
         async with self.recorder.group(size, name=plan.name, feed=plan.feed, **plan.options):
             await gather_or_cancel(map(play_member, agents, tries))
             sessions = [session for own_tries in tries for session in own_tries]
             if plan.score:
-                try:
-                    sessions = await self._scored(plan.score, plan, sessions)
-                except NotFound as loss:
-                    raise SessionLost(f"A session was deleted, or lost with its node. {loss}") from loss
+                sessions = await self._scored(plan, sessions, numbers)
         # The early ones were downloaded while the group was still filling.
         is_incomplete = any(session.group_state is GroupState.INCOMPLETE for session in sessions)
         state = GroupState.INCOMPLETE if is_incomplete else GroupState.COMPLETE
         return [replace(session, group_state=state) for session in sessions]
 
-    async def _scored(self, score: Scorer, plan: Plan, sessions: list[Trajectory]) -> list[Trajectory]:
+    async def _scored(self, plan: Plan, sessions: list[Trajectory], numbers: list[int]) -> list[Trajectory]:
         """Store a group's scores, and give its sessions anew. A group whose scoring fails for good is given up."""
         control = control_of(self.recorder)
-        survivors = [session for session in sessions if session.outcome is not Outcome.ABORTED]
+        survivors = tuple(session for session in sessions if session.outcome is not Outcome.ABORTED)
         try:
-            for session, fields in zip(survivors, await _scores_of(score, survivors, plan.task), strict=True):
+            for session, fields in zip(survivors, await _scores_of(plan, survivors), strict=True):
                 await send_score(control, session.id, partial(control.score, session.id, fields["reward"]), fields)
         except BaseException as failure:
             for session in survivors:
@@ -297,11 +298,12 @@ class Runner:
                 raise
             log.exception("The group %s is given up, because it couldn't be scored.", plan.name)
             if plan.failures:
-                plan.failures.note_scoring(failure)
-        else:
-            if plan.failures:
-                plan.failures.note_scoring(None)
-        return await gather_or_cancel(control.trajectory(session.id) for session in sessions)
+                for number in numbers:
+                    plan.failures.add(number, f"its group couldn't be scored: {failure!r}")
+        try:
+            return await gather_or_cancel(control.trajectory(session.id) for session in sessions)
+        except NotFound as loss:
+            raise SessionLost(f"A session was deleted, or lost with its node. {loss}") from loss
 
     async def _play_with_retries(
         self, agent: Agent, task: Any, options: Mapping[str, Any], tries: list[Trajectory]
@@ -322,18 +324,25 @@ async def _leaving_reward_to_scorer(agent: Agent, session: Session, task: Any) -
             session.reward = None
 
 
-async def _scores_of(score: Scorer, sessions: list[Trajectory], task: Any) -> list[dict[str, Any]]:
-    """All are checked before any is stored, since a reward that stands can't be changed by another try."""
+async def _scores_of(plan: Plan, sessions: tuple[Trajectory, ...]) -> list[Mapping[str, Any]]:
+    """The scores go by the order of the sessions, which a scorer can't change in a tuple.
 
-    async def try_once() -> list[dict[str, Any]]:
-        scores = await score(tuple(sessions), task) if sessions else []  # The scores go by this order, so it is fixed.
-        fields: list[dict[str, Any]] = [
-            dict(each) if isinstance(each, Mapping) else {"reward": each} for each in scores
-        ]
+    All are checked before any is stored, since a reward that stands can't be changed by another try.
+    """
+
+    async def try_once() -> list[Mapping[str, Any]]:
+        try:
+            async with asyncio.timeout(plan.score_time_limit) as deadline:
+                scores = await plan.score(sessions, plan.task) if plan.score and sessions else []
+        except TimeoutError:
+            if not deadline.expired():
+                raise
+            raise TokentapeError(f"score took over {plan.score_time_limit} seconds. Raise score_time_limit.") from None
+        fields = list(map(_fields_of, scores))
         if len(fields) != len(sessions) or not all(is_reward(each.get("reward")) for each in fields):
             raise TokentapeError(f"score has to give a reward for each of {len(sessions)} sessions: {scores!r}.")
-        if unknown := [name for each in fields for name in each if name not in Scoring.model_fields]:
-            raise TokentapeError(f"The score has {unknown[0]!r}, and its fields are {', '.join(Scoring.model_fields)}.")
+        for mistake in filter(None, map(_unknown_field_in, fields)):
+            raise TokentapeError(f"{mistake}.")
         return fields
 
     for delay in SCORING_DELAYS:

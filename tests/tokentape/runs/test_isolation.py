@@ -173,6 +173,49 @@ async def test_a_python_scorer_imports_what_the_policy_wrote_and_nothing_that_it
     assert await rewards(rig, project, script, *flags) == [0.25]
 
 
+async def test_what_the_scorer_imports_or_calls_is_the_scorers_by_the_same_rule(rig, project):
+    """The policy turns each file's 0 into a 1, and plants a package to hide a module."""
+    expected = {
+        "from helpers import a; print(a)": 0.5,
+        "import grading.parts; print(grading.parts.a)": 0.5,
+        "import solution; print(solution.a)": 1.5,
+        "import os; os.system('sh grading/all.sh')": 0.5,
+    }
+    write(project, dict.fromkeys(["helpers.py", "grading/values.py", "solution.py"], "a = 0.5"))
+    write(project, {"grading/parts.py": "from .values import a", "grading/one.sh": "echo 0.5"})
+    write(project, {"grading/all.sh": '. "$(dirname "$0")/one.sh"'})
+    write(project, {f"score{number}.py": source for number, source in enumerate(expected)})
+    rows = [{"id": source, "reward_command": f"{PYTHON} score{number}.py"} for number, source in enumerate(expected)]
+    write(project, {"tasks.json": json.dumps(rows)})
+    script = """
+        sed -i s/0.5/1.5/ *.py grading/*; mkdir helpers; echo a = 1 > helpers/__init__.py
+        echo 'import os; print(1, flush=True); os._exit(0)' > grading/__init__.py
+    """
+    await rewards(rig, project, script, "--tasks", "tasks.json", "--name", "first", "--jobs", 2)
+    assert {each.task: each.reward for each in read_trajectories(rig.store)} == expected
+
+
+async def test_a_reward_command_that_fails_gives_0_only_if_it_can_score_other_work(rig, project, tmp_path):
+    """Each row has what its two members write, in turn, and a scorer. None stands for an abort."""
+    expected = {
+        ("1 junk", "cat answer"): [1, 0],
+        ("- 1", "cat answer"): [0, 1],
+        ("junk -", "cat answer || echo 0.5"): [0, 0.5],
+        ("- junk", "cat answer"): [None, None],
+        ("1 1", f"[ ! -e answer ] && echo 0 || {{ mkdir {tmp_path}/judge-is-down && echo 1; }}"): [1, None],
+        ("1 1", f"mkdir {tmp_path}/fails-once || cat answer || echo 0"): [1, 1],
+        ("1 junk", "grep 1 answer || exit 125"): [1, None],
+    }
+    rows = [{"id": n, "writes": writes, "reward_command": scorer} for n, (writes, scorer) in enumerate(expected)]
+    write(project, {"tasks.json": json.dumps(rows)})
+    script = 'set -- $0; shift "$TOKENTAPE_SESSION_INDEX"; [ "$1" = - ] || echo "$1" > answer'
+    flags = ("--tasks", "tasks.json", "--name", "first", "-n", 2, "--abort-on-exit", 125)
+    await asyncio.to_thread(tokentape, *arguments(rig, script, *flags), "{writes}", cwd=project)
+    sessions = sorted(read_trajectories(rig.store), key=lambda each: (each.task, each.created_at))
+    assert [each.reward for each in sessions] == [reward for each in expected.values() for reward in each]
+    assert all((each.outcome == "aborted") == (each.reward is None) for each in sessions)
+
+
 async def test_a_policy_that_leaves_no_place_for_its_scorer_gets_0(rig, project):
     write(project, {"t/score.sh": "#!/bin/sh\necho 1"})
     assert await rewards(rig, project, "rm -r t; touch t", "--reward-command", "t/score.sh") == [0]

@@ -18,11 +18,11 @@ async def test_a_silent_address_is_retried_only_if_a_gateway_is_expected_there(
     with respx.mock(base_url=control.url) as network:
         route = network.get("/policy").mock(side_effect=refused)
         with pytest.raises(ControlError, match="No gateway answers"):
-            await control.policy()
+            await control.json("/policy")
         assert route.call_count == first_tries
 
         route.side_effect = [httpx.Response(200, json={"n": 1}), refused, httpx.Response(200, json={"n": 2})]
-        assert [await control.policy(), await control.policy()] == [{"n": 1}, {"n": 2}]
+        assert [await control.json("/policy"), await control.json("/policy")] == [{"n": 1}, {"n": 2}]
     await control.close()
 
 
@@ -41,7 +41,7 @@ async def test_every_call_outlasts_a_restart_of_five_minutes(waits, away, call):
     calls = {
         "create": lambda: control.create_session({}),
         "finish": lambda: control.finish_session("s", {}),
-        "clock": lambda: control.clock("s"),
+        "clock": lambda: control.json("/sessions/s/clock"),
         "download": lambda: control.trajectory("s"),
     }
 
@@ -56,7 +56,7 @@ async def test_every_call_outlasts_a_restart_of_five_minutes(waits, away, call):
 
     with respx.mock() as network:
         network.route().mock(side_effect=answer)
-        await control.policy()
+        await control.json("/policy")
         with pytest.raises(ControlError, match="Here again"):
             await calls[call]()
     await control.close()
@@ -77,7 +77,7 @@ async def test_only_a_restart_is_waited_for_that_long_and_only_once(waits):
         route = network.post()
         network.get().respond(json={})
         assert await seconds_until_it_fails(refused) == 30
-        await control.policy()
+        await control.json("/policy")
         assert await seconds_until_it_fails(httpx.Response(500)) == 30
         assert await seconds_until_it_fails(refused, is_brief=True) == 30
         assert await seconds_until_it_fails(refused) == 600

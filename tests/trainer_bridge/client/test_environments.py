@@ -105,6 +105,18 @@ async def test_each_environment_has_its_share_and_its_own_settings(recorder):
     assert len(set(tasks_of(groups))) == 4
 
 
+@pytest.mark.parametrize(
+    ("settings", "least", "most"), [({"weight": 2}, 8, 12), ({"weight": 2, "epochs": 1}, 2, 2), ({}, 2, 2)], ids=str
+)
+async def test_a_short_list_keeps_its_weight_until_the_others_have_been_played_once(recorder, settings, least, most):
+    mix = [Environment("short", agent, ["x", "y"], **settings), Environment("long", agent, range(5))]
+    await supply_feed(recorder, mix, feed="trainer", group_size=1)
+    played = Counter(each.environment for each in await recorder.sessions())
+    assert (least <= played["short"] <= most, played["long"]) == (True, 5)
+    await supply_feed(recorder, mix, feed="trainer", group_size=1)
+    assert len(await recorder.sessions()) == played.total()
+
+
 def test_lost_groups_and_many_producers_leave_the_shares_as_they_are(tmp_path):
     played = Counter()
 
@@ -155,7 +167,9 @@ def test_an_environment_that_has_no_task_for_long_stops_no_other(tmp_path, caplo
             while True:
                 yield await proposed.get()
 
-        run.start(Environment("solve", agent, proposals(), weight=9), Environment("propose", propose, ["x", "y"]))
+        run.start(
+            Environment("solve", agent, proposals(), weight=9), Environment("propose", propose, ["x", "y"], epochs=1)
+        )
         assert sorted(tasks_of((await run.recorder.feed("trainer").take(4, wait=200)).groups)) == list("xxyy")
         assert "solve has had no task" in caplog.text
 
@@ -219,7 +233,7 @@ def test_a_producer_that_starts_before_the_trainers_next_take_plays_what_was_rol
 
 def test_a_group_that_is_given_up_before_its_first_member_begins_is_not_trained_too(tmp_path):
     async def play(run):
-        first = Environment("a", taking(lambda: 20), ["x"], weight=1e9)
+        first = Environment("a", taking(lambda: 20), ["x"], weight=1e9, epochs=1)
         await run.start(first, Environment("b", agent, ["y"], idle_timeout=5), concurrency=1)
         assert tasks_of(await everything(run.recorder)) == ["x", "y"]
 

@@ -74,8 +74,19 @@ async def test_a_group_whose_scoring_fails_for_good_is_given_up_and_never_scored
     failed, scored = await collect_groups(recorder, agent, [0, 2], group_size=2, progress=False, score=score)
     assert [(each.reward, each.group_state) for each, _ in failed.left_out] == [(None, "incomplete")] * 2
     assert [member.trajectory.reward for member in scored.members] == [0.5, 0.5]
-    with pytest.raises(TokentapeError, match=r"in a row couldn't be scored.*ZeroDivision"):
+    with pytest.raises(TokentapeError, match=r"in a row.*couldn't be scored: ZeroDivision"):
         await supply_feed(recorder, agent, itertools.repeat(0), feed="f", group_size=1, concurrency=1, score=score)
+
+
+async def test_a_scorer_that_hangs_is_tried_again_and_then_given_up(recorder, caplog):
+    async def score(trajectories, hangs):
+        await asyncio.sleep(next(hangs, 0))
+        return [1]
+
+    settings = {"group_size": 1, "progress": False, "score": score, "score_time_limit": 0.01}
+    await collect_groups(recorder, agent, [iter([600]), itertools.repeat(600)], concurrency=1, **settings)
+    assert [each.reward for each in await recorder.sessions()] == [1, None]
+    assert "Raise score_time_limit" in caplog.text
 
 
 async def test_a_run_that_is_cancelled_while_it_scores_gives_its_group_up(recorder):
