@@ -151,3 +151,9 @@ def parse(family, pieces, schemas, in_reasoning=False):
     for kind in ("reasoning", "text"):
         assert getattr(parsed, kind).startswith("".join(delta.text for delta in deltas if delta.kind == kind))
     return parsed
+
+
+def odd_characters(draw, count):
+    """Characters from ASCII, with its controls, and from the rest of Unicode below the surrogates or above them."""
+    ranges = [range(128), range(128), range(128, 0xD800), range(0xE000, 0x110000)]
+    return [chr(draw.choice(each)) for each in draw.choices(ranges, k=count)]

@@ -215,7 +215,8 @@ async def test_a_body_with_images_is_let_go_before_the_engine_is_called(rig, age
     holders = []
 
     def improvise(prompt):
-        gc.collect()
+        if sys.getrefcount(bodies[-1]) > 2:
+            gc.collect()
         holders.append(sys.getrefcount(bodies[-1]) - 2)  # One is the list's, and one the argument.
         return Step(f"{call()}<|im_end|>")
 

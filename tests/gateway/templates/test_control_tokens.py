@@ -1,25 +1,28 @@
 """Text that spells a control token stays text, and no other text is touched."""
 
-import unicodedata
 from functools import cache
+from random import Random
 
 import pytest
 import tiktoken
-from hypothesis import given, settings
+from hypothesis import given
 from hypothesis import strategies as st
 from tokenizers import AddedToken, Tokenizer, models, normalizers, pre_tokenizers
 
 from tests.support.families import ONE_OF_EACH
 from tests.support.models import QWEN_SPLIT, chat_model, qwen3, qwen_ranks, template_path, write_model
 from tests.support.oracle import PAST, calling, our_opening, our_seam, result, their_ids
+from tests.support.replies import odd_characters
 from tests.support.rig import TOOLS, assistant, call, results, user
 
 
-@cache
-def spellings(model):
-    tokens = st.sampled_from(list(model.vocabulary.added))
-    halves = st.builds(lambda token, at: token[:at] if at > 0 else token[at:], tokens, st.integers(-6, 6))
-    return st.lists(tokens | halves | st.text(max_size=3), max_size=8).map("".join)
+def spellings(model, count):
+    """Texts of the model's added tokens, of their starts and ends, and of other characters."""
+    draw, added = Random(0), list(model.vocabulary.added)
+    for _ in range(count):
+        tokens = draw.choices(added, k=4)
+        halves = [half for token in tokens for half in (token[: draw.randint(1, 6)], token[draw.randint(-6, 0) :])]
+        yield "".join(draw.choices([*tokens, *tokens, *halves, *odd_characters(draw, 6)], k=draw.randint(0, 8)))
 
 
 def control_ids(model, token_ids):
@@ -29,15 +32,15 @@ def control_ids(model, token_ids):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("name", ONE_OF_EACH)
-@settings(max_examples=60)
-@given(data=st.data())
-def test_no_text_in_a_tool_result_yields_a_control_token(name, data):
+def test_no_text_in_a_tool_result_yields_a_control_token(name):
     model = ONE_OF_EACH[name].model
-    history = [*PAST, data.draw(st.sampled_from([calling("call1"), assistant("No call.")]))]
-    hostile, harmless = (
-        our_seam(model, history, [result("call1") | {"content": text}]) for text in (data.draw(spellings(model)), "a")
-    )
-    assert control_ids(model, hostile) == control_ids(model, harmless)
+
+    def control_ids_after(reply, text):
+        return control_ids(model, our_seam(model, [*PAST, reply], [result("call1") | {"content": text}]))
+
+    for reply in (calling("call1"), assistant("No call.")):
+        harmless = control_ids_after(reply, "a")
+        assert [text for text in spellings(model, 40) if control_ids_after(reply, text) != harmless] == []
 
 
 @cache
@@ -46,12 +49,10 @@ def plain_bpe():
 
 
 @pytest.mark.slow
-@given(data=st.data())
-def test_a_spelled_token_is_encoded_with_its_neighbours_like_any_text(data):
-    vocabulary, text = qwen3().vocabulary, data.draw(spellings(qwen3()).filter(str.isascii))
-    assert vocabulary.encode(vocabulary.guard_all(text)).tolist() == plain_bpe().encode(
-        unicodedata.normalize("NFC", text)
-    )
+def test_a_spelled_token_is_encoded_with_its_neighbours_like_any_text():
+    vocabulary = qwen3().vocabulary
+    for text in filter(str.isascii, spellings(qwen3(), 300)):
+        assert vocabulary.encode(vocabulary.guard_all(text)).tolist() == plain_bpe().encode(text)
 
 
 @given(st.text(max_size=40))

@@ -2,15 +2,14 @@ import json
 import re
 import time
 from functools import cache
+from random import Random
 
 import pytest
-from hypothesis import given, settings
-from hypothesis import strategies as st
 
 from recorder.messages import Tool
 from tests.support import replies
 from tests.support.families import ONE_OF_EACH
-from tests.support.replies import BY_NAME, SPELLINGS, written_reply
+from tests.support.replies import BY_NAME, SPELLINGS, odd_characters, written_reply
 from tests.support.rig import SCHEMA, call, think
 
 SCHEMAS = {"bash": SCHEMA}
@@ -39,17 +38,17 @@ def fragments(family):
     return [spelt(family), *pieces, "<think>", "</think>", "\n", " ", '"', "\\", "{", "]", "<", "é", "<|python_tag|>"]
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize("family", EVERY_PARSER)
-@settings(max_examples=150)
-@given(data=st.data(), in_reasoning=st.booleans())
-def test_any_text_parses_and_the_chunking_does_not_matter(family, data, in_reasoning):
-    text = "".join(data.draw(st.lists(st.sampled_from(fragments(family)) | st.text(max_size=2), max_size=16)))
-    cuts = sorted(data.draw(st.lists(st.integers(0, len(text)), max_size=8)))
-    chunks = [text[start:end] for start, end in zip([0, *cuts], [*cuts, None], strict=True)]
-    whole = parse(family, [text], in_reasoning)
-    assert whole == parse(family, chunks, in_reasoning) == parse(family, text, in_reasoning)
-    assert all(isinstance(json.loads(made.arguments), dict) for made in whole.calls)
+def test_any_text_parses_and_the_chunking_does_not_matter(family):
+    draw = Random(family)
+    for _ in range(150):
+        text = "".join(draw.choices([*fragments(family), *odd_characters(draw, 6)], k=draw.randint(0, 16)))
+        cuts = sorted(draw.choices(range(len(text) + 1), k=draw.randint(0, 8)))
+        chunks = [text[start:end] for start, end in zip([0, *cuts], [*cuts, None], strict=True)]
+        in_reasoning = draw.random() < 0.5
+        whole = parse(family, [text], in_reasoning)
+        assert whole == parse(family, chunks, in_reasoning) == parse(family, text, in_reasoning), text
+        assert all(isinstance(json.loads(made.arguments), dict) for made in whole.calls), text
 
 
 def three_timings(family, text):
@@ -62,16 +61,15 @@ def three_timings(family, text):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("family", EVERY_PARSER)
-@settings(max_examples=12)
-@given(data=st.data())
-def test_parsing_takes_linear_time(family, data):
+def test_parsing_takes_linear_time(family):
     """Sixteen times the text may cost 60 times the CPU. Quadratic work would cost 256 times."""
-    whole = spelt(family).rpartition("</think>")[2]
-    start = whole[: data.draw(st.integers(0, len(whole)))]
-    unit = data.draw(st.sampled_from([start, *fragments(family)]).filter(bool))
-    short, long = (three_timings(family, start + unit * (size // len(unit) + 1)) for size in (8_000, 128_000))
-    limit = 60 * min(short) + 0.005
-    assert any(seconds < limit for seconds in long)
+    whole, draw = spelt(family).rpartition("</think>")[2], Random(family)
+    for _ in range(12):
+        start = whole[: draw.randint(0, len(whole))]
+        unit = draw.choice([start or whole, *fragments(family)])
+        short, long = (three_timings(family, start + unit * (size // len(unit) + 1)) for size in (8_000, 128_000))
+        limit = 60 * min(short) + 0.005
+        assert any(seconds < limit for seconds in long), (start, unit)
 
 
 @pytest.mark.parametrize("name", ONE_OF_EACH)
