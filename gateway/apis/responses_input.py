@@ -165,6 +165,7 @@ def to_messages(
     references = _References(tree)
     updates = _Updates(sent.tools)
     referred_to = set()
+    further_calls: dict[int, list[Call]] = {}  # By message. Adding each to its tuple would take quadratic time.
     for item in items or ():
         if item.type in _NOT_FOR_THE_MODEL or (item.type == _CONFIGURATION_UPDATE and not item.tools):
             continue
@@ -180,9 +181,15 @@ def to_messages(
         last = messages[-1] if messages else None
         if last and last.role == part.role == "assistant" and _can_follow(last, part):
             reasoning = part.reasoning or last.reasoning  # Of two in a row, the first is from a stream that was cut.
-            messages[-1] = replace(last, reasoning=reasoning, text=last.text + part.text, calls=last.calls + part.calls)
+            messages[-1] = replace(
+                last, reasoning=reasoning, text=last.text + part.text, calls=last.calls or part.calls
+            )
+            if last.calls:
+                further_calls.setdefault(len(messages) - 1, []).extend(part.calls)
         else:
             messages.append(part)
+    for index, calls in further_calls.items():
+        messages[index] = replace(messages[index], calls=(*messages[index].calls, *calls))
     return tuple(messages)
 
 
