@@ -28,13 +28,9 @@ class _OneLine(logging.Formatter):
 
 def printable(text: str) -> str:
     """Spell out line breaks and control characters, so that a user's text can't forge a line or steer a terminal."""
-    return text if text.isprintable() else "".join(map(_printable_character, text))
-
-
-def _printable_character(character: str) -> str:
-    if character.isprintable():
-        return character
-    return repr(character).strip("'")
+    if text.isprintable():
+        return text
+    return "".join(each if each.isprintable() else repr(each).strip("'") for each in text)
 
 
 def configure(form: LogFormat = "text", replica: int | None = None) -> None:

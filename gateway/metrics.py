@@ -30,11 +30,13 @@ class Metrics:
     """One gateway's counters, gauges and histograms. It has a registry of its own, since a process may hold several."""
 
     def __init__(self) -> None:
-        registry = CollectorRegistry()
-        self._registry = registry
+        self._registry = registry = CollectorRegistry()
 
         def counter(name: str, text: str, *labels: str) -> Counter:
             return Counter(f"tokentape_{name}", text, labels, registry=registry)
+
+        def gauge(name: str, text: str) -> Gauge:
+            return Gauge(f"tokentape_{name}", text, registry=registry)
 
         def seconds(name: str, text: str, buckets: Sequence[float]) -> Histogram:
             return Histogram(f"tokentape_{name}_seconds", text, buckets=buckets, registry=registry)
@@ -51,12 +53,8 @@ class Metrics:
         self._finished = counter(
             "finished_sessions", "Sessions finished. A caller's reason is `callers`.", "outcome", "reason"
         )
-        self.archive_backlog = Gauge(
-            "tokentape_archive_backlog_sessions", "Sessions that are waiting to be shipped.", registry=registry
-        )
-        self.archive_backlog_age = Gauge(
-            "tokentape_archive_backlog_seconds", "How long the oldest of them has waited.", registry=registry
-        )
+        self.archive_backlog = gauge("archive_backlog_sessions", "Sessions that are waiting to be shipped.")
+        self.archive_backlog_age = gauge("archive_backlog_seconds", "How long the oldest of them has waited.")
         self.archive_failures = counter("archive_failures", "Tries to ship that failed.")
         self.engine_seconds = seconds(
             "engine", "A request's wait for engines, pauses and retries included.", _LONG_BUCKETS
@@ -65,13 +63,13 @@ class Metrics:
             "gateway", "The rest of its time, from matching to its last byte.", _SHORT_BUCKETS
         )
         self._lag = seconds("event_loop_lag", "How late a timer fires.", _SHORT_BUCKETS)
-        self.open_sessions = Gauge("tokentape_open_sessions", "Open sessions in memory.", registry=registry)
-        self.running_turns = Gauge("tokentape_running_turns", "Requests in flight.", registry=registry)
-        self.paused = Gauge("tokentape_paused", "1 while engine calls are held.", registry=registry)
-        self.cache_room = Gauge("tokentape_cache_room_tokens", "KV cache that it counts on.", registry=registry)
-        self.cache_kept = Gauge("tokentape_cache_kept_tokens", "Of that, what sessions keep.", registry=registry)
-        self.waiting_sessions = Gauge("tokentape_waiting_sessions", "Sessions that wait for room.", registry=registry)
-        longest = Gauge("tokentape_longest_hold_seconds", "The longest wait of a request for room.", registry=registry)
+        self.open_sessions = gauge("open_sessions", "Open sessions in memory.")
+        self.running_turns = gauge("running_turns", "Requests in flight.")
+        self.paused = gauge("paused", "1 while engine calls are held.")
+        self.cache_room = gauge("cache_room_tokens", "KV cache that it counts on.")
+        self.cache_kept = gauge("cache_kept_tokens", "Of that, what sessions keep.")
+        self.waiting_sessions = gauge("waiting_sessions", "Sessions that wait for room.")
+        longest = gauge("longest_hold_seconds", "The longest wait of a request for room.")
         self._longest_hold = 0.0
         longest.set_function(lambda: self._longest_hold)
 
@@ -175,6 +173,4 @@ def bounded_reason(record: SessionRecord) -> str:
     """
     if record.reason is None:
         return "none"
-    if record.reason in tuple(Reason):
-        return record.reason
-    return "callers"
+    return record.reason if record.reason in tuple(Reason) else "callers"

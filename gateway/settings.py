@@ -6,10 +6,11 @@ Every run of `tokentape` imports this module. To keep `--help` quick, it loads p
 
 import ipaddress
 import json
+import math
 import os
 import re
-from collections.abc import Mapping
-from dataclasses import dataclass, field
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, field, replace
 from functools import lru_cache
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self, get_args, get_origin, get_type_hints
@@ -50,30 +51,40 @@ class Flag:
         help: What `tokentape serve --help` says about it.
         least: The smallest value that a number may have.
         most: The largest. It needs `least` too.
-        name: What users call it, if not by the field's name.
+        name: As a keyword argument, such as `admin_key`. `FLAGS` fills in the field's, unless it has another.
+        field: The field's name, which `FLAGS` fills in.
+        type: The field's type, likewise.
     """
 
     help: str
     least: float | None = None
-    most: float | None = None
-    name: str | None = None
+    most: float = math.inf
+    name: str = ""
+    field: str = ""
+    type: Any = None
 
     @property
-    def range(self) -> str | None:
-        """The allowed values in words, or None if there is no bound."""
-        if self.least is None:
-            return None
-        if self.most is None:
-            return f"at least {self.least}"
-        return f"from {self.least} to {self.most}"
+    def spelling(self) -> str:
+        """Its name on the command line and in errors, such as `--admin-key`."""
+        return "--" + self.name.replace("_", "-")
 
-    def allows(self, value: Any) -> bool:
-        """Whether a value is in range. None always is, since it leaves the setting unset, and NaN never is."""
-        if value is None or self.least is None:
-            return True
-        if self.most is None:
-            return bool(self.least <= value)
-        return bool(self.least <= value <= self.most)
+    @property
+    def range(self) -> str:
+        """The allowed values in words, if it has a `least`."""
+        return f"at least {self.least}" if self.most == math.inf else f"from {self.least} to {self.most}"
+
+    def parse(self, value: Any) -> Any:
+        """Read the text of a JSON object or of several values. Anything else is left for pydantic to convert."""
+        container = get_origin(self.type)
+        if container is dict and isinstance(value, str):
+            return json_object(value, self.spelling)
+        if container is tuple and isinstance(value, str | None):
+            return (value or "").split()
+        if container is tuple and isinstance(value, Mapping):
+            return [f"{name}={each}" for name, each in value.items()]
+        if self.type == str | None and isinstance(value, os.PathLike):
+            return os.fspath(value)
+        return value
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -168,7 +179,7 @@ class GatewaySettings:
 
     @property
     def has_workers(self) -> bool:
-        """Whether this is a front, which starts other gateways to serve the turns."""
+        """Whether turns are served by other processes than the coordinator's."""
         return self.workers > 1 or self.ray
 
     @property
@@ -181,7 +192,7 @@ class GatewaySettings:
         """Make settings from what a user gave on the command line, in the environment or to `Recorder.embedded`.
 
         Args:
-            flags: Values under the names that `SETTINGS` has, such as `admin_key`. Each is a Python value or its text.
+            flags: Values under the names that `FLAGS` has, such as `admin_key`. Each is a Python value or its text.
         """
         from pydantic import TypeAdapter, ValidationError
 
@@ -189,13 +200,13 @@ class GatewaySettings:
 
         values = {}
         for name, value in flags.items():
-            if name not in SETTINGS:
-                raise SetupError(f"There is no setting {name!r}. There are: {', '.join(sorted(SETTINGS))}.")
-            values[SETTINGS[name].field] = SETTINGS[name].parse(value)
+            if name not in FLAGS:
+                raise SetupError(f"There is no setting {name!r}. There are: {', '.join(sorted(FLAGS))}.")
+            values[FLAGS[name].field] = FLAGS[name].parse(value)
         try:
             return TypeAdapter(cls).validate_python(values)
         except ValidationError as error:
-            spellings = {setting.field: setting.spelling for setting in SETTINGS.values()}
+            spellings = {flag.field: flag.spelling for flag in FLAGS.values()}
             problems = error.errors()
             for problem in problems:
                 field_name, *inside = problem["loc"]
@@ -203,19 +214,16 @@ class GatewaySettings:
             raise SetupError(explain(problems)) from None
 
     def __post_init__(self) -> None:
-        self._check_ranges()
+        for flag in FLAGS.values():
+            value = getattr(self, flag.field)
+            if None not in (value, flag.least) and not flag.least <= value <= flag.most:  # A NaN is in no range.
+                raise InvalidFlag(f"{flag.spelling} has to be {flag.range}, not {value}.")
         check_admin_key(self.host, self.admin_key)
         self._check_session_header()
         self._check_engines()
         self._check_helpers()
         self._check_workers()
         self._check_session_defaults()
-
-    def _check_ranges(self) -> None:
-        for setting in SETTINGS.values():
-            value = getattr(self, setting.field)
-            if not setting.flag.allows(value):
-                raise InvalidFlag(f"{setting.spelling} has to be {setting.flag.range}, not {value}.")
 
     def _check_session_header(self) -> None:
         if self.session_header is None:
@@ -276,59 +284,14 @@ class GatewaySettings:
             raise SetupError(f"--session-defaults: {error}") from None
 
 
-@dataclass(frozen=True, slots=True)
-class Setting:
-    """A field of `GatewaySettings` that users may set, with its type and its `Flag`."""
-
-    field: str
-    type: Any
-    flag: Flag
-
-    @property
-    def name(self) -> str:
-        """Its name as a keyword argument, such as `admin_key`."""
-        return self.flag.name or self.field
-
-    @property
-    def spelling(self) -> str:
-        """Its name on the command line and in errors, such as `--admin-key`."""
-        return "--" + self.name.replace("_", "-")
-
-    @property
-    def is_json(self) -> bool:
-        """Whether its text is a JSON object."""
-        return get_origin(self.type) is dict
-
-    @property
-    def is_repeatable(self) -> bool:
-        """Whether it holds several values. In text, white space parts them."""
-        return get_origin(self.type) is tuple
-
-    def parse(self, value: Any) -> Any:
-        """Read the text of a JSON object or of several values. Anything else is left for pydantic to convert."""
-        if self.is_json and isinstance(value, str):
-            return json_object(value, self.spelling)
-        if self.is_repeatable and isinstance(value, str):
-            return value.split()
-        if self.is_repeatable and isinstance(value, Mapping):
-            return [f"{name}={each}" for name, each in value.items()]
-        if self.is_repeatable and value is None:
-            return ()
-        if self.type == str | None and isinstance(value, os.PathLike):
-            return os.fspath(value)
-        return value
-
-
-def _find_settings() -> dict[str, Setting]:
-    settings = {}
-    for field_name, annotation in get_type_hints(GatewaySettings, include_extras=True).items():
+def _find_flags() -> Iterator[Flag]:
+    for name, annotation in get_type_hints(GatewaySettings, include_extras=True).items():
         if get_origin(annotation) is Annotated:
-            setting = Setting(field_name, *get_args(annotation))
-            settings[setting.name] = setting
-    return settings
+            kind, flag = get_args(annotation)
+            yield replace(flag, name=flag.name or name, field=name, type=kind)
 
 
-SETTINGS = _find_settings()
+FLAGS = {flag.name: flag for flag in _find_flags()}
 """Every setting that users may set, by its name, in the order in which `tokentape serve --help` lists them."""
 
 
@@ -345,11 +308,7 @@ def json_object(text: str, option: str) -> dict[str, Any]:
 
 def flags_from_environment() -> dict[str, Any]:
     """Collect the `TOKENTAPE_<FLAG>` variables that aren't empty, in the form that `from_flags` takes."""
-    flags = {}
-    for name in SETTINGS:
-        if value := os.environ.get(f"TOKENTAPE_{name.upper()}"):
-            flags[name] = value
-    return flags
+    return {name: value for name in FLAGS if (value := os.environ.get(f"TOKENTAPE_{name.upper()}"))}
 
 
 def engine_url(url: str) -> str:

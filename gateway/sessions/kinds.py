@@ -10,7 +10,7 @@ sub-agent. Such requests that came before the first for `policy` get mask 0, unl
 """
 
 import logging
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from itertools import takewhile
@@ -18,7 +18,8 @@ from itertools import takewhile
 import msgspec
 
 from gateway.request import Request
-from gateway.sessions.matching import Match, replays_a_reply, same_message
+from gateway.sessions.matching import Match, marks_of, same_message
+from recorder.messages import Message
 from recorder.requests import Kind
 from recorder.terms import Purpose
 from recorder.tree import Tree
@@ -31,18 +32,30 @@ LONGEST_NAME = 200
 def kind_of(tree: Tree, request: Request, match: Match, purpose: Purpose) -> Kind:
     """A header proves nothing, since the policy may have found its key and can send any."""
     is_declared_helper = purpose is Purpose.HELPER and not request.is_presumed_helpers
-    if is_declared_helper or replays_a_reply(tree, match) or _opens_the_conversation(tree, match):
+    if match.path or is_declared_helper or _knows_the_conversation(tree, match.new):
         return Kind.COMPACTION if request.is_compaction else Kind(purpose)
-    last = next((turn.reply for turn in reversed(tree) if not turn.is_helpers), None)
-    if last and last.text.strip() and any(last.text.strip() in message.text for message in match.new):
+    last = next((turn for turn in reversed(tree) if not turn.is_helpers), None)
+    if _quotes(match.new, last):
         return Kind.HELPER if purpose is Purpose.HELPER else Kind.SIDE_CALL
-    return Kind.CLAIMED if last and last.calls and request.purpose is Purpose.SUBAGENT else Kind.STRAY
+    return Kind.CLAIMED if last and last.reply.calls and request.purpose is Purpose.SUBAGENT else Kind.STRAY
 
 
-def _opens_the_conversation(tree: Tree, match: Match) -> bool:
-    """Whether the main conversation has had no reply yet, or began with the same message as this request."""
-    roots = [root for root in tree.children(None) if tree.is_trained(root) and tree.purpose_of(root) is Purpose.MAIN]
-    return not roots or same_message(roots[0].context.replayed[0], match.new[0])
+def _knows_the_conversation(tree: Tree, messages: Sequence[Message]) -> bool:
+    """Whether messages that match no turn are the harness's all the same, as when it has changed their history."""
+    roots = (root for root in tree.children(None) if tree.is_trained(root) and tree.purpose_of(root) is Purpose.MAIN)
+    first = next(roots, None)
+    if not first or same_message(first.context.replayed[0], messages[0]):
+        return True
+    # After a compaction, a harness starts afresh with the last side call's reply inside a message of its own.
+    if _quotes(messages, next((turn for turn in reversed(tree) if turn.request.purpose is Purpose.SIDE_CALL), None)):
+        return True
+    replayed = {mark for message in messages if message.role == "assistant" for mark in marks_of(message)}
+    return bool(replayed) and any(not replayed.isdisjoint(marks_of(turn.reply)) for turn in reversed(tree))
+
+
+def _quotes(messages: Sequence[Message], turn: Turn | None) -> bool:
+    text = turn.reply.text.strip() if turn else ""
+    return bool(text) and any(text in message.text for message in messages)
 
 
 class _Named(msgspec.Struct):

@@ -84,19 +84,11 @@ class Index:
     def __init__(self) -> None:
         self.call_ids: set[str] = set()
         """The bare id of each call that was sampled."""
-        self._known_turns = 0
+        self.known_turns = 0
         self._children: dict[str | None, _Node] = {}
-
-    def catch_up(self, tree: Tree) -> None:
-        """Take in the turns that the tree has gained."""
-        for turn in islice(reversed(tree), len(tree) - self._known_turns):
-            self.call_ids.update(bare_id(call.id) for call in turn.reply.calls)
-        self._known_turns = len(tree)
 
     def read(self, siblings: Sequence[Turn], replay: Replay) -> Iterator[Agreement]:
         """Compare a replay with the contexts of all the children of one parent. Each is in one of the agreements."""
-        if not siblings:
-            return
         root = self._children.setdefault(siblings[0].parent, _Node())
         root.turns += siblings[len(root.turns) :]
         waiting = [(root, replay)]
@@ -127,7 +119,9 @@ def index_of(tree: Tree) -> Index:
     if tree not in _INDEXES:
         _INDEXES[tree] = Index()
     index = _INDEXES[tree]
-    index.catch_up(tree)
+    for turn in islice(reversed(tree), len(tree) - index.known_turns):
+        index.call_ids.update(bare_id(call.id) for call in turn.reply.calls)
+    index.known_turns = len(tree)
     return index
 
 
@@ -178,15 +172,10 @@ class _Found:
     turn: Turn
     before: Replay
     after: Replay
-    calls: list[Call]
-    """Its reply's calls, as they are replayed."""
+    call_pairs: list[tuple[Call, Call]]
+    """Each of its reply's calls, with the one that is replayed for it."""
     previous: "_Found | None"
     """Its parent, unless the search began below that."""
-
-    @property
-    def call_pairs(self) -> Iterator[tuple[Call, Call]]:
-        """Each of its reply's calls, with the one that is replayed for it."""
-        return zip(self.turn.reply.calls, self.calls, strict=True)
 
     @property
     def has_its_ids(self) -> bool:
@@ -235,22 +224,7 @@ def find_match(tree: Tree, request: Request, last: Match | None = None, *, ignor
     return replace(_as_match(tree, request, conversation, kept), fork=match, before_parent=None)
 
 
-def replays_a_reply(tree: Tree, match: Match) -> bool:
-    """Whether a request holds one of the session's replies. It may, and match no turn, if its history was changed."""
-    if match.path or _quotes_a_summary(tree, match):
-        return True
-    replayed = {mark for message in match.new if message.role == "assistant" for mark in _marks(message)}
-    return bool(replayed) and any(not replayed.isdisjoint(_marks(turn.reply)) for turn in reversed(tree))
-
-
-def _quotes_a_summary(tree: Tree, match: Match) -> bool:
-    """After a compaction, a harness starts afresh with the last side call's reply inside a message of its own."""
-    side_calls = [turn for turn in tree if turn.request.purpose is Purpose.SIDE_CALL]
-    summary = side_calls[-1].reply.text.strip() if side_calls else ""
-    return bool(summary) and any(summary in message.text for message in match.new)
-
-
-def _marks(reply: Message) -> list[str]:
+def marks_of(reply: Message) -> list[str]:
     """What a reply is known by, wherever it stands. Any one of them is enough."""
     if not reply.calls:
         return [reply.text.strip()]
@@ -260,8 +234,7 @@ def _marks(reply: Message) -> list[str]:
 
 def same_message(recorded: Message, replayed: Message) -> bool:
     """Whether two messages that the gateway didn't sample are equal in meaning."""
-    rest = Replay((replayed,)).after_context((recorded,))
-    return rest is not None and rest.count == 0
+    return _is_all_of((recorded,), Replay((replayed,)))
 
 
 def same_tools(recorded: Sequence[Tool], offered: Sequence[Tool]) -> bool:
@@ -299,7 +272,7 @@ def _cannot_be_bettered(tree: Tree, request: Request, found: _Found) -> bool:
     if turn.reply.calls:  # No other reply has their ids.
         return all(same_id(ours.id, theirs.id) for ours, theirs in found.call_pairs)
     newer = takewhile(lambda other: other.id != turn.id, reversed(tree))
-    return found.is_verbatim and all(_marks(other.reply) != _marks(turn.reply) for other in newer)
+    return found.is_verbatim and all(marks_of(other.reply) != marks_of(turn.reply) for other in newer)
 
 
 def _resumed(last: Match, conversation: tuple[Message, ...]) -> Replay | None:
@@ -317,7 +290,6 @@ def _search(
     tree: Tree, request: Request, starts: Iterable[tuple[Turn, Replay]], replay: Replay, read: _ReadContexts
 ) -> Iterator[_Found]:
     """Each turn whose history is replayed, at or below `starts`. Their contexts have been read from `replay`."""
-    issued = index_of(tree).call_ids
     candidates: list[tuple[Turn, Replay, Replay, _Found | None]] = [(*start, replay, None) for start in starts]
     while candidates:
         turn, at_reply, before, previous = candidates.pop()
@@ -326,8 +298,9 @@ def _search(
         if after is None and _adds_no_words(turn) and not at_reply.is_inside_reply:
             after = at_reply
         if after:
-            found = _Found(turn, before, after, at_reply.next_calls(len(turn.reply.calls)), previous)
-            if not any(_is_another_call(ours, theirs, issued) for ours, theirs in found.call_pairs):
+            replayed_calls = (call for message in at_reply for call in message.calls)
+            found = _Found(turn, before, after, list(zip(turn.reply.calls, replayed_calls, strict=False)), previous)
+            if not any(_is_another_call(tree, ours, theirs) for ours, theirs in found.call_pairs):
                 yield found
                 candidates += [(*child, after, found) for child in read(tree, tree.children(turn), after)]
         if not (is_in_prefill or turn.reply.text.strip() or turn.reply.calls):
@@ -338,9 +311,9 @@ def _search(
                 candidates += [(*child, answer, previous) for child in children if "prefill" in child[0].provenance]
 
 
-def _is_another_call(recorded: Call, replayed: Call, issued: set[str]) -> bool:
+def _is_another_call(tree: Tree, recorded: Call, replayed: Call) -> bool:
     """A policy may make the same call twice. A harness that has kept the ids shows which of them it replays."""
-    return not same_id(recorded.id, replayed.id) and bare_id(replayed.id) in issued
+    return not same_id(recorded.id, replayed.id) and bare_id(replayed.id) in index_of(tree).call_ids
 
 
 def _adds_no_words(turn: Turn) -> bool:
@@ -357,8 +330,8 @@ def _after_reply(turn: Turn, replay: Replay, is_in_prefill: bool) -> Replay | No
 
 
 def _after_contexts(tree: Tree, siblings: Sequence[Turn], replay: Replay) -> Iterator[tuple[Turn, Replay]]:
-    if len(siblings) == 1:
-        if rest := replay.after_context(siblings[0].context.replayed):
+    if len(siblings) < 2:
+        if siblings and (rest := replay.after_context(siblings[0].context.replayed)):
             yield siblings[0], rest
         return
     for agreement in index_of(tree).read(siblings, replay):
@@ -457,6 +430,11 @@ def _as_match(tree: Tree, request: Request, conversation: tuple[Message, ...], f
     path = tree.path(found.turn)
     after = found.after
     new = _with_recorded_ids(path, conversation, in_call_order(after.ahead + conversation[after.index :]))
+    replayed_calls: list[tuple[Call, Call]] = []
+    step: _Found | None = found
+    while step:
+        replayed_calls += step.call_pairs
+        step = step.previous
     return Match(
         path,
         new,
@@ -465,14 +443,8 @@ def _as_match(tree: Tree, request: Request, conversation: tuple[Message, ...], f
         after.is_inside_reply,
         request.is_helpers,
         before_parent=found.before,
-        replayed_calls=list(_call_pairs(found)),
+        replayed_calls=replayed_calls,
     )
-
-
-def _call_pairs(found: _Found | None) -> Iterator[tuple[Call, Call]]:
-    while found:
-        yield from found.call_pairs
-        found = found.previous
 
 
 def _with_recorded_ids(

@@ -1,6 +1,7 @@
 """Names the reason for a fork, and notices when forks multiply a session's tokens."""
 
 from dataclasses import dataclass, replace
+from os.path import commonprefix
 
 from gateway.sessions.matching import Agreement, index_of, same_tools
 from gateway.sessions.replay import Replay
@@ -52,7 +53,10 @@ def with_origin(tree: Tree, parent: Turn | None, turn: Turn) -> Turn:
     if change is None:
         return replace(turn, origin=closest.origin)
     # With no edit, this turn would have followed the stream that it leaves, and the two would be one row.
-    fork = {"changed": str(change), "repeated_tokens": min(turn.start, _latest_end(tree, closest.sibling))}
+    leaf = closest.sibling
+    while children := [child for child in tree.children(leaf) if tree.is_trained(child)]:
+        leaf = children[-1]
+    fork = {"changed": str(change), "repeated_tokens": min(turn.start, leaf.end)}
     return replace(turn, origin=closest.origin, provenance=turn.provenance | {"fork": fork})
 
 
@@ -133,13 +137,6 @@ def _keeps_first_reply(sibling: Turn, new: Context) -> bool:
     return Replay(new.replayed).skip_to_reply().after_reply(next(replies, sibling.reply)) is not None
 
 
-def _latest_end(tree: Tree, turn: Turn) -> int:
-    """The length of the latest stream through `turn`."""
-    while children := [child for child in tree.children(turn) if tree.is_trained(child)]:
-        turn = children[-1]
-    return turn.end
-
-
 def _place_of_change(tree: Tree, turn: Turn) -> str:
     parent = tree[turn.parent] if turn.parent else None
     older = {each for each in tree.children(parent) if tree.number(each) < tree.number(turn)}
@@ -152,11 +149,5 @@ def _place_of_change(tree: Tree, turn: Turn) -> str:
         return f"message {number}, which should replay the model's reply"
     before = recorded[difference.equal_messages]
     after = difference.rest.first.text if difference.rest.first else ""
-    return f"message {number} ({before.role}), from character {_shared_characters(before.text, after)}"
-
-
-def _shared_characters(old: str, new: str) -> int:
-    for index, (one, other) in enumerate(zip(old, new, strict=False)):
-        if one != other:
-            return index
-    return min(len(old), len(new))
+    equal_characters = len(commonprefix([before.text, after]))  # noqa: RUF071 - These are texts, and no paths.
+    return f"message {number} ({before.role}), from character {equal_characters}"

@@ -6,7 +6,7 @@ The record says where each reply begins and ends, so a harness may split, join a
 import re
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
-from itertools import islice, takewhile
+from itertools import takewhile
 
 import msgspec
 from msgspec.structs import replace
@@ -24,6 +24,7 @@ _WORD = re.compile(r"[!-~]+|\S")  # Some scripts have no spaces.
 _PLACEHOLDER = re.compile(r"\([^()]*\)|\[[^\[\]]*\]|<[^<>]*>|[\W_]*")
 _LONGEST_FILLER = 100
 _WORDS_OF_FILLER = 3
+_MOST_PIECES = 32  # Into which a reply may be split, besides one for each call.
 
 NOTHING = Message("assistant")
 """What is left of a replayed message that held one reply and no more."""
@@ -227,9 +228,6 @@ def _untagged(message: Message, *, may_be_open: bool = True) -> Message:
     return Message("assistant", text, reasoning)
 
 
-_MOST_PIECES = 32  # Into which a reply may be split, besides one for each call.
-
-
 @dataclass(slots=True)
 class Replay:
     """What is still unread of a conversation: the messages in `ahead`, and then those of `sent` from `index` on.
@@ -327,10 +325,6 @@ class Replay:
         more = added_by_prefill(recorded, self.first) if self.first else None
         return None if more is None else self.skip(1)._behind([], more, [])
 
-    def next_calls(self, count: int) -> list[Call]:
-        """The first `count` calls that are unread."""
-        return list(islice((call for message in self for call in message.calls), count))
-
     def _behind(self, calls: list[Call], more: Message, results: list[Message]) -> "Replay":
         """This replay, with the results of a reply's `calls` put in order, behind what was left over from it."""
         rest = self
@@ -349,7 +343,7 @@ class Replay:
         if role == "tool" or not replayed or len(replayed) == len(recorded):
             return None
         whole, pieces = sorted((recorded, replayed), key=len)
-        rest = text_after(_joined_text(whole), _joined_text(pieces))
+        rest = text_after("\n".join(each.text for each in whole), "\n".join(each.text for each in pieces))
         if rest is None or rest.strip() or _digests(whole) != _digests(pieces):
             return None
         return self.skip(len(replayed))
@@ -391,10 +385,6 @@ def _ordered(calls: Sequence[Call], results: list[Message]) -> list[Message]:
 def _same(recorded: Message, replayed: Message) -> bool:
     """A result is known by its place among the others, since its call's id may have been replaced."""
     return recorded == replayed or recorded == replace(replayed, call_id=recorded.call_id)
-
-
-def _joined_text(messages: list[Message]) -> str:
-    return "\n".join(message.text for message in messages)
 
 
 def _digests(messages: list[Message]) -> list[str]:

@@ -13,7 +13,7 @@ from typing import Annotated, Any, Literal, get_origin
 from typer import Exit, Option
 
 from gateway import logs
-from gateway.settings import SETTINGS, GatewaySettings, Setting
+from gateway.settings import FLAGS, Flag, GatewaySettings
 from recorder.errors import TokentapeError
 from tokentape.commands import Store
 from tokentape.terminal import console
@@ -42,30 +42,30 @@ def _announce(store: Path, url: str) -> None:
     keep_figures_ready(store)
 
 
-def _parameter(setting: Setting, default: Any) -> Parameter:
+def _parameter(flag: Flag, default: Any) -> Parameter:
     """Describe a setting to Typer. JSON and choices are passed on as text, so that the settings check them."""
-    kind = setting.type
+    kind = flag.type
     metavar = None
-    if setting.is_json:
+    if get_origin(kind) is dict:
         kind = str
         metavar = "JSON"
         default = "{}"
-    elif setting.is_repeatable:
+    elif get_origin(kind) is tuple:
         kind = list[str] | None
         default = None
     elif get_origin(kind) is Literal:
         kind = str
-    help_text = setting.flag.help
-    if setting.flag.range:
-        help_text += f" Range: {setting.flag.range}."
-    spelling = f"{setting.spelling}/--no-{setting.spelling[2:]}" if default is True else setting.spelling
+    help_text = flag.help
+    if flag.least is not None:
+        help_text += f" Range: {flag.range}."
+    spelling = f"{flag.spelling}/--no-{flag.spelling[2:]}" if default is True else flag.spelling
     option = Option(spelling, help=help_text, metavar=metavar)
-    return Parameter(setting.name, Parameter.KEYWORD_ONLY, default=default, annotation=Annotated[kind, option])
+    return Parameter(flag.name, Parameter.KEYWORD_ONLY, default=default, annotation=Annotated[kind, option])
 
 
 def _signature() -> Signature:
     fields = signature(GatewaySettings).parameters
-    return Signature([_parameter(setting, fields[setting.field].default) for setting in SETTINGS.values()])
+    return Signature([_parameter(flag, fields[flag.field].default) for flag in FLAGS.values()])
 
 
 serve.__signature__ = _signature()  # type: ignore[attr-defined]  # Typer reads a command's flags from its signature.
