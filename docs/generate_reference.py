@@ -60,7 +60,7 @@ RULES = {
     "The audit": ["trainer_bridge.audit.ids", "trainer_bridge.audit.compare"],
     "Task files": ["tokentape.runs.tasks"],
     "Workspaces": ["tokentape.runs.workspace"],
-    "Commands and scorers": ["tokentape.runs.harness", "tokentape.runs.programs"],
+    "Commands and scorers": ["tokentape.runs.harness", "tokentape.runs.scorer", "tokentape.runs.programs"],
     "Rewards files": ["trainer_bridge.offline.late_rewards"],
     "Shards": ["gateway.server.shard_choice"],
     "Shipping": ["gateway.server.shipper"],

@@ -24,7 +24,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import IO, NamedTuple
 
-from tokentape.runs.programs import Child, Scorer, echo, running_child, scratch_folder, tar, unlisted_file
+from tokentape.runs.programs import Child, echo, running_child, scratch_folder, tar, unlisted_file
+from tokentape.runs.scorer import Scorer
 from tokentape.runs.workspace import Workspace
 from tokentape.terminal import warn_once
 from trainer_bridge.adapters.harness_settings import claude_code_variables
@@ -55,6 +56,12 @@ class _Scored(NamedTuple):
     failure: str | None = None
 
 
+class _Kept(NamedTuple):
+    reward: float
+    work: _Work
+    archive: IO[bytes]
+
+
 class Peers:
     """The best work that a group's members have had scored, which shows whether their reward command is sound.
 
@@ -66,32 +73,37 @@ class Peers:
     """
 
     def __init__(self, size: int, slots: asyncio.Semaphore | None) -> None:
-        self.best: tuple[float, _Work, IO[bytes]] | None = None
+        self.archives = contextlib.ExitStack()
         self._slots = slots
+        self._kept: dict[int, _Kept] = {}
         self._unended = set(range(size))
         self._waiting: set[int] = set()
         self._news = asyncio.Condition()
 
-    async def packed(self, index: int, reward: float, work: _Work) -> IO[bytes] | None:
-        """The archive of a member's work, if another member may need it as its control."""
-        if self._unended <= {index} or not self._is_best(reward):
-            return None
-        with contextlib.ExitStack() as on_failure, contextlib.suppress(OSError):
-            archive = on_failure.enter_context(tempfile.TemporaryFile())
-            if await tar("-c", work.scratch, archive):
-                on_failure.pop_all()
-                return archive
-        return None
+    @property
+    def best(self) -> _Kept | None:
+        """Of the members whose folders are gone, so that their work can be put back in its place."""
+        ended = [kept for index, kept in self._kept.items() if index not in self._unended]
+        return max(ended, key=lambda kept: kept.reward, default=None)
 
-    async def note_end(self, index: int, scored: tuple[float, _Work, IO[bytes]] | None) -> None:
-        """Take note that a member is done, and its folder is gone."""
-        async with self._news:
-            self._unended.discard(index)
-            if scored and self._is_best(scored[0]):
-                scored, self.best = self.best, scored
-            if scored:
-                scored[2].close()
-            self._news.notify_all()
+    @contextlib.asynccontextmanager
+    async def member(self, index: int) -> AsyncIterator[None]:
+        """Mark a member's episode, until its folder is gone."""
+        self._unended.add(index)
+        try:
+            yield
+        finally:
+            async with self._news:
+                self._unended.discard(index)
+                self._news.notify_all()
+
+    async def keep(self, index: int, reward: float, work: _Work) -> None:
+        """Pack a member's work, if it is the best and another member may need it as a control."""
+        if self._unended - {index} and all(reward > kept.reward for kept in self._kept.values()):
+            with contextlib.suppress(OSError):
+                archive = self.archives.enter_context(tempfile.TemporaryFile())  # noqa: SIM115
+                await tar("-c", work.scratch, archive)
+                self._kept[index] = _Kept(reward, work, archive)
 
     async def wait_for_others(self, index: int) -> None:
         """Return once a member has been scored, or none is left that could be."""
@@ -111,16 +123,8 @@ class Peers:
             assert self.best
             _, work, archive = self.best
             async with scratch_folder(work.scratch):
-                if not await tar("-xp", work.scratch, archive):
-                    raise OSError("the archive can't be unpacked")
+                await tar("-xp", work.scratch, archive)
                 yield work
-
-    def close(self) -> None:
-        if self.best:
-            self.best[2].close()
-
-    def _is_best(self, reward: float) -> bool:
-        return not self.best or reward > self.best[0]
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -147,31 +151,19 @@ class Harness:
 
     async def play(self, session: Session, index: int, peers: Peers) -> Json | None:
         """Play member number `index` of a group, and return its score."""
-        scored = None
         try:
-            async with scratch_folder() as scratch:
-                play = _Play(self, session, index, peers, scratch)
-                score = await play.run()
-                if play.reward is not None and not self.is_in_place:
-                    archive = await peers.packed(index, play.reward, play.work)
-                    scored = (play.reward, play.work, archive) if archive else None
-                return score
+            async with peers.member(index), scratch_folder() as scratch:
+                return await _Play(self, session, index, peers, scratch).run()
         except OSError as error:
             if "exit_status" in session.metadata and error.errno not in _MACHINES_FAULTS:
                 session.truncate(f"the harness left nothing that can be scored: {error}")
                 return {"reward": 0}
             session.abort(f"a program couldn't be started: {error}")
             return None
-        finally:
-            await peers.note_end(index, scored)
 
 
 class _Play:
-    """One run of a harness. Its `scratch` folder gets its copy of the workspace, and is removed afterwards.
-
-    Attributes:
-        reward: What the reward command has given for its `work`, if anything.
-    """
+    """One run of a harness. Its `scratch` folder gets its copy of the workspace, and is removed afterwards."""
 
     def __init__(self, harness: Harness, session: Session, index: int, peers: Peers, scratch: Path) -> None:
         self._harness = harness
@@ -181,8 +173,7 @@ class _Play:
         self._episode = episode_of(session)
         self._logs = harness.log_folder / session.id if harness.log_folder else scratch
         folder = harness.workspace.folder if harness.is_in_place else scratch / "workspace"
-        self.work = _Work(scratch, folder, self._logs / "harness.out")
-        self.reward: float | None = None
+        self._work = _Work(scratch, folder, self._logs / "harness.out")
         self._environment = {
             name: value
             for name, value in os.environ.items()
@@ -197,7 +188,7 @@ class _Play:
 
     async def run(self) -> Json | None:
         """The harness's descendants live on while it is scored, since a server that it started may be its answer."""
-        harness, work = self._harness, self.work
+        harness, work = self._harness, self._work
         environment = _pointed_at(self._session, await asyncio.to_thread(self._prepare, work))
         command = [harness.workspace.repointed(word, work.folder) for word in harness.command]
         async with self._running("harness", command, work, environment, work.output) as child:
@@ -225,6 +216,8 @@ class _Play:
                     )
                     self._session.truncate(f"{scored.failure}, on this session's work alone")
                     return {"reward": 0}
+        if scored.score and scored.score.get("reward") is not None and not harness.is_in_place:
+            await self._peers.keep(self._index, scored.score["reward"], work)
         return self._score_in(scored)
 
     def _is_fault(self, status: int) -> bool:
@@ -232,7 +225,7 @@ class _Play:
 
     def _may_be_the_policys(self, scored: _Scored) -> bool:
         """Whether the reward command has failed, and the session's outcome depends on whose doing that was."""
-        is_settled = self.work.status is None or self._is_fault(scored.status or 0)
+        is_settled = self._work.status is None or self._is_fault(scored.status or 0)
         return bool(scored.failure) and not is_settled and not self._harness.is_in_place
 
     async def _scores_a_control(self, scorer: Scorer) -> bool:
@@ -275,7 +268,7 @@ class _Play:
         environment = self._environment
         if not self._harness.is_in_place:
             environment = workspace.environment_in(work.folder, environment, own)
-        folders = [work.folder, *((work.folder / each.path).parent for each in scorer.scripts)] if scorer else []
+        folders = [work.folder, *((work.folder / each.place).parent for each in scorer.scripts)] if scorer else []
         modules = scorer.modules if scorer else []
         values = (str(workspace.folder), str(work.folder), list(map(os.path.realpath, folders)), modules, sources_file)
         (own / "sitecustomize.py").write_text(f"{_PYTHON_HOOK}\ncustomize{values!a}")
@@ -292,7 +285,7 @@ class _Play:
     async def _wait_for(self, child: Child) -> None:
         with contextlib.ExitStack() as stack:
             if not self._harness.log_folder:
-                stack.callback(asyncio.create_task(echo(self.work.output)).cancel)
+                stack.callback(asyncio.create_task(echo(self._work.output)).cancel)
             if not await self._episode.ends_in_time(child.wait(), self._harness.time_limit):
                 await self._episode.run_out_of_time()
                 await child.kill()
@@ -333,11 +326,10 @@ class _Play:
             return {"reward": 0}
         if scored.failure:
             self._session.abort(scored.failure)
-            if self.work.status is None:  # Its outcome was settled at the time limit.
+            if self._work.status is None:  # Its outcome was settled at the time limit.
                 warn_once(f"Some sessions ran out of time, and get 0 because {scored.failure}.")
             return None
-        self.reward = (scored.score or {}).get("reward")
-        if self.reward is None:
+        if (scored.score or {}).get("reward") is None:
             warn_once("A reward command printed an object without a reward. Its session trains nothing.")
         return scored.score
 

@@ -255,7 +255,7 @@ class Run:
 
     async def _end_group(self, plan: Plan, sessions: list[Trajectory]) -> None:
         group: _Group = plan.task
-        group.peers.close()
+        group.peers.archives.close()
         is_finished = sessions[0].group_state is GroupState.COMPLETE and not all(map(_why_aborted, sessions))
         self._finished += is_finished
         for session in sessions:

@@ -25,6 +25,7 @@ import msgspec
 from recorder.errors import TokentapeError
 from tokentape.runs import programs
 from tokentape.runs.harness import Harness, Peers
+from tokentape.runs.scorer import scorer_of
 from tokentape.terminal import warn_once
 from trainer_bridge.client.control import Json
 from trainer_bridge.client.episode import Session
@@ -75,7 +76,7 @@ def command_task(template: Harness, reward_command: str | None, jobs: int) -> Ta
 def _with_programs(harness: Harness, reward_command: str | None, *homes: Path) -> Harness:
     """Find a harness's program and its scorer, before any episode is spent on a typo."""
     folder = harness.workspace.folder
-    scorer = programs.scorer_of(reward_command, folder, *homes, Path.cwd()) if reward_command else None
+    scorer = scorer_of(reward_command, folder, *homes, Path.cwd()) if reward_command else None
     return replace(harness, command=programs.located(harness.command, folder), scorer=scorer)
 
 
