@@ -88,6 +88,10 @@ _FEATURES = (
     ),
 )
 
+_DISABLE_THE_BREAKER = (
+    "Start it with --disable-circuit-breaker, unless you have: a short fault can shut an engine out for a minute."
+)
+_GO_DIRECTLY = "give --engine the address of each engine instead"
 _SAMPLE_PLAINLY = "sample at temperature 1 with no cut, or have the trainer compute its own the same way"
 _CONVENTIONS: dict[Convention, tuple[str, str]] = {
     "raw": (
@@ -103,48 +107,44 @@ _CONVENTIONS: dict[Convention, tuple[str, str]] = {
 }
 
 
-async def describe_deployment(engine: Engine, policy: Policy) -> list[Fact]:
-    """Try all that a run may depend on, with one-token calls."""
+async def _describe_deployment(engine: Engine, policy: Policy) -> list[Fact]:
+    """Try all that a run may depend on, with one-token calls. Each topic gives what it found, and perhaps a remedy."""
     model = policy.model
     meaning, remedy = _CONVENTIONS[engine.info.logprobs]
     facts = [
-        await _front(engine),
-        await _versions(engine, model),
-        await _cache_salt(engine, policy),
-        _cache_size(engine),
+        Fact("in front", *await _router(engine)),
+        Fact("versions", *await _unless_it_fails(_versions(engine, model))),
+        Fact("cache salt", *await _unless_it_fails(_cache_salt(engine, policy))),
+        Fact("KV cache", _cache_size(engine)),
         Fact("logprobs", f"{engine.info.logprobs}: {meaning}", remedy),
     ]
-    facts += [await _try_feature(feature, engine, model) for feature in _FEATURES]
+    facts += [Fact(feature.topic, *await _try_feature(feature, engine, model)) for feature in _FEATURES]
     if model.images:
-        facts.append(await _images(engine, model))
+        facts.append(Fact("images", *await _images(engine, model)))
     return facts
 
 
-async def _front(engine: Engine) -> Fact:
-    topic = "in front"
-    software = f"{engine.info.kind} {engine.info.version or 'of an unstated release'}"
-    if not (engine.router and isinstance(engine.backend, Server)):
-        return Fact(topic, f"no router; the engine is {software}")
-    found = f"the router {engine.router.name}, before {await engine.backend.count_engines()} of {software}"
-    if not engine.router.retries_errors:
-        return Fact(topic, found)
-    return Fact(
-        topic,
-        found,
-        "Start it with --disable-circuit-breaker, unless you have: a short fault can shut an engine out for a minute.",
-    )
-
-
-async def _versions(engine: Engine, model: ChatModel) -> Fact:
-    topic = "versions"
+async def _unless_it_fails(finding: Awaitable[tuple[str, str]]) -> tuple[str, str]:
     try:
-        answer = await sample_probe(engine.backend, one_token_job(model))
+        return await finding
     except EngineError as error:
-        return Fact(topic, f"unknown. {error}", "See the engine's log.")
+        return f"unknown. {error}", "See the engine's log."
+
+
+async def _router(engine: Engine) -> tuple[str, str]:
+    software = f"{engine.info.kind} {engine.info.version or 'of an unstated release'}"
+    if not engine.router:
+        return f"no router; the engine is {software}", ""
+    found = f"the router {engine.router.name}, before {engine.count} of {software}"
+    return found, _DISABLE_THE_BREAKER if engine.router.retries_errors else ""
+
+
+async def _versions(engine: Engine, model: ChatModel) -> tuple[str, str]:
+    answer = await sample_probe(engine.backend, one_token_job(model))
     label = last_label(answer) or await engine.ask_version()
     announce = "announce each version with POST /policy/resume, or staleness limits do nothing"
     if not label:
-        return Fact(topic, "none from the engine", f"Pause the gateway for each update and {announce}.")
+        return "none from the engine", f"Pause the gateway for each update and {announce}."
     if answer.versions:
         source = "the engine's spans, token by token"
     elif answer.final_version:
@@ -152,67 +152,56 @@ async def _versions(engine: Engine, model: ChatModel) -> Fact:
     else:
         source = "the engine's label before and after each call"
     if real_label(label):
-        return Fact(topic, f"{source}; now {label}")
-    return Fact(
-        topic,
-        f"{source}; now only {UNLABELLED!r}",
-        f"Label the weights when you update them (/update_weight_version), or {announce}.",
-    )
+        return f"{source}; now {label}", ""
+    remedy = f"Label the weights when you update them (/update_weight_version), or {announce}."
+    return f"{source}; now only {UNLABELLED!r}", remedy
 
 
-async def _cache_salt(engine: Engine, policy: Policy) -> Fact:
-    topic = "cache salt"
+async def _cache_salt(engine: Engine, policy: Policy) -> tuple[str, str]:
     flush = "Flush the engine's prefix cache with each update of the weights"
-    if engine.router and isinstance(engine.backend, Server) and "cache_salt" in engine.backend.doubtful_fields:
-        cause = f"{engine.router.name} drops cache_salt"
-        return Fact(topic, f"no: {cause}", f"{flush}, or give --engine the address of each engine instead.")
-    try:
-        is_obeyed = await obeys_cache_salt(engine.backend, policy.model, policy.longest_prompt)
-    except EngineError as error:
-        return Fact(topic, f"unknown. {error}", "See the engine's log.")
+    if dropped := _dropped_by_router(engine, "cache_salt"):
+        return dropped, f"{flush}, or {_GO_DIRECTLY}."
+    is_obeyed = await obeys_cache_salt(engine.backend, policy.model, policy.longest_prompt)
     if is_obeyed is None:
-        return Fact(topic, "sent, but the engine reports no cached tokens by which to tell its effect")
+        return "sent, but the engine reports no cached tokens by which to tell its effect", ""
     if is_obeyed:
-        return Fact(topic, "yes")
-    return Fact(topic, "no: the engine passes it over", f"{flush}. SGLang heeds the salt from 0.5.11 on.")
+        return "yes", ""
+    return "no: the engine passes it over", f"{flush}. SGLang heeds the salt from 0.5.11 on."
 
 
-def _cache_size(engine: Engine) -> Fact:
-    topic = "KV cache"
-    if tokens := engine.info.cache_tokens:
-        return Fact(
-            topic, f"{engine.count * engine.info.pooled_caches * engine.info.data_parallel_ranks} of {tokens:,} tokens"
-        )
-    return Fact(topic, "not stated, so the scheduler goes by the cached tokens in the replies, or by --kv-tokens")
+def _cache_size(engine: Engine) -> str:
+    info = engine.info
+    if info.cache_tokens:
+        return f"{engine.count * info.pooled_caches * info.data_parallel_ranks} of {info.cache_tokens:,} tokens"
+    return "not stated, so the scheduler goes by the cached tokens in the replies, or by --kv-tokens"
 
 
-async def _images(engine: Engine, model: ChatModel) -> Fact:
-    topic = "images"
+async def _images(engine: Engine, model: ChatModel) -> tuple[str, str]:
     if isinstance(model.images, UnservedVision):
-        return Fact(topic, "no", model.images.reason)
+        return "no", model.images.reason
     try:
         await engine.image_probe.require()
     except GatewayError as error:
-        return Fact(topic, "no", str(error))
-    return Fact(topic, f"yes, checked by {engine.image_probe.check}")
+        return "no", str(error)
+    return f"yes, checked by {engine.image_probe.check}", ""
 
 
-async def _try_feature(feature: _Feature, engine: Engine, model: ChatModel) -> Fact:
-    backend = engine.backend
+async def _try_feature(feature: _Feature, engine: Engine, model: ChatModel) -> tuple[str, str]:
     cause = "The engine passes the request over."
     try:
-        if await feature.probe(backend, model):
-            return Fact(feature.topic, "yes")
+        if await feature.probe(engine.backend, model):
+            return "yes", ""
     except EngineError as error:
         cause = str(error)
-    if engine.router and isinstance(backend, Server) and feature.sglang_field in backend.doubtful_fields:
-        return Fact(
-            feature.topic,
-            f"no: {engine.router.name} drops {feature.sglang_field}",
-            "If you need this, give --engine the address of each engine instead.",
-        )
-    remedy = feature.needs.get(engine.info.kind, "use SGLang or vLLM")
-    return Fact(feature.topic, f"no. {cause}", f"If you need this, {remedy}.")
+    if dropped := _dropped_by_router(engine, feature.sglang_field):
+        return dropped, f"If you need this, {_GO_DIRECTLY}."
+    return f"no. {cause}", f"If you need this, {feature.needs.get(engine.info.kind, 'use SGLang or vLLM')}."
+
+
+def _dropped_by_router(engine: Engine, field: str) -> str | None:
+    if engine.router and isinstance(engine.backend, Server) and field in engine.backend.doubtful_fields:
+        return f"no: {engine.router.name} drops {field}"
+    return None
 
 
 async def check_engine(model: ChatModel, server: Server) -> tuple[list[Finding], list[Fact]]:
@@ -227,7 +216,7 @@ async def check_engine(model: ChatModel, server: Server) -> tuple[list[Finding],
         engine = await policy.add_engine(server.url, server)
         context = await _check_context(policy, engine)
         turn = await _check_turn(policy, engine)
-        return [vocabulary, context, turn], await describe_deployment(engine, policy)
+        return [vocabulary, context, turn], await _describe_deployment(engine, policy)
     finally:
         await policy.close()
 

@@ -9,7 +9,7 @@ from gateway.backends.base import Backend
 from gateway.control.coordinator import Coordinator
 from gateway.process import raise_the_file_limit
 from gateway.server.app import Extension, running_gateway
-from gateway.server.coordinator import running_front
+from gateway.server.coordinator import running_coordinator
 from gateway.server.loading import load_policy
 from gateway.server.local_workers import dismiss_orphans
 from gateway.settings import GatewaySettings
@@ -22,7 +22,7 @@ async def running_server(settings: GatewaySettings, extend: Extension) -> AsyncI
     """Serve as `tokentape serve` does, going on with the store's run. `extend` adds routes. Gives the address."""
     if not settings.has_workers:
         await dismiss_orphans(settings.store)
-    async with (running_front if settings.has_workers else running_gateway)(settings, extend=extend) as url:
+    async with (running_coordinator if settings.has_workers else running_gateway)(settings, extend=extend) as url:
         yield url
 
 
@@ -73,7 +73,7 @@ class BackgroundGateway:
         # A program that starts again is a new run, which no earlier pause should hold, unless it names its shard.
         is_new_run = settings.shard is None
         if settings.has_workers and not own_engines:
-            async with running_front(settings, is_new_run=is_new_run, workers_outlive_it=False) as url:
+            async with running_coordinator(settings, is_new_run=is_new_run, workers_outlive_it=False) as url:
                 yield url
             return
         policy = await load_policy(settings, own_engines)

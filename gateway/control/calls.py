@@ -2,7 +2,7 @@
 
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import BaseModel, Field, field_validator, model_validator
+from pydantic import BaseModel, BeforeValidator, Field, model_validator
 
 from gateway import limits
 from gateway.options import IDLE_TIMEOUT, SESSION_ID, PolicyName
@@ -14,6 +14,8 @@ from recorder.terms import DEFAULT_POLICY, GroupState, Outcome, Split
 _Environment = Annotated[str, Field(min_length=1, max_length=256)]
 _Draw = tuple[Annotated[str, Field(min_length=1, max_length=1024)], Annotated[int, Field(gt=-(1 << 63), lt=1 << 63)]]
 """A task's name, and an epoch."""
+_step_as_label = BeforeValidator(lambda version: str(version) if type(version) is int else version)
+_Version = Annotated[str, Field(min_length=1, max_length=256), _step_as_label]
 
 
 class Take(StrictModel):
@@ -296,14 +298,7 @@ class Pause(StrictModel):
     timeout: float | None = Field(None, ge=0)
 
 
-class _Versioned(StrictModel):
-    @field_validator("version", mode="before", check_fields=False)
-    @classmethod
-    def _a_step_number_is_a_label(cls, version: object) -> object:
-        return str(version) if type(version) is int else version
-
-
-class Resume(_Versioned):
+class Resume(StrictModel):
     """Lets held calls go on under a new `version`. With `check`, each engine's weights are tried first.
 
     Each is asked one fixed question, greedily. It has to report the announced version, unless no engine has ever had a
@@ -312,17 +307,17 @@ class Resume(_Versioned):
     join or come back have to pass too.
     """
 
-    version: str | None = Field(None, min_length=1, max_length=256)
+    version: _Version | None = None
     adapter: str | None = Field(None, min_length=1, max_length=1024)
     check: bool = False
     policy: PolicyName = DEFAULT_POLICY
 
 
-class Weights(_Versioned):
+class Weights(StrictModel):
     """A folder of weights for the embedded engine, and their label."""
 
     path: str
-    version: str = Field(min_length=1, max_length=256)
+    version: _Version
 
 
 class NewEngine(StrictModel):

@@ -31,6 +31,7 @@ ANSWER_SECONDS = 2.0
 
 _MARKS_AT_ONCE = 2000
 _LONGEST_WAIT_SECONDS = 1.0
+_REST_PER_LOOK = 9
 
 
 @dataclass(eq=False)
@@ -129,12 +130,16 @@ class Links:
         await self.ask_those_up(self.catch_up, self.all)
 
     async def each_change(self, deadline: float, has_left: HasLeft) -> AsyncIterator[None]:
-        """Yield now and after each change, until the wait is over. An engine's new version is none, so every second."""
+        """Yield now and after each change, until the wait is over. An engine's new version is none, so every second.
+
+        Changes are gathered while the caller rests, so that a take of many groups doesn't look at all for each finish.
+        """
         while True:
-            change = self.changes.next()
+            change, began = self.changes.next(), time.monotonic()
             yield
             if time.monotonic() >= deadline or self.is_stopping or await has_left():
                 return
+            await asyncio.sleep(min(_REST_PER_LOOK * (time.monotonic() - began), ROUND_SECONDS))
             with contextlib.suppress(TimeoutError):
                 await asyncio.wait_for(change.wait(), min(deadline - time.monotonic(), _LONGEST_WAIT_SECONDS))
 

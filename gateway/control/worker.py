@@ -18,8 +18,6 @@ from msgspec import Struct
 from pydantic import BaseModel
 
 from gateway import errors
-from gateway.backends.base import Backend
-from gateway.backends.connect import connect
 from gateway.backends.engine import Engine
 from gateway.control.calls import Clock, Created, EngineState, Finished
 from gateway.errors import (
@@ -40,7 +38,7 @@ from gateway.sessions.registry import Admitted, SessionRegistry, no_such_session
 from gateway.settings import GatewaySettings, engine_url
 from recorder.encoding import pack_turns
 from recorder.errors import StoreError, TokentapeError
-from recorder.run import EngineAddress, PolicyState, RunState
+from recorder.run import EngineAddress, RunState
 from recorder.session import Mark, SessionRecord
 from recorder.store import outbox, queries
 from recorder.store.reader import Snapshot
@@ -197,9 +195,11 @@ class Worker:
                 return
             if self._policy:
                 policies = {name: self.policy.named(name) for name in [*orders.run.policies, *self.policy.others]}
-                self.policy.holds_newcomers = False
+                self.policy.awaits_orders = False
                 for name, policy in policies.items():
-                    await self._follow_policy(name, policy, orders, last.run.policy_named(name) if last else None)
+                    state, before = orders.run.policy_named(name), last.run.policy_named(name) if last else None
+                    if state != before:
+                        await policy.follow(state, before, f"{orders.salt} {name}", orders.engine_keys)
             self._orders = orders
             keeping = self._store.keep_run(orders.run)
         with contextlib.suppress(StoreError):  # A full disk mustn't undo a pause.
@@ -228,8 +228,7 @@ class Worker:
     async def add_engine(self, policy: str, address: EngineAddress, key: str | None) -> None:
         """Let an engine join now, or raise why it can't."""
         try:
-            backend = await self._connect(address, key)
-            await self.policy.named(policy).add_engine(address.url, backend, self._settings.labels | address.labels)
+            await self.policy.named(policy).add_server(address, key)
         except SetupError as error:
             raise InvalidRequest(str(error)) from None
 
@@ -252,31 +251,6 @@ class Worker:
     async def metrics(self) -> bytes:
         """Its metrics, in Prometheus's text format."""
         return self.sessions.metrics.text()
-
-    async def _follow_policy(self, name: str, policy: Policy, orders: Orders, last: PolicyState | None) -> None:
-        wanted = orders.run.policy_named(name)
-        if wanted == last:
-            return
-        if wanted.has_own_engines:
-            policy.keep_to_own_engines()
-        for url in (last.engines.keys() if last else set()) - wanted.engines.keys():
-            with contextlib.suppress(NotFound):
-                policy.remove_engine(url)
-        for url, address in wanted.engines.items():
-            reach = partial(self._connect, address, orders.engine_keys.get(url))
-            policy.expect_engine(url, reach, self._settings.labels | address.labels)
-        policy.gate.adapters.update(wanted.adapters.items())
-        if wanted.paused:
-            policy.pause(wanted.check)
-        elif not last or last.resumed_at != wanted.resumed_at:
-            await policy.resume(
-                wanted.version, wanted.check, f"{orders.salt} {name} {wanted.changed_at}", wanted.adapter
-            )
-
-    async def _connect(self, address: EngineAddress, key: str | None) -> Backend:
-        settings = self._settings
-        kind = address.backend or settings.backend
-        return await connect(address.url, kind, settings.engine_timeout, key or settings.engine_key)
 
     def _checked_policy(self, new: NewSession) -> Policy:
         policy = self.policy.named(new.policy)

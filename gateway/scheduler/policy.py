@@ -1,16 +1,18 @@
 """A policy: the model, its pause and its version, and the engines that sample it."""
 
 import asyncio
+import contextlib
 import logging
-from collections.abc import Awaitable, Callable, Iterable, Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, replace
 from typing import Any
 
 from gateway.backends import watch
 from gateway.backends.base import Backend, Job, OnTokens, Server
+from gateway.backends.connect import connect
 from gateway.backends.engine import Answer, Engine
 from gateway.backends.versions import Bracket, is_unlabelled, name_unlabelled_spans
-from gateway.errors import ContextOverflow, EngineUnavailable, InvalidRequest, SetupError
+from gateway.errors import ContextOverflow, EngineUnavailable, InvalidRequest, NotFound, SetupError
 from gateway.options import Sampling
 from gateway.scheduler.admission import Ticket
 from gateway.scheduler.holds import Gate, Slots
@@ -18,14 +20,13 @@ from gateway.scheduler.pool import Pool
 from gateway.settings import GatewaySettings
 from gateway.templates.model import ChatModel
 from recorder.requests import Cause
+from recorder.run import EngineAddress, PolicyState
 from recorder.terms import DEFAULT_POLICY
 
 log = logging.getLogger("tokentape")
 
 EMBEDDED = "embedded"
 """The embedded engine's name in the pool."""
-
-Connect = Callable[[], Awaitable[Backend]]
 
 
 @dataclass(slots=True)
@@ -41,13 +42,13 @@ class Policy:
     """A model's text, with the pause and the version of some weights, and the engines that sample them.
 
     The one that a gateway loads is the default policy, and gives the others by `named`. It is their `lender`: they
-    borrow its engines until they `keep_to_own_engines`.
+    borrow its engines until they have been given their own.
 
     Attributes:
         pool: The engines that sample it: `own_pool`, or the lender's.
         slots: The gateway's, which all policies share.
         others: The named policies that have been asked for.
-        holds_newcomers: Whether those begin paused, because no coordinator has said yet how they stand.
+        awaits_orders: Whether those begin paused, because no coordinator has said yet how they stand.
     """
 
     def __init__(self, model: ChatModel, settings: GatewaySettings, lender: "Policy | None" = None) -> None:
@@ -59,7 +60,7 @@ class Policy:
         self.pool: Pool = lender.pool if lender else self.own_pool
         self.slots: Slots = lender.slots if lender else Slots(settings.max_running_turns)
         self.others: dict[str, Policy] = {}
-        self.holds_newcomers = False
+        self.awaits_orders = False
         self._lender = lender
         self._own_context_length = settings.context_length or model.files.context_length
         self._expected: dict[str, _Expected] = {}
@@ -77,20 +78,13 @@ class Policy:
             other.own_pool.first_choice = self.pool.first_choice
             if self.holds.is_stopping:
                 other.holds.stop()
-            if self.holds_newcomers:
-                other.pause(checks_weights=False)
+            if self.awaits_orders:
+                other.holds.change(Cause.PAUSE)
         return self.others[name]
 
     def with_others(self) -> list["Policy"]:
         """This default policy and the named ones."""
         return [self, *self.others.values()]
-
-    def keep_to_own_engines(self) -> None:
-        """Stop borrowing. The calls that are being held go to its own engines too."""
-        self.pool.gates.remove(self.gate)
-        self.pool = self.own_pool
-        self.pool.gates.add(self.gate)
-        self.pool.health_changed()
 
     def release(self, session_id: str) -> None:
         """Forget a session that has ended."""
@@ -100,23 +94,39 @@ class Policy:
 
     # The pause and the version
 
-    def pause(self, checks_weights: bool) -> None:
-        """Hold new engine calls."""
-        self.own_pool.checks_weights = checks_weights
+    def await_orders(self) -> None:
+        """Hold every policy's calls until it has been told to `follow`."""
+        self.awaits_orders = True
         self.holds.change(Cause.PAUSE)
+
+    async def follow(self, state: PolicyState, last: PolicyState | None, salt: str, keys: Mapping[str, str]) -> None:
+        """Take on what the trainer has said since the `last` state. `keys` are those of engines that have their own."""
+        if state.has_own_engines:  # The calls that are being held go to those too.
+            self.pool.gates.remove(self.gate)
+            self.pool = self.own_pool
+            self.pool.gates.add(self.gate)
+            self.pool.health_changed()
+        for url in (last.engines.keys() if last else set()) - state.engines.keys():
+            with contextlib.suppress(NotFound):
+                self.remove_engine(url)
+        for url, address in state.engines.items():
+            if url not in self.own_pool.engines and url not in self._expected:
+                tries = asyncio.create_task(self._add_once_up(address, keys.get(url)))
+                self._expected[url] = _Expected(tries, asyncio.Future(), f"The engine at {url} hasn't answered yet.")
+        self.gate.adapters.update(state.adapters.items())
+        self.own_pool.checks_weights = state.check
+        if state.paused:
+            self.holds.change(Cause.PAUSE)
+        elif not last or last.resumed_at != state.resumed_at:
+            self.gate.version, self.gate.adapter = state.version, state.adapter
+            self.gate.salt = f"{salt} {state.changed_at}"
+            await self.own_pool.resume()
 
     async def drain(self, seconds: float | None) -> None:
         """In a pause, wait for the running calls: that long, or without limit for None."""
         if seconds != 0 and self.gate.paused:
             self.pool.cut_calls_that_are_stuck()
         await self.gate.drain(seconds)
-
-    async def resume(self, version: str | None, check: bool, salt: str, adapter: str | None = None) -> None:
-        """Let the held calls go on, under a version and its salt. With `check`, the weights are tried first."""
-        self.gate.version = version
-        self.gate.adapter = adapter
-        self.gate.salt = salt
-        await self.own_pool.resume(check)
 
     async def generate(
         self, job: Job, ticket: Ticket, on_tokens: OnTokens | None, failed_on: list[Engine], stays_on: Engine | None
@@ -152,11 +162,8 @@ class Policy:
     @property
     def context_length(self) -> int:
         """The smallest of the model's and of those of the engines that are in the pool now. 0 if none is known."""
-        shortest = self._own_context_length or 0
-        for engine in self.pool.engines.values():
-            if engine.limits and (not shortest or 0 < engine.limits.length < shortest):
-                shortest = engine.limits.length
-        return shortest
+        lengths = [engine.limits.length for engine in self.pool.engines.values() if engine.limits]
+        return min(filter(None, [self._own_context_length, *lengths]), default=0)
 
     @property
     def longest_prompt(self) -> int:
@@ -183,9 +190,7 @@ class Policy:
 
     def room_after(self, prompt_tokens: int, limit: int | None = None) -> int:
         """How many tokens can be sampled after a prompt, within the context and a `limit` on the two together."""
-        length = self.context_length
-        if limit:
-            length = min(length, limit)
+        length = min(self.context_length, limit or self.context_length)
         longest_prompt = min(self.longest_prompt, length - 1)
         if prompt_tokens > length:
             raise ContextOverflow.of(prompt_tokens, length)
@@ -224,11 +229,12 @@ class Policy:
         )
         return engine
 
-    def expect_engine(self, name: str, connect: Connect, labels: Mapping[str, str]) -> None:
-        """Keep trying to add an engine, in the background, until it is up."""
-        if name not in self.own_pool.engines and name not in self._expected:
-            tries = asyncio.create_task(self._add_once_up(name, connect, labels))
-            self._expected[name] = _Expected(tries, asyncio.Future(), f"The engine at {name} hasn't answered yet.")
+    async def add_server(self, address: EngineAddress, key: str | None) -> Engine:
+        """Add the engine at an address. The gateway's flags stand in for what isn't said of it."""
+        flags = self.settings
+        kind, key = address.backend or flags.backend, key or flags.engine_key
+        backend = await connect(address.url, kind, flags.engine_timeout, key)
+        return await self.add_engine(address.url, backend, flags.labels | address.labels)
 
     async def first_tries(self, names: Iterable[str]) -> None:
         """Wait until these engines have been tried once. Raises if one is there and can't be used."""
@@ -264,12 +270,13 @@ class Policy:
         for other in self.others.values():
             await other.close()
 
-    async def _add_once_up(self, name: str, connect: Connect, labels: Mapping[str, str]) -> None:
+    async def _add_once_up(self, address: EngineAddress, key: str | None) -> None:
+        name = address.url
         expected = self._expected[name]
         first_try = expected.first_try
         while name not in self.pool.engines:
             try:
-                engine = await self.add_engine(name, await connect(), labels)
+                engine = await self.add_server(address, key)
                 if not self.gate.version:
                     engine.warn_if_unversioned()
             except Exception as error:  # Whatever answers at that address, the tries have to go on.

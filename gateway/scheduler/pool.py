@@ -58,11 +58,10 @@ class Pool:
             if engine.is_down:
                 engine.cut_calls(0)
 
-    async def resume(self, check: bool) -> None:
-        """Open the gate after an update. With `check`, the weights are tried first."""
-        self.checks_weights = check
+    async def resume(self) -> None:
+        """Open the gate after an update. If it `checks_weights`, those are tried first."""
         try:
-            if check:
+            if self.checks_weights:
                 await asyncio.gather(*(self._watches[engine].check_weights() for engine in self.engines.values()))
         finally:
             pause_seconds = self.gate.open()

@@ -130,8 +130,7 @@ async def running_worker(
         listener = stack.enter_context(listener or bind(settings.host, settings.port))
         policy = await load_policy(settings)
         stack.push_async_callback(policy.close)
-        policy.pause(checks_weights=False)
-        policy.holds_newcomers = True
+        policy.await_orders()
         worker = await stack.enter_async_context(_keeping(await open_writer(settings, False), policy, settings))
 
         async def answer_coordinator(http: Request) -> Response:

@@ -6,7 +6,7 @@ import functools
 from collections.abc import AsyncIterator
 from dataclasses import replace
 from importlib.util import find_spec
-from typing import Protocol
+from typing import TYPE_CHECKING
 
 import aiohttp
 
@@ -22,24 +22,12 @@ from gateway.server.shard_choice import shards_of_run, wait_until_free
 from gateway.settings import GatewaySettings
 from recorder.store import schema, shard_files
 
-
-class Supervised(Protocol):
-    """A worker that is kept running, as a local process or as a Ray actor."""
-
-    token: str
-
-    async def start(self) -> None:
-        """Start it, and raise if that fails. If it dies later, it is restarted on the same shard and port."""
-
-    def url(self) -> str:
-        """Where the coordinator reaches it. That may change when it is restarted."""
-
-    async def stop(self) -> None:
-        """Let it finish its running turns and end, even if `start` failed."""
+if TYPE_CHECKING:
+    from gateway.server.ray_workers import RayWorker
 
 
 @contextlib.asynccontextmanager
-async def running_front(
+async def running_coordinator(
     settings: GatewaySettings,
     extend: Extension | None = None,
     *,
@@ -66,7 +54,7 @@ async def running_front(
         shards = shards_of_run(
             settings, tables, first, shard_files.last_address(schema.shard_path(settings.store, first))
         )
-        # The workers begin to stop together with the front, so that a gateway which starts next waits for them.
+        # The workers begin to stop together with their coordinator, so that a gateway which starts next waits for them.
         stopping = functools.cache(lambda: asyncio.gather(*(worker.stop() for worker in workers.values())))
         stack.push_async_callback(stopping)
         await all_to_the_end(worker.start() for worker in workers.values())
@@ -89,7 +77,7 @@ async def running_front(
 
 async def _supervised(
     settings: GatewaySettings, tables: Tables, http: aiohttp.ClientSession, outlives_us: bool
-) -> dict[int, Supervised]:
+) -> "dict[int, LocalWorker | RayWorker]":
     """The workers, by their shards. On Ray, a shard on another node keeps its worker although it gets no sessions."""
     first = settings.shard or 0
     shards = list(range(first, first + settings.workers))
@@ -106,7 +94,7 @@ async def _supervised(
 
 
 def _settings_for(settings: GatewaySettings, shard: int) -> GatewaySettings:
-    """A worker has a port of its own. With a front on any free port, that is any free one too."""
+    """A worker has a port of its own. With a coordinator on any free port, that is any free one too."""
     port = settings.port and settings.port + 1 + shard - (settings.shard or 0)
     return replace(settings, port=port, shard=shard, workers=1, ray=False, advertise=None)
 

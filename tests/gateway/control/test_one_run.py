@@ -267,11 +267,6 @@ async def read_from_a_read_only_disk(disk):
     assert counting(copy) == ["g"]
 
 
-@pytest.mark.slow
-def test_a_crashed_store_that_is_copied_with_only_its_log_is_read_on_a_read_only_disk(tmp_path):
-    run_on_small_disk(read_from_a_read_only_disk, tmp_path, megabytes=32)
-
-
 async def pause_on_a_full_disk(disk):
     async with running_rig(disk / "tape", tiny()) as rig:
         agent = await rig.session()
@@ -284,6 +279,11 @@ async def pause_on_a_full_disk(disk):
         assert (await rig.http.get(f"/sessions/{agent.id}/clock")).json()["is_stopped"] == is_paused
 
 
+async def on_a_full_disk_and_then_a_read_only_one(disk):
+    await pause_on_a_full_disk(disk)
+    await read_from_a_read_only_disk(disk)
+
+
 @pytest.mark.slow
-def test_the_answer_to_a_pause_on_a_full_disk_matches_its_effect(tmp_path):
-    run_on_small_disk(pause_on_a_full_disk, tmp_path, megabytes=32)
+def test_a_pause_on_a_full_disk_does_as_it_answers_and_a_crashed_store_is_read_on_a_read_only_one(tmp_path):
+    run_on_small_disk(on_a_full_disk_and_then_a_read_only_one, tmp_path, megabytes=32)

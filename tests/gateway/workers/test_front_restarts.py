@@ -2,9 +2,11 @@
 
 import asyncio
 import os
+import re
 import signal
 import time
 from contextlib import AsyncExitStack
+from functools import partial
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -63,45 +65,54 @@ async def until_status(rig, path, wanted):
     await until(has_it, seconds=90)
 
 
-async def test_a_front_that_is_killed_in_a_pause_starts_again_still_paused_and_with_its_version(rig):
-    async with serving(rig, workers=2) as (_, front):
-        sessions = [await rig.control("/sessions", id=name) for name in "ad"]
+async def test_turns_go_on_without_the_coordinator_and_the_next_adopts_the_workers_with_their_pause_and_version(rig):
+    async def has_been_held(session):
+        clock = (await rig.http.get(f"/sessions/{session['id']}/clock")).json()
+        assert clock["is_stopped"]
+        return clock["uncharged_seconds"] > 0.5
+
+    async with AsyncExitStack() as lives:
+        _, front = await lives.enter_async_context(serving(rig, workers=2))
+        sessions = [await rig.control("/sessions", group=name, group_size=1) for name in "ad"]
+        workers = [writer_of(shard) for shard in sorted(rig.store.glob("*.sqlite"))]
         await rig.control("/policy/resume", version=8)
+        for number in (signal.SIGSTOP, signal.SIGKILL):
+            front.send_signal(number)
+            assert [(await start_turn(rig, session)).status_code for session in sessions] == [200, 200]
+
+        _, front = await lives.enter_async_context(serving(rig, workers=2))
         await rig.control("/policy/pause")
         held = [start_turn(rig, session) for session in sessions]
-        await asyncio.sleep(0.5)
         front.kill()
-        async with serving(rig, workers=2):
-            state = (await rig.http.get("/policy")).json()
-            assert (state["paused"], state["version"]) == (True, "8")
-            assert "paused" in (await rig.http.get("/ready")).json()["cause"]
-            for session in sessions:
-                clock = (await rig.http.get(f"/sessions/{session['id']}/clock")).json()
-                assert clock["is_stopped"]
-                assert clock["uncharged_seconds"] > 0.5
-            await asyncio.sleep(1)
-            assert not rig.engine.log
-            await rig.control("/policy/resume")
-            assert [response.status_code for response in await asyncio.gather(*held)] == [200, 200]
-            assert [each["streams"][0]["versions"][0]["version"] for each in await rig.trajectories()] == ["8", "8"]
+
+        await lives.enter_async_context(serving(rig, workers=2))
+        state = (await rig.http.get("/policy")).json()
+        assert (state["paused"], state["version"]) == (True, "8")
+        assert "paused" in (await rig.http.get("/ready")).json()["cause"]
+        for session in sessions:
+            await until(partial(has_been_held, session))
+        assert len(rig.engine.log) == 4
+        await rig.control("/policy/resume")
+        assert [response.status_code for response in await asyncio.gather(*held)] == [200, 200]
+        assert [each["streams"][-1]["versions"][0]["version"] for each in await rig.trajectories()] == ["8", "8"]
+        for session in sessions:
+            assert (await rig.control(f"/sessions/{session['id']}/finish", reward=1))["outcome"] == "completed"
+        assert names(await take(rig)) == ["a", "d"]
+        assert all(worker.status() != "zombie" for worker in workers)
 
 
-async def test_after_a_crash_and_a_restart_with_fewer_workers_every_session_can_be_finished(rig):
-    async with serving(rig, workers=2) as (_, front):
-        for name in "ad":
-            await rig.control("/sessions", id=name)
-        os.killpg(front.pid, signal.SIGKILL)
-    async with serving(rig, workers=1):
-        assert [(await rig.control(f"/sessions/{name}/finish"))["outcome"] for name in "ad"] == ["aborted"] * 2
-
-
-async def test_a_create_whose_answer_was_lost_goes_through_although_its_worker_is_gone(rig, monkeypatch):
+async def test_after_a_crash_and_a_restart_with_fewer_workers_sessions_end_and_a_lost_create_is_repeated(
+    rig, monkeypatch
+):
     async with Recorder.connect(rig.url, "k") as recorder:
         ids = iter(["lost", "anew"])
         async with serving(rig, workers=2):
+            for name in "ad":
+                await rig.control("/sessions", id=name)
             await control_of(recorder).json("/sessions", {"id": "lost", "group": "a", "group_size": 1})
         monkeypatch.setattr("trainer_bridge.client.control.secrets", SimpleNamespace(token_hex=lambda _: next(ids)))
         async with serving(rig, workers=1):
+            assert [(await rig.control(f"/sessions/{name}/finish"))["outcome"] for name in "ad"] == ["aborted"] * 2
             async with recorder.session("a", group_size=1) as session:
                 await ask(session, user("Hello."))
                 session.reward = 1
@@ -110,6 +121,10 @@ async def test_a_create_whose_answer_was_lost_goes_through_although_its_worker_i
 
 
 async def test_a_front_starts_while_its_engine_is_down_and_in_a_folder_with_a_recorder_py(rig, tmp_path):
+    async def both_are_held():
+        text = (await rig.http.get("/metrics")).text
+        return re.findall(r"^tokentape_running_turns\S* (\S+)", text, re.MULTILINE) == ["1.0", "1.0"]
+
     for name in ("recorder", "gateway"):
         (tmp_path / f"{name}.py").write_text("raise SystemExit('This is a script of the user.')")
     rig.engine.failing_with = 503
@@ -119,7 +134,7 @@ async def test_a_front_starts_while_its_engine_is_down_and_in_a_folder_with_a_re
         await until_status(rig, "/live", 200)
         assert [await status(rig, path) for path in ("/health", "/ready")] == [503, 503]
         asking = [start_turn(rig, await rig.control("/sessions", id=name)) for name in "ad"]
-        await asyncio.sleep(1)
+        await until(both_are_held)
         assert not any(turn.done() for turn in asking)
         rig.engine.failing_with = None
         assert [response.status_code for response in await asyncio.gather(*asking)] == [200, 200]
@@ -135,10 +150,14 @@ async def play(rig, group, size, reward=1, **settings):
     return session
 
 
-async def test_the_number_of_workers_never_changes_what_a_feed_gives(rig):
+async def test_the_number_of_workers_never_changes_what_a_feed_gives_nor_the_pool_of_engines(rig):
     fed, position, used_id = [], None, "0123456789abcdef01234567"
     for life, workers in enumerate([2, 1, 2]):
         async with serving(rig, workers):
+            if not life:
+                second = await rig.another_engine("vllm-completions")
+                await rig.http.delete("/engines", params={"url": rig.engine.url})
+                await rig.control("/policy/resume", version=50)
             for number in range(4):
                 await play(rig, f"{life}-{number}", 1)
                 await play(rig, f"across-{number}", 3)
@@ -149,6 +168,7 @@ async def test_the_number_of_workers_never_changes_what_a_feed_gives(rig):
             taken = await take(rig, after=position)
             fed, position = fed + names(taken), taken["position"]
             assert names(await take(rig)) == fed
+            assert {each["turns"][0]["provenance"]["replica"] for each in await rig.trajectories()} == {second.url}
     groups = [f"{name}-{number}" for name in ("0", "1", "2", "across") for number in range(4)]
     assert sorted(fed) == groups
 
@@ -190,20 +210,10 @@ async def test_a_worker_that_gets_another_gateways_shard_leaves_the_runs_version
         assert (await rig.http.get("/policy")).json()["version"] == "50"
 
 
-async def test_a_prune_and_an_export_know_what_a_frozen_worker_has_missed(rig, tmp_path):
+@pytest.mark.parametrize("number", [signal.SIGKILL, signal.SIGSTOP], ids=["killed", "frozen"])
+async def test_whatever_ails_a_worker_takes_new_groups_prunes_and_exports_go_on_without_it(rig, tmp_path, number):
     async with serving(rig, workers=2):
         await rig.control("/policy/resume", version=6)
-        for name in "ad":
-            await play(rig, name, 1)
-        writer_of(rig.store / "shard-001.sqlite").send_signal(signal.SIGSTOP)
-        await asyncio.gather(take(rig), rig.control("/policy/resume", version=5))
-        assert prune(rig.store, time.time(), dry_run=True).uncommitted == {"trainer": 2}
-        assert export(rig.store, tmp_path / "rows.jsonl").groups_left_out == {"rolled_back": 2}
-
-
-@pytest.mark.parametrize("number", [signal.SIGKILL, signal.SIGSTOP], ids=["killed", "frozen"])
-async def test_whatever_ails_a_worker_a_take_gives_what_it_can_and_new_groups_go_elsewhere(rig, number):
-    async with serving(rig, workers=2):
         sessions = [await play(rig, name, 1) for name in "ad"]
         assert len({session["base_url"].partition("/sessions")[0] for session in sessions}) == 2
         writer_of(rig.store / "shard-001.sqlite").send_signal(number)
@@ -214,32 +224,9 @@ async def test_whatever_ails_a_worker_a_take_gives_what_it_can_and_new_groups_go
         assert names(await taking) == ["a", "d", "b"]
         for session in sessions:
             assert (await rig.http.get(f"/sessions/{session['id']}")).json()["reward"] == 1
-
-
-async def test_turns_go_on_without_the_coordinator_and_the_next_one_adopts_the_workers(rig):
-    async with serving(rig, workers=2) as (_, front):
-        sessions = [await rig.control("/sessions", group=name, group_size=1) for name in "ad"]
-        workers = [writer_of(shard) for shard in sorted(rig.store.glob("*.sqlite"))]
-        for number in (signal.SIGSTOP, signal.SIGKILL):
-            front.send_signal(number)
-            assert [(await start_turn(rig, session)).status_code for session in sessions] == [200, 200]
-        async with serving(rig, workers=2):
-            for session in sessions:
-                assert (await rig.control(f"/sessions/{session['id']}/finish", reward=1))["outcome"] == "completed"
-            assert names(await take(rig)) == ["a", "d"]
-            assert all(worker.status() != "zombie" for worker in workers)
-
-
-@pytest.mark.parametrize("workers", [1, 2])
-async def test_the_pool_is_as_durable_as_the_version(rig, workers):
-    async with serving(rig, workers):
-        second = await rig.another_engine("vllm-completions")
-        await rig.http.delete("/engines", params={"url": rig.engine.url})
-        await rig.control("/policy/resume", version=50)
-    async with serving(rig, workers):
-        await play(rig, "g", 1)
-        (trajectory,) = await rig.trajectories()
-        assert trajectory["turns"][0]["provenance"]["replica"] == second.url
+        await rig.control("/policy/resume", version=5)
+        assert prune(rig.store, time.time(), dry_run=True).uncommitted == {"trainer": 3}
+        assert export(rig.store, tmp_path / "rows.jsonl").groups_left_out == {"rolled_back": 3}
 
 
 async def test_the_archive_holds_back_a_group_without_a_size_that_is_open_on_another_worker(rig, tmp_path):
