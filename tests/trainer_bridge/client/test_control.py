@@ -1,18 +1,17 @@
-import asyncio
 import itertools
+import time
 
 import httpx
 import pytest
 import respx
 
+from tests.trainer_bridge.client.simulated import on_virtual_time
 from trainer_bridge.client.control import Control, ControlError
 
 
-@pytest.mark.parametrize(("waits_for_start", "first_tries"), [(True, 3), (False, 1)])
-async def test_a_silent_address_is_retried_only_if_a_gateway_is_expected_there(
-    monkeypatch, waits_for_start, first_tries
-):
-    monkeypatch.setattr("trainer_bridge.client.control.RETRY_DELAYS", (0, 0))
+@pytest.mark.parametrize(("waits_for_start", "first_tries"), [(True, 11), (False, 1)])
+@on_virtual_time
+async def test_a_silent_address_is_retried_only_if_a_gateway_is_expected_there(waits_for_start, first_tries):
     control = Control("http://gateway.invalid", None, waits_for_start=waits_for_start)
     refused = httpx.ConnectError("refused")
     with respx.mock(base_url=control.url) as network:
@@ -26,18 +25,12 @@ async def test_a_silent_address_is_retried_only_if_a_gateway_is_expected_there(
     await control.close()
 
 
-@pytest.fixture
-def waits(monkeypatch):
-    """The seconds that the client would have slept."""
-    slept, sleep = [], asyncio.sleep
-    monkeypatch.setattr(asyncio, "sleep", lambda seconds: slept.append(seconds) or sleep(0))
-    return slept
-
-
 @pytest.mark.parametrize("away", [httpx.ConnectError("refused"), httpx.Response(502), httpx.Response(503)])
 @pytest.mark.parametrize("call", ["create", "finish", "clock", "download"])
-async def test_every_call_outlasts_a_restart_of_five_minutes(waits, away, call):
+@on_virtual_time
+async def test_every_call_outlasts_a_restart_of_five_minutes(away, call):
     control = Control("http://gateway.invalid", None)
+    back_at = time.monotonic() + 300
     calls = {
         "create": lambda: control.create_session({}),
         "finish": lambda: control.finish_session("s", {}),
@@ -48,7 +41,7 @@ async def test_every_call_outlasts_a_restart_of_five_minutes(waits, away, call):
     def answer(request):
         if request.url.path == "/policy":
             return httpx.Response(200, json={})
-        if sum(waits) >= 300:
+        if time.monotonic() >= back_at:
             return httpx.Response(409, text="Here again.")
         if isinstance(away, Exception):
             raise away
@@ -62,16 +55,17 @@ async def test_every_call_outlasts_a_restart_of_five_minutes(waits, away, call):
     await control.close()
 
 
-async def test_only_a_restart_is_waited_for_that_long_and_only_once(waits):
+@on_virtual_time
+async def test_only_a_restart_is_waited_for_that_long_and_only_once():
     control = Control("http://gateway.invalid", None)
     refused = httpx.ConnectError("refused")
 
     async def seconds_until_it_fails(fault, **how):
-        waits.clear()
+        began = time.monotonic()
         route.side_effect = itertools.repeat(fault)
         with pytest.raises(ControlError):
             await control.finish_session("s", {}, **how)
-        return sum(waits)
+        return round(time.monotonic() - began)
 
     with respx.mock() as network:
         route = network.post()

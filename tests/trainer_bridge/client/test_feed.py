@@ -14,12 +14,6 @@ from trainer_bridge.client.control import Control
 from trainer_bridge.client.recorder import control_of
 
 
-@pytest.fixture
-async def recorder(rig):
-    async with Recorder.connect(rig.url) as connected:
-        yield connected
-
-
 def agent_with(rewards):
     """An agent whose rewards for each task come round in order."""
     cycles = {task: itertools.cycle(each) for task, each in rewards.items()}
@@ -217,7 +211,9 @@ async def test_a_supply_goes_on_when_sessions_are_lost_but_not_when_all_are(reco
     (group,) = (await recorder.feed("trainer").take(4, wait=0)).groups
     assert [member.trajectory.task for member in group.members] == ["kept"] * 2
     with pytest.raises(TokentapeError, match=r"in a row.*no longer has"):
-        await supply_feed(recorder, losing(recorder, lost), itertools.cycle(lost), group_size=1, **settings)
+        await supply_feed(
+            recorder, losing(recorder, lost), itertools.cycle(lost), group_size=1, max_failures_in_a_row=6, **settings
+        )
     for task in lost:
         with pytest.raises(TokentapeError, match="no longer has"):
             await collect_groups(recorder, losing(recorder, lost), [task], group_size=2)

@@ -9,6 +9,7 @@ from examples import solver_and_critic
 from recorder.errors import TokentapeError
 from tests.support.engine import Step
 from tests.support.rig import user
+from tests.trainer_bridge.client.simulated import on_virtual_time
 from trainer_bridge import BlockingRecorder, collect_groups
 
 
@@ -71,6 +72,7 @@ async def test_a_policy_does_not_escape_its_score_by_failing_before_the_other_is
     assert (flawed.outcome, flawed.reward, idle.reason, idle.retried) == ("truncated", 0, "no_trained_tokens", False)
 
 
+@on_virtual_time
 async def test_the_time_limit_is_shared_and_spares_either_policys_pause(rig, recorder):
     async with recorder.session(other_policies=["critic"], time_limit=1) as session:
         await ask(rig, session)

@@ -14,15 +14,11 @@ from recorder.encoding import trajectory_json
 from tests.support.agents import ask
 from tests.support.models import tiny, tiny_folder
 from tests.support.rig import TOOLS, assistant, user
+from tests.trainer_bridge.client.simulated import on_virtual_time
 from trainer_bridge import BlockingRecorder, ControlError, Recorder, recorder_from_env
 from trainer_bridge.client.recorder import loop_recorder
 
 HELLO = user("Hello.")
-
-
-@pytest.fixture(autouse=True)
-def _quick_control_retries(monkeypatch):
-    monkeypatch.setattr("trainer_bridge.client.control.RETRY_DELAYS", (0, 0))
 
 
 def ending(session):
@@ -102,6 +98,7 @@ async def test_what_is_asked_after_the_agent_has_ended_is_not_trained(rig, recor
     assert [stream.loss_mask.any() for stream in session.trajectory.streams] == [True, False]
 
 
+@on_virtual_time
 async def test_an_abort_stands_although_the_time_then_runs_out(recorder):
     async with recorder.session(time_limit=0.3) as session:
         await ask(session, HELLO)
@@ -110,7 +107,7 @@ async def test_an_abort_stands_although_the_time_then_runs_out(recorder):
     assert ending(session)[:2] == ("aborted", "the sandbox died")
 
 
-@pytest.mark.slow
+@on_virtual_time
 async def test_scoring_has_a_time_limit_of_its_own(recorder):
     async with recorder.session(time_limit=2) as session:
         await ask(session, HELLO)
@@ -171,7 +168,7 @@ async def test_a_response_limit_counts_from_the_first_prompt(rig, recorder):
     await rig.check()
 
 
-@pytest.mark.slow
+@on_virtual_time
 async def test_the_time_limit_truncates_and_gives_paused_time_back(rig, recorder):
     async with recorder.session(time_limit=0.5) as session:
         await recorder.pause()
@@ -200,6 +197,7 @@ async def test_a_reward_that_is_no_finite_number_aborts(recorder, reward):
     assert ending(session) == ("aborted", "the reward is not a finite number", None)
 
 
+@on_virtual_time
 async def test_a_lost_answer_or_half_a_download_is_asked_for_again(rig, recorder):
     faults = {"/sessions": httpx.ReadError("reset"), "finish": httpx.Response(503), "GET": httpx.ReadError("half")}
 
@@ -223,6 +221,7 @@ async def test_a_lost_answer_or_half_a_download_is_asked_for_again(rig, recorder
     assert len(await rig.trajectories()) == 1
 
 
+@on_virtual_time
 async def test_a_failure_to_finish_never_hides_the_agents_error():
     with respx.mock(base_url="http://gateway.invalid") as network:
         network.post("/sessions").respond(201, json={"id": "s", "base_url": "", "api_key": ""})
@@ -234,7 +233,7 @@ async def test_a_failure_to_finish_never_hides_the_agents_error():
             with pytest.raises(ControlError, match="No gateway answers"):
                 async with recorder.session():
                     pass
-    assert finish.call_count == 6
+    assert finish.call_count == 2 * 125  # Each is tried for ten minutes.
 
 
 async def test_an_open_session_can_be_sent_to_another_process(recorder):

@@ -17,14 +17,8 @@ from recorder import TokentapeError
 from tests.support.agents import ask
 from tests.support.models import ROOT
 from tests.support.rig import until, user
+from tests.trainer_bridge.client.simulated import on_virtual_time
 from trainer_bridge import Recorder, collect_groups, report, supply_feed
-
-
-@pytest.fixture
-async def recorder(rig, monkeypatch):
-    monkeypatch.setattr("trainer_bridge.client.runner.SCORING_DELAYS", (0, 0, 0))
-    async with Recorder.connect(rig.url) as connected:
-        yield connected
 
 
 async def agent(session, task):
@@ -48,6 +42,7 @@ async def test_a_finished_session_is_scored_by_another_client_and_not_through_it
     assert (group.members[0].trajectory.reward, group.members[0].trajectory.rewards) == (0.5, {"style": 1})
 
 
+@on_virtual_time
 async def test_a_groups_scores_are_retried_stored_and_filtered_on(rig, recorder):
     parts, mistakes = iter(["solves", "idles", "breaks"]), iter([[1], [1, None], [1, float("nan")]])
 
@@ -67,6 +62,7 @@ async def test_a_groups_scores_are_retried_stored_and_filtered_on(rig, recorder)
     assert report(rig.store)["reward_mean"] == 0.5
 
 
+@on_virtual_time
 async def test_a_group_whose_scoring_fails_for_good_is_given_up_and_never_scored_0(recorder):
     async def score(trajectories, task):
         return [1 / task] * len(trajectories)
@@ -75,9 +71,10 @@ async def test_a_group_whose_scoring_fails_for_good_is_given_up_and_never_scored
     assert [(each.reward, each.group_state) for each, _ in failed.left_out] == [(None, "incomplete")] * 2
     assert [member.trajectory.reward for member in scored.members] == [0.5, 0.5]
     with pytest.raises(TokentapeError, match=r"in a row.*couldn't be scored: ZeroDivision"):
-        await supply_feed(recorder, agent, itertools.repeat(0), feed="f", group_size=1, concurrency=1, score=score)
+        await supply_feed(recorder, agent, [0, 0], feed="f", group_size=2, score=score, max_failures_in_a_row=4)
 
 
+@on_virtual_time
 async def test_a_scorer_that_hangs_is_tried_again_and_then_given_up(recorder, caplog):
     async def score(trajectories, hangs):
         await asyncio.sleep(next(hangs, 0))
@@ -129,6 +126,7 @@ async def test_no_signal_of_a_scorer_costs_the_reward(recorder, signals):
     assert [each.trajectory.reward for each in group.members] == [0.5]
 
 
+@on_virtual_time
 async def test_a_scorer_that_sorts_its_trajectories_gives_no_session_the_reward_of_another(recorder):
     rewards = itertools.count()
 
@@ -143,6 +141,7 @@ async def test_a_scorer_that_sorts_its_trajectories_gives_no_session_the_reward_
     assert [each.reward for each in await recorder.sessions()] == [None, None]
 
 
+@on_virtual_time
 async def test_a_supply_goes_on_when_a_session_is_lost_while_it_is_scored(rig, recorder):
     async def score(trajectories, task):
         if task == "lost":

@@ -14,6 +14,7 @@ from tests.support.engine import ScriptedEngine
 from tests.support.models import chat_model, tiny_folder
 from tests.support.processes import free_port, gateway_process
 from tests.support.rig import user
+from tests.trainer_bridge.client.simulated import on_virtual_time
 from trainer_bridge import BlockingRecorder, ControlError, Recorder
 
 pytestmark = pytest.mark.slow
@@ -55,6 +56,7 @@ async def test_an_abort_keeps_the_gateways_reason_whatever_the_agent_raised(star
 @pytest.mark.parametrize(
     ("clock", "expected"), [(None, ("truncated", "time_limit", 0)), ("agent", ("completed", None, 1))]
 )
+@on_virtual_time
 async def test_a_slow_reply_is_charged_only_by_the_wall_clock(rig, recorder, clock, expected):
     async with recorder.session(time_limit=1.5, clock=clock) as session:
         reply = await ask(session, HELLO)
@@ -128,6 +130,7 @@ async def test_a_restart_neither_charges_the_time_limit_nor_loses_the_session(tm
     assert ending(session) == ("completed", None, 1)
 
 
+@on_virtual_time
 async def test_a_clock_that_is_stopped_is_read_sparingly():
     began = time.monotonic()
 
@@ -147,8 +150,8 @@ async def test_a_clock_that_is_stopped_is_read_sparingly():
     assert readings.call_count <= 4
 
 
-async def test_a_gateway_that_is_gone_for_good_stops_the_agent_without_a_score(monkeypatch):
-    monkeypatch.setattr("trainer_bridge.client.control.RETRY_DELAYS", (0, 0))
+@on_virtual_time
+async def test_a_gateway_that_is_gone_for_good_stops_the_agent_without_a_score():
     with respx.mock(base_url="http://gateway.invalid", assert_all_called=False) as network:
         network.post("/sessions").respond(201, json=CREATED)
         network.get().mock(side_effect=httpx.ConnectError("refused"))
