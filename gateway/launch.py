@@ -9,9 +9,8 @@ from gateway.backends.base import Backend
 from gateway.control.coordinator import Coordinator
 from gateway.process import raise_the_file_limit
 from gateway.server.app import Extension, running_gateway
-from gateway.server.coordinator import running_coordinator
 from gateway.server.loading import load_policy
-from gateway.server.local_workers import dismiss_orphans
+from gateway.server.workers import dismiss_orphans, running_coordinator
 from gateway.settings import GatewaySettings
 from recorder.terms import DEFAULT_POLICY
 from recorder.threads import ServerThread
