@@ -1,50 +1,33 @@
 """A session that starts from a turn of another. It gets its own copy of the path, and so outlives its source."""
 
+from base64 import b64decode
+from dataclasses import replace
 from typing import Any
 
+import msgspec
 import numpy as np
-from msgspec import Struct, structs
 
 from gateway.errors import InvalidRequest
 from gateway.options import NewSession, StartFrom
 from gateway.request import Request
 from gateway.sessions.matching import Match
 from gateway.sessions.outcome import TurnNames
-from recorder.messages import Message, PlacedImage, Tool
 from recorder.session import SessionRecord
 from recorder.store.reader import Snapshot
-from recorder.terms import BESIDE_THE_CONVERSATION, FinishReason, Origin
+from recorder.terms import BESIDE_THE_CONVERSATION, Origin
 from recorder.tree import Tree
-from recorder.turn import LOGPROB, TOKEN_ID, Context, KindRuns, RequestMark, Turn
+from recorder.turn import Turn
 
 _HOW_IT_WAS_RENDERED = ("prefill", "template_args")
 
 
-class _Step(Struct):
-    """As much of a turn as it takes to match it and to go on from it."""
-
-    id: str
-    request: RequestMark
-    context_ids: bytes
-    replayed: tuple[Message, ...]
-    tools: tuple[Tool, ...]
-    rewritten: tuple[Message, ...] | None
-    images: tuple[PlacedImage, ...]
-    token_ids: bytes
-    finish_reason: FinishReason
-    stop_string: str | None
-    reply: Message
-    provenance: dict[str, Any]
-    created_at: float
-    kinds: KindRuns
-
-
-class Excerpt(Struct):
+class Excerpt(msgspec.Struct):
     """The path to one turn of a session, in a form that can be sent to another worker."""
 
     model: str
     template_args: dict[str, Any]
-    steps: list[_Step]
+    turns: bytes
+    """As JSON, in which an array is its dtype and its bytes."""
     image_bytes: dict[str, bytes]
 
 
@@ -56,12 +39,12 @@ def read_excerpt(shard: Snapshot, source: SessionRecord, start: StartFrom) -> Ex
         raise InvalidRequest(f"start_from names {start.turn!r}, which has several choices. Give one choice's turn id.")
     if last.is_helpers:
         raise InvalidRequest(f"start_from names {start.turn!r}, which is a helper's turn and not the policy's.")
-    path = tree.path(last)
+    turns = [_inherited(turn, source.id) for turn in tree.path(last)]
     return Excerpt(
         model=source.model,
         template_args=source.options.get("template_args", {}),
-        steps=[_step(turn, source.id) for turn in path],
-        image_bytes=shard.image_bytes(Tree(path).image_digests()),
+        turns=msgspec.json.encode(turns, enc_hook=lambda array: (array.dtype.str, array.tobytes())),
+        image_bytes=shard.image_bytes(Tree(turns).image_digests()),
     )
 
 
@@ -73,12 +56,12 @@ def inherited_tree(excerpt: Excerpt, new: NewSession, model_digest: str) -> Tree
         raise InvalidRequest(
             f"start_from names a session whose template_args are {excerpt.template_args}. Give the branch the same."
         )
-    tree = Tree()
-    parent = None
-    for step in excerpt.steps:
-        parent = _turn(step, parent)
-        tree.add(parent)
-    return tree
+
+    def array(_: type, packed: list[str]) -> Any:
+        dtype, data = packed
+        return np.frombuffer(b64decode(data), dtype)
+
+    return Tree(msgspec.json.decode(excerpt.turns, type=list[Turn], dec_hook=array))
 
 
 def require_replayed_start(tree: Tree, request: Request, match: Match) -> None:
@@ -99,44 +82,23 @@ def require_replayed_start(tree: Tree, request: Request, match: Match) -> None:
         )
 
 
-def _step(turn: Turn, source_id: str) -> _Step:
+def _inherited(turn: Turn, source_id: str) -> Turn:
+    """As much of a turn as it takes to match it and to go on from it."""
     kept = {name: turn.provenance[name] for name in _HOW_IT_WAS_RENDERED if name in turn.provenance}
-    return _Step(
+    return Turn(
         id=turn.id,
-        request=structs.replace(turn.request, idempotency_key=None),
-        context_ids=turn.context.token_ids.tobytes(),
-        replayed=turn.context.replayed,
-        tools=turn.context.tools,
-        rewritten=turn.context.rewritten,
-        images=turn.context.images,
-        token_ids=turn.token_ids.tobytes(),
+        parent=turn.parent,
+        origin=None if turn.parent else Origin.FIRST,
+        request=msgspec.structs.replace(turn.request, idempotency_key=None),
+        context=replace(turn.context, id=turn.id),
+        start=turn.start,
+        token_ids=turn.token_ids,
+        logprobs=np.zeros_like(turn.logprobs),
+        versions=(),
         finish_reason=turn.finish_reason,
         stop_string=turn.stop_string,
         reply=turn.reply,
         provenance=kept | {"inherited_from": source_id},
         created_at=turn.created_at,
         kinds=turn.kinds,
-    )
-
-
-def _turn(step: _Step, parent: Turn | None) -> Turn:
-    context_ids = np.frombuffer(step.context_ids, TOKEN_ID)
-    token_ids = np.frombuffer(step.token_ids, TOKEN_ID)
-    context_start = parent.end if parent else 0
-    return Turn(
-        id=step.id,
-        parent=parent.id if parent else None,
-        origin=None if parent else Origin.FIRST,
-        request=step.request,
-        context=Context(step.id, context_ids, step.replayed, step.tools, step.rewritten, step.images),
-        start=context_start + len(context_ids),
-        token_ids=token_ids,
-        logprobs=np.zeros(len(token_ids), LOGPROB),
-        versions=(),
-        finish_reason=step.finish_reason,
-        stop_string=step.stop_string,
-        reply=step.reply,
-        provenance=step.provenance,
-        created_at=step.created_at,
-        kinds=step.kinds,
     )

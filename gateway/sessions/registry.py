@@ -133,7 +133,10 @@ class SessionRegistry:
                 session = await self._find(session_id)
                 if not session and self._opens_on_demand:
                     return await self._open_unasked(session_id)
-        if not session or (checks_key and not self._accepts_key(session, key_hash)):
+        if not session:
+            raise Unauthorized(_WRONG_KEY)
+        needs_key = checks_key and not (session.record.implicit and self._opens_on_demand)
+        if needs_key and not hmac.compare_digest(session.record.key_hash or "", key_hash):
             raise Unauthorized(_WRONG_KEY)
         session.require_open()
         if session.record.model != self._model:
@@ -251,11 +254,6 @@ class SessionRegistry:
         """The store would show a stop only after the restart, although no further request can arrive."""
         earlier = None if session.requests.is_going_on else session.requests.interruption
         return earlier or (Reason.GATEWAY_STOPPED if self.holds.is_stopping else None)
-
-    def _accepts_key(self, session: OpenSession, key_hash: str) -> bool:
-        if session.record.implicit and self._opens_on_demand:
-            return True
-        return hmac.compare_digest(session.record.key_hash or "", key_hash)
 
     def _forget(self, session: OpenSession) -> None:
         if self._policy:

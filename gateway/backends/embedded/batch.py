@@ -1,7 +1,6 @@
 """The embedded engine's jobs, and their KV caches: those that run, as one batch, and those kept for later turns."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
 from typing import Any, Literal
 
 import numpy as np
@@ -118,10 +117,7 @@ class RunningBatch:
         length = self._lengths.pop(row)
         del self._position_shifts[row]
         own = [(keys.clone(), values.clone()) for keys, values in _last_columns(self._kv, slice(row, row + 1), length)]
-        if others:
-            self._kv = _last_columns(self._kv, others, max(self._lengths))
-        else:
-            self._kv = []
+        self._kv = _last_columns(self._kv, others, max(self._lengths)) if others else []
         return own
 
     def _forward(self, kv: KV, **inputs: torch.Tensor) -> tuple[torch.Tensor, KV]:
@@ -139,38 +135,26 @@ def cache_key(token_ids: NDArray[Any], images: Sequence[PlacedImage]) -> CacheKe
     return key
 
 
-@dataclass(frozen=True, slots=True, eq=False)
-class _Prefix:
-    token_ids: CacheKey
-    kv: KV
-    size: int
-    """The bytes that `kv` takes."""
-
-
 class PrefixCache:
     """Keeps up to `max_bytes` of finished jobs' caches, so that a session's next turn reads only what it adds."""
 
     def __init__(self, max_bytes: int) -> None:
         self._max_bytes = max_bytes
-        self._entries: list[_Prefix] = []
+        self._entries: list[tuple[CacheKey, KV, int]] = []
+        """Each cache, between its key and its size in bytes. The oldest comes first."""
 
     def find(self, wanted: CacheKey) -> KV:
         """Return the cache of the longest known start of `wanted`. It is empty if no start is known."""
-        best = max(self._entries, key=lambda entry: _shared_length(entry.token_ids, wanted), default=None)
-        if best is None:
-            return []
-        length = _shared_length(best.token_ids, wanted)
-        if not length:
-            return []
-        return [(keys[:, :, :length], values[:, :, :length]) for keys, values in best.kv]
+        known = [(_shared_length(key, wanted), kv) for key, kv, _ in self._entries]
+        length, kv = max(known, key=lambda each: each[0], default=(0, []))
+        return [(keys[:, :, :length], values[:, :, :length]) for keys, values in kv] if length else []
 
-    def keep(self, token_ids: CacheKey, kv: KV) -> None:
-        """Keep the cache `kv` of `token_ids`. It replaces those that it extends, and the oldest go to make room."""
-        token_ids = token_ids[: cache_width(kv)]  # The last sampled token was never read.
-        self._entries = [entry for entry in self._entries if not _starts_with(token_ids, entry.token_ids)]
-        size = sum(keys.nbytes + values.nbytes for keys, values in kv)
-        self._entries.append(_Prefix(token_ids, kv, size))
-        while sum(entry.size for entry in self._entries) > self._max_bytes:
+    def keep(self, key: CacheKey, kv: KV) -> None:
+        """Keep a cache. It replaces those that it extends, and the oldest go to make room."""
+        key = key[: cache_width(kv)]  # The last sampled token was never read.
+        self._entries = [entry for entry in self._entries if _shared_length(key, entry[0]) < len(entry[0])]
+        self._entries.append((key, kv, sum(keys.nbytes + values.nbytes for keys, values in kv)))
+        while sum(size for _, _, size in self._entries) > self._max_bytes:
             del self._entries[0]
 
 
@@ -185,10 +169,6 @@ def cache_width(kv: KV) -> int:
 
 def _stack(rows: torch.Tensor, row: torch.Tensor, width: int) -> torch.Tensor:
     return torch.cat([pad(part, (0, 0, width - part.shape[2], 0)) for part in (rows, row)])
-
-
-def _starts_with(token_ids: CacheKey, start: CacheKey) -> bool:
-    return _shared_length(token_ids, start) == len(start)
 
 
 def _shared_length(first: CacheKey, second: CacheKey) -> int:

@@ -51,8 +51,7 @@ class EmbeddedEngine(Backend):
 
     def __init__(self, network: Any, model: ChatModel, seed: int | None = None) -> None:
         config = network.config.get_text_config()
-        unsupported = set(getattr(config, "layer_types", None) or ()) - _ATTENTION_LAYERS
-        if unsupported:
+        if unsupported := set(getattr(config, "layer_types", None) or ()) - _ATTENTION_LAYERS:
             kind = unsupported.pop()
             raise SetupError(f"The embedded engine can't run {kind} layers. Serve this model with --engine.")
         self._network = network
@@ -61,8 +60,8 @@ class EmbeddedEngine(Backend):
         self._version = "0"
         self._generator = torch.Generator(network.device)
         self._generator.manual_seed(self._generator.seed() if seed is None else seed)
-        self._waiting: queue.SimpleQueue[RunningJob | Callable[[], None] | None] = queue.SimpleQueue()
-        """Work for the thread: a job to admit, a function to call, or None to make it stop."""
+        self._waiting: queue.SimpleQueue[Callable[[], None] | None] = queue.SimpleQueue()
+        """Work for the thread: a function to call, or None to make it stop."""
         self._running: list[RunningJob] = []
         """One job for each row of the batch, in the same order."""
         self._routing = Routing(network)
@@ -78,7 +77,6 @@ class EmbeddedEngine(Backend):
             version=transformers.__version__,
             model=self._model.files.name,
             dtype=str(self._network.dtype).removeprefix("torch."),
-            context_length=None,
             logprobs="after_temperature",
         )
 
@@ -99,7 +97,7 @@ class EmbeddedEngine(Backend):
         if job.images:
             prompt = replace(prompt, images=job.images.placed, files=await job.images.files())
         running = RunningJob(job, prompt, self._model.vocabulary, matcher, send)
-        self._waiting.put(running)
+        self._waiting.put(lambda: self._admit(running))
         try:
             while True:
                 report = await reports.get()
@@ -145,16 +143,13 @@ class EmbeddedEngine(Backend):
         while True:
             try:
                 with torch.inference_mode():
-                    if self._should_take_work():
-                        work = self._waiting.get()
-                        if work is None:
-                            return
-                        if isinstance(work, RunningJob):
-                            self._admit(work)
-                        else:
-                            work()
-                    else:
+                    # An idle engine waits for work. A busy one takes what is waiting, while its batch has room.
+                    if self._running and (len(self._running) >= _MAX_BATCH or self._waiting.empty()):
                         self._step()
+                    elif work := self._waiting.get():
+                        work()
+                    else:
+                        return
                     self._retire()
             except Exception as error:  # Out of memory, say. The batch is lost, and the engine goes on.
                 log.exception("The embedded engine failed.")
@@ -162,12 +157,6 @@ class EmbeddedEngine(Backend):
                     running.report(EngineError(f"The embedded engine failed: {error}"))
                 self._clear_batch()
                 self._routing.forget()
-
-    def _should_take_work(self) -> bool:
-        """An idle engine waits for work. A busy one takes what is already waiting, while its batch has room."""
-        if not self._running:
-            return True
-        return len(self._running) < _MAX_BATCH and not self._waiting.empty()
 
     def _admit(self, running: RunningJob) -> None:
         if running.abandoned:
