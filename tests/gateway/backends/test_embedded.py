@@ -8,10 +8,9 @@ import pytest
 import torch
 from transformers import AutoModelForCausalLM, LlamaConfig, MistralConfig
 
-from gateway.backends.base import Job
+from gateway.backends import Job, Sampling
 from gateway.backends.embedded.engine import EmbeddedEngine
 from gateway.errors import EngineError
-from gateway.options import Sampling
 from recorder.turn import pack_ids
 from tests.support.models import chat_model, smol_folder
 from tests.support.real import real_rig, run_sessions
@@ -112,19 +111,16 @@ async def test_the_engine_outlives_a_cancelled_job_and_a_failed_one():
         assert len((await engine.generate(job([4], 3))).token_ids) == 3
 
 
-async def test_three_turn_sessions_on_a_real_model_pass_the_audit(tmp_path):
-    async with real_rig(tmp_path, seed=0, dtype="float32") as rig:
-        await run_sessions(rig)
-    result = audit(tmp_path, str(smol_folder()))
-    print(f"embedded: {result.tokens} tokens, mean {result.mean:.1e}, largest {result.largest:.1e}")
-    assert result.tokens > 50
-    assert result.largest < 1e-3
-
-
-async def test_a_real_model_honours_stop_strings_and_a_forced_tool(tmp_path):
+async def test_a_real_model_passes_the_audit_and_honours_stop_strings_and_a_forced_tool(tmp_path):
     schema = {"type": "object", "properties": {"city": {"enum": ["Oslo", "Rome"]}}, "required": ["city"]}
     tools = [{"type": "function", "function": {"name": "fly", "parameters": schema | {"additionalProperties": False}}}]
-    async with real_rig(tmp_path) as rig:
+    async with real_rig(tmp_path, seed=0, dtype="float32") as rig:
+        await run_sessions(rig)
+        result = await asyncio.to_thread(audit, tmp_path, str(smol_folder()))
+        print(f"embedded: {result.tokens} tokens, mean {result.mean:.1e}, largest {result.largest:.1e}")
+        assert result.tokens > 50
+        assert result.largest < 1e-3
+
         agent = await rig.session(allow=["grammars"], sampling={"temperature": 0, "max_tokens": 60})
         assert (await agent.chat([user("What is the capital of France?")], stop="of Fra"))["content"] == "The capital "
         (call,) = (await agent.chat([user("Fly to Rome.")], tools=tools, tool_choice="required"))["tool_calls"]

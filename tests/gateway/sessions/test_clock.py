@@ -48,11 +48,11 @@ async def test_only_the_main_conversations_wait_stops_the_agents_clock(rig, cloc
     headers = {"compaction": COMPACTION, "forged compaction": COMPACTION, "subagent": {"x-openai-subagent": "1"}}
     before = await agent.uncharged()
     request, gate = await waiting(agent, messages.get(kind, [user("Other.")]), headers=headers.get(kind))
-    await asyncio.sleep(0.2)
+    await asyncio.sleep(0.1)
     assert await is_stopped(agent) is stops
     gate.set()
     await request
-    assert (await agent.uncharged() - before >= 0.2, await is_stopped(agent)) == (stops, False)
+    assert (await agent.uncharged() - before >= 0.1, await is_stopped(agent)) == (stops, False)
 
 
 async def test_a_request_that_was_left_running_stops_the_clock_no_longer(rig):
@@ -71,10 +71,10 @@ async def test_a_wait_through_a_pause_is_given_back_once(rig):
     agent = await rig.session(clock="agent")
     await rig.control("/policy/pause")
     asking = asyncio.create_task(agent.chat(HELLO))
-    await asyncio.sleep(0.5)
+    await asyncio.sleep(0.2)
     await rig.control("/policy/resume")
     await asking
-    assert 0.5 <= await agent.uncharged() <= now() - began
+    assert 0.2 <= await agent.uncharged() <= now() - began
 
 
 @pytest.mark.parametrize(
@@ -127,14 +127,14 @@ async def test_a_turn_says_when_it_was_taken_and_where_its_time_went(rig, agent)
 
 async def test_pauses_and_the_gateways_own_downtime_stay_given_back_after_a_restart(tmp_path):
     async with quick_rig(tmp_path) as rig:
-        agent = await rig.session(idle_timeout=2)
+        agent = await rig.session(idle_timeout=1)
         await rig.control("/policy/pause")
         await asyncio.sleep(0.3)
         await rig.control("/policy/resume")
         paused = await agent.uncharged()
-    await asyncio.sleep(2)
+    await asyncio.sleep(1)
     async with quick_rig(tmp_path) as agent.rig:
-        assert await agent.uncharged() >= paused + 2
+        assert await agent.uncharged() >= paused + 1
         await agent.chat(HELLO)
 
 

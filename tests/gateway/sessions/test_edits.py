@@ -172,24 +172,25 @@ async def test_on_edit_is_not_named_as_the_remedy_for_forks_that_it_would_not_pr
         assert "the harness has to replay each reply" in said
 
 
-@pytest.mark.parametrize(
-    ("opening", "closing"),
-    [
-        ('<think signature="abc">', "</think>"),
-        ("<seed:think>", "</seed:think>"),
-        ("<|channel>thought\n", "<channel|>"),
-        ("◁think▷", "◁/think▷"),
-        ("<scratchpad>\n", "\n</scratchpad>\n\n"),
-        ("<thinking>", "</thinking>"),
-    ],
-)
+REASONING_TAGS = [
+    ('<think signature="abc">', "</think>"),
+    ("<seed:think>", "</seed:think>"),
+    ("<|channel>thought\n", "<channel|>"),
+    ("◁think▷", "◁/think▷"),
+    ("<scratchpad>\n", "\n</scratchpad>\n\n"),
+    ("<thinking>", "</thinking>"),
+]
+
+
 @pytest.mark.parametrize(("inside", "origins"), [("", ["first"]), (" Or not.", ["first", "edited_reply"])])
-async def test_reasoning_may_be_replayed_between_any_tags(rig, agent, opening, closing, inside, origins):
+async def test_reasoning_may_be_replayed_between_any_tags(rig, inside, origins):
     reasoning = "I end with </thinking> later."
-    rig.engine.say(think(reasoning) + "Yes.")
-    await agent.chat(START)
-    await agent.chat([*START, assistant(f"{opening}{reasoning}{inside}{closing}Yes."), user("On.")])
-    assert await agent.origins() == origins
+    for opening, closing in REASONING_TAGS:
+        agent = await rig.session()
+        rig.engine.say(think(reasoning) + "Yes.")
+        await agent.chat(START)
+        await agent.chat([*START, assistant(f"{opening}{reasoning}{inside}{closing}Yes."), user("On.")])
+        assert await agent.origins() == origins, opening
 
 
 @pytest.mark.parametrize(

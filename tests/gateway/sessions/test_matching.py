@@ -51,18 +51,21 @@ REWRITTEN_CALL = {
 }
 
 
-@pytest.mark.parametrize("alteration", SAME_REPLY | REWRITTEN_CALL)
-async def test_four_altered_tool_turns_are_one_stream_with_the_reasoning_kept(rig, agent, alteration):
-    messages = list(START)
-    for step in range(4):
-        rig.engine.say(think(f"Step {step}.") + " \n" + call(arguments=ARGUMENTS))
-        reply = await agent.chat(messages, tools=TOOLS)
-        messages += [(SAME_REPLY | REWRITTEN_CALL)[alteration](reply), *results(reply)]
-    await agent.chat([*messages, user("Sum up.")], tools=TOOLS)
+@pytest.mark.slow
+async def test_four_altered_tool_turns_are_one_stream_with_the_reasoning_kept(rig, subtests):
+    for alteration in SAME_REPLY | REWRITTEN_CALL:
+        with subtests.test(alteration):
+            agent = await rig.session()
+            messages = list(START)
+            for step in range(4):
+                rig.engine.say(think(f"Step {step}.") + " \n" + call(arguments=ARGUMENTS))
+                reply = await agent.chat(messages, tools=TOOLS)
+                messages += [(SAME_REPLY | REWRITTEN_CALL)[alteration](reply), *results(reply)]
+            await agent.chat([*messages, user("Sum up.")], tools=TOOLS)
 
-    counters = {"call_rewritten": 4} if alteration in REWRITTEN_CALL else {}
-    assert (await agent.origins(), await agent.counters()) == (["first"], counters)
-    assert all(think(f"Step {step}.") in rig.engine.prompt_text() for step in range(4))
+            counters = {"call_rewritten": 4} if alteration in REWRITTEN_CALL else {}
+            assert (await agent.origins(), await agent.counters()) == (["first"], counters)
+            assert all(think(f"Step {step}.") in rig.engine.prompt_text() for step in range(4))
     await rig.check()
 
 
@@ -109,19 +112,21 @@ def with_ids(history, rename):
     return json.loads(text)
 
 
-@pytest.mark.parametrize("client", CLIENTS)
-@pytest.mark.parametrize("ids", NEW_IDS)
-async def test_calls_that_are_replayed_under_other_ids_are_one_stream(rig, agent, client, ids):
-    await agent.chat([user("Write a title.")])
-    client = client(agent, stream=False).tell("Look.")
-    for step in range(4):
-        rig.engine.say(think(f"Step {step}.") + call("a") + call("b") * (step % 2))
-        history, client.history = client.history, with_ids(client.history, NEW_IDS[ids])
-        known = len(history)
-        await client.ask()
-        client.history = history + client.answer("ok").history[known:]
-    assert [len(stream["turn_ids"]) for stream in (await agent.trajectory())["streams"]] == [1, 4]
-    assert await agent.counters() == {"fork_new_conversation": 1}
+@pytest.mark.parametrize("api", CLIENTS)
+async def test_calls_that_are_replayed_under_other_ids_are_one_stream(rig, subtests, api):
+    for ids in NEW_IDS:
+        with subtests.test(ids):
+            agent = await rig.session()
+            await agent.chat([user("Write a title.")])
+            client = api(agent, stream=False).tell("Look.")
+            for step in range(4):
+                rig.engine.say(think(f"Step {step}.") + call("a") + call("b") * (step % 2))
+                history, client.history = client.history, with_ids(client.history, NEW_IDS[ids])
+                known = len(history)
+                await client.ask()
+                client.history = history + client.answer("ok").history[known:]
+            assert [len(stream["turn_ids"]) for stream in (await agent.trajectory())["streams"]] == [1, 4]
+            assert await agent.counters() == {"fork_new_conversation": 1}
     await rig.check()
 
 
