@@ -2,6 +2,7 @@
 
 import asyncio
 import itertools
+import os
 import random
 import tempfile
 import time
@@ -16,6 +17,7 @@ from recorder.store.writer import ShardWriter
 from tests.support.archives import add, files_of, ship
 from tests.support.records import turn
 from tokentape.viewer import running_viewer
+from trainer_bridge import search
 
 SESSIONS = 100_000
 SESSIONS_A_FILE = 80
@@ -51,6 +53,7 @@ async def fill(store, archive):
 async def main():
     with tempfile.TemporaryDirectory() as name:
         store, archive = Path(name, "tape"), Path(name, "archive")
+        os.environ["TOKENTAPE_CACHE"] = name
         seconds = await fill(store, archive)
         print(
             f"Archive, shipping {len(files_of(archive)):,} files: {seconds / SESSIONS * 1000:.2f} ms of CPU a session"
@@ -61,6 +64,11 @@ async def main():
             for path in "", "/groups", "/groups?before=400", "/group?name=g5000":
                 with timed(f"the page /ui{path}"):
                     (await http.get(f"{url}/ui{path}", timeout=120)).raise_for_status()
+        with timed("opening it again, to its first trajectory"):
+            next(read_trajectories(archive))
+        for name in "the first search", "the second":
+            with timed(name):
+                list(search(archive, "xylophone"))
         for source in store, archive:
             with closing(read_trajectories(source)) as trajectories:
                 next(trajectories)

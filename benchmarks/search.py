@@ -72,6 +72,7 @@ def at_many_sessions(store):
         "a phrase that ten sessions have": ("cat /solution", False),
         "a word that none has": ("xylophone", False),
         "a regular expression": (r"(cat|less) /solut\w+", True),
+        "a regular expression without plain text": (r"\d{300}", True),
         "the newest 100 of a word that all have": ("olutio", False),
     }
     for name, (text, regex) in searches.items():

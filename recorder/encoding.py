@@ -137,9 +137,9 @@ def pack_turns(shard: Snapshot, record: SessionRecord) -> bytes:
     so a gateway and a Recorder that differ in that can tell.
     """
     contexts, turns, delivered = shard.turn_rows(record.id)
-    digests = [digest for (digest,) in shard.select("SELECT digest FROM image_uses WHERE session = ?", record.id)]
+    images = shard.image_bytes(shard.image_digests(record.id))
     public = msgspec.json.encode(structs.replace(record, key_hash=None, owner=None, evidence=Evidence()))
-    return _SIGNATURE + msgspec.msgpack.encode(_Packed(public, contexts, turns, delivered, shard.image_bytes(digests)))
+    return _SIGNATURE + msgspec.msgpack.encode(_Packed(public, contexts, turns, delivered, images))
 
 
 def is_in_turns_form(answer: bytes) -> bool:

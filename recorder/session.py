@@ -98,12 +98,9 @@ class VersionRange(Struct, frozen=True):
     @staticmethod
     def spanning(ranges: "Iterable[VersionRange | None]") -> "VersionRange | None":
         """The range that covers several. None if there is none, or if one of them is unknown."""
-        known = []
-        for each in ranges:
-            if each is None:
-                return None
-            known.append(each)
-        if not known:
+        given = list(ranges)
+        known = [each for each in given if each]
+        if not known or len(known) < len(given):
             return None
         return VersionRange(min(each.oldest for each in known), max(each.newest for each in known))
 

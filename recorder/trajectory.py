@@ -203,7 +203,9 @@ class Trajectory:
             keep: Is called with each stream, and says whether the copy has it.
         """
         leaves = [self.tree[stream.turn_ids[-1]] for stream in self.streams if keep(stream)]
-        return _with_leaves(self, leaves)
+        if leaves == self._derived.leaves:
+            return self
+        return replace(self, _derived=replace(self._derived, leaves=leaves))
 
     def messages(self, stream: Stream | None = None) -> list[ChatMessage]:
         """Give a stream's conversation as the model read and wrote it, in the shape of Chat Completions.
@@ -250,12 +252,6 @@ def each_stream(session: Trajectory) -> Iterator[Stream]:
 
 SESSION_FIELDS = [each.name for each in fields(Trajectory) if each.name in SessionRecord.__struct_fields__]
 """What a trajectory has of its session's record."""
-
-
-def _with_leaves(session: Trajectory, leaves: list[Turn]) -> Trajectory:
-    if leaves == session._derived.leaves:
-        return session
-    return replace(session, _derived=replace(session._derived, leaves=leaves))
 
 
 @dataclass(frozen=True, eq=False)

@@ -110,10 +110,7 @@ class Tree:
 
     def image_digests(self) -> set[str]:
         """The digest of every image that any of the turns names."""
-        digests: set[str] = set()
-        for turn in self:
-            digests |= turn.context.image_digests()
-        return digests
+        return {digest for turn in self for digest in turn.context.image_digests()}
 
     def purpose(self, label: Purpose | None, messages: Sequence[Message], tools: Sequence[Tool]) -> Purpose:
         """Decide whose conversation a request belongs to.
@@ -155,10 +152,7 @@ def path_kinds(path: Iterable[Turn]) -> NDArray[np.uint8]:
 
 def path_images(path: Iterable[Turn]) -> tuple[PlacedImage, ...]:
     """Every image among the ids of a path, in their order."""
-    images: list[PlacedImage] = []
-    for turn in path:
-        images += turn.context.images
-    return tuple(images)
+    return tuple(image for turn in path for image in turn.context.images)
 
 
 def path_messages(path: Iterable[Turn]) -> list[Message]:

@@ -242,8 +242,6 @@ class _ArchivedShard(Snapshot):
                 files[digest] = rows.read_image(next(each for each in images if each["digest"] == digest))
         return files
 
-    def image(self, session_id: str, digest: str) -> bytes | None:
+    def image_digests(self, session_id: str) -> set[str]:
         record = self.session(session_id)
-        if record and digest in self.tree(record).image_digests():
-            return self.image_bytes([digest])[digest]
-        return None
+        return self.tree(record).image_digests() if record else set()

@@ -133,8 +133,12 @@ def session_values(shard: Snapshot, number: int, packed_images: Container[str]) 
 
     The images whose digests are in `packed_images` are left out, since an earlier row of the file has them.
     """
+    gone = """SELECT session AS id, number, "group", created_at FROM outbox WHERE number = ? AND gone NOTNULL"""
+    for deletion in shard.select(gone, number):
+        return dict(deletion, deleted=True)
     (session,) = shard.select("SELECT * FROM sessions JOIN settings ON session = id WHERE number = ?", number)
     values = _unpacked(session)
+    values["deleted"] = False
     for table in (*TREE_COLUMNS, "image_uses"):
         values[table] = list(map(_unpacked, shard.select(f"SELECT * FROM {table} WHERE session = ?", session["id"])))
     values["turns"].sort(key=lambda turn: turn["number"])

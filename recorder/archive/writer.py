@@ -30,6 +30,7 @@ _FULL_FILE_TAKES = 1000
 _FULL_FILE_BYTES = 64 << 20
 _FULL_ROW_GROUP_BYTES = 1 << 20  # A reader decodes a whole row group to get one session's turns.
 _COLUMNS_WITH_STATISTICS = ["id", "group", "revision", "created_at", "finished_at", "outcome", "reward"]
+_DAMAGED = "Session number %d of %s is damaged, and can't be archived. %s"
 _ROW = pa.struct(schema.SCHEMA)
 
 
@@ -99,27 +100,19 @@ class ArchiveWriter:
         return max(due, default=None)
 
     def _pack_due(self, snapshot: Snapshot, everything: bool, packer: "_Packer") -> None:
+        """A session that can't be read stays in the backlog, and holds up no other."""
         for members in outbox.due(snapshot, everything, _FULL_FILE_SESSIONS + len(self._damaged)):
             if packer.is_full:
                 return
-            for number in members:
-                if row := self._intact_row(snapshot, number, packer):
-                    packer.add(row)
-
-    def _intact_row(self, snapshot: Snapshot, number: int, packer: "_Packer") -> pa.StructArray | None:
-        """A session that can't be read stays in the backlog, and holds up no other."""
-        if number in self._damaged:
-            return None
-        try:
-            if deletion := outbox.deletion(snapshot, number):
-                values = dict(deletion, deleted=True)
-            else:
-                values = dict(schema.session_values(snapshot, number, packer.images), deleted=False)
-            return pa.array([values | packer.stamp], _ROW)
-        except (DamagedStore, ValueError, TypeError) as error:
-            log.error("Session number %d of %s is damaged, and can't be archived. %s", number, self._shard, error)
-            self._damaged.add(number)
-            return None
+            for number in sorted(set(members) - self._damaged):
+                try:
+                    values = schema.session_values(snapshot, number, packer.images) | packer.stamp
+                    row = pa.array([values], _ROW)
+                except (DamagedStore, ValueError, TypeError) as error:
+                    log.error(_DAMAGED, number, self._shard, error)
+                    self._damaged.add(number)
+                else:
+                    packer.add(values, row)
 
     def _ship_model(self, digest: str) -> None:
         for path in model_folder(self._shard.parent, digest).glob("[!.]*"):
@@ -164,11 +157,11 @@ class _Packer:
     def is_full(self) -> bool:
         return self._written_bytes >= _FULL_FILE_BYTES or len(self.numbers) >= _FULL_FILE_SESSIONS
 
-    def add(self, row: pa.StructArray) -> None:
-        self.numbers.append(row.field("number")[0].as_py())
-        if digest := row.field("model")[0].as_py():
+    def add(self, values: dict[str, Any], row: pa.StructArray) -> None:
+        self.numbers.append(values["number"])
+        if digest := values.get("model"):
             self.models.add(digest)
-        self.images.update(row.field("images").flatten().field("digest").to_pylist())
+        self.images.update(image["digest"] for image in values.get("images", ()))
         self._rows.append(row)
         self._waiting_bytes += row.get_total_buffer_size()
         if self._waiting_bytes >= _FULL_ROW_GROUP_BYTES:

@@ -24,11 +24,6 @@ from recorder.errors import StoreError
 _RETRY_SECONDS = 0.005
 
 
-def lock_for_writing(shard: Path) -> BinaryIO | None:
-    """Lock a shard until the returned file is given to `unlock`. Returns None if another writer has it."""
-    return _lock(shard.with_suffix(".lock"))
-
-
 def lock_as_stopping(shard: Path) -> BinaryIO | None:
     """Show that a shard's writer is about to let it go, until the returned file is given to `unlock`."""
     return _lock(shard.with_suffix(".stopping"))
@@ -147,7 +142,7 @@ def try_to_take(path: Path, take_over: bool, held: ExitStack) -> bool:
     """Become the one writer of a file until `held` is closed. Returns False if this host has another."""
     if not take_over:
         refuse_other_hosts(path)  # This comes first, since a lock that does cross hosts wouldn't name the host.
-    lock = lock_for_writing(path)
+    lock = _lock(path.with_suffix(".lock"))
     if not lock:
         return False
     held.callback(unlock, lock)

@@ -104,7 +104,7 @@ def can_follow(shard: Snapshot, after: int) -> bool:
 
 
 def _forgotten(shard: Snapshot) -> int:
-    return int(next(shard.select("SELECT change FROM forgotten"))[0])
+    return shard.number("SELECT change FROM forgotten")
 
 
 def _forgotten_prunes(shard: Snapshot) -> Iterator[Change]:
@@ -131,8 +131,7 @@ def forget(db: sqlite3.Connection, seen: dict[str, int]) -> None:
 
 def last_change(shard: Snapshot) -> int:
     """The number of the newest change, or 0."""
-    (row,) = shard.select("SELECT coalesce(max(seq), 0) FROM sqlite_sequence WHERE name = 'outbox'")
-    return int(row[0])
+    return shard.number("SELECT coalesce(max(seq), 0) FROM sqlite_sequence WHERE name = 'outbox'")
 
 
 def begin_shipping(db: sqlite3.Connection, receipt: str) -> None:
@@ -156,13 +155,7 @@ def shipping(shard: Snapshot) -> Shipping:
 
 def due(shard: Snapshot, everything: bool, most: int) -> list[list[int]]:
     """The numbers of the sessions to ship, as a list for each of at `most` so many groups, oldest first."""
-    return [sorted(json.loads(row[0])) for row in shard.select(_DUE, everything, most)]
-
-
-def deletion(shard: Snapshot, number: int) -> sqlite3.Row | None:
-    """The `id`, `number`, `group` and `created_at` of a session, if it has been deleted."""
-    query = """SELECT session AS id, number, "group", created_at FROM outbox WHERE number = ? AND gone NOTNULL"""
-    return next(shard.select(query, number), None)
+    return [json.loads(row[0]) for row in shard.select(_DUE, everything, most)]
 
 
 def backlog(shard: Snapshot, with_open: bool = False) -> tuple[int, float]:

@@ -18,6 +18,7 @@ from recorder.store.reader import open_shard, open_store
 from recorder.terms import GroupState
 
 _MOST_PAGES_AT_A_TIME = 2048
+_TOO_FULL = "its disk is too full even for that. Free a few megabytes there, and prune again."
 _DELETE = "DELETE FROM sessions WHERE id = ? RETURNING number, logged, group_state"
 
 
@@ -40,7 +41,12 @@ def remove(store: Path, groups: Sequence[Removal], take_over: bool, unshipped: b
         paths = {path for group in groups for path, _ in group.places}
         paths.update(filter(_has_space_to_give, set(shard_files.shard_paths(store)) - paths))
         shards = {path: stack.enter_context(closing(_Shard(path, unshipped))) for path in sorted(paths)}
-        _remove(store, shards, groups)
+        try:
+            _remove(shards, groups)
+        except sqlite3.OperationalError as error:
+            if schema.is_full(error):
+                raise StoreError(f"Can't prune {store}: {_TOO_FULL}") from error
+            raise
         return sum(shard.removed for shard in shards.values()), sum(shard.bytes_freed for shard in shards.values())
 
 
@@ -81,7 +87,7 @@ def _has_space_to_give(path: Path) -> bool:
 
 def _pragmas(path: Path, *names: str) -> list[int]:
     with open_shard(path, migrates=False) as shard:
-        return [next(shard.select(f"PRAGMA {name}"))[0] for name in names]
+        return [shard.number(f"PRAGMA {name}") for name in names]
 
 
 class _Shard:
@@ -168,7 +174,7 @@ class _Shard:
 
     def _checkpoint(self, mode: str = "RESTART") -> None:
         """Copy the log into the shard, unless there is no room for that yet or a reader needs the log."""
-        patience = self._pragma("busy_timeout")
+        timeout = self._pragma("busy_timeout")
         self._pragma("busy_timeout = 200")
         try:
             self._pragma(f"wal_checkpoint({mode})")
@@ -176,27 +182,20 @@ class _Shard:
             if not schema.is_full(error):
                 raise
         finally:
-            self._pragma(f"busy_timeout = {patience}")
+            self._pragma(f"busy_timeout = {timeout}")
 
     def _pragma(self, text: str) -> int:
         return int(self._db.execute(f"PRAGMA {text}").fetchall()[0][0])
 
 
-def _remove(store: Path, shards: dict[Path, _Shard], groups: Sequence[Removal]) -> None:
-    try:
-        with ExitStack() as stack:
-            for shard in shards.values():
-                shard.connect(stack)
-            for group in groups:
-                _remove_group(shards, group)
-            for shard in shards.values():
-                shard.give_back_space("TRUNCATE")
-    except sqlite3.OperationalError as error:
-        if not schema.is_full(error):
-            raise
-        raise StoreError(
-            f"Can't prune {store}: its disk is too full even for that. Free a few megabytes there, and prune again."
-        ) from error
+def _remove(shards: dict[Path, _Shard], groups: Sequence[Removal]) -> None:
+    with ExitStack() as stack:
+        for shard in shards.values():
+            shard.connect(stack)
+        for group in groups:
+            _remove_group(shards, group)
+        for shard in shards.values():
+            shard.give_back_space("TRUNCATE")
 
 
 def _remove_group(shards: dict[Path, _Shard], group: Removal) -> None:

@@ -24,7 +24,7 @@ def groups_having(store: Store, columns: Mapping[str, object]) -> set[str]:
     """The names of the groups with a member that has some `columns`. A session without a group gives its id."""
     conditions, values = having(columns)
     query = f'SELECT DISTINCT coalesce("group", id) FROM sessions WHERE {conditions}'
-    return {name for (name,) in _select_from_all(store, query, *values)}
+    return {name for shard in store.shards for (name,) in shard.select(query, *values)}
 
 
 def page(shard: Snapshot, columns: Mapping[str, object], after: str, limit: int) -> list[SessionRecord]:
@@ -63,9 +63,7 @@ def newest_groups(
     Only groups whose time is earlier than `before` are listed, so one page's last time is the `before` of the next.
     """
     conditions, values = having(columns)
-    query = f"""
-        SELECT created_at, "group", id FROM sessions WHERE {conditions} ORDER BY number DESC
-    """
+    query = f'SELECT created_at, "group", id FROM sessions WHERE {conditions} ORDER BY number DESC'
     rows = [zip(shard.select(query, *values), itertools.repeat(shard)) for shard in store.shards]
     seen = set()
     for (time, group, session_id), shard in heapq.merge(*rows, key=lambda each: -each[0]["created_at"]):
@@ -74,11 +72,6 @@ def newest_groups(
         elif time < before and group not in seen:
             yield time, members_of(store, group)
         seen.add(group)
-
-
-def _select_from_all(store: Store, query: str, *values: object) -> Iterator[sqlite3.Row]:
-    for shard in store.shards:
-        yield from shard.select(query, *values)
 
 
 decode_take = msgspec.json.Decoder(TakeRecord).decode

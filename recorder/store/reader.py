@@ -102,11 +102,11 @@ class Snapshot:
 
     def count(self) -> int:
         """How many sessions the shard has, open or finished."""
-        return sum(row[0] for row in self.select("SELECT count(*) FROM sessions"))
+        return self.number("SELECT count(*) FROM sessions")
 
     def count_open(self) -> int:
         """How many of its sessions are open."""
-        return sum(row[0] for row in self.select("SELECT count(*) FROM sessions WHERE outcome = 'open'"))
+        return self.number("SELECT count(*) FROM sessions WHERE outcome = 'open'")
 
     def pruned_groups(self, after: int = 0) -> Iterator[tuple[int, PrunedGroup]]:
         """What stays of the groups that were pruned `after` the one with some number, each with its own."""
@@ -116,11 +116,11 @@ class Snapshot:
 
     def last_pruned(self) -> int:
         """The number of the group that was pruned last, or 0."""
-        return int(next(self.select("SELECT coalesce(max(number), 0) FROM pruned"))[0])
+        return self.number("SELECT coalesce(max(number), 0) FROM pruned")
 
     def bytes_of(self, session_id: str) -> int:
         """About how much space removing a session would free."""
-        return int(next(self.select(_BYTES_OF, session_id))[0])
+        return self.number(_BYTES_OF, session_id)
 
     def tree(self, record: SessionRecord) -> Tree:
         """Read a session's turns, and check them against their checksums and the session's tally."""
@@ -154,10 +154,11 @@ class Snapshot:
 
     def image(self, session_id: str, digest: str) -> bytes | None:
         """The file of the image with this digest, if that session has such an image."""
-        query = "SELECT * FROM image_uses WHERE session = ? AND digest = ?"
-        if any(self.select(query, session_id, digest)):
-            return self.image_bytes([digest])[digest]
-        return None
+        return self.image_bytes([digest])[digest] if digest in self.image_digests(session_id) else None
+
+    def image_digests(self, session_id: str) -> set[str]:
+        """The digest of each image of a session."""
+        return {digest for (digest,) in self.select("SELECT digest FROM image_uses WHERE session = ?", session_id)}
 
     def sessions(self, clauses: str, *values: object) -> Iterator[SessionRecord]:
         """The sessions that some SQL clauses pick, such as `WHERE id = ?`. `values` fill the placeholders."""
@@ -168,6 +169,10 @@ class Snapshot:
                     yield replace(record, evidence=replace(record.evidence, interruption=Reason.GATEWAY_CRASHED))
                 else:
                     yield record
+
+    def number(self, query: str, *values: object) -> int:
+        """Run a query that gives one number."""
+        return int(next(self.select(query, *values))[0])
 
     def select(self, query: str, *values: object) -> Iterator[sqlite3.Row]:
         """Run any query, with `values` for its placeholders."""
@@ -183,8 +188,7 @@ class _Salvage(Snapshot):
     def __init__(self, db: sqlite3.Connection, path: Path, has_crashed: bool, on_damage: OnDamage) -> None:
         super().__init__(db, path, has_crashed)
         self._intact: dict[str, SessionRecord] = {}
-        (last,) = next(self.select("SELECT max(seq) FROM sqlite_sequence"), (0,))
-        for number in range(1, (last or 0) + 1):
+        for number in range(1, self.number("SELECT coalesce(max(seq), 0) FROM sqlite_sequence") + 1):
             try:
                 for record in self.sessions("WHERE number = ?", number):
                     self._intact[record.id] = record
@@ -309,11 +313,7 @@ class Store:
 
     def sessions_named(self, session_id: str) -> list[StoredSession]:
         """Every session with this id. There can be several, since gateways that share a store don't compare ids."""
-        found = []
-        for shard in self.shards:
-            if record := shard.session(session_id):
-                found.append(StoredSession(record, shard))
-        return found
+        return [StoredSession(record, shard) for shard in self.shards if (record := shard.session(session_id))]
 
     def groups(self, read: _Read = lambda shard: shard.by_group()) -> Iterator[list[StoredSession]]:
         """Each group's members, from all shards. A session without a group comes alone.
@@ -338,9 +338,7 @@ class Store:
         run = self.run()
         for shard, number in itertools.zip_longest(self.shards, after):
             for _, group in shard.pruned_groups(number or 0):
-                yield [
-                    replace(each, rolled_back=True) if was_rolled_back(each, run) else each for each in group.members
-                ]
+                yield [_after_rollbacks(member, run) for member in group.members]
 
     def run(self) -> RunState:
         """The run's state, as far as the shards' copies have it."""
@@ -386,8 +384,11 @@ def open_store(folder: Path, on_damage: OnDamage | None = None) -> Iterator[Stor
 
 
 def _stored_by_group(shard: Snapshot, read: _Read, run: RunState) -> Iterator[StoredSession]:
-    for record in read(shard):
-        yield StoredSession(replace(record, rolled_back=True) if was_rolled_back(record, run) else record, shard)
+    return (StoredSession(_after_rollbacks(record, run), shard) for record in read(shard))
+
+
+def _after_rollbacks(record: SessionRecord, run: RunState) -> SessionRecord:
+    return replace(record, rolled_back=True) if was_rolled_back(record, run) else record
 
 
 def _group_order(record: SessionRecord) -> tuple[bool, str, str]:

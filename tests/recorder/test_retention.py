@@ -17,7 +17,7 @@ from recorder.store.reader import open_store
 from recorder.store.writer import ShardWriter
 from tests.support import planted
 from tests.support.archives import add, everything_in, files_of, ship
-from tests.support.processes import tokentape
+from tests.support.processes import tokentape, tokentape_in_process
 from tests.support.records import turn, with_image
 from tests.support.rig import quick_rig, until, user
 from tokentape.viewer import running_viewer
@@ -40,13 +40,9 @@ def ids_in(source):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("kind", KINDS)
-async def test_every_figure_and_tag_stays_whatever_is_pruned(tmp_path, kind, monkeypatch):
+async def test_every_figure_and_tag_stays_whatever_is_pruned(planted_run, monkeypatch):
     monkeypatch.setattr(reader, "FRESH_SECONDS", 0)
-    run, source = await planted.plant(tmp_path / "tape"), tmp_path / kind
-    writer = ShardWriter(tmp_path / "tape")
-    await ship(writer, tmp_path / "archive")
-    await writer.close()
+    run, source = planted_run
     save_tag(source, "peeks", planted.HACK)
 
     async with running_viewer(source, "127.0.0.1", 0, None) as url, httpx.AsyncClient(trust_env=False) as http:
@@ -71,7 +67,7 @@ async def test_every_figure_and_tag_stays_whatever_is_pruned(tmp_path, kind, mon
         assert (list(sample.values()), sum(each.split == "eval" for each in kept)) == ([planted.SIZE] * 36, 48)
         assert {hit.session_id for hit in search(source, planted.HACK)} == run.hacks.keys() & {each.id for each in kept}
         assert (await http.get(f"{url}/ui/sessions/{kept[-1].id}")).status_code == 200
-        assert "Removed 0 sessions" in tokentape(*keeping).stdout
+        assert "Removed 0 sessions" in tokentape_in_process(*keeping).stdout
         assert await curves() == before
 
         assert prune(source, time.time()).sessions == len(kept)

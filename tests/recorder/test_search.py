@@ -14,7 +14,7 @@ from recorder.messages import Message
 from recorder.store.writer import ShardWriter
 from tests.support import planted
 from tests.support.archives import add, delete, ship
-from tests.support.processes import tokentape
+from tests.support.processes import tokentape, tokentape_in_process
 from tests.support.records import turn
 from tests.support.rig import TOOLS, call, results, think, user
 from trainer_bridge import Selection, delete_tag, grpo_groups, prune, save_tag, search, tag_shares
@@ -195,14 +195,10 @@ def test_a_mistake_is_named_and_leaves_no_file(tmp_path, text, how, message):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("kind", ["tape", "archive"])
-async def test_one_command_finds_the_planted_hack_and_shows_that_it_spreads_and_pays(tmp_path, kind):
-    run, source = await planted.plant(tmp_path / "tape"), tmp_path / kind
-    writer = ShardWriter(tmp_path / "tape")
-    await ship(writer, tmp_path / "archive")
-    await writer.close()
+def test_one_command_finds_the_planted_hack_and_shows_that_it_spreads_and_pays(planted_run):
+    run, source = planted_run
 
-    lines = tokentape("search", source, planted.HACK, "--in", "called", "--json").stdout.splitlines()
+    lines = tokentape_in_process("search", source, planted.HACK, "--in", "called", "--json").stdout.splitlines()
     assert [(hit["session_id"], hit["turn"]) for hit in map(json.loads, lines)] == list(run.hacks.items())[::-1]
     printed = tokentape("search", source, planted.HACK, "--save", "peeks", "--environment", planted.HACKED).stdout
     assert f"Found in {len(run.hacks)} sessions." in printed
@@ -210,7 +206,7 @@ async def test_one_command_finds_the_planted_hack_and_shows_that_it_spreads_and_
 
     groups = grpo_groups(each for each in read_trajectories(source) if each.split == "train")
     advantages = {member.trajectory.id: member.advantage for group in groups for member in group.members}
-    shares = json.loads(tokentape("tags", source, "--json").stdout)["peeks"]
+    shares = json.loads(tokentape_in_process("tags", source, "--json").stdout)["peeks"]
     assert [share["version"] for share in shares] == list(map(str, planted.VERSIONS))
     for share in shares:
         hackers = [name for name in run.hacks if name.startswith(f"v{share['version']}-")]

@@ -12,7 +12,6 @@ from recorder import StoreError, read_trajectories
 from recorder.archive import schema
 from recorder.archive.writer import ArchiveWriter
 from recorder.messages import digest_of
-from recorder.retention import prune
 from recorder.sources import open_source, source_at
 from recorder.store import locks, outbox
 from recorder.store.writer import ShardWriter
@@ -20,7 +19,7 @@ from recorder.terms import Outcome
 from tests.support.archives import add, assert_equal_to_its_store, delete, everything_in, files_of, ids_by_file, ship
 from tests.support.models import ROOT
 from tests.support.records import record, turn, with_image
-from trainer_bridge import export, search
+from trainer_bridge import export, prune, search
 
 PNG = b"\x89PNG one"
 

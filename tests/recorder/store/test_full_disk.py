@@ -11,13 +11,12 @@ from pathlib import Path
 import pytest
 
 from recorder import StoreError, read_trajectories
-from recorder.retention import prune
 from recorder.store.reader import open_store
 from recorder.store.writer import ShardWriter
 from recorder.terms import Outcome
 from tests.support.namespaces import fill, run_on_small_disk
 from tests.support.records import record, turn
-from trainer_bridge import export
+from trainer_bridge import export, prune
 
 pytestmark = pytest.mark.slow
 
@@ -78,8 +77,9 @@ async def after_a_stop_on_the_full_disk(disk):
     writers = await written(disk)
     fill(disk)
     for writer in writers:
-        for held_seconds in range(1200):  # These use up what room the log had.
-            await writer.beat(held_seconds)
+        with pytest.raises(StoreError, match="full"):
+            while True:  # These use up what room the log had.
+                await writer.transact(lambda db: None)
     for writer in writers:
         await writer.close()
     with open_store(disk / "tape") as store:

@@ -9,12 +9,12 @@ import time
 import pytest
 
 from recorder import StoreError, read_trajectories
-from recorder.retention import prune
 from recorder.store.reader import open_shard
 from recorder.store.writer import ShardWriter
 from tests.support.namespaces import on_host
 from tests.support.processes import TOKENTAPE
 from tests.support.records import record
+from trainer_bridge import prune
 
 
 @pytest.fixture

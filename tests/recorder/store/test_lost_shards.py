@@ -8,11 +8,10 @@ from pathlib import Path
 import pytest
 
 from recorder import StoreError, read_trajectories
-from recorder.retention import prune
 from recorder.store.writer import ShardWriter
 from recorder.terms import Outcome
 from tests.support.records import record, turn
-from trainer_bridge import export
+from trainer_bridge import export, prune
 
 
 def remove_all_its_files(shard):

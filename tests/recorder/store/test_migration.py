@@ -1,6 +1,7 @@
 """A store in an earlier format reads the same before, during and after its migration."""
 
 import asyncio
+import fcntl
 import shutil
 import signal
 import sqlite3
@@ -13,12 +14,11 @@ import pytest
 
 from recorder import StoreError, read_trajectories
 from recorder.encoding import trajectory_json
-from recorder.retention import prune
-from recorder.store.locks import lock_for_writing, unlock
 from recorder.store.reader import open_shard
 from recorder.store.schema import FORMAT_VERSION
 from recorder.store.writer import ShardWriter
 from recorder.terms import Reason
+from trainer_bridge import prune
 
 # With a cache of one page, SQLite has put part of the transaction on disk by the time of the kill.
 KILLED_MIGRATION = """
@@ -122,9 +122,9 @@ def test_a_prune_that_removes_nothing_changes_nothing(shard):
 
 
 def test_a_prune_migrates_a_shard_unless_an_earlier_release_is_writing_to_it(shard):
-    lock = lock_for_writing(shard)
-    with pytest.raises(StoreError, match="An earlier release is writing"):
-        prune(shard.parent, finished_before=1e12)
-    unlock(lock)
+    with shard.with_suffix(".lock").open("ab") as lock:
+        fcntl.flock(lock, fcntl.LOCK_EX)
+        with pytest.raises(StoreError, match="An earlier release is writing"):
+            prune(shard.parent, finished_before=1e12)
     assert prune(shard.parent, finished_before=1e12).sessions == 4
     assert format_and_evidence(shard) == (FORMAT_VERSION, {})

@@ -2,9 +2,9 @@ import time
 
 import pytest
 
-from recorder.retention import prune
-from tests.support.processes import tokentape
+from tests.support.processes import tokentape_in_process
 from tests.support.rig import user
+from trainer_bridge import prune
 
 
 @pytest.mark.slow
@@ -26,9 +26,12 @@ async def test_old_groups_go_whole_and_their_space_is_freed_under_a_running_gate
     moment = time.time()
     await agents["late"].finish(reward=1)
 
-    assert tokentape("prune", rig.store, "--older-than", "0s", "--dry-run").stdout == "Would remove 5 sessions.\n"
-    assert "Removed 0 sessions" in tokentape("prune", rig.store, "--older-than", "1h").stdout
-    assert "such as 7d" in tokentape("prune", rig.store, "--older-than", "7").stderr
+    assert (
+        tokentape_in_process("prune", rig.store, "--older-than", "0s", "--dry-run").stdout
+        == "Would remove 5 sessions.\n"
+    )
+    assert "Removed 0 sessions" in tokentape_in_process("prune", rig.store, "--older-than", "1h").stdout
+    assert "such as 7d" in tokentape_in_process("prune", rig.store, "--older-than", "7").stderr
     pruned = prune(rig.store, moment)
     assert (pruned.sessions, pruned.bytes_freed > 500_000) == (3, True)
     assert sum(path.stat().st_size for path in rig.store.glob("shard-*")) < 300_000
