@@ -1,12 +1,11 @@
-"""What an archive of 100,000 sessions costs to ship and to read, in CPU time."""
+"""What an archive of 10,000 sessions costs to ship and to read, in CPU time."""
 
 import asyncio
-import itertools
 import os
 import random
 import tempfile
 import time
-from contextlib import closing, contextmanager
+from contextlib import contextmanager
 from pathlib import Path
 
 import httpx
@@ -19,7 +18,7 @@ from tests.support.records import turn
 from tokentape.viewer import running_viewer
 from trainer_bridge import search
 
-SESSIONS = 100_000
+SESSIONS = 10_000
 SESSIONS_A_FILE = 80
 
 
@@ -61,7 +60,7 @@ async def main():
         started = time.process_time()
         async with running_viewer(archive, "127.0.0.1", 0, None) as url, httpx.AsyncClient(trust_env=False) as http:
             print(f"Archive, opening it: {time.process_time() - started:.1f} s of CPU")
-            for path in "", "/groups", "/groups?before=400", "/group?name=g5000":
+            for path in "", "/groups", "/groups?before=400", "/group?name=g500":
                 with timed(f"the page /ui{path}"):
                     (await http.get(f"{url}/ui{path}", timeout=120)).raise_for_status()
         with timed("opening it again, to its first trajectory"):
@@ -70,7 +69,5 @@ async def main():
             with timed(name):
                 list(search(archive, "xylophone"))
         for source in store, archive:
-            with closing(read_trajectories(source)) as trajectories:
-                next(trajectories)
-                with timed(f"10,000 trajectories from the {source.name}"):
-                    assert len(list(itertools.islice(trajectories, 10_000))) == 10_000
+            with timed(f"every trajectory from the {source.name}"):
+                assert sum(1 for _ in read_trajectories(source)) == SESSIONS

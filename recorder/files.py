@@ -56,18 +56,18 @@ def cache_folder(location: str, *variant: str) -> Path:
     """
     home = os.path.expanduser("~")  # noqa: PTH111 (pathlib raises for a user without a home)
     caches = Path(os.environ.get("XDG_CACHE_HOME") or f"{home}/.cache")
-    root = Path(os.environ.get("TOKENTAPE_CACHE") or caches / "tokentape") / "indexes"
+    root = Path(os.environ.get("TOKENTAPE_CACHE") or caches / "tokentape")
     with suppress(OSError):
-        root.mkdir(0o700, parents=True, exist_ok=True)
-    if not os.access(root, os.W_OK):
+        root.mkdir(parents=True, exist_ok=True)
+    if not (root.is_dir() and os.access(root, os.W_OK)):
         root = Path(_cache_of_the_process().name)
     # Hosts may share a home, and SQLite's locks don't reliably cross them.
     key = socket.gethostname(), location if is_uri(location) else os.path.realpath(location), variant
-    own = root / hashlib.sha256(ascii(key).encode()).hexdigest()[:32]
+    own = root / f"{hashlib.sha256(ascii(key).encode()).hexdigest()[:32]}.tokentape-index"
     with suppress(OSError):  # On a full disk, whoever writes there says so.
-        own.mkdir(exist_ok=True)
+        own.mkdir(0o700, exist_ok=True)
         os.utime(own)
-    for folder in root.iterdir():
+    for folder in root.glob(f"*{own.suffix}"):
         with suppress(OSError):  # Another process may be at it too.
             if folder.stat().st_mtime < time.time() - _CACHED_SECONDS:
                 shutil.rmtree(folder)

@@ -9,4 +9,5 @@ if sys.path[0] == str(Path.cwd()) and Path(__file__).parents[1] != Path.cwd():
 
 from tokentape.cli import main
 
-main()
+if __name__ == "__main__":  # A process that searches for the viewer imports this again.
+    main()

@@ -117,17 +117,22 @@ class Index:
             db.commit()
         with atomic_write(self._catalog_file) as file:
             file.write(msgspec.msgpack.encode(self.catalog))
-        self.close()
         self._loaded = self._stamp()
+        self._close()
+
+    def roll_back(self) -> None:
+        """Give up what hasn't been committed."""
+        self._loaded = None
+        self.load()
+        self._close()
+
+    def _close(self) -> None:
+        """Disconnect, and remove the shards that aren't in the catalog."""
+        while self._connections:
+            self._connections.popitem()[1].close()
         for path in self._folder.glob("index-*"):
             if not path.name.startswith(tuple(self.catalog.shard_names())):
                 path.unlink(missing_ok=True)
-
-    def close(self) -> None:
-        """Give up what hasn't been committed."""
-        self._loaded = None
-        while self._connections:
-            self._connections.popitem()[1].close()
 
     def _stamp(self) -> object:
         stat = self._catalog_file.stat()

@@ -104,7 +104,7 @@ class ArchiveReader:
                 fcntl.flock(lock, fcntl.LOCK_EX)
                 yield
             except BaseException:
-                self._index.close()
+                self._index.roll_back()
                 raise
             finally:
                 unlock(lock)

@@ -7,6 +7,8 @@ import re
 import shutil
 from dataclasses import replace
 
+import httpx
+import psutil
 import pytest
 
 from recorder import TokentapeError, read_trajectories
@@ -14,9 +16,11 @@ from recorder.messages import Message
 from recorder.store.writer import ShardWriter
 from tests.support import planted
 from tests.support.archives import add, delete, ship
-from tests.support.processes import tokentape, tokentape_in_process
+from tests.support.engine import ScriptedEngine
+from tests.support.models import tiny, tiny_folder
+from tests.support.processes import gateway_process, tokentape, tokentape_in_process
 from tests.support.records import turn
-from tests.support.rig import TOOLS, call, results, think, user
+from tests.support.rig import TOOLS, call, results, think, until, user
 from trainer_bridge import Selection, delete_tag, grpo_groups, prune, save_tag, search, tag_shares
 
 
@@ -146,6 +150,20 @@ async def test_a_prune_frees_the_text_that_the_index_holds(tmp_path):
     assert prune(tmp_path, 1.5).sessions == 1
     assert (tmp_path / "search.db").stat().st_size < before - 90_000
     assert len(places(tmp_path, "n.+e", regex=True)) == 3
+
+
+@pytest.mark.slow
+async def test_a_gateway_leaves_the_searches_of_its_pages_to_a_process_that_ends_with_it(tmp_path):
+    writer = ShardWriter(tmp_path / "tape")
+    await add(writer, "s", saying("A needle in the hay."))
+    await writer.close()
+    async with ScriptedEngine(tiny().vocabulary).serving() as engine:
+        starting = gateway_process(tmp_path, "--model", tiny_folder(), "--engine", engine.url)
+        async with starting as (url, process), httpx.AsyncClient(trust_env=False, timeout=60) as http:
+            assert " in the hay." in (await http.get(f"{url}/ui/search?text=needle")).text
+            (searcher,) = psutil.Process(process.pid).children()
+            process.kill()
+            await until(lambda: not searcher.is_running() or searcher.status() == psutil.STATUS_ZOMBIE)
 
 
 async def test_a_command_that_is_a_list_of_words_is_found_as_a_line(rig):

@@ -220,14 +220,14 @@ async def test_the_cache_spares_a_later_reader_the_old_files_and_never_outlives_
 
     for lost in ("catalog", "index-*.db", "search.db"):
         assert found() == ["new needle", "old needle"]
-        next(tmp_path.glob(f"cache/*/*/{lost}")).unlink()
+        next(tmp_path.glob(f"cache/*/{lost}")).unlink()
     shutil.rmtree(archive)
     other = open_writer(tmp_path / "another run")
     await add(other, "other needle")
     await ship(other, archive)
     assert found() == ["other needle"]
 
-    (own,) = tmp_path.glob("cache/*/*")
+    (own,) = tmp_path.glob("cache/*")
     os.utime(own, (0, 0))
     assert rewards_in(shutil.copytree(archive, tmp_path / "copy")) and not own.exists()
     monkeypatch.setenv("TOKENTAPE_CACHE", str(files_of(archive)[0]))  # No folder can be made there.
