@@ -3,7 +3,8 @@
 import re
 import secrets
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from typing import Any, Literal
 
@@ -11,7 +12,7 @@ import msgspec
 from numpy.typing import NDArray
 
 from gateway.backends.http import EngineHttp
-from gateway.errors import EngineRefused
+from gateway.errors import EngineError, EngineRefused
 from gateway.options import Sampling
 from gateway.templates.images.runs import PromptImages
 from recorder.turn import TokenIds, VersionSpan
@@ -21,6 +22,9 @@ Convention = Literal["raw", "after_temperature", "after_top_p", "unknown"]
 
 OnTokens = Callable[[Sequence[int]], None]
 """Is given newly sampled ids, while the rest of the reply is still being sampled."""
+
+_BAN = -100.0  # The strongest bias that both engines take.
+_TOO_MANY = re.compile(r"(?:At most|Image count \d+ exceeds limit) (\d+)(?: image| per request)")
 
 
 @dataclass(frozen=True, slots=True)
@@ -316,3 +320,33 @@ def is_older(release: object, than: tuple[int, ...]) -> bool:
     """Whether the release that a server states, such as `0.5.15.post1`, is known to be older than another."""
     numbers = re.match(r"(\d+)\.(\d+)\.(\d+)", str(release))
     return numbers is not None and tuple(map(int, numbers.groups())) < than
+
+
+# What servers share in sending images
+
+
+class ImagesRefused(EngineError):
+    """The engine takes no more than `most` images in a prompt, which may be none."""
+
+    def __init__(self, message: str, most: int) -> None:
+        super().__init__(message)
+        self.most = most
+
+
+def with_bans(logit_bias: dict[str, float], images: PromptImages | None) -> dict[str, float] | None:
+    """A call's logit bias as the engines take it. With images, it also bans the ids that would pass for another."""
+    if images:
+        return logit_bias | {str(token_id): _BAN for token_id in sorted(images.banned_ids)}
+    return logit_bias or None
+
+
+@contextmanager
+def blaming_too_many_images() -> Iterator[None]:
+    """Raise `ImagesRefused` for a refusal that states the engine's limit on images."""
+    try:
+        yield
+    except EngineRefused as refusal:
+        if stated := _TOO_MANY.search(str(refusal)):
+            message = f"The prompt has more images than the engine takes. {refusal}"
+            raise ImagesRefused(message, int(stated[1])) from None
+        raise

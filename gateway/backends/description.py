@@ -13,10 +13,9 @@ import numpy as np
 import PIL.Image
 
 from gateway.backends import evidence
-from gateway.backends.base import Backend, Convention, EngineInfo, Generation, Job, Server
+from gateway.backends.base import Backend, Convention, EngineInfo, Generation, ImagesRefused, Job, Server
 from gateway.backends.evidence import is_label
 from gateway.backends.http import NoSuchRoute
-from gateway.backends.images import ImagesRefused
 from gateway.backends.probes import (
     in_time,
     obeys_grammars,

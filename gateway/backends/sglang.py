@@ -8,20 +8,33 @@ Release 1.0 gives each token's version, and 0.5 its label before the call and at
 
 import math
 import secrets
+from collections.abc import Iterator
 from contextlib import aclosing
 from itertools import pairwise
 from typing import Any, Literal
 
 import msgspec
 import numpy as np
+import pybase64
 from numpy.typing import NDArray
 
-from gateway.backends.base import EngineInfo, Generation, HttpServer, Job, OnTokens, Router, count_in, is_older
+from gateway.backends.base import (
+    EngineInfo,
+    Generation,
+    HttpServer,
+    Job,
+    OnTokens,
+    Router,
+    blaming_too_many_images,
+    count_in,
+    is_older,
+    with_bans,
+)
 from gateway.backends.evidence import check_echo
-from gateway.backends.http import EngineHttp, NoSuchRoute, failure, stream_failure
-from gateway.backends.images import all_data_urls, blaming_too_many_images, with_bans
+from gateway.backends.http import EngineHttp, LongJson, NoSuchRoute, failure, stream_failure
 from gateway.errors import BadEvidence, EngineUnavailable
 from gateway.templates.images.runs import PromptImages
+from recorder.messages import media_type
 from recorder.turn import TokenIds, VersionSpan
 
 _RESERVED_TOKENS = 6  # SGLang refuses a prompt that comes closer than this to its context length.
@@ -328,11 +341,24 @@ def _body(job: Job, stream: bool) -> dict[str, Any]:
     return body | {name: value for name, value in optional.items() if value}
 
 
+def _data_urls(files: list[bytes]) -> LongJson:
+    """The JSON of a list with a `data:` URL for each image of a prompt."""
+    starts = [f'{"," if index else "["}"data:{media_type(file)};base64,'.encode() for index, file in enumerate(files)]
+
+    def pieces() -> Iterator[bytes]:
+        for start, file in zip(starts, files, strict=True):
+            yield b'%s%s"' % (start, pybase64.b64encode(file))
+        yield b"]"
+
+    sizes = [len(start) + 4 * math.ceil(len(file) / 3) + len('"') for start, file in zip(starts, files, strict=True)]
+    return LongJson(sum(sizes) + len("]"), pieces())
+
+
 async def _image_fields(images: PromptImages, prompt: TokenIds) -> dict[str, Any]:
     """SGLang expands each image's placeholder itself, and needs the bytes of every image in every call."""
     return {
         "input_ids": images.fold(prompt),
-        "image_data": await all_data_urls(images),
+        "image_data": _data_urls(await images.files()),
         "return_prompt_token_ids": True,
     }
 

@@ -22,10 +22,20 @@ import msgspec
 import numpy as np
 from numpy.typing import NDArray
 
-from gateway.backends.base import EngineInfo, Generation, HttpServer, Job, OnTokens, Router, count_in, is_older
+from gateway.backends.base import (
+    EngineInfo,
+    Generation,
+    HttpServer,
+    Job,
+    OnTokens,
+    Router,
+    blaming_too_many_images,
+    count_in,
+    is_older,
+    with_bans,
+)
 from gateway.backends.evidence import SENTINEL, check_echo
 from gateway.backends.http import EngineHttp, NoSuchRoute, stream_failure
-from gateway.backends.images import blaming_too_many_images, with_bans
 from gateway.errors import BadEvidence, CallFailed, EngineError, EngineRefused, SetupError
 from gateway.templates.images.runs import PromptImages
 from recorder.messages import data_url

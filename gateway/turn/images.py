@@ -10,8 +10,8 @@ from contextlib import suppress
 
 import numpy as np
 
+from gateway.backends.base import ImagesRefused
 from gateway.backends.http import NoSuchRoute
-from gateway.backends.images import ImagesRefused
 from gateway.errors import EngineError, EngineRefused, InvalidRequest, ModelChanged
 from gateway.scheduler.policy import Policy
 from gateway.sessions.open_session import OpenSession

@@ -6,8 +6,7 @@ from typing import Any, Literal
 
 import numpy as np
 
-from gateway.backends.base import Backend, Convention, EngineInfo, Generation, Job, OnTokens
-from gateway.backends.images import with_bans
+from gateway.backends.base import Backend, Convention, EngineInfo, Generation, Job, OnTokens, with_bans
 from gateway.errors import EngineRefused, EngineUnavailable
 from recorder.turn import VersionSpan
 from trainer_bridge.adapters.rows import decoded
