@@ -94,7 +94,8 @@ def harbor_agent(
 
     The verifier's rewards become the session's `rewards`. A trial that ended on one of `policy_errors` is truncated,
     and scored by its verifier. So is one with an API error, if the gateway saw that the policy brought it about. Any
-    other exception aborts the session, and so does a verifier that gave no reward.
+    other exception aborts the session, and so does a verifier that gave no reward. A session's `time_limit` caps the
+    agent's timeout in each step, and so isn't charged for the sandbox's start or the verifier.
 
     Args:
         agent: The name of one of Harbor's agents, or `module:Class`. By default it is the config's, or terminus-2.
@@ -126,9 +127,10 @@ class _HarborAgent:
             raise TokentapeError("A task's label has to be its Harbor folder, as in the rows of harbor_tasks.")
         config = _trial_config(self.settings, session, Path(task["label"]))
         session.metadata["log_folder"] = str((config.trials_dir / config.trial_name).absolute())
+        time_limit = episode_of(session).hand_over_time_limit()
         try:
             trial = await Trial.create(config)
-            _time_the_agent_by(session, trial)
+            _time_the_agent_by(session, trial, time_limit)
             result = await trial.run()
         except Exception as error:
             # Raised on, it would be taken for the policy's doing if the last reply happened to be cut or malformed.
@@ -177,12 +179,13 @@ def _described(exception: Any) -> str:
     return f"{exception.exception_type}: {exception.exception_message}"
 
 
-def _time_the_agent_by(session: Session, trial: Any) -> None:
+def _time_the_agent_by(session: Session, trial: Any, time_limit: float | None) -> None:
     """Measure the agent's timeout on the session's clock. Harbor's own would charge it for pauses and outages."""
     episode = episode_of(session)
     run_phase = trial._run_agent_phase
 
     async def timed_phase(*, timeout_sec: float | None, **arguments: Any) -> None:
+        timeout_sec = min((each for each in (timeout_sec, time_limit) if each is not None), default=None)
         episode.agents_turns.clear()  # A task may have several steps, each with a phase.
         try:
             is_in_time = await episode.ends_in_time(run_phase(timeout_sec=None, **arguments), timeout_sec)

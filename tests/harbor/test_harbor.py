@@ -295,7 +295,7 @@ async def main():
     agent = harbor_agent(config=json.loads(sys.argv[2]), reward="style")
     tasks = [task_of(row["prompt"], row["label"], None) for row in harbor_tasks("tasks")]  # As trainers give them.
     async with Recorder.connect(sys.argv[1]) as recorder:
-        await supply_feed(recorder, agent, tasks, feed="trainer", group_size=2)
+        await supply_feed(recorder, agent, tasks, feed="trainer", group_size=2, time_limit=json.loads(sys.argv[3]))
         (group,) = (await recorder.feed("trainer").take(1)).groups
         print([member.trajectory.reward for member in group.members])
 
@@ -303,11 +303,14 @@ asyncio.run(main())
 """
 
 
-async def test_the_agent_function_fills_a_feed_from_tasks_in_the_trainers_shape(rig, tmp_path):
+@pytest.mark.parametrize(("command", "time_limit"), [(SOLVE, None), ("sleep 600", 8)])
+async def test_the_agent_function_fills_a_feed_and_its_time_limit_spares_the_verifier(
+    rig, tmp_path, command, time_limit
+):
     rig.engine.improvise = policy
-    write_task(tmp_path / "tasks/passes", SOLVE)
+    write_task(tmp_path / "tasks/passes", command, verifier=f"sleep {time_limit or 0}; {VERIFIER}")
     config = json.dumps({"environment": ENVIRONMENT, "agent": AGENTS["terminus-2"]})
-    done = await in_harbors_python(tmp_path, "-c", PRODUCER, rig.url, config)
+    done = await in_harbors_python(tmp_path, "-c", PRODUCER, rig.url, config, json.dumps(time_limit))
     assert done.stdout.splitlines()[-1] == "[0.5, 0.5]"
     await rig.check()
 

@@ -8,6 +8,7 @@ Any other failure of the reward command is put to a control: the work of the gro
 untouched workspace. If it can't score that workspace either, the session waits for another member to be scored. A
 command that scores the control, and then fails on the session's work again, was broken by the policy, and the reward is
 0. Otherwise the session is aborted, as it always is for a status of `--abort-on-exit`, or in a folder that is shared.
+One that outlasts its time limit gives 0, unless it outlasts it on the control too.
 
 A session's metadata has the harness's `exit_status`, and with a dataset the `log_folder` that holds the `.out` and the
 `.err` of `harness`, `reward` and any `control`.
@@ -19,7 +20,7 @@ import errno
 import json
 import os
 import tempfile
-from collections.abc import AsyncIterator, Collection
+from collections.abc import AsyncIterator, Callable, Collection
 from dataclasses import dataclass
 from pathlib import Path
 from typing import IO, NamedTuple
@@ -49,11 +50,11 @@ class _Work:
 
 
 class _Scored(NamedTuple):
-    """The reward command's exit status, which is None if it ran out of time; and its score, or why there is none."""
+    """The reward command's exit status, which is None if it ran out of time; its score; and how it failed."""
 
     status: int | None
     score: Json | None = None
-    failure: str | None = None
+    failure: str = ""
 
 
 class _Kept(NamedTuple):
@@ -208,39 +209,44 @@ class _Play:
             if marks != scorer.marks(work.folder):  # Something that the policy left running is at them.
                 await child.kill()
                 scored = await self._score(scorer, work)
-            if self._may_be_the_policys(scored) and await self._scores_a_control(scorer):
-                scored = await self._score(scorer, work)  # A fault that has passed meanwhile doesn't come again.
-                if self._may_be_the_policys(scored):
-                    warn_once(
-                        "Some sessions get 0, because the reward command fails on their work and not on other work."
-                    )
-                    self._session.truncate(f"{scored.failure}, on this session's work alone")
-                    return {"reward": 0}
-        if scored.score and scored.score.get("reward") is not None and not harness.is_in_place:
-            await self._peers.keep(self._index, scored.score["reward"], work)
+            if work.status is not None and not harness.is_in_place:
+                scored = await self._after_control(scorer, scored)
+        reward = (scored.score or {}).get("reward")
+        if reward is not None and not (scored.failure or harness.is_in_place):
+            await self._peers.keep(self._index, reward, work)
         return self._score_in(scored)
 
     def _is_fault(self, status: int) -> bool:
         return _as_shells_report(status) in self._harness.abort_on_exit
 
-    def _may_be_the_policys(self, scored: _Scored) -> bool:
-        """Whether the reward command has failed, and the session's outcome depends on whose doing that was."""
-        is_settled = self._work.status is None or self._is_fault(scored.status or 0)
-        return bool(scored.failure) and not is_settled and not self._harness.is_in_place
+    async def _after_control(self, scorer: Scorer, scored: _Scored) -> _Scored:
+        """Find out whether a failure of the reward command is the policy's doing, which gives 0, or its own."""
+        if scored.status is None and not await self._passes_control(scorer, lambda control: control.status is not None):
+            return _Scored(0, failure="the reward command outlasted its time limit, on other work too")
+        if self._may_be_the_policys(scored) and await self._passes_control(scorer, lambda control: bool(control.score)):
+            scored = await self._score(scorer, self._work)  # A fault that has passed meanwhile doesn't come again.
+            if self._may_be_the_policys(scored):
+                warn_once("Some sessions get 0, because the reward command fails on their work and not on other work.")
+                self._session.truncate(f"{scored.failure}, on this session's work alone")
+                return scored._replace(score={"reward": 0})
+        return scored
 
-    async def _scores_a_control(self, scorer: Scorer) -> bool:
+    def _may_be_the_policys(self, scored: _Scored) -> bool:
+        return bool(scored.failure) and not self._is_fault(scored.status or 0)
+
+    async def _passes_control(self, scorer: Scorer, passes: Callable[[_Scored], bool]) -> bool:
         """Run the reward command on other work. Its variables still name this session, so only the work differs."""
         with contextlib.suppress(OSError):
             if not self._peers.best:
                 async with scratch_folder() as scratch:
                     untouched = _Work(scratch, scratch / "workspace", scratch / "harness.out")
                     await asyncio.to_thread(self._prepare, untouched)
-                    if (await self._score(scorer, untouched, "control")).score:
+                    if passes(await self._score(scorer, untouched, "control")):
                         return True
                 await self._peers.wait_for_others(self._index)
             if self._peers.best:
                 async with self._peers.best_work() as best:
-                    return bool((await self._score(scorer, best, "control")).score)
+                    return passes(await self._score(scorer, best, "control"))
         return False
 
     async def _note_failed_exit(self, status: int) -> None:
@@ -324,12 +330,12 @@ class _Play:
         if scored.status is None:  # The policy may have left tests that never end.
             self._session.truncate("reward_time_limit")
             return {"reward": 0}
-        if scored.failure:
+        if scored.score is None:
             self._session.abort(scored.failure)
             if self._work.status is None:  # Its outcome was settled at the time limit.
                 warn_once(f"Some sessions ran out of time, and get 0 because {scored.failure}.")
             return None
-        if (scored.score or {}).get("reward") is None:
+        if scored.score.get("reward") is None:
             warn_once("A reward command printed an object without a reward. Its session trains nothing.")
         return scored.score
 

@@ -262,6 +262,13 @@ class Episode:
             self._is_in_block = False  # A task that was started in it may live on, and play other episodes.
             _innermost.set(self._outer)
 
+    def hand_over_time_limit(self) -> float | None:
+        """Stop watching the time limit and give it, for an agent that charges only some of its work to it."""
+        if self._watching:
+            self._watching.cancel()
+        seconds, self._time_limit, self._watching = self._time_limit, None, None
+        return seconds
+
     async def ends_in_time(self, work: Coroutine[Any, Any, object], seconds: float | None) -> bool:
         """Run a part of the agent's work for so many seconds of the session's clock. If they run out, cancel it."""
         if seconds is None:

@@ -216,6 +216,12 @@ async def test_a_reward_command_that_fails_gives_0_only_if_it_can_score_other_wo
     assert all((each.outcome == "aborted") == (each.reward is None) for each in sessions)
 
 
+@pytest.mark.parametrize(("scorer", "reward"), [("sh tests", 0), ("sleep 600", None)])
+async def test_a_reward_command_that_hangs_gives_0_unless_it_hangs_on_any_work(rig, project, scorer, reward):
+    flags = ("--workspace", ".", "--reward-time-limit", 0.7, "--reward-command", scorer)
+    assert await rewards(rig, project, "echo sleep 600 > tests", *flags) == [reward]
+
+
 async def test_a_policy_that_leaves_no_place_for_its_scorer_gets_0(rig, project):
     write(project, {"t/score.sh": "#!/bin/sh\necho 1"})
     assert await rewards(rig, project, "rm -r t; touch t", "--reward-command", "t/score.sh") == [0]
