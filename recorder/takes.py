@@ -108,32 +108,28 @@ class TakeRecord(Struct, frozen=True, kw_only=True):
     @property
     def summary(self) -> str:
         """The take in a line."""
-        whose = (
-            f", feed {self.feed}" if self.feed else "" if self.policy == DEFAULT_POLICY else f", policy {self.policy}"
-        )
+        step = f"Version {'none' if self.version is None else self.version}"
+        if self.feed:
+            step += f", feed {self.feed}"
+        elif self.policy != DEFAULT_POLICY:
+            step += f", policy {self.policy}"
         waited = f"waited {duration(self.waited_seconds)} for {len(self.waited_for) + len(self.waited_in_vain):,}"
-        counts = [
-            f"{len(self.given):,} given",
-            f"{len(self.skipped):,} skipped",
-            waited if self.waited_seconds else "no wait",
-        ]
-        return f"Version {'none' if self.version is None else self.version}{whose}: {', '.join(counts)}"
+        counts = f"{len(self.given):,} given, {len(self.skipped):,} skipped"
+        return f"{step}: {counts}, {waited if self.waited_seconds else 'no wait'}"
 
     def why(self, group: DrawnGroup) -> str:
         """Say in words why a group that this take waited for wasn't ready."""
-        late = group.began_at - self.began_at
-        last_began = group.ready_at - sum(group.spent.values()) - group.began_at
-        table = [
-            (True, f"It was ready after {duration(group.ready_at - self.began_at)}."),
-            (group.kept_a_place, "A place was kept for it, so that it wouldn't go stale."),
-            (late > group.seconds / 10, f"Its producer began it only after {duration(late)}."),
-            (
-                group.spent and last_began > group.seconds / 10,
-                f"Its last session began {duration(last_began)} after its first.",
-            ),
-            (group.spent, f"Its last session's time: {in_words(group.spent)}."),
-        ]
-        return " ".join(sentence for fits, sentence in table if fits)
+        sentences = [f"It was ready after {duration(group.ready_at - self.began_at)}."]
+        if group.kept_a_place:
+            sentences.append("A place was kept for it, so that it wouldn't go stale.")
+        if (late := group.began_at - self.began_at) > group.seconds / 10:
+            sentences.append(f"Its producer began it only after {duration(late)}.")
+        if group.spent:
+            last_began = group.ready_at - sum(group.spent.values()) - group.began_at
+            if last_began > group.seconds / 10:
+                sentences.append(f"Its last session began {duration(last_began)} after its first.")
+            sentences.append(f"Its last session's time: {in_words(group.spent)}.")
+        return " ".join(sentences)
 
 
 def drawn_group(members: Sequence[SessionRecord]) -> DrawnGroup:

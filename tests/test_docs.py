@@ -15,7 +15,7 @@ from openai import AsyncOpenAI
 from docs import generate_reference
 from tests.support.forks import TorchFork
 from tests.support.groups import whole_group
-from tests.support.models import ROOT, SMOL, chat_model, smol_folder, tiny_folder
+from tests.support.models import ROOT, SMOL, chat_model, random_folder, smol_folder, tiny_folder
 from tests.support.processes import TOKENTAPE, free_port, run_to_end, started, tokentape, wait_until_healthy
 from tests.support.rig import quick_rig, user
 from tests.surface import RELEASE
@@ -35,7 +35,7 @@ def commands(page):
 
 def commands_in(script):
     """The arguments of each line that runs tokentape."""
-    lines = script.replace("\\\n", "").replace(SMOL, str(smol_folder())).splitlines()
+    lines = script.replace("\\\n", "").replace(SMOL, str(random_folder())).splitlines()
     return [shlex.split(line, comments=True)[1:] for line in lines if line.startswith("tokentape ")]
 
 
@@ -43,6 +43,7 @@ def commands_in(script):
 @pytest.mark.first
 @pytest.mark.timeout(600)
 async def test_the_readmes_commands_and_every_python_example_run(tmp_path):
+    """The tutorial runs on real weights, and the others on a very small network with the same tokenizer."""
     (serve, *others), port = commands(PAGES[0]), free_port()
     url, log = f"http://127.0.0.1:{port}", tmp_path / "log"
     variables = os.environ | {"TOKENTAPE_PORT": str(port)}
@@ -50,8 +51,10 @@ async def test_the_readmes_commands_and_every_python_example_run(tmp_path):
         await wait_until_healthy(url, gateway, log)
         shutil.copy(ROOT / "examples/calculator/agent.py", tmp_path)
         todays = ["\n".join(blocks(page, "python")) for page in PAGES]
+        tutorial = todays[PAGES.index(ROOT / "docs/tutorial.md")]
         for program in dict.fromkeys(filter(None, [*RELEASE["programs"].values(), *todays])):
-            (tmp_path / "example.py").write_text(program.replace(":8400", f":{port}").replace(SMOL, str(smol_folder())))
+            model = smol_folder() if program == tutorial else random_folder()
+            (tmp_path / "example.py").write_text(program.replace(":8400", f":{port}").replace(SMOL, str(model)))
             done = run_to_end([sys.executable, "example.py"], TorchFork, cwd=tmp_path)
             assert done.returncode == 0, program + done.stderr
     (off_policy,) = [arguments for arguments in commands(ROOT / "docs/guides/watching.md") if "--model" in arguments]
@@ -79,7 +82,7 @@ urllib.request.urlopen(urllib.request.Request(os.environ["OPENAI_BASE_URL"] + "/
 
 
 def needs_only_a_store_or_a_harness(arguments):
-    needs_more = {"--harbor", "--teacher", "--logprobs", "tutorial-tape", str(smol_folder())}
+    needs_more = {"--harbor", "--teacher", "--logprobs", "tutorial-tape", str(random_folder())}
     return arguments[0] not in ("serve", "audit", "view") and needs_more.isdisjoint(arguments)
 
 

@@ -83,23 +83,22 @@ def bottleneck_in(store: Store, environment: str | None = None, policy: str | No
         last = max(_played(group), key=lambda member: member.finished_at or 0)
         for limit, part in _charges(last):
             seconds[limit][last.environment] += part
-    total = sum(sum(each.values()) for each in seconds.values())
+    totals = {limit: sum(seconds[limit].values()) for limit in get_args(Limit)}
+    total = sum(totals.values())
     if not total:
         return None
     takes = [take for take in takes_in(store, _MOST_SESSIONS) if policy in (None, take.policy)]
     waiting = _waiting_share(takes, since=min(group[0].created_at for group in groups))
     idle = 0.0 if environment else _idle_share(store, groups)  # The other environments may have been running.
     of_trainer = 1 - waiting if waiting < _HARDLY_WAITS else idle
-    shares = {limit: (1 - of_trainer) * sum(seconds[limit].values()) / total for limit in get_args(Limit)}
+    shares = {limit: (1 - of_trainer) * part / total for limit, part in totals.items()}
     shares["trainer"] += of_trainer
     if waiting < _HARDLY_WAITS:
         return Bottleneck("trainer", None, shares, _SENTENCES["ready"].format(share=of_trainer))
     limit = max(shares, key=shares.__getitem__)
     culprit = None
     if limit in ("tools", "scorer") and len({group[0].environment for group in groups}) > 1:
-        culprit = next(
-            (name for name, part in seconds[limit].items() if part > 2 / 3 * sum(seconds[limit].values())), None
-        )
+        culprit = next((name for name, part in seconds[limit].items() if part > 2 / 3 * totals[limit]), None)
     of = f" of the environment {culprit}" if culprit else ""
     return Bottleneck(limit, culprit, shares, _SENTENCES[limit].format(share=shares[limit], of=of))
 

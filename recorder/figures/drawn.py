@@ -86,10 +86,8 @@ def _given_up(store: Store, policy: str, taken: Sequence[DrawnGroup]) -> list[Dr
 def _why_given_up(members: Sequence[SessionRecord]) -> Exclusion:
     if any(member.reason == Reason.EXPIRED for member in members):
         return Exclusion.ABORTED
-    was_played = not any(member.is_abandoned and member.outcome is Outcome.ABORTED for member in members)
-    return (
-        Exclusion.NO_REWARD if was_played and any(member.is_abandoned for member in members) else Exclusion.INCOMPLETE
-    )
+    abandoned = {member.outcome for member in members if member.is_abandoned}
+    return Exclusion.NO_REWARD if abandoned and Outcome.ABORTED not in abandoned else Exclusion.INCOMPLETE
 
 
 def _by_quarter(groups: Sequence[DrawnGroup], lengths: Sequence[float]) -> dict[str, dict[str, float]]:

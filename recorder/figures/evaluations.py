@@ -146,7 +146,7 @@ def evaluations_in(
     curves: Curves, pass_at: Collection[int], pass_reward: float, version: str | None = None
 ) -> list[Evaluation]:
     """A run's evaluations, or those in which one `version` had a part. Each environment's oldest comes first."""
-    sources = curves.where(split=Split.EVAL).apart(attrgetter("environment", "policy", "is_rolled_back"))
+    sources = curves.where(split=Split.EVAL).grouped_by(attrgetter("environment", "policy", "is_rolled_back"))
     evaluations = []
     for (environment, policy, is_rolled_back), cells in sources.items():
         for each in _passes(cells):

@@ -224,7 +224,7 @@ def _ratios(totals: Totals) -> dict[str, tuple[float, float]]:
 
 def described(curves: Curves) -> tuple[Split, Curves]:
     """The split that figures describe, with its cells: training, unless there is only evaluation."""
-    splits = curves.apart(attrgetter("split"))
+    splits = curves.grouped_by(attrgetter("split"))
     split = Split.EVAL if splits.keys() == {Split.EVAL} else Split.TRAIN
     return split, splits.get(split, Curves())
 

@@ -131,7 +131,7 @@ class Totals(Struct):
             if value > peaks.get(name, -math.inf):
                 peaks[name] = value
         for task, theirs in other.tasks.items():
-            ours = self._attempts(task)
+            ours = self.tasks.setdefault(task, Attempts())
             ours.rewards += theirs.rewards
             ours.aborted += theirs.aborted
             ours.left_out += theirs.left_out
@@ -174,7 +174,8 @@ class Totals(Struct):
 
     def add_attempt(self, session: SessionRecord, counts: bool) -> None:
         """Add a session to its task. Without a `task`, its group stands for that."""
-        attempts = self._attempts((session.environment, session.task or session.group or session.id))
+        task = session.environment, session.task or session.group or session.id
+        attempts = self.tasks.setdefault(task, Attempts())
         self.add("without_task", not session.task)
         self.add("scheduled", session.draw is not None)
         if counts:
@@ -183,9 +184,6 @@ class Totals(Struct):
             attempts.aborted += 1
         else:
             attempts.left_out += 1
-
-    def _attempts(self, task: tuple[str | None, str]) -> Attempts:
-        return self.tasks.get(task) or self.tasks.setdefault(task, Attempts())
 
     def _add_moments(self, name: str, amount: float, sessions: int) -> None:
         """These give the standard error of a mean, although a group's members go together."""
@@ -356,9 +354,8 @@ class Curves(dict[Cell, Totals]):
             for session, exclusion in zip(members, exclusions_of(members), strict=True):
                 parts[session.policy, session.environment, label_of and label_of(session)].append((session, exclusion))
             for (policy, environment, label), part in parts.items():
-                totals = self[
-                    Cell(split, policy, environment, version, sampled_by, is_rolled_back, unsampled_at, label)
-                ]
+                cell = Cell(split, policy, environment, version, sampled_by, is_rolled_back, unsampled_at, label)
+                totals = self[cell]
                 totals.add_group([each for each, _ in part], [each for each, exclusion in part if not exclusion])
                 if (tasks or split is Split.EVAL) and not is_played_again:
                     for session, exclusion in part:
@@ -380,16 +377,16 @@ class Curves(dict[Cell, Totals]):
         """The cells of the groups that began to sample under a version, which leaves out those only `placed` there."""
         return self.where(version=version, unsampled_at=None)
 
-    def apart(self, key: Callable[[Cell], K]) -> "dict[K, Curves]":
-        """The cells, sorted into heaps by a key."""
-        heaps: dict[K, Curves] = defaultdict(Curves)
+    def grouped_by(self, key: Callable[[Cell], K]) -> "dict[K, Curves]":
+        """The cells that have each value of a key."""
+        found: dict[K, Curves] = defaultdict(Curves)
         for cell, totals in self.items():
-            heaps[key(cell)][cell] = totals
-        return dict(heaps)
+            found[key(cell)][cell] = totals
+        return dict(found)
 
     def parts(self, by: str) -> "dict[str | None, Curves]":
         """The cells by one of `DIMENSIONS`, or else by their label, in order."""
-        parts: dict[str | None, Curves] = self.apart(attrgetter(by if by in DIMENSIONS else "label"))
+        parts: dict[str | None, Curves] = self.grouped_by(attrgetter(by if by in DIMENSIONS else "label"))
         if by == "version" and math.inf in map(version_order, parts):
             order = sorted(parts, key=lambda version: min(totals.began for totals in parts[version].values()))
         else:

@@ -5,7 +5,7 @@ import shutil
 import pytest
 
 from tests.support.engine import ScriptedEngine
-from tests.support.families import CASES, DEEPSEEK_R1
+from tests.support.families import DEEPSEEK_R1
 from tests.support.models import qwen3, qwen3_folder, tiny_folder
 from tests.support.processes import free_port, tokentape, tokentape_in_process
 
@@ -32,8 +32,8 @@ async def test_a_sound_model_and_engine_pass_every_row_of_check():
 
 
 async def test_an_engine_with_another_vocabulary_is_sent_no_ids():
-    async with ScriptedEngine(CASES["glm5"].model.vocabulary).serving() as engine:
-        status, rows = await asyncio.to_thread(check, "--model", qwen3_folder(), "--engine", engine.url)
+    async with ScriptedEngine(qwen3().vocabulary).serving() as engine:
+        status, rows = await asyncio.to_thread(check, "--model", tiny_folder(), "--engine", engine.url)
     assert (status, rows["same vocabulary"][0], engine.log) == (1, "failed", [])
 
 

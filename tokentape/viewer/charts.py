@@ -128,7 +128,7 @@ class Axis:
 
     def points(self, cells: Curves) -> list[Figures]:
         """The figures of some cells in each column."""
-        columns = cells.apart(lambda cell: self.column_of[cell.version])
+        columns = cells.grouped_by(lambda cell: self.column_of[cell.version])
         return [Measure().of_totals(columns[n].total()) if n in columns else {} for n in range(len(self.labels))]
 
     def evaluated(self, evaluations: Sequence[Evaluation]) -> dict[str, list[Figures]]:

@@ -6,9 +6,7 @@ import json
 import random
 import re
 import shutil
-from contextlib import asynccontextmanager
 
-import httpx
 import pytest
 from msgspec.structs import replace
 
@@ -19,11 +17,10 @@ from recorder.store.writer import ShardWriter
 from recorder.terms import GroupState, Outcome, Split
 from tests.support import planted
 from tests.support.archives import delete, ship
-from tests.support.pages import words
+from tests.support.pages import viewer, words
 from tests.support.processes import tokentape_in_process
 from tests.support.records import record
 from tokentape.figures import shown
-from tokentape.viewer import running_viewer
 from trainer_bridge import Selection, alarms, grpo_groups, report, task_scores
 
 AFRESH = {"reason": "…"}  # Every session fits, and with such a filter the whole store is read again.
@@ -42,15 +39,6 @@ def run(tmp_path_factory):
 
     asyncio.run(write())
     return folder
-
-
-@asynccontextmanager
-async def viewer(store):
-    async with (
-        running_viewer(store, "127.0.0.1", 0, None) as url,
-        httpx.AsyncClient(base_url=url, trust_env=False) as http,
-    ):
-        yield http
 
 
 def rows_of(text):

@@ -5,7 +5,6 @@ import json
 import re
 from functools import partial
 
-import httpx
 import pytest
 
 from benchmarks.scheduling import limits
@@ -14,10 +13,9 @@ from recorder import read_trajectories
 from tests.support import planted, virtual_time
 from tests.support.groups import member, take
 from tests.support.models import chat_model, tiny_folder
-from tests.support.pages import words
+from tests.support.pages import viewer, words
 from tests.support.processes import tokentape_in_process
 from tests.support.rig import quick_rig, running_rig, user
-from tokentape.viewer import running_viewer
 from trainer_bridge import Selection, alarms, bottleneck, report, steps
 
 
@@ -26,10 +24,7 @@ def lacking(store):
 
 
 async def pages(store, *paths):
-    async with (
-        running_viewer(store, "127.0.0.1", 0, None) as url,
-        httpx.AsyncClient(base_url=url, trust_env=False) as http,
-    ):
+    async with viewer(store) as http:
         return [words((await http.get(f"/ui{path}")).raise_for_status()) for path in paths]
 
 
