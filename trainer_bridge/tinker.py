@@ -6,7 +6,7 @@ import tinker
 
 from recorder.trajectory import Stream
 from trainer_bridge.groups import Group, Member, trained_streams
-from trainer_bridge.offline.formats import chunks, loss_inputs
+from trainer_bridge.offline.formats import tinker_datum
 
 __all__ = ["datums"]
 
@@ -25,8 +25,8 @@ def datums(groups: Iterable[Group], *, mask: bool = False) -> list[tinker.Datum]
 
 
 def _datum(stream: Stream, member: Member, has_mask: bool) -> tinker.Datum:
-    arrays = loss_inputs(stream, member, has_mask)
+    model_input, arrays = tinker_datum(stream, member, has_mask)
     return tinker.Datum(
-        model_input=tinker.ModelInput.model_validate({"chunks": chunks(stream, member.trajectory.image_bytes)}),
+        model_input=tinker.ModelInput.model_validate(model_input),
         loss_fn_inputs={name: tinker.TensorData.from_numpy(array) for name, array in arrays.items()},
     )

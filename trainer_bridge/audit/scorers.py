@@ -170,8 +170,9 @@ def load_teacher(
         yield Teacher(scorer)
 
 
-def require_vocabulary_of(student: str | os.PathLike[str], teacher: str) -> None:
+def require_vocabulary_of(student: str | os.PathLike[str], teacher: str | os.PathLike[str]) -> None:
     """Raise unless each of the student's ids stands for the same token to the teacher, who may have more."""
+    teacher = os.fspath(teacher)
     teachers_tokens = _tokens_by_id(teacher)
     for token_id, token in sorted(_tokens_by_id(os.fspath(student)).items()):
         teachers_token = teachers_tokens.get(token_id)

@@ -5,23 +5,21 @@ from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import ExitStack
 from dataclasses import dataclass, field, replace
-from functools import partial
+from functools import cache, partial
 from pathlib import Path
-from typing import Any, BinaryIO, NamedTuple
 
-from recorder.encoding import encode_json
+from gateway.templates.model import Vocabularies
 from recorder.errors import DamagedStore, TokentapeError
-from recorder.files import shown
 from recorder.groups import Estimator, Exclusion
-from recorder.messages import ImageBytes
 from recorder.sources import source_at
 from recorder.store.reader import OnDamage, Store, StoredSession
 from recorder.terms import Outcome, Purpose, Split
 from recorder.trajectory import Trajectory, build_trajectory, final_stream, without_idle_streams
-from recorder.tree import Tree
+from trainer_bridge.audit.scorers import Teacher, load_teacher, require_vocabulary_of
 from trainer_bridge.groups import Group, Member, RewardFunction, grpo_groups, has_gradient
-from trainer_bridge.offline.formats import FORMATS, SESSIONS, Annotations, RowSource, check_options, session_row
+from trainer_bridge.offline.formats import FORMATS, SESSIONS, Row, RowSource, session_row
 from trainer_bridge.offline.late_rewards import LateReward, read_rewards, regrouped, rewarded
+from trainer_bridge.offline.output import writer_to
 from trainer_bridge.selection import EVERYTHING, Filter, picks_group, picks_session
 
 _OF_A_WHOLE_GROUP = {
@@ -33,9 +31,7 @@ _OF_A_WHOLE_GROUP = {
     Exclusion.FUTURE_VERSION,
     Exclusion.UNKNOWN_VERSION,
 }
-
-OnProgress = Callable[[int, int], None]
-"""Is told how many sessions are done, and how many there are."""
+_FORMATS_WITH = {"text": ["streams"], "reasoning": ["sft", "prompt_completion"], "teacher": ["streams", "tinker"]}
 
 
 @dataclass(slots=True)
@@ -90,7 +86,7 @@ def export(
     teacher_engine: str | None = None,
     engine_key: str | None = None,
     skip_damaged: bool = False,
-    on_progress: OnProgress | None = None,
+    on_progress: Callable[[int, int], None] | None = None,
 ) -> ExportSummary:
     """Write a row for each stream of each session that counts. The file appears whole, or not at all.
 
@@ -119,16 +115,10 @@ def export(
         skip_damaged: Whether to pass over what can't be read, and count it in the summary, instead of raising.
         on_progress: Is called after each group with how many sessions are done, and how many there are.
     """
-    from trainer_bridge.offline import (
-        output as destination,
-    )  # It brings pyarrow, and every gateway imports this package.
-
-    output = os.fspath(output)
-    teacher = os.fspath(teacher) if teacher else None
-    check_options(format, {"text": text, "reasoning": reasoning, "teacher": teacher})
+    _check_format(format, {"text": text, "reasoning": reasoning, "teacher": teacher})
     if teacher_engine and not teacher:
         raise TokentapeError("A teacher's engine needs the teacher's name or folder too, to check its vocabulary.")
-    write = _writer(output, format)
+    write = writer_to(os.fspath(output), format)
     make_groups = partial(
         grpo_groups,
         scale=scale,
@@ -145,12 +135,24 @@ def export(
         raise TokentapeError(f"Only completed and truncated sessions are exported, so {only.outcome!r} picks none.")
     late_rewards = read_rewards(Path(rewards)) if rewards else {}
     summary = ExportSummary()
-
-    def count_damage(damage: DamagedStore) -> None:
-        summary.damage[str(damage)] += 1
+    on_damage = (lambda damage: summary.damage.update([str(damage)])) if skip_damaged else None
 
     with ExitStack() as stack:
         source = stack.enter_context(source_at(store))
+        teachers: list[Teacher] = []
+
+        @cache
+        def teacher_for(model_digest: str) -> Teacher:
+            """It is loaded when a row first needs it, and held against each of the store's vocabularies."""
+            assert teacher
+            student = source.model_folder(model_digest)
+            if teachers:
+                require_vocabulary_of(student, teacher)
+            else:
+                loading = load_teacher(teacher, student=student, engine=teacher_engine, engine_key=engine_key)
+                teachers.append(stack.enter_context(loading))
+            return teachers[0]
+
         exporter = _Exporter(
             format=format,
             rewards=late_rewards,
@@ -158,20 +160,23 @@ def export(
             side_calls=side_calls,
             final_only=final_only,
             keeps_reasoning=reasoning,
-            annotations=Annotations(source, stack, text, teacher, teacher_engine, engine_key),
+            vocabularies=Vocabularies(source) if text else None,
+            teacher_for=teacher_for if teacher else None,
             make_groups=make_groups,
-            on_damage=count_damage if skip_damaged else None,
+            on_damage=on_damage,
             summary=summary,
         )
-        opened = stack.enter_context(source.open(exporter.on_damage))
-        with destination.replacing(output) as file:
-            write(exporter.rows(opened, on_progress), file)
+        write(exporter.rows(stack.enter_context(source.open(on_damage)), on_progress))
     return summary
 
 
-class _Loaded(NamedTuple):
-    session: Trajectory
-    model_digest: str
+def _check_format(format: str, options: Mapping[str, object]) -> None:
+    """Raise for an unknown format, and for one of `options` that is set though the format has no room for it."""
+    if format not in (*FORMATS, SESSIONS):
+        raise TokentapeError(f"There is no format {format!r}. Choose from: {', '.join([*FORMATS, SESSIONS])}.")
+    for name, formats in _FORMATS_WITH.items():
+        if options[name] and format not in formats:
+            raise TokentapeError(f"`{name}` is for the format {' or '.join(formats)}, and not for {format}.")
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -184,88 +189,58 @@ class _Exporter:
     side_calls: bool
     final_only: bool
     keeps_reasoning: bool
-    annotations: Annotations
+    vocabularies: Vocabularies | None
+    teacher_for: Callable[[str], Teacher] | None
     make_groups: Callable[[Iterable[Trajectory]], list[Group]]
     on_damage: OnDamage | None
     summary: ExportSummary
 
-    def rows(self, store: Store, on_progress: OnProgress | None) -> Iterator[dict[str, Any]]:
+    def rows(self, store: Store, on_progress: Callable[[int, int], None] | None) -> Iterator[Row]:
         total = store.count()
         done = 0
         for members in regrouped(store, self.rewards):
-            yield from self._rows_of_group(members)
+            sessions_before = self.summary.sessions
+            for row in self._rows_of_group(members):
+                self.summary.rows += 1
+                yield row
+            self.summary.groups += self.summary.sessions > sessions_before
             done += len(members)
             if on_progress:
                 on_progress(done, total)
 
-    def _rows_of_group(self, stored: list[StoredSession]) -> Iterator[dict[str, Any]]:
+    def _rows_of_group(self, stored: list[StoredSession]) -> Iterator[Row]:
         if not picks_group(self.only, [each.record for each in stored]):
             self.summary.left_out[Exclusion.FILTERED] += len(stored)
             return
-        loaded = self._load(self._of_the_split(stored))
-        if not loaded:
-            return
-        (group,) = self.make_groups(each.session for each in loaded)
-        by_tree = {each.session.tree: each for each in loaded}  # Gateways don't compare ids, so two may share one.
-        if self.format == SESSIONS:
-            yield from self._rows_of_sessions(group, by_tree)
-            return
-        self._count_left_out(group)
-        members = [
-            self._with_chosen_streams(member, by_tree[member.trajectory.tree]) for member in self._filtered(group)
-        ]
-        self._count_written(members)
-        for member in members:
-            yield from self._rows_of_member(member, by_tree[member.trajectory.tree])
+        # Gateways don't compare ids, so two sessions may share one. Each copy of a session has its tree.
+        loaded = {session.tree: (session, each.record.model) for each in stored if (session := self._load(each))}
+        for group in self.make_groups(session for session, _ in loaded.values()):
+            described = self._left_out_of(group)
+            for member in self._picked_from(group):
+                # A member lacks the streams that train nothing, and the one that reached the end may be among them.
+                session, model_digest = loaded[member.trajectory.tree]
+                whole = replace(session, reward=member.trajectory.reward)
+                if self.format == SESSIONS:
+                    described.append(session_row(whole, member.advantage, None))
+                else:
+                    yield from self._rows_of_member(member, whole, model_digest)
+            self.summary.sessions += len(described)
+            self.summary.trained_tokens += sum(row["trained_tokens"] for row in described if not row["left_out"])
+            yield from sorted(described, key=lambda row: row["created_at"])
 
-    def _rows_of_member(self, member: Member, loaded: _Loaded) -> Iterable[dict[str, Any]]:
-        source = RowSource(
-            member=member,
-            decode=self.annotations.decoder(loaded.model_digest),
-            keeps_reasoning=self.keeps_reasoning,
-            teacher_logprobs=self.annotations.teacher_logprobs(member.trajectory, loaded.model_digest),
-        )
-        return FORMATS[self.format](source)
-
-    def _rows_of_sessions(self, group: Group, by_tree: Mapping[Tree, _Loaded]) -> list[dict[str, Any]]:
-        rows = []
-        for member in self._filtered(group):
-            rows.append(
-                session_row(_with_every_stream(member, by_tree[member.trajectory.tree]), member.advantage, None)
-            )
-        for session, exclusion in group.left_out:
-            if picks_session(self.only, session):
-                rows.append(session_row(session, None, exclusion))
-            else:
-                self.summary.left_out[Exclusion.FILTERED] += 1
-        if rows:
-            self.summary.groups += 1
-        self.summary.sessions += len(rows)
-        self.summary.rows += len(rows)
-        self.summary.trained_tokens += sum(row["trained_tokens"] for row in rows if not row["left_out"])
-        return sorted(rows, key=lambda row: row["created_at"])
-
-    def _of_the_split(self, members: list[StoredSession]) -> list[StoredSession]:
-        kept = [stored for stored in members if stored.record.split == (self.only.split or Split.TRAIN)]
-        self.summary.left_out += Counter({Exclusion.OTHER_SPLIT: len(members) - len(kept)})
-        return kept
-
-    def _load(self, members: list[StoredSession]) -> list[_Loaded]:
-        """Each session that can be read, with its late reward."""
-        loaded = []
-        for stored in members:
-            try:
-                tree = stored.shard.tree(stored.record)
-                image_bytes = stored.shard.image_bytes(tree.image_digests())
-            except DamagedStore as damage:
-                if not self.on_damage:
-                    raise
-                self.on_damage(damage)
-            else:
-                loaded.append(_Loaded(self._trajectory(stored, tree, image_bytes), stored.record.model))
-        return loaded
-
-    def _trajectory(self, stored: StoredSession, tree: Tree, image_bytes: ImageBytes) -> Trajectory:
+    def _load(self, stored: StoredSession) -> Trajectory | None:
+        """A session with its late reward, unless it is of the other split or can't be read."""
+        if stored.record.split != (self.only.split or Split.TRAIN):
+            self.summary.left_out[Exclusion.OTHER_SPLIT] += 1
+            return None
+        try:
+            tree = stored.shard.tree(stored.record)
+            image_bytes = stored.shard.image_bytes(tree.image_digests())
+        except DamagedStore as damage:
+            if not self.on_damage:
+                raise
+            self.on_damage(damage)
+            return None
         record = rewarded(stored, tree, self.rewards.get(stored.record.id))
         if stored.record.reward not in (None, record.reward):
             self.summary.rewards_replaced += 1
@@ -276,55 +251,33 @@ class _Exporter:
         self.summary.side_calls_left_out += len(whole.streams) - len(kept.streams)
         return kept
 
-    def _with_chosen_streams(self, member: Member, loaded: _Loaded) -> Member:
-        if not self.final_only:
-            return member
-        whole = _with_every_stream(member, loaded)
-        final = final_stream(whole)
-        chosen = whole.select(lambda stream: stream is final)
-        return replace(member, trajectory=without_idle_streams(chosen))
-
-    def _filtered(self, group: Group) -> list[Member]:
+    def _picked_from(self, group: Group) -> list[Member]:
         has_no_spread = self.only.needs_spread and not has_gradient(group)
         kept = [] if has_no_spread else [each for each in group.members if picks_session(self.only, each.trajectory)]
         why = Exclusion.NO_SPREAD if has_no_spread else Exclusion.FILTERED
         self.summary.left_out += Counter({why: len(group.members) - len(kept)})
         return kept
 
-    def _count_left_out(self, group: Group) -> None:
-        for session, exclusion in group.left_out:
-            self.summary.left_out[exclusion] += 1
-            if exclusion is Exclusion.ABORTED:
-                self.summary.abort_reasons[session.reason] += 1
-        self.summary.groups_left_out.update({exclusion for _, exclusion in group.left_out} & _OF_A_WHOLE_GROUP)
+    def _left_out_of(self, group: Group) -> list[Row]:
+        """Count the sessions that are no members. Only the format `sessions` has rows for them."""
+        if self.format == SESSIONS:
+            rows = [session_row(each, None, why) for each, why in group.left_out if picks_session(self.only, each)]
+            self.summary.left_out += Counter({Exclusion.FILTERED: len(group.left_out) - len(rows)})
+            return rows
+        reasons = [why for _, why in group.left_out]
+        self.summary.left_out.update(reasons)
+        self.summary.abort_reasons.update(each.reason for each, why in group.left_out if why is Exclusion.ABORTED)
+        self.summary.groups_left_out.update(_OF_A_WHOLE_GROUP.intersection(reasons))
+        return []
 
-    def _count_written(self, members: list[Member]) -> None:
-        if members:
-            self.summary.groups += 1
-        for member in members:
-            streams = member.trajectory.streams
-            self.summary.sessions += 1
-            self.summary.rows += len(streams)
-            self.summary.trained_tokens += sum(int(stream.loss_mask.sum()) for stream in streams)
-
-
-def _with_every_stream(member: Member, loaded: _Loaded) -> Trajectory:
-    """A member lacks the streams that train nothing, and the one that reached the end may be among them."""
-    return replace(loaded.session, reward=member.trajectory.reward)
-
-
-def _writer(output: str, format: str) -> Callable[[Iterable[dict[str, Any]], BinaryIO], None]:
-    from trainer_bridge.offline import output as destination
-    from trainer_bridge.offline.output import write_sessions, write_streams
-
-    writers = {".jsonl": _write_jsonl}
-    if parquet_writer := {"streams": write_streams, SESSIONS: write_sessions}.get(format):
-        writers = {".parquet": parquet_writer} | writers
-    suffix = destination.suffix(output)
-    if suffix not in writers:
-        raise TokentapeError(f"Can't write {format} to {shown(output)}. End its name in {' or '.join(writers)}.")
-    return writers[suffix]
-
-
-def _write_jsonl(rows: Iterable[dict[str, Any]], file: BinaryIO) -> None:
-    file.writelines(encode_json(row) + b"\n" for row in rows)
+    def _rows_of_member(self, member: Member, whole: Trajectory, model_digest: str) -> Iterator[Row]:
+        if self.final_only:
+            final = final_stream(whole)
+            member = replace(member, trajectory=without_idle_streams(whole.select(lambda stream: stream is final)))
+        self.summary.sessions += 1
+        decode = None if self.vocabularies is None else self.vocabularies[model_digest].decode
+        teachers = self.teacher_for(model_digest).logprobs(member.trajectory) if self.teacher_for else None
+        for number, stream in enumerate(member.trajectory.streams):
+            self.summary.trained_tokens += int(stream.loss_mask.sum())
+            source = RowSource(member, number, decode, self.keeps_reasoning, teachers[number] if teachers else None)
+            yield from FORMATS[self.format](source)

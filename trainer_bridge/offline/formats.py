@@ -1,9 +1,7 @@
 """What an export's rows can be. Most formats have one for each stream."""
 
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from contextlib import ExitStack
-from dataclasses import dataclass, field
-from functools import partial
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
 from importlib.metadata import version
 from typing import Any
 
@@ -11,9 +9,7 @@ import msgspec
 import numpy as np
 from numpy.typing import NDArray
 
-from gateway.templates.model import Vocabularies
-from recorder.encoding import stream_fields
-from recorder.errors import TokentapeError
+from recorder.encoding import encode_json, stream_fields
 from recorder.groups import Exclusion
 from recorder.messages import (
     Call,
@@ -21,112 +17,74 @@ from recorder.messages import (
     Image,
     ImageBytes,
     Message,
-    Tool,
     chat_message,
     data_url,
     media_type,
     tinker_chunks,
 )
-from recorder.sources import Source
 from recorder.terms import Event
-from recorder.trajectory import PlacedTurn, Stream, Trajectory, record_of
-from recorder.turn import Logprobs, TokenIds, Turn
-from trainer_bridge.audit.scorers import Teacher, load_teacher, require_vocabulary_of
+from recorder.trajectory import Stream, Trajectory, record_of
+from recorder.turn import Logprobs, Turn
 from trainer_bridge.groups import Member
+
+Row = dict[str, Any]
+
+_ATIF_AGENT = {"name": "tokentape", "version": version("tokentape")}
 
 
 @dataclass(frozen=True, slots=True)
 class RowSource:
-    """A session that counts, and what the export was asked to add to its rows.
+    """One stream of a session that counts, and what the export was asked to add to its rows.
 
     Attributes:
         member: The session, with only the streams that get rows, and its advantages.
+        number: The stream's place among those.
         decode: Turns ids into text, if text was asked for.
         keeps_reasoning: Whether messages are to have their reasoning.
-        teacher_logprobs: A teacher's logprobs for each of the session's streams, if those were asked for.
+        teacher_logprobs: A teacher's logprobs for the stream, if those were asked for.
     """
 
     member: Member
-    decode: Callable[[TokenIds], str] | None
+    number: int
+    decode: Callable[[list[int]], str] | None
     keeps_reasoning: bool
-    teacher_logprobs: Sequence[Logprobs] | None
+    teacher_logprobs: Logprobs | None
 
     @property
     def session(self) -> Trajectory:
-        """The member's trajectory."""
         return self.member.trajectory
 
-    def path(self, stream: Stream) -> list[Turn]:
-        """The turns of one of the session's streams, after any that it was started from."""
-        return self.session.tree.path(self.session.tree[stream.turn_ids[-1]])
+    @property
+    def stream(self) -> Stream:
+        return self.session.streams[self.number]
+
+    def path(self) -> list[Turn]:
+        """The stream's turns, after any that its session was started from."""
+        return self.session.tree.path(self.session.tree[self.stream.turn_ids[-1]])
+
+    def tools(self) -> list[Row]:
+        """The stream's tools, as Chat Completions lists them."""
+        return [{"type": "function", "function": tool} for tool in self.path()[0].context.tools]
+
+    def trains(self, turn: Turn) -> bool:
+        return bool(self.stream.loss_mask[turn.start])
 
 
-@dataclass(slots=True)
-class Annotations:
-    """Loads each of a store's vocabularies, and the teacher, when a row first needs it.
-
-    Attributes:
-        source: The store or archive, which has a copy of each tokenizer.
-        stack: Closes the teacher.
-        has_text: Whether rows are to have their text.
-        teacher: The teacher's Hugging Face name or folder, if there is one.
-        engine: The address of an engine that serves the teacher.
-        engine_key: That engine's API key.
-    """
-
-    source: Source
-    stack: ExitStack
-    has_text: bool
-    teacher: str | None
-    engine: str | None
-    engine_key: str | None
-    _vocabularies: Vocabularies = field(init=False)
-    _loaded: Teacher | None = field(init=False, default=None)
-    _students: set[str] = field(init=False, default_factory=set)
-
-    def __post_init__(self) -> None:
-        self._vocabularies = Vocabularies(self.source)
-
-    def decoder(self, model_digest: str) -> Callable[[TokenIds], str] | None:
-        """What turns the ids of a session into text, if text was asked for."""
-        return partial(self._decode, model_digest) if self.has_text else None
-
-    def teacher_logprobs(self, session: Trajectory, model_digest: str) -> list[Logprobs] | None:
-        """The teacher's logprobs for each of a session's streams, if there is a teacher."""
-        if self.teacher is None:
-            return None
-        student = self.source.model_folder(model_digest)
-        if self._loaded is None:
-            loading = load_teacher(self.teacher, student=student, engine=self.engine, engine_key=self.engine_key)
-            self._loaded = self.stack.enter_context(loading)
-        elif model_digest not in self._students:
-            require_vocabulary_of(student, self.teacher)
-        self._students.add(model_digest)
-        return self._loaded.logprobs(session)
-
-    def _decode(self, model_digest: str, token_ids: TokenIds) -> str:
-        return self._vocabularies[model_digest].decode(token_ids.tolist())
+def streams_rows(source: RowSource) -> Iterator[Row]:
+    session, stream = source.session, source.stream
+    row = _session_fields(session, source.member.advantage) | stream_fields(stream)
+    if source.member.turn_advantages:
+        row["advantages"] = source.member.advantages(stream)
+    row["image_files"] = [session.image_bytes[image.digest] for image in stream.images]
+    row["turns"] = [_turn_fields(source, session.tree[turn_id]) for turn_id in stream.turn_ids]
+    if source.decode:
+        row["text"] = source.decode(stream.token_ids.tolist())
+    if source.teacher_logprobs is not None:
+        row["teacher_logprobs"] = source.teacher_logprobs
+    yield row
 
 
-def streams_rows(source: RowSource) -> Iterator[dict[str, Any]]:
-    """Yield each stream with its ids, mask, logprobs and versions, its turns' ranges, and the files of its images."""
-    session = source.session
-    turns = {turn.id: turn for turn in session.turns}
-    for index, stream in enumerate(session.streams):
-        row = session_fields(session, source.member.advantage) | stream_fields(stream)
-        if source.member.turn_advantages:
-            row["advantages"] = source.member.advantages(stream)
-        row["image_files"] = [session.image_bytes[image.digest] for image in stream.images]
-        row["turns"] = [_turn_fields(source, stream, turns[turn_id]) for turn_id in stream.turn_ids]
-        if source.decode:
-            row["text"] = source.decode(stream.token_ids)
-        if source.teacher_logprobs:
-            row["teacher_logprobs"] = source.teacher_logprobs[index]
-        yield row
-
-
-def session_fields(session: Trajectory, advantage: float | None) -> dict[str, Any]:
-    """Give the fields that all rows of one session share."""
+def _session_fields(session: Trajectory, advantage: float | None) -> Row:
     return {
         "session_id": session.id,
         "group": session.group,
@@ -146,25 +104,25 @@ def session_fields(session: Trajectory, advantage: float | None) -> dict[str, An
     }
 
 
-def _turn_fields(source: RowSource, stream: Stream, turn: PlacedTurn) -> dict[str, Any]:
+def _turn_fields(source: RowSource, turn: Turn) -> Row:
     fields = {
         "id": turn.id,
         "start": turn.start,
         "end": turn.end,
-        "trained": bool(stream.loss_mask[turn.start]),
+        "trained": source.trains(turn),
         "finish_reason": turn.finish_reason,
         "reward": source.session.turn_rewards.get(turn.id),
     }
     if source.decode:
-        fields["text"] = source.decode(stream.token_ids[turn.start : turn.end])
+        fields["text"] = source.decode(turn.token_ids.tolist())
     return fields
 
 
-def session_row(session: Trajectory, advantage: float | None, left_out: Exclusion | None) -> dict[str, Any]:
+def session_row(session: Trajectory, advantage: float | None, left_out: Exclusion | None) -> Row:
     """Describe a session, which has either an `advantage` or a reason to be `left_out` of training."""
     tally = record_of(session).tally
     assert tally
-    return session_fields(session, advantage) | {
+    return _session_fields(session, advantage) | {
         "left_out": left_out,
         "group_size": session.group_size,
         "group_state": session.group_state,
@@ -179,25 +137,20 @@ def session_row(session: Trajectory, advantage: float | None, left_out: Exclusio
     }
 
 
-def tinker_rows(source: RowSource) -> Iterator[dict[str, Any]]:
-    """Yield each stream as the JSON form of a datum. A teacher's logprobs come with a mask."""
-    for index, stream in enumerate(source.session.streams):
-        arrays = loss_inputs(stream, source.member, has_mask=bool(source.teacher_logprobs))
-        if source.teacher_logprobs:
-            arrays["teacher_logprobs"] = source.teacher_logprobs[index][1:].astype(np.float32)
-        yield {
-            "model_input": {"chunks": chunks(stream, source.session.image_bytes)},
-            "loss_fn_inputs": {name: _tensor_data(array) for name, array in arrays.items()},
-        }
+def tinker_rows(source: RowSource) -> Iterator[Row]:
+    teachers = source.teacher_logprobs
+    model_input, arrays = tinker_datum(source.stream, source.member, has_mask=teachers is not None)
+    if teachers is not None:
+        arrays["teacher_logprobs"] = teachers[1:].astype(np.float32)
+    tensors = {name: {"data": each, "dtype": each.dtype.name, "shape": each.shape} for name, each in arrays.items()}
+    yield {"model_input": model_input, "loss_fn_inputs": tensors}
 
 
-def chunks(stream: Stream, image_bytes: ImageBytes) -> list[dict[str, Any]]:
-    """Give a datum's `model_input`: all ids but the last, with each image's file in the place of its run."""
-    return tinker_chunks(stream.token_ids[:-1].tolist(), stream.images, image_bytes)
+def tinker_datum(stream: Stream, member: Member, has_mask: bool) -> tuple[Row, dict[str, NDArray[Any]]]:
+    """A datum's `model_input` and `loss_fn_inputs`. Position i holds what is needed to predict token i + 1.
 
-
-def loss_inputs(stream: Stream, member: Member, has_mask: bool) -> dict[str, NDArray[Any]]:
-    """Give a datum's `loss_fn_inputs`, which are shifted by one against the stream. In an image, targets are 0."""
+    An image's file takes the place of its run of ids, and the targets there are 0.
+    """
     targets = stream.token_ids.astype(np.int64)
     for image in stream.images:
         targets[image.start : image.end] = 0
@@ -208,80 +161,49 @@ def loss_inputs(stream: Stream, member: Member, has_mask: bool) -> dict[str, NDA
     }
     if has_mask:
         arrays["mask"] = stream.loss_mask[1:].astype(np.float32)
-    return arrays
+    chunks = tinker_chunks(stream.token_ids[:-1].tolist(), stream.images, member.trajectory.image_bytes)
+    return {"chunks": chunks}, arrays
 
 
-def _tensor_data(array: NDArray[Any]) -> dict[str, Any]:
-    return {"data": array, "dtype": array.dtype.name, "shape": array.shape}
+def sft_rows(source: RowSource) -> Iterator[Row]:
+    messages = []
+    for message, is_taught in _conversation(source):
+        weight = {"weight": int(is_taught)} if message.role == "assistant" else {}
+        messages.append(_message(source, message) | weight)
+    tools = {"tools": source.tools()} if source.tools() else {}
+    yield {"messages": messages, **tools, "session_id": source.session.id}
 
 
-def sft_rows(source: RowSource) -> Iterator[dict[str, Any]]:
-    """Yield each stream as the conversation that the model read. A reply that is taught has the weight 1."""
-    for stream in source.session.streams:
-        messages = []
-        for message, is_taught in _conversation(source, stream):
-            fields = _message(source, message)
-            if message.role == "assistant":
-                fields["weight"] = int(is_taught)
-            messages.append(fields)
-        row: dict[str, Any] = {"messages": messages}
-        if tools := _tools(source, stream):
-            row["tools"] = tools
-        yield row | {"session_id": source.session.id}
+def prompt_completion_rows(source: RowSource) -> Iterator[Row]:
+    """In `sft` a call's arguments are JSON text, on which most chat templates fail. TRL also ignores its `weight`."""
+    shared = {
+        "tools": source.tools(),
+        "chat_template_kwargs": source.session.options.get("template_args", {}),
+        "session_id": source.session.id,
+    }
+    prompt: list[msgspec.Raw] = []  # A message is in the row of each later reply, and is encoded only once.
+    calls: dict[str, Call] = {}
+    for message, is_taught in _conversation(source):
+        calls |= {call.id: call for call in message.calls}
+        encoded = msgspec.Raw(encode_json(_for_a_template(source, message, calls)))
+        if is_taught:
+            yield {"prompt": list(prompt), "completion": [encoded]} | shared
+        prompt.append(encoded)
 
 
-def prompt_completion_rows(source: RowSource) -> Iterator[dict[str, Any]]:
-    """Yield each reply that is taught, with the messages before it, as transformers and TRL take them."""
-    for stream in source.session.streams:
-        shared = {
-            "tools": _tools(source, stream),
-            "chat_template_kwargs": source.session.options.get("template_args", {}),
-            "session_id": source.session.id,
-        }
-        prompt: list[ChatMessage] = []
-        calls: dict[str, Call] = {}
-        for message, is_taught in _conversation(source, stream):
-            calls |= {call.id: call for call in message.calls}
-            fields = _for_a_template(source, message, calls)
-            if is_taught:
-                yield {"prompt": list(prompt), "completion": [fields]} | shared
-            prompt.append(fields)
-
-
-def tool_definition(tool: Tool) -> dict[str, Any]:
-    """Wrap a tool as Chat Completions lists it."""
-    return {"type": "function", "function": tool}
-
-
-def arguments_of(call: Call) -> dict[str, Any]:
-    """A call's arguments as an object."""
-    try:
-        return msgspec.json.decode(call.arguments, type=dict[str, Any])
-    except ValueError:  # A harness may replay a call that it made up itself.
-        return {"unparsed": call.arguments}
-
-
-def _conversation(source: RowSource, stream: Stream) -> Iterator[tuple[Message, bool]]:
+def _conversation(source: RowSource) -> Iterator[tuple[Message, bool]]:
     """Each message that the model read or wrote, and whether it is taught.
 
     A reply is taught if this stream trains it, unless it has a broken call or one to an unknown tool. RL may rightly
     train such a reply on its advantage, but imitation would teach it.
     """
-    has_hidden_flaw = _has_hidden_flaw(source)
-    for turn in source.path(stream):
+    # Version 0.1.0 counted a session's bad calls, and didn't record which replies made them.
+    is_counted = any(event in source.session.counters for event in (Event.MALFORMED_CALL, Event.UNKNOWN_TOOL))
+    has_hidden_flaw = is_counted and not any(turn.flaw for turn in source.session.tree)
+    for turn in source.path():
         for message in turn.context.shown:
             yield message, False
-        yield turn.reply, bool(stream.loss_mask[turn.start]) and not (turn.flaw or has_hidden_flaw)
-
-
-def _has_hidden_flaw(source: RowSource) -> bool:
-    """Version 0.1.0 counted a session's bad calls, and didn't record which replies made them."""
-    is_counted = any(event in source.session.counters for event in (Event.MALFORMED_CALL, Event.UNKNOWN_TOOL))
-    return is_counted and not any(turn.flaw for turn in source.session.tree)
-
-
-def _tools(source: RowSource, stream: Stream) -> list[dict[str, Any]]:
-    return list(map(tool_definition, source.path(stream)[0].context.tools))
+        yield turn.reply, source.trains(turn) and not (turn.flaw or has_hidden_flaw)
 
 
 def _message(source: RowSource, message: Message) -> ChatMessage:
@@ -301,41 +223,39 @@ def _for_a_template(source: RowSource, message: Message, calls: dict[str, Call])
         fields["thinking"] = message.reasoning  # Templates differ in which of the two they read.
     for call, written in zip(message.calls, fields.get("tool_calls", ()), strict=True):
         written["id"] = call.label or call.id
-        written["function"]["arguments"] = arguments_of(call)
+        written["function"]["arguments"] = _arguments_of(call)
     if answered := calls.get(message.call_id):
         fields["tool_call_id"] = answered.label or answered.id
         fields["name"] = answered.name
     return fields
 
 
-Step = dict[str, Any]
-
-_AGENT = {"name": "tokentape", "version": version("tokentape")}
-
-
-def atif_rows(source: RowSource) -> Iterator[dict[str, Any]]:
-    """Yield each stream as one ATIF trajectory."""
-    session = source.session
-    for number, stream in enumerate(session.streams):
-        path = source.path(stream)
-        steps: list[Step] = []
-        for turn in path:
-            for message in turn.context.shown:
-                _add_message(steps, message, session.image_bytes)
-            steps.append(_agents_step(turn.reply) | _evidence(turn, stream, source.member))
-        tools = list(map(tool_definition, path[0].context.tools))
-        yield {
-            "schema_version": "ATIF-v1.8",
-            "session_id": session.id,
-            "trajectory_id": f"{session.id}-{number}",
-            "agent": _AGENT | {"model_name": path[-1].provenance.get("model"), "tool_definitions": tools},
-            "steps": [{"step_id": step_id} | step for step_id, step in enumerate(steps, 1)],
-            "extra": session_fields(session, source.member.advantage)
-            | {"origin": stream.origin, "purpose": stream.purpose},
-        }
+def _arguments_of(call: Call) -> dict[str, Any]:
+    try:
+        return msgspec.json.decode(call.arguments, type=dict[str, Any])
+    except ValueError:  # A harness may replay a call that it made up itself.
+        return {"unparsed": call.arguments}
 
 
-def _add_message(steps: list[Step], message: Message, image_bytes: ImageBytes) -> None:
+def atif_rows(source: RowSource) -> Iterator[Row]:
+    session, stream, path = source.session, source.stream, source.path()
+    steps: list[Row] = []
+    for turn in path:
+        for message in turn.context.shown:
+            _add_message(steps, message, session.image_bytes)
+        steps.append(_agents_step(turn.reply) | _evidence(source, turn))
+    about_stream = {"origin": stream.origin, "purpose": stream.purpose}
+    yield {
+        "schema_version": "ATIF-v1.8",
+        "session_id": session.id,
+        "trajectory_id": f"{session.id}-{source.number}",
+        "agent": _ATIF_AGENT | {"model_name": path[-1].provenance.get("model"), "tool_definitions": source.tools()},
+        "steps": [{"step_id": step_id} | step for step_id, step in enumerate(steps, 1)],
+        "extra": _session_fields(session, source.member.advantage) | about_stream,
+    }
+
+
+def _add_message(steps: list[Row], message: Message, image_bytes: ImageBytes) -> None:
     """A tool's result goes into the step of its call. One that answers no call becomes a step of the user's."""
     calls = steps[-1].get("tool_calls", ()) if steps else ()
     if message.role == "tool" and any(call["tool_call_id"] == message.call_id for call in calls):
@@ -362,40 +282,36 @@ def _content(message: Message, image_bytes: ImageBytes) -> str | list[dict[str, 
     return parts
 
 
-def _agents_step(message: Message) -> Step:
-    step: Step = {"source": "agent", "message": message.text, "is_copied_context": True}
+def _agents_step(message: Message) -> Row:
+    step: Row = {"source": "agent", "message": message.text, "is_copied_context": True}
     if message.reasoning:
         step["reasoning_content"] = message.reasoning
     if message.calls:
-        step["tool_calls"] = [_tool_call(call) for call in message.calls]
+        step["tool_calls"] = [
+            {"tool_call_id": call.id, "function_name": call.name, "arguments": _arguments_of(call)}
+            for call in message.calls
+        ]
     return step
 
 
-def _tool_call(call: Call) -> dict[str, Any]:
-    return {"tool_call_id": call.id, "function_name": call.name, "arguments": arguments_of(call)}
-
-
-def _evidence(turn: Turn, stream: Stream, member: Member) -> Step:
+def _evidence(source: RowSource, turn: Turn) -> Row:
     """The ids and logprobs of a reply that this stream trains. Any other reply stays copied context."""
-    if not stream.loss_mask[turn.start]:
+    if not source.trains(turn):
         return {}
     metrics = {
         "prompt_tokens": turn.start,
         "completion_tokens": len(turn.token_ids),
-        "prompt_token_ids": stream.token_ids[: turn.start],
+        "prompt_token_ids": source.stream.token_ids[: turn.start],
         "completion_token_ids": turn.token_ids,
         "logprobs": turn.logprobs,
     }
-    extra: Step = {"versions": turn.versions, "finish_reason": turn.finish_reason, "provenance": turn.provenance}
-    if member.turn_advantages:
-        extra["advantage"] = member.turn_advantages[turn.id]
+    extra: Row = {"versions": turn.versions, "finish_reason": turn.finish_reason, "provenance": turn.provenance}
+    if source.member.turn_advantages:
+        extra["advantage"] = source.member.turn_advantages[turn.id]
     return {"is_copied_context": False, "metrics": metrics, "extra": extra}
 
 
-RowMaker = Callable[[RowSource], Iterable[dict[str, Any]]]
-"""Makes the rows of a session that counts."""
-
-FORMATS: dict[str, RowMaker] = {
+FORMATS: dict[str, Callable[[RowSource], Iterator[Row]]] = {
     "streams": streams_rows,
     "tinker": tinker_rows,
     "sft": sft_rows,
@@ -419,14 +335,3 @@ Formats:
         Harbor's validator `--no-validate-images`.
 """
 SESSIONS = "sessions"
-
-_FORMATS_WITH = {"text": ["streams"], "reasoning": ["sft", "prompt_completion"], "teacher": ["streams", "tinker"]}
-
-
-def check_options(format: str, options: Mapping[str, object]) -> None:
-    """Raise for an unknown format, and for one of `options` that is set though the format has no room for it."""
-    if format not in (*FORMATS, SESSIONS):
-        raise TokentapeError(f"There is no format {format!r}. Choose from: {', '.join([*FORMATS, SESSIONS])}.")
-    for name, formats in _FORMATS_WITH.items():
-        if options[name] and format not in formats:
-            raise TokentapeError(f"`{name}` is for the format {' or '.join(formats)}, and not for {format}.")

@@ -1,9 +1,11 @@
 """Writes an export's rows as Parquet or JSON Lines, to a path or any URI that pyarrow has a file system for."""
 
 import math
+import shutil
 import tempfile
-from collections.abc import Iterable, Iterator
-from contextlib import AbstractContextManager, contextmanager
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
+from functools import partial
 from pathlib import Path, PurePath
 from typing import Any, BinaryIO
 
@@ -17,48 +19,9 @@ from pyarrow import fs
 from recorder.encoding import encode_json
 from recorder.errors import TokentapeError
 from recorder.files import atomic_write, is_uri, shown
+from trainer_bridge.offline.formats import SESSIONS, Row
 
-_CHUNK_BYTES = 8 << 20
-
-
-def suffix(output: str) -> str:
-    """Give the ending of a destination's file name in lower case, such as `.jsonl`."""
-    return PurePath(shown(output)).suffix.lower()
-
-
-@contextmanager
-def replacing(output: str) -> Iterator[BinaryIO]:
-    """Open a file that takes the place of `output` when the block ends. After an error, `output` is as it was."""
-    try:
-        with _staged(output) as file:
-            yield file
-    except (OSError, pa.ArrowInvalid) as error:
-        cause = getattr(error, "strerror", None) or str(error).replace(output, shown(output))
-        raise TokentapeError(f"Can't write {shown(output)}: {cause}.") from None
-
-
-def _staged(output: str) -> AbstractContextManager[BinaryIO]:
-    if not is_uri(output):
-        return atomic_write(Path(output))
-    system, path = fs.FileSystem.from_uri(output)
-    if system.type_name == "local":
-        return atomic_write(Path(path))
-    return _uploaded(system, path)
-
-
-@contextmanager
-def _uploaded(system: fs.FileSystem, path: str) -> Iterator[BinaryIO]:
-    """Closing an upload completes it, even after an error, so the export is made on this machine first."""
-    with tempfile.TemporaryFile() as file:
-        yield file
-        file.seek(0)
-        with system.open_output_stream(path, compression=None) as target:
-            while chunk := file.read(_CHUNK_BYTES):
-                target.write(chunk)
-
-
-Fields = dict[str, Any]
-
+_UPLOAD_BYTES = 8 << 20
 _ROW_GROUP_BYTES = 16 << 20
 _SMALLEST_ROW_BYTES = 1000
 # Their keys differ from row to row, which those of a struct can't, and `datasets` reads no map.
@@ -146,34 +109,58 @@ _STREAMS = pa.schema(
 )
 
 
-def write_streams(rows: Iterable[Fields], file: BinaryIO) -> None:
-    """Write rows of the format `streams` to an open file, one row group at a time."""
-    _write(map(_stream_for_parquet, rows), file, _STREAMS)
+def writer_to(output: str, format: str) -> Callable[[Iterable[Row]], None]:
+    """What writes a format's rows to `output`. The file appears whole, or after an error is left as it was."""
+    writers = {".jsonl": _write_jsonl}
+    if schema := {"streams": _STREAMS, SESSIONS: _SESSIONS}.get(format):
+        writers = {".parquet": partial(_write_parquet, schema=schema), **writers}
+    suffix = PurePath(shown(output)).suffix.lower()
+    if suffix not in writers:
+        raise TokentapeError(f"Can't write {format} to {shown(output)}. End its name in {' or '.join(writers)}.")
+
+    def write(rows: Iterable[Row]) -> None:
+        try:
+            with _staged(output) as file:
+                writers[suffix](rows, file)
+        except (OSError, pa.ArrowInvalid) as error:
+            cause = getattr(error, "strerror", None) or str(error).replace(output, shown(output))
+            raise TokentapeError(f"Can't write {shown(output)}: {cause}.") from None
+
+    return write
 
 
-def write_sessions(rows: Iterable[Fields], file: BinaryIO) -> None:
-    """Write rows of the format `sessions` to an open file, one row group at a time."""
-    _write(rows, file, _SESSIONS)
+@contextmanager
+def _staged(output: str) -> Iterator[BinaryIO]:
+    system, path = fs.FileSystem.from_uri(output) if is_uri(output) else (fs.LocalFileSystem(), output)
+    if system.type_name == "local":
+        with atomic_write(Path(path)) as file:
+            yield file
+        return
+    # Closing an upload completes it, even after an error, so the export is made on this machine first.
+    with tempfile.TemporaryFile() as file:
+        yield file
+        file.seek(0)
+        with system.open_output_stream(path, compression=None) as target:
+            shutil.copyfileobj(file, target, _UPLOAD_BYTES)
 
 
-def _write(rows: Iterable[Fields], file: BinaryIO, schema: Any) -> None:
+def _write_jsonl(rows: Iterable[Row], file: BinaryIO) -> None:
+    file.writelines(encode_json(row) + b"\n" for row in rows)
+
+
+def _write_parquet(rows: Iterable[Row], file: BinaryIO, schema: Any) -> None:
     with pq.ParquetWriter(file, schema, compression="zstd") as writer:
-        for batch in _batches(map(_with_json_text, rows)):
+        for batch in _row_groups(map(_for_parquet, rows)):
             columns = [_column(batch, field) for field in schema]
             writer.write_table(pa.Table.from_arrays(columns, schema=schema))
 
 
-def _column(batch: list[Fields], field: Any) -> Any:
+def _column(batch: list[Row], field: Any) -> Any:
     values = [row.get(field.name) for row in batch]
     if not any(isinstance(value, np.ndarray) and value.ndim > 1 for value in values):
         return pa.array(values, field.type)
     # pyarrow takes only flat numpy arrays, so each deeper one becomes a chunk of one row.
-    chunks = []
-    for value in values:
-        if value is None:
-            chunks.append(pa.nulls(1, field.type))
-        else:
-            chunks.append(_nested(value[np.newaxis]))
+    chunks = [pa.nulls(1, field.type) if value is None else _nested(value[np.newaxis]) for value in values]
     return pa.chunked_array(chunks, field.type)
 
 
@@ -186,17 +173,15 @@ def _nested(array: NDArray[Any]) -> Any:
     return nested
 
 
-def _with_json_text(row: Fields) -> Fields:
-    return row | {name: encode_json(row[name]).decode() for name in _JSON_TEXT if name in row}
+def _for_parquet(row: Row) -> Row:
+    row = row | {name: encode_json(row[name]).decode() for name in _JSON_TEXT if name in row}
+    if "image_files" in row:
+        row |= {name: list(map(msgspec.structs.asdict, row[name])) for name in ("versions", "images")}
+        row["image_files"] = [{"bytes": file, "path": None} for file in row["image_files"]]
+    return row
 
 
-def _stream_for_parquet(row: Fields) -> Fields:
-    as_dicts = {name: list(map(msgspec.structs.asdict, row[name])) for name in ("versions", "images")}
-    files = [{"bytes": file, "path": None} for file in row["image_files"]]
-    return row | as_dicts | {"image_files": files}
-
-
-def _batches(rows: Iterable[Fields]) -> Iterator[list[Fields]]:
+def _row_groups(rows: Iterable[Row]) -> Iterator[list[Row]]:
     batch = []
     size = 0
     for row in rows:
