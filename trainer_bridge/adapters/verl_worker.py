@@ -8,6 +8,7 @@ from typing import Any
 
 import ray
 from omegaconf import OmegaConf
+from ray.experimental import internal_kv
 from verl.workers.rollout.utils import get_vision_placeholder_token_ids
 
 from recorder.errors import TokentapeError
@@ -144,6 +145,22 @@ async def stop_v1_trainer(error: Exception) -> None:
     """
     status = f"stopped by Tokentape. {type(error).__name__}: {error}"
     await _tag("stop", "tokentape", {"is_prompt": True, "global_steps": 0, "status": status})
+
+
+def stop_fully_async(error: Exception) -> None:
+    """Leave `error` for `raise_if_stopped`. `fully_async_policy` takes a rollout's error for the end of its data."""
+    if ray.is_initialized():
+        internal_kv._internal_kv_put(_stop_key(), f"{type(error).__name__}: {error}", overwrite=False)
+
+
+def raise_if_stopped() -> None:
+    """Raise the first error that any process of this Ray job has left."""
+    if error := internal_kv._internal_kv_get(_stop_key()):
+        raise TokentapeError(f"The run was stopped by Tokentape. {error.decode()}")
+
+
+def _stop_key() -> str:
+    return f"tokentape-stop-{ray.get_runtime_context().get_job_id()}"
 
 
 async def mark_as_padding(uid: str, session_id: int, row: int) -> None:

@@ -7,6 +7,9 @@
 | bfloat16 | 1.0 | 0.1 |
 | Quantized weights; a mixture of experts in 16 bits, without `routed_experts` or with `--engine` | 8.0 | 0.5 |
 
+vLLM states its dtype only in dev mode. Where none is recorded, the limits are those of float32 if most tokens agree
+more closely than 16 bits allow, and otherwise those of bfloat16.
+
 Turns under penalties, a logit bias or a grammar, or from a stale cache, are skipped. An engine scores on raw logits,
 and so skips those whose logprobs include a temperature or a cut, but it alone can score an adapter's. Under
 `after_top_p`, rounding can move a token across the cut and fail a true recording.
@@ -15,21 +18,20 @@ and so skips those whose logprobs include a temperature or a cut, but it alone c
 import os
 from collections import Counter
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import cache
 from itertools import chain
 
 import numpy as np
-from numpy.typing import NDArray
 
 from gateway.backends.base import Convention
 from gateway.options import Sampling
-from gateway.templates.files import load_expert_shape, load_weight_facts
+from gateway.templates.files import load_expert_shape
 from recorder.errors import TokentapeError
 from recorder.files import shown
 from recorder.sources import source_at
-from recorder.trajectory import PlacedTurn, Stream, Trajectory
-from recorder.turn import Logprobs
+from recorder.trajectory import Stream, Trajectory
+from recorder.turn import Logprobs, Turn
 from trainer_bridge.audit.ids import IdCheck, IdChecker
 from trainer_bridge.audit.scorers import Scorer, open_scorer
 
@@ -37,6 +39,13 @@ TOLERANCES = {"float32": (1e-3, 1e-3), "float16": (0.25, 0.02), "bfloat16": (1.0
 """The largest and the mean difference that rounding explains, by dtype, from the finest to the coarsest."""
 LOOSE_TOLERANCE = (8.0, 0.5)
 """The same where rounding also changes which experts a token is sent to, or the engine's weights are quantized."""
+
+_NOT_REPLAYED = "rounding changes a token's experts, and only recorded routed_experts on local weights are replayed"
+_FLOAT32_ROUNDING = 5e-5  # Most tokens differ by less in float32, and by a hundred times as much in 16 bits.
+_LIKELIEST_WITNESS = -0.1  # A token that was all but certain has nearly the same logprob in any dtype.
+_FEWEST_WITNESSES = 8
+
+OnScores = Callable[[Trajectory, Stream, Logprobs], None]
 
 
 @dataclass(frozen=True, slots=True)
@@ -99,14 +108,6 @@ class Audit:
         return not self.ids.wrong and self.largest <= largest_limit and self.mean <= mean_limit
 
 
-OnScores = Callable[[Trajectory, Stream, Logprobs], None]
-"""Is given a session, one of its streams, and that stream's new logprobs, with NaN where there is none."""
-
-Positions = NDArray[np.intp]
-
-_NOT_REPLAYED = "rounding changes a token's experts, and only recorded routed_experts on local weights are replayed"
-
-
 def audit(
     store: str | os.PathLike[str],
     model: str | os.PathLike[str],
@@ -133,7 +134,7 @@ def audit(
         version: The version that these weights are, for a store in which they changed. Only its tokens are scored.
         engine: The address of an SGLang or vLLM to score on. Without it, the weights are loaded here, in float32.
         engine_key: That engine's API key.
-        dtype: What an engine that didn't state its dtype sampled in. By default it is the model's own.
+        dtype: What an engine that didn't state its dtype sampled in. By default the logprobs tell.
         tolerance: The largest difference in logprob to accept. By default the limits suit the dtype.
         device: Where weights that are loaded here go, such as `cpu` or `cuda`. By default a GPU, if there is one.
         family: The gateway's `--family`, if that was one of your own.
@@ -144,7 +145,7 @@ def audit(
     if dtype and dtype not in TOLERANCES:
         raise TokentapeError(f"There is no tolerance for the dtype {dtype!r}. Choose from: {', '.join(TOLERANCES)}.")
     model = os.fspath(model)
-    comparison = _Comparison(model, None if version is None else str(version), dtype, on_scores)
+    comparison = _Comparison(None if version is None else str(version), dtype, load_expert_shape(model) is not None)
     with source_at(store) as source, source.open() as opened:
         checker = IdChecker(source, model, family)
         tokenizer = model
@@ -157,7 +158,11 @@ def audit(
             with open_scorer(model, tokenizer, device, engine, engine_key) as scorer:
                 total = opened.count()
                 for done, stored in enumerate(chain.from_iterable(opened.groups()), 1):
-                    comparison.add_session(scorer, stored.trajectory())
+                    session = stored.trajectory()
+                    for index, stream in enumerate(session.streams):
+                        logprobs = comparison.add_stream(scorer, session, index)
+                        if on_scores and logprobs is not None:
+                            on_scores(session, stream, logprobs)
                     if on_progress:
                         on_progress(done, total)
             comparison.require_a_token(shown(store))
@@ -168,64 +173,42 @@ def audit(
     return comparison.result(ids, tolerance)
 
 
+@dataclass(slots=True)
 class _Comparison:
-    """Scores one session after another, and keeps the running totals of an audit."""
+    """Scores one stream after another, and keeps the running totals of an audit.
 
-    def __init__(self, model: str, version: str | None, dtype: str | None, on_scores: OnScores | None) -> None:
-        models_dtype, _ = load_weight_facts(model)
-        self._assumed_dtype = dtype or models_dtype or "float32"
-        self._has_experts = load_expert_shape(model) is not None
-        self._version = version
-        self._on_scores = on_scores
-        self._tokens = 0
-        self._skipped: Counter[str] = Counter()
-        self._total_difference = 0.0
-        self._largest_difference = 0.0
-        self._worst: Worst | None = None
-        self._versions: set[str | None] = set()
-        self._dtypes = {"float32"}
-        self._loosened_by: str | None = None
+    In the sets of dtypes, None stands for that of an engine which didn't state one. The `witnesses` are such an
+    engine's tokens, counted by whether they agree as closely as in float32.
+    """
 
-    def add_session(self, scorer: Scorer, session: Trajectory) -> None:
-        for index in range(len(session.streams)):
-            self._add_stream(scorer, session, index)
+    version: str | None
+    given_dtype: str | None
+    has_experts: bool
+    tokens: int = 0
+    skipped: Counter[str] = field(default_factory=Counter)
+    total_difference: float = 0.0
+    largest_difference: float = 0.0
+    worst: Worst | None = None
+    versions: set[str | None] = field(default_factory=set)
+    dtypes: set[str | None] = field(default_factory=set)
+    dtypes_without_replay: set[str | None] = field(default_factory=set)
+    witnesses: Counter[bool] = field(default_factory=Counter)
+    is_quantized: bool = False
 
-    def require_a_token(self, store: str) -> None:
-        if not self._tokens:
-            which = "" if self._version is None else f" of version {self._version!r}"
-            skipped = "".join(f" {count:,} were skipped, as {why}." for why, count in self._skipped.items())
-            raise TokentapeError(f"{store} has no trained token{which} that can be audited.{skipped}")
-
-    def result(self, ids: IdCheck, tolerance: float | None) -> Audit:
-        dtype = _coarsest(self._dtypes)
-        limits = LOOSE_TOLERANCE if self._loosened_by else TOLERANCES[dtype]
-        return Audit(
-            ids=ids,
-            tokens=self._tokens,
-            skipped=dict(self._skipped),
-            mean=self._total_difference / max(self._tokens, 1),
-            largest=self._largest_difference,
-            worst=self._worst,
-            limits=limits if tolerance is None else (tolerance, tolerance),
-            dtype=dtype,
-            tolerance=tolerance,
-            loosened_by=self._loosened_by if tolerance is None else None,
-            versions=frozenset(self._versions),
-        )
-
-    def _add_stream(self, scorer: Scorer, session: Trajectory, index: int) -> None:
-        # 1. Choose the tokens: those of the version, as far as the scorer can read.
+    def add_stream(self, scorer: Scorer, session: Trajectory, index: int) -> Logprobs | None:
+        """Give the stream's new logprobs, with NaN where there is none, unless it has no token to score."""
+        # 1. Choose the tokens: those of the version, as far as the scorer can read. No image is cut.
         stream = session.streams[index]
-        spans = [span for span in stream.versions if self._version in (None, span.version)]
+        spans = [span for span in stream.versions if self.version in (None, span.version)]
         chosen = np.zeros(len(stream.token_ids), np.uint8)
         for span in spans:
             chosen[span.start : span.end] = 1
-        longest = _before_any_image(stream, scorer.longest)
-        self._skipped += Counter({"they lie beyond the scoring engine's context": int(chosen[longest:].sum())})
+        longest = next((each.start for each in stream.images if each.start < scorer.longest < each.end), scorer.longest)
+        self.skipped += Counter({"they lie beyond the scoring engine's context": int(chosen[longest:].sum())})
         chosen = chosen[:longest]
         if not chosen.any():
-            return
-        self._versions.update(span.version for span in spans)
+            return None
+        self.versions.update(span.version for span in spans)
 
         # 2. Score them, under every convention at once.
         images = tuple(image for image in stream.images if image.end <= longest)
@@ -234,79 +217,99 @@ class _Comparison:
         scores_under = cache(lambda adapter: scorer.rescore(readable, sampling, adapter, session.image_bytes))
 
         # 3. Compare turn by turn, since each turn has the convention and the dtype of its own engine.
-        turns = {turn.id: turn for turn in session.turns}
         new_logprobs = np.full(len(stream.token_ids), np.nan)
-        for turn_id in stream.turn_ids:
-            turn = turns[turn_id]
+        for turn in (session.tree[turn_id] for turn_id in stream.turn_ids):
             positions = turn.start + np.flatnonzero(chosen[turn.start : turn.end])
             if not positions.size:
                 continue
-            scores = scores_under(turn.provenance.get("adapter"))
-            rescored = _under_turns_convention(scores, turn, positions, stream.logprobs)
+            recorded = stream.logprobs[positions]
+            scores = {name: each[positions] for name, each in scores_under(turn.provenance.get("adapter")).items()}
+            rescored = _under_turns_convention(scores, turn, recorded)
             if rescored is None:
-                self._skipped[_why_skipped(turn)] += positions.size
+                self.skipped[_why_skipped(turn)] += positions.size
                 continue
-            self._note_precision(scorer, stream, turn)
-            self._compare(session, index, positions, rescored)
+            differences = np.nan_to_num(np.abs(rescored - recorded), nan=np.inf, posinf=np.inf)
             new_logprobs[positions] = rescored
-        if self._on_scores:
-            self._on_scores(session, stream, new_logprobs)
+            self._note_precision(scorer, stream, turn, differences[recorded < _LIKELIEST_WITNESS])
+            self.tokens += len(differences)
+            self.total_difference += float(differences.sum())
+            if differences.max() >= self.largest_difference:
+                self.largest_difference = float(differences.max())
+                self.worst = _token_at(session, index, int(positions[differences.argmax()]), new_logprobs)
+        return new_logprobs
 
-    def _note_precision(self, scorer: Scorer, stream: Stream, turn: PlacedTurn) -> None:
-        dtypes = {scorer.dtype or self._assumed_dtype, turn.provenance.get("dtype") or self._assumed_dtype}
-        self._dtypes |= dtypes
+    def _note_precision(self, scorer: Scorer, stream: Stream, turn: Turn, telling_differences: Logprobs) -> None:
+        sampled_in = turn.provenance.get("dtype")
+        self.dtypes |= {scorer.dtype, sampled_in}
+        self.is_quantized |= bool(turn.provenance.get("quantization"))
         gaps = stream.replay.get("routed_experts_gaps")
-        is_replayed = scorer.replays_experts and gaps is not None and not len(gaps)
-        if turn.provenance.get("quantization"):
-            self._loosened_by = "the engine's weights were quantized"
-        elif self._has_experts and not is_replayed and dtypes != {"float32"}:
-            self._loosened_by = _NOT_REPLAYED
+        if self.has_experts and not (scorer.replays_experts and gaps is not None and not len(gaps)):
+            self.dtypes_without_replay |= {scorer.dtype, sampled_in}
+        if not sampled_in and scorer.dtype == "float32":  # A scorer in 16 bits may round just as the engine did.
+            self.witnesses.update((telling_differences < _FLOAT32_ROUNDING).tolist())
 
-    def _compare(self, session: Trajectory, index: int, positions: Positions, rescored: Logprobs) -> None:
-        stream = session.streams[index]
-        recorded = stream.logprobs[positions]
-        differences = np.nan_to_num(np.abs(rescored - recorded), nan=np.inf, posinf=np.inf)
-        self._tokens += len(differences)
-        self._total_difference += float(differences.sum())
-        furthest = int(differences.argmax())
-        if differences[furthest] >= self._largest_difference:
-            self._largest_difference = float(differences[furthest])
-            position = int(positions[furthest])
-            self._worst = Worst(
-                session_id=session.id,
-                stream=index,
-                position=position,
-                token_id=int(stream.token_ids[position]),
-                recorded=float(recorded[furthest]),
-                rescored=float(rescored[furthest]),
-                follows_image=any(image.end <= position for image in stream.images),
-            )
+    def _coarsest(self, dtypes: set[str | None]) -> str:
+        """A dtype that has no tolerance of its own counts as the coarsest that has one."""
+        seems_float32 = self.witnesses[True] >= max(self.witnesses[False], _FEWEST_WITNESSES)
+        unstated = self.given_dtype or ("float32" if seems_float32 else "bfloat16")
+        known = {dtype if dtype in TOLERANCES else "bfloat16" for dtype in (each or unstated for each in dtypes)}
+        return max(known, key=lambda dtype: TOLERANCES[dtype], default="float32")
+
+    def require_a_token(self, store: str) -> None:
+        if not self.tokens:
+            which = "" if self.version is None else f" of version {self.version!r}"
+            skipped = "".join(f" {count:,} were skipped, as {why}." for why, count in self.skipped.items())
+            raise TokentapeError(f"{store} has no trained token{which} that can be audited.{skipped}")
+
+    def result(self, ids: IdCheck, tolerance: float | None) -> Audit:
+        dtype = self._coarsest(self.dtypes)
+        loosened_by = None
+        if self.is_quantized:
+            loosened_by = "the engine's weights were quantized"
+        elif self._coarsest(self.dtypes_without_replay) != "float32":
+            loosened_by = _NOT_REPLAYED
+        limits = LOOSE_TOLERANCE if loosened_by else TOLERANCES[dtype]
+        return Audit(
+            ids=ids,
+            tokens=self.tokens,
+            skipped=dict(self.skipped),
+            mean=self.total_difference / max(self.tokens, 1),
+            largest=self.largest_difference,
+            worst=self.worst,
+            limits=limits if tolerance is None else (tolerance, tolerance),
+            dtype=dtype,
+            tolerance=tolerance,
+            loosened_by=loosened_by if tolerance is None else None,
+            versions=frozenset(self.versions),
+        )
 
 
-def _before_any_image(stream: Stream, cut: int) -> int:
-    """Move a cut that would fall inside an image back to that image's start."""
-    for image in stream.images:
-        if image.start < cut < image.end:
-            return image.start
-    return cut
+def _token_at(session: Trajectory, index: int, position: int, rescored: Logprobs) -> Worst:
+    stream = session.streams[index]
+    return Worst(
+        session_id=session.id,
+        stream=index,
+        position=position,
+        token_id=int(stream.token_ids[position]),
+        recorded=float(stream.logprobs[position]),
+        rescored=float(rescored[position]),
+        follows_image=any(image.end <= position for image in stream.images),
+    )
 
 
-def _under_turns_convention(
-    scores: dict[Convention, Logprobs], turn: PlacedTurn, positions: Positions, recorded: Logprobs
-) -> Logprobs | None:
-    """The scores at `positions` that the turn's logprobs have to match, or None if they can't be reproduced.
+def _under_turns_convention(scores: dict[Convention, Logprobs], turn: Turn, recorded: Logprobs) -> Logprobs | None:
+    """The scores that the turn's `recorded` logprobs have to match, or None if they can't be reproduced.
 
     For a turn whose convention is unknown, they are those of the convention that comes closest.
     """
     convention = turn.provenance.get("logprobs", "unknown")
-    candidates = [logprobs[positions] for name, logprobs in scores.items() if convention in (name, "unknown")]
+    candidates = [logprobs for name, logprobs in scores.items() if convention in (name, "unknown")]
     if turn.provenance.get("shaped_by") or turn.provenance.get("stale_cache") or not candidates:
         return None
-    distances = np.abs(candidates - recorded[positions]).sum(axis=1)
-    return candidates[int(distances.argmin())]
+    return candidates[int(np.abs(candidates - recorded).sum(axis=1).argmin())]
 
 
-def _why_skipped(turn: PlacedTurn) -> str:
+def _why_skipped(turn: Turn) -> str:
     if turn.provenance.get("shaped_by"):
         return "they were sampled under penalties, a logit bias or a grammar"
     if turn.provenance.get("stale_cache"):
@@ -316,7 +319,3 @@ def _why_skipped(turn: PlacedTurn) -> str:
     return "their logprobs include a temperature or a cut, which an engine doesn't score"
 
 
-def _coarsest(dtypes: set[str]) -> str:
-    """A dtype that has no tolerance of its own counts as the coarsest that has one."""
-    known = {dtype if dtype in TOLERANCES else "bfloat16" for dtype in dtypes}
-    return max(known, key=lambda dtype: TOLERANCES[dtype])

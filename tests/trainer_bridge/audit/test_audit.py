@@ -1,4 +1,5 @@
 import asyncio
+import json
 import shutil
 
 import numpy as np
@@ -94,14 +95,35 @@ def test_an_audit_that_runs_out_of_memory_has_a_status_of_its_own(store, monkeyp
     assert tokentape_in_process("audit", store / "nowhere", "--model", random_folder()).exit_code == 3
 
 
-def record(store, model, dtype="bfloat16", **session):
+def record(store, model, dtype="bfloat16", sessions=3, **session):
     async def play():
         async with real_rig(store, model, seed=0, dtype=dtype) as rig:
-            for _ in range(3):
+            for _ in range(sessions):
                 await three_turns(await rig.session(**session), stream=False)
 
     asyncio.run(play())
     return store
+
+
+@pytest.mark.parametrize(("models", "engines"), [("bfloat16", "float32"), ("float32", "bfloat16")])
+def test_the_logprobs_tell_the_dtype_of_an_engine_that_states_none(tmp_path, models, engines):
+    import transformers
+
+    model = tmp_path / "model"
+    random_model(model, 0, transformers.LlamaConfig(**RANDOM_SIZES, initializer_range=0.2))
+    config = json.loads((model / "config.json").read_text())
+    (model / "config.json").write_text(json.dumps(config | {"dtype": models}))
+    store = record(tmp_path / "tape", model, engines, sessions=1)
+    change(store, """UPDATE turns SET details = replace(details, ?, '"dtype":null')""", f'"dtype":"{engines}"')
+    assert {turn.provenance["dtype"] for turn in next(read_trajectories(store)).turns} == {None}
+    result = audit(store, model)
+    assert (result.passed, result.dtype) == (True, engines)
+
+    (packed,) = change(store, "SELECT logprobs FROM turns WHERE number = 1")
+    logprobs = np.frombuffer(packed, "<f8").copy()
+    logprobs[0] -= 0.01
+    change(store, "UPDATE turns SET logprobs = ? WHERE number = 1", logprobs.tobytes())
+    assert audit(store, model).passed is (engines == "bfloat16")
 
 
 def mixture_of_experts(folder, kind):
