@@ -11,12 +11,15 @@
 import asyncio
 import copy
 import importlib
+import logging
 import sys
+import threading
 from collections import defaultdict
 from dataclasses import dataclass
 from functools import partial
 from statistics import mean
 from typing import Any
+from weakref import WeakKeyDictionary
 
 from recorder.errors import TokentapeError
 from recorder.groups import advantages, lacks_spread, turn_advantages
@@ -24,7 +27,7 @@ from recorder.lazy import resolve
 from recorder.terms import Outcome
 from recorder.threads import gather_or_cancel
 from recorder.trajectory import Trajectory
-from trainer_bridge.adapters import episodes, miles_drivers, miles_flags
+from trainer_bridge.adapters import episodes, miles_flags
 from trainer_bridge.adapters.miles_flags import flag
 from trainer_bridge.adapters.miles_samples import (
     Peers,
@@ -35,7 +38,6 @@ from trainer_bridge.adapters.miles_samples import (
     counts,
     filled_sample,
     is_placeholder,
-    log_named_rewards,
     module_of,
     peers_of,
     placeholder_row,
@@ -43,11 +45,31 @@ from trainer_bridge.adapters.miles_samples import (
     shaped_reward,
     trainer_of,
 )
-from trainer_bridge.adapters.rows import Row, credit_of, credited, rows_of, summary_of, task_of
+from trainer_bridge.adapters.rows import Row, credited, means_by_name, rows_of, summary_of
 from trainer_bridge.client.recorder import Recorder, loop_recorder
 from trainer_bridge.client.runner import commonest_cause, failure_limit
 
 __all__ = ["check_reward_spread", "generate", "log_rewards", "post_process_rewards", "reward_to_go"]
+
+log = logging.getLogger("tokentape")
+
+_MODULES = {
+    "miles": ("miles.utils.tracking_utils.tracking", "miles.utils.metric_utils"),
+    "slime": ("slime.observability.logging_utils", "slime.observability.metric_utils"),
+}
+"""Where each trainer has its `log`, and its `compute_rollout_step`."""
+
+_NO_TOP_P_SETS = (
+    "No top-p sets came, so slime trains on the whole vocabulary. They need slime's build of SGLang, and a router that "
+    "keeps custom_params, which the stock sglang-router drops."
+)
+_STOPPED_BY_TRAINER = "the trainer stopped it"
+_ABORT_POLL_SECONDS = 0.2
+_RAISED: WeakKeyDictionary[asyncio.AbstractEventLoop, set[str]] = WeakKeyDictionary()
+
+
+class RunStopped(BaseException):
+    """Ends a run whose driver has swallowed an error. Like an interrupt, it passes through `except Exception`."""
 
 
 async def generate(input: Any, sample: Any = None, sampling_params: Any = None, evaluation: bool = False) -> Any:
@@ -92,19 +114,19 @@ def post_process_rewards(args: Any, samples: list[Any]) -> tuple[list[float], li
     for sample in filter(counts, samples):
         rewards_by_group[sample.group_index][rollout_id_of(sample)] = sample.get_reward_value(args)
     if samples and all(is_placeholder(sample) for sample in samples):
-        causes = [_why_left_out(sample) for sample in samples]
+        causes = [_summary(sample).get("reason") or "no reward" for sample in samples]
         raise TokentapeError(f"No session of this step counts. {commonest_cause(causes)}")
 
+    logged = _logged_rewards(samples, rewards_by_group)
+    normalisation = miles_flags.normalisation(args)
     if miles_flags.credits_turns(args):
-        credits = [sample.metadata["tokentape"]["credit"] if counts(sample) else None for sample in samples]
+        credits = [_summary(sample)["credit"] if counts(sample) else None for sample in samples]
         rows = [(each.group_index, credit, each.response_length) for each, credit in zip(samples, credits, strict=True)]
-        return _logged_rewards(samples, rewards_by_group), credited(rows, miles_flags.normalisation(args) == "scaled")
-    normalised_by_group = {index: _normalised(args, rewards) for index, rewards in rewards_by_group.items()}
-    normalised = []
-    for sample in samples:
-        group = normalised_by_group.get(sample.group_index, {})
-        normalised.append(group.get(rollout_id_of(sample), 0.0))
-    return _logged_rewards(samples, rewards_by_group), normalised
+        return logged, credited(rows, scale=normalisation == "scaled")
+    if normalisation != "raw":
+        for rewards in rewards_by_group.values():
+            rewards.update(zip(rewards, advantages(list(rewards.values()), normalisation == "scaled"), strict=True))
+    return logged, [rewards_by_group[sample.group_index].get(rollout_id_of(sample), 0.0) for sample in samples]
 
 
 def reward_to_go(args: Any, rollout_data: dict[str, Any]) -> None:
@@ -143,7 +165,7 @@ def check_reward_spread(args: Any, samples: list[Any], **_: Any) -> Any:
         return verdict(keep=False, reason="all_aborted")
     has_spread = not lacks_spread(rewards)
     if miles_flags.credits_turns(args):
-        returns = [sample.metadata["tokentape"]["credit"]["returns"] for sample in firsts if counts(sample)]
+        returns = [_summary(sample)["credit"]["returns"] for sample in firsts if counts(sample)]
         has_spread = any(any(each.values()) for each in turn_advantages(returns))
     if not has_spread:
         return verdict(keep=False, reason=f"zero_std_{round(rewards[0], 1)}")
@@ -160,11 +182,20 @@ def log_rewards(rollout_id: int, args: Any, samples: Any, *_: Any) -> bool:
         args: The trainer's flags.
         samples: All the samples of a step, or the results of an evaluation by dataset.
     """
+    step_key, by_prefix = "rollout/step", {"rollout": samples}
     if isinstance(samples, dict):
+        step_key = "eval/step"
         by_prefix = {f"eval/{dataset}": result.get("samples") or [] for dataset, result in samples.items()}
-        log_named_rewards(args, rollout_id, "eval/step", by_prefix)
-    else:
-        log_named_rewards(args, rollout_id, "rollout/step", {"rollout": samples})
+    figures: dict[str, float] = {}
+    for prefix, its_samples in by_prefix.items():
+        summaries = [_summary(sample) for sample in its_samples if counts(sample)]
+        by_session = {summary["session_id"]: summary["rewards"] for summary in summaries if summary}
+        figures |= {f"{prefix}/rewards/{name}": value for name, value in means_by_name(by_session.values()).items()}
+    if figures:
+        any_sample = next(its_samples[0] for its_samples in by_prefix.values() if its_samples)
+        tracking, metrics = map(importlib.import_module, _MODULES[trainer_of(any_sample)])
+        log.info("Named rewards %s: %s", rollout_id, figures)
+        tracking.log(args, figures | {step_key: metrics.compute_rollout_step(args, rollout_id)}, step_key=step_key)
     return False
 
 
@@ -180,37 +211,70 @@ class _Call:
 
     async def answer(self) -> Any:
         """Play the episode, and give its samples in the shape that the driver takes."""
-        in_async_worker = miles_drivers.in_slimes_async_worker()
+        trainer = trainer_of(self.given)
         try:
-            miles_flags.check_flags(self.args, trainer_of(self.given))
+            miles_flags.check_flags(self.args, trainer)
             samples = await self._samples()
         except Exception as error:
-            if in_async_worker:
-                return miles_drivers.sample_that_raises(self.given, error)
-            miles_drivers.raise_past_the_driver(error)
-        if in_async_worker or miles_flags.needs_bare_samples(self.args, trainer_of(self.given)):
-            return samples[0]
-        return samples
+            return self._stop_the_run(error)
+        return (
+            samples[0] if _in_slimes_async_worker() or miles_flags.needs_bare_samples(self.args, trainer) else samples
+        )
+
+    def _stop_the_run(self, error: Exception) -> Any:
+        """Two drivers log an error and draw another group, without end: Miles's default, and slime's asynchronous one.
+
+        The death of slime's worker would leave the trainer waiting for ever, so a sample carries the error out of it.
+        Any other driver gets the error as it is, and `RunStopped` if it calls again for the same.
+        """
+        if _in_slimes_async_worker():
+            sample = copy.copy(self.given)
+            sample.status = type(sample).Status.FAILED
+            sample.reward = 0.0  # Without one, the worker would ask a reward model.
+            sample.index = _FailingIndex(error)
+            return sample
+        raised = _RAISED.setdefault(asyncio.get_running_loop(), set())
+        if str(error) in raised:
+            raise RunStopped(f"{type(error).__name__}: {error}") from error
+        raised.add(str(error))
+        raise error
+
+    async def _unless_trainer_aborts(self, peers: Peers) -> tuple[Trajectory, list[Row]] | None:
+        """Play, unless the trainer gives up on the episode first.
+
+        Once it has enough groups, the trainer sets `state.aborted`, aborts its engines' calls and waits for the
+        episodes. The gateway would resume those calls, so the agent has to be cancelled.
+        """
+        playing = asyncio.create_task(self._play(peers))
+        try:
+            while not (playing.done() or (self.state and self.state.aborted)):
+                await asyncio.wait([playing], timeout=_ABORT_POLL_SECONDS)
+        finally:
+            playing.cancel(_STOPPED_BY_TRAINER)
+            await asyncio.wait([playing])
+        return None if playing.cancelled() else playing.result()
 
     async def _samples(self) -> list[Any]:
         peers = peers_of(self.given, miles_flags.router_url(self.args), self.is_evaluation)
-        played = await miles_drivers.unless_trainer_aborts(self.state, asyncio.create_task(self._play(peers)))
+        played = await self._unless_trainer_aborts(peers)
         if played is None:
-            return self._left_out(peers, {"outcome": "aborted", "reason": miles_drivers.STOPPED_BY_TRAINER})
+            return self._left_out(peers, {"outcome": "aborted", "reason": _STOPPED_BY_TRAINER})
         session, rows = played
         summary = summary_of(session, rows)
         if not rows or session.reward is None:
             return self._left_out(peers, summary)
 
-        self._warn_of_missing_sets(rows)
+        has_no_sets = any(rows[0].response_mask) and not len(rows[0].stream.replay.get("kept_ids", ()))
+        if has_no_sets and miles_flags.asks_for_top_p_sets(self.sampling_params):
+            episodes.warn_once(_NO_TOP_P_SETS)
         reward = shaped_reward(self.args, session.reward, session.rewards)
         peers.add_reward(self.given.index, reward)
         status = "TRUNCATED" if session.outcome is Outcome.TRUNCATED else "COMPLETED"
         samples = [self._sample(row, status, reward, summary) for row in rows]
         for sample, row in zip(samples, rows, strict=True):
             if miles_flags.credits_turns(self.args):
-                sample.metadata["tokentape"] = summary | {"credit": credit_of(session, row)}
-            if row.images and not self.is_evaluation:
+                sample.metadata["tokentape"] = summary | {"credit": row.credit()}
+            if row.stream.images and not self.is_evaluation:
                 await asyncio.to_thread(add_pixels, sample, row, self.state and self.state.processor)
         if self._needs_teacher:
             await gather_or_cancel([add_teacher_logprobs(self.args, sample) for sample in samples])
@@ -222,17 +286,17 @@ class _Call:
         config = args.tokentape
         metadata = dict(given.metadata or {})
         metadata.pop("tokentape", None)  # slime's asynchronous driver sends a placeholder back to be played again.
-        task = task_of(given.prompt, given.label, metadata)
+        task = episodes.task_of(given.prompt, given.label, metadata)
 
-        from_trainer = miles_flags.session_options(args, self.is_evaluation) | episodes.labels(task, self.is_evaluation)
-        from_user = config.get("session") or {}
+        from_trainer = miles_flags.session_options(args, self.is_evaluation)
         if given.group_index is not None:
-            from_trainer |= self._group_options(peers, from_user)
+            from_trainer |= self._group_options(peers)
         sampling = dict(self.sampling_params)
         if miles_flags.asks_for_top_p_sets(sampling):
             from_trainer["top_p_sets"] = True
             del sampling["custom_params"]
-        options = episodes.trainers_options(from_trainer, from_user, sampling)
+        from_user = config.get("session") or {}
+        options = episodes.session_options(task, from_trainer, from_user, sampling, self.is_evaluation)
 
         agent = resolve(config["agent"], "tokentape.agent")
         max_failures = failure_limit(config.get("max_failures_in_a_row"), _largest_group(args))
@@ -247,17 +311,15 @@ class _Call:
             episodes.limit_lost_streams(recorder, session, rows, self._why_one_sample, remedy)
         return session, rows
 
-    def _group_options(self, peers: Peers, from_user: dict[str, Any]) -> dict[str, Any]:
+    def _group_options(self, peers: Peers) -> dict[str, Any]:
         """A driver may play a group again, or a part of it. Those sessions get another name, and no size."""
         name = f"{episodes.RUN_ID}-{self.given.group_index}"
         size = flag(self.args, "n_samples_per_prompt")
         if self.is_evaluation:
             return {"group": f"{name}-eval"}
-        if not size:
-            return {"group": name}
-        if round_number := peers.begin(self.given.index, size):
+        if size and (round_number := peers.begin(self.given.index, size)):
             return {"group": f"{name}-again-{round_number}"}
-        return episodes.group_options(name, size, from_user)
+        return {"group": name, "group_size": size}
 
     @property
     def _needs_teacher(self) -> bool:
@@ -265,7 +327,7 @@ class _Call:
 
     @property
     def _why_one_sample(self) -> str | None:
-        if miles_drivers.in_slimes_async_worker():
+        if _in_slimes_async_worker():
             return "slime's fully asynchronous driver"
         return miles_flags.why_one_sample(self.args, trainer_of(self.given))
 
@@ -276,7 +338,7 @@ class _Call:
         if self.is_evaluation and is_newer_driver and not flag(self.args, "log_passrate"):
             return []
         status = "ABORTED"
-        if miles_drivers.in_slimes_async_worker() and summary["reason"] != miles_drivers.STOPPED_BY_TRAINER:
+        if _in_slimes_async_worker() and summary["reason"] != _STOPPED_BY_TRAINER:
             status = "FAILED"  # That worker plays an aborted group again, for ever if its task always fails.
         sample = self._sample(placeholder_row(self.args), status, shaped_reward(self.args, 0.0, {}), summary)
         sample.remove_sample = True
@@ -295,17 +357,6 @@ class _Call:
             sample.rollout_id = rollout_id_of(self.given)
         return sample
 
-    def _warn_of_missing_sets(self, rows: list[Row]) -> None:
-        if (
-            miles_flags.asks_for_top_p_sets(self.sampling_params)
-            and any(rows[0].response_mask)
-            and not rows[0].kept_ids
-        ):
-            episodes.warn_once(
-                "No top-p sets came, so slime trains on the whole vocabulary. They need slime's build of SGLang, and a "
-                "router that keeps custom_params, which the stock sglang-router drops."
-            )
-
 
 def _largest_group(args: Any) -> int:
     """The most sessions that one task gets, in training or in any evaluation."""
@@ -315,16 +366,7 @@ def _largest_group(args: Any) -> int:
 
 
 def _start_gateway(args: Any, flags: dict[str, Any]) -> Recorder:
-    flags = episodes.with_nodes_store(flags, miles_flags.training_nodes(args))
-    return Recorder.embedded(**(miles_flags.gateway_flags(args) | flags))
-
-
-def _normalised(args: Any, rewards: dict[int, float]) -> dict[int, float]:
-    """One group's rewards, by rollout id, centred and scaled as the trainer's flags ask."""
-    normalisation = miles_flags.normalisation(args)
-    if normalisation == "raw":
-        return rewards
-    return dict(zip(rewards, advantages(list(rewards.values()), scale=normalisation == "scaled"), strict=True))
+    return episodes.start_gateway(miles_flags.gateway_flags(args), miles_flags.training_nodes(args), flags)
 
 
 def _logged_rewards(samples: list[Any], rewards_by_group: dict[int, dict[int, float]]) -> list[float]:
@@ -344,6 +386,21 @@ def _logged_rewards(samples: list[Any], rewards_by_group: dict[int, dict[int, fl
     return logged
 
 
-def _why_left_out(sample: Any) -> str:
-    summary = (sample.metadata or {}).get("tokentape", {})
-    return str(summary.get("reason") or "no reward")
+def _summary(sample: Any) -> dict[str, Any]:
+    """What `generate` has noted of a sample's session."""
+    return dict((sample.metadata or {}).get("tokentape") or {})
+
+
+def _in_slimes_async_worker() -> bool:
+    """Whether this runs under slime's fully asynchronous driver, which takes one bare sample for each session."""
+    return threading.current_thread().name == "fully-async-rollout"
+
+
+@dataclass(frozen=True, slots=True)
+class _FailingIndex:
+    """Raises an error where slime's fully asynchronous driver sorts a finished batch by its samples' indices."""
+
+    error: Exception
+
+    def __int__(self) -> int:
+        raise self.error

@@ -26,18 +26,7 @@ from recorder.terms import DEFAULT_POLICY
 from recorder.threads import LoopThread, gather_or_cancel
 from recorder.trajectory import Trajectory
 from trainer_bridge.adapters import episodes
-from trainer_bridge.adapters.rows import (
-    Row,
-    credit_of,
-    credited,
-    decoded,
-    placeholder,
-    rows_of,
-    summary_of,
-    task_of,
-    text_of,
-    why_no_rows,
-)
+from trainer_bridge.adapters.rows import Row, credited, placeholder, rows_of, summary_of, why_no_rows
 from trainer_bridge.client.recorder import Recorder, loop_recorder
 from trainer_bridge.client.runner import Agent, commonest_cause, failure_limit
 
@@ -102,7 +91,7 @@ class _Rollouts:
     _credits_turns: bool
     _thread: LoopThread = field(default_factory=lambda: LoopThread("tokentape-trl"))
     _further: "_FurtherStreams | None" = None
-    _tasks: "Tasks | None" = None
+    _columns_by_prompt: dict[str, dict[str, Any]] | None = None
     _loaded_step: int | None = None
     _any_has_counted: bool = False
 
@@ -112,12 +101,13 @@ class _Rollouts:
             self._further = _FurtherStreams(trainer)
         if self._further.offered:
             return self._further.offered
-        _check_settings(trainer, self._options(trainer.args, {}))
+        _check_settings(trainer, self._options(trainer.args, {"prompt": []}))
         has_images = any(_from_each_process(any(map(_images_of, prompts))))
         if self._credits_turns and (has_images or trainer.scale_rewards == "batch"):
             raise TokentapeError('With images or scale_rewards="batch", TRL can\'t take the estimator reward_to_go.')
         batch_id = _from_each_process(secrets.token_hex(6))[0]  # This waits for the first, which updates vLLM.
-        recorder = self._thread.run(loop_recorder(partial(_start_gateway, trainer)))
+        start = partial(episodes.start_gateway, {"model": trainer.model.name_or_path}, _nodes(trainer))
+        recorder = self._thread.run(loop_recorder(start))
         if self._loaded_step != trainer.state.global_step:
             self._update_weights(recorder, trainer)
         sessions = self._thread.run(self._play(recorder, prompts, trainer, batch_id))
@@ -150,7 +140,7 @@ class _Rollouts:
         }
         batches = [_columns(batch) | about_sessions for batch in zip(*padded, strict=True)]
         if self._credits_turns and trainer.model.training:
-            _add_advantages(batches, sessions, padded, trainer)
+            _add_advantages(batches, padded, trainer)
         return batches
 
     def _refuse_hopeless_start(self, sessions: list[Trajectory], trainer: Any) -> None:
@@ -179,25 +169,23 @@ class _Rollouts:
         group_size = trainer.num_generations_eval if is_evaluation else trainer.num_generations
         largest_group = max(trainer.num_generations, trainer.num_generations_eval)
         max_failures = failure_limit(self._max_failures, largest_group)
-        self._tasks = self._tasks or Tasks(trainer)
-        tasks = [self._tasks.task(prompt) for prompt in prompts]
+        if self._columns_by_prompt is None:
+            self._columns_by_prompt = _columns_by_prompt(trainer)
+        tasks = [_task(prompt, self._columns_by_prompt) for prompt in prompts]
         has_whole_groups = len(prompts) % group_size == 0  # Otherwise TRL has divided some among its processes.
-        declared_size = group_size if has_whole_groups else None
         first_position = trainer.accelerator.process_index * len(prompts)  # A share may begin inside a group.
         adapter = episodes.only_those_set({"adapter": _served_adapter(trainer)})
         plays = []
         for position, task in enumerate(tasks, first_position):
-            group = episodes.group_options(f"{batch_id}-{position // group_size}", declared_size, self._session_options)
-            labels = episodes.labels(task, is_evaluation) | group
-            options = self._options(trainer.args, labels) | adapter
+            group = {"group": f"{batch_id}-{position // group_size}", "group_size": has_whole_groups and group_size}
+            options = self._options(trainer.args, task, is_evaluation, **group) | adapter
             plays.append(episodes.play(recorder, self._agent, task, options, max_failures))
         return await gather_or_cancel(plays)
 
-    def _options(self, args: Any, labels: dict[str, Any]) -> dict[str, Any]:
+    def _options(self, args: Any, task: dict[str, Any], is_evaluation: bool = False, **group: Any) -> dict[str, Any]:
         from_trl = {"max_response_tokens": args.max_completion_length, "template_args": args.chat_template_kwargs}
-        sampling = {name: vars(args)[name] for name in _SAMPLING_SETTINGS}
-        sampling |= args.generation_kwargs or {}
-        return episodes.trainers_options(episodes.only_those_set(from_trl) | labels, self._session_options, sampling)
+        sampling = {name: vars(args)[name] for name in _SAMPLING_SETTINGS} | (args.generation_kwargs or {})
+        return episodes.session_options(task, from_trl | group, self._session_options, sampling, is_evaluation)
 
 
 class _FurtherStreams:
@@ -281,14 +269,12 @@ def _columns(rows: Sequence[Row]) -> dict[str, Any]:
     }
 
 
-def _add_advantages(
-    batches: list[dict[str, Any]], sessions: list[Trajectory], rows: list[list[Row]], trainer: Any
-) -> None:
+def _add_advantages(batches: list[dict[str, Any]], rows: list[list[Row]], trainer: Any) -> None:
     """Give each token its advantage under `reward_to_go`. Another process may have played a part of its group."""
     rank = trainer.accelerator.process_index
     own = [
-        (position // trainer.num_generations, row.stream and credit_of(session, row), len(row.response_ids))
-        for position, (session, its_rows) in enumerate(zip(sessions, rows, strict=True), rank * len(sessions))
+        (position // trainer.num_generations, row.credit(), len(row.response_ids))
+        for position, its_rows in enumerate(rows, rank * len(rows))
         for row in its_rows
     ]
     everyones = list(chain.from_iterable(_from_each_process(own)))
@@ -304,11 +290,9 @@ def _placeholder(trl_ids: list[int] | None, trainer: Any) -> Row:
     return replace(row, prompt_ids=trl_ids or row.prompt_ids)
 
 
-def _start_gateway(trainer: Any, flags: dict[str, Any]) -> Recorder:
-    processes = trainer.accelerator.num_processes
-    processes_here = int(os.environ.get("LOCAL_WORLD_SIZE", processes))
-    flags = episodes.with_nodes_store(flags, nodes=math.ceil(processes / processes_here))
-    return Recorder.embedded(**({"model": trainer.model.name_or_path} | flags))
+def _nodes(trainer: Any) -> int:
+    processes: int = trainer.accelerator.num_processes
+    return math.ceil(processes / int(os.environ.get("LOCAL_WORLD_SIZE", processes)))
 
 
 def _from_each_process(own: Any) -> list[Any]:
@@ -377,39 +361,35 @@ def _check_engines(trainer: Any, engines: list[dict[str, Any]]) -> None:
         )
 
 
-class Tasks:
-    """Makes the task of each prompt. TRL passes on the prompt alone, so the other columns of its row are looked up."""
-
-    def __init__(self, trainer: Any) -> None:
-        self._columns_by_prompt: dict[str, dict[str, Any]] = {}
-        for dataset in _finite_datasets(trainer):
-            for row in dataset:
-                self._add(dict(row))
-
-    def task(self, prompt: Any) -> dict[str, Any]:
-        """The agent's task for one of the prompts that TRL passed to `rollout_func`."""
-        columns = dict(self._columns_by_prompt.get(_key(prompt, _images_of(prompt)), {}))
-        label = columns.pop("label", None)
-        return task_of(_without_transparency(prompt), label, columns)
-
-    def _add(self, columns: dict[str, Any]) -> None:
-        prompt = columns.pop("prompt")
-        images = _take_images(columns)
+def _columns_by_prompt(trainer: Any) -> dict[str, dict[str, Any]]:
+    """The other columns of each row, since TRL passes on the prompt alone. An iterable dataset may never end."""
+    for_evaluation = trainer.eval_dataset.values() if isinstance(trainer.eval_dataset, dict) else [trainer.eval_dataset]
+    finite = [dataset for dataset in (trainer.train_dataset, *for_evaluation) if hasattr(dataset, "__len__")]
+    found: dict[str, dict[str, Any]] = {}
+    for columns in map(dict, chain(*finite)):
+        prompt, image = columns.pop("prompt"), columns.pop("image", None)
+        images = columns.pop("images", None) or ([] if image is None else [image])
         if _images_of(prompt) and not images:
             raise TokentapeError("TRL trains without an image that is inside a prompt. Move it to a column `images`.")
         key = _key(prompt, images)
-        if self._columns_by_prompt.setdefault(key, columns) != columns:
+        if found.setdefault(key, columns) != columns:
             raise TokentapeError(f"Two different rows have the prompt {key[:200]}. Make the prompts differ.")
+    return found
+
+
+def _task(prompt: Any, columns_by_prompt: Mapping[str, dict[str, Any]]) -> dict[str, Any]:
+    """The agent's task. The gateway keeps its images as they are, and TRL's processor makes the same pixels of them."""
+    columns = dict(columns_by_prompt.get(_key(prompt, _images_of(prompt)), {}))
+    as_trained = {id(image): _as_trained(image) for image in _images_of(prompt)}
+    prompt = copy.deepcopy(prompt, memo=as_trained)  # The copy has these in the place of the originals.
+    return episodes.task_of(prompt, columns.pop("label", None), columns)
 
 
 def _images_of(prompt: Any) -> list[Image]:
     """The images that TRL has put into a prompt, in their order."""
-    images = []
-    for message in prompt:
-        for part in _parts(message):
-            if part.get("image") is not None:
-                images.append(part["image"])
-    return images
+    contents = [] if isinstance(prompt, str) else [message.get("content") for message in prompt]
+    parts = chain.from_iterable(content for content in contents if isinstance(content, list))
+    return [part["image"] for part in parts if part.get("image") is not None]
 
 
 def _rendered_by_trl(prompt: Any, trainer: Any) -> list[int]:
@@ -428,7 +408,7 @@ def _check_images(row: Row, prompt: Any, trl_ids: list[int] | None) -> None:
 
     `trl_ids` is TRL's rendering of the prompt, or None in a batch without images.
     """
-    if list(map(_pixel_digest, decoded(row.images))) != list(map(_pixel_digest, _images_of(prompt))):
+    if list(map(_pixel_digest, row.images())) != list(map(_pixel_digest, _images_of(prompt))):
         raise TokentapeError(
             "TRL trains on the images of the dataset's row and no others, and a session's images aren't those. "
             "Send the prompt's images unchanged, and add none. For images from tools, use verl, Miles or slime."
@@ -440,20 +420,6 @@ def _check_images(row: Row, prompt: Any, trl_ids: list[int] | None) -> None:
         )
 
 
-def _without_transparency(prompt: Any) -> Any:
-    """A prompt whose images the gateway keeps as they are, and TRL's processor would turn into the same pixels."""
-    if not _images_of(prompt):
-        return prompt
-    messages = []
-    for message in prompt:
-        parts = [dict(part) for part in _parts(message)]
-        for part in parts:
-            if part.get("image") is not None:
-                part["image"] = _as_trained(part["image"])
-        messages.append({**message, "content": parts or message.get("content")})
-    return messages
-
-
 def _as_trained(image: Image) -> Image:
     """Some releases of transformers drop an alpha channel and others flatten it onto white, so theirs is asked."""
     if image.mode == "RGB" and not image.has_transparency_data:
@@ -461,27 +427,11 @@ def _as_trained(image: Image) -> Image:
     return fromarray(np.asarray(convert_to_rgb(image)))
 
 
-def _parts(message: Any) -> list[dict[str, Any]]:
-    """The parts of a message. A prompt that is a text has characters in the place of messages, and they have none."""
-    if isinstance(message, dict) and isinstance(message.get("content"), list):
-        return list(message["content"])
-    return []
-
-
-def _take_images(columns: dict[str, Any]) -> list[Image]:
-    """Remove a row's images from its columns, and return them."""
-    images = columns.pop("images", None)
-    image = columns.pop("image", None)
-    if images:
-        return list(images)
-    return [] if image is None else [image]
-
-
 def _key(prompt: Any, images: list[Image]) -> str:
     """What is the same in a dataset's row and in the prompt that TRL makes of it, which may have its text in parts."""
     if isinstance(prompt, str):
         return json.dumps(prompt)
-    messages = [{**message, "content": text_of(message)} for message in prompt]
+    messages = [{**message, "content": episodes.text_of(message)} for message in prompt]
     return json.dumps([*messages, *map(_pixel_digest, images)], sort_keys=True)
 
 
@@ -489,13 +439,3 @@ def _pixel_digest(image: Image) -> str:
     if not isinstance(image, Image):
         raise TokentapeError(f"An image in the dataset is a {type(image).__name__}. Cast its column to datasets.Image.")
     return f"{image.width}x{image.height} {hashlib.sha256(_as_trained(image).tobytes()).hexdigest()}"
-
-
-def _finite_datasets(trainer: Any) -> list[Any]:
-    """An iterable dataset is passed over, since it may never end."""
-    datasets = [trainer.train_dataset]
-    if isinstance(trainer.eval_dataset, dict):
-        datasets += trainer.eval_dataset.values()
-    else:
-        datasets.append(trainer.eval_dataset)
-    return [dataset for dataset in datasets if hasattr(dataset, "__len__")]

@@ -9,7 +9,7 @@ import pickle
 from collections import defaultdict
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
-from itertools import accumulate, chain, compress, pairwise
+from itertools import chain, compress, pairwise
 from typing import Any, Literal
 
 import numpy as np
@@ -22,7 +22,7 @@ from recorder.terms import DEFAULT_POLICY, Outcome
 from recorder.threads import LoopThread, cancel_and_wait
 from recorder.trajectory import Trajectory
 from trainer_bridge.adapters import episodes
-from trainer_bridge.adapters.rows import Row, credit_of, credited, rows_of, task_of
+from trainer_bridge.adapters.rows import Row, credited, rows_of
 from trainer_bridge.client.recorder import Recorder, control_of, loop_recorder
 from trainer_bridge.client.runner import Agent, failure_limit
 
@@ -60,8 +60,8 @@ class _AgentLoop(AsyncRolloutLoop):  # type: ignore[misc]
         super().__init__(**trls)
         self._orders = orders
         self._tasks: dict[int, dict[str, Any]] = {}
-        self._played: defaultdict[int, dict[str, list[tuple[Row, dict[str, Any]]]]] = defaultdict(dict)
-        """Under `reward_to_go`: by group and session, each row with its credit."""
+        self._rows: defaultdict[int, list[Row]] = defaultdict(list)
+        """Under `reward_to_go`, those of each group that is being played."""
         self._any_has_counted = False
 
     async def setup(self) -> None:
@@ -77,7 +77,7 @@ class _AgentLoop(AsyncRolloutLoop):  # type: ignore[misc]
         for group_id, row_index, row in super()._repeat_iterator():
             if row is not None and group_id not in self._tasks:
                 columns = dict(row)
-                self._tasks[group_id] = task_of(columns.pop("prompt"), columns.pop("label", None), columns)
+                self._tasks[group_id] = episodes.task_of(columns.pop("prompt"), columns.pop("label", None), columns)
             yield group_id, row_index, row
 
     async def generate_one(self, prompt: Any, tools: Any, group_id: int = 0) -> Rollout:
@@ -92,15 +92,13 @@ class _AgentLoop(AsyncRolloutLoop):  # type: ignore[misc]
     async def _score_group(self, group: Any) -> Any:
         """Under `reward_to_go`, its advantages take the place of TRL's."""
         del self._tasks[group.group_id]
-        if not (played := self._played.pop(group.group_id, None)):
+        if not (rows := self._rows.pop(group.group_id, None)):
             return await super()._score_group(group)
         places = {each[0].rollout_id: place for place, each in enumerate(group.completions_sequences) if each}
         # A member that trains nothing has no samples, and still counts in the baseline.
-        rows = [
-            row for session in sorted(played, key=lambda session: places.get(session, 0)) for row in played[session]
-        ]
-        advantages = credited([(None, credit, len(row.response_ids)) for row, credit in rows], scale=True)
-        trained = list(compress(chain(*advantages), chain(*(row.response_mask for row, _ in rows))))
+        rows.sort(key=lambda row: places.get(row.session and row.session.id, 0))
+        advantages = credited([(None, row.credit(), len(row.response_ids)) for row in rows], scale=True)
+        trained = list(compress(chain(*advantages), chain(*(row.response_mask for row in rows))))
         distinct = set(group.rollout_rewards) - {None}
         if any(trained) and len(distinct) == 1:  # TRL would drop the group, although its turns differ.
             (reward,) = distinct
@@ -121,19 +119,22 @@ class _AgentLoop(AsyncRolloutLoop):  # type: ignore[misc]
             return Rollout([], [], [], rollout_id=session.id)
         self._any_has_counted = True
         if self._orders.credits_turns:
-            self._played[group_id][session.id] = [(row, credit_of(session, row)) for row in rows]
+            self._rows[group_id] += rows
         return await asyncio.to_thread(_rollout, session, rows, len(task["prompt"]))
 
     def _options(self, task: dict[str, Any], group_id: int) -> dict[str, Any]:
-        config, from_user = self.config, self._orders.session
-        # TRL drops a row that is longer than its budget.
-        limits = {"max_stream_tokens": config.token_budget, "template_args": config.chat_template_kwargs}
-        group = episodes.group_options(f"{episodes.RUN_ID}-{group_id}", config.num_generations, from_user)
-        from_trl = episodes.only_those_set(limits) | episodes.labels(task, is_evaluation=False) | group
+        config = self.config
+        from_trl = {
+            "max_stream_tokens": config.token_budget,  # TRL drops a row that is longer.
+            "template_args": config.chat_template_kwargs,
+            "group": f"{episodes.RUN_ID}-{group_id}",
+            "group_size": config.num_generations,
+        }
         sampling = {name: vars(config)[name] or 0 for name in ("temperature", "top_p", "top_k", "min_p")}
         sampling["max_tokens"] = config.max_completion_length
         for_the_loss = {"top_logprobs": self.num_sampler_logprobs, "kept_tokens": self.sampling_replay}
-        return episodes.trainers_options(from_trl, from_user, sampling) | episodes.only_those_set(for_the_loss)
+        options = episodes.session_options(task, from_trl, self._orders.session, sampling)
+        return options | episodes.only_those_set(for_the_loss)
 
     def _max_failures(self) -> int:
         """Until a session has counted, TRL plays one group at a time, and after an epoch it blames the rewards."""
@@ -210,7 +211,7 @@ class AsyncGRPOTrainer(trl.AsyncGRPOTrainer):  # type: ignore[misc]
 
 
 def _rollout(session: Trajectory, rows: list[Row], prompt_messages: int) -> Rollout:
-    if any(row.images for row in rows):
+    if any(row.stream.images for row in rows):
         raise TokentapeError(
             "A session has images, and TRL's asynchronous trainer trains on text. Use another trainer."
         )
@@ -221,11 +222,10 @@ def _rollout(session: Trajectory, rows: list[Row], prompt_messages: int) -> Roll
 
 def _turn(row: Row) -> TurnRecord:
     """To TRL, a whole stream is one turn, with a mask."""
-    kept = [list(row.kept_ids[start:end]) for start, end in pairwise(accumulate(row.kept_counts, initial=0))]
+    kept_ids, offsets = row.sampling_mask()
+    kept = [kept_ids[start:end] for start, end in pairwise(offsets)] if "kept_ids" in row.stream.replay else None
     top_ids = top_logprobs = None
-    if row.stream and "top_ids" in row.stream.replay:
+    if "top_ids" in row.stream.replay:
         top_ids, top_logprobs = (row.stream.replay[name][len(row.prompt_ids) :] for name in ("top_ids", "top_logprobs"))
         top_logprobs = np.where(top_ids < 0, -np.inf, top_logprobs).astype(np.float32)
-    return TurnRecord(
-        row.prompt_ids, row.response_ids, row.logprobs, row.response_mask, kept or None, top_ids, top_logprobs
-    )
+    return TurnRecord(row.prompt_ids, row.response_ids, row.logprobs, row.response_mask, kept, top_ids, top_logprobs)

@@ -22,26 +22,11 @@ from recorder.errors import TokentapeError
 from recorder.lazy import resolve
 from recorder.terms import Outcome
 from recorder.threads import gather_or_cancel
+from recorder.trajectory import Trajectory
 from recorder.turn import version_number
-from trainer_bridge import verl_estimator
 from trainer_bridge.adapters import episodes, verl_worker
-from trainer_bridge.adapters.rows import Played, Row, credit_of, placeholder, rows_of, summary_of, task_of, why_no_rows
+from trainer_bridge.adapters.rows import Row, placeholder, rows_of, summary_of, why_no_rows
 from trainer_bridge.adapters.verl_backend import VerlServers, calls_ended
-from trainer_bridge.adapters.verl_worker import (
-    caches_for_each_worker,
-    check_config,
-    check_images_can_be_trained,
-    check_names,
-    filter_metric,
-    filtered_figure,
-    image_fields,
-    is_fully_async,
-    is_synchronous,
-    named_rewards,
-    node_count,
-    plain_dict,
-    session_options,
-)
 from trainer_bridge.client.recorder import Recorder, loop_recorder
 from trainer_bridge.client.runner import failure_limit
 
@@ -55,6 +40,15 @@ _FURTHER_ROWS = (
 )
 
 
+@dataclass(frozen=True, slots=True)
+class _Played:
+    """A finished session, the rows that it trains, and how many seconds it took. Without rows it doesn't count."""
+
+    session: Trajectory
+    rows: list[Row]
+    seconds: float
+
+
 @dataclass(slots=True)
 class _Peers:
     """The members of a running group. verl starts them together on one loop, so all enter before the first one plays.
@@ -62,18 +56,12 @@ class _Peers:
     `coming` has what each member played, or None if that raised. `together` is how many had entered by then.
     """
 
-    coming: list[asyncio.Future[Played | None]] = field(default_factory=list)
+    coming: list[asyncio.Future[_Played | None]] = field(default_factory=list)
     together: int = 0
 
-    async def counted(self) -> list[Played]:
-        """Wait for all members, and give those that count."""
-        ended = [await asyncio.shield(member) for member in self.coming]
-        return [played for played in ended if played and played.rows]
-
-    def first_left_out(self) -> int:
-        """The position of the first member that doesn't count, once all have ended."""
-        ended = [member.result() for member in self.coming]
-        return [bool(played and played.rows) for played in ended].index(False)
+    async def ended(self) -> list[_Played | None]:
+        await asyncio.wait(self.coming)
+        return [member.result() for member in self.coming]
 
 
 _RUNNING: dict[str, _Peers] = {}
@@ -137,7 +125,7 @@ class AgentLoop:
     @property
     def _trains_fully_async(self) -> bool:
         """Whether the sample's whole group is in this worker, under a uid that is a mere count of the run's prompts."""
-        return is_fully_async(self._config) and not self._is_validation
+        return verl_worker.is_fully_async(self._config) and not self._is_validation
 
     async def run(self, sampling_params: dict[str, Any], **row: Any) -> Any:
         """Play one episode. The V1 trainer gets a list with an output for each stream, and the legacy trainer one.
@@ -151,7 +139,12 @@ class AgentLoop:
         self._is_v1 = "session_id" in row
         if self._is_v1:
             return await self._run_v1(sampling_params, row)
-        return await self._run_legacy(sampling_params, row)
+        try:
+            return await self._run_legacy(sampling_params, row)
+        except Exception as error:
+            if self._trains_fully_async:
+                verl_worker.stop_fully_async(error)
+            raise
 
     async def _run_legacy(self, sampling_params: dict[str, Any], sample: dict[str, Any]) -> Any:
         batch = "validation" if self._is_validation else "training"
@@ -159,48 +152,42 @@ class AgentLoop:
             batch = sample["uid"]
         played, peers = await self._play_with_peers(batch, sampling_params, sample)
         dispatch_step = max(self._caller.step - 1, 0)
-        if played.reward is not None:
-            return self._output(played.rows[0], played, played.reward, dispatch_step, [played])
+        if played.rows:
+            return self._output(played.rows[0], played, _reward(played), dispatch_step, [played])
 
         # Every row enters the means that verl logs, so a placeholder gets the mean of the worker's others.
-        counted = await peers.counted()
-        stand_in = statistics.mean(_rewards(counted)) if counted else 0.0
-        steps = _sampling_steps([row for peer in counted for row in peer.rows])
-        return self._output(self._placeholder(), played, stand_in, max(steps, default=dispatch_step), [])
+        counted = [peer for peer in await peers.ended() if peer and peer.rows]
+        stand_in = statistics.mean(map(_reward, counted)) if counted else 0.0
+        return self._output(self._placeholder(), played, stand_in, max(_steps(counted), default=dispatch_step), [])
 
     async def _run_v1(self, sampling_params: dict[str, Any], sample: dict[str, Any]) -> list[Any]:
         uid = sample["uid"]
-        position = len(_RUNNING[uid].coming) if uid in _RUNNING else 0
-        try:
-            played, peers = await self._play_with_peers(uid, sampling_params, sample)
-        except Exception as error:
-            await verl_worker.stop_v1_trainer(error)
-            raise
-        counted = await peers.counted()
-        rewards = _rewards(counted)
+        played, peers = await self._play_with_peers(uid, sampling_params, sample)
+        ended = await peers.ended()
+        counted = [peer for peer in ended if peer and peer.rows]
+        rewards = list(map(_reward, counted))
         if not rewards:  # verl refills a group that failed, but not one that is merely empty.
             raise TokentapeError(f"No session of group {uid} counts. This one: {why_no_rows(played.session)}.")
         dispatch_step = int(sample["global_steps"]) - 1
 
         # verl would give a lone survivor its raw reward as an advantage. A twin with the same reward makes that 0.
-        needs_twin = len(rewards) == 1 and len(peers.coming) > 1 and not self._is_validation
+        needs_twin = len(counted) == 1 and len(ended) > 1 and not self._is_validation
         if needs_twin and self._config.algorithm.get("use_kl_in_reward"):  # The penalty would set the two apart.
             raise TokentapeError(f"Only one session of group {uid} counts, and it has nothing to be compared with.")
-        if needs_twin and position == peers.first_left_out():
+        is_twin = needs_twin and played is next(peer for peer in ended if peer is not counted[0])
+        if is_twin:
             await verl_worker.mark_as_padding(uid, sample["session_id"], row=0)
-            return [self._output(self._placeholder(), played, rewards[0], dispatch_step, counted)]
-
-        reward = played.reward
-        if reward is None and self._is_validation:  # verl leaves a group that lacks a row out of its `mean@n`.
-            return [self._output(self._placeholder(), played, statistics.mean(rewards), dispatch_step, counted)]
-        if reward is None:
+        if not played.rows:
+            if is_twin or self._is_validation:  # verl leaves a group that lacks a row out of its `mean@n`.
+                return [self._output(self._placeholder(), played, statistics.mean(rewards), dispatch_step, counted)]
             return []
-        mean_may_be_inexact = len(rewards) > 2 and len(set(map(np.float32, rewards))) == 1
-        if mean_may_be_inexact and not self._is_validation:
-            reward = _with_exact_mean(rewards[0], len(rewards))
-        if len(played.rows) > 1 and not self._is_validation:
-            episodes.warn_once(_FURTHER_ROWS)
+
+        reward = _reward(played)
+        if not self._is_validation:
+            if len(rewards) > 2 and len(set(map(np.float32, rewards))) == 1:
+                reward = _with_exact_mean(rewards[0], len(rewards))
             for further_row in range(1, len(played.rows)):  # They are trained, but the session enters a mean once.
+                episodes.warn_once(_FURTHER_ROWS)
                 await verl_worker.mark_as_padding(uid, sample["session_id"], further_row)
         outputs = [self._output(row, played, reward, dispatch_step, [played]) for row in played.rows]
         await gather_or_cancel([self._caller.ask_teacher(output, sample) for output in outputs[:-1]])
@@ -208,9 +195,9 @@ class AgentLoop:
 
     async def _play_with_peers(
         self, group: str, sampling_params: dict[str, Any], sample: dict[str, Any]
-    ) -> tuple[Played, _Peers]:
+    ) -> tuple[_Played, _Peers]:
         """Play, and give all who were started under the same `group`, this one included."""
-        own_end = asyncio.Future[Played | None]()
+        own_end = asyncio.Future[_Played | None]()
         peers = _RUNNING.setdefault(group, _Peers())
         peers.coming.append(own_end)
         played = None
@@ -218,29 +205,37 @@ class AgentLoop:
             await asyncio.sleep(0)  # The others were started together with this one, and now enter too.
             peers.together = peers.together or len(peers.coming)
             played = await self._play(sampling_params, sample, peers.together)
+        except Exception as error:
+            if self._is_v1:
+                await verl_worker.stop_v1_trainer(error)
+            raise
         finally:
             own_end.set_result(played)
             if _RUNNING.get(group) is peers:
                 del _RUNNING[group]
         return played, peers
 
-    async def _play(self, sampling_params: dict[str, Any], sample: dict[str, Any], peer_count: int) -> Played:
+    async def _play(self, sampling_params: dict[str, Any], sample: dict[str, Any], peer_count: int) -> _Played:
         started = time.monotonic()
-        check_config(self._config, self._is_v1, verl_estimator.NAME)
-        check_names(self._reward_names)
+        verl_worker.check_config(self._config, self._is_v1, self._reward_names)
         episodes.refuse_estimator(self._estimator)
         agent = resolve(self._agent_name, "The agent loop's `agent`")
         largest_group = max(self._rollout.n, self._rollout.val_kwargs.n)
         max_failures = failure_limit(self._max_failures, largest_group)
 
         reward_model = sample.get("reward_model") or {}
-        task = task_of(sample["raw_prompt"], reward_model.get("ground_truth"), sample.get("extra_info"))
-        from_verl = session_options(self._config) | episodes.labels(task, self._is_validation)
-        from_user = plain_dict(self._session_options)
+        task = episodes.task_of(sample["raw_prompt"], reward_model.get("ground_truth"), sample.get("extra_info"))
+        from_verl = {
+            "max_response_tokens": self._rollout.response_length,
+            "max_stream_tokens": self._rollout.prompt_length + self._rollout.response_length,
+            "routed_experts": self._rollout.get("enable_rollout_routing_replay"),
+            "template_args": verl_worker.plain_dict(self._config.data.get("apply_chat_template_kwargs")),
+        }
         if "uid" in sample:
-            group = f"{episodes.RUN_ID}-{sample['uid']}" if self._trains_fully_async else sample["uid"]
-            from_verl |= episodes.group_options(group, self._declared_size(peer_count), from_user)
-        options = episodes.trainers_options(from_verl, from_user, sampling_params)
+            from_verl["group"] = f"{episodes.RUN_ID}-{sample['uid']}" if self._trains_fully_async else sample["uid"]
+            from_verl["group_size"] = self._declared_size(peer_count)
+        from_user = verl_worker.plain_dict(self._session_options)
+        options = episodes.session_options(task, from_verl, from_user, sampling_params, self._is_validation)
 
         start_gateway = partial(self._start_gateway, asyncio.get_running_loop())
         recorder = await loop_recorder(start_gateway, id(self._server_manager))
@@ -251,9 +246,9 @@ class AgentLoop:
         if not (self._is_v1 or self._largest_stream_only or self._is_validation):
             remedy = "Use the V1 trainer, which takes every stream (trainer.use_v1=true)"
             episodes.limit_lost_streams(recorder, session, rows, "verl's legacy trainer", remedy)
-        if any(row.images for row in rows):
-            check_images_can_be_trained(self._config, self._processor)
-        return Played(session, rows, time.monotonic() - started)
+        if any(row.stream.images for row in rows):
+            verl_worker.check_images_can_be_trained(self._config, self._processor)
+        return _Played(session, rows, time.monotonic() - started)
 
     def _declared_size(self, peer_count: int) -> int | None:
         """The size of a group, if all of it is in this worker, that is certain, and its name never comes again.
@@ -261,7 +256,7 @@ class AgentLoop:
         verl tells no loop the size. A dataset may set its own, and a subclass that waits may enter late. So it is
         certain only if as many have entered together as the configuration says.
         """
-        is_played_once_by_v1 = self._is_v1 and (self._is_validation or is_synchronous(self._config))
+        is_played_once_by_v1 = self._is_v1 and (self._is_validation or verl_worker.is_synchronous(self._config))
         if not (is_played_once_by_v1 or self._trains_fully_async):
             return None
         configured = self._rollout.val_kwargs.n if self._is_validation else self._rollout.n
@@ -271,10 +266,11 @@ class AgentLoop:
         if self._config.actor_rollout_ref.model.get("custom_chat_template") and "chat_template" not in flags:
             raise TokentapeError("Save model.custom_chat_template to a file, and set TOKENTAPE_CHAT_TEMPLATE to it.")
         model = self._tokenizer.name_or_path
-        servers = VerlServers(self._server_manager, loop, self._rollout, model, caches_for_each_worker(self._config))
-        from_verl = episodes.only_those_set({"model": model, "context_length": self._rollout.get("max_model_len")})
-        flags = episodes.with_nodes_store(flags, node_count(self._config))
-        return Recorder.embedded(own_engines={"verl": servers}, **(from_verl | flags))
+        caches = verl_worker.caches_for_each_worker(self._config)
+        servers = VerlServers(self._server_manager, loop, self._rollout, model, caches)
+        from_verl = {"model": model, "context_length": self._rollout.get("max_model_len")}
+        nodes = verl_worker.node_count(self._config)
+        return episodes.start_gateway(from_verl | {"own_engines": {"verl": servers}}, nodes, flags)
 
     def _placeholder(self) -> Row:
         expert_shape = None
@@ -282,49 +278,46 @@ class AgentLoop:
             expert_shape = load_expert_shape(self._tokenizer.name_or_path)
         return placeholder(self._tokenizer.eos_token_id, expert_shape)
 
-    def _output(self, row: Row, played: Played, reward: float, step: int, stands_for: Sequence[Played]) -> Any:
+    def _output(self, row: Row, played: _Played, reward: float, step: int, stands_for: Sequence[_Played]) -> Any:
         """Put `row` into verl's type.
 
         verl needs integer versions, so a row for which no server gave one gets `step`. Its named rewards are the means
         of the sessions that it `stands_for`, so that a placeholder moves no mean and shows a filter no spread.
         """
-        steps = _sampling_steps(played.rows)
+        steps = _steps([played])
+        sessions = [each.session for each in stands_for]
         summary = summary_of(played.session, played.rows)
         shares = {
             "tokentape_left_out": float(not played.rows),
             "tokentape_truncated": float(played.session.outcome is Outcome.TRUNCATED),
             "tokentape_streams_left_out": float(summary["streams_left_out"]),
         }
-        named = named_rewards(stands_for, self._reward_names, self._is_v1)
-        figures = named | shares
-        metric = filter_metric(self._config)
-        if metric and figures.get(metric) is None and not self._is_validation:
-            figures[metric] = filtered_figure(metric, stands_for, reward)
-        credit = {}
-        if self._config.algorithm.adv_estimator == verl_worker.REWARD_TO_GO:
-            credit[verl_worker.CREDIT] = credit_of(played.session, row) if played.rows else None
+        figures = verl_worker.named_rewards(sessions, self._reward_names, self._is_v1) | shares
+        if not self._is_validation:
+            verl_worker.add_filter_metric(figures, self._config, sessions, reward)
+        credits_turns = self._config.algorithm.adv_estimator == verl_worker.REWARD_TO_GO
         return AgentLoopOutput(
             prompt_ids=row.prompt_ids,
             response_ids=row.response_ids,
             response_mask=row.response_mask,
             response_logprobs=row.logprobs,
-            routed_experts=row.routed_experts,
+            routed_experts=row.stream.replay.get("routed_experts"),
             reward_score=reward,
-            num_turns=row.turns,
+            num_turns=len(row.stream.turn_ids),
             metrics=AgentLoopMetrics(generate_sequences=played.seconds),
             extra_fields={
                 "min_global_steps": min(steps, default=step),
                 "max_global_steps": max(steps, default=step),
                 "reward_extra_info": figures,
                 "tokentape": summary,
-                **credit,
+                **({verl_worker.CREDIT: row.credit()} if credits_turns else {}),
             },
-            **image_fields(row, self._processor),
+            **verl_worker.image_fields(row, self._processor),
         )
 
 
-def _rewards(sessions: list[Played]) -> list[float]:
-    return [played.reward for played in sessions if played.reward is not None]
+def _reward(played: _Played) -> float:
+    return played.session.reward or 0.0
 
 
 def _with_exact_mean(reward: float, count: int) -> float:
@@ -337,13 +330,11 @@ def _with_exact_mean(reward: float, count: int) -> float:
     return math.ldexp(round(math.ldexp(fraction, bits)), exponent - bits)
 
 
-def _sampling_steps(rows: list[Row]) -> list[int]:
-    """The steps whose weights may have sampled the rows. A span whose versions aren't integers adds none."""
+def _steps(sessions: list[_Played]) -> list[int]:
+    """The steps whose weights may have sampled their rows. A span whose versions aren't integers adds none."""
     steps = []
-    for row in rows:
-        for span in row.versions:
-            oldest = version_number(span.oldest)
-            newest = version_number(span.newest)
-            if oldest is not None and newest is not None:
-                steps += [oldest, newest]
+    for span in (span for played in sessions for row in played.rows for span in row.stream.versions):
+        oldest, newest = version_number(span.oldest), version_number(span.newest)
+        if oldest is not None and newest is not None:
+            steps += [oldest, newest]
     return steps

@@ -11,19 +11,27 @@ from typing import Any
 import torch
 from hydra.utils import get_object, instantiate
 from verl.experimental.agent_loop.agent_loop import _agent_loop_registry
+from verl.experimental.fully_async_policy.message_queue import MessageQueueClient
 from verl.trainer.ppo import metric_utils
 from verl.trainer.ppo.core_algos import register_adv_est
 
 from recorder.errors import TokentapeError
 from recorder.groups import advantages
 from trainer_bridge.adapters.rows import credited
-from trainer_bridge.adapters.verl_worker import CREDIT, REWARD_TO_GO, is_fully_async
+from trainer_bridge.adapters.verl_worker import (
+    CREDIT,
+    GRPO,
+    REWARD_TO_GO,
+    is_fully_async,
+    raise_if_stopped,
+    stop_fully_async,
+)
 
-NAME = "tokentape_grpo"
 _NO_SESSION_COUNTS = "No session of this step counts. The log of verl's agent loop workers says why."
 _MODULE = "trainer_bridge.verl"
 _SINGLE_TURN = "single_turn_agent"
 _verls_single_turn = _agent_loop_registry[_SINGLE_TURN]
+_verls_clear_queue = MessageQueueClient.clear_queue
 _verls_validation_metrics = metric_utils.process_validation_metrics
 
 
@@ -51,8 +59,7 @@ def tokentape_grpo(
         raise TokentapeError(_NO_SESSION_COUNTS)
     by_row = token_level_rewards.new_zeros(len(rewards))
     for rows in groups.values():
-        group_rewards = [rewards[row] for row in rows]
-        by_row[rows] = by_row.new_tensor(advantages(group_rewards, scale))
+        by_row[rows] = by_row.new_tensor(advantages([rewards[row] for row in rows], scale))
     by_token = by_row[:, None] * response_mask
     return by_token, by_token
 
@@ -102,10 +109,12 @@ def single_turn_or_default_loop(trainer_config: Any, **arguments: Any) -> Any:
         if _is_tokentapes(default):
             loop = default
         elif any(each["_target_"] == f"{_MODULE}.AgentLoop" for each in _agent_loop_registry.values()):
-            raise TokentapeError(
+            error = TokentapeError(
                 "fully_async_policy ignores the dataset's agent_name, and would run verl's own loop. "
                 "Set actor_rollout_ref.rollout.multi_turn.enable=True."
             )
+            stop_fully_async(error)
+            raise error
     return instantiate(loop, trainer_config=trainer_config, **arguments)
 
 
@@ -123,6 +132,12 @@ def validation_metrics(
     return _verls_validation_metrics(data_sources, sample_uids, infos_dict, *more, **options)
 
 
+async def clear_queue(client: Any) -> None:
+    """The last step of `fully_async_policy`, after its final checkpoint. A run that Tokentape stopped fails here."""
+    await _verls_clear_queue(client)
+    raise_if_stopped()
+
+
 def _is_tokentapes(loop: Mapping[str, Any]) -> bool:
     """Whether an entry of verl's registry names Tokentape's loop or a subclass of it."""
     ancestors = getattr(get_object(loop["_target_"]), "__mro__", ())
@@ -130,7 +145,8 @@ def _is_tokentapes(loop: Mapping[str, Any]) -> bool:
 
 
 # This has to happen while verl is imported, before its trainers are. No hook changes a run without Tokentape's loop.
-register_adv_est(NAME)(tokentape_grpo)
+register_adv_est(GRPO)(tokentape_grpo)
 register_adv_est(REWARD_TO_GO)(tokentape_reward_to_go)
 _agent_loop_registry[_SINGLE_TURN] = {"_target_": f"{__name__}.single_turn_or_default_loop"}
 metric_utils.process_validation_metrics = validation_metrics
+MessageQueueClient.clear_queue = clear_queue

@@ -288,7 +288,7 @@ async def test_each_agent_that_takes_a_context_length_is_told_it_unless_the_user
 PRODUCER = """
 import asyncio, json, sys
 from trainer_bridge import Recorder, supply_feed
-from trainer_bridge.adapters.rows import task_of
+from trainer_bridge.adapters.episodes import task_of
 from trainer_bridge.harbor import harbor_agent, harbor_tasks
 
 async def main():

@@ -149,20 +149,23 @@ def test_a_call_that_a_time_limit_cuts_ends_before_the_servers_sleep(tmp_path):
         assert run.metrics()[0][figure] == pytest.approx((1 + 1 / 4) / 2)
 
 
-def test_the_fully_asynchronous_trainer_runs_the_loop_by_default_and_takes_aborts(tmp_path):
-    class FullyAsync(Run):
-        program = "verl.experimental.fully_async_policy.fully_async_main"
+class FullyAsync(Run):
+    program = "verl.experimental.fully_async_policy.fully_async_main"
 
-    settings = """
-        algorithm.adv_estimator=tokentape_grpo data.train_batch_size=0 actor_rollout_ref.hybrid_engine=false
-        actor_rollout_ref.actor.ppo_mini_batch_size=2 async_training.trigger_parameter_sync_step=1
-        actor_rollout_ref.rollout.checkpoint_engine.backend=file
-        actor_rollout_ref.rollout.checkpoint_engine.custom_backend_module=tests.trainers.verl_on_cpu.server
-        rollout.n_gpus_per_node=1 rollout.total_rollout_steps=6 trainer.val_before_train=false
-        ray_kwargs.ray_init.num_cpus=32 ++ray_kwargs.ray_init.num_gpus=2
-    """
+
+FULLY_ASYNC = """
+    algorithm.adv_estimator=tokentape_grpo data.train_batch_size=0 actor_rollout_ref.hybrid_engine=false
+    actor_rollout_ref.actor.ppo_mini_batch_size=2 async_training.trigger_parameter_sync_step=1
+    actor_rollout_ref.rollout.checkpoint_engine.backend=file
+    actor_rollout_ref.rollout.checkpoint_engine.custom_backend_module=tests.trainers.verl_on_cpu.server
+    rollout.n_gpus_per_node=1 rollout.total_rollout_steps=6 trainer.val_before_train=false
+    ray_kwargs.ray_init.num_cpus=32 ++ray_kwargs.ray_init.num_gpus=2
+"""
+
+
+def test_the_fully_asynchronous_trainer_runs_the_loop_by_default_and_takes_aborts(tmp_path):
     training = {f"Task {number}.": "1 0 1 -" for number in range(5)} | {"No sandbox.": "-"}
-    run = FullyAsync(tmp_path / "run", training, VALIDATION, *settings.split())
+    run = FullyAsync(tmp_path / "run", training, VALIDATION, *FULLY_ASYNC.split())
     assert run.exit_status == 0, run.log[-6000:]
 
     (store,) = (run.folder / "tape").iterdir()  # The trainer and its servers have a node each.
@@ -171,3 +174,13 @@ def test_the_fully_asynchronous_trainer_runs_the_loop_by_default_and_takes_abort
     assert {(session.group_size, session.group_state) for session in sessions} == {(4, "complete")}
     assert {span.oldest for each in sessions for stream in each.streams for span in stream.versions} >= {"0", "1"}
     assert not torch.equal(*(run.version(step)["weights"]["lm_head.weight"] for step in (0, 3)))
+
+
+def test_the_fully_asynchronous_trainer_fails_when_the_run_is_stopped(tmp_path):
+    class Impatient(FullyAsync):
+        loops = LOOPS + "  max_failures_in_a_row: 2"
+
+    no_validation = "trainer.test_freq=-1"  # Its error would end the run in any case.
+    run = Impatient(tmp_path / "run", {"No sandbox.": "-"}, VALIDATION, *FULLY_ASYNC.split(), no_validation)
+    assert run.exit_status == 1, run.log[-6000:]
+    assert "The run was stopped by Tokentape. TokentapeError: 2 sessions in a row were left out" in run.log

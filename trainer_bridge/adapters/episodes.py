@@ -1,8 +1,11 @@
-"""What is the same for an episode under every trainer: its sampling, its labels and its store."""
+"""What is the same for an episode under every trainer: its task, its options, its gateway, and what stops the run."""
 
+import base64
 import hashlib
+import io
 import json
 import logging
+import os
 import secrets
 import socket
 import sys
@@ -12,11 +15,13 @@ from pathlib import Path
 from typing import Any
 from weakref import WeakKeyDictionary
 
+import PIL.Image
+
 from gateway.settings import STORE
 from recorder.errors import TokentapeError
 from recorder.terms import Split
 from recorder.trajectory import Trajectory
-from trainer_bridge.adapters.rows import Row, text_of, why_no_rows
+from trainer_bridge.adapters.rows import Row, why_no_rows
 from trainer_bridge.client.recorder import Recorder
 from trainer_bridge.client.runner import Agent, FailuresInARow, run_agent
 
@@ -77,20 +82,53 @@ def limit_lost_streams(recorder: Recorder, session: Trajectory, rows: list[Row],
         warn_once(f"{problem} The run stops if that loses over {_LARGEST_LOSS:.0%} of the trainable tokens. {remedy}.")
 
 
-def trainers_options(
-    from_trainer: Mapping[str, Any], from_user: Mapping[str, Any], sampling: Mapping[str, Any]
+def session_options(
+    task: Mapping[str, Any],
+    from_trainer: Mapping[str, Any],
+    from_user: Mapping[str, Any],
+    sampling: Mapping[str, Any],
+    is_evaluation: bool = False,
 ) -> dict[str, Any]:
     """Put together the arguments of `Recorder.session` for an episode under a trainer.
 
     The clock is the agent's unless the user says otherwise, since a trainer holds calls without telling the gateway.
 
     Args:
-        from_trainer: What follows from the trainer's settings, such as its token limits.
+        task: What `task_of` gave.
+        from_trainer: What follows from the trainer's settings, such as its token limits and the `group`. Give a
+            `group_size` only if all the members go through this gateway, and no later session gets the same name.
         from_user: The user's own arguments, which win over those.
         sampling: The trainer's sampling parameters, which win over all.
+        is_evaluation: Whether the session only measures the policy.
     """
     refuse_estimator(from_user.get("estimator"))
-    return with_trainers_sampling({"clock": "agent", **from_trainer, **from_user}, sampling)
+    options = {"clock": "agent", "task": _name_of(task), "split": Split.EVAL if is_evaluation else Split.TRAIN}
+    options |= only_those_set(from_trainer)
+    if "group" in from_user or from_user.get("retry"):  # No trainer would send the retry whose place is kept.
+        options.pop("group_size", None)
+    return _with_sampling({**options, **from_user}, sampling)
+
+
+def _with_sampling(options: Mapping[str, Any], params: Mapping[str, Any]) -> dict[str, Any]:
+    """Lay a trainer's sampling `params` over a session's `options`. One that a session can't honour is refused."""
+    sampling = dict(options.get("sampling", {}))
+    allow = set(options.get("allow", ()))
+    for name, value in params.items():
+        if value is None or value == [] or name in _OUTPUT_ONLY or _NEUTRAL_PENALTIES.get(name) == value:
+            continue
+        if name in _SAME_NAME:
+            sampling[name] = value
+        elif name == "max_new_tokens":
+            sampling["max_tokens"] = value
+        elif name in _NEUTRAL_PENALTIES:
+            sampling[name] = value
+            allow.add("penalties")
+        else:
+            raise TokentapeError(f"The trainer samples with {name}={value!r}, which a session can't honour. Unset it.")
+    combined = {**options, "sampling": sampling}
+    if allow:
+        combined["allow"] = sorted(allow)
+    return combined
 
 
 def credits_turns(estimator: str | None) -> bool:
@@ -111,61 +149,10 @@ def refuse_estimator(name: str | None) -> None:
         )
 
 
-def with_trainers_sampling(options: Mapping[str, Any], params: Mapping[str, Any]) -> dict[str, Any]:
-    """Lay a trainer's sampling `params` over a session's `options`. One that a session can't honour is refused."""
-    sampling = dict(options.get("sampling", {}))
-    allow = set(options.get("allow", ()))
-    for name, value in params.items():
-        if _has_no_effect(name, value):
-            continue
-        if name in _SAME_NAME:
-            sampling[name] = value
-        elif name == "max_new_tokens":
-            sampling["max_tokens"] = value
-        elif name in _NEUTRAL_PENALTIES:
-            sampling[name] = value
-            allow.add("penalties")
-        else:
-            raise TokentapeError(f"The trainer samples with {name}={value!r}, which a session can't honour. Unset it.")
-    combined = {**options, "sampling": sampling}
-    if allow:
-        combined["allow"] = sorted(allow)
-    return combined
-
-
-def _has_no_effect(name: str, value: Any) -> bool:
-    is_unset = value is None or value == []
-    return bool(is_unset or name in _OUTPUT_ONLY or _NEUTRAL_PENALTIES.get(name) == value)
-
-
 @cache
 def warn_once(message: str) -> None:
     """Log a warning that would otherwise come with every episode."""
     log.warning(message)
-
-
-def labels(task: Mapping[str, Any], is_evaluation: bool) -> dict[str, Any]:
-    """A session's `task` and `split`. The task's name is the start of its last message, and a digest of all of it.
-
-    The trainers' own numbers won't do, since they count draws from the dataset and not its rows.
-    """
-    whole = json.dumps(task, default=str)
-    digest = hashlib.blake2b(whole.encode(), digest_size=6).hexdigest()
-    text = text_of(task["prompt"][-1]) if task["prompt"] else ""
-    words = text[:_OPENING_CHARACTERS].split()
-    split = Split.EVAL if is_evaluation else Split.TRAIN
-    return {"task": " ".join([*words, f"#{digest}"]), "split": split}
-
-
-def group_options(name: str, size: int | None, from_user: Mapping[str, Any]) -> dict[str, Any]:
-    """A session's `group`, and its `group_size` unless the user's own session arguments rule that out.
-
-    They may name another group, or keep an aborted member's place for a retry, which no trainer would send.
-    Give a `size` only if all the members go through this gateway, and no later session gets the same name.
-    """
-    if size is None or "group" in from_user or from_user.get("retry"):
-        return {"group": name}
-    return {"group": name, "group_size": size}
 
 
 def only_those_set(settings: Mapping[str, Any]) -> dict[str, Any]:
@@ -173,18 +160,83 @@ def only_those_set(settings: Mapping[str, Any]) -> dict[str, Any]:
     return {name: value for name, value in settings.items() if value}
 
 
-def with_nodes_store(flags: dict[str, Any], nodes: int) -> dict[str, Any]:
-    """Give an embedded gateway a store for its host alone, if the run has several `nodes` or its Ray cluster has.
+def start_gateway(from_trainer: Mapping[str, Any], nodes: int, flags: Mapping[str, Any]) -> Recorder:
+    """Embed a gateway. The user's `flags` win over those that follow from the trainer's settings.
 
-    A store is for one host, while the working directory of a cluster's job is usually shared.
+    A store is for one host, while the working directory of a cluster's job is usually shared. So each host gets its
+    own, if the run has several `nodes` or its Ray cluster has.
     """
-    if max(nodes, _ray_nodes()) <= 1:
-        return flags
-    return flags | {"store": Path(flags.get("store", STORE)) / socket.gethostname()}
-
-
-def _ray_nodes() -> int:
+    settings = {**only_those_set(from_trainer), **flags}
     ray = sys.modules.get("ray")
-    if not (ray and ray.is_initialized()):
-        return 0
-    return len([node for node in ray.nodes() if node["Alive"]])
+    if nodes > 1 or (ray and ray.is_initialized() and sum(node["Alive"] for node in ray.nodes()) > 1):
+        settings["store"] = Path(flags.get("store", STORE)) / socket.gethostname()
+    return Recorder.embedded(**settings)
+
+
+def task_of(prompt: Any, label: Any, metadata: Mapping[str, Any] | None) -> dict[str, Any]:
+    """Put a dataset's row into one shape, so that an agent runs unchanged under each trainer.
+
+    The `prompt` is a list of messages, or a text, which becomes the user's message. Its images become data URLs.
+    """
+    if isinstance(prompt, str):
+        prompt = [{"role": "user", "content": prompt}]
+    messages = [dict(message) for message in prompt]
+    for message in messages:
+        if not isinstance(message.get("content"), str | None):
+            message["content"] = list(map(_for_chat_completions, message["content"]))
+    return {"prompt": messages, "label": label, "metadata": dict(metadata or {})}
+
+
+def _name_of(task: Mapping[str, Any]) -> str:
+    """The start of a task's last message, and a digest of all of it.
+
+    The trainers' own numbers won't do, since they count draws from the dataset and not its rows.
+    """
+    digest = hashlib.blake2b(json.dumps(task, default=str).encode(), digest_size=6).hexdigest()
+    text = text_of(task["prompt"][-1]) if task["prompt"] else ""
+    return " ".join([*text[:_OPENING_CHARACTERS].split(), f"#{digest}"])
+
+
+def text_of(message: Mapping[str, Any]) -> str:
+    """The text of a message whose content is a string, a list of parts or nothing."""
+    content = message.get("content")
+    if content is None or isinstance(content, str):
+        return content or ""
+    return "".join(part.get("text") or "" for part in content)
+
+
+def _for_chat_completions(part: Mapping[str, Any]) -> dict[str, Any]:
+    kind = part.get("type")
+    if kind in ("video", "audio"):
+        raise TokentapeError(f"A prompt in the dataset has a part of type {kind!r}. Only text and images are recorded.")
+    if kind != "image":
+        return dict(part)
+    return {"type": "image_url", "image_url": {"url": _data_url(part)}}
+
+
+def _data_url(part: Mapping[str, Any]) -> str:
+    """The `bytes` and `path` of a part are those of an image column of `datasets`. Its `image` is the trainers' own."""
+    source = part.get("bytes") or part.get("image") or part.get("path")
+    if isinstance(source, str) and source.startswith("data:"):
+        return source
+    try:
+        file = _file(source)
+        media_type = PIL.Image.open(io.BytesIO(file)).get_format_mimetype()
+    except OSError as error:
+        raise TokentapeError(f"An image in the dataset can't be read: {str(error)[:300]}") from error
+    return f"data:{media_type};base64,{base64.b64encode(file).decode()}"
+
+
+def _file(source: Any) -> bytes:
+    if isinstance(source, bytes):
+        return source
+    if isinstance(source, PIL.Image.Image):
+        file = io.BytesIO()
+        source.convert("RGBA" if source.has_transparency_data else "RGB").save(file, "PNG", compress_level=1)
+        return file.getvalue()
+    if isinstance(source, str | os.PathLike) and not str(source).startswith(("http://", "https://")):
+        return Path(str(source).removeprefix("file://")).read_bytes()
+    raise TokentapeError(
+        f"An image in the dataset is {repr(source)[:100]}. Give its bytes, a Pillow image, a data URL or a file's "
+        "path. Nothing is downloaded."
+    )

@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from recorder.errors import TokentapeError
-from trainer_bridge.adapters.episodes import only_those_set, refuse_estimator
+from trainer_bridge.adapters.episodes import refuse_estimator
 
 NO_TEACHER_FOR_IMAGES = "Use --opd-type megatron: an sglang teacher can't be shown a session's images."
 
@@ -96,13 +96,12 @@ def session_options(args: Any, is_evaluation: bool) -> dict[str, Any]:
     longest_stream = flag(args, "rollout_max_context_len")
     if is_evaluation:
         longest_stream = flag(args, "eval_max_context_len") or longest_stream
-    options = {
+    return {
         "adapter": _MILES_ADAPTER if samples_with_lora else None,
         "max_stream_tokens": longest_stream,
         "routed_experts": flag(args, "use_rollout_routing_replay"),
         "template_args": flag(args, "apply_chat_template_kwargs"),
     }
-    return only_those_set(options)
 
 
 def asks_for_top_p_sets(sampling_params: Mapping[str, Any]) -> bool:
@@ -133,14 +132,13 @@ def gateway_flags(args: Any) -> dict[str, Any]:
     eval_router = (flag(args, "sglang_model_routers") or {}).get("eval", ())
     if tuple(eval_router) == (args.sglang_router_ip, args.sglang_router_port):
         context_length = flag(args, "eval_sglang_context_length") or context_length
-    flags = {
+    return {
         "model": args.hf_checkpoint,
         "engine": router_url(args),
         "backend": "sglang",
         "chat_template": flag(args, "chat_template_path"),
         "context_length": context_length,
     }
-    return only_those_set(flags)
 
 
 def needs_bare_samples(args: Any, trainer: str) -> bool:

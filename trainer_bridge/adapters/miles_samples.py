@@ -3,7 +3,6 @@
 import asyncio
 import copy
 import importlib
-import logging
 import statistics
 import sys
 from collections import Counter
@@ -19,18 +18,10 @@ from gateway.templates.files import load_expert_shape
 from recorder.errors import TokentapeError
 from trainer_bridge.adapters import episodes
 from trainer_bridge.adapters.miles_flags import NO_TEACHER_FOR_IMAGES, flag, teacher_urls
-from trainer_bridge.adapters.rows import Row, decoded, means_by_name, placeholder
+from trainer_bridge.adapters.rows import Row, means_by_name, placeholder
 
 Reward = float | dict[str, float]
 """A sample's reward, which is a dict if the trainer was given `--reward-key`."""
-
-log = logging.getLogger("tokentape")
-
-_MODULES = {
-    "miles": ("miles.utils.tracking_utils.tracking", "miles.utils.metric_utils"),
-    "slime": ("slime.observability.logging_utils", "slime.observability.metric_utils"),
-}
-"""Where each trainer has its `log`, and its `compute_rollout_step`."""
 
 _SECONDS_BEFORE_RETRIES = (1, 4, 15)
 _PROBE = "Whether 1,024 zebras understood def parse_header(self): or naïve 数据"
@@ -106,11 +97,10 @@ def filled_sample(given: Any, row: Row, status: str, summary: dict[str, Any], ha
     sample.response_length = len(row.response_mask)
     sample.loss_mask = row.response_mask
     sample.rollout_log_probs = row.logprobs
-    sample.rollout_routed_experts = None if row.routed_experts is None else row.routed_experts.astype(np.int32)
+    experts = row.stream.replay.get("routed_experts")
+    sample.rollout_routed_experts = None if experts is None else experts.astype(np.int32)
     if has_top_p_sets:  # Where a set is empty, slime takes the whole vocabulary.
-        counts = row.kept_counts or [0] * sample.response_length
-        sample.rollout_top_p_token_ids = list(row.kept_ids)
-        sample.rollout_top_p_token_offsets = [0, *np.cumsum(counts).tolist()]
+        sample.rollout_top_p_token_ids, sample.rollout_top_p_token_offsets = row.sampling_mask()
     sample.multimodal_inputs = None  # Those of the dataset's row may not be the stream's.
     sample.multimodal_train_inputs = None
     sample.weight_versions = _weight_versions(module_of(given), row)
@@ -127,7 +117,7 @@ def add_pixels(sample: Any, row: Row, processor: Any) -> None:
             "A session has images, but the trainer has loaded no processor for this model, so there are no pixels to "
             "train on. Its log says why."
         )
-    images = decoded(row.images)
+    images = row.images()
     sample.multimodal_inputs = {"images": images}
     sample.multimodal_train_inputs = dict(processor.image_processor(images=[images], return_tensors="pt"))
 
@@ -188,32 +178,11 @@ def _weight_versions(types: Any, row: Row) -> list[Any]:
 
     A token that was sampled between two versions counts as the older.
     """
-    known = [span for span in row.versions if span.oldest is not None]
+    known = [span for span in row.stream.versions if span.oldest is not None]
     if not hasattr(types, "WeightVersionsPerCall"):
         return [span.oldest for span in known]
-    converted = [types.WeightVersionSpan(span.oldest, span.start, span.end) for span in known]
-    return [types.WeightVersionsPerCall(spans=[span]) for span in converted]
-
-
-def log_named_rewards(args: Any, rollout_id: int, step_key: str, by_prefix: Mapping[str, list[Any]]) -> None:
-    """Send the trainer's trackers the mean of each named reward of each list of samples, as `PREFIX/rewards/NAME`."""
-    figures = {}
-    for prefix, samples in by_prefix.items():
-        for name, mean in _means(samples).items():
-            figures[f"{prefix}/rewards/{name}"] = mean
-    if not figures:
-        return
-    any_sample = next(samples[0] for samples in by_prefix.values() if samples)
-    tracking, metrics = map(importlib.import_module, _MODULES[trainer_of(any_sample)])
-    log.info("Named rewards %s: %s", rollout_id, figures)
-    tracking.log(args, figures | {step_key: metrics.compute_rollout_step(args, rollout_id)}, step_key=step_key)
-
-
-def _means(samples: list[Any]) -> dict[str, float]:
-    """A session enters a mean once, however many samples it has."""
-    summaries = [(sample.metadata or {}).get("tokentape") for sample in samples if counts(sample)]
-    by_session = {summary["session_id"]: summary["rewards"] for summary in summaries if summary}
-    return means_by_name(by_session.values())
+    spans = [types.WeightVersionSpan(span.oldest, span.start, span.end) for span in known]
+    return [types.WeightVersionsPerCall(spans=[span]) for span in spans]
 
 
 class _Refused(TokentapeError):

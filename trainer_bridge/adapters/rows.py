@@ -1,64 +1,62 @@
 """A session as the rows that trainers take: a prompt, and a response with its mask and logprobs."""
 
-import base64
 import io
-import os
 import statistics
 from collections import defaultdict
 from collections.abc import Hashable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any
 
 import numpy as np
 import PIL.Image
-from numpy.typing import NDArray
 
-from recorder.errors import TokentapeError
 from recorder.groups import Returns, returns_of, turn_advantages
-from recorder.terms import Purpose
+from recorder.terms import Origin, Purpose
 from recorder.trajectory import Stream, Trajectory, without_idle_streams
-from recorder.turn import VersionSpan
+from recorder.turn import pack_ids
 from trainer_bridge.client.runner import why_left_out
-
-_EMPTY = np.zeros(0, np.int32)
-_UNRECORDED_MEDIA = ("video", "audio")
 
 
 @dataclass(frozen=True, slots=True)
 class Row:
-    """One stream, cut into a prompt and a response.
+    """One stream, cut into a prompt and a response. The mask and the logprobs cover the response.
 
-    The mask, the logprobs and the sizes of the kept sets cover the response. The positions of versions and experts
-    count from the prompt's start. `images` has the file of each image, in the order of their runs among the ids.
+    A placeholder has no session.
     """
 
+    stream: Stream
+    session: Trajectory | None
     prompt_ids: list[int]
     response_ids: list[int]
     response_mask: list[int]
     logprobs: list[float]
-    versions: tuple[VersionSpan, ...] = ()
-    routed_experts: NDArray[np.int16] | None = None
-    turns: int = 0
-    kept_counts: Sequence[int] = ()
-    kept_ids: Sequence[int] = ()
-    images: Sequence[bytes] = ()
-    stream: Stream | None = None
-    """What it was cut from, unless it is a placeholder."""
 
+    @classmethod
+    def of(cls, stream: Stream, session: Trajectory | None, cut: int) -> "Row":
+        response = (array[cut:].tolist() for array in (stream.token_ids, stream.loss_mask, stream.logprobs))
+        return cls(stream, session, stream.token_ids[:cut].tolist(), *response)
 
-@dataclass(frozen=True, slots=True)
-class Played:
-    """A finished session, the rows that it trains, and how many seconds it took."""
+    def images(self) -> list[PIL.Image.Image]:
+        """Its images, in the order of their runs among the ids."""
+        files = self.session.image_bytes if self.session else {}
+        return decoded(files[image.digest] for image in self.stream.images)
 
-    session: Trajectory
-    rows: list[Row]
-    seconds: float
+    def sampling_mask(self) -> tuple[list[int], list[int]]:
+        """The ids that the sampler chose among, end to end, and the offsets of each response token's among them."""
+        extras = self.stream.replay
+        if "kept_ids" not in extras:
+            return [], [0] * (len(self.response_ids) + 1)
+        return extras["kept_ids"].tolist(), [0, *extras["kept_counts"][len(self.prompt_ids) :].cumsum().tolist()]
 
-    @property
-    def reward(self) -> float | None:
-        """The session's reward, or None if it doesn't count."""
-        return self.session.reward if self.rows else None
+    def credit(self) -> dict[str, Any] | None:
+        """What travels beside it, so that its trainer can compute `reward_to_go` once it has the whole group."""
+        session, cut = self.session, len(self.prompt_ids)
+        if not session:
+            return None
+        returns = returns_of(session.tree, session.reward or 0.0, session.turn_rewards)
+        turns = [session.tree[turn_id] for turn_id in self.stream.turn_ids]
+        spans = {turn.id: (turn.start - cut, turn.end - cut) for turn in turns if self.stream.loss_mask[turn.start]}
+        return {"session": session.id, "returns": returns, "spans": spans}
 
 
 def rows_of(session: Trajectory, *, only_one: bool = False, longest_prompt: int | None = None) -> list[Row]:
@@ -76,7 +74,11 @@ def rows_of(session: Trajectory, *, only_one: bool = False, longest_prompt: int 
         return []
     if only_one:
         session = _with_largest_stream_only(session)
-    return [_row(stream, session, longest_prompt) for stream in _streams_to_give(session)]
+    rows = []
+    for stream in _streams_to_give(session):
+        cut = int(stream.loss_mask.argmax()) or session.tree[stream.turn_ids[0]].start  # The first trained position.
+        rows.append(Row.of(stream, session, min(cut, longest_prompt or cut)))
+    return rows
 
 
 def why_no_rows(session: Trajectory) -> str | None:
@@ -98,17 +100,19 @@ def placeholder(token_id: int, expert_shape: tuple[int, int] | None = None) -> R
         token_id: Any id of the model's, to fill the prompt and the response with.
         expert_shape: The model's layers and experts for a token, if the trainer expects routed experts in every row.
     """
-    experts = None
+    extras = {}
     if expert_shape:  # A token's experts have to differ, and slime takes all zeros for a failed capture.
         layers, picked = expert_shape
-        experts = np.tile(np.arange(picked, dtype=np.int16), (1, layers, 1))
-    return Row([token_id], [token_id], response_mask=[0], logprobs=[0.0], routed_experts=experts)
+        extras["routed_experts"] = np.tile(np.arange(picked, dtype=np.int16), (1, layers, 1))
+    token_ids = pack_ids([token_id, token_id])
+    stream = Stream(token_ids, np.zeros(2, np.uint8), np.zeros(2), (), Origin.FIRST, Purpose.MAIN, (), extras)
+    return Row.of(stream, session=None, cut=1)
 
 
 def summary_of(session: Trajectory, rows: list[Row]) -> dict[str, Any]:
     """Describe a session for the trainer's logs. `rows` are those that the trainer was given of it."""
     provenances = []
-    for turn in session.turns:
+    for turn in session.tree.sampled():
         if turn.provenance not in provenances:
             provenances.append(turn.provenance)
     return {
@@ -120,16 +124,6 @@ def summary_of(session: Trajectory, rows: list[Row]) -> dict[str, Any]:
         "counters": session.counters,
         "provenance": provenances,
     }
-
-
-def credit_of(session: Trajectory, row: Row) -> dict[str, Any]:
-    """What travels beside a row, so that its trainer can compute `reward_to_go` once it has the whole group."""
-    returns = returns_of(session.tree, session.reward or 0.0, session.turn_rewards)
-    assert row.stream
-    cut = len(row.prompt_ids)
-    turns = [session.tree[turn_id] for turn_id in row.stream.turn_ids]
-    spans = {turn.id: (turn.start - cut, turn.end - cut) for turn in turns if row.stream.loss_mask[turn.start]}
-    return {"session": session.id, "returns": returns, "spans": spans}
 
 
 def credited(rows: Sequence[tuple[Hashable, Mapping[str, Any] | None, int]], scale: bool) -> list[list[float]]:
@@ -164,17 +158,6 @@ def means_by_name(rewards: Iterable[Mapping[str, float]]) -> dict[str, float]:
     return {name: statistics.mean(values) for name, values in by_name.items()}
 
 
-def task_of(prompt: Any, label: Any, metadata: Mapping[str, Any] | None) -> dict[str, Any]:
-    """Put a dataset's row into one shape, so that an agent runs unchanged under each trainer.
-
-    The `prompt` is a list of messages, or a text, which becomes the user's message. Its images become data URLs.
-    """
-    if isinstance(prompt, str):
-        prompt = [{"role": "user", "content": prompt}]
-    messages = [_with_inline_images(message) for message in prompt]
-    return {"prompt": messages, "label": label, "metadata": dict(metadata or {})}
-
-
 def _streams_to_give(session: Trajectory) -> Sequence[Stream]:
     """Those that train something, or else the policy's first."""
     policy_streams = [stream for stream in session.streams if stream.purpose is not Purpose.HELPER]
@@ -182,7 +165,7 @@ def _streams_to_give(session: Trajectory) -> Sequence[Stream]:
 
 
 def _with_largest_stream_only(session: Trajectory) -> Trajectory:
-    trainable = {turn.id: turn.end - turn.start for turn in session.turns} | dict.fromkeys(session.untrained, 0)
+    trainable = {turn.id: turn.end - turn.start for turn in session.tree} | dict.fromkeys(session.untrained, 0)
 
     def trainable_tokens(stream: Stream) -> int:
         return sum(trainable[turn_id] for turn_id in stream.turn_ids)
@@ -191,83 +174,6 @@ def _with_largest_stream_only(session: Trajectory) -> Trajectory:
     return session.select(lambda stream: stream.turn_ids == largest.turn_ids)
 
 
-def _row(stream: Stream, session: Trajectory, longest_prompt: int | None) -> Row:
-    cut = int(stream.loss_mask.argmax())  # The first trained position.
-    if not stream.loss_mask[cut]:
-        cut = next(turn.start for turn in session.turns if turn.id == stream.turn_ids[0])
-    if longest_prompt:
-        cut = min(cut, longest_prompt)
-    return Row(
-        prompt_ids=stream.token_ids[:cut].tolist(),
-        response_ids=stream.token_ids[cut:].tolist(),
-        response_mask=stream.loss_mask[cut:].tolist(),
-        logprobs=stream.logprobs[cut:].tolist(),
-        versions=stream.versions,
-        routed_experts=stream.replay.get("routed_experts"),
-        turns=len(stream.turn_ids),
-        kept_counts=stream.replay.get("kept_counts", _EMPTY)[cut:].tolist(),
-        kept_ids=stream.replay.get("kept_ids", _EMPTY).tolist(),
-        images=[session.image_bytes[image.digest] for image in stream.images],
-        stream=stream,
-    )
-
-
 def decoded(files: Iterable[bytes]) -> list[PIL.Image.Image]:
     """Decode stored images. They are upright and RGB already, so these are the pixels that the engine was given."""
-    images: list[PIL.Image.Image] = []
-    for file in files:
-        images.append(PIL.Image.open(io.BytesIO(file)).convert("RGB"))
-    return images
-
-
-def _with_inline_images(message: Mapping[str, Any]) -> dict[str, Any]:
-    """Copy a dataset's message, with each `image` part as the `image_url` part that Chat Completions takes."""
-    content = message.get("content")
-    if content is None or isinstance(content, str):
-        return dict(message)
-    return {**message, "content": [_inline(part) for part in content]}
-
-
-def text_of(message: Mapping[str, Any]) -> str:
-    """The text of a message whose content is a string, a list of parts or nothing."""
-    content = message.get("content")
-    if content is None or isinstance(content, str):
-        return content or ""
-    return "".join(part.get("text") or "" for part in content)
-
-
-def _inline(part: Mapping[str, Any]) -> dict[str, Any]:
-    kind = part.get("type")
-    if kind in _UNRECORDED_MEDIA:
-        raise TokentapeError(f"A prompt in the dataset has a part of type {kind!r}. Only text and images are recorded.")
-    if kind != "image":
-        return dict(part)
-    return {"type": "image_url", "image_url": {"url": _data_url(part)}}
-
-
-def _data_url(part: Mapping[str, Any]) -> str:
-    """The `bytes` and `path` of a part are those of an image column of `datasets`. Its `image` is the trainers' own."""
-    source = part.get("bytes") or part.get("image") or part.get("path")
-    if isinstance(source, str) and source.startswith("data:"):
-        return source
-    try:
-        file = _file(source)
-        media_type = PIL.Image.open(io.BytesIO(file)).get_format_mimetype()
-    except OSError as error:
-        raise TokentapeError(f"An image in the dataset can't be read: {str(error)[:300]}") from error
-    return f"data:{media_type};base64,{base64.b64encode(file).decode()}"
-
-
-def _file(source: Any) -> bytes:
-    if isinstance(source, bytes):
-        return source
-    if isinstance(source, PIL.Image.Image):
-        file = io.BytesIO()
-        source.convert("RGBA" if source.has_transparency_data else "RGB").save(file, "PNG", compress_level=1)
-        return file.getvalue()
-    if isinstance(source, str | os.PathLike) and not str(source).startswith(("http://", "https://")):
-        return Path(str(source).removeprefix("file://")).read_bytes()
-    raise TokentapeError(
-        f"An image in the dataset is {repr(source)[:100]}. Give its bytes, a Pillow image, a data URL or a file's "
-        "path. Nothing is downloaded."
-    )
+    return [PIL.Image.open(io.BytesIO(file)).convert("RGB") for file in files]

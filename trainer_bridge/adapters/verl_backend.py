@@ -2,6 +2,7 @@
 
 import asyncio
 from collections.abc import Coroutine
+from dataclasses import dataclass
 from typing import Any, Literal
 
 import numpy as np
@@ -36,6 +37,7 @@ async def _to_its_end(call: Coroutine[Any, Any, Any], session_id: str) -> Any:
     return await asyncio.shield(running)
 
 
+@dataclass(eq=False)
 class VerlServers(Backend):
     """The backend through which a gateway inside a verl worker samples.
 
@@ -43,44 +45,42 @@ class VerlServers(Backend):
         server_manager: verl's client for its rollout servers.
         loop: The worker's event loop, to which the manager belongs.
         rollout: The `actor_rollout_ref.rollout` part of verl's configuration.
-        model: The model's name, for the provenance.
+        model_name: The model's name, for the provenance.
         caches: This gateway's part of the servers' KV caches, by which `kv_tokens` is multiplied.
     """
 
     takes_images = True
 
-    def __init__(
-        self, server_manager: Any, loop: asyncio.AbstractEventLoop, rollout: Any, model: str, caches: float = 1
-    ) -> None:
-        self._manager = server_manager
-        self._loop = loop
-        self._rollout = rollout
-        self._model = model
-        self._caches = caches
+    server_manager: Any
+    loop: asyncio.AbstractEventLoop
+    rollout: Any
+    model_name: str
+    caches: float = 1
 
     async def start(self) -> EngineInfo:
         """Describe the servers from verl's configuration, since they can't be asked."""
-        rollout = self._rollout
+        rollout = self.rollout
+        mode = rollout.get("logprobs_mode") or "processed_logprobs"
         return EngineInfo(
             kind=f"verl-{rollout.name}",
             version=None,
-            model=self._model,
+            model=self.model_name,
             dtype=rollout.get("dtype"),
             context_length=rollout.get("max_model_len") or rollout.prompt_length + rollout.response_length,
             reserved_tokens=_RESERVED_TOKENS.get(rollout.name, 1),
-            logprobs=_convention(rollout),
+            logprobs=_VLLM_MODES.get(mode, "unknown") if rollout.name == "vllm" else "unknown",
             quantization=rollout.get("quantization"),
-            pooled_caches=self._caches,
+            pooled_caches=self.caches,
         )
 
     async def generate(self, job: Job, on_tokens: OnTokens | None = None) -> Generation:
         """Sample once, on the worker's loop. verl doesn't stream, so `on_tokens` is never called."""
-        params = _sampling_params(job, self._rollout.name)
+        params = _sampling_params(job, self.rollout.name)
         request_id = job.routing_key or job.session_id
-        if self._rollout.get("full_determinism"):  # verl then hands it to the engine, where calls can't share one.
+        if self.rollout.get("full_determinism"):  # verl then hands it to the engine, where calls can't share one.
             request_id = job.session_id
-        call = self._manager.generate(request_id, sampling_params=params, **await _prompt(job))
-        answer = asyncio.run_coroutine_threadsafe(_to_its_end(call, job.session_id), self._loop)
+        call = self.server_manager.generate(request_id, sampling_params=params, **await _prompt(job))
+        answer = asyncio.run_coroutine_threadsafe(_to_its_end(call, job.session_id), self.loop)
         try:
             output = await asyncio.wrap_future(answer)
         except (TypeError, ValueError) as error:  # Ray raises these under their own class.
@@ -95,13 +95,6 @@ class VerlServers(Backend):
 
     async def close(self) -> None:
         """Leave the servers running, since they are verl's."""
-
-
-def _convention(rollout: Any) -> Convention:
-    if rollout.name != "vllm":
-        return "unknown"
-    mode = rollout.get("logprobs_mode") or "processed_logprobs"
-    return _VLLM_MODES.get(mode, "unknown")
 
 
 async def _prompt(job: Job) -> dict[str, Any]:

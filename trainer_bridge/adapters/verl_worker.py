@@ -13,10 +13,11 @@ from verl.workers.rollout.utils import get_vision_placeholder_token_ids
 
 from recorder.errors import TokentapeError
 from recorder.terms import Outcome
+from recorder.trajectory import Trajectory
 from trainer_bridge.adapters import episodes
-from trainer_bridge.adapters.episodes import only_those_set
-from trainer_bridge.adapters.rows import Played, Row, decoded, means_by_name
+from trainer_bridge.adapters.rows import Row, means_by_name
 
+GRPO = "tokentape_grpo"
 REWARD_TO_GO = "tokentape_reward_to_go"
 CREDIT = "tokentape_credit"
 """The extra field of a row that this estimator reads."""
@@ -27,56 +28,38 @@ _UNLISTED_NAMES = (
 )
 
 
-def check_config(config: Any, is_v1: bool, legacy_estimator: str) -> None:
+def check_config(config: Any, is_v1: bool, reward_names: Any) -> None:
     """Raise, with every remedy, if the run would be biased or would crash after a rollout."""
     problems = []
     if is_v1:
         needed = "grpo"
         bias = "counts each stream as a session"
     else:
-        needed = legacy_estimator
+        needed = GRPO
         bias = "counts an aborted session as a reward of 0"
     estimator = config.algorithm.adv_estimator
     if estimator == REWARD_TO_GO and config.algorithm.get("use_kl_in_reward"):
         problems.append(f"{estimator} would ignore algorithm.use_kl_in_reward. Set actor.use_kl_loss in its place.")
     if estimator not in (needed, REWARD_TO_GO):
         problems.append(f"Under this trainer, the estimator {estimator} {bias}. Set algorithm.adv_estimator={needed}.")
-    if _select(config, "actor_rollout_ref.rollout.ignore_eos"):
+    if OmegaConf.select(config, "actor_rollout_ref.rollout.ignore_eos"):
         problems.append("A turn ends at its stop token. Set actor_rollout_ref.rollout.ignore_eos=False.")
-    if _select(config, "reward.reward_model.enable") and not _select(
-        config, "reward.reward_model.enable_resource_pool"
-    ):
+    reward_model = OmegaConf.select(config, "reward.reward_model", default={})
+    if reward_model.get("enable") and not reward_model.get("enable_resource_pool"):
         problems.append(
             "A colocated reward model would overwrite the agent's reward. Set reward.reward_model.enable=False, and "
             "call the model from the agent."
         )
+    is_list = isinstance(reward_names, Sequence) and not isinstance(reward_names, str)
+    if reward_names is not None and not (is_list and all(isinstance(name, str) for name in reward_names)):
+        problems.append(f"reward_names has to be a list of names, such as [acc, format], and is {reward_names!r}.")
     if problems:
         raise TokentapeError(" ".join(problems))
 
 
-def session_options(config: Any) -> dict[str, Any]:
-    """The options of a session that follow from the configuration, apart from its sampling."""
-    rollout = config.actor_rollout_ref.rollout
-    options = {
-        "max_response_tokens": rollout.response_length,
-        "max_stream_tokens": rollout.prompt_length + rollout.response_length,
-        "routed_experts": rollout.get("enable_rollout_routing_replay"),
-        "template_args": plain_dict(config.data.get("apply_chat_template_kwargs")),
-    }
-    return only_those_set(options)
-
-
-def filter_metric(config: Any) -> str | None:
-    """The figure by whose spread groups are kept, if they are filtered and it isn't the reward itself."""
-    metric = _select(config, "algorithm.filter_groups.metric")
-    if not _select(config, "algorithm.filter_groups.enable") or metric in (None, "reward"):
-        return None
-    return str(metric)
-
-
 def is_synchronous(config: Any) -> bool:
     """Whether V1 runs in its `sync` mode. After a checkpoint, the other modes play groups again under the same uid."""
-    return bool(_select(config, "trainer.v1.trainer_mode") == "sync")
+    return bool(OmegaConf.select(config, "trainer.v1.trainer_mode") == "sync")
 
 
 def is_fully_async(config: Any) -> bool:
@@ -86,27 +69,26 @@ def is_fully_async(config: Any) -> bool:
 
 def node_count(config: Any) -> int:
     """How many nodes the trainer and its standalone rollout servers ask for."""
-    return int(_select(config, "trainer.nnodes") or 1) + int(_select(config, "actor_rollout_ref.rollout.nnodes") or 0)
+    return int(OmegaConf.select(config, "trainer.nnodes") or 1) + int(
+        OmegaConf.select(config, "actor_rollout_ref.rollout.nnodes") or 0
+    )
 
 
 def caches_for_each_worker(config: Any) -> float:
     """The KV caches of verl's servers, divided by its agent loop's workers, which get equal parts of a batch."""
     rollout = config.actor_rollout_ref.rollout
     owner = "actor_rollout_ref.rollout" if rollout.get("nnodes") else "trainer"
-    gpus = int(_select(config, f"{owner}.nnodes") or 1) * int(_select(config, f"{owner}.n_gpus_per_node") or 1)
+    gpus = int(OmegaConf.select(config, f"{owner}.nnodes") or 1) * int(
+        OmegaConf.select(config, f"{owner}.n_gpus_per_node") or 1
+    )
     gpus_a_cache = (rollout.get("tensor_model_parallel_size") or 1) * (rollout.get("pipeline_model_parallel_size") or 1)
-    workers = int(_select(config, "actor_rollout_ref.rollout.agent.num_workers") or 1)
+    workers = int(OmegaConf.select(config, "actor_rollout_ref.rollout.agent.num_workers") or 1)
     return max(1, int(gpus // gpus_a_cache)) / workers
 
 
 def plain_dict(config: Any) -> dict[str, Any]:
     """A part of verl's configuration without OmegaConf's containers, which can't be sent as JSON."""
     return dict(OmegaConf.to_object(OmegaConf.create(config or {})))
-
-
-def _select(config: Any, path: str) -> Any:
-    """A setting that only some of verl's releases and recipes have, or else None."""
-    return OmegaConf.select(config, path, default=None)
 
 
 @dataclass(frozen=True, slots=True)
@@ -176,6 +158,18 @@ async def _tag(key: str, partition: str, tag: dict[str, object]) -> None:
     await transfer_queue.async_kv_put(key=key, partition_id=partition, tag=tag)
 
 
+def image_fields(row: Row, processor: Any) -> dict[str, Any]:
+    """The fields of an `AgentLoopOutput` that concern images. All rows of a model get the same ones, as V1 needs."""
+    if processor is None:
+        return {}
+    return {
+        "multi_modal_data": {"images": row.images()} if row.stream.images else {},
+        # The worker passes the decoded row to the processor, which would look for an image behind those words and
+        # raise. It keeps only the pixels, which don't depend on the text.
+        "mm_processor_kwargs": {"text": [""]} if _spells_a_placeholder(row, processor) else {},
+    }
+
+
 def check_images_can_be_trained(config: Any, processor: Any) -> None:
     """Raise if verl's worker would build no pixels, or other pixels than the engine's."""
     if processor is None:
@@ -190,20 +184,6 @@ def check_images_can_be_trained(config: Any, processor: Any) -> None:
         )
 
 
-def image_fields(row: Row, processor: Any) -> dict[str, Any]:
-    """The fields of an `AgentLoopOutput` that concern images. All rows of a model get the same ones, as V1 needs."""
-    if processor is None:
-        return {}
-    fields: dict[str, Any] = {"multi_modal_data": {}, "mm_processor_kwargs": {}}
-    if row.images:
-        fields["multi_modal_data"] = {"images": decoded(row.images)}
-    if _spells_a_placeholder(row, processor):
-        # The worker passes the decoded row to the processor, which would look for an image behind those words and
-        # raise. It keeps only the pixels, which don't depend on the text.
-        fields["mm_processor_kwargs"] = {"text": [""]}
-    return fields
-
-
 def _spells_a_placeholder(row: Row, processor: Any) -> bool:
     tokenizer = processor.tokenizer
     placeholder_ids = get_vision_placeholder_token_ids(processor)
@@ -212,18 +192,11 @@ def _spells_a_placeholder(row: Row, processor: Any) -> bool:
     return any(placeholder in text for placeholder in tokenizer.convert_ids_to_tokens(placeholder_ids))
 
 
-def check_names(names: Any) -> None:
-    """Raise unless the YAML file's `reward_names` is absent, or a list of names."""
-    is_list = isinstance(names, Sequence) and not isinstance(names, str)
-    if names is not None and not (is_list and all(isinstance(name, str) for name in names)):
-        raise TokentapeError(f"reward_names has to be a list of names, such as [acc, format], and is {names!r}.")
-
-
-def named_rewards(sessions: Sequence[Played], names: Sequence[str] | None, is_v1: bool) -> dict[str, float | None]:
+def named_rewards(sessions: Sequence[Trajectory], names: Sequence[str] | None, is_v1: bool) -> dict[str, float | None]:
     """The mean over `sessions` of each of the listed `names`, or None if all lack it. Without a list, V1 gets all."""
-    given = means_by_name(each.session.rewards for each in sessions)
+    given = means_by_name(each.rewards for each in sessions)
     if "acc" in given:  # verl takes a session that counts and lacks this one for a wrong answer.
-        given["acc"] = statistics.mean(each.session.rewards.get("acc", 0.0) for each in sessions)
+        given["acc"] = statistics.mean(each.rewards.get("acc", 0.0) for each in sessions)
     if names is None and given and not is_v1:
         episodes.warn_once(_UNLISTED_NAMES)
     if names is None:
@@ -232,14 +205,16 @@ def named_rewards(sessions: Sequence[Played], names: Sequence[str] | None, is_v1
     return {"named_reward" if name == "reward" else name: given.get(name) for name in names}
 
 
-def filtered_figure(metric: str, sessions: Sequence[Played], reward: float) -> float:
-    """The named reward that groups are filtered on. A session may lack it, as one does that ran out of time."""
-    given = means_by_name(each.session.rewards for each in sessions)
-    if metric in given:
-        return given[metric]
-    if any(each.session.outcome is Outcome.COMPLETED for each in sessions):
+def add_filter_metric(figures: dict[str, Any], config: Any, sessions: Sequence[Trajectory], reward: float) -> None:
+    """Add the named reward that groups are filtered on. A session may lack it, as one does that ran out of time."""
+    group_filter = config.algorithm.get("filter_groups") or {}
+    metric = group_filter.get("metric")
+    if not group_filter.get("enable") or metric in (None, "reward") or figures.get(metric) is not None:
+        return
+    given = means_by_name(each.rewards for each in sessions)
+    if metric not in given and any(each.outcome is Outcome.COMPLETED for each in sessions):
         episodes.warn_once(
             f"algorithm.filter_groups.metric is {metric!r}, and the agent gave a session no reward of that name. "
             "Such sessions are filtered by their `reward`."
         )
-    return reward
+    figures[metric] = given.get(metric, reward)

@@ -317,5 +317,3 @@ def _why_skipped(turn: Turn) -> str:
     if turn.provenance.get("adapter"):
         return "an adapter sampled them, which only --engine can score, at temperature 1 with no cut"
     return "their logprobs include a temperature or a cut, which an engine doesn't score"
-
-

@@ -9,8 +9,7 @@ import pytest
 from recorder import TokentapeError
 from recorder.messages import data_url
 from tests.support.stored_images import BLUE, RED
-from trainer_bridge.adapters.episodes import labels
-from trainer_bridge.adapters.rows import task_of
+from trainer_bridge.adapters.episodes import session_options, task_of
 
 QUESTION = {"type": "text", "text": "What is this?"}
 
@@ -58,6 +57,6 @@ def test_what_cant_be_sent_is_refused_with_its_cause(part, cause):
 
 
 def test_one_question_about_two_images_is_two_tasks():
-    red, blue = (labels(task_with(image=file), is_evaluation=False)["task"] for file in (RED, BLUE))
+    red, blue = (session_options(task_with(image=file), {}, {}, {})["task"] for file in (RED, BLUE))
     assert red.startswith("What is this? #")
     assert red != blue

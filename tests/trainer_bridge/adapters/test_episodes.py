@@ -7,9 +7,10 @@ import pytest
 from recorder import TokentapeError
 from tests.support.agents import ask
 from trainer_bridge import Recorder
-from trainer_bridge.adapters.episodes import labels, play
-from trainer_bridge.adapters.rows import task_of
+from trainer_bridge.adapters.episodes import play, session_options, task_of
 from trainer_bridge.client.runner import failure_limit
+
+TASK = task_of("Hello.", None, None)
 
 
 @pytest.fixture
@@ -54,6 +55,20 @@ def test_the_limit_of_failures_grows_with_the_group_and_has_to_be_a_count():
 
 def test_a_tasks_name_is_readable_and_differs_with_any_part_of_the_row():
     rows = [("Fix\n the bug.", 1, {}), ("Fix\n the bug.", 2, {}), ("Fix\n the bug.", 1, {"repository": "other"})]
-    names = [labels(task_of(*row), is_evaluation=False)["task"] for row in [*rows, rows[0]]]
+    names = [session_options(task_of(*row), {}, {}, {})["task"] for row in [*rows, rows[0]]]
     assert len(set(names)) == 3
     assert all(name.startswith("Fix the bug. #") for name in names)
+
+
+def test_the_trainers_sampling_becomes_the_sessions_or_is_refused():
+    given = {"temperature": 0.6, "max_new_tokens": 9, "repetition_penalty": 1.1, "stop": None, "logprobs": True}
+    options = session_options(TASK, {}, {"sampling": {"temperature": 1, "top_k": 5}}, given)
+    assert options["sampling"] == {"temperature": 0.6, "top_k": 5, "max_tokens": 9, "repetition_penalty": 1.1}
+    assert options["allow"] == ["penalties"]
+    with pytest.raises(TokentapeError, match="sampling_seed=0"):
+        session_options(TASK, {}, {}, {"sampling_seed": 0})
+
+
+@pytest.mark.parametrize(("from_user", "clock"), [({}, "agent"), ({"clock": "wall"}, "wall")])
+def test_under_a_trainer_the_clock_is_the_agents_unless_the_user_says_otherwise(from_user, clock):
+    assert session_options(TASK, {"group": "g"}, from_user, {})["clock"] == clock

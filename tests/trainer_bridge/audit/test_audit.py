@@ -110,7 +110,7 @@ def test_the_logprobs_tell_the_dtype_of_an_engine_that_states_none(tmp_path, mod
     import transformers
 
     model = tmp_path / "model"
-    random_model(model, 0, transformers.LlamaConfig(**RANDOM_SIZES, initializer_range=0.2))
+    random_model(model, 0, transformers.LlamaConfig(**RANDOM_SIZES))
     config = json.loads((model / "config.json").read_text())
     (model / "config.json").write_text(json.dumps(config | {"dtype": models}))
     store = record(tmp_path / "tape", model, engines, sessions=1)

@@ -3,12 +3,11 @@ import asyncio
 import pytest
 
 from gateway import limits
-from recorder import TokentapeError
 from tests.support import agents
 from tests.support.rig import call, user
 from trainer_bridge import Recorder, collect_groups
-from trainer_bridge.adapters.episodes import trainers_options, with_trainers_sampling
-from trainer_bridge.adapters.rows import rows_of, summary_of, task_of
+from trainer_bridge.adapters.episodes import task_of
+from trainer_bridge.adapters.rows import rows_of, summary_of
 from trainer_bridge.client.episode import episode_of
 
 
@@ -95,21 +94,6 @@ async def test_half_batches_sum_to_the_gradient_of_the_whole(rig, collect):
     assert whole.weights.sum() == pytest.approx(1)
     assert gradient(None).any()
     torch.testing.assert_close(gradient(3), gradient(None))
-
-
-def test_the_trainers_sampling_becomes_the_sessions_or_is_refused():
-    given = {"temperature": 0.6, "max_new_tokens": 9, "repetition_penalty": 1.1, "stop": None, "logprobs": True}
-    assert with_trainers_sampling({"sampling": {"temperature": 1, "top_k": 5}}, given) == {
-        "sampling": {"temperature": 0.6, "top_k": 5, "max_tokens": 9, "repetition_penalty": 1.1},
-        "allow": ["penalties"],
-    }
-    with pytest.raises(TokentapeError, match="sampling_seed=0"):
-        with_trainers_sampling({}, {"sampling_seed": 0})
-
-
-def test_under_a_trainer_the_clock_is_the_agents_unless_the_user_says_otherwise():
-    assert trainers_options({"group": "g"}, {}, {})["clock"] == "agent"
-    assert trainers_options({"group": "g"}, {"clock": "wall"}, {})["clock"] == "wall"
 
 
 async def test_the_example_agent_uses_its_tool_in_one_stream(rig):

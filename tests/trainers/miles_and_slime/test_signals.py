@@ -13,7 +13,7 @@ from tests.trainers.miles_and_slime.rollout_managers import PACKED
 from tests.trainers.miles_and_slime.routers import teachers_scores
 from tests.trainers.miles_and_slime.steps import ASYNC, MIXED, SPREAD, advantages, only_miles, only_slime
 from tests.trainers.signals import WITH_HELPERS, assert_only_last_replies_are_trained
-from trainer_bridge.adapters.miles_drivers import RunStopped
+from trainer_bridge.miles import RunStopped
 
 NAMING = "tests.trainers.signals:naming_agent"
 LOGS = """--custom-rollout-log-function-path trainer_bridge.miles.log_rewards

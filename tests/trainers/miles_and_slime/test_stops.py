@@ -15,7 +15,7 @@ from tests.trainers.miles_and_slime.steps import (
     only_miles,
     only_slime,
 )
-from trainer_bridge.adapters.miles_drivers import RunStopped
+from trainer_bridge.miles import RunStopped
 
 STOPS = (TokentapeError, RunStopped)
 
