@@ -111,10 +111,15 @@ def grpo_groups(
     """
     if estimator not in get_args(Estimator):
         raise TokentapeError(f"There is no estimator {estimator!r}. Choose from: {', '.join(get_args(Estimator))}.")
+    versions = None
+    if current_version is not None or max_lag is not None:
+        if current_version is None or max_lag is None or max_lag < 0:
+            raise TokentapeError("Staleness needs both the current version and a largest lag of 0 or more.")
+        versions = VersionRange(current_version - max_lag, current_version)
     if reward_function:
         trajectories = [_rescored(session, reward_function) for session in trajectories]
     rules = GroupRules(
-        versions=allowed_versions(current_version, max_lag),
+        versions=versions,
         min_size=min_group_size,
         takes_incomplete=incomplete,
         takes_rolled_back=rolled_back,
@@ -175,15 +180,6 @@ def trained_streams(groups: Iterable[Group]) -> Iterator[tuple[Stream, Member]]:
         for member in group.members:
             for stream in member.trajectory.streams:
                 yield stream, member
-
-
-def allowed_versions(current_version: int | None, max_lag: int | None) -> VersionRange | None:
-    """The versions that are neither stale nor ahead. It is None if neither number is given, and any will do."""
-    if current_version is None and max_lag is None:
-        return None
-    if current_version is None or max_lag is None or max_lag < 0:
-        raise TokentapeError("Staleness needs both the current version and a largest lag of 0 or more.")
-    return VersionRange(current_version - max_lag, current_version)
 
 
 def _rescored(session: Trajectory, reward_function: RewardFunction) -> Trajectory:

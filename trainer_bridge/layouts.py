@@ -10,9 +10,8 @@ Packed rows are a tree in which nothing is shared. No torch is needed here, so t
 """
 
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
 from itertools import pairwise
-from typing import Literal, get_args
+from typing import Literal, NamedTuple, get_args
 
 import numpy as np
 from numpy.typing import NDArray
@@ -24,8 +23,7 @@ from recorder.turn import TokenIds
 Layout = Literal["padded", "packed", "tree"]
 
 
-@dataclass(frozen=True, slots=True)
-class Placed:
+class Placed(NamedTuple):
     """A stream in a batch: its number among the step's, and how many of its first tokens the one before it supplies."""
 
     number: int

@@ -1,28 +1,17 @@
 """The one filter: which sessions an export writes, a report is about, a search looks in and the viewer lists."""
 
 import math
-import os
-from collections.abc import Collection, Iterable, Iterator, Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 from fnmatch import fnmatchcase
-from itertools import islice
 
 from recorder.errors import TokentapeError
 from recorder.figures.totals import ANYTHING
-from recorder.groups import exclusions_of, first_version, lacks_spread, own_exclusion
+from recorder.groups import first_version, lacks_spread, own_exclusion
 from recorder.session import SessionRecord
-from recorder.sources import open_source
-from recorder.store.queries import newest_groups
-from recorder.store.reader import Store
 from recorder.terms import Outcome, Split
-from recorder.trajectory import Trajectory, record_of
-from trainer_bridge.groups import Group, by_group
+from recorder.trajectory import Trajectory
 
-Sessions = str | os.PathLike[str] | Iterable[Trajectory | Group]
-"""A store's folder, an archive's path or URI, trajectories, or groups of them."""
-
-NO_REASON = "no reason given"
-_GROUPS_LOOKED_AT = 1024  # The newest are still being played.
 _COLUMNS = ("task", "environment", "policy", "outcome", "group_state")
 
 
@@ -96,7 +85,7 @@ def picks_session(only: Selection, session: SessionRecord | Trajectory) -> bool:
 
 
 def _has_reason(reason: str | None, wanted: str | None) -> bool:
-    rest = ((reason or "").strip() or NO_REASON).casefold()
+    rest = ((reason or "").strip() or "no reason given").casefold()
     for part in filter(None, (wanted or "").strip().casefold().split(ANYTHING)):
         _, found, rest = rest.partition(part)
         if not found:
@@ -115,47 +104,6 @@ def run_of(group: str | None) -> str | None:
     """The name of the run that a group belongs to, if it belongs to any."""
     run, slash, _ = (group or "").partition("/")
     return run if slash else None
-
-
-def selected_groups(sessions: Sessions, only: Selection) -> Iterator[list[SessionRecord]]:
-    """The picked sessions of each group that has any. A store is read a group at a time, and without its tokens."""
-    for group in groups_in(sessions):
-        if picked := picked_from(group, only):
-            yield picked
-
-
-def groups_in(sessions: Sessions) -> Iterator[Sequence[SessionRecord]]:
-    """All the sessions of each group."""
-    if not isinstance(sessions, str | os.PathLike):
-        yield from (list(map(record_of, group)) for group in by_group(_trajectories_in(sessions)))
-        return
-    with open_source(sessions) as store:
-        yield from store.pruned_groups()
-        for members in store.groups():
-            yield [member.record for member in members]
-
-
-def newest_trainable(sessions: Store | Iterable[Trajectory | Group], only: Selection) -> Iterator[list[Trajectory]]:
-    """The picked sessions of the newest groups, with their tokens. A store's are read only if the group has members."""
-    if not isinstance(sessions, Store):
-        groups = by_group(_trajectories_in(sessions))
-        for group in sorted(groups, key=lambda group: -max(session.created_at for session in group)):
-            picked = {record.id for record in picked_from(list(map(record_of, group)), only)}
-            yield [session for session in group if session.id in picked]
-        return
-    found = (picked_from(members, only) for _, members in newest_groups(sessions, columns_of(only)))
-    for records in islice(filter(None, found), _GROUPS_LOOKED_AT):
-        if not all(exclusions_of(records)):
-            yield [stored.trajectory() for record in records for stored in sessions.sessions_named(record.id)]
-
-
-def _trajectories_in(sessions: Iterable[Trajectory | Group]) -> Iterator[Trajectory]:
-    for each in sessions:
-        if isinstance(each, Group):
-            yield from (member.trajectory for member in each.members)
-            yield from (trajectory for trajectory, _ in each.left_out)
-        else:
-            yield each
 
 
 def picked_from(group: Sequence[SessionRecord], only: Selection) -> list[SessionRecord]:

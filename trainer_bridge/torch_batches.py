@@ -151,7 +151,7 @@ def batches(
             "image_processor to batches, and **batch.image_inputs to the model."
         )
     for placed in plan([row.stream for row in all_rows], layout, max_tokens, rows):
-        chosen = [all_rows[each.number]._replace(shared=each.shared) for each in placed]
+        chosen = [all_rows[number]._replace(shared=shared) for number, shared in placed]
         yield _batch(chosen, layout, pad_id, image_processor, device)
 
 

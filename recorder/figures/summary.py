@@ -54,8 +54,8 @@ Keys:
     drawn_share, trained_share, shortfall_share: Under `drawn_by_environment/`, `drawn_by_duration/` and
         `drawn_by_tokens/`, a part's shares of the newest 10,000 groups that were given, skipped or given up. Losses
         to chance, `needs_spread`, a rollback or a killed producer are no shortfall.
-    forwarded_per_trained_<layout>: The tokens that a trainer forwards for each that it trains, in the eight newest
-        groups that count, each as one batch. `/metrics` doesn't have them.
+    forwarded_per_trained_<layout>: The tokens that a trainer forwards for each that it trains, in up to eight of
+        the newest groups that count, each as one batch. `/metrics` doesn't have them.
 """
 
 UNNAMED = "none"

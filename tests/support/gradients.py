@@ -1,5 +1,7 @@
 """Holds each layout's gradient against that of separate rows, which are run without `batches` or its helper."""
 
+import math
+
 import torch
 
 from tests.support.agents import ask
@@ -44,9 +46,15 @@ def clipped(logprobs, recorded, targets, advantages):
 
 
 def gradient(model):
-    whole = torch.cat([each.grad.flatten() for each in model.parameters() if each.grad is not None])
+    """That of each parameter. To join them would copy the whole model."""
+    parts = [each.grad for each in model.parameters() if each.grad is not None]
     model.zero_grad()
-    return whole
+    return parts
+
+
+def norm(parts):
+    """Over a long run of float32, a sum of squares loses digits, so it is taken along the last axis first."""
+    return math.hypot(*(float(part.norm(dim=-1).double().norm()) for part in parts))
 
 
 def of_separate_rows(model, groups, image_processor=None):
@@ -70,10 +78,10 @@ def of_separate_rows(model, groups, image_processor=None):
 def differences(model, groups, image_processor=None, **options):
     """For each layout, the norm of its gradient's difference from that of separate rows, relative to the latter's."""
     expected = of_separate_rows(model, groups, image_processor)
-    found = {}
+    size, found = norm(expected), {}
     for layout in ("padded", "packed", "tree"):
         for batch in batches(groups, layout=layout, image_processor=image_processor, device=model.device, **options):
             loss = clipped(logprobs_of(model, batch), batch.logprobs, batch.targets, batch.advantages)
             (batch.weights * loss).sum().backward()
-        found[layout] = float((gradient(model) - expected).double().norm() / expected.double().norm())
+        found[layout] = norm(own.sub_(part) for own, part in zip(gradient(model), expected, strict=True)) / size
     return found

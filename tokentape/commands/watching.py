@@ -126,9 +126,9 @@ def report(
 
 
 def _runs_in(store: str) -> str:
-    from trainer_bridge.selection import groups_in, run_of
+    from trainer_bridge.offline.report import runs_in
 
-    runs = sorted({run for group in groups_in(store) if (run := run_of(group[0].group))})
+    runs = runs_in(store)
     if not runs:
         return "It has no named run."
     return f"Its runs include: {printable(', '.join(runs[:20]))}."

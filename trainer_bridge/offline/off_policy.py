@@ -4,6 +4,8 @@ import json
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
+from functools import lru_cache
+from itertools import groupby
 from pathlib import Path
 
 import msgspec
@@ -13,11 +15,8 @@ from numpy.typing import ArrayLike
 from recorder.errors import TokentapeError
 from recorder.files import shown
 from recorder.sources import open_source
-from recorder.store.reader import Store
 from recorder.trajectory import Stream, Trajectory
 from recorder.turn import Logprobs
-
-ALL = "all"
 
 _PROVENANCE = (
     "replica",
@@ -102,8 +101,8 @@ class Differences:
     """Collects the differences in logprob of any number of streams, at 8 bytes a token, and then slices them."""
 
     def __init__(self) -> None:
-        # The arrays of each slice, under its `by` and then its `value`. Slices share the arrays.
-        self._parts: dict[str, dict[str, list[Logprobs]]] = defaultdict(lambda: defaultdict(list))
+        self._parts: dict[tuple[tuple[str, str], ...], list[Logprobs]] = defaultdict(list)
+        """Under each slice's `by` and `value` that they share."""
 
     def add(self, session: Trajectory, stream: Stream, logprobs: ArrayLike) -> None:
         """Take in the trainer's `logprobs` for one of a session's streams, laid out like the recorded ones."""
@@ -114,39 +113,35 @@ class Differences:
                 f"{trainers.shape}. Give one for each token, prompt included, not shifted."
             )
         length = next(name for most, name in _LENGTHS.items() if len(trainers) <= most)
-        trained = [turn for turn in session.turns if turn.id in stream.turn_ids and stream.loss_mask[turn.start]]
-        for turn in trained:
-            provenance = {name: _as_text(turn.provenance.get(name)) for name in _PROVENANCE}
-            for span in turn.versions:
-                differences = trainers[span.start : span.end] - stream.logprobs[span.start : span.end]
-                self._file_under(
-                    {ALL: "", **provenance, "version": _as_text(span.label), "length": length}, differences
-                )
+        differences = (trainers - stream.logprobs).clip(-_LARGEST_DIFFERENCE, _LARGEST_DIFFERENCE)
+        turns = (session.tree[turn_id] for turn_id in stream.turn_ids)
+        for provenance, alike in groupby(turns, key=lambda turn: turn.provenance):
+            shared = {"all": ""} | {name: _as_text(provenance.get(name)) for name in _PROVENANCE}
+            spans = (
+                span.shifted(turn.start) for turn in alike if stream.loss_mask[turn.start] for span in turn.versions
+            )
+            for version, its_spans in groupby(spans, key=lambda span: span.label):
+                part = np.concatenate([differences[span.start : span.end] for span in its_spans])
+                if (scored := part[~np.isnan(part)]).size:
+                    self._parts[*shared.items(), ("version", _as_text(version)), ("length", length)].append(scored)
 
     def slices(self, clip: float) -> list[Slice]:
         """Sum up what was added, as `off_policy_report` describes."""
         if not self._parts:
             raise TokentapeError("No trained token has a logprob to compare with.")
+        sliced: dict[str, dict[str, list[Logprobs]]] = defaultdict(lambda: defaultdict(list))
+        for labels, parts in self._parts.items():
+            for by, value in labels:
+                sliced[by][value] += parts
         slices: list[Slice] = []
-        for by, parts_by_value in self._parts.items():
+        for by, parts_by_value in sliced.items():
             if len(parts_by_value) > 1 or by not in _PROVENANCE:
-                slices += _slices_by(by, parts_by_value, clip)
+                slices += _slices_by(by, {value: np.concatenate(each) for value, each in parts_by_value.items()}, clip)
         return slices
 
-    def _file_under(self, slices: dict[str, str], differences: Logprobs) -> None:
-        scored = differences[~np.isnan(differences)]
-        if scored.size:
-            for by, value in slices.items():
-                self._parts[by][value].append(scored)
 
-
-def _slices_by(by: str, parts_by_value: dict[str, list[Logprobs]], clip: float) -> Iterator[Slice]:
-    arrays = {}
-    k3_sums = {}
-    for value, parts in parts_by_value.items():
-        differences = np.concatenate(parts).clip(-_LARGEST_DIFFERENCE, _LARGEST_DIFFERENCE)
-        arrays[value] = differences
-        k3_sums[value] = float((np.expm1(differences) - differences).sum())
+def _slices_by(by: str, arrays: dict[str, Logprobs], clip: float) -> Iterator[Slice]:
+    k3_sums = {value: float((np.expm1(differences) - differences).sum()) for value, differences in arrays.items()}
     all_tokens = sum(map(len, arrays.values()))
 
     for value, differences in arrays.items():
@@ -195,29 +190,24 @@ def differences_from(store: str, path: Path) -> Differences:
     """
     differences = Differences()
     with open_source(store) as opened:
+
+        @lru_cache(maxsize=1)  # A session's rows lie together.
+        def streams_of(session_id: str) -> dict[tuple[str, ...], tuple[Trajectory, Stream]]:
+            sessions = [stored.trajectory() for stored in opened.sessions_named(session_id)]
+            return {stream.turn_ids: (session, stream) for session in sessions for stream in session.streams}
+
         for number, row in enumerate(_rows(path), 1):
-            found = _find_stream(opened, row)
+            found = streams_of(row.session_id).get(row.turn_ids)
             if not found:
                 raise TokentapeError(
                     f"Row {number} of {path} is no stream of session {row.session_id!r} in {shown(store)}."
                 )
-            session, stream = found
-            logprobs = np.array(row.trainer_logprobs, np.float64)  # A None becomes NaN.
-            differences.add(session, stream, logprobs)
+            differences.add(*found, np.array(row.trainer_logprobs, np.float64))  # A None becomes NaN.
     return differences
 
 
-def _find_stream(store: Store, row: _Row) -> tuple[Trajectory, Stream] | None:
-    for stored in store.sessions_named(row.session_id):
-        session = stored.trajectory()
-        for stream in session.streams:
-            if stream.turn_ids == row.turn_ids:
-                return session, stream
-    return None
-
-
 def _rows(path: Path) -> Iterator[_Row]:
-    import pyarrow.parquet as pq  # Every gateway imports this package.
+    import pyarrow.parquet as pq  # It is slow to import, and a trainer's process does without.
 
     try:
         if path.suffix.lower() == ".parquet":

@@ -2,14 +2,14 @@
 
 import math
 import os
-from collections.abc import Callable, Collection, Iterable, Mapping
-from contextlib import nullcontext, suppress
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, replace
 from functools import partial
 from itertools import islice
 from operator import attrgetter
 from statistics import fmean, stdev
-from typing import Any, cast, get_args
+from typing import Any, get_args
 
 import numpy as np
 
@@ -18,17 +18,29 @@ from recorder.figures.bottleneck import Bottleneck, bottleneck_in, steps_in
 from recorder.figures.evaluations import TaskScore
 from recorder.figures.summary import Figures, Measure, Summary, alarms_in, described
 from recorder.figures.totals import Curves, running_curves
+from recorder.groups import exclusions_of
+from recorder.session import SessionRecord
 from recorder.sources import Source, open_source, source_at
+from recorder.store.queries import newest_groups
 from recorder.store.reader import Store
 from recorder.takes import TakeRecord
 from recorder.terms import Split
-from recorder.trajectory import Stream, Trajectory
-from trainer_bridge.groups import Group, grpo_groups, trained_streams
+from recorder.trajectory import Stream, Trajectory, record_of
+from trainer_bridge.groups import Group, by_group, grpo_groups, trained_streams
 from trainer_bridge.layouts import Layout, forwarded_tokens
-from trainer_bridge.selection import EVERYTHING, Selection, Sessions, newest_trainable, selected_groups
+from trainer_bridge.selection import EVERYTHING, Selection, columns_of, picked_from, run_of
 
-_GROUPS_LAID_OUT = 8
+Sessions = str | os.PathLike[str] | Iterable[Trajectory | Group]
+"""A store's folder, an archive's path or URI, trajectories, or groups of them."""
+
+_Groups = list[list[Trajectory]]
+
 _CELL_FILTERS = ("split", "environment", "policy")
+_GROUPS_LOOKED_AT = 1024  # The newest are still being played.
+_GROUPS_LAID_OUT = 8
+_TOKENS_LAID_OUT = 250_000
+_CONFIDENCE = 0.95
+_STEPS = 200_000
 
 
 def report(
@@ -70,28 +82,34 @@ def alarms(figures: Mapping[str, float]) -> list[str]:
 
 def summary_of(sessions: Sessions, only: Selection, measure: Measure, by: str | None) -> Summary:
     """What `report` gives, before it is made flat."""
-    sessions = readable_again(sessions)
     version = None if only.version is None else str(only.version)
-    with source_at(sessions) if isinstance(sessions, str | os.PathLike) else nullcontext() as source:
-        curves = curves_of(sessions, replace(only, version=None), None, bool(measure.pass_at), source)
+    with _opened(sessions) as source:
+        curves = _curves(source, replace(only, version=None), None, bool(measure.pass_at))
         summary = Summary.of(curves, measure, version)
         if by:
-            _, cells = described(curves_of(sessions, only, by, bool(measure.pass_at), source))
+            _, cells = described(_curves(source, only, by, bool(measure.pass_at)))
             summary.parts[by] = measure.by(cells, by)
-        scope: dict[str, Any] = {"environment": only.environment, "policy": only.policy}
-        with source.open() if source else nullcontext() as store:
-            summary.whole.update(forwarded(store or cast("list[Any]", sessions), only))
+        if isinstance(source, list):
+            summary.whole.update(forwarded(source, only))
+            return summary
+        with source.open() as store:
+            summary.whole.update(forwarded(store, only))
+            scope: dict[str, Any] = {"environment": only.environment, "policy": only.policy}
             is_whole = only in (Selection(**scope), Selection(**scope, split=Split.TRAIN))
-            return summary.with_takes(store, **scope) if store and is_whole else summary
+            return summary.with_takes(store, **scope) if is_whole else summary
 
 
-def forwarded(sessions: Store | Iterable[Trajectory | Group], only: Selection) -> Figures:
+def forwarded(sessions: Store | _Groups, only: Selection) -> Figures:
     """The tokens that each layout forwards for one that is trained. It takes ids, so a few groups stand for all."""
     sample: list[list[Stream]] = []
-    groups = newest_trainable(sessions, replace(only, split=only.split or Split.TRAIN))
-    counting = filter(None, ([stream for stream, _ in trained_streams(grpo_groups(group))] for group in groups))
+    tokens = 0
     with suppress(DamagedStore):
-        sample += islice(counting, _GROUPS_LAID_OUT)
+        for group in _newest(sessions, replace(only, split=only.split or Split.TRAIN)):
+            if streams := [stream for stream, _ in trained_streams(grpo_groups(group))]:
+                sample.append(streams)
+                tokens += sum(len(stream.token_ids) for stream in streams)
+            if len(sample) == _GROUPS_LAID_OUT or tokens >= _TOKENS_LAID_OUT:
+                break
     trained = sum(int(stream.loss_mask.sum()) for streams in sample for stream in streams)
     return {
         f"forwarded_per_trained_{layout}": sum(forwarded_tokens(streams, layout) for streams in sample) / trained
@@ -99,23 +117,62 @@ def forwarded(sessions: Store | Iterable[Trajectory | Group], only: Selection) -
     }
 
 
-def readable_again(sessions: Sessions) -> Sessions:
-    """Trajectories may come from a generator."""
-    return sessions if isinstance(sessions, str | os.PathLike) else list(sessions)
+def runs_in(sessions: Sessions) -> list[str]:
+    """The names of the runs, in order."""
+    with _opened(sessions) as source:
+        return sorted({run for group in _records(source) if (run := run_of(group[0].group))})
 
 
-def curves_of(sessions: Sessions, only: Selection, by: str | None, tasks: bool, opened: Source | None = None) -> Curves:
-    """The totals of the sessions that a selection picks. `by` and `tasks` are those of `Curves.add_group`.
+@contextmanager
+def _opened(sessions: Sessions) -> Iterator[Source | _Groups]:
+    """What can be read several times: a generator is drained, and an archive downloaded, only once."""
+    if isinstance(sessions, str | os.PathLike):
+        with source_at(sessions) as source:
+            yield source
+        return
+    trajectories: list[Trajectory] = []
+    for each in sessions:
+        if isinstance(each, Group):
+            trajectories += [member.trajectory for member in each.members]
+            trajectories += [trajectory for trajectory, _ in each.left_out]
+        else:
+            trajectories.append(each)
+    yield by_group(trajectories)
 
-    `opened` is the sessions' source, if the caller has it, which spares an archive another download.
-    """
+
+def _curves(source: Source | _Groups, only: Selection, by: str | None, tasks: bool) -> Curves:
+    """The totals of the sessions that a selection picks. `by` and `tasks` are those of `Curves.add_group`."""
     values = {name: value for name in _CELL_FILTERS if (value := getattr(only, name)) is not None}
-    if isinstance(sessions, str | os.PathLike) and only == Selection(**values, version=only.version):
-        with nullcontext(opened) if opened else source_at(sessions) as source:
-            curves = running_curves(source, by, tasks).now().where(**values)
+    of_any_version = replace(only, version=None)
+    if not isinstance(source, list) and of_any_version == Selection(**values):
+        curves = running_curves(source, by, tasks).now().where(**values)
     else:
-        curves = Curves.of(selected_groups(sessions, replace(only, version=None)), by, tasks).placed()
+        picked = (picked_from(group, of_any_version) for group in _records(source))
+        curves = Curves.of(filter(None, picked), by, tasks).placed()
     return curves if only.version is None else curves.of_version(str(only.version))
+
+
+def _records(source: Source | _Groups) -> Iterator[Sequence[SessionRecord]]:
+    """All the sessions of each group. A store is read a group at a time, and without its tokens."""
+    if isinstance(source, list):
+        yield from (list(map(record_of, group)) for group in source)
+        return
+    with source.open() as store:
+        yield from store.pruned_groups()
+        yield from ([member.record for member in members] for members in store.groups())
+
+
+def _newest(sessions: Store | _Groups, only: Selection) -> Iterator[list[Trajectory]]:
+    """The picked sessions of the newest groups, with their tokens. A store's are read only if the group has members."""
+    if isinstance(sessions, list):
+        for group in sorted(sessions, key=lambda group: -max(session.created_at for session in group)):
+            picked = {record.id for record in picked_from(list(map(record_of, group)), only)}
+            yield [session for session in group if session.id in picked]
+        return
+    found = (picked_from(members, only) for _, members in newest_groups(sessions, columns_of(only)))
+    for records in islice(filter(None, found), _GROUPS_LOOKED_AT):
+        if not all(exclusions_of(records)):
+            yield [stored.trajectory() for record in records for stored in sessions.sessions_named(record.id)]
 
 
 def bottleneck(
@@ -146,10 +203,6 @@ def steps(store: str | os.PathLike[str], *, version: int | None = None, policy: 
         return steps_in(opened, version, policy)
 
 
-_CONFIDENCE = 0.95
-_STEPS = 200_000
-
-
 def task_scores(
     sessions: Sessions, *, only: Selection = EVERYTHING, pass_reward: float = 1.0, solved: str | None = None
 ) -> list[TaskScore]:
@@ -161,7 +214,8 @@ def task_scores(
         pass_reward: The lowest reward that is a pass.
         solved: Only the tasks that are `never`, `always` or `newly` solved. Of the last, the newest come first.
     """
-    _, cells = described(curves_of(sessions, only, by=None, tasks=True))
+    with _opened(sessions) as source:
+        _, cells = described(_curves(source, only, by=None, tasks=True))
     return Measure(pass_reward=pass_reward).tasks(cells, solved)
 
 
@@ -200,9 +254,9 @@ def compare_runs(
         pass_reward: The lowest reward that is a pass.
     """
     measure = Measure(pass_at=pass_at, pass_reward=pass_reward)
-    sessions = readable_again(sessions)
-    split, cells = described(curves_of(sessions, only, by=None, tasks=True))
-    others = curves_of(sessions, baseline, by=None, tasks=True)
+    with _opened(sessions) as source:
+        split, cells = described(_curves(source, only, by=None, tasks=True))
+        others = _curves(source, baseline, by=None, tasks=True)
     others = others.where(split=split) or others  # A run may be held against one that has only the other split.
     has_several = any(len(each.parts("environment")) > 1 for each in (cells, others))
     ours, theirs = (
@@ -212,15 +266,10 @@ def compare_runs(
     measures: dict[str, Callable[[TaskScore], float | None]] = {"reward_mean": attrgetter("reward_mean")}
     for k in pass_at:
         measures[f"pass_at_{k}"] = partial(TaskScore.pass_at, k=k)
-    common = [task for task in ours if task in theirs]
     comparisons = []
     for figure, value_of in measures.items():
-        pairs = []
-        for task in common:
-            our_value = value_of(ours[task])
-            their_value = value_of(theirs[task])
-            if our_value is not None and their_value is not None:
-                pairs.append((our_value, their_value))
+        values = [(value_of(ours[task]), value_of(theirs[task])) for task in ours if task in theirs]
+        pairs = [(our, their) for our, their in values if our is not None and their is not None]
         if pairs:
             comparisons.append(_compared(figure, pairs))
     return comparisons
