@@ -217,9 +217,8 @@ class _Call:
             samples = await self._samples()
         except Exception as error:
             return self._stop_the_run(error)
-        return (
-            samples[0] if _in_slimes_async_worker() or miles_flags.needs_bare_samples(self.args, trainer) else samples
-        )
+        takes_bare_sample = _in_slimes_async_worker() or miles_flags.needs_bare_samples(self.args, trainer)
+        return samples[0] if takes_bare_sample else samples
 
     def _stop_the_run(self, error: Exception) -> Any:
         """Two drivers log an error and draw another group, without end: Miles's default, and slime's asynchronous one.
@@ -299,7 +298,7 @@ class _Call:
         options = episodes.session_options(task, from_trainer, from_user, sampling, self.is_evaluation)
 
         agent = resolve(config["agent"], "tokentape.agent")
-        max_failures = failure_limit(config.get("max_failures_in_a_row"), _largest_group(args))
+        max_failures = failure_limit(config.get("max_failures_in_a_row"), miles_flags.largest_group(args))
         if miles_flags.has_sglang_teacher(args) and self.state:
             await check_teachers(args, self.state.tokenizer)
         recorder = await loop_recorder(partial(_start_gateway, args), miles_flags.router_url(args))
@@ -356,13 +355,6 @@ class _Call:
         if not self._why_one_sample:  # Given a rollout id, Miles neither trims nor sizes its batch.
             sample.rollout_id = rollout_id_of(self.given)
         return sample
-
-
-def _largest_group(args: Any) -> int:
-    """The most sessions that one task gets, in training or in any evaluation."""
-    sizes = [flag(args, "n_samples_per_prompt"), flag(args, "n_samples_per_eval_prompt")]
-    sizes += [dataset.n_samples_per_eval_prompt for dataset in flag(args, "eval_datasets") or ()]
-    return int(max(size or 1 for size in sizes))
 
 
 def _start_gateway(args: Any, flags: dict[str, Any]) -> Recorder:

@@ -5,6 +5,7 @@ GRPOTrainer(model, rollout_func=rollout_func(agent), reward_funcs=reward_func, .
 
 import copy
 import hashlib
+import inspect
 import json
 import math
 import os
@@ -105,17 +106,31 @@ class _Rollouts:
         has_images = any(_from_each_process(any(map(_images_of, prompts))))
         if self._credits_turns and (has_images or trainer.scale_rewards == "batch"):
             raise TokentapeError('With images or scale_rewards="batch", TRL can\'t take the estimator reward_to_go.')
+        tasks = list(map(_task, prompts, self._columns_of(prompts, trainer)))
         batch_id = _from_each_process(secrets.token_hex(6))[0]  # This waits for the first, which updates vLLM.
         start = partial(episodes.start_gateway, {"model": trainer.model.name_or_path}, _nodes(trainer))
         recorder = self._thread.run(loop_recorder(start))
         if self._loaded_step != trainer.state.global_step:
             self._update_weights(recorder, trainer)
-        sessions = self._thread.run(self._play(recorder, prompts, trainer, batch_id))
+        sessions = self._thread.run(self._play(recorder, tasks, trainer, batch_id))
         self._refuse_hopeless_start(sessions, trainer)
         first, *further = self._batches(recorder, sessions, prompts, trainer, has_images)
         if trainer.model.training:
             self._further.prepare(prompts, [first, *further] if self._credits_turns else further)
         return first
+
+    def _columns_of(self, prompts: list[Any], trainer: Any) -> list[dict[str, Any]]:
+        """The other columns of each prompt's row. TRL passes on the prompts alone, so they are read from its frame.
+
+        They are looked up by their prompts only if TRL has removed them, or isn't the caller.
+        """
+        frames = (each.frame for each in inspect.stack(0) if each.function == "_generate_and_score_completions")
+        rows: list[dict[str, Any]] = next((frame.f_locals["inputs"] for frame in frames), [])
+        if len(rows) == len(prompts) and not trainer.args.remove_unused_columns:
+            return [_split(row)[1] for row in rows]
+        if self._columns_by_prompt is None:
+            self._columns_by_prompt = _columns_by_prompt(trainer)
+        return [self._columns_by_prompt.get(_key(prompt, _images_of(prompt)), {}) for prompt in prompts]
 
     def _batches(
         self, recorder: Recorder, sessions: list[Trajectory], prompts: list[Any], trainer: Any, has_images: bool
@@ -164,16 +179,13 @@ class _Rollouts:
             self._thread.run(recorder.resume(step, policy=policy))
         self._loaded_step = step
 
-    async def _play(self, recorder: Recorder, prompts: list[Any], trainer: Any, batch_id: str) -> list[Trajectory]:
+    async def _play(self, recorder: Recorder, tasks: list[Any], trainer: Any, batch_id: str) -> list[Trajectory]:
         is_evaluation = not trainer.model.training
         group_size = trainer.num_generations_eval if is_evaluation else trainer.num_generations
         largest_group = max(trainer.num_generations, trainer.num_generations_eval)
         max_failures = failure_limit(self._max_failures, largest_group)
-        if self._columns_by_prompt is None:
-            self._columns_by_prompt = _columns_by_prompt(trainer)
-        tasks = [_task(prompt, self._columns_by_prompt) for prompt in prompts]
-        has_whole_groups = len(prompts) % group_size == 0  # Otherwise TRL has divided some among its processes.
-        first_position = trainer.accelerator.process_index * len(prompts)  # A share may begin inside a group.
+        has_whole_groups = len(tasks) % group_size == 0  # Otherwise TRL has divided some among its processes.
+        first_position = trainer.accelerator.process_index * len(tasks)  # A share may begin inside a group.
         adapter = episodes.only_those_set({"adapter": _served_adapter(trainer)})
         plays = []
         for position, task in enumerate(tasks, first_position):
@@ -362,27 +374,32 @@ def _check_engines(trainer: Any, engines: list[dict[str, Any]]) -> None:
 
 
 def _columns_by_prompt(trainer: Any) -> dict[str, dict[str, Any]]:
-    """The other columns of each row, since TRL passes on the prompt alone. An iterable dataset may never end."""
+    """An iterable dataset is passed over, since it may never end."""
     for_evaluation = trainer.eval_dataset.values() if isinstance(trainer.eval_dataset, dict) else [trainer.eval_dataset]
     finite = [dataset for dataset in (trainer.train_dataset, *for_evaluation) if hasattr(dataset, "__len__")]
     found: dict[str, dict[str, Any]] = {}
-    for columns in map(dict, chain(*finite)):
-        prompt, image = columns.pop("prompt"), columns.pop("image", None)
-        images = columns.pop("images", None) or ([] if image is None else [image])
-        if _images_of(prompt) and not images:
-            raise TokentapeError("TRL trains without an image that is inside a prompt. Move it to a column `images`.")
-        key = _key(prompt, images)
+    for row in chain(*finite):
+        images, columns = _split(row)
+        key = _key(row["prompt"], images)
         if found.setdefault(key, columns) != columns:
-            raise TokentapeError(f"Two different rows have the prompt {key[:200]}. Make the prompts differ.")
+            raise TokentapeError(f"Two different rows have the prompt {key[:200]}. Set remove_unused_columns=False.")
     return found
 
 
-def _task(prompt: Any, columns_by_prompt: Mapping[str, dict[str, Any]]) -> dict[str, Any]:
+def _split(row: Mapping[str, Any]) -> tuple[list[Image], dict[str, Any]]:
+    """A row's images, and its columns besides those and the prompt."""
+    images = row.get("images") or ([] if row.get("image") is None else [row["image"]])
+    if _images_of(row["prompt"]) and not images:
+        raise TokentapeError("TRL trains without an image that is inside a prompt. Move it to a column `images`.")
+    return images, {name: value for name, value in row.items() if name not in ("prompt", "image", "images")}
+
+
+def _task(prompt: Any, columns: Mapping[str, Any]) -> dict[str, Any]:
     """The agent's task. The gateway keeps its images as they are, and TRL's processor makes the same pixels of them."""
-    columns = dict(columns_by_prompt.get(_key(prompt, _images_of(prompt)), {}))
+    metadata = dict(columns)
     as_trained = {id(image): _as_trained(image) for image in _images_of(prompt)}
     prompt = copy.deepcopy(prompt, memo=as_trained)  # The copy has these in the place of the originals.
-    return episodes.task_of(prompt, columns.pop("label", None), columns)
+    return episodes.task_of(prompt, metadata.pop("label", None), metadata)
 
 
 def _images_of(prompt: Any) -> list[Image]:
@@ -422,6 +439,8 @@ def _check_images(row: Row, prompt: Any, trl_ids: list[int] | None) -> None:
 
 def _as_trained(image: Image) -> Image:
     """Some releases of transformers drop an alpha channel and others flatten it onto white, so theirs is asked."""
+    if not isinstance(image, Image):
+        raise TokentapeError(f"An image in the dataset is a {type(image).__name__}. Cast its column to datasets.Image.")
     if image.mode == "RGB" and not image.has_transparency_data:
         return image
     return fromarray(np.asarray(convert_to_rgb(image)))
@@ -436,6 +455,4 @@ def _key(prompt: Any, images: list[Image]) -> str:
 
 
 def _pixel_digest(image: Image) -> str:
-    if not isinstance(image, Image):
-        raise TokentapeError(f"An image in the dataset is a {type(image).__name__}. Cast its column to datasets.Image.")
     return f"{image.width}x{image.height} {hashlib.sha256(_as_trained(image).tobytes()).hexdigest()}"

@@ -16,6 +16,7 @@ from recorder import TokentapeError, read_trajectories
 from tests.support import agents
 from tests.support.models import smol_folder
 from tests.support.processes import free_port
+from tests.support.rig import user
 from tests.trainers.signals import (
     WITH_HELPERS,
     assert_only_last_replies_are_trained,
@@ -167,6 +168,22 @@ def test_a_cleared_mask_stays_cleared_and_a_helper_is_in_no_row(tmp_path):
     run.seen, run.args.max_steps = [], 1
     run.train()
     assert_only_last_replies_are_trained(run.masks, read_trajectories(tmp_path / "tape"))
+
+
+@pytest.mark.parametrize("is_iterable", [False, True])
+def test_rows_with_one_prompt_keep_their_own_columns(tmp_path, is_iterable):
+    tasks = []
+
+    async def agent(session, task):
+        tasks.append((task["label"], task["metadata"]))
+        await agents.ask(session, *task["prompt"])
+        return 1.0
+
+    run = trainer(tmp_path, reward_func, agent=agent)
+    rows = Dataset.from_list([{"prompt": [user("Fix the bug.")], "label": n, "repository": str(n)} for n in range(2)])
+    dataset = rows.to_iterable_dataset() if is_iterable else rows
+    GRPOTrainer(run.model.name_or_path, reward_func, run.args, dataset, rollout_func=run.rollout_func).train()
+    assert tasks == [(0, {"repository": "0"})] * 4 + [(1, {"repository": "1"})] * 4
 
 
 def test_a_share_that_begins_inside_a_group_mixes_no_two_tasks_and_declares_no_size(tmp_path, monkeypatch):

@@ -166,6 +166,13 @@ def why_one_sample(args: Any, trainer: str) -> str | None:
     return None
 
 
+def largest_group(args: Any) -> int:
+    """The most sessions that one task gets, in training or in any evaluation."""
+    sizes = [flag(args, "n_samples_per_prompt"), flag(args, "n_samples_per_eval_prompt")]
+    sizes += [dataset.n_samples_per_eval_prompt for dataset in flag(args, "eval_datasets") or ()]
+    return int(max(size or 1 for size in sizes))
+
+
 def training_nodes(args: Any) -> int:
     """How many nodes the actor has."""
     return int(flag(args, "actor_num_nodes") or 1)

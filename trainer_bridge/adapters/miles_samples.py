@@ -3,10 +3,11 @@
 import asyncio
 import copy
 import importlib
-import statistics
 import sys
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Awaitable, Callable, Mapping
+from dataclasses import dataclass, field
+from fractions import Fraction
 from functools import lru_cache, partial
 from typing import Any
 from weakref import WeakKeyDictionary
@@ -18,7 +19,7 @@ from gateway.templates.files import load_expert_shape
 from recorder.errors import TokentapeError
 from trainer_bridge.adapters import episodes
 from trainer_bridge.adapters.miles_flags import NO_TEACHER_FOR_IMAGES, flag, teacher_urls
-from trainer_bridge.adapters.rows import Row, means_by_name, placeholder
+from trainer_bridge.adapters.rows import Row, placeholder
 
 Reward = float | dict[str, float]
 """A sample's reward, which is a dict if the trainer was given `--reward-key`."""
@@ -29,6 +30,7 @@ _PROBE = "Whether 1,024 zebras understood def parse_header(self): or naïve 数�
 _CHECKS: WeakKeyDictionary[asyncio.AbstractEventLoop, asyncio.Task[None]] = WeakKeyDictionary()
 
 
+@dataclass(slots=True)
 class Peers:
     """The sessions of one group, or of one evaluation dataset, and the placeholders of those that don't count.
 
@@ -37,10 +39,13 @@ class Peers:
     handed over is brought up to date as each of them ends, and the trainer reads none before the last has.
     """
 
-    def __init__(self) -> None:
-        self._rewards: dict[int, Any] = {}
-        self._placeholders: dict[int, Any] = {}
-        self._plays: Counter[int] = Counter()
+    _rewards: dict[int, Mapping[Any, float]] = field(default_factory=dict)
+    """By the sample's index, and then by name. A reward that is a plain number has the name None."""
+    _sums: defaultdict[str | None, Fraction] = field(default_factory=lambda: defaultdict(Fraction))
+    """They are exact, so that equal rewards equal their mean."""
+    _counts: Counter[str | None] = field(default_factory=Counter)
+    _placeholders: dict[int, Any] = field(default_factory=dict)
+    _plays: Counter[int] = field(default_factory=Counter)
 
     def begin(self, index: int, group_size: int) -> int:
         """Count a play of the sample with this `index`, and give its round. The first, 0, has at most `group_size`."""
@@ -52,22 +57,22 @@ class Peers:
     def add_reward(self, index: int, reward: Reward) -> None:
         """Note the reward of the session that was played for the sample with this `index`."""
         self._placeholders.pop(index, None)
-        self._rewards[index] = reward
-        self._update()
+        self._replace(index, reward if isinstance(reward, dict) else {None: reward})
 
     def add_placeholder(self, sample: Any) -> None:
         """Keep this sample's reward at the mean of the others."""
-        self._rewards.pop(sample.index, None)
         self._placeholders[sample.index] = sample
-        self._update()
+        self._replace(sample.index, {})
 
-    def _update(self) -> None:
-        if not (self._placeholders and self._rewards):
-            return
-        rewards = list(self._rewards.values())
-        mean = means_by_name(rewards) if isinstance(rewards[0], dict) else statistics.mean(rewards)
-        for sample in self._placeholders.values():
-            sample.reward = copy.copy(mean)
+    def _replace(self, index: int, reward: Mapping[Any, float]) -> None:
+        for sign, named in ((-1, self._rewards.get(index, {})), (1, reward)):
+            for name, value in named.items():
+                self._sums[name] += sign * Fraction(value)
+                self._counts[name] += sign
+        self._rewards[index] = reward
+        if means := {name: float(self._sums[name] / count) for name, count in self._counts.items() if count}:
+            for sample in self._placeholders.values():
+                sample.reward = means.get(None, dict(means))
 
 
 _EVALUATIONS: dict[str, Peers] = {}

@@ -38,6 +38,11 @@ async def test_sft_lines_weigh_a_shared_reply_once(exported):
     assert first["tools"][0]["function"]["name"] == "bash"
 
 
+async def test_the_summary_counts_the_rows_in_the_file(rig, exported, tmp_path):
+    for format in ("streams", "sessions", "tinker", "sft", "prompt_completion", "atif"):
+        assert export(rig.store, tmp_path / "other.jsonl", format=format).rows == len(exported(format=format))
+
+
 async def test_atif_steps_hold_each_trained_call_once(rig, exported):
     documents = exported(format="atif")
     metrics = [step["metrics"] for each in documents for step in each["steps"] if "metrics" in step]
