@@ -17,6 +17,8 @@ from gateway.options import Sampling
 from gateway.templates.images.runs import PromptImages
 from recorder.turn import TokenIds, VersionSpan
 
+_SENT_AS_THEY_ARE = Sampling.model_fields.keys() - {"max_tokens", "stop_token_ids", "logit_bias"}
+
 Convention = Literal["raw", "after_temperature", "after_top_p", "unknown"]
 """Which distribution an engine takes its logprobs from."""
 
@@ -303,6 +305,18 @@ class HttpServer(Server):
             return
         is_passed_on = not self.router or self.router.passes_every_route
         await self._http.get("/v1/models" if is_passed_on else "/get_model_info")
+
+
+def sampling_fields(job: Job) -> dict[str, Any]:
+    """Those that SGLang and vLLM name alike. Each is sent, or a server would fill it with a preference of its own."""
+    sampling = job.sampling
+    return {name: getattr(sampling, name) for name in _SENT_AS_THEY_ARE} | {
+        "n": 1,
+        "ignore_eos": False,
+        "skip_special_tokens": False,
+        "stop_token_ids": sorted(job.stop_ids),
+        "logit_bias": with_bans({str(token_id): bias for token_id, bias in sampling.logit_bias.items()}, job.images),
+    }
 
 
 def _stopping_at(job: Job, stop: tuple[str, ...]) -> Job:

@@ -13,7 +13,7 @@ from gateway.backends.base import Backend, EngineInfo, Generation, Job, OnTokens
 from gateway.backends.description import ContextLimits, ImageProbe, describe, find_quirks, learn_limits, measure_limits
 from gateway.backends.evidence import is_label
 from gateway.backends.probes import PROBE_TEXT, in_time, one_token_job, sample_probe
-from gateway.backends.versions import Bracket, Weights, ask_label, cache_salt, last_label, real_label
+from gateway.backends.versions import Bracket, Weights, ask_label, last_label, real_label
 from gateway.errors import (
     ContextOverflow,
     EngineError,
@@ -226,7 +226,7 @@ class Engine:
         if job.images:
             await self.image_probe.require()
         before = await self._label_before_a_call(announced)
-        current_salt = cache_salt(announced + borrowers, self._weights)
+        current_salt = self._weights.cache_salt(announced + borrowers)
         salt = job.cache_salt or current_salt
         generation = await self._generate_within_limits(replace(job, cache_salt=salt), on_tokens)
         self._has_aborted |= generation.ending == "abort"
@@ -234,7 +234,7 @@ class Engine:
         if generation.token_ids:
             if job.images:
                 self.image_probe.check_echo(generation)
-            self._note_version(last_label(generation))
+            self._weights.rename(last_label(generation))
             self._gives_spans = bool(generation.versions)
             if not self._gives_spans:
                 bracket = Bracket(real_label(before), real_label(generation.final_version or await self.ask_version()))
@@ -274,11 +274,11 @@ class Engine:
         try:
             with contextlib.suppress(EngineError):
                 if self._has_aborted and self.server:
-                    self._note_version(last_label(await sample_probe(self.backend, one_token_job(self.model))))
+                    self._weights.rename(last_label(await sample_probe(self.backend, one_token_job(self.model))))
                 else:
                     label = await ask_label(self.backend)
                     self._states_its_label = label is not None
-                    self._note_version(label)
+                    self._weights.rename(label)
         finally:
             self._has_aborted = False
             self._looking = None
@@ -313,13 +313,9 @@ class Engine:
         """Ask for the label of the weights that it has now. None if it doesn't say."""
         with contextlib.suppress(EngineError):
             version = await ask_label(self.backend)
-            self._note_version(version)
+            self._weights.rename(version)
             return version
         return None
-
-    def _note_version(self, version: str | None) -> None:
-        if version and is_label(version):
-            self._weights.rename(version)
 
     def warn_if_contradicted(self, announced: str | None) -> None:
         """Warn once if its own label isn't the version that a trainer announced."""
@@ -350,9 +346,8 @@ class Engine:
             left_out.append("the temperature")
         if sampling.cuts and convention != "after_top_p":
             left_out.append("the cut by top-p, top-k or min-p")
-        if not left_out:
-            return
-        self._warn_once(
-            f"The logprobs of {self.name} are {convention}, so they may leave out {' and '.join(left_out)}. "
-            "The trainer has to compute its own the same way. See docs/guides/engines.md."
-        )
+        if left_out:
+            self._warn_once(
+                f"The logprobs of {self.name} are {convention}, so they may leave out {' and '.join(left_out)}. "
+                "The trainer has to compute its own the same way. See docs/guides/engines.md."
+            )

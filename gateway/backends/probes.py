@@ -16,18 +16,17 @@ from gateway.backends.base import Backend, Extras, Generation, Job, Server
 from gateway.backends.evidence import is_looping
 from gateway.backends.versions import ask_label, last_label, real_label
 from gateway.errors import BadEvidence, EngineError, EngineUnavailable
-from gateway.options import PLAIN, LoopGuard
+from gateway.options import PLAIN, LoopGuard, Sampling
 from gateway.templates.inputs import TemplateInputs
 from gateway.templates.model import ChatModel
 from recorder.messages import Message
 
 T = TypeVar("T")
 
-QUESTION = Message("user", "Say in one sentence what the sun is.")
+_QUESTION = Message("user", "Say in one sentence what the sun is.")
 
 PING_SECONDS = 3.0
 
-_GREEDY = PLAIN.model_copy(update={"temperature": 0.0})
 _LOOP = LoopGuard(longest_ngram=4, repeats=4, min_tokens=16)
 _LOWEST_MEAN_LOGPROB = -5.0  # Of the likeliest tokens. Working models stay above -2, and noise is near -10.
 PROBE_TEXT = "A word chosen at random is"  # Many tokens could follow, so the likeliest has a logprob well below 0.
@@ -79,7 +78,7 @@ async def check_answers(backend: Backend, model: ChatModel) -> None:
     """
     await ping(backend, model)
     try:
-        await _sample(backend, model, PROBE_TEXT, max_tokens=1)
+        await sample_probe(backend, replace(one_token_job(model), stop_ids=model.stop_ids))
     except EngineUnavailable:
         raise
     except EngineError:
@@ -102,9 +101,11 @@ async def check_weights(
 
     With `needs_label`, the trainer labels the weights that it loads, so an engine without a label has missed them.
     """
-    text = model.renderer.opening([QUESTION], TemplateInputs(), Counter())
+    text = model.renderer.opening([_QUESTION], TemplateInputs(), Counter())
+    job = Job("probe", model.vocabulary.encode(text), Sampling(temperature=0), 32, model.stop_ids, adapter=adapter)
     try:
-        answer = await _sample(backend, model, text, max_tokens=32, adapter=adapter)
+        answer = await sample_probe(backend, job)
+        evidence.check(answer, job, model.vocabulary.size)
     except BadEvidence as error:
         return str(error)
 
@@ -115,15 +116,6 @@ async def check_weights(
     if _is_degenerate(answer):
         return f"Its answer to a probe is degenerate: {model.vocabulary.decode(answer.token_ids)!r}"
     return None
-
-
-async def _sample(
-    backend: Backend, model: ChatModel, text: str, max_tokens: int, adapter: str | None = None
-) -> Generation:
-    job = Job("probe", model.vocabulary.encode(text), _GREEDY, max_tokens, model.stop_ids, adapter=adapter)
-    generation = await sample_probe(backend, job)
-    evidence.check(generation, job, model.vocabulary.size)
-    return generation
 
 
 def _is_degenerate(answer: Generation) -> bool:

@@ -28,7 +28,7 @@ from gateway.backends.base import (
     blaming_too_many_images,
     count_in,
     is_older,
-    with_bans,
+    sampling_fields,
 )
 from gateway.backends.evidence import check_echo
 from gateway.backends.http import EngineHttp, LongJson, NoSuchRoute, failure, stream_failure
@@ -287,25 +287,6 @@ def _integers(packed: bytes) -> NDArray[np.int32]:
     return np.frombuffer(packed, "<i4", count=len(packed) // 4)
 
 
-def _sampling_params(job: Job) -> dict[str, Any]:
-    """Every field is sent, because the server would fill a missing one with a preference of its own."""
-    params = job.sampling.model_dump(mode="json", exclude={"max_tokens"})
-    params |= {
-        "max_new_tokens": job.max_tokens,
-        "min_new_tokens": 0,
-        "n": 1,
-        "ignore_eos": False,
-        "stop_token_ids": sorted(job.stop_ids),
-        "skip_special_tokens": False,
-        "logit_bias": with_bans(params["logit_bias"], job.images),
-    }
-    if job.extras.top_p_sets:
-        params["custom_params"] = {"return_top_p_token_ids": True}
-    if job.grammar:
-        params["structural_tag"] = msgspec.json.encode(job.grammar).decode()
-    return params
-
-
 def _scoring_from(position: int) -> dict[str, Any]:
     return {"return_logprob": True, "logprob_start_len": position, "sampling_params": {"max_new_tokens": 1}}
 
@@ -316,16 +297,15 @@ def _salted(salt: str | None) -> dict[str, Any]:
 
 
 def _body(job: Job, stream: bool) -> dict[str, Any]:
-    # SGLang aborts by id prefix and remembers aborted ids, so each call has a new one of the same length.
-    body: dict[str, Any] = {
-        "rid": secrets.token_hex(16),
-        "input_ids": job.prompt,
-        "sampling_params": _sampling_params(job),
-        "stream": stream,
-    }
+    params = sampling_fields(job) | {"max_new_tokens": job.max_tokens, "min_new_tokens": 0}
+    if job.extras.top_p_sets:
+        params["custom_params"] = {"return_top_p_token_ids": True}
+    if job.grammar:
+        params["structural_tag"] = msgspec.json.encode(job.grammar).decode()
     if stream:
-        interval = math.ceil(job.max_tokens / _EVENTS_IN_A_CALL)
-        body["sampling_params"]["stream_interval"] = min(interval, _MOST_TOKENS_IN_AN_EVENT)
+        params["stream_interval"] = min(math.ceil(job.max_tokens / _EVENTS_IN_A_CALL), _MOST_TOKENS_IN_AN_EVENT)
+    # SGLang aborts by id prefix and remembers aborted ids, so each call has a new one of the same length.
+    body = {"rid": secrets.token_hex(16), "input_ids": job.prompt, "sampling_params": params, "stream": stream}
     if job.rank is not None:  # Releases differ in which name they know, and pass over the other.
         body |= {"routed_dp_rank": job.rank, "data_parallel_rank": job.rank}
     extras = job.extras

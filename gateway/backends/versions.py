@@ -8,6 +8,7 @@ from typing import cast
 from msgspec import structs
 
 from gateway.backends.base import Backend, Generation
+from gateway.backends.evidence import is_label
 from recorder.turn import VersionSpan
 
 UNLABELLED = "default"
@@ -35,27 +36,27 @@ class Weights:
 
     def __init__(self) -> None:
         self.label: str | None = None
-        self.name = ""
+        self._name = ""
         """No two sets of weights have the same."""
         self._changes_to = Counter({"": 1})
 
-    def rename(self, label: str) -> None:
-        """Take note of the label that the weights have now. The first to be heard needn't be a change."""
-        if self.label not in (None, label):
-            self.replace(label)
-        self.label = label
+    def rename(self, label: str | None) -> None:
+        """Take note of the label that the weights have now, if any. The first to be heard needn't be a change."""
+        if label and label != self.label and is_label(label):
+            if self.label is not None:
+                self.replace(label)
+            self.label = label
 
     def replace(self, label: str | None) -> None:
         """Take note of new weights."""
         self.label = label
+        returns = self._changes_to[label or ""]
         self._changes_to[label or ""] += 1
-        returns = self._changes_to[label or ""] - 1
-        self.name = (label or "") + (f"\0{returns}" if returns else "")
+        self._name = (label or "") + (f"\0{returns}" if returns else "")
 
-
-def cache_salt(announced: str, engines_own: Weights) -> str:
-    """The salt for a call, from that of the last announcement and from what the engine has said of its weights."""
-    return hashlib.blake2b(f"{announced}\n{engines_own.name}".encode(), digest_size=12).hexdigest()
+    def cache_salt(self, announced: str) -> str:
+        """The salt for a call, from that of the last announcement and from what the engine has said of its weights."""
+        return hashlib.blake2b(f"{announced}\n{self._name}".encode(), digest_size=12).hexdigest()
 
 
 def real_label(version: str | None) -> str | None:

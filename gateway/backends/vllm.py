@@ -32,7 +32,7 @@ from gateway.backends.base import (
     blaming_too_many_images,
     count_in,
     is_older,
-    with_bans,
+    sampling_fields,
 )
 from gateway.backends.evidence import SENTINEL, check_echo
 from gateway.backends.http import EngineHttp, NoSuchRoute, stream_failure
@@ -208,33 +208,21 @@ class VLLM(HttpServer):
             raise EngineError("vLLM's token route is off, and /v1/completions drops images. Give --enable-scale-out.")
         return self._route
 
-    def _sampling_params(self, job: Job) -> dict[str, Any]:
-        """Every field is sent, because the server would fill a missing one from the model's generation_config."""
-        params = job.sampling.model_dump(mode="json", exclude={"max_tokens"})
+    def _body(self, job: Job, stream: bool) -> dict[str, Any]:
         # The token route is asked for one more. Up to 0.15 it reads 0 as none, and it counts the sampled token in.
         logprobs = job.extras.top_logprobs
         if self._route == _GENERATE and logprobs < _MOST_LOGPROBS:
             logprobs += 1
-        params |= {
+        params = sampling_fields(job) | {
             "max_tokens": job.max_tokens,
             "min_tokens": 0,
-            "n": 1,
-            "ignore_eos": False,
             "logprobs": logprobs,
             "routed_experts_prompt_start": job.extras.experts_from or 0,
-            "stop_token_ids": sorted(job.stop_ids),
-            "skip_special_tokens": False,
             "seed": job.seed,  # A server's own is 0 by default.
-            # The ban only saves time, since the gateway samples a reply again if it holds a placeholder.
-            "logit_bias": None if "logit_bias" in self.unsupported else with_bans(params["logit_bias"], job.images),
         }
-        if job.grammar:
-            params["structured_outputs"] = {"structural_tag": msgspec.json.encode(job.grammar).decode()}
-        return params
-
-    def _body(self, job: Job, stream: bool) -> dict[str, Any]:
+        if "logit_bias" in self.unsupported:  # A ban only saves time: a reply that holds a placeholder is resampled.
+            params["logit_bias"] = None
         prompt = job.images.fold(job.prompt) if job.images else job.prompt  # The server expands each placeholder.
-        params = self._sampling_params(job)
         body: dict[str, Any] = {
             "model": job.adapter or self.model,
             "request_id": secrets.token_hex(16),
@@ -243,6 +231,7 @@ class VLLM(HttpServer):
         }
         if job.grammar:  # It covers the reasoning too, so a server with a reasoning parser mustn't wait for its end.
             body["reasoning_ended"] = True
+            params["structured_outputs"] = {"structural_tag": msgspec.json.encode(job.grammar).decode()}
         if stream:
             body["stream_options"] = {"include_usage": True}
         if self._route == _GENERATE:

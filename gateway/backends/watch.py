@@ -15,7 +15,6 @@ from typing import Any, Protocol, TypeVar
 from gateway.backends.engine import Engine
 from gateway.backends.probes import check_answers, check_weights, ping, promptly
 from gateway.errors import EngineError, EngineUnavailable, SetupError
-from gateway.templates.model import ChatModel
 from recorder.requests import Cause, Wait
 
 log = logging.getLogger("tokentape")
@@ -70,9 +69,9 @@ class Watcher(Protocol):
 class Watch:
     """Keeps an engine's `problem` true to what probes find. `start` it, and `stop` it when the engine leaves."""
 
-    def __init__(self, engine: Engine, model: ChatModel, gate: Gate, pool: Watcher) -> None:
+    def __init__(self, engine: Engine, gate: Gate, pool: Watcher) -> None:
         self._engine = engine
-        self._model = model
+        self._model = engine.model
         self._gate = gate
         self._pool = pool
         self._look_again = asyncio.Event()

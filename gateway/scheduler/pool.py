@@ -80,7 +80,7 @@ class Pool:
 
     async def add(self, engine: Engine) -> None:
         """Let an engine take calls."""
-        watch = Watch(engine, self._model, self.gate, self)
+        watch = Watch(engine, self.gate, self)
         if self.checks_weights:
             await watch.check_weights()
         if engine.name in self.engines:
