@@ -66,7 +66,8 @@ async def test_a_group_that_a_take_is_waiting_for_goes_first(rig, asks_before_th
     older, awaited = await rig.session(), await rig.session(group="awaited", group_size=1)
     held = [asyncio.create_task(each.chat(filling(name))) for each, name in [(older, "older"), (awaited, "awaited")]]
     await until(lambda: are_waiting(rig, 2))
-    await rig.control("/feeds/trainer/take", count=1, max_lag=0, wait=0.05)
+    if not asks_before_the_first_member:
+        await rig.control("/feeds/trainer/take", count=1, max_lag=0, wait=0.05)
     ends.set()
     await asyncio.gather(reply, *held)
     assert "awaited" in rig.engine.prompt_text(1)
