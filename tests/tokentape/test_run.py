@@ -1,7 +1,9 @@
 import asyncio
+import json
 import shlex
 import signal
 import sys
+from pathlib import Path
 
 import pytest
 from aiohttp import web
@@ -52,6 +54,17 @@ async def run(rig, *flags, then=""):
     return done, [(t["outcome"], t["reason"], t["reward"]) for t in await rig.trajectories()]
 
 
+async def scored_by_each(rig, reward_commands):
+    """One run, with a task for each command. The endings come in their order."""
+    rows = [{"id": number, "reward_command": each} for number, each in enumerate(reward_commands)]
+    await asyncio.to_thread(Path("tasks.json").write_text, json.dumps(rows))
+    command = arguments(rig, ("--tasks", "tasks.json", "--name", "first", "--in-place"), "")
+    command[-2] = HARNESS.replace("_URL}", "_URL}}").replace('"{', '"{{')
+    done = await asyncio.to_thread(tokentape, *command)
+    sessions = sorted(await rig.trajectories(), key=lambda each: each["task"])
+    return done, [(each["outcome"], each["reason"], each["reward"]) for each in sessions]
+
+
 async def test_each_session_is_scored_in_its_own_workspace_whatever_the_exit_status(rig, tmp_path):
     (tmp_path / "task").mkdir()
     (tmp_path / "task" / "score").write_text("1")
@@ -72,12 +85,17 @@ async def test_each_session_is_scored_in_its_own_workspace_whatever_the_exit_sta
     await rig.check()
 
 
-@pytest.mark.parametrize(
-    ("command", "cause"), [("echo 1; exit 2", "status 2"), ("echo fine", "'fine'"), ("echo nan", "'nan'")]
-)
-async def test_a_reward_command_that_fails_aborts_the_session(rig, command, cause):
-    done, [(outcome, reason, reward)] = await run(rig, "--reward-command", command)
-    assert (done.returncode, outcome, cause in reason, reward) == (1, "aborted", True, None)
+async def test_a_reward_command_that_fails_aborts_the_session(rig):
+    causes = {
+        "echo 1; exit 2": "status 2",
+        "echo fine": "'fine'",
+        "echo nan": "'nan'",
+        """echo '{"reward": NaN}'""": "NaN",
+    }
+    done, endings = await scored_by_each(rig, causes)
+    assert done.returncode == 1
+    for cause, (outcome, reason, reward) in zip(causes.values(), endings, strict=True):
+        assert (outcome, cause in reason, reward) == ("aborted", True, None)
 
 
 @pytest.mark.parametrize(("outage", "ending"), [(0, ("truncated", "time_limit")), (8, ("aborted", "engine_failed"))])
@@ -216,17 +234,14 @@ def test_a_run_without_its_gateway_or_program_gives_one_line_of_error(program, c
     assert (done.returncode, len(done.stderr.splitlines()), cause in done.stderr) == (1, 1, True)
 
 
-@pytest.mark.parametrize(
-    ("printed", "reward", "warning"),
-    [
-        ("{'reward': 0, 'metadata': {'answer': 'x' * 2_000_000}}", 0, "without their metadata 'answer'"),
-        ("{'reward': True, 'rewards': {'passed': True}, 'metadata': {'answer': chr(0xD800)}}", 1, "without their meta"),
+async def test_a_reward_commands_object_is_no_abort_for_anything_optional(rig):
+    table = [
+        ("{'reward': 0, 'metadata': {'long': 'x' * 2_000_000}}", 0, "without their metadata 'long'"),
+        ("{'reward': True, 'rewards': {'passed': True}, 'metadata': {'odd': chr(0xD800)}}", 1, "their metadata 'odd'"),
         ("{'reward': 1, 'rewards': {'a': float('nan'), 'b': None}, 'untrained': ['x'], 'note': 2}", 1, "has 'note'"),
         ("{'rewards': {'passed': False}}", None, "without a reward"),
-    ],
-    ids=["too large", "truths and a broken character", "gaps and mistakes", "no reward"],
-)
-async def test_a_reward_commands_object_is_no_abort_for_anything_optional(rig, printed, reward, warning):
-    scorer = shlex.join([sys.executable, "-c", f"import json; print(json.dumps({printed}))"])
-    done, endings = await run(rig, "--reward-command", scorer)
-    assert (endings, warning in done.stderr) == ([("completed", None, reward)], True)
+    ]
+    scorers = [shlex.join([sys.executable, "-c", f"import json; print(json.dumps({row[0]}))"]) for row in table]
+    done, endings = await scored_by_each(rig, scorers)
+    assert endings == [("completed", None, reward) for _, reward, _ in table]
+    assert [warning for *_, warning in table if warning not in done.stderr] == []

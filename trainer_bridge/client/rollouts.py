@@ -111,8 +111,8 @@ async def supply_feed(
     """Sample a group for each task, no faster than a feed allows, and return when the training tasks run out.
 
     Given `Environment`s, it draws from them by weight, goes on from their saved place, and plays again a task whose
-    group the feed has lost. With a scheduled evaluation among them, it runs until it is cancelled. A bare agent and
-    its tasks have no name to save a place under, so each call plays all of those.
+    group the feed has lost. With a scheduled evaluation among them, it runs until it is cancelled. A bare agent's
+    tasks are all played by each call, since a second call with the same ones can't be told from a restart.
 
     No group is kept, so the tasks may be endless. It raises if many sessions of one environment in a row are lost or
     don't count, since the trainer would otherwise wait for ever, or go on without that environment.
