@@ -96,6 +96,8 @@ def defined_in(body: Sequence[ast.stmt], module: str) -> dict[str, Definition]:
         elif isinstance(node, ast.Assign | ast.AnnAssign):
             target = node.targets[0] if isinstance(node, ast.Assign) else node.target
             text = getattr(below.value, "value", "") if isinstance(below, ast.Expr) else ""
+            if twin := re.search(r" = _blocking\((.*)\)$", ast.unparse(node)):
+                text = f"As `{twin[1]}`."
             found[ast.unparse(target)] = Definition(node, inspect.cleandoc(text), module)
     return found
 
