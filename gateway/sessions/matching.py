@@ -102,9 +102,13 @@ class Index:
             node.sort()
             if node.ending_here:
                 yield Agreement(node.ending_here, node.depth, replay)
+            lone = replay.lone_message()
             for child in node.by_next_step.values():
                 recorded = child.turns[0].context.replayed
-                rest, at = replay.read_context(recorded, node.depth, child.depth)
+                if lone and child.depth == node.depth + 1 and recorded[node.depth].text != lone.text:
+                    rest, at = replay, node.depth  # Neither can have been split or joined, so they differ.
+                else:
+                    rest, at = replay.read_context(recorded, node.depth, child.depth)
                 if at == child.depth:
                     waiting.append((child, rest))
                 else:

@@ -6,7 +6,7 @@ The record says where each reply begins and ends, so a harness may split, join a
 import re
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
-from itertools import takewhile
+from itertools import islice, takewhile
 
 import msgspec
 from msgspec.structs import replace
@@ -258,6 +258,11 @@ class Replay:
         if self.ahead:
             return self.ahead[0]
         return self.sent[self.index] if self.index < len(self.sent) else None
+
+    def lone_message(self) -> Message | None:
+        """The next message, unless it is the assistant's or the one after it has the same role."""
+        roles = [message.role for message in islice(self, 2)]
+        return self.first if roles and roles[0] != "assistant" and roles.count(roles[0]) == 1 else None
 
     def skip(self, count: int) -> "Replay":
         """Pass over some messages, whatever they hold."""
