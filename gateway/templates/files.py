@@ -89,10 +89,9 @@ def load_expert_shape(name: str) -> tuple[int, int] | None:
     return (layers, picked) if layers and picked else None
 
 
-def load_weight_facts(name: str) -> tuple[str | None, int | None]:
-    """Read a model's dtype and vocabulary size. This works on a checkpoint that was saved without its tokenizer."""
-    config = _text_config(name)
-    return config.get("dtype") or config.get("torch_dtype"), config.get("vocab_size")
+def load_vocabulary_size(name: str) -> int | None:
+    """Read it from config.json. This works on a checkpoint that was saved without its tokenizer."""
+    return _text_config(name).get("vocab_size")
 
 
 def _text_config(name: str) -> Config:

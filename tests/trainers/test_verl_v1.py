@@ -21,12 +21,14 @@ CASES = {
 
 
 @pytest.fixture
-def ray(tmp_path, monkeypatch):
-    confine_ray(monkeypatch, tmp_path)
+def ray(tmp_path_factory, monkeypatch):
+    confine_ray(monkeypatch, tmp_path_factory.getbasetemp())  # A process's first Ray leaves a file there for the next.
     import ray
+    import transfer_queue
 
     ray.init("local", num_cpus=4, include_dashboard=False, _node_ip_address="127.0.0.1", object_store_memory=200 << 20)
     yield ray
+    transfer_queue.close()
     ray.shutdown()
 
 

@@ -15,7 +15,7 @@ from gateway.backends.description import ContextLimits, measure_limits, require_
 from gateway.backends.embedded import require_local_extra
 from gateway.options import PLAIN, Sampling
 from gateway.settings import ENGINE_TIMEOUT
-from gateway.templates.files import ModelFiles, load_tokenizer_files, load_weight_facts
+from gateway.templates.files import ModelFiles, load_tokenizer_files, load_vocabulary_size
 from gateway.templates.images.runs import PromptImages, reading_from
 from gateway.templates.vocabulary import Vocabulary
 from recorder.errors import TokentapeError
@@ -64,7 +64,7 @@ def open_scorer(
 
 
 def _vocabulary(model: str, tokenizer: str) -> Vocabulary:
-    _, size = load_weight_facts(model)
+    size = load_vocabulary_size(model)
     if not size:  # An id beyond the vocabulary would take an SGLang server down.
         raise TokentapeError(f"The model {model!r} has no config.json that gives its vocab_size.")
     tokenizer_json, config = load_tokenizer_files(tokenizer)

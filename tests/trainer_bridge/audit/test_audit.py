@@ -107,10 +107,7 @@ def record(store, model, dtype="bfloat16", sessions=3, **session):
 
 @pytest.mark.parametrize(("models", "engines"), [("bfloat16", "float32"), ("float32", "bfloat16")])
 def test_the_logprobs_tell_the_dtype_of_an_engine_that_states_none(tmp_path, models, engines):
-    import transformers
-
-    model = tmp_path / "model"
-    random_model(model, 0, transformers.LlamaConfig(**RANDOM_SIZES))
+    model = shutil.copytree(random_folder(), tmp_path / "model")
     config = json.loads((model / "config.json").read_text())
     (model / "config.json").write_text(json.dumps(config | {"dtype": models}))
     store = record(tmp_path / "tape", model, engines, sessions=1)

@@ -47,13 +47,13 @@ async def recorded(stacks):
     return rig
 
 
-async def audit_in_bfloat16(rig, store):
-    (store.parent / "config.json").write_text(f'{{"vocab_size": {rig.model.vocabulary.size}, "dtype": "bfloat16"}}')
+async def audit_on_the_engine(rig, store):
+    (store.parent / "config.json").write_text(f'{{"vocab_size": {rig.model.vocabulary.size}}}')
     return await asyncio.to_thread(audit, store, store.parent, engine=rig.engine.url, tolerance=99)
 
 
 async def test_a_true_record_passes_and_one_with_a_dropped_newline_fails(recorded):
-    result = await audit_in_bfloat16(recorded, recorded.store)
+    result = await audit_on_the_engine(recorded, recorded.store)
     assert (result.passed, result.ids.turns, result.ids.rendered, result.ids.digested) == (True, 5, 5, 5)
 
     (packed,) = change(recorded.store, "SELECT token_ids FROM contexts WHERE rowid = 2")
@@ -62,7 +62,7 @@ async def test_a_true_record_passes_and_one_with_a_dropped_newline_fails(recorde
         recorded.store,
         "UPDATE turns SET start = start - 1, details = json_remove(details, '$.ids_digest') WHERE number > 1",
     )
-    result = await audit_in_bfloat16(recorded, recorded.store)
+    result = await audit_on_the_engine(recorded, recorded.store)
     assert (result.passed, result.ids.wrong, result.ids.digested) == (False, 1, 1)
     assert "where the chat template gives '\\n<|im_start|>user" in result.ids.first_wrong.problem
 
@@ -88,7 +88,7 @@ async def test_a_fault_in_the_splice_itself_is_found(stacks, monkeypatch):
     monkeypatch.setattr(Seam, "ids", lambda *arguments: true_ids(*arguments)[1:])
     rig = await stacks.gateway(await stacks.engine(SGLANGS[-1]))
     await play(rig)
-    result = await audit_in_bfloat16(rig, rig.store)
+    result = await audit_on_the_engine(rig, rig.store)
     assert "not how the chat template goes on" in result.ids.first_wrong.problem
 
 
