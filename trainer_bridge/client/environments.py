@@ -197,10 +197,11 @@ _DRY_SECONDS = 60.0
 
 
 class Offer(NamedTuple):
-    """The task of a free draw, and how many of its groups the gateway has lost."""
+    """The task of a free draw, and how many of its groups have been lost, but for those that were rolled back."""
 
     task: Any
     losses: int
+    was_played: bool
 
 
 class Dealt(NamedTuple):
@@ -256,9 +257,8 @@ class Cursor:
         """Read no further. What was lost is still played again."""
         await self.close()
         self._draws = self._all_draws(0)
-        self.offered = {draw: offer for draw, offer in self.offered.items() if offer.losses}
+        self.offered = {draw: offer for draw, offer in self.offered.items() if offer.was_played}
         self.has_ended = True
-        self.is_repeating = False
 
     async def read_on(self) -> dict[Draw, Any]:
         """The next few draws with their tasks, the lost ones first. Those that are slow to come are left out."""
@@ -296,7 +296,7 @@ class Cursor:
             elif len(causes) >= _TRIES and self.environment.epochs is None:
                 continue
             elif each["losses"] or self._is_picked(TaskHistory(*draw, each["history"])):
-                self.offered[draw] = Offer(read[draw], len(causes))
+                self.offered[draw] = Offer(read[draw], len(causes), was_played=bool(each["losses"]))
         self._reach = max(1, self._reach // 2) if self.offered or not read else min(2 * self._reach, OFFERED_DRAWS)
 
     def take(self, dealt: Draw | None) -> Offer | None:
