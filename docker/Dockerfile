@@ -1,4 +1,4 @@
-# From the repository's root: docker build -f docker/Dockerfile -t tokentape:0.2.0 .
+# From the repository's root: docker build -f docker/Dockerfile -t tokentape:0.3.0 .
 FROM python:3.11.11-slim-bookworm
 
 WORKDIR /opt/tokentape

@@ -2,7 +2,7 @@
 services:
   gateway:
     build: {context: .., dockerfile: docker/Dockerfile}
-    image: tokentape:0.2.0
+    image: tokentape:0.3.0
     hostname: tokentape  # A shard knows its writer's host, so a new container has to keep the name.
     environment:
       TOKENTAPE_MODEL: ${MODEL:?name a model, such as Qwen/Qwen3-8B}

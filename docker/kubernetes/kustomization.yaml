@@ -3,7 +3,7 @@ apiVersion: kustomize.config.k8s.io/v1beta1
 kind: Kustomization
 resources: [gateway.yaml]
 images:
-  - {name: tokentape, newName: tokentape, newTag: 0.2.0}
+  - {name: tokentape, newName: tokentape, newTag: 0.3.0}
 secretGenerator:
   - {name: tokentape, files: [admin-key]}
 configMapGenerator:
