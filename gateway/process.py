@@ -24,6 +24,7 @@ _BUSY_CPU_SHARE = 0.1
 
 _M_TRIM_THRESHOLD = -1  # The numbers of glibc's options for mallopt.
 _M_MMAP_THRESHOLD = -3
+_M_ARENA_MAX = -8
 
 
 def serve_until_signalled(server: AbstractAsyncContextManager[str], on_ready: Callable[[str], object]) -> None:
@@ -34,13 +35,13 @@ def serve_until_signalled(server: AbstractAsyncContextManager[str], on_ready: Ca
         on_ready: Is called with that address, on the event loop, once the server is up.
     """
     raise_the_file_limit()
+    _tune_malloc()
     gc.set_threshold(20_000)
     gc.enable()
 
     async def serve() -> None:
         async with server as url:
             gc.freeze()  # What is loaded by now stays, and needn't be walked by each collection.
-            _keep_large_blocks_off_the_heap()
             sys.setswitchinterval(0.001)  # The loop waits this long for the GIL, whenever a thread has it.
             stop = asyncio.Event()
             for number in (signal.SIGINT, signal.SIGTERM):
@@ -61,13 +62,14 @@ def raise_the_file_limit() -> None:
         resource.setrlimit(resource.RLIMIT_NOFILE, (hard_limit, hard_limit))
 
 
-def _keep_large_blocks_off_the_heap() -> None:
-    """Have glibc return a large body's memory as soon as it is freed.
+def _tune_malloc() -> None:
+    """Have glibc return a large body's memory as soon as it is freed, and keep that of small ones for the next.
 
-    By itself it adapts to large blocks, and then keeps up to 64 MiB for each thread, which trimming doesn't reach.
+    All threads share one heap, since trimming doesn't reach the top of any other.
     """
     set_option = getattr(ctypes.CDLL(None), "mallopt", None)
     if set_option:
+        set_option(_M_ARENA_MAX, 1)
         set_option(_M_MMAP_THRESHOLD, 4 << 20)
         set_option(_M_TRIM_THRESHOLD, 32 << 20)
 
