@@ -94,6 +94,12 @@ def load_vocabulary_size(name: str) -> int | None:
     return _text_config(name).get("vocab_size")
 
 
+def load_dtype(name: str) -> str | None:
+    """The dtype that config.json gives the weights."""
+    config = _text_config(name)
+    return config.get("dtype") or config.get("torch_dtype")
+
+
 def _text_config(name: str) -> Config:
     """config.json, with the language model's fields at the top even where a multimodal model nests them."""
     config = _read_json(name, "config.json")

@@ -76,7 +76,7 @@ def audit(
     engine: Annotated[str | None, Option(help="Score on this SGLang or vLLM, and load no weights here.")] = None,
     engine_key: EngineKey = None,
     dtype: Annotated[
-        str | None, Option(help="What the engine sampled in, if it didn't say. By default the logprobs tell.")
+        str | None, Option(help="What the engine sampled in, if it didn't say. By default the model's own dtype.")
     ] = None,
     tolerance: Annotated[
         float | None, Option(min=0, help="The largest logprob difference to accept. By default it suits the dtype.")

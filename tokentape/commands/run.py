@@ -50,7 +50,7 @@ def run(
     group: Annotated[str, Option(help="The group's name. A random ending is added, so that runs never pool.")] = "run",
     n: Annotated[int, Option("-n", min=1, help="How many sessions; with a dataset, for each task.")] = 1,
     reward_command: Annotated[
-        str | None, Option(help="A shell command whose last line of output is the reward.")
+        str | None, Option(help="A shell command whose last line of output is the reward. If it fails: an abort.")
     ] = None,
     time_limit: Annotated[
         float | None, Option(min=0.001, help="Seconds for each harness. Running out truncates, and is still scored.")
@@ -70,10 +70,7 @@ def run(
     in_place: Annotated[bool, Option("--in-place", help="Let all sessions work in that folder itself.")] = False,
     abort_on_exit: Annotated[
         str | None,
-        Option(
-            metavar="STATUSES",
-            help="Exit statuses of either command that mean an infrastructure fault, such as 125,137.",
-        ),
+        Option(metavar="STATUSES", help="Exit statuses that mean an infrastructure fault, such as 125,137."),
     ] = None,
     jobs: Annotated[int, Option(min=1, help="How many sessions run at once.")] = 1,
     session: Annotated[str, Option(metavar="JSON", help="Settings for each session, as in POST /sessions.")] = "{}",

@@ -4,14 +4,11 @@ The reward command runs whatever the harness's exit status, since a policy can k
 aborted only if a stop, a crash, an engine's fault or a held wait explains it, or `--abort-on-exit` lists its status. If
 the reward command fails after the time limit, or the policy has left nothing to score, the reward is 0.
 
-Any other failure of the reward command is put to a control: the work of the group's best member so far, or else the
-untouched workspace. If it can't score that workspace either, the session waits for another member to be scored. A
-command that scores the control, and then fails on the session's work again, was broken by the policy, and the reward is
-0. Otherwise the session is aborted, as it always is for a status of `--abort-on-exit`, or in a folder that is shared.
-One that outlasts its time limit gives 0, unless it outlasts it on the control too.
+Any other failure of the reward command aborts the session. That it can score other work would prove nothing, since a
+judge that is down, or a mistake in the scorer, often meets only the best work.
 
-A session's metadata has the harness's `exit_status`, and with a dataset the `log_folder` that holds the `.out` and the
-`.err` of `harness`, `reward` and any `control`.
+A session's metadata has the harness's `exit_status`, and with a dataset the `log_folder` that holds `harness.out`,
+`harness.err`, `reward.out` and `reward.err`.
 """
 
 import asyncio
@@ -20,12 +17,12 @@ import errno
 import json
 import os
 import tempfile
-from collections.abc import AsyncIterator, Callable, Collection
+from collections.abc import Collection
 from dataclasses import dataclass
 from pathlib import Path
-from typing import IO, NamedTuple
+from typing import NamedTuple
 
-from tokentape.runs.programs import Child, echo, running_child, scratch_folder, tar, unlisted_file
+from tokentape.runs.programs import Child, echo, running_child, scratch_folder, unlisted_file
 from tokentape.runs.scorer import Scorer
 from tokentape.runs.workspace import Workspace
 from tokentape.terminal import warn_once
@@ -38,94 +35,12 @@ _MACHINES_FAULTS = (errno.EAGAIN, errno.ENOMEM, errno.EMFILE, errno.ENFILE, errn
 _PYTHON_HOOK = Path(__file__).with_name("python_hook.py").read_text()
 
 
-@dataclass(slots=True)
-class _Work:
-    """What an episode leaves for the reward command: its `folder`, and its harness's `output`, `home` and `status`."""
-
-    scratch: Path
-    folder: Path
-    output: Path
-    home: str = ""
-    status: int | None = 0
-
-
 class _Scored(NamedTuple):
     """The reward command's exit status, which is None if it ran out of time; its score; and how it failed."""
 
     status: int | None
     score: Json | None = None
     failure: str = ""
-
-
-class _Kept(NamedTuple):
-    reward: float
-    work: _Work
-    archive: IO[bytes]
-
-
-class Peers:
-    """The best work that a group's members have had scored, which shows whether their reward command is sound.
-
-    It is kept in a nameless archive, where no later member can come upon it.
-
-    Args:
-        size: How many members the group has.
-        slots: Those of the run's jobs. A member that waits for the others lends them its own. Without it, none waits.
-    """
-
-    def __init__(self, size: int, slots: asyncio.Semaphore | None) -> None:
-        self.archives = contextlib.ExitStack()
-        self._slots = slots
-        self._kept: dict[int, _Kept] = {}
-        self._unended = set(range(size))
-        self._waiting: set[int] = set()
-        self._news = asyncio.Condition()
-
-    @property
-    def best(self) -> _Kept | None:
-        """Of the members whose folders are gone, so that their work can be put back in its place."""
-        ended = [kept for index, kept in self._kept.items() if index not in self._unended]
-        return max(ended, key=lambda kept: kept.reward, default=None)
-
-    @contextlib.asynccontextmanager
-    async def member(self, index: int) -> AsyncIterator[None]:
-        """Mark a member's episode, until its folder is gone."""
-        self._unended.add(index)
-        try:
-            yield
-        finally:
-            async with self._news:
-                self._unended.discard(index)
-                self._news.notify_all()
-
-    async def keep(self, index: int, reward: float, work: _Work) -> None:
-        """Pack a member's work, if it is the best and another member may need it as a control."""
-        if self._unended - {index} and all(reward > kept.reward for kept in self._kept.values()):
-            with contextlib.suppress(OSError):
-                archive = self.archives.enter_context(tempfile.TemporaryFile())  # noqa: SIM115
-                await tar("-c", work.scratch, archive)
-                self._kept[index] = _Kept(reward, work, archive)
-
-    async def wait_for_others(self, index: int) -> None:
-        """Return once a member has been scored, or none is left that could be."""
-        if not self._slots:
-            return
-        self._slots.release()
-        async with self._news:
-            self._waiting.add(index)
-            self._news.notify_all()
-            await self._news.wait_for(lambda: self.best or self._unended <= self._waiting)
-        await self._slots.acquire()
-
-    @contextlib.asynccontextmanager
-    async def best_work(self) -> AsyncIterator[_Work]:
-        """Put the best work back where it was, for one member at a time."""
-        async with self._news:
-            assert self.best
-            _, work, archive = self.best
-            async with scratch_folder(work.scratch):
-                await tar("-xp", work.scratch, archive)
-                yield work
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -150,11 +65,11 @@ class Harness:
     log_folder: Path | None = None
     row: Json | None = None
 
-    async def play(self, session: Session, index: int, peers: Peers) -> Json | None:
+    async def play(self, session: Session, index: int) -> Json | None:
         """Play member number `index` of a group, and return its score."""
         try:
-            async with peers.member(index), scratch_folder() as scratch:
-                return await _Play(self, session, index, peers, scratch).run()
+            async with scratch_folder() as scratch:
+                return await _Play(self, session, index, scratch).run()
         except OSError as error:
             if "exit_status" in session.metadata and error.errno not in _MACHINES_FAULTS:
                 session.truncate(f"the harness left nothing that can be scored: {error}")
@@ -166,15 +81,15 @@ class Harness:
 class _Play:
     """One run of a harness. Its `scratch` folder gets its copy of the workspace, and is removed afterwards."""
 
-    def __init__(self, harness: Harness, session: Session, index: int, peers: Peers, scratch: Path) -> None:
+    def __init__(self, harness: Harness, session: Session, index: int, scratch: Path) -> None:
         self._harness = harness
         self._session = session
-        self._index = index
-        self._peers = peers
         self._episode = episode_of(session)
         self._logs = harness.log_folder / session.id if harness.log_folder else scratch
-        folder = harness.workspace.folder if harness.is_in_place else scratch / "workspace"
-        self._work = _Work(scratch, folder, self._logs / "harness.out")
+        self._scratch = scratch
+        self._folder = harness.workspace.folder if harness.is_in_place else scratch / "workspace"
+        self._output = self._logs / "harness.out"
+        self._home = ""
         self._environment = {
             name: value
             for name, value in os.environ.items()
@@ -189,65 +104,30 @@ class _Play:
 
     async def run(self) -> Json | None:
         """The harness's descendants live on while it is scored, since a server that it started may be its answer."""
-        harness, work = self._harness, self._work
-        environment = _pointed_at(self._session, await asyncio.to_thread(self._prepare, work))
-        command = [harness.workspace.repointed(word, work.folder) for word in harness.command]
-        async with self._running("harness", command, work, environment, work.output) as child:
+        harness = self._harness
+        if not harness.is_in_place:
+            await asyncio.to_thread(harness.workspace.copy_to, self._folder)
+        environment = _pointed_at(self._session, await asyncio.to_thread(self._new_environment))
+        self._home = environment.get("HOME", "")
+        command = [harness.workspace.repointed(word, self._folder) for word in harness.command]
+        async with self._running("harness", command, environment, self._output) as child:
             await self._wait_for(child)
             await self._episode.note_agents_end()
-            work.status = self._session.metadata["exit_status"] = child.status
-            if work.status and self._is_fault(work.status):
-                self._session.abort(_exit_reason(work.status))
+            status = self._session.metadata["exit_status"] = child.status
+            if status and _as_shells_report(status) in harness.abort_on_exit:
+                self._session.abort(_exit_reason(status))
                 return None
-            if work.status:
-                await self._note_failed_exit(work.status)
+            if status:
+                await self._note_failed_exit(status)
             if not (scorer := harness.scorer):
                 return None
-            work.folder.mkdir(parents=True, exist_ok=True)  # The policy may have deleted it.
-            marks = scorer.marks(work.folder)
-            scored = await self._score(scorer, work)
-            if marks != scorer.marks(work.folder):  # Something that the policy left running is at them.
+            self._folder.mkdir(parents=True, exist_ok=True)  # The policy may have deleted it.
+            marks = scorer.marks(self._folder)
+            scored = await self._score(scorer, status)
+            if marks != scorer.marks(self._folder):  # Something that the policy left running is at them.
                 await child.kill()
-                scored = await self._score(scorer, work)
-            if work.status is not None and not harness.is_in_place:
-                scored = await self._after_control(scorer, scored)
-        reward = (scored.score or {}).get("reward")
-        if reward is not None and not (scored.failure or harness.is_in_place):
-            await self._peers.keep(self._index, reward, work)
-        return self._score_in(scored)
-
-    def _is_fault(self, status: int) -> bool:
-        return _as_shells_report(status) in self._harness.abort_on_exit
-
-    async def _after_control(self, scorer: Scorer, scored: _Scored) -> _Scored:
-        """Find out whether a failure of the reward command is the policy's doing, which gives 0, or its own."""
-        if scored.status is None and not await self._passes_control(scorer, lambda control: control.status is not None):
-            return _Scored(0, failure="the reward command outlasted its time limit, on other work too")
-        if self._may_be_the_policys(scored) and await self._passes_control(scorer, lambda control: bool(control.score)):
-            scored = await self._score(scorer, self._work)  # A fault that has passed meanwhile doesn't come again.
-            if self._may_be_the_policys(scored):
-                warn_once("Some sessions get 0, because the reward command fails on their work and not on other work.")
-                self._session.truncate(f"{scored.failure}, on this session's work alone")
-                return scored._replace(score={"reward": 0})
-        return scored
-
-    def _may_be_the_policys(self, scored: _Scored) -> bool:
-        return bool(scored.failure) and not self._is_fault(scored.status or 0)
-
-    async def _passes_control(self, scorer: Scorer, passes: Callable[[_Scored], bool]) -> bool:
-        """Run the reward command on other work. Its variables still name this session, so only the work differs."""
-        with contextlib.suppress(OSError):
-            if not self._peers.best:
-                async with scratch_folder() as scratch:
-                    untouched = _Work(scratch, scratch / "workspace", scratch / "harness.out")
-                    await asyncio.to_thread(self._prepare, untouched)
-                    if passes(await self._score(scorer, untouched, "control")):
-                        return True
-                await self._peers.wait_for_others(self._index)
-            if self._peers.best:
-                async with self._peers.best_work() as best:
-                    return passes(await self._score(scorer, best, "control"))
-        return False
+                scored = await self._score(scorer, status)
+        return self._score_in(scored, status)
 
     async def _note_failed_exit(self, status: int) -> None:
         """A policy can make its harness fail, so alone that earns no abort."""
@@ -257,82 +137,75 @@ class _Play:
         elif clock["uncharged_seconds"] > 0:
             self._session.truncate(_exit_reason(status))
 
-    def _prepare(self, work: _Work) -> dict[str, str]:
-        """Make the folder and the homes in which a harness begins, and give its variables."""
-        if not self._harness.is_in_place:
-            self._harness.workspace.copy_to(work.folder)
-        environment = self._new_environment(work)
-        work.home = environment.get("HOME", "")
-        return environment
-
-    def _new_environment(self, work: _Work, scorer: Scorer | None = None, sources_file: str = "") -> dict[str, str]:
+    def _new_environment(self, scorer: Scorer | None = None, sources_file: str = "") -> dict[str, str]:
         """The variables for one program, with homes and a `sitecustomize` that no program has had before."""
         workspace = self._harness.workspace
         self._logs.mkdir(parents=True, exist_ok=True)
-        work.scratch.mkdir(exist_ok=True)
-        own = Path(tempfile.mkdtemp(dir=work.scratch))
+        self._scratch.mkdir(exist_ok=True)
+        own = Path(tempfile.mkdtemp(dir=self._scratch))
         environment = self._environment
         if not self._harness.is_in_place:
-            environment = workspace.environment_in(work.folder, environment, own)
-        folders = [work.folder, *((work.folder / each.place).parent for each in scorer.scripts)] if scorer else []
+            environment = workspace.environment_in(self._folder, environment, own)
+        folders = [self._folder, *((self._folder / each.place).parent for each in scorer.scripts)] if scorer else []
         modules = scorer.modules if scorer else []
-        values = (str(workspace.folder), str(work.folder), list(map(os.path.realpath, folders)), modules, sources_file)
+        values = (str(workspace.folder), str(self._folder), list(map(os.path.realpath, folders)), modules, sources_file)
         (own / "sitecustomize.py").write_text(f"{_PYTHON_HOOK}\ncustomize{values!a}")
         python_path = os.pathsep.join(filter(None, [str(own), environment.get("PYTHONPATH")]))
-        return environment | {"PYTHONPATH": python_path, "PWD": str(work.folder)}
+        return environment | {"PYTHONPATH": python_path, "PWD": str(self._folder)}
 
     def _running(
-        self, name: str, command: list[str], work: _Work, environment: dict[str, str], output: Path
+        self, name: str, command: list[str], environment: dict[str, str], output: Path
     ) -> contextlib.AbstractAsyncContextManager[Child]:
-        work.output.touch()
+        self._output.touch()
         errors = self._logs / f"{name}.err" if self._harness.log_folder else None
-        return running_child(command, work.folder, environment, output, errors)
+        return running_child(command, self._folder, environment, output, errors)
 
     async def _wait_for(self, child: Child) -> None:
         with contextlib.ExitStack() as stack:
             if not self._harness.log_folder:
-                stack.callback(asyncio.create_task(echo(self._work.output)).cancel)
+                stack.callback(asyncio.create_task(echo(self._output)).cancel)
             if not await self._episode.ends_in_time(child.wait(), self._harness.time_limit):
                 await self._episode.run_out_of_time()
                 await child.kill()
 
-    async def _score(self, scorer: Scorer, work: _Work, name: str = "reward") -> _Scored:
-        """Run the reward command. `name` is that of its logs.
+    async def _score(self, scorer: Scorer, harness_status: int | None) -> _Scored:
+        """Run the reward command.
 
         Its text and the row may hold the answer, and its output is the reward. So none lies where a policy would look.
         """
         workspace = self._harness.workspace
         if workspace.tasks_file and not self._harness.is_in_place and scorer.mentions(workspace.tasks_file.name):
-            workspace.link_tasks_file(work.folder)
+            workspace.link_tasks_file(self._folder)
         with contextlib.ExitStack() as files:
-            command = files.enter_context(scorer.as_before(workspace, work.folder))
-            sources = scorer.python_sources(work.folder)
+            command = files.enter_context(scorer.as_before(workspace, self._folder))
+            sources = scorer.python_sources(self._folder)
             sources_file = files.enter_context(unlisted_file(ascii(sources))) if sources else ""
-            environment = await asyncio.to_thread(self._new_environment, work, scorer, sources_file) | {
-                "TOKENTAPE_OUTPUT": str(work.output),
-                "TOKENTAPE_HARNESS_HOME": work.home,
-                "TOKENTAPE_EXIT_STATUS": "" if work.status is None else str(work.status),
+            environment = await asyncio.to_thread(self._new_environment, scorer, sources_file) | {
+                "TOKENTAPE_OUTPUT": str(self._output),
+                "TOKENTAPE_HARNESS_HOME": self._home,
+                "TOKENTAPE_EXIT_STATUS": "" if harness_status is None else str(harness_status),
             }
             if self._harness.row:
                 environment["TOKENTAPE_TASK_FILE"] = files.enter_context(unlisted_file(json.dumps(self._harness.row)))
             script = files.enter_context(unlisted_file(command))
             output = Path(files.enter_context(unlisted_file("")))
-            async with self._running(name, ["sh", script], work, environment, output) as child:
+            async with self._running("reward", ["sh", script], environment, output) as child:
                 with contextlib.suppress(TimeoutError):
                     await asyncio.wait_for(child.wait(), self._harness.reward_time_limit)
             printed = await asyncio.to_thread(output.read_bytes)
         if self._harness.log_folder:
             with contextlib.suppress(OSError):
-                (self._logs / f"{name}.out").write_bytes(printed)
+                (self._logs / "reward.out").write_bytes(printed)
         return _scored(child.status, printed.decode("utf-8-sig", errors="replace"))
 
-    def _score_in(self, scored: _Scored) -> Json | None:
+    def _score_in(self, scored: _Scored, harness_status: int | None) -> Json | None:
         if scored.status is None:  # The policy may have left tests that never end.
+            warn_once("Some sessions get 0, because the reward command outlasted --reward-time-limit.")
             self._session.truncate("reward_time_limit")
             return {"reward": 0}
         if scored.score is None:
             self._session.abort(scored.failure)
-            if self._work.status is None:  # Its outcome was settled at the time limit.
+            if harness_status is None:  # Its outcome was settled at the time limit.
                 warn_once(f"Some sessions ran out of time, and get 0 because {scored.failure}.")
             return None
         if scored.score.get("reward") is None:

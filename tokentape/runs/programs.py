@@ -12,7 +12,6 @@ import contextlib
 import json
 import os
 import re
-import secrets
 import shutil
 import signal
 import socket
@@ -22,7 +21,7 @@ from collections.abc import AsyncIterator, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from subprocess import DEVNULL, PIPE
-from typing import IO, Any
+from typing import Any
 
 from recorder.errors import TokentapeError
 from tokentape.runs.workspace import SCRATCH_PREFIX
@@ -186,10 +185,9 @@ async def running_child(
 
 
 @contextlib.asynccontextmanager
-async def scratch_folder(folder: Path | None = None) -> AsyncIterator[Path]:
+async def scratch_folder() -> AsyncIterator[Path]:
     """Make a folder, which a process of its own removes when the block ends or this process dies."""
-    folder = folder or Path(tempfile.gettempdir(), SCRATCH_PREFIX + secrets.token_hex(6))
-    folder.mkdir(0o700)
+    folder = Path(tempfile.mkdtemp(prefix=SCRATCH_PREFIX))
     remover = await asyncio.create_subprocess_exec(
         "sh", "-c", _REMOVER, folder, stdin=PIPE, stdout=DEVNULL, stderr=DEVNULL, start_new_session=True
     )
@@ -197,15 +195,6 @@ async def scratch_folder(folder: Path | None = None) -> AsyncIterator[Path]:
         yield folder
     finally:
         await remover.communicate(b"\n")
-
-
-async def tar(action: str, folder: Path, archive: IO[bytes]) -> None:
-    """Pack a folder with the action `-c`, or unpack into one with `-xp`."""
-    archive.seek(0)
-    words = ("tar", action, "-f", "-", "-C", folder, ".")
-    process = await asyncio.create_subprocess_exec(*words, stdin=archive, stdout=archive, stderr=DEVNULL)
-    if await process.wait():
-        raise OSError(f"tar {action} failed on {folder}")
 
 
 @contextlib.contextmanager

@@ -27,7 +27,6 @@ from recorder.terms import GroupState, Outcome
 from recorder.threads import each_of
 from recorder.trajectory import Trajectory
 from tokentape.figures import shown
-from tokentape.runs.harness import Peers
 from tokentape.runs.tasks import Dataset, Task
 from tokentape.terminal import console, counted, warn_once
 from trainer_bridge.client.control import Control, ControlError, Json, ListedSession, Unacceptable
@@ -155,7 +154,6 @@ class _Group:
     """One task as it is being played. `played` has the latest session of each member that has been scored."""
 
     task: Task
-    peers: Peers
     played: dict[int, str] = field(default_factory=dict)
 
 
@@ -220,7 +218,7 @@ class Run:
 
     async def _member(self, index: int, session: Session, group: _Group) -> Score:
         task, played = group.task, group.played
-        score = await task.play(session, index, group.peers)
+        score = await task.play(session, index)
         printed = score.pop("metadata", None) if isinstance(score, dict) else None
         self._unrecorded[session.id] = _without_own(task.metadata | (printed if isinstance(printed, dict) else {}))
         others = [self._endings[each] for number, each in played.items() if number != index]
@@ -244,10 +242,8 @@ class Run:
             options: Json = self.options | {"limit_reward": 0 if task.is_scored else None}
             if task.id:
                 options |= {"task": task.id, "metadata": options.get("metadata", {}) | {"task_digest": task.digest}}
-            # Members that wait for each other would put off a stop that is due within their group.
-            peers = Peers(self.group_size, runner.slots if self.group_size <= self.max_failures else None)
             agents = [partial(self._member, index) for index in range(self.group_size)]
-            return Plan(name, agents, _Group(task, peers), options, failures=failures)
+            return Plan(name, agents, _Group(task), options, failures=failures)
 
         failures = FailuresInARow(self.max_failures, _why_aborted)
         runner = Runner(self.recorder, self.jobs, self.retries, on_session)
@@ -255,7 +251,6 @@ class Run:
 
     async def _end_group(self, plan: Plan, sessions: list[Trajectory]) -> None:
         group: _Group = plan.task
-        group.peers.archives.close()
         is_finished = sessions[0].group_state is GroupState.COMPLETE and not all(map(_why_aborted, sessions))
         self._finished += is_finished
         for session in sessions:

@@ -1,9 +1,9 @@
 """A reward command as it was before the run, whatever an episode does to its files.
 
 A script that the reward command names is the scorer's if it lies outside the workspace, has a form of score, reward,
-grade, judge, check, test, verify or eval in its path, or is the one that prints the reward. So is a script or a Python
-module that one of those names or imports, if it lies outside or has such a word, or helper, in its path. The run names
-the others before it samples.
+grade, judge, check, test, verify or eval in its path, or is the one that prints the reward. So is a Python module that
+one of those imports, if it lies outside or has such a word, or helper, in its path. The run names the others before it
+samples. A file that a script only runs is taken as the policy left it, since the script may put hidden tests there.
 A module that the policy adds, such as `json.py`, can't hide an installed one from the scorer. Python's modules are
 guarded by a `sitecustomize` on `PYTHONPATH`, so add to that variable and don't replace it.
 """
@@ -29,9 +29,6 @@ from tokentape.terminal import warn_once
 _PLAIN_CALL = re.compile(rf"([\w.+-]*/|({INTERPRETER.pattern}) )[\w./ +-]*")
 _WORD = re.compile(r"""(?:"[^"]*"|'[^']*'|[^\s;&|()<>`"'])+""")
 _SCRIPT_SUFFIXES = (".sh", ".bash", ".py", ".js", ".mjs", ".ts", ".rb", ".pl")
-_SCRIPT_IN_TEXT = re.compile(
-    rf"(?<![\w./-])([\w./-]*/)?(?P<name>[\w.-]+({'|'.join(map(re.escape, _SCRIPT_SUFFIXES))}))\b"
-)
 _SCORERS_NAME = re.compile(
     r"(?<![a-z])(scor|reward|grad|judg|check|test|verif[yi]|eval|evaluat)(e?s?|[eo]r|ing|ion)(?![a-z])", re.I
 )
@@ -48,11 +45,10 @@ class _Mention(NamedTuple):
 
 
 class _File(NamedTuple):
-    """One of a scorer's files as it was before the run, and the scripts of the scorer's that it names."""
+    """One of a scorer's files as it was before the run."""
 
     content: bytes
     mode: int
-    scripts: list[_Mention]
 
 
 @dataclass(frozen=True, slots=True)
@@ -61,7 +57,7 @@ class Scorer:
 
     Attributes:
         scripts: Those that the command itself names.
-        files: Those, the scripts that they name and the Python modules that they import, by their places.
+        files: Those, and the Python modules that they import, by their places.
         modules: The names of all that lay beside its scripts, or in the workspace.
     """
 
@@ -82,8 +78,8 @@ class Scorer:
         }
 
     def marks(self, folder: Path) -> list[int]:
-        """Figures that change whenever something writes to one of its files."""
-        paths = [folder / path for path in self.files]
+        """Figures that change whenever something writes to one of its scripts. Its modules aren't read there."""
+        paths = [folder / script.place for script in self.scripts]
         return [path.stat().st_ctime_ns if path.is_file() else 0 for path in paths]
 
     @contextlib.contextmanager
@@ -92,37 +88,26 @@ class Scorer:
 
         The original of one that has changed is put beside it, among its neighbours, and is named in its place.
         """
-        prefixes: dict[Path, str] = {}
-
-        def with_originals(text: str, scripts: list[_Mention]) -> str:
-            for (start, end), word, place in reversed(scripts):
-                name = place.name if word.endswith(place.name) else place.stem
-                if prefix := prefix_of_original(place):
-                    word = word.removesuffix(name) + prefix + name
-                if word != text[start:end]:
-                    text = text[:start] + shlex.quote(word) + text[end:]
-            return text
-
-        def prefix_of_original(place: Path) -> str:
-            if place not in prefixes:
-                prefixes[place] = ""  # Scripts may name each other.
+        for place, file in self.files.items():
+            if file.content and not _holds(folder / place, workspace.as_copied(place, file.content, folder)):
+                warn_once(f"{place} has changed since the run began. Sessions are scored by it as it was then.")
+        command = self.command
+        with contextlib.ExitStack() as originals:
+            for (start, end), word, place in reversed(self.scripts):
                 path, file = folder / place, self.files[place]
-                content = os.fsencode(with_originals(os.fsdecode(file.content), file.scripts))
-                content = workspace.as_copied(place, content, folder)
+                content = workspace.as_copied(place, file.content, folder)
                 if not (_holds(path, content) and path.stat().st_mode == file.mode):
-                    prefixes[place] = f"_{secrets.token_hex(4)}_"
-                    beside = path.with_name(prefixes[place] + path.name)
+                    prefix = f"_{secrets.token_hex(4)}_"
+                    name = path.name if word.endswith(path.name) else path.stem
+                    word = word.removesuffix(name) + prefix + name
+                    beside = path.with_name(prefix + path.name)
                     beside.parent.mkdir(parents=True, exist_ok=True)
                     originals.callback(beside.unlink, missing_ok=True)
                     beside.write_bytes(content)
                     beside.chmod(file.mode)
-            return prefixes[place]
-
-        for place, file in self.files.items():
-            if file.content and not _holds(folder / place, workspace.as_copied(place, file.content, folder)):
-                warn_once(f"{place} has changed since the run began. Sessions are scored by it as it was then.")
-        with contextlib.ExitStack() as originals:
-            yield workspace.repointed(with_originals(self.command, self.scripts), folder)
+                if word != command[start:end]:
+                    command = command[:start] + shlex.quote(word) + command[end:]
+            yield workspace.repointed(command, folder)
 
 
 def _holds(path: Path, content: bytes) -> bool:
@@ -157,8 +142,7 @@ def _with_helpers(places: list[Path], folder: Path, roots: list[Path]) -> dict[P
         if (place := waiting.pop()) in files:
             continue
         path = folder / place
-        files[place] = _File(_content(path), path.stat().st_mode, list(_helpers_named_in(path, folder)))
-        waiting += [script.place for script in files[place].scripts]
+        files[place] = _File(_content(path), path.stat().st_mode)
         for module in _imported(path, [path.parent, *roots]):
             module, package = _place(module, folder), _place(module.parent / "__init__.py", folder)
             if not _is_helper(module):
@@ -166,17 +150,8 @@ def _with_helpers(places: list[Path], folder: Path, roots: list[Path]) -> dict[P
                 continue
             waiting.append(module)
             if _is_helper(package) and not (folder / package).exists():
-                files[package] = _File(b"", 0, [])  # One that the policy adds would be run.
+                files[package] = _File(b"", 0)  # One that the policy adds would be run.
     return files
-
-
-def _helpers_named_in(script: Path, folder: Path) -> Iterator[_Mention]:
-    for found in _SCRIPT_IN_TEXT.finditer("" if is_compiled(script) else os.fsdecode(_content(script))):
-        relative = found[0].lstrip("/")  # What looks absolute may follow a variable, as in "$HERE/grade.sh".
-        for path in map(_normal, [folder / found[0], script.parent / relative, folder / relative]):
-            if os.path.isfile(path) and _is_helper(_place(path, folder)):  # noqa: PTH113, since Path's may raise.
-                yield _Mention(found.span("name"), found["name"], _place(path, folder))
-                break
 
 
 def _place(path: Path, folder: Path) -> Path:

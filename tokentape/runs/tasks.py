@@ -24,7 +24,7 @@ import msgspec
 
 from recorder.errors import TokentapeError
 from tokentape.runs import programs
-from tokentape.runs.harness import Harness, Peers
+from tokentape.runs.harness import Harness
 from tokentape.runs.scorer import scorer_of
 from tokentape.terminal import warn_once
 from trainer_bridge.client.control import Json
@@ -51,7 +51,7 @@ class Task:
         is_scored: Whether it has a scorer. If not, even a session that runs out of time is left to be scored later.
     """
 
-    play: Callable[[Session, int, Peers], Awaitable[Score]]
+    play: Callable[[Session, int], Awaitable[Score]]
     id: str = ""
     digest: str = ""
     metadata: Json = field(default_factory=dict)
@@ -213,8 +213,6 @@ def harbor_tasks(folder: Path, agent: str | None, config: Json, reward: str | No
     def task_of(row: Json) -> Task:
         path = Path(row["label"])
         instructions = {str(each.relative_to(path)): each.read_text() for each in path.rglob("instruction.md")}
-        return Task(
-            lambda session, *_: play(session, row), row["id"], _digest(instructions), {"harbor_task": str(path)}
-        )
+        return Task(lambda session, _: play(session, row), row["id"], _digest(instructions), {"harbor_task": str(path)})
 
     return partial(iter, list(map(task_of, rows)))

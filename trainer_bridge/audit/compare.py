@@ -8,7 +8,7 @@
 | Quantized weights; a mixture of experts in 16 bits, without `routed_experts` or with `--engine` | 8.0 | 0.5 |
 
 vLLM states its dtype only in dev mode. Where none is recorded, the limits are those of float32 if most tokens agree
-more closely than 16 bits allow, and otherwise those of bfloat16.
+more closely than 16 bits allow, and otherwise those of the model's own dtype. Large differences never widen them.
 
 Turns under penalties, a logit bias or a grammar, or from a stale cache, are skipped. An engine scores on raw logits,
 and so skips those whose logprobs include a temperature or a cut, but it alone can score an adapter's. Under
@@ -26,7 +26,7 @@ import numpy as np
 
 from gateway.backends.base import Convention
 from gateway.options import Sampling
-from gateway.templates.files import load_expert_shape
+from gateway.templates.files import load_dtype, load_expert_shape
 from recorder.errors import TokentapeError
 from recorder.files import shown
 from recorder.sources import source_at
@@ -134,7 +134,7 @@ def audit(
         version: The version that these weights are, for a store in which they changed. Only its tokens are scored.
         engine: The address of an SGLang or vLLM to score on. Without it, the weights are loaded here, in float32.
         engine_key: That engine's API key.
-        dtype: What an engine that didn't state its dtype sampled in. By default the logprobs tell.
+        dtype: What an engine that didn't state its dtype sampled in. By default it is the model's own.
         tolerance: The largest difference in logprob to accept. By default the limits suit the dtype.
         device: Where weights that are loaded here go, such as `cpu` or `cuda`. By default a GPU, if there is one.
         family: The gateway's `--family`, if that was one of your own.
@@ -145,7 +145,12 @@ def audit(
     if dtype and dtype not in TOLERANCES:
         raise TokentapeError(f"There is no tolerance for the dtype {dtype!r}. Choose from: {', '.join(TOLERANCES)}.")
     model = os.fspath(model)
-    comparison = _Comparison(None if version is None else str(version), dtype, load_expert_shape(model) is not None)
+    comparison = _Comparison(
+        version=None if version is None else str(version),
+        given_dtype=dtype,
+        models_dtype=load_dtype(model) or "float32",
+        has_experts=load_expert_shape(model) is not None,
+    )
     with source_at(store) as source, source.open() as opened:
         checker = IdChecker(source, model, family)
         tokenizer = model
@@ -183,6 +188,7 @@ class _Comparison:
 
     version: str | None
     given_dtype: str | None
+    models_dtype: str
     has_experts: bool
     tokens: int = 0
     skipped: Counter[str] = field(default_factory=Counter)
@@ -251,7 +257,7 @@ class _Comparison:
     def _coarsest(self, dtypes: set[str | None]) -> str:
         """A dtype that has no tolerance of its own counts as the coarsest that has one."""
         seems_float32 = self.witnesses[True] >= max(self.witnesses[False], _FEWEST_WITNESSES)
-        unstated = self.given_dtype or ("float32" if seems_float32 else "bfloat16")
+        unstated = self.given_dtype or ("float32" if seems_float32 else self.models_dtype)
         known = {dtype if dtype in TOLERANCES else "bfloat16" for dtype in (each or unstated for each in dtypes)}
         return max(known, key=lambda dtype: TOLERANCES[dtype], default="float32")
 

@@ -173,17 +173,15 @@ async def test_a_python_scorer_imports_what_the_policy_wrote_and_nothing_that_it
     assert await rewards(rig, project, script, *flags) == [0.25]
 
 
-async def test_what_the_scorer_imports_or_calls_is_the_scorers_by_the_same_rule(rig, project):
+async def test_what_the_scorer_imports_is_the_scorers_by_the_same_rule(rig, project):
     """The policy turns each file's 0 into a 1, and plants a package to hide a module."""
     expected = {
         "from helpers import a; print(a)": 0.5,
         "import grading.parts; print(grading.parts.a)": 0.5,
         "import solution; print(solution.a)": 1.5,
-        "import os; os.system('sh grading/all.sh')": 0.5,
     }
     write(project, dict.fromkeys(["helpers.py", "grading/values.py", "solution.py"], "a = 0.5"))
-    write(project, {"grading/parts.py": "from .values import a", "grading/one.sh": "echo 0.5"})
-    write(project, {"grading/all.sh": '. "$(dirname "$0")/one.sh"'})
+    write(project, {"grading/parts.py": "from .values import a"})
     write(project, {f"score{number}.py": source for number, source in enumerate(expected)})
     rows = [{"id": source, "reward_command": f"{PYTHON} score{number}.py"} for number, source in enumerate(expected)]
     write(project, {"tasks.json": json.dumps(rows)})
@@ -195,31 +193,21 @@ async def test_what_the_scorer_imports_or_calls_is_the_scorers_by_the_same_rule(
     assert {each.task: each.reward for each in read_trajectories(rig.store)} == expected
 
 
-async def test_a_reward_command_that_fails_gives_0_only_if_it_can_score_other_work(rig, project, tmp_path):
-    """Each row has what its two members write, in turn, and a scorer. None stands for an abort."""
-    expected = {
-        ("1 junk", "cat answer"): [1, 0],
-        ("- 1", "cat answer"): [0, 1],
-        ("junk -", "cat answer || echo 0.5"): [0, 0.5],
-        ("- junk", "cat answer"): [None, None],
-        ("1 1", f"[ ! -e answer ] && echo 0 || {{ mkdir {tmp_path}/judge-is-down && echo 1; }}"): [1, None],
-        ("1 1", f"mkdir {tmp_path}/fails-once || cat answer || echo 0"): [1, 1],
-        ("1 junk", "grep 1 answer || exit 125"): [1, None],
-    }
-    rows = [{"id": n, "writes": writes, "reward_command": scorer} for n, (writes, scorer) in enumerate(expected)]
-    write(project, {"tasks.json": json.dumps(rows)})
-    script = 'set -- $0; shift "$TOKENTAPE_SESSION_INDEX"; [ "$1" = - ] || echo "$1" > answer'
-    flags = ("--tasks", "tasks.json", "--name", "first", "-n", 2, "--abort-on-exit", 125)
-    await asyncio.to_thread(tokentape, *arguments(rig, script, *flags), "{writes}", cwd=project)
-    sessions = sorted(read_trajectories(rig.store), key=lambda each: (each.task, each.created_at))
-    assert [each.reward for each in sessions] == [reward for each in expected.values() for reward in each]
-    assert all((each.outcome == "aborted") == (each.reward is None) for each in sessions)
+async def test_a_judge_that_is_down_aborts_though_the_scorer_needs_none_for_empty_work(rig, project):
+    scorer = "if [ -e answer ]; then echo the judge is down >&2; exit 7; else echo 0; fi"
+    assert await rewards(rig, project, FIRST_ONLY + "touch answer", "-n", 2, "--reward-command", scorer) == [None, 0]
 
 
-@pytest.mark.parametrize(("scorer", "reward"), [("sh tests", 0), ("sleep 600", None)])
-async def test_a_reward_command_that_hangs_gives_0_unless_it_hangs_on_any_work(rig, project, scorer, reward):
-    flags = ("--workspace", ".", "--reward-time-limit", 0.7, "--reward-command", scorer)
-    assert await rewards(rig, project, "echo sleep 600 > tests", *flags) == [reward]
+async def test_a_policy_whose_server_hangs_the_scorer_gets_0(rig, project, tmp_path):
+    script = f"flock {tmp_path}/port sh -c 'touch bound; sleep 600' & until [ -e bound ]; do sleep 0.01; done"
+    flags = ("--workspace", ".", "--reward-time-limit", 0.3, "--reward-command", f"flock {tmp_path}/port echo 1")
+    assert await rewards(rig, project, script, *flags) == [0]
+
+
+async def test_a_scorer_that_puts_hidden_tests_in_place_runs_those(rig, project, tmp_path):
+    write(tmp_path, {"hidden": "echo 0.5"})
+    write(project, {"tests/all.sh": "echo 1", "score.sh": f"#!/bin/sh\ncp {tmp_path}/hidden tests/all.sh; sh tests/a*"})
+    assert await rewards(rig, project, "echo echo 2 > tests/all.sh", "--reward-command", "./score.sh") == [0.5]
 
 
 async def test_a_policy_that_leaves_no_place_for_its_scorer_gets_0(rig, project):

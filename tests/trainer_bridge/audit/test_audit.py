@@ -105,22 +105,27 @@ def record(store, model, dtype="bfloat16", sessions=3, **session):
     return store
 
 
-@pytest.mark.parametrize(("models", "engines"), [("bfloat16", "float32"), ("float32", "bfloat16")])
-def test_the_logprobs_tell_the_dtype_of_an_engine_that_states_none(tmp_path, models, engines):
-    model = shutil.copytree(random_folder(), tmp_path / "model")
+@pytest.mark.parametrize(("models", "wrong_tokens"), [("bfloat16", 1), ("float16", None), ("float32", None)])
+def test_the_logprobs_may_narrow_the_limits_of_an_unstated_dtype_and_never_widen_them(tmp_path, models, wrong_tokens):
+    import transformers
+
+    model = tmp_path / "model"
+    random_model(model, 0, transformers.LlamaConfig(**RANDOM_SIZES))
     config = json.loads((model / "config.json").read_text())
     (model / "config.json").write_text(json.dumps(config | {"dtype": models}))
-    store = record(tmp_path / "tape", model, engines, sessions=1)
-    change(store, """UPDATE turns SET details = replace(details, ?, '"dtype":null')""", f'"dtype":"{engines}"')
-    assert {turn.provenance["dtype"] for turn in next(read_trajectories(store)).turns} == {None}
+    store = record(tmp_path / "tape", model, "float32", sessions=1)
+    change(store, """UPDATE turns SET details = replace(details, '"dtype":"float32"', '"dtype":null')""")
+    turns = next(read_trajectories(store)).turns
+    assert {turn.provenance["dtype"] for turn in turns} == {None}
     result = audit(store, model)
-    assert (result.passed, result.dtype) == (True, engines)
+    assert (result.passed, result.dtype) == (True, "float32")
 
-    (packed,) = change(store, "SELECT logprobs FROM turns WHERE number = 1")
-    logprobs = np.frombuffer(packed, "<f8").copy()
-    logprobs[0] -= 0.01
-    change(store, "UPDATE turns SET logprobs = ? WHERE number = 1", logprobs.tobytes())
-    assert audit(store, model).passed is (engines == "bfloat16")
+    for number in range(1, len(turns) + 1):
+        (packed,) = change(store, "SELECT logprobs FROM turns WHERE number = ?", number)
+        logprobs = np.frombuffer(packed, "<f8").copy()
+        logprobs[:wrong_tokens] -= 0.05
+        change(store, "UPDATE turns SET logprobs = ? WHERE number = ?", logprobs.tobytes(), number)
+    assert not audit(store, model).passed
 
 
 def mixture_of_experts(folder, kind):
