@@ -1,3 +1,4 @@
+import asyncio
 import pickle
 import sqlite3
 from contextlib import closing
@@ -8,6 +9,7 @@ import pytest
 from recorder import StoreError, read_trajectories
 from recorder.store.reader import open_store
 from recorder.store.writer import ShardWriter
+from tests.support import virtual_time
 from tests.support.records import record, turn
 
 
@@ -24,6 +26,33 @@ async def test_a_turn_is_read_from_the_store_as_it_was_written(tmp_path):
         return msgspec.to_builtins(value, enc_hook=lambda array: array.tolist())
 
     assert (found, plain(list(tree)), tree.delivered) == (session, plain([written]), {"t": False})
+
+
+@pytest.mark.parametrize(
+    ("sessions", "seconds_apart", "commits"), [("abcd", 0.002, 2), ("abcd", 0.05, 4), ("aaaa", 0.002, 4)]
+)
+def test_turns_of_several_sessions_that_end_close_together_share_a_synced_commit(
+    tmp_path, sessions, seconds_apart, commits
+):
+    def committed(query):
+        with closing(sqlite3.connect(tmp_path / "shard-000.sqlite")) as db:
+            return db.execute(query).fetchone()[0]
+
+    async def run():
+        store = ShardWriter(tmp_path, fsync=True)
+        await asyncio.gather(*(store.create(record(name)) for name in set(sessions)))
+        before = committed("SELECT commits FROM writer")
+        saves = []
+        for number, name in enumerate(sessions):
+            saves.append(store.save(record(name), [turn(f"t{number}", None, [1], [2])]))
+            await asyncio.sleep(seconds_apart)
+        await saves[-1]
+        assert all(save.done() for save in saves)
+        assert committed("SELECT count(*) FROM turns") == len(sessions)
+        assert committed("SELECT commits FROM writer") - before == commits
+        await store.close()
+
+    virtual_time.run(run())
 
 
 async def test_a_prompt_that_several_turns_answer_is_stored_once(rig, agent):
