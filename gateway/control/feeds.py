@@ -62,6 +62,8 @@ class Feeds:
         self._unwritten: dict[tuple[str, float], TakeRecord] = {}
         """What no shard has taken yet, as on a full disk. It goes with the next take."""
         self._paces: defaultdict[str, Pace] = defaultdict(Pace)
+        self._starving_since: dict[str, float] = {}
+        """When each full feed began to starve a partner. A take's wait before that, or a restart, isn't its doing."""
         self._paces_file = tables.path.with_suffix(".pace")
 
     def restore_paces(self) -> None:
@@ -91,9 +93,9 @@ class Feeds:
                 self._favour(set(scan.kept_places) - asking.kept_places)
                 asking.kept_places.update(scan.kept_places)
                 if len(scan.chosen) == asked.count:
-                    pace.short_since = None
+                    pace.is_short = False
                     break
-                pace.short_since = pace.short_since or time.time()
+                pace.is_short = True
                 if time.monotonic() < deadline and (name not in self._waiting_takes or pace.dealt_with != scan.passed):
                     self._waiting_takes.add(name)
                     pace.dealt_with = scan.passed
@@ -102,7 +104,7 @@ class Feeds:
             self._waiting_takes.discard(name)
         assert scan
         end = scan.passed.after(scan.chosen)
-        pace.dealt_with = scan.passed if pace.short_since else end  # The caller may ask for the same groups again.
+        pace.dealt_with = scan.passed if pace.is_short else end  # The caller may ask for the same groups again.
         pace.given[pace.start] = len(scan.chosen)
         self._keep_paces()
         self._links.changes.announce()
@@ -168,8 +170,11 @@ class Feeds:
             return Begun(begun=False, had_room=False)
         try:
             async for _ in self._links.each_change(deadline, has_left):
-                has_room = await self._has_room(new.feed) or await self._starves_a_partner(new.feed, new.other_feeds)
-                if has_room and not await has_left():
+                if await self._has_room(new.feed):
+                    self._starving_since.pop(new.feed, None)
+                elif not await self._starves_a_partner(new.feed, new.other_feeds):
+                    continue
+                if not await has_left():
                     return await self._declare(new, owner)
             return Begun(begun=False, had_room=False)
         finally:
@@ -186,7 +191,7 @@ class Feeds:
         last = self._askings.get(name)
         if not last or last.position != position:
             self._askings[name] = Asking(position)
-        elif not (self._paces[name].short_since or asked.without_spread):
+        elif not (self._paces[name].is_short or asked.without_spread):
             self._askings[name] = Asking(position, last.fates)
         return self._askings[name]
 
@@ -314,7 +319,7 @@ class Feeds:
         skipped = self._tables.read("SELECT log, number FROM passed_over WHERE feed = ?", name)
         begun = self._state(name).begun - sum(not feed.has_seen(*entry) for entry in skipped)
         awaited = "SELECT number FROM groups WHERE is_awaited AND policy = ?"
-        if pace.short_since and self.deserted:
+        if pace.is_short and self.deserted:
             begun -= sum(number in self.deserted for (number,) in self._tables.read(awaited, feed.policy))
         return begun < feed.ahead
 
@@ -326,11 +331,12 @@ class Feeds:
         pace = self._paces[name]
         for partner in list(pace.partners):
             theirs = self._paces[partner]
-            if theirs.short_since and (pace.is_overrun or time.time() - theirs.short_since > _STARVED_SECONDS):
+            if theirs.is_short:
                 current = await self._version_to_pace_by(partner)
                 if self._untaken(partner, current, least_members=0 if partner in later_feeds else 1) < theirs.asked:
-                    pace.is_overrun = True
-                    return True
+                    now = time.monotonic()
+                    pace.is_overrun |= now - self._starving_since.setdefault(name, now) > _STARVED_SECONDS
+                    return pace.is_overrun
         return False
 
     async def _version_to_pace_by(self, name: str) -> int | None:

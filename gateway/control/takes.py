@@ -11,9 +11,9 @@ import math
 import time
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
-from typing import NamedTuple
+from typing import Annotated, NamedTuple
 
-from msgspec import Struct
+from msgspec import Meta, Struct
 from msgspec.structs import replace
 
 from gateway.control import draws, groups
@@ -51,7 +51,7 @@ class Pace(Struct):
         lag: How many versions a group may be behind. None if stale groups aren't waited for.
         stride: By how much the version rises from step to step.
         asked: How many groups the latest take has asked for.
-        short_since: Since when the takes have got fewer. None if the latest got them all.
+        is_short: Whether it has got fewer.
         given: Under this version, the groups of the take that began at each position. A repeated one so counts once.
         start: The position at which the latest began.
         given_earlier: How many of those the takes before it have got.
@@ -63,9 +63,9 @@ class Pace(Struct):
     dealt_with: Feed = Feed()
     lag: int | None = None
     version: int | None = None
-    stride: int = 1
+    stride: Annotated[int, Meta(ge=1)] = 1
     asked: int = 0
-    short_since: float | None = None
+    is_short: bool = False
     given: dict[str, int] = {}
     start: str = ""
     given_earlier: int = 0
@@ -102,7 +102,7 @@ class Pace(Struct):
             return self.later_room(self.version) + self.step
         # A trainer may take the next step's batch early, while new groups still begin under the version before.
         later = self.later_room(self.version if current is None else current)
-        return later + (self.step - self.given_earlier if self.short_since or current is None else 0)
+        return later + (self.step - self.given_earlier if self.is_short or current is None else 0)
 
     def in_turn(self, candidates: Iterable[Candidate]) -> Iterator[Candidate]:
         """The candidates, which come by urgency, less the running ones that can be left to later steps."""

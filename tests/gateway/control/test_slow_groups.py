@@ -108,6 +108,39 @@ def test_a_full_feed_holds_up_another_policys_trainer_and_never_its_own(tmp_path
     assert virtual_time.run(run()) <= (17 if is_one_trainer else 1)
 
 
+def test_a_feeds_limit_gives_way_only_once_it_has_itself_held_up_a_partner_for_a_minute(tmp_path):
+    async def run():
+        async with quick_rig(tmp_path) as rig, Recorder.connect(rig.url) as recorder:
+            await recorder.feed("trainer").set_ahead(1)
+            await recorder.feed("critic", policy="critic").set_ahead(1)
+            await whole_group(rig, "a")
+            await rig.control("/feeds/critic/take", count=1, wait=0)
+            begun = []
+            for seconds in (70, 50, 20):
+                await asyncio.sleep(seconds)
+                asked = {"name": "b", "size": 1, "feed": "trainer", "other_feeds": ["critic"]}
+                begun.append((await rig.control("/groups", **asked))["begun"])
+            return begun
+
+    assert virtual_time.run(run()) == [False, False, True]
+
+
+@pytest.mark.parametrize("damage", [b"", b'{"trainer": {"lag": 1, "version": 1, "stride": 0}}', None], ids=str)
+async def test_a_damaged_or_unwritable_file_of_paces_is_done_without(tmp_path, damage):
+    async with quick_rig(tmp_path) as rig:
+        await announce(rig, 1)
+        await whole_group(rig, "a")
+    paces = rig.store / "run-000.pace"
+    if damage is None:
+        paces.mkdir()
+    else:
+        paces.write_bytes(damage)
+    async with quick_rig(tmp_path) as rig:
+        await member(rig, "slow", 2)
+        assert names(await take(rig, 1, max_lag=1)) == ["a"]
+        assert await room(rig) == 0
+
+
 async def test_a_batch_that_is_taken_a_step_early_lets_none_begin_that_would_be_stale(rig):
     await announce(rig, 1)
     await take(rig, 2, max_lag=1, current_version=2)
