@@ -156,9 +156,9 @@ class Worker:
             lambda shard: read_excerpt(shard, self._readable(shard, start.session, caller), start)
         )
 
-    async def clock(self, session_id: str) -> Clock:
+    async def clock(self, session_id: str, seconds_ago: float) -> Clock:
         """The clock that a session's time limit goes by."""
-        return Clock.model_validate(await self.sessions.clock(session_id))
+        return Clock.model_validate(await self.sessions.clock(session_id, seconds_ago))
 
     async def page(self, columns: dict[str, str | None], after: str, limit: int) -> list[SessionRecord]:
         """Up to `limit` sessions whose ids follow `after`, in that order."""

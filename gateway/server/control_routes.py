@@ -91,9 +91,9 @@ def _session_routes(run: Coordinator, settings: GatewaySettings) -> APIRouter:
         return Response(data, media_type=media_type(data))
 
     @router.get("/sessions/{session_id}/clock")
-    async def get_clock(session_id: str) -> calls.Clock:
-        """Give what a caller needs to keep a time limit."""
-        return await (await sessions.link_of(session_id)).worker.clock(session_id)
+    async def get_clock(session_id: str, seconds_ago: Annotated[float, Query(ge=0, le=1e9)] = 0) -> calls.Clock:
+        """Give what a caller needs to keep a time limit. Its `turns` are those that had ended `seconds_ago`."""
+        return await (await sessions.link_of(session_id)).worker.clock(session_id, seconds_ago)
 
     @router.get("/sessions")
     async def list_sessions(asked: Annotated[calls.Paging, Query()], owner: _Owner = None) -> calls.SessionPage:

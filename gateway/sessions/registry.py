@@ -13,6 +13,7 @@ import secrets
 import time
 from collections.abc import Callable
 from contextlib import AbstractAsyncContextManager, nullcontext
+from itertools import takewhile
 from typing import Any, NamedTuple, NoReturn
 from weakref import WeakValueDictionary
 
@@ -159,14 +160,16 @@ class SessionRegistry:
             session.requests.interruption = self._interruption_of(session)
             return await session.finish(finish)
 
-    async def clock(self, session_id: str) -> dict[str, Any]:
+    async def clock(self, session_id: str, seconds_ago: float) -> dict[str, Any]:
         """The clock that a session's time limit goes by, and whether the gateway has gone away under the session.
 
         A caller may conclude from this that its agent ended first, so whatever the agent met is in the store by then.
         """
+        moment = time.time() - seconds_ago
         async with self._lock(session_id):
             session = await self._get(session_id)
-        turns = len(session.tree)
+        later = takewhile(lambda turn: seconds_ago and (turn.times.finished_at or 0) > moment, reversed(session.tree))
+        turns = len(session.tree) - len(list(later))
         await self.store.flush()
         uncharged_seconds, is_stopped = session.requests.clock(time.time())
         return {

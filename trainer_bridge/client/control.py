@@ -213,10 +213,11 @@ class Control:
         except TokentapeError as failure:
             log.error("The group %r couldn't be closed. %s", name, failure)
 
-    async def agents_end(self, session_id: str) -> Json:
-        """Ask, just once, for what the finish has to say of a session whose agent ends now."""
+    async def agents_end(self, session_id: str, seconds_ago: float) -> Json:
+        """Ask, just once, for what the finish has to say of a session whose agent ended `seconds_ago`."""
+        route = f"{self.url}/sessions/{session_id}/clock"
         with contextlib.suppress(httpx.TransportError):
-            response = await self._http.get(f"{self.url}/sessions/{session_id}/clock", timeout=_ANSWER_SECONDS)
+            response = await self._http.get(route, params={"seconds_ago": seconds_ago}, timeout=_ANSWER_SECONDS)
             if response.is_success:
                 clock = response.json()
                 return {"agent_ended_first": not clock["is_interrupted"], "agents_turns": clock["turns"]}

@@ -12,6 +12,7 @@ import math
 import secrets
 import time
 from collections.abc import AsyncIterator, Awaitable, Callable, Coroutine, Iterable, Iterator, Mapping
+from concurrent.futures import Future
 from contextvars import ContextVar
 from dataclasses import dataclass, field
 from functools import partial
@@ -140,7 +141,9 @@ class Session:
         """
         if episode := _episodes.get(self.api_key):
             episode.has_agent_ended = True
-            asyncio.run_coroutine_threadsafe(episode.note_agents_end(), episode.loop)
+            # Blocking code may hold the loop up until a judge has answered, so the moment is taken here.
+            noting = episode.note_agents_end(ended_at=time.monotonic())
+            episode.noting_end = asyncio.run_coroutine_threadsafe(noting, episode.loop)
 
 
 def episode_of(session: Session) -> "Episode":
@@ -194,6 +197,7 @@ class Episode:
         self._clock_failure: TokentapeError | None = None
         self._failure: str | None = None
         self.has_agent_ended = False
+        self.noting_end: Future[None] | None = None
         self._agent_ended_first: bool | str = "unknown"
         self.agents_turns: dict[str, int | None] = {}
         """How many turns each session had when the agent ended."""
@@ -296,13 +300,16 @@ class Episode:
         self._aborted_in_time = self._abort_reason is not None
         await self._finish(self._verdict(TIME_LIMIT) if self._aborted_in_time else out_of_time)
 
-    async def note_agents_end(self) -> None:
+    async def note_agents_end(self, ended_at: float | None = None) -> None:
         """Do what `Session.agent_ended` does, and return once the gateway has answered."""
         self.has_agent_ended = True
         if self._watching and not self._is_out_of_time and self._session.api_key in _episodes:
             self._watching.cancel()
             self._watching = asyncio.create_task(self._watch())
-        ends = {each.id: await self._control.agents_end(each.id) for each in self._sessions}
+        ends = {
+            each.id: await self._control.agents_end(each.id, time.monotonic() - ended_at if ended_at else 0)
+            for each in self._sessions
+        }
         self._agent_ended_first = all(end["agent_ended_first"] for end in ends.values())
         self.agents_turns = {session_id: end.get("agents_turns") for session_id, end in ends.items()}
 
@@ -326,6 +333,12 @@ class Episode:
         if self._clock_failure and not _is_interruption(error):
             self.is_lost = isinstance(self._clock_failure, NotFound)
             raise self._clock_failure
+        if self.noting_end and not (self.noting_end.done() or _is_interruption(error)):
+            try:
+                await asyncio.wait([asyncio.wrap_future(self.noting_end)])
+            except asyncio.CancelledError:
+                await self._end(error)  # The episode was over, so its verdict is still sent.
+                raise
         if not self._outer:
             return await self._end(error)
         ending = asyncio.create_task(self._end(error))

@@ -98,6 +98,25 @@ async def test_what_is_asked_after_the_agent_has_ended_is_not_trained(rig, recor
     assert [stream.loss_mask.any() for stream in session.trajectory.streams] == [True, False]
 
 
+async def test_a_judge_that_blocks_the_agents_loop_is_not_trained(rig):
+    gateways_loop, sampled = asyncio.get_running_loop(), asyncio.Event()
+
+    async def play():
+        async with Recorder.connect(rig.url) as recorder, recorder.session() as session:
+            await ask(session, HELLO)
+            session.agent_ended()
+            gateways_loop.call_soon_threadsafe(gateways_loop.call_later, 0.3, sampled.set)
+            with ThreadPoolExecutor() as pool:
+                pool.submit(asyncio.run, ask(session, user("Rate it."))).result()
+            session.reward = 1
+        return session.trajectory
+
+    rig.engine.say("Hi.")
+    rig.engine.say("Good.", gate=sampled)
+    trajectory = await asyncio.to_thread(asyncio.run, play())
+    assert [stream.loss_mask.any() for stream in trajectory.streams] == [True, False]
+
+
 @on_virtual_time
 async def test_an_abort_stands_although_the_time_then_runs_out(recorder):
     async with recorder.session(time_limit=0.3) as session:
