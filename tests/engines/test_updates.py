@@ -26,7 +26,7 @@ MODES = {"sglang": ("abort", "in_place", "retract"), "vllm": ("abort", "keep", "
 
 @asynccontextmanager
 async def witness(url):
-    """A relay in front of the engine. Gives its address, and the version that the engine gave each (id, logprob)."""
+    """A relay in front of the engine. Gives its address, and the engine's version for each token, by the ids so far."""
     versions = {}
 
     async def relay(request):
@@ -34,7 +34,7 @@ async def witness(url):
         async with call as response:
             body = await response.read()
             if response.status == 200 and request.path.endswith("/generate"):
-                versions.update(labelled_tokens(await response.json()))
+                versions.update(labelled_tokens(await request.json(), await response.json()))
         return web.Response(body=body, status=response.status)
 
     app = web.Application()
@@ -50,13 +50,15 @@ async def witness(url):
 JSON = {"Content-Type": "application/json"}
 
 
-def labelled_tokens(answer):
+def labelled_tokens(call, answer):
     if meta := answer.get("meta_info"):
-        tokens, spans = [(i, logprob) for logprob, i, _ in meta.get("output_token_logprobs", ())], meta
+        prompt, labels = call["input_ids"], meta.get("weight_versions")
+        sampled = [token_id for _, token_id, _ in meta.get("output_token_logprobs", ())]
     else:
-        (spans,) = answer["choices"]
-        tokens = [(each["token_id"], each["logprob"]) for each in spans["logprobs"]["content"]]
-    return {tokens[at]: s["version"] for s in spans.get("weight_versions") or () for at in range(s["start"], s["end"])}
+        (choice,) = answer["choices"]
+        prompt, labels = call["token_ids"], choice.get("weight_versions")
+        sampled = [each["token_id"] for each in choice["logprobs"]["content"]]
+    return {(*prompt, *sampled[: at + 1]): s["version"] for s in labels or () for at in range(s["start"], s["end"])}
 
 
 async def update(name, url, mode, version):
@@ -109,8 +111,8 @@ async def test_eight_sessions_live_through_three_updates(server, tmp_path, way):
     assert [len(trajectory["streams"]) for trajectory in trajectories] == [1] * 8
     assert {span["version"] for _, span in spans} >= {f"{way + 1}{step}" for step in range(1, 4)}
     for stream, span in spans:
-        tokens = zip(*(stream[array][span["start"] : span["end"]] for array in ("token_ids", "logprobs")), strict=True)
-        assert {engines_versions[token] for token in tokens} == {span["version"]}
+        prefixes = (tuple(stream["token_ids"][: at + 1]) for at in range(span["start"], span["end"]))
+        assert {engines_versions[prefix] for prefix in prefixes} == {span["version"]}
     split_turns = len(spans) - sum(len(trajectory["turns"]) for trajectory in trajectories)
     assert (split_turns > 0) == (mode != "wait")
     result = audit(tmp_path, str(smol_folder()))
