@@ -221,7 +221,9 @@ class Cursor:
         self.version = version
         self.weight = environment.weight or 1
         self.offered: dict[Draw, Offer] = {}
-        """The draws that were free when it last asked."""
+        """The draws that were free when it asked about them, in the order in which to play them."""
+        self.has_asked = False
+        """Whether it has asked since its last group. That is how it hears of losses, however many offers it has."""
         self._seen_lost: set[Draw] = set()
         self._reach = 1
         """How many draws it asks about at once. That grows while it finds none to play."""
@@ -235,7 +237,7 @@ class Cursor:
     @property
     def is_dry(self) -> bool:
         """Whether its next task has been awaited for long."""
-        return bool(self._reading) and time.monotonic() - self._reading_since > _DRY_SECONDS
+        return bool(self._reading) and not self.offered and time.monotonic() - self._reading_since > _DRY_SECONDS
 
     @property
     def has_own_draws(self) -> bool:
@@ -261,7 +263,7 @@ class Cursor:
         self.has_ended = True
 
     async def read_on(self) -> dict[Draw, Any]:
-        """The next few draws with their tasks, the lost ones first. Those that are slow to come are left out."""
+        """The lost draws with their tasks, and the next few if it has no offers. Slow ones are left out."""
         found: dict[Draw, Any] = {}
         while self._again and len(found) < OFFERED_DRAWS:
             draw = self._again.popleft()
@@ -273,7 +275,7 @@ class Cursor:
                 await self.close()
                 self._again.clear()
                 self._rewind()
-        while len(found) < self._reach and (read := await self._next(waits=not found)):
+        while not self.offered and len(found) < self._reach and (read := await self._next(waits=not found)):
             draw, task = read
             found[draw] = self._recent[draw] = task
             if len(self._recent) > _REMEMBERED_TASKS:
@@ -287,6 +289,7 @@ class Cursor:
         """
         if len(free) < len(read):
             self._passed_over = 0
+        offers = {}
         for each in free:
             draw = (each["task"], each["epoch"])
             causes = [cause for cause in each["losses"] if cause != Exclusion.ROLLED_BACK]
@@ -296,11 +299,14 @@ class Cursor:
             elif len(causes) >= _TRIES and self.environment.epochs is None:
                 continue
             elif each["losses"] or self._is_picked(TaskHistory(*draw, each["history"])):
-                self.offered[draw] = Offer(read[draw], len(causes), was_played=bool(each["losses"]))
+                offers[draw] = Offer(read[draw], len(causes), was_played=bool(each["losses"]))
+        self.offered = offers | {draw: offer for draw, offer in self.offered.items() if draw not in read}
+        self.has_asked = True
         self._reach = max(1, self._reach // 2) if self.offered or not read else min(2 * self._reach, OFFERED_DRAWS)
 
     def take(self, dealt: Draw | None) -> Offer | None:
         """Give the offer that was `dealt`, if any was. Those before it are dropped, since others have them."""
+        self.has_asked = False
         for draw in list(self.offered):
             offer = self.offered.pop(draw)
             if draw == dealt:
@@ -412,7 +418,7 @@ class Dealer:
         environment, name = cursor.environment, cursor.environment.name
         if cursor.is_repeating and not any(other.has_own_draws for other in self._turns):
             await cursor.stop_repeating()
-        if not cursor.offered:
+        if not (cursor.offered and cursor.has_asked):
             await self._refill(cursor)
             return None
         group = secrets.token_hex(8)
@@ -435,7 +441,7 @@ class Dealer:
         read = await cursor.read_on()
         if cursor.is_dry and not read:
             self._pass_turn(cursor)
-        if read or not cursor.has_ended:
+        if read or cursor.offered or not cursor.has_ended:
             asked = {"environment": name, "draws": list(read), "with_history": bool(cursor.environment.curriculum)}
             cursor.offer(read, (await self._survey(asked))["free"])
             return

@@ -220,6 +220,24 @@ def test_each_task_is_trained_once_in_an_epoch_through_kills_and_rollbacks(tmp_p
     simulate(tmp_path, play)
 
 
+def test_a_producer_that_has_read_far_ahead_to_find_its_place_plays_a_lost_task_next(tmp_path):
+    played = []
+
+    async def flaky(session, task):
+        played.append(task)
+        if task == 34 and played.count(task) == 1:
+            session.abort("its sandbox broke")
+        return await agent(session, task)
+
+    async def play(run):
+        await run.start(Environment("a", flaky, range(32)))
+        await run.start(Environment("a", flaky, range(50)), concurrency=1)
+        assert sorted(played[32:39]) == [32, 33, 34, 34, 35, 36, 37]
+        assert sorted(tasks_of(await everything(run.recorder)), key=int) == [str(task) for task in range(50)]
+
+    simulate(tmp_path, play)
+
+
 def test_a_producer_that_starts_before_the_trainers_next_take_plays_what_was_rolled_back(tmp_path):
     async def play(run):
         await run.update(1)
