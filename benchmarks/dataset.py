@@ -3,6 +3,7 @@
 import argparse
 import asyncio
 import json
+import os
 import time
 
 import psutil
@@ -35,8 +36,9 @@ async def main(tasks):
         flags += ["--model", qwen3_folder(), "--engine", on.engine.url, "--reward-command", "echo 1"]
         command = [*TOKENTAPE, "run", *flags, "--", "sh", "-c", ASK, "sh", "{request}"]
         log = on.folder / "run.log"
+        environment = os.environ | {"HOME": str(on.folder / "empty")}  # Each session gets a copy of a home's settings.
         readings = []
-        with started(command, log, cwd=on.folder) as run:
+        with started(command, log, cwd=on.folder, env=environment) as run:
             process = psutil.Process(run.pid)
             asked = 0
             for stretch in range(1, STRETCHES):
@@ -50,7 +52,7 @@ async def main(tasks):
                 )
             assert await asyncio.to_thread(run.wait) == 0, log.read_text()
         began = time.monotonic()
-        with started(command, log, cwd=on.folder) as again:
+        with started(command, log, cwd=on.folder, env=environment) as again:
             assert await asyncio.to_thread(again.wait) == 0, log.read_text()
         print(f"The same command again found nothing to do in {time.monotonic() - began:.0f} s.")
         assert report(on.folder / "tape", only=Selection(run="soak"))["sessions_completed"] == tasks
