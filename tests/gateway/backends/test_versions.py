@@ -5,8 +5,10 @@ import logging
 
 import pytest
 
+from tests.support import virtual_time
 from tests.support.engine import Step
-from tests.support.rig import until, user
+from tests.support.models import chat_model, tiny_folder
+from tests.support.rig import running_rig, until, user
 
 HELLO = [user("Hello.")]
 TWO_SPANS = [{"version": "1", "start": 0, "end": 1}, {"version": "2", "start": 1, "end": 3}]
@@ -135,19 +137,21 @@ async def test_a_hang_up_during_a_pause_is_not_the_policys_and_nothing_expires(s
     assert (await idle.trajectory())["outcome"] == "open"
 
 
-@pytest.mark.slow
-async def test_an_engine_that_refuses_while_paused_uses_up_no_retry(start):
-    rig = await start(engine_timeout=0.05)
-    agent = await rig.session()
-    for _ in range(3):
-        rig.engine.then("Overloaded", status=500)
-    rig.engine.say("Frozen.", gate=asyncio.Event())
-    request = asyncio.create_task(agent.chat(HELLO))
-    await until(lambda: len(rig.engine.log) == 4)
-    await rig.control("/policy/pause")
-    await asyncio.sleep(0.2)
-    await rig.control("/policy/resume")
-    assert (await request)["content"] == "Done."
+def test_an_engine_that_refuses_while_paused_uses_up_no_retry(tmp_path):
+    async def play():
+        async with running_rig(tmp_path, chat_model(tiny_folder()), engine_timeout=5) as rig:
+            agent = await rig.session()
+            for _ in range(3):
+                rig.engine.then("Overloaded", status=500)
+            rig.engine.say("Frozen.", gate=asyncio.Event())
+            request = asyncio.create_task(agent.chat(HELLO))
+            await until(lambda: len(rig.engine.log) == 4)
+            await rig.control("/policy/pause")
+            await asyncio.sleep(20)
+            await rig.control("/policy/resume")
+            return await request
+
+    assert virtual_time.run(play())["content"] == "Done."
 
 
 async def test_provenance_says_where_and_how_a_turn_was_sampled(rig, caplog):
