@@ -26,7 +26,7 @@ MODES = {"sglang": ("abort", "in_place", "retract"), "vllm": ("abort", "keep", "
 
 @asynccontextmanager
 async def witness(url):
-    """A relay in front of the engine. Gives its address, and the engine's version for each token, by the ids so far."""
+    """A relay in front of the engine. Gives its address, and the engine's version for each (ids so far, logprob)."""
     versions = {}
 
     async def relay(request):
@@ -53,12 +53,16 @@ JSON = {"Content-Type": "application/json"}
 def labelled_tokens(call, answer):
     if meta := answer.get("meta_info"):
         prompt, labels = call["input_ids"], meta.get("weight_versions")
-        sampled = [token_id for _, token_id, _ in meta.get("output_token_logprobs", ())]
+        tokens = [(token_id, logprob) for logprob, token_id, _ in meta.get("output_token_logprobs", ())]
     else:
         (choice,) = answer["choices"]
         prompt, labels = call["token_ids"], choice.get("weight_versions")
-        sampled = [each["token_id"] for each in choice["logprobs"]["content"]]
-    return {(*prompt, *sampled[: at + 1]): s["version"] for s in labels or () for at in range(s["start"], s["end"])}
+        tokens = [(each["token_id"], each["logprob"]) for each in choice["logprobs"]["content"]]
+    keys, ids = [], tuple(prompt)
+    for token_id, logprob in tokens:
+        ids += (token_id,)
+        keys.append((ids, logprob))
+    return {keys[at]: s["version"] for s in labels or () for at in range(s["start"], s["end"])}
 
 
 async def update(name, url, mode, version):
@@ -111,8 +115,9 @@ async def test_eight_sessions_live_through_three_updates(server, tmp_path, way):
     assert [len(trajectory["streams"]) for trajectory in trajectories] == [1] * 8
     assert {span["version"] for _, span in spans} >= {f"{way + 1}{step}" for step in range(1, 4)}
     for stream, span in spans:
-        prefixes = (tuple(stream["token_ids"][: at + 1]) for at in range(span["start"], span["end"]))
-        assert {engines_versions[prefix] for prefix in prefixes} == {span["version"]}
+        ids, logprobs = tuple(stream["token_ids"]), stream["logprobs"]
+        keys = ((ids[: at + 1], logprobs[at]) for at in range(span["start"], span["end"]))
+        assert {engines_versions[key] for key in keys} == {span["version"]}
     split_turns = len(spans) - sum(len(trajectory["turns"]) for trajectory in trajectories)
     assert (split_turns > 0) == (mode != "wait")
     result = audit(tmp_path, str(smol_folder()))
