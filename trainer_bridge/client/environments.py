@@ -265,7 +265,7 @@ class Cursor:
     async def read_on(self) -> dict[Draw, Any]:
         """The lost draws with their tasks, and the next few if it has no offers. Slow ones are left out."""
         found: dict[Draw, Any] = {}
-        while self._again and len(found) < OFFERED_DRAWS:
+        while self._again and len(found) + len(self.offered) < OFFERED_DRAWS:
             draw = self._again.popleft()
             if draw in self._recent:
                 found[draw] = self._recent[draw]
@@ -274,6 +274,7 @@ class Cursor:
             else:
                 await self.close()
                 self._again.clear()
+                self.offered.clear()
                 self._rewind()
         while not self.offered and len(found) < self._reach and (read := await self._next(waits=not found)):
             draw, task = read
@@ -300,9 +301,10 @@ class Cursor:
                 continue
             elif each["losses"] or self._is_picked(TaskHistory(*draw, each["history"])):
                 offers[draw] = Offer(read[draw], len(causes), was_played=bool(each["losses"]))
+        if not self.offered:
+            self._reach = max(1, self._reach // 2) if offers or not read else min(2 * self._reach, OFFERED_DRAWS)
         self.offered = offers | {draw: offer for draw, offer in self.offered.items() if draw not in read}
         self.has_asked = True
-        self._reach = max(1, self._reach // 2) if self.offered or not read else min(2 * self._reach, OFFERED_DRAWS)
 
     def take(self, dealt: Draw | None) -> Offer | None:
         """Give the offer that was `dealt`, if any was. Those before it are dropped, since others have them."""

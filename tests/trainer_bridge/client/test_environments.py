@@ -13,6 +13,7 @@ import pytest
 
 from recorder import TokentapeError
 from recorder.retention import prune
+from recorder.run import OFFERED_DRAWS
 from recorder.threads import cancel_and_wait
 from tests.support import virtual_time
 from tests.support.agents import ask
@@ -234,6 +235,48 @@ def test_a_producer_that_has_read_far_ahead_to_find_its_place_plays_a_lost_task_
         await run.start(Environment("a", flaky, range(50)), concurrency=1)
         assert sorted(played[32:39]) == [32, 33, 34, 34, 35, 36, 37]
         assert sorted(tasks_of(await everything(run.recorder)), key=int) == [str(task) for task in range(50)]
+
+    simulate(tmp_path, play)
+
+
+@pytest.mark.slow
+def test_a_rollback_of_more_groups_than_a_request_can_offer_is_played_again(tmp_path):
+    count = OFFERED_DRAWS + 10
+
+    async def play(run):
+        await run.update(1)
+        feed = run.recorder.feed("trainer")
+        await feed.set_ahead(count)
+        producer = run.start(Environment("a", agent, range(count + 5)), concurrency=8)
+        await feed.take(count)
+        await run.update(0)
+        await feed.set_ahead(None)
+        await producer
+        assert sorted(map(int, tasks_of(await everything(run.recorder)))) == list(range(count + 5))
+
+    simulate(tmp_path, play)
+
+
+def test_a_task_that_is_lost_thousands_of_draws_after_it_was_read_is_played_soon(tmp_path):
+    played = []
+
+    async def play(run):
+        is_far_ahead = asyncio.Event()
+
+        async def flaky(session, task):
+            played.append(task)
+            if task == 5001:
+                is_far_ahead.set()
+            if played == [0]:
+                await is_far_ahead.wait()
+                session.abort("its sandbox broke")
+            await asyncio.sleep(1)
+            return await agent(session, task)
+
+        environment = Environment("a", flaky, range(5030), curriculum=lambda past: not 0 < int(past.task) < 5000)
+        await run.start(environment, concurrency=2)
+        assert played[:10].count(0) == 2
+        assert sorted(map(int, tasks_of(await everything(run.recorder)))) == [0, *range(5000, 5030)]
 
     simulate(tmp_path, play)
 
