@@ -57,7 +57,10 @@ def run(
     ] = None,
     reward_time_limit: Annotated[
         float | None,
-        Option(min=0.001, help="Seconds for scoring, after which the reward is 0. Default: --time-limit, or an hour."),
+        Option(
+            min=0.001,
+            help="Seconds for scoring, after which the reward is 0. Default: an hour, or --time-limit but at least 10.",
+        ),
     ] = None,
     clock: Annotated[
         Literal["wall", "agent"] | None,
